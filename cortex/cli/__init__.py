@@ -1,0 +1,15 @@
+"""The `cortex` command. Each subcommand parses and prints, and decides nothing."""
+
+import click
+
+from cortex import __version__
+from cortex.cli.serve import serve
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="cortex")
+def main() -> None:
+    """Serve a model, and the Python around it, over HTTP."""
+
+
+main.add_command(serve)

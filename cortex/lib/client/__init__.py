@@ -1,0 +1,1 @@
+"""The clients through which predictors run models."""

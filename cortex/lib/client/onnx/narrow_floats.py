@@ -1,0 +1,67 @@
+"""Runs a session with inputs or outputs in float types that NumPy lacks, as float32."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cortex.lib.client.onnx.runtime import ort
+from cortex.lib.errors import InputError
+from cortex.lib.tensor.signature import Array, Field, Signature
+from cortex.lib.wording import quote
+
+_BFLOAT16 = 16  # TensorProto.BFLOAT16
+
+
+def has_narrow_floats(signature: Signature) -> bool:
+    fields = (*signature.inputs, *signature.outputs)
+    return any(field.type.name in ("bfloat16", "float8e4m3fn") for field in fields)
+
+
+def run_with_narrow_floats(
+    session: Any, signature: Signature, feed: Mapping[str, Any]
+) -> list[Any]:
+    narrow = {field.name for field in signature.inputs if field.type.name == "bfloat16"}
+    feed = {name: _to_bfloat16(name, v) if name in narrow else v for name, v in feed.items()}
+    if any(field.type.name == "bfloat16" for field in signature.outputs):
+        outputs = session.run_with_ort_values(None, {k: _wrapped(v) for k, v in feed.items()})
+        outputs = list(map(_unwrapped, signature.outputs, outputs))
+    else:
+        outputs = session.run(None, feed)
+    return [
+        _from_float8(output) if field.type.name == "float8e4m3fn" else output
+        for field, output in zip(signature.outputs, outputs, strict=True)
+    ]
+
+
+def _to_bfloat16(name: str, array: Array) -> Any:
+    """The upper half of each float32, rounded to the nearest, ties to even."""
+    bits = array.ravel().view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    halves = np.where(np.isnan(array).ravel(), 0x7FC0, rounded).astype(np.uint16)
+    if ((halves & 0x7FFF == 0x7F80) & np.isfinite(array).ravel()).any():
+        raise InputError(f"input {quote(name)}: a value is too large for bfloat16")
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(halves.reshape(array.shape), _BFLOAT16)
+
+
+def _wrapped(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
+    return value
+
+
+def _unwrapped(field: Field, value: Any) -> Any:
+    if field.type.name != "bfloat16":
+        return value.numpy()
+    size = value.tensor_size_in_bytes()
+    halves = np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", np.uint16)
+    return (halves.astype(np.uint32) << 16).view(np.float32).reshape(value.shape())
+
+
+def _from_float8(bits: Array) -> Array:
+    """ONNX Runtime hands back this type's bits (sign, 4 of exponent, 3 of fraction) as uint8."""
+    exponent, fraction = (bits >> 3 & 15).astype(np.int32), (bits & 7) / 8
+    size = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1) - 7)
+    size = np.where(bits & 0x7F == 0x7F, np.nan, size)
+    return np.where(bits >> 7, -size, size).astype(np.float32)

@@ -1,0 +1,134 @@
+"""The error tree.
+
+CortexError
+├── StartError              the API cannot start: the message is printed and the exit is 1
+│   ├── SpecError
+│   ├── ModelError
+│   ├── UserCodeError
+│   └── StorageError
+│       ├── NotInStorage
+│       ├── ObjectChanged
+│       └── StorageUnavailable
+└── HTTPError               one call fails: the status and message go to the caller
+    ├── InputError          400
+    ├── UnknownModel        404
+    ├── NotAcceptable       406
+    ├── TooLarge            413
+    ├── UnsupportedBody     415
+    ├── PredictorError      400 or 500
+    ├── UnwritableResult    500
+    ├── UnknownOperation    501
+    └── TimedOut            504
+"""
+
+
+class CortexError(Exception):
+    """A fault that Cortex Serve can explain."""
+
+
+class StartError(CortexError):
+    """The API cannot start."""
+
+
+class SpecError(StartError):
+    """The configuration is wrong."""
+
+
+class ModelError(StartError):
+    """The model's files cannot be found or loaded."""
+
+
+class UserCodeError(StartError):
+    """The predictor cannot be imported or built."""
+
+
+class StorageError(StartError):
+    """A file or object cannot be read or written."""
+
+
+class NotInStorage(StorageError):
+    """There is nothing at the path."""
+
+
+class ObjectChanged(StorageError):
+    """An object was replaced or removed after it was listed."""
+
+
+class StorageUnavailable(StorageError):
+    """Storage did not answer. It may later, and a cached copy will do until then."""
+
+
+class HTTPError(CortexError):
+    """Raise this in a predictor to answer with `status` and `{"error": message}`."""
+
+    def __init__(self, status: int, message: str) -> None:
+        if not isinstance(status, int) or not 400 <= status <= 599:
+            raise ValueError(f"an HTTPError's status is a number from 400 to 599, not {status!r}")
+        super().__init__(message)
+        self.status = int(status)
+        self.message = str(message)
+
+
+class _FixedStatus(HTTPError):
+    def __init__(self, message: str) -> None:
+        super().__init__(self.status, message)
+
+
+class InputError(_FixedStatus):
+    """The caller's input cannot be read, or does not fit the model."""
+
+    status = 400
+
+
+class UnknownModel(_FixedStatus):
+    """No such model or version is served."""
+
+    status = 404
+
+
+class NotAcceptable(_FixedStatus):
+    """The result has no form in the type that the caller asked for."""
+
+    status = 406
+
+
+class TooLarge(_FixedStatus):
+    """The request is over a limit."""
+
+    status = 413
+
+
+class UnsupportedBody(_FixedStatus):
+    """The body is in an encoding that is not read."""
+
+    status = 415
+
+
+class UnwritableResult(_FixedStatus):
+    """The predictor returned something with no wire form."""
+
+    status = 500
+
+
+class UnknownOperation(_FixedStatus):
+    """The predictor has no hook for the operation."""
+
+    status = 501
+
+
+class TimedOut(_FixedStatus):
+    """The request's deadline passed."""
+
+    status = 504
+
+
+class PredictorError(HTTPError):
+    """User code raised `cause`. It is the caller's fault only if a client refused the input."""
+
+    def __init__(self, place: str, cause: BaseException) -> None:
+        if isinstance(cause, InputError):
+            super().__init__(cause.status, cause.message)
+        else:
+            super().__init__(500, "the predictor failed; the server's log has the traceback")
+        self.place = place
+        self.cause = cause

@@ -1,0 +1,1 @@
+"""What is reported about each prediction."""

@@ -1,0 +1,23 @@
+"""Puts the metrics together for one API."""
+
+from pathlib import Path
+
+from cortex.lib.log import logger
+from cortex.lib.metrics.classes import ClassRegistry
+from cortex.lib.metrics.recorder import Recorder
+from cortex.lib.metrics.statsd import Statsd
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.storage import urls
+from cortex.lib.storage.stores import Stores
+
+
+def start_recorder(
+    spec: ApiSpec, address: tuple[str, int], stores: Stores, state_dir: Path
+) -> Recorder:
+    logger.info("metrics go to statsd at %s:%d", *address)
+    classes = None
+    if spec.tracker and spec.tracker.model_type == "classification":
+        root = spec.metadata_root or str(state_dir / "apis" / spec.name)
+        folder = urls.join(root, spec.dialect.classes_folder.format(id=spec.id))
+        classes = ClassRegistry(stores.of(folder), folder, spec.tracker.max_classes)
+    return Recorder(spec, Statsd(*address, spec), classes)

@@ -1,0 +1,59 @@
+"""Reads the tracked class or value out of a prediction."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cortex.lib.spec.api_spec import TrackerSpec
+from cortex.lib.wording import quote
+
+MAX_ROWS = 10_000
+MAX_CLASS_BYTES = 180  # its base64 must do as a file name
+
+
+class Untrackable(Exception):
+    """The prediction does not hold what the tracker was told to expect."""
+
+
+def tracked_values(prediction: Any, spec: TrackerSpec, *, rows: bool) -> list[str] | list[float]:
+    """One class or finite number per row. Without `rows`, a prediction holds a single one."""
+    records = prediction[:MAX_ROWS] if rows and type(prediction) is list else [prediction]
+    values = [cell for record in records for cell in _cells(_entry(record, spec.key), rows)]
+    classify = spec.model_type == "classification"
+    for value in values:
+        if isinstance(value, bool) or not isinstance(value, str | int if classify else int | float):
+            expected = "text or a whole number" if classify else "a number"
+            hint = "; set tracker.key" if isinstance(value, Mapping) and not spec.key else ""
+            raise Untrackable(f"expected {expected} for each row, got {quote(value)}{hint}")
+    if classify:
+        return [_class_name(value) for value in values[:MAX_ROWS]]
+    return [value for value in values[:MAX_ROWS] if math.isfinite(value)]
+
+
+def _entry(record: Any, key: str | None) -> object:
+    if key is None:
+        return record
+    if not isinstance(record, Mapping) or record.get(key) is None:
+        raise Untrackable(f"the prediction has no entry {quote(key)}: {quote(record)}")
+    return record[key]
+
+
+def _cells(value: Any, rows: bool) -> list[Any]:
+    if isinstance(value, np.ndarray | np.generic):
+        if value.size == 1 or (rows and value.size == len(value)):  # type: ignore[arg-type]
+            cells = value.ravel()[:MAX_ROWS]
+            # Through text, so that the float32 0.1 is sent as 0.1.
+            return list(
+                map(float, cells.astype(str)) if cells.dtype.kind == "f" else cells.tolist()
+            )
+    elif rows and type(value) is list:
+        return value[:MAX_ROWS]
+    return [value]
+
+
+def _class_name(value: str | int) -> str:
+    name = str.__str__(value) if isinstance(value, str) else str(int(value))
+    data = name[:MAX_CLASS_BYTES].encode(errors="replace")[:MAX_CLASS_BYTES]
+    return data.decode(errors="ignore") or "_"

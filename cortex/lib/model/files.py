@@ -1,0 +1,56 @@
+"""Brings the newest version of a model to disk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cortex.lib.errors import NotInStorage, StorageUnavailable
+from cortex.lib.model.external_weights import external_files
+from cortex.lib.model.layout import newest_version
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import is_archive
+from cortex.lib.storage.base import Entry
+from cortex.lib.storage.cache import DownloadCache, list_folder
+from cortex.lib.storage.local import LocalStorage
+
+
+@dataclass(frozen=True)
+class VersionFiles:
+    version: str
+    folder: Path
+    names: tuple[str, ...]
+
+
+def fetch_version(url: str, cache: DownloadCache) -> VersionFiles:
+    """`url` is a folder, an archive or one file. The name says which to try first."""
+    named_as_file = "." in url.rpartition("/")[2]
+    first, second = (_from_file, _from_folder) if named_as_file else (_from_folder, _from_file)
+    try:
+        return first(url, cache)
+    except (NotInStorage, StorageUnavailable) as error:
+        try:
+            return second(url, cache)
+        except (NotInStorage, StorageUnavailable):
+            raise error from None
+
+
+def _from_file(url: str, cache: DownloadCache) -> VersionFiles:
+    if is_archive(url):
+        return _newest_in(cache.fetch_archive(url), wrapped=True)
+    path = cache.fetch_file(url, companions=external_files)
+    return VersionFiles("1", path.parent, (urls.basename(url),))
+
+
+def _from_folder(url: str, cache: DownloadCache) -> VersionFiles:
+    def newest(entries: Sequence[Entry]) -> list[Entry]:
+        prefix = newest_version([entry.name for entry in entries]).prefix
+        return [entry for entry in entries if entry.name.startswith(prefix)]
+
+    return _newest_in(cache.fetch_folder(url, newest), wrapped=False)
+
+
+def _newest_in(folder: Path, *, wrapped: bool) -> VersionFiles:
+    names = [entry.name for entry in list_folder(LocalStorage(), str(folder))]
+    layout = newest_version(names, wrapped=wrapped)
+    inside = (name.removeprefix(layout.prefix) for name in names if name.startswith(layout.prefix))
+    return VersionFiles(layout.version, folder / layout.prefix, tuple(inside))

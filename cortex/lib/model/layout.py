@@ -1,0 +1,69 @@
+"""Which of a model folder's files make up the version to serve. Decided from names alone."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from cortex.lib.errors import ModelError
+from cortex.lib.wording import listing, quote
+
+_NUMBER = re.compile(r"[0-9]{1,19}")
+_NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    version: str
+    prefix: str  # of the version's files: "", or a folder and "/"
+
+
+def _visible(names: Collection[str]) -> list[str]:
+    return [name for name in names if not any(part[0] == "." for part in name.split("/"))]
+
+
+def _is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
+
+
+def newest_version(names: Collection[str], *, wrapped: bool = False) -> Layout:
+    """The highest-numbered folder, or else everything as version 1.
+
+    `wrapped` looks inside the lone top folder that archives often have.
+    """
+    names = _visible(names)
+    folders = {name.partition("/")[0] for name in names if "/" in name}
+    files = [name for name in names if "/" not in name]
+    numbers = [folder for folder in folders if _NUMBER.fullmatch(folder)]
+    if wrapped and len(folders) == 1 and not files and not numbers:
+        wrapper = folders.pop() + "/"
+        inner = newest_version([name.removeprefix(wrapper) for name in names], wrapped=True)
+        return Layout(inner.version, wrapper + inner.prefix)
+    if any(map(_is_onnx, names)):
+        model_is_on_top = any(map(_is_onnx, files))
+    else:
+        model_is_on_top = not all(map(_NOTES.fullmatch, files))
+    if model_is_on_top or not numbers:
+        return Layout("1", "")
+    newest = max(numbers, key=lambda number: (int(number), number))
+    return Layout(str(int(newest)), newest + "/")
+
+
+def onnx_file(names: Collection[str], wanted: str | None, source: str) -> str | None:
+    """The version's graph: the one that `models.file` names, or the only one."""
+    candidates = sorted(filter(_is_onnx, _visible(names)))
+    if wanted is not None:
+        if wanted in names:
+            return wanted
+        matches = [name for name in candidates if name.endswith("/" + wanted)]
+        if not matches:
+            raise ModelError(
+                f"{source} has no file {quote(wanted)} (predictor.models.file); "
+                f"its ONNX files: {listing(candidates)}"
+            )
+        candidates = matches
+    if len(candidates) > 1:
+        raise ModelError(
+            f"{source} holds several models: {listing(candidates)}; "
+            "choose one with predictor.models.file"
+        )
+    return candidates[0] if candidates else None

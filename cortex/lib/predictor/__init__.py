@@ -1,0 +1,1 @@
+"""User code, loaded and adapted once."""

@@ -1,0 +1,99 @@
+"""Imports the user's predictor file, with the project's own modules in reach."""
+
+import importlib.util
+import os
+import re
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from cortex.lib.errors import UserCodeError
+from cortex.lib.log import logger
+from cortex.lib.predictor.tracebacks import user_traceback
+from cortex.lib.spec.api_spec import CodeSpec
+from cortex.lib.wording import quote, suggest
+
+_LOST_CLASS = re.compile(
+    r"attribute '([\w.]+)' on <module '__main__'|'__main__' has no \w+ '(\w+)'"
+)
+
+
+@contextmanager
+def user_code(doing: str) -> Iterator[None]:
+    """Reports what start-up code of the user's raises, with only its own frames."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise UserCodeError(f"{doing} failed:\n{user_traceback(error)}{_advice(error)}") from None
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"\nInstall {error.name} for {sys.executable}, or set predictor.python_path."
+    if isinstance(error, AttributeError) and (match := _LOST_CLASS.search(str(error))):
+        return (
+            f"\nA pickle refers to {match[1] or match[2]} from the script that wrote it. "
+            "Define or import that name in the predictor's file, before the pickle is loaded."
+        )
+    return ""
+
+
+def import_predictor(code: CodeSpec, project: Path, *, before_packages: bool) -> ModuleType:
+    """Makes the project the working directory, as user code expects."""
+    file = project / code.path
+    if not file.is_file() or file.suffix != ".py":
+        others = [str(path.relative_to(project)) for path in file.parent.glob("*.py")]
+        hint = f"; {suggest(code.path, others)}" if others else ""
+        raise UserCodeError(f"{code.project} has no Python file {quote(code.path)}{hint}")
+    root = project / (code.python_path or "")
+    if not root.is_dir():
+        raise UserCodeError(f"{code.project} has no folder {quote(code.python_path)} (python_path)")
+    os.chdir(project)
+    _extend_path(list(dict.fromkeys([root, project, file.parent])), before_packages)
+
+    # Under its own name if that is free, so that pickles and sibling modules find the same classes.
+    name = file.stem
+    if not name.isidentifier() or _origin(name) != str(file):
+        name = "cortex_predictor"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _stand_in_for_main(module)
+    with user_code(f"importing {code.path}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+def _extend_path(folders: list[Path], before_packages: bool) -> None:
+    """Never before the standard library, which the server goes on importing from."""
+    packages = {*site.getsitepackages(), site.getusersitepackages()}
+    first = next((at for at, entry in enumerate(sys.path) if entry in packages), len(sys.path))
+    position = first if before_packages else len(sys.path)
+    sys.path[position:position] = map(str, folders)
+    for file in (*folders[0].glob("*.py"), *folders[0].glob("*/__init__.py")):
+        name = file.parent.name if file.parent != folders[0] else file.stem
+        if name.isidentifier() and not name.startswith("__") and _origin(name) != str(file):
+            logger.warning(
+                "`import %s` gives %s, not the project's own; rename yours to import it",
+                *(name, _origin(name)),
+            )
+
+
+def _origin(name: str) -> str | None:
+    """The file that `import name` gives."""
+    spec = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
+    return spec.origin if spec else None
+
+
+def _stand_in_for_main(module: ModuleType) -> None:
+    """A pickle written by a training script looks for its classes in `__main__`."""
+
+    def find(name: str) -> object:
+        if name.startswith("__") or name not in vars(module):
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return vars(module)[name]
+
+    vars(sys.modules["__main__"])["__getattr__"] = find

@@ -1,0 +1,1 @@
+"""Every spelling of a configuration, read into one frozen `ApiSpec`."""

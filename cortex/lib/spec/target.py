@@ -1,0 +1,80 @@
+"""From what the user pointed at (a project, a spec, a model, a class) to an `ApiSpec`."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from cortex.lib.errors import NotInStorage, SpecError, StorageUnavailable
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.spec.document import MAX_BYTES, Document
+from cortex.lib.spec.resolution import Resolver, plain_name
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import is_archive
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.local import explained
+
+_PROJECT_FILES = ("cortex.yaml", "cortex.yml")
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack")
+_CLASS = re.compile(r"(.+\.py)(?::(\w+))?")
+
+
+def load_spec(
+    target: str, cache: DownloadCache, environ: Mapping[str, str], api: str | None = None
+) -> ApiSpec:
+    if problem := urls.problem(target):
+        raise SpecError(problem)
+    url = urls.resolve(os.getcwd(), target)
+    class_name = None
+
+    if not urls.is_remote(url) and (match := _CLASS.fullmatch(url)):
+        url, class_name = match.groups()
+        document = _implied(target, url, {"path": urls.basename(url)})
+    elif (path := _spec_file(url, cache)) is None:
+        document = _implied(target, url, {"models": {"path": url}})
+    else:
+        url = url if urls.is_remote(url) else str(path)
+        with explained(path), path.open("rb") as file:
+            document = Document.parse(_shown(url), file.read(MAX_BYTES + 1))
+    return Resolver(document, urls.parent(url), api, environ).spec(class_name)
+
+
+def _spec_file(url: str, cache: DownloadCache) -> Path | None:
+    """The target's spec as a local file, or None if the target is a model."""
+    if not urls.is_remote(url) and not os.path.exists(url):
+        raise SpecError(f"{url} does not exist; give a project folder, a spec or a model")
+    if os.path.isdir(url):
+        return _project_file(Path(url))
+    if url.lower().endswith((".onnx", "/")) or is_archive(url):
+        return None
+    try:
+        return cache.fetch_file(url, max_size=MAX_BYTES)
+    except (NotInStorage, StorageUnavailable):
+        if url.lower().endswith(_SPEC_SUFFIXES):
+            raise
+        return None
+
+
+def _project_file(folder: Path) -> Path | None:
+    with explained(folder):
+        files = {path.name.lower(): path for path in folder.iterdir()}
+        for name in _PROJECT_FILES:
+            if name in files:
+                return files[name]
+        if any(any(folder.glob("*/" * depth + "*.[oO][nN][nN][xX]")) for depth in range(3)):
+            return None
+    raise SpecError(
+        f"{folder} holds no cortex.yaml and no .onnx file; give a project folder, a spec or a model"
+    )
+
+
+def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
+    """The spec that a bare model or class stands for, named after its file or folder."""
+    if urls.basename(url).isdecimal():
+        url = urls.parent(url)
+    stem = re.sub(r"(?i)\.(onnx|py|zip|tgz|tar(\.\w+)?)$", "", urls.basename(url))
+    return Document(target, {"name": plain_name(stem), "predictor": predictor})
+
+
+def _shown(url: str) -> str:
+    return url.removeprefix(os.path.join(os.getcwd(), ""))

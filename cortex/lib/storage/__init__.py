@@ -1,0 +1,1 @@
+"""Local and S3 storage, archives and the download cache."""

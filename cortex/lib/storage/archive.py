@@ -1,0 +1,152 @@
+"""Unpacks zip and tar archives, within bounds and within their folder."""
+
+import errno
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from cortex.lib.errors import StorageError
+from cortex.lib.storage import urls
+from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, is_litter
+from cortex.lib.storage.download import in_units, require_space
+from cortex.lib.wording import quote
+
+SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# An archive may unpack to MAX_RATIO times its size, or to ALWAYS_ALLOWED bytes if that is more.
+MAX_RATIO = 100
+ALWAYS_ALLOWED = 256 * 1024**2
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+    ValueError,
+)
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def unpack(archive: Path, folder: Path, source: str) -> None:
+    """Only plain files are ever written, so no later name can lead through a link."""
+    unpacker = _Unpacker(folder, source, max(ALWAYS_ALLOWED, MAX_RATIO * archive.stat().st_size))
+    with archive.open("rb") as file:
+        is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
+        file.seek(0)
+        try:
+            (unpacker.zip if is_zip else unpacker.tar)(file)
+        except _DAMAGE as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise
+            reason = str(error).splitlines()[0].rstrip(":") if str(error) else type(error).__name__
+            raise StorageError(
+                f"{source} is not a whole zip or tar archive ({reason}); pack and upload it again"
+            ) from None
+
+
+class _Unpacker:
+    def __init__(self, folder: Path, source: str, limit: int) -> None:
+        self._folder = folder
+        self._source = source
+        self._limit = limit
+        self._bytes = 0
+        self._members = 0
+
+    def zip(self, file: IO[bytes]) -> None:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+            self._spend(sum(member.file_size for member in members), len(members))
+            for member in members:
+                name, mode = member.filename.replace("\\", "/"), member.external_attr >> 16
+                if name.endswith("/") or stat.S_ISDIR(mode):
+                    self._make_folder(name)
+                elif stat.S_ISLNK(mode):
+                    raise self._refusal(name, "is a link; pack the file itself")
+                elif member.flag_bits & 1:
+                    raise self._refusal(name, "is encrypted; pack it without a password")
+                else:
+                    self._write(name, archive.open(member), mode)
+
+    def tar(self, file: IO[bytes]) -> None:
+        with tarfile.open(fileobj=file) as archive:
+            for member in self._tar_members(archive):
+                if member.isdir():
+                    self._make_folder(member.name)
+                    continue
+                try:
+                    content = archive.extractfile(member)  # follows links among the members
+                except KeyError:
+                    content = None
+                if content is None:
+                    raise self._refusal(member.name, "is not a file, nor a link to a packed file")
+                if not member.isfile():
+                    self._spend(content.seek(0, os.SEEK_END), 0)
+                    content.seek(0)
+                self._write(member.name, content, member.mode)
+
+    def _tar_members(self, archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        for member in archive:
+            self._spend(member.size, 1)
+        # tarfile takes a cut or damaged header for the end, and stops short of gzip's checksum.
+        stream = archive.fileobj
+        assert stream is not None
+        stream.seek(archive.offset)
+        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("its end is missing")
+        while padding := stream.read(CHUNK_BYTES):
+            self._spend(len(padding), 0)
+        yield from archive
+
+    def _spend(self, size: int, members: int) -> None:
+        self._bytes += max(size, 0)
+        self._members += members
+        if self._members > MAX_FILES:
+            raise StorageError(f"{self._source} holds more than {MAX_FILES:,} files")
+        if self._bytes > self._limit:
+            raise StorageError(
+                f"{self._source} unpacks to more than {in_units(self._limit)}, the limit for an "
+                "archive of its size; pack it without compression"
+            )
+        require_space(self._folder, self._bytes, self._source)
+
+    def _make_folder(self, name: str) -> None:
+        if name.strip("./") and not is_litter(name):
+            self._place(name.rstrip("/"), is_folder=True)
+
+    def _write(self, name: str, content: IO[bytes], mode: int) -> None:
+        with content:
+            if is_litter(name):
+                return
+            path = self._place(name, is_folder=False)
+            with path.open("wb") as file:
+                shutil.copyfileobj(content, file, CHUNK_BYTES)
+                file.flush()
+                os.fsync(file.fileno())
+        if mode & stat.S_IXUSR:
+            path.chmod(0o755)
+
+    def _place(self, name: str, *, is_folder: bool) -> Path:
+        path = self._folder / urls.confined(name, self._source)
+        try:
+            (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+            if is_folder or not path.is_dir():
+                return path
+        except (FileExistsError, NotADirectoryError):
+            pass
+        raise self._refusal(name, "clashes with another name: one is a file and one a folder")
+
+    def _refusal(self, name: str, problem: str) -> StorageError:
+        return StorageError(f"{self._source}: {quote(name)} {problem}")

@@ -1,0 +1,44 @@
+"""The seam between Cortex Serve and a place that holds files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+MAX_FILES = 100_000
+CHUNK_BYTES = 1024**2
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    name: str  # relative to the folder that was listed
+    url: str
+    size: int
+    tag: str  # changes when the content does
+
+
+class Storage(Protocol):
+    def origin(self) -> str:
+        """Tells apart two stores in which the same URL means different things."""
+
+    def stat(self, url: str) -> Entry:
+        """The file at `url`. Raises NotInStorage if there is none, as for a folder."""
+
+    def walk(self, url: str) -> Iterator[Entry]:
+        """Every file below the folder `url`, and nothing of its neighbours."""
+
+    def read(self, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
+        """Bytes `start` to `stop`. Raises ObjectChanged unless the file is as it was listed."""
+
+    def write(self, url: str, data: bytes) -> None:
+        """Replace the file in one step."""
+
+
+def is_litter(name: str) -> bool:
+    """Whether this is something that a desktop or a tool leaves beside the real files."""
+    parts = name.split("/")
+    return (
+        "__MACOSX" in parts
+        or parts[-1] in (".DS_Store", "Thumbs.db")
+        or parts[-1].startswith("._")
+        or parts[-1].endswith("_$folder$")
+    )

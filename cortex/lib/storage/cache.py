@@ -1,0 +1,174 @@
+"""Makes what is in storage available on disk, fetching only what has changed."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from cortex.lib.errors import NotInStorage, ObjectChanged, StorageError, StorageUnavailable
+from cortex.lib.log import logger
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import unpack
+from cortex.lib.storage.base import MAX_FILES, Entry, Storage, is_litter
+from cortex.lib.storage.copies import Copies, Copy
+from cortex.lib.storage.download import download, in_units
+from cortex.lib.storage.local import explained
+from cortex.lib.storage.stores import Stores
+
+# How often a fetch starts again because an object was replaced under it.
+MAX_RESTARTS = 2
+
+
+def list_folder(storage: Storage, url: str) -> list[Entry]:
+    """The real files below a folder, under names that are safe to write."""
+    listed = list(islice(storage.walk(url), MAX_FILES + 1))
+    if len(listed) > MAX_FILES:
+        raise StorageError(f"{url} holds more than {MAX_FILES:,} files; name a folder inside it")
+    entries = [replace(e, name=urls.confined(e.name, url)) for e in listed if not is_litter(e.name)]
+    folders = {str(parent) for entry in entries for parent in PurePosixPath(entry.name).parents}
+    # Some tools mark a folder with an empty object of the folder's own name.
+    entries = [entry for entry in entries if entry.size or entry.name not in folders]
+    if not entries:
+        raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
+    return sorted(entries)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What to fetch for a URL, and what to do with it before it counts as whole."""
+
+    kind: str
+    url: str
+    entries: Callable[[Storage], list[Entry]]
+    companions: Callable[[Path], Iterable[str]] = lambda folder: ()
+
+
+class DownloadCache:
+    """Local files and folders are used where they lie; all else is copied below `root`."""
+
+    def __init__(self, root: Path, stores: Stores) -> None:
+        self._root = root
+        self._stores = stores
+
+    def fetch_file(
+        self,
+        url: str,
+        companions: Callable[[Path], Iterable[str]] = lambda file: (),
+        max_size: int | None = None,
+    ) -> Path:
+        """One file, and beside it those that `companions` finds it to need."""
+
+        def entries(storage: Storage) -> list[Entry]:
+            entry = storage.stat(url)
+            if max_size is not None and entry.size > max_size:
+                raise StorageError(
+                    f"{url} is {in_units(entry.size)}, too large for a spec; "
+                    "a model is a .onnx file, a folder or an archive"
+                )
+            return [replace(entry, name=urls.confined(entry.name, url))]
+
+        if not urls.is_remote(url):
+            return Path(entries(self._stores.of(url))[0].url)
+        name = urls.basename(url)
+        return self._fetch(_Plan("file", url, entries, lambda at: companions(at / name))) / name
+
+    def fetch_folder(
+        self, url: str, select: Callable[[Sequence[Entry]], Iterable[Entry]] = lambda every: every
+    ) -> Path:
+        """A folder that holds at least the entries that `select` keeps."""
+        if not urls.is_remote(url):
+            if not os.path.isdir(url):
+                raise NotInStorage(f"there is no folder {url}; check the path")
+            return Path(url)
+        url = url.rstrip("/")
+        return self._fetch(_Plan("folder", url, lambda at: list(select(list_folder(at, url)))))
+
+    def fetch_archive(self, url: str) -> Path:
+        """A folder with the archive's content."""
+        return self._fetch(_Plan("archive", url, lambda storage: [storage.stat(url)]))
+
+    def _fetch(self, plan: _Plan) -> Path:
+        storage = self._stores.of(plan.url)
+        key = hashlib.sha256(os.fsencode(f"{plan.kind} {storage.origin()} {plan.url}"))
+        copies = Copies(self._root / "downloads" / key.hexdigest()[:32])
+        with explained(self._root), copies.locked(plan.url):
+            old = copies.current()
+            copies.sweep(keep=old)
+            try:
+                copy = _Refresh(storage, plan, copies, old).run()
+            except StorageUnavailable as error:
+                if old is None:
+                    raise
+                logger.warning("using a cached copy, which may be out of date: %s", error)
+                copy = old
+            copies.sweep(keep=copy)
+            return copies.use(copy)
+
+
+@dataclass(frozen=True)
+class _Refresh:
+    """Brings one URL's copy up to date. Runs under its lock."""
+
+    storage: Storage
+    plan: _Plan
+    copies: Copies
+    old: Copy | None
+
+    def run(self) -> Copy:
+        for _ in range(MAX_RESTARTS):
+            with suppress(ObjectChanged):
+                return self._attempt()
+        return self._attempt()
+
+    def _attempt(self) -> Copy:
+        url, old = self.plan.url, self.old
+        entries = self.plan.entries(self.storage)
+        if (
+            old is not None
+            and old.entries == entries
+            and old.companions == [self._companion(entry.name) for entry in old.companions]
+        ):
+            logger.info("%s is unchanged; using the cached copy", url)
+            return old
+        with self.copies.staging() as folder:
+            if self.plan.kind == "archive":
+                self._unpack(entries[0], folder)
+            else:
+                self._bring(entries, folder)
+            names = {urls.confined(name, url) for name in self.plan.companions(folder)}
+            companions = [self._companion(n) for n in sorted(names - {e.name for e in entries})]
+            self._bring(companions, folder)
+            return self.copies.publish(folder, entries, companions)
+
+    def _companion(self, name: str) -> Entry:
+        return replace(self.storage.stat(urls.join(urls.parent(self.plan.url), name)), name=name)
+
+    def _unpack(self, entry: Entry, folder: Path) -> None:
+        if not urls.is_remote(entry.url):
+            unpack(Path(entry.url), folder, entry.url)
+            return
+        with self.copies.staging() as scratch:
+            self._download([replace(entry, name="archive")], scratch)
+            unpack(scratch / "archive", folder, entry.url)
+
+    def _bring(self, entries: list[Entry], folder: Path) -> None:
+        held = {*self.old.entries, *self.old.companions} if self.old else set()
+        for entry in held.intersection(entries):
+            assert self.old is not None
+            source, target = self.copies.files(self.old) / entry.name, folder / entry.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(source, target)
+            except OSError:
+                shutil.copyfile(source, target)
+        self._download([entry for entry in entries if entry not in held], folder)
+
+    def _download(self, entries: list[Entry], folder: Path) -> None:
+        if entries:
+            source = entries[0].url if len(entries) == 1 else self.plan.url
+            logger.info("downloading %s (%s)", source, in_units(sum(e.size for e in entries)))
+            download(self.storage, entries, folder, self.plan.url)

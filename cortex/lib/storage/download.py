@@ -1,0 +1,91 @@
+"""Copies files out of storage: in ranges, several at once, each resumed if it breaks off."""
+
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from cortex.lib.errors import StorageError, StorageUnavailable
+from cortex.lib.storage.base import Entry, Storage
+
+PART_BYTES = 16 * 1024**2
+THREADS = 8
+RETRY_WAITS = (0.2, 1.0)
+
+
+def in_units(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def require_space(folder: Path, size: int, source: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise StorageError(
+            f"{source} needs {in_units(size)} of disk space, and {folder} has {in_units(free)}; "
+            "free some, or set --cache-dir to a larger disk"
+        )
+
+
+def download(
+    storage: Storage,
+    entries: Sequence[Entry],
+    folder: Path,
+    source: str,
+    sleep: Callable[[float], object] = time.sleep,
+) -> None:
+    """Write each entry at its name below `folder`. The names must be confined already."""
+    from tqdm import tqdm  # a start that downloads nothing does without it
+
+    total = sum(entry.size for entry in entries)
+    require_space(folder, total, source)
+    for entry in entries:
+        (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / entry.name).touch(exist_ok=False)
+
+    abandoned = threading.Event()
+    bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=not sys.stderr.isatty())
+    bar_lock = threading.Lock()
+
+    def copy(entry: Entry, start: int) -> None:
+        stop = min(start + PART_BYTES, entry.size)
+        waits = iter(RETRY_WAITS)
+        with open(folder / entry.name, "r+b") as file:
+            file.seek(start)
+            while file.tell() < stop:
+                try:
+                    for chunk in storage.read(entry, file.tell(), stop):
+                        if abandoned.is_set():
+                            return
+                        file.write(chunk)
+                        with bar_lock:
+                            bar.update(len(chunk))
+                    if file.tell() != stop:
+                        raise StorageError(f"{entry.url}: storage did not send the range asked for")
+                except StorageUnavailable:
+                    if abandoned.is_set() or (wait := next(waits, None)) is None:
+                        raise
+                    sleep(wait)
+            file.flush()
+            os.fsync(file.fileno())
+
+    pool = ThreadPoolExecutor(THREADS, "cortex-download")
+    try:
+        parts = [
+            pool.submit(copy, entry, start)
+            for entry in entries
+            for start in range(0, entry.size, PART_BYTES)
+        ]
+        for part in as_completed(parts):
+            part.result()
+    finally:
+        abandoned.set()
+        pool.shutdown(cancel_futures=True)
+        bar.close()

@@ -1,0 +1,94 @@
+"""Storage on this machine's disks."""
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cortex.lib.errors import NotInStorage, ObjectChanged, StorageError
+from cortex.lib.storage.base import CHUNK_BYTES, Entry
+
+_ADVICE = {
+    errno.ENOSPC: "free some space, or use a folder on another disk",
+    errno.EDQUOT: "free some space, or use a folder on another disk",
+    errno.EACCES: "give this user access, or use another folder",
+    errno.EROFS: "use a folder that can be written",
+}
+
+
+@contextmanager
+def explained(path: str | Path) -> Iterator[None]:
+    """Turns the system's errors into ones that say what to do."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise NotInStorage(f"{error.filename or path} does not exist; check the path") from None
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0, "check the path")
+        reason = (error.strerror or str(error)).lower()
+        raise StorageError(f"{error.filename or path}: {reason}; {advice}") from None
+
+
+class LocalStorage:
+    def origin(self) -> str:
+        return "local"
+
+    def stat(self, url: str) -> Entry:
+        with explained(url):
+            status = os.stat(url)
+        if not stat.S_ISREG(status.st_mode):
+            raise NotInStorage(f"{url} is not a file")
+        return Entry(os.path.basename(url), url, status.st_size, _tag(status))
+
+    def walk(self, url: str) -> Iterator[Entry]:
+        if os.path.isdir(url):
+            with explained(url):
+                yield from _walk(url, "", frozenset())
+
+    def read(self, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
+        try:
+            with explained(entry.url), open(entry.url, "rb") as file:
+                file.seek(start)
+                while chunk := file.read(min(CHUNK_BYTES, stop - file.tell())):
+                    yield chunk
+                if _tag(os.fstat(file.fileno())) == entry.tag:
+                    return
+        except NotInStorage:
+            pass
+        raise ObjectChanged(f"{entry.url} changed while it was being read")
+
+    def write(self, url: str, data: bytes) -> None:
+        path = Path(url)
+        partial = path.with_name(f"._{uuid.uuid4().hex}")
+        with explained(url):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+
+def _tag(status: os.stat_result) -> str:
+    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
+    """Follows links, as mounted volumes and hub caches are made of them, but not in a circle."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    with os.scandir(folder) as scan:
+        children = sorted(scan, key=lambda child: child.name)
+    for child in children:
+        if child.is_dir():
+            yield from _walk(child.path, f"{prefix}{child.name}/", above | {real})
+        elif child.is_file():
+            status = child.stat()
+            yield Entry(prefix + child.name, child.path, status.st_size, _tag(status))

@@ -1,0 +1,1 @@
+"""Signatures, and the conversions between what callers send and what models take."""

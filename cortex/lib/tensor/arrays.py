@@ -1,0 +1,224 @@
+"""Values to arrays of a declared type. Nothing but float precision is ever lost."""
+
+import math
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from cortex.lib.tensor.signature import Array
+from cortex.lib.wording import quote
+
+MAX_RANK = 32
+# From here up a float no longer tells which whole number was written.
+_EXACT_FLOATS = 2**53
+_DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
+_NON_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity)")
+_MAX_NUMBER_LENGTH = 100
+
+_LISTS = frozenset({list, tuple})
+_NUMBERS = frozenset({float, int, bool})
+_SCALARS = _NUMBERS | {str, type(None)}
+
+
+class Misfit(Exception):
+    """A value does not fit. `index` says where in the input, if at one place."""
+
+    def __init__(self, problem: str, index: tuple[object, ...] = ()) -> None:
+        self.problem = problem
+        self.index = index
+
+
+def as_array(value: Any) -> Array:
+    """An array-like (PyTorch, pandas, TensorFlow ...) as a NumPy array."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if str(value.dtype).endswith("bfloat16"):
+            value = value.float()
+        value = value.numpy()
+    array: Array = np.asanyarray(value)
+    return array
+
+
+def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
+    """The value in its own shape. `fill` stands in for None, which is refused without one."""
+    if type(value) is not list and hasattr(value, "__array__"):
+        value = as_array(value)
+    elif type(value) is list and value and type(value[0]) is np.ndarray and _are_alike(value):
+        value = np.stack(value)
+    if type(value) is np.ndarray:
+        if (cast := _cast(value, dtype)) is not None:
+            return cast
+        if not value.size:
+            return np.empty(value.shape, dtype)
+    shape, cells, kinds = _flatten(value)
+    array = _from_plain_cells(cells, kinds, dtype)
+    if array is None:
+        array = _from_each_cell(cells, shape, dtype, fill)
+    return array.reshape(shape)
+
+
+def _are_alike(arrays: list[Any]) -> bool:
+    first = arrays[0]
+    return all(
+        type(each) is np.ndarray and (each.dtype, each.shape) == (first.dtype, first.shape)
+        for each in arrays
+    )
+
+
+def _cast(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    """A whole array of numbers at once; None leaves it to be read cell by cell."""
+    if array.dtype.kind not in "biuf" or dtype.kind == "O":
+        return None
+    if array.dtype == dtype:
+        return array
+    if dtype.kind == "f":
+        return _narrow(array, dtype)
+    if array.size:
+        low, high = _bounds(dtype)
+        if not low <= array.min().item() <= array.max().item() <= high:
+            return None
+        if array.dtype.kind == "f" and (array != np.floor(array)).any():
+            return None
+    return array.astype(dtype)
+
+
+def _narrow(values: object, dtype: np.dtype[Any]) -> Array | None:
+    try:
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            return np.array(values, dtype)
+    except (FloatingPointError, OverflowError):
+        return None
+
+
+def _bounds(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _flatten(value: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
+    """The shape, the cells in row order, and their types. Takes a level at a time."""
+    shape: tuple[int, ...] = ()
+    level: list[Any] = [value]
+    while True:
+        kinds = set(map(type, level))
+        if kinds <= _SCALARS:
+            return shape, level, kinds
+        if not kinds <= _LISTS:
+            level = [_plain(item) for item in level]
+            kinds = set(map(type, level))
+            if kinds.isdisjoint(_LISTS):
+                return shape, level, kinds
+        if not kinds <= _LISTS or len(set(map(len, level))) > 1:
+            raise _ragged(level, shape)
+        shape += (len(level[0]),)
+        if len(shape) > MAX_RANK:
+            raise Misfit(f"has more than {MAX_RANK} dimensions")
+        level = list(chain.from_iterable(level))
+
+
+def _plain(item: Any) -> object:
+    if hasattr(item, "__array__"):
+        array = as_array(item)
+        if array.dtype.kind in "mMV":  # tolist() would give bare counts of nanoseconds
+            raise Misfit(f"expected numbers or text, got values of type {array.dtype}")
+        return array.tolist()
+    if isinstance(item, Sequence) and not isinstance(item, str | bytes | bytearray):
+        return list(item)
+    return item
+
+
+def _ragged(level: list[Any], shape: tuple[int, ...]) -> Misfit:
+    forms = [f"a list of {len(x)}" if type(x) in _LISTS else "a single value" for x in level]
+    at = next(index for index, form in enumerate(forms) if form != forms[0])
+    problem = f"is {forms[at]} where the first is {forms[0]}; all rows must be of one length"
+    return Misfit(problem, _index(at, shape))
+
+
+def _index(at: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(at, shape)))
+
+
+def _from_plain_cells(cells: list[Any], kinds: set[type], dtype: np.dtype[Any]) -> Array | None:
+    """The usual case, in which no cell needs a look of its own."""
+    if dtype.kind == "f":
+        return _narrow(cells, dtype) if kinds <= _NUMBERS else None
+    if dtype.kind == "O":
+        return np.array(cells, dtype) if kinds == {str} else None
+    if cells and kinds <= {int, bool}:
+        low, high = _bounds(dtype)
+        if low <= min(cells) and max(cells) <= high:
+            return np.array(cells, dtype)
+    return None
+
+
+def _from_each_cell(
+    cells: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any], fill: object
+) -> Array:
+    read = {"f": _float, "O": _text, "b": _boolean}.get(dtype.kind, _integer)
+    array = np.empty(len(cells), dtype)
+    with np.errstate(over="raise", under="ignore"):
+        for at, cell in enumerate(cells):
+            try:
+                if cell is None and fill is None:
+                    raise Misfit(_null_problem(dtype))
+                array[at] = read(fill if cell is None else cell, dtype)
+            except (FloatingPointError, OverflowError):
+                raise Misfit(f"{quote(cell)} is too large for {dtype}", _index(at, shape)) from None
+            except Misfit as misfit:
+                raise Misfit(misfit.problem, _index(at, shape)) from None
+    return array
+
+
+def _null_problem(dtype: np.dtype[Any]) -> str:
+    choice = "nan or to a fill" if dtype.kind == "f" else "a fill"
+    return f"is null; send a value, or set predictor.missing_values to {choice} for this input"
+
+
+def _number(cell: object) -> int | float | Decimal:
+    if isinstance(cell, int | float | Decimal):
+        return cell
+    if isinstance(cell, str) and len(cell) <= _MAX_NUMBER_LENGTH:
+        text = cell.strip()
+        if _DECIMAL.fullmatch(text) or _NON_FINITE.fullmatch(text):
+            return Decimal(text)
+    raise Misfit(f"expected a number, got {quote(cell)}")
+
+
+def _float(cell: object, dtype: np.dtype[Any]) -> float:
+    number = _number(cell)
+    value = float(number)
+    if math.isinf(value) and value != number:
+        raise OverflowError
+    return value
+
+
+def _integer(cell: object, dtype: np.dtype[Any]) -> int:
+    number = _number(cell)
+    low, high = _bounds(dtype)
+    if number == number and not low <= number <= high:
+        raise Misfit(f"{quote(cell)} does not fit {dtype}, which holds {low} to {high}")
+    if number != number or number != int(number):
+        raise Misfit(f"expected a whole number ({dtype}), got {quote(cell)}")
+    if isinstance(number, float) and abs(number) >= _EXACT_FLOATS:
+        raise Misfit(f"{quote(cell)} may have lost digits; write it with no point or exponent")
+    return int(number)
+
+
+def _boolean(cell: object, dtype: np.dtype[Any]) -> bool:
+    if isinstance(cell, int | float) and cell in (0, 1):
+        return bool(cell)
+    raise Misfit(f"expected true or false, got {quote(cell)}")
+
+
+def _text(cell: object, dtype: np.dtype[Any]) -> str:
+    if isinstance(cell, str):
+        return str.__str__(cell)
+    if isinstance(cell, bytes | bytearray):
+        try:
+            return cell.decode()
+        except UnicodeDecodeError:
+            raise Misfit(f"expected text, got bytes that are not UTF-8: {quote(cell)}") from None
+    raise Misfit(f"expected text, got {quote(cell)}")

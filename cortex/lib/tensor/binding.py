@@ -1,0 +1,170 @@
+"""Binds a payload (a value, columns, a record or a list of records) to a model's inputs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from cortex.lib.errors import InputError, SpecError
+from cortex.lib.spec.api_spec import MissingValues
+from cortex.lib.spec.dialect import Dialect
+from cortex.lib.tensor.arrays import Misfit, to_array
+from cortex.lib.tensor.converters import converter
+from cortex.lib.tensor.names import match_keys
+from cortex.lib.tensor.signature import Field, MapType, SequenceType, TensorType, ValueType
+from cortex.lib.wording import listing, quote, suggest
+
+
+@dataclass(slots=True)
+class Feed:
+    values: dict[str, Any]
+    records: int | None = None  # how many, if the payload was a list of records
+
+
+class Binder:
+    def __init__(self, inputs: tuple[Field, ...], missing: MissingValues, dialect: Dialect) -> None:
+        fills, fold = _fills(inputs, missing), dialect.folds_flat_lists
+        self._convert = {f.name: converter(f.type, fills[f.name], fold=fold) for f in inputs}
+        self._convert_rows = {f.name: converter(f.type, fills[f.name], rows=True) for f in inputs}
+        self._names = self._convert.keys()
+        required = [field for field in inputs if field.required]
+        self._required = tuple(field.name for field in required)
+        self._null_is_absent = {
+            field.name for field in inputs if dialect.null_input_is_absent or not field.required
+        }
+        lone = required or inputs
+        self._lone = lone[0] if len(lone) == 1 else None
+        self._takes_records = all(isinstance(field.type, TensorType) for field in required)
+        self._is_table = _is_table(required)
+
+    def bind(self, payload: Any) -> Feed:
+        kind = type(payload)
+        if kind is list:
+            if self._takes_records and (
+                isinstance(payload[0], Mapping) if payload else self._is_table
+            ):
+                return self._records(payload)
+        elif kind is dict or isinstance(payload, Mapping):
+            if not self._is_lone_map(payload):
+                return self._columns(payload)
+        elif self._lone is None and hasattr(payload, "keys"):  # a pandas frame, or one row of it
+            return self._columns(dict(payload.items()))
+        if self._lone is None:
+            raise InputError(
+                f"expected an object with the inputs {listing(self._names)}, got {quote(payload)}"
+            )
+        return self._columns({self._lone.name: payload})
+
+    def _is_lone_map(self, payload: Mapping[Any, Any]) -> bool:
+        lone = self._lone
+        if lone is None or not isinstance(lone.type, MapType):
+            return False
+        return not isinstance(payload.get(lone.name), Mapping)
+
+    def _columns(self, given: Mapping[Any, Any]) -> Feed:
+        values = {}
+        for name, key in self._keys(given, "").items():
+            value = given[key]
+            if value is None and name in self._null_is_absent:
+                if name in self._required:
+                    raise InputError(f"input {quote(key)} is null; send a value")
+                continue
+            try:
+                values[name] = self._convert[name](value)
+            except Misfit as misfit:
+                place = f"input {quote(key)}{_at(misfit.index)}"
+                raise InputError(f"{place}: {misfit.problem}") from None
+        if self._is_table and len({len(values[name]) for name in self._required}) > 1:
+            first = self._required[0]
+            other = next(name for name in self._required if len(values[name]) != len(values[first]))
+            raise InputError(
+                f"column {quote(other)} has {len(values[other])} rows and column {quote(first)} "
+                f"has {len(values[first])}; all must have the same number"
+            )
+        return Feed(values)
+
+    def _records(self, records: list[Any]) -> Feed:
+        columns: dict[str, list[object]] = {name: [] for name in self._required}
+        layout, keys = None, {}
+        for row, record in enumerate(records):
+            if not isinstance(record, Mapping):
+                raise InputError(f"row {row}: expected a record like row 0, got {quote(record)}")
+            if record.keys() != layout:
+                layout, keys = record.keys(), self._keys(record, f"row {row}: ")
+            for name, key in keys.items():
+                columns.setdefault(name, []).append(record[key])
+        values = {}
+        for name, column in columns.items():
+            label = f"column {quote(keys.get(name, name))}"
+            if len(column) != len(records):
+                raise InputError(f"{label} is in some records only; send it in all or in none")
+            try:
+                values[name] = self._convert_rows[name](column)
+            except Misfit as misfit:
+                if misfit.index:
+                    label = f"row {misfit.index[0]}, {label}{_at(misfit.index[1:])}"
+                raise InputError(f"{label}: {misfit.problem}") from None
+        return Feed(values, len(records))
+
+    def _keys(self, given: Mapping[Any, Any], place: str) -> dict[str, str]:
+        """The key that holds each input."""
+        if given.keys() == self._names:
+            return {name: name for name in self._names}
+        try:
+            keys = match_keys(given, self._names)
+        except Misfit as misfit:
+            raise InputError(place + misfit.problem) from None
+        if missing := [name for name in self._required if name not in keys]:
+            noun = ("column" if place else "input") + "s" * (len(missing) > 1)
+            raise InputError(f"{place}missing {noun} {listing(missing)}; got {listing(given)}")
+        return keys
+
+
+def _at(index: tuple[object, ...]) -> str:
+    return f" at [{', '.join(map(quote, index))}]" if index else ""
+
+
+def _is_table(fields: list[Field]) -> bool:
+    """Whether these are columns of one table. A model may broadcast a short one unnoticed."""
+    shapes = {field.type.shape if isinstance(field.type, TensorType) else None for field in fields}
+    if len(fields) < 2 or len(shapes) != 1 or not (shape := shapes.pop()):
+        return False
+    if len(shape) == 1:
+        return isinstance(shape[0], str)
+    return shape[1:] == (1,) and not isinstance(shape[0], int)
+
+
+def _cell_type(kind: ValueType) -> TensorType | None:
+    if isinstance(kind, SequenceType):
+        return _cell_type(kind.item)
+    if isinstance(kind, MapType):
+        return kind.value
+    return kind if isinstance(kind, TensorType) else None
+
+
+def _fills(inputs: tuple[Field, ...], missing: MissingValues) -> dict[str, object]:
+    """What null means in each input; None where it is refused."""
+    cells = {field.name: _cell_type(field.type) for field in inputs}
+    fills: dict[str, object] = dict.fromkeys(cells)
+    if missing == "nan":
+        fills |= {name: math.nan for name, cell in cells.items() if cell and cell.dtype.kind == "f"}
+    if not isinstance(missing, Mapping):
+        return fills
+    try:
+        names = {key: name for name, key in match_keys(missing, cells).items()}
+        for key, fill in missing.items():
+            if key not in names:
+                raise Misfit(f"the model has no input {quote(key)}; {suggest(key, cells)}")
+            fills[names[key]] = _checked_fill(key, fill, cells[names[key]])
+    except Misfit as misfit:
+        raise SpecError(f"predictor.missing_values: {misfit.problem}") from None
+    return fills
+
+
+def _checked_fill(key: str, fill: object, cell: TensorType | None) -> object:
+    try:
+        if cell is None or fill is None or to_array(fill, cell.dtype).ndim:
+            raise Misfit(f"expected a single value of the input's type, got {quote(fill)}")
+    except Misfit as misfit:
+        raise Misfit(f"the fill for {quote(key)}: {misfit.problem}") from None
+    return fill

@@ -1,0 +1,150 @@
+"""Reads JSON: into Python values, or with its tensors straight into arrays."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import simdjson
+
+from cortex.lib.errors import InputError
+from cortex.lib.tensor.arrays import MAX_RANK
+from cortex.lib.tensor.signature import Field, TensorType
+
+MAX_DEPTH = 1024  # simdjson's own
+# Below this, building lists costs less than proving that they are regular.
+_MIN_BYTES_FOR_BUFFERS = 2048
+_SCAN_BYTES = 256 * 1024
+
+BufferType = Literal["d", "i", "u"]
+_BUFFER_TYPES: dict[str, BufferType] = {"f": "d", "i": "i", "u": "u"}
+_BUFFER_DTYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
+
+
+class MalformedJson(InputError):
+    """The body is not JSON."""
+
+
+def read_json(data: bytes) -> Any:
+    try:
+        return simdjson.Parser().parse(data, True)
+    except (ValueError, RuntimeError):
+        return _read_leniently(data)
+
+
+def _read_leniently(data: bytes) -> Any:
+    """What simdjson will not take: NaN, Infinity, integers beyond 64 bits and UTF-16."""
+    try:
+        value = json.loads(data, parse_float=_finite)
+        _check(value)
+    except json.JSONDecodeError as error:
+        raise MalformedJson(
+            f"malformed JSON at line {error.lineno}, column {error.colno}: {error.msg.lower()}"
+        ) from None
+    except UnicodeError:
+        raise MalformedJson("malformed JSON: the text is not valid UTF-8") from None
+    except RecursionError:
+        raise MalformedJson(f"the JSON is nested too deeply; the limit is {MAX_DEPTH}") from None
+    except ValueError:
+        raise MalformedJson("a number in the JSON is too large to read") from None
+    return value
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError
+    return number
+
+
+def _check(value: object) -> None:
+    """Holds the standard library to simdjson's limits: depth, and no half of a surrogate pair."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        inner: list[object] = []
+        for item in level:
+            if type(item) is list:
+                inner += item
+            elif type(item) is dict:
+                inner += (*item, *item.values())
+            elif type(item) is str:
+                item.encode()
+        if not (level := inner):
+            return
+    raise RecursionError
+
+
+class TensorReader:
+    """Gives what `read_json` would, but with arrays for the numeric inputs where it safely can."""
+
+    def __init__(self, inputs: tuple[Field, ...]) -> None:
+        self._types = {
+            field.name: _BUFFER_TYPES[field.type.dtype.kind]
+            for field in inputs
+            if isinstance(field.type, TensorType) and field.type.dtype.kind in _BUFFER_TYPES
+        }
+        required = [field.name for field in inputs if field.required]
+        self._lone_type = self._types.get(required[0]) if len(required) == 1 else None
+
+    def read(self, data: bytes) -> Any:
+        if len(data) >= _MIN_BYTES_FOR_BUFFERS and self._types:
+            try:
+                return self._read_buffers(data)
+            except (ValueError, TypeError, RuntimeError):
+                pass  # nulls, text, ragged rows ...: the lists will be read, or refused by name
+        return read_json(data)
+
+    def _read_buffers(self, data: bytes) -> Any:
+        document = simdjson.Parser().parse(data)
+        if isinstance(document, simdjson.Object):
+            value, lists = _read_object(document, self._types)
+        elif isinstance(document, simdjson.Array) and self._lone_type:
+            value, lists = _read_array(document, self._lone_type)
+        else:
+            raise TypeError
+        # A buffer flattens whatever is nested in it. If the text opens no more lists than the
+        # shapes account for, none is hidden among the numbers.
+        if lists != _count_brackets(data):
+            raise ValueError
+        return value
+
+
+def _read_object(document: simdjson.Object, types: Mapping[str, BufferType]) -> tuple[Any, int]:
+    values: dict[str, object] = {}
+    total = 0
+    for key in document:
+        if key in values:  # simdjson would give the first, and every other reader the last
+            raise ValueError
+        item = document[key]
+        if isinstance(item, simdjson.Array):
+            values[key], lists = _read_array(item, types.get(key))
+            total += lists
+        else:
+            values[key] = item.as_dict() if isinstance(item, simdjson.Object) else item
+    return values, total
+
+
+def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any, int]:
+    """The array, and the number of lists that its shape stands for."""
+    shape, level, lists = [len(array)], [array], 1
+    while shape[-1] and isinstance(level[0][0], simdjson.Array):
+        level = [inner for outer in level for inner in outer]  # type: ignore[misc]
+        if set(map(type, level)) != {simdjson.Array} or len(set(map(len, level))) != 1:
+            raise ValueError
+        shape.append(len(level[0]))
+        lists += len(level)
+        if len(shape) > MAX_RANK:
+            raise ValueError
+    if of_type is None:
+        return array.as_list(), lists
+    buffer = array.as_buffer(of_type=of_type)
+    return np.frombuffer(buffer, _BUFFER_DTYPES[of_type]).reshape(shape), lists
+
+
+def _count_brackets(data: bytes) -> int:
+    """Five times as fast as `bytes.count`."""
+    text = np.frombuffer(data, np.uint8)
+    return sum(
+        int(np.count_nonzero(text[start : start + _SCAN_BYTES] == ord("[")))
+        for start in range(0, len(text), _SCAN_BYTES)
+    )

@@ -1,0 +1,124 @@
+"""Writes a predictor's result as strict JSON."""
+
+import base64
+import dataclasses
+import datetime
+from collections.abc import Mapping, Sequence, Set, ValuesView
+from decimal import Decimal
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import orjson
+
+from cortex.lib.errors import UnwritableResult
+from cortex.lib.tensor.arrays import as_array
+from cortex.lib.tensor.signature import Array
+from cortex.lib.wording import quote
+
+MAX_DEPTH = 254  # orjson's own
+
+_SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE
+
+
+def write_json(value: object, *, sort: bool = False) -> bytes:
+    """`sort` also ends the text with a newline: together, Flask's form."""
+    options = orjson.OPT_NON_STR_KEYS | (_SORTED if sort else 0)
+    try:
+        return orjson.dumps(value, _simpler, options)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(_rebuilt(value, "result", 0), option=options)
+
+
+def _simpler(value: Any) -> object:
+    """One step towards JSON, for a type that orjson does not know."""
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return _numpy(value)
+    if isinstance(value, np.ma.MaskedArray):
+        return value.tolist()
+    if hasattr(value, "__array__"):
+        return _numpy(np.asarray(as_array(value)))
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas's missing values
+        return None
+    if isinstance(value, bytes | bytearray | memoryview):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Decimal):
+        return orjson.Fragment(str(value)) if value.is_finite() else None
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence | Set | ValuesView) and not isinstance(value, str):
+        return list(value)
+    if hasattr(value, "model_dump"):  # Pydantic
+        return value.model_dump()
+    raise TypeError
+
+
+def _numpy(value: Any) -> object:
+    dtype = value.dtype
+    if dtype.kind in "biuf" and dtype.itemsize <= 8:
+        array = np.ascontiguousarray(value, None if dtype.isnative else dtype.newbyteorder("="))
+        if array.dtype == np.float16:
+            array = _short_halves()[array.view(np.uint16)]
+        text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+        return orjson.Fragment(text if value.ndim else text[1:-1])
+    if dtype.kind == "f" or dtype.name.startswith(("bfloat", "float8")):
+        return _numpy(value.astype(np.float64 if dtype.itemsize > 4 else np.float32))
+    if dtype.kind == "M":
+        return np.where(np.isnat(value), np.array(None), np.datetime_as_string(value)).tolist()
+    if dtype.kind in "OUST":
+        return value.tolist()
+    raise TypeError
+
+
+@cache
+def _short_halves() -> Array:
+    """For each float16, the float32 that is written with the float16's shortest digits."""
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(str).astype(np.float32)
+
+
+def _rebuilt(value: Any, place: str, depth: int) -> object:
+    """The slow way, which takes NumPy keys and huge integers, and can say where it fails."""
+    if depth > MAX_DEPTH:
+        raise UnwritableResult(f"the result holds itself, or is more than {MAX_DEPTH} levels deep")
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (field.name for field in dataclasses.fields(value))
+        value = {name: getattr(value, name) for name in fields if not name.startswith("_")}
+    if isinstance(value, dict):
+        return {
+            _key(key, place): _rebuilt(item, f"{place}[{quote(key)}]", depth + 1)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_rebuilt(item, f"{place}[{at}]", depth + 1) for at, item in enumerate(value)]
+    try:
+        return orjson.Fragment(str(value) if type(value) is int else orjson.dumps(value))
+    except (orjson.JSONEncodeError, ValueError):
+        pass
+    try:
+        simpler = _simpler(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise _no_form(place, "a value", value) from None
+    return _rebuilt(simpler, place, depth + 1)
+
+
+def _key(key: object, place: str) -> str:
+    if isinstance(key, str) and not any("\ud800" <= letter <= "\udfff" for letter in key):
+        return str.__str__(key)
+    text = orjson.dumps(_rebuilt(key, f"a key of {place}", 0))
+    if text.startswith((b"[", b"{")):
+        raise _no_form(place, "a key", key)
+    return str(orjson.loads(text)) if text.startswith(b'"') else text.decode()
+
+
+def _no_form(place: str, what: str, value: object) -> UnwritableResult:
+    kind = type(value).__name__
+    if isinstance(value, np.ndarray):
+        kind += f" of {value.dtype}"
+    return UnwritableResult(f"{place} has {what} of type {kind}, which has no JSON form")

@@ -1,0 +1,124 @@
+"""The Flask app: routes, errors, and the `after_request` hook that feeds the metrics."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+import flask
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from cortex.lib.api import Api
+from cortex.lib.call import Request, Result
+from cortex.lib.errors import HTTPError, PredictorError
+from cortex.lib.log import logger
+from cortex.lib.metrics.recorder import Outcome
+from cortex.lib.predictor.tracebacks import user_traceback
+from cortex.lib.tensor.json_writer import write_json
+from cortex.serve.cors import cors_headers
+from cortex.serve.protocols.cortex import predict as protocol
+from cortex.serve.protocols.http import HttpRequest, Reply, request_id
+from cortex.serve.wsgi import Environ, NoSessions, ReplyResponse, RequestHeaders, read_body
+
+_PREDICTION = "cortex.prediction"
+
+
+@dataclass(slots=True)
+class _Prediction:
+    """How far one POST came, for the hook to report."""
+
+    id: str
+    started: float
+    request: Request | None = None
+    result: Result | None = None
+
+
+def create_app(api: Api) -> flask.Flask:
+    app = flask.Flask("cortex.serve", static_folder=None)
+    app.session_interface = NoSessions()
+    app.url_map.strict_slashes = False
+    app.url_map.merge_slashes = False
+    spec = api.spec
+    routes = {"/predict", "/", spec.endpoint or "/"}
+
+    def predict() -> ReplyResponse:
+        environ = _environ()
+        state = _Prediction(request_id(environ.get("HTTP_X_REQUEST_ID")), perf_counter())
+        environ[_PREDICTION] = state
+        try:
+            data = read_body(environ, spec.limits.max_body_size)
+            http = HttpRequest(state.id, RequestHeaders(environ), environ["QUERY_STRING"], data)
+            state.request = request = protocol.decode(http, spec)
+            result = api.call(request)
+            reply = protocol.encode(result, request, spec)
+            state.result = result
+        except HTTPError as error:
+            _log_failure(error, state.id)
+            reply = protocol.encode_error(error, api)
+        return ReplyResponse(reply)
+
+    def summary() -> ReplyResponse:
+        return ReplyResponse(protocol.summary(api))
+
+    def preflight() -> ReplyResponse:
+        allow = ("Allow", "GET, HEAD, POST, OPTIONS")
+        return ReplyResponse(Reply(spec.dialect.preflight_status, b"", "text/plain", [allow]))
+
+    for route in routes:
+        for method, view in (("POST", predict), ("GET", summary), ("OPTIONS", preflight)):
+            app.add_url_rule(route, None, view, methods=[method], provide_automatic_options=False)
+
+    @app.get("/healthz", provide_automatic_options=False)
+    def alive() -> ReplyResponse:
+        return _json(200, {"ok": True})
+
+    @app.get("/readyz", provide_automatic_options=False)
+    def ready() -> ReplyResponse:
+        return _json(200, {"ok": True}) if api.ready else _json(503, {"error": "stopping"})
+
+    @app.errorhandler(HTTPException)
+    def no_route(error: HTTPException) -> ReplyResponse:
+        if not isinstance(error, MethodNotAllowed):
+            return _json(error.code or 500, {"error": f"{error.name.lower()}; POST to /predict"})
+        allowed = ", ".join(sorted(error.valid_methods or ()))
+        response = _json(405, {"error": f"method not allowed; use {allowed}"})
+        response.reply.headers.append(("Allow", allowed))
+        return response
+
+    @app.errorhandler(Exception)
+    def fault(error: Exception) -> ReplyResponse:
+        state = _environ().get(_PREDICTION)
+        logger.error("[%s] the request failed", state.id if state else "-", exc_info=error)
+        return _json(500, {"error": "internal server error; the server's log has the cause"})
+
+    @app.after_request
+    def report(response: ReplyResponse) -> ReplyResponse:
+        environ, reply = _environ(), response.reply
+        state: _Prediction | None = environ.get(_PREDICTION)
+        if spec.cors_origins and (environ["PATH_INFO"].rstrip("/") or "/") in routes:
+            asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
+            reply.headers += cors_headers(spec, environ.get("HTTP_ORIGIN", ""), asked)
+        if state is None:
+            reply.headers.append(("X-Request-Id", request_id(environ.get("HTTP_X_REQUEST_ID"))))
+            return response
+        reply.headers.append(("X-Request-Id", state.id))
+        if state.request and state.request.debug:
+            reply.headers.append(("Server-Timing", protocol.server_timing(state.request.timings)))
+        api.record(Outcome(reply.status, perf_counter() - state.started, state.result))
+        return response
+
+    return app
+
+
+def _environ() -> Environ:
+    return flask.request.environ
+
+
+def _json(status: int, body: object) -> ReplyResponse:
+    return ReplyResponse(Reply(status, write_json(body)))
+
+
+def _log_failure(error: HTTPError, request: str) -> None:
+    """Faults on our side. A caller's own are in its reply."""
+    if isinstance(error, PredictorError) and error.status == 500:
+        logger.error("[%s] %s failed:\n%s", request, error.place, user_traceback(error.cause))
+    elif error.status >= 500:
+        logger.error("[%s] %d: %s", request, error.status, error.message)

@@ -1,0 +1,1 @@
+"""What listens on the port and calls the app."""

@@ -1,0 +1,1 @@
+"""`/predict`: our own protocol, and Cortex's."""

@@ -1,0 +1,96 @@
+"""Reads a `/predict` body by its content type."""
+
+import codecs
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from werkzeug.http import parse_options_header
+
+from cortex.lib.errors import InputError
+from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
+from cortex.lib.tensor.npy import read_npy
+from cortex.lib.wording import quote
+from cortex.serve.protocols.cortex.form import parse_multipart
+from cortex.serve.protocols.http import JSON, parse_fields
+
+NPY = "application/x-npy"
+_FORM = "application/x-www-form-urlencoded"
+_OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
+# Codecs that are not character sets. Some take time that grows with the square of the body.
+_NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined", "utf-7"}
+
+
+@lru_cache(maxsize=64)
+def _media_type(header: str) -> tuple[str, str, str]:
+    """The type, charset and boundary."""
+    kind, options = parse_options_header(header)
+    kind = kind.lower()
+    if kind.startswith(JSON) or kind.endswith("+json") or kind == "text/json":
+        kind = JSON
+    return kind, options.get("charset", "").lower() or "utf-8", options.get("boundary", "")
+
+
+class HttpBody:
+    __slots__ = ("_boundary", "_charset", "_data", "_kind")
+
+    def __init__(self, data: bytes, content_type: str) -> None:
+        self._data = data
+        self._kind, self._charset, self._boundary = _media_type(content_type)
+
+    def payload(self) -> Any:
+        if self._kind == NPY:
+            return read_npy(self._data).copy()  # user code may write to it
+        return self._read(read_json)
+
+    def tensors(self, reader: TensorReader) -> Any:
+        if self._kind == NPY:
+            return read_npy(self._data)
+        # A model has no use for bytes, so whatever opens like JSON is taken for it.
+        if self._kind == JSON or _OPENS_JSON.match(self._data):
+            return self._json(reader.read)
+        payload = self._read(reader.read)
+        if isinstance(payload, bytes):
+            raise InputError(f"the body is not JSON; send {JSON}, or one array as {NPY}")
+        return payload
+
+    def _read(self, read: Callable[[bytes], Any]) -> Any:
+        kind, data = self._kind, self._data
+        if kind == JSON:
+            return self._json(read)
+        if kind == "text/plain":
+            return self._text()
+        if kind == "multipart/form-data":
+            return parse_multipart(data, self._boundary)
+        if kind in ("", _FORM):  # as `curl -d` and many clients send JSON
+            try:
+                return self._json(read)
+            except MalformedJson:
+                if _OPENS_JSON.match(data) and b"\0" not in data:
+                    raise
+        return self._form() if kind == _FORM else data
+
+    def _json(self, read: Callable[[bytes], Any]) -> Any:
+        if not self._data:
+            raise MalformedJson("the body is empty; send JSON")
+        return read(self._data if self._charset == "utf-8" else self._text().encode())
+
+    def _form(self) -> Any:
+        try:
+            return parse_fields(self._data.decode(), errors="strict")
+        except UnicodeDecodeError:
+            raise InputError(
+                "the body is sent as a form, but is not one; "
+                "for raw bytes, set Content-Type to application/octet-stream"
+            ) from None
+
+    def _text(self) -> str:
+        try:
+            if codecs.lookup(self._charset).name in _NOT_CHARSETS:
+                raise LookupError
+            return self._data.decode(self._charset).removeprefix("\ufeff")
+        except UnicodeError:
+            raise InputError(f"the body is not valid {quote(self._charset)} text") from None
+        except (LookupError, ValueError):
+            raise InputError(f"unknown charset {quote(self._charset)}; send UTF-8") from None

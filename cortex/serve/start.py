@@ -1,0 +1,64 @@
+"""Wires a server process together. Reads in the order of the start-up log."""
+
+import os
+import signal
+from dataclasses import replace
+
+from cortex.lib.cpu import limit_threads, usable_cpus
+from cortex.lib.log import logger
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.spec.target import load_spec
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.stores import Stores
+from cortex.serve.listener import listen
+from cortex.serve.options import ServeOptions
+
+
+def start(options: ServeOptions) -> None:
+    """Returns once the server has stopped. Raises StartError."""
+    # Until there is a server to drain, SIGTERM unwinds like Ctrl-C, and downloads clean up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stores = Stores()
+    cache = DownloadCache(options.cache_dir, stores)
+    spec = load_spec(options.target, cache, os.environ, options.api)
+    if options.threads:
+        spec = replace(spec, predictor=replace(spec.predictor, threads=options.threads))
+    _announce(spec)
+    listener = listen(options.host, spec.port if options.port is None else options.port)
+
+    os.environ.update(spec.predictor.env)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for user code that imports it itself
+    cpus = usable_cpus()
+    compute_threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus)
+    logger.info("compute threads: %d (usable CPUs: %g)", compute_threads, cpus)
+
+    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
+    from cortex.lib.loading import load_api
+    from cortex.lib.metrics.setup import start_recorder
+    from cortex.serve.app import create_app
+    from cortex.serve.engine.waitress import WaitressEngine
+    from cortex.serve.greeting import greet
+
+    recorder = start_recorder(spec, options.statsd, stores, options.state_dir)
+    api = load_api(spec, cache, recorder, compute_threads)
+    engine = WaitressEngine(create_app(api), spec, listener)
+
+    def stop(*_: object) -> None:
+        api.ready = False
+        engine.stop()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    greet(api, listener)
+    engine.run()
+    recorder.close()
+    logger.info("stopped")
+
+
+def _announce(spec: ApiSpec) -> None:
+    release = spec.dialect.release
+    logger.info("starting %s%s", spec.name, f", as Cortex {release} would" if release else "")
+    if spec.ignored_keys:
+        logger.info("not acted on: %s", ", ".join(spec.ignored_keys))
+    logger.setLevel(spec.log_level.upper())

@@ -1,0 +1,88 @@
+"""Between WSGI's request and response and the plain ones that protocols use."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Any
+
+import flask
+from flask.sessions import NullSession, SessionInterface
+
+from cortex.serve.protocols.http import Reply, body_too_large
+
+Environ = dict[str, Any]
+
+# An engine sets this key on a request whose body it stopped reading at the limit.
+BODY_REFUSED = "cortex.body_refused"
+
+_UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
+_REASONS = {status.value: status.phrase for status in HTTPStatus}
+
+
+@lru_cache(maxsize=256)
+def _environ_key(name: str) -> str:
+    key = name.upper().replace("-", "_")
+    return key if key in _UNPREFIXED else "HTTP_" + key
+
+
+class RequestHeaders(Mapping[str, str]):
+    """Read-only, and blind to letter case. Names are listed in lower case."""
+
+    __slots__ = ("_environ",)
+
+    def __init__(self, environ: Environ) -> None:
+        self._environ = environ
+
+    def __getitem__(self, name: str) -> str:
+        value: str | None = self._environ.get(_environ_key(name))
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._environ.get(_environ_key(name), default)
+
+    def __iter__(self) -> Iterator[str]:
+        keys = (key for key in self._environ if key.startswith("HTTP_") or key in _UNPREFIXED)
+        return (key.removeprefix("HTTP_").replace("_", "-").lower() for key in keys)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def read_body(environ: Environ, limit: int) -> bytes:
+    length = int(environ.get("CONTENT_LENGTH") or 0)
+    if length > limit or BODY_REFUSED in environ:
+        raise body_too_large(limit)
+    data: bytes = environ["wsgi.input"].read(length)
+    return data
+
+
+class ReplyResponse(flask.Response):
+    """A finished reply. Skips the header checks and rewrites that Werkzeug makes for pages."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+        self._status_code = reply.status
+        self._status = f"{reply.status} {_REASONS.get(reply.status, 'Error')}"
+
+    def __call__(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
+        reply = self.reply
+        length = ("Content-Length", str(len(reply.body)))
+        start_response(self._status, [("Content-Type", reply.content_type), length, *reply.headers])
+        return () if environ["REQUEST_METHOD"] == "HEAD" else (reply.body,)
+
+
+class NoSessions(SessionInterface):
+    """Spares each request the cookie session that nothing here uses."""
+
+    _SESSION = NullSession()
+
+    def open_session(self, app: flask.Flask, request: flask.Request) -> NullSession:
+        return self._SESSION
+
+    def save_session(self, app: flask.Flask, session: Any, response: flask.Response) -> None:
+        """There is nothing to save."""
