@@ -92,7 +92,8 @@ def create_app(api: Api) -> flask.Flask:
     @app.after_request
     def report(response: ReplyResponse) -> ReplyResponse:
         environ, reply = _environ(), response.reply
-        state: _Prediction | None = environ.get(_PREDICTION)
+        # Left in place it would close a cycle, and hold the body until the next collection.
+        state: _Prediction | None = environ.pop(_PREDICTION, None)
         if spec.cors_origins and (environ["PATH_INFO"].rstrip("/") or "/") in routes:
             asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
             reply.headers += cors_headers(spec, environ.get("HTTP_ORIGIN", ""), asked)

@@ -1,5 +1,6 @@
 """Wires a server process together. Reads in the order of the start-up log."""
 
+import gc
 import os
 import signal
 from dataclasses import replace
@@ -18,6 +19,7 @@ def start(options: ServeOptions) -> None:
     """Returns once the server has stopped. Raises StartError."""
     # Until there is a server to drain, SIGTERM unwinds like Ctrl-C, and downloads clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of the start
     stores = Stores()
     cache = DownloadCache(options.cache_dir, stores)
     spec = load_spec(options.target, cache, os.environ, options.api)
@@ -38,6 +40,9 @@ def start(options: ServeOptions) -> None:
     from cortex.serve.app import create_app
     from cortex.serve.engine.waitress import WaitressEngine
     from cortex.serve.greeting import greet
+
+    gc.freeze()
+    gc.enable()
 
     recorder = start_recorder(spec, options.statsd, stores, options.state_dir)
     api = load_api(spec, cache, recorder, compute_threads)

@@ -1,5 +1,6 @@
 """Between WSGI's request and response and the plain ones that protocols use."""
 
+import io
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from http import HTTPStatus
@@ -57,7 +58,9 @@ def read_body(environ: Environ, limit: int) -> bytes:
     length = int(environ.get("CONTENT_LENGTH") or 0)
     if length > limit or BODY_REFUSED in environ:
         raise body_too_large(limit)
-    data: bytes = environ["wsgi.input"].read(length)
+    stream = environ["wsgi.input"]
+    # getvalue() hands over the buffer, where read() would copy it.
+    data: bytes = stream.getvalue() if type(stream) is io.BytesIO else stream.read(length)
     return data
 
 

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
-from typing import Any, Literal
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import simdjson
@@ -15,8 +16,8 @@ from cortex.lib.tensor.signature import Field, TensorType
 MAX_DEPTH = 1024  # simdjson's own
 # Below this, building lists costs less than proving that they are regular.
 _MIN_BYTES_FOR_BUFFERS = 2048
-_SCAN_BYTES = 256 * 1024
 
+T = TypeVar("T")
 BufferType = Literal["d", "i", "u"]
 _BUFFER_TYPES: dict[str, BufferType] = {"f": "d", "i": "i", "u": "u"}
 _BUFFER_DTYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
@@ -26,9 +27,36 @@ class MalformedJson(InputError):
     """The body is not JSON."""
 
 
+class _Parsers:
+    """A parser reserves 14 bytes for each byte of text. A new one for every large body costs page
+    faults and leaves a copy in each thread's heap, so those bodies take turns at one. Parsing
+    holds the GIL, so the turns cost nothing.
+    """
+
+    _SHARED_SIZES = range(64 * 1024, 16 * 1024**2)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # guards _shared
+        self._shared: simdjson.Parser | None = None
+
+    def run(self, data: bytes, read: Callable[[simdjson.Parser], T]) -> T:
+        """What `read` returns must not point into the parser."""
+        if len(data) not in self._SHARED_SIZES:
+            return read(simdjson.Parser())
+        with self._lock:
+            # Kept only after a success: a traceback may still point into it.
+            parser, self._shared = self._shared or simdjson.Parser(), None
+            value = read(parser)
+            self._shared = parser
+            return value
+
+
+_parse = _Parsers().run
+
+
 def read_json(data: bytes) -> Any:
     try:
-        return simdjson.Parser().parse(data, True)
+        return _parse(data, lambda parser: parser.parse(data, True))
     except (ValueError, RuntimeError):
         return _read_leniently(data)
 
@@ -89,13 +117,13 @@ class TensorReader:
     def read(self, data: bytes) -> Any:
         if len(data) >= _MIN_BYTES_FOR_BUFFERS and self._types:
             try:
-                return self._read_buffers(data)
+                return _parse(data, lambda parser: self._read_buffers(parser, data))
             except (ValueError, TypeError, RuntimeError):
                 pass  # nulls, text, ragged rows ...: the lists will be read, or refused by name
         return read_json(data)
 
-    def _read_buffers(self, data: bytes) -> Any:
-        document = simdjson.Parser().parse(data)
+    def _read_buffers(self, parser: simdjson.Parser, data: bytes) -> Any:
+        document = parser.parse(data)
         if isinstance(document, simdjson.Object):
             value, lists = _read_object(document, self._types)
         elif isinstance(document, simdjson.Array) and self._lone_type:
@@ -104,7 +132,7 @@ class TensorReader:
             raise TypeError
         # A buffer flattens whatever is nested in it. If the text opens no more lists than the
         # shapes account for, none is hidden among the numbers.
-        if lists != _count_brackets(data):
+        if _opens_more_lists(data, lists):
             raise ValueError
         return value
 
@@ -141,10 +169,10 @@ def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any,
     return np.frombuffer(buffer, _BUFFER_DTYPES[of_type]).reshape(shape), lists
 
 
-def _count_brackets(data: bytes) -> int:
-    """Five times as fast as `bytes.count`."""
-    text = np.frombuffer(data, np.uint8)
-    return sum(
-        int(np.count_nonzero(text[start : start + _SCAN_BYTES] == ord("[")))
-        for start in range(0, len(text), _SCAN_BYTES)
-    )
+def _opens_more_lists(data: bytes, count: int) -> bool:
+    """`find` skips to each bracket ten times as fast as `count` goes through the text."""
+    at = -1
+    for _ in range(count + 1):
+        if (at := data.find(b"[", at + 1)) < 0:
+            return False
+    return True

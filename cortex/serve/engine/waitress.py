@@ -1,5 +1,6 @@
 """Runs the app on Waitress. All that leans on Waitress's internals is in this file."""
 
+import io
 import logging
 import select
 import socket
@@ -11,6 +12,7 @@ from typing import Any
 import flask
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
+from waitress.receiver import FixedStreamReceiver
 from waitress.server import create_server
 from waitress.task import ErrorTask, WSGITask
 from waitress.utilities import RequestEntityTooLarge
@@ -25,7 +27,7 @@ MAX_CONNECTIONS = 1000
 GRACE_SECONDS = 30.0
 # Threads beyond the predictor's slots: they read bodies, and answer probes while slots are busy.
 _SPARE_THREADS = 3
-_BODY_READ_BYTES = 4 * 1024**2
+_SPOOL_READ_BYTES = 1024**2
 _MAX_BODY_IN_MEMORY = 8 * 1024**2
 _LINGER_SECONDS = 10.0
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
@@ -34,6 +36,9 @@ _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
 class WaitressEngine:
     def __init__(self, app: flask.Flask, spec: ApiSpec, listener: socket.socket) -> None:
         logging.getLogger("waitress.queue").disabled = True  # a line for each request that waits
+        # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
+        # each large body's pages back to the kernel, and the next body faults them in again.
+        bytes(_MAX_BODY_IN_MEMORY + 1)
         options: dict[str, Any] = {
             "threads": spec.predictor.threads + _SPARE_THREADS,
             "ident": "cortex",
@@ -91,11 +96,13 @@ def _configured_options(config: Mapping[object, object]) -> dict[str, object]:
 class _Task(WSGITask):
     """Sends a small reply's head and body in one write."""
 
+    channel: "_Channel"
+
     def write(self, data: bytes) -> None:
         if self.wrote_header or len(data) != self.content_length or not 0 < len(data) < 65536:
             super().write(data)
             return
-        self.channel.write_soon(self.build_response_header() + data)
+        self.channel.write_whole(self.build_response_header() + data)
         self.wrote_header = True
         self.content_bytes_written = len(data)
 
@@ -125,21 +132,83 @@ class _MalformedTask(ErrorTask):
         self.write(body)
 
 
+class _WholeBody:
+    """Stands in for Waitress's buffer. The socket fills it in place, and it is never copied."""
+
+    def __init__(self, size: int, beginning: bytes) -> None:
+        self._file = io.BytesIO(bytes(size))
+        self.append = self._file.write
+        self.append(beginning)
+
+    def receive(self, connection: Any, most: int) -> int:
+        with self._file.getbuffer() as whole, whole[self._file.tell() :] as rest:
+            count: int = connection.recv_into(rest, most)
+        self._file.seek(count, io.SEEK_CUR)
+        return count
+
+    def getfile(self) -> io.BytesIO:
+        self._file.seek(0)
+        return self._file
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class _Channel(HTTPChannel):
     task_class = _Task
     request: Any
     _map: Any
     _refused = False
+    _writing = False  # set by the task's thread, read by the loop's
+
+    def write_whole(self, reply: bytes) -> None:
+        """While a task holds the buffer, the loop would spin on a socket that it may not flush.
+
+        It is woken when the task ends, and then sends whatever the socket did not take.
+        """
+        self._writing = not self.total_outbufs_len
+        try:
+            self.write_soon(reply)
+        finally:
+            self._writing = False
+
+    def writable(self) -> bool:
+        return not self._writing and bool(
+            self.total_outbufs_len or self.will_close or self.close_when_flushed
+        )
 
     def error_task_class(self, channel: HTTPChannel, request: Any) -> Any:  # type: ignore[override]
         self._refused = True
         oversize = isinstance(request.error, RequestEntityTooLarge)
         return (_OversizeTask if oversize else _MalformedTask)(channel, request)
 
+    def handle_read(self) -> None:
+        receiver = self.request and self.request.body_rcv
+        if type(receiver) is not FixedStreamReceiver or receiver.remain <= self.adj.recv_bytes:
+            super().handle_read()
+            return
+        body: Any = receiver.buf
+        if type(body) is not _WholeBody:
+            if self.request.content_length > _MAX_BODY_IN_MEMORY:
+                super().handle_read()
+                return
+            body = receiver.buf = _WholeBody(self.request.content_length, body.get())
+        # All but the last byte, so that Waitress is the one to complete the request.
+        try:
+            received = body.receive(self.socket, receiver.remain - 1)
+        except BlockingIOError:
+            return
+        except OSError:
+            received = 0
+        if not received:
+            self.handle_close()
+        receiver.remain -= received
+        self.last_activity = time.time()
+
     def recv(self, buffer_size: int) -> bytes:
-        """Reads a large body in large pieces, without a large buffer for every small request."""
+        """A body that is spooled to disk is read in large pieces too."""
         remaining = getattr(self.request and self.request.body_rcv, "remain", 0)
-        return super().recv(max(buffer_size, min(remaining, _BODY_READ_BYTES)))
+        return super().recv(max(buffer_size, min(remaining, _SPOOL_READ_BYTES)))
 
     def send_continue(self) -> None:
         if not self.request.error:  # or Waitress invites the body that it has just refused
