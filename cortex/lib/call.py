@@ -1,8 +1,9 @@
 """What goes into `Api.call` and what comes out, whichever way the request arrived."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
+
+from msgspec import Struct, field
 
 from cortex.lib.tensor.json_reader import TensorReader
 
@@ -40,6 +41,9 @@ class MultiValues(Mapping[str, V], Generic[V]):
     def __repr__(self) -> str:
         return f"MultiValues({self._items!r})"
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._last.get(key, default)  # Mapping's own would raise and catch
+
     def getlist(self, key: str) -> list[V]:
         return [value for name, value in self._items if name == key]
 
@@ -47,8 +51,7 @@ class MultiValues(Mapping[str, V], Generic[V]):
 NO_VALUES: MultiValues[str] = MultiValues()
 
 
-@dataclass(slots=True)
-class Timings:
+class Timings(Struct):
     """Seconds spent in each stage of one request. `predict` includes `model`."""
 
     decode: float = 0.0
@@ -58,23 +61,20 @@ class Timings:
     encode: float = 0.0
 
 
-# Request and Result are made once per call, where frozen=True would triple their cost.
-@dataclass(slots=True)
-class Request:
+class Request(Struct, frozen=True):
     body: Body
     id: str
     operation: str = PREDICT
     model: str | None = None  # None: the API's only one
     version: str | None = None  # None: the latest
-    headers: Mapping[str, str] = field(default_factory=dict)
-    query: MultiValues[str] = field(default_factory=MultiValues)
+    headers: Mapping[str, str] = {}
+    query: MultiValues[str] = NO_VALUES
     deadline: float | None = None  # on the clock of time.monotonic
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
 
 
-@dataclass(slots=True)
-class Result:
+class Result(Struct, frozen=True):
     value: Any
     version: str | None  # of the model that was used, if one was
-    metadata: Mapping[str, object] = field(default_factory=dict)  # for protocols that carry any
+    metadata: Mapping[str, object] = {}  # for protocols that carry any

@@ -1,7 +1,8 @@
 """The state of one call, which clients find without user code handing it on."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from cortex.lib.call import Timings
 from cortex.lib.log import debug_logger
@@ -9,13 +10,12 @@ from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion
 from cortex.lib.wording import preview
 
 
-@dataclass(slots=True)
-class CallContext:
+class CallContext(Struct):
     request_id: str = ""
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
-    pins: dict[str, str] = field(default_factory=dict)  # what "latest" means, by model
-    leases: dict[tuple[str, str], ModelVersion] = field(default_factory=dict)
+    pins: dict[str, str] = {}  # what "latest" means, by model
+    leases: dict[tuple[str, str], ModelVersion] = {}
 
     def lease(self, catalogue: Catalogue, name: str, version: str = LATEST) -> ModelVersion:
         """A version that stays loaded, and stays this call's "latest", until the call ends."""

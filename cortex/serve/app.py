@@ -1,9 +1,9 @@
 """The Flask app: routes, errors, and the `after_request` hook that feeds the metrics."""
 
-from dataclasses import dataclass
 from time import perf_counter
 
 import flask
+from msgspec import Struct
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from cortex.lib.api import Api
@@ -21,8 +21,7 @@ from cortex.serve.wsgi import Environ, NoSessions, ReplyResponse, RequestHeaders
 _PREDICTION = "cortex.prediction"
 
 
-@dataclass(slots=True)
-class _Prediction:
+class _Prediction(Struct):
     """How far one POST came, for the hook to report."""
 
     id: str

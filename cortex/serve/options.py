@@ -1,13 +1,13 @@
 """What the command line and the environment say about a server process."""
 
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 Address = tuple[str, int]
 
 
-@dataclass(frozen=True)
-class ServeOptions:
+class ServeOptions(Struct, frozen=True):
     target: str
     api: str | None
     host: str

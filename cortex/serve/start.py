@@ -3,7 +3,8 @@
 import gc
 import os
 import signal
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.log import logger

@@ -3,9 +3,10 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any
+
+from msgspec import Struct
 
 from cortex.lib.call import Result
 from cortex.lib.log import logger
@@ -19,8 +20,7 @@ MAX_BACKLOG = 20_000
 WARNING_SECONDS = 60.0
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(Struct):
     status: int
     seconds: float
     result: Result | None = None  # given only for a success

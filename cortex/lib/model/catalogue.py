@@ -1,9 +1,10 @@
 """The model versions that are loaded, by name."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from cortex.lib.errors import UnknownModel
 from cortex.lib.tensor.binding import Binder
@@ -23,8 +24,7 @@ class Runnable(Protocol):
         """The outputs, in the signature's order."""
 
 
-@dataclass(frozen=True)
-class ModelVersion:
+class ModelVersion(Struct, frozen=True):
     name: str
     version: str
     folder: Path

@@ -1,8 +1,9 @@
 """Brings the newest version of a model to disk."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from cortex.lib.errors import NotInStorage, StorageUnavailable
 from cortex.lib.model.external_weights import external_files
@@ -14,8 +15,7 @@ from cortex.lib.storage.cache import DownloadCache, list_folder
 from cortex.lib.storage.local import LocalStorage
 
 
-@dataclass(frozen=True)
-class VersionFiles:
+class VersionFiles(Struct, frozen=True):
     version: str
     folder: Path
     names: tuple[str, ...]

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cortex.lib.errors import ModelError
 from cortex.lib.wording import listing, quote
@@ -11,8 +12,7 @@ _NUMBER = re.compile(r"[0-9]{1,19}")
 _NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True):
     version: str
     prefix: str  # of the version's files: "", or a folder and "/"
 

@@ -1,8 +1,9 @@
 """The one form to which every kind of predictor is adapted."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from cortex.lib.call import Request
 from cortex.lib.context import CallContext
@@ -10,16 +11,14 @@ from cortex.lib.slots import Slots
 from cortex.lib.tensor.signature import Signature
 
 
-@dataclass(frozen=True)
-class Hook:
+class Hook(Struct, frozen=True):
     """One operation: `read` runs on the caller's thread, and `run` takes its result to a slot."""
 
     read: Callable[[Request, CallContext], Any]
     run: Callable[[Any], Any]
 
 
-@dataclass(frozen=True)
-class Predictor:
+class Predictor(Struct, frozen=True):
     hooks: Mapping[str, Hook]  # by operation
     slots: Slots | None  # None: no user code, so any thread will do
     model: str | None  # its name in the catalogue

@@ -1,8 +1,9 @@
 """The one value that says what to serve. Every path in it is absolute or a URL."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from cortex.lib.spec.dialect import Dialect
 
@@ -11,22 +12,19 @@ MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
 Provider = tuple[str, Mapping[str, str]]
 
 
-@dataclass(frozen=True)
-class ModelSpec:
+class ModelSpec(Struct, frozen=True):
     path: str
     file: str | None
 
 
-@dataclass(frozen=True)
-class CodeSpec:
+class CodeSpec(Struct, frozen=True):
     project: str  # a folder, or an archive of one
     path: str  # relative to the project, like python_path
     python_path: str | None
     class_name: str | None
 
 
-@dataclass(frozen=True)
-class PredictorSpec:
+class PredictorSpec(Struct, frozen=True):
     type: PredictorType | None  # None: the model's files decide
     code: CodeSpec | None  # None: a bare model
     model: ModelSpec | None
@@ -38,21 +36,18 @@ class PredictorSpec:
     missing_values: MissingValues
 
 
-@dataclass(frozen=True)
-class TrackerSpec:
+class TrackerSpec(Struct, frozen=True):
     model_type: Literal["classification", "regression"]
     key: str | None
     max_classes: int
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     max_body_size: int
     timeout: float | None
 
 
-@dataclass(frozen=True)
-class ApiSpec:
+class ApiSpec(Struct, frozen=True):
     name: str
     id: str
     app_name: str | None

@@ -1,11 +1,12 @@
 """What differs between our own spec and old Cortex releases, as data chosen once."""
 
-from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import Struct
+from msgspec.structs import replace
 
-@dataclass(frozen=True)
-class Dialect:
+
+class Dialect(Struct, frozen=True):
     """The defaults are our own behaviour."""
 
     release: str | None = None

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from cortex.lib.spec import schema
 from cortex.lib.spec.dialect import OWN, RELEASES, Dialect
@@ -15,8 +16,7 @@ _LATER_KEYS = {"monitoring", "model_path", "networking", "image"}
 _EARLIER_KEYS = {"model", "tensorflow", "onnx", "request_handler"}
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(Struct, frozen=True):
     entry: schema.Entry
     path: KeyPath
     dialect: Dialect

@@ -1,15 +1,15 @@
 """The seam between Cortex Serve and a place that holds files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 MAX_FILES = 100_000
 CHUNK_BYTES = 1024**2
 
 
-@dataclass(frozen=True, order=True)
-class Entry:
+class Entry(Struct, frozen=True, order=True):
     name: str  # relative to the folder that was listed
     url: str
     size: int

@@ -5,9 +5,11 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.lib.errors import NotInStorage, ObjectChanged, StorageError, StorageUnavailable
 from cortex.lib.log import logger
@@ -37,8 +39,7 @@ def list_folder(storage: Storage, url: str) -> list[Entry]:
     return sorted(entries)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(Struct, frozen=True):
     """What to fetch for a URL, and what to do with it before it counts as whole."""
 
     kind: str
@@ -109,8 +110,7 @@ class DownloadCache:
             return copies.use(copy)
 
 
-@dataclass(frozen=True)
-class _Refresh:
+class _Refresh(Struct, frozen=True):
     """Brings one URL's copy up to date. Runs under its lock."""
 
     storage: Storage

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from cortex.lib.errors import InputError, SpecError
 from cortex.lib.spec.api_spec import MissingValues
@@ -15,8 +16,7 @@ from cortex.lib.tensor.signature import Field, MapType, SequenceType, TensorType
 from cortex.lib.wording import listing, quote, suggest
 
 
-@dataclass(slots=True)
-class Feed:
+class Feed(Struct):
     values: dict[str, Any]
     records: int | None = None  # how many, if the payload was a list of records
 

@@ -170,9 +170,6 @@ def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any,
 
 
 def _opens_more_lists(data: bytes, count: int) -> bool:
-    """`find` skips to each bracket ten times as fast as `count` goes through the text."""
+    """`find` skips from bracket to bracket much faster than `count` goes through the text."""
     at = -1
-    for _ in range(count + 1):
-        if (at := data.find(b"[", at + 1)) < 0:
-            return False
-    return True
+    return all((at := data.find(b"[", at + 1)) >= 0 for _ in range(count + 1))

@@ -1,9 +1,9 @@
 """What a model takes and gives."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -12,28 +12,24 @@ Dimension = int | str | None
 Shape = tuple[Dimension, ...]
 
 
-@dataclass(frozen=True)
-class TensorType:
+class TensorType(Struct, frozen=True):
     name: str  # "float32", "string" ...
     dtype: np.dtype[Any]  # what holds it in NumPy: object for strings
     shape: Shape | None  # None: any rank
 
 
-@dataclass(frozen=True)
-class SequenceType:
+class SequenceType(Struct, frozen=True):
     name: str
     item: "ValueType"
 
 
-@dataclass(frozen=True)
-class MapType:
+class MapType(Struct, frozen=True):
     name: str
     key: TensorType
     value: TensorType
 
 
-@dataclass(frozen=True)
-class OpaqueType:
+class OpaqueType(Struct, frozen=True):
     """A type with no form in NumPy or JSON."""
 
     name: str
@@ -42,15 +38,13 @@ class OpaqueType:
 ValueType = TensorType | SequenceType | MapType | OpaqueType
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(Struct, frozen=True):
     name: str
     type: ValueType
     required: bool = True
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(Struct, frozen=True):
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
 

@@ -192,7 +192,8 @@ class _Channel(HTTPChannel):
             if self.request.content_length > _MAX_BODY_IN_MEMORY:
                 super().handle_read()
                 return
-            body = receiver.buf = _WholeBody(self.request.content_length, body.get())
+            body = _WholeBody(self.request.content_length, body.get())
+            receiver.buf = body
         # All but the last byte, so that Waitress is the one to complete the request.
         try:
             received = body.receive(self.socket, receiver.remain - 1)

@@ -6,8 +6,9 @@ import random
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
+
+from msgspec import Struct
 
 from cortex.lib.call import NO_VALUES, MultiValues
 from cortex.lib.errors import InputError, TooLarge, UnsupportedBody
@@ -21,20 +22,18 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
 _random = random.Random()
 
 
-@dataclass(slots=True)
-class HttpRequest:
+class HttpRequest(Struct):
     id: str
     headers: Mapping[str, str]
     query_string: str
     data: bytes
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     status: int
     body: bytes
     content_type: str = JSON
-    headers: list[tuple[str, str]] = field(default_factory=list)
+    headers: list[tuple[str, str]] = []
 
 
 def request_id(given: str | None) -> str:

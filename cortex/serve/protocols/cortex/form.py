@@ -1,8 +1,8 @@
 """Multipart forms and their uploads."""
 
 import io
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.sansio import multipart
 
@@ -11,11 +11,10 @@ from cortex.lib.errors import InputError, TooLarge
 from cortex.serve.protocols.http import MAX_FIELDS
 
 
-@dataclass(frozen=True)
-class Upload:
+class Upload(Struct, frozen=True):
     filename: str
     content_type: str | None
-    file: io.BytesIO = field(repr=False)
+    file: io.BytesIO
 
 
 def parse_multipart(data: bytes, boundary: str) -> MultiValues[str | Upload]:

@@ -1,13 +1,13 @@
 """Translates `/predict` requests, results and errors."""
 
-from dataclasses import fields
 from time import monotonic, perf_counter
 
+from msgspec.structs import asdict
 from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.lib.api import Api
-from cortex.lib.call import PREDICT, Request, Result, Timings
+from cortex.lib.call import NO_VALUES, Request, Result, Timings
 from cortex.lib.errors import HTTPError, InputError, PredictorError
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import MalformedJson
@@ -27,20 +27,18 @@ def decode(http: HttpRequest, spec: ApiSpec) -> Request:
     if encoding := headers.get("content-encoding"):
         data = inflate(data, encoding, limits.max_body_size)
     query = parse_fields(http.query_string)
-    request = Request(
+    choice = query if spec.dialect.query_chooses_model else NO_VALUES
+    return Request(
         HttpBody(data, headers.get("content-type", "")),
         http.id,
-        PREDICT,
+        model=choice.get("model"),
+        version=choice.get("version"),
         headers=headers,
         query=query,
         deadline=limits.timeout and monotonic() + limits.timeout,
+        debug=spec.debug and query.get("debug", "").lower() == "true",
+        timings=Timings(decode=perf_counter() - started),
     )
-    if http.query_string:
-        request.debug = spec.debug and query.get("debug", "").lower() == "true"
-        if spec.dialect.query_chooses_model:
-            request.model, request.version = query.get("model"), query.get("version")
-    request.timings.decode = perf_counter() - started
-    return request
 
 
 def encode(result: Result, request: Request, spec: ApiSpec) -> Reply:
@@ -92,8 +90,8 @@ def summary(api: Api) -> Reply:
 
 
 def server_timing(timings: Timings) -> str:
-    stages = (field.name for field in fields(timings))
-    return ", ".join(f"{stage};dur={getattr(timings, stage) * 1000:.3f}" for stage in stages)
+    stages = asdict(timings).items()
+    return ", ".join(f"{stage};dur={seconds * 1000:.3f}" for stage, seconds in stages)
 
 
 def _prefers_npy(accept: str) -> bool:
