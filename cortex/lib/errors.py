@@ -6,6 +6,7 @@ CortexError
 │   ├── ModelError
 │   ├── UserCodeError
 │   └── StorageError
+│       ├── AccessDenied
 │       ├── NotInStorage
 │       ├── ObjectChanged
 │       └── StorageUnavailable
@@ -44,6 +45,10 @@ class UserCodeError(StartError):
 
 class StorageError(StartError):
     """A file or object cannot be read or written."""
+
+
+class AccessDenied(StorageError):
+    """The credentials do not reach the path. S3 says this of an absent key too."""
 
 
 class NotInStorage(StorageError):

@@ -19,8 +19,12 @@ class Untrackable(Exception):
 
 def tracked_values(prediction: Any, spec: TrackerSpec, *, rows: bool) -> list[str] | list[float]:
     """One class or finite number per row. Without `rows`, a prediction holds a single one."""
-    records = prediction[:MAX_ROWS] if rows and type(prediction) is list else [prediction]
-    values = [cell for record in records for cell in _cells(_entry(record, spec.key), rows)]
+    if rows and spec.key and type(prediction) is list:
+        values = [_single(_entry(record, spec.key)) for record in prediction[:MAX_ROWS]]
+    else:
+        entry = _entry(prediction, spec.key)
+        has_rows = rows and (type(entry) is list or (type(entry) is np.ndarray and entry.ndim > 0))
+        values = list(map(_single, entry[:MAX_ROWS])) if has_rows else [_single(entry)]
     classify = spec.model_type == "classification"
     for value in values:
         if isinstance(value, bool) or not isinstance(value, str | int if classify else int | float):
@@ -28,11 +32,11 @@ def tracked_values(prediction: Any, spec: TrackerSpec, *, rows: bool) -> list[st
             hint = "; set tracker.key" if isinstance(value, Mapping) and not spec.key else ""
             raise Untrackable(f"expected {expected} for each row, got {quote(value)}{hint}")
     if classify:
-        return [_class_name(value) for value in values[:MAX_ROWS]]
-    return [value for value in values[:MAX_ROWS] if math.isfinite(value)]
+        return [_class_name(value) for value in values]
+    return [value for value in values if math.isfinite(value)]
 
 
-def _entry(record: Any, key: str | None) -> object:
+def _entry(record: Any, key: str | None) -> Any:
     if key is None:
         return record
     if not isinstance(record, Mapping) or record.get(key) is None:
@@ -40,17 +44,11 @@ def _entry(record: Any, key: str | None) -> object:
     return record[key]
 
 
-def _cells(value: Any, rows: bool) -> list[Any]:
-    if isinstance(value, np.ndarray | np.generic):
-        if value.size == 1 or (rows and value.size == len(value)):  # type: ignore[arg-type]
-            cells = value.ravel()[:MAX_ROWS]
-            # Through text, so that the float32 0.1 is sent as 0.1.
-            return list(
-                map(float, cells.astype(str)) if cells.dtype.kind == "f" else cells.tolist()
-            )
-    elif rows and type(value) is list:
-        return value[:MAX_ROWS]
-    return [value]
+def _single(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic) or value.size != 1:
+        return value
+    # Through text, so that the float32 0.1 is sent as 0.1.
+    return float(str(value.flat[0])) if value.dtype.kind == "f" else value.item()
 
 
 def _class_name(value: str | int) -> str:

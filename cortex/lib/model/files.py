@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cortex.lib.errors import NotInStorage, StorageUnavailable
+from cortex.lib.errors import AccessDenied, NotInStorage, StorageUnavailable
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.layout import newest_version
 from cortex.lib.storage import urls
@@ -13,6 +13,9 @@ from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache, list_folder
 from cortex.lib.storage.local import LocalStorage
+
+# What storage may say when a folder is asked for as a file, or a file as a folder.
+WRONG_GUESS = (AccessDenied, NotInStorage, StorageUnavailable)
 
 
 class VersionFiles(Struct, frozen=True):
@@ -27,10 +30,10 @@ def fetch_version(url: str, cache: DownloadCache) -> VersionFiles:
     first, second = (_from_file, _from_folder) if named_as_file else (_from_folder, _from_file)
     try:
         return first(url, cache)
-    except (NotInStorage, StorageUnavailable) as error:
+    except WRONG_GUESS as error:
         try:
             return second(url, cache)
-        except (NotInStorage, StorageUnavailable):
+        except WRONG_GUESS:
             raise error from None
 
 

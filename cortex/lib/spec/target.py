@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from cortex.lib.errors import NotInStorage, SpecError, StorageUnavailable
+from cortex.lib.errors import SpecError
+from cortex.lib.model.files import WRONG_GUESS
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import MAX_BYTES, Document
 from cortex.lib.spec.resolution import Resolver, plain_name
@@ -16,6 +17,19 @@ from cortex.lib.storage.local import explained
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack")
+# All but the first need a predictor, and are told so instead of being misread as a spec.
+_MODEL_SUFFIXES = (
+    ".onnx",
+    ".h5",
+    ".joblib",
+    ".keras",
+    ".pb",
+    ".pickle",
+    ".pkl",
+    ".pt",
+    ".pth",
+    ".safetensors",
+)
 _CLASS = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
@@ -45,11 +59,11 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
         raise SpecError(f"{url} does not exist; give a project folder, a spec or a model")
     if os.path.isdir(url):
         return _project_file(Path(url))
-    if url.lower().endswith((".onnx", "/")) or is_archive(url):
+    if url.lower().endswith((*_MODEL_SUFFIXES, "/")) or is_archive(url):
         return None
     try:
         return cache.fetch_file(url, max_size=MAX_BYTES)
-    except (NotInStorage, StorageUnavailable):
+    except WRONG_GUESS:
         if url.lower().endswith(_SPEC_SUFFIXES):
             raise
         return None

@@ -10,8 +10,6 @@ import yaml
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import quote
 
-MAX_MERGED_KEYS = 10_000
-
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -28,11 +26,6 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        if len(node.value) > MAX_MERGED_KEYS:
-            raise ValueError(f"more than {MAX_MERGED_KEYS:,} keys in one mapping")
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]

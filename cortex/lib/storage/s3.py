@@ -10,7 +10,13 @@ import urllib3
 from botocore import exceptions as boto
 from botocore.config import Config
 
-from cortex.lib.errors import NotInStorage, ObjectChanged, StorageError, StorageUnavailable
+from cortex.lib.errors import (
+    AccessDenied,
+    NotInStorage,
+    ObjectChanged,
+    StorageError,
+    StorageUnavailable,
+)
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import CHUNK_BYTES, Entry
 
@@ -128,7 +134,7 @@ def _refusal(error: boto.ClientError, url: str, action: str, endpoint: str) -> S
     if code in _BAD_CREDENTIALS:
         return StorageError(f"{url}: S3 refused the credentials ({code}); {_SET_CREDENTIALS}")
     if code == "AccessDenied":
-        return StorageError(f"{url}: access denied; allow {action} on it for these credentials")
+        return AccessDenied(f"{url}: access denied; allow {action} on it for these credentials")
     if status == 404:
         return NotInStorage(f"{url} does not exist; check the key, or upload it")
     if status in (412, 416):

@@ -18,6 +18,7 @@ from waitress.task import ErrorTask, WSGITask
 from waitress.utilities import RequestEntityTooLarge
 
 from cortex.lib.errors import SpecError
+from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_writer import write_json
 from cortex.serve.wsgi import BODY_REFUSED
@@ -69,6 +70,7 @@ class WaitressEngine:
         """Serve until `stop`, then finish the requests that have begun."""
         while not self._stopping:
             self._poll(1.0)
+        logger.info("stopping: finishing the requests that have begun")
         deadline = time.monotonic() + GRACE_SECONDS
         for _ in range(MAX_CONNECTIONS):  # callers in the backlog have connected already
             if not select.select([self._server.socket], [], [], 0)[0]:

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Arguments for the command behind a target: make serve ARGS="--port 9000"
+ARGS ?=
+
+.PHONY: serve test lint conformance benchmark s3-server clean
+
+serve: .venv/.core
+	$(BIN)/cortex serve examples/iris $(ARGS)
+
+test: .venv/.with-test s3-server
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+conformance: .venv/.with-test .venv/.with-conformance s3-server .tools/statsd
+	$(BIN)/pytest -s conformance $(ARGS)
+
+benchmark: .venv/.with-test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .tools build dist *.egg-info
+
+.venv/.core: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.with-%: .venv/.core
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@
+
+# MinIO, from PATH or conda-forge. Failing both, moto, and the tests of credentials are skipped.
+s3-server:
+	@if command -v minio >/dev/null || [ -x .tools/minio/bin/minio ] || [ -x .tools/moto/bin/moto_server ]; then exit 0; fi; \
+	conda=$$(command -v micromamba || command -v mamba || command -v conda); \
+	if [ -n "$$conda" ]; then \
+		echo "installing MinIO in .tools"; \
+		"$$conda" create --quiet --yes --prefix "$(CURDIR)/.tools/minio" --override-channels -c conda-forge minio-server && exit 0; \
+	fi; \
+	echo "installing moto in .tools"; \
+	$(PYTHON) -m venv .tools/moto && .tools/moto/bin/pip install --quiet 'moto[server]'
+
+.tools/statsd:
+	npm install --silent --no-audit --no-fund --ignore-scripts --omit=optional --prefix $@ statsd@0.9

@@ -1,0 +1,76 @@
+import gc
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cortex.lib.call import Request
+from tests.support import models
+
+TYPES = [
+    "",
+    "application/json",
+    "application/x-npy",
+    "application/x-www-form-urlencoded",
+    "multipart/form-data; boundary=b",
+    "text/plain; charset=utf-16",
+]
+PIECES = [
+    b"[",
+    b"]",
+    b"{",
+    b"}",
+    b'"x":',
+    b"1",
+    b",",
+    b"null",
+    b"x=",
+    b"\xff",
+    b"--b",
+    b"--",
+    b"\r\n",
+    b"Content-Disposition: form-data",
+    b'; name="x"',
+    b"; filename=f",
+]
+
+
+def test_no_body_gives_a_500(bare):
+    client = bare(models.identity(shape=["N"]))
+
+    @given(st.sampled_from(TYPES), st.lists(st.sampled_from(PIECES), max_size=12).map(b"".join))
+    def check(content_type, body):
+        response = client.post("/predict", data=body, content_type=content_type)
+        assert (response.status_code, next(iter(response.json))) in [(200, "y"), (400, "error")]
+
+    check()
+
+
+def test_debug_can_be_turned_off(bare):
+    for setting, shown in (("true", True), ("false", False)):
+        response = bare(models.times(2), top=f"debug: {setting}").post(
+            "/predict?debug=true", json=[1]
+        )
+        assert ("Server-Timing" in response.headers) == shown
+
+
+def test_no_cors_unless_configured(bare):
+    response = bare(models.times(2)).options("/predict", headers={"Origin": "https://app.example"})
+    assert "Access-Control-Allow-Origin" not in response.headers
+
+
+def test_readiness_follows_the_api(bare):
+    client = bare(models.times(2))
+    client.api.ready = False
+    assert [client.get(probe).status_code for probe in ("/healthz", "/readyz")] == [200, 503]
+
+
+def test_request_is_freed_without_waiting_for_the_collector(bare):
+    client = bare(models.times(2))
+    gc.collect()
+    gc.disable()
+    try:
+        for payload in ([1], ["bad"]):
+            client.post("/predict", json=payload, headers={"X-Request-Id": "freed"})
+        assert not [x for x in gc.get_objects() if type(x) is Request and x.id == "freed"]
+    finally:
+        gc.enable()

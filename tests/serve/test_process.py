@@ -1,0 +1,118 @@
+"""Starting and stopping."""
+
+import json
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import models
+from tests.support.process import free_port
+from tests.support.server import ROOT
+
+# Waits until the test writes to the pipe.
+WAITING = """
+    class PythonPredictor:
+        def predict(self, payload):
+            print("started", flush=True)
+            return open("pipe").read() if payload else "free"
+"""
+
+
+@pytest.fixture
+def waiting(project):
+    def waiting(top=""):
+        folder = project(f"predictor: {{path: predictor.py}}\n{top}", WAITING)
+        subprocess.run(["mkfifo", folder / "pipe"], check=True)
+        return folder
+
+    return waiting
+
+
+def printed_curl(server):
+    return json.loads(subprocess.check_output(shlex.split(server.expect(r"(curl .*)\n")[1])))
+
+
+def test_example_answers_the_line_that_it_prints(serve):
+    server = serve(cwd=ROOT / "examples/iris", env={"CORTEX_HOST": None})
+    assert printed_curl(server) == {
+        "species": "setosa",
+        "probability": pytest.approx(0.98, abs=0.01),
+    }
+
+
+def test_bare_model_just_works(serve, tmp_path):
+    models.write_files(tmp_path, {"it's.onnx": models.echo(models.tensor("it's $HOME", shape=[2]))})
+    assert printed_curl(serve("it's.onnx", cwd=tmp_path)) == {"it's $HOME_out": [0, 0]}
+
+
+def test_flag_beats_variable_beats_file(project, serve):
+    in_file, in_variable, in_flag = free_port(), free_port(), free_port()
+    spec = f"predictor: {{model: m.onnx}}\nnetworking: {{local_port: {in_file}}}"
+    folder = project(spec, files={"m.onnx": models.times(1)})
+    assert serve(folder, env={"CORTEX_SERVING_PORT": None}).port == in_file
+    assert serve(folder, env={"CORTEX_SERVING_PORT": in_variable}).port == in_variable
+    assert (
+        serve(folder, f"--port={in_flag}", env={"CORTEX_SERVING_PORT": in_variable}).port == in_flag
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "problem"),
+    [
+        ([], 1, "holds no cortex.yaml and no .onnx file"),
+        (["absent.onnx"], 1, "absent.onnx does not exist"),
+        (["https://example.test/m.onnx"], 1, "https:// is not supported"),
+        (["--port", "http"], 2, "Invalid value for '--port'"),
+        (["--statsd", "8125"], 2, "expected HOST:PORT"),
+    ],
+)
+def test_wrong_start_is_one_clear_message(refused, arguments, status, problem):
+    log = refused(*arguments, status=status)
+    assert problem in log
+    assert "Traceback" not in log
+
+
+def test_model_in_another_format_is_not_misread_as_a_spec(refused, tmp_path):
+    models.write_files(tmp_path, {"model.pkl": b"\x80\x04."})
+    assert "export the model to ONNX, or load it in a PythonPredictor" in refused(
+        tmp_path / "model.pkl"
+    )
+
+
+def test_port_in_use(refused):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        log = refused(ROOT / "examples/iris", "--port", taken.getsockname()[1])
+    assert "address already in use; choose another --port" in log
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_stopping_finishes_the_request_and_sends_its_metrics(waiting, serve, statsd, how):
+    folder = waiting()
+    server = serve(folder)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.predict, True)
+        server.expect("started")
+        server.popen.send_signal(how)
+        server.expect("stopping")
+        (folder / "pipe").write_text("done")
+        assert reply.result() == "done"
+    assert server.wait() == 0
+    assert statsd.expect("StatusCode")[0].endswith("Code:2XX")
+
+
+def test_call_past_the_timeout_gets_504(waiting, serve):
+    server = serve(waiting("limits: {timeout: 50ms}"))
+    response = server.post(json=True)
+    assert (response.status_code, "limits.timeout" in response.text) == (504, True)
+    assert server.stop() == 0
+
+
+def test_importing_the_package_loads_nothing_else():
+    code = "import sys; before = set(sys.modules); import cortex; print(*set(sys.modules) - before)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert sorted(loaded) == ["cortex", "cortex.lib", "cortex.lib.errors"]

@@ -1,0 +1,141 @@
+"""Fixtures for the tests and the conformance runs. Importing this cuts them off from the cloud."""
+
+import os
+import uuid
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+for name in list(os.environ):
+    if name.startswith(("AWS_", "CORTEX_", "DD_", "DATADOG_")) or name.endswith("_NUM_THREADS"):
+        del os.environ[name]
+os.environ.pop("HOST_IP", None)
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing123",
+    ORT_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=200,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+from cortex.lib.storage.cache import DownloadCache  # noqa: E402
+from cortex.lib.storage.stores import Stores  # noqa: E402
+from tests.support import models  # noqa: E402
+from tests.support.in_process import app_client  # noqa: E402
+from tests.support.proxy import FaultyProxy  # noqa: E402
+from tests.support.s3 import Bucket, S3Server  # noqa: E402
+from tests.support.server import Server  # noqa: E402
+from tests.support.statsd import StatsdSink  # noqa: E402
+
+
+@pytest.fixture
+def statsd():
+    with StatsdSink() as sink:
+        yield sink
+
+
+@pytest.fixture
+def launch(tmp_path, statsd):
+    """Starts `cortex serve ARGS` as a process, from a folder that has nothing to do with it."""
+    with ExitStack() as stack:
+
+        def launch(*arguments, env=None, **options):
+            settings = {
+                "CORTEX_HOST": "127.0.0.1",
+                "CORTEX_SERVING_PORT": "0",
+                "CORTEX_STATSD": statsd.address,
+                "CORTEX_CACHE_DIR": str(tmp_path / "cache"),
+                "CORTEX_STATE_DIR": str(tmp_path / "state"),
+            }
+            (tmp_path / "elsewhere").mkdir(exist_ok=True)
+            options.setdefault("cwd", tmp_path / "elsewhere")
+            return stack.enter_context(Server(arguments, settings | (env or {}), **options))
+
+        yield launch
+
+
+@pytest.fixture
+def serve(launch):
+    """The same, once it is serving."""
+    return lambda *arguments, **options: launch(*arguments, **options).ready()
+
+
+@pytest.fixture
+def refused(launch):
+    """The log of a start that must fail."""
+
+    def refused(*arguments, status=1, **options):
+        server = launch(*arguments, **options)
+        assert server.wait() == status, server.log
+        return server.log
+
+    return refused
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Writes a project folder from its cortex.yaml, its predictor.py and any other files."""
+
+    def project(spec, predictor=None, files=None):
+        named = {"cortex.yaml": spec} | ({"predictor.py": predictor} if predictor else {})
+        return models.write_files(tmp_path / "project", named | (files or {}))
+
+    return project
+
+
+@pytest.fixture
+def bare(project, tmp_path, statsd):
+    """A client of the app, in this process, for a model with no predictor."""
+    with ExitStack() as stack:
+
+        def bare(model, predictor="", top=""):
+            spec = f"predictor:\n  models: {{path: m.onnx}}\n  {predictor}\n{top}"
+            folder = project(spec, files={"m.onnx": model})
+            return stack.enter_context(app_client(folder, tmp_path, statsd))
+
+        yield bare
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return DownloadCache(tmp_path / "cache", Stores())
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
+    return Bucket(s3_server, f"b{uuid.uuid4().hex}")
+
+
+@pytest.fixture
+def proxy(bucket, s3_server, monkeypatch):
+    """Stands between the product and S3, to count requests and to break them."""
+    with FaultyProxy(s3_server.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy
+
+
+@pytest.fixture
+def real_auth(s3_server):
+    if not s3_server.is_minio:
+        pytest.skip("needs MinIO: moto does not check credentials")

@@ -1,0 +1,38 @@
+"""The app inside the test's process, for the many cases that need no socket."""
+
+from contextlib import contextmanager
+
+from cortex.lib.loading import load_api
+from cortex.lib.metrics.setup import start_recorder
+from cortex.lib.spec.target import load_spec
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.stores import Stores
+from cortex.serve.app import create_app
+
+
+@contextmanager
+def app_client(target, scratch, statsd):
+    """For bare models only: importing a predictor would change this process."""
+    stores = Stores()
+    cache = DownloadCache(scratch / "cache", stores)
+    spec = load_spec(str(target), cache, {})
+    recorder = start_recorder(spec, ("127.0.0.1", statsd.port), stores, scratch / "state")
+    try:
+        api = load_api(spec, cache, recorder, compute_threads=1)
+        client = create_app(api).test_client()
+        client.api = api
+        yield client
+    finally:
+        recorder.close()
+
+
+def answer(client, payload):
+    response = client.post("/predict", json=payload)
+    assert response.status_code == 200, response.text
+    return response.json
+
+
+def refusal(client, payload):
+    response = client.post("/predict", json=payload)
+    assert response.status_code == 400, response.text
+    return response.json["error"]

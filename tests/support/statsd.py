@@ -1,0 +1,29 @@
+"""A UDP socket in a statsd daemon's place, to see the exact lines."""
+
+import socket
+
+from tests.support.process import PATIENCE
+
+
+class StatsdSink:
+    def __init__(self):
+        self._socket = socket.socket(type=socket.SOCK_DGRAM)
+        self._socket.bind(("127.0.0.1", 0))
+        self._socket.settimeout(PATIENCE)
+        self.port = self._socket.getsockname()[1]
+        self.address = f"127.0.0.1:{self.port}"
+        self.lines = []
+        self.datagrams = 0
+
+    def expect(self, metric, count=1):
+        """The first `count` lines of the metric, once they have come."""
+        while len(found := [x for x in self.lines if x.startswith(metric + ":")]) < count:
+            self.lines += self._socket.recv(65536).decode().removesuffix("\n").split("\n")
+            self.datagrams += 1
+        return found[:count]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._socket.close()
