@@ -35,8 +35,13 @@ class ONNXPredictor:
             "kind": lambda payload: [type(payload).__name__, payload],
             "calls": lambda payload: self.calls,
             "model": lambda payload: onnx_client.predict(payload)[0],
-            "form": lambda form: [form.getlist("a"), form["f"].filename, form["f"].content_type, form["f"].file.read()],
-            "numpy": lambda _: {"p": np.float32(0.5), "n": np.int64(3), "ok": np.bool_(True), "by_class": {np.int64(1): 2, "other": 0}, "raw": b"\xff"},
+            "form": lambda form: [
+                form.getlist("a"), form["f"].filename, form["f"].content_type, form["f"].file.read()
+            ],
+            "numpy": lambda _: {
+                "p": np.float32(0.5), "n": np.int64(3), "ok": np.bool_(True),
+                "by_class": {np.int64(1): 2, "other": 0}, "raw": b"\xff",
+            },
             "infinite": lambda _: [float("inf"), np.float32("nan"), np.array([-np.inf])],
             "opaque": lambda _: {"rows": [1, {"lock": object()}]},
             "raise": lambda payload: fail(ValueError(f"secret {payload}")),
@@ -289,7 +294,8 @@ def test_debug_shows_each_stage_and_leaves_the_body_alone(server):
     server.expect(r"\[d\] prediction: .*\n")
     doubled = "float32[30] [0.0, 2.0, 4.0, 6.0, 8.0, 10.0, 12.0, 14.0, 16.0, 18.0, ...]"
     assert re.findall(r"\[(?:d|quiet)\] (.*)", server.log) == [
-        f'payload: {{"x": [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, ...], "note": "\\u001b[2J\\n{"z" * 495}"...}}',
+        f'payload: {{"x": [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, ...], '
+        f'"note": "\\u001b[2J\\n{"z" * 495}"...}}',
         'model input: {"x": float32[30] [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, ...]}',
         f'model output: {{"y": {doubled}}}',
         f"prediction: {doubled}",

@@ -44,15 +44,16 @@ def test_arguments_go_by_name_in_any_order(project, serve):
 
 def test_python_predictor_gets_its_files_and_no_heavy_imports(project, serve):
     predictor = """
-        import os, pathlib, sys
+        import os, sys
         GREETING = os.environ["GREETING"]
 
         class PythonPredictor:
             def __init__(self, model_path):
-                self.words = [pathlib.Path(model_path, "w.txt").read_text(), open("near.txt").read()]
+                self.words = [open(path).read() for path in (model_path + "/w.txt", "near.txt")]
 
             def predict(self):
-                return [GREETING, *self.words, *({"boto3", "grpc", "onnxruntime"} & set(sys.modules))]
+                heavy = {"boto3", "grpc", "onnxruntime"} & set(sys.modules)
+                return [GREETING, *self.words, *heavy]
     """
     spec = "predictor: {path: predictor.py, models: {path: m}, env: {GREETING: hi}}"
     server = serve(project(spec, predictor, {"m/w.txt": "weights", "near.txt": "project"}))
@@ -87,7 +88,13 @@ def test_user_modules_do_not_clash_with_the_servers(project, serve, spec):
 
 
 def test_project_comes_before_installed_packages(project, serve):
-    predictor = "import hypothesis, lib\nclass PythonPredictor:\n  def predict(self): return hypothesis.A + lib.B"
+    predictor = """
+        import hypothesis, lib
+
+        class PythonPredictor:
+            def predict(self):
+                return hypothesis.A + lib.B
+    """
     files = {"src/json.py": predictor, "hypothesis.py": "A = 1", "vendor/lib.py": "B = 2"}
     assert (
         serve(project("predictor: {path: src/json.py, python_path: vendor}", files=files)).predict(

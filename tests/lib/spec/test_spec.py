@@ -100,7 +100,8 @@ def test_every_spelling_gives_the_same_spec(data):
         ),
         (
             "  type: onxx",
-            'cortex.yaml:3: predictor.type: expected one of "onnx", "python", got "onxx"; did you mean "onnx"?',
+            'cortex.yaml:3: predictor.type: expected one of "onnx", "python", '
+            'got "onxx"; did you mean "onnx"?',
         ),
         (
             "  threads_per_process: 0",
