@@ -28,6 +28,7 @@ class Api:
         self.spec = spec
         self.record = recorder.record
         self.ready = True
+        self._track = recorder.track
         self._predictors = predictors
         self._catalogue = catalogue
 
@@ -51,7 +52,7 @@ class Api:
         return future.result()
 
     def submit(self, request: Request) -> futures.Future[Result]:
-        """Reads the body here, so that a slot is held only while user code runs."""
+        """Reads the body here, so that a slot is held only for user code and its result."""
         predictor = self.predictor(request.model)
         work = self._prepare(predictor, request)
         if predictor.slots is not None:
@@ -86,7 +87,12 @@ class Api:
                 CURRENT.reset(token)
                 timings.predict = perf_counter() - begun
             context.show("prediction", value)
-            return Result(value, version)
+            tracked = self._track(value)
+            if request.serialise is not None:
+                begun = perf_counter()
+                value = request.serialise(value)
+                timings.encode = perf_counter() - begun
+            return Result(value, version, tracked)
 
         return work
 

@@ -1,13 +1,12 @@
 """What goes into `Api.call` and what comes out, whichever way the request arrived."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from msgspec import Struct, field
 
+from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.tensor.json_reader import TensorReader
-
-V = TypeVar("V")
 
 PREDICT = "predict"
 
@@ -20,35 +19,6 @@ class Body(Protocol):
 
     def tensors(self, reader: TensorReader) -> Any:
         """For a model: the same values, as arrays wherever that saves building lists."""
-
-
-class MultiValues(Mapping[str, V], Generic[V]):
-    """A query or a form. `[]` and `get` give the last of a repeated key, and `getlist` all."""
-
-    def __init__(self, items: Iterable[tuple[str, V]] = ()) -> None:
-        self._items = list(items)
-        self._last = dict(self._items)
-
-    def __getitem__(self, key: str) -> V:
-        return self._last[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._last)
-
-    def __len__(self) -> int:
-        return len(self._last)
-
-    def __repr__(self) -> str:
-        return f"MultiValues({self._items!r})"
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._last.get(key, default)  # Mapping's own would raise and catch
-
-    def getlist(self, key: str) -> list[V]:
-        return [value for name, value in self._items if name == key]
-
-
-NO_VALUES: MultiValues[str] = MultiValues()
 
 
 class Timings(Struct):
@@ -71,10 +41,14 @@ class Request(Struct, frozen=True):
     query: MultiValues[str] = NO_VALUES
     deadline: float | None = None  # on the clock of time.monotonic
     debug: bool = False
+    # Gives the value its wire form while the slot is still held: the next call may reuse whatever
+    # this one returned.
+    serialise: Callable[[Any], Any] | None = None
     timings: Timings = field(default_factory=Timings)
 
 
 class Result(Struct, frozen=True):
-    value: Any
+    value: Any  # serialised, if the request said how
     version: str | None  # of the model that was used, if one was
+    tracked: Sequence[str] | Sequence[float] = ()  # what the tracker read from the value
     metadata: Mapping[str, object] = {}  # for protocols that carry any

@@ -1,5 +1,6 @@
 """The Flask app: routes, errors, and the `after_request` hook that feeds the metrics."""
 
+from collections.abc import Sequence
 from time import perf_counter
 
 import flask
@@ -7,7 +8,7 @@ from msgspec import Struct
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from cortex.lib.api import Api
-from cortex.lib.call import Request, Result
+from cortex.lib.call import Request
 from cortex.lib.errors import HTTPError, PredictorError
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Outcome
@@ -27,7 +28,7 @@ class _Prediction(Struct):
     id: str
     started: float
     request: Request | None = None
-    result: Result | None = None
+    tracked: Sequence[object] = ()
 
 
 def create_app(api: Api) -> flask.Flask:
@@ -47,8 +48,8 @@ def create_app(api: Api) -> flask.Flask:
             http = HttpRequest(state.id, RequestHeaders(environ), environ["QUERY_STRING"], data)
             state.request = request = protocol.decode(http, spec)
             result = api.call(request)
-            reply = protocol.encode(result, request, spec)
-            state.result = result
+            reply = protocol.encode(result)
+            state.tracked = result.tracked
         except HTTPError as error:
             _log_failure(error, state.id)
             reply = protocol.encode_error(error, api)
@@ -102,7 +103,7 @@ def create_app(api: Api) -> flask.Flask:
         reply.headers.append(("X-Request-Id", state.id))
         if state.request and state.request.debug:
             reply.headers.append(("Server-Timing", protocol.server_timing(state.request.timings)))
-        api.record(Outcome(reply.status, perf_counter() - state.started, state.result))
+        api.record(Outcome(reply.status, perf_counter() - state.started, state.tracked))
         return response
 
     return app

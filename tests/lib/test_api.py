@@ -21,7 +21,12 @@ CATALOGUE = Catalogue(ModelVersion("m", version, Path(), None) for version in ("
 def api_of(run, slots=None):
     hook = Hook(lambda request, context: request.id, run)
     predictor = Predictor({PREDICT: hook}, slots, "m", None, None)
-    return Api(SimpleNamespace(name="m"), {"m": predictor}, CATALOGUE, SimpleNamespace(record=None))
+    return Api(
+        SimpleNamespace(name="m"),
+        {"m": predictor},
+        CATALOGUE,
+        SimpleNamespace(record=None, track=lambda value: ()),
+    )
 
 
 @pytest.mark.parametrize("slots", [None, Slots(1)])
@@ -46,6 +51,12 @@ def test_latest_means_the_version_that_the_call_is_pinned_to(slots, asked, used)
 def test_refused_before_user_code_runs(options, error):
     with pytest.raises(error):
         api_of(pytest.fail).call(Request(None, "id", **options))
+
+
+def test_value_is_serialised_before_the_slot_is_given_up():
+    api = api_of(lambda _: threading.get_ident(), Slots(1))
+    request = Request(None, "id", serialise=lambda thread: thread == threading.get_ident())
+    assert api.call(request).value is True
 
 
 def test_work_that_timed_out_while_waiting_is_never_started():

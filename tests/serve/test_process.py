@@ -95,12 +95,12 @@ def test_stopping_finishes_the_request_and_sends_its_metrics(waiting, serve, sta
     folder = waiting()
     server = serve(folder)
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(server.predict, True)
+        reply = pool.submit(server.post, json=True)
         server.expect("started")
         server.popen.send_signal(how)
         server.expect("stopping")
         (folder / "pipe").write_text("done")
-        assert reply.result() == "done"
+        assert (reply.result().json(), reply.result().headers["Connection"]) == ("done", "close")
     assert server.wait() == 0
     assert statsd.expect("StatusCode")[0].endswith("Code:2XX")
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortex.lib.call import Result
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
 from cortex.lib.metrics.statsd import Statsd
@@ -20,10 +19,10 @@ MAX_BACKLOG = 20_000
 WARNING_SECONDS = 60.0
 
 
-class Outcome(Struct):
+class Outcome(Struct, frozen=True):
     status: int
     seconds: float
-    result: Result | None = None  # given only for a success
+    tracked: Sequence[Any] = ()
 
 
 class Recorder:
@@ -33,24 +32,26 @@ class Recorder:
         self._statsd = statsd
         self._classes = classes
         # Request threads append and the sender pops; a deque needs no lock for that.
-        self._backlog: deque[tuple[int, float, Sequence[Any]]] = deque(maxlen=MAX_BACKLOG)
+        self._backlog: deque[Outcome] = deque(maxlen=MAX_BACKLOG)
         self._pending = threading.Event()
         self._closing = threading.Event()
         self._quiet_until = 0.0
         self._sender = threading.Thread(target=self._run, name="cortex-metrics", daemon=True)
         self._sender.start()
 
+    def track(self, prediction: object) -> Sequence[str] | Sequence[float]:
+        """The classes or values to report for it. Never raises."""
+        if self._tracker is None:
+            return ()
+        try:
+            return tracked_values(prediction, self._tracker, rows=self._rows)
+        except Exception as error:
+            self._warn(f"not tracked: {error if isinstance(error, Untrackable) else ascii(error)}")
+            return ()
+
     def record(self, outcome: Outcome) -> None:
         """Never raises, and never waits."""
-        values: Sequence[Any] = ()
-        if self._tracker and outcome.result:
-            try:  # now, since user code may change the value that it returned
-                values = tracked_values(outcome.result.value, self._tracker, rows=self._rows)
-            except Exception as error:
-                self._warn(
-                    f"not tracked: {error if isinstance(error, Untrackable) else ascii(error)}"
-                )
-        self._backlog.append((outcome.status, outcome.seconds, values))
+        self._backlog.append(outcome)
         if not self._pending.is_set():
             self._pending.set()
 
@@ -78,8 +79,9 @@ class Recorder:
         if len(self._backlog) == MAX_BACKLOG:
             self._warn("metrics come faster than they can be sent; the oldest are dropped")
         for _ in range(len(self._backlog)):
-            status, seconds, values = self._backlog.popleft()
-            self._statsd.request(status, seconds)
+            outcome = self._backlog.popleft()
+            values = outcome.tracked
+            self._statsd.request(outcome.status, outcome.seconds)
             if values and self._classes:
                 for name, count in Counter(map(self._classes.admit, values)).items():
                     self._statsd.predicted_class(name, count)

@@ -60,11 +60,12 @@ class Document(Struct, frozen=True):
 
 
 def _parse_text(source: str, text: str) -> object:
-    if text.lstrip().startswith(("{", "[")):
+    named_json = source.lower().endswith(".json")
+    if named_json or text.lstrip().startswith(("{", "[")):
         try:
             return json.loads(text)
         except json.JSONDecodeError as error:
-            if source.lower().endswith(".json"):
+            if named_json:
                 raise SpecError(f"{source}:{error.lineno}: malformed JSON: {error.msg}") from None
     from cortex.lib.spec.yaml_text import read_yaml  # a bare model starts without PyYAML
 

@@ -43,6 +43,8 @@ def read_yaml(source: str, text: str) -> object:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; use spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "\xa0" in text:
+            hint += "; the file has no-break spaces, as text pasted from a page may: retype them"
         raise SpecError(f"{source}:{line}: malformed YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise SpecError(f"{source}: malformed YAML: {str(error).splitlines()[0]}") from None

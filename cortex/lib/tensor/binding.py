@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.errors import InputError, SpecError
+from cortex.lib.multi_values import MultiValues
 from cortex.lib.spec.api_spec import MissingValues
 from cortex.lib.spec.dialect import Dialect
 from cortex.lib.tensor.arrays import Misfit, to_array
@@ -45,6 +46,9 @@ class Binder:
             ):
                 return self._records(payload)
         elif kind is dict or isinstance(payload, Mapping):
+            if kind is MultiValues and (key := payload.repeated_key()):
+                # A client that is given lists for a form sends them so, with their shape lost.
+                raise InputError(f"the form repeats {quote(key)}; send arrays as JSON")
             if not self._is_lone_map(payload):
                 return self._columns(payload)
         elif self._lone is None and hasattr(payload, "keys"):  # a pandas frame, or one row of it

@@ -70,13 +70,13 @@ class WaitressEngine:
         """Serve until `stop`, then finish the requests that have begun."""
         while not self._stopping:
             self._poll(1.0)
-        logger.info("stopping: finishing the requests that have begun")
         deadline = time.monotonic() + GRACE_SECONDS
         for _ in range(MAX_CONNECTIONS):  # callers in the backlog have connected already
             if not select.select([self._server.socket], [], [], 0)[0]:
                 break
             self._server.handle_accept()
         wasyncore.dispatcher.close(self._server)  # the server's own close() ends its trigger too
+        logger.info("stopping: finishing the requests that have begun")
         self._poll(0)
         while time.monotonic() < deadline and any(
             channel.requests or channel.request or channel.total_outbufs_len
@@ -101,6 +101,8 @@ class _Task(WSGITask):
     channel: "_Channel"
 
     def write(self, data: bytes) -> None:
+        if not self.channel.server.accepting:  # stopping: a busy caller must not hold that up
+            self.set_close_on_finish()
         if self.wrote_header or len(data) != self.content_length or not 0 < len(data) < 65536:
             super().write(data)
             return

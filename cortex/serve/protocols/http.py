@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl
 
 from msgspec import Struct
 
-from cortex.lib.call import NO_VALUES, MultiValues
 from cortex.lib.errors import InputError, TooLarge, UnsupportedBody
+from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.wording import quote
 
 JSON = "application/json"

@@ -127,6 +127,11 @@ def test_errors_name_the_row_and_the_column(bare, payload, problem):
     assert problem in refusal(bare(PEOPLE), payload)
 
 
+def test_list_sent_as_a_form_is_not_cut_to_its_last_value(bare):
+    response = bare(identity(shape=["N"])).post("/predict", data={"x": ["1", "2"]})
+    assert response.json["error"] == 'the form repeats "x"; send arrays as JSON'
+
+
 def test_output_without_rows_is_not_split_into_records(bare):
     node = helper.make_node("ReduceSum", ["x"], ["y"])
     client = bare(graph([node], [tensor("x", shape=["N"])], [tensor("y")]))

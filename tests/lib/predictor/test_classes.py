@@ -169,6 +169,24 @@ def test_one_thread_builds_and_runs(project, serve):
         assert list(pool.map(server.predict, range(20))) == [True] * 20
 
 
+def test_reused_buffer_does_not_cross_answers(project, serve, statsd):
+    predictor = """
+        import numpy as np
+
+        class PythonPredictor:
+            result = {"label": np.zeros(1, int)}
+
+            def predict(self, payload):
+                self.result["label"][0] = payload
+                return self.result
+    """
+    server = serve(project(PYTHON + "\ntracker: {model_type: regression, key: label}", predictor))
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(server.predict, range(200))) == [{"label": [n]} for n in range(200)]
+    tracked = [line.split("|")[0] for line in statsd.expect("Prediction", 200)]
+    assert set(tracked) == {f"Prediction:{n}" for n in range(200)}
+
+
 def test_threads_run_at_once_and_keep_their_own_answers(project, serve):
     predictor = """
         import threading

@@ -111,6 +111,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("limits:\n  timeout: 60", ":4: limits.timeout: expected a duration with its unit"),
         ("limits:\n  max_body_size: big", ":4: limits.max_body_size: expected a size"),
         ("  path: q.py", ':3: malformed YAML: the key "path" is given twice'),
+        ("name:\xa0iris\ndebug: true", "the file has no-break spaces"),
         ("\ttype: onnx", "use spaces, not tabs"),
         ("  env: {CORTEX_X: 1}", ':3: predictor.env: "CORTEX_X": the prefix CORTEX_ is reserved'),
         ("  python_path: ../lib", ":3: predictor.python_path: expected a path inside the project"),

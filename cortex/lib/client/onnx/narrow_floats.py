@@ -16,7 +16,7 @@ _BFLOAT16 = 16  # TensorProto.BFLOAT16
 
 def has_narrow_floats(signature: Signature) -> bool:
     fields = (*signature.inputs, *signature.outputs)
-    return any(field.type.name in ("bfloat16", "float8e4m3fn") for field in fields)
+    return any(field.type.name in _DECODERS for field in fields)
 
 
 def run_with_narrow_floats(
@@ -24,15 +24,10 @@ def run_with_narrow_floats(
 ) -> list[Any]:
     narrow = {field.name for field in signature.inputs if field.type.name == "bfloat16"}
     feed = {name: _to_bfloat16(name, v) if name in narrow else v for name, v in feed.items()}
-    if any(field.type.name == "bfloat16" for field in signature.outputs):
-        outputs = session.run_with_ort_values(None, {k: _wrapped(v) for k, v in feed.items()})
-        outputs = list(map(_unwrapped, signature.outputs, outputs))
-    else:
-        outputs = session.run(None, feed)
-    return [
-        _from_float8(output) if field.type.name == "float8e4m3fn" else output
-        for field, output in zip(signature.outputs, outputs, strict=True)
-    ]
+    if not any(field.type.name in _DECODERS for field in signature.outputs):
+        return list(session.run(None, feed))
+    outputs = session.run_with_ort_values(None, {k: _wrapped(v) for k, v in feed.items()})
+    return list(map(_unwrapped, signature.outputs, outputs))
 
 
 def _to_bfloat16(name: str, array: Array) -> Any:
@@ -52,16 +47,24 @@ def _wrapped(value: Any) -> Any:
 
 
 def _unwrapped(field: Field, value: Any) -> Any:
-    if field.type.name != "bfloat16":
+    if field.type.name not in _DECODERS:
         return value.numpy()
     size = value.tensor_size_in_bytes()
-    halves = np.frombuffer(ctypes.string_at(value.data_ptr(), size) if size else b"", np.uint16)
-    return (halves.astype(np.uint32) << 16).view(np.float32).reshape(value.shape())
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    return _DECODERS[field.type.name](data).reshape(value.shape())
 
 
-def _from_float8(bits: Array) -> Array:
-    """ONNX Runtime hands back this type's bits (sign, 4 of exponent, 3 of fraction) as uint8."""
+def _from_bfloat16(data: bytes) -> Array:
+    return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def _from_float8(data: bytes) -> Array:
+    """A sign, 4 bits of exponent and 3 of fraction. There is no infinity."""
+    bits = np.frombuffer(data, np.uint8)
     exponent, fraction = (bits >> 3 & 15).astype(np.int32), (bits & 7) / 8
     size = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1) - 7)
     size = np.where(bits & 0x7F == 0x7F, np.nan, size)
     return np.where(bits >> 7, -size, size).astype(np.float32)
+
+
+_DECODERS = {"bfloat16": _from_bfloat16, "float8e4m3fn": _from_float8}

@@ -6,8 +6,8 @@ from msgspec import Struct
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.sansio import multipart
 
-from cortex.lib.call import MultiValues
 from cortex.lib.errors import InputError, TooLarge
+from cortex.lib.multi_values import MultiValues
 from cortex.serve.protocols.http import MAX_FIELDS
 
 

@@ -1,5 +1,6 @@
 """Translates `/predict` requests, results and errors."""
 
+from functools import partial
 from time import monotonic, perf_counter
 
 from msgspec.structs import asdict
@@ -7,8 +8,9 @@ from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.lib.api import Api
-from cortex.lib.call import NO_VALUES, Request, Result, Timings
+from cortex.lib.call import Request, Result, Timings
 from cortex.lib.errors import HTTPError, InputError, PredictorError
+from cortex.lib.multi_values import NO_VALUES
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
@@ -28,6 +30,7 @@ def decode(http: HttpRequest, spec: ApiSpec) -> Request:
         data = inflate(data, encoding, limits.max_body_size)
     query = parse_fields(http.query_string)
     choice = query if spec.dialect.query_chooses_model else NO_VALUES
+    wants_npy = _prefers_npy(headers.get("accept", ""))
     return Request(
         HttpBody(data, headers.get("content-type", "")),
         http.id,
@@ -37,22 +40,25 @@ def decode(http: HttpRequest, spec: ApiSpec) -> Request:
         query=query,
         deadline=limits.timeout and monotonic() + limits.timeout,
         debug=spec.debug and query.get("debug", "").lower() == "true",
+        serialise=_as_npy if wants_npy else partial(_as_json, spec.dialect.sorted_json),
         timings=Timings(decode=perf_counter() - started),
     )
 
 
-def encode(result: Result, request: Request, spec: ApiSpec) -> Reply:
-    started = perf_counter()
-    value = result.value
-    if _prefers_npy(request.headers.get("accept", "")):
-        reply = Reply(200, write_npy(value), NPY)
-    elif isinstance(value, bytes):
-        reply = Reply(200, value, "application/octet-stream")
-    else:
-        reply = Reply(200, write_json(value, sort=spec.dialect.sorted_json))
+def _as_npy(value: object) -> Reply:
+    return Reply(200, write_npy(value), NPY)
+
+
+def _as_json(sort: bool, value: object) -> Reply:
+    if isinstance(value, bytes):
+        return Reply(200, value, "application/octet-stream")
+    return Reply(200, write_json(value, sort=sort))
+
+
+def encode(result: Result) -> Reply:
+    reply: Reply = result.value
     if result.version is not None:
         reply.headers.append(("X-Model-Version", result.version))
-    request.timings.encode = perf_counter() - started
     return reply
 
 

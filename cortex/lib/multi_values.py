@@ -1,0 +1,40 @@
+"""A read-only mapping in which a key may stand more than once."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+V = TypeVar("V")
+
+
+class MultiValues(Mapping[str, V], Generic[V]):
+    """A query or a form. `[]` and `get` give the last of a repeated key, and `getlist` all."""
+
+    def __init__(self, items: Iterable[tuple[str, V]] = ()) -> None:
+        self._items = list(items)
+        self._last = dict(self._items)
+
+    def __getitem__(self, key: str) -> V:
+        return self._last[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._last)
+
+    def __len__(self) -> int:
+        return len(self._last)
+
+    def __repr__(self) -> str:
+        return f"MultiValues({self._items!r})"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._last.get(key, default)  # Mapping's own would raise and catch
+
+    def getlist(self, key: str) -> list[V]:
+        return [value for name, value in self._items if name == key]
+
+    def repeated_key(self) -> str | None:
+        counts = Counter(key for key, _ in self._items)
+        return next((key for key, count in counts.items() if count > 1), None)
+
+
+NO_VALUES: MultiValues[str] = MultiValues()
