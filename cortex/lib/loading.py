@@ -31,7 +31,7 @@ def load_api(spec: ApiSpec, cache: DownloadCache, recorder: Recorder, compute_th
     if code and project:
         predictor = _load_class(spec, code, project, catalogue, version)
     else:
-        predictor = passthrough(catalogue, spec.name)
+        predictor = passthrough(catalogue, spec.name, spec.tracker.key if spec.tracker else None)
     return Api(spec, {spec.name: predictor}, catalogue, recorder)
 
 

@@ -38,4 +38,4 @@ class Statsd:
         self._client.histogram("Prediction", value, tags=self._tags)
 
     def flush(self) -> None:
-        self._client.flush()
+        self._client.flush_buffered_metrics()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.spec.api_spec import TrackerSpec
+from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.wording import quote
 
 MAX_ROWS = 10_000
@@ -23,12 +24,14 @@ def tracked_values(prediction: Any, spec: TrackerSpec, *, rows: bool) -> list[st
         values = [_single(_entry(record, spec.key)) for record in prediction[:MAX_ROWS]]
     else:
         entry = _entry(prediction, spec.key)
-        has_rows = rows and (type(entry) is list or (type(entry) is np.ndarray and entry.ndim > 0))
+        if hasattr(entry, "__array__"):
+            entry = as_array(entry)
+        has_rows = rows and (isinstance(entry, list | tuple) or getattr(entry, "ndim", 0) > 0)
         values = list(map(_single, entry[:MAX_ROWS])) if has_rows else [_single(entry)]
     classify = spec.model_type == "classification"
     for value in values:
         if isinstance(value, bool) or not isinstance(value, str | int if classify else int | float):
-            expected = "text or a whole number" if classify else "a number"
+            expected = "a str or an int" if classify else "a number"
             hint = "; set tracker.key" if isinstance(value, Mapping) and not spec.key else ""
             raise Untrackable(f"expected {expected} for each row, got {quote(value)}{hint}")
     if classify:

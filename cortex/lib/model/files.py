@@ -1,11 +1,13 @@
 """Brings the newest version of a model to disk."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from cortex.lib.errors import AccessDenied, NotInStorage, StorageUnavailable
+from cortex.lib.log import logger
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.layout import newest_version
 from cortex.lib.storage import urls
@@ -39,7 +41,7 @@ def fetch_version(url: str, cache: DownloadCache) -> VersionFiles:
 
 def _from_file(url: str, cache: DownloadCache) -> VersionFiles:
     if is_archive(url):
-        return _newest_in(cache.fetch_archive(url), wrapped=True)
+        return _newest_in(url, cache.fetch_archive(url), wrapped=True)
     path = cache.fetch_file(url, companions=external_files)
     return VersionFiles("1", path.parent, (urls.basename(url),))
 
@@ -49,11 +51,16 @@ def _from_folder(url: str, cache: DownloadCache) -> VersionFiles:
         prefix = newest_version([entry.name for entry in entries]).prefix
         return [entry for entry in entries if entry.name.startswith(prefix)]
 
-    return _newest_in(cache.fetch_folder(url, newest), wrapped=False)
+    return _newest_in(url, cache.fetch_folder(url, newest), wrapped=False)
 
 
-def _newest_in(folder: Path, *, wrapped: bool) -> VersionFiles:
+def _newest_in(url: str, folder: Path, *, wrapped: bool) -> VersionFiles:
     names = [entry.name for entry in list_folder(LocalStorage(), str(folder))]
     layout = newest_version(names, wrapped=wrapped)
-    inside = (name.removeprefix(layout.prefix) for name in names if name.startswith(layout.prefix))
-    return VersionFiles(layout.version, folder / layout.prefix, tuple(inside))
+    inside = tuple(x.removeprefix(layout.prefix) for x in names if x.startswith(layout.prefix))
+    if not layout.prefix and any(re.match(r"[0-9]+/", name) for name in inside):
+        logger.warning(
+            "%s: its numbered folders are not taken for versions, as other files lie beside them",
+            url,
+        )
+    return VersionFiles(layout.version, folder / layout.prefix, inside)

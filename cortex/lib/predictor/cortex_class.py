@@ -15,7 +15,11 @@ from cortex.lib.spec.api_spec import CodeSpec, PredictorType
 from cortex.lib.wording import listing, quote, suggest
 
 _CLASS_NAMES = {"python": "PythonPredictor", "onnx": "ONNXPredictor"}
-_OTHER_TYPE = {"python": "onnx", "onnx": "python"}
+# What to say when the file has the class of the other type.
+_OTHER_CLASS = {
+    "python": ("ONNXPredictor", "give an ONNX model in predictor.models.path, and type: onnx"),
+    "onnx": ("PythonPredictor", "set predictor.type to python"),
+}
 
 
 def _payload(request: Request, context: CallContext) -> object:
@@ -75,9 +79,9 @@ def _find_class(module: ModuleType, code: CodeSpec, kind: PredictorType) -> Any:
     classes = {key: value for key, value in vars(module).items() if inspect.isclass(value)}
     if name in classes:
         return classes[name]
-    other = _OTHER_TYPE[kind]
-    if _CLASS_NAMES[other] in classes and code.class_name is None:
-        hint = f"for its {_CLASS_NAMES[other]}, set predictor.type to {other}"
+    other, remedy = _OTHER_CLASS[kind]
+    if other in classes and code.class_name is None:
+        hint = f"for its {other}, {remedy}"
     else:
         hint = f"its classes: {listing(classes)}"
     raise UserCodeError(f"{code.path} has no class {quote(name)}; {hint}")

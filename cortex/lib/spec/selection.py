@@ -50,7 +50,8 @@ def select_api(document: Document, name: str | None, environ: Mapping[str, str])
         release = document.spelling((*path, "compat")) or str(keys["compat"])
     elif path or stored_by_cortex:
         release = environ.get("CORTEX_VERSION") or _infer_release(entries)
-    dialect = _dialect(document, (*path, "compat"), release)
+    way_out = 'add "spec_version": 1' if stored_by_cortex else "write it as a mapping, not a list"
+    dialect = _dialect(document, (*path, "compat"), release, way_out)
 
     validator = Validator(document, lenient=stored_by_cortex)
     entry = validator.section(schema.Entry, value[index] if path else value, path)
@@ -96,7 +97,7 @@ def _infer_release(entries: list[dict[str, Any]]) -> str:
     return "0.12" if any(map(_is_deployment, entries)) else "0.13"
 
 
-def _dialect(document: Document, path: KeyPath, release: str | None) -> Dialect:
+def _dialect(document: Document, path: KeyPath, release: str | None, way_out: str) -> Dialect:
     if release is None:
         return OWN
     match = re.fullmatch(r"v?(\d+\.\d+)(\.\d+)?", release.strip())
@@ -105,5 +106,5 @@ def _dialect(document: Document, path: KeyPath, release: str | None) -> Dialect:
     raise document.error(
         path,
         f"this reads as a file for Cortex {quote(release)}, and the releases supported are "
-        f"{listing(RELEASES)}; name one with compat, or write the API as a mapping, not a list",
+        f"{listing(RELEASES)}; name one with compat or, if the spec is not Cortex's, {way_out}",
     )

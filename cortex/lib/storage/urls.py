@@ -17,8 +17,10 @@ def is_remote(url: str) -> bool:
 
 def problem(url: str) -> str | None:
     """Why this is not a place that can be read, if it is not."""
-    if is_remote(url):
-        return None if split(url)[0] else f"{quote(url)} names no bucket; write s3://bucket/key"
+    if is_remote(url) and split(url)[0]:
+        return None
+    if url.lower().startswith("s3:"):
+        return f"{quote(url)} names no bucket; write s3://bucket/key"
     if match := _SCHEME.match(url):
         return f"{match[0]} is not supported; copy {quote(url)} to a local folder or to s3://"
     return None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
@@ -30,17 +31,6 @@ class Misfit(Exception):
     def __init__(self, problem: str, index: tuple[object, ...] = ()) -> None:
         self.problem = problem
         self.index = index
-
-
-def as_array(value: Any) -> Array:
-    """An array-like (PyTorch, pandas, TensorFlow ...) as a NumPy array."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if str(value.dtype).endswith("bfloat16"):
-            value = value.float()
-        value = value.numpy()
-    array: Array = np.asanyarray(value)
-    return array
 
 
 def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:

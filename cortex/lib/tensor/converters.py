@@ -69,7 +69,7 @@ def _map(kind: MapType, fill: object) -> Converter:
 
     def convert(value: object) -> object:
         if not isinstance(value, Mapping) or not value:  # ONNX Runtime takes no empty map
-            raise Misfit(f"expected an object with at least one entry, got {quote(value)}")
+            raise Misfit(f"expected one object with at least one entry, got {quote(value)}")
         read = {_at(key, read_key, key): _at(key, read_value, item) for key, item in value.items()}
         if len(read) < len(value):
             raise Misfit("has two keys that are the same number")

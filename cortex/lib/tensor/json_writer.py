@@ -13,7 +13,7 @@ import numpy as np
 import orjson
 
 from cortex.lib.errors import UnwritableResult
-from cortex.lib.tensor.arrays import as_array
+from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
@@ -35,10 +35,8 @@ def _simpler(value: Any) -> object:
     """One step towards JSON, for a type that orjson does not know."""
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return _numpy(value)
-    if isinstance(value, np.ma.MaskedArray):
-        return value.tolist()
     if hasattr(value, "__array__"):
-        return _numpy(np.asarray(as_array(value)))
+        return _numpy(as_array(value))
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas's missing values
         return None
     if isinstance(value, bytes | bytearray | memoryview):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from cortex.lib.errors import InputError, NotAcceptable
-from cortex.lib.tensor.arrays import as_array
+from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import listing
 

@@ -207,6 +207,30 @@ def test_type_with_no_json_form_stops_the_start(bare):
         bare(identity(TensorProto.FLOAT8E5M2))
 
 
+def test_unknown_category_is_the_callers_fault_and_not_offered_as_an_example(bare):
+    node = helper.make_node(
+        "OneHotEncoder", ["x"], ["y"], domain="ai.onnx.ml", cats_strings=["Oslo"], zeros=0
+    )
+    client = bare(graph([node], [tensor("x", "O", ["N"])], [tensor("y")]))
+    assert answer(client, ["Oslo"]) == {"y": [[1]]}
+    assert "Unknown Category" in refusal(client, ["oslo"])
+    assert client.get("/predict").json["example"] is None
+
+
+def test_sizes_that_the_model_cannot_combine_are_the_callers_fault(bare):
+    node = helper.make_node("Add", ["x", "k"], ["y"])
+    error = refusal(
+        bare(graph([node], [tensor("x")], [tensor("y")], k=np.float32([1, 2]))), [1, 2, 3]
+    )
+    assert "broadcast" in error
+    assert "/" not in error
+
+
+def test_plain_text_that_opens_with_a_bracket(bare):
+    response = bare(identity("O")).post("/predict", data="[URGENT] hi", content_type="text/plain")
+    assert response.json == {"y": "[URGENT] hi"}
+
+
 def test_input_that_the_model_itself_refuses_is_the_callers_fault(bare):
     nodes = [
         helper.make_node("Gather", ["table", "i"], ["g"]),

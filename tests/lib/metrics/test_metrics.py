@@ -3,8 +3,10 @@ import socket
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from cortex.lib.errors import SpecError
 from cortex.lib.metrics.classes import ClassRegistry
 from cortex.lib.metrics.tracker import Untrackable, tracked_values
 from cortex.lib.spec.api_spec import TrackerSpec
@@ -58,7 +60,7 @@ def test_delimiters_inside_a_class(tracked, statsd):
     classes = [line.partition(",Class:")[2] for line in statsd.expect("Prediction", 5)]
     assert classes == ["a_b_c_d", "3", "größe", "_", "x" * 180]
     assert all(map(LINE.fullmatch, statsd.lines))
-    server.expect("not tracked: expected text or a whole number for each row, got true")
+    server.expect("not tracked: expected a str or an int for each row, got true")
 
 
 def test_nan_is_skipped(tracked, statsd, tmp_path):
@@ -136,9 +138,15 @@ def test_each_row_of_a_bare_model_is_counted(bare, statsd):
     assert counts == ["Prediction:2 Class:1", "Prediction:1 Class:2", "Prediction:2 Class:2"]
 
 
+def test_key_that_a_bare_model_lacks_stops_the_start(bare):
+    with pytest.raises(SpecError, match='no output "yy"; did you mean "y"'):
+        bare(models.times(1), top="tracker: {model_type: regression, key: yy}")
+
+
 def test_numpy_values_are_tracked_and_a_row_of_scores_is_not():
     classes, values = TrackerSpec("classification", None, 9), TrackerSpec("regression", None, 9)
     assert tracked_values(np.int64(3), classes, rows=False) == ["3"]
+    assert tracked_values(pd.Series(["a", "b"]), classes, rows=True) == ["a", "b"]
     assert tracked_values(np.float32([[0.1], [np.inf]]), values, rows=True) == [0.1]
     for prediction, rows in [
         (np.float32([[0.1, 0.9]]), True),

@@ -57,6 +57,13 @@ def test_weights_in_a_second_file(bucket, serve, refused, path):
     assert serve(f"{bucket.url}/{path}").predict([1]) == {"y": [4]}
 
 
+def test_stray_file_that_hides_the_versions_is_warned_of(tmp_path, serve):
+    code = "class PythonPredictor:\n    def predict(self): pass"
+    files = {"cortex.yaml": "predictor: {path: p.py, model: m}", "p.py": code}
+    files |= dict.fromkeys(["m/1/w.pkl", "m/2/w.pkl", "m/scores.csv"], "")
+    assert "not taken for versions" in serve(models.write_files(tmp_path / "p", files)).log
+
+
 def test_weights_cannot_be_named_outside_the_folder(bucket, cache):
     graph = models.with_external_weights(3, "../secret")["model.onnx"]
     with pytest.raises(StorageError, match="points outside its folder"):

@@ -131,6 +131,7 @@ def test_pickle_that_points_at_the_training_script(project, serve, refused):
     ("predictor", "problem"),
     [
         ("class Predictor: pass", 'no class "PythonPredictor"; its classes: "Predictor"'),
+        ("class ONNXPredictor: pass", "give an ONNX model in predictor.models.path"),
         ("class PythonPredictor: pass", "has no predict method"),
         ("class PythonPredictor:\n  def predict(self, paylod): pass", 'did you mean "payload"?'),
         (

@@ -117,6 +117,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("  python_path: ../lib", ":3: predictor.python_path: expected a path inside the project"),
         ("  type: onnx", ':1: predictor: an onnx predictor needs "models'),
         ("  models: {path: 'gs://b/m'}", ":3: predictor.models.path: gs:// is not supported"),
+        ("  models: {path: 's3:/b/m'}", "write s3://bucket/key"),
         ("  models: {dir: m}", ":3: predictor.models.dir: this version of Cortex Serve does not"),
         ("cors: {origins: [app.example]}", ':3: cors.origins: expected "*" or an origin'),
         ("name: a b", ":3: name: expected up to 128 letters"),
@@ -197,6 +198,11 @@ def test_stored_spec_is_told_by_content_and_follows_its_keys(encode, bucket, cac
 def test_stored_spec_in_a_local_copy_of_the_bucket():
     spec = read(json.dumps(STORED), folder="/copy/apis/iris/a1")
     assert spec.predictor.code.project == "/copy/projects/p1.zip"
+
+
+def test_forgotten_spec_version_is_named():
+    spec = {"id": "a", "project_key": "p.zip", "predictor": {"models": {"path": "m"}}}
+    assert 'add "spec_version": 1' in error_of(json.dumps(spec))
 
 
 def test_spec_version_makes_a_stored_spec_ours():

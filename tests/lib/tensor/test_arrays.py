@@ -63,6 +63,7 @@ def test_arrays_are_cast_exactly_or_not_at_all(source, dtype):
         (np.array([1.5], ">f4"), "f4", [1.5]),
         ([np.float32([1, 2]), (3, np.int8(4)), range(5, 7)], "i4", [[1, 2], [3, 4], [5, 6]]),
         (pd.DataFrame({"a": [1, 2], "b": [0.5, 1.5]}), "f4", [[1, 0.5], [2, 1.5]]),
+        (pd.DataFrame({"a": [2**53 + 1], "b": [1.0]}), "i8", [[2**53 + 1, 1]]),
         ([b"caf\xc3\xa9", "a\0"], "O", ["café", "a\0"]),
         (np.array(["a", "bc"]), "O", ["a", "bc"]),
     ],
@@ -70,6 +71,10 @@ def test_arrays_are_cast_exactly_or_not_at_all(source, dtype):
 def test_values_are_read_as_meant(value, dtype, expected):
     array = to_array(value, np.dtype(dtype))
     assert (array.dtype, array.tolist()) == (np.dtype(dtype), expected)
+
+
+def test_gap_in_a_pandas_column_is_a_null():
+    assert to_array(pd.Series([1, None], dtype="Int64"), np.dtype("i8"), fill=7).tolist() == [1, 7]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,10 @@ from cortex.lib.wording import listing, quote
 _INTERNALS = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*?\) (const )?)?"
 )
+# Faults of the input that ONNX Runtime reports under the same status as running out of memory.
+_CAUSED_BY_INPUT = re.compile(
+    "(?i)unknown category|broadcast|cannot be reshaped|dimension mismatch|division by zero"
+)
 _FATAL_ONLY = 4
 
 
@@ -38,12 +42,11 @@ class OnnxModel:
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         try:
             return self._run(feed)
-        except InvalidArgument as error:
-            problem = self._disagreement(feed) or f"the model refused the input: {_reason(error)}"
-            raise InputError(problem) from None
-        except Exception:
+        except Exception as error:
             if disagreement := self._disagreement(feed):
                 raise InputError(disagreement) from None
+            if isinstance(error, InvalidArgument) or _CAUSED_BY_INPUT.search(str(error)):
+                raise InputError(f"the model refused the input: {_reason(error)}") from None
             raise
 
     def _disagreement(self, feed: Mapping[str, Any]) -> str | None:

@@ -49,7 +49,11 @@ class HttpBody:
             return read_npy(self._data)
         # A model has no use for bytes, so whatever opens like JSON is taken for it.
         if self._kind == JSON or _OPENS_JSON.match(self._data):
-            return self._json(reader.read)
+            try:
+                return self._json(reader.read)
+            except MalformedJson:
+                if self._kind != "text/plain":
+                    raise
         payload = self._read(reader.read)
         if isinstance(payload, bytes):
             raise InputError(f"the body is not JSON; send {JSON}, or one array as {NPY}")
