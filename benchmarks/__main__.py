@@ -11,7 +11,6 @@ import os
 import re
 import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import time
 import urllib.request
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -104,30 +104,30 @@ def load(core, url, workload, reply, seconds):
 
 def report(workload, baseline, ours):
     """Prints the workload's rows, and returns whether it met every target."""
-    medians = [
-        map(statistics.median, zip(*map(astuple, each), strict=True)) for each in (baseline, ours)
-    ]
+    measures = [zip(*map(astuple, rounds), strict=True) for rounds in (baseline, ours)]
     targets = [
         ("requests per second", "at least", workload.least_speedup),
         ("peak memory, MiB", "at most", MOST_MEMORY),
         ("launch to first answer, s", "at most", MOST_START_TIME),
     ]
     all_met = True
-    for (label, bound, target), theirs, mine in zip(targets, *medians, strict=True):
-        ratio = mine / theirs
+    for (label, bound, target), theirs, mine in zip(targets, *measures, strict=True):
+        # Round by round, since the machine's speed drifts.
+        ratios = [a / b for a, b in zip(mine, theirs, strict=True)]
+        ratio = median(ratios)
         met = ratio >= target if bound == "at least" else ratio <= target
         all_met &= met
+        figures = f"{median(theirs):.4g} | {median(mine):.4g}"
+        spread = f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         verdict = f"{bound} {target:g}{'' if met else ': MISSED'}"
-        print(
-            f"| {workload.name} | {label} | {theirs:.4g} | {mine:.4g} | {ratio:.2f} | {verdict} |"
-        )
+        print(f"| {workload.name} | {label} | {figures} | {spread} | {verdict} |")
     return all_met
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=int, default=2)
     arguments = parser.parse_args()
     if not shutil.which("wrk") or len(os.sched_getaffinity(0)) < 2:
         sys.exit("the benchmark needs two cores and wrk (apt-get install wrk)")
@@ -135,7 +135,7 @@ def main():
     from benchmarks import workloads  # imports ONNX Runtime, which reads that variable
 
     compileall.compile_dir(Path(package.__file__).parent, quiet=1)  # as an install does
-    print("| Workload | Measure | Recipe | Cortex Serve | Ratio | Target |")
+    print("| Workload | Measure | Recipe | Cortex Serve | Ratio (range) | Target |")
     print("| --- | --- | --- | --- | --- | --- |")
     met = []
     with tempfile.TemporaryDirectory() as folder:
