@@ -41,7 +41,7 @@ class Api:
     def call(self, request: Request) -> Result:
         """Raises HTTPError. Work that has begun runs to its end, even past the deadline."""
         predictor = self.predictor(request.model)
-        if predictor.slots is None:  # spares a future, which costs as much as a small model
+        if predictor.slots is None:  # nothing to wait for, so no future
             return self._prepare(predictor, request)()
         future = self.submit(request)
         try:

@@ -20,7 +20,7 @@ def start(options: ServeOptions) -> None:
     """Returns once the server has stopped. Raises StartError."""
     # Until there is a server to drain, SIGTERM unwinds like Ctrl-C, and downloads clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.disable()  # imports make no garbage, and looking for it takes a tenth of the start
+    gc.disable()  # imports make next to no garbage, and looking for it slows the start
     stores = Stores()
     cache = DownloadCache(options.cache_dir, stores)
     spec = load_spec(options.target, cache, os.environ, options.api)

@@ -14,7 +14,6 @@ def host_of_64(monkeypatch, tmp_path):
 
 
 def test_two_workers_share_a_quota_of_two(host_of_64):
-    """Field case 21."""
     cpus = host_of_64({"sys/fs/cgroup/cpu.max": "200000 100000\n"})
     assert (threads_per_worker(cpus, workers=2), threads_per_worker(cpus)) == (1, 2)
 
@@ -50,7 +49,6 @@ def test_variable_beats_file_beats_quota():
     ("setting", "threads"), [("compute_threads: 1", 1), ("env: {OMP_NUM_THREADS: 3}", 3)]
 )
 def test_count_is_logged_and_reaches_the_model_and_user_code(project, serve, setting, threads):
-    """Field case 21."""
     predictor = """
         import os, threadpoolctl
         AT_IMPORT = os.environ["OMP_NUM_THREADS"]

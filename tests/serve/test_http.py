@@ -75,7 +75,6 @@ def error_of(response, status):
 
 
 def test_numpy_values_in_the_answer(server):
-    """Field case 1."""
     assert server.post("/predict?do=numpy", json=0).text == (
         '{"p":0.5,"n":3,"ok":true,"by_class":{"1":2,"other":0},"raw":"/w=="}'
     )
@@ -85,7 +84,6 @@ def test_numpy_values_in_the_answer(server):
 
 
 def test_non_finite_results_are_null(server):
-    """Field case 2."""
     assert server.post("/predict?do=infinite", json=0).text == "[null,null,[null]]"
 
 
@@ -103,7 +101,6 @@ def test_non_finite_results_are_null(server):
     ],
 )
 def test_content_types(server, content_type, body):
-    """Field case 28."""
     assert server.post(data=body, headers={"Content-Type": content_type}).json() == json.loads(BODY)
 
 
@@ -126,7 +123,6 @@ def test_content_types(server, content_type, body):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_unreadable_body_gets_a_json_error(server, headers, body, status, problem):
-    """Field case 28."""
     assert problem in error_of(server.post(data=body, headers=headers), status)
 
 
@@ -303,7 +299,6 @@ def test_debug_shows_each_stage_and_leaves_the_body_alone(server):
 
 
 def test_browser_preflight(server):
-    """Field case 29."""
     asking = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "content-type",

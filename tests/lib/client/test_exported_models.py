@@ -81,7 +81,6 @@ def test_exported_model(served, library, task):
 
 
 def test_probabilities_as_maps(served):
-    """Field case 3."""
     from skl2onnx import to_onnx
     from sklearn.linear_model import LogisticRegression
 

@@ -20,7 +20,6 @@ ANN = {"age": 31, "home city": "Oslo", "2nd income": 0.5}
 
 
 def test_null_is_refused_by_name_or_means_what_is_configured(bare):
-    """Field case 2."""
     model = identity(shape=["N", 2])
     error = refusal(bare(model), [[1.0, None]])
     assert 'input "x" at [0, 1]: is null' in error
@@ -34,7 +33,6 @@ def test_null_is_refused_by_name_or_means_what_is_configured(bare):
 
 @pytest.mark.parametrize(("predictor", "top"), [("missing_values: nan", ""), ("", "compat: 0.13")])
 def test_null_reaches_the_model_as_nan(bare, predictor, top):
-    """Field case 2."""
     model = graph([helper.make_node("IsNaN", ["x"], ["y"])], [tensor("x")], [tensor("y", "bool")])
     assert answer(bare(model, predictor, top), [1.0, None, math.nan]) == {"y": [False, True, True]}
 
@@ -51,7 +49,6 @@ def test_wrong_fill_stops_the_start(bare, fills, problem):
     ("dtype", "rows"), [("float32", [[1, 2]]), ("float32", [[0.37, 2.5]]), ("int32", [[7, 8]])]
 )
 def test_numbers_take_the_declared_width(bare, dtype, rows):
-    """Field case 4."""
     assert answer(bare(identity(dtype, ["N", 2])), rows) == {"y": rows}
 
 
@@ -67,12 +64,10 @@ def test_numbers_take_the_declared_width(bare, dtype, rows):
     ],
 )
 def test_values_that_do_not_fit(bare, dtype, value, problem, repeats):
-    """Field case 5."""
     assert refusal(bare(identity(dtype)), value * repeats).startswith(f'input "x" {problem}')
 
 
 def test_open_and_missing_dimensions(bare):
-    """Field case 6."""
     assert answer(bare(identity("int64", ["rows", "tokens"])), [[4, 5, 6]]) == {"y": [[4, 5, 6]]}
     client = bare(identity(shape=["N", 2]))
     assert answer(client, [1, 2]) == {"y": [[1, 2]]}
@@ -88,7 +83,6 @@ def test_image_is_never_reshaped(bare):
 
 
 def test_inputs_with_defaults(bare):
-    """Field case 7."""
     inputs = [tensor("x", shape=[1]), tensor("k", shape=[1])]
     node = helper.make_node("Mul", ["x", "k"], ["y"])
     client = bare(graph([node], inputs, [tensor("y")], k=np.float32([2])))

@@ -53,7 +53,6 @@ def test_every_prediction_post_is_counted_and_nothing_else(tracked, statsd):
 
 
 def test_delimiters_inside_a_class(tracked, statsd):
-    """Field case 27."""
     server = tracked("{model_type: classification}")
     for value in ["a,b|c\nd", 3, True, 1.5, "größe", "", "x" * 1000]:
         assert server.predict(value) == value
@@ -64,7 +63,6 @@ def test_delimiters_inside_a_class(tracked, statsd):
 
 
 def test_nan_is_skipped(tracked, statsd, tmp_path):
-    """Field case 27."""
     server = tracked("{model_type: regression}")
     assert [server.post(data=text).text for text in ("NaN", "-2.5")] == ["null", "-2.5"]
     assert statsd.expect("Prediction") == [f"Prediction:-2.5|h|#{TAGS}"]
@@ -73,7 +71,6 @@ def test_nan_is_skipped(tracked, statsd, tmp_path):
 
 
 def test_nothing_listens_on_the_statsd_port(tracked):
-    """Field case 27."""
     address = f"127.0.0.1:{free_port(socket.SOCK_DGRAM)}"
     server = tracked("{model_type: classification}", "--statsd", address)
     assert [server.predict(n) for n in range(30)] == list(range(30))

@@ -9,7 +9,6 @@ from tests.support import models
 
 @pytest.mark.parametrize("slash", ["", "/"])
 def test_prefix_does_not_match_its_neighbours(bucket, proxy, serve, slash):
-    """Field case 8."""
     for factor, folder in enumerate(["1", "10", "1-old"], 2):
         bucket.put(f"m/{folder}/model.onnx", models.times(factor))
     assert serve(f"{bucket.url}/m/1{slash}").predict([1]) == {"y": [2]}
@@ -17,7 +16,6 @@ def test_prefix_does_not_match_its_neighbours(bucket, proxy, serve, slash):
 
 
 def test_path_that_matches_nothing_is_named(bucket, refused):
-    """Field case 8."""
     bucket.put("m/10/model.onnx", models.times(2))
     log = refused(f"{bucket.url}/m/1")
     assert f"error: there are no files under {bucket.url}/m/1;" in log
@@ -35,7 +33,6 @@ def test_only_the_highest_version_is_fetched(bucket, proxy, serve):
 
 
 def test_folder_markers_never_become_files(bucket, serve, cache):
-    """Field case 9."""
     for marker in ("m/", "m/1/", "m/1_$folder$"):
         bucket.put(marker, b"")
     bucket.put("m/1/model.onnx", models.times(2))
@@ -45,7 +42,6 @@ def test_folder_markers_never_become_files(bucket, serve, cache):
 
 @pytest.mark.parametrize("path", ["m/1", "m/1/model.onnx"])
 def test_weights_in_a_second_file(bucket, serve, refused, path):
-    """Field case 10."""
     files = models.with_external_weights(3)
     bucket.put("m/1/model.onnx", files["model.onnx"])
     assert "weights.bin" in refused(f"{bucket.url}/{path}").splitlines()[-1]
@@ -78,7 +74,6 @@ def test_weights_file_is_found_whatever_its_length(tmp_path, length):
 
 @pytest.mark.parametrize("wrapper", ["pack/", ""])
 def test_archive_made_on_a_mac(bucket, serve, wrapper):
-    """Field case 11."""
     files = {
         f"{wrapper}model.onnx": models.times(2),
         f"{wrapper}.DS_Store": b"junk",
@@ -88,7 +83,6 @@ def test_archive_made_on_a_mac(bucket, serve, wrapper):
 
 
 def test_two_candidates_are_listed_and_one_can_be_chosen(project, refused, serve):
-    """Field case 11."""
     pack = models.tarred({"pack/a.onnx": models.times(2), "pack/sub/b.onnx": models.times(3)})
     folder = project("predictor: {models: {path: m.tgz, file: b.onnx}}", files={"m.tgz": pack})
     assert 'several models: "a.onnx", "sub/b.onnx"; choose one' in refused(folder / "m.tgz")

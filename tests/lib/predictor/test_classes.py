@@ -69,7 +69,6 @@ def test_class_in_a_file(tmp_path, serve):
     "spec", [PYTHON, "- {name: a, predictor: {type: python, path: predictor.py}}"]
 )
 def test_user_modules_do_not_clash_with_the_servers(project, serve, spec):
-    """Field case 24."""
     predictor = """
         import config, util
         from common import errors
@@ -116,7 +115,6 @@ class PythonPredictor:
 
 
 def test_pickle_that_points_at_the_training_script(project, serve, refused):
-    """Field case 23."""
     train = (
         SCALER + "import pickle, sys; s = Scaler(); s.factor = 3; pickle.dump(s, sys.stdout.buffer)"
     )
