@@ -17,7 +17,7 @@ lint: .venv/.with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: .venv/.with-test .venv/.with-conformance s3-server .tools/statsd
+conformance: .venv/.with-test .venv/.with-package .venv/.with-conformance s3-server .tools/statsd
 	$(BIN)/pytest -s conformance $(ARGS)
 
 benchmark: .venv/.with-test

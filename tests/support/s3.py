@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 
 import boto3
 import pytest
@@ -17,7 +16,7 @@ class S3Server(Process):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         search = [str(ROOT / ".tools/minio/bin"), str(ROOT / ".tools/moto/bin"), os.environ["PATH"]]
-        search = os.pathsep.join([*search, os.path.dirname(sys.executable)])
+        search = os.pathsep.join(search)
         minio, moto = shutil.which("minio", path=search), shutil.which("moto_server", path=search)
         self.is_minio = minio is not None
         if minio:

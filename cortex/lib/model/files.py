@@ -1,23 +1,18 @@
 """Brings the newest version of a model to disk."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
-from cortex.lib.errors import AccessDenied, NotInStorage, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.model.external_weights import external_files
-from cortex.lib.model.layout import newest_version
+from cortex.lib.model.layout import newest_version, numbered_folders
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.base import Entry
-from cortex.lib.storage.cache import DownloadCache, list_folder
+from cortex.lib.storage.cache import WRONG_GUESS, DownloadCache, list_folder
 from cortex.lib.storage.local import LocalStorage
-
-# What storage may say when a folder is asked for as a file, or a file as a folder.
-WRONG_GUESS = (AccessDenied, NotInStorage, StorageUnavailable)
 
 
 class VersionFiles(Struct, frozen=True):
@@ -58,7 +53,7 @@ def _newest_in(url: str, folder: Path, *, wrapped: bool) -> VersionFiles:
     names = [entry.name for entry in list_folder(LocalStorage(), str(folder))]
     layout = newest_version(names, wrapped=wrapped)
     inside = tuple(x.removeprefix(layout.prefix) for x in names if x.startswith(layout.prefix))
-    if not layout.prefix and any(re.match(r"[0-9]+/", name) for name in inside):
+    if not layout.prefix and numbered_folders(names):
         logger.warning(
             "%s: its numbered folders are not taken for versions, as other files lie beside them",
             url,

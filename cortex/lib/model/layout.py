@@ -25,15 +25,24 @@ def _is_onnx(name: str) -> bool:
     return name.lower().endswith(".onnx")
 
 
+def _top_folders(names: Collection[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names if "/" in name}
+
+
+def numbered_folders(names: Collection[str]) -> list[str]:
+    """The top folders that are named like versions."""
+    return list(filter(_NUMBER.fullmatch, _top_folders(names)))
+
+
 def newest_version(names: Collection[str], *, wrapped: bool = False) -> Layout:
     """The highest-numbered folder, or else everything as version 1.
 
     `wrapped` looks inside the lone top folder that archives often have.
     """
     names = _visible(names)
-    folders = {name.partition("/")[0] for name in names if "/" in name}
+    folders = _top_folders(names)
     files = [name for name in names if "/" not in name]
-    numbers = [folder for folder in folders if _NUMBER.fullmatch(folder)]
+    numbers = numbered_folders(names)
     if wrapped and len(folders) == 1 and not files and not numbers:
         wrapper = folders.pop() + "/"
         inner = newest_version([name.removeprefix(wrapper) for name in names], wrapped=True)

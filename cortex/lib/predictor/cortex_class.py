@@ -15,10 +15,9 @@ from cortex.lib.spec.api_spec import CodeSpec, PredictorType
 from cortex.lib.wording import listing, quote, suggest
 
 _CLASS_NAMES = {"python": "PythonPredictor", "onnx": "ONNXPredictor"}
-# What to say when the file has the class of the other type.
-_OTHER_CLASS = {
-    "python": ("ONNXPredictor", "give an ONNX model in predictor.models.path, and type: onnx"),
-    "onnx": ("PythonPredictor", "set predictor.type to python"),
+_HOW_TO_CHOOSE = {
+    "python": "set predictor.type to python",
+    "onnx": "give an ONNX model in predictor.models.path, and type: onnx",
 }
 
 
@@ -79,9 +78,9 @@ def _find_class(module: ModuleType, code: CodeSpec, kind: PredictorType) -> Any:
     classes = {key: value for key, value in vars(module).items() if inspect.isclass(value)}
     if name in classes:
         return classes[name]
-    other, remedy = _OTHER_CLASS[kind]
-    if other in classes and code.class_name is None:
-        hint = f"for its {other}, {remedy}"
+    other = next((each for each, known in _CLASS_NAMES.items() if known in classes), None)
+    if other and code.class_name is None:
+        hint = f"for its {_CLASS_NAMES[other]}, {_HOW_TO_CHOOSE[other]}"
     else:
         hint = f"its classes: {listing(classes)}"
     raise UserCodeError(f"{code.path} has no class {quote(name)}; {hint}")

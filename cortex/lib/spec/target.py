@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cortex.lib.errors import SpecError
-from cortex.lib.model.files import WRONG_GUESS
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import MAX_BYTES, Document
 from cortex.lib.spec.resolution import Resolver, plain_name
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.cache import WRONG_GUESS, DownloadCache
 from cortex.lib.storage.local import explained
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")

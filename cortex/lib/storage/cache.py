@@ -11,7 +11,13 @@ from pathlib import Path, PurePosixPath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.lib.errors import NotInStorage, ObjectChanged, StorageError, StorageUnavailable
+from cortex.lib.errors import (
+    AccessDenied,
+    NotInStorage,
+    ObjectChanged,
+    StorageError,
+    StorageUnavailable,
+)
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
@@ -23,6 +29,8 @@ from cortex.lib.storage.stores import Stores
 
 # How often a fetch starts again because an object was replaced under it.
 MAX_RESTARTS = 2
+# What storage may say when a folder is asked for as a file, or a file as a folder.
+WRONG_GUESS = (AccessDenied, NotInStorage, StorageUnavailable)
 
 
 def list_folder(storage: Storage, url: str) -> list[Entry]:
