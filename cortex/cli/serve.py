@@ -8,28 +8,31 @@ from typing import Any, TypeVar
 
 import click
 
-from cortex.lib.errors import StartError
-from cortex.lib.log import configure_logging, indent
-from cortex.serve.options import Address, ServeOptions
+from cortex.cli.failure import logged_and_explained
+from cortex.serve.options import ProbeOptions, ServeOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_STATSD_PORT = 8125
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 
 
 def _statsd_address(
     context: click.Context, parameter: click.Parameter, text: str | None
-) -> Address:
+) -> tuple[str, int | None]:
     host = os.environ.get("HOST_IP") or os.environ.get("DD_AGENT_HOST") or "127.0.0.1"
     match = _ADDRESS.fullmatch((text or "").strip().removeprefix("udp://"))
-    if not match or (match[2] or "").isdecimal() or not 0 < int(match[3] or _STATSD_PORT) < 65536:
+    if not match or (match[2] or "").isdecimal() or not 0 < int(match[3] or 1) < 65536:
         raise click.BadParameter(f"expected HOST:PORT, such as 127.0.0.1:8125, got {text!r}")
-    return match[1] or match[2] or host, int(match[3] or _STATSD_PORT)
+    return match[1] or match[2] or host, int(match[3]) if match[3] else None
 
 
-def _option(flag: str, variable: str, help: str, **settings: Any) -> Callable[[F], F]:
+def _option(flag: str, variable: str | list[str], help: str, **settings: Any) -> Callable[[F], F]:
     return click.option(flag, envvar=variable, show_envvar=True, help=help, **settings)
+
+
+def _path(given: str | None) -> Path | None:
+    """Absolute, as the project becomes the working directory."""
+    return Path(os.path.abspath(os.path.expanduser(given))) if given else None
 
 
 def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
@@ -40,6 +43,8 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
 @click.command()
 @click.argument("target", required=False)
 @_option("--spec", "CORTEX_API_SPEC", "An API spec, in place of TARGET.", metavar="URL")
+@click.option("--context", help="The same, in Cortex 0.12 and earlier.", metavar="URL")
+@click.option("--workload-id", hidden=True, expose_value=False)
 @_option("--api", "CORTEX_API_NAME", "Which API, if the file has several.", metavar="NAME")
 @_option("--host", "CORTEX_HOST", "Default: 127.0.0.1; with --spec, 0.0.0.0.", metavar="HOST")
 @_option(
@@ -51,7 +56,7 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
 )
 @_option(
     "--threads",
-    "CORTEX_THREADS_PER_PROCESS",
+    ["CORTEX_THREADS_PER_PROCESS", "CORTEX_THREADS_PER_WORKER"],
     "How many calls the predictor sees at once. Default: 1.",
     type=click.IntRange(1, 1024),
     metavar="N",
@@ -59,7 +64,7 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
 @_option(
     "--statsd",
     "CORTEX_STATSD",
-    "Default: port 8125 of $HOST_IP, else of $DD_AGENT_HOST, else of 127.0.0.1.",
+    "Default: $HOST_IP, else $DD_AGENT_HOST, else 127.0.0.1; port 8125, or from Cortex 0.28, 9125.",
     callback=_statsd_address,
     metavar="HOST:PORT",
 )
@@ -72,39 +77,66 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
     "For predicted classes. Default: ~/.local/state/cortex.",
     metavar="DIR",
 )
-def serve(
-    target: str | None,
-    spec: str | None,
-    api: str | None,
-    host: str | None,
-    port: int | None,
-    threads: int | None,
-    statsd: Address,
-    cache_dir: str | None,
-    state_dir: str | None,
-) -> None:
+@click.option(
+    "--tf-serve-port",
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="TF Serving's gRPC port, on $CORTEX_TF_SERVING_HOST or localhost.",
+)
+@_option("--project-dir", "CORTEX_PROJECT_DIR", "Where the project is, or is to be.", metavar="DIR")
+@_option(
+    "--model-dir",
+    "CORTEX_MODEL_DIR",
+    "Where `cortex download` put the models, or where TF Serving can see them.",
+    metavar="DIR",
+)
+@_option(
+    "--install",
+    "CORTEX_INSTALL",
+    "Run the project's dependencies.sh and install its requirements.txt.",
+    is_flag=True,
+)
+@_option("--allow-pickle", "CORTEX_ALLOW_PICKLE", "Load a pickled predictor.", is_flag=True)
+@_option("--readiness-file", "CORTEX_READINESS_FILE", "Exists while ready.", metavar="FILE")
+@_option("--liveness-file", "CORTEX_LIVENESS_FILE", "Gets the time every 5 s.", metavar="FILE")
+@_option(
+    "--requests-dir", "CORTEX_REQUESTS_DIR", "Has a file per request in flight.", metavar="DIR"
+)
+@_option(
+    "--backlog", "CORTEX_SO_MAX_CONN", "", type=click.IntRange(1, 2**30), default=1024, hidden=True
+)
+def serve(target: str | None, **flags: Any) -> None:
     """Serve one API.
 
-    TARGET is a project folder (default: this one), a cortex.yaml or API spec, an ONNX model's
-    file, folder or archive, or file.py:Class. Specs and models may be s3:// URLs.
+    TARGET is a project folder (default: this one), a cortex.yaml or API spec, an ONNX model or a
+    SavedModel (its file, folder or archive), or file.py:Class. Specs and models may be s3:// URLs.
     """
-    from cortex.serve.start import start  # --help need not wait for it
+    from cortex.lib.spec.models import TF_PORT_VARIABLE  # --help need not wait for these
+    from cortex.serve.start import start
 
+    spec, project_dir = flags["context"] or flags["spec"], _path(flags["project_dir"])
+    as_variables = {TF_PORT_VARIABLE: flags["tf_serve_port"], "CORTEX_PROJECT_DIR": project_dir}
     options = ServeOptions(
-        target=target or spec or ".",
-        api=api,
-        host=host or ("0.0.0.0" if spec and not target else "127.0.0.1"),
-        port=port,
-        threads=threads,
-        statsd=statsd,
-        cache_dir=_folder(cache_dir, "XDG_CACHE_HOME", "~/.cache"),
-        state_dir=_folder(state_dir, "XDG_STATE_HOME", "~/.local/state"),
+        target=target or spec or str(project_dir or "."),
+        api=flags["api"],
+        host=flags["host"] or ("0.0.0.0" if spec and not target else "127.0.0.1"),
+        port=flags["port"],
+        backlog=flags["backlog"],
+        threads=flags["threads"],
+        statsd_host=flags["statsd"][0],
+        statsd_port=flags["statsd"][1],
+        cache_dir=_folder(flags["cache_dir"], "XDG_CACHE_HOME", "~/.cache"),
+        state_dir=_folder(flags["state_dir"], "XDG_STATE_HOME", "~/.local/state"),
+        project_dir=project_dir,
+        model_dir=_path(flags["model_dir"]),
+        install=flags["install"],
+        allow_pickle=flags["allow_pickle"],
+        log_config=_path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
+        probes=ProbeOptions(*(_path(flags[name]) for name in ProbeOptions.__struct_fields__)),
+        variables={**os.environ, **{name: str(x) for name, x in as_variables.items() if x}},
     )
-    configure_logging()
     try:
-        start(options)
-    except StartError as error:
-        click.echo(f"error: {indent(str(error))}", err=True)
-        raise SystemExit(1) from None
+        with logged_and_explained():
+            start(options)
     except KeyboardInterrupt:
         click.echo("stopped before it was serving", err=True)

@@ -1,15 +1,19 @@
 """The waist: every way in ends at `Api.call`."""
 
+import sys
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from time import monotonic, perf_counter
+from typing import Any
 
+from cortex.lib.background import Background
 from cortex.lib.call import Request, Result
 from cortex.lib.context import CURRENT, CallContext
-from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
+from cortex.lib.errors import HTTPError, TimedOut, UnknownModel, UnknownOperation
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import LATEST, Catalogue
-from cortex.lib.predictor.base import Predictor
+from cortex.lib.predictor.base import Hook, Predictor
+from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.slots import settle
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import quote, suggest
@@ -26,11 +30,12 @@ class Api:
         recorder: Recorder,
     ) -> None:
         self.spec = spec
+        self.catalogue = catalogue
+        self.background = Background()
         self.record = recorder.record
         self.ready = True
         self._track = recorder.track
         self._predictors = predictors
-        self._catalogue = catalogue
 
     def predictor(self, model: str | None = None) -> Predictor:
         name = self.spec.name if model is None else model
@@ -66,8 +71,8 @@ class Api:
         if hook is None:
             raise UnknownOperation(f"the predictor has no {quote(request.operation)} operation")
         timings = request.timings
-        context = CallContext(request.id, request.debug, timings)
-        version = self._lease(predictor, request.version or LATEST, context)
+        context = CallContext(request.id, request.debug, timings, request.deadline)
+        self._lease(predictor, request.version or LATEST, context)
         started = perf_counter()
         try:
             arguments = hook.read(request, context)
@@ -82,24 +87,44 @@ class Api:
                 raise TimedOut(_TIMED_OUT)
             token = CURRENT.set(context)
             try:
-                value = hook.run(arguments)
+                value = returned = hook.run(arguments)
             finally:
                 CURRENT.reset(token)
                 timings.predict = perf_counter() - begun
             context.show("prediction", value)
             tracked = self._track(value)
+            begun = perf_counter()
+            if _is_starlette_response(value):
+                from cortex.lib.predictor.starlette_responses import take_apart  # needs asyncio
+
+                value = take_apart(value, request, self.background)
             if request.serialise is not None:
-                begun = perf_counter()
                 value = request.serialise(value)
-                timings.encode = perf_counter() - begun
-            return Result(value, version, tracked)
+            timings.encode = perf_counter() - begun
+            if hook.after and predictor.slots:
+                self.background.add(
+                    predictor.slots.follow_with(lambda: _after(hook, arguments, returned, request))
+                )
+            return Result(value, context.version_used(predictor.model), tracked)
 
         return work
 
-    def _lease(self, predictor: Predictor, version: str, context: CallContext) -> str | None:
-        if predictor.model is None:
-            if version != LATEST:
-                raise UnknownModel(f"no version {quote(version)}: this API has no model versions")
-            return None
-        context.pins[predictor.model] = version
-        return context.lease(self._catalogue, predictor.model).version
+    def _lease(self, predictor: Predictor, version: str, context: CallContext) -> None:
+        if predictor.model is not None:
+            context.pins[predictor.model] = version
+            context.lease(self.catalogue, predictor.model)
+        elif version != LATEST:
+            raise UnknownModel(f"no version {quote(version)}: the predictor chooses its models")
+
+
+def _is_starlette_response(value: object) -> bool:
+    responses = sys.modules.get("starlette.responses")  # only user code imports it
+    return responses is not None and isinstance(value, getattr(responses, "Response", ()))
+
+
+def _after(hook: Hook, arguments: Any, value: Any, request: Request) -> None:
+    assert hook.after is not None
+    try:
+        hook.after(arguments, value)
+    except HTTPError as error:
+        log_failure(error, request.id)

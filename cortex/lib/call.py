@@ -1,6 +1,6 @@
 """What goes into `Api.call` and what comes out, whichever way the request arrived."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct, field
@@ -45,6 +45,14 @@ class Request(Struct, frozen=True):
     # this one returned.
     serialise: Callable[[Any], Any] | None = None
     timings: Timings = field(default_factory=Timings)
+
+
+class RawResponse(Struct, frozen=True):
+    """A result that is an HTTP response already. Header names are in lower case."""
+
+    status: int
+    headers: list[tuple[str, str]]
+    body: bytes | Generator[bytes]  # which may raise HTTPError, and is to be closed
 
 
 class Result(Struct, frozen=True):

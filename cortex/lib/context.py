@@ -14,19 +14,31 @@ class CallContext(Struct):
     request_id: str = ""
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
+    deadline: float | None = None
     pins: dict[str, str] = {}  # what "latest" means, by model
-    leases: dict[tuple[str, str], ModelVersion] = {}
+    leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
+    used: set[ModelVersion] = set()
 
     def lease(self, catalogue: Catalogue, name: str, version: str = LATEST) -> ModelVersion:
         """A version that stays loaded, and stays this call's "latest", until the call ends."""
-        wanted = self.pins.get(name, LATEST) if version == LATEST else version
-        leased = self.leases.get((name, wanted))
+        leased = self.leases.get((name, version))
         if leased is None:
-            leased = catalogue.find(name, wanted)
-            self.leases[name, leased.version] = leased
-            if version == LATEST:
-                self.pins[name] = leased.version
+            wanted = self.pins.get(name, LATEST) if version == LATEST else version
+            leased = self.leases[name, version] = catalogue.find(name, wanted)
         return leased
+
+    def renew(self, asked: str, successor: ModelVersion) -> ModelVersion:
+        """No lease can keep a version in another server."""
+        self.used.discard(self.leases[successor.name, asked])
+        self.leases[successor.name, asked] = successor
+        return successor
+
+    def version_used(self, lone: str | None) -> str | None:
+        """None if the call used several. If it used none, that of the `lone` model."""
+        if not self.used:
+            return lone and self.leases[lone, LATEST].version
+        versions = {(each.name, each.version) for each in self.used}
+        return versions.pop()[1] if len(versions) == 1 else None
 
     def show(self, stage: str, value: object) -> None:
         """Log what the stage saw, if the caller asked for `debug`."""

@@ -16,9 +16,13 @@ CortexError
     ├── NotAcceptable       406
     ├── TooLarge            413
     ├── UnsupportedBody     415
-    ├── PredictorError      400 or 500
-    ├── UnwritableResult    500
+    ├── PredictorError      400, 404 or 500
+    ├── ServerFault         500
+    │   ├── UnwritableResult
+    │   └── ModelFailure
     ├── UnknownOperation    501
+    ├── Unavailable         503
+    │   └── Superseded
     └── TimedOut            504
 """
 
@@ -66,6 +70,8 @@ class StorageUnavailable(StorageError):
 class HTTPError(CortexError):
     """Raise this in a predictor to answer with `status` and `{"error": message}`."""
 
+    detail = ""  # for the log, and not the caller
+
     def __init__(self, status: int, message: str) -> None:
         if not isinstance(status, int) or not 400 <= status <= 599:
             raise ValueError(f"an HTTPError's status is a number from 400 to 599, not {status!r}")
@@ -75,8 +81,9 @@ class HTTPError(CortexError):
 
 
 class _FixedStatus(HTTPError):
-    def __init__(self, message: str) -> None:
+    def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(self.status, message)
+        self.detail = detail
 
 
 class InputError(_FixedStatus):
@@ -109,10 +116,34 @@ class UnsupportedBody(_FixedStatus):
     status = 415
 
 
-class UnwritableResult(_FixedStatus):
-    """The predictor returned something with no wire form."""
+class ServerFault(_FixedStatus):
+    """Neither the caller nor an exception in user code is to blame."""
 
     status = 500
+
+
+class UnwritableResult(ServerFault):
+    """The predictor returned something with no wire form."""
+
+
+class ModelFailure(ServerFault):
+    """The model's runtime failed, and not because of the input."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("the model failed; the server's log has the cause", detail)
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+class Unavailable(_FixedStatus):
+    """What runs the model is away, and may come back."""
+
+    status = 503
+
+
+class Superseded(Unavailable):
+    """The version whose signature was used is no longer the one that is served."""
 
 
 class UnknownOperation(_FixedStatus):
@@ -131,7 +162,7 @@ class PredictorError(HTTPError):
     """User code raised `cause`. It is the caller's fault only if a client refused the input."""
 
     def __init__(self, place: str, cause: BaseException) -> None:
-        if isinstance(cause, InputError):
+        if isinstance(cause, InputError | UnknownModel):
             super().__init__(cause.status, cause.message)
         else:
             super().__init__(500, "the predictor failed; the server's log has the traceback")

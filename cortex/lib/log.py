@@ -1,8 +1,10 @@
-"""The server's log, on standard error."""
+"""The server's log, on standard error, and the loggers that predictors import."""
 
 import logging
 import re
 import sys
+from datetime import datetime
+from functools import cache
 
 logger = logging.getLogger("cortex")
 # Has its own level, so that `?debug=true` shows something whatever `log_level` is.
@@ -25,6 +27,28 @@ def indent(text: str) -> str:
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return indent(super().format(record))
+
+
+@cache
+def cx_logger() -> logging.Logger:
+    """For predictors that imported it from Cortex up to 0.25. It writes to standard output."""
+    return predictor_logger(
+        "text", _CortexFormatter("%(asctime)s:cortex:%(levelname)s:%(message)s")
+    )
+
+
+class _CortexFormatter(_Formatter):
+    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
+        return datetime.fromtimestamp(record.created).isoformat(" ", "microseconds")
+
+
+def predictor_logger(name: str, formatter: logging.Formatter) -> logging.Logger:
+    """It follows `log_level`."""
+    child = logger.getChild(name)
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(formatter)
+    child.handlers, child.propagate = [handler], False
+    return child
 
 
 def configure_logging() -> None:

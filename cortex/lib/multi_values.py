@@ -32,6 +32,9 @@ class MultiValues(Mapping[str, V], Generic[V]):
     def getlist(self, key: str) -> list[V]:
         return [value for name, value in self._items if name == key]
 
+    def multi_items(self) -> list[tuple[str, V]]:
+        return list(self._items)
+
     def repeated_key(self) -> str | None:
         counts = Counter(key for key, _ in self._items)
         return next((key for key, count in counts.items() if count > 1), None)

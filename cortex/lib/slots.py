@@ -15,6 +15,7 @@ class Slots:
     def __init__(self, count: int) -> None:
         self.count = count
         self._work: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
+        self._thread = threading.local()
         for index in range(count):
             threading.Thread(target=self._serve, name=f"cortex-slot-{index}", daemon=True).start()
 
@@ -23,9 +24,20 @@ class Slots:
         self._work.put((future, work))
         return future
 
+    def follow_with(self, work: Callable[[], T]) -> Future[T]:
+        """From work in a slot: more for the same slot, once that is settled and before any other.
+
+        So it is never dropped and never piles up: it holds back the next call instead.
+        """
+        future: Future[T] = Future()
+        self._thread.following.append((future, work))
+        return future
+
     def _serve(self) -> None:
+        following: list[tuple[Future[Any], Callable[[], Any]]] = []
+        self._thread.following = following
         while True:
-            settle(*self._work.get())
+            settle(*(following.pop(0) if following else self._work.get()))
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:

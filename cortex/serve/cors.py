@@ -21,7 +21,7 @@ def cors_headers(spec: ApiSpec, origin: str, asked_headers: str) -> list[tuple[s
         ("Access-Control-Allow-Headers", allowed),
         ("Access-Control-Allow-Methods", "GET, POST, OPTIONS"),
         ("Access-Control-Expose-Headers", _EXPOSED),
-        ("Access-Control-Max-Age", "600"),
+        ("Access-Control-Max-Age", str(spec.dialect.cors_max_age)),
     ]
     if spec.dialect.cors_credentials:
         headers.append(("Access-Control-Allow-Credentials", "true"))

@@ -6,7 +6,7 @@ import socket
 from cortex.lib.errors import StartError
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, backlog: int) -> socket.socket:
     """Early, so that a port in use is found before a download. Callers wait in the backlog."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
@@ -14,7 +14,7 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
-        listener.listen(1024)
+        listener.listen(backlog)
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None)
         flag = "--port" if code in (errno.EADDRINUSE, errno.EACCES) else "--host"

@@ -1,10 +1,15 @@
 """What the command line and the environment say about a server process."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
-Address = tuple[str, int]
+
+class ProbeOptions(Struct, frozen=True):
+    readiness_file: Path | None
+    liveness_file: Path | None
+    requests_dir: Path | None
 
 
 class ServeOptions(Struct, frozen=True):
@@ -12,7 +17,16 @@ class ServeOptions(Struct, frozen=True):
     api: str | None
     host: str
     port: int | None  # None: the spec's
+    backlog: int
     threads: int | None  # None: the spec's
-    statsd: Address
+    statsd_host: str
+    statsd_port: int | None  # None: the release's
     cache_dir: Path
     state_dir: Path
+    project_dir: Path | None
+    model_dir: Path | None
+    install: bool
+    allow_pickle: bool
+    log_config: Path | None
+    probes: ProbeOptions
+    variables: Mapping[str, str]  # the environment, and over it the flags that bear on the spec

@@ -8,12 +8,15 @@ from msgspec.structs import replace
 
 from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.log import logger
+from cortex.lib.project.preparation import prepare_project
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.listener import listen
+from cortex.serve.log_config import apply_log_config
 from cortex.serve.options import ServeOptions
+from cortex.serve.probes import Probes
 
 
 def start(options: ServeOptions) -> None:
@@ -23,13 +26,19 @@ def start(options: ServeOptions) -> None:
     gc.disable()  # imports make next to no garbage, and looking for it slows the start
     stores = Stores()
     cache = DownloadCache(options.cache_dir, stores)
-    spec = load_spec(options.target, cache, os.environ, options.api)
+    spec = load_spec(options.target, cache, options.variables, options.api)
     if options.threads:
         spec = replace(spec, predictor=replace(spec.predictor, threads=options.threads))
     _announce(spec)
-    listener = listen(options.host, spec.port if options.port is None else options.port)
+    port = spec.port if options.port is None else options.port
+    listener = listen(options.host, port, options.backlog)
+    probes = Probes(options.probes, spec.dialect)
 
     os.environ.update(spec.predictor.env)
+    project = None
+    if code := spec.predictor.code:
+        allowed = {"install": options.install, "allow_pickle": options.allow_pickle}
+        project = prepare_project(code, cache, options.project_dir, **allowed)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for user code that imports it itself
     cpus = usable_cpus()
     compute_threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus)
@@ -45,19 +54,27 @@ def start(options: ServeOptions) -> None:
     gc.freeze()
     gc.enable()
 
-    recorder = start_recorder(spec, options.statsd, stores, options.state_dir)
-    api = load_api(spec, cache, recorder, compute_threads)
-    engine = WaitressEngine(create_app(api), spec, listener)
+    if options.log_config:
+        apply_log_config(options.log_config)
+    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
+    recorder = start_recorder(spec, statsd, stores, options.state_dir)
+    api = load_api(spec, cache, recorder, compute_threads, project, options.model_dir)
+    engine = WaitressEngine(create_app(api, probes.in_flight), spec, listener)
 
     def stop(*_: object) -> None:
         api.ready = False
+        probes.stopping()
         engine.stop()
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
+    probes.serving()
     greet(api, listener)
-    engine.run()
+    time_left = engine.run()
+    if unfinished := api.background.wait(time_left):
+        logger.warning("post_predict calls and background tasks left unfinished: %d", unfinished)
+    probes.stopped()
     recorder.close()
     logger.info("stopped")
 

@@ -11,11 +11,11 @@ from cortex.lib.api import Api
 from cortex.lib.call import PREDICT, Request
 from cortex.lib.context import current_context
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
-from cortex.lib.model.catalogue import Catalogue, ModelVersion
+from cortex.lib.model.catalogue import Catalogue, FixedVersions, ModelVersion
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.slots import Slots
 
-CATALOGUE = Catalogue(ModelVersion("m", version, Path(), None) for version in ("10", "9"))
+CATALOGUE = Catalogue({"m": FixedVersions(ModelVersion("m", n, Path()) for n in ("10", "9"))})
 
 
 def api_of(run, slots=None):

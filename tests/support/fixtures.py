@@ -20,6 +20,8 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing123",
     ORT_DISABLE_TELEMETRY="1",
+    GRPC_VERBOSITY="ERROR",
+    GRPC_ENABLE_FORK_SUPPORT="0",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
 settings.register_profile(
@@ -40,12 +42,21 @@ from tests.support.proxy import FaultyProxy  # noqa: E402
 from tests.support.s3 import Bucket, S3Server  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 from tests.support.statsd import StatsdSink  # noqa: E402
+from tests.support.tf_serving import TfServing  # noqa: E402
 
 
 @pytest.fixture
 def statsd():
     with StatsdSink() as sink:
         yield sink
+
+
+@pytest.fixture
+def tf_serving():
+    """It has its address, and is not started."""
+    server = TfServing()
+    yield server
+    server.stop()
 
 
 @pytest.fixture
@@ -60,6 +71,7 @@ def launch(tmp_path, statsd):
                 "CORTEX_STATSD": statsd.address,
                 "CORTEX_CACHE_DIR": str(tmp_path / "cache"),
                 "CORTEX_STATE_DIR": str(tmp_path / "state"),
+                "CORTEX_READINESS_FILE": str(tmp_path / "probes/ready"),
             }
             (tmp_path / "elsewhere").mkdir(exist_ok=True)
             options.setdefault("cwd", tmp_path / "elsewhere")

@@ -1,6 +1,8 @@
 """A UDP socket in a statsd daemon's place, to see the exact lines."""
 
+import re
 import socket
+from contextlib import suppress
 
 from tests.support.process import PATIENCE
 
@@ -21,6 +23,13 @@ class StatsdSink:
             self.lines += self._socket.recv(65536).decode().removesuffix("\n").split("\n")
             self.datagrams += 1
         return found[:count]
+
+    def rest(self):
+        """Every line, once the sender has exited. A latency reads `MS`, as it varies."""
+        self._socket.setblocking(False)
+        with suppress(BlockingIOError):
+            self.expect("no metric")
+        return [re.sub(r"(?i)(?<=latency:)[0-9.]+(?=\|h)", "MS", line) for line in self.lines]
 
     def __enter__(self):
         return self

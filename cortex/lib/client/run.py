@@ -1,11 +1,41 @@
 """The one place where a model is run, so that every run is timed and can be shown."""
 
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from cortex.lib.context import CallContext
-from cortex.lib.model.catalogue import Runnable
+from cortex.lib.errors import InputError, Superseded
+from cortex.lib.model.catalogue import Catalogue, Runnable
 from cortex.lib.tensor.binding import Feed
+
+T = TypeVar("T")
+
+# How often one use of a model starts again because TF Serving has moved to another version.
+MAX_SUCCESSORS = 3
+
+
+def using_model(
+    catalogue: Catalogue,
+    name: str,
+    version: str,
+    context: CallContext,
+    use: Callable[[Runnable], T],
+) -> T:
+    """`use` is repeated, with the new signature, if the version turns out to have changed."""
+    leased, successors = context.lease(catalogue, name, version), 0
+    while True:
+        try:
+            result = use(leased.model)
+        except (InputError, Superseded) as error:
+            successors += 1
+            newer = catalogue.successor(leased, error) if successors <= MAX_SUCCESSORS else None
+            if newer is None:
+                raise
+            leased = context.renew(version, newer)
+        else:
+            context.used.add(leased)
+            return result
 
 
 def run_model(model: Runnable, feed: Feed, context: CallContext) -> list[Any]:

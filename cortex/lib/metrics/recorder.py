@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
-from cortex.lib.metrics.statsd import Statsd
+from cortex.lib.metrics.statsd import MetricsClient, Statsd
 from cortex.lib.metrics.tracker import Untrackable, tracked_values
 from cortex.lib.spec.api_spec import ApiSpec
 
@@ -26,7 +26,14 @@ class Outcome(Struct, frozen=True):
 
 
 class Recorder:
-    def __init__(self, spec: ApiSpec, statsd: Statsd, classes: ClassRegistry | None) -> None:
+    def __init__(
+        self,
+        spec: ApiSpec,
+        statsd: Statsd,
+        classes: ClassRegistry | None,
+        metrics_client: MetricsClient,
+    ) -> None:
+        self.metrics_client = metrics_client
         self._tracker = spec.tracker
         self._rows = spec.dialect.tracks_rows
         self._statsd = statsd

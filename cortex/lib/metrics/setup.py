@@ -5,7 +5,7 @@ from pathlib import Path
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.metrics.statsd import Statsd
+from cortex.lib.metrics.statsd import MetricsClient, Statsd
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
@@ -20,4 +20,4 @@ def start_recorder(
         root = spec.metadata_root or str(state_dir / "apis" / spec.name)
         folder = urls.join(root, spec.dialect.classes_folder.format(id=spec.id))
         classes = ClassRegistry(stores.of(folder), folder, spec.tracker.max_classes)
-    return Recorder(spec, Statsd(*address, spec), classes)
+    return Recorder(spec, Statsd(*address, spec.statsd), classes, MetricsClient(*address))

@@ -1,17 +1,18 @@
-"""The model versions that are loaded, by name."""
+"""The models that an API serves, by name and version."""
 
-from collections.abc import Iterable, Mapping
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from msgspec import Struct
-
-from cortex.lib.errors import UnknownModel
+from cortex.lib.errors import HTTPError, UnknownModel
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import Signature
 from cortex.lib.wording import listing, quote
 
 LATEST = "latest"
+_NUMBER = re.compile(r"0*[0-9]{1,18}")
 
 
 class Runnable(Protocol):
@@ -24,24 +25,92 @@ class Runnable(Protocol):
         """The outputs, in the signature's order."""
 
 
-class ModelVersion(Struct, frozen=True):
-    name: str
-    version: str
-    folder: Path
-    model: Runnable | None  # None: user code loads the files
+class ModelVersion:
+    """With `load`, it loads on first use. With neither that nor `loaded`, user code loads it."""
+
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        folder: Path | None,
+        loaded: Runnable | None = None,
+        *,
+        load: Callable[[], Runnable] | None = None,
+        timestamp: int = 0,
+    ) -> None:
+        self.name = name
+        self.version = version
+        self.folder = folder  # None: the files are TF Serving's business
+        self.loaded = loaded
+        self.timestamp = timestamp  # of its newest file
+        self._load = load
+        self._lock = threading.Lock()  # guards the setting of `loaded`
+
+    @property
+    def model(self) -> Runnable:
+        if self.loaded is None:
+            assert self._load is not None
+            with self._lock:
+                self.loaded = self.loaded or self._load()
+        return self.loaded
+
+
+class Versions(Protocol):
+    """One model's."""
+
+    def find(self, version: str) -> ModelVersion:
+        """Raises HTTPError."""
+
+    def all(self) -> list[ModelVersion]:
+        """The oldest first."""
+
+    def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
+        """What to try instead, if `error` may be due to a change of version under us."""
+
+
+class FixedVersions:
+    def __init__(self, versions: Iterable[ModelVersion]) -> None:
+        self._all = sorted(versions, key=lambda each: int(each.version))
+        self._named = {each.version: each for each in self._all} | {LATEST: self._all[-1]}
+
+    def find(self, version: str) -> ModelVersion:
+        named = self._named
+        found = (
+            named.get(version)
+            or named.get(version.lower())
+            or named.get(str(version_number(version)))
+        )
+        if found is None:
+            raise UnknownModel(
+                f"{quote(self._all[0].name)} has no version {quote(version)}; "
+                f"it serves {listing(named)}"
+            )
+        return found
+
+    def all(self) -> list[ModelVersion]:
+        return self._all
+
+    def successor(self, used: ModelVersion, error: HTTPError) -> None:
+        return None
 
 
 class Catalogue:
-    def __init__(self, versions: Iterable[ModelVersion] = ()) -> None:
-        self._models: dict[str, dict[str, ModelVersion]] = {}
-        for each in sorted(versions, key=lambda each: int(each.version)):
-            self._models.setdefault(each.name, {}).update({each.version: each, LATEST: each})
+    def __init__(self, models: Mapping[str, Versions]) -> None:
+        self._models = models
+        self.names = tuple(models)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._models
 
     def find(self, name: str, version: str = LATEST) -> ModelVersion:
-        versions = self._models[name]
-        found = versions.get(version) or versions.get(version.lower().lstrip("0"))
-        if found is None:
-            raise UnknownModel(
-                f"{quote(name)} has no version {quote(version)}; it serves {listing(versions)}"
-            )
-        return found
+        return self._models[name].find(version)
+
+    def all(self, name: str) -> list[ModelVersion]:
+        return self._models[name].all()
+
+    def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
+        return self._models[used.name].successor(used, error)
+
+
+def version_number(version: str) -> int | None:
+    return int(version) if len(version) < 100 and _NUMBER.fullmatch(version) else None

@@ -1,4 +1,4 @@
-"""Which of a model folder's files make up the version to serve. Decided from names alone."""
+"""Which of a model folder's files make up each version. Decided from names alone."""
 
 import re
 from collections.abc import Collection
@@ -8,6 +8,7 @@ from msgspec import Struct
 from cortex.lib.errors import ModelError
 from cortex.lib.wording import listing, quote
 
+SAVED_MODEL = "saved_model.pb"
 _NUMBER = re.compile(r"[0-9]{1,19}")
 _NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?")
 
@@ -21,7 +22,7 @@ def _visible(names: Collection[str]) -> list[str]:
     return [name for name in names if not any(part[0] == "." for part in name.split("/"))]
 
 
-def _is_onnx(name: str) -> bool:
+def is_onnx(name: str) -> bool:
     return name.lower().endswith(".onnx")
 
 
@@ -34,8 +35,10 @@ def numbered_folders(names: Collection[str]) -> list[str]:
     return list(filter(_NUMBER.fullmatch, _top_folders(names)))
 
 
-def newest_version(names: Collection[str], *, wrapped: bool = False) -> Layout:
-    """The highest-numbered folder, or else everything as version 1.
+def find_versions(
+    names: Collection[str], *, wrapped: bool = False, tensorflow: bool = False
+) -> list[Layout]:
+    """The numbered folders, the lowest first; or else everything as version 1.
 
     `wrapped` looks inside the lone top folder that archives often have.
     """
@@ -45,21 +48,24 @@ def newest_version(names: Collection[str], *, wrapped: bool = False) -> Layout:
     numbers = numbered_folders(names)
     if wrapped and len(folders) == 1 and not files and not numbers:
         wrapper = folders.pop() + "/"
-        inner = newest_version([name.removeprefix(wrapper) for name in names], wrapped=True)
-        return Layout(inner.version, wrapper + inner.prefix)
-    if any(map(_is_onnx, names)):
-        model_is_on_top = any(map(_is_onnx, files))
+        inside = [name.removeprefix(wrapper) for name in names]
+        found = find_versions(inside, wrapped=True, tensorflow=tensorflow)
+        return [Layout(inner.version, wrapper + inner.prefix) for inner in found]
+    if any(map(is_onnx, names)):
+        model_is_on_top = any(map(is_onnx, files))
+    elif tensorflow:
+        model_is_on_top = SAVED_MODEL in files
     else:
         model_is_on_top = not all(map(_NOTES.fullmatch, files))
     if model_is_on_top or not numbers:
-        return Layout("1", "")
-    newest = max(numbers, key=lambda number: (int(number), number))
-    return Layout(str(int(newest)), newest + "/")
+        return [Layout("1", "")]
+    by_number = {int(folder): folder for folder in sorted(numbers)}
+    return [Layout(str(number), by_number[number] + "/") for number in sorted(by_number)]
 
 
 def onnx_file(names: Collection[str], wanted: str | None, source: str) -> str | None:
     """The version's graph: the one that `models.file` names, or the only one."""
-    candidates = sorted(filter(_is_onnx, _visible(names)))
+    candidates = sorted(filter(is_onnx, _visible(names)))
     if wanted is not None:
         if wanted in names:
             return wanted

@@ -6,21 +6,25 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.call import Request
+from cortex.lib.client.base import Client
 from cortex.lib.context import CallContext
 from cortex.lib.slots import Slots
-from cortex.lib.tensor.signature import Signature
 
 
 class Hook(Struct, frozen=True):
-    """One operation: `read` runs on the caller's thread, and `run` takes its result to a slot."""
+    """One operation: `read` runs on the caller's thread, and `run` takes its result to a slot.
+
+    `after` gets both their results, in the same slot, once the caller has its answer.
+    """
 
     read: Callable[[Request, CallContext], Any]
     run: Callable[[Any], Any]
+    after: Callable[[Any, Any], None] | None = None
 
 
 class Predictor(Struct, frozen=True):
     hooks: Mapping[str, Hook]  # by operation
     slots: Slots | None  # None: no user code, so any thread will do
-    model: str | None  # its name in the catalogue
-    signature: Signature | None  # the model's
+    model: str | None  # its name in the catalogue, if there is just the one
+    client: Client | None
     example: object | None  # a request that works

@@ -3,17 +3,19 @@
 import importlib.util
 import os
 import re
-import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
-from cortex.lib.predictor.tracebacks import user_traceback
-from cortex.lib.spec.api_spec import CodeSpec
+from cortex.lib.predictor.tracebacks import advise_on_imports, user_traceback
+from cortex.lib.project.import_path import first_package_folder
+from cortex.lib.project.preparation import Project
+from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, CodeSpec
 from cortex.lib.wording import quote, suggest
 
 _LOST_CLASS = re.compile(
@@ -31,8 +33,6 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def _advice(error: BaseException) -> str:
-    if isinstance(error, ModuleNotFoundError):
-        return f"\nInstall {error.name} for {sys.executable}, or set predictor.python_path."
     if isinstance(error, AttributeError) and (match := _LOST_CLASS.search(str(error))):
         return (
             f"\nA pickle refers to {match[1] or match[2]} from the script that wrote it. "
@@ -41,18 +41,24 @@ def _advice(error: BaseException) -> str:
     return ""
 
 
-def import_predictor(code: CodeSpec, project: Path, *, before_packages: bool) -> ModuleType:
-    """Makes the project the working directory, as user code expects."""
-    file = project / code.path
-    if not file.is_file() or file.suffix != ".py":
-        others = [str(path.relative_to(project)) for path in file.parent.glob("*.py")]
+def import_predictor(code: CodeSpec, project: Project, api: ApiSpec) -> Mapping[str, Any]:
+    """What the file defines. Makes the project the working directory, as user code expects."""
+    folder = project.folder
+    file = folder / code.path
+    if not file.is_file() or file.suffix not in (".py", ".pickle"):
+        others = [str(path.relative_to(folder)) for path in file.parent.glob("*.py")]
         hint = f"; {suggest(code.path, others)}" if others else ""
         raise UserCodeError(f"{code.project} has no Python file {quote(code.path)}{hint}")
-    root = project / (code.python_path or "")
-    if not root.is_dir():
+    root = folder / (code.python_path or "")
+    # Cortex's variable names a folder whether or not it is there.
+    if not root.is_dir() and not os.path.isabs(code.python_path or ""):
         raise UserCodeError(f"{code.project} has no folder {quote(code.python_path)} (python_path)")
-    os.chdir(project)
-    _extend_path(list(dict.fromkeys([root, project, file.parent])), before_packages)
+    os.chdir(folder)
+    folders = list(dict.fromkeys([root, folder, file.parent]))
+    _extend_path(folders, api.dialect.project_before_packages)
+    advise_on_imports(project.not_installed)
+    if file.suffix == ".pickle":
+        return _unpickle(file, code, project)
 
     # Under its own name if that is free, so that pickles and sibling modules find the same classes.
     name = file.stem
@@ -64,14 +70,30 @@ def import_predictor(code: CodeSpec, project: Path, *, before_packages: bool) ->
     _stand_in_for_main(module)
     with user_code(f"importing {code.path}"):
         spec.loader.exec_module(module)
-    return module
+    return vars(module)
+
+
+def _unpickle(file: Path, code: CodeSpec, project: Project) -> Mapping[str, Any]:
+    """What Cortex's deploy client wrote: a class, or objects by name."""
+    if not project.allow_pickle:
+        raise UserCodeError(
+            f"{code.path} is a pickle, which can run any code as it loads and cannot be read "
+            "first; if you trust it, start with --allow-pickle"
+        )
+    import dill
+
+    doing = f"loading {code.path} (a pickle needs the version of Python that wrote it)"
+    with user_code(doing), file.open("rb") as stream:
+        loaded = dill.load(stream)
+    if isinstance(loaded, type):
+        return dict.fromkeys(CLASS_NAMES.values(), loaded)
+    if not isinstance(loaded, Mapping):
+        raise UserCodeError(f"{code.path} holds {quote(loaded)}, and not a predictor's class")
+    return loaded
 
 
 def _extend_path(folders: list[Path], before_packages: bool) -> None:
-    """Never before the standard library, which the server goes on importing from."""
-    packages = {*site.getsitepackages(), site.getusersitepackages()}
-    first = next((at for at, entry in enumerate(sys.path) if entry in packages), len(sys.path))
-    position = first if before_packages else len(sys.path)
+    position = first_package_folder(sys.path) if before_packages else len(sys.path)
     sys.path[position:position] = map(str, folders)
     for file in (*folders[0].glob("*.py"), *folders[0].glob("*/__init__.py")):
         name = file.parent.name if file.parent != folders[0] else file.stem

@@ -1,50 +1,87 @@
 """The predictor of a bare model: inputs by name in, outputs by name out."""
 
+import base64
+from functools import partial
+from typing import Any
+
+import numpy as np
+
 from cortex.lib.call import PREDICT, Request
-from cortex.lib.client.run import run_model
+from cortex.lib.client.base import Client
+from cortex.lib.client.run import run_model, using_model
 from cortex.lib.context import CallContext
 from cortex.lib.errors import ModelError, SpecError
-from cortex.lib.model.catalogue import Catalogue, Runnable
+from cortex.lib.model.catalogue import LATEST, Catalogue, Runnable
 from cortex.lib.model.examples import first_example
 from cortex.lib.predictor.base import Hook, Predictor
+from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.tensor.example import made_up_request
-from cortex.lib.tensor.json_reader import TensorReader
 from cortex.lib.tensor.records import to_records
-from cortex.lib.tensor.signature import OpaqueType
+from cortex.lib.tensor.signature import OpaqueType, Signature, TensorType
 from cortex.lib.wording import quote, suggest
 
+Bound = tuple[Request, CallContext, Runnable, Feed]
 
-def passthrough(catalogue: Catalogue, name: str, tracked: str | None) -> Predictor:
+
+def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Predictor:
+    (name,) = catalogue.names
     version = catalogue.find(name)
-    assert version.model is not None
-    signature = version.model.signature
+    _check(version.model.signature, tracked)
+
+    def read(request: Request, context: CallContext) -> Bound:
+        return using_model(catalogue, name, LATEST, context, partial(_bind, request, context))
+
+    def run(bound: Bound) -> object:
+        return using_model(catalogue, name, LATEST, bound[1], partial(_answer, bound))
+
+    example = version.folder and first_example(version.folder)
+    example = example or _made_up_example(version.model)
+    return Predictor({PREDICT: Hook(read, run)}, None, name, client, example)
+
+
+def _check(signature: Signature, tracked: str | None) -> None:
     for field in (*signature.inputs, *signature.outputs):
         if isinstance(field.type, OpaqueType) and field.required:
             raise ModelError(
                 f"{quote(field.name)} is of type {field.type.name}, which has no JSON form; "
                 "convert it in the graph, or write a predictor that uses onnx_client.session"
             )
-    reader = TensorReader(signature.inputs)
     output_names = [field.name for field in signature.outputs]
     if tracked is not None and tracked not in output_names:
         hint = suggest(tracked, output_names)
         raise SpecError(f"tracker.key: the model has no output {quote(tracked)}; {hint}")
 
-    def read(request: Request, context: CallContext) -> tuple[Runnable, Feed, CallContext]:
-        model = context.lease(catalogue, name).model
-        assert model is not None
-        payload = request.body.tensors(reader)
-        context.show("payload", payload)
-        return model, model.binder.bind(payload), context
 
-    def run(arguments: tuple[Runnable, Feed, CallContext]) -> object:
-        outputs = dict(zip(output_names, run_model(*arguments), strict=True))
-        records = arguments[1].records
-        return outputs if records is None else to_records(outputs, records)
+def _bind(request: Request, context: CallContext, model: Runnable) -> Bound:
+    payload = request.body.tensors(model.binder.reader)
+    context.show("payload", payload)
+    return request, context, model, model.binder.bind(payload)
 
-    example = first_example(version.folder) or _made_up_example(version.model)
-    return Predictor({PREDICT: Hook(read, run)}, None, name, signature, example)
+
+def _answer(bound: Bound, model: Runnable) -> object:
+    request, context, bound_to, feed = bound
+    if model is not bound_to:
+        feed = _bind(request, context, model)[3]
+    outputs = {}
+    for field, value in zip(model.signature.outputs, run_model(model, feed, context), strict=True):
+        is_bytes = type(field.type) is TensorType and field.type.dtype is BYTES
+        outputs[field.name] = _as_text(field.name, value) if is_bytes else value
+    return outputs if feed.records is None else to_records(outputs, feed.records)
+
+
+def _as_text(name: str, strings: Any) -> Any:
+    """As in TF Serving's JSON, what is not text is marked, so that callers can tell."""
+
+    def cell(data: bytes) -> object:
+        try:
+            if not name.endswith("_bytes"):
+                return data.decode()
+        except UnicodeDecodeError:
+            pass
+        return {"b64": base64.b64encode(data).decode()}
+
+    return np.fromiter(map(cell, strings.flat), object, strings.size).reshape(strings.shape)
 
 
 def _made_up_example(model: Runnable) -> object | None:

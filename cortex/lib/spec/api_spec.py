@@ -5,29 +5,68 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cortex.lib.spec.dialect import Dialect
+from cortex.lib.spec.dialect import Dialect, MetricNames, Tags
 
-PredictorType = Literal["python", "onnx"]
+PredictorType = Literal["python", "onnx", "tensorflow"]
+CLASS_NAMES: Mapping[PredictorType, str] = {
+    "python": "PythonPredictor",
+    "onnx": "ONNXPredictor",
+    "tensorflow": "TensorFlowPredictor",
+}
 MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
 Provider = tuple[str, Mapping[str, str]]
 
 
 class ModelSpec(Struct, frozen=True):
-    path: str
+    name: str
+    path: str | None  # None: TF Serving has it already
     file: str | None
+    signature_key: str | None
+    served_as: str  # its name in TF Serving
+
+
+class ModelsSpec(Struct, frozen=True):
+    named: tuple[ModelSpec, ...]
+    lone: bool  # one model, which answers to any name
+    folder: str | None  # each folder in it is a model, with this `file` and `signature_key`
+    file: str | None
+    signature_key: str | None
+    caching: bool
+
+
+class TlsSpec(Struct, frozen=True):
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+
+
+class TfServingSpec(Struct, frozen=True):
+    address: str
+    timeout: float
+    startup_timeout: float
+    tls: TlsSpec | None
+
+
+class Dependencies(Struct, frozen=True):
+    pip: str
+    conda: str
+    shell: str
 
 
 class CodeSpec(Struct, frozen=True):
     project: str  # a folder, or an archive of one
-    path: str  # relative to the project, like python_path
+    path: str  # relative to the project, as those below may be
     python_path: str | None
     class_name: str | None
+    dependencies: Dependencies
 
 
 class PredictorSpec(Struct, frozen=True):
     type: PredictorType | None  # None: the model's files decide
     code: CodeSpec | None  # None: a bare model
-    model: ModelSpec | None
+    has_handlers: bool  # the code, if any, is functions around the model
+    models: ModelsSpec | None
+    tf_serving: TfServingSpec | None
     config: Mapping[object, object]
     env: Mapping[str, str]
     threads: int
@@ -42,6 +81,11 @@ class TrackerSpec(Struct, frozen=True):
     max_classes: int
 
 
+class StatsdSpec(Struct, frozen=True):
+    names: MetricNames
+    tag_sets: tuple[Tags, ...]
+
+
 class Limits(Struct, frozen=True):
     max_body_size: int
     timeout: float | None
@@ -54,6 +98,7 @@ class ApiSpec(Struct, frozen=True):
     dialect: Dialect
     predictor: PredictorSpec
     tracker: TrackerSpec | None
+    statsd: StatsdSpec
     metadata_root: str | None
     endpoint: str | None
     port: int

@@ -1,9 +1,20 @@
-"""What differs between our own spec and old Cortex releases, as data chosen once."""
+"""What differs between our own spec and Cortex's releases, as one table of data."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
+
+Tags = tuple[str, ...]
+# The name that Cortex gives to an API's only model.
+DEFAULT_MODEL = "_cortex_default"
+
+
+class MetricNames(Struct, frozen=True):
+    status: str = "StatusCode"
+    latency: str = "Latency"
+    prediction: str = "Prediction"
+    code_tag: str = "Code"
 
 
 class Dialect(Struct, frozen=True):
@@ -18,54 +29,151 @@ class Dialect(Struct, frozen=True):
     cors_origins: tuple[str, ...] = ()
     default_endpoint: str | None = None
 
+    # Models.
+    lone_model: str = "{name}"
+    lone_tf_model: str = "{name}"  # its name in TF Serving
+    all_versions: bool = False
+    downloader_fills_model_dir: bool = False
+    tf_serving_reads_model_dir: bool = False  # so it needs no telling
+    plain_tf_inputs: bool = False  # each in its own shape, and no other keys
+    flat_tf_outputs: bool = False
+
     # User code and its input.
+    module_functions: bool = False
     project_before_packages: bool = True
     query_chooses_model: bool = True  # Cortex left ?model= and ?version= to the predictor
     folds_flat_lists: bool = False
     null_input_is_absent: bool = False
+    literal_content_types: bool = False  # predictors parse other bodies themselves
+    text_is_bytes: bool = False
+    payload_label: str = "payload"
 
     # Replies.
     message: str = "make a prediction by sending a POST request to this endpoint"
-    summary_key: str | None = None
+    summary_has_client: bool = False
+    signature_route: bool = False
     sorted_json: bool = False
-    failure_status: int | None = None
+    str_is_text: bool = False
+    failure: tuple[int, str] | None = None  # when user code or a client raises
+    fault_text: str | None = None  # when the server does
     malformed_json_text: str | None = None
+    bad_body_is_text: bool = False
     preflight_status: int = 204
     cors_credentials: bool = False
+    cors_max_age: int = 600
 
-    # Metrics.
-    app_name_tag: bool = False
+    # Metrics. Each is sent once for each set of tags.
+    statsd_port: int = 8125
+    metric_names: MetricNames = MetricNames()
+    tag_sets: tuple[Tags, ...] = (("APIName:{name}", "APIID:{id}"),)
     tracks_rows: bool = True
     classes_folder: str = "classes"
+
+    # Probes: each path, and the folder whose presence shows that a probe reads it.
+    readiness_files: tuple[tuple[str, str], ...] = ()
+    liveness_files: tuple[tuple[str, str], ...] = ()
+    requests_folders: tuple[tuple[str, str], ...] = ()
 
 
 OWN = Dialect()
 
-_CORTEX_0_13 = Dialect(
-    release="0.13",
-    threads=4,
-    timeout=None,
-    missing_values="nan",
-    cors_origins=("*",),
-    default_endpoint="/{name}",
-    project_before_packages=False,
-    query_chooses_model=False,
-    folds_flat_lists=True,
-    null_input_is_absent=True,
-    message="make a prediction by sending a post request to this endpoint with a json payload",
-    summary_key="model_signature",
-    sorted_json=True,
-    failure_status=406,
-    malformed_json_text="malformed json",
-    preflight_status=200,
-    cors_credentials=True,
-    tracks_rows=False,
-    classes_folder="{id}/classes",
-)
+_MESSAGE = "make a prediction by sending a post request to this endpoint with a json "
+_READY = ("/mnt/workspace/api_readiness.txt", "/mnt/workspace")
+_LIVE = ("/mnt/workspace/api_liveness.txt", "/mnt/workspace")
 
-RELEASES = {
-    "0.12": replace(
-        _CORTEX_0_13, release="0.12", default_endpoint="/{app}/{name}", app_name_tag=True
+# What each minor release changed. A change holds until a later row changes it again.
+_CHANGES: dict[int, dict[str, Any]] = {
+    9: dict(
+        threads=4,
+        timeout=None,
+        missing_values="nan",
+        cors_origins=("*",),
+        default_endpoint="/{app}/{name}",
+        lone_model=DEFAULT_MODEL,
+        lone_tf_model="model",
+        downloader_fills_model_dir=True,
+        tf_serving_reads_model_dir=True,
+        plain_tf_inputs=True,
+        flat_tf_outputs=True,
+        module_functions=True,
+        project_before_packages=False,
+        query_chooses_model=False,
+        folds_flat_lists=True,
+        null_input_is_absent=True,
+        payload_label="sample",
+        message=_MESSAGE + "sample",
+        summary_has_client=True,
+        signature_route=True,
+        sorted_json=True,
+        failure=(406, "prediction failed: error: {place}: {message}: runtime exception"),
+        malformed_json_text="malformed json",
+        preflight_status=200,
+        cors_credentials=True,
+        cors_max_age=1728000,
+        tag_sets=(("AppName:{app}", "APIName:{name}", "APIID:{id}"),),
+        tracks_rows=False,
+        classes_folder="{id}/classes",
+        readiness_files=(("/health_check.txt", "/mnt/project"),),
     ),
-    "0.13": _CORTEX_0_13,
+    12: dict(
+        module_functions=False,
+        payload_label="payload",
+        message=_MESSAGE + "payload",
+        signature_route=False,
+    ),
+    13: dict(default_endpoint="/{name}", tag_sets=OWN.tag_sets),
+    14: dict(
+        threads=1,
+        sorted_json=False,
+        failure=(500, "internal server error"),
+        fault_text="internal server error",
+        malformed_json_text=None,
+        bad_body_is_text=True,
+        preflight_status=204,
+        readiness_files=(_READY, ("/mnt/api_readiness.txt", "/mnt/project")),
+        liveness_files=(_LIVE, ("/mnt/api_liveness.txt", "/mnt/project")),
+        requests_folders=(("/mnt/requests", "/mnt/requests"),),
+    ),
+    16: dict(str_is_text=True),
+    17: dict(
+        literal_content_types=True,
+        text_is_bytes=True,
+        tag_sets=(("APIName:{name}",), ("APIName:{name}", "APIID:{id}")),
+        classes_folder="classes",
+    ),
+    18: dict(lone_tf_model=DEFAULT_MODEL, tf_serving_reads_model_dir=False),
+    20: dict(
+        tag_sets=(
+            ("APIName:{name}",),
+            ("APIName:{name}", "PredictorID:{predictor_id}", "DeploymentID:{deployment_id}"),
+        ),
+        readiness_files=(_READY,),
+        liveness_files=(_LIVE,),
+    ),
+    22: dict(all_versions=True, downloader_fills_model_dir=False),
+    25: dict(text_is_bytes=False),
+    28: dict(
+        statsd_port=9125,
+        metric_names=MetricNames("cortex_status_code", "cortex_latency", code_tag="response_code"),
+        tag_sets=(
+            ("api_name:{name}",),
+            (
+                "api_name:{name}",
+                "api_id:{id}",
+                "predictor_id:{predictor_id}",
+                "deployment_id:{deployment_id}",
+            ),
+        ),
+    ),
 }
+FIRST, LAST = 9, 33
+
+
+def cortex_dialect(minor: int) -> Dialect:
+    """Release 0.`minor`, or the nearest that there is."""
+    minor = min(max(minor, FIRST), LAST)
+    dialect = Dialect(release=f"0.{minor}")
+    for since, changes in _CHANGES.items():
+        if since <= minor:
+            dialect = replace(dialect, **changes)
+    return dialect

@@ -1,74 +1,93 @@
 """Turns a valid entry into an `ApiSpec`: defaults filled, paths resolved, keys cross-checked."""
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from types import MappingProxyType
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from cortex.lib.errors import SpecError
+from cortex.lib.spec import schema
 from cortex.lib.spec.api_spec import (
     ApiSpec,
     CodeSpec,
+    Dependencies,
     Limits,
-    ModelSpec,
+    ModelsSpec,
     PredictorSpec,
     Provider,
+    StatsdSpec,
     TrackerSpec,
 )
 from cortex.lib.spec.document import Document
+from cortex.lib.spec.fingerprint import fingerprint
+from cortex.lib.spec.models import ModelKeys
 from cortex.lib.spec.selection import select_api
+from cortex.lib.spec.spellings import modernised
 from cortex.lib.storage import urls
-from cortex.lib.wording import quote
+from cortex.lib.wording import listing, quote
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
+_PLACEHOLDER = re.compile(r"\{(\w*)\}")
 _OWN_ROUTES = ("/healthz", "/readyz")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+_IGNORED_VARIABLES = (
+    "CORTEX_PROCESSES_PER_REPLICA",
+    "CORTEX_WORKERS_PER_REPLICA",
+    "CORTEX_MAX_REPLICA_CONCURRENCY",
+    "CORTEX_MAX_PROCESS_CONCURRENCY",
+    "CORTEX_MAX_WORKER_CONCURRENCY",
+)
 
 
 class Resolver:
-    """`folder` is where the document lies, on disk or in S3."""
+    """`folder` is where the document lies, on disk or in S3. Variables beat its keys."""
 
     def __init__(
         self, document: Document, folder: str, api: str | None, environ: Mapping[str, str]
     ) -> None:
-        self._document = document
         self._folder = folder
-        self._environ = environ
-        self._selection = select_api(document, api, environ)
+        self._environ = {name: value for name, value in environ.items() if value}
+        as_written = select_api(document, api, self._environ)
+        self._id = as_written.entry.id or fingerprint(as_written.entry)
+        self._has_handlers = as_written.entry.predictor is None
+        self._selection = modernised(as_written)
         self._entry = self._selection.entry
         self._dialect = self._selection.dialect
+        self._error = self._selection.error
+        assert self._entry.predictor is not None
+        self._given = self._entry.predictor
+        self._name = self._entry.name or plain_name(urls.basename(folder))
 
     def spec(self, class_name: str | None = None) -> ApiSpec:
         entry, dialect = self._entry, self._dialect
-        name = entry.name or plain_name(urls.basename(self._folder))
         timeout = dialect.timeout if entry.limits.timeout is None else entry.limits.timeout
+        predictor = self._predictor(class_name)
         return ApiSpec(
-            name=name,
-            id=entry.id or hashlib.sha256(ascii(entry).encode()).hexdigest()[:16],
+            name=self._name,
+            id=self._id,
             app_name=self._selection.app_name,
             dialect=dialect,
-            predictor=self._predictor(class_name),
+            predictor=predictor,
             tracker=TrackerSpec(**asdict(entry.tracker)) if entry.tracker else None,
+            statsd=self._statsd(),
             metadata_root=entry.metadata_root and self._stored(entry.metadata_root),
-            endpoint=self._endpoint(name),
+            endpoint=self._endpoint(),
             port=entry.networking.local_port,
             limits=Limits(int(entry.limits.max_body_size), timeout or None),
             cors_origins=self._origins(),
             debug=entry.debug,
-            log_level=entry.predictor.log_level,
-            ignored_keys=self._selection.ignored_keys,
+            log_level=self._log_level(),
+            ignored_keys=self._ignored(predictor),
         )
 
     def _predictor(self, class_name: str | None) -> PredictorSpec:
-        given = self._entry.predictor
-        code, model = self._code(class_name), self._model()
-        if code is None and (model is None or given.type == "python"):
-            raise self._error("predictor", '"path" (the Python file) or an ONNX model is required')
-        if given.type == "onnx" and model is None:
-            raise self._error("predictor", 'an onnx predictor needs "models: {path: ...}"')
+        given = self._given
+        keys = ModelKeys(self._selection, self._name, self._folder, self._environ)
+        code, models = self._code(class_name), keys.models()
+        self._check_parts(code, models)
         for name, value in given.env.items():
             if name.startswith("CORTEX_"):
                 raise self._error("predictor.env", f"{quote(name)}: the prefix CORTEX_ is reserved")
@@ -76,9 +95,11 @@ class Resolver:
                 raise self._error("predictor.env", f"{quote(name)} cannot be set as a variable")
         missing = given.missing_values
         return PredictorSpec(
-            type=given.type,
+            type=given.type or ("tensorflow" if given.tf_serving else None),
             code=code,
-            model=model,
+            has_handlers=self._has_handlers,
+            models=models,
+            tf_serving=keys.tf_serving(),
             config=MappingProxyType(given.config),
             env=MappingProxyType(given.env),
             threads=given.threads_per_process or self._default_threads(),
@@ -91,9 +112,41 @@ class Resolver:
             ),
         )
 
+    def _check_parts(self, code: CodeSpec | None, models: ModelsSpec | None) -> None:
+        kind = self._given.type
+        if models is None and kind == "onnx":
+            raise self._error("predictor", 'an onnx predictor needs "models: {path: ...}"')
+        if models is None and kind == "tensorflow":
+            raise self._error(
+                "predictor",
+                'type tensorflow needs "models: {path: ...}" or "tf_serving: {address: ...}"',
+            )
+        if code is None and (models is None or kind == "python"):
+            raise self._error("predictor", '"path" (the Python file) or a model is required')
+        if code is None and models and not models.lone:
+            raise self._error("predictor", 'several models need "path": code that chooses one')
+        if self._given.server_side_batching and kind != "tensorflow":
+            raise self._error(
+                "predictor.server_side_batching",
+                "this version of Cortex Serve does not support it; remove it, and have predict "
+                "take one payload",
+            )
+        if self._environ.get("CORTEX_SERVING_PROTOCOL", "http").strip().lower() != "http":
+            raise SpecError(
+                "CORTEX_SERVING_PROTOCOL: this version of Cortex Serve speaks only http"
+            )
+
+    def _ignored(self, predictor: PredictorSpec) -> tuple[str, ...]:
+        ignored = list(self._selection.ignored_keys)
+        if self._given.server_side_batching:  # TF Serving's own flags turn it on
+            ignored.append("predictor.server_side_batching")
+        if predictor.models and predictor.models.caching:
+            ignored += ["cache_size", "disk_cache_size"]
+        return (*ignored, *(name for name in _IGNORED_VARIABLES if name in self._environ))
+
     def _default_threads(self) -> int:
         """Waitress's threads were the predictor's in Cortex, and projects set them to 1."""
-        threads = self._entry.predictor.config.get("waitress_threads", self._dialect.threads)
+        threads = self._given.config.get("waitress_threads", self._dialect.threads)
         if not re.fullmatch(r"[1-9][0-9]{0,2}", str(threads)):
             raise self._error(
                 "predictor.config.waitress_threads", f"expected 1 to 999, got {quote(threads)}"
@@ -101,18 +154,29 @@ class Resolver:
         return int(threads)
 
     def _code(self, class_name: str | None) -> CodeSpec | None:
-        given = self._entry.predictor
+        given, environ = self._given, self._environ
         if given.path is None:
             return None
         if self._entry.project_key:
             project = self._stored(self._entry.project_key)
-        elif urls.is_remote(self._folder):
+        elif urls.is_remote(self._folder) and "CORTEX_PROJECT_DIR" not in environ:
             raise self._error("predictor.path", 'a spec in S3 needs "project_key" to find its code')
         else:
             project = self._folder
         python_path = given.python_path and self._inside("predictor.python_path", given.python_path)
+        if self._dialect.release:
+            python_path = environ.get("PYTHON_PATH", python_path)
+        files = {
+            kind: environ.get(f"CORTEX_DEPENDENCIES_{kind.upper()}")
+            or self._inside(f"predictor.dependencies.{kind}", file)
+            for kind, file in asdict(given.dependencies).items()
+        }
         return CodeSpec(
-            project, self._inside("predictor.path", given.path), python_path, class_name
+            project,
+            self._inside("predictor.path", given.path),
+            environ.get("CORTEX_PYTHON_PATH", python_path),
+            class_name,
+            Dependencies(**files),
         )
 
     def _inside(self, key: str, path: str) -> str:
@@ -121,24 +185,10 @@ class Resolver:
             raise self._error(key, f"expected a path inside the project, got {quote(path)}")
         return str(relative)
 
-    def _model(self) -> ModelSpec | None:
-        given = self._entry.predictor
-        if given.model and given.models:
-            raise self._error("predictor.model", 'give "model" or "models", not both')
-        if given.models:
-            key, path, file = "predictor.models.path", given.models.path, given.models.file
-        elif given.model:
-            key, path, file = "predictor.model", given.model, None
-        else:
-            return None
-        if problem := urls.problem(path):
-            raise self._error(key, problem)
-        return ModelSpec(urls.resolve(self._folder, path), file)
-
     def _providers(self) -> tuple[Provider, ...]:
         return tuple(
             (name, MappingProxyType(options or {}))
-            for item in self._entry.predictor.providers
+            for item in self._given.providers
             for name, options in (item.items() if isinstance(item, dict) else [(item, None)])
         )
 
@@ -152,13 +202,12 @@ class Resolver:
             root = self._folder.removesuffix("/" + os.path.dirname(self._entry.key or ""))
         return urls.resolve(root, key)
 
-    def _endpoint(self, name: str) -> str | None:
-        endpoint = self._entry.networking.endpoint or self._entry.endpoint
-        default = self._dialect.default_endpoint
+    def _endpoint(self) -> str | None:
+        endpoint, default = self._entry.networking.endpoint, self._dialect.default_endpoint
         if endpoint is None and default is None:
             return None
-        app = plain_name(self._selection.app_name or name)
-        route = endpoint or str(default).format(app=app, name=name)
+        app = plain_name(self._selection.app_name or self._name)
+        route = endpoint or str(default).format(app=app, name=self._name)
         route = "/" + "/".join(filter(None, route.split("/")))
         if route in _OWN_ROUTES:
             raise self._error("endpoint", f"{route} is a route of the server's; choose another")
@@ -174,8 +223,39 @@ class Resolver:
                 raise self._error("cors.origins", f"{expected}, got {quote(origin)}")
         return origins
 
-    def _error(self, key: str, problem: str) -> SpecError:
-        return self._document.error((*self._selection.path, *key.split(".")), f"{key}: {problem}")
+    def _log_level(self) -> str:
+        level = self._environ.get("CORTEX_LOG_LEVEL", self._given.log_level).strip().lower()
+        if level not in _LOG_LEVELS:
+            raise SpecError(
+                f"CORTEX_LOG_LEVEL: expected one of {listing(_LOG_LEVELS)}, got {quote(level)}"
+            )
+        return level
+
+    def _statsd(self) -> StatsdSpec:
+        given: schema.Statsd = self._entry.statsd
+        values = {
+            "app": self._selection.app_name or self._name,
+            "name": self._name,
+            "id": self._id,
+            "predictor_id": self._entry.predictor_id or self._id,
+            "deployment_id": self._entry.deployment_id or self._id,
+        }
+
+        def fill(match: re.Match[str]) -> str:
+            if match[1] not in values:
+                known = ", ".join(f"{{{name}}}" for name in values)
+                raise self._error("statsd.tags", f"expected one of {known}, got {quote(match[0])}")
+            return values[match[1]]
+
+        tag_sets = [[f"{key}:{value}" for key, value in tags.items()] for tags in given.tags]
+        names = {key: name for key, name in asdict(given).items() if isinstance(name, str)}
+        return StatsdSpec(
+            replace(self._dialect.metric_names, **names),
+            tuple(
+                tuple(_PLACEHOLDER.sub(fill, tag) for tag in tags)
+                for tags in tag_sets or self._dialect.tag_sets
+            ),
+        )
 
 
 def plain_name(text: str) -> str:

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.spec.units import Duration, Size
 
 SPEC_VERSION = 1
+MODEL_NAME = r"\A[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\Z"
 
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]{1,4096}\Z", description="1 to 4,096 characters")]
 Name = Annotated[
@@ -17,6 +18,13 @@ Name = Annotated[
         description='up to 128 letters, digits, "-", "_" and ".", the first a letter or digit',
     ),
 ]
+ModelName = Annotated[
+    str, Meta(pattern=MODEL_NAME, description='up to 128 letters, digits, "-", "_" and "."')
+]
+MetricName = Annotated[
+    str,
+    Meta(pattern=r"\A[A-Za-z][A-Za-z0-9_.]{0,199}\Z", description="a name such as api.latency"),
+]
 Endpoint = Annotated[
     str,
     Meta(pattern=r"\A[A-Za-z0-9_./-]{1,256}\Z", description="a URL path such as /iris/classify"),
@@ -25,6 +33,7 @@ Threads = Annotated[
     int, Meta(ge=1, le=MAX_THREADS, description=f"a whole number from 1 to {MAX_THREADS}")
 ]
 Port = Annotated[int, Meta(ge=0, le=65535, description="a port from 0 to 65535")]
+Count = Annotated[int, Meta(ge=1, description="a whole number above zero")]
 Classes = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
 
 
@@ -32,24 +41,75 @@ class Section(Struct, frozen=True):
     """A mapping with a fixed set of keys."""
 
 
+class NamedModel(Section, frozen=True):
+    name: ModelName
+    path: Text | None = None
+    model_path: Text | None = None
+    signature_key: Text | None = None
+
+
 class Models(Section, frozen=True):
-    path: Text
+    path: Text | None = None
+    paths: list[NamedModel] = []
+    dir: Text | None = None
     file: Text | None = None
+    signature_key: Text | None = None
+    cache_size: Count | None = None
+    disk_cache_size: Count | None = None
+
+
+class Tls(Section, frozen=True):
+    ca_file: Text | None = None
+    cert_file: Text | None = None
+    key_file: Text | None = None
+
+
+class TfServing(Section, frozen=True):
+    address: Text | None = None
+    model_name: Text | None = None
+    timeout: Duration = Duration(300)
+    startup_timeout: Duration | None = None
+    tls: bool | Tls = False
+
+
+class Dependencies(Section, frozen=True):
+    pip: Text = "requirements.txt"
+    conda: Text = "conda-packages.txt"
+    shell: Text = "dependencies.sh"
 
 
 class Predictor(Section, frozen=True):
-    type: Literal["python", "onnx"] | None = None
+    type: Literal["python", "onnx", "tensorflow"] | None = None
     path: Text | None = None
     model: Text | None = None
-    models: Models | None = None
+    models: Models | list[NamedModel] | None = None
+    signature_key: Text | None = None
+    tf_serving: TfServing | None = None
     config: dict[Any, Any] = {}
     env: dict[str, str] = {}
     python_path: Text | None = None
+    dependencies: Dependencies = Dependencies()
     threads_per_process: Threads | None = None
     compute_threads: Threads | None = None
     providers: list[str | dict[str, dict[str, str] | None]] = []
     missing_values: Literal["refuse", "nan"] | dict[str, Any] | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    server_side_batching: dict[str, Any] | None = None
+
+    # Other releases' names for config, model and models.
+    metadata: dict[Any, Any] = {}
+    model_path: Text | None = None
+    multi_model_reloading: Models | None = None
+
+
+class Handled(Section, frozen=True):
+    """A model and its request handler, as 0.10 and 0.11 gave them."""
+
+    model: Text
+    request_handler: Text | None = None
+    signature_key: Text | None = None
+    python_path: Text | None = None
+    metadata: dict[Any, Any] = {}
 
 
 class Tracker(Section, frozen=True):
@@ -72,53 +132,75 @@ class Networking(Section, frozen=True):
     local_port: Port = 8888
 
 
+class Statsd(Section, frozen=True):
+    status: MetricName | None = None
+    latency: MetricName | None = None
+    prediction: MetricName | None = None
+    code_tag: MetricName | None = None
+    tags: Annotated[list[dict[str, str]], Meta(max_length=8)] = []
+
+
+class Autoscaling(Section, frozen=True):
+    threads_per_worker: Threads | None = None
+
+
 class Entry(Section, frozen=True):
-    predictor: Predictor
+    predictor: Predictor | None = None
     name: Name | None = None
-    kind: Literal["api", "RealtimeAPI"] | None = None
+    kind: Literal["api", "RealtimeAPI", "SyncAPI"] | None = None
     compat: Text | None = None
     tracker: Tracker | None = None
+    statsd: Statsd = Statsd()
     limits: Limits = Limits()
     cors: Cors | None = None
     debug: bool = True
-    endpoint: Endpoint | None = None
     networking: Networking = Networking()
+
+    # Earlier releases' ways to say the same.
+    model: Text | None = None
+    model_format: Literal["onnx", "tensorflow"] | None = None
+    request_handler: Text | None = None
+    tf_signature_key: Text | None = None
+    tensorflow: Handled | None = None
+    onnx: Handled | None = None
+    monitoring: Tracker | None = None
+    endpoint: Endpoint | None = None
+    local_port: Port | None = None
+    autoscaling: Autoscaling = Autoscaling()
 
     # Added by whatever stored the spec.
     spec_version: int | None = None
     id: Name | None = None
+    predictor_id: Name | None = None
+    deployment_id: Name | None = None
     key: Text | None = None
     project_key: Text | None = None
     metadata_root: Text | None = None
 
 
+def keys_set(section: Section) -> list[str]:
+    """Those that differ from their defaults."""
+    return [
+        field.name
+        for field in structs.fields(section)
+        if getattr(section, field.name)
+        != (field.default_factory() if callable(field.default_factory) else field.default)
+    ]
+
+
 # Accepted so that a file written for a cluster loads, and named in the log as not acted on.
 IGNORED_KEYS: dict[type[Section], set[str]] = {
-    Entry: {"compute", "autoscaling", "update_strategy"},
-    Predictor: {
-        "image",
-        "tensorflow_serving_image",
-        "shm_size",
-        "dependencies",
-        "processes_per_replica",
-    },
+    Entry: {"compute", "update_strategy"},
+    Predictor: {"image", "tensorflow_serving_image", "shm_size", "processes_per_replica"},
     Networking: {"api_gateway"},
 }
+# Sections in which that goes for any key that is not known.
+CLUSTER_SECTIONS = (Autoscaling,)
 
 # What Cortex records beside a stored spec, and no runtime reads.
 RECORD_KEYS: dict[type[Section], set[str]] = {
-    Entry: {
-        "deployment_id",
-        "last_updated",
-        "project_id",
-        "spec_id",
-        "predictor_id",
-        "predictor_key",
-    }
+    Entry: {"last_updated", "project_id", "spec_id", "predictor_key"}
 }
 
 # Keys of Cortex that would change the answers, so they cannot be passed over.
-UNSUPPORTED_KEYS: dict[type[Section], set[str]] = {
-    Predictor: {"signature_key", "server_side_batching", "multi_model_reloading", "protobuf_path"},
-    Models: {"paths", "dir", "signature_key", "cache_size", "disk_cache_size"},
-}
+UNSUPPORTED_KEYS: dict[type[Section], set[str]] = {Predictor: {"protobuf_path"}}

@@ -1,27 +1,36 @@
 """Picks one API out of a document, and the dialect that it is written in."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from cortex.lib.spec import schema
-from cortex.lib.spec.dialect import OWN, RELEASES, Dialect
+from cortex.lib.errors import SpecError
+from cortex.lib.spec import release, schema
+from cortex.lib.spec.dialect import OWN, Dialect
 from cortex.lib.spec.document import Document, KeyPath
-from cortex.lib.spec.validation import Validator, normal_key
+from cortex.lib.spec.validation import Validator, normal_key, normal_keys
 from cortex.lib.wording import listing, quote, suggest
 
-_LATER_KEYS = {"monitoring", "model_path", "networking", "image"}
-_EARLIER_KEYS = {"model", "tensorflow", "onnx", "request_handler"}
+Keys = dict[str, Any]
+
+_NOT_APIS = ("deployment", "trafficsplitter", "apisplitter")
+_JOB_KINDS = ("batchapi", "asyncapi", "taskapi")
 
 
 class Selection(Struct, frozen=True):
+    document: Document
     entry: schema.Entry
     path: KeyPath
     dialect: Dialect
     app_name: str | None
     ignored_keys: tuple[str, ...]
+    spelt: Mapping[str, str] = {}  # keys that the file has under an older name
+
+    def error(self, key: str, problem: str) -> SpecError:
+        key = self.spelt.get(key, key)
+        return self.document.error((*self.path, *key.split(".")), f"{key}: {problem}")
 
 
 def select_api(document: Document, name: str | None, environ: Mapping[str, str]) -> Selection:
@@ -30,81 +39,94 @@ def select_api(document: Document, name: str | None, environ: Mapping[str, str])
         got = quote(value) if value else "nothing"
         raise document.error((), f'expected keys such as "name" and "predictor", got {got}')
 
-    entries = [_keys(each) for each in (value if isinstance(value, list) else [value])]
-    app_name = next((str(each.get("name")) for each in entries if _is_deployment(each)), None)
-    index = _choose(document, entries, name)
-    keys = entries[index]
-    path: KeyPath = (index,) if isinstance(value, list) else ()
+    top = normal_keys(value)
+    stored_by_cortex = "spec_version" not in top and {"id", "project_key"} <= top.keys()
+    given, app_name = _entries(value, stored_by_cortex)
+    entries = {path: normal_keys(each) for path, each in given.items()}
+    path = _choose(document, entries, name)
+    keys = entries[path]
+    _check_generation(document, path, keys)
 
-    version = keys.get("spec_version")
-    if version not in (None, schema.SPEC_VERSION):
+    if "compat" in keys:
+        dialect = _named_dialect(document, (*path, "compat"), keys["compat"])
+    elif path or stored_by_cortex:
+        dialect = (
+            release.stated_dialect(environ.get("CORTEX_VERSION"))
+            or release.recorded_dialect(top)
+            or release.inferred_dialect(list(entries.values()), app_name is not None)
+        )
+    else:
+        dialect = OWN
+
+    validator = Validator(document, lenient=stored_by_cortex)
+    entry = validator.section(schema.Entry, given[path], path)
+    if path and stored_by_cortex:  # a context says once, for all of its APIs, where things are
+        shared = {key: top.get(key) for key in ("key", "project_key", "metadata_root")}
+        context = validator.section(schema.Entry, shared, ())
+        entry = replace(entry, **{key: getattr(context, key) for key in shared})
+    return Selection(document, entry, path, dialect, app_name, tuple(validator.ignored_keys))
+
+
+def _entries(value: Any, stored_by_cortex: bool) -> tuple[dict[KeyPath, Any], str | None]:
+    """Each entry by its place, and the name of the app that they make up."""
+    if isinstance(value, list):
+        apps = (keys for keys in map(normal_keys, value) if _kind(keys) == "deployment")
+        app = next((str(keys.get("name")) for keys in apps), None)
+        return {(index,): each for index, each in enumerate(value)}, app
+    if stored_by_cortex and isinstance(apis := value.get("apis"), dict):
+        return {
+            ("apis", name): {"name": name} | each if isinstance(each, dict) else each
+            for name, each in apis.items()
+        }, str(normal_keys(value.get("app")).get("name", ""))
+    return {(): value}, None
+
+
+def _kind(keys: Keys) -> str:
+    return normal_key(keys.get("kind"))
+
+
+def _choose(document: Document, entries: Mapping[KeyPath, Keys], wanted: str | None) -> KeyPath:
+    """By name, or as Cortex's own --api does, by id."""
+    apis: dict[str, KeyPath] = {}
+    for path, keys in entries.items():
+        if _kind(keys) not in _NOT_APIS:
+            name = str(keys.get("name", ""))
+            if name in apis:
+                raise document.error(path, f"two APIs are named {quote(name)}")
+            apis[name] = path
+    if not apis:
+        raise document.error((), 'holds no API; add an entry with a "predictor"')
+    if wanted is None:
+        if len(apis) > 1:
+            raise document.error((), f"holds the APIs {listing(apis)}; choose one with --api NAME")
+        return next(iter(apis.values()))
+    known = {str(entries[path]["id"]): path for path in apis.values() if "id" in entries[path]}
+    if (chosen := (known | apis).get(wanted)) is None:
+        raise document.error((), f"has no API named {quote(wanted)}; {suggest(wanted, apis)}")
+    return chosen
+
+
+def _check_generation(document: Document, path: KeyPath, keys: Keys) -> None:
+    if (version := keys.get("spec_version")) not in (None, schema.SPEC_VERSION):
         raise document.error(
             (*path, "spec_version"),
             f"spec_version is {quote(version)}, and this Cortex Serve reads {schema.SPEC_VERSION}; "
             "upgrade it",
         )
-    stored_by_cortex = not path and version is None and {"id", "project_key"} <= keys.keys()
-
-    release = None
-    if keys.get("compat") is not None:
-        release = document.spelling((*path, "compat")) or str(keys["compat"])
-    elif path or stored_by_cortex:
-        release = environ.get("CORTEX_VERSION") or _infer_release(entries)
-    way_out = 'add "spec_version": 1' if stored_by_cortex else "write it as a mapping, not a list"
-    dialect = _dialect(document, (*path, "compat"), release, way_out)
-
-    validator = Validator(document, lenient=stored_by_cortex)
-    entry = validator.section(schema.Entry, value[index] if path else value, path)
-    return Selection(entry, path, dialect, app_name, tuple(validator.ignored_keys))
+    if _kind(keys) in _JOB_KINDS:
+        raise document.error(
+            (*path, "kind"),
+            f"this version of Cortex Serve serves realtime APIs, and not {quote(keys['kind'])}",
+        )
+    for key, advice in (("handler", release.AFTER_0_33), ("pod", release.AFTER_0_35)):
+        if key in keys:
+            raise document.error((*path, key), advice)
 
 
-def _keys(value: object) -> dict[str, Any]:
-    items = value.items() if isinstance(value, dict) else ()
-    return {normal_key(key): item for key, item in items if item is not None}
-
-
-def _is_deployment(entry: Mapping[str, Any]) -> bool:
-    return str(entry.get("kind")).lower() == "deployment"
-
-
-def _choose(document: Document, entries: list[dict[str, Any]], wanted: str | None) -> int:
-    apis: dict[str, int] = {}
-    for index, entry in enumerate(entries):
-        if not _is_deployment(entry):
-            name = str(entry.get("name", ""))
-            if name in apis:
-                raise document.error((index,), f"two APIs are named {quote(name)}")
-            apis[name] = index
-    if not apis:
-        raise document.error((), 'holds no API; add an entry with a "predictor"')
-    if wanted in apis:
-        return apis[wanted]
-    if wanted is not None:
-        raise document.error((), f"has no API named {quote(wanted)}; {suggest(wanted, apis)}")
-    if len(apis) > 1:
-        raise document.error((), f"holds the APIs {listing(apis)}; choose one with --api NAME")
-    return next(iter(apis.values()))
-
-
-def _infer_release(entries: list[dict[str, Any]]) -> str:
-    keys = {key for entry in entries for key in (*entry, *_keys(entry.get("predictor")))}
-    if any(str(entry.get("kind")).endswith("API") for entry in entries):
-        return "0.33"
-    if keys & {*_LATER_KEYS, "models"}:
-        return "0.18"
-    if any(entry.keys() & _EARLIER_KEYS and "predictor" not in entry for entry in entries):
-        return "0.11"
-    return "0.12" if any(map(_is_deployment, entries)) else "0.13"
-
-
-def _dialect(document: Document, path: KeyPath, release: str | None, way_out: str) -> Dialect:
-    if release is None:
-        return OWN
-    match = re.fullmatch(r"v?(\d+\.\d+)(\.\d+)?", release.strip())
-    if match and match[1] in RELEASES:
-        return RELEASES[match[1]]
-    raise document.error(
-        path,
-        f"this reads as a file for Cortex {quote(release)}, and the releases supported are "
-        f"{listing(RELEASES)}; name one with compat or, if the spec is not Cortex's, {way_out}",
-    )
+def _named_dialect(document: Document, path: KeyPath, value: object) -> Dialect:
+    dialect = release.stated_dialect(document.spelling(path) or value)
+    if dialect is None:
+        raise document.error(
+            path, f'compat: expected a release of Cortex from "0.9" to "0.33", got {quote(value)}'
+        )
+    return dialect

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cortex.lib.errors import SpecError
+from cortex.lib.model.layout import SAVED_MODEL
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import MAX_BYTES, Document
 from cortex.lib.spec.resolution import Resolver, plain_name
@@ -16,7 +17,7 @@ from cortex.lib.storage.local import explained
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack")
-# All but the first need a predictor, and are told so instead of being misread as a spec.
+# Most of these need a predictor, and are told so instead of being misread as a spec.
 _MODEL_SUFFIXES = (
     ".onnx",
     ".h5",
@@ -38,6 +39,8 @@ def load_spec(
     if problem := urls.problem(target):
         raise SpecError(problem)
     url = urls.resolve(os.getcwd(), target)
+    if urls.basename(url) == SAVED_MODEL:
+        url = urls.parent(url) + "/"
     class_name = None
 
     if not urls.is_remote(url) and (match := _CLASS.fullmatch(url)):
@@ -74,10 +77,12 @@ def _project_file(folder: Path) -> Path | None:
         for name in _PROJECT_FILES:
             if name in files:
                 return files[name]
-        if any(any(folder.glob("*/" * depth + "*.[oO][nN][nN][xX]")) for depth in range(3)):
-            return None
+        for model in ("*.[oO][nN][nN][xX]", SAVED_MODEL):
+            if any(any(folder.glob("*/" * depth + model)) for depth in range(3)):
+                return None
     raise SpecError(
-        f"{folder} holds no cortex.yaml and no .onnx file; give a project folder, a spec or a model"
+        f"{folder} holds no cortex.yaml and no .onnx file or {SAVED_MODEL}; "
+        "give a project folder, a spec or a model"
     )
 
 

@@ -26,6 +26,12 @@ def normal_key(key: object) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
+def normal_keys(value: object) -> dict[str, Any]:
+    """The entries that are set, if this is a mapping."""
+    items = value.items() if isinstance(value, dict) else ()
+    return {normal_key(key): item for key, item in items if item is not None}
+
+
 class Validator:
     """Reads one API's entry. `lenient` passes over unknown keys, for specs that Cortex stored."""
 
@@ -45,7 +51,7 @@ class Validator:
                 raise self._document.error((*path, key), f"the key {quote(name)} is given twice")
             if name not in fields:
                 self._other_key(cls, fields, (*path, key), item)
-            elif item is not None:
+            elif item is not None and not (self._lenient and item == ""):
                 found[name] = self._value(fields[name].type, item, (*path, key))
         for name, field in fields.items():
             if field.required and name not in found:
@@ -55,11 +61,11 @@ class Validator:
     def _other_key(
         self, cls: type[schema.Section], known: Collection[str], path: KeyPath, value: object
     ) -> None:
-        name, parent = normal_key(path[-1]), _dotted(path[:-1])
+        name, parent = normal_key(path[-1]), self._dotted(path[:-1])
         ignored = schema.IGNORED_KEYS.get(cls, set())
-        if name in ignored:
+        if name in ignored or cls in schema.CLUSTER_SECTIONS:
             if value:
-                self.ignored_keys.append(_dotted(path))
+                self.ignored_keys.append(f"{parent}.{name}" if parent else name)
         elif name in schema.UNSUPPORTED_KEYS.get(cls, ()):
             if value:
                 raise self._error(path, "this version of Cortex Serve does not support it")
@@ -74,6 +80,12 @@ class Validator:
 
     def _value(self, annotation: Any, value: object, path: KeyPath) -> object:
         forms = _forms(inspect.type_info(annotation))
+        for form in forms:
+            if isinstance(form, inspect.ListType) and isinstance(value, list):
+                if isinstance(inner := form.item_type, inspect.StructType):
+                    return [self._value(inner.cls, x, (*path, at)) for at, x in enumerate(value)]
+            elif isinstance(form, inspect.BoolType) and isinstance(value, bool):
+                return value
         for form in forms:
             if isinstance(form, inspect.StructType):
                 return self.section(form.cls, value, path)  # type: ignore[type-var]
@@ -100,8 +112,8 @@ class Validator:
             if isinstance(form, inspect.LiteralType) and isinstance(value, str):
                 spellings = {str(each).lower(): each for each in form.values}
                 return spellings.get(value.strip().lower(), value)
-            if isinstance(form, inspect.ListType) and isinstance(value, list | str):
-                items = [value] if isinstance(value, str) else value
+            if isinstance(form, inspect.ListType) and isinstance(value, list | str | dict):
+                items = value if isinstance(value, list) else [value]
                 inner = _forms(form.item_type)
                 return [self._tidy(inner, item, (*path, at)) for at, item in enumerate(items)]
             if isinstance(form, inspect.DictType) and isinstance(value, dict):
@@ -110,12 +122,12 @@ class Validator:
         return value
 
     def _error(self, path: KeyPath, problem: str) -> SpecError:
-        place = _dotted(path)
+        place = self._dotted(path)
         return self._document.error(path, f"{place}: {problem}" if place else problem)
 
-
-def _dotted(path: KeyPath) -> str:
-    return ".".join(normal_key(step) for step in path if isinstance(step, str))
+    def _dotted(self, path: KeyPath) -> str:
+        steps = path[2:] if self._lenient and path[:1] == ("apis",) else path  # as in a context
+        return ".".join(normal_key(step) for step in steps if isinstance(step, str))
 
 
 def _forms(info: inspect.Type) -> list[inspect.Type]:

@@ -4,16 +4,24 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 MAX_FILES = 100_000
 CHUNK_BYTES = 1024**2
 
 
-class Entry(Struct, frozen=True, order=True):
+class Entry(Struct, frozen=True, eq=False):
     name: str  # relative to the folder that was listed
     url: str
     size: int
     tag: str  # changes when the content does
+    modified: float = 0.0  # in epoch seconds. The same content written again is the same entry
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Entry) and astuple(self)[:-1] == astuple(other)[:-1]
+
+    def __hash__(self) -> int:
+        return hash(astuple(self)[:-1])
 
 
 class Storage(Protocol):

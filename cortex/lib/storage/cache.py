@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -24,7 +23,7 @@ from cortex.lib.storage.archive import unpack
 from cortex.lib.storage.base import MAX_FILES, Entry, Storage, is_litter
 from cortex.lib.storage.copies import Copies, Copy
 from cortex.lib.storage.download import download, in_units
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import explained, link_or_copy
 from cortex.lib.storage.stores import Stores
 
 # How often a fetch starts again because an object was replaced under it.
@@ -44,7 +43,7 @@ def list_folder(storage: Storage, url: str) -> list[Entry]:
     entries = [entry for entry in entries if entry.size or entry.name not in folders]
     if not entries:
         raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
-    return sorted(entries)
+    return sorted(entries, key=lambda entry: (entry.name, entry.url))
 
 
 class _Plan(Struct, frozen=True):
@@ -60,7 +59,7 @@ class DownloadCache:
     """Local files and folders are used where they lie; all else is copied below `root`."""
 
     def __init__(self, root: Path, stores: Stores) -> None:
-        self._root = root
+        self.root = root
         self._stores = stores
 
     def fetch_file(
@@ -103,8 +102,8 @@ class DownloadCache:
     def _fetch(self, plan: _Plan) -> Path:
         storage = self._stores.of(plan.url)
         key = hashlib.sha256(os.fsencode(f"{plan.kind} {storage.origin()} {plan.url}"))
-        copies = Copies(self._root / "downloads" / key.hexdigest()[:32])
-        with explained(self._root), copies.locked(plan.url):
+        copies = Copies(self.root / "downloads" / key.hexdigest()[:32])
+        with explained(self.root), copies.locked(plan.url):
             old = copies.current()
             copies.sweep(keep=old)
             try:
@@ -167,12 +166,7 @@ class _Refresh(Struct, frozen=True):
         held = {*self.old.entries, *self.old.companions} if self.old else set()
         for entry in held.intersection(entries):
             assert self.old is not None
-            source, target = self.copies.files(self.old) / entry.name, folder / entry.name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(source, target)
-            except OSError:
-                shutil.copyfile(source, target)
+            link_or_copy(self.copies.files(self.old) / entry.name, folder / entry.name)
         self._download([entry for entry in entries if entry not in held], folder)
 
     def _download(self, entries: list[Entry], folder: Path) -> None:

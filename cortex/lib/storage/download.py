@@ -85,6 +85,8 @@ def download(
         ]
         for part in as_completed(parts):
             part.result()
+        for entry in entries:
+            os.utime(folder / entry.name, (time.time(), entry.modified))
     finally:
         abandoned.set()
         pool.shutdown(cancel_futures=True)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import uuid
 from collections.abc import Iterator
@@ -32,6 +33,14 @@ def explained(path: str | Path) -> Iterator[None]:
         raise StorageError(f"{error.filename or path}: {reason}; {advice}") from None
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 class LocalStorage:
     def origin(self) -> str:
         return "local"
@@ -41,7 +50,7 @@ class LocalStorage:
             status = os.stat(url)
         if not stat.S_ISREG(status.st_mode):
             raise NotInStorage(f"{url} is not a file")
-        return Entry(os.path.basename(url), url, status.st_size, _tag(status))
+        return Entry(os.path.basename(url), url, status.st_size, _tag(status), status.st_mtime)
 
     def walk(self, url: str) -> Iterator[Entry]:
         if os.path.isdir(url):
@@ -91,4 +100,6 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
             yield from _walk(child.path, f"{prefix}{child.name}/", above | {real})
         elif child.is_file():
             status = child.stat()
-            yield Entry(prefix + child.name, child.path, status.st_size, _tag(status))
+            yield Entry(
+                prefix + child.name, child.path, status.st_size, _tag(status), status.st_mtime
+            )

@@ -66,7 +66,8 @@ class S3Storage:
                 # An answer to HEAD has no body, and only the body says what is wrong.
                 self._client.get_object(Bucket=bucket, Key=key)["Body"].close()
                 head = self._client.head_object(Bucket=bucket, Key=key)
-        return Entry(urls.basename(url), url, head["ContentLength"], head["ETag"])
+        modified = head["LastModified"].timestamp()
+        return Entry(urls.basename(url), url, head["ContentLength"], head["ETag"], modified)
 
     def walk(self, url: str) -> Iterator[Entry]:
         bucket, prefix = urls.split(url.rstrip("/") + "/")
@@ -77,7 +78,8 @@ class S3Storage:
                     key = item["Key"]
                     if not key.endswith("/"):
                         name = key.removeprefix(prefix).lstrip("/")
-                        yield Entry(name, f"s3://{bucket}/{key}", item["Size"], item["ETag"])
+                        place, modified = f"s3://{bucket}/{key}", item["LastModified"].timestamp()
+                        yield Entry(name, place, item["Size"], item["ETag"], modified)
 
     def read(self, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
         if start >= stop:

@@ -1,5 +1,6 @@
 """Values to arrays of a declared type. Nothing but float precision is ever lost."""
 
+import base64
 import math
 import re
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
 MAX_RANK = 32
+# Declares strings of any bytes, where `object` declares text. Both are held as objects.
+BYTES = np.dtype("S")
 # From here up a float no longer tells which whole number was written.
 _EXACT_FLOATS = 2**53
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
@@ -43,12 +46,16 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
         if (cast := _cast(value, dtype)) is not None:
             return cast
         if not value.size:
-            return np.empty(value.shape, dtype)
+            return np.empty(value.shape, _holder(dtype))
     shape, cells, kinds = _flatten(value)
     array = _from_plain_cells(cells, kinds, dtype)
     if array is None:
         array = _from_each_cell(cells, shape, dtype, fill)
     return array.reshape(shape)
+
+
+def _holder(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(object) if dtype.kind == "S" else dtype
 
 
 def _are_alike(arrays: list[Any]) -> bool:
@@ -61,11 +68,11 @@ def _are_alike(arrays: list[Any]) -> bool:
 
 def _cast(array: Array, dtype: np.dtype[Any]) -> Array | None:
     """A whole array of numbers at once; None leaves it to be read cell by cell."""
-    if array.dtype.kind not in "biuf" or dtype.kind == "O":
+    if array.dtype.kind not in ("biufc" if dtype.kind == "c" else "biuf") or dtype.kind in "OS":
         return None
     if array.dtype == dtype:
         return array
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         return _narrow(array, dtype)
     if array.size:
         low, high = _bounds(dtype)
@@ -137,6 +144,8 @@ def _from_plain_cells(cells: list[Any], kinds: set[type], dtype: np.dtype[Any]) 
         return _narrow(cells, dtype) if kinds <= _NUMBERS else None
     if dtype.kind == "O":
         return np.array(cells, dtype) if kinds == {str} else None
+    if dtype.kind in "Sc":
+        return None
     if cells and kinds <= {int, bool}:
         low, high = _bounds(dtype)
         if low <= min(cells) and max(cells) <= high:
@@ -147,8 +156,9 @@ def _from_plain_cells(cells: list[Any], kinds: set[type], dtype: np.dtype[Any]) 
 def _from_each_cell(
     cells: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any], fill: object
 ) -> Array:
-    read = {"f": _float, "O": _text, "b": _boolean}.get(dtype.kind, _integer)
-    array = np.empty(len(cells), dtype)
+    readers = {"f": _float, "c": _complex, "O": _text, "S": _bytes, "b": _boolean}
+    read = readers.get(dtype.kind, _integer)
+    array = np.empty(len(cells), _holder(dtype))
     with np.errstate(over="raise", under="ignore"):
         for at, cell in enumerate(cells):
             try:
@@ -185,6 +195,10 @@ def _float(cell: object, dtype: np.dtype[Any]) -> float:
     return value
 
 
+def _complex(cell: object, dtype: np.dtype[Any]) -> complex:
+    return cell if isinstance(cell, complex) else _float(cell, dtype)
+
+
 def _integer(cell: object, dtype: np.dtype[Any]) -> int:
     number = _number(cell)
     low, high = _bounds(dtype)
@@ -212,3 +226,16 @@ def _text(cell: object, dtype: np.dtype[Any]) -> str:
         except UnicodeDecodeError:
             raise Misfit(f"expected text, got bytes that are not UTF-8: {quote(cell)}") from None
     raise Misfit(f"expected text, got {quote(cell)}")
+
+
+def _bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
+    if isinstance(cell, bytes | bytearray):
+        return bytes(cell)
+    try:
+        if isinstance(cell, str):
+            return cell.encode()
+        if isinstance(cell, dict) and cell.keys() == {"b64"}:  # as in TF Serving's JSON
+            return base64.b64decode("".join(cell["b64"].split()), validate=True)
+    except (ValueError, AttributeError, TypeError):
+        pass
+    raise Misfit(f'expected text, bytes or {{"b64": base64 text}}, got {quote(cell)}')

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.lib.errors import InputError, SpecError
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.spec.api_spec import MissingValues
 from cortex.lib.spec.dialect import Dialect
-from cortex.lib.tensor.arrays import Misfit, to_array
+from cortex.lib.tensor.arrays import BYTES, Misfit, to_array
 from cortex.lib.tensor.converters import converter
+from cortex.lib.tensor.json_reader import TensorReader
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.signature import Field, MapType, SequenceType, TensorType, ValueType
 from cortex.lib.wording import listing, quote, suggest
@@ -23,7 +25,19 @@ class Feed(Struct):
 
 
 class Binder:
-    def __init__(self, inputs: tuple[Field, ...], missing: MissingValues, dialect: Dialect) -> None:
+    def __init__(
+        self,
+        inputs: tuple[Field, ...],
+        missing: MissingValues,
+        dialect: Dialect,
+        *,
+        plain: bool = False,
+    ) -> None:
+        """`plain` keeps each value in its own shape, and refuses a key that is no input."""
+        if plain:
+            inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
+        self.reader = TensorReader(inputs)
+        self._plain = plain
         fills, fold = _fills(inputs, missing), dialect.folds_flat_lists
         self._convert = {f.name: converter(f.type, fills[f.name], fold=fold) for f in inputs}
         self._convert_rows = {f.name: converter(f.type, fills[f.name], rows=True) for f in inputs}
@@ -35,21 +49,21 @@ class Binder:
         }
         lone = required or inputs
         self._lone = lone[0] if len(lone) == 1 else None
+        cell = _cell_type(self._lone.type) if self._lone else None
+        self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
         self._takes_records = all(isinstance(field.type, TensorType) for field in required)
         self._is_table = _is_table(required)
 
     def bind(self, payload: Any) -> Feed:
         kind = type(payload)
         if kind is list:
-            if self._takes_records and (
-                isinstance(payload[0], Mapping) if payload else self._is_table
-            ):
+            if self._takes_records and (self._is_record(payload[0]) if payload else self._is_table):
                 return self._records(payload)
         elif kind is dict or isinstance(payload, Mapping):
             if kind is MultiValues and (key := payload.repeated_key()):
                 # A client that is given lists for a form sends them so, with their shape lost.
                 raise InputError(f"the form repeats {quote(key)}; send arrays as JSON")
-            if not self._is_lone_map(payload):
+            if not self._is_lone_value(payload):
                 return self._columns(payload)
         elif self._lone is None and hasattr(payload, "keys"):  # a pandas frame, or one row of it
             return self._columns(dict(payload.items()))
@@ -59,8 +73,13 @@ class Binder:
             )
         return self._columns({self._lone.name: payload})
 
-    def _is_lone_map(self, payload: Mapping[Any, Any]) -> bool:
+    def _is_record(self, item: object) -> bool:
+        return isinstance(item, Mapping) and not self._is_lone_value(item)
+
+    def _is_lone_value(self, payload: Mapping[Any, Any]) -> bool:
         lone = self._lone
+        if self._takes_bytes and "b64" in payload:
+            return len(payload) == 1
         if lone is None or not isinstance(lone.type, MapType):
             return False
         return not isinstance(payload.get(lone.name), Mapping)
@@ -118,9 +137,14 @@ class Binder:
             keys = match_keys(given, self._names)
         except Misfit as misfit:
             raise InputError(place + misfit.problem) from None
-        if missing := [name for name in self._required if name not in keys]:
+        # Where all inputs have defaults, a misspelt key must not pass for a wish to use them.
+        needed = self._required or (self._names if given and not keys else ())
+        if missing := [name for name in needed if name not in keys]:
             noun = ("column" if place else "input") + "s" * (len(missing) > 1)
             raise InputError(f"{place}missing {noun} {listing(missing)}; got {listing(given)}")
+        if self._plain and len(given) > len(keys):
+            extra = next(key for key in given if key not in keys.values())
+            raise InputError(f"{place}no input {quote(extra)}; {suggest(extra, self._names)}")
         return keys
 
 

@@ -6,12 +6,12 @@ from cortex.lib.tensor.signature import Field, MapType, SequenceType, TensorType
 
 MAX_VALUES = 256
 
-_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text"}
+_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
 
 
 def made_up_request(inputs: tuple[Field, ...]) -> dict[str, object] | None:
     """None if it would be large."""
-    required = [field for field in inputs if field.required]
+    required = [field for field in inputs if field.required] or list(inputs)
     if sum(_count(field.type) for field in required) > MAX_VALUES:
         return None
     if len(required) > 1 and all(_is_column(field.type) for field in required):

@@ -14,7 +14,7 @@ Shape = tuple[Dimension, ...]
 
 class TensorType(Struct, frozen=True):
     name: str  # "float32", "string" ...
-    dtype: np.dtype[Any]  # what holds it in NumPy: object for strings
+    dtype: np.dtype[Any]  # what holds it in NumPy: object for text; see arrays.BYTES
     shape: Shape | None  # None: any rank
 
 

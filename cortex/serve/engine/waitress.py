@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import select
 import socket
 import time
@@ -11,7 +12,8 @@ from typing import Any
 
 import flask
 from waitress import wasyncore
-from waitress.channel import HTTPChannel
+from waitress.channel import ClientDisconnected, HTTPChannel
+from waitress.parser import HTTPRequestParser
 from waitress.receiver import FixedStreamReceiver
 from waitress.server import create_server
 from waitress.task import ErrorTask, WSGITask
@@ -21,7 +23,7 @@ from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_writer import write_json
-from cortex.serve.wsgi import BODY_REFUSED
+from cortex.serve.wsgi import BODY_REFUSED, UNDERSCORED, StreamBroken
 
 MAX_HEADER_BYTES = 64 * 1024
 MAX_CONNECTIONS = 1000
@@ -32,6 +34,7 @@ _SPOOL_READ_BYTES = 1024**2
 _MAX_BODY_IN_MEMORY = 8 * 1024**2
 _LINGER_SECONDS = 10.0
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
+_UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")
 
 
 class WaitressEngine:
@@ -66,8 +69,8 @@ class WaitressEngine:
         self._stopping = True
         self._server.pull_trigger()
 
-    def run(self) -> None:
-        """Serve until `stop`, then finish the requests that have begun."""
+    def run(self) -> float:
+        """Serve until `stop`, then finish the requests that have begun. Gives the grace left."""
         while not self._stopping:
             self._poll(1.0)
         deadline = time.monotonic() + GRACE_SECONDS
@@ -83,6 +86,7 @@ class WaitressEngine:
             for channel in list(self._server.active_channels.values())
         ):
             self._poll(0.1)
+        return max(deadline - time.monotonic(), 0)
 
     def _poll(self, seconds: float) -> None:
         wasyncore.loop(seconds, self._server.adj.asyncore_use_poll, self._sockets, count=1)
@@ -95,12 +99,34 @@ def _configured_options(config: Mapping[object, object]) -> dict[str, object]:
     return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}
 
 
-class _Task(WSGITask):
-    """Sends a small reply's head and body in one write."""
+class _Parser(HTTPRequestParser):
+    """Waitress drops a header with "_" in its name, which WSGI would confuse with "-"."""
 
+    underscored: dict[str, str] | None = None
+
+    def parse_header(self, header_plus: bytes) -> None:
+        super().parse_header(header_plus)
+        if b"_" in header_plus:
+            self.underscored = {
+                name.decode("latin-1").lower(): value.strip(b" \t").decode("latin-1")
+                for name, value in _UNDERSCORED_HEADER.findall(header_plus)
+            }
+
+
+class _Task(WSGITask):
     channel: "_Channel"
+    request: Any
+
+    def execute(self) -> None:
+        if self.request.underscored:
+            self.get_environment()[UNDERSCORED] = self.request.underscored
+        try:
+            super().execute()
+        except StreamBroken:
+            raise ClientDisconnected from None  # closes the connection, with no last chunk
 
     def write(self, data: bytes) -> None:
+        """Sends a small reply's head and body in one write."""
         if not self.channel.server.accepting:  # stopping: a busy caller must not hold that up
             self.set_close_on_finish()
         if self.wrote_header or len(data) != self.content_length or not 0 < len(data) < 65536:
@@ -160,6 +186,7 @@ class _WholeBody:
 
 class _Channel(HTTPChannel):
     task_class = _Task
+    parser_class = _Parser
     request: Any
     _map: Any
     _refused = False

@@ -5,7 +5,7 @@ import io
 import random
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from urllib.parse import parse_qsl
 
 from msgspec import Struct
@@ -32,8 +32,9 @@ class HttpRequest(Struct):
 class Reply(Struct):
     status: int
     body: bytes
-    content_type: str = JSON
+    content_type: str | None = JSON
     headers: list[tuple[str, str]] = []
+    rest: Generator[bytes] | None = None  # of a body that is streamed; may raise HTTPError
 
 
 def request_id(given: str | None) -> str:

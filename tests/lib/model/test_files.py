@@ -2,8 +2,8 @@ import pytest
 
 from cortex.lib.errors import StorageError
 from cortex.lib.model.external_weights import external_files
-from cortex.lib.model.files import fetch_version
-from cortex.lib.model.layout import Layout, newest_version
+from cortex.lib.model.files import Fetcher
+from cortex.lib.model.layout import Layout, find_versions
 from tests.support import models
 
 
@@ -63,7 +63,7 @@ def test_stray_file_that_hides_the_versions_is_warned_of(tmp_path, serve):
 def test_weights_cannot_be_named_outside_the_folder(bucket, cache):
     graph = models.with_external_weights(3, "../secret")["model.onnx"]
     with pytest.raises(StorageError, match="points outside its folder"):
-        fetch_version(bucket.put("m/model.onnx", graph), cache)
+        Fetcher(cache).versions(bucket.put("m/model.onnx", graph))
 
 
 @pytest.mark.parametrize("length", [1, 115, 116, 127, 128, 300])
@@ -99,4 +99,4 @@ def test_two_candidates_are_listed_and_one_can_be_chosen(project, refused, serve
     ],
 )
 def test_newest_version(names, expected):
-    assert newest_version(names) == expected
+    assert find_versions(names)[-1] == expected

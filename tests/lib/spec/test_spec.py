@@ -100,7 +100,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ),
         (
             "  type: onxx",
-            'cortex.yaml:3: predictor.type: expected one of "onnx", "python", '
+            'cortex.yaml:3: predictor.type: expected one of "onnx", "python", "tensorflow", '
             'got "onxx"; did you mean "onnx"?',
         ),
         (
@@ -118,12 +118,26 @@ def test_every_spelling_gives_the_same_spec(data):
         ("  type: onnx", ':1: predictor: an onnx predictor needs "models'),
         ("  models: {path: 'gs://b/m'}", ":3: predictor.models.path: gs:// is not supported"),
         ("  models: {path: 's3:/b/m'}", "write s3://bucket/key"),
-        ("  models: {dir: m}", ":3: predictor.models.dir: this version of Cortex Serve does not"),
+        ("  protobuf_path: a.proto", ":3: predictor.protobuf_path: this version of Cortex Serve"),
+        ("  server_side_batching: {max_batch_size: 2}", ":3: predictor.server_side_batching: this"),
+        ("  models: {dir: m, path: n}", ':3: predictor.models: give one of "model", "path"'),
+        ("  models: {file: m.onnx}", ':3: predictor.models: one of "path", "paths" and "dir"'),
+        ("  models: {dir: m, cache_size: 3, disk_cache_size: 2}", "that is at least as large"),
+        ("  models: [{name: a, path: m}, {name: a, path: n}]", 'the name "a" is given twice'),
+        ("  models:\n  - {name: a, pth: m}", ':4: unknown key "pth" in predictor.models; did you'),
+        ("  models: [{name: ../a, path: m}]", "predictor.models.name: expected up to 128 letters"),
+        ("  model: a\n  model_path: b", ':4: predictor.model_path: give "model" or "model_path"'),
+        ("  type: tensorflow", 'type tensorflow needs "models: {path: ...}" or "tf_serving'),
+        ("  tf_serving: {address: 'http://a:8501'}", "address: expected the host and gRPC port"),
+        ("  tf_serving: {address: 8500}", "address: expected the host and gRPC port"),
+        ("  tf_serving: {model_name: m}", '"address" or --tf-serve-port is required'),
+        ("model: m.onnx", ':3: model: this is a key of Cortex 0.11 or earlier; say it under'),
+        ("statsd: {tags: [{a: '{nme}'}]}", ":3: statsd.tags: expected one of {app}, {name}"),
         ("cors: {origins: [app.example]}", ':3: cors.origins: expected "*" or an origin'),
         ("name: a b", ":3: name: expected up to 128 letters"),
         ("endpoint: /healthz", ":3: endpoint: /healthz is a route of the server's"),
         ("spec_version: 2", ":3: spec_version is 2, and this Cortex Serve reads 1; upgrade it"),
-        ("compat: 0.10", ':3: this reads as a file for Cortex "0.10"'),
+        ("compat: old", ':3: compat: expected a release of Cortex from "0.9" to "0.33"'),
     ],
 )
 def test_mistake_gives_file_line_and_way_out(lines, message):
@@ -182,9 +196,11 @@ def test_deployment_entry_means_0_12():
     assert (spec.dialect.release, spec.app_name, spec.endpoint) == ("0.12", "shop", "/shop/a")
 
 
-def test_later_cortex_file_is_not_served_with_an_earlier_ones_replies():
-    text = "- {name: a, kind: RealtimeAPI, predictor: {type: python, path: a.py}}"
-    assert 'for Cortex "0.33"' in error_of(text)
+def test_default_id_outlasts_additions_to_the_schema():
+    """Dashboards and stored classes are filed under it."""
+    assert read("predictor: {path: p.py}").id == "a553bc8675562c95"
+    assert read("{name: b, predictor: {models: {path: m}}, limits: {timeout: 1s}}").id == "85af4a94850b3901"
+    assert read("predictor: {path: p.py, signature_key: k}").id != "a553bc8675562c95"
 
 
 @pytest.mark.parametrize("encode", [msgspec.msgpack.encode, msgspec.json.encode])
@@ -198,11 +214,6 @@ def test_stored_spec_is_told_by_content_and_follows_its_keys(encode, bucket, cac
 def test_stored_spec_in_a_local_copy_of_the_bucket():
     spec = read(json.dumps(STORED), folder="/copy/apis/iris/a1")
     assert spec.predictor.code.project == "/copy/projects/p1.zip"
-
-
-def test_forgotten_spec_version_is_named():
-    spec = {"id": "a", "project_key": "p.zip", "predictor": {"models": {"path": "m"}}}
-    assert 'add "spec_version": 1' in error_of(json.dumps(spec))
 
 
 def test_spec_version_makes_a_stored_spec_ours():
@@ -247,6 +258,12 @@ SECTIONS = (
     schema.Tracker,
     schema.Limits,
     schema.Cors,
+    schema.NamedModel,
+    schema.TfServing,
+    schema.Tls,
+    schema.Handled,
+    schema.Statsd,
+    schema.Dependencies,
 )
 KEYS = st.sampled_from(sorted({key for each in SECTIONS for key in each.__struct_fields__}))
 VALUES = st.recursive(

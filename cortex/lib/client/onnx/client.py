@@ -2,43 +2,44 @@
 
 from typing import Any, cast
 
+from cortex.lib.client.base import RunningClient
 from cortex.lib.client.onnx.model import OnnxModel
-from cortex.lib.client.run import run_model
-from cortex.lib.context import CallContext, current_context
-from cortex.lib.model.catalogue import LATEST, Catalogue
+from cortex.lib.context import current_context
+from cortex.lib.model.catalogue import LATEST, Runnable
 from cortex.lib.tensor.signature import describe
 
 
-class OnnxClient:
-    def __init__(self, catalogue: Catalogue, name: str) -> None:
-        self._catalogue = catalogue
-        self._name = name
-
-    def predict(
-        self,
-        model_input: Any = None,
-        model_name: str | None = None,
-        model_version: str = LATEST,
-        *,
-        payload: Any = None,
-    ) -> list[Any]:
-        """The model's outputs, in order.
-
-        A lone model answers to any `model_name`. `payload` is Cortex 0.13's name for the input.
-        """
-        context = current_context()
-        model = self._model(context, str(model_version))
-        feed = model.binder.bind(payload if model_input is None else model_input)
-        return run_model(model, feed, context)
+class OnnxClient(RunningClient):
+    """`predict` gives a list of the outputs, in order."""
 
     @property
     def session(self) -> Any:
         """The `onnxruntime.InferenceSession`."""
-        return self._model(current_context()).session
+        return self.get_model()["session"]
 
     @property
-    def input_signature(self) -> dict[str, dict[str, object]]:
-        return describe(self._model(current_context()).signature.inputs)
+    def sessions(self) -> dict[str, Any]:
+        return {name: self.get_model(name)["session"] for name in self._catalogue.names}
 
-    def _model(self, context: CallContext, version: str = LATEST) -> OnnxModel:
-        return cast(OnnxModel, context.lease(self._catalogue, self._name, version).model)
+    def get_model(
+        self, model_name: str | None = None, model_version: str = LATEST
+    ) -> dict[str, Any]:
+        context = current_context()
+        version = context.lease(self._catalogue, self._name(model_name), str(model_version))
+        context.used.add(version)
+        model = cast(OnnxModel, version.model)
+        return {
+            "session": model.session,
+            "signatures": model.session.get_inputs(),
+            "input_signatures": self._describe(model),
+        }
+
+    def handler_signatures(self) -> tuple[object, object]:
+        session = cast(OnnxModel, self._model()).session
+        return session.get_inputs(), session.get_outputs()
+
+    def _result(self, model: Runnable, outputs: list[Any]) -> list[Any]:
+        return outputs
+
+    def _describe(self, model: Runnable) -> dict[str, dict[str, object]]:
+        return describe(model.signature.inputs)

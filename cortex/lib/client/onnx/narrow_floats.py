@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.client.onnx.runtime import ort
-from cortex.lib.errors import InputError
+from cortex.lib.tensor import bfloat16
 from cortex.lib.tensor.signature import Array, Field, Signature
-from cortex.lib.wording import quote
 
 _BFLOAT16 = 16  # TensorProto.BFLOAT16
 
@@ -31,13 +30,7 @@ def run_with_narrow_floats(
 
 
 def _to_bfloat16(name: str, array: Array) -> Any:
-    """The upper half of each float32, rounded to the nearest, ties to even."""
-    bits = array.ravel().view(np.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    halves = np.where(np.isnan(array).ravel(), 0x7FC0, rounded).astype(np.uint16)
-    if ((halves & 0x7FFF == 0x7F80) & np.isfinite(array).ravel()).any():
-        raise InputError(f"input {quote(name)}: a value is too large for bfloat16")
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(halves.reshape(array.shape), _BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bfloat16.to_bits(name, array), _BFLOAT16)
 
 
 def _wrapped(value: Any) -> Any:
@@ -55,7 +48,7 @@ def _unwrapped(field: Field, value: Any) -> Any:
 
 
 def _from_bfloat16(data: bytes) -> Array:
-    return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return bfloat16.from_bits(np.frombuffer(data, np.uint16))
 
 
 def _from_float8(data: bytes) -> Array:

@@ -2,21 +2,26 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from werkzeug.http import parse_options_header
 
 from cortex.lib.errors import InputError
+from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
 from cortex.lib.tensor.npy import read_npy
 from cortex.lib.wording import quote
 from cortex.serve.protocols.cortex.form import parse_multipart
-from cortex.serve.protocols.http import JSON, parse_fields
+from cortex.serve.protocols.http import JSON, inflate, parse_fields
 
 NPY = "application/x-npy"
 _FORM = "application/x-www-form-urlencoded"
+_MULTIPART = "multipart/form-data"
+_TEXT = "text/plain"
+_PARSED_BY_CORTEX = (JSON, _FORM, _MULTIPART)
+_OPAQUE = "as it came"
 _OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 # Codecs that are not character sets. Some take time that grows with the square of the body.
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined", "utf-7"}
@@ -33,11 +38,18 @@ def _media_type(header: str) -> tuple[str, str, str]:
 
 
 class HttpBody:
-    __slots__ = ("_boundary", "_charset", "_data", "_kind")
+    __slots__ = ("_boundary", "_charset", "_data", "_guesses", "_kind")
 
-    def __init__(self, data: bytes, content_type: str) -> None:
-        self._data = data
-        self._kind, self._charset, self._boundary = _media_type(content_type)
+    def __init__(self, data: bytes, headers: Mapping[str, str], spec: ApiSpec) -> None:
+        content_type, dialect = headers.get("content-type", ""), spec.dialect
+        kind, self._charset, self._boundary = _media_type(content_type)
+        self._guesses = not dialect.literal_content_types
+        if not self._guesses:
+            parsed = _PARSED_BY_CORTEX if dialect.text_is_bytes else (*_PARSED_BY_CORTEX, _TEXT)
+            kind = kind if content_type.lstrip().lower().startswith(parsed) else _OPAQUE
+        if kind is not _OPAQUE and (encoding := headers.get("content-encoding")):
+            data = inflate(data, encoding, spec.limits.max_body_size)
+        self._data, self._kind = data, kind
 
     def payload(self) -> Any:
         if self._kind == NPY:
@@ -52,7 +64,7 @@ class HttpBody:
             try:
                 return self._json(reader.read)
             except MalformedJson:
-                if self._kind != "text/plain":
+                if self._kind != _TEXT:
                     raise
         payload = self._read(reader.read)
         if isinstance(payload, bytes):
@@ -63,11 +75,11 @@ class HttpBody:
         kind, data = self._kind, self._data
         if kind == JSON:
             return self._json(read)
-        if kind == "text/plain":
+        if kind == _TEXT:
             return self._text()
-        if kind == "multipart/form-data":
+        if kind == _MULTIPART:
             return parse_multipart(data, self._boundary)
-        if kind in ("", _FORM):  # as `curl -d` and many clients send JSON
+        if self._guesses and kind in ("", _FORM):  # as `curl -d` and many clients send JSON
             try:
                 return self._json(read)
             except MalformedJson:

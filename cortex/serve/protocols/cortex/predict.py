@@ -8,31 +8,42 @@ from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.lib.api import Api
-from cortex.lib.call import Request, Result, Timings
-from cortex.lib.errors import HTTPError, InputError, PredictorError
+from cortex.lib.call import RawResponse, Request, Result, Timings
+from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, Unavailable
 from cortex.lib.multi_values import NO_VALUES
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.spec.dialect import Dialect
 from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
 from cortex.lib.tensor.signature import describe
 from cortex.serve.protocols.cortex.body import NPY, HttpBody
-from cortex.serve.protocols.http import JSON, HttpRequest, Reply, inflate, parse_fields
+from cortex.serve.protocols.http import JSON, HttpRequest, Reply, parse_fields
 
 _TEXT = "text/plain; charset=utf-8"
 _MAX_MESSAGE = 2000
+# These describe the connection, which is the engine's business.
+_HOP_BY_HOP = {
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "te",
+    "trailer",
+    "trailers",
+    "transfer-encoding",
+    "upgrade",
+}
 
 
 def decode(http: HttpRequest, spec: ApiSpec) -> Request:
     started = perf_counter()
-    headers, data, limits = http.headers, http.data, spec.limits
-    if encoding := headers.get("content-encoding"):
-        data = inflate(data, encoding, limits.max_body_size)
+    headers, limits = http.headers, spec.limits
     query = parse_fields(http.query_string)
     choice = query if spec.dialect.query_chooses_model else NO_VALUES
     wants_npy = _prefers_npy(headers.get("accept", ""))
     return Request(
-        HttpBody(data, headers.get("content-type", "")),
+        HttpBody(http.data, headers, spec),
         http.id,
         model=choice.get("model"),
         version=choice.get("version"),
@@ -40,23 +51,41 @@ def decode(http: HttpRequest, spec: ApiSpec) -> Request:
         query=query,
         deadline=limits.timeout and monotonic() + limits.timeout,
         debug=spec.debug and query.get("debug", "").lower() == "true",
-        serialise=_as_npy if wants_npy else partial(_as_json, spec.dialect.sorted_json),
+        serialise=partial(_serialise, spec.dialect, wants_npy),
         timings=Timings(decode=perf_counter() - started),
     )
 
 
-def _as_npy(value: object) -> Reply:
-    return Reply(200, write_npy(value), NPY)
-
-
-def _as_json(sort: bool, value: object) -> Reply:
+def _serialise(dialect: Dialect, wants_npy: bool, value: object) -> Reply:
+    if type(value) is RawResponse:
+        return _as_given(value)
+    if wants_npy:
+        return Reply(200, write_npy(value), NPY)
     if isinstance(value, bytes):
         return Reply(200, value, "application/octet-stream")
-    return Reply(200, write_json(value, sort=sort))
+    if dialect.str_is_text and isinstance(value, str):
+        return _text(200, value)
+    return Reply(200, write_json(value, sort=dialect.sorted_json))
+
+
+def _as_given(response: RawResponse) -> Reply:
+    """A stream keeps the length that it declares. Any other is counted afresh."""
+    headers = [header for header in response.headers if header[0] not in _HOP_BY_HOP]
+    body = b"" if response.status in (204, 304) else response.body
+    if isinstance(body, bytes):
+        return Reply(response.status, body, None, [x for x in headers if x[0] != "content-length"])
+    headers = [(k, v) for k, v in headers if k != "content-length" or v.isdecimal()]
+    return Reply(response.status, b"", None, headers, body)
+
+
+def _text(status: int, text: str) -> Reply:
+    return Reply(status, text.encode(errors="replace"), _TEXT)
 
 
 def encode(result: Result) -> Reply:
     reply: Reply = result.value
+    if reply.rest is not None:  # a stream that fails at once can still get an error's status
+        reply.body = next(reply.rest, b"")
     if result.version is not None:
         reply.headers.append(("X-Model-Version", result.version))
     return reply
@@ -64,35 +93,50 @@ def encode(result: Result) -> Reply:
 
 def encode_error(error: HTTPError, api: Api) -> Reply:
     dialect = api.spec.dialect
-    if isinstance(error, MalformedJson) and dialect.malformed_json_text:
-        return Reply(error.status, dialect.malformed_json_text.encode(), _TEXT)
-    if isinstance(error, PredictorError) and dialect.failure_status:
+    if isinstance(error, PredictorError) and dialect.failure:
+        status, template = dialect.failure
         message = str(error.cause)[:_MAX_MESSAGE]
-        text = f"prediction failed: error: {error.place}: {message}: runtime exception"
-        return Reply(dialect.failure_status, text.encode(errors="replace"), _TEXT)
+        return _text(status, template.format(place=error.place, message=message))
+    if isinstance(error, ServerFault) and dialect.fault_text:
+        return _text(500, dialect.fault_text)
+    if isinstance(error, MalformedJson):
+        if dialect.malformed_json_text:
+            return _text(error.status, dialect.malformed_json_text)
+    elif isinstance(error, InputError) and dialect.bad_body_is_text:
+        return _text(error.status, error.message)
     body: dict[str, object] = {"error": error.message.encode(errors="replace").decode()}
     cause = error.cause if isinstance(error, PredictorError) else error
     if isinstance(cause, InputError) and (example := api.predictor().example) is not None:
         body["example"] = example
-    return Reply(error.status, write_json(body))
+    headers = [("Retry-After", "1")] if isinstance(error, Unavailable) else []
+    return Reply(error.status, write_json(body), JSON, headers)
 
 
 def summary(api: Api) -> Reply:
     """The answer to `GET /predict`."""
     spec, predictor = api.spec, api.predictor()
-    signatures: dict[str, object] = {}
+    signatures = {}
+    for name in api.catalogue.names:
+        if model := api.catalogue.find(name).loaded:
+            signatures[spec.name if predictor.model else name] = {
+                "inputs": describe(model.signature.inputs),
+                "outputs": describe(model.signature.outputs),
+            }
     body = {
         "name": spec.name,
         "message": spec.dialect.message,
         "signatures": signatures,
         "example": predictor.example,
     }
-    if signature := predictor.signature:
-        inputs = describe(signature.inputs)
-        signatures[spec.name] = {"inputs": inputs, "outputs": describe(signature.outputs)}
-        if spec.dialect.summary_key:
-            body[spec.dialect.summary_key] = inputs
+    if spec.dialect.summary_has_client and predictor.client:
+        body |= predictor.client.summary()
     return Reply(200, write_json(body, sort=spec.dialect.sorted_json))
+
+
+def signature(api: Api) -> Reply:
+    """The answer to `GET /predict/signature`, in the releases that had it."""
+    inputs = getattr(api.predictor().client, "input_signature", None)
+    return Reply(200, write_json({"signature": inputs}, sort=api.spec.dialect.sorted_json))
 
 
 def server_timing(timings: Timings) -> str:

@@ -1,0 +1,27 @@
+"""`cortex download`."""
+
+import signal
+
+import click
+
+from cortex.cli.failure import logged_and_explained
+from cortex.lib.errors import SpecError
+
+
+@click.command()
+@click.option("--download", "encoded", required=True, metavar="BASE64", help="What goes where.")
+def download(encoded: str) -> None:
+    """Fetch a project and its models, as Cortex's init container did.
+
+    BASE64 is URL-safe base64 of {"download_args": [{"from": URL, "to": FOLDER}, ...]}.
+    """
+    from cortex.lib.downloader import read_downloads, run_downloads
+    from cortex.lib.storage.stores import Stores
+
+    try:
+        downloads = read_downloads(encoded)
+    except SpecError as error:
+        raise click.BadParameter(str(error), param_hint="--download") from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    with logged_and_explained():
+        run_downloads(downloads, Stores())

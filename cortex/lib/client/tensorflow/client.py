@@ -1,0 +1,60 @@
+"""The `tensorflow_client` that a predictor is given."""
+
+from typing import Any
+
+from cortex.lib.client.base import RunningClient
+from cortex.lib.client.tensorflow.flat import flat_list
+from cortex.lib.client.tensorflow.signature import TensorFlowModel
+from cortex.lib.model.catalogue import Runnable
+from cortex.lib.tensor.signature import TensorType
+
+
+class TensorFlowClient(RunningClient):
+    """`predict` gives the outputs by name."""
+
+    @property
+    def stub(self) -> Any:
+        """TF Serving's PredictionService."""
+        connection = getattr(self._model(self._catalogue.names[0]), "connection", None)
+        if connection is None:
+            raise AttributeError("there is no stub: the model runs here, and not in TF Serving")
+        return connection.prediction_stub()
+
+    @property
+    def metadata(self) -> dict[str, dict[str, Any]]:
+        if self.caching:
+            return super().metadata
+        return {
+            f"{name}-{version.version}": {
+                "disk_path": version.folder and str(version.folder),
+                "signature_def": _tensorflow(version.model).definitions_as_json(),
+                "signature_key": _tensorflow(version.model).key,
+                "input_signatures": self._describe(version.model),
+            }
+            for name in self._catalogue.names
+            for version in self._catalogue.all(name)
+        }
+
+    def handler_signatures(self) -> tuple[object, object]:
+        definitions = _tensorflow(self._model()).definitions_as_json()
+        return definitions, definitions
+
+    def _result(self, model: Runnable, outputs: list[Any]) -> dict[str, Any]:
+        values = map(flat_list, outputs) if self._spec.dialect.flat_tf_outputs else outputs
+        return {
+            field.name: value for field, value in zip(model.signature.outputs, values, strict=True)
+        }
+
+    def _describe(self, model: Runnable) -> dict[str, dict[str, object]]:
+        described: dict[str, dict[str, object]] = {}
+        for field in model.signature.inputs:
+            assert isinstance(field.type, TensorType)
+            sizes = [-1 if size is None else size for size in field.type.shape or ()]
+            shape = sizes or ["unknown" if field.type.shape is None else "scalar"]
+            described[field.name] = {"shape": shape, "type": field.type.name}
+        return described
+
+
+def _tensorflow(model: object) -> TensorFlowModel:
+    assert isinstance(model, TensorFlowModel)
+    return model

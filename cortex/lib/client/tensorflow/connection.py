@@ -1,0 +1,109 @@
+"""The gRPC calls to one TF Serving."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import grpc
+
+from cortex.lib.spec.api_spec import TfServingSpec
+from cortex.lib.storage.local import explained
+from cortex.lib.wire.messages import POOL, message
+
+METADATA_SECONDS = 10.0
+
+_CODES = {code.value[0]: code.name for code in grpc.StatusCode}
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),  # the default is 4 MiB
+    ("grpc.max_send_message_length", -1),
+    # gRPC would wait up to two minutes between tries at a server that has been away.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.enable_http_proxy", 0),  # http_proxy is there for S3, and would swallow localhost
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+class CallFailed(Exception):
+    def __init__(self, code: str, details: str) -> None:
+        self.code = code
+        self.details = " ".join(details.split())[:1000]
+        super().__init__(f"{code}: {self.details}")
+
+
+def serving_message(name: str) -> Any:
+    return message(f"tensorflow.serving.{name}")
+
+
+class Connection:
+    def __init__(self, spec: TfServingSpec) -> None:
+        self.spec = spec
+        if tls := spec.tls:
+            files = map(_read, (tls.ca_file, tls.key_file, tls.cert_file))
+            credentials = grpc.ssl_channel_credentials(*files)
+            self._channel = grpc.secure_channel(spec.address, credentials, _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(spec.address, _OPTIONS)
+        self._predictions = self._stub("PredictionService")
+        self._models = self._stub("ModelService")
+
+    def metadata(self, name: str, version: int | None, timeout: float) -> tuple[str, Any]:
+        """The version that answered, and its SignatureDefMap."""
+        request = serving_message("GetModelMetadataRequest")(metadata_field=["signature_def"])
+        address(request.model_spec, name, version)
+        reply = _call(self._predictions.GetModelMetadata, request, min(timeout, METADATA_SECONDS))
+        definitions = serving_message("SignatureDefMap")()
+        reply.metadata["signature_def"].Unpack(definitions)
+        return str(reply.model_spec.version.value), definitions
+
+    def predict(self, request: Any, timeout: float) -> Any:
+        return _call(self._predictions.Predict, request, timeout)
+
+    def reload(self, configs: list[dict[str, Any]], timeout: float) -> None:
+        """Replaces the server's whole list of models."""
+        config = {"model_config_list": {"config": configs}}
+        request = serving_message("ReloadConfigRequest")(config=config)
+        status = _call(self._models.HandleReloadConfigRequest, request, timeout).status
+        if status.error_code:
+            raise CallFailed(_CODES.get(status.error_code, "UNKNOWN"), status.error_message)
+
+    def prediction_stub(self) -> Any:
+        """For user code: the official one, if the code builds its requests with that package."""
+        if "tensorflow_serving" not in sys.modules:
+            return self._predictions
+        from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
+
+        return PredictionServiceStub(self._channel)
+
+    def _stub(self, name: str) -> SimpleNamespace:
+        service = POOL.FindServiceByName(f"tensorflow.serving.{name}")
+        calls: dict[str, Any] = {
+            method.name: self._channel.unary_unary(
+                f"/{service.full_name}/{method.name}",
+                lambda request: request.SerializeToString(),
+                message(method.output_type.full_name).FromString,
+            )
+            for method in service.methods
+        }
+        return SimpleNamespace(**calls)
+
+
+def address(model_spec: Any, name: str, version: int | None) -> None:
+    model_spec.name = name
+    if version is not None:
+        model_spec.version.value = version
+
+
+def _call(method: Any, request: Any, timeout: float) -> Any:
+    try:
+        return method(request, timeout=timeout)
+    except grpc.RpcError as error:
+        raise CallFailed(error.code().name, error.details() or "") from None
+
+
+def _read(path: str | None) -> bytes | None:
+    if path is None:
+        return None
+    with explained(path):
+        return Path(path).read_bytes()

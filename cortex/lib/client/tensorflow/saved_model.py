@@ -1,0 +1,122 @@
+"""A SavedModel run in this process, as TF Serving would: in a session, by tensor names."""
+
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cortex.lib.client.tensorflow.signature import TensorFlowModel
+from cortex.lib.client.tensorflow.tensors import BY_NAME, STRING, DataType, unpack
+from cortex.lib.errors import InputError, ModelError, ModelFailure
+from cortex.lib.model.layout import SAVED_MODEL
+from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
+from cortex.lib.tensor.signature import Array
+from cortex.lib.wire.messages import message
+
+
+def require_tensorflow() -> None:
+    if importlib.util.find_spec("tensorflow") is None:
+        raise ModelError(
+            "a SavedModel needs TensorFlow or TF Serving. To run it here: "
+            f"{sys.executable} -m pip install 'cortex-serve[tensorflow]'. To use a TF Serving, "
+            "give --tf-serve-port or predictor.tf_serving.address"
+        )
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+class SavedModel(TensorFlowModel):
+    """Its signature is read at once, and its weights by `open` or the first run."""
+
+    def __init__(self, folder: Path, model: ModelSpec, spec: ApiSpec, threads: int) -> None:
+        self._folder, self._source, self._threads = folder, str(model.path), threads
+        graph = _serving_graph(folder, self._source)
+        self._tags = list(graph.meta_info_def.tags)
+        definitions = message("tensorflow.serving.SignatureDefMap")()
+        for key, definition in graph.signature_def.items():
+            definitions.signature_def[key].ParseFromString(definition.SerializeToString())
+        super().__init__(definitions, model.signature_key, self._source, spec)
+        self._definition = type(graph.signature_def[self.key]).FromString(
+            graph.signature_def[self.key].SerializeToString()
+        )
+        self._lock = threading.Lock()  # guards the loading of _call
+        self._call: Any = None
+
+    def open(self) -> Any:
+        with self._lock:
+            if self._call is None:
+                try:
+                    self._call = self._load()
+                except Exception as error:
+                    raise ModelError(
+                        f"{self._source}: TensorFlow cannot load it: {_reason(error)}"
+                    ) from None
+            return self._call
+
+    def _load(self) -> Any:
+        import tensorflow as tf
+        from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+        tf.get_logger().setLevel("ERROR")
+        threads = self._threads
+        config = tf.compat.v1.ConfigProto(
+            intra_op_parallelism_threads=threads, inter_op_parallelism_threads=threads
+        )
+        config.gpu_options.allow_growth = True
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        with self._session.graph.as_default():
+            tf.compat.v1.saved_model.load(self._session, self._tags, str(self._folder))
+        options = CallableOptions(
+            feed=[self._definition.inputs[field.name].name for field in self.signature.inputs],
+            fetch=[self._definition.outputs[field.name].name for field in self.signature.outputs],
+        )
+        # Unlike Session.run, and like TF Serving, this leaves it to the ops to check shapes.
+        return self._session._make_callable_from_options(options)
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        import tensorflow as tf
+
+        call = self._call or self.open()
+        given = {
+            name: np.asarray(packed, order="C").view(tf.as_dtype(kind.number).as_numpy_dtype)
+            for name, packed, kind in self.packed(feed)
+        }
+        defaults = self._definition.defaults
+        inputs = [
+            given[field.name] if field.name in given else tf.make_ndarray(defaults[field.name])
+            for field in self.signature.inputs
+        ]
+        try:
+            outputs = call(*inputs)
+        except tf.errors.InvalidArgumentError as error:
+            raise InputError(f"the model refused the input: {_reason(error)}") from None
+        except tf.errors.OpError as error:
+            raise ModelFailure(f"TensorFlow failed: {error.message}") from None
+        kinds = (BY_NAME[field.type.name] for field in self.signature.outputs)
+        return list(map(_output, outputs, kinds))
+
+
+def _serving_graph(folder: Path, source: str) -> Any:
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel as Export
+
+    try:
+        graphs = Export.FromString((folder / SAVED_MODEL).read_bytes()).meta_graphs
+    except Exception as error:
+        raise ModelError(f"{source}: {SAVED_MODEL} cannot be read: {_reason(error)}") from None
+    if not graphs:
+        raise ModelError(f"{source}: {SAVED_MODEL} holds no graph; export the model again")
+    return next((each for each in graphs if list(each.meta_info_def.tags) == ["serve"]), graphs[0])
+
+
+def _output(value: Any, kind: DataType) -> Array:
+    if kind is STRING:
+        return np.array(value, object)
+    return unpack(np.array(value).view(kind.packed), kind)  # a copy: it may be a variable's memory
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(getattr(error, "message", error)).split())[:1000]

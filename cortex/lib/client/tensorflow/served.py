@@ -1,0 +1,181 @@
+"""A model that TF Serving runs. The server, and not we, may change its version."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from cortex.lib.client.tensorflow.connection import CallFailed, Connection, address, serving_message
+from cortex.lib.client.tensorflow.registration import Registration
+from cortex.lib.client.tensorflow.signature import TensorFlowModel
+from cortex.lib.client.tensorflow.tensors import MAX_BYTES, read_tensor, write_tensor
+from cortex.lib.client.tensorflow.waiting import Patience
+from cortex.lib.context import current_context
+from cortex.lib.errors import (
+    HTTPError,
+    InputError,
+    ModelError,
+    ModelFailure,
+    Superseded,
+    TimedOut,
+    TooLarge,
+    Unavailable,
+    UnknownModel,
+)
+from cortex.lib.log import logger
+from cortex.lib.model.catalogue import LATEST, ModelVersion, version_number
+from cortex.lib.model.files import VersionFiles
+from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
+from cortex.lib.wording import listing, quote
+
+_AWAY = "TF Serving is not serving the model at the moment; try again"
+
+
+class ServedVersion(TensorFlowModel):
+    def __init__(
+        self,
+        connection: Connection,
+        model: ModelSpec,
+        spec: ApiSpec,
+        asked: int | None,
+        wait: float,
+    ) -> None:
+        """`asked` is None for whichever version is the server's latest. Raises CallFailed."""
+        self.version, definitions = connection.metadata(model.served_as, asked, wait)
+        source = f"the model {quote(model.served_as)} in TF Serving"
+        super().__init__(definitions, model.signature_key, source, spec)
+        self.connection = connection
+        self.asked = asked
+        self._name = model.served_as
+        self._outputs = [field.name for field in self.signature.outputs]
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        if sum(array.nbytes for array in feed.values()) > MAX_BYTES:
+            raise TooLarge("the model's inputs are over gRPC's limit of 2 GiB")
+        request = serving_message("PredictRequest")()
+        address(request.model_spec, self._name, self.asked)
+        request.model_spec.signature_name = self.key
+        for name, packed, kind in self.packed(feed):
+            write_tensor(request.inputs[name], packed, kind)
+        try:
+            reply = self.connection.predict(request, _time_left(self.connection))
+        except CallFailed as failure:
+            if failure.code == "INVALID_ARGUMENT":
+                raise InputError(f"the model refused the input: {failure.details}") from None
+            raise _explained(failure) from None
+        answered = reply.model_spec
+        if answered.HasField("version") and str(answered.version.value) != self.version:
+            raise Superseded(_AWAY)
+        if set(reply.outputs) != set(self._outputs):
+            raise Superseded(_AWAY, f"it gave the outputs {listing(reply.outputs)}")
+        return [_output(name, reply.outputs[name]) for name in self._outputs]
+
+
+class ServedModel:
+    """With `files`, its versions are those, and `registration` put them there."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        model: ModelSpec,
+        spec: ApiSpec,
+        files: Sequence[VersionFiles],
+        registration: Registration | None,
+    ) -> None:
+        self._connection = connection
+        self._model = model
+        self._read = partial(ServedVersion, connection, model, spec)
+        self._files = {int(each.version): each for each in files}
+        self._registration = registration if files else None
+        self._latest = max(self._files, default=None)
+        # By the version asked for. Threads that race to fill an entry put equal ones there.
+        self._known: dict[int | None, ModelVersion] = {}
+
+    def wait(self, patience: Patience) -> None:
+        served = patience.until(partial(self._read, self._latest), self._model.served_as)
+        self._keep(served)
+
+    def find(self, version: str) -> ModelVersion:
+        asked = self._latest
+        if version.lower() != LATEST:
+            asked = version_number(version)
+            if asked is None or (self._files and asked not in self._files):
+                raise self._no_version(version)
+        return self._known.get(asked) or self._keep(self._ask(asked))
+
+    def all(self) -> list[ModelVersion]:
+        return [self.find(str(version)) for version in self._files or [LATEST]]
+
+    def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
+        old = used.model
+        assert isinstance(old, ServedVersion)
+        try:
+            new = self._ask(old.asked)
+        except HTTPError:
+            if isinstance(error, Superseded):
+                raise
+            return None
+        if (new.version, new.definitions) != (old.version, old.definitions):
+            return self._keep(new)
+        return used if isinstance(error, Superseded) else None
+
+    def _ask(self, asked: int | None) -> ServedVersion:
+        try:
+            try:
+                return self._read(asked, _time_left(self._connection))
+            except CallFailed as failure:
+                if failure.code != "NOT_FOUND" or asked is None:
+                    raise
+            if self._registration is None:
+                self._known.pop(asked, None)
+                self._ask(None)  # the whole model may be away, and not just this version
+                raise self._no_version(str(asked))
+            self._registration.renew(self._model.served_as, asked, _time_left(self._connection))
+            return self._read(asked, _time_left(self._connection))
+        except CallFailed as failure:
+            raise Unavailable(_AWAY, str(failure)) from None
+        except ModelError as error:
+            raise ModelFailure(str(error)) from None
+
+    def _keep(self, served: ServedVersion) -> ModelVersion:
+        logger.info(
+            "TF Serving at %s serves %s, version %s; signature: %s",
+            *(self._connection.spec.address, self._model.served_as, served.version, served.key),
+        )
+        files = self._files.get(int(served.version))
+        version = ModelVersion(
+            self._model.name,
+            served.version,
+            files.folder if files else None,
+            served,
+            timestamp=files.timestamp if files else 0,
+        )
+        self._known[served.asked] = version
+        return version
+
+    def _no_version(self, version: str) -> UnknownModel:
+        return UnknownModel(f"{quote(self._model.name)} has no version {quote(version)}")
+
+
+def _time_left(connection: Connection) -> float:
+    deadline, timeout = current_context().deadline, connection.spec.timeout
+    return timeout if deadline is None else min(timeout, deadline - monotonic())
+
+
+def _explained(failure: CallFailed) -> HTTPError:
+    if failure.code == "DEADLINE_EXCEEDED":
+        return TimedOut("TF Serving gave no answer within the time limit")
+    if failure.code in ("UNAVAILABLE", "CANCELLED") or "Stream removed" in failure.details:
+        return Unavailable(_AWAY, str(failure))
+    if failure.code == "NOT_FOUND":
+        return Superseded(_AWAY, str(failure))
+    if failure.code == "FAILED_PRECONDITION" and "signature" in failure.details.lower():
+        return Superseded(_AWAY, str(failure))
+    return ModelFailure(f"TF Serving failed: {failure}")
+
+
+def _output(name: str, proto: Any) -> Any:
+    try:
+        return read_tensor(proto)
+    except ValueError as error:
+        raise ModelFailure(f"TF Serving's output {quote(name)} cannot be read: {error}") from None

@@ -1,0 +1,125 @@
+"""Arrays to and from TensorProto."""
+
+import math
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from cortex.lib.tensor import bfloat16
+from cortex.lib.tensor.arrays import BYTES, MAX_RANK
+from cortex.lib.tensor.signature import Array
+
+MAX_BYTES = 2**31 - 1  # a message's limit; a few values may stand for a tensor of any size
+
+
+class DataType(Struct, frozen=True):
+    number: int
+    name: str
+    dtype: np.dtype[Any]  # as predictors see it
+    packed: np.dtype[Any]  # in tensor_content
+    field: str
+
+
+def _type(number: int, name: str, field: str, dtype: Any = None, packed: Any = None) -> DataType:
+    seen = np.dtype(name if dtype is None else dtype)
+    return DataType(number, name, seen, np.dtype(packed or seen).newbyteorder("<"), field)
+
+
+STRING = _type(7, "string", "string_val", BYTES, object)
+BFLOAT16 = _type(14, "bfloat16", "half_val", "float32", "uint16")
+DATA_TYPES = {
+    each.number: each
+    for each in (
+        _type(1, "float32", "float_val"),
+        _type(2, "float64", "double_val"),
+        _type(3, "int32", "int_val"),
+        _type(4, "uint8", "int_val"),
+        _type(5, "int16", "int_val"),
+        _type(6, "int8", "int_val"),
+        STRING,
+        _type(8, "complex64", "scomplex_val"),
+        _type(9, "int64", "int64_val"),
+        _type(10, "bool", "bool_val"),
+        _type(11, "qint8", "int_val", "int8"),
+        _type(12, "quint8", "int_val", "uint8"),
+        _type(13, "qint32", "int_val", "int32"),
+        BFLOAT16,
+        _type(15, "qint16", "int_val", "int16"),
+        _type(16, "quint16", "int_val", "uint16"),
+        _type(17, "uint16", "int_val"),
+        _type(18, "complex128", "dcomplex_val"),
+        _type(19, "float16", "half_val"),
+        _type(22, "uint32", "uint32_val"),
+        _type(23, "uint64", "uint64_val"),
+    )
+}
+BY_NAME = {each.name: each for each in DATA_TYPES.values()}
+
+
+def pack(name: str, array: Array, kind: DataType) -> Array:
+    """The input `name`, already of `kind.dtype`, as TensorFlow holds it."""
+    return bfloat16.to_bits(name, array) if kind is BFLOAT16 else np.asarray(array, kind.packed)
+
+
+def unpack(packed: Array, kind: DataType) -> Array:
+    return bfloat16.from_bits(packed) if kind is BFLOAT16 else packed
+
+
+def write_tensor(proto: Any, packed: Array, kind: DataType) -> None:
+    proto.dtype = kind.number
+    proto.tensor_shape.SetInParent()
+    for size in packed.shape:
+        proto.tensor_shape.dim.add(size=size)
+    if kind is STRING:
+        proto.string_val.extend(packed.flat)
+    else:
+        proto.tensor_content = packed.tobytes()
+
+
+def read_tensor(proto: Any) -> Array:
+    """An array that may be written to. Raises ValueError."""
+    kind = DATA_TYPES.get(proto.dtype)
+    if kind is None:
+        raise ValueError(f"its type, number {proto.dtype}, has no form in NumPy")
+    shape = [dim.size for dim in proto.tensor_shape.dim]
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise ValueError(f"its shape has a negative size or over {MAX_RANK} dimensions")
+    count = math.prod(shape)
+    if count * kind.packed.itemsize > MAX_BYTES:
+        raise ValueError(f"its shape {shape} is over the limit of 2 GiB")
+    if content := proto.tensor_content:
+        if kind is STRING or len(content) != count * kind.packed.itemsize:
+            raise ValueError(f"its {len(content)} bytes are not {count} values of {kind.name}")
+        values = np.frombuffer(content, kind.packed).copy()
+    else:
+        values = _padded(_typed_values(getattr(proto, kind.field), kind), count)
+    return unpack(values.reshape(shape), kind)
+
+
+def _typed_values(field: Any, kind: DataType) -> Array:
+    if kind is STRING:
+        return np.fromiter(field, object, len(field))
+    if kind.dtype.kind == "c":
+        if len(field) % 2:
+            raise ValueError("its complex values are not in pairs")
+        return np.array(field, np.finfo(kind.packed).dtype).view(kind.packed)
+    if kind.field not in ("int_val", "half_val"):
+        return np.array(field, kind.packed)
+    wide = np.array(field, np.int32)
+    narrow = wide.astype(np.uint16 if kind.field == "half_val" else kind.packed)
+    if (narrow != wide).any():
+        raise ValueError(f"it has values that do not fit {kind.name}")
+    return narrow.view(kind.packed)
+
+
+def _padded(values: Array, count: int) -> Array:
+    """A short list repeats its last value, and an empty one stands for zeros."""
+    if len(values) > count:
+        raise ValueError(f"it has {len(values)} values for a shape that holds {count}")
+    if len(values) == count:
+        return values
+    whole = np.empty(count, values.dtype)
+    whole[: len(values)] = values
+    whole[len(values) :].fill(values[-1] if len(values) else b"" if values.dtype == object else 0)
+    return whole

@@ -1,0 +1,127 @@
+"""Cortex's init container: puts projects and models at the paths where a server will look."""
+
+import base64
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cortex.lib.errors import SpecError, StorageError
+from cortex.lib.log import logger
+from cortex.lib.model.layout import SAVED_MODEL, find_versions
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import unpack
+from cortex.lib.storage.base import Entry, Storage
+from cortex.lib.storage.cache import WRONG_GUESS, list_folder
+from cortex.lib.storage.download import download
+from cortex.lib.storage.local import LocalStorage, explained
+from cortex.lib.storage.stores import Stores
+from cortex.lib.wording import listing
+
+
+class Item(Struct, frozen=True, rename={"source": "from"}):
+    source: str
+    to: str
+    unzip: bool | None = None
+    tf_model_version_rename: str | None = None
+    item_name: str | None = None
+    hide_from_log: bool | None = None
+    hide_unzipping_log: bool | None = None
+
+
+class Downloads(Struct, frozen=True):
+    download_args: list[Item] | None
+    last_log: str | None = None
+
+
+def read_downloads(text: str) -> Downloads:
+    try:
+        letters = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
+        value = json.loads(base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True))
+        given = {"download_args": value} if isinstance(value, list) else value
+        downloads = msgspec.convert(given, Downloads)
+    except (ValueError, RecursionError) as error:
+        raise SpecError(
+            'expected URL-safe base64 of JSON such as {"download_args": '
+            f'[{{"from": "s3://bucket/key", "to": "/mnt/model"}}]}}: {str(error).replace("`", "")}'
+        ) from None
+    for item in downloads.download_args or ():
+        for path in (item.source, item.to, item.tf_model_version_rename or "."):
+            if not path or not path.isprintable():
+                raise SpecError(f"{path!a} is not a path")
+        if problem := urls.problem(item.source):
+            raise SpecError(problem)
+    return downloads
+
+
+def run_downloads(downloads: Downloads, stores: Stores) -> None:
+    for item in downloads.download_args or ():
+        to = Path(item.to).absolute()
+        if item.item_name:
+            source = "" if item.hide_from_log else f" from {item.source}"
+            logger.info("downloading %s%s", item.item_name, source)
+        with explained(to):
+            to.mkdir(parents=True, exist_ok=True)
+            # Inside `to`, which may be a mount: only there is a rename one step.
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=to) as scratch:
+                _bring(item, stores.of(item.source), to, Path(scratch))
+    if downloads.last_log:
+        logger.info("%s", downloads.last_log)
+
+
+def _bring(item: Item, storage: Storage, to: Path, scratch: Path) -> None:
+    folder = scratch / "downloaded"
+    folder.mkdir()
+    entries = _entries(storage, item.source)
+    download(storage, entries, folder, item.source)
+    if item.unzip:
+        if "/" in entries[0].name:
+            raise StorageError(f"{item.source} is a folder, and cannot be unzipped")
+        if item.item_name and not item.hide_unzipping_log:
+            logger.info("unzipping %s", item.item_name)
+        archive, folder = folder / entries[0].name, scratch / "unpacked"
+        folder.mkdir()
+        unpack(archive, folder, item.source)
+    if item.tf_model_version_rename:
+        export = _export_in(folder, item.source)
+        _publish(export, Path(item.tf_model_version_rename), scratch)
+    else:
+        for child in list(folder.iterdir()):
+            _publish(child, to / child.name, scratch)
+
+
+def _entries(storage: Storage, url: str) -> list[Entry]:
+    """A folder's files under its name, or else the one file."""
+    name = urls.confined(urls.basename(url), url)
+    try:
+        return [replace(entry, name=f"{name}/{entry.name}") for entry in list_folder(storage, url)]
+    except WRONG_GUESS:
+        if url.endswith("/"):
+            raise
+        return [replace(storage.stat(url), name=name)]
+
+
+def _export_in(folder: Path, source: str) -> Path:
+    """However it is wrapped; of several, the highest-numbered."""
+    names = [entry.name for entry in list_folder(LocalStorage(), str(folder))]
+    prefix = find_versions(names, wrapped=True, tensorflow=True)[-1].prefix
+    if prefix + SAVED_MODEL in names:
+        return folder / prefix
+    children = list(folder.iterdir())
+    if len(children) > 1:
+        raise StorageError(
+            f"{source}: expected one folder with a {SAVED_MODEL}, got {listing(names)}"
+        )
+    return children[0]
+
+
+def _publish(source: Path, target: Path, scratch: Path) -> None:
+    """Replaces what an earlier run left, and never mixes with it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.is_dir() or (source.is_dir() and target.exists()):
+        shutil.move(target, tempfile.mkdtemp(dir=scratch))
+    shutil.move(source, target)

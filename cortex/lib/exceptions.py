@@ -1,0 +1,24 @@
+"""Cortex's exceptions, for predictors that import them. The server's own are in errors.py."""
+
+
+class CortexException(Exception):
+    def __init__(self, *messages: str) -> None:
+        super().__init__(*messages)
+        self.errors = list(messages)
+
+    def wrap(self, *messages: str) -> None:
+        self.errors[:0] = messages
+
+    def __str__(self) -> str:
+        return ": ".join(map(str, self.errors))
+
+
+class UserException(CortexException):
+    """The project or the request is at fault."""
+
+
+class UserRuntimeException(UserException):
+    """User code failed as it ran."""
+
+    def __init__(self, *messages: str) -> None:
+        super().__init__(*messages, "runtime exception")

@@ -1,0 +1,1 @@
+"""The user's project folder, made ready before any of it is imported."""

@@ -1,0 +1,73 @@
+"""Fetches the project, exports its `.env` and installs what it requires, in Cortex's order."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from cortex.lib.project.dotenv_file import export_dotenv
+from cortex.lib.spec.api_spec import CodeSpec
+from cortex.lib.storage.archive import is_archive
+from cortex.lib.storage.cache import DownloadCache
+
+
+class Project(Struct, frozen=True):
+    folder: Path
+    allow_pickle: bool
+    not_installed: tuple[str, ...]  # its dependency files, unless they were acted on
+
+
+def prepare_project(
+    code: CodeSpec,
+    cache: DownloadCache,
+    project_dir: Path | None = None,
+    *,
+    install: bool = False,
+    allow_pickle: bool = False,
+) -> Project:
+    if project_dir and _holds_project(project_dir, code, cache):
+        folder = project_dir
+    else:
+        folder = _fetch(code, cache)
+        if project_dir and cache.root in folder.parents:
+            _show_in(project_dir, folder, cache)
+    export_dotenv(folder / ".env", os.environ)
+    files = (code.dependencies.shell, code.dependencies.pip)
+    if install:
+        from cortex.lib.project.installation import install_dependencies
+
+        install_dependencies(folder, code.dependencies, cache.root)
+    not_installed = tuple(name for name in files if not install and (folder / name).is_file())
+    return Project(folder, allow_pickle, not_installed)
+
+
+def _fetch(code: CodeSpec, cache: DownloadCache) -> Path:
+    if not is_archive(code.project) or Path(code.project).is_dir():
+        return cache.fetch_folder(code.project)
+    folder = cache.fetch_archive(code.project)
+    # Zipping a folder, and not its content, wraps the project in it.
+    wrappers = [child for child in folder.iterdir() if (child / code.path).is_file()]
+    return wrappers[0] if len(wrappers) == 1 and not (folder / code.path).exists() else folder
+
+
+def _holds_project(folder: Path, code: CodeSpec, cache: DownloadCache) -> bool:
+    """Put there by Cortex's downloader or a mount, and not by an earlier start of ours."""
+    top = folder / code.path.partition("/")[0]
+    return (folder / code.path).is_file() and not _links_into(top, cache.root)
+
+
+def _show_in(project_dir: Path, folder: Path, cache: DownloadCache) -> None:
+    """For code that names its files by that path. Other code does without, so this may fail."""
+    with suppress(OSError):
+        project_dir.mkdir(parents=True, exist_ok=True)
+        for link in project_dir.iterdir():
+            if _links_into(link, cache.root):
+                link.unlink()
+        for child in folder.iterdir():
+            with suppress(FileExistsError):
+                (project_dir / child.name).symlink_to(child)
+
+
+def _links_into(path: Path, folder: Path) -> bool:
+    return path.is_symlink() and folder in path.readlink().parents

@@ -1,0 +1,164 @@
+"""Reads which models an API has, and which TF Serving runs them."""
+
+import re
+from collections.abc import Mapping
+
+from cortex.lib.errors import SpecError
+from cortex.lib.spec import schema
+from cortex.lib.spec.api_spec import ModelSpec, ModelsSpec, TfServingSpec, TlsSpec
+from cortex.lib.spec.dialect import DEFAULT_MODEL
+from cortex.lib.spec.selection import Selection
+from cortex.lib.storage import urls
+from cortex.lib.wording import quote
+
+TF_PORT_VARIABLE = "CORTEX_TF_BASE_SERVING_PORT"
+_ADDRESS = re.compile(
+    r"(?:\[[0-9a-fA-F:.]+\]|[A-Za-z_][\w.-]*|[0-9][\w-]*\.[\w.-]+)(?::([0-9]{1,5}))?"
+)
+_ADDRESS_FORM = "expected the host and gRPC port, such as localhost:8500"
+
+
+class ModelKeys:
+    def __init__(
+        self, selection: Selection, api: str, folder: str, environ: Mapping[str, str]
+    ) -> None:
+        assert selection.entry.predictor is not None
+        self._given = selection.entry.predictor
+        self._error = selection.error
+        self._key = selection.spelt.get("predictor.models", "predictor.models")
+        self._dialect = selection.dialect
+        self._api = api
+        self._folder = folder
+        self._environ = environ
+
+    def models(self) -> ModelsSpec | None:
+        given = self._given
+        models = given.models or schema.Models()
+        if isinstance(models, list):
+            models = schema.Models(paths=models)
+        named = models.paths
+        lone = given.model or models.path
+        lone_key = "predictor.model" if given.model else f"{self._key}.path"
+        signature_key = models.signature_key or given.signature_key
+        if len(named) == 1 and named[0].name == DEFAULT_MODEL:  # as stored specs say it
+            lone = lone or named[0].path or named[0].model_path
+            signature_key, named = named[0].signature_key or signature_key, []
+
+        ways = sum(map(bool, (lone, named, models.dir, given.model and models.path)))
+        if ways > 1:
+            raise self._error(self._key, 'give one of "model", "path", "paths" and "dir"')
+        self._check_cache(models)
+        if lone:
+            specs = [self._lone(self._url(lone_key, lone), models.file, signature_key)]
+        elif named or models.dir:
+            specs = self._named(named, models.file, signature_key)
+        elif given.type != "python" and given.type != "onnx" and self._has_tf_serving():
+            specs = [self._lone(None, None, signature_key)]
+        elif given.models:
+            raise self._error(self._key, 'one of "path", "paths" and "dir" is required')
+        else:
+            return None
+        return ModelsSpec(
+            named=tuple(specs),
+            lone=not (named or models.dir),
+            folder=models.dir and self._url(f"{self._key}.dir", models.dir),
+            file=models.file,
+            signature_key=signature_key,
+            caching=models.cache_size is not None,
+        )
+
+    def _lone(self, path: str | None, file: str | None, signature_key: str | None) -> ModelSpec:
+        name = self._dialect.lone_model.format(name=self._api)
+        served_as = self._given.tf_serving and self._given.tf_serving.model_name
+        served_as = served_as or self._dialect.lone_tf_model.format(name=self._api)
+        return ModelSpec(name, path, file, signature_key, served_as)
+
+    def _named(
+        self, named: list[schema.NamedModel], file: str | None, signature_key: str | None
+    ) -> list[ModelSpec]:
+        if self._given.tf_serving and self._given.tf_serving.model_name:
+            raise self._error(
+                "predictor.tf_serving.model_name", "several models go by their own names; remove it"
+            )
+        specs: dict[str, ModelSpec] = {}
+        for model in named:
+            name, path = model.name, model.path or model.model_path
+            if name in specs or name == DEFAULT_MODEL:
+                problem = "is given twice" if name in specs else "is reserved"
+                raise self._error(self._key, f"the name {quote(name)} {problem}")
+            if path is None and not self._has_tf_serving():
+                raise self._error(self._key, f'{quote(name)} needs a "path"')
+            url = path and self._url(self._key, path)
+            specs[name] = ModelSpec(name, url, file, model.signature_key or signature_key, name)
+        return list(specs.values())
+
+    def _check_cache(self, models: schema.Models) -> None:
+        memory, disk = models.cache_size, models.disk_cache_size
+        if (memory is None) != (disk is None) or (memory or 0) > (disk or 0):
+            raise self._error(
+                self._key, 'give "cache_size" with a "disk_cache_size" that is at least as large'
+            )
+
+    def _url(self, key: str, path: str) -> str:
+        if problem := urls.problem(path):
+            raise self._error(key, problem)
+        return urls.resolve(self._folder, path)
+
+    def _has_tf_serving(self) -> bool:
+        """Variables alone do not make a predictor with no model TensorFlow's."""
+        given = self._given
+        return bool((given.tf_serving or given.type == "tensorflow") and self.tf_serving())
+
+    def tf_serving(self) -> TfServingSpec | None:
+        given = self._given.tf_serving or schema.TfServing()
+        if self._given.type in ("python", "onnx"):
+            if self._given.tf_serving:
+                raise self._error("predictor.tf_serving", 'it needs "type: tensorflow"')
+            return None
+        address = self._address_in_variables()
+        if address is None and given.address:
+            address = _address(given.address.strip().removeprefix("grpc://"))
+            if address is None:
+                problem = f"{_ADDRESS_FORM}, got {quote(given.address)}"
+                raise self._error("predictor.tf_serving.address", problem)
+        if address is None:
+            if self._given.tf_serving:
+                raise self._error(
+                    "predictor.tf_serving", '"address" or --tf-serve-port is required'
+                )
+            return None
+        if not given.timeout:
+            raise self._error("predictor.tf_serving.timeout", "expected a duration above zero")
+        at_start = given.timeout if given.startup_timeout is None else given.startup_timeout
+        return TfServingSpec(address, given.timeout, at_start, self._tls(given.tls))
+
+    def _address_in_variables(self) -> str | None:
+        get = self._environ.get
+        host = get("CORTEX_TF_SERVING_HOST", "").strip()
+        port = (get(TF_PORT_VARIABLE) or get("CORTEX_TF_SERVING_PORT") or "").strip()
+        if not host and not port:
+            return None
+        if host.count(":") > 1 and not host.startswith("["):
+            host = f"[{host}]"
+        text = f"{host or 'localhost'}:{port or 9000}"
+        if _address(text) is None:
+            raise SpecError(
+                f"CORTEX_TF_SERVING_HOST and {TF_PORT_VARIABLE}: {_ADDRESS_FORM}, got {quote(text)}"
+            )
+        return text
+
+    def _tls(self, given: bool | schema.Tls) -> TlsSpec | None:
+        if isinstance(given, bool):
+            return TlsSpec() if given else None
+        if (given.cert_file is None) != (given.key_file is None):
+            raise self._error("predictor.tf_serving.tls", 'give "cert_file" with "key_file"')
+        files = (given.ca_file, given.cert_file, given.key_file)
+        return TlsSpec(*(file and self._url("predictor.tf_serving.tls", file) for file in files))
+
+
+def _address(text: str) -> str | None:
+    """With TF Serving's customary port, if it has none."""
+    match = _ADDRESS.fullmatch(text)
+    if not match or not 0 < int(match[1] or 1) < 65536:
+        return None
+    return text if match[1] else f"{text}:8500"

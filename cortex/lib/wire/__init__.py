@@ -1,0 +1,1 @@
+"""Protocol buffer messages, in a descriptor pool of our own."""

@@ -1,0 +1,24 @@
+"""Message classes for the `.proto` files here.
+
+They stay out of protobuf's default pool, where a predictor that imports TensorFlow would find
+their names taken. Messages cross between pools as bytes.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
+
+DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")
+
+POOL: Any = descriptor_pool.DescriptorPool()
+for _known in (any_pb2, wrappers_pb2):
+    POOL.AddSerializedFile(_known.DESCRIPTOR.serialized_pb)
+for _file in descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes()).file:
+    POOL.AddSerializedFile(_file.SerializeToString())
+
+
+@cache
+def message(full_name: str) -> Any:
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))

@@ -1,0 +1,1 @@
+"""What predictors import from Cortex 0.26 and later."""
