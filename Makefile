@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark s3-server clean
+.PHONY: serve test lint conformance benchmark descriptors s3-server clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
@@ -17,11 +17,14 @@ lint: .venv/.with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: .venv/.with-test .venv/.with-package .venv/.with-conformance s3-server .tools/statsd
+conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server .tools/statsd
 	$(BIN)/pytest -s conformance $(ARGS)
 
 benchmark: .venv/.with-test
 	$(BIN)/python -m benchmarks $(ARGS)
+
+descriptors: .venv/.with-descriptors
+	cd cortex/lib/wire && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto
 
 clean:
 	rm -rf .venv .tools build dist *.egg-info
@@ -33,6 +36,11 @@ clean:
 
 .venv/.with-%: .venv/.core
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@
+
+# Its own requirement would put the 2 GB build of TensorFlow over the one for CPUs.
+.venv/.serving-api: .venv/.with-conformance .venv/.with-descriptors
+	$(BIN)/pip install --quiet --no-deps 'tensorflow-serving-api==2.21.*'
 	@touch $@
 
 # MinIO, from PATH or conda-forge. Failing both, moto, and the tests of credentials are skipped.

@@ -131,7 +131,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("  tf_serving: {address: 'http://a:8501'}", "address: expected the host and gRPC port"),
         ("  tf_serving: {address: 8500}", "address: expected the host and gRPC port"),
         ("  tf_serving: {model_name: m}", '"address" or --tf-serve-port is required'),
-        ("model: m.onnx", ':3: model: this is a key of Cortex 0.11 or earlier; say it under'),
+        ("model: m.onnx", ":3: model: this is a key of Cortex 0.11 or earlier; say it under"),
         ("statsd: {tags: [{a: '{nme}'}]}", ":3: statsd.tags: expected one of {app}, {name}"),
         ("cors: {origins: [app.example]}", ':3: cors.origins: expected "*" or an origin'),
         ("name: a b", ":3: name: expected up to 128 letters"),
@@ -199,7 +199,10 @@ def test_deployment_entry_means_0_12():
 def test_default_id_outlasts_additions_to_the_schema():
     """Dashboards and stored classes are filed under it."""
     assert read("predictor: {path: p.py}").id == "a553bc8675562c95"
-    assert read("{name: b, predictor: {models: {path: m}}, limits: {timeout: 1s}}").id == "85af4a94850b3901"
+    assert (
+        read("{name: b, predictor: {models: {path: m}}, limits: {timeout: 1s}}").id
+        == "85af4a94850b3901"
+    )
     assert read("predictor: {path: p.py, signature_key: k}").id != "a553bc8675562c95"
 
 

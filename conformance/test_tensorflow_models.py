@@ -1,0 +1,195 @@
+"""Real SavedModels, run in the server itself and behind a stand-in for TF Serving."""
+
+import base64
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from google.protobuf.json_format import MessageToDict
+
+from conformance.tf_stand_in import StandIn, in_typed_fields
+from cortex.lib.client.tensorflow.flat import flat_list
+from tests.support import models
+from tests.support.server import ROOT
+
+# tensorflow_serving/servables/tensorflow/testdata in github.com/tensorflow/serving
+TESTDATA = Path(os.environ.get("TF_SERVING_TESTDATA", ROOT.parent / "shared/data/tf-serving"))
+TF1, TWO_VERSIONS, TF2 = (
+    TESTDATA / f"saved_model_half_plus_two_{name}" for name in ("cpu", "2_versions", "tf2_cpu")
+)
+needs_testdata = pytest.mark.skipif(
+    not TF1.is_dir(), reason="set TF_SERVING_TESTDATA to TF Serving's test models"
+)
+PREDICTOR = """
+    class TensorFlowPredictor:
+        def __init__(self, tensorflow_client):
+            self.client = tensorflow_client
+
+        def predict(self, payload):
+            return self.client.predict(payload)
+"""
+
+
+@pytest.fixture
+def stand_in():
+    server = StandIn()
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["here", "over gRPC"])
+def run(request, serve, stand_in):
+    flags = [] if request.param == "here" else [f"--tf-serve-port={stand_in.port}"]
+    return lambda target: serve(target, *flags)
+
+
+@needs_testdata
+@pytest.mark.parametrize(
+    ("model", "x", "y", "version"),
+    [
+        (TF1, [[1], [2], [5]], [[2.5], [3], [4.5]], "123"),
+        (TWO_VERSIONS, [1, 2, 5], [[2.5], [3], [4.5]], "124"),
+        (TF2, [1], [2.5], "123"),
+    ],
+    ids=["TF1", "two versions", "TF2"],
+)
+def test_bare_model(run, model, x, y, version):
+    server = run(model)
+    response = server.post(json={"x": x})
+    assert (response.json(), response.headers["X-Model-Version"]) == ({"y": y}, version)
+    assert server.post(json={"z": x}).status_code == 400
+    assert server.post(json=server.request("GET", "/predict").json()["example"]).ok
+
+
+@needs_testdata
+def test_cortex_project_gets_the_flat_form_of_any_shape(run, project):
+    spec = f"- {{name: a, predictor: {{type: tensorflow, path: predictor.py, model: {TF2}}}}}"
+    assert run(project(spec, PREDICTOR)).post(json={"x": [1, 2, 5]}).text == '{"y":[2.5,3.0,4.5]}\n'
+
+
+@needs_testdata
+def test_examples_as_bytes_under_a_chosen_signature(run, project):
+    server = run(project(f"predictor: {{model: {TF1}, signature_key: regress_x_to_y2}}"))
+    example = tf.train.Example(features={"feature": {"x": {"float_list": {"value": [5]}}}})
+    encoded = base64.b64encode(example.SerializeToString()).decode()
+    assert server.predict([{"b64": encoded}]) == {"outputs": [[5.5]]}
+    refusal = server.post(json=["no example"])
+    assert refusal.status_code == 400
+    assert "the model refused the input" in refusal.json()["error"]
+
+
+@needs_testdata
+def test_zip_from_s3(run, bucket):
+    files = {f"export/{k}": v for k, v in models.read_files(TF1 / "00000123").items()}
+    assert run(bucket.put("m.zip", models.zipped(files))).predict([[2]]) == {"y": [[3]]}
+
+
+@needs_testdata
+def test_predictor_that_uses_tensorflow_and_the_stub(stand_in, project, serve):
+    predictor = """
+        import tensorflow as tf
+        from tensorflow_serving.apis import predict_pb2
+
+        class TensorFlowPredictor:
+            def __init__(self, tensorflow_client):
+                self.client = tensorflow_client
+
+            def predict(self, payload):
+                request = predict_pb2.PredictRequest(
+                    model_spec={"name": "half", "signature_name": "serving_default"},
+                    inputs={"x": tf.make_tensor_proto([[2.0]])},
+                )
+                reply = self.client.stub.Predict(request, 60)
+                ours = self.client.predict({"x": tf.constant([[4.0]])})["y"]
+                return [tf.make_ndarray(reply.outputs["y"]), ours, str(ours.dtype)]
+    """
+    stand_in.load("half", TF1, [123])
+    address = f"{{address: '127.0.0.1:{stand_in.port}', model_name: half}}"
+    server = serve(project(f"predictor: {{path: predictor.py, tf_serving: {address}}}", predictor))
+    assert server.predict({}) == [[[3]], [[4]], "float32"]
+
+
+VALUES = {
+    "float16": [0.5, 2048],
+    "bfloat16": [0.5, -3],
+    "float32": [0.1, 3.4e38],
+    "float64": [0.1, 1e308],
+    "bool": [True, False],
+    "string": ["é", ""],
+    **{f"int{bits}": [-(2 ** (bits - 1)), 2 ** (bits - 1) - 1] for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": [0, 2**bits - 1] for bits in (8, 16, 32, 64)},
+    **{name: [0, 127] for name in ("qint8", "quint8", "qint16", "quint16", "qint32")},
+}
+
+
+def save_echo(folder, names):
+    specs = [tf.TensorSpec(None, name, name) for name in names]
+    module = tf.Module()
+    module.echo = tf.function(lambda *inputs: dict(zip(names, inputs, strict=True)))
+    tf.saved_model.save(module, str(folder), module.echo.get_concrete_function(*specs))
+    return folder
+
+
+def test_every_type_in_any_rank(run, tmp_path):
+    server = run(save_echo(tmp_path / "echo", list(VALUES)))
+    for shaped in (lambda x: x, lambda x: x[1], lambda x: [x, x[::-1]], lambda x: []):
+        payload = {name: shaped(each) for name, each in VALUES.items()}
+        assert server.predict(payload) == payload
+
+
+def test_complex_values(run, project, tmp_path):
+    code = PREDICTOR.replace("self.client.predict(payload)", "str(self.client.predict([1 + 2j]))")
+    folder = project("predictor: {path: predictor.py, model: m}", code)
+    shutil.move(save_echo(tmp_path / "echo", ["complex64"]), folder / "m")
+    assert run(folder).predict({}) == "{'complex64': array([1.+2.j], dtype=complex64)}"
+
+
+def test_tf1_graph_with_a_table_and_an_asset(run, tmp_path):
+    (tmp_path / "labels.txt").write_text("cat\ndog\n")
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        index = tf.compat.v1.placeholder(tf.int64, [None])
+        source = tf.lookup.TextFileInitializer(
+            str(tmp_path / "labels.txt"), tf.int64, -1, tf.string, -2
+        )
+        label = tf.compat.v1.lookup.StaticHashTable(source, "?").lookup(index)
+        tf.compat.v1.saved_model.simple_save(
+            session,
+            str(tmp_path / "m"),
+            {"index": index},
+            {"label": label, "index": index},
+            tf.compat.v1.tables_initializer(),
+        )
+    (tmp_path / "labels.txt").unlink()
+    records = run(tmp_path / "m").predict([{"index": 1}, {"index": 7}])
+    assert records == [{"index": 1, "label": "dog"}, {"index": 7, "label": "?"}]
+
+
+def test_keras_export(run, tmp_path):
+    layers = tf.keras.layers
+    model = tf.keras.Sequential([layers.Input([4], name="x"), layers.Dense(3, "softmax")])
+    model.export(str(tmp_path / "m"), verbose=False)
+    x = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
+    (y,) = run(tmp_path / "m").predict(x.tolist()).values()
+    np.testing.assert_allclose(y, model(x).numpy(), rtol=1e-5)
+
+
+def test_damaged_export_is_named(refused, tmp_path):
+    folder = save_echo(tmp_path / "m", ["float32"])
+    shutil.rmtree(folder / "variables")
+    (folder / "saved_model.pb").write_bytes((folder / "saved_model.pb").read_bytes()[:-9])
+    log = refused(folder)
+    assert "saved_model.pb cannot be read" in log and "Traceback" not in log
+
+
+@pytest.mark.parametrize(
+    "name", ["float32", "float64", "int32", "int64", "uint64", "bool", "string"]
+)
+def test_flat_form_is_protobufs_json(name):
+    values = VALUES[name] + [np.nan, -np.inf] * name.startswith("float")
+    proto = in_typed_fields([values], tf.as_dtype(name))
+    (expected,) = (x for key, x in MessageToDict(proto).items() if key.endswith("Val"))
+    assert flat_list(tf.make_ndarray(proto)) == expected

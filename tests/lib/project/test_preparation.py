@@ -1,0 +1,69 @@
+import importlib.util
+import json
+
+from tests.support import models
+
+SPEC = "- {name: a, kind: RealtimeAPI, predictor: {path: predictor.py}}"
+PREDICTOR = """
+    import only_here
+
+    class PythonPredictor:
+        def predict(self):
+            return [only_here.VERSION, open("ran.txt").read()]
+"""
+OFFLINE = {"PIP_NO_INDEX": "1", "PIP_CONFIG_FILE": "/dev/null", "PIP_FIND_LINKS": "wheels"}
+
+
+def wheel(name, version, needs="Summary: none"):
+    info = f"{name}-{version}.dist-info"
+    files = {
+        f"{name}.py": f"VERSION = {version}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+    return {f"wheels/{name}-{version}-py3-none-any.whl": models.zipped(files)}
+
+
+def test_dependencies_install_when_asked_and_once(project, serve, refused):
+    files = {
+        "requirements.txt": "\ufeff-r more.txt\r\n",
+        "more.txt": "only_here==1",
+        "dependencies.sh": 'printf "$WORD" >> ran.txt\r\n',
+        ".env": "WORD=ran",
+        **wheel("only_here", 1, "Requires-Dist: numpy"),
+        **wheel("only_here", 2),
+    }
+    folder = project(SPEC, PREDICTOR, files)
+    log = refused(folder)
+    assert "has dependencies.sh and requirements.txt, which is acted on only with --install" in log
+    assert not (folder / "ran.txt").exists()
+
+    assert serve(folder, "--install", env=OFFLINE).predict({}) == [1, "ran"]
+    again = serve(folder, env=OFFLINE | {"CORTEX_INSTALL": "true"})
+    assert (again.predict({}), "unchanged" in again.log) == ([1, "ran"], True)
+    (folder / "more.txt").write_text("only_here==2")
+    assert serve(folder, "--install", env=OFFLINE).predict({}) == [2, "ranran"]
+    importlib.invalidate_caches()
+    assert importlib.util.find_spec("only_here") is None  # the server's environment is untouched
+
+
+def test_failure_stops_the_start_and_is_not_taken_for_done(project, refused):
+    folder = project(SPEC, PREDICTOR, {"requirements.txt": "numpy==1", **wheel("numpy", 1)})
+    for _ in range(2):
+        log = refused(folder, "--install", env=OFFLINE)
+        assert "numpy>=1.26" in log
+        assert "error: installing requirements.txt failed with status 1" in log
+
+
+def test_fetched_project_shows_at_project_dir_and_is_never_stale(bucket, serve, tmp_path):
+    predictor = f"""
+        class PythonPredictor:
+            def predict(self):
+                return [open("{tmp_path}/mnt/data.txt").read(), open("data.txt").read()]
+    """
+    spec = {"name": "a", "id": "a1", "project_key": "p.zip", "predictor": {"path": "p.py"}}
+    url = bucket.put("spec.json", json.dumps(spec).encode())
+    for text in ("old", "new"):
+        bucket.put("p.zip", models.zipped({"p.py": predictor, "data.txt": text}))
+        assert serve(f"--spec={url}", f"--project-dir={tmp_path}/mnt").predict({}) == [text, text]

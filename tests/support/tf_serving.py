@@ -1,0 +1,143 @@
+"""A gRPC server in TF Serving's place, whose models are Python functions.
+
+The conformance runs hold the same client to TensorFlow itself.
+"""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+
+from cortex.lib.client.tensorflow.tensors import BY_NAME, read_tensor
+from cortex.lib.wire.messages import message
+from tests.support.process import free_port
+
+
+def serving(name):
+    return message(f"tensorflow.serving.{name}")
+
+
+def info(dtype="float32", shape=(-1,)):
+    dims = {"unknown_rank": True} if shape is None else {"dim": [{"size": n} for n in shape]}
+    return {"name": "t:0", "dtype": BY_NAME[dtype].number, "tensor_shape": dims}
+
+
+class Model:
+    """`run` takes the inputs by name, and gives the outputs by name."""
+
+    def __init__(self, run, inputs=None, outputs=None, keys=("serving_default",)):
+        self.run = run
+        definition = {"inputs": inputs or {"x": info()}, "outputs": outputs or {"y": info()}}
+        self.signatures = dict.fromkeys(keys, definition)
+
+
+def times(factor, **options):
+    return Model(lambda x: {"y": x * np.float32(factor)}, **options)
+
+
+def export(factor, folder=""):
+    """The files that this server loads as `times(factor)`."""
+    return {f"{folder}saved_model.pb": json.dumps(factor), f"{folder}variables/index": "i"}
+
+
+class Refusal(Exception):
+    """Raise it in a model, with a status code and a message."""
+
+
+class TfServing:
+    def __init__(self):
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.models = {}  # {name: {version: Model}}
+        self.reloads = []
+        self.asked = []  # the model_spec of each prediction
+        self.refusal = None  # of every call
+        self._server = None
+
+    def start(self, models=None, credentials=None):
+        self.models = models or {}
+        options = [("grpc.max_receive_message_length", -1)]
+        self._server = grpc.server(ThreadPoolExecutor(8), options=options)
+        for service, method, stem, answer in (
+            ("PredictionService", "Predict", "Predict", self._predict),
+            ("PredictionService", "GetModelMetadata", "GetModelMetadata", self._metadata),
+            ("ModelService", "HandleReloadConfigRequest", "ReloadConfig", self._reload),
+        ):
+            handlers = {method: self._handler(stem, answer)}
+            generic = grpc.method_handlers_generic_handler(
+                f"tensorflow.serving.{service}", handlers
+            )
+            self._server.add_generic_rpc_handlers([generic])
+        if credentials:
+            self._server.add_secure_port(self.address, credentials)
+        else:
+            self._server.add_insecure_port(self.address)
+        self._server.start()
+        return self
+
+    def stop(self):
+        if self._server:
+            self._server.stop(None).wait()
+
+    def _handler(self, stem, answer):
+        def handle(request, context):
+            reply = serving(f"{stem}Response")()
+            try:
+                if self.refusal:
+                    raise self.refusal
+                answer(request, reply)
+            except Refusal as refusal:
+                context.abort(grpc.StatusCode[refusal.args[0]], refusal.args[1])
+            return reply.SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(handle, serving(f"{stem}Request").FromString)
+
+    def _find(self, request, reply):
+        spec = request.model_spec
+        versions = self.models.get(spec.name, {})
+        version = spec.version.value if spec.HasField("version") else max(versions, default=None)
+        if version not in versions:
+            raise Refusal("NOT_FOUND", f"Servable not found for request: Latest({spec.name})")
+        reply.model_spec.version.value = version
+        return versions[version]
+
+    def _metadata(self, request, reply):
+        definitions = serving("SignatureDefMap")(
+            signature_def=self._find(request, reply).signatures
+        )
+        reply.metadata["signature_def"].Pack(definitions)
+
+    def _predict(self, request, reply):
+        self.asked.append(request.model_spec)
+        model = self._find(request, reply)
+        declared = model.signatures[request.model_spec.signature_name]["inputs"]
+        given = {name: tensor.dtype for name, tensor in request.inputs.items()}
+        if given != {name: each["dtype"] for name, each in declared.items()}:
+            raise Refusal("INVALID_ARGUMENT", "the inputs do not match the signature")
+        outputs = model.run(**{name: read_tensor(x) for name, x in request.inputs.items()})
+        for name, array in outputs.items():
+            kind = BY_NAME["string" if array.dtype == object else array.dtype.name]
+            tensor = reply.outputs[name]
+            tensor.dtype = kind.number
+            for size in array.shape:
+                tensor.tensor_shape.dim.add(size=size)
+            values = array.view(np.uint16) if array.dtype == np.float16 else array
+            getattr(tensor, kind.field).extend(values.ravel().tolist())
+
+    def _reload(self, request, reply):
+        """Like TF Serving, it does not read again a version that it has."""
+        configs = request.config.model_config_list.config
+        self.reloads.append([config.name for config in configs])
+        models = {}
+        for config in configs:
+            folders = {int(path.name): path for path in Path(config.base_path).glob("[0-9]*")}
+            for version in config.model_version_policy.specific.versions:
+                text = (folders[version] / "saved_model.pb").read_text()
+                if not text.isdecimal():
+                    reply.status.error_code, reply.status.error_message = 15, "not a graph"
+                    return
+                held = self.models.get(config.name, {}).get(version)
+                models.setdefault(config.name, {})[version] = held or times(int(text))
+        self.models = models
