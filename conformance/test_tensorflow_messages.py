@@ -10,6 +10,7 @@ from google.protobuf import descriptor_pool
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
 
 from conformance.tf_stand_in import in_typed_fields
 from cortex.lib.client.tensorflow import tensors
@@ -17,7 +18,10 @@ from cortex.lib.tensor.arrays import to_array
 from cortex.lib.wire.messages import DESCRIPTORS, POOL, message
 
 OFFICIAL = descriptor_pool.Default()
-SERVICES = [f"tensorflow.serving.{name}Service" for name in ("Prediction", "Model")]
+SERVICES = [
+    prediction_service_pb2.DESCRIPTOR.services_by_name["PredictionService"],
+    model_service_pb2.DESCRIPTOR.services_by_name["ModelService"],
+]
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 KINDS = pytest.mark.parametrize("kind", tensors.DATA_TYPES.values(), ids=lambda kind: kind.name)
 
@@ -52,9 +56,9 @@ def compare(ours, theirs, seen):
 
 def test_every_field_of_every_message():
     seen = set()
-    for name in SERVICES:
-        for method in POOL.FindServiceByName(name).methods:
-            official = OFFICIAL.FindServiceByName(name).methods_by_name[method.name]
+    for service in SERVICES:
+        for method in POOL.FindServiceByName(service.full_name).methods:
+            official = service.methods_by_name[method.name]
             compare(method.input_type, official.input_type, seen)
             compare(method.output_type, official.output_type, seen)
     name = "tensorflow.serving.SignatureDefMap"

@@ -160,7 +160,7 @@ def test_tf1_graph_with_a_table_and_an_asset(run, tmp_path):
             session,
             str(tmp_path / "m"),
             {"index": index},
-            {"label": label, "index": index},
+            {"label": label, "index": tf.identity(index)},
             tf.compat.v1.tables_initializer(),
         )
     (tmp_path / "labels.txt").unlink()
