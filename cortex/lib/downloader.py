@@ -89,9 +89,16 @@ def _bring(item: Item, storage: Storage, to: Path, scratch: Path) -> None:
     if item.tf_model_version_rename:
         export = _export_in(folder, item.source)
         _publish(export, Path(item.tf_model_version_rename), scratch)
+    elif item.unzip:  # file by file, as `to` may hold others in the same folders
+        for path in sorted(folder.rglob("*")):
+            target = to / path.relative_to(folder)
+            if path.is_dir():
+                target.mkdir(exist_ok=True)
+            else:
+                path.replace(target)
     else:
-        for child in list(folder.iterdir()):
-            _publish(child, to / child.name, scratch)
+        (child,) = folder.iterdir()
+        _publish(child, to / child.name, scratch)
 
 
 def _entries(storage: Storage, url: str) -> list[Entry]:

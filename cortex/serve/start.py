@@ -35,10 +35,13 @@ def start(options: ServeOptions) -> None:
     probes = Probes(options.probes, spec.dialect)
 
     os.environ.update(spec.predictor.env)
-    project = None
-    if code := spec.predictor.code:
-        allowed = {"install": options.install, "allow_pickle": options.allow_pickle}
-        project = prepare_project(code, cache, options.project_dir, **allowed)
+    project = prepare_project(
+        spec.predictor,
+        cache,
+        options.project_dir,
+        install=options.install,
+        allow_pickle=options.allow_pickle,
+    )
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for user code that imports it itself
     cpus = usable_cpus()
     compute_threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus)
@@ -82,6 +85,8 @@ def start(options: ServeOptions) -> None:
 def _announce(spec: ApiSpec) -> None:
     release = spec.dialect.release
     logger.info("starting %s%s", spec.name, f", as Cortex {release} would" if release else "")
+    if spec.dialect.is_guess:
+        logger.info("that release is a guess from the keys; state it with compat or CORTEX_VERSION")
     if spec.ignored_keys:
         logger.info("not acted on: %s", ", ".join(spec.ignored_keys))
     logger.setLevel(spec.log_level.upper())

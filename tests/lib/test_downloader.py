@@ -67,6 +67,12 @@ def test_tree_replaces_an_earlier_run_and_leaves_its_neighbours(bucket, fetched)
     assert fetched(f"{bucket.url}/m") == {"m/sub/a": b"a"}
 
 
+def test_unzip_keeps_other_files(bucket, fetched):
+    for name in "ab":
+        found = fetched(bucket.put("p.zip", models.zipped({f"d/{name}": name})), unzip=True)
+    assert found == {"d/a": b"a", "d/b": b"b"}
+
+
 @pytest.mark.parametrize(
     "files",
     [export(2, "export/"), export(2), export(2, "a/b/"), export(9, "9/") | export(2, "10/")],

@@ -8,6 +8,7 @@ from typing import Any
 from cortex.lib.client.base import RunningClient
 from cortex.lib.context import current_context
 from cortex.lib.errors import UserCodeError
+from cortex.lib.log import logger
 from cortex.lib.predictor.base import Hook
 from cortex.lib.predictor.calling import guarded, read_payload, set_up
 from cortex.lib.slots import Slots
@@ -26,6 +27,8 @@ def adapt_handlers(
             ("post_inference", "prediction, signature, metadata"),
         )
     )
+    if path and not pre and not post:
+        logger.warning("%s defines neither pre_inference nor post_inference", path)
     infer = guarded(client.predict, "inference")
 
     def run(value: object) -> object:

@@ -56,6 +56,10 @@ def import_predictor(code: CodeSpec, project: Project, api: ApiSpec) -> Mapping[
     os.chdir(folder)
     folders = list(dict.fromkeys([root, folder, file.parent]))
     _extend_path(folders, api.dialect.project_before_packages)
+    # Python read this variable before `.env` or the spec could set it.
+    exported = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
+    at = first_package_folder(sys.path)
+    sys.path[at:at] = [entry for entry in exported if entry not in sys.path]
     advise_on_imports(project.not_installed)
     if file.suffix == ".pickle":
         return _unpickle(file, code, project)

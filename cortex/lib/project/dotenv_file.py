@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 from collections.abc import MutableMapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from cortex.lib.storage.local import explained
 MAX_BYTES = 1024**2
 MAX_VALUE = 100_000  # Linux starts no program that has a variable of 128 KiB
 
-_NAME = re.compile(r"[A-Za-z_][\w.-]*")
+_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 _REFERENCE = re.compile(r"\\\$|\$(?:([A-Za-z_]\w*)|\{(\w+)(?::-([^{}]*))?\})")
 
 
@@ -44,7 +45,7 @@ def export_dotenv(path: Path, environ: MutableMapping[str, str]) -> None:
         elif len(value) > MAX_VALUE:
             raise SpecError(f"{place}: the value is over {MAX_VALUE:,} characters")
         else:
-            environ[name] = value
+            environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))  # in any locale
 
 
 def _expanded(value: str, environ: MutableMapping[str, str]) -> str:

@@ -1,7 +1,7 @@
 """Runs a project's shell script and installs its requirements, in an environment of their own.
 
     installs/<hash>/        a virtual environment that also sees the server's packages
-    installs/<hash>/done    written last; holds the format's version
+    installs/<hash>/done    written last: a Record
 
 The hash covers all that the result depends on, so an unchanged project installs nothing.
 """
@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import importlib.metadata
 import os
+import re
 import shutil
 import signal
 import site
@@ -17,43 +18,73 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
+import msgspec
 from filelock import FileLock
 
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.project.import_path import first_package_folder
-from cortex.lib.spec.api_spec import Dependencies
+from cortex.lib.spec.api_spec import Dependencies, PredictorType
+from cortex.lib.storage import base
 from cortex.lib.storage.local import explained
 
-FORMAT_VERSION = "1"
+FORMAT_VERSION = 1
 MAX_FILES = 1000
 
+# What the server imports after the project's packages have come into reach, by predictor type.
+_ALWAYS_SHARED = {"boto3", "datadog", "flask", "numpy", "orjson", "pysimdjson", "waitress"}
+_SHARED = {"python": set(), "onnx": {"onnxruntime"}, "tensorflow": {"grpcio", "protobuf"}}
 
-def install_dependencies(project: Path, files: Dependencies, cache: Path) -> None:
+
+class Record(msgspec.Struct, frozen=True):
+    format: int
+    made: list[bytes]  # paths in the project; a fresh clone lacks them
+
+
+def install_dependencies(
+    project: Path, files: Dependencies, kind: PredictorType | None, cache: Path
+) -> None:
     if (project / files.conda).is_file():
         logger.warning("%s is not installed; put those packages in the image", files.conda)
     script, requirements = (
         path if path.is_file() else None for path in (project / files.shell, project / files.pip)
     )
     if script is None and requirements is None:
+        logger.info("nothing to install: there is no %s and no %s", files.shell, files.pip)
         return
+    needs = _server_needs(kind)
     with explained(cache):
-        home = cache / "installs" / _key(project, script, requirements)
+        home = cache / "installs" / _key(project, script, requirements, needs)
         home.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{home}.lock"):
-            done = home / "done"
-            if done.is_file() and done.read_bytes() == FORMAT_VERSION.encode():
+            if _is_done(home):
                 logger.info("the project's dependencies are unchanged; not installing them again")
             else:
-                _install(project, script, requirements, home)
-                done.write_text(FORMAT_VERSION)
+                before = _paths_in(project)
+                _install(project, script, requirements, needs, home)
+                made = sorted(_paths_in(project) - before)[:MAX_FILES] if script else []
+                (home / "done").write_bytes(msgspec.json.encode(Record(FORMAT_VERSION, made)))
     _activate(home)
 
 
-def _key(project: Path, script: Path | None, requirements: Path | None) -> str:
-    digest = hashlib.sha256(os.fsencode(f"{sys.prefix} {sys.version} {_server_requirements()}"))
+def _is_done(home: Path) -> bool:
+    with suppress(OSError, msgspec.DecodeError):
+        record = msgspec.json.decode((home / "done").read_bytes(), type=Record)
+        return record.format == FORMAT_VERSION and all(map(os.path.lexists, record.made))
+    return False
+
+
+def _paths_in(project: Path) -> set[bytes]:
+    paths = map(os.fsencode, islice(project.rglob("*"), base.MAX_FILES))
+    return {path for path in paths if b"/__pycache__" not in path and b"/.git/" not in path}
+
+
+def _key(project: Path, script: Path | None, requirements: Path | None, needs: str) -> str:
+    digest = hashlib.sha256(os.fsencode(f"{sys.prefix} {sys.version} {needs}"))
     if script:  # it may write to the project's folder
         digest.update(os.fsencode(project) + b"\0" + script.read_bytes())
     for path in _named_files(requirements, project) if requirements else ():
@@ -88,13 +119,15 @@ def _sources(package: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names if name.endswith((".py", ".toml", ".cfg")))
 
 
-def _install(project: Path, script: Path | None, requirements: Path | None, home: Path) -> None:
+def _install(
+    project: Path, script: Path | None, requirements: Path | None, needs: str, home: Path
+) -> None:
     shutil.rmtree(home, ignore_errors=True)
     _run([sys.executable, "-m", "venv", str(home)], "making an environment", project, os.environ)
     servers = sys.path[first_package_folder(sys.path) :]
     (_packages(home) / "server.pth").write_text("".join(f"{entry}\n" for entry in servers))
     # One process has one NumPy, so the project's packages must suit the server too.
-    (home / "cortex-serve-needs.txt").write_text("\n".join(_server_requirements()))
+    (home / "cortex-serve-needs.txt").write_text(needs)
     constraints = f"{(home / 'cortex-serve-needs.txt').as_uri()} {os.getenv('PIP_CONSTRAINT', '')}"
     environ = {
         **os.environ,
@@ -133,12 +166,17 @@ def _run(command: list[str], doing: str, project: Path, environ: Mapping[str, st
         os.killpg(process.pid, signal.SIGTERM)
         raise
     if status:
-        raise UserCodeError(f"{doing} failed with status {status}; its output is above")
+        raise UserCodeError(
+            f"{doing} failed with status {status}; its output is above. If pip names a constraint, "
+            "that is a version which the server needs: raise the project's pin to it"
+        )
 
 
-def _server_requirements() -> list[str]:
+def _server_needs(kind: PredictorType | None) -> str:
+    """As pip's constraints."""
+    shared = _ALWAYS_SHARED.union(*([_SHARED[kind]] if kind else _SHARED.values()))
     listed = importlib.metadata.requires("cortex-serve") or ()
-    return [line for line in listed if "extra ==" not in line]
+    return "\n".join(line for line in listed if re.split(r"[^\w-]", line)[0] in shared)
 
 
 def _packages(home: Path) -> Path:

@@ -1,13 +1,13 @@
 """Fetches the project, exports its `.env` and installs what it requires, in Cortex's order."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.lib.log import logger
 from cortex.lib.project.dotenv_file import export_dotenv
-from cortex.lib.spec.api_spec import CodeSpec
+from cortex.lib.spec.api_spec import CodeSpec, PredictorSpec
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 
@@ -19,25 +19,29 @@ class Project(Struct, frozen=True):
 
 
 def prepare_project(
-    code: CodeSpec,
+    predictor: PredictorSpec,
     cache: DownloadCache,
-    project_dir: Path | None = None,
+    project_dir: Path | None,
     *,
-    install: bool = False,
-    allow_pickle: bool = False,
-) -> Project:
+    install: bool,
+    allow_pickle: bool,
+) -> Project | None:
+    """None for a model with no code."""
+    if (code := predictor.code) is None:
+        return None
     if project_dir and _holds_project(project_dir, code, cache):
+        logger.info("using the project that is in %s", project_dir)
         folder = project_dir
     else:
         folder = _fetch(code, cache)
-        if project_dir and cache.root in folder.parents:
-            _show_in(project_dir, folder, cache)
+        if project_dir and cache.root in folder.parents and _link_into(project_dir, folder, cache):
+            folder = project_dir
     export_dotenv(folder / ".env", os.environ)
     files = (code.dependencies.shell, code.dependencies.pip)
     if install:
         from cortex.lib.project.installation import install_dependencies
 
-        install_dependencies(folder, code.dependencies, cache.root)
+        install_dependencies(folder, code.dependencies, predictor.type, cache.root)
     not_installed = tuple(name for name in files if not install and (folder / name).is_file())
     return Project(folder, allow_pickle, not_installed)
 
@@ -54,20 +58,24 @@ def _fetch(code: CodeSpec, cache: DownloadCache) -> Path:
 def _holds_project(folder: Path, code: CodeSpec, cache: DownloadCache) -> bool:
     """Put there by Cortex's downloader or a mount, and not by an earlier start of ours."""
     top = folder / code.path.partition("/")[0]
-    return (folder / code.path).is_file() and not _links_into(top, cache.root)
+    return (folder / code.path).is_file() and not _is_link_to(top, cache.root)
 
 
-def _show_in(project_dir: Path, folder: Path, cache: DownloadCache) -> None:
+def _link_into(project_dir: Path, folder: Path, cache: DownloadCache) -> bool:
     """For code that names its files by that path. Other code does without, so this may fail."""
-    with suppress(OSError):
+    try:
         project_dir.mkdir(parents=True, exist_ok=True)
         for link in project_dir.iterdir():
-            if _links_into(link, cache.root):
+            if _is_link_to(link, cache.root):
                 link.unlink()
         for child in folder.iterdir():
-            with suppress(FileExistsError):
+            if child.name != "__pycache__":
                 (project_dir / child.name).symlink_to(child)
+    except OSError as error:
+        logger.warning("the project stays in %s: %s", folder, error)
+        return False
+    return True
 
 
-def _links_into(path: Path, folder: Path) -> bool:
+def _is_link_to(path: Path, folder: Path) -> bool:
     return path.is_symlink() and folder in path.readlink().parents

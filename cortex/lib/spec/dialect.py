@@ -21,6 +21,7 @@ class Dialect(Struct, frozen=True):
     """The defaults are our own behaviour."""
 
     release: str | None = None
+    is_guess: bool = False
 
     # Defaults for keys that the file leaves out.
     threads: int = 1

@@ -39,7 +39,7 @@ def recorded_dialect(stored: Mapping[str, Any]) -> Dialect | None:
 
 def inferred_dialect(entries: Sequence[Mapping[str, Any]], has_app: bool) -> Dialect:
     # The keys of 0.18 lasted beyond the releases that gave text as bytes.
-    return replace(cortex_dialect(_minor(entries, has_app)), text_is_bytes=False)
+    return replace(cortex_dialect(_minor(entries, has_app)), is_guess=True, text_is_bytes=False)
 
 
 def _minor(entries: Sequence[Mapping[str, Any]], has_app: bool) -> int:

@@ -26,6 +26,7 @@ from cortex.lib.spec.fingerprint import fingerprint
 from cortex.lib.spec.models import ModelKeys
 from cortex.lib.spec.selection import select_api
 from cortex.lib.spec.spellings import modernised
+from cortex.lib.spec.units import Size
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
 
@@ -39,6 +40,7 @@ _IGNORED_VARIABLES = (
     "CORTEX_MAX_REPLICA_CONCURRENCY",
     "CORTEX_MAX_PROCESS_CONCURRENCY",
     "CORTEX_MAX_WORKER_CONCURRENCY",
+    "CORTEX_MULTIPLE_TF_SERVERS",
 )
 
 
@@ -76,7 +78,7 @@ class Resolver:
             metadata_root=entry.metadata_root and self._stored(entry.metadata_root),
             endpoint=self._endpoint(),
             port=entry.networking.local_port,
-            limits=Limits(int(entry.limits.max_body_size), timeout or None),
+            limits=Limits(self._max_body_size(), timeout or None),
             cors_origins=self._origins(),
             debug=entry.debug,
             log_level=self._log_level(),
@@ -153,16 +155,26 @@ class Resolver:
             )
         return int(threads)
 
+    def _max_body_size(self) -> int:
+        """Projects for Cortex set it as Waitress's option."""
+        limits, key = self._entry.limits, "waitress_max_request_body_size"
+        if key not in self._given.config or "max_body_size" in schema.keys_set(limits):
+            return int(limits.max_body_size)
+        try:
+            return int(Size.parse(self._given.config[key]))
+        except ValueError as error:
+            raise self._error(f"predictor.config.{key}", str(error)) from None
+
     def _code(self, class_name: str | None) -> CodeSpec | None:
         given, environ = self._given, self._environ
         if given.path is None:
             return None
         if self._entry.project_key:
             project = self._stored(self._entry.project_key)
-        elif urls.is_remote(self._folder) and "CORTEX_PROJECT_DIR" not in environ:
-            raise self._error("predictor.path", 'a spec in S3 needs "project_key" to find its code')
-        else:
+        elif not urls.is_remote(self._folder):
             project = self._folder
+        elif not (project := environ.get("CORTEX_PROJECT_DIR", "")):
+            raise self._error("predictor.path", 'a spec in S3 needs "project_key" to find its code')
         python_path = given.python_path and self._inside("predictor.python_path", given.python_path)
         if self._dialect.release:
             python_path = environ.get("PYTHON_PATH", python_path)

@@ -118,6 +118,8 @@ class Validator:
                 return [self._tidy(inner, item, (*path, at)) for at, item in enumerate(items)]
             if isinstance(form, inspect.DictType) and isinstance(value, dict):
                 inner = _forms(form.value_type)
+                if all(isinstance(each, inspect.StrType) for each in inner):
+                    value = {key: item for key, item in value.items() if item is not None}
                 return {key: self._tidy(inner, item, (*path, key)) for key, item in value.items()}
         return value
 

@@ -30,7 +30,9 @@ def explained(path: str | Path) -> Iterator[None]:
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0, "check the path")
         reason = (error.strerror or str(error)).lower()
-        raise StorageError(f"{error.filename or path}: {reason}; {advice}") from None
+        raise StorageError(
+            f"{error.filename2 or error.filename or path}: {reason}; {advice}"
+        ) from None
 
 
 def link_or_copy(source: Path, target: Path) -> None:

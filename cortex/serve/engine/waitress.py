@@ -5,6 +5,7 @@ import logging
 import re
 import select
 import socket
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -61,6 +62,7 @@ class WaitressEngine:
         except (ValueError, TypeError) as error:
             raise SpecError(f"predictor.config: a waitress_ key is wrong: {error}") from None
         server.channel_class = _Channel
+        server.threads = _Threads(server)
         self._server = server
         self._stopping = False
 
@@ -99,6 +101,20 @@ def _configured_options(config: Mapping[object, object]) -> dict[str, object]:
     return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}
 
 
+class _Threads:
+    """A stream keeps its thread for as long as it likes, so another takes that one's place."""
+
+    def __init__(self, server: Any) -> None:
+        self._dispatcher = server.task_dispatcher
+        self._lock = threading.Lock()  # guards _count
+        self._count: int = server.adj.threads
+
+    def add(self, count: int) -> None:
+        with self._lock:
+            self._count += count
+            self._dispatcher.set_thread_count(self._count)
+
+
 class _Parser(HTTPRequestParser):
     """Waitress drops a header with "_" in its name, which WSGI would confuse with "-"."""
 
@@ -116,6 +132,7 @@ class _Parser(HTTPRequestParser):
 class _Task(WSGITask):
     channel: "_Channel"
     request: Any
+    _streaming = False
 
     def execute(self) -> None:
         if self.request.underscored:
@@ -124,11 +141,17 @@ class _Task(WSGITask):
             super().execute()
         except StreamBroken:
             raise ClientDisconnected from None  # closes the connection, with no last chunk
+        finally:
+            if self._streaming:
+                self.channel.server.threads.add(-1)
 
     def write(self, data: bytes) -> None:
         """Sends a small reply's head and body in one write."""
         if not self.channel.server.accepting:  # stopping: a busy caller must not hold that up
             self.set_close_on_finish()
+        if not self.wrote_header and data and len(data) != self.content_length:
+            self._streaming = True
+            self.channel.server.threads.add(1)
         if self.wrote_header or len(data) != self.content_length or not 0 < len(data) < 65536:
             super().write(data)
             return
@@ -187,6 +210,7 @@ class _WholeBody:
 class _Channel(HTTPChannel):
     task_class = _Task
     parser_class = _Parser
+    server: Any
     request: Any
     _map: Any
     _refused = False

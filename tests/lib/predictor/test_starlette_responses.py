@@ -21,6 +21,10 @@ PREDICTOR = """
         finally:
             print("stream closed", flush=True)
 
+    async def idle():
+        yield "first"
+        await asyncio.Event().wait()
+
     def failing(chunks):
         yield from chunks
         raise ValueError("broke")
@@ -46,6 +50,7 @@ PREDICTOR = """
         "header": lambda value: Response("", headers={"x-echo": value}),
         "gated": lambda: StreamingResponse(gated(), headers={"Connection": "keep-alive"}),
         "counting": lambda: StreamingResponse(counting(), media_type="text/event-stream"),
+        "idle": lambda: StreamingResponse(idle()),
         "failing": lambda *chunks: StreamingResponse(failing(chunks)),
         "task": lambda: Response("done", background=BackgroundTask(late)),
         "file": file,
@@ -90,6 +95,13 @@ def test_stream_arrives_as_it_is_made_and_outlasts_a_stop(folder, serve, tmp_pat
     (folder / "gate").write_text("second")
     assert list(chunks) == [b"second"]
     assert (server.wait(), os.listdir(tmp_path / "requests")) == (0, [])
+
+
+def test_open_streams_keep_no_one_waiting(folder, serve):
+    server = serve(folder)
+    streams = [server.post(json=["idle"], stream=True) for _ in range(12)]
+    assert [next(each.iter_content(None)) for each in streams] == [b"first"] * 12
+    assert server.post(json=["empty"]).status_code == 204
 
 
 def test_stream_ends_when_its_caller_goes(folder, serve):

@@ -61,12 +61,14 @@ def test_any_file_gives_only_what_can_be_set(tmp_path, data):
 
 def test_it_is_set_before_the_predictor_is_imported(project, serve):
     predictor = """
-        import os
+        import os, vendored
         SEEN = [os.environ[name] for name in "AB"]
 
         class PythonPredictor:
             def predict(self):
                 return SEEN
     """
-    spec = "- {name: a, predictor: {path: predictor.py, env: {A: spec, B: spec}}}"
-    assert serve(project(spec, predictor, {".env": "B=file"})).predict({}) == ["spec", "file"]
+    spec = "- {name: a, predictor: {path: predictor.py, env: {A: spec, B: spec, C: }}}"
+    assert serve(
+        project(spec, predictor, {".env": "B=file\nPYTHONPATH=lib", "lib/vendored.py": ""})
+    ).predict({}) == ["spec", "file"]

@@ -3,7 +3,7 @@ import json
 
 from tests.support import models
 
-SPEC = "- {name: a, kind: RealtimeAPI, predictor: {path: predictor.py}}"
+SPEC = "- {name: a, kind: RealtimeAPI, predictor: {type: python, path: predictor.py}}"
 PREDICTOR = """
     import only_here
 
@@ -33,6 +33,7 @@ def test_dependencies_install_when_asked_and_once(project, serve, refused):
         ".env": "WORD=ran",
         **wheel("only_here", 1, "Requires-Dist: numpy"),
         **wheel("only_here", 2),
+        **wheel("protobuf", 3),
     }
     folder = project(SPEC, PREDICTOR, files)
     log = refused(folder)
@@ -42,7 +43,9 @@ def test_dependencies_install_when_asked_and_once(project, serve, refused):
     assert serve(folder, "--install", env=OFFLINE).predict({}) == [1, "ran"]
     again = serve(folder, env=OFFLINE | {"CORTEX_INSTALL": "true"})
     assert (again.predict({}), "unchanged" in again.log) == ([1, "ran"], True)
-    (folder / "more.txt").write_text("only_here==2")
+    (folder / "ran.txt").unlink()  # as in a fresh clone
+    assert serve(folder, "--install", env=OFFLINE).predict({}) == [1, "ran"]
+    (folder / "more.txt").write_text("only_here==2\nprotobuf==3")  # not the server's concern here
     assert serve(folder, "--install", env=OFFLINE).predict({}) == [2, "ranran"]
     importlib.invalidate_caches()
     assert importlib.util.find_spec("only_here") is None  # the server's environment is untouched
@@ -58,9 +61,12 @@ def test_failure_stops_the_start_and_is_not_taken_for_done(project, refused):
 
 def test_fetched_project_shows_at_project_dir_and_is_never_stale(bucket, serve, tmp_path):
     predictor = f"""
+        import shutil
+
         class PythonPredictor:
             def predict(self):
-                return [open("{tmp_path}/mnt/data.txt").read(), open("data.txt").read()]
+                shutil.copy("{tmp_path}/mnt/data.txt", "{tmp_path}/mnt/copy.txt")
+                return [open("copy.txt").read(), open("data.txt").read()]
     """
     spec = {"name": "a", "id": "a1", "project_key": "p.zip", "predictor": {"path": "p.py"}}
     url = bucket.put("spec.json", json.dumps(spec).encode())

@@ -71,6 +71,7 @@ def test_keys_that_moved():
     spec = read(later("type: python", top + "autoscaling: {threads_per_worker: 3, window: 60s},"))
     assert (spec.endpoint, spec.port, spec.tracker.model_type) == ("/e", 1, "regression")
     assert (spec.predictor.threads, spec.ignored_keys) == (3, ("autoscaling.window",))
+    assert read(later("config: {waitress_max_request_body_size: 9}")).limits.max_body_size == 9
     assert read(APP + "model: m.ONNX}").predictor.type == "onnx"
     assert read(later("multi_model_reloading: {dir: m}")).predictor.models.folder == "/p/m"
 
