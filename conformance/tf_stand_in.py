@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow_serving.apis import (
     get_model_metadata_pb2,
+    get_model_status_pb2,
     model_management_pb2,
     model_service_pb2_grpc,
     predict_pb2,
@@ -101,6 +102,11 @@ class StandIn(
             dtype = servable.signatures[key].outputs[name].dtype
             reply.outputs[name].CopyFrom(in_typed_fields(value, dtype))
         return reply
+
+    def GetModelStatus(self, request, context):
+        versions = self.models.get(request.model_spec.name, ())
+        statuses = [{"version": version, "state": "AVAILABLE"} for version in versions]
+        return get_model_status_pb2.GetModelStatusResponse(model_version_status=statuses)
 
     def HandleReloadConfigRequest(self, request, context):
         self.models = {}

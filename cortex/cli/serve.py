@@ -81,7 +81,8 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
     "--tf-serve-port",
     type=click.IntRange(1, 65535),
     metavar="PORT",
-    help="TF Serving's gRPC port, on $CORTEX_TF_SERVING_HOST or localhost.",
+    help="TF Serving's gRPC port, on $CORTEX_TF_SERVING_HOST or localhost. "
+    "A model that has a path replaces all of that server's.",
 )
 @_option("--project-dir", "CORTEX_PROJECT_DIR", "Where the project is, or is to be.", metavar="DIR")
 @_option(

@@ -18,6 +18,7 @@ class CallContext(Struct):
     pins: dict[str, str] = {}  # what "latest" means, by model
     leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
     used: set[ModelVersion] = set()
+    ran_on: ModelVersion | None = None  # in the use under way; TF Serving may overrule the lease
 
     def lease(self, catalogue: Catalogue, name: str, version: str = LATEST) -> ModelVersion:
         """A version that stays loaded, and stays this call's "latest", until the call ends."""
@@ -29,7 +30,6 @@ class CallContext(Struct):
 
     def renew(self, asked: str, successor: ModelVersion) -> ModelVersion:
         """No lease can keep a version in another server."""
-        self.used.discard(self.leases[successor.name, asked])
         self.leases[successor.name, asked] = successor
         return successor
 

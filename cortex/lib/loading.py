@@ -79,7 +79,7 @@ class _Loader:
         if code:
             logger.info("loaded %s; calls at a time: %d", code.path, slots.count)
         example = self._project and first_example(self._project.folder)
-        return Predictor({PREDICT: hook}, slots, lone, self._client, example)
+        return Predictor({PREDICT: hook}, slots, lone, self._client, lambda: example)
 
     @cached_property
     def _names(self) -> Mapping[str, Any]:

@@ -16,6 +16,6 @@ def greet(api: Api, listener: socket.socket) -> None:
     url = base_url(listener) + "/predict"
     local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     command = ["curl", local_url]
-    if (example := api.predictor().example) is not None:
+    if (example := api.predictor().example()) is not None:
         command += ["-H", "Content-Type: application/json", "-d", write_json(example).decode()]
     always.info("serving %s at %s; try:\n%s", api.spec.name, url, shlex.join(command))

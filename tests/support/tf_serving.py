@@ -53,6 +53,7 @@ class TfServing:
         self.models = {}  # {name: {version: Model}}
         self.reloads = []
         self.asked = []  # the model_spec of each prediction
+        self.unloading = 0
         self.refusal = None  # of every call
         self._server = None
 
@@ -63,6 +64,7 @@ class TfServing:
         for service, method, stem, answer in (
             ("PredictionService", "Predict", "Predict", self._predict),
             ("PredictionService", "GetModelMetadata", "GetModelMetadata", self._metadata),
+            ("ModelService", "GetModelStatus", "GetModelStatus", self._status),
             ("ModelService", "HandleReloadConfigRequest", "ReloadConfig", self._reload),
         ):
             handlers = {method: self._handler(stem, answer)}
@@ -126,10 +128,18 @@ class TfServing:
             values = array.view(np.uint16) if array.dtype == np.float16 else array
             getattr(tensor, kind.field).extend(values.ravel().tolist())
 
+    def _status(self, request, reply):
+        """An unload takes until it has been asked about twice."""
+        self.unloading = max(self.unloading - 1, 0)
+        reply.model_version_status.add(state="UNLOADING" if self.unloading else "END")
+
     def _reload(self, request, reply):
         """Like TF Serving, it does not read again a version that it has."""
         configs = request.config.model_config_list.config
         self.reloads.append([config.name for config in configs])
+        if self.unloading or not request.config.HasField("model_config_list"):
+            raise Refusal("UNKNOWN", "1 servable(s) did not become available")
+        self.unloading = 0 if configs else 2
         models = {}
         for config in configs:
             folders = {int(path.name): path for path in Path(config.base_path).glob("[0-9]*")}

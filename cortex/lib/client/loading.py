@@ -87,8 +87,7 @@ class ModelLoader(Struct, frozen=True):
 
         connection, registration = Connection(server), None
         if ours := {model.served_as: files for model, files in self.inventory.items() if files}:
-            shared = self.model_dir or self.cache_dir
-            registration = Registration(connection, ours, shared, anywhere=not self.model_dir)
+            registration = Registration(connection, ours, self.cache_dir, self.model_dir)
         patience = Patience(server)
         if registration:
             registration.register(patience)

@@ -25,6 +25,7 @@ def using_model(
     """`use` is repeated, with the new signature, if the version turns out to have changed."""
     leased, successors = context.lease(catalogue, name, version), 0
     while True:
+        context.ran_on = leased
         try:
             result = use(leased.model)
         except (InputError, Superseded) as error:
@@ -34,7 +35,7 @@ def using_model(
                 raise
             leased = context.renew(version, newer)
         else:
-            context.used.add(leased)
+            context.used.add(context.ran_on)
             return result
 
 

@@ -71,6 +71,10 @@ def _check(files: VersionFiles, model: ModelSpec, kind: PredictorType) -> None:
         wanted, advice = SAVED_MODEL, "export the model as a SavedModel"
     else:
         return
+    if any(name.lower().endswith((".keras", ".h5")) for name in files.names):
+        advice = 'write a SavedModel with Keras\'s model.export("folder")'
+    elif any(name.endswith("/" + SAVED_MODEL) for name in files.names):
+        advice = "name the folder of one SavedModel, give several with predictor.models.dir"
     raise ModelError(
         f"{model.path}: version {files.version} has no {wanted}, only {listing(files.names)}; "
         f"{advice}, or load it in a PythonPredictor"

@@ -27,4 +27,4 @@ class Predictor(Struct, frozen=True):
     slots: Slots | None  # None: no user code, so any thread will do
     model: str | None  # its name in the catalogue, if there is just the one
     client: Client | None
-    example: object | None  # a request that works
+    example: Callable[[], object | None]  # a request that works

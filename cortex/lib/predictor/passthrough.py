@@ -1,7 +1,7 @@
 """The predictor of a bare model: inputs by name in, outputs by name out."""
 
 import base64
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,17 @@ def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Pr
         return using_model(catalogue, name, LATEST, context, partial(_bind, request, context))
 
     def run(bound: Bound) -> object:
+        bound[1].used.clear()  # only the version that answers counts
         return using_model(catalogue, name, LATEST, bound[1], partial(_answer, bound))
 
-    example = version.folder and first_example(version.folder)
-    example = example or _made_up_example(version.model)
+    @lru_cache(maxsize=1)
+    def made_up(signature: Signature) -> object | None:
+        return _made_up_example(catalogue.find(name).model)
+
+    def example() -> object | None:
+        return given or made_up(catalogue.find(name).model.signature)
+
+    given = version.folder and first_example(version.folder)
     return Predictor({PREDICT: Hook(read, run)}, None, name, client, example)
 
 

@@ -196,11 +196,27 @@ def test_new_version_brings_its_signature(client_of, tf_serving):
         tf_serving.models["m"][version] = model
         response = client.post("/predict", json=payload)
         assert (response.json, response.headers["X-Model-Version"]) == (expected, str(version))
+        assert (
+            client.post("/predict", json=client.get("/predict").json["example"]).status_code == 200
+        )
     assert list(client.get("/predict").json["signatures"]["m"]["inputs"]) == ["x"]
     assert client.post("/predict?version=2", json=[1]).json == {"y": [3]}
     del tf_serving.models["m"][2]
     for version in ("2", "9", "x", "9" * 30):
         assert client.post(f"/predict?version={version}", json=[1]).status_code == 404
+
+
+def test_answer_stands_when_only_the_version_has_changed(client_of, tf_serving):
+    """As behind a load balancer, during a rollout."""
+    client = client_of(times(1))
+    for version in (2, 1, 2, 1):
+        tf_serving.models = {"m": {version: times(version)}}
+        response = client.post("/predict", json=[1])
+        assert (response.json["y"], response.headers["X-Model-Version"]) == (
+            [version],
+            str(version),
+        )
+    assert len(tf_serving.asked) == 4
 
 
 def test_each_answer_names_the_version_that_gave_it(tf_serving, project, serve):
@@ -259,6 +275,14 @@ def test_new_weights_under_an_old_number_are_loaded(tf_serving, tmp_path, serve)
         server.stop()
 
 
+def test_second_api_cannot_swap_the_weights_under_the_first(tf_serving, tmp_path, serve, refused):
+    flag = f"--tf-serve-port={tf_serving.start().port}"
+    first, second = (models.write_files(tmp_path / f"{n}x/m", export(n)) for n in (2, 3))
+    server = serve(first, flag)
+    assert 'another model named "m" in this TF Serving' in refused(second, flag)
+    assert serve(first, flag).predict([1]) == server.predict([1]) == {"y": [2]}
+
+
 def test_failed_load_in_the_replys_status_stops_the_start(tf_serving, tmp_path, refused):
     folder = models.write_files(tmp_path / "m", export("damaged"))
     log = refused(folder / "saved_model.pb", "--tf-serve-port", tf_serving.start().port)
@@ -291,7 +315,8 @@ def test_tls(tf_serving, project, serve, refused):
     }
     tls = "tls: {ca_file: ca.pem, cert_file: cert.pem, key_file: key.pem}"
     assert serve(project(remote(tf_serving, tls), files=files)).predict([1]) == {"y": [2]}
-    assert "check predictor.tf_serving.tls" in refused(project(remote(tf_serving, "tls: true")))
+    for wrong in ("tls: true", "tls: {ca_file: cortex.yaml}"):
+        assert "check predictor.tf_serving.tls" in refused(project(remote(tf_serving, wrong)))
 
 
 def test_messages_stay_out_of_the_default_pool():

@@ -60,6 +60,11 @@ class Connection:
     def predict(self, request: Any, timeout: float) -> Any:
         return _call(self._predictions.Predict, request, timeout)
 
+    def has_unloaded(self, name: str) -> bool:
+        request = serving_message("GetModelStatusRequest")(model_spec={"name": name})
+        reply = _call(self._models.GetModelStatus, request, METADATA_SECONDS)
+        return all(each.state == each.END for each in reply.model_version_status)
+
     def reload(self, configs: list[dict[str, Any]], timeout: float) -> None:
         """Replaces the server's whole list of models."""
         config = {"model_config_list": {"config": configs}}

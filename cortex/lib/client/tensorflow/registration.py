@@ -1,5 +1,6 @@
 """Tells a TF Serving of our own to load the models that were fetched for it."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -11,40 +12,38 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cortex.lib.client.tensorflow.connection import METADATA_SECONDS, CallFailed, Connection
+from cortex.lib.client.tensorflow.connection import CallFailed, Connection
 from cortex.lib.client.tensorflow.waiting import FIRST_PAUSE, Patience
 from cortex.lib.errors import ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.files import VersionFiles
 from cortex.lib.storage.local import explained, link_or_copy
-from cortex.lib.wording import listing
+from cortex.lib.wording import listing, quote
 
-# TF Serving acts on a new list within a tenth of a second. Its metadata may lag a little more.
-SETTLING_SECONDS = 5.0
+# How long to wait for what TF Serving does after it has answered a reload.
+SETTLING_SECONDS = 10.0
 
 
 class Registration:
-    """`shared` is a folder that TF Serving sees at the same path. With `anywhere`, so are all."""
+    """TF Serving sees `shared` at the same path or, without it, all that we do."""
 
     def __init__(
         self,
         connection: Connection,
         models: Mapping[str, Sequence[VersionFiles]],
-        shared: Path,
-        *,
-        anywhere: bool,
+        cache: Path,
+        shared: Path | None,
     ) -> None:
         self._connection = connection
         self._renewing = threading.Lock()
-        server = hashlib.sha256(connection.spec.address.encode()).hexdigest()[:12]
+        server = "tf-serving-" + hashlib.sha256(connection.spec.address.encode()).hexdigest()[:12]
         self._configs: list[dict[str, Any]] = []
         for name, versions in models.items():
+            _claim(cache / server / f".{_folder_name(name)}.claim", name, versions)
             base = versions[0].folder.parent
-            in_place = all(map(_is_numbered, versions)) and (
-                anywhere or shared in versions[0].folder.parents
-            )
-            if not in_place:
-                base = _laid_out(versions, shared / f"tf-serving-{server}" / _folder_name(name))
+            is_seen = shared is None or shared in versions[0].folder.parents
+            if not is_seen or not all(map(_is_numbered, versions)):
+                base = _laid_out(versions, (shared or cache) / server / _folder_name(name))
             numbers = [int(each.version) for each in versions]
             self._configs.append(
                 {
@@ -57,11 +56,12 @@ class Registration:
 
     def register(self, patience: Patience) -> None:
         names = [config["name"] for config in self._configs]
+        logger.info("asking TF Serving to load %s, in place of all its models", listing(names))
         # It would keep a version that it has, though the files under that number have changed.
-        if patience.until(self._serves_any, names[0]):
+        if served := patience.until(self._served, names[0]):
+            logger.warning("TF Serving has %s already; unloading that first", listing(served))
             patience.until(partial(self._reload_or_fail, []), names[0])
-            _settle(lambda: not self._serves_any(METADATA_SECONDS))
-        logger.info("asking TF Serving to load %s", listing(names))
+            _settle(lambda: all(map(self._connection.has_unloaded, served)))
         patience.until(partial(self._reload_or_fail, self._configs), names[0])
 
     def renew(self, name: str, version: int, timeout: float) -> None:
@@ -74,8 +74,8 @@ class Registration:
             finally:
                 self._renewing.release()
 
-    def _serves_any(self, timeout: float) -> bool:
-        return any(self._serves(config["name"], None, timeout) for config in self._configs)
+    def _served(self, timeout: float) -> list[str]:
+        return [x["name"] for x in self._configs if self._serves(x["name"], None, timeout)]
 
     def _serves(self, name: str, version: int | None, timeout: float) -> bool:
         try:
@@ -90,14 +90,31 @@ class Registration:
         try:
             self._connection.reload(configs, timeout)
         except CallFailed as failure:
-            if failure.code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
+            if failure.code in ("UNAVAILABLE", "CANCELLED"):
                 raise
             paths = listing(config["base_path"] for config in self._configs)
             raise ModelError(
-                f"TF Serving at {self._connection.spec.address} did not load {paths} ({failure}); "
-                "it must see the files at that path, so share a folder with it and name that with "
-                "--model-dir. If it has the model already, remove the model's path from the spec"
+                f"TF Serving at {self._connection.spec.address} did not load {paths} ({failure}), "
+                "and may now serve nothing; its log has the cause. It must see the files at that "
+                "path: share a folder with it, and name that with --model-dir"
             ) from None
+
+
+def _claim(path: Path, name: str, versions: Sequence[VersionFiles]) -> None:
+    """Until this process ends. Other weights under this name would be answers in our place."""
+    ours = hashlib.sha256(ascii(versions).encode()).hexdigest().encode()
+    with explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        claim = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        with suppress(BlockingIOError):
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.write(claim, ours)
+        fcntl.flock(claim, fcntl.LOCK_SH)
+        if path.read_bytes() != ours:
+            raise ModelError(
+                f"a running server has put another model named {quote(name)} in this TF Serving; "
+                "stop it first, or give each API a TF Serving of its own"
+            )
 
 
 def _settle(is_done: Callable[[], bool]) -> None:

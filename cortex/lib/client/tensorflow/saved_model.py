@@ -24,7 +24,7 @@ def require_tensorflow() -> None:
         raise ModelError(
             "a SavedModel needs TensorFlow or TF Serving. To run it here: "
             f"{sys.executable} -m pip install 'cortex-serve[tensorflow]'. To use a TF Serving, "
-            "give --tf-serve-port or predictor.tf_serving.address"
+            "give --tf-serve-port or predictor.tf_serving.address; this model then replaces its own"
         )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

@@ -1,6 +1,8 @@
 """A model that TF Serving runs. The server, and not we, may change its version."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -29,6 +31,8 @@ from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.wording import listing, quote
 
 _AWAY = "TF Serving is not serving the model at the moment; try again"
+# A caller whose input is wrong waits no longer than this to hear whether a new version takes it.
+_SECOND_OPINION_SECONDS = 1.0
 
 
 class ServedVersion(TensorFlowModel):
@@ -37,6 +41,7 @@ class ServedVersion(TensorFlowModel):
         connection: Connection,
         model: ModelSpec,
         spec: ApiSpec,
+        moved: Callable[["ServedVersion", str], None],
         asked: int | None,
         wait: float,
     ) -> None:
@@ -47,6 +52,7 @@ class ServedVersion(TensorFlowModel):
         self.connection = connection
         self.asked = asked
         self._name = model.served_as
+        self._moved = moved
         self._outputs = [field.name for field in self.signature.outputs]
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
@@ -65,7 +71,7 @@ class ServedVersion(TensorFlowModel):
             raise _explained(failure) from None
         answered = reply.model_spec
         if answered.HasField("version") and str(answered.version.value) != self.version:
-            raise Superseded(_AWAY)
+            self._moved(self, str(answered.version.value))
         if set(reply.outputs) != set(self._outputs):
             raise Superseded(_AWAY, f"it gave the outputs {listing(reply.outputs)}")
         return [_output(name, reply.outputs[name]) for name in self._outputs]
@@ -84,7 +90,7 @@ class ServedModel:
     ) -> None:
         self._connection = connection
         self._model = model
-        self._read = partial(ServedVersion, connection, model, spec)
+        self._read = partial(ServedVersion, connection, model, spec, self._moved)
         self._files = {int(each.version): each for each in files}
         self._registration = registration if files else None
         self._latest = max(self._files, default=None)
@@ -107,17 +113,29 @@ class ServedModel:
         return [self.find(str(version)) for version in self._files or [LATEST]]
 
     def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
-        old = used.model
-        assert isinstance(old, ServedVersion)
-        try:
+        old = _served(used)
+        if isinstance(error, Superseded):
             new = self._ask(old.asked)
-        except HTTPError:
-            if isinstance(error, Superseded):
-                raise
-            return None
+        else:
+            try:
+                new = self._read(old.asked, _SECOND_OPINION_SECONDS)
+            except (CallFailed, ModelError):
+                return None
         if (new.version, new.definitions) != (old.version, old.definitions):
             return self._keep(new)
         return used if isinstance(error, Superseded) else None
+
+    def _moved(self, old: ServedVersion, number: str) -> None:
+        """Another version has answered. The answer stands if its signature is the same."""
+        with suppress(HTTPError):
+            answered = self.find(number)
+            if old.asked is None and _served(answered).definitions == old.definitions:
+                latest = copy.copy(_served(answered))
+                latest.asked = None
+                self._known[None] = ModelVersion(answered.name, number, None, latest)
+                current_context().ran_on = answered
+                return
+        raise Superseded(_AWAY, f"version {number} answered in place of {old.version}")
 
     def _ask(self, asked: int | None) -> ServedVersion:
         try:
@@ -155,6 +173,11 @@ class ServedModel:
 
     def _no_version(self, version: str) -> UnknownModel:
         return UnknownModel(f"{quote(self._model.name)} has no version {quote(version)}")
+
+
+def _served(version: ModelVersion) -> ServedVersion:
+    assert isinstance(version.model, ServedVersion)
+    return version.model
 
 
 def _time_left(connection: Connection) -> float:

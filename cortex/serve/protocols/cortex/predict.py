@@ -106,7 +106,7 @@ def encode_error(error: HTTPError, api: Api) -> Reply:
         return _text(error.status, error.message)
     body: dict[str, object] = {"error": error.message.encode(errors="replace").decode()}
     cause = error.cause if isinstance(error, PredictorError) else error
-    if isinstance(cause, InputError) and (example := api.predictor().example) is not None:
+    if isinstance(cause, InputError) and (example := api.predictor().example()) is not None:
         body["example"] = example
     headers = [("Retry-After", "1")] if isinstance(error, Unavailable) else []
     return Reply(error.status, write_json(body), JSON, headers)
@@ -126,7 +126,7 @@ def summary(api: Api) -> Reply:
         "name": spec.name,
         "message": spec.dialect.message,
         "signatures": signatures,
-        "example": predictor.example,
+        "example": predictor.example(),
     }
     if spec.dialect.summary_has_client and predictor.client:
         body |= predictor.client.summary()
