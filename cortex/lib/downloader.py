@@ -44,7 +44,7 @@ def read_downloads(text: str) -> Downloads:
         value = json.loads(base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True))
         given = {"download_args": value} if isinstance(value, list) else value
         downloads = msgspec.convert(given, Downloads)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise SpecError(
             'expected URL-safe base64 of JSON such as {"download_args": '
             f'[{{"from": "s3://bucket/key", "to": "/mnt/model"}}]}}: {str(error).replace("`", "")}'

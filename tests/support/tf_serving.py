@@ -9,6 +9,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+from google.protobuf.json_format import ParseDict
 
 from cortex.lib.client.tensorflow.tensors import BY_NAME, read_tensor
 from cortex.lib.wire.messages import message
@@ -106,9 +107,8 @@ class TfServing:
         return versions[version]
 
     def _metadata(self, request, reply):
-        definitions = serving("SignatureDefMap")(
-            signature_def=self._find(request, reply).signatures
-        )
+        signatures = {"signature_def": self._find(request, reply).signatures}
+        definitions = ParseDict(signatures, serving("SignatureDefMap")())
         reply.metadata["signature_def"].Pack(definitions)
 
     def _predict(self, request, reply):

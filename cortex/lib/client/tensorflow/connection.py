@@ -1,5 +1,6 @@
 """The gRPC calls to one TF Serving."""
 
+import ssl
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,7 +8,8 @@ from typing import Any
 
 import grpc
 
-from cortex.lib.spec.api_spec import TfServingSpec
+from cortex.lib.errors import SpecError
+from cortex.lib.spec.api_spec import TfServingSpec, TlsSpec
 from cortex.lib.storage.local import explained
 from cortex.lib.wire.messages import POOL, message
 
@@ -40,9 +42,7 @@ class Connection:
     def __init__(self, spec: TfServingSpec) -> None:
         self.spec = spec
         if tls := spec.tls:
-            files = map(_read, (tls.ca_file, tls.key_file, tls.cert_file))
-            credentials = grpc.ssl_channel_credentials(*files)
-            self._channel = grpc.secure_channel(spec.address, credentials, _OPTIONS)
+            self._channel = grpc.secure_channel(spec.address, _credentials(tls), _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(spec.address, _OPTIONS)
         self._predictions = self._stub("PredictionService")
@@ -105,6 +105,23 @@ def _call(method: Any, request: Any, timeout: float) -> Any:
         return method(request, timeout=timeout)
     except grpc.RpcError as error:
         raise CallFailed(error.code().name, error.details() or "") from None
+
+
+def _credentials(tls: TlsSpec) -> grpc.ChannelCredentials:
+    """gRPC would report a wrong file as a server that is away, so OpenSSL reads them first."""
+    files = list(map(_read, (tls.ca_file, tls.key_file, tls.cert_file)))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if tls.ca_file:
+            context.load_verify_locations(tls.ca_file)
+        if tls.cert_file:
+            context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+    except ssl.SSLError as error:
+        raise SpecError(
+            f"expected PEM certificates and an unencrypted key that fits ({error.reason}); "
+            "check predictor.tf_serving.tls"
+        ) from None
+    return grpc.ssl_channel_credentials(*files)
 
 
 def _read(path: str | None) -> bytes | None:

@@ -33,6 +33,7 @@ from cortex.lib.wording import listing, quote
 _AWAY = "TF Serving is not serving the model at the moment; try again"
 # A caller whose input is wrong waits no longer than this to hear whether a new version takes it.
 _SECOND_OPINION_SECONDS = 1.0
+MAX_KNOWN_VERSIONS = 256  # the signatures of older ones are asked for again
 
 
 class ServedVersion(TensorFlowModel):
@@ -169,6 +170,9 @@ class ServedModel:
             timestamp=files.timestamp if files else 0,
         )
         self._known[served.asked] = version
+        for asked in list(self._known)[:-MAX_KNOWN_VERSIONS]:
+            if asked != self._latest:
+                self._known.pop(asked, None)
         return version
 
     def _no_version(self, version: str) -> UnknownModel:

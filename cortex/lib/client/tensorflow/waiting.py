@@ -20,7 +20,7 @@ REMINDER_SECONDS = 30.0
 _HOPELESS = {
     r"http1\.x server": "that is its REST port; give its gRPC port, usually 8500",
     r"WRONG_VERSION_NUMBER": "it does not speak TLS; remove predictor.tf_serving.tls",
-    r"CERTIFICATE|security handshaker": "check predictor.tf_serving.tls",
+    r"CERTIFICATE": "check predictor.tf_serving.tls",
     r"Peer name|[Hh]ostname [Vv]erification": "use the name in its certificate as the address",
 }
 
