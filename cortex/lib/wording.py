@@ -33,6 +33,11 @@ def quote(value: object) -> str:
     return preview(value, 100)
 
 
+def one_line(message: str) -> str:
+    """A runtime's message, short enough to pass on."""
+    return " ".join(message.split())[:1000]
+
+
 def listing(names: Iterable[object]) -> str:
     shown = [quote(name) for name in islice(names, 2 * MAX_ITEMS + 1)]
     if len(shown) > 2 * MAX_ITEMS:

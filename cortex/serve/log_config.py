@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from cortex.lib.log import logger
-from cortex.lib.spec.document import MAX_BYTES, Document
-from cortex.lib.storage.local import explained
+from cortex.lib.spec.document import Document
 
 
 def apply_log_config(path: Path) -> None:
@@ -13,8 +12,7 @@ def apply_log_config(path: Path) -> None:
     if not path.is_file():  # Cortex always set the variable, to a file in its own images
         logger.warning("CORTEX_LOG_CONFIG_FILE: there is no %s, so logging stays as it is", path)
         return
-    with explained(path), path.open("rb") as file:
-        document = Document.parse(str(path), file.read(MAX_BYTES + 1))
+    document = Document.read(str(path), path)
     try:
         dictConfig({**document.value, "disable_existing_loggers": False})
     except (ValueError, TypeError, AttributeError, ImportError) as error:

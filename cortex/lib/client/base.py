@@ -6,7 +6,7 @@ from typing import Any
 from cortex.lib.client.run import run_model, using_model
 from cortex.lib.context import current_context
 from cortex.lib.errors import UnknownModel
-from cortex.lib.model.catalogue import LATEST, Catalogue, Runnable
+from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote, suggest
@@ -42,6 +42,13 @@ class Client:
             for name, facts in self.metadata.items()
         }
         return {"model_metadata": shown}
+
+    def _use(self, name: str | None = None, version: str = LATEST) -> ModelVersion:
+        """Leases it for user code to run, so that it counts as the version that answered."""
+        context = current_context()
+        leased = context.lease(self._catalogue, self._name(name), str(version))
+        context.used.add(leased)
+        return leased
 
     def _name(self, name: str | None) -> str:
         """A lone model answers to any."""
@@ -101,5 +108,5 @@ class RunningClient(Client, ABC):
     @abstractmethod
     def _describe(self, model: Runnable) -> dict[str, dict[str, object]]: ...
 
-    def _model(self, name: str | None = None, version: str = LATEST) -> Runnable:
-        return current_context().lease(self._catalogue, self._name(name), version).model
+    def _model(self, name: str | None = None) -> Runnable:
+        return current_context().lease(self._catalogue, self._name(name)).model

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from cortex.lib.client.base import Client
-from cortex.lib.context import current_context
 from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion
 from cortex.lib.spec.api_spec import ApiSpec
 
@@ -25,9 +24,7 @@ class PythonClient(Client):
         """What `load_model` returned for that version, which is loaded on first use."""
         if self._load is None:
             raise RuntimeError("get_model cannot load in __init__; call it in predict")
-        context = current_context()
-        version = context.lease(self._catalogue, self._name(model_name), str(model_version))
-        context.used.add(version)
+        version = self._use(model_name, model_version)
         if version not in self._loaded:
             with self._locks.setdefault(version, threading.RLock()):
                 if version not in self._loaded:

@@ -56,10 +56,10 @@ def adapt_class(
         "payload": partial(read_payload, spec.dialect.payload_label),
         "query_params": lambda request, _: request.query,
         "headers": lambda request, _: request.headers,
+        "batch_id": lambda request, _: None,
     }
-    takes = _declared(instance.predict, [*readers, "batch_id"], f"{place}.predict")
+    takes = _declared(instance.predict, readers, f"{place}.predict")
     predict = guarded(instance.predict, f"{code.path}: predict")
-    readers["batch_id"] = lambda request, _: None
     if getattr(instance, "post_predict", None) is None:
         return Hook(_reader(readers, takes), lambda values: predict(**values))
 

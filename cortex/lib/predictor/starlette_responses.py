@@ -29,11 +29,12 @@ def take_apart(response: Any, request: Request, background: Background) -> RawRe
     if hasattr(response, "body_iterator"):
         return _raw(response.status_code, response.raw_headers, _chunks(messages))
     start = next(messages)
-    raw = _raw(start["status"], start.get("headers", ()), _chunks(messages))
+    chunks = _chunks(messages)
+    raw = _raw(start["status"], start.get("headers", ()), chunks)
     length = dict(raw.headers).get("content-length", "")
-    if isinstance(raw.body, bytes) or not length.isdecimal() or int(length) > MAX_FILE_READ_AT_ONCE:
+    if not length.isdecimal() or int(length) > MAX_FILE_READ_AT_ONCE:
         return raw
-    return RawResponse(raw.status, raw.headers, b"".join(raw.body))
+    return RawResponse(raw.status, raw.headers, b"".join(chunks))
 
 
 def _raw(status: object, headers: Any, body: bytes | Generator[bytes]) -> RawResponse:

@@ -64,7 +64,7 @@ def install_dependencies(
             if _is_done(home):
                 logger.info("the project's dependencies are unchanged; not installing them again")
             else:
-                before = _paths_in(project)
+                before = _paths_in(project) if script else set()
                 _install(project, script, requirements, needs, home)
                 made = sorted(_paths_in(project) - before)[:MAX_FILES] if script else []
                 (home / "done").write_bytes(msgspec.json.encode(Record(FORMAT_VERSION, made)))

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from cortex.lib.errors import SpecError
+from cortex.lib.storage.local import explained
 
 MAX_BYTES = 1024**2
 MAX_DEPTH = 64
@@ -22,6 +24,11 @@ class Document(Struct, frozen=True):
     source: str
     value: Any
     text: str = ""
+
+    @classmethod
+    def read(cls, source: str, path: Path) -> "Document":
+        with explained(path), path.open("rb") as file:
+            return cls.parse(source, file.read(MAX_BYTES + 1))
 
     @classmethod
     def parse(cls, source: str, data: bytes) -> "Document":

@@ -50,8 +50,7 @@ def load_spec(
         document = _implied(target, url, {"models": {"path": url}})
     else:
         url = url if urls.is_remote(url) else str(path)
-        with explained(path), path.open("rb") as file:
-            document = Document.parse(_shown(url), file.read(MAX_BYTES + 1))
+        document = Document.read(_shown(url), path)
     return Resolver(document, urls.parent(url), api, environ).spec(class_name)
 
 

@@ -4,7 +4,6 @@ from typing import Any, cast
 
 from cortex.lib.client.base import RunningClient
 from cortex.lib.client.onnx.model import OnnxModel
-from cortex.lib.context import current_context
 from cortex.lib.model.catalogue import LATEST, Runnable
 from cortex.lib.tensor.signature import describe
 
@@ -15,7 +14,7 @@ class OnnxClient(RunningClient):
     @property
     def session(self) -> Any:
         """The `onnxruntime.InferenceSession`."""
-        return self.get_model()["session"]
+        return cast(OnnxModel, self._use().model).session
 
     @property
     def sessions(self) -> dict[str, Any]:
@@ -24,10 +23,7 @@ class OnnxClient(RunningClient):
     def get_model(
         self, model_name: str | None = None, model_version: str = LATEST
     ) -> dict[str, Any]:
-        context = current_context()
-        version = context.lease(self._catalogue, self._name(model_name), str(model_version))
-        context.used.add(version)
-        model = cast(OnnxModel, version.model)
+        model = cast(OnnxModel, self._use(model_name, model_version).model)
         return {
             "session": model.session,
             "signatures": model.session.get_inputs(),

@@ -16,7 +16,7 @@ from cortex.lib.model.external_weights import external_files
 from cortex.lib.spec.api_spec import ApiSpec, PredictorSpec
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import TensorType
-from cortex.lib.wording import listing, quote
+from cortex.lib.wording import listing, one_line, quote
 
 # ONNX Runtime's status prefix, and the C++ file, line and function that it names.
 _INTERNALS = re.compile(
@@ -105,4 +105,4 @@ def _load_problem(path: Path, error: Exception) -> str:
 
 
 def _reason(error: Exception) -> str:
-    return " ".join(_INTERNALS.sub("", str(error)).split())[:1000]
+    return one_line(_INTERNALS.sub("", str(error)))

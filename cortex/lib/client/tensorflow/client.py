@@ -27,7 +27,7 @@ class TensorFlowClient(RunningClient):
         return {
             f"{name}-{version.version}": {
                 "disk_path": version.folder and str(version.folder),
-                "signature_def": _tensorflow(version.model).definitions_as_json(),
+                "signature_def": _tensorflow(version.model).definitions_as_json,
                 "signature_key": _tensorflow(version.model).key,
                 "input_signatures": self._describe(version.model),
             }
@@ -36,7 +36,7 @@ class TensorFlowClient(RunningClient):
         }
 
     def handler_signatures(self) -> tuple[object, object]:
-        definitions = _tensorflow(self._model()).definitions_as_json()
+        definitions = _tensorflow(self._model()).definitions_as_json
         return definitions, definitions
 
     def _result(self, model: Runnable, outputs: list[Any]) -> dict[str, Any]:

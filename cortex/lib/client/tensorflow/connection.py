@@ -12,6 +12,7 @@ from cortex.lib.errors import SpecError
 from cortex.lib.spec.api_spec import TfServingSpec, TlsSpec
 from cortex.lib.storage.local import explained
 from cortex.lib.wire.messages import POOL, message
+from cortex.lib.wording import one_line
 
 METADATA_SECONDS = 10.0
 
@@ -30,7 +31,7 @@ _OPTIONS = (
 class CallFailed(Exception):
     def __init__(self, code: str, details: str) -> None:
         self.code = code
-        self.details = " ".join(details.split())[:1000]
+        self.details = one_line(details)
         super().__init__(f"{code}: {self.details}")
 
 

@@ -17,6 +17,7 @@ from cortex.lib.model.layout import SAVED_MODEL
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.messages import message
+from cortex.lib.wording import one_line
 
 
 def require_tensorflow() -> None:
@@ -119,4 +120,4 @@ def _output(value: Any, kind: DataType) -> Array:
 
 
 def _reason(error: Exception) -> str:
-    return " ".join(str(getattr(error, "message", error)).split())[:1000]
+    return one_line(str(getattr(error, "message", error)))

@@ -1,6 +1,7 @@
 """Chooses one of a model's signatures, and works out all that follows from it."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
@@ -35,6 +36,7 @@ class TensorFlowModel:
         kinds = self._types
         return [(name, pack(name, array, kinds[name]), kinds[name]) for name, array in feed.items()]
 
+    @cached_property
     def definitions_as_json(self) -> dict[str, Any]:
         return dict(MessageToDict(self.definitions).get("signatureDef", {}))
 
