@@ -62,7 +62,7 @@ def start(options: ServeOptions) -> None:
     statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
     recorder = start_recorder(spec, statsd, stores, options.state_dir)
     api = load_api(spec, cache, recorder, compute_threads, project, options.model_dir)
-    engine = WaitressEngine(create_app(api, probes.in_flight), spec, listener)
+    engine = WaitressEngine(create_app(api, probes.in_flight), spec, listener, options.backlog)
 
     def stop(*_: object) -> None:
         api.ready = False

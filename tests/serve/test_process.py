@@ -116,3 +116,20 @@ def test_importing_the_package_loads_nothing_else():
     code = "import sys; before = set(sys.modules); import cortex; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert sorted(loaded) == ["cortex", "cortex.lib", "cortex.lib.errors"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP_INFO")
+def test_backlog_holds_once_waitress_has_the_socket(project, serve):
+    predictor = """
+        import contextlib, os, socket, struct
+
+        class PythonPredictor:
+            def predict(self):
+                for number in range(3, 64):
+                    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(number)) as each:
+                        if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                            info = each.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 32)
+                            return struct.unpack_from("I", info, 28)[0]
+    """
+    folder = project("predictor: {path: predictor.py}", predictor)
+    assert serve(folder, env={"CORTEX_SO_MAX_CONN": 77}).predict({}) == 77

@@ -39,7 +39,9 @@ _UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")
 
 
 class WaitressEngine:
-    def __init__(self, app: flask.Flask, spec: ApiSpec, listener: socket.socket) -> None:
+    def __init__(
+        self, app: flask.Flask, spec: ApiSpec, listener: socket.socket, backlog: int
+    ) -> None:
         logging.getLogger("waitress.queue").disabled = True  # a line for each request that waits
         # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
         # each large body's pages back to the kernel, and the next body faults them in again.
@@ -47,6 +49,7 @@ class WaitressEngine:
         options: dict[str, Any] = {
             "threads": spec.predictor.threads + _SPARE_THREADS,
             "ident": "cortex",
+            "backlog": backlog,  # Waitress listens again, with its own
             "connection_limit": MAX_CONNECTIONS,
             "asyncore_use_poll": True,  # select() fails on descriptors above 1023
             "max_request_header_size": MAX_HEADER_BYTES,
