@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark descriptors s3-server clean
+.PHONY: serve test lint conformance benchmark faults descriptors s3-server clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
@@ -22,6 +22,9 @@ conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server .
 
 benchmark: .venv/.with-test
 	$(BIN)/python -m benchmarks $(ARGS)
+
+faults: .venv/.core
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 descriptors: .venv/.with-descriptors
 	cd cortex/lib/wire && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto

@@ -8,7 +8,6 @@ import argparse
 import compileall
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -23,6 +22,7 @@ from statistics import median
 import numpy as np
 
 import cortex as package
+from benchmarks import processes
 
 HERE = Path(__file__).parent
 MOST_MEMORY = 1.3
@@ -47,8 +47,7 @@ def cortex(model, port, statsd_port):
 
 def measure(server, workload, seconds):
     server_core, load_core = sorted(os.sched_getaffinity(0))[:2]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = processes.free_port()
     url = f"http://127.0.0.1:{port}/predict"
     with socket.socket(type=socket.SOCK_DGRAM) as statsd:
         statsd.bind(("127.0.0.1", 0))
@@ -69,10 +68,7 @@ def measure(server, workload, seconds):
                 sys.exit(f"{server.__name__} sent no metrics")
             load(load_core, url, workload, reply, 1)
             rate = load(load_core, url, workload, reply, seconds)
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            return Round(
-                rate, int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024, first_answer_seconds
-            )
+            return Round(rate, processes.peak_mib(process.pid), first_answer_seconds)
         finally:
             process.kill()
             process.wait()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from cortex.cli.failure import logged_and_explained
+from cortex.lib.log import logger
 from cortex.serve.options import ProbeOptions, ServeOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,12 +56,34 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
     metavar="PORT",
 )
 @_option(
+    "--allow-host",
+    "CORTEX_ALLOWED_HOSTS",
+    "On loopback, a further name that callers may use, such as a proxy's. May be repeated.",
+    multiple=True,
+    metavar="NAME",
+)
+@_option(
+    "--workers",
+    ["CORTEX_WORKERS", "CORTEX_PROCESSES_PER_REPLICA", "CORTEX_WORKERS_PER_REPLICA"],
+    "How many processes serve, each with its own predictor. Default: 1.",
+    type=click.IntRange(1, 100),
+    metavar="N",
+)
+@_option(
     "--threads",
     ["CORTEX_THREADS_PER_PROCESS", "CORTEX_THREADS_PER_WORKER"],
-    "How many calls the predictor sees at once. Default: 1.",
+    "How many calls each predictor sees at once. Default: 1.",
     type=click.IntRange(1, 1024),
     metavar="N",
 )
+@click.option("--reload", is_flag=True, help="Replace the workers when the project's files change.")
+@_option(
+    "--log-format",
+    "CORTEX_LOG_FORMAT",
+    "Default: text on a terminal, and JSON lines elsewhere.",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+)
+@_option("--access-log", "CORTEX_ACCESS_LOG", "Log a line for each request.", is_flag=True)
 @_option(
     "--statsd",
     "CORTEX_STATSD",
@@ -112,18 +135,25 @@ def serve(target: str | None, **flags: Any) -> None:
     TARGET is a project folder (default: this one), a cortex.yaml or API spec, an ONNX model or a
     SavedModel (its file, folder or archive), or file.py:Class. Specs and models may be s3:// URLs.
     """
-    from cortex.lib.spec.models import TF_PORT_VARIABLE  # --help need not wait for these
+    from cortex.lib.spec.capacity import THREADS_VARIABLE, WORKERS_VARIABLE  # not for --help
+    from cortex.lib.spec.models import TF_PORT_VARIABLE
     from cortex.serve.start import start
 
     spec, project_dir = flags["context"] or flags["spec"], _path(flags["project_dir"])
-    as_variables = {TF_PORT_VARIABLE: flags["tf_serve_port"], "CORTEX_PROJECT_DIR": project_dir}
+    as_variables = {
+        TF_PORT_VARIABLE: flags["tf_serve_port"],
+        "CORTEX_PROJECT_DIR": project_dir,
+        WORKERS_VARIABLE: flags["workers"],
+        THREADS_VARIABLE: flags["threads"],
+    }
     options = ServeOptions(
         target=target or spec or str(project_dir or "."),
         api=flags["api"],
         host=flags["host"] or ("0.0.0.0" if spec and not target else "127.0.0.1"),
         port=flags["port"],
         backlog=flags["backlog"],
-        threads=flags["threads"],
+        allowed_hosts=tuple(filter(None, ",".join(flags["allow_host"]).split(","))),
+        reload=flags["reload"],
         statsd_host=flags["statsd"][0],
         statsd_port=flags["statsd"][1],
         cache_dir=_folder(flags["cache_dir"], "XDG_CACHE_HOME", "~/.cache"),
@@ -132,12 +162,14 @@ def serve(target: str | None, **flags: Any) -> None:
         model_dir=_path(flags["model_dir"]),
         install=flags["install"],
         allow_pickle=flags["allow_pickle"],
+        json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
+        access_log=flags["access_log"],
         log_config=_path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
         probes=ProbeOptions(*(_path(flags[name]) for name in ProbeOptions.__struct_fields__)),
         variables={**os.environ, **{name: str(x) for name, x in as_variables.items() if x}},
     )
     try:
-        with logged_and_explained():
+        with logged_and_explained(options.json_log, options.access_log):
             start(options)
     except KeyboardInterrupt:
-        click.echo("stopped before it was serving", err=True)
+        logger.info("stopped before it was serving")

@@ -12,8 +12,5 @@ class Background:
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
 
-    def wait(self, timeout: float) -> int:
-        """How many were left unfinished."""
-        pending = self._pending.copy()
-        futures.wait(pending, timeout)
-        return sum(not future.done() for future in pending)
+    def __len__(self) -> int:
+        return len(self._pending)

@@ -1,10 +1,12 @@
 """What goes into `Api.call` and what comes out, whichever way the request arrived."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from msgspec import Struct, field
 
+from cortex.lib.admission import Ticket
 from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.tensor.json_reader import TensorReader
 
@@ -44,7 +46,10 @@ class Request(Struct, frozen=True):
     # Gives the value its wire form while the slot is still held: the next call may reuse whatever
     # this one returned.
     serialise: Callable[[Any], Any] | None = None
+    serialise_chunk: Callable[[Any], Any] | None = None  # the same, for each chunk of a stream
     timings: Timings = field(default_factory=Timings)
+    ticket: Ticket = field(default_factory=Ticket)
+    scope: Callable[[], AbstractContextManager[object]] | None = None  # entered around user code
 
 
 class RawResponse(Struct, frozen=True):
@@ -53,6 +58,12 @@ class RawResponse(Struct, frozen=True):
     status: int
     headers: list[tuple[str, str]]
     body: bytes | Generator[bytes]  # which may raise HTTPError, and is to be closed
+
+
+class Streamed(Struct, frozen=True):
+    """What a generator becomes. `chunks` may raise HTTPError, and is to be closed."""
+
+    chunks: Generator[Any]
 
 
 class Result(Struct, frozen=True):

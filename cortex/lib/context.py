@@ -1,11 +1,12 @@
 """The state of one call, which clients find without user code handing it on."""
 
+import logging
 from contextvars import ContextVar
 
 from msgspec import Struct, field
 
 from cortex.lib.call import Timings
-from cortex.lib.log import debug_logger
+from cortex.lib.log import debug_logger, log_request
 from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion
 from cortex.lib.wording import preview
 
@@ -43,7 +44,9 @@ class CallContext(Struct):
     def show(self, stage: str, value: object) -> None:
         """Log what the stage saw, if the caller asked for `debug`."""
         if self.debug:
-            debug_logger.info("[%s] %s: %s", self.request_id, stage, preview(value))
+            log_request(
+                debug_logger, logging.INFO, self.request_id, "%s: %s", stage, preview(value)
+            )
 
 
 CURRENT: ContextVar[CallContext] = ContextVar("cortex call")

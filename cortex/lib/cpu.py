@@ -23,11 +23,13 @@ def threads_per_worker(cpus: float, workers: int = 1) -> int:
     return max(1, int(cpus / workers))
 
 
-def limit_threads(environ: MutableMapping[str, str], configured: int | None, cpus: float) -> int:
+def limit_threads(
+    environ: MutableMapping[str, str], configured: int | None, cpus: float, workers: int = 1
+) -> int:
     """Settle on a thread count, and tell the libraries that read one when they are imported."""
     given = environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if not given:
-        count = configured or threads_per_worker(cpus)
+        count = configured or threads_per_worker(cpus, workers)
         environ["OMP_NUM_THREADS"] = str(count)
     elif given.isdecimal() and 1 <= int(given) <= MAX_THREADS:
         count = int(given)

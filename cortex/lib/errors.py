@@ -12,10 +12,14 @@ CortexError
 │       └── StorageUnavailable
 └── HTTPError               one call fails: the status and message go to the caller
     ├── InputError          400
+    ├── Unauthorised        401
+    ├── Forbidden           403
     ├── UnknownModel        404
     ├── NotAcceptable       406
+    ├── TooSlow             408
     ├── TooLarge            413
     ├── UnsupportedBody     415
+    ├── CallerGone          499
     ├── PredictorError      400, 404 or 500
     ├── ServerFault         500
     │   ├── UnwritableResult
@@ -92,6 +96,18 @@ class InputError(_FixedStatus):
     status = 400
 
 
+class Unauthorised(_FixedStatus):
+    """The request has no key, or a wrong one."""
+
+    status = 401
+
+
+class Forbidden(_FixedStatus):
+    """No key would let the request in."""
+
+    status = 403
+
+
 class UnknownModel(_FixedStatus):
     """No such model or version is served."""
 
@@ -104,6 +120,12 @@ class NotAcceptable(_FixedStatus):
     status = 406
 
 
+class TooSlow(_FixedStatus):
+    """The request did not arrive in time."""
+
+    status = 408
+
+
 class TooLarge(_FixedStatus):
     """The request is over a limit."""
 
@@ -114,6 +136,15 @@ class UnsupportedBody(_FixedStatus):
     """The body is in an encoding that is not read."""
 
     status = 415
+
+
+class CallerGone(_FixedStatus):
+    """Nobody waits for the answer any more."""
+
+    status = 499
+
+    def __init__(self) -> None:
+        super().__init__("the caller closed its side of the connection, so the work was dropped")
 
 
 class ServerFault(_FixedStatus):
@@ -137,7 +168,7 @@ class ModelFailure(ServerFault):
 
 
 class Unavailable(_FixedStatus):
-    """What runs the model is away, and may come back."""
+    """The server is full, starting or stopping, or what runs the model is away."""
 
     status = 503
 
@@ -156,6 +187,9 @@ class TimedOut(_FixedStatus):
     """The request's deadline passed."""
 
     status = 504
+
+    def __init__(self, message: str = "no answer within the time limit (limits.timeout)") -> None:
+        super().__init__(message)
 
 
 class PredictorError(HTTPError):

@@ -1,14 +1,21 @@
 """The server's log, on standard error, and the loggers that predictors import."""
 
+import json
 import logging
 import re
 import sys
-from datetime import datetime
+from contextvars import ContextVar
+from datetime import datetime, timezone
 from functools import cache
+from typing import Any
 
 logger = logging.getLogger("cortex")
 # Has its own level, so that `?debug=true` shows something whatever `log_level` is.
 debug_logger = logger.getChild("debug")
+access_logger = logger.getChild("access")
+
+# Set while user code runs, so that what it logs can be traced to its request.
+REQUEST_ID: ContextVar[str | None] = ContextVar("cortex request id", default=None)
 
 # All that could end a line, move a terminal's cursor or reverse the text after it.
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -51,11 +58,50 @@ def predictor_logger(name: str, formatter: logging.Formatter) -> logging.Logger:
     return child
 
 
-def configure_logging() -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    for each in (logger, logging.getLogger("waitress")):
-        each.handlers = [handler]
-        each.propagate = False
+def log_request(
+    to: logging.Logger, level: int, request: str, text: str, *values: object, **options: Any
+) -> None:
+    """`fields` go into a JSON line beside the message."""
+    extra = {"request_id": request, "fields": options.pop("fields", {})}
+    to.log(level, "[%s] " + text, request, *values, extra=extra, **options)
+
+
+class JsonFormatter(logging.Formatter):
+    def __init__(self, worker: int | None) -> None:
+        super().__init__()
+        self._worker = {} if worker is None else {"worker": worker}
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, timezone.utc)
+        message = super().format(record)
+        request = getattr(record, "request_id", None) or REQUEST_ID.get()
+        line = {
+            "time": time.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": message.removeprefix(f"[{request}] "),
+            **({"request_id": str(request)} if request else {}),
+            **self._worker,
+            "pid": record.process,
+        }
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+def configure_logging(
+    as_json: bool = False, *, access: bool = False, worker: int | None = None
+) -> None:
+    """`worker` is this process's number, if it is one of several."""
+    layout = "%(asctime)s %(levelname)s " + ("" if worker is None else f"worker {worker}: ")
+    text = _Formatter(layout + "%(message)s", "%Y-%m-%d %H:%M:%S")
+    handler, warnings = logging.StreamHandler(sys.stderr), logging.StreamHandler(sys.stderr)
+    for each in (handler, warnings):
+        each.setFormatter(JsonFormatter(worker) if as_json else text)
+    for ours in (logger, logging.getLogger("waitress")):
+        ours.handlers = [handler]
+        ours.propagate = False
+    # For other loggers. A handler on the root would make the user's basicConfig do nothing.
+    warnings.setLevel(logging.WARNING)
+    logging.lastResort = warnings
     logger.setLevel(logging.INFO)
     debug_logger.setLevel(logging.INFO)
+    access_logger.setLevel(logging.INFO if access else logging.WARNING)

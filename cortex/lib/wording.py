@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping, Set
 from itertools import islice
 from typing import Any
@@ -12,6 +13,9 @@ MAX_ITEMS = 10
 MAX_TEXT = 500
 MAX_DEPTH = 8
 MAX_LINE = 4000
+
+_TRACEBACK = re.compile(r'Traceback \(most recent call|File "[^"]*", line |Original stack trace')
+_PATH = re.compile(r"""(?:\b(?:s3|file)://|(?<![\w/.<])(?:~|\.\.?)?/[\w.@+~-]+/)[^\s'"<>,;:)]*""")
 
 
 def preview(value: object, limit: int = MAX_LINE) -> str:
@@ -36,6 +40,11 @@ def quote(value: object) -> str:
 def one_line(message: str) -> str:
     """A runtime's message, short enough to pass on."""
     return " ".join(message.split())[:1000]
+
+
+def discreet(message: str) -> str:
+    """What a library or user code said, fit for a caller: no traceback, and no path of ours."""
+    return _PATH.sub("<path>", _TRACEBACK.split(message, maxsplit=1)[0])
 
 
 def listing(names: Iterable[object]) -> str:

@@ -5,7 +5,9 @@ import re
 from cortex.lib.spec.api_spec import ApiSpec
 
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")
-_EXPOSED = "Content-Length, Content-Range, Server-Timing, X-Model-Version, X-Request-Id"
+_EXPOSED = (
+    "Content-Length, Content-Range, Retry-After, Server-Timing, X-Model-Version, X-Request-Id"
+)
 
 
 def cors_headers(spec: ApiSpec, origin: str, asked_headers: str) -> list[tuple[str, str]]:

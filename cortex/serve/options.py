@@ -18,7 +18,8 @@ class ServeOptions(Struct, frozen=True):
     host: str
     port: int | None  # None: the spec's
     backlog: int
-    threads: int | None  # None: the spec's
+    allowed_hosts: tuple[str, ...]
+    reload: bool
     statsd_host: str
     statsd_port: int | None  # None: the release's
     cache_dir: Path
@@ -27,6 +28,8 @@ class ServeOptions(Struct, frozen=True):
     model_dir: Path | None
     install: bool
     allow_pickle: bool
+    json_log: bool
+    access_log: bool
     log_config: Path | None
     probes: ProbeOptions
     variables: Mapping[str, str]  # the environment, and over it the flags that bear on the spec

@@ -23,27 +23,47 @@ class Probes:
         """Removes what a server that was killed has left."""
         self._readiness = _paths(options.readiness_file, dialect.readiness_files)
         self._liveness = _paths(options.liveness_file, dialect.liveness_files)
-        folders = _paths(options.requests_dir, dialect.requests_folders, are_folders=True)
-        self.in_flight = InFlight(folders[0]) if folders else None
+        self.in_flight = in_flight_files(options, dialect)
+        self._is_ready = False
         self._stopped = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="cortex-liveness", daemon=True)
         _remove([*self._readiness, *self._liveness])
+        self.forget(None)
 
     def serving(self) -> None:
+        """Raises StorageError."""
         if self._liveness:
             self._write_liveness()
             self._heart.start()
-        for path in self._readiness:
-            LocalStorage().write(str(path), b"")
+        self._is_ready = True
+        self._write_readiness()
 
-    def stopping(self) -> None:
-        _remove(self._readiness)
+    def set_ready(self, ready: bool) -> None:
+        if ready == self._is_ready:
+            return
+        self._is_ready = ready
+        try:
+            self._write_readiness()
+        except StorageError as error:
+            logger.warning("the readiness file was not written: %s", error)
+
+    def forget(self, pid: int | None) -> None:
+        """The requests that this worker, or any, left in flight."""
+        if self.in_flight:
+            _remove(self.in_flight.files(pid))
 
     def stopped(self) -> None:
         self._stopped.set()
         if self._heart.is_alive():
             self._heart.join()
         _remove([*self._readiness, *self._liveness])
+
+    def _write_readiness(self) -> None:
+        if not self._is_ready:
+            _remove(self._readiness)
+            return
+        for path in self._readiness:
+            LocalStorage().write(str(path), b"")
 
     def _write_liveness(self) -> None:
         for path in self._liveness:
@@ -58,14 +78,17 @@ class Probes:
 
 
 class InFlight:
-    """One empty file for each request that is being answered."""
+    """One empty file for each request that is waiting or being answered."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._count = itertools.count()  # callers may repeat an id
         with explained(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        _remove(folder.glob(f"*{_IN_FLIGHT}"))
+
+    def files(self, pid: int | None) -> list[Path]:
+        every = self._folder.glob(f"*{_IN_FLIGHT}")
+        return [path for path in every if pid is None or path.name.split("-")[-2:-1] == [str(pid)]]
 
     def begin(self, request: str) -> Callable[[], None]:
         """Gives the function that ends it. A full disk fails no request."""
@@ -73,6 +96,11 @@ class InFlight:
         with suppress(OSError):
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666))
         return lambda: _remove([path])
+
+
+def in_flight_files(options: ProbeOptions, dialect: Dialect) -> InFlight | None:
+    folders = _paths(options.requests_dir, dialect.requests_folders, are_folders=True)
+    return InFlight(folders[0]) if folders else None
 
 
 def _paths(

@@ -1,22 +1,25 @@
-"""Wires a server process together. Reads in the order of the start-up log."""
+"""Wires the supervisor together. Reads in the order of the start-up log."""
 
 import gc
-import os
 import signal
+from contextlib import suppress
 
-from msgspec.structs import replace
-
-from cortex.lib.cpu import limit_threads, usable_cpus
+from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
-from cortex.lib.project.preparation import prepare_project
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.serve.listener import listen
+from cortex.serve.access import Access
+from cortex.serve.engine.waitress import waitress_options
 from cortex.serve.log_config import apply_log_config
 from cortex.serve.options import ServeOptions
+from cortex.serve.port import open_port
 from cortex.serve.probes import Probes
+from cortex.serve.workers.board import Board
+from cortex.serve.workers.launcher import Launcher
+from cortex.serve.workers.policy import most_processes
+from cortex.serve.workers.supervisor import Supervisor
 
 
 def start(options: ServeOptions) -> None:
@@ -24,62 +27,33 @@ def start(options: ServeOptions) -> None:
     # Until there is a server to drain, SIGTERM unwinds like Ctrl-C, and downloads clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.disable()  # imports make next to no garbage, and looking for it slows the start
-    stores = Stores()
-    cache = DownloadCache(options.cache_dir, stores)
+    cache = DownloadCache(options.cache_dir, Stores())
     spec = load_spec(options.target, cache, options.variables, options.api)
-    if options.threads:
-        spec = replace(spec, predictor=replace(spec.predictor, threads=options.threads))
     _announce(spec)
-    port = spec.port if options.port is None else options.port
-    listener = listen(options.host, port, options.backlog)
-    probes = Probes(options.probes, spec.dialect)
-
-    os.environ.update(spec.predictor.env)
-    project = prepare_project(
-        spec.predictor,
-        cache,
-        options.project_dir,
-        install=options.install,
-        allow_pickle=options.allow_pickle,
+    waitress_options(spec)
+    port = open_port(
+        options.host, spec.port if options.port is None else options.port, options.backlog
     )
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for user code that imports it itself
-    cpus = usable_cpus()
-    compute_threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus)
-    logger.info("compute threads: %d (usable CPUs: %g)", compute_threads, cpus)
+    access = Access(options.variables, spec.cors_origins, port.is_loopback(), options.allowed_hosts)
+    logger.info("listening on %s; not ready until the predictor has loaded", port.url())
+    logger.setLevel(spec.log_level.upper())
+    probes = Probes(options.probes, spec.dialect)
+    watcher = None
+    if options.reload:
+        from cortex.serve.workers.watcher import Watcher
 
-    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.loading import load_api
-    from cortex.lib.metrics.setup import start_recorder
-    from cortex.serve.app import create_app
-    from cortex.serve.engine.waitress import WaitressEngine
-    from cortex.serve.greeting import greet
+        watcher = Watcher(options.target, spec, options.project_dir)
+        if not watcher.roots:
+            raise SpecError("--reload watches local files, and this API has none")
 
-    gc.freeze()
+    board = Board.create(most_processes(spec.predictor.workers))
+    launcher = Launcher(options, port, board, spec.predictor.workers)
+    first = launcher.first(spec, cache.used)
     gc.enable()
-
-    if options.log_config:
-        apply_log_config(options.log_config)
-    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
-    recorder = start_recorder(spec, statsd, stores, options.state_dir)
-    api = load_api(spec, cache, recorder, compute_threads, project, options.model_dir)
-    engine = WaitressEngine(create_app(api, probes.in_flight), spec, listener, options.backlog)
-
-    def stop(*_: object) -> None:
-        api.ready = False
-        probes.stopping()
-        engine.stop()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait
-
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
-    probes.serving()
-    greet(api, listener)
-    time_left = engine.run()
-    if unfinished := api.background.wait(time_left):
-        logger.warning("post_predict calls and background tasks left unfinished: %d", unfinished)
-    probes.stopped()
-    recorder.close()
-    logger.info("stopped")
+    if options.log_config and options.log_config.is_file():
+        with suppress(StartError):  # it may name the project's classes; a worker reports any fault
+            apply_log_config(options.log_config)
+    Supervisor(spec, access, port, board, probes, launcher, watcher).run(first)
 
 
 def _announce(spec: ApiSpec) -> None:
@@ -89,4 +63,3 @@ def _announce(spec: ApiSpec) -> None:
         logger.info("that release is a guess from the keys; state it with compat or CORTEX_VERSION")
     if spec.ignored_keys:
         logger.info("not acted on: %s", ", ".join(spec.ignored_keys))
-    logger.setLevel(spec.log_level.upper())

@@ -3,25 +3,23 @@
 import io
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import lru_cache
-from http import HTTPStatus
+from time import monotonic
 from typing import Any
 
 import flask
 from flask.sessions import NullSession, SessionInterface
 
-from cortex.lib.errors import HTTPError
-from cortex.lib.predictor.tracebacks import log_failure
-from cortex.serve.protocols.http import Reply, body_too_large
+from cortex.lib.admission import Ticket
+from cortex.lib.errors import CallerGone, HTTPError
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.serve.engine.contract import HEAD, UNDERSCORED, StreamBroken
+from cortex.serve.head import Head
+from cortex.serve.protocols.http import Reply, body_too_large, request_id, status_line
 
 Environ = dict[str, Any]
-
-# An engine sets this key on a request whose body it stopped reading at the limit.
-BODY_REFUSED = "cortex.body_refused"
-# And this one to the headers with "_" in their names, by those names in lower case.
-UNDERSCORED = "cortex.underscored_headers"
+StreamEnded = Callable[[HTTPError | None], None]
 
 _UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
-_REASONS = {status.value: status.phrase for status in HTTPStatus}
 
 
 @lru_cache(maxsize=256)
@@ -65,9 +63,22 @@ class RequestHeaders(Mapping[str, str]):
         return repr(dict(self))
 
 
+def head_of(environ: Environ, spec: ApiSpec) -> Head:
+    """The engine's. Under any other WSGI server, such as Flask's test client, all are admitted."""
+    head: Head | None = environ.get(HEAD)
+    if head is None:
+        headers = {key.removeprefix("HTTP_"): environ[key] for key in environ if "HTTP_" in key}
+        method, path, now = environ["REQUEST_METHOD"], environ["PATH_INFO"], monotonic()
+        name, timeout = request_id(headers.get("X_REQUEST_ID")), spec.limits.timeout
+        deadline, client = timeout and now + timeout, environ.get("REMOTE_ADDR", "")
+        head = Head(method, path, headers.get, client, 0, name, now, deadline, now, Ticket())
+        environ[HEAD] = head
+    return head
+
+
 def read_body(environ: Environ, limit: int) -> bytes:
     length = int(environ.get("CONTENT_LENGTH") or 0)
-    if length > limit or BODY_REFUSED in environ:
+    if length > limit:
         raise body_too_large(limit)
     stream = environ["wsgi.input"]
     # getvalue() hands over the buffer, where read() would copy it.
@@ -78,49 +89,47 @@ def read_body(environ: Environ, limit: int) -> bytes:
 class ReplyResponse(flask.Response):
     """A finished reply. Skips the header checks and rewrites that Werkzeug makes for pages."""
 
-    def __init__(
-        self, reply: Reply, request: str = "-", ended: Callable[[], None] | None = None
-    ) -> None:
-        """`ended` is called when a stream closes."""
+    is_late = False  # the engine has answered in its place
+    stream_ended: StreamEnded | None = None
+
+    def __init__(self, reply: Reply) -> None:
         self.reply = reply
-        self._request = request
-        self._ended = ended
         self._status_code = reply.status
-        self._status = f"{reply.status} {_REASONS.get(reply.status, 'Error')}"
+        self._status = status_line(reply.status)
 
     def __call__(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
         reply = self.reply
+        if self.is_late:
+            if reply.rest is not None:
+                reply.rest.close()
+            raise StreamBroken
         headers = [("Content-Type", reply.content_type)] if reply.content_type else []
         if reply.rest is not None:
             start_response(self._status, headers + reply.headers)
-            return _Stream(reply.body, reply.rest, self._request, self._ended)
+            return _Stream(reply.body, reply.rest, self.stream_ended)
         headers.append(("Content-Length", str(len(reply.body))))
         start_response(self._status, headers + reply.headers)
         return () if environ["REQUEST_METHOD"] == "HEAD" else (reply.body,)
 
 
-class StreamBroken(Exception):
-    """The status has been sent, so all that an engine can do is to cut the reply short."""
-
-
 class _Stream:
-    def __init__(
-        self, first: bytes, rest: Generator[bytes], request: str, ended: Callable[[], None] | None
-    ) -> None:
-        self._first, self._rest, self._request, self._ended = first, rest, request, ended
+    def __init__(self, first: bytes, rest: Generator[bytes], ended: StreamEnded | None) -> None:
+        self._first, self._rest, self._ended = first, rest, ended
+        self._failure: HTTPError | None = CallerGone()  # unless it is read to its end
 
     def __iter__(self) -> Iterator[bytes]:
         yield self._first
         try:
             yield from self._rest
         except HTTPError as error:
-            log_failure(error, self._request)
+            self._failure = error
             raise StreamBroken from None
+        self._failure = None
 
     def close(self) -> None:
         self._rest.close()
         if self._ended:
-            self._ended()
+            self._ended(self._failure)
 
 
 class NoSessions(SessionInterface):

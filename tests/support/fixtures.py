@@ -8,7 +8,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 for name in list(os.environ):
-    if name.startswith(("AWS_", "CORTEX_", "DD_", "DATADOG_")) or name.endswith("_NUM_THREADS"):
+    if name.startswith(("AWS_", "CORTEX_", "DD_", "DATADOG_", "OTEL_")) or name.endswith(
+        "_NUM_THREADS"
+    ):
         del os.environ[name]
 os.environ.pop("HOST_IP", None)
 os.environ.update(
@@ -19,6 +21,7 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing123",
+    CORTEX_LOG_FORMAT="text",
     ORT_DISABLE_TELEMETRY="1",
     GRPC_VERBOSITY="ERROR",
     GRPC_ENABLE_FORK_SUPPORT="0",

@@ -3,26 +3,21 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
-from time import monotonic
-from typing import Any
-
-from msgspec import Struct
 
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
-from cortex.lib.metrics.statsd import MetricsClient, Statsd
+from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.metrics.own import MetricsClient, registered_families
+from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.metrics.statsd import Statsd
+from cortex.lib.metrics.tally import Tally
 from cortex.lib.metrics.tracker import Untrackable, tracked_values
+from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 
 FLUSH_SECONDS = 0.02
 MAX_BACKLOG = 20_000
 WARNING_SECONDS = 60.0
-
-
-class Outcome(Struct, frozen=True):
-    status: int
-    seconds: float
-    tracked: Sequence[Any] = ()
 
 
 class Recorder:
@@ -42,7 +37,9 @@ class Recorder:
         self._backlog: deque[Outcome] = deque(maxlen=MAX_BACKLOG)
         self._pending = threading.Event()
         self._closing = threading.Event()
-        self._quiet_until = 0.0
+        self._warnings = RateLimit(1, WARNING_SECONDS)
+        self._sending = threading.Lock()  # guards _tally and _statsd
+        self._tally = Tally()
         self._sender = threading.Thread(target=self._run, name="cortex-metrics", daemon=True)
         self._sender.start()
 
@@ -62,6 +59,18 @@ class Recorder:
         if not self._pending.is_set():
             self._pending.set()
 
+    def snapshot(self) -> Snapshot:
+        """For Prometheus. It holds all that has been recorded."""
+        self._flush()
+        with self._sending:
+            ours = self._tally.snapshot()
+        theirs = self.metrics_client.snapshot()
+        try:
+            theirs |= registered_families()
+        except Exception as error:
+            self._warn(f"a prometheus_client collector failed: {error!a}")
+        return theirs | ours
+
     def close(self, timeout: float = 5.0) -> None:
         """Send what is left."""
         self._closing.set()
@@ -77,10 +86,14 @@ class Recorder:
             self._closing.wait(FLUSH_SECONDS)
             self._pending.clear()
             closing = self._closing.is_set()
-            try:
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            with self._sending:
                 self._send()
-            except Exception as error:
-                self._warn(f"metrics were not sent: {error!a}")
+        except Exception as error:
+            self._warn(f"metrics were not sent: {error!a}")
 
     def _send(self) -> None:
         if len(self._backlog) == MAX_BACKLOG:
@@ -88,16 +101,18 @@ class Recorder:
         for _ in range(len(self._backlog)):
             outcome = self._backlog.popleft()
             values = outcome.tracked
+            self._tally.request(outcome)
             self._statsd.request(outcome.status, outcome.seconds)
             if values and self._classes:
                 for name, count in Counter(map(self._classes.admit, values)).items():
+                    self._tally.predicted_class(name, count)
                     self._statsd.predicted_class(name, count)
             else:
                 for value in values:
+                    self._tally.predicted_value(value)
                     self._statsd.predicted_value(value)
         self._statsd.flush()
 
     def _warn(self, message: str) -> None:
-        if (now := monotonic()) >= self._quiet_until:
-            self._quiet_until = now + WARNING_SECONDS
+        if self._warnings.allows():
             logger.warning("%s", message)

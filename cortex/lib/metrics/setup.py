@@ -4,8 +4,9 @@ from pathlib import Path
 
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
+from cortex.lib.metrics.own import MetricsClient
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.metrics.statsd import MetricsClient, Statsd
+from cortex.lib.metrics.statsd import Statsd
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores

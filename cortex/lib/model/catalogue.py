@@ -64,6 +64,9 @@ class Versions(Protocol):
     def all(self) -> list[ModelVersion]:
         """The oldest first."""
 
+    def is_available(self) -> bool:
+        """May ask another server, and wait for it."""
+
     def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
         """What to try instead, if `error` may be due to a change of version under us."""
 
@@ -90,6 +93,9 @@ class FixedVersions:
     def all(self) -> list[ModelVersion]:
         return self._all
 
+    def is_available(self) -> bool:
+        return True
+
     def successor(self, used: ModelVersion, error: HTTPError) -> None:
         return None
 
@@ -107,6 +113,9 @@ class Catalogue:
 
     def all(self, name: str) -> list[ModelVersion]:
         return self._models[name].all()
+
+    def any_available(self) -> bool:
+        return any(versions.is_available() for versions in self._models.values())
 
     def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
         return self._models[used.name].successor(used, error)

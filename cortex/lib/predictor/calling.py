@@ -1,6 +1,8 @@
 """What every convention needs in order to call user code."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Generator
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 
 from cortex.lib.call import Request
@@ -11,6 +13,9 @@ from cortex.lib.slots import Slots
 
 T = TypeVar("T")
 
+_UNFINISHED = frozenset({CoroutineType, AsyncGeneratorType, GeneratorType})
+_END = object()
+
 
 def read_payload(label: str, request: Request, context: CallContext) -> object:
     payload = request.body.payload()
@@ -18,22 +23,41 @@ def read_payload(label: str, request: Request, context: CallContext) -> object:
     return payload
 
 
-def set_up(work: Callable[[], T], doing: str, slots: Slots) -> T:
+def is_async(function: Any) -> bool:
+    forms = (function, inspect.unwrap(function))
+    return any(inspect.iscoroutinefunction(x) or inspect.isasyncgenfunction(x) for x in forms)
+
+
+def set_up(work: Callable[[], T], doing: str, slots: Slots, *, for_async: bool = False) -> T:
     """Some frameworks must be used on the thread that set them up."""
 
     def attempt() -> T:
         with user_code(doing):
             return work()
 
+    if for_async:
+        from cortex.lib.predictor.event_loop import before_the_loop
+
+        return before_the_loop(attempt)
     return slots.submit(attempt).result() if slots.count == 1 else attempt()
 
 
-def guarded(function: Callable[..., T], place: str) -> Callable[..., T]:
-    """The function, raising only HTTPError."""
+def on_the_loop(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the plain methods of an async predictor, which share its thread."""
 
-    def call(*arguments: Any, **named: Any) -> T:
+    async def call(**named: Any) -> Any:
+        return function(**named)
+
+    return call
+
+
+def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
+    """The function, raising only HTTPError. It is awaited if async, and any generator is plain."""
+
+    def call(*arguments: Any, **named: Any) -> Any:
         try:
-            return function(*arguments, **named)
+            result = function(*arguments, **named)
+            return _finished(result, place) if type(result) in _UNFINISHED else result
         except (InputError, UnknownModel, ModelFailure) as error:  # a client's
             raise PredictorError(place, error) from None
         except HTTPError:
@@ -42,3 +66,27 @@ def guarded(function: Callable[..., T], place: str) -> Callable[..., T]:
             raise PredictorError(place, error) from None
 
     return call
+
+
+def _finished(result: Any, place: str) -> Any:
+    if type(result) is GeneratorType:
+        return _guarded_chunks(lambda: next(result, _END), result.close, place)
+    from cortex.lib.predictor.event_loop import wait_for  # asyncio is slow to import
+
+    if type(result) is AsyncGeneratorType:
+        return _guarded_chunks(
+            lambda: wait_for(lambda: anext(result, _END)), lambda: wait_for(result.aclose), place
+        )
+    value = wait_for(lambda: result)
+    return _finished(value, place) if type(value) in _UNFINISHED else value
+
+
+def _guarded_chunks(
+    step: Callable[[], Any], close: Callable[[], Any], place: str
+) -> Generator[Any]:
+    step, close = guarded(step, place), guarded(close, place)
+    try:
+        while (chunk := step()) is not _END:
+            yield chunk
+    finally:
+        close()

@@ -10,7 +10,7 @@ from cortex.lib.client.python import PythonClient
 from cortex.lib.context import CallContext
 from cortex.lib.errors import UserCodeError
 from cortex.lib.predictor.base import Hook
-from cortex.lib.predictor.calling import guarded, read_payload, set_up
+from cortex.lib.predictor.calling import guarded, is_async, on_the_loop, read_payload, set_up
 from cortex.lib.slots import Slots
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, CodeSpec, PredictorType
 from cortex.lib.wording import listing, quote, suggest
@@ -48,7 +48,10 @@ def adapt_class(
     _require(cls, "predict", "payload", place)
     if isinstance(client := arguments.get("python_client"), PythonClient):
         _require(cls, "load_model", "model_path", place)
-    instance = set_up(lambda: cls(**arguments), f"{place}()", slots)
+        if is_async(cls.load_model):
+            raise UserCodeError(f"{place}.load_model is async; make it a plain `def`")
+    for_async = is_async(cls.predict)
+    instance = set_up(lambda: cls(**arguments), f"{place}()", slots, for_async=for_async)
     if isinstance(client, PythonClient):
         client.set_load_method(instance.load_model)
 
@@ -63,10 +66,12 @@ def adapt_class(
     if getattr(instance, "post_predict", None) is None:
         return Hook(_reader(readers, takes), lambda values: predict(**values))
 
-    _require(cls, "post_predict", "response", place)
     known = ["response", "payload", "query_params", "headers"]
     later = _declared(instance.post_predict, known, f"{place}.post_predict")
-    post_predict = guarded(instance.post_predict, f"{code.path}: post_predict")
+    post_predict = guarded(
+        on_the_loop(instance.post_predict) if for_async else instance.post_predict,
+        f"{code.path}: post_predict",
+    )
     return Hook(
         _reader(readers, [*takes, *later]),
         lambda values: predict(**{name: values[name] for name in takes}),
@@ -99,11 +104,8 @@ def _find_class(names: Mapping[str, Any], code: CodeSpec, kind: PredictorType) -
 
 
 def _require(cls: Any, name: str, argument: str, place: str) -> None:
-    method = getattr(cls, name, None)
-    if not callable(method) and name != "post_predict":
+    if not callable(getattr(cls, name, None)):
         raise UserCodeError(f"{place} has no {name} method; add `def {name}(self, {argument})`")
-    if inspect.iscoroutinefunction(method):
-        raise UserCodeError(f"{place}.{name} is async; make it a plain `def`")
 
 
 def _declared(function: Any, offered: Collection[str], place: str) -> list[str]:

@@ -2,14 +2,15 @@
 
 import asyncio
 import re
-import threading
 from collections.abc import Generator, Mapping
-from functools import cache
+from concurrent import futures
 from typing import Any
 
+from cortex.lib.admission import GONE_SECONDS
 from cortex.lib.background import Background
 from cortex.lib.call import RawResponse, Request
-from cortex.lib.errors import PredictorError, UnwritableResult
+from cortex.lib.errors import CallerGone, PredictorError, UnwritableResult
+from cortex.lib.predictor.event_loop import running_loop
 from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.wording import quote
 
@@ -89,13 +90,18 @@ def _messages(
         if not answered:
             await queue.put(failure)
 
-    loop = _event_loop()
+    loop = running_loop()
     task = asyncio.run_coroutine_threadsafe(drive(), loop)
     background.add(task)
     finished = False
     try:
         while not finished:
-            message = asyncio.run_coroutine_threadsafe(queue.get(), loop).result()
+            coming = asyncio.run_coroutine_threadsafe(queue.get(), loop)
+            while not futures.wait([coming], GONE_SECONDS).done:
+                if request.ticket.gone:
+                    coming.cancel()
+                    raise CallerGone
+            message = coming.result()
             if isinstance(message, PredictorError):
                 raise message
             finished = _is_last(message)
@@ -107,18 +113,3 @@ def _messages(
 
 def _is_last(message: Mapping[str, Any]) -> bool:
     return message["type"] == "http.response.body" and not message.get("more_body")
-
-
-_STARTING = threading.Lock()
-
-
-def _event_loop() -> asyncio.AbstractEventLoop:
-    with _STARTING:
-        return _started_loop()
-
-
-@cache
-def _started_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="cortex-responses", daemon=True).start()
-    return loop

@@ -1,12 +1,13 @@
 """Tracebacks of user code, without the server's own frames."""
 
+import logging
 import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 from cortex.lib.errors import HTTPError, PredictorError
-from cortex.lib.log import logger
+from cortex.lib.log import log_request, logger
 
 _SERVER = (str(Path(__file__).parents[2]) + "/", "<frozen ")
 # Like the import path, this belongs to the process.
@@ -20,10 +21,11 @@ def advise_on_imports(not_installed: Sequence[str]) -> None:
 
 def log_failure(error: HTTPError, request: str) -> None:
     if isinstance(error, PredictorError):
-        logger.error("[%s] %s failed:\n%s", request, error.place, user_traceback(error.cause))
+        frames = user_traceback(error.cause)
+        log_request(logger, logging.ERROR, request, "%s failed:\n%s", error.place, frames)
     else:
         detail = f" ({error.detail})" if error.detail else ""
-        logger.error("[%s] %d: %s%s", request, error.status, error.message, detail)
+        log_request(logger, logging.ERROR, request, "%d: %s%s", error.status, error.message, detail)
 
 
 def user_traceback(error: BaseException) -> str:
@@ -33,6 +35,15 @@ def user_traceback(error: BaseException) -> str:
         link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_SERVER)]
         link = link.__cause__ or link.__context__
     return "".join(summary.format()).rstrip() + _import_advice(error)
+
+
+def user_stack(thread: int) -> str:
+    """Where the thread is now."""
+    frame = sys._current_frames().get(thread)
+    frames = traceback.extract_stack(frame) if frame else []
+    ours = [at for at, each in enumerate(frames) if each.filename.startswith(_SERVER[0])]
+    users = [x for x in frames[ours[0] if ours else 0 :] if not x.filename.startswith(_SERVER)]
+    return "".join(traceback.format_list(users)).rstrip()
 
 
 def _import_advice(error: BaseException) -> str:

@@ -63,14 +63,18 @@ def _holds_project(folder: Path, code: CodeSpec, cache: DownloadCache) -> bool:
 
 def _link_into(project_dir: Path, folder: Path, cache: DownloadCache) -> bool:
     """For code that names its files by that path. Other code does without, so this may fail."""
+    from filelock import FileLock
+
     try:
         project_dir.mkdir(parents=True, exist_ok=True)
-        for link in project_dir.iterdir():
-            if _is_link_to(link, cache.root):
-                link.unlink()
-        for child in folder.iterdir():
-            if child.name != "__pycache__":
-                (project_dir / child.name).symlink_to(child)
+        with FileLock(cache.root / "project-dir.lock"):  # other workers are doing the same
+            for link in project_dir.iterdir():
+                if _is_link_to(link, cache.root) and link.readlink().parent != folder:
+                    link.unlink()
+            for child in folder.iterdir():
+                link = project_dir / child.name
+                if child.name != "__pycache__" and not _is_link_to(link, folder):
+                    link.symlink_to(child)
     except OSError as error:
         logger.warning("the project stays in %s: %s", folder, error)
         return False

@@ -45,6 +45,7 @@ class TfServingSpec(Struct, frozen=True):
     timeout: float
     startup_timeout: float
     tls: TlsSpec | None
+    one_per_worker: bool = False  # on the ports from that of `address` upward
 
 
 class Dependencies(Struct, frozen=True):
@@ -69,6 +70,7 @@ class PredictorSpec(Struct, frozen=True):
     tf_serving: TfServingSpec | None
     config: Mapping[object, object]
     env: Mapping[str, str]
+    workers: int
     threads: int
     compute_threads: int | None
     providers: tuple[Provider, ...]
@@ -87,8 +89,24 @@ class StatsdSpec(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True):
+    """Each holds in one worker. None is no limit."""
+
     max_body_size: int
+    max_header_size: int
+    max_json_depth: int
+    max_tensor_elements: int
+    max_uploads: int
+    max_in_flight: int  # requests that are running or waiting
+    max_queued_bytes: int
+    max_connections: int
+    max_worker_requests: int | None
+    max_worker_memory: int | None
     timeout: float | None
+    hang_timeout: float | None
+    read_timeout: float
+    idle_timeout: float
+    drain_delay: float
+    shutdown_grace: float
 
 
 class ApiSpec(Struct, frozen=True):

@@ -5,6 +5,8 @@ Dashboards and stored classes are filed under it, so it must outlast additions t
 
 import hashlib
 
+from msgspec.structs import replace
+
 from cortex.lib.spec import schema
 
 # These count whatever their values. Any other key counts only when it is set.
@@ -21,6 +23,12 @@ _ALWAYS: dict[type[schema.Section], str] = {
 
 
 def fingerprint(entry: schema.Entry) -> str:
+    """How many workers there are, and how much they take on, does not count."""
+    entry = replace(
+        entry,
+        predictor=entry.predictor and replace(entry.predictor, processes_per_replica=None),
+        autoscaling=schema.Autoscaling(threads_per_worker=entry.autoscaling.threads_per_worker),
+    )
     return hashlib.sha256(_text(entry).encode()).hexdigest()[:16]
 
 

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from cortex.lib.errors import SpecError
 from cortex.lib.spec import schema
-from cortex.lib.spec.api_spec import ModelSpec, ModelsSpec, TfServingSpec, TlsSpec
+from cortex.lib.spec.api_spec import ApiSpec, ModelSpec, ModelsSpec, TfServingSpec, TlsSpec
 from cortex.lib.spec.dialect import DEFAULT_MODEL
 from cortex.lib.spec.selection import Selection
 from cortex.lib.storage import urls
@@ -130,7 +132,8 @@ class ModelKeys:
         if not given.timeout:
             raise self._error("predictor.tf_serving.timeout", "expected a duration above zero")
         at_start = given.timeout if given.startup_timeout is None else given.startup_timeout
-        return TfServingSpec(address, given.timeout, at_start, self._tls(given.tls))
+        one_each = "CORTEX_MULTIPLE_TF_SERVERS" in self._environ
+        return TfServingSpec(address, given.timeout, at_start, self._tls(given.tls), one_each)
 
     def _address_in_variables(self) -> str | None:
         get = self._environ.get
@@ -154,6 +157,16 @@ class ModelKeys:
             raise self._error("predictor.tf_serving.tls", 'give "cert_file" with "key_file"')
         files = (given.ca_file, given.cert_file, given.key_file)
         return TlsSpec(*(file and self._url("predictor.tf_serving.tls", file) for file in files))
+
+
+def for_worker(spec: ApiSpec, index: int) -> ApiSpec:
+    """With that worker's own TF Serving, if each has one."""
+    server = spec.predictor.tf_serving
+    if server is None or not server.one_per_worker:
+        return spec
+    host, _, port = server.address.rpartition(":")
+    server = replace(server, address=f"{host}:{int(port) + index}")
+    return replace(spec, predictor=replace(spec.predictor, tf_serving=server))
 
 
 def _address(text: str) -> str | None:

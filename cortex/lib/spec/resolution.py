@@ -14,19 +14,18 @@ from cortex.lib.spec.api_spec import (
     ApiSpec,
     CodeSpec,
     Dependencies,
-    Limits,
     ModelsSpec,
     PredictorSpec,
     Provider,
     StatsdSpec,
     TrackerSpec,
 )
+from cortex.lib.spec.capacity import CapacityKeys
 from cortex.lib.spec.document import Document
 from cortex.lib.spec.fingerprint import fingerprint
 from cortex.lib.spec.models import ModelKeys
 from cortex.lib.spec.selection import select_api
 from cortex.lib.spec.spellings import modernised
-from cortex.lib.spec.units import Size
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
 
@@ -34,14 +33,6 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 _PLACEHOLDER = re.compile(r"\{(\w*)\}")
 _OWN_ROUTES = ("/healthz", "/readyz")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
-_IGNORED_VARIABLES = (
-    "CORTEX_PROCESSES_PER_REPLICA",
-    "CORTEX_WORKERS_PER_REPLICA",
-    "CORTEX_MAX_REPLICA_CONCURRENCY",
-    "CORTEX_MAX_PROCESS_CONCURRENCY",
-    "CORTEX_MAX_WORKER_CONCURRENCY",
-    "CORTEX_MULTIPLE_TF_SERVERS",
-)
 
 
 class Resolver:
@@ -61,11 +52,11 @@ class Resolver:
         self._error = self._selection.error
         assert self._entry.predictor is not None
         self._given = self._entry.predictor
+        self._capacity = CapacityKeys(self._selection, self._environ)
         self._name = self._entry.name or plain_name(urls.basename(folder))
 
     def spec(self, class_name: str | None = None) -> ApiSpec:
         entry, dialect = self._entry, self._dialect
-        timeout = dialect.timeout if entry.limits.timeout is None else entry.limits.timeout
         predictor = self._predictor(class_name)
         return ApiSpec(
             name=self._name,
@@ -78,7 +69,7 @@ class Resolver:
             metadata_root=entry.metadata_root and self._stored(entry.metadata_root),
             endpoint=self._endpoint(),
             port=entry.networking.local_port,
-            limits=Limits(self._max_body_size(), timeout or None),
+            limits=self._capacity.limits(),
             cors_origins=self._origins(),
             debug=entry.debug,
             log_level=self._log_level(),
@@ -104,7 +95,8 @@ class Resolver:
             tf_serving=keys.tf_serving(),
             config=MappingProxyType(given.config),
             env=MappingProxyType(given.env),
-            threads=given.threads_per_process or self._default_threads(),
+            workers=self._capacity.workers,
+            threads=self._capacity.threads,
             compute_threads=given.compute_threads,
             providers=self._providers(),
             missing_values=(
@@ -144,26 +136,7 @@ class Resolver:
             ignored.append("predictor.server_side_batching")
         if predictor.models and predictor.models.caching:
             ignored += ["cache_size", "disk_cache_size"]
-        return (*ignored, *(name for name in _IGNORED_VARIABLES if name in self._environ))
-
-    def _default_threads(self) -> int:
-        """Waitress's threads were the predictor's in Cortex, and projects set them to 1."""
-        threads = self._given.config.get("waitress_threads", self._dialect.threads)
-        if not re.fullmatch(r"[1-9][0-9]{0,2}", str(threads)):
-            raise self._error(
-                "predictor.config.waitress_threads", f"expected 1 to 999, got {quote(threads)}"
-            )
-        return int(threads)
-
-    def _max_body_size(self) -> int:
-        """Projects for Cortex set it as Waitress's option."""
-        limits, key = self._entry.limits, "waitress_max_request_body_size"
-        if key not in self._given.config or "max_body_size" in schema.keys_set(limits):
-            return int(limits.max_body_size)
-        try:
-            return int(Size.parse(self._given.config[key]))
-        except ValueError as error:
-            raise self._error(f"predictor.config.{key}", str(error)) from None
+        return tuple(ignored)
 
     def _code(self, class_name: str | None) -> CodeSpec | None:
         given, environ = self._given, self._environ

@@ -34,6 +34,10 @@ Threads = Annotated[
 ]
 Port = Annotated[int, Meta(ge=0, le=65535, description="a port from 0 to 65535")]
 Count = Annotated[int, Meta(ge=1, description="a whole number above zero")]
+Workers = Annotated[int, Meta(ge=1, le=100, description="a whole number from 1 to 100")]
+Requests = Annotated[int, Meta(ge=0, le=100_000, description="a whole number from 0 to 100000")]
+Concurrency = Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100000")]
+Depth = Annotated[int, Meta(ge=1, le=1024, description="a whole number from 1 to 1024")]
 Classes = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
 
 
@@ -89,6 +93,7 @@ class Predictor(Section, frozen=True):
     env: dict[str, str] = {}
     python_path: Text | None = None
     dependencies: Dependencies = Dependencies()
+    processes_per_replica: Workers | None = None
     threads_per_process: Threads | None = None
     compute_threads: Threads | None = None
     providers: list[str | dict[str, dict[str, str] | None]] = []
@@ -120,7 +125,21 @@ class Tracker(Section, frozen=True):
 
 class Limits(Section, frozen=True):
     max_body_size: Size = Size(64 * 1024**2)
+    max_header_size: Size = Size(64 * 1024)
+    max_json_depth: Depth = 1024
+    max_tensor_elements: Count | None = None
+    max_uploads: Requests = 1000
+    max_queue: Requests = 1024
+    max_queued_bytes: Size = Size(512 * 1024**2)
+    max_connections: Concurrency | None = None
+    max_worker_requests: Count | None = None
+    max_worker_memory: Size | None = None
     timeout: Duration | None = None
+    hang_timeout: Duration | None = None
+    read_timeout: Duration = Duration(30)
+    idle_timeout: Duration = Duration(120)
+    drain_delay: Duration = Duration(0)
+    shutdown_grace: Duration | None = None
 
 
 class Cors(Section, frozen=True):
@@ -141,7 +160,9 @@ class Statsd(Section, frozen=True):
 
 
 class Autoscaling(Section, frozen=True):
+    workers_per_replica: Workers | None = None
     threads_per_worker: Threads | None = None
+    max_replica_concurrency: Concurrency | None = None
 
 
 class Entry(Section, frozen=True):
@@ -191,7 +212,7 @@ def keys_set(section: Section) -> list[str]:
 # Accepted so that a file written for a cluster loads, and named in the log as not acted on.
 IGNORED_KEYS: dict[type[Section], set[str]] = {
     Entry: {"compute", "update_strategy"},
-    Predictor: {"image", "tensorflow_serving_image", "shm_size", "processes_per_replica"},
+    Predictor: {"image", "tensorflow_serving_image", "shm_size"},
     Networking: {"api_gateway"},
 }
 # Sections in which that goes for any key that is not known.

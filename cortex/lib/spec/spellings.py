@@ -31,6 +31,7 @@ def modernised(selection: Selection) -> Selection:
         config=predictor.config or predictor.metadata,
         model=predictor.model or predictor.model_path,
         models=predictor.models or predictor.multi_model_reloading,
+        processes_per_replica=predictor.processes_per_replica or scaling.workers_per_replica,
         threads_per_process=predictor.threads_per_process or scaling.threads_per_worker,
     )
     networking = replace(

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -56,10 +56,15 @@ class _Plan(Struct, frozen=True):
 
 
 class DownloadCache:
-    """Local files and folders are used where they lie; all else is copied below `root`."""
+    """Local files and folders are used where they lie; all else is copied below `root`.
 
-    def __init__(self, root: Path, stores: Stores) -> None:
+    Given another's `used` as `pins`, it gives the same copies, whatever storage holds by now.
+    """
+
+    def __init__(self, root: Path, stores: Stores, pins: Mapping[str, str] | None = None) -> None:
         self.root = root
+        self.used: dict[str, str] = {}
+        self._pins = pins or {}
         self._stores = stores
 
     def fetch_file(
@@ -102,8 +107,12 @@ class DownloadCache:
     def _fetch(self, plan: _Plan) -> Path:
         storage = self._stores.of(plan.url)
         key = hashlib.sha256(os.fsencode(f"{plan.kind} {storage.origin()} {plan.url}"))
-        copies = Copies(self.root / "downloads" / key.hexdigest()[:32])
+        name = key.hexdigest()[:32]
+        copies = Copies(self.root / "downloads" / name)
         with explained(self.root), copies.locked(plan.url):
+            if (pinned := self._pins.get(name)) and copies.has(pinned):
+                self.used[name] = pinned
+                return copies.use(pinned)
             old = copies.current()
             copies.sweep(keep=old)
             try:
@@ -114,7 +123,8 @@ class DownloadCache:
                 logger.warning("using a cached copy, which may be out of date: %s", error)
                 copy = old
             copies.sweep(keep=copy)
-            return copies.use(copy)
+            self.used[name] = copy.folder
+            return copies.use(copy.folder)
 
 
 class _Refresh(Struct, frozen=True):

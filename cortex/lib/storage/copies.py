@@ -89,11 +89,14 @@ class Copies:
         disk.write(str(self._home / "current.json"), msgspec.json.encode(copy))
         return copy
 
-    def use(self, copy: Copy) -> Path:
-        """The copy's files, kept from `sweep` until this process ends."""
-        marker = os.open(self._home / copy.folder / "in-use", os.O_RDONLY | os.O_CREAT, 0o666)
+    def has(self, folder: str) -> bool:
+        return (self._home / folder / "files").is_dir()
+
+    def use(self, folder: str) -> Path:
+        """A copy's files, kept from `sweep` until this process ends."""
+        marker = os.open(self._home / folder / "in-use", os.O_RDONLY | os.O_CREAT, 0o666)
         fcntl.flock(marker, fcntl.LOCK_SH)
-        return self.files(copy)
+        return self._home / folder / "files"
 
     def sweep(self, keep: Copy | None) -> None:
         """Remove killed downloads, and old copies that no process is using."""

@@ -11,9 +11,9 @@ import simdjson
 
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.arrays import MAX_RANK
+from cortex.lib.tensor.bounds import MAX_DEPTH
 from cortex.lib.tensor.signature import Field, TensorType
 
-MAX_DEPTH = 1024  # simdjson's own
 # Below this, building lists costs less than proving that they are regular.
 _MIN_BYTES_FOR_BUFFERS = 2048
 

@@ -10,6 +10,7 @@ from numpy.lib import format as npy
 
 from cortex.lib.errors import InputError, NotAcceptable
 from cortex.lib.tensor.array_likes import as_array
+from cortex.lib.tensor.bounds import too_many_elements
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import listing
 
@@ -18,7 +19,7 @@ _HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0
 _MAX_EMPTY_LISTS = 65_536
 
 
-def read_npy(data: bytes) -> Array:
+def read_npy(data: bytes, max_elements: int | None = None) -> Array:
     """A read-only view of `data`. The header is held to the body's length before it is used."""
     file = io.BytesIO(data)
     try:
@@ -27,6 +28,8 @@ def read_npy(data: bytes) -> Array:
         raise InputError("the body is not a .npy file; write it with numpy.save") from None
     if dtype.kind not in "biufUS" or not dtype.itemsize:
         raise InputError(f"a .npy body holds numbers or text, not {dtype}")
+    if max_elements is not None and math.prod(shape) > max_elements:
+        raise too_many_elements(max_elements)
     size, sent = math.prod(shape) * dtype.itemsize, len(data) - file.tell()
     if min(shape, default=0) < 0 or size != sent:
         raise InputError(f"the .npy header promises {size} bytes of data, and {sent} came")

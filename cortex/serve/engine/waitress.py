@@ -1,100 +1,86 @@
-"""Runs the app on Waitress. All that leans on Waitress's internals is in this file."""
+"""Runs the app on Waitress. All that leans on Waitress's internals is in this file.
+
+Its parser, buffers, tasks and threads are used as they are. Its server is not: that looks at every
+connection on each turn, and queues a request before anything can refuse it.
+"""
 
 import io
 import logging
 import re
-import select
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from selectors import EVENT_READ, EVENT_WRITE
+from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
-import flask
-from waitress import wasyncore
+from waitress.adjustments import Adjustments
 from waitress.channel import ClientDisconnected, HTTPChannel
-from waitress.parser import HTTPRequestParser
+from waitress.parser import HTTPRequestParser, ParsingError
+from waitress.proxy_headers import proxy_headers_middleware
 from waitress.receiver import FixedStreamReceiver
-from waitress.server import create_server
-from waitress.task import ErrorTask, WSGITask
-from waitress.utilities import RequestEntityTooLarge
+from waitress.task import ThreadedTaskDispatcher, WSGITask
+from waitress.utilities import build_http_date
 
-from cortex.lib.errors import SpecError
+from cortex.lib.admission import Admission
+from cortex.lib.errors import (
+    CallerGone,
+    HTTPError,
+    ServerFault,
+    SpecError,
+    TimedOut,
+    TooSlow,
+    Unavailable,
+)
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.json_writer import write_json
-from cortex.serve.wsgi import BODY_REFUSED, UNDERSCORED, StreamBroken
+from cortex.serve.door import Door, Later
+from cortex.serve.engine.contract import HEAD, UNDERSCORED, StreamBroken
+from cortex.serve.engine.loop import Loop, Turns
+from cortex.serve.head import Head
+from cortex.serve.port import Port
+from cortex.serve.protocols.http import Reply, body_too_large, request_id, status_line
 
-MAX_HEADER_BYTES = 64 * 1024
-MAX_CONNECTIONS = 1000
-GRACE_SECONDS = 30.0
-# Threads beyond the predictor's slots: they read bodies, and answer probes while slots are busy.
-_SPARE_THREADS = 3
+# Threads beyond the predictor's slots, which decode the next requests while the slots are busy.
+SPARE_THREADS = 3
 _SPOOL_READ_BYTES = 1024**2
 _MAX_BODY_IN_MEMORY = 8 * 1024**2
+_MAX_UNSENT_STREAM = 1024**2
+_MAX_SKIPPED_BODY = 1024**2
+_PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
 _LINGER_SECONDS = 10.0
+_LEAVING_SECONDS = 1.0  # what a request with no ticket may add to a drain
+_LATE_SECONDS = 0.05  # the app's own 504 goes first, as it can keep the connection
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
 _UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")
+_PROXY_OPTIONS = ("trusted_proxy", "trusted_proxy_count", "trusted_proxy_headers")
 
 
-class WaitressEngine:
-    def __init__(
-        self, app: flask.Flask, spec: ApiSpec, listener: socket.socket, backlog: int
-    ) -> None:
-        logging.getLogger("waitress.queue").disabled = True  # a line for each request that waits
-        # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
-        # each large body's pages back to the kernel, and the next body faults them in again.
-        bytes(_MAX_BODY_IN_MEMORY + 1)
-        options: dict[str, Any] = {
-            "threads": spec.predictor.threads + _SPARE_THREADS,
-            "ident": "cortex",
-            "backlog": backlog,  # Waitress listens again, with its own
-            "connection_limit": MAX_CONNECTIONS,
-            "asyncore_use_poll": True,  # select() fails on descriptors above 1023
-            "max_request_header_size": MAX_HEADER_BYTES,
-            "max_request_body_size": spec.limits.max_body_size + 1,
-            "inbuf_overflow": _MAX_BODY_IN_MEMORY,
-            "outbuf_overflow": _MAX_BODY_IN_MEMORY,
-            "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
-        }
-        self._sockets: dict[int, Any] = {}
-        try:
-            options |= _configured_options(spec.predictor.config)
-            server: Any = create_server(app, self._sockets, sockets=[listener], **options)
-        except (ValueError, TypeError) as error:
-            raise SpecError(f"predictor.config: a waitress_ key is wrong: {error}") from None
-        server.channel_class = _Channel
-        server.threads = _Threads(server)
-        self._server = server
-        self._stopping = False
-
-    def stop(self) -> None:
-        """Safe in a signal handler."""
-        self._stopping = True
-        self._server.pull_trigger()
-
-    def run(self) -> float:
-        """Serve until `stop`, then finish the requests that have begun. Gives the grace left."""
-        while not self._stopping:
-            self._poll(1.0)
-        deadline = time.monotonic() + GRACE_SECONDS
-        for _ in range(MAX_CONNECTIONS):  # callers in the backlog have connected already
-            if not select.select([self._server.socket], [], [], 0)[0]:
-                break
-            self._server.handle_accept()
-        wasyncore.dispatcher.close(self._server)  # the server's own close() ends its trigger too
-        logger.info("stopping: finishing the requests that have begun")
-        self._poll(0)
-        while time.monotonic() < deadline and any(
-            channel.requests or channel.request or channel.total_outbufs_len
-            for channel in list(self._server.active_channels.values())
-        ):
-            self._poll(0.1)
-        return max(deadline - time.monotonic(), 0)
-
-    def _poll(self, seconds: float) -> None:
-        wasyncore.loop(seconds, self._server.adj.asyncore_use_poll, self._sockets, count=1)
+def waitress_options(spec: ApiSpec) -> Any:
+    """Raises SpecError."""
+    limits = spec.limits
+    options: dict[str, Any] = {
+        "threads": spec.predictor.threads + SPARE_THREADS,
+        "ident": "cortex",
+        "connection_limit": limits.max_connections,
+        "max_request_header_size": limits.max_header_size,
+        "max_request_body_size": limits.max_body_size + 1,
+        "inbuf_overflow": _MAX_BODY_IN_MEMORY,
+        "outbuf_overflow": _MAX_BODY_IN_MEMORY,
+        "outbuf_high_watermark": _MAX_UNSENT_STREAM,
+        "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
+    }
+    configured = _configured_options(spec.predictor.config)
+    try:
+        adjustments: Any = Adjustments(**options | configured)
+    except (ValueError, TypeError) as error:
+        raise SpecError(f"predictor.config: a waitress_ key is wrong: {error}") from None
+    if "channel_timeout" not in configured:  # Waitress would round it to seconds
+        adjustments.channel_timeout = limits.idle_timeout
+    return adjustments
 
 
 def _configured_options(config: Mapping[object, object]) -> dict[str, object]:
@@ -104,15 +90,69 @@ def _configured_options(config: Mapping[object, object]) -> dict[str, object]:
     return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}
 
 
-class _Threads:
-    """A stream keeps its thread for as long as it likes, so another takes that one's place."""
+class WaitressEngine:
+    """To its channels and tasks, this is Waitress's server. With no app, the door admits nobody."""
 
-    def __init__(self, server: Any) -> None:
-        self._dispatcher = server.task_dispatcher
+    def __init__(
+        self,
+        app: Any,
+        spec: ApiSpec,
+        door: Door,
+        admission: Admission,
+        port: Port,
+        turns: Turns,
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        logging.getLogger("waitress.queue").disabled = True  # a line for each request that waits
+        self.adj = adj = waitress_options(spec)
+        if adj.trusted_proxy or adj.clear_untrusted_proxy_headers:
+            options = {name: getattr(adj, name) for name in _PROXY_OPTIONS}
+            clear = adj.clear_untrusted_proxy_headers
+            app = proxy_headers_middleware(app, clear_untrusted=clear, **options)
+        self.application = app
+        self.server_name, self.effective_port = adj.server_name, port.listener.getsockname()[1]
+        self.limits = spec.limits
+        self.door = door
+        self.admission = admission
+        self.is_stopping = is_stopping
+        self.threads, self.side_thread = _Threads(adj.threads), _Threads(1)
+        self.loop = Loop(port, turns, self._connect, adj.connection_limit)
+
+    def pull_trigger(self) -> None:
+        """Our channels call the loop themselves, as it has to know which one."""
+
+    def _connect(self, connection: socket.socket, address: Any) -> "_Channel":
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        channel = _Channel(self, connection, address, self.adj)  # type: ignore[arg-type]
+        channel.since = monotonic()
+        return channel
+
+
+class _Threads:
+    """They start with the first task."""
+
+    def __init__(self, count: int) -> None:
+        self._dispatcher: Any = ThreadedTaskDispatcher()
         self._lock = threading.Lock()  # guards _count
-        self._count: int = server.adj.threads
+        self._count = count
+
+    def run(self, task: Any) -> None:
+        if not self._dispatcher.threads:
+            # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
+            # each large body's pages back to the kernel, and the next body faults them in again.
+            bytes(_MAX_BODY_IN_MEMORY + 1)
+            self.add(0)
+        self._dispatcher.add_task(task)
+
+    def withdraw(self, task: Any) -> bool:
+        """False if a thread has taken it."""
+        with self._dispatcher.lock, suppress(ValueError):
+            self._dispatcher.queue.remove(task)
+            return True
+        return False
 
     def add(self, count: int) -> None:
+        """A stream keeps its thread for as long as it likes, so another takes that one's place."""
         with self._lock:
             self._count += count
             self._dispatcher.set_thread_count(self._count)
@@ -124,7 +164,10 @@ class _Parser(HTTPRequestParser):
     underscored: dict[str, str] | None = None
 
     def parse_header(self, header_plus: bytes) -> None:
-        super().parse_header(header_plus)
+        try:
+            super().parse_header(header_plus)
+        except ValueError:
+            raise ParsingError("the URL or Content-Length cannot be read") from None
         if b"_" in header_plus:
             self.underscored = {
                 name.decode("latin-1").lower(): value.strip(b" \t").decode("latin-1")
@@ -135,57 +178,35 @@ class _Parser(HTTPRequestParser):
 class _Task(WSGITask):
     channel: "_Channel"
     request: Any
-    _streaming = False
 
     def execute(self) -> None:
+        environ, channel = self.get_environment(), self.channel
+        environ[HEAD] = channel.head
         if self.request.underscored:
-            self.get_environment()[UNDERSCORED] = self.request.underscored
+            environ[UNDERSCORED] = self.request.underscored
         try:
             super().execute()
-        except StreamBroken:
-            raise ClientDisconnected from None  # closes the connection, with no last chunk
         finally:
-            if self._streaming:
-                self.channel.server.threads.add(-1)
+            if channel.streaming:
+                channel.streaming = False
+                channel.server.threads.add(-1)
 
     def write(self, data: bytes) -> None:
         """Sends a small reply's head and body in one write."""
-        if not self.channel.server.accepting:  # stopping: a busy caller must not hold that up
-            self.set_close_on_finish()
-        if not self.wrote_header and data and len(data) != self.content_length:
-            self._streaming = True
-            self.channel.server.threads.add(1)
-        if self.wrote_header or len(data) != self.content_length or not 0 < len(data) < 65536:
-            super().write(data)
-            return
-        self.channel.write_whole(self.build_response_header() + data)
-        self.wrote_header = True
-        self.content_bytes_written = len(data)
-
-
-class _OversizeTask(_Task):
-    """Lets the app refuse a large body, so that it gets the app's headers and is counted."""
-
-    def execute(self) -> None:
-        self.get_environment()[BODY_REFUSED] = True
-        self.set_close_on_finish()
-        super().execute()
-
-
-class _MalformedTask(ErrorTask):
-    """Waitress's own refusals, as JSON."""
-
-    request: Any
-    response_headers: list[tuple[str, str]]
-
-    def execute(self) -> None:
-        error = self.request.error
-        body = write_json({"error": f"{error.reason.lower()}: {error.body[:200]}"})
-        self.status = f"{error.code} {error.reason}"
-        self.response_headers.append(("Content-Type", "application/json"))
-        self.set_close_on_finish()
-        self.content_length = len(body)
-        self.write(body)
+        channel = self.channel
+        if not self.wrote_header:
+            if channel.is_last():
+                self.set_close_on_finish()
+            if data and len(data) != self.content_length:
+                channel.streaming = True
+                channel.server.threads.add(1)
+            else:
+                channel.release()  # before the caller can send another
+                if 0 < len(data) < 65536:
+                    channel.write_soon(self.build_response_header() + data)
+                    self.wrote_header, self.content_bytes_written = True, len(data)
+                    return
+        super().write(data)
 
 
 class _WholeBody:
@@ -211,92 +232,315 @@ class _WholeBody:
 
 
 class _Channel(HTTPChannel):
-    task_class = _Task
-    parser_class = _Parser
+    """One request at a time: `request` while it arrives, and in `requests` while a thread has it.
+
+    That thread sets what it has to before it empties `requests`. All else is the loop's.
+    """
+
     server: Any
+    socket: Any
     request: Any
-    _map: Any
-    _refused = False
-    _writing = False  # set by the task's thread, read by the loop's
+    requests: list[Any]
+    head: Head | None = None  # of the admitted request
+    since = 0.0
+    leaving = False
+    streaming = False
+    _unread = b""
+    _progress = 0  # bytes of the body since `since`
+    _skip = 0  # bytes still to come of a body that was refused
+    _overdue: HTTPError | None = None
+    _ended = False  # the caller sends no more
+    _closing = False
+    _may_linger = False  # closing on bytes that we have not read would reset, and lose, the reply
+    _lingering = False
 
-    def write_whole(self, reply: bytes) -> None:
-        """While a task holds the buffer, the loop would spin on a socket that it may not flush.
+    # What the loop calls.
 
-        It is woken when the task ends, and then sends whatever the socket did not take.
-        """
-        self._writing = not self.total_outbufs_len
-        try:
-            self.write_soon(reply)
-        finally:
-            self._writing = False
+    def handle(self, events: int) -> None:
+        if events & EVENT_WRITE:
+            self.since = monotonic()
+            self.handle_write()
+        if events & EVENT_READ and self.connected:
+            self._read()
+        if (error := self._overdue) is not None:
+            self._overdue = None
+            self.abandon(error)
+        while self._unread and self.connected and not self._is_answering():
+            self._parse()
+        if self.connected and not self.total_outbufs_len:
+            if self._closing and not self._ended and (self._may_linger or self._unread):
+                self._linger()
+            elif self._closing or (self._ended and not self.requests):
+                self.drop()
 
-    def writable(self) -> bool:
-        return not self._writing and bool(
-            self.total_outbufs_len or self.will_close or self.close_when_flushed
-        )
+    def events(self) -> int:
+        """It reads ahead a little, so as to see a caller leave."""
+        reads = not self._ended and len(self._unread) < self.adj.recv_bytes
+        return (EVENT_READ if reads else 0) | (EVENT_WRITE if self.total_outbufs_len else 0)
 
-    def error_task_class(self, channel: HTTPChannel, request: Any) -> Any:  # type: ignore[override]
-        self._refused = True
-        oversize = isinstance(request.error, RequestEntityTooLarge)
-        return (_OversizeTask if oversize else _MalformedTask)(channel, request)
+    def check(self, now: float) -> bool:
+        waited, head = now - self.since, self.head
+        is_late = bool(head and head.deadline and now > head.deadline + _LATE_SECONDS)
+        if self.total_outbufs_len or self.is_idle():
+            if waited > self.adj.channel_timeout:
+                self.drop()
+        elif self._lingering or self._skip:
+            if waited > (_LEAVING_SECONDS if self.leaving else _LINGER_SECONDS):
+                self.drop()
+        elif self.requests:
+            self._overdue = TimedOut() if is_late and not self.streaming else None
+        elif self.request and (is_late or waited > self.server.limits.read_timeout):
+            key = "timeout" if is_late else "read_timeout"
+            self._overdue = TooSlow(f"the request came too slowly (limits.{key})")
+        elif self.request and self.leaving and not head and waited > _LEAVING_SECONDS:
+            self._overdue = Unavailable("the worker is stopping; try again")
+        return self._overdue is not None
 
-    def handle_read(self) -> None:
-        receiver = self.request and self.request.body_rcv
-        if type(receiver) is not FixedStreamReceiver or receiver.remain <= self.adj.recv_bytes:
-            super().handle_read()
+    def is_idle(self) -> bool:
+        return not (self._is_answering() or self.request or self._unread or self._skip)
+
+    def is_admitted(self) -> bool:
+        return bool(self.head or self.requests or self.total_outbufs_len)
+
+    def abandon(self, error: HTTPError) -> None:
+        head = self.head or (self.request and self._head_of(self.request))
+        if not head or self._closing or (head.ticket and not head.ticket.claim()):
             return
-        body: Any = receiver.buf
-        if type(body) is not _WholeBody:
-            if self.request.content_length > _MAX_BODY_IN_MEMORY:
-                super().handle_read()
-                return
-            body = _WholeBody(self.request.content_length, body.get())
-            receiver.buf = body
-        # All but the last byte, so that Waitress is the one to complete the request.
-        try:
-            received = body.receive(self.socket, receiver.remain - 1)
-        except BlockingIOError:
-            return
-        except OSError:
-            received = 0
-        if not received:
-            self.handle_close()
-        receiver.remain -= received
-        self.last_activity = time.time()
+        if self.requests and self.server.threads.withdraw(self):
+            self.requests.pop().close()
+        reply = self.server.door.refuse(head, error)
+        self._forget_request()
+        self._closing = self._may_linger = True
+        self._send(head, reply)
+        self.server.loop.call(self)
 
-    def recv(self, buffer_size: int) -> bytes:
-        """A body that is spooled to disk is read in large pieces too."""
-        remaining = getattr(self.request and self.request.body_rcv, "remain", 0)
-        return super().recv(max(buffer_size, min(remaining, _SPOOL_READ_BYTES)))
-
-    def send_continue(self) -> None:
-        if not self.request.error:  # or Waitress invites the body that it has just refused
-            super().send_continue()
-
-    def handle_close(self) -> None:
-        if self._refused and self.socket is not None:
-            self._refused = False
-            with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_WR)
-                _Lingering(self.socket.dup(), self._map)
+    def drop(self) -> None:
+        if self.requests and self.server.threads.withdraw(self):
+            self.requests.pop().close()
+        self._forget_request()
         super().handle_close()
 
-
-class _Lingering(wasyncore.dispatcher):
-    """Discards the rest of a refused request: closing on it would reset, and lose, the reply."""
-
-    def __init__(self, connection: socket.socket, sockets: Any) -> None:
-        super().__init__(connection, sockets)
-        self._deadline = time.monotonic() + _LINGER_SECONDS
-
-    def writable(self) -> bool:
-        return time.monotonic() > self._deadline
-
-    def handle_read(self) -> None:
-        self.recv(256 * 1024)
-
-    def handle_write(self) -> None:
-        self.close()
+    # What Waitress calls.
 
     def handle_close(self) -> None:
-        self.close()
+        self.drop()
+
+    def add_channel(self, map: Any = None) -> None:
+        """The loop that made it knows of it."""
+
+    def del_channel(self, map: Any = None) -> None:
+        self.server.loop.forget(self)
+
+    # What a task's thread calls.
+
+    def service(self) -> None:
+        request, head = self.requests[0], self.head
+        task = _Task(self, request)
+        try:
+            if head is None:  # abandoned, just as this thread took it
+                raise StreamBroken
+            task.service()
+        except (StreamBroken, ClientDisconnected, OSError):
+            task.close_on_finish = True  # with no last chunk, so half cannot pass for the whole
+        except Exception as error:
+            logger.error("a reply could not be sent", exc_info=error)
+            task.close_on_finish = True
+        request.close()
+        self.release()
+        self.head = None
+        self._finish(task.close_on_finish)
+
+    def write_soon(self, data: Any) -> int:
+        """Most replies fit the socket, and need neither a buffer nor the loop."""
+        with self.outbuf_lock:
+            if self.connected and not self.total_outbufs_len:
+                self.since = monotonic()
+                if not (data := data[self.send(data, do_close=False) :]):
+                    return 0
+        count: int = super().write_soon(data)
+        self.server.loop.call(self)
+        return count
+
+    def is_last(self) -> bool:
+        """Whether to tell the caller to use another connection after this reply."""
+        return self.leaving or bool(self.server.is_stopping())
+
+    def release(self) -> None:
+        if (head := self.head) and head.ticket:
+            self.server.admission.release(head.ticket)
+
+    def _finish(self, close: bool) -> None:
+        self._closing = self._closing or close
+        self.since = monotonic()
+        self.requests = []
+        if self._closing or self._unread or self._ended or self.leaving:
+            self.server.loop.call(self)
+
+    # Reading.
+
+    def _is_answering(self) -> bool:
+        return bool(self.requests or self.total_outbufs_len or self._closing)
+
+    def _read(self) -> None:
+        receiver = self.request and self.request.body_rcv
+        remaining = receiver.remain if type(receiver) is FixedStreamReceiver else self._skip
+        try:
+            if self._lingering:
+                count = len(self.socket.recv(_SPOOL_READ_BYTES))
+            elif remaining > self.adj.recv_bytes and (body := self._whole_body()):
+                # All but the last byte, so that Waitress is the one to complete the request.
+                count = body.receive(self.socket, remaining - 1)
+                receiver.remain -= count
+            else:
+                data = self.socket.recv(max(self.adj.recv_bytes, min(remaining, _SPOOL_READ_BYTES)))
+                self._unread += data
+                count = len(data)
+        except BlockingIOError:
+            return
+        if not count:
+            self._caller_ended()
+        elif self.request and self.head:
+            self._progress += count
+            if self._progress >= _PROGRESS_BYTES:
+                self.since, self._progress = monotonic(), 0
+
+    def _whole_body(self) -> _WholeBody | None:
+        request = self.request
+        if not request or self._unread or request.content_length > _MAX_BODY_IN_MEMORY:
+            return None
+        if type(body := request.body_rcv.buf) is not _WholeBody:
+            body = request.body_rcv.buf = _WholeBody(request.content_length, body.get())
+        return body
+
+    def _caller_ended(self) -> None:
+        """It may have closed only its own side, so work that need not wait is still done."""
+        self._ended = True
+        ticket = (head := self.head) and head.ticket
+        if self.streaming:
+            self.drop()
+        elif self.requests and ticket and ticket.had_to_wait:
+            ticket.gone = True
+            if self.server.threads.withdraw(self):
+                self.requests.pop().close()
+                self.abandon(CallerGone())
+
+    def _parse(self) -> None:
+        if self._skip:
+            skipped = min(self._skip, len(self._unread))
+            self._skip, self._unread = self._skip - skipped, self._unread[skipped:]
+            return
+        if self.request is None:
+            if not (data := self._unread.lstrip(b"\r\n")):
+                self._unread = b""
+                return
+            self.request, self._unread = _Parser(self.adj), data
+            self.since, self._progress = monotonic(), 0
+        request = self.request
+        try:
+            self._unread = self._unread[request.received(self._unread) :]
+            if request.empty:
+                self.request = None
+            elif request.error and not (request.error.code == 413 and self.head is None):
+                raise self._malformed(request.error)
+            elif self.head is None and request.headers_finished:
+                self._present(request)
+            elif request.chunked:
+                self._bound_chunks(request)
+        except HTTPError as error:
+            self.abandon(error)
+        except OSError as error:
+            logger.error("a body could not be written to a temporary file: %s", error)
+            self.abandon(ServerFault("the server has no room for the body"))
+        if self.request and self.head and request.completed:
+            self.head.received = monotonic()
+            self.request, self.requests = None, [request]
+            self.server.threads.run(self)
+
+    def _malformed(self, error: Any) -> HTTPError:
+        if error.code == 413:
+            return body_too_large(self.adj.max_request_body_size - 1)
+        if error.code == 431:
+            limit = self.adj.max_request_header_size
+            return HTTPError(431, f"the headers are over {limit} bytes (limits.max_header_size)")
+        return HTTPError(error.code, f"{error.reason.lower()}: {error.body[:200]}")
+
+    def _bound_chunks(self, request: Any) -> None:
+        receiver = request.body_rcv
+        if len(receiver.control_line) + len(receiver.trailer) > self.adj.max_request_header_size:
+            raise HTTPError(
+                400, "a chunk's size line, or the trailer, is over limits.max_header_size"
+            )
+        assert self.head is not None
+        self.server.admission.grow(self.head.ticket, len(receiver))
+
+    def _head_of(self, request: Any) -> Head:
+        """A malformed request may have no method or path."""
+        path, prefix = "/" + getattr(request, "path", "").lstrip("/"), self.adj.url_prefix
+        if prefix and f"{path}/".startswith(f"{prefix}/"):
+            path = path[len(prefix) :]
+        header = request.headers.get
+        name = request_id(header("X_REQUEST_ID"))
+        method, length = getattr(request, "command", "-").upper(), request.content_length
+        return Head(method, path, header, self.addr[0], length, name, monotonic())
+
+    def _present(self, request: Any) -> None:
+        head = self._head_of(request)
+        answer: Reply | Later | None = self.server.door.receive(head)
+        if answer is None:
+            self.head = head
+            if request.error:
+                raise self._malformed(request.error)
+            if request.expect_continue and not request.completed:
+                self.write_soon(b"HTTP/1.1 100 Continue\r\n\r\n")
+            return
+        self._forget_request()
+        close = request.connection_close or request.version != "1.1" or self.is_last()
+        if request.chunked or request.expect_continue or head.length > _MAX_SKIPPED_BODY:
+            close = self._may_linger = True
+        elif close:
+            self._may_linger = head.length > 0
+        else:
+            self._skip = head.length
+        if isinstance(answer, Reply):
+            self._closing = close
+            self._send(head, answer)
+        else:
+            self.requests = [request]
+            later = SimpleNamespace(service=lambda: self._send_later(head, answer, close))
+            self.server.side_thread.run(later)
+
+    def _forget_request(self) -> None:
+        if self.request:
+            self.request.close()
+        self.release()
+        self.request = self.head = None
+
+    # Replies that are not the app's.
+
+    def _send(self, head: Head, reply: Reply, close: bool = False) -> None:
+        lines = [
+            f"HTTP/1.1 {status_line(reply.status)}",
+            f"Content-Type: {reply.content_type}",
+            f"Content-Length: {len(reply.body)}",
+            f"Date: {build_http_date(int(time.time()))}",
+            *([f"Server: {self.adj.ident}"] if self.adj.ident else []),
+            *(["Connection: close"] if close or self._closing else []),
+            *(f"{name}: {value}" for name, value in reply.headers),
+            "\r\n",
+        ]
+        body = b"" if head.method == "HEAD" else reply.body
+        with suppress(ClientDisconnected, OSError):
+            self.write_soon("\r\n".join(lines).encode("latin-1") + body)
+
+    def _send_later(self, head: Head, later: Later, close: bool) -> None:
+        try:
+            if self.connected:
+                self._send(head, later(), close)
+        finally:
+            self._finish(close)
+
+    def _linger(self) -> None:
+        self._unread = b""
+        if not self._lingering:
+            self._lingering, self.since = True, monotonic()
+            self.socket.shutdown(socket.SHUT_WR)

@@ -2,17 +2,27 @@
 
 import gzip
 import io
+import os
 import random
 import re
 import zlib
 from collections.abc import Generator, Mapping
+from http import HTTPStatus
 from urllib.parse import parse_qsl
 
-from msgspec import Struct
+from msgspec import Struct, json
 
-from cortex.lib.errors import InputError, TooLarge, UnsupportedBody
+from cortex.lib.errors import (
+    HTTPError,
+    InputError,
+    TooLarge,
+    Unauthorised,
+    Unavailable,
+    UnsupportedBody,
+)
 from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.wording import quote
+from cortex.serve.head import Head
 
 JSON = "application/json"
 MAX_FIELDS = 1000
@@ -20,10 +30,12 @@ MAX_FIELDS = 1000
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
 # Our own generator: user code may seed the shared one, and os.urandom gives up the GIL.
 _random = random.Random()
+os.register_at_fork(after_in_child=_random.seed)
+_REASONS = {status.value: status.phrase for status in HTTPStatus}
 
 
 class HttpRequest(Struct):
-    id: str
+    head: Head
     headers: Mapping[str, str]
     query_string: str
     data: bytes
@@ -35,6 +47,28 @@ class Reply(Struct):
     content_type: str | None = JSON
     headers: list[tuple[str, str]] = []
     rest: Generator[bytes] | None = None  # of a body that is streamed; may raise HTTPError
+
+
+def status_line(status: int) -> str:
+    return f"{status} {_REASONS.get(status, 'Error')}"
+
+
+def error_reply(error: HTTPError) -> Reply:
+    return Reply(error.status, json.encode(error_body(error)), JSON, error_headers(error))
+
+
+def error_body(error: HTTPError) -> dict[str, object]:
+    return {"error": error.message.encode(errors="replace").decode()}
+
+
+def error_headers(error: HTTPError) -> list[tuple[str, str]]:
+    if isinstance(error, Unavailable):
+        return [("Retry-After", "1")]
+    return [("WWW-Authenticate", "Bearer")] if isinstance(error, Unauthorised) else []
+
+
+def probe_reply(problem: str | None) -> Reply:
+    return error_reply(Unavailable(problem)) if problem else Reply(200, b'{"ok":true}')
 
 
 def request_id(given: str | None) -> str:

@@ -169,7 +169,7 @@ def test_failure_gets_its_status(client_of, code, status):
 
     response = client_of(Model(fail)).post("/predict", json=[1])
     assert response.status_code == status
-    assert ("/srv/secret" in response.text) == (status == 400)
+    assert ("at <path>" in response.text, "secret" in response.text) == (status == 400, False)
 
 
 def test_slow_model_gives_504(client_of):

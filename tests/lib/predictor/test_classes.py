@@ -136,7 +136,6 @@ def test_pickle_that_points_at_the_training_script(project, serve, refused):
             "class PythonPredictor:\n  def __init__(self, onnx_client): pass\n  predict = id",
             "needs predictor.models",
         ),
-        ("class PythonPredictor:\n  async def predict(self): pass", "is async"),
         (
             "class PythonPredictor:\n  def __init__(self): 1 / 0\n  predict = id",
             'predictor.py", line 2, in __init__',

@@ -156,11 +156,10 @@ def test_imports_that_predictors_use(project, serve):
     server = serve(project(api(), predictor))
     assert server.post(json="x\ny").text == "a: b: runtime exception"
     line = json.loads(server.expect(r'(?m)^\{"asctime.*')[0])
-    assert line.pop("asctime")
+    assert line.pop("asctime") and line.pop("process")
     assert line == {
         "levelname": "INFO",
         "message": "saw x\ny",
-        "process": server.popen.pid,
         "score": 0.1,
         "odd": "<class 'int'>",
     }

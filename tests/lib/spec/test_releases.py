@@ -133,7 +133,7 @@ def test_variables_beat_the_file():
     code = spec.predictor.code
     assert (spec.predictor.tf_serving.address, spec.log_level) == ("[::1]:9000", "debug")
     assert (code.python_path, code.dependencies.pip) == ("/mnt/project/src", "more.txt")
-    assert spec.ignored_keys == ("CORTEX_PROCESSES_PER_REPLICA",)
+    assert (spec.predictor.workers, spec.ignored_keys) == (2, ())
     assert read(later("tf_serving: {address: far}")).predictor.tf_serving.address == "far:8500"
 
 

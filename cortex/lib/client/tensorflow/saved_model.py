@@ -17,7 +17,7 @@ from cortex.lib.model.layout import SAVED_MODEL
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.messages import message
-from cortex.lib.wording import one_line
+from cortex.lib.wording import discreet, one_line
 
 
 def require_tensorflow() -> None:
@@ -94,7 +94,7 @@ class SavedModel(TensorFlowModel):
         try:
             outputs = call(*inputs)
         except tf.errors.InvalidArgumentError as error:
-            raise InputError(f"the model refused the input: {_reason(error)}") from None
+            raise InputError(f"the model refused the input: {discreet(_reason(error))}") from None
         except tf.errors.OpError as error:
             raise ModelFailure(f"TensorFlow failed: {error.message}") from None
         kinds = (BY_NAME[field.type.name] for field in self.signature.outputs)

@@ -7,7 +7,13 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from cortex.lib.client.tensorflow.connection import CallFailed, Connection, address, serving_message
+from cortex.lib.client.tensorflow.connection import (
+    METADATA_SECONDS,
+    CallFailed,
+    Connection,
+    address,
+    serving_message,
+)
 from cortex.lib.client.tensorflow.registration import Registration
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.client.tensorflow.tensors import MAX_BYTES, read_tensor, write_tensor
@@ -28,7 +34,7 @@ from cortex.lib.log import logger
 from cortex.lib.model.catalogue import LATEST, ModelVersion, version_number
 from cortex.lib.model.files import VersionFiles
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
-from cortex.lib.wording import listing, quote
+from cortex.lib.wording import discreet, listing, quote
 
 _AWAY = "TF Serving is not serving the model at the moment; try again"
 # A caller whose input is wrong waits no longer than this to hear whether a new version takes it.
@@ -68,7 +74,8 @@ class ServedVersion(TensorFlowModel):
             reply = self.connection.predict(request, _time_left(self.connection))
         except CallFailed as failure:
             if failure.code == "INVALID_ARGUMENT":
-                raise InputError(f"the model refused the input: {failure.details}") from None
+                reason = discreet(failure.details)
+                raise InputError(f"the model refused the input: {reason}") from None
             raise _explained(failure) from None
         answered = reply.model_spec
         if answered.HasField("version") and str(answered.version.value) != self.version:
@@ -112,6 +119,19 @@ class ServedModel:
 
     def all(self) -> list[ModelVersion]:
         return [self.find(str(version)) for version in self._files or [LATEST]]
+
+    def is_available(self) -> bool:
+        """No request comes to a server that is not ready, so this registers lost models too."""
+        try:
+            self._connection.metadata(self._model.served_as, self._latest, METADATA_SECONDS)
+        except CallFailed as failure:
+            if failure.code != "NOT_FOUND":
+                return False
+            try:
+                self._ask(self._latest)
+            except HTTPError:
+                return False
+        return True
 
     def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
         old = _served(used)

@@ -10,6 +10,7 @@ from werkzeug.http import parse_options_header
 
 from cortex.lib.errors import InputError
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.tensor.bounds import check_json
 from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
 from cortex.lib.tensor.npy import read_npy
 from cortex.lib.wording import quote
@@ -38,7 +39,7 @@ def _media_type(header: str) -> tuple[str, str, str]:
 
 
 class HttpBody:
-    __slots__ = ("_boundary", "_charset", "_data", "_guesses", "_kind")
+    __slots__ = ("_boundary", "_charset", "_data", "_guesses", "_kind", "_limits")
 
     def __init__(self, data: bytes, headers: Mapping[str, str], spec: ApiSpec) -> None:
         content_type, dialect = headers.get("content-type", ""), spec.dialect
@@ -49,16 +50,16 @@ class HttpBody:
             kind = kind if content_type.lstrip().lower().startswith(parsed) else _OPAQUE
         if kind is not _OPAQUE and (encoding := headers.get("content-encoding")):
             data = inflate(data, encoding, spec.limits.max_body_size)
-        self._data, self._kind = data, kind
+        self._data, self._kind, self._limits = data, kind, spec.limits
 
     def payload(self) -> Any:
         if self._kind == NPY:
-            return read_npy(self._data).copy()  # user code may write to it
+            return self._npy().copy()  # user code may write to it
         return self._read(read_json)
 
     def tensors(self, reader: TensorReader) -> Any:
         if self._kind == NPY:
-            return read_npy(self._data)
+            return self._npy()
         # A model has no use for bytes, so whatever opens like JSON is taken for it.
         if self._kind == JSON or _OPENS_JSON.match(self._data):
             try:
@@ -78,7 +79,7 @@ class HttpBody:
         if kind == _TEXT:
             return self._text()
         if kind == _MULTIPART:
-            return parse_multipart(data, self._boundary)
+            return parse_multipart(data, self._boundary, self._limits.max_uploads)
         if self._guesses and kind in ("", _FORM):  # as `curl -d` and many clients send JSON
             try:
                 return self._json(read)
@@ -90,7 +91,12 @@ class HttpBody:
     def _json(self, read: Callable[[bytes], Any]) -> Any:
         if not self._data:
             raise MalformedJson("the body is empty; send JSON")
-        return read(self._data if self._charset == "utf-8" else self._text().encode())
+        data = self._data if self._charset == "utf-8" else self._text().encode()
+        check_json(data, self._limits.max_json_depth, self._limits.max_tensor_elements)
+        return read(data)
+
+    def _npy(self) -> Any:
+        return read_npy(self._data, self._limits.max_tensor_elements)
 
     def _form(self) -> Any:
         try:

@@ -3,7 +3,6 @@
 import io
 
 from msgspec import Struct
-from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.sansio import multipart
 
 from cortex.lib.errors import InputError, TooLarge
@@ -17,24 +16,28 @@ class Upload(Struct, frozen=True):
     file: io.BytesIO
 
 
-def parse_multipart(data: bytes, boundary: str) -> MultiValues[str | Upload]:
+def parse_multipart(data: bytes, boundary: str, max_uploads: int) -> MultiValues[str | Upload]:
     if not boundary:
         raise InputError(
             "the multipart Content-Type has no boundary; let the client set the header"
         )
     parts: list[tuple[multipart.Field | multipart.File, list[bytes]]] = []
+    uploads = 0
     try:
-        decoder = multipart.MultipartDecoder(boundary.encode("latin-1"), max_parts=MAX_FIELDS)
+        decoder = multipart.MultipartDecoder(boundary.encode("latin-1"))
         decoder.receive_data(data)
         decoder.receive_data(None)
         while not isinstance(event := decoder.next_event(), multipart.Epilogue):
             if isinstance(event, multipart.Field | multipart.File):
                 parts.append((event, []))
+                uploads += isinstance(event, multipart.File)
+                if uploads > max_uploads:
+                    raise TooLarge(f"a form has at most {max_uploads} uploads (limits.max_uploads)")
+                if len(parts) - uploads > MAX_FIELDS:
+                    raise TooLarge(f"a form has at most {MAX_FIELDS} fields")
             elif isinstance(event, multipart.Data):
                 parts[-1][1].append(event.data)
         return MultiValues((part.name, _value(part, b"".join(chunks))) for part, chunks in parts)
-    except RequestEntityTooLarge:
-        raise TooLarge(f"a form has at most {MAX_FIELDS} fields") from None
     except ValueError:
         raise InputError("the multipart form is cut short, malformed or not UTF-8") from None
 

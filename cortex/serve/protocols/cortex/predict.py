@@ -8,8 +8,8 @@ from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.lib.api import Api
-from cortex.lib.call import RawResponse, Request, Result, Timings
-from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, Unavailable
+from cortex.lib.call import RawResponse, Request, Result, Streamed, Timings
+from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault
 from cortex.lib.multi_values import NO_VALUES
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.dialect import Dialect
@@ -17,8 +17,17 @@ from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
 from cortex.lib.tensor.signature import describe
+from cortex.lib.wording import discreet
 from cortex.serve.protocols.cortex.body import NPY, HttpBody
-from cortex.serve.protocols.http import JSON, HttpRequest, Reply, parse_fields
+from cortex.serve.protocols.cortex.streams import stream_reply, write_chunk
+from cortex.serve.protocols.http import (
+    JSON,
+    HttpRequest,
+    Reply,
+    error_body,
+    error_headers,
+    parse_fields,
+)
 
 _TEXT = "text/plain; charset=utf-8"
 _MAX_MESSAGE = 2000
@@ -38,28 +47,34 @@ _HOP_BY_HOP = {
 
 def decode(http: HttpRequest, spec: ApiSpec) -> Request:
     started = perf_counter()
-    headers, limits = http.headers, spec.limits
+    head, headers = http.head, http.headers
+    assert head.ticket is not None
+    waited = monotonic() - (head.received or head.arrived)
     query = parse_fields(http.query_string)
     choice = query if spec.dialect.query_chooses_model else NO_VALUES
-    wants_npy = _prefers_npy(headers.get("accept", ""))
+    accept = headers.get("accept", "")
     return Request(
         HttpBody(http.data, headers, spec),
-        http.id,
+        head.id,
         model=choice.get("model"),
         version=choice.get("version"),
         headers=headers,
         query=query,
-        deadline=limits.timeout and monotonic() + limits.timeout,
+        deadline=head.deadline,
         debug=spec.debug and query.get("debug", "").lower() == "true",
-        serialise=partial(_serialise, spec.dialect, wants_npy),
-        timings=Timings(decode=perf_counter() - started),
+        serialise=partial(_serialise, spec.dialect, accept),
+        serialise_chunk=partial(write_chunk, accept),
+        timings=Timings(decode=perf_counter() - started, queue=waited),
+        ticket=head.ticket,
     )
 
 
-def _serialise(dialect: Dialect, wants_npy: bool, value: object) -> Reply:
+def _serialise(dialect: Dialect, accept: str, value: object) -> Reply:
     if type(value) is RawResponse:
         return _as_given(value)
-    if wants_npy:
+    if type(value) is Streamed:
+        return stream_reply(accept, value.chunks)
+    if _prefers_npy(accept):
         return Reply(200, write_npy(value), NPY)
     if isinstance(value, bytes):
         return Reply(200, value, "application/octet-stream")
@@ -95,7 +110,7 @@ def encode_error(error: HTTPError, api: Api) -> Reply:
     dialect = api.spec.dialect
     if isinstance(error, PredictorError) and dialect.failure:
         status, template = dialect.failure
-        message = str(error.cause)[:_MAX_MESSAGE]
+        message = discreet(str(error.cause)[:_MAX_MESSAGE])
         return _text(status, template.format(place=error.place, message=message))
     if isinstance(error, ServerFault) and dialect.fault_text:
         return _text(500, dialect.fault_text)
@@ -104,12 +119,11 @@ def encode_error(error: HTTPError, api: Api) -> Reply:
             return _text(error.status, dialect.malformed_json_text)
     elif isinstance(error, InputError) and dialect.bad_body_is_text:
         return _text(error.status, error.message)
-    body: dict[str, object] = {"error": error.message.encode(errors="replace").decode()}
+    body = error_body(error)
     cause = error.cause if isinstance(error, PredictorError) else error
     if isinstance(cause, InputError) and (example := api.predictor().example()) is not None:
         body["example"] = example
-    headers = [("Retry-After", "1")] if isinstance(error, Unavailable) else []
-    return Reply(error.status, write_json(body), JSON, headers)
+    return Reply(error.status, write_json(body), JSON, error_headers(error))
 
 
 def summary(api: Api) -> Reply:

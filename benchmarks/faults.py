@@ -1,0 +1,202 @@
+"""Overloads a server through SIGHUP, a killed worker and SIGTERM, and exits 1 if a promise fails.
+
+Needs Linux and two cores. The server has one, and the callers another.
+"""
+
+import argparse
+import asyncio
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import mean, median
+
+from benchmarks import processes
+from benchmarks.traffic import Traffic
+
+SPEC = "predictor: {path: predictor.py, processes_per_replica: 2}\nlimits: {drain_delay: 1s}"
+# Processor time, and not a count of steps, so that the machine's drift does not move the capacity.
+PREDICTOR = """
+import time
+
+class PythonPredictor:
+    def predict(self, payload):
+        until = time.thread_time() + {seconds}
+        while time.thread_time() < until:
+            pass
+        return {{"echo": payload["value"]}}
+"""
+LEAST_KEPT = 0.9
+MOST_GROWTH = 1.05
+PEAK_SECONDS = 3
+
+
+@contextmanager
+def replica(folder, core, statsd):
+    port = processes.free_port()
+    command = ["taskset", "-c", core, Path(sys.executable).with_name("cortex"), "serve", folder]
+    command += ["--port", port, "--statsd", f"127.0.0.1:{statsd}"]
+    process = subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL)
+    process.port = port
+    try:
+        while not is_ready(port):
+            if process.poll() is not None:
+                sys.exit("the server did not start")
+            time.sleep(0.05)
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def is_ready(port):
+    try:
+        return urllib.request.urlopen(f"http://127.0.0.1:{port}/readyz", timeout=10).status == 200
+    except OSError:
+        return False
+
+
+async def peak(port):
+    """The best rate of callers that each wait for their answer."""
+    rates = []
+    for callers in (4, 16, 64):
+        traffic = Traffic(port)
+        traffic.on_answer = traffic.send
+        for _ in range(callers):
+            traffic.send()
+        await asyncio.sleep(0.5)
+        before, started = traffic.outcomes["200"], time.monotonic()
+        await asyncio.sleep(PEAK_SECONDS)
+        rates.append((traffic.outcomes["200"] - before) / (time.monotonic() - started))
+        await traffic.finish()
+    return max(rates)
+
+
+def usage(pid):
+    """MiB, threads and file descriptors, over all of a server's processes."""
+    family = [pid, *processes.children(pid)]
+    return (
+        sum(processes.figure(each, "VmRSS") for each in family) / 1024,
+        sum(processes.figure(each, "Threads") for each in family),
+        sum(len(processes.open_files(each)) for each in family),
+    )
+
+
+class Run:
+    def __init__(self, first, second, requests, rate):
+        self.first, self.second, self.requests, self.rate = first, second, requests, rate
+        self.traffic = Traffic(first.port)
+        self.sent = 0
+        self.killed_ports = set()
+        self.samples = []
+
+    async def offer(self):
+        """At a fixed rate, whatever comes back. Gives the answers per second."""
+        faults, started = asyncio.create_task(self._faults()), time.monotonic()
+        while self.sent < self.requests:
+            due = min(int((time.monotonic() - started) * self.rate), self.requests)
+            for _ in range(due - self.sent):
+                self.traffic.send()
+            self.sent = due
+            await asyncio.sleep(0.001)
+        answered = self.traffic.outcomes["200"] / (time.monotonic() - started)
+        await faults
+        await asyncio.wait_for(self.traffic.finish(), 120)
+        return answered
+
+    async def _after(self, share):
+        while self.sent < share * self.requests:
+            await asyncio.sleep(0.01)
+
+    async def _faults(self):
+        await self._after(0.05)
+        before = set(processes.children(self.first.pid))
+        self.first.send_signal(signal.SIGHUP)
+
+        await self._after(0.25)
+        self.were_replaced = before.isdisjoint(workers := processes.children(self.first.pid))
+        os.kill(workers[0], signal.SIGSTOP)  # so that its connections can be listed
+        self.killed_ports = processes.callers(workers[0])
+        os.kill(workers[0], signal.SIGKILL)
+
+        await self._after(0.35)
+        self.first.terminate()
+        while await asyncio.to_thread(is_ready, self.first.port):
+            await asyncio.sleep(0.1)
+        self.traffic.move_to(self.second.port)
+
+        for step in range(50, 100):
+            await self._after(step / 100)
+            self.samples.append(await asyncio.to_thread(usage, self.second.pid))
+
+
+async def measure(first, second, requests):
+    capacity = await peak(first.port)
+    run = Run(first, second, requests, 2 * capacity)
+    answered = await run.offer()
+    capacity = mean([capacity, await peak(second.port)])
+    outcomes = run.traffic.outcomes
+    own = sum(port in run.killed_ports for port in run.traffic.lost)
+    others = requests - outcomes["200"] - outcomes["503"] - outcomes["wrong"] - own
+    kept = answered / capacity
+    rows = [
+        ("requests", f"{requests:,} at {run.rate:.0f} a second", "", True),
+        ("answered, with their own value", f"{outcomes['200']:,}", "", True),
+        ("503 with `Retry-After`", f"{outcomes['503']:,}", "", True),
+        ("lost with the killed worker", f"{own:,}", "", True),
+        ("wrong or crossed answers", outcomes["wrong"], "0", not outcomes["wrong"]),
+        ("other failures", others, "0", not others),
+        ("workers replaced by SIGHUP", run.were_replaced, "True", run.were_replaced),
+        ("exit status after SIGTERM", first.poll(), "0", first.poll() == 0),
+        (
+            "answers a second, to the peak",
+            f"{answered:.0f} to {capacity:.0f}: {kept:.2f}",
+            f"at least {LEAST_KEPT}",
+            kept >= LEAST_KEPT,
+        ),
+    ]
+    names = ("memory, MiB", "threads", "file descriptors")
+    for name, values in zip(names, zip(*run.samples, strict=True), strict=True):
+        early, late = median(values[:10]), median(values[-10:])
+        figures = f"{late:.0f} to {early:.0f}: {late / early:.2f}"
+        target = f"at most {MOST_GROWTH}"
+        rows.append((f"{name}, end to midway", figures, target, late / early <= MOST_GROWTH))
+    print("| Measure | Result | Target |\n| --- | --- | --- |")
+    for name, result, target, met in rows:
+        print(f"| {name} | {result} | {target}{'' if met else ': MISSED'} |")
+    if others:
+        print(dict(outcomes))
+    return all(met for *_, met in rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=200_000)
+    parser.add_argument("--milliseconds", type=float, default=2, help="of work in each call")
+    arguments = parser.parse_args()
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        sys.exit("the fault run needs two cores")
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "cortex.yaml").write_text(SPEC)
+        (folder / "predictor.py").write_text(PREDICTOR.format(seconds=arguments.milliseconds / 1e3))
+        statsd = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        statsd.bind(("127.0.0.1", 0))
+        first, second = (
+            stack.enter_context(replica(folder, cores[0], statsd.getsockname()[1])) for _ in "ab"
+        )
+        os.sched_setaffinity(0, {cores[1]})
+        met = asyncio.run(measure(first, second, arguments.requests))
+    sys.exit(0 if met else 1)
+
+
+main()

@@ -1,0 +1,146 @@
+"""The predictor's own metrics."""
+
+import math
+import re
+import sys
+import threading
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+from datadog.dogstatsd.base import DogStatsd
+
+from cortex.lib.log import logger
+from cortex.lib.metrics.samples import (
+    MAX_OWN_SERIES,
+    OURS,
+    Family,
+    Histogram,
+    Labels,
+    Snapshot,
+    steps,
+)
+from cortex.lib.metrics.statsd import connect
+from cortex.lib.wording import quote
+
+MAX_NAME = 200  # of a metric or a tag, as in DogStatsD
+MAX_TAGS = 32
+
+_BOUNDS = steps(-3, 4)
+_RESERVED_LABELS = {"le", "quantile", "worker"}
+# What prometheus_client reports of itself, which would describe one worker only.
+_BUILT_IN = re.compile(r"python_(gc_.*|info)|process_(.*_(bytes|seconds|fds))")
+
+
+class MetricsClient:
+    """The `metrics_client` that a predictor is given. Each call sends one datagram."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._address = host, port
+        self._lock = threading.Lock()  # guards the three below
+        self._kinds: dict[str, str] = {}
+        self._series: dict[tuple[str, Labels], Any] = {}
+        self._room = MAX_OWN_SERIES
+
+    def increment(self, metric: str, value: Any = 1, tags: Mapping[Any, Any] | None = None) -> None:
+        self._send("increment", metric, value, tags or {})
+
+    def gauge(self, metric: str, value: Any, tags: Mapping[Any, Any] | None = None) -> None:
+        self._send("gauge", metric, value, tags or {})
+
+    def histogram(self, metric: str, value: Any, tags: Mapping[Any, Any] | None = None) -> None:
+        self._send("histogram", metric, value, tags or {})
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            help = "Reported by the predictor."
+            families = {name: Family(kind, help) for name, kind in self._kinds.items()}
+            for (name, labels), value in self._series.items():
+                family = families[name]
+                if family.kind == "histogram":
+                    family.samples |= value.samples(labels)
+                else:
+                    family.samples["_total" if family.kind == "counter" else "", labels] = value
+        return families
+
+    @cached_property
+    def _client(self) -> DogStatsd:
+        return connect(*self._address, buffered=False)
+
+    def _send(self, kind: str, metric: str, value: Any, tags: Mapping[Any, Any]) -> None:
+        if not metric or metric.startswith((OURS, "istio_")):
+            raise ValueError(f"{quote(metric)}: a metric's name cannot start cortex_ or istio_")
+        if len(tags) > MAX_TAGS:
+            raise ValueError(f"the metric {quote(metric)} has more than {MAX_TAGS} tags")
+        if math.isfinite(number := float(value)):
+            getattr(self._client, kind)(
+                re.sub(r"[^\w.-]", "_", metric[:MAX_NAME]),
+                int(number) if number.is_integer() and abs(number) < 2**53 else number,
+                tags=[f"{key}:{item}"[:MAX_NAME] for key, item in tags.items()],
+            )
+            if kind != "increment":
+                self._keep(kind, _name(metric[:MAX_NAME]), _labels(tags), number)
+            elif number >= 0:  # Prometheus would take a fall for a restart
+                name = _name(metric[:MAX_NAME]).removesuffix("_total")
+                self._keep("counter", name, _labels(tags), number)
+
+    def _keep(self, kind: str, name: str, labels: Labels, value: float) -> None:
+        key = name, labels
+        with self._lock:
+            if self._kinds.get(name, kind) != kind:
+                return
+            if key not in self._series:
+                if self._room <= 0:
+                    return
+                self._kinds[name] = kind
+                self._series[key] = Histogram(_BOUNDS) if kind == "histogram" else 0.0
+                self._room -= len(_BOUNDS) + 3 if kind == "histogram" else 1
+                if self._room <= 0:
+                    logger.warning(
+                        "the predictor's metrics have %d series, so /metrics takes no new ones; "
+                        "does a tag of %s come from the request?",
+                        *(MAX_OWN_SERIES, name),
+                    )
+            if kind == "histogram":
+                self._series[key].observe(value)
+            else:
+                self._series[key] = value + (self._series[key] if kind == "counter" else 0)
+
+
+def registered_families() -> Snapshot:
+    """What user code keeps in prometheus_client's default registry."""
+    registry = getattr(sys.modules.get("prometheus_client"), "REGISTRY", None)
+    families: Snapshot = {}
+    room = MAX_OWN_SERIES
+    for each in registry.collect() if registry else ():
+        if not each.name.startswith(OURS) and not _BUILT_IN.fullmatch(each.name):
+            samples = {
+                (x.name.removeprefix(each.name), _pairs(x.labels)): float(x.value)
+                for x in each.samples[:room]
+                if x.name != f"{each.name}_created"
+            }
+            room -= len(samples)
+            families[_text(each.name)] = Family(each.type, _text(each.documentation), samples)
+    return families
+
+
+@lru_cache(maxsize=1024)
+def _name(text: str) -> str:
+    """As Prometheus wants names: `api.cacheHits` is `api_cache_hits`."""
+    name = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", text).lower())
+    return name if name[:1].isalpha() and not name.startswith(OURS) else f"own_{name.lstrip('_')}"
+
+
+def _labels(tags: Mapping[Any, Any]) -> Labels:
+    named = {_name(str(key)[:MAX_NAME]): str(item)[:MAX_NAME] for key, item in tags.items()}
+    return _pairs({f"own_{k}" if k in _RESERVED_LABELS else k: v for k, v in named.items()})
+
+
+def _pairs(labels: Mapping[str, object]) -> Labels:
+    """To Prometheus, an empty label is an absent one."""
+    return tuple(sorted((_text(key), _text(x)) for key, x in labels.items() if x != ""))
+
+
+def _text(value: object) -> str:
+    """A plain str: the supervisor must not need user code to read it."""
+    return str(value).encode(errors="replace").decode()

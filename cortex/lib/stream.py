@@ -1,0 +1,99 @@
+"""Carries a generator's chunks from the slot that makes them to the thread that sends them."""
+
+import math
+from collections.abc import Generator
+from contextlib import suppress
+from queue import Empty, Full, Queue
+from time import monotonic
+from typing import Any
+
+from cortex.lib.activity import Activity
+from cortex.lib.admission import GONE_SECONDS
+from cortex.lib.call import Request
+from cortex.lib.context import CallContext
+from cortex.lib.errors import CallerGone, HTTPError, PredictorError, TimedOut
+from cortex.lib.predictor.tracebacks import log_failure
+
+_END = object()
+
+
+class Stream:
+    def __init__(
+        self,
+        source: Generator[Any],
+        request: Request,
+        context: CallContext,
+        activity: Activity,
+        timeout: float | None,
+    ) -> None:
+        self._source = source
+        self._request = request
+        self._context = context
+        self._activity = activity
+        self._timeout = timeout
+        self._ticket = request.ticket
+        self._made: Queue[Any] = Queue(1)  # a slow caller slows the generator
+        self._failure: HTTPError | None = None
+
+    def begin(self) -> Generator[Any]:
+        """In the slot. It makes the first chunk, so that an early failure gets its status."""
+        try:
+            return self._chunks(self._next())
+        except BaseException:
+            self._close()
+            raise
+
+    def produce(self) -> None:
+        """In the slot, after `begin`."""
+        try:
+            while not self._ticket.gone:
+                self._context.deadline = self._timeout and monotonic() + self._timeout
+                if (chunk := self._next()) is _END:
+                    break
+                self._hand_on(chunk)
+            else:
+                self._failure = CallerGone()
+        except BaseException as error:
+            known = isinstance(error, HTTPError)
+            self._failure = error if known else PredictorError("the stream", error)  # type: ignore[assignment]
+        self._hand_on(_END)
+        self._close()
+
+    def _next(self) -> Any:
+        """Serialised before the generator goes on, as it may reuse what it has yielded."""
+        chunk = self._activity.run(self._request, self._context, next, self._source, _END)
+        serialise = self._request.serialise_chunk
+        return chunk if chunk is _END or serialise is None else serialise(chunk)
+
+    def _hand_on(self, chunk: object) -> None:
+        while not self._ticket.gone:
+            with suppress(Full):
+                return self._made.put(chunk, timeout=GONE_SECONDS)
+        return None
+
+    def _close(self) -> None:
+        try:
+            self._activity.run(self._request, self._context, self._source.close)
+        except HTTPError as error:
+            log_failure(error, self._request.id)
+
+    def _chunks(self, chunk: Any) -> Generator[Any]:
+        try:
+            while chunk is not _END:
+                yield chunk
+                chunk = self._take()
+            if self._failure:
+                raise self._failure
+        finally:
+            self._ticket.gone = True
+            with suppress(Empty):
+                self._made.get_nowait()  # wakes the slot
+
+    def _take(self) -> Any:
+        deadline = monotonic() + (self._timeout or math.inf)
+        while (left := deadline - monotonic()) > 0:
+            with suppress(Empty):
+                return self._made.get(timeout=min(left, GONE_SECONDS))
+            if self._ticket.gone:
+                raise CallerGone
+        raise TimedOut("no further chunk within the time limit (limits.timeout)")

@@ -1,0 +1,86 @@
+"""Decides on each request as its headers arrive. Probes and refusals never reach a thread."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from cortex.lib.errors import HTTPError, TimedOut, Unavailable
+from cortex.lib.log import logger
+from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.rate_limit import RateLimit
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.serve.access import Access
+from cortex.serve.head import Head
+from cortex.serve.protocols.http import Reply, body_too_large, error_reply, probe_reply
+from cortex.serve.sending import Sending
+
+_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+_WARNING_SECONDS = 10.0
+
+# A reply that takes too long to be made on the engine's loop.
+Later = Callable[[], Reply]
+
+
+class Host(Protocol):
+    """The process behind the door."""
+
+    def unready(self) -> str | None:
+        """Why the server as a whole is not ready, if it is not."""
+
+    def admit(self, head: Head) -> None:
+        """Gives it a ticket, or raises Unavailable."""
+
+    def record(self, outcome: Outcome) -> None: ...
+
+    def metrics(self) -> bytes:
+        """Of all workers. It waits for them, and may raise Unavailable."""
+
+
+class Door:
+    def __init__(self, spec: ApiSpec, access: Access, host: Host, *, warns: bool = True) -> None:
+        self._limits = spec.limits
+        self._access = access
+        self._host = host
+        self._sending = Sending(spec, host.record)
+        self._warnings = RateLimit(3 if warns else 0, _WARNING_SECONDS)
+
+    def receive(self, head: Head) -> Reply | Later | None:
+        """None if it is admitted."""
+        route = head.path.rstrip("/") if head.method in ("GET", "HEAD") else None
+        if route in ("/healthz", "/readyz"):
+            reply = probe_reply(self._host.unready() if route == "/readyz" else None)
+            self._sending.add_headers(head, reply)
+            return reply
+        try:
+            self._access.check_page(head)
+            if route == "/metrics":
+                return lambda: self._metrics(head)
+            if head.path.startswith("/admin/") and head not in self._sending.routes:
+                self._access.check_admin(head)
+            else:
+                self._access.check_caller(head)
+            if head.length > self._limits.max_body_size:
+                raise body_too_large(self._limits.max_body_size)
+            self._host.admit(head)
+        except HTTPError as error:
+            return self.refuse(head, error)
+        head.deadline = self._limits.timeout and head.arrived + self._limits.timeout
+        return None
+
+    def refuse(self, head: Head, error: HTTPError) -> Reply:
+        """Also for a request that was admitted, and that the app will not answer."""
+        if isinstance(error, Unavailable | TimedOut) and self._warnings.allows():
+            logger.warning("answering %d: %s", error.status, error.message)
+        reply = error_reply(error)
+        self._sending.add_headers(head, reply)
+        seconds, was_admitted = monotonic() - head.arrived, head.ticket is not None
+        self._sending.report(head, Outcome(error.status, seconds, was_admitted=was_admitted))
+        return reply
+
+    def _metrics(self, head: Head) -> Reply:
+        try:
+            reply = Reply(200, self._host.metrics(), _PROMETHEUS)
+        except Unavailable as error:
+            reply = error_reply(error)
+        self._sending.add_headers(head, reply)
+        return reply

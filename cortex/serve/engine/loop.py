@@ -1,0 +1,240 @@
+"""Waits on a process's connections, at a cost that does not grow with the idle ones."""
+
+import resource
+import selectors
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from time import monotonic
+from typing import Any, Protocol
+
+from cortex.lib.errors import HTTPError
+from cortex.lib.log import logger
+from cortex.lib.rate_limit import RateLimit
+from cortex.serve.head import Head
+from cortex.serve.port import Port
+
+TICK_SECONDS = 0.1
+_SPARE_FILES = 256  # for models, logs and user code
+_EVICTABLE_SECONDS = 1.0
+_EVENTS_BETWEEN_ACCEPTS = 16
+_SHORTEST_POLL = 0.001
+
+
+class Connection(Protocol):
+    """All of it is for the loop's thread."""
+
+    head: Head | None  # of the request that it has a ticket for
+    since: float  # its last progress
+    leaving: bool  # it is to end its stay in this process as soon as nothing is lost by that
+
+    def handle(self, events: int) -> None:
+        """Does what those events allow. With none, what another thread has left for it to do."""
+
+    def events(self) -> int:
+        """Those that it waits for."""
+
+    def check(self, now: float) -> bool:
+        """Whether a time limit has passed, on which `handle` will act."""
+
+    def is_idle(self) -> bool:
+        """Nothing has been read that is not answered in full."""
+
+    def is_admitted(self) -> bool:
+        """It has a request with a ticket, or a reply to send."""
+
+    def abandon(self, error: HTTPError) -> None:
+        """Answers with the error, if its request has no answer yet."""
+
+    def drop(self) -> None: ...
+
+
+class Turns(Protocol):
+    """Whether this process is the one to take connections."""
+
+    def is_off(self) -> bool:
+        """It is to take none, and to pass on those that it has."""
+
+    def wait(self) -> float:
+        """0 if the next is its own. Otherwise how long to wait before asking again."""
+
+    def count(self, connections: int, took_one: bool) -> None: ...
+
+
+class Loop:
+    def __init__(
+        self,
+        port: Port,
+        turns: Turns,
+        connect: Callable[[socket.socket, Any], Connection],
+        max_connections: int,
+    ) -> None:
+        self.connections: dict[Connection, int] = {}  # with their descriptors
+        self._port = port
+        self._turns = turns
+        self._connect = connect
+        self._max_connections = _within_file_limit(max_connections)
+        self._events: dict[Connection, int] = {}
+        self._selector = selectors.DefaultSelector()
+        self._sources = selectors.PollSelector()
+        for source in (port.listener, port.handed):
+            self._sources.register(source, selectors.EVENT_READ, source)
+        self._listening = False
+        self._paused_until = 0.0
+        self._is_off = False
+        self._called: deque[Connection] = deque()  # any thread appends
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._warnings = RateLimit(1, 60.0)
+
+    def run(self, tick: Callable[[float], None], is_done: Callable[[], bool]) -> None:
+        next_tick = 0.0
+        while not is_done():
+            if (now := monotonic()) >= next_tick:
+                next_tick = now + TICK_SECONDS
+                for connection in list(self.connections):
+                    if connection.check(now) or connection.leaving:
+                        self._step(connection, 0)
+                tick(now)
+            else:
+                self.turn(next_tick - now)
+
+    def turn(self, seconds: float) -> bool:
+        """Whether anything happened."""
+        pause = self._paused_until - monotonic()
+        self._listen(pause <= 0 and not self._is_off)
+        ready = self._selector.select(seconds if pause <= 0 else min(seconds, pause))
+        if self._turns.is_off() != self._is_off:
+            self._is_off = not self._is_off
+            if self._is_off:
+                self.keep(0)
+        for index, (key, events) in enumerate(ready, 1):
+            if key.fileobj is self._woken:
+                self._woken.recv(4096)
+            elif key.data is None:
+                self._accept(key.fileobj)  # type: ignore[arg-type]
+            else:
+                self._step(key.data, events)
+            if index % _EVENTS_BETWEEN_ACCEPTS == 0:  # a probe must not wait for a whole crowd
+                for source, _ in self._sources.select(0):
+                    self._accept(source.data)
+        while self._called:
+            self._step(self._called.popleft(), 0)
+        return bool(ready)
+
+    def wake(self) -> None:
+        """From any thread."""
+        with suppress(BlockingIOError):
+            self._waker.send(b"w")
+
+    def call(self, connection: Connection) -> None:
+        """From any thread: has the connection handled soon."""
+        self._called.append(connection)
+        self.wake()
+
+    def keep(self, count: int) -> None:
+        """The connections beyond that many are to leave."""
+        for connection in list(islice(self.connections, count, None)):
+            connection.leaving = True
+            self._step(connection, 0)
+
+    def forget(self, connection: Connection) -> None:
+        """Before its socket is closed."""
+        if (descriptor := self.connections.pop(connection, None)) is not None:
+            if self._events.pop(connection, 0):
+                self._selector.unregister(descriptor)
+            self._turns.count(len(self.connections), False)
+            self._paused_until = 0.0
+
+    def _step(self, connection: Connection, events: int) -> None:
+        if (descriptor := self.connections.get(connection)) is None:
+            return
+        if not (connection.leaving and connection.is_idle()):
+            try:
+                connection.handle(events)
+            except Exception as error:
+                if not isinstance(error, OSError):
+                    logger.error("a connection failed", exc_info=error)
+                connection.drop()
+            if connection not in self.connections:
+                return
+        wanted = connection.events()
+        if connection.leaving and connection.is_idle():
+            if self._port.hand_on(descriptor):
+                connection.drop()
+                return
+            wanted = 0  # until the next tick's try
+        if wanted != (before := self._events.get(connection, 0)):
+            self._events[connection] = wanted
+            if before:
+                self._selector.unregister(descriptor)
+            if wanted:
+                self._selector.register(descriptor, wanted, connection)
+
+    def _accept(self, source: socket.socket) -> None:
+        if self._is_off or monotonic() < self._paused_until:
+            return
+        if (wait := self._turns.wait()) or not self._has_room():
+            if 0 < wait < _SHORTEST_POLL:
+                time.sleep(wait)
+            else:
+                self._paused_until = monotonic() + (wait or TICK_SECONDS)
+            return
+        try:
+            if (taken := self._port.take(source)) is None:
+                return
+        except OSError as error:
+            self._warn(f"cannot accept a connection: {error.strerror}")
+            self._paused_until = monotonic() + TICK_SECONDS
+            return
+        try:
+            connection = self._connect(*taken)
+        except OSError:  # the caller has left already
+            taken[0].close()
+            return
+        self.connections[connection] = taken[0].fileno()
+        self._turns.count(len(self.connections), True)
+        self._step(connection, selectors.EVENT_READ)
+
+    def _has_room(self) -> bool:
+        """Makes some, so that idle and slow callers cannot keep a probe out."""
+        if len(self.connections) >= self._max_connections:
+            self._warn(
+                f"{self._max_connections} connections are open (limits.max_connections); "
+                "closing idle ones"
+            )
+            before = monotonic() - _EVICTABLE_SECONDS
+            idle = [x for x in self.connections if x.since < before and not x.is_admitted()]
+            for connection in sorted(idle, key=lambda x: x.since)[: len(idle) // 20 + 1]:
+                connection.drop()
+        return len(self.connections) < self._max_connections
+
+    def _listen(self, wanted: bool) -> None:
+        if wanted != self._listening:
+            self._listening = wanted
+            for source in (self._port.listener, self._port.handed):
+                if wanted:
+                    self._selector.register(source, selectors.EVENT_READ)
+                else:
+                    self._selector.unregister(source)
+
+    def _warn(self, message: str) -> None:
+        if self._warnings.allows():
+            logger.warning("%s", message)
+
+
+def _within_file_limit(connections: int) -> int:
+    """Raises the process's limit, which is often 1,024, and 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + _SPARE_FILES
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return connections
+    with suppress(ValueError, OSError):
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        soft = allowed
+    return min(connections, max(soft - _SPARE_FILES, soft // 2))

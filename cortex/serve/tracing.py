@@ -1,0 +1,87 @@
+"""A span for each prediction, sent wherever OpenTelemetry's own variables say."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from time import monotonic, time_ns
+from typing import Any
+
+from cortex.lib.errors import SpecError
+from cortex.lib.log import logger
+from cortex.lib.metrics.outcome import STAGES, Outcome
+from cortex.serve.head import Head
+
+
+def start_tracing(name: str) -> "Tracing | None":
+    """After user code has loaded, so that a tracer provider which it has set is the one used."""
+    get = os.environ.get
+    if (
+        not (get("OTEL_EXPORTER_OTLP_ENDPOINT") or get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"))
+        or get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+        or get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none"
+    ):
+        return None
+    try:
+        return Tracing(name)
+    except ImportError:  # a cluster may set the variable in every container
+        logger.warning("an OTLP endpoint is set, but tracing needs the [otel] extra; it is off")
+        return None
+    except ValueError as error:
+        raise SpecError(f"an OTEL_ variable is wrong: {error}") from None
+
+
+class Tracing:
+    def __init__(self, name: str) -> None:
+        from opentelemetry import propagate, trace
+
+        self._trace, self._extract = trace, propagate.extract
+        self._provider: Any = trace.get_tracer_provider()
+        if isinstance(self._provider, trace.ProxyTracerProvider):
+            self._provider = _provider(name)
+            trace.set_tracer_provider(self._provider)
+        self._tracer = self._provider.get_tracer("cortex")
+        logger.info("spans go to the OTLP endpoint")
+
+    def begin(self, head: Head, headers: Mapping[str, str]) -> Any:
+        route = head.path.rstrip("/") or "/"
+        return self._tracer.start_span(
+            f"{head.method} {route}",
+            self._extract(headers),
+            self._trace.SpanKind.SERVER,
+            {"http.request.method": head.method, "http.route": route, "cortex.request_id": head.id},
+            start_time=time_ns() - int((monotonic() - head.arrived) * 1e9),
+        )
+
+    def scope(self, span: Any) -> AbstractContextManager[object]:
+        """In it, the spans that user code starts are this one's children."""
+        return self._trace.use_span(span, record_exception=False, set_status_on_exception=False)
+
+    def end(self, span: Any, outcome: Outcome) -> None:
+        span.set_attribute("http.response.status_code", outcome.status)
+        for stage, seconds in zip(STAGES, outcome.stages, strict=False):
+            span.set_attribute(f"cortex.{stage}_seconds", seconds)
+        if outcome.status >= 500:
+            span.set_status(self._trace.StatusCode.ERROR)
+        span.end()
+
+    def flush(self, seconds: float) -> None:
+        if flush := getattr(self._provider, "force_flush", None):
+            flush(int(seconds * 1000))
+
+
+def _provider(name: str) -> Any:
+    from importlib import import_module
+
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    get = os.environ.get
+    protocol = get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or get("OTEL_EXPORTER_OTLP_PROTOCOL", "")
+    transport = "grpc" if protocol.strip().lower() == "grpc" else "http"
+    exporter = import_module(f"opentelemetry.exporter.otlp.proto.{transport}.trace_exporter")
+    is_named = get("OTEL_SERVICE_NAME") or "service.name=" in get("OTEL_RESOURCE_ATTRIBUTES", "")
+    resource = Resource.create({} if is_named else {"service.name": name})
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(exporter.OTLPSpanExporter()))
+    return provider

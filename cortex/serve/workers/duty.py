@@ -1,0 +1,73 @@
+"""A worker's end of the link: its orders, as they stand."""
+
+import itertools
+import math
+import os
+import socket
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from cortex.lib.errors import Unavailable
+from cortex.lib.metrics.samples import Snapshot
+from cortex.serve.workers.board import Board, Row
+from cortex.serve.workers.link import (
+    Begin,
+    Counts,
+    Drain,
+    Keep,
+    Link,
+    Message,
+    Report,
+    Scrape,
+    Scraped,
+)
+
+_SCRAPE_SECONDS = 5.0
+
+
+class Duty:
+    """The link's thread writes the attributes, and then calls `changed`."""
+
+    def __init__(self, end: socket.socket, board: Board, row: Row) -> None:
+        self.board = board
+        self.row = row
+        self.has_orders = threading.Event()
+        self.refused = 0
+        self.keep: int | None = None
+        self.deadline: float | None = None  # None: it is not draining
+        self.changed: Callable[[], None] = lambda: None
+        self.snapshot: Callable[[], Snapshot] = dict
+        self._scrapes = itertools.count()
+        self._scraped: SimpleQueue[Scraped] = SimpleQueue()
+        self.link = Link(end, self._receive)
+        self.link.start()
+
+    def scrape(self) -> bytes:
+        """For one thread at a time."""
+        self.link.send(Scrape(number := next(self._scrapes)))
+        try:
+            while (answer := self._scraped.get(timeout=_SCRAPE_SECONDS)).number != number:
+                pass
+        except Empty:
+            raise Unavailable("the supervisor did not answer") from None
+        return answer.text
+
+    def _receive(self, message: Message | None) -> None:
+        match message:
+            case None:  # the supervisor was killed
+                os._exit(1)
+            case Report(round):
+                self.link.send(Counts(round, self.snapshot()))
+                return
+            case Scraped():
+                self._scraped.put(message)
+                return
+            case Begin(refused):
+                self.refused = refused
+            case Keep(connections):
+                self.keep = connections
+            case Drain(deadline):
+                self.deadline = min(deadline, self.deadline or math.inf)
+        self.has_orders.set()
+        self.changed()

@@ -1,0 +1,182 @@
+"""A worker from its first request to its last: admission, vital signs and the drain."""
+
+import logging
+import math
+import signal
+import sys
+import threading
+import time
+from time import monotonic
+
+import flask
+
+from cortex.lib.admission import Admission
+from cortex.lib.api import Api
+from cortex.lib.errors import TimedOut, Unavailable
+from cortex.lib.log import log_request, logger
+from cortex.lib.memory import resident_bytes
+from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.metrics.recorder import MAX_BACKLOG, Recorder
+from cortex.lib.metrics.samples import Snapshot, gauge
+from cortex.lib.predictor.tracebacks import user_stack
+from cortex.lib.tensor.json_writer import write_json
+from cortex.serve.access import Access
+from cortex.serve.door import Door
+from cortex.serve.engine.waitress import SPARE_THREADS, WaitressEngine
+from cortex.serve.head import Head, Routes
+from cortex.serve.port import Port
+from cortex.serve.probes import InFlight
+from cortex.serve.tracing import Tracing
+from cortex.serve.workers.duty import Duty
+from cortex.serve.workers.link import Counts, Drained, Loaded, Retire
+
+_AVAILABILITY_SECONDS = 1.0
+_FLUSH_SECONDS = 5.0
+# Python's 5 ms, for each thread that computes, would be paid at every step of a probe.
+_SWITCH_SECONDS, _LEAST_SWITCH_SECONDS = 0.001, 0.0001
+
+
+class Service:
+    """It is the door's `Host`."""
+
+    def __init__(
+        self,
+        api: Api,
+        app: flask.Flask,
+        access: Access,
+        port: Port,
+        duty: Duty,
+        recorder: Recorder,
+        files: InFlight | None,
+    ) -> None:
+        spec, board = api.spec, duty.board
+        self.unready, self.record, self.metrics = board.unready, api.record, duty.scrape
+        self._api = api
+        self._duty = duty
+        self._recorder = recorder
+        self._files = files
+        self._limits = limits = spec.limits
+        self._routes = Routes(spec)
+        slots = api.predictor().slots
+        self._lanes = slots.count if slots else spec.predictor.threads + SPARE_THREADS
+        self._admission = Admission(
+            spec.predictor.threads, limits.max_in_flight, limits.max_queued_bytes
+        )
+        door = Door(spec, access, self)
+        engine = WaitressEngine(app, spec, door, self._admission, port, duty.row, board.is_stopping)
+        self._loop = engine.loop
+        self._max_memory = limits.max_worker_memory
+        self._hung: set[str] = set()
+        self._is_retiring = False
+        self._gave_up = False
+
+    def run(self, pins: dict[str, str], tracing: Tracing | None) -> None:
+        api, duty = self._api, self._duty
+        switch = max(_SWITCH_SECONDS / api.spec.predictor.threads, _LEAST_SWITCH_SECONDS)
+        sys.setswitchinterval(min(switch, sys.getswitchinterval()))
+        if self._max_memory and resident_bytes() > self._max_memory:
+            logger.warning("limits.max_worker_memory is less than a new worker needs; it is off")
+            self._max_memory = None
+        if api.spec.predictor.tf_serving:
+            threading.Thread(target=self._watch_models, name="cortex-models", daemon=True).start()
+        signal.signal(signal.SIGTERM, lambda *_: self._retire("signal"))
+        duty.changed, duty.snapshot = self._loop.wake, self._snapshot
+        example = api.predictor().example()
+        duty.row.beat(True, 0)
+        duty.link.send(Loaded(None if example is None else write_json(example).decode(), pins))
+
+        duty.has_orders.wait()
+        for _ in range(min(duty.refused, MAX_BACKLOG // 2)):
+            self.record(Outcome(503, 0.0, was_admitted=False))
+        self._loop.run(self._tick, self._is_drained)
+        duty.row.beat(False, 0)
+        self._finish(tracing)
+
+    def admit(self, head: Head) -> None:
+        head.ticket = self._admission.admit(head.length)
+        if self._files and self._routes.is_prediction(head):
+            head.ticket.on_release = self._files.begin(head.id)
+
+    def _tick(self, now: float) -> None:
+        limits, duty = self._limits, self._duty
+        running = self._api.activity.running()
+        allowed = limits.hang_timeout or math.inf
+        oldest = min((began for began, _ in running.values()), default=now)
+        stuck = {thread: name for thread, (began, name) in running.items() if now > began + allowed}
+        for thread, request in stuck.items():
+            if request not in self._hung:
+                self._hung.add(request)
+                text = (
+                    f"still running after {allowed:g} s (limits.hang_timeout)\n{user_stack(thread)}"
+                )
+                log_request(logger, logging.ERROR, request, "%s", text)
+        duty.row.beat(self._api.ready, oldest + allowed)
+
+        if duty.keep is not None:
+            self._loop.keep(duty.keep)
+            duty.keep = None
+        if self._admission.admitted >= (limits.max_worker_requests or math.inf):
+            self._retire("requests")
+        if self._max_memory and resident_bytes() > self._max_memory:
+            self._retire("memory")
+        if duty.deadline is not None:
+            waiting = len(self._admission.tickets)
+            only_stuck = len(stuck) == len(running) >= max(waiting, 1)
+            if now >= duty.deadline or len(stuck) >= self._lanes or only_stuck:
+                self._give_up(set(stuck.values()))
+
+    def _give_up(self, hung: set[str]) -> None:
+        """Whoever still waits gets an error, which is more than the process's exit would say."""
+        self._gave_up = True
+        for connection in list(self._loop.connections):
+            if connection.head and connection.head.id in hung:
+                connection.abandon(TimedOut("the call hung (limits.hang_timeout)"))
+            else:
+                connection.abandon(Unavailable("the worker had to stop before it could answer"))
+
+    def _is_drained(self) -> bool:
+        deadline = self._duty.deadline
+        if deadline is None:
+            return False
+        if self._gave_up and monotonic() >= deadline:
+            return True
+        return not self._loop.connections and (self._gave_up or not self._api.background)
+
+    def _finish(self, tracing: Tracing | None) -> None:
+        if unfinished := len(self._api.background):
+            logger.warning(
+                "post_predict calls and background tasks left unfinished: %d", unfinished
+            )
+        self._duty.link.send(Counts(0, self._snapshot()))
+        self._duty.link.send(Drained())
+        self._recorder.close(_FLUSH_SECONDS)
+        if tracing:
+            tracing.flush(_FLUSH_SECONDS)
+
+    def _retire(self, reason: str) -> None:
+        if not self._is_retiring:
+            self._is_retiring = True
+            self._duty.link.send(Retire(reason))
+
+    def _watch_models(self) -> None:
+        while True:
+            time.sleep(_AVAILABILITY_SECONDS)
+            if (ready := self._api.catalogue.any_available()) != self._api.ready:
+                self._api.ready = ready
+                logger.warning("TF Serving is back" if ready else "not ready: TF Serving is away")
+
+    def _snapshot(self) -> Snapshot:
+        admission, running = self._admission, len(self._api.activity.running())
+        tickets = admission.tickets.copy()
+        return self._recorder.snapshot() | {
+            "cortex_requests_in_flight": gauge(
+                "Requests admitted and not yet answered.", len(tickets)
+            ),
+            "cortex_queue_depth": gauge(
+                "Requests admitted and not yet begun.", sum(not each.has_begun for each in tickets)
+            ),
+            "cortex_queued_bytes": gauge("Bodies of the requests in flight.", admission.bytes),
+            "cortex_calls_running": gauge("Calls in the predictor or model.", running),
+            "cortex_connections": gauge("Open connections.", len(self._loop.connections)),
+            "cortex_resident_memory_bytes": gauge("Memory of the workers.", resident_bytes()),
+        }

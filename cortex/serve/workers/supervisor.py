@@ -1,0 +1,289 @@
+"""Keeps a serving worker in every seat, acts on signals, and stops without losing a request."""
+
+import math
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from cortex.lib.errors import StartError
+from cortex.lib.log import logger
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.serve.access import Access
+from cortex.serve.greeting import greet
+from cortex.serve.port import Port
+from cortex.serve.probes import Probes
+from cortex.serve.workers.board import Board
+from cortex.serve.workers.census import Census
+from cortex.serve.workers.launcher import Launched, Launcher
+from cortex.serve.workers.link import Drained, Failed, Loaded, Message, Retire
+from cortex.serve.workers.policy import (
+    MAX_RESTARTS,
+    STABLE_SECONDS,
+    Seat,
+    State,
+    next_seat,
+    pause_after,
+)
+from cortex.serve.workers.roster import Roster, Worker
+from cortex.serve.workers.stand_in import StandIn
+from cortex.serve.workers.worker import SIGNALS
+
+if TYPE_CHECKING:
+    from cortex.serve.workers.watcher import Watcher
+
+_TICK_SECONDS = 0.1
+_CENSUS_SECONDS = 1.0  # the most that a killed worker's counts can be behind
+_WATCH_SECONDS = 0.25
+_CAUSES = {
+    "requests": "has reached limits.max_worker_requests",
+    "memory": "is over limits.max_worker_memory",
+    "signal": "was sent SIGTERM",
+}
+
+
+class Supervisor:
+    """All of it runs on the main thread. Signals and other threads only add to `_events`."""
+
+    def __init__(
+        self,
+        spec: ApiSpec,
+        access: Access,
+        port: Port,
+        board: Board,
+        probes: Probes,
+        launcher: Launcher,
+        watcher: "Watcher | None",
+    ) -> None:
+        self._greet = partial(greet, spec.name, port.url(), needs_key=access.keys is not None)
+        self._grace, self._drain_delay = spec.limits.shutdown_grace, spec.limits.drain_delay
+        self._board = board
+        self._probes = probes
+        self._watcher = watcher
+        self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._census = Census(spec, board)
+        self._roster = Roster(launcher, board, self._census, self._heard)
+        self._stand_in = StandIn(spec, access, port, board, self._census.text)
+        self._seats = [Seat() for _ in range(spec.predictor.workers)]
+        # Each reload asks for a new generation, which is proven when a worker of it has loaded.
+        self._wanted = self._newest = 0
+        self._proven: int | None = None
+        self._pins: dict[str, str] = {}  # the proven generation's downloads
+        self._has_served = False
+        self._reported = 0  # of the stand-in's refusals
+        self._count_at = self._watch_at = 0.0
+        self._drain_at = self._stop_by = math.inf
+        self._failure: str | None = None
+        self._had_terminal = os.isatty(2)
+
+    def run(self, first: list[Launched]) -> None:
+        """Raises StartError."""
+        for launched in first:
+            self._roster.add(launched, self._wanted)
+        for number in SIGNALS:
+            signal.signal(number, lambda n, _: self._events.put(partial(self._signalled, n)))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        while self._roster.workers or not self._board.is_stopping():
+            with suppress(Empty):
+                self._events.get(timeout=_TICK_SECONDS)()
+            ended = list(self._roster.ended())
+            while not self._events.empty():  # a worker's last words count before its end does
+                self._events.get()()
+            for worker, how in ended:
+                self._ended(worker, how)
+            self._tick(monotonic())
+        self._stand_in.close()
+        self._probes.stopped()
+        if self._failure:
+            raise StartError(self._failure)
+        logger.info("stopped" if self._has_served else "stopped before it was serving")
+
+    def _tick(self, now: float) -> None:
+        roster = self._roster
+        for worker in roster.having(State.SERVING, State.LEAVING):
+            if worker.kill_at == math.inf and worker.row.is_hung(now):
+                if worker.state is State.SERVING:
+                    logger.error("worker %d has hung; replacing it", worker.seat)
+                    self._census.replacements["hang"] += 1
+                self._dismiss(worker, now + self._grace)
+        if now >= self._drain_at:
+            self._drain_at = math.inf
+            for worker in roster.workers:
+                self._dismiss(worker, self._stop_by)
+        roster.kill_overdue(now)
+        self._probes.set_ready(self._board.unready() is None)
+        if now >= self._count_at:
+            self._count_at = now + _CENSUS_SECONDS
+            self._census.ask()
+        if not self._board.is_stopping():
+            self._look_for_changes(now)
+            seat = next_seat(self._seats, roster.workers, self._wanted, now, self._grace)
+            if seat is not None:
+                self._start(seat)
+
+    def _start(self, seat: int) -> None:
+        try:
+            self._roster.start(
+                seat, self._wanted, self._pins if self._wanted == self._proven else {}
+            )
+        except OSError as error:
+            self._did_not_load(seat, self._wanted, f"no process could be started: {error}")
+
+    def _dismiss(self, worker: Worker, deadline: float) -> None:
+        self._roster.dismiss(worker, deadline)
+        self._stand_in.wake()
+
+    # Signals.
+
+    def _signalled(self, number: int) -> None:
+        is_stopping = self._board.is_stopping()
+        if number == signal.SIGINT and is_stopping:  # a second Ctrl-C does not wait
+            for worker in self._roster.workers:
+                worker.signal(signal.SIGKILL)
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif number == signal.SIGCHLD or is_stopping:
+            return
+        elif number == signal.SIGHUP and os.isatty(2) == self._had_terminal:
+            self._reload("SIGHUP")
+        else:
+            self._stop(self._drain_delay if self._board.taking() else 0)
+
+    def _stop(self, delay: float) -> None:
+        self._board.stop()
+        self._probes.set_ready(False)
+        self._drain_at, self._stop_by = monotonic() + delay, monotonic() + self._grace
+        for worker in self._roster.having(State.LOADING, State.LOADED):
+            self._dismiss(worker, self._stop_by)
+        if self._has_served:
+            taking = f"taking requests for {delay:g} s more, then " if delay else ""
+            logger.info("stopping: %sfinishing the requests that have begun", taking)
+
+    def _look_for_changes(self, now: float) -> None:
+        if self._watcher and now >= self._watch_at:
+            if path := self._watcher.change():
+                self._reload(f"{path} has changed")
+            self._watch_at = monotonic() + _WATCH_SECONDS
+
+    def _reload(self, cause: str) -> None:
+        logger.info("%s: replacing the workers, one at a time", cause)
+        self._wanted = self._newest = self._newest + 1
+        self._seats = [Seat() for _ in self._seats]
+        for worker in self._roster.having(State.LOADING, State.LOADED):
+            self._dismiss(worker, math.inf)
+
+    # What becomes of workers.
+
+    def _heard(self, worker: Worker, message: Message) -> None:
+        self._events.put(partial(self._act_on, worker, message))
+
+    def _act_on(self, worker: Worker, message: Message) -> None:
+        if worker not in self._roster.workers:
+            worker.problem = message.problem if isinstance(message, Failed) else None
+            return
+        match message:
+            case Loaded() if worker.state is State.LOADING:
+                self._loaded(worker, message)
+            case Failed(problem) if worker.state is State.LOADING:
+                worker.state = State.LOADED  # it is ending already, and needs no signal
+                self._dismiss(worker, monotonic() + self._grace)
+                self._did_not_load(worker.seat, worker.generation, problem)
+            case Retire(reason):
+                worker.retiring = reason
+            case Drained():
+                worker.kill_at = min(worker.kill_at, monotonic() + self._grace)
+
+    def _loaded(self, worker: Worker, message: Loaded) -> None:
+        roster = self._roster
+        worker.state = State.LOADED
+        if worker.generation == self._wanted:
+            self._proven, self._pins = worker.generation, message.pins
+        if self._has_served:
+            self._take_seat(worker)
+        elif len(roster.having(State.LOADED)) == len(self._seats):
+            for each in roster.having(State.LOADED):
+                roster.begin(each, 0)
+            self._has_served, self._reported = True, self._stand_in.refused
+            try:
+                self._probes.serving()
+                self._greet(message.example)
+            except StartError as error:
+                self._failure = str(error)
+                self._stop(0)
+        self._stand_in.wake()
+
+    def _take_seat(self, worker: Worker) -> None:
+        before = [x for x in self._roster.having(State.SERVING) if x.seat == worker.seat]
+        refused = self._stand_in.refused - self._reported
+        self._reported += refused
+        self._roster.begin(worker, refused)
+        for old in before:
+            self._census.replacements[old.retiring or "reload"] += 1
+            self._seats[worker.seat] = Seat()
+            self._dismiss(old, math.inf)  # nothing presses, so its requests may take their time
+        if not before:
+            self._roster.even_out()
+        cause = next((f"; the last {_CAUSES[x.retiring]}" for x in before if x.retiring), "")
+        logger.info("a new worker %d is serving (pid %d)%s", worker.seat, worker.pid, cause)
+        if (
+            before
+            and not cause
+            and all(x.generation == self._wanted for x in self._roster.having(State.SERVING))
+        ):
+            logger.info("all workers have been replaced")
+
+    def _ended(self, worker: Worker, how: str) -> None:
+        self._probes.forget(worker.pid)
+        self._stand_in.wake()
+        if worker.state is State.SERVING:
+            logger.error("worker %d (pid %d) %s", worker.seat, worker.pid, how)
+            self._census.replacements["crash"] += 1
+            if monotonic() > worker.since + STABLE_SECONDS:
+                self._seats[worker.seat].failures = 0
+            self._back_off(worker.seat, f"it {how}")
+        elif worker.state is not State.LEAVING:
+            problem = worker.problem or f"while it was loading, the worker {how}"
+            self._did_not_load(worker.seat, worker.generation, problem)
+
+    def _did_not_load(self, seat: int, generation: int, problem: str) -> None:
+        is_held = any(worker.seat == seat for worker in self._roster.having(State.SERVING))
+        if not self._has_served:
+            self._give_up(problem)
+            return
+        logger.error("a new worker %d did not load: %s", seat, problem)
+        if generation == self._wanted != self._proven:
+            assert self._proven is not None
+            self._wanted = self._proven
+            logger.error("the reload is called off; the workers that are serving stay")
+            if is_held:
+                return
+        self._back_off(seat, "it did not load", is_held)
+
+    def _back_off(self, index: int, last: str, is_held: bool = False) -> None:
+        seat = self._seats[index]
+        seat.failures += 1
+        if seat.failures > MAX_RESTARTS and not is_held:
+            self._give_up(
+                f"worker {index} failed {seat.failures} times in a row; in the end {last}", index
+            )
+        elif not self._board.is_stopping():
+            pause = pause_after(seat.failures)
+            seat.not_before = monotonic() + pause
+            logger.info("starting a new worker %d%s", index, f" in {pause:g} s" if pause else "")
+
+    def _give_up(self, problem: str, index: int | None = None) -> None:
+        if self._board.is_stopping():
+            return
+        if self._watcher is None:
+            self._failure = problem
+            self._stop(0)
+            return
+        logger.error("%s\nwaiting for a file to change", problem)
+        for seat in self._seats if index is None else [self._seats[index]]:
+            seat.not_before = math.inf
+        for worker in self._roster.having(State.LOADING, State.LOADED):
+            self._dismiss(worker, math.inf)
