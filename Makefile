@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark faults descriptors s3-server clean
+.PHONY: serve test lint conformance benchmark faults health descriptors s3-server prometheus clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
@@ -17,7 +17,7 @@ lint: .venv/.with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server .tools/statsd
+conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server prometheus .tools/statsd
 	$(BIN)/pytest -s conformance $(ARGS)
 
 benchmark: .venv/.with-test
@@ -25,6 +25,9 @@ benchmark: .venv/.with-test
 
 faults: .venv/.core
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+health: .venv/.core
+	$(BIN)/python -m benchmarks.health $(ARGS)
 
 descriptors: .venv/.with-descriptors
 	cd cortex/lib/wire && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto
@@ -56,6 +59,12 @@ s3-server:
 	fi; \
 	echo "installing moto in .tools"; \
 	$(PYTHON) -m venv .tools/moto && .tools/moto/bin/pip install --quiet 'moto[server]'
+
+# From PATH or conda-forge. Failing both, its runs are skipped.
+prometheus:
+	@if command -v promtool >/dev/null || [ -x .tools/prometheus/bin/promtool ]; then exit 0; fi; \
+	conda=$$(command -v micromamba || command -v mamba || command -v conda) || exit 0; \
+	"$$conda" create --quiet --yes --prefix "$(CURDIR)/.tools/prometheus" --override-channels -c conda-forge prometheus
 
 .tools/statsd:
 	npm install --silent --no-audit --no-fund --ignore-scripts --omit=optional --prefix $@ statsd@0.9

@@ -8,17 +8,15 @@ import asyncio
 import os
 import resource
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import mean, median
 
 from benchmarks import processes
+from benchmarks.servers import is_ready, serving
 from benchmarks.traffic import Traffic
 
 SPEC = "predictor: {path: predictor.py, processes_per_replica: 2}\nlimits: {drain_delay: 1s}"
@@ -35,48 +33,27 @@ class PythonPredictor:
 """
 LEAST_KEPT = 0.9
 MOST_GROWTH = 1.05
-PEAK_SECONDS = 3
+PEAK_SECONDS = 10
 
 
-@contextmanager
-def replica(folder, core, statsd):
-    port = processes.free_port()
-    command = ["taskset", "-c", core, Path(sys.executable).with_name("cortex"), "serve", folder]
-    command += ["--port", port, "--statsd", f"127.0.0.1:{statsd}"]
-    process = subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL)
-    process.port = port
-    try:
-        while not is_ready(port):
-            if process.poll() is not None:
-                sys.exit("the server did not start")
-            time.sleep(0.05)
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-
-
-def is_ready(port):
-    try:
-        return urllib.request.urlopen(f"http://127.0.0.1:{port}/readyz", timeout=10).status == 200
-    except OSError:
-        return False
+async def rate_of(port, callers, seconds):
+    """Of callers that each wait for their answer."""
+    traffic = Traffic(port)
+    traffic.on_answer = traffic.send
+    for _ in range(callers):
+        traffic.send()
+    await asyncio.sleep(0.5)
+    before, started = traffic.outcomes["200"], time.monotonic()
+    await asyncio.sleep(seconds)
+    rate = (traffic.outcomes["200"] - before) / (time.monotonic() - started)
+    await traffic.finish()
+    return rate
 
 
 async def peak(port):
-    """The best rate of callers that each wait for their answer."""
-    rates = []
-    for callers in (4, 16, 64):
-        traffic = Traffic(port)
-        traffic.on_answer = traffic.send
-        for _ in range(callers):
-            traffic.send()
-        await asyncio.sleep(0.5)
-        before, started = traffic.outcomes["200"], time.monotonic()
-        await asyncio.sleep(PEAK_SECONDS)
-        rates.append((traffic.outcomes["200"] - before) / (time.monotonic() - started))
-        await traffic.finish()
-    return max(rates)
+    """Measured afresh with the best number of callers, as the best of several is partly luck."""
+    _, callers = max([(await rate_of(port, callers, 2), callers) for callers in (4, 16, 64)])
+    return await rate_of(port, callers, PEAK_SECONDS)
 
 
 def usage(pid):
@@ -132,7 +109,7 @@ class Run:
             await asyncio.sleep(0.1)
         self.traffic.move_to(self.second.port)
 
-        for step in range(50, 100):
+        for step in (*range(50, 55), *range(95, 100)):
             await self._after(step / 100)
             self.samples.append(await asyncio.to_thread(usage, self.second.pid))
 
@@ -164,7 +141,7 @@ async def measure(first, second, requests):
     ]
     names = ("memory, MiB", "threads", "file descriptors")
     for name, values in zip(names, zip(*run.samples, strict=True), strict=True):
-        early, late = median(values[:10]), median(values[-10:])
+        early, late = median(values[:5]), median(values[5:])
         figures = f"{late:.0f} to {early:.0f}: {late / early:.2f}"
         target = f"at most {MOST_GROWTH}"
         rows.append((f"{name}, end to midway", figures, target, late / early <= MOST_GROWTH))
@@ -179,7 +156,7 @@ async def measure(first, second, requests):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=200_000)
-    parser.add_argument("--milliseconds", type=float, default=2, help="of work in each call")
+    parser.add_argument("--milliseconds", type=float, default=5, help="of work in each call")
     arguments = parser.parse_args()
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         sys.exit("the fault run needs two cores")
@@ -189,11 +166,7 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "cortex.yaml").write_text(SPEC)
         (folder / "predictor.py").write_text(PREDICTOR.format(seconds=arguments.milliseconds / 1e3))
-        statsd = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
-        statsd.bind(("127.0.0.1", 0))
-        first, second = (
-            stack.enter_context(replica(folder, cores[0], statsd.getsockname()[1])) for _ in "ab"
-        )
+        first, second = (stack.enter_context(serving(folder, core=cores[0])) for _ in range(2))
         os.sched_setaffinity(0, {cores[1]})
         met = asyncio.run(measure(first, second, arguments.requests))
     sys.exit(0 if met else 1)

@@ -30,6 +30,9 @@ class Activity:
             REQUEST_ID.reset(name)
             del self._running[thread]
 
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
     def running(self) -> dict[int, tuple[float, str]]:
         """By thread: when it began, and for which request."""
         return self._running.copy()

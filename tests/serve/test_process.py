@@ -2,35 +2,15 @@
 
 import json
 import shlex
-import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import models
 from tests.support.process import free_port
 from tests.support.server import ROOT
-
-# Waits until the test writes to the pipe.
-WAITING = """
-    class PythonPredictor:
-        def predict(self, payload):
-            print("started", flush=True)
-            return open("pipe").read() if payload else "free"
-"""
-
-
-@pytest.fixture
-def waiting(project):
-    def waiting(top=""):
-        folder = project(f"predictor: {{path: predictor.py}}\n{top}", WAITING)
-        subprocess.run(["mkfifo", folder / "pipe"], check=True)
-        return folder
-
-    return waiting
 
 
 def printed_curl(server):
@@ -88,28 +68,6 @@ def test_port_in_use(refused):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         log = refused(ROOT / "examples/iris", "--port", taken.getsockname()[1])
     assert "address already in use; choose another --port" in log
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_stopping_finishes_the_request_and_sends_its_metrics(waiting, serve, statsd, how):
-    folder = waiting()
-    server = serve(folder)
-    with ThreadPoolExecutor() as pool:
-        reply = pool.submit(server.post, json=True)
-        server.expect("started")
-        server.popen.send_signal(how)
-        server.expect("stopping")
-        (folder / "pipe").write_text("done")
-        assert (reply.result().json(), reply.result().headers["Connection"]) == ("done", "close")
-    assert server.wait() == 0
-    assert statsd.expect("StatusCode")[0].endswith("Code:2XX")
-
-
-def test_call_past_the_timeout_gets_504(waiting, serve):
-    server = serve(waiting("limits: {timeout: 50ms}"))
-    response = server.post(json=True)
-    assert (response.status_code, "limits.timeout" in response.text) == (504, True)
-    assert server.stop() == 0
 
 
 def test_importing_the_package_loads_nothing_else():

@@ -41,6 +41,7 @@ from cortex.lib.storage.cache import DownloadCache  # noqa: E402
 from cortex.lib.storage.stores import Stores  # noqa: E402
 from tests.support import models  # noqa: E402
 from tests.support.in_process import app_client  # noqa: E402
+from tests.support.obliging import OBLIGING, Obliging  # noqa: E402
 from tests.support.proxy import FaultyProxy  # noqa: E402
 from tests.support.s3 import Bucket, S3Server  # noqa: E402
 from tests.support.server import Server  # noqa: E402
@@ -110,6 +111,18 @@ def project(tmp_path):
         return models.write_files(tmp_path / "project", named | (files or {}))
 
     return project
+
+
+@pytest.fixture
+def obliging(project):
+    """Writes a project whose predictor does as it is told. Its `gate` is shut."""
+    with ExitStack() as stack:
+
+        def obliging(top="", predictor=""):
+            spec = f"predictor: {{path: predictor.py, {predictor}}}\n{top}"
+            return stack.enter_context(Obliging(project(spec, OBLIGING)))
+
+        yield obliging
 
 
 @pytest.fixture

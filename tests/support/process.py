@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import threading
+import time
 
 PATIENCE = 120
 
@@ -13,6 +14,13 @@ def free_port(kind=socket.SOCK_STREAM):
     with socket.socket(type=kind) as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def eventually(is_so):
+    """For a state of another process that it does not announce. Each look is a round trip."""
+    deadline = time.monotonic() + PATIENCE
+    while not is_so():
+        assert time.monotonic() < deadline, "it did not come about"
 
 
 class Process:
@@ -53,6 +61,10 @@ class Process:
         status = self.popen.wait(PATIENCE)
         self._reader.join(PATIENCE)
         return status
+
+    def has_no_writers(self):
+        """After `wait`: whether its children have ended too."""
+        return self._ended
 
     def stop(self):
         self.popen.terminate()

@@ -1,23 +1,40 @@
 """`cortex serve` as a real process."""
 
+import http.client
+import json
+import re
 import socket
 import sys
 from pathlib import Path
 
 import requests
 
-from tests.support.process import PATIENCE, Process
+from tests.support.process import PATIENCE, Process, eventually
 
 ROOT = Path(__file__).parents[2]
 CORTEX = Path(sys.executable).with_name("cortex")
 
 
+def reply_on(connection):
+    """With its body in `text`."""
+    reply = http.client.HTTPResponse(connection)
+    reply.begin()
+    reply.text = reply.read().decode()
+    return reply
+
+
 class Server(Process):
-    def __init__(self, arguments, env, command=(CORTEX, "serve"), **options):
+    COMMAND = (CORTEX, "serve")
+
+    def __init__(self, arguments, env, command=COMMAND, **options):
         super().__init__([*command, *arguments], env, **options)
 
     def ready(self):
         self.port = int(self.expect(r"serving \S+ at http://127\.0\.0\.1:(\d+)/predict")[1])
+        return self
+
+    def listening(self):
+        self.port = int(self.expect(r"listening on http://127\.0\.0\.1:(\d+)")[1])
         return self
 
     def request(self, method, path, **options):
@@ -31,6 +48,25 @@ class Server(Process):
         response = self.post(path, json=payload)
         assert response.status_code == 200, f"{response.text}\n{self.log}"
         return response.json()
+
+    def send(self, payload, headers=""):
+        """A request whose reply is read later, with `reply_on`."""
+        body, connection = json.dumps(payload), self.connect()
+        head = f"POST /predict HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        return connection
+
+    def status(self, path):
+        return self.request("GET", path).status_code
+
+    def metrics(self):
+        """By series, without the label that names the API."""
+        text = re.sub(r'api="[^"]*",?', "", self.request("GET", "/metrics").text).replace("{}", "")
+        lines = (line.rpartition(" ") for line in text.splitlines() if not line.startswith("#"))
+        return {series: float(value) for series, _, value in lines}
+
+    def until(self, series, value):
+        eventually(lambda: self.metrics().get(series) == value)
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)

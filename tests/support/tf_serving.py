@@ -48,8 +48,8 @@ class Refusal(Exception):
 
 
 class TfServing:
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, port=None):
+        self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.models = {}  # {name: {version: Model}}
         self.reloads = []

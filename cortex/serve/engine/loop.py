@@ -3,10 +3,11 @@
 import resource
 import selectors
 import socket
+import sys
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from time import monotonic
 from typing import Any, Protocol
@@ -20,8 +21,14 @@ from cortex.serve.port import Port
 TICK_SECONDS = 0.1
 _SPARE_FILES = 256  # for models, logs and user code
 _EVICTABLE_SECONDS = 1.0
-_EVENTS_BETWEEN_ACCEPTS = 16
+_CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
+_BATCH = 16
+# While work is backed up, a wake-up for each request would take more from it than the request does.
+_GATHERING_SECONDS = 0.01
 _SHORTEST_POLL = 0.001
+# Each system call gives the GIL to a thread that computes, which Python lets keep it for so long.
+SWITCH_SECONDS, _HURRIED_SWITCH_SECONDS = 0.001, 0.00005
+_AT_EASE = nullcontext()
 
 
 class Connection(Protocol):
@@ -71,15 +78,18 @@ class Loop:
         turns: Turns,
         connect: Callable[[socket.socket, Any], Connection],
         max_connections: int,
+        is_backed_up: Callable[[], bool],
     ) -> None:
         self.connections: dict[Connection, int] = {}  # with their descriptors
+        self.is_contended: Callable[[], bool] = lambda: False  # whether user code wants the GIL
         self._port = port
         self._turns = turns
         self._connect = connect
+        self._is_backed_up = is_backed_up
         self._max_connections = _within_file_limit(max_connections)
         self._events: dict[Connection, int] = {}
         self._selector = selectors.DefaultSelector()
-        self._sources = selectors.PollSelector()
+        self._sources = selectors.DefaultSelector()
         for source in (port.listener, port.handed):
             self._sources.register(source, selectors.EVENT_READ, source)
         self._listening = False
@@ -92,19 +102,22 @@ class Loop:
         self._warnings = RateLimit(1, 60.0)
 
     def run(self, tick: Callable[[float], None], is_done: Callable[[], bool]) -> None:
-        next_tick = 0.0
+        next_tick = next_check = 0.0
         while not is_done():
-            if (now := monotonic()) >= next_tick:
-                next_tick = now + TICK_SECONDS
+            if (now := monotonic()) < next_tick:
+                if self.turn(next_tick - now) < _BATCH and self._is_backed_up():
+                    time.sleep(_GATHERING_SECONDS)
+                continue
+            next_tick = now + TICK_SECONDS
+            if now >= next_check:
+                next_check = now + min(len(self.connections) / _CHECKS_PER_SECOND, 1.0)
                 for connection in list(self.connections):
                     if connection.check(now) or connection.leaving:
                         self._step(connection, 0)
-                tick(now)
-            else:
-                self.turn(next_tick - now)
+            tick(now)
 
-    def turn(self, seconds: float) -> bool:
-        """Whether anything happened."""
+    def turn(self, seconds: float) -> int:
+        """How many events there were."""
         pause = self._paused_until - monotonic()
         self._listen(pause <= 0 and not self._is_off)
         ready = self._selector.select(seconds if pause <= 0 else min(seconds, pause))
@@ -112,19 +125,9 @@ class Loop:
             self._is_off = not self._is_off
             if self._is_off:
                 self.keep(0)
-        for index, (key, events) in enumerate(ready, 1):
-            if key.fileobj is self._woken:
-                self._woken.recv(4096)
-            elif key.data is None:
-                self._accept(key.fileobj)  # type: ignore[arg-type]
-            else:
-                self._step(key.data, events)
-            if index % _EVENTS_BETWEEN_ACCEPTS == 0:  # a probe must not wait for a whole crowd
-                for source, _ in self._sources.select(0):
-                    self._accept(source.data)
-        while self._called:
-            self._step(self._called.popleft(), 0)
-        return bool(ready)
+        with _hurry() if ready and self.is_contended() else _AT_EASE:
+            self._handle(ready)
+        return len(ready)
 
     def wake(self) -> None:
         """From any thread."""
@@ -149,6 +152,19 @@ class Loop:
                 self._selector.unregister(descriptor)
             self._turns.count(len(self.connections), False)
             self._paused_until = 0.0
+
+    def _handle(self, ready: list[tuple[selectors.SelectorKey, int]]) -> None:
+        for index, (key, events) in enumerate(ready, 1):
+            if key.fileobj is self._woken:
+                self._woken.recv(4096)
+            elif key.data is None:
+                self._accept_waiting()
+            else:
+                self._step(key.data, events)
+            if index % _BATCH == 0:  # a probe must not wait for a whole crowd
+                self._accept_waiting()
+        while self._called:
+            self._step(self._called.popleft(), 0)
 
     def _step(self, connection: Connection, events: int) -> None:
         if (descriptor := self.connections.get(connection)) is None:
@@ -175,30 +191,36 @@ class Loop:
             if wanted:
                 self._selector.register(descriptor, wanted, connection)
 
-    def _accept(self, source: socket.socket) -> None:
+    def _accept_waiting(self) -> None:
+        for _ in range(_BATCH):
+            if not sum(self._accept(key.data) for key, _ in self._sources.select(0)):
+                return
+
+    def _accept(self, source: socket.socket) -> bool:
         if self._is_off or monotonic() < self._paused_until:
-            return
+            return False
         if (wait := self._turns.wait()) or not self._has_room():
             if 0 < wait < _SHORTEST_POLL:
                 time.sleep(wait)
             else:
                 self._paused_until = monotonic() + (wait or TICK_SECONDS)
-            return
+            return False
         try:
             if (taken := self._port.take(source)) is None:
-                return
+                return False
         except OSError as error:
             self._warn(f"cannot accept a connection: {error.strerror}")
             self._paused_until = monotonic() + TICK_SECONDS
-            return
+            return False
         try:
             connection = self._connect(*taken)
         except OSError:  # the caller has left already
             taken[0].close()
-            return
+            return True
         self.connections[connection] = taken[0].fileno()
         self._turns.count(len(self.connections), True)
         self._step(connection, selectors.EVENT_READ)
+        return True
 
     def _has_room(self) -> bool:
         """Makes some, so that idle and slow callers cannot keep a probe out."""
@@ -225,6 +247,16 @@ class Loop:
     def _warn(self, message: str) -> None:
         if self._warnings.allows():
             logger.warning("%s", message)
+
+
+@contextmanager
+def _hurry() -> Iterator[None]:
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(_HURRIED_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _within_file_limit(connections: int) -> int:

@@ -46,6 +46,7 @@ from cortex.serve.protocols.http import Reply, body_too_large, request_id, statu
 
 # Threads beyond the predictor's slots, which decode the next requests while the slots are busy.
 SPARE_THREADS = 3
+_DEEP_QUEUE = 128  # more than the threads can answer while the loop pauses
 _SPOOL_READ_BYTES = 1024**2
 _MAX_BODY_IN_MEMORY = 8 * 1024**2
 _MAX_UNSENT_STREAM = 1024**2
@@ -116,7 +117,9 @@ class WaitressEngine:
         self.admission = admission
         self.is_stopping = is_stopping
         self.threads, self.side_thread = _Threads(adj.threads), _Threads(1)
-        self.loop = Loop(port, turns, self._connect, adj.connection_limit)
+        self.loop = Loop(
+            port, turns, self._connect, adj.connection_limit, self.threads.is_backed_up
+        )
 
     def pull_trigger(self) -> None:
         """Our channels call the loop themselves, as it has to know which one."""
@@ -143,6 +146,9 @@ class _Threads:
             bytes(_MAX_BODY_IN_MEMORY + 1)
             self.add(0)
         self._dispatcher.add_task(task)
+
+    def is_backed_up(self) -> bool:
+        return len(self._dispatcher.queue) >= _DEEP_QUEUE
 
     def withdraw(self, task: Any) -> bool:
         """False if a thread has taken it."""

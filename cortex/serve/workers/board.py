@@ -15,6 +15,7 @@ _CELL = 8
 
 # How long a connection waits for the worker whose turn it is.
 _PATIENCE_SECONDS = 0.02
+_SLACK = 10  # a worker may be ahead by one connection in so many
 _PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 0.001, 0.0001
 
 
@@ -88,7 +89,9 @@ class Row:
     def wait(self) -> float:
         self.cells[_STALLED] = 0
         first = min(self._board.taking(), key=Row._place, default=self)
-        if first is self:
+        # Strict turns would hold a burst to the pace at which processes take over from each other.
+        slack = first.cells[_CONNECTIONS] // _SLACK
+        if first is self or (slack and self._place() <= first._place(slack)):
             return 0.0
         now, awaited = monotonic(), (first, first.cells[_TOOK_AT])
         if awaited != self._awaited or now - self._asked_at > 10 * _PATIENCE_SECONDS:
@@ -103,6 +106,6 @@ class Row:
         if took_one:
             self.cells[_TOOK_AT] = monotonic()
 
-    def _place(self) -> tuple[float, ...]:
+    def _place(self, slack: float = 0) -> tuple[float, ...]:
         cells = self.cells
-        return cells[_STALLED], -cells[_READY], cells[_CONNECTIONS], cells[_TOOK_AT]
+        return cells[_STALLED], -cells[_READY], cells[_CONNECTIONS] + slack, cells[_TOOK_AT]

@@ -22,6 +22,7 @@ from cortex.lib.predictor.tracebacks import user_stack
 from cortex.lib.tensor.json_writer import write_json
 from cortex.serve.access import Access
 from cortex.serve.door import Door
+from cortex.serve.engine.loop import SWITCH_SECONDS
 from cortex.serve.engine.waitress import SPARE_THREADS, WaitressEngine
 from cortex.serve.head import Head, Routes
 from cortex.serve.port import Port
@@ -32,8 +33,6 @@ from cortex.serve.workers.link import Counts, Drained, Loaded, Retire
 
 _AVAILABILITY_SECONDS = 1.0
 _FLUSH_SECONDS = 5.0
-# Python's 5 ms, for each thread that computes, would be paid at every step of a probe.
-_SWITCH_SECONDS, _LEAST_SWITCH_SECONDS = 0.001, 0.0001
 
 
 class Service:
@@ -72,8 +71,9 @@ class Service:
 
     def run(self, pins: dict[str, str], tracing: Tracing | None) -> None:
         api, duty = self._api, self._duty
-        switch = max(_SWITCH_SECONDS / api.spec.predictor.threads, _LEAST_SWITCH_SECONDS)
-        sys.setswitchinterval(min(switch, sys.getswitchinterval()))
+        if api.predictor().slots:
+            sys.setswitchinterval(min(SWITCH_SECONDS / self._lanes, sys.getswitchinterval()))
+            self._loop.is_contended = api.activity.is_busy
         if self._max_memory and resident_bytes() > self._max_memory:
             logger.warning("limits.max_worker_memory is less than a new worker needs; it is off")
             self._max_memory = None

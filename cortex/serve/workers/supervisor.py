@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 0.1
 _CENSUS_SECONDS = 1.0  # the most that a killed worker's counts can be behind
+_EXIT_SECONDS = 0.3  # of the grace period, for killing a frozen worker and for our own exit
 _WATCH_SECONDS = 0.25
 _CAUSES = {
     "requests": "has reached limits.max_worker_requests",
@@ -156,7 +157,8 @@ class Supervisor:
     def _stop(self, delay: float) -> None:
         self._board.stop()
         self._probes.set_ready(False)
-        self._drain_at, self._stop_by = monotonic() + delay, monotonic() + self._grace
+        self._drain_at = monotonic() + delay
+        self._stop_by = monotonic() + self._grace - min(_EXIT_SECONDS, (self._grace - delay) / 4)
         for worker in self._roster.having(State.LOADING, State.LOADED):
             self._dismiss(worker, self._stop_by)
         if self._has_served:

@@ -133,6 +133,9 @@ def test_every_spelling_gives_the_same_spec(data):
         ("  tf_serving: {model_name: m}", '"address" or --tf-serve-port is required'),
         ("model: m.onnx", ":3: model: this is a key of Cortex 0.11 or earlier; say it under"),
         ("statsd: {tags: [{a: '{nme}'}]}", ":3: statsd.tags: expected one of {app}, {name}"),
+        ("limits: {drain_delay: 9s, shutdown_grace: 9s}", "more than drain_delay (9s)"),
+        ("limits: {read_timeout: 0}", ":3: limits.read_timeout: expected a duration above zero"),
+        ("limits: {max_json_depth: 2000}", "expected a whole number from 1 to 1024"),
         ("cors: {origins: [app.example]}", ':3: cors.origins: expected "*" or an origin'),
         ("name: a b", ":3: name: expected up to 128 letters"),
         ("endpoint: /healthz", ":3: endpoint: /healthz is a route of the server's"),
@@ -194,6 +197,35 @@ def test_deployment_entry_means_0_12():
         - {kind: api, name: a, predictor: {type: python, path: a.py}}
     """)
     assert (spec.dialect.release, spec.app_name, spec.endpoint) == ("0.12", "shop", "/shop/a")
+
+
+def test_workers_and_their_share_of_cortexs_concurrency():
+    plain = "- {name: a, kind: RealtimeAPI, predictor: {type: python, path: p.py%s}%s}"
+    scaled = plain % (", processes_per_replica: 3", ", autoscaling: {max_replica_concurrency: 10}")
+    older = plain % ("", ", autoscaling: {workers_per_replica: 2}")
+    specs = [read(text) for text in (plain % ("", ""), scaled, older)]
+    assert [(x.predictor.workers, x.limits.max_in_flight) for x in specs] == [
+        (1, 1025),
+        (3, 4),
+        (2, 1025),
+    ]
+    assert {(x.id, x.ignored_keys) for x in specs} == {(specs[0].id, ())}
+
+
+@pytest.mark.parametrize(
+    ("limits", "hang_timeout", "grace"),
+    [
+        ("", 300, 30),
+        ("timeout: 10m, drain_delay: 45s", 1200, 75),
+        ("timeout: 0", None, 30),
+        ("hang_timeout: 2s, shutdown_grace: 5s", 2, 5),
+        ("hang_timeout: 0", None, 30),
+    ],
+)
+def test_default_time_limits_leave_room_for_those_that_are_set(limits, hang_timeout, grace):
+    found = read(f"{OWN}limits: {{{limits}}}").limits
+    assert (found.hang_timeout, found.shutdown_grace) == (hang_timeout, grace)
+    assert found.idle_timeout == 120  # longer than the 60 s of AWS's balancers and nginx
 
 
 def test_default_id_outlasts_additions_to_the_schema():

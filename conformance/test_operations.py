@@ -1,0 +1,76 @@
+"""A real Prometheus, and waits that are too long for the tests."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+import requests
+
+from tests.support.process import Process, eventually, free_port
+from tests.support.server import ROOT, reply_on
+
+TRACKER = "name: m\ntracker: {model_type: classification, key: label}"
+OWN = [
+    ["increment", "cache.hitCount", 1, {"Tier": 'a"\\\n', "le": "é", "": 1}],
+    ["increment", "3d-scans_total"],
+    ["gauge", "level", 0.5],
+    ["histogram", "score", 0.3, {"kind": "x"}],
+]
+
+
+def tool(name):
+    path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/prometheus/bin")])
+    return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
+
+
+@pytest.fixture
+def busy(obliging, serve):
+    server = serve(obliging(TRACKER), "--workers", 2)
+    for label in ("plain", 'a"\\\n{é}') * 5:
+        server.predict({"label": label, "metrics": OWN})
+    return server
+
+
+def test_promtool_accepts_the_metrics(busy):
+    text = busy.request("GET", "/metrics").content
+    checked = subprocess.run(
+        [tool("promtool"), "check", "metrics"], input=text, capture_output=True
+    )
+    assert (checked.returncode, checked.stderr) == (0, b"")
+    assert b"cache_hit_count_total" in text
+
+
+def test_prometheus_scrapes_it_and_answers_every_query_of_the_dashboard(busy, tmp_path):
+    job = {"job_name": "cortex", "static_configs": [{"targets": [f"127.0.0.1:{busy.port}"]}]}
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+
+    def query(text):
+        for name, value in (("$api", "m"), ("$instance", ".*"), ("$__rate_interval", "1m")):
+            text = text.replace(name, value)
+        answer = requests.get(f"http://{address}/api/v1/query", {"query": text}).json()
+        assert answer["status"] == "success", answer
+        return [float(each["value"][1]) for each in answer["data"]["result"]]
+
+    with Process([tool("prometheus"), f"--web.listen-address={address}"], cwd=tmp_path) as server:
+        server.expect("ready to receive web requests")
+        eventually(lambda: query("count_over_time(up[1m]) > 2"))
+        assert query("min_over_time(up[1m])") == [1]
+        assert query('cortex_requests_total{code="200"}') == [10]
+        assert query("cortex_predictions_total") == [5, 5]
+        assert query("cache_hit_count_total") == query("score_count") == [10]
+        for panel in json.loads((ROOT / "monitoring/grafana.json").read_text())["panels"]:
+            for target in panel["targets"]:
+                assert query(target["expr"]), target
+
+
+def test_connection_outlasts_a_balancers_idle_minute(obliging, serve):
+    connection = serve(obliging()).send({})
+    assert reply_on(connection).status == 200
+    time.sleep(65)  # the wait is what is tested
+    connection.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}")
+    assert reply_on(connection).status == 200

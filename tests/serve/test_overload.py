@@ -1,0 +1,151 @@
+"""More work, more connections and slower callers than the server can take."""
+
+import json
+import resource
+import socket
+
+import pytest
+from onnx import helper
+
+from tests.support import models
+from tests.support.server import Server, reply_on
+
+HEAD = b"POST /predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n"
+
+
+def counting_model():
+    """Goes round a loop as often as its input says."""
+    scalar = [models.tensor("step", "int64", []), models.tensor("go", "bool", [])]
+    again = helper.make_node("Identity", ["go"], ["again"])
+    body = helper.make_graph([again], "body", scalar, [models.tensor("again", "bool", [])])
+    body.input.append(models.tensor("kept", "int64", []))
+    body.node.append(helper.make_node("Identity", ["kept"], ["still"]))
+    body.output.append(models.tensor("still", "int64", []))
+    loop = helper.make_node("Loop", ["x", "", "x"], ["y"], body=body)
+    return models.graph([loop], *([models.tensor(name, "int64", [])] for name in "xy"))
+
+
+@pytest.fixture
+def many_files():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
+
+
+def test_probes_and_refusals_wait_for_no_slot(obliging, serve, many_files, statsd):
+    project = obliging("limits: {max_queue: 20, read_timeout: 1h}")
+    few_files = ["sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh", *Server.COMMAND]
+    server = serve(project, "--threads", 2, command=few_files)
+    crowd = [server.connect() for _ in range(1000)]
+    for connection in crowd[::2]:
+        connection.sendall(b"POST /predict HTTP/1.1\r\nX-Slow")
+    accepted = [server.send({"wait": at, "label": at}) for at in range(22)]
+    server.until("cortex_requests_in_flight", 22)
+    server.until("cortex_calls_running", 2)
+
+    assert [server.status(probe) for probe in ("/healthz", "/readyz")] == [200, 200]
+    extra = server.send({})
+    reply = reply_on(extra)
+    assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+    assert "limits.max_queue" in reply.text
+    assert statsd.expect("StatusCode")[0].endswith("Code:5XX")
+    metrics = server.metrics()
+    assert (metrics["cortex_queue_depth"], metrics["cortex_connections"] > 1022) == (20, True)
+
+    project.open_gate()
+    assert [json.loads(reply_on(x).text)["label"] for x in accepted] == list(range(22))
+    extra.sendall(HEAD % 2 + b"{}")
+    assert reply_on(extra).status == 200
+
+
+def test_queue_is_bounded_in_bytes_before_they_are_sent(obliging, serve):
+    project = obliging("limits: {max_queued_bytes: 1Mi}")
+    server = serve(project)
+    large = {"padding": "x" * 2**21}
+    assert server.predict(large)  # alone, it has to fit
+    held = server.send({"wait": 1, "padding": "x" * 2**19})
+    server.expect("at the gate")
+    with server.connect() as connection:
+        connection.sendall(HEAD % 2**19)
+        assert "max_queued_bytes" in reply_on(connection).text
+    assert server.post(json=large).status_code == 503
+    assert server.post(data=iter([b" " * 2**16] * 32)).status_code == 503
+    project.open_gate()
+    assert reply_on(held).status == 200
+    assert server.metrics()["cortex_queued_bytes"] == 0
+
+
+def test_work_is_not_started_for_a_caller_who_has_gone(obliging, serve):
+    project = obliging()
+    server = serve(project)
+    busy = server.send({"wait": 1, "name": "busy"})
+    server.expect("at the gate")
+    leavers = [server.send({"name": "gone"}) for _ in range(10)]
+    server.until("cortex_queue_depth", 10)
+    for connection in leavers:
+        connection.close()
+    server.until("cortex_queue_depth", 3)  # those that have been decoded wait at the slot
+    project.open_gate()
+    assert reply_on(busy).status == 200
+    assert server.predict({})["calls"] == ["busy"]
+    server.until('cortex_requests_total{code="499"}', 10)
+
+
+def test_caller_that_only_stops_sending_is_answered(obliging, serve):
+    connection = serve(obliging()).send({})
+    connection.shutdown(socket.SHUT_WR)
+    assert reply_on(connection).status == 200
+
+
+def test_work_is_not_started_after_its_deadline(obliging, serve):
+    project = obliging("limits: {timeout: 1s}")
+    server = serve(project)
+    busy = server.send({"wait": 1, "name": "busy"})
+    server.expect("at the gate")
+    late = [server.send({"name": "late"}) for _ in range(10)]
+    assert {reply_on(connection).status for connection in [busy, *late]} == {504}
+    project.open_gate()
+    assert server.predict({})["calls"] == ["busy"]
+    assert server.metrics()['cortex_requests_total{code="504"}'] == 11
+
+
+def test_bare_model_that_runs_too_long_gets_504_once(project, serve):
+    folder = project(
+        "predictor: {model: m.onnx}\nlimits: {timeout: 200ms}", files={"m.onnx": counting_model()}
+    )
+    server = serve(folder)
+    assert "limits.timeout" in (response := server.post(json=2**60)).text
+    assert response.status_code == 504
+    assert server.predict(1) == {"y": 1}
+    assert server.metrics()["cortex_calls_running"] == 1
+
+
+@pytest.mark.parametrize("start", [b"POST /pre", HEAD % 100 + b"{", HEAD % 2**20 + bytes(2**17)])
+def test_slow_sender_gets_408(obliging, serve, start):
+    server = serve(obliging("limits: {read_timeout: 200ms}"))
+    with server.connect() as connection:
+        connection.sendall(start)
+        reply = reply_on(connection)
+    assert (reply.status, "limits.read_timeout" in reply.text) == (408, True)
+    assert server.metrics()["cortex_requests_in_flight"] == 0
+
+
+def test_idle_limit_can_be_set_and_ends_a_reply_that_is_not_read(obliging, serve):
+    server = serve(obliging("limits: {idle_timeout: 500ms}"))
+    deaf = server.send({"label": "x" * 2**25})
+    connection = server.send({})
+    assert reply_on(connection).status == 200
+    assert connection.recv(1) == b""
+    server.until("cortex_connections", 1)
+    deaf.close()
+
+
+def test_idle_connections_make_room_at_the_limit(obliging, serve):
+    project = obliging("limits: {max_connections: 4}")
+    server = serve(project)
+    busy = server.send({"wait": 1})
+    server.expect("at the gate")
+    idle = [server.connect() for _ in range(3)]
+    assert server.status("/healthz") == 200
+    assert idle[0].recv(1) == b""
+    project.open_gate()
+    assert reply_on(busy).status == 200
