@@ -60,11 +60,11 @@ s3-server:
 	echo "installing moto in .tools"; \
 	$(PYTHON) -m venv .tools/moto && .tools/moto/bin/pip install --quiet 'moto[server]'
 
-# From PATH or conda-forge. Failing both, its runs are skipped.
+# From PATH, or unpacked from Debian's packages. Failing both, its runs are skipped.
 prometheus:
-	@if command -v promtool >/dev/null || [ -x .tools/prometheus/bin/promtool ]; then exit 0; fi; \
-	conda=$$(command -v micromamba || command -v mamba || command -v conda) || exit 0; \
-	"$$conda" create --quiet --yes --prefix "$(CURDIR)/.tools/prometheus" --override-channels -c conda-forge prometheus
+	@if command -v promtool >/dev/null || [ -x .tools/prometheus/usr/bin/promtool ] || ! command -v apt-get >/dev/null; then exit 0; fi; \
+	mkdir -p .tools/prometheus && cd .tools/prometheus && apt-get download --quiet=2 prometheus && dpkg -x prometheus_*.deb .; \
+	[ -x usr/bin/promtool ] || { apt-get download --quiet=2 promtool && dpkg -x promtool_*.deb .; }
 
 .tools/statsd:
 	npm install --silent --no-audit --no-fund --ignore-scripts --omit=optional --prefix $@ statsd@0.9

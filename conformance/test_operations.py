@@ -22,7 +22,7 @@ OWN = [
 
 
 def tool(name):
-    path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/prometheus/bin")])
+    path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools/prometheus/usr/bin")])
     return shutil.which(name, path=path) or pytest.skip(f"{name} is not installed")
 
 
@@ -56,7 +56,9 @@ def test_prometheus_scrapes_it_and_answers_every_query_of_the_dashboard(busy, tm
         assert answer["status"] == "success", answer
         return [float(each["value"][1]) for each in answer["data"]["result"]]
 
-    with Process([tool("prometheus"), f"--web.listen-address={address}"], cwd=tmp_path) as server:
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    command = [tool("prometheus"), *flags, f"--web.listen-address={address}"]
+    with Process(command, cwd=tmp_path) as server:
         server.expect("ready to receive web requests")
         eventually(lambda: query("count_over_time(up[1m]) > 2"))
         assert query("min_over_time(up[1m])") == [1]

@@ -1,6 +1,9 @@
 import gc
+import gzip
+import io
 
-from hypothesis import given
+import numpy as np
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cortex.lib.call import Request
@@ -40,6 +43,33 @@ def test_no_body_gives_a_500(bare):
     @given(st.sampled_from(TYPES), st.lists(st.sampled_from(PIECES), max_size=12).map(b"".join))
     def check(content_type, body):
         response = client.post("/predict", data=body, content_type=content_type)
+        assert (response.status_code, next(iter(response.json))) in [(200, "y"), (400, "error")]
+
+    check()
+
+
+def test_no_damage_to_a_body_gives_a_500(bare):
+    client = bare(models.identity(shape=["N"]), top="limits: {max_json_depth: 4}")
+    np.save(npy := io.BytesIO(), np.float32([1, 2]))
+    form = b'--b\r\nContent-Disposition: form-data; name="x"; filename="f"\r\n\r\n1\r\n--b--\r\n'
+    text = '{"x": [1.5, "2"], "y": "\\""}'
+    bodies = [
+        ("application/x-npy", npy.getvalue()),
+        ("multipart/form-data; boundary=b", form),
+        *(("application/json", text.encode(encoding)) for encoding in ("utf-8", "utf-16")),
+    ]
+
+    @settings(max_examples=600)
+    @given(st.sampled_from(bodies), st.sampled_from(["", "before", "after"]), st.data())
+    def check(sample, zipping, data):
+        body = gzip.compress(sample[1], mtime=0) if zipping == "before" else sample[1]
+        at = data.draw(st.integers(0, len(body)))
+        body = body[:at] + data.draw(st.binary(max_size=3)) + body[at + 1 :]
+        response = client.post(
+            "/predict",
+            data=gzip.compress(body) if zipping == "after" else body,
+            headers={"Content-Type": sample[0], "Content-Encoding": "gzip" if zipping else ""},
+        )
         assert (response.status_code, next(iter(response.json))) in [(200, "y"), (400, "error")]
 
     check()

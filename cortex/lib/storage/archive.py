@@ -146,6 +146,10 @@ class _Unpacker:
                 return path
         except (FileExistsError, NotADirectoryError):
             pass
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise self._refusal(name, "is too long a name for this disk") from None
+            raise
         raise self._refusal(name, "clashes with another name: one is a file and one a folder")
 
     def _refusal(self, name: str, problem: str) -> StorageError:

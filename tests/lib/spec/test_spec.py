@@ -299,6 +299,7 @@ SECTIONS = (
     schema.Handled,
     schema.Statsd,
     schema.Dependencies,
+    schema.Autoscaling,
 )
 KEYS = st.sampled_from(sorted({key for each in SECTIONS for key in each.__struct_fields__}))
 VALUES = st.recursive(
@@ -320,6 +321,18 @@ def test_any_value_under_any_key_loads_or_is_refused(key, value, in_predictor, a
     entry = {"name": "a", "predictor": {"path": "p.py"}}
     (entry["predictor"] if in_predictor else entry)[key] = value
     loads_or_names_the_file(yaml.safe_dump([entry] if as_list else entry).encode())
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(schema.Limits.__struct_fields__),
+        st.sampled_from([0, 1, -1, 10**30, "0s", "1ns", "1h", "1Ki", "0.1", "9" * 15 + "Ti"])
+        | VALUES,
+        max_size=2,
+    )
+)
+def test_any_limits_load_or_are_refused(limits):
+    loads_or_names_the_file(OWN.encode() + yaml.safe_dump({"limits": limits}).encode())
 
 
 @given(st.sampled_from([OWN.encode(), msgspec.msgpack.encode(STORED)]), st.data())

@@ -89,6 +89,19 @@ def test_damage_never_gives_altered_content(whole, data):
     assert files == FILES
 
 
+NAMES = st.lists(st.sampled_from(["a", "b", ".", "..", "", "x" * 300]), max_size=3).map("/".join)
+
+
+@given(st.lists(NAMES, max_size=3), st.dictionaries(NAMES, NAMES, max_size=3), st.booleans())
+def test_any_members_and_links_unpack_inside_or_are_refused(names, links, as_zip):
+    files = dict.fromkeys(filter(None, names), b"content")
+    try:
+        found = unpacked(zipped(files) if as_zip else tarred(files, "", links))
+    except StorageError:
+        return
+    assert set(found.values()) <= {b"content"}
+
+
 @given(st.text("a./\\\0 ", max_size=12))
 def test_confined_name_stays_inside(name):
     try:
