@@ -95,6 +95,22 @@ def test_prometheus_clients_own_registry_is_added_up_too(project, serve):
     assert theirs == {'rows_total{kind="good"}': 3 * len(pids)}
 
 
+def test_collector_that_is_stuck_holds_up_neither_a_scrape_nor_a_stop(project, serve):
+    predictor = """
+        import threading
+        from prometheus_client import Gauge
+
+        class PythonPredictor:
+            def predict(self):
+                Gauge("stuck", "Never answers.").set_function(threading.Event().wait)
+    """
+    server = serve(
+        project("predictor: {path: predictor.py}\nlimits: {shutdown_grace: 1h}", predictor)
+    )
+    server.post()
+    assert (server.metrics()["cortex_ready"], server.stop()) == (1, 0)
+
+
 def test_dashboard_asks_only_for_metrics_that_exist(obliging, serve):
     server = serve(obliging(TRACKER))
     server.predict({})

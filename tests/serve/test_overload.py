@@ -57,6 +57,13 @@ def test_probes_and_refusals_wait_for_no_slot(obliging, serve, many_files, stats
     assert reply_on(extra).status == 200
 
 
+def test_cortexs_concurrency_with_the_most_threads(obliging, serve):
+    server = serve(obliging(), "--threads", 1024, env={"CORTEX_MAX_REPLICA_CONCURRENCY": 2})
+    held = [server.send({"wait": at}) for at in range(2)]
+    server.until("cortex_calls_running", len(held))
+    assert (server.status("/healthz"), server.post(json={}).status_code) == (200, 503)
+
+
 def test_queue_is_bounded_in_bytes_before_they_are_sent(obliging, serve):
     project = obliging("limits: {max_queued_bytes: 1Mi}")
     server = serve(project)

@@ -118,6 +118,47 @@ def test_timeout_counts_between_chunks(streaming):
     assert server.predict(["events"]) == ["began", "ended"] * 2 + ["began"]
 
 
+def test_starlette_stream_that_its_caller_has_whole_runs_on_to_its_task(project, serve):
+    predictor = """
+        import asyncio
+        from starlette.background import BackgroundTask
+        from starlette.responses import StreamingResponse
+
+        async def chunks():
+            yield b"all"
+            await asyncio.sleep(0.2)
+
+        class PythonPredictor:
+            def predict(self):
+                task = BackgroundTask(print, "the task ran", flush=True)
+                return StreamingResponse(chunks(), headers={"content-length": "3"}, background=task)
+    """
+    server = serve(project("predictor: {path: predictor.py}", predictor))
+    assert server.post().text == "all"
+    server.expect("the task ran")
+
+
+def test_async_generator_stays_in_one_task(project, serve):
+    predictor = """
+        import asyncio, contextvars
+
+        NOTE = contextvars.ContextVar("note")
+
+        class PythonPredictor:
+            async def predict(self):
+                token, task = NOTE.set("kept"), asyncio.current_task()
+                try:
+                    asyncio.get_running_loop().call_soon(task.cancel)  # as a timeout does
+                    yield 1
+                    await asyncio.Event().wait()
+                except asyncio.CancelledError:
+                    yield [NOTE.get(), task is asyncio.current_task()]
+                NOTE.reset(token)
+    """
+    server = serve(project("predictor: {path: predictor.py}", predictor))
+    assert server.post().text == '1\n["kept",true]\n'
+
+
 ASYNC = """
     import asyncio, functools, sys, threading
     import cortex

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 
@@ -71,14 +73,21 @@ def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
 def _finished(result: Any, place: str) -> Any:
     if type(result) is GeneratorType:
         return _guarded_chunks(lambda: next(result, _END), result.close, place)
-    from cortex.lib.predictor.event_loop import wait_for  # asyncio is slow to import
-
     if type(result) is AsyncGeneratorType:
-        return _guarded_chunks(
-            lambda: wait_for(lambda: anext(result, _END)), lambda: wait_for(result.aclose), place
-        )
-    value = wait_for(lambda: result)
+        return _async_chunks(result, place)
+    from cortex.lib.predictor.event_loop import Runner  # asyncio is slow to import
+
+    with closing(Runner()) as runner:
+        value = runner.wait_for(lambda: result)
     return _finished(value, place) if type(value) in _UNFINISHED else value
+
+
+def _async_chunks(source: Any, place: str) -> Generator[Any]:
+    from cortex.lib.predictor.event_loop import Runner
+
+    with closing(Runner()) as runner:
+        step, close = partial(runner.advance, source, _END), partial(runner.wait_for, source.aclose)
+        yield from _guarded_chunks(step, close, place)
 
 
 def _guarded_chunks(

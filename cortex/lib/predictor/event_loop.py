@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from cortex.lib.slots import settle
 
 T = TypeVar("T")
+_Step = tuple[Callable[[], Awaitable[Any]], Future[Any]]
 
 _lock = threading.Lock()  # guards _loop
 _loop: asyncio.AbstractEventLoop | None = None
@@ -29,20 +30,48 @@ def running_loop() -> asyncio.AbstractEventLoop:
     return _loop
 
 
-def wait_for(begin: Callable[[], Awaitable[T]]) -> T:
-    """From another thread, whose context variables the awaitable sees."""
+class Runner:
+    """Awaits one thing after another for another thread, whose context variables they see.
 
-    async def outcome() -> tuple[Any, BaseException | None]:
-        try:
-            return await begin(), None
-        except BaseException as error:  # sys.exit() would end the loop
-            return None, error
+    All in one task, as a timeout or a span may stay open across an async generator's `yield`.
+    """
 
-    value: T
-    value, error = asyncio.run_coroutine_threadsafe(outcome(), running_loop()).result()
-    if error is not None:
-        raise error
-    return value
+    def __init__(self) -> None:
+        self._cancelled: BaseException | None = None  # between two steps
+        self._loop = running_loop()
+        self._steps: asyncio.Queue[_Step | None] = asyncio.Queue()
+        self._task = asyncio.run_coroutine_threadsafe(self._serve(), self._loop)
+
+    def wait_for(self, begin: Callable[[], Awaitable[T]]) -> T:
+        done: Future[T] = Future()
+        self._loop.call_soon_threadsafe(self._steps.put_nowait, (begin, done))
+        return done.result()
+
+    def advance(self, source: AsyncGenerator[Any], end: object) -> Any:
+        async def step() -> Any:
+            cancelled, self._cancelled = self._cancelled, None
+            try:
+                return await (source.athrow(cancelled) if cancelled else source.asend(None))
+            except StopAsyncIteration:
+                return end
+
+        return self.wait_for(step)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._steps.put_nowait, None)
+
+    async def _serve(self) -> None:
+        while True:
+            try:
+                if (step := await self._steps.get()) is None:
+                    return
+            except asyncio.CancelledError as error:
+                self._cancelled = error
+                continue
+            try:
+                step[1].set_result(await step[0]())
+            except BaseException as error:  # sys.exit() would end the loop
+                step[1].set_exception(error)
 
 
 def _start(first: Callable[[], T]) -> Future[T]:

@@ -1,6 +1,7 @@
 """Takes apart the Starlette responses that predictors return, by running them as ASGI apps."""
 
 import asyncio
+import math
 import re
 from collections.abc import Generator, Mapping
 from concurrent import futures
@@ -93,18 +94,20 @@ def _messages(
     loop = running_loop()
     task = asyncio.run_coroutine_threadsafe(drive(), loop)
     background.add(task)
-    finished = False
+    finished, unsent = False, math.inf
     try:
         while not finished:
             coming = asyncio.run_coroutine_threadsafe(queue.get(), loop)
             while not futures.wait([coming], GONE_SECONDS).done:
-                if request.ticket.gone:
+                if request.ticket.gone and unsent > 0:  # else its caller has it all
                     coming.cancel()
                     raise CallerGone
             message = coming.result()
             if isinstance(message, PredictorError):
                 raise message
-            finished = _is_last(message)
+            if (length := dict(message.get("headers", ())).get(b"content-length", b"")).isdigit():
+                unsent = int(length)
+            finished, unsent = _is_last(message), unsent - len(message.get("body", b""))
             yield message
     finally:
         if not finished:

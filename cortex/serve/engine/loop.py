@@ -1,5 +1,6 @@
 """Waits on a process's connections, at a cost that does not grow with the idle ones."""
 
+import os
 import resource
 import selectors
 import socket
@@ -27,7 +28,7 @@ _BATCH = 16
 _GATHERING_SECONDS = 0.01
 _SHORTEST_POLL = 0.001
 # Each system call gives the GIL to a thread that computes, which Python lets keep it for so long.
-SWITCH_SECONDS, _HURRIED_SWITCH_SECONDS = 0.001, 0.00005
+_SWITCH_SECONDS, _HURRIED_SWITCH_SECONDS = 0.001, 0.00005
 _AT_EASE = nullcontext()
 
 
@@ -81,7 +82,7 @@ class Loop:
         is_backed_up: Callable[[], bool],
     ) -> None:
         self.connections: dict[Connection, int] = {}  # with their descriptors
-        self.is_contended: Callable[[], bool] = lambda: False  # whether user code wants the GIL
+        self._is_contended: Callable[[], bool] = lambda: False
         self._port = port
         self._turns = turns
         self._connect = connect
@@ -92,6 +93,8 @@ class Loop:
         self._sources = selectors.DefaultSelector()
         for source in (port.listener, port.handed):
             self._sources.register(source, selectors.EVENT_READ, source)
+        # macOS may destroy a connection that is on its way to another process and open in none.
+        self._in_transit: list[int] = []
         self._listening = False
         self._paused_until = 0.0
         self._is_off = False
@@ -100,6 +103,15 @@ class Loop:
         self._waker.setblocking(False)
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._warnings = RateLimit(1, 60.0)
+
+    def share_gil_with(self, threads: int, are_busy: Callable[[], bool]) -> None:
+        """So many threads run user code, which may compute for long."""
+        seconds = max(_SWITCH_SECONDS / threads, _HURRIED_SWITCH_SECONDS)
+        sys.setswitchinterval(min(seconds, sys.getswitchinterval()))
+        self._is_contended = are_busy
+
+    def is_empty(self) -> bool:
+        return not self.connections and not self._in_transit
 
     def run(self, tick: Callable[[float], None], is_done: Callable[[], bool]) -> None:
         next_tick = next_check = 0.0
@@ -114,6 +126,8 @@ class Loop:
                 for connection in list(self.connections):
                     if connection.check(now) or connection.leaving:
                         self._step(connection, 0)
+            if self._in_transit:
+                self._close_delivered()
             tick(now)
 
     def turn(self, seconds: float) -> int:
@@ -125,7 +139,7 @@ class Loop:
             self._is_off = not self._is_off
             if self._is_off:
                 self.keep(0)
-        with _hurry() if ready and self.is_contended() else _AT_EASE:
+        with _hurry() if ready and self._is_contended() else _AT_EASE:
             self._handle(ready)
         return len(ready)
 
@@ -181,6 +195,8 @@ class Loop:
         wanted = connection.events()
         if connection.leaving and connection.is_idle():
             if self._port.hand_on(descriptor):
+                with suppress(OSError):
+                    self._in_transit.append(os.dup(descriptor))
                 connection.drop()
                 return
             wanted = 0  # until the next tick's try
@@ -221,6 +237,11 @@ class Loop:
         self._turns.count(len(self.connections), True)
         self._step(connection, selectors.EVENT_READ)
         return True
+
+    def _close_delivered(self) -> None:
+        if all(key.data is not self._port.handed for key, _ in self._sources.select(0)):
+            while self._in_transit:
+                os.close(self._in_transit.pop())
 
     def _has_room(self) -> bool:
         """Makes some, so that idle and slow callers cannot keep a probe out."""

@@ -184,10 +184,11 @@ class _Parser(HTTPRequestParser):
 class _Task(WSGITask):
     channel: "_Channel"
     request: Any
+    head: Head
 
     def execute(self) -> None:
         environ, channel = self.get_environment(), self.channel
-        environ[HEAD] = channel.head
+        environ[HEAD] = self.head
         if self.request.underscored:
             environ[UNDERSCORED] = self.request.underscored
         try:
@@ -345,6 +346,7 @@ class _Channel(HTTPChannel):
         try:
             if head is None:  # abandoned, just as this thread took it
                 raise StreamBroken
+            task.head = head
             task.service()
         except (StreamBroken, ClientDisconnected, OSError):
             task.close_on_finish = True  # with no last chunk, so half cannot pass for the whole

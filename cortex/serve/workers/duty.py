@@ -24,6 +24,8 @@ from cortex.serve.workers.link import (
 )
 
 _SCRAPE_SECONDS = 5.0
+_LAST_REPORT_SECONDS = 0.5
+_LAST_ROUND = 2**62
 
 
 class Duty:
@@ -40,8 +42,11 @@ class Duty:
         self.snapshot: Callable[[], Snapshot] = dict
         self._scrapes = itertools.count()
         self._scraped: SimpleQueue[Scraped] = SimpleQueue()
+        self._rounds: SimpleQueue[int] = SimpleQueue()
         self.link = Link(end, self._receive)
         self.link.start()
+        self._reporter = threading.Thread(target=self._report, name="cortex-counts", daemon=True)
+        self._reporter.start()
 
     def scrape(self) -> bytes:
         """For one thread at a time."""
@@ -53,12 +58,25 @@ class Duty:
             raise Unavailable("the supervisor did not answer") from None
         return answer.text
 
+    def report_last(self) -> None:
+        self._rounds.put(_LAST_ROUND)
+        self._reporter.join(_LAST_REPORT_SECONDS)
+
+    def _report(self) -> None:
+        """Apart from the link's thread, as a collector of the user's may be slow or stuck."""
+        latest = 0
+        while latest != _LAST_ROUND:
+            latest = self._rounds.get()
+            while not self._rounds.empty():
+                latest = max(latest, self._rounds.get())
+            self.link.send(Counts(latest, self.snapshot()))
+
     def _receive(self, message: Message | None) -> None:
         match message:
             case None:  # the supervisor was killed
                 os._exit(1)
             case Report(round):
-                self.link.send(Counts(round, self.snapshot()))
+                self._rounds.put(round)
                 return
             case Scraped():
                 self._scraped.put(message)

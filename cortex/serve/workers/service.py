@@ -3,7 +3,6 @@
 import logging
 import math
 import signal
-import sys
 import threading
 import time
 from time import monotonic
@@ -22,14 +21,13 @@ from cortex.lib.predictor.tracebacks import user_stack
 from cortex.lib.tensor.json_writer import write_json
 from cortex.serve.access import Access
 from cortex.serve.door import Door
-from cortex.serve.engine.loop import SWITCH_SECONDS
 from cortex.serve.engine.waitress import SPARE_THREADS, WaitressEngine
 from cortex.serve.head import Head, Routes
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
 from cortex.serve.tracing import Tracing
 from cortex.serve.workers.duty import Duty
-from cortex.serve.workers.link import Counts, Drained, Loaded, Retire
+from cortex.serve.workers.link import Drained, Loaded, Retire
 
 _AVAILABILITY_SECONDS = 1.0
 _FLUSH_SECONDS = 5.0
@@ -72,8 +70,7 @@ class Service:
     def run(self, pins: dict[str, str], tracing: Tracing | None) -> None:
         api, duty = self._api, self._duty
         if api.predictor().slots:
-            sys.setswitchinterval(min(SWITCH_SECONDS / self._lanes, sys.getswitchinterval()))
-            self._loop.is_contended = api.activity.is_busy
+            self._loop.share_gil_with(self._lanes, api.activity.is_busy)
         if self._max_memory and resident_bytes() > self._max_memory:
             logger.warning("limits.max_worker_memory is less than a new worker needs; it is off")
             self._max_memory = None
@@ -120,10 +117,11 @@ class Service:
         if self._max_memory and resident_bytes() > self._max_memory:
             self._retire("memory")
         if duty.deadline is not None:
-            waiting = len(self._admission.tickets)
-            only_stuck = len(stuck) == len(running) >= max(waiting, 1)
-            if now >= duty.deadline or len(stuck) >= self._lanes or only_stuck:
-                self._give_up(set(stuck.values()))
+            hung = set(stuck.values())
+            only_hung = hung and all(x.head.id in hung for x in self._loop.connections if x.head)
+            is_hopeless = len(stuck) >= self._lanes or (only_hung and len(stuck) == len(running))
+            if is_hopeless or now >= duty.deadline:
+                self._give_up(hung)
 
     def _give_up(self, hung: set[str]) -> None:
         """Whoever still waits gets an error, which is more than the process's exit would say."""
@@ -140,16 +138,16 @@ class Service:
             return False
         if self._gave_up and monotonic() >= deadline:
             return True
-        return not self._loop.connections and (self._gave_up or not self._api.background)
+        return self._loop.is_empty() and (self._gave_up or not self._api.background)
 
     def _finish(self, tracing: Tracing | None) -> None:
         if unfinished := len(self._api.background):
             logger.warning(
                 "post_predict calls and background tasks left unfinished: %d", unfinished
             )
-        self._duty.link.send(Counts(0, self._snapshot()))
         self._duty.link.send(Drained())
         self._recorder.close(_FLUSH_SECONDS)
+        self._duty.report_last()
         if tracing:
             tracing.flush(_FLUSH_SECONDS)
 

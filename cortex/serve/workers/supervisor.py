@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.1
 _CENSUS_SECONDS = 1.0  # the most that a killed worker's counts can be behind
 _EXIT_SECONDS = 0.3  # of the grace period, for killing a frozen worker and for our own exit
+_FAILED_SECONDS = 2.0  # threads that the user's code has started may keep its process alive
 _WATCH_SECONDS = 0.25
 _CAUSES = {
     "requests": "has reached limits.max_worker_requests",
@@ -192,7 +193,7 @@ class Supervisor:
                 self._loaded(worker, message)
             case Failed(problem) if worker.state is State.LOADING:
                 worker.state = State.LOADED  # it is ending already, and needs no signal
-                self._dismiss(worker, monotonic() + self._grace)
+                self._dismiss(worker, monotonic() + _FAILED_SECONDS)
                 self._did_not_load(worker.seat, worker.generation, problem)
             case Retire(reason):
                 worker.retiring = reason

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import sys
 from collections import Counter
 
@@ -94,6 +95,12 @@ def test_failed_start_is_reported_once(obliging, refused):
     assert refused(project, "--workers", 3).count("ValueError: it is broken") == 1
 
 
+def test_failed_start_does_not_wait_for_the_users_threads(project, refused):
+    code = "import threading; threading.Thread(target=threading.Event().wait).start(); 1 / 0"
+    folder = project("predictor: {path: predictor.py}\nlimits: {shutdown_grace: 1h}", code)
+    assert "ZeroDivisionError" in refused(folder)
+
+
 def test_worker_that_dies_as_it_loads_fails_the_start(project, refused):
     folder = project("predictor: {path: predictor.py}", "import os; os.kill(os.getpid(), 9)")
     assert "was ended by signal 9" in refused(folder)
@@ -118,6 +125,19 @@ def test_hung_worker_answers_all_who_wait_for_it(obliging, serve):
     waiting = [server.send({}) for _ in range(8)]
     assert "hang_timeout" in (reply := reply_on(hung)).text and reply.status == 504
     assert {reply_on(connection).status for connection in waiting} == {503}
+
+
+def test_hung_worker_still_serves_what_it_can(obliging, serve):
+    server = serve(obliging("limits: {timeout: 0, hang_timeout: 1s}"), "--threads", 2)
+    uploader = server.connect()
+    uploader.sendall(AGAIN[:-1])
+    hung = server.send({"wait": 1})
+    server.expect("at the gate")
+    hung.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    hung.close()  # with a reset, so that the hung call has no ticket
+    successor = int(server.expect(NEW_WORKER)[1])
+    uploader.sendall(AGAIN[-1:])
+    assert pid_on(uploader) != successor
 
 
 def test_worker_that_keeps_the_gil_is_replaced_and_killed(obliging, serve):
