@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from cortex.lib.errors import Unavailable
+from cortex.lib.errors import HTTPError, Unavailable
 
 # How often a thread that waits on a caller's behalf looks whether the caller is still there.
 GONE_SECONDS = 0.05
@@ -12,12 +12,13 @@ GONE_SECONDS = 0.05
 class Ticket:
     """One request's place, from its headers to the end of its answer."""
 
-    __slots__ = ("_unanswered", "gone", "had_to_wait", "has_begun", "on_release", "size")
+    __slots__ = ("_unanswered", "failure", "gone", "had_to_wait", "has_begun", "on_release", "size")
 
     def __init__(self, had_to_wait: bool = False) -> None:
         self.had_to_wait = had_to_wait
         self.has_begun = False
         self.gone = False  # nobody waits for the answer: do not start, and stop a stream
+        self.failure: HTTPError | None = None  # why, if not because the caller left
         self.size = 0
         self.on_release: Callable[[], None] | None = None
         self._unanswered = threading.Lock()

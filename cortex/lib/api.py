@@ -132,7 +132,7 @@ class Api:
         """It keeps the slot to its end, as the predictor's state may be in use between chunks."""
         stream = Stream(source, request, context, self.activity, self.spec.limits.timeout)
         chunks = stream.begin()
-        self.background.add(slots.follow_with(stream.produce))
+        slots.follow_with(stream.produce)
         return Streamed(chunks)
 
     def _may_debug(self) -> bool:

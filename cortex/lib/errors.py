@@ -121,7 +121,7 @@ class NotAcceptable(_FixedStatus):
 
 
 class TooSlow(_FixedStatus):
-    """The request did not arrive in time."""
+    """The request did not arrive in time, or its stream was not read."""
 
     status = 408
 

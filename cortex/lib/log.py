@@ -3,7 +3,9 @@
 import json
 import logging
 import re
+import select
 import sys
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 from functools import cache
@@ -87,16 +89,37 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line | getattr(record, "fields", {}))
 
 
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Drops lines that nobody reads, or a stalled log collector would stop the server."""
+
+    _PATIENCE_SECONDS = 0.25
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError, ValueError):  # it is no file
+            seconds = 0 if self._dropped else self._PATIENCE_SECONDS
+            if not select.select([], [self.stream], [], seconds)[1]:
+                self._dropped += 1
+                return
+        if dropped := self._dropped:
+            self._dropped, text = 0, "lines dropped while the log was not being read: %d"
+            self.emit(
+                logger.makeRecord(logger.name, logging.WARNING, "", 0, text, (dropped,), None)
+            )
+        super().emit(record)
+
+
 def configure_logging(
     as_json: bool = False, *, access: bool = False, worker: int | None = None
 ) -> None:
     """`worker` is this process's number, if it is one of several."""
     layout = "%(asctime)s %(levelname)s " + ("" if worker is None else f"worker {worker}: ")
     text = _Formatter(layout + "%(message)s", "%Y-%m-%d %H:%M:%S")
-    handler, warnings = logging.StreamHandler(sys.stderr), logging.StreamHandler(sys.stderr)
+    handler, warnings = _Handler(sys.stderr), _Handler(sys.stderr)
     for each in (handler, warnings):
         each.setFormatter(JsonFormatter(worker) if as_json else text)
-    for ours in (logger, logging.getLogger("waitress")):
+    logging.captureWarnings(as_json)
+    for ours in (logger, *map(logging.getLogger, ("waitress", "py.warnings"))):
         ours.handlers = [handler]
         ours.propagate = False
     # For other loggers. A handler on the root would make the user's basicConfig do nothing.

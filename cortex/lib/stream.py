@@ -11,7 +11,7 @@ from cortex.lib.activity import Activity
 from cortex.lib.admission import GONE_SECONDS
 from cortex.lib.call import Request
 from cortex.lib.context import CallContext
-from cortex.lib.errors import CallerGone, HTTPError, PredictorError, TimedOut
+from cortex.lib.errors import CallerGone, HTTPError, PredictorError, TimedOut, TooSlow
 from cortex.lib.predictor.tracebacks import log_failure
 
 _END = object()
@@ -33,6 +33,7 @@ class Stream:
         self._timeout = timeout
         self._ticket = request.ticket
         self._made: Queue[Any] = Queue(1)  # a slow caller slows the generator
+        self._has_ended = False
         self._failure: HTTPError | None = None
 
     def begin(self) -> Generator[Any]:
@@ -52,11 +53,14 @@ class Stream:
                     break
                 self._hand_on(chunk)
             else:
-                self._failure = CallerGone()
+                raise self._ticket.failure or CallerGone()
+        except HTTPError as error:
+            self._failure = error
         except BaseException as error:
-            known = isinstance(error, HTTPError)
-            self._failure = error if known else PredictorError("the stream", error)  # type: ignore[assignment]
-        self._hand_on(_END)
+            self._failure = PredictorError("the stream", error)
+        self._has_ended = True
+        with suppress(Full):
+            self._made.put_nowait(_END)
         self._close()
 
     def _next(self) -> Any:
@@ -66,10 +70,13 @@ class Stream:
         return chunk if chunk is _END or serialise is None else serialise(chunk)
 
     def _hand_on(self, chunk: object) -> None:
+        deadline = monotonic() + (self._timeout or math.inf)
         while not self._ticket.gone:
             with suppress(Full):
-                return self._made.put(chunk, timeout=GONE_SECONDS)
-        return None
+                self._made.put(chunk, timeout=GONE_SECONDS)
+                return
+            if monotonic() > deadline:
+                raise TooSlow("the stream was not read within the time limit (limits.timeout)")
 
     def _close(self) -> None:
         try:
@@ -92,8 +99,10 @@ class Stream:
     def _take(self) -> Any:
         deadline = monotonic() + (self._timeout or math.inf)
         while (left := deadline - monotonic()) > 0:
+            if self._has_ended and self._made.empty():
+                return _END
             with suppress(Empty):
                 return self._made.get(timeout=min(left, GONE_SECONDS))
             if self._ticket.gone:
-                raise CallerGone
+                raise self._ticket.failure or CallerGone()
         raise TimedOut("no further chunk within the time limit (limits.timeout)")

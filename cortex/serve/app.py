@@ -95,7 +95,7 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
 
     @app.get("/readyz", provide_automatic_options=False)
     def ready() -> ReplyResponse:
-        return ReplyResponse(probe_reply(None if api.ready else "the model is away"))
+        return ReplyResponse(probe_reply(None if api.ready else "TF Serving is away"))
 
     @app.errorhandler(HTTPException)
     def no_route(error: HTTPException) -> ReplyResponse:

@@ -1,6 +1,7 @@
 """A span for each prediction, sent wherever OpenTelemetry's own variables say."""
 
 import os
+import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from time import monotonic, time_ns
@@ -66,7 +67,9 @@ class Tracing:
 
     def flush(self, seconds: float) -> None:
         if flush := getattr(self._provider, "force_flush", None):
-            flush(int(seconds * 1000))
+            flushing = threading.Thread(target=flush, daemon=True)  # it ignores its own timeout
+            flushing.start()
+            flushing.join(seconds)
 
 
 def _provider(name: str) -> Any:

@@ -78,9 +78,10 @@ def test_callers_cannot_add_series(obliging, serve):
 def test_prometheus_clients_own_registry_is_added_up_too(project, serve):
     predictor = """
         import os
-        from prometheus_client import Counter
+        from prometheus_client import Counter, Gauge
 
         ROWS = Counter("rows", "Rows seen.", ["kind"])
+        Gauge("level", "Its own label.", ["worker"]).labels("a").set(1)
 
         class PythonPredictor:
             def predict(self):
@@ -92,7 +93,10 @@ def test_prometheus_clients_own_registry_is_added_up_too(project, serve):
     while len(set(pids)) < 2:
         pids.append(server.predict({}))
     theirs = {x: value for x, value in server.metrics().items() if not x.startswith("cortex_")}
-    assert theirs == {'rows_total{kind="good"}': 3 * len(pids)}
+    assert theirs == {
+        'rows_total{kind="good"}': 3 * len(pids),
+        **{f'level{{own_worker="a",worker="{at}"}}': 1 for at in range(2)},
+    }
 
 
 def test_collector_that_is_stuck_holds_up_neither_a_scrape_nor_a_stop(project, serve):
@@ -140,6 +144,13 @@ def test_log_is_json_lines_off_a_terminal(obliging, serve):
     assert about[0]["message"] == "odd\nline \x1b"
     assert all(line["worker"] in (0, 1) for line in about)
     assert [line["path"] for line in about if "path" in line] == ["/predict"] * 2 + ["/é\\n"]
+
+
+def test_log_that_is_not_read_stops_nothing(obliging, serve):
+    server = serve(obliging(), "--access-log")
+    with server.not_reading():
+        assert {server.status("/" + "x" * 200) for _ in range(500)} == {404}
+    eventually(lambda: server.predict({}) and "lines dropped while the log" in server.log)
 
 
 def test_failed_start_is_a_json_line_too(refused):

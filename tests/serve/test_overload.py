@@ -1,7 +1,9 @@
 """More work, more connections and slower callers than the server can take."""
 
+import http.client
 import json
 import resource
+import select
 import socket
 
 import pytest
@@ -144,6 +146,18 @@ def test_idle_limit_can_be_set_and_ends_a_reply_that_is_not_read(obliging, serve
     assert connection.recv(1) == b""
     server.until("cortex_connections", 1)
     deaf.close()
+
+
+def test_slow_reader_is_not_taken_for_an_idle_one(obliging, serve):
+    server = serve(obliging("limits: {idle_timeout: 1s}"))
+    reply = http.client.HTTPResponse(server.send({"label": "x" * 2**23}))
+    reply.begin()
+    read = 0
+    for _ in range(2):
+        idle = server.connect()  # it is closed after one timeout
+        while not select.select([idle], [], [], 0.05)[0]:
+            read += len(reply.read(2**14))
+    assert read + len(reply.read()) > 2**23
 
 
 def test_idle_connections_make_room_at_the_limit(obliging, serve):

@@ -30,6 +30,10 @@ def test_bare_model_just_works(serve, tmp_path):
     assert printed_curl(serve("it's.onnx", cwd=tmp_path)) == {"it's $HOME_out": [0, 0]}
 
 
+def test_bare_model_passes_over_an_example_that_is_its_predictors(serve):
+    assert "error" not in printed_curl(serve(ROOT / "examples/iris/model.onnx"))
+
+
 def test_flag_beats_variable_beats_file(project, serve):
     in_file, in_variable, in_flag = free_port(), free_port(), free_port()
     spec = f"predictor: {{model: m.onnx}}\nnetworking: {{local_port: {in_file}}}"

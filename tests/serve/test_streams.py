@@ -2,11 +2,13 @@
 
 import http.client
 import json
+import select
 
 import pytest
 
 from tests.support import models
 from tests.support.obliging import Obliging
+from tests.support.process import eventually
 from tests.support.server import reply_on
 
 PLAIN = """
@@ -109,13 +111,26 @@ def test_generator_is_closed_when_its_caller_leaves(streaming):
 def test_timeout_counts_between_chunks(streaming):
     server, gate = streaming("limits: {timeout: 1s}")
     with server.send("endless") as connection, begun(connection) as endless:
-        assert server.post(json=["a"]).status_code == 504  # so a whole timeout has passed
-        assert len(endless.read(2**24)) == 2**24
+        behind = server.send(["a"])
+        while not select.select([behind], [], [], 0)[0]:
+            assert endless.read(2**16)
+        assert reply_on(behind).status == 504  # so a whole timeout has passed
+        assert len(endless.read(2**23)) == 2**23
+        eventually(lambda: server.post(json=["events"]).status_code == 200)  # as none reads
     assert cut_short(server.send(["a", "wait", "b"])) == (
         '"a"\n{"error":"no further chunk within the time limit (limits.timeout)"}\n'
     )
     gate.open_gate()
-    assert server.predict(["events"]) == ["began", "ended"] * 2 + ["began"]
+    assert server.predict(["events"]) == ["began", "ended"] * 3 + ["began"]
+
+
+def test_stream_that_outlasts_the_grace_period_says_so(streaming):
+    server, _ = streaming("limits: {shutdown_grace: 2s}")
+    reply = begun(server.send(["a", "wait"]))
+    assert server.stop() == 0
+    assert reply.read(4) + reply.readline() == (
+        b'"a"\n{"error":"the worker had to stop before it could answer"}\n'
+    )
 
 
 def test_starlette_stream_that_its_caller_has_whole_runs_on_to_its_task(project, serve):
@@ -180,6 +195,7 @@ ASYNC = """
             if payload == "exit":
                 sys.exit(1)
             if payload == "refuse":
+                asyncio.get_running_loop().call_soon(sys.exit, 1)
                 raise cortex.HTTPError(422, "no")
             self.inside += 1
             self.most = max(self.most, self.inside)

@@ -62,6 +62,10 @@ class Process:
         self._reader.join(PATIENCE)
         return status
 
+    def not_reading(self):
+        """A context in which its output piles up."""
+        return self._changed
+
     def has_no_writers(self):
         """After `wait`: whether its children have ended too."""
         return self._ended

@@ -27,7 +27,7 @@ MAX_NAME = 200  # of a metric or a tag, as in DogStatsD
 MAX_TAGS = 32
 
 _BOUNDS = steps(-3, 4)
-_RESERVED_LABELS = {"le", "quantile", "worker"}
+_RESERVED_LABELS = {"le", "quantile"}
 # What prometheus_client reports of itself, which would describe one worker only.
 _BUILT_IN = re.compile(r"python_(gc_.*|info)|process_(.*_(bytes|seconds|fds))")
 
@@ -137,8 +137,9 @@ def _labels(tags: Mapping[Any, Any]) -> Labels:
 
 
 def _pairs(labels: Mapping[str, object]) -> Labels:
-    """To Prometheus, an empty label is an absent one."""
-    return tuple(sorted((_text(key), _text(x)) for key, x in labels.items() if x != ""))
+    """To Prometheus, an empty label is an absent one. `worker` is the supervisor's to add."""
+    named = {"own_worker" if key == "worker" else key: x for key, x in labels.items() if x != ""}
+    return tuple(sorted((_text(key), _text(value)) for key, value in named.items()))
 
 
 def _text(value: object) -> str:

@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from cortex.lib.log import logger
+from cortex.lib.predictor.tracebacks import user_traceback
 from cortex.lib.slots import settle
 
 T = TypeVar("T")
@@ -83,7 +85,11 @@ def _start(first: Callable[[], T]) -> Future[T]:
         asyncio.set_event_loop(loop)
         settle(done, first)
         asyncio.set_event_loop(loop)
-        loop.run_forever()
+        while True:
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:  # asyncio lets these two through
+                logger.error("a task of the predictor's failed:\n%s", user_traceback(error))
 
     threading.Thread(target=run, name="cortex-event-loop", daemon=True).start()
     return done

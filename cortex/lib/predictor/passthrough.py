@@ -10,7 +10,7 @@ from cortex.lib.call import PREDICT, Request
 from cortex.lib.client.base import Client
 from cortex.lib.client.run import run_model, using_model
 from cortex.lib.context import CallContext
-from cortex.lib.errors import ModelError, SpecError
+from cortex.lib.errors import InputError, ModelError, SpecError
 from cortex.lib.model.catalogue import LATEST, Catalogue, Runnable
 from cortex.lib.model.examples import first_example
 from cortex.lib.predictor.base import Hook, Predictor
@@ -44,6 +44,11 @@ def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Pr
         return given or made_up(catalogue.find(name).model.signature)
 
     given = version.folder and first_example(version.folder)
+    try:
+        if given:
+            version.model.binder.bind(given)
+    except InputError:  # it may be meant for a predictor that lies beside the model
+        given = None
     return Predictor({PREDICT: Hook(read, run)}, None, name, client, example)
 
 

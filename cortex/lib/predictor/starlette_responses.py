@@ -101,7 +101,7 @@ def _messages(
             while not futures.wait([coming], GONE_SECONDS).done:
                 if request.ticket.gone and unsent > 0:  # else its caller has it all
                     coming.cancel()
-                    raise CallerGone
+                    raise request.ticket.failure or CallerGone()
             message = coming.result()
             if isinstance(message, PredictorError):
                 raise message

@@ -103,6 +103,7 @@ class Loop:
         self._waker.setblocking(False)
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._warnings = RateLimit(1, 60.0)
+        os.register_at_fork(after_in_child=self._let_go)
 
     def share_gil_with(self, threads: int, are_busy: Callable[[], bool]) -> None:
         """So many threads run user code, which may compute for long."""
@@ -242,6 +243,14 @@ class Loop:
         if all(key.data is not self._port.handed for key, _ in self._sources.select(0)):
             while self._in_transit:
                 os.close(self._in_transit.pop())
+
+    def _let_go(self) -> None:
+        """In a process that user code has forked, which would keep closed connections open."""
+        with open(os.devnull) as nothing:
+            for descriptor in (*self.connections.values(), *self._in_transit):
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+        self.connections.clear()
+        self._in_transit.clear()
 
     def _has_room(self) -> bool:
         """Makes some, so that idle and slow callers cannot keep a probe out."""

@@ -289,7 +289,7 @@ class _Channel(HTTPChannel):
         waited, head = now - self.since, self.head
         is_late = bool(head and head.deadline and now > head.deadline + _LATE_SECONDS)
         if self.total_outbufs_len or self.is_idle():
-            if waited > self.adj.channel_timeout:
+            if waited > self.adj.channel_timeout and not self._sends_more():
                 self.drop()
         elif self._lingering or self._skip:
             if waited > (_LEAVING_SECONDS if self.leaving else _LINGER_SECONDS):
@@ -311,6 +311,8 @@ class _Channel(HTTPChannel):
 
     def abandon(self, error: HTTPError) -> None:
         head = self.head or (self.request and self._head_of(self.request))
+        if self.streaming and head and head.ticket:  # the stream itself sends it
+            head.ticket.failure, head.ticket.gone = error, True
         if not head or self._closing or (head.ticket and not head.ticket.claim()):
             return
         if self.requests and self.server.threads.withdraw(self):
@@ -524,6 +526,16 @@ class _Channel(HTTPChannel):
         self.request = self.head = None
 
     # Replies that are not the app's.
+
+    def _sends_more(self) -> bool:
+        """A slow reader frees room long before the kernel calls the socket writable."""
+        before = self.last_activity
+        if self.total_outbufs_len:
+            self.handle_write()
+        if progressed := self.last_activity != before:
+            self.since = monotonic()
+            self.server.loop.call(self)
+        return progressed
 
     def _send(self, head: Head, reply: Reply, close: bool = False) -> None:
         lines = [

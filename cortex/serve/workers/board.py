@@ -9,9 +9,12 @@ import tempfile
 from time import monotonic
 
 # The supervisor writes the first, and a row's worker the others. Any worker may set _STALLED.
-_TAKING, _READY, _CONNECTIONS, _TOOK_AT, _STALLED, _HUNG_AT = range(6)
+_TAKING, _TROUBLE, _CONNECTIONS, _TOOK_AT, _STALLED, _HUNG_AT = range(6)
 _WIDTH = 6
 _CELL = 8
+
+MODELS_AWAY, SLOTS_STUCK = "TF Serving is away", "every slot is held by a call that has timed out"
+_TROUBLES = (None, MODELS_AWAY, SLOTS_STUCK)
 
 # How long a connection waits for the worker whose turn it is.
 _PATIENCE_SECONDS = 0.02
@@ -54,7 +57,7 @@ class Board:
             return "the server is stopping"
         if not (taking := self.taking()):
             return "the server is starting"
-        return None if any(row.cells[_READY] for row in taking) else "TF Serving is away"
+        return _TROUBLES[int(min(row.cells[_TROUBLE] for row in taking))]
 
 
 class Row:
@@ -73,9 +76,10 @@ class Row:
     def set_taking(self, taking: bool) -> None:
         self.cells[_TAKING] = taking
 
-    def beat(self, ready: bool, hung_at: float) -> None:
+    def beat(self, trouble: str | None, hung_at: float) -> None:
         """A worker that freezes stops moving `hung_at` on, so that too is seen."""
-        self.cells[_READY], self.cells[_STALLED], self.cells[_HUNG_AT] = ready, 0, hung_at
+        self.cells[_TROUBLE] = _TROUBLES.index(trouble)
+        self.cells[_STALLED], self.cells[_HUNG_AT] = 0, hung_at
 
     def is_hung(self, now: float) -> bool:
         return 0 < self.cells[_HUNG_AT] < now
@@ -108,4 +112,4 @@ class Row:
 
     def _place(self, slack: float = 0) -> tuple[float, ...]:
         cells = self.cells
-        return cells[_STALLED], -cells[_READY], cells[_CONNECTIONS] + slack, cells[_TOOK_AT]
+        return cells[_STALLED], cells[_TROUBLE], cells[_CONNECTIONS] + slack, cells[_TOOK_AT]

@@ -26,11 +26,13 @@ from cortex.serve.head import Head, Routes
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
 from cortex.serve.tracing import Tracing
+from cortex.serve.workers.board import MODELS_AWAY, SLOTS_STUCK
 from cortex.serve.workers.duty import Duty
 from cortex.serve.workers.link import Drained, Loaded, Retire
 
 _AVAILABILITY_SECONDS = 1.0
-_FLUSH_SECONDS = 5.0
+_FLUSH_SECONDS = 3.0
+_LAST_WORDS_SECONDS = 0.2  # for streams to send their error
 
 
 class Service:
@@ -63,7 +65,8 @@ class Service:
         engine = WaitressEngine(app, spec, door, self._admission, port, duty.row, board.is_stopping)
         self._loop = engine.loop
         self._max_memory = limits.max_worker_memory
-        self._hung: set[str] = set()
+        self._trouble: str | None = None
+        self._hung_threads: set[int] = set()
         self._is_retiring = False
         self._gave_up = False
 
@@ -79,14 +82,14 @@ class Service:
         signal.signal(signal.SIGTERM, lambda *_: self._retire("signal"))
         duty.changed, duty.snapshot = self._loop.wake, self._snapshot
         example = api.predictor().example()
-        duty.row.beat(True, 0)
+        duty.row.beat(None, 0)
         duty.link.send(Loaded(None if example is None else write_json(example).decode(), pins))
 
         duty.has_orders.wait()
         for _ in range(min(duty.refused, MAX_BACKLOG // 2)):
             self.record(Outcome(503, 0.0, was_admitted=False))
         self._loop.run(self._tick, self._is_drained)
-        duty.row.beat(False, 0)
+        duty.row.beat(self._trouble, 0)
         self._finish(tracing)
 
     def admit(self, head: Head) -> None:
@@ -95,35 +98,45 @@ class Service:
             head.ticket.on_release = self._files.begin(head.id)
 
     def _tick(self, now: float) -> None:
-        limits, duty = self._limits, self._duty
-        running = self._api.activity.running()
-        allowed = limits.hang_timeout or math.inf
-        oldest = min((began for began, _ in running.values()), default=now)
-        stuck = {thread: name for thread, (began, name) in running.items() if now > began + allowed}
-        for thread, request in stuck.items():
-            if request not in self._hung:
-                self._hung.add(request)
-                text = (
-                    f"still running after {allowed:g} s (limits.hang_timeout)\n{user_stack(thread)}"
-                )
-                log_request(logger, logging.ERROR, request, "%s", text)
-        duty.row.beat(self._api.ready, oldest + allowed)
-
+        duty, running = self._duty, self._api.activity.running()
+        self._report_health(now, [began for began, _ in running.values()])
+        hung = self._hung_requests(now, running)
         if duty.keep is not None:
             self._loop.keep(duty.keep)
             duty.keep = None
-        if self._admission.admitted >= (limits.max_worker_requests or math.inf):
+        if self._admission.admitted >= (self._limits.max_worker_requests or math.inf):
             self._retire("requests")
         if self._max_memory and resident_bytes() > self._max_memory:
             self._retire("memory")
         if duty.deadline is not None:
-            hung = set(stuck.values())
-            only_hung = hung and all(x.head.id in hung for x in self._loop.connections if x.head)
-            is_hopeless = len(stuck) >= self._lanes or (only_hung and len(stuck) == len(running))
-            if is_hopeless or now >= duty.deadline:
+            heads = (each.head for each in self._loop.connections if each.head)
+            only_hung = 0 < len(hung) == len(running) and all(head.id in hung for head in heads)
+            if only_hung or len(hung) >= self._lanes or now >= duty.deadline:
                 self._give_up(hung)
 
-    def _give_up(self, hung: set[str]) -> None:
+    def _report_health(self, now: float, beginnings: list[float]) -> None:
+        limits, before = self._limits, self._trouble
+        overdue = sum(now > began + (limits.timeout or math.inf) for began in beginnings)
+        self._trouble = SLOTS_STUCK if overdue >= self._lanes else None
+        if not self._api.ready:
+            self._trouble = MODELS_AWAY
+        hung_at = min(beginnings, default=now) + (limits.hang_timeout or math.inf)
+        self._duty.row.beat(self._trouble, hung_at)
+        if self._trouble != before:
+            logger.warning("%s", f"not ready: {self._trouble}" if self._trouble else "ready again")
+            if self._trouble and self.unready() is None:  # so another worker can do better
+                self._loop.keep(0)
+
+    def _hung_requests(self, now: float, running: dict[int, tuple[float, str]]) -> list[str]:
+        allowed = self._limits.hang_timeout or math.inf
+        hung = {thread: name for thread, (began, name) in running.items() if now > began + allowed}
+        for thread in hung.keys() - self._hung_threads:
+            self._hung_threads.add(thread)
+            text = "still running after %g s (limits.hang_timeout)\n%s"
+            log_request(logger, logging.ERROR, hung[thread], text, allowed, user_stack(thread))
+        return list(hung.values())
+
+    def _give_up(self, hung: list[str]) -> None:
         """Whoever still waits gets an error, which is more than the process's exit would say."""
         self._gave_up = True
         for connection in list(self._loop.connections):
@@ -136,7 +149,7 @@ class Service:
         deadline = self._duty.deadline
         if deadline is None:
             return False
-        if self._gave_up and monotonic() >= deadline:
+        if self._gave_up and monotonic() >= deadline + _LAST_WORDS_SECONDS:
             return True
         return self._loop.is_empty() and (self._gave_up or not self._api.background)
 
@@ -159,9 +172,7 @@ class Service:
     def _watch_models(self) -> None:
         while True:
             time.sleep(_AVAILABILITY_SECONDS)
-            if (ready := self._api.catalogue.any_available()) != self._api.ready:
-                self._api.ready = ready
-                logger.warning("TF Serving is back" if ready else "not ready: TF Serving is away")
+            self._api.ready = self._api.catalogue.any_available()
 
     def _snapshot(self) -> Snapshot:
         admission, running = self._admission, len(self._api.activity.running())

@@ -118,6 +118,18 @@ def test_timeout_keeps_the_slot_and_hang_timeout_replaces_the_worker(obliging, s
     assert server.metrics()['cortex_worker_replacements_total{reason="hang"}'] == 1
 
 
+def test_worker_whose_slots_are_stuck_is_passed_over_and_not_ready(obliging, serve):
+    project = obliging("limits: {timeout: 1s}")
+    server = serve(project, "--workers", 2)
+    assert server.post(json={"wait": 1}).status_code == 504
+    server.expect("not ready: every slot is held")
+    assert len({server.predict({})["pid"] for _ in range(6)}) == 1
+    assert server.post(json={"wait": 2}).status_code == 504
+    server.until("cortex_ready", 0)
+    project.open_gate()
+    server.until("cortex_ready", 1)
+
+
 def test_hung_worker_answers_all_who_wait_for_it(obliging, serve):
     server = serve(obliging("limits: {timeout: 0, hang_timeout: 2s}"))
     hung = server.send({"wait": 1})
@@ -274,11 +286,14 @@ def test_processes_of_user_code_do_not_act_as_the_worker(project, serve):
 
         class PythonPredictor:
             def predict(self, payload):
-                with multiprocessing.get_context("fork").Pool(2) as pool:
+                forking = multiprocessing.get_context("fork")
+                self.lasting = forking.Pool(1)
+                with forking.Pool(2) as pool:
                     return pool.map(abs, payload)
     """
     server = serve(project("predictor: {path: predictor.py}", predictor))
-    assert server.predict([-1, 2]) == [1, 2]
+    connection = server.send([-1, 2], "Connection: close\r\n")
+    assert connection.makefile("rb").read().endswith(b"[1,2]")
     assert (server.stop(), "new worker" in server.log) == (0, False)
 
 
