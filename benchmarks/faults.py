@@ -33,27 +33,21 @@ class PythonPredictor:
 """
 LEAST_KEPT = 0.9
 MOST_GROWTH = 1.05
-PEAK_SECONDS = 10
+OVERLOAD_SECONDS, PEAK_SECONDS = 15, 1.5
 
 
-async def rate_of(port, callers, seconds):
+async def rate_of(port, callers):
     """Of callers that each wait for their answer."""
     traffic = Traffic(port)
     traffic.on_answer = traffic.send
     for _ in range(callers):
         traffic.send()
-    await asyncio.sleep(0.5)
+    await asyncio.sleep(0.3)
     before, started = traffic.outcomes["200"], time.monotonic()
-    await asyncio.sleep(seconds)
+    await asyncio.sleep(PEAK_SECONDS)
     rate = (traffic.outcomes["200"] - before) / (time.monotonic() - started)
     await traffic.finish()
     return rate
-
-
-async def peak(port):
-    """Measured afresh with the best number of callers, as the best of several is partly luck."""
-    _, callers = max([(await rate_of(port, callers, 2), callers) for callers in (4, 16, 64)])
-    return await rate_of(port, callers, PEAK_SECONDS)
 
 
 def usage(pid):
@@ -67,7 +61,8 @@ def usage(pid):
 
 
 class Run:
-    def __init__(self, first, second, requests, rate):
+    def __init__(self, first, second, requests, rate, peak):
+        self._peak, self.peaks = peak, []
         self.first, self.second, self.requests, self.rate = first, second, requests, rate
         self.traffic = Traffic(first.port)
         self.sent = 0
@@ -78,6 +73,8 @@ class Run:
         """At a fixed rate, whatever comes back. Gives the answers per second."""
         faults, started = asyncio.create_task(self._faults()), time.monotonic()
         while self.sent < self.requests:
+            if self.sent >= len(self.peaks) * OVERLOAD_SECONDS * self.rate:
+                started += await self._measure_peak()
             due = min(int((time.monotonic() - started) * self.rate), self.requests)
             for _ in range(due - self.sent):
                 self.traffic.send()
@@ -87,6 +84,19 @@ class Run:
         await faults
         await asyncio.wait_for(self.traffic.finish(), 120)
         return answered
+
+    async def _measure_peak(self):
+        """Now and then, as the machine's speed drifts. Gives how long all else stood still."""
+        stopped, running = (
+            time.monotonic(),
+            [x for x in (self.first, self.second) if x.poll() is None],
+        )
+        for replica in running:
+            os.killpg(replica.pid, signal.SIGSTOP)
+        self.peaks.append(await self._peak())
+        for replica in running:
+            os.killpg(replica.pid, signal.SIGCONT)
+        return time.monotonic() - stopped
 
     async def _after(self, share):
         while self.sent < share * self.requests:
@@ -114,11 +124,11 @@ class Run:
             self.samples.append(await asyncio.to_thread(usage, self.second.pid))
 
 
-async def measure(first, second, requests):
-    capacity = await peak(first.port)
-    run = Run(first, second, requests, 2 * capacity)
+async def measure(first, second, control, requests):
+    capacity, callers = max([(await rate_of(control.port, n), n) for n in (4, 16, 64)])
+    run = Run(first, second, requests, 2 * capacity, lambda: rate_of(control.port, callers))
     answered = await run.offer()
-    capacity = mean([capacity, await peak(second.port)])
+    capacity = mean(run.peaks)
     outcomes = run.traffic.outcomes
     own = sum(port in run.killed_ports for port in run.traffic.lost)
     others = requests - outcomes["200"] - outcomes["503"] - outcomes["wrong"] - own
@@ -134,7 +144,7 @@ async def measure(first, second, requests):
         ("exit status after SIGTERM", first.poll(), "0", first.poll() == 0),
         (
             "answers a second, to the peak",
-            f"{answered:.0f} to {capacity:.0f}: {kept:.2f}",
+            f"{answered:.0f} to {capacity:.0f}: {kept:.3f}",
             f"at least {LEAST_KEPT}",
             kept >= LEAST_KEPT,
         ),
@@ -156,7 +166,7 @@ async def measure(first, second, requests):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=200_000)
-    parser.add_argument("--milliseconds", type=float, default=5, help="of work in each call")
+    parser.add_argument("--milliseconds", type=float, default=2, help="of work in each call")
     arguments = parser.parse_args()
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         sys.exit("the fault run needs two cores")
@@ -166,9 +176,9 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "cortex.yaml").write_text(SPEC)
         (folder / "predictor.py").write_text(PREDICTOR.format(seconds=arguments.milliseconds / 1e3))
-        first, second = (stack.enter_context(serving(folder, core=cores[0])) for _ in range(2))
+        replicas = [stack.enter_context(serving(folder, core=cores[0])) for _ in range(3)]
         os.sched_setaffinity(0, {cores[1]})
-        met = asyncio.run(measure(first, second, arguments.requests))
+        met = asyncio.run(measure(*replicas, arguments.requests))
     sys.exit(0 if met else 1)
 
 

@@ -20,7 +20,9 @@ def serving(*arguments, core=None):
         command = [] if core is None else ["taskset", "-c", core]
         command += [Path(sys.executable).with_name("cortex"), "serve", *arguments, "--port", port]
         command += ["--statsd", f"127.0.0.1:{statsd.getsockname()[1]}"]
-        process = subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            list(map(str, command)), stderr=subprocess.DEVNULL, start_new_session=True
+        )
         process.port = port
         try:
             while not is_ready(port):

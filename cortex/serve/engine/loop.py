@@ -25,7 +25,7 @@ _EVICTABLE_SECONDS = 1.0
 _CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
 _BATCH = 16
 # While work is backed up, a wake-up for each request would take more from it than the request does.
-_GATHERING_SECONDS = 0.01
+_GATHERING_SECONDS = 0.02
 _SHORTEST_POLL = 0.001
 # Each system call gives the GIL to a thread that computes, which Python lets keep it for so long.
 _SWITCH_SECONDS, _HURRIED_SWITCH_SECONDS = 0.001, 0.00005

@@ -46,7 +46,7 @@ from cortex.serve.protocols.http import Reply, body_too_large, request_id, statu
 
 # Threads beyond the predictor's slots, which decode the next requests while the slots are busy.
 SPARE_THREADS = 3
-_DEEP_QUEUE = 128  # more than the threads can answer while the loop pauses
+_DEEP_QUEUE = 256  # more than the threads can answer while the loop pauses
 _SPOOL_READ_BYTES = 1024**2
 _MAX_BODY_IN_MEMORY = 8 * 1024**2
 _MAX_UNSENT_STREAM = 1024**2
