@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from cortex.lib.errors import HTTPError, Unavailable
+from cortex.lib.errors import CallerGone, HTTPError, Unavailable
 
 # How often a thread that waits on a caller's behalf looks whether the caller is still there.
 GONE_SECONDS = 0.05
@@ -22,6 +22,9 @@ class Ticket:
         self.size = 0
         self.on_release: Callable[[], None] | None = None
         self._unanswered = threading.Lock()
+
+    def why_gone(self) -> HTTPError:
+        return self.failure or CallerGone()
 
     def claim(self) -> bool:
         """True for the first to ask, who is the one to answer: a timeout may race the result."""

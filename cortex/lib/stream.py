@@ -11,7 +11,7 @@ from cortex.lib.activity import Activity
 from cortex.lib.admission import GONE_SECONDS
 from cortex.lib.call import Request
 from cortex.lib.context import CallContext
-from cortex.lib.errors import CallerGone, HTTPError, PredictorError, TimedOut, TooSlow
+from cortex.lib.errors import HTTPError, PredictorError, TimedOut, TooSlow
 from cortex.lib.predictor.tracebacks import log_failure
 
 _END = object()
@@ -53,7 +53,7 @@ class Stream:
                     break
                 self._hand_on(chunk)
             else:
-                raise self._ticket.failure or CallerGone()
+                raise self._ticket.why_gone()
         except HTTPError as error:
             self._failure = error
         except BaseException as error:
@@ -104,5 +104,5 @@ class Stream:
             with suppress(Empty):
                 return self._made.get(timeout=min(left, GONE_SECONDS))
             if self._ticket.gone:
-                raise self._ticket.failure or CallerGone()
+                raise self._ticket.why_gone()
         raise TimedOut("no further chunk within the time limit (limits.timeout)")

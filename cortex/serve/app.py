@@ -22,6 +22,7 @@ from cortex.serve.protocols.cortex import predict as protocol
 from cortex.serve.protocols.http import HttpRequest, Reply, error_reply, probe_reply
 from cortex.serve.sending import Sending
 from cortex.serve.tracing import Tracing
+from cortex.serve.workers.board import MODELS_AWAY
 from cortex.serve.wsgi import Environ, NoSessions, ReplyResponse, RequestHeaders, head_of, read_body
 
 _PREDICTION = "cortex.prediction"
@@ -95,7 +96,7 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
 
     @app.get("/readyz", provide_automatic_options=False)
     def ready() -> ReplyResponse:
-        return ReplyResponse(probe_reply(None if api.ready else "TF Serving is away"))
+        return ReplyResponse(probe_reply(None if api.ready else MODELS_AWAY))
 
     @app.errorhandler(HTTPException)
     def no_route(error: HTTPException) -> ReplyResponse:

@@ -46,7 +46,7 @@ class Door:
 
     def receive(self, head: Head) -> Reply | Later | None:
         """None if it is admitted."""
-        route = head.path.rstrip("/") if head.method in ("GET", "HEAD") else None
+        route = head.route if head.method in ("GET", "HEAD") else None
         if route in ("/healthz", "/readyz"):
             reply = probe_reply(self._host.unready() if route == "/readyz" else None)
             self._sending.add_headers(head, reply)

@@ -20,6 +20,10 @@ class Head(Struct):
     received: float | None = None  # when the body was whole
     ticket: Ticket | None = None
 
+    @property
+    def route(self) -> str:
+        return self.path.rstrip("/") or "/"
+
 
 class Routes:
     """The paths of an API."""
@@ -31,7 +35,7 @@ class Routes:
         self._all = self.predictions | self.signatures
 
     def __contains__(self, head: Head) -> bool:
-        return (head.path.rstrip("/") or "/") in self._all
+        return head.route in self._all
 
     def is_prediction(self, head: Head) -> bool:
-        return head.method == "POST" and (head.path.rstrip("/") or "/") in self.predictions
+        return head.method == "POST" and head.route in self.predictions

@@ -10,7 +10,7 @@ from typing import Any
 from cortex.lib.admission import GONE_SECONDS
 from cortex.lib.background import Background
 from cortex.lib.call import RawResponse, Request
-from cortex.lib.errors import CallerGone, PredictorError, UnwritableResult
+from cortex.lib.errors import PredictorError, UnwritableResult
 from cortex.lib.predictor.event_loop import running_loop
 from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.wording import quote
@@ -101,7 +101,7 @@ def _messages(
             while not futures.wait([coming], GONE_SECONDS).done:
                 if request.ticket.gone and unsent > 0:  # else its caller has it all
                     coming.cancel()
-                    raise request.ticket.failure or CallerGone()
+                    raise request.ticket.why_gone()
             message = coming.result()
             if isinstance(message, PredictorError):
                 raise message

@@ -105,6 +105,9 @@ class WaitressEngine:
         is_stopping: Callable[[], bool],
     ) -> None:
         logging.getLogger("waitress.queue").disabled = True  # a line for each request that waits
+        # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
+        # each large body's pages back to the kernel, and the next body faults them in again.
+        bytes(_MAX_BODY_IN_MEMORY + 1)
         self.adj = adj = waitress_options(spec)
         if adj.trusted_proxy or adj.clear_untrusted_proxy_headers:
             options = {name: getattr(adj, name) for name in _PROXY_OPTIONS}
@@ -141,9 +144,6 @@ class _Threads:
 
     def run(self, task: Any) -> None:
         if not self._dispatcher.threads:
-            # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
-            # each large body's pages back to the kernel, and the next body faults them in again.
-            bytes(_MAX_BODY_IN_MEMORY + 1)
             self.add(0)
         self._dispatcher.add_task(task)
 
@@ -315,8 +315,7 @@ class _Channel(HTTPChannel):
             head.ticket.failure, head.ticket.gone = error, True
         if not head or self._closing or (head.ticket and not head.ticket.claim()):
             return
-        if self.requests and self.server.threads.withdraw(self):
-            self.requests.pop().close()
+        self._withdraw()
         reply = self.server.door.refuse(head, error)
         self._forget_request()
         self._closing = self._may_linger = True
@@ -324,8 +323,7 @@ class _Channel(HTTPChannel):
         self.server.loop.call(self)
 
     def drop(self) -> None:
-        if self.requests and self.server.threads.withdraw(self):
-            self.requests.pop().close()
+        self._withdraw()
         self._forget_request()
         super().handle_close()
 
@@ -430,8 +428,7 @@ class _Channel(HTTPChannel):
             self.drop()
         elif self.requests and ticket and ticket.had_to_wait:
             ticket.gone = True
-            if self.server.threads.withdraw(self):
-                self.requests.pop().close()
+            if self._withdraw():
                 self.abandon(CallerGone())
 
     def _parse(self) -> None:
@@ -519,13 +516,19 @@ class _Channel(HTTPChannel):
             later = SimpleNamespace(service=lambda: self._send_later(head, answer, close))
             self.server.side_thread.run(later)
 
+    def _withdraw(self) -> bool:
+        """Takes its request back out of the queue, if no thread has it yet."""
+        if withdrawn := bool(self.requests and self.server.threads.withdraw(self)):
+            self.requests.pop().close()
+        return withdrawn
+
     def _forget_request(self) -> None:
         if self.request:
             self.request.close()
         self.release()
         self.request = self.head = None
 
-    # Replies that are not the app's.
+    # Writing, and replies that are not the app's.
 
     def _sends_more(self) -> bool:
         """A slow reader frees room long before the kernel calls the socket writable."""
