@@ -267,7 +267,7 @@ class _Channel(HTTPChannel):
         if events & EVENT_WRITE:
             self.since = monotonic()
             self.handle_write()
-        if events & EVENT_READ and self.connected:
+        if events & EVENT_READ and self.connected and self._reads():
             self._read()
         if (error := self._overdue) is not None:
             self._overdue = None
@@ -281,9 +281,7 @@ class _Channel(HTTPChannel):
                 self.drop()
 
     def events(self) -> int:
-        """It reads ahead a little, so as to see a caller leave."""
-        reads = not self._ended and len(self._unread) < self.adj.recv_bytes
-        return (EVENT_READ if reads else 0) | (EVENT_WRITE if self.total_outbufs_len else 0)
+        return (EVENT_READ if self._reads() else 0) | (EVENT_WRITE if self.total_outbufs_len else 0)
 
     def check(self, now: float) -> bool:
         waited, head = now - self.since, self.head
@@ -388,6 +386,14 @@ class _Channel(HTTPChannel):
 
     def _is_answering(self) -> bool:
         return bool(self.requests or self.total_outbufs_len or self._closing)
+
+    def _reads(self) -> bool:
+        """A little ahead, to see a caller leave. If it is leaving, the next request is not ours."""
+        if self._ended or len(self._unread) >= self.adj.recv_bytes:
+            return False
+        if not self.leaving or self.request or self._skip or self._closing:
+            return True
+        return bool((head := self.head) and head.ticket and not head.ticket.gone)
 
     def _read(self) -> None:
         receiver = self.request and self.request.body_rcv
