@@ -20,7 +20,7 @@ lint: .venv/.with-lint
 conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server prometheus .tools/statsd
 	$(BIN)/pytest -s conformance $(ARGS)
 
-benchmark: .venv/.with-test
+benchmark: .venv/.with-benchmark .venv/.with-fast
 	$(BIN)/python -m benchmarks $(ARGS)
 
 faults: .venv/.core

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from benchmarks import processes
-from benchmarks.servers import is_ready, serving
+from benchmarks.servers import ENGINES, is_ready, serving
 from benchmarks.traffic import Traffic
 
 SPEC = "predictor: {path: predictor.py, processes_per_replica: 2}\nlimits: {drain_delay: 1s}"
@@ -167,6 +167,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=200_000)
     parser.add_argument("--milliseconds", type=float, default=2, help="of work in each call")
+    parser.add_argument("--engine", choices=ENGINES, default="waitress")
     arguments = parser.parse_args()
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         sys.exit("the fault run needs two cores")
@@ -176,7 +177,8 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "cortex.yaml").write_text(SPEC)
         (folder / "predictor.py").write_text(PREDICTOR.format(seconds=arguments.milliseconds / 1e3))
-        replicas = [stack.enter_context(serving(folder, core=cores[0])) for _ in range(3)]
+        flags = ENGINES[arguments.engine]
+        replicas = [stack.enter_context(serving(folder, *flags, core=cores[0])) for _ in range(3)]
         os.sched_setaffinity(0, {cores[1]})
         met = asyncio.run(measure(*replicas, arguments.requests))
     sys.exit(0 if met else 1)

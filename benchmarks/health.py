@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks.servers import serving
+from benchmarks.servers import ENGINES, serving
 
 PREDICTOR = """
 import time
@@ -45,9 +45,9 @@ def dribble(connections, stop):
             connection.send(b"x")
 
 
-def measure(folder, work, threads, seconds):
+def measure(folder, engine, work, threads, seconds):
     with ExitStack() as stack:
-        port = stack.enter_context(serving(folder, "--threads", threads)).port
+        port = stack.enter_context(serving(folder, "--threads", threads, *ENGINES[engine])).port
 
         def call(opening):
             connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
@@ -79,6 +79,7 @@ def measure(folder, work, threads, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=10)
+    parser.add_argument("--engine", choices=ENGINES, default="waitress")
     arguments = parser.parse_args()
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
@@ -95,7 +96,7 @@ def main():
             ("computing", 4),
             ("computing", 16),
         ]
-        met = [measure(folder, *case, arguments.seconds) for case in cases]
+        met = [measure(folder, arguments.engine, *case, arguments.seconds) for case in cases]
     sys.exit(0 if all(met) else 1)
 
 

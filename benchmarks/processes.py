@@ -1,7 +1,10 @@
 """What Linux says of a server's processes."""
 
+import os
 import re
+import signal
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -19,12 +22,34 @@ def figure(pid, name, file="status"):
     return int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1])
 
 
-def peak_mib(pid):
-    """Each worker's peak resident size, and the pages that their supervisor shares with none."""
-    if not (workers := children(pid)):
-        return figure(pid, "VmHWM") / 1024
-    own = sum(figure(pid, f"Private_{kind}", "smaps_rollup") for kind in ("Clean", "Dirty"))
-    return (own + sum(figure(worker, "VmHWM") for worker in workers)) / 1024
+def family(pid):
+    """The process and all that descend from it, whichever thread started them."""
+    members = [pid]
+    for member in members:
+        for listing in Path(f"/proc/{member}/task").glob("*/children"):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                members += map(int, listing.read_text().split())
+    return members
+
+
+def cpu_seconds(pid):
+    """Of the whole family, in user and kernel mode, with the children that have ended."""
+    ticks = 0
+    for member in family(pid):
+        fields = Path(f"/proc/{member}/stat").read_text().rpartition(")")[2].split()
+        ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def end(process):
+    """Kills a process that leads a group, and its family, some of which may have left the group."""
+    if process.poll() is None:
+        for member in family(process.pid):
+            with suppress(ProcessLookupError):
+                os.kill(member, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def open_files(pid):

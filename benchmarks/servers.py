@@ -8,7 +8,15 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.processes import free_port
+from benchmarks.processes import end, free_port
+
+# Waitress is the default, so it is measured with no flag.
+ENGINES = {"waitress": [], "granian": ["--engine", "granian"]}
+
+
+def command(arguments, port, statsd_port):
+    cortex = Path(sys.executable).with_name("cortex")
+    return [cortex, "serve", *arguments, "--port", port, "--statsd", f"127.0.0.1:{statsd_port}"]
 
 
 @contextmanager
@@ -17,22 +25,20 @@ def serving(*arguments, core=None):
     with socket.socket(type=socket.SOCK_DGRAM) as statsd:
         statsd.bind(("127.0.0.1", 0))
         port = free_port()
-        command = [] if core is None else ["taskset", "-c", core]
-        command += [Path(sys.executable).with_name("cortex"), "serve", *arguments, "--port", port]
-        command += ["--statsd", f"127.0.0.1:{statsd.getsockname()[1]}"]
+        words = [] if core is None else ["taskset", "-c", core]
+        words += command(arguments, port, statsd.getsockname()[1])
         process = subprocess.Popen(
-            list(map(str, command)), stderr=subprocess.DEVNULL, start_new_session=True
+            list(map(str, words)), stderr=subprocess.DEVNULL, start_new_session=True
         )
         process.port = port
         try:
             while not is_ready(port):
                 if process.poll() is not None:
-                    sys.exit("the server did not start")
+                    sys.exit(f"the server did not start: {' '.join(process.args)}")
                 time.sleep(0.05)
             yield process
         finally:
-            process.kill()
-            process.wait()
+            end(process)
 
 
 def is_ready(port):

@@ -1,7 +1,7 @@
 """The models and requests that are measured."""
 
-import json
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +9,20 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+# A row's result may differ in its last bits when it is computed in a batch.
+RTOL, ATOL = 1e-5, 1e-6
+
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     model: Path
-    body: Path
-    answer: np.ndarray
-    connections: int
-    least_speedup: float
+    inputs: list[np.ndarray]  # distinct, one for each connection; the timed load sends the first
+    answers: list[np.ndarray]  # ONNX Runtime's own
+
+    @property
+    def connections(self):
+        return len(self.inputs)
 
 
 def tiny(folder):
@@ -28,29 +33,64 @@ def tiny(folder):
         helper.make_node("MatMul", ["x", "w"], ["z"]),
         helper.make_node("Softmax", ["z"], ["y"]),
     ]
-    x = np.array([[5.1, 3.5, 1.4, 0.2]])
-    return _workload(folder, "tiny", nodes, [weights], x, connections=16, least_speedup=1.1)
+    model = save(folder / "tiny.onnx", nodes, [weights], [4], [3])
+    return _workload(model, [np.array([[5.1, 3.5, 1.4, 0.2]]), *random.random((15, 1, 4)).round(2)])
 
 
 def tensor(folder):
     """An image as 3 MB of JSON, to a global average pool."""
-    x = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
+    model = pool(folder / "tensor.onnx", 224, 224)
+    return _workload(model, list(np.random.default_rng(0).random((2, 1, 3, 224, 224), np.float32)))
+
+
+def batchable(folder):
+    """One row of 256 floats, to 36 MB of weights, which a batch reads only once."""
+    random = np.random.default_rng(0)
+    nodes, weights, source = [], [], "x"
+    for at, shape in enumerate(pairwise([256, 2048, 2048, 2048, 10])):
+        if at:
+            nodes.append(helper.make_node("Relu", [f"z{at - 1}"], [source := f"a{at}"]))
+        values = random.standard_normal(shape, np.float32) / np.float32(shape[0] ** 0.5)
+        weights.append(numpy_helper.from_array(values, f"w{at}"))
+        nodes.append(helper.make_node("MatMul", [source, f"w{at}"], [f"z{at}"]))
+    nodes[-1].output[0] = "y"
+    model = save(folder / "batchable.onnx", nodes, weights, [256], [10])
+    return _workload(model, list(random.random((32, 1, 256), np.float32)))
+
+
+WORKLOADS = {make.__name__: make for make in (tiny, tensor, batchable)}
+
+
+def pool(path, height, width):
     nodes = [helper.make_node("GlobalAveragePool", ["x"], ["y"])]
-    return _workload(folder, "tensor", nodes, [], x, connections=2, least_speedup=8.0)
+    return save(path, nodes, [], [3, height, width], [3, 1, 1])
 
 
-def _workload(folder, name, nodes, weights, x, **load):
+def save(path, nodes, weights, row_in, row_out):
     graph = helper.make_graph(
         nodes,
-        name,
-        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["N", *x.shape[1:]])],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        path.stem,
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["N", *row_in])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["N", *row_out])],
         weights,
     )
-    model, body = folder / f"{name}.onnx", folder / f"{name}.json"
     onnx.save(
-        helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), model
+        helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), path
     )
-    body.write_text(json.dumps({"x": x.tolist()}))
-    (answer,) = onnxruntime.InferenceSession(model).run(None, {"x": x.astype(np.float32)})
-    return Workload(name, model, body, answer, **load)
+    return path
+
+
+def session(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def check(numbers, answer):
+    np.testing.assert_allclose(np.ravel(numbers), answer.ravel(), RTOL, ATOL)
+
+
+def _workload(model, inputs):
+    run = session(model).run
+    answers = [run(None, {"x": x.astype(np.float32)})[0] for x in inputs]
+    return Workload(model.stem, model, inputs, answers)

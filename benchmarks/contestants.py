@@ -1,0 +1,114 @@
+"""The servers that are compared, and how each is launched."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks import dialects, servers
+from benchmarks.environments import program
+from benchmarks.processes import free_port
+
+HERE = Path(__file__).parent
+PEER_CODE = HERE / "peers"
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: Path
+    port: int
+    statsd_port: int
+    batch_size: int
+    batch_wait_ms: int
+
+
+@dataclass(frozen=True)
+class Contestant:
+    title: str
+    launcher: Callable[[Launch], tuple[list, dict]]  # gives a command and its variables
+    dialect: dialects.Dialect = dialects.NAMED
+    sends_statsd: bool = False
+    # By workload, the batch size and the wait in milliseconds that served it best.
+    batching: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    def command(self, workload, port, statsd_port):
+        size, wait = self.batching.get(workload.name, (1, 0))
+        command, variables = self.launcher(Launch(workload.model, port, statsd_port, size, wait))
+        return command, os.environ | {name: str(value) for name, value in variables.items()}
+
+
+def _peer_variables(launch):
+    return {
+        "PYTHONPATH": PEER_CODE,
+        "MODEL": launch.model,
+        "PORT": launch.port,
+        "BATCH_SIZE": launch.batch_size,
+        "BATCH_WAIT_MS": launch.batch_wait_ms,
+    }
+
+
+def _recipe(launch):
+    arguments = [launch.model, launch.port, launch.statsd_port]
+    return [program("recipe"), HERE / "recipe.py", *arguments], {}
+
+
+def _fastapi(launch):
+    return [program("fastapi"), PEER_CODE / "on_fastapi.py"], _peer_variables(launch)
+
+
+def _mlserver(launch):
+    return [program("mlserver", "mlserver"), "start", "."], _peer_variables(launch) | {
+        "MLSERVER_HOST": "127.0.0.1",
+        "MLSERVER_HTTP_PORT": launch.port,
+        "MLSERVER_GRPC_PORT": free_port(),
+        "MLSERVER_PARALLEL_WORKERS": 0,
+        "MLSERVER_DEBUG": False,
+        "MLSERVER_METRICS_ENDPOINT": "",
+        "MLSERVER_GZIP_ENABLED": False,
+        "MLSERVER_MODEL_NAME": "model",
+        "MLSERVER_MODEL_IMPLEMENTATION": "on_mlserver.Inference",
+        "MLSERVER_MODEL_MAX_BATCH_SIZE": launch.batch_size,
+        "MLSERVER_MODEL_MAX_BATCH_TIME": launch.batch_wait_ms / 1000,
+    }
+
+
+def _bentoml(launch):
+    command = [program("bentoml", "bentoml"), "serve", "on_bentoml:Inference"]
+    command += ["--working-dir", PEER_CODE, "--host", "127.0.0.1", "--port", launch.port]
+    home = launch.model.with_name("bentoml")
+    return command, _peer_variables(launch) | {"BENTOML_DO_NOT_TRACK": True, "BENTOML_HOME": home}
+
+
+def _litserve(launch):
+    return [program("litserve"), PEER_CODE / "on_litserve.py"], _peer_variables(launch)
+
+
+def _mosec(launch):
+    command = [program("mosec"), PEER_CODE / "on_mosec.py", "--address", "127.0.0.1"]
+    command += ["--port", launch.port, "--log-level", "warning", "--timeout", 30_000]
+    return command, _peer_variables(launch)
+
+
+def _cortex(engine):
+    def launcher(launch):
+        arguments = [launch.model, *servers.ENGINES[engine]]
+        return servers.command(arguments, launch.port, launch.statsd_port), {}
+
+    return launcher
+
+
+# In the order of a round. Those whose ratio has the least room are near each other.
+CONTESTANTS = {
+    "bentoml": Contestant(
+        "BentoML", _bentoml, dialects.BARE_ANSWER, batching={"batchable": (32, 0)}
+    ),
+    "litserve": Contestant("LitServe", _litserve, batching={"batchable": (32, 10)}),
+    "mlserver": Contestant(
+        "MLServer", _mlserver, dialects.OPEN_INFERENCE, batching={"batchable": (32, 10)}
+    ),
+    "recipe": Contestant("the recipe", _recipe, sends_statsd=True),
+    "waitress": Contestant("Cortex Serve, Waitress", _cortex("waitress"), sends_statsd=True),
+    "fastapi": Contestant("FastAPI", _fastapi),
+    "mosec": Contestant("mosec", _mosec, batching={"batchable": (32, 10)}),
+    "granian": Contestant("Cortex Serve, granian", _cortex("granian"), sends_statsd=True),
+}

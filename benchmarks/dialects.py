@@ -1,0 +1,37 @@
+"""How a server is asked for a prediction, and where its answer has the numbers."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Dialect:
+    path: str
+    request: Callable[[np.ndarray], dict]
+    marker: str  # the answer is the first list after this text
+
+    def encode(self, x):
+        return json.dumps(self.request(x)).encode()
+
+    def decode(self, reply):
+        text = reply.decode()
+        start = re.search(rf"{self.marker}[^\[]*", text).end()
+        return np.ravel(json.JSONDecoder().raw_decode(text, start)[0])
+
+
+def _named(x):
+    return {"x": x.tolist()}
+
+
+def _open_inference(x):
+    data = x.ravel().tolist()
+    return {"inputs": [{"name": "x", "shape": x.shape, "datatype": "FP32", "data": data}]}
+
+
+NAMED = Dialect("/predict", _named, '"y"')
+BARE_ANSWER = Dialect("/predict", _named, "")
+OPEN_INFERENCE = Dialect("/v2/models/model/infer", _open_inference, '"data"')

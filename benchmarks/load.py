@@ -1,0 +1,43 @@
+"""Puts a server under load, and checks every answer."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import workloads
+from benchmarks.caller import Caller
+
+SCRIPT = Path(__file__).with_name("load.lua")
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    seconds: float
+    p50_ms: float
+    p99_ms: float
+
+
+def timed(port, dialect, workload, body_file, seconds):
+    command = ["wrk", "-t1", f"-c{workload.connections}", f"-d{seconds}s", "--timeout", "30s"]
+    command += ["-s", SCRIPT, f"http://127.0.0.1:{port}{dialect.path}", "--", body_file]
+    command += [dialect.marker, workloads.RTOL, workloads.ATOL]
+    command += workload.answers[0].ravel().tolist()
+    wrk = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    requests, microseconds, failed, p50, p99 = map(int, wrk.stdout.splitlines()[-1].split())
+    if failed or not requests:
+        raise AssertionError(f"{failed} of {requests} requests failed or got a wrong answer")
+    return Load(requests, microseconds / 1e6, p50 / 1e3, p99 / 1e3)
+
+
+def distinct(port, dialect, workload, bodies):
+    """Each connection sends a row of its own, so that a crossed answer shows."""
+
+    def call(body, answer):
+        with Caller(port, dialect.path) as caller:
+            for _ in range(workload.connections // 4 + 1):
+                workloads.check(dialect.decode(caller.post(body)[0]), answer)
+
+    with ThreadPoolExecutor(workload.connections) as pool:
+        list(pool.map(call, bodies, workload.answers))

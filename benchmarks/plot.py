@@ -1,0 +1,39 @@
+"""Draws requests per second as an SVG, with a panel of bars for each workload."""
+
+from statistics import median
+
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.servers import ENGINES
+from benchmarks.tables import fastest_first, number
+
+LABEL, BAR, FIGURE, ROW, TOP = 150, 120, 50, 22, 36
+PANEL = LABEL + BAR + FIGURE
+OURS, THEIRS = "#0969da", "#afb8c1"
+
+
+def write(comparisons, path):
+    width = PANEL * len(comparisons)
+    height = TOP + ROW * max(len(each.trials) for each in comparisons) + 6
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">',
+        "<title>Requests per second on one core, by workload and server</title>",
+        f'<rect width="{width}" height="{height}" fill="#fff"/>',
+    ]
+    for at, comparison in enumerate(comparisons):
+        lines += _panel(comparison, at * PANEL)
+    path.write_text("\n".join([*lines, "</svg>\n"]))
+
+
+def _panel(comparison, left):
+    title = f"{comparison.workload}: requests per second"
+    yield (
+        f'<text x="{left + LABEL}" y="22" text-anchor="middle" font-weight="bold">{title}</text>'
+    )
+    rates = {name: median(comparison.figures(name, "rate")) for name in fastest_first(comparison)}
+    for row, (name, rate) in enumerate(rates.items()):
+        x, y, length = left + LABEL, TOP + row * ROW, BAR * rate / max(rates.values())
+        colour = OURS if name in ENGINES else THEIRS
+        yield f'<text x="{x - 6}" y="{y + 12}" text-anchor="end">{CONTESTANTS[name].title}</text>'
+        yield f'<rect x="{x}" y="{y}" width="{length:.1f}" height="16" fill="{colour}"/>'
+        yield f'<text x="{x + length + 4:.1f}" y="{y + 12}">{number(rate)}</text>'
