@@ -3,6 +3,7 @@
 import click
 
 from cortex import __version__
+from cortex.cli.bench import bench
 from cortex.cli.download import download
 from cortex.cli.serve import serve
 
@@ -14,4 +15,5 @@ def main() -> None:
 
 
 main.add_command(serve)
+main.add_command(bench)
 main.add_command(download)
