@@ -48,7 +48,8 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add_list(parser, "--parts", ["peers", *ENGINE_PARTS], "What to measure.")
     add_list(parser, "--servers", CONTESTANTS, "The peers, and our engines for every part.")
-    add_list(parser, "--workloads", WORKLOADS, "For the peers part, which it alone then runs.")
+    add_list(parser, "--workloads", WORKLOADS, "Of the peers part. Implies --parts peers.")
+    add_list(parser, "--peers-batch", WORKLOADS, "Where a peer batches, if it gains by that.")
     parser.add_argument("--rounds", type=int, default=3, help="Of the peers part. Default: 3.")
     parser.add_argument("--seconds", type=int, default=2, help="Of each timed load. Default: 2.")
     parser.add_argument("--plot", type=Path, metavar="PATH", help="Write the rates as an SVG.")
@@ -67,7 +68,13 @@ def compare(arguments, folder):
     results = []
     for name in arguments.workloads:
         workload = WORKLOADS[name](folder)
-        result = comparison.run(workload, arguments.servers, arguments.rounds, arguments.seconds)
+        result = comparison.run(
+            workload,
+            arguments.servers,
+            arguments.rounds,
+            arguments.seconds,
+            name in arguments.peers_batch,
+        )
         tables.print_comparison(result)
         results.append(result)
     if arguments.plot:

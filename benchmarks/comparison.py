@@ -2,7 +2,7 @@
 
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,18 +17,25 @@ class Comparison:
     workload: str
     trials: dict[str, list[trial.Trial]]  # by server, then by round
     bare_rates: list[float]  # of the model alone, by round, where it is batchable
+    batched: set[str]  # the peers that were set to batch
+
+    def title(self, server):
+        return CONTESTANTS[server].title + (", batching" if server in self.batched else "")
 
     def figures(self, server, measure):
         return [getattr(each, measure) for each in self.trials[server]]
 
 
-def run(workload, names, rounds, seconds):
-    dialects = {CONTESTANTS[name].dialect for name in names}
+def run(workload, names, rounds, seconds, peers_may_batch):
+    contestants = {name: CONTESTANTS[name] for name in names}
+    if not peers_may_batch:
+        contestants = {name: replace(each, batching={}) for name, each in contestants.items()}
+    batched = {name for name, each in contestants.items() if workload.name in each.batching}
+    dialects = {each.dialect for each in contestants.values()}
     bodies = {dialect: list(map(dialect.encode, workload.inputs)) for dialect in dialects}
-    result = Comparison(workload.name, {name: [] for name in names}, [])
+    result = Comparison(workload.name, {name: [] for name in names}, [], batched)
     for at in range(rounds):
-        for name in names:
-            contestant = CONTESTANTS[name]
+        for name, contestant in contestants.items():
             measured = trial.run(contestant, workload, bodies[contestant.dialect], seconds)
             result.trials[name].append(measured)
             progress = f"{workload.name}, round {at + 1}: {name}, {measured.rate:,.0f} a second"

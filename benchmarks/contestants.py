@@ -28,7 +28,7 @@ class Contestant:
     launcher: Callable[[Launch], tuple[list, dict]]  # gives a command and its variables
     dialect: dialects.Dialect = dialects.NAMED
     sends_statsd: bool = False
-    # By workload, the batch size and the wait in milliseconds that served it best.
+    # By workload, the batch size and the wait in milliseconds that served it best, if any did.
     batching: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def command(self, workload, port, statsd_port):
@@ -102,13 +102,15 @@ CONTESTANTS = {
     "bentoml": Contestant(
         "BentoML", _bentoml, dialects.BARE_ANSWER, batching={"batchable": (32, 0)}
     ),
-    "litserve": Contestant("LitServe", _litserve, batching={"batchable": (32, 10)}),
+    "litserve": Contestant(
+        "LitServe", _litserve, batching={"tiny": (16, 5), "batchable": (32, 10)}
+    ),
     "mlserver": Contestant(
         "MLServer", _mlserver, dialects.OPEN_INFERENCE, batching={"batchable": (32, 10)}
     ),
     "recipe": Contestant("the recipe", _recipe, sends_statsd=True),
     "waitress": Contestant("Cortex Serve, Waitress", _cortex("waitress"), sends_statsd=True),
     "fastapi": Contestant("FastAPI", _fastapi),
-    "mosec": Contestant("mosec", _mosec, batching={"batchable": (32, 10)}),
+    "mosec": Contestant("mosec", _mosec, batching={"tiny": (16, 1), "batchable": (32, 10)}),
     "granian": Contestant("Cortex Serve, granian", _cortex("granian"), sends_statsd=True),
 }

@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from statistics import median
 
 from benchmarks import cores, slices, workloads
 from benchmarks.caller import Caller
@@ -12,7 +13,7 @@ from benchmarks.verdicts import Ratio, Verdict
 
 MOST = 1.05
 # Two processes of the same server differ by a few percent, so several pairs are measured.
-PAIRS, TURNS, TURN_SECONDS = 3, 10, 0.05
+PAIRS, TURNS, TURN_SECONDS = 5, 50, 0.01
 
 
 def judge(engine, folder):
@@ -22,8 +23,8 @@ def judge(engine, folder):
             with ExitStack() as stack:
                 calls = [stack.enter_context(_call(engine, workload, x)) for x in ("auto", "off")]
                 pair = slices.alternate(*calls, TURNS, TURN_SECONDS)
-            auto += pair.ours
-            off += pair.theirs
+            auto.append(median(pair.ours))
+            off.append(median(pair.theirs))
         measure, ratio = "one caller's p50, ms", Ratio(auto, off)
         yield Verdict(engine, workload.name, measure, "`batching: off`", ratio, "at most", MOST)
 

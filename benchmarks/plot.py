@@ -2,7 +2,6 @@
 
 from statistics import median
 
-from benchmarks.contestants import CONTESTANTS
 from benchmarks.servers import ENGINES
 from benchmarks.tables import fastest_first, number
 
@@ -34,6 +33,6 @@ def _panel(comparison, left):
     for row, (name, rate) in enumerate(rates.items()):
         x, y, length = left + LABEL, TOP + row * ROW, BAR * rate / max(rates.values())
         colour = OURS if name in ENGINES else THEIRS
-        yield f'<text x="{x - 6}" y="{y + 12}" text-anchor="end">{CONTESTANTS[name].title}</text>'
+        yield f'<text x="{x - 6}" y="{y + 12}" text-anchor="end">{comparison.title(name)}</text>'
         yield f'<rect x="{x}" y="{y}" width="{length:.1f}" height="16" fill="{colour}"/>'
         yield f'<text x="{x + length + 4:.1f}" y="{y + 12}">{number(rate)}</text>'

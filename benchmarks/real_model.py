@@ -13,7 +13,7 @@ from benchmarks.servers import ENGINES, serving
 from benchmarks.verdicts import Verdict
 
 MOST = 1.1
-TURNS, TURN_SECONDS = 30, 0.15
+TURNS, TURN_SECONDS = 50, 0.08
 TEXT = (
     "I ordered a pair of walking boots two weeks ago, and the tracking page still says that the "
     "parcel is waiting at the depot. I leave for a trip on Friday and need them before then. Could "

@@ -3,7 +3,6 @@
 from statistics import median
 
 from benchmarks.comparison import BARE_BATCH
-from benchmarks.contestants import CONTESTANTS
 from benchmarks.targets import MEASURES
 from benchmarks.verdicts import Ratio
 
@@ -21,7 +20,7 @@ def print_comparison(comparison):
     has_recipe = "recipe" in comparison.trials
     rows = []
     for name in fastest_first(comparison):
-        row = [CONTESTANTS[name].title]
+        row = [comparison.title(name)]
         row += [number(median(comparison.figures(name, measure))) for measure in MEASURES]
         if has_recipe:
             row.append(Ratio(*(comparison.figures(each, "rate") for each in (name, "recipe"))))

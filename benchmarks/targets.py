@@ -1,7 +1,6 @@
 """What each engine must reach against the peers."""
 
 from benchmarks.comparison import BARE_BATCH
-from benchmarks.contestants import CONTESTANTS
 from benchmarks.servers import ENGINES
 from benchmarks.verdicts import Ratio, Verdict
 
@@ -63,9 +62,9 @@ def _judge_engine(comparison, engine):
         if found := ratios(measure, peers):
             hardest = min if measure == "rate" else max
             peer, ratio = hardest(found.items(), key=lambda item: item[1].median)
-            against = CONTESTANTS[peer].title
+            against = comparison.title(peer)
             if len(found) > 1:
-                against += f", the best of {len(found)}"
+                against += f" (best of {len(found)})"
             yield Verdict(engine, workload, MEASURES[measure], against, ratio, bound, target)
     if engine == "granian" and comparison.bare_rates:
         ratio = Ratio(comparison.figures(engine, "rate"), comparison.bare_rates)

@@ -2,8 +2,8 @@
 
 - One worker. No access log, no metrics and no usage tracking.
 - uvloop and httptools are installed, and its uvicorn takes them up.
-- Adaptive batching where it helps. It chooses its own wait; `max_latency_ms` is when it gives up
-  with a 503, so that stays at its default.
+- Adaptive batching on batchable; on tiny it is slower. It chooses its own wait; `max_latency_ms` is
+  when it gives up with a 503, so that stays at its default.
 - Without batching the method is `async`, since a plain one goes to a thread, which on one core only
   costs.
 

@@ -1,6 +1,7 @@
-"""FastAPI on uvicorn. It has no batching and no metrics.
+"""FastAPI on uvicorn. It has no batching.
 
 - uvloop and httptools, which `uvicorn[standard]` brings. No access log and no proxy headers.
+- Its OpenTelemetry traces, metrics and logs are off.
 - `async def`, since a plain `def` goes to a thread pool, which on one core only costs.
 - The body is a declared parameter, read by a faster parser than `json`, as in
   https://fastapi.tiangolo.com/how-to/custom-request-and-route/. Its type is `Any`, so that Pydantic
@@ -34,7 +35,9 @@ class TensorRoute(APIRoute):
         return handle_tensor
 
 
-app = FastAPI()
+app = FastAPI(
+    telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+)
 app.router.route_class = TensorRoute
 
 

@@ -1,7 +1,7 @@
 """LitServe, set as in https://lightning.ai/docs/litserve/api-reference/litserver.
 
 - One worker, and `fast_queue`, which returns answers by ZeroMQ.
-- Batching where it helps: https://lightning.ai/docs/litserve/features/batching.
+- Batching on tiny and batchable: https://lightning.ai/docs/litserve/features/batching.
 - uvloop and httptools, which it installs. No access log.
 
 It parses with `json` before any hook of its user's runs, and has no setting for that.

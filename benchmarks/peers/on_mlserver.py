@@ -2,7 +2,8 @@
 
 - `parallel_workers` is 0: on one core, a pool only adds a trip through a queue.
 - `debug` is off, and with it the access log. So are metrics and gzip.
-- Adaptive batching where it helps: https://docs.seldon.ai/mlserver/user-guide/adaptive-batching.
+- Adaptive batching on batchable; on tiny it gains nothing. See
+  https://docs.seldon.ai/mlserver/user-guide/adaptive-batching.
 - It uses uvloop and orjson by itself. httptools is installed, and its uvicorn takes it up.
 
 It is asked in its own protocol, Open Inference, with the numbers in one flat list. Its settings are

@@ -2,7 +2,7 @@
 
 - One stage with one worker: there is one core, and a second stage would pickle every tensor.
 - `deserialize` and `serialize` are its hooks for a faster parser than `json`.
-- Dynamic batching where it helps.
+- Dynamic batching on tiny as well as batchable: a batch shares one trip to the worker.
 - Only warnings are logged. The timeout is raised from 3 s, so that a slow start fails no request.
 
 Its metrics are always on.
