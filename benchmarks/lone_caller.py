@@ -3,7 +3,7 @@
 import json
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from statistics import median
+from statistics import mean, median
 
 from benchmarks import cores, slices, workloads
 from benchmarks.caller import Caller
@@ -12,21 +12,27 @@ from benchmarks.servers import ENGINES, serving
 from benchmarks.verdicts import Ratio, Verdict
 
 MOST = 1.05
-# Two processes of the same server differ by a few percent, so several pairs are measured.
-PAIRS, TURNS, TURN_SECONDS = 5, 50, 0.01
+ROUNDS, TURNS, TURN_SECONDS = 3, 40, 0.015
+# Of two identical servers, the one launched first can be several percent slower. So a round has a
+# fresh pair in each order.
+LAUNCH_ORDERS = [("auto", "off"), ("off", "auto")]
 
 
 def judge(engine, folder):
     for workload in (workloads.tiny(folder), workloads.batchable(folder)):
         auto, off = [], []
-        for _ in range(PAIRS):
-            with ExitStack() as stack:
-                calls = [stack.enter_context(_call(engine, workload, x)) for x in ("auto", "off")]
-                pair = slices.alternate(*calls, TURNS, TURN_SECONDS)
-            auto.append(median(pair.ours))
-            off.append(median(pair.theirs))
+        for _ in range(ROUNDS):
+            pairs = [_pair(engine, workload, order) for order in LAUNCH_ORDERS]
+            auto.append(mean(median(pair.ours) for pair in pairs))
+            off.append(mean(median(pair.theirs) for pair in pairs))
         measure, ratio = "one caller's p50, ms", Ratio(auto, off)
         yield Verdict(engine, workload.name, measure, "`batching: off`", ratio, "at most", MOST)
+
+
+def _pair(engine, workload, order):
+    with ExitStack() as stack:
+        calls = {mode: stack.enter_context(_call(engine, workload, mode)) for mode in order}
+        return slices.alternate(calls["auto"], calls["off"], TURNS, TURN_SECONDS)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from statistics import median
 from benchmarks.servers import ENGINES
 from benchmarks.tables import fastest_first, number
 
-LABEL, BAR, FIGURE, ROW, TOP = 150, 120, 50, 22, 36
+LABEL, BAR, FIGURE, ROW, TOP = 156, 120, 56, 22, 36
 PANEL = LABEL + BAR + FIGURE
 OURS, THEIRS = "#0969da", "#afb8c1"
 
