@@ -69,8 +69,7 @@ def _first_answer(process, port, path, body):
                 return caller.post(body)[0]
         except (OSError, Refusal) as error:
             problem = error
-            # Refusing a request takes time from a server that is still loading.
-            time.sleep(0.005 if isinstance(error, ConnectionRefusedError) else 0.025)
+            time.sleep(0.005)
     raise AssertionError(f"no answer ({problem})")
 
 
