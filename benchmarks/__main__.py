@@ -92,6 +92,7 @@ def main():
             if name not in ENGINES:
                 environments.install(name)
     compileall.compile_dir(Path(cortex.__file__).parent, quiet=1)  # as an install does
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or some servers may compile at each launch
     os.sched_setaffinity(0, {cores.CALLERS})
     engines = [engine for engine in ENGINES if engine in arguments.servers]
     verdicts = []
