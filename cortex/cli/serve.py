@@ -76,6 +76,13 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
     type=click.IntRange(1, 1024),
     metavar="N",
 )
+@_option(
+    "--engine",
+    "CORTEX_ENGINE",
+    "Default: waitress. granian is faster, and needs the [fast] extra.",
+    type=click.Choice(["waitress", "granian"], case_sensitive=False),
+    default="waitress",
+)
 @click.option("--reload", is_flag=True, help="Replace the workers when the project's files change.")
 @_option(
     "--log-format",
@@ -152,6 +159,7 @@ def serve(target: str | None, **flags: Any) -> None:
         host=flags["host"] or ("0.0.0.0" if spec and not target else "127.0.0.1"),
         port=flags["port"],
         backlog=flags["backlog"],
+        engine=flags["engine"],
         allowed_hosts=tuple(filter(None, ",".join(flags["allow_host"]).split(","))),
         reload=flags["reload"],
         statsd_host=flags["statsd"][0],

@@ -1,7 +1,7 @@
 """Bounds the requests that a worker has taken on, in number and in bytes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 from cortex.lib.errors import CallerGone, HTTPError, Unavailable
 
@@ -12,9 +12,19 @@ GONE_SECONDS = 0.05
 class Ticket:
     """One request's place, from its headers to the end of its answer."""
 
-    __slots__ = ("_unanswered", "failure", "gone", "had_to_wait", "has_begun", "on_release", "size")
+    __slots__ = (
+        "_all",
+        "_unanswered",
+        "failure",
+        "gone",
+        "had_to_wait",
+        "has_begun",
+        "on_release",
+        "size",
+    )
 
-    def __init__(self, had_to_wait: bool = False) -> None:
+    def __init__(self, had_to_wait: bool = False, among: Sized = ()) -> None:
+        self._all = among
         self.had_to_wait = had_to_wait
         self.has_begun = False
         self.gone = False  # nobody waits for the answer: do not start, and stop a stream
@@ -22,6 +32,10 @@ class Ticket:
         self.size = 0
         self.on_release: Callable[[], None] | None = None
         self._unanswered = threading.Lock()
+
+    def company(self) -> int:
+        """How many other requests are in flight."""
+        return (len(self._all) or 1) - 1
 
     def why_gone(self) -> HTTPError:
         return self.failure or CallerGone()
@@ -46,7 +60,7 @@ class Admission:
         with self._lock:
             if len(self.tickets) >= self._max_requests:
                 raise Unavailable("the server is full (limits.max_queue); try again")
-            ticket = Ticket(len(self.tickets) >= self._slots)
+            ticket = Ticket(len(self.tickets) >= self._slots, self.tickets)
             self._resize(ticket, size)
             self.tickets.add(ticket)
             self.admitted += 1

@@ -1,31 +1,32 @@
-"""The waist: every way in ends at `Api.call`."""
+"""The waist: every way in ends at `Api.call`, or at `Api.begin` if it cannot wait."""
 
-import sys
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Mapping
 from concurrent import futures
 from functools import partial
-from time import monotonic, perf_counter
-from types import GeneratorType
-from typing import Any
+from time import monotonic
 
 from cortex.lib.activity import Activity
 from cortex.lib.background import Background
-from cortex.lib.call import Request, Result, Streamed
+from cortex.lib.batching.calls import CallBatcher
+from cortex.lib.batching.models import ModelBatchers
+from cortex.lib.call import PREDICT, Request, Result
 from cortex.lib.context import CallContext
-from cortex.lib.errors import CallerGone, HTTPError, TimedOut, UnknownModel, UnknownOperation
+from cortex.lib.crew import Crew, waiting
+from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import LATEST, Catalogue
-from cortex.lib.predictor.base import Hook, Predictor
-from cortex.lib.predictor.tracebacks import log_failure
+from cortex.lib.passage import Passage, Surroundings
+from cortex.lib.predictor.base import Predictor
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.slots import Slots, settle
+from cortex.lib.slots import settle
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.stream import Stream
 from cortex.lib.wording import quote, suggest
 
 # `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
+# Threads beyond the predictor's slots, which decode the next requests while the slots are busy.
+SPARE_THREADS = 3
 
 
 class Api:
@@ -44,8 +45,23 @@ class Api:
         self.ready = True
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
-        self._track = recorder.track
         self._predictors = predictors
+        self._around = Surroundings(
+            self.activity, self.background, recorder.track, spec.limits.timeout
+        )
+        self._model_batchers: ModelBatchers | None = None
+        self._call_batchers: dict[int, CallBatcher] = {}  # by the id of the predictor's hook
+        lanes = room = spec.predictor.threads + SPARE_THREADS
+        batching, record = spec.batching, recorder.record_batch
+        for predictor in predictors.values():
+            slots, hook = predictor.slots, predictor.hooks[PREDICT]
+            if hook.run_batch and slots and batching:
+                self._call_batchers[id(hook)] = CallBatcher(batching, slots, record)
+                room += (slots.count + 1) * batching.max_batch_size  # one fills as others run
+            elif batching and (slots is None or slots.count > 1):
+                self._model_batchers = ModelBatchers(batching, record)
+                room += 0 if slots else 2 * batching.max_batch_size
+        self.crew = Crew(lanes, room)
 
     def predictor(self, model: str | None = None) -> Predictor:
         name = self.spec.name if model is None else model
@@ -55,85 +71,69 @@ class Api:
 
     def call(self, request: Request) -> Result:
         """Raises HTTPError. Work that has begun runs to its end, even past the deadline."""
-        predictor = self.predictor(request.model)
-        if predictor.slots is None:  # nothing to wait for, so no future
-            return self._prepare(predictor, request)()
-        future = self.submit(request)
+        passage = self._prepare(request)
+        if (future := self._to_slot(passage)) is None:
+            return passage.run()
         try:
-            future.exception(None if request.deadline is None else request.deadline - monotonic())
+            with waiting():
+                future.exception(request.deadline and request.deadline - monotonic())
         except futures.TimeoutError:
             future.cancel()
             request.ticket.gone = True
             raise TimedOut from None
         return future.result()
 
+    def begin(self, request: Request) -> Result | futures.Future[Result]:
+        """The result if this thread is the one to make it, and else a future. Raises HTTPError."""
+        passage = self._prepare(request)
+        if (future := self._to_slot(passage)) is not None:
+            return future
+        passage.begin()
+        batchers, inputs = self._model_batchers, passage.hook.inputs
+        if batchers and batchers.open and inputs:
+            future = futures.Future()
+            resume = partial(self.crew.resume, partial(settle, future, passage.proceed))
+            if batchers.follow(inputs(passage.arguments), passage.context, resume):
+                return future
+        return passage.proceed()
+
     def submit(self, request: Request) -> futures.Future[Result]:
         """Reads the body here, so that a slot is held only for user code and its result."""
-        predictor = self.predictor(request.model)
-        work = self._prepare(predictor, request)
-        if predictor.slots is not None:
-            return predictor.slots.submit(work)
-        future: futures.Future[Result] = futures.Future()
-        settle(future, work)
+        passage = self._prepare(request)
+        if (future := self._to_slot(passage)) is None:
+            settle(future := futures.Future[Result](), passage.run)
         return future
 
-    def _prepare(self, predictor: Predictor, request: Request) -> Callable[[], Result]:
+    def _prepare(self, request: Request) -> Passage:
+        predictor = self.predictor(request.model)
         hook = predictor.hooks.get(request.operation)
         if hook is None:
             raise UnknownOperation(f"the predictor has no {quote(request.operation)} operation")
-        timings = request.timings
         context = CallContext(
-            request.id, request.debug and self._may_debug(), timings, request.deadline
+            request.id,
+            request.debug and self._may_debug(),
+            request.timings,
+            request.deadline,
+            request.ticket,
+            self._model_batchers,
+            predictor.slots.count if predictor.slots else None,
         )
-        self._lease(predictor, request.version or LATEST, context)
-        started = perf_counter()
-        try:
-            arguments = hook.read(request, context)
-        finally:
-            queued = perf_counter()
-            timings.decode += queued - started
+        version = request.version or LATEST
+        if predictor.model is not None:
+            context.pins[predictor.model] = version
+            context.lease(self.catalogue, predictor.model)
+        elif version != LATEST:
+            raise UnknownModel(f"no version {quote(version)}: the predictor chooses its models")
+        passage = Passage(request, context, predictor, hook, self._around)
+        passage.read()
+        return passage
 
-        run = partial(self.activity.run, request, context)
-
-        def work() -> Result:
-            begun = perf_counter()
-            timings.queue += begun - queued
-            if request.deadline is not None and monotonic() > request.deadline:
-                raise TimedOut
-            if request.ticket.gone:
-                raise CallerGone
-            request.ticket.has_begun = True
-            try:
-                value = returned = run(hook.run, arguments)
-                if type(value) is GeneratorType and predictor.slots:
-                    value = self._stream(value, request, context, predictor.slots)
-            finally:
-                timings.predict = perf_counter() - begun
-            context.show("prediction", value)
-            tracked = () if type(value) is Streamed else self._track(value)
-            begun = perf_counter()
-            if _is_starlette_response(value):
-                from cortex.lib.predictor.starlette_responses import take_apart  # needs asyncio
-
-                value = take_apart(value, request, self.background)
-            if request.serialise is not None:
-                value = request.serialise(value)
-            timings.encode = perf_counter() - begun
-            if hook.after and predictor.slots:
-                after = partial(run, _after, hook, arguments, returned, request)
-                self.background.add(predictor.slots.follow_with(after))
-            return Result(value, context.version_used(predictor.model), tracked)
-
-        return work
-
-    def _stream(
-        self, source: Generator[Any], request: Request, context: CallContext, slots: Slots
-    ) -> Streamed:
-        """It keeps the slot to its end, as the predictor's state may be in use between chunks."""
-        stream = Stream(source, request, context, self.activity, self.spec.limits.timeout)
-        chunks = stream.begin()
-        slots.follow_with(stream.produce)
-        return Streamed(chunks)
+    def _to_slot(self, passage: Passage) -> futures.Future[Result] | None:
+        """None if it needs none."""
+        if (slots := passage.predictor.slots) is None:
+            return None
+        batcher = self._call_batchers.get(id(passage.hook))
+        return batcher.submit(passage) if batcher else slots.submit(passage.run)
 
     def _may_debug(self) -> bool:
         if not (allowed := self._debug_requests.allows()) and self._debug_warnings.allows():
@@ -141,23 +141,3 @@ class Api:
                 "too many requests ask for debug; %g a second are logged", 1 / DEBUG_SECONDS
             )
         return allowed
-
-    def _lease(self, predictor: Predictor, version: str, context: CallContext) -> None:
-        if predictor.model is not None:
-            context.pins[predictor.model] = version
-            context.lease(self.catalogue, predictor.model)
-        elif version != LATEST:
-            raise UnknownModel(f"no version {quote(version)}: the predictor chooses its models")
-
-
-def _is_starlette_response(value: object) -> bool:
-    responses = sys.modules.get("starlette.responses")  # only user code imports it
-    return responses is not None and isinstance(value, getattr(responses, "Response", ()))
-
-
-def _after(hook: Hook, arguments: Any, value: Any, request: Request) -> None:
-    assert hook.after is not None
-    try:
-        hook.after(arguments, value)
-    except HTTPError as error:
-        log_failure(error, request.id)

@@ -1,14 +1,23 @@
 """The state of one call, which clients find without user code handing it on."""
 
 import logging
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from typing import Any, Protocol
 
 from msgspec import Struct, field
 
+from cortex.lib.admission import Ticket
 from cortex.lib.call import Timings
 from cortex.lib.log import debug_logger, log_request
 from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion
 from cortex.lib.wording import preview
+
+
+class Batchers(Protocol):
+    def run(
+        self, inputs: Mapping[str, Any], context: "CallContext", alone: Callable[[], list[Any]]
+    ) -> list[Any]: ...
 
 
 class CallContext(Struct):
@@ -16,10 +25,19 @@ class CallContext(Struct):
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
     deadline: float | None = None
+    ticket: Ticket | None = None
+    batchers: Batchers | None = None
+    slots: int | None = None  # of its predictor, if that has any
+    followed: Any = None  # its place in a batch that it has joined without waiting
     pins: dict[str, str] = {}  # what "latest" means, by model
     leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
     used: set[ModelVersion] = set()
     ran_on: ModelVersion | None = None  # in the use under way; TF Serving may overrule the lease
+
+    def company(self) -> int:
+        """How many other requests could be at a model now."""
+        others = self.ticket.company() if self.ticket else 0
+        return min(others, self.slots - 1) if self.slots else others
 
     def lease(self, catalogue: Catalogue, name: str, version: str = LATEST) -> ModelVersion:
         """A version that stays loaded, and stays this call's "latest", until the call ends."""
@@ -50,6 +68,10 @@ class CallContext(Struct):
 
 
 CURRENT: ContextVar[CallContext] = ContextVar("cortex call")
+
+
+def latest_of(deadlines: list[float | None]) -> float | None:
+    return None if None in deadlines else max(filter(None, deadlines))
 
 
 def current_context() -> CallContext:

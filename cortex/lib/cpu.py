@@ -1,7 +1,9 @@
 """How many compute threads this process should use."""
 
 import os
+import sys
 from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 
 from cortex.lib.errors import StartError
@@ -38,6 +40,16 @@ def limit_threads(
     for name in THREAD_VARIABLES:
         environ.setdefault(name, str(count))
     return count
+
+
+def wait_for_turns() -> None:
+    """This thread, and those that it starts, will not take a core from another on waking.
+
+    On a busy core each then works through all that has gathered, and not one request at a time.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -10,6 +10,7 @@ from cortex.lib.api import Api
 from cortex.lib.call import PREDICT
 from cortex.lib.client.base import Client, RunningClient
 from cortex.lib.client.loading import ModelLoader
+from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import Catalogue
@@ -78,8 +79,21 @@ class _Loader:
             hook = adapt_class(self._names, spec, kind, self._offered(kind, lone), slots)
         if code:
             logger.info("loaded %s; calls at a time: %d", code.path, slots.count)
+        self._announce_batching(hook, slots)
         example = self._project and first_example(self._project.folder)
         return Predictor({PREDICT: hook}, slots, lone, self._client, lambda: example)
+
+    def _announce_batching(self, hook: Hook, slots: Slots) -> None:
+        if (batching := self._spec.batching) is None:
+            return
+        if hook.run_batch:
+            logger.info("the predictor takes batches of up to %d requests", batching.max_batch_size)
+        elif batching.through_predict:
+            raise SpecError("predictor.server_side_batching: it needs a predictor class")
+        elif slots.count == 1 and isinstance(self._client, RunningClient):
+            logger.info(
+                "no batching: it needs several calls at a time (--threads), or predict_batch"
+            )
 
     @cached_property
     def _names(self) -> Mapping[str, Any]:

@@ -4,26 +4,32 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+W = TypeVar("W")
 
 
-class _Job(Future[T]):
-    def __init__(self, work: Callable[[], T]) -> None:
+class Job(Future[T], Generic[W, T]):
+    """A future that holds its work until that is taken."""
+
+    def __init__(self, work: W) -> None:
         super().__init__()
-        self.work: Callable[[], T] | None = work
+        self._work: W | None = work
 
     def cancel(self) -> bool:
         """Frees the request at once: the slot that would take it from the queue may be stuck."""
         if cancelled := super().cancel():
-            self.work = None
+            self._work = None
         return cancelled
 
-    def run(self) -> None:
-        work, self.work = self.work, None
-        if work is not None:
-            settle(self, work)
+    def take(self) -> W | None:
+        """None if it was cancelled. Otherwise the taker is to settle it."""
+        work, self._work = self._work, None
+        return work if self.set_running_or_notify_cancel() else None
+
+
+_Job = Job[Callable[[], Any], Any]
 
 
 class Slots:
@@ -31,13 +37,14 @@ class Slots:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._work: SimpleQueue[_Job[Any]] = SimpleQueue()
+        self._work: SimpleQueue[_Job] = SimpleQueue()
         self._thread = threading.local()
         for index in range(count):
             threading.Thread(target=self._serve, name=f"cortex-slot-{index}", daemon=True).start()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        self._work.put(job := _Job(work))
+        job: _Job = Job(work)
+        self._work.put(job)
         return job
 
     def follow_with(self, work: Callable[[], T]) -> Future[T]:
@@ -45,20 +52,25 @@ class Slots:
 
         So it is never dropped and never piles up: it holds back the next call instead.
         """
-        self._thread.following.append(job := _Job(work))
+        job: _Job = Job(work)
+        self._thread.following.append(job)
         return job
 
     def _serve(self) -> None:
-        following: list[_Job[Any]] = []
+        following: list[_Job] = []
         self._thread.following = following
         while True:
-            (following.pop(0) if following else self._work.get()).run()
+            _run(following.pop(0) if following else self._work.get())
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:
-    """Do the work here and now, unless the future was cancelled."""
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
+    """Do the work here and now."""
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+def _run(job: _Job) -> None:
+    if work := job.take():
+        settle(job, work)

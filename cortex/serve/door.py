@@ -44,7 +44,7 @@ class Door:
         self._sending = Sending(spec, host.record)
         self._warnings = RateLimit(3 if warns else 0, _WARNING_SECONDS)
 
-    def receive(self, head: Head) -> Reply | Later | None:
+    def receive(self, head: Head, *, is_shut: bool = False) -> Reply | Later | None:
         """None if it is admitted."""
         route = head.route if head.method in ("GET", "HEAD") else None
         if route in ("/healthz", "/readyz"):
@@ -61,6 +61,8 @@ class Door:
                 self._access.check_caller(head)
             if head.length > self._limits.max_body_size:
                 raise body_too_large(self._limits.max_body_size)
+            if is_shut:
+                raise Unavailable("the server is stopping; try again")
             self._host.admit(head)
         except HTTPError as error:
             return self.refuse(head, error)

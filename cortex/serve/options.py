@@ -18,6 +18,7 @@ class ServeOptions(Struct, frozen=True):
     host: str
     port: int | None  # None: the spec's
     backlog: int
+    engine: str
     allowed_hosts: tuple[str, ...]
     reload: bool
     statsd_host: str

@@ -47,6 +47,9 @@ class Port(Struct, frozen=True):
     def is_loopback(self) -> bool:
         return ipaddress.ip_address(self.listener.getsockname()[0]).is_loopback
 
+    def number(self) -> int:
+        return int(self.listener.getsockname()[1])
+
     def url(self) -> str:
         host, port = self.listener.getsockname()[:2]
         return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -3,6 +3,7 @@
 import gc
 import signal
 from contextlib import suppress
+from importlib.util import find_spec
 
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
@@ -31,6 +32,8 @@ def start(options: ServeOptions) -> None:
     spec = load_spec(options.target, cache, options.variables, options.api)
     _announce(spec)
     waitress_options(spec)
+    if options.engine == "granian" and find_spec("granian") is None:
+        raise StartError("--engine granian needs the [fast] extra: install cortex-serve[fast]")
     port = open_port(
         options.host, spec.port if options.port is None else options.port, options.backlog
     )

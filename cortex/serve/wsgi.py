@@ -1,7 +1,7 @@
 """Between WSGI's request and response and the plain ones that protocols use."""
 
 import io
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from time import monotonic
 from typing import Any
@@ -10,14 +10,13 @@ import flask
 from flask.sessions import NullSession, SessionInterface
 
 from cortex.lib.admission import Ticket
-from cortex.lib.errors import CallerGone, HTTPError
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.serve.answering import Answer
 from cortex.serve.engine.contract import HEAD, UNDERSCORED, StreamBroken
 from cortex.serve.head import Head
-from cortex.serve.protocols.http import Reply, body_too_large, request_id, status_line
+from cortex.serve.protocols.http import body_too_large, request_id, status_line
 
 Environ = dict[str, Any]
-StreamEnded = Callable[[HTTPError | None], None]
 
 _UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
 
@@ -86,53 +85,28 @@ def read_body(environ: Environ, limit: int) -> bytes:
     return data
 
 
-class ReplyResponse(flask.Response):
+class Response(flask.Response):
     """A finished reply. Skips the header checks and rewrites that Werkzeug makes for pages."""
 
-    is_late = False  # the engine has answered in its place
-    stream_ended: StreamEnded | None = None
-
-    def __init__(self, reply: Reply) -> None:
-        self.reply = reply
-        self._status_code = reply.status
-        self._status = status_line(reply.status)
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+        self._status_code = status = answer.reply.status
+        self._status = status_line(status)
 
     def __call__(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
-        reply = self.reply
-        if self.is_late:
-            if reply.rest is not None:
-                reply.rest.close()
+        answer, reply = self.answer, self.answer.reply
+        if answer.is_late:
             raise StreamBroken
         headers = [("Content-Type", reply.content_type)] if reply.content_type else []
-        if reply.rest is not None:
+        if answer.stream is not None:
             start_response(self._status, headers + reply.headers)
-            return _Stream(reply.body, reply.rest, self.stream_ended)
+            return answer.stream
         headers.append(("Content-Length", str(len(reply.body))))
         start_response(self._status, headers + reply.headers)
         return () if environ["REQUEST_METHOD"] == "HEAD" else (reply.body,)
 
 
-class _Stream:
-    def __init__(self, first: bytes, rest: Generator[bytes], ended: StreamEnded | None) -> None:
-        self._first, self._rest, self._ended = first, rest, ended
-        self._failure: HTTPError | None = CallerGone()  # unless it is read to its end
-
-    def __iter__(self) -> Iterator[bytes]:
-        yield self._first
-        try:
-            yield from self._rest
-        except HTTPError as error:
-            self._failure = error
-            raise StreamBroken from None
-        self._failure = None
-
-    def close(self) -> None:
-        self._rest.close()
-        if self._ended:
-            self._ended(self._failure)
-
-
-class NoSessions(SessionInterface):
+class _NoSessions(SessionInterface):
     """Spares each request the cookie session that nothing here uses."""
 
     _SESSION = NullSession()
@@ -142,3 +116,7 @@ class NoSessions(SessionInterface):
 
     def save_session(self, app: flask.Flask, session: Any, response: flask.Response) -> None:
         """There is nothing to save."""
+
+
+class LeanFlask(flask.Flask):
+    session_interface = _NoSessions()

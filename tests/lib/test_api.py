@@ -22,10 +22,15 @@ def api_of(run, slots=None):
     hook = Hook(lambda request, context: request.id, run)
     predictor = Predictor({PREDICT: hook}, slots, "m", None, None)
     return Api(
-        SimpleNamespace(name="m"),
+        SimpleNamespace(
+            name="m",
+            batching=None,
+            limits=SimpleNamespace(timeout=None),
+            predictor=SimpleNamespace(threads=1),
+        ),
         {"m": predictor},
         CATALOGUE,
-        SimpleNamespace(record=None, track=lambda value: ()),
+        SimpleNamespace(record=None, record_batch=None, track=lambda value: ()),
     )
 
 

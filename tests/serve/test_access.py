@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.server import reply_on
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 KEYS = {"CORTEX_API_KEYS": "\ufeffsecret-one, secret-twø ,\r\n", "CORTEX_ADMIN_KEY": "secret-root"}
 PAGE = "https://app.example"
 

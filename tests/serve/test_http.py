@@ -12,6 +12,8 @@ from tests.support import models
 from tests.support.server import Server
 from tests.support.statsd import StatsdSink
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 LIMIT = 12 * 2**20
 SPEC = f"""
 name: demo
@@ -58,7 +60,7 @@ RAW = {"Content-Type": "application/octet-stream"}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, engine):
     files = {"cortex.yaml": SPEC, "predictor.py": PREDICTOR, "m.onnx": models.times(2)}
     folder = models.write_files(tmp_path_factory.mktemp("demo"), files)
     with (

@@ -14,6 +14,8 @@ from tests.support import models
 from tests.support.server import Server, reply_on
 from tests.support.statsd import StatsdSink
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 SPEC = """
 predictor: {path: predictor.py}
 limits:
@@ -27,7 +29,7 @@ PREDICTOR = "class PythonPredictor:\n  def predict(self, payload): return 'taken
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, engine):
     files = {"cortex.yaml": SPEC, "predictor.py": PREDICTOR}
     folder = models.write_files(tmp_path_factory.mktemp("limits"), files)
     with (

@@ -12,6 +12,8 @@ from onnx import helper
 from tests.support import models
 from tests.support.server import Server, reply_on
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 HEAD = b"POST /predict HTTP/1.1\r\nContent-Length: %d\r\n\r\n"
 
 

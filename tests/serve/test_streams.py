@@ -11,6 +11,8 @@ from tests.support.obliging import Obliging
 from tests.support.process import eventually
 from tests.support.server import reply_on
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 PLAIN = """
     import fcntl, itertools, threading
     import numpy as np

@@ -49,6 +49,14 @@ from tests.support.statsd import StatsdSink  # noqa: E402
 from tests.support.tf_serving import TfServing  # noqa: E402
 
 
+@pytest.fixture(scope="module", params=["waitress", "granian"])
+def engine(request):
+    """Runs a module's tests once with each. Servers take it from the environment."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CORTEX_ENGINE", request.param)
+        yield request.param
+
+
 @pytest.fixture
 def statsd():
     with StatsdSink() as sink:

@@ -65,7 +65,7 @@ class MetricsClient:
 
     @cached_property
     def _client(self) -> DogStatsd:
-        return connect(*self._address, buffered=False)
+        return connect(*self._address)
 
     def _send(self, kind: str, metric: str, value: Any, tags: Mapping[Any, Any]) -> None:
         if not metric or metric.startswith((OURS, "istio_")):

@@ -35,6 +35,7 @@ class Recorder:
         self._classes = classes
         # Request threads append and the sender pops; a deque needs no lock for that.
         self._backlog: deque[Outcome] = deque(maxlen=MAX_BACKLOG)
+        self._batches: deque[int] = deque(maxlen=MAX_BACKLOG)
         self._pending = threading.Event()
         self._closing = threading.Event()
         self._warnings = RateLimit(1, WARNING_SECONDS)
@@ -58,6 +59,9 @@ class Recorder:
         self._backlog.append(outcome)
         if not self._pending.is_set():
             self._pending.set()
+
+    def record_batch(self, requests: int) -> None:
+        self._batches.append(requests)
 
     def snapshot(self) -> Snapshot:
         """For Prometheus. It holds all that has been recorded."""
@@ -111,6 +115,8 @@ class Recorder:
                 for value in values:
                     self._tally.predicted_value(value)
                     self._statsd.predicted_value(value)
+        while self._batches:
+            self._tally.batch(self._batches.popleft())
         self._statsd.flush()
 
     def _warn(self, message: str) -> None:

@@ -17,6 +17,7 @@ class Tally:
         self._statuses = Counter(dict.fromkeys((200, 400, 500, 503, 504), 0))
         self._latency = Histogram(_SECONDS)
         self._stages = [Histogram(_SECONDS) for _ in STAGES]
+        self._batches = Histogram([2**power for power in range(11)])
         self._classes: Counter[str] = Counter()
         self._values, self._sum = 0, 0.0
 
@@ -26,6 +27,9 @@ class Tally:
             self._latency.observe(outcome.seconds)
         for stage, seconds in zip(self._stages, outcome.stages, strict=False):
             stage.observe(seconds)
+
+    def batch(self, requests: int) -> None:
+        self._batches.observe(requests)
 
     def predicted_class(self, name: str, count: int) -> None:
         self._classes[name] += count
@@ -47,6 +51,9 @@ class Tally:
                 self._latency.samples(),
             ),
             "cortex_stage_duration_seconds": stages,
+            "cortex_batch_size": Family(
+                "histogram", "Requests in each batch.", self._batches.samples()
+            ),
             CLASSES: counter("Rows predicted as each class.", "class", self._classes),
         }
         if self._values:

@@ -1,5 +1,6 @@
 """The models that an API serves, by name and version."""
 
+import math
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -43,6 +44,7 @@ class ModelVersion:
         self.folder = folder  # None: the files are TF Serving's business
         self.loaded = loaded
         self.timestamp = timestamp  # of its newest file
+        self.pace = math.inf  # the seconds that a run has lately taken
         self._load = load
         self._lock = threading.Lock()  # guards the setting of `loaded`
 

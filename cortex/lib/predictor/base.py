@@ -1,6 +1,6 @@
 """The one form to which every kind of predictor is adapted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -15,11 +15,15 @@ class Hook(Struct, frozen=True):
     """One operation: `read` runs on the caller's thread, and `run` takes its result to a slot.
 
     `after` gets both their results, in the same slot, once the caller has its answer.
+    `run_batch` is `run` for a list, with a list out. Where `run` is nothing but a model's run,
+    `inputs` finds that model's inputs in what `read` gave.
     """
 
     read: Callable[[Request, CallContext], Any]
     run: Callable[[Any], Any]
     after: Callable[[Any, Any], None] | None = None
+    run_batch: Callable[[list[Any]], Sequence[Any]] | None = None
+    inputs: Callable[[Any], Mapping[str, Any]] | None = None
 
 
 class Predictor(Struct, frozen=True):

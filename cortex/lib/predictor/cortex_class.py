@@ -1,14 +1,17 @@
 """Adapts a predictor class. Arguments go by name, if declared."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from cortex.lib.call import Request
 from cortex.lib.client.python import PythonClient
 from cortex.lib.context import CallContext
-from cortex.lib.errors import UserCodeError
+from cortex.lib.errors import UnwritableResult, UserCodeError
+from cortex.lib.log import logger
 from cortex.lib.predictor.base import Hook
 from cortex.lib.predictor.calling import guarded, is_async, on_the_loop, read_payload, set_up
 from cortex.lib.slots import Slots
@@ -29,6 +32,9 @@ _NEEDS = {
 }
 # A `**kwargs` is not given these, as it may hand what it gets to code that does not expect them.
 _ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", "batch_id"}
+_BATCH_METHOD = "predict_batch"
+_BATCH_ARGUMENTS = {"payloads", "query_params", "headers"}
+_SINGULAR = {"payloads": "payload"}
 
 
 def adapt_class(
@@ -45,12 +51,12 @@ def adapt_class(
     place = f"{code.path}: {cls.__name__}"
     offered = {**offered, "job_spec": None, "proto_module_pb2": None}
     arguments = {name: offered[name] for name in _declared(cls, offered, f"{place}.__init__")}
-    _require(cls, "predict", "payload", place)
+    method = _method(cls, spec, place)
     if isinstance(client := arguments.get("python_client"), PythonClient):
         _require(cls, "load_model", "model_path", place)
         if is_async(cls.load_model):
             raise UserCodeError(f"{place}.load_model is async; make it a plain `def`")
-    for_async = is_async(cls.predict)
+    for_async = is_async(getattr(cls, method))
     instance = set_up(lambda: cls(**arguments), f"{place}()", slots, for_async=for_async)
     if isinstance(client, PythonClient):
         client.set_load_method(instance.load_model)
@@ -61,22 +67,69 @@ def adapt_class(
         "headers": lambda request, _: request.headers,
         "batch_id": lambda request, _: None,
     }
-    takes = _declared(instance.predict, readers, f"{place}.predict")
-    predict = guarded(instance.predict, f"{code.path}: predict")
-    if getattr(instance, "post_predict", None) is None:
-        return Hook(_reader(readers, takes), lambda values: predict(**values))
+    function, call = (
+        getattr(instance, method),
+        guarded(getattr(instance, method), f"{code.path}: {method}"),
+    )
+    known = [_plural(name, method) for name in readers]
+    takes = {
+        name: _SINGULAR.get(name, name) for name in _declared(function, known, f"{place}.{method}")
+    }
+    later, after = _post_predict(instance, place, code.path, for_async)
+    read = _reader(readers, [*takes.values(), *later])
+    if method == _BATCH_METHOD or (spec.batching and spec.batching.through_predict):
+        run_batch = partial(_run_batch, call, takes, f"{code.path}: {method}")
+        return Hook(read, lambda values: run_batch([values])[0], after, run_batch)
+    if after is None:
+        return Hook(read, lambda values: call(**values))
+    return Hook(read, lambda values: call(**{name: values[name] for name in takes}), after)
 
+
+def _method(cls: Any, spec: ApiSpec, place: str) -> str:
+    """Beside `predict`, a `predict_batch` that takes other arguments is the class's own affair."""
+    batch, has_predict = getattr(cls, _BATCH_METHOD, None), callable(getattr(cls, "predict", None))
+    if callable(batch) and not (spec.batching and spec.batching.through_predict):
+        if not has_predict:
+            return _BATCH_METHOD
+        names = list(inspect.signature(batch).parameters)
+        if spec.batching and "payloads" in names and {*names[1:]} <= _BATCH_ARGUMENTS:
+            return _BATCH_METHOD
+        if spec.batching:
+            logger.info("%s.predict_batch is not used: it must take (self, payloads)", place)
+    _require(cls, "predict", "payload", place)
+    return "predict"
+
+
+def _plural(name: str, method: str) -> str:
+    return "payloads" if (name, method) == ("payload", _BATCH_METHOD) else name
+
+
+def _run_batch(
+    call: Callable[..., Any], takes: Mapping[str, str], place: str, batch: list[dict[str, object]]
+) -> Sequence[Any]:
+    results = call(**{name: [values[key] for values in batch] for name, key in takes.items()})
+    is_list = isinstance(results, list | tuple) or (type(results) is np.ndarray and results.ndim)
+    if not is_list or len(results) != len(batch):
+        got = (
+            f"a list of {len(results)}" if is_list else f"a value of type {type(results).__name__}"
+        )
+        raise UnwritableResult(
+            f"{place} must return a list with one result for each request; "
+            f"it was given {len(batch)} and returned {got}"
+        )
+    return list(results)
+
+
+def _post_predict(
+    instance: Any, place: str, path: str, for_async: bool
+) -> tuple[list[str], Callable[[Any, Any], None] | None]:
+    """The arguments that it takes, and the hook's `after`."""
+    if (function := getattr(instance, "post_predict", None)) is None:
+        return [], None
     known = ["response", "payload", "query_params", "headers"]
-    later = _declared(instance.post_predict, known, f"{place}.post_predict")
-    post_predict = guarded(
-        on_the_loop(instance.post_predict) if for_async else instance.post_predict,
-        f"{code.path}: post_predict",
-    )
-    return Hook(
-        _reader(readers, [*takes, *later]),
-        lambda values: predict(**{name: values[name] for name in takes}),
-        lambda values, result: post_predict(**{name: values.get(name, result) for name in later}),
-    )
+    later = _declared(function, known, f"{place}.post_predict")
+    call = guarded(on_the_loop(function) if for_async else function, f"{path}: post_predict")
+    return later, lambda values, result: call(**{name: values.get(name, result) for name in later})
 
 
 def _reader(

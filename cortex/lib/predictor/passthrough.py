@@ -49,7 +49,13 @@ def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Pr
             version.model.binder.bind(given)
     except InputError:  # it may be meant for a predictor that lies beside the model
         given = None
-    return Predictor({PREDICT: Hook(read, run)}, None, name, client, example)
+    return Predictor(
+        {PREDICT: Hook(read, run, inputs=lambda bound: bound[3].values)},
+        None,
+        name,
+        client,
+        example,
+    )
 
 
 def _check(signature: Signature, tracked: str | None) -> None:

@@ -109,6 +109,13 @@ class Limits(Struct, frozen=True):
     shutdown_grace: float
 
 
+class BatchingSpec(Struct, frozen=True):
+    max_batch_size: int  # rows for a model; requests for a predictor's own method
+    max_wait: float
+    is_auto: bool = False  # so a model is batched only if that is faster
+    through_predict: bool = False  # Cortex's way: each argument of `predict` is a list
+
+
 class ApiSpec(Struct, frozen=True):
     name: str
     id: str
@@ -121,6 +128,7 @@ class ApiSpec(Struct, frozen=True):
     endpoint: str | None
     port: int
     limits: Limits
+    batching: BatchingSpec | None
     cors_origins: tuple[str, ...]
     debug: bool
     log_level: str

@@ -26,6 +26,7 @@ class Dialect(Struct, frozen=True):
     # Defaults for keys that the file leaves out.
     threads: int = 1
     timeout: float | None = 60.0
+    batches: bool = True
     missing_values: Literal["refuse", "nan"] = "refuse"
     cors_origins: tuple[str, ...] = ()
     default_endpoint: str | None = None
@@ -87,6 +88,7 @@ _CHANGES: dict[int, dict[str, Any]] = {
     9: dict(
         threads=4,
         timeout=None,
+        batches=False,
         missing_values="nan",
         cors_origins=("*",),
         default_endpoint="/{app}/{name}",

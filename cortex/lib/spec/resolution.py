@@ -20,6 +20,7 @@ from cortex.lib.spec.api_spec import (
     StatsdSpec,
     TrackerSpec,
 )
+from cortex.lib.spec.batching import read_batching
 from cortex.lib.spec.capacity import CapacityKeys
 from cortex.lib.spec.document import Document
 from cortex.lib.spec.fingerprint import fingerprint
@@ -53,6 +54,7 @@ class Resolver:
         assert self._entry.predictor is not None
         self._given = self._entry.predictor
         self._capacity = CapacityKeys(self._selection, self._environ)
+        self._batching = read_batching(self._selection)
         self._name = self._entry.name or plain_name(urls.basename(folder))
 
     def spec(self, class_name: str | None = None) -> ApiSpec:
@@ -70,6 +72,7 @@ class Resolver:
             endpoint=self._endpoint(),
             port=entry.networking.local_port,
             limits=self._capacity.limits(),
+            batching=self._batching,
             cors_origins=self._origins(),
             debug=entry.debug,
             log_level=self._log_level(),
@@ -96,7 +99,7 @@ class Resolver:
             config=MappingProxyType(given.config),
             env=MappingProxyType(given.env),
             workers=self._capacity.workers,
-            threads=self._capacity.threads,
+            threads=1 if self._batches_in_predict() else self._capacity.threads,
             compute_threads=given.compute_threads,
             providers=self._providers(),
             missing_values=(
@@ -105,6 +108,10 @@ class Resolver:
                 else missing or self._dialect.missing_values
             ),
         )
+
+    def _batches_in_predict(self) -> bool:
+        """Cortex's threads then only waited, and one other made every call."""
+        return self._batching is not None and self._batching.through_predict
 
     def _check_parts(self, code: CodeSpec | None, models: ModelsSpec | None) -> None:
         kind = self._given.type
@@ -119,12 +126,6 @@ class Resolver:
             raise self._error("predictor", '"path" (the Python file) or a model is required')
         if code is None and models and not models.lone:
             raise self._error("predictor", 'several models need "path": code that chooses one')
-        if self._given.server_side_batching and kind != "tensorflow":
-            raise self._error(
-                "predictor.server_side_batching",
-                "this version of Cortex Serve does not support it; remove it, and have predict "
-                "take one payload",
-            )
         if self._environ.get("CORTEX_SERVING_PROTOCOL", "http").strip().lower() != "http":
             raise SpecError(
                 "CORTEX_SERVING_PROTOCOL: this version of Cortex Serve speaks only http"
@@ -132,7 +133,7 @@ class Resolver:
 
     def _ignored(self, predictor: PredictorSpec) -> tuple[str, ...]:
         ignored = list(self._selection.ignored_keys)
-        if self._given.server_side_batching:  # TF Serving's own flags turn it on
+        if self._given.server_side_batching and not self._batches_in_predict():
             ignored.append("predictor.server_side_batching")
         if predictor.models and predictor.models.caching:
             ignored += ["cache_size", "disk_cache_size"]

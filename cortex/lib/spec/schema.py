@@ -8,6 +8,7 @@ from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.spec.units import Duration, Size
 
 SPEC_VERSION = 1
+MAX_BATCH_SIZE = 1024
 MODEL_NAME = r"\A[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\Z"
 
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]{1,4096}\Z", description="1 to 4,096 characters")]
@@ -38,6 +39,9 @@ Workers = Annotated[int, Meta(ge=1, le=100, description="a whole number from 1 t
 Requests = Annotated[int, Meta(ge=0, le=100_000, description="a whole number from 0 to 100000")]
 Concurrency = Annotated[int, Meta(ge=1, le=100_000, description="a whole number from 1 to 100000")]
 Depth = Annotated[int, Meta(ge=1, le=1024, description="a whole number from 1 to 1024")]
+BatchSize = Annotated[
+    int, Meta(ge=1, le=MAX_BATCH_SIZE, description=f"a whole number from 1 to {MAX_BATCH_SIZE}")
+]
 Classes = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
 
 
@@ -142,6 +146,11 @@ class Limits(Section, frozen=True):
     shutdown_grace: Duration | None = None
 
 
+class Batching(Section, frozen=True):
+    max_batch_size: BatchSize = 32
+    max_wait: Duration = Duration(0)
+
+
 class Cors(Section, frozen=True):
     origins: list[str]
 
@@ -173,6 +182,7 @@ class Entry(Section, frozen=True):
     tracker: Tracker | None = None
     statsd: Statsd = Statsd()
     limits: Limits = Limits()
+    batching: bool | Literal["auto", "off"] | Batching | None = None  # YAML reads off as false
     cors: Cors | None = None
     debug: bool = True
     networking: Networking = Networking()

@@ -19,6 +19,7 @@ _KINDS: dict[type[inspect.Type], str] = {
     inspect.StrType: "text",
     inspect.DictType: "a mapping",
     inspect.ListType: "a list",
+    inspect.StructType: "a mapping",
 }
 
 
@@ -87,7 +88,8 @@ class Validator:
             elif isinstance(form, inspect.BoolType) and isinstance(value, bool):
                 return value
         for form in forms:
-            if isinstance(form, inspect.StructType):
+            has_words = any(isinstance(each, inspect.LiteralType) for each in forms)
+            if isinstance(form, inspect.StructType) and (isinstance(value, dict) or not has_words):
                 return self.section(form.cls, value, path)  # type: ignore[type-var]
         try:
             return msgspec.convert(

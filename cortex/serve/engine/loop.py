@@ -7,16 +7,15 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from time import monotonic
 from typing import Any, Protocol
 
-from cortex.lib.errors import HTTPError
 from cortex.lib.log import logger
 from cortex.lib.rate_limit import RateLimit
-from cortex.serve.head import Head
+from cortex.serve.engine.contract import Caller, Turns
 from cortex.serve.port import Port
 
 TICK_SECONDS = 0.1
@@ -32,10 +31,9 @@ _SWITCH_SECONDS, _HURRIED_SWITCH_SECONDS = 0.001, 0.00005
 _AT_EASE = nullcontext()
 
 
-class Connection(Protocol):
+class Connection(Caller, Protocol):
     """All of it is for the loop's thread."""
 
-    head: Head | None  # of the request that it has a ticket for
     since: float  # its last progress
     leaving: bool  # it is to end its stay in this process as soon as nothing is lost by that
 
@@ -54,25 +52,12 @@ class Connection(Protocol):
     def is_admitted(self) -> bool:
         """It has a request with a ticket, or a reply to send."""
 
-    def abandon(self, error: HTTPError) -> None:
-        """Answers with the error, if its request has no answer yet."""
-
     def drop(self) -> None: ...
 
 
-class Turns(Protocol):
-    """Whether this process is the one to take connections."""
-
-    def is_off(self) -> bool:
-        """It is to take none, and to pass on those that it has."""
-
-    def wait(self) -> float:
-        """0 if the next is its own. Otherwise how long to wait before asking again."""
-
-    def count(self, connections: int, took_one: bool) -> None: ...
-
-
 class Loop:
+    """An `Engine`."""
+
     def __init__(
         self,
         port: Port,
@@ -80,6 +65,7 @@ class Loop:
         connect: Callable[[socket.socket, Any], Connection],
         max_connections: int,
         is_backed_up: Callable[[], bool],
+        sources: Sequence[socket.socket],
     ) -> None:
         self.connections: dict[Connection, int] = {}  # with their descriptors
         self._is_contended: Callable[[], bool] = lambda: False
@@ -90,8 +76,9 @@ class Loop:
         self._max_connections = _within_file_limit(max_connections)
         self._events: dict[Connection, int] = {}
         self._selector = selectors.DefaultSelector()
+        self._source_list = sources
         self._sources = selectors.DefaultSelector()
-        for source in (port.listener, port.handed):
+        for source in sources:
             self._sources.register(source, selectors.EVENT_READ, source)
         # macOS may destroy a connection that is on its way to another process and open in none.
         self._in_transit: list[int] = []
@@ -110,6 +97,12 @@ class Loop:
         seconds = max(_SWITCH_SECONDS / threads, _HURRIED_SWITCH_SECONDS)
         sys.setswitchinterval(min(seconds, sys.getswitchinterval()))
         self._is_contended = are_busy
+
+    def callers(self) -> Sequence[Caller]:
+        return list(self.connections)
+
+    def count_connections(self) -> int:
+        return len(self.connections)
 
     def is_empty(self) -> bool:
         return not self.connections and not self._in_transit
@@ -268,7 +261,7 @@ class Loop:
     def _listen(self, wanted: bool) -> None:
         if wanted != self._listening:
             self._listening = wanted
-            for source in (self._port.listener, self._port.handed):
+            for source in self._source_list:
                 if wanted:
                     self._selector.register(source, selectors.EVENT_READ)
                 else:

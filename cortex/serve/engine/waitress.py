@@ -1,20 +1,17 @@
 """Runs the app on Waitress. All that leans on Waitress's internals is in this file.
 
-Its parser, buffers, tasks and threads are used as they are. Its server is not: that looks at every
+Its parser, buffers and tasks are used as they are. Its server is not: that looks at every
 connection on each turn, and queues a request before anything can refuse it.
 """
 
 import io
-import logging
 import re
 import socket
-import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic
-from types import SimpleNamespace
 from typing import Any
 
 from waitress.adjustments import Adjustments
@@ -22,10 +19,10 @@ from waitress.channel import ClientDisconnected, HTTPChannel
 from waitress.parser import HTTPRequestParser, ParsingError
 from waitress.proxy_headers import proxy_headers_middleware
 from waitress.receiver import FixedStreamReceiver
-from waitress.task import ThreadedTaskDispatcher, WSGITask
+from waitress.task import WSGITask
 from waitress.utilities import build_http_date
 
-from cortex.lib.admission import Admission
+from cortex.lib.crew import Crew, waiting
 from cortex.lib.errors import (
     CallerGone,
     HTTPError,
@@ -37,21 +34,23 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.serve.door import Door, Later
-from cortex.serve.engine.contract import HEAD, UNDERSCORED, StreamBroken
-from cortex.serve.engine.loop import Loop, Turns
+from cortex.serve.door import Later
+from cortex.serve.engine.contract import HEAD, PROGRESS_BYTES, UNDERSCORED, Parts, StreamBroken
+from cortex.serve.engine.loop import Loop
 from cortex.serve.head import Head
-from cortex.serve.port import Port
-from cortex.serve.protocols.http import Reply, body_too_large, request_id, status_line
+from cortex.serve.protocols.http import (
+    Reply,
+    body_too_large,
+    headers_too_large,
+    request_id,
+    status_line,
+)
 
-# Threads beyond the predictor's slots, which decode the next requests while the slots are busy.
-SPARE_THREADS = 3
 _DEEP_QUEUE = 256  # more than the threads can answer while the loop pauses
 _SPOOL_READ_BYTES = 1024**2
 _MAX_BODY_IN_MEMORY = 8 * 1024**2
 _MAX_UNSENT_STREAM = 1024**2
 _MAX_SKIPPED_BODY = 1024**2
-_PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
 _LINGER_SECONDS = 10.0
 _LEAVING_SECONDS = 1.0  # what a request with no ticket may add to a drain
 _LATE_SECONDS = 0.05  # the app's own 504 goes first, as it can keep the connection
@@ -64,7 +63,6 @@ def waitress_options(spec: ApiSpec) -> Any:
     """Raises SpecError."""
     limits = spec.limits
     options: dict[str, Any] = {
-        "threads": spec.predictor.threads + SPARE_THREADS,
         "ident": "cortex",
         "connection_limit": limits.max_connections,
         "max_request_header_size": limits.max_header_size,
@@ -91,20 +89,17 @@ def _configured_options(config: Mapping[object, object]) -> dict[str, object]:
     return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}
 
 
-class WaitressEngine:
+def waitress_engine(parts: Parts, *, listens: bool = True) -> Loop:
+    """Unless it `listens`, it takes only the connections that another process hands on."""
+    port = parts.port
+    return _Server(parts, (port.listener, port.handed) if listens else (port.handed,)).loop
+
+
+class _Server:
     """To its channels and tasks, this is Waitress's server. With no app, the door admits nobody."""
 
-    def __init__(
-        self,
-        app: Any,
-        spec: ApiSpec,
-        door: Door,
-        admission: Admission,
-        port: Port,
-        turns: Turns,
-        is_stopping: Callable[[], bool],
-    ) -> None:
-        logging.getLogger("waitress.queue").disabled = True  # a line for each request that waits
+    def __init__(self, parts: Parts, sources: Sequence[socket.socket]) -> None:
+        spec, app = parts.spec, parts.app
         # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
         # each large body's pages back to the kernel, and the next body faults them in again.
         bytes(_MAX_BODY_IN_MEMORY + 1)
@@ -114,15 +109,21 @@ class WaitressEngine:
             clear = adj.clear_untrusted_proxy_headers
             app = proxy_headers_middleware(app, clear_untrusted=clear, **options)
         self.application = app
-        self.server_name, self.effective_port = adj.server_name, port.listener.getsockname()[1]
+        self.server_name, self.effective_port = adj.server_name, parts.port.number()
         self.limits = spec.limits
-        self.door = door
-        self.admission = admission
-        self.is_stopping = is_stopping
-        self.threads, self.side_thread = _Threads(adj.threads), _Threads(1)
+        self.door, self.admission, self.is_last = parts.door, parts.admission, parts.is_last
+        self.crew, self.side_crew = parts.crew, Crew(1, 1)
         self.loop = Loop(
-            port, turns, self._connect, adj.connection_limit, self.threads.is_backed_up
+            parts.port,
+            parts.turns,
+            self._connect,
+            adj.connection_limit,
+            self._is_backed_up,
+            sources,
         )
+
+    def _is_backed_up(self) -> bool:
+        return len(self.crew) >= _DEEP_QUEUE
 
     def pull_trigger(self) -> None:
         """Our channels call the loop themselves, as it has to know which one."""
@@ -132,36 +133,6 @@ class WaitressEngine:
         channel = _Channel(self, connection, address, self.adj)  # type: ignore[arg-type]
         channel.since = monotonic()
         return channel
-
-
-class _Threads:
-    """They start with the first task."""
-
-    def __init__(self, count: int) -> None:
-        self._dispatcher: Any = ThreadedTaskDispatcher()
-        self._lock = threading.Lock()  # guards _count
-        self._count = count
-
-    def run(self, task: Any) -> None:
-        if not self._dispatcher.threads:
-            self.add(0)
-        self._dispatcher.add_task(task)
-
-    def is_backed_up(self) -> bool:
-        return len(self._dispatcher.queue) >= _DEEP_QUEUE
-
-    def withdraw(self, task: Any) -> bool:
-        """False if a thread has taken it."""
-        with self._dispatcher.lock, suppress(ValueError):
-            self._dispatcher.queue.remove(task)
-            return True
-        return False
-
-    def add(self, count: int) -> None:
-        """A stream keeps its thread for as long as it likes, so another takes that one's place."""
-        with self._lock:
-            self._count += count
-            self._dispatcher.set_thread_count(self._count)
 
 
 class _Parser(HTTPRequestParser):
@@ -196,7 +167,7 @@ class _Task(WSGITask):
         finally:
             if channel.streaming:
                 channel.streaming = False
-                channel.server.threads.add(-1)
+                self._aside.close()
 
     def write(self, data: bytes) -> None:
         """Sends a small reply's head and body in one write."""
@@ -206,7 +177,8 @@ class _Task(WSGITask):
                 self.set_close_on_finish()
             if data and len(data) != self.content_length:
                 channel.streaming = True
-                channel.server.threads.add(1)
+                self._aside = ExitStack()
+                self._aside.enter_context(waiting(indefinitely=True))
             else:
                 channel.release()  # before the caller can send another
                 if 0 < len(data) < 65536:
@@ -369,7 +341,7 @@ class _Channel(HTTPChannel):
 
     def is_last(self) -> bool:
         """Whether to tell the caller to use another connection after this reply."""
-        return self.leaving or bool(self.server.is_stopping())
+        return self.leaving or bool(self.server.is_last())
 
     def release(self) -> None:
         if (head := self.head) and head.ticket:
@@ -415,7 +387,7 @@ class _Channel(HTTPChannel):
             self._caller_ended()
         elif self.request and self.head:
             self._progress += count
-            if self._progress >= _PROGRESS_BYTES:
+            if self._progress >= PROGRESS_BYTES:
                 self.since, self._progress = monotonic(), 0
 
     def _whole_body(self) -> _WholeBody | None:
@@ -467,14 +439,13 @@ class _Channel(HTTPChannel):
         if self.request and self.head and request.completed:
             self.head.received = monotonic()
             self.request, self.requests = None, [request]
-            self.server.threads.run(self)
+            self.server.crew.run(self.service)
 
     def _malformed(self, error: Any) -> HTTPError:
         if error.code == 413:
             return body_too_large(self.adj.max_request_body_size - 1)
         if error.code == 431:
-            limit = self.adj.max_request_header_size
-            return HTTPError(431, f"the headers are over {limit} bytes (limits.max_header_size)")
+            return headers_too_large(self.adj.max_request_header_size)
         return HTTPError(error.code, f"{error.reason.lower()}: {error.body[:200]}")
 
     def _bound_chunks(self, request: Any) -> None:
@@ -519,12 +490,11 @@ class _Channel(HTTPChannel):
             self._send(head, answer)
         else:
             self.requests = [request]
-            later = SimpleNamespace(service=lambda: self._send_later(head, answer, close))
-            self.server.side_thread.run(later)
+            self.server.side_crew.run(lambda: self._send_later(head, answer, close))
 
     def _withdraw(self) -> bool:
         """Takes its request back out of the queue, if no thread has it yet."""
-        if withdrawn := bool(self.requests and self.server.threads.withdraw(self)):
+        if withdrawn := bool(self.requests and self.server.crew.withdraw(self.service)):
             self.requests.pop().close()
         return withdrawn
 

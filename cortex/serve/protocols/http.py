@@ -89,6 +89,10 @@ def body_too_large(limit: int) -> TooLarge:
     return TooLarge(f"the body is over the limit of {limit} bytes (limits.max_body_size)")
 
 
+def headers_too_large(limit: int) -> HTTPError:
+    return HTTPError(431, f"the headers are over {limit} bytes (limits.max_header_size)")
+
+
 def inflate(data: bytes, encoding: str, limit: int) -> bytes:
     """Undo a Content-Encoding, never holding more than `limit` bytes."""
     encoding = encoding.strip().lower()

@@ -7,10 +7,9 @@ import threading
 import time
 from time import monotonic
 
-import flask
-
 from cortex.lib.admission import Admission
 from cortex.lib.api import Api
+from cortex.lib.cpu import wait_for_turns
 from cortex.lib.errors import TimedOut, Unavailable
 from cortex.lib.log import log_request, logger
 from cortex.lib.memory import resident_bytes
@@ -20,9 +19,13 @@ from cortex.lib.metrics.samples import Snapshot, gauge
 from cortex.lib.predictor.tracebacks import user_stack
 from cortex.lib.tensor.json_writer import write_json
 from cortex.serve.access import Access
+from cortex.serve.answering import Answering
+from cortex.serve.app import create_app
 from cortex.serve.door import Door
-from cortex.serve.engine.waitress import SPARE_THREADS, WaitressEngine
+from cortex.serve.engine.contract import Engine, Parts
+from cortex.serve.engine.waitress import waitress_engine
 from cortex.serve.head import Head, Routes
+from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
 from cortex.serve.tracing import Tracing
@@ -41,7 +44,8 @@ class Service:
     def __init__(
         self,
         api: Api,
-        app: flask.Flask,
+        options: ServeOptions,
+        tracing: Tracing | None,
         access: Access,
         port: Port,
         duty: Duty,
@@ -57,30 +61,46 @@ class Service:
         self._limits = limits = spec.limits
         self._routes = Routes(spec)
         slots = api.predictor().slots
-        self._lanes = slots.count if slots else spec.predictor.threads + SPARE_THREADS
+        self._lanes = slots.count if slots else api.crew.lanes
         self._admission = Admission(
             spec.predictor.threads, limits.max_in_flight, limits.max_queued_bytes
         )
         door = Door(spec, access, self)
-        engine = WaitressEngine(app, spec, door, self._admission, port, duty.row, board.is_stopping)
-        self._loop = engine.loop
+        parts = Parts(
+            create_app(api, tracing),
+            spec,
+            door,
+            self._admission,
+            api.crew,
+            port,
+            duty.row,
+            board.is_stopping,
+        )
+        self._engine: Engine
+        if options.engine == "granian":
+            from cortex.serve.engine.granian.engine import GranianEngine
+
+            self._engine = GranianEngine(parts, Answering(api, tracing), duty.row, options.backlog)
+        else:
+            self._engine = waitress_engine(parts)
+        self._tracing = tracing
         self._max_memory = limits.max_worker_memory
         self._trouble: str | None = None
         self._hung_threads: set[int] = set()
         self._is_retiring = False
         self._gave_up = False
 
-    def run(self, pins: dict[str, str], tracing: Tracing | None) -> None:
+    def run(self, pins: dict[str, str]) -> None:
         api, duty = self._api, self._duty
         if api.predictor().slots:
-            self._loop.share_gil_with(self._lanes, api.activity.is_busy)
+            self._engine.share_gil_with(self._lanes, api.activity.is_busy)
         if self._max_memory and resident_bytes() > self._max_memory:
             logger.warning("limits.max_worker_memory is less than a new worker needs; it is off")
             self._max_memory = None
         if api.spec.predictor.tf_serving:
             threading.Thread(target=self._watch_models, name="cortex-models", daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self._retire("signal"))
-        duty.changed, duty.snapshot = self._loop.wake, self._snapshot
+        duty.changed, duty.snapshot = self._engine.wake, self._snapshot
         example = api.predictor().example()
         duty.row.beat(None, 0)
         duty.link.send(Loaded(None if example is None else write_json(example).decode(), pins))
@@ -88,9 +108,10 @@ class Service:
         duty.has_orders.wait()
         for _ in range(min(duty.refused, MAX_BACKLOG // 2)):
             self.record(Outcome(503, 0.0, was_admitted=False))
-        self._loop.run(self._tick, self._is_drained)
+        wait_for_turns()
+        self._engine.run(self._tick, self._is_drained)
         duty.row.beat(self._trouble, 0)
-        self._finish(tracing)
+        self._finish()
 
     def admit(self, head: Head) -> None:
         head.ticket = self._admission.admit(head.length)
@@ -99,17 +120,18 @@ class Service:
 
     def _tick(self, now: float) -> None:
         duty, running = self._duty, self._api.activity.running()
+        self._api.crew.check(now)
         self._report_health(now, [began for began, _ in running.values()])
         hung = self._hung_requests(now, running)
         if duty.keep is not None:
-            self._loop.keep(duty.keep)
+            self._engine.keep(duty.keep)
             duty.keep = None
         if self._admission.admitted >= (self._limits.max_worker_requests or math.inf):
             self._retire("requests")
         if self._max_memory and resident_bytes() > self._max_memory:
             self._retire("memory")
         if duty.deadline is not None:
-            heads = (each.head for each in self._loop.connections if each.head)
+            heads = (each.head for each in self._engine.callers() if each.head)
             only_hung = 0 < len(hung) == len(running) and all(head.id in hung for head in heads)
             if only_hung or len(hung) >= self._lanes or now >= duty.deadline:
                 self._give_up(hung)
@@ -125,7 +147,7 @@ class Service:
         if self._trouble != before:
             logger.warning("%s", f"not ready: {self._trouble}" if self._trouble else "ready again")
             if self._trouble and self.unready() is None:  # so another worker can do better
-                self._loop.keep(0)
+                self._engine.keep(0)
 
     def _hung_requests(self, now: float, running: dict[int, tuple[float, str]]) -> list[str]:
         allowed = self._limits.hang_timeout or math.inf
@@ -139,7 +161,7 @@ class Service:
     def _give_up(self, hung: list[str]) -> None:
         """Whoever still waits gets an error, which is more than the process's exit would say."""
         self._gave_up = True
-        for connection in list(self._loop.connections):
+        for connection in self._engine.callers():
             if connection.head and connection.head.id in hung:
                 connection.abandon(TimedOut("the call hung (limits.hang_timeout)"))
             else:
@@ -151,9 +173,9 @@ class Service:
             return False
         if self._gave_up and monotonic() >= deadline + _LAST_WORDS_SECONDS:
             return True
-        return self._loop.is_empty() and (self._gave_up or not self._api.background)
+        return self._engine.is_empty() and (self._gave_up or not self._api.background)
 
-    def _finish(self, tracing: Tracing | None) -> None:
+    def _finish(self) -> None:
         if unfinished := len(self._api.background):
             logger.warning(
                 "post_predict calls and background tasks left unfinished: %d", unfinished
@@ -161,8 +183,8 @@ class Service:
         self._duty.link.send(Drained())
         self._recorder.close(_FLUSH_SECONDS)
         self._duty.report_last()
-        if tracing:
-            tracing.flush(_FLUSH_SECONDS)
+        if self._tracing:
+            self._tracing.flush(_FLUSH_SECONDS)
 
     def _retire(self, reason: str) -> None:
         if not self._is_retiring:
@@ -186,6 +208,6 @@ class Service:
             ),
             "cortex_queued_bytes": gauge("Bodies of the requests in flight.", admission.bytes),
             "cortex_calls_running": gauge("Calls in the predictor or model.", running),
-            "cortex_connections": gauge("Open connections.", len(self._loop.connections)),
+            "cortex_connections": gauge("Open connections.", self._engine.count_connections()),
             "cortex_resident_memory_bytes": gauge("Memory of the workers.", resident_bytes()),
         }

@@ -4,12 +4,14 @@ import threading
 from collections.abc import Callable
 
 from cortex.lib.admission import Admission
+from cortex.lib.crew import Crew
 from cortex.lib.errors import Unavailable
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
 from cortex.serve.door import Door
-from cortex.serve.engine.waitress import WaitressEngine
+from cortex.serve.engine.contract import Parts
+from cortex.serve.engine.waitress import waitress_engine
 from cortex.serve.head import Head
 from cortex.serve.port import Port
 from cortex.serve.workers.board import Board
@@ -29,8 +31,9 @@ class StandIn:
         self._port = port
         self._is_closing = False
         door = Door(spec, access, self, warns=False)
-        engine = WaitressEngine(None, spec, door, Admission(0, 0, 0), port, self, board.is_stopping)
-        self._loop = engine.loop
+        admission, crew = Admission(0, 0, 0), Crew(0, 0)
+        parts = Parts(None, spec, door, admission, crew, port, self, board.is_stopping)
+        self._loop = waitress_engine(parts)
         self.wake = self._loop.wake
         self._thread = threading.Thread(target=self._run, name="cortex-stand-in", daemon=True)
         self._thread.start()

@@ -89,7 +89,6 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
     from cortex.lib.loading import load_api
     from cortex.lib.metrics.setup import start_recorder
-    from cortex.serve.app import create_app
     from cortex.serve.tracing import start_tracing
     from cortex.serve.workers.service import Service
 
@@ -104,8 +103,8 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     tracing = start_tracing(spec.name)
     access = Access(options.variables, spec.cors_origins, port.is_loopback(), options.allowed_hosts)
     files = in_flight_files(options.probes, spec.dialect)
-    service = Service(api, create_app(api, tracing), access, port, duty, recorder, files)
-    service.run({**assignment.pins, **cache.used}, tracing)
+    service = Service(api, options, tracing, access, port, duty, recorder, files)
+    service.run({**assignment.pins, **cache.used})
 
 
 def _bind_to_supervisor(supervisor: int, sockets: tuple[socket.socket, ...]) -> None:

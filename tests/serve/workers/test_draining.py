@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.server import reply_on
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 def test_signal_to_every_process_finishes_all_that_was_accepted(obliging, serve, statsd, how):

@@ -1,0 +1,1 @@
+"""Runs requests together: at a model, or through a predictor's own batch method."""

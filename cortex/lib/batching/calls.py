@@ -1,0 +1,86 @@
+"""Gathers requests for a predictor's own batch method, before they take a slot."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from time import perf_counter
+
+from cortex.lib.batching.gathering import Batch, Gatherer
+from cortex.lib.call import Result
+from cortex.lib.errors import HTTPError, TimedOut, Unavailable
+from cortex.lib.log import logger
+from cortex.lib.passage import Passage, run_together
+from cortex.lib.rate_limit import RateLimit
+from cortex.lib.slots import Job, Slots
+from cortex.lib.spec.api_spec import BatchingSpec
+
+_Job = Job[Passage, Result]
+_Call = tuple[Passage, Future[Result]]
+
+
+class CallBatcher:
+    def __init__(self, spec: BatchingSpec, slots: Slots, record: Callable[[int], None]) -> None:
+        self._spec = spec
+        self._slots = slots
+        self._record = record
+        self._gatherers: dict[tuple[str, ...], Gatherer[_Job]] = {}  # by version
+        self._warnings = RateLimit(1, 60.0)
+
+    def submit(self, passage: Passage) -> Future[Result]:
+        versions = tuple(each.version for each in passage.context.leases.values())
+        if (gatherer := self._gatherers.get(versions)) is None:
+            gatherer = Gatherer(self._spec, self._spec.max_batch_size, in_turns=False)
+            gatherer = self._gatherers.setdefault(versions, gatherer)
+        job: _Job = Job(passage)
+        if batch := gatherer.join(job, 1, passage.request.ticket.company):
+            self._slots.submit(partial(self._run, gatherer, batch))
+        return job
+
+    def _run(self, gatherer: Gatherer[_Job], batch: Batch[_Job]) -> None:
+        calls = [(passage, job) for job in gatherer.close(batch) if (passage := job.take())]
+        try:
+            self._run_or_halve(gatherer.timed, list(calls), again=False)
+        except BaseException as error:  # nobody may be left waiting
+            for _, job in calls:
+                if not job.done():
+                    job.set_exception(error)
+        finally:
+            gatherer.ended(batch)
+
+    def _run_or_halve(
+        self, timed: Callable[[int, float], None], calls: list[_Call], *, again: bool
+    ) -> None:
+        if not (calls := [call for call in calls if _begins(*call, again)]):
+            return
+        started = perf_counter()
+        try:
+            values = run_together([passage for passage, _ in calls])
+        except HTTPError as error:
+            if len(calls) == 1 or isinstance(error, Unavailable | TimedOut):
+                for _, future in calls:
+                    future.set_exception(error)
+                return
+        else:
+            timed(len(calls), perf_counter() - started)
+            self._record(len(calls))
+            for (passage, future), value in zip(calls, values, strict=True):
+                try:
+                    future.set_result(passage.finish(value))
+                except Exception as error:
+                    future.set_exception(error)
+            return
+        if self._warnings.allows():
+            logger.warning("a batch of %d failed; its halves are run again", len(calls))
+        for half in (calls[: len(calls) // 2], calls[len(calls) // 2 :]):
+            self._run_or_halve(timed, half, again=True)
+
+
+def _begins(passage: Passage, future: Future[Result], again: bool) -> bool:
+    try:
+        if again:  # the attempt that failed may have changed the payload
+            passage.read()
+        passage.begin()
+    except HTTPError as error:
+        future.set_exception(error)
+        return False
+    return True

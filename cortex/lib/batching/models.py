@@ -1,0 +1,226 @@
+"""Runs requests for one model together, where the evidence allows it."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, perf_counter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from msgspec import Struct
+
+from cortex.lib.batching.evidence import Mismatch, compare
+from cortex.lib.batching.examiner import Examiner, Group
+from cortex.lib.batching.gathering import Batch, Gatherer
+from cortex.lib.batching.rows import (
+    Inputs,
+    Layout,
+    NotByRow,
+    Outputs,
+    join,
+    layout_of,
+    row_inputs,
+    split,
+)
+from cortex.lib.call import Timings
+from cortex.lib.context import CURRENT, CallContext, latest_of
+from cortex.lib.crew import let_another_work, waiting
+from cortex.lib.errors import TimedOut, Unavailable
+from cortex.lib.log import logger
+from cortex.lib.model.catalogue import ModelVersion, Runnable
+from cortex.lib.spec.api_spec import BatchingSpec
+from cortex.lib.wording import quote
+
+MAX_LAYOUTS = 512  # for one version; the first seen is the first forgotten
+
+
+class Member(Struct):
+    """One request in a batch. With no `outputs` after it, the request is to run alone.
+
+    So an error is always a request's own, raised in its own context and within its own deadline.
+    """
+
+    inputs: Inputs
+    rows: int
+    timings: Timings
+    deadline: float | None
+    wake: Callable[[], object]
+    outputs: Outputs | None = None
+
+
+class ModelBatchers:
+    """An API's. Each version has its own, which goes when the version does."""
+
+    def __init__(self, spec: BatchingSpec, record: Callable[[int], None]) -> None:
+        self.open: set[object] = set()  # the batches that are filling
+        self._spec = spec
+        self._record = record
+        self._lock = threading.Lock()  # guards additions to _batchers
+        self._batchers = WeakKeyDictionary[ModelVersion, "_Batcher"]()
+
+    def run(self, inputs: Inputs, context: CallContext, alone: Callable[[], Outputs]) -> Outputs:
+        """On the version in use, with others or else by `alone`."""
+        if (member := context.followed) is not None:
+            context.followed = None
+            return alone() if member.outputs is None else member.outputs
+        if not self._spec.max_wait and not context.company():
+            return alone()
+        batcher = self._batcher(context)
+        group, rows = batcher.group_of(inputs)
+        if group is None:
+            return alone()
+        if (gatherer := group.gatherer) is not None:
+            outputs = batcher.run(group, gatherer, inputs, rows, context)
+            return alone() if outputs is None else outputs
+        outputs = alone()
+        if monotonic() >= group.sample_at:
+            batcher.examiner.offer(group, inputs)
+        return outputs
+
+    def follow(self, inputs: Inputs, context: CallContext, wake: Callable[[], object]) -> bool:
+        """Joins a batch that another thread will run, if one is open. After `wake`, call `run`."""
+        group, rows = self._batcher(context).group_of(inputs)
+        if group is None or (gatherer := group.gatherer) is None:
+            return False
+        context.followed = member = Member(inputs, rows, context.timings, context.deadline, wake)
+        if not (has_joined := gatherer.follow(member, rows)):
+            context.followed = None
+        return has_joined
+
+    def _batcher(self, context: CallContext) -> "_Batcher":
+        version = context.ran_on
+        assert version is not None
+        if (batcher := self._batchers.get(version)) is None:
+            with self._lock:
+                if (batcher := self._batchers.get(version)) is None:
+                    label = f"{quote(version.name)}, version {version.version}"
+                    batcher = _Batcher(version.model, label, self._spec, self._record, self.open)
+                    self._batchers[version] = batcher
+        return batcher
+
+
+class _Batcher:
+    def __init__(
+        self,
+        model: Runnable,
+        label: str,
+        spec: BatchingSpec,
+        record: Callable[[int], None],
+        open: set[object],
+    ) -> None:
+        self.examiner = Examiner(model, label, spec)
+        self._open = open
+        self._model = model
+        self._record = record
+        self._most_rows = spec.max_batch_size
+        self._by_row = row_inputs(model.signature)
+        self._groups: dict[Layout, Group] = {}
+        for field in model.signature.inputs:
+            if field.required and field.name not in self._by_row and not self.examiner.is_off:
+                self.examiner.is_off = True
+                name = quote(field.name)
+                logger.info(
+                    "batching is off for %s: the input %s has no open first axis", label, name
+                )
+
+    def group_of(self, inputs: Inputs) -> tuple[Group | None, int]:
+        if self.examiner.is_off:
+            return None, 0
+        layout, rows = layout_of(inputs, self._by_row)
+        if not 0 < rows < self._most_rows:
+            return None, 0
+        if (group := self._groups.get(layout)) is None:
+            group = self._groups.setdefault(layout, Group(layout))
+            for oldest in list(self._groups)[:-MAX_LAYOUTS]:
+                self._groups.pop(oldest, None)
+        return group, rows
+
+    def run(
+        self, group: Group, gatherer: Gatherer[Any], inputs: Inputs, rows: int, context: CallContext
+    ) -> Outputs | None:
+        (ready := threading.Lock()).acquire()
+        member = Member(inputs, rows, context.timings, context.deadline, ready.release)
+        if batch := gatherer.join(member, rows, context.company):
+            self._lead(group, gatherer, batch)
+            return member.outputs
+        deadline = None if context.slots else context.deadline  # user code runs to its end
+        seconds = -1 if deadline is None else max(deadline - monotonic(), 0)
+        with waiting():
+            if not ready.acquire(timeout=seconds):
+                raise TimedOut
+        return member.outputs
+
+    def _lead(self, group: Group, gatherer: Gatherer[Member], batch: Batch[Member]) -> None:
+        self._open.add(batch)
+        members = gatherer.close(batch)
+        self._open.remove(batch)
+        try:
+            if len(members) > 1 and not self.examiner.is_off:
+                self._run_shielded(group, gatherer, members)
+        finally:
+            gatherer.ended(batch)
+            for member in members:
+                member.wake()
+
+    def _run_shielded(
+        self, group: Group, gatherer: Gatherer[Member], members: list[Member]
+    ) -> None:
+        """In a context of its own, so that no member's deadline cuts it short for the others."""
+        context = CallContext(deadline=latest_of([member.deadline for member in members]))
+        token = CURRENT.set(context)
+        let_another_work()
+        try:
+            with suppress(Unavailable, TimedOut):  # no member is to blame, so halves would fail too
+                self._run_or_halve(group, gatherer, members, context)
+                if len(members) >= 4 and all(member.outputs is None for member in members):
+                    self.examiner.set_back(group, "its batches fail")
+        except (Mismatch, NotByRow) as reason:
+            self.examiner.turn_off(reason)
+            for member in members:
+                member.outputs = None
+        finally:
+            CURRENT.reset(token)
+
+    def _run_or_halve(
+        self, group: Group, gatherer: Gatherer[Member], members: list[Member], context: CallContext
+    ) -> None:
+        if len(members) < 2:
+            return
+        started = perf_counter()
+        try:
+            outputs = self._model.run(join([member.inputs for member in members]))
+        except (Unavailable, TimedOut):
+            raise
+        except Exception:
+            outputs = None
+        if outputs is None:
+            for half in (members[: len(members) // 2], members[len(members) // 2 :]):
+                self._run_or_halve(group, gatherer, half, context)
+            return
+        gatherer.timed(len(members), seconds := perf_counter() - started)
+        parts = split(outputs, [member.rows for member in members], self._model.signature)
+        self._check(group, members, parts, context)
+        self._record(len(members))
+        for member, part in zip(members, parts, strict=True):
+            member.outputs = part
+            member.timings.model += seconds
+
+    def _check(
+        self, group: Group, members: list[Member], parts: list[Outputs], context: CallContext
+    ) -> None:
+        """Before any of the batch is answered. Raises Mismatch."""
+        rows, started = sum(member.rows for member in members), perf_counter()
+        is_due = group.needs_check(members[0].inputs, members[-1].inputs, rows)
+        for at in (0, -1) if is_due else ():
+            try:
+                alone = self._model.run(members[at].inputs)
+            except (Unavailable, TimedOut):
+                raise
+            except Exception:
+                raise Mismatch("a request that fails alone succeeds in a batch") from None
+            if context.ran_on is None:
+                compare(self._model, alone, parts[at])
+        if context.ran_on is not None:
+            raise Unavailable("TF Serving has moved to a version that has had no trial")
+        if is_due:
+            group.checked(rows, perf_counter() - started)

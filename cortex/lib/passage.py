@@ -1,0 +1,135 @@
+"""One request's way through its predictor, in steps that different threads may take."""
+
+import sys
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from time import monotonic, perf_counter
+from types import GeneratorType
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cortex.lib.activity import Activity
+from cortex.lib.background import Background
+from cortex.lib.call import Request, Result, Streamed, Timings
+from cortex.lib.context import CallContext, latest_of
+from cortex.lib.errors import CallerGone, HTTPError, TimedOut
+from cortex.lib.predictor.base import Hook, Predictor
+from cortex.lib.predictor.tracebacks import log_failure
+from cortex.lib.slots import Slots
+from cortex.lib.stream import Stream
+
+
+class Surroundings(Struct, frozen=True):
+    """What all of an API's requests share."""
+
+    activity: Activity
+    background: Background
+    track: Callable[[object], Sequence[str] | Sequence[float]]
+    timeout: float | None
+
+
+class Passage(Struct):
+    """Each step raises HTTPError."""
+
+    request: Request
+    context: CallContext
+    predictor: Predictor
+    hook: Hook
+    around: Surroundings
+    arguments: Any = None
+    since: float = 0.0  # the end of the last step
+
+    def read(self) -> None:
+        started = perf_counter()
+        try:
+            self.arguments = self.hook.read(self.request, self.context)
+        finally:
+            self.since = perf_counter()
+            self.request.timings.decode += self.since - started
+
+    def begin(self) -> None:
+        request, now = self.request, perf_counter()
+        request.timings.queue += now - self.since
+        self.since = now
+        if request.deadline is not None and monotonic() > request.deadline:
+            raise TimedOut
+        if request.ticket.gone:
+            raise CallerGone
+        request.ticket.has_begun = True
+
+    def run(self) -> Result:
+        self.begin()
+        return self.proceed()
+
+    def proceed(self) -> Result:
+        request = self.request
+        try:
+            value = self.around.activity.run(request, self.context, self.hook.run, self.arguments)
+        except BaseException:
+            request.timings.predict = perf_counter() - self.since
+            raise
+        return self.finish(value)
+
+    def finish(self, returned: Any) -> Result:
+        """While the slot is still held, as the next call may reuse what this one returned."""
+        request, context, around = self.request, self.context, self.around
+        value, slots = returned, self.predictor.slots
+        try:
+            if type(value) is GeneratorType and slots:
+                value = self._stream(value, slots)
+        finally:
+            request.timings.predict = (begun := perf_counter()) - self.since
+        if context.debug:
+            context.show("prediction", value)
+        tracked = () if type(value) is Streamed else around.track(value)
+        if slots and _is_starlette_response(value):
+            from cortex.lib.predictor.starlette_responses import take_apart  # needs asyncio
+
+            value = take_apart(value, request, around.background)
+        if request.serialise is not None:
+            value = request.serialise(value)
+        request.timings.encode = perf_counter() - begun
+        if self.hook.after and slots:
+            after = partial(around.activity.run, request, context, self._after, returned)
+            around.background.add(slots.follow_with(after))
+        return Result(value, context.version_used(self.predictor.model), tracked)
+
+    def _stream(self, source: Generator[Any], slots: Slots) -> Streamed:
+        """It keeps the slot to its end, as the predictor's state may be in use between chunks."""
+        around = self.around
+        stream = Stream(source, self.request, self.context, around.activity, around.timeout)
+        chunks = stream.begin()
+        slots.follow_with(stream.produce)
+        return Streamed(chunks)
+
+    def _after(self, returned: Any) -> None:
+        assert self.hook.after is not None
+        try:
+            self.hook.after(self.arguments, returned)
+        except HTTPError as error:
+            log_failure(error, self.request.id)
+
+
+def run_together(passages: Sequence[Passage]) -> Sequence[Any]:
+    """What the predictor returns for each. They are of one hook and one version, and have begun."""
+    first = passages[0]
+    run, context = first.hook.run_batch, first.context
+    assert run is not None
+    if len(passages) == 1:
+        return list(first.around.activity.run(first.request, context, run, [first.arguments]))
+    latest = latest_of([each.context.deadline for each in passages])
+    # One caller's ?debug=true must not put the others' inputs in the log.
+    context = replace(context, debug=False, timings=Timings(), deadline=latest, used=set())
+    arguments = [each.arguments for each in passages]
+    values = list(first.around.activity.run(first.request, context, run, arguments))
+    for each in passages:
+        each.context.used |= context.used
+        each.request.timings.model += context.timings.model
+    return values
+
+
+def _is_starlette_response(value: object) -> bool:
+    responses = sys.modules.get("starlette.responses")  # only user code imports it
+    return responses is not None and isinstance(value, getattr(responses, "Response", ()))

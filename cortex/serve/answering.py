@@ -1,0 +1,171 @@
+"""From a whole request to its reply and its metrics, the same under either engine."""
+
+import logging
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from cortex.lib.api import Api
+from cortex.lib.call import Request, Result
+from cortex.lib.crew import waiting
+from cortex.lib.errors import CallerGone, HTTPError, ServerFault, Unavailable
+from cortex.lib.log import log_request, logger
+from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.predictor.tracebacks import log_failure
+from cortex.lib.rate_limit import RateLimit
+from cortex.serve.engine.contract import StreamBroken
+from cortex.serve.head import Head
+from cortex.serve.protocols.cortex import predict as protocol
+from cortex.serve.protocols.http import HttpRequest, Reply
+from cortex.serve.sending import Sending
+from cortex.serve.tracing import Tracing
+
+_NO_REPLY = Reply(500, b"")
+
+
+class Chunks:
+    """A streamed body. It raises StreamBroken if it fails, and is reported when it is closed."""
+
+    def __init__(
+        self, first: bytes, rest: Generator[bytes], ended: Callable[[HTTPError | None], None]
+    ) -> None:
+        self._first, self._rest, self._ended = first, rest, ended
+        self._failure: HTTPError | None = CallerGone()  # unless it is read to its end
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield self._first
+        try:
+            yield from self._rest
+        except HTTPError as error:
+            self._failure = error
+            raise StreamBroken from None
+        self._failure = None
+
+    def close(self) -> None:
+        self._rest.close()
+        self._ended(self._failure)
+
+
+class Answer(Struct):
+    head: Head
+    reply: Reply
+    span: Any = None
+    request: Request | None = None
+    tracked: Sequence[object] = ()
+    # `conclude` sets these.
+    is_late: bool = False  # the engine has answered in its place
+    stream: Chunks | None = None  # to be sent in place of the reply's body
+
+
+class Answering:
+    """Nothing here raises: a failure becomes the reply."""
+
+    def __init__(self, api: Api, tracing: Tracing | None) -> None:
+        self._api = api
+        self._tracing = tracing
+        self._sending = Sending(api.spec, api.record)
+        self._outage_lines = RateLimit(10, 1.0)
+        self.routes = self._sending.routes
+
+    def call(self, http: HttpRequest) -> Answer:
+        answer = Answer(http.head, _NO_REPLY)
+        try:
+            self._encode(answer, self._api.call(self._decode(answer, http)))
+        except Exception as error:
+            answer.reply = self.failure(error, http.head)
+        return answer
+
+    def begin(self, http: HttpRequest, answered: Callable[[Answer], None]) -> Answer | None:
+        """As `call`, but with None in place of a wait. The crew then calls `answered`."""
+        answer = Answer(http.head, _NO_REPLY)
+        try:
+            result = self._api.begin(self._decode(answer, http))
+            if isinstance(result, Future):
+                result.add_done_callback(partial(self._resume, answer, answered))
+                return None
+            self._encode(answer, result)
+        except Exception as error:
+            answer.reply = self.failure(error, http.head)
+        return answer
+
+    def failure(self, error: Exception, head: Head) -> Reply:
+        """A caller's own mistakes are not logged, unless the reply keeps them from the caller."""
+        if not isinstance(error, HTTPError):
+            log_request(logger, logging.ERROR, head.id, "the request failed", exc_info=error)
+            fault = ServerFault("internal server error; the server's log has the cause")
+            return protocol.encode_error(fault, self._api)
+        reply = protocol.encode_error(error, self._api)
+        is_outage = isinstance(error, Unavailable)
+        if max(error.status, reply.status) >= 500 and (
+            not is_outage or self._outage_lines.allows()
+        ):
+            log_failure(error, head.id)
+        return reply
+
+    def conclude(self, answer: Answer) -> None:
+        """Just before it is sent: gives it its headers, and reports it."""
+        head, reply, request = answer.head, answer.reply, answer.request
+        seconds = monotonic() - head.arrived
+        stages = astuple(request.timings) if request else ()
+        answer.is_late = not (head.ticket and head.ticket.claim())
+        self._sending.add_headers(head, reply)
+        if request and request.debug:
+            reply.headers.append(("Server-Timing", protocol.server_timing(request.timings)))
+        outcome = Outcome(504 if answer.is_late else reply.status, seconds, answer.tracked, stages)
+        if reply.rest is not None and not answer.is_late:
+            ended = partial(self._stream_ended, head, answer.span, outcome)
+            answer.stream = Chunks(reply.body, reply.rest, ended)
+            return
+        if reply.rest is not None:
+            reply.rest.close()
+        if self._tracing and answer.span:
+            self._tracing.end(answer.span, outcome)
+        if not answer.is_late:  # or the engine has reported its own answer
+            self._sending.report(head, outcome)
+
+    def _decode(self, answer: Answer, http: HttpRequest) -> Request:
+        if (tracing := self._tracing) is None:
+            request = protocol.decode(http, self._api.spec)
+        else:
+            answer.span = span = tracing.begin(http.head, http.headers)
+            request = protocol.decode(http, self._api.spec)
+            request = replace(request, scope=partial(tracing.scope, span))
+        answer.request = request
+        return request
+
+    def _encode(self, answer: Answer, result: Result) -> None:
+        if result.value.rest is None:
+            answer.reply = protocol.encode(result)
+        else:
+            with waiting(indefinitely=True):  # for its first chunk
+                answer.reply = protocol.encode(result)
+        answer.tracked = result.tracked
+
+    def _resume(
+        self, answer: Answer, answered: Callable[[Answer], None], future: Future[Result]
+    ) -> None:
+        self._api.crew.resume(partial(self._settle, answer, answered, future))
+
+    def _settle(
+        self, answer: Answer, answered: Callable[[Answer], None], future: Future[Result]
+    ) -> None:
+        try:
+            self._encode(answer, future.result())
+        except Exception as error:
+            answer.reply = self.failure(error, answer.head)
+        answered(answer)
+
+    def _stream_ended(
+        self, head: Head, span: Any, outcome: Outcome, failure: HTTPError | None
+    ) -> None:
+        outcome = replace(outcome, status=failure.status) if failure else outcome
+        if self._tracing and span:
+            self._tracing.end(span, outcome)
+        self._sending.report(head, outcome)
+        if failure and failure.status >= 500:
+            log_failure(failure, head.id)

@@ -1,0 +1,1 @@
+"""The event-loop engine: granian speaks HTTP, and a waiting request is a future."""

@@ -1,0 +1,100 @@
+"""The sockets that granian owns and does not show, found among this process's descriptors."""
+
+import ctypes
+import os
+import select
+import socket
+from contextlib import suppress
+
+Peer = tuple[bytes, int]  # a packed address, and a port
+
+_LEAST_PATIENCE = 3.0  # a reader that keeps reading may take this long to open its window
+_LIBC = ctypes.PyDLL(None)  # keeps the GIL, which a computing thread would be slow to give back
+
+
+def peer_of(client: str) -> Peer:
+    """From RSGI's `address:port`."""
+    host, _, port = client.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    return socket.inet_pton(family, host.strip("[]").partition("%")[0]), int(port)
+
+
+def connections(port: int) -> dict[Peer, int]:
+    """Their descriptors. It only looks: to wrap or copy one of user code's could disturb it."""
+    found = {}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        own = _address(_LIBC.getsockname, descriptor)
+        if own and own[1] == port and (peer := _address(_LIBC.getpeername, descriptor)):
+            found[peer] = descriptor
+    return found
+
+
+def borrow(peer: Peer, descriptor: int | None) -> socket.socket | None:
+    """A second handle on that connection, to be closed. None if it has ended."""
+    if descriptor is None or _address(_LIBC.getpeername, descriptor) != peer:
+        return None
+    if (copy := _LIBC.dup(descriptor)) < 0:
+        return None
+    if _address(_LIBC.getpeername, copy) != peer:  # granian closes them without the GIL
+        os.close(copy)
+        return None
+    os.set_inheritable(copy, False)
+    return socket.socket(fileno=copy)
+
+
+def has_room(descriptor: int, seconds: float = 0) -> bool:
+    """If so, granian holds back nothing that it was given to send."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return bool(poll.poll(seconds * 1000))
+
+
+def cut(connection: socket.socket | None) -> None:
+    """What the kernel has taken is still sent."""
+    if connection is not None:
+        with connection, suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+class Gate:
+    """granian cannot stop accepting without closing its connections. So while this is shut, the
+    descriptor that it accepts from stands for a socket to which nobody connects.
+    """
+
+    def __init__(self, listener: socket.socket, idle_seconds: float) -> None:
+        self._listener = listener
+        # Connections inherit these. The second ends one whose reply is not being read.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            milliseconds = min(max(idle_seconds, _LEAST_PATIENCE) * 1000, 2**31 - 1)
+            listener.setsockopt(socket.IPPROTO_TCP, option, int(milliseconds))
+        self.descriptor = os.dup(listener.fileno())
+        self.is_open = True
+        os.register_at_fork(after_in_child=self._let_go)
+
+    def shut(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as decoy:
+            decoy.setblocking(False)
+            os.dup2(decoy.fileno(), self.descriptor, inheritable=False)
+        self.is_open = False
+
+    def open(self) -> None:
+        os.dup2(self._listener.fileno(), self.descriptor, inheritable=False)
+        self.is_open = True
+        with socket.socket(self._listener.family) as knock:  # only a new caller makes it look
+            knock.settimeout(0.1)
+            knock.connect_ex(self._listener.getsockname())
+
+    def _let_go(self) -> None:
+        """In a process that user code has forked, which would keep the port open."""
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
+
+
+def _address(function: "ctypes._NamedFuncPointer", descriptor: int) -> Peer | None:
+    raw, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
+    if function(descriptor, raw, ctypes.byref(size)) or size.value not in (16, 28):
+        return None
+    data = raw.raw
+    return data[4:8] if size.value == 16 else data[8:24], int.from_bytes(data[2:4], "big")
