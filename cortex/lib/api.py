@@ -1,6 +1,6 @@
 """The waist: every way in ends at `Api.call`, or at `Api.begin` if it cannot wait."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent import futures
 from functools import partial
 from time import monotonic
@@ -11,7 +11,7 @@ from cortex.lib.batching.calls import CallBatcher
 from cortex.lib.batching.models import ModelBatchers
 from cortex.lib.call import PREDICT, Request, Result
 from cortex.lib.context import CallContext
-from cortex.lib.crew import Crew, waiting
+from cortex.lib.crew import QUICK_SECONDS, ROUND, Crew, waiting
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
@@ -27,6 +27,7 @@ from cortex.lib.wording import quote, suggest
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
 # Threads beyond the predictor's slots, which decode the next requests while the slots are busy.
 SPARE_THREADS = 3
+_SMALL_BYTES = 16 * 1024  # a round of larger bodies would leave the caches anyway
 
 
 class Api:
@@ -61,6 +62,7 @@ class Api:
             elif batching and (slots is None or slots.count > 1):
                 self._model_batchers = ModelBatchers(batching, record)
                 room += 0 if slots else 2 * batching.max_batch_size
+            room += 0 if slots else ROUND
         self.crew = Crew(lanes, room)
 
     def predictor(self, model: str | None = None) -> Predictor:
@@ -83,19 +85,32 @@ class Api:
             raise TimedOut from None
         return future.result()
 
-    def begin(self, request: Request) -> Result | futures.Future[Result]:
-        """The result if this thread is the one to make it, and else a future. Raises HTTPError."""
-        passage = self._prepare(request)
-        if (future := self._to_slot(passage)) is not None:
-            return future
-        passage.begin()
-        batchers, inputs = self._model_batchers, passage.hook.inputs
-        if batchers and batchers.open and inputs:
-            future = futures.Future()
-            resume = partial(self.crew.resume, partial(settle, future, passage.proceed))
-            if batchers.follow(inputs(passage.arguments), passage.context, resume):
-                return future
-        return passage.proceed()
+    def begin(
+        self, request: Request, then: Callable[[Callable[[], Result]], bool]
+    ) -> Result | None:
+        """`call`, for a thread of the crew, which must not wait. Raises HTTPError.
+
+        With None, a later step of the crew's is `then`. It gets what gives the result, or raises.
+        """
+        passage, resume = self._prepare(request), self.crew.resume
+        if passage.predictor.slots is not None and (future := self._to_slot(passage)) is not None:
+            future.add_done_callback(lambda done: resume(partial(then, done.result)))
+            return None
+        context, batchers, inputs = passage.context, self._model_batchers, passage.hook.inputs
+        if inputs is None or context.ran_on is None or not request.ticket.company():
+            return passage.run()
+        if batchers and batchers.open:
+            passage.begin()
+            wake = partial(resume, partial(then, passage.proceed))
+            return (
+                None
+                if batchers.follow(inputs(passage.arguments), context, wake)
+                else passage.proceed()
+            )
+        if context.ran_on.pace > QUICK_SECONDS or request.ticket.size > _SMALL_BYTES:
+            return passage.run()
+        resume(partial(then, passage.run))
+        return None
 
     def submit(self, request: Request) -> futures.Future[Result]:
         """Reads the body here, so that a slot is held only for user code and its result."""

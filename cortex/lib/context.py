@@ -1,7 +1,7 @@
 """The state of one call, which clients find without user code handing it on."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -15,9 +15,9 @@ from cortex.lib.wording import preview
 
 
 class Batchers(Protocol):
-    def run(
-        self, inputs: Mapping[str, Any], context: "CallContext", alone: Callable[[], list[Any]]
-    ) -> list[Any]: ...
+    least_pace: float  # a model that runs in less cannot gain
+
+    def run(self, inputs: Mapping[str, Any], context: "CallContext") -> list[Any] | None: ...
 
 
 class CallContext(Struct):
@@ -56,6 +56,8 @@ class CallContext(Struct):
         """None if the call used several. If it used none, that of the `lone` model."""
         if not self.used:
             return lone and self.leases[lone, LATEST].version
+        if len(self.used) == 1:
+            return next(iter(self.used)).version
         versions = {(each.name, each.version) for each in self.used}
         return versions.pop()[1] if len(versions) == 1 else None
 

@@ -3,6 +3,9 @@
 Python runs one thread at a time, so a second that is awake only adds switches. One thread holds
 the baton and takes task after task. It passes the baton on before it waits, or runs something
 long that frees the GIL, and loses it if it is slow unannounced.
+
+A request goes through in steps, and each step is taken for a round of requests before the next.
+The code of one step fits the processor's caches, where that of a whole request does not.
 """
 
 import threading
@@ -10,18 +13,21 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
+from typing import Any
 
 from cortex.lib.log import logger
 
-# It returns true if its request goes on elsewhere, and then `leave` is called when that ends.
+# A step. It returns true if its request goes on, with one that is given to `resume`.
 Task = Callable[[], bool | None]
 
 _STALL_SECONDS = 0.01
+ROUND = 32
+QUICK_SECONDS = 0.0002  # work this short is over before another thread could be woken
 
 
 class _Member(threading.local):
     crew: "Crew | None" = None
-    bell: threading.Lock
+    bell: Any = False
 
 
 _own = _Member()
@@ -39,11 +45,12 @@ class Crew:
         self._room = room  # what is left of it
         self._most_idle = room
         self._queue: deque[Task] = deque()
-        self._resumed: deque[Callable[[], None]] = deque()
+        self._resumed: deque[Task] = deque()
         self._idle: list[threading.Lock] = []  # a thread is known by the bell that wakes it
         self._baton: threading.Lock | None = None
         self._since = 0.0  # when the baton's holder last took a task
         self._working = 0
+        self._is_filling = False
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -54,18 +61,13 @@ class Crew:
             if self._baton is None or monotonic() > self._since + _STALL_SECONDS:
                 self._pass_baton()
 
-    def resume(self, work: Callable[[], None]) -> None:
-        """More for a request that has its room. It goes before any task."""
-        with self._lock:
-            self._resumed.append(work)
-            if self._baton is None:
-                self._pass_baton()
-
-    def leave(self) -> None:
-        with self._lock:
-            self._room += 1
-            if self._baton is None:
-                self._pass_baton()
+    def resume(self, task: Task) -> None:
+        """A further step of a request that has its room."""
+        self._resumed.append(task)
+        if self._baton is not _own.bell:  # or this thread will come to it
+            with self._lock:
+                if self._baton is None:
+                    self._pass_baton()
 
     def withdraw(self, task: Task) -> bool:
         """False if a thread has taken it."""
@@ -93,35 +95,36 @@ class Crew:
 
     def _serve(self, bell: threading.Lock) -> None:
         _own.crew, _own.bell = self, bell
-        freed = False
+        goes_on: bool | None = True
         while True:
             with self._lock:
-                self._room += freed
-                task, freed = self._take(bell)
-                if task is None:
+                if not goes_on:
+                    self._room += 1
+                if (task := self._take(bell)) is None:
                     if len(self._idle) >= self._most_idle:
                         return
                     self._idle.append(bell)
-            if task is None:
-                bell.acquire()
-                continue
             try:
-                freed = not task() and freed
+                goes_on = bell.acquire() if task is None else task()
             except Exception as error:
+                goes_on = False
                 logger.error("a request could not be answered", exc_info=error)
 
-    def _take(self, bell: threading.Lock) -> tuple[Task | None, bool]:
-        """The next, and whether it has taken room."""
+    def _take(self, bell: threading.Lock) -> Task | None:
         if self._baton is bell or self._baton is None:
             self._baton, self._since = bell, monotonic()
-            if self._resumed:
-                return self._resumed.popleft(), False
-            if self._queue and self._room > 0:
+            resumed = self._resumed
+            may_begin = not resumed or (self._is_filling and len(resumed) < ROUND)
+            if may_begin and self._queue and self._room > 0:
+                self._is_filling = True
                 self._room -= 1
-                return self._queue.popleft(), True
+                return self._queue.popleft()
+            self._is_filling = False
+            if resumed:
+                return resumed.popleft()
             self._baton = None
         self._working -= 1
-        return None, False
+        return None
 
     def _step_aside(self, lanes: int, room: int) -> None:
         with self._lock:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -80,13 +79,12 @@ class Answering:
             answer.reply = self.failure(error, http.head)
         return answer
 
-    def begin(self, http: HttpRequest, answered: Callable[[Answer], None]) -> Answer | None:
-        """As `call`, but with None in place of a wait. The crew then calls `answered`."""
+    def begin(self, http: HttpRequest, deliver: Callable[[Answer], None]) -> Answer | None:
+        """As `call`, with None in place of a wait. The crew then concludes it, and delivers it."""
         answer = Answer(http.head, _NO_REPLY)
         try:
-            result = self._api.begin(self._decode(answer, http))
-            if isinstance(result, Future):
-                result.add_done_callback(partial(self._resume, answer, answered))
+            request = self._decode(answer, http)
+            if (result := self._api.begin(request, partial(self._settle, answer, deliver))) is None:
                 return None
             self._encode(answer, result)
         except Exception as error:
@@ -146,19 +144,19 @@ class Answering:
                 answer.reply = protocol.encode(result)
         answer.tracked = result.tracked
 
-    def _resume(
-        self, answer: Answer, answered: Callable[[Answer], None], future: Future[Result]
-    ) -> None:
-        self._api.crew.resume(partial(self._settle, answer, answered, future))
-
     def _settle(
-        self, answer: Answer, answered: Callable[[Answer], None], future: Future[Result]
-    ) -> None:
+        self, answer: Answer, deliver: Callable[[Answer], None], result: Callable[[], Result]
+    ) -> bool:
         try:
-            self._encode(answer, future.result())
+            self._encode(answer, result())
         except Exception as error:
             answer.reply = self.failure(error, answer.head)
-        answered(answer)
+        self._api.crew.resume(partial(self._hand_over, answer, deliver))
+        return True
+
+    def _hand_over(self, answer: Answer, deliver: Callable[[Answer], None]) -> None:
+        self.conclude(answer)
+        deliver(answer)
 
     def _stream_ended(
         self, head: Head, span: Any, outcome: Outcome, failure: HTTPError | None

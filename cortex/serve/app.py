@@ -6,6 +6,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from cortex.lib.api import Api
 from cortex.lib.errors import HTTPError
 from cortex.serve.answering import Answer, Answering
+from cortex.serve.engine.contract import DELIVER
 from cortex.serve.protocols.cortex import predict as protocol
 from cortex.serve.protocols.http import HttpRequest, Reply, error_reply, probe_reply
 from cortex.serve.tracing import Tracing
@@ -27,7 +28,9 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
         environ = flask.request.environ
         head, data = head_of(environ, spec), read_body(environ, spec.limits.max_body_size)
         http = HttpRequest(head, RequestHeaders(environ), environ["QUERY_STRING"], data)
-        return Response(answering.call(http))
+        if (deliver := environ.get(DELIVER)) is None:
+            return Response(answering.call(http))
+        return Response(answering.begin(http, lambda answer: deliver(Response(answer))))
 
     def summary() -> Response:
         return respond(protocol.summary(api))
@@ -70,7 +73,8 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
 
     @app.after_request
     def report(response: Response) -> Response:
-        answering.conclude(response.answer)
+        if response.answer is not None:  # or the same is done once it has come
+            answering.conclude(response.answer)
         return response
 
     return app

@@ -19,10 +19,10 @@ class Head(Struct):
     deadline: float | None = None
     received: float | None = None  # when the body was whole
     ticket: Ticket | None = None
+    route: str = ""
 
-    @property
-    def route(self) -> str:
-        return self.path.rstrip("/") or "/"
+    def __post_init__(self) -> None:
+        self.route = self.path.rstrip("/") or "/"
 
 
 class Routes:

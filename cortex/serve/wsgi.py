@@ -12,7 +12,7 @@ from flask.sessions import NullSession, SessionInterface
 from cortex.lib.admission import Ticket
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.answering import Answer
-from cortex.serve.engine.contract import HEAD, UNDERSCORED, StreamBroken
+from cortex.serve.engine.contract import HEAD, UNDERSCORED, Deferred, StreamBroken
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import body_too_large, request_id, status_line
 
@@ -88,21 +88,21 @@ def read_body(environ: Environ, limit: int) -> bytes:
 class Response(flask.Response):
     """A finished reply. Skips the header checks and rewrites that Werkzeug makes for pages."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer | None) -> None:
         self.answer = answer
-        self._status_code = status = answer.reply.status
-        self._status = status_line(status)
 
     def __call__(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
-        answer, reply = self.answer, self.answer.reply
+        if (answer := self.answer) is None:
+            raise Deferred
         if answer.is_late:
             raise StreamBroken
+        reply, status = answer.reply, status_line(answer.reply.status)
         headers = [("Content-Type", reply.content_type)] if reply.content_type else []
         if answer.stream is not None:
-            start_response(self._status, headers + reply.headers)
+            start_response(status, headers + reply.headers)
             return answer.stream
         headers.append(("Content-Length", str(len(reply.body))))
-        start_response(self._status, headers + reply.headers)
+        start_response(status, headers + reply.headers)
         return () if environ["REQUEST_METHOD"] == "HEAD" else (reply.body,)
 
 

@@ -1,6 +1,7 @@
 """Whether a model gives requests together what it gives each alone, and gives it sooner."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -28,15 +29,20 @@ class Trial(Struct, frozen=True):
 def try_out(model: Runnable, samples: Sequence[Inputs]) -> Trial:
     """Raises Mismatch, NotByRow, or whatever the model does."""
     counts = [count_rows(sample) for sample in samples]
-    apart, together = [], []
+    apart, together = [math.inf] * len(samples), math.inf
     for _ in range(_REPEATS):
-        wanted, seconds = _timed(lambda: [model.run(sample) for sample in samples])
-        apart.append(seconds)
-        got, seconds = _timed(lambda: split(model.run(join(samples)), counts, model.signature))
-        together.append(seconds)
-        for one, other in zip(wanted, got, strict=True):
-            compare(model, one, other)
-    return Trial(len(samples), min(apart), min(together))
+        started = perf_counter()
+        parts = split(model.run(join(samples)), counts, model.signature)
+        together = min(together, perf_counter() - started)
+        for at, sample in enumerate(samples):
+            started = perf_counter()
+            alone = model.run(sample)
+            apart[at] = min(apart[at], perf_counter() - started)
+            compare(model, alone, parts[at])
+    by_size = {
+        count: min(x for x, n in zip(apart, counts, strict=True) if n == count) for count in counts
+    }
+    return Trial(len(samples), sum(by_size[count] for count in counts), together)
 
 
 def compare(model: Runnable, alone: Outputs, together: Outputs) -> None:
@@ -94,8 +100,3 @@ def _agree(alone: Any, together: Any) -> bool:
         return bool(np.array_equal(one, other))
     wide = np.result_type(one.dtype, np.float32)  # float16 cannot hold the tolerances
     return bool(np.allclose(other.astype(wide), one.astype(wide), RTOL, ATOL, equal_nan=True))
-
-
-def _timed(work: Callable[[], list[Outputs]]) -> tuple[list[Outputs], float]:
-    started = perf_counter()
-    return work(), perf_counter() - started

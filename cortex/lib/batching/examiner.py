@@ -17,7 +17,7 @@ ALIKE = 16  # after so many with too few distinct ones, altered copies make up t
 MAX_BATCH_BYTES = 32 * 1024**2
 _MAX_SAMPLE_BYTES = 32 * 1024**2  # of all layouts together
 # A batch must save so much for each request, which it costs to gather, and so much of the time.
-_LEAST_SAVING, _LEAST_SHARE = 0.00005, 0.15
+LEAST_SAVING, _LEAST_SHARE = 0.00005, 0.15
 _TRIAL_PAUSE = 9  # times the last trial's length, so that trials take a tenth of the time at most
 _FIRST_RETRY, _LAST_RETRY = 5.0, 600.0
 _FIRST_CHECK, _LAST_CHECK = 0.25, 30.0
@@ -67,7 +67,7 @@ class Examiner:
         self._trial_at = 0.0
 
     def offer(self, group: Group, inputs: Inputs) -> None:
-        """A request that has run alone, among others. Its caller does not wait for the trial."""
+        """A request that is to run alone, among others. It does not wait for the trial."""
         size = _size(inputs)
         if (now := monotonic()) < self._trial_at or 2 * size > MAX_BATCH_BYTES:
             return
@@ -120,11 +120,11 @@ class Examiner:
     def _examine(self, group: Group, samples: list[Inputs]) -> None:
         started = monotonic()
         try:
-            group.has_seen_distinct = len(samples) > 1
-            if len(samples := self._made_up_to_enough(samples)) < 2:
-                self.set_back(group, "its requests are all alike, and the model takes no others")
+            group.has_seen_distinct = len(samples) >= SAMPLES
+            if len(usable := self._usable(samples)) < 2:
+                self.set_back(group, "the model took no two distinct requests")
             else:
-                self._judge(group, samples, try_out(self._model, samples))
+                self._judge(group, usable, try_out(self._model, usable))
         except (Mismatch, NotByRow) as reason:
             self.turn_off(reason)
         except Exception as error:  # its text may quote a caller's values
@@ -132,15 +132,19 @@ class Examiner:
         finally:
             self._trial_at = monotonic() + _TRIAL_PAUSE * (monotonic() - started)
 
-    def _made_up_to_enough(self, samples: list[Inputs]) -> list[Inputs]:
-        wanted = self._wanted(_size(samples[0]))
-        for copy in altered_copies(samples[0]) if len(samples) < wanted else ():
-            try:
-                self._model.run(copy)
-            except Exception:
-                continue
-            samples.append(copy)
-        return samples[:wanted]
+    def _usable(self, samples: list[Inputs]) -> list[Inputs]:
+        """Those that the model takes, and altered copies to make up the number."""
+        wanted, usable = self._wanted(_size(samples[0])), list(filter(self._runs, samples))
+        if 0 < len(usable) < wanted:
+            usable += filter(self._runs, altered_copies(usable[0]))
+        return usable[:wanted]
+
+    def _runs(self, inputs: Inputs) -> bool:
+        try:
+            self._model.run(inputs)
+        except Exception:
+            return False
+        return True
 
     def _judge(self, group: Group, samples: list[Inputs], trial: Trial) -> None:
         count, saved = trial.count, trial.alone - trial.together
@@ -148,7 +152,7 @@ class Examiner:
             f"{count} requests take {trial.together * 1000:.3g} ms together "
             f"and {trial.alone * 1000:.3g} ms apart"
         )
-        pays = saved >= max(_LEAST_SAVING * count, _LEAST_SHARE * trial.alone)
+        pays = saved >= max(LEAST_SAVING * count, _LEAST_SHARE * trial.alone)
         if self._spec.is_auto and not pays:
             self.set_back(group, f"it would save too little: {times}")
             return

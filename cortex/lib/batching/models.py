@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from msgspec import Struct
 
 from cortex.lib.batching.evidence import Mismatch, compare
-from cortex.lib.batching.examiner import Examiner, Group
+from cortex.lib.batching.examiner import LEAST_SAVING, Examiner, Group
 from cortex.lib.batching.gathering import Batch, Gatherer
 from cortex.lib.batching.rows import (
     Inputs,
@@ -53,32 +53,30 @@ class ModelBatchers:
 
     def __init__(self, spec: BatchingSpec, record: Callable[[int], None]) -> None:
         self.open: set[object] = set()  # the batches that are filling
+        self.least_pace = LEAST_SAVING if spec.is_auto else -1.0
         self._spec = spec
         self._record = record
         self._lock = threading.Lock()  # guards additions to _batchers
         self._batchers = WeakKeyDictionary[ModelVersion, "_Batcher"]()
 
-    def run(self, inputs: Inputs, context: CallContext, alone: Callable[[], Outputs]) -> Outputs:
-        """On the version in use, with others or else by `alone`."""
-        if (member := context.followed) is not None:
-            context.followed = None
-            return alone() if member.outputs is None else member.outputs
+    def run(self, inputs: Inputs, context: CallContext) -> Outputs | None:
+        """On the version in use, with others. None if it is to run alone."""
         if not self._spec.max_wait and not context.company():
-            return alone()
+            return None
         batcher = self._batcher(context)
         group, rows = batcher.group_of(inputs)
         if group is None:
-            return alone()
+            return None
         if (gatherer := group.gatherer) is not None:
-            outputs = batcher.run(group, gatherer, inputs, rows, context)
-            return alone() if outputs is None else outputs
-        outputs = alone()
+            return batcher.run(group, gatherer, inputs, rows, context)
         if monotonic() >= group.sample_at:
             batcher.examiner.offer(group, inputs)
-        return outputs
+        return None
 
     def follow(self, inputs: Inputs, context: CallContext, wake: Callable[[], object]) -> bool:
-        """Joins a batch that another thread will run, if one is open. After `wake`, call `run`."""
+        """Joins a batch that another thread will run, if one is open. After `wake`, the
+        context's `followed` has the outcome.
+        """
         group, rows = self._batcher(context).group_of(inputs)
         if group is None or (gatherer := group.gatherer) is None:
             return False

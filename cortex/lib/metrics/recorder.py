@@ -102,12 +102,13 @@ class Recorder:
     def _send(self) -> None:
         if len(self._backlog) == MAX_BACKLOG:
             self._warn("metrics come faster than they can be sent; the oldest are dropped")
-        for _ in range(len(self._backlog)):
-            outcome = self._backlog.popleft()
-            values = outcome.tracked
-            self._tally.request(outcome)
+        outcomes = [self._backlog.popleft() for _ in range(len(self._backlog))]
+        self._tally.requests(outcomes)
+        for outcome in outcomes:
             self._statsd.request(outcome.status, outcome.seconds)
-            if values and self._classes:
+            if not (values := outcome.tracked):
+                continue
+            if self._classes:
                 for name, count in Counter(map(self._classes.admit, values)).items():
                     self._tally.predicted_class(name, count)
                     self._statsd.predicted_class(name, count)

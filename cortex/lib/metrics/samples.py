@@ -1,6 +1,7 @@
 """Prometheus's metrics as plain values, which pass between processes and can be added up."""
 
-from bisect import bisect_left
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -33,6 +34,15 @@ class Histogram:
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
+
+    def observe_all(self, values: Sequence[float]) -> None:
+        ordered, below = sorted(values), 0
+        while below < len(ordered):
+            bucket = bisect_left(self._bounds, ordered[below])
+            bound = self._bounds[bucket] if bucket < len(self._bounds) else math.inf
+            self._counts[bucket] += (above := bisect_right(ordered, bound, below + 1)) - below
+            below = above
+        self._sum += sum(ordered)
 
     def samples(self, labels: Labels = ()) -> dict[Series, float]:
         samples: dict[Series, float] = {}

@@ -1,6 +1,7 @@
 """One worker's counts for Prometheus. No label's value comes from a request."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from cortex.lib.metrics.outcome import STAGES, Outcome
 from cortex.lib.metrics.samples import Family, Histogram, Series, Snapshot, counter, steps
@@ -21,12 +22,13 @@ class Tally:
         self._classes: Counter[str] = Counter()
         self._values, self._sum = 0, 0.0
 
-    def request(self, outcome: Outcome) -> None:
-        self._statuses[outcome.status] += 1
-        if outcome.was_admitted:  # instant refusals would make an overload look fast
-            self._latency.observe(outcome.seconds)
-        for stage, seconds in zip(self._stages, outcome.stages, strict=False):
-            stage.observe(seconds)
+    def requests(self, outcomes: Sequence[Outcome]) -> None:
+        self._statuses.update([each.status for each in outcomes])
+        # Instant refusals would make an overload look fast.
+        self._latency.observe_all([each.seconds for each in outcomes if each.was_admitted])
+        columns = zip(*[each.stages for each in outcomes if each.stages], strict=True)
+        for stage, seconds in zip(self._stages, columns, strict=False):
+            stage.observe_all(seconds)
 
     def batch(self, requests: int) -> None:
         self._batches.observe(requests)

@@ -1,7 +1,7 @@
 """The predictor of a bare model: inputs by name in, outputs by name out."""
 
 import base64
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,11 @@ def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Pr
     _check(version.model.signature, tracked)
 
     def read(request: Request, context: CallContext) -> Bound:
-        return using_model(catalogue, name, LATEST, context, partial(_bind, request, context))
+        return using_model(catalogue, name, LATEST, context, _bind, (request, context))
 
     def run(bound: Bound) -> object:
         bound[1].used.clear()  # only the version that answers counts
-        return using_model(catalogue, name, LATEST, bound[1], partial(_answer, bound))
+        return using_model(catalogue, name, LATEST, bound[1], _answer, bound)
 
     @lru_cache(maxsize=1)
     def made_up(signature: Signature) -> object | None:
@@ -71,20 +71,22 @@ def _check(signature: Signature, tracked: str | None) -> None:
         raise SpecError(f"tracker.key: the model has no output {quote(tracked)}; {hint}")
 
 
-def _bind(request: Request, context: CallContext, model: Runnable) -> Bound:
+def _bind(model: Runnable, call: tuple[Request, CallContext]) -> Bound:
+    request, context = call
     payload = request.body.tensors(model.binder.reader)
-    context.show("payload", payload)
+    if context.debug:
+        context.show("payload", payload)
     return request, context, model, model.binder.bind(payload)
 
 
-def _answer(bound: Bound, model: Runnable) -> object:
+def _answer(model: Runnable, bound: Bound) -> object:
     request, context, bound_to, feed = bound
     if model is not bound_to:
-        feed = _bind(request, context, model)[3]
-    outputs = {}
-    for field, value in zip(model.signature.outputs, run_model(model, feed, context), strict=True):
+        feed = _bind(model, (request, context))[3]
+    outputs, values = {}, run_model(model, feed, context)
+    for at, field in enumerate(model.signature.outputs):
         is_bytes = type(field.type) is TensorType and field.type.dtype is BYTES
-        outputs[field.name] = _as_text(field.name, value) if is_bytes else value
+        outputs[field.name] = _as_text(field.name, values[at]) if is_bytes else values[at]
     return outputs if feed.records is None else to_records(outputs, feed.records)
 
 

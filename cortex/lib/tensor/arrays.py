@@ -23,6 +23,8 @@ _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
 _NON_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity)")
 _MAX_NUMBER_LENGTH = 100
 
+_FLOAT32 = np.dtype(np.float32)
+_SHORT, _LARGE = 256, 1e38
 _LISTS = frozenset({list, tuple})
 _NUMBERS = frozenset({float, int, bool})
 _SCALARS = _NUMBERS | {str, type(None)}
@@ -38,6 +40,8 @@ class Misfit(Exception):
 
 def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     """The value in its own shape. `fill` stands in for None, which is refused without one."""
+    if type(value) is list and dtype is _FLOAT32 and (row := _short_row(value)) is not None:
+        return row
     if type(value) is not list and hasattr(value, "__array__"):
         value = as_array(value)
     elif type(value) is list and value and type(value[0]) is np.ndarray and _are_alike(value):
@@ -52,6 +56,17 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     if array is None:
         array = _from_each_cell(cells, shape, dtype, fill)
     return array.reshape(shape)
+
+
+def _short_row(value: list[Any]) -> Array | None:
+    """The commonest request, for which the general way would take longer than a small model."""
+    cells = value[0] if len(value) == 1 and type(value[0]) is list else value
+    if len(cells) > _SHORT or not _NUMBERS.issuperset(map(type, cells)):
+        return None
+    try:
+        return np.array(value, _FLOAT32) if math.hypot(*cells) < _LARGE else None
+    except (FloatingPointError, OverflowError):
+        return None
 
 
 def _holder(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -52,10 +52,14 @@ class Binder:
         cell = _cell_type(self._lone.type) if self._lone else None
         self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
         self._takes_records = all(isinstance(field.type, TensorType) for field in required)
+        self._own_keys = {name: name for name in self._names}
+        self._has_no_map = not (self._lone and isinstance(self._lone.type, MapType))
         self._is_table = _is_table(required)
 
     def bind(self, payload: Any) -> Feed:
         kind = type(payload)
+        if kind is dict and self._has_no_map and payload.keys() == self._names:
+            return self._columns(payload, self._own_keys)
         if kind is list:
             if self._takes_records and (self._is_record(payload[0]) if payload else self._is_table):
                 return self._records(payload)
@@ -84,9 +88,9 @@ class Binder:
             return False
         return not isinstance(payload.get(lone.name), Mapping)
 
-    def _columns(self, given: Mapping[Any, Any]) -> Feed:
+    def _columns(self, given: Mapping[Any, Any], keys: Mapping[str, str] | None = None) -> Feed:
         values = {}
-        for name, key in self._keys(given, "").items():
+        for name, key in (keys or self._keys(given, "")).items():
             value = given[key]
             if value is None and name in self._null_is_absent:
                 if name in self._required:
@@ -132,7 +136,7 @@ class Binder:
     def _keys(self, given: Mapping[Any, Any], place: str) -> dict[str, str]:
         """The key that holds each input."""
         if given.keys() == self._names:
-            return {name: name for name in self._names}
+            return self._own_keys
         try:
             keys = match_keys(given, self._names)
         except Misfit as misfit:

@@ -26,14 +26,18 @@ def converter(
 
 def _tensor(kind: TensorType, fill: object, rows: bool, fold: bool) -> Converter:
     dtype, declared = kind.dtype, kind.shape
+    as_it_is: shapes.Sizes | None = None  # the last that needed no change
 
     def convert(value: object) -> object:
         array = to_array(value, dtype, fill)
-        if declared is None:
+        nonlocal as_it_is
+        if declared is None or (given := array.shape) == as_it_is:
             return array
-        shape = shapes.fit(array.shape, declared, rows=rows, fold=fold)
+        shape = shapes.fit(given, declared, rows=rows, fold=fold)
         if shape is None:
             raise Misfit(shapes.mismatch(array.shape, declared))
+        if shape == given:
+            as_it_is = given
         return array.reshape(shape)
 
     return convert

@@ -19,6 +19,7 @@ from cortex.lib.wording import quote
 
 MAX_DEPTH = 254  # orjson's own
 
+_NATIVE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
 _SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE
 
 
@@ -33,6 +34,13 @@ def write_json(value: object, *, sort: bool = False) -> bytes:
 
 def _simpler(value: Any) -> object:
     """One step towards JSON, for a type that orjson does not know."""
+    if (
+        type(value) is np.ndarray
+        and value.dtype in _NATIVE
+        and value.ndim
+        and value.flags.c_contiguous
+    ):
+        return orjson.Fragment(orjson.dumps(value, None, orjson.OPT_SERIALIZE_NUMPY))
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return _numpy(value)
     if hasattr(value, "__array__"):

@@ -17,11 +17,17 @@ from cortex.serve.port import Port
 HEAD = "cortex.head"
 # And the headers with "_" in their names, by those names in lower case.
 UNDERSCORED = "cortex.underscored_headers"
+# And if the engine can do without the reply for now, what to call with the response later.
+DELIVER = "cortex.deliver"
 PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
 
 
 class StreamBroken(Exception):
     """A status has been sent, so all that an engine can do is to close the connection."""
+
+
+class Deferred(Exception):
+    """The app raises it in place of a reply that will come through DELIVER."""
 
 
 class Turns(Protocol):

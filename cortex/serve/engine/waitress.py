@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic
 from typing import Any
@@ -35,7 +36,15 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.door import Later
-from cortex.serve.engine.contract import HEAD, PROGRESS_BYTES, UNDERSCORED, Parts, StreamBroken
+from cortex.serve.engine.contract import (
+    DELIVER,
+    HEAD,
+    PROGRESS_BYTES,
+    UNDERSCORED,
+    Deferred,
+    Parts,
+    StreamBroken,
+)
 from cortex.serve.engine.loop import Loop
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import (
@@ -54,9 +63,11 @@ _MAX_SKIPPED_BODY = 1024**2
 _LINGER_SECONDS = 10.0
 _LEAVING_SECONDS = 1.0  # what a request with no ticket may add to a drain
 _LATE_SECONDS = 0.05  # the app's own 504 goes first, as it can keep the connection
+_RESPONSE = "cortex.response"  # in the environ: one that was deferred, and has come
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
 _UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")
 _PROXY_OPTIONS = ("trusted_proxy", "trusted_proxy_count", "trusted_proxy_headers")
+_http_date = lru_cache(maxsize=1)(build_http_date)
 
 
 def waitress_options(spec: ApiSpec) -> Any:
@@ -108,7 +119,7 @@ class _Server:
             options = {name: getattr(adj, name) for name in _PROXY_OPTIONS}
             clear = adj.clear_untrusted_proxy_headers
             app = proxy_headers_middleware(app, clear_untrusted=clear, **options)
-        self.application = app
+        self._app = app
         self.server_name, self.effective_port = adj.server_name, parts.port.number()
         self.limits = spec.limits
         self.door, self.admission, self.is_last = parts.door, parts.admission, parts.is_last
@@ -124,6 +135,9 @@ class _Server:
 
     def _is_backed_up(self) -> bool:
         return len(self.crew) >= _DEEP_QUEUE
+
+    def application(self, environ: dict[str, Any], start_response: Any) -> Any:
+        return (environ.pop(_RESPONSE, None) or self._app)(environ, start_response)
 
     def pull_trigger(self) -> None:
         """Our channels call the loop themselves, as it has to know which one."""
@@ -155,18 +169,14 @@ class _Parser(HTTPRequestParser):
 class _Task(WSGITask):
     channel: "_Channel"
     request: Any
-    head: Head
+    _aside: ExitStack | None = None  # while it streams
 
     def execute(self) -> None:
-        environ, channel = self.get_environment(), self.channel
-        environ[HEAD] = self.head
-        if self.request.underscored:
-            environ[UNDERSCORED] = self.request.underscored
         try:
             super().execute()
         finally:
-            if channel.streaming:
-                channel.streaming = False
+            if self._aside is not None:
+                self.channel.streaming = False
                 self._aside.close()
 
     def write(self, data: bytes) -> None:
@@ -310,23 +320,53 @@ class _Channel(HTTPChannel):
 
     # What a task's thread calls.
 
-    def service(self) -> None:
-        request, head = self.requests[0], self.head
-        task = _Task(self, request)
+    def _serve(self) -> bool:
+        task = _Task(self, self.requests[0])
+        if (head := self.head) is None:  # abandoned, just as this thread took it
+            self._conclude(task.request, True)
+            return False
+        environ = task.get_environment()
+        environ[HEAD], environ[DELIVER] = head, partial(self._deliver, task.request, head)
+        if task.request.underscored:
+            environ[UNDERSCORED] = task.request.underscored
+        return self._run(task)
+
+    def _deliver(self, request: Any, head: Head, response: Any) -> None:
+        answer = response.answer
+        if (
+            answer.is_late
+            or answer.stream
+            or not answer.reply.content_type
+            or request.version != "1.1"
+        ):
+            task = _Task(self, request)
+            task.environ = {_RESPONSE: response, "REQUEST_METHOD": head.method}
+            self._run(task)
+        else:  # one of our own making needs none of Waitress's checks
+            close = request.connection_close or self.is_last()
+            self.release()
+            self._send(head, answer.reply, close)
+            self._conclude(request, close)
+
+    def _run(self, task: _Task) -> bool:
+        """True if the reply is to come later."""
         try:
-            if head is None:  # abandoned, just as this thread took it
-                raise StreamBroken
-            task.head = head
             task.service()
+        except Deferred:
+            return True
         except (StreamBroken, ClientDisconnected, OSError):
             task.close_on_finish = True  # with no last chunk, so half cannot pass for the whole
         except Exception as error:
             logger.error("a reply could not be sent", exc_info=error)
             task.close_on_finish = True
+        self._conclude(task.request, task.close_on_finish)
+        return False
+
+    def _conclude(self, request: Any, close: bool) -> None:
         request.close()
         self.release()
         self.head = None
-        self._finish(task.close_on_finish)
+        self._finish(close)
 
     def write_soon(self, data: Any) -> int:
         """Most replies fit the socket, and need neither a buffer nor the loop."""
@@ -439,7 +479,7 @@ class _Channel(HTTPChannel):
         if self.request and self.head and request.completed:
             self.head.received = monotonic()
             self.request, self.requests = None, [request]
-            self.server.crew.run(self.service)
+            self.server.crew.run(self._serve)
 
     def _malformed(self, error: Any) -> HTTPError:
         if error.code == 413:
@@ -494,7 +534,7 @@ class _Channel(HTTPChannel):
 
     def _withdraw(self) -> bool:
         """Takes its request back out of the queue, if no thread has it yet."""
-        if withdrawn := bool(self.requests and self.server.crew.withdraw(self.service)):
+        if withdrawn := bool(self.requests and self.server.crew.withdraw(self._serve)):
             self.requests.pop().close()
         return withdrawn
 
@@ -521,7 +561,7 @@ class _Channel(HTTPChannel):
             f"HTTP/1.1 {status_line(reply.status)}",
             f"Content-Type: {reply.content_type}",
             f"Content-Length: {len(reply.body)}",
-            f"Date: {build_http_date(int(time.time()))}",
+            f"Date: {_http_date(int(time.time()))}",
             *([f"Server: {self.adj.ident}"] if self.adj.ident else []),
             *(["Connection: close"] if close or self._closing else []),
             *(f"{name}: {value}" for name, value in reply.headers),

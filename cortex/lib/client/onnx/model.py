@@ -1,7 +1,7 @@
 """One ONNX graph, loaded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,10 +34,16 @@ class OnnxModel:
         self.session = _open_session(path, source, spec.predictor, threads)
         self.signature = read_signature(self.session)
         self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.dialect)
+        self._run: Callable[[Mapping[str, Any]], list[Any]]
         if has_narrow_floats(self.signature):
             self._run = partial(run_with_narrow_floats, self.session, self.signature)
         else:
-            self._run = partial(self.session.run, [field.name for field in self.signature.outputs])
+            # The wrapper checks again what the binder has, and takes as long as a small model.
+            native, names = (
+                getattr(self.session, "_sess", self.session),
+                [field.name for field in self.signature.outputs],
+            )
+            self._run = lambda feed: native.run(names, feed, None)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         try:
@@ -77,6 +83,8 @@ def _open_session(path: Path, source: str, spec: PredictorSpec, threads: int) ->
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
+    # Its threads may spin between the steps of a run, but not after it, when ours need the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = _FATAL_ONLY  # errors are raised too, and quote callers unescaped
     try:
         # By path and not from bytes, so that external weights are found beside the graph.

@@ -162,19 +162,13 @@ class Exchange(Struct, eq=False):
         if not setting.answering.routes.is_prediction(head):
             self._ask_app(environ_of(head, self.headers, query, body, setting.port))
             return False
-        answer = setting.answering.begin(HttpRequest(head, self.headers, query, body), self._resume)
-        if answer is not None:
+        http = HttpRequest(head, self.headers, query, body)
+        if (answer := setting.answering.begin(http, self._deliver)) is not None:
+            setting.answering.conclude(answer)
             self._deliver(answer)
         return answer is None
 
-    def _resume(self, answer: Answer) -> None:
-        try:
-            self._deliver(answer)
-        finally:
-            self.setting.parts.crew.leave()
-
     def _deliver(self, answer: Answer) -> None:
-        self.setting.answering.conclude(answer)
         if answer.stream is not None:
             with closing(answer.stream), waiting(indefinitely=True):
                 self._stream(answer.reply, answer.stream)

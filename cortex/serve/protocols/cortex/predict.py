@@ -1,6 +1,7 @@
 """Translates `/predict` requests, results and errors."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from time import monotonic, perf_counter
 
 from msgspec.structs import asdict
@@ -8,11 +9,10 @@ from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.lib.api import Api
-from cortex.lib.call import RawResponse, Request, Result, Streamed, Timings
+from cortex.lib.call import PREDICT, RawResponse, Request, Result, Streamed, Timings
 from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault
 from cortex.lib.multi_values import NO_VALUES
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.spec.dialect import Dialect
 from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
@@ -28,6 +28,8 @@ from cortex.serve.protocols.http import (
     error_headers,
     parse_fields,
 )
+
+_Writer = Callable[[object], object]
 
 _TEXT = "text/plain; charset=utf-8"
 _MAX_MESSAGE = 2000
@@ -50,37 +52,52 @@ def decode(http: HttpRequest, spec: ApiSpec) -> Request:
     head, headers = http.head, http.headers
     assert head.ticket is not None
     waited = monotonic() - (head.received or head.arrived)
-    query = parse_fields(http.query_string)
-    choice = query if spec.dialect.query_chooses_model else NO_VALUES
-    accept = headers.get("accept", "")
+    serialise, serialise_chunk = _writers(
+        spec.dialect.str_is_text, spec.dialect.sorted_json, headers.get("accept", "")
+    )
+    query, model, version, debug = NO_VALUES, None, None, False
+    if http.query_string:
+        query = parse_fields(http.query_string)
+        debug = spec.debug and query.get("debug", "").lower() == "true"
+        if spec.dialect.query_chooses_model:
+            model, version = query.get("model"), query.get("version")
     return Request(
         HttpBody(http.data, headers, spec),
         head.id,
-        model=choice.get("model"),
-        version=choice.get("version"),
-        headers=headers,
-        query=query,
-        deadline=head.deadline,
-        debug=spec.debug and query.get("debug", "").lower() == "true",
-        serialise=partial(_serialise, spec.dialect, accept),
-        serialise_chunk=partial(write_chunk, accept),
-        timings=Timings(decode=perf_counter() - started, queue=waited),
-        ticket=head.ticket,
+        PREDICT,
+        model,
+        version,
+        headers,
+        query,
+        head.deadline,
+        debug,
+        serialise,
+        serialise_chunk,
+        Timings(perf_counter() - started, waited),
+        head.ticket,
     )
 
 
-def _serialise(dialect: Dialect, accept: str, value: object) -> Reply:
-    if type(value) is RawResponse:
-        return _as_given(value)
-    if type(value) is Streamed:
-        return stream_reply(accept, value.chunks)
-    if _prefers_npy(accept):
-        return Reply(200, write_npy(value), NPY)
-    if isinstance(value, bytes):
-        return Reply(200, value, "application/octet-stream")
-    if dialect.str_is_text and isinstance(value, str):
-        return _text(200, value)
-    return Reply(200, write_json(value, sort=dialect.sorted_json))
+@lru_cache(maxsize=64)
+def _writers(str_is_text: bool, sort: bool, accept: str) -> tuple[_Writer, _Writer]:
+    """Of a result, and of a stream's chunk."""
+    as_npy = _prefers_npy(accept)
+
+    def serialise(value: object) -> Reply:
+        if type(value) is RawResponse:
+            return _as_given(value)
+        if type(value) is Streamed:
+            return stream_reply(accept, value.chunks)
+        if as_npy:
+            return Reply(200, write_npy(value), NPY)
+        if type(value) is not dict:
+            if isinstance(value, bytes):
+                return Reply(200, value, "application/octet-stream")
+            if str_is_text and isinstance(value, str):
+                return _text(200, value)
+        return Reply(200, write_json(value, sort=sort))
+
+    return serialise, partial(write_chunk, accept)
 
 
 def _as_given(response: RawResponse) -> Reply:
