@@ -3,6 +3,15 @@
 import resource
 import sys
 
+_LARGE_BLOCK = 8 * 1024**2 + 1
+
+
+def keep_freed_blocks() -> None:
+    """Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives each
+    large body's pages back to the kernel, and the next body faults them in again.
+    """
+    bytes(_LARGE_BLOCK)
+
 
 def resident_bytes() -> int:
     """Now, on Linux. Elsewhere, at its peak."""

@@ -33,7 +33,7 @@ class _Parsers:
     holds the GIL, so the turns cost nothing.
     """
 
-    _SHARED_SIZES = range(64 * 1024, 16 * 1024**2)
+    _SHARED_SIZES = range(64 * 1024, 64 * 1024**2)
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # guards _shared

@@ -4,7 +4,6 @@ Its parser, buffers and tasks are used as they are. Its server is not: that look
 connection on each turn, and queues a request before anything can refuse it.
 """
 
-import io
 import re
 import socket
 import time
@@ -46,6 +45,7 @@ from cortex.serve.engine.contract import (
     StreamBroken,
 )
 from cortex.serve.engine.loop import Loop
+from cortex.serve.engine.whole_body import WholeBody
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import (
     Reply,
@@ -57,7 +57,7 @@ from cortex.serve.protocols.http import (
 
 _DEEP_QUEUE = 256  # more than the threads can answer while the loop pauses
 _SPOOL_READ_BYTES = 1024**2
-_MAX_BODY_IN_MEMORY = 8 * 1024**2
+_MAX_REPLY_IN_MEMORY = 8 * 1024**2
 _MAX_UNSENT_STREAM = 1024**2
 _MAX_SKIPPED_BODY = 1024**2
 _LINGER_SECONDS = 10.0
@@ -78,8 +78,8 @@ def waitress_options(spec: ApiSpec) -> Any:
         "connection_limit": limits.max_connections,
         "max_request_header_size": limits.max_header_size,
         "max_request_body_size": limits.max_body_size + 1,
-        "inbuf_overflow": _MAX_BODY_IN_MEMORY,
-        "outbuf_overflow": _MAX_BODY_IN_MEMORY,
+        "inbuf_overflow": limits.max_body_size + 1,  # admission bounds the memory
+        "outbuf_overflow": _MAX_REPLY_IN_MEMORY,
         "outbuf_high_watermark": _MAX_UNSENT_STREAM,
         "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
     }
@@ -111,9 +111,6 @@ class _Server:
 
     def __init__(self, parts: Parts, sources: Sequence[socket.socket]) -> None:
         spec, app = parts.spec, parts.app
-        # Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives
-        # each large body's pages back to the kernel, and the next body faults them in again.
-        bytes(_MAX_BODY_IN_MEMORY + 1)
         self.adj = adj = waitress_options(spec)
         if adj.trusted_proxy or adj.clear_untrusted_proxy_headers:
             options = {name: getattr(adj, name) for name in _PROXY_OPTIONS}
@@ -196,28 +193,6 @@ class _Task(WSGITask):
                     self.wrote_header, self.content_bytes_written = True, len(data)
                     return
         super().write(data)
-
-
-class _WholeBody:
-    """Stands in for Waitress's buffer. The socket fills it in place, and it is never copied."""
-
-    def __init__(self, size: int, beginning: bytes) -> None:
-        self._file = io.BytesIO(bytes(size))
-        self.append = self._file.write
-        self.append(beginning)
-
-    def receive(self, connection: Any, most: int) -> int:
-        with self._file.getbuffer() as whole, whole[self._file.tell() :] as rest:
-            count: int = connection.recv_into(rest, most)
-        self._file.seek(count, io.SEEK_CUR)
-        return count
-
-    def getfile(self) -> io.BytesIO:
-        self._file.seek(0)
-        return self._file
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class _Channel(HTTPChannel):
@@ -430,12 +405,14 @@ class _Channel(HTTPChannel):
             if self._progress >= PROGRESS_BYTES:
                 self.since, self._progress = monotonic(), 0
 
-    def _whole_body(self) -> _WholeBody | None:
+    def _whole_body(self) -> WholeBody | None:
         request = self.request
-        if not request or self._unread or request.content_length > _MAX_BODY_IN_MEMORY:
+        if not request or self._unread or request.content_length > self.adj.inbuf_overflow:
             return None
-        if type(body := request.body_rcv.buf) is not _WholeBody:
-            body = request.body_rcv.buf = _WholeBody(request.content_length, body.get())
+        if type(body := request.body_rcv.buf) is not WholeBody:
+            beginning, body = body.get(), WholeBody(request.content_length)
+            body.append(beginning)
+            request.body_rcv.buf = body
         return body
 
     def _caller_ended(self) -> None:

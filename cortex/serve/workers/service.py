@@ -12,7 +12,7 @@ from cortex.lib.api import Api
 from cortex.lib.cpu import wait_for_turns
 from cortex.lib.errors import TimedOut, Unavailable
 from cortex.lib.log import log_request, logger
-from cortex.lib.memory import resident_bytes
+from cortex.lib.memory import keep_freed_blocks, resident_bytes
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.metrics.recorder import MAX_BACKLOG, Recorder
 from cortex.lib.metrics.samples import Snapshot, gauge
@@ -109,6 +109,7 @@ class Service:
         for _ in range(min(duty.refused, MAX_BACKLOG // 2)):
             self.record(Outcome(503, 0.0, was_admitted=False))
         wait_for_turns()
+        keep_freed_blocks()
         self._engine.run(self._tick, self._is_drained)
         duty.row.beat(self._trouble, 0)
         self._finish()

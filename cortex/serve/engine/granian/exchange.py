@@ -16,6 +16,7 @@ from cortex.serve.door import Later
 from cortex.serve.engine.contract import PROGRESS_BYTES, Parts, StreamBroken
 from cortex.serve.engine.granian import sockets
 from cortex.serve.engine.granian.headers import Headers, environ_of
+from cortex.serve.engine.whole_body import WholeBody
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import (
     HttpRequest,
@@ -54,7 +55,7 @@ class Exchange(Struct, eq=False):
     since: float  # the body's last progress
     head: Head | None = None  # while it has a ticket
     body: bytes = b""
-    pieces: list[bytes] | None = None  # of a long body; None once they are not wanted
+    pieces: WholeBody | None = None  # of a long body; None once they are not wanted
     size: int = 0
     progress: int = 0  # `size` at `since`
     gaps: int = 0
@@ -78,7 +79,7 @@ class Exchange(Struct, eq=False):
             self.head = head
             self.setting.open.add(self)
             if is_chunked or head.length > PROGRESS_BYTES:
-                self.pieces = []
+                self.pieces = WholeBody(head.length)
                 self._read_piece(self.proto.__aiter__())
             elif head.length:
                 self.reading = self.proto()
@@ -140,7 +141,7 @@ class Exchange(Struct, eq=False):
         elif self.gaps > 1 or self.size < self.arrival.length:
             self.abandon(_cut_short())
         else:
-            self._received(b"".join(pieces))
+            self._received(pieces.getfile().getvalue())
 
     def _received(self, body: bytes) -> None:
         if self.head is not None:
