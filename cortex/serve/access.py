@@ -92,6 +92,12 @@ class Access:
         return "*" in self._origins or origin in self._origins or _is_own(origin, host)
 
 
+def require_ascii_keys(environ: Mapping[str, str]) -> None:
+    for variable in (API_KEYS, ADMIN_KEY):
+        if not _tidy(environ.get(variable, "")).isascii():
+            raise SpecError(f"{variable}: granian reads only ASCII headers, so use ASCII keys")
+
+
 def _tidy(value: str) -> str:
     """A secret that is mounted from a file keeps that file's byte order mark and line end."""
     return value.removeprefix("\ufeff").strip()

@@ -11,8 +11,9 @@ from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.serve.access import Access
-from cortex.serve.engine.waitress import waitress_options
+from cortex.lib.wording import listing
+from cortex.serve.access import Access, require_ascii_keys
+from cortex.serve.engine.waitress import configured_options, waitress_options
 from cortex.serve.log_config import apply_log_config
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import open_port
@@ -32,8 +33,8 @@ def start(options: ServeOptions) -> None:
     spec = load_spec(options.target, cache, options.variables, options.api)
     _announce(spec)
     waitress_options(spec)
-    if options.engine == "granian" and find_spec("granian") is None:
-        raise StartError("--engine granian needs the [fast] extra: install cortex-serve[fast]")
+    if options.engine == "granian":
+        _check_granian(options, spec)
     port = open_port(
         options.host, spec.port if options.port is None else options.port, options.backlog
     )
@@ -57,6 +58,14 @@ def start(options: ServeOptions) -> None:
         with suppress(StartError):  # it may name the project's classes; a worker reports any fault
             apply_log_config(options.log_config)
     Supervisor(spec, access, port, board, probes, launcher, watcher).run(first)
+
+
+def _check_granian(options: ServeOptions, spec: ApiSpec) -> None:
+    if find_spec("granian") is None:
+        raise StartError("--engine granian needs the [fast] extra: install cortex-serve[fast]")
+    require_ascii_keys(options.variables)
+    if keys := [f"waitress_{name}" for name in configured_options(spec.predictor.config)]:
+        logger.info("not acted on under granian: %s", listing(keys))
 
 
 def _announce(spec: ApiSpec) -> None:

@@ -6,8 +6,16 @@ from tests.support.server import reply_on
 
 pytestmark = pytest.mark.usefixtures("engine")
 
-KEYS = {"CORTEX_API_KEYS": "\ufeffsecret-one, secret-twø ,\r\n", "CORTEX_ADMIN_KEY": "secret-root"}
+KEYS = {"CORTEX_API_KEYS": "\ufeffsecret-one, secret-two ,\r\n", "CORTEX_ADMIN_KEY": "secret-root"}
 PAGE = "https://app.example"
+
+
+def test_key_beyond_ascii_works_or_fails_the_start(obliging, launch, engine):
+    server = launch(obliging(), env={"CORTEX_API_KEYS": "twø"})
+    if engine == "granian":
+        assert (server.wait(), "use ASCII keys" in server.log) == (1, True)
+    else:
+        assert server.ready().post(json={}, headers={"X-API-Key": "twø".encode()}).ok
 
 
 def test_all_but_probes_and_metrics_needs_a_key(obliging, serve):
@@ -15,7 +23,7 @@ def test_all_but_probes_and_metrics_needs_a_key(obliging, serve):
     for headers in (
         {"Authorization": "Bearer secret-one"},
         {"authorization": "bearer  secret-one"},
-        {"X-API-Key": "secret-twø".encode()},
+        {"X-API-Key": "secret-two"},
         {"Authorization": "Basic of-a-proxy", "X-API-Key": "secret-one"},
     ):
         assert server.post("/predict?debug=true", json={}, headers=headers).status_code == 200

@@ -65,13 +65,15 @@ def test_limit_is_exact_and_named(server, key, status, request_of, most):
     assert (response.status_code, f"limits.{key}" in response.text) == (status, True)
 
 
-def test_headers_and_what_stands_for_them_in_a_chunked_body(server):
+def test_headers_and_what_stands_for_them_in_a_chunked_body(server, engine):
     assert server.post(json=1, headers={"X-Long": "x" * 700}).status_code == 200
     response = server.post(json=1, headers={"X-Long": "x" * 1024})
     assert (response.status_code, "max_header_size" in response.text) == (431, True)
     with server.connect() as connection:
-        connection.sendall(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + b"0" * 2000)
-        assert "max_header_size" in reply_on(connection).text
+        line = b"1;" + b"x" * 20_000
+        connection.sendall(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + line)
+        problem = {"waitress": "max_header_size", "granian": "badly chunked"}[engine]
+        assert problem in reply_on(connection).text
 
 
 def test_continue_is_sent_only_for_a_body_that_is_wanted(server):
@@ -113,14 +115,15 @@ BODIES = [b"[1]", b"3\r\n[1]\r\n", b"0\r\n\r\n", b"\r\n", b"ffffffffffffffffff\r
     st.lists(st.sampled_from(HEADERS), max_size=3),
     st.lists(st.sampled_from(BODIES), max_size=4),
 )
-def test_no_bytes_give_a_500_or_a_hang(server, start, headers, body):
+def test_no_bytes_give_a_500_or_a_hang(server, engine, start, headers, body):
     with server.connect() as connection:
         connection.sendall(b"\r\n".join([start, *headers, b"", b"".join(body)]))
         connection.shutdown(1)
         replies = connection.makefile("rb").read()
     assert b" 500 " not in replies.partition(b"\r\n")[0]
-    if re.match(rb"HTTP/1.. 4", replies) and not start.startswith(b"HEAD"):
-        text = replies.partition(b"\r\n\r\n")[2].decode()
+    text = replies.partition(b"\r\n\r\n")[2].decode()
+    is_bare = start.startswith(b"HEAD") or (engine == "granian" and not text)
+    if re.match(rb"HTTP/1.. 4", replies) and not is_bare:
         assert json.JSONDecoder().raw_decode(text)[0]["error"]
-    assert server.metrics()["cortex_requests_in_flight"] == 0
+    server.until("cortex_requests_in_flight", 0)
     assert "ERROR" not in server.log

@@ -23,7 +23,7 @@ _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
 _NON_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity)")
 _MAX_NUMBER_LENGTH = 100
 
-_FLOAT32 = np.dtype(np.float32)
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _SHORT, _LARGE = 256, 1e38
 _LISTS = frozenset({list, tuple})
 _NUMBERS = frozenset({float, int, bool})
@@ -42,7 +42,10 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     """The value in its own shape. `fill` stands in for None, which is refused without one."""
     if type(value) is list and dtype is _FLOAT32 and (row := _short_row(value)) is not None:
         return row
-    if type(value) is not list and hasattr(value, "__array__"):
+    if type(value) is np.ndarray and dtype is _FLOAT32 and value.dtype is _FLOAT64:
+        if (cast := _narrow(value, dtype)) is not None:
+            return cast
+    elif type(value) is not list and hasattr(value, "__array__"):
         value = as_array(value)
     elif type(value) is list and value and type(value[0]) is np.ndarray and _are_alike(value):
         value = np.stack(value)

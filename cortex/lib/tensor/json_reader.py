@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -37,16 +38,25 @@ class _Parsers:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # guards _shared
+        self._spare: deque[simdjson.Parser] = deque(maxlen=1)  # for small bodies
         self._shared: simdjson.Parser | None = None
 
-    def run(self, data: bytes, read: Callable[[simdjson.Parser], T]) -> T:
+    def run(self, data: bytes, read: Callable[[simdjson.Parser, bytes], T]) -> T:
         """What `read` returns must not point into the parser."""
+        if len(data) < self._SHARED_SIZES.start:
+            try:
+                spare = self._spare.pop()
+            except IndexError:
+                spare = simdjson.Parser()
+            value = read(spare, data)
+            self._spare.append(spare)
+            return value
         if len(data) not in self._SHARED_SIZES:
-            return read(simdjson.Parser())
+            return read(simdjson.Parser(), data)
         with self._lock:
             # Kept only after a success: a traceback may still point into it.
             parser, self._shared = self._shared or simdjson.Parser(), None
-            value = read(parser)
+            value = read(parser, data)
             self._shared = parser
             return value
 
@@ -56,9 +66,13 @@ _parse = _Parsers().run
 
 def read_json(data: bytes) -> Any:
     try:
-        return _parse(data, lambda parser: parser.parse(data, True))
+        return _parse(data, _read_values)
     except (ValueError, RuntimeError):
         return _read_leniently(data)
+
+
+def _read_values(parser: simdjson.Parser, data: bytes) -> Any:
+    return parser.parse(data, True)
 
 
 def _read_leniently(data: bytes) -> Any:
@@ -117,7 +131,7 @@ class TensorReader:
     def read(self, data: bytes) -> Any:
         if len(data) >= _MIN_BYTES_FOR_BUFFERS and self._types:
             try:
-                return _parse(data, lambda parser: self._read_buffers(parser, data))
+                return _parse(data, self._read_buffers)
             except (ValueError, TypeError, RuntimeError):
                 pass  # nulls, text, ragged rows ...: the lists will be read, or refused by name
         return read_json(data)
@@ -155,11 +169,14 @@ def _read_object(document: simdjson.Object, types: Mapping[str, BufferType]) -> 
 def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any, int]:
     """The array, and the number of lists that its shape stands for."""
     shape, level, lists = [len(array)], [array], 1
-    while shape[-1] and isinstance(level[0][0], simdjson.Array):
-        level = [inner for outer in level for inner in outer]  # type: ignore[misc]
-        if set(map(type, level)) != {simdjson.Array} or len(set(map(len, level))) != 1:
-            raise ValueError
-        shape.append(len(level[0]))
+    while shape[-1] and type(first := level[0][0]) is simdjson.Array:
+        if lists == len(shape) and shape[-1] == 1:  # one list in each so far
+            level = [first]
+        else:
+            level = [inner for outer in level for inner in outer]  # type: ignore[misc]
+            if set(map(type, level)) != {simdjson.Array} or len(set(map(len, level))) != 1:
+                raise ValueError
+        shape.append(len(first))
         lists += len(level)
         if len(shape) > MAX_RANK:
             raise ValueError

@@ -83,7 +83,7 @@ def waitress_options(spec: ApiSpec) -> Any:
         "outbuf_high_watermark": _MAX_UNSENT_STREAM,
         "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
     }
-    configured = _configured_options(spec.predictor.config)
+    configured = configured_options(spec.predictor.config)
     try:
         adjustments: Any = Adjustments(**options | configured)
     except (ValueError, TypeError) as error:
@@ -93,7 +93,7 @@ def waitress_options(spec: ApiSpec) -> Any:
     return adjustments
 
 
-def _configured_options(config: Mapping[object, object]) -> dict[str, object]:
+def configured_options(config: Mapping[object, object]) -> dict[str, object]:
     """Cortex's `waitress_X` keys. `waitress_threads` has become the number of slots."""
     keys = (key for key in config if isinstance(key, str) and key.startswith("waitress_"))
     options = {key.removeprefix("waitress_"): config[key] for key in keys}

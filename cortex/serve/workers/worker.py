@@ -29,6 +29,7 @@ from cortex.serve.workers.duty import Duty
 from cortex.serve.workers.link import Failed
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
+_YOUNG_OBJECTS = 10_000  # one round of requests would set off a collection at Python's 700
 _PR_SET_PDEATHSIG = 1
 
 
@@ -93,6 +94,7 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     from cortex.serve.workers.service import Service
 
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
 
     if options.log_config:

@@ -119,7 +119,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("  models: {path: 'gs://b/m'}", ":3: predictor.models.path: gs:// is not supported"),
         ("  models: {path: 's3:/b/m'}", "write s3://bucket/key"),
         ("  protobuf_path: a.proto", ":3: predictor.protobuf_path: this version of Cortex Serve"),
-        ("  server_side_batching: {max_batch_size: 2}", ":3: predictor.server_side_batching: this"),
+        ("  server_side_batching: {max_batch_size: 2}", 'expected "max_batch_size" and "batch_int'),
         ("  models: {dir: m, path: n}", ':3: predictor.models: give one of "model", "path"'),
         ("  models: {file: m.onnx}", ':3: predictor.models: one of "path", "paths" and "dir"'),
         ("  models: {dir: m, cache_size: 3, disk_cache_size: 2}", "that is at least as large"),

@@ -55,17 +55,19 @@ def test_grace_period_ends_with_errors_and_not_silence(obliging, serve, statsd):
     assert sum(line.endswith("Code:5XX") for line in statsd.rest()) == 8
 
 
-def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(obliging, serve):
+def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(obliging, serve, engine):
     server = serve(obliging("limits: {shutdown_grace: 1h, read_timeout: 1h}"))
     dawdler, uploader = server.connect(), server.connect()
     dawdler.sendall(b"POST /predict HT")
     uploader.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 2\r\n\r\n{")
     server.until("cortex_requests_in_flight", 1)
     server.popen.terminate()
-    assert reply_on(dawdler).status == 503
+    server.until("cortex_workers", 0)
+    if engine == "waitress":
+        assert reply_on(dawdler).status == 503
     uploader.sendall(b"}")
     assert reply_on(uploader).status == 200
-    assert server.wait() == 0
+    assert (server.wait(), dawdler.recv(1)) == (0, b"")
 
 
 def test_stop_while_loading_is_quick_and_clean(obliging, launch):
@@ -78,7 +80,7 @@ def test_stop_while_loading_is_quick_and_clean(obliging, launch):
     assert "Traceback" not in server.log
 
 
-def test_sighup_fails_no_request(obliging, serve):
+def test_sighup_fails_no_request(obliging, serve, engine):
     project = obliging()
     server = serve(project, "--workers", 2)
     done = threading.Event()
@@ -105,6 +107,10 @@ def test_sighup_fails_no_request(obliging, serve):
         finally:
             done.set()
     assert [caller.result() for caller in callers] == [None] * 3
+    if engine == "granian":  # it cannot hand on those that were idle all the while
+        for connection in connections[3:]:
+            assert connection.sock.recv(1) == b""
+            connection.close()
     assert set(map(ask, connections)) == {"the second"}
     server.expect(
         r"(?s)worker (\d): loaded[^\n]*\n[^\n]*new worker \1 is.*worker (?!\1)\d: compute"
