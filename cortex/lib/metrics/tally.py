@@ -18,7 +18,7 @@ class Tally:
         self._statuses = Counter(dict.fromkeys((200, 400, 500, 503, 504), 0))
         self._latency = Histogram(_SECONDS)
         self._stages = [Histogram(_SECONDS) for _ in STAGES]
-        self._batches = Histogram([2**power for power in range(11)])
+        self._batches = Histogram([2.0**power for power in range(11)])
         self._classes: Counter[str] = Counter()
         self._values, self._sum = 0, 0.0
 

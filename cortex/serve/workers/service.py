@@ -146,9 +146,9 @@ class Service:
         hung_at = min(beginnings, default=now) + (limits.hang_timeout or math.inf)
         self._duty.row.beat(self._trouble, hung_at)
         if self._trouble != before:
-            logger.warning("%s", f"not ready: {self._trouble}" if self._trouble else "ready again")
             if self._trouble and self.unready() is None:  # so another worker can do better
                 self._engine.keep(0)
+            logger.warning("%s", f"not ready: {self._trouble}" if self._trouble else "ready again")
 
     def _hung_requests(self, now: float, running: dict[int, tuple[float, str]]) -> list[str]:
         allowed = self._limits.hang_timeout or math.inf

@@ -70,6 +70,40 @@ def test_own_spec_gets_our_defaults_and_is_frozen():
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (OWN, (32, 0, True)),
+        (OWN + "batching: AUTO", (32, 0, True)),
+        (OWN + "batching: on", (32, 0, True)),
+        (OWN + "batching: off", None),
+        (OWN + "batching: 'Off'", None),
+        (OWN + "batching: {max_wait: 2ms}", (32, 0.002, False)),
+        ("- {name: a, predictor: {type: python, path: p.py}}", None),
+        ("- {name: a, predictor: {type: python, path: p.py}, batching: auto}", (32, 0, True)),
+    ],
+)
+def test_batching(text, expected):
+    found = read(text).batching
+    assert (found and (found.max_batch_size, found.max_wait, found.is_auto)) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "top", "problem"),
+    [
+        ("", "batching: {max_batch_size: 0}", "a whole number from 1 to 1024"),
+        ("", "batching: {max_wait: 2m}", "at most 60s"),
+        ("", "batching: {max_size: 2}", 'did you mean "max_batch_size"'),
+        ("", "batching: sometimes", "batching"),
+        ("server_side_batching: {max_batch_size: 2, batch_interval: 1s}", "batching: off", "both"),
+        ("server_side_batching: {max_batch_size: x, batch_interval: 1s}", "", "1 to 1024"),
+        ("server_side_batching: {max_batch_size: 2, batch_interval: x}", "", "batch_interval"),
+    ],
+)
+def test_wrong_batching_is_named(keys, top, problem):
+    assert problem in error_of(f"predictor: {{path: p.py, {keys}}}\n{top}")
+
+
+@pytest.mark.parametrize(
     "data",
     [
         OWN.encode("utf-8-sig"),

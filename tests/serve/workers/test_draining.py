@@ -108,8 +108,8 @@ def test_sighup_fails_no_request(obliging, serve, engine):
             done.set()
     assert [caller.result() for caller in callers] == [None] * 3
     if engine == "granian":  # it cannot hand on those that were idle all the while
-        for connection in connections[3:]:
-            assert connection.sock.recv(1) == b""
+        assert {connection.sock.recv(1) for connection in connections[3:]} == {b""}
+        for connection in connections:
             connection.close()
     assert set(map(ask, connections)) == {"the second"}
     server.expect(

@@ -72,6 +72,7 @@ def test_each_worker_builds_its_own_model_with_all_its_threads(project, serve):
     assert len({response.headers["X-Request-Id"] for response in responses}) == 20
 
 
+@pytest.mark.usefixtures("engine")
 def test_port_answers_while_the_model_loads(obliging, launch):
     project = obliging()
     (project.folder / "slow").touch()
@@ -118,6 +119,7 @@ def test_timeout_keeps_the_slot_and_hang_timeout_replaces_the_worker(obliging, s
     assert server.metrics()['cortex_worker_replacements_total{reason="hang"}'] == 1
 
 
+@pytest.mark.usefixtures("engine")
 def test_worker_whose_slots_are_stuck_is_passed_over_and_not_ready(obliging, serve):
     project = obliging("limits: {timeout: 1s}")
     server = serve(project, "--workers", 2)
@@ -130,6 +132,7 @@ def test_worker_whose_slots_are_stuck_is_passed_over_and_not_ready(obliging, ser
     server.until("cortex_ready", 1)
 
 
+@pytest.mark.usefixtures("engine")
 def test_hung_worker_answers_all_who_wait_for_it(obliging, serve):
     server = serve(obliging("limits: {timeout: 0, hang_timeout: 2s}"))
     hung = server.send({"wait": 1})
@@ -280,6 +283,7 @@ def test_reload_follows_the_files(obliging, launch):
     assert "predictions.log" not in server.log
 
 
+@pytest.mark.usefixtures("engine")
 def test_processes_of_user_code_do_not_act_as_the_worker(project, serve):
     predictor = """
         import multiprocessing

@@ -39,7 +39,7 @@ class GranianEngine:
         self._loop = waitress_engine(
             replace(parts, turns=self, is_last=lambda: True), listens=False
         )
-        self.wake, self.share_gil_with = self._loop.wake, self._loop.share_gil_with
+        self.share_gil_with = self._loop.share_gil_with
         self._open: set[Exchange] = set()
         self._port = parts.port.number()
         self._setting = Setting(parts, answering, Crew(1, 1), self._port, self._open, self._is_last)
@@ -55,15 +55,20 @@ class GranianEngine:
             self._tick(now)
             tick(now)
 
-        if self._row.is_off():
-            self._gate.shut()
+        self._set_gate()
         on_request = partial(receive, self._setting)
         self._runtime = Runtime(self._gate.descriptor, self._backlog, self._limits, on_request)
         self._loop.run(both, is_done)
         for peer, descriptor in sockets.connections(self._port).items():
             sockets.cut(sockets.borrow(peer, descriptor))
 
+    def wake(self) -> None:
+        if self._row.is_off():
+            self._gate.shut()
+        self._loop.wake()
+
     def keep(self, count: int) -> None:
+        self._set_gate()
         self._surplus = max(self.count_connections() - count, 0)
 
     def callers(self) -> Sequence[Caller]:
@@ -110,9 +115,8 @@ class GranianEngine:
 
     def _set_gate(self) -> None:
         if self._row.is_off() or self._row.is_passed_over():
-            if self._gate.is_open:
-                self._gate.shut()
-        elif not self._gate.is_open:
+            self._gate.shut()
+        else:
             self._gate.open()
 
     def _make_room(self, connections: dict[sockets.Peer, int]) -> None:

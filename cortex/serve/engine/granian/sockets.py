@@ -4,6 +4,7 @@ import ctypes
 import os
 import select
 import socket
+import threading
 from contextlib import suppress
 
 Peer = tuple[bytes, int]  # a packed address, and a port
@@ -69,18 +70,24 @@ class Gate:
             milliseconds = min(max(idle_seconds, _LEAST_PATIENCE) * 1000, 2**31 - 1)
             listener.setsockopt(socket.IPPROTO_TCP, option, int(milliseconds))
         self.descriptor = os.dup(listener.fileno())
+        self._lock = threading.Lock()  # guards what the descriptor stands for, and is_open
         self.is_open = True
         os.register_at_fork(after_in_child=self._let_go)
 
     def shut(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as decoy:
-            decoy.setblocking(False)
-            os.dup2(decoy.fileno(), self.descriptor, inheritable=False)
-        self.is_open = False
+        with self._lock:
+            if self.is_open:
+                with socket.create_server(("127.0.0.1", 0)) as decoy:
+                    decoy.setblocking(False)
+                    os.dup2(decoy.fileno(), self.descriptor, inheritable=False)
+                self.is_open = False
 
     def open(self) -> None:
-        os.dup2(self._listener.fileno(), self.descriptor, inheritable=False)
-        self.is_open = True
+        with self._lock:
+            if self.is_open:
+                return
+            os.dup2(self._listener.fileno(), self.descriptor, inheritable=False)
+            self.is_open = True
         with socket.socket(self._listener.family) as knock:  # only a new caller makes it look
             knock.settimeout(0.1)
             knock.connect_ex(self._listener.getsockname())

@@ -1,0 +1,63 @@
+"""Batching's check of itself, on a real model in two forms."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.crowd import ask_together, count_batched, repeat_until
+from tests.support.server import ROOT
+
+SPEC = "predictor: {path: predictor.py, model: model, threads_per_process: 8}\n"
+DISTINCT = [
+    {"text": f"the {animal} sat on the {place}"}
+    for animal in ("cat", "dog", "bird", "horse")
+    for place in ("mat", "roof")
+]
+
+
+@pytest.fixture
+def serve_minilm(project, serve):
+    from huggingface_hub import hf_hub_download
+
+    def download(name):
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name)).read_bytes()
+
+    def serve_minilm(name):
+        files = {
+            "model/model.onnx": download(f"onnx/{name}.onnx"),
+            "model/tokenizer.json": download("tokenizer.json"),
+        }
+        predictor = (ROOT / "benchmarks/minilm/predictor.py").read_text()
+        return serve(project(SPEC, predictor, files))
+
+    return serve_minilm
+
+
+@pytest.mark.parametrize("payloads", [DISTINCT, DISTINCT[:1] * 8], ids=["distinct", "alike"])
+def test_quantised_minilm_is_found_out(serve_minilm, payloads):
+    """It scales each layer's input by the range of the whole batch."""
+    server = serve_minilm("model_quantized")
+    alone = [(200, server.predict(payload)) for payload in payloads]
+
+    def step():
+        assert ask_together(server, payloads) == alone
+
+    repeat_until(lambda: "batching is" in server.log, step)
+    step()
+    print(server.expect("WARNING.*batching is off.*differs when requests run together")[0])
+    assert server.metrics()["cortex_batch_size_count"] == 0
+
+
+def test_minilm_in_float32_is_batched(serve_minilm):
+    server = serve_minilm("model")
+    alone = [
+        (200, {"embedding": pytest.approx(server.predict(x)["embedding"], rel=1e-5, abs=1e-6)})
+        for x in DISTINCT
+    ]
+
+    def step():
+        assert ask_together(server, DISTINCT) == alone
+
+    repeat_until(lambda: count_batched(server) > 100 or "WARNING" in server.log, step)
+    print(server.log)
+    assert "WARNING" not in server.log
