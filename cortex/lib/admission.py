@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sized
+from concurrent.futures import Future
+from typing import Any
 
 from cortex.lib.errors import CallerGone, HTTPError, Unavailable
 
@@ -19,6 +21,7 @@ class Ticket:
         "gone",
         "had_to_wait",
         "has_begun",
+        "job",
         "on_release",
         "size",
     )
@@ -30,6 +33,7 @@ class Ticket:
         self.gone = False  # nobody waits for the answer: do not start, and stop a stream
         self.failure: HTTPError | None = None  # why, if not because the caller left
         self.size = 0
+        self.job: Future[Any] | None = None  # its place in a slot's queue
         self.on_release: Callable[[], None] | None = None
         self._unanswered = threading.Lock()
 
@@ -79,6 +83,9 @@ class Admission:
                 return
             self.tickets.remove(ticket)
             self.bytes -= ticket.size
+        if (job := ticket.job) is not None:
+            ticket.job = None
+            job.cancel()
         if ticket.on_release:
             ticket.on_release()
 

@@ -19,7 +19,7 @@ from cortex.lib.model.catalogue import LATEST, Catalogue
 from cortex.lib.passage import Passage, Surroundings
 from cortex.lib.predictor.base import Predictor
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.slots import settle
+from cortex.lib.slots import collect, settle
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import quote, suggest
 
@@ -83,7 +83,7 @@ class Api:
             future.cancel()
             request.ticket.gone = True
             raise TimedOut from None
-        return future.result()
+        return collect(future)
 
     def begin(
         self, request: Request, then: Callable[[Callable[[], Result]], bool]
@@ -93,21 +93,19 @@ class Api:
         With None, a later step of the crew's is `then`. It gets what gives the result, or raises.
         """
         passage, resume = self._prepare(request), self.crew.resume
-        if passage.predictor.slots is not None and (future := self._to_slot(passage)) is not None:
-            future.add_done_callback(lambda done: resume(partial(then, done.result)))
+        if passage.predictor.slots is not None and (job := self._to_slot(passage)) is not None:
+            request.ticket.job = job
+            job.add_done_callback(lambda done: resume(partial(then, partial(collect, done))))
             return None
-        context, batchers, inputs = passage.context, self._model_batchers, passage.hook.inputs
-        if inputs is None or context.ran_on is None or not request.ticket.company():
+        if passage.hook.inputs is None or not request.ticket.company():
             return passage.run()
-        if batchers and batchers.open:
+        version, inputs = passage.hook.inputs(passage.arguments)
+        if (batchers := self._model_batchers) and batchers.open:
             passage.begin()
             wake = partial(resume, partial(then, passage.proceed))
-            return (
-                None
-                if batchers.follow(inputs(passage.arguments), context, wake)
-                else passage.proceed()
-            )
-        if context.ran_on.pace > QUICK_SECONDS or request.ticket.size > _SMALL_BYTES:
+            has_joined = batchers.follow(version, inputs, passage.context, wake)
+            return None if has_joined else passage.proceed()
+        if version.pace > QUICK_SECONDS or request.ticket.size > _SMALL_BYTES:
             return passage.run()
         resume(partial(then, passage.run))
         return None

@@ -17,10 +17,14 @@ from cortex.lib.wording import preview
 class Batchers(Protocol):
     least_pace: float  # a model that runs in less cannot gain
 
-    def run(self, inputs: Mapping[str, Any], context: "CallContext") -> list[Any] | None: ...
+    def run(
+        self, version: ModelVersion, inputs: Mapping[str, Any], context: "CallContext"
+    ) -> list[Any] | None: ...
 
 
 class CallContext(Struct):
+    """Several threads of one call may use it at once, each for another model."""
+
     request_id: str = ""
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
@@ -32,7 +36,8 @@ class CallContext(Struct):
     pins: dict[str, str] = {}  # what "latest" means, by model
     leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
     used: set[ModelVersion] = set()
-    ran_on: ModelVersion | None = None  # in the use under way; TF Serving may overrule the lease
+    # The version that TF Serving answered with, by the leased model that it overruled.
+    overruled: dict[object, ModelVersion] = {}
 
     def company(self) -> int:
         """How many other requests could be at a model now."""

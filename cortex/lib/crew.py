@@ -100,13 +100,14 @@ class Crew:
             with self._lock:
                 if not goes_on:
                     self._room += 1
+                    self._is_filling = False  # or those that end in one step could starve the round
                 if (task := self._take(bell)) is None:
                     if len(self._idle) >= self._most_idle:
                         return
                     self._idle.append(bell)
             try:
                 goes_on = bell.acquire() if task is None else task()
-            except Exception as error:
+            except BaseException as error:
                 goes_on = False
                 logger.error("a request could not be answered", exc_info=error)
 

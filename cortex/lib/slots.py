@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
+
+from cortex.lib.errors import CallerGone
 
 T = TypeVar("T")
 W = TypeVar("W")
@@ -69,6 +71,16 @@ def settle(future: Future[T], work: Callable[[], T]) -> None:
         future.set_result(work())
     except BaseException as error:
         future.set_exception(error)
+
+
+def collect(future: Future[T]) -> T:
+    """Its result, once. Were it to keep an error, whose frames hold it, the body would stay too."""
+    try:
+        return future.result()
+    except CancelledError:
+        raise CallerGone from None
+    finally:
+        future._exception = None
 
 
 def _run(job: _Job) -> None:

@@ -91,19 +91,13 @@ class Answering:
             answer.reply = self.failure(error, http.head)
         return answer
 
-    def failure(self, error: Exception, head: Head) -> Reply:
-        """A caller's own mistakes are not logged, unless the reply keeps them from the caller."""
-        if not isinstance(error, HTTPError):
-            log_request(logger, logging.ERROR, head.id, "the request failed", exc_info=error)
-            fault = ServerFault("internal server error; the server's log has the cause")
-            return protocol.encode_error(fault, self._api)
-        reply = protocol.encode_error(error, self._api)
-        is_outage = isinstance(error, Unavailable)
-        if max(error.status, reply.status) >= 500 and (
-            not is_outage or self._outage_lines.allows()
-        ):
-            log_failure(error, head.id)
-        return reply
+    def failure(self, error: BaseException, head: Head) -> Reply:
+        if isinstance(error, HTTPError):
+            try:
+                return self._refusal(error, head)
+            except Exception as second:  # it may quote user code's error, whose __str__ may fail
+                return self._fault(second, head)
+        return self._fault(error, head)
 
     def conclude(self, answer: Answer) -> None:
         """Just before it is sent: gives it its headers, and reports it."""
@@ -125,6 +119,21 @@ class Answering:
             self._tracing.end(answer.span, outcome)
         if not answer.is_late:  # or the engine has reported its own answer
             self._sending.report(head, outcome)
+
+    def _refusal(self, error: HTTPError, head: Head) -> Reply:
+        """A caller's own mistakes are not logged, unless the reply keeps them from the caller."""
+        reply = protocol.encode_error(error, self._api)
+        is_outage = isinstance(error, Unavailable)
+        if max(error.status, reply.status) >= 500 and (
+            not is_outage or self._outage_lines.allows()
+        ):
+            log_failure(error, head.id)
+        return reply
+
+    def _fault(self, error: BaseException, head: Head) -> Reply:
+        log_request(logger, logging.ERROR, head.id, "the request failed", exc_info=error)
+        fault = ServerFault("internal server error; the server's log has the cause")
+        return protocol.encode_error(fault, self._api)
 
     def _decode(self, answer: Answer, http: HttpRequest) -> Request:
         if (tracing := self._tracing) is None:
@@ -149,7 +158,7 @@ class Answering:
     ) -> bool:
         try:
             self._encode(answer, result())
-        except Exception as error:
+        except BaseException as error:  # a result's own code may call sys.exit
             answer.reply = self.failure(error, answer.head)
         self._api.crew.resume(partial(self._hand_over, answer, deliver))
         return True

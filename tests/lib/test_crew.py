@@ -17,6 +17,20 @@ def test_room_bounds_the_requests_under_way_and_a_step_may_come_from_any_thread(
     assert begun.get(timeout=PATIENCE) == 3
 
 
+def test_requests_of_one_step_do_not_starve_one_of_two():
+    crew, order, queued = Crew(lanes=1, room=4), SimpleQueue(), threading.Event()
+
+    def first_step():
+        crew.resume(lambda: order.put("second step"))
+        return queued.wait(PATIENCE)
+
+    crew.run(first_step)
+    for _ in range(10):
+        crew.run(lambda: order.put("other"))
+    queued.set()
+    assert "second step" in [order.get(timeout=PATIENCE) for _ in range(2)]
+
+
 def test_waiting_frees_the_lane_and_a_failure_frees_the_room():
     crew, ready, done = Crew(lanes=1, room=2), threading.Event(), threading.Event()
 

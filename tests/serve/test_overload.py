@@ -116,6 +116,7 @@ def test_work_is_not_started_after_its_deadline(obliging, serve):
     server.expect("at the gate")
     late = [server.send({"name": "late"}) for _ in range(10)]
     assert {reply_on(connection).status for connection in [busy, *late]} == {504}
+    assert server.status("/predict") == 200  # so they hold no room
     project.open_gate()
     assert server.predict({})["calls"] == ["busy"]
     assert server.metrics()['cortex_requests_total{code="504"}'] == 11
@@ -134,7 +135,7 @@ def test_bare_model_that_runs_too_long_gets_504_once(project, serve):
 
 @pytest.mark.parametrize("start", [b"POST /pre", HEAD % 100 + b"{", HEAD % 2**20 + bytes(2**17)])
 def test_slow_sender_gets_408(obliging, serve, engine, start):
-    server = serve(obliging("limits: {read_timeout: 200ms, idle_timeout: 2s}"))
+    server = serve(obliging("limits: {read_timeout: 200ms, idle_timeout: 2s, shutdown_grace: 1h}"))
     with server.connect() as connection:
         connection.sendall(start)
         if engine == "granian" and b"\r\n\r\n" not in start:  # it shows us only whole heads
@@ -143,6 +144,7 @@ def test_slow_sender_gets_408(obliging, serve, engine, start):
         reply = reply_on(connection)
     assert (reply.status, "limits.read_timeout" in reply.text) == (408, True)
     assert server.metrics()["cortex_requests_in_flight"] == 0
+    assert server.stop() == 0
 
 
 def test_idle_limit_can_be_set_and_ends_a_reply_that_is_not_read(obliging, serve):
@@ -165,6 +167,20 @@ def test_slow_reader_is_not_taken_for_an_idle_one(obliging, serve):
         while not select.select([idle], [], [], 0.05)[0]:
             read += len(reply.read(2**14))
     assert read + len(reply.read()) > 2**23
+
+
+def test_callers_beyond_the_file_limit_cost_no_answer(obliging, serve, many_files):
+    project = obliging()
+    server = serve(project, command=["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *Server.COMMAND])
+    busy = server.send({"wait": 1})
+    server.expect("at the gate")
+    crowd = [server.connect() for _ in range(150)]
+    server.expect("64 connections are open")
+    project.open_gate()
+    assert reply_on(busy).status == 200
+    for connection in crowd:
+        connection.close()
+    assert server.status("/readyz") == 200
 
 
 def test_idle_connections_make_room_at_the_limit(obliging, serve):

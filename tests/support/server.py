@@ -52,6 +52,7 @@ class Server(Process):
     def send(self, payload, headers=""):
         """A request whose reply is read later, with `reply_on`."""
         body, connection = json.dumps(payload), self.connect()
+        headers += "Content-Type: application/json\r\n"
         head = f"POST /predict HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         return connection

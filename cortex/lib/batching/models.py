@@ -59,11 +59,11 @@ class ModelBatchers:
         self._lock = threading.Lock()  # guards additions to _batchers
         self._batchers = WeakKeyDictionary[ModelVersion, "_Batcher"]()
 
-    def run(self, inputs: Inputs, context: CallContext) -> Outputs | None:
-        """On the version in use, with others. None if it is to run alone."""
+    def run(self, version: ModelVersion, inputs: Inputs, context: CallContext) -> Outputs | None:
+        """With others. None if it is to run alone."""
         if not self._spec.max_wait and not context.company():
             return None
-        batcher = self._batcher(context)
+        batcher = self._batcher(version)
         group, rows = batcher.group_of(inputs)
         if group is None:
             return None
@@ -73,11 +73,17 @@ class ModelBatchers:
             batcher.examiner.offer(group, inputs)
         return None
 
-    def follow(self, inputs: Inputs, context: CallContext, wake: Callable[[], object]) -> bool:
+    def follow(
+        self,
+        version: ModelVersion,
+        inputs: Inputs,
+        context: CallContext,
+        wake: Callable[[], object],
+    ) -> bool:
         """Joins a batch that another thread will run, if one is open. After `wake`, the
         context's `followed` has the outcome.
         """
-        group, rows = self._batcher(context).group_of(inputs)
+        group, rows = self._batcher(version).group_of(inputs)
         if group is None or (gatherer := group.gatherer) is None:
             return False
         context.followed = member = Member(inputs, rows, context.timings, context.deadline, wake)
@@ -85,9 +91,7 @@ class ModelBatchers:
             context.followed = None
         return has_joined
 
-    def _batcher(self, context: CallContext) -> "_Batcher":
-        version = context.ran_on
-        assert version is not None
+    def _batcher(self, version: ModelVersion) -> "_Batcher":
         if (batcher := self._batchers.get(version)) is None:
             with self._lock:
                 if (batcher := self._batchers.get(version)) is None:
@@ -216,9 +220,9 @@ class _Batcher:
                 raise
             except Exception:
                 raise Mismatch("a request that fails alone succeeds in a batch") from None
-            if context.ran_on is None:
+            if not context.overruled:
                 compare(self._model, alone, parts[at])
-        if context.ran_on is not None:
+        if context.overruled:
             raise Unavailable("TF Serving has moved to a version that has had no trial")
         if is_due:
             group.checked(rows, perf_counter() - started)

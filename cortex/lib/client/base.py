@@ -76,8 +76,9 @@ class RunningClient(Client, ABC):
         """`payload` is Cortex 0.13's name for the input."""
         context, value = current_context(), payload if model_input is None else model_input
 
-        def use(model: Runnable, value: Any) -> Any:
-            return self._result(model, run_model(model, model.binder.bind(value), context))
+        def use(version: ModelVersion, value: Any) -> Any:
+            model = version.model
+            return self._result(model, run_model(version, model.binder.bind(value), context))
 
         return using_model(
             self._catalogue, self._name(model_name), str(model_version), context, use, value

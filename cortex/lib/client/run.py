@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from cortex.lib.context import CallContext
 from cortex.lib.crew import QUICK_SECONDS, let_another_work
 from cortex.lib.errors import InputError, Superseded
-from cortex.lib.model.catalogue import Catalogue, Runnable
+from cortex.lib.model.catalogue import Catalogue, ModelVersion
 from cortex.lib.tensor.binding import Feed
 
 A = TypeVar("A")
@@ -22,16 +22,15 @@ def using_model(
     name: str,
     version: str,
     context: CallContext,
-    use: Callable[[Runnable, A], T],
+    use: Callable[[ModelVersion, A], T],
     argument: A,
 ) -> T:
     """`use` is repeated, with the new signature, if the version turns out to have changed."""
     leased = context.leases.get((name, version)) or context.lease(catalogue, name, version)
     successors = 0
     while True:
-        context.ran_on = leased
         try:
-            result = use(leased.loaded or leased.model, argument)
+            result = use(leased, argument)
         except (InputError, Superseded) as error:
             successors += 1
             newer = catalogue.successor(leased, error) if successors <= MAX_SUCCESSORS else None
@@ -39,21 +38,20 @@ def using_model(
                 raise
             leased = context.renew(version, newer)
         else:
-            context.used.add(context.ran_on)
+            context.used.add(context.overruled.pop(leased.loaded, leased))
             return result
 
 
-def run_model(model: Runnable, feed: Feed, context: CallContext) -> list[Any]:
+def run_model(version: ModelVersion, feed: Feed, context: CallContext) -> list[Any]:
     """Inside `using_model`."""
     inputs = feed.values
     if context.debug:
         context.show("model input", inputs)
-    version, outputs = context.ran_on, None
-    assert version is not None
+    model, outputs = version.model, None
     if (followed := context.followed) is not None:
         outputs, context.followed = followed.outputs, None
     elif context.batchers is not None and version.pace > context.batchers.least_pace:
-        outputs = context.batchers.run(inputs, context)
+        outputs = context.batchers.run(version, inputs, context)
     if outputs is None:
         if version.pace > QUICK_SECONDS:
             let_another_work()

@@ -8,6 +8,7 @@ from msgspec import Struct
 from cortex.lib.call import Request
 from cortex.lib.client.base import Client
 from cortex.lib.context import CallContext
+from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.slots import Slots
 
 
@@ -23,7 +24,7 @@ class Hook(Struct, frozen=True):
     run: Callable[[Any], Any]
     after: Callable[[Any, Any], None] | None = None
     run_batch: Callable[[list[Any]], Sequence[Any]] | None = None
-    inputs: Callable[[Any], Mapping[str, Any]] | None = None
+    inputs: Callable[[Any], tuple[ModelVersion, Mapping[str, Any]]] | None = None
 
 
 class Predictor(Struct, frozen=True):

@@ -11,7 +11,7 @@ from cortex.lib.client.base import Client
 from cortex.lib.client.run import run_model, using_model
 from cortex.lib.context import CallContext
 from cortex.lib.errors import InputError, ModelError, SpecError
-from cortex.lib.model.catalogue import LATEST, Catalogue, Runnable
+from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.model.examples import first_example
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.tensor.arrays import BYTES
@@ -21,7 +21,7 @@ from cortex.lib.tensor.records import to_records
 from cortex.lib.tensor.signature import OpaqueType, Signature, TensorType
 from cortex.lib.wording import quote, suggest
 
-Bound = tuple[Request, CallContext, Runnable, Feed]
+Bound = tuple[Request, CallContext, ModelVersion, Feed]
 
 
 def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Predictor:
@@ -50,7 +50,7 @@ def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Pr
     except InputError:  # it may be meant for a predictor that lies beside the model
         given = None
     return Predictor(
-        {PREDICT: Hook(read, run, inputs=lambda bound: bound[3].values)},
+        {PREDICT: Hook(read, run, inputs=lambda bound: (bound[2], bound[3].values))},
         None,
         name,
         client,
@@ -71,20 +71,20 @@ def _check(signature: Signature, tracked: str | None) -> None:
         raise SpecError(f"tracker.key: the model has no output {quote(tracked)}; {hint}")
 
 
-def _bind(model: Runnable, call: tuple[Request, CallContext]) -> Bound:
-    request, context = call
-    payload = request.body.tensors(model.binder.reader)
+def _bind(version: ModelVersion, call: tuple[Request, CallContext]) -> Bound:
+    (request, context), binder = call, version.model.binder
+    payload = request.body.tensors(binder.reader)
     if context.debug:
         context.show("payload", payload)
-    return request, context, model, model.binder.bind(payload)
+    return request, context, version, binder.bind(payload)
 
 
-def _answer(model: Runnable, bound: Bound) -> object:
+def _answer(version: ModelVersion, bound: Bound) -> object:
     request, context, bound_to, feed = bound
-    if model is not bound_to:
-        feed = _bind(model, (request, context))[3]
-    outputs, values = {}, run_model(model, feed, context)
-    for at, field in enumerate(model.signature.outputs):
+    if version is not bound_to:
+        feed = _bind(version, (request, context))[3]
+    outputs, values = {}, run_model(version, feed, context)
+    for at, field in enumerate(version.model.signature.outputs):
         is_bytes = type(field.type) is TensorType and field.type.dtype is BYTES
         outputs[field.name] = _as_text(field.name, values[at]) if is_bytes else values[at]
     return outputs if feed.records is None else to_records(outputs, feed.records)

@@ -73,7 +73,7 @@ class Loop:
         self._turns = turns
         self._connect = connect
         self._is_backed_up = is_backed_up
-        self._max_connections = _within_file_limit(max_connections)
+        self.max_connections = _within_file_limit(max_connections)
         self._events: dict[Connection, int] = {}
         self._selector = selectors.DefaultSelector()
         self._source_list = sources
@@ -247,16 +247,16 @@ class Loop:
 
     def _has_room(self) -> bool:
         """Makes some, so that idle and slow callers cannot keep a probe out."""
-        if len(self.connections) >= self._max_connections:
+        if len(self.connections) >= self.max_connections:
             self._warn(
-                f"{self._max_connections} connections are open (limits.max_connections); "
+                f"{self.max_connections} connections are open (limits.max_connections); "
                 "closing idle ones"
             )
             before = monotonic() - _EVICTABLE_SECONDS
             idle = [x for x in self.connections if x.since < before and not x.is_admitted()]
             for connection in sorted(idle, key=lambda x: x.since)[: len(idle) // 20 + 1]:
                 connection.drop()
-        return len(self.connections) < self._max_connections
+        return len(self.connections) < self.max_connections
 
     def _listen(self, wanted: bool) -> None:
         if wanted != self._listening:

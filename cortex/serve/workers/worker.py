@@ -29,7 +29,7 @@ from cortex.serve.workers.duty import Duty
 from cortex.serve.workers.link import Failed
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
-_YOUNG_OBJECTS = 10_000  # one round of requests would set off a collection at Python's 700
+_YOUNG_OBJECTS = 2000  # as from Python 3.13; at 700, each round of requests sets off a collection
 _PR_SET_PDEATHSIG = 1
 
 

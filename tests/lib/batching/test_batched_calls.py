@@ -13,7 +13,7 @@ PREDICTOR = """
 
     class PythonPredictor:
         def predict_batch(self, payloads, headers):
-            numbers = [payload.pop("n") for payload in payloads]
+            numbers = [each.pop("n") for each in payloads]
             os.write(1, f"given {sorted(numbers)}\\n".encode())
             if 0 in numbers:
                 fcntl.flock(open("gate"), fcntl.LOCK_SH)
@@ -37,7 +37,9 @@ FORMS = {
     "predict_batch": (OURS, PREDICTOR),
     "server_side_batching": (
         CORTEX,
-        PREDICTOR.replace("predict_batch", "predict").replace("payloads", "payload"),
+        PREDICTOR.replace("predict_batch(self, payloads", "predict(self, payload").replace(
+            "in payloads", "in payload"
+        ),
     ),
 }
 

@@ -98,7 +98,8 @@ def test_each_keeps_its_own_id_and_debug_lines(batching_server):
     def step():
         sent = [server.send({"x": [[at]]}, f"X-Request-Id: r{at}\r\n") for at in range(10)]
         debug = server.post("/predict?debug=true", json={"x": [[7]]})
-        server.expect(rf"\[{debug.headers['X-Request-Id']}\] model input: .*\[1, 1\] \[+7.0\]")
+        if "Server-Timing" in debug.headers:  # or it was beyond the rate limit
+            server.expect(rf"\[{debug.headers['X-Request-Id']}\] model input: .*\[1, 1\] \[+7.0\]")
         for at, reply in enumerate(map(reply_on, sent)):
             assert reply.headers["X-Request-Id"] == f"r{at}"
             assert json.loads(reply.text) == looked_up([[at]])
@@ -213,6 +214,26 @@ def test_ordinary_predictor_with_threads_is_batched_within_the_size(project, ser
     repeat_until(lambda: count_batched(server) > 20, step)
     metrics = server.metrics()
     assert metrics['cortex_batch_size_bucket{le="4.0"}'] == metrics["cortex_batch_size_count"]
+
+
+def test_one_call_may_use_two_models_at_once(project, serve):
+    predictor = """
+        import asyncio
+
+        class ONNXPredictor:
+            def __init__(self, onnx_client):
+                self.predict_with = onnx_client.predict
+
+            async def predict(self, payload):
+                calls = [asyncio.to_thread(self.predict_with, [[payload] * 999], x) for x in "ab"]
+                return [outputs[0][0, 0] for outputs in await asyncio.gather(*calls)]
+    """
+    paths = "[{name: a, path: a.onnx}, {name: b, path: b.onnx}]"
+    files = {"a.onnx": after_slow("Abs"), "b.onnx": after_slow("Neg")}
+    spec = f"predictor: {{path: predictor.py, models: {{paths: {paths}}}}}"
+    server = serve(project(spec, predictor, files), "--threads", 8)
+    step = checked_round(server, range(1, 17), [(200, [at, -at]) for at in range(1, 17)])
+    repeat_until(lambda: count_batched(server) > 300, step)
 
 
 def test_tf_serving_gets_batches_and_a_bad_request_fails_alone(project, serve, tf_serving):

@@ -39,11 +39,8 @@ class OnnxModel:
             self._run = partial(run_with_narrow_floats, self.session, self.signature)
         else:
             # The wrapper checks again what the binder has, and takes as long as a small model.
-            native, names = (
-                getattr(self.session, "_sess", self.session),
-                [field.name for field in self.signature.outputs],
-            )
-            self._run = lambda feed: native.run(names, feed, None)
+            session, names = self.session, [field.name for field in self.signature.outputs]
+            self._run = lambda feed: getattr(session, "_sess", session).run(names, feed, None)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         try:

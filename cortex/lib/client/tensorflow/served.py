@@ -154,7 +154,7 @@ class ServedModel:
                 latest = copy.copy(_served(answered))
                 latest.asked = None
                 self._known[None] = ModelVersion(answered.name, number, None, latest)
-                current_context().ran_on = answered
+                current_context().overruled[old] = answered
                 return
         raise Superseded(_AWAY, f"version {number} answered in place of {old.version}")
 

@@ -35,10 +35,10 @@ class GranianEngine:
         self._parts = parts
         self._row = row
         self._backlog = backlog
-        self._limits = parts.spec.limits
         self._loop = waitress_engine(
             replace(parts, turns=self, is_last=lambda: True), listens=False
         )
+        self._limits = replace(parts.spec.limits, max_connections=self._loop.max_connections)
         self.share_gil_with = self._loop.share_gil_with
         self._open: set[Exchange] = set()
         self._port = parts.port.number()

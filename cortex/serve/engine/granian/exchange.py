@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from cortex.lib.admission import GONE_SECONDS
 from cortex.lib.crew import Crew, waiting
-from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow
+from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow, Unavailable
 from cortex.serve.answering import Answer, Answering, Chunks
 from cortex.serve.door import Later
 from cortex.serve.engine.contract import PROGRESS_BYTES, Parts, StreamBroken
@@ -22,6 +22,7 @@ from cortex.serve.protocols.http import (
     HttpRequest,
     Reply,
     body_too_large,
+    error_reply,
     headers_too_large,
     request_id,
 )
@@ -103,6 +104,7 @@ class Exchange(Struct, eq=False):
                 self._received(future.result())
             else:
                 self.abandon(_cut_short())
+        self._end_if_answered()
 
     def _read_piece(self, stream: Any) -> None:
         try:
@@ -192,10 +194,11 @@ class Exchange(Struct, eq=False):
         """granian would buffer without limit, and end a broken stream as if it were whole."""
         peer = sockets.peer_of(self.scope.client)
         connection = sockets.borrow(peer, sockets.connections(self.setting.port).get(peer))
+        if connection is None:  # or more likely the caller has left
+            self._end(error_reply(Unavailable("the server has no file descriptor for the stream")))
+            return
         self.is_streaming = True
         try:
-            if connection is None:
-                return
             transport = self.proto.response_stream(reply.status, self._headers_of(reply))
             self._watch()
             try:
@@ -208,8 +211,7 @@ class Exchange(Struct, eq=False):
                     self._wait_for_room(connection.fileno())
                     sockets.cut(connection)
         finally:
-            if connection is not None:
-                connection.close()
+            connection.close()
             self._end(None)
 
     def _wait_for_room(self, descriptor: int) -> None:

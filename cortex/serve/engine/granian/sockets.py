@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import resource
 import select
 import socket
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 
 Peer = tuple[bytes, int]  # a packed address, and a port
@@ -23,7 +25,7 @@ def peer_of(client: str) -> Peer:
 def connections(port: int) -> dict[Peer, int]:
     """Their descriptors. It only looks: to wrap or copy one of user code's could disturb it."""
     found = {}
-    for descriptor in map(int, os.listdir("/dev/fd")):
+    for descriptor in _descriptors():
         own = _address(_LIBC.getsockname, descriptor)
         if own and own[1] == port and (peer := _address(_LIBC.getpeername, descriptor)):
             found[peer] = descriptor
@@ -97,6 +99,13 @@ class Gate:
         if self.descriptor >= 0:
             os.close(self.descriptor)
             self.descriptor = -1
+
+
+def _descriptors() -> Iterable[int]:
+    try:
+        return map(int, os.listdir("/dev/fd"))
+    except OSError:  # none is left to list them with
+        return range(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
 
 def _address(function: "ctypes._NamedFuncPointer", descriptor: int) -> Peer | None:
