@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark faults health descriptors s3-server prometheus clean
+.PHONY: serve test lint conformance benchmark profile faults health descriptors s3-server prometheus clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
@@ -22,6 +22,9 @@ conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server p
 
 benchmark: .venv/.with-benchmark .venv/.with-fast
 	$(BIN)/python -m benchmarks $(ARGS)
+
+profile: .venv/.with-benchmark .venv/.with-fast
+	$(BIN)/python -m benchmarks.profile $(ARGS)
 
 faults: .venv/.core
 	$(BIN)/python -m benchmarks.faults $(ARGS)

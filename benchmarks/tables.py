@@ -25,7 +25,7 @@ def print_comparison(comparison):
         if has_recipe:
             row.append(Ratio(*(comparison.figures(each, "rate") for each in (name, "recipe"))))
         rows.append(row)
-    _print(comparison.workload, heads + ["rate to the recipe's (range)"] * has_recipe, rows)
+    print_table(comparison.workload, heads + ["rate to the recipe's (range)"] * has_recipe, rows)
     if comparison.bare_rates:
         rate = number(median(comparison.bare_rates))
         print(f"The model alone makes {rate} rows a second in batches of {BARE_BATCH}.\n")
@@ -42,10 +42,10 @@ def print_verdicts(verdicts):
         ]
         for each in verdicts
     ]
-    _print("Targets", [*heads, "Target"], rows)
+    print_table("Targets", [*heads, "Target"], rows)
 
 
-def _print(title, heads, rows):
+def print_table(title, heads, rows):
     print(f"### {title}\n")
     for row in (heads, ["---"] * len(heads), *rows):
         print(f"| {' | '.join(map(str, row))} |")

@@ -5,7 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks import cores, load, memory, processes, workloads
@@ -24,7 +27,30 @@ class Trial:
     launch_seconds: float
 
 
+@dataclass(frozen=True)
+class Warm:
+    """A server whose answers have been checked."""
+
+    pid: int
+    launch_seconds: float
+    load: Callable[[int], load.Load]  # for so many seconds
+
+    def timed(self, seconds):
+        """The load's figures, and the milliseconds of processor time for each request."""
+        before = processes.cpu_seconds(self.pid)
+        result = self.load(seconds)
+        return result, (processes.cpu_seconds(self.pid) - before) * 1000 / result.requests
+
+
 def run(contestant, workload, bodies, seconds):
+    with warm(contestant, workload, bodies) as server:
+        timed, cpu_ms = server.timed(seconds)
+        rate, mib = timed.requests / timed.seconds, memory.resident_mib(server.pid)
+        return Trial(rate, timed.p50_ms, timed.p99_ms, cpu_ms, mib, server.launch_seconds)
+
+
+@contextmanager
+def warm(contestant, workload, bodies):
     with socket.socket(type=socket.SOCK_DGRAM) as statsd, tempfile.TemporaryDirectory() as name:
         statsd.bind(("127.0.0.1", 0))
         port, log, body_file = processes.free_port(), Path(name, "log"), Path(name, "body")
@@ -43,17 +69,14 @@ def run(contestant, workload, bodies, seconds):
         try:
             dialect = contestant.dialect
             reply = _first_answer(process, port, dialect.path, bodies[0])
-            launch_seconds = time.perf_counter() - launched
+            timed = partial(load.timed, port, dialect, workload, body_file)
+            server = Warm(process.pid, time.perf_counter() - launched, timed)
             workloads.check(dialect.decode(reply), workload.answers[0])
-            load.timed(port, dialect, workload, body_file, WARM_UP_SECONDS)
+            server.load(WARM_UP_SECONDS)
             load.distinct(port, dialect, workload, bodies)
             if contestant.sends_statsd:
                 _expect_metrics(statsd)
-            before = processes.cpu_seconds(process.pid)
-            timed = load.timed(port, dialect, workload, body_file, seconds)
-            cpu_ms = (processes.cpu_seconds(process.pid) - before) * 1000 / timed.requests
-            rate, mib = timed.requests / timed.seconds, memory.resident_mib(process.pid)
-            return Trial(rate, timed.p50_ms, timed.p99_ms, cpu_ms, mib, launch_seconds)
+            yield server
         except (AssertionError, OSError, Refusal) as error:
             ending = log.read_text(errors="replace")[-3000:]
             sys.exit(f"{contestant.title} on {workload.name}: {error}\nIts log ends:\n{ending}")
