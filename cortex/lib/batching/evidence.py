@@ -1,8 +1,9 @@
 """Whether a model gives requests together what it gives each alone, and gives it sooner."""
 
 import math
-from collections.abc import Mapping, Sequence
-from time import perf_counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter, thread_time
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from cortex.lib.wording import quote
 
 RTOL, ATOL = 1e-5, 1e-6
 _REPEATS = 3  # the least time of so many counts, as other threads take their share
+_OWN_SHARE = 0.7
 
 
 class Mismatch(Exception):
@@ -26,23 +28,38 @@ class Trial(Struct, frozen=True):
     together: float
 
 
+class _Least:
+    """The least that a piece of work has taken."""
+
+    def __init__(self) -> None:
+        self.seconds = self.cpu_seconds = math.inf
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        started, cpu = perf_counter(), thread_time()
+        yield
+        self.cpu_seconds = min(self.cpu_seconds, thread_time() - cpu)
+        self.seconds = min(self.seconds, perf_counter() - started)
+
+
 def try_out(model: Runnable, samples: Sequence[Inputs]) -> Trial:
     """Raises Mismatch, NotByRow, or whatever the model does."""
     counts = [count_rows(sample) for sample in samples]
-    apart, together = [math.inf] * len(samples), math.inf
+    by_rows, together = {count: _Least() for count in counts}, _Least()
     for _ in range(_REPEATS):
-        started = perf_counter()
-        parts = split(model.run(join(samples)), counts, model.signature)
-        together = min(together, perf_counter() - started)
-        for at, sample in enumerate(samples):
-            started = perf_counter()
-            alone = model.run(sample)
-            apart[at] = min(apart[at], perf_counter() - started)
-            compare(model, alone, parts[at])
-    by_size = {
-        count: min(x for x, n in zip(apart, counts, strict=True) if n == count) for count in counts
-    }
-    return Trial(len(samples), sum(by_size[count] for count in counts), together)
+        with together.timing():
+            parts = split(model.run(join(samples)), counts, model.signature)
+        for sample, count, part in zip(samples, counts, parts, strict=True):
+            with by_rows[count].timing():
+                alone = model.run(sample)
+            compare(model, alone, part)
+    seconds = sum(by_rows[count].seconds for count in counts)
+    cpu_seconds = sum(by_rows[count].cpu_seconds for count in counts)
+    # On a busy core the longer run is the likelier to be interrupted. If the work is this
+    # thread's own, and not a GPU's or another server's, its processor time is the fairer measure.
+    if cpu_seconds >= _OWN_SHARE * seconds:
+        return Trial(len(samples), cpu_seconds, together.cpu_seconds)
+    return Trial(len(samples), seconds, together.seconds)
 
 
 def compare(model: Runnable, alone: Outputs, together: Outputs) -> None:

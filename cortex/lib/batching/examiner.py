@@ -19,7 +19,7 @@ _MAX_SAMPLE_BYTES = 32 * 1024**2  # of all layouts together
 # A batch must save so much for each request, which it costs to gather, and so much of the time.
 LEAST_SAVING, _LEAST_SHARE = 0.00005, 0.15
 _TRIAL_PAUSE = 9  # times the last trial's length, so that trials take a tenth of the time at most
-_FIRST_RETRY, _LAST_RETRY = 5.0, 600.0
+_FIRST_RETRY, _LAST_RETRY = 1.0, 600.0
 _FIRST_CHECK, _LAST_CHECK = 0.25, 30.0
 _CHECK_PAUSE = 50
 

@@ -16,6 +16,8 @@ from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 
 FLUSH_SECONDS = 0.02
+# After a flush of so few, the next waits longer: waking for it costs more than its lines do.
+_FEW, _QUIET_FLUSH_SECONDS = 32, 0.1
 MAX_BACKLOG = 20_000
 WARNING_SECONDS = 60.0
 
@@ -84,12 +86,13 @@ class Recorder:
             self._classes.close(timeout)
 
     def _run(self) -> None:
-        closing = False
+        closing, pause = False, FLUSH_SECONDS
         while not closing:
             self._pending.wait()
-            self._closing.wait(FLUSH_SECONDS)
+            self._closing.wait(pause)
             self._pending.clear()
             closing = self._closing.is_set()
+            pause = _QUIET_FLUSH_SECONDS if len(self._backlog) < _FEW else FLUSH_SECONDS
             self._flush()
 
     def _flush(self) -> None:

@@ -5,6 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -173,7 +174,7 @@ def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any,
         if lists == len(shape) and shape[-1] == 1:  # one list in each so far
             level = [first]
         else:
-            level = [inner for outer in level for inner in outer]  # type: ignore[misc]
+            level = list(chain.from_iterable(level))  # type: ignore[arg-type]
             if set(map(type, level)) != {simdjson.Array} or len(set(map(len, level))) != 1:
                 raise ValueError
         shape.append(len(first))

@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from cortex.lib.batching import evidence
 from cortex.lib.batching.evidence import Mismatch, altered_copies, are_same, compare
 from cortex.lib.batching.rows import layout_of
 
@@ -39,6 +41,23 @@ def test_altered_copies_differ_and_keep_their_layout(array):
     for copy in altered_copies(sample):
         assert not are_same(copy, sample)
         assert layout_of(copy, by_row) == layout_of(sample, by_row)
+
+
+@pytest.mark.parametrize(("cpu", "expected"), [(1, (4, 1)), (0.1, (4, 9))])
+def test_trial_goes_by_processor_time_if_the_work_is_its_own(monkeypatch, cpu, expected):
+    """Each batch is interrupted for 8 seconds."""
+    clocks = {"perf_counter": 0, "thread_time": 0}
+    for name in clocks:
+        monkeypatch.setattr(evidence, name, partial(clocks.get, name))
+
+    def run(inputs):
+        clocks["perf_counter"] += 1 if len(inputs["x"]) == 1 else 9
+        clocks["thread_time"] += cpu
+        return [inputs["x"]]
+
+    samples = [{"x": np.float32([at])} for at in range(4)]
+    trial = evidence.try_out(SimpleNamespace(run=run, signature=MODEL.signature), samples)
+    assert (trial.alone, trial.together) == expected
 
 
 def test_inputs_with_no_first_axis_in_common_have_no_rows():
