@@ -1,7 +1,7 @@
 """Between WSGI's request and response and the plain ones that protocols use."""
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from time import monotonic
 from typing import Any
@@ -14,6 +14,7 @@ from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.answering import Answer
 from cortex.serve.engine.contract import HEAD, UNDERSCORED, Deferred, StreamBroken
 from cortex.serve.head import Head
+from cortex.serve.headers import HeaderMapping
 from cortex.serve.protocols.http import body_too_large, request_id, status_line
 
 Environ = dict[str, Any]
@@ -27,28 +28,16 @@ def _environ_key(name: str) -> str:
     return key if key in _UNPREFIXED else "HTTP_" + key
 
 
-class RequestHeaders(Mapping[str, str]):
-    """Read-only, and blind to letter case. Names are listed in lower case."""
-
+class RequestHeaders(HeaderMapping):
     __slots__ = ("_environ",)
 
     def __init__(self, environ: Environ) -> None:
         self._environ = environ
 
-    def __getitem__(self, name: str) -> str:
-        value: str | None = self.get(name)
-        if value is None:
-            raise KeyError(name)
-        return value
-
     def get(self, name: str, default: Any = None) -> Any:
         if "_" in name and name.lower() in self._environ.get(UNDERSCORED, ()):
             return self._environ[UNDERSCORED][name.lower()]
         return self._environ.get(_environ_key(name), default)
-
-    def getlist(self, name: str) -> list[str]:
-        """At most one value: a repeated header's are joined with commas."""
-        return [self[name]] if name in self else []
 
     def __iter__(self) -> Iterator[str]:
         keys = (key for key in self._environ if key.startswith("HTTP_") or key in _UNPREFIXED)

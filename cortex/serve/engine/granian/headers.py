@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +10,7 @@ from cortex.lib.errors import InputError
 from cortex.lib.wording import quote
 from cortex.serve.engine.contract import HEAD, UNDERSCORED
 from cortex.serve.head import Head
+from cortex.serve.headers import HeaderMapping
 
 # granian withholds a value that is not ASCII. This takes its place, and matches no key or origin.
 _WITHHELD = "\xbf"
@@ -20,9 +21,7 @@ def _http_name(wsgi_name: str) -> str:
     return wsgi_name.lower().replace("_", "-")
 
 
-class Headers(Mapping[str, str]):
-    """Read-only, and blind to letter case. A repeated header's values are joined with commas."""
-
+class Headers(HeaderMapping):
     __slots__ = ("by_name",)
 
     def __init__(self, given: Any) -> None:
@@ -32,19 +31,10 @@ class Headers(Mapping[str, str]):
             self.by_name = {name: ", ".join(given.get_all(name)) for name in given}
             self.by_name |= {name: _WITHHELD for name in given if given.get(name) is None}
 
-    def __getitem__(self, name: str) -> str:
-        value: str | None = self.get(name)
-        if value is None:
-            raise KeyError(name)
-        return value
-
     def get(self, name: str, default: Any = None) -> Any:
         if (value := self.by_name.get(name.lower(), default)) is _WITHHELD:
             raise InputError(f"the header {quote(name)} must be ASCII; percent-encode its value")
         return value
-
-    def getlist(self, name: str) -> list[str]:
-        return [self[name]] if name in self else []
 
     def by_wsgi_name(self, name: str) -> str | None:
         return self.by_name.get(_http_name(name))
