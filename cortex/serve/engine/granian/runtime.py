@@ -1,4 +1,4 @@
-"""Starts granian in this process. All that leans on granian's internals is in this file.
+"""Starts granian in this process, from its native parts.
 
 Its own server would bind the port and supervise, which ours has done. It reports events on one
 thread of its own, and would post each to asyncio; we handle them there and save that hand-off.
