@@ -11,6 +11,7 @@ from cortex.bench.errors import BadArgument
 MAX_FILE_BYTES = 256 * 1024**2
 MAX_BODIES = 100_000
 JSON = "application/json"
+_SUFFIXES = (".json", ".jsonl", ".npy")
 
 
 class Body(Struct, frozen=True):
@@ -21,6 +22,10 @@ class Body(Struct, frozen=True):
 def read_bodies(data: str, content_type: str | None) -> list[Body]:
     """`data` is the text itself, or `@FILE`."""
     if not data.startswith("@"):
+        if content_type is None and data.lower().endswith(_SUFFIXES) and os.path.isfile(data):
+            raise BadArgument(
+                f"--data: write @{data} for the file; for that text, add --content-type"
+            )
         text = os.fsencode(data)
         # Broken JSON goes as JSON too, so that the server says what is wrong with it.
         is_json = text.lstrip().startswith((b"{", b"[")) or _is_json(text)

@@ -95,7 +95,7 @@ def _warnings(plan: Plan, tally: Tally) -> list[str]:
             else "cortex bench was short of CPU"
         )
         warnings.append(
-            f"the rate was not kept, as {cause}: {tally.late:,} requests left over "
-            f"{LATE_SECONDS * 1000:g} ms late, and {tally.unsent:,} never did"
+            f"the rate was not kept, as {cause}: {tally.late:,} requests were sent over "
+            f"{LATE_SECONDS * 1000:g} ms late, and {tally.unsent:,} were not sent"
         )
     return warnings

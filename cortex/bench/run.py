@@ -1,5 +1,7 @@
 """One load test, in the order in which it happens."""
 
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 
@@ -19,6 +21,7 @@ from cortex.lib.log import escape
 _SCRAPE_SECONDS = 5.0
 _SHOWN_CHARACTERS = 500
 _SHORTEST_KEY = 4
+_ADDRESS = re.compile(r"[\w.-]+:\d+(/\S*)?")
 
 
 def run(
@@ -36,6 +39,8 @@ def run(
     check_content_type(content_type)
     bodies = None if data is None else read_bodies(data, content_type)
     with interruptible(), ExitStack() as stack:
+        if target and _ADDRESS.fullmatch(target) and not os.path.exists(target):
+            raise BadArgument(f"for a running server, write http://{target}")
         if not target or not is_url(target):
             progress("starting the server")
             target = stack.enter_context(serving(target, serve_flags))

@@ -79,6 +79,7 @@ def _progress_line() -> Iterator[Callable[[str], None]]:
 @click.option("--workers", type=click.IntRange(1, 100), metavar="N", help="As for `cortex serve`.")
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="As for `cortex serve`.")
 @click.option("--engine", type=click.Choice(["waitress", "granian"]), help="As for `cortex serve`.")
+@click.option("--batching", type=click.Choice(["auto", "off"]), help="As for `cortex serve`.")
 def bench(target: str | None, as_json: bool, **flags: Any) -> None:
     """Measure throughput and latency, and where the time goes.
 
@@ -92,7 +93,7 @@ def bench(target: str | None, as_json: bool, **flags: Any) -> None:
     from cortex.bench.run import run
     from cortex.bench.text import as_text
 
-    for_serve = ("api", "workers", "threads", "engine")
+    for_serve = ("api", "workers", "threads", "engine", "batching")
     with logged_and_explained(), _progress_line() as progress:
         try:
             report = run(

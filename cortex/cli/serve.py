@@ -83,6 +83,12 @@ def _folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
     type=click.Choice(["waitress", "granian"], case_sensitive=False),
     default="waitress",
 )
+@_option(
+    "--batching",
+    "CORTEX_BATCHING",
+    "Default: the spec's, which for a bare model is auto.",
+    type=click.Choice(["auto", "off"], case_sensitive=False),
+)
 @click.option("--reload", is_flag=True, help="Replace the workers when the project's files change.")
 @_option(
     "--log-format",
@@ -142,7 +148,8 @@ def serve(target: str | None, **flags: Any) -> None:
     TARGET is a project folder (default: this one), a cortex.yaml or API spec, an ONNX model or a
     SavedModel (its file, folder or archive), or file.py:Class. Specs and models may be s3:// URLs.
     """
-    from cortex.lib.spec.capacity import THREADS_VARIABLE, WORKERS_VARIABLE  # not for --help
+    from cortex.lib.spec.batching import BATCHING_VARIABLE  # not for --help
+    from cortex.lib.spec.capacity import THREADS_VARIABLE, WORKERS_VARIABLE
     from cortex.lib.spec.models import TF_PORT_VARIABLE
     from cortex.serve.start import start
 
@@ -152,6 +159,7 @@ def serve(target: str | None, **flags: Any) -> None:
         "CORTEX_PROJECT_DIR": project_dir,
         WORKERS_VARIABLE: flags["workers"],
         THREADS_VARIABLE: flags["threads"],
+        BATCHING_VARIABLE: flags["batching"],
     }
     options = ServeOptions(
         target=target or spec or str(project_dir or "."),

@@ -33,6 +33,8 @@ class CallContext(Struct):
     batchers: Batchers | None = None
     slots: int | None = None  # of its predictor, if that has any
     followed: Any = None  # its place in a batch that it has joined without waiting
+    waited: float = 0.0  # seconds of the call that went on waiting for batches
+    outputs: object = None  # what a client last gave its predictor
     pins: dict[str, str] = {}  # what "latest" means, by model
     leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
     used: set[ModelVersion] = set()

@@ -94,6 +94,8 @@ class _Loader:
             logger.info(
                 "no batching: it needs several calls at a time (--threads), or predict_batch"
             )
+        elif not batching.is_auto and not isinstance(self._client, RunningClient):
+            logger.info("no batching: a Python predictor needs predict_batch")
 
     @cached_property
     def _names(self) -> Mapping[str, Any]:

@@ -81,6 +81,8 @@ class Passage(Struct):
                 value = self._stream(value, slots)
         finally:
             request.timings.predict = (begun := perf_counter()) - self.since
+        if context.waited:
+            _count_as_queue(context.waited, request.timings)
         if context.debug:
             context.show("prediction", value)
         tracked = () if type(value) is Streamed else around.track(value)
@@ -128,6 +130,12 @@ def run_together(passages: Sequence[Passage]) -> Sequence[Any]:
         each.context.used |= context.used
         each.request.timings.model += context.timings.model
     return values
+
+
+def _count_as_queue(seconds: float, timings: Timings) -> None:
+    seconds = min(seconds, max(timings.predict - timings.model, 0))  # its threads' waits overlap
+    timings.queue += seconds
+    timings.predict -= seconds
 
 
 def _is_starlette_response(value: object) -> bool:

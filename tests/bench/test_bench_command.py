@@ -193,6 +193,8 @@ def test_files_are_sent_as_what_they_are(
     "arguments",
     [
         ["--rate=nan"],
+        ["127.0.0.1:1"],
+        [f"--data={ROOT}/examples/iris/examples.jsonl"],
         ["--duration=0"],
         ["--timeout=soon"],
         ["--connections=0"],

@@ -7,15 +7,16 @@ from time import perf_counter
 
 from cortex.lib.batching.gathering import Batch, Gatherer
 from cortex.lib.call import Result
-from cortex.lib.errors import HTTPError, TimedOut, Unavailable
+from cortex.lib.errors import HTTPError, PredictorError, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.passage import Passage, run_together
+from cortex.lib.predictor.tracebacks import user_traceback
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.slots import Job, Slots
+from cortex.lib.slots import Job, Slots, settle
 from cortex.lib.spec.api_spec import BatchingSpec
 
 _Job = Job[Passage, Result]
-_Call = tuple[Passage, Future[Result]]
+_Call = tuple[Passage, _Job]
 
 
 class CallBatcher:
@@ -39,7 +40,7 @@ class CallBatcher:
     def _run(self, gatherer: Gatherer[_Job], batch: Batch[_Job]) -> None:
         calls = [(passage, job) for job in gatherer.close(batch) if (passage := job.take())]
         try:
-            self._run_or_halve(gatherer.timed, list(calls), again=False)
+            self._run_or_split(gatherer.timed, calls, again=False)
         except BaseException as error:  # nobody may be left waiting
             for _, job in calls:
                 if not job.done():
@@ -47,7 +48,7 @@ class CallBatcher:
         finally:
             gatherer.ended(batch)
 
-    def _run_or_halve(
+    def _run_or_split(
         self, timed: Callable[[int, float], None], calls: list[_Call], *, again: bool
     ) -> None:
         if not (calls := [call for call in calls if _begins(*call, again)]):
@@ -60,19 +61,21 @@ class CallBatcher:
                 for _, future in calls:
                     future.set_exception(error)
                 return
+            if self._warnings.allows():
+                cause = user_traceback(error.cause) if isinstance(error, PredictorError) else error
+                logger.warning(
+                    "a batch of %d failed, and is run again in parts: %s", len(calls), cause
+                )
+            # After a wrong count, a half's could be right by chance, and its results still wrong.
+            size = 1 if isinstance(error, UnwritableResult) else (len(calls) + 1) // 2
         else:
             timed(len(calls), perf_counter() - started)
             self._record(len(calls))
             for (passage, future), value in zip(calls, values, strict=True):
-                try:
-                    future.set_result(passage.finish(value))
-                except Exception as error:
-                    future.set_exception(error)
+                settle(future, partial(passage.finish, value))
             return
-        if self._warnings.allows():
-            logger.warning("a batch of %d failed; its halves are run again", len(calls))
-        for half in (calls[: len(calls) // 2], calls[len(calls) // 2 :]):
-            self._run_or_halve(timed, half, again=True)
+        for at in range(0, len(calls), size):
+            self._run_or_split(timed, calls[at : at + size], again=True)
 
 
 def _begins(passage: Passage, future: Future[Result], again: bool) -> bool:

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 # For one more arrival. A shorter wait than the first costs more than it could save.
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.00002, 0.005
+_HANDOVER = 0.0001  # for another thread to bring in a request that has arrived
 _MOST_MISSES = 7
 _FORGETTING = 1.1  # a least time may rise by so much with each run
 
@@ -32,10 +33,12 @@ class RunTimes:
         """What a run costs however small it is, and so what one fewer run saves."""
         if not self._seconds:
             return 0.0
-        (few, short), (many, long) = min(self._seconds.items()), max(self._seconds.items())
-        if few == many:
+        few, short = min(self._seconds.items())
+        # The least, as a run that was slowed may be the only one of its size there will ever be.
+        each = [(long - short) / (n - few) for n, long in self._seconds.items() if n > few]
+        if not each:
             return short / 2  # a guess, until a second size tells
-        return min(short, short - few * (long - short) / (many - few))
+        return min(short, short - few * min(each))
 
 
 class Batch(Generic[T]):
@@ -126,7 +129,7 @@ class Gatherer(Generic[T]):
         while self._open is batch and len(batch.members) > count:
             count = len(batch.members)
             if self._are_coming(batch):  # they are in this process, so it is not idle meanwhile
-                seconds = saving
+                seconds = max(saving, _HANDOVER)
             elif 1 < count < self._crowd:  # callers may be on their way back; all here wait
                 seconds = saving / count
             else:

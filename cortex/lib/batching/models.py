@@ -7,7 +7,7 @@ from time import monotonic, perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from cortex.lib.batching.evidence import Mismatch, compare
 from cortex.lib.batching.examiner import LEAST_SAVING, Examiner, Group
@@ -22,7 +22,6 @@ from cortex.lib.batching.rows import (
     row_inputs,
     split,
 )
-from cortex.lib.call import Timings
 from cortex.lib.context import CURRENT, CallContext, latest_of
 from cortex.lib.crew import let_another_work, waiting
 from cortex.lib.errors import TimedOut, Unavailable
@@ -42,10 +41,16 @@ class Member(Struct):
 
     inputs: Inputs
     rows: int
-    timings: Timings
     deadline: float | None
     wake: Callable[[], object]
+    joined: float = field(default_factory=perf_counter)
     outputs: Outputs | None = None
+    seconds: float = 0.0  # of the run that gave them
+
+    def leave(self, context: CallContext) -> Outputs | None:
+        context.timings.model += self.seconds
+        context.waited += perf_counter() - self.joined - self.seconds
+        return self.outputs
 
 
 class ModelBatchers:
@@ -86,7 +91,7 @@ class ModelBatchers:
         group, rows = self._batcher(version).group_of(inputs)
         if group is None or (gatherer := group.gatherer) is None:
             return False
-        context.followed = member = Member(inputs, rows, context.timings, context.deadline, wake)
+        context.followed = member = Member(inputs, rows, context.deadline, wake)
         if not (has_joined := gatherer.follow(member, rows)):
             context.followed = None
         return has_joined
@@ -117,13 +122,12 @@ class _Batcher:
         self._most_rows = spec.max_batch_size
         self._by_row = row_inputs(model.signature)
         self._groups: dict[Layout, Group] = {}
-        for field in model.signature.inputs:
-            if field.required and field.name not in self._by_row and not self.examiner.is_off:
-                self.examiner.is_off = True
-                name = quote(field.name)
-                logger.info(
-                    "batching is off for %s: the input %s has no open first axis", label, name
-                )
+        required = (each.name for each in model.signature.inputs if each.required)
+        if fixed := [quote(name) for name in required if name not in self._by_row]:
+            self.examiner.is_off = True
+            logger.info(
+                "batching is off for %s: the input %s has no open first axis", label, fixed[0]
+            )
 
     def group_of(self, inputs: Inputs) -> tuple[Group | None, int]:
         if self.examiner.is_off:
@@ -141,16 +145,16 @@ class _Batcher:
         self, group: Group, gatherer: Gatherer[Any], inputs: Inputs, rows: int, context: CallContext
     ) -> Outputs | None:
         (ready := threading.Lock()).acquire()
-        member = Member(inputs, rows, context.timings, context.deadline, ready.release)
+        member = Member(inputs, rows, context.deadline, ready.release)
         if batch := gatherer.join(member, rows, context.company):
             self._lead(group, gatherer, batch)
-            return member.outputs
+            return member.leave(context)
         deadline = None if context.slots else context.deadline  # user code runs to its end
         seconds = -1 if deadline is None else max(deadline - monotonic(), 0)
         with waiting():
             if not ready.acquire(timeout=seconds):
                 raise TimedOut
-        return member.outputs
+        return member.leave(context)
 
     def _lead(self, group: Group, gatherer: Gatherer[Member], batch: Batch[Member]) -> None:
         self._open.add(batch)
@@ -204,8 +208,7 @@ class _Batcher:
         self._check(group, members, parts, context)
         self._record(len(members))
         for member, part in zip(members, parts, strict=True):
-            member.outputs = part
-            member.timings.model += seconds
+            member.outputs, member.seconds = part, seconds
 
     def _check(
         self, group: Group, members: list[Member], parts: list[Outputs], context: CallContext

@@ -80,9 +80,9 @@ class RunningClient(Client, ABC):
             model = version.model
             return self._result(model, run_model(version, model.binder.bind(value), context))
 
-        return using_model(
-            self._catalogue, self._name(model_name), str(model_version), context, use, value
-        )
+        name, version = self._name(model_name), str(model_version)
+        context.outputs = outputs = using_model(self._catalogue, name, version, context, use, value)
+        return outputs
 
     @property
     def input_signature(self) -> dict[str, dict[str, object]]:

@@ -49,7 +49,7 @@ def run_model(version: ModelVersion, feed: Feed, context: CallContext) -> list[A
         context.show("model input", inputs)
     model, outputs = version.model, None
     if (followed := context.followed) is not None:
-        outputs, context.followed = followed.outputs, None
+        outputs, context.followed = followed.leave(context), None
     elif context.batchers is not None and version.pace > context.batchers.least_pace:
         outputs = context.batchers.run(version, inputs, context)
     if outputs is None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from cortex.lib.call import Request
 from cortex.lib.client.python import PythonClient
-from cortex.lib.context import CallContext
+from cortex.lib.context import CallContext, current_context
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.predictor.base import Hook
@@ -71,7 +71,7 @@ def adapt_class(
         getattr(instance, method),
         guarded(getattr(instance, method), f"{code.path}: {method}"),
     )
-    known = [_plural(name, method) for name in readers]
+    known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
     takes = {
         name: _SINGULAR.get(name, name) for name in _declared(function, known, f"{place}.{method}")
     }
@@ -100,15 +100,16 @@ def _method(cls: Any, spec: ApiSpec, place: str) -> str:
     return "predict"
 
 
-def _plural(name: str, method: str) -> str:
-    return "payloads" if (name, method) == ("payload", _BATCH_METHOD) else name
-
-
 def _run_batch(
     call: Callable[..., Any], takes: Mapping[str, str], place: str, batch: list[dict[str, object]]
 ) -> Sequence[Any]:
     results = call(**{name: [values[key] for values in batch] for name, key in takes.items()})
     is_list = isinstance(results, list | tuple) or (type(results) is np.ndarray and results.ndim)
+    if is_list and results is current_context().outputs:  # its length may match by chance
+        raise UnwritableResult(
+            f"{place} returned the client's list of outputs; it must return one result for each "
+            "request, such as the rows of outputs[0]"
+        )
     if not is_list or len(results) != len(batch):
         got = (
             f"a list of {len(results)}" if is_list else f"a value of type {type(results).__name__}"

@@ -1,5 +1,8 @@
 """Reads `batching`, and Cortex's `server_side_batching`."""
 
+from collections.abc import Mapping
+
+from cortex.lib.errors import SpecError
 from cortex.lib.spec import schema
 from cortex.lib.spec.api_spec import BatchingSpec
 from cortex.lib.spec.selection import Selection
@@ -7,11 +10,12 @@ from cortex.lib.spec.units import Duration
 from cortex.lib.spec.validation import normal_keys
 from cortex.lib.wording import listing, quote
 
+BATCHING_VARIABLE = "CORTEX_BATCHING"
 MAX_WAIT_SECONDS = 60.0
 _CORTEX_KEY = "predictor.server_side_batching"
 
 
-def read_batching(selection: Selection) -> BatchingSpec | None:
+def read_batching(selection: Selection, environ: Mapping[str, str]) -> BatchingSpec | None:
     given, predictor = selection.entry.batching, selection.entry.predictor
     assert predictor is not None
     if predictor.server_side_batching and predictor.type != "tensorflow":  # that is TF Serving's
@@ -21,6 +25,10 @@ def read_batching(selection: Selection) -> BatchingSpec | None:
             problem = "it is for a Python predictor; for a model, set `batching: auto` instead"
             raise selection.error(_CORTEX_KEY, problem)
         return _as_cortex(selection, normal_keys(predictor.server_side_batching))
+    if chosen := environ.get(BATCHING_VARIABLE, "").strip().lower():
+        if chosen not in ("auto", "off"):
+            raise SpecError(f'{BATCHING_VARIABLE}: expected "auto" or "off", got {quote(chosen)}')
+        given = chosen == "auto"
     if isinstance(given, schema.Batching):
         if given.max_wait > MAX_WAIT_SECONDS:
             raise selection.error("batching.max_wait", f"expected at most {MAX_WAIT_SECONDS:g}s")

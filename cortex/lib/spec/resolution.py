@@ -54,7 +54,7 @@ class Resolver:
         assert self._entry.predictor is not None
         self._given = self._entry.predictor
         self._capacity = CapacityKeys(self._selection, self._environ)
-        self._batching = read_batching(self._selection)
+        self._batching = read_batching(self._selection, self._environ)
         self._name = self._entry.name or plain_name(urls.basename(folder))
 
     def spec(self, class_name: str | None = None) -> ApiSpec:

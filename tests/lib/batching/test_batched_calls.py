@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import models
 from tests.support.crowd import ask_together
 from tests.support.obliging import Obliging
 from tests.support.server import reply_on
@@ -59,7 +60,7 @@ def test_only_the_bad_request_fails(project, serve, form):
     assert [json.loads(reply_on(x).text) for x in following] == [
         [2 * n, f"m{n}"] for n in (3, 4, 5)
     ]
-    assert server.log.count("ValueError: negative") == 1
+    assert server.log.count("ERROR") == 1
 
 
 def test_wrong_count_or_type_is_an_error(project, serve):
@@ -68,6 +69,23 @@ def test_wrong_count_or_type_is_an_error(project, serve):
     assert (good, short[0], text[0]) == ((200, [2, None]), 500, 500)
     assert "it was given 1 and returned a list of 0" in short[1]
     assert "returned a value of type str" in text[1]
+    server.expect(r"(?s)a batch of 3 failed.*given \[1\]")
+    assert server.log.count("given [") == 4  # and no half
+
+
+def test_list_of_outputs_is_not_taken_for_a_list_of_results(project, serve):
+    predictor = """
+        class ONNXPredictor:
+            def __init__(self, onnx_client):
+                self.client = onnx_client
+
+            def predict_batch(self, payloads):
+                return self.client.predict({"a": payloads, "b": payloads})
+    """
+    spec = OURS.replace("py}", "py, model: m.onnx}").replace("size: 3", "size: 2")
+    model = models.echo(*(models.tensor(name, shape=["N"]) for name in "ab"))
+    replies = ask_together(serve(project(spec, predictor, {"m.onnx": model})), [1, 2])
+    assert [(status, "list of outputs" in text) for status, text in replies] == [(500, True)] * 2
 
 
 def test_lone_request_goes_at_once_and_those_that_wait_go_together(project, serve):

@@ -1,6 +1,7 @@
 """Batching at the client: each caller gets what it would get alone."""
 
 import json
+import re
 
 import numpy as np
 import onnxruntime
@@ -165,8 +166,7 @@ def test_later_sample_turns_it_off(project, serve):
 
 def test_model_that_gains_nothing_runs_alone(project, serve, tf_serving):
     def run(x):
-        for _ in x:
-            sum(range(100_000))
+        sum(range(4000 * len(x) ** 2))
         return {"y": x}
 
     tf_serving.start({"m": {1: Model(run)}})
@@ -179,15 +179,16 @@ def test_model_that_gains_nothing_runs_alone(project, serve, tf_serving):
 
 
 @pytest.mark.parametrize(
-    ("spec", "shape", "logged"),
+    ("batching", "shape", "logged"),
     [
-        (BARE, [1, 2], 'the input "x" has no open first axis'),
-        ("predictor: {model: m.onnx}\nbatching: Off", ["N", 2], ""),
+        ("auto", [1, 2], 'the input "x" has no open first axis'),
+        ("Off", ["N", 2], ""),
     ],
 )
-def test_not_batched(project, serve, spec, shape, logged):
+def test_not_batched(project, serve, batching, shape, logged):
     node, inputs = helper.make_node("Neg", ["z"], ["y"]), [models.tensor("x", shape=shape)]
-    server = serve(project(spec, files={"m.onnx": slow([node], [models.tensor("y")], inputs)}))
+    folder = project(BARE, files={"m.onnx": slow([node], [models.tensor("y")], inputs)})
+    server = serve(folder, "--batching", batching)
     for _ in range(10):
         replies = ask_together(server, [{"x": [[at, 1]]} for at in range(12)])
         assert replies == [(200, {"y": [[-at, -1]]}) for at in range(12)]
@@ -259,4 +260,6 @@ def test_tf_serving_gets_batches_and_a_bad_request_fails_alone(project, serve, t
         assert (replies[0], replies[1][0], replies[2]) == ((200, [2]), 400, (200, [4]))
 
     repeat_until(lambda: 3 in failed, step)
-    assert server.predict({"x": [3]}) == [6]
+    lone = server.post("/predict?debug=true", json={"x": [3]})
+    assert lone.json() == [6]
+    assert float(re.search(r"queue;dur=([\d.]+)", lone.headers["Server-Timing"])[1]) >= 100
