@@ -17,6 +17,7 @@ from click.testing import CliRunner
 
 from cortex.cli import main
 from tests.support.process import PATIENCE, Process, eventually, free_port
+from tests.support.server import ROOT
 
 BENCH = (sys.executable, "-m", "cortex", "bench")
 IRIS = Path(__file__).parents[2] / "examples/iris"
