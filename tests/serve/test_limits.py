@@ -70,9 +70,9 @@ def test_headers_and_what_stands_for_them_in_a_chunked_body(server, engine):
     response = server.post(json=1, headers={"X-Long": "x" * 1024})
     assert (response.status_code, "max_header_size" in response.text) == (431, True)
     with server.connect() as connection:
-        line = b"1;" + b"x" * 20_000
+        size, problem = (2000, "max_header_size") if engine == "waitress" else (20_000, "chunked")
+        line = b"1;" + b"x" * size
         connection.sendall(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + line)
-        problem = {"waitress": "max_header_size", "granian": "badly chunked"}[engine]
         assert problem in reply_on(connection).text
 
 

@@ -4,6 +4,7 @@ import fcntl
 
 OBLIGING = """
 import ctypes, fcntl, logging, os, threading
+from functools import partial
 
 MARK = "first"
 
@@ -27,8 +28,9 @@ class PythonPredictor:
         if "exit" in payload:
             os._exit(payload["exit"])
         if "freeze" in payload:
-            os.write(1, b"freezing\\n")
-            ctypes.PyDLL(None).sleep(1000)  # keeps the GIL
+            libc = ctypes.PyDLL(None)  # keeps the GIL, and so does map between the two calls
+            steps = [partial(libc.write, 1, b"freezing\\n", 9), partial(libc.sleep, 1000)]
+            list(map(partial.__call__, steps))
         if "hoard" in payload:
             self.hoard.append(b"x" * payload["hoard"])
         if "warn" in payload:
