@@ -6,7 +6,7 @@ import random
 import re
 from collections import Counter, deque
 
-_LENGTH = re.compile(rb"Content-Length: (\d+)")
+_LENGTH = re.compile(rb"content-length: (\d+)")
 
 
 class Traffic:
@@ -75,11 +75,11 @@ class _Caller(asyncio.Protocol):
     def data_received(self, data):
         self._data += data
         head, is_whole, body = self._data.partition(b"\r\n\r\n")
-        if not is_whole or len(body) < int(_LENGTH.search(head)[1]):
+        if not is_whole or len(body) < int(_LENGTH.search(head := head.lower())[1]):
             return
         outcome = self._judge(head + b"\r\n", body)
         self._value, self._data = None, b""
-        if b"Connection: close" in head or self._port != self._traffic.port:
+        if b"connection: close" in head or self._port != self._traffic.port:
             self.transport.close()
         else:
             self._traffic.idle.append(self)
@@ -92,10 +92,10 @@ class _Caller(asyncio.Protocol):
 
     def _judge(self, head, body):
         status = head[9:12].decode()
-        if self._value is None or b"X-Request-Id: %d\r\n" % self._value not in head:
+        if self._value is None or b"x-request-id: %d\r\n" % self._value not in head:
             return "wrong"
         if status == "200" and json.loads(body) != {"echo": self._value}:
             return "wrong"
         return (
-            "503 with no Retry-After" if status == "503" and b"Retry-After" not in head else status
+            "503 with no Retry-After" if status == "503" and b"retry-after" not in head else status
         )
