@@ -72,7 +72,7 @@ def tf_serving():
 
 
 @pytest.fixture
-def launch(tmp_path, statsd):
+def launch(request, tmp_path, statsd):
     """Starts `cortex serve ARGS` as a process, from a folder that has nothing to do with it."""
     with ExitStack() as stack:
 
@@ -85,6 +85,8 @@ def launch(tmp_path, statsd):
                 "CORTEX_STATE_DIR": str(tmp_path / "state"),
                 "CORTEX_READINESS_FILE": str(tmp_path / "probes/ready"),
             }
+            if "engine" not in request.fixturenames:  # another test's may last to the module's end
+                settings["CORTEX_ENGINE"] = None
             (tmp_path / "elsewhere").mkdir(exist_ok=True)
             options.setdefault("cwd", tmp_path / "elsewhere")
             return stack.enter_context(Server(arguments, settings | (env or {}), **options))
