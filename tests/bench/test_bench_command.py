@@ -9,7 +9,6 @@ import sys
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 import trustme
@@ -20,7 +19,7 @@ from tests.support.process import PATIENCE, Process, eventually, free_port
 from tests.support.server import ROOT
 
 BENCH = (sys.executable, "-m", "cortex", "bench")
-IRIS = Path(__file__).parents[2] / "examples/iris"
+IRIS = ROOT / "examples/iris"
 BRIEFLY = ("--duration=0.2", "--warmup=0")
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 
@@ -195,7 +194,7 @@ def test_files_are_sent_as_what_they_are(
     [
         ["--rate=nan"],
         ["127.0.0.1:1"],
-        [f"--data={ROOT}/examples/iris/examples.jsonl"],
+        [f"--data={IRIS}/examples.jsonl"],
         ["--duration=0"],
         ["--timeout=soon"],
         ["--connections=0"],
