@@ -8,7 +8,9 @@ ARGS ?=
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
 
+# Where Python may not write bytecode, each of the tests' servers would compile the package anew.
 test: .venv/.with-test s3-server
+	$(BIN)/python -m compileall -q cortex
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/.with-lint
