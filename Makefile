@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
@@ -9,9 +10,10 @@ serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
 
 # Where Python may not write bytecode, each of the tests' servers would compile the package anew.
+# The tests also wait, so three at a time fill two cores.
 test: .venv/.with-test s3-server
 	$(BIN)/python -m compileall -q cortex
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.with-lint
 	$(BIN)/ruff check .
@@ -40,18 +42,23 @@ descriptors: .venv/.with-descriptors
 clean:
 	rm -rf .venv .tools build dist *.egg-info
 
-.venv/.core: pyproject.toml
+.venv/.made: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-.venv/.with-%: .venv/.core
-	$(BIN)/pip install --quiet --editable '.[$*]'
+.venv/.core: .venv/.made
+	$(INSTALL) --editable .
 	@touch $@
+
+# One extra, or several in one install: .venv/.with-lint+test
+comma := ,
+.venv/.with-%: .venv/.made
+	$(INSTALL) --editable '.[$(subst +,$(comma),$*)]'
+	@touch $@ .venv/.core $(addprefix .venv/.with-,$(subst +, ,$*))
 
 # Its own requirement would put the 2 GB build of TensorFlow over the one for CPUs.
 .venv/.serving-api: .venv/.with-conformance .venv/.with-descriptors
-	$(BIN)/pip install --quiet --no-deps 'tensorflow-serving-api==2.21.*'
+	$(INSTALL) --no-deps 'tensorflow-serving-api==2.21.*'
 	@touch $@
 
 # MinIO, from PATH or conda-forge. Failing both, moto, and the tests of credentials are skipped.

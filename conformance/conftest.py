@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from scripts.install import PIP, install_with_uv, run_uv
 from tests.support.fixtures import *  # noqa: F403
 from tests.support.server import ROOT
 
@@ -35,7 +36,9 @@ def source(tmp_path_factory):
 def wheel(source, tmp_path_factory):
     """Built from the sdist, so that what either one lacks is missed."""
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, source, stdout=subprocess.DEVNULL)
+    build = [sys.executable, "-m", "build", "--outdir", folder, source]
+    if not run_uv([*build, "--installer=uv"], stdout=subprocess.DEVNULL):
+        run(*build, stdout=subprocess.DEVNULL)
     (built,) = folder.glob("*.whl")
     return built
 
@@ -44,10 +47,17 @@ def wheel(source, tmp_path_factory):
 def install(tmp_path):
     """Installs into a new environment, and gives the start-up script that landed in it."""
 
-    def install(*requirements):
+    def install(package, *others):
         environment = tmp_path / "environment"
-        run(sys.executable, "-m", "venv", environment)
-        run(environment / "bin/pip", "install", "--quiet", *requirements)
+        python = environment / "bin/python"
+        run(sys.executable, "-m", "venv", "--without-pip", environment)
+        if install_with_uv(python, [package, *others]):
+            # uv is for the dependencies. The package itself is laid down by pip, as a user's is.
+            again = ["install", "--quiet", "--no-deps", "--force-reinstall", package]
+            run(*PIP, "--python", python, *again)
+        else:
+            run(python, "-m", "ensurepip")
+            run(python, "-m", "pip", "install", "--quiet", package, *others)
         (script,) = environment.glob("lib/*/site-packages/cortex/serve/run.sh")
         return script
 
