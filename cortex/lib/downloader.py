@@ -52,7 +52,7 @@ def read_downloads(text: str) -> Downloads:
     for item in downloads.download_args or ():
         for path in (item.source, item.to, item.tf_model_version_rename or "."):
             if not path or not path.isprintable():
-                raise SpecError(f"{path!a} is not a path")
+                raise SpecError(f"{urls.shown(path)!a} is not a path")
         if problem := urls.problem(item.source):
             raise SpecError(problem)
     return downloads
@@ -62,7 +62,7 @@ def run_downloads(downloads: Downloads, stores: Stores) -> None:
     for item in downloads.download_args or ():
         to = Path(item.to).absolute()
         if item.item_name:
-            source = "" if item.hide_from_log else f" from {item.source}"
+            source = "" if item.hide_from_log else f" from {urls.shown(item.source)}"
             logger.info("downloading %s%s", item.item_name, source)
         with explained(to):
             to.mkdir(parents=True, exist_ok=True)
@@ -74,20 +74,21 @@ def run_downloads(downloads: Downloads, stores: Stores) -> None:
 
 
 def _bring(item: Item, storage: Storage, to: Path, scratch: Path) -> None:
+    source = urls.shown(item.source)
     folder = scratch / "downloaded"
     folder.mkdir()
     entries = _entries(storage, item.source)
-    download(storage, entries, folder, item.source)
+    download(storage, entries, folder, source)
     if item.unzip:
         if "/" in entries[0].name:
-            raise StorageError(f"{item.source} is a folder, and cannot be unzipped")
+            raise StorageError(f"{source} is a folder, and cannot be unzipped")
         if item.item_name and not item.hide_unzipping_log:
             logger.info("unzipping %s", item.item_name)
         archive, folder = folder / entries[0].name, scratch / "unpacked"
         folder.mkdir()
-        unpack(archive, folder, item.source)
+        unpack(archive, folder, source)
     if item.tf_model_version_rename:
-        export = _export_in(folder, item.source)
+        export = _export_in(folder, source)
         _publish(export, Path(item.tf_model_version_rename), scratch)
     elif item.unzip:  # file by file, as `to` may hold others in the same folders
         for path in sorted(folder.rglob("*")):
@@ -104,6 +105,8 @@ def _bring(item: Item, storage: Storage, to: Path, scratch: Path) -> None:
 def _entries(storage: Storage, url: str) -> list[Entry]:
     """A folder's files under its name, or else the one file."""
     name = urls.confined(urls.basename(url), url)
+    if urls.is_web(url):
+        return [replace(storage.stat(url), name=name)]
     try:
         return [replace(entry, name=f"{name}/{entry.name}") for entry in list_folder(storage, url)]
     except WRONG_GUESS:

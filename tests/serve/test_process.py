@@ -50,7 +50,7 @@ def test_flag_beats_variable_beats_file(project, serve):
     [
         ([], 1, "holds no cortex.yaml and no .onnx file"),
         (["absent.onnx"], 1, "absent.onnx does not exist"),
-        (["https://example.test/m.onnx"], 1, "https:// is not supported"),
+        (["ftp://example.test/m.onnx"], 1, "ftp:// is not supported"),
         (["--port", "http"], 2, "Invalid value for '--port'"),
         (["--statsd", "8125"], 2, "expected HOST:PORT"),
     ],

@@ -37,11 +37,12 @@ _DAMAGE = (
 
 
 def is_archive(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
+    return (urls.basename(name) if urls.is_web(name) else name).lower().endswith(SUFFIXES)
 
 
 def unpack(archive: Path, folder: Path, source: str) -> None:
     """Only plain files are ever written, so no later name can lead through a link."""
+    source = urls.shown(source)
     unpacker = _Unpacker(folder, source, max(ALWAYS_ALLOWED, MAX_RATIO * archive.stat().st_size))
     with archive.open("rb") as file:
         is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)

@@ -1,67 +1,198 @@
-"""Places in storage, written as absolute local paths or as `s3://bucket/key`."""
+"""Places in storage, written as absolute local paths or as URLs.
 
+Only in a web URL are `?`, `#` and `%` special. The keys of a bucket are taken as written.
+"""
+
+import difflib
+import ipaddress
 import os
 import posixpath
 import re
+from urllib import parse
 
 from cortex.lib.errors import StorageError
 from cortex.lib.wording import quote
 
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 MAX_NAME_PARTS = 64
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+# Also what was meant as a URL: runs:/id, s3:bucket. Not file.py:Class.
+_ATTEMPT = re.compile(r"(?i)([a-z][a-z0-9+.-]+(?=:/)|s3|gs|az|hf|https?):/*")
+_WEB_PARTS = re.compile(r"([^/]*//[^/?#]*)([^?#]*)(.*)", re.DOTALL)
+_HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]*)?")
+_FORMS = {
+    "s3": "s3://bucket/key",
+    "gs": "gs://bucket/key",
+    "az": "az://container/blob",
+    "hf": "hf://owner/repository/path",
+    "https": "https://host/file",
+    "http": "https://host/file",
+}
+_NEAR_MISSES = {
+    "file": "write the path alone",
+    **dict.fromkeys(("s3a", "s3n", "minio", "r2"), f"write {_FORMS['s3']}"),
+    **dict.fromkeys(("gcs", "gcp"), f"write {_FORMS['gs']}"),
+    **dict.fromkeys(("abfs", "abfss", "wasb", "wasbs", "azure"), f"write {_FORMS['az']}"),
+    **dict.fromkeys(("huggingface", "hub"), f"write {_FORMS['hf']}"),
+    **dict.fromkeys(
+        ("runs", "models", "mlflow-artifacts"),
+        "give the place where MLflow keeps the files, or run mlflow artifacts download",
+    ),
+}
+
+
+def scheme(url: str) -> str:
+    """In lower case. A local path has none."""
+    return match[1].lower() if (match := _URL.match(url)) else ""
 
 
 def is_remote(url: str) -> bool:
-    return url[:5].lower() == "s3://"
+    return scheme(url) in _FORMS
+
+
+def is_s3(url: str) -> bool:
+    return scheme(url) == "s3"
+
+
+def is_web(url: str) -> bool:
+    return scheme(url) in ("https", "http")
+
+
+def shown(url: str) -> str:
+    """For messages: without the user, password and query, which often hold secrets."""
+    if not (match := _ATTEMPT.match(url)):
+        return url
+    kind, rest = match[1].lower(), url[match.end() :]
+    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    if ":" in authority and "@" in rest and not _HOST_AND_PORT.fullmatch(_host(authority)):
+        authority, _, after = rest.rpartition("@")  # a password with a bare /, ? or # in it
+        rest = "***" if "?" in authority else f"***@{after}"  # or else a query with an @
+    elif "@" in authority:
+        rest = "***" + rest[authority.rindex("@") :]
+    if kind not in ("s3", "gs"):
+        rest = re.sub(r"(?s)([?#]).+", r"\1***", rest)
+    return match[0] + rest
 
 
 def problem(url: str) -> str | None:
     """Why this is not a place that can be read, if it is not."""
-    if is_remote(url) and split(url)[0]:
+    if not (match := _ATTEMPT.match(url)):
         return None
-    if url.lower().startswith("s3:"):
-        return f"{quote(url)} names no bucket; write s3://bucket/key"
-    if match := _SCHEME.match(url):
-        return f"{match[0]} is not supported; copy {quote(url)} to a local folder or to s3://"
+    kind, named = match[1].lower(), quote(shown(url))
+    if kind not in _FORMS:
+        return (
+            f"{match[0][: len(kind) + 3]} is not supported; {_way_out(kind, named)}. "
+            "Models come from a local path, s3://, gs://, az://, hf:// or https://"
+        )
+    if kind in ("https", "http"):
+        return _web_problem(url, named)
+    bucket, key = split(url) if is_remote(url) else ("", "")
+    if not bucket or (kind == "hf" and not key.partition("/")[0]):
+        lacking = {"az": "container", "hf": "repository"}.get(kind, "bucket")
+        return f"{named} names no {lacking}; write {_FORMS[kind]}"
+    if "@" in bucket or ":" in bucket:
+        return f"{named}: write {_FORMS[kind]}, and give accounts and keys in the environment"
+    if kind == "az" and re.search(r"[?&]sig=", url):
+        return f"{named}: give the SAS token in AZURE_STORAGE_SAS_TOKEN, or use the https:// URL"
     return None
 
 
+def _way_out(kind: str, named: str) -> str:
+    if kind in _NEAR_MISSES:
+        return _NEAR_MISSES[kind]
+    if close := difflib.get_close_matches(kind[:20], _FORMS, n=1, cutoff=0.75):
+        return f"write {_FORMS[close[0]]}"
+    return f"copy {named} to a place that is"
+
+
+def _web_problem(url: str, named: str) -> str | None:
+    try:
+        parts = parse.urlsplit(url)
+        _ = parts.port  # raises unless it is one
+        # Parsers disagree on the host of a URL with a backslash or a control character.
+        is_plain = url.isprintable() and "\\" not in parts.netloc
+        is_whole = is_plain and _HOST_AND_PORT.fullmatch(_host(parts.netloc)) is not None
+    except ValueError:
+        is_whole = False
+    if not is_whole:
+        return f"{named} is not a URL; write https://host/file, and percent-escape any password"
+    if parts.scheme == "http" and not _is_loopback(parts.hostname or ""):
+        return f"{named}: anyone on the way can change what http:// brings; use https://"
+    return None
+
+
+def _host(authority: str) -> str:
+    return authority.rpartition("@")[2]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def split(url: str) -> tuple[str, str]:
-    """An S3 URL's bucket and key. Keys are taken as written: `?`, `#` and `%` are not special."""
-    bucket, _, key = url[5:].partition("/")
+    """A remote URL's bucket (or container, or owner) and key, as written."""
+    bucket, _, key = url.partition("://")[2].partition("/")
     return bucket, key
 
 
 def bucket_root(url: str) -> str:
-    return f"s3://{split(url)[0]}"
+    return _lowered(_parts(url)[0])
 
 
 def resolve(folder: str, path: str) -> str:
     """`path` as seen from `folder`."""
     if is_remote(path):
-        return "s3://" + path[5:]
+        return _lowered(path)
     path = os.path.expanduser(path)
-    if is_remote(folder) and not os.path.isabs(path):
-        return "s3://" + posixpath.normpath(f"{folder[5:]}/{path}")
-    return os.path.normpath(os.path.join(folder, path))
+    if not is_remote(folder) or os.path.isabs(path):
+        return os.path.normpath(os.path.join(folder, path))
+    if is_web(folder):
+        root, inside, query = _parts(join(folder, path))
+        return _lowered(root) + posixpath.normpath("/" + inside.lstrip("/")) + query
+    return f"{scheme(folder)}://" + posixpath.normpath(f"{folder.partition('://')[2]}/{path}")
 
 
 def join(folder: str, name: str) -> str:
+    """A web URL keeps its query, as one token may open a whole folder."""
+    if is_web(folder):
+        root, path, query = _parts(folder)
+        return f"{root}{path.rstrip('/')}/{parse.quote(os.fsencode(name))}{query}"
     return f"{folder.rstrip('/')}/{name}"
 
 
 def parent(url: str) -> str:
-    if is_remote(url) and not split(url)[1].strip("/"):
-        return bucket_root(url)
+    if is_remote(url):
+        root, path, query = _parts(url)
+        return _lowered(root) + path.rstrip("/").rpartition("/")[0] + query
     return url.rstrip("/").rpartition("/")[0] or "/"
 
 
 def basename(url: str) -> str:
+    if is_web(url):
+        root, path, _ = _parts(url)
+        # Unescaped first, so that a %2F cannot put a slash in the name.
+        url = parse.unquote(path).rstrip("/") or _host(root)
     return url.rstrip("/").rpartition("/")[2]
+
+
+def _parts(url: str) -> tuple[str, str, str]:
+    """A remote URL, cut before its path and before its query or fragment."""
+    if is_web(url) and (match := _WEB_PARTS.fullmatch(url)):
+        return match[1], match[2], match[3]
+    root = url[: len(scheme(url)) + 3] + split(url)[0]
+    return root, url[len(root) :], ""
+
+
+def _lowered(url: str) -> str:
+    return scheme(url) + url[len(scheme(url)) :]
 
 
 def confined(name: str, source: str) -> str:
     """A name from a listing, an archive or a model, as a path that stays inside its folder."""
+    source = shown(source)
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts or "\0" in name or not parts:
         raise StorageError(

@@ -150,7 +150,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("  env: {CORTEX_X: 1}", ':3: predictor.env: "CORTEX_X": the prefix CORTEX_ is reserved'),
         ("  python_path: ../lib", ":3: predictor.python_path: expected a path inside the project"),
         ("  type: onnx", ':1: predictor: an onnx predictor needs "models'),
-        ("  models: {path: 'gs://b/m'}", ":3: predictor.models.path: gs:// is not supported"),
+        ("  models: {path: 'gcs://b/m'}", ":3: predictor.models.path: gcs:// is not supported"),
         ("  models: {path: 's3:/b/m'}", "write s3://bucket/key"),
         ("  protobuf_path: a.proto", ":3: predictor.protobuf_path: this version of Cortex Serve"),
         ("  server_side_batching: {max_batch_size: 2}", 'expected "max_batch_size" and "batch_int'),
