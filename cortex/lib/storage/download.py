@@ -54,8 +54,13 @@ def download(
     bar = tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=not sys.stderr.isatty())
     bar_lock = threading.Lock()
 
-    def copy(entry: Entry, start: int) -> None:
-        stop = min(start + PART_BYTES, entry.size)
+    def part_bytes(entry: Entry) -> int:
+        """Where storage has no ranges, each part would be read from the file's start."""
+        has_ranges = getattr(storage, "has_ranges", lambda entry: True)
+        return PART_BYTES if has_ranges(entry) else max(entry.size, 1)
+
+    def copy(entry: Entry, start: int, size: int) -> None:
+        stop = min(start + size, entry.size)
         waits = iter(RETRY_WAITS)
         with open(folder / entry.name, "r+b") as file:
             file.seek(start)
@@ -79,9 +84,9 @@ def download(
     pool = ThreadPoolExecutor(THREADS, "cortex-download")
     try:
         parts = [
-            pool.submit(copy, entry, start)
-            for entry in entries
-            for start in range(0, entry.size, PART_BYTES)
+            pool.submit(copy, entry, start, size)
+            for entry, size in zip(entries, map(part_bytes, entries), strict=True)
+            for start in range(0, entry.size, size)
         ]
         for part in as_completed(parts):
             part.result()
