@@ -1,1 +1,1 @@
-"""Local and S3 storage, archives and the download cache."""
+"""Local and remote storage, archives and the download cache."""

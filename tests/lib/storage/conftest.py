@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support.web import Site
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A TLS server that the product trusts."""
+    with Site() as site:
+        site.authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "authority.pem"))
+        monkeypatch.setenv("no_proxy", "*")
+        yield site
