@@ -4,7 +4,9 @@ import click
 
 from cortex import __version__
 from cortex.cli.bench import bench
+from cortex.cli.check import check
 from cortex.cli.download import download
+from cortex.cli.replay import replay
 from cortex.cli.serve import serve
 
 
@@ -15,5 +17,7 @@ def main() -> None:
 
 
 main.add_command(serve)
+main.add_command(check)
+main.add_command(replay)
 main.add_command(bench)
 main.add_command(download)

@@ -33,6 +33,9 @@ class Activity:
     def is_busy(self) -> bool:
         return bool(self._running)
 
+    def __len__(self) -> int:
+        return len(self._running)
+
     def running(self) -> dict[int, tuple[float, str]]:
         """By thread: when it began, and for which request."""
         return self._running.copy()

@@ -9,10 +9,11 @@ from cortex.lib.activity import Activity
 from cortex.lib.background import Background
 from cortex.lib.batching.calls import CallBatcher
 from cortex.lib.batching.models import ModelBatchers
-from cortex.lib.call import PREDICT, Request, Result
+from cortex.lib.call import Request, Result
 from cortex.lib.context import CallContext
 from cortex.lib.crew import QUICK_SECONDS, ROUND, Crew, waiting
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
+from cortex.lib.examples.capture import Capture
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import LATEST, Catalogue
@@ -21,6 +22,7 @@ from cortex.lib.predictor.base import Predictor
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.slots import collect, settle
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.supply import Supply
 from cortex.lib.wording import quote, suggest
 
 # `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
@@ -37,8 +39,11 @@ class Api:
         predictors: Mapping[str, Predictor],
         catalogue: Catalogue,
         recorder: Recorder,
+        supply: Supply | None = None,
     ) -> None:
         self.spec = spec
+        self.supply = supply  # None: it has no models
+        self.capture: Capture | None = None
         self.catalogue = catalogue
         self.activity = Activity()
         self.background = Background()
@@ -51,13 +56,14 @@ class Api:
             self.activity, self.background, recorder.track, spec.limits.timeout
         )
         self._model_batchers: ModelBatchers | None = None
-        self._call_batchers: dict[int, CallBatcher] = {}  # by the id of the predictor's hook
+        self._call_batcher: CallBatcher | None = None
+        self._is_caching = bool(spec.predictor.models and spec.predictor.models.caching)
         lanes = room = spec.predictor.threads + SPARE_THREADS
         batching, record = spec.batching, recorder.record_batch
         for predictor in predictors.values():
-            slots, hook = predictor.slots, predictor.hooks[PREDICT]
-            if hook.run_batch and slots and batching:
-                self._call_batchers[id(hook)] = CallBatcher(batching, slots, record)
+            slots = predictor.slots
+            if predictor.takes_batches and slots and batching:
+                self._call_batcher = CallBatcher(batching, record)
                 room += (slots.count + 1) * batching.max_batch_size  # one fills as others run
             elif batching and (slots is None or slots.count > 1):
                 self._model_batchers = ModelBatchers(batching, record)
@@ -66,24 +72,27 @@ class Api:
         self.crew = Crew(lanes, room)
 
     def predictor(self, model: str | None = None) -> Predictor:
-        name = self.spec.name if model is None else model
-        if name not in self._predictors:
-            raise UnknownModel(f"no model named {quote(name)}; {suggest(name, self._predictors)}")
-        return self._predictors[name]
+        """Where one predictor has several models, each of their names leads to it too."""
+        own = self._predictors[self.spec.name]
+        if model is None or (own.model is None and model in self.catalogue.models):
+            return own
+        if model not in self._predictors:
+            names = [*self._predictors, *(() if own.model else self.catalogue.names)]
+            raise UnknownModel(f"no model named {quote(model)}; {suggest(model, names)}")
+        return self._predictors[model]
+
+    def is_spare(self) -> bool:
+        """Whether work that nobody waits for would hold up no request."""
+        slots = self.predictor().slots
+        return not len(self.crew) and 2 * len(self.activity) < (slots.count if slots else 1)
 
     def call(self, request: Request) -> Result:
         """Raises HTTPError. Work that has begun runs to its end, even past the deadline."""
-        passage = self._prepare(request)
-        if (future := self._to_slot(passage)) is None:
-            return passage.run()
-        try:
-            with waiting():
-                future.exception(request.deadline and request.deadline - monotonic())
-        except futures.TimeoutError:
-            future.cancel()
-            request.ticket.gone = True
-            raise TimedOut from None
-        return collect(future)
+        return self._wait_for(self._prepare(request))
+
+    def rehearse(self, request: Request, context: CallContext) -> Result:
+        """`call`, for an example or a replay: alone, and in a context that the caller can read."""
+        return self._wait_for(self._prepare(request, context))
 
     def begin(
         self, request: Request, then: Callable[[Callable[[], Result]], bool]
@@ -117,12 +126,22 @@ class Api:
             settle(future := futures.Future[Result](), passage.run)
         return future
 
-    def _prepare(self, request: Request) -> Passage:
+    def _wait_for(self, passage: Passage) -> Result:
+        if (future := self._to_slot(passage)) is None:
+            return passage.run()
+        request = passage.request
+        try:
+            with waiting():
+                future.exception(request.deadline and request.deadline - monotonic())
+        except futures.TimeoutError:
+            future.cancel()
+            request.ticket.gone = True
+            raise TimedOut from None
+        return collect(future)
+
+    def _prepare(self, request: Request, context: CallContext | None = None) -> Passage:
         predictor = self.predictor(request.model)
-        hook = predictor.hooks.get(request.operation)
-        if hook is None:
-            raise UnknownOperation(f"the predictor has no {quote(request.operation)} operation")
-        context = CallContext(
+        context = context or CallContext(
             request.id,
             request.debug and self._may_debug(),
             request.timings,
@@ -131,22 +150,40 @@ class Api:
             self._model_batchers,
             predictor.slots.count if predictor.slots else None,
         )
-        version = request.version or LATEST
-        if predictor.model is not None:
-            context.pins[predictor.model] = version
-            context.lease(self.catalogue, predictor.model)
+        name, version = predictor.model, request.version or LATEST
+        if name is None and request.model in self.catalogue.models:
+            name = context.model = request.model
+        if name is not None:
+            context.pins[name] = version
+            if predictor.slots is None or predictor.is_per_version:
+                predictor = context.lease(self.catalogue, name).predictor or predictor
+            else:
+                self._lease_ahead(context, name)
         elif version != LATEST:
-            raise UnknownModel(f"no version {quote(version)}: the predictor chooses its models")
+            advice = "choose a model with ?model=" if self.catalogue.models else "there is no model"
+            raise UnknownModel(f"no version {quote(version)}: {advice}")
+        if (hook := predictor.hooks.get(request.operation)) is None:
+            raise UnknownOperation(f"the predictor has no {quote(request.operation)} operation")
         passage = Passage(request, context, predictor, hook, self._around)
         passage.read()
         return passage
+
+    def _lease_ahead(self, context: CallContext, name: str) -> None:
+        """Before the slot, so that no other call waits while the model loads."""
+        is_loaded = self.catalogue.of(name).is_loaded(context.pins[name])
+        # A lone model's first `load_model` is left to the slot, whose thread it may need.
+        if is_loaded or self._is_caching or context.model:
+            context.lease(self.catalogue, name)
+        if self._is_caching:  # the call that has the slot may need the room
+            context.let_go()
 
     def _to_slot(self, passage: Passage) -> futures.Future[Result] | None:
         """None if it needs none."""
         if (slots := passage.predictor.slots) is None:
             return None
-        batcher = self._call_batchers.get(id(passage.hook))
-        return batcher.submit(passage) if batcher else slots.submit(passage.run)
+        if self._call_batcher and passage.hook.run_batch and passage.context.is_live:
+            return self._call_batcher.submit(passage, slots)
+        return slots.submit(passage.run)
 
     def _may_debug(self) -> bool:
         if not (allowed := self._debug_requests.allows()) and self._debug_warnings.allows():

@@ -10,7 +10,8 @@ from msgspec import Struct, field
 from cortex.lib.admission import Ticket
 from cortex.lib.call import Timings
 from cortex.lib.log import debug_logger, log_request
-from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion
+from cortex.lib.model.catalogue import LATEST, Catalogue, Lease, ModelVersion, Watch
+from cortex.lib.model.edition import Edition
 from cortex.lib.wording import preview
 
 
@@ -23,7 +24,7 @@ class Batchers(Protocol):
 
 
 class CallContext(Struct):
-    """Several threads of one call may use it at once, each for another model."""
+    """The catalogue's `Holder`. Several threads of one call may use it, each for another model."""
 
     request_id: str = ""
     debug: bool = False
@@ -35,7 +36,14 @@ class CallContext(Struct):
     followed: Any = None  # its place in a batch that it has joined without waiting
     waited: float = 0.0  # seconds of the call that went on waiting for batches
     outputs: object = None  # what a client last gave its predictor
+    is_live: bool = True  # and not an example, a replay or a shadow
+    is_exposed: bool = False  # user code has been given a model to run itself
+    model: str | None = None  # that the request has chosen, for a client that is given no name
+    candidate: Edition | None = None  # what the gate makes "latest" mean
     pins: dict[str, str] = {}  # what "latest" means, by model
+    held: list[Lease] = []
+    watches: list[Watch] | None = None
+    given_up: dict[tuple[str, str], Edition | None] | None = None  # to get the same again
     leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
     used: set[ModelVersion] = set()
     # The version that TF Serving answered with, by the leased model that it overruled.
@@ -51,18 +59,45 @@ class CallContext(Struct):
         leased = self.leases.get((name, version))
         if leased is None:
             wanted = self.pins.get(name, LATEST) if version == LATEST else version
-            leased = self.leases[name, version] = catalogue.find(name, wanted)
+            before = self.given_up.get((name, version)) if self.given_up else None
+            leased = self.leases[name, version] = catalogue.of(name).lease(wanted, self, before)
         return leased
+
+    def let_go(self) -> None:
+        """So that the cache has room. What it leases again is the same, if that still serves."""
+        editions = {key: each.edition for key, each in self.leases.copy().items()}
+        self.given_up = (self.given_up or {}) | editions
+        self.leases.clear()
+        self.held.clear()
+
+    def end(self, seconds: float | None = None, *, has_failed: bool = False) -> None:
+        """Ends its leases, sooner than its own end would. A rollout hears how it went."""
+        self.leases.clear()
+        self.held.clear()
+        if self.watches:
+            watches, self.watches = self.watches, None
+            for watch in watches if has_failed or seconds is not None else ():
+                if watch.count:
+                    watch.count(None if has_failed else seconds)
+
+    def mirror(self, version: ModelVersion, inputs: Mapping[str, Any]) -> None:
+        for watch in self.watches or ():
+            if watch.mirror and version.edition and version.edition.key == watch.key:
+                mirror, watch.mirror = watch.mirror, None
+                mirror(inputs)
 
     def renew(self, asked: str, successor: ModelVersion) -> ModelVersion:
         """No lease can keep a version in another server."""
         self.leases[successor.name, asked] = successor
         return successor
 
-    def version_used(self, lone: str | None) -> str | None:
-        """None if the call used several. If it used none, that of the `lone` model."""
+    def version_used(self, lone: str | None, kept: Edition | None = None) -> str | None:
+        """None if the call used several. If it used none, the one that the predictor has `kept`
+        since its constructor, or else that of the `lone` model.
+        """
         if not self.used:
-            return lone and self.leases[lone, LATEST].version
+            known = kept or self.leases.get((lone or "", LATEST))
+            return known.version if known else None
         if len(self.used) == 1:
             return next(iter(self.used)).version
         versions = {(each.name, each.version) for each in self.used}

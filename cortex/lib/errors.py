@@ -4,9 +4,11 @@ CortexError
 ├── StartError              the API cannot start: the message is printed and the exit is 1
 │   ├── SpecError
 │   ├── ModelError
+│   │   └── Inconclusive
 │   ├── UserCodeError
 │   └── StorageError
 │       ├── AccessDenied
+│       ├── NoRoom
 │       ├── NotInStorage
 │       ├── ObjectChanged
 │       └── StorageUnavailable
@@ -17,6 +19,7 @@ CortexError
     ├── UnknownModel        404
     ├── NotAcceptable       406
     ├── TooSlow             408
+    ├── Conflict            409
     ├── TooLarge            413
     ├── UnsupportedBody     415
     ├── CallerGone          499
@@ -47,6 +50,10 @@ class ModelError(StartError):
     """The model's files cannot be found or loaded."""
 
 
+class Inconclusive(ModelError):
+    """A version could not be tried just now, through no fault of its own."""
+
+
 class UserCodeError(StartError):
     """The predictor cannot be imported or built."""
 
@@ -57,6 +64,10 @@ class StorageError(StartError):
 
 class AccessDenied(StorageError):
     """The credentials do not reach the path. S3 says this of an absent key too."""
+
+
+class NoRoom(StorageError):
+    """The disk is full."""
 
 
 class NotInStorage(StorageError):
@@ -124,6 +135,12 @@ class TooSlow(_FixedStatus):
     """The request did not arrive in time, or its stream was not read."""
 
     status = 408
+
+
+class Conflict(_FixedStatus):
+    """The server is not in a state in which that can be done."""
+
+    status = 409
 
 
 class TooLarge(_FixedStatus):

@@ -1,31 +1,42 @@
-"""From a spec to an `Api`: models, client, predictor."""
+"""From a spec to an `Api`: models, client, predictor, gate."""
 
 import copy
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from cortex.lib.api import Api
 from cortex.lib.call import PREDICT
-from cortex.lib.client.base import Client, RunningClient
-from cortex.lib.client.loading import ModelLoader
+from cortex.lib.client.base import RunningClient
 from cortex.lib.errors import SpecError
+from cortex.lib.examples.comparison import Heard
+from cortex.lib.examples.format import Example, first_example, read_examples
+from cortex.lib.lifecycle.gate import Gate
+from cortex.lib.lifecycle.protocol import Follow, Steward
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import Catalogue
-from cortex.lib.model.examples import first_example
-from cortex.lib.model.inventory import Inventory, fetch_whole, take_inventory, usable
-from cortex.lib.model.layout import SAVED_MODEL, is_onnx
+from cortex.lib.model.edition import Edition
+from cortex.lib.model.handover import handed_over
+from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.model.source import file_or_folder
 from cortex.lib.predictor.base import Hook, Predictor
-from cortex.lib.predictor.cortex_class import adapt_class
+from cortex.lib.predictor.cortex_class import PredictorClass
 from cortex.lib.predictor.functions import adapt_handlers, adapt_module
 from cortex.lib.predictor.importing import import_predictor
-from cortex.lib.predictor.passthrough import passthrough
+from cortex.lib.predictor.instances import Instances
+from cortex.lib.predictor.passthrough import passthrough, require_json_form
 from cortex.lib.project.preparation import Project
 from cortex.lib.slots import Slots
-from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, ModelsSpec, PredictorType
+from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec
 from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.supply import Setting, Supply
+
+# A protocol's way to put an example to an API, with "latest" meaning that edition.
+Rehearsal = Callable[[Api, Example, Edition | None], Heard]
 
 
 def load_api(
@@ -35,67 +46,117 @@ def load_api(
     compute_threads: int,
     project: Project | None = None,
     model_dir: Path | None = None,
+    *,
+    rehearsal: Rehearsal | None = None,
+    state_dir: Path | None = None,
+    connect: Callable[[Follow], Steward] | None = None,
+    is_thorough: bool = False,
 ) -> Api:
-    loader = _Loader(spec, cache, recorder, compute_threads, project, model_dir)
-    predictor = loader.predictor()
-    return Api(spec, {spec.name: predictor}, loader.catalogue, recorder)
+    """With no `rehearsal`, no example is run. With no `connect`, this process polls for itself.
+
+    Its models do not change until `api.supply.follow` is called.
+    """
+    setting = Setting(cache, compute_threads, model_dir, state_dir or cache.root, connect)
+    return _Loader(spec, setting, recorder, project, rehearsal).load(is_thorough)
 
 
 class _Loader:
     def __init__(
         self,
         spec: ApiSpec,
-        cache: DownloadCache,
+        setting: Setting,
         recorder: Recorder,
-        threads: int,
         project: Project | None,
-        model_dir: Path | None,
+        rehearsal: Rehearsal | None,
     ) -> None:
         self._spec = spec
-        self._cache = cache
+        self._setting = setting
         self._recorder = recorder
-        self._threads = threads
         self._project = project
-        self._model_dir = model_dir
+        self._rehearsal = rehearsal
         self._config = copy.deepcopy(dict(spec.predictor.config))
-        self._client: Client | None = None
-        self.catalogue = Catalogue({})
+        self._supply: Supply | None = None
+        self._api: Api | None = None
 
-    def predictor(self) -> Predictor:
-        spec, code, models = self._spec, self._spec.predictor.code, self._spec.predictor.models
-        is_module = self._is_module()
-        kind = self._load_models(models) if models and not is_module else "python"
-        if self._client and code is None and not spec.predictor.has_handlers:
-            tracked = spec.tracker.key if spec.tracker else None
-            return passthrough(self.catalogue, self._client, tracked)
-
-        slots = Slots(spec.predictor.threads)
-        lone = self.catalogue.names[0] if self._client and models and models.lone else None
-        if spec.predictor.has_handlers:
-            hook = self._handlers()
-        elif is_module:
-            hook = self._module(slots)
+    def load(self, is_thorough: bool) -> Api:
+        spec = self._spec
+        if spec.predictor.models is None or self._is_module():
+            if gate := self._assemble(self._blueprint()[0]):
+                gate.models_used()
         else:
-            hook = adapt_class(self._names, spec, kind, self._offered(kind, lone), slots)
+            self._supply = supply = Supply(spec, self._setting, lambda: self._names, is_thorough)
+            build, is_lazy = self._blueprint()
+            supply.start(partial(self._assemble, build), is_lazy=is_lazy)
+        assert self._api is not None
+        return self._api
+
+    def _assemble(self, build: Callable[[], Predictor]) -> Gate | None:
+        spec, supply, predictor = self._spec, self._supply, build()
+        catalogue = supply.catalogue if supply else Catalogue({})
+        self._api = api = Api(spec, {spec.name: predictor}, catalogue, self._recorder, supply)
+        if supply:
+            supply.is_spare = api.is_spare
+        if self._rehearsal is None:
+            return None
+        path = self._home and self._home / EXAMPLES
+        examples = read_examples(path, EXAMPLES) if path and path.is_file() else []
+        return Gate(partial(self._rehearsal, api), examples, predictor.model is not None)
+
+    def _blueprint(self) -> tuple[Callable[[], Predictor], bool]:
+        """What builds the predictor, and whether no version can be loaded before that."""
+        spec, supply, code = self._spec, self._supply, self._spec.predictor.code
+        lone, client = (supply.lone, supply.client) if supply else (None, None)
+        if supply and client and code is None and not spec.predictor.has_handlers:
+            tracked = spec.tracker.key if spec.tracker else None
+            supply.finish_with(partial(require_json_form, tracked))
+            bare = passthrough(supply.catalogue, client, lone)
+            given = self._example()
+            return lambda: replace(bare, example=lambda: given or bare.example()), False
+
+        example = self._example()
+        plain = Predictor({}, Slots(spec.predictor.threads), lone, client, lambda: example)
+        if spec.predictor.has_handlers or self._is_module():
+            adapt = self._handlers if spec.predictor.has_handlers else partial(self._module, plain)
+            return lambda: self._announce(replace(plain, hooks={PREDICT: adapt()})), False
+        offered = {"config": self._config, "metrics_client": self._recorder.metrics_client}
+        kind = supply.kind if supply else "python"
+        if client:
+            offered[f"{kind}_client"] = client
+        names = [*offered, "model_path"] if supply and supply.has_folder else list(offered)
+        instances = Instances(PredictorClass(self._names, spec, kind, names), plain, offered)
+        if supply:
+            supply.finish_with(instances.finish)
+        return lambda: self._announce(instances.build()), instances.loads_models
+
+    @cached_property
+    def _home(self) -> Path | None:
+        """Where the project's examples are."""
+        if self._project:
+            return self._project.folder
+        return Path(self._spec.home) if self._spec.home else None
+
+    def _example(self) -> object | None:
+        return self._home and first_example(self._home)
+
+    def _announce(self, predictor: Predictor) -> Predictor:
+        slots, batching, code = predictor.slots, self._spec.batching, self._spec.predictor.code
+        assert slots is not None
+        is_running = isinstance(predictor.client, RunningClient)
         if code:
             logger.info("loaded %s; calls at a time: %d", code.path, slots.count)
-        self._announce_batching(hook, slots)
-        example = self._project and first_example(self._project.folder)
-        return Predictor({PREDICT: hook}, slots, lone, self._client, lambda: example)
-
-    def _announce_batching(self, hook: Hook, slots: Slots) -> None:
-        if (batching := self._spec.batching) is None:
-            return
-        if hook.run_batch:
+        if batching is None:
+            pass
+        elif predictor.takes_batches:
             logger.info("the predictor takes batches of up to %d requests", batching.max_batch_size)
         elif batching.through_predict:
             raise SpecError("predictor.server_side_batching: it needs a predictor class")
-        elif slots.count == 1 and isinstance(self._client, RunningClient):
+        elif slots.count == 1 and is_running:
             logger.info(
                 "no batching: it needs several calls at a time (--threads), or predict_batch"
             )
-        elif not batching.is_auto and not isinstance(self._client, RunningClient):
+        elif not batching.is_auto and not is_running:
             logger.info("no batching: a Python predictor needs predict_batch")
+        return predictor
 
     @cached_property
     def _names(self) -> Mapping[str, Any]:
@@ -111,48 +172,19 @@ class _Loader:
             return False
         return "predict" in self._names and self._names.keys().isdisjoint(CLASS_NAMES.values())
 
-    def _load_models(self, models: ModelsSpec) -> PredictorType:
-        spec = self._spec
-        inventory = take_inventory(spec, models, self._cache, self._model_dir)
-        kind = spec.predictor.type or self._kind_of(inventory)
-        inventory = usable(inventory, kind, models)
-        if kind == "tensorflow" and spec.predictor.tf_serving is None:
-            from cortex.lib.client.tensorflow.saved_model import require_tensorflow
-
-            require_tensorflow()
-            _ = self._names  # its imports may register operations that the graph needs
-        loader = ModelLoader(spec, inventory, self._threads, self._cache.root, self._model_dir)
-        self.catalogue, self._client = loader.load(kind)
-        return kind
-
-    def _kind_of(self, inventory: Inventory) -> PredictorType:
-        is_bare = self._spec.predictor.code is None
-        names = {name for versions in inventory.values() for x in versions for name in x.names}
-        if any(map(is_onnx, names)) or any(model.file for model in inventory):
-            return "onnx"
-        if SAVED_MODEL in names and (is_bare or CLASS_NAMES["tensorflow"] in self._names):
-            return "tensorflow"
-        return "onnx" if is_bare else "python"
-
-    def _offered(self, kind: PredictorType, lone: str | None) -> dict[str, object]:
-        offered = {"config": self._config, "metrics_client": self._recorder.metrics_client}
-        if self._client:
-            offered[f"{kind}_client"] = self._client
-        if lone and (folder := self.catalogue.find(lone).folder):
-            offered["model_path"] = str(folder)
-        return offered
-
     def _handlers(self) -> Hook:
         code, label = self._spec.predictor.code, self._spec.dialect.payload_label
-        assert isinstance(self._client, RunningClient)
-        return adapt_handlers(
-            self._names, code.path if code else "", self._client, self._config, label
-        )
+        client = self._supply and self._supply.client
+        assert isinstance(client, RunningClient)
+        return adapt_handlers(self._names, code.path if code else "", client, self._config, label)
 
-    def _module(self, slots: Slots) -> Hook:
+    def _module(self, predictor: Predictor) -> Hook:
+        """Its `init` gets the file or folder as it is, with no look for versions."""
         spec, code, models = self._spec, self._spec.predictor.code, self._spec.predictor.models
-        assert code is not None
-        model = next(iter(models.named), None) if models else None
-        path = str(fetch_whole(spec, model, self._cache, self._model_dir)) if model else None
+        assert code is not None and predictor.slots is not None
+        cache, path = self._setting.cache, None
+        if models and models.named:
+            url = str(handed_over(spec, models, self._setting.model_dir).named[0].path)
+            path = str(file_or_folder(url, cache.fetch_file, cache.fetch_folder))
         label = spec.dialect.payload_label
-        return adapt_module(self._names, code.path, path, self._config, label, slots)
+        return adapt_module(self._names, code.path, path, self._config, label, predictor.slots)

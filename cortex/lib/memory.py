@@ -13,6 +13,14 @@ def keep_freed_blocks() -> None:
     bytes(_LARGE_BLOCK)
 
 
+def give_back_freed_memory() -> None:
+    """glibc keeps what a model has freed, in the heap of each thread that has loaded one."""
+    if sys.platform == "linux":
+        import ctypes
+
+        getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)  # musl has none, and needs none
+
+
 def resident_bytes() -> int:
     """Now, on Linux. Elsewhere, at its peak."""
     try:

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from cortex.lib.activity import Activity
 from cortex.lib.background import Background
-from cortex.lib.call import Request, Result, Streamed, Timings
+from cortex.lib.call import RawResponse, Request, Result, Streamed, Timings
 from cortex.lib.context import CallContext, latest_of
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut
+from cortex.lib.model.catalogue import Lease
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.slots import Slots
@@ -45,6 +46,9 @@ class Passage(Struct):
         started = perf_counter()
         try:
             self.arguments = self.hook.read(self.request, self.context)
+        except BaseException as error:
+            self.fail(error)
+            raise
         finally:
             self.since = perf_counter()
             self.request.timings.decode += self.since - started
@@ -67,13 +71,25 @@ class Passage(Struct):
         request = self.request
         try:
             value = self.around.activity.run(request, self.context, self.hook.run, self.arguments)
-        except BaseException:
+        except BaseException as error:
             request.timings.predict = perf_counter() - self.since
+            self.fail(error)
             raise
         return self.finish(value)
 
+    def fail(self, error: BaseException) -> None:
+        """The error's traceback would keep the leases. Only a 500 counts against a canary."""
+        self.context.end(has_failed=getattr(error, "status", 500) == 500)
+
     def finish(self, returned: Any) -> Result:
         """While the slot is still held, as the next call may reuse what this one returned."""
+        try:
+            return self._finish(returned)
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def _finish(self, returned: Any) -> Result:
         request, context, around = self.request, self.context, self.around
         value, slots = returned, self.predictor.slots
         try:
@@ -85,18 +101,25 @@ class Passage(Struct):
             _count_as_queue(context.waited, request.timings)
         if context.debug:
             context.show("prediction", value)
-        tracked = () if type(value) is Streamed else around.track(value)
+        goes_on = type(value) is Streamed
+        tracked = () if goes_on else around.track(value)
         if slots and _is_starlette_response(value):
             from cortex.lib.predictor.starlette_responses import take_apart  # needs asyncio
 
-            value = take_apart(value, request, around.background)
+            value = _with_leases(take_apart(value, request, around.background), context.held)
         if request.serialise is not None:
             value = request.serialise(value)
         request.timings.encode = perf_counter() - begun
-        if self.hook.after and slots:
+        version = context.version_used(self.predictor.model, self.predictor.kept)
+        if self.hook.after and slots and context.is_live:
             after = partial(around.activity.run, request, context, self._after, returned)
             around.background.add(slots.follow_with(after))
-        return Result(value, context.version_used(self.predictor.model), tracked)
+            goes_on = True
+        if goes_on and slots:
+            slots.follow_with(partial(context.end, request.timings.predict))
+        else:
+            context.end(request.timings.predict)
+        return Result(value, version, tracked)
 
     def _stream(self, source: Generator[Any], slots: Slots) -> Streamed:
         """It keeps the slot to its end, as the predictor's state may be in use between chunks."""
@@ -130,6 +153,16 @@ def run_together(passages: Sequence[Passage]) -> Sequence[Any]:
         each.context.used |= context.used
         each.request.timings.model += context.timings.model
     return values
+
+
+def _with_leases(response: RawResponse, leases: list[Lease]) -> RawResponse:
+    """Its stream is read after the slot has been given up, and may still use a model."""
+
+    def chunks(body: Generator[bytes], held: list[Lease]) -> Generator[bytes]:
+        yield from body
+
+    body = response.body
+    return response if isinstance(body, bytes) else replace(response, body=chunks(body, [*leases]))
 
 
 def _count_as_queue(seconds: float, timings: Timings) -> None:

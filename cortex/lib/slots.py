@@ -34,15 +34,54 @@ class Job(Future[T], Generic[W, T]):
 _Job = Job[Callable[[], Any], Any]
 
 
+class _OutOfTurn(_Job):
+    pass
+
+
+class _Turn:
+    """A lock that a busy thread cannot take again at once, as whoever waits holds the door."""
+
+    def __init__(self) -> None:
+        self._door, self._lock = threading.Lock(), threading.Lock()
+        self.give_up = self._lock.release
+
+    def take(self) -> None:
+        with self._door:
+            self._lock.acquire()
+
+
 class Slots:
     """Unlike a ThreadPoolExecutor's, these threads cannot keep a stopping process alive."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, turn: "_Turn | None" = None) -> None:
         self.count = count
-        self._work: SimpleQueue[_Job] = SimpleQueue()
+        self._turn = turn
+        self._is_shared = False
+        self._work: SimpleQueue[_Job | None] = SimpleQueue()
         self._thread = threading.local()
         for index in range(count):
             threading.Thread(target=self._serve, name=f"cortex-slot-{index}", daemon=True).start()
+
+    def for_another(self) -> "Slots":
+        """For a further instance of the predictor. A lone slot promises each instance one thread,
+        so it gets its own, and all take turns. It can be built there while the others serve.
+        """
+        if self.count > 1:
+            self._is_shared = True
+            return self
+        self._turn = self._turn or _Turn()
+        return Slots(1, self._turn)
+
+    def close(self) -> None:
+        """Of those that `for_another` has given, once their work is done."""
+        if not self._is_shared:
+            self._work.put(None)
+
+    def out_of_turn(self, work: Callable[[], T]) -> Future[T]:
+        """For a constructor."""
+        job: _Job = _OutOfTurn(work)
+        self._work.put(job)
+        return job
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         job: _Job = Job(work)
@@ -61,8 +100,16 @@ class Slots:
     def _serve(self) -> None:
         following: list[_Job] = []
         self._thread.following = following
-        while True:
-            _run(following.pop(0) if following else self._work.get())
+        while (job := self._work.get()) is not None:
+            turn = None if type(job) is _OutOfTurn else self._turn
+            if turn:
+                turn.take()
+            _run(job)
+            del job  # it has the result, and with an error the call's leases
+            while following:
+                _run(following.pop(0))
+            if turn:
+                turn.give_up()
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:

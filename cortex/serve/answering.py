@@ -20,6 +20,7 @@ from cortex.lib.rate_limit import RateLimit
 from cortex.serve.engine.contract import StreamBroken
 from cortex.serve.head import Head
 from cortex.serve.protocols.cortex import predict as protocol
+from cortex.serve.protocols.cortex.examples import exchange
 from cortex.serve.protocols.http import HttpRequest, Reply
 from cortex.serve.sending import Sending
 from cortex.serve.tracing import Tracing
@@ -56,6 +57,7 @@ class Answer(Struct):
     span: Any = None
     request: Request | None = None
     tracked: Sequence[object] = ()
+    captured: HttpRequest | None = None  # if it has been drawn for that
     # `conclude` sets these.
     is_late: bool = False  # the engine has answered in its place
     stream: Chunks | None = None  # to be sent in place of the reply's body
@@ -105,6 +107,8 @@ class Answering:
         seconds = monotonic() - head.arrived
         stages = astuple(request.timings) if request else ()
         answer.is_late = not (head.ticket and head.ticket.claim())
+        if answer.captured and request and not answer.is_late:
+            self._capture(answer.captured, request, reply)
         self._sending.add_headers(head, reply)
         if request and request.debug:
             reply.headers.append(("Server-Timing", protocol.server_timing(request.timings)))
@@ -119,6 +123,11 @@ class Answering:
             self._tracing.end(answer.span, outcome)
         if not answer.is_late:  # or the engine has reported its own answer
             self._sending.report(head, outcome)
+
+    def _capture(self, http: HttpRequest, request: Request, reply: Reply) -> None:
+        """Not what says more of the server's load than of the request."""
+        if self._api.capture and reply.status not in (499, 503, 504):
+            self._api.capture.add(exchange(http, request, reply, self._api))
 
     def _refusal(self, error: HTTPError, head: Head) -> Reply:
         """A caller's own mistakes are not logged, unless the reply keeps them from the caller."""
@@ -143,6 +152,8 @@ class Answering:
             request = protocol.decode(http, self._api.spec)
             request = replace(request, scope=partial(tracing.scope, span))
         answer.request = request
+        if (capture := self._api.capture) is not None and capture.is_drawn():
+            answer.captured = http
         return request
 
     def _encode(self, answer: Answer, result: Result) -> None:

@@ -4,6 +4,7 @@ import flask
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from cortex.lib.api import Api
+from cortex.lib.crew import waiting
 from cortex.lib.errors import HTTPError
 from cortex.serve.answering import Answer, Answering
 from cortex.serve.engine.contract import DELIVER
@@ -48,6 +49,18 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
 
     for route in answering.routes.signatures:
         app.add_url_rule(route, None, signature, provide_automatic_options=False)
+
+    def models() -> Response:
+        with waiting():
+            return respond(protocol.models(api))
+
+    if "/models" not in answering.routes.predictions:  # the API's own endpoint comes first
+        app.add_url_rule("/models", None, models, provide_automatic_options=False)
+
+    @app.post("/admin/models/<name>/<any(promote, reject):word>", provide_automatic_options=False)
+    def decide(name: str, word: str) -> Response:
+        with waiting():
+            return respond(protocol.verdict(api, name, word == "promote"))
 
     @app.get("/healthz", provide_automatic_options=False)
     def alive() -> Response:

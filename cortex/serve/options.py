@@ -12,9 +12,18 @@ class ProbeOptions(Struct, frozen=True):
     requests_dir: Path | None
 
 
-class ServeOptions(Struct, frozen=True):
+class LoadOptions(Struct, frozen=True):
     target: str
     api: str | None
+    cache_dir: Path
+    project_dir: Path | None
+    model_dir: Path | None
+    install: bool
+    allow_pickle: bool
+    variables: Mapping[str, str]  # the environment, and over it the flags that bear on the spec
+
+
+class ServeOptions(LoadOptions, frozen=True):
     host: str
     port: int | None  # None: the spec's
     backlog: int
@@ -23,14 +32,8 @@ class ServeOptions(Struct, frozen=True):
     reload: bool
     statsd_host: str
     statsd_port: int | None  # None: the release's
-    cache_dir: Path
     state_dir: Path
-    project_dir: Path | None
-    model_dir: Path | None
-    install: bool
-    allow_pickle: bool
     json_log: bool
     access_log: bool
     log_config: Path | None
     probes: ProbeOptions
-    variables: Mapping[str, str]  # the environment, and over it the flags that bear on the spec

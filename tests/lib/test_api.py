@@ -11,11 +11,22 @@ from cortex.lib.api import Api
 from cortex.lib.call import PREDICT, Request
 from cortex.lib.context import current_context
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
-from cortex.lib.model.catalogue import Catalogue, FixedVersions, ModelVersion
+from cortex.lib.model.catalogue import Catalogue, ModelVersion
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.slots import Slots
 
-CATALOGUE = Catalogue({"m": FixedVersions(ModelVersion("m", n, Path()) for n in ("10", "9"))})
+
+class NineAndTen:
+    def lease(self, asked, holder, chosen):
+        return ModelVersion("m", "9" if self.is_loaded(asked) and asked == "9" else "10", Path())
+
+    def is_loaded(self, asked):
+        if asked.lower() not in ("9", "10", "latest"):
+            raise UnknownModel(asked)
+        return True
+
+
+CATALOGUE = Catalogue({"m": NineAndTen()})
 
 
 def api_of(run, slots=None):
@@ -26,7 +37,7 @@ def api_of(run, slots=None):
             name="m",
             batching=None,
             limits=SimpleNamespace(timeout=None),
-            predictor=SimpleNamespace(threads=1),
+            predictor=SimpleNamespace(threads=1, models=None),
         ),
         {"m": predictor},
         CATALOGUE,

@@ -8,6 +8,7 @@ from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.app import create_app
+from cortex.serve.protocols.cortex.examples import rehearse
 
 
 @contextmanager
@@ -18,7 +19,7 @@ def app_client(target, scratch, statsd):
     spec = load_spec(str(target), cache, {})
     recorder = start_recorder(spec, ("127.0.0.1", statsd.port), stores, scratch / "state")
     try:
-        api = load_api(spec, cache, recorder, compute_threads=1)
+        api = load_api(spec, cache, recorder, compute_threads=1, rehearsal=rehearse)
         client = create_app(api).test_client()
         client.api = api
         yield client

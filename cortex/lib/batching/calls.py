@@ -1,6 +1,6 @@
 """Gathers requests for a predictor's own batch method, before they take a slot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import partial
 from time import perf_counter
@@ -15,26 +15,32 @@ from cortex.lib.rate_limit import RateLimit
 from cortex.lib.slots import Job, Slots, settle
 from cortex.lib.spec.api_spec import BatchingSpec
 
+_MAX_GATHERERS = 256
+
 _Job = Job[Passage, Result]
 _Call = tuple[Passage, _Job]
 
 
 class CallBatcher:
-    def __init__(self, spec: BatchingSpec, slots: Slots, record: Callable[[int], None]) -> None:
+    def __init__(self, spec: BatchingSpec, record: Callable[[int], None]) -> None:
         self._spec = spec
-        self._slots = slots
         self._record = record
-        self._gatherers: dict[tuple[str, ...], Gatherer[_Job]] = {}  # by version
+        self._gatherers: dict[Hashable, Gatherer[_Job]] = {}  # by the versions asked for or leased
         self._warnings = RateLimit(1, 60.0)
 
-    def submit(self, passage: Passage) -> Future[Result]:
-        versions = tuple(each.version for each in passage.context.leases.values())
+    def submit(self, passage: Passage, slots: Slots) -> Future[Result]:
+        context = passage.context
+        leased = [each.edition and each.edition.key for each in context.leases.values()]
+        chosen = [each and each.key for each in (context.given_up or {}).values()]
+        versions = (*context.pins.items(), *leased, *chosen)
         if (gatherer := self._gatherers.get(versions)) is None:
             gatherer = Gatherer(self._spec, self._spec.max_batch_size, in_turns=False)
             gatherer = self._gatherers.setdefault(versions, gatherer)
+            for oldest in list(self._gatherers)[:-_MAX_GATHERERS]:
+                self._gatherers.pop(oldest, None)
         job: _Job = Job(passage)
         if batch := gatherer.join(job, 1, passage.request.ticket.company):
-            self._slots.submit(partial(self._run, gatherer, batch))
+            slots.submit(partial(self._run, gatherer, batch))
         return job
 
     def _run(self, gatherer: Gatherer[_Job], batch: Batch[_Job]) -> None:
@@ -58,7 +64,8 @@ class CallBatcher:
             values = run_together([passage for passage, _ in calls])
         except HTTPError as error:
             if len(calls) == 1 or isinstance(error, Unavailable | TimedOut):
-                for _, future in calls:
+                for passage, future in calls:
+                    passage.fail(error)
                     future.set_exception(error)
                 return
             if self._warnings.allows():

@@ -9,7 +9,7 @@ from cortex.lib.errors import UnknownModel
 from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
-from cortex.lib.wording import listing, quote, suggest
+from cortex.lib.wording import listing, quote
 
 
 class Client:
@@ -25,14 +25,14 @@ class Client:
         metadata: dict[str, dict[str, Any]] = {}
         paths = {model.name: model.path for model in self._models.named}
         for name in self._catalogue.names:
-            versions = self._catalogue.all(name)
+            listed = self._catalogue.of(name).listed()
             metadata[name] = {
-                "versions": [each.version for each in versions],
-                "timestamps": [each.timestamp for each in versions],
+                "versions": [version for version, _ in listed],
+                "timestamps": [timestamp for _, timestamp in listed],
             }
             if self.caching:
-                in_s3 = urls.is_remote(paths.get(name) or self._models.folder or "")
-                metadata[name]["provider"] = "s3" if in_s3 else "local"
+                path = paths.get(name) or self._models.folder or ""
+                metadata[name]["provider"] = urls.scheme(path) if urls.is_remote(path) else "local"
         return metadata
 
     def summary(self) -> dict[str, object]:
@@ -48,18 +48,17 @@ class Client:
         context = current_context()
         leased = context.lease(self._catalogue, self._name(name), str(version))
         context.used.add(leased)
+        context.is_exposed = True
         return leased
 
     def _name(self, name: str | None) -> str:
-        """A lone model answers to any."""
-        names = self._catalogue.names
+        """A lone model answers to any. With none, it is the one that the request has chosen."""
         if self._models.lone:
-            return names[0]
-        if name is None:
-            raise UnknownModel(f"the API has the models {listing(names)}; give a model_name")
-        if name not in self._catalogue:
-            raise UnknownModel(f"no model named {quote(name)}; {suggest(name, names)}")
-        return name
+            return self._models.named[0].name
+        if name is None and (name := current_context().model) is None:
+            names = listing(self._catalogue.names)
+            raise UnknownModel(f"the API has the models {names}; give a model_name")
+        return name if isinstance(name, str) else quote(name)
 
 
 class RunningClient(Client, ABC):
@@ -94,9 +93,8 @@ class RunningClient(Client, ABC):
 
     def summary(self) -> dict[str, object]:
         """It loads nothing that is not loaded yet."""
-        latest = {name: self._catalogue.find(name).loaded for name in self._catalogue.names}
-        signatures = {name: self._describe(model) for name, model in latest.items() if model}
-        lone = {"model_signature": self.input_signature} if self._models.lone else {}
+        signatures = {name: self._describe(x) for name, x in self._catalogue.loaded().items()}
+        lone = {"model_signature": next(iter(signatures.values()), {})} if self._models.lone else {}
         return {**lone, "model_signatures": signatures, **super().summary()}
 
     @abstractmethod

@@ -33,7 +33,8 @@ def using_model(
             result = use(leased, argument)
         except (InputError, Superseded) as error:
             successors += 1
-            newer = catalogue.successor(leased, error) if successors <= MAX_SUCCESSORS else None
+            versions = catalogue.models.get(name) if successors <= MAX_SUCCESSORS else None
+            newer = versions.successor(leased, error) if versions else None
             if newer is None:
                 raise
             leased = context.renew(version, newer)
@@ -47,6 +48,8 @@ def run_model(version: ModelVersion, feed: Feed, context: CallContext) -> list[A
     inputs = feed.values
     if context.debug:
         context.show("model input", inputs)
+    if context.watches:
+        context.mirror(version, inputs)
     model, outputs = version.model, None
     if (followed := context.followed) is not None:
         outputs, context.followed = followed.leave(context), None

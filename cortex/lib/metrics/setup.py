@@ -18,7 +18,7 @@ def start_recorder(
     logger.info("metrics go to statsd at %s:%d", *address)
     classes = None
     if spec.tracker and spec.tracker.model_type == "classification":
-        root = spec.metadata_root or str(state_dir / "apis" / spec.name)
-        folder = urls.join(root, spec.dialect.classes_folder.format(id=spec.id))
+        inside = spec.dialect.classes_folder.format(id=spec.id)
+        folder = urls.join(spec.state_root(state_dir), inside)
         classes = ClassRegistry(stores.of(folder), folder, spec.tracker.max_classes)
     return Recorder(spec, Statsd(*address, spec.statsd), classes, MetricsClient(*address))

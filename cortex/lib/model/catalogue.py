@@ -2,17 +2,20 @@
 
 import math
 import re
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from msgspec import Struct
+
 from cortex.lib.errors import HTTPError, UnknownModel
+from cortex.lib.model.edition import Edition
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import Signature
-from cortex.lib.wording import listing, quote
+from cortex.lib.wording import quote, suggest
 
 LATEST = "latest"
+NOT_LOADED: Any = object()
 _NUMBER = re.compile(r"0*[0-9]{1,18}")
 
 
@@ -26,8 +29,16 @@ class Runnable(Protocol):
         """The outputs, in the signature's order."""
 
 
+class Lease:
+    """Its version stays loaded while anything refers to it. So taking one needs no lock, and no
+    way in which a call can end, or be dropped, leaves one behind.
+    """
+
+    __slots__ = ("__weakref__",)
+
+
 class ModelVersion:
-    """With `load`, it loads on first use. With neither that nor `loaded`, user code loads it."""
+    """A version that is loaded. With no `loaded`, user code has done that."""
 
     def __init__(
         self,
@@ -35,36 +46,60 @@ class ModelVersion:
         version: str,
         folder: Path | None,
         loaded: Runnable | None = None,
-        *,
-        load: Callable[[], Runnable] | None = None,
-        timestamp: int = 0,
+        edition: Edition | None = None,
     ) -> None:
         self.name = name
         self.version = version
-        self.folder = folder  # None: the files are TF Serving's business
+        self.folder = folder  # None, like `edition`: the files are TF Serving's business
         self.loaded = loaded
-        self.timestamp = timestamp  # of its newest file
+        self.edition = edition
+        self.own = NOT_LOADED  # what the predictor's `load_model` returned
+        self.predictor: Any = None  # its own, if the class takes `model_path`
+        self.lease: Lease | None = Lease()  # None once no new call may have it
         self.pace = math.inf  # the seconds that a run has lately taken
-        self._load = load
-        self._lock = threading.Lock()  # guards the setting of `loaded`
+        self.used_at = 0  # in the order of all uses
 
     @property
     def model(self) -> Runnable:
-        if self.loaded is None:
-            assert self._load is not None
-            with self._lock:
-                self.loaded = self.loaded or self._load()
+        assert self.loaded is not None
         return self.loaded
 
 
+class Watch(Struct):
+    """A rollout's interest in one call."""
+
+    key: str  # of the edition that the call was given
+    mirror: Callable[[Mapping[str, Any]], None] | None  # gets the inputs of its first run
+    count: Callable[[float | None], None] | None  # gets its seconds, or None if it failed
+
+
+class Holder(Protocol):
+    """The call that asks for a version."""
+
+    held: list[Lease]
+    watches: list[Watch] | None
+    deadline: float | None
+    is_live: bool  # and not an example, a replay or a shadow
+    candidate: Edition | None  # what "latest" is to mean, though it may not serve yet
+
+    def let_go(self) -> None:
+        """Gives up its leases, to make room for another version."""
+
+
 class Versions(Protocol):
-    """One model's."""
+    """One model's. `asked` is "latest", a number or a label."""
 
-    def find(self, version: str) -> ModelVersion:
-        """Raises HTTPError."""
+    def lease(self, asked: str, holder: Holder, chosen: Edition | None) -> ModelVersion:
+        """Loads it if need be. `chosen` is what the call had before. Raises HTTPError."""
 
-    def all(self) -> list[ModelVersion]:
-        """The oldest first."""
+    def is_loaded(self, asked: str) -> bool:
+        """Raises HTTPError if there is no such version."""
+
+    def latest(self) -> ModelVersion | None:
+        """If it is loaded. It is not leased, so only for a look."""
+
+    def listed(self) -> list[tuple[str, int]]:
+        """Each version and its timestamp, the lowest first."""
 
     def is_available(self) -> bool:
         """May ask another server, and wait for it."""
@@ -73,54 +108,30 @@ class Versions(Protocol):
         """What to try instead, if `error` may be due to a change of version under us."""
 
 
-class FixedVersions:
-    def __init__(self, versions: Iterable[ModelVersion]) -> None:
-        self._all = sorted(versions, key=lambda each: int(each.version))
-        self._named = {each.version: each for each in self._all} | {LATEST: self._all[-1]}
-
-    def find(self, version: str) -> ModelVersion:
-        named = self._named
-        found = (
-            named.get(version)
-            or named.get(version.lower())
-            or named.get(str(version_number(version)))
-        )
-        if found is None:
-            raise UnknownModel(
-                f"{quote(self._all[0].name)} has no version {quote(version)}; "
-                f"it serves {listing(named)}"
-            )
-        return found
-
-    def all(self) -> list[ModelVersion]:
-        return self._all
-
-    def is_available(self) -> bool:
-        return True
-
-    def successor(self, used: ModelVersion, error: HTTPError) -> None:
-        return None
-
-
 class Catalogue:
+    """Models come and go while calls read it."""
+
     def __init__(self, models: Mapping[str, Versions]) -> None:
-        self._models = models
-        self.names = tuple(models)
+        self.models = dict(models)  # each change is one step under the GIL
 
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._models
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of those that have a version."""
+        return tuple(name for name, versions in self.models.copy().items() if versions.listed())
 
-    def find(self, name: str, version: str = LATEST) -> ModelVersion:
-        return self._models[name].find(version)
+    def of(self, name: str) -> Versions:
+        """Raises UnknownModel."""
+        if (versions := self.models.get(name)) is None:
+            raise UnknownModel(f"no model named {quote(name)}; {suggest(name, self.names)}")
+        return versions
 
-    def all(self, name: str) -> list[ModelVersion]:
-        return self._models[name].all()
+    def loaded(self) -> dict[str, Runnable]:
+        """Each model's latest, of those that are loaded."""
+        latest = {name: versions.latest() for name, versions in self.models.copy().items()}
+        return {name: each.loaded for name, each in latest.items() if each and each.loaded}
 
     def any_available(self) -> bool:
-        return any(versions.is_available() for versions in self._models.values())
-
-    def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
-        return self._models[used.name].successor(used, error)
+        return any(versions.is_available() for versions in self.models.copy().values())
 
 
 def version_number(version: str) -> int | None:

@@ -9,8 +9,10 @@ from cortex.lib.errors import ModelError
 from cortex.lib.wording import listing, quote
 
 SAVED_MODEL = "saved_model.pb"
+MLMODEL = "MLmodel"
+EXAMPLES = "examples.jsonl"
 _NUMBER = re.compile(r"[0-9]{1,19}")
-_NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?")
+_NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?|examples\.jsonl")
 
 
 class Layout(Struct, frozen=True):
@@ -51,7 +53,9 @@ def find_versions(
         inside = [name.removeprefix(wrapper) for name in names]
         found = find_versions(inside, wrapped=True, tensorflow=tensorflow)
         return [Layout(inner.version, wrapper + inner.prefix) for inner in found]
-    if any(map(is_onnx, names)):
+    if MLMODEL in files:
+        model_is_on_top = True
+    elif any(map(is_onnx, names)):
         model_is_on_top = any(map(is_onnx, files))
     elif tensorflow:
         model_is_on_top = SAVED_MODEL in files

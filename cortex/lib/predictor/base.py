@@ -9,6 +9,7 @@ from cortex.lib.call import Request
 from cortex.lib.client.base import Client
 from cortex.lib.context import CallContext
 from cortex.lib.model.catalogue import ModelVersion
+from cortex.lib.model.edition import Edition
 from cortex.lib.slots import Slots
 
 
@@ -33,3 +34,6 @@ class Predictor(Struct, frozen=True):
     model: str | None  # its name in the catalogue, if there is just the one
     client: Client | None
     example: Callable[[], object | None]  # a request that works
+    takes_batches: bool = False  # its own method does
+    is_per_version: bool = False  # so each version has one, with hooks, and this has none
+    kept: Edition | None = None  # whose model its constructor has taken from the client

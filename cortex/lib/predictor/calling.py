@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Generator
 from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from cortex.lib.call import Request
 from cortex.lib.context import CallContext
 from cortex.lib.errors import HTTPError, InputError, ModelFailure, PredictorError, UnknownModel
 from cortex.lib.predictor.importing import user_code
-from cortex.lib.slots import Slots
+from cortex.lib.slots import Slots, collect
 
 T = TypeVar("T")
 
@@ -37,11 +38,12 @@ def set_up(work: Callable[[], T], doing: str, slots: Slots, *, for_async: bool =
         with user_code(doing):
             return work()
 
+    in_context = partial(copy_context().run, attempt)
     if for_async:
         from cortex.lib.predictor.event_loop import before_the_loop
 
-        return before_the_loop(attempt)
-    return slots.submit(attempt).result() if slots.count == 1 else attempt()
+        return before_the_loop(in_context)
+    return collect(slots.out_of_turn(in_context)) if slots.count == 1 else attempt()
 
 
 def on_the_loop(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.call import Request
-from cortex.lib.client.python import PythonClient
 from cortex.lib.context import CallContext, current_context
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger
@@ -32,57 +31,58 @@ _NEEDS = {
 }
 # A `**kwargs` is not given these, as it may hand what it gets to code that does not expect them.
 _ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", "batch_id"}
+_ABSENT = ("job_spec", "proto_module_pb2")  # None, for an API that answers requests
 _BATCH_METHOD = "predict_batch"
 _BATCH_ARGUMENTS = {"payloads", "query_params", "headers"}
 _SINGULAR = {"payloads": "payload"}
 
 
-def adapt_class(
-    names: Mapping[str, Any],
-    spec: ApiSpec,
-    kind: PredictorType,
-    offered: Mapping[str, object],
-    slots: Slots,
-) -> Hook:
-    """Builds the predictor from those of the `offered` arguments that it declares."""
-    code = spec.predictor.code
-    assert code is not None
-    cls = _find_class(names, code, kind)
-    place = f"{code.path}: {cls.__name__}"
-    offered = {**offered, "job_spec": None, "proto_module_pb2": None}
-    arguments = {name: offered[name] for name in _declared(cls, offered, f"{place}.__init__")}
-    method = _method(cls, spec, place)
-    if isinstance(client := arguments.get("python_client"), PythonClient):
-        _require(cls, "load_model", "model_path", place)
-        if is_async(cls.load_model):
-            raise UserCodeError(f"{place}.load_model is async; make it a plain `def`")
-    for_async = is_async(getattr(cls, method))
-    instance = set_up(lambda: cls(**arguments), f"{place}()", slots, for_async=for_async)
-    if isinstance(client, PythonClient):
-        client.set_load_method(instance.load_model)
+class PredictorClass:
+    """It is built from those of the offered arguments that it declares."""
 
-    readers: dict[str, Callable[[Request, CallContext], object]] = {
-        "payload": partial(read_payload, spec.dialect.payload_label),
-        "query_params": lambda request, _: request.query,
-        "headers": lambda request, _: request.headers,
-        "batch_id": lambda request, _: None,
-    }
-    function, call = (
-        getattr(instance, method),
-        guarded(getattr(instance, method), f"{code.path}: {method}"),
-    )
-    known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
-    takes = {
-        name: _SINGULAR.get(name, name) for name in _declared(function, known, f"{place}.{method}")
-    }
-    later, after = _post_predict(instance, place, code.path, for_async)
-    read = _reader(readers, [*takes.values(), *later])
-    if method == _BATCH_METHOD or (spec.batching and spec.batching.through_predict):
-        run_batch = partial(_run_batch, call, takes, f"{code.path}: {method}")
-        return Hook(read, lambda values: run_batch([values])[0], after, run_batch)
-    if after is None:
-        return Hook(read, lambda values: call(**values))
-    return Hook(read, lambda values: call(**{name: values[name] for name in takes}), after)
+    def __init__(
+        self, names: Mapping[str, Any], spec: ApiSpec, kind: PredictorType, offered: Collection[str]
+    ) -> None:
+        code = spec.predictor.code
+        assert code is not None
+        self._spec, self._path = spec, code.path
+        self._class = cls = _find_class(names, code, kind)
+        self._place = place = f"{code.path}: {cls.__name__}"
+        self.arguments = _declared(cls, [*offered, *_ABSENT], f"{place}.__init__")
+        self._method = _method(cls, spec, place)
+        self.takes_batches = self._method == _BATCH_METHOD or bool(
+            spec.batching and spec.batching.through_predict
+        )
+        if "python_client" in self.arguments:
+            _require(cls, "load_model", "model_path", place)
+            if is_async(cls.load_model):
+                raise UserCodeError(f"{place}.load_model is async; make it a plain `def`")
+
+    def build(self, offered: Mapping[str, object], slots: Slots) -> tuple[Hook, Any]:
+        """Also gives the instance."""
+        cls, method, place, path = self._class, self._method, self._place, self._path
+        arguments = {name: offered.get(name) for name in self.arguments}
+        for_async = is_async(getattr(cls, method))
+        instance = set_up(lambda: cls(**arguments), f"{place}()", slots, for_async=for_async)
+
+        readers: dict[str, Callable[[Request, CallContext], object]] = {
+            "payload": partial(read_payload, self._spec.dialect.payload_label),
+            "query_params": lambda request, _: request.query,
+            "headers": lambda request, _: request.headers,
+            "batch_id": lambda request, _: None,
+        }
+        function = getattr(instance, method)
+        call = guarded(function, f"{path}: {method}")
+        known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
+        takes = {x: _SINGULAR.get(x, x) for x in _declared(function, known, f"{place}.{method}")}
+        later, after = _post_predict(instance, place, path, for_async)
+        read = _reader(readers, [*takes.values(), *later])
+        if self.takes_batches:
+            run_batch = partial(_run_batch, call, takes, f"{path}: {method}")
+            return Hook(read, lambda values: run_batch([values])[0], after, run_batch), instance
+        if after is None:
+            return Hook(read, lambda values: call(**values)), instance
+        return Hook(read, lambda values: call(**{x: values[x] for x in takes}), after), instance
 
 
 def _method(cls: Any, spec: ApiSpec, place: str) -> str:

@@ -18,10 +18,19 @@ _loop: asyncio.AbstractEventLoop | None = None
 
 
 def before_the_loop(work: Callable[[], T]) -> T:
-    """Starts the loop, with `work` done first on its thread: so that may call `asyncio.run`."""
+    """Starts the loop, with `work` done first on its thread: so that may call `asyncio.run`.
+
+    If the loop is serving already, `work` is done here, with that as this thread's loop.
+    """
     with _lock:
-        done = _start(work)
-    return done.result()
+        done = _start(work) if _loop is None else None
+    if done is not None:
+        return done.result()
+    asyncio.set_event_loop(_loop)
+    try:
+        return work()
+    finally:
+        asyncio.set_event_loop(None)
 
 
 def running_loop() -> asyncio.AbstractEventLoop:

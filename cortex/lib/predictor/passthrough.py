@@ -1,8 +1,8 @@
 """The predictor of a bare model: inputs by name in, outputs by name out."""
 
 import base64
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,55 +10,47 @@ from cortex.lib.call import PREDICT, Request
 from cortex.lib.client.base import Client
 from cortex.lib.client.run import run_model, using_model
 from cortex.lib.context import CallContext
-from cortex.lib.errors import InputError, ModelError, SpecError
+from cortex.lib.errors import InputError, ModelError, SpecError, StartError
+from cortex.lib.examples.format import first_example
 from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion, Runnable
-from cortex.lib.model.examples import first_example
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.tensor.example import made_up_request
 from cortex.lib.tensor.records import to_records
-from cortex.lib.tensor.signature import OpaqueType, Signature, TensorType
-from cortex.lib.wording import quote, suggest
+from cortex.lib.tensor.signature import OpaqueType, TensorType
+from cortex.lib.wording import listing, quote, suggest
 
 Bound = tuple[Request, CallContext, ModelVersion, Feed]
 
 
-def passthrough(catalogue: Catalogue, client: Client, tracked: str | None) -> Predictor:
-    (name,) = catalogue.names
-    version = catalogue.find(name)
-    _check(version.model.signature, tracked)
+def passthrough(catalogue: Catalogue, client: Client, lone: str | None) -> Predictor:
+    """Of several models, the request chooses one."""
 
     def read(request: Request, context: CallContext) -> Bound:
+        if (name := lone or context.model) is None:
+            names = listing(catalogue.names)
+            raise InputError(f"the API has the models {names}; choose one with ?model=")
         return using_model(catalogue, name, LATEST, context, _bind, (request, context))
 
     def run(bound: Bound) -> object:
         bound[1].used.clear()  # only the version that answers counts
-        return using_model(catalogue, name, LATEST, bound[1], _answer, bound)
+        return using_model(catalogue, bound[2].name, LATEST, bound[1], _answer, bound)
 
-    @lru_cache(maxsize=1)
-    def made_up(signature: Signature) -> object | None:
-        return _made_up_example(catalogue.find(name).model)
+    examples = WeakKeyDictionary[ModelVersion, object]()
 
     def example() -> object | None:
-        return given or made_up(catalogue.find(name).model.signature)
+        version = catalogue.of(lone).latest() if lone else None
+        if version and version not in examples:
+            examples[version] = _given_example(version) or _made_up_example(version.model)
+        return version and examples[version]
 
-    given = version.folder and first_example(version.folder)
-    try:
-        if given:
-            version.model.binder.bind(given)
-    except InputError:  # it may be meant for a predictor that lies beside the model
-        given = None
-    return Predictor(
-        {PREDICT: Hook(read, run, inputs=lambda bound: (bound[2], bound[3].values))},
-        None,
-        name,
-        client,
-        example,
-    )
+    hook = Hook(read, run, inputs=lambda bound: (bound[2], bound[3].values))
+    return Predictor({PREDICT: hook}, None, lone, client, example)
 
 
-def _check(signature: Signature, tracked: str | None) -> None:
+def require_json_form(tracked: str | None, version: ModelVersion) -> None:
+    signature = version.model.signature
     for field in (*signature.inputs, *signature.outputs):
         if isinstance(field.type, OpaqueType) and field.required:
             raise ModelError(
@@ -102,6 +94,15 @@ def _as_text(name: str, strings: Any) -> Any:
         return {"b64": base64.b64encode(data).decode()}
 
     return np.fromiter(map(cell, strings.flat), object, strings.size).reshape(strings.shape)
+
+
+def _given_example(version: ModelVersion) -> object | None:
+    try:
+        if given := version.folder and first_example(version.folder):
+            version.model.binder.bind(given)
+    except (InputError, StartError):  # it may be meant for a predictor that lies beside the model
+        return None
+    return given
 
 
 def _made_up_example(model: Runnable) -> object | None:

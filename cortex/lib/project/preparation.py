@@ -5,9 +5,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.log import logger
 from cortex.lib.project.dotenv_file import export_dotenv
-from cortex.lib.spec.api_spec import CodeSpec, PredictorSpec
+from cortex.lib.spec.api_spec import ApiSpec, CodeSpec, PredictorSpec
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 
@@ -16,6 +17,27 @@ class Project(Struct, frozen=True):
     folder: Path
     allow_pickle: bool
     not_installed: tuple[str, ...]  # its dependency files, unless they were acted on
+
+
+def prepare_process(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    project_dir: Path | None,
+    workers: int,
+    *,
+    install: bool,
+    allow_pickle: bool,
+) -> tuple[Project | None, int]:
+    """All that comes before NumPy is imported. Also gives the number of compute threads."""
+    os.environ.update(spec.predictor.env)
+    project = prepare_project(
+        spec.predictor, cache, project_dir, install=install, allow_pickle=allow_pickle
+    )
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for user code that imports it itself
+    cpus = usable_cpus()
+    threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus, workers)
+    logger.info("compute threads: %d (usable CPUs: %g)", threads, cpus)
+    return project, threads
 
 
 def prepare_project(

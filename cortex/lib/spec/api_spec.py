@@ -1,6 +1,7 @@
 """The one value that says what to serve. Every path in it is absolute or a URL."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -17,21 +18,66 @@ MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
 Provider = tuple[str, Mapping[str, str]]
 
 
+class Choice(Struct, frozen=True):
+    """Which of a model's versions to serve. With neither `newest` nor `listed`, all."""
+
+    newest: int | None = 1
+    listed: tuple[str, ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()  # each name, in lower case, and its version
+
+
 class ModelSpec(Struct, frozen=True):
     name: str
     path: str | None  # None: TF Serving has it already
     file: str | None
     signature_key: str | None
     served_as: str  # its name in TF Serving
+    choice: Choice = Choice()
+    sha256: str | None = None
 
 
 class ModelsSpec(Struct, frozen=True):
     named: tuple[ModelSpec, ...]
     lone: bool  # one model, which answers to any name
-    folder: str | None  # each folder in it is a model, with this `file` and `signature_key`
+    folder: str | None  # each folder in it is a model, with the three values below
     file: str | None
     signature_key: str | None
-    caching: bool
+    choice: Choice
+    poll_interval: float | None  # None: storage is listed once
+    cache_size: int | None
+    disk_cache_size: int | None
+    allow_signature_change: bool
+
+    @property
+    def caching(self) -> bool:
+        return self.cache_size is not None
+
+    def of(self, name: str) -> ModelSpec:
+        """An entry in `named` beats the folder of that name."""
+        if model := next((each for each in self.named if each.name == name), None):
+            return model
+        path = f"{str(self.folder).rstrip('/')}/{name}"
+        return ModelSpec(name, path, self.file, self.signature_key, name, self.choice)
+
+
+class RolloutSpec(Struct, frozen=True):
+    mode: Literal["shadow", "canary"]
+    share: float
+    min_requests: int
+    min_agreement: float
+    max_error_rate: float
+    max_latency_ratio: float | None
+    tolerance: float
+    compare: Literal["auto", "values", "classes"]
+    automatic: bool
+
+
+class CaptureSpec(Struct, frozen=True):
+    to: str
+    share: float
+    mask: tuple[str, ...]
+    max_size: int
+    max_age: float
 
 
 class TlsSpec(Struct, frozen=True):
@@ -133,3 +179,13 @@ class ApiSpec(Struct, frozen=True):
     debug: bool
     log_level: str
     ignored_keys: tuple[str, ...]
+    rollout: RolloutSpec | None
+    capture: CaptureSpec | None
+    home: str | None  # the folder of its cortex.yaml, if it has one on this machine
+
+    def state_root(self, state_dir: Path) -> str:
+        return self.metadata_root or str(state_dir / "apis" / self.name)
+
+    def shown(self, model: str) -> str:
+        """A lone model goes by the API's name."""
+        return self.name if self.predictor.models and self.predictor.models.lone else model

@@ -35,6 +35,7 @@ class Dialect(Struct, frozen=True):
     lone_model: str = "{name}"
     lone_tf_model: str = "{name}"  # its name in TF Serving
     all_versions: bool = False
+    poll_interval: float | None = 10.0
     downloader_fills_model_dir: bool = False
     tf_serving_reads_model_dir: bool = False  # so it needs no telling
     plain_tf_inputs: bool = False  # each in its own shape, and no other keys
@@ -94,6 +95,7 @@ _CHANGES: dict[int, dict[str, Any]] = {
         default_endpoint="/{app}/{name}",
         lone_model=DEFAULT_MODEL,
         lone_tf_model="model",
+        poll_interval=None,
         downloader_fills_model_dir=True,
         tf_serving_reads_model_dir=True,
         plain_tf_inputs=True,
@@ -153,7 +155,7 @@ _CHANGES: dict[int, dict[str, Any]] = {
         readiness_files=(_READY,),
         liveness_files=(_LIVE,),
     ),
-    22: dict(all_versions=True, downloader_fills_model_dir=False),
+    22: dict(all_versions=True, poll_interval=10.0, downloader_fills_model_dir=False),
     25: dict(text_is_bytes=False),
     28: dict(
         statsd_port=9125,

@@ -7,13 +7,15 @@ from msgspec.structs import replace
 
 from cortex.lib.errors import SpecError
 from cortex.lib.spec import schema
-from cortex.lib.spec.api_spec import ApiSpec, ModelSpec, ModelsSpec, TfServingSpec, TlsSpec
+from cortex.lib.spec.api_spec import ApiSpec, Choice, ModelSpec, ModelsSpec, TfServingSpec, TlsSpec
+from cortex.lib.spec.choice import read_choice
 from cortex.lib.spec.dialect import DEFAULT_MODEL
 from cortex.lib.spec.selection import Selection
 from cortex.lib.storage import urls
 from cortex.lib.wording import quote
 
 TF_PORT_VARIABLE = "CORTEX_TF_BASE_SERVING_PORT"
+MIN_POLL_SECONDS = 0.01
 _ADDRESS = re.compile(
     r"(?:\[[0-9a-fA-F:.]+\]|[A-Za-z_][\w.-]*|[0-9][\w-]*\.[\w.-]+)(?::([0-9]{1,5}))?"
 )
@@ -50,12 +52,15 @@ class ModelKeys:
         if ways > 1:
             raise self._error(self._key, 'give one of "model", "path", "paths" and "dir"')
         self._check_cache(models)
+        if models.sha256 and not lone:
+            raise self._error(f"{self._key}.sha256", 'give it beside the "path" of one file')
+        choice = self._choice(models.versions, models.labels)
         if lone:
-            specs = [self._lone(self._url(lone_key, lone), models.file, signature_key)]
+            specs = [self._lone(self._url(lone_key, lone), models, signature_key, choice)]
         elif named or models.dir:
-            specs = self._named(named, models.file, signature_key)
+            specs = self._named(named, models, signature_key)
         elif given.type != "python" and given.type != "onnx" and self._has_tf_serving():
-            specs = [self._lone(None, None, signature_key)]
+            specs = [self._lone(None, models, signature_key, choice)]
         elif given.models:
             raise self._error(self._key, 'one of "path", "paths" and "dir" is required')
         else:
@@ -66,17 +71,23 @@ class ModelKeys:
             folder=models.dir and self._url(f"{self._key}.dir", models.dir),
             file=models.file,
             signature_key=signature_key,
-            caching=models.cache_size is not None,
+            choice=choice,
+            poll_interval=self._poll_interval(models.poll_interval),
+            cache_size=models.cache_size,
+            disk_cache_size=models.disk_cache_size,
+            allow_signature_change=models.allow_signature_change,
         )
 
-    def _lone(self, path: str | None, file: str | None, signature_key: str | None) -> ModelSpec:
+    def _lone(
+        self, path: str | None, models: schema.Models, signature_key: str | None, choice: Choice
+    ) -> ModelSpec:
         name = self._dialect.lone_model.format(name=self._api)
         served_as = self._given.tf_serving and self._given.tf_serving.model_name
         served_as = served_as or self._dialect.lone_tf_model.format(name=self._api)
-        return ModelSpec(name, path, file, signature_key, served_as)
+        return ModelSpec(name, path, models.file, signature_key, served_as, choice, models.sha256)
 
     def _named(
-        self, named: list[schema.NamedModel], file: str | None, signature_key: str | None
+        self, named: list[schema.NamedModel], models: schema.Models, signature_key: str | None
     ) -> list[ModelSpec]:
         if self._given.tf_serving and self._given.tf_serving.model_name:
             raise self._error(
@@ -91,8 +102,25 @@ class ModelKeys:
             if path is None and not self._has_tf_serving():
                 raise self._error(self._key, f'{quote(name)} needs a "path"')
             url = path and self._url(self._key, path)
-            specs[name] = ModelSpec(name, url, file, model.signature_key or signature_key, name)
+            versions = models.versions if model.versions is None else model.versions
+            choice = self._choice(versions, models.labels | model.labels)
+            key = model.signature_key or signature_key
+            specs[name] = ModelSpec(name, url, models.file, key, name, choice, model.sha256)
         return list(specs.values())
+
+    def _choice(self, versions: object, labels: Mapping[str, str]) -> Choice:
+        default = "all" if self._dialect.all_versions else "latest"
+        try:
+            return read_choice(default if versions is None else versions, labels)
+        except ValueError as error:
+            raise self._error(f"{self._key}.{error.args[0]}", error.args[1]) from None
+
+    def _poll_interval(self, given: float | None) -> float | None:
+        if given is None:
+            return self._dialect.poll_interval
+        if 0 < given < MIN_POLL_SECONDS:
+            raise self._error(f"{self._key}.poll_interval", "expected 10ms or more, or 0 for never")
+        return float(given) or None
 
     def _check_cache(self, models: schema.Models) -> None:
         memory, disk = models.cache_size, models.disk_cache_size

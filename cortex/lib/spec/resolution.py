@@ -12,11 +12,13 @@ from cortex.lib.errors import SpecError
 from cortex.lib.spec import schema
 from cortex.lib.spec.api_spec import (
     ApiSpec,
+    CaptureSpec,
     CodeSpec,
     Dependencies,
     ModelsSpec,
     PredictorSpec,
     Provider,
+    RolloutSpec,
     StatsdSpec,
     TrackerSpec,
 )
@@ -57,7 +59,7 @@ class Resolver:
         self._batching = read_batching(self._selection, self._environ)
         self._name = self._entry.name or plain_name(urls.basename(folder))
 
-    def spec(self, class_name: str | None = None) -> ApiSpec:
+    def spec(self, class_name: str | None = None, *, is_written: bool = True) -> ApiSpec:
         entry, dialect = self._entry, self._dialect
         predictor = self._predictor(class_name)
         return ApiSpec(
@@ -76,8 +78,32 @@ class Resolver:
             cors_origins=self._origins(),
             debug=entry.debug,
             log_level=self._log_level(),
-            ignored_keys=self._ignored(predictor),
+            ignored_keys=self._ignored(),
+            rollout=self._rollout(predictor),
+            capture=self._capture(),
+            home=self._folder if is_written and not urls.is_remote(self._folder) else None,
         )
+
+    def _rollout(self, predictor: PredictorSpec) -> RolloutSpec | None:
+        if (given := self._entry.rollout) is None:
+            return None
+        models = predictor.models
+        if not models or not (models.folder or any(model.path for model in models.named)):
+            raise self._error("rollout", "it needs predictor.models, with a path to new versions")
+        if models.poll_interval is None:
+            raise self._error("rollout", "it needs predictor.models.poll_interval above zero")
+        return RolloutSpec(**asdict(given))
+
+    def _capture(self) -> CaptureSpec | None:
+        if (given := self._entry.capture) is None:
+            return None
+        to = urls.resolve(self._folder, given.to)
+        if urls.problem(given.to) or (urls.is_remote(to) and not urls.is_s3(to)):
+            problem = f"expected a local folder or s3://bucket/prefix, got {quote(given.to)}"
+            raise self._error("capture.to", problem)
+        if not given.max_age:
+            raise self._error("capture.max_age", "expected a duration above zero")
+        return CaptureSpec(to, given.share, tuple(given.mask), given.max_size, given.max_age)
 
     def _predictor(self, class_name: str | None) -> PredictorSpec:
         given = self._given
@@ -124,19 +150,17 @@ class Resolver:
             )
         if code is None and (models is None or kind == "python"):
             raise self._error("predictor", '"path" (the Python file) or a model is required')
-        if code is None and models and not models.lone:
+        if code is None and models and not models.lone and not self._dialect.query_chooses_model:
             raise self._error("predictor", 'several models need "path": code that chooses one')
         if self._environ.get("CORTEX_SERVING_PROTOCOL", "http").strip().lower() != "http":
             raise SpecError(
                 "CORTEX_SERVING_PROTOCOL: this version of Cortex Serve speaks only http"
             )
 
-    def _ignored(self, predictor: PredictorSpec) -> tuple[str, ...]:
+    def _ignored(self) -> tuple[str, ...]:
         ignored = list(self._selection.ignored_keys)
         if self._given.server_side_batching and not self._batches_in_predict():
             ignored.append("predictor.server_side_batching")
-        if predictor.models and predictor.models.caching:
-            ignored += ["cache_size", "disk_cache_size"]
         return tuple(ignored)
 
     def _code(self, class_name: str | None) -> CodeSpec | None:
@@ -180,7 +204,7 @@ class Resolver:
 
     def _stored(self, key: str) -> str:
         """Keys count from the top of the spec's bucket, or of a local copy of that bucket."""
-        if urls.is_remote(self._folder):
+        if urls.is_s3(self._folder):
             root = urls.bucket_root(self._folder)
         elif bucket := self._environ.get("CORTEX_BUCKET"):
             root = f"s3://{bucket}"

@@ -43,6 +43,11 @@ BatchSize = Annotated[
     int, Meta(ge=1, le=MAX_BATCH_SIZE, description=f"a whole number from 1 to {MAX_BATCH_SIZE}")
 ]
 Classes = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
+Share = Annotated[float, Meta(gt=0, le=1, description="a number above 0 and up to 1")]
+Rate = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
+Amount = Annotated[float, Meta(ge=0, le=1e300, description="a number that is not negative")]
+Digest = Annotated[str, Meta(pattern=r"\A[0-9A-Fa-f]{64}\Z", description="64 hexadecimal digits")]
+Labels = Annotated[dict[str, str], Meta(max_length=100)]
 
 
 class Section(Struct, frozen=True):
@@ -54,6 +59,9 @@ class NamedModel(Section, frozen=True):
     path: Text | None = None
     model_path: Text | None = None
     signature_key: Text | None = None
+    sha256: Digest | None = None
+    versions: Any = None
+    labels: Labels = {}
 
 
 class Models(Section, frozen=True):
@@ -64,6 +72,11 @@ class Models(Section, frozen=True):
     signature_key: Text | None = None
     cache_size: Count | None = None
     disk_cache_size: Count | None = None
+    sha256: Digest | None = None
+    versions: Any = None
+    labels: Labels = {}
+    poll_interval: Duration | None = None
+    allow_signature_change: bool = False
 
 
 class Tls(Section, frozen=True):
@@ -151,6 +164,26 @@ class Batching(Section, frozen=True):
     max_wait: Duration = Duration(0)
 
 
+class Rollout(Section, frozen=True):
+    mode: Literal["shadow", "canary"]
+    share: Share = 0.1
+    min_requests: Count = 200
+    min_agreement: Rate = 0.99
+    max_error_rate: Rate = 0.01
+    max_latency_ratio: Amount | None = None
+    tolerance: Amount = 1e-5
+    compare: Literal["auto", "values", "classes"] = "auto"
+    automatic: bool = True
+
+
+class Capture(Section, frozen=True):
+    to: Text
+    share: Share = 0.01
+    mask: Annotated[list[Text], Meta(max_length=100)] = []
+    max_size: Size = Size(1024**3)
+    max_age: Duration = Duration(7 * 24 * 3600)
+
+
 class Cors(Section, frozen=True):
     origins: list[str]
 
@@ -183,6 +216,8 @@ class Entry(Section, frozen=True):
     statsd: Statsd = Statsd()
     limits: Limits = Limits()
     batching: bool | Literal["auto", "off"] | Batching | None = None  # YAML reads off as false
+    rollout: Rollout | None = None
+    capture: Capture | None = None
     cors: Cors | None = None
     debug: bool = True
     networking: Networking = Networking()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cortex.lib.errors import SpecError
-from cortex.lib.model.layout import SAVED_MODEL
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import MAX_BYTES, Document
 from cortex.lib.spec.resolution import Resolver, plain_name
@@ -40,8 +40,8 @@ def load_spec(
         raise SpecError(problem)
     url = urls.resolve(os.getcwd(), target)
     if urls.basename(url) == SAVED_MODEL:
-        url = urls.parent(url) + "/"
-    class_name = None
+        url = urls.join(urls.parent(url), "")
+    class_name = path = None
 
     if not urls.is_remote(url) and (match := _CLASS.fullmatch(url)):
         url, class_name = match.groups()
@@ -51,13 +51,16 @@ def load_spec(
     else:
         url = url if urls.is_remote(url) else str(path)
         document = Document.read(_shown(url), path)
-    return Resolver(document, urls.parent(url), api, environ).spec(class_name)
+    resolver = Resolver(document, urls.parent(url), api, environ)
+    return resolver.spec(class_name, is_written=path is not None)
 
 
 def _spec_file(url: str, cache: DownloadCache) -> Path | None:
     """The target's spec as a local file, or None if the target is a model."""
     if not urls.is_remote(url) and not os.path.exists(url):
         raise SpecError(f"{url} does not exist; give a project folder, a spec or a model")
+    if urls.is_remote(url) and not urls.is_s3(url):  # specs are local or in S3
+        return None
     if os.path.isdir(url):
         return _project_file(Path(url))
     if url.lower().endswith((*_MODEL_SUFFIXES, "/")) or is_archive(url):
@@ -76,7 +79,7 @@ def _project_file(folder: Path) -> Path | None:
         for name in _PROJECT_FILES:
             if name in files:
                 return files[name]
-        for model in ("*.[oO][nN][nN][xX]", SAVED_MODEL):
+        for model in ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL):
             if any(any(folder.glob("*/" * depth + model)) for depth in range(3)):
                 return None
     raise SpecError(
@@ -90,7 +93,7 @@ def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
     if urls.basename(url).isdecimal():
         url = urls.parent(url)
     stem = re.sub(r"(?i)\.(onnx|py|zip|tgz|tar(\.\w+)?)$", "", urls.basename(url))
-    return Document(target, {"name": plain_name(stem), "predictor": predictor})
+    return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})
 
 
 def _shown(url: str) -> str:

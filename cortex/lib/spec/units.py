@@ -3,14 +3,15 @@
 import re
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+_SECONDS["d"] = 24 * _SECONDS["h"]
 _NUMBER = r"(\d{1,15}(?:\.\d{1,15})?|\.\d{1,15})"
-_TERM = re.compile(rf"{_NUMBER} *(ns|us|µs|ms|s|m|h) *")
+_TERM = re.compile(rf"{_NUMBER} *(ns|us|µs|ms|s|m|h|d) *")
 _SIZE = re.compile(rf"{_NUMBER} *(?:([kmgt])(i?))?b?")
 MAX_DURATION = 365 * 24 * 3600
 
 
 class Duration(float):
-    """Seconds, written as in Go: `50ms`, `1m30s`."""
+    """Seconds, written as in Go, and with days: `50ms`, `1m30s`, `7d`."""
 
     @classmethod
     def parse(cls, value: object) -> "Duration":

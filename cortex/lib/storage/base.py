@@ -41,6 +41,16 @@ class Storage(Protocol):
         """Replace the file in one step."""
 
 
+class Writable(Storage, Protocol):
+    """Where the server also keeps files of its own."""
+
+    def write_private(self, url: str, data: bytes) -> None:
+        """`write`, for its owner alone to read."""
+
+    def remove(self, url: str) -> None:
+        """It may be gone already."""
+
+
 def is_litter(name: str) -> bool:
     """Whether this is something that a desktop or a tool leaves beside the real files."""
     parts = name.split("/")

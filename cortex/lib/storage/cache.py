@@ -38,9 +38,10 @@ def list_folder(storage: Storage, url: str) -> list[Entry]:
     if len(listed) > MAX_FILES:
         raise StorageError(f"{url} holds more than {MAX_FILES:,} files; name a folder inside it")
     entries = [replace(e, name=urls.confined(e.name, url)) for e in listed if not is_litter(e.name)]
-    folders = {str(parent) for entry in entries for parent in PurePosixPath(entry.name).parents}
-    # Some tools mark a folder with an empty object of the folder's own name.
-    entries = [entry for entry in entries if entry.size or entry.name not in folders]
+    if not all(entry.size for entry in entries):
+        # Some tools mark a folder with an empty object of the folder's own name.
+        folders = {str(parent) for x in entries for parent in PurePosixPath(x.name).parents}
+        entries = [entry for entry in entries if entry.size or entry.name not in folders]
     if not entries:
         raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
     return sorted(entries, key=lambda entry: (entry.name, entry.url))
@@ -65,7 +66,7 @@ class DownloadCache:
         self.root = root
         self.used: dict[str, str] = {}
         self._pins = pins or {}
-        self._stores = stores
+        self.stores = stores
 
     def fetch_file(
         self,
@@ -85,7 +86,7 @@ class DownloadCache:
             return [replace(entry, name=urls.confined(entry.name, url))]
 
         if not urls.is_remote(url):
-            return Path(entries(self._stores.of(url))[0].url)
+            return Path(entries(self.stores.of(url))[0].url)
         name = urls.basename(url)
         return self._fetch(_Plan("file", url, entries, lambda at: companions(at / name))) / name
 
@@ -105,7 +106,7 @@ class DownloadCache:
         return self._fetch(_Plan("archive", url, lambda storage: [storage.stat(url)]))
 
     def _fetch(self, plan: _Plan) -> Path:
-        storage = self._stores.of(plan.url)
+        storage = self.stores.of(plan.url)
         key = hashlib.sha256(os.fsencode(f"{plan.kind} {storage.origin()} {plan.url}"))
         name = key.hexdigest()[:32]
         copies = Copies(self.root / "downloads" / name)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from cortex.lib.errors import StorageError, StorageUnavailable
+from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable
 from cortex.lib.storage.base import Entry, Storage
 
 PART_BYTES = 16 * 1024**2
@@ -28,7 +28,7 @@ def in_units(size: float) -> str:
 def require_space(folder: Path, size: int, source: str) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:
-        raise StorageError(
+        raise NoRoom(
             f"{source} needs {in_units(size)} of disk space, and {folder} has {in_units(free)}; "
             "free some, or set --cache-dir to a larger disk"
         )
@@ -40,6 +40,7 @@ def download(
     folder: Path,
     source: str,
     sleep: Callable[[float], object] = time.sleep,
+    is_called_off: Callable[[], bool] = lambda: False,
 ) -> None:
     """Write each entry at its name below `folder`. The names must be confined already."""
     from tqdm import tqdm  # a start that downloads nothing does without it
@@ -69,11 +70,13 @@ def download(
                     for chunk in storage.read(entry, file.tell(), stop):
                         if abandoned.is_set():
                             return
+                        if is_called_off():
+                            raise StorageError(f"{source}: the download was called off")
                         file.write(chunk)
                         with bar_lock:
                             bar.update(len(chunk))
                     if file.tell() != stop:
-                        raise StorageError(f"{entry.url}: storage did not send the range asked for")
+                        raise StorageError(f"{source}: storage did not send the range asked for")
                 except StorageUnavailable:
                     if abandoned.is_set() or (wait := next(waits, None)) is None:
                         raise

@@ -6,10 +6,10 @@ import shutil
 import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cortex.lib.errors import NotInStorage, ObjectChanged, StorageError
+from cortex.lib.errors import NoRoom, NotInStorage, ObjectChanged, StorageError
 from cortex.lib.storage.base import CHUNK_BYTES, Entry
 
 _ADVICE = {
@@ -30,9 +30,8 @@ def explained(path: str | Path) -> Iterator[None]:
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0, "check the path")
         reason = (error.strerror or str(error)).lower()
-        raise StorageError(
-            f"{error.filename2 or error.filename or path}: {reason}; {advice}"
-        ) from None
+        kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else StorageError
+        raise kind(f"{error.filename2 or error.filename or path}: {reason}; {advice}") from None
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -72,18 +71,28 @@ class LocalStorage:
         raise ObjectChanged(f"{entry.url} changed while it was being read")
 
     def write(self, url: str, data: bytes) -> None:
-        path = Path(url)
-        partial = path.with_name(f"._{uuid.uuid4().hex}")
+        _write(Path(url), data, 0o777)
+
+    def write_private(self, url: str, data: bytes) -> None:
+        _write(Path(url), data, 0o700)
+
+    def remove(self, url: str) -> None:
         with explained(url):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            Path(url).unlink(missing_ok=True)
+
+
+def _write(path: Path, data: bytes, mode: int) -> None:
+    partial = path.with_name(f"._{uuid.uuid4().hex}")
+    with explained(path):
+        path.parent.mkdir(mode, parents=True, exist_ok=True)
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode & 0o666), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _tag(status: os.stat_result) -> str:
@@ -98,10 +107,11 @@ def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
     with os.scandir(folder) as scan:
         children = sorted(scan, key=lambda child: child.name)
     for child in children:
-        if child.is_dir():
-            yield from _walk(child.path, f"{prefix}{child.name}/", above | {real})
-        elif child.is_file():
-            status = child.stat()
-            yield Entry(
-                prefix + child.name, child.path, status.st_size, _tag(status), status.st_mtime
-            )
+        with suppress(FileNotFoundError):  # it was removed just now
+            if child.is_dir():
+                yield from _walk(child.path, f"{prefix}{child.name}/", above | {real})
+            elif child.is_file():
+                status = child.stat()
+                yield Entry(
+                    prefix + child.name, child.path, status.st_size, _tag(status), status.st_mtime
+                )

@@ -102,6 +102,15 @@ class S3Storage:
         with self._explained(url, "s3:PutObject"):
             self._client.put_object(Bucket=bucket, Key=key, Body=data)
 
+    def write_private(self, url: str, data: bytes) -> None:
+        """An object is private unless the bucket's policy shares it. Most buckets refuse ACLs."""
+        self.write(url, data)
+
+    def remove(self, url: str) -> None:
+        bucket, key = urls.split(url)
+        with self._explained(url, "s3:DeleteObject"):
+            self._client.delete_object(Bucket=bucket, Key=key)
+
     @contextmanager
     def _explained(self, url: str, action: str) -> Iterator[None]:
         endpoint = self._client.meta.endpoint_url

@@ -1,8 +1,10 @@
 """Chooses the storage that a URL is in."""
 
+from typing import cast
+
 from cortex.lib.errors import StorageError
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Storage
+from cortex.lib.storage.base import Storage, Writable
 from cortex.lib.storage.local import LocalStorage
 
 
@@ -16,6 +18,10 @@ class Stores:
         scheme = urls.scheme(url)
         # Threads that race here all get the first one's, which may remember what it has seen.
         return self._remote.get(scheme) or self._remote.setdefault(scheme, _remote(scheme))
+
+    def writable(self, url: str) -> Writable:
+        """`url` is local or in S3."""
+        return cast(Writable, self.of(url))
 
 
 def _remote(scheme: str) -> Storage:

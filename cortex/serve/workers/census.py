@@ -2,9 +2,10 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
 
 from cortex.lib.metrics.ledger import Ledger
-from cortex.lib.metrics.samples import counter, gauge
+from cortex.lib.metrics.samples import Snapshot, counter, gauge
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.link import Counts, Link, Report, Scraped
@@ -16,9 +17,10 @@ _REASONS = ("crash", "hang", "memory", "reload", "requests", "signal")
 class Census:
     """For any thread."""
 
-    def __init__(self, spec: ApiSpec, board: Board) -> None:
+    def __init__(self, spec: ApiSpec, board: Board, models: Callable[[], Snapshot]) -> None:
         self.replacements = Counter(dict.fromkeys(_REASONS, 0))
         self._board = board
+        self._models = models
         self._ledger = Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
         self._changed = threading.Condition()  # guards the three below
         self._links: dict[int, Link] = {}
@@ -57,7 +59,8 @@ class Census:
                 lambda: min(self._answered.values(), default=asked) >= asked, _PATIENCE_SECONDS
             )
         return self._ledger.text(
-            {
+            self._models()
+            | {
                 "cortex_ready": gauge("1 while /readyz says so.", self._board.unready() is None),
                 "cortex_workers": gauge("Workers that take requests.", len(self._board.taking())),
                 "cortex_worker_replacements": counter(

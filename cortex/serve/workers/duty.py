@@ -11,13 +11,16 @@ from queue import Empty, SimpleQueue
 from cortex.lib.errors import Unavailable
 from cortex.lib.metrics.samples import Snapshot
 from cortex.serve.workers.board import Board, Row
+from cortex.serve.workers.errands import RemoteSteward
 from cortex.serve.workers.link import (
     Begin,
     Counts,
+    Done,
     Drain,
     Keep,
     Link,
     Message,
+    NewPlans,
     Report,
     Scrape,
     Scraped,
@@ -44,6 +47,7 @@ class Duty:
         self._scraped: SimpleQueue[Scraped] = SimpleQueue()
         self._rounds: SimpleQueue[int] = SimpleQueue()
         self.link = Link(end, self._receive)
+        self.steward = RemoteSteward(self.link.send)
         self.link.start()
         self._reporter = threading.Thread(target=self._report, name="cortex-counts", daemon=True)
         self._reporter.start()
@@ -80,6 +84,9 @@ class Duty:
                 return
             case Scraped():
                 self._scraped.put(message)
+                return
+            case Done() | NewPlans():
+                self.steward.receive(message)
                 return
             case Begin(refused):
                 self.refused = refused

@@ -38,6 +38,7 @@ class Launcher:
         self._port = port
         self._board = board
         self._seats = seats
+        self._variables = dict(os.environ)  # the keeper adds the project's to this process
 
     def first(self, spec: ApiSpec, pins: Mapping[str, str]) -> list[Launched]:
         """Leaves signals blocked. A fork saves the imports, but is safe only so early, and here."""
@@ -69,7 +70,7 @@ class Launcher:
             for descriptor in shared:
                 os.set_inheritable(descriptor, True)
             command = [sys.executable, "-c", _BOOTSTRAP, ",".join(map(str, shared)), *sys.path]
-            pid = os.posix_spawn(sys.executable, command, os.environ, setsigmask=SIGNALS)
+            pid = os.posix_spawn(sys.executable, command, self._variables, setsigmask=SIGNALS)
         return Launched(pid, ours, seat, row)
 
     def _assignment(self, seat: int, row: int, pins: Mapping[str, str]) -> Assignment:

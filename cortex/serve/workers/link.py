@@ -6,9 +6,11 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
+from typing import Any
 
 from msgspec import Struct
 
+from cortex.lib.errors import StartError
 from cortex.lib.metrics.samples import Snapshot
 
 
@@ -21,7 +23,7 @@ class Message(Struct, frozen=True):
 
 class Loaded(Message, frozen=True):
     example: str | None
-    pins: dict[str, str]  # the downloads that it runs
+    pins: dict[str, str]  # the downloads of its spec and project
 
 
 class Failed(Message, frozen=True):
@@ -47,7 +49,26 @@ class Drained(Message, frozen=True):
     """Only its exit is left."""
 
 
+class Errand(Message, frozen=True):
+    """A call of one of the `Steward`'s methods."""
+
+    number: int
+    method: str
+    arguments: tuple[Any, ...]
+
+
 # To a worker.
+
+
+class Done(Message, frozen=True):
+    number: int  # the errand's
+    value: Any = None
+    failure: StartError | None = None
+    refusal: tuple[int, str] | None = None  # an HTTPError's status and message
+
+
+class NewPlans(Message, frozen=True):
+    plans: Any
 
 
 class Begin(Message, frozen=True):

@@ -11,8 +11,9 @@ from time import monotonic
 from cortex.lib.log import logger
 from cortex.serve.workers.board import Board, Row
 from cortex.serve.workers.census import Census
+from cortex.serve.workers.errands import Errands
 from cortex.serve.workers.launcher import Launched, Launcher
-from cortex.serve.workers.link import Begin, Counts, Drain, Keep, Link, Message, Scrape
+from cortex.serve.workers.link import Begin, Counts, Drain, Errand, Keep, Link, Message, Scrape
 from cortex.serve.workers.policy import Standing, State
 
 # The end of a grace period is kept for answering those who still wait, and for the last metrics.
@@ -26,6 +27,7 @@ class Worker(Standing, kw_only=True, eq=False):
     link: Link | None = None
     kill_at: float = math.inf
     problem: str | None = None  # why it did not load
+    has_hung: bool = False
 
     def send(self, message: Message) -> None:
         assert self.link is not None
@@ -44,12 +46,14 @@ class Roster:
         launcher: Launcher,
         board: Board,
         census: Census,
+        errands: Errands,
         hear: Callable[[Worker, Message], None],
     ) -> None:
         self.workers: list[Worker] = []
         self._launcher = launcher
         self._board = board
         self._census = census
+        self._errands = errands
         self._hear = hear
 
     def having(self, *states: State) -> list[Worker]:
@@ -90,6 +94,7 @@ class Roster:
         if worker.state is not State.LEAVING:
             worker.state, worker.since = State.LEAVING, now
         worker.row.set_taking(False)
+        self._errands.excuse(worker.pid)
         worker.kill_at = min(worker.kill_at, deadline)
         worker.send(Drain(deadline - min(_RESERVE_SECONDS, (deadline - now) / 2)))
 
@@ -111,13 +116,19 @@ class Roster:
                     worker.link = None
                     self._census.leave(worker.pid)
                     self.workers.remove(worker)
-                    yield worker, _ending(found[1])
+                    how = _ending(found[1])
+                    has_crashed = worker.state is not State.LEAVING or worker.has_hung
+                    crash = "hung" if worker.has_hung else how
+                    self._errands.leave(worker.pid, crash if has_crashed else None)
+                    yield worker, how
 
     def _receive(self, worker: Worker, message: Message | None) -> None:
         if isinstance(message, Counts):
             self._census.take(worker.pid, worker.seat, message)
         elif isinstance(message, Scrape) and worker.link:
             self._census.answer(worker.link, message.number)
+        elif isinstance(message, Errand) and worker.link:
+            self._errands.run(worker.pid, worker.generation, worker.link, message)
         elif message is not None:
             self._hear(worker, message)
 

@@ -108,6 +108,8 @@ class Service:
         duty.has_orders.wait()
         for _ in range(min(duty.refused, MAX_BACKLOG // 2)):
             self.record(Outcome(503, 0.0, was_admitted=False))
+        if api.supply and duty.deadline is None:
+            api.supply.follow()
         wait_for_turns()
         keep_freed_blocks()
         self._engine.run(self._tick, self._is_drained)
@@ -182,6 +184,10 @@ class Service:
                 "post_predict calls and background tasks left unfinished: %d", unfinished
             )
         self._duty.link.send(Drained())
+        if self._api.supply:
+            self._api.supply.close()
+        if self._api.capture:
+            self._api.capture.close(_FLUSH_SECONDS)
         self._recorder.close(_FLUSH_SECONDS)
         self._duty.report_last()
         if self._tracing:
@@ -200,7 +206,10 @@ class Service:
     def _snapshot(self) -> Snapshot:
         admission, running = self._admission, len(self._api.activity.running())
         tickets = admission.tickets.copy()
-        return self._recorder.snapshot() | {
+        snapshot = self._recorder.snapshot()
+        for part in (self._api.supply, self._api.capture):
+            snapshot |= part.snapshot() if part else {}
+        return snapshot | {
             "cortex_requests_in_flight": gauge(
                 "Requests admitted and not yet answered.", len(tickets)
             ),

@@ -19,6 +19,7 @@ from cortex.serve.port import Port
 from cortex.serve.probes import Probes
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.census import Census
+from cortex.serve.workers.errands import Errands
 from cortex.serve.workers.launcher import Launched, Launcher
 from cortex.serve.workers.link import Drained, Failed, Loaded, Message, Retire
 from cortex.serve.workers.policy import (
@@ -67,8 +68,9 @@ class Supervisor:
         self._probes = probes
         self._watcher = watcher
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._census = Census(spec, board)
-        self._roster = Roster(launcher, board, self._census, self._heard)
+        self._errands = Errands()
+        self._census = Census(spec, board, self._errands.metrics)
+        self._roster = Roster(launcher, board, self._census, self._errands, self._heard)
         self._stand_in = StandIn(spec, access, port, board, self._census.text)
         self._seats = [Seat() for _ in range(spec.predictor.workers)]
         # Each reload asks for a new generation, which is proven when a worker of it has loaded.
@@ -76,6 +78,7 @@ class Supervisor:
         self._proven: int | None = None
         self._pins: dict[str, str] = {}  # the proven generation's downloads
         self._has_served = False
+        self._is_untidy = False  # a worker has ended, and models may be held for it alone
         self._reported = 0  # of the stand-in's refusals
         self._count_at = self._watch_at = 0.0
         self._drain_at = self._stop_by = math.inf
@@ -99,6 +102,7 @@ class Supervisor:
                 self._ended(worker, how)
             self._tick(monotonic())
         self._stand_in.close()
+        self._errands.close()
         self._probes.stopped()
         if self._failure:
             raise StartError(self._failure)
@@ -111,6 +115,7 @@ class Supervisor:
                 if worker.state is State.SERVING:
                     logger.error("worker %d has hung; replacing it", worker.seat)
                     self._census.replacements["hang"] += 1
+                worker.has_hung = True
                 self._dismiss(worker, now + self._grace)
         if now >= self._drain_at:
             self._drain_at = math.inf
@@ -123,6 +128,9 @@ class Supervisor:
             self._census.ask()
         if not self._board.is_stopping():
             self._look_for_changes(now)
+            if self._is_untidy and len(roster.having(State.SERVING)) == len(roster.workers) > 0:
+                self._is_untidy = False
+                self._errands.tidy({self._wanted, self._proven})
             seat = next_seat(self._seats, roster.workers, self._wanted, now, self._grace)
             if seat is not None:
                 self._start(seat)
@@ -241,6 +249,7 @@ class Supervisor:
 
     def _ended(self, worker: Worker, how: str) -> None:
         self._probes.forget(worker.pid)
+        self._is_untidy = True
         self._stand_in.wake()
         if worker.state is State.SERVING:
             logger.error("worker %d (pid %d) %s", worker.seat, worker.pid, how)

@@ -10,10 +10,9 @@ from typing import NoReturn
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.errors import HTTPError, StartError
 from cortex.lib.log import configure_logging, logger
-from cortex.lib.project.preparation import prepare_project
+from cortex.lib.project.preparation import prepare_process
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.models import for_worker
 from cortex.lib.spec.target import load_spec
@@ -74,22 +73,21 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     spec = for_worker(spec, assignment.seat)
     logger.setLevel(spec.log_level.upper())
 
-    os.environ.update(spec.predictor.env)
-    project = prepare_project(
-        spec.predictor,
+    project, threads = prepare_process(
+        spec,
         cache,
         options.project_dir,
+        assignment.seats,
         install=options.install,
         allow_pickle=options.allow_pickle,
     )
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for user code that imports it itself
-    cpus = usable_cpus()
-    threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus, assignment.seats)
-    logger.info("compute threads: %d (usable CPUs: %g)", threads, cpus)
 
     # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
+    from cortex.lib.examples.capture import Capture
+    from cortex.lib.examples.segments import Segments
     from cortex.lib.loading import load_api
     from cortex.lib.metrics.setup import start_recorder
+    from cortex.serve.protocols.cortex.examples import rehearse
     from cortex.serve.tracing import start_tracing
     from cortex.serve.workers.service import Service
 
@@ -101,7 +99,16 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
         apply_log_config(options.log_config)
     statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
     recorder = start_recorder(spec, statsd, stores, options.state_dir)
-    api = load_api(spec, cache, recorder, threads, project, options.model_dir)
+    api = load_api(
+        *(spec, cache, recorder, threads, project, options.model_dir),
+        rehearsal=rehearse,
+        state_dir=options.state_dir,
+        connect=duty.steward.connect,
+    )
+    if spec.capture:
+        segments = Segments(spec.capture, spec.name, stores.writable(spec.capture.to))
+        api.capture = Capture(spec.capture, segments)
+        logger.info("capturing %g%% of requests in %s", 100 * spec.capture.share, spec.capture.to)
     tracing = start_tracing(spec.name)
     access = Access(options.variables, spec.cors_origins, port.is_loopback(), options.allowed_hosts)
     files = in_flight_files(options.probes, spec.dialect)

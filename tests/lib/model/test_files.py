@@ -1,8 +1,6 @@
 import pytest
 
-from cortex.lib.errors import StorageError
 from cortex.lib.model.external_weights import external_files
-from cortex.lib.model.files import Fetcher
 from cortex.lib.model.layout import Layout, find_versions
 from tests.support import models
 
@@ -60,10 +58,9 @@ def test_stray_file_that_hides_the_versions_is_warned_of(tmp_path, serve):
     assert "not taken for versions" in serve(models.write_files(tmp_path / "p", files)).log
 
 
-def test_weights_cannot_be_named_outside_the_folder(bucket, cache):
+def test_weights_cannot_be_named_outside_the_folder(bucket, refused):
     graph = models.with_external_weights(3, "../secret")["model.onnx"]
-    with pytest.raises(StorageError, match="points outside its folder"):
-        Fetcher(cache).versions(bucket.put("m/model.onnx", graph))
+    assert "points outside its folder" in refused(bucket.put("m/model.onnx", graph))
 
 
 @pytest.mark.parametrize("length", [1, 115, 116, 127, 128, 300])

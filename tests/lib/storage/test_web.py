@@ -7,6 +7,7 @@ import time
 from email.utils import formatdate
 
 import pytest
+from cortex.lib.model.files import Fetcher
 
 from cortex.lib.downloader import Downloads, Item, run_downloads
 from cortex.lib.errors import (
@@ -16,7 +17,6 @@ from cortex.lib.errors import (
     StorageError,
     StorageUnavailable,
 )
-from cortex.lib.model.files import Fetcher
 from cortex.lib.storage import download, web, web_request
 from cortex.lib.storage.stores import Stores
 from cortex.lib.storage.web import WebStorage

@@ -1,10 +1,13 @@
 """The `tensorflow_client` that a predictor is given."""
 
+from contextlib import suppress
 from typing import Any
 
 from cortex.lib.client.base import RunningClient
 from cortex.lib.client.tensorflow.flat import flat_list
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
+from cortex.lib.context import CallContext
+from cortex.lib.errors import UnknownModel
 from cortex.lib.model.catalogue import Runnable
 from cortex.lib.tensor.signature import TensorType
 
@@ -24,16 +27,18 @@ class TensorFlowClient(RunningClient):
     def metadata(self) -> dict[str, dict[str, Any]]:
         if self.caching:
             return super().metadata
-        return {
-            f"{name}-{version.version}": {
-                "disk_path": version.folder and str(version.folder),
-                "signature_def": _tensorflow(version.model).definitions_as_json,
-                "signature_key": _tensorflow(version.model).key,
-                "input_signatures": self._describe(version.model),
-            }
-            for name in self._catalogue.names
-            for version in self._catalogue.all(name)
-        }
+        context, metadata = CallContext(is_live=False), {}
+        for name in self._catalogue.names:
+            for number, _ in self._catalogue.of(name).listed():
+                with suppress(UnknownModel):  # it has just been retired
+                    version = context.lease(self._catalogue, name, number)
+                    metadata[f"{name}-{number}"] = {
+                        "disk_path": version.folder and str(version.folder),
+                        "signature_def": _tensorflow(version.model).definitions_as_json,
+                        "signature_key": _tensorflow(version.model).key,
+                        "input_signatures": self._describe(version.model),
+                    }
+        return metadata
 
     def handler_signatures(self) -> tuple[object, object]:
         definitions = _tensorflow(self._model()).definitions_as_json

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.client.tensorflow.tensors import BY_NAME, STRING, DataType, unpack
 from cortex.lib.errors import InputError, ModelError, ModelFailure
 from cortex.lib.model.layout import SAVED_MODEL
-from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
+from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.messages import message
 from cortex.lib.wording import discreet, one_line
@@ -31,32 +30,23 @@ def require_tensorflow() -> None:
 
 
 class SavedModel(TensorFlowModel):
-    """Its signature is read at once, and its weights by `open` or the first run."""
-
-    def __init__(self, folder: Path, model: ModelSpec, spec: ApiSpec, threads: int) -> None:
-        self._folder, self._source, self._threads = folder, str(model.path), threads
-        graph = _serving_graph(folder, self._source)
+    def __init__(
+        self, folder: Path, source: str, key: str | None, spec: ApiSpec, threads: int
+    ) -> None:
+        self._folder, self._threads = folder, threads
+        graph = _serving_graph(folder, source)
         self._tags = list(graph.meta_info_def.tags)
         definitions = message("tensorflow.serving.SignatureDefMap")()
         for key, definition in graph.signature_def.items():
             definitions.signature_def[key].ParseFromString(definition.SerializeToString())
-        super().__init__(definitions, model.signature_key, self._source, spec)
+        super().__init__(definitions, key, source, spec)
         self._definition = type(graph.signature_def[self.key]).FromString(
             graph.signature_def[self.key].SerializeToString()
         )
-        self._lock = threading.Lock()  # guards the loading of _call
-        self._call: Any = None
-
-    def open(self) -> Any:
-        with self._lock:
-            if self._call is None:
-                try:
-                    self._call = self._load()
-                except Exception as error:
-                    raise ModelError(
-                        f"{self._source}: TensorFlow cannot load it: {_reason(error)}"
-                    ) from None
-            return self._call
+        try:
+            self._call = self._load()
+        except Exception as error:
+            raise ModelError(f"{source}: TensorFlow cannot load it: {_reason(error)}") from None
 
     def _load(self) -> Any:
         import tensorflow as tf
@@ -81,7 +71,6 @@ class SavedModel(TensorFlowModel):
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         import tensorflow as tf
 
-        call = self._call or self.open()
         given = {
             name: np.asarray(packed, order="C").view(tf.as_dtype(kind.number).as_numpy_dtype)
             for name, packed, kind in self.packed(feed)
@@ -92,7 +81,7 @@ class SavedModel(TensorFlowModel):
             for field in self.signature.inputs
         ]
         try:
-            outputs = call(*inputs)
+            outputs = self._call(*inputs)
         except tf.errors.InvalidArgumentError as error:
             raise InputError(f"the model refused the input: {discreet(_reason(error))}") from None
         except tf.errors.OpError as error:

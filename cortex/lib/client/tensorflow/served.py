@@ -1,7 +1,7 @@
 """A model that TF Serving runs. The server, and not we, may change its version."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -14,7 +14,6 @@ from cortex.lib.client.tensorflow.connection import (
     address,
     serving_message,
 )
-from cortex.lib.client.tensorflow.registration import Registration
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.client.tensorflow.tensors import MAX_BYTES, read_tensor, write_tensor
 from cortex.lib.client.tensorflow.waiting import Patience
@@ -31,12 +30,12 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import LATEST, ModelVersion, version_number
-from cortex.lib.model.files import VersionFiles
+from cortex.lib.model.catalogue import LATEST, Holder, ModelVersion, version_number
+from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.wording import discreet, listing, quote
 
-_AWAY = "TF Serving is not serving the model at the moment; try again"
+AWAY = "TF Serving is not serving the model at the moment; try again"
 # A caller whose input is wrong waits no longer than this to hear whether a new version takes it.
 _SECOND_OPINION_SECONDS = 1.0
 MAX_KNOWN_VERSIONS = 256  # the signatures of older ones are asked for again
@@ -71,7 +70,7 @@ class ServedVersion(TensorFlowModel):
         for name, packed, kind in self.packed(feed):
             write_tensor(request.inputs[name], packed, kind)
         try:
-            reply = self.connection.predict(request, _time_left(self.connection))
+            reply = self.connection.predict(request, time_left(self.connection))
         except CallFailed as failure:
             if failure.code == "INVALID_ARGUMENT":
                 reason = discreet(failure.details)
@@ -81,56 +80,42 @@ class ServedVersion(TensorFlowModel):
         if answered.HasField("version") and str(answered.version.value) != self.version:
             self._moved(self, str(answered.version.value))
         if set(reply.outputs) != set(self._outputs):
-            raise Superseded(_AWAY, f"it gave the outputs {listing(reply.outputs)}")
+            raise Superseded(AWAY, f"it gave the outputs {listing(reply.outputs)}")
         return [_output(name, reply.outputs[name]) for name in self._outputs]
 
 
 class ServedModel:
-    """With `files`, its versions are those, and `registration` put them there."""
+    """The `Versions` of a model that TF Serving has already, and changes as it likes."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        model: ModelSpec,
-        spec: ApiSpec,
-        files: Sequence[VersionFiles],
-        registration: Registration | None,
-    ) -> None:
+    def __init__(self, connection: Connection, model: ModelSpec, spec: ApiSpec) -> None:
         self._connection = connection
         self._model = model
+        self._labels = dict(model.choice.labels)
         self._read = partial(ServedVersion, connection, model, spec, self._moved)
-        self._files = {int(each.version): each for each in files}
-        self._registration = registration if files else None
-        self._latest = max(self._files, default=None)
         # By the version asked for. Threads that race to fill an entry put equal ones there.
         self._known: dict[int | None, ModelVersion] = {}
 
     def wait(self, patience: Patience) -> None:
-        served = patience.until(partial(self._read, self._latest), self._model.served_as)
-        self._keep(served)
+        self._keep(patience.until(partial(self._read, None), self._model.served_as))
 
-    def find(self, version: str) -> ModelVersion:
-        asked = self._latest
-        if version.lower() != LATEST:
-            asked = version_number(version)
-            if asked is None or (self._files and asked not in self._files):
-                raise self._no_version(version)
-        return self._known.get(asked) or self._keep(self._ask(asked))
+    def lease(self, asked: str, holder: Holder, chosen: Edition | None = None) -> ModelVersion:
+        """No lease can keep a version in another server."""
+        return self._find(asked)
 
-    def all(self) -> list[ModelVersion]:
-        return [self.find(str(version)) for version in self._files or [LATEST]]
+    def is_loaded(self, asked: str) -> bool:
+        return True
+
+    def latest(self) -> ModelVersion:
+        return self._known[None]
+
+    def listed(self) -> list[tuple[str, int]]:
+        return [(self.latest().version, 0)]
 
     def is_available(self) -> bool:
-        """No request comes to a server that is not ready, so this registers lost models too."""
         try:
-            self._connection.metadata(self._model.served_as, self._latest, METADATA_SECONDS)
-        except CallFailed as failure:
-            if failure.code != "NOT_FOUND":
-                return False
-            try:
-                self._ask(self._latest)
-            except HTTPError:
-                return False
+            self._connection.metadata(self._model.served_as, None, METADATA_SECONDS)
+        except CallFailed:
+            return False
         return True
 
     def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
@@ -146,33 +131,36 @@ class ServedModel:
             return self._keep(new)
         return used if isinstance(error, Superseded) else None
 
+    def _find(self, version: str) -> ModelVersion:
+        asked, wanted = None, version.lower()
+        if wanted != LATEST and (asked := version_number(self._labels.get(wanted, wanted))) is None:
+            raise self._no_version(version)
+        return self._known.get(asked) or self._keep(self._ask(asked))
+
     def _moved(self, old: ServedVersion, number: str) -> None:
         """Another version has answered. The answer stands if its signature is the same."""
         with suppress(HTTPError):
-            answered = self.find(number)
+            answered = self._find(number)
             if old.asked is None and _served(answered).definitions == old.definitions:
                 latest = copy.copy(_served(answered))
                 latest.asked = None
                 self._known[None] = ModelVersion(answered.name, number, None, latest)
                 current_context().overruled[old] = answered
                 return
-        raise Superseded(_AWAY, f"version {number} answered in place of {old.version}")
+        raise Superseded(AWAY, f"version {number} answered in place of {old.version}")
 
     def _ask(self, asked: int | None) -> ServedVersion:
         try:
             try:
-                return self._read(asked, _time_left(self._connection))
+                return self._read(asked, time_left(self._connection))
             except CallFailed as failure:
                 if failure.code != "NOT_FOUND" or asked is None:
                     raise
-            if self._registration is None:
-                self._known.pop(asked, None)
-                self._ask(None)  # the whole model may be away, and not just this version
-                raise self._no_version(str(asked))
-            self._registration.renew(self._model.served_as, asked, _time_left(self._connection))
-            return self._read(asked, _time_left(self._connection))
+            self._known.pop(asked, None)
+            self._ask(None)  # the whole model may be away, and not just this version
+            raise self._no_version(str(asked))
         except CallFailed as failure:
-            raise Unavailable(_AWAY, str(failure)) from None
+            raise Unavailable(AWAY, str(failure)) from None
         except ModelError as error:
             raise ModelFailure(str(error)) from None
 
@@ -181,17 +169,10 @@ class ServedModel:
             "TF Serving at %s serves %s, version %s; signature: %s",
             *(self._connection.spec.address, self._model.served_as, served.version, served.key),
         )
-        files = self._files.get(int(served.version))
-        version = ModelVersion(
-            self._model.name,
-            served.version,
-            files.folder if files else None,
-            served,
-            timestamp=files.timestamp if files else 0,
-        )
+        version = ModelVersion(self._model.name, served.version, None, served)
         self._known[served.asked] = version
         for asked in list(self._known)[:-MAX_KNOWN_VERSIONS]:
-            if asked != self._latest:
+            if asked is not None:
                 self._known.pop(asked, None)
         return version
 
@@ -204,7 +185,7 @@ def _served(version: ModelVersion) -> ServedVersion:
     return version.model
 
 
-def _time_left(connection: Connection) -> float:
+def time_left(connection: Connection) -> float:
     deadline, timeout = current_context().deadline, connection.spec.timeout
     return timeout if deadline is None else min(timeout, deadline - monotonic())
 
@@ -213,11 +194,11 @@ def _explained(failure: CallFailed) -> HTTPError:
     if failure.code == "DEADLINE_EXCEEDED":
         return TimedOut("TF Serving gave no answer within the time limit")
     if failure.code in ("UNAVAILABLE", "CANCELLED") or "Stream removed" in failure.details:
-        return Unavailable(_AWAY, str(failure))
+        return Unavailable(AWAY, str(failure))
     if failure.code == "NOT_FOUND":
-        return Superseded(_AWAY, str(failure))
+        return Superseded(AWAY, str(failure))
     if failure.code == "FAILED_PRECONDITION" and "signature" in failure.details.lower():
-        return Superseded(_AWAY, str(failure))
+        return Superseded(AWAY, str(failure))
     return ModelFailure(f"TF Serving failed: {failure}")
 
 

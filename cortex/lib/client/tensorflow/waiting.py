@@ -1,4 +1,4 @@
-"""Waits, at start-up, for a TF Serving that may start after us."""
+"""Waits for a TF Serving that may start after us, or be loading a model."""
 
 import re
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from cortex.lib.client.tensorflow.connection import CallFailed
-from cortex.lib.errors import ModelError
+from cortex.lib.errors import Inconclusive, ModelError
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import TfServingSpec
 from cortex.lib.wording import quote
@@ -26,7 +26,7 @@ _HOPELESS = {
 
 
 class Patience:
-    """One allowance of time for all that start-up asks of TF Serving."""
+    """One allowance of time for all that one load asks of TF Serving."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Patience:
                 awaited, advice = self._awaited(failure, model)
                 now = self._clock()
                 if now >= self._deadline:
-                    raise ModelError(
+                    raise Inconclusive(
                         f"waited {self._seconds:g} s for {awaited} ({failure}); {advice}, "
                         "or raise predictor.tf_serving.startup_timeout"
                     ) from None

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -51,6 +52,17 @@ class HttpBody:
         if kind is not _OPAQUE and (encoding := headers.get("content-encoding")):
             data = inflate(data, encoding, spec.limits.max_body_size)
         self._data, self._kind, self._limits = data, kind, spec.limits
+
+    @property
+    def data(self) -> bytes:
+        """Without its Content-Encoding."""
+        return self._data
+
+    def json(self, otherwise: object) -> Any:
+        if self._kind == JSON or (self._guesses and self._kind in ("", _FORM)):
+            with suppress(InputError):
+                return self._json(read_json)
+        return otherwise
 
     def payload(self) -> Any:
         if self._kind == NPY:

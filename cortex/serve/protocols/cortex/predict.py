@@ -10,14 +10,14 @@ from werkzeug.http import parse_accept_header
 
 from cortex.lib.api import Api
 from cortex.lib.call import PREDICT, RawResponse, Request, Result, Streamed, Timings
-from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault
+from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, UnknownModel
 from cortex.lib.multi_values import NO_VALUES
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
 from cortex.lib.tensor.signature import describe
-from cortex.lib.wording import discreet
+from cortex.lib.wording import discreet, quote
 from cortex.serve.protocols.cortex.body import NPY, HttpBody
 from cortex.serve.protocols.cortex.streams import stream_reply, write_chunk
 from cortex.serve.protocols.http import (
@@ -146,13 +146,13 @@ def encode_error(error: HTTPError, api: Api) -> Reply:
 def summary(api: Api) -> Reply:
     """The answer to `GET /predict`."""
     spec, predictor = api.spec, api.predictor()
-    signatures = {}
-    for name in api.catalogue.names:
-        if model := api.catalogue.find(name).loaded:
-            signatures[spec.name if predictor.model else name] = {
-                "inputs": describe(model.signature.inputs),
-                "outputs": describe(model.signature.outputs),
-            }
+    signatures = {
+        spec.shown(name): {
+            "inputs": describe(model.signature.inputs),
+            "outputs": describe(model.signature.outputs),
+        }
+        for name, model in api.catalogue.loaded().items()
+    }
     body = {
         "name": spec.name,
         "message": spec.dialect.message,
@@ -168,6 +168,18 @@ def signature(api: Api) -> Reply:
     """The answer to `GET /predict/signature`, in the releases that had it."""
     inputs = getattr(api.predictor().client, "input_signature", None)
     return Reply(200, write_json({"signature": inputs}, sort=api.spec.dialect.sorted_json))
+
+
+def models(api: Api) -> Reply:
+    """The answer to `GET /models`."""
+    return Reply(200, write_json({"models": api.supply.status() if api.supply else []}))
+
+
+def verdict(api: Api, model: str, promote: bool) -> Reply:
+    """The answer to `POST /admin/models/NAME/promote`, and to `reject`."""
+    if api.supply is None:
+        raise UnknownModel(f"no model named {quote(model)}; the API has none")
+    return Reply(200, write_json(api.supply.decide(model, promote)))
 
 
 def server_timing(timings: Timings) -> str:

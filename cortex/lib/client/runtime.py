@@ -1,0 +1,99 @@
+"""Opens versions for the shelf. Each runtime is imported only if it is used."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from cortex.lib.errors import HTTPError
+from cortex.lib.log import logger
+from cortex.lib.model.catalogue import ModelVersion, Runnable
+from cortex.lib.model.contents import find_graph, find_saved_model
+from cortex.lib.model.edition import Edition
+from cortex.lib.model.layout import MLMODEL
+from cortex.lib.spec.api_spec import ApiSpec, ModelSpec, ModelsSpec
+from cortex.lib.storage import urls
+
+
+class Runtime:
+    """As it stands, that of a Python predictor: the server itself loads nothing."""
+
+    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+        """Whether the files' names are those of a model. Raises ModelError."""
+
+    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable | None:
+        return None
+
+    def unload(self, loaded: Runnable) -> None:
+        """Beyond dropping it."""
+
+    def is_available(self, version: ModelVersion) -> bool:
+        return True
+
+    def recover(self, version: ModelVersion, error: HTTPError) -> bool:
+        return False
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, spec: ApiSpec, threads: int) -> None:
+        self._spec, self._threads = spec, threads
+
+    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+        find_graph(edition, folder, model)
+
+    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+        from cortex.lib.client.onnx.model import OnnxModel
+
+        graph, source = find_graph(edition, folder, model), urls.shown(str(model.path))
+        loaded = OnnxModel(folder / graph, source, self._spec, self._threads)
+        provider = loaded.session.get_providers()[0]
+        logger.info("loaded %s, version %s, on %s", graph, edition.version, provider)
+        return loaded
+
+
+class TensorFlowRuntime(Runtime):
+    def __init__(self, spec: ApiSpec, threads: int) -> None:
+        self._spec, self._threads = spec, threads
+
+    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+        find_saved_model(edition, folder)
+
+    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+        from cortex.lib.client.tensorflow.saved_model import SavedModel
+
+        prefix, key = find_saved_model(edition, folder)
+        source, key = urls.shown(str(model.path)), model.signature_key or key
+        loaded = SavedModel(folder / prefix, source, key, self._spec, self._threads)
+        logger.info("loaded version %s in TensorFlow; signature: %s", edition.version, loaded.key)
+        return loaded
+
+
+class VersionOpener:
+    """The shelf's `Opener`."""
+
+    def __init__(self, runtime: Runtime, models: ModelsSpec) -> None:
+        self.has_signatures = type(runtime) is not Runtime
+        self.is_available, self.recover = runtime.is_available, runtime.recover
+        # The predictor's part in loading a version. It raises StartError.
+        self.finish: Callable[[ModelVersion], None] = lambda version: None
+        self._runtime = runtime
+        self._models = models
+
+    def check(self, edition: Edition) -> None:
+        """Before it is fetched, where the names of its files say enough."""
+        if MLMODEL not in edition.names and not edition.bundle.is_archive:
+            self._runtime.check(edition, Path(), self._models.of(edition.model))
+
+    def open(self, edition: Edition, folder: Path) -> ModelVersion:
+        loaded = self._runtime.load(edition, folder, self._models.of(edition.model))
+        version = ModelVersion(edition.model, edition.version, folder, loaded, edition)
+        try:
+            self.finish(version)
+        except BaseException:
+            self.close(version)
+            raise
+        return version
+
+    def close(self, version: ModelVersion) -> None:
+        if version.predictor is not None:
+            version.predictor.slots.close()
+        if version.loaded is not None:
+            self._runtime.unload(version.loaded)

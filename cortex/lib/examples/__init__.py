@@ -1,0 +1,1 @@
+"""Requests with their replies, as JSON lines: examples, captures and replays."""

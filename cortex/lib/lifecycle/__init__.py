@@ -1,0 +1,1 @@
+"""Models that change while they serve: the keeper decides, and each worker follows."""

@@ -1,0 +1,304 @@
+"""Decides for all workers which versions serve, from what storage lists and what they report."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from cortex.lib.errors import (
+    Conflict,
+    Inconclusive,
+    ModelError,
+    ObjectChanged,
+    StartError,
+    StorageError,
+    UnknownModel,
+)
+from cortex.lib.lifecycle.poller import Poller
+from cortex.lib.lifecycle.protocol import Follow, Plan, Terms
+from cortex.lib.lifecycle.records import Record, Records
+from cortex.lib.lifecycle.track import Track
+from cortex.lib.lifecycle.verdict import Score, Verdict, judge
+from cortex.lib.log import logger
+from cortex.lib.model.edition import Edition
+from cortex.lib.model.source import Listing
+from cortex.lib.storage.stores import Stores
+from cortex.lib.wording import quote, suggest
+
+_BY_HAND = "by the administrator"
+
+
+class Keeper:
+    """For any thread. A worker is known by its `Follow`, which must not wait."""
+
+    def __init__(self, terms: Terms, events: Counter[tuple[str, str]]) -> None:
+        stores = Stores()
+        self.poller = Poller(terms, stores, self._listed)
+        self._terms = terms
+        self._events = events  # by model and kind
+        self._records = Records(stores.writable(terms.records), terms.records)
+        self._starting = threading.Lock()  # guards the first listing
+        self._saving = threading.Lock()  # guards _saved, and keeps the writes in order
+        self._saved: dict[str, Record] = {}
+        self._lock = threading.RLock()  # guards all below. Nothing waits while it is held
+        self._tracks: dict[str, Track] = {}
+        self._followers: set[Follow] = set()
+        self._quorum: set[Follow] = set()
+        self._trying: dict[Follow, Edition] = {}
+        self._unsaved: set[str] = set()
+
+    def join(self, worker: Follow) -> None:
+        """Raises StartError."""
+        with self._starting:
+            if not self.poller.has_started:
+                self._saved = self._records.read_all() if self._terms.rollout else {}
+                self.poller.start()
+        with self._lock:
+            self._followers.add(worker)
+            worker({name: track.plan for name, track in self._tracks.items()})
+            self._require_models()
+
+    def ready(self, worker: Follow) -> None:
+        with self._lock:
+            self._quorum.add(worker)
+            self._advance_all()
+        self._save()
+
+    def excuse(self, worker: Follow) -> None:
+        """It is on its way out: it follows the plans, but no trial waits for it."""
+        with self._lock:
+            self._quorum.discard(worker)
+            self._advance_all()
+
+    def leave(self, worker: Follow, crash: str | None) -> None:
+        with self._lock:
+            self._followers.discard(worker)
+            if (edition := self._trying.pop(worker, None)) and crash:
+                self._fail(edition, ModelError(f"while it was being tried, the worker {crash}"))
+            self.excuse(worker)
+
+    def is_serving(self) -> bool:
+        return bool(self._quorum)
+
+    def is_deserted(self) -> bool:
+        return not self._followers
+
+    def trying(self, worker: Follow, edition: Edition) -> None:
+        with self._lock:
+            self._trying[worker] = edition
+
+    def report(self, worker: Follow, edition: Edition, problem: StartError | None) -> bool:
+        """Raises StartError if a start cannot go on."""
+        if isinstance(problem, ObjectChanged) and not self._quorum:
+            self.poller.poll(is_settled=True)
+        with self._lock:
+            if (tried := self._trying.get(worker)) and tried.key == edition.key:
+                del self._trying[worker]
+            is_replaced = False
+            if problem is not None:
+                is_replaced = self._fail(edition, problem)
+            elif track := self._tracks.get(edition.model):
+                with self._changing(edition.model):
+                    track.errors.pop(edition.key, None)
+                    track.proven.add(edition.key)
+                    if track.plan.trial and track.plan.trial.key == edition.key:
+                        track.passed.add(worker)
+            if problem is not None and not self._quorum:
+                self._require_models()
+        if self._quorum:
+            self._save()
+        return is_replaced
+
+    def waive(self, worker: Follow, edition: Edition) -> None:
+        with self._lock:
+            track = self._tracks.get(edition.model)
+            if track and track.plan.trial and track.plan.trial.key == edition.key:
+                with self._changing(edition.model):
+                    track.passed.add(worker)
+
+    def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
+        with self._lock:
+            track, rollout = self._tracks.get(edition.model), self._terms.rollout
+            trial = track.plan.trial if track and track.plan.is_rolling else None
+            if track and rollout and trial and trial.key == edition.key:
+                track.score.add(score)
+                if rollout.automatic and (verdict := judge(rollout, track.score, can_compare)):
+                    self._rule(trial, verdict)
+        self._save()
+
+    def decide(self, shown: str, promote: bool) -> dict[str, object]:
+        """A rejection may be overruled, but nothing overrules the gate. Raises HTTPError."""
+        with self._lock:
+            tracks = {track.name: track for track in self._tracks.values()}
+            if (track := tracks.get(shown)) is None:
+                raise UnknownModel(f"no model named {quote(shown)}; {suggest(shown, tracks)}")
+            edition = track.plan.trial if track.plan.is_rolling else None
+            if edition is None and promote:
+                edition = track.last_rejected()
+            if edition is None:
+                raise Conflict(f"{quote(shown)} has no rollout under way; see GET /models")
+            self._rule(edition, Verdict(promote, _BY_HAND))
+            status = track.status()
+        self._save()
+        return status
+
+    @contextmanager
+    def tracks(self) -> Iterator[dict[str, Track]]:
+        """To read, by the catalogue's names."""
+        with self._lock:
+            yield self._tracks
+
+    def _listed(self, listing: Listing, gone_too: bool, is_settled: bool) -> bool:
+        """From the poller. Gives whether something has yet to settle."""
+        with self._lock:
+            for name in self._tracks.keys() - listing.keys() if gone_too else ():
+                logger.info("%s has left storage, and is no longer served", quote(name))
+                del self._tracks[name]
+                self._tell(name, None)
+            for name, offered in listing.items():
+                track = self._tracks.get(name) or self._new_track(name)
+                if track.offered is not offered or track.unsettled or track.postponed:
+                    with self._changing(name):
+                        track.offer(offered, is_settled=is_settled)
+                        if not self._quorum and is_settled and not track.plan.serving:
+                            track.start()
+            tracks = [(name, self._tracks[name]) for name in listing]
+            rolling = [name for name, track in tracks if track.plan.is_rolling]
+            is_unsettled = any(track.unsettled for _, track in tracks)
+        for name in rolling:
+            self._adopt_verdict(name)
+        self._save()
+        return is_unsettled
+
+    def _new_track(self, name: str) -> Track:
+        terms = self._terms
+        choice, record = terms.models.of(name).choice, self._saved.get(name, Record())
+        track = self._tracks[name] = Track(terms.lone_name or name, choice, terms.rollout, record)
+        return track
+
+    def _fail(self, edition: Edition, problem: StartError) -> bool:
+        track = self._tracks.get(edition.model)
+        plan, key = track.plan if track else Plan(), edition.key
+        is_trial = plan.trial is not None and plan.trial.key == key
+        if track is None or not (is_trial or key in {each.key for each in plan.serving}):
+            return True
+        if isinstance(problem, ObjectChanged):
+            self.poller.hurry()
+        if track.errors.get(key) != str(problem):
+            self._events[track.name, "failed"] += 1
+            if self._quorum:
+                logger.error("%s does not serve: %s", _title(track, edition), problem)
+            elif track.has_fallback(edition) or self._terms.models.folder:
+                logger.warning("passed over: %s: %s", _title(track, edition), problem)
+        track.errors[key] = str(problem)
+        is_passing = isinstance(problem, StorageError | Inconclusive)
+        if not is_trial and self._quorum:
+            # It is left in place, for each use to try again, unless another can do better.
+            if is_passing or key in track.proven or not track.has_fallback(edition):
+                return False
+        elif not is_trial and key in track.proven and not isinstance(problem, ObjectChanged):
+            return False
+        with self._changing(edition.model):
+            (track.postponed if is_passing else track.failed).add(key)
+            if not is_trial and self._quorum:
+                track.withdraw(edition)
+            elif not is_trial:
+                track.start()
+        return True
+
+    def _rule(self, edition: Edition, verdict: Verdict) -> None:
+        with self._changing(edition.model) as track:
+            track.rule(edition, verdict)
+            word = "promoted" if verdict.is_promoted else "rejected"
+            self._events[track.name, word] += 1
+            log = logger.info if verdict.is_promoted else logger.warning
+            log("%s is %s: %s", _title(track, edition), word, verdict.reason)
+
+    def _adopt_verdict(self, name: str) -> None:
+        """Replicas that share their records follow the first to decide."""
+        try:
+            rulings = self._records.read(name).rulings
+        except StorageError:
+            return
+        with self._lock:
+            track = self._tracks.get(name)
+            trial = track.plan.trial if track and track.plan.is_rolling else None
+            for ruling in rulings:
+                if track and trial and ruling.key == trial.key:
+                    track.score = ruling.score
+                    self._rule(trial, ruling.verdict)
+
+    def _advance_all(self) -> None:
+        for name in self._tracks:
+            with self._changing(name):
+                pass
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[Track]:
+        """Tells the workers, and the log, what comes of it."""
+        track = self._tracks[name]
+        before, record = track.plan, track.record
+        yield track
+        if self._quorum:
+            track.advance(self._quorum)
+            latest = track.plan.serving[-1] if track.plan.serving else None
+            if self._terms.rollout and latest and latest != track.record.current:
+                track.record = replace(track.record, current=latest)
+        if track.record is not record:
+            self._unsaved.add(name)
+        if track.plan != before:
+            self._tell(name, track.plan)
+            if self._quorum:
+                self._announce(track, before)
+
+    def _tell(self, name: str, plan: Plan | None) -> None:
+        for follow in self._followers:
+            follow({name: plan})
+
+    def _announce(self, track: Track, before: Plan) -> None:
+        plan, rollout = track.plan, self._terms.rollout
+        for edition in plan.serving:
+            if edition not in before.serving:
+                self._events[track.name, "admitted"] += 1
+                logger.info("%s is serving", _title(track, edition))
+        for edition in before.serving:
+            if edition.version not in {each.version for each in plan.serving}:
+                logger.info("%s is retired", _title(track, edition))
+        if rollout and plan.trial and plan.is_rolling and not before.is_rolling:
+            title, share = _title(track, plan.trial), 100 * rollout.share
+            logger.info("%s is a %s, for %g%% of requests", title, rollout.mode, share)
+
+    def _require_models(self) -> None:
+        models = self._terms.models
+        empty = [track for track in self._tracks.values() if not track.plan.serving]
+        if self._quorum or not empty:
+            return
+        if not models.folder:
+            raise ModelError(empty[0].why_nothing_serves())
+        if len(empty) == len(self._tracks):
+            raise ModelError(
+                f"{models.folder} holds no model that can serve; put each in a folder of its own. "
+                f"{empty[0].why_nothing_serves()}"
+            )
+
+    def _save(self) -> None:
+        """A record that cannot be written is tried again after the next poll."""
+        with self._saving:
+            with self._lock:
+                names, self._unsaved = self._unsaved & self._tracks.keys(), set()
+                records = {name: self._tracks[name].record for name in names}
+            for name, record in records.items():
+                try:
+                    if record != self._saved.get(name):
+                        self._records.write(name, record)
+                        self._saved[name] = record
+                except StorageError as error:
+                    logger.error("rollout verdicts would not survive a restart: %s", error)
+                    with self._lock:
+                        self._unsaved.add(name)
+
+
+def _title(track: Track, edition: Edition) -> str:
+    return f"version {edition.version} of {quote(track.name)}"

@@ -1,0 +1,90 @@
+"""What a worker and the keeper say to each other. All of it can pass between processes."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from cortex.lib.errors import StartError
+from cortex.lib.lifecycle.verdict import Score
+from cortex.lib.model.edition import Edition
+from cortex.lib.spec.api_spec import ModelsSpec, RolloutSpec, TfServingSpec
+
+
+class Terms(Struct, frozen=True):
+    """Workers with equal terms share a keeper."""
+
+    models: ModelsSpec
+    lone_name: str | None  # what a lone model is called in reports
+    rollout: RolloutSpec | None
+    tensorflow: bool  # whether a SavedModel is what to look for
+    cache_dir: Path
+    records: str  # the folder for verdicts
+    # The project's `env` and `.env`, where they bear on storage.
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+class Plan(Struct, frozen=True):
+    """The wanted state of one model."""
+
+    serving: tuple[Edition, ...] = ()  # the lowest version first; the last is "latest"
+    trial: Edition | None = None  # to be loaded and gated
+    is_rolling: bool = False  # the trial has passed everywhere, and now gets its copy or share
+
+
+# Those that have changed, by model. None: the model is gone.
+Plans = Mapping[str, Plan | None]
+Follow = Callable[[Plans], None]
+
+
+class Export(Struct, frozen=True):
+    """A SavedModel on disk, for a TF Serving to load."""
+
+    server: TfServingSpec
+    name: str
+    version: int
+    key: str
+    folder: Path
+    files: tuple[str, ...]
+    is_in_place: bool  # the folder is the user's own, and not a download
+    cache_dir: Path
+    shared_dir: Path | None  # where TF Serving sees it at the same path; None: it sees all we do
+
+
+class Steward(Protocol):
+    """One worker's way to the keeper. Each call waits for its answer, and any thread may call."""
+
+    def join(self, terms: Terms) -> None:
+        """The first plans have been followed when it returns. Raises StartError."""
+
+    def ready(self) -> None:
+        """From now on, no trial is admitted until this worker has passed it."""
+
+    def trying(self, edition: Edition) -> None:
+        """Should the worker die before it reports, that edition is to blame."""
+
+    def report(self, edition: Edition, problem: StartError | None) -> bool:
+        """Gives whether the edition has been, or will be, replaced."""
+
+    def waive(self, edition: Edition) -> None:
+        """It may be admitted untried: this worker would load it only on first use."""
+
+    def before(self, edition: Edition) -> Edition | None:
+        """The next lower version in storage."""
+
+    def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
+        """What has been seen since the last."""
+
+    def status(self) -> list[dict[str, object]]: ...
+
+    def decide(self, model: str, promote: bool) -> dict[str, object]:
+        """Raises HTTPError."""
+
+    def register(self, export: Export) -> int:
+        """Gives its number in TF Serving. Raises StartError."""
+
+    def unregister(self, export: Export) -> None: ...
+
+    def renew(self, export: Export, number: int, timeout: float) -> None:
+        """TF Serving has lost it, as after a restart."""

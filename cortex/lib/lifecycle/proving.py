@@ -1,0 +1,196 @@
+"""Loads, warms and gates versions: those that a worker starts with, and each new one."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from cortex.lib.context import CallContext
+from cortex.lib.errors import HTTPError, Inconclusive, ModelError, StartError
+from cortex.lib.lifecycle.compatibility import breaks
+from cortex.lib.lifecycle.follower import Follower
+from cortex.lib.lifecycle.gate import Gate, own_examples
+from cortex.lib.lifecycle.shelf import Withdrawn
+from cortex.lib.log import logger
+from cortex.lib.model.catalogue import ModelVersion
+from cortex.lib.model.edition import Edition
+from cortex.lib.spec.api_spec import ApiSpec, ModelsSpec
+from cortex.lib.tensor.example import made_up_request
+from cortex.lib.tensor.signature import Signature
+from cortex.lib.wording import quote
+
+_MAX_BREAKS = 5  # that an error lists
+
+
+class Prover:
+    """With `is_thorough`, as for `cortex check`, nothing is left until its first use."""
+
+    def __init__(
+        self, spec: ApiSpec, models: ModelsSpec, follower: Follower, *, is_thorough: bool
+    ) -> None:
+        self.outputs_by_place = False
+        self._spec = spec
+        self._models = models
+        self._follower = follower
+        self._shelf, self._steward = follower.shelf, follower.steward
+        self._is_thorough = is_thorough
+        self._gate: Gate | None = None
+        self._in_examples: set[str] = set()  # the models that the project's examples use
+        self._problems: dict[str, StartError] = {}  # of the start, by their text
+
+    def fetch(self, check: Callable[[Edition], None]) -> None:
+        """Before user code is imported, which could upset a download. Raises StartError."""
+
+        def fetch(edition: Edition) -> None:
+            check(edition)
+            if not self._models.caching:
+                self._shelf.fetch(edition)
+
+        while not self._all_pass(self._follower.serving(), fetch):
+            pass
+
+    def start(self, is_eager: Callable[[Edition], bool], build: Callable[[], Gate | None]) -> None:
+        """A version that fails gives way to the one before it. Raises StartError.
+
+        `build` is then called again, as the predictor may have kept something of that version.
+        """
+        while True:
+            serving = self._follower.serving()
+            eager = [x for x in serving if is_eager(x) and not self._models.caching]
+            if not self._all_pass(eager, self._load):
+                continue
+            self._gate = gate = build()
+            if gate and gate.project:
+                lone = {each.model for each in serving if gate.is_lone}
+                self._in_examples = lone or gate.models_used()
+            if self._follower.serving() != serving:
+                continue
+            due = [x for x in serving if self._is_thorough or (gate and self._has_examples(x))]
+            if self._all_pass(due, self._prove_first):
+                break
+        for edition in {*eager, *due}:
+            self._steward.report(edition, None)
+        self._problems.clear()
+
+    def follow(self) -> None:
+        """Tries new versions as they come, for ever: one at a time, to bound the memory."""
+        self._steward.ready()
+        while True:
+            edition = self._follower.trials.get()
+            if self._follower.plan(edition.model).trial != edition:
+                continue
+            try:
+                self._try(edition)
+            except Withdrawn:
+                self._steward.waive(edition)
+            except StartError as problem:
+                self._steward.report(edition, problem.with_traceback(None))
+            except BaseException as error:  # this thread is the only way in for new versions
+                self._steward.report(edition, ModelError(f"it could not be tried: {error!a}"))
+
+    def _all_pass(self, editions: Iterable[Edition], step: Callable[[Edition], object]) -> bool:
+        all_pass = True
+        for edition in editions:
+            try:
+                step(edition)
+            except Withdrawn:
+                all_pass = False
+            except Inconclusive:
+                raise
+            except StartError as problem:
+                all_pass = False
+                self._give_up(edition, problem)
+        return all_pass
+
+    def _give_up(self, edition: Edition, problem: StartError) -> None:
+        self._problems[str(problem)] = problem
+        try:
+            is_replaced = self._steward.report(edition, problem)
+        except ModelError as fatal:
+            raise self._problems.get(str(fatal), fatal) from None
+        if not is_replaced:
+            raise problem
+
+    def _has_examples(self, edition: Edition) -> bool:
+        return edition.has_examples or edition.model in self._in_examples
+
+    def _prove_first(self, edition: Edition) -> None:
+        signature = self._prove(edition, self._warm if self._is_thorough else None)
+        is_latest = edition == self._follower.plan(edition.model).serving[-1]
+        if self._is_thorough and is_latest and (before := self._steward.before(edition)):
+            self._shelf.want([before])
+            try:
+                self._require_fit(before, edition, signature)
+            finally:
+                self._shelf.unwant([before])
+
+    def _try(self, edition: Edition) -> None:
+        serving = self._follower.plan(edition.model).serving
+        same = [each for each in serving if each.version == edition.version]
+        replaced = next(iter(same or [x for x in serving[-1:] if x.number < edition.number]), None)
+        is_in_use = any(each.key in self._shelf.signatures for each in serving)
+        has_a_claim = self._has_examples(edition) or self._spec.rollout
+        if self._models.caching and not is_in_use and not has_a_claim:
+            self._steward.waive(edition)
+            return
+        self._steward.trying(edition)
+
+        def check(version: ModelVersion) -> None:
+            if replaced and version.loaded and replaced.key in self._shelf.signatures:
+                self._require_fit(replaced, edition, version.loaded.signature)
+            self._warm(version)
+
+        if replaced and not self._models.caching:
+            self._signature(replaced)
+        self._prove(edition, check)
+        self._follower.passed(edition)
+        self._steward.report(edition, None)
+
+    def _prove(
+        self, edition: Edition, check: Callable[[ModelVersion], None] | None
+    ) -> Signature | None:
+        holder = CallContext(is_live=False)
+        try:
+            version = self._take(edition, holder)
+            signature = version.loaded.signature if version.loaded else None
+            if check:
+                check(version)
+            examples = own_examples(edition, version.folder) if self._gate else []
+            del version
+        finally:
+            holder.end()  # an example may need the room for another model
+        if self._gate and (count := self._gate.examine(edition, examples)):
+            title = f"version {edition.version} of {quote(self._spec.shown(edition.model))}"
+            logger.info("%s has passed its examples: %d", title, count)
+        return signature
+
+    def _load(self, edition: Edition) -> None:
+        self._take(edition, CallContext(is_live=False))
+
+    def _take(self, edition: Edition, holder: CallContext) -> ModelVersion:
+        try:
+            return self._shelf.take(edition, holder)
+        except HTTPError as error:
+            raise Inconclusive(error.message) from None
+
+    def _signature(self, edition: Edition) -> Signature | None:
+        """None if it does not load, or if only user code knows it."""
+        if edition.key not in self._shelf.signatures and self._shelf.opener.has_signatures:
+            with suppress(StartError, Withdrawn):
+                self._load(edition)
+        return self._shelf.signatures.get(edition.key)
+
+    def _require_fit(self, old: Edition, new: Edition, signature: Signature | None) -> None:
+        if self._models.allow_signature_change or signature is None:
+            return
+        before = self._signature(old)
+        if before and (found := breaks(before, signature, outputs_by_place=self.outputs_by_place)):
+            raise ModelError(
+                f"version {new.version} would break the callers of version {old.version}: "
+                f"{'; '.join(found[:_MAX_BREAKS])}. If they are ready for that, set "
+                "predictor.models.allow_signature_change"
+            )
+
+    def _warm(self, version: ModelVersion) -> None:
+        """A first run is the slowest. It proves nothing, as the model may refuse made-up input."""
+        if (model := version.loaded) and (request := made_up_request(model.signature.inputs)):
+            with suppress(Exception):
+                model.run(model.binder.bind(request).values)

@@ -1,0 +1,126 @@
+"""One model as a worker serves it: from "latest", a number or a label to a leased version."""
+
+import threading
+
+from cortex.lib.crew import waiting
+from cortex.lib.errors import (
+    HTTPError,
+    ModelFailure,
+    StartError,
+    StorageError,
+    Unavailable,
+    UnknownModel,
+    UserCodeError,
+)
+from cortex.lib.lifecycle.protocol import Plan, Steward
+from cortex.lib.lifecycle.rollout import Rollout
+from cortex.lib.lifecycle.shelf import Shelf, Withdrawn
+from cortex.lib.model.catalogue import LATEST, Holder, ModelVersion, version_number
+from cortex.lib.model.edition import Edition
+from cortex.lib.spec.api_spec import ModelSpec
+from cortex.lib.wording import listing, quote
+
+# How long a call waits for the version that is to stand in for one that has failed.
+STAND_IN_SECONDS = 10.0
+_MAX_TRIES = 12
+
+
+class Routes:
+    """The model's `Versions`. Calls read it with no lock, as each change is one assignment."""
+
+    def __init__(self, model: ModelSpec, name: str, shelf: Shelf, steward: Steward) -> None:
+        self.plan = Plan()
+        self.rollout: Rollout | None = None
+        self._name = name  # as callers know it
+        self._model = model.name
+        self._labels = dict(model.choice.labels)
+        self._shelf = shelf
+        self._steward = steward
+        self._table: dict[str, Edition] = {}
+        self._reported: set[str] = set()  # keys that the keeper knows to load
+        self._changed = threading.Condition()
+
+    def follow(self, plan: Plan) -> None:
+        table = {each.version: each for each in plan.serving}
+        table |= {label: table[x] for label, x in self._labels.items() if x in table}
+        with self._changed:
+            self._table = table | ({LATEST: plan.serving[-1]} if plan.serving else {})
+            self._reported &= {each.key for each in plan.serving}
+            self.plan = plan
+            self._changed.notify_all()
+
+    def lease(self, asked: str, holder: Holder, chosen: Edition | None = None) -> ModelVersion:
+        if holder.candidate is not None and self._means(asked, holder.candidate):
+            try:
+                return self._shelf.take(holder.candidate, holder)
+            except (Withdrawn, StartError) as problem:
+                raise _for_a_caller(problem) from None
+        for _ in range(_MAX_TRIES):
+            edition, watch = chosen or self._table.get(asked) or self._find(asked), None
+            if (rollout := self.rollout) and holder.is_live and not chosen:
+                edition, watch = rollout.route() if asked.lower() == LATEST else (edition, None)
+            try:
+                version = self._shelf.take(edition, holder, self._loaded)
+            except Withdrawn:
+                chosen = None
+            except StartError as problem:
+                self._reported.discard(edition.key)
+                if not self._steward.report(edition, problem):
+                    raise _for_a_caller(problem) from None
+                chosen = None
+            else:
+                if watch is not None:
+                    holder.watches = [*(holder.watches or ()), watch]
+                return version
+        raise Unavailable(f"the versions of {quote(self._name)} are changing; try again")
+
+    def is_loaded(self, asked: str) -> bool:
+        return (self._table.get(asked) or self._find(asked)).key in self._shelf.warm
+
+    def latest(self) -> ModelVersion | None:
+        edition = self._table.get(LATEST)
+        return self._shelf.warm.get(edition.key) if edition else None
+
+    def listed(self) -> list[tuple[str, int]]:
+        return [(each.version, each.timestamp) for each in self.plan.serving]
+
+    def is_available(self) -> bool:
+        version = self.latest()
+        return self._shelf.opener.is_available(version) if version else bool(self._table)
+
+    def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
+        return used if self._shelf.opener.recover(used, error) else None
+
+    def _means(self, asked: str, candidate: Edition) -> bool:
+        return candidate.model == self._model and self._spelt(asked) in (LATEST, candidate.version)
+
+    def _spelt(self, asked: str) -> str:
+        asked = asked.strip().lower()
+        number = version_number(asked)
+        return self._labels.get(asked, asked) if number is None else str(number)
+
+    def _find(self, asked: str) -> Edition:
+        wanted = self._spelt(asked)
+        if not self._table and self.plan.trial:
+            with waiting(indefinitely=True), self._changed:
+                self._changed.wait_for(lambda: self._table or not self.plan.trial, STAND_IN_SECONDS)
+        if edition := (table := self._table).get(wanted):
+            return edition
+        if not table:
+            raise UnknownModel(f"{quote(self._name)} has no version that serves; see GET /models")
+        raise UnknownModel(
+            f"{quote(self._name)} has no version {quote(asked)}; it serves {listing(table)}"
+        )
+
+    def _loaded(self, edition: Edition) -> None:
+        if edition.key not in self._reported and edition in self.plan.serving:
+            self._reported.add(edition.key)
+            self._steward.report(edition, None)
+
+
+def _for_a_caller(problem: Exception) -> BaseException:
+    if isinstance(problem, UserCodeError) and problem.__cause__:  # the predictor may expect it
+        return problem.__cause__
+    if isinstance(problem, StorageError | Withdrawn):
+        return Unavailable("the model cannot be fetched at the moment; try again", str(problem))
+    return ModelFailure(str(problem))

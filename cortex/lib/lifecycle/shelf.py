@@ -1,0 +1,251 @@
+"""The versions that one worker has in memory and on disk, within the cache's limits."""
+
+import itertools
+import math
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from pathlib import Path
+from time import monotonic
+from typing import Protocol
+
+from cortex.lib.crew import waiting
+from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable
+from cortex.lib.lifecycle.janitor import Janitor
+from cortex.lib.model.catalogue import Holder, Lease, ModelVersion
+from cortex.lib.model.edition import Edition
+from cortex.lib.storage.bundles import Bundles, Held
+from cortex.lib.tensor.signature import Signature
+
+# Calls that each hold one version and want another could wait for each other for ever.
+ROOM_SECONDS = 30.0
+
+
+class Opener(Protocol):
+    has_signatures: bool
+
+    def open(self, edition: Edition, folder: Path) -> ModelVersion:
+        """Raises StartError."""
+
+    def close(self, version: ModelVersion) -> None:
+        """After its last lease."""
+
+    def is_available(self, version: ModelVersion) -> bool:
+        """A runtime that is another server may be away, or have lost what it had loaded."""
+
+    def recover(self, version: ModelVersion, error: HTTPError) -> bool:
+        """Gives whether a run that failed so may now be repeated. Raises HTTPError."""
+
+
+class Withdrawn(Exception):
+    """The plan has moved on since the caller read it."""
+
+
+class Shelf:
+    """For any thread. A version counts against the limits from before it is fetched until after
+    its last lease, so they are never passed.
+    """
+
+    opener: Opener  # once the runtime is known, which takes the first plans
+
+    def __init__(self, bundles: Bundles, in_memory: int | None, on_disk: int | None) -> None:
+        self.warm: dict[str, ModelVersion] = {}  # by key, as all below are. Read without the lock
+        self.signatures: dict[str, Signature | None] = {}  # of all that have been loaded
+        self.loads = 0
+        self._bundles = bundles
+        self._most_in_memory, self._most_on_disk = in_memory or math.inf, on_disk or math.inf
+        self._uses = itertools.count(1)
+        self._janitor = Janitor(self._freed)
+        self._changed = threading.Condition()  # guards all below, and changes to those above
+        self._wanted: Counter[str] = Counter()
+        self._loading: dict[str, futures.Future[tuple[ModelVersion, Lease]]] = {}
+        self._in_memory: Counter[str] = Counter()  # loading, warm or leaving
+        self._leaving = self._in_need = 0
+        self._files: dict[str, Held | None] = {}  # the least recently used first; None: coming
+
+    def want(self, editions: Iterable[Edition]) -> None:
+        with self._changed:
+            self._wanted.update(each.key for each in editions)
+
+    def unwant(self, editions: Iterable[Edition]) -> None:
+        """Undoes one `want`. Calls that have such a version keep it to their end."""
+        with self._changed:
+            for key in (each.key for each in editions):
+                self._wanted[key] -= 1
+                if not self._wanted[key]:
+                    del self._wanted[key]
+                    self.signatures.pop(key, None)
+                    if key in self.warm:
+                        self._retire(key)
+                    if key in self._files:
+                        self._janitor.soon(self._drop_unwanted_files)
+
+    def fetch(self, edition: Edition) -> None:
+        """At the start, before any load. Raises StartError."""
+        self._folder(edition)
+
+    def take(
+        self, edition: Edition, holder: Holder, loaded: Callable[[Edition], None] | None = None
+    ) -> ModelVersion:
+        """The first caller loads it, and the others wait. Raises StartError or HTTPError."""
+        version = self.warm.get(edition.key)
+        if version is None or (lease := version.lease) is None:
+            with waiting(indefinitely=True):
+                version, lease = self._take_cold(edition, holder, loaded)
+        version.used_at = next(self._uses)
+        holder.held.append(lease)
+        return version
+
+    def counts(self) -> tuple[int, int]:
+        """In memory, and on disk."""
+        with self._changed:
+            return self._in_memory.total(), len(self._files)
+
+    def _take_cold(
+        self, edition: Edition, holder: Holder, loaded: Callable[[Edition], None] | None
+    ) -> tuple[ModelVersion, Lease]:
+        key = edition.key
+        while True:
+            with self._changed:
+                if (version := self.warm.get(key)) and version.lease:
+                    return version, version.lease
+                if key not in self._wanted:
+                    raise Withdrawn
+                if (load := self._loading.get(key)) is None:
+                    load = self._loading[key] = futures.Future()
+                    break
+            if self._most_in_memory < math.inf:  # its leader may be waiting for our room
+                holder.let_go()
+            try:
+                problem = load.exception(holder.deadline and holder.deadline - monotonic())
+            except futures.TimeoutError:
+                raise TimedOut from None
+            if not isinstance(problem, HTTPError):  # which would be the leader's own affair
+                return load.result()
+        try:
+            load.set_result(self._load(edition, holder))
+        except BaseException as error:
+            load.set_exception(error)
+            raise
+        finally:
+            with self._changed:
+                del self._loading[key]
+        if loaded:
+            loaded(edition)
+        return load.result()
+
+    def _load(self, edition: Edition, holder: Holder) -> tuple[ModelVersion, Lease]:
+        key = edition.key
+        self._make_room(key, holder)
+        try:
+            version = self.opener.open(edition, self._folder(edition))
+        except BaseException as error:
+            self._freed(key, was_leaving=False)
+            self._bundles.check(edition.bundle)
+            if isinstance(error, StartError) or not isinstance(error, Exception):
+                raise
+            raise ModelError(f"version {edition.version} did not load: {error!a}") from None
+        lease = version.lease
+        assert lease is not None
+        self._janitor.after(lease, version, self.opener.close)
+        try:
+            self._bundles.check(edition.bundle)  # or it may hold parts of two models
+        except StartError:
+            with self._changed:
+                self.warm[key] = version
+                self._retire(key)
+            raise
+        with self._changed:
+            version.used_at, self.warm[key] = next(self._uses), version
+            self.loads += 1
+            if key not in self._wanted:
+                self._retire(key)
+            else:
+                self.signatures[key] = version.loaded.signature if version.loaded else None
+            self._changed.notify_all()
+        return version, lease
+
+    def _make_room(self, key: str, holder: Holder) -> None:
+        deadline = min(holder.deadline or math.inf, monotonic() + ROOM_SECONDS)
+        with self._changed:
+            self._in_need += 1
+            try:
+                while self._in_memory.total() >= self._most_in_memory:
+                    if self._leaving < self._in_need:
+                        self._evict(holder)
+                    else:
+                        holder.let_go()
+                    if not self._changed.wait(deadline - monotonic()):
+                        raise Unavailable(
+                            "every model in the cache is in use (models.cache_size); try again"
+                        )
+            finally:
+                self._in_need -= 1
+            self._in_memory[key] += 1
+
+    def _evict(self, holder: Holder) -> None:
+        """The least recently used of those that are idle or, failing that, of all."""
+        keys = sorted(self.warm, key=lambda key: self.warm[key].used_at)
+        idle = next((key for key in keys if _end_if_idle(self.warm[key])), None)
+        if idle is None:
+            holder.let_go()
+        if keys:
+            self._retire(idle or keys[0])
+
+    def _retire(self, key: str) -> None:
+        self.warm.pop(key).lease = None
+        self._leaving += 1
+        if key in self._files:
+            self._files[key] = self._files.pop(key)
+        self._janitor.expect()
+
+    def _freed(self, key: str, *, was_leaving: bool = True) -> None:
+        with self._changed:
+            self._in_memory[key] -= 1
+            if not self._in_memory[key]:
+                del self._in_memory[key]
+            self._leaving -= was_leaving
+            self._changed.notify_all()
+        if key not in self._wanted:
+            self._drop_unwanted_files()
+
+    def _folder(self, edition: Edition) -> Path:
+        """There is a place on disk for each in memory, so one of the others can always go."""
+        key, oldest = edition.key, None
+        with self._changed:
+            if (held := self._files.get(key)) is None:
+                if len(self._files) >= self._most_on_disk:
+                    oldest = self._files.pop(
+                        next(x for x in self._files if x not in self._in_memory)
+                    )
+                self._files[key] = None
+        if oldest:
+            oldest.release()
+        if held is None:
+            try:
+                held = self._bundles.fetch(edition.bundle)
+            finally:
+                with self._changed:
+                    self._files[key] = held
+                    if held is None:
+                        del self._files[key]
+        else:
+            self._bundles.check(edition.bundle)
+        return held.folder / edition.prefix
+
+    def _drop_unwanted_files(self) -> None:
+        with self._changed:
+            keys = self._files.keys() - self._wanted.keys() - self._in_memory.keys()
+            dropped = [self._files.pop(key) for key in keys]
+        for held in filter(None, dropped):
+            held.release()
+
+
+def _end_if_idle(version: ModelVersion) -> bool:
+    """Under the lock, for which a call that comes in between will wait."""
+    assert version.lease is not None
+    lease, version.lease = weakref.ref(version.lease), None
+    version.lease = lease()
+    return version.lease is None

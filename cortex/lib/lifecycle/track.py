@@ -1,0 +1,186 @@
+"""All that the keeper knows of one model. It does no input or output, and has no lock."""
+
+import re
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from cortex.lib.lifecycle.policy import (
+    Editions,
+    chosen,
+    first_step,
+    needs_rollout,
+    next_step,
+)
+from cortex.lib.lifecycle.protocol import Plan
+from cortex.lib.lifecycle.records import MAX_RULINGS, Record, Ruling
+from cortex.lib.lifecycle.verdict import Score, Verdict
+from cortex.lib.model.edition import Edition
+from cortex.lib.spec.api_spec import Choice, RolloutSpec
+from cortex.lib.wording import discreet, one_line
+
+_RAISED = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S[^\n]*)')
+
+
+class Track:
+    def __init__(
+        self, name: str, choice: Choice, rollout: RolloutSpec | None, record: Record
+    ) -> None:
+        self.name = name  # as reports give it
+        self.record = record
+        self.plan = Plan()
+        self.offered: Editions = ()
+        self.unsettled: set[str] = set()  # keys that only the last listing has had
+        self.errors: dict[str, str] = {}  # by key
+        self.failed: set[str] = set()  # not tried again until their files change
+        self.postponed: set[str] = set()  # until the next poll
+        self.proven: set[str] = set()  # some worker has loaded them
+        self.passed: set[object] = set()  # the workers that have passed the trial
+        self.score = Score()
+        self._choice = choice
+        self._rollout = rollout
+
+    def offer(self, offered: Editions, *, is_settled: bool = False) -> None:
+        """An upload may be under way, so an edition waits until two listings agree on it."""
+        keys, before = {each.key for each in offered}, {each.key for each in self.offered}
+        self.offered = offered
+        self.unsettled = set() if is_settled else keys - before
+        self.postponed = set()
+        keys |= {each.key for each in self.plan.serving}
+        self.errors = {key: error for key, error in self.errors.items() if key in keys}
+        self.failed &= keys
+        self.proven &= keys
+
+    def start(self) -> None:
+        """For when no worker could hold a trial. Those that start will prove these themselves."""
+        serving = first_step(self._choice, self.offered, self._unfit(), self.record.current)
+        self.plan = Plan(serving)
+
+    def advance(self, quorum: Collection[object]) -> None:
+        """Takes the plan as far as it can go."""
+        while True:
+            plan = self.plan
+            if not self.offered:
+                self.plan = Plan()
+                return
+            barred = self._unfit() | self.unsettled
+            step = next_step(self._choice, self.offered, plan.serving, barred)
+            if (trial := step.trial) is None or plan.trial is None or trial.key != plan.trial.key:
+                self.plan, self.passed, self.score = Plan(step.serving, trial), set(), Score()
+                return
+            has_passed = bool(quorum) and self.passed.issuperset(quorum)
+            if (
+                self._rollout
+                and needs_rollout(trial, step.serving)
+                and not self._is_promoted(trial)
+            ):
+                self.plan = Plan(step.serving, trial, plan.is_rolling or has_passed)
+                return
+            if not has_passed:
+                self.plan = Plan(step.serving, trial)
+                return
+            others = [each for each in step.serving if each.version != trial.version]
+            self.plan = Plan(tuple(sorted([*others, trial], key=lambda each: each.number)))
+
+    def has_fallback(self, edition: Edition) -> bool:
+        unfit = self._unfit() | {edition.key}
+        return bool(chosen(self._choice, (x for x in self.offered if x.key not in unfit)))
+
+    def withdraw(self, edition: Edition) -> None:
+        """One that was admitted untried, and has failed on its first use."""
+        serving = tuple(each for each in self.plan.serving if each.key != edition.key)
+        self.plan = replace(self.plan, serving=serving)
+
+    def rule(self, edition: Edition, verdict: Verdict) -> None:
+        earlier = self.ruling(edition)
+        against = self.plan.serving[-1].version if self.plan.serving else ""
+        score = earlier.score if earlier else self.score
+        others = [each for each in self.record.rulings if each is not earlier]
+        rulings = [*others, Ruling(edition.key, edition.version, against, verdict, score)]
+        self.record = replace(self.record, rulings=tuple(rulings[-MAX_RULINGS:]))
+
+    def ruling(self, edition: Edition) -> Ruling | None:
+        return next((each for each in self.record.rulings if each.key == edition.key), None)
+
+    def last_rejected(self) -> Edition | None:
+        """If it is still there, and newer than what serves."""
+        rejected = (x for x in reversed(self.offered) if x.key in self._rejected())
+        return next((x for x in rejected if needs_rollout(x, self.plan.serving)), None)
+
+    def why_nothing_serves(self) -> str:
+        for edition in reversed(self.offered):
+            if error := self._error(edition):
+                return error
+        versions = ", ".join(each.version for each in self.offered[-20:])
+        return f"predictor.models.versions names none of the versions of {self.name}: {versions}"
+
+    def states(self) -> list[tuple[str, str, str | None]]:
+        """Each version that serves or was meant to, its state, and its error."""
+        plan, found = self.plan, {}
+        wanted = {each.key for each in chosen(self._choice, self.offered)}
+        state: str
+        for edition in self.offered:
+            if plan.trial and edition.key == plan.trial.key:
+                state = self._rollout.mode if self._rollout and plan.is_rolling else "loading"
+            elif edition.key in self.errors:
+                state = "failed"
+            elif edition.key in self._rejected():
+                state = "rejected"
+            elif edition.key in wanted:
+                state = "waiting"
+            else:
+                continue
+            found[edition.number] = edition.version, state, self._error(edition)
+        for edition in plan.serving:
+            error = found[edition.number][2] if edition.number in found else None
+            state = "failed" if edition.key in self.errors.keys() - self.proven else "serving"
+            found[edition.number] = edition.version, state, error
+        return [found[number] for number in sorted(found)]
+
+    def status(self) -> dict[str, object]:
+        """For callers, so without the server's paths."""
+        versions = [
+            {"version": version, "state": state, "error": error and _for_callers(error)}
+            for version, state, error in self.states()
+        ]
+        return {
+            "name": self.name,
+            "versions": versions,
+            "labels": dict(self._choice.labels),
+            "rollout": self._rollout_status(),
+        }
+
+    def _rollout_status(self) -> dict[str, object] | None:
+        plan, rulings = self.plan, self.record.rulings
+        if self._rollout and plan.trial and plan.is_rolling:
+            version, against, score = plan.trial.version, plan.serving[-1].version, self.score
+            state, reason = "running", None
+        elif self._rollout and rulings:
+            last = rulings[-1]
+            version, against, score = last.version, last.against, last.score
+            state = "promoted" if last.verdict.is_promoted else "rejected"
+            reason = last.verdict.reason
+        else:
+            return None
+        facts = {"version": version, "against": against, "state": state, "reason": reason}
+        return {"mode": self._rollout.mode, **facts, **score.report()}
+
+    def _error(self, edition: Edition) -> str | None:
+        if edition.key in self._rejected() and (ruling := self.ruling(edition)):
+            return f"version {edition.version} was rejected: {ruling.verdict.reason}"
+        return self.errors.get(edition.key)
+
+    def _is_promoted(self, edition: Edition) -> bool:
+        return bool((ruling := self.ruling(edition)) and ruling.verdict.is_promoted)
+
+    def _rejected(self) -> set[str]:
+        return {each.key for each in self.record.rulings if not each.verdict.is_promoted}
+
+    def _unfit(self) -> set[str]:
+        return self.failed | self.postponed | self._rejected()
+
+
+def _for_callers(error: str) -> str:
+    """Of a traceback, only what was raised."""
+    raised = _RAISED.match(error)
+    return one_line(f"{discreet(error)} {discreet(raised[1]) if raised else ''}")

@@ -1,0 +1,40 @@
+"""One version of a model, with its files as they were at one time."""
+
+from msgspec import Struct
+
+from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.storage.bundles import Bundle, digest
+
+
+class Edition(Struct, frozen=True):
+    """New files under the same number are a new edition, which has to be proven anew."""
+
+    model: str
+    version: str
+    key: str  # the same in every process, and after a restart
+    bundle: Bundle
+    prefix: str  # of its folder inside the bundle
+    names: tuple[str, ...]  # of the files in that folder
+    timestamp: int  # of the newest
+
+    @property
+    def number(self) -> int:
+        return int(self.version)
+
+    @property
+    def has_examples(self) -> bool:
+        return EXAMPLES in self.names
+
+
+def edition_of(
+    model: str, version: str, bundle: Bundle, prefix: str = "", names: tuple[str, ...] = ()
+) -> Edition:
+    return Edition(
+        model,
+        version,
+        digest(model, version, bundle.stamp()),
+        bundle,
+        prefix,
+        names or tuple(entry.name for entry in bundle.entries),
+        int(max(entry.modified for entry in bundle.entries)),
+    )

@@ -1,0 +1,225 @@
+"""Lists the versions that a path in the spec holds."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cortex.lib.errors import ModelError, NotInStorage, StorageError, StorageUnavailable
+from cortex.lib.log import logger
+from cortex.lib.model.edition import Edition, edition_of
+from cortex.lib.model.external_weights import external_files
+from cortex.lib.model.layout import EXAMPLES, find_versions, numbered_folders
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import is_archive
+from cortex.lib.storage.base import Entry
+from cortex.lib.storage.bundles import Bundle, Bundles, Held, digest
+from cortex.lib.storage.cache import WRONG_GUESS, list_folder
+from cortex.lib.storage.local import LocalStorage, explained
+from cortex.lib.storage.stores import Stores
+
+T = TypeVar("T")
+# By model, the lowest version first.
+Listing = dict[str, tuple[Edition, ...]]
+
+FORMAT_VERSION = 1
+_NOT_A_MODELS_OWN_FOLDER = (".py", ".yaml", ".yml", ".onnx")
+
+
+class _Kept(Struct, frozen=True):
+    format: int
+    listing: Listing
+
+
+class Source:
+    """For one thread at a time. With no `model`, each folder in `url` is one."""
+
+    def __init__(
+        self,
+        model: str | None,
+        url: str,
+        sha256: str | None,
+        tensorflow: bool,
+        stores: Stores,
+        bundles: Bundles,
+    ) -> None:
+        self.url = url
+        self._model = model
+        self._sha256 = sha256
+        self._tensorflow = tensorflow  # whether a SavedModel is what to look for
+        self._stores = stores
+        self._bundles = bundles
+        self._list: Callable[[str], Listing] | None = None if model else self._models
+        self._last: Listing = {}
+        self._folders: dict[str, tuple[list[Entry], tuple[Edition, ...]]] = {}  # as last listed
+        # A graph or an archive is read for what it names, once for each time that it changes.
+        self._opened: tuple[Entry, Held, list[str]] | None = None
+
+    def look(self) -> Listing:
+        """Raises StorageError, also if there is nothing, or ModelError."""
+        if self._list is None:
+            listing = file_or_folder(self.url, self._file, self._folder)
+        else:
+            listing = self._list(self.url)
+        if listing != self._last and urls.is_remote(self.url):
+            with suppress(StorageError, UnicodeError):
+                kept = msgspec.json.encode(_Kept(FORMAT_VERSION, listing))
+                LocalStorage().write_private(str(self._record()), kept)
+        self._last = listing
+        return listing
+
+    def look_or_recall(self) -> Listing:
+        """For a start during an outage, when the download cache may have all that is needed."""
+        try:
+            return self.look()
+        except StorageUnavailable as error:
+            with suppress(OSError, msgspec.DecodeError):
+                kept = msgspec.json.decode(self._record().read_bytes(), type=_Kept)
+                if kept.format == FORMAT_VERSION:
+                    logger.warning("using a cached copy, which may be out of date: %s", error)
+                    return kept.listing
+            raise
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened[1].release()
+            self._opened = None
+
+    def _record(self) -> Path:
+        return self._bundles.home(self.url) / f"{digest(self._model, self._sha256)}.json"
+
+    def _models(self, url: str) -> Listing:
+        by_model: dict[str, list[Entry]] = {}
+        for entry in self._entries(url):
+            name, _, rest = entry.name.partition("/")
+            if rest and not name.startswith(".") and name.isprintable():
+                by_model.setdefault(name, []).append(replace(entry, name=rest))
+        if not by_model:
+            raise NotInStorage(f"{url} holds no model; put each in a folder of its own")
+        for gone in self._folders.keys() - by_model.keys():
+            del self._folders[gone]
+        return {x: self._versions(x, urls.join(url, x), inside) for x, inside in by_model.items()}
+
+    def _folder(self, url: str) -> Listing:
+        assert self._model is not None
+        entries = self._entries(url)
+        if self._sha256:
+            raise ModelError(f"{url} is a folder, and sha256 is for one file or an archive")
+        self._list = self._folder
+        return {self._model: self._versions(self._model, url, entries)}
+
+    def _entries(self, url: str) -> list[Entry]:
+        if urls.is_remote(url):
+            return list_folder(self._stores.of(url), url.rstrip("/"))
+        if not os.path.isdir(url):
+            raise NotInStorage(f"there is no folder {url}; check the path")
+        # Tools write these beside a model, and they would each time make it a new edition.
+        entries = list_folder(LocalStorage(), url)
+        kept = [x for x in entries if "/." not in f"/{x.name}" and "__pycache__/" not in x.name]
+        if not kept:
+            raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
+        return kept
+
+    def _versions(self, model: str, url: str, entries: list[Entry]) -> tuple[Edition, ...]:
+        if (known := self._folders.get(model)) and known[0] == entries:
+            return known[1]
+        names = [entry.name for entry in entries]
+        layouts = find_versions(names, tensorflow=self._tensorflow)
+        by_prefix = {"": entries}
+        if layouts[0].prefix:
+            for entry in entries:
+                top, slash, rest = entry.name.partition("/")
+                by_prefix.setdefault(top + slash, []).append(replace(entry, name=rest))
+        elif numbered_folders(names):
+            logger.warning(
+                "%s: its numbered folders are not taken for versions, "
+                "as other files lie beside them",
+                url,
+            )
+        editions = []
+        for layout in layouts:
+            place = urls.join(url, layout.prefix).rstrip("/")
+            folder = None if urls.is_remote(url) else place
+            bundle = Bundle(self.url, place, tuple(by_prefix[layout.prefix]), folder)
+            editions.append(edition_of(model, layout.version, bundle))
+        self._folders[model] = entries, tuple(editions)
+        return tuple(editions)
+
+    def _file(self, url: str) -> Listing:
+        assert self._model is not None
+        storage = self._stores.of(url)
+        entry = storage.stat(url)
+        entry = replace(entry, name=urls.confined(entry.name, urls.shown(url)))
+        folder = None if urls.is_remote(url) or is_archive(url) else urls.parent(url)
+        bundle = Bundle(self.url, url, (entry,), folder, is_archive(url), self._sha256)
+        names = self._open(bundle)
+        self._list = self._file
+        if bundle.is_archive:
+            return {self._model: self._unpacked(self._model, bundle, names)}
+        names = sorted({urls.confined(name, urls.shown(url)) for name in names} - {entry.name})
+        beside = [
+            replace(storage.stat(urls.join(urls.parent(url), name)), name=name)
+            for name in names
+            if folder is None or os.path.exists(urls.join(folder, name))
+        ]
+        if folder is not None and _has_own_examples(folder, entry.name):
+            beside.append(storage.stat(urls.join(folder, EXAMPLES)))
+        bundle = replace(bundle, entries=(entry, *beside))
+        return {self._model: (edition_of(self._model, "1", bundle),)}
+
+    def _open(self, bundle: Bundle) -> list[str]:
+        """The files in an archive, or those in which a graph keeps its weights."""
+        (entry,) = bundle.entries
+        if self._opened is None or self._opened[0] != entry:
+            held, names = Held(Path()), []
+            try:
+                held = self._bundles.fetch(bundle)
+                if bundle.is_archive:
+                    names = [x.name for x in list_folder(LocalStorage(), str(held.folder))]
+                else:
+                    with explained(held.folder):
+                        names = sorted(external_files(held.folder / entry.name))
+            except ModelError:
+                pass  # it is listed all the same, and fails as any broken version does
+            except BaseException:
+                held.release()
+                raise
+            self.close()
+            self._opened = entry, held, names
+        return self._opened[2]
+
+    def _unpacked(self, model: str, bundle: Bundle, names: Sequence[str]) -> tuple[Edition, ...]:
+        editions = []
+        for layout in find_versions(names, wrapped=True, tensorflow=self._tensorflow):
+            inside = (x.removeprefix(layout.prefix) for x in names if x.startswith(layout.prefix))
+            editions.append(edition_of(model, layout.version, bundle, layout.prefix, (*inside,)))
+        return tuple(editions)
+
+
+def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[str], T]) -> T:
+    """The name says which to try first."""
+    if urls.is_web(url):
+        return as_file(url)
+    named_as_file = "." in url.rpartition("/")[2]
+    first, second = (as_file, as_folder) if named_as_file else (as_folder, as_file)
+    try:
+        return first(url)
+    except WRONG_GUESS as error:
+        try:
+            return second(url)
+        except WRONG_GUESS:
+            raise error from None
+
+
+def _has_own_examples(folder: str, model: str) -> bool:
+    """Beside code, a spec or another model, they may be meant for that."""
+    if not os.path.isfile(urls.join(folder, EXAMPLES)):
+        return False
+    with explained(folder):
+        others = (name.lower() for name in os.listdir(folder) if name != model)
+        return not any(name.endswith(_NOT_A_MODELS_OWN_FOLDER) for name in others)

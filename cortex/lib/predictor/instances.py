@@ -1,0 +1,89 @@
+"""Builds a predictor class: once, or if it takes `model_path`, once for each version."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from cortex.lib.call import PREDICT
+from cortex.lib.client.python import PythonClient
+from cortex.lib.context import CURRENT, CallContext
+from cortex.lib.errors import UserCodeError
+from cortex.lib.log import logger
+from cortex.lib.model.catalogue import LATEST, ModelVersion
+from cortex.lib.predictor.base import Predictor
+from cortex.lib.predictor.cortex_class import PredictorClass
+from cortex.lib.predictor.tracebacks import user_traceback
+
+
+class Instances:
+    """`plain` is the predictor less its hooks. Each method raises StartError."""
+
+    def __init__(
+        self, cls: PredictorClass, plain: Predictor, offered: Mapping[str, object]
+    ) -> None:
+        self._class = cls
+        self._offered = offered
+        self._is_per_version = "model_path" in cls.arguments
+        self._plain = replace(
+            plain, takes_batches=cls.takes_batches, is_per_version=self._is_per_version
+        )
+        takes_client = "python_client" in cls.arguments
+        self._client = plain.client if isinstance(plain.client, PythonClient) else None
+        self._client = self._client if takes_client else None
+        self.loads_models = takes_client and not self._is_per_version  # so only once it is built
+
+    def build(self) -> Predictor:
+        if self._is_per_version:
+            return self._plain
+        context = CallContext(is_live=False)
+        predictor, instance = self._build(self._plain, self._offered, context)
+        if self._client:
+            self._client.set_load_method(instance.load_model)
+        kept = next((each.edition for each in context.used if context.is_exposed), None)
+        if kept and predictor.model:
+            logger.info(
+                "the constructor has taken version %s from the client; if predict runs that, "
+                "no later version will answer",
+                kept.version,
+            )
+        return replace(predictor, kept=kept if predictor.model else None)
+
+    def finish(self, version: ModelVersion) -> None:
+        """The predictor's part in loading a version."""
+        load = self._client.load if self._client else None
+        if self._is_per_version:
+            assert self._plain.slots is not None
+            version.predictor = replace(self._plain, slots=self._plain.slots.for_another())
+            context = CallContext(is_live=False)
+            context.leases[version.name, LATEST] = version
+            context.leases[version.name, version.version] = version
+            config = copy.deepcopy(self._offered["config"])  # a constructor may pop its keys
+            offered = {**self._offered, "config": config, "model_path": str(version.folder)}
+            version.predictor, instance = self._build(version.predictor, offered, context)
+            if self._client:
+                load = instance.load_model
+                self._client.set_load_method(str)  # the client is not to keep an instance alive
+        if load:
+            version.own = _load_model(load, version)
+
+    def _build(
+        self, plain: Predictor, offered: Mapping[str, object], context: CallContext
+    ) -> tuple[Predictor, Any]:
+        assert plain.slots is not None
+        token = CURRENT.set(context)
+        try:
+            hook, instance = self._class.build(offered, plain.slots)
+        finally:
+            CURRENT.reset(token)
+            context.end()
+        return replace(plain, hooks={PREDICT: hook}), instance
+
+
+def _load_model(load: Callable[[str], Any], version: ModelVersion) -> Any:
+    try:
+        return load(str(version.folder))
+    except (Exception, SystemExit) as error:
+        problem = f"load_model failed on version {version.version}:\n{user_traceback(error)}"
+        raise UserCodeError(problem) from (error if isinstance(error, Exception) else None)

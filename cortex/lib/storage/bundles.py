@@ -1,0 +1,262 @@
+"""The part of the download cache that holds models' versions, which come and go while serving.
+
+    <source>/<family>-<stamp>/    files/, record.json, and in-use, on which each holder has a
+                                  shared lock. It appears in one step, once it is whole
+    <source>/<family>.lock        held while one of that family is fetched
+    <source>/partial-<family>/    a download under way, or one that was killed
+
+A record that is damaged or of another format only costs a download.
+"""
+
+import fcntl
+import hashlib
+import itertools
+import os
+import resource
+import shutil
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cortex.lib.errors import ModelError, NoRoom, ObjectChanged, StorageError
+from cortex.lib.log import logger
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import unpack
+from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, Entry
+from cortex.lib.storage.download import download, in_units
+from cortex.lib.storage.local import LocalStorage, explained, link_or_copy
+from cortex.lib.storage.stores import Stores
+
+FORMAT_VERSION = 1
+_FEW_COPIES = 32
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+class Bundle(Struct, frozen=True):
+    """Files that are fetched together, exactly as they were listed."""
+
+    source: str  # the path in the spec
+    url: str  # their folder, or the one file or archive
+    entries: tuple[Entry, ...]
+    folder: str | None = None  # where they are used, if they need no copy
+    is_archive: bool = False
+    sha256: str | None = None  # of the first entry
+
+    def stamp(self) -> str:
+        return digest([(each.name, each.size, each.tag) for each in self.entries], self.sha256)
+
+
+class _Record(Struct, frozen=True):
+    format: int
+    entries: list[tuple[bytes, int, str]]  # each one's name, size and tag
+    sizes: list[tuple[bytes, int]]  # of each file on disk
+
+
+class Held(Struct):
+    """A bundle on disk. No process removes it before `release`."""
+
+    folder: Path
+    marker: int | None = None
+
+    def release(self) -> None:
+        """Removes the copy, unless another holds it too."""
+        if self.marker is not None:
+            os.close(self.marker)
+            self.marker = None
+            _remove_unheld(self.folder.parent)
+
+
+class Bundles:
+    def __init__(self, root: Path, stores: Stores) -> None:
+        self._root = root
+        self._stores = stores
+        self._is_closed = threading.Event()
+        self._fetches = itertools.count()
+
+    def fetch(self, bundle: Bundle) -> Held:
+        """Processes that ask together download once. Raises StorageError or ModelError."""
+        if bundle.folder is not None:
+            self.check(bundle)
+            _verify(Path(bundle.entries[0].url), bundle)
+            return Held(Path(bundle.folder))
+        if next(self._fetches) == _FEW_COPIES:
+            _allow_more_files()
+        family = digest(bundle.url)
+        copy = self.home(bundle.source) / f"{family}-{bundle.stamp()}"
+        with explained(self._root):
+            if held := _hold(copy):
+                return held
+            with _locked(copy.with_name(f"{family}.lock"), urls.shown(bundle.url)):
+                return _hold(copy) or self._download(bundle, copy, family)
+
+    def check(self, bundle: Bundle) -> None:
+        """Raises ObjectChanged if files that are used where they lie are no longer those listed."""
+        for entry in bundle.entries if bundle.folder is not None else ():
+            with suppress(StorageError):
+                if LocalStorage().stat(entry.url).tag == entry.tag:
+                    continue
+            raise ObjectChanged(f"{entry.url} has changed since it was listed")
+
+    def home(self, source: str) -> Path:
+        return self._root / "models" / digest(self._stores.of(source).origin(), source)
+
+    def sweep(self, source: str) -> None:
+        """Removes the source's copies that nobody holds, and downloads that were killed."""
+        for path in self.home(source).glob("*-*"):
+            if not path.name.startswith("partial-"):
+                _remove_unheld(path)
+                continue
+            lock = path.with_name(f"{path.name.removeprefix('partial-')}.lock")
+            with suppress(OSError), lock.open("a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path)
+
+    def close(self) -> None:
+        """Calls off downloads, which would keep a stopping process alive."""
+        self._is_closed.set()
+
+    def _download(self, bundle: Bundle, copy: Path, family: str) -> Held:
+        partial = copy.with_name(f"partial-{family}")
+        files, marker = partial / "files", None
+        for leftover in (partial, copy):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            files.mkdir(parents=True)
+            if bundle.is_archive:
+                self._unpack(bundle, partial)
+            else:
+                self._bring(bundle, _link_unchanged(bundle, copy.parent, family, files), files)
+                _verify(files / bundle.entries[0].name, bundle)
+            sizes = [
+                (os.fsencode(entry.name), entry.size)
+                for entry in LocalStorage().walk(str(files))
+                if not entry.name.endswith(".pyc")  # Python rewrites these
+            ]
+            record = _Record(FORMAT_VERSION, list(map(_identity, bundle.entries)), sizes)
+            (partial / "record.json").write_bytes(msgspec.json.encode(record))
+            marker = os.open(partial / "in-use", os.O_RDONLY | os.O_CREAT, 0o666)
+            fcntl.flock(marker, fcntl.LOCK_SH)
+            partial.rename(copy)
+        except BaseException:
+            if marker is not None:
+                os.close(marker)
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+        return Held(copy / "files", marker)
+
+    def _unpack(self, bundle: Bundle, partial: Path) -> None:
+        (entry,) = bundle.entries
+        archive = Path(entry.url)
+        if urls.is_remote(entry.url):
+            self._bring(bundle, [replace(entry, name="archive")], partial)
+            archive = partial / "archive"
+        _verify(archive, bundle)
+        try:
+            unpack(archive, partial / "files", urls.shown(entry.url))
+        except NoRoom:
+            raise
+        except StorageError as error:  # so that it is not fetched again until it changes
+            raise ModelError(str(error)) from None
+        (partial / "archive").unlink(missing_ok=True)
+
+    def _bring(self, bundle: Bundle, entries: list[Entry], folder: Path) -> None:
+        if entries:
+            source = urls.shown(entries[0].url if len(entries) == 1 else bundle.url)
+            logger.info("downloading %s (%s)", source, in_units(sum(x.size for x in entries)))
+            storage = self._stores.of(bundle.url)
+            download(storage, entries, folder, source, is_called_off=self._is_closed.is_set)
+
+
+def _allow_more_files() -> None:
+    """Each copy that is held takes a descriptor, and a process often starts with 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = soft + MAX_FILES if hard == resource.RLIM_INFINITY else min(soft + MAX_FILES, hard)
+    with suppress(ValueError, OSError):
+        if soft != resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _identity(entry: Entry) -> tuple[bytes, int, str]:
+    return os.fsencode(entry.name), entry.size, entry.tag
+
+
+def _link_unchanged(bundle: Bundle, home: Path, family: str, files: Path) -> list[Entry]:
+    """From earlier copies of the same version. Gives the entries that are still missing."""
+    missing = {_identity(entry): entry for entry in bundle.entries}
+    for earlier in home.glob(f"{family}-*"):
+        for identity in record.entries if (record := _whole(earlier)) else ():
+            if entry := missing.get(identity):
+                with suppress(FileNotFoundError):  # its last holder has just removed it
+                    link_or_copy(earlier / "files" / entry.name, files / entry.name)
+                    del missing[identity]
+    return list(missing.values())
+
+
+def _verify(file: Path, bundle: Bundle) -> None:
+    if bundle.sha256 is None:
+        return
+    found = hashlib.sha256()
+    with explained(file), file.open("rb") as stream:
+        while chunk := stream.read(CHUNK_BYTES):
+            found.update(chunk)
+    if found.hexdigest() != bundle.sha256.lower():
+        raise ModelError(
+            f"{urls.shown(bundle.url)} has the SHA-256 {found.hexdigest()}, and the spec's sha256 "
+            f"is {bundle.sha256}; it is not the file that was meant"
+        )
+
+
+def _whole(copy: Path) -> _Record | None:
+    with suppress(OSError, msgspec.DecodeError):
+        record = msgspec.json.decode((copy / "record.json").read_bytes(), type=_Record)
+        sizes = ((copy / "files" / os.fsdecode(x)).stat().st_size == n for x, n in record.sizes)
+        if record.format == FORMAT_VERSION and all(sizes):
+            return record
+    return None
+
+
+def _hold(copy: Path) -> Held | None:
+    try:
+        marker = os.open(copy / "in-use", os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    fcntl.flock(marker, fcntl.LOCK_SH)
+    with suppress(FileNotFoundError):  # it was removed while we waited
+        if os.path.samestat(os.fstat(marker), (copy / "in-use").stat()) and _whole(copy):
+            return Held(copy / "files", marker)
+    os.close(marker)
+    return None
+
+
+def _remove_unheld(copy: Path) -> None:
+    with suppress(OSError), (copy / "in-use").open("r+") as marker:
+        fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(copy.rename(copy.with_name(f"removed-{uuid.uuid4().hex}")))
+
+
+@contextmanager
+def _locked(path: Path, source: str) -> Iterator[None]:
+    """The lock's file goes with it, or one would stay for every version there has been."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with path.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.info("waiting for another process that is fetching %s", source)
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:
+                try:
+                    yield
+                finally:
+                    path.unlink()
+                return

@@ -1,0 +1,209 @@
+"""Wires an API's models together: the keeper's plans, the shelf, a runtime and its client."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from cortex.lib.client.base import Client
+from cortex.lib.client.python import PythonClient
+from cortex.lib.client.runtime import OnnxRuntime, Runtime, TensorFlowRuntime, VersionOpener
+from cortex.lib.errors import SpecError, StorageError
+from cortex.lib.lifecycle.follower import Follower
+from cortex.lib.lifecycle.gate import Gate
+from cortex.lib.lifecycle.protocol import Follow, Steward, Terms
+from cortex.lib.lifecycle.proving import Prover
+from cortex.lib.lifecycle.rollout import Shadow
+from cortex.lib.metrics.samples import Family, Snapshot, gauge
+from cortex.lib.model.catalogue import ModelVersion
+from cortex.lib.model.edition import Edition
+from cortex.lib.model.handover import handed_over, may_be_tensorflow
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx
+from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
+from cortex.lib.storage import urls
+from cortex.lib.storage.bundles import Bundles
+from cortex.lib.storage.cache import DownloadCache
+
+# Of the variables that the libraries for storage read.
+_PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCS", "GOOGLE_", "HF_", "SSL_CERT_", "STORAGE_EMULATOR")
+_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
+
+
+class Setting(Struct, frozen=True):
+    cache: DownloadCache
+    threads: int
+    model_dir: Path | None
+    state_dir: Path
+    connect: Callable[[Follow], Steward] | None
+
+
+class Supply:
+    """It has the models' files when it is made. `names` imports the user's code."""
+
+    def __init__(
+        self,
+        spec: ApiSpec,
+        setting: Setting,
+        names: Callable[[], Mapping[str, Any]],
+        is_thorough: bool,
+    ) -> None:
+        assert spec.predictor.models is not None
+        self._spec, self._setting = spec, setting
+        self._models = models = handed_over(spec, spec.predictor.models, setting.model_dir)
+        self._bundles = Bundles(setting.cache.root, setting.cache.stores)
+        self._follower = follower = Follower(spec, models, self._bundles, setting.connect or _alone)
+        self._prover = Prover(spec, models, follower, is_thorough=is_thorough)
+        self._served: list[str] = []  # the models that TF Serving has already
+        self.catalogue, self.decide = follower.catalogue, follower.steward.decide
+        self.lone = models.named[0].name if models.lone else None
+        self.has_folder = bool(models.lone and models.named[0].path)
+        self.is_spare: Callable[[], bool] = bool
+
+        follower.steward.join(self._terms())
+        self.kind = spec.predictor.type or self._kind(names)
+        runtime, self.client = self._runtime(names)
+        follower.shelf.opener = self._opener = VersionOpener(runtime, models)
+        if spec.rollout and spec.rollout.mode == "shadow" and self.kind == "python":
+            raise SpecError(
+                "rollout.mode: a shadow repeats what a client gave an ONNX or TensorFlow model, "
+                'and a Python predictor runs its models itself; use "canary"'
+            )
+        self._prover.outputs_by_place = self.kind == "onnx" and spec.predictor.code is not None
+        self._prover.fetch(self._opener.check)
+
+    def finish_with(self, finish: Callable[[ModelVersion], None]) -> None:
+        """The predictor's part in loading each version."""
+        self._opener.finish = finish
+        for name in self._served:
+            if latest := self.catalogue.of(name).latest():
+                finish(latest)
+
+    def start(self, build: Callable[[], Gate | None], *, is_lazy: bool) -> None:
+        is_bare, plan = self._spec.predictor.code is None, self._follower.plan
+
+        def is_eager(edition: Edition) -> bool:
+            is_latest = edition in plan(edition.model).serving[-1:]
+            is_due = is_latest and (is_bare or not self._models.folder)
+            return not is_lazy and (is_due or self.kind == "tensorflow")
+
+        self._prover.start(is_eager, build)
+
+    def follow(self) -> None:
+        """From now on its models change as storage does."""
+        follower, rollout = self._follower, self._spec.rollout
+        if rollout:
+            follower.shadow = Shadow(rollout, follower.shelf, follower.steward, self.is_spare)
+            follower.shadow.can_compare = self.kind != "python"
+        threading.Thread(target=self._follow, name="cortex-trials", daemon=True).start()
+
+    def _follow(self) -> None:
+        for source in filter(None, [self._models.folder, *(x.path for x in self._models.named)]):
+            with suppress(StorageError):
+                self._bundles.sweep(source)
+        self._prover.follow()
+
+    def status(self) -> list[dict[str, object]]:
+        """For `GET /models`."""
+        theirs: list[dict[str, object]] = [
+            {
+                "name": self._spec.shown(name),
+                "versions": [
+                    {"version": version, "state": "serving", "error": None}
+                    for version, _ in self.catalogue.of(name).listed()
+                ],
+                "labels": dict(self._models.of(name).choice.labels),
+                "rollout": None,
+                "error": None,
+            }
+            for name in self._served
+        ]
+        return sorted(self._follower.steward.status() + theirs, key=lambda x: str(x["name"]))
+
+    def snapshot(self) -> Snapshot:
+        shelf = self._follower.shelf
+        in_memory, on_disk = shelf.counts()
+        return {
+            "cortex_models_in_memory": gauge("Versions loaded, loading or leaving.", in_memory),
+            "cortex_models_on_disk": gauge("Versions whose files are held.", on_disk),
+            "cortex_model_loads": Family(
+                "counter", "Versions that have been loaded.", {("_total", ()): shelf.loads}
+            ),
+        }
+
+    def close(self) -> None:
+        self._bundles.close()
+
+    def _terms(self) -> Terms:
+        spec, setting = self._spec, self._setting
+        variables = tuple(
+            (name, value)
+            for name, value in sorted(os.environ.items())
+            if name.upper().startswith(_PREFIXES) or name.upper().endswith(_SUFFIXES)
+        )
+        records = urls.join(spec.state_root(setting.state_dir), "rollouts")
+        lone = spec.name if self.lone else None
+        tensorflow = may_be_tensorflow(spec)
+        return Terms(
+            self._models, lone, spec.rollout, tensorflow, setting.cache.root, records, variables
+        )
+
+    def _kind(self, code: Callable[[], Mapping[str, Any]]) -> PredictorType:
+        """A version that is half uploaded, or broken, must not decide it."""
+        editions, is_bare = self._follower.serving(), self._spec.predictor.code is None
+        if editions and not _shows_its_kind(editions[0]):
+            editions += filter(None, [self._follower.steward.before(editions[0])])
+        names = {name for edition in editions for name in edition.names}
+        if any(map(is_onnx, names)) or self._models.file:
+            return "onnx"
+        is_saved_model = SAVED_MODEL in names or (
+            MLMODEL in names and any(name.endswith("/" + SAVED_MODEL) for name in names)
+        )
+        if is_saved_model and (is_bare or CLASS_NAMES["tensorflow"] in code()):
+            return "tensorflow"
+        return "onnx" if is_bare else "python"
+
+    def _runtime(self, code: Callable[[], object]) -> tuple[Runtime, Client]:
+        spec, setting, catalogue = self._spec, self._setting, self.catalogue
+        if self.kind == "python":
+            return Runtime(), PythonClient(catalogue, spec)
+        if self.kind == "onnx":
+            from cortex.lib.client.onnx.client import OnnxClient
+
+            return OnnxRuntime(spec, setting.threads), OnnxClient(catalogue, spec)
+
+        from cortex.lib.client.tensorflow.client import TensorFlowClient
+
+        if (server := spec.predictor.tf_serving) is None:
+            from cortex.lib.client.tensorflow.saved_model import require_tensorflow
+
+            require_tensorflow()
+            code()  # its imports may register operations that the graph needs
+            return TensorFlowRuntime(spec, setting.threads), TensorFlowClient(catalogue, spec)
+
+        from cortex.lib.client.tensorflow.connection import Connection
+        from cortex.lib.client.tensorflow.registered import TfServingRuntime
+        from cortex.lib.client.tensorflow.served import ServedModel
+        from cortex.lib.client.tensorflow.waiting import Patience
+
+        connection, patience = Connection(server), Patience(server)
+        for model in (each for each in self._models.named if each.path is None):
+            catalogue.models[model.name] = served = ServedModel(connection, model, spec)
+            self._served.append(model.name)
+            served.wait(patience)
+        folders = setting.cache.root, setting.model_dir
+        runtime = TfServingRuntime(spec, connection, self._follower.steward, *folders)
+        return runtime, TensorFlowClient(catalogue, spec)
+
+
+def _shows_its_kind(edition: Edition) -> bool:
+    return any(is_onnx(name) or name.endswith(SAVED_MODEL) for name in edition.names)
+
+
+def _alone(follow: Follow) -> Steward:
+    from cortex.lib.lifecycle.stewardship import Stewardship
+
+    return Stewardship().member(follow)

@@ -1,0 +1,127 @@
+"""Loads an API in this process, with no port: for `cortex check` and `cortex replay`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from cortex.lib.errors import ModelError, SpecError
+from cortex.lib.project.preparation import prepare_process
+from cortex.lib.spec.api_spec import ApiSpec, Choice
+from cortex.lib.spec.target import load_spec
+from cortex.lib.storage import urls
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.stores import Stores
+from cortex.lib.wording import quote, suggest
+from cortex.serve.options import LoadOptions
+
+if TYPE_CHECKING:
+    from cortex.lib.api import Api
+    from cortex.lib.examples.replay import Report
+
+_DISCARD = "127.0.0.1", 9  # for what the predictor sends to statsd
+
+
+def check_api(options: LoadOptions) -> list[str]:
+    """Gives what has passed, a line for each model. Raises StartError."""
+    cache = DownloadCache(options.cache_dir, Stores())
+    spec = load_spec(options.target, cache, options.variables, options.api)
+    with _loaded(spec, cache, options, is_check=True) as api:
+        models = _require_all(api)
+    lines = [
+        f"{quote(model['name'])}: version {', '.join(x['version'] for x in model['versions'])}"
+        for model in models
+    ]
+    return [*lines, f"{spec.name} has passed"]
+
+
+def replay_file(
+    file: str, options: LoadOptions, model: str | None, version: str | None, tolerance: float | None
+) -> "Report":
+    """Raises StartError."""
+    if problem := urls.problem(file):
+        raise SpecError(problem)
+    url, cache = urls.resolve(os.getcwd(), file), DownloadCache(options.cache_dir, Stores())
+    spec = load_spec(options.target, cache, options.variables, options.api)
+    if version and version.strip().lower() != "latest":
+        spec = _with_version(spec, model, version.strip().lower())
+    with _loaded(spec, cache, options, is_check=False) as api:
+        from cortex.lib.examples.replay import find_captures, replay
+        from cortex.serve.protocols.cortex.examples import rehearse
+
+        _require_all(api)  # or an older version would answer in its place
+        storage = cache.stores.of(url)
+        return replay(storage, find_captures(storage, url), partial(rehearse, api), tolerance)
+
+
+@contextmanager
+def _loaded(
+    spec: ApiSpec, cache: DownloadCache, options: LoadOptions, *, is_check: bool
+) -> Iterator["Api"]:
+    """It leaves no trace: no metrics, classes, captures or verdicts."""
+    models = spec.predictor.models and replace(spec.predictor.models, poll_interval=None)
+    predictor = replace(spec.predictor, models=models)
+    spec = replace(spec, predictor=predictor, rollout=None, metadata_root=None)
+    project, threads = prepare_process(
+        spec,
+        cache,
+        options.project_dir,
+        workers=1,
+        install=options.install,
+        allow_pickle=options.allow_pickle,
+    )
+    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
+    from cortex.lib.loading import load_api
+    from cortex.lib.metrics.own import MetricsClient
+    from cortex.lib.metrics.recorder import Recorder
+    from cortex.lib.metrics.statsd import Statsd
+    from cortex.serve.protocols.cortex.examples import rehearse
+
+    recorder = Recorder(spec, Statsd(*_DISCARD, spec.statsd), None, MetricsClient(*_DISCARD))
+    try:
+        yield load_api(
+            *(spec, cache, recorder, threads, project, options.model_dir),
+            rehearsal=rehearse if is_check else None,
+            is_thorough=is_check,
+        )
+    finally:
+        recorder.close()
+
+
+def _require_all(api: "Api") -> list[dict[str, Any]]:
+    """A server would make do with the versions that work."""
+    models: list[dict[str, Any]] = api.supply.status() if api.supply else []
+    failures = [
+        f"version {version['version']} of {quote(model['name'])}: {version['error']}"
+        for model in models
+        for version in reversed(model["versions"])
+        if version["error"]
+    ]
+    if failures:
+        raise ModelError("\n".join(failures))
+    return models
+
+
+def _with_version(spec: ApiSpec, name: str | None, asked: str) -> ApiSpec:
+    """That model has just the one, which is thus its latest."""
+    if (models := spec.predictor.models) is None:
+        raise SpecError("--version: the API has no model")
+    if name is None and not models.lone:
+        raise SpecError("--version: the API has several models; name one with --model")
+    names = [spec.shown(each.name) for each in models.named]
+    if name is not None and not models.folder and name not in names:
+        raise SpecError(f"--model: no model named {quote(name)}; {suggest(name, names)}")
+    model = models.named[0] if name is None or models.lone else models.of(name)
+    if model.path is None:
+        raise SpecError("--version: TF Serving chooses this model's version; give it a path")
+    labels = dict(model.choice.labels)
+    number = labels.get(asked, asked)
+    if not (number.isascii() and number.isdecimal() and len(number) < 20):
+        raise SpecError(f"--version: expected a number or a label, got {quote(asked)}")
+    number = str(int(number))
+    model = replace(model, choice=Choice(None, (number,), tuple((x, number) for x in labels)))
+    named = (*(each for each in models.named if each.name != model.name), model)
+    return replace(spec, predictor=replace(spec.predictor, models=replace(models, named=named)))

@@ -1,0 +1,133 @@
+"""Between `/predict` and the lines of examples and captures."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from time import monotonic
+from typing import Any
+from urllib.parse import urlencode
+
+from cortex.lib.admission import Ticket
+from cortex.lib.api import Api
+from cortex.lib.call import Request
+from cortex.lib.context import CallContext
+from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
+from cortex.lib.examples.capture import NOT_JSON, Exchange
+from cortex.lib.examples.comparison import Heard
+from cortex.lib.examples.format import Example
+from cortex.lib.model.edition import Edition
+from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.wording import one_line
+from cortex.serve.head import Head
+from cortex.serve.headers import HeaderMapping
+from cortex.serve.protocols.cortex import predict
+from cortex.serve.protocols.cortex.body import HttpBody
+from cortex.serve.protocols.http import HttpRequest, Reply
+
+SECONDS_WITH_NO_TIMEOUT = 300.0
+MAX_STREAM_BYTES = 64 * 1024**2
+
+
+class _Headers(HeaderMapping):
+    def __init__(self, values: dict[str, str]) -> None:
+        self._values = values
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._values.get(name.lower(), default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> Heard:
+    """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
+    spec, now, ticket = api.spec, monotonic(), Ticket()
+    deadline = now + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
+    predictor, pairs = api.predictor(), list(example.query)
+    context = CallContext("example", deadline=deadline, is_live=False, candidate=candidate)
+    if candidate and example.is_own and not predictor.model:  # it need not name its own model
+        context.model = candidate.model
+        if spec.dialect.query_chooses_model and "model" not in dict(pairs):
+            pairs.append(("model", candidate.model))
+    head = Head("POST", "/predict", lambda name: None, "", 0, "example", now, deadline, now, ticket)
+    headers = _Headers({"content-type": example.content_type})
+    status, value, version, problem, is_inconclusive = 0, None, None, None, False
+    try:
+        request = predict.decode(HttpRequest(head, headers, urlencode(pairs), example.body), spec)
+        result = api.rehearse(request, context)
+        status, value, version = result.value.status, _heard(result.value), result.version
+    except HTTPError as error:
+        status, problem = predict.encode_error(error, api).status, _cause(error)
+        has_waited = isinstance(error, TimedOut) and not ticket.has_begun
+        is_inconclusive = has_waited or isinstance(error, Unavailable)
+    except Exception as error:
+        status, problem = 500, one_line(ascii(error))
+    finally:
+        ticket.gone = True
+    editions = [each.edition for each in list(context.used) if each.edition]
+    # These two run the model that their constructor has, and the client does not see it.
+    if predictor.is_per_version and candidate and ticket.has_begun:
+        editions.append(candidate)
+    elif predictor.kept and not context.used:
+        editions.append(predictor.kept)
+    models, keys = frozenset(x.model for x in editions), frozenset(x.key for x in editions)
+    return Heard(status, value, problem, is_inconclusive, version, models, keys)
+
+
+def exchange(http: HttpRequest, request: Request, reply: Reply, api: Api) -> Exchange:
+    """Of its headers, only the content type. A replay chooses the version for itself."""
+    body = request.body
+    assert isinstance(body, HttpBody)
+    ours = ("debug", "version") if api.spec.dialect.query_chooses_model else ("debug",)
+    query = [pair for pair in request.query.multi_items() if pair[0] not in ours]
+    version = next((value for name, value in reply.headers if name == "X-Model-Version"), None)
+    answer = Reply(reply.status, reply.body, _content_type(reply)) if reply.rest is None else None
+    return Exchange(
+        request.id,
+        body.data,
+        http.headers.get("content-type", ""),
+        lambda: body.json(NOT_JSON),
+        query,
+        reply.status,
+        lambda: NOT_JSON if answer is None else _value(answer.body, answer.content_type or ""),
+        version,
+        len(body.data) + len(reply.body),
+    )
+
+
+def _heard(reply: Reply) -> Any:
+    kind = _content_type(reply)
+    if reply.rest is None:
+        return reply.body if (value := _value(reply.body, kind)) is NOT_JSON else value
+    data = bytearray(reply.body)
+    with closing(reply.rest):
+        for chunk in reply.rest:
+            data += chunk
+            if len(data) > MAX_STREAM_BYTES:
+                raise InputError("its stream is over the 64 MiB that an example may have")
+    if reply.content_type is None:  # the predictor's own response
+        return _heard(Reply(reply.status, bytes(data), kind))
+    return list(map(json.loads, data.splitlines()))
+
+
+def _content_type(reply: Reply) -> str:
+    return reply.content_type or dict(reply.headers).get("content-type", "")
+
+
+def _value(body: bytes, content_type: str) -> Any:
+    kind = content_type.partition(";")[0].strip().lower()
+    try:
+        if kind.endswith(("/json", "+json")):
+            return read_json(body)
+        return body.decode() if kind.startswith("text/") else NOT_JSON
+    except (InputError, UnicodeError):
+        return NOT_JSON
+
+
+def _cause(error: HTTPError) -> str:
+    if isinstance(error, PredictorError) and not isinstance(error.cause, HTTPError):
+        return one_line(f"{error.place} raised {error.cause!a}")
+    return one_line(str(error.cause if isinstance(error, PredictorError) else error))
