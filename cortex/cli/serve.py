@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import click
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from cortex.cli.failure import logged_and_explained
 from cortex.cli.options import folder, load_options, loading_options, option, path
@@ -117,7 +117,7 @@ def serve(target: str | None, **flags: Any) -> None:
         BATCHING_VARIABLE: flags["batching"],
     }
     options = ServeOptions(
-        *astuple(load_options(target, flags, **as_variables)),
+        **asdict(load_options(target, flags, **as_variables)),
         host=flags["host"] or ("0.0.0.0" if spec and not target else "127.0.0.1"),
         port=flags["port"],
         backlog=flags["backlog"],

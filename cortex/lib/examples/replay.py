@@ -40,7 +40,7 @@ class Report(Struct):
         self.requests += 1
         self.masked += MASKED.encode() in example.body
         self.versions |= {heard.version} if heard.version else set()
-        fields = set()
+        fields: set[str] = set()
         for difference in differences(example, heard):
             if not fields and len(self.first) < MAX_SHOWN:
                 self.first.append(f"{example.place}: {difference}")
