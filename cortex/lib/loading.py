@@ -83,6 +83,8 @@ class _Loader:
         if spec.predictor.models is None or self._is_module():
             if gate := self._assemble(self._blueprint()[0]):
                 gate.models_used()
+                if gate.project:
+                    logger.info("%d examples have passed", len(gate.project))
         else:
             self._supply = supply = Supply(spec, self._setting, lambda: self._names, is_thorough)
             build, is_lazy = self._blueprint()

@@ -21,6 +21,7 @@ from cortex.lib.lifecycle.rollout import Shadow
 from cortex.lib.metrics.samples import Family, Snapshot, gauge
 from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.model.edition import Edition
+from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import handed_over, may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
@@ -54,7 +55,7 @@ class Supply:
         assert spec.predictor.models is not None
         self._spec, self._setting = spec, setting
         self._models = models = handed_over(spec, spec.predictor.models, setting.model_dir)
-        self._bundles = Bundles(setting.cache.root, setting.cache.stores)
+        self._bundles = Bundles(setting.cache.root, setting.cache.stores, external_files)
         self._follower = follower = Follower(spec, models, self._bundles, setting.connect or _alone)
         self._prover = Prover(spec, models, follower, is_thorough=is_thorough)
         self._served: list[str] = []  # the models that TF Serving has already

@@ -69,5 +69,33 @@ class Server(Process):
     def until(self, series, value):
         eventually(lambda: self.metrics().get(series) == value)
 
+    def model(self, name=None):
+        """What `GET /models` says of it."""
+        listed = self.request("GET", "/models").json()["models"]
+        return next((each for each in listed if name in (None, each["name"])), {"versions": []})
+
+    def states(self, name=None):
+        return {each["version"]: each["state"] for each in self.model(name)["versions"]}
+
+    def until_states(self, states, name=None):
+        eventually(lambda: self.states(name) == states)
+
+    def error_of(self, version, name=None):
+        """Waits for it."""
+        errors = {}
+
+        def has_one():
+            errors.update({x["version"]: x["error"] for x in self.model(name)["versions"]})
+            return errors.get(version)
+
+        eventually(has_one)
+        return errors[version]
+
+    def polls(self, count=2, result="good"):
+        """Waits for so many more."""
+        series = f'cortex_model_polls_total{{result="{result}"}}'
+        target = self.metrics()[series] + count
+        eventually(lambda: self.metrics()[series] >= target)
+
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), PATIENCE)

@@ -27,6 +27,7 @@ MAX_LINE = 64 * 1024**2
 MAX_OFFERED_BYTES = 4096
 
 _KEYS = ("request", "file", "content_type", "query", "response", "status", "tolerance")
+_NOTES = {"format", "time", "id", "version", "name", "note", "comment", "description"}
 _SEARCHED_BYTES = 1024**2
 
 
@@ -113,9 +114,10 @@ def _example(fields: dict[str, Any], place: str, folder: Path | None) -> Example
 
     if fields.get("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise wrong("format", f"{FORMAT_VERSION}; a later release may have written it")
-    for key in fields.keys() - _KEYS:  # a misspelt "response" would make a check a mere warm-up
+    # A check whose "response" is misspelt would pass for a warm-up.
+    for key in sorted(fields.keys() - _KEYS - _NOTES):
         hint = suggest(key, [each for each in _KEYS if each not in fields] or _KEYS)
-        if hint.endswith("?") and "format" not in fields:
+        if hint.endswith("?") or fields.keys().isdisjoint(("response", "status")):
             raise SpecError(f"{place}: unknown key {quote(key)}; {hint}")
     if ("request" in fields) == ("file" in fields):
         raise SpecError(f'{place}: give one of "request" and "file"')

@@ -7,6 +7,7 @@ from time import monotonic, sleep
 from cortex.lib.errors import StartError
 from cortex.lib.lifecycle.protocol import Terms
 from cortex.lib.log import logger
+from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.source import Listing, Source
 from cortex.lib.storage.bundles import Bundles
 from cortex.lib.storage.stores import Stores
@@ -30,11 +31,11 @@ class Poller:
         self.good_at = monotonic()
         self._interval = models.poll_interval
         self._listed = listed
-        self._bundles = Bundles(terms.cache_dir, stores)
+        self._bundles = Bundles(terms.cache_dir, stores, external_files)
         places: list[tuple[str | None, str | None, str | None]] = [(None, models.folder, None)]
         places += [(x.name, x.path, x.sha256) for x in models.named if not models.folder]
         self._sources = {
-            name: Source(name, url, sha256, terms.tensorflow, stores, self._bundles)
+            name: Source(name, url, sha256, terms.tensorflow, models.caching, stores, self._bundles)
             for name, url, sha256 in places
             if url
         }

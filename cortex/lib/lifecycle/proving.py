@@ -159,7 +159,7 @@ class Prover:
             holder.end()  # an example may need the room for another model
         if self._gate and (count := self._gate.examine(edition, examples)):
             title = f"version {edition.version} of {quote(self._spec.shown(edition.model))}"
-            logger.info("%s has passed its examples: %d", title, count)
+            logger.info("%d examples have passed on %s", count, title)
         return signature
 
     def _load(self, edition: Edition) -> None:

@@ -60,7 +60,9 @@ class Routes:
             if (rollout := self.rollout) and holder.is_live and not chosen:
                 edition, watch = rollout.route() if asked.lower() == LATEST else (edition, None)
             try:
-                version = self._shelf.take(edition, holder, self._loaded)
+                version = self._shelf.take(
+                    edition, holder, self._loaded if holder.is_live else None
+                )
             except Withdrawn:
                 chosen = None
             except StartError as problem:

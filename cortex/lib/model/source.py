@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from cortex.lib.errors import ModelError, NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.model.edition import Edition, edition_of
-from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.layout import EXAMPLES, find_versions, numbered_folders
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
@@ -45,6 +44,7 @@ class Source:
         url: str,
         sha256: str | None,
         tensorflow: bool,
+        is_cached: bool,
         stores: Stores,
         bundles: Bundles,
     ) -> None:
@@ -52,6 +52,7 @@ class Source:
         self._model = model
         self._sha256 = sha256
         self._tensorflow = tensorflow  # whether a SavedModel is what to look for
+        self._is_cached = is_cached  # so nothing is to be fetched before its first use
         self._stores = stores
         self._bundles = bundles
         self._list: Callable[[str], Listing] | None = None if model else self._models
@@ -157,18 +158,17 @@ class Source:
         entry = replace(entry, name=urls.confined(entry.name, urls.shown(url)))
         folder = None if urls.is_remote(url) or is_archive(url) else urls.parent(url)
         bundle = Bundle(self.url, url, (entry,), folder, is_archive(url), self._sha256)
+        if self._is_cached and folder is None and not bundle.is_archive:
+            self._list = self._file
+            return {self._model: (edition_of(self._model, "1", replace(bundle, is_unopened=True)),)}
         names = self._open(bundle)
         self._list = self._file
         if bundle.is_archive:
             return {self._model: self._unpacked(self._model, bundle, names)}
-        names = sorted({urls.confined(name, urls.shown(url)) for name in names} - {entry.name})
-        beside = [
-            replace(storage.stat(urls.join(urls.parent(url), name)), name=name)
-            for name in names
-            if folder is None or os.path.exists(urls.join(folder, name))
-        ]
-        if folder is not None and _has_own_examples(folder, entry.name):
-            beside.append(storage.stat(urls.join(folder, EXAMPLES)))
+        if folder is not None:  # the runtime says what is missing
+            names = [name for name in names if os.path.exists(urls.join(folder, name))]
+            names += [EXAMPLES] if _has_own_examples(folder, entry.name) else []
+        beside = self._bundles.beside(entry, names)
         bundle = replace(bundle, entries=(entry, *beside))
         return {self._model: (edition_of(self._model, "1", bundle),)}
 
@@ -183,7 +183,7 @@ class Source:
                     names = [x.name for x in list_folder(LocalStorage(), str(held.folder))]
                 else:
                     with explained(held.folder):
-                        names = sorted(external_files(held.folder / entry.name))
+                        names = sorted(self._bundles.named_by(held.folder / entry.name))
             except ModelError:
                 pass  # it is listed all the same, and fails as any broken version does
             except BaseException:
@@ -191,6 +191,8 @@ class Source:
                 raise
             self.close()
             self._opened = entry, held, names
+            if self._is_cached:  # it would count against no limit
+                held.release()
         return self._opened[2]
 
     def _unpacked(self, model: str, bundle: Bundle, names: Sequence[str]) -> tuple[Edition, ...]:

@@ -16,7 +16,7 @@ import resource
 import shutil
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -50,6 +50,7 @@ class Bundle(Struct, frozen=True):
     folder: str | None = None  # where they are used, if they need no copy
     is_archive: bool = False
     sha256: str | None = None  # of the first entry
+    is_unopened: bool = False  # one file, which may turn out to name others
 
     def stamp(self) -> str:
         return digest([(each.name, each.size, each.tag) for each in self.entries], self.sha256)
@@ -76,7 +77,12 @@ class Held(Struct):
 
 
 class Bundles:
-    def __init__(self, root: Path, stores: Stores) -> None:
+    """`named_by` gives the files that a file needs beside it."""
+
+    def __init__(
+        self, root: Path, stores: Stores, named_by: Callable[[Path], Collection[str]]
+    ) -> None:
+        self.named_by = named_by
         self._root = root
         self._stores = stores
         self._is_closed = threading.Event()
@@ -105,6 +111,12 @@ class Bundles:
                 if LocalStorage().stat(entry.url).tag == entry.tag:
                     continue
             raise ObjectChanged(f"{entry.url} has changed since it was listed")
+
+    def beside(self, entry: Entry, names: Collection[str]) -> list[Entry]:
+        """The files that it names, as they are in storage now."""
+        confined = {urls.confined(name, urls.shown(entry.url)) for name in names} - {entry.name}
+        storage, folder = self._stores.of(entry.url), urls.parent(entry.url)
+        return [replace(storage.stat(urls.join(folder, x)), name=x) for x in sorted(confined)]
 
     def home(self, source: str) -> Path:
         return self._root / "models" / digest(self._stores.of(source).origin(), source)
@@ -135,7 +147,9 @@ class Bundles:
                 self._unpack(bundle, partial)
             else:
                 self._bring(bundle, _link_unchanged(bundle, copy.parent, family, files), files)
-                _verify(files / bundle.entries[0].name, bundle)
+                _verify(first := files / bundle.entries[0].name, bundle)
+                if bundle.is_unopened:
+                    self._bring(bundle, self.beside(bundle.entries[0], self.named_by(first)), files)
             sizes = [
                 (os.fsencode(entry.name), entry.size)
                 for entry in LocalStorage().walk(str(files))

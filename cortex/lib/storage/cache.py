@@ -1,8 +1,8 @@
-"""Makes what is in storage available on disk, fetching only what has changed."""
+"""Makes specs and projects available on disk, fetching only what has changed."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -48,12 +48,11 @@ def list_folder(storage: Storage, url: str) -> list[Entry]:
 
 
 class _Plan(Struct, frozen=True):
-    """What to fetch for a URL, and what to do with it before it counts as whole."""
+    """What to fetch for a URL."""
 
     kind: str
     url: str
     entries: Callable[[Storage], list[Entry]]
-    companions: Callable[[Path], Iterable[str]] = lambda folder: ()
 
 
 class DownloadCache:
@@ -68,14 +67,7 @@ class DownloadCache:
         self._pins = pins or {}
         self.stores = stores
 
-    def fetch_file(
-        self,
-        url: str,
-        companions: Callable[[Path], Iterable[str]] = lambda file: (),
-        max_size: int | None = None,
-    ) -> Path:
-        """One file, and beside it those that `companions` finds it to need."""
-
+    def fetch_file(self, url: str, max_size: int | None = None) -> Path:
         def entries(storage: Storage) -> list[Entry]:
             entry = storage.stat(url)
             if max_size is not None and entry.size > max_size:
@@ -87,19 +79,15 @@ class DownloadCache:
 
         if not urls.is_remote(url):
             return Path(entries(self.stores.of(url))[0].url)
-        name = urls.basename(url)
-        return self._fetch(_Plan("file", url, entries, lambda at: companions(at / name))) / name
+        return self._fetch(_Plan("file", url, entries)) / urls.basename(url)
 
-    def fetch_folder(
-        self, url: str, select: Callable[[Sequence[Entry]], Iterable[Entry]] = lambda every: every
-    ) -> Path:
-        """A folder that holds at least the entries that `select` keeps."""
+    def fetch_folder(self, url: str) -> Path:
         if not urls.is_remote(url):
             if not os.path.isdir(url):
                 raise NotInStorage(f"there is no folder {url}; check the path")
             return Path(url)
         url = url.rstrip("/")
-        return self._fetch(_Plan("folder", url, lambda at: list(select(list_folder(at, url)))))
+        return self._fetch(_Plan("folder", url, lambda at: list_folder(at, url)))
 
     def fetch_archive(self, url: str) -> Path:
         """A folder with the archive's content."""
@@ -110,7 +98,7 @@ class DownloadCache:
         key = hashlib.sha256(os.fsencode(f"{plan.kind} {storage.origin()} {plan.url}"))
         name = key.hexdigest()[:32]
         copies = Copies(self.root / "downloads" / name)
-        with explained(self.root), copies.locked(plan.url):
+        with explained(self.root), copies.locked(urls.shown(plan.url)):
             if (pinned := self._pins.get(name)) and copies.has(pinned):
                 self.used[name] = pinned
                 return copies.use(pinned)
@@ -143,13 +131,9 @@ class _Refresh(Struct, frozen=True):
         return self._attempt()
 
     def _attempt(self) -> Copy:
-        url, old = self.plan.url, self.old
+        url, old = urls.shown(self.plan.url), self.old
         entries = self.plan.entries(self.storage)
-        if (
-            old is not None
-            and old.entries == entries
-            and old.companions == [self._companion(entry.name) for entry in old.companions]
-        ):
+        if old is not None and old.entries == entries:
             logger.info("%s is unchanged; using the cached copy", url)
             return old
         with self.copies.staging() as folder:
@@ -157,13 +141,7 @@ class _Refresh(Struct, frozen=True):
                 self._unpack(entries[0], folder)
             else:
                 self._bring(entries, folder)
-            names = {urls.confined(name, url) for name in self.plan.companions(folder)}
-            companions = [self._companion(n) for n in sorted(names - {e.name for e in entries})]
-            self._bring(companions, folder)
-            return self.copies.publish(folder, entries, companions)
-
-    def _companion(self, name: str) -> Entry:
-        return replace(self.storage.stat(urls.join(urls.parent(self.plan.url), name)), name=name)
+            return self.copies.publish(folder, entries)
 
     def _unpack(self, entry: Entry, folder: Path) -> None:
         if not urls.is_remote(entry.url):
@@ -174,7 +152,7 @@ class _Refresh(Struct, frozen=True):
             unpack(scratch / "archive", folder, entry.url)
 
     def _bring(self, entries: list[Entry], folder: Path) -> None:
-        held = {*self.old.entries, *self.old.companions} if self.old else set()
+        held = set(self.old.entries) if self.old else set()
         for entry in held.intersection(entries):
             assert self.old is not None
             link_or_copy(self.copies.files(self.old) / entry.name, folder / entry.name)
@@ -182,6 +160,6 @@ class _Refresh(Struct, frozen=True):
 
     def _download(self, entries: list[Entry], folder: Path) -> None:
         if entries:
-            source = entries[0].url if len(entries) == 1 else self.plan.url
+            source = urls.shown(entries[0].url if len(entries) == 1 else self.plan.url)
             logger.info("downloading %s (%s)", source, in_units(sum(e.size for e in entries)))
-            download(self.storage, entries, folder, self.plan.url)
+            download(self.storage, entries, folder, source)

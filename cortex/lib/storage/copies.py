@@ -29,7 +29,6 @@ class Copy(msgspec.Struct, frozen=True):
     format: int
     folder: str
     entries: list[Entry]
-    companions: list[Entry]  # files that the entries turned out to refer to
     sizes: list[tuple[bytes, int]]  # of each file on disk
 
 
@@ -77,14 +76,14 @@ class Copies:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def publish(self, files: Path, entries: list[Entry], companions: list[Entry]) -> Copy:
+    def publish(self, files: Path, entries: list[Entry]) -> Copy:
         disk = LocalStorage()
         sizes = [
             (os.fsencode(entry.name), entry.size)
             for entry in disk.walk(str(files))
             if not entry.name.endswith(".pyc")  # Python rewrites these
         ]
-        copy = Copy(FORMAT_VERSION, f"copy-{uuid.uuid4().hex}", entries, companions, sizes)
+        copy = Copy(FORMAT_VERSION, f"copy-{uuid.uuid4().hex}", entries, sizes)
         files.parent.rename(self._home / copy.folder)
         disk.write(str(self._home / "current.json"), msgspec.json.encode(copy))
         return copy

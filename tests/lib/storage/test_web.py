@@ -7,7 +7,6 @@ import time
 from email.utils import formatdate
 
 import pytest
-from cortex.lib.model.files import Fetcher
 
 from cortex.lib.downloader import Downloads, Item, run_downloads
 from cortex.lib.errors import (
@@ -250,11 +249,12 @@ def test_there_are_no_folders_and_no_writes(site, storage):
         storage.write(f"{site.url}/m", b"")
 
 
-def test_external_weights_come_with_the_same_token(site, cache, tmp_path):
+def test_external_weights_come_with_the_same_token(site, serve, tmp_path):
     for name, data in models.with_external_weights(2).items():
         site.put(f"a%20b/{name}", data)
-    (version,) = Fetcher(cache).versions(f"{site.url}/a%20b/model.onnx?token=x")
-    assert sorted(models.read_files(version.folder)) == ["model.onnx", "weights.bin"]
+    server = serve(f"{site.url}/a%20b/model.onnx?token=x")
+    assert server.predict([1]) == {"y": [2]}
+    assert "token=x" not in server.log + server.request("GET", "/models").text
     assert all(each.path.endswith("?token=x") for each in site.seen)
 
 

@@ -252,12 +252,12 @@ def test_memory_limit_that_no_worker_could_meet_is_turned_off(obliging, serve):
     assert "less than a new worker needs" in serve(obliging("limits: {max_worker_memory: 1Mi}")).log
 
 
-def test_replacement_runs_the_same_download_until_sighup(bucket, serve):
+def test_replacement_runs_the_same_download_until_sighup(bucket, project, serve):
     bucket.put("m/1/model.onnx", models.times(2))
-    server = serve(f"{bucket.url}/m/")
+    server = serve(project(f"predictor: {{models: {{path: {bucket.url}/m, poll_interval: 0}}}}"))
     server.popen.send_signal(signal.SIGHUP)
     worker = int(server.expect(NEW_WORKER)[1])
-    bucket.put("m/2/model.onnx", b"not a model")
+    bucket.put("m/1/model.onnx", b"not a model")
     server.popen.send_signal(signal.SIGHUP)
     server.expect("the reload is called off")
     os.kill(worker, signal.SIGKILL)
@@ -349,7 +349,7 @@ def test_workers_share_a_registered_model_and_readiness_follows_it(project, serv
     server = serve(project(spec, TF, export(2, "m/")), "--workers", 2)
     server.popen.send_signal(signal.SIGHUP)
     server.expect("all workers have been replaced")
-    assert tf_serving.reloads == [["m"]] * 4  # and never the empty list that unloads it
+    assert tf_serving.reloads == [["m"]]
 
     tf_serving.stop()
     server.until("cortex_ready", 0)

@@ -1,0 +1,123 @@
+"""What a version has to show before it takes traffic, in a server and in `cortex check`."""
+
+import pytest
+
+from tests.support import models
+from tests.support.publishing import doubling, inside, lines, publish, spec, traffic, version
+from tests.support.server import CORTEX
+
+WRAPPING = """
+    class ONNXPredictor:
+        def __init__(self, onnx_client):
+            self.client = onnx_client
+
+        def predict(self, payload, query_params):
+            if isinstance(payload, bytes):
+                payload = list(payload)
+            return {"y": self.client.predict(payload, query_params.get("which"))[0]}
+
+        def post_predict(self):
+            print("side effect", flush=True)
+"""
+WITH_CODE = "path: predictor.py"
+
+
+@pytest.fixture
+def check(launch):
+    def check(*arguments):
+        process = launch(*arguments, command=(CORTEX, "check"))
+        return process.wait(), process.log
+
+    return check
+
+
+def test_mismatch_leaves_the_old_version_and_names_both_values(project, serve):
+    folder = project(spec(predictor=WITH_CODE), WRAPPING, inside("m/1", version(2)))
+    server = serve(folder, "--workers", 2)
+    near = {"request": [1], "response": {"y": [3.04]}, "tolerance": 0.05}
+    raw = {"file": "data/two.bin", "content_type": "image/png", "response": {"y": [6]}}
+    wrong = {"request": [1, 2], "response": {"y": [3, 7]}}
+    with traffic(server, [1]) as seen:
+        publish(folder / "m/2", version(3, near, raw, wrong) | {"data/two.bin": b"\2"})
+        assert server.error_of("2") == (
+            "1 of 3 examples failed: version 2's examples.jsonl:3: "
+            "response.y[1]: expected 7, got 6.0"
+        )
+    assert seen <= {(200, "1", '{"y":[2.0]}')}
+    assert server.post("/predict?version=2", json=[1]).status_code == 404
+    publish(folder / "m/2", {"examples.jsonl": lines(near, raw, doubling(3))})
+    server.until_states({"2": "serving"})
+
+
+def test_projects_examples_hold_every_version_and_are_not_requests(project, serve, check):
+    files = inside("m/1", version(2)) | {"examples.jsonl": lines(doubling())}
+    server = serve(folder := project(spec(predictor=WITH_CODE), WRAPPING, files))
+    assert check(folder)[0] == 0
+    publish(folder / "m/2", version(3, doubling(3)))
+    problem = "examples.jsonl:1: response.y[0]: expected 2, got 3.0"
+    assert server.error_of("2").endswith(f"failed: {problem}")
+    assert server.metrics()['cortex_requests_total{code="200"}'] == 0
+    assert "side effect" not in server.log
+
+    status, log = check(folder)
+    assert (status, problem in log.splitlines()[-1]) == (1, True)
+    assert serve(folder).states() == {"1": "serving", "2": "failed"}
+
+
+@pytest.mark.parametrize(
+    "source", ["self.session.run(None, {'x': payload})", "self.client.predict(payload, None, '1')"]
+)
+def test_run_that_never_touched_the_candidate_fails(project, serve, source):
+    predictor = f"""
+        class ONNXPredictor:
+            def __init__(self, onnx_client):
+                self.client, self.session = onnx_client, onnx_client.session
+
+            def predict(self, payload):
+                return {{"y": {source}[0]}}
+    """
+    folder = project(spec(predictor=WITH_CODE), predictor, inside("m/1", version(2, doubling())))
+    server = serve(folder)
+    publish(folder / "m/2", version(3, doubling()))
+    assert "none of its examples used version 2" in server.error_of("2")
+    assert server.post(json=[1]).headers["X-Model-Version"] == "1"
+
+
+def test_projects_examples_hold_the_models_that_they_use(project, serve):
+    files = inside("all/a/1", version(2)) | inside("all/a/2", version(3))
+    files |= inside("all/b/1", version(5))
+    files["examples.jsonl"] = lines(doubling(query={"which": "a"}))
+    server = serve(folder := project(spec("dir: all", predictor=WITH_CODE), WRAPPING, files))
+    assert server.states("a") == {"1": "serving", "2": "failed"}
+    publish(folder / "all/b/2", version(6))
+    server.until_states({"2": "serving"}, "b")
+    publish(folder / "all/b/3", version(7, doubling(7)))
+    server.until_states({"3": "serving"}, "b")
+    assert server.predict([1], "/predict?model=b") == {"y": [7]}
+
+
+def test_signature_change_is_refused_unless_allowed(project, serve, check):
+    renamed = {"model.onnx": models.echo(models.tensor("v", shape=["N"]))}
+    folder = project(spec(), files=inside("m/1", version(2)))
+    strict = serve(folder)
+    allowing = serve(project(spec("path: m, allow_signature_change: true")))
+    publish(folder / "m/2", renamed)
+    assert 'the input "x" is gone' in strict.error_of("2")
+    allowing.until_states({"2": "serving"})
+    assert check(folder)[0] == 0
+    status, log = check(folder / "m")
+    assert (status, "would break the callers of version 1" in log) == (1, True)
+
+
+def test_predictor_with_no_model_is_held_to_the_examples(project, refused, check):
+    code = "class PythonPredictor:\n    def predict(self, payload): yield from [1 / payload, 'end']"
+    streamed = {"request": 2, "response": [0.5, "end"]}
+    files = {"examples.jsonl": lines(streamed, {"request": 0, "status": 500}, {"request": "a"})}
+    folder = project("predictor: {path: predictor.py}", code, files)
+    problem = (
+        "1 of 3 examples failed: examples.jsonl:3: status: expected 200, got 500 (predictor.py"
+    )
+    assert problem in refused(folder)
+    (folder / "examples.jsonl").write_text(lines(streamed))
+    status, log = check(folder)
+    assert (status, log.splitlines()[-1]) == (0, "project has passed")
