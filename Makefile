@@ -21,7 +21,7 @@ lint: .venv/.with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server prometheus .tools/statsd
+conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server prometheus .tools/statsd .tools/azurite
 	$(BIN)/pytest -s conformance $(ARGS)
 
 benchmark: .venv/.with-benchmark .venv/.with-fast
@@ -80,3 +80,6 @@ prometheus:
 
 .tools/statsd:
 	npm install --silent --no-audit --no-fund --ignore-scripts --omit=optional --prefix $@ statsd@0.9
+
+.tools/azurite:
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $@ azurite@3

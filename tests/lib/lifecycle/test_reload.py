@@ -133,23 +133,25 @@ def test_version_that_fails_on_its_first_use_gives_way(loading, serve):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only the peak is known")
-def test_memory_levels_off_and_retired_files_leave_the_disk(bucket, project, serve, tmp_path):
+def test_memory_levels_off_and_retired_files_leave_the_disk(project, serve, tmp_path):
     nodes = [helper.make_node("Gather", ["k", "x"], ["y"])]
     inputs, outputs = [models.tensor("x", "int64", ["N"])], [models.tensor("y")]
 
     def replace(number):
         weights = np.full(5_000_000, number, np.float32)
-        bucket.put("m/model.onnx", models.graph(nodes, inputs, outputs, k=weights))
+        graph = models.graph(nodes, inputs, outputs, k=weights)
+        publish(folder / "store", {"m.tar": models.tarred({"model.onnx": graph}, "")})
 
+    folder = project(spec("path: store/m.tar"))  # an archive is unpacked in the download cache
     replace(0)
-    server, sizes = serve(project(spec(f"path: {bucket.url}/m"))), []
+    server, sizes = serve(folder), []
     for number in range(1, 21):
         replace(number)
         eventually(lambda n=number: server.predict([7]) == {"y": [n]})
         server.until("cortex_models_in_memory", 1)
         sizes.append(server.metrics()["cortex_resident_memory_bytes"])
     eventually(lambda: server.metrics()["cortex_resident_memory_bytes"] < max(sizes[:3]) + 20e6)
-    eventually(lambda: len(os.listdir(next(tmp_path.glob("cache/models/*")))) == 2)  # and a listing
+    eventually(lambda: len(os.listdir(next(tmp_path.glob("cache/models/*")))) == 1)
 
 
 def test_outage_and_empty_listing_unload_nothing_and_removal_rolls_back(
