@@ -28,7 +28,7 @@ def tool(name):
 
 @pytest.fixture
 def busy(obliging, serve):
-    server = serve(obliging(TRACKER), "--workers", 2)
+    server = serve(obliging(TRACKER, "models: {path: predictor.py}"), "--workers", 2)
     for label in ("plain", 'a"\\\n{é}') * 5:
         server.predict({"label": label, "metrics": OWN})
     return server

@@ -41,6 +41,7 @@ class CallContext(Struct):
     model: str | None = None  # that the request has chosen, for a client that is given no name
     candidate: Edition | None = None  # what the gate makes "latest" mean
     pins: dict[str, str] = {}  # what "latest" means, by model
+    asked_for: set[str] | None = None  # the models, if the gate wants to know
     held: list[Lease] = []
     watches: list[Watch] | None = None
     given_up: dict[tuple[str, str], Edition | None] | None = None  # to get the same again
@@ -58,6 +59,8 @@ class CallContext(Struct):
         """A version that stays loaded, and stays this call's "latest", until the call ends."""
         leased = self.leases.get((name, version))
         if leased is None:
+            if self.asked_for is not None:
+                self.asked_for.add(name)
             wanted = self.pins.get(name, LATEST) if version == LATEST else version
             before = self.given_up.get((name, version)) if self.given_up else None
             leased = self.leases[name, version] = catalogue.of(name).lease(wanted, self, before)

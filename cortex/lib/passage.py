@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import partial
 from time import monotonic, perf_counter
 from types import GeneratorType
@@ -12,10 +13,9 @@ from msgspec.structs import replace
 
 from cortex.lib.activity import Activity
 from cortex.lib.background import Background
-from cortex.lib.call import RawResponse, Request, Result, Streamed, Timings
-from cortex.lib.context import CallContext, latest_of
-from cortex.lib.errors import CallerGone, HTTPError, TimedOut
-from cortex.lib.model.catalogue import Lease
+from cortex.lib.call import Request, Result, Streamed, Timings
+from cortex.lib.context import CURRENT, CallContext, latest_of
+from cortex.lib.errors import CallerGone, HTTPError, TimedOut, Unavailable
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.slots import Slots
@@ -78,8 +78,8 @@ class Passage(Struct):
         return self.finish(value)
 
     def fail(self, error: BaseException) -> None:
-        """The error's traceback would keep the leases. Only a 500 counts against a canary."""
-        self.context.end(has_failed=getattr(error, "status", 500) == 500)
+        """The error's traceback would keep the leases. Overload is no version's fault."""
+        self.context.end(has_failed=not isinstance(error, CallerGone | Unavailable | TimedOut))
 
     def finish(self, returned: Any) -> Result:
         """While the slot is still held, as the next call may reuse what this one returned."""
@@ -101,12 +101,14 @@ class Passage(Struct):
             _count_as_queue(context.waited, request.timings)
         if context.debug:
             context.show("prediction", value)
-        goes_on = type(value) is Streamed
+        goes_on, is_lent = type(value) is Streamed, False
         tracked = () if goes_on else around.track(value)
         if slots and _is_starlette_response(value):
             from cortex.lib.predictor.starlette_responses import take_apart  # needs asyncio
 
-            value = _with_leases(take_apart(value, request, around.background), context.held)
+            value = take_apart(value, request, around.background)
+            if is_lent := not isinstance(value.body, bytes):
+                value = replace(value, body=_in_context(value.body, context, request.timings))
         if request.serialise is not None:
             value = request.serialise(value)
         request.timings.encode = perf_counter() - begun
@@ -115,9 +117,9 @@ class Passage(Struct):
             after = partial(around.activity.run, request, context, self._after, returned)
             around.background.add(slots.follow_with(after))
             goes_on = True
-        if goes_on and slots:
+        if goes_on and slots and not is_lent:
             slots.follow_with(partial(context.end, request.timings.predict))
-        else:
+        elif not is_lent:
             context.end(request.timings.predict)
         return Result(value, version, tracked)
 
@@ -155,14 +157,22 @@ def run_together(passages: Sequence[Passage]) -> Sequence[Any]:
     return values
 
 
-def _with_leases(response: RawResponse, leases: list[Lease]) -> RawResponse:
-    """Its stream is read after the slot has been given up, and may still use a model."""
+def _in_context(body: Generator[bytes], context: CallContext, timings: Timings) -> Generator[bytes]:
+    """A response's stream is made after the slot is given up, and may still use the call's models.
 
-    def chunks(body: Generator[bytes], held: list[Lease]) -> Generator[bytes]:
-        yield from body
-
-    body = response.body
-    return response if isinstance(body, bytes) else replace(response, body=chunks(body, [*leases]))
+    Its task starts with the first chunk, and takes the context from there.
+    """
+    with closing(body):
+        context.deadline, token = None, CURRENT.set(context)
+        try:
+            first = next(body, b"")
+        finally:
+            CURRENT.reset(token)
+        try:
+            yield first
+            yield from body
+        finally:
+            context.end(timings.predict)
 
 
 def _count_as_queue(seconds: float, timings: Timings) -> None:

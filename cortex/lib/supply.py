@@ -62,7 +62,7 @@ class Supply:
         self.catalogue, self.decide = follower.catalogue, follower.steward.decide
         self.lone = models.named[0].name if models.lone else None
         self.has_folder = bool(models.lone and models.named[0].path)
-        self.is_spare: Callable[[], bool] = bool
+        self.is_spare: Callable[[], bool] = lambda: False
 
         follower.steward.join(self._terms())
         self.kind = spec.predictor.type or self._kind(names)
@@ -97,7 +97,9 @@ class Supply:
         """From now on its models change as storage does."""
         follower, rollout = self._follower, self._spec.rollout
         if rollout:
-            follower.shadow = Shadow(rollout, follower.shelf, follower.steward, self.is_spare)
+            follower.shadow = Shadow(
+                rollout, follower.shelf, follower.steward, lambda: self.is_spare()
+            )
             follower.shadow.can_compare = self.kind != "python"
         threading.Thread(target=self._follow, name="cortex-trials", daemon=True).start()
 
@@ -106,6 +108,10 @@ class Supply:
             with suppress(StorageError):
                 self._bundles.sweep(source)
         self._prover.follow()
+
+    def has_versions(self, model: str) -> bool:
+        """Of our own, and not as TF Serving chooses."""
+        return bool(self._follower.plan(model).serving or self._follower.plan(model).trial)
 
     def status(self) -> list[dict[str, object]]:
         """For `GET /models`."""
@@ -137,6 +143,7 @@ class Supply:
 
     def close(self) -> None:
         self._bundles.close()
+        self.is_spare = lambda: False  # Python's exit aborts under a thread that is in a model
 
     def _terms(self) -> Terms:
         spec, setting = self._spec, self._setting

@@ -59,6 +59,8 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
 
     @app.post("/admin/models/<name>/<any(promote, reject):word>", provide_automatic_options=False)
     def decide(name: str, word: str) -> Response:
+        if not head_of(flask.request.environ, spec).path.startswith("/admin/"):
+            flask.abort(404)  # Flask forgives slashes in front, and the door has asked for no key
         with waiting():
             return respond(protocol.verdict(api, name, word == "promote"))
 

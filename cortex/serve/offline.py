@@ -1,18 +1,21 @@
 """Loads an API in this process, with no port: for `cortex check` and `cortex replay`."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from cortex.lib.errors import ModelError, SpecError
+from cortex.lib.errors import ModelError, NotInStorage, SpecError
+from cortex.lib.model.source import file_or_folder
 from cortex.lib.project.preparation import prepare_process
 from cortex.lib.spec.api_spec import ApiSpec, Choice
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage import urls
+from cortex.lib.storage.base import Entry, Storage
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote, suggest
@@ -30,7 +33,7 @@ def check_api(options: LoadOptions) -> list[str]:
     cache = DownloadCache(options.cache_dir, Stores())
     spec = load_spec(options.target, cache, options.variables, options.api)
     with _loaded(spec, cache, options, is_check=True) as api:
-        models = _require_all(api)
+        models = _require(api, None)
     lines = [
         f"{quote(model['name'])}: version {', '.join(x['version'] for x in model['versions'])}"
         for model in models
@@ -45,16 +48,29 @@ def replay_file(
     if problem := urls.problem(file):
         raise SpecError(problem)
     url, cache = urls.resolve(os.getcwd(), file), DownloadCache(options.cache_dir, Stores())
+    storage = cache.stores.of(url)
+    files = _captures(storage, url)
     spec = load_spec(options.target, cache, options.variables, options.api)
     if version and version.strip().lower() != "latest":
         spec = _with_version(spec, model, version.strip().lower())
     with _loaded(spec, cache, options, is_check=False) as api:
-        from cortex.lib.examples.replay import find_captures, replay
+        from cortex.lib.examples.replay import replay
         from cortex.serve.protocols.cortex.examples import rehearse
 
-        _require_all(api)  # or an older version would answer in its place
-        storage = cache.stores.of(url)
-        return replay(storage, find_captures(storage, url), partial(rehearse, api), tolerance)
+        _require(api, model)  # or an older version would answer in its place
+        return replay(storage, files, partial(rehearse, api), tolerance)
+
+
+def _captures(storage: Storage, url: str) -> list[Entry]:
+    """One file, or a folder's in the order of their names."""
+
+    def in_folder(url: str) -> list[Entry]:
+        files = [each for each in storage.walk(url) if each.name.lower().endswith(".jsonl")]
+        if not files:
+            raise NotInStorage(f"there is no .jsonl file at or under {urls.shown(url)}")
+        return sorted(files, key=lambda each: each.name)
+
+    return file_or_folder(url, lambda url: [storage.stat(url)], in_folder)
 
 
 @contextmanager
@@ -82,18 +98,23 @@ def _loaded(
 
     recorder = Recorder(spec, Statsd(*_DISCARD, spec.statsd), None, MetricsClient(*_DISCARD))
     try:
-        yield load_api(
-            *(spec, cache, recorder, threads, project, options.model_dir),
-            rehearsal=rehearse if is_check else None,
-            is_thorough=is_check,
-        )
+        with redirect_stdout(sys.stderr):  # what user code prints is no part of the report
+            yield load_api(
+                *(spec, cache, recorder, threads, project, options.model_dir),
+                rehearsal=rehearse if is_check else None,
+                is_thorough=is_check,
+            )
     finally:
         recorder.close()
 
 
-def _require_all(api: "Api") -> list[dict[str, Any]]:
+def _require(api: "Api", only: str | None) -> list[dict[str, Any]]:
     """A server would make do with the versions that work."""
     models: list[dict[str, Any]] = api.supply.status() if api.supply else []
+    if only is not None:
+        names = [model["name"] for model in models]
+        if not (models := [model for model in models if model["name"] == only]):
+            raise SpecError(f"--model: no model named {quote(only)}; {suggest(only, names)}")
     failures = [
         f"version {version['version']} of {quote(model['name'])}: {version['error']}"
         for model in models

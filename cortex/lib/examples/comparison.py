@@ -20,7 +20,7 @@ class Heard(Struct, frozen=True):
     problem: str | None = None
     is_inconclusive: bool = False  # it failed for lack of room or time, or in an outage
     version: str | None = None
-    models: frozenset[str] = frozenset()  # that it used
+    models: frozenset[str] = frozenset()  # that it asked for, of those whose versions are gated
     keys: frozenset[str] = frozenset()  # of the editions that it used
 
 

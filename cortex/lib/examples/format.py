@@ -11,7 +11,9 @@ from typing import Any, BinaryIO
 from msgspec import Struct
 
 from cortex.lib.errors import InputError, SpecError, StorageError
+from cortex.lib.log import logger
 from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.rate_limit import RateLimit
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import explained
 from cortex.lib.tensor.json_reader import read_json
@@ -29,6 +31,7 @@ MAX_OFFERED_BYTES = 4096
 _KEYS = ("request", "file", "content_type", "query", "response", "status", "tolerance")
 _NOTES = {"format", "time", "id", "version", "name", "note", "comment", "description"}
 _SEARCHED_BYTES = 1024**2
+_warnings = RateLimit(3, 60.0)
 
 
 class Example(Struct, frozen=True):
@@ -117,8 +120,10 @@ def _example(fields: dict[str, Any], place: str, folder: Path | None) -> Example
     # A check whose "response" is misspelt would pass for a warm-up.
     for key in sorted(fields.keys() - _KEYS - _NOTES):
         hint = suggest(key, [each for each in _KEYS if each not in fields] or _KEYS)
-        if hint.endswith("?") or fields.keys().isdisjoint(("response", "status")):
+        if hint.endswith("?"):
             raise SpecError(f"{place}: unknown key {quote(key)}; {hint}")
+        if fields.keys().isdisjoint(("response", "status")) and _warnings.allows():
+            logger.warning('%s is only a warm-up: %s is not "response"', place, quote(key))
     if ("request" in fields) == ("file" in fields):
         raise SpecError(f'{place}: give one of "request" and "file"')
     tolerance, status = fields.get("tolerance", TOLERANCE), fields.get("status")

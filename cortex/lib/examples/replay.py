@@ -12,7 +12,7 @@ from typing import BinaryIO
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from cortex.lib.errors import ObjectChanged, SpecError
+from cortex.lib.errors import NotInStorage, ObjectChanged, SpecError
 from cortex.lib.examples.comparison import Heard, differences
 from cortex.lib.examples.format import MASKED, Example, each_example
 from cortex.lib.log import escape, logger
@@ -81,14 +81,6 @@ class Report(Struct):
         return [f"  {line}" for line in self.first]
 
 
-def find_captures(storage: Storage, url: str) -> list[Entry]:
-    """One file, or a folder's in the order of their names. Raises StartError."""
-    files = [each for each in storage.walk(url) if each.name.lower().endswith(".jsonl")]
-    if not files and not urls.is_remote(url) and Path(url).is_dir():
-        raise SpecError(f"{url} holds no .jsonl file")
-    return sorted(files, key=lambda each: each.name) or [storage.stat(url)]
-
-
 def replay(
     storage: Storage,
     files: Sequence[Entry],
@@ -129,12 +121,24 @@ def _opened(storage: Storage, entry: Entry) -> Iterator[BinaryIO | None]:
     with explained(entry.url), tempfile.TemporaryFile() as copy:
         try:
             if is_remote:
-                copy.writelines(storage.read(entry, 0, entry.size))
-                copy.seek(0)
+                _fetch(storage, entry.url, copy)
             file = copy if is_remote else open(entry.url, "rb")  # noqa: SIM115
-        except (ObjectChanged, FileNotFoundError):
+        except (NotInStorage, FileNotFoundError):
             logger.warning("%s has gone, and is left out", entry.url)
             yield None
             return
         with file:
             yield file
+
+
+def _fetch(storage: Storage, url: str, copy: BinaryIO, tries: int = 3) -> None:
+    """A server may still be adding to it."""
+    try:
+        entry = storage.stat(url)
+        copy.writelines(storage.read(entry, 0, entry.size))
+    except ObjectChanged:
+        if tries == 1:
+            raise
+        copy.truncate(copy.seek(0))
+        _fetch(storage, url, copy, tries - 1)
+    copy.seek(0)

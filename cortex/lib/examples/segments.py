@@ -15,6 +15,7 @@ from cortex.lib.storage.base import Writable
 MAX_BYTES = 1024**2  # of a file, unless one line is more
 _PARTS = 16  # a file has at most this part of the size, and of the age
 _SWEEP_SECONDS = 60.0
+_GROWING_SECONDS = 3600.0  # a file is written again as it grows, or there would be too many to list
 
 
 class Segments:
@@ -23,9 +24,7 @@ class Segments:
     def __init__(
         self, spec: CaptureSpec, api: str, storage: Writable, clock: Callable[[], float] = time
     ) -> None:
-        # A local file is written again as it grows. In S3 that would cost, so each is written once.
-        self._grows = not urls.is_remote(spec.to)
-        self.pause = 0.5 if self._grows else 5.0
+        self.pause = 5.0 if urls.is_remote(spec.to) else 0.5
         self._spec = spec
         self._api = api
         self._storage = storage
@@ -40,7 +39,7 @@ class Segments:
         """Gives how many were written. With none, it still sweeps when that is due."""
         written, pending, size = 0, list[bytes](), 0
         try:
-            if not self._grows or self._clock() > self._began + self._spec.max_age / _PARTS:
+            if self._clock() > self._began + min(self._spec.max_age / _PARTS, _GROWING_SECONDS):
                 self._data = b""
             for line in (each for each in lines if len(each) <= self._spec.max_size):
                 if len(self._data) + size + len(line) > self._most_bytes:

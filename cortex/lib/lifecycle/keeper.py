@@ -28,6 +28,7 @@ from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote, suggest
 
 _BY_HAND = "by the administrator"
+_FATAL_CRASHES = 2  # one may have any cause
 
 
 class Keeper:
@@ -77,6 +78,11 @@ class Keeper:
             self._followers.discard(worker)
             if (edition := self._trying.pop(worker, None)) and crash:
                 self._fail(edition, ModelError(f"while it was being tried, the worker {crash}"))
+            for track in self._tracks.values() if crash else ():
+                track.crashes += track.plan.is_rolling
+                if track.plan.trial and track.crashes == _FATAL_CRASHES:
+                    reason = f"two workers ended during its rollout; the second {crash}"
+                    self._rule(track.plan.trial, Verdict(False, reason))
             self.excuse(worker)
 
     def is_serving(self) -> bool:
@@ -94,7 +100,7 @@ class Keeper:
         if isinstance(problem, ObjectChanged) and not self._quorum:
             self.poller.poll(is_settled=True)
         with self._lock:
-            if (tried := self._trying.get(worker)) and tried.key == edition.key:
+            if self._trying.get(worker) == edition:
                 del self._trying[worker]
             is_replaced = False
             if problem is not None:
@@ -103,7 +109,7 @@ class Keeper:
                 with self._changing(edition.model):
                     track.errors.pop(edition.key, None)
                     track.proven.add(edition.key)
-                    if track.plan.trial and track.plan.trial.key == edition.key:
+                    if track.plan.trial == edition:
                         track.passed.add(worker)
             if problem is not None and not self._quorum:
                 self._require_models()
@@ -113,19 +119,19 @@ class Keeper:
 
     def waive(self, worker: Follow, edition: Edition) -> None:
         with self._lock:
-            track = self._tracks.get(edition.model)
-            if track and track.plan.trial and track.plan.trial.key == edition.key:
+            if self._trying.get(worker) == edition:
+                del self._trying[worker]
+            if (track := self._tracks.get(edition.model)) and track.plan.trial == edition:
                 with self._changing(edition.model):
                     track.passed.add(worker)
 
     def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
         with self._lock:
             track, rollout = self._tracks.get(edition.model), self._terms.rollout
-            trial = track.plan.trial if track and track.plan.is_rolling else None
-            if track and rollout and trial and trial.key == edition.key:
+            if track and rollout and track.plan.is_rolling and track.plan.trial == edition:
                 track.score.add(score)
                 if rollout.automatic and (verdict := judge(rollout, track.score, can_compare)):
-                    self._rule(trial, verdict)
+                    self._rule(edition, verdict)
         self._save()
 
     def decide(self, shown: str, promote: bool) -> dict[str, object]:
@@ -153,10 +159,8 @@ class Keeper:
     def _listed(self, listing: Listing, gone_too: bool, is_settled: bool) -> bool:
         """From the poller. Gives whether something has yet to settle."""
         with self._lock:
-            for name in self._tracks.keys() - listing.keys() if gone_too else ():
-                logger.info("%s has left storage, and is no longer served", quote(name))
-                del self._tracks[name]
-                self._tell(name, None)
+            if gone_too:
+                listing = dict.fromkeys(self._tracks, ()) | listing
             for name, offered in listing.items():
                 track = self._tracks.get(name) or self._new_track(name)
                 if track.offered is not offered or track.unsettled or track.postponed:
@@ -164,8 +168,12 @@ class Keeper:
                         track.offer(offered, is_settled=is_settled)
                         if not self._quorum and is_settled and not track.plan.serving:
                             track.start()
-            tracks = [(name, self._tracks[name]) for name in listing]
-            rolling = [name for name, track in tracks if track.plan.is_rolling]
+                if not track.offered:
+                    logger.info("%s has left storage, and is no longer served", quote(name))
+                    del self._tracks[name]
+                    self._tell(name, None)
+            tracks = self._tracks.items()
+            rolling = [name for name, x in tracks if x.plan.is_rolling and name in listing]
             is_unsettled = any(track.unsettled for _, track in tracks)
         for name in rolling:
             self._adopt_verdict(name)
@@ -181,8 +189,8 @@ class Keeper:
     def _fail(self, edition: Edition, problem: StartError) -> bool:
         track = self._tracks.get(edition.model)
         plan, key = track.plan if track else Plan(), edition.key
-        is_trial = plan.trial is not None and plan.trial.key == key
-        if track is None or not (is_trial or key in {each.key for each in plan.serving}):
+        is_trial = plan.trial == edition
+        if track is None or not (is_trial or edition in plan.serving):
             return True
         if isinstance(problem, ObjectChanged):
             self.poller.hurry()

@@ -37,9 +37,8 @@ def next_step(
     """
     in_storage = {each.version for each in offered}
     staying = [each for each in serving if each.version in in_storage]
-    served = {each.key for each in serving}
     wanted = chosen(choice, [*staying, *(x for x in offered if x.key not in barred)])
-    missing = [each for each in wanted if each.key not in served]
+    missing = [each for each in wanted if each not in serving]
     kept = chosen(choice, staying)
     if serving and serving[-1] not in kept and (not kept or wanted[-1] in missing):
         kept = tuple(sorted({*kept, serving[-1]}, key=attrgetter("number")))

@@ -1,5 +1,6 @@
 """Loads, warms and gates versions: those that a worker starts with, and each new one."""
 
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ from cortex.lib.tensor.example import made_up_request
 from cortex.lib.tensor.signature import Signature
 from cortex.lib.wording import quote
 
+TURN_SECONDS = 60.0  # a trial that takes longer, or hangs, no longer holds up the next
 _MAX_BREAKS = 5  # that an error lists
 
 
@@ -75,16 +77,22 @@ class Prover:
         self._steward.ready()
         while True:
             edition = self._follower.trials.get()
-            if self._follower.plan(edition.model).trial != edition:
-                continue
-            try:
-                self._try(edition)
-            except Withdrawn:
-                self._steward.waive(edition)
-            except StartError as problem:
-                self._steward.report(edition, problem.with_traceback(None))
-            except BaseException as error:  # this thread is the only way in for new versions
-                self._steward.report(edition, ModelError(f"it could not be tried: {error!a}"))
+            if self._follower.plan(edition.model).trial == edition:
+                trial = threading.Thread(
+                    None, self._report_on, "cortex-trial", [edition], daemon=True
+                )
+                trial.start()
+                trial.join(TURN_SECONDS)
+
+    def _report_on(self, edition: Edition) -> None:
+        try:
+            self._try(edition)
+        except Withdrawn:
+            self._steward.waive(edition)
+        except StartError as problem:
+            self._steward.report(edition, problem)
+        except BaseException as error:  # or the keeper would wait for ever
+            self._steward.report(edition, ModelError(f"it could not be tried: {error!a}"))
 
     def _all_pass(self, editions: Iterable[Edition], step: Callable[[Edition], object]) -> bool:
         all_pass = True

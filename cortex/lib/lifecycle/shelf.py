@@ -21,6 +21,7 @@ from cortex.lib.tensor.signature import Signature
 
 # Calls that each hold one version and want another could wait for each other for ever.
 ROOM_SECONDS = 30.0
+_LEAVING_SECONDS = 1.0  # then a long call may have the one that was to make room
 
 
 class Opener(Protocol):
@@ -172,27 +173,32 @@ class Shelf:
         with self._changed:
             self._in_need += 1
             try:
+                is_overdue = False
                 while self._in_memory.total() >= self._most_in_memory:
-                    if self._leaving < self._in_need:
-                        self._evict(holder)
-                    else:
-                        holder.let_go()
-                    if not self._changed.wait(deadline - monotonic()):
+                    if monotonic() >= deadline:
                         raise Unavailable(
                             "every model in the cache is in use (models.cache_size); try again"
                         )
+                    is_short = self._leaving < self._in_need
+                    if not ((is_short or is_overdue) and self._evict_idle()):
+                        holder.let_go()
+                        if is_short and self.warm:  # or constant use would never leave room
+                            self._retire(self._by_use()[0])
+                    is_overdue = not self._changed.wait(
+                        min(deadline - monotonic(), _LEAVING_SECONDS)
+                    )
             finally:
                 self._in_need -= 1
             self._in_memory[key] += 1
 
-    def _evict(self, holder: Holder) -> None:
-        """The least recently used of those that are idle or, failing that, of all."""
-        keys = sorted(self.warm, key=lambda key: self.warm[key].used_at)
-        idle = next((key for key in keys if _end_if_idle(self.warm[key])), None)
-        if idle is None:
-            holder.let_go()
-        if keys:
-            self._retire(idle or keys[0])
+    def _evict_idle(self) -> bool:
+        if idle := next((key for key in self._by_use() if _end_if_idle(self.warm[key])), None):
+            self._retire(idle)
+        return idle is not None
+
+    def _by_use(self) -> list[str]:
+        """The least recently used first."""
+        return sorted(self.warm, key=lambda key: self.warm[key].used_at)
 
     def _retire(self, key: str) -> None:
         self.warm.pop(key).lease = None

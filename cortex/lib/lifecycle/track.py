@@ -30,21 +30,27 @@ class Track:
         self.record = record
         self.plan = Plan()
         self.offered: Editions = ()
-        self.unsettled: set[str] = set()  # keys that only the last listing has had
+        self.unsettled: set[str] = set()  # keys on which the last two listings differ
         self.errors: dict[str, str] = {}  # by key
         self.failed: set[str] = set()  # not tried again until their files change
         self.postponed: set[str] = set()  # until the next poll
         self.proven: set[str] = set()  # some worker has loaded them
         self.passed: set[object] = set()  # the workers that have passed the trial
         self.score = Score()
+        self.crashes = 0  # of workers, during the rollout
+        self._leaving: set[Edition] = set()
         self._choice = choice
         self._rollout = rollout
 
     def offer(self, offered: Editions, *, is_settled: bool = False) -> None:
-        """An upload may be under way, so an edition waits until two listings agree on it."""
-        keys, before = {each.key for each in offered}, {each.key for each in self.offered}
-        self.offered = offered
-        self.unsettled = set() if is_settled else keys - before
+        """An upload or a move may be under way, so a change waits until two listings agree."""
+        listed, before = {each.version for each in offered}, {each.key for each in self.offered}
+        gone = {each for each in self.offered if each.version not in listed}
+        self._leaving = set() if is_settled else gone - self._leaving
+        if self._leaving:
+            offered = tuple(sorted([*offered, *self._leaving], key=lambda each: each.number))
+        self.offered, keys = offered, {each.key for each in offered}
+        self.unsettled = set() if is_settled else keys - before | {x.key for x in self._leaving}
         self.postponed = set()
         keys |= {each.key for each in self.plan.serving}
         self.errors = {key: error for key, error in self.errors.items() if key in keys}
@@ -60,13 +66,11 @@ class Track:
         """Takes the plan as far as it can go."""
         while True:
             plan = self.plan
-            if not self.offered:
-                self.plan = Plan()
-                return
             barred = self._unfit() | self.unsettled
             step = next_step(self._choice, self.offered, plan.serving, barred)
-            if (trial := step.trial) is None or plan.trial is None or trial.key != plan.trial.key:
+            if (trial := step.trial) is None or trial != plan.trial:
                 self.plan, self.passed, self.score = Plan(step.serving, trial), set(), Score()
+                self.crashes = 0
                 return
             has_passed = bool(quorum) and self.passed.issuperset(quorum)
             if (
@@ -88,7 +92,7 @@ class Track:
 
     def withdraw(self, edition: Edition) -> None:
         """One that was admitted untried, and has failed on its first use."""
-        serving = tuple(each for each in self.plan.serving if each.key != edition.key)
+        serving = tuple(each for each in self.plan.serving if each != edition)
         self.plan = replace(self.plan, serving=serving)
 
     def rule(self, edition: Edition, verdict: Verdict) -> None:
@@ -120,7 +124,7 @@ class Track:
         wanted = {each.key for each in chosen(self._choice, self.offered)}
         state: str
         for edition in self.offered:
-            if plan.trial and edition.key == plan.trial.key:
+            if edition == plan.trial:
                 state = self._rollout.mode if self._rollout and plan.is_rolling else "loading"
             elif edition.key in self.errors:
                 state = "failed"

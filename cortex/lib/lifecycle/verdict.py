@@ -6,6 +6,8 @@ from msgspec import Struct, field
 
 from cortex.lib.spec.api_spec import RolloutSpec
 
+_DEVIATIONS = 3
+
 
 class Side(Struct):
     requests: int = 0
@@ -73,11 +75,8 @@ class Verdict(Struct, frozen=True):
 def judge(spec: RolloutSpec, score: Score, can_compare: bool) -> Verdict | None:
     """None until there is enough to go on."""
     new, old = score.candidate, score.current
-    # A canary's errors reach callers, so it is stopped once it cannot pass any more.
-    spread = max(new.requests, spec.min_requests) if spec.mode == "canary" else new.requests
-    excess = (new.errors - old.error_rate() * new.requests) / max(spread, 1)
     is_due = new.requests >= spec.min_requests
-    if excess > spec.max_error_rate and (is_due or spec.mode == "canary"):
+    if _fails_too_often(spec, new, old):
         return Verdict(
             False,
             f"it failed {new.errors} of {new.requests} requests, and the current version "
@@ -101,3 +100,18 @@ def judge(spec: RolloutSpec, score: Score, can_compare: bool) -> Verdict | None:
         )
     answered = f"it answered {new.requests - new.errors} of {new.requests} requests"
     return Verdict(True, agreed if can_compare else answered)
+
+
+def _fails_too_often(spec: RolloutSpec, new: Side, old: Side) -> bool:
+    """A canary's errors reach callers, so it is stopped as soon as it cannot pass any more."""
+    is_due, excess = new.requests >= spec.min_requests, new.error_rate() - old.error_rate()
+    if excess * new.requests <= spec.max_error_rate * max(new.requests, spec.min_requests):
+        return False
+    if spec.mode == "shadow":
+        return is_due
+    if not old.requests or (is_due and not old.errors):
+        return True
+    # The two sides get different requests, and callers' mistakes fall on either by chance.
+    pooled = (new.errors + old.errors) / (new.requests + old.requests)
+    deviation = math.sqrt(pooled * (1 - pooled) * (1 / new.requests + 1 / old.requests))
+    return excess > _DEVIATIONS * deviation

@@ -6,7 +6,7 @@ from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.storage.bundles import Bundle, digest
 
 
-class Edition(Struct, frozen=True):
+class Edition(Struct, frozen=True, eq=False):
     """New files under the same number are a new edition, which has to be proven anew."""
 
     model: str
@@ -16,6 +16,15 @@ class Edition(Struct, frozen=True):
     prefix: str  # of its folder inside the bundle
     names: tuple[str, ...]  # of the files in that folder
     timestamp: int  # of the newest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Edition) and self.key == other.key
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # a Struct's own would go by identity
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
     @property
     def number(self) -> int:

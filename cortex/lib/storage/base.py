@@ -20,6 +20,9 @@ class Entry(Struct, frozen=True, eq=False):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entry) and astuple(self)[:-1] == astuple(other)[:-1]
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # a Struct's own would go by identity
+
     def __hash__(self) -> int:
         return hash(astuple(self)[:-1])
 

@@ -36,7 +36,6 @@ def test_untidy_file(encoding, end):
         ('{"request": 1', "write one example a line"),
         ('{"response": 1}', 'give one of "request" and "file"'),
         ('{"request": 1, "respone": 1}', 'did you mean "response"'),
-        ('{"request": 1, "expected": 1}', 'unknown key "expected"'),
         ('{"request": 1, "tolerance": NaN}', "tolerance: expected a number"),
         ('{"request": 1, "status": "200"}', "status: expected"),
         ('{"request": 1, "format": 2}', "a later release"),

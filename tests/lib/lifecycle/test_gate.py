@@ -1,6 +1,8 @@
 """What a version has to show before it takes traffic, in a server and in `cortex check`."""
 
+import numpy as np
 import pytest
+from onnx import helper
 
 from tests.support import models
 from tests.support.publishing import doubling, inside, lines, publish, spec, traffic, version
@@ -94,6 +96,11 @@ def test_projects_examples_hold_the_models_that_they_use(project, serve):
     publish(folder / "all/b/3", version(7, doubling(7)))
     server.until_states({"3": "serving"}, "b")
     assert server.predict([1], "/predict?model=b") == {"y": [7]}
+
+    refusing = helper.make_node("Reshape", ["x", "k"], ["y"])
+    fields = [models.tensor("x", shape=["N"])], [models.tensor("y")]
+    publish(folder / "all/a/3", {"model.onnx": models.graph([refusing], *fields, k=np.int64([3]))})
+    assert "examples.jsonl:1: status: expected 200, got 400" in server.error_of("3", "a")
 
 
 def test_signature_change_is_refused_unless_allowed(project, serve, check):

@@ -3,6 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cortex.lib.lifecycle.policy import chosen, first_step, next_step
+from cortex.lib.lifecycle.records import Record
+from cortex.lib.lifecycle.track import Track
 from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import Choice
 
@@ -82,3 +84,15 @@ def test_it_comes_to_rest_and_is_never_without_a_version(choice, offered, servin
     assert step.trial is None
     if barred.isdisjoint(each.key for each in offered):
         assert step.serving == chosen(choice, offered)
+
+
+def test_change_waits_for_a_second_listing():
+    track = Track("m", LATEST, None, Record())
+    track.offer(editions("1 2"), is_settled=True)
+    track.start()
+    trials = []
+    for listed in ("1 2 3a", "1 2 3b", "1 2 3b", "1", "1 2", "1", "1"):
+        track.offer(editions(listed))
+        track.advance(["worker"])
+        trials.append(track.plan.trial and track.plan.trial.key)
+    assert trials == [None, None, "3b", None, None, None, "1"]

@@ -115,6 +115,36 @@ def test_request_keeps_its_version_and_that_is_unloaded_after_it(loading, serve)
         server.expect("freed one")
 
 
+@pytest.mark.parametrize("wrapper", ["", "StreamingResponse"])
+def test_stream_keeps_its_version_to_its_end(project, serve, wrapper):
+    predictor = f"""
+        from starlette.responses import StreamingResponse
+
+        class ONNXPredictor:
+            def __init__(self, onnx_client):
+                self.client = onnx_client
+
+            def predict(self):
+                return {wrapper}(self.chunks())
+
+            def chunks(self):
+                yield str(self.client.predict([1])[0])
+                print("waiting", flush=True)
+                open("gate").read()
+                yield str(self.client.predict([1])[0])
+    """
+    folder = project(spec(predictor="path: predictor.py"), predictor, inside("m/1", version(7)))
+    os.mkfifo(folder / "gate")
+    server = serve(folder)
+    with server.send(None) as connection:
+        server.expect("waiting\n")
+        publish(folder / "m/2", version(8))
+        server.until_states({"2": "serving"})
+        (folder / "gate").write_text("")
+        assert reply_on(connection).text.count("[7.]") == 2
+    server.until("cortex_models_in_memory", 1)
+
+
 def test_version_that_kills_its_worker_is_not_tried_again(loading, serve):
     server = serve(loading)
     publish(loading / "m/2", {"w.txt": "fatal"})
@@ -283,5 +313,7 @@ def test_archive_on_the_web_is_held_to_its_sha256(project, serve, refused):
         server = serve(folder := project(spec(keys)))
         site.put("m.zip", models.zipped(version(3)))
         assert "it is not the file that was meant" in server.error_of("1")
-        assert answer(server) == (2, "1")
+        downloads = server.log.count("downloading")
+        server.polls(5)
+        assert (answer(server), server.log.count("downloading")) == ((2, "1"), downloads)
         assert "has the SHA-256" in refused(folder).splitlines()[-1]

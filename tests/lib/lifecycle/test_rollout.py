@@ -99,6 +99,10 @@ def test_canary_gets_its_share_until_the_administrator_decides(project, serve):
     assert {server.predict([1], "/predict?version=1")["y"][0] for _ in range(12)} == {2}
     refusals = decide(server, "reject", headers={}), decide(server, "reject", "other")
     assert [each.status_code for each in refusals] == [401, 404]
+    for path in ("//admin", "/%2Fadmin", "/%61dmin"):
+        with server.connect() as connection:
+            connection.sendall(f"POST {path}/models/m/reject HTTP/1.1\r\n\r\n".encode())
+            assert reply_on(connection).status in (401, 404)
 
     assert decide(server, "reject").json()["rollout"]["state"] == "rejected"
     assert {server.predict([1])["y"][0] for _ in range(12)} == {2}
@@ -113,6 +117,8 @@ PYTHON = """
             self.divisor = int(open(model_path + "/w").read())
 
         def predict(self, payload):
+            if self.divisor < 0:
+                __import__("os")._exit(9)
             return payload / self.divisor
 """
 
@@ -130,6 +136,9 @@ def test_python_canary_is_judged_by_its_errors(project, serve, refused):
         publish(folder / "m/3", {"w": "2"})
         server.until_states({"2": "rejected", "3": "serving"})
     assert server.predict(8) == 4
+    with traffic(server, 8, callers=1):
+        publish(folder / "m/4", {"w": "-1"})
+        server.expect("is rejected: two workers ended during its rollout")
 
 
 def test_replicas_that_share_their_records_share_a_verdict(bucket, project, serve, refused):

@@ -48,6 +48,7 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
     deadline = now + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
     predictor, pairs = api.predictor(), list(example.query)
     context = CallContext("example", deadline=deadline, is_live=False, candidate=candidate)
+    context.asked_for = models = set[str]()
     if candidate and example.is_own and not predictor.model:  # it need not name its own model
         context.model = candidate.model
         if spec.dialect.query_chooses_model and "model" not in dict(pairs):
@@ -73,8 +74,9 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
         editions.append(candidate)
     elif predictor.kept and not context.used:
         editions.append(predictor.kept)
-    models, keys = frozenset(x.model for x in editions), frozenset(x.key for x in editions)
-    return Heard(status, value, problem, is_inconclusive, version, models, keys)
+    models = {name for name in models if api.supply and api.supply.has_versions(name)}
+    keys = frozenset(each.key for each in editions)
+    return Heard(status, value, problem, is_inconclusive, version, frozenset(models), keys)
 
 
 def exchange(http: HttpRequest, request: Request, reply: Reply, api: Api) -> Exchange:
