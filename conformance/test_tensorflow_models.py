@@ -13,6 +13,8 @@ from google.protobuf.json_format import MessageToDict
 from conformance.tf_stand_in import StandIn, in_typed_fields
 from cortex.lib.client.tensorflow.flat import flat_list
 from tests.support import models
+from tests.support.process import eventually
+from tests.support.publishing import doubling, lines, publish, spec, traffic
 from tests.support.server import ROOT
 
 # tensorflow_serving/servables/tensorflow/testdata in github.com/tensorflow/serving
@@ -67,8 +69,8 @@ def test_bare_model(run, model, x, y, version):
 
 @needs_testdata
 def test_cortex_project_gets_the_flat_form_of_any_shape(run, project):
-    spec = f"- {{name: a, predictor: {{type: tensorflow, path: predictor.py, model: {TF2}}}}}"
-    assert run(project(spec, PREDICTOR)).post(json={"x": [1, 2, 5]}).text == '{"y":[2.5,3.0,4.5]}\n'
+    text = f"- {{name: a, predictor: {{type: tensorflow, path: predictor.py, model: {TF2}}}}}"
+    assert run(project(text, PREDICTOR)).post(json={"x": [1, 2, 5]}).text == '{"y":[2.5,3.0,4.5]}\n'
 
 
 @needs_testdata
@@ -175,6 +177,35 @@ def test_keras_export(run, tmp_path):
     x = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     (y,) = run(tmp_path / "m").predict(x.tolist()).values()
     np.testing.assert_allclose(y, model(x).numpy(), rtol=1e-5)
+
+
+def save_scaling(folder, factor):
+    module = tf.Module()
+    module.k = tf.Variable(tf.fill([5_000_000], float(factor)))
+    module.scale = tf.function(lambda x: {"y": x * module.k[-1]})
+    call = module.scale.get_concrete_function(tf.TensorSpec([None], "float32", "x"))
+    tf.saved_model.save(module, str(folder), call)
+    return models.read_files(folder)
+
+
+def test_versions_are_gated_swapped_and_freed(run, project, tmp_path):
+    def upload(number, factor):
+        files = save_scaling(tmp_path / f"export-{number}", factor)
+        publish(folder / f"m/{number}", files | {"examples.jsonl": lines(doubling(number))})
+
+    folder = project(spec())
+    upload(1, 1)
+    server, sizes = run(folder), []
+    with traffic(server, [1]) as seen:
+        upload(2, 9)
+        assert "expected 2, got 9.0" in server.error_of("2")
+        for number in range(3, 11):
+            upload(number, number)
+            server.until_states({"2": "failed", str(number): "serving"})
+            server.until("cortex_models_in_memory", 1)
+            sizes.append(server.metrics()["cortex_resident_memory_bytes"])
+    assert seen <= {(200, str(n), f'{{"y":[{n}.0]}}') for n in range(1, 11) if n != 2}
+    eventually(lambda: server.metrics()["cortex_resident_memory_bytes"] < max(sizes[:2]) + 40e6)
 
 
 def test_damaged_export_is_named(refused, tmp_path):

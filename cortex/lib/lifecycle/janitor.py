@@ -48,7 +48,7 @@ class Janitor:
         version = box.pop()
         assert version.edition is not None
         key, remains = version.edition.key, [weakref.ref(version)]
-        may_have_cycles = version.predictor is not None
+        may_have_cycles = version.predictor is not None or hasattr(version.loaded, "has_cycles")
         with suppress(TypeError):
             remains.append(weakref.ref(version.own))
         try:

@@ -30,6 +30,8 @@ def require_tensorflow() -> None:
 
 
 class SavedModel(TensorFlowModel):
+    has_cycles = True  # so its graph is freed only by a collection
+
     def __init__(
         self, folder: Path, source: str, key: str | None, spec: ApiSpec, threads: int
     ) -> None:
@@ -37,8 +39,8 @@ class SavedModel(TensorFlowModel):
         graph = _serving_graph(folder, source)
         self._tags = list(graph.meta_info_def.tags)
         definitions = message("tensorflow.serving.SignatureDefMap")()
-        for key, definition in graph.signature_def.items():
-            definitions.signature_def[key].ParseFromString(definition.SerializeToString())
+        for name, definition in graph.signature_def.items():
+            definitions.signature_def[name].ParseFromString(definition.SerializeToString())
         super().__init__(definitions, key, source, spec)
         self._definition = type(graph.signature_def[self.key]).FromString(
             graph.signature_def[self.key].SerializeToString()
