@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark profile faults health descriptors s3-server prometheus clean
+.PHONY: serve test lint conformance benchmark profile faults health models descriptors s3-server prometheus clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
@@ -35,6 +35,9 @@ faults: .venv/.core
 
 health: .venv/.core
 	$(BIN)/python -m benchmarks.health $(ARGS)
+
+models: .venv/.with-benchmark .venv/.with-fast s3-server
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 descriptors: .venv/.with-descriptors
 	cd cortex/lib/wire && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto

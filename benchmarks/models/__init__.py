@@ -1,0 +1,1 @@
+"""What it costs to change models while serving, and whether the promises hold meanwhile."""

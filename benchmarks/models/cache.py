@@ -1,0 +1,128 @@
+"""Serves far more models than the cache has room for."""
+
+import itertools
+import random
+import sys
+from pathlib import Path
+from statistics import median, quantiles
+
+from benchmarks.models import marked
+from benchmarks.models.callers import WEIGHTS, Callers, name
+from benchmarks.models.claims import Claim, at_most, exactly
+from benchmarks.models.folder_watch import FolderWatch
+from benchmarks.models.project import serving_models
+from benchmarks.models.relay import Relay
+from benchmarks.verdicts import Ratio
+
+MARKS = range(1, 1001)
+IN_MEMORY, ON_DISK = 20, 40
+# More callers than there are places in memory, so that some must wait for room.
+CALLERS, SKEWED_REQUESTS = 32, 2000
+CROWDS = 10
+ROUNDS, ROUND_SECONDS = 5, 1
+FAR_SECONDS = 0.05  # added to each request to storage
+MOST_SLOWING = 2
+PREDICTOR = Path(__file__).with_name("counting_predictor.py")
+
+
+def crowds(server, callers, relay):
+    """Storage is slow, so that all of a crowd arrives while its model is cold."""
+    relay.delay = 4 * FAR_SECONDS
+    loads, requests = server.loads(), len(relay.requests)
+    for mark in MARKS[:CROWDS]:
+        callers.ask_together(mark, CALLERS)
+    downloads = sum("model.onnx" in line for line in relay.requests[requests:])
+    relay.delay = 0
+    crowd = f"{CROWDS} cold models with {CALLERS} callers each"
+    return [
+        exactly(f"{crowd}: loads", server.loads() - loads, CROWDS),
+        exactly(f"{crowd}: downloads", downloads, CROWDS),
+    ]
+
+
+def skewed():
+    """By Zipf's law, and each model once besides."""
+    chance = random.Random(0)
+    marks = [*chance.choices(MARKS, [1 / mark for mark in MARKS], k=SKEWED_REQUESTS), *MARKS]
+    chance.shuffle(marks)
+    return marks
+
+
+def warm_beside_cold(callers, relay, cold, cold_callers, delay, title):
+    alone, beside, loading = [], [], []
+    relay.delay = delay
+    for _ in range(ROUNDS):
+        callers.ask(MARKS[0])
+        alone.append(callers.latencies(MARKS[0], ROUND_SECONDS / 2)[0])
+        warm, others = callers.latencies(MARKS[0], ROUND_SECONDS, cold, cold_callers)
+        beside.append(warm)
+        loading.append(others)
+    relay.delay = 0
+
+    def ratio(figure, ours):
+        return Ratio(list(map(figure, ours)), list(map(figure, alone)))
+
+    def p99(values):
+        return quantiles(values, n=100, method="inclusive")[-1]
+
+    slowing = ratio(median, beside)
+    return [
+        at_most(f"{title}: warm p50, to alone", slowing.median, MOST_SLOWING, slowing),
+        Claim(f"{title}: warm p99, to alone", ratio(p99, beside)),
+        Claim(f"{title}: cold p50, to warm alone", f"{ratio(median, loading).median:.0f}"),
+    ]
+
+
+def most_alive(ledger):
+    """It also fails if the ledger is empty, or the cache was never full."""
+    measure = "most `load_model` objects alive"
+    if ledger is None:
+        return Claim(measure, "", f"{IN_MEMORY}")
+    changes = map(int, ledger.read_text().split())
+    return exactly(measure, max(itertools.accumulate(changes, initial=0)), IN_MEMORY)
+
+
+def measure(server, relay, ledger):
+    callers, cold = Callers(server.port), itertools.cycle(MARKS[1:])
+    with FolderWatch(server.downloads()) as disk:
+        shared = crowds(server, callers, relay)
+        callers.ask_all(skewed(), CALLERS)
+        near = warm_beside_cold(callers, relay, cold, 1, 0, "1 cold caller")
+        far = warm_beside_cold(callers, relay, cold, 4, FAR_SECONDS, "4 cold callers, slow storage")
+    failures = {text: n for text, n in callers.outcomes.items() if text.startswith("failed")}
+    if failures:
+        print(failures, file=sys.stderr)
+    in_memory, on_disk = server.metrics("cortex_models_in_memory", "cortex_models_on_disk")
+    return [
+        Claim("answers checked", callers.outcomes.total()),
+        exactly("failed", sum(failures.values()), 0),
+        exactly("from another model", callers.outcomes["wrong"], 0),
+        exactly("models that answered", len(callers.answered), len(MARKS)),
+        Claim("loads", server.loads()),
+        most_alive(ledger),
+        exactly("most copies on disk, partial ones included", disk.most, ON_DISK),
+        at_most("`cortex_models_in_memory` at the end", int(in_memory), IN_MEMORY),
+        at_most("`cortex_models_on_disk` at the end", int(on_disk), ON_DISK),
+        *shared,
+        *near,
+        *far,
+    ]
+
+
+def run(folder, bucket, engines):
+    bucket.put_all({f"many/{name(x)}/1/model.onnx": marked.model(x, WEIGHTS) for x in MARKS})
+    models = {"dir": bucket.url("many/"), "cache_size": IN_MEMORY, "disk_cache_size": ON_DISK}
+    columns = {}
+    for engine, kind in itertools.product(engines, ("ONNX", "Python")):
+        predictor, ledger = {"models": models}, None
+        if kind == "Python":
+            # A call keeps its thread while it waits in `get_model`.
+            ledger = folder / f"{engine}.ledger"
+            predictor |= {"type": "python", "path": PREDICTOR, "threads_per_process": CALLERS}
+            predictor |= {"config": {"ledger": str(ledger)}}
+        with (
+            Relay(bucket.port) as relay,
+            serving_models(folder, predictor, relay.port, engine) as server,
+        ):
+            columns[f"{engine}, {kind}"] = measure(server, relay, ledger)
+    return columns
