@@ -1,10 +1,11 @@
 """Replaces a model again and again under full load."""
 
+import sys
 import time
 from statistics import median
 
 from benchmarks import processes
-from benchmarks.caller import Caller
+from benchmarks.caller import Caller, Refusal
 from benchmarks.memory import resident_mib
 from benchmarks.models import full_load, marked
 from benchmarks.models.claims import Claim, at_most, exactly
@@ -47,26 +48,35 @@ class Publisher:
         return f"{self._prefix}/{version}/model.onnx"
 
 
-def swap(server, publisher):
+def answers_as(server, version, failures):
+    try:
+        with Caller(server.port) as caller:
+            return marked.is_from(caller.post(BODY)[0], version)
+    except (Refusal, OSError) as error:
+        failures.append(error)
+        print(f"while waiting for version {version}: {error!r}", file=sys.stderr)
+        return False
+
+
+def swap(server, publisher, failures):
     """Gives the server's usage once the new version answers and the old one's files are gone."""
     old = server.copies()
     publisher.publish()
     version = publisher.version
-    with Caller(server.port) as caller:
-        until(lambda: marked.is_from(caller.post(BODY)[0], version), f"version {version} to serve")
+    until(lambda: answers_as(server, version, failures), f"version {version} to serve")
     until(lambda: old.isdisjoint(server.copies()), f"version {version - 1} to leave the disk")
     return usage(server.pid)
 
 
 def measure(server, publisher):
-    samples, quiet, swapping = [], [], []
+    samples, quiet, swapping, failures = [], [], [], []
     family = set(processes.family(server.pid))
 
     def rest():
         time.sleep(QUIET_SECONDS)
 
     def swap_some():
-        samples.extend(swap(server, publisher) for _ in range(SWAPS // ROUNDS))
+        samples.extend(swap(server, publisher, failures) for _ in range(SWAPS // ROUNDS))
 
     warming = full_load.during(rest, server.port, BODY)
     for _ in range(ROUNDS):
@@ -86,7 +96,7 @@ def measure(server, publisher):
     swaps_a_second = SWAPS / sum(each.count / each.rate for each in swapping)
     return [
         Claim("answers checked", total("count")),
-        exactly("failed", total("failed"), 0),
+        exactly("failed", total("failed") + len(failures), 0),
         exactly("mixed", total("mixed"), 0),
         exactly("not of their `X-Model-Version`", total("mislabelled"), 0),
         exactly("versions that answered", len(seen), SWAPS + 1),
