@@ -70,7 +70,8 @@ class StandIn(
 
     def load(self, name, base_path, versions):
         folders = {int(path.name): path for path in Path(base_path).glob("[0-9]*")}
-        self.models[name] = {version: Servable(folders[version]) for version in versions}
+        held = self.models.get(name, {})
+        self.models[name] = {x: held.get(x) or Servable(folders[x]) for x in versions}
 
     def _find(self, asked, answered, context):
         versions = self.models.get(asked.name, {})
@@ -109,8 +110,9 @@ class StandIn(
         return get_model_status_pb2.GetModelStatusResponse(model_version_status=statuses)
 
     def HandleReloadConfigRequest(self, request, context):
-        self.models = {}
-        for config in request.config.model_config_list.config:
+        configs = request.config.model_config_list.config
+        for config in configs:
             assert config.model_platform == "tensorflow"
             self.load(config.name, config.base_path, config.model_version_policy.specific.versions)
+        self.models = {config.name: self.models[config.name] for config in configs}
         return model_management_pb2.ReloadConfigResponse()

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from cortex.lib.admission import Ticket
 from cortex.lib.call import Timings
+from cortex.lib.errors import Unavailable
 from cortex.lib.log import debug_logger, log_request
 from cortex.lib.model.catalogue import LATEST, Catalogue, Lease, ModelVersion, Watch
 from cortex.lib.model.edition import Edition
@@ -63,7 +64,10 @@ class CallContext(Struct):
                 self.asked_for.add(name)
             wanted = self.pins.get(name, LATEST) if version == LATEST else version
             before = self.given_up.get((name, version)) if self.given_up else None
-            leased = self.leases[name, version] = catalogue.of(name).lease(wanted, self, before)
+            leased = catalogue.of(name).lease(wanted, self, before)
+            if before and before != leased.edition and before in {x.edition for x in self.used}:
+                raise Unavailable("the model has changed during the call; try again")
+            self.leases[name, version] = leased
         return leased
 
     def let_go(self) -> None:
@@ -77,11 +81,15 @@ class CallContext(Struct):
         """Ends its leases, sooner than its own end would. A rollout hears how it went."""
         self.leases.clear()
         self.held.clear()
-        if self.watches:
-            watches, self.watches = self.watches, None
-            for watch in watches if has_failed or seconds is not None else ():
-                if watch.count:
-                    watch.count(None if has_failed else seconds)
+        if self.watches and (has_failed or seconds is not None):
+            self.count(None if has_failed else seconds)
+
+    def count(self, seconds: float | None) -> None:
+        """Once only. None is a failure."""
+        watches, self.watches = self.watches or (), None
+        for watch in watches:
+            if watch.count:
+                watch.count(seconds)
 
     def mirror(self, version: ModelVersion, inputs: Mapping[str, Any]) -> None:
         for watch in self.watches or ():

@@ -13,7 +13,7 @@ from cortex.lib.call import PREDICT
 from cortex.lib.client.base import RunningClient
 from cortex.lib.errors import SpecError
 from cortex.lib.examples.comparison import Heard
-from cortex.lib.examples.format import Example, first_example, read_examples
+from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
 from cortex.lib.lifecycle.gate import Gate
 from cortex.lib.lifecycle.protocol import Follow, Steward
 from cortex.lib.log import logger
@@ -100,8 +100,8 @@ class _Loader:
             supply.is_spare = api.is_spare
         if self._rehearsal is None:
             return None
-        path = self._home and self._home / EXAMPLES
-        examples = read_examples(path, EXAMPLES) if path and path.is_file() else []
+        path = examples_in(self._home) if self._home else None
+        examples = read_examples(path, EXAMPLES) if path else []
         return Gate(partial(self._rehearsal, api), examples, predictor.model is not None)
 
     def _blueprint(self) -> tuple[Callable[[], Predictor], bool]:

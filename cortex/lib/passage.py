@@ -15,7 +15,7 @@ from cortex.lib.activity import Activity
 from cortex.lib.background import Background
 from cortex.lib.call import Request, Result, Streamed, Timings
 from cortex.lib.context import CURRENT, CallContext, latest_of
-from cortex.lib.errors import CallerGone, HTTPError, TimedOut, Unavailable
+from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.slots import Slots
@@ -78,8 +78,8 @@ class Passage(Struct):
         return self.finish(value)
 
     def fail(self, error: BaseException) -> None:
-        """The error's traceback would keep the leases. Overload is no version's fault."""
-        self.context.end(has_failed=not isinstance(error, CallerGone | Unavailable | TimedOut))
+        """The error's traceback would keep the leases."""
+        self.context.end(has_failed=not isinstance(error, CallerGone | TooSlow))
 
     def finish(self, returned: Any) -> Result:
         """While the slot is still held, as the next call may reuse what this one returned."""
@@ -97,6 +97,8 @@ class Passage(Struct):
                 value = self._stream(value, slots)
         finally:
             request.timings.predict = (begun := perf_counter()) - self.since
+        if context.watches and request.deadline and monotonic() > request.deadline:
+            context.count(None)  # its caller has had a 504
         if context.waited:
             _count_as_queue(context.waited, request.timings)
         if context.debug:
@@ -128,8 +130,12 @@ class Passage(Struct):
         around = self.around
         stream = Stream(source, self.request, self.context, around.activity, around.timeout)
         chunks = stream.begin()
-        slots.follow_with(stream.produce)
+        slots.follow_with(partial(self._produce, stream))
         return Streamed(chunks)
+
+    def _produce(self, stream: Stream) -> None:
+        if failure := stream.produce():
+            self.fail(failure)
 
     def _after(self, returned: Any) -> None:
         assert self.hook.after is not None
@@ -171,6 +177,9 @@ def _in_context(body: Generator[bytes], context: CallContext, timings: Timings) 
         try:
             yield first
             yield from body
+        except HTTPError:
+            context.end(has_failed=True)
+            raise
         finally:
             context.end(timings.predict)
 

@@ -44,8 +44,8 @@ class Stream:
             self._close()
             raise
 
-    def produce(self) -> None:
-        """In the slot, after `begin`."""
+    def produce(self) -> HTTPError | None:
+        """In the slot, after `begin`. Gives what broke it off."""
         try:
             while not self._ticket.gone:
                 self._context.deadline = self._timeout and monotonic() + self._timeout
@@ -62,6 +62,7 @@ class Stream:
         with suppress(Full):
             self._made.put_nowait(_END)
         self._close()
+        return self._failure
 
     def _next(self) -> Any:
         """Serialised before the generator goes on, as it may reuse what it has yielded."""

@@ -113,7 +113,7 @@ class Supply:
         """Of our own, and not as TF Serving chooses."""
         return bool(self._follower.plan(model).serving or self._follower.plan(model).trial)
 
-    def status(self) -> list[dict[str, object]]:
+    def status(self, *, for_callers: bool = True) -> list[dict[str, object]]:
         """For `GET /models`."""
         theirs: list[dict[str, object]] = [
             {
@@ -128,7 +128,9 @@ class Supply:
             }
             for name in self._served
         ]
-        return sorted(self._follower.steward.status() + theirs, key=lambda x: str(x["name"]))
+        return sorted(
+            self._follower.steward.status(for_callers) + theirs, key=lambda x: str(x["name"])
+        )
 
     def snapshot(self) -> Snapshot:
         shelf = self._follower.shelf

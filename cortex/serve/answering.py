@@ -125,9 +125,10 @@ class Answering:
             self._sending.report(head, outcome)
 
     def _capture(self, http: HttpRequest, request: Request, reply: Reply) -> None:
-        """Not what says more of the server's load than of the request."""
-        if self._api.capture and reply.status not in (499, 503, 504):
-            self._api.capture.add(exchange(http, request, reply, self._api))
+        """Not what says more of the server's state than of the request."""
+        is_retired = reply.status == 404 and request.version
+        if self._api.capture and reply.status not in (499, 503, 504) and not is_retired:
+            self._api.capture.add(exchange(http, request, reply))
 
     def _refusal(self, error: HTTPError, head: Head) -> Reply:
         """A caller's own mistakes are not logged, unless the reply keeps them from the caller."""

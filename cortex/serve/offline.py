@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -23,6 +22,8 @@ from cortex.serve.options import LoadOptions
 
 if TYPE_CHECKING:
     from cortex.lib.api import Api
+    from cortex.lib.examples.comparison import Heard
+    from cortex.lib.examples.format import Example
     from cortex.lib.examples.replay import Report
 
 _DISCARD = "127.0.0.1", 9  # for what the predictor sends to statsd
@@ -58,7 +59,17 @@ def replay_file(
         from cortex.serve.protocols.cortex.examples import rehearse
 
         _require(api, model)  # or an older version would answer in its place
-        return replay(storage, files, partial(rehearse, api), tolerance)
+        overrules = version is not None and spec.dialect.query_chooses_model
+
+        def ask(example: "Example") -> "Heard":
+            named = dict(example.query).get("model")
+            if overrules and model in (None, named or model):
+                example = replace(
+                    example, query=tuple(x for x in example.query if x[0] != "version")
+                )
+            return rehearse(api, example)
+
+        return replay(storage, files, ask, tolerance)
 
 
 def _captures(storage: Storage, url: str) -> list[Entry]:
@@ -110,7 +121,7 @@ def _loaded(
 
 def _require(api: "Api", only: str | None) -> list[dict[str, Any]]:
     """A server would make do with the versions that work."""
-    models: list[dict[str, Any]] = api.supply.status() if api.supply else []
+    models: list[dict[str, Any]] = api.supply.status(for_callers=False) if api.supply else []
     if only is not None:
         names = [model["name"] for model in models]
         if not (models := [model for model in models if model["name"] == only]):

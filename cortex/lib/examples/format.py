@@ -46,6 +46,13 @@ class Example(Struct, frozen=True):
     is_own: bool = False  # a version's, and not the project's
 
 
+def examples_in(folder: Path) -> Path | None:
+    """In any letter case."""
+    with explained(folder):
+        found = (path for path in sorted(folder.iterdir()) if path.name.lower() == EXAMPLES)
+        return next((path for path in found if path.is_file()), None)
+
+
 def read_examples(path: Path, shown: str) -> list[Example]:
     """Raises SpecError or StorageError, as those below do."""
     examples, size = [], 0
@@ -66,7 +73,7 @@ def each_example(file: BinaryIO, shown: str, folder: Path | None) -> Iterator[Ex
 
 def first_example(folder: Path) -> object | None:
     """The `request` of the first small line that has one, to offer to newcomers."""
-    if not (path := folder / EXAMPLES).is_file():
+    if (path := examples_in(folder)) is None:
         return None
     with explained(path), path.open("rb") as file:
         for place, line in _lines(file, str(path)):
@@ -122,8 +129,8 @@ def _example(fields: dict[str, Any], place: str, folder: Path | None) -> Example
         hint = suggest(key, [each for each in _KEYS if each not in fields] or _KEYS)
         if hint.endswith("?"):
             raise SpecError(f"{place}: unknown key {quote(key)}; {hint}")
-        if fields.keys().isdisjoint(("response", "status")) and _warnings.allows():
-            logger.warning('%s is only a warm-up: %s is not "response"', place, quote(key))
+        if "response" not in fields and _warnings.allows():
+            logger.warning('%s checks no reply: %s is not "response"', place, quote(key))
     if ("request" in fields) == ("file" in fields):
         raise SpecError(f'{place}: give one of "request" and "file"')
     tolerance, status = fields.get("tolerance", TOLERANCE), fields.get("status")

@@ -67,9 +67,9 @@ class Gate(Struct):
 
 def own_examples(edition: Edition, folder: Path | None) -> list[Example]:
     """Raises StartError."""
-    if not edition.has_examples or folder is None:
+    if edition.examples is None or folder is None:
         return []
-    examples = read_examples(folder / EXAMPLES, f"version {edition.version}'s {EXAMPLES}")
+    examples = read_examples(folder / edition.examples, f"version {edition.version}'s {EXAMPLES}")
     return [replace(example, is_own=True) for example in examples]
 
 

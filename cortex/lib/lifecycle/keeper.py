@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from msgspec.structs import replace
-
 from cortex.lib.errors import (
     Conflict,
     Inconclusive,
@@ -63,6 +61,11 @@ class Keeper:
 
     def ready(self, worker: Follow) -> None:
         with self._lock:
+            for track in () if self._quorum else self._tracks.values():
+                before, serving = track.record.current, track.plan.serving
+                if before and serving and serving[-1].number > before.number:
+                    text = "%s has had no rollout, as version %s can no longer be loaded"
+                    logger.warning(text, _title(track, serving[-1]), before.version)
             self._quorum.add(worker)
             self._advance_all()
         self._save()
@@ -107,7 +110,8 @@ class Keeper:
                 is_replaced = self._fail(edition, problem)
             elif track := self._tracks.get(edition.model):
                 with self._changing(edition.model):
-                    track.errors.pop(edition.key, None)
+                    if edition.key not in track.failed | track.postponed:  # in another worker
+                        track.errors.pop(edition.key, None)
                     track.proven.add(edition.key)
                     if track.plan.trial == edition:
                         track.passed.add(worker)
@@ -162,7 +166,7 @@ class Keeper:
             if gone_too:
                 listing = dict.fromkeys(self._tracks, ()) | listing
             for name, offered in listing.items():
-                track = self._tracks.get(name) or self._new_track(name)
+                track = self._tracks.get(name) or self._new_track(name, offered[0])
                 if track.offered is not offered or track.unsettled or track.postponed:
                     with self._changing(name):
                         track.offer(offered, is_settled=is_settled)
@@ -180,9 +184,11 @@ class Keeper:
         self._save()
         return is_unsettled
 
-    def _new_track(self, name: str) -> Track:
+    def _new_track(self, name: str, offered: Edition) -> Track:
         terms = self._terms
         choice, record = terms.models.of(name).choice, self._saved.get(name, Record())
+        if record.current and not record.current.is_from_the_source_of(offered):
+            record = Record(rulings=record.rulings)  # the spec names another model now
         track = self._tracks[name] = Track(terms.lone_name or name, choice, terms.rollout, record)
         return track
 
@@ -251,9 +257,8 @@ class Keeper:
         yield track
         if self._quorum:
             track.advance(self._quorum)
-            latest = track.plan.serving[-1] if track.plan.serving else None
-            if self._terms.rollout and latest and latest != track.record.current:
-                track.record = replace(track.record, current=latest)
+            if self._terms.rollout and track.plan.serving:
+                track.note_current()
         if track.record is not record:
             self._unsaved.add(name)
         if track.plan != before:
@@ -280,15 +285,16 @@ class Keeper:
 
     def _require_models(self) -> None:
         models = self._terms.models
-        empty = [track for track in self._tracks.values() if not track.plan.serving]
+        empty = [name for name, track in self._tracks.items() if not track.plan.serving]
         if self._quorum or not empty:
             return
+        problem = self._tracks[empty[0]].why_nothing_serves(self._records.url(empty[0]))
         if not models.folder:
-            raise ModelError(empty[0].why_nothing_serves())
+            raise ModelError(problem)
         if len(empty) == len(self._tracks):
             raise ModelError(
                 f"{models.folder} holds no model that can serve; put each in a folder of its own. "
-                f"{empty[0].why_nothing_serves()}"
+                f"{problem}"
             )
 
     def _save(self) -> None:

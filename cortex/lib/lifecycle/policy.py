@@ -52,14 +52,25 @@ def first_step(
 ) -> Editions:
     """What to start with. After a restart, nothing newer than `resumed` may skip its rollout."""
     usable = [each for each in offered if each.key not in barred]
-    proven = [each for each in usable if resumed and each.number < resumed.number]
-    if resumed and resumed.key not in barred and resumed.version in {x.version for x in offered}:
-        proven.append(resumed)
+    proven = [each for each in usable if resumed and each.number <= resumed.number]
+    if resumed and resumed.key not in barred:  # its copy may outlast its files in storage
+        is_offered = resumed.version in {each.version for each in offered}
+        proven += [resumed] if is_offered or not proven else []
     # Faulty code fails with every version, and each try is a download.
     failed = sum(each.number > usable[-1].number for each in offered) if usable else 0
     if choice.newest and failed > MAX_FALLBACKS and not proven:
         return ()
     return chosen(choice, proven) or chosen(choice, usable)
+
+
+def leapt_over(offered: Collection[Edition], former: Container[str], below: int | None) -> set[str]:
+    """For a rollback: the keys of those that lie above the last version that has been current.
+
+    They have had no rollout, and get theirs once that one serves again.
+    """
+    lower = [each for each in offered if below is None or each.number < below]
+    safe = max((each.number for each in lower if each.version in former), default=None)
+    return {each.key for each in lower if safe is not None and each.number > safe}
 
 
 def needs_rollout(trial: Edition, serving: Editions) -> bool:

@@ -76,7 +76,7 @@ class Steward(Protocol):
     def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
         """What has been seen since the last."""
 
-    def status(self) -> list[dict[str, object]]: ...
+    def status(self, for_callers: bool) -> list[dict[str, object]]: ...
 
     def decide(self, model: str, promote: bool) -> dict[str, object]:
         """Raises HTTPError."""

@@ -118,7 +118,7 @@ class Prover:
             raise problem
 
     def _has_examples(self, edition: Edition) -> bool:
-        return edition.has_examples or edition.model in self._in_examples
+        return edition.examples is not None or edition.model in self._in_examples
 
     def _prove_first(self, edition: Edition) -> None:
         signature = self._prove(edition, self._warm if self._is_thorough else None)
@@ -135,19 +135,21 @@ class Prover:
         same = [each for each in serving if each.version == edition.version]
         replaced = next(iter(same or [x for x in serving[-1:] if x.number < edition.number]), None)
         is_in_use = any(each.key in self._shelf.signatures for each in serving)
+        is_compared = replaced is not None and self._shelf.opener.has_signatures
         has_a_claim = self._has_examples(edition) or self._spec.rollout
-        if self._models.caching and not is_in_use and not has_a_claim:
+        if not self._models.caching:
+            self._shelf.fetch(edition)  # a worker's end is no fault of the files that it downloads
+        elif not (is_in_use or is_compared or has_a_claim):
             self._steward.waive(edition)
             return
+        before = self._signature(replaced) if replaced else None
         self._steward.trying(edition)
 
         def check(version: ModelVersion) -> None:
-            if replaced and version.loaded and replaced.key in self._shelf.signatures:
+            if replaced and before and version.loaded:
                 self._require_fit(replaced, edition, version.loaded.signature)
             self._warm(version)
 
-        if replaced and not self._models.caching:
-            self._signature(replaced)
         self._prove(edition, check)
         self._follower.passed(edition)
         self._steward.report(edition, None)
@@ -165,13 +167,15 @@ class Prover:
             del version
         finally:
             holder.end()  # an example may need the room for another model
+        title = f"version {edition.version} of {quote(self._spec.shown(edition.model))}"
         if self._gate and (count := self._gate.examine(edition, examples)):
-            title = f"version {edition.version} of {quote(self._spec.shown(edition.model))}"
             logger.info("%d examples have passed on %s", count, title)
+        elif self._is_thorough:
+            logger.warning("%s has no examples, so its answers are not checked", title)
         return signature
 
     def _load(self, edition: Edition) -> None:
-        self._take(edition, CallContext(is_live=False))
+        self._take(edition, CallContext(is_live=False)).used_at = 0  # the first to leave a cache
 
     def _take(self, edition: Edition, holder: CallContext) -> ModelVersion:
         try:

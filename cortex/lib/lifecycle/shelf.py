@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import Protocol
@@ -21,7 +23,8 @@ from cortex.lib.tensor.signature import Signature
 
 # Calls that each hold one version and want another could wait for each other for ever.
 ROOM_SECONDS = 30.0
-_LEAVING_SECONDS = 1.0  # then a long call may have the one that was to make room
+_BLOCKED_SECONDS = 0.02
+_LEAVING_SECONDS = 0.25  # then a long call may have the one that was to make room
 
 
 class Opener(Protocol):
@@ -46,7 +49,7 @@ class Withdrawn(Exception):
 
 class Shelf:
     """For any thread. A version counts against the limits from before it is fetched until after
-    its last lease, so they are never passed.
+    its last lease, so they are passed only where waiting would block an event loop for ever.
     """
 
     opener: Opener  # once the runtime is known, which takes the first plans
@@ -63,7 +66,7 @@ class Shelf:
         self._wanted: Counter[str] = Counter()
         self._loading: dict[str, futures.Future[tuple[ModelVersion, Lease]]] = {}
         self._in_memory: Counter[str] = Counter()  # loading, warm or leaving
-        self._leaving = self._in_need = 0
+        self._leaving = self._in_need = self._blocked_loops = 0
         self._files: dict[str, Held | None] = {}  # the least recently used first; None: coming
 
     def want(self, editions: Iterable[Edition]) -> None:
@@ -84,8 +87,10 @@ class Shelf:
                         self._janitor.soon(self._drop_unwanted_files)
 
     def fetch(self, edition: Edition) -> None:
-        """At the start, before any load. Raises StartError."""
+        """Where there is no cache. Raises StartError."""
         self._folder(edition)
+        if edition.key not in self._wanted:
+            self._drop_unwanted_files()
 
     def take(
         self, edition: Edition, holder: Holder, loaded: Callable[[Edition], None] | None = None
@@ -93,7 +98,7 @@ class Shelf:
         """The first caller loads it, and the others wait. Raises StartError or HTTPError."""
         version = self.warm.get(edition.key)
         if version is None or (lease := version.lease) is None:
-            with waiting(indefinitely=True):
+            with waiting(indefinitely=True), self._noting_a_blocked_loop():
                 version, lease = self._take_cold(edition, holder, loaded)
         version.used_at = next(self._uses)
         holder.held.append(lease)
@@ -103,6 +108,19 @@ class Shelf:
         """In memory, and on disk."""
         with self._changed:
             return self._in_memory.total(), len(self._files)
+
+    @contextmanager
+    def _noting_a_blocked_loop(self) -> Iterator[None]:
+        """An async predictor's calls cannot end, and give up their leases, while one is here."""
+        asyncio = sys.modules.get("asyncio")
+        is_on_a_loop = bool(asyncio and asyncio._get_running_loop())
+        with self._changed:
+            self._blocked_loops += is_on_a_loop
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._blocked_loops -= is_on_a_loop
 
     def _take_cold(
         self, edition: Edition, holder: Holder, loaded: Callable[[Edition], None] | None
@@ -165,6 +183,8 @@ class Shelf:
                 self._retire(key)
             else:
                 self.signatures[key] = version.loaded.signature if version.loaded else None
+            if len(self.warm) > self._most_in_memory:  # an event loop could not wait
+                self._retire(self._by_use()[0])
             self._changed.notify_all()
         return version, lease
 
@@ -175,6 +195,8 @@ class Shelf:
             try:
                 is_overdue = False
                 while self._in_memory.total() >= self._most_in_memory:
+                    if is_overdue and self._blocked_loops:
+                        break
                     if monotonic() >= deadline:
                         raise Unavailable(
                             "every model in the cache is in use (models.cache_size); try again"
@@ -184,9 +206,8 @@ class Shelf:
                         holder.let_go()
                         if is_short and self.warm:  # or constant use would never leave room
                             self._retire(self._by_use()[0])
-                    is_overdue = not self._changed.wait(
-                        min(deadline - monotonic(), _LEAVING_SECONDS)
-                    )
+                    patience = _BLOCKED_SECONDS if self._blocked_loops else _LEAVING_SECONDS
+                    is_overdue = not self._changed.wait(min(deadline - monotonic(), patience))
             finally:
                 self._in_need -= 1
             self._in_memory[key] += 1
@@ -219,16 +240,15 @@ class Shelf:
 
     def _folder(self, edition: Edition) -> Path:
         """There is a place on disk for each in memory, so one of the others can always go."""
-        key, oldest = edition.key, None
+        key, oldest = edition.key, []
         with self._changed:
             if (held := self._files.get(key)) is None:
-                if len(self._files) >= self._most_on_disk:
-                    oldest = self._files.pop(
-                        next(x for x in self._files if x not in self._in_memory)
-                    )
+                unloaded = (each for each in list(self._files) if each not in self._in_memory)
+                while len(self._files) >= self._most_on_disk and (each := next(unloaded, None)):
+                    oldest.append(self._files.pop(each))
                 self._files[key] = None
-        if oldest:
-            oldest.release()
+        for gone in filter(None, oldest):
+            gone.release()
         if held is None:
             try:
                 held = self._bundles.fetch(edition.bundle)
@@ -244,7 +264,7 @@ class Shelf:
     def _drop_unwanted_files(self) -> None:
         with self._changed:
             keys = self._files.keys() - self._wanted.keys() - self._in_memory.keys()
-            dropped = [self._files.pop(key) for key in keys]
+            dropped = [self._files.pop(key) for key in keys if self._files[key]]
         for held in filter(None, dropped):
             held.release()
 

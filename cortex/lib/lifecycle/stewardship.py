@@ -135,12 +135,13 @@ class Member:
     def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
         self._joined().score(edition, score, can_compare)
 
-    def status(self) -> list[dict[str, object]]:
+    def status(self, for_callers: bool) -> list[dict[str, object]]:
         keeper = self._joined()
         errors = {name: discreet(error) for name, error in keeper.poller.errors.items()}
         with keeper.tracks() as tracks:
             return [
-                track.status() | {"error": errors.get(name) or errors.get(None)}
+                track.status(for_callers=for_callers)
+                | {"error": errors.get(name) or errors.get(None)}
                 for name, track in tracks.items()
             ]
 

@@ -9,6 +9,7 @@ from cortex.lib.lifecycle.policy import (
     Editions,
     chosen,
     first_step,
+    leapt_over,
     needs_rollout,
     next_step,
 )
@@ -59,15 +60,30 @@ class Track:
 
     def start(self) -> None:
         """For when no worker could hold a trial. Those that start will prove these themselves."""
-        serving = first_step(self._choice, self.offered, self._unfit(), self.record.current)
-        self.plan = Plan(serving)
+        resumed, barred = self.record.current, self._unfit()
+        if resumed and resumed.version not in {each.version for each in self.offered}:
+            barred |= self._leapt_over(resumed.number)
+        self.plan = Plan(first_step(self._choice, self.offered, barred, resumed))
+
+    def note_current(self) -> None:
+        latest, record = self.plan.serving[-1], self.record
+        if latest != record.current:
+            former = [*(each for each in record.former if each != latest.version), latest.version]
+            self.record = replace(record, current=latest, former=tuple(former[-MAX_RULINGS:]))
 
     def advance(self, quorum: Collection[object]) -> None:
         """Takes the plan as far as it can go."""
         while True:
             plan = self.plan
             barred = self._unfit() | self.unsettled
+            if not plan.serving or plan.serving[-1].version not in {
+                x.version for x in self.offered
+            }:
+                barred |= self._leapt_over(plan.serving[-1].number if plan.serving else None)
             step = next_step(self._choice, self.offered, plan.serving, barred)
+            if step.serving != plan.serving:  # what has left may have held another back
+                self.plan = replace(plan, serving=step.serving)
+                continue
             if (trial := step.trial) is None or trial != plan.trial:
                 self.plan, self.passed, self.score = Plan(step.serving, trial), set(), Score()
                 self.crashes = 0
@@ -111,12 +127,14 @@ class Track:
         rejected = (x for x in reversed(self.offered) if x.key in self._rejected())
         return next((x for x in rejected if needs_rollout(x, self.plan.serving)), None)
 
-    def why_nothing_serves(self) -> str:
+    def why_nothing_serves(self, record: str) -> str:
         for edition in reversed(self.offered):
+            if edition.key in self._rejected():
+                return f"{self._error(edition)}; upload another, or remove {record} to forget that"
             if error := self._error(edition):
                 return error
         versions = ", ".join(each.version for each in self.offered[-20:])
-        return f"predictor.models.versions names none of the versions of {self.name}: {versions}"
+        return f"{self.name} has none of the versions that are asked for, only {versions}"
 
     def states(self) -> list[tuple[str, str, str | None]]:
         """Each version that serves or was meant to, its state, and its error."""
@@ -141,10 +159,11 @@ class Track:
             found[edition.number] = edition.version, state, error
         return [found[number] for number in sorted(found)]
 
-    def status(self) -> dict[str, object]:
-        """For callers, so without the server's paths."""
+    def status(self, *, for_callers: bool = True) -> dict[str, object]:
+        """They are not to see the server's paths."""
+        shown = _for_callers if for_callers else str
         versions = [
-            {"version": version, "state": state, "error": error and _for_callers(error)}
+            {"version": version, "state": state, "error": error and shown(error)}
             for version, state, error in self.states()
         ]
         return {
@@ -173,6 +192,12 @@ class Track:
         if edition.key in self._rejected() and (ruling := self.ruling(edition)):
             return f"version {edition.version} was rejected: {ruling.verdict.reason}"
         return self.errors.get(edition.key)
+
+    def _leapt_over(self, below: int | None) -> set[str]:
+        unfit = self._unfit()
+        return leapt_over(
+            [x for x in self.offered if x.key not in unfit], self.record.former, below
+        )
 
     def _is_promoted(self, edition: Edition) -> bool:
         return bool((ruling := self.ruling(edition)) and ruling.verdict.is_promoted)

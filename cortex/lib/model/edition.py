@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import Bundle, digest
 
 
@@ -31,8 +32,13 @@ class Edition(Struct, frozen=True, eq=False):
         return int(self.version)
 
     @property
-    def has_examples(self) -> bool:
-        return EXAMPLES in self.names
+    def examples(self) -> str | None:
+        """The name of that file, if it has one."""
+        return next((name for name in self.names if name.lower() == EXAMPLES), None)
+
+    def is_from_the_source_of(self, other: "Edition") -> bool:
+        """A signed URL's query changes, and its file does not."""
+        return urls.shown(self.bundle.source) == urls.shown(other.bundle.source)
 
 
 def edition_of(

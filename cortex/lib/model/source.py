@@ -1,6 +1,7 @@
 """Lists the versions that a path in the spec holds."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,7 @@ T = TypeVar("T")
 Listing = dict[str, tuple[Edition, ...]]
 
 FORMAT_VERSION = 1
+_UNREAD = re.compile(r"(?i)examples\.jsonl|([0-9]+/)?(examples\.json|example\.jsonl)")
 _NOT_A_MODELS_OWN_FOLDER = (".py", ".yaml", ".yml", ".onnx")
 
 
@@ -131,6 +133,17 @@ class Source:
             return known[1]
         names = [entry.name for entry in entries]
         layouts = find_versions(names, tensorflow=self._tensorflow)
+        if not layouts[0].prefix and known and known[1][0].bundle.url != url.rstrip("/"):
+            # A file that strays in beside the versions must not pass for the model.
+            inside = find_versions([x for x in names if "/" in x], tensorflow=self._tensorflow)
+            if inside[0].prefix:
+                logger.warning("%s: after a restart, the files on top would hide its versions", url)
+                layouts = inside
+        for name in names:
+            if _UNREAD.fullmatch(name) and (layouts[0].prefix or name.lower() != EXAMPLES):
+                logger.warning(
+                    "%s is not read: examples go in a version's %s", urls.join(url, name), EXAMPLES
+                )
         by_prefix = {"": entries}
         if layouts[0].prefix:
             for entry in entries:

@@ -39,7 +39,7 @@ def load_spec(
     if problem := urls.problem(target):
         raise SpecError(problem)
     url = urls.resolve(os.getcwd(), target)
-    if urls.basename(url) == SAVED_MODEL:
+    if urls.basename(url) in (SAVED_MODEL, MLMODEL):
         url = urls.join(urls.parent(url), "")
     class_name = path = None
 

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import models
-from tests.support.publishing import doubling, inside, publish, spec, version
+from tests.support.crowd import ask_together
+from tests.support.process import eventually
+from tests.support.publishing import doubling, publish, spec, version
 
 COUNTING = """
     import weakref
@@ -113,12 +115,35 @@ def test_file_and_its_weights_are_fetched_on_first_use(bucket, proxy, project, s
 
 
 def test_bad_version_of_a_cold_model_never_serves(project, serve):
-    files = inside("all/a/1", version(2)) | inside("all/b/1", version(2))
+    files = {f"all/{name}/1/model.onnx": models.times(2) for name in "abc"}
     folder = project(spec("dir: all, cache_size: 1, disk_cache_size: 1"), files=files)
+    publish(folder / "all/c/2", {"model.onnx": "junk"})
     server = serve(folder)
     publish(folder / "all/a/2", version(3, doubling()))
-    publish(folder / "all/b/2", {"model.onnx": "junk"})
+    publish(folder / "all/b/2", {"model.onnx": models.echo(models.tensor("v"))})
     assert "expected 2, got 3" in server.error_of("2", "a")
-    server.until_states({"2": "serving"}, "b")  # untried, as nobody has used the model
-    assert [server.predict([1], f"/predict?model={x}") for x in "ab"] == [{"y": [2]}] * 2
-    assert server.states("b") == {"1": "serving", "2": "failed"}
+    assert 'the input "x" is gone' in server.error_of("2", "b")
+    assert [server.predict([1], f"/predict?model={x}") for x in "abc"] == [{"y": [2]}] * 3
+    assert server.states("c") == {"1": "serving", "2": "failed"}
+
+
+def test_async_calls_do_not_wait_for_each_others_room(project, serve):
+    predictor = """
+        import asyncio
+
+        class ONNXPredictor:
+            def __init__(self, onnx_client):
+                self.client, self.begun, self.all_in = onnx_client, 0, asyncio.Event()
+
+            async def predict(self, payload):
+                y, self.begun = self.client.predict([1], payload)[0], self.begun + 1
+                if self.begun == 3:
+                    self.all_in.set()
+                await self.all_in.wait()
+                return y
+    """
+    text = spec("dir: all, cache_size: 1, disk_cache_size: 1", predictor="path: predictor.py")
+    files = {f"all/m{n}/model.onnx": models.times(n) for n in range(3)}
+    server = serve(project(text, predictor, files), "--threads", 3)
+    assert ask_together(server, ["m0", "m1", "m2"]) == [(200, [n]) for n in range(3)]
+    eventually(lambda: server.metrics()["cortex_models_in_memory"] <= 1)

@@ -88,7 +88,7 @@ def test_run_that_never_touched_the_candidate_fails(project, serve, source):
 def test_projects_examples_hold_the_models_that_they_use(project, serve):
     files = inside("all/a/1", version(2)) | inside("all/a/2", version(3))
     files |= inside("all/b/1", version(5))
-    files["examples.jsonl"] = lines(doubling(query={"which": "a"}))
+    files["Examples.JSONL"] = lines(doubling(query={"which": "a"}))
     server = serve(folder := project(spec("dir: all", predictor=WITH_CODE), WRAPPING, files))
     assert server.states("a") == {"1": "serving", "2": "failed"}
     publish(folder / "all/b/2", version(6))

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cortex.lib.lifecycle.policy import chosen, first_step, next_step
+from cortex.lib.lifecycle.protocol import Plan
 from cortex.lib.lifecycle.records import Record
 from cortex.lib.lifecycle.track import Track
 from cortex.lib.model.edition import Edition
@@ -56,8 +57,10 @@ def test_next_step(choice, offered, serving, barred, kept, trial):
         ("1 2 3", "", "2", "2"),
         ("1 2b", "", "2a", "2a"),
         ("1 3", "", "2", "1"),
-        ("3", "", "2", "3"),
-        ("3", "3", "2", ""),
+        ("3", "", "2", "2"),
+        ("3", "2", "2", "3"),
+        ("1 2b 3", "2a", "2a", "2b"),  # local files that have been copied
+        ("3", "2 3", "2", ""),
         ("1 2 3 4 5 6 7 8 9 10 11 12", "2 3 4 5 6 7 8 9 10 11 12", "", ""),
     ],
 )
@@ -96,3 +99,15 @@ def test_change_waits_for_a_second_listing():
         track.advance(["worker"])
         trials.append(track.plan.trial and track.plan.trial.key)
     assert trials == [None, None, "3b", None, None, None, "1"]
+
+
+@pytest.mark.parametrize("serving", ["3", ""])
+def test_rollback_returns_to_a_version_that_has_been_current(serving):
+    track = Track("m", LATEST, None, Record(former=("1", "3")))
+    track.plan = Plan(editions(serving))
+    track.offer(editions("1 2"), is_settled=True)
+    track.advance(["worker"])
+    assert track.plan.trial.key == "1"
+    track.passed.add("worker")
+    track.advance(["worker"])
+    assert (keys(track.plan.serving), track.plan.trial.key) == ("1", "2")

@@ -160,6 +160,10 @@ def test_version_that_fails_on_its_first_use_gives_way(loading, serve):
     server = serve(loading)
     assert server.predict("now") == ["one", "one"]
     assert server.states() == {"1": "serving", "2": "failed"}
+    publish(loading / "m/2", {"w.txt": "two"})
+    (loading / "m/w.txt").write_text("stray")
+    server.expect("would hide its versions")
+    server.until_states({"2": "serving"})
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only the peak is known")

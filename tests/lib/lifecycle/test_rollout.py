@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -68,6 +69,42 @@ def test_shadow_rejects_and_promotes_for_all_workers_and_for_good(project, serve
     assert {server.predict([1])["y"][0] for _ in range(6)} == {2.0625}
     server.stop()
     assert serve(folder).predict([1]) == {"y": [2.0625]}
+
+
+def test_record_is_of_one_path_and_outlasts_a_copy(project, serve):
+    folder = rolling(project, "mode: shadow")
+    server = serve(folder)
+    publish(folder / "m/2", version(9))
+    server.until_states({"1": "serving", "2": "shadow"})
+    server.stop()
+    shutil.copytree((folder / "m").rename(folder / "other"), folder / "m")
+    server = serve(folder)
+    server.until_states({"1": "serving", "2": "shadow"})
+    server.stop()
+    project(spec("path: other", "rollout: {mode: shadow}"))
+    assert serve(folder).predict([1]) == {"y": [9]}
+
+
+@pytest.mark.parametrize("fault", ["yield 1; raise ValueError", "time.sleep(0.3); yield 1"])
+def test_broken_streams_and_timeouts_count_against_a_canary(project, serve, fault):
+    predictor = f"""
+        import time
+
+        class PythonPredictor:
+            def __init__(self, model_path):
+                self.is_new = model_path.endswith("2")
+
+            def predict(self):
+                if self.is_new:
+                    {fault}
+    """
+    top = "rollout: {mode: canary, share: 1, min_requests: 2}\nlimits: {timeout: 200ms}"
+    folder = project(spec(top=top, predictor="path: predictor.py"), predictor, {"m/1/w": ""})
+    server = serve(folder)
+    publish(folder / "m/2", {"w": ""})
+    server.until_states({"1": "serving", "2": "canary"})
+    with traffic(server, None, callers=1):
+        assert "rollout.max_error_rate" in server.error_of("2")
 
 
 def test_shadow_waits_for_spare_capacity_and_runs_no_user_code(project, serve):

@@ -79,12 +79,11 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
     return Heard(status, value, problem, is_inconclusive, version, frozenset(models), keys)
 
 
-def exchange(http: HttpRequest, request: Request, reply: Reply, api: Api) -> Exchange:
-    """Of its headers, only the content type. A replay chooses the version for itself."""
+def exchange(http: HttpRequest, request: Request, reply: Reply) -> Exchange:
+    """Of its headers, only the content type."""
     body = request.body
     assert isinstance(body, HttpBody)
-    ours = ("debug", "version") if api.spec.dialect.query_chooses_model else ("debug",)
-    query = [pair for pair in request.query.multi_items() if pair[0] not in ours]
+    query = [pair for pair in request.query.multi_items() if pair[0] != "debug"]
     version = next((value for name, value in reply.headers if name == "X-Model-Version"), None)
     answer = Reply(reply.status, reply.body, _content_type(reply)) if reply.rest is None else None
     return Exchange(
