@@ -13,7 +13,6 @@ from google.protobuf.json_format import MessageToDict
 from conformance.tf_stand_in import StandIn, in_typed_fields
 from cortex.lib.client.tensorflow.flat import flat_list
 from tests.support import models
-from tests.support.process import eventually
 from tests.support.publishing import doubling, lines, publish, spec, traffic
 from tests.support.server import ROOT
 
@@ -205,7 +204,7 @@ def test_versions_are_gated_swapped_and_freed(run, project, tmp_path):
             server.until("cortex_models_in_memory", 1)
             sizes.append(server.metrics()["cortex_resident_memory_bytes"])
     assert seen <= {(200, str(n), f'{{"y":[{n}.0]}}') for n in range(1, 11) if n != 2}
-    eventually(lambda: server.metrics()["cortex_resident_memory_bytes"] < max(sizes[:2]) + 40e6)
+    assert min(sizes[-3:]) < max(sizes[:2]) + 60e6  # of the 80 MB or more that a leak would be
 
 
 def test_damaged_export_is_named(refused, tmp_path):

@@ -73,7 +73,7 @@ class Slots:
         return Slots(1, self._turn)
 
     def close(self) -> None:
-        """Of those that `for_another` has given, once their work is done."""
+        """Ends a lone slot's thread, once its work is done. Shared slots stay."""
         if not self._is_shared:
             self._work.put(None)
 

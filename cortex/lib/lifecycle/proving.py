@@ -1,8 +1,9 @@
 """Loads, warms and gates versions: those that a worker starts with, and each new one."""
 
-import threading
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from contextlib import suppress
+from functools import partial
 
 from cortex.lib.context import CallContext
 from cortex.lib.errors import HTTPError, Inconclusive, ModelError, StartError
@@ -13,6 +14,7 @@ from cortex.lib.lifecycle.shelf import Withdrawn
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.model.edition import Edition
+from cortex.lib.slots import Slots
 from cortex.lib.spec.api_spec import ApiSpec, ModelsSpec
 from cortex.lib.tensor.example import made_up_request
 from cortex.lib.tensor.signature import Signature
@@ -75,14 +77,14 @@ class Prover:
     def follow(self) -> None:
         """Tries new versions as they come, for ever: one at a time, to bound the memory."""
         self._steward.ready()
+        thread = Slots(1)  # always the same, as glibc keeps freed memory apart for each
         while True:
             edition = self._follower.trials.get()
             if self._follower.plan(edition.model).trial == edition:
-                trial = threading.Thread(
-                    None, self._report_on, "cortex-trial", [edition], daemon=True
-                )
-                trial.start()
-                trial.join(TURN_SECONDS)
+                trial = thread.submit(partial(self._report_on, edition))
+                if futures.wait([trial], TURN_SECONDS).not_done:
+                    thread.close()
+                    thread = Slots(1)
 
     def _report_on(self, edition: Edition) -> None:
         try:
