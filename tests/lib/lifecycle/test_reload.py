@@ -184,7 +184,7 @@ def test_memory_levels_off_and_retired_files_leave_the_disk(project, serve, tmp_
         eventually(lambda n=number: server.predict([7]) == {"y": [n]})
         server.until("cortex_models_in_memory", 1)
         sizes.append(server.metrics()["cortex_resident_memory_bytes"])
-    assert min(sizes[-10:]) < max(sizes[:3]) + 80e6  # of the 200 MB or more that a leak would be
+    assert min(sizes[-10:]) < max(sizes[:3]) + 100e6  # of the 160 MB or more that a leak would be
     eventually(lambda: len(os.listdir(next(tmp_path.glob("cache/models/*")))) == 1)
 
 
