@@ -1,12 +1,13 @@
 """Loads, warms and gates versions: those that a worker starts with, and each new one."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
 from cortex.lib.context import CallContext
-from cortex.lib.errors import HTTPError, Inconclusive, ModelError, StartError
+from cortex.lib.errors import HTTPError, Inconclusive, ModelError, ObjectChanged, StartError
 from cortex.lib.lifecycle.compatibility import breaks
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate, own_examples
@@ -21,6 +22,7 @@ from cortex.lib.tensor.signature import Signature
 from cortex.lib.wording import quote
 
 TURN_SECONDS = 60.0  # a trial that takes longer, or hangs, no longer holds up the next
+_MAX_CHANGES = 3
 _MAX_BREAKS = 5  # that an error lists
 
 
@@ -39,6 +41,7 @@ class Prover:
         self._gate: Gate | None = None
         self._in_examples: set[str] = set()  # the models that the project's examples use
         self._problems: dict[str, StartError] = {}  # of the start, by their text
+        self._changes = itertools.count(1)
 
     def fetch(self, check: Callable[[Edition], None]) -> None:
         """Before user code is imported, which could upset a download. Raises StartError."""
@@ -73,6 +76,7 @@ class Prover:
         for edition in {*eager, *due}:
             self._steward.report(edition, None)
         self._problems.clear()
+        self._shelf.bundles.is_strict = self._models.poll_interval is not None
 
     def follow(self) -> None:
         """Tries new versions as they come, for ever: one at a time, to bound the memory."""
@@ -112,6 +116,8 @@ class Prover:
 
     def _give_up(self, edition: Edition, problem: StartError) -> None:
         self._problems[str(problem)] = problem
+        if isinstance(problem, ObjectChanged) and next(self._changes) >= _MAX_CHANGES:
+            self._shelf.bundles.is_strict = False  # something never stops writing there
         try:
             is_replaced = self._steward.report(edition, problem)
         except ModelError as fatal:

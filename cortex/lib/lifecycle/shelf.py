@@ -58,8 +58,9 @@ class Shelf:
         self.warm: dict[str, ModelVersion] = {}  # by key, as all below are. Read without the lock
         self.signatures: dict[str, Signature | None] = {}  # of all that have been loaded
         self.loads = 0
-        self._bundles = bundles
+        self.bundles = bundles
         self._most_in_memory, self._most_on_disk = in_memory or math.inf, on_disk or math.inf
+        self._kept_warm = (in_memory or 0) // 2
         self._uses = itertools.count(1)
         self._janitor = Janitor(self._freed)
         self._changed = threading.Condition()  # guards all below, and changes to those above
@@ -162,7 +163,7 @@ class Shelf:
             version = self.opener.open(edition, self._folder(edition))
         except BaseException as error:
             self._freed(key, was_leaving=False)
-            self._bundles.check(edition.bundle)
+            self.bundles.check(edition.bundle)
             if isinstance(error, StartError) or not isinstance(error, Exception):
                 raise
             raise ModelError(f"version {edition.version} did not load: {error!a}") from None
@@ -170,7 +171,9 @@ class Shelf:
         assert lease is not None
         self._janitor.after(lease, version, self.opener.close)
         try:
-            self._bundles.check(edition.bundle)  # or it may hold parts of two models
+            # Or it may hold parts of two models. User code may have written there itself.
+            if version.loaded is not None and version.predictor is None:
+                self.bundles.check(edition.bundle)
         except StartError:
             with self._changed:
                 self.warm[key] = version
@@ -201,10 +204,11 @@ class Shelf:
                         raise Unavailable(
                             "every model in the cache is in use (models.cache_size); try again"
                         )
-                    is_short = self._leaving < self._in_need
-                    if not ((is_short or is_overdue) and self._evict_idle()):
+                    # A crowd of cold callers is not to turn out every warm model at once.
+                    is_short = self._leaving < self._in_need and len(self.warm) > self._kept_warm
+                    if not ((is_short or (is_overdue and self._leaving)) and self._evict_idle()):
                         holder.let_go()
-                        if is_short and self.warm:  # or constant use would never leave room
+                        if is_short:  # or constant use would never leave room
                             self._retire(self._by_use()[0])
                     patience = _BLOCKED_SECONDS if self._blocked_loops else _LEAVING_SECONDS
                     is_overdue = not self._changed.wait(min(deadline - monotonic(), patience))
@@ -251,14 +255,14 @@ class Shelf:
             gone.release()
         if held is None:
             try:
-                held = self._bundles.fetch(edition.bundle)
+                held = self.bundles.fetch(edition.bundle)
             finally:
                 with self._changed:
                     self._files[key] = held
                     if held is None:
                         del self._files[key]
         else:
-            self._bundles.check(edition.bundle)
+            self.bundles.check(edition.bundle)
         return held.folder / edition.prefix
 
     def _drop_unwanted_files(self) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -28,6 +29,8 @@ T = TypeVar("T")
 Listing = dict[str, tuple[Edition, ...]]
 
 FORMAT_VERSION = 1
+# Tools write these beside a local model, and each time would make it a new edition.
+_BY_PRODUCT = re.compile(r"(^|/)(\.|__pycache__/)|\.log$")
 _UNREAD = re.compile(r"(?i)examples\.jsonl|([0-9]+/)?(examples\.json|example\.jsonl)")
 _NOT_A_MODELS_OWN_FOLDER = (".py", ".yaml", ".yml", ".onnx")
 
@@ -121,9 +124,12 @@ class Source:
             return list_folder(self._stores.of(url), url.rstrip("/"))
         if not os.path.isdir(url):
             raise NotInStorage(f"there is no folder {url}; check the path")
-        # Tools write these beside a model, and they would each time make it a new edition.
-        entries = list_folder(LocalStorage(), url)
-        kept = [x for x in entries if "/." not in f"/{x.name}" and "__pycache__/" not in x.name]
+        logs = tuple(f"{inode}-" for inode in _output_inodes())
+        kept = [
+            entry
+            for entry in list_folder(LocalStorage(), url)
+            if not (_BY_PRODUCT.search(entry.name) or entry.tag.startswith(logs))
+        ]
         if not kept:
             raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
         return kept
@@ -229,6 +235,14 @@ def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[s
             return second(url)
         except WRONG_GUESS:
             raise error from None
+
+
+def _output_inodes() -> Iterator[int]:
+    """The server's own log may be sent to a file beside the model."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                yield status.st_ino
 
 
 def _has_own_examples(folder: str, model: str) -> bool:

@@ -83,6 +83,7 @@ class Bundles:
         self, root: Path, stores: Stores, named_by: Callable[[Path], Collection[str]]
     ) -> None:
         self.named_by = named_by
+        self.is_strict = True  # or local files are taken as they are by now
         self._root = root
         self._stores = stores
         self._is_closed = threading.Event()
@@ -106,7 +107,7 @@ class Bundles:
 
     def check(self, bundle: Bundle) -> None:
         """Raises ObjectChanged if files that are used where they lie are no longer those listed."""
-        for entry in bundle.entries if bundle.folder is not None else ():
+        for entry in bundle.entries if bundle.folder is not None and self.is_strict else ():
             with suppress(StorageError):
                 if LocalStorage().stat(entry.url).tag == entry.tag:
                     continue

@@ -85,6 +85,22 @@ def test_callers_of_a_cold_model_share_its_load_and_hold_up_no_other(counting, s
     assert server.predict("counts")["loads"] == ["a", "slow", "b"]
 
 
+def test_crowd_of_cold_callers_leaves_the_last_used_warm(counting, serve):
+    server = serve(folder := counting(2))
+    server.predict(["b", "a"])
+    with ThreadPoolExecutor(3) as pool:
+        cold = [pool.submit(server.predict, [None], "/predict?model=slow")]
+        server.expect("(?m)^loading")
+        cold += [pool.submit(server.predict, [None], f"/predict?model={x}") for x in "cd"]
+        server.until("cortex_requests_in_flight", 3)
+        server.predict(["a"])
+        assert server.predict("counts")["loads"] == ["b", "a", "slow"]
+        with open(folder / "gate", "w"):
+            (folder / "gate").unlink()  # should it be loaded again, it does not wait
+            (folder / "gate").touch()
+        assert [each.result() for each in cold] == [["slow"], ["c"], ["d"]]
+
+
 def test_both_limits_hold_under_a_crowd(bucket, proxy, project, serve, tmp_path):
     for number in range(12):
         bucket.put(f"all/m{number}/1/model.onnx", models.times(number))

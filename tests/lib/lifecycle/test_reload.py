@@ -10,9 +10,9 @@ import pytest
 from onnx import helper
 
 from tests.support import models
-from tests.support.process import eventually
+from tests.support.process import eventually, free_port
 from tests.support.publishing import inside, publish, remove, spec, traffic, version
-from tests.support.server import reply_on
+from tests.support.server import CORTEX, reply_on
 from tests.support.tf_serving import export
 from tests.support.web import Site
 
@@ -245,6 +245,25 @@ def test_start_passes_over_a_broken_version_and_a_successor_runs_what_serves(pro
     assert answer(server) == (2, "2")
     remove(folder / "m/2")
     server.until_states({"1": "serving"})
+
+
+def test_log_beside_the_model_does_not_make_it_new(project, launch):
+    predictor = """
+        class PythonPredictor:
+            def __init__(self, model_path):
+                with open(model_path + "/run.log", "a") as log:
+                    log.write("built")
+
+            def predict(self):
+                pass
+    """
+    folder = project(spec(predictor="path: predictor.py"), predictor, {"m/w": ""})
+    port, script = free_port(), 'exec "$0" serve "$@" 2>"$1/m/out"'
+    server = launch(folder, "--port", port, command=["sh", "-c", script, CORTEX])
+    eventually(lambda: (folder / "m/out").exists() and "curl" in (folder / "m/out").read_text())
+    server.port = port
+    server.polls(10)
+    assert (folder / "m/run.log").read_text() == "built"
 
 
 def test_requests_choose_a_model_and_a_version_or_label(project, serve):
