@@ -21,7 +21,8 @@ CALLERS, SKEWED_REQUESTS = 32, 2000
 CROWDS = 10
 ROUNDS, ROUND_SECONDS = 5, 1
 FAR_SECONDS = 0.05  # added to each request to storage
-MOST_SLOWING = 2
+# A warm request that waited for a load would take about half as long as a cold one, or more.
+MOST_OF_COLD = 0.25
 PREDICTOR = Path(__file__).with_name("counting_predictor.py")
 
 
@@ -65,11 +66,11 @@ def warm_beside_cold(callers, relay, cold, cold_callers, delay, title):
     def p99(values):
         return quantiles(values, n=100, method="inclusive")[-1]
 
-    slowing = ratio(median, beside)
+    of_cold = Ratio(list(map(median, beside)), list(map(median, loading)))
     return [
-        at_most(f"{title}: warm p50, to alone", slowing.median, MOST_SLOWING, slowing),
+        at_most(f"{title}: warm p50, to cold", of_cold.median, MOST_OF_COLD, of_cold),
+        Claim(f"{title}: warm p50, to alone", ratio(median, beside)),
         Claim(f"{title}: warm p99, to alone", ratio(p99, beside)),
-        Claim(f"{title}: cold p50, to warm alone", f"{ratio(median, loading).median:.0f}"),
     ]
 
 

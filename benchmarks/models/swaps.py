@@ -18,6 +18,7 @@ WEIGHTS = 5_000_000  # of 4 bytes
 QUIET_SECONDS = 2
 EARLY, LATE = slice(10, 30), slice(-20, None)  # the first swaps still fill pools and heaps
 MOST_GROWTH = 1.05
+POOL_THREADS = 4  # come and go; a thread lost with each swap would add about 70
 BODY = marked.request(WEIGHTS)
 
 
@@ -112,11 +113,13 @@ def measure(server, publisher):
 
 
 def growth(samples):
-    names = ("memory, MiB", "threads", "file descriptors")
-    for name, values in zip(names, zip(*samples, strict=True), strict=True):
-        early, late = median(values[EARLY]), median(values[LATE])
+    memory, threads, files = (
+        (median(values[LATE]), median(values[EARLY])) for values in zip(*samples, strict=True)
+    )
+    for name, (late, early) in {"memory, MiB": memory, "file descriptors": files}.items():
         shown = f"{late:.0f} to {early:.0f}: {late / early:.2f}"
         yield at_most(f"{name}, late to early", late / early, MOST_GROWTH, shown)
+    yield at_most("threads, late less early", round(threads[0] - threads[1]), POOL_THREADS)
 
 
 def run(folder, bucket, engines):
