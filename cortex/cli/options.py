@@ -38,6 +38,10 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
 
     project_dir = path(flags["project_dir"])
     variables |= {TF_PORT_VARIABLE: flags["tf_serve_port"], "CORTEX_PROJECT_DIR": project_dir}
+    variables |= {
+        "PREDICTIVE_UNIT_PARAMETERS": flags["parameters"],
+        "TRACING": flags["tracing"] and 1,
+    }
     return LoadOptions(
         target=target or flags["spec"] or str(project_dir or "."),
         api=flags["api"],
@@ -79,4 +83,6 @@ _LOADING: list[Callable[[Any], Any]] = [
         is_flag=True,
     ),
     option("--allow-pickle", "CORTEX_ALLOW_PICKLE", "Load a pickled predictor.", is_flag=True),
+    click.option("--parameters", help="For a Seldon class, as Seldon took them.", metavar="JSON"),
+    click.option("--tracing", is_flag=True, help="For a Seldon class: the same as TRACING=1."),
 ]

@@ -39,6 +39,20 @@ def _statsd_address(
     metavar="PORT",
 )
 @option(
+    "--grpc-port",
+    "CORTEX_GRPC_PORT",
+    "Also answer gRPC: TF Serving, Open Inference and Seldon. With 0, the log gives the port.",
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+)
+@option(
+    "--flatbuffers-port",
+    "CORTEX_FLATBUFFERS_PORT",
+    "Also answer Seldon's FlatBuffers over TCP.",
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+)
+@option(
     "--allow-host",
     "CORTEX_ALLOWED_HOSTS",
     "On loopback, a further name that callers may use, such as a proxy's. May be repeated.",
@@ -103,8 +117,9 @@ def serve(target: str | None, **flags: Any) -> None:
     """Serve one API.
 
     TARGET is a project folder (default: this one), a cortex.yaml or API spec, an ONNX model or a
-    SavedModel (its file, folder or archive), or file.py:Class. Specs may be s3:// URLs, and models
-    also https://, gs://, az:// or hf://.
+    SavedModel (its file, folder or archive), file.py:Class, a Seldon class, an MLServer folder, a
+    TF Serving models.config or an OVMS config.json. Specs may be s3:// URLs, and models also
+    https://, gs://, az:// or hf://.
     """
     from cortex.lib.spec.batching import BATCHING_VARIABLE  # not for --help
     from cortex.lib.spec.capacity import THREADS_VARIABLE, WORKERS_VARIABLE
@@ -131,6 +146,9 @@ def serve(target: str | None, **flags: Any) -> None:
         access_log=flags["access_log"],
         log_config=path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
         probes=ProbeOptions(*(path(flags[name]) for name in ProbeOptions.__struct_fields__)),
+        is_host_given=bool(flags["host"]),
+        grpc_port=flags["grpc_port"],
+        flatbuffers_port=flags["flatbuffers_port"],
     )
     try:
         with logged_and_explained(options.json_log, options.access_log):

@@ -12,6 +12,7 @@ from cortex.lib.batching.models import ModelBatchers
 from cortex.lib.call import Request, Result
 from cortex.lib.context import CallContext
 from cortex.lib.crew import QUICK_SECONDS, ROUND, Crew, waiting
+from cortex.lib.directory import Admin, Alone, Directory, OwnDirectory
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
 from cortex.lib.examples.capture import Capture
 from cortex.lib.log import logger
@@ -23,7 +24,7 @@ from cortex.lib.rate_limit import RateLimit
 from cortex.lib.slots import collect, settle
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.supply import Supply
-from cortex.lib.wording import quote, suggest
+from cortex.lib.wording import quote
 
 # `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
@@ -51,7 +52,9 @@ class Api:
         self.ready = True
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
-        self._predictors = predictors
+        self._own = own = predictors[spec.name]
+        self.directory: Directory = own.directory or OwnDirectory(spec, own, catalogue, supply)
+        self.admin: Admin = Alone(self.directory)
         self._around = Surroundings(
             self.activity, self.background, recorder.track, spec.limits.timeout
         )
@@ -71,15 +74,9 @@ class Api:
             room += 0 if slots else ROUND
         self.crew = Crew(lanes, room)
 
-    def predictor(self, model: str | None = None) -> Predictor:
-        """Where one predictor has several models, each of their names leads to it too."""
-        own = self._predictors[self.spec.name]
-        if model is None or (own.model is None and model in self.catalogue.models):
-            return own
-        if model not in self._predictors:
-            names = [*self._predictors, *(() if own.model else self.catalogue.names)]
-            raise UnknownModel(f"no model named {quote(model)}; {suggest(model, names)}")
-        return self._predictors[model]
+    def predictor(self, model: str | None = None, version: str | None = None) -> Predictor:
+        """With no `model`, the API's own, which may only stand for others. Raises HTTPError."""
+        return self._own if model is None else self.directory.predictor(model, version)
 
     def is_spare(self) -> bool:
         """Whether work that nobody waits for would hold up no request."""
@@ -106,9 +103,10 @@ class Api:
             request.ticket.job = job
             job.add_done_callback(lambda done: resume(partial(then, partial(collect, done))))
             return None
-        if passage.hook.inputs is None or not request.ticket.company():
+        find = passage.hook.inputs
+        if find is None or not request.ticket.company() or not (found := find(passage.arguments)):
             return passage.run()
-        version, inputs = passage.hook.inputs(passage.arguments)
+        version, inputs = found
         if (batchers := self._model_batchers) and batchers.open:
             passage.begin()
             wake = partial(resume, partial(then, passage.proceed))
@@ -140,7 +138,7 @@ class Api:
         return collect(future)
 
     def _prepare(self, request: Request, context: CallContext | None = None) -> Passage:
-        predictor = self.predictor(request.model)
+        predictor = self.directory.predictor(request.model, request.version)
         context = context or CallContext(
             request.id,
             request.debug and self._may_debug(),
@@ -159,7 +157,7 @@ class Api:
                 predictor = context.lease(self.catalogue, name).predictor or predictor
             else:
                 self._lease_ahead(context, name)
-        elif version != LATEST:
+        elif version != LATEST and self._own.directory is None:
             advice = "choose a model with ?model=" if self.catalogue.models else "there is no model"
             raise UnknownModel(f"no version {quote(version)}: {advice}")
         if (hook := predictor.hooks.get(request.operation)) is None:

@@ -10,7 +10,7 @@ from cortex.lib.admission import Ticket
 from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.tensor.json_reader import TensorReader
 
-PREDICT = "predict"
+PREDICT, PREDICT_STREAM = "predict", "predict_stream"
 
 
 class Body(Protocol):
@@ -33,6 +33,12 @@ class Timings(Struct):
     encode: float = 0.0
 
 
+class Served(Struct):
+    """Filled in before a result is serialised, for a protocol whose reply names the version."""
+
+    version: str | None = None
+
+
 class Request(Struct, frozen=True):
     body: Body
     id: str
@@ -50,6 +56,8 @@ class Request(Struct, frozen=True):
     timings: Timings = field(default_factory=Timings)
     ticket: Ticket = field(default_factory=Ticket)
     scope: Callable[[], AbstractContextManager[object]] | None = None  # entered around user code
+    wants_tensors: bool = False  # so a bare model's outputs are to stay as they are
+    served: Served | None = None
 
 
 class RawResponse(Struct, frozen=True):
@@ -58,6 +66,13 @@ class RawResponse(Struct, frozen=True):
     status: int
     headers: list[tuple[str, str]]
     body: bytes | Generator[bytes]  # which may raise HTTPError, and is to be closed
+
+
+class Native(Struct, frozen=True):
+    """A result in the form of the protocol that asked, from a predictor that is written for it."""
+
+    message: Any
+    value: Any = None  # for the tracker
 
 
 class Streamed(Struct, frozen=True):

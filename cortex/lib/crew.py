@@ -28,6 +28,7 @@ QUICK_SECONDS = 0.0002  # work this short is over before another thread could be
 class _Member(threading.local):
     crew: "Crew | None" = None
     bell: Any = False
+    is_waiting = False
 
 
 _own = _Member()
@@ -142,18 +143,20 @@ class Crew:
 
 def let_another_work() -> None:
     """Before something long that frees the GIL. On a thread of no crew it does nothing."""
-    if (crew := _own.crew) is not None:
+    if (crew := _own.crew) is not None and not _own.is_waiting:
         crew._step_aside(0, 0)
 
 
 @contextmanager
 def waiting(*, indefinitely: bool = False) -> Iterator[None]:
     """The same, around a wait. A stream lasts as long as it likes, so it gives up its room too."""
-    if (crew := _own.crew) is None:
+    if (crew := _own.crew) is None or _own.is_waiting:
         yield
         return
     crew._step_aside(1, indefinitely)
+    _own.is_waiting = True
     try:
         yield
     finally:
+        _own.is_waiting = False
         crew._step_back(indefinitely)

@@ -14,9 +14,11 @@ CortexError
 │       └── StorageUnavailable
 └── HTTPError               one call fails: the status and message go to the caller
     ├── InputError          400
+    │   └── UnknownSignature
     ├── Unauthorised        401
     ├── Forbidden           403
     ├── UnknownModel        404
+    │   └── ModelNotReady
     ├── NotAcceptable       406
     ├── TooSlow             408
     ├── Conflict            409
@@ -107,6 +109,10 @@ class InputError(_FixedStatus):
     status = 400
 
 
+class UnknownSignature(InputError):
+    """The model has no signature of that name."""
+
+
 class Unauthorised(_FixedStatus):
     """The request has no key, or a wrong one."""
 
@@ -123,6 +129,10 @@ class UnknownModel(_FixedStatus):
     """No such model or version is served."""
 
     status = 404
+
+
+class ModelNotReady(UnknownModel):
+    """It is known, and has not said that it is ready."""
 
 
 class NotAcceptable(_FixedStatus):

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from cortex.lib.model.edition import Edition
 from cortex.lib.model.handover import handed_over
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.model.source import file_or_folder
+from cortex.lib.predictor.annotations import declared_signature
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.predictor.cortex_class import PredictorClass
 from cortex.lib.predictor.functions import adapt_handlers, adapt_module
@@ -117,6 +119,12 @@ class _Loader:
 
         example = self._example()
         plain = Predictor({}, Slots(spec.predictor.threads), lone, client, lambda: example)
+        plain = replace(plain, declared=declared_signature(spec.predictor))
+        if convention := spec.predictor.convention:
+            assert self._project is not None
+            adapter = import_module(f"cortex.lib.predictor.{convention.name}.adapter")
+            parts = spec, self._project, plain, self._recorder.metrics_client
+            return partial(adapter.adapt, *parts), False
         if spec.predictor.has_handlers or self._is_module():
             adapt = self._handlers if spec.predictor.has_handlers else partial(self._module, plain)
             return lambda: self._announce(replace(plain, hooks={PREDICT: adapt()})), False
@@ -125,7 +133,11 @@ class _Loader:
         if client:
             offered[f"{kind}_client"] = client
         names = [*offered, "model_path"] if supply and supply.has_folder else list(offered)
-        instances = Instances(PredictorClass(self._names, spec, kind, names), plain, offered)
+        if self._proto_module:
+            offered["proto_module_pb2"] = self._proto_module
+        cls = PredictorClass(self._names, spec, kind, names)
+        plain = replace(plain, declared=cls.declared, proto_module=self._proto_module)
+        instances = Instances(cls, plain, offered)
         if supply:
             supply.finish_with(instances.finish)
         return lambda: self._announce(instances.build()), instances.loads_models
@@ -166,7 +178,17 @@ class _Loader:
         code = self._spec.predictor.code
         if code is None or self._project is None:
             return {}
+        _ = self._proto_module  # the code may import it
         return import_predictor(code, self._project, self._spec)
+
+    @cached_property
+    def _proto_module(self) -> Any:
+        code = self._spec.predictor.code
+        if code is None or code.protobuf_path is None or self._project is None:
+            return None
+        from cortex.lib.predictor.protobuf import compile_service
+
+        return compile_service(self._project.folder, code.protobuf_path, self._setting.cache.root)
 
     def _is_module(self) -> bool:
         predictor = self._spec.predictor

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from cortex.lib.activity import Activity
 from cortex.lib.background import Background
-from cortex.lib.call import Request, Result, Streamed, Timings
+from cortex.lib.call import Native, Request, Result, Streamed, Timings
 from cortex.lib.context import CURRENT, CallContext, latest_of
-from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow
+from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow, UnknownOperation
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.slots import Slots
@@ -104,17 +104,17 @@ class Passage(Struct):
         if context.debug:
             context.show("prediction", value)
         goes_on, is_lent = type(value) is Streamed, False
-        tracked = () if goes_on else around.track(value)
+        tracked = () if goes_on else around.track(value.value if type(value) is Native else value)
         if slots and _is_starlette_response(value):
             from cortex.lib.predictor.starlette_responses import take_apart  # needs asyncio
 
             value = take_apart(value, request, around.background)
             if is_lent := not isinstance(value.body, bytes):
                 value = replace(value, body=_in_context(value.body, context, request.timings))
+        version = self._version()
         if request.serialise is not None:
             value = request.serialise(value)
         request.timings.encode = perf_counter() - begun
-        version = context.version_used(self.predictor.model, self.predictor.kept)
         if self.hook.after and slots and context.is_live:
             after = partial(around.activity.run, request, context, self._after, returned)
             around.background.add(slots.follow_with(after))
@@ -125,9 +125,20 @@ class Passage(Struct):
             context.end(request.timings.predict)
         return Result(value, version, tracked)
 
+    def _version(self) -> str | None:
+        predictor = self.predictor
+        version = predictor.version or self.context.version_used(predictor.model, predictor.kept)
+        if (served := self.request.served) is not None:
+            served.version = version
+        return version
+
     def _stream(self, source: Generator[Any], slots: Slots) -> Streamed:
         """It keeps the slot to its end, as the predictor's state may be in use between chunks."""
         around = self.around
+        if self.request.serialise and not self.request.serialise_chunk:
+            source.close()
+            raise UnknownOperation("the predictor streams its result, and this route cannot")
+        self._version()
         stream = Stream(source, self.request, self.context, around.activity, around.timeout)
         chunks = stream.begin()
         slots.follow_with(partial(self._produce, stream))

@@ -12,6 +12,7 @@ from msgspec import Struct
 from cortex.lib.client.base import Client
 from cortex.lib.client.python import PythonClient
 from cortex.lib.client.runtime import OnnxRuntime, Runtime, TensorFlowRuntime, VersionOpener
+from cortex.lib.context import CallContext
 from cortex.lib.errors import SpecError, StorageError
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate
@@ -19,7 +20,7 @@ from cortex.lib.lifecycle.protocol import Follow, Steward, Terms
 from cortex.lib.lifecycle.proving import Prover
 from cortex.lib.lifecycle.rollout import Shadow
 from cortex.lib.metrics.samples import Family, Snapshot, gauge
-from cortex.lib.model.catalogue import ModelVersion
+from cortex.lib.model.catalogue import LATEST, ModelVersion
 from cortex.lib.model.edition import Edition
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import handed_over, may_be_tensorflow
@@ -108,6 +109,23 @@ class Supply:
             with suppress(StorageError):
                 self._bundles.sweep(source)
         self._prover.follow()
+
+    def is_stored(self, model: str) -> bool:
+        return self._follower.knows(model)
+
+    def load(self, model: str, anew: bool) -> None:
+        """Returns once its latest version is in memory. Raises HTTPError."""
+        follower = self._follower
+        follower.restore(model)
+        if anew:
+            follower.steward.refresh()
+        versions = self.catalogue.of(model)
+        while anew and (plan := follower.plan(model)).trial and not plan.is_rolling:
+            follower.wait_for_change(model, plan)
+        versions.lease(LATEST, CallContext(is_live=False), None)
+
+    def unload(self, model: str) -> None:
+        self._follower.withhold(model)
 
     def has_versions(self, model: str) -> bool:
         """Of our own, and not as TF Serving chooses."""

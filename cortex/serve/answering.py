@@ -19,13 +19,15 @@ from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.rate_limit import RateLimit
 from cortex.serve.engine.contract import StreamBroken
 from cortex.serve.head import Head
-from cortex.serve.protocols.cortex import predict as protocol
+from cortex.serve.protocols.calls import encode, translator
 from cortex.serve.protocols.cortex.examples import exchange
+from cortex.serve.protocols.cortex.predict import server_timing
 from cortex.serve.protocols.http import HttpRequest, Reply
 from cortex.serve.sending import Sending
 from cortex.serve.tracing import Tracing
 
 _NO_REPLY = Reply(500, b"")
+_OWN = "cortex.predict"
 
 
 class Chunks:
@@ -35,20 +37,20 @@ class Chunks:
         self, first: bytes, rest: Generator[bytes], ended: Callable[[HTTPError | None], None]
     ) -> None:
         self._first, self._rest, self._ended = first, rest, ended
-        self._failure: HTTPError | None = CallerGone()  # unless it is read to its end
+        self.failure: HTTPError | None = CallerGone()  # unless it is read to its end
 
     def __iter__(self) -> Iterator[bytes]:
         yield self._first
         try:
             yield from self._rest
         except HTTPError as error:
-            self._failure = error
+            self.failure = error
             raise StreamBroken from None
-        self._failure = None
+        self.failure = None
 
     def close(self) -> None:
         self._rest.close()
-        self._ended(self._failure)
+        self._ended(self.failure)
 
 
 class Answer(Struct):
@@ -76,13 +78,18 @@ class Answering:
     def call(self, http: HttpRequest) -> Answer:
         answer = Answer(http.head, _NO_REPLY)
         try:
-            self._encode(answer, self._api.call(self._decode(answer, http)))
+            if http.route.kind != "call":
+                answer.reply = self._look_up(http)
+            else:
+                self._encode(answer, self._api.call(self._decode(answer, http)))
         except Exception as error:
             answer.reply = self.failure(error, http.head)
         return answer
 
     def begin(self, http: HttpRequest, deliver: Callable[[Answer], None]) -> Answer | None:
         """As `call`, with None in place of a wait. The crew then concludes it, and delivers it."""
+        if http.route.kind != "call":
+            return self.call(http)
         answer = Answer(http.head, _NO_REPLY)
         try:
             request = self._decode(answer, http)
@@ -92,6 +99,10 @@ class Answering:
         except Exception as error:
             answer.reply = self.failure(error, http.head)
         return answer
+
+    def explain(self, error: HTTPError, head: Head) -> Reply:
+        name = head.found.protocol if head.found else _OWN
+        return translator(name).encode_error(error, head, self._api)
 
     def failure(self, error: BaseException, head: Head) -> Reply:
         if isinstance(error, HTTPError):
@@ -111,7 +122,7 @@ class Answering:
             self._capture(answer.captured, request, reply)
         self._sending.add_headers(head, reply)
         if request and request.debug:
-            reply.headers.append(("Server-Timing", protocol.server_timing(request.timings)))
+            reply.headers.append(("Server-Timing", server_timing(request.timings)))
         outcome = Outcome(504 if answer.is_late else reply.status, seconds, answer.tracked, stages)
         if reply.rest is not None and not answer.is_late:
             ended = partial(self._stream_ended, head, answer.span, outcome)
@@ -132,7 +143,7 @@ class Answering:
 
     def _refusal(self, error: HTTPError, head: Head) -> Reply:
         """A caller's own mistakes are not logged, unless the reply keeps them from the caller."""
-        reply = protocol.encode_error(error, self._api)
+        reply = self.explain(error, head)
         is_outage = isinstance(error, Unavailable)
         if max(error.status, reply.status) >= 500 and (
             not is_outage or self._outage_lines.allows()
@@ -143,26 +154,31 @@ class Answering:
     def _fault(self, error: BaseException, head: Head) -> Reply:
         log_request(logger, logging.ERROR, head.id, "the request failed", exc_info=error)
         fault = ServerFault("internal server error; the server's log has the cause")
-        return protocol.encode_error(fault, self._api)
+        return self.explain(fault, head)
+
+    def _look_up(self, http: HttpRequest) -> Reply:
+        with waiting(indefinitely=http.route.kind == "admin"):
+            return translator(http.route.protocol).answer(http, self._api)
 
     def _decode(self, answer: Answer, http: HttpRequest) -> Request:
+        name = http.route.protocol
         if (tracing := self._tracing) is None:
-            request = protocol.decode(http, self._api.spec)
+            request = translator(name).decode(http, self._api)
         else:
             answer.span = span = tracing.begin(http.head, http.headers)
-            request = protocol.decode(http, self._api.spec)
+            request = translator(name).decode(http, self._api)
             request = replace(request, scope=partial(tracing.scope, span))
         answer.request = request
-        if (capture := self._api.capture) is not None and capture.is_drawn():
+        if (capture := self._api.capture) is not None and name == _OWN and capture.is_drawn():
             answer.captured = http
         return request
 
     def _encode(self, answer: Answer, result: Result) -> None:
         if result.value.rest is None:
-            answer.reply = protocol.encode(result)
+            answer.reply = encode(result)
         else:
             with waiting(indefinitely=True):  # for its first chunk
-                answer.reply = protocol.encode(result)
+                answer.reply = encode(result)
         answer.tracked = result.tracked
 
     def _settle(

@@ -5,14 +5,17 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from cortex.lib.api import Api
 from cortex.lib.crew import waiting
-from cortex.lib.errors import HTTPError
+from cortex.lib.errors import Forbidden, HTTPError
 from cortex.serve.answering import Answer, Answering
 from cortex.serve.engine.contract import DELIVER
 from cortex.serve.protocols.cortex import predict as protocol
 from cortex.serve.protocols.http import HttpRequest, Reply, error_reply, probe_reply
+from cortex.serve.routes import TOPS
 from cortex.serve.tracing import Tracing
 from cortex.serve.workers.board import MODELS_AWAY
 from cortex.serve.wsgi import LeanFlask, RequestHeaders, Response, head_of, read_body
+
+_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
@@ -25,24 +28,41 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
     def respond(reply: Reply) -> Response:
         return Response(Answer(head_of(flask.request.environ, spec), reply))
 
-    def predict() -> Response:
+    def translate(**_: str) -> Response:
+        """Every protocol's routes lead here."""
         environ = flask.request.environ
-        head, data = head_of(environ, spec), read_body(environ, spec.limits.max_body_size)
+        head = head_of(environ, spec)
+        if head.found is None and (found := answering.routes.find(head)):  # there is no door
+            if found.probe:
+                return respond(found.probe(None if api.ready else MODELS_AWAY))
+            if found.kind == "admin":
+                raise Forbidden("routes that change the server need `cortex serve`")
+            head.found = found
+        if head.found is None:
+            flask.abort(404)
+        data = read_body(environ, spec.limits.max_body_size)
         http = HttpRequest(head, RequestHeaders(environ), environ["QUERY_STRING"], data)
         if (deliver := environ.get(DELIVER)) is None:
             return Response(answering.call(http))
         return Response(answering.begin(http, lambda answer: deliver(Response(answer))))
 
     def summary() -> Response:
-        return respond(protocol.summary(api))
+        head = head_of(flask.request.environ, spec)
+        if answering.routes.find(head):
+            return translate()
+        return respond(protocol.summary(api, head.route == "/"))
 
     def preflight() -> Response:
         allow = ("Allow", "GET, HEAD, POST, OPTIONS")
         return respond(Reply(spec.dialect.preflight_status, b"", "text/plain", [allow]))
 
     for route in answering.routes.predictions:
-        for method, view in (("POST", predict), ("GET", summary), ("OPTIONS", preflight)):
+        for method, view in (("POST", translate), ("GET", summary), ("OPTIONS", preflight)):
             app.add_url_rule(route, None, view, methods=[method], provide_automatic_options=False)
+
+    for rule in (each for top in TOPS for each in (f"/{top}", f"/{top}/<path:rest>")):
+        if rule not in answering.routes.predictions:
+            app.add_url_rule(rule, None, translate, methods=_METHODS)
 
     def signature() -> Response:
         return respond(protocol.signature(api))

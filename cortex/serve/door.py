@@ -11,10 +11,10 @@ from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
 from cortex.serve.head import Head
-from cortex.serve.protocols.http import Reply, body_too_large, error_reply, probe_reply
+from cortex.serve.protocols.http import Reply, body_too_large, error_reply, probe_reply, refusal
 from cortex.serve.sending import Sending
 
-_PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 _WARNING_SECONDS = 10.0
 
 # A reply that takes too long to be made on the engine's loop.
@@ -26,6 +26,9 @@ class Host(Protocol):
 
     def unready(self) -> str | None:
         """Why the server as a whole is not ready, if it is not."""
+
+    def models_unready(self) -> str | None:
+        """The same, for a model that says so of itself."""
 
     def admit(self, head: Head) -> None:
         """Gives it a ticket, or raises Unavailable."""
@@ -46,19 +49,21 @@ class Door:
 
     def receive(self, head: Head, *, is_shut: bool = False) -> Reply | Later | None:
         """None if it is admitted."""
+        found = head.found = head.found or self._sending.routes.find(head)
         route = head.route if head.method in ("GET", "HEAD") else None
-        if route in ("/healthz", "/readyz"):
-            reply = probe_reply(self._host.unready() if route == "/readyz" else None)
+        if route in ("/healthz", "/readyz") or (found and found.probe):
+            problem = None if route == "/healthz" else self._host.unready()
+            if found and found.probe:
+                reply: Reply = found.probe(problem or self._host.models_unready())
+            else:
+                reply = probe_reply(problem)
             self._sending.add_headers(head, reply)
             return reply
         try:
-            self._access.check_page(head)
             if route == "/metrics":
+                self._access.check_page(head)
                 return lambda: self._metrics(head)
-            if head.path.startswith("/admin/") and head not in self._sending.routes:
-                self._access.check_admin(head)
-            else:
-                self._access.check_caller(head)
+            self._check_access(head)
             if head.length > self._limits.max_body_size:
                 raise body_too_large(self._limits.max_body_size)
             if is_shut:
@@ -66,22 +71,43 @@ class Door:
             self._host.admit(head)
         except HTTPError as error:
             return self.refuse(head, error)
-        head.deadline = self._limits.timeout and head.arrived + self._limits.timeout
+        if not found or found.kind != "admin":  # a load takes as long as it does
+            head.deadline = self._limits.timeout and head.arrived + self._limits.timeout
+        return None
+
+    def turn_away(self, head: Head) -> Reply | None:
+        """For a stream, before its first request: the refusal, if its caller may not be here."""
+        try:
+            self._check_access(head)
+        except HTTPError as error:
+            return self.refuse(head, error)
         return None
 
     def refuse(self, head: Head, error: HTTPError) -> Reply:
         """Also for a request that was admitted, and that the app will not answer."""
         if isinstance(error, Unavailable | TimedOut) and self._warnings.allows():
             logger.warning("answering %d: %s", error.status, error.message)
-        reply = error_reply(error)
+        head.found = head.found or self._sending.routes.find(head)
+        reply = refusal(error, head)
         self._sending.add_headers(head, reply)
         seconds, was_admitted = monotonic() - head.arrived, head.ticket is not None
         self._sending.report(head, Outcome(error.status, seconds, was_admitted=was_admitted))
         return reply
 
+    def _check_access(self, head: Head) -> None:
+        self._access.check_page(head)
+        if head.found:
+            is_admin = head.found.kind == "admin"
+        else:
+            is_admin = head.path.startswith("/admin/") and head not in self._sending.routes
+        if is_admin:
+            self._access.check_admin(head)
+        else:
+            self._access.check_caller(head)
+
     def _metrics(self, head: Head) -> Reply:
         try:
-            reply = Reply(200, self._host.metrics(), _PROMETHEUS)
+            reply = Reply(200, self._host.metrics(), PROMETHEUS)
         except Unavailable as error:
             reply = error_reply(error)
         self._sending.add_headers(head, reply)

@@ -1,11 +1,36 @@
 """What is known of a request once its headers have come."""
 
 from collections.abc import Callable
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from cortex.lib.admission import Ticket
-from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.errors import HTTPError
+
+# A call goes to the predictor. A probe needs no key, and the door answers it.
+Kind = Literal["call", "query", "admin", "probe"]
+
+
+class Route(Struct, frozen=True):
+    """What a request asks of which protocol."""
+
+    protocol: str  # its `Translator`: a module below cortex.serve.protocols
+    action: str
+    kind: Kind
+    is_counted: bool | None = None  # in the metrics. None: if it is a call
+    refusal: Callable[[HTTPError], Any] | None = None  # gives a Reply. None: {"error": ...}
+    probe: Callable[[str | None], Any] | None = None  # the same, from why it is not ready
+    pattern: str = ""
+    model: str | None = None
+    version: str | None = None
+    label: str | None = None
+
+
+class Path(Struct, frozen=True):
+    pattern: str  # with {model}, {version} and {label}; {rest} is anything
+    methods: tuple[str, ...]
+    route: Route
 
 
 class Head(Struct):
@@ -20,22 +45,12 @@ class Head(Struct):
     received: float | None = None  # when the body was whole
     ticket: Ticket | None = None
     route: str = ""
+    found: Route | None = None  # None: the Flask app answers it by itself
 
     def __post_init__(self) -> None:
         self.route = self.path.rstrip("/") or "/"
 
-
-class Routes:
-    """The paths of an API."""
-
-    def __init__(self, spec: ApiSpec) -> None:
-        self.predictions = frozenset({"/predict", "/", spec.endpoint or "/"})
-        below = {f"{route}/signature" for route in self.predictions - {"/"}} - self.predictions
-        self.signatures = frozenset(below if spec.dialect.signature_route else ())
-        self._all = self.predictions | self.signatures
-
-    def __contains__(self, head: Head) -> bool:
-        return head.route in self._all
-
-    def is_prediction(self, head: Head) -> bool:
-        return head.method == "POST" and head.route in self.predictions
+    def is_counted(self) -> bool:
+        if (found := self.found) is None:
+            return False
+        return found.kind == "call" if found.is_counted is None else found.is_counted

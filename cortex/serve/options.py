@@ -37,3 +37,6 @@ class ServeOptions(LoadOptions, frozen=True):
     access_log: bool
     log_config: Path | None
     probes: ProbeOptions
+    is_host_given: bool = True  # or the spec's comes first
+    grpc_port: int | None = None
+    flatbuffers_port: int | None = None

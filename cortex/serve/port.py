@@ -56,21 +56,42 @@ class Port(Struct, frozen=True):
 
 
 def open_port(host: str, port: int, backlog: int) -> Port:
+    sockets = bind(host, port, "--port", backlog=backlog), *socket.socketpair()
+    for each in sockets:
+        each.setblocking(False)
+    return Port(*sockets)
+
+
+def reserve_port(host: str, port: int, flag: str) -> socket.socket:
+    """For workers to listen on, each for itself. Bound alone first, so that no server has it."""
+    reserved = bind(host, port, flag)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return reserved
+
+
+def share_port(host: str, port: int) -> socket.socket:
+    return bind(host, port, "port", backlog=socket.SOMAXCONN, is_shared=True)
+
+
+def bind(
+    host: str, port: int, flag: str, *, backlog: int | None = None, is_shared: bool = False
+) -> socket.socket:
+    """With a `backlog`, it listens. Raises StartError."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen(backlog)
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if is_shared:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        bound.bind(address)
+        if backlog is not None:
+            bound.listen(backlog)
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None)
-        flag = "--port" if code in (errno.EADDRINUSE, errno.EACCES) else "--host"
+        flag = flag if code in (errno.EADDRINUSE, errno.EACCES) else "--host"
         reason = str(getattr(error, "strerror", None) or error).lower()
         raise StartError(
             f"cannot listen on {host}:{port}: {reason}; choose another {flag}"
         ) from None
-    sockets = listener, *socket.socketpair()
-    for each in sockets:
-        each.setblocking(False)
-    return Port(*sockets)
+    return bound

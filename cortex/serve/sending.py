@@ -7,8 +7,10 @@ from cortex.lib.log import access_logger, escape, log_request
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.cors import cors_headers
-from cortex.serve.head import Head, Routes
+from cortex.serve.head import Head
+from cortex.serve.protocols.grpc import GRPC
 from cortex.serve.protocols.http import Reply
+from cortex.serve.routes import Routes
 
 _MAX_LOGGED = 200
 
@@ -21,7 +23,7 @@ class Sending:
 
     def add_headers(self, head: Head, reply: Reply) -> None:
         ours = [("X-Request-Id", head.id)]
-        if self._spec.cors_origins and head in self.routes:
+        if self._spec.cors_origins and head in self.routes and reply.content_type != GRPC:
             asked = head.header("ACCESS_CONTROL_REQUEST_HEADERS") or ""
             ours += cors_headers(self._spec, head.header("ORIGIN") or "", asked)
         if reply.content_type is None:  # the predictor's own response, whose headers stand
@@ -30,7 +32,7 @@ class Sending:
         reply.headers += ours
 
     def report(self, head: Head, outcome: Outcome) -> None:
-        if self.routes.is_prediction(head):
+        if head.is_counted():
             self._record(outcome)
         if access_logger.isEnabledFor(logging.INFO):  # never the query or headers: they hold keys
             fields = {

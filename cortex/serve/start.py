@@ -16,8 +16,8 @@ from cortex.serve.access import Access, require_ascii_keys
 from cortex.serve.engine.waitress import configured_options, waitress_options
 from cortex.serve.log_config import apply_log_config
 from cortex.serve.options import ServeOptions
-from cortex.serve.port import open_port
 from cortex.serve.probes import Probes
+from cortex.serve.side_ports import open_ports
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.launcher import Launcher
 from cortex.serve.workers.policy import most_processes
@@ -35,9 +35,8 @@ def start(options: ServeOptions) -> None:
     waitress_options(spec)
     if options.engine == "granian":
         _check_granian(options, spec)
-    port = open_port(
-        options.host, spec.port if options.port is None else options.port, options.backlog
-    )
+    ports = open_ports(options, spec)
+    port, options = ports.http, ports.options
     access = Access(options.variables, spec.cors_origins, port.is_loopback(), options.allowed_hosts)
     logger.info("listening on %s; not ready until the predictor has loaded", port.url())
     logger.setLevel(spec.log_level.upper())
@@ -57,7 +56,12 @@ def start(options: ServeOptions) -> None:
     if options.log_config and options.log_config.is_file():
         with suppress(StartError):  # it may name the project's classes; a worker reports any fault
             apply_log_config(options.log_config)
-    Supervisor(spec, access, port, board, probes, launcher, watcher).run(first)
+    supervisor = Supervisor(spec, access, port, board, probes, launcher, watcher)
+    if ports.metrics:
+        from cortex.serve.workers.metrics_port import serve_metrics
+
+        serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.metrics)
+    supervisor.run(first)
 
 
 def _check_granian(options: ServeOptions, spec: ApiSpec) -> None:

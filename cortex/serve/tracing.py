@@ -44,7 +44,7 @@ class Tracing:
         logger.info("spans go to the OTLP endpoint")
 
     def begin(self, head: Head, headers: Mapping[str, str]) -> Any:
-        route = head.route
+        route = (head.found and head.found.pattern) or head.route
         return self._tracer.start_span(
             f"{head.method} {route}",
             self._extract(headers),

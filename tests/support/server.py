@@ -5,10 +5,12 @@ import json
 import re
 import socket
 import sys
+from functools import cached_property
 from pathlib import Path
 
 import requests
 
+from tests.support.grpc_caller import GrpcCaller
 from tests.support.process import PATIENCE, Process, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -36,6 +38,14 @@ class Server(Process):
     def listening(self):
         self.port = int(self.expect(r"listening on http://127\.0\.0\.1:(\d+)")[1])
         return self
+
+    def side_port(self, name):
+        """That for "gRPC", "FlatBuffers" or "metrics"."""
+        return int(self.expect(rf"the port for {name} is 127\.0\.0\.1:(\d+)")[1])
+
+    @cached_property
+    def grpc(self):
+        return GrpcCaller(self.side_port("gRPC"))
 
     def request(self, method, path, **options):
         url = f"http://127.0.0.1:{self.port}{path}"

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from cortex.lib.context import CallContext
 from cortex.lib.crew import QUICK_SECONDS, let_another_work
 from cortex.lib.errors import InputError, Superseded
-from cortex.lib.model.catalogue import Catalogue, ModelVersion
+from cortex.lib.model.catalogue import Catalogue, ModelVersion, Runnable
 from cortex.lib.tensor.binding import Feed
 
 A = TypeVar("A")
@@ -43,17 +43,19 @@ def using_model(
             return result
 
 
-def run_model(version: ModelVersion, feed: Feed, context: CallContext) -> list[Any]:
-    """Inside `using_model`."""
-    inputs = feed.values
+def run_model(
+    version: ModelVersion, feed: Feed, context: CallContext, model: Runnable | None = None
+) -> list[Any]:
+    """Inside `using_model`. As `model` the version may run under another signature, alone."""
+    inputs, model, outputs = feed.values, model or version.model, None
+    is_usual = model is version.loaded
     if context.debug:
         context.show("model input", inputs)
-    if context.watches:
+    if context.watches and is_usual:
         context.mirror(version, inputs)
-    model, outputs = version.model, None
     if (followed := context.followed) is not None:
         outputs, context.followed = followed.leave(context), None
-    elif context.batchers is not None and version.pace > context.batchers.least_pace:
+    elif is_usual and context.batchers is not None and version.pace > context.batchers.least_pace:
         outputs = context.batchers.run(version, inputs, context)
     if outputs is None:
         if version.pace > QUICK_SECONDS:

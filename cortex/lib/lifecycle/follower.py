@@ -28,9 +28,10 @@ class Follower:
         self.shadow: Shadow | None = None
         self._spec = spec
         self._models = models
-        self._lock = threading.Lock()  # guards the two below
+        self._lock = threading.Condition()  # guards the three below
         self._routes: dict[str, Routes] = {}
         self._passed: dict[str, str] = {}  # by model, the key of the trial that has passed here
+        self._withheld: dict[str, Plan | None] = {}  # the plans of models that are unloaded
         self.steward = connect(self._follow)
 
     def plan(self, model: str) -> Plan:
@@ -49,10 +50,33 @@ class Follower:
                 self._passed[edition.model] = edition.key
                 self._set_rollout(edition.model, routes)
 
+    def withhold(self, model: str) -> None:
+        """It is neither served nor held in memory, and no new version is tried, until `restore`."""
+        with self._lock:
+            if routes := self._routes.get(model):
+                plan = routes.plan
+                self._follow({model: None})
+                self._withheld[model] = plan
+
+    def restore(self, model: str) -> None:
+        with self._lock:
+            if model in self._withheld:
+                self._follow({model: self._withheld.pop(model)})
+
+    def wait_for_change(self, model: str, plan: Plan) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: self.plan(model) != plan)
+
+    def knows(self, model: str) -> bool:
+        return model in self._routes or model in self._withheld
+
     def _follow(self, plans: Plans) -> None:
         """It takes no time, so a rollback never waits for a load."""
         with self._lock:
             for name, plan in plans.items():
+                if name in self._withheld:
+                    self._withheld[name] = plan
+                    continue
                 routes = self._routes.get(name) or self._add(name)
                 before, after = routes.plan, plan or Plan()
                 self.shelf.want(_editions(after))
@@ -65,6 +89,7 @@ class Follower:
                 self.shelf.unwant(_editions(before))
                 if plan is None:
                     del self._routes[name], self.catalogue.models[name]
+            self._lock.notify_all()
 
     def _add(self, name: str) -> Routes:
         routes = Routes(self._models.of(name), self._spec.shown(name), self.shelf, self.steward)

@@ -81,6 +81,9 @@ class Steward(Protocol):
     def decide(self, model: str, promote: bool) -> dict[str, object]:
         """Raises HTTPError."""
 
+    def refresh(self) -> None:
+        """Lists storage now. The new plans have been followed when it returns."""
+
     def register(self, export: Export) -> int:
         """Gives its number in TF Serving. Raises StartError."""
 

@@ -76,6 +76,9 @@ class Routes:
                 return version
         raise Unavailable(f"the versions of {quote(self._name)} are changing; try again")
 
+    def resolve(self, asked: str) -> str:
+        return (self._table.get(asked) or self._find(asked)).version
+
     def is_loaded(self, asked: str) -> bool:
         return (self._table.get(asked) or self._find(asked)).key in self._shelf.warm
 

@@ -148,6 +148,9 @@ class Member:
     def decide(self, model: str, promote: bool) -> dict[str, object]:
         return self._joined().decide(model, promote)
 
+    def refresh(self) -> None:
+        self._joined().poller.poll(is_settled=True)
+
     def register(self, export: Export) -> int:
         try:
             return self._stewardship.registrar(export).register(self, export)

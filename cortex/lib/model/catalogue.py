@@ -92,6 +92,9 @@ class Versions(Protocol):
     def lease(self, asked: str, holder: Holder, chosen: Edition | None) -> ModelVersion:
         """Loads it if need be. `chosen` is what the call had before. Raises HTTPError."""
 
+    def resolve(self, asked: str) -> str:
+        """Its number. Raises HTTPError if there is no such version."""
+
     def is_loaded(self, asked: str) -> bool:
         """Raises HTTPError if there is no such version."""
 

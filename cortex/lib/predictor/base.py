@@ -1,7 +1,7 @@
 """The one form to which every kind of predictor is adapted."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -11,6 +11,10 @@ from cortex.lib.context import CallContext
 from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.model.edition import Edition
 from cortex.lib.slots import Slots
+from cortex.lib.tensor.declared import UNDECLARED, Declared
+
+if TYPE_CHECKING:
+    from cortex.lib.directory import Directory
 
 
 class Hook(Struct, frozen=True):
@@ -18,14 +22,14 @@ class Hook(Struct, frozen=True):
 
     `after` gets both their results, in the same slot, once the caller has its answer.
     `run_batch` is `run` for a list, with a list out. Where `run` is nothing but a model's run,
-    `inputs` finds that model's inputs in what `read` gave.
+    `inputs` finds that model's inputs in what `read` gave, if they can join a batch.
     """
 
     read: Callable[[Request, CallContext], Any]
     run: Callable[[Any], Any]
     after: Callable[[Any, Any], None] | None = None
     run_batch: Callable[[list[Any]], Sequence[Any]] | None = None
-    inputs: Callable[[Any], tuple[ModelVersion, Mapping[str, Any]]] | None = None
+    inputs: Callable[[Any], tuple[ModelVersion, Mapping[str, Any]] | None] | None = None
 
 
 class Predictor(Struct, frozen=True):
@@ -37,3 +41,7 @@ class Predictor(Struct, frozen=True):
     takes_batches: bool = False  # its own method does
     is_per_version: bool = False  # so each version has one, with hooks, and this has none
     kept: Edition | None = None  # whose model its constructor has taken from the client
+    declared: Declared = UNDECLARED  # its own signature, for protocols that carry tensors
+    version: str | None = None  # if it is one version of a model that it has loaded itself
+    directory: "Directory | None" = None  # if this only stands for the predictors in that
+    proto_module: Any = None  # what was compiled from `protobuf_path`

@@ -11,6 +11,7 @@ from cortex.lib.call import Request
 from cortex.lib.context import CallContext, current_context
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger
+from cortex.lib.predictor.annotations import declared_signature
 from cortex.lib.predictor.base import Hook
 from cortex.lib.predictor.calling import guarded, is_async, on_the_loop, read_payload, set_up
 from cortex.lib.slots import Slots
@@ -53,6 +54,9 @@ class PredictorClass:
         self.takes_batches = self._method == _BATCH_METHOD or bool(
             spec.batching and spec.batching.through_predict
         )
+        self.declared = declared_signature(
+            spec.predictor, None if self.takes_batches else cls.predict
+        )
         if "python_client" in self.arguments:
             _require(cls, "load_model", "model_path", place)
             if is_async(cls.load_model):
@@ -71,11 +75,15 @@ class PredictorClass:
             "headers": lambda request, _: request.headers,
             "batch_id": lambda request, _: None,
         }
+        if self._spec.predictor.code and self._spec.predictor.code.protobuf_path:
+            readers["context"] = lambda request, _: getattr(request.body, "context", None)
         function = getattr(instance, method)
         call = guarded(function, f"{path}: {method}")
         known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
         takes = {x: _SINGULAR.get(x, x) for x in _declared(function, known, f"{place}.{method}")}
-        later, after = _post_predict(instance, place, path, for_async)
+        later, after = _post_predict(
+            instance, readers.keys() - {"batch_id"}, place, path, for_async
+        )
         read = _reader(readers, [*takes.values(), *later])
         if self.takes_batches:
             run_batch = partial(_run_batch, call, takes, f"{path}: {method}")
@@ -122,13 +130,12 @@ def _run_batch(
 
 
 def _post_predict(
-    instance: Any, place: str, path: str, for_async: bool
+    instance: Any, offered: Collection[str], place: str, path: str, for_async: bool
 ) -> tuple[list[str], Callable[[Any, Any], None] | None]:
     """The arguments that it takes, and the hook's `after`."""
     if (function := getattr(instance, "post_predict", None)) is None:
         return [], None
-    known = ["response", "payload", "query_params", "headers"]
-    later = _declared(function, known, f"{place}.post_predict")
+    later = _declared(function, ["response", *sorted(offered)], f"{place}.post_predict")
     call = guarded(on_the_loop(function) if for_async else function, f"{path}: post_predict")
     return later, lambda values, result: call(**{name: values.get(name, result) for name in later})
 

@@ -42,25 +42,14 @@ def _advice(error: BaseException) -> str:
 
 
 def import_predictor(code: CodeSpec, project: Project, api: ApiSpec) -> Mapping[str, Any]:
-    """What the file defines. Makes the project the working directory, as user code expects."""
+    """What the file defines."""
     folder = project.folder
     file = folder / code.path
     if not file.is_file() or file.suffix not in (".py", ".pickle"):
         others = [str(path.relative_to(folder)) for path in file.parent.glob("*.py")]
         hint = f"; {suggest(code.path, others)}" if others else ""
         raise UserCodeError(f"{code.project} has no Python file {quote(code.path)}{hint}")
-    root = folder / (code.python_path or "")
-    # Cortex's variable names a folder whether or not it is there.
-    if not root.is_dir() and not os.path.isabs(code.python_path or ""):
-        raise UserCodeError(f"{code.project} has no folder {quote(code.python_path)} (python_path)")
-    os.chdir(folder)
-    folders = list(dict.fromkeys([root, folder, file.parent]))
-    _extend_path(folders, api.dialect.project_before_packages)
-    # Python read this variable before `.env` or the spec could set it.
-    exported = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
-    at = first_package_folder(sys.path)
-    sys.path[at:at] = [entry for entry in exported if entry not in sys.path]
-    advise_on_imports(project.not_installed)
+    enter_project(code, project, api)
     if file.suffix == ".pickle":
         return _unpickle(file, code, project)
 
@@ -75,6 +64,23 @@ def import_predictor(code: CodeSpec, project: Project, api: ApiSpec) -> Mapping[
     with user_code(f"importing {code.path}"):
         spec.loader.exec_module(module)
     return vars(module)
+
+
+def enter_project(code: CodeSpec, project: Project, api: ApiSpec) -> None:
+    """Makes the project the working directory, as user code expects, and its modules importable."""
+    folder = project.folder
+    root = folder / (code.python_path or "")
+    # Cortex's variable names a folder whether or not it is there.
+    if not root.is_dir() and not os.path.isabs(code.python_path or ""):
+        raise UserCodeError(f"{code.project} has no folder {quote(code.python_path)} (python_path)")
+    os.chdir(folder)
+    home = [] if (folder / code.path).is_dir() else [(folder / code.path).parent]
+    _extend_path(list(dict.fromkeys([root, folder, *home])), api.dialect.project_before_packages)
+    # Python read this variable before `.env` or the spec could set it.
+    exported = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
+    at = first_package_folder(sys.path)
+    sys.path[at:at] = [entry for entry in exported if entry not in sys.path]
+    advise_on_imports(project.not_installed)
 
 
 def _unpickle(file: Path, code: CodeSpec, project: Project) -> Mapping[str, Any]:

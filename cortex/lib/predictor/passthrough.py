@@ -1,10 +1,8 @@
 """The predictor of a bare model: inputs by name in, outputs by name out."""
 
-import base64
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
-
-import numpy as np
 
 from cortex.lib.call import PREDICT, Request
 from cortex.lib.client.base import Client
@@ -16,12 +14,16 @@ from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.binding import Feed
+from cortex.lib.tensor.declared import require_default_signature
 from cortex.lib.tensor.example import made_up_request
+from cortex.lib.tensor.given import Given
+from cortex.lib.tensor.json_writer import text_or_base64
 from cortex.lib.tensor.records import to_records
+from cortex.lib.tensor.results import ModelOutputs
 from cortex.lib.tensor.signature import OpaqueType, TensorType
 from cortex.lib.wording import listing, quote, suggest
 
-Bound = tuple[Request, CallContext, ModelVersion, Feed]
+Bound = tuple[Request, CallContext, ModelVersion, Feed, Runnable]
 
 
 def passthrough(catalogue: Catalogue, client: Client, lone: str | None) -> Predictor:
@@ -45,7 +47,7 @@ def passthrough(catalogue: Catalogue, client: Client, lone: str | None) -> Predi
             examples[version] = _given_example(version) or _made_up_example(version.model)
         return version and examples[version]
 
-    hook = Hook(read, run, inputs=lambda bound: (bound[2], bound[3].values))
+    hook = Hook(read, run, inputs=_inputs)
     return Predictor({PREDICT: hook}, None, lone, client, example)
 
 
@@ -64,36 +66,36 @@ def require_json_form(tracked: str | None, version: ModelVersion) -> None:
 
 
 def _bind(version: ModelVersion, call: tuple[Request, CallContext]) -> Bound:
-    (request, context), binder = call, version.model.binder
-    payload = request.body.tensors(binder.reader)
-    if context.debug:
+    (request, context), model = call, version.model
+    payload = request.body.tensors(model.binder.reader)
+    if type(payload) is Given and payload.signature:
+        if (under := getattr(model, "under", None)) is None:
+            require_default_signature(payload)
+        elif (chosen := under(payload.signature)) is not model:
+            model, payload = chosen, request.body.tensors(chosen.binder.reader)
+    if context.debug and type(payload) is not Given:
         context.show("payload", payload)
-    return request, context, version, binder.bind(payload)
+    return request, context, version, model.binder.bind(payload), model
 
 
 def _answer(version: ModelVersion, bound: Bound) -> object:
-    request, context, bound_to, feed = bound
+    request, context, bound_to, feed, model = bound
     if version is not bound_to:
-        feed = _bind(version, (request, context))[3]
-    outputs, values = {}, run_model(version, feed, context)
-    for at, field in enumerate(version.model.signature.outputs):
+        feed, model = _bind(version, (request, context))[3:]
+    values, fields = run_model(version, feed, context, model), model.signature.outputs
+    if request.wants_tensors:
+        named = ModelOutputs(zip([field.name for field in fields], values, strict=True))
+        named.fields = fields
+        return named
+    outputs = {}
+    for at, field in enumerate(fields):
         is_bytes = type(field.type) is TensorType and field.type.dtype is BYTES
-        outputs[field.name] = _as_text(field.name, values[at]) if is_bytes else values[at]
+        outputs[field.name] = text_or_base64(field.name, values[at]) if is_bytes else values[at]
     return outputs if feed.records is None else to_records(outputs, feed.records)
 
 
-def _as_text(name: str, strings: Any) -> Any:
-    """As in TF Serving's JSON, what is not text is marked, so that callers can tell."""
-
-    def cell(data: bytes) -> object:
-        try:
-            if not name.endswith("_bytes"):
-                return data.decode()
-        except UnicodeDecodeError:
-            pass
-        return {"b64": base64.b64encode(data).decode()}
-
-    return np.fromiter(map(cell, strings.flat), object, strings.size).reshape(strings.shape)
+def _inputs(bound: Bound) -> tuple[ModelVersion, Mapping[str, Any]] | None:
+    return (bound[2], bound[3].values) if bound[4] is bound[2].loaded else None
 
 
 def _given_example(version: ModelVersion) -> object | None:

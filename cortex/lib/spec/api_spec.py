@@ -106,6 +106,24 @@ class CodeSpec(Struct, frozen=True):
     python_path: str | None
     class_name: str | None
     dependencies: Dependencies
+    protobuf_path: str | None = None
+
+
+class FieldSpec(Struct, frozen=True):
+    name: str
+    type: str  # "float32", "string", "bytes" ...
+    shape: tuple[int | str | None, ...] | None
+
+
+class SignatureSpec(Struct, frozen=True):
+    inputs: tuple[FieldSpec, ...]
+    outputs: tuple[FieldSpec, ...]
+
+
+class Convention(Struct, frozen=True):
+    """The settings of code that was written for another server. Each has a subclass."""
+
+    name: Literal["seldon", "mlserver"]
 
 
 class PredictorSpec(Struct, frozen=True):
@@ -121,6 +139,8 @@ class PredictorSpec(Struct, frozen=True):
     compute_threads: int | None
     providers: tuple[Provider, ...]
     missing_values: MissingValues
+    signature: SignatureSpec | None = None
+    convention: Convention | None = None  # None: Cortex's
 
 
 class TrackerSpec(Struct, frozen=True):
@@ -162,6 +182,34 @@ class BatchingSpec(Struct, frozen=True):
     through_predict: bool = False  # Cortex's way: each argument of `predict` is a list
 
 
+class ProtocolsSpec(Struct, frozen=True):
+    predict: Literal["cortex", "seldon"] = "cortex"  # what /predict speaks
+    tensor_content: bool = False  # in TF Serving's replies, in place of typed fields
+    stream_replies: Literal["bare", "wrapped"] = "wrapped"
+    ovms: bool = False  # REST metadata is in camelCase
+    any_signature: bool = False  # callers name theirs, so a model needs no default one
+    compresses: bool = True  # V2's replies, for a caller that accepts it
+    server_name: str = "cortex-serve"
+    server_version: str | None = None  # None: ours
+    extensions: tuple[str, ...] = ()  # of V2, beyond ours
+
+
+class SidePort(Struct, frozen=True):
+    number: int
+    is_customary: bool = False  # nobody has asked for it, so the server can do without it
+
+
+class Listeners(Struct, frozen=True):
+    """Beside the HTTP port. Flags beat them all."""
+
+    host: str | None = None
+    grpc: SidePort | None = None
+    flatbuffers: SidePort | None = None
+    metrics: SidePort | None = None
+    metrics_path: str = "/metrics"  # on that port
+    max_message_size: int | None = None  # of gRPC, both ways. None: in, limits.max_body_size
+
+
 class ApiSpec(Struct, frozen=True):
     name: str
     id: str
@@ -182,6 +230,8 @@ class ApiSpec(Struct, frozen=True):
     rollout: RolloutSpec | None
     capture: CaptureSpec | None
     home: str | None  # the folder of its cortex.yaml, if it has one on this machine
+    protocols: ProtocolsSpec = ProtocolsSpec()
+    listeners: Listeners = Listeners()
 
     def state_root(self, state_dir: Path) -> str:
         return self.metadata_root or str(state_dir / "apis" / self.name)

@@ -14,11 +14,14 @@ from cortex.lib.spec.api_spec import (
     ApiSpec,
     CaptureSpec,
     CodeSpec,
+    Convention,
     Dependencies,
     ModelsSpec,
     PredictorSpec,
+    ProtocolsSpec,
     Provider,
     RolloutSpec,
+    SignatureSpec,
     StatsdSpec,
     TrackerSpec,
 )
@@ -28,6 +31,7 @@ from cortex.lib.spec.document import Document
 from cortex.lib.spec.fingerprint import fingerprint
 from cortex.lib.spec.models import ModelKeys
 from cortex.lib.spec.selection import select_api
+from cortex.lib.spec.signature import read_signature
 from cortex.lib.spec.spellings import modernised
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
@@ -50,7 +54,7 @@ class Resolver:
         self._id = as_written.entry.id or fingerprint(as_written.entry)
         self._has_handlers = as_written.entry.predictor is None
         self._selection = modernised(as_written)
-        self._entry = self._selection.entry
+        self.entry = self._entry = self._selection.entry
         self._dialect = self._selection.dialect
         self._error = self._selection.error
         assert self._entry.predictor is not None
@@ -82,7 +86,28 @@ class Resolver:
             rollout=self._rollout(predictor),
             capture=self._capture(),
             home=self._folder if is_written and not urls.is_remote(self._folder) else None,
+            protocols=self._protocols(),
         )
+
+    def _protocols(self) -> ProtocolsSpec:
+        given, kind = self._entry.protocols, self._given.type
+        return ProtocolsSpec(
+            predict=given.predict or ("seldon" if kind == "seldon" else "cortex"),
+            tensor_content=given.tensor_content,
+            stream_replies=given.stream_replies or ("bare" if kind == "mlserver" else "wrapped"),
+            ovms=given.ovms,
+            any_signature=given.any_signature,
+        )
+
+    def _signature(self) -> SignatureSpec | None:
+        if (given := self._given.signature) is None:
+            return None
+        if self._given.path is None:
+            raise self._error("predictor.signature", 'a bare model has its own; this needs "path"')
+        try:
+            return read_signature(given)
+        except ValueError as error:
+            raise self._error("predictor.signature", str(error)) from None
 
     def _rollout(self, predictor: PredictorSpec) -> RolloutSpec | None:
         if (given := self._entry.rollout) is None:
@@ -116,8 +141,13 @@ class Resolver:
             if not name or "=" in name or "\0" in name + value:
                 raise self._error("predictor.env", f"{quote(name)} cannot be set as a variable")
         missing = given.missing_values
+        kind, convention = given.type, None
+        if kind == "seldon" or kind == "mlserver":
+            if models:
+                raise self._error("predictor.models", f"type {kind} loads its own; remove it")
+            convention, kind = Convention(kind), "python"
         return PredictorSpec(
-            type=given.type or ("tensorflow" if given.tf_serving else None),
+            type=kind or ("tensorflow" if given.tf_serving else None),
             code=code,
             has_handlers=self._has_handlers,
             models=models,
@@ -133,6 +163,8 @@ class Resolver:
                 if isinstance(missing, dict)
                 else missing or self._dialect.missing_values
             ),
+            signature=self._signature(),
+            convention=convention,
         )
 
     def _batches_in_predict(self) -> bool:
@@ -152,10 +184,14 @@ class Resolver:
             raise self._error("predictor", '"path" (the Python file) or a model is required')
         if code is None and models and not models.lone and not self._dialect.query_chooses_model:
             raise self._error("predictor", 'several models need "path": code that chooses one')
-        if self._environ.get("CORTEX_SERVING_PROTOCOL", "http").strip().lower() != "http":
+        protocol = self._environ.get("CORTEX_SERVING_PROTOCOL", "http").strip().lower()
+        if protocol != "http" and not (protocol == "grpc" and code and code.protobuf_path):
             raise SpecError(
-                "CORTEX_SERVING_PROTOCOL: this version of Cortex Serve speaks only http"
+                'CORTEX_SERVING_PROTOCOL: expected "http", or "grpc" with predictor.protobuf_path'
             )
+        if self._given.protobuf_path and (code is None or self._batches_in_predict()):
+            problem = 'it needs "path", and cannot go with server_side_batching'
+            raise self._error("predictor.protobuf_path", problem)
 
     def _ignored(self) -> tuple[str, ...]:
         ignored = list(self._selection.ignored_keys)
@@ -181,12 +217,14 @@ class Resolver:
             or self._inside(f"predictor.dependencies.{kind}", file)
             for kind, file in asdict(given.dependencies).items()
         }
+        proto = given.protobuf_path and self._inside("predictor.protobuf_path", given.protobuf_path)
         return CodeSpec(
             project,
             self._inside("predictor.path", given.path),
             environ.get("CORTEX_PYTHON_PATH", python_path),
-            class_name,
+            class_name or given.class_name,
             Dependencies(**files),
+            proto and environ.get("CORTEX_PROTOBUF_FILE", proto),
         )
 
     def _inside(self, key: str, path: str) -> str:

@@ -100,8 +100,11 @@ class Dependencies(Section, frozen=True):
 
 
 class Predictor(Section, frozen=True):
-    type: Literal["python", "onnx", "tensorflow"] | None = None
+    type: Literal["python", "onnx", "tensorflow", "seldon", "mlserver"] | None = None
     path: Text | None = None
+    class_name: Text | None = None
+    protobuf_path: Text | None = None
+    signature: dict[str, Any] | None = None
     model: Text | None = None
     models: Models | list[NamedModel] | None = None
     signature_key: Text | None = None
@@ -188,6 +191,14 @@ class Cors(Section, frozen=True):
     origins: list[str]
 
 
+class Protocols(Section, frozen=True):
+    predict: Literal["cortex", "seldon"] | None = None
+    tensor_content: bool = False
+    stream_replies: Literal["bare", "wrapped"] | None = None
+    ovms: bool = False
+    any_signature: bool = False
+
+
 class Networking(Section, frozen=True):
     endpoint: Endpoint | None = None
     local_port: Port = 8888
@@ -221,6 +232,7 @@ class Entry(Section, frozen=True):
     cors: Cors | None = None
     debug: bool = True
     networking: Networking = Networking()
+    protocols: Protocols = Protocols()
 
     # Earlier releases' ways to say the same.
     model: Text | None = None
@@ -267,6 +279,3 @@ CLUSTER_SECTIONS = (Autoscaling,)
 RECORD_KEYS: dict[type[Section], set[str]] = {
     Entry: {"last_updated", "project_id", "spec_id", "predictor_key"}
 }
-
-# Keys of Cortex that would change the answers, so they cannot be passed over.
-UNSUPPORTED_KEYS: dict[type[Section], set[str]] = {Predictor: {"protobuf_path"}}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cortex.lib.errors import SpecError
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL
+from cortex.lib.spec import mlserver, model_lists, seldon
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import MAX_BYTES, Document
 from cortex.lib.spec.resolution import Resolver, plain_name
@@ -41,18 +42,38 @@ def load_spec(
     url = urls.resolve(os.getcwd(), target)
     if urls.basename(url) in (SAVED_MODEL, MLMODEL):
         url = urls.join(urls.parent(url), "")
-    class_name = path = None
+    class_name, path, folder = None, None, urls.parent(url)
 
-    if not urls.is_remote(url) and (match := _CLASS.fullmatch(url)):
+    if match := None if urls.is_remote(url) else _CLASS.fullmatch(url):
         url, class_name = match.groups()
+    if found := _written_for_another_server(url, class_name, cache, environ):
+        folder, document = found
+    elif match:
         document = _implied(target, url, {"path": urls.basename(url)})
     elif (path := _spec_file(url, cache)) is None:
         document = _implied(target, url, {"models": {"path": url}})
     else:
         url = url if urls.is_remote(url) else str(path)
-        document = Document.read(_shown(url), path)
-    resolver = Resolver(document, urls.parent(url), api, environ)
-    return resolver.spec(class_name, is_written=path is not None)
+        folder, document = urls.parent(url), Document.read(_shown(url), path)
+    resolver = Resolver(document, folder, api, environ)
+    spec = resolver.spec(class_name, is_written=path is not None)
+    if convention := spec.predictor.convention:
+        settle = seldon.settle if convention.name == "seldon" else mlserver.settle
+        return settle(spec, resolver.entry, environ)
+    return spec
+
+
+def _written_for_another_server(
+    url: str, class_name: str | None, cache: DownloadCache, environ: Mapping[str, str]
+) -> tuple[str, Document] | None:
+    """The folder that its paths count from, and what its cortex.yaml would say."""
+    if os.path.isdir(url) and _project_file(Path(url)):
+        return None
+    return (
+        model_lists.find(url, cache)
+        or mlserver.find(url, environ)
+        or seldon.find(url, class_name, environ)
+    )
 
 
 def _spec_file(url: str, cache: DownloadCache) -> Path | None:
@@ -62,7 +83,9 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
     if urls.is_remote(url) and not urls.is_s3(url):  # specs are local or in S3
         return None
     if os.path.isdir(url):
-        return _project_file(Path(url))
+        if (file := _project_file(Path(url))) is None:
+            _require_a_model(Path(url))
+        return file
     if url.lower().endswith((*_MODEL_SUFFIXES, "/")) or is_archive(url):
         return None
     try:
@@ -76,12 +99,14 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
 def _project_file(folder: Path) -> Path | None:
     with explained(folder):
         files = {path.name.lower(): path for path in folder.iterdir()}
-        for name in _PROJECT_FILES:
-            if name in files:
-                return files[name]
+    return next((files[name] for name in _PROJECT_FILES if name in files), None)
+
+
+def _require_a_model(folder: Path) -> None:
+    with explained(folder):
         for model in ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL):
             if any(any(folder.glob("*/" * depth + model)) for depth in range(3)):
-                return None
+                return
     raise SpecError(
         f"{folder} holds no cortex.yaml and no .onnx file or {SAVED_MODEL}; "
         "give a project folder, a spec or a model"

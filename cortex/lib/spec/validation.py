@@ -67,9 +67,6 @@ class Validator:
         if name in ignored or cls in schema.CLUSTER_SECTIONS:
             if value:
                 self.ignored_keys.append(f"{parent}.{name}" if parent else name)
-        elif name in schema.UNSUPPORTED_KEYS.get(cls, ()):
-            if value:
-                raise self._error(path, "this version of Cortex Serve does not support it")
         elif not self._lenient and name not in schema.RECORD_KEYS.get(cls, ()):
             hint = suggest(name, [*known, *sorted(ignored)])
             if cls is schema.Entry and name in schema.Predictor.__struct_fields__:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cortex.lib.errors import InputError
 from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
@@ -37,6 +38,14 @@ class Misfit(Exception):
         self.problem = problem
         self.index = index
 
+    def in_input(self, name: str) -> InputError:
+        label = f"input {quote(name)}" if name else "the input"
+        return InputError(f"{label}{at_index(self.index)}: {self.problem}")
+
+
+def at_index(index: tuple[object, ...]) -> str:
+    return f" at [{', '.join(map(quote, index))}]" if index else ""
+
 
 def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     """The value in its own shape. `fill` stands in for None, which is refused without one."""
@@ -54,7 +63,7 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
             return cast
         if not value.size:
             return np.empty(value.shape, _holder(dtype))
-    shape, cells, kinds = _flatten(value)
+    shape, cells, kinds = flatten(value)
     array = _from_plain_cells(cells, kinds, dtype)
     if array is None:
         array = _from_each_cell(cells, shape, dtype, fill)
@@ -113,7 +122,7 @@ def _bounds(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def _flatten(value: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
+def flatten(value: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
     """The shape, the cells in row order, and their types. Takes a level at a time."""
     shape: tuple[int, ...] = ()
     level: list[Any] = [value]

@@ -11,8 +11,9 @@ from cortex.lib.errors import InputError, SpecError
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.spec.api_spec import MissingValues
 from cortex.lib.spec.dialect import Dialect
-from cortex.lib.tensor.arrays import BYTES, Misfit, to_array
-from cortex.lib.tensor.converters import converter
+from cortex.lib.tensor.arrays import BYTES, Misfit, at_index, to_array
+from cortex.lib.tensor.converters import Converter, converter
+from cortex.lib.tensor.given import Given
 from cortex.lib.tensor.json_reader import TensorReader
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.signature import Field, MapType, SequenceType, TensorType, ValueType
@@ -32,8 +33,13 @@ class Binder:
         dialect: Dialect,
         *,
         plain: bool = False,
+        checks_shapes: bool = False,
     ) -> None:
-        """`plain` keeps each value in its own shape, and refuses a key that is no input."""
+        """`plain` keeps each value in its own shape, and refuses a key that is no input.
+
+        A model that `checks_shapes` itself can be given any, by a protocol that promises that.
+        """
+        unshaped = [replace(f, type=replace(f.type, shape=None)) for f in inputs if checks_shapes]
         if plain:
             inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
         self.reader = TensorReader(inputs)
@@ -41,6 +47,10 @@ class Binder:
         fills, fold = _fills(inputs, missing), dialect.folds_flat_lists
         self._convert = {f.name: converter(f.type, fills[f.name], fold=fold) for f in inputs}
         self._convert_rows = {f.name: converter(f.type, fills[f.name], rows=True) for f in inputs}
+        self._as_they_are: dict[str, Converter] = {
+            f.name: converter(f.type, fills[f.name]) for f in unshaped
+        }
+        self._fills, self._cells = fills, {f.name: _cell_type(f.type) for f in inputs}
         self._names = self._convert.keys()
         required = [field for field in inputs if field.required]
         self._required = tuple(field.name for field in required)
@@ -60,6 +70,8 @@ class Binder:
         kind = type(payload)
         if kind is dict and self._has_no_map and payload.keys() == self._names:
             return self._columns(payload, self._own_keys)
+        if kind is Given:
+            return self._tensors(payload)
         if kind is list:
             if self._takes_records and (self._is_record(payload[0]) if payload else self._is_table):
                 return self._records(payload)
@@ -99,8 +111,33 @@ class Binder:
             try:
                 values[name] = self._convert[name](value)
             except Misfit as misfit:
-                place = f"input {quote(key)}{_at(misfit.index)}"
-                raise InputError(f"{place}: {misfit.problem}") from None
+                raise misfit.in_input(key) from None
+        return self._of_one_length(values)
+
+    def _tensors(self, given: Given) -> Feed:
+        keys: Mapping[str, str] = self._own_keys
+        if not given.is_named:
+            if self._lone is None:
+                raise InputError(f"there are the inputs {listing(self._names)}; send each by name")
+            keys = {self._lone.name: ""}
+        elif given.values.keys() != self._names:
+            keys = {name: name for name in self._names if name in given.values}
+            if missing := [name for name in self._required if name not in keys]:
+                raise InputError(f"missing input {listing(missing)}; got {listing(given.values)}")
+            for extra in () if given.ignores_extras else given.values.keys() - keys.keys():
+                raise InputError(f"no input {quote(extra)}; {suggest(extra, self._names)}")
+        values = {}
+        as_they_are = self._as_they_are if given.keeps_shapes else None
+        for name, key in keys.items():
+            array = given.array(key, self._cells[name], self._fills[name])
+            convert = as_they_are or (self._convert_rows if array.ndim else self._convert)
+            try:
+                values[name] = convert[name](array)
+            except Misfit as misfit:
+                raise misfit.in_input(name) from None
+        return Feed(values) if as_they_are else self._of_one_length(values)
+
+    def _of_one_length(self, values: dict[str, Any]) -> Feed:
         if self._is_table and len({len(values[name]) for name in self._required}) > 1:
             first = self._required[0]
             other = next(name for name in self._required if len(values[name]) != len(values[first]))
@@ -129,7 +166,7 @@ class Binder:
                 values[name] = self._convert_rows[name](column)
             except Misfit as misfit:
                 if misfit.index:
-                    label = f"row {misfit.index[0]}, {label}{_at(misfit.index[1:])}"
+                    label = f"row {misfit.index[0]}, {label}{at_index(misfit.index[1:])}"
                 raise InputError(f"{label}: {misfit.problem}") from None
         return Feed(values, len(records))
 
@@ -150,10 +187,6 @@ class Binder:
             extra = next(key for key in given if key not in keys.values())
             raise InputError(f"{place}no input {quote(extra)}; {suggest(extra, self._names)}")
         return keys
-
-
-def _at(index: tuple[object, ...]) -> str:
-    return f" at [{', '.join(map(quote, index))}]" if index else ""
 
 
 def _is_table(fields: list[Field]) -> bool:

@@ -5,6 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import cache
 from itertools import chain
 from typing import Any, Literal, TypeVar
 
@@ -121,6 +122,7 @@ class TensorReader:
     """Gives what `read_json` would, but with arrays for the numeric inputs where it safely can."""
 
     def __init__(self, inputs: tuple[Field, ...]) -> None:
+        self.inputs = inputs
         self._types = {
             field.name: _BUFFER_TYPES[field.type.dtype.kind]
             for field in inputs
@@ -150,6 +152,16 @@ class TensorReader:
         if _opens_more_lists(data, lists):
             raise ValueError
         return value
+
+
+def read_array(data: bytes, dtype: np.dtype[Any]) -> Any:
+    """The value of one input of that type."""
+    return _reader_of(dtype).read(data)
+
+
+@cache
+def _reader_of(dtype: np.dtype[Any]) -> TensorReader:
+    return TensorReader((Field("", TensorType(dtype.name, dtype, None)),))
 
 
 def _read_object(document: simdjson.Object, types: Mapping[str, BufferType]) -> tuple[Any, int]:

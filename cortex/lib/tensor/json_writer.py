@@ -32,6 +32,33 @@ def write_json(value: object, *, sort: bool = False) -> bytes:
         return orjson.dumps(_rebuilt(value, "result", 0), option=options)
 
 
+def exact_numbers(array: Array, nan: bytes = b"NaN") -> orjson.Fragment:
+    """For a protocol whose clients read the bare words that strict JSON lacks."""
+    text = write_json(array)
+    if array.dtype.kind == "f" and b"null" in text:
+        words = (
+            nan if x != x else b"Infinity" if x > 0 else b"-Infinity"
+            for x in array[~np.isfinite(array)].tolist()
+        )
+        first, *pieces = text.split(b"null")
+        text = first + b"".join(map(bytes.__add__, words, pieces))
+    return orjson.Fragment(text)
+
+
+def text_or_base64(name: str, strings: Array) -> Array:
+    """As in TF Serving's JSON, what is not text is marked, so that callers can tell."""
+
+    def cell(data: bytes | str) -> object:
+        try:
+            if not name.endswith("_bytes"):
+                return data if isinstance(data, str) else data.decode()
+        except UnicodeDecodeError:
+            pass
+        return {"b64": base64.b64encode(data.encode() if isinstance(data, str) else data).decode()}
+
+    return np.fromiter(map(cell, strings.flat), object, strings.size).reshape(strings.shape)
+
+
 def _simpler(value: Any) -> object:
     """One step towards JSON, for a type that orjson does not know."""
     if (

@@ -8,12 +8,23 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
+from google.protobuf import (
+    any_pb2,
+    descriptor_pb2,
+    descriptor_pool,
+    empty_pb2,
+    message_factory,
+    struct_pb2,
+    wrappers_pb2,
+)
+from google.protobuf.message import DecodeError
+
+from cortex.lib.errors import InputError
 
 DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")
 
 POOL: Any = descriptor_pool.DescriptorPool()
-for _known in (any_pb2, wrappers_pb2):
+for _known in (any_pb2, empty_pb2, struct_pb2, wrappers_pb2):
     POOL.AddSerializedFile(_known.DESCRIPTOR.serialized_pb)
 for _file in descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes()).file:
     POOL.AddSerializedFile(_file.SerializeToString())
@@ -22,3 +33,11 @@ for _file in descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes(
 @cache
 def message(full_name: str) -> Any:
     return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    """A caller's message, of the class `kind`."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InputError(f"the message is not a {kind.DESCRIPTOR.full_name}") from None

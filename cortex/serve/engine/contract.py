@@ -81,3 +81,16 @@ class Engine(Protocol):
 
     def is_empty(self) -> bool:
         """The process could end, and no caller would lose by it."""
+
+
+class Sideline(Protocol):
+    """A further transport, beside the engine. It serves from when it is made."""
+
+    def tick(self, now: float) -> None: ...
+
+    def drain(self) -> None:
+        """It takes no more connections, and sends its callers away. May be repeated."""
+
+    def is_empty(self) -> bool: ...
+
+    def close(self) -> None: ...

@@ -8,9 +8,11 @@ import re
 import zlib
 from collections.abc import Generator, Mapping
 from http import HTTPStatus
+from time import monotonic
+from typing import Any
 from urllib.parse import parse_qsl
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 
 from cortex.lib.errors import (
     HTTPError,
@@ -22,12 +24,32 @@ from cortex.lib.errors import (
 )
 from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.wording import quote
-from cortex.serve.head import Head
+from cortex.serve.head import Head, Route
 
 JSON = "application/json"
 MAX_FIELDS = 1000
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
+# These describe the connection, which is the engine's business.
+HOP_BY_HOP = frozenset(
+    [
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "te",
+        "trailer",
+        "trailers",
+        "transfer-encoding",
+        "upgrade",
+    ]
+)
+_HEADER = re.compile(r"[A-Za-z0-9_.-]{1,200}:[ -~]{0,4000}")
+_OUR_HEADERS = re.compile(
+    "|".join(
+        [*HOP_BY_HOP, "content-.*", "grpc-.*", ".*-bin", "inference-header-.*", "x-request-id"]
+    )
+)
 # Our own generator: user code may seed the shared one, and os.urandom gives up the GIL.
 _random = random.Random()
 os.register_at_fork(after_in_child=_random.seed)
@@ -39,6 +61,13 @@ class HttpRequest(Struct):
     headers: Mapping[str, str]
     query_string: str
     data: bytes
+    taken: float = field(default_factory=monotonic)  # from its queue
+    call: Any = None  # if it has come by gRPC
+
+    @property
+    def route(self) -> Route:
+        assert self.head.found is not None
+        return self.head.found
 
 
 class Reply(Struct):
@@ -55,6 +84,13 @@ def status_line(status: int) -> str:
 
 def error_reply(error: HTTPError) -> Reply:
     return Reply(error.status, json.encode(error_body(error)), JSON, error_headers(error))
+
+
+def refusal(error: HTTPError, head: Head) -> Reply:
+    """In the form of the request's protocol."""
+    write = head.found.refusal if head.found else None
+    reply: Reply = write(error) if write else error_reply(error)
+    return reply
 
 
 def error_body(error: HTTPError) -> dict[str, object]:
@@ -74,6 +110,23 @@ def probe_reply(problem: str | None) -> Reply:
 def request_id(given: str | None) -> str:
     """The caller's id if it is safe in a header, a log line and a file name; else a new one."""
     return given if given and _REQUEST_ID.fullmatch(given) else f"{_random.getrandbits(128):032x}"
+
+
+def new_uuid() -> str:
+    """Version 4, in a fifth of the time that the standard library takes."""
+    text = f"{_random.getrandbits(128):032x}"
+    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-a{text[17:20]}-{text[20:]}"
+
+
+def sendable(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Those of a predictor's that are well formed, and say nothing of the body or connection."""
+    return [
+        (name, value)
+        for name, value in headers.items()
+        if ":" not in name
+        and _HEADER.fullmatch(f"{name}:{value}")
+        and not _OUR_HEADERS.fullmatch(name.lower())
+    ]
 
 
 def parse_fields(text: str, errors: str = "replace") -> MultiValues[str]:
@@ -98,12 +151,21 @@ def inflate(data: bytes, encoding: str, limit: int) -> bytes:
     encoding = encoding.strip().lower()
     if encoding in ("", "identity"):
         return data
-    if encoding not in ("gzip", "x-gzip"):
-        raise UnsupportedBody(f"Content-Encoding {quote(encoding)} is not read; use gzip or none")
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise UnsupportedBody(
+            f"Content-Encoding {quote(encoding)} is not read; use gzip, deflate or none"
+        )
     try:
-        inflated = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+        if encoding == "deflate":
+            inflated = (stream := zlib.decompressobj()).decompress(data, limit + 1)
+            if len(inflated) <= limit and (not stream.eof or stream.unused_data):
+                raise EOFError
+        else:
+            inflated = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
     except (OSError, EOFError, zlib.error):
-        raise InputError("Content-Encoding is gzip, but the body is not whole gzip data") from None
+        name = encoding.removeprefix("x-")
+        problem = f"Content-Encoding is {name}, but the body is not whole {name} data"
+        raise InputError(problem) from None
     if len(inflated) > limit:
         raise body_too_large(limit)
     return inflated

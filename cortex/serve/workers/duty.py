@@ -24,6 +24,7 @@ from cortex.serve.workers.link import (
     Report,
     Scrape,
     Scraped,
+    Switch,
 )
 
 _SCRAPE_SECONDS = 5.0
@@ -43,6 +44,7 @@ class Duty:
         self.deadline: float | None = None  # None: it is not draining
         self.changed: Callable[[], None] = lambda: None
         self.snapshot: Callable[[], Snapshot] = dict
+        self.obey: Callable[[Switch], None] = lambda order: None
         self._scrapes = itertools.count()
         self._scraped: SimpleQueue[Scraped] = SimpleQueue()
         self._rounds: SimpleQueue[int] = SimpleQueue()
@@ -87,6 +89,9 @@ class Duty:
                 return
             case Done() | NewPlans():
                 self.steward.receive(message)
+                return
+            case Switch():
+                self.obey(message)
                 return
             case Begin(refused):
                 self.refused = refused

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cortex.lib.errors import HTTPError, StartError, Unavailable
 from cortex.lib.log import logger
 from cortex.serve.workers.link import Done, Errand, Link, Message, NewPlans
+from cortex.serve.workers.switchboard import ERRANDS, Switchboard
 
 if TYPE_CHECKING:
     from cortex.lib.lifecycle.stewardship import Member, Stewardship
@@ -60,12 +61,17 @@ class RemoteSteward:
 class Errands:
     """In the supervisor. Nothing here waits, so its main thread may call any of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, switchboard: Switchboard) -> None:
+        self._switchboard = switchboard
         self._lock = threading.Lock()  # guards the two below
         self._stewardship: Stewardship | None = None  # an API with no model needs none
         self._members: dict[int, Member] = {}  # by process id
 
     def run(self, pid: int, generation: int, link: Link, errand: Errand) -> None:
+        if errand.method in ERRANDS:
+            change = partial(getattr(self._switchboard, errand.method), pid, link)
+            _in_a_thread(lambda: link.send(_done(errand, change)))
+            return
         with self._lock:
             if self._stewardship is None:
                 from cortex.lib.lifecycle import stewardship
@@ -83,6 +89,7 @@ class Errands:
             member.excuse()
 
     def leave(self, pid: int, crash: str | None) -> None:
+        self._switchboard.leave(pid)
         with self._lock:
             member = self._members.pop(pid, None)
         if member:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.options import ServeOptions
@@ -58,9 +58,11 @@ class Launcher:
             launched.append(Launched(pid, ours, seat, seat))
         return launched
 
-    def spawn(self, seat: int, row: int, pins: Mapping[str, str]) -> Launched:
+    def spawn(
+        self, seat: int, row: int, pins: Mapping[str, str], models: bytes | None = None
+    ) -> Launched:
         """In a new interpreter. Only from the main thread, with whose end Linux ends the worker."""
-        assignment = self._assignment(seat, row, pins)
+        assignment = replace(self._assignment(seat, row, pins), model_list=models)
         ours, theirs = socket.socketpair()
         with theirs, open(memory_file(), "w+b") as note:  # its keys must not show in `ps`
             pickle.dump(assignment, note)

@@ -50,7 +50,7 @@ class Drained(Message, frozen=True):
 
 
 class Errand(Message, frozen=True):
-    """A call of one of the `Steward`'s methods."""
+    """A call of one of the `Steward`'s methods, or the `Switchboard`'s."""
 
     number: int
     method: str
@@ -69,6 +69,15 @@ class Done(Message, frozen=True):
 
 class NewPlans(Message, frozen=True):
     plans: Any
+
+
+class Switch(Message, frozen=True):
+    """Load or unload a model, and say so with the errand `switched`."""
+
+    number: int
+    name: str
+    is_on: bool
+    anew: bool
 
 
 class Begin(Message, frozen=True):

@@ -59,10 +59,12 @@ class Roster:
     def having(self, *states: State) -> list[Worker]:
         return [worker for worker in self.workers if worker.state in states]
 
-    def start(self, seat: int, generation: int, pins: Mapping[str, str]) -> None:
+    def start(
+        self, seat: int, generation: int, pins: Mapping[str, str], models: bytes | None
+    ) -> None:
         used = [worker.row for worker in self.workers]
         row = next(at for at, each in enumerate(self._board.rows) if each not in used)
-        self.add(self._launcher.spawn(seat, row, pins), generation)
+        self.add(self._launcher.spawn(seat, row, pins, models), generation)
 
     def add(self, launched: Launched, generation: int) -> None:
         row = self._board.rows[launched.row]

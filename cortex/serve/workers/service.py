@@ -22,9 +22,10 @@ from cortex.serve.access import Access
 from cortex.serve.answering import Answering
 from cortex.serve.app import create_app
 from cortex.serve.door import Door
-from cortex.serve.engine.contract import Engine, Parts
+from cortex.serve.engine.contract import Caller, Engine, Parts, Sideline
+from cortex.serve.engine.relay import Relay
 from cortex.serve.engine.waitress import waitress_engine
-from cortex.serve.head import Head, Routes
+from cortex.serve.head import Head
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
@@ -59,7 +60,6 @@ class Service:
         self._recorder = recorder
         self._files = files
         self._limits = limits = spec.limits
-        self._routes = Routes(spec)
         slots = api.predictor().slots
         self._lanes = slots.count if slots else api.crew.lanes
         self._admission = Admission(
@@ -76,11 +76,14 @@ class Service:
             duty.row,
             board.is_stopping,
         )
+        answering = Answering(api, tracing)
+        self._relay = Relay(parts, answering)
+        self._sidelines = self._open_sidelines(options)
         self._engine: Engine
         if options.engine == "granian":
             from cortex.serve.engine.granian.engine import GranianEngine
 
-            self._engine = GranianEngine(parts, Answering(api, tracing), duty.row, options.backlog)
+            self._engine = GranianEngine(parts, answering, duty.row, options.backlog)
         else:
             self._engine = waitress_engine(parts)
         self._tracing = tracing
@@ -100,12 +103,13 @@ class Service:
         if api.spec.predictor.tf_serving:
             threading.Thread(target=self._watch_models, name="cortex-models", daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self._retire("signal"))
-        duty.changed, duty.snapshot = self._engine.wake, self._snapshot
+        duty.changed, duty.snapshot = self._changed, self._snapshot
         example = api.predictor().example()
         duty.row.beat(None, 0)
         duty.link.send(Loaded(None if example is None else write_json(example).decode(), pins))
 
         duty.has_orders.wait()
+        self._changed()
         for _ in range(min(duty.refused, MAX_BACKLOG // 2)):
             self.record(Outcome(503, 0.0, was_admitted=False))
         if api.supply and duty.deadline is None:
@@ -118,12 +122,42 @@ class Service:
 
     def admit(self, head: Head) -> None:
         head.ticket = self._admission.admit(head.length)
-        if self._files and self._routes.is_prediction(head):
+        if self._files and head.is_counted():
             head.ticket.on_release = self._files.begin(head.id)
+
+    def models_unready(self) -> str | None:
+        return None if self._api.directory.is_ready() else "a model is not ready"
+
+    def _open_sidelines(self, options: ServeOptions) -> list[Sideline]:
+        sidelines: list[Sideline] = []
+        if options.grpc_port:
+            from cortex.serve.engine.grpc.server import GrpcServer
+
+            address = options.host, options.grpc_port
+            sidelines.append(GrpcServer(address, self._api, self._relay, self.unready))
+        if options.flatbuffers_port:
+            from cortex.serve.engine.flatbuffers import FlatBuffersServer
+
+            sidelines.append(
+                FlatBuffersServer((options.host, options.flatbuffers_port), self._relay)
+            )
+        return sidelines
+
+    def _changed(self) -> None:
+        """On the link's thread, so that callers are sent away before a later order is heard."""
+        for each in self._sidelines if self._duty.deadline is not None else ():
+            each.drain()
+        self._engine.wake()
+
+    def _callers(self) -> list[Caller]:
+        return [*self._engine.callers(), *self._relay.callers()]
 
     def _tick(self, now: float) -> None:
         duty, running = self._duty, self._api.activity.running()
         self._api.crew.check(now)
+        self._relay.check(now)
+        for sideline in self._sidelines:
+            sideline.tick(now)
         self._report_health(now, [began for began, _ in running.values()])
         hung = self._hung_requests(now, running)
         if duty.keep is not None:
@@ -134,7 +168,7 @@ class Service:
         if self._max_memory and resident_bytes() > self._max_memory:
             self._retire("memory")
         if duty.deadline is not None:
-            heads = (each.head for each in self._engine.callers() if each.head)
+            heads = (each.head for each in self._callers() if each.head)
             only_hung = 0 < len(hung) == len(running) and all(head.id in hung for head in heads)
             if only_hung or len(hung) >= self._lanes or now >= duty.deadline:
                 self._give_up(hung)
@@ -164,7 +198,7 @@ class Service:
     def _give_up(self, hung: list[str]) -> None:
         """Whoever still waits gets an error, which is more than the process's exit would say."""
         self._gave_up = True
-        for connection in self._engine.callers():
+        for connection in self._callers():
             if connection.head and connection.head.id in hung:
                 connection.abandon(TimedOut("the call hung (limits.hang_timeout)"))
             else:
@@ -176,9 +210,12 @@ class Service:
             return False
         if self._gave_up and monotonic() >= deadline + _LAST_WORDS_SECONDS:
             return True
-        return self._engine.is_empty() and (self._gave_up or not self._api.background)
+        is_empty = self._engine.is_empty() and all(each.is_empty() for each in self._sidelines)
+        return is_empty and (self._gave_up or not self._api.background)
 
     def _finish(self) -> None:
+        for sideline in self._sidelines:
+            sideline.close()
         if unfinished := len(self._api.background):
             logger.warning(
                 "post_predict calls and background tasks left unfinished: %d", unfinished

@@ -43,6 +43,9 @@ class StandIn:
         self.wake()
         self._thread.join()
 
+    def models_unready(self) -> str | None:
+        return None
+
     def admit(self, head: Head) -> None:
         raise Unavailable(f"{self.unready() or 'the server is starting'}; try again")
 

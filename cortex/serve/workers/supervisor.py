@@ -4,15 +4,17 @@ import math
 import os
 import signal
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from cortex.lib.errors import StartError
+from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.wording import one_line
 from cortex.serve.access import Access
 from cortex.serve.greeting import greet
 from cortex.serve.port import Port
@@ -32,6 +34,7 @@ from cortex.serve.workers.policy import (
 )
 from cortex.serve.workers.roster import Roster, Worker
 from cortex.serve.workers.stand_in import StandIn
+from cortex.serve.workers.switchboard import Switchboard
 from cortex.serve.workers.worker import SIGNALS
 
 if TYPE_CHECKING:
@@ -68,15 +71,18 @@ class Supervisor:
         self._probes = probes
         self._watcher = watcher
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._errands = Errands()
+        self._errands = Errands(Switchboard(self._reconfigure))
         self._census = Census(spec, board, self._errands.metrics)
         self._roster = Roster(launcher, board, self._census, self._errands, self._heard)
         self._stand_in = StandIn(spec, access, port, board, self._census.text)
+        self.metrics = self._census.text
         self._seats = [Seat() for _ in range(spec.predictor.workers)]
         # Each reload asks for a new generation, which is proven when a worker of it has loaded.
         self._wanted = self._newest = 0
         self._proven: int | None = None
         self._pins: dict[str, str] = {}  # the proven generation's downloads
+        self._model_lists: dict[int, bytes] = {}  # by generation, where not the spec's
+        self._reconfiguring: Future[None] | None = None
         self._has_served = False
         self._is_untidy = False  # a worker has ended, and models may be held for it alone
         self._reported = 0  # of the stand-in's refusals
@@ -137,9 +143,8 @@ class Supervisor:
 
     def _start(self, seat: int) -> None:
         try:
-            self._roster.start(
-                seat, self._wanted, self._pins if self._wanted == self._proven else {}
-            )
+            pins = self._pins if self._wanted == self._proven else {}
+            self._roster.start(seat, self._wanted, pins, self._model_lists.get(self._wanted))
         except OSError as error:
             self._did_not_load(seat, self._wanted, f"no process could be started: {error}")
 
@@ -165,6 +170,7 @@ class Supervisor:
 
     def _stop(self, delay: float) -> None:
         self._board.stop()
+        self._reconfigured(Unavailable("the server is stopping"))
         self._probes.set_ready(False)
         self._drain_at = monotonic() + delay
         self._stop_by = monotonic() + self._grace - min(_EXIT_SECONDS, (self._grace - delay) / 4)
@@ -182,10 +188,33 @@ class Supervisor:
 
     def _reload(self, cause: str) -> None:
         logger.info("%s: replacing the workers, one at a time", cause)
+        self._reconfigured(Conflict("another reload has taken its place"))
         self._wanted = self._newest = self._newest + 1
         self._seats = [Seat() for _ in self._seats]
         for worker in self._roster.having(State.LOADING, State.LOADED):
             self._dismiss(worker, math.inf)
+
+    def _reconfigure(self, model_list: bytes) -> Future[None]:
+        """From any thread: a reload, with these models."""
+        done = Future[None]()
+
+        def begin() -> None:
+            if self._board.is_stopping():
+                done.set_exception(Unavailable("the server is stopping"))
+                return
+            self._reload("a new list of models")
+            kept = {key: x for key, x in self._model_lists.items() if key == self._proven}
+            self._model_lists, self._reconfiguring = kept | {self._wanted: model_list}, done
+
+        self._events.put(begin)
+        return done
+
+    def _reconfigured(self, refusal: HTTPError | None) -> None:
+        done, self._reconfiguring = self._reconfiguring, None
+        if done and refusal:
+            done.set_exception(refusal)
+        elif done:
+            done.set_result(None)
 
     # What becomes of workers.
 
@@ -240,12 +269,10 @@ class Supervisor:
             self._roster.even_out()
         cause = next((f"; the last {_CAUSES[x.retiring]}" for x in before if x.retiring), "")
         logger.info("a new worker %d is serving (pid %d)%s", worker.seat, worker.pid, cause)
-        if (
-            before
-            and not cause
-            and all(x.generation == self._wanted for x in self._roster.having(State.SERVING))
-        ):
-            logger.info("all workers have been replaced")
+        if all(x.generation == self._wanted for x in self._roster.having(State.SERVING)):
+            self._reconfigured(None)
+            if before and not cause:
+                logger.info("all workers have been replaced")
 
     def _ended(self, worker: Worker, how: str) -> None:
         self._probes.forget(worker.pid)
@@ -271,6 +298,7 @@ class Supervisor:
             assert self._proven is not None
             self._wanted = self._proven
             logger.error("the reload is called off; the workers that are serving stay")
+            self._reconfigured(InputError(f"the models stay as they were: {one_line(problem)}"))
             if is_held:
                 return
         self._back_off(seat, "it did not load", is_held)

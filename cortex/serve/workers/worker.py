@@ -14,11 +14,12 @@ from cortex.lib.errors import HTTPError, StartError
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.project.preparation import prepare_process
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.spec.model_lists import with_model_list
 from cortex.lib.spec.models import for_worker
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.serve.access import Access
+from cortex.serve.access import ADMIN_KEY, Access
 from cortex.serve.log_config import apply_log_config
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
@@ -26,6 +27,7 @@ from cortex.serve.probes import in_flight_files
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.duty import Duty
 from cortex.serve.workers.link import Failed
+from cortex.serve.workers.switchboard import RemoteAdmin
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 _YOUNG_OBJECTS = 2000  # as from Python 3.13; at 700, each round of requests sets off a collection
@@ -39,6 +41,7 @@ class Assignment(Struct, frozen=True):
     row: int
     pins: dict[str, str]
     supervisor: int
+    model_list: bytes | None = None  # that an administrator has put in place of the spec's
 
 
 def work(
@@ -70,6 +73,8 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     sys.dont_write_bytecode |= options.reload  # it would hide a second edit within one second
     cache = DownloadCache(options.cache_dir, stores, assignment.pins)
     spec = spec or load_spec(options.target, cache, options.variables, options.api)
+    if assignment.model_list is not None:
+        spec = with_model_list(spec, assignment.model_list)
     spec = for_worker(spec, assignment.seat)
     logger.setLevel(spec.log_level.upper())
 
@@ -109,6 +114,10 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
         segments = Segments(spec.capture, spec.name, stores.writable(spec.capture.to))
         api.capture = Capture(spec.capture, segments)
         logger.info("capturing %g%% of requests in %s", 100 * spec.capture.share, spec.capture.to)
+    api.admin = admin = RemoteAdmin(api, duty.steward)
+    if ADMIN_KEY in options.variables:
+        duty.obey = admin.obey
+        duty.steward.subscribe()
     tracing = start_tracing(spec.name)
     access = Access(options.variables, spec.cors_origins, port.is_loopback(), options.allowed_hosts)
     files = in_flight_files(options.probes, spec.dialect)

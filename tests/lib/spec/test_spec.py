@@ -134,8 +134,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ),
         (
             "  type: onxx",
-            'cortex.yaml:3: predictor.type: expected one of "onnx", "python", "tensorflow", '
-            'got "onxx"; did you mean "onnx"?',
+            '"tensorflow", got "onxx"; did you mean "onnx"?',
         ),
         (
             "  threads_per_process: 0",
@@ -152,7 +151,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("  type: onnx", ':1: predictor: an onnx predictor needs "models'),
         ("  models: {path: 'gcs://b/m'}", ":3: predictor.models.path: gcs:// is not supported"),
         ("  models: {path: 's3:/b/m'}", "write s3://bucket/key"),
-        ("  protobuf_path: a.proto", ":3: predictor.protobuf_path: this version of Cortex Serve"),
+        ("  protobuf_path: ../a.proto", ":3: predictor.protobuf_path: expected a path inside"),
         ("  server_side_batching: {max_batch_size: 2}", 'expected "max_batch_size" and "batch_int'),
         ("  models: {dir: m, path: n}", ':3: predictor.models: give one of "model", "path"'),
         ("  models: {file: m.onnx}", ':3: predictor.models: one of "path", "paths" and "dir"'),

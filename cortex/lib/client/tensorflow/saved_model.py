@@ -42,17 +42,15 @@ class SavedModel(TensorFlowModel):
         for name, definition in graph.signature_def.items():
             definitions.signature_def[name].ParseFromString(definition.SerializeToString())
         super().__init__(definitions, key, source, spec)
-        self._definition = type(graph.signature_def[self.key]).FromString(
-            graph.signature_def[self.key].SerializeToString()
-        )
+        self._as_exported = type(graph.signature_def[self.key])
         try:
-            self._call = self._load()
+            self._load()
+            self._prepare()
         except Exception as error:
             raise ModelError(f"{source}: TensorFlow cannot load it: {_reason(error)}") from None
 
-    def _load(self) -> Any:
+    def _load(self) -> None:
         import tensorflow as tf
-        from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
         tf.get_logger().setLevel("ERROR")
         threads = self._threads
@@ -63,12 +61,18 @@ class SavedModel(TensorFlowModel):
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         with self._session.graph.as_default():
             tf.compat.v1.saved_model.load(self._session, self._tags, str(self._folder))
+
+    def _prepare(self) -> None:
+        from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+        ours = self.definitions.signature_def[self.key]
+        self._definition = self._as_exported.FromString(ours.SerializeToString())
         options = CallableOptions(
             feed=[self._definition.inputs[field.name].name for field in self.signature.inputs],
             fetch=[self._definition.outputs[field.name].name for field in self.signature.outputs],
         )
         # Unlike Session.run, and like TF Serving, this leaves it to the ops to check shapes.
-        return self._session._make_callable_from_options(options)
+        self._call = self._session._make_callable_from_options(options)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         import tensorflow as tf

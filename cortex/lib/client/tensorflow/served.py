@@ -59,6 +59,9 @@ class ServedVersion(TensorFlowModel):
         self.asked = asked
         self._name = model.served_as
         self._moved = moved
+        self._prepare()
+
+    def _prepare(self) -> None:
         self._outputs = [field.name for field in self.signature.outputs]
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
@@ -102,6 +105,9 @@ class ServedModel:
         """No lease can keep a version in another server."""
         return self._find(asked)
 
+    def resolve(self, asked: str) -> str:
+        return self._find(asked).version
+
     def is_loaded(self, asked: str) -> bool:
         return True
 
@@ -141,9 +147,10 @@ class ServedModel:
         """Another version has answered. The answer stands if its signature is the same."""
         with suppress(HTTPError):
             answered = self._find(number)
-            if old.asked is None and _served(answered).definitions == old.definitions:
+            is_same = old.key == _served(answered).key
+            if old.asked is None and is_same and _served(answered).definitions == old.definitions:
                 latest = copy.copy(_served(answered))
-                latest.asked = None
+                latest.asked, latest._others = None, {}
                 self._known[None] = ModelVersion(answered.name, number, None, latest)
                 current_context().overruled[old] = answered
                 return

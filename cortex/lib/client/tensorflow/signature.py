@@ -1,5 +1,6 @@
 """Chooses one of a model's signatures, and works out all that follows from it."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from cortex.lib.client.tensorflow.tensors import BY_NAME, DATA_TYPES, DataType, pack
-from cortex.lib.errors import ModelError
+from cortex.lib.errors import ModelError, UnknownSignature
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.binding import Binder
+from cortex.lib.tensor.given import DEFAULT_SIGNATURE
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.wording import listing, quote, suggest
 
@@ -21,16 +23,39 @@ class TensorFlowModel:
 
     def __init__(self, definitions: Any, wanted: str | None, source: str, spec: ApiSpec) -> None:
         self.definitions = definitions  # a SignatureDefMap
+        self._spec = spec
+        self._others: dict[str, TensorFlowModel] = {}
         try:
-            self.key = _choose(definitions.signature_def, wanted)
-            chosen = definitions.signature_def[self.key]
-            inputs = _fields(chosen.inputs, chosen.defaults, self.key)
-            self.signature = Signature(inputs, _fields(chosen.outputs, {}, self.key))
+            self._adopt(_choose(definitions.signature_def, wanted, spec.protocols.any_signature))
         except ModelError as error:
             raise ModelError(f"{source}: {error}") from None
-        plain = spec.dialect.plain_tf_inputs
-        self.binder = Binder(inputs, spec.predictor.missing_values, spec.dialect, plain=plain)
+
+    def under(self, key: str) -> "TensorFlowModel":
+        """The same model under the signature that a caller names. Raises UnknownSignature."""
+        keys = self.definitions.signature_def
+        if key == self.key or (key == DEFAULT_SIGNATURE and key not in keys):
+            return self
+        if key not in self._others:
+            other = copy.copy(self)
+            other._others = {}
+            try:
+                other._adopt(_choose(keys, key))
+            except ModelError as error:
+                raise UnknownSignature(f"the model cannot be called so: {error}") from None
+            other._prepare()
+            self._others[key] = other
+        return self._others[key]
+
+    def _adopt(self, key: str) -> None:
+        chosen, spec = self.definitions.signature_def[key], self._spec
+        inputs = _fields(chosen.inputs, chosen.defaults, key)
+        self.key, self.signature = key, Signature(inputs, _fields(chosen.outputs, {}, key))
+        missing, plain = spec.predictor.missing_values, spec.dialect.plain_tf_inputs
+        self.binder = Binder(inputs, missing, spec.dialect, plain=plain, checks_shapes=True)
         self._types = {field.name: BY_NAME[field.type.name] for field in inputs}
+
+    def _prepare(self) -> None:
+        """What a subclass works out from the signature."""
 
     def packed(self, feed: Mapping[str, Array]) -> list[tuple[str, Array, DataType]]:
         kinds = self._types
@@ -41,7 +66,7 @@ class TensorFlowModel:
         return dict(MessageToDict(self.definitions).get("signatureDef", {}))
 
 
-def _choose(definitions: Mapping[str, Any], wanted: str | None) -> str:
+def _choose(definitions: Mapping[str, Any], wanted: str | None, will_any_do: bool = False) -> str:
     keys = sorted(
         key
         for key, definition in definitions.items()
@@ -54,9 +79,11 @@ def _choose(definitions: Mapping[str, Any], wanted: str | None) -> str:
         hint = suggest(wanted, keys)
         hint = f"it has {listing(keys)}; {hint}" if hint.endswith("?") else hint
         raise ModelError(f"it has no signature {quote(wanted)} (signature_key); {hint}")
-    for key in (wanted, keys[0] if len(keys) == 1 else None, "predict", "serving_default"):
+    for key in (wanted, keys[0] if len(keys) == 1 else None, "predict", DEFAULT_SIGNATURE):
         if key in keys:
             return key
+    if will_any_do:
+        return keys[0]
     raise ModelError(f"it has the signatures {listing(keys)}; choose one with signature_key")
 
 

@@ -1,14 +1,22 @@
 """Arrays to and from TensorProto."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
+from cortex.lib.errors import TooLarge, UnwritableResult
+from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor import bfloat16
-from cortex.lib.tensor.arrays import BYTES, MAX_RANK
+from cortex.lib.tensor.arrays import BYTES, MAX_RANK, Misfit, to_array
+from cortex.lib.tensor.bounds import too_many_elements
+from cortex.lib.tensor.given import count_elements
+from cortex.lib.tensor.results import Tensor
 from cortex.lib.tensor.signature import Array
+from cortex.lib.wire.fields import sized
+from cortex.lib.wording import quote
 
 MAX_BYTES = 2**31 - 1  # a message's limit; a few values may stand for a tensor of any size
 
@@ -55,6 +63,7 @@ DATA_TYPES = {
     )
 }
 BY_NAME = {each.name: each for each in DATA_TYPES.values()}
+_FLOAT_FIELDS = ("float_val", "double_val", "scomplex_val", "dcomplex_val")
 
 
 def pack(name: str, array: Array, kind: DataType) -> Array:
@@ -67,18 +76,63 @@ def unpack(packed: Array, kind: DataType) -> Array:
 
 
 def write_tensor(proto: Any, packed: Array, kind: DataType) -> None:
-    proto.dtype = kind.number
-    proto.tensor_shape.SetInParent()
-    for size in packed.shape:
-        proto.tensor_shape.dim.add(size=size)
+    _describe(proto, packed, kind)
     if kind is STRING:
         proto.string_val.extend(packed.flat)
     else:
         proto.tensor_content = packed.tobytes()
 
 
-def read_tensor(proto: Any) -> Array:
-    """An array that may be written to. Raises ValueError."""
+def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
+    """For a caller. Many read only the typed fields."""
+    kind = BY_NAME.get(tensor.type) or BY_NAME.get(tensor.array.dtype.name)
+    if kind is None:
+        raise UnwritableResult(f"TensorFlow has no type for the output {quote(tensor.name)}")
+    array = to_array(tensor.array, BYTES) if kind is STRING else tensor.array
+    packed = pack(tensor.name, array, kind)
+    if as_content or kind is STRING:
+        write_tensor(proto, packed, kind)
+        return
+    _describe(proto, packed, kind)
+    if kind.field in _FLOAT_FIELDS:  # on the wire, these are the same bytes
+        number = proto.DESCRIPTOR.fields_by_name[kind.field].number
+        proto.MergeFromString(sized(number, packed.tobytes()))
+    else:
+        flat = packed.ravel()
+        getattr(proto, kind.field).extend(
+            (flat.view("<u2") if kind.field == "half_val" else flat).tolist()
+        )
+
+
+def require_within(protos: Mapping[str, Any], limits: Limits) -> None:
+    """A caller's, by name, before they are padded: a few values may stand for any number."""
+    elements = size = 0
+    for name, proto in protos.items():
+        try:
+            count = count_elements(
+                [x.size for x in proto.tensor_shape.dim], limits.max_tensor_elements
+            )
+        except Misfit as misfit:
+            raise misfit.in_input(name) from None
+        elements += count
+        if (kind := DATA_TYPES.get(proto.dtype)) is STRING:
+            strings = proto.string_val
+            size += (count - len(strings)) * (len(strings[-1]) + 1 if strings else 1)
+        elif kind and not proto.tensor_content:
+            given = len(getattr(proto, kind.field))
+            size += max(count - given, 0) * kind.packed.itemsize
+    if elements > limits.max_tensor_elements:
+        raise too_many_elements(limits.max_tensor_elements)
+    if size > limits.max_body_size:
+        raise TooLarge(
+            f"the shapes ask for over {limits.max_body_size} bytes (limits.max_body_size)"
+        )
+
+
+def read_tensor(proto: Any, view: memoryview | None = None) -> Array:
+    """An array that may be written to, unless it is of `view`, which then stands for
+    `tensor_content` and is not copied. Raises ValueError.
+    """
     kind = DATA_TYPES.get(proto.dtype)
     if kind is None:
         raise ValueError(f"its type, number {proto.dtype}, has no form in NumPy")
@@ -88,13 +142,23 @@ def read_tensor(proto: Any) -> Array:
     count = math.prod(shape)
     if count * kind.packed.itemsize > MAX_BYTES:
         raise ValueError(f"its shape {shape} is over the limit of 2 GiB")
-    if content := proto.tensor_content:
+    if content := view or proto.tensor_content:
         if kind is STRING or len(content) != count * kind.packed.itemsize:
             raise ValueError(f"its {len(content)} bytes are not {count} values of {kind.name}")
-        values = np.frombuffer(content, kind.packed).copy()
+        values = np.frombuffer(content, kind.packed)
+        if kind.dtype.kind == "b" and values.view(np.uint8).max() > 1:
+            raise ValueError("each of its bytes must be 0 or 1")
+        values = values if view else values.copy()
     else:
         values = _padded(_typed_values(getattr(proto, kind.field), kind), count)
     return unpack(values.reshape(shape), kind)
+
+
+def _describe(proto: Any, packed: Array, kind: DataType) -> None:
+    proto.dtype = kind.number
+    proto.tensor_shape.SetInParent()
+    for size in packed.shape:
+        proto.tensor_shape.dim.add(size=size)
 
 
 def _typed_values(field: Any, kind: DataType) -> Array:

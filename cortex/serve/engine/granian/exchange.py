@@ -162,7 +162,7 @@ class Exchange(Struct, eq=False):
     def _serve(self) -> bool:
         head, setting, query = self.arrival, self.setting, self.scope.query_string
         body, self.body = self.body, b""
-        if not setting.answering.routes.is_prediction(head):
+        if head.found is None:
             self._ask_app(environ_of(head, self.headers, query, body, setting.port))
             return False
         http = HttpRequest(head, self.headers, query, body)

@@ -18,14 +18,15 @@ from cortex.lib.examples.format import Example
 from cortex.lib.model.edition import Edition
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.wording import one_line
-from cortex.serve.head import Head
+from cortex.serve.head import Head, Route
 from cortex.serve.headers import HeaderMapping
-from cortex.serve.protocols.cortex import predict
+from cortex.serve.protocols.calls import translator
 from cortex.serve.protocols.cortex.body import HttpBody
 from cortex.serve.protocols.http import HttpRequest, Reply
 
 SECONDS_WITH_NO_TIMEOUT = 300.0
 MAX_STREAM_BYTES = 64 * 1024**2
+_TRANSLATORS = {"cortex": "cortex.predict", "seldon": "seldon.rest"}  # by what /predict speaks
 
 
 class _Headers(HeaderMapping):
@@ -54,14 +55,16 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
         if spec.dialect.query_chooses_model and "model" not in dict(pairs):
             pairs.append(("model", candidate.model))
     head = Head("POST", "/predict", lambda name: None, "", 0, "example", now, deadline, now, ticket)
+    head.found = Route(_TRANSLATORS[spec.protocols.predict], "predict", "call")
+    protocol = translator(head.found.protocol)
     headers = _Headers({"content-type": example.content_type})
     status, value, version, problem, is_inconclusive = 0, None, None, None, False
     try:
-        request = predict.decode(HttpRequest(head, headers, urlencode(pairs), example.body), spec)
+        request = protocol.decode(HttpRequest(head, headers, urlencode(pairs), example.body), api)
         result = api.rehearse(request, context)
         status, value, version = result.value.status, _heard(result.value), result.version
     except HTTPError as error:
-        status, problem = predict.encode_error(error, api).status, _cause(error)
+        status, problem = protocol.encode_error(error, head, api).status, _cause(error)
         has_waited = isinstance(error, TimedOut) and not ticket.has_begun
         is_inconclusive = has_waited or isinstance(error, Unavailable)
     except Exception as error:

@@ -2,80 +2,49 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from time import monotonic, perf_counter
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.lib.api import Api
-from cortex.lib.call import PREDICT, RawResponse, Request, Result, Streamed, Timings
+from cortex.lib.call import RawResponse, Request, Streamed, Timings
 from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, UnknownModel
-from cortex.lib.multi_values import NO_VALUES
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
 from cortex.lib.tensor.signature import describe
 from cortex.lib.wording import discreet, quote
+from cortex.serve.head import Head
+from cortex.serve.protocols.calls import request_for
 from cortex.serve.protocols.cortex.body import NPY, HttpBody
 from cortex.serve.protocols.cortex.streams import stream_reply, write_chunk
 from cortex.serve.protocols.http import (
+    HOP_BY_HOP,
     JSON,
     HttpRequest,
     Reply,
     error_body,
     error_headers,
-    parse_fields,
 )
 
 _Writer = Callable[[object], object]
 
 _TEXT = "text/plain; charset=utf-8"
 _MAX_MESSAGE = 2000
-# These describe the connection, which is the engine's business.
-_HOP_BY_HOP = {
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "te",
-    "trailer",
-    "trailers",
-    "transfer-encoding",
-    "upgrade",
-}
 
 
-def decode(http: HttpRequest, spec: ApiSpec) -> Request:
-    started = perf_counter()
-    head, headers = http.head, http.headers
-    assert head.ticket is not None
-    waited = monotonic() - (head.received or head.arrived)
-    serialise, serialise_chunk = _writers(
+def decode(http: HttpRequest, api: Api) -> Request:
+    spec, headers = api.spec, http.headers
+    serialise, chunk = _writers(
         spec.dialect.str_is_text, spec.dialect.sorted_json, headers.get("accept", "")
     )
-    query, model, version, debug = NO_VALUES, None, None, False
-    if http.query_string:
-        query = parse_fields(http.query_string)
-        debug = spec.debug and query.get("debug", "").lower() == "true"
-        if spec.dialect.query_chooses_model:
-            model, version = query.get("model"), query.get("version")
-    return Request(
-        HttpBody(http.data, headers, spec),
-        head.id,
-        PREDICT,
-        model,
-        version,
-        headers,
-        query,
-        head.deadline,
-        debug,
-        serialise,
-        serialise_chunk,
-        Timings(perf_counter() - started, waited),
-        head.ticket,
-    )
+    body = HttpBody(http.data, headers, spec)
+    request = request_for(http, spec, body, serialise, serialise_chunk=chunk, wants_tensors=False)
+    if http.query_string and spec.dialect.query_chooses_model:
+        query = request.query
+        return replace(request, model=query.get("model"), version=query.get("version"))
+    return request
 
 
 @lru_cache(maxsize=64)
@@ -102,7 +71,7 @@ def _writers(str_is_text: bool, sort: bool, accept: str) -> tuple[_Writer, _Writ
 
 def _as_given(response: RawResponse) -> Reply:
     """A stream keeps the length that it declares. Any other is counted afresh."""
-    headers = [header for header in response.headers if header[0] not in _HOP_BY_HOP]
+    headers = [header for header in response.headers if header[0] not in HOP_BY_HOP]
     body = b"" if response.status in (204, 304) else response.body
     if isinstance(body, bytes):
         return Reply(response.status, body, None, [x for x in headers if x[0] != "content-length"])
@@ -114,16 +83,7 @@ def _text(status: int, text: str) -> Reply:
     return Reply(status, text.encode(errors="replace"), _TEXT)
 
 
-def encode(result: Result) -> Reply:
-    reply: Reply = result.value
-    if reply.rest is not None:  # a stream that fails at once can still get an error's status
-        reply.body = next(reply.rest, b"")
-    if result.version is not None:
-        reply.headers.append(("X-Model-Version", result.version))
-    return reply
-
-
-def encode_error(error: HTTPError, api: Api) -> Reply:
+def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
     dialect = api.spec.dialect
     if isinstance(error, PredictorError) and dialect.failure:
         status, template = dialect.failure
@@ -143,8 +103,8 @@ def encode_error(error: HTTPError, api: Api) -> Reply:
     return Reply(error.status, write_json(body), JSON, error_headers(error))
 
 
-def summary(api: Api) -> Reply:
-    """The answer to `GET /predict`."""
+def summary(api: Api, is_root: bool) -> Reply:
+    """The answer to `GET /predict`. KServe's client asks the root whether it is alive."""
     spec, predictor = api.spec, api.predictor()
     signatures = {
         spec.shown(name): {
@@ -159,6 +119,8 @@ def summary(api: Api) -> Reply:
         "signatures": signatures,
         "example": predictor.example(),
     }
+    if is_root:
+        body["status"] = "alive"
     if spec.dialect.summary_has_client and predictor.client:
         body |= predictor.client.summary()
     return Reply(200, write_json(body, sort=spec.dialect.sorted_json))

@@ -1,0 +1,87 @@
+"""A predictor's own signature, and the payload that it gets from a protocol's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from cortex.lib.errors import UnknownSignature
+from cortex.lib.spec.api_spec import FieldSpec, MissingValues
+from cortex.lib.spec.dialect import OWN
+from cortex.lib.tensor.arrays import BYTES
+from cortex.lib.tensor.binding import Binder
+from cortex.lib.tensor.given import DEFAULT_SIGNATURE, Given, writable
+from cortex.lib.tensor.inference import as_text
+from cortex.lib.tensor.json_reader import TensorReader
+from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
+from cortex.lib.wording import quote
+
+_HELD_AS = {"string": np.dtype(object), "bytes": BYTES, "bfloat16": np.dtype(np.float32)}
+
+
+def declared_field(spec: FieldSpec) -> Field:
+    dtype = _HELD_AS[spec.type] if spec.type in _HELD_AS else np.dtype(spec.type)
+    return Field(
+        spec.name, TensorType("string" if dtype is BYTES else spec.type, dtype, spec.shape)
+    )
+
+
+class Declared:
+    """With no inputs, types come from the request. `form` gives arrays the annotated form."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        missing: MissingValues = "refuse",
+        form: Callable[[Mapping[str, Array]], Any] | None = None,
+    ) -> None:
+        self.signature = signature
+        self.outputs = signature.outputs
+        self._form = form
+        self._binder = Binder(signature.inputs, missing, OWN) if signature.inputs else None
+        self.reader = TensorReader(signature.inputs)
+
+    def arrays(self, given: Given) -> dict[str, Array]:
+        """They may be written to."""
+        require_default_signature(given)
+        if self._binder:
+            arrays = self._binder.bind(given).values
+        else:
+            arrays = {key: given.array(key) for key in given.values}
+            for key, array in () if given.keeps_bytes else arrays.items():
+                arrays[key] = as_text(array) if array.dtype == object else array
+        return {name: writable(array) for name, array in arrays.items()}
+
+    def payload(self, given: Given) -> Any:
+        arrays = self.arrays(given)
+        if self._form:
+            return self._form(arrays)
+        return arrays if given.is_named else next(iter(arrays.values()))
+
+
+UNDECLARED = Declared(Signature((), ()))
+
+
+class TensorBody(ABC):
+    """The `Body` of a protocol that carries tensors."""
+
+    __slots__ = ()
+    declared: Declared
+
+    @abstractmethod
+    def tensors(self, reader: TensorReader) -> Given: ...
+
+    def payload(self) -> Any:
+        return self.declared.payload(self.tensors(self.declared.reader))
+
+    def arrays(self) -> dict[str, Array]:
+        """By name, for a predictor of another convention. An input with no name has ""."""
+        return self.declared.arrays(self.tensors(self.declared.reader))
+
+
+def require_default_signature(given: Given) -> None:
+    if given.signature not in ("", DEFAULT_SIGNATURE):
+        raise UnknownSignature(
+            f"no signature {quote(given.signature)}; there is only {quote(DEFAULT_SIGNATURE)}"
+        )

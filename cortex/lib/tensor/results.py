@@ -1,0 +1,117 @@
+"""A predictor's result as named tensors: the one form that every tensor protocol writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cortex.lib.errors import InputError, UnwritableResult
+from cortex.lib.tensor.arrays import Misfit, to_array
+from cortex.lib.tensor.given import require_distinct
+from cortex.lib.tensor.inference import inferred_array
+from cortex.lib.tensor.signature import Array, Field, MapType, SequenceType, TensorType
+from cortex.lib.wording import listing, quote, suggest
+
+UNNAMED = "output"
+CLASSES = "_classes"  # ends the name of the tensor that has a map's keys
+
+
+class Tensor(Struct):
+    name: str
+    type: str  # as in TensorType. bfloat16 is held as float32; strings as objects, str or bytes
+    array: Array
+
+
+class ModelOutputs(dict[str, Any]):
+    """A bare model's, as its runtime gave them."""
+
+    __slots__ = ("fields",)
+    fields: tuple[Field, ...]
+
+
+def to_tensors(result: Any, declared: tuple[Field, ...] = ()) -> list[Tensor]:
+    """Raises UnwritableResult."""
+    if type(result) is ModelOutputs:
+        tensors = []
+        for field in result.fields:
+            if type(field.type) is TensorType:
+                tensors.append(Tensor(field.name, field.type.name, result[field.name]))
+            else:
+                tensors += _from_container(field, result[field.name])
+        return tensors
+    named = _named(result, declared[0].name if len(declared) == 1 else UNNAMED)
+    if missing := [field.name for field in declared if field.name not in named]:
+        raise UnwritableResult(
+            f"the result has {listing(named)}, and lacks its signature's {listing(missing)}"
+        )
+    kinds = {field.name: field.type for field in declared} or dict.fromkeys(named)
+    return [_tensor(name, named[name], kind) for name, kind in kinds.items()]
+
+
+def choose(tensors: list[Tensor], names: Sequence[str]) -> list[Tensor]:
+    """Those that the caller has asked for, in that order. With no names, all."""
+    if not names:
+        return tensors
+    require_distinct(names, "output")
+    known = {each.name: each for each in tensors}
+    for name in names:
+        if name not in known:
+            raise InputError(f"no output {quote(name)}; {suggest(name, known)}")
+    return [known[name] for name in names]
+
+
+def as_tensor_fields(fields: tuple[Field, ...], *, outputs: bool) -> list[tuple[str, TensorType]]:
+    """For metadata. What has no tensor form is left out."""
+    found = []
+    for field in fields:
+        kind, rows = field.type, isinstance(field.type, SequenceType)
+        kind = kind.item if isinstance(kind, SequenceType) else kind
+        if isinstance(kind, TensorType):
+            found.append((field.name, replace(kind, shape=None) if rows else kind))
+        elif isinstance(kind, MapType) and outputs:
+            shape = (None, None) if rows else (None,)
+            found.append((field.name, replace(kind.value, shape=shape)))
+            found.append((field.name + CLASSES, replace(kind.key, shape=shape)))
+    return found
+
+
+def _named(result: Any, unnamed: str) -> Mapping[str, Any]:
+    if isinstance(result, Mapping) or hasattr(result, "columns"):  # or a pandas frame
+        return {str(name): value for name, value in result.items()}
+    if isinstance(result, list) and result and isinstance(first := result[0], Mapping):
+        if not all(isinstance(row, Mapping) and row.keys() == first.keys() for row in result):
+            raise UnwritableResult("the result's records must all have the same keys")
+        return {str(name): [row[name] for row in result] for name in first}
+    return {unnamed: result}
+
+
+def _tensor(name: str, value: Any, kind: object) -> Tensor:
+    try:
+        if isinstance(kind, TensorType):
+            return Tensor(name, kind.name, to_array(value, kind.dtype))
+        array = inferred_array(value)
+    except Misfit as misfit:
+        problem = f"the result {quote(name)} has no tensor form: {misfit.problem}"
+        raise UnwritableResult(problem) from None
+    return Tensor(name, "string" if array.dtype == object else array.dtype.name, array)
+
+
+def _from_container(field: Field, value: Any) -> list[Tensor]:
+    """A classifier's maps become a column for each key, in sorted order, and the keys likewise."""
+    is_list = isinstance(field.type, SequenceType)
+    kind = field.type.item if isinstance(field.type, SequenceType) else field.type
+    if not isinstance(kind, MapType):
+        return [_tensor(field.name, value, kind)]
+    rows = value if is_list else [value]
+    keys = sorted(rows[0]) if rows else []
+    if any(row.keys() != rows[0].keys() for row in rows):
+        raise UnwritableResult(f"the maps of {quote(field.name)} do not all have the same keys")
+    shape = (len(rows), len(keys)) if is_list else (len(keys),)
+    values = np.array([[row[key] for key in keys] for row in rows], kind.value.dtype)
+    labels = np.array([keys] * len(rows), kind.key.dtype)
+    return [
+        Tensor(field.name, kind.value.name, values.reshape(shape)),
+        Tensor(field.name + CLASSES, kind.key.name, labels.reshape(shape)),
+    ]

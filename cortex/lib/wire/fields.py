@@ -1,0 +1,63 @@
+"""Protobuf's wire format, for the large fields that its parser would copy twice."""
+
+from collections.abc import Iterator
+
+# A message with less gains nothing, and one with more fields is left to the parser.
+LEAST_BYTES, _MOST_FIELDS = 16 * 1024, 4096
+_VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
+
+
+class Unsplit(Exception):
+    """The message is for the parser to read, or to refuse."""
+
+
+def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
+    """The message without that field, and a view of each of the field's values."""
+    rest, values = [], []
+    for key, whole, value in _fields(data):
+        if key == number << 3 | _SIZED:
+            values.append(value)
+        else:
+            rest.append(whole)
+    return b"".join(rest), values
+
+
+def sized(number: int, value: bytes) -> bytes:
+    """A field that holds bytes, a message or packed numbers."""
+    head = bytearray()
+    for each in (number << 3 | _SIZED, len(value)):
+        while each > 0x7F:
+            head.append(each & 0x7F | 0x80)
+            each >>= 7
+        head.append(each)
+    return bytes(head) + value
+
+
+def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    at = 0
+    for _ in range(_MOST_FIELDS):
+        if at == len(data):
+            return
+        key, start = _varint(data, at)
+        if key & 7 == _SIZED:
+            size, start = _varint(data, start)
+        elif key & 7 == _VARINT:
+            size = _varint(data, start)[1] - start
+        elif key & 7 in (_FIXED_32, _FIXED_64):
+            size = 4 if key & 7 == _FIXED_32 else 8
+        else:
+            break
+        if (end := start + size) > len(data):
+            break
+        yield key, data[at:end], data[start:end]
+        at = end
+    raise Unsplit
+
+
+def _varint(data: memoryview, start: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise Unsplit

@@ -1,0 +1,219 @@
+"""Open Inference (V2) requests, replies and tensors, apart from the transport that carries them."""
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from msgspec import Raw, Struct
+
+from cortex.lib.errors import InputError, UnwritableResult
+from cortex.lib.tensor import bfloat16
+from cortex.lib.tensor.arrays import BYTES, Misfit, to_array
+from cortex.lib.tensor.bounds import too_many_elements
+from cortex.lib.tensor.declared import UNDECLARED, Declared, TensorBody
+from cortex.lib.tensor.given import Given, count_elements, require_distinct
+from cortex.lib.tensor.json_reader import TensorReader, read_array, read_json
+from cortex.lib.tensor.results import Tensor
+from cortex.lib.tensor.signature import Array, TensorType
+from cortex.lib.wording import quote, suggest
+
+MAX_TENSORS = 10_000
+Parameters = dict[str, Any]
+_LENGTH = struct.Struct("<I")
+
+
+class Datatype(Struct, frozen=True):
+    name: str
+    type: str  # as in TensorType
+    dtype: np.dtype[Any]  # what holds it
+    packed: np.dtype[Any]  # in the raw form
+    field: str | None  # of gRPC's `contents`
+
+
+def _datatype(name: str, kind: str, field: str | None) -> Datatype:
+    dtype = np.dtype(kind)
+    return Datatype(name, kind, dtype, dtype.newbyteorder("<"), field and f"{field}_contents")
+
+
+STRINGS = Datatype("BYTES", "string", np.dtype(object), np.dtype(object), "bytes_contents")
+BF16 = Datatype("BF16", "bfloat16", np.dtype("float32"), np.dtype("<u2"), None)
+DATATYPES = {
+    each.name: each
+    for each in (
+        _datatype("BOOL", "bool", "bool"),
+        *(_datatype(f"INT{bits}", f"int{bits}", "int") for bits in (8, 16, 32)),
+        _datatype("INT64", "int64", "int64"),
+        *(_datatype(f"UINT{bits}", f"uint{bits}", "uint") for bits in (8, 16, 32)),
+        _datatype("UINT64", "uint64", "uint64"),
+        _datatype("FP16", "float16", None),
+        BF16,
+        _datatype("FP32", "float32", "fp32"),
+        _datatype("FP64", "float64", "fp64"),
+        STRINGS,
+    )
+}
+BY_TYPE = {each.type: each for each in DATATYPES.values()}
+BY_TYPE |= {f"q{name}": BY_TYPE[name] for name in ("int8", "uint8", "int16", "uint16", "int32")}
+BY_TYPE["float8e4m3fn"] = BY_TYPE["float32"]  # as which it is held
+
+
+class Input(Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+    # From JSON a value, or if it is long its text as Raw. From gRPC's `contents` a list or an
+    # array. In the raw form a memoryview.
+    data: Any = None
+    parameters: Parameters | None = None
+
+    @property
+    def kind(self) -> Datatype:
+        """Raises InputError."""
+        if kind := DATATYPES.get(self.datatype) or DATATYPES.get(self.datatype.upper()):
+            return kind
+        problem = f"unknown datatype {quote(self.datatype)}; {suggest(self.datatype, DATATYPES)}"
+        raise InputError(f"input {quote(self.name)}: {problem}")
+
+    def values(self) -> Any:
+        """As they came, unless in the raw form."""
+        return read_json(bytes(self.data)) if type(self.data) is Raw else self.data
+
+    def array(self, wanted: TensorType | None = None, fill: object = None) -> Array:
+        """Of its own type and shape. Numbers in the raw form are not copied. Raises Misfit."""
+        kind, data, count = self.kind, self.data, math.prod(self.shape)
+        if type(data) is memoryview:
+            return _from_raw(data, kind, count).reshape(self.shape)
+        if type(data) is Raw:
+            data = read_array(bytes(data), kind.dtype)
+        elif data is None:
+            raise Misfit('has no "data"')
+        if fill is None and kind.dtype.kind == "f":
+            fill = math.nan
+        array = to_array(data, BYTES if kind is STRINGS else kind.dtype, fill)
+        if array.size != count or (array.ndim > 1 and count and list(array.shape) != self.shape):
+            got = f"{array.size} values" if array.ndim < 2 else f"the shape {list(array.shape)}"
+            raise Misfit(f"its data has {got}, and its shape {self.shape} needs {count}")
+        if kind is BF16:
+            array = bfloat16.from_bits(bfloat16.to_bits(self.name, array))
+        return array.reshape(self.shape)
+
+
+class Wanted(Struct):
+    name: str
+    parameters: Parameters | None = None
+
+
+class InferRequest(Struct):
+    inputs: list[Input]
+    id: str | None = None
+    parameters: Parameters | None = None
+    outputs: list[Wanted] | None = None
+
+    def check(self, limit: int, *, open_sizes: bool = False) -> None:
+        """Before anything is allocated. `open_sizes` lets -1 pass, as MLServer does."""
+        if len(self.inputs) + len(self.outputs or ()) > MAX_TENSORS:
+            raise InputError(f"a request names at most {MAX_TENSORS:,} tensors")
+        total = 0
+        for each in self.inputs:
+            each.datatype = each.kind.name
+            shape = [1 if size == -1 else size for size in each.shape] if open_sizes else each.shape
+            try:
+                total += count_elements(shape, limit)
+            except Misfit as misfit:
+                raise misfit.in_input(each.name) from None
+        if total > limit:
+            raise too_many_elements(limit)
+
+
+class InferBody(TensorBody):
+    """`more` has the stream's later requests, for a predictor that takes them all in one call."""
+
+    __slots__ = ("declared", "limit", "more", "request")
+
+    def __init__(
+        self,
+        request: InferRequest,
+        limit: int,
+        declared: Declared = UNDECLARED,
+        more: Iterator[InferRequest] | None = None,
+    ) -> None:
+        self.request, self.limit, self.declared, self.more = request, limit, declared, more
+
+    def tensors(self, reader: TensorReader) -> Given:
+        self.request.check(self.limit)
+        inputs = self.request.inputs
+        if len(named := {each.name: each for each in inputs}) < len(inputs):
+            require_distinct([each.name for each in inputs], "input")
+        return Given(named, Input.array)
+
+
+class Output(Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: (
+        Any  # an array; or from a predictor that is written for V2, values as JSON is to have them
+    )
+    parameters: Parameters | None = None
+
+    def array(self) -> Array:
+        """Flat, with strings as bytes. Raises UnwritableResult."""
+        kind = DATATYPES[self.datatype]
+        try:
+            fill = math.nan if kind.dtype.kind == "f" else None
+            return to_array(self.data, BYTES if kind is STRINGS else kind.dtype, fill).ravel()
+        except Misfit as misfit:
+            problem = f"the output {quote(self.name)} is not {kind.name}: {misfit.problem}"
+            raise UnwritableResult(problem) from None
+
+    def raw(self) -> bytes:
+        array, kind = self.array(), DATATYPES[self.datatype]
+        if kind is STRINGS:
+            return b"".join(_LENGTH.pack(len(cell)) + cell for cell in array)
+        packed = bfloat16.to_bits(self.name, array) if kind is BF16 else array
+        return packed.astype(kind.packed, copy=False).tobytes()
+
+
+class InferReply(Struct):
+    model_name: str
+    model_version: str | None
+    id: str
+    outputs: list[Output]
+    parameters: Parameters | None = None
+    headers: dict[str, str] = {}  # for HTTP's headers, or gRPC's trailing metadata
+
+
+def output_of(tensor: Tensor) -> Output:
+    if (kind := BY_TYPE.get(tensor.type)) is None:
+        problem = f"the output {quote(tensor.name)} is {tensor.type}, which V2 cannot carry"
+        raise UnwritableResult(problem)
+    return Output(tensor.name, kind.name, list(tensor.array.shape), tensor.array)
+
+
+def raw_strings(data: memoryview) -> Iterator[bytes]:
+    """Raises Misfit."""
+    at = 0
+    while at < len(data):
+        start = at + _LENGTH.size
+        if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
+            raise Misfit("its last string is cut short")
+        yield bytes(data[start:at])
+
+
+def _from_raw(data: memoryview, kind: Datatype, count: int) -> Array:
+    if kind is STRINGS:
+        strings = raw_strings(data)
+        cells = [cell for _, cell in zip(range(count + 1), strings, strict=False)]
+        if len(cells) != count:
+            raise Misfit(f"its bytes are not the {count} strings that its shape needs")
+        return np.fromiter(cells, object, count)
+    if len(data) != count * kind.packed.itemsize:
+        raise Misfit(
+            f"its {len(data)} bytes are not the {count} of {kind.name} that its shape needs"
+        )
+    array = np.frombuffer(data, kind.packed)
+    if kind.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        raise Misfit("each of its bytes must be 0 or 1")
+    return bfloat16.from_bits(array) if kind is BF16 else array

@@ -1,0 +1,130 @@
+"""Serves Seldon's FlatBuffers over TCP: frames of a length and a message, answered in turn."""
+
+import socket
+import struct
+import threading
+from contextlib import suppress
+from time import monotonic, sleep
+
+from cortex.lib.errors import CallerGone, InputError
+from cortex.serve.engine.relay import Relay, Visit
+from cortex.serve.head import Head
+from cortex.serve.port import share_port
+from cortex.serve.protocols.http import HttpRequest, request_id
+from cortex.serve.protocols.seldon.paths import FLATBUFFERS
+
+MAX_CONNECTIONS = 1024
+_LENGTH = struct.Struct("<i")
+_POLL_SECONDS = 0.1
+_QUIET_SECONDS = 1.0  # a connection cannot be told to go, so it is closed when it has been silent
+_LINGER_SECONDS = 1.0
+
+
+class FlatBuffersServer:
+    """A `Sideline`, with a thread for each connection."""
+
+    def __init__(self, address: tuple[str, int], relay: Relay) -> None:
+        self._relay = relay
+        self._listener = share_port(*address)
+        self._listener.settimeout(_POLL_SECONDS)
+        self._open = {self._listener}  # each use is one step under the GIL
+        self._left_at: float | None = None
+        threading.Thread(target=self._accept, name="cortex-flatbuffers", daemon=True).start()
+
+    def tick(self, now: float) -> None:
+        """Its threads keep their own time."""
+
+    def drain(self) -> None:
+        self._left_at = self._left_at or monotonic()
+
+    def is_empty(self) -> bool:
+        return not self._open
+
+    def close(self) -> None:
+        """The process's end closes what is left."""
+
+    def _accept(self) -> None:
+        while True:
+            if self._left_at:
+                self._listener.setblocking(False)  # those that wait would be reset
+            try:
+                connection, (client, *_) = self._listener.accept()
+            except OSError as error:
+                if isinstance(error, BlockingIOError):
+                    break
+                sleep(0 if isinstance(error, TimeoutError) else _POLL_SECONDS)
+                continue
+            if len(self._open) > MAX_CONNECTIONS:
+                connection.close()
+                continue
+            self._open.add(connection)
+            threading.Thread(target=self._serve, args=(connection, client), daemon=True).start()
+        self._listener.close()
+        self._open.discard(self._listener)
+
+    def _serve(self, connection: socket.socket, client: str) -> None:
+        try:
+            with connection, suppress(OSError, CallerGone):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while self._has_a_frame(connection):
+                    if not self._exchange(connection, client):
+                        _linger(connection)
+                        break
+        finally:
+            self._open.discard(connection)
+
+    def _has_a_frame(self, connection: socket.socket) -> bool:
+        since = monotonic()
+        connection.settimeout(_POLL_SECONDS)
+        while monotonic() < since + self._relay.limits.idle_timeout:
+            try:
+                return bool(connection.recv(1, socket.MSG_PEEK))
+            except TimeoutError:
+                if self._left_at and monotonic() > since + _QUIET_SECONDS:
+                    break
+        return False
+
+    def _exchange(self, connection: socket.socket, client: str) -> bool:
+        """Whether it went well. After a failure the connection is closed, as Seldon's was."""
+        connection.settimeout(self._relay.limits.read_timeout)
+        (size,) = _LENGTH.unpack(_receive(connection, _LENGTH.size))
+        name, length = request_id(None), max(size, 0)
+        head = Head("POST", "flatbuffers", lambda _: None, client, length, name, monotonic())
+        head.found = FLATBUFFERS
+
+        def read(visit: Visit) -> HttpRequest:
+            if size < 0:
+                raise InputError(f"the frame's length is {size}")
+            return HttpRequest(head, {}, "", _receive(connection, size))
+
+        def interrupt() -> None:
+            with suppress(OSError):
+                if size >= 0:
+                    connection.shutdown(socket.SHUT_RD)
+
+        with self._relay.exchange(head, read, interrupt) as answer:
+            reply = answer.reply
+        connection.sendall(_LENGTH.pack(len(reply.body)) + reply.body)
+        return reply.status == 200
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    pieces = []
+    while size:
+        try:
+            pieces.append(connection.recv(min(size, 1024**2)))
+        except OSError:
+            raise CallerGone from None
+        if not pieces[-1]:
+            raise CallerGone
+        size -= len(pieces[-1])
+    return b"".join(pieces)
+
+
+def _linger(connection: socket.socket) -> None:
+    """To close on bytes that have not been read would reset, and lose, the reply."""
+    connection.shutdown(socket.SHUT_WR)
+    connection.settimeout(_LINGER_SECONDS)
+    deadline = monotonic() + _LINGER_SECONDS
+    while connection.recv(1024**2) and monotonic() < deadline:
+        pass

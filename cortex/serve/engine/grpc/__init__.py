@@ -1,0 +1,1 @@
+"""Serves gRPC, beside either engine."""

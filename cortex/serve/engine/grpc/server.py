@@ -1,0 +1,273 @@
+"""The gRPC server. Each call has a thread, which does little but wait for the crew."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
+from time import monotonic
+from typing import Any, NoReturn
+
+import grpc
+
+from cortex.lib.api import Api
+from cortex.lib.errors import CallerGone, HTTPError, InputError, StartError, Unavailable
+from cortex.serve.answering import Answer
+from cortex.serve.engine.contract import StreamBroken
+from cortex.serve.engine.grpc import standard
+from cortex.serve.engine.grpc.metadata import Metadata
+from cortex.serve.engine.relay import Relay, Visit
+from cortex.serve.head import Head
+from cortex.serve.protocols.cortex.grpc import methods as own_methods
+from cortex.serve.protocols.grpc import STATUS, Call, Method, failure, method
+from cortex.serve.protocols.http import HttpRequest, Reply, request_id
+from cortex.serve.protocols.open_inference import grpc as open_inference
+from cortex.serve.protocols.seldon import grpc as seldon
+from cortex.serve.protocols.tf_serving import grpc as tf_serving
+
+SPARE_CALLS = 256  # beyond the requests in flight: probes, refusals and streams that are idle
+_MAX_MESSAGE = 2**31 - 1
+_WATCH_SECONDS = 0.1
+_QUIET_SECONDS = 1.0  # that an idle stream may add to a drain
+_FOR_EVER = 365 * 24 * 3600.0
+_REFLECTION = method("", "", "query")
+
+
+class GrpcServer:
+    """A `Sideline`. Workers share its port, and the kernel deals out the connections."""
+
+    def __init__(
+        self, address: tuple[str, int], api: Api, relay: Relay, unready: Callable[[], str | None]
+    ) -> None:
+        self._relay = relay
+        self._open: set[Any] = set()  # contexts. Each use of these two is one step under the GIL
+        self._idle: dict[Any, float] = {}  # since when a stream has waited for a message
+        self._leaving = threading.Event()
+        self._stopped: Any = None
+        most = api.spec.limits.max_in_flight + SPARE_CALLS
+        threads = ThreadPoolExecutor(most, "cortex-grpc")
+        self._server = grpc.server(threads, options=_options(api), maximum_concurrent_rpcs=most)
+        self._server.add_generic_rpc_handlers([_Table(self._handlers(api, unready))])
+        host, port = address
+        try:
+            self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        except RuntimeError:
+            raise StartError(
+                f"cannot listen on {host}:{port}; choose another --grpc-port"
+            ) from None
+        self._server.start()
+
+    def tick(self, now: float) -> None:
+        allowed = _QUIET_SECONDS if self._leaving.is_set() else self._relay.limits.idle_timeout
+        for context, since in self._idle.copy().items():
+            if now > since + allowed:
+                context.cancel()
+
+    def drain(self) -> None:
+        if not self._leaving.is_set():
+            self._leaving.set()
+            self._stopped = self._server.stop(_FOR_EVER)
+
+    def is_empty(self) -> bool:
+        return self._stopped is not None and not self._open
+
+    def close(self) -> None:
+        if self._stopped is not None and not self._open:
+            self._stopped.wait(_QUIET_SECONDS)  # for the last replies to leave
+        self._server.stop(0)
+
+    def _handlers(self, api: Api, unready: Callable[[], str | None]) -> dict[str, Any]:
+        """All take a stream, which is the same on the wire, and so run before a message is read."""
+        module = api.predictor().proto_module
+        methods = {**open_inference.METHODS, **tf_serving.METHODS, **seldon.METHODS}
+        methods |= own_methods(module) if module else {}
+        one, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        handlers: dict[str, Any] = {
+            path: stream(partial(self._stream, path, each))
+            if each.gives_stream
+            else one(partial(self._unary, path, each))
+            for path, each in methods.items()
+        }
+        services = {path.split("/")[1] for path in methods} | {standard.HEALTH, standard.REFLECTION}
+        health = standard.Health(services, unready)
+        handlers[f"/{standard.HEALTH}/Check"] = one(partial(self._check, health))
+        handlers[f"/{standard.HEALTH}/Watch"] = stream(partial(self._watch, health))
+        reflection = standard.Reflection(services, [module.DESCRIPTOR.pool] if module else [])
+        for name in (standard.REFLECTION, standard.OLD_REFLECTION):
+            path = f"/{name}/ServerReflectionInfo"
+            handlers[path] = stream(partial(self._reflect, path, reflection))
+        return handlers
+
+    # On a call's own thread.
+
+    def _unary(self, path: str, method: Method, messages: Iterator[bytes], context: Any) -> bytes:
+        with self._exchange(path, method, self._begin(messages, context), None) as answer:
+            reply = answer.reply
+        _conclude(reply, context)
+        return reply.body
+
+    def _stream(
+        self, path: str, method: Method, messages: Iterator[bytes], context: Any
+    ) -> Iterator[bytes]:
+        call = self._begin(messages, context)
+        for data in self._awaited(path, method, call) if method.takes == "each" else [None]:
+            with self._exchange(path, method, call, data) as answer:
+                reply: Reply | None = answer.reply
+                if answer.stream is not None:
+                    _conclude(answer.reply, context)
+                    reply = yield from self._chunks(answer)
+            if reply is not None:
+                _conclude(reply, context)
+                yield reply.body
+
+    def _chunks(self, answer: Answer) -> Any:
+        """Returns the reply to what has broken it off, if anything has."""
+        assert answer.stream is not None
+        chunks = iter(answer.stream)
+        next(chunks)
+        try:
+            yield from chunks
+        except StreamBroken:
+            assert answer.stream.failure is not None
+            return self._relay.explain(answer.stream.failure, answer.head)
+        return None
+
+    def _check(self, health: standard.Health, messages: Iterator[bytes], context: Any) -> bytes:
+        status = self._status(health, self._first(messages, context), context)
+        if status == "SERVICE_UNKNOWN":
+            context.abort(grpc.StatusCode.NOT_FOUND, "no such service")
+        return health.reply(status)
+
+    def _watch(
+        self, health: standard.Health, messages: Iterator[bytes], context: Any
+    ) -> Iterator[bytes]:
+        request, last = self._first(messages, context), None
+        while context.is_active():
+            is_last = self._leaving.is_set()
+            if (status := self._status(health, request, context)) != last:
+                yield health.reply(last := status)
+            if is_last:
+                _abort(Unavailable("the worker is stopping; try again"), context)
+            self._leaving.wait(_WATCH_SECONDS)
+
+    def _status(self, health: standard.Health, request: bytes, context: Any) -> str:
+        try:
+            return health.status(request)
+        except HTTPError as error:
+            _abort(error, context)
+
+    def _reflect(
+        self, path: str, reflection: standard.Reflection, messages: Iterator[bytes], context: Any
+    ) -> Iterator[bytes]:
+        try:
+            call = self._begin(messages, context)
+            yield from map(reflection.reply, self._awaited(path, _REFLECTION, call))
+        except HTTPError as error:
+            _abort(error, context)
+
+    def _first(self, messages: Iterator[bytes], context: Any) -> bytes:
+        return self._next(self._begin(messages, context)) or b""
+
+    def _begin(self, messages: Iterator[bytes], context: Any) -> Call:
+        self._open.add(context)
+        call = Call(context, _until_cancelled(messages))
+
+        def ended() -> None:
+            self._open.discard(context)
+            if call.visit is not None:
+                call.visit.abandon(CallerGone())
+
+        if not context.add_callback(ended):
+            ended()
+        return call
+
+    def _awaited(self, path: str, method: Method, call: Call) -> Iterator[bytes]:
+        """Between its requests a stream has no ticket, so it needs a key from the start."""
+        head, _ = _head(path, method, call.context)
+        if refused := self._relay.door.turn_away(head):
+            _conclude(refused, call.context)
+        while (data := self._next(call)) is not None:
+            yield data
+            if self._leaving.is_set():
+                _abort(Unavailable("the worker is stopping; open another stream"), call.context)
+
+    def _next(self, call: Call) -> bytes | None:
+        self._idle[call.context] = monotonic()
+        try:
+            return next(call.messages, None)
+        except CallerGone:
+            return None
+        finally:
+            del self._idle[call.context]
+
+    def _exchange(
+        self, path: str, method: Method, call: Call, data: bytes | None
+    ) -> AbstractContextManager[Answer]:
+        head, headers = _head(path, method, call.context)
+
+        def read(visit: Visit) -> HttpRequest:
+            call.visit = visit
+            body = next(call.messages, None) if method.takes == "one" else data or b""
+            if body is None:
+                head.received = monotonic()
+                raise InputError("the call has no message")
+            return HttpRequest(head, headers, "", body, call=call)
+
+        return self._relay.exchange(head, read, call.context.cancel)
+
+
+class _Table(grpc.GenericRpcHandler):
+    def __init__(self, handlers: Mapping[str, Any]) -> None:
+        self._handlers = handlers
+
+    def service(self, handler_call_details: Any) -> Any:
+        return self._handlers.get(handler_call_details.method)
+
+
+def _options(api: Api) -> list[tuple[str, int]]:
+    limits, both_ways = api.spec.limits, api.spec.listeners.max_message_size
+    return [
+        ("grpc.so_reuseport", 1),
+        ("grpc.max_receive_message_length", min(both_ways or limits.max_body_size, _MAX_MESSAGE)),
+        ("grpc.max_send_message_length", min(both_ways or -1, _MAX_MESSAGE)),
+        ("grpc.max_metadata_size", min(limits.max_header_size, _MAX_MESSAGE)),
+        ("grpc.absolute_max_metadata_size", min(limits.max_header_size + 1, _MAX_MESSAGE)),
+        ("grpc.max_connection_idle_ms", min(int(1000 * limits.idle_timeout) + 1, _MAX_MESSAGE)),
+        # Beyond these it would cancel calls that wait for its own thread, and not for ours.
+        ("grpc.server.max_pending_requests", limits.max_connections),
+        ("grpc.server.max_pending_requests_hard_limit", limits.max_connections + SPARE_CALLS),
+    ]
+
+
+def _head(path: str, method: Method, context: Any) -> tuple[Head, Metadata]:
+    headers = Metadata(context.invocation_metadata())
+    client = context.peer().partition(":")[2].rpartition(":")[0]
+    name = request_id(headers.get("x-request-id"))
+    head = Head("POST", path, headers.by_wsgi_name, client, 0, name, monotonic())
+    head.found = method.route
+    return head, headers
+
+
+def _until_cancelled(messages: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from messages
+    except grpc.RpcError:
+        raise CallerGone from None
+
+
+def _conclude(reply: Reply, context: Any) -> None:
+    """Sets the trailing metadata, and ends a call that has failed. A predictor's own stand."""
+    pairs = {name.lower(): value for name, value in reply.headers}
+    code = pairs.pop(STATUS, None)
+    theirs = [(name, value) for name, value in context.trailing_metadata() or ()]
+    context.set_trailing_metadata((*(x for x in theirs if x[0] not in pairs), *pairs.items()))
+    if code is None:
+        return
+    if context.code() not in (None, grpc.StatusCode.OK):
+        context.abort(context.code(), context.details() or b"")
+    context.abort(grpc.StatusCode[code], reply.body.decode(errors="ignore"))
+
+
+def _abort(error: HTTPError, context: Any) -> NoReturn:
+    _conclude(failure(error), context)
+    raise AssertionError("abort has returned")

@@ -1,0 +1,72 @@
+"""Translates the method that a project's `protobuf_path` declares: its messages go as they are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from google.protobuf.message_factory import GetMessageClass
+
+from cortex.lib.api import Api
+from cortex.lib.call import Request, Streamed
+from cortex.lib.errors import HTTPError, PredictorError, ServerFault, UnwritableResult
+from cortex.lib.tensor.json_reader import TensorReader
+from cortex.lib.wire.messages import parse
+from cortex.serve.head import Head
+from cortex.serve.protocols.calls import request_for
+from cortex.serve.protocols.grpc import GRPC, Call, Method, failure, method, stream_reply
+from cortex.serve.protocols.http import HttpRequest, Reply
+
+
+class _Messages:
+    """A `Body`."""
+
+    def __init__(self, declared: Any, data: bytes, call: Call) -> None:
+        self.context = call.context
+        kind = GetMessageClass(declared.input_type)
+        self._payload: Iterator[Any] | Any = (
+            (parse(kind, each) for each in call.messages)
+            if declared.client_streaming
+            else parse(kind, data)
+        )
+
+    def payload(self) -> Any:
+        return self._payload
+
+    def tensors(self, reader: TensorReader) -> Any:
+        return self._payload
+
+
+def methods(module: Any) -> dict[str, Method]:
+    declared = _declared(module)
+    route = method("cortex.grpc", declared.name, "call").route
+    takes = "all" if declared.client_streaming else "one"
+    path = f"/{declared.containing_service.full_name}/{declared.name}"
+    return {path: Method(route, takes, declared.server_streaming)}
+
+
+def decode(http: HttpRequest, api: Api) -> Request:
+    declared = _declared(api.predictor().proto_module)
+    wanted = declared.output_type.full_name
+
+    def write(value: Any) -> bytes:
+        if getattr(getattr(value, "DESCRIPTOR", None), "full_name", None) != wanted:
+            raise UnwritableResult(f"predict must give a {wanted}, not a {type(value).__name__}")
+        return bytes(value.SerializeToString())
+
+    def serialise(value: Any) -> Reply:
+        if type(value) is Streamed:
+            return stream_reply(value.chunks)
+        if declared.server_streaming and not hasattr(value, "DESCRIPTOR"):  # a list, perhaps
+            return stream_reply(each for each in list(map(write, value)))
+        return Reply(200, write(value), GRPC)
+
+    body, chunk = _Messages(declared, http.data, http.call), declared.server_streaming and write
+    return request_for(http, api.spec, body, serialise, serialise_chunk=chunk or None)
+
+
+def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+    is_fault = isinstance(error, PredictorError | ServerFault) and error.status == 500
+    return failure(ServerFault("internal server error") if is_fault else error)
+
+
+def _declared(module: Any) -> Any:
+    return next(x for each in module.DESCRIPTOR.services_by_name.values() for x in each.methods)

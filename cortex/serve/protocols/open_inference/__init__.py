@@ -1,0 +1,1 @@
+"""Open Inference (V2), over REST and gRPC."""

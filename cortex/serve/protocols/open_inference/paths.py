@@ -1,0 +1,42 @@
+"""The REST routes."""
+
+from cortex.lib.errors import Unavailable
+from cortex.serve.head import Kind, Path, Route
+from cortex.serve.protocols.http import JSON, Reply, error_headers
+
+
+def _live(problem: str | None) -> Reply:
+    return Reply(200, b'{"live":true}')
+
+
+def _ready(problem: str | None) -> Reply:
+    if problem is None:
+        return Reply(200, b'{"ready":true}')
+    return Reply(503, b'{"ready":false}', JSON, error_headers(Unavailable(problem)))
+
+
+def _path(method: str, pattern: str, action: str, kind: Kind) -> Path:
+    return Path(pattern, (method,), Route("open_inference.rest", action, kind))
+
+
+_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+PATHS = (
+    *(
+        path
+        for model in _MODELS
+        for path in (
+            _path("POST", f"{model}/infer", "infer", "call"),
+            _path("POST", f"{model}/generate", "infer", "call"),
+            _path("POST", f"{model}/infer_stream", "stream", "call"),
+            _path("POST", f"{model}/generate_stream", "stream", "call"),
+            _path("GET", f"{model}/ready", "ready", "query"),
+            _path("GET", model, "metadata", "query"),
+        )
+    ),
+    _path("GET", "/v2", "server", "query"),
+    Path("/v2/health/live", ("GET",), Route("", "", "probe", probe=_live)),
+    Path("/v2/health/ready", ("GET",), Route("", "", "probe", probe=_ready)),
+    _path("POST", "/v2/repository/index", "index", "query"),
+    _path("POST", "/v2/repository/models/{model}/load", "load", "admin"),
+    _path("POST", "/v2/repository/models/{model}/unload", "unload", "admin"),
+)

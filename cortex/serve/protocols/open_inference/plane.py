@@ -1,0 +1,121 @@
+"""What REST and gRPC both say: metadata, the index, errors, and a result as a reply."""
+
+from typing import Any
+
+from msgspec import Struct
+
+import cortex
+from cortex.lib.api import Api
+from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Served
+from cortex.lib.errors import HTTPError, InputError, ModelNotReady, UnknownModel
+from cortex.lib.predictor.base import Predictor
+from cortex.lib.tensor.results import as_tensor_fields, choose, to_tensors
+from cortex.lib.tensor.signature import Field
+from cortex.lib.wire.open_inference import BY_TYPE, InferReply, InferRequest, output_of
+from cortex.serve.head import Route
+from cortex.serve.protocols.http import new_uuid
+
+_EXTENSIONS = ("binary_tensor_data", "model_repository")
+_MAX_ID = 1024
+
+
+class Asked(Struct):
+    """One inference, for as long as its reply has to be written."""
+
+    model: str
+    request: InferRequest
+    outputs: tuple[Field, ...]  # that the predictor declares
+    served: Served
+
+    def reply(self, value: Any) -> InferReply:
+        assert self.request.id is not None
+        if type(value) is Native:
+            reply: InferReply = value.message
+            reply.id = self.request.id
+            return reply
+        tensors = to_tensors(value, self.outputs)
+        if wanted := self.request.outputs:
+            tensors = choose(tensors, [each.name for each in wanted])
+        outputs = list(map(output_of, tensors))
+        return InferReply(self.model, self.served.version, self.request.id, outputs)
+
+
+def asked(model: str, request: InferRequest, predictor: Predictor) -> Asked:
+    if not request.id:
+        request.id = new_uuid()
+    elif len(request.id) > _MAX_ID:
+        raise InputError(f"the id is over {_MAX_ID:,} characters")
+    return Asked(model, request, predictor.declared.outputs, Served())
+
+
+def stream_operation(predictor: Predictor) -> str:
+    return PREDICT_STREAM if PREDICT_STREAM in predictor.hooks else PREDICT
+
+
+def server_metadata(api: Api) -> dict[str, Any]:
+    given = api.spec.protocols
+    return {
+        "name": given.server_name,
+        "version": given.server_version or cortex.__version__,
+        "extensions": list(dict.fromkeys([*_EXTENSIONS, *given.extensions])),
+    }
+
+
+def model_metadata(api: Api, name: str, version: str | None) -> dict[str, Any]:
+    found = api.directory.describe(name, version)
+    return found.message or {
+        "name": name,
+        "versions": found.versions,
+        "platform": found.platform,
+        "inputs": _tensors(found.signature.inputs, outputs=False),
+        "outputs": _tensors(found.signature.outputs, outputs=True),
+    }
+
+
+def is_ready(api: Api, name: str, version: str | None) -> bool:
+    """Raises UnknownModel."""
+    try:
+        api.directory.resolve(name, version)
+    except UnknownModel:
+        if not any(version in (None, each.version) for each in api.directory.entries(name)):
+            raise
+        return False
+    return api.ready
+
+
+def index(api: Api, only_ready: bool) -> list[dict[str, str]]:
+    return [
+        {"name": x.name}
+        | ({} if x.version is None else {"version": x.version})
+        | {"state": x.state.upper(), "reason": x.reason}
+        for x in api.directory.entries()
+        if x.state == "ready" or not only_ready
+    ]
+
+
+def worded(error: HTTPError, route: Route) -> HTTPError:
+    """As MLServer has it, since callers match the text."""
+    if not isinstance(error, UnknownModel) or route.model is None:
+        return error
+    model = f"Model {route.model[:200]}"
+    model += f" with version {route.version[:200]}" if route.version else ""
+    if isinstance(error, ModelNotReady):
+        return InputError(f"{model} is not ready yet.")
+    return UnknownModel(f"{model} not found")
+
+
+def _tensors(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:
+    """V2 has no word for an unknown rank, which is shown as one open size."""
+    return [
+        {
+            "name": name,
+            "datatype": BY_TYPE[kind.name].name,
+            "shape": [-1] if kind.shape is None else list(map(_size, kind.shape)),
+        }
+        for name, kind in as_tensor_fields(fields, outputs=outputs)
+        if kind.name in BY_TYPE
+    ]
+
+
+def _size(size: object) -> int:
+    return size if isinstance(size, int) else -1

@@ -1,0 +1,1 @@
+"""Seldon Core over REST, gRPC and FlatBuffers."""

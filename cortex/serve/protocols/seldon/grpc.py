@@ -1,0 +1,3 @@
+from cortex.serve.protocols.grpc import Method
+
+METHODS: dict[str, Method] = {}

@@ -1,0 +1,162 @@
+"""Translates the Prediction and Model services."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from cortex.lib.api import Api
+from cortex.lib.call import Request, Served
+from cortex.lib.client.tensorflow.tensors import write_output
+from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.tensor.declared import Declared
+from cortex.lib.tensor.given import DEFAULT_SIGNATURE
+from cortex.lib.tensor.results import choose, to_tensors
+from cortex.lib.wire.messages import message, parse
+from cortex.lib.wording import listing, quote
+from cortex.serve.head import Head, Kind
+from cortex.serve.protocols.calls import request_for
+from cortex.serve.protocols.grpc import Method, failure, message_reply, method
+from cortex.serve.protocols.http import HttpRequest, Reply
+from cortex.serve.protocols.tf_serving import examples, servables
+from cortex.serve.protocols.tf_serving.metadata import signature_map
+from cortex.serve.protocols.tf_serving.tensor_protos import ProtoBody, read_predict
+
+MAX_TASKS = 100
+_UNKNOWN = 2  # gRPC's code
+_TASKS = {
+    "tensorflow/serving/classify": "Classification",
+    "tensorflow/serving/regress": "Regression",
+}
+
+
+def _method(stem: str, kind: Kind, **more: Any) -> Method:
+    return method("tf_serving.grpc", stem, kind, **more)
+
+
+_PREDICTIONS, _MODELS = "/tensorflow.serving.PredictionService", "/tensorflow.serving.ModelService"
+METHODS = {
+    f"{_PREDICTIONS}/Predict": _method("Predict", "call"),
+    f"{_PREDICTIONS}/Classify": _method("Classification", "call"),
+    f"{_PREDICTIONS}/Regress": _method("Regression", "call"),
+    f"{_PREDICTIONS}/MultiInference": _method("MultiInference", "query", is_counted=True),
+    f"{_PREDICTIONS}/GetModelMetadata": _method("GetModelMetadata", "query"),
+    f"{_MODELS}/GetModelStatus": _method("GetModelStatus", "query"),
+    f"{_MODELS}/HandleReloadConfigRequest": _method("ReloadConfig", "admin"),
+}
+
+
+def decode(http: HttpRequest, api: Api) -> Request:
+    if (stem := http.route.action) != "Predict":
+        given = parse(_message(f"{stem}Request"), http.data)
+        return _of_examples(http, api, stem, given.model_spec, given.input, message_reply)
+    (given, contents), spec, served = read_predict(http.data), api.spec, Served()
+    name, version, declared = _choose(http, api, given.model_spec)
+    wanted = given.output_filter[:]
+
+    def serialise(value: Any) -> Reply:
+        reply = _message("PredictResponse")()
+        for each in choose(to_tensors(value, declared.outputs), wanted):
+            write_output(reply.outputs[each.name], each, as_content=spec.protocols.tensor_content)
+        _name(reply.model_spec, given.model_spec, served.version)
+        return message_reply(reply)
+
+    body = ProtoBody(given, contents, spec.limits, declared)
+    return request_for(http, spec, body, serialise, name, version, served)
+
+
+def answer(http: HttpRequest, api: Api) -> Reply:
+    stem = http.route.action
+    given, reply = parse(_message(f"{stem}Request"), http.data), _message(f"{stem}Response")()
+    if stem == "ReloadConfig":
+        api.admin.reconfigure(given.config.SerializeToString())
+        reply.status.SetInParent()
+    elif stem == "MultiInference":
+        _run_tasks(http, api, given, reply)
+    elif stem == "GetModelStatus":
+        _note(http, given.model_spec)
+        for each in servables.statuses(api, http.route):
+            status = {"error_code": _UNKNOWN if each.error else 0, "error_message": each.error}
+            reply.model_version_status.add(version=each.version, state=each.state, status=status)
+    else:
+        if set(given.metadata_field) != {"signature_def"}:
+            got = listing(given.metadata_field)
+            raise InputError(f'metadata_field: expected "signature_def", got {got}')
+        found = api.directory.describe(*_choose(http, api, given.model_spec)[:2])
+        reply.metadata["signature_def"].Pack(signature_map(found))
+        reply.model_spec.name = found.name
+        reply.model_spec.version.value = servables.number_of(found.version)
+    return message_reply(reply)
+
+
+def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+    assert head.found is not None
+    return failure(servables.worded(error, head.found, head.found.action == "GetModelStatus"))
+
+
+def _message(name: str) -> Any:
+    return message(f"tensorflow.serving.{name}")
+
+
+def _note(http: HttpRequest, wanted: Any) -> None:
+    """On the route, where REST has them, and an error looks for them."""
+    if not wanted.name:
+        raise InputError("Missing ModelSpec: the request names no model")
+    choice = wanted.WhichOneof("version_choice")
+    version = str(wanted.version.value) if choice == "version" else None
+    label = wanted.version_label if choice == "version_label" else None
+    http.head.found = replace(http.route, model=wanted.name, version=version, label=label)
+
+
+def _choose(http: HttpRequest, api: Api, wanted: Any) -> tuple[str, str | None, Declared]:
+    _note(http, wanted)
+    version = servables.chosen_version(api, http.route)
+    return wanted.name, version, api.predictor(wanted.name, version).declared
+
+
+def _name(target: Any, wanted: Any, version: str | None) -> None:
+    target.name, target.signature_name = wanted.name, wanted.signature_name or DEFAULT_SIGNATURE
+    target.version.value = servables.number_of(version)
+
+
+def _of_examples(
+    http: HttpRequest, api: Api, stem: str, wanted: Any, given: Any, finish: Any
+) -> Request:
+    """`finish` gets the response."""
+    (name, version, declared), served = _choose(http, api, wanted), Served()
+    listed = getattr(given, given.WhichOneof("kind") or "example_list")
+    key, limit = wanted.signature_name or DEFAULT_SIGNATURE, api.spec.limits.max_tensor_elements
+    context = getattr(listed, "context", None)
+    body = examples.ExamplesBody(listed.examples, context, key, declared, limit)
+
+    def serialise(value: Any) -> Any:
+        tensors, reply = to_tensors(value, declared.outputs), _message(f"{stem}Response")()
+        if stem == "Regression":
+            for each in examples.regressions(tensors, len(body)).tolist():
+                reply.result.regressions.add(value=each)
+        else:
+            for labels, scores in zip(*examples.classifications(tensors, len(body)), strict=True):
+                classes = reply.result.classifications.add().classes
+                for label, score in zip(labels, scores.tolist(), strict=True):
+                    classes.add(label=label, score=score)
+        _name(reply.model_spec, wanted, served.version)
+        return finish(reply)
+
+    return request_for(http, api.spec, body, serialise, name, version, served)
+
+
+def _run_tasks(http: HttpRequest, api: Api, given: Any, reply: Any) -> None:
+    """One after another, and all with the version that answers the first."""
+    if not 0 < len(given.tasks) <= MAX_TASKS:
+        raise InputError(f"expected 1 to {MAX_TASKS} tasks, got {len(given.tasks)}")
+    if len(names := {task.model_spec.name for task in given.tasks}) > 1:
+        raise InputError(f"all tasks must name the same model, got {listing(sorted(names))}")
+    version = None
+    for task in given.tasks:
+        if (stem := _TASKS.get(task.method_name)) is None:
+            problem = f"expected one of {listing(_TASKS)}, got {quote(task.method_name)}"
+            raise InputError(f"method_name: {problem}")
+        request = _of_examples(http, api, stem, task.model_spec, given.input, lambda done: done)
+        result = api.call(replace(request, version=version or request.version))
+        version, done = result.version, result.value
+        field = f"{stem.lower()}_result"
+        reply.results.add(model_spec=done.model_spec, **{field: done.result})

@@ -1,0 +1,27 @@
+"""The REST routes."""
+
+from cortex.serve.head import Kind, Path, Route
+
+
+def _path(method: str, pattern: str, action: str, kind: Kind) -> Path:
+    return Path(pattern, (method,), Route("tf_serving.rest", action, kind))
+
+
+_MODELS = (
+    "/v1/models/{model}/versions/{version}",
+    "/v1/models/{model}/labels/{label}",
+    "/v1/models/{model}",
+)
+PATHS = (
+    *(
+        _path("POST", f"{model}:{verb}", verb, "call")
+        for model in _MODELS
+        for verb in ("predict", "classify", "regress")
+    ),
+    _path("POST", "/v1/models/{model}:explain", "explain", "query"),
+    *(_path("GET", f"{model}/metadata", "metadata", "query") for model in _MODELS),
+    _path("GET", "/v1/models", "names", "query"),
+    # A POST to these has no verb, or an unknown one.
+    *(Path(x, ("GET", "POST"), Route("tf_serving.rest", "status", "query")) for x in _MODELS),
+    Path("/v1/models/{rest}", ("GET", "POST"), Route("tf_serving.rest", "malformed", "query")),
+)

@@ -1,0 +1,67 @@
+"""Which protocol a path belongs to. The supervisor asks too, so no protocol's code is loaded."""
+
+import re
+from functools import cache, lru_cache
+
+from msgspec.structs import replace
+
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.serve.head import Head, Path, Route
+from cortex.serve.protocols.open_inference import paths as open_inference
+from cortex.serve.protocols.seldon import paths as seldon
+from cortex.serve.protocols.tf_serving import paths as tf_serving
+
+PATHS = (*open_inference.PATHS, *tf_serving.PATHS, *seldon.PATHS)
+TOPS = sorted({path.pattern.split("/")[1] for path in PATHS})
+
+_PREDICT = Route("cortex.predict", "predict", "call")
+_VARIABLE = re.compile(r"\{(\w+)\}")
+_MAX_PATH = 1024
+
+
+class Routes:
+    """The paths of an API. Its own endpoint comes before any protocol's."""
+
+    def __init__(self, spec: ApiSpec) -> None:
+        self.predictions = frozenset({"/predict", "/", spec.endpoint or "/"})
+        below = {f"{route}/signature" for route in self.predictions - {"/"}} - self.predictions
+        self.signatures = frozenset(below if spec.dialect.signature_route else ())
+        self._own = self.predictions | self.signatures
+        self._is_seldon = spec.protocols.predict == "seldon"
+
+    def __contains__(self, head: Head) -> bool:
+        """Whether pages that are allowed may call it."""
+        return head.route in self._own or bool(head.found and head.found.kind != "admin")
+
+    def find(self, head: Head) -> Route | None:
+        """None for what the Flask app answers by itself."""
+        if head.route not in self._own:
+            return _find(head.method, head.route) if len(head.route) <= _MAX_PATH else None
+        if self._is_seldon and head.route in self.predictions:
+            is_get = head.method == "GET" and head.route == "/predict"
+            return seldon.PREDICT if is_get or head.method == "POST" else None
+        return _PREDICT if head.method == "POST" and head.route in self.predictions else None
+
+
+@lru_cache(maxsize=1024)
+def _find(method: str, path: str) -> Route | None:
+    for each in PATHS:
+        if match := _expression(each).fullmatch(path):
+            if method in each.methods or (method == "HEAD" and "GET" in each.methods):
+                named = {key: _text(value) for key, value in match.groupdict().items()}
+                return replace(each.route, pattern=each.pattern, **named)
+            allowed = ", ".join(each.methods)
+            return Route("methods", allowed, "query", refusal=each.route.refusal)
+    return None
+
+
+@cache
+def _expression(path: Path) -> re.Pattern[str]:
+    def group(variable: re.Match[str]) -> str:
+        return ".*" if variable[1] == "rest" else f"(?P<{variable[1]}>[^/]+)"
+
+    return re.compile(_VARIABLE.sub(group, path.pattern.replace(".", r"\.")), re.DOTALL)
+
+
+def _text(wsgi: str) -> str:
+    return wsgi.encode("latin-1", "replace").decode(errors="replace")

@@ -1,0 +1,45 @@
+"""Calls a server's gRPC methods by name, with our own messages."""
+
+import grpc
+import pytest
+
+from cortex.lib.wire.messages import POOL, message
+from tests.support.process import PATIENCE
+
+V2 = "inference.GRPCInferenceService"
+PREDICTIONS, MODELS = "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService"
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+)
+
+
+class GrpcCaller:
+    def __init__(self, port):
+        self.channel = grpc.insecure_channel(f"127.0.0.1:{port}", _OPTIONS)
+
+    def method(self, service, name, reply=None):
+        """It takes messages or dicts. `reply` names another message than the declared one."""
+        declared = POOL.FindServiceByName(service).methods_by_name[name]
+        kind = message(declared.input_type.full_name)
+        forms = (
+            "stream" if x else "unary"
+            for x in (declared.client_streaming, declared.server_streaming)
+        )
+        return getattr(self.channel, "_".join(forms))(
+            f"/{service}/{name}",
+            lambda given: (kind(**given) if isinstance(given, dict) else given).SerializeToString(),
+            message(reply or declared.output_type.full_name).FromString,
+        )
+
+    def call(self, service, name, request=None, **options):
+        request = {} if request is None else request
+        return self.method(service, name)(request, **{"timeout": PATIENCE} | options)
+
+    def refusal(self, service, name, request=None, **options):
+        """The code's name and the details."""
+        with pytest.raises(grpc.RpcError) as raised:
+            self.call(service, name, request, **options)
+        return raised.value.code().name, raised.value.details()
