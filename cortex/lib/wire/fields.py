@@ -22,15 +22,20 @@ def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
     return b"".join(rest), values
 
 
-def sized(number: int, value: bytes) -> bytes:
+def sized(number: int, value: bytes | memoryview) -> bytes:
     """A field that holds bytes, a message or packed numbers."""
+    return opening(number, len(value)) + value
+
+
+def opening(number: int, size: int) -> bytes:
+    """What comes before such a field's value."""
     head = bytearray()
-    for each in (number << 3 | _SIZED, len(value)):
+    for each in (number << 3 | _SIZED, size):
         while each > 0x7F:
             head.append(each & 0x7F | 0x80)
             each >>= 7
         head.append(each)
-    return bytes(head) + value
+    return bytes(head)
 
 
 def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:

@@ -40,4 +40,4 @@ def parse(kind: Any, data: bytes) -> Any:
     try:
         return kind.FromString(data)
     except DecodeError:
-        raise InputError(f"the message is not a {kind.DESCRIPTOR.full_name}") from None
+        raise InputError(f"the message cannot be read as {kind.DESCRIPTOR.full_name}") from None

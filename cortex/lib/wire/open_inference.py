@@ -168,12 +168,13 @@ class Output(Struct):
             problem = f"the output {quote(self.name)} is not {kind.name}: {misfit.problem}"
             raise UnwritableResult(problem) from None
 
-    def raw(self) -> bytes:
+    def raw(self) -> bytes | memoryview:
+        """It may be a view of the array."""
         array, kind = self.array(), DATATYPES[self.datatype]
         if kind is STRINGS:
             return b"".join(_LENGTH.pack(len(cell)) + cell for cell in array)
         packed = bfloat16.to_bits(self.name, array) if kind is BF16 else array
-        return packed.astype(kind.packed, copy=False).tobytes()
+        return packed.astype(kind.packed, copy=False).view(np.uint8).data
 
 
 class InferReply(Struct):

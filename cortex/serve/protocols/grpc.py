@@ -35,6 +35,7 @@ class Call(Struct):
     context: Any  # its grpc.ServicerContext
     messages: Iterator[bytes]  # that have not been read. It waits, and raises HTTPError
     first_id: str | None = None  # for a protocol whose stream repeats that
+    trailers: list[tuple[str, str]] = []  # from the predictor's latest message
     visit: Any = None  # the transport's own: the request that is under way
 
 

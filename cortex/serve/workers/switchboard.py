@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from cortex.lib.errors import HTTPError, InputError, ServerFault, SpecError
+from cortex.lib.errors import HTTPError, InputError, ServerFault, SpecError, UnknownModel
 from cortex.lib.log import logger
 from cortex.lib.spec.model_lists import with_model_list
 from cortex.lib.wording import quote
@@ -73,9 +73,14 @@ class RemoteAdmin:
     """In a worker: its API's `Admin`. `supervisor` has the ERRANDS."""
 
     def __init__(self, api: "Api", supervisor: Any) -> None:
-        self.switch = supervisor.switch
         self._api = api
         self._supervisor = supervisor
+
+    def switch(self, name: str, is_on: bool) -> None:
+        try:
+            self._supervisor.switch(name, is_on)
+        except HTTPError as error:
+            raise UnknownModel(error.message) if error.status == 404 else error from None
 
     def reconfigure(self, model_list: bytes) -> None:
         try:

@@ -11,7 +11,10 @@ from cortex.lib.storage import urls
 
 MAX_FILES = 10_000
 # Not every file: a predictor may write logs and results beside itself.
-_SUFFIXES = (".py", ".yaml", ".yml", ".env", ".onnx", ".pb", "requirements.txt")
+_SUFFIXES = (
+    *(".py", ".yaml", ".yml", ".env", ".onnx", ".pb", ".xml", ".proto", ".config"),
+    *("requirements.txt", "settings.json", "config.json"),
+)
 _PASSED_OVER = ("__pycache__", "node_modules")
 
 Stamps = dict[str, tuple[int, int]]

@@ -12,8 +12,8 @@ from cortex.lib.crew import Crew
 from cortex.lib.log import logger
 from cortex.lib.rate_limit import RateLimit
 from cortex.serve.answering import Answering
+from cortex.serve.engine import sockets
 from cortex.serve.engine.contract import Caller, Parts
-from cortex.serve.engine.granian import sockets
 from cortex.serve.engine.granian.exchange import Exchange, Setting, receive
 from cortex.serve.engine.granian.runtime import Runtime
 from cortex.serve.engine.waitress import waitress_engine

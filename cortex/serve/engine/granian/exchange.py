@@ -13,8 +13,8 @@ from cortex.lib.crew import Crew, waiting
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow, Unavailable
 from cortex.serve.answering import Answer, Answering, Chunks
 from cortex.serve.door import Later
+from cortex.serve.engine import sockets
 from cortex.serve.engine.contract import PROGRESS_BYTES, Parts, StreamBroken
-from cortex.serve.engine.granian import sockets
 from cortex.serve.engine.granian.headers import Headers, environ_of
 from cortex.serve.engine.whole_body import WholeBody
 from cortex.serve.head import Head

@@ -1,10 +1,8 @@
 """The gRPC server. Each call has a thread, which does little but wait for the crew."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import AbstractContextManager, closing
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -16,6 +14,7 @@ from cortex.serve.answering import Answer
 from cortex.serve.engine.contract import StreamBroken
 from cortex.serve.engine.grpc import standard
 from cortex.serve.engine.grpc.metadata import Metadata
+from cortex.serve.engine.grpc.parting import Parting
 from cortex.serve.engine.relay import Relay, Visit
 from cortex.serve.head import Head
 from cortex.serve.protocols.cortex.grpc import methods as own_methods
@@ -29,6 +28,7 @@ SPARE_CALLS = 256  # beyond the requests in flight: probes, refusals and streams
 _MAX_MESSAGE = 2**31 - 1
 _WATCH_SECONDS = 0.1
 _QUIET_SECONDS = 1.0  # that an idle stream may add to a drain
+_MOST_LINGERING = 5.0  # for a caller that calls on, though it has been told to go
 _FOR_EVER = 365 * 24 * 3600.0
 _REFLECTION = method("", "", "query")
 
@@ -42,8 +42,10 @@ class GrpcServer:
         self._relay = relay
         self._open: set[Any] = set()  # contexts. Each use of these two is one step under the GIL
         self._idle: dict[Any, float] = {}  # since when a stream has waited for a message
-        self._leaving = threading.Event()
+        self._parting = Parting(address[1])
+        self._leaving, self.drain = self._parting.has_begun, self._parting.begin
         self._stopped: Any = None
+        self._busy_at = 0.0
         most = api.spec.limits.max_in_flight + SPARE_CALLS
         threads = ThreadPoolExecutor(most, "cortex-grpc")
         self._server = grpc.server(threads, options=_options(api), maximum_concurrent_rpcs=most)
@@ -62,17 +64,18 @@ class GrpcServer:
         for context, since in self._idle.copy().items():
             if now > since + allowed:
                 context.cancel()
-
-    def drain(self) -> None:
-        if not self._leaving.is_set():
-            self._leaving.set()
-            self._stopped = self._server.stop(_FOR_EVER)
+        if self._open:
+            self._busy_at = now
+        if (told_at := self._parting.told_at) and self._stopped is None:
+            has_lingered = now > told_at + _MOST_LINGERING or now > self._busy_at + _QUIET_SECONDS
+            if (has_lingered and now > told_at + _QUIET_SECONDS) or not self._parting.has_callers():
+                self._stopped = self._server.stop(_FOR_EVER)
 
     def is_empty(self) -> bool:
         return self._stopped is not None and not self._open
 
     def close(self) -> None:
-        if self._stopped is not None and not self._open:
+        if self.is_empty():
             self._stopped.wait(_QUIET_SECONDS)  # for the last replies to leave
         self._server.stop(0)
 
@@ -81,46 +84,63 @@ class GrpcServer:
         module = api.predictor().proto_module
         methods = {**open_inference.METHODS, **tf_serving.METHODS, **seldon.METHODS}
         methods |= own_methods(module) if module else {}
-        one, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        one, stream = self._answering_once, self._answering_often
         handlers: dict[str, Any] = {
-            path: stream(partial(self._stream, path, each))
+            path: stream(self._stream, path, each)
             if each.gives_stream
-            else one(partial(self._unary, path, each))
+            else one(self._unary, path, each)
             for path, each in methods.items()
         }
         services = {path.split("/")[1] for path in methods} | {standard.HEALTH, standard.REFLECTION}
         health = standard.Health(services, unready)
-        handlers[f"/{standard.HEALTH}/Check"] = one(partial(self._check, health))
-        handlers[f"/{standard.HEALTH}/Watch"] = stream(partial(self._watch, health))
+        handlers[f"/{standard.HEALTH}/Check"] = one(self._check, health)
+        handlers[f"/{standard.HEALTH}/Watch"] = stream(self._watch, health)
         reflection = standard.Reflection(services, [module.DESCRIPTOR.pool] if module else [])
         for name in (standard.REFLECTION, standard.OLD_REFLECTION):
             path = f"/{name}/ServerReflectionInfo"
-            handlers[path] = stream(partial(self._reflect, path, reflection))
+            handlers[path] = stream(self._reflect, path, reflection)
         return handlers
+
+    def _answering_once(self, answer: Callable[..., bytes], *first: object) -> Any:
+        def handle(messages: Iterator[bytes], context: Any) -> bytes:
+            reply = answer(*first, self._begin(messages, context))
+            self._parting.sends(context)
+            if context not in self._open:
+                self._parting.sent(context)
+            return reply
+
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    def _answering_often(self, answer: Callable[..., Generator[bytes]], *first: object) -> Any:
+        def handle(messages: Iterator[bytes], context: Any) -> Iterator[bytes]:
+            with closing(answer(*first, self._begin(messages, context))) as replies:
+                for reply in replies:
+                    self._parting.sends(context)
+                    try:
+                        yield reply
+                    finally:
+                        self._parting.sent(context)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
 
     # On a call's own thread.
 
-    def _unary(self, path: str, method: Method, messages: Iterator[bytes], context: Any) -> bytes:
-        with self._exchange(path, method, self._begin(messages, context), None) as answer:
+    def _unary(self, path: str, method: Method, call: Call) -> bytes:
+        with self._exchange(path, method, call, None) as answer:
             reply = answer.reply
-        _conclude(reply, context)
+        _conclude(reply, call.context, call.trailers)
         return reply.body
 
-    def _stream(
-        self, path: str, method: Method, messages: Iterator[bytes], context: Any
-    ) -> Iterator[bytes]:
-        call = self._begin(messages, context)
+    def _stream(self, path: str, method: Method, call: Call) -> Generator[bytes]:
         for data in self._awaited(path, method, call) if method.takes == "each" else [None]:
             with self._exchange(path, method, call, data) as answer:
-                reply: Reply | None = answer.reply
-                if answer.stream is not None:
-                    _conclude(answer.reply, context)
-                    reply = yield from self._chunks(answer)
-            if reply is not None:
-                _conclude(reply, context)
+                failed = None if answer.stream is None else (yield from self._chunks(answer))
+            reply = failed or answer.reply
+            _conclude(reply, call.context, call.trailers)
+            if failed or answer.stream is None:
                 yield reply.body
 
-    def _chunks(self, answer: Answer) -> Any:
+    def _chunks(self, answer: Answer) -> Generator[bytes, None, Reply | None]:
         """Returns the reply to what has broken it off, if anything has."""
         assert answer.stream is not None
         chunks = iter(answer.stream)
@@ -132,16 +152,14 @@ class GrpcServer:
             return self._relay.explain(answer.stream.failure, answer.head)
         return None
 
-    def _check(self, health: standard.Health, messages: Iterator[bytes], context: Any) -> bytes:
-        status = self._status(health, self._first(messages, context), context)
+    def _check(self, health: standard.Health, call: Call) -> bytes:
+        status = self._status(health, self._next(call) or b"", call.context)
         if status == "SERVICE_UNKNOWN":
-            context.abort(grpc.StatusCode.NOT_FOUND, "no such service")
+            call.context.abort(grpc.StatusCode.NOT_FOUND, "no such service")
         return health.reply(status)
 
-    def _watch(
-        self, health: standard.Health, messages: Iterator[bytes], context: Any
-    ) -> Iterator[bytes]:
-        request, last = self._first(messages, context), None
+    def _watch(self, health: standard.Health, call: Call) -> Generator[bytes]:
+        request, context, last = self._next(call) or b"", call.context, None
         while context.is_active():
             is_last = self._leaving.is_set()
             if (status := self._status(health, request, context)) != last:
@@ -156,17 +174,11 @@ class GrpcServer:
         except HTTPError as error:
             _abort(error, context)
 
-    def _reflect(
-        self, path: str, reflection: standard.Reflection, messages: Iterator[bytes], context: Any
-    ) -> Iterator[bytes]:
+    def _reflect(self, path: str, reflection: standard.Reflection, call: Call) -> Generator[bytes]:
         try:
-            call = self._begin(messages, context)
             yield from map(reflection.reply, self._awaited(path, _REFLECTION, call))
         except HTTPError as error:
-            _abort(error, context)
-
-    def _first(self, messages: Iterator[bytes], context: Any) -> bytes:
-        return self._next(self._begin(messages, context)) or b""
+            _abort(error, call.context)
 
     def _begin(self, messages: Iterator[bytes], context: Any) -> Call:
         self._open.add(context)
@@ -174,6 +186,7 @@ class GrpcServer:
 
         def ended() -> None:
             self._open.discard(context)
+            self._parting.sent(context)
             if call.visit is not None:
                 call.visit.abandon(CallerGone())
 
@@ -255,9 +268,9 @@ def _until_cancelled(messages: Iterator[bytes]) -> Iterator[bytes]:
         raise CallerGone from None
 
 
-def _conclude(reply: Reply, context: Any) -> None:
+def _conclude(reply: Reply, context: Any, more: Iterable[tuple[str, str]] = ()) -> None:
     """Sets the trailing metadata, and ends a call that has failed. A predictor's own stand."""
-    pairs = {name.lower(): value for name, value in reply.headers}
+    pairs = {name.lower(): value for name, value in (*more, *reply.headers)}
     code = pairs.pop(STATUS, None)
     theirs = [(name, value) for name, value in context.trailing_metadata() or ()]
     context.set_trailing_metadata((*(x for x in theirs if x[0] not in pairs), *pairs.items()))

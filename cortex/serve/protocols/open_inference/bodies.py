@@ -59,7 +59,9 @@ def read_request(data: bytes, json_length: str | None, spec: ApiSpec) -> InferRe
     return request
 
 
-def write_reply(reply: InferReply, is_binary: Callable[[str], bool] | None) -> list[bytes]:
+def write_reply(
+    reply: InferReply, is_binary: Callable[[str], bool] | None
+) -> list[bytes | memoryview]:
     """The JSON, and each raw tensor."""
     outputs, raw = [], []
     for each in reply.outputs:

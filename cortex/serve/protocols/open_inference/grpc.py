@@ -73,14 +73,18 @@ def decode(http: HttpRequest, api: Api) -> Request:
     call.first_id = request.id
 
     def write(value: Any) -> bytes:
-        written = write_reply(asked.reply(value), is_raw)
+        reply = asked.reply(value)
+        if reply.headers:
+            call.trailers = sendable(reply.headers)
+        written = write_reply(reply, is_raw)
         return fields.sized(_WRAPPED_REPLY, written) if is_wrapped else written
 
     def serialise(value: Any) -> Reply:
-        if type(value) is Streamed:
-            return stream_reply(value.chunks)
-        headers = getattr(getattr(value, "message", None), "headers", None)
-        return Reply(200, write(value), GRPC, sendable(headers) if headers else [])
+        return (
+            stream_reply(value.chunks)
+            if type(value) is Streamed
+            else Reply(200, write(value), GRPC)
+        )
 
     operation = plane.stream_operation(predictor) if is_stream else PREDICT
     more = _requests(call.messages) if operation != PREDICT and not is_wrapped else None

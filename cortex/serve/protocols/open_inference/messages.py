@@ -61,13 +61,14 @@ def write_reply(reply: InferReply, is_raw: bool) -> bytes:
     written = _RESPONSE(model_name=reply.model_name, model_version=reply.model_version, id=reply.id)
     if reply.parameters:
         write_parameters(written.parameters, reply.parameters)
-    raw = []
+    raw: list[bytes | memoryview] = []
     for each in reply.outputs:
         tensor = written.outputs.add(name=each.name, datatype=each.datatype, shape=each.shape)
         if each.parameters:
             write_parameters(tensor.parameters, each.parameters)
         if is_raw:
-            raw.append(fields.sized(_RAW_OUTPUTS, each.raw()))
+            content = each.raw()
+            raw += [fields.opening(_RAW_OUTPUTS, len(content)), content]
         elif number := _PACKED_FLOATS.get(each.datatype):
             tensor.contents.MergeFromString(fields.sized(number, each.raw()))
         else:

@@ -84,7 +84,10 @@ def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
 
 
 def _event(asked: plane.Asked, value: Any) -> bytes:
-    return b"data: %s\n\n" % write_reply(asked.reply(value), None)[0]
+    reply = asked.reply(value)
+    if reply.headers:  # an event has no other place for them
+        reply.parameters = (reply.parameters or {}) | {"headers": reply.headers}
+    return b"data: %s\n\n" % write_reply(reply, None)[0]
 
 
 def _events(asked: plane.Asked, value: Any) -> Reply:

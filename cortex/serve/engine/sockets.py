@@ -1,4 +1,4 @@
-"""The sockets that granian owns and does not show, found among this process's descriptors."""
+"""The sockets that granian and gRPC own and do not show, found among this process's descriptors."""
 
 import ctypes
 import os
@@ -32,13 +32,23 @@ def connections(port: int) -> dict[Peer, int]:
     return found
 
 
+def close_listeners(port: int) -> None:
+    """Their descriptors stay valid for their owner, and stand for sockets that nobody calls."""
+    for descriptor in list(_descriptors()):
+        own = _address(_LIBC.getsockname, descriptor)
+        if own and own[1] == port and not _address(_LIBC.getpeername, descriptor):
+            with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as listener:
+                if listener.type == socket.SOCK_STREAM and _is_listening(listener):
+                    _swap_for_a_decoy(descriptor)
+
+
 def borrow(peer: Peer, descriptor: int | None) -> socket.socket | None:
     """A second handle on that connection, to be closed. None if it has ended."""
     if descriptor is None or _address(_LIBC.getpeername, descriptor) != peer:
         return None
     if (copy := _LIBC.dup(descriptor)) < 0:
         return None
-    if _address(_LIBC.getpeername, copy) != peer:  # granian closes them without the GIL
+    if _address(_LIBC.getpeername, copy) != peer:  # their owner closes them without the GIL
         os.close(copy)
         return None
     os.set_inheritable(copy, False)
@@ -46,7 +56,7 @@ def borrow(peer: Peer, descriptor: int | None) -> socket.socket | None:
 
 
 def has_room(descriptor: int, seconds: float = 0) -> bool:
-    """If so, granian holds back nothing that it was given to send."""
+    """If so, its owner holds back nothing that it was given to send."""
     poll = select.poll()
     poll.register(descriptor, select.POLLOUT)
     return bool(poll.poll(seconds * 1000))
@@ -79,9 +89,7 @@ class Gate:
     def shut(self) -> None:
         with self._lock:
             if self.is_open:
-                with socket.create_server(("127.0.0.1", 0)) as decoy:
-                    decoy.setblocking(False)
-                    os.dup2(decoy.fileno(), self.descriptor, inheritable=False)
+                _swap_for_a_decoy(self.descriptor)
                 self.is_open = False
 
     def open(self) -> None:
@@ -99,6 +107,19 @@ class Gate:
         if self.descriptor >= 0:
             os.close(self.descriptor)
             self.descriptor = -1
+
+
+def _swap_for_a_decoy(descriptor: int) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as decoy:
+        decoy.setblocking(False)
+        os.dup2(decoy.fileno(), descriptor, inheritable=False)
+
+
+def _is_listening(bound: socket.socket) -> bool:
+    try:
+        return bool(bound.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+    except OSError:  # macOS does not say
+        return True
 
 
 def _descriptors() -> Iterable[int]:
