@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark profile faults health models descriptors s3-server prometheus clean
+.PHONY: serve test lint conformance benchmark profile faults health models protocols descriptors s3-server prometheus clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
@@ -38,6 +38,9 @@ health: .venv/.core
 
 models: .venv/.with-benchmark .venv/.with-fast s3-server
 	$(BIN)/python -m benchmarks.models $(ARGS)
+
+protocols: .venv/.with-benchmark .venv/.with-fast
+	$(BIN)/python -m benchmarks.protocols $(ARGS)
 
 descriptors: .venv/.with-descriptors
 	cd cortex/lib/wire && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto

@@ -1,0 +1,1 @@
+"""Open Inference against MLServer, and a binary tensor against a bare echo."""
