@@ -1,13 +1,261 @@
-from collections.abc import Mapping
+"""Recognises an MLServer folder, and reads its `settings.json` and variables into a spec."""
 
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from cortex.lib.cpu import MAX_THREADS
+from cortex.lib.errors import SpecError, StartError
+from cortex.lib.log import logger
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL
+from cortex.lib.project.dotenv_file import export_dotenv
 from cortex.lib.spec import schema
-from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.spec.api_spec import ApiSpec, Convention, Listeners, SidePort
+from cortex.lib.spec.capacity import CapacityKeys
 from cortex.lib.spec.document import Document
+from cortex.lib.spec.resolution import plain_name
+from cortex.lib.spec.selection import Selection
+from cortex.lib.spec.units import Size
+from cortex.lib.spec.validation import Validator, normal_key, normal_keys
+from cortex.lib.storage import urls
+from cortex.lib.wording import quote
+
+SETTINGS, MODEL_SETTINGS = "settings.json", "model-settings.json"
+IMPLEMENTATION = "MLSERVER_MODEL_IMPLEMENTATION"
+MAX_DEPTH, MAX_ENTRIES, MAX_MODELS = 16, 100_000, 1000
+# An async model overlaps its calls, and each holds a slot while it waits.
+SLOTS = 64
+
+_PREFIX = "MLSERVER_"
+_HTTP_PORT, _GRPC_PORT, _METRICS_PORT = 8080, 8081, 8082
+_PASSED_OVER = ("__pycache__", "node_modules", "site-packages")
+_Workers = Annotated[int, Meta(ge=0, le=100, description="a whole number from 0 to 100")]
+
+
+class MlServer(Convention, frozen=True):
+    loads_at_start: bool = True
+    server_name: str = "mlserver"  # in CloudEvents headers
+
+
+class _Cors(schema.Section, frozen=True):
+    allow_origins: list[str] = []
+
+
+class _Settings(schema.Section, frozen=True):
+    host: schema.Text | None = None
+    http_port: schema.Port = _HTTP_PORT
+    grpc_port: schema.Port | None = None
+    metrics_port: schema.Port | None = None
+    metrics_endpoint: schema.Endpoint | None = "/metrics"
+    grpc_max_message_length: int = 0
+    server_name: schema.Text | None = None
+    server_version: schema.Text | None = None
+    extensions: list[schema.Text] = []
+    load_models_at_startup: bool = True
+    gzip_enabled: bool = True
+    cors_settings: _Cors | None = None
+    parallel_workers: _Workers = 1
 
 
 def find(url: str, environ: Mapping[str, str]) -> tuple[str, Document] | None:
-    return None
+    if urls.is_remote(url):
+        return None
+    target = Path(url)
+    if target.name.lower() == SETTINGS and os.path.isfile(target):
+        target = target.parent
+    is_file = target.name.lower() == MODEL_SETTINGS and os.path.isfile(target)
+    if not (is_file or os.path.isdir(target)):
+        return None
+    folder = target.parent if is_file else target
+    if (
+        not is_file
+        and not any(_walk(folder))
+        and not _variables(folder, environ).get(IMPLEMENTATION)
+    ):
+        return None
+    if target == Path(url) == folder and not find_spec("mlserver") and _has_bare_model(folder):
+        logger.warning("serving the bare model; its MLServer settings need the [mlserver] extra")
+        return None
+    names = {str(keys.get("name") or file.parent.name) for file, keys in _readable(target)}
+    name = plain_name(names.pop() if len(names) == 1 else folder.name)
+    predictor = {"type": "mlserver", "path": target.name if is_file else "."}
+    return str(folder), Document(url, {"name": name, "predictor": predictor})
 
 
 def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
-    return spec
+    code, given = spec.predictor.code, entry.predictor
+    assert code is not None and given is not None
+    project = Path(code.project)  # a remote one has no files yet, so only the variables count
+    target = project / code.path
+    variables = _variables(project, {**environ, **given.env})
+    settings, ignored = _settings(target.parent if target.is_file() else target, variables)
+
+    limits, message_size = entry.limits, max(settings.grpc_max_message_length, 0)
+    if "max_body_size" in schema.keys_set(limits):
+        message_size = 0
+    elif message_size > limits.max_body_size:
+        limits = replace(limits, max_body_size=Size(message_size))
+    given = replace(
+        given,
+        processes_per_replica=given.processes_per_replica or settings.parallel_workers or 1,
+        threads_per_process=given.threads_per_process or _slots(spec, target, variables),
+    )
+    filled = replace(entry, predictor=given, limits=limits)
+    selection = Selection(Document(str(target), {}), filled, (), spec.dialect, None, ())
+    capacity = CapacityKeys(selection, {name: value for name, value in environ.items() if value})
+
+    convention = MlServer(
+        "mlserver", settings.load_models_at_startup, settings.server_name or "mlserver"
+    )
+    origins = spec.cors_origins
+    if entry.cors is None and (cors := settings.cors_settings):
+        origins = tuple(each.strip().lower().rstrip("/") for each in cors.allow_origins)
+    return replace(
+        spec,
+        predictor=replace(
+            spec.predictor,
+            workers=capacity.workers,
+            threads=capacity.threads,
+            convention=convention,
+        ),
+        limits=capacity.limits(),
+        port=spec.port if "local_port" in schema.keys_set(entry.networking) else settings.http_port,
+        listeners=_listeners(settings, message_size),
+        protocols=replace(
+            spec.protocols,
+            compresses=settings.gzip_enabled,
+            server_name=settings.server_name or spec.protocols.server_name,
+            server_version=settings.server_version,
+            extensions=tuple(settings.extensions),
+        ),
+        cors_origins=origins,
+        ignored_keys=(*spec.ignored_keys, *ignored),
+    )
+
+
+def model_files(target: Path) -> list[Path]:
+    """The `model-settings.json` files below a folder, or that one file. Raises SpecError."""
+    if os.path.isfile(target):
+        return [target]
+    files = []
+    for file in _walk(target):
+        if file is None:
+            raise SpecError(
+                f"{target} holds over {MAX_ENTRIES:,} files and folders, too many to search for "
+                f"{MODEL_SETTINGS}; move the rest out, or into a hidden folder"
+            )
+        files.append(file)
+    if len(files) > MAX_MODELS:
+        raise SpecError(f"{target} holds over {MAX_MODELS:,} {MODEL_SETTINGS} files")
+    return sorted(files)
+
+
+def read_keys(file: Path) -> Document:
+    """Raises StartError."""
+    document = Document.read(str(file), file)
+    if not isinstance(document.value, dict):
+        raise document.error((), f"expected a JSON object, got {quote(document.value)}")
+    return document
+
+
+def _walk(root: Path) -> Iterator[Path | None]:
+    """Nearest first, and through links. It ends with None if it has had to give up."""
+    pending, seen, entries = deque([(str(root), 0)]), set(), 0
+    while pending:
+        folder, depth = pending.popleft()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        with suppress(OSError), os.scandir(folder) as children:  # such as a volume's lost+found
+            for child in children:
+                if (entries := entries + 1) > MAX_ENTRIES:
+                    yield None
+                    return
+                if child.name.lower() == MODEL_SETTINGS and os.path.isfile(child):
+                    yield Path(child)
+                elif depth < MAX_DEPTH and _may_hold_models(child):
+                    pending.append((child.path, depth + 1))
+
+
+def _may_hold_models(child: os.DirEntry[str]) -> bool:
+    if child.name.startswith(".") or child.name in _PASSED_OVER:
+        return False
+    return os.path.isdir(child) if child.is_symlink() else child.is_dir()
+
+
+def _readable(target: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The worker that loads a model says what is wrong with its file."""
+    for file in model_files(target):
+        with suppress(StartError):
+            yield file, normal_keys(read_keys(file).value)
+
+
+def _has_bare_model(folder: Path) -> bool:
+    patterns = ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL)
+    return any(any(folder.glob("*/" * depth + x)) for depth in range(3) for x in patterns)
+
+
+def _variables(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """MLServer's, as a worker will have them. It reads their names in any letter case."""
+    found = dict(environ)
+    export_dotenv(folder / ".env", found)
+    return {name.upper(): x for name, x in found.items() if name.upper().startswith(_PREFIX)}
+
+
+def _settings(folder: Path, variables: Mapping[str, str]) -> tuple[_Settings, list[str]]:
+    """And what is given to no effect. The file beats the variables, as in MLServer."""
+    documents = []
+    for name, text in sorted(variables.items()):
+        key = name.removeprefix(_PREFIX).lower()
+        if key in ("extensions", "cors_settings") and text.lstrip().startswith(("[", "{")):
+            documents.append(Document(name, {key: Document.parse(name, os.fsencode(text)).value}))
+        elif not key.startswith("model_") or key.startswith("model_repository_"):
+            documents.append(Document(name, {key: text.strip()}))
+    with suppress(OSError):
+        documents += [read_keys(x) for x in folder.iterdir() if x.name.lower() == SETTINGS]
+
+    settings, ignored = _Settings(), []
+    for document in documents:
+        read = Validator(document, lenient=True).section(_Settings, document.value, ())
+        for key, value in ((normal_key(key), x) for key, x in document.value.items()):
+            if key not in _Settings.__struct_fields__:
+                ignored += [document.source if document.source in variables else key] * bool(value)
+            elif value not in (None, ""):
+                settings = replace(settings, **{key: getattr(read, key)})
+            elif key == "metrics_endpoint":
+                settings = replace(settings, metrics_endpoint=None)
+            if key == "cors_settings":
+                others = normal_keys(value).keys() - set(_Cors.__struct_fields__)
+                ignored += [f"{key}.{each}" for each in sorted(others)]
+    return settings, ignored
+
+
+def _slots(spec: ApiSpec, target: Path, variables: Mapping[str, str]) -> int:
+    """Enough for one batch to fill while another runs."""
+    sizes = [str(keys.get("max_batch_size")) for _, keys in _readable(target)]
+    sizes.append(variables.get("MLSERVER_MODEL_MAX_BATCH_SIZE", ""))
+    if spec.batching and not spec.batching.is_auto:
+        sizes = [str(spec.batching.max_batch_size)]
+    largest = max((int(x) for x in sizes if x.isdecimal() and len(x) < 20), default=0)
+    return min(max(SLOTS, 2 * largest), MAX_THREADS)
+
+
+def _listeners(settings: _Settings, message_size: int) -> Listeners:
+    def port(given: int | None, customary: int) -> SidePort:
+        return SidePort(customary, is_customary=True) if given is None else SidePort(given)
+
+    path = settings.metrics_endpoint
+    return Listeners(
+        host=settings.host,
+        grpc=port(settings.grpc_port, _GRPC_PORT),
+        metrics=port(settings.metrics_port, _METRICS_PORT) if path else None,
+        metrics_path="/" + (path or "metrics").lstrip("/"),
+        max_message_size=message_size or None,
+    )
