@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,29 @@ from msgspec import Struct
 
 from cortex.lib.client.base import Client
 from cortex.lib.client.python import PythonClient
-from cortex.lib.client.runtime import OnnxRuntime, Runtime, TensorFlowRuntime, VersionOpener
+from cortex.lib.client.runtime import (
+    OPENVINO_EXTRA,
+    OnnxRuntime,
+    OpenVinoRuntime,
+    OpenVinoStandIn,
+    Runtime,
+    TensorFlowRuntime,
+    VersionOpener,
+)
 from cortex.lib.context import CallContext
-from cortex.lib.errors import SpecError, StorageError
+from cortex.lib.errors import ModelError, SpecError, StorageError
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate
 from cortex.lib.lifecycle.protocol import Follow, Steward, Terms
 from cortex.lib.lifecycle.proving import Prover
 from cortex.lib.lifecycle.rollout import Shadow
+from cortex.lib.log import logger
 from cortex.lib.metrics.samples import Family, Snapshot, gauge
 from cortex.lib.model.catalogue import LATEST, ModelVersion
 from cortex.lib.model.edition import Edition
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import handed_over, may_be_tensorflow
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, networks
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import Bundles
@@ -174,7 +184,7 @@ class Supply:
         )
         records = urls.join(spec.state_root(setting.state_dir), "rollouts")
         lone = spec.name if self.lone else None
-        tensorflow = may_be_tensorflow(spec)
+        tensorflow = may_be_tensorflow(spec) or spec.predictor.type == "openvino"
         return Terms(
             self._models, lone, spec.rollout, tensorflow, setting.cache.root, records, variables
         )
@@ -182,9 +192,11 @@ class Supply:
     def _kind(self, code: Callable[[], Mapping[str, Any]]) -> PredictorType:
         """A version that is half uploaded, or broken, must not decide it."""
         editions, is_bare = self._follower.serving(), self._spec.predictor.code is None
-        if editions and not _shows_its_kind(editions[0]):
+        if editions and not (_shows_its_kind(editions[0]) or networks(editions[0].names)):
             editions += filter(None, [self._follower.steward.before(editions[0])])
         names = {name for edition in editions for name in edition.names}
+        if self._has_network(editions) and (is_bare or CLASS_NAMES["openvino"] in code()):
+            return "openvino"
         if any(map(is_onnx, names)) or self._models.file:
             return "onnx"
         is_saved_model = SAVED_MODEL in names or (
@@ -194,10 +206,39 @@ class Supply:
             return "tensorflow"
         return "onnx" if is_bare else "python"
 
+    def _has_network(self, editions: list[Edition]) -> bool:
+        """One that lies beside an ONNX graph or a SavedModel runs only if it is asked for.
+
+        A lone .xml file counts, so that the error says that its weights are missing.
+        """
+        if self._models.file:
+            return self._models.file.lower().endswith(".xml")
+        return any(
+            networks(each.names) or all(name.lower().endswith(".xml") for name in each.names)
+            for each in editions
+            if not _shows_its_kind(each)
+        )
+
+    def _openvino(self) -> tuple[Runtime, Client]:
+        spec, threads = self._spec, self._setting.threads
+        if find_spec("openvino"):
+            from cortex.lib.client.openvino.client import OpenVinoClient
+
+            return OpenVinoRuntime(spec, threads), OpenVinoClient(self.catalogue, spec)
+        if spec.predictor.code or not spec.protocols.ovms:
+            raise ModelError(f"an OpenVINO model needs {OPENVINO_EXTRA}")
+        from cortex.lib.client.onnx.client import OnnxClient
+
+        logger.warning("OpenVINO is not installed, so ONNX Runtime runs the .onnx models")
+        self.kind = "onnx"
+        return OpenVinoStandIn(spec, threads), OnnxClient(self.catalogue, spec)
+
     def _runtime(self, code: Callable[[], object]) -> tuple[Runtime, Client]:
         spec, setting, catalogue = self._spec, self._setting, self.catalogue
         if self.kind == "python":
             return Runtime(), PythonClient(catalogue, spec)
+        if self.kind == "openvino":
+            return self._openvino()
         if self.kind == "onnx":
             from cortex.lib.client.onnx.client import OnnxClient
 

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from cortex.lib.errors import HTTPError
+from cortex.lib.errors import HTTPError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import ModelVersion, Runnable
-from cortex.lib.model.contents import find_graph, find_saved_model
+from cortex.lib.model.contents import find_graph, find_network, find_saved_model
 from cortex.lib.model.edition import Edition
-from cortex.lib.model.layout import MLMODEL
+from cortex.lib.model.layout import MAPPING, MLMODEL, mapping_file, networks
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec, ModelsSpec
 from cortex.lib.storage import urls
+
+OPENVINO_EXTRA = "the [openvino] extra: install cortex-serve[openvino]"
 
 
 class Runtime:
@@ -47,6 +49,49 @@ class OnnxRuntime(Runtime):
         provider = loaded.session.get_providers()[0]
         logger.info("loaded %s, version %s, on %s", graph, edition.version, provider)
         return loaded
+
+
+class OpenVinoRuntime(Runtime):
+    def __init__(self, spec: ApiSpec, threads: int) -> None:
+        self._spec, self._threads = spec, threads
+
+    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+        find_network(edition, model)
+
+    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+        from cortex.lib.client.openvino.model import OpenVinoModel
+
+        graph, mapping = find_network(edition, model), mapping_file(edition.names)
+        files, settings = (folder / graph, folder / mapping if mapping else None), model.openvino
+        try:
+            loaded = OpenVinoModel(*files, settings, self._spec, self._threads)
+        except ModelError as error:
+            raise ModelError(f"{urls.shown(str(model.path))}: {error}") from None
+        device = settings.target_device
+        logger.info("loaded %s, version %s, in OpenVINO on %s", graph, edition.version, device)
+        return loaded
+
+
+class OpenVinoStandIn(OnnxRuntime):
+    """Where OpenVINO is not installed, for the models of an OVMS config that can do without it."""
+
+    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+        settings = model.openvino
+        needs = {
+            "an IR": networks(edition.names),
+            MAPPING: mapping_file(edition.names),
+            "batch_size": settings.batch_size,
+            "shape": settings.shape,
+            "layout": settings.layout,
+            "target_device": settings.target_device != "CPU",
+        }
+        if need := next((name for name, is_needed in needs.items() if is_needed), None):
+            raise ModelError(f"{urls.shown(str(model.path))}: {need} needs {OPENVINO_EXTRA}")
+        super().check(edition, folder, model)
+
+    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+        self.check(edition, folder, model)  # an archive has had no check
+        return super().load(edition, folder, model)
 
 
 class TensorFlowRuntime(Runtime):

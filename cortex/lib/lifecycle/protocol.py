@@ -18,7 +18,7 @@ class Terms(Struct, frozen=True):
     models: ModelsSpec
     lone_name: str | None  # what a lone model is called in reports
     rollout: RolloutSpec | None
-    tensorflow: bool  # whether a SavedModel is what to look for
+    tensorflow: bool  # whether a SavedModel or an IR is what to look for
     cache_dir: Path
     records: str  # the folder for verdicts
     # The project's `env` and `.env`, where they bear on storage.

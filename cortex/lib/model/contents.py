@@ -1,4 +1,4 @@
-"""Finds, among a version's files, the ONNX graph or the SavedModel. Each raises ModelError."""
+"""Finds, among a version's files, the graph or the SavedModel. Each raises ModelError."""
 
 import posixpath
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.model.edition import Edition
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, onnx_file
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, networks, onnx_file, openvino_file
 from cortex.lib.spec.api_spec import ModelSpec
 from cortex.lib.spec.document import Document
 from cortex.lib.storage import urls
@@ -25,6 +25,13 @@ def find_graph(edition: Edition, folder: Path, model: ModelSpec) -> str:
     graph = onnx_file(edition.names, model.file, urls.shown(str(model.path)))
     if graph is None:
         raise _lacking(edition, ".onnx file", "export the model to ONNX")
+    return graph
+
+
+def find_network(edition: Edition, model: ModelSpec) -> str:
+    graph = openvino_file(edition.names, model.file, urls.shown(str(model.path)))
+    if graph is None:
+        raise _lacking(edition, ".xml and .bin pair or .onnx file", "convert the model with ovc")
     return graph
 
 
@@ -83,6 +90,8 @@ def _named(edition: Edition, given: object) -> str:
 def _lacking(edition: Edition, wanted: str, advice: str) -> ModelError:
     if any(name.lower().endswith((".keras", ".h5")) for name in edition.names):
         advice = 'write a SavedModel with Keras\'s model.export("folder")'
+    elif networks(edition.names):
+        advice = "serve an OpenVINO IR with the [openvino] extra and type: openvino"
     elif any(name.endswith("/" + SAVED_MODEL) for name in edition.names):
         advice = "name the folder of one SavedModel, give several with predictor.models.dir"
     return ModelError(

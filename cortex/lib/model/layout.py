@@ -11,6 +11,7 @@ from cortex.lib.wording import listing, quote
 SAVED_MODEL = "saved_model.pb"
 MLMODEL = "MLmodel"
 EXAMPLES = "examples.jsonl"
+MAPPING = "mapping_config.json"
 _NUMBER = re.compile(r"[0-9]{1,19}")
 _NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?|examples\.jsonl")
 
@@ -26,6 +27,16 @@ def _visible(names: Collection[str]) -> list[str]:
 
 def is_onnx(name: str) -> bool:
     return name.lower().endswith(".onnx")
+
+
+def networks(names: Collection[str]) -> list[str]:
+    """The .xml files that have a .bin file of the same name, as an OpenVINO IR has."""
+    stems = {name[:-4] for name in names if name.lower().endswith(".bin")}
+    return sorted(x for x in _visible(names) if x.lower().endswith(".xml") and x[:-4] in stems)
+
+
+def mapping_file(names: Collection[str]) -> str | None:
+    return next((name for name in names if name.lower() == MAPPING), None)
 
 
 def _top_folders(names: Collection[str]) -> set[str]:
@@ -58,7 +69,7 @@ def find_versions(
     elif any(map(is_onnx, names)):
         model_is_on_top = any(map(is_onnx, files))
     elif tensorflow:
-        model_is_on_top = SAVED_MODEL in files
+        model_is_on_top = SAVED_MODEL in files or bool(networks(files))
     else:
         model_is_on_top = not all(map(_NOTES.fullmatch, files))
     if model_is_on_top or not numbers:
@@ -69,7 +80,19 @@ def find_versions(
 
 def onnx_file(names: Collection[str], wanted: str | None, source: str) -> str | None:
     """The version's graph: the one that `models.file` names, or the only one."""
-    candidates = sorted(filter(is_onnx, _visible(names)))
+    return _chosen(names, sorted(filter(is_onnx, _visible(names))), wanted, source, "ONNX")
+
+
+def openvino_file(names: Collection[str], wanted: str | None, source: str) -> str | None:
+    """The same, of what OpenVINO reads. An IR beats the ONNX graph that it was made from."""
+    graphs = networks(names) or list(filter(is_onnx, _visible(names)))
+    graphs = graphs or [name for name in _visible(names) if name.lower().endswith(".xml")]
+    return _chosen(names, sorted(graphs), wanted, source, "OpenVINO")
+
+
+def _chosen(
+    names: Collection[str], candidates: list[str], wanted: str | None, source: str, kind: str
+) -> str | None:
     if wanted is not None:
         if wanted in names:
             return wanted
@@ -77,7 +100,7 @@ def onnx_file(names: Collection[str], wanted: str | None, source: str) -> str | 
         if not matches:
             raise ModelError(
                 f"{source} has no file {quote(wanted)} (predictor.models.file); "
-                f"its ONNX files: {listing(candidates)}"
+                f"its {kind} files: {listing(candidates)}"
             )
         candidates = matches
     if len(candidates) > 1:

@@ -32,7 +32,7 @@ FORMAT_VERSION = 1
 # Tools write these beside a local model, and each time would make it a new edition.
 _BY_PRODUCT = re.compile(r"(^|/)(\.|__pycache__/)|\.log$")
 _UNREAD = re.compile(r"(?i)examples\.jsonl|([0-9]+/)?(examples\.json|example\.jsonl)")
-_NOT_A_MODELS_OWN_FOLDER = (".py", ".yaml", ".yml", ".onnx")
+_NOT_A_MODELS_OWN_FOLDER = (".py", ".yaml", ".yml", ".onnx", ".xml")
 
 
 class _Kept(Struct, frozen=True):
@@ -56,7 +56,7 @@ class Source:
         self.url = url
         self._model = model
         self._sha256 = sha256
-        self._tensorflow = tensorflow  # whether a SavedModel is what to look for
+        self._tensorflow = tensorflow  # whether a SavedModel or an IR is what to look for
         self._is_cached = is_cached  # so nothing is to be fetched before its first use
         self._stores = stores
         self._bundles = bundles

@@ -23,12 +23,14 @@ _HOW_TO_CHOOSE = {
     "onnx": "give an ONNX model in predictor.models.path, and type: onnx",
     "tensorflow": "give a SavedModel in predictor.models.path, or predictor.tf_serving.address, "
     "and type: tensorflow",
+    "openvino": "give an IR or an ONNX model in predictor.models.path, and type: openvino",
 }
 _NEEDS = {
     "model_path": "it needs predictor.models.path",
     "python_client": "it needs predictor.models, and type: python",
     "onnx_client": "it needs predictor.models, with an ONNX model",
     "tensorflow_client": "it needs type: tensorflow",
+    "openvino_client": "it needs predictor.models, and type: openvino",
 }
 # A `**kwargs` is not given these, as it may hand what it gets to code that does not expect them.
 _ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", "batch_id"}

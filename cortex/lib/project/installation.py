@@ -37,7 +37,12 @@ MAX_FILES = 1000
 
 # What the server imports after the project's packages have come into reach, by predictor type.
 _ALWAYS_SHARED = {"boto3", "datadog", "flask", "numpy", "orjson", "pysimdjson", "waitress"}
-_SHARED = {"python": set(), "onnx": {"onnxruntime"}, "tensorflow": {"grpcio", "protobuf"}}
+_SHARED = {
+    "python": set(),
+    "onnx": {"onnxruntime"},
+    "tensorflow": {"grpcio", "protobuf"},
+    "openvino": set(),
+}
 
 
 class Record(msgspec.Struct, frozen=True):

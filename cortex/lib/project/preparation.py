@@ -33,7 +33,8 @@ def prepare_process(
     project = prepare_project(
         spec.predictor, cache, project_dir, install=install, allow_pickle=allow_pickle
     )
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for user code that imports it itself
+    for name in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
+        os.environ.setdefault(name, "1")  # for user code that imports the runtime itself
     cpus = usable_cpus()
     threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus, workers)
     logger.info("compute threads: %d (usable CPUs: %g)", threads, cpus)

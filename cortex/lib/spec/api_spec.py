@@ -8,14 +8,18 @@ from msgspec import Struct
 
 from cortex.lib.spec.dialect import Dialect, MetricNames, Tags
 
-PredictorType = Literal["python", "onnx", "tensorflow"]
+PredictorType = Literal["python", "onnx", "tensorflow", "openvino"]
 CLASS_NAMES: Mapping[PredictorType, str] = {
     "python": "PythonPredictor",
     "onnx": "ONNXPredictor",
     "tensorflow": "TensorFlowPredictor",
+    "openvino": "OpenVINOPredictor",
 }
 MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
 Provider = tuple[str, Mapping[str, str]]
+Extent = tuple[int, int]  # the least and the most that an axis may have; -1 is no bound
+Extents = tuple[Extent, ...]
+AUTO = "auto"
 
 
 class Choice(Struct, frozen=True):
@@ -26,6 +30,17 @@ class Choice(Struct, frozen=True):
     labels: tuple[tuple[str, str], ...] = ()  # each name, in lower case, and its version
 
 
+class OpenVinoSpec(Struct, frozen=True):
+    """`shape` and `layout` go by tensor, and the name "" is that of a model's only input."""
+
+    batch_size: Extent | str | None = None  # text is AUTO, here and in a shape
+    shape: tuple[tuple[str, Extents | str], ...] = ()
+    layout: tuple[tuple[str, tuple[str, str]], ...] = ()  # the caller's, and the model's
+    nireq: int | None = None
+    target_device: str = "CPU"
+    plugin_config: str = "{}"  # JSON, as it may be nested and must be hashable
+
+
 class ModelSpec(Struct, frozen=True):
     name: str
     path: str | None  # None: TF Serving has it already
@@ -34,12 +49,13 @@ class ModelSpec(Struct, frozen=True):
     served_as: str  # its name in TF Serving
     choice: Choice = Choice()
     sha256: str | None = None
+    openvino: OpenVinoSpec = OpenVinoSpec()
 
 
 class ModelsSpec(Struct, frozen=True):
     named: tuple[ModelSpec, ...]
     lone: bool  # one model, which answers to any name
-    folder: str | None  # each folder in it is a model, with the three values below
+    folder: str | None  # each folder in it is a model, with the three values below, and `openvino`
     file: str | None
     signature_key: str | None
     choice: Choice
@@ -47,6 +63,7 @@ class ModelsSpec(Struct, frozen=True):
     cache_size: int | None
     disk_cache_size: int | None
     allow_signature_change: bool
+    openvino: OpenVinoSpec = OpenVinoSpec()
 
     @property
     def caching(self) -> bool:
@@ -57,7 +74,9 @@ class ModelsSpec(Struct, frozen=True):
         if model := next((each for each in self.named if each.name == name), None):
             return model
         path = f"{str(self.folder).rstrip('/')}/{name}"
-        return ModelSpec(name, path, self.file, self.signature_key, name, self.choice)
+        return ModelSpec(
+            name, path, self.file, self.signature_key, name, self.choice, None, self.openvino
+        )
 
 
 class RolloutSpec(Struct, frozen=True):

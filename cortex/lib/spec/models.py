@@ -7,9 +7,19 @@ from msgspec.structs import replace
 
 from cortex.lib.errors import SpecError
 from cortex.lib.spec import schema
-from cortex.lib.spec.api_spec import ApiSpec, Choice, ModelSpec, ModelsSpec, TfServingSpec, TlsSpec
+from cortex.lib.spec.api_spec import (
+    ApiSpec,
+    Choice,
+    ModelSpec,
+    ModelsSpec,
+    OpenVinoSpec,
+    TfServingSpec,
+    TlsSpec,
+)
 from cortex.lib.spec.choice import read_choice
 from cortex.lib.spec.dialect import DEFAULT_MODEL
+from cortex.lib.spec.listed_models import ModelList
+from cortex.lib.spec.openvino import read_settings
 from cortex.lib.spec.selection import Selection
 from cortex.lib.storage import urls
 from cortex.lib.wording import quote
@@ -19,6 +29,7 @@ MIN_POLL_SECONDS = 0.01
 _ADDRESS = re.compile(
     r"(?:\[[0-9a-fA-F:.]+\]|[A-Za-z_][\w.-]*|[0-9][\w-]*\.[\w.-]+)(?::([0-9]{1,5}))?"
 )
+_NOT_TENSORFLOW = ("python", "onnx", "openvino")
 _ADDRESS_FORM = "expected the host and gRPC port, such as localhost:8500"
 
 
@@ -34,6 +45,8 @@ class ModelKeys:
         self._api = api
         self._folder = folder
         self._environ = environ
+        self._may_be_empty = isinstance(selection.document, ModelList)
+        self.are_for_openvino = False  # known after `models`
 
     def models(self) -> ModelsSpec | None:
         given = self._given
@@ -57,9 +70,9 @@ class ModelKeys:
         choice = self._choice(models.versions, models.labels)
         if lone:
             specs = [self._lone(self._url(lone_key, lone), models, signature_key, choice)]
-        elif named or models.dir:
+        elif named or models.dir or self._may_be_empty:
             specs = self._named(named, models, signature_key)
-        elif given.type != "python" and given.type != "onnx" and self._has_tf_serving():
+        elif given.type not in _NOT_TENSORFLOW and self._has_tf_serving():
             specs = [self._lone(None, models, signature_key, choice)]
         elif given.models:
             raise self._error(self._key, 'one of "path", "paths" and "dir" is required')
@@ -67,7 +80,7 @@ class ModelKeys:
             return None
         return ModelsSpec(
             named=tuple(specs),
-            lone=not (named or models.dir),
+            lone=not (named or models.dir or self._may_be_empty),
             folder=models.dir and self._url(f"{self._key}.dir", models.dir),
             file=models.file,
             signature_key=signature_key,
@@ -76,6 +89,7 @@ class ModelKeys:
             cache_size=models.cache_size,
             disk_cache_size=models.disk_cache_size,
             allow_signature_change=models.allow_signature_change,
+            openvino=self._openvino(models),
         )
 
     def _lone(
@@ -84,7 +98,8 @@ class ModelKeys:
         name = self._dialect.lone_model.format(name=self._api)
         served_as = self._given.tf_serving and self._given.tf_serving.model_name
         served_as = served_as or self._dialect.lone_tf_model.format(name=self._api)
-        return ModelSpec(name, path, models.file, signature_key, served_as, choice, models.sha256)
+        own = models.sha256, self._openvino(models)
+        return ModelSpec(name, path, models.file, signature_key, served_as, choice, *own)
 
     def _named(
         self, named: list[schema.NamedModel], models: schema.Models, signature_key: str | None
@@ -105,8 +120,21 @@ class ModelKeys:
             versions = models.versions if model.versions is None else model.versions
             choice = self._choice(versions, models.labels | model.labels)
             key = model.signature_key or signature_key
-            specs[name] = ModelSpec(name, url, models.file, key, name, choice, model.sha256)
+            own = model.sha256, self._openvino(models, model)
+            specs[name] = ModelSpec(name, url, models.file, key, name, choice, *own)
         return list(specs.values())
+
+    def _openvino(self, *sections: schema.OpenVino) -> OpenVinoSpec:
+        """A key of a later section beats that of an earlier one."""
+        keys = schema.OpenVino.__struct_fields__
+        given = {k: x for each in sections for k in keys if (x := getattr(each, k)) is not None}
+        if given and (self._given.type not in (None, "openvino") or self._given.tf_serving):
+            raise self._error(f"{self._key}.{next(iter(given))}", 'it needs "type: openvino"')
+        self.are_for_openvino |= bool(given)
+        try:
+            return read_settings(given)
+        except ValueError as error:
+            raise self._error(f"{self._key}.{error.args[0]}", error.args[1]) from None
 
     def _choice(self, versions: object, labels: Mapping[str, str]) -> Choice:
         default = "all" if self._dialect.all_versions else "latest"
@@ -141,7 +169,7 @@ class ModelKeys:
 
     def tf_serving(self) -> TfServingSpec | None:
         given = self._given.tf_serving or schema.TfServing()
-        if self._given.type in ("python", "onnx"):
+        if self._given.type in _NOT_TENSORFLOW:
             if self._given.tf_serving:
                 raise self._error("predictor.tf_serving", 'it needs "type: tensorflow"')
             return None

@@ -29,6 +29,7 @@ from cortex.lib.spec.batching import read_batching
 from cortex.lib.spec.capacity import CapacityKeys
 from cortex.lib.spec.document import Document
 from cortex.lib.spec.fingerprint import fingerprint
+from cortex.lib.spec.listed_models import ModelList
 from cortex.lib.spec.models import ModelKeys
 from cortex.lib.spec.selection import select_api
 from cortex.lib.spec.signature import read_signature
@@ -141,7 +142,7 @@ class Resolver:
             if not name or "=" in name or "\0" in name + value:
                 raise self._error("predictor.env", f"{quote(name)} cannot be set as a variable")
         missing = given.missing_values
-        kind, convention = given.type, None
+        kind, convention = "openvino" if keys.are_for_openvino else given.type, None
         if kind == "seldon" or kind == "mlserver":
             if models:
                 raise self._error("predictor.models", f"type {kind} loads its own; remove it")
@@ -173,8 +174,8 @@ class Resolver:
 
     def _check_parts(self, code: CodeSpec | None, models: ModelsSpec | None) -> None:
         kind = self._given.type
-        if models is None and kind == "onnx":
-            raise self._error("predictor", 'an onnx predictor needs "models: {path: ...}"')
+        if models is None and kind in ("onnx", "openvino"):
+            raise self._error("predictor", f'an {kind} predictor needs "models: {{path: ...}}"')
         if models is None and kind == "tensorflow":
             raise self._error(
                 "predictor",
@@ -195,6 +196,8 @@ class Resolver:
 
     def _ignored(self) -> tuple[str, ...]:
         ignored = list(self._selection.ignored_keys)
+        if isinstance(document := self._selection.document, ModelList):
+            ignored += document.ignored_keys
         if self._given.server_side_batching and not self._batches_in_predict():
             ignored.append("predictor.server_side_batching")
         return tuple(ignored)

@@ -9,6 +9,7 @@ from cortex.lib.spec.units import Duration, Size
 
 SPEC_VERSION = 1
 MAX_BATCH_SIZE = 1024
+MAX_LABELS = 100
 MODEL_NAME = r"\A[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\Z"
 
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]{1,4096}\Z", description="1 to 4,096 characters")]
@@ -47,14 +48,23 @@ Share = Annotated[float, Meta(gt=0, le=1, description="a number above 0 and up t
 Rate = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
 Amount = Annotated[float, Meta(ge=0, le=1e300, description="a number that is not negative")]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9A-Fa-f]{64}\Z", description="64 hexadecimal digits")]
-Labels = Annotated[dict[str, str], Meta(max_length=100)]
+Labels = Annotated[dict[str, str], Meta(max_length=MAX_LABELS)]
 
 
 class Section(Struct, frozen=True):
     """A mapping with a fixed set of keys."""
 
 
-class NamedModel(Section, frozen=True):
+class OpenVino(Section, frozen=True, kw_only=True):
+    batch_size: Any = None
+    shape: Any = None
+    layout: Any = None
+    nireq: Any = None
+    target_device: Any = None
+    plugin_config: Any = None
+
+
+class NamedModel(OpenVino, frozen=True):
     name: ModelName
     path: Text | None = None
     model_path: Text | None = None
@@ -64,7 +74,7 @@ class NamedModel(Section, frozen=True):
     labels: Labels = {}
 
 
-class Models(Section, frozen=True):
+class Models(OpenVino, frozen=True):
     path: Text | None = None
     paths: list[NamedModel] = []
     dir: Text | None = None
@@ -100,7 +110,7 @@ class Dependencies(Section, frozen=True):
 
 
 class Predictor(Section, frozen=True):
-    type: Literal["python", "onnx", "tensorflow", "seldon", "mlserver"] | None = None
+    type: Literal["python", "onnx", "tensorflow", "openvino", "seldon", "mlserver"] | None = None
     path: Text | None = None
     class_name: Text | None = None
     protobuf_path: Text | None = None

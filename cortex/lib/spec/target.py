@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cortex.lib.errors import SpecError
+from cortex.lib.model.external_weights import is_network
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL
 from cortex.lib.spec import mlserver, model_lists, seldon
 from cortex.lib.spec.api_spec import ApiSpec
@@ -17,10 +18,11 @@ from cortex.lib.storage.cache import WRONG_GUESS, DownloadCache
 from cortex.lib.storage.local import explained
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
-_SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack")
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")
 # Most of these need a predictor, and are told so instead of being misread as a spec.
 _MODEL_SUFFIXES = (
     ".onnx",
+    ".xml",
     ".h5",
     ".joblib",
     ".keras",
@@ -42,11 +44,13 @@ def load_spec(
     url = urls.resolve(os.getcwd(), target)
     if urls.basename(url) in (SAVED_MODEL, MLMODEL):
         url = urls.join(urls.parent(url), "")
+    elif os.path.isdir(url) and not _project_file(Path(url)):
+        url = str(model_lists.find(Path(url)) or url)
     class_name, path, folder = None, None, urls.parent(url)
 
     if match := None if urls.is_remote(url) else _CLASS.fullmatch(url):
         url, class_name = match.groups()
-    if found := _written_for_another_server(url, class_name, cache, environ):
+    if found := _written_for_another_server(url, class_name, environ):
         folder, document = found
     elif match:
         document = _implied(target, url, {"path": urls.basename(url)})
@@ -54,9 +58,10 @@ def load_spec(
         document = _implied(target, url, {"models": {"path": url}})
     else:
         url = url if urls.is_remote(url) else str(path)
-        folder, document = urls.parent(url), Document.read(_shown(url), path)
+        folder = urls.parent(url)
+        document = model_lists.read(_shown(url), path) or Document.read(_shown(url), path)
     resolver = Resolver(document, folder, api, environ)
-    spec = resolver.spec(class_name, is_written=path is not None)
+    spec = resolver.spec(class_name, is_written=path is not None and type(document) is Document)
     if convention := spec.predictor.convention:
         settle = seldon.settle if convention.name == "seldon" else mlserver.settle
         return settle(spec, resolver.entry, environ)
@@ -64,16 +69,12 @@ def load_spec(
 
 
 def _written_for_another_server(
-    url: str, class_name: str | None, cache: DownloadCache, environ: Mapping[str, str]
+    url: str, class_name: str | None, environ: Mapping[str, str]
 ) -> tuple[str, Document] | None:
     """The folder that its paths count from, and what its cortex.yaml would say."""
     if os.path.isdir(url) and _project_file(Path(url)):
         return None
-    return (
-        model_lists.find(url, cache)
-        or mlserver.find(url, environ)
-        or seldon.find(url, class_name, environ)
-    )
+    return mlserver.find(url, environ) or seldon.find(url, class_name, environ)
 
 
 def _spec_file(url: str, cache: DownloadCache) -> Path | None:
@@ -107,8 +108,11 @@ def _require_a_model(folder: Path) -> None:
         for model in ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL):
             if any(any(folder.glob("*/" * depth + model)) for depth in range(3)):
                 return
+        graphs = (x for depth in range(3) for x in folder.glob("*/" * depth + "*.[xX][mM][lL]"))
+        if any(map(is_network, graphs)):
+            return
     raise SpecError(
-        f"{folder} holds no cortex.yaml and no .onnx file or {SAVED_MODEL}; "
+        f"{folder} holds no cortex.yaml and no .onnx file, OpenVINO IR or {SAVED_MODEL}; "
         "give a project folder, a spec or a model"
     )
 
@@ -117,7 +121,7 @@ def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
     """The spec that a bare model or class stands for, named after its file or folder."""
     if urls.basename(url).isdecimal():
         url = urls.parent(url)
-    stem = re.sub(r"(?i)\.(onnx|py|zip|tgz|tar(\.\w+)?)$", "", urls.basename(url))
+    stem = re.sub(r"(?i)\.(onnx|xml|py|zip|tgz|tar(\.\w+)?)$", "", urls.basename(url))
     return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})
 
 

@@ -1,0 +1,26 @@
+"""The `openvino_client` that a predictor is given."""
+
+from typing import Any, cast
+
+from cortex.lib.client.base import RunningClient
+from cortex.lib.client.openvino.model import OpenVinoModel
+from cortex.lib.model.catalogue import LATEST, Runnable
+from cortex.lib.tensor.signature import describe
+
+
+class OpenVinoClient(RunningClient):
+    """`predict` gives the outputs by name."""
+
+    def get_model(self, model_name: str | None = None, model_version: str = LATEST) -> Any:
+        """The `openvino.CompiledModel`, in the shapes that it was loaded with."""
+        return cast(OpenVinoModel, self._use(model_name, model_version).model).first.compiled
+
+    def handler_signatures(self) -> tuple[object, object]:
+        signature = self._model().signature
+        return describe(signature.inputs), describe(signature.outputs)
+
+    def _result(self, model: Runnable, outputs: list[Any]) -> dict[str, Any]:
+        return {x.name: each for x, each in zip(model.signature.outputs, outputs, strict=True)}
+
+    def _describe(self, model: Runnable) -> dict[str, dict[str, object]]:
+        return describe(model.signature.inputs)
