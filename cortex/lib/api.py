@@ -60,7 +60,10 @@ class Api:
         )
         self._model_batchers: ModelBatchers | None = None
         self._call_batcher: CallBatcher | None = None
-        self._is_caching = bool(spec.predictor.models and spec.predictor.models.caching)
+        models = spec.predictor.models
+        self._is_caching = bool(models and models.caching)
+        is_single = models and len(models.named) == 1 and not (models.folder or spec.predictor.code)
+        self._only = models.named[0].name if models and is_single else None  # so none need be named
         lanes = room = spec.predictor.threads + SPARE_THREADS
         batching, record = spec.batching, recorder.record_batch
         for predictor in predictors.values():
@@ -149,8 +152,8 @@ class Api:
             predictor.slots.count if predictor.slots else None,
         )
         name, version = predictor.model, request.version or LATEST
-        if name is None and request.model in self.catalogue.models:
-            name = context.model = request.model
+        if name is None and (asked := request.model or self._only) in self.catalogue.models:
+            name = context.model = asked
         if name is not None:
             context.pins[name] = version
             if predictor.slots is None or predictor.is_per_version:

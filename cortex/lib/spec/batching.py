@@ -21,7 +21,7 @@ def read_batching(selection: Selection, environ: Mapping[str, str]) -> BatchingS
     if predictor.server_side_batching and predictor.type != "tensorflow":  # that is TF Serving's
         if given is not None:
             raise selection.error("batching", f"it and {_CORTEX_KEY} are both set; keep one")
-        if predictor.type == "onnx" or predictor.path is None:
+        if predictor.type in ("onnx", "openvino") or predictor.path is None:
             problem = "it is for a Python predictor; for a model, set `batching: auto` instead"
             raise selection.error(_CORTEX_KEY, problem)
         return _as_cortex(selection, normal_keys(predictor.server_side_batching))
