@@ -63,20 +63,7 @@ def _rest(port, workload, file):
 
 def _grpc(port, workload, file):
     """h2load reads no message. So distinct rows are checked first, and then each reply's size."""
-    requests = [
-        message("inference.ModelInferRequest")(
-            model_name="model",
-            inputs=[
-                {
-                    "name": "x",
-                    "datatype": "FP32",
-                    "shape": x.shape,
-                    "contents": {"fp32_contents": x[0]},
-                }
-            ],
-        ).SerializeToString()
-        for x in workload.inputs
-    ]
+    requests = list(map(_message, workload.inputs))
     with grpc_method(port) as infer:
         size = len(once_up(lambda: infer(requests[0])))
         calls = [infer.future(each) for each in requests]
@@ -95,3 +82,9 @@ def _grpc(port, workload, file):
         return float(re.search(r"([\d.]+) req/s", report)[1])
 
     return run(int(run(2000) * SECONDS))
+
+
+def _message(x):
+    given = {"name": "x", "datatype": "FP32", "shape": x.shape, "contents": {"fp32_contents": x[0]}}
+    kind = message("inference.ModelInferRequest")
+    return kind(model_name="model", inputs=[given]).SerializeToString()

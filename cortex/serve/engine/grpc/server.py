@@ -254,9 +254,10 @@ def _options(api: Api) -> list[tuple[str, int]]:
 
 def _head(path: str, method: Method, context: Any) -> tuple[Head, Metadata]:
     headers = Metadata(context.invocation_metadata())
-    client = context.peer().partition(":")[2].rpartition(":")[0]
+    is_logged = access_logger.isEnabledFor(logging.INFO)  # to ask gRPC would give up the GIL
+    client = unquote(context.peer().partition(":")[2].rpartition(":")[0]) if is_logged else ""
     name = request_id(headers.get("x-request-id"))
-    head = Head("POST", path, headers.by_wsgi_name, client, 0, name, monotonic())
+    head = Head("POST", path, headers.by_wsgi_name, client.strip("[]"), 0, name, monotonic())
     head.found = method.route
     return head, headers
 
