@@ -13,13 +13,15 @@ from msgspec.structs import replace
 
 from cortex.lib.activity import Activity
 from cortex.lib.background import Background
-from cortex.lib.call import Native, Request, Result, Streamed, Timings
+from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Request, Result, Streamed, Timings
 from cortex.lib.context import CURRENT, CallContext, latest_of
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow, UnknownOperation
 from cortex.lib.predictor.base import Hook, Predictor
 from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.slots import Slots
 from cortex.lib.stream import Stream
+
+_TRACKED = (PREDICT, PREDICT_STREAM)
 
 
 class Surroundings(Struct, frozen=True):
@@ -104,7 +106,9 @@ class Passage(Struct):
         if context.debug:
             context.show("prediction", value)
         goes_on, is_lent = type(value) is Streamed, False
-        tracked = () if goes_on else around.track(value.value if type(value) is Native else value)
+        tracked: Sequence[str] | Sequence[float] = ()
+        if not goes_on and request.operation in _TRACKED:
+            tracked = around.track(value.value if type(value) is Native else value)
         if slots and _is_starlette_response(value):
             from cortex.lib.predictor.starlette_responses import take_apart  # needs asyncio
 

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from msgspec.structs import replace
 
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.serve.head import Head, Path, Route
+from cortex.serve.head import Head, Kind, Path, Route
 from cortex.serve.protocols.open_inference import paths as open_inference
 from cortex.serve.protocols.seldon import paths as seldon
 from cortex.serve.protocols.tf_serving import paths as tf_serving
@@ -51,7 +51,8 @@ def _find(method: str, path: str) -> Route | None:
                 named = {key: _text(value) for key, value in match.groupdict().items()}
                 return replace(each.route, pattern=each.pattern, **named)
             allowed = ", ".join(each.methods)
-            return Route("methods", allowed, "query", refusal=each.route.refusal)
+            kind: Kind = "admin" if each.route.kind == "admin" else "query"
+            return Route("methods", allowed, kind, refusal=each.route.refusal)
     return None
 
 

@@ -28,15 +28,19 @@ def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
     host = options.host if options.is_host_given else given.host or options.host
     number = spec.port if options.port is None else options.port
     grpc = _chosen(options.grpc_port, given.grpc, number)
-    if code and code.protobuf_path and grpc is None:  # Cortex's callers look for it there
+    is_displaced = bool(code and code.protobuf_path) and grpc is None
+    if is_displaced:  # Cortex's callers look for gRPC there
         grpc, number = SidePort(number), number and number % _LAST_PORT + 1
     flatbuffers = _chosen(options.flatbuffers_port, given.flatbuffers, number)
     if flatbuffers and API_KEYS in options.variables:
         raise SpecError(f"FlatBuffers cannot carry a key; unset {API_KEYS}, or do without its port")
-    if flatbuffers and code and code.protobuf_path:
-        raise SpecError("a predictor with protobuf_path cannot answer FlatBuffers")
 
-    http = open_port(host, number, options.backlog)
+    try:
+        http = open_port(host, number, options.backlog)
+    except StartError:
+        if not is_displaced:
+            raise
+        http = open_port(host, 0, options.backlog)
     host = http.listener.getsockname()[0]
     held = {
         "gRPC": _hold(host, grpc, "--grpc-port"),

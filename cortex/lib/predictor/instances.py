@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.lib.call import PREDICT
+from cortex.lib.call import PREDICT, PREDICT_MESSAGE
 from cortex.lib.client.python import PythonClient
 from cortex.lib.context import CURRENT, CallContext
 from cortex.lib.errors import UserCodeError
@@ -78,7 +78,8 @@ class Instances:
         finally:
             CURRENT.reset(token)
             context.end()
-        return replace(plain, hooks={PREDICT: hook}), instance
+        operation = PREDICT_MESSAGE if plain.proto_module else PREDICT
+        return replace(plain, hooks={operation: hook}), instance
 
 
 def _load_model(load: Callable[[str], Any], version: ModelVersion) -> Any:

@@ -38,7 +38,8 @@ class Visit(Struct, eq=False):
         assert ticket is not None
         ticket.failure, ticket.gone = error, True  # a stream sends it itself
         if ticket.claim():
-            self.parts.crew.withdraw(self.serve)
+            if self.parts.crew.withdraw(self.serve):
+                self.http = None
             self.answers.put(Answer(self.head, self.parts.door.refuse(self.head, error)))
             if self.head.received is None:
                 self.interrupt()

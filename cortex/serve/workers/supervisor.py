@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.wording import one_line
+from cortex.lib.wording import discreet, one_line
 from cortex.serve.access import Access
 from cortex.serve.greeting import greet
 from cortex.serve.port import Port
@@ -298,7 +298,9 @@ class Supervisor:
             assert self._proven is not None
             self._wanted = self._proven
             logger.error("the reload is called off; the workers that are serving stay")
-            self._reconfigured(InputError(f"the models stay as they were: {one_line(problem)}"))
+            self._reconfigured(
+                InputError(f"the models stay as they were: {one_line(discreet(problem))}")
+            )
             if is_held:
                 return
         self._back_off(seat, "it did not load", is_held)

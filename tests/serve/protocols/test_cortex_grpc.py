@@ -85,6 +85,7 @@ def test_messages_go_in_and_out_and_a_failure_says_little(serve, project):
     server.expect("ZeroDivisionError")
     server.expect("predict must give a my_api.Total, not a dict")
     assert server.metrics()['cortex_requests_total{code="200"}'] == 1
+    assert server.post(json={}).status_code == 501
 
 
 def test_streams_are_iterators_and_an_empty_message_is_one(serve, project):

@@ -1,15 +1,18 @@
 """The gRPC server. Each call has a thread, which does little but wait for the crew."""
 
+import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing
 from time import monotonic
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 
 from cortex.lib.api import Api
 from cortex.lib.errors import CallerGone, HTTPError, InputError, StartError, Unavailable
+from cortex.lib.log import access_logger
 from cortex.serve.answering import Answer
 from cortex.serve.engine.contract import StreamBroken
 from cortex.serve.engine.grpc import standard
@@ -40,8 +43,9 @@ class GrpcServer:
         self, address: tuple[str, int], api: Api, relay: Relay, unready: Callable[[], str | None]
     ) -> None:
         self._relay = relay
-        self._open: set[Any] = set()  # contexts. Each use of these two is one step under the GIL
-        self._idle: dict[Any, float] = {}  # since when a stream has waited for a message
+        self._open: set[Any] = set()  # contexts. Each use of these three is one step under the GIL
+        self._silent: dict[Any, float] = {}  # since when a call has waited for a message
+        self._idle: set[Any] = set()  # those of them that have no request under way
         self._parting = Parting(address[1])
         self._leaving, self.drain = self._parting.has_begun, self._parting.begin
         self._stopped: Any = None
@@ -60,9 +64,9 @@ class GrpcServer:
         self._server.start()
 
     def tick(self, now: float) -> None:
-        allowed = _QUIET_SECONDS if self._leaving.is_set() else self._relay.limits.idle_timeout
-        for context, since in self._idle.copy().items():
-            if now > since + allowed:
+        for context, since in self._silent.copy().items():
+            is_in_the_way = self._leaving.is_set() and context in self._idle
+            if now > since + (_QUIET_SECONDS if is_in_the_way else self._relay.limits.idle_timeout):
                 context.cancel()
         if self._open:
             self._busy_at = now
@@ -182,7 +186,7 @@ class GrpcServer:
 
     def _begin(self, messages: Iterator[bytes], context: Any) -> Call:
         self._open.add(context)
-        call = Call(context, _until_cancelled(messages))
+        call = Call(context, self._timed(messages, context))
 
         def ended() -> None:
             self._open.discard(context)
@@ -205,13 +209,26 @@ class GrpcServer:
                 _abort(Unavailable("the worker is stopping; open another stream"), call.context)
 
     def _next(self, call: Call) -> bytes | None:
-        self._idle[call.context] = monotonic()
+        self._idle.add(call.context)
         try:
             return next(call.messages, None)
         except CallerGone:
             return None
         finally:
-            del self._idle[call.context]
+            self._idle.discard(call.context)
+
+    def _timed(self, messages: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        while True:
+            self._silent[context] = monotonic()
+            try:
+                data = next(messages, None)
+            except grpc.RpcError:
+                raise CallerGone from None
+            finally:
+                del self._silent[context]
+            if data is None:
+                return
+            yield data
 
     def _exchange(
         self, path: str, method: Method, call: Call, data: bytes | None
@@ -260,13 +277,6 @@ def _head(path: str, method: Method, context: Any) -> tuple[Head, Metadata]:
     head = Head("POST", path, headers.by_wsgi_name, client.strip("[]"), 0, name, monotonic())
     head.found = method.route
     return head, headers
-
-
-def _until_cancelled(messages: Iterator[bytes]) -> Iterator[bytes]:
-    try:
-        yield from messages
-    except grpc.RpcError:
-        raise CallerGone from None
 
 
 def _conclude(reply: Reply, context: Any, more: Iterable[tuple[str, str]] = ()) -> None:

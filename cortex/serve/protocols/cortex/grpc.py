@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.message_factory import GetMessageClass
 
 from cortex.lib.api import Api
-from cortex.lib.call import Request, Streamed
+from cortex.lib.call import PREDICT_MESSAGE, Request, Streamed
 from cortex.lib.errors import HTTPError, PredictorError, ServerFault, UnwritableResult
 from cortex.lib.tensor.json_reader import TensorReader
 from cortex.lib.wire.messages import parse
@@ -60,7 +60,9 @@ def decode(http: HttpRequest, api: Api) -> Request:
         return Reply(200, write(value), GRPC)
 
     body, chunk = _Messages(declared, http.data, http.call), declared.server_streaming and write
-    return request_for(http, api.spec, body, serialise, serialise_chunk=chunk or None)
+    return request_for(
+        http, api.spec, body, serialise, operation=PREDICT_MESSAGE, serialise_chunk=chunk or None
+    )
 
 
 def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
