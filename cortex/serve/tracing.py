@@ -1,16 +1,33 @@
 """A span for each prediction, sent wherever OpenTelemetry's own variables say."""
 
 import os
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from time import monotonic, time_ns
 from typing import Any
+from urllib.parse import unquote
 
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.metrics.outcome import STAGES, Outcome
+from cortex.lib.wording import listing
 from cortex.serve.head import Head
+
+_JAEGER = re.compile(r"([0-9a-f]{1,32}):([0-9a-f]{1,16}):[0-9a-f]{1,16}:([0-9a-f]{1,2})")
+_MAX_TAG = 200
+# What JAEGER_EXTRA_TAGS may name, as Flask's request does. Nothing here can hold a key or a body.
+_TAGS: dict[str, Callable[[Head, Mapping[str, str]], object]] = {
+    "method": lambda head, _: head.method,
+    "path": lambda head, _: head.path,
+    "remote_addr": lambda head, _: head.client,
+    "content_length": lambda head, _: head.length,
+    "content_type": lambda _, headers: headers.get("content-type"),
+    "host": lambda _, headers: headers.get("host"),
+    "referrer": lambda _, headers: headers.get("referer"),
+    "user_agent": lambda _, headers: headers.get("user-agent"),
+}
 
 
 def start_tracing(name: str) -> "Tracing | None":
@@ -41,15 +58,23 @@ class Tracing:
             self._provider = _provider(name)
             trace.set_tracer_provider(self._provider)
         self._tracer = self._provider.get_tracer("cortex")
+        asked = {x.strip().lower() for x in os.environ.get("JAEGER_EXTRA_TAGS", "").split(",")}
+        self._tags = {name: read for name, read in _TAGS.items() if name in asked}
+        if unknown := asked - {"", *_TAGS}:
+            logger.warning("not acted on in JAEGER_EXTRA_TAGS: %s", listing(sorted(unknown)))
         logger.info("spans go to the OTLP endpoint")
 
     def begin(self, head: Head, headers: Mapping[str, str]) -> Any:
         route = (head.found and head.found.pattern) or head.route
+        attributes = {"http.request.method": head.method, "http.route": route}
+        for name, read in self._tags.items():
+            if value := read(head, headers):
+                attributes[name] = str(value)[:_MAX_TAG]
         return self._tracer.start_span(
             f"{head.method} {route}",
-            self._extract(headers),
+            self._extract(_jaeger_parent(headers) or headers),
             self._trace.SpanKind.SERVER,
-            {"http.request.method": head.method, "http.route": route, "cortex.request_id": head.id},
+            attributes | {"cortex.request_id": head.id},
             start_time=time_ns() - int((monotonic() - head.arrived) * 1e9),
         )
 
@@ -70,6 +95,15 @@ class Tracing:
             flushing = threading.Thread(target=flush, daemon=True)  # it ignores its own timeout
             flushing.start()
             flushing.join(seconds)
+
+
+def _jaeger_parent(headers: Mapping[str, str]) -> dict[str, str] | None:
+    """`uber-trace-id` as a `traceparent`, unless the request has both."""
+    if not (given := headers.get("uber-trace-id")) or headers.get("traceparent"):
+        return None
+    if (match := _JAEGER.fullmatch(unquote(given[:_MAX_TAG]).strip().lower())) is None:
+        return None
+    return {"traceparent": f"00-{match[1]:0>32}-{match[2]:0>16}-{int(match[3], 16) & 1:02}"}
 
 
 def _provider(name: str) -> Any:

@@ -15,7 +15,7 @@ from cortex.lib.tensor.bounds import check_json
 from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
 from cortex.lib.tensor.npy import read_npy
 from cortex.lib.wording import quote
-from cortex.serve.protocols.cortex.form import parse_multipart
+from cortex.serve.protocols.form import parse_multipart
 from cortex.serve.protocols.http import JSON, inflate, parse_fields
 
 NPY = "application/x-npy"

@@ -1,0 +1,1 @@
+"""Runs a Seldon class of either generation."""

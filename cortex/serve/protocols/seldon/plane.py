@@ -1,0 +1,156 @@
+"""What the three transports do alike. Only a Seldon class makes its own replies."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from cortex.lib.api import Api
+from cortex.lib.call import PREDICT, Body, Native, RawResponse, Request
+from cortex.lib.errors import HTTPError, PredictorError, UnknownOperation, UnwritableResult
+from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.tensor.json_writer import text_or_base64
+from cortex.lib.tensor.results import ModelOutputs, as_tensor_fields, to_tensors
+from cortex.lib.tensor.signature import Field
+from cortex.lib.wire.open_inference import BY_TYPE
+from cortex.lib.wire.seldon import FEEDBACK, HEALTH, TRANSFORMS, Envelope, Message
+from cortex.lib.wire.seldon_replies import array_message, made_up_names, merged_meta, value_message
+from cortex.lib.wording import discreet
+from cortex.serve.protocols.calls import request_for
+from cortex.serve.protocols.http import HttpRequest, Reply
+from cortex.serve.protocols.seldon.bodies import body_of
+
+_MAX_INFO = 2000
+
+Write = Callable[[Any], Reply]  # from a Message or a Whole
+
+
+class Chosen(Struct, frozen=True):
+    model: str | None = None
+    version: str | None = None
+
+
+class NoHook(HTTPError):
+    """The predictor has no hook for an operation that Seldon answers without one."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(404, "the predictor has no such hook")
+        self.reply = reply
+
+
+def settings_of(api: Api) -> SeldonSettings | None:
+    convention = api.spec.predictor.convention
+    return convention if isinstance(convention, SeldonSettings) else None
+
+
+def request(
+    http: HttpRequest, api: Api, envelope: Envelope, write: Write, chosen: Chosen
+) -> Request:
+    operation, predictor = http.route.action, api.directory.predictor(chosen.model, chosen.version)
+    body: Body = envelope
+    if settings_of(api):
+
+        def serialise(value: Any) -> Reply:
+            assert type(value) is Native
+            return write(value.message)
+
+    elif operation == PREDICT:
+        asked = envelope.open()
+        body = body_of(asked, predictor.declared)
+
+        def serialise(value: Any) -> Reply:
+            return write(_reply(value, asked, predictor.declared.outputs))
+
+    else:
+        raise NoHook(write(_without_hook(operation, envelope)))
+    return request_for(
+        http, api.spec, body, serialise, chosen.model, chosen.version, operation=operation
+    )
+
+
+def look_up(http: HttpRequest, api: Api, write: Write, chosen: Chosen) -> Reply:
+    """Health is written as a message, and metadata as a dict."""
+    if settings_of(api):
+        reply: Reply = api.call(
+            request(http, api, Envelope("rest", {}, Message), write, chosen)
+        ).value
+        return reply
+    if http.route.action == HEALTH:
+        return write(Message("strData", "healthy", None, {}))
+    found = api.directory.describe(chosen.model or _only_model(api), chosen.version)
+    described = found.message or {
+        "name": found.name,
+        "versions": found.versions,
+        "platform": found.platform,
+        "inputs": _tensors(found.signature.inputs, outputs=False),
+        "outputs": _tensors(found.signature.outputs, outputs=True),
+    }
+    metadata = {key: described.get(key) or "" for key in ("name", "platform")}
+    for side in ("inputs", "outputs"):
+        tensors = described.get(side) or ()
+        metadata[side] = [{x: each[x] for x in ("name", "datatype", "shape")} for each in tensors]
+    return write(metadata | {"versions": described.get("versions") or [""], "custom": {}})
+
+
+def explained(error: HTTPError, api: Api, refuse: Callable[[HTTPError], Reply]) -> Reply:
+    """The callers of a Seldon class are told what it raised, as they were by Seldon."""
+    if isinstance(error, NoHook):
+        return error.reply
+    if isinstance(error, PredictorError) and settings_of(api):
+        text = discreet(str(error.cause)[:_MAX_INFO])
+        error = HTTPError(error.status, text or type(error.cause).__name__)
+    return refuse(error)
+
+
+def _only_model(api: Api) -> str:
+    names = {each.name for each in api.directory.entries()}
+    return names.pop() if len(names) == 1 else api.spec.name
+
+
+def _without_hook(operation: str, envelope: Envelope) -> Message:
+    if operation == FEEDBACK:
+        asked = envelope.open().request
+        reply = array_message([], asked)
+        reply.meta = merged_meta(asked, ())
+        return reply
+    if operation not in TRANSFORMS:
+        raise UnknownOperation(f"the predictor cannot {operation}: only a Seldon class can")
+    asked = envelope.open()
+    reply = array_message(asked.value, asked) if asked.has_array else asked
+    reply.names, reply.meta = asked.names or [], merged_meta(asked, [asked.meta])
+    return reply
+
+
+def _reply(value: Any, asked: Message, declared: tuple[Field, ...]) -> Message:
+    if type(value) is RawResponse:
+        raise UnwritableResult("the predictor's own HTTP response has no form in Seldon's protocol")
+    if type(value) is ModelOutputs or (declared and not isinstance(value, str | bytes)):
+        value = {
+            x.name: text_or_base64(x.name, x.array) if x.type == "string" else x.array
+            for x in to_tensors(value, declared)
+        }
+    if isinstance(value, Mapping) and len(value) == 1:
+        (only,) = value.values()
+        value = only if isinstance(only, np.ndarray) else value
+    if (reply := value_message(value)) is None:
+        if isinstance(value, list | tuple | int | float) or hasattr(value, "__array__"):
+            reply = array_message(value, asked)
+            reply.value = np.atleast_1d(reply.value)
+            reply.names = made_up_names(reply.value)
+        else:
+            reply = Message("jsonData", value)
+    reply.meta = merged_meta(asked, [asked.meta])
+    return reply
+
+
+def _tensors(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "datatype": BY_TYPE[kind.name].name,
+            "shape": [x if isinstance(x, int) else -1 for x in kind.shape or [None]],
+        }
+        for name, kind in as_tensor_fields(fields, outputs=outputs)
+        if kind.name in BY_TYPE
+    ]
