@@ -56,7 +56,7 @@ def test_flat_and_nested_data_get_the_same_flat_answer(server):
 
 
 def test_untidy_request_with_no_content_type_and_no_id(server):
-    body = pair(datatype="fp32") | {"model_name": "pair", "id": None, "outputs": None}
+    body = pair(datatype="fp32", shape=[2.0, "2"]) | {"model_name": "pair", "id": None, "outputs": None}
     reply = server.post(INFER, data=b"\xef\xbb\xbf" + json.dumps(body).encode() + b"\r\n").json()
     assert uuid.UUID(reply["id"]).version == 4
     assert reply["outputs"][0]["data"] == [1, 2, 3, 4]

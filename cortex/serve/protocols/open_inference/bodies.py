@@ -108,8 +108,8 @@ def _read_json(data: bytes) -> InferRequest:
             return _read_short(data)
         request = _read_long(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        try:  # it may have NaN, a byte order mark or a key twice, and if not, this says where
-            return msgspec.convert(read_json(data), InferRequest)
+        try:  # it may have NaN, a byte order mark or 2.0 for a size, and if not, this says where
+            return msgspec.convert(read_json(data), InferRequest, strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).replace("`", '"').replace("$.", "").lower()
             raise InputError(f"this is not an inference request: {problem}") from None
