@@ -43,6 +43,8 @@ def find(folder: Path) -> Path | None:
 def read(source: str, path: Path) -> ModelList | None:
     """None if the file is no such list."""
     if (text := _text_of_a_list(path)) is None:
+        if path.name.lower() == "models.config":
+            raise SpecError(f"{source}: expected it to start with {_LIST} {{")
         return None
     if first_word(text):
         return _of_tf_serving(source, text)

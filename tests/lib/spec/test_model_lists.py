@@ -122,6 +122,7 @@ def test_our_own_file_takes_the_same_settings(load):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
+        ("config { name: 'm' }", "expected it to start with model_config_list {"),
         ("model_config_list {\n config {", ':2: expected a field\'s name or "}", got the end'),
         ("model_config_list {\n config { name: 'm }}", ":2: a string is not closed"),
         ("model_config_list { config { name: \u201cm\u201d }}", "use straight quotes"),

@@ -22,8 +22,10 @@ class Compiled:
         self._is_static = all(port.partial_shape.is_static for port in network.inputs)
         self._outputs = range(len(network.outputs))
         self._idle = [self.compiled.create_infer_request()]  # each use is one step
+        # A check would hold the input to both branches, though only one of them runs.
+        has_branches = any(each.get_type_name() == "If" for each in network.get_ops())
         self._checking = threading.Lock()  # guards the one below, and changes to the last
-        self._trial = None if self._is_static else network.clone()
+        self._trial = None if self._is_static or has_branches else network.clone()
         self._checked: set[Sizes] = set()
 
     def check(self, sizes: Sizes) -> None:

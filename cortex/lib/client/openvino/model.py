@@ -9,10 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.client.openvino import network as networks
 from cortex.lib.client.openvino.compiled import Compiled, Sizes
 from cortex.lib.client.openvino.names import public_names
-from cortex.lib.client.openvino.network import OPEN, extents_of, field_of, reshaped
+from cortex.lib.client.openvino.network import (
+    OPEN,
+    extents_of,
+    field_of,
+    planned_inputs,
+    read_network,
+    reshaped,
+    with_layouts,
+)
 from cortex.lib.client.openvino.runtime import core, reason
 from cortex.lib.crew import waiting
 from cortex.lib.errors import InputError, ModelError
@@ -39,10 +46,10 @@ class OpenVinoModel:
         self._core, self._device = core(threads), settings.target_device
         given = json.loads(settings.plugin_config)
         self._properties = given if given.keys() & _EXACT else _EXACT | given
-        network = networks.read_network(self._core, path)
+        network = read_network(self._core, path)
         self._names, outputs = public_names(network, mapping)
-        self._network = network = networks.with_layouts(network, self._names, outputs, settings)
-        self._inputs = networks.planned_inputs(network, self._names, settings)
+        self._network = network = with_layouts(network, self._names, outputs, settings)
+        self._inputs = planned_inputs(network, self._names, settings)
         self._opens_batch = True  # so that a change of batch size needs no compiling
         self._first_shapes, first, self.first = self._compile_first(path)
         self._is_auto = any(each.auto_axes for each in self._inputs)

@@ -29,7 +29,7 @@ class Input(Struct, frozen=True):
 
 
 def read_network(core: Any, path: Path) -> Any:
-    """Raises ModelError, as do the others here."""
+    """Raises ModelError."""
     if not is_onnx(path.name) and not is_network(path):
         raise ModelError(f"{path.name} is neither an OpenVINO IR nor an .onnx file")
     weights = sorted(external_files(path))
