@@ -155,14 +155,14 @@ def client_replies(server):
 def test_seldons_client_gets_the_same_replies(servers, request):
     theirs, ours = map(client_replies, servers)
     assert ours == theirs
-    print([name for name, reply in ours.items() if reply is None])
     if request.node.callspec.params["servers"] == "Full":
         assert None not in ours.values()
 
 
-def test_seldons_client_calls_a_bare_model(serve, tmp_path):
-    models.write_files(tmp_path, {"m.onnx": models.identity("float32", ["N", 2])})
-    replies = client_replies(serve(tmp_path / "m.onnx", "--grpc-port", "0"))
+def test_seldons_client_calls_a_bare_model(serve, project):
+    spec = "predictor: {models: {path: m.onnx}}\nprotocols: {predict: seldon}"
+    folder = project(spec, files={"m.onnx": models.identity("float32", ["N", 2])})
+    replies = client_replies(serve(folder, "--grpc-port", "0"))
     for way in ("rest predict", "rest gateway", "grpc predict", "grpc gateway"):
         assert replies[f"{way} tensor"]["data"]["tensor"] == {"shape": [1, 2], "values": [1, 2]}
         assert replies[f"{way} ndarray"]["data"]["ndarray"] == [[1, 2]]

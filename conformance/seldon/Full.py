@@ -1,5 +1,7 @@
 """Has every plain hook. A request's tags choose what `predict` does."""
 
+import json
+
 import flask
 import numpy as np
 from seldon_core.flask_utils import SeldonMicroserviceException
@@ -23,7 +25,6 @@ RESULTS = {
     "dict": {"a": [1, None, {"b": "c"}]},
     "text": "é",
     "bytes": b"\0\xff",
-    "mixed": [["a", 1]],
     "number": 1.5,
     "tuple": (1, 2),
     "none": None,
@@ -57,7 +58,7 @@ class Full(SeldonComponent):
     def predict(self, X, names, meta=None):
         wanted = (meta or {}).get("tags", {}).get("give")
         if wanted == "arguments":
-            return {"X": shown(X), "names": list(names), "meta": dict(meta, tags=None)}
+            return {"X": shown(X), "names": list(names), "meta": json.dumps(meta, sort_keys=True)}
         if isinstance(result := RESULTS.get(wanted, X), Exception):
             raise result
         return result

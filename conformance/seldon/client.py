@@ -29,7 +29,8 @@ def note(name, result):
 def attempt(name, call, **arguments):
     try:
         note(name, call(**arguments))
-    except Exception:  # some of its calls raise for a status, and others report it
+    except Exception as error:  # some of its calls raise for a status, and others report it
+        print(name, repr(error), file=sys.stderr)
         replies[name] = None
 
 

@@ -1,7 +1,7 @@
 """Seldon's messages as JSON. Only a tftensor, or a hook's own protobuf, loads protobuf."""
 
 import base64
-import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -10,7 +10,7 @@ import orjson
 
 from cortex.lib.errors import InputError
 from cortex.lib.spec.api_spec import Limits
-from cortex.lib.tensor.arrays import Misfit, at_index
+from cortex.lib.tensor.arrays import Misfit, at_index, to_array
 from cortex.lib.tensor.json_writer import exact_numbers
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import (
@@ -33,7 +33,7 @@ _FORMS = ("data", "jsonData", "strData", "binData")  # of several, the first cou
 _META = {"tags": dict, "routing": dict, "requestPath": dict, "metrics": list}
 _FEEDBACK = ("request", "response", "reward", "truth")
 _NOUNS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
-_WORDS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}  # of protobuf's JSON
+_WHOLE = re.compile(r" *[-+]?[0-9]{1,20} *")
 
 
 class JsonReader:
@@ -107,12 +107,22 @@ class JsonReader:
             return self._allowance.tftensor(from_json("tensorflow.TensorProto", given))
         tensor = _fields(given, "data.tensor", ("shape", "values"))
         shape = _typed(tensor.get("shape", []), list, "data.tensor.shape")
-        if not all(type(x) is int or (type(x) is float and x.is_integer()) for x in shape):
-            raise Misfit(f"expected a shape of whole numbers, got {quote(shape)}")
+        try:
+            sizes = to_array(shape, np.dtype(np.int64)).ravel().tolist()
+        except Misfit as misfit:
+            raise Misfit(f"its shape: {misfit.problem}") from None
         values = exact_array(tensor.get("values", []))
         if values.dtype == object:
-            values = exact_array([_WORDS.get(x, x) if type(x) is str else x for x in values.flat])
-        return self._allowance.shaped(values, list(map(int, shape)))
+            values = exact_array(list(map(_number, values.flat)))
+        return self._allowance.shaped(values, sizes)
+
+
+def _number(cell: object) -> object:
+    """protobuf's JSON may have numbers as text, and has NaN only so. A null is for the model."""
+    if cell is None or isinstance(cell, int | float):
+        return cell
+    is_whole = isinstance(cell, str) and _WHOLE.fullmatch(cell)
+    return int(str(cell)) if is_whole else to_array(cell, np.dtype(np.float64)).item()
 
 
 def write_message(message: Message | Whole) -> bytes:

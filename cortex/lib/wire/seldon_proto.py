@@ -92,10 +92,9 @@ class ProtoReader:
         return exact_array(self._items(given))
 
     def _items(self, given: Any) -> list[Any]:
-        values = given.values
-        if values and values[0].WhichOneof("kind") != "list_value":
-            self._allowance.take(len(values))
-        return list(map(self._value, values))
+        items = list(map(self._value, given.values))
+        self._allowance.take(sum(type(each) is not list for each in items))
+        return items
 
     def _members(self, given: Any) -> dict[str, Any]:
         self._allowance.take(len(given))
@@ -173,7 +172,8 @@ def _tensor_values(tensor: Any) -> Array:
 def _write_array(proto: Any, form: str, array: Array) -> None:
     proto.SetInParent()
     if form == "tftensor":  # in the field that TensorFlow would choose
-        write_output(proto, Tensor("data", array.dtype.name, array), as_content=array.size > 1)
+        as_content = array.size > 1 and array.dtype.kind != "c" and array.dtype != np.uint16
+        write_output(proto, Tensor("data", array.dtype.name, array), as_content=as_content)
     elif form == "tensor":
         proto.shape.extend(array.shape)
         proto.MergeFromString(fields.sized(_VALUES, as_doubles(array).tobytes()))

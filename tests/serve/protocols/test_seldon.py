@@ -246,6 +246,7 @@ class TestNewClass:
             ('{"data": {"array": [1]}}', 400, "has no array"),
             ('{"data": {"ndarray": [[1], [1, 2]]}}', 400, "data.ndarray at [1]: is a list of 2"),
             ('{"data": {"tensor": {"shape": [3], "values": [1]}}}', 400, "holds 3 values"),
+            ('{"data": {"tensor": {"shape": ["1"], "values": ["n/a"]}}}', 400, 'got "n/a"'),
             ('{"data": {"tensor": {"shape": [-2], "values": []}}}', 400, "negative size"),
             ('{"data": {"tensor": {"shape": [0, 1e12], "values": []}}}', 413, "tensor_elements"),
             ('{"data": {"tftensor": {"dtype": "DT_WRONG"}}}', 400, "not a tensorflow.TensorProto"),

@@ -59,10 +59,8 @@ def adapt(
     with user_code(f"{place}.model_error_handler"):
         failures = Failures(getattr(instance, "model_error_handler", None), settings.is_old)
 
-    found, metrics = (
-        Hooks(instance, code.path, failures, settings.is_old),
-        Metrics(metrics_client, settings),
-    )
+    found = Hooks(instance, code.path, failures, settings.is_old)
+    metrics = Metrics(metrics_client, settings)
     hooks = {METADATA: _metadata_hook(own_metadata, settings)}
     for name in _OPERATIONS:
         with user_code(f"{place}.{name}"):  # it may be a property

@@ -96,9 +96,8 @@ def install() -> None:
         "seldon_core.proto.prediction_pb2": {"__getattr__": _message, "__all__": _MESSAGES},
     }
     for name, members in modules.items():
-        module = sys.modules[name] = module_from_spec(
-            ModuleSpec(name, None, is_package=not members)
-        )
+        spec = ModuleSpec(name, None, is_package=not members)
+        module = sys.modules[name] = module_from_spec(spec)
         vars(module).update(members)
         parent, _, last = name.rpartition(".")
         if parent:
