@@ -11,6 +11,7 @@ from cortex.lib.errors import HTTPError, UnknownModel, UnknownOperation
 from cortex.lib.model.catalogue import LATEST, Catalogue, Runnable
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.signature import Signature
+from cortex.lib.wire.open_inference import tensor_metadata
 from cortex.lib.wording import quote, suggest
 
 if TYPE_CHECKING:
@@ -38,6 +39,16 @@ class Description(Struct, frozen=True):
     signature: Signature
     model: Runnable | None = None  # if no code stands before it
     message: dict[str, Any] | None = None  # its V2 metadata, if it writes its own
+
+    def metadata(self) -> dict[str, Any]:
+        """In V2's form, which Seldon's follows."""
+        return self.message or {
+            "name": self.name,
+            "versions": self.versions,
+            "platform": self.platform,
+            "inputs": tensor_metadata(self.signature.inputs, outputs=False),
+            "outputs": tensor_metadata(self.signature.outputs, outputs=True),
+        }
 
 
 class Directory(Protocol):

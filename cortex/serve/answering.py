@@ -80,8 +80,8 @@ class Answering:
         try:
             if http.route.kind != "call":
                 answer.reply = self._look_up(http)
-            else:
-                self._encode(answer, self._api.call(self._decode(answer, http)))
+            elif (request := self._decode(answer, http)) is not None:
+                self._encode(answer, self._api.call(request))
         except Exception as error:
             answer.reply = self.failure(error, http.head)
         return answer
@@ -92,7 +92,8 @@ class Answering:
             return self.call(http)
         answer = Answer(http.head, _NO_REPLY)
         try:
-            request = self._decode(answer, http)
+            if (request := self._decode(answer, http)) is None:
+                return answer
             if (result := self._api.begin(request, partial(self._settle, answer, deliver))) is None:
                 return None
             self._encode(answer, result)
@@ -160,14 +161,17 @@ class Answering:
         with waiting(indefinitely=http.route.kind == "admin"):
             return translator(http.route.protocol).answer(http, self._api)
 
-    def _decode(self, answer: Answer, http: HttpRequest) -> Request:
-        name = http.route.protocol
-        if (tracing := self._tracing) is None:
-            request = translator(name).decode(http, self._api)
-        else:
-            answer.span = span = tracing.begin(http.head, http.headers)
-            request = translator(name).decode(http, self._api)
-            request = replace(request, scope=partial(tracing.scope, span))
+    def _decode(self, answer: Answer, http: HttpRequest) -> Request | None:
+        """None if the answer has its reply already."""
+        name, tracing = http.route.protocol, self._tracing
+        if tracing is not None:
+            answer.span = tracing.begin(http.head, http.headers)
+        request = translator(name).decode(http, self._api)
+        if isinstance(request, Reply):
+            answer.reply = request
+            return None
+        if tracing is not None:
+            request = replace(request, scope=partial(tracing.scope, answer.span))
         answer.request = request
         if (capture := self._api.capture) is not None and name == _OWN and capture.is_drawn():
             answer.captured = http

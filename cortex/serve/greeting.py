@@ -4,16 +4,18 @@ import logging
 import shlex
 
 from cortex.lib.log import logger
+from cortex.lib.spec.api_spec import ApiSpec
 
 
-def greet(name: str, base_url: str, example: str | None, needs_key: bool) -> None:
+def greet(spec: ApiSpec, base_url: str, example: str | None, needs_key: bool) -> None:
     always = logger.getChild("greeting")  # with `--port 0`, nothing else gives the URL
     always.setLevel(logging.INFO)
     url = base_url + "/predict"
-    local_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    command = ["curl", local_url]
+    local_url = base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    has_summary = spec.protocols.predict == "cortex"
+    command = ["curl", local_url + ("/predict" if has_summary or example else "/metadata")]
     if needs_key:
         command += ["-H", "Authorization: Bearer KEY"]
     if example is not None:
         command += ["-H", "Content-Type: application/json", "-d", example]
-    always.info("serving %s at %s; try:\n%s", name, url, shlex.join(command))
+    always.info("serving %s at %s; try:\n%s", spec.name, url, shlex.join(command))

@@ -7,6 +7,7 @@ import struct
 import grpc
 import ml_dtypes
 import numpy as np
+from google.protobuf.json_format import MessageToDict
 
 from tests.support.grpc_caller import PREDICTIONS, V2
 
@@ -142,23 +143,48 @@ def _tf_json(form, key):
     return call
 
 
+def _proto(x, as_content):
+    _, _, number, field = TYPES[x.dtype.name]
+    proto = {"dtype": number, "tensor_shape": {"dim": [{"size": size} for size in x.shape]}}
+    if as_content and x.dtype != STRING:
+        return proto | {"tensor_content": x.tobytes()}
+    return proto | {f"{field}_val": (x.view(np.uint16) if field == "half" else x).ravel().tolist()}
+
+
+def _from_proto(y):
+    dtype = _BY_NUMBER[y.dtype]
+    values = list(getattr(y, f"{(field := TYPES[dtype.name][3])}_val"))
+    flat = np.uint16(values).view(dtype) if field == "half" else np.array(values, dtype)
+    flat = np.frombuffer(y.tensor_content, dtype) if y.tensor_content else flat
+    return flat.reshape([dim.size for dim in y.tensor_shape.dim])
+
+
 def _tf_grpc(as_content):
     def call(server, model, x):
-        _, _, number, field = TYPES[x.dtype.name]
-        proto = {"dtype": number, "tensor_shape": {"dim": [{"size": size} for size in x.shape]}}
-        if as_content and x.dtype != STRING:
-            proto["tensor_content"] = x.tobytes()
-        else:
-            proto[f"{field}_val"] = (x.view(np.uint16) if field == "half" else x).ravel().tolist()
-        request, outputs = {"model_spec": {"name": model}, "inputs": {"x": proto}}, {}
-        for name, y in _called(server, PREDICTIONS, "Predict", request).outputs.items():
-            dtype = _BY_NUMBER[y.dtype]
-            values = list(getattr(y, f"{(field := TYPES[dtype.name][3])}_val"))
-            flat = np.uint16(values).view(dtype) if field == "half" else np.array(values, dtype)
-            outputs[name] = flat.reshape([dim.size for dim in y.tensor_shape.dim])
-        return outputs
+        request = {"model_spec": {"name": model}, "inputs": {"x": _proto(x, as_content)}}
+        outputs = _called(server, PREDICTIONS, "Predict", request).outputs
+        return {name: _from_proto(y) for name, y in outputs.items()}
 
     return call
+
+
+def seldon_tftensor(server, model, x):
+    request, chosen = {"data": {"tftensor": _proto(x, True)}}, [("x-model", model)]
+    data = server.grpc.call("seldon.protos.Model", "Predict", request, metadata=chosen).data
+    if data.HasField("tftensor"):
+        return _from_proto(data.tftensor)
+    return _from_plain(MessageToDict(data.ndarray), x.dtype)
+
+
+def seldon_json(server, model, x, form):
+    """It has no types, so what comes back is read as that of `x`."""
+    value = _plain(x.ravel() if form == "tensor" else x, bytes.decode)
+    given = {"shape": x.shape, "values": value} if form == "tensor" else value
+    body = json.dumps({"data": {form: given}})
+    data = _posted(server, f"/api/v1.0/predictions?model={model}", body).json()["data"]
+    if "tensor" not in data:
+        return _from_plain(data["ndarray"], x.dtype)
+    return _from_plain(data["tensor"]["values"], x.dtype).reshape(data["tensor"]["shape"])
 
 
 CALLERS = {

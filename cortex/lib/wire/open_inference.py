@@ -15,8 +15,8 @@ from cortex.lib.tensor.bounds import too_many_elements
 from cortex.lib.tensor.declared import UNDECLARED, Declared, TensorBody
 from cortex.lib.tensor.given import Given, count_elements, require_distinct
 from cortex.lib.tensor.json_reader import TensorReader, read_array, read_json
-from cortex.lib.tensor.results import Tensor
-from cortex.lib.tensor.signature import Array, TensorType
+from cortex.lib.tensor.results import Tensor, as_tensor_fields
+from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import quote, suggest
 
 MAX_TENSORS = 10_000
@@ -191,6 +191,17 @@ def output_of(tensor: Tensor) -> Output:
         problem = f"the output {quote(tensor.name)} is {tensor.type}, which V2 cannot carry"
         raise UnwritableResult(problem)
     return Output(tensor.name, kind.name, list(tensor.array.shape), tensor.array)
+
+
+def tensor_metadata(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:
+    """V2 has no word for an unknown rank, which is shown as one open size."""
+    described = []
+    for name, kind in as_tensor_fields(fields, outputs=outputs):
+        sizes = (None,) if kind.shape is None else kind.shape
+        if datatype := BY_TYPE.get(kind.name):
+            shape = [size if isinstance(size, int) else -1 for size in sizes]
+            described.append({"name": name, "datatype": datatype.name, "shape": shape})
+    return described
 
 
 def raw_strings(data: memoryview) -> Iterator[bytes]:

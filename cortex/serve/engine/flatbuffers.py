@@ -17,6 +17,7 @@ MAX_CONNECTIONS = 1024
 _LENGTH = struct.Struct("<i")
 _POLL_SECONDS = 0.1
 _QUIET_SECONDS = 1.0  # a connection cannot be told to go, so it is closed when it has been silent
+_MOST_STAY_SECONDS = 5.0  # or failing that, after a reply
 _LINGER_SECONDS = 1.0
 
 
@@ -67,11 +68,14 @@ class FlatBuffersServer:
             with connection, suppress(OSError, CallerGone):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 while self._has_a_frame(connection):
-                    if not self._exchange(connection, client):
+                    if not self._exchange(connection, client) or self._has_overstayed():
                         _linger(connection)
                         break
         finally:
             self._open.discard(connection)
+
+    def _has_overstayed(self) -> bool:
+        return self._left_at is not None and monotonic() > self._left_at + _MOST_STAY_SECONDS
 
     def _has_a_frame(self, connection: socket.socket) -> bool:
         since = monotonic()

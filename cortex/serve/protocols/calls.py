@@ -19,8 +19,10 @@ from cortex.serve.protocols.http import HttpRequest, Reply, inflate, parse_field
 class Translator(Protocol):
     """A module that a `Route` names. It has those of these that its routes need."""
 
-    def decode(self, http: HttpRequest, api: Api) -> Request:
-        """For a call. The request's `serialise` makes the `Reply`. Raises HTTPError."""
+    def decode(self, http: HttpRequest, api: Api) -> Request | Reply:
+        """For a call. The request's `serialise` makes the `Reply`, unless the protocol can answer
+        without the predictor. Raises HTTPError.
+        """
 
     def answer(self, http: HttpRequest, api: Api) -> Reply:
         """For any other route. It may wait. Raises HTTPError."""

@@ -65,7 +65,7 @@ class Supervisor:
         launcher: Launcher,
         watcher: "Watcher | None",
     ) -> None:
-        self._greet = partial(greet, spec.name, port.url(), needs_key=access.keys is not None)
+        self._greet = partial(greet, spec, port.url(), needs_key=access.keys is not None)
         self._grace, self._drain_delay = spec.limits.shutdown_grace, spec.limits.drain_delay
         self._board = board
         self._probes = probes
@@ -137,7 +137,8 @@ class Supervisor:
             if self._is_untidy and len(roster.having(State.SERVING)) == len(roster.workers) > 0:
                 self._is_untidy = False
                 self._errands.tidy({self._wanted, self._proven})
-            seat = next_seat(self._seats, roster.workers, self._wanted, now, self._grace)
+            patience = 0.0 if self._reconfiguring else self._grace  # one that leaves has that call
+            seat = next_seat(self._seats, roster.workers, self._wanted, now, patience)
             if seat is not None:
                 self._start(seat)
 

@@ -11,7 +11,15 @@ from sklearn.linear_model import LogisticRegression
 
 from tests.support import models
 from tests.support.shared_server import shared_server
-from tests.support.tensor_callers import BFLOAT16, CALLERS, STRING, TYPES, Refused
+from tests.support.tensor_callers import (
+    BFLOAT16,
+    CALLERS,
+    STRING,
+    TYPES,
+    Refused,
+    seldon_json,
+    seldon_tftensor,
+)
 
 _ONNX_TYPES = {"bfloat16": TensorProto.BFLOAT16, "object": TensorProto.STRING}
 CLASSIFIER = LogisticRegression().fit([[0, 0], [1, 1], [2, 1]], [7, 3, 3])
@@ -71,6 +79,18 @@ def test_any_tensor_survives_bit_for_bit_or_is_refused(server, name, data):
             assert call(server, name, x)["y"].size == 0  # nesting cannot show what follows a 0
         else:
             assert bits(call(server, name, x)["y"]) == bits(x), form
+
+
+@pytest.mark.parametrize("name", TYPES)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_any_tensor_survives_seldons_forms(server, name, data):
+    x = np.atleast_1d(data.draw(tensors(name).filter(np.size)))
+    widened = x.astype(np.float32) if x.dtype == BFLOAT16 else x
+    assert bits(seldon_tftensor(server, name, x)) == bits(widened)
+    assert bits(seldon_json(server, name, x, "ndarray")) == bits(x)
+    if x.dtype != STRING and x.dtype != bool:
+        assert bits(seldon_json(server, name, x, "tensor")) == bits(x)
 
 
 @pytest.mark.parametrize("form", CALLERS)

@@ -56,7 +56,11 @@ def test_flat_and_nested_data_get_the_same_flat_answer(server):
 
 
 def test_untidy_request_with_no_content_type_and_no_id(server):
-    body = pair(datatype="fp32", shape=[2.0, "2"]) | {"model_name": "pair", "id": None, "outputs": None}
+    body = pair(datatype="fp32", shape=[2.0, "2"]) | {
+        "model_name": "pair",
+        "id": None,
+        "outputs": None,
+    }
     reply = server.post(INFER, data=b"\xef\xbb\xbf" + json.dumps(body).encode() + b"\r\n").json()
     assert uuid.UUID(reply["id"]).version == 4
     assert reply["outputs"][0]["data"] == [1, 2, 3, 4]
@@ -193,7 +197,7 @@ def test_grpc_metadata_and_errors(server):
     for more, code, words in [
         ({"inputs": [x], "raw_input_contents": [b"1234"]}, "INVALID_ARGUMENT", "its 4 bytes"),
         ({"inputs": [x], "raw_input_contents": [b"", b""]}, "INVALID_ARGUMENT", "2 entries"),
-        ({"inputs": [x | {"contents": {"int_contents": [1, 2]}}]}, "INVALID_ARGUMENT", "0 values"),
+        ({"inputs": [x | {"contents": {"int_contents": [1]}}]}, "INVALID_ARGUMENT", "1 values"),
         ({"inputs": [x | {"shape": [2**40]}]}, "RESOURCE_EXHAUSTED", "max_tensor_elements"),
         ({"raw_input_contents": [bytes(100_001)]}, "RESOURCE_EXHAUSTED", "100000"),
     ]:

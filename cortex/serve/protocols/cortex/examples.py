@@ -61,6 +61,7 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
     status, value, version, problem, is_inconclusive = 0, None, None, None, False
     try:
         request = protocol.decode(HttpRequest(head, headers, urlencode(pairs), example.body), api)
+        assert isinstance(request, Request)
         result = api.rehearse(request, context)
         status, value, version = result.value.status, _heard(result.value), result.version
     except HTTPError as error:

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 from msgspec.structs import asdict, replace
 from werkzeug.datastructures import MIMEAccept
@@ -32,6 +35,7 @@ _Writer = Callable[[object], object]
 
 _TEXT = "text/plain; charset=utf-8"
 _MAX_MESSAGE = 2000
+_STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
 
 
 def decode(http: HttpRequest, api: Api) -> Request:
@@ -134,7 +138,15 @@ def signature(api: Api) -> Reply:
 
 def models(api: Api) -> Reply:
     """The answer to `GET /models`."""
-    return Reply(200, write_json({"models": api.supply.status() if api.supply else []}))
+    listed: list[Any] = api.supply.status() if api.supply else []
+    entries = api.directory.entries() if api.predictor().directory else []
+    for name, group in groupby(entries, attrgetter("name")):
+        versions = [
+            {"version": x.version, "state": _STATES[x.state], "error": x.reason or None}
+            for x in group
+        ]
+        listed.append({"name": name, "versions": versions, "rollout": None})
+    return Reply(200, write_json({"models": listed}))
 
 
 def verdict(api: Api, model: str, promote: bool) -> Reply:

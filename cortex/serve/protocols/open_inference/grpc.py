@@ -110,7 +110,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     name, version = _choose(http, given.name, given.version)
     if action == "ModelReady":
         return message_reply(reply(ready=plane.is_ready(api, name, version)))
-    return message_reply(_metadata(reply, plane.model_metadata(api, name, version)))
+    return message_reply(_metadata(reply, api.directory.describe(name, version).metadata()))
 
 
 def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:

@@ -101,6 +101,8 @@ def _contents(contents: Any, read: Input) -> Any:
     if (kind := read.kind).field is None:
         raise InputError(f"input {quote(read.name)}: {kind.name} needs raw_input_contents")
     values = getattr(contents, kind.field)
+    if not values and len(others := contents.ListFields()) == 1:  # MLServer takes any field
+        return others[0][1][:]
     if len(values) <= _SHORT or kind is STRINGS:
         return values[:]
     return np.array(values, kind.dtype if kind.dtype.itemsize >= 4 else np.int64)

@@ -9,9 +9,9 @@ from cortex.lib.api import Api
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Served
 from cortex.lib.errors import HTTPError, InputError, ModelNotReady, UnknownModel
 from cortex.lib.predictor.base import Predictor
-from cortex.lib.tensor.results import as_tensor_fields, choose, to_tensors
+from cortex.lib.tensor.results import choose, to_tensors
 from cortex.lib.tensor.signature import Field
-from cortex.lib.wire.open_inference import BY_TYPE, InferReply, InferRequest, output_of
+from cortex.lib.wire.open_inference import InferReply, InferRequest, output_of
 from cortex.serve.head import Route
 from cortex.serve.protocols.http import new_uuid
 
@@ -61,17 +61,6 @@ def server_metadata(api: Api) -> dict[str, Any]:
     }
 
 
-def model_metadata(api: Api, name: str, version: str | None) -> dict[str, Any]:
-    found = api.directory.describe(name, version)
-    return found.message or {
-        "name": name,
-        "versions": found.versions,
-        "platform": found.platform,
-        "inputs": _tensors(found.signature.inputs, outputs=False),
-        "outputs": _tensors(found.signature.outputs, outputs=True),
-    }
-
-
 def is_ready(api: Api, name: str, version: str | None) -> bool:
     """Raises UnknownModel."""
     try:
@@ -102,20 +91,3 @@ def worded(error: HTTPError, route: Route) -> HTTPError:
     if isinstance(error, ModelNotReady):
         return InputError(f"{model} is not ready yet.")
     return UnknownModel(f"{model} not found")
-
-
-def _tensors(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:
-    """V2 has no word for an unknown rank, which is shown as one open size."""
-    return [
-        {
-            "name": name,
-            "datatype": BY_TYPE[kind.name].name,
-            "shape": [-1] if kind.shape is None else list(map(_size, kind.shape)),
-        }
-        for name, kind in as_tensor_fields(fields, outputs=outputs)
-        if kind.name in BY_TYPE
-    ]
-
-
-def _size(size: object) -> int:
-    return size if isinstance(size, int) else -1

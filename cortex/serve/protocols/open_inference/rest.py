@@ -68,7 +68,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         ready = plane.is_ready(api, name, route.version)
         return Reply(200 if ready else 400, write_json({"name": name, "ready": ready}))
     if route.action == "metadata":
-        return Reply(200, write_json(plane.model_metadata(api, name, route.version)))
+        return Reply(200, write_json(api.directory.describe(name, route.version).metadata()))
     if route.action == "server":
         return Reply(200, write_json(plane.server_metadata(api)))
     data = bounded_json(inflated(http, api.spec), api.spec)

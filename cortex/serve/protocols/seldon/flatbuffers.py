@@ -21,7 +21,7 @@ from cortex.serve.protocols.seldon.frames import read_request, write_result
 from cortex.serve.protocols.seldon.paths import failure_frame
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> Request | Reply:
     envelope = Envelope("flatbuffers", http.data, partial(read_request, http.data, api.spec.limits))
     return plane.request(http, api, envelope, _write, plane.Chosen())
 

@@ -33,7 +33,7 @@ METHODS = {
 }
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> Request | Reply:
     operation = http.route.action
     given = parse(message(request_type(operation)), http.data)
     envelope = Envelope("grpc", given, partial(ProtoReader(api.spec.limits).read, operation, given))

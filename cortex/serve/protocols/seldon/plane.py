@@ -11,9 +11,8 @@ from cortex.lib.call import PREDICT, Body, Native, RawResponse, Request
 from cortex.lib.errors import HTTPError, PredictorError, UnknownOperation, UnwritableResult
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_writer import text_or_base64
-from cortex.lib.tensor.results import ModelOutputs, as_tensor_fields, to_tensors
+from cortex.lib.tensor.results import ModelOutputs, to_tensors
 from cortex.lib.tensor.signature import Field
-from cortex.lib.wire.open_inference import BY_TYPE
 from cortex.lib.wire.seldon import FEEDBACK, HEALTH, TRANSFORMS, Envelope, Message
 from cortex.lib.wire.seldon_replies import array_message, made_up_names, merged_meta, value_message
 from cortex.lib.wording import discreet
@@ -31,14 +30,6 @@ class Chosen(Struct, frozen=True):
     version: str | None = None
 
 
-class NoHook(HTTPError):
-    """The predictor has no hook for an operation that Seldon answers without one."""
-
-    def __init__(self, reply: Reply) -> None:
-        super().__init__(404, "the predictor has no such hook")
-        self.reply = reply
-
-
 def settings_of(api: Api) -> SeldonSettings | None:
     convention = api.spec.predictor.convention
     return convention if isinstance(convention, SeldonSettings) else None
@@ -46,7 +37,7 @@ def settings_of(api: Api) -> SeldonSettings | None:
 
 def request(
     http: HttpRequest, api: Api, envelope: Envelope, write: Write, chosen: Chosen
-) -> Request:
+) -> Request | Reply:
     operation, predictor = http.route.action, api.directory.predictor(chosen.model, chosen.version)
     body: Body = envelope
     if settings_of(api):
@@ -63,7 +54,7 @@ def request(
             return write(_reply(value, asked, predictor.declared.outputs))
 
     else:
-        raise NoHook(write(_without_hook(operation, envelope)))
+        return write(_without_hook(operation, envelope))
     return request_for(
         http, api.spec, body, serialise, chosen.model, chosen.version, operation=operation
     )
@@ -72,20 +63,14 @@ def request(
 def look_up(http: HttpRequest, api: Api, write: Write, chosen: Chosen) -> Reply:
     """Health is written as a message, and metadata as a dict."""
     if settings_of(api):
-        reply: Reply = api.call(
-            request(http, api, Envelope("rest", {}, Message), write, chosen)
-        ).value
+        call = request(http, api, Envelope("rest", {}, Message), write, chosen)
+        assert isinstance(call, Request)
+        reply: Reply = api.call(call).value
         return reply
     if http.route.action == HEALTH:
         return write(Message("strData", "healthy", None, {}))
     found = api.directory.describe(chosen.model or _only_model(api), chosen.version)
-    described = found.message or {
-        "name": found.name,
-        "versions": found.versions,
-        "platform": found.platform,
-        "inputs": _tensors(found.signature.inputs, outputs=False),
-        "outputs": _tensors(found.signature.outputs, outputs=True),
-    }
+    described = found.metadata()
     metadata = {key: described.get(key) or "" for key in ("name", "platform")}
     for side in ("inputs", "outputs"):
         tensors = described.get(side) or ()
@@ -95,8 +80,6 @@ def look_up(http: HttpRequest, api: Api, write: Write, chosen: Chosen) -> Reply:
 
 def explained(error: HTTPError, api: Api, refuse: Callable[[HTTPError], Reply]) -> Reply:
     """The callers of a Seldon class are told what it raised, as they were by Seldon."""
-    if isinstance(error, NoHook):
-        return error.reply
     if isinstance(error, PredictorError) and settings_of(api):
         text = discreet(str(error.cause)[:_MAX_INFO])
         error = HTTPError(error.status, text or type(error.cause).__name__)
@@ -142,15 +125,3 @@ def _reply(value: Any, asked: Message, declared: tuple[Field, ...]) -> Message:
             reply = Message("jsonData", value)
     reply.meta = merged_meta(asked, [asked.meta])
     return reply
-
-
-def _tensors(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": name,
-            "datatype": BY_TYPE[kind.name].name,
-            "shape": [x if isinstance(x, int) else -1 for x in kind.shape or [None]],
-        }
-        for name, kind in as_tensor_fields(fields, outputs=outputs)
-        if kind.name in BY_TYPE
-    ]

@@ -30,7 +30,7 @@ _OPENS_FORM = re.compile(rb"(\xef\xbb\xbf)?\s*[\w.%+-]+=")
 _NO_BODY = (204, 304)
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> Request | Reply:
     query, settings = _fields(http.query_string, "query"), plane.settings_of(api)
     given = _message(http, query, api.spec)
     reader = JsonReader(api.spec.limits, keeps_base64=bool(settings and settings.is_old))
