@@ -74,11 +74,7 @@ def find(url: str, environ: Mapping[str, str]) -> tuple[str, Document] | None:
     if not (is_file or os.path.isdir(target)):
         return None
     folder = target.parent if is_file else target
-    if (
-        not is_file
-        and not any(_walk(folder))
-        and not _variables(folder, environ).get(IMPLEMENTATION)
-    ):
+    if not (is_file or any(_walk(folder)) or _variables(folder, environ).get(IMPLEMENTATION)):
         return None
     if target == Path(url) == folder and not find_spec("mlserver") and _has_bare_model(folder):
         logger.warning("serving the bare model; its MLServer settings need the [mlserver] extra")

@@ -12,6 +12,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.own import MetricsClient
 from cortex.lib.predictor.base import Predictor
 from cortex.lib.predictor.importing import enter_project, user_code
+from cortex.lib.project.import_path import first_package_folder
 from cortex.lib.project.preparation import Project
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.mlserver import MlServer
@@ -34,8 +35,8 @@ def adapt(
 
     repository, started_in = Repository(project.folder.absolute() / code.path), os.getcwd()
     enter_project(code, project, spec)
-    # `mlserver start` imports from both.
-    sys.path += [x for x in dict.fromkeys([str(repository.root), started_in]) if x not in sys.path]
+    sys.path.insert(first_package_folder(sys.path), str(repository.root))
+    sys.path.append(started_in)  # `mlserver start` imports from both
     models = Models(spec, plain, repository, convention.server_name)
     if convention.loads_at_start:
         models.load_all()

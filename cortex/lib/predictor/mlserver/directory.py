@@ -77,7 +77,7 @@ class Models:
             known[each.name, each.version] = Entry(each.name, each.version, state, reason)
         if name is None:
             with waiting(), suppress(StartError):
-                for stored in self._repository.read(lambda fault: None):
+                for stored in self._repository.read(lambda file, fault: None):
                     key = stored.name, stored.version or None
                     known.setdefault(key, Entry(*key, "unavailable"))
         elif not (known := {key: x for key, x in known.items() if x.name == name}):
@@ -112,14 +112,8 @@ class Models:
         with self._changing:
             if name in self._models and not anew:
                 return
-            faults: list[StartError] = []
             try:
-                stored = [x for x in self._repository.read(faults.append) if x.name == name]
-                if faults and (name in self._models or not stored):  # it may be this model's file
-                    raise faults[0]
-                if not stored:
-                    raise UnknownModel(f"the folder has no model named {quote(name)}")
-                self._replace(name, stored, anew=anew)
+                self._replace(name, self._stored(name), anew=anew)
             except StartError as error:
                 logger.error("%s", error)
                 if isinstance(cause := error.__context__, MLServerError):
@@ -153,6 +147,19 @@ class Models:
 
     def _unknown(self, name: str) -> UnknownModel:
         return UnknownModel(f"no model named {quote(name)}; {suggest(name, self._models)}")
+
+    def _stored(self, name: str) -> list[ModelSettings]:
+        """Another model's faulty file does not stand in the way. Raises StartError too."""
+        serving = {each.hosted.settings._source for each in self._models.get(name, ())}
+
+        def on_fault(file: str, fault: StartError) -> None:
+            if file in serving:
+                raise fault
+            logger.warning("passed over: %s", fault)
+
+        if stored := [each for each in self._repository.read(on_fault) if each.name == name]:
+            return stored
+        raise UnknownModel(f"the folder has no model named {quote(name)}")
 
     def _replace(self, name: str, stored: list[ModelSettings], *, anew: bool) -> None:
         """All of its versions, or none. Raises StartError."""
@@ -200,7 +207,7 @@ def _rank(one: str | None, other: str | None) -> int:
     return (one > other) - (one < other)
 
 
-def _refuse(fault: StartError) -> NoReturn:
+def _refuse(file: str, fault: StartError) -> NoReturn:
     raise fault
 
 

@@ -24,9 +24,9 @@ class Repository:
     def __init__(self, target: Path) -> None:
         self.root = target.parent if target.is_file() else target
         self._target = target
-        self._imported_from = {self.root}  # only `implementation` uses it, one call at a time
+        self._imported_from = {self.root}  # by `implementation`, which has one caller at a time
 
-    def read(self, on_fault: Callable[[StartError], None]) -> list[ModelSettings]:
+    def read(self, on_fault: Callable[[str, StartError], None]) -> list[ModelSettings]:
         """Afresh. A file that is at fault is left out, unless `on_fault` raises."""
         files, found = model_files(self._target), dict[tuple[str, str | None], ModelSettings]()
         if not files and any(name.upper() == IMPLEMENTATION for name in os.environ):
@@ -42,7 +42,7 @@ class Repository:
                         'give one another "name" or "parameters.version"'
                     )
             except StartError as error:
-                on_fault(error)
+                on_fault(str(file), error)
         return list(found.values())
 
     def implementation(self, settings: ModelSettings, *, anew: bool) -> Any:
@@ -53,7 +53,7 @@ class Repository:
             raise UserCodeError(f'{source}: expected "module.Class", got {quote(path)}')
         folder = Path(settings._source).parent if settings._source else self.root
         self._imported_from.add(folder)
-        self._forget(folder, module_name if anew else None)
+        self._forget(folder, module_name if anew else "")
         importlib.invalidate_caches()
 
         def attempt() -> Any:
@@ -77,14 +77,21 @@ class Repository:
             raise UserCodeError(f"{source}: {problem}")
         return found
 
-    def _forget(self, folder: Path, stale: str | None) -> None:
+    def _forget(self, folder: Path, stale: str) -> None:
         """Two models may each have a `model.py`, and neither must get the other's."""
-        own = {x.stem for x in folder.glob("*.py")} | {x.parent.name for x in folder.glob("*/*.py")}
+        owners = {
+            file.relative_to(home).parts[0].removesuffix(".py"): home
+            for home in (self.root, folder)
+            for file in (*home.glob("*.py"), *home.glob("*/*.py"))
+        }
+        forgotten = []
         for name, module in sys.modules.copy().items():
-            top = name.partition(".")[0]
-            home = self._home_of(module, top) if name == stale or top in own else None
-            if home and (name == stale or home != folder):
-                del sys.modules[name]
+            top, is_stale = name.partition(".")[0], f"{name}.".startswith(f"{stale}.")
+            home = self._home_of(module, top) if is_stale or top in owners else None
+            if home and (is_stale or home != owners[top]):
+                forgotten.append(name)
+        for name in forgotten:  # only now, as a namespace package's path needs its parent
+            del sys.modules[name]
 
     def _home_of(self, module: object, top: str) -> Path | None:
         """The model's folder from which it was imported, if from one."""
