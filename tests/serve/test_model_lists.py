@@ -46,7 +46,8 @@ def test_a_models_config_is_served_with_its_policies_and_labels(serve, site):
 
 def test_an_administrator_replaces_the_list(serve, site):
     write_files(site, {"models.config": "model_config_list {}"})
-    server = serve(site / "models.config", "--grpc-port=0", env={"CORTEX_ADMIN_KEY": "secret"})
+    flags = "--grpc-port=0", "--workers=2"
+    server = serve(site / "models.config", *flags, env={"CORTEX_ADMIN_KEY": "secret"})
 
     def listing(*names, **more):
         configs = [{"name": x, "base_path": str(site / x), **more} for x in names]
