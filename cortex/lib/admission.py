@@ -73,7 +73,8 @@ class Admission:
     def grow(self, ticket: Ticket, size: int) -> None:
         """For a body whose length was not declared. Raises Unavailable."""
         with self._lock:
-            self._resize(ticket, size)
+            if ticket in self.tickets:  # another thread may just have given it up
+                self._resize(ticket, size)
 
     def release(self, ticket: Ticket) -> None:
         """May be repeated."""

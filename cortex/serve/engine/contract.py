@@ -84,7 +84,9 @@ class Engine(Protocol):
 
 
 class Sideline(Protocol):
-    """A further transport, beside the engine. It serves from when it is made."""
+    """A further transport, beside the engine. It listens from when it is made."""
+
+    def start(self) -> None: ...
 
     def tick(self, now: float) -> None: ...
 

@@ -30,6 +30,8 @@ class FlatBuffersServer:
         self._listener.settimeout(_POLL_SECONDS)
         self._open = {self._listener}  # each use is one step under the GIL
         self._left_at: float | None = None
+
+    def start(self) -> None:
         threading.Thread(target=self._accept, name="cortex-flatbuffers", daemon=True).start()
 
     def tick(self, now: float) -> None:
@@ -103,8 +105,7 @@ class FlatBuffersServer:
 
         def interrupt() -> None:
             with suppress(OSError):
-                if size >= 0:
-                    connection.shutdown(socket.SHUT_RD)
+                connection.shutdown(socket.SHUT_RD)
 
         with self._relay.exchange(head, read, interrupt) as answer:
             reply = answer.reply

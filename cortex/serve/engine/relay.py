@@ -1,8 +1,8 @@
-"""For a transport whose threads wait: takes a request past the door to the crew, and back."""
+"""For the transports beside HTTP: takes a request past the door to the crew, and back."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from queue import Empty, SimpleQueue
+from contextlib import closing, contextmanager, nullcontext
+from queue import SimpleQueue
 from time import monotonic
 
 from msgspec import Struct
@@ -13,95 +13,109 @@ from cortex.serve.engine.contract import Caller, Parts
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import HttpRequest, Reply, body_too_large
 
+Deliver = Callable[[Answer], None]
+
 
 class Visit(Struct, eq=False):
-    """A `Caller`. Whoever claims its ticket puts the one answer."""
+    """A `Caller`, for any thread. Whoever claims its ticket delivers the one answer."""
 
-    parts: Parts
-    answering: Answering
+    relay: "Relay"
     head: Head
-    interrupt: Callable[[], object]  # ends the wait for a body
-    answers: SimpleQueue[Answer]
+    deliver: Deliver
+    interrupt: Callable[[], object] | None = None  # ends a thread's wait for the body
     http: HttpRequest | None = None
+    is_answered: bool = False  # so a stream keeps its own time
 
-    def serve(self) -> bool:
-        http, self.http = self.http, None
-        assert http is not None
-        http.taken = monotonic()
-        if (answer := self.answering.begin(http, self._deliver)) is not None:
-            self.answering.conclude(answer)
-            self._deliver(answer)
-        return answer is None
+    def proceed(self, http: HttpRequest) -> None:
+        """Once the body has come."""
+        parts, ticket, self.head.received = self.relay.parts, self.head.ticket, monotonic()
+        assert ticket is not None
+        try:
+            if len(http.data) > parts.spec.limits.max_body_size:
+                raise body_too_large(parts.spec.limits.max_body_size)
+            parts.admission.grow(ticket, len(http.data))
+        except HTTPError as error:
+            self.abandon(error)
+        else:
+            self.http = http
+            parts.crew.run(self._serve)
 
     def abandon(self, error: HTTPError) -> None:
-        ticket = self.head.ticket
+        parts, ticket = self.relay.parts, self.head.ticket
         assert ticket is not None
         ticket.failure, ticket.gone = error, True  # a stream sends it itself
         if ticket.claim():
-            if self.parts.crew.withdraw(self.serve):
+            if parts.crew.withdraw(self._serve):
                 self.http = None
-            self.answers.put(Answer(self.head, self.parts.door.refuse(self.head, error)))
-            if self.head.received is None:
+            self.deliver(Answer(self.head, parts.door.refuse(self.head, error)))
+            if self.interrupt and self.head.received is None:
                 self.interrupt()
 
-    def wait(self) -> Answer:
-        deadline = self.head.deadline
-        try:
-            return self.answers.get(timeout=deadline and max(deadline - monotonic(), 0))
-        except Empty:
-            self.abandon(TimedOut())
-            return self.answers.get()
+    def end(self) -> None:
+        assert self.head.ticket is not None
+        self.relay.parts.admission.release(self.head.ticket)
+        self.relay.visits.discard(self)
 
-    def _deliver(self, answer: Answer) -> None:
+    def _serve(self) -> bool:
+        http, self.http, answering = self.http, None, self.relay.answering
+        assert http is not None
+        http.taken = monotonic()
+        if (answer := answering.begin(http, self._answered)) is not None:
+            answering.conclude(answer)
+            self._answered(answer)
+        return answer is None
+
+    def _answered(self, answer: Answer) -> None:
         if not answer.is_late:
-            self.answers.put(answer)
+            self.is_answered = True
+            self.deliver(answer)
 
 
 class Relay:
     def __init__(self, parts: Parts, answering: Answering) -> None:
         self.door, self.limits, self.explain = parts.door, parts.spec.limits, answering.explain
-        self._parts = parts
-        self._answering = answering
-        self._visits: set[Visit] = set()  # each use is one step under the GIL
+        self.parts = parts
+        self.answering = answering
+        self.visits: set[Visit] = set()  # each use is one step under the GIL
+
+    def admit(self, head: Head, deliver: Deliver) -> Visit | None:
+        """None if the door's own answer has been delivered. A visit is to be ended."""
+        if (reply := self.door.receive(head)) is not None:
+            assert isinstance(reply, Reply)
+            deliver(Answer(head, reply))
+            return None
+        self.visits.add(visit := Visit(self, head, deliver))
+        return visit
 
     @contextmanager
     def exchange(
-        self,
-        head: Head,
-        read: Callable[[Visit], HttpRequest],
-        interrupt: Callable[[], object],
+        self, head: Head, read: Callable[[Visit], HttpRequest], interrupt: Callable[[], object]
     ) -> Iterator[Answer]:
-        """It holds its ticket inside. `read`, which raises HTTPError, comes after admission."""
-        if (refused := self.door.receive(head)) is not None:
-            assert isinstance(refused, Reply)
-            yield Answer(head, refused)
+        """For a thread that waits. `read`, which raises HTTPError, comes after admission."""
+        answers: SimpleQueue[Answer] = SimpleQueue()
+        if (visit := self.admit(head, answers.put)) is None:
+            yield answers.get()
             return
-        assert head.ticket is not None
-        visit = Visit(self._parts, self._answering, head, interrupt, SimpleQueue())
-        self._visits.add(visit)
         try:
             try:
-                visit.http = read(visit)
-                head.received = monotonic()
-                if (size := len(visit.http.data)) > self.limits.max_body_size:
-                    raise body_too_large(self.limits.max_body_size)
-                self._parts.admission.grow(head.ticket, size)
-                self._parts.crew.run(visit.serve)
+                visit.interrupt = interrupt
+                visit.proceed(read(visit))
             except HTTPError as error:
+                visit.interrupt = None
                 visit.abandon(error)
-            if (answer := visit.wait()).stream is None:
+            answer = answers.get()
+            with closing(answer.stream) if answer.stream else nullcontext():
                 yield answer
-            else:
-                with closing(answer.stream):
-                    yield answer
         finally:
-            self._parts.admission.release(head.ticket)
-            self._visits.discard(visit)
+            visit.end()
 
     def callers(self) -> Sequence[Caller]:
-        return list(self._visits.copy())
+        return list(self.visits.copy())
 
     def check(self, now: float) -> None:
-        for visit in self._visits.copy():
-            if visit.head.received is None and now > visit.head.arrived + self.limits.read_timeout:
+        for visit in self.visits.copy():
+            head = visit.head
+            if head.received is None and now > head.arrived + self.limits.read_timeout:
                 visit.abandon(TooSlow("the request came too slowly (limits.read_timeout)"))
+            elif head.deadline and now > head.deadline and not visit.is_answered:
+                visit.abandon(TimedOut())

@@ -32,11 +32,10 @@ _MAX_DETAILS = 2000  # bytes, each of which may be sent as three. Clients refuse
 class Call(Struct):
     """What the requests of one gRPC call share."""
 
-    context: Any  # its grpc.ServicerContext
+    context: Any  # for the predictor, if its method has one
     messages: Iterator[bytes]  # that have not been read. It waits, and raises HTTPError
     first_id: str | None = None  # for a protocol whose stream repeats that
     trailers: list[tuple[str, str]] = []  # from the predictor's latest message
-    visit: Any = None  # the transport's own: the request that is under way
 
 
 class Method(Struct, frozen=True):
@@ -44,6 +43,7 @@ class Method(Struct, frozen=True):
     # "each": every message of the caller's stream is a request. "all": one request has them all.
     takes: str = "one"
     gives_stream: bool = False
+    has_context: bool = False
 
 
 def method(protocol: str, action: str, kind: Kind, **more: Any) -> Method:
@@ -65,6 +65,12 @@ def stream_reply(messages: Generator[bytes]) -> Reply:
             messages.close()
 
     return Reply(200, b"", GRPC, [], rest())
+
+
+def status_for(code: str) -> int:
+    """Under which the metrics count it."""
+    usual = 400 if code in ("INVALID_ARGUMENT", "OUT_OF_RANGE", "ALREADY_EXISTS") else 500
+    return max((status for status, name in _CODES.items() if name == code), default=usual)
 
 
 def failure(error: HTTPError) -> Reply:

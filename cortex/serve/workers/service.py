@@ -116,6 +116,8 @@ class Service:
             api.supply.follow()
         wait_for_turns()
         keep_freed_blocks()
+        for sideline in self._sidelines:
+            sideline.start()
         self._engine.run(self._tick, self._is_drained)
         duty.row.beat(self._trouble, 0)
         self._finish()

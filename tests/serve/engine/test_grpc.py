@@ -87,7 +87,7 @@ def test_time_limits_end_a_slow_call_a_slow_caller_and_an_idle_stream(serve, obl
     slow = server.grpc.channel.stream_unary(f"/{V2}/ModelInfer").future(iter(silence.get, None))
     idle = server.grpc.call(V2, "ModelStreamInfer", iter(silence.get, None))
     assert server.grpc.refusal(V2, "ModelInfer", request("wait"))[0] == "DEADLINE_EXCEEDED"
-    assert (slow.code().name, idle.code().name) == ("CANCELLED", "CANCELLED")
+    assert (slow.code().name, idle.code().name) == ("DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED")
     server.until("cortex_requests_in_flight", 0)
     assert server.metrics()['cortex_requests_total{code="408"}'] == 1
     silence.put(None), silence.put(None)

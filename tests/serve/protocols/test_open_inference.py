@@ -203,6 +203,7 @@ def test_grpc_metadata_and_errors(server):
     ]:
         refusal = caller.refusal(V2, "ModelInfer", {"model_name": "times"} | more)
         assert refusal[0] == code and words in refusal[1]
+    assert server.metrics()["cortex_queued_bytes"] == 0
 
 
 def test_grpc_stream_wraps_each_answer_and_outlives_an_error(server):

@@ -27,6 +27,7 @@ from cortex.serve.protocols.http import (
     request_id,
 )
 
+_READ_WHOLE_BYTES = 1024**2  # its progress is not seen, so it gets the time of all its pieces
 _DISCARDING_SECONDS = 10.0
 _FLUSH_SECONDS = 0.05
 _CLOSE = ("Connection", "close")
@@ -79,10 +80,11 @@ class Exchange(Struct, eq=False):
         if answer is None:
             self.head = head
             self.setting.open.add(self)
-            if is_chunked or head.length > PROGRESS_BYTES:
+            if is_chunked or head.length > _READ_WHOLE_BYTES:
                 self.pieces = WholeBody(head.length)
                 self._read_piece(self.proto.__aiter__())
             elif head.length:
+                self.since += (head.length - 1) // PROGRESS_BYTES * parts.spec.limits.read_timeout
                 self.reading = self.proto()
                 self.reading.add_done_callback(self._on_body)
             else:

@@ -1,6 +1,6 @@
 """Sends a gRPC server's callers elsewhere, without losing a call.
 
-gRPC's own `stop` cancels the calls that cross its GOAWAY. So the port is closed and that frame is
+gRPC's own shutdown cancels the calls that cross its GOAWAY. So the port is closed and that frame is
 written behind its back, and it is stopped only when the callers have gone.
 """
 
@@ -10,9 +10,9 @@ import threading
 from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
-from typing import Any
 
 from cortex.serve.engine import sockets
+from cortex.serve.engine.grpc.core import Core
 
 # HTTP/2's frame, with no error, and with the highest stream id: all that has been sent is answered.
 _GOAWAY = bytes.fromhex("000008 07 00 00000000 7fffffff 00000000")
@@ -21,29 +21,20 @@ _PATIENCE_SECONDS = 1.0
 
 
 class Parting:
-    def __init__(self, port: int) -> None:
+    def __init__(self, core: Core, port: int) -> None:
         self.has_begun = threading.Event()
         self.told_at: float | None = None
+        self._core = core
         self._port = port
-        self._sending: set[Any] = set()  # calls. Each use is one step under the GIL
-        self._is_holding = False
-        self._done = threading.Event()
-        self.sent = self._sending.discard
         # A process that user code has forked would keep the port open, and never accept.
         os.register_at_fork(after_in_child=partial(sockets.close_listeners, port))
 
     def begin(self) -> None:
+        """No reply leaves from now until the frame has: it must not land inside one of gRPC's."""
         if not self.has_begun.is_set():
-            self._is_holding = True
             self.has_begun.set()
+            self._core.hold()
             threading.Thread(target=self._part, name="cortex-goaway", daemon=True).start()
-
-    def sends(self, call: Any) -> None:
-        """Before gRPC is given a message: our frame must not land inside one of its own."""
-        self._sending.add(call)
-        if self._is_holding:
-            self._sending.discard(call)
-            self._done.wait()
 
     def has_callers(self) -> bool:
         return bool(sockets.connections(self._port))
@@ -54,13 +45,13 @@ class Parting:
             if self.has_callers():
                 sleep(_GREETING_SECONDS)
                 deadline = monotonic() + _PATIENCE_SECONDS
-                while self._sending and monotonic() < deadline:
+                while self._core.sending and monotonic() < deadline:
                     sleep(0.001)
-                if not self._sending:  # or they are left to hear it from gRPC
+                if not self._core.sending:  # or they are left to hear it from gRPC
                     self._tell()
         finally:
-            self._is_holding, self.told_at = False, monotonic()
-            self._done.set()
+            self.told_at = monotonic()
+            self._core.release()
 
     def _tell(self) -> None:
         for peer, descriptor in sockets.connections(self._port).items():

@@ -40,7 +40,7 @@ def methods(module: Any) -> dict[str, Method]:
     route = method("cortex.grpc", declared.name, "call").route
     takes = "all" if declared.client_streaming else "one"
     path = f"/{declared.containing_service.full_name}/{declared.name}"
-    return {path: Method(route, takes, declared.server_streaming)}
+    return {path: Method(route, takes, declared.server_streaming, has_context=True)}
 
 
 def decode(http: HttpRequest, api: Api) -> Request:
