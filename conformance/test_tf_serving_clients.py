@@ -21,6 +21,14 @@ from conformance.test_tensorflow_models import TESTDATA, TF1, TF2, TWO_VERSIONS,
 from tests.support.shared_server import shared_server
 
 TWO = TWO_VERSIONS.name
+CONFIG = """
+  config {
+    name: "%s"
+    base_path: "%s"
+    model_platform: "tensorflow"
+    model_version_policy { all {} }
+  }
+"""
 EXAMPLES = {
     "example_list": {
         "examples": [
@@ -33,9 +41,9 @@ EXAMPLES = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     paths = {"default": TF1, TWO: TWO_VERSIONS, "tf2": TF2}
-    listed = [{"name": name, "path": str(path), "versions": "all"} for name, path in paths.items()]
-    spec = json.dumps({"predictor": {"models": {"paths": listed}}})
-    with shared_server(tmp_path_factory, {"cortex.yaml": spec}) as server:
+    listed = "".join(CONFIG % (name, path) for name, path in paths.items())
+    files = {"models.config": f"model_config_list {{{listed}}}"}
+    with shared_server(tmp_path_factory, files) as server:
         server.stub = prediction_service_pb2_grpc.PredictionServiceStub(server.grpc.channel)
         yield server
 
