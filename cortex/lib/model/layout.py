@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -37,6 +38,12 @@ def networks(names: Collection[str]) -> list[str]:
 
 def mapping_file(names: Collection[str]) -> str | None:
     return next((name for name in names if name.lower() == MAPPING), None)
+
+
+def holds_a_model(folder: Path, depth: int = 2) -> bool:
+    """Of a kind that a file's name shows, so many folders down at most."""
+    names = ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL)
+    return any(any(folder.glob("*/" * down + name)) for name in names for down in range(depth + 1))
 
 
 def _top_folders(names: Collection[str]) -> set[str]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL
+from cortex.lib.model.layout import holds_a_model
 from cortex.lib.project.dotenv_file import export_dotenv
 from cortex.lib.spec import schema
 from cortex.lib.spec.api_spec import ApiSpec, Convention, Listeners, SidePort
@@ -76,7 +76,7 @@ def find(url: str, environ: Mapping[str, str]) -> tuple[str, Document] | None:
     folder = target.parent if is_file else target
     if not (is_file or any(_walk(folder)) or _variables(folder, environ).get(IMPLEMENTATION)):
         return None
-    if target == Path(url) == folder and not find_spec("mlserver") and _has_bare_model(folder):
+    if target == Path(url) == folder and not find_spec("mlserver") and holds_a_model(folder):
         logger.warning("serving the bare model; its MLServer settings need the [mlserver] extra")
         return None
     names = {str(keys.get("name") or file.parent.name) for file, keys in _readable(target)}
@@ -191,11 +191,6 @@ def _readable(target: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     for file in model_files(target):
         with suppress(StartError):
             yield file, normal_keys(read_keys(file).value)
-
-
-def _has_bare_model(folder: Path) -> bool:
-    patterns = ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL)
-    return any(any(folder.glob("*/" * depth + x)) for depth in range(3) for x in patterns)
 
 
 def _variables(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:

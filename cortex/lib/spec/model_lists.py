@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cortex.lib.errors import SpecError
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL
+from cortex.lib.model.layout import holds_a_model
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec, ModelsSpec
 from cortex.lib.spec.choice import read_choice
 from cortex.lib.spec.document import MAX_BYTES, Document
@@ -75,8 +75,7 @@ def _text_of_a_list(path: Path) -> str | None:
 
 def _is_a_model(folder: Path) -> bool:
     places = [folder, *(x for x in folder.iterdir() if x.name.isdecimal())]
-    models = ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL)
-    return any(any(place.glob(model)) for place in places for model in models)
+    return any(holds_a_model(place, depth=0) for place in places)
 
 
 def _of_tf_serving(source: str, text: str) -> ModelList:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cortex.lib.errors import SpecError
 from cortex.lib.model.external_weights import is_network
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model
 from cortex.lib.spec import mlserver, model_lists, seldon
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import MAX_BYTES, Document
@@ -105,11 +105,8 @@ def _project_file(folder: Path) -> Path | None:
 
 def _require_a_model(folder: Path) -> None:
     with explained(folder):
-        for model in ("*.[oO][nN][nN][xX]", SAVED_MODEL, MLMODEL):
-            if any(any(folder.glob("*/" * depth + model)) for depth in range(3)):
-                return
         graphs = (x for depth in range(3) for x in folder.glob("*/" * depth + "*.[xX][mM][lL]"))
-        if any(map(is_network, graphs)):
+        if holds_a_model(folder) or any(map(is_network, graphs)):
             return
     raise SpecError(
         f"{folder} holds no cortex.yaml and no .onnx file, OpenVINO IR or {SAVED_MODEL}; "
