@@ -6,8 +6,10 @@ from cortex import __version__
 from cortex.cli.bench import bench
 from cortex.cli.check import check
 from cortex.cli.download import download
+from cortex.cli.job import job
 from cortex.cli.replay import replay
 from cortex.cli.serve import serve
+from cortex.cli.worker import worker
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -18,6 +20,8 @@ def main() -> None:
 
 main.add_command(serve)
 main.add_command(check)
+main.add_command(job)
+main.add_command(worker)
 main.add_command(replay)
 main.add_command(bench)
 main.add_command(download)

@@ -1,15 +1,30 @@
 """What the commands that load an API have in common."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from msgspec.structs import asdict
 
-from cortex.serve.options import LoadOptions
+from cortex.lib.options import LoadOptions, RunOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
+
+
+def _statsd_address(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> tuple[str, int | None]:
+    host = os.environ.get("HOST_IP") or os.environ.get("DD_AGENT_HOST") or "127.0.0.1"
+    match = _ADDRESS.fullmatch((text or "").strip().removeprefix("udp://"))
+    if not match or (match[2] or "").isdecimal() or not 0 < int(match[3] or 1) < 65536:
+        raise click.BadParameter(f"expected HOST:PORT, such as 127.0.0.1:8125, got {text!r}")
+    port = match[3] or os.environ.get("CORTEX_STATSD_PORT", "").strip()[:6]
+    return match[1] or match[2] or host, int(port) if port.isdecimal() else None
 
 
 def option(flag: str, variable: str | list[str], help: str, **settings: Any) -> Callable[[F], F]:
@@ -26,10 +41,18 @@ def folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(given or default)))
 
 
-def loading_options(command: F) -> F:
-    for add in reversed(_LOADING):
+def stacked(options: list[Callable[[Any], Any]], command: F) -> F:
+    for add in reversed(options):
         command = add(command)
     return command
+
+
+def loading_options(command: F) -> F:
+    return stacked(_LOADING, command)
+
+
+def running_options(command: F) -> F:
+    return stacked(_RUNNING, command)
 
 
 def load_options(target: str | None, flags: dict[str, Any], **variables: object) -> LoadOptions:
@@ -54,6 +77,44 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
     )
 
 
+def run_options(target: str | None, flags: dict[str, Any], **variables: object) -> RunOptions:
+    from cortex.lib.spec.jobs import STATE_VARIABLE
+
+    variables[STATE_VARIABLE] = flags["job_state"]
+    return RunOptions(
+        **asdict(load_options(target, flags, **variables)),
+        statsd_host=flags["statsd"][0],
+        statsd_port=flags["statsd"][1],
+        state_dir=folder(flags["state_dir"], "XDG_STATE_HOME", "~/.local/state"),
+        json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
+        log_config=path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
+        keeps_stdout=False,
+    )
+
+
+_RUNNING: list[Callable[[Any], Any]] = [
+    option(
+        "--log-format",
+        "CORTEX_LOG_FORMAT",
+        "Default: text on a terminal, and JSON lines elsewhere.",
+        type=click.Choice(["text", "json"], case_sensitive=False),
+    ),
+    option(
+        "--statsd",
+        "CORTEX_STATSD",
+        "Default: $HOST_IP, else $DD_AGENT_HOST, else 127.0.0.1; "
+        "port 8125, or from Cortex 0.28, 9125.",
+        callback=_statsd_address,
+        metavar="HOST:PORT",
+    ),
+    option(
+        "--state-dir",
+        "CORTEX_STATE_DIR",
+        "For predicted classes, rollout verdicts and jobs. Default: ~/.local/state/cortex.",
+        metavar="DIR",
+    ),
+    option("--job-state", "CORTEX_JOB_STATE", "In place of jobs.state.", metavar="DIR_OR_S3"),
+]
 _LOADING: list[Callable[[Any], Any]] = [
     option("--spec", "CORTEX_API_SPEC", "An API spec, in place of TARGET.", metavar="URL"),
     option("--api", "CORTEX_API_NAME", "Which API, if the file has several.", metavar="NAME"),

@@ -1,28 +1,14 @@
 """`cortex serve`."""
 
-import os
-import re
 from typing import Any
 
 import click
 from msgspec.structs import asdict
 
 from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import folder, load_options, loading_options, option, path
+from cortex.cli.options import loading_options, option, path, run_options, running_options
 from cortex.lib.log import logger
 from cortex.serve.options import ProbeOptions, ServeOptions
-
-_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
-
-
-def _statsd_address(
-    context: click.Context, parameter: click.Parameter, text: str | None
-) -> tuple[str, int | None]:
-    host = os.environ.get("HOST_IP") or os.environ.get("DD_AGENT_HOST") or "127.0.0.1"
-    match = _ADDRESS.fullmatch((text or "").strip().removeprefix("udp://"))
-    if not match or (match[2] or "").isdecimal() or not 0 < int(match[3] or 1) < 65536:
-        raise click.BadParameter(f"expected HOST:PORT, such as 127.0.0.1:8125, got {text!r}")
-    return match[1] or match[2] or host, int(match[3]) if match[3] else None
 
 
 @click.command()
@@ -88,25 +74,14 @@ def _statsd_address(
 )
 @click.option("--reload", is_flag=True, help="Replace the workers when the project's files change.")
 @option(
-    "--log-format",
-    "CORTEX_LOG_FORMAT",
-    "Default: text on a terminal, and JSON lines elsewhere.",
-    type=click.Choice(["text", "json"], case_sensitive=False),
+    "--job-workers",
+    "CORTEX_JOB_WORKERS",
+    "The most processes for jobs or async requests. 0 leaves the work to `cortex worker`.",
+    type=click.IntRange(0, 100),
+    metavar="N",
 )
+@running_options
 @option("--access-log", "CORTEX_ACCESS_LOG", "Log a line for each request.", is_flag=True)
-@option(
-    "--statsd",
-    "CORTEX_STATSD",
-    "Default: $HOST_IP, else $DD_AGENT_HOST, else 127.0.0.1; port 8125, or from Cortex 0.28, 9125.",
-    callback=_statsd_address,
-    metavar="HOST:PORT",
-)
-@option(
-    "--state-dir",
-    "CORTEX_STATE_DIR",
-    "For predicted classes and rollout verdicts. Default: ~/.local/state/cortex.",
-    metavar="DIR",
-)
 @option("--readiness-file", "CORTEX_READINESS_FILE", "Exists while ready.", metavar="FILE")
 @option("--liveness-file", "CORTEX_LIVENESS_FILE", "Gets the time every 5 s.", metavar="FILE")
 @option("--requests-dir", "CORTEX_REQUESTS_DIR", "Has a file per request in flight.", metavar="DIR")
@@ -132,23 +107,19 @@ def serve(target: str | None, **flags: Any) -> None:
         BATCHING_VARIABLE: flags["batching"],
     }
     options = ServeOptions(
-        **asdict(load_options(target, flags, **as_variables)),
+        **asdict(run_options(target, flags, **as_variables)),
         host=flags["host"] or ("0.0.0.0" if spec and not target else "127.0.0.1"),
         port=flags["port"],
         backlog=flags["backlog"],
         engine=flags["engine"],
         allowed_hosts=tuple(filter(None, ",".join(flags["allow_host"]).split(","))),
         reload=flags["reload"],
-        statsd_host=flags["statsd"][0],
-        statsd_port=flags["statsd"][1],
-        state_dir=folder(flags["state_dir"], "XDG_STATE_HOME", "~/.local/state"),
-        json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
         access_log=flags["access_log"],
-        log_config=path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
         probes=ProbeOptions(*(path(flags[name]) for name in ProbeOptions.__struct_fields__)),
         is_host_given=bool(flags["host"]),
         grpc_port=flags["grpc_port"],
         flatbuffers_port=flags["flatbuffers_port"],
+        job_workers=flags["job_workers"],
     )
     try:
         with logged_and_explained(options.json_log, options.access_log):

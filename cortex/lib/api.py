@@ -1,19 +1,21 @@
 """The waist: every way in ends at `Api.call`, or at `Api.begin` if it cannot wait."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from functools import partial
 from time import monotonic
+from typing import TypeVar
 
 from cortex.lib.activity import Activity
 from cortex.lib.background import Background
 from cortex.lib.batching.calls import CallBatcher
 from cortex.lib.batching.models import ModelBatchers
-from cortex.lib.call import Request, Result
+from cortex.lib.call import Request, Result, Streamed
 from cortex.lib.context import CallContext
 from cortex.lib.crew import QUICK_SECONDS, ROUND, Crew, waiting
 from cortex.lib.directory import Admin, Alone, Directory, OwnDirectory
-from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
+from cortex.lib.errors import HTTPError, TimedOut, UnknownModel, UnknownOperation
 from cortex.lib.examples.capture import Capture
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
@@ -25,6 +27,8 @@ from cortex.lib.slots import collect, settle
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.supply import Supply
 from cortex.lib.wording import quote
+
+T = TypeVar("T")
 
 # `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
@@ -45,6 +49,7 @@ class Api:
         self.spec = spec
         self.supply = supply  # None: it has no models
         self.capture: Capture | None = None
+        self.desk: object | None = None  # takes work for later, in a server that offers that
         self.catalogue = catalogue
         self.activity = Activity()
         self.background = Background()
@@ -65,16 +70,14 @@ class Api:
         is_single = models and len(models.named) == 1 and not (models.folder or spec.predictor.code)
         self._only = models.named[0].name if models and is_single else None  # so none need be named
         lanes = room = spec.predictor.threads + SPARE_THREADS
-        batching, record = spec.batching, recorder.record_batch
-        for predictor in predictors.values():
-            slots = predictor.slots
-            if predictor.takes_batches and slots and batching:
-                self._call_batcher = CallBatcher(batching, record)
-                room += (slots.count + 1) * batching.max_batch_size  # one fills as others run
-            elif batching and (slots is None or slots.count > 1):
-                self._model_batchers = ModelBatchers(batching, record)
-                room += 0 if slots else 2 * batching.max_batch_size
-            room += 0 if slots else ROUND
+        batching, record, slots = spec.batching, recorder.record_batch, own.slots
+        if own.takes_batches and slots and batching:
+            self._call_batcher = CallBatcher(batching, record)
+            room += (slots.count + 1) * batching.max_batch_size  # one fills as others run
+        elif batching and (slots is None or slots.count > 1):
+            self._model_batchers = ModelBatchers(batching, record)
+            room += 0 if slots else 2 * batching.max_batch_size
+        room += 0 if slots else ROUND
         self.crew = Crew(lanes, room)
 
     def predictor(self, model: str | None = None, version: str | None = None) -> Predictor:
@@ -126,6 +129,22 @@ class Api:
         if (future := self._to_slot(passage)) is None:
             settle(future := futures.Future[Result](), passage.run)
         return future
+
+    def call_each(self, requests: Iterable[Request]) -> Iterator[Result | HTTPError]:
+        """`call`, for many that have no deadline. A stream must be read before the next result."""
+        pending = deque(_attempt(partial(self._prepare, each)) for each in requests)
+        slots = {each.predictor.slots for each in pending if type(each) is Passage}
+        slot = slots.pop() if len(slots) == 1 else None
+        if slot and slot.count == 1 and not self._call_batcher:
+            while pending:  # to hand over each by itself would take longer than a small model
+                yield from collect(slot.submit(partial(_run_in_turn, pending)))
+            return
+        jobs = [self._to_slot(each) if type(each) is Passage else None for each in pending]
+        for each, job in zip(pending, jobs, strict=True):
+            if isinstance(each, HTTPError):
+                yield each
+            else:
+                yield _attempt(partial(collect, job) if job else each.run)
 
     def _wait_for(self, passage: Passage) -> Result:
         if (future := self._to_slot(passage)) is None:
@@ -192,3 +211,23 @@ class Api:
                 "too many requests ask for debug; %g a second are logged", 1 / DEBUG_SECONDS
             )
         return allowed
+
+
+def _attempt(step: Callable[[], T]) -> T | HTTPError:
+    try:
+        return step()
+    except HTTPError as error:
+        return error
+
+
+def _run_in_turn(pending: deque[Passage | HTTPError]) -> list[Result | HTTPError]:
+    """In a slot, and until a call leaves it more to do: a stream, or `post_predict`."""
+    results: list[Result | HTTPError] = []
+    while pending:
+        if isinstance(passage := pending.popleft(), HTTPError):
+            results.append(passage)
+            continue
+        results.append(result := _attempt(passage.run))
+        if passage.hook.after or (type(result) is Result and type(result.value) is Streamed):
+            break
+    return results

@@ -12,5 +12,8 @@ class Background:
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
 
+    def wait(self) -> None:
+        futures.wait(self._pending.copy())
+
     def __len__(self) -> int:
         return len(self._pending)

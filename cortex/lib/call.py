@@ -11,6 +11,7 @@ from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.tensor.json_reader import TensorReader
 
 PREDICT, PREDICT_STREAM = "predict", "predict_stream"
+JOB_COMPLETE = "job_complete"
 PREDICT_MESSAGE = "predict_message"  # of a predictor with `protobuf_path`
 
 

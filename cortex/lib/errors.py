@@ -6,6 +6,8 @@ CortexError
 │   ├── ModelError
 │   │   └── Inconclusive
 │   ├── UserCodeError
+│   ├── JobError
+│   │   └── BadInput
 │   └── StorageError
 │       ├── AccessDenied
 │       ├── NoRoom
@@ -58,6 +60,14 @@ class Inconclusive(ModelError):
 
 class UserCodeError(StartError):
     """The predictor cannot be imported or built."""
+
+
+class JobError(StartError):
+    """A job cannot be submitted or found, or cannot go on."""
+
+
+class BadInput(JobError):
+    """A job's input cannot be split into rows."""
 
 
 class StorageError(StartError):

@@ -31,6 +31,7 @@ from cortex.lib.predictor.functions import adapt_handlers, adapt_module
 from cortex.lib.predictor.importing import import_predictor
 from cortex.lib.predictor.instances import Instances
 from cortex.lib.predictor.passthrough import passthrough, require_json_form
+from cortex.lib.predictor.task import TaskClass
 from cortex.lib.project.preparation import Project
 from cortex.lib.slots import Slots
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec
@@ -53,13 +54,33 @@ def load_api(
     state_dir: Path | None = None,
     connect: Callable[[Follow], Steward] | None = None,
     is_thorough: bool = False,
+    job_spec: Mapping[str, object] | None = None,
 ) -> Api:
     """With no `rehearsal`, no example is run. With no `connect`, this process polls for itself.
 
     Its models do not change until `api.supply.follow` is called.
     """
     setting = Setting(cache, compute_threads, model_dir, state_dir or cache.root, connect)
-    return _Loader(spec, setting, recorder, project, rehearsal).load(is_thorough)
+    return _Loader(spec, setting, recorder, project, rehearsal, job_spec).load(is_thorough)
+
+
+def inspect_api(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    recorder: Recorder,
+    compute_threads: int,
+    project: Project | None,
+    model_dir: Path | None,
+) -> None:
+    """Fetches and imports, but builds no predictor: for one that needs a job. Raises StartError."""
+    setting = Setting(cache, compute_threads, model_dir, cache.root, None)
+    _Loader(spec, setting, recorder, project, None, None).inspect()
+
+
+def hollow_api(spec: ApiSpec, recorder: Recorder) -> Api:
+    """For a server that only accepts work. Other processes load the predictor."""
+    nothing = Predictor({}, None, None, None, lambda: None)
+    return Api(spec, {spec.name: nothing}, Catalogue({}), recorder)
 
 
 class _Loader:
@@ -70,7 +91,9 @@ class _Loader:
         recorder: Recorder,
         project: Project | None,
         rehearsal: Rehearsal | None,
+        job_spec: Mapping[str, object] | None,
     ) -> None:
+        self._job_spec = job_spec
         self._spec = spec
         self._setting = setting
         self._recorder = recorder
@@ -93,6 +116,11 @@ class _Loader:
             supply.start(partial(self._assemble, build), is_lazy=is_lazy)
         assert self._api is not None
         return self._api
+
+    def inspect(self) -> None:
+        if self._spec.predictor.models:
+            self._supply = Supply(self._spec, self._setting, lambda: self._names, True)
+        self._blueprint()
 
     def _assemble(self, build: Callable[[], Predictor]) -> Gate | None:
         spec, supply, predictor = self._spec, self._supply, build()
@@ -129,6 +157,11 @@ class _Loader:
             adapt = self._handlers if spec.predictor.has_handlers else partial(self._module, plain)
             return lambda: self._announce(replace(plain, hooks={PREDICT: adapt()})), False
         offered = {"config": self._config, "metrics_client": self._recorder.metrics_client}
+        if self._job_spec:
+            offered["job_spec"] = copy.deepcopy(self._job_spec)
+        if spec.kind == "task" and code and (slots := plain.slots):
+            task = TaskClass(self._names, code, {"job_spec": None} | offered)
+            return lambda: replace(plain, hooks={PREDICT: task.build(slots)}), False
         kind = supply.kind if supply else "python"
         if client:
             offered[f"{kind}_client"] = client

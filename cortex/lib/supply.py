@@ -137,6 +137,10 @@ class Supply:
     def unload(self, model: str) -> None:
         self._follower.withhold(model)
 
+    def editions(self) -> list[Edition]:
+        """Those that serve."""
+        return self._follower.serving()
+
     def has_versions(self, model: str) -> bool:
         """Of our own, and not as TF Serving chooses."""
         return bool(self._follower.plan(model).serving or self._follower.plan(model).trial)

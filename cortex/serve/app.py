@@ -16,6 +16,7 @@ from cortex.serve.workers.board import MODELS_AWAY
 from cortex.serve.wsgi import LeanFlask, RequestHeaders, Response, head_of, read_body
 
 _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_ID_METHODS = ("GET", "OPTIONS")
 
 
 def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
@@ -59,6 +60,12 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
     for route in answering.routes.predictions:
         for method, view in (("POST", translate), ("GET", summary), ("OPTIONS", preflight)):
             app.add_url_rule(route, None, view, methods=[method], provide_automatic_options=False)
+        if answering.routes.takes_jobs:
+            app.add_url_rule(
+                route, None, translate, methods=["DELETE"], provide_automatic_options=False
+            )
+        if answering.routes.takes_requests:
+            app.add_url_rule(f"{route.rstrip('/')}/<id>", None, translate, methods=_ID_METHODS)
 
     for rule in (each for top in TOPS for each in (f"/{top}", f"/{top}/<path:rest>")):
         if rule not in answering.routes.predictions:

@@ -5,6 +5,7 @@ import re
 from cortex.lib.spec.api_spec import ApiSpec
 
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")
+_METHODS = "GET, POST, OPTIONS"
 _EXPOSED = (
     "Content-Length, Content-Range, Retry-After, Server-Timing, X-Model-Version, X-Request-Id"
 )
@@ -21,7 +22,7 @@ def cors_headers(spec: ApiSpec, origin: str, asked_headers: str) -> list[tuple[s
     allowed = asked_headers if _HEADER_NAMES.fullmatch(asked_headers) else "*"
     headers += [
         ("Access-Control-Allow-Headers", allowed),
-        ("Access-Control-Allow-Methods", "GET, POST, OPTIONS"),
+        ("Access-Control-Allow-Methods", _METHODS + ", DELETE" * (spec.kind in ("batch", "task"))),
         ("Access-Control-Expose-Headers", _EXPOSED),
         ("Access-Control-Max-Age", str(spec.dialect.cors_max_age)),
     ]

@@ -4,13 +4,15 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from cortex.lib.errors import ModelError, NotInStorage, SpecError
 from cortex.lib.model.source import file_or_folder
-from cortex.lib.project.preparation import prepare_process
+from cortex.lib.options import LoadOptions
+from cortex.lib.project.preparation import Project, prepare_process
 from cortex.lib.spec.api_spec import ApiSpec, Choice
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage import urls
@@ -18,14 +20,15 @@ from cortex.lib.storage.base import Entry, Storage
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote, suggest
-from cortex.serve.options import LoadOptions
 
 if TYPE_CHECKING:
     from cortex.lib.api import Api
     from cortex.lib.examples.comparison import Heard
     from cortex.lib.examples.format import Example
     from cortex.lib.examples.replay import Report
+    from cortex.lib.metrics.recorder import Recorder
 
+_Parts = tuple[ApiSpec, DownloadCache, "Recorder", int, Project | None, Path | None]
 _DISCARD = "127.0.0.1", 9  # for what the predictor sends to statsd
 
 
@@ -33,6 +36,12 @@ def check_api(options: LoadOptions) -> list[str]:
     """Gives what has passed, a line for each model. Raises StartError."""
     cache = DownloadCache(options.cache_dir, Stores())
     spec = load_spec(options.target, cache, options.variables, options.api)
+    if spec.runs_only_in_jobs:
+        with _prepared(spec, cache, options) as parts:
+            from cortex.lib.loading import inspect_api
+
+            inspect_api(*parts)
+        return [f"{spec.name} has been imported, and is built only for a job"]
     with _loaded(spec, cache, options, is_check=True) as api:
         models = _require(api, None)
     lines = [
@@ -52,6 +61,8 @@ def replay_file(
     storage = cache.stores.of(url)
     files = _captures(storage, url)
     spec = load_spec(options.target, cache, options.variables, options.api)
+    if spec.runs_only_in_jobs:
+        raise SpecError(f"{spec.name} runs jobs, and answers no requests")
     if version and version.strip().lower() != "latest":
         spec = _with_version(spec, model, version.strip().lower())
     with _loaded(spec, cache, options, is_check=False) as api:
@@ -88,6 +99,15 @@ def _captures(storage: Storage, url: str) -> list[Entry]:
 def _loaded(
     spec: ApiSpec, cache: DownloadCache, options: LoadOptions, *, is_check: bool
 ) -> Iterator["Api"]:
+    with _prepared(spec, cache, options) as parts:
+        from cortex.lib.loading import load_api
+        from cortex.serve.protocols.cortex.examples import rehearse
+
+        yield load_api(*parts, rehearsal=rehearse if is_check else None, is_thorough=is_check)
+
+
+@contextmanager
+def _prepared(spec: ApiSpec, cache: DownloadCache, options: LoadOptions) -> Iterator[_Parts]:
     """It leaves no trace: no metrics, classes, captures or verdicts."""
     models = spec.predictor.models and replace(spec.predictor.models, poll_interval=None)
     predictor = replace(spec.predictor, models=models)
@@ -101,20 +121,14 @@ def _loaded(
         allow_pickle=options.allow_pickle,
     )
     # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.loading import load_api
     from cortex.lib.metrics.own import MetricsClient
     from cortex.lib.metrics.recorder import Recorder
     from cortex.lib.metrics.statsd import Statsd
-    from cortex.serve.protocols.cortex.examples import rehearse
 
     recorder = Recorder(spec, Statsd(*_DISCARD, spec.statsd), None, MetricsClient(*_DISCARD))
     try:
         with redirect_stdout(sys.stderr):  # what user code prints is no part of the report
-            yield load_api(
-                *(spec, cache, recorder, threads, project, options.model_dir),
-                rehearsal=rehearse if is_check else None,
-                is_thorough=is_check,
-            )
+            yield spec, cache, recorder, threads, project, options.model_dir
     finally:
         recorder.close()
 

@@ -15,6 +15,12 @@ PATHS = (*open_inference.PATHS, *tf_serving.PATHS, *seldon.PATHS)
 TOPS = sorted({path.pattern.split("/")[1] for path in PATHS})
 
 _PREDICT = Route("cortex.predict", "predict", "call")
+_JOBS = Route("cortex.jobs", "job", "query")
+_ACCEPT, _RESULT = Route("cortex.later", "accept", "query"), Route("cortex.later", "get", "query")
+_OPERATOR_PATHS = {"batch": "/batch/{}", "task": "/tasks/{}"}
+_PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
+_JOB_METHODS = ("GET", "HEAD", "POST", "DELETE")
+_ID = re.compile(r"[0-9A-Fa-f]{32}")
 _VARIABLE = re.compile(r"\{(\w+)\}")
 _MAX_PATH = 1024
 
@@ -23,7 +29,11 @@ class Routes:
     """The paths of an API. Its own endpoint comes before any protocol's."""
 
     def __init__(self, spec: ApiSpec) -> None:
-        self.predictions = frozenset({"/predict", "/", spec.endpoint or "/"})
+        operators = _OPERATOR_PATHS.get(spec.kind, "/").format(spec.name)
+        self.predictions = frozenset({"/predict", "/", spec.endpoint or "/", operators})
+        self.takes_jobs = spec.kind in _OPERATOR_PATHS
+        self.takes_requests = spec.jobs.takes_requests
+        self._is_realtime = spec.kind == "realtime"
         below = {f"{route}/signature" for route in self.predictions - {"/"}} - self.predictions
         self.signatures = frozenset(below if spec.dialect.signature_route else ())
         self._own = self.predictions | self.signatures
@@ -35,12 +45,26 @@ class Routes:
 
     def find(self, head: Head) -> Route | None:
         """None for what the Flask app answers by itself."""
+        if self.takes_requests and (later := self._later(head)):
+            return later
+        if not self._is_realtime:
+            is_asked = head.route in self.predictions and head.method in _JOB_METHODS
+            return _JOBS if self.takes_jobs and is_asked else None
         if head.route not in self._own:
             return _find(head.method, head.route) if len(head.route) <= _MAX_PATH else None
         if self._is_seldon and head.route in self.predictions:
             is_get = head.method == "GET" and head.route == "/predict"
             return seldon.PREDICT if is_get or head.method == "POST" else None
         return _PREDICT if head.method == "POST" and head.route in self.predictions else None
+
+    def _later(self, head: Head) -> Route | None:
+        if head.route in self._own:
+            is_wanted = not self._is_realtime or _PREFERS_ASYNC.search(head.header("PREFER") or "")
+            return _ACCEPT if head.method == "POST" and is_wanted else None
+        above, _, id = head.route.rpartition("/")
+        if not (above in self.predictions if above else _ID.fullmatch(id)):
+            return None
+        return _RESULT if head.method in ("GET", "HEAD") else Route("methods", "GET", "query")
 
 
 @lru_cache(maxsize=1024)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
+from cortex.lib.log_config import apply_log_config
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
@@ -14,7 +15,6 @@ from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 from cortex.serve.access import Access, require_ascii_keys
 from cortex.serve.engine.waitress import configured_options, waitress_options
-from cortex.serve.log_config import apply_log_config
 from cortex.serve.options import ServeOptions
 from cortex.serve.probes import Probes
 from cortex.serve.side_ports import open_ports
@@ -32,6 +32,12 @@ def start(options: ServeOptions) -> None:
     cache = DownloadCache(options.cache_dir, Stores())
     spec = load_spec(options.target, cache, options.variables, options.api)
     _announce(spec)
+    if spec.jobs.operator:
+        from cortex.serve.queue_worker import work
+
+        gc.enable()
+        work(spec, options, 1, options.probes)
+        return
     waitress_options(spec)
     if options.engine == "granian":
         _check_granian(options, spec)
@@ -56,7 +62,7 @@ def start(options: ServeOptions) -> None:
     if options.log_config and options.log_config.is_file():
         with suppress(StartError):  # it may name the project's classes; a worker reports any fault
             apply_log_config(options.log_config)
-    supervisor = Supervisor(spec, access, port, board, probes, launcher, watcher)
+    supervisor = Supervisor(spec, access, port, board, probes, launcher, watcher, options)
     if ports.metrics:
         from cortex.serve.workers.metrics_port import serve_metrics
 

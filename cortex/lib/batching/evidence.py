@@ -65,7 +65,7 @@ def try_out(model: Runnable, samples: Sequence[Inputs]) -> Trial:
 def compare(model: Runnable, alone: Outputs, together: Outputs) -> None:
     """Raises Mismatch. It quotes no value, as those are the callers'."""
     for field, one, other in zip(model.signature.outputs, alone, together, strict=True):
-        if not _agree(one, other):
+        if not agree(one, other):
             raise Mismatch(f"the output {quote(field.name)} differs when requests run together")
 
 
@@ -104,12 +104,12 @@ def _grown(array: Any) -> Any:
     return array * 2 + 1 if array.dtype.kind in "fc" else array
 
 
-def _agree(alone: Any, together: Any) -> bool:
+def agree(alone: Any, together: Any) -> bool:
     if isinstance(alone, Mapping):
         keys = alone.keys()
-        return keys == together.keys() and all(_agree(alone[x], together[x]) for x in keys)
+        return keys == together.keys() and all(agree(alone[x], together[x]) for x in keys)
     if isinstance(alone, list):
-        return len(alone) == len(together) and all(map(_agree, alone, together))
+        return len(alone) == len(together) and all(map(agree, alone, together))
     one, other = np.asarray(alone), np.asarray(together)
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False

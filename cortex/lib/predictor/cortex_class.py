@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.call import Request
+from cortex.lib.call import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE, Request
 from cortex.lib.context import CallContext, current_context
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger
@@ -33,8 +33,9 @@ _NEEDS = {
     "openvino_client": "it needs predictor.models, and type: openvino",
 }
 # A `**kwargs` is not given these, as it may hand what it gets to code that does not expect them.
-_ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", "batch_id"}
-_ABSENT = ("job_spec", "proto_module_pb2")  # None, for an API that answers requests
+_IDS = {"batch_id", "request_id"}
+_ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", *_IDS}
+_ABSENT = ("job_spec", "proto_module_pb2")  # None, where they do not apply
 _BATCH_METHOD = "predict_batch"
 _BATCH_ARGUMENTS = {"payloads", "query_params", "headers"}
 _SINGULAR = {"payloads": "payload"}
@@ -51,7 +52,7 @@ class PredictorClass:
         self._spec, self._path = spec, code.path
         self._class = cls = _find_class(names, code, kind)
         self._place = place = f"{code.path}: {cls.__name__}"
-        self.arguments = _declared(cls, [*offered, *_ABSENT], f"{place}.__init__")
+        self.arguments = declared_arguments(cls, [*offered, *_ABSENT], f"{place}.__init__")
         self._method = _method(cls, spec, place)
         self.takes_batches = self._method == _BATCH_METHOD or bool(
             spec.batching and spec.batching.through_predict
@@ -64,35 +65,48 @@ class PredictorClass:
             if is_async(cls.load_model):
                 raise UserCodeError(f"{place}.load_model is async; make it a plain `def`")
 
-    def build(self, offered: Mapping[str, object], slots: Slots) -> tuple[Hook, Any]:
-        """Also gives the instance."""
-        cls, method, place, path = self._class, self._method, self._place, self._path
+    def build(self, offered: Mapping[str, object], slots: Slots) -> tuple[dict[str, Hook], Any]:
+        """Its hooks, and the instance."""
+        cls, method, place = self._class, self._method, self._place
         arguments = {name: offered.get(name) for name in self.arguments}
         for_async = is_async(getattr(cls, method))
         instance = set_up(lambda: cls(**arguments), f"{place}()", slots, for_async=for_async)
+        operation = PREDICT_MESSAGE if offered.get("proto_module_pb2") else PREDICT
+        hooks = {operation: self._predicting(instance, for_async)}
+        if offered.get("job_spec") and (last := getattr(instance, "on_job_complete", None)):
+            declared_arguments(last, (), f"{place}.on_job_complete")
+            call = guarded(last, f"{self._path}: on_job_complete")
+            hooks[JOB_COMPLETE] = Hook(lambda request, _: None, lambda _: call())
+        return hooks, instance
 
+    def _predicting(self, instance: Any, for_async: bool) -> Hook:
+        method, place, path = self._method, self._place, self._path
         readers: dict[str, Callable[[Request, CallContext], object]] = {
             "payload": partial(read_payload, self._spec.dialect.payload_label),
             "query_params": lambda request, _: request.query,
             "headers": lambda request, _: request.headers,
             "batch_id": lambda request, _: None,
+            "request_id": lambda request, _: request.id,
         }
+        if self._spec.kind == "batch":
+            readers |= dict.fromkeys(("query_params", "headers"), lambda request, _: None)
+            readers["batch_id"], readers["request_id"] = readers["request_id"], readers["batch_id"]
         if self._spec.predictor.code and self._spec.predictor.code.protobuf_path:
             readers["context"] = lambda request, _: getattr(request.body, "context", None)
         function = getattr(instance, method)
         call = guarded(function, f"{path}: {method}")
         known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
-        takes = {x: _SINGULAR.get(x, x) for x in _declared(function, known, f"{place}.{method}")}
-        later, after = _post_predict(
-            instance, readers.keys() - {"batch_id"}, place, path, for_async
-        )
+        takes = {
+            x: _SINGULAR.get(x, x) for x in declared_arguments(function, known, f"{place}.{method}")
+        }
+        later, after = _post_predict(instance, readers.keys() - _IDS, place, path, for_async)
         read = _reader(readers, [*takes.values(), *later])
         if self.takes_batches:
             run_batch = partial(_run_batch, call, takes, f"{path}: {method}")
-            return Hook(read, lambda values: run_batch([values])[0], after, run_batch), instance
+            return Hook(read, lambda values: run_batch([values])[0], after, run_batch)
         if after is None:
-            return Hook(read, lambda values: call(**values)), instance
-        return Hook(read, lambda values: call(**{x: values[x] for x in takes}), after), instance
+            return Hook(read, lambda values: call(**values))
+        return Hook(read, lambda values: call(**{x: values[x] for x in takes}), after)
 
 
 def _method(cls: Any, spec: ApiSpec, place: str) -> str:
@@ -137,7 +151,7 @@ def _post_predict(
     """The arguments that it takes, and the hook's `after`."""
     if (function := getattr(instance, "post_predict", None)) is None:
         return [], None
-    later = _declared(function, ["response", *sorted(offered)], f"{place}.post_predict")
+    later = declared_arguments(function, ["response", *sorted(offered)], f"{place}.post_predict")
     call = guarded(on_the_loop(function) if for_async else function, f"{path}: post_predict")
     return later, lambda values, result: call(**{name: values.get(name, result) for name in later})
 
@@ -171,7 +185,7 @@ def _require(cls: Any, name: str, argument: str, place: str) -> None:
         raise UserCodeError(f"{place} has no {name} method; add `def {name}(self, {argument})`")
 
 
-def _declared(function: Any, offered: Collection[str], place: str) -> list[str]:
+def declared_arguments(function: Any, offered: Collection[str], place: str) -> list[str]:
     names: list[str] = []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:

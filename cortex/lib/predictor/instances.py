@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.lib.call import PREDICT, PREDICT_MESSAGE
 from cortex.lib.client.python import PythonClient
 from cortex.lib.context import CURRENT, CallContext
 from cortex.lib.errors import UserCodeError
@@ -74,12 +73,11 @@ class Instances:
         assert plain.slots is not None
         token = CURRENT.set(context)
         try:
-            hook, instance = self._class.build(offered, plain.slots)
+            hooks, instance = self._class.build(offered, plain.slots)
         finally:
             CURRENT.reset(token)
             context.end()
-        operation = PREDICT_MESSAGE if plain.proto_module else PREDICT
-        return replace(plain, hooks={operation: hook}), instance
+        return replace(plain, hooks=hooks), instance
 
 
 def _load_model(load: Callable[[str], Any], version: ModelVersion) -> Any:

@@ -41,6 +41,13 @@ def prepare_process(
     return project, threads
 
 
+def export_variables(predictor: PredictorSpec) -> None:
+    """For a process that runs no user code, and may need the project's keys to storage."""
+    os.environ.update(predictor.env)
+    if predictor.code and os.path.isdir(predictor.code.project):
+        export_dotenv(Path(predictor.code.project, ".env"), os.environ)
+
+
 def prepare_project(
     predictor: PredictorSpec,
     cache: DownloadCache,

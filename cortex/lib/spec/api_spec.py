@@ -9,6 +9,7 @@ from msgspec import Struct
 from cortex.lib.spec.dialect import Dialect, MetricNames, Tags
 
 PredictorType = Literal["python", "onnx", "tensorflow", "openvino"]
+Kind = Literal["realtime", "batch", "async", "task"]
 CLASS_NAMES: Mapping[PredictorType, str] = {
     "python": "PythonPredictor",
     "onnx": "ONNXPredictor",
@@ -229,6 +230,27 @@ class Listeners(Struct, frozen=True):
     max_message_size: int | None = None  # of gRPC, both ways. None: in, limits.max_body_size
 
 
+class QueueSpec(Struct, frozen=True):
+    type: Literal["sqlite", "sqs"]
+    url: str | None  # None: queues are made as they are needed
+    fifo: bool
+    lease: float
+
+
+class JobsSpec(Struct, frozen=True):
+    queue: QueueSpec
+    takes_requests: bool  # to be answered later
+    state: str | None
+    allowed_prefixes: tuple[str, ...]
+    max_workers: int
+    max_active: int
+    max_tries: int
+    call_timeout: float | None
+    max_backlog: int
+    result_ttl: float
+    operator: str | None  # the job's spec, or the queue, that Cortex's operator has started it for
+
+
 class ApiSpec(Struct, frozen=True):
     name: str
     id: str
@@ -249,8 +271,20 @@ class ApiSpec(Struct, frozen=True):
     rollout: RolloutSpec | None
     capture: CaptureSpec | None
     home: str | None  # the folder of its cortex.yaml, if it has one on this machine
+    kind: Kind
+    jobs: JobsSpec
     protocols: ProtocolsSpec = ProtocolsSpec()
     listeners: Listeners = Listeners()
+
+    @property
+    def has_queue(self) -> bool:
+        """Whether its server takes work for later."""
+        return self.kind != "realtime" or self.jobs.takes_requests
+
+    @property
+    def runs_only_in_jobs(self) -> bool:
+        """Its class takes a job's config, and a list of rows or nothing."""
+        return self.kind in ("batch", "task") and self.predictor.code is not None
 
     def state_root(self, state_dir: Path) -> str:
         return self.metadata_root or str(state_dir / "apis" / self.name)

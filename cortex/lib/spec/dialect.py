@@ -17,6 +17,16 @@ class MetricNames(Struct, frozen=True):
     code_tag: str = "Code"
 
 
+class JobMetricNames(Struct, frozen=True):
+    succeeded: str = "Succeeded"
+    failed: str = "Failed"
+    seconds: str = "TimePerBatch"
+    rows_succeeded: str = "RowsSucceeded"
+    rows_failed: str = "RowsFailed"
+    api_tag: str = "APIName"
+    job_tag: str = "JobID"
+
+
 class Dialect(Struct, frozen=True):
     """The defaults are our own behaviour."""
 
@@ -30,6 +40,8 @@ class Dialect(Struct, frozen=True):
     missing_values: Literal["refuse", "nan"] = "refuse"
     cors_origins: tuple[str, ...] = ()
     default_endpoint: str | None = None
+    max_tries: int = 3
+    call_timeout: float | None = 3600.0
 
     # Models.
     lone_model: str = "{name}"
@@ -68,6 +80,7 @@ class Dialect(Struct, frozen=True):
     # Metrics. Each is sent once for each set of tags.
     statsd_port: int = 8125
     metric_names: MetricNames = MetricNames()
+    job_metric_names: JobMetricNames = JobMetricNames()
     tag_sets: tuple[Tags, ...] = (("APIName:{name}", "APIID:{id}"),)
     tracks_rows: bool = True
     classes_folder: str = "classes"
@@ -93,6 +106,8 @@ _CHANGES: dict[int, dict[str, Any]] = {
         missing_values="nan",
         cors_origins=("*",),
         default_endpoint="/{app}/{name}",
+        max_tries=1,
+        call_timeout=None,
         lone_model=DEFAULT_MODEL,
         lone_tf_model="model",
         poll_interval=None,
@@ -160,6 +175,10 @@ _CHANGES: dict[int, dict[str, Any]] = {
     28: dict(
         statsd_port=9125,
         metric_names=MetricNames("cortex_status_code", "cortex_latency", code_tag="response_code"),
+        job_metric_names=JobMetricNames(
+            *("cortex_batch_succeeded", "cortex_batch_failed", "cortex_time_per_batch"),
+            *("cortex_rows_succeeded", "cortex_rows_failed", "api_name", "job_id"),
+        ),
         tag_sets=(
             ("api_name:{name}",),
             (

@@ -29,6 +29,7 @@ from cortex.lib.spec.batching import read_batching
 from cortex.lib.spec.capacity import CapacityKeys
 from cortex.lib.spec.document import Document
 from cortex.lib.spec.fingerprint import fingerprint
+from cortex.lib.spec.jobs import kind_of, read_jobs
 from cortex.lib.spec.listed_models import ModelList
 from cortex.lib.spec.models import ModelKeys
 from cortex.lib.spec.selection import select_api
@@ -53,7 +54,7 @@ class Resolver:
         self._environ = {name: value for name, value in environ.items() if value}
         as_written = select_api(document, api, self._environ)
         self._id = as_written.entry.id or fingerprint(as_written.entry)
-        self._has_handlers = as_written.entry.predictor is None
+        self._has_handlers = not (as_written.entry.predictor or as_written.entry.definition)
         self._selection = modernised(as_written)
         self.entry = self._entry = self._selection.entry
         self._dialect = self._selection.dialect
@@ -87,6 +88,8 @@ class Resolver:
             rollout=self._rollout(predictor),
             capture=self._capture(),
             home=self._folder if is_written and not urls.is_remote(self._folder) else None,
+            kind=kind_of(entry),
+            jobs=read_jobs(self._selection, self._folder, self._environ),
             protocols=self._protocols(),
         )
 
@@ -174,6 +177,10 @@ class Resolver:
 
     def _check_parts(self, code: CodeSpec | None, models: ModelsSpec | None) -> None:
         kind = self._given.type
+        if kind_of(self._entry) == "task" and (code is None or models):
+            raise self._error("predictor", 'a task has "path" (the Python file), and no models')
+        if kind_of(self._entry) != "realtime" and self._batches_in_predict():
+            raise self._error("predictor.server_side_batching", "it is for a realtime API")
         if models is None and kind in ("onnx", "openvino"):
             raise self._error("predictor", f'an {kind} predictor needs "models: {{path: ...}}"')
         if models is None and kind == "tensorflow":
@@ -265,8 +272,8 @@ class Resolver:
         return route
 
     def _origins(self) -> tuple[str, ...]:
-        if self._entry.cors is None:
-            return self._dialect.cors_origins
+        if self._entry.cors is None:  # no page is to start a job unless it is listed
+            return () if kind_of(self._entry) in ("batch", "task") else self._dialect.cors_origins
         origins = tuple(each.strip().lower().rstrip("/") for each in self._entry.cors.origins)
         for origin in origins:
             if not _ORIGIN.fullmatch(origin):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, field, structs
 
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.spec.units import Duration, Size
@@ -228,10 +228,28 @@ class Autoscaling(Section, frozen=True):
     max_replica_concurrency: Concurrency | None = None
 
 
+class Queue(Section, frozen=True):
+    type: Literal["sqlite", "sqs"] | None = None
+    url: Text | None = None
+    fifo: bool = False
+    lease: Duration = Duration(10)
+
+
+class Jobs(Section, frozen=True):
+    state: Text | None = None
+    allowed_prefixes: Annotated[list[Text], Meta(max_length=100)] = []
+    max_workers: Workers = 16
+    max_active: Classes = 100
+    max_tries: Workers | None = None
+    call_timeout: Duration | None = None
+    max_backlog: Count = 10_000
+    result_ttl: Duration = Duration(24 * 3600)
+
+
 class Entry(Section, frozen=True):
     predictor: Predictor | None = None
     name: Name | None = None
-    kind: Literal["api", "RealtimeAPI", "SyncAPI"] | None = None
+    kind: Literal["api", "RealtimeAPI", "SyncAPI", "BatchAPI", "AsyncAPI", "TaskAPI"] | None = None
     compat: Text | None = None
     tracker: Tracker | None = None
     statsd: Statsd = Statsd()
@@ -243,6 +261,10 @@ class Entry(Section, frozen=True):
     debug: bool = True
     networking: Networking = Networking()
     protocols: Protocols = Protocols()
+    definition: Predictor | None = None  # a TaskAPI's word for its predictor
+    async_: bool = field(name="async", default=False)
+    queue: Queue = Queue()
+    jobs: Jobs = Jobs()
 
     # Earlier releases' ways to say the same.
     model: Text | None = None
@@ -269,10 +291,10 @@ class Entry(Section, frozen=True):
 def keys_set(section: Section) -> list[str]:
     """Those that differ from their defaults."""
     return [
-        field.name
-        for field in structs.fields(section)
-        if getattr(section, field.name)
-        != (field.default_factory() if callable(field.default_factory) else field.default)
+        each.name
+        for each in structs.fields(section)
+        if getattr(section, each.name)
+        != (each.default_factory() if callable(each.default_factory) else each.default)
     ]
 
 

@@ -16,7 +16,6 @@ from cortex.lib.wording import listing, quote, suggest
 Keys = dict[str, Any]
 
 _NOT_APIS = ("deployment", "trafficsplitter", "apisplitter")
-_JOB_KINDS = ("batchapi", "asyncapi", "taskapi")
 
 
 class Selection(Struct, frozen=True):
@@ -112,11 +111,6 @@ def _check_generation(document: Document, path: KeyPath, keys: Keys) -> None:
             (*path, "spec_version"),
             f"spec_version is {quote(version)}, and this Cortex Serve reads {schema.SPEC_VERSION}; "
             "upgrade it",
-        )
-    if _kind(keys) in _JOB_KINDS:
-        raise document.error(
-            (*path, "kind"),
-            f"this version of Cortex Serve serves realtime APIs, and not {quote(keys['kind'])}",
         )
     for key, advice in (("handler", release.AFTER_0_33), ("pod", release.AFTER_0_35)):
         if key in keys:

@@ -47,6 +47,12 @@ def modernised(selection: Selection) -> Selection:
 
 def _predictor(selection: Selection) -> tuple[schema.Predictor, dict[str, str]]:
     entry = selection.entry
+    if entry.definition:
+        if entry.kind != "TaskAPI" or entry.predictor:
+            raise selection.error("definition", 'it takes the place of "predictor" in a TaskAPI')
+        keys = schema.Predictor.__struct_fields__
+        spelt = {f"predictor.{key}": f"definition.{key}" for key in keys}
+        return entry.definition, spelt | {"predictor": "definition"}
     loose = [key for key in _TOP_LEVEL if getattr(entry, key)]
     blocks = [key for key in _BLOCKS if getattr(entry, key)]
     if (older := [*blocks, *loose]) and (entry.predictor or selection.dialect.release is None):
@@ -65,7 +71,8 @@ def _predictor(selection: Selection) -> tuple[schema.Predictor, dict[str, str]]:
         kind, prefix = entry.model_format or guess, ""
         block = schema.Handled(entry.model, entry.request_handler, entry.tf_signature_key)
     else:
-        raise selection.document.error(selection.path, 'the key "predictor" is required')
+        needed = "definition" if entry.kind == "TaskAPI" else "predictor"
+        raise selection.document.error(selection.path, f'the key "{needed}" is required')
     predictor = schema.Predictor(
         type=kind,
         path=block.request_handler,

@@ -44,7 +44,7 @@ class Validator:
     def section(self, cls: type[S], value: object, path: KeyPath) -> S:
         if not isinstance(value, dict):
             raise self._error(path, f"expected a mapping of keys, got {quote(value)}")
-        fields = {field.name: field for field in msgspec.structs.fields(cls)}
+        fields = {field.encode_name: field for field in msgspec.structs.fields(cls)}
         found: dict[str, object] = {}
         for key, item in value.items():
             name = normal_key(key)
@@ -57,7 +57,7 @@ class Validator:
         for name, field in fields.items():
             if field.required and name not in found:
                 raise self._error(path, f"the key {quote(name)} is required")
-        return cls(**found)
+        return cls(**{fields[name].name: item for name, item in found.items()})
 
     def _other_key(
         self, cls: type[schema.Section], known: Collection[str], path: KeyPath, value: object

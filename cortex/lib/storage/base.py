@@ -1,6 +1,7 @@
 """The seam between Cortex Serve and a place that holds files."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
@@ -49,6 +50,18 @@ class Writable(Storage, Protocol):
 
     def write_private(self, url: str, data: bytes) -> None:
         """`write`, for its owner alone to read."""
+
+    def create(self, url: str, data: bytes) -> bool:
+        """`write`, unless there is a file. Of several that race, one gets True."""
+
+    def upload(self, url: str, file: Path) -> None:
+        """`write`, for what may not fit in memory."""
+
+    def fetch(self, url: str) -> bytes | None:
+        """The whole of a file that may be absent, or being replaced."""
+
+    def starting_with(self, start: str) -> Iterator[Entry]:
+        """Every file whose URL starts so."""
 
     def remove(self, url: str) -> None:
         """It may be gone already."""

@@ -18,6 +18,7 @@ _ADVICE = {
     errno.EACCES: "give this user access, or use another folder",
     errno.EROFS: "use a folder that can be written",
 }
+_NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
@@ -70,27 +71,74 @@ class LocalStorage:
             pass
         raise ObjectChanged(f"{entry.url} changed while it was being read")
 
+    def starting_with(self, start: str) -> Iterator[Entry]:
+        folder, name = os.path.split(start)
+        if os.path.isdir(folder):
+            with explained(folder):
+                yield from _walk(folder, "", frozenset(), name)
+
+    def fetch(self, url: str) -> bytes | None:
+        with explained(url), suppress(FileNotFoundError), open(url, "rb") as file:
+            return file.read()
+        return None
+
     def write(self, url: str, data: bytes) -> None:
-        _write(Path(url), data, 0o777)
+        with _staged(Path(url), data, 0o777) as partial:
+            partial.replace(url)
 
     def write_private(self, url: str, data: bytes) -> None:
-        _write(Path(url), data, 0o700)
+        with _staged(Path(url), data, 0o700) as partial:
+            partial.replace(url)
+
+    def create(self, url: str, data: bytes) -> bool:
+        with _staged(Path(url), data, 0o777) as partial:
+            try:
+                os.link(partial, url)
+            except OSError as error:
+                if os.path.lexists(url):
+                    return False
+                if error.errno not in _NO_LINKS:
+                    raise
+                partial.replace(url)
+            folder = os.open(partial.parent, os.O_RDONLY)
+            with suppress(OSError):  # not every file system can
+                os.fsync(folder)
+            os.close(folder)
+        return True
+
+    def upload(self, url: str, file: Path) -> None:
+        with _staged(Path(url), file, 0o777) as partial:
+            partial.replace(url)
 
     def remove(self, url: str) -> None:
         with explained(url):
             Path(url).unlink(missing_ok=True)
 
 
-def _write(path: Path, data: bytes, mode: int) -> None:
+def remove_partial_files(folder: str) -> None:
+    """Those of writers that were killed."""
+    for path in Path(folder).glob("._" + "[0-9a-f]" * 32):
+        with suppress(OSError):
+            path.unlink()
+
+
+@contextmanager
+def _staged(path: Path, content: bytes | Path, mode: int) -> Iterator[Path]:
+    """The content, on disk beside the path."""
     partial = path.with_name(f"._{uuid.uuid4().hex}")
     with explained(path):
         path.parent.mkdir(mode, parents=True, exist_ok=True)
         try:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode & 0o666), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+                if isinstance(content, Path):
+                    with content.open("rb") as source:
+                        shutil.copyfileobj(source, file)
+                else:
+                    file.write(content)
+                if content:
+                    file.flush()
+                    os.fsync(file.fileno())
+            yield partial
         finally:
             partial.unlink(missing_ok=True)
 
@@ -99,13 +147,13 @@ def _tag(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
+def _walk(folder: str, prefix: str, above: frozenset[str], start: str = "") -> Iterator[Entry]:
     """Follows links, as mounted volumes and hub caches are made of them, but not in a circle."""
     real = os.path.realpath(folder)
     if real in above:
         return
     with os.scandir(folder) as scan:
-        children = sorted(scan, key=lambda child: child.name)
+        children = sorted((x for x in scan if x.name.startswith(start)), key=lambda x: x.name)
     for child in children:
         with suppress(FileNotFoundError):  # it was removed just now
             if child.is_dir():

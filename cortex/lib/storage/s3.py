@@ -1,14 +1,12 @@
 """Storage in S3, or in anything that speaks its protocol."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-import boto3
-import urllib3
 from botocore import exceptions as boto
-from botocore.config import Config
 
 from cortex.lib.errors import (
     AccessDenied,
@@ -18,11 +16,12 @@ from cortex.lib.errors import (
     StorageUnavailable,
 )
 from cortex.lib.storage import urls
+from cortex.lib.storage.aws import SET_CREDENTIALS, connected, session_client, status_of
 from cortex.lib.storage.base import CHUNK_BYTES, Entry
 
-_SET_CREDENTIALS = (
-    "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or run under an IAM role"
-)
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
 _BAD_CREDENTIALS = {
     "ExpiredToken",
     "InvalidAccessKeyId",
@@ -31,24 +30,11 @@ _BAD_CREDENTIALS = {
     "SignatureDoesNotMatch",
     "TokenRefreshRequired",
 }
-_BROKEN_CONNECTION = (
-    boto.ConnectionError,
-    boto.HTTPClientError,
-    boto.IncompleteReadError,
-    urllib3.exceptions.HTTPError,
-)
 
 
 class S3Storage:
-    """The endpoint, region and credentials come from boto3's chain, which also refreshes them."""
-
     def __init__(self) -> None:
-        config = Config(connect_timeout=5, read_timeout=20, retries={"mode": "standard"})
-        try:
-            session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
-            self._client = session.client("s3", config=config)
-        except (boto.BotoCoreError, ValueError) as error:
-            raise StorageError(f"cannot set up S3: {error}; check the AWS settings") from None
+        self._client: S3Client = session_client("s3")
 
     def origin(self) -> str:
         return urlsplit(self._client.meta.endpoint_url).hostname or ""
@@ -61,7 +47,7 @@ class S3Storage:
             try:
                 head = self._client.head_object(Bucket=bucket, Key=key)
             except boto.ClientError as error:
-                if _status(error) >= 500:
+                if status_of(error) >= 500:
                     raise
                 # An answer to HEAD has no body, and only the body says what is wrong.
                 self._client.get_object(Bucket=bucket, Key=key)["Body"].close()
@@ -70,7 +56,12 @@ class S3Storage:
         return Entry(urls.basename(url), url, head["ContentLength"], head["ETag"], modified)
 
     def walk(self, url: str) -> Iterator[Entry]:
-        bucket, prefix = urls.split(url.rstrip("/") + "/")
+        return self.starting_with(url.rstrip("/") + "/", url)
+
+    def starting_with(self, start: str, url: str | None = None) -> Iterator[Entry]:
+        """`url` is how errors name it."""
+        bucket, prefix = urls.split(start)
+        url = url or start
         with self._explained(url, "s3:ListBucket"):
             pages = self._client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=bucket, Prefix=prefix):
@@ -106,6 +97,33 @@ class S3Storage:
         """An object is private unless the bucket's policy shares it. Most buckets refuse ACLs."""
         self.write(url, data)
 
+    def create(self, url: str, data: bytes) -> bool:
+        bucket, key = urls.split(url)
+        try:
+            with self._explained(url, "s3:PutObject"):
+                self._client.put_object(Bucket=bucket, Key=key, Body=data, IfNoneMatch="*")
+        except ObjectChanged:
+            return False
+        return True
+
+    def upload(self, url: str, file: Path) -> None:
+        bucket, key = urls.split(url)
+        with self._explained(url, "s3:PutObject"), file.open("rb") as stream:
+            self._client.upload_fileobj(stream, bucket, key)
+
+    def fetch(self, url: str) -> bytes | None:
+        bucket, key = urls.split(url)
+        try:
+            with self._explained(url, "s3:GetObject"):
+                return self._client.get_object(Bucket=bucket, Key=key)["Body"].read()
+        except NotInStorage:
+            return None
+
+    def content_type(self, url: str) -> str:
+        bucket, key = urls.split(url)
+        with self._explained(url, "s3:GetObject"):
+            return self._client.head_object(Bucket=bucket, Key=key).get("ContentType", "")
+
     def remove(self, url: str) -> None:
         bucket, key = urls.split(url)
         with self._explained(url, "s3:DeleteObject"):
@@ -115,41 +133,27 @@ class S3Storage:
     def _explained(self, url: str, action: str) -> Iterator[None]:
         endpoint = self._client.meta.endpoint_url
         try:
-            yield
+            with connected(url, "S3", endpoint):
+                yield
         except boto.ClientError as error:
             raise _refusal(error, url, action, endpoint) from None
-        except boto.NoCredentialsError:
-            raise StorageError(f"{url}: no AWS credentials found; {_SET_CREDENTIALS}") from None
-        except boto.SSLError as error:
-            raise StorageError(f"{url}: {error}; check the endpoint and AWS_CA_BUNDLE") from None
-        except _BROKEN_CONNECTION as error:
-            raise StorageUnavailable(
-                f"{url}: cannot reach S3 at {endpoint} ({type(error).__name__}); "
-                "check the network and AWS_ENDPOINT_URL"
-            ) from None
-        except boto.BotoCoreError as error:
-            raise StorageError(f"{url}: {error}") from None
-
-
-def _status(error: boto.ClientError) -> int:
-    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
 def _refusal(error: boto.ClientError, url: str, action: str, endpoint: str) -> StorageError:
-    code, status = error.response.get("Error", {}).get("Code", ""), _status(error)
+    code, status = error.response.get("Error", {}).get("Code", ""), status_of(error)
     if code == "NoSuchBucket":
         return StorageError(
             f'{url}: there is no bucket "{urls.split(url)[0]}" at {endpoint}; '
             "check its name and AWS_ENDPOINT_URL"
         )
     if code in _BAD_CREDENTIALS:
-        return StorageError(f"{url}: S3 refused the credentials ({code}); {_SET_CREDENTIALS}")
+        return StorageError(f"{url}: S3 refused the credentials ({code}); {SET_CREDENTIALS}")
     if code == "AccessDenied":
         return AccessDenied(f"{url}: access denied; allow {action} on it for these credentials")
     if status == 404:
         return NotInStorage(f"{url} does not exist; check the key, or upload it")
     if status in (412, 416):
         return ObjectChanged(f"{url} changed while it was being read")
-    if status >= 500 or status in (408, 429):
+    if status >= 500 or status in (408, 429) or code == "ConditionalRequestConflict":
         return StorageUnavailable(f"{url}: S3 at {endpoint} answered {status} {code}; try later")
     return StorageError(f"{url}: {error}")

@@ -1,11 +1,14 @@
 """Chooses the storage that a URL is in."""
 
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from cortex.lib.errors import StorageError
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Storage, Writable
 from cortex.lib.storage.local import LocalStorage
+
+if TYPE_CHECKING:
+    from cortex.lib.storage.s3 import S3Storage
 
 
 class Stores:
@@ -22,6 +25,9 @@ class Stores:
     def writable(self, url: str) -> Writable:
         """`url` is local or in S3."""
         return cast(Writable, self.of(url))
+
+    def s3(self) -> "S3Storage":
+        return cast("S3Storage", self.of("s3://"))
 
 
 def _remote(scheme: str) -> Storage:

@@ -21,7 +21,7 @@ class Census:
         self.replacements = Counter(dict.fromkeys(_REASONS, 0))
         self._board = board
         self._models = models
-        self._ledger = Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
+        self.ledger = Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
         self._changed = threading.Condition()  # guards the three below
         self._links: dict[int, Link] = {}
         self._answered: dict[int, int] = {}
@@ -35,13 +35,13 @@ class Census:
         with self._changed:
             self._links.pop(pid, None)
             self._answered.pop(pid, None)
-            self._ledger.end(pid)
+            self.ledger.end(pid)
             self._changed.notify_all()
 
     def take(self, pid: int, seat: int, counts: Counts) -> None:
         with self._changed:
             if pid in self._links:
-                self._ledger.update(pid, seat, counts.snapshot)
+                self.ledger.update(pid, seat, counts.snapshot)
                 self._answered[pid] = max(self._answered[pid], counts.round)
                 self._changed.notify_all()
 
@@ -58,7 +58,7 @@ class Census:
             self._changed.wait_for(
                 lambda: min(self._answered.values(), default=asked) >= asked, _PATIENCE_SECONDS
             )
-        return self._ledger.text(
+        return self.ledger.text(
             self._models()
             | {
                 "cortex_ready": gauge("1 while /readyz says so.", self._board.unready() is None),

@@ -12,17 +12,12 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from cortex.lib.children import python_command
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.workers.board import Board, memory_file
 from cortex.serve.workers.worker import SIGNALS, Assignment, work
-
-# With the supervisor's import path, and not the working directory that `-c` puts first.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from cortex.serve.workers.launcher import spawned; spawned()"
-)
 
 
 class Launched(Struct, frozen=True):
@@ -71,7 +66,7 @@ class Launcher:
             shared = [*(each.fileno() for each in files), self._board.descriptor]
             for descriptor in shared:
                 os.set_inheritable(descriptor, True)
-            command = [sys.executable, "-c", _BOOTSTRAP, ",".join(map(str, shared)), *sys.path]
+            command = python_command(__name__, "spawned", ",".join(map(str, shared)))
             pid = os.posix_spawn(sys.executable, command, self._variables, setsigmask=SIGNALS)
         return Launched(pid, ours, seat, row)
 

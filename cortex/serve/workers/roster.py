@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
+from cortex.lib.children import ending, reap_all
 from cortex.lib.log import logger
 from cortex.serve.workers.board import Board, Row
 from cortex.serve.workers.census import Census
@@ -109,20 +110,19 @@ class Roster:
 
     def ended(self) -> Iterator[tuple[Worker, str]]:
         """With how each did. As a container's first process, it also reaps any orphan."""
-        with suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                for worker in [each for each in self.workers if each.pid == found[0]]:
-                    worker.row.clear()
-                    assert worker.link is not None
-                    worker.link.close()
-                    worker.link = None
-                    self._census.leave(worker.pid)
-                    self.workers.remove(worker)
-                    how = _ending(found[1])
-                    has_crashed = worker.state is not State.LEAVING or worker.has_hung
-                    crash = "hung" if worker.has_hung else how
-                    self._errands.leave(worker.pid, crash if has_crashed else None)
-                    yield worker, how
+        for pid, code in reap_all():
+            for worker in [each for each in self.workers if each.pid == pid]:
+                worker.row.clear()
+                assert worker.link is not None
+                worker.link.close()
+                worker.link = None
+                self._census.leave(worker.pid)
+                self.workers.remove(worker)
+                how = ending(code)
+                has_crashed = worker.state is not State.LEAVING or worker.has_hung
+                crash = "hung" if worker.has_hung else how
+                self._errands.leave(worker.pid, crash if has_crashed else None)
+                yield worker, how
 
     def _receive(self, worker: Worker, message: Message | None) -> None:
         if isinstance(message, Counts):
@@ -133,11 +133,3 @@ class Roster:
             self._errands.run(worker.pid, worker.generation, worker.link, message)
         elif message is not None:
             self._hear(worker, message)
-
-
-def _ending(status: int) -> str:
-    code = os.waitstatus_to_exitcode(status)
-    if code >= 0:
-        return f"exited with status {code}"
-    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

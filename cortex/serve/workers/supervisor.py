@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING
 
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
+from cortex.lib.metrics.samples import Snapshot
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import discreet, one_line
 from cortex.serve.access import Access
 from cortex.serve.greeting import greet
+from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import Probes
 from cortex.serve.workers.board import Board
@@ -38,12 +40,14 @@ from cortex.serve.workers.switchboard import Switchboard
 from cortex.serve.workers.worker import SIGNALS
 
 if TYPE_CHECKING:
+    from cortex.serve.workers.back_office import BackOffice
     from cortex.serve.workers.watcher import Watcher
 
 _TICK_SECONDS = 0.1
 _CENSUS_SECONDS = 1.0  # the most that a killed worker's counts can be behind
 _EXIT_SECONDS = 0.3  # of the grace period, for killing a frozen worker and for our own exit
 _FAILED_SECONDS = 2.0  # threads that the user's code has started may keep its process alive
+_HAND_BACK_SECONDS = 2.0  # of the grace period, for freeing the messages in hand
 _WATCH_SECONDS = 0.25
 _CAUSES = {
     "requests": "has reached limits.max_worker_requests",
@@ -64,6 +68,7 @@ class Supervisor:
         probes: Probes,
         launcher: Launcher,
         watcher: "Watcher | None",
+        options: ServeOptions,
     ) -> None:
         self._greet = partial(greet, spec, port.url(), needs_key=access.keys is not None)
         self._grace, self._drain_delay = spec.limits.shutdown_grace, spec.limits.drain_delay
@@ -72,7 +77,7 @@ class Supervisor:
         self._watcher = watcher
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._errands = Errands(Switchboard(self._reconfigure))
-        self._census = Census(spec, board, self._errands.metrics)
+        self._census = Census(spec, board, self._own_metrics)
         self._roster = Roster(launcher, board, self._census, self._errands, self._heard)
         self._stand_in = StandIn(spec, access, port, board, self._census.text)
         self.metrics = self._census.text
@@ -90,6 +95,15 @@ class Supervisor:
         self._drain_at = self._stop_by = math.inf
         self._failure: str | None = None
         self._had_terminal = os.isatty(2)
+        self._example: str | None = None
+        self._office: BackOffice | None = None
+        if spec.has_queue:
+            from cortex.serve.workers import back_office
+
+            self._office = back_office.BackOffice(
+                *(spec, options, self._census.ledger),
+                lambda problem: self._events.put(partial(self._runner_loaded, problem)),
+            )
 
     def run(self, first: list[Launched]) -> None:
         """Raises StartError."""
@@ -98,7 +112,9 @@ class Supervisor:
         for number in SIGNALS:
             signal.signal(number, lambda n, _: self._events.put(partial(self._signalled, n)))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        while self._roster.workers or not self._board.is_stopping():
+        if self._office:
+            self._office.staff.start()
+        while self._roster.workers or not self._board.is_stopping() or self._office_is_at_work():
             with suppress(Empty):
                 self._events.get(timeout=_TICK_SECONDS)()
             ended = list(self._roster.ended())
@@ -114,6 +130,15 @@ class Supervisor:
             raise StartError(self._failure)
         logger.info("stopped" if self._has_served else "stopped before it was serving")
 
+    def _own_metrics(self) -> Snapshot:
+        models: Snapshot = self._errands.metrics()
+        return models | (self._office.snapshot() if self._office else {})
+
+    def _office_is_at_work(self) -> bool:
+        return bool(
+            self._office and not self._office.staff.done.is_set() and monotonic() < self._stop_by
+        )
+
     def _tick(self, now: float) -> None:
         roster = self._roster
         for worker in roster.having(State.SERVING, State.LEAVING):
@@ -128,6 +153,8 @@ class Supervisor:
             for worker in roster.workers:
                 self._dismiss(worker, self._stop_by)
         roster.kill_overdue(now)
+        if self._office and now > self._stop_by - min(_HAND_BACK_SECONDS, self._grace / 4):
+            self._office.staff.abandon()
         self._probes.set_ready(self._board.unready() is None)
         if now >= self._count_at:
             self._count_at = now + _CENSUS_SECONDS
@@ -173,6 +200,8 @@ class Supervisor:
         self._board.stop()
         self._reconfigured(Unavailable("the server is stopping"))
         self._probes.set_ready(False)
+        if self._office:
+            self._office.staff.leave()
         self._drain_at = monotonic() + delay
         self._stop_by = monotonic() + self._grace - min(_EXIT_SECONDS, (self._grace - delay) / 4)
         for worker in self._roster.having(State.LOADING, State.LOADED):
@@ -192,6 +221,8 @@ class Supervisor:
         self._reconfigured(Conflict("another reload has taken its place"))
         self._wanted = self._newest = self._newest + 1
         self._seats = [Seat() for _ in self._seats]
+        if self._office:
+            self._office.staff.reload()
         for worker in self._roster.having(State.LOADING, State.LOADED):
             self._dismiss(worker, math.inf)
 
@@ -239,23 +270,39 @@ class Supervisor:
                 worker.kill_at = min(worker.kill_at, monotonic() + self._grace)
 
     def _loaded(self, worker: Worker, message: Loaded) -> None:
-        roster = self._roster
         worker.state = State.LOADED
         if worker.generation == self._wanted:
             self._proven, self._pins = worker.generation, message.pins
+        self._example = message.example
         if self._has_served:
             self._take_seat(worker)
-        elif len(roster.having(State.LOADED)) == len(self._seats):
-            for each in roster.having(State.LOADED):
-                roster.begin(each, 0)
-            self._has_served, self._reported = True, self._stand_in.refused
-            try:
-                self._probes.serving()
-                self._greet(message.example)
-            except StartError as error:
-                self._failure = str(error)
-                self._stop(0)
+        else:
+            self._open_if_loaded()
         self._stand_in.wake()
+
+    def _runner_loaded(self, problem: str | None) -> None:
+        assert self._office is not None
+        if problem is None:
+            self._office.loads -= 1
+            self._open_if_loaded()
+            self._stand_in.wake()
+        elif not self._board.is_stopping():
+            self._failure = problem
+            self._stop(0)
+
+    def _open_if_loaded(self) -> None:
+        loaded = self._roster.having(State.LOADED)
+        if len(loaded) < len(self._seats) or (self._office and self._office.loads):
+            return
+        for each in loaded:
+            self._roster.begin(each, 0)
+        self._has_served, self._reported = True, self._stand_in.refused
+        try:
+            self._probes.serving()
+            self._greet(self._example)
+        except StartError as error:
+            self._failure = str(error)
+            self._stop(0)
 
     def _take_seat(self, worker: Worker) -> None:
         before = [x for x in self._roster.having(State.SERVING) if x.seat == worker.seat]

@@ -10,9 +10,11 @@ from typing import NoReturn
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, StartError
 from cortex.lib.log import configure_logging, logger
-from cortex.lib.project.preparation import prepare_process
+from cortex.lib.log_config import apply_log_config
+from cortex.lib.project.preparation import export_variables, prepare_process
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.model_lists import with_model_list
 from cortex.lib.spec.models import for_worker
@@ -20,7 +22,6 @@ from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY, Access
-from cortex.serve.log_config import apply_log_config
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import in_flight_files
@@ -31,7 +32,6 @@ from cortex.serve.workers.switchboard import RemoteAdmin
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 _YOUNG_OBJECTS = 2000  # as from Python 3.13; at 700, each round of requests sets off a collection
-_PR_SET_PDEATHSIG = 1
 
 
 class Assignment(Struct, frozen=True):
@@ -78,19 +78,19 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     spec = for_worker(spec, assignment.seat)
     logger.setLevel(spec.log_level.upper())
 
-    project, threads = prepare_process(
-        spec,
-        cache,
-        options.project_dir,
-        assignment.seats,
-        install=options.install,
-        allow_pickle=options.allow_pickle,
-    )
+    if is_realtime := spec.kind == "realtime":
+        project, threads = prepare_process(
+            *(spec, cache, options.project_dir, assignment.seats),
+            install=options.install,
+            allow_pickle=options.allow_pickle,
+        )
+    else:
+        export_variables(spec.predictor)
 
     # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
     from cortex.lib.examples.capture import Capture
     from cortex.lib.examples.segments import Segments
-    from cortex.lib.loading import load_api
+    from cortex.lib.loading import hollow_api, load_api
     from cortex.lib.metrics.setup import start_recorder
     from cortex.serve.protocols.cortex.examples import rehearse
     from cortex.serve.tracing import start_tracing
@@ -104,12 +104,19 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
         apply_log_config(options.log_config)
     statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
     recorder = start_recorder(spec, statsd, stores, options.state_dir)
-    api = load_api(
-        *(spec, cache, recorder, threads, project, options.model_dir),
-        rehearsal=rehearse,
-        state_dir=options.state_dir,
-        connect=duty.steward.connect,
-    )
+    if is_realtime:
+        api = load_api(
+            *(spec, cache, recorder, threads, project, options.model_dir),
+            rehearsal=rehearse,
+            state_dir=options.state_dir,
+            connect=duty.steward.connect,
+        )
+    else:
+        api = hollow_api(spec, recorder)
+    if spec.has_queue:
+        from cortex.jobs.desk import Desk
+
+        api.desk = Desk(spec, options, stores)
     if spec.capture:
         segments = Segments(spec.capture, spec.name, stores.writable(spec.capture.to))
         api.capture = Capture(spec.capture, segments)
@@ -130,12 +137,7 @@ def _bind_to_supervisor(supervisor: int, sockets: tuple[socket.socket, ...]) -> 
     for each in (signal.SIGINT, signal.SIGHUP):
         signal.signal(each, lambda *_: None)  # SIG_IGN would pass to programs that user code runs
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a download cleans up
-    if sys.platform == "linux":  # works where the link's thread cannot get the GIL
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != supervisor:
-        sys.exit(1)
+    end_with_parent(supervisor)
 
     def in_a_fork_by_user_code() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -113,7 +113,6 @@ def test_the_whole_file_decides_and_a_splitter_is_no_api():
             'Rename "handler" to "predictor"',
         ),
         ("- {name: a, kind: RealtimeAPI, pod: {containers: []}}", 'Replace "pod" with "predictor'),
-        (later("", "kind: BatchAPI,"), 'serves realtime APIs, and not "BatchAPI"'),
     ],
 )
 def test_file_that_cannot_be_served_says_why(text, advice):

@@ -1,7 +1,6 @@
 """Between `/predict` and the lines of examples and captures."""
 
 import json
-from collections.abc import Iterator
 from contextlib import closing
 from time import monotonic
 from typing import Any
@@ -19,7 +18,7 @@ from cortex.lib.model.edition import Edition
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.wording import one_line
 from cortex.serve.head import Head, Route
-from cortex.serve.headers import HeaderMapping
+from cortex.serve.headers import StoredHeaders
 from cortex.serve.protocols.calls import translator
 from cortex.serve.protocols.cortex.body import HttpBody
 from cortex.serve.protocols.http import HttpRequest, Reply
@@ -27,20 +26,6 @@ from cortex.serve.protocols.http import HttpRequest, Reply
 SECONDS_WITH_NO_TIMEOUT = 300.0
 MAX_STREAM_BYTES = 64 * 1024**2
 _TRANSLATORS = {"cortex": "cortex.predict", "seldon": "seldon.rest"}  # by what /predict speaks
-
-
-class _Headers(HeaderMapping):
-    def __init__(self, values: dict[str, str]) -> None:
-        self._values = values
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self._values.get(name.lower(), default)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
 
 
 def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> Heard:
@@ -57,7 +42,7 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
     head = Head("POST", "/predict", lambda name: None, "", 0, "example", now, deadline, now, ticket)
     head.found = Route(_TRANSLATORS[spec.protocols.predict], "predict", "call")
     protocol = translator(head.found.protocol)
-    headers = _Headers({"content-type": example.content_type})
+    headers = StoredHeaders({"content-type": example.content_type})
     status, value, version, problem, is_inconclusive = 0, None, None, None, False
     try:
         request = protocol.decode(HttpRequest(head, headers, urlencode(pairs), example.body), api)

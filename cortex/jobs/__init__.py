@@ -1,0 +1,1 @@
+"""Work that goes through a queue: batch jobs, async requests and tasks."""

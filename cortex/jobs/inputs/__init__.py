@@ -1,0 +1,1 @@
+"""From input files to batches of rows, in flat memory."""

@@ -1,0 +1,160 @@
+"""Splits CSV into rows of text, and tells its delimiter, header and decimal mark."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from msgspec import Struct
+
+from cortex.jobs.inputs.files import MAX_ROW_BYTES, Source, lines_of
+from cortex.jobs.state.notes import Table
+from cortex.jobs.state.records import Reading
+from cortex.lib.errors import BadInput
+from cortex.lib.wording import listing, quote
+
+MAX_COLUMNS = 100_000
+_SAMPLE_ROWS = 1000
+_MAX_TITLES = 20
+_DELIMITERS = "\t;|,"  # a tie goes to the rarer, as cells often hold commas
+_SAYS_DELIMITER = re.compile(r'"?sep=(.)"?[\r\n]', re.IGNORECASE)  # as Excel reads it
+_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+
+Row = list[str]
+
+
+class _Form(Struct):
+    delimiter: str
+    is_spaced: bool  # a space follows each delimiter
+    before: int  # rows above the table
+    rows: list[Row]  # its first few, with no blank ones
+
+    def fit(self) -> float:
+        """The share of its rows that are as wide as the first."""
+        width = len(self.rows[0])
+        same = sum(len(_trimmed(x)) <= width <= len(x) for x in self.rows)
+        return same / len(self.rows) if width > 1 else 0.0
+
+
+def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
+    csv.field_size_limit(MAX_ROW_BYTES)
+    said = _SAYS_DELIMITER.match(source.head)
+    last = "\t" if ".tsv" in source.name.lower() else ","
+    delimiters = reading.delimiter or (said and said[1]) or _DELIMITERS.replace(last, "") + last
+    forms = [_form(source, each, bool(said), reading.has_header) for each in delimiters]
+    if not all(each.rows for each in forms):
+        return Table(()), iter(())
+    form = max(forms, key=lambda each: (each.fit(), each is forms[-1] and not each.fit()))
+    columns = _columns(form, reading.has_header)
+    has_header = reading.has_header is not False
+    decimal = reading.decimal or _decimal_mark(form)
+    reader = _reader(lines_of(source.text("strict", "")), form.delimiter, form.is_spaced, True)
+    rows = _rows(reader, form.before + has_header, len(columns), source.encoding)
+    return Table(columns, has_header, decimal=decimal), rows
+
+
+def _reader(lines: Iterable[str], delimiter: str, is_spaced: bool, is_strict: bool) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=is_strict)
+
+
+def _form(source: Source, delimiter: str, has_sep_line: bool, has_header: bool | None) -> _Form:
+    def sample(is_spaced: bool) -> list[Row]:
+        rows: list[Row] = []
+        reader = _reader(io.StringIO(source.head, newline=""), delimiter, is_spaced, False)
+        with suppress(csv.Error):
+            rows.extend(islice(reader, has_sep_line, _SAMPLE_ROWS))
+        return rows if source.is_short else rows[:-1] or rows
+
+    rows = sample(False)
+    before = _titles(rows) if has_header is not False else 0
+    before += next((at for at, row in enumerate(rows[before:]) if _trimmed(row)), len(rows))
+    later = rows[before][1:] if before < len(rows) else []
+    if is_spaced := bool(later) and all(cell.startswith(" ") for cell in later):
+        rows = sample(True)
+    rows = [row for row in rows[before:] if _trimmed(row)]
+    return _Form(delimiter, is_spaced, before + has_sep_line, rows)
+
+
+def _trimmed(row: Row) -> Row:
+    """Without the empty cells at its end."""
+    end = len(row)
+    while end and not row[end - 1].strip(" \t\x1a"):
+        end -= 1
+    return row[:end]
+
+
+def _titles(rows: list[Row]) -> int:
+    """How many rows stand above the header. A table of one column must not lose its own."""
+    wide = (at for at, row in enumerate(rows[:_MAX_TITLES]) if len(_trimmed(row)) > 1)
+    above = rows[: next(wide, 0)]
+    if any(row and _NUMBER.fullmatch(row[0].strip()) for row in above):
+        return 0
+    is_set_off = bool(above) and not _trimmed(above[-1])
+    are_marked = all(len(row) != 1 or row[0].startswith("#") for row in above)
+    return len(above) if is_set_off or are_marked else 0
+
+
+def _columns(form: _Form, has_header: bool | None) -> tuple[str, ...]:
+    first, others = [cell.strip() for cell in _trimmed(form.rows[0])], form.rows[1:]
+    if len(form.rows[0]) > MAX_COLUMNS:
+        raise BadInput(f"it has more than {MAX_COLUMNS:,} columns")
+    if has_header is False:
+        is_padded = all(len(_trimmed(row)) <= len(first) for row in others)
+        return tuple(map(str, range(len(first if is_padded else form.rows[0]))))
+    filled = list(filter(None, first))
+    is_counting = len(filled) > 1 and filled == list(map(str, range(len(filled))))  # as pandas
+    if has_header is None and all(map(_NUMBER.fullmatch, filled)) and not is_counting:
+        raise BadInput(
+            f"its first row, {listing(first)}, may be names or data; say --header or --no-header"
+        )
+    if others and all(len(row) == len(first) + 1 and row[-1] for row in others) and len(first) > 1:
+        first.insert(0, "")  # R writes no name above the rows' own names
+    elif 2 * sum(len(_trimmed(row)) > len(first) for row in others) > len(others) > 1:
+        raise BadInput(
+            f"its header is {listing(first)}, and most rows have more cells; "
+            "remove what stands above the header, or give --delimiter"
+        )
+    for name, count in Counter(first).items():
+        if count > 1 and name:
+            raise BadInput(f"two columns are named {quote(name)}; rename one")
+    return tuple(first)
+
+
+def _decimal_mark(form: _Form) -> str:
+    """1,234 alone proves nothing. In a file of commas, "1,5" may as well be a list."""
+    cells = (cell.strip() for row in form.rows for cell in row)
+    sure = "".join(x for x in cells if _NUMBER.fullmatch(x) and not _THOUSANDS.fullmatch(x))
+    return "," if form.delimiter != "," and "," in sure and "." not in sure else "."
+
+
+def _rows(reader: Any, before: int, width: int, encoding: str) -> Iterator[Row]:
+    """A row of empty cells is one with all values missing, unless only such rows follow it."""
+    empty, line = 0, 0
+    try:
+        for row in islice(reader, before, None):
+            line = reader.line_num
+            if len(row) != width or not row[0]:
+                if not (cells := _trimmed(row)):
+                    empty += len(row) >= width or width == 1
+                    continue
+                if len(cells) <= width < len(row):
+                    del row[width:]
+            if empty:
+                yield from ([""] * width for _ in range(empty))
+                empty = 0
+            yield row
+    except csv.Error as error:
+        raise BadInput(
+            f"malformed CSV between lines {line + 1} and {reader.line_num}: {error}; "
+            'inside a quoted cell, write " as ""'
+        ) from None
+    except UnicodeError:
+        raise BadInput(
+            f"the text after line {reader.line_num} is not {encoding.upper()}; save it as UTF-8, "
+            "or give --encoding, such as cp1252"
+        ) from None

@@ -1,0 +1,112 @@
+"""Opens an input file as a stream, wherever it is, and tells its format."""
+
+import gzip
+import io
+import json
+from collections.abc import Callable, Iterator
+from typing import IO, Any, cast
+
+from cortex.jobs.state.records import InputFile, InputFormat, Reading
+from cortex.lib.errors import BadInput, ObjectChanged
+from cortex.lib.storage import urls
+from cortex.lib.storage.base import Entry
+from cortex.lib.storage.stores import Stores
+
+MAX_ROW_BYTES = 64 * 1024**2
+HEAD_BYTES = 1024**2  # from which a file's form is told
+_BLOCK_BYTES = 4 * 1024**2
+_SUFFIXES: dict[str, InputFormat] = {
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "json": "json",
+    "csv": "csv",
+    "tsv": "csv",
+    "parquet": "parquet",
+    "pq": "parquet",
+}
+_WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+
+# Takes a step that reads storage, and may take it again after an outage.
+Attempt = Callable[[Callable[[], bytes]], bytes]
+
+
+def format_by_name(url: str) -> InputFormat | None:
+    return _SUFFIXES.get(urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2])
+
+
+class _Blocks(io.RawIOBase):
+    """Each is a read of its own, so a slow job holds no connection, and sees any change."""
+
+    def __init__(self, stores: Stores, file: InputFile, attempt: Attempt) -> None:
+        self._storage, self._attempt = stores.of(file.url), attempt
+        self._entry = Entry("", file.url, file.size, file.tag)
+        self._at, self._start, self._block = 0, 0, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        self._at = (0, self._at, self._entry.size)[whence] + offset
+        return self._at
+
+    def readinto(self, buffer: Any, /) -> int:
+        if self._at >= self._entry.size:
+            return 0
+        if not 0 <= self._at - self._start < len(self._block):
+            try:
+                self._block, self._start = memoryview(self._attempt(self._read)), self._at
+            except ObjectChanged:
+                raise BadInput("it has changed, or gone, since the job was submitted") from None
+        piece = self._block[self._at - self._start :][: len(buffer)]
+        buffer[: len(piece)] = piece
+        self._at += len(piece)
+        return len(piece)
+
+    def _read(self) -> bytes:
+        stop = min(self._at + _BLOCK_BYTES, self._entry.size)
+        return b"".join(self._storage.read(self._entry, self._at, stop))
+
+
+class Source:
+    """One file. Whatever reads it raises BadInput, with no need to name it."""
+
+    def __init__(self, stores: Stores, file: InputFile, reading: Reading, attempt: Attempt) -> None:
+        self.name = urls.basename(file.url)
+        self.stream: IO[bytes] = io.BufferedReader(_Blocks(stores, file, attempt))
+        if self._peek(2) == b"\x1f\x8b":
+            self.stream = cast(IO[bytes], gzip.GzipFile(fileobj=self.stream))
+        head = self._peek(HEAD_BYTES)
+        if head.startswith(_WORKBOOKS):
+            raise BadInput("this is a workbook or an archive; save it as CSV, or unpack it")
+        self.encoding = reading.encoding or json.detect_encoding(head)
+        self.is_short = len(head) < HEAD_BYTES  # so `head` is all of it
+        self.head = head.decode(self.encoding, "replace").removeprefix("\ufeff")
+        named = format_by_name(file.url)
+        if reading.usual_format and named in ("json", "jsonl"):
+            named = None
+        self.format = reading.format or named or reading.usual_format or self._guess(head)
+
+    def _peek(self, size: int) -> bytes:
+        data = self.stream.read(size)
+        self.stream.seek(0)
+        return data
+
+    def _guess(self, head: bytes) -> InputFormat:
+        if head.startswith(b"PAR1"):
+            return "parquet"
+        return "json" if self.head.lstrip().startswith(("{", "[")) else "csv"
+
+    def text(self, errors: str, newline: str | None) -> IO[str]:
+        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        return io.TextIOWrapper(self.stream, encoding, errors, newline)
+
+
+def lines_of(text: IO[str]) -> Iterator[str]:
+    read = text.readline
+    while line := read(MAX_ROW_BYTES):
+        if len(line) == MAX_ROW_BYTES:
+            raise BadInput("a line is over the limit of 64 MiB; is --input-format right?")
+        yield line

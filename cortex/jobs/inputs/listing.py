@@ -1,0 +1,96 @@
+"""Finds a job's files: those that its owner names, or those that a caller may reach."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from cortex.jobs.inputs.files import format_by_name
+from cortex.jobs.inputs.globs import Glob
+from cortex.jobs.state.records import InputFile
+from cortex.lib.errors import BadInput, Forbidden, InputError, NotInStorage
+from cortex.lib.log import logger
+from cortex.lib.model.source import file_or_folder
+from cortex.lib.storage import urls
+from cortex.lib.storage.base import MAX_FILES, Entry, is_litter
+from cortex.lib.storage.stores import Stores
+from cortex.lib.wording import listing, quote
+
+
+def as_inputs(entries: Iterable[Entry]) -> list[InputFile]:
+    files = [InputFile(x.url, x.size, x.tag) for x in islice(entries, MAX_FILES + 1)]
+    if len(files) > MAX_FILES:
+        raise BadInput(f"a job reads at most {MAX_FILES:,} files")
+    return files
+
+
+def named_files(
+    stores: Stores, places: Sequence[str], output: str | None, *, takes_any: bool
+) -> list[InputFile]:
+    """Each place is a file, or a folder whose files count in the order of their names."""
+
+    def in_folder(url: str) -> list[Entry]:
+        every = [x for x in stores.of(url).walk(url) if _is_data(x, output)]
+        files = [x for x in every if takes_any or format_by_name(x.url)]
+        if not files:
+            kinds = "" if takes_any else " .csv, .json, .jsonl or .parquet"
+            raise NotInStorage(f"there is no{kinds} file at or under {urls.shown(url)}")
+        if others := [x.name for x in every if not (takes_any or format_by_name(x.url))]:
+            logger.warning("not read, as their names tell no format: %s", listing(others))
+        return sorted(files, key=lambda each: each.name)
+
+    found = (file_or_folder(x, lambda url: [stores.of(url).stat(url)], in_folder) for x in places)
+    return as_inputs(entry for entries in found for entry in entries)
+
+
+def _is_data(entry: Entry, output: str | None) -> bool:
+    is_hidden = any(part.startswith((".", "_", "~$")) for part in entry.name.split("/"))
+    return not (is_hidden or is_litter(entry.name) or (output and _is_under(entry.url, output)))
+
+
+def _is_under(url: str, folder: str) -> bool:
+    return url.startswith(folder.rstrip("/") + "/")
+
+
+class Fence:
+    """`jobs.allowed_prefixes`. Each is a folder, so data does not open data-secret."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._folders = [x if urls.is_remote(x) else os.path.realpath(x) for x in folders]
+
+    def admit(self, place: str) -> str:
+        """The place as it is to be used. Raises HTTPError."""
+        if not (urls.is_s3(place) or os.path.isabs(place)) or not place.isprintable():
+            raise InputError(f"expected s3://bucket/prefix or an absolute path, got {quote(place)}")
+        if (real := self._real(place)) is None:
+            raise Forbidden(f"{quote(place)} is not under any of jobs.allowed_prefixes")
+        return real
+
+    def _real(self, place: str) -> str | None:
+        if urls.is_s3(place):
+            real = urls.resolve("", place)
+            if {".", ".."} & {*real.replace("\\", "/").split("/")}:  # some servers resolve them
+                return None
+        else:
+            real = os.path.realpath(place) + "/" * place.endswith("/")
+        if real in self._folders:
+            return real.rstrip("/") + "/"
+        return real if any(_is_under(real, each) for each in self._folders) else None
+
+    def files(
+        self,
+        stores: Stores,
+        prefixes: Sequence[str],
+        includes: Sequence[Glob],
+        excludes: Sequence[Glob],
+    ) -> Iterator[Entry]:
+        """Each once. Raises HTTPError or StorageError."""
+        admitted = list(dict.fromkeys(map(self.admit, prefixes)))
+        for prefix in admitted:
+            if any(prefix != other and prefix.startswith(other) for other in admitted):
+                continue
+            for entry in stores.writable(prefix).starting_with(prefix):
+                if includes and not any(each.matches(entry.url) for each in includes):
+                    continue
+                is_excluded = is_litter(entry.name) or any(x.matches(entry.url) for x in excludes)
+                if not is_excluded and self._real(entry.url):  # no link leads out
+                    yield entry

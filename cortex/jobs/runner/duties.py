@@ -1,0 +1,111 @@
+"""What a runner does with each order."""
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property, partial
+from time import perf_counter
+
+from msgspec.structs import astuple, replace
+
+from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
+from cortex.jobs.runner.model_rows import BareModel
+from cortex.jobs.runner.orders import Assignment, Call, Called, Trouble, Work, Worked
+from cortex.jobs.runner.predictor_rows import AsList, OneAtATime
+from cortex.jobs.runner.rows import Failure, Rows, rows_of
+from cortex.jobs.state.records import Pins
+from cortex.jobs.state.results import storable
+from cortex.lib.api import Api
+from cortex.lib.call import JOB_COMPLETE, PREDICT, Request
+from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
+from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.multi_values import MultiValues
+from cortex.lib.predictor.tracebacks import user_traceback
+from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.wording import listing, quote, suggest
+
+
+class Duties:
+    def __init__(self, api: Api, assignment: Assignment, pins: Pins) -> None:
+        self._api, self._assignment, self._pins = api, assignment, pins
+        self._rows: Rows | None = None
+
+    def do(self, order: Work | Call) -> Worked | Called | Trouble:
+        """Raises StartError."""
+        try:
+            return self._work(order) if isinstance(order, Work) else self._call(order)
+        finally:
+            self._api.background.wait()  # post_predict
+
+    def _work(self, order: Work) -> Worked:
+        if order.batch:
+            self._rows = rows_of(order.batch, self._assignment.order)
+        assert self._rows is not None
+        outcomes = self._way.run(self._rows, order.places)
+        failed = list(map(type, outcomes)).count(Failure)
+        return Worked(self._rows.lines(order.places, outcomes), failed)
+
+    @cached_property
+    def _way(self) -> BareModel | OneAtATime | AsList:
+        api, model, tries = self._api, self._assignment.order.model, self._assignment.max_tries
+        names = sorted({each.name for each in api.directory.entries()})
+        if model is not None and model not in names:
+            raise JobError(f"--model: no model named {quote(model)}; {suggest(model, names)}")
+        is_bare = api.predictor().slots is None
+        if is_bare and model is None:
+            if len(names) > 1:
+                raise JobError(f"the API has the models {listing(names)}; choose one with --model")
+            model = names[0]
+        pinned = self._pins.models.get(api.predictor().model or model or "")
+        version = pinned[0].version if pinned else None
+        if is_bare:
+            try:
+                return BareModel(api, str(model), version, tries)
+            except HTTPError as error:
+                is_worth_repeating(error)
+                raise JobError(error.message) from None
+        if api.spec.kind == "batch":
+            return AsList(api, version, tries)
+        return OneAtATime(api, model, version, tries)
+
+    def _call(self, order: Call) -> Called:
+        api, tries, began = self._api, self._assignment.max_tries, perf_counter()
+        is_once = order.is_last or api.spec.kind == "task"
+        while True:
+            try:
+                result = api.call(request := self._request(order))
+                called = Called(json_of(result), result.version)
+                outcome = Outcome(200, 0, result.tracked, astuple(request.timings))
+            except HTTPError as error:
+                if order.is_last and isinstance(error, UnknownOperation):
+                    return Called()
+                if not is_once and is_worth_repeating(error) and (tries := tries - 1):
+                    continue
+                if is_once and isinstance(error, PredictorError):
+                    cause = f"{error.place} failed:\n{user_traceback(error.cause)}"
+                else:
+                    cause = explained(error, order.id)
+                called = Called(error=storable(error.message), cause=storable(cause))
+                outcome = Outcome(error.status, 0)
+            if order.envelope:
+                api.record(replace(outcome, seconds=perf_counter() - began))
+            return called
+
+    def _request(self, order: Call) -> Request:
+        spec = self._api.spec
+        if order.envelope is None:
+            payload = Made(partial(read_json, order.body))
+            if spec.kind == "task":
+                payload = Made(partial(copy.deepcopy, dict(spec.predictor.config)))
+            operation = JOB_COMPLETE if order.is_last else PREDICT
+            return Request(payload, order.id, operation, serialise=lambda _: b"null")
+        body, headers = self._assignment.translation.body(order.body, order.envelope.headers, spec)
+        query = MultiValues(order.envelope.query)
+        chosen: Mapping[str, str] = query if spec.dialect.query_chooses_model else {}
+        debug = spec.debug and query.get("debug", "").lower() == "true"
+        return Request(
+            *(body, order.id, PREDICT, chosen.get("model"), chosen.get("version"), headers, query),
+            debug=debug,
+            serialise=serialise,
+            serialise_chunk=write_json,
+        )

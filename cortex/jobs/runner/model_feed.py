@@ -1,0 +1,114 @@
+"""Makes a bare model's inputs out of rows. Its signature gives each CSV column a type."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from cortex.jobs.inputs.cells import Unfit, read_column
+from cortex.jobs.runner.rows import Rows, TableRows
+from cortex.jobs.state.records import CellType
+from cortex.lib.errors import InputError, JobError
+from cortex.lib.log import logger
+from cortex.lib.tensor import shapes
+from cortex.lib.tensor.arrays import Misfit, to_array
+from cortex.lib.tensor.given import Given
+from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.names import match_keys
+from cortex.lib.tensor.signature import Array, Field, Shape, Signature, TensorType
+from cortex.lib.wording import listing, quote
+
+_TYPES: dict[str, CellType] = {"f": "number", "i": "integer", "u": "integer", "b": "boolean"}
+
+Sources = dict[Field, str | tuple[str, ...]]  # each input's column, or the columns of its matrix
+
+
+class Feeder:
+    """Each method raises InputError, or JobError if no row could fit."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._inputs = {field.name: field for field in signature.inputs}
+        self._required = [field for field in signature.inputs if field.required]
+        self._sources: dict[tuple[str, ...], Sources] = {}
+
+    def alone(self, rows: Rows, at: int) -> Any:
+        """A row of JSON is what the body of a request would be."""
+        is_a_body = not (isinstance(rows, TableRows) or rows.order.columns)
+        return rows.payload(at) if is_a_body else self.together(rows, [at])
+
+    def together(self, rows: Rows, places: Sequence[int]) -> Any:
+        if isinstance(rows, TableRows):
+            if set(map(len, map(rows.cells.__getitem__, places))) != {len(rows.table.columns)}:
+                for at in places:
+                    rows.check(at)
+            return self._given(rows, rows.names, lambda name: rows.column(name, places))
+        values = list(map(rows.payload, places))
+        if names := rows.order.columns:
+            return self._given(rows, names, lambda name: [each[name] for each in values])
+        return values if isinstance(values[0], dict) else Given({"": values}, _read_values)
+
+    def _given(
+        self, rows: Rows, names: tuple[str, ...], column: Callable[[str], list[Any]]
+    ) -> Given:
+        table = rows.table if isinstance(rows, TableRows) else None
+        if names not in self._sources:
+            self._sources[names] = self._match(names, () if rows.order.columns else rows.order.keep)
+
+        def read(source: str | tuple[str, ...], kind: TensorType | None, fill: object) -> Array:
+            assert kind is not None
+            chosen = [source] if isinstance(source, str) else source
+            columns = [column(name) for name in chosen]
+            if table and table.is_text:
+                columns = [_typed(cells, kind, table.decimal) for cells in columns]
+            try:
+                array = to_array(columns, kind.dtype, fill)
+            except Misfit as misfit:
+                for name, cells in zip(chosen, columns, strict=True):
+                    for unfit in (each for each in cells if type(each) is Unfit):
+                        raise InputError(f"column {quote(name)}: {unfit.problem}") from None
+                name = chosen[cast(int, misfit.index[0]) if misfit.index else 0]
+                raise InputError(f"column {quote(name)}: {misfit.problem}") from None
+            return array[0] if isinstance(source, str) else array.swapaxes(0, 1).copy()
+
+        return Given({field.name: x for field, x in self._sources[names].items()}, read)
+
+    def _match(self, names: tuple[str, ...], kept: tuple[str, ...]) -> Sources:
+        try:
+            keys = match_keys(names, self._inputs)
+        except Misfit as misfit:
+            raise JobError(misfit.problem) from None
+        missing = [field.name for field in self._required if field.name not in keys]
+        for field in (*self._required, *(self._inputs[name] for name in keys)):
+            if not isinstance(field.type, TensorType):
+                raise JobError(f"the input {quote(field.name)} is no tensor; give it JSON lines")
+        if not missing:
+            return {self._inputs[name]: key for name, key in keys.items()}
+        if len(self._required) > 1:
+            raise JobError(f"the model needs the columns {listing(missing)}; got {listing(names)}")
+        field, taken = self._required[0], {*kept, *keys.values()}
+        features = tuple(name for name in names if name not in taken)
+        assert isinstance(field.type, TensorType)
+        declared, source = field.type.shape, features[0] if len(features) == 1 else features
+        if isinstance(source, tuple) and not (source and _takes(len(source), declared)):
+            raise JobError(
+                f"the input {quote(field.name)} has the shape {shapes.show(declared or ())}, and "
+                f"there are {len(features)} columns for it: {listing(features)}; "
+                "leave some out with --keep, or name those that it takes with --columns"
+            )
+        logger.info("the input %s takes, in this order: %s", quote(field.name), listing(features))
+        return {field: source} | {self._inputs[name]: key for name, key in keys.items()}
+
+
+def _takes(width: int, declared: Shape | None) -> bool:
+    return declared is None or shapes.fit((1, width), declared, rows=True) is not None
+
+
+def _typed(cells: list[str], kind: TensorType, decimal: str) -> list[Any]:
+    cell_type = _TYPES.get(kind.dtype.kind, "text")
+    values = read_column(cells, cell_type, decimal)
+    if cell_type != "text" and type(values[0]) is Unfit and cells[0].lstrip().startswith("["):
+        return [read_json(cell.encode()) for cell in cells]  # a vector in each cell
+    return values
+
+
+def _read_values(values: Any, kind: TensorType | None, fill: object) -> Array:
+    assert kind is not None
+    return to_array(values, kind.dtype, fill)

@@ -1,0 +1,72 @@
+"""What a worker and its runner say to each other."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from cortex.jobs.state.notes import Batch
+from cortex.jobs.state.records import Order, Pins
+from cortex.jobs.state.requests import Envelope
+from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.options import RunOptions
+
+if TYPE_CHECKING:
+    from cortex.lib.call import Body
+    from cortex.lib.loading import Rehearsal
+    from cortex.lib.spec.api_spec import ApiSpec
+
+
+class Translation(Struct, frozen=True):
+    """What `/predict` knows, and jobs do not. Both must be functions of a module."""
+
+    rehearse: "Rehearsal"
+    body: Callable[[bytes, Mapping[str, str], "ApiSpec"], tuple["Body", Mapping[str, str]]]
+
+
+class Assignment(Struct, frozen=True):
+    options: RunOptions
+    translation: Translation
+    seats: int  # runners that share this machine's cores
+    job_spec: Mapping[str, Any] | None = None  # None: it answers async requests
+    order: Order = Order()
+    max_tries: int = 1
+    pins: Pins | None = None
+
+
+class Work(Struct, frozen=True):
+    batch: Batch | None  # None: the same as last time
+    places: Sequence[int]
+
+
+class Call(Struct, frozen=True):
+    id: str
+    body: bytes = b"null"
+    envelope: Envelope | None = None  # None: the body is JSON, and nobody wants the result
+    is_last: bool = False  # it is for `on_job_complete`
+
+
+class Loaded(Struct, frozen=True):
+    pins: Pins
+
+
+class Worked(Struct, frozen=True):
+    lines: bytes
+    failed: int
+
+
+class Called(Struct, frozen=True):
+    result: bytes = b"null"
+    version: str | None = None
+    error: str | None = None  # fit for a caller
+    cause: str | None = None
+
+
+class Trouble(Struct, frozen=True):
+    problem: str
+    is_passing: bool  # and nothing to do with the work
+
+
+class Reply(Struct, frozen=True):
+    content: Loaded | Worked | Called | Trouble
+    metrics: Snapshot

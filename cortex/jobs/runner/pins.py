@@ -1,0 +1,64 @@
+"""Keeps a job to the models that its first runner loaded."""
+
+import hashlib
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from cortex.jobs.state.records import Pinned, Pins
+from cortex.lib.errors import ModelError
+from cortex.lib.model.edition import Edition
+from cortex.lib.spec.api_spec import ApiSpec, Choice
+from cortex.lib.storage import urls
+from cortex.lib.storage.local import LocalStorage
+from cortex.lib.wording import quote
+
+if TYPE_CHECKING:
+    from cortex.lib.api import Api
+
+
+def pinned_spec(spec: ApiSpec, pins: Pins | None) -> ApiSpec:
+    """Storage is listed once, and with `pins` only those versions are looked for."""
+    if (models := spec.predictor.models) is None:
+        return spec
+    named = {each.name: each for each in models.named}
+    for name, versions in pins.models.items() if pins else ():
+        if (name in named or models.folder) and (model := models.of(name)).path:
+            listed = tuple(each.version for each in versions)
+            named[name] = replace(model, choice=Choice(None, listed, model.choice.labels))
+    models = replace(models, named=tuple(named.values()), poll_interval=None)
+    predictor = replace(spec.predictor, models=models)
+    return replace(spec, predictor=predictor, rollout=None if pins else spec.rollout)
+
+
+def confirmed(api: "Api", pins: Pins | None, *, is_needed: bool) -> Pins:
+    """Those of what has been loaded. Raises ModelError if that is not what `pins` says."""
+    models = api.spec.predictor.models
+    if not (is_needed and api.supply and models):
+        return Pins({})
+    loaded: dict[str, list[Pinned]] = {}
+    for edition in api.supply.editions():
+        digest = _digest(edition, reads_files=not models.folder)
+        loaded.setdefault(edition.model, []).append(Pinned(edition.version, digest))
+    for name in (each.name for each in models.named if each.path is None):  # TF Serving has it
+        versions = [Pinned(each, "") for each, _ in reversed(api.catalogue.of(name).listed())]
+        loaded[name] = pins.models.get(name, versions) if pins else versions
+    for name, versions in pins.models.items() if pins else ():
+        if loaded.get(name) != versions:
+            raise ModelError(
+                f"version {versions[0].version} of {quote(api.spec.shown(name))} has changed since "
+                "the job began; put its files back, or submit a new job"
+            )
+    return pins or Pins({name: versions for name, versions in loaded.items() if versions})
+
+
+def _digest(edition: Edition, *, reads_files: bool) -> str:
+    """A local file's own tag differs between machines that have the same copy."""
+    if urls.is_remote(edition.bundle.url):
+        return edition.key
+    digest = hashlib.sha256()
+    for entry in edition.bundle.entries:
+        digest.update(ascii((entry.name, entry.size)).encode())
+        for chunk in LocalStorage().read(entry, 0, entry.size) if reads_files else ():
+            digest.update(chunk)
+    return digest.hexdigest()

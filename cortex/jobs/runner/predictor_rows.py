@@ -1,0 +1,100 @@
+"""Puts a batch's rows to user code: one at a time, or to a BatchAPI's, as a list."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
+from cortex.jobs.runner.rows import Failure, Outcome, Rows
+from cortex.lib.api import Api
+from cortex.lib.call import Request
+from cortex.lib.context import CallContext
+from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.tensor.json_writer import write_json
+
+
+class OneAtATime:
+    """Each row is what the body of a request would be."""
+
+    def __init__(self, api: Api, model: str | None, version: str | None, tries: int) -> None:
+        self._api, self._model, self._version, self._tries = api, model, version, tries
+
+    def run(self, rows: Rows, places: Sequence[int]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        pending, job, first = places, rows.note.job, rows.note.first
+        for tries_left in reversed(range(self._tries)):
+            names = [f"{job}-row-{first + at}" for at in pending]
+            requests = (
+                Request(
+                    Made(partial(rows.payload, at)),
+                    name,
+                    model=self._model,
+                    version=self._version,
+                    serialise=serialise,
+                    serialise_chunk=write_json,
+                )
+                for at, name in zip(pending, names, strict=True)
+            )
+            failed: dict[int, tuple[str, HTTPError]] = {}
+            for at, name, result in zip(pending, names, self._api.call_each(requests), strict=True):
+                try:
+                    if isinstance(result, HTTPError):
+                        raise result
+                    outcomes[at] = json_of(result)
+                except HTTPError as error:
+                    failed[at] = name, error
+            pending = [at for at, x in failed.items() if is_worth_repeating(x[1]) and tries_left]
+            for at in sorted(failed.keys() - pending):
+                outcomes[at] = Failure(explained(failed[at][1], failed[at][0]))
+        return [outcomes[at] for at in places]
+
+
+class AsList:
+    """A list that fails is halved until its bad rows are alone."""
+
+    def __init__(self, api: Api, version: str | None, tries: int) -> None:
+        self._api, self._version, self._tries = api, version, tries
+
+    def run(self, rows: Rows, places: Sequence[int]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        for at in places:
+            try:
+                rows.payload(at)
+            except InputError as error:
+                outcomes[at] = Failure(error.message)
+        if readable := [at for at in places if at not in outcomes]:
+            outcomes.update(zip(readable, self._halved(rows, readable), strict=True))
+        return [outcomes[at] for at in places]
+
+    def _halved(self, rows: Rows, places: list[int], tries: int = 1) -> Sequence[Outcome]:
+        note = rows.note
+        name = f"{note.job}-{note.index}"
+        if len(places) < note.count:  # predictors name their files after it
+            name += f"-{places[0]}-{places[-1]}"
+        body = Made(lambda: list(map(rows.payload, places)))
+        context = CallContext(name)
+        split = partial(_one_for_each, len(places), context)
+        try:
+            request = Request(body, name, version=self._version, serialise=split)
+            result = self._api.rehearse(request, context)
+        except HTTPError as error:
+            is_worth_it = is_worth_repeating(error)
+            if half := len(places) // 2:
+                return [*self._halved(rows, places[:half]), *self._halved(rows, places[half:])]
+            if is_worth_it and tries < self._tries:
+                return self._halved(rows, places, tries + 1)
+            return [Failure(explained(error, name))]
+        outcomes: list[Outcome] = result.value
+        return outcomes
+
+
+def _one_for_each(count: int, context: CallContext, value: Any) -> list[Outcome]:
+    """Cortex threw away what was returned, so no value can fail a batch."""
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    # The client's list of outputs may be as long as the batch by chance.
+    if is_list and len(value) == count and value is not context.outputs:
+        is_frame = hasattr(value, "iterrows")
+        with suppress(HTTPError):
+            return list(map(write_json, value.to_dict("records") if is_frame else value))
+    return [b"null"] * count

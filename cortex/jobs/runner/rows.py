@@ -1,0 +1,141 @@
+"""A batch's rows as payloads, and their outcomes as lines."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from cortex.jobs.inputs.cells import Unfit, read_column
+from cortex.jobs.state.notes import Batch, Table
+from cortex.jobs.state.records import Order
+from cortex.jobs.state.results import error_line, result_line
+from cortex.lib.errors import InputError
+from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.wording import listing, quote
+
+
+class Failure(Struct, frozen=True):
+    error: str
+
+
+Outcome = bytes | Failure  # the first is JSON
+
+
+class Rows(ABC):
+    """Each method goes by a row's place in the batch."""
+
+    def __init__(self, batch: Batch, order: Order) -> None:
+        self.note, self.order = batch.note, order
+
+    @abstractmethod
+    def payload(self, at: int) -> Any:
+        """Made anew each time, as a try that fails may have changed it. Raises InputError."""
+
+    @abstractmethod
+    def as_given(self, at: int) -> Any: ...
+
+    @abstractmethod
+    def kept(self, at: int) -> list[Any]: ...
+
+    def lines(self, places: Sequence[int], outcomes: Sequence[Outcome]) -> bytes:
+        first, keep = self.note.first, self.order.keep
+        kept = [b""] * len(places)
+        if keep:
+            objects = (write_json(dict(zip(keep, self.kept(at), strict=True))) for at in places)
+            kept = [b"," + each[1:-1] for each in objects]
+        return b"".join(
+            [
+                result_line(first + at, members, outcome)
+                if isinstance(outcome, bytes)
+                else error_line(first + at, members, outcome.error)
+                for at, members, outcome in zip(places, kept, outcomes, strict=True)
+            ]
+        )
+
+
+class JsonRows(Rows):
+    def __init__(self, batch: Batch, order: Order) -> None:
+        super().__init__(batch, order)
+        self._lines = batch.rows.split(b"\n")
+
+    def payload(self, at: int) -> Any:
+        value = read_json(self._lines[at])
+        if not (names := self.order.columns):
+            return value
+        if missing := [x for x in names if not isinstance(value, dict) or x not in value]:
+            raise InputError(f"missing key {listing(missing)}")
+        return {name: value[name] for name in names}
+
+    def as_given(self, at: int) -> Any:
+        try:
+            return read_json(self._lines[at])
+        except InputError:
+            return self._lines[at].decode(errors="replace")
+
+    def kept(self, at: int) -> list[Any]:
+        value = self.as_given(at)
+        return [value.get(x) if isinstance(value, dict) else None for x in self.order.keep]
+
+
+class TableRows(Rows):
+    def __init__(self, batch: Batch, order: Order, table: Table) -> None:
+        super().__init__(batch, order)
+        self.table = table
+        self.cells: list[list[Any]] = (msgspec.json.decode if table.is_text else read_json)(
+            batch.rows
+        )
+        self.places = {name: at for at, name in enumerate(table.columns)}
+        self._kept = [self.places[name] for name in order.keep]
+        # One with no name holds the numbers that pandas or R gave the rows.
+        self.names = order.columns or tuple(filter(None, table.columns))
+
+    def check(self, at: int) -> None:
+        if (count := len(self.cells[at])) != (width := len(self.table.columns)):
+            raise InputError(f"the row has {count} cells, and the table has {width} columns")
+
+    def column(self, name: str, places: Sequence[int]) -> list[Any]:
+        cells, at = self.cells, self.places[name]
+        return [cells[place][at] for place in places]
+
+    @cached_property
+    def _typed(self) -> dict[int, tuple[Any, ...]]:
+        table, width = self.table, len(self.table.columns)
+        whole = [at for at, row in enumerate(self.cells) if len(row) == width]
+        columns = (
+            read_column(self.column(x, whole), table.types[self.places[x]], table.decimal)
+            for x in self.names
+        )
+        return dict(zip(whole, zip(*columns, strict=True), strict=True))
+
+    def payload(self, at: int) -> Any:
+        self.check(at)
+        if self.table.is_text:
+            values = self._typed[at]
+        else:
+            cells = (self.cells[at][self.places[name]] for name in self.names)
+            values = tuple(deepcopy(x) if isinstance(x, list | dict) else x for x in cells)
+        if Unfit in map(type, values):
+            name, cell = next(
+                x for x in zip(self.names, values, strict=True) if type(x[1]) is Unfit
+            )
+            raise InputError(f"column {quote(name)}: {cell.problem}; or set its type with --type")
+        return dict(zip(self.names, values, strict=True)) if self.table.has_header else list(values)
+
+    def as_given(self, at: int) -> Any:
+        row, table = self.cells[at], self.table
+        is_record = table.has_header and len(row) == len(table.columns)
+        return dict(zip(table.columns, row, strict=True)) if is_record else row
+
+    def kept(self, at: int) -> list[Any]:
+        row = self.cells[at]
+        return [row[each] if each < len(row) else None for each in self._kept]
+
+
+def rows_of(batch: Batch, order: Order) -> Rows:
+    table = batch.note.table
+    return TableRows(batch, order, table) if table else JsonRows(batch, order)

@@ -1,0 +1,1 @@
+"""What is stored, and sent through queues. All processes agree through this alone."""

@@ -1,0 +1,163 @@
+"""An API's jobs in storage. A job runs in rounds: its first, and one for each retry."""
+
+import hashlib
+import os
+import re
+import time
+from pathlib import Path
+
+from cortex.jobs.state.folder import Folder
+from cortex.jobs.state.queues import open_queue
+from cortex.jobs.state.records import (
+    Ending,
+    Outcome,
+    Owner,
+    Presence,
+    Record,
+    Sent,
+    Start,
+    Total,
+)
+from cortex.jobs.state.results import storable
+from cortex.jobs.state.tally import Tally
+from cortex.lib.errors import JobError
+from cortex.lib.queue.base import Queue
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.storage import urls
+from cortex.lib.storage.local import explained, remove_partial_files
+from cortex.lib.storage.stores import Stores
+
+JOB_ID = re.compile(r"[0-9a-f]{20}")
+OWNER = "_job.json"
+_ACTIVE = re.compile(rf"({JOB_ID.pattern})\.([0-9]+)")
+
+
+def state_root(spec: ApiSpec, state_dir: Path) -> str:
+    """Two projects of one name on one machine must not take each other's work."""
+    if spec.jobs.state:
+        return urls.join(spec.jobs.state, spec.name)
+    if spec.metadata_root:
+        return urls.join(spec.metadata_root, "cortex-serve")
+    code, models = spec.predictor.code, spec.predictor.models
+    origin = spec.home
+    if origin is None and code:
+        origin = code.project if os.path.isdir(code.project) else None
+    elif origin is None and models:
+        origin = urls.shown(models.folder or str(models.named[0].path))
+    digest = hashlib.sha256(os.fsencode(origin or "")).hexdigest()[:8]
+    return str(state_dir / "jobs" / f"{spec.name}-{digest}")
+
+
+class Jobs:
+    """Here and below, each method raises StorageError or JobError."""
+
+    def __init__(self, stores: Stores, root: str, state_dir: Path) -> None:
+        self.root = Folder(stores, root)
+        self.state_dir = state_dir
+        self.is_local = not urls.is_remote(root)
+        self.look_seconds = 0.1 if self.is_local else 1.0  # between looks for a change
+
+    def make_private(self) -> None:
+        """It will hold users' inputs."""
+        if self.is_local:
+            with explained(self.root.url):
+                Path(self.root.url).mkdir(0o700, parents=True, exist_ok=True)
+
+    def find(self, id: str) -> "Job | None":
+        folder = self.root / "jobs" / id
+        record = folder.get("job.json", Record) if JOB_ID.fullmatch(id) else None
+        return Job(self, record) if record else None
+
+    def active(self) -> list[tuple[str, int]]:
+        """Each one's id and round, the oldest first."""
+        matches = map(_ACTIVE.fullmatch, (self.root / "active").names())
+        return [(each[1], int(each[2])) for each in matches if each]
+
+
+class Job:
+    def __init__(self, jobs: Jobs, record: Record) -> None:
+        self.jobs, self.record, self.id = jobs, record, record.id
+        self.folder = folder = jobs.root / "jobs" / record.id
+        self.batches = folder / "batches"  # that are too large for a message, or have failures
+        self.output = Folder(folder.stores, record.order.output or folder.place("results"))
+        self.parts = self.output if record.order.output_format == "jsonl" else folder / "parts"
+
+    def total(self) -> Total | None:
+        """Once the input has been read to its end."""
+        return Total(0, 0) if self.record.is_task else self.folder.get("total.json", Total)
+
+    def has_its_output(self) -> bool:
+        """Not if that has been removed, or is on another machine."""
+        if self.record.is_task:
+            return True
+        owner = self.output.get(OWNER, Owner)
+        return owner is not None and owner.job_id == self.id
+
+    def round(self, number: int) -> "Round | None":
+        start = (self.folder / "rounds" / number).get("start.json", Start)
+        return Round(self, number, start) if start else None
+
+    def latest(self) -> "Round":
+        if (latest := self.round(0)) is None:
+            raise JobError(f"job {self.id} was never wholly submitted")
+        while later := self.round(latest.number + 1):
+            latest = later
+        return latest
+
+    def begin(self, number: int, start: Start) -> "Round":
+        """Of two that begin it at once, the first one's `start` stands."""
+        (self.folder / "rounds" / number).create("start.json", start)
+        return self.latest()
+
+
+def part_name(index: int) -> str:
+    return f"results-{index:09d}.jsonl"
+
+
+class Round:
+    def __init__(self, job: Job, number: int, start: Start) -> None:
+        self.job, self.number, self.start = job, number, start
+        self.folder = job.folder / "rounds" / number
+        self.tally = Tally(job.folder / "done", number)
+        # The first copy of a batch's results to arrive here stands.
+        self.results = self.folder / "results" if number else job.parts
+
+    def activate(self) -> None:
+        (self.job.jobs.root / "active").put(f"{self.job.id}.{self.number}", b"")
+
+    def open_queue(self) -> Queue:
+        record = self.job.record
+        return open_queue(record.queue, record.api_name, self.folder, self.job.jobs.state_dir)
+
+    def sent(self) -> Sent:
+        if self.job.record.is_task:
+            return Sent(is_done=True)
+        return self.folder.get("sent.json", Sent) or Sent()
+
+    def presences(self) -> list[Presence]:
+        folder = self.folder / "workers"
+        every = (folder.get(name, Presence) for name in folder.names())
+        return [each for each in every if each and each.until > time.time()]
+
+    def ending(self) -> Ending | None:
+        return self.folder.get("end.json", Ending)
+
+    def is_overdue(self) -> bool:
+        return bool(self.start.timeout and time.time() > self.start.time + self.start.timeout)
+
+    def end(self, outcome: Outcome, error: str | None = None) -> bool:
+        """False if it has ended already."""
+        return self.folder.create(
+            "end.json", Ending(outcome, time.time(), error and storable(error))
+        )
+
+    def tidy(self, queue: Queue | None = None) -> None:
+        """After its end. It may be repeated."""
+        job = self.job
+        if not job.record.is_task:
+            (queue or self.open_queue()).destroy()
+        for name in self.results.names() if self.number else ():
+            self.results.remove(name)
+        if not urls.is_remote(job.output.url) and job.latest().number == self.number:
+            remove_partial_files(job.output.url)
+        (job.jobs.root / "active").remove(f"{job.id}.{self.number}")

@@ -1,0 +1,39 @@
+"""What all the threads of a worker share."""
+
+from msgspec import Struct
+
+from cortex.jobs.runner.orders import Translation
+from cortex.jobs.state.jobs import Jobs, state_root
+from cortex.lib.metrics.jobs import JobMetrics
+from cortex.lib.metrics.ledger import Ledger
+from cortex.lib.options import RunOptions
+from cortex.lib.project.preparation import export_variables
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.storage.stores import Stores
+
+
+class Workplace(Struct, frozen=True):
+    spec: ApiSpec
+    options: RunOptions
+    translation: Translation
+    jobs: Jobs
+    metrics: JobMetrics
+    ledger: Ledger  # of what the runners count
+
+
+def jobs_of(spec: ApiSpec, options: RunOptions, root: str | None = None) -> Jobs:
+    export_variables(spec.predictor)
+    return Jobs(Stores(), root or state_root(spec, options.state_dir), options.state_dir)
+
+
+def workplace(
+    spec: ApiSpec,
+    options: RunOptions,
+    translation: Translation,
+    ledger: Ledger | None = None,
+    root: str | None = None,
+) -> Workplace:
+    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
+    ledger = ledger or Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
+    jobs = jobs_of(spec, options, root)
+    return Workplace(spec, options, translation, jobs, JobMetrics(spec, statsd), ledger)

@@ -1,0 +1,1 @@
+"""Queues of messages that outlast their senders and receivers."""

@@ -1,0 +1,134 @@
+"""A queue in one file, for the processes of one machine."""
+
+import json
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable
+from cortex.lib.queue.base import Message
+from cortex.lib.storage.local import explained
+
+FORMAT = 1
+MAX_BODY_BYTES = 4 * 1024**2
+_BUSY_SECONDS = 30.0
+_LOOK_SECONDS = 0.02
+# Bodies lie apart, as SQLite writes a whole row again to change a lease.
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS messages (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        visible_at REAL NOT NULL DEFAULT 0,
+        deliveries INTEGER NOT NULL DEFAULT 0
+    )""",
+    """CREATE TABLE IF NOT EXISTS bodies (
+        id INTEGER PRIMARY KEY, attributes TEXT NOT NULL, body BLOB NOT NULL
+    )""",
+)
+
+
+class SqliteQueue:
+    poll_seconds = 0.05
+    lag_seconds = 0.0
+
+    def __init__(self, path: Path) -> None:
+        from filelock import FileLock
+
+        self.place = str(path)
+        self._lock = threading.Lock()  # guards _database
+        with explained(path):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            # SQLite does not wait for another process that is changing the journal's mode.
+            with FileLock(path.with_name("opening.lock")), self._explained():
+                self._database = sqlite3.connect(
+                    path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                )
+                self._set_up()
+
+    def _set_up(self) -> None:
+        run = self._database.execute
+        if (found := run("PRAGMA user_version").fetchone()[0]) > FORMAT:
+            raise StorageError(
+                f"{self.place} has format {found}, and this Cortex Serve reads {FORMAT}; upgrade it"
+            )
+        run("PRAGMA secure_delete = FAST")
+        if not found:
+            run("PRAGMA journal_mode = WAL")
+            with self._change():
+                for statement in (*_TABLES, f"PRAGMA user_version = {FORMAT}"):
+                    run(statement)
+
+    def carries(self, body: bytes) -> bool:
+        return len(body) <= MAX_BODY_BYTES
+
+    def send(self, bodies: Sequence[bytes], attributes: Mapping[str, str] = {}) -> None:
+        text = json.dumps(dict(attributes))
+        with self._change(is_durable=True) as database:
+            for body in bodies:
+                number = database.execute("INSERT INTO messages DEFAULT VALUES").lastrowid
+                database.execute("INSERT INTO bodies VALUES (?, ?, ?)", (number, text, body))
+
+    def receive(self, lease: float, wait: float) -> Message | None:
+        until = time.monotonic() + wait
+        while (message := self._take(lease)) is None and time.monotonic() < until:
+            time.sleep(_LOOK_SECONDS)
+        return message
+
+    def _take(self, lease: float) -> Message | None:
+        first = "SELECT id, deliveries + 1 FROM messages WHERE visible_at <= ? ORDER BY id LIMIT 1"
+        with self._lock, self._explained():  # an idle worker takes no write lock
+            if not self._database.execute(first, (time.time(),)).fetchall():
+                return None
+        with self._change() as database:
+            if (found := database.execute(first, (now := time.time(),)).fetchone()) is None:
+                return None
+            number, count = found
+            leased = "UPDATE messages SET visible_at = ?, deliveries = ? WHERE id = ?"
+            database.execute(leased, (now + lease, count, number))
+            content = "SELECT attributes, body FROM bodies WHERE id = ?"
+            attributes, body = database.execute(content, (number,)).fetchone()
+        return Message(str(number), body, str(count), count, json.loads(attributes))
+
+    def hide(self, message: Message, seconds: float) -> None:
+        with self._change() as database:
+            database.execute(
+                "UPDATE messages SET visible_at = ? WHERE id = ? AND deliveries = ?",
+                (time.time() + seconds, message.id, message.deliveries),
+            )
+
+    def delete(self, message: Message) -> None:
+        with self._change() as database:
+            database.execute("DELETE FROM messages WHERE id = ?", (message.id,))
+            database.execute("DELETE FROM bodies WHERE id = ?", (message.id,))
+
+    def depth(self) -> int:
+        with self._lock, self._explained():
+            return int(self._database.execute("SELECT count(*) FROM messages").fetchall()[0][0])
+
+    def destroy(self) -> None:
+        with self._lock, self._explained(), explained(self.place):
+            self._database.close()
+            for suffix in ("", "-wal", "-shm"):
+                Path(self.place + suffix).unlink(missing_ok=True)
+
+    @contextmanager
+    def _change(self, *, is_durable: bool = False) -> Iterator[sqlite3.Connection]:
+        """A power cut may undo a lease or a delete, which only brings a message again."""
+        with self._lock, self._explained():
+            self._database.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+            with self._database:
+                self._database.execute("BEGIN IMMEDIATE")
+                yield self._database
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if "full" in str(error):
+                raise NoRoom(f"{self.place}: {error}; free some space") from None
+            raise StorageUnavailable(f"{self.place}: {error}") from None
+        except sqlite3.Error as error:
+            raise StorageError(f"{self.place}: {error}") from None

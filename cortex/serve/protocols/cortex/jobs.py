@@ -1,0 +1,168 @@
+"""The routes of a BatchAPI and a TaskAPI: submit, status and stop."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from cortex.jobs.desk import Desk
+from cortex.jobs.inputs.globs import Glob
+from cortex.jobs.inputs.listing import as_inputs
+from cortex.jobs.state.jobs import Round
+from cortex.jobs.state.records import InputFile, Order, Reading, Start
+from cortex.jobs.status import job_spec, job_status
+from cortex.jobs.submission import OutputTaken, stop
+from cortex.lib.api import Api
+from cortex.lib.errors import (
+    Conflict,
+    HTTPError,
+    InputError,
+    JobError,
+    NoRoom,
+    StorageError,
+    StorageUnavailable,
+    Unavailable,
+)
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.storage.base import Entry
+from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.wording import discreet, one_line, quote
+from cortex.serve.head import Head
+from cortex.serve.protocols.calls import bounded_json, inflated
+from cortex.serve.protocols.cortex.job_orders import BatchOrder, Files, TaskOrder, read_order
+from cortex.serve.protocols.cortex.later import desk_of, stored
+from cortex.serve.protocols.http import HttpRequest, Reply, error_reply, parse_fields
+
+MAX_PATHS = 1_000_000
+_TEXT = "text/plain; charset=utf-8"
+
+
+def answer(http: HttpRequest, api: Api) -> Reply:
+    spec, desk, method = api.spec, desk_of(api), http.head.method
+    query = {key.lower(): value for key, value in parse_fields(http.query_string).items()}
+    with stored():
+        if method == "POST":
+            is_dry = query.get("dryrun", "false").lower() not in ("false", "0")
+            return _submit(bounded_json(inflated(http, spec), spec), spec, desk, is_dry)
+        if (id := query.get("jobid")) is None:
+            if method == "DELETE":
+                raise InputError("say which job to stop, with ?jobID=")
+            return Reply(200, write_json(_summary(spec, desk)))
+        if (round := desk.latest(id.strip().lower())) is None:
+            raise HTTPError(404, f"there is no job {quote(id)}")
+        if method != "DELETE":
+            return Reply(200, write_json(_status(round, spec, http.head)))
+        if not stop(round):
+            raise InputError(f"job {round.job.id} has ended already")
+        return Reply(200, write_json({"message": f"stopped job {round.job.id}"}))
+
+
+def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+    return error_reply(error)
+
+
+def _summary(spec: ApiSpec, desk: Desk) -> dict[str, object]:
+    message = "submit a job by sending a POST request to this endpoint; GET ?jobID= has its status"
+    return {"name": spec.name, "message": message, "jobs": [id for id, _ in desk.jobs.active()]}
+
+
+def _status(round: Round, spec: ApiSpec, head: Head) -> dict[str, object]:
+    status = job_status(round)
+    if error := status["error"]:
+        place, _, frames = error.partition("\nTraceback")
+        status["error"] = one_line(discreet(f"{place} {frames.rpartition(chr(10))[2]}"))
+    scheme = "https" if head.header("X_FORWARDED_PROTO") == "https" else "http"
+    return {
+        "job_status": status,
+        "api_spec": {"name": spec.name, "kind": status["kind"], "id": spec.id},
+        "endpoint": f"{scheme}://{head.header('HOST') or 'localhost'}{head.route}",
+    }
+
+
+def _submit(data: bytes, spec: ApiSpec, desk: Desk, is_dry: bool) -> Reply:
+    given = read_order(data, TaskOrder if spec.kind == "task" else BatchOrder)
+    if given.workers > spec.jobs.max_workers:
+        raise InputError(f"workers: at most {spec.jobs.max_workers} (jobs.max_workers)")
+    if not is_dry and len(desk.jobs.active()) >= spec.jobs.max_active:
+        raise Unavailable("too many jobs have not ended (jobs.max_active); try again")
+    start = Start(time.time(), given.workers, given.timeout)
+    if isinstance(given, BatchOrder):
+        return _submit_batch(given, start, desk, is_dry)
+    if is_dry:
+        return Reply(200, b"validations passed\n", _TEXT)
+    begun = desk.submission.of_task(Order(given.config or {}), start)
+    return Reply(200, write_json(job_spec(begun)))
+
+
+def _submit_batch(given: BatchOrder, start: Start, desk: Desk, is_dry: bool) -> Reply:
+    sources = [x for x in (given.item_list, given.file_path_lister, given.delimited_files) if x]
+    if len(sources) != 1:
+        raise InputError('give one of "item_list", "file_path_lister" and "delimited_files"')
+    source, redrive = sources[0], given.sqs_dead_letter_queue
+    order = Order(
+        config=given.config or {},
+        reading=Reading(usual_format="values", types=given.types),
+        columns=given.columns,
+        keep=given.keep,
+        model=given.model,
+        output=desk.fence.admit(given.output).rstrip("/") if given.output else None,
+        output_format=given.output_format,
+        batch_size=source.batch_size,
+        max_tries=redrive.max_receive_count if redrive else None,
+    )
+    files: list[InputFile] = []
+    with _callers_fault():
+        if not isinstance(source, Files):
+            items, paths = source.items, []
+        elif source is given.delimited_files:
+            files = as_inputs(_found(source, desk))
+            items, paths = [], [each.url for each in files]
+            desk.submission.check(files, order)
+        else:
+            items = paths = [each.url for each in _found(source, desk)]
+    if is_dry:
+        text = "".join(f"{line}\n" for line in (*paths, "validations passed"))
+        return Reply(200, text.encode(errors="replace"), _TEXT)
+    try:
+        if files:
+            begun = desk.submission.of_files(files, order, start)
+        else:
+            begun = desk.submission.of_items(_lines(items), order, start)
+    except JobError as error:
+        raise (Conflict if isinstance(error, OutputTaken) else InputError)(
+            discreet(str(error))
+        ) from None
+    return Reply(200, write_json(job_spec(begun)))
+
+
+def _found(source: Files, desk: Desk) -> list[Entry]:
+    try:
+        globs = [list(map(Glob, each or ())) for each in (source.includes, source.excludes)]
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    every = desk.fence.files(desk.jobs.root.stores, source.s3_paths, *globs)
+    if not (found := list(islice(every, MAX_PATHS + 1))):
+        raise InputError("no file matches s3_paths, includes and excludes")
+    if len(found) > MAX_PATHS:
+        raise InputError(f"more than {MAX_PATHS:,} files match; submit them in several jobs")
+    return found
+
+
+def _lines(items: list[Any]) -> bytes:
+    try:
+        return "\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, items)).encode()
+    except RecursionError:
+        raise InputError("an item is nested too deeply") from None
+
+
+@contextmanager
+def _callers_fault() -> Iterator[None]:
+    """For places that the caller has named, and so may be told of."""
+    try:
+        yield
+    except (StorageUnavailable, NoRoom):
+        raise
+    except (StorageError, JobError) as error:
+        raise InputError(str(error)) from None
