@@ -4,14 +4,14 @@ INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark profile faults health models protocols descriptors s3-server prometheus clean
+.PHONY: serve test lint conformance benchmark profile faults health models protocols jobs descriptors s3-server sqs-server prometheus clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
 
 # Where Python may not write bytecode, each of the tests' servers would compile the package anew.
 # The tests also wait, so three at a time fill two cores.
-test: .venv/.with-test s3-server
+test: .venv/.with-test s3-server sqs-server
 	$(BIN)/python -m compileall -q cortex
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
@@ -21,7 +21,7 @@ lint: .venv/.with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server prometheus .tools/statsd .tools/azurite
+conformance: .venv/.with-test .venv/.with-package .venv/.serving-api s3-server sqs-server prometheus .tools/statsd .tools/azurite
 	$(BIN)/pytest -s conformance $(ARGS)
 
 benchmark: .venv/.with-benchmark .venv/.with-fast
@@ -41,6 +41,9 @@ models: .venv/.with-benchmark .venv/.with-fast s3-server
 
 protocols: .venv/.with-benchmark .venv/.with-fast
 	$(BIN)/python -m benchmarks.protocols $(ARGS)
+
+jobs: .venv/.with-benchmark s3-server sqs-server
+	$(BIN)/python -m benchmarks.jobs $(ARGS)
 
 descriptors: .venv/.with-descriptors
 	cd cortex/lib/wire && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto
@@ -77,6 +80,12 @@ s3-server:
 	fi; \
 	echo "installing moto in .tools"; \
 	$(PYTHON) -m venv .tools/moto && .tools/moto/bin/pip install --quiet 'moto[server]'
+
+# MiniStack, in an environment of its own, as it pins botocore.
+sqs-server: .tools/ministack/bin/ministack
+
+.tools/ministack/bin/ministack:
+	$(PYTHON) -m venv .tools/ministack && .tools/ministack/bin/pip install --quiet ministack
 
 # From PATH, or unpacked from Debian's packages. Failing both, its runs are skipped.
 prometheus:

@@ -42,6 +42,12 @@ class Bucket:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self.put, objects, objects.values()))
 
+    def fetch_all(self, prefix, folder):
+        folder.mkdir()
+        pages = self._client.get_paginator("list_objects_v2")
+        for key in pages.paginate(Bucket=self.name, Prefix=prefix).search("Contents[].Key"):
+            self._client.download_file(self.name, key, str(folder / key.removeprefix(prefix)))
+
     def remove(self, key):
         self._client.delete_object(Bucket=self.name, Key=key)
 

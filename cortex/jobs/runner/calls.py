@@ -42,7 +42,8 @@ def serialise(value: object) -> object:
     """While the slot is held. `json_of` does the rest."""
     if type(value) is RawResponse or type(value) is Streamed:
         return value
-    return write_json(value.value if type(value) is Native else value)
+    text = write_json(value.value if type(value) is Native else value)
+    return memoryview(text).tobytes()  # a copy, as orjson leaves it in a buffer of 4 KB
 
 
 def json_of(result: Result) -> bytes:

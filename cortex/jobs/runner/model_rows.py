@@ -17,7 +17,7 @@ from cortex.lib.call import Request
 from cortex.lib.errors import HTTPError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import BYTES
-from cortex.lib.tensor.json_writer import text_or_base64, write_json
+from cortex.lib.tensor.json_writer import text_or_base64, write_each, write_json
 from cortex.lib.tensor.results import ModelOutputs
 from cortex.lib.tensor.signature import TensorType
 from cortex.lib.wording import quote
@@ -129,7 +129,7 @@ def _written(outputs: dict[str, Any]) -> list[bytes]:
 def _cells(column: Any) -> list[bytes]:
     """Numbers are written all at once, and the text is then cut between the rows."""
     if not (isinstance(column, np.ndarray) and column.dtype.kind in "biuf" and column.size):
-        return list(map(write_json, column))
+        return write_each(column)
     depth = column.ndim - 1
     between = b"]" * depth + b"%b" + b"[" * depth
     return write_json(column)[1:-1].replace(between % b",", between % b"\n").split(b"\n")

@@ -11,7 +11,7 @@ from cortex.lib.api import Api
 from cortex.lib.call import Request
 from cortex.lib.context import CallContext
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_writer import write_each, write_json
 
 
 class OneAtATime:
@@ -96,5 +96,5 @@ def _one_for_each(count: int, context: CallContext, value: Any) -> list[Outcome]
     if is_list and len(value) == count and value is not context.outputs:
         is_frame = hasattr(value, "iterrows")
         with suppress(HTTPError):
-            return list(map(write_json, value.to_dict("records") if is_frame else value))
+            return [*write_each(value.to_dict("records") if is_frame else value)]
     return [b"null"] * count

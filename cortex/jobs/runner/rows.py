@@ -15,7 +15,7 @@ from cortex.jobs.state.records import Order
 from cortex.jobs.state.results import error_line, result_line
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.json_reader import read_json
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_writer import write_each
 from cortex.lib.wording import listing, quote
 
 
@@ -46,7 +46,7 @@ class Rows(ABC):
         first, keep = self.note.first, self.order.keep
         kept = [b""] * len(places)
         if keep:
-            objects = (write_json(dict(zip(keep, self.kept(at), strict=True))) for at in places)
+            objects = write_each(dict(zip(keep, self.kept(at), strict=True)) for at in places)
             kept = [b"," + each[1:-1] for each in objects]
         return b"".join(
             [

@@ -3,7 +3,7 @@
 import base64
 import dataclasses
 import datetime
-from collections.abc import Mapping, Sequence, Set, ValuesView
+from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from decimal import Decimal
 from functools import cache
 from pathlib import PurePath
@@ -20,6 +20,7 @@ from cortex.lib.wording import quote
 MAX_DEPTH = 254  # orjson's own
 
 _NATIVE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
+_BREAK = orjson.Fragment(b"\n")  # which no JSON of ours holds
 _SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE
 
 
@@ -30,6 +31,12 @@ def write_json(value: object, *, sort: bool = False) -> bytes:
         return orjson.dumps(value, _simpler, options)
     except orjson.JSONEncodeError:
         return orjson.dumps(_rebuilt(value, "result", 0), option=options)
+
+
+def write_each(values: Iterable[object]) -> list[bytes]:
+    """In one go: orjson leaves each text in a buffer of 4 KB, however short it is."""
+    spaced = [each for value in values for each in (value, _BREAK)]
+    return write_json(spaced)[1:].replace(b",\n]", b",\n,").split(b",\n,")[:-1]
 
 
 def exact_numbers(array: Array, nan: bytes = b"NaN") -> orjson.Fragment:

@@ -1,0 +1,1 @@
+"""Batch jobs: their rate, their memory, and what killing them costs."""
