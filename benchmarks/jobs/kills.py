@@ -16,7 +16,7 @@ from benchmarks.jobs.shell import CORTEX, environment, results_in
 from benchmarks.models.claims import Claim, exactly
 from benchmarks.models.minio import minio
 from benchmarks.models.waiting import until
-from benchmarks.processes import children, end, free_port
+from benchmarks.processes import end, family, free_port
 
 ROWS, BAD_EVERY, WORKERS = 20_000, 1000, 2
 LIFE_SECONDS = (0.5, 3.0)  # between two kills
@@ -111,7 +111,7 @@ def _under_fire(folder, commands):
         while time.sleep(draw.uniform(*LIFE_SECONDS)) or processes[0].poll() is None:
             at = draw.randrange(len(processes))
             with suppress(OSError):  # it has just ended
-                if draw.random() < 0.4 and (runners := list(children(processes[at].pid))):
+                if draw.random() < 0.4 and (runners := family(processes[at].pid)[1:]):
                     os.kill(runners[0], signal.SIGKILL)
                     kills[_VICTIMS[2]] += 1
                     continue

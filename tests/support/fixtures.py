@@ -41,10 +41,12 @@ from cortex.lib.storage.cache import DownloadCache  # noqa: E402
 from cortex.lib.storage.stores import Stores  # noqa: E402
 from tests.support import models  # noqa: E402
 from tests.support.in_process import app_client  # noqa: E402
+from tests.support.jobs import works  # noqa: E402, F401
 from tests.support.obliging import OBLIGING, Obliging  # noqa: E402
 from tests.support.proxy import FaultyProxy  # noqa: E402
 from tests.support.s3 import Bucket, S3Server  # noqa: E402
 from tests.support.server import Server  # noqa: E402
+from tests.support.sqs import SqsServer  # noqa: E402
 from tests.support.statsd import StatsdSink  # noqa: E402
 from tests.support.tf_serving import TfServing  # noqa: E402
 
@@ -171,6 +173,18 @@ def proxy(bucket, s3_server, monkeypatch):
     with FaultyProxy(s3_server.port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def sqs_server(tmp_path_factory):
+    with SqsServer(tmp_path_factory.mktemp("sqs")) as server:
+        yield server
+
+
+@pytest.fixture
+def sqs(sqs_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_SQS", sqs_server.url)
+    return sqs_server
 
 
 @pytest.fixture

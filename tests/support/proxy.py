@@ -80,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault != "cut":
             self.wfile.write(content[len(content) // 2 :])
 
-    do_GET = do_HEAD = do_PUT = relay
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
     def log_message(self, *_):
         pass

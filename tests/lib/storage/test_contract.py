@@ -81,3 +81,14 @@ def test_listing_goes_past_one_page(storage, put, root):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: put(f"{root}/many/{name}", b""), names))
     assert sorted(entry.name for entry in storage.walk(f"{root}/many")) == names
+
+
+def test_of_many_who_create_a_file_one_succeeds(storage, root):
+    if urls.is_remote(root) and not urls.is_s3(root):
+        pytest.skip("jobs keep their state on disk or in S3")
+    url, contents = f"{root}/d/f", [b"%d" % n for n in range(8)]
+    assert storage.fetch(url) is None
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda data: storage.create(url, data), contents))
+    assert (sum(won), storage.fetch(url)) == (1, contents[won.index(True)])
+    assert [entry.url for entry in storage.starting_with(f"{root}/d/")] == [url]

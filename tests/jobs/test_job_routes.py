@@ -1,0 +1,149 @@
+"""`cortex serve` on a BatchAPI and a TaskAPI."""
+
+import pytest
+
+from cortex.lib.errors import SpecError
+from cortex.lib.spec.target import load_spec
+from tests.support.jobs import counted, doubled
+from tests.support.process import eventually
+
+TASK = "definition: {path: predictor.py, config: {n: 1, deep: {a: 1, b: [1]}}}"
+
+
+def status(server, id):
+    return server.request("GET", f"/predict?jobID={id}").json()["job_status"]
+
+
+def ended(server, order):
+    id = server.predict(order)["job_id"]
+    eventually(lambda: status(server, id)["end_time"])
+    return status(server, id)
+
+
+def test_batch_api(works, serve):
+    server = serve(works.spec("kind: BatchAPI", jobs=f"allowed_prefixes: ['{works.home}/out']"))
+    items = [*counted(4), {"n": 4, "raise": "no good"}, {"n": 5}]
+    source = {"items": items, "batch_size": 3}
+    found = ended(server, {"workers": 2, "item_list": source, "output": works.output})
+    assert found["status"] == "status_completed_with_failures"
+    assert (found["total_batch_count"], found["batches_in_queue"]) == (2, 0)
+    assert (found["batch_metrics"]["succeeded"], found["batch_metrics"]["failed"]) == (1, 1)
+    assert works.results() == [
+        *doubled(4),
+        {"row": 4, "error": "ValueError: no good"},
+        doubled(6)[5],
+    ]
+    assert works.notes().count("complete") == 1 and works.notes()[-1] == "complete"
+    server.until('cortex_jobs_total{status="completed_with_failures"}', 1)
+    assert server.metrics()['cortex_job_rows_total{result="succeeded"}'] == 5
+
+    order = {"workers": 1, "item_list": {"items": [{"n": 9, "wait": 1}]}}
+    id = server.predict(order, "/batch/api")["job_id"]
+    server.expect("at the gate: 9")
+    eventually(lambda: status(server, id)["worker_counts"]["running"] == 1)
+    stopped = server.request("DELETE", f"/predict?jobID={id}")
+    assert stopped.json() == {"message": f"stopped job {id}"}
+    assert status(server, id)["status"] == "status_stopped"
+    assert server.request("DELETE", f"/predict?jobID={id}").status_code == 400
+    assert server.stop() == 0
+
+
+LISTING = """
+class PythonPredictor:
+    def __init__(self, config, job_spec):
+        self.said = [config, job_spec["workers"]]
+
+    def predict(self, payload, batch_id):
+        return [[each, len(payload), *self.said] for each in payload]
+"""
+
+
+def test_files_as_sources(works, serve, bucket, tmp_path):
+    code = "predictor: {path: predictor.py, config: {a: 1, b: 1}}"
+    works.spec("kind: BatchAPI", f"allowed_prefixes: ['{bucket.url}/in', {tmp_path}]", code=code)
+    (works.folder / "predictor.py").write_text(LISTING)
+    files = {"in/a.json": b'1 [2]\n{\n"x": 3}', "in/deep/b.json": b"4", "in/c.txt": b"5"}
+    a, b, _ = map(bucket.put, files, files.values())
+    server = serve(works)
+    source = {"s3_paths": [f"{bucket.url}/in"], "includes": ["**.json"], "batch_size": 4}
+    order = {"workers": 1, "config": {"b": 2}}
+    for name, values in {
+        "delimited_files": [1, [2], {"x": 3}, 4],
+        "file_path_lister": [a, b],
+    }.items():
+        dry = server.post("/predict?dryRun=true", json=order | {name: source})
+        assert dry.text == f"{a}\n{b}\nvalidations passed\n"
+        found = ended(server, order | {name: source, "output": str(tmp_path / name)})
+        assert found["status"] == "status_succeeded"
+        expected = [[each, len(values), {"a": 1, "b": 2}, 1] for each in values]
+        assert [each["result"] for each in works.results(name)] == expected
+
+
+def test_what_a_caller_may_not_ask_for(works, serve, tmp_path):
+    allowed = works.put("data/a.json", [1]).removesuffix("/a.json")
+    secret = works.put("data-secret/b.json", [2])
+    (tmp_path / "data/link.json").symlink_to(secret)
+    server = serve(
+        works.spec(
+            "kind: BatchAPI", f"allowed_prefixes: [{allowed}, 's3://b/data'], max_workers: 2"
+        )
+    )
+    items = {"workers": 1, "item_list": {"items": [1]}}
+
+    def listing(path):
+        return {"workers": 1, "file_path_lister": {"s3_paths": [path]}}
+
+    outside = [secret, f"{allowed}/../data-secret", f"{allowed}/link.json", "/", "s3://b/data-x"]
+    for order, code, words in [
+        *((listing(x), 403, "allowed_prefixes") for x in [*outside, "s3://b/data/../x"]),
+        *((items | {"output": x}, 403, "allowed_prefixes") for x in outside),
+        (listing("http://127.0.0.1:1/x"), 400, "s3://bucket/prefix"),
+        (listing(f"{allowed}/none"), 400, "no file matches"),
+        (items | {"workers": 3}, 400, "at most 2"),
+        (items | {"workers": 0}, 400, "workers"),
+        (items | {"timeuot": 1}, 400, "timeuot"),
+        (items | listing(allowed), 400, "give one of"),
+        ({"item_list": {"items": [1]}}, 400, "workers"),
+        ({"workers": 1, "item_list": {"items": []}}, 400, "items"),
+    ]:
+        reply = server.post(json=order)
+        assert (reply.status_code, words in reply.json()["error"]) == (code, True), reply.text
+    dry = server.post("/predict?dryRun=true", json=listing(allowed))
+    assert dry.text == f"{allowed}/a.json\nvalidations passed\n"
+    assert server.status("/predict?jobID=../../x") == 404
+    assert server.request("GET", "/predict").json()["jobs"] == []
+
+
+def test_task_api(works, serve):
+    server = serve(works.spec("kind: TaskAPI", code=TASK))
+    assert ended(server, {"config": {"deep": {"b": [2]}}})["status"] == "status_succeeded"
+    assert works.notes() == [{"n": 1, "deep": {"a": 1, "b": [2]}}, 1]
+
+    failed = ended(server, {"config": {"n": 2, "raise": "no good"}})
+    assert (failed["status"], works.notes().count(2)) == ("status_worker_error", 1)
+    assert failed["error"].endswith("ValueError: no good") and "Traceback" not in failed["error"]
+
+    assert ended(server, {"timeout": 1, "config": {"wait": 1}})["status"] == "status_timed_out"
+
+    id = server.predict({"config": {"n": 4, "wait": 1}}, "/tasks/api")["job_id"]
+    server.expect("at the gate: 4")
+    assert server.request("DELETE", f"/tasks/api?jobID={id}").status_code == 200
+    server.expect(f"job {id} has ended: stopped")
+
+
+@pytest.mark.parametrize(
+    ("top", "words"),
+    [
+        ("queue: {type: sqlite, fifo: true}", "are for type sqs"),
+        ("queue: {url: my-queue}", "expected a URL such as"),
+        ("queue: {url: 'https://host/1/q', fifo: true}", "ends in .fifo"),
+        ("queue: {lease: 10ms}", "1s to 1h"),
+        ("jobs: {state: 'gs://b/x'}", "a local folder or s3://"),
+        ("jobs: {result_ttl: 0s}", "above zero"),
+        ("kind: BatchAPI\nasync: true", "for a realtime API"),
+    ],
+)
+def test_bad_keys_are_named(project, cache, top, words):
+    folder = project(f"predictor: {{path: predictor.py}}\n{top}", "pass")
+    with pytest.raises(SpecError, match=words):
+        load_spec(str(folder), cache, {}, None)

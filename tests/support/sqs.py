@@ -1,0 +1,47 @@
+"""A real SQS server on loopback: MiniStack."""
+
+import os
+import uuid
+
+import boto3
+import pytest
+import requests
+
+from tests.support.process import PATIENCE, Process, eventually, free_port
+from tests.support.server import ROOT
+
+
+class SqsServer(Process):
+    def __init__(self, folder):
+        if not (command := ROOT / ".tools/ministack/bin/ministack").exists():
+            pytest.fail("no SQS server is installed; `make test` installs one")
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        settings = dict.fromkeys(name for name in os.environ if name.startswith("AWS_")) | {
+            "HOME": folder,
+            "BIND_HOST": "127.0.0.1",
+            "MINISTACK_HOST": "127.0.0.1",
+            "GATEWAY_PORT": self.port,
+            "SFTP_ENABLED": 0,
+            "IOT_MTLS_ENABLED": 0,
+            "DOCKER_HOST": f"unix://{folder}/none.sock",  # or it would tidy a real one's containers
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        super().__init__([command], settings)
+
+    def __enter__(self):
+        eventually(self._is_ready)
+        self.client = boto3.client("sqs", endpoint_url=self.url)
+        return self
+
+    def _is_ready(self):
+        assert self.popen.poll() is None, self.log
+        try:
+            return requests.get(f"{self.url}/_ministack/health", timeout=PATIENCE).ok
+        except requests.ConnectionError:
+            return False
+
+    def new_queue(self, suffix="", **attributes):
+        attributes |= {"FifoQueue": "true"} if suffix else {}
+        name = uuid.uuid4().hex + suffix
+        return self.client.create_queue(QueueName=name, Attributes=attributes)["QueueUrl"]
