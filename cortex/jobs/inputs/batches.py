@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -51,9 +51,12 @@ class Input:
     def batches(self, size: int, types: Mapping[str, CellType] | None = None) -> Iterator[Rows]:
         """One may span files that have the same columns."""
         batch, weight = Rows(None, []), 0
+        first: tuple[str, ...] = ()
         for file in self._files:
             with _named(file):
                 table, rows = self._open(file)
+                if table:
+                    table, rows = _in_order(table, rows, first := first or table.columns)
                 if table and table.is_text and types is not None:
                     table = replace(table, types=tuple(types[name] for name in table.columns))
                 if table != batch.table:
@@ -105,8 +108,13 @@ class Input:
             return None, json_rows(source)
         is_csv = source.format == "csv"
         table, rows = csv_rows(source, order.reading) if is_csv else parquet_rows(source)
+        for name, count in Counter(table.columns).items():
+            if count > 1 and name:
+                raise BadInput(f"two columns are named {quote(name)}; rename one")
         if table.columns:
-            _require((*order.keep, *order.columns, *order.reading.types), table.columns, "column")
+            wanted = (*order.keep, *order.columns, *order.reading.types)
+            table = replace(table, columns=_spelled(table.columns, wanted))
+            _require(wanted, table.columns, "column")
         return table, rows
 
     def _check_keys(self, sample: list[str]) -> None:
@@ -117,6 +125,30 @@ class Input:
             except (ValueError, RecursionError):
                 continue
         _require((*self._order.keep, *self._order.columns), sorted(keys), "key")
+
+
+def _spelled(columns: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:
+    """A column takes the name that differs from it, and from no other, in letter case alone."""
+    counts, present = Counter(map(str.casefold, columns)), set(columns)
+    absent = {x.casefold(): x for x in names if x not in present and counts[x.casefold()] == 1}
+    return tuple(absent.get(x.casefold(), x) for x in columns)
+
+
+def _in_order(
+    table: Table, rows: Iterator[Any], first: Sequence[str]
+) -> tuple[Table, Iterator[Any]]:
+    """That of the first file's columns, as a model with one input takes them by their places."""
+    ranks = {name: at for at, name in enumerate(first) if name}
+    names = _spelled(table.columns, ranks)
+    if (known := [ranks[x] for x in names if x in ranks]) == sorted(known):
+        return table, rows
+    places = sorted(range(len(names)), key=lambda at: ranks.get(names[at], len(first)))
+
+    def moved(row: Sequence[Any]) -> Sequence[Any]:
+        return [row[at] for at in places] if len(row) == len(places) else row
+
+    rows = map(moved, rows) if table.is_text else (json.dumps(moved(json.loads(x))) for x in rows)
+    return replace(table, columns=tuple(moved(table.columns))), rows
 
 
 def _require(wanted: Iterable[str], present: Sequence[str], noun: str) -> None:

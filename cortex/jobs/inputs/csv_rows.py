@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from msgspec import Struct
 
+from cortex.jobs.inputs.decimals import decimal_mark
 from cortex.jobs.inputs.files import MAX_ROW_BYTES, Source, lines_of
 from cortex.jobs.state.notes import Table
 from cortex.jobs.state.records import Reading
@@ -23,7 +24,6 @@ _MAX_TITLES = 20
 _DELIMITERS = "\t;|,"  # a tie goes to the rarer, as cells often hold commas
 _SAYS_DELIMITER = re.compile(r'"?sep=(.)"?[\r\n]', re.IGNORECASE)  # as Excel reads it
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 Row = list[str]
 
@@ -40,6 +40,11 @@ class _Form(Struct):
         same = sum(len(_trimmed(x)) <= width <= len(x) for x in self.rows)
         return same / len(self.rows) if width > 1 else 0.0
 
+    def padding(self) -> set[int]:
+        """The widths that rows may reach with empty cells. At others, a cell may have split."""
+        usual = Counter(map(len, self.rows[1:])).most_common(1)
+        return {len(self.rows[0]), *(width for width, _ in usual)}
+
 
 def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
     csv.field_size_limit(MAX_ROW_BYTES)
@@ -49,12 +54,12 @@ def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
     forms = [_form(source, each, bool(said), reading.has_header) for each in delimiters]
     if not all(each.rows for each in forms):
         return Table(()), iter(())
-    form = max(forms, key=lambda each: (each.fit(), each is forms[-1] and not each.fit()))
-    columns = _columns(form, reading.has_header)
+    form = max(forms, key=lambda x: (x.fit(), x is forms[-1] and not x.fit(), -x.before))
+    columns = _columns(form, reading.has_header, source.head.startswith('"'))
     has_header = reading.has_header is not False
-    decimal = reading.decimal or _decimal_mark(form)
+    decimal = reading.decimal or decimal_mark(chain(*form.rows[has_header:]), form.delimiter)
     reader = _reader(lines_of(source.text("strict", "")), form.delimiter, form.is_spaced, True)
-    rows = _rows(reader, form.before + has_header, len(columns), source.encoding)
+    rows = _rows(reader, form.before + has_header, len(columns), form.padding(), source.encoding)
     return Table(columns, has_header, decimal=decimal), rows
 
 
@@ -94,45 +99,46 @@ def _titles(rows: list[Row]) -> int:
     above = rows[: next(wide, 0)]
     if any(row and _NUMBER.fullmatch(row[0].strip()) for row in above):
         return 0
-    is_set_off = bool(above) and not _trimmed(above[-1])
+    are_wide = [len(row) > 1 for row in rows[len(above) + 1 :] if row]
+    is_set_off = bool(above) and not _trimmed(above[-1]) and 2 * sum(are_wide) > len(are_wide)
     are_marked = all(len(row) != 1 or row[0].startswith("#") for row in above)
     return len(above) if is_set_off or are_marked else 0
 
 
-def _columns(form: _Form, has_header: bool | None) -> tuple[str, ...]:
+def _columns(form: _Form, has_header: bool | None, is_quoted: bool) -> tuple[str, ...]:
     first, others = [cell.strip() for cell in _trimmed(form.rows[0])], form.rows[1:]
     if len(form.rows[0]) > MAX_COLUMNS:
         raise BadInput(f"it has more than {MAX_COLUMNS:,} columns")
     if has_header is False:
         is_padded = all(len(_trimmed(row)) <= len(first) for row in others)
         return tuple(map(str, range(len(first if is_padded else form.rows[0]))))
-    filled = list(filter(None, first))
-    is_counting = len(filled) > 1 and filled == list(map(str, range(len(filled))))  # as pandas
-    if has_header is None and all(map(_NUMBER.fullmatch, filled)) and not is_counting:
+    if has_header is None and _may_be_data(list(filter(None, first))):
         raise BadInput(
             f"its first row, {listing(first)}, may be names or data; say --header or --no-header"
         )
-    if others and all(len(row) == len(first) + 1 and row[-1] for row in others) and len(first) > 1:
+    is_one_short = all(len(row) == len(first) + 1 and row[-1] for row in others)
+    # Among bare commas, one cell too many is more often a number or a sentence that has split.
+    if others and is_one_short and len(first) > 1 and (is_quoted or form.delimiter != ","):
         first.insert(0, "")  # R writes no name above the rows' own names
     elif 2 * sum(len(_trimmed(row)) > len(first) for row in others) > len(others) > 1:
         raise BadInput(
             f"its header is {listing(first)}, and most rows have more cells; "
-            "remove what stands above the header, or give --delimiter"
+            "remove what stands above the header, quote cells with commas, or give --delimiter"
         )
-    for name, count in Counter(first).items():
-        if count > 1 and name:
-            raise BadInput(f"two columns are named {quote(name)}; rename one")
     return tuple(first)
 
 
-def _decimal_mark(form: _Form) -> str:
-    """1,234 alone proves nothing. In a file of commas, "1,5" may as well be a list."""
-    cells = (cell.strip() for row in form.rows for cell in row)
-    sure = "".join(x for x in cells if _NUMBER.fullmatch(x) and not _THOUSANDS.fullmatch(x))
-    return "," if form.delimiter != "," and "," in sure and "." not in sure else "."
+def _may_be_data(names: list[str]) -> bool:
+    """Numbers pass for names if they count up: from 0 as in pandas, or after a word as years do."""
+    numbers = list(filter(_NUMBER.fullmatch, names))
+    if len(numbers) < 2 or not re.fullmatch("[0-9]{1,4}", numbers[0]):
+        return bool(numbers)
+    start = int(numbers[0])
+    is_counting = numbers == list(map(str, range(start, start + len(numbers))))
+    return not (is_counting and (start == 0 or names[0] != numbers[0]))
 
 
-def _rows(reader: Any, before: int, width: int, encoding: str) -> Iterator[Row]:
+def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str) -> Iterator[Row]:
     """A row of empty cells is one with all values missing, unless only such rows follow it."""
     empty, line = 0, 0
     try:
@@ -142,7 +148,7 @@ def _rows(reader: Any, before: int, width: int, encoding: str) -> Iterator[Row]:
                 if not (cells := _trimmed(row)):
                     empty += len(row) >= width or width == 1
                     continue
-                if len(cells) <= width < len(row):
+                if len(cells) <= width and len(row) in padding:
                     del row[width:]
             if empty:
                 yield from ([""] * width for _ in range(empty))

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
@@ -25,6 +26,7 @@ _SUFFIXES: dict[str, InputFormat] = {
     "pq": "parquet",
 }
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+_COMPRESSED = re.compile(rb"BZh[1-9]1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd")
 
 # Takes a step that reads storage, and may take it again after an outage.
 Attempt = Callable[[Callable[[], bytes]], bytes]
@@ -81,9 +83,12 @@ class Source:
         head = self._peek(HEAD_BYTES)
         if head.startswith(_WORKBOOKS):
             raise BadInput("this is a workbook or an archive; save it as CSV, or unpack it")
+        if _COMPRESSED.match(head):
+            raise BadInput("it is compressed with bzip2, xz or zstd; unpack it, or use gzip")
         self.encoding = reading.encoding or json.detect_encoding(head)
         self.is_short = len(head) < HEAD_BYTES  # so `head` is all of it
-        self.head = head.decode(self.encoding, "replace").removeprefix("\ufeff")
+        start = head.decode(self.encoding, "replace")
+        self.head, self._has_mark = start.removeprefix("\ufeff"), start.startswith("\ufeff")
         named = format_by_name(file.url)
         if reading.usual_format and named in ("json", "jsonl"):
             named = None
@@ -100,8 +105,9 @@ class Source:
         return "json" if self.head.lstrip().startswith(("{", "[")) else "csv"
 
     def text(self, errors: str, newline: str | None) -> IO[str]:
-        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        return io.TextIOWrapper(self.stream, encoding, errors, newline)
+        text = io.TextIOWrapper(self.stream, self.encoding, errors, newline)
+        text.read(self._has_mark)
+        return text
 
 
 def lines_of(text: IO[str]) -> Iterator[str]:

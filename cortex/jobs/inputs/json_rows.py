@@ -15,6 +15,7 @@ from cortex.lib.errors import BadInput
 
 _BLANK = " \t\r\n\ufeff\x1a"  # files that were joined may have the last two in the middle
 _SPACE = re.compile(f"[{_BLANK}]*")
+_RUNS_ON = re.compile("[0-9-]")  # or 007 would be three rows
 _MARGIN = 16  # a value that is cut short fails, or ends early, this near to the cut
 _decode = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
 
@@ -63,7 +64,10 @@ class _Scanner:
 
     def values(self) -> Iterator[str]:
         while self._next():
-            yield self._value()
+            value = self._value()
+            if value[-1].isdigit() and _RUNS_ON.match(self._text, self._at):
+                raise self._error("it is no number; text needs double quotes")
+            yield value
 
     def items(self) -> Iterator[str]:
         self._next()

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
@@ -11,6 +12,7 @@ from cortex.jobs.state.notes import Table
 from cortex.lib.errors import BadInput
 
 _CELLS_AT_ONCE = 50_000
+_PANDAS_INDEX = re.compile("__index_level_[0-9]+__")
 
 
 def parquet_rows(source: Source) -> tuple[Table, Iterator[str]]:
@@ -28,14 +30,14 @@ def parquet_rows(source: Source) -> tuple[Table, Iterator[str]]:
                 for batch in file.iter_batches(size, [group], use_threads=False):
                     columns = [column.to_pylist() for column in batch.columns]
                     yield from map(_encode, zip(*columns, strict=True))
-        except (pyarrow.ArrowException, OSError, ValueError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise BadInput(f"malformed Parquet: {error}") from None
 
     try:
         file = parquet.ParquetFile(source.stream, buffer_size=1024**2)
     except (pyarrow.ArrowException, OSError) as error:
         raise BadInput(f"malformed Parquet: {error}") from None
-    names = ["" if x == "__index_level_0__" else x for x in file.schema_arrow.names]
+    names = ["" if _PANDAS_INDEX.fullmatch(x) else x for x in file.schema_arrow.names]
     return Table(tuple(names), is_text=False), rows()
 
 
