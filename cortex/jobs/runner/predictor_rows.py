@@ -1,6 +1,6 @@
 """Puts a batch's rows to user code: one at a time, or to a BatchAPI's, as a list."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from cortex.lib.api import Api
 from cortex.lib.call import Request
 from cortex.lib.context import CallContext
 from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_writer import write_each, write_json
 
 
@@ -19,13 +20,15 @@ class OneAtATime:
 
     def __init__(self, api: Api, model: str | None, version: str | None, tries: int) -> None:
         self._api, self._model, self._version, self._tries = api, model, version, tries
+        is_seldon = isinstance(api.spec.predictor.convention, SeldonSettings)
+        self._takes_messages = is_seldon and api.spec.protocols.predict == "seldon"
 
     def run(self, rows: Rows, places: Sequence[int]) -> list[Outcome]:
         outcomes: dict[int, Outcome] = {}
         pending, job, first = places, rows.note.job, rows.note.first
         for tries_left in reversed(range(self._tries)):
             names = [f"{job}-row-{first + at}" for at in pending]
-            requests = (
+            requests: Iterable[Request] = (
                 Request(
                     Made(partial(rows.payload, at)),
                     name,
@@ -36,6 +39,10 @@ class OneAtATime:
                 )
                 for at, name in zip(pending, names, strict=True)
             )
+            if self._takes_messages:
+                from cortex.jobs.runner.seldon_rows import as_message
+
+                requests = (as_message(each, rows, self._api.spec) for each in requests)
             failed: dict[int, tuple[str, HTTPError]] = {}
             for at, name, result in zip(pending, names, self._api.call_each(requests), strict=True):
                 try:
