@@ -32,7 +32,7 @@ def bare(path):
 
 
 def predictor(project, names):
-    """The iris example's own class, a row at a time."""
+    """The project's own class: a row at a time if the rows have names, and otherwise a list."""
     sys.path.insert(0, project)
     from predictor import ONNXPredictor
 
@@ -40,10 +40,12 @@ def predictor(project, names):
     name = session.get_inputs()[0].name
 
     class Client:
-        def predict(self, row):
-            return session.run(None, {name: np.array([row], np.float32)})
+        def predict(self, given):
+            return session.run(None, {name: np.array(given, np.float32, ndmin=2)})
 
     each = ONNXPredictor(Client(), {"digits": 3}).predict
+    if names is None:
+        return each
     return lambda rows: [each(dict(zip(names, map(float, row), strict=True))) for row in rows]
 
 

@@ -22,6 +22,14 @@ from benchmarks.verdicts import Ratio
 SIZES, ROUNDS = (100_000, 1_000_000), 3
 IRIS = Path(__file__).parents[2] / "examples/iris"
 COLUMNS = "sepal_length,sepal_width,petal_length,petal_width"
+_TAKES_LISTS = """
+class ONNXPredictor:
+    def __init__(self, onnx_client, config):
+        self.client = onnx_client
+
+    def predict(self, payload):
+        return self.client.predict(payload)[0].tolist()
+"""
 
 
 def run(folder):
@@ -29,6 +37,7 @@ def run(folder):
     cases = {
         "Tiny model, JSON lines": (tiny, "jsonl"),
         "Iris model, CSV": (IRIS / "model.onnx", "csv"),
+        "BatchAPI predictor, JSON lines": (_batch_api(folder / "lists", tiny), "jsonl"),
         "Iris predictor, CSV": (IRIS, "csv"),
     }
     rows = np.random.default_rng(0).uniform(0.1, 8, (SIZES[-1], 4)).round(1).tolist()
@@ -38,6 +47,15 @@ def run(folder):
         cells = (line[1:-1].replace(" ", "") for line in lines)
         (folder / f"{size}.csv").write_text("\n".join([COLUMNS, *cells]) + "\n")
     return {name: _claims(folder, *case) for name, case in cases.items()}
+
+
+def _batch_api(folder, model):
+    folder.mkdir()
+    shutil.copy(model, folder / "model.onnx")
+    (folder / "predictor.py").write_text(_TAKES_LISTS)
+    spec = "kind: BatchAPI\npredictor: {path: predictor.py, models: {path: model.onnx}}"
+    (folder / "cortex.yaml").write_text(spec)
+    return folder
 
 
 def _claims(folder, target, suffix):
