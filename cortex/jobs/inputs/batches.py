@@ -22,7 +22,7 @@ from cortex.jobs.state.records import CellType, InputFile, Order
 from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
-from cortex.lib.wording import quote, suggest
+from cortex.lib.wording import listing, quote, suggest
 
 MAX_BATCH_BYTES = 16 * 1024**2  # a batch ends with the row that takes it past this
 _SAMPLE_ROWS = 100
@@ -49,7 +49,7 @@ class Input:
         self._stores, self._files, self._order, self._attempt = stores, files, order, attempt
 
     def batches(self, size: int, types: Mapping[str, CellType] | None = None) -> Iterator[Rows]:
-        """One may span files that have the same columns."""
+        """One may span files that have the same columns. A bare model has no `types`."""
         batch, weight = Rows(None, []), 0
         first: tuple[str, ...] = ()
         for file in self._files:
@@ -57,6 +57,8 @@ class Input:
                 table, rows = self._open(file)
                 if table:
                     table, rows = _in_order(table, rows, first := first or table.columns)
+                    if types is None and not self._order.columns:
+                        _require_alike(table.columns, first)
                 if table and table.is_text and types is not None:
                     table = replace(table, types=tuple(types[name] for name in table.columns))
                 if table != batch.table:
@@ -112,6 +114,8 @@ class Input:
             if count > 1 and name:
                 raise BadInput(f"two columns are named {quote(name)}; rename one")
         if table.columns:
+            if not any(table.columns):
+                raise BadInput("none of its columns has a name")
             wanted = (*order.keep, *order.columns, *order.reading.types)
             table = replace(table, columns=_spelled(table.columns, wanted))
             _require(wanted, table.columns, "column")
@@ -149,6 +153,16 @@ def _in_order(
 
     rows = map(moved, rows) if table.is_text else (json.dumps(moved(json.loads(x))) for x in rows)
     return replace(table, columns=tuple(moved(table.columns))), rows
+
+
+def _require_alike(columns: Sequence[str], first: Sequence[str]) -> None:
+    """A model that takes columns by their places would see no difference."""
+    known, names = {x.casefold() for x in first if x}, list(filter(None, columns))
+    if len(names) == len(known) and (odd := [x for x in names if x.casefold() not in known]):
+        raise BadInput(
+            f"its columns differ from the first file's, which has no {listing(odd)}; "
+            "give them the same names, or name those that the model takes with --columns"
+        )
 
 
 def _require(wanted: Iterable[str], present: Sequence[str], noun: str) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from cortex.jobs.inputs import decimals
 from cortex.jobs.state.records import CellType
@@ -23,13 +23,18 @@ _DIGITS, _DECIMALS = re.compile(r"[0-9-]*"), re.compile(r"[0-9.eE+-]*")
 _NOT_PLAIN = re.compile(r"\n([0+][0-9]|-?[0-9]{16})")
 _EXACT_FLOATS = 2**53
 _ROUNDED = 10**11  # from here up a spreadsheet writes an exponent, and drops digits
-_EXPECTED = {"integer": "a whole number", "number": "a number", "boolean": "true or false"}
+_EXPECTED = {
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "list": "a list as in JSON, such as [1.5, 2]",
+}
 
 
 class Unfit:
     """Stands in for a cell that is not of its column's type."""
 
-    def __init__(self, cell: str, kind: CellType) -> None:
+    def __init__(self, cell: str, kind: CellType | Literal["list"]) -> None:
         self.problem = f"expected {_EXPECTED[kind]}, got {quote(cell)}"
         if kind == "number" and decimals.depends_on_mark(cell.strip()):
             self.problem += f"; {decimals.ADVICE}"

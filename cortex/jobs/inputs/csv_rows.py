@@ -16,7 +16,7 @@ from cortex.jobs.inputs.files import MAX_ROW_BYTES, Source, lines_of
 from cortex.jobs.state.notes import Table
 from cortex.jobs.state.records import Reading
 from cortex.lib.errors import BadInput
-from cortex.lib.wording import listing, quote
+from cortex.lib.wording import listing
 
 MAX_COLUMNS = 100_000
 _SAMPLE_ROWS = 1000
@@ -53,7 +53,9 @@ def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
     delimiters = reading.delimiter or (said and said[1]) or _DELIMITERS.replace(last, "") + last
     forms = [_form(source, each, bool(said), reading.has_header) for each in delimiters]
     if not all(each.rows for each in forms):
-        return Table(()), iter(())
+        if source.is_short and len(source.head.splitlines()) < _SAMPLE_ROWS:
+            return Table(()), iter(())
+        raise BadInput(f"its first row must end within {_SAMPLE_ROWS:,} lines and 1 MiB")
     form = max(forms, key=lambda x: (x.fit(), x is forms[-1] and not x.fit(), -x.before))
     columns = _columns(form, reading.has_header, source.head.startswith('"'))
     has_header = reading.has_header is not False
@@ -73,7 +75,7 @@ def _form(source: Source, delimiter: str, has_sep_line: bool, has_header: bool |
         reader = _reader(io.StringIO(source.head, newline=""), delimiter, is_spaced, False)
         with suppress(csv.Error):
             rows.extend(islice(reader, has_sep_line, _SAMPLE_ROWS))
-        return rows if source.is_short else rows[:-1] or rows
+        return rows if source.is_short else rows[:-1]
 
     rows = sample(False)
     before = _titles(rows) if has_header is not False else 0
@@ -116,14 +118,16 @@ def _columns(form: _Form, has_header: bool | None, is_quoted: bool) -> tuple[str
         raise BadInput(
             f"its first row, {listing(first)}, may be names or data; say --header or --no-header"
         )
-    is_one_short = all(len(row) == len(first) + 1 and row[-1] for row in others)
+    width = len(form.rows[0])
+    is_one_short = width == len(first) and all(len(x) == width + 1 and x[-1] for x in others)
     # Among bare commas, one cell too many is more often a number or a sentence that has split.
     if others and is_one_short and len(first) > 1 and (is_quoted or form.delimiter != ","):
         first.insert(0, "")  # R writes no name above the rows' own names
     elif 2 * sum(len(_trimmed(row)) > len(first) for row in others) > len(others) > 1:
         raise BadInput(
             f"its header is {listing(first)}, and most rows have more cells; "
-            "remove what stands above the header, quote cells with commas, or give --delimiter"
+            "name each column, remove what stands above the header, quote cells with commas, "
+            "or give --delimiter"
         )
     return tuple(first)
 
@@ -142,7 +146,9 @@ def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str
     """A row of empty cells is one with all values missing, unless only such rows follow it."""
     empty, line = 0, 0
     try:
-        for row in islice(reader, before, None):
+        for _ in islice(reader, before):
+            line = reader.line_num
+        for row in reader:
             line = reader.line_num
             if len(row) != width or not row[0]:
                 if not (cells := _trimmed(row)):
@@ -159,8 +165,9 @@ def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str
             f"malformed CSV between lines {line + 1} and {reader.line_num}: {error}; "
             'inside a quoted cell, write " as ""'
         ) from None
-    except UnicodeError:
+    except UnicodeDecodeError as error:
+        ahead = error.object[: error.end].decode(encoding, "replace").splitlines()
         raise BadInput(
-            f"the text after line {reader.line_num} is not {encoding.upper()}; save it as UTF-8, "
+            f"line {reader.line_num + len(ahead)} is not {encoding.upper()}; save it as UTF-8, "
             "or give --encoding, such as cp1252"
         ) from None
