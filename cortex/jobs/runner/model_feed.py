@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from cortex.jobs.inputs.cells import Unfit, read_column
 from cortex.jobs.runner.rows import Rows, TableRows
-from cortex.jobs.state.records import CellType
+from cortex.jobs.state.records import CellType, Order
 from cortex.lib.errors import InputError, JobError
 from cortex.lib.log import logger
 from cortex.lib.tensor import shapes
@@ -50,7 +50,7 @@ class Feeder:
     ) -> Given:
         table = rows.table if isinstance(rows, TableRows) else None
         if names not in self._sources:
-            self._sources[names] = self._match(names, () if rows.order.columns else rows.order.keep)
+            self._sources[names] = self._match(names, rows.order)
 
         def read(source: str | tuple[str, ...], kind: TensorType | None, fill: object) -> Array:
             assert kind is not None
@@ -66,11 +66,13 @@ class Feeder:
                         raise InputError(f"column {quote(name)}: {unfit.problem}") from None
                 name = chosen[cast(int, misfit.index[0]) if misfit.index else 0]
                 raise InputError(f"column {quote(name)}: {misfit.problem}") from None
-            return array[0] if isinstance(source, str) else array.swapaxes(0, 1).copy()
+            array = array[0] if isinstance(source, str) else array.swapaxes(0, 1).copy()
+            has_no_row_axis = kind.shape and array.ndim > len(kind.shape)
+            return array[0] if has_no_row_axis and len(array) == 1 else array
 
         return Given({field.name: x for field, x in self._sources[names].items()}, read)
 
-    def _match(self, names: tuple[str, ...], kept: tuple[str, ...]) -> Sources:
+    def _match(self, names: tuple[str, ...], order: Order) -> Sources:
         try:
             keys = match_keys(names, self._inputs)
         except Misfit as misfit:
@@ -79,34 +81,55 @@ class Feeder:
         for field in (*self._required, *(self._inputs[name] for name in keys)):
             if not isinstance(field.type, TensorType):
                 raise JobError(f"the input {quote(field.name)} is no tensor; give it JSON lines")
-        if not missing:
-            return {self._inputs[name]: key for name, key in keys.items()}
-        if len(self._required) > 1:
-            raise JobError(f"the model needs the columns {listing(missing)}; got {listing(names)}")
-        field, taken = self._required[0], {*kept, *keys.values()}
+        sources: Sources = {self._inputs[name]: key for name, key in keys.items()}
+        if len(self._required) != 1:
+            if missing or not keys:  # or every row would be scored with the inputs' defaults
+                needed = listing(missing or self._inputs)
+                raise JobError(f"the model needs the columns {needed}; got {listing(names)}")
+            return sources
+        field = self._required[0]
+        declared = cast(TensorType, field.type).shape
+        taken = {*(() if order.columns else order.keep), *keys.values()} - {keys.get(field.name)}
         features = tuple(name for name in names if name not in taken)
-        assert isinstance(field.type, TensorType)
-        declared, source = field.type.shape, features[0] if len(features) == 1 else features
-        if isinstance(source, tuple) and not (source and _takes(len(source), declared)):
-            raise JobError(
-                f"the input {quote(field.name)} has the shape {shapes.show(declared or ())}, and "
-                f"there are {len(features)} columns for it: {listing(features)}; "
-                "leave some out with --keep, or name those that it takes with --columns"
-            )
+        fits = bool(features) and _takes(len(features), declared)
+        # Of the columns x, y and z, the first may have the input's name by chance.
+        if missing or (fits and (order.columns or not _takes(1, declared))):
+            if not fits and len(features) != 1:
+                raise JobError(_mismatch(field.name, declared or (), features))
+            sources[field] = features[0] if len(features) == 1 else features
+        else:
+            features = (keys[field.name],)
         logger.info("the input %s takes, in this order: %s", quote(field.name), listing(features))
-        return {field: source} | {self._inputs[name]: key for name, key in keys.items()}
+        return sources
 
 
 def _takes(width: int, declared: Shape | None) -> bool:
-    return declared is None or shapes.fit((1, width), declared, rows=True) is not None
+    return declared in (None, (width,)) or bool(shapes.fit((1, width), declared, rows=True))
+
+
+def _mismatch(name: str, declared: Shape, features: tuple[str, ...]) -> str:
+    start = f"the input {quote(name)} has the shape {shapes.show(declared)}"
+    if _takes(len(features), (1, *declared[1:])):
+        return f"{start}; export the model with a first dimension of 1, or of any size"
+    return (
+        f"{start}, and there are {len(features)} columns for it: {listing(features)}; "
+        "leave some out with --keep, or name those that it takes with --columns"
+    )
 
 
 def _typed(cells: list[str], kind: TensorType, decimal: str) -> list[Any]:
     cell_type = _TYPES.get(kind.dtype.kind, "text")
     values = read_column(cells, cell_type, decimal)
     if cell_type != "text" and type(values[0]) is Unfit and cells[0].lstrip().startswith("["):
-        return [read_json(cell.encode()) for cell in cells]  # a vector in each cell
+        return list(map(_vector, cells))
     return values
+
+
+def _vector(cell: str) -> object:
+    try:
+        return read_json(cell.encode())
+    except InputError:
+        return Unfit(cell, "list")
 
 
 def _read_values(values: Any, kind: TensorType | None, fill: object) -> Array:
