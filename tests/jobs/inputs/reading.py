@@ -1,0 +1,70 @@
+"""Reads files as a job does, in this process."""
+
+import io
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from cortex.jobs.inputs.batches import Input
+from cortex.jobs.inputs.listing import as_inputs
+from cortex.jobs.runner.rows import rows_of
+from cortex.jobs.state.notes import Batch, BatchNote
+from cortex.jobs.state.records import Order, Reading
+from cortex.lib.errors import BadInput, InputError
+from cortex.lib.storage.stores import Stores
+
+
+class Failed(str):
+    """The error of a row, where its payload would stand."""
+
+    def __repr__(self):
+        return f"Failed({str.__repr__(self)})"
+
+
+class Files:
+    def __init__(self, folder, named, keep=(), columns=(), **reading):
+        self.folder, self.order = (
+            folder,
+            Order(reading=Reading(**reading), keep=keep, columns=columns),
+        )
+        for name, data in named.items():
+            (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        stores, urls = Stores(), [str(folder / name) for name in named]
+        entries = as_inputs(stores.of(url).stat(url) for url in urls)
+        self.input = Input(stores, entries, self.order, lambda read: read())
+
+    def batches(self, size=100, is_bare=False):
+        """Each as a worker has it, with the places of its rows."""
+        self.input.first_look()
+        for batch in self.input.batches(size, None if is_bare else self.input.column_types()):
+            note = BatchNote("api", "job", 0, 0, table=batch.table)
+            yield rows_of(Batch(note, batch.encoded()), self.order), range(len(batch.rows))
+
+    def payloads(self):
+        return [_payload(rows, at) for rows, places in self.batches() for at in places]
+
+    def fault(self, name, is_bare=False):
+        with pytest.raises(BadInput) as caught:
+            list(self.batches(is_bare=is_bare))
+        place, message = str(self.folder / name), str(caught.value)
+        assert message.startswith(place), message
+        return message.removeprefix(place).lstrip(": ")
+
+
+def _payload(rows, at):
+    try:
+        return rows.payload(at)
+    except InputError as error:
+        return Failed(error.message)
+
+
+def exactly(got, wanted):
+    """1, 1.0 and True are equal, and NaN is not equal to itself."""
+    assert repr(got) == repr(wanted)
+
+
+def parquet_of(columns, **options):
+    buffer = io.BytesIO()
+    parquet.write_table(pyarrow.table(columns), buffer, **options)
+    return buffer.getvalue()

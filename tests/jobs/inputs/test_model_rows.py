@@ -1,0 +1,136 @@
+"""How columns and rows become a bare model's inputs."""
+
+import json
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from cortex.jobs.runner.model_rows import BareModel
+from cortex.jobs.runner.rows import Failure
+from cortex.lib.errors import JobError
+from tests.jobs.inputs.reading import parquet_of
+from tests.support.models import echo, graph, identity, tensor
+
+
+@pytest.fixture
+def score(bare, files):
+    """Each row's outputs, or its error."""
+
+    def score(model, data, name="a.csv", predictor="", **order):
+        api = bare(model, predictor).api
+        way = BareModel(api, next(iter(api.directory.entries())).name, None, 1)
+        batches = files({name: data}, **order).batches(is_bare=True)
+        outcomes = [each for rows, places in batches for each in way.run(rows, places)]
+        return [x.error if isinstance(x, Failure) else json.loads(x) for x in outcomes]
+
+    return score
+
+
+@pytest.mark.parametrize(
+    ("shape", "data", "order", "rows"),
+    [
+        (["N", 2], "b,a\n1,2\n3,4\n", {}, [[1, 2], [3, 4]]),
+        (["N", 2], ",a,b\n0,1,2\n", {}, [[1, 2]]),
+        (["N", 2], "1,2\n3,4\n", {"has_header": False}, [[1, 2], [3, 4]]),
+        (["N", 2], "a,id,b\n1,9,2\n", {"keep": ("ID",)}, [[1, 2]]),
+        (["N", 2], "a,b,c\n1,2,3\n", {"columns": ("c", "a"), "keep": ("a",)}, [[3, 1]]),
+        (["N", 2], "a;b\n1,5;2\n", {}, [[1.5, 2]]),
+        (["N", 3], "x,y,z\n1,2,3\n4,5,6\n", {}, [[1, 2, 3], [4, 5, 6]]),
+        (["N", "M"], "x,y\n1,2\n", {"columns": ("y", "x")}, [[2, 1]]),
+        (["N", "M"], "x,y\n1,2\n", {}, [1]),
+        (["N", 3], 'id,X\na,"[1, 2, 3]"\nb,"[4,5,6]"\n', {}, [[1, 2, 3], [4, 5, 6]]),
+        (["N", "M"], 'v\n"[1,2]"\n"[3,4,5]"\n', {}, [[1, 2], [3, 4, 5]]),
+        (["N"], "note,x\na,1\nb,2\n", {"keep": ("x",)}, [1, 2]),
+        (["N", 1], "a\n1\n2\n", {}, [1, 2]),
+        ([], "a\n1\n2\n", {}, [1, 2]),
+        ([2], "a,b\n1,2\n3,4\n", {}, [[1, 2], [3, 4]]),
+        ([2, 2], 'x\n"[[1,2],[3,4]]"\n', {}, [[[1, 2], [3, 4]]]),
+        (["N", 2], "[1,2]\n[3,4]\n", {"name": "a.jsonl"}, [[1, 2], [3, 4]]),
+        (["N", 2], '{"id":7,"x":[1,2]}\n[3,4]\n', {"name": "a.jsonl"}, [[1, 2], [3, 4]]),
+        (
+            ["N", 2],
+            '{"a":1,"b":2}\n{"b":4,"a":3}\n',
+            {"name": "a.jsonl", "columns": ("a", "b")},
+            [[1, 2], [3, 4]],
+        ),
+    ],
+)
+def test_lone_input(score, shape, data, order, rows):
+    assert score(identity(shape=shape), data, **order) == [{"y": row} for row in rows]
+
+
+def test_parquet_list_is_a_tensor(score):
+    data = parquet_of({"id": ["a", "b"], "x": [[1, 2, 3], [4, 5, 6]]})
+    assert score(identity(shape=[3]), data, "a.parquet") == [{"y": [1, 2, 3]}, {"y": [4, 5, 6]}]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "good", "cell", "error"),
+    [
+        ("float32", "1", "abc", 'expected a number, got "abc"'),
+        ("float32", "1", "1e39", "1e+39 is too large for float32"),
+        ("float32", "1", "NA", "is null; send a value, or set predictor.missing_values to nan"),
+        (
+            "float32",
+            "[1]",
+            "[1. 2.]",
+            'expected a list as in JSON, such as [1.5, 2], got "[1. 2.]"',
+        ),
+        ("int8", "1", "128", "128 does not fit int8, which holds -128 to 127"),
+        ("int64", "1", "1.5", 'expected a whole number, got "1.5"'),
+        ("bool", "true", "maybe", 'expected true or false, got "maybe"'),
+    ],
+)
+def test_bad_cell_fails_alone(score, dtype, good, cell, error):
+    data = "\n".join(["v", *[good] * 6, cell, *[good] * 6])
+    rows = score(identity(dtype, ["N", 1]), data)
+    assert rows.pop(6).startswith(f'column "v": {error}')
+    assert rows == [{"y": 1}] * 12
+
+
+def test_inputs_are_found_by_name_and_gaps_are_filled(score):
+    model = echo(tensor("unit_price", shape=["N", 1]), tensor("city", "object", ["N", 1]))
+    fills = "missing_values: {unit_price: -1, city: unknown}"
+    assert score(model, "City,other,Unit Price\n,x,\nNA,x,2\n", predictor=fills) == [
+        {"unit_price_out": -1, "city_out": "unknown"},
+        {"unit_price_out": 2, "city_out": "NA"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (
+            identity(shape=["N", 2]),
+            'the input "x" has the shape [N, 2], and there are 3 columns for it: "a", "b", "c"; '
+            "leave some out with --keep, or name those that it takes with --columns",
+        ),
+        (
+            identity(shape=[8, 3]),
+            'the input "x" has the shape [8, 3]; '
+            "export the model with a first dimension of 1, or of any size",
+        ),
+        (echo(tensor("a"), tensor("d")), 'the model needs the columns "d"; got "a", "b", "c"'),
+        (
+            graph(
+                [helper.make_node("Neg", ["k"], ["y"])],
+                [tensor("k", shape=[1])],
+                [tensor("y")],
+                k=np.float32([1]),
+            ),
+            'the model needs the columns "k"; got "a", "b", "c"',
+        ),
+    ],
+    ids=range(4),
+)
+def test_columns_that_fit_no_row_end_the_job(score, model, message):
+    with pytest.raises(JobError) as caught:
+        score(model, "a,b,c\n1,2,3\n")
+    assert str(caught.value) == message
+
+
+def test_rows_that_would_affect_each_other_run_apart(score):
+    node = helper.make_node("CumSum", ["x", "axis"], ["y"])
+    model = graph([node], [tensor("x", shape=["N"])], [tensor("y")], axis=np.array(0))
+    assert score(model, "x\n" + "1\n" * 10) == [{"y": 1}] * 10
