@@ -96,6 +96,7 @@ def order_of(flags: dict[str, Any]) -> "Order":
         reading=Reading(
             format=flags["input_format"],
             has_header=flags["header"],
+            has_quotes=not flags["no_quotes"],
             **{name: flags[name] for name in ("encoding", "delimiter", "decimal", "types")},
         ),
         **{name: flags[name] for name in ("columns", "keep", "model", "output", "output_format")},
@@ -180,6 +181,7 @@ _ORDER: list[Callable[[Any], Any]] = [
     click.option(
         "--header/--no-header", default=None, help="Whether a CSV file's first row has names."
     ),
+    click.option("--no-quotes", is_flag=True, help='A " in CSV is text like any other.'),
 ]
 _ROUND: list[Callable[[Any], Any]] = [
     click.option(

@@ -16,7 +16,7 @@ TABLE = '{"columns":["n"],"has_header":true,"is_text":true,"decimal":".","types"
 JOB = """{"id":"%s","api_name":"api","api_id":"57c8b6db24367665","is_task":false,"target":"%s",
 "api":null,"queue":{"type":"sqlite","url":null,"fifo":false,"lease":10.0},"order":{"config":{},
 "reading":{"format":null,"usual_format":null,"encoding":null,"delimiter":null,"decimal":null,
-"has_header":null,"types":{}},"columns":[],"keep":[],"model":null,"output":"%s",
+"has_header":null,"has_quotes":true,"types":{}},"columns":[],"keep":[],"model":null,"output":"%s",
 "output_format":"jsonl","batch_size":1,"max_tries":null},"inputs":"4911c5","batch_size":1,
 "max_tries":3,"format":1}"""
 QUEUE = """

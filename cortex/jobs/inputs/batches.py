@@ -83,6 +83,8 @@ class Input:
                     continue
                 if table is None:
                     self._check_keys(sample)
+                if self._order.reading.types and not (table and table.is_text):
+                    raise BadInput("its values have their own types; --type is for CSV")
                 return len(Rows(table, sample).encoded()) / len(sample)
         files = self._files
         what = urls.shown(files[0].url) if len(files) == 1 else "the input"

@@ -51,7 +51,7 @@ def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
     said = _SAYS_DELIMITER.match(source.head)
     last = "\t" if ".tsv" in source.name.lower() else ","
     delimiters = reading.delimiter or (said and said[1]) or _DELIMITERS.replace(last, "") + last
-    forms = [_form(source, each, bool(said), reading.has_header) for each in delimiters]
+    forms = [_form(source, each, bool(said), reading) for each in delimiters]
     if not all(each.rows for each in forms):
         if source.is_short and len(source.head.splitlines()) < _SAMPLE_ROWS:
             return Table(()), iter(())
@@ -60,25 +60,32 @@ def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
     columns = _columns(form, reading.has_header, source.head.startswith('"'))
     has_header = reading.has_header is not False
     decimal = reading.decimal or decimal_mark(chain(*form.rows[has_header:]), form.delimiter)
-    reader = _reader(lines_of(source.text("strict", "")), form.delimiter, form.is_spaced, True)
+    lines = lines_of(source.text("strict", ""))
+    reader = _reader(lines, form.delimiter, form.is_spaced, reading, is_strict=True)
     rows = _rows(reader, form.before + has_header, len(columns), form.padding(), source.encoding)
     return Table(columns, has_header, decimal=decimal), rows
 
 
-def _reader(lines: Iterable[str], delimiter: str, is_spaced: bool, is_strict: bool) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=is_strict)
+def _reader(
+    lines: Iterable[str], delimiter: str, is_spaced: bool, reading: Reading, *, is_strict: bool
+) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if reading.has_quotes else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=is_spaced, quoting=quoting, strict=is_strict
+    )
 
 
-def _form(source: Source, delimiter: str, has_sep_line: bool, has_header: bool | None) -> _Form:
+def _form(source: Source, delimiter: str, has_sep_line: bool, reading: Reading) -> _Form:
     def sample(is_spaced: bool) -> list[Row]:
         rows: list[Row] = []
-        reader = _reader(io.StringIO(source.head, newline=""), delimiter, is_spaced, False)
+        lines = io.StringIO(source.head, newline="")
+        reader = _reader(lines, delimiter, is_spaced, reading, is_strict=False)
         with suppress(csv.Error):
             rows.extend(islice(reader, has_sep_line, _SAMPLE_ROWS))
         return rows if source.is_short else rows[:-1]
 
     rows = sample(False)
-    before = _titles(rows) if has_header is not False else 0
+    before = _titles(rows) if reading.has_header is not False else 0
     before += next((at for at, row in enumerate(rows[before:]) if _trimmed(row)), len(rows))
     later = rows[before][1:] if before < len(rows) else []
     if is_spaced := bool(later) and all(cell.startswith(" ") for cell in later):
@@ -163,7 +170,7 @@ def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str
     except csv.Error as error:
         raise BadInput(
             f"malformed CSV between lines {line + 1} and {reader.line_num}: {error}; "
-            'inside a quoted cell, write " as ""'
+            'inside a quoted cell, write " as "", or if no cell is quoted, say --no-quotes'
         ) from None
     except UnicodeDecodeError as error:
         ahead = error.object[: error.end].decode(encoding, "replace").splitlines()

@@ -44,6 +44,7 @@ class Reading(Struct, frozen=True):
     delimiter: str | None = None
     decimal: str | None = None
     has_header: bool | None = None
+    has_quotes: bool = True
     types: dict[str, CellType] = {}
 
 

@@ -108,7 +108,7 @@ FAULTS = {
     "open quote": (
         'a,b\n1,2\n"x,3\n4,5\n',
         "malformed CSV between lines 3 and 4: unexpected end of data; "
-        'inside a quoted cell, write " as ""',
+        'inside a quoted cell, write " as "", or if no cell is quoted, say --no-quotes',
     ),
     "quote in quotes": ('a,b\n"say "hi"",3\n', "malformed CSV between lines 2 and 2: "),
     "cp1252": (
@@ -158,3 +158,13 @@ def test_what_a_csv_writer_wrote_comes_back(read, rows, delimiter, quoting, enco
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(["abc", *rows])
     got = read(text.getvalue().encode(encoding), types=dict.fromkeys("abc", "text"), decimal=".")
     assert [tuple(cell or "" for cell in row.values()) for row in got] == rows
+
+
+def test_quotes_may_be_plain_text(read):
+    rows = read('a\tb\n"Great" he said\t1\n"\t2\n', has_quotes=False)
+    assert rows == [{"a": '"Great" he said', "b": 1}, {"a": '"', "b": 2}]
+
+
+def test_types_are_refused_where_they_would_do_nothing(files):
+    found = files({"a.jsonl": '{"zip": 123}'}, types={"zip": "text"}).fault("a.jsonl")
+    assert found == "its values have their own types; --type is for CSV"
