@@ -6,11 +6,11 @@ import uuid
 import pytest
 
 from tests.support import models
-from tests.support.jobs import DUTIFUL
+from tests.support.jobs import DUTIFUL, on_sqs
 from tests.support.process import eventually
 from tests.support.server import ROOT
 
-pytestmark = pytest.mark.parametrize("works", ["sqs"], indirect=True)
+pytestmark = on_sqs
 
 
 class Operator:

@@ -15,7 +15,7 @@ from cortex.lib.wording import quote
 # In a column that is not text.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"})
 _TRUTHS = {"true": True, "false": False}
-_BITS = {"1": True, "0": False, "1.0": True, "0.0": False}
+_BOOLEANS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,4})?|nan|inf|infinity)")
 _CODE = re.compile(r"0[0-9]+|\+[0-9]{7,}")  # as a number, it would lose its start
@@ -69,7 +69,7 @@ def _read(cell: str, kind: CellType, decimal: str) -> object:
     if (word := _word(cell, decimal)) in MISSING or (word == "nan" and kind != "number"):
         return None
     if kind == "boolean":
-        return _TRUTHS[word] if word in _TRUTHS else _BITS.get(word, Unfit(cell, kind))
+        return _BOOLEANS[word] if word in _BOOLEANS else Unfit(cell, kind)
     if word in _TRUTHS:
         return int(_TRUTHS[word])
     if kind == "integer":
