@@ -16,7 +16,10 @@ PREDICT_MESSAGE = "predict_message"  # of a predictor with `protobuf_path`
 
 
 class Body(Protocol):
-    """A request's content. It is read only when, and in the form that, the predictor asks."""
+    """A request's content. It is read only when, and in the form that, the predictor asks.
+
+    One that is just the caller's bytes also has them, as `raw`.
+    """
 
     def payload(self) -> Any:
         """As user code sees it: parsed JSON, text, a form, an array or bytes."""

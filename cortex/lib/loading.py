@@ -169,7 +169,14 @@ class _Loader:
         if self._proto_module:
             offered["proto_module_pb2"] = self._proto_module
         cls = PredictorClass(self._names, spec, kind, names)
-        plain = replace(plain, declared=cls.declared, proto_module=self._proto_module)
+        if example is None and cls.payload_type:
+            example = cls.payload_type.example()
+        plain = replace(
+            plain,
+            declared=cls.declared,
+            annotations=cls.annotations,
+            proto_module=self._proto_module,
+        )
         instances = Instances(cls, plain, offered)
         if supply:
             supply.finish_with(instances.finish)

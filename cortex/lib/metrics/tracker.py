@@ -8,6 +8,7 @@ import numpy as np
 
 from cortex.lib.spec.api_spec import TrackerSpec
 from cortex.lib.tensor.array_likes import as_array
+from cortex.lib.tensor.records import as_mapping
 from cortex.lib.wording import quote
 
 MAX_ROWS = 10_000
@@ -42,6 +43,7 @@ def tracked_values(prediction: Any, spec: TrackerSpec, *, rows: bool) -> list[st
 def _entry(record: Any, key: str | None) -> Any:
     if key is None:
         return record
+    record = as_mapping(record)
     if not isinstance(record, Mapping) or record.get(key) is None:
         raise Untrackable(f"the prediction has no entry {quote(key)}: {quote(record)}")
     return record[key]

@@ -10,6 +10,7 @@ from cortex.lib.client.base import Client
 from cortex.lib.context import CallContext
 from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.model.edition import Edition
+from cortex.lib.payload.base import Annotations
 from cortex.lib.slots import Slots
 from cortex.lib.tensor.declared import UNDECLARED, Declared
 
@@ -42,6 +43,7 @@ class Predictor(Struct, frozen=True):
     is_per_version: bool = False  # so each version has one, with hooks, and this has none
     kept: Edition | None = None  # whose model its constructor has taken from the client
     declared: Declared = UNDECLARED  # its own signature, for protocols that carry tensors
+    annotations: Annotations = Annotations()
     version: str | None = None  # if it is one version of a model that it has loaded itself
     directory: "Directory | None" = None  # if this only stands for the predictors in that
     proto_module: Any = None  # what was compiled from `protobuf_path`

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from cortex.lib.call import Request
 from cortex.lib.context import CallContext
 from cortex.lib.errors import HTTPError, InputError, ModelFailure, PredictorError, UnknownModel
+from cortex.lib.payload.base import PayloadType
 from cortex.lib.predictor.importing import user_code
 from cortex.lib.slots import Slots, collect
 
@@ -20,8 +21,10 @@ _UNFINISHED = frozenset({CoroutineType, AsyncGeneratorType, GeneratorType})
 _END = object()
 
 
-def read_payload(label: str, request: Request, context: CallContext) -> object:
-    payload = request.body.payload()
+def read_payload(
+    label: str, kind: PayloadType | None, request: Request, context: CallContext
+) -> object:
+    payload = kind.read(request.body) if kind else request.body.payload()
     context.show(label, payload)
     return payload
 

@@ -11,7 +11,8 @@ from cortex.lib.call import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE, Request
 from cortex.lib.context import CallContext, current_context
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger
-from cortex.lib.predictor.annotations import declared_signature
+from cortex.lib.payload.base import PayloadType
+from cortex.lib.predictor.annotations import declared_signature, payload_type, read_annotations
 from cortex.lib.predictor.base import Hook
 from cortex.lib.predictor.calling import guarded, is_async, on_the_loop, read_payload, set_up
 from cortex.lib.slots import Slots
@@ -57,9 +58,14 @@ class PredictorClass:
         self.takes_batches = self._method == _BATCH_METHOD or bool(
             spec.batching and spec.batching.through_predict
         )
-        self.declared = declared_signature(
-            spec.predictor, None if self.takes_batches else cls.predict
+        method = f"{place}.{self._method}"
+        self.annotations = annotations = read_annotations(
+            getattr(cls, self._method), method, takes_lists=self.takes_batches
         )
+        self.declared = declared_signature(
+            spec.predictor, None if self.takes_batches else annotations
+        )
+        self.payload_type = payload_type(annotations.payload, spec.limits, method)
         if "python_client" in self.arguments:
             _require(cls, "load_model", "model_path", place)
             if is_async(cls.load_model):
@@ -82,7 +88,7 @@ class PredictorClass:
     def _predicting(self, instance: Any, for_async: bool) -> Hook:
         method, place, path = self._method, self._place, self._path
         readers: dict[str, Callable[[Request, CallContext], object]] = {
-            "payload": partial(read_payload, self._spec.dialect.payload_label),
+            "payload": partial(read_payload, self._spec.dialect.payload_label, self.payload_type),
             "query_params": lambda request, _: request.query,
             "headers": lambda request, _: request.headers,
             "batch_id": lambda request, _: None,
@@ -95,6 +101,7 @@ class PredictorClass:
             readers["context"] = lambda request, _: getattr(request.body, "context", None)
         function = getattr(instance, method)
         call = guarded(function, f"{path}: {method}")
+        finish = partial(_finish_payload, self.payload_type) if self.payload_type else None
         known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
         takes = {
             x: _SINGULAR.get(x, x) for x in declared_arguments(function, known, f"{place}.{method}")
@@ -102,11 +109,23 @@ class PredictorClass:
         later, after = _post_predict(instance, readers.keys() - _IDS, place, path, for_async)
         read = _reader(readers, [*takes.values(), *later])
         if self.takes_batches:
-            run_batch = partial(_run_batch, call, takes, f"{path}: {method}")
+            run_batch = partial(_run_batch, call, takes, finish, f"{path}: {method}")
             return Hook(read, lambda values: run_batch([values])[0], after, run_batch)
-        if after is None:
+        if after is None and finish is None:
             return Hook(read, lambda values: call(**values))
-        return Hook(read, lambda values: call(**{x: values[x] for x in takes}), after)
+
+        def run(values: dict[str, object]) -> Any:
+            if finish:
+                finish(values)
+            return call(**{name: values[name] for name in takes})
+
+        return Hook(read, run, after)
+
+
+def _finish_payload(kind: PayloadType, values: dict[str, object]) -> None:
+    """In place, so that `post_predict` has the same object."""
+    if "payload" in values:
+        values["payload"] = kind.finish(values["payload"])
 
 
 def _method(cls: Any, spec: ApiSpec, place: str) -> str:
@@ -125,8 +144,15 @@ def _method(cls: Any, spec: ApiSpec, place: str) -> str:
 
 
 def _run_batch(
-    call: Callable[..., Any], takes: Mapping[str, str], place: str, batch: list[dict[str, object]]
+    call: Callable[..., Any],
+    takes: Mapping[str, str],
+    finish: Callable[[dict[str, object]], None] | None,
+    place: str,
+    batch: list[dict[str, object]],
 ) -> Sequence[Any]:
+    if finish:
+        for values in batch:
+            finish(values)
     results = call(**{name: [values[key] for values in batch] for name, key in takes.items()})
     is_list = isinstance(results, list | tuple) or (type(results) is np.ndarray and results.ndim)
     if is_list and results is current_context().outputs:  # its length may match by chance

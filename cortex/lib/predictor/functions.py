@@ -43,7 +43,7 @@ def adapt_handlers(
             show("post_inference", value)
         return value
 
-    return Hook(partial(read_payload, label), run)
+    return Hook(partial(read_payload, label, None), run)
 
 
 def adapt_module(
@@ -59,7 +59,7 @@ def adapt_module(
     if "init" in names:
         init = _positional(names, path, "init", "model_path, metadata")
         set_up(lambda: init(model_path, metadata), f"{path}: init", slots)
-    return Hook(partial(read_payload, label), lambda sample: predict(sample, metadata))
+    return Hook(partial(read_payload, label, None), lambda sample: predict(sample, metadata))
 
 
 def _positional(names: Mapping[str, Any], path: str, name: str, form: str) -> Callable[..., Any]:

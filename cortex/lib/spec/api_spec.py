@@ -182,6 +182,7 @@ class Limits(Struct, frozen=True):
     max_json_depth: int
     max_tensor_elements: int
     max_uploads: int
+    max_image_pixels: int
     max_in_flight: int  # requests that are running or waiting
     max_queued_bytes: int
     max_connections: int
@@ -275,6 +276,7 @@ class ApiSpec(Struct, frozen=True):
     jobs: JobsSpec
     protocols: ProtocolsSpec = ProtocolsSpec()
     listeners: Listeners = Listeners()
+    console: bool = True
 
     @property
     def has_queue(self) -> bool:

@@ -51,6 +51,7 @@ class CapacityKeys:
             max_json_depth=given.max_json_depth,
             max_tensor_elements=given.max_tensor_elements or body,
             max_uploads=given.max_uploads,
+            max_image_pixels=given.max_image_pixels,
             max_in_flight=in_flight,
             max_queued_bytes=int(given.max_queued_bytes),
             max_connections=given.max_connections or in_flight + _SPARE_CONNECTIONS,

@@ -91,6 +91,7 @@ class Resolver:
             kind=kind_of(entry),
             jobs=read_jobs(self._selection, self._folder, self._environ),
             protocols=self._protocols(),
+            console=entry.console,
         )
 
     def _protocols(self) -> ProtocolsSpec:

@@ -1,7 +1,6 @@
 """Writes a predictor's result as strict JSON."""
 
 import base64
-import dataclasses
 import datetime
 from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from decimal import Decimal
@@ -14,6 +13,7 @@ import orjson
 
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.tensor.array_likes import as_array
+from cortex.lib.tensor.records import as_mapping
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
@@ -95,8 +95,8 @@ def _simpler(value: Any) -> object:
         return dict(value)
     if isinstance(value, Sequence | Set | ValuesView) and not isinstance(value, str):
         return list(value)
-    if hasattr(value, "model_dump"):  # Pydantic
-        return value.model_dump()
+    if (fields := as_mapping(value)) is not value:
+        return fields
     raise TypeError
 
 
@@ -127,10 +127,7 @@ def _rebuilt(value: Any, place: str, depth: int) -> object:
     """The slow way, which takes NumPy keys and huge integers, and can say where it fails."""
     if depth > MAX_DEPTH:
         raise UnwritableResult(f"the result holds itself, or is more than {MAX_DEPTH} levels deep")
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = (field.name for field in dataclasses.fields(value))
-        value = {name: getattr(value, name) for name in fields if not name.startswith("_")}
-    if isinstance(value, dict):
+    if isinstance(value := as_mapping(value), dict):
         return {
             _key(key, place): _rebuilt(item, f"{place}[{quote(key)}]", depth + 1)
             for key, item in value.items()

@@ -1,5 +1,6 @@
-"""A model's outputs, split into one record per row."""
+"""Records: a model's outputs split into one for each row, and results that are objects."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,18 @@ import numpy as np
 
 from cortex.lib.errors import InputError
 from cortex.lib.wording import quote
+
+
+def as_mapping(value: Any) -> Any:
+    """The fields of a dataclass or a Pydantic model. Anything else stays as it is."""
+    if type(value) is dict or isinstance(value, type):
+        return value
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if not name.startswith("_")}
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    return value.dict() if hasattr(value, "__fields_set__") else value  # Pydantic 1
 
 
 def to_records(outputs: Mapping[str, Any], count: int) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.arrays import Misfit, to_array
 from cortex.lib.tensor.given import require_distinct
 from cortex.lib.tensor.inference import inferred_array
+from cortex.lib.tensor.records import as_mapping
 from cortex.lib.tensor.signature import Array, Field, MapType, SequenceType, TensorType
 from cortex.lib.wording import listing, quote, suggest
 
@@ -47,7 +48,13 @@ def to_tensors(result: Any, declared: tuple[Field, ...] = ()) -> list[Tensor]:
             f"the result has {listing(named)}, and lacks its signature's {listing(missing)}"
         )
     kinds = {field.name: field.type for field in declared} or dict.fromkeys(named)
-    return [_tensor(name, named[name], kind) for name, kind in kinds.items()]
+    tensors = []
+    for name, kind in kinds.items():
+        if kind is None and _is_maps(named[name]):
+            tensors += _from_maps(name, named[name], None)
+        else:
+            tensors.append(_tensor(name, named[name], kind))
+    return tensors
 
 
 def choose(tensors: list[Tensor], names: Sequence[str]) -> list[Tensor]:
@@ -78,7 +85,9 @@ def as_tensor_fields(fields: tuple[Field, ...], *, outputs: bool) -> list[tuple[
 
 
 def _named(result: Any, unnamed: str) -> Mapping[str, Any]:
-    if isinstance(result, Mapping) or hasattr(result, "columns"):  # or a pandas frame
+    if isinstance(result, list) and result and as_mapping(result[0]) is not result[0]:
+        result = list(map(as_mapping, result))
+    if isinstance(result := as_mapping(result), Mapping) or hasattr(result, "columns"):  # or a pandas frame
         return {str(name): value for name, value in result.items()}
     if isinstance(result, list) and result and isinstance(first := result[0], Mapping):
         if not all(isinstance(row, Mapping) and row.keys() == first.keys() for row in result):
@@ -98,20 +107,31 @@ def _tensor(name: str, value: Any, kind: object) -> Tensor:
     return Tensor(name, "string" if array.dtype == object else array.dtype.name, array)
 
 
+def _is_maps(value: Any) -> bool:
+    """Of numbers, as a classifier gives its probabilities."""
+    rows = value if isinstance(value, list) else [value]
+    return bool(rows) and all(
+        isinstance(row, Mapping)
+        and set(map(type, row)) in ({str}, {int})
+        and all(isinstance(x, float | np.floating) for x in row.values())
+        for row in rows
+    )
+
+
 def _from_container(field: Field, value: Any) -> list[Tensor]:
-    """A classifier's maps become a column for each key, in sorted order, and the keys likewise."""
-    is_list = isinstance(field.type, SequenceType)
     kind = field.type.item if isinstance(field.type, SequenceType) else field.type
-    if not isinstance(kind, MapType):
-        return [_tensor(field.name, value, kind)]
-    rows = value if is_list else [value]
+    if isinstance(kind, MapType):
+        return _from_maps(field.name, value, kind)
+    return [_tensor(field.name, value, kind)]
+
+
+def _from_maps(name: str, value: Any, kind: MapType | None) -> list[Tensor]:
+    """A classifier's maps become a column for each key, in sorted order, and the keys likewise."""
+    rows = [value] if isinstance(value, Mapping) else value
     keys = sorted(rows[0]) if rows else []
     if any(row.keys() != rows[0].keys() for row in rows):
-        raise UnwritableResult(f"the maps of {quote(field.name)} do not all have the same keys")
-    shape = (len(rows), len(keys)) if is_list else (len(keys),)
-    values = np.array([[row[key] for key in keys] for row in rows], kind.value.dtype)
-    labels = np.array([keys] * len(rows), kind.key.dtype)
-    return [
-        Tensor(field.name, kind.value.name, values.reshape(shape)),
-        Tensor(field.name + CLASSES, kind.key.name, labels.reshape(shape)),
-    ]
+        raise UnwritableResult(f"the maps of {quote(name)} do not all have the same keys")
+    shape = (len(rows), len(keys)) if rows is value else (len(keys),)
+    values = _tensor(name, [row[key] for row in rows for key in keys], kind and kind.value)
+    labels = _tensor(name + CLASSES, keys * len(rows), kind and kind.key)
+    return [replace(each, array=each.array.reshape(shape)) for each in (values, labels)]

@@ -54,7 +54,7 @@ class HttpBody:
         self._data, self._kind, self._limits = data, kind, spec.limits
 
     @property
-    def data(self) -> bytes:
+    def raw(self) -> bytes:
         """Without its Content-Encoding."""
         return self._data
 

@@ -77,14 +77,14 @@ def exchange(http: HttpRequest, request: Request, reply: Reply) -> Exchange:
     answer = Reply(reply.status, reply.body, _content_type(reply)) if reply.rest is None else None
     return Exchange(
         request.id,
-        body.data,
+        body.raw,
         http.headers.get("content-type", ""),
         lambda: body.json(NOT_JSON),
         query,
         reply.status,
         lambda: NOT_JSON if answer is None else _value(answer.body, answer.content_type or ""),
         version,
-        len(body.data) + len(reply.body),
+        len(body.raw) + len(reply.body),
     )
 
 

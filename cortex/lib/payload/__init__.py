@@ -1,0 +1,1 @@
+"""Gives `predict` its payload in the type that it is annotated with."""

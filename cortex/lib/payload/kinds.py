@@ -1,0 +1,66 @@
+"""Tells annotations apart, and imports no library for that."""
+
+import dataclasses
+import sys
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+_UNIONS = (typing.Union, types.UnionType)
+_PYDANTIC = ("pydantic", "pydantic_core", "annotated_types")
+
+
+def bare(annotation: Any) -> Any:
+    """Without `Annotated` and `| None`."""
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    others = [each for each in inner if each is not type(None)]
+    is_wrapped = origin is Annotated or (origin in _UNIONS and len(others) == 1)
+    return bare(others[0]) if is_wrapped else annotation
+
+
+def is_image(annotation: Any) -> bool:
+    """`Image` is the module after `from PIL import Image`, and is taken for its class."""
+    module, annotation = sys.modules.get("PIL.Image"), bare(annotation)
+    return module is not None and (annotation is module or annotation is module.Image)
+
+
+def is_record(annotation: Any) -> bool:
+    """A dataclass or a Pydantic model, or a list, mapping or union that holds one."""
+    origin = typing.get_origin(annotation := bare(annotation))
+    if origin in (*_UNIONS, list, tuple, dict, Sequence, Mapping):
+        return any(map(is_record, typing.get_args(annotation)))
+    cls = origin or annotation
+    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or _is_model(cls))
+
+
+def is_pydantic_1(annotation: Any) -> bool:
+    return any(_is_model(x) and not hasattr(x, "model_validate") for x in _parts(annotation, set()))
+
+
+def needs_pydantic(annotation: Any) -> bool:
+    """Also a dataclass with one of its constraints, which any other reader would pass over."""
+    return any(
+        hasattr(part, "__pydantic_validator__")
+        or _is_model(part)
+        or str(getattr(part, "__module__", "")).split(".")[0] in _PYDANTIC
+        for part in _parts(annotation, set())
+    )
+
+
+def _is_model(cls: Any) -> bool:
+    bases = cls.__mro__ if typing.get_origin(cls) is None and isinstance(cls, type) else ()
+    return any(x.__name__ == "BaseModel" and x.__module__.startswith("pydantic") for x in bases)
+
+
+def _parts(annotation: Any, seen: set[int]) -> Iterator[Any]:
+    yield annotation
+    inner = list(typing.get_args(annotation))
+    if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
+        if id(annotation) in seen:
+            return
+        seen.add(id(annotation))
+        inner += typing.get_type_hints(annotation, include_extras=True).values()
+        inner += [field.default for field in dataclasses.fields(annotation)]
+    for each in inner:
+        yield from _parts(each, seen)

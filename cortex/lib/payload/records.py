@@ -1,0 +1,146 @@
+"""Payloads that are dataclasses or Pydantic models."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from cortex.lib.call import Body
+from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
+from cortex.lib.multi_values import MultiValues
+from cortex.lib.payload.kinds import is_pydantic_1, needs_pydantic
+from cortex.lib.payload.schemas import Schema, made_up, schema_of
+from cortex.lib.tensor.example import MAX_VALUES
+from cortex.lib.wording import discreet, one_line, quote
+
+MAX_PROBLEMS = 10  # in one message
+
+_AT = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+class RecordPayload:
+    """Raises UserCodeError if no request could be read into the annotation."""
+
+    def __init__(self, annotation: Any, place: str) -> None:
+        self._place = f"{place}: checking the payload"
+        try:
+            self._validate = _validator(annotation)
+        except Exception as error:
+            problem = f"{place}: the annotation of the payload cannot be read from JSON: {error}"
+            raise UserCodeError(problem) from None
+        self._schema = schema = schema_of(annotation) or Schema({})
+        forms = schema.forms(schema.root)
+        self._takes_rows = bool(forms) and all(each.get("type") == "array" for each in forms)
+        rows = [x for each in forms for x in schema.forms(each.get("items") or {})]
+        self._lists = {  # the fields that may hold several values
+            name
+            for form in (rows if self._takes_rows else forms)
+            for name, field in form.get("properties", {}).items()
+            if any(each.get("type", "array") == "array" for each in schema.forms(field))
+        }
+
+    def read(self, body: Body) -> Any:
+        return self._checked(self._plain(body.payload()))
+
+    def finish(self, read: Any) -> Any:
+        return read
+
+    def example(self) -> object | None:
+        with suppress(HTTPError, TypeError, ValueError):
+            text = json.dumps(made_up(self._schema, self._schema.root))
+            if text.count(",") < MAX_VALUES:
+                self._checked(json.loads(text))
+                return json.loads(text)  # type: ignore[no-any-return]
+        return None
+
+    def _checked(self, value: Any) -> Any:
+        try:
+            return self._validate(value)
+        except HTTPError:
+            raise
+        except RecursionError:
+            raise InputError("the payload is nested too deeply") from None
+        except Exception as error:  # a validator's
+            raise PredictorError(self._place, error) from None
+
+    def _plain(self, payload: Any) -> Any:
+        """A form, or a protocol's tensors, as JSON would have had them."""
+        if type(payload) is MultiValues:
+            return {name: self._field(name, _form_values(payload, name)) for name in payload}
+        if isinstance(payload, np.ndarray):
+            return payload.tolist()
+        if type(payload) is not dict or not isinstance(next(iter(payload.values()), 0), np.ndarray):
+            return payload
+        if not self._takes_rows:
+            return {name: self._cell(name, array) for name, array in payload.items()}
+        if len(counts := {x.shape[:1] for x in payload.values()}) > 1 or () in counts:
+            raise InputError("the inputs are columns, and must all have the same number of rows")
+        return [
+            {name: self._cell(name, array[row, ...]) for name, array in payload.items()}
+            for row in range(*counts.pop())
+        ]
+
+    def _cell(self, name: str, array: Any) -> Any:
+        return array.item() if array.size == 1 and name not in self._lists else array.tolist()
+
+    def _field(self, name: str, values: list[Any]) -> Any:
+        return values[0] if len(values) == 1 and name not in self._lists else values
+
+
+def _form_values(form: MultiValues[Any], name: str) -> list[Any]:
+    return [each if isinstance(each, str) else each.file.getvalue() for each in form.getlist(name)]
+
+
+def _validator(annotation: Any) -> Callable[[Any], Any]:
+    if is_pydantic_1(annotation):
+        from pydantic import v1
+
+        return partial(_by_pydantic, partial(v1.parse_obj_as, annotation), v1.ValidationError)
+    if needs_pydantic(annotation):
+        from pydantic import TypeAdapter, ValidationError
+
+        return partial(_by_pydantic, TypeAdapter(annotation).validate_python, ValidationError)
+    msgspec.json.schema(annotation, schema_hook=_no_json_form)
+    return partial(_by_msgspec, annotation)
+
+
+def _no_json_form(cls: Any) -> dict[str, Any]:
+    raise TypeError(f"it holds {getattr(cls, '__name__', cls)}; use lists, numbers and text")
+
+
+def _by_msgspec(annotation: Any, value: Any) -> Any:
+    try:
+        return msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        match = _AT.fullmatch(str(error))
+        problem, field = match.groups() if match else (str(error), "")
+        if missing := _MISSING.fullmatch(problem):
+            problem, field = "it is required", f"{field}.{missing[1]}".lstrip(".")
+        raise InputError(_about(field, problem.replace("`", ""))) from None
+
+
+def _by_pydantic(validate: Callable[[Any], Any], failure: Any, value: Any) -> Any:
+    try:
+        return validate(value)
+    except failure as error:
+        found: Sequence[Mapping[str, Any]] = error.errors()
+        problems = [_about(_path(each["loc"]), each["msg"]) for each in found[:MAX_PROBLEMS]]
+        more = [f"and {len(found) - MAX_PROBLEMS:,} more"] * (len(found) > MAX_PROBLEMS)
+        raise InputError("; ".join(problems + more)) from None
+
+
+def _path(steps: Sequence[object]) -> str:
+    written = (f"[{x}]" if isinstance(x, int) else f".{x}" for x in steps if x != "__root__")
+    return "".join(written).removeprefix(".")
+
+
+def _about(field: str, problem: str) -> str:
+    problem = one_line(discreet(problem)).removeprefix("Value error, ")
+    problem = problem[:1].lower() + problem[1:] if problem[1:2].islower() else problem
+    return f"{f'field {quote(field)}' if field else 'the payload'}: {problem}"
