@@ -10,22 +10,18 @@ import click
 from msgspec.structs import asdict
 
 from cortex.deploy import IMAGE_NAME
-from cortex.lib.options import LoadOptions, RunOptions
+from cortex.lib.options import LoadOptions, RunOptions, cache_folder, state_folder, statsd_address
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 
 
 def _statsd_address(
     context: click.Context, parameter: click.Parameter, text: str | None
 ) -> tuple[str, int | None]:
-    host = os.environ.get("HOST_IP") or os.environ.get("DD_AGENT_HOST") or "127.0.0.1"
-    match = _ADDRESS.fullmatch((text or "").strip().removeprefix("udp://"))
-    if not match or (match[2] or "").isdecimal() or not 0 < int(match[3] or 1) < 65536:
-        raise click.BadParameter(f"expected HOST:PORT, such as 127.0.0.1:8125, got {text!r}")
-    port = match[3] or os.environ.get("CORTEX_STATSD_PORT", "").strip()[:6]
-    return match[1] or match[2] or host, int(port) if port.isdecimal() else None
+    try:
+        return statsd_address(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def option(flag: str, variable: str | list[str], help: str, **settings: Any) -> Callable[[F], F]:
@@ -35,11 +31,6 @@ def option(flag: str, variable: str | list[str], help: str, **settings: Any) -> 
 def path(given: str | None) -> Path | None:
     """Absolute, as the project becomes the working directory."""
     return Path(os.path.abspath(os.path.expanduser(given))) if given else None
-
-
-def folder(given: str | None, xdg_variable: str, fallback: str) -> Path:
-    default = os.path.join(os.environ.get(xdg_variable) or fallback, "cortex")
-    return Path(os.path.abspath(os.path.expanduser(given or default)))
 
 
 def stacked(options: list[Callable[[Any], Any]], command: F) -> F:
@@ -63,7 +54,7 @@ def running_options(command: F) -> F:
 
 def read_options(target: str | None, flags: dict[str, Any]) -> LoadOptions:
     """Of a command with `target_options`."""
-    cache_dir = folder(flags["cache_dir"], "XDG_CACHE_HOME", "~/.cache")
+    cache_dir = cache_folder(flags["cache_dir"])
     install, allow_pickle = bool(flags.get("install")), bool(flags.get("allow_pickle"))
     return LoadOptions(
         target or ".", flags["api"], cache_dir, None, None, install, allow_pickle, dict(os.environ)
@@ -89,7 +80,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
     return LoadOptions(
         target=target or flags["spec"] or str(project_dir or "."),
         api=flags["api"],
-        cache_dir=folder(flags["cache_dir"], "XDG_CACHE_HOME", "~/.cache"),
+        cache_dir=cache_folder(flags["cache_dir"]),
         project_dir=project_dir,
         model_dir=path(flags["model_dir"]),
         install=flags["install"],
@@ -106,7 +97,7 @@ def run_options(target: str | None, flags: dict[str, Any], **variables: object) 
         **asdict(load_options(target, flags, **variables)),
         statsd_host=flags["statsd"][0],
         statsd_port=flags["statsd"][1],
-        state_dir=folder(flags["state_dir"], "XDG_STATE_HOME", "~/.local/state"),
+        state_dir=state_folder(flags["state_dir"]),
         json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
         log_config=path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
         keeps_stdout=False,
@@ -169,7 +160,7 @@ _LOADING: list[Callable[[Any], Any]] = [
         "Run the project's dependencies.sh and install its requirements.txt.",
         is_flag=True,
     ),
-    option("--allow-pickle", "CORTEX_ALLOW_PICKLE", "Load a pickled predictor.", is_flag=True),
+    option("--allow-pickle", "CORTEX_ALLOW_PICKLE", "Load a pickled model or predictor.", is_flag=True),
     click.option("--parameters", help="For a Seldon class, as Seldon took them.", metavar="JSON"),
     click.option("--tracing", is_flag=True, help="For a Seldon class: the same as TRACING=1."),
 ]

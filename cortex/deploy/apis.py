@@ -12,7 +12,7 @@ from cortex.lib.log import logger
 from cortex.lib.model.edition import Edition
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import may_be_tensorflow
-from cortex.lib.model.layout import SAVED_MODEL, is_onnx, networks
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.model.source import Listing, Source
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
 from cortex.lib.spec.capacity import WORKERS_VARIABLE
@@ -89,4 +89,6 @@ def _shown_by(edition: Edition) -> PredictorType:
         return "onnx"
     if any(name.endswith(SAVED_MODEL) for name in edition.names):
         return "tensorflow"
+    if MLMODEL in edition.names or any(map(is_pickle, edition.names)):
+        return "python"
     return "openvino" if networks(edition.names) else "onnx"

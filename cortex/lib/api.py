@@ -146,6 +146,12 @@ class Api:
             else:
                 yield _attempt(partial(collect, job) if job else each.run)
 
+    def close(self, flush_seconds: float = 0.0) -> None:
+        if self.supply:
+            self.supply.close()
+        if self.capture:
+            self.capture.close(flush_seconds)
+
     def _wait_for(self, passage: Passage) -> Result:
         if (future := self._to_slot(passage)) is None:
             return passage.run()

@@ -22,6 +22,7 @@ State = Literal["ready", "loading", "unavailable"]
 
 _STATES: dict[str, State] = {"serving": "ready", "failed": "unavailable", "rejected": "unavailable"}
 _PLATFORMS = {"onnx": "onnx_onnxv1", "tensorflow": "tensorflow_savedmodel", "openvino": "OpenVINO"}
+_PLATFORMS["python"] = "python"
 
 
 class Entry(Struct, frozen=True):

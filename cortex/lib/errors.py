@@ -37,6 +37,11 @@ CortexError
     └── TimedOut            504
 """
 
+PICKLE_WARNING = (
+    "is a pickle, which can run any code as it loads and cannot be read first; "
+    "if you trust it, start with --allow-pickle"
+)
+
 
 class CortexError(Exception):
     """A fault that Cortex Serve can explain."""

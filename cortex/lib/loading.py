@@ -54,13 +54,15 @@ def load_api(
     state_dir: Path | None = None,
     connect: Callable[[Follow], Steward] | None = None,
     is_thorough: bool = False,
+    allow_pickle: bool = False,
     job_spec: Mapping[str, object] | None = None,
 ) -> Api:
     """With no `rehearsal`, no example is run. With no `connect`, this process polls for itself.
 
     Its models do not change until `api.supply.follow` is called.
     """
-    setting = Setting(cache, compute_threads, model_dir, state_dir or cache.root, connect)
+    state_dir = state_dir or cache.root
+    setting = Setting(cache, compute_threads, model_dir, state_dir, connect, allow_pickle)
     return _Loader(spec, setting, recorder, project, rehearsal, job_spec).load(is_thorough)
 
 
@@ -73,7 +75,7 @@ def inspect_api(
     model_dir: Path | None,
 ) -> None:
     """Fetches and imports, but builds no predictor: for one that needs a job. Raises StartError."""
-    setting = Setting(cache, compute_threads, model_dir, cache.root, None)
+    setting = Setting(cache, compute_threads, model_dir, cache.root, None, False)
     _Loader(spec, setting, recorder, project, None, None).inspect()
 
 

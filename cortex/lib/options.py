@@ -1,9 +1,13 @@
 """What the command line and the environment say about loading an API, and about running it."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
+
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 
 
 class LoadOptions(Struct, frozen=True):
@@ -24,3 +28,27 @@ class RunOptions(LoadOptions, frozen=True):
     json_log: bool
     log_config: Path | None
     keeps_stdout: bool  # for its own report, so what user code prints goes to standard error
+
+
+def cache_folder(given: str | os.PathLike[str] | None) -> Path:
+    return _folder(given, "XDG_CACHE_HOME", "~/.cache")
+
+
+def state_folder(given: str | os.PathLike[str] | None) -> Path:
+    return _folder(given, "XDG_STATE_HOME", "~/.local/state")
+
+
+def _folder(given: str | os.PathLike[str] | None, xdg_variable: str, fallback: str) -> Path:
+    """Absolute, as the project becomes the working directory."""
+    default = os.path.join(os.environ.get(xdg_variable) or fallback, "cortex")
+    return Path(os.path.abspath(os.path.expanduser(given or default)))
+
+
+def statsd_address(text: str | None) -> tuple[str, int | None]:
+    """What it leaves out comes from the environment. Raises ValueError."""
+    host = os.environ.get("HOST_IP") or os.environ.get("DD_AGENT_HOST") or "127.0.0.1"
+    match = _ADDRESS.fullmatch((text or "").strip().removeprefix("udp://"))
+    if not match or (match[2] or "").isdecimal() or not 0 < int(match[3] or 1) < 65536:
+        raise ValueError(f"expected HOST:PORT, such as 127.0.0.1:8125, got {text!r}")
+    port = match[3] or os.environ.get("CORTEX_STATSD_PORT", "").strip()[:6]
+    return match[1] or match[2] or host, int(port) if port.isdecimal() else None

@@ -77,6 +77,11 @@ class Slots:
         if not self._is_shared:
             self._work.put(None)
 
+    def end(self) -> None:
+        """Ends every thread, once its work is done."""
+        for _ in range(self.count):
+            self._work.put(None)
+
     def out_of_turn(self, work: Callable[[], T]) -> Future[T]:
         """For a constructor."""
         job: _Job = _OutOfTurn(work)

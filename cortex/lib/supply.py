@@ -22,7 +22,7 @@ from cortex.lib.client.runtime import (
     VersionOpener,
 )
 from cortex.lib.context import CallContext
-from cortex.lib.errors import ModelError, SpecError, StorageError
+from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StorageError
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate
 from cortex.lib.lifecycle.protocol import Follow, Steward, Terms
@@ -34,7 +34,7 @@ from cortex.lib.model.catalogue import LATEST, ModelVersion
 from cortex.lib.model.edition import Edition
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import handed_over, may_be_tensorflow
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, networks
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import Bundles
@@ -51,6 +51,7 @@ class Setting(Struct, frozen=True):
     model_dir: Path | None
     state_dir: Path
     connect: Callable[[Follow], Steward] | None
+    allow_pickle: bool
 
 
 class Supply:
@@ -79,7 +80,7 @@ class Supply:
         self.kind = spec.predictor.type or self._kind(names)
         runtime, self.client = self._runtime(names)
         follower.shelf.opener = self._opener = VersionOpener(runtime, models)
-        if spec.rollout and spec.rollout.mode == "shadow" and self.kind == "python":
+        if spec.rollout and spec.rollout.mode == "shadow" and not self._opener.has_signatures:
             raise SpecError(
                 "rollout.mode: a shadow repeats what a client gave an ONNX or TensorFlow model, "
                 'and a Python predictor runs its models itself; use "canary"'
@@ -111,7 +112,7 @@ class Supply:
             follower.shadow = Shadow(
                 rollout, follower.shelf, follower.steward, lambda: self.is_spare()
             )
-            follower.shadow.can_compare = self.kind != "python"
+            follower.shadow.can_compare = self._opener.has_signatures
         threading.Thread(target=self._follow, name="cortex-trials", daemon=True).start()
 
     def _follow(self) -> None:
@@ -201,6 +202,9 @@ class Supply:
         names = {name for edition in editions for name in edition.names}
         if self._has_network(editions) and (is_bare or CLASS_NAMES["openvino"] in code()):
             return "openvino"
+        may_be_pickled = is_bare and not self._spec.predictor.has_handlers
+        if may_be_pickled and is_pickle(self._models.file or ""):
+            return "python"
         if any(map(is_onnx, names)) or self._models.file:
             return "onnx"
         is_saved_model = SAVED_MODEL in names or (
@@ -208,7 +212,8 @@ class Supply:
         )
         if is_saved_model and (is_bare or CLASS_NAMES["tensorflow"] in code()):
             return "tensorflow"
-        return "onnx" if is_bare else "python"
+        is_pickled = may_be_pickled and (MLMODEL in names or any(map(is_pickle, names)))
+        return "onnx" if is_bare and not is_pickled else "python"
 
     def _has_network(self, editions: list[Edition]) -> bool:
         """One that lies beside an ONNX graph or a SavedModel runs only if it is asked for.
@@ -237,10 +242,19 @@ class Supply:
         self.kind = "onnx"
         return OpenVinoStandIn(spec, threads), OnnxClient(self.catalogue, spec)
 
+    def _pickled(self) -> Runtime:
+        if not self._setting.allow_pickle:
+            path = urls.shown(self._models.folder or str(self._models.named[0].path))
+            raise ModelError(f"{path} {PICKLE_WARNING}")
+        from cortex.lib.client.pickled.runtime import PickleRuntime
+
+        return PickleRuntime(self._spec)
+
     def _runtime(self, code: Callable[[], object]) -> tuple[Runtime, Client]:
         spec, setting, catalogue = self._spec, self._setting, self.catalogue
         if self.kind == "python":
-            return Runtime(), PythonClient(catalogue, spec)
+            runtime = Runtime() if spec.predictor.code else self._pickled()
+            return runtime, PythonClient(catalogue, spec)
         if self.kind == "openvino":
             return self._openvino()
         if self.kind == "onnx":

@@ -1,12 +1,16 @@
 """The Flask app: routes, errors, and the `after_request` hook that feeds the metrics."""
 
+from pathlib import Path
+
 import flask
+from msgspec import Struct
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from cortex.lib.api import Api
 from cortex.lib.crew import waiting
 from cortex.lib.errors import Forbidden, HTTPError
 from cortex.serve.answering import Answer, Answering
+from cortex.serve.console.blueprint import console
 from cortex.serve.engine.contract import DELIVER
 from cortex.serve.protocols.cortex import predict as protocol
 from cortex.serve.protocols.http import HttpRequest, Reply, error_reply, probe_reply
@@ -19,12 +23,19 @@ _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _ID_METHODS = ("GET", "OPTIONS")
 
 
-def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
+class Site(Struct, frozen=True):
+    """What the console and the API's description say of the server around it."""
+
+    needs_key: bool = False
+    state_dir: Path | None = None
+
+
+def create_app(api: Api, tracing: Tracing | None = None, site: Site | None = None) -> flask.Flask:
     """Keys, admission and `/metrics` are the door's, which an engine puts in front of this."""
     app = LeanFlask("cortex.serve", static_folder=None)
     app.url_map.strict_slashes = False
     app.url_map.merge_slashes = False
-    spec, answering = api.spec, Answering(api, tracing)
+    spec, answering, site = api.spec, Answering(api, tracing), site or Site()
 
     def respond(reply: Reply) -> Response:
         return Response(Answer(head_of(flask.request.environ, spec), reply))
@@ -81,8 +92,17 @@ def create_app(api: Api, tracing: Tracing | None = None) -> flask.Flask:
         with waiting():
             return respond(protocol.models(api))
 
-    if "/models" not in answering.routes.predictions:  # the API's own endpoint comes first
-        app.add_url_rule("/models", None, models, provide_automatic_options=False)
+    def openapi() -> Response:
+        from cortex.serve.openapi import describe_api
+
+        return respond(describe_api(api, site.needs_key))
+
+    for route, view in (("/models", models), ("/openapi.json", openapi)):
+        if route not in answering.routes.predictions:  # the API's own endpoint comes first
+            app.add_url_rule(route, None, view, provide_automatic_options=False)
+
+    if answering.routes.has_console:
+        app.register_blueprint(console(api, site.state_dir, respond))
 
     @app.post("/admin/models/<name>/<any(promote, reject):word>", provide_automatic_options=False)
     def decide(name: str, word: str) -> Response:

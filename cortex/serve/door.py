@@ -10,6 +10,7 @@ from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
+from cortex.serve.console.page import PAGE_ROUTES, page_reply
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import Reply, body_too_large, error_reply, probe_reply, refusal
 from cortex.serve.sending import Sending
@@ -63,6 +64,10 @@ class Door:
             if route == "/metrics":
                 self._access.check_page(head)
                 return lambda: self._metrics(head)
+            if route in PAGE_ROUTES and self._sending.routes.has_console:
+                self._access.check_page(head)
+                self._sending.add_headers(head, reply := page_reply(head.path))
+                return reply
             self._check_access(head)
             if head.length > self._limits.max_body_size:
                 raise body_too_large(self._limits.max_body_size)

@@ -1,9 +1,9 @@
-"""Loads an API in this process, with no port: for `cortex check` and `cortex replay`."""
+"""Loads an API in this process, with no port: for `cortex check`, `cortex replay` and `load`."""
 
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +37,12 @@ def check_api(options: LoadOptions) -> list[str]:
     cache = DownloadCache(options.cache_dir, Stores())
     spec = load_spec(options.target, cache, options.variables, options.api)
     if spec.runs_only_in_jobs:
-        with _prepared(spec, cache, options) as parts:
+        with _quietly(), _prepared(spec, cache, options) as parts:
             from cortex.lib.loading import inspect_api
 
             inspect_api(*parts)
         return [f"{spec.name} has been imported, and is built only for a job"]
-    with _loaded(spec, cache, options, is_check=True) as api:
+    with _quietly(), loaded(spec, cache, options, is_thorough=True) as api:
         models = _require(api, None)
     lines = [
         f"{quote(model['name'])}: version {', '.join(x['version'] for x in model['versions'])}"
@@ -65,7 +65,7 @@ def replay_file(
         raise SpecError(f"{spec.name} runs jobs, and answers no requests")
     if version and version.strip().lower() != "latest":
         spec = _with_version(spec, model, version.strip().lower())
-    with _loaded(spec, cache, options, is_check=False) as api:
+    with _quietly(), loaded(spec, cache, options, is_gated=False) as api:
         from cortex.lib.examples.replay import replay
         from cortex.serve.protocols.cortex.examples import rehearse
 
@@ -95,15 +95,31 @@ def _captures(storage: Storage, url: str) -> list[Entry]:
     return file_or_folder(url, lambda url: [storage.stat(url)], in_folder)
 
 
+def _quietly() -> AbstractContextManager[object]:
+    """What user code prints is no part of the report."""
+    return redirect_stdout(sys.stderr)
+
+
 @contextmanager
-def _loaded(
-    spec: ApiSpec, cache: DownloadCache, options: LoadOptions, *, is_check: bool
+def loaded(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    options: LoadOptions,
+    *,
+    is_gated: bool = True,
+    is_thorough: bool = False,
 ) -> Iterator["Api"]:
+    """Raises StartError."""
     with _prepared(spec, cache, options) as parts:
         from cortex.lib.loading import load_api
         from cortex.serve.protocols.cortex.examples import rehearse
 
-        yield load_api(*parts, rehearsal=rehearse if is_check else None, is_thorough=is_check)
+        yield load_api(
+            *parts,
+            rehearsal=rehearse if is_gated else None,
+            is_thorough=is_thorough,
+            allow_pickle=options.allow_pickle,
+        )
 
 
 @contextmanager
@@ -127,8 +143,7 @@ def _prepared(spec: ApiSpec, cache: DownloadCache, options: LoadOptions) -> Iter
 
     recorder = Recorder(spec, Statsd(*_DISCARD, spec.statsd), None, MetricsClient(*_DISCARD))
     try:
-        with redirect_stdout(sys.stderr):  # what user code prints is no part of the report
-            yield spec, cache, recorder, threads, project, options.model_dir
+        yield spec, cache, recorder, threads, project, options.model_dir
     finally:
         recorder.close()
 

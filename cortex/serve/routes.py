@@ -37,6 +37,8 @@ class Routes:
         below = {f"{route}/signature" for route in self.predictions - {"/"}} - self.predictions
         self.signatures = frozenset(below if spec.dialect.signature_route else ())
         self._own = self.predictions | self.signatures
+        tops = {route.split("/")[1] for route in self.predictions}
+        self.has_console = spec.console and "console" not in tops
         self._is_seldon = spec.protocols.predict == "seldon"
 
     def __contains__(self, head: Head) -> bool:

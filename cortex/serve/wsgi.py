@@ -8,8 +8,11 @@ from typing import Any
 
 import flask
 from flask.sessions import NullSession, SessionInterface
+from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
+from werkzeug.wsgi import get_content_length, get_input_stream
 
 from cortex.lib.admission import Ticket
+from cortex.lib.errors import CallerGone
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.answering import Answer
 from cortex.serve.engine.contract import HEAD, UNDERSCORED, Deferred, StreamBroken
@@ -52,25 +55,39 @@ class RequestHeaders(HeaderMapping):
 
 
 def head_of(environ: Environ, spec: ApiSpec) -> Head:
-    """The engine's. Under any other WSGI server, such as Flask's test client, all are admitted."""
+    """The door's. With none in front of the app, all are admitted."""
     head: Head | None = environ.get(HEAD)
     if head is None:
-        headers = {key.removeprefix("HTTP_"): environ[key] for key in environ if "HTTP_" in key}
-        method, path, now = environ["REQUEST_METHOD"], environ["PATH_INFO"], monotonic()
-        name, timeout = request_id(headers.get("X_REQUEST_ID")), spec.limits.timeout
-        deadline, client = timeout and now + timeout, environ.get("REMOTE_ADDR", "")
-        head = Head(method, path, headers.get, client, 0, name, now, deadline, now, Ticket())
-        environ[HEAD] = head
+        head, timeout = read_head(environ), spec.limits.timeout
+        head.ticket, head.deadline = Ticket(), timeout and head.arrived + timeout
+    return head
+
+
+def read_head(environ: Environ) -> Head:
+    """Under a WSGI server that is not one of our engines."""
+    headers = {key[5:]: value for key, value in environ.items() if key.startswith("HTTP_")}
+    method, path = environ["REQUEST_METHOD"], environ.get("PATH_INFO") or "/"
+    client, length = environ.get("REMOTE_ADDR", ""), get_content_length(environ) or 0
+    name, now = request_id(headers.get("X_REQUEST_ID")), monotonic()
+    environ.setdefault("QUERY_STRING", "")
+    environ[HEAD] = head = Head(method, path, headers.get, client, length, name, now)
     return head
 
 
 def read_body(environ: Environ, limit: int) -> bytes:
-    length = int(environ.get("CONTENT_LENGTH") or 0)
-    if length > limit:
-        raise body_too_large(limit)
+    """Raises HTTPError."""
     stream = environ["wsgi.input"]
-    # getvalue() hands over the buffer, where read() would copy it.
-    data: bytes = stream.getvalue() if type(stream) is io.BytesIO else stream.read(length)
+    if type(stream) is io.BytesIO:
+        data = stream.getvalue()  # hands over the buffer, where read() would copy it
+    else:
+        try:
+            data = get_input_stream(environ, max_content_length=limit + 1).read()
+        except RequestEntityTooLarge:
+            raise body_too_large(limit) from None
+        except ClientDisconnected:
+            raise CallerGone from None
+    if len(data) > limit:
+        raise body_too_large(limit)
     return data
 
 

@@ -77,8 +77,7 @@ def _run(receive: Callable[[], Any], send: Callable[[Reply], None]) -> None:
                 stream.flush()
             send(Reply(content, recorder.snapshot()))
     finally:
-        if api.supply:
-            api.supply.close()
+        api.close()
         recorder.close(1.0)
 
 
@@ -114,6 +113,7 @@ def _load(assignment: Assignment) -> tuple["Api", "Recorder"]:
         # A BatchAPI's predictor would take an example for a batch, and act on it.
         rehearsal=None if spec.runs_only_in_jobs else assignment.translation.rehearse,
         state_dir=options.state_dir,
+        allow_pickle=options.allow_pickle,
         job_spec=assignment.job_spec,
     )
     if api.supply and is_for_requests:

@@ -28,6 +28,7 @@ from cortex.lib.storage.local import explained, remove_partial_files
 from cortex.lib.storage.stores import Stores
 
 JOB_ID = re.compile(r"[0-9a-f]{20}")
+MAX_RECENT = 20
 OWNER = "_job.json"
 _ACTIVE = re.compile(rf"({JOB_ID.pattern})\.([0-9]+)")
 
@@ -72,6 +73,11 @@ class Jobs:
         """Each one's id and round, the oldest first."""
         matches = map(_ACTIVE.fullmatch, (self.root / "active").names())
         return [(each[1], int(each[2])) for each in matches if each]
+
+    def recent(self) -> list[str]:
+        """The ids of those that are active or have lately ended, the newest first."""
+        ids = {*(self.root / "recent").names(), *(id for id, _ in self.active())}
+        return sorted(ids, reverse=True)[:MAX_RECENT]
 
 
 class Job:
@@ -164,4 +170,7 @@ class Round:
             self.results.remove(name)
         if not urls.is_remote(job.output.url) and job.latest().number == self.number:
             remove_partial_files(job.output.url)
+        (recent := job.jobs.root / "recent").put(job.id, b"")  # to list `jobs` is to list all rows
+        for name in recent.names()[:-MAX_RECENT]:
+            recent.remove(name)
         (job.jobs.root / "active").remove(f"{job.id}.{self.number}")

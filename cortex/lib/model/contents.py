@@ -1,4 +1,4 @@
-"""Finds, among a version's files, the graph or the SavedModel. Each raises ModelError."""
+"""Finds, among a version's files, the one that is the model. Each raises ModelError."""
 
 import posixpath
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.model.edition import Edition
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, networks, onnx_file, openvino_file
+from cortex.lib.model.layout import (MLMODEL, SAVED_MODEL, networks, onnx_file, openvino_file, pickle_file,)
 from cortex.lib.spec.api_spec import ModelSpec
 from cortex.lib.spec.document import Document
 from cortex.lib.storage import urls
@@ -33,6 +33,14 @@ def find_network(edition: Edition, model: ModelSpec) -> str:
     if graph is None:
         raise _lacking(edition, ".xml and .bin pair or .onnx file", "convert the model with ovc")
     return graph
+
+
+def find_pickle(edition: Edition, model: ModelSpec) -> str:
+    if MLMODEL in edition.names and not model.file:
+        return MLMODEL
+    if (name := pickle_file(edition.names, model.file, urls.shown(str(model.path)))) is None:
+        raise _lacking(edition, f".joblib or .pkl file, or {MLMODEL}", "save it with joblib.dump")
+    return name
 
 
 def find_saved_model(edition: Edition, folder: Path) -> tuple[str, str | None]:

@@ -14,6 +14,7 @@ MLMODEL = "MLmodel"
 EXAMPLES = "examples.jsonl"
 MAPPING = "mapping_config.json"
 _NUMBER = re.compile(r"[0-9]{1,19}")
+_PICKLE = re.compile(r"(?is).+\.(joblib|pkl|pickle)(\.(gz|bz2|xz|z))?")
 _NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?|examples\.jsonl")
 
 
@@ -28,6 +29,10 @@ def _visible(names: Collection[str]) -> list[str]:
 
 def is_onnx(name: str) -> bool:
     return name.lower().endswith(".onnx")
+
+
+def is_pickle(name: str) -> bool:
+    return _PICKLE.fullmatch(name) is not None
 
 
 def networks(names: Collection[str]) -> list[str]:
@@ -95,6 +100,10 @@ def openvino_file(names: Collection[str], wanted: str | None, source: str) -> st
     graphs = networks(names) or list(filter(is_onnx, _visible(names)))
     graphs = graphs or [name for name in _visible(names) if name.lower().endswith(".xml")]
     return _chosen(names, sorted(graphs), wanted, source, "OpenVINO")
+
+
+def pickle_file(names: Collection[str], wanted: str | None, source: str) -> str | None:
+    return _chosen(names, sorted(filter(is_pickle, _visible(names))), wanted, source, "pickled")
 
 
 def _chosen(

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cortex.lib.errors import UserCodeError
+from cortex.lib.errors import PICKLE_WARNING, UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.predictor.tracebacks import advise_on_imports, user_traceback
 from cortex.lib.project.import_path import first_package_folder
@@ -86,10 +86,7 @@ def enter_project(code: CodeSpec, project: Project, api: ApiSpec) -> None:
 def _unpickle(file: Path, code: CodeSpec, project: Project) -> Mapping[str, Any]:
     """What Cortex's deploy client wrote: a class, or objects by name."""
     if not project.allow_pickle:
-        raise UserCodeError(
-            f"{code.path} is a pickle, which can run any code as it loads and cannot be read "
-            "first; if you trust it, start with --allow-pickle"
-        )
+        raise UserCodeError(f"{code.path} {PICKLE_WARNING}")
     import dill
 
     doing = f"loading {code.path} (a pickle needs the version of Python that wrote it)"

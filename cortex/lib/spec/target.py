@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from cortex.lib.errors import SpecError
 from cortex.lib.model.external_weights import is_network
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model, is_pickle
 from cortex.lib.spec import mlserver, model_lists, seldon
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import MAX_BYTES, Document
@@ -26,15 +26,13 @@ _MODEL_SUFFIXES = (
     ".onnx",
     ".xml",
     ".h5",
-    ".joblib",
     ".keras",
     ".pb",
-    ".pickle",
-    ".pkl",
     ".pt",
     ".pth",
     ".safetensors",
 )
+_ENDING = re.compile(r"(?i)\.(onnx|xml|py|zip|tgz|(tar|joblib|pkl|pickle)(\.\w+)?)$")
 _CLASS = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
@@ -105,7 +103,7 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
         if (file := project_file(Path(url))) is None:
             _require_a_model(Path(url))
         return file
-    if url.lower().endswith((*_MODEL_SUFFIXES, "/")) or is_archive(url):
+    if url.lower().endswith((*_MODEL_SUFFIXES, "/")) or is_pickle(url) or is_archive(url):
         return None
     try:
         return cache.fetch_file(url, max_size=MAX_BYTES)
@@ -126,9 +124,12 @@ def _require_a_model(folder: Path) -> None:
         graphs = (x for depth in range(3) for x in folder.glob("*/" * depth + "*.[xX][mM][lL]"))
         if holds_a_model(folder) or any(map(is_network, graphs)):
             return
+        files = (x.name for depth in range(3) for x in folder.glob("*/" * depth + "*.*"))
+        if not any(folder.glob("*.py")) and any(map(is_pickle, files)):  # or it may be any data
+            return
     raise SpecError(
         f"{folder} holds no cortex.yaml and no .onnx file, OpenVINO IR or {SAVED_MODEL}; "
-        "give a project folder, a spec or a model"
+        "give a project folder, a spec or a model, or write a project with `cortex init`"
     )
 
 
@@ -136,7 +137,7 @@ def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
     """The spec that a bare model or class stands for, named after its file or folder."""
     if urls.basename(url).isdecimal():
         url = urls.parent(url)
-    stem = re.sub(r"(?i)\.(onnx|xml|py|zip|tgz|tar(\.\w+)?)$", "", urls.basename(url))
+    stem = _ENDING.sub("", urls.basename(url))
     return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})
 
 

@@ -20,7 +20,7 @@ from cortex.lib.predictor.tracebacks import user_stack
 from cortex.lib.tensor.json_writer import write_json
 from cortex.serve.access import Access
 from cortex.serve.answering import Answering
-from cortex.serve.app import create_app
+from cortex.serve.app import Site, create_app
 from cortex.serve.door import Door
 from cortex.serve.engine.contract import Caller, Engine, Parts, Sideline
 from cortex.serve.engine.relay import Relay
@@ -30,6 +30,7 @@ from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
 from cortex.serve.tracing import Tracing
+from cortex.serve.vitals import vitals
 from cortex.serve.workers.board import MODELS_AWAY, SLOTS_STUCK
 from cortex.serve.workers.duty import Duty
 from cortex.serve.workers.link import Drained, Loaded, Retire
@@ -67,7 +68,7 @@ class Service:
         )
         door = Door(spec, access, self)
         parts = Parts(
-            create_app(api, tracing),
+            create_app(api, tracing, Site(access.keys is not None, options.state_dir)),
             spec,
             door,
             self._admission,
@@ -223,10 +224,7 @@ class Service:
                 "post_predict calls and background tasks left unfinished: %d", unfinished
             )
         self._duty.link.send(Drained())
-        if self._api.supply:
-            self._api.supply.close()
-        if self._api.capture:
-            self._api.capture.close(_FLUSH_SECONDS)
+        self._api.close(_FLUSH_SECONDS)
         self._recorder.close(_FLUSH_SECONDS)
         self._duty.report_last()
         if self._tracing:
@@ -243,20 +241,6 @@ class Service:
             self._api.ready = self._api.catalogue.any_available()
 
     def _snapshot(self) -> Snapshot:
-        admission, running = self._admission, len(self._api.activity.running())
-        tickets = admission.tickets.copy()
-        snapshot = self._recorder.snapshot()
-        for part in (self._api.supply, self._api.capture):
-            snapshot |= part.snapshot() if part else {}
-        return snapshot | {
-            "cortex_requests_in_flight": gauge(
-                "Requests admitted and not yet answered.", len(tickets)
-            ),
-            "cortex_queue_depth": gauge(
-                "Requests admitted and not yet begun.", sum(not each.has_begun for each in tickets)
-            ),
-            "cortex_queued_bytes": gauge("Bodies of the requests in flight.", admission.bytes),
-            "cortex_calls_running": gauge("Calls in the predictor or model.", running),
-            "cortex_connections": gauge("Open connections.", self._engine.count_connections()),
-            "cortex_resident_memory_bytes": gauge("Memory of the workers.", resident_bytes()),
-        }
+        connections = gauge("Open connections.", self._engine.count_connections())
+        figures = vitals(self._api, self._recorder, self._admission)
+        return figures | {"cortex_connections": connections}

@@ -88,10 +88,9 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
         export_variables(spec.predictor)
 
     # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.examples.capture import Capture
-    from cortex.lib.examples.segments import Segments
     from cortex.lib.loading import hollow_api, load_api
     from cortex.lib.metrics.setup import start_recorder
+    from cortex.serve.equipment import equip
     from cortex.serve.protocols.cortex.examples import rehearse
     from cortex.serve.tracing import start_tracing
     from cortex.serve.workers.service import Service
@@ -109,18 +108,12 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
             *(spec, cache, recorder, threads, project, options.model_dir),
             rehearsal=rehearse,
             state_dir=options.state_dir,
+            allow_pickle=options.allow_pickle,
             connect=duty.steward.connect,
         )
     else:
         api = hollow_api(spec, recorder)
-    if spec.has_queue:
-        from cortex.jobs.desk import Desk
-
-        api.desk = Desk(spec, options, stores)
-    if spec.capture:
-        segments = Segments(spec.capture, spec.name, stores.writable(spec.capture.to))
-        api.capture = Capture(spec.capture, segments)
-        logger.info("capturing %g%% of requests in %s", 100 * spec.capture.share, spec.capture.to)
+    equip(api, options, stores)
     api.admin = admin = RemoteAdmin(api, duty.steward)
     if ADMIN_KEY in options.variables:
         duty.obey = admin.obey

@@ -1,6 +1,7 @@
 """Between `/predict` and the lines of examples and captures."""
 
 import json
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from time import monotonic
 from typing import Any
@@ -15,6 +16,7 @@ from cortex.lib.examples.capture import NOT_JSON, Exchange
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example
 from cortex.lib.model.edition import Edition
+from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.wording import one_line
 from cortex.serve.head import Head, Route
@@ -28,10 +30,26 @@ MAX_STREAM_BYTES = 64 * 1024**2
 _TRANSLATORS = {"cortex": "cortex.predict", "seldon": "seldon.rest"}  # by what /predict speaks
 
 
+def posted(
+    spec: ApiSpec,
+    id: str,
+    body: bytes,
+    headers: Mapping[str, str],
+    query: Sequence[tuple[str, str]],
+    deadline: float | None,
+    ticket: Ticket,
+) -> HttpRequest:
+    """A `POST /predict` that has come by no socket. The headers' names are in lower case."""
+    now = monotonic()
+    head = Head("POST", "/predict", lambda name: None, "", 0, id, now, deadline, now, ticket)
+    head.found = Route(_TRANSLATORS[spec.protocols.predict], "predict", "call")
+    return HttpRequest(head, StoredHeaders(headers), urlencode(query), body)
+
+
 def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> Heard:
     """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
-    spec, now, ticket = api.spec, monotonic(), Ticket()
-    deadline = now + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
+    spec = api.spec
+    deadline = monotonic() + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
     predictor, pairs = api.predictor(), list(example.query)
     context = CallContext("example", deadline=deadline, is_live=False, candidate=candidate)
     context.asked_for = models = set[str]()
@@ -39,18 +57,17 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
         context.model = candidate.model
         if spec.dialect.query_chooses_model and "model" not in dict(pairs):
             pairs.append(("model", candidate.model))
-    head = Head("POST", "/predict", lambda name: None, "", 0, "example", now, deadline, now, ticket)
-    head.found = Route(_TRANSLATORS[spec.protocols.predict], "predict", "call")
-    protocol = translator(head.found.protocol)
-    headers = StoredHeaders({"content-type": example.content_type})
+    headers, ticket = {"content-type": example.content_type}, Ticket()
+    http = posted(spec, "example", example.body, headers, pairs, deadline, ticket)
+    protocol = translator(http.route.protocol)
     status, value, version, problem, is_inconclusive = 0, None, None, None, False
     try:
-        request = protocol.decode(HttpRequest(head, headers, urlencode(pairs), example.body), api)
+        request = protocol.decode(http, api)
         assert isinstance(request, Request)
         result = api.rehearse(request, context)
-        status, value, version = result.value.status, _heard(result.value), result.version
+        status, value, version = result.value.status, content_of(result.value), result.version
     except HTTPError as error:
-        status, problem = protocol.encode_error(error, head, api).status, _cause(error)
+        status, problem = protocol.encode_error(error, http.head, api).status, cause_of(error)
         has_waited = isinstance(error, TimedOut) and not ticket.has_begun
         is_inconclusive = has_waited or isinstance(error, Unavailable)
     except Exception as error:
@@ -88,7 +105,8 @@ def exchange(http: HttpRequest, request: Request, reply: Reply) -> Exchange:
     )
 
 
-def _heard(reply: Reply) -> Any:
+def content_of(reply: Reply) -> Any:
+    """Parsed JSON, text or bytes. A stream is the list of its chunks. Raises HTTPError."""
     kind = _content_type(reply)
     if reply.rest is None:
         return reply.body if (value := _value(reply.body, kind)) is NOT_JSON else value
@@ -97,9 +115,9 @@ def _heard(reply: Reply) -> Any:
         for chunk in reply.rest:
             data += chunk
             if len(data) > MAX_STREAM_BYTES:
-                raise InputError("its stream is over the 64 MiB that an example may have")
+                raise InputError("its stream is over the 64 MiB that can be gathered")
     if reply.content_type is None:  # the predictor's own response
-        return _heard(Reply(reply.status, bytes(data), kind))
+        return content_of(Reply(reply.status, bytes(data), kind))
     return list(map(json.loads, data.splitlines()))
 
 
@@ -117,7 +135,7 @@ def _value(body: bytes, content_type: str) -> Any:
         return NOT_JSON
 
 
-def _cause(error: HTTPError) -> str:
+def cause_of(error: HTTPError) -> str:
     if isinstance(error, PredictorError) and not isinstance(error.cause, HTTPError):
         return one_line(f"{error.place} raised {error.cause!a}")
     return one_line(str(error.cause if isinstance(error, PredictorError) else error))

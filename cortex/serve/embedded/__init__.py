@@ -1,0 +1,1 @@
+"""An API inside someone else's process: `cortex.load` and `cortex.create_app`."""
