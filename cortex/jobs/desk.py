@@ -1,9 +1,7 @@
 """Where a server's callers hand in work for later, and ask after it."""
 
-from functools import lru_cache
-
 from cortex.jobs.inputs.listing import Fence
-from cortex.jobs.state.jobs import Jobs, Round, state_root
+from cortex.jobs.state.jobs import Jobs, LatestRounds, state_root
 from cortex.jobs.state.requests import Requests
 from cortex.jobs.submission import Submission
 from cortex.lib.options import RunOptions
@@ -18,16 +16,8 @@ class Desk:
         self.submission = Submission(spec, options, jobs)
         self.requests = Requests(jobs, spec)
         self.fence = Fence(spec.jobs.allowed_prefixes)
-        self._kept = lru_cache(maxsize=64)(lambda id, number: list[Round]())
+        self.rounds = LatestRounds(jobs)
         jobs.make_private()
         jobs.active()
         if spec.jobs.takes_requests:
             self.requests.queue.depth()
-
-    def latest(self, id: str) -> Round | None:
-        """The same one again while that is the latest, as it remembers what it has counted."""
-        if (job := self.jobs.find(id)) is None:
-            return None
-        kept = self._kept(id, (latest := job.latest()).number)
-        kept[:] = kept or [latest]
-        return kept[0]

@@ -9,6 +9,7 @@ from cortex.jobs.state.notes import Batch, BatchNote, read_note
 from cortex.jobs.state.records import Pins
 from cortex.jobs.state.requests import Requests
 from cortex.jobs.state.results import errors_in
+from cortex.lib.wording import discreet, one_line
 
 
 def timestamp(seconds: float) -> str:
@@ -85,6 +86,15 @@ def job_status(round: Round) -> dict[str, Any]:
         },
         "model_versions": {name: x[0].version for name, x in pins.models.items()} if pins else {},
     }
+
+
+def public_status(round: Round) -> dict[str, Any]:
+    """For callers, who are not to see a traceback. Raises StorageError."""
+    status = job_status(round)
+    if error := status["error"]:
+        place, _, frames = error.partition("\nTraceback")
+        status["error"] = one_line(discreet(f"{place} {frames.rpartition(chr(10))[2]}"))
+    return status
 
 
 def stored_batch(job: Job, index: int) -> Batch | None:

@@ -5,6 +5,7 @@ import shlex
 
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.serve.routes import Routes
 
 
 def greet(spec: ApiSpec, base_url: str, example: str | None, needs_key: bool) -> None:
@@ -19,3 +20,5 @@ def greet(spec: ApiSpec, base_url: str, example: str | None, needs_key: bool) ->
     if example is not None:
         command += ["-H", "Content-Type: application/json", "-d", example]
     always.info("serving %s at %s; try:\n%s", spec.name, url, shlex.join(command))
+    if Routes(spec).has_console:
+        always.info("or open %s/console", local_url)

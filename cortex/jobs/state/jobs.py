@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import time
+from functools import lru_cache
 from pathlib import Path
 
 from cortex.jobs.state.folder import Folder
@@ -174,3 +175,18 @@ class Round:
         for name in recent.names()[:-MAX_RECENT]:
             recent.remove(name)
         (job.jobs.root / "active").remove(f"{job.id}.{self.number}")
+
+
+class LatestRounds:
+    """Gives the same one again while that is the latest, as it remembers what it has counted."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+        self._kept = lru_cache(maxsize=64)(lambda id, number: list[Round]())
+
+    def of(self, id: str) -> Round | None:
+        if (job := self._jobs.find(id)) is None:
+            return None
+        kept = self._kept(id, (latest := job.latest()).number)
+        kept[:] = kept or [latest]
+        return kept[0]

@@ -48,6 +48,9 @@ class Signature(Struct, frozen=True):
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
 
+    def described(self) -> dict[str, object]:
+        return {"inputs": describe(self.inputs), "outputs": describe(self.outputs)}
+
 
 def describe(fields: tuple[Field, ...]) -> dict[str, dict[str, object]]:
     """`{"x": {"shape": ["N", 4], "type": "float32"}}`."""

@@ -12,7 +12,7 @@ from cortex.jobs.inputs.globs import Glob
 from cortex.jobs.inputs.listing import as_inputs
 from cortex.jobs.state.jobs import Round
 from cortex.jobs.state.records import InputFile, Order, Reading, Start
-from cortex.jobs.status import job_spec, job_status
+from cortex.jobs.status import job_spec, public_status
 from cortex.jobs.submission import OutputTaken, stop
 from cortex.lib.api import Api
 from cortex.lib.errors import (
@@ -28,7 +28,7 @@ from cortex.lib.errors import (
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.base import Entry
 from cortex.lib.tensor.json_writer import write_json
-from cortex.lib.wording import discreet, one_line, quote
+from cortex.lib.wording import discreet, quote
 from cortex.serve.head import Head
 from cortex.serve.protocols.calls import bounded_json, inflated
 from cortex.serve.protocols.cortex.job_orders import BatchOrder, Files, TaskOrder, read_order
@@ -50,7 +50,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
             if method == "DELETE":
                 raise InputError("say which job to stop, with ?jobID=")
             return Reply(200, write_json(_summary(spec, desk)))
-        if (round := desk.latest(id.strip().lower())) is None:
+        if (round := desk.rounds.of(id.strip().lower())) is None:
             raise HTTPError(404, f"there is no job {quote(id)}")
         if method != "DELETE":
             return Reply(200, write_json(_status(round, spec, http.head)))
@@ -69,10 +69,7 @@ def _summary(spec: ApiSpec, desk: Desk) -> dict[str, object]:
 
 
 def _status(round: Round, spec: ApiSpec, head: Head) -> dict[str, object]:
-    status = job_status(round)
-    if error := status["error"]:
-        place, _, frames = error.partition("\nTraceback")
-        status["error"] = one_line(discreet(f"{place} {frames.rpartition(chr(10))[2]}"))
+    status = public_status(round)
     scheme = "https" if head.header("X_FORWARDED_PROTO") == "https" else "http"
     return {
         "job_status": status,

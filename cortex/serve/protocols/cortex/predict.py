@@ -16,7 +16,6 @@ from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault
 from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
-from cortex.lib.tensor.signature import describe
 from cortex.lib.wording import discreet, quote
 from cortex.serve.head import Head
 from cortex.serve.protocols.calls import request_for
@@ -110,13 +109,8 @@ def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
 def summary(api: Api, is_root: bool) -> Reply:
     """The answer to `GET /predict`. KServe's client asks the root whether it is alive."""
     spec, predictor = api.spec, api.predictor()
-    signatures = {
-        spec.shown(name): {
-            "inputs": describe(model.signature.inputs),
-            "outputs": describe(model.signature.outputs),
-        }
-        for name, model in api.catalogue.loaded().items()
-    }
+    loaded = api.catalogue.loaded().items()
+    signatures = {spec.shown(name): model.signature.described() for name, model in loaded}
     body = {
         "name": spec.name,
         "message": spec.dialect.message,
@@ -138,6 +132,10 @@ def signature(api: Api) -> Reply:
 
 def models(api: Api) -> Reply:
     """The answer to `GET /models`."""
+    return Reply(200, write_json({"models": list_models(api)}))
+
+
+def list_models(api: Api) -> list[Any]:
     listed: list[Any] = api.supply.status() if api.supply else []
     entries = api.directory.entries() if api.predictor().directory else []
     for name, group in groupby(entries, attrgetter("name")):
@@ -146,7 +144,7 @@ def models(api: Api) -> Reply:
             for x in group
         ]
         listed.append({"name": name, "versions": versions, "rollout": None})
-    return Reply(200, write_json({"models": listed}))
+    return listed
 
 
 def verdict(api: Api, model: str, promote: bool) -> Reply:

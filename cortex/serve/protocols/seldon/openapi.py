@@ -33,7 +33,7 @@ def _map(value: object) -> dict[str, Any]:
 
 
 _MESSAGE = _named("SeldonMessage")
-_SCHEMAS = {
+SCHEMAS = {
     "SeldonMessage": _object(
         status=_object(code=_INTEGER, info=_TEXT, reason=_TEXT, status={}),
         meta=_named("Meta"),
@@ -73,7 +73,7 @@ def description(name: str, has_predict_route: bool) -> bytes:
         "openapi": "3.0.3",
         "info": {"title": f"{name}, in Seldon's protocol", "version": cortex.__version__},
         "paths": {path: {"post": _operation(*each)} for path, each in operations.items()},
-        "components": {"schemas": _SCHEMAS},
+        "components": {"schemas": SCHEMAS},
     }
     return json.encode(document)
 

@@ -1,0 +1,1 @@
+"""`/console`: a page that shows the API, and tries it."""

@@ -1,0 +1,159 @@
+"""The editor's request, written out for curl, Python and each protocol."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote as in_path
+from urllib.parse import urlencode
+
+import msgspec
+import orjson
+from msgspec import Struct
+
+from cortex.lib.api import Api
+from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.payload.kinds import is_image
+from cortex.lib.tensor.arrays import Misfit
+from cortex.lib.tensor.inference import inferred_array
+from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_writer import exact_numbers, text_or_base64, write_json
+from cortex.lib.tensor.signature import Array, TensorType
+from cortex.lib.wire.open_inference import BY_TYPE
+from cortex.serve.protocols.http import JSON
+
+MAX_BYTES = 256 * 1024
+
+Tensors = dict[str, tuple[str, Array]]  # by name, with its type. "" is no name
+
+
+class File(Struct, frozen=True):
+    name: str
+    type: str
+    field: str | None = None  # of the form that it is sent in
+
+
+class Draft(Struct, frozen=True):
+    url: str  # the server's, as the browser knows it
+    needs_key: bool = False
+    body: str = ""
+    file: File | None = None
+    model: str | None = None
+    version: str | None = None
+
+    @property
+    def query(self) -> str:
+        chosen = {k: x for k, x in (("model", self.model), ("version", self.version)) if x}
+        return f"?{urlencode(chosen)}" if chosen else ""
+
+
+def snippets(api: Api, data: bytes) -> dict[str, str]:
+    """Raises InputError. Each is for a shell, but for Python's."""
+    try:
+        draft = msgspec.json.decode(data, type=Draft)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"expected what the console sends: {error}") from None
+    url = f"{draft.url}/predict{draft.query}"
+    written = {"curl": _curl(draft, url, draft.body, draft.file), "Python": _python(draft, url)}
+    if api.spec.kind != "realtime" or api.spec.protocols.predict != "cortex":
+        return written
+    for name, write in (("TF Serving", _tf_serving), ("V2", _v2), ("Seldon", _seldon)):
+        try:
+            path, body = write(api, draft, read_json(draft.body.encode()))
+            written[name] = _curl(draft, draft.url + path, write_json(body).decode(), None)
+        except (HTTPError, Misfit) as error:
+            problem = error.problem if isinstance(error, Misfit) else error.message
+            written[name] = f"# This request has no form in {name}'s protocol: {problem!a}"
+    return written
+
+
+def _curl(draft: Draft, url: str, body: str, file: File | None) -> str:
+    lines = [shlex.join(["curl", url])]
+    lines += ['-H "Authorization: Bearer $API_KEY"'] * draft.needs_key
+    if file and file.field:
+        name = file.name.replace("\\", "\\\\").replace('"', '\\"')
+        lines.append(shlex.join(["-F", f'{file.field}=@"{name}"']))
+    else:
+        lines.append(shlex.join(["-H", f"Content-Type: {file.type if file else JSON}"]))
+        lines.append(shlex.join(["--data-binary", f"@./{file.name}"] if file else ["--data-raw", body]))
+    return " \\\n  ".join(lines)
+
+
+def _python(draft: Draft, url: str) -> str:
+    headers = ['"Authorization": "Bearer " + os.environ["API_KEY"]'] * draft.needs_key
+    if (file := draft.file) and file.field:
+        sent = f"files={{{_literal(file.field)}: open({_literal(file.name)}, \"rb\")}}"
+    elif file:
+        sent = f'data=open({_literal(file.name)}, "rb")'
+        headers.append(f'"Content-Type": {_literal(file.type)}')
+    else:
+        try:
+            sent = f"json={_literal(json.loads(draft.body))}"
+        except (ValueError, RecursionError):
+            sent = f"data={draft.body.encode()!r}"
+            headers.append(f'"Content-Type": "{JSON}"')
+    arguments = [_literal(url), sent, *[f"headers={{{', '.join(headers)}}}"] * bool(headers)]
+    imports = "import os\n\n" * draft.needs_key + "import requests\n"
+    call = "".join(f"    {each},\n" for each in arguments)
+    return f"{imports}\nreply = requests.post(\n{call})\nreply.raise_for_status()\nprint(reply.text)"
+
+
+def _literal(value: Any) -> str:
+    """Raises ValueError for NaN, which `requests` would not send."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(k)}: {_literal(x)}" for k, x in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    if value is None or isinstance(value, bool) or not str(value).isprintable():
+        return ascii(value)
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _tf_serving(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
+    inputs = {name: _cells(name, x) for name, (_, x) in _tensors(api, draft, payload).items()}
+    return f"/v1/models/{_model(api, draft)}:predict", {"inputs": inputs.get("", inputs)}
+
+
+def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
+    inputs, predictor = [], api.predictor()
+    for name, (kind, array) in _tensors(api, draft, payload).items():
+        if not name and len(declared := predictor.declared.signature.inputs) == 1:
+            name = declared[0].name
+        elif not name and not is_image(predictor.annotations.payload):
+            raise InputError("every input has a name there; send an object")
+        if kind not in BY_TYPE or (array.size and isinstance(array.flat[0], bytes)):
+            raise InputError(f"its JSON cannot carry {name}; use gRPC")
+        about = {"name": name or "image", "datatype": BY_TYPE[kind].name, "shape": array.shape}
+        inputs.append(about | {"data": _cells(name, array.ravel())})
+    return f"/v2/models/{_model(api, draft)}/infer", {"inputs": inputs}
+
+
+def _seldon(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
+    compact = json.dumps(payload, separators=(",", ":"))  # which keeps NaN
+    return f"/api/v1.0/predictions{draft.query}", {"jsonData": orjson.Fragment(compact)}
+
+
+def _model(api: Api, draft: Draft) -> str:
+    version = f"/versions/{in_path(draft.version, safe='')}" if draft.version else ""
+    return in_path(draft.model or api.spec.name, safe="") + version
+
+
+def _tensors(api: Api, draft: Draft, payload: Any) -> Tensors:
+    """For a bare model they have its types, and otherwise those that the values show."""
+    predictor = api.predictor()
+    if predictor.slots is None:
+        if (model := api.catalogue.loaded().get(predictor.model or draft.model or "")) is None:
+            raise InputError("send it once, so that its model is loaded")
+        arrays, fields = model.binder.bind(payload).values, model.signature.inputs
+        if not all(isinstance(x.type, TensorType) for x in fields if x.name in arrays):
+            raise InputError("the model takes more than tensors")
+        return {x.name: (x.type.name, arrays[x.name]) for x in fields if x.name in arrays}
+    if isinstance(payload, list) and payload and all(isinstance(x, Mapping) for x in payload):
+        payload = {name: [row.get(name) for row in payload] for name in payload[0]}
+    named = payload if isinstance(payload, Mapping) else {"": payload}
+    arrays = {name: inferred_array(value) for name, value in named.items()}
+    return {k: ("string" if x.dtype == object else x.dtype.name, x) for k, x in arrays.items()}
+
+
+def _cells(name: str, array: Array) -> object:
+    return text_or_base64(name, array).tolist() if array.dtype == object else exact_numbers(array)

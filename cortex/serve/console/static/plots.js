@@ -1,0 +1,102 @@
+// Live plots, from /metrics: that adds up all workers, and answers even when the queue is full.
+
+import { $, bars, count, h, number, show } from "./dom.js";
+import { call } from "./server.js";
+
+const WINDOW_SECONDS = 120;
+const MAX_CLASSES = 10;
+const LATENCY = "cortex_request_duration_seconds";
+const LINE = /^(cortex_\w+)(?:\{(.*)\})? (\S+)$/s;
+const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
+
+// Each plot's title, and its series: a name, and the key in a point.
+const PLOTS = [
+  ["Requests a second", [["", "rate"]]],
+  ["Latency, ms", [["mean", "mean"], ["p99 ≤", "p99"]]],
+  ["Errors a second", [["5xx", "faults"], ["4xx", "refusals"]]],
+  ["Queue depth", [["", "queue"]]],
+];
+
+let last = null;
+let points = [];
+
+/** Null if the server does not answer. */
+export async function readMetrics() {
+  const text = await call("/metrics", { signal: AbortSignal.timeout(5000) })
+    .then((reply) => (reply.ok ? reply.text() : null))
+    .catch(() => null);
+  if (text === null) return null;
+  const samples = text.split("\n").map((line) => LINE.exec(line)).filter(Boolean).map(sample);
+  const all = (name) => samples.filter((each) => each.name === name);
+  const sum = (name, fits = () => true) =>
+    all(name).filter((each) => fits(each.labels)).reduce((total, each) => total + each.value, 0);
+  return { time: performance.now() / 1000, all, sum };
+}
+
+function sample([, name, written = "", value]) {
+  const plain = (text) => text.replace(/\\(.)/gs, (_, letter) => (letter === "n" ? "\n" : letter));
+  const labels = Object.fromEntries([...written.matchAll(LABEL)].map(([, key, text]) => [key, plain(text)]));
+  return { name, labels, value: Number(value) };
+}
+
+/** What has happened between two readings. After a restart, nothing is known. */
+function between(before, now) {
+  const rise = (name, fits) => now.sum(name, fits) - before.sum(name, fits);
+  const each = (digit) => rise("cortex_requests_total", ({ code }) => code.startsWith(digit)) / (now.time - before.time);
+  if (each("") < 0) return {};
+  const answered = rise(`${LATENCY}_count`);
+  const bound = now.all(`${LATENCY}_bucket`).map(({ labels }) => labels.le)
+    .find((edge) => rise(`${LATENCY}_bucket`, ({ le }) => le === edge) >= 0.99 * answered);
+  const latency = answered > 0 && { mean: (1000 * rise(`${LATENCY}_sum`)) / answered, p99: 1000 * Number(bound) };
+  return { rate: each(""), faults: each("5"), refusals: each("4"), ...latency };
+}
+
+export function showTraffic(metrics) {
+  const time = performance.now() / 1000;
+  const queue = metrics && metrics.sum("cortex_queue_depth") + metrics.sum("cortex_async_backlog");
+  points.push({ time, queue, ...(metrics && last && between(last, metrics)) });
+  points = points.filter((point) => point.time > time - WINDOW_SECONDS);
+  last = metrics;
+  $("plots").replaceChildren(...PLOTS.map(([title, series]) => plot(title, series, time)));
+  if (!metrics) return;
+  const failed = metrics.sum("cortex_requests_total", ({ code }) => code >= "400");
+  $("totals").textContent = `${count(metrics.sum("cortex_requests_total"))} in all, ${count(failed)} failed`;
+  const classes = metrics.all("cortex_predictions_total").map(({ labels, value }) => [labels.class, value]);
+  const tracked = metrics.sum("cortex_predicted_value_count");
+  const mean = tracked ? metrics.sum("cortex_predicted_value_sum") / tracked : null;
+  show($("classes"), { classes, mean }, predictions);
+}
+
+function plot(title, series, now) {
+  const known = (key) => points.map((point) => point[key]).filter(Number.isFinite);
+  const top = Math.max(0, ...series.flatMap(([, key]) => known(key)));
+  const span = Math.max(now - points[0].time, 20);
+  const paths = series.map(([, key], index) => {
+    const steps = points.map((point, at) => {
+      if (!Number.isFinite(point[key])) return "";
+      const place = `${100 - (100 * (now - point.time)) / span} ${95 - (88 * point[key]) / (top || 1)}`;
+      return Number.isFinite(points[at - 1]?.[key]) ? `L${place}` : `M${place}h0`;
+    });
+    return h("path", { class: `series-${index}`, d: steps.join("") });
+  });
+  const latest = series.map(([name, key], index) => {
+    const value = points.at(-1)[key];
+    return h("b", { class: `series-${index}` }, ` ${name} ${Number.isFinite(value) ? number(value) : "–"}`);
+  });
+  return h("figure", {},
+    h("figcaption", {}, title, h("span", {}, latest)),
+    h("svg", { viewBox: "0 0 101 100", preserveAspectRatio: "none", "aria-hidden": true }, paths),
+    h("small", {}, h("span", {}, `last ${Math.round(span)} s`), h("span", {}, `peak ${number(top)}`)));
+}
+
+function predictions({ classes, mean }) {
+  if (mean !== null) return h("p", {}, `Mean predicted value: ${number(mean)}`);
+  if (!classes.length) return h("p", { class: "quiet" }, "Predicted classes appear here, if cortex.yaml has a tracker.");
+  const total = classes.reduce((sum, [, value]) => sum + value, 0);
+  const rows = [...classes].sort((one, other) => other[1] - one[1]);
+  const rest = rows.splice(MAX_CLASSES);
+  if (rest.length) rows.push([`${rest.length} more`, rest.reduce((sum, [, value]) => sum + value, 0)]);
+  const words = (value) => `${count(value)} (${number((100 * value) / total)}%)`;
+  return h("div", { class: "stack" }, h("h3", {}, "Predicted classes"),
+    bars(rows.map(([name, value]) => [name, value, words(value)])));
+}

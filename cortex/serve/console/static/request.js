@@ -1,0 +1,164 @@
+// The editor: sends its request, and shows the same for other callers.
+
+import { $, h, show } from "./dom.js";
+import { showJobs } from "./jobs.js";
+import { indented, showFailure, showReply, showWaiting } from "./reply.js";
+import { ask, call, key, pause, root } from "./server.js";
+
+const MAX_IN_SNIPPET = 32_000; // characters
+
+let api = null;
+let offered = ""; // the example that was last put in the editor
+let sending = null;
+let snippets = {}, tab = "curl", asked = 0, typing;
+
+/** At each poll. It leaves alone what the user has typed or chosen. */
+export function offer(latest) {
+  const before = JSON.stringify(draft());
+  api = latest;
+  options($("model"), api.can_choose && !api.is_lone ? [...(api.has_predictor ? [""] : []), ...api.models.map(({ name }) => name)] : [], "the predictor's choice");
+  const model = api.models.find(({ name }) => api.is_lone || name === $("model").value);
+  const versions = (model?.versions ?? []).filter(({ state }) => ["serving", "available"].includes(state));
+  options($("version"), api.can_choose && versions.length > 1 ? ["", ...versions.map(({ version }) => version)] : [], "latest");
+  const example = indented(model?.example ?? api.example ?? "");
+  if ($("body").value === offered && example !== offered) $("body").value = example;
+  offered = example;
+  $("reset").hidden = !example;
+  $("timed").parentNode.hidden = !api.can_time;
+  $("hint").textContent = api.takes_image ? "It takes an image: choose a file, or send this one in base64."
+    : example ? "" : "There is no example. The first request in examples.jsonl would appear here.";
+  if (!snippets.curl || JSON.stringify(draft()) !== before) writeSnippets();
+}
+
+function options(select, values, blank) {
+  const chosen = select.value;
+  show(select, values, () => values.map((value) => h("option", { value }, value || blank)));
+  if (values.includes(chosen) && select.value !== chosen) select.value = chosen;
+  select.parentNode.hidden = !values.length;
+}
+
+function draft() {
+  const [file] = $("file").files;
+  const type = /\.npy$/i.test(file?.name) ? "application/x-npy" : file?.type || "application/octet-stream";
+  return {
+    url: root,
+    needs_key: Boolean(key.get()),
+    body: $("body").value,
+    file: file && { name: file.name, type, field: $("field").value.trim() || null },
+    model: $("model").value,
+    version: $("version").value,
+  };
+}
+
+async function send() {
+  sending?.abort();
+  const { signal } = (sending = new AbortController());
+  const { body, file, model, version } = draft();
+  const debug = api.can_time && $("timed").checked ? "true" : "";
+  const query = new URLSearchParams(Object.entries({ model, version, debug }).filter(([, value]) => value));
+  const sent = { method: "POST", signal, body: file ? $("file").files[0] : body };
+  if (file?.field) {
+    sent.body = new FormData();
+    sent.body.append(file.field, $("file").files[0]);
+  } else sent.headers = { "Content-Type": file?.type ?? "application/json" };
+  const began = performance.now();
+  showWaiting();
+  $("stop").hidden = false;
+  try {
+    let reply = await call(`/predict?${query}`, sent);
+    let text = await showReply(reply, began);
+    const id = api.kind === "async" && reply.ok && JSON.parse(text).id;
+    while (id && reply.ok && !/^\{"id":"\w+","status":"(completed|failed)"/.test(text)) {
+      await pause(0.5);
+      text = await showReply((reply = await call(`/predict/${id}`, { signal })), began);
+    }
+    if (api.kind !== "realtime") showJobs();
+  } catch {
+    if (sending.signal === signal) showFailure(signal.aborted ? "stopped" : "the connection failed, or was cut");
+  }
+  if (sending.signal !== signal) return;
+  if (document.activeElement === $("stop")) $("send").focus();
+  $("stop").hidden = true;
+}
+
+async function writeSnippets() {
+  const turn = ++asked, request = draft();
+  if (request.body.length > MAX_IN_SNIPPET) {
+    request.file ??= { name: "request.json", type: "application/json" };
+    request.body = "";
+  }
+  const written = await ask("/console/snippets", request).catch(() => ({}));
+  if (turn !== asked) return;
+  snippets = written;
+  showSnippet();
+}
+
+function showSnippet() {
+  const names = Object.keys(snippets);
+  show($("tabs"), names, () => names.map((name, at) =>
+    h("button", { type: "button", role: "tab", id: `tab-${at}`, "aria-controls": "snippet" }, name)));
+  for (const button of $("tabs").children) {
+    const isChosen = button.textContent === tab;
+    button.setAttribute("aria-selected", isChosen);
+    button.tabIndex = isChosen ? 0 : -1;
+    if (isChosen) $("snippet").setAttribute("aria-labelledby", button.id);
+  }
+  $("snippet").textContent = snippets[tab] ?? "";
+  $("copied").textContent = "";
+}
+
+function choose(button) {
+  tab = button.textContent;
+  showSnippet();
+  button.focus();
+}
+
+function fileChanged() {
+  const hasFile = $("file").files.length > 0;
+  $("body").disabled = hasFile;
+  $("clear").hidden = $("field").parentNode.hidden = !hasFile;
+  writeSnippets();
+}
+
+async function copy() {
+  getSelection().selectAllChildren($("snippet"));
+  // Only HTTPS and localhost have `navigator.clipboard`.
+  const isCopied = await navigator.clipboard?.writeText(snippets[tab]).then(() => true, () => false);
+  $("copied").textContent = isCopied || document.execCommand("copy") ? "Copied" : "Selected: press Ctrl+C";
+}
+
+$("request").addEventListener("submit", (event) => {
+  event.preventDefault();
+  send();
+});
+$("request").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  send();
+});
+$("request").addEventListener("input", () => {
+  offer(api);
+  clearTimeout(typing);
+  typing = setTimeout(writeSnippets, 200);
+});
+$("file").addEventListener("change", fileChanged);
+$("clear").addEventListener("click", () => {
+  $("file").value = "";
+  fileChanged();
+  $("file").focus();
+});
+$("reset").addEventListener("click", () => {
+  $("body").value = offered;
+  $("file").value = "";
+  fileChanged();
+});
+$("stop").addEventListener("click", () => sending.abort());
+$("copy").addEventListener("click", copy);
+$("tabs").addEventListener("click", ({ target }) => target.role === "tab" && choose(target));
+$("tabs").addEventListener("keydown", (event) => {
+  const all = [...$("tabs").children], at = all.indexOf(event.target);
+  const next = { ArrowRight: (at + 1) % all.length, ArrowLeft: at - 1, Home: 0, End: -1 }[event.key];
+  if (next === undefined) return;
+  event.preventDefault();
+  choose(all.at(next));
+});

@@ -1,0 +1,174 @@
+"""`/openapi.json`: the API's own routes in OpenAPI 3.1, from annotations or else a signature."""
+
+from typing import Any
+
+import cortex
+from cortex.lib.api import Api
+from cortex.lib.payload.kinds import is_image
+from cortex.lib.payload.schemas import COMPONENTS, Json, Schema, row_schema, schema_of, value_schema
+from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.signature import Field, Signature, TensorType
+from cortex.serve.protocols.cortex.body import NPY
+from cortex.serve.protocols.cortex.job_orders import BatchOrder, TaskOrder
+from cortex.serve.protocols.http import JSON, Reply
+from cortex.serve.protocols.seldon import openapi as seldon
+
+MAX_MODELS = 100
+
+_TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
+_ERROR = {"type": "object", "properties": {"error": _TEXT, "example": {}}, "required": ["error"]}
+_ID = {"type": "object", "properties": {"id": _TEXT}, "required": ["id"]}
+_FILE = {"type": "string", "contentMediaType": "application/octet-stream"}
+_BASE64 = {"type": "string", "contentEncoding": "base64"}
+_IMAGE = {
+    "image/*": {},
+    "multipart/form-data": {"schema": {"type": "object", "properties": {"image": _FILE}}},
+    JSON: {"schema": {"anyOf": [{"type": "object", "properties": {"image": _BASE64}}, _BASE64]}},
+}
+_KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+}
+
+
+def describe_api(api: Api, needs_key: bool) -> Reply:
+    spec, writer = api.spec, _Writer(api)
+    paths: Json = {"/predict": writer.jobs() if spec.kind in ("batch", "task") else writer.calls()}
+    if spec.jobs.takes_requests:
+        id = {"name": "id", "in": "path", "required": True, "schema": _TEXT}
+        result = writer.operation("result", "An async request's status and result", _json(_OBJECT))
+        paths["/predict/{id}"] = {"get": result | {"parameters": [id]}}
+    paths["/models"] = {"get": writer.operation("models", "Each version's state", _json(_OBJECT))}
+    for route, name in (("/healthz", "alive"), ("/readyz", "ready")):
+        probe = writer.operation(name, f"Whether the server is {name}", _json(_OBJECT))
+        paths[route] = {"get": probe | {"security": []}}
+    document: Json = {
+        "openapi": "3.1.0",
+        "info": {"title": spec.name, "version": spec.id, "x-cortex-serve": cortex.__version__},
+        "servers": [{"url": "."}],
+        "paths": paths,
+        "components": {"schemas": writer.named},
+    }
+    if needs_key:
+        document["components"]["securitySchemes"] = _KEYS
+        document["security"] = [{name: []} for name in _KEYS]
+    return Reply(200, write_json(document))
+
+
+class _Writer:
+    def __init__(self, api: Api) -> None:
+        self.named: dict[str, Json] = {}
+        self._api, self._spec, self._predictor = api, api.spec, api.predictor()
+
+    def operation(self, name: str, summary: str, content: Json) -> Json:
+        is_ours = self._spec.protocols.predict == "cortex" and not self._spec.dialect.release
+        failure = {"description": "A failure"} | ({"content": _json(_ERROR)} if is_ours else {})
+        responses = {"200": {"description": summary, "content": content}, "default": failure}
+        return {"operationId": name, "summary": summary, "responses": responses}
+
+    def jobs(self) -> Json:
+        order = self._annotated(TaskOrder if self._spec.kind == "task" else BatchOrder) or {}
+        submit = self.operation("submit", "Submits a job", _json(_OBJECT))
+        status = self.operation("status", "A job's status, or the active jobs", _json(_OBJECT))
+        stop = self.operation("stop", "Stops a job", _json(_OBJECT))
+        return {
+            "post": submit | {"requestBody": {"content": _json(order)}},
+            "get": status | {"parameters": [_query("jobID", _TEXT)]},
+            "delete": stop | {"parameters": [_query("jobID", _TEXT) | {"required": True}]},
+        }
+
+    def calls(self) -> Json:
+        spec, (takes, gives) = self._spec, self._contents()
+        if (example := self._predictor.example()) is not None:
+            takes |= {JSON: takes[JSON] | {"example": example}}
+        if spec.kind == "async":
+            post = self.operation("predict", "Accepts a request, to answer it later", _json(_ID))
+        else:
+            post = self.operation("predict", "A prediction", gives)
+        if spec.kind == "realtime" and spec.jobs.takes_requests:
+            accepted = "Accepted, under Prefer: respond-async"
+            post["responses"]["202"] = {"description": accepted, "content": _json(_ID)}
+        parameters = [_query("debug", {"type": "boolean"})] * spec.debug
+        if (models := spec.predictor.models) and spec.dialect.query_chooses_model:
+            parameters += [_query("model", _TEXT)] * (not models.lone) + [_query("version", _TEXT)]
+        post |= {"parameters": parameters, "requestBody": {"required": True, "content": takes}}
+        if spec.protocols.predict != "cortex" or spec.kind == "async":
+            return {"post": post}
+        summary = self.operation("summary", "The signatures, and an example", _json(_OBJECT))
+        return {"post": post, "get": summary}
+
+    def _contents(self) -> tuple[Json, Json]:
+        """Of the request, and of the reply."""
+        predictor = self._predictor
+        if self._spec.protocols.predict == "seldon":
+            self.named |= seldon.SCHEMAS
+            return (_json({"$ref": COMPONENTS + "SeldonMessage"}),) * 2
+        if predictor.slots is None:
+            loaded = list(self._api.catalogue.loaded().values())[:MAX_MODELS]
+            return _of_models([model.signature for model in loaded])
+        annotations, declared = predictor.annotations, predictor.declared.signature
+        if is_image(annotations.payload):
+            takes = dict(_IMAGE)
+        else:
+            takes = _json(self._annotated(annotations.payload) or _by_name(declared.inputs))
+        gives = self._annotated(annotations.result, is_result=True)
+        if annotations.is_stream:
+            chunks = {"schema": _TEXT, "x-itemSchema": gives or {}}
+            return takes, dict.fromkeys(("application/x-ndjson", "text/event-stream"), chunks)
+        if annotations.result is bytes:
+            return takes, {"application/octet-stream": {}}
+        if annotations.result is str and self._spec.dialect.str_is_text:
+            return takes, {"text/plain": {"schema": _TEXT}}
+        return takes, _json(gives or _by_name(declared.outputs, is_result=True))
+
+    def _annotated(self, annotation: Any, *, is_result: bool = False) -> Json | None:
+        """A class may have one form in a request, and another in a result."""
+        schema: Schema | None = None
+        for prefix in ("", "Result") if annotation is not None else ():
+            schema = schema_of(annotation, is_result=is_result, prefix=prefix)
+            if not schema or all(self.named.get(k, x) == x for k, x in schema.named.items()):
+                break
+        if schema is None:
+            return None
+        self.named |= schema.named
+        return schema.root
+
+
+def _of_models(signatures: list[Signature]) -> tuple[Json, Json]:
+    requests, replies, takes_an_array = [], [], False
+    for inputs, outputs in ((each.inputs, each.outputs) for each in signatures):
+        whole = {x.name: {"anyOf": [value_schema(x.type), row_schema(x.type)]} for x in inputs}
+        requests.append(_object(whole, inputs))
+        replies.append(_by_name(outputs, is_result=True))
+        needed = [field for field in inputs if field.required]
+        if all(isinstance(field.type, TensorType) for field in needed):
+            requests.append(_records(inputs, is_result=False))
+            replies.append(_records(outputs, is_result=True))
+            takes_an_array |= len(needed) == 1
+        if len(needed) == 1:
+            requests.append(whole[needed[0].name])
+    takes, gives = (_json({"anyOf": forms} if forms else {}) for forms in (requests, replies))
+    return takes | ({NPY: {}} if takes_an_array else {}), gives
+
+
+def _by_name(fields: tuple[Field, ...], *, is_result: bool = False) -> Json:
+    members = {x.name: value_schema(x.type, is_result=is_result) for x in fields}
+    return _object(members, fields) if fields else {}
+
+
+def _records(fields: tuple[Field, ...], *, is_result: bool) -> Json:
+    members = {x.name: row_schema(x.type, is_result=is_result) for x in fields}
+    return {"type": "array", "items": _object(members, fields)}
+
+
+def _object(members: Json, fields: tuple[Field, ...]) -> Json:
+    required = [field.name for field in fields if field.required]
+    return {"type": "object", "properties": members, "required": required}
+
+
+def _json(schema: Json) -> Json:
+    return {JSON: {"schema": schema}}
+
+
+def _query(name: str, schema: Json) -> Json:
+    return {"name": name, "in": "query", "schema": schema}
