@@ -7,6 +7,7 @@ from cortex.cli.bench import bench
 from cortex.cli.check import check
 from cortex.cli.download import download
 from cortex.cli.image import image
+from cortex.cli.init import init, schema
 from cortex.cli.job import job
 from cortex.cli.manifests import manifests
 from cortex.cli.push import push
@@ -21,6 +22,7 @@ def main() -> None:
     """Serve a model, and the Python around it, over HTTP."""
 
 
+main.add_command(init)
 main.add_command(serve)
 main.add_command(check)
 main.add_command(job)
@@ -31,3 +33,4 @@ main.add_command(push)
 main.add_command(image)
 main.add_command(manifests)
 main.add_command(download)
+main.add_command(schema)

@@ -127,17 +127,20 @@ _RUNNING: list[Callable[[Any], Any]] = [
     ),
     option("--job-state", "CORTEX_JOB_STATE", "In place of jobs.state.", metavar="DIR_OR_S3"),
 ]
-_CACHE_DIR: Callable[[Any], Any] = option(
+CACHE_DIR: Callable[[Any], Any] = option(
     "--cache-dir", "CORTEX_CACHE_DIR", "For downloads. Default: ~/.cache/cortex.", metavar="DIR"
+)
+ALLOW_PICKLE: Callable[[Any], Any] = option(
+    "--allow-pickle", "CORTEX_ALLOW_PICKLE", "Load a pickled model or predictor.", is_flag=True
 )
 _TARGET: list[Callable[[Any], Any]] = [
     click.option("--api", help="Only this API, if the file has several.", metavar="NAME"),
-    _CACHE_DIR,
+    CACHE_DIR,
 ]
 _LOADING: list[Callable[[Any], Any]] = [
     option("--spec", "CORTEX_API_SPEC", "An API spec, in place of TARGET.", metavar="URL"),
     option("--api", "CORTEX_API_NAME", "Which API, if the file has several.", metavar="NAME"),
-    _CACHE_DIR,
+    CACHE_DIR,
     click.option(
         "--tf-serve-port",
         type=click.IntRange(1, 65535),
@@ -160,7 +163,7 @@ _LOADING: list[Callable[[Any], Any]] = [
         "Run the project's dependencies.sh and install its requirements.txt.",
         is_flag=True,
     ),
-    option("--allow-pickle", "CORTEX_ALLOW_PICKLE", "Load a pickled model or predictor.", is_flag=True),
+    ALLOW_PICKLE,
     click.option("--parameters", help="For a Seldon class, as Seldon took them.", metavar="JSON"),
     click.option("--tracing", is_flag=True, help="For a Seldon class: the same as TRACING=1."),
 ]

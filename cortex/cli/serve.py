@@ -91,8 +91,9 @@ from cortex.serve.options import ProbeOptions, ServeOptions
 def serve(target: str | None, **flags: Any) -> None:
     """Serve one API.
 
-    TARGET is a project folder (default: this one), a cortex.yaml or API spec, an ONNX model or a
-    SavedModel (its file, folder or archive), file.py:Class, a Seldon class, an MLServer folder, a
+    TARGET is a project folder (default: this one), a cortex.yaml or API spec, a model (ONNX,
+    TensorFlow, OpenVINO, scikit-learn or MLflow: its file, folder or archive), file.py:Class,
+    a Seldon class, an MLServer folder, a
     TF Serving models.config or an OVMS config.json. Specs may be s3:// URLs, and models also
     https://, gs://, az:// or hf://.
     """

@@ -9,10 +9,10 @@ MAX_VALUES = 256
 _CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
 
 
-def made_up_request(inputs: tuple[Field, ...]) -> dict[str, object] | None:
-    """None if it would be large."""
+def made_up_request(inputs: tuple[Field, ...], limit: int = MAX_VALUES) -> dict[str, object] | None:
+    """None if it would have more values than that."""
     required = [field for field in inputs if field.required] or list(inputs)
-    if sum(_count(field.type) for field in required) > MAX_VALUES:
+    if sum(_count(field.type) for field in required) > limit:
         return None
     if len(required) > 1 and all(_is_column(field.type) for field in required):
         return {field.name: _value(field.type, bare=True) for field in required}

@@ -4,7 +4,7 @@ import { $, count, h, number, pill, show, table } from "./dom.js";
 
 const OPEN_ROWS = 8; // a longer signature starts folded
 const TONES = {
-  serving: "good", promoted: "good", failed: "bad", rejected: "bad", unavailable: "bad", available: "quiet",
+  serving: "good", promoted: "good", failed: "bad", rejected: "bad", unavailable: "bad",
 };
 
 const cards = new Map();

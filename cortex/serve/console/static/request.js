@@ -18,7 +18,7 @@ export function offer(latest) {
   api = latest;
   options($("model"), api.can_choose && !api.is_lone ? [...(api.has_predictor ? [""] : []), ...api.models.map(({ name }) => name)] : [], "the predictor's choice");
   const model = api.models.find(({ name }) => api.is_lone || name === $("model").value);
-  const versions = (model?.versions ?? []).filter(({ state }) => ["serving", "available"].includes(state));
+  const versions = (model?.versions ?? []).filter(({ state }) => state === "serving");
   options($("version"), api.can_choose && versions.length > 1 ? ["", ...versions.map(({ version }) => version)] : [], "latest");
   const example = indented(model?.example ?? api.example ?? "");
   if ($("body").value === offered && example !== offered) $("body").value = example;

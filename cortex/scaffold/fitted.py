@@ -1,0 +1,102 @@
+"""The files of a project around a model, from its signature."""
+
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cortex.lib.errors import SpecError
+from cortex.lib.examples.format import MAX_OFFERED_BYTES, Example
+from cortex.lib.log import logger
+from cortex.lib.options import LoadOptions
+from cortex.lib.spec.api_spec import CLASS_NAMES, PredictorType
+from cortex.lib.spec.signature import MAX_FIELDS
+from cortex.lib.spec.target import locate
+from cortex.lib.storage import urls
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.stores import Stores
+from cortex.lib.tensor.example import made_up_request
+from cortex.lib.tensor.signature import Field, Signature, TensorType
+from cortex.serve.offline import loaded
+from cortex.serve.protocols.cortex.examples import rehearse
+
+MAX_EXAMPLE_VALUES = 1_000_000
+
+_PREDICTOR = """\
+{top}class {name}:
+    def __init__(self, {client}):
+        self.client = {client}
+
+    def predict(self, payload):
+        # Prepare the model's input here. The client checks it, and casts it to the model's types.
+        outputs = {outputs}
+        # Make your reply from them here.
+        return outputs
+"""
+
+
+def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
+    """The model stays where it is. Raises StartError."""
+    cache = DownloadCache(options.cache_dir, Stores())
+    target = locate(options.target, cache, options.variables)
+    spec = target.spec(options.variables, None)
+    if target.is_written or spec.predictor.code or not (models := spec.predictor.models) or not models.lone:
+        raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
+    with loaded(spec, cache, options) as api, closing(api):
+        assert api.supply is not None
+        kind, (model,) = api.supply.kind, api.catalogue.loaded().values()
+        example = api.predictor().example()
+        example = example or made_up_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
+        body = json.dumps(example)
+        works = example is not None and rehearse(api, Example("init", body.encode())).status == 200
+
+    path = str(models.named[0].path)
+    path = path if urls.is_remote(path) else os.path.relpath(os.path.realpath(path), folder.resolve())
+    predictor: dict[str, Any] = {"models": {"path": path}}
+    files = {}
+    if kind != "python":  # a pickle is served as it is, as no client runs one
+        predictor = {"type": kind, "path": "predictor.py", **predictor, **_declared(model.signature)}
+        files["predictor.py"] = _code(kind, model.signature)
+    text = yaml.safe_dump({"predictor": predictor}, sort_keys=False, default_flow_style=None, width=100)
+    if not works:
+        logger.warning("no made-up request fits the model; put a real one in examples.jsonl")
+    elif len(body) < MAX_OFFERED_BYTES // 2:
+        files["examples.jsonl"] = json.dumps({"request": example}) + "\n"
+    else:
+        line = {"file": "example.json", "content_type": "application/json"}
+        files |= {"examples.jsonl": json.dumps(line) + "\n", "example.json": body}
+    return {"cortex.yaml": text, **files}
+
+
+def _code(kind: PredictorType, signature: Signature) -> str:
+    top, outputs = "", "self.client.predict(payload)"
+    if kind == "onnx":  # whose client gives a list
+        names = "".join(f"    {_quoted(field.name)},\n" for field in signature.outputs)
+        top, outputs = f"OUTPUTS = [\n{names}]\n\n\n", f"dict(zip(OUTPUTS, {outputs}, strict=True))"
+    client = f"{kind}_client"
+    return _PREDICTOR.format(top=top, name=CLASS_NAMES[kind], client=client, outputs=outputs)
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _declared(signature: Signature) -> dict[str, object]:
+    """For callers that send tensors, and for /openapi.json."""
+    needed = tuple(field for field in signature.inputs if field.required)
+    sides = {"inputs": _tensors(needed), "outputs": _tensors(signature.outputs)}
+    return {"signature": {k: x for k, x in sides.items() if x}} if any(sides.values()) else {}
+
+
+def _tensors(fields: tuple[Field, ...]) -> dict[str, object]:
+    """Nothing, unless a spec can declare them all."""
+    found: dict[str, object] = {}
+    for field in fields[:MAX_FIELDS]:
+        if isinstance(kind := field.type, TensorType) and not kind.name.startswith(("float8", "complex")):
+            sizes = [size if isinstance(size, int) else -1 for size in kind.shape or ()]
+            name = "bytes" if kind.dtype.kind == "S" else kind.name
+            found[field.name] = {"type": name} | ({} if kind.shape is None else {"shape": sizes})
+    return found if len(found) == len(fields) else {}
