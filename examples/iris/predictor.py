@@ -1,6 +1,14 @@
-import cortex
+from dataclasses import dataclass
 
-MEASUREMENTS = ["sepal_length", "sepal_width", "petal_length", "petal_width"]
+
+@dataclass
+class Flower:
+    """In centimetres."""
+
+    sepal_length: float
+    sepal_width: float
+    petal_length: float
+    petal_width: float
 
 
 class ONNXPredictor:
@@ -8,8 +16,7 @@ class ONNXPredictor:
         self.client = onnx_client
         self.digits = config["digits"]
 
-    def predict(self, payload):
-        if not isinstance(payload, dict) or not all(name in payload for name in MEASUREMENTS):
-            raise cortex.HTTPError(400, f"send an object with {', '.join(MEASUREMENTS)}")
-        (species,), (odds,) = self.client.predict([payload[name] for name in MEASUREMENTS])
+    def predict(self, payload: Flower):
+        row = [payload.sepal_length, payload.sepal_width, payload.petal_length, payload.petal_width]
+        (species,), (odds,) = self.client.predict(row)
         return {"species": species, "probability": round(odds[species], self.digits)}

@@ -1,0 +1,5 @@
+name: embeddings
+predictor:
+  path: predictor.py
+  models:
+    path: model   # fetch.py writes it
