@@ -46,7 +46,9 @@ def predictor(project, names):
     each = ONNXPredictor(Client(), {"digits": 3}).predict
     if names is None:
         return each
-    return lambda rows: [each(dict(zip(names, map(float, row), strict=True))) for row in rows]
+    from predictor import Flower
+
+    return lambda rows: [each(Flower(*map(float, row))) for row in rows]
 
 
 def main(target, source, output, size):

@@ -37,15 +37,13 @@ def test_tensorflow_flavour_names_the_export(
 @pytest.mark.parametrize(
     ("flavour", "problem"),
     [
-        (
-            "sklearn: {pickled_model: model.pkl}",
-            'flavours "python_function", "sklearn"; log it with',
-        ),
+        ("sklearn: {pickled_model: model.pkl}", "start with --allow-pickle"),
         ("onnx: {data: ../other.onnx}", 'has no file "../other.onnx", which its MLmodel names'),
         ("onnx: {", "MLmodel:"),
     ],
 )
 def test_model_that_cannot_be_served_says_why(tmp_path, statsd, flavour, problem):
-    folder = models.write_files(tmp_path / "m", mlmodel(flavour) | {"model.pkl": ""})
+    name = "model.onnx" if flavour.startswith("onnx") else "model.pkl"
+    folder = models.write_files(tmp_path / "m", mlmodel(flavour) | {name: ""})
     with pytest.raises(ModelError, match=problem), app_client(folder, tmp_path, statsd):
         pass

@@ -1,0 +1,69 @@
+import sys
+
+import pytest
+
+from tests.support import publishing
+from tests.support.process import eventually
+from tests.support.server import reply_on
+
+KEY = {"X-API-Key": "k"}
+
+
+@pytest.fixture
+def gunicorn(launch, tmp_path):
+    def gunicorn(target, *flags, env=None):
+        app = f"cortex:create_app({str(target)!r})"
+        command = [sys.executable, "-m", "gunicorn", "--bind=127.0.0.1:0", "--threads=4"]
+        env = {"HOME": tmp_path, **(env or {})}
+        server = launch(*flags, app, command=command, env=env)
+        server.port = int(server.expect(r"Listening at: http://127\.0\.0\.1:(\d+)")[1])
+        return server
+
+    return gunicorn
+
+
+def test_app_has_keys_limits_metrics_and_new_versions(gunicorn, project, statsd):
+    spec = publishing.spec(top="limits: {max_body_size: 1Ki}")
+    folder = project(spec, files=publishing.inside("m/1", publishing.version(2)))
+    server = gunicorn(folder, env={"CORTEX_API_KEYS": "k"})
+
+    def post(**options):
+        return server.post(headers=KEY, **options)
+
+    assert server.post(json=[1]).status_code == 401
+    assert post(json=[1]).json() == post(data=iter([b"[1", b"]"])).json() == {"y": [2]}
+    assert post(data=b" " * 2000).status_code == post(data=iter([b" " * 2000])).status_code == 413
+    assert [server.status(x) for x in ("/readyz", "/console", "/console/api")] == [200, 200, 401]
+    metrics = server.metrics()
+    assert (metrics['cortex_requests_total{code="200"}'], metrics["cortex_requests_in_flight"]) == (2, 0)
+    statsd.expect("StatusCode")
+    publishing.publish(folder / "m/2", publishing.version(3))
+    eventually(lambda: post(json=[1]).json() == {"y": [3]})
+    assert server.stop() == 0
+
+
+def test_full_queue_is_a_503(gunicorn, obliging):
+    folder = obliging("limits: {max_queue: 0}")
+    server = gunicorn(folder)
+    with server.send({"wait": "first"}) as first:
+        server.expect("at the gate: first")
+        assert server.post(json={}).status_code == 503
+        folder.open_gate()
+        assert reply_on(first).status == 200
+    assert server.predict({})["mark"] == "first"
+    assert server.stop() == 0
+
+
+def test_stream_is_sent_and_gives_up_its_place(gunicorn, project):
+    predictor = "class PythonPredictor:\n    def predict(self, payload):\n        yield from payload"
+    server = gunicorn(project("predictor: {path: predictor.py}", predictor))
+    assert server.post(json=[1, 2]).text == "1\n2\n"
+    server.until("cortex_requests_in_flight", 0)
+    assert server.stop() == 0
+
+
+def test_app_that_was_forked_says_so_and_does_not_hang(gunicorn, obliging):
+    server = gunicorn(obliging(), "--preload")
+    reply = server.post(json={})
+    assert reply.status_code == 500 and "call it in each worker" in reply.text
+    assert server.stop() == 0
