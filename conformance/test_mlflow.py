@@ -27,7 +27,11 @@ def test_sklearn_flavour(serve, refused, tmp_path, example):
     rows = FRAME if example is None else example
     model = LogisticRegression().fit(rows, LABELS)
     mlflow.sklearn.save_model(
-        model, tmp_path / "m/1", input_example=example, pip_requirements=[], serialization_format="cloudpickle"
+        model,
+        tmp_path / "m/1",
+        input_example=example,
+        pip_requirements=[],
+        serialization_format="cloudpickle",
     )
     assert "--allow-pickle" in refused(tmp_path / "m")
     server = serve(tmp_path / "m", "--allow-pickle")
@@ -36,7 +40,9 @@ def test_sklearn_flavour(serve, refused, tmp_path, example):
         assert [x["prediction"] for x in server.predict(FRAME.to_dict("records"))] == LABELS
     assert server.post(json={"other": 1}).status_code == 400
     tensor = {"name": "input", "datatype": "FP64", "shape": [1, 2], "data": [70, 0]}
-    assert server.predict({"inputs": [tensor]}, "/v2/models/m/infer")["outputs"][0]["data"] == ["goes"]
+    assert server.predict({"inputs": [tensor]}, "/v2/models/m/infer")["outputs"][0]["data"] == [
+        "goes"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -49,14 +55,21 @@ def test_sklearn_flavour(serve, refused, tmp_path, example):
 )
 def test_custom_pyfunc(serve, tmp_path, result, expected):
     (code := tmp_path / "code.py").write_text(CUSTOM.format(result))
-    mlflow.pyfunc.save_model(tmp_path / "m", python_model=code, input_example=FRAME, pip_requirements=[])
+    mlflow.pyfunc.save_model(
+        tmp_path / "m", python_model=code, input_example=FRAME, pip_requirements=[]
+    )
     server = serve(tmp_path / "m/MLmodel", "--allow-pickle")
     assert server.predict(FRAME[:2].to_dict("list")) == expected
     assert '\\"visits\\"' in server.post(json={"age": 1, "visits": 1.5}).text
-    assert server.predict(server.request("GET", "/predict").json()["example"]).keys() == expected.keys()
+    assert (
+        server.predict(server.request("GET", "/predict").json()["example"]).keys()
+        == expected.keys()
+    )
 
 
 def test_pyfunc_with_no_signature_says_what_to_do(refused, tmp_path):
     (code := tmp_path / "code.py").write_text(CUSTOM.format(1))
     mlflow.pyfunc.save_model(tmp_path / "m", python_model=code, pip_requirements=[])
-    assert "log it with a signature or an input_example" in refused(tmp_path / "m", "--allow-pickle")
+    assert "log it with a signature or an input_example" in refused(
+        tmp_path / "m", "--allow-pickle"
+    )

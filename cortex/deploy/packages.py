@@ -34,7 +34,9 @@ def needs_of(shipment: Shipment, cache: DownloadCache) -> tuple[list[str], set[s
         }
         extras |= {name for name, is_needed in needs.items() if is_needed}
         if runtime == "python" and not predictor.code:
-            logger.warning("%s is a pickle: run the image with CORTEX_ALLOW_PICKLE=true", api.spec.name)
+            logger.warning(
+                "%s is a pickle: run the image with CORTEX_ALLOW_PICKLE=true", api.spec.name
+            )
             listed = list_versions(api.spec, *model_sources(api.spec)[0], cache)
             extras.add("sklearn")
             extras |= {"mlflow" for each in listed.values() if MLMODEL in each[-1].names}

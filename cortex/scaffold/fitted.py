@@ -43,7 +43,12 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
     cache = DownloadCache(options.cache_dir, Stores())
     target = locate(options.target, cache, options.variables)
     spec = target.spec(options.variables, None)
-    if target.is_written or spec.predictor.code or not (models := spec.predictor.models) or not models.lone:
+    if (
+        target.is_written
+        or spec.predictor.code
+        or not (models := spec.predictor.models)
+        or not models.lone
+    ):
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
     with loaded(spec, cache, options) as api, closing(api):
         assert api.supply is not None
@@ -54,13 +59,22 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
         works = example is not None and rehearse(api, Example("init", body.encode())).status == 200
 
     path = str(models.named[0].path)
-    path = path if urls.is_remote(path) else os.path.relpath(os.path.realpath(path), folder.resolve())
+    path = (
+        path if urls.is_remote(path) else os.path.relpath(os.path.realpath(path), folder.resolve())
+    )
     predictor: dict[str, Any] = {"models": {"path": path}}
     files = {}
     if kind != "python":  # a pickle is served as it is, as no client runs one
-        predictor = {"type": kind, "path": "predictor.py", **predictor, **_declared(model.signature)}
+        predictor = {
+            "type": kind,
+            "path": "predictor.py",
+            **predictor,
+            **_declared(model.signature),
+        }
         files["predictor.py"] = _code(kind, model.signature)
-    text = yaml.safe_dump({"predictor": predictor}, sort_keys=False, default_flow_style=None, width=100)
+    text = yaml.safe_dump(
+        {"predictor": predictor}, sort_keys=False, default_flow_style=None, width=100
+    )
     if not works:
         logger.warning("no made-up request fits the model; put a real one in examples.jsonl")
     elif len(body) < MAX_OFFERED_BYTES // 2:
@@ -95,7 +109,9 @@ def _tensors(fields: tuple[Field, ...]) -> dict[str, object]:
     """Nothing, unless a spec can declare them all."""
     found: dict[str, object] = {}
     for field in fields[:MAX_FIELDS]:
-        if isinstance(kind := field.type, TensorType) and not kind.name.startswith(("float8", "complex")):
+        if isinstance(kind := field.type, TensorType) and not kind.name.startswith(
+            ("float8", "complex")
+        ):
             sizes = [size if isinstance(size, int) else -1 for size in kind.shape or ()]
             name = "bytes" if kind.dtype.kind == "S" else kind.name
             found[field.name] = {"type": name} | ({} if kind.shape is None else {"shape": sizes})

@@ -15,14 +15,20 @@ Json = dict[str, Any]
 _UNITS: dict[type, Json] = {
     Duration: {
         "description": "a duration with its unit, such as 500ms, 60s or 1m30s",
-        "anyOf": [{"type": "string", "pattern": r"^(0|([0-9.]+ *([nuµm]?s|[mhd]) *)+)$"}, {"const": 0}],
+        "anyOf": [
+            {"type": "string", "pattern": r"^(0|([0-9.]+ *([nuµm]?s|[mhd]) *)+)$"},
+            {"const": 0},
+        ],
     },
     Size: {
         "description": "a size, such as 512Ki, 64Mi or 1G",
         "type": ["string", "number"],
         "pattern": "^[0-9.]+ *([KMGTkmgt]i?)?[Bb]?$",
     },
-    cluster_keys.Millicores: {"description": "cores, such as 2 or 500m", "type": ["string", "number"]},
+    cluster_keys.Millicores: {
+        "description": "cores, such as 2 or 500m",
+        "type": ["string", "number"],
+    },
 }
 _PLAIN: dict[type[inspect.Type], object] = {
     inspect.BoolType: "boolean",
@@ -50,7 +56,11 @@ def json_schema() -> str:
     listed: Json = entry
     for kind, cls in _OTHER_ENTRIES.items():
         is_one = {"properties": {"kind": {"const": kind}}, "required": ["kind"]}
-        listed = {"if": is_one, "then": _of(inspect.type_info(cls), named) if cls else {}, "else": listed}
+        listed = {
+            "if": is_one,
+            "then": _of(inspect.type_info(cls), named) if cls else {},
+            "else": listed,
+        }
     document = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "cortex.yaml",
@@ -75,7 +85,11 @@ def _of(kind: inspect.Type, named: dict[str, Json]) -> Json:
     if isinstance(kind, inspect.ListType):
         item = _of(kind.item_type, named)
         several = {"type": "array", "items": item}
-        return several if isinstance(kind.item_type, inspect.StructType) else {"anyOf": [several, item]}
+        return (
+            several
+            if isinstance(kind.item_type, inspect.StructType)
+            else {"anyOf": [several, item]}
+        )
     if isinstance(kind, inspect.DictType):
         return {"type": "object", "additionalProperties": _or_null(_of(kind.value_type, named))}
     if isinstance(kind, inspect.LiteralType):
@@ -84,7 +98,9 @@ def _of(kind: inspect.Type, named: dict[str, Json]) -> Json:
         return _UNITS[kind.cls]
     if type(kind) not in _PLAIN:
         return {}
-    rules = {word: x for key, word in _BOUNDS.items() if (x := getattr(kind, key, None)) is not None}
+    rules = {
+        word: x for key, word in _BOUNDS.items() if (x := getattr(kind, key, None)) is not None
+    }
     if pattern := getattr(kind, "pattern", None):
         rules["pattern"] = pattern.replace(r"\A", "^").replace(r"\Z", "$")
     return {"type": _PLAIN[type(kind)], **rules}
@@ -96,7 +112,12 @@ def _section(kind: inspect.StructType, named: dict[str, Json]) -> Json:
         value = _of(field.type, named)
         keys[field.encode_name] = value if field.required else _or_null(value) | _default(field)
     required = [field.encode_name for field in kind.fields if field.required]
-    return {"type": "object", "properties": keys, "required": required, "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": keys,
+        "required": required,
+        "additionalProperties": False,
+    }
 
 
 def _or_null(value: Json) -> Json:

@@ -41,8 +41,12 @@ def test_project_is_fitted_to_a_classifier(tmp_path, serve):
     row = [6.7, 3.0, 5.9, 2.3]
     assert server.predict({"measurements": row})["output_label"] == ["virginica"]
     tensor = {"name": "measurements", "datatype": "FP32", "shape": [1, 4]}
-    assert server.request("GET", "/v2/models/my-api").json()["inputs"] == [tensor | {"shape": [-1, 4]}]
-    outputs = server.predict({"inputs": [tensor | {"data": row}]}, "/v2/models/my-api/infer")["outputs"]
+    assert server.request("GET", "/v2/models/my-api").json()["inputs"] == [
+        tensor | {"shape": [-1, 4]}
+    ]
+    outputs = server.predict({"inputs": [tensor | {"data": row}]}, "/v2/models/my-api/infer")[
+        "outputs"
+    ]
     label, odds, classes = (each["data"] for each in outputs)
     assert label == ["virginica"] == [classes[odds.index(max(odds))]]
 
@@ -63,7 +67,8 @@ def test_pickle_needs_the_flag(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "problem"), [("absent.onnx", "does not exist"), (ROOT / "examples/iris", "is not one model")]
+    ("model", "problem"),
+    [("absent.onnx", "does not exist"), (ROOT / "examples/iris", "is not one model")],
 )
 def test_what_is_no_model_is_refused(tmp_path, model, problem):
     assert problem in run("init", "--model", model, cwd=tmp_path, status=1)

@@ -57,7 +57,13 @@ def test_annotations_describe_the_request_and_the_reply(serve, project):
 def test_signature_describes_a_bare_model(bare):
     client = bare((ROOT / "examples/iris/model.onnx").read_bytes())
     api, row = Described(client.get("/openapi.json").json), [5.1, 3.5, 1.4, 0.2]
-    for request in (row, [row], {"measurements": row}, {"measurements": [row]}, [{"measurements": row}]):
+    for request in (
+        row,
+        [row],
+        {"measurements": row},
+        {"measurements": [row]},
+        [{"measurements": row}],
+    ):
         assert api.takes(request) and api.gives(client.post("/predict", json=request).json)
     for request in (row[:3], [["a"] * 4], {"other": row}):
         assert not api.takes(request) and client.post("/predict", json=request).status_code == 400

@@ -41,7 +41,9 @@ limits: {drain_delay: 1s}
             versions.add(used := int(reply.headers["X-Model-Version"]))
             assert json.loads(reply.text) == {"y": [[n * used]]}
         reply = call.result()
-        values = reply.outputs[0].contents.fp32_contents or np.frombuffer(*reply.raw_output_contents, "f4")
+        values = reply.outputs[0].contents.fp32_contents or np.frombuffer(
+            *reply.raw_output_contents, "f4"
+        )
         assert list(values) == [int(reply.model_version)]
 
     def until(is_so):

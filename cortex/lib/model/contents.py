@@ -8,7 +8,14 @@ from typing import Any
 
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.model.edition import Edition
-from cortex.lib.model.layout import (MLMODEL, SAVED_MODEL, networks, onnx_file, openvino_file, pickle_file,)
+from cortex.lib.model.layout import (
+    MLMODEL,
+    SAVED_MODEL,
+    networks,
+    onnx_file,
+    openvino_file,
+    pickle_file,
+)
 from cortex.lib.spec.api_spec import ModelSpec
 from cortex.lib.spec.document import Document
 from cortex.lib.storage import urls

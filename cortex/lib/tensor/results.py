@@ -87,7 +87,9 @@ def as_tensor_fields(fields: tuple[Field, ...], *, outputs: bool) -> list[tuple[
 def _named(result: Any, unnamed: str) -> Mapping[str, Any]:
     if isinstance(result, list) and result and as_mapping(result[0]) is not result[0]:
         result = list(map(as_mapping, result))
-    if isinstance(result := as_mapping(result), Mapping) or hasattr(result, "columns"):  # or a pandas frame
+    if isinstance(result := as_mapping(result), Mapping) or hasattr(
+        result, "columns"
+    ):  # or a pandas frame
         return {str(name): value for name, value in result.items()}
     if isinstance(result, list) and result and isinstance(first := result[0], Mapping):
         if not all(isinstance(row, Mapping) and row.keys() == first.keys() for row in result):

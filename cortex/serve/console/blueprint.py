@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from cortex.serve.console.jobs import JobBoard
 
 
-def console(api: Api, state_dir: Path | None, respond: Callable[[Reply], Response]) -> flask.Blueprint:
+def console(
+    api: Api, state_dir: Path | None, respond: Callable[[Reply], Response]
+) -> flask.Blueprint:
     """What the routes need is imported when a page first asks."""
     routes = flask.Blueprint("console", __name__, url_prefix="/console")
 

@@ -75,14 +75,16 @@ def _curl(draft: Draft, url: str, body: str, file: File | None) -> str:
         lines.append(shlex.join(["-F", f'{file.field}=@"{name}"']))
     else:
         lines.append(shlex.join(["-H", f"Content-Type: {file.type if file else JSON}"]))
-        lines.append(shlex.join(["--data-binary", f"@./{file.name}"] if file else ["--data-raw", body]))
+        lines.append(
+            shlex.join(["--data-binary", f"@./{file.name}"] if file else ["--data-raw", body])
+        )
     return " \\\n  ".join(lines)
 
 
 def _python(draft: Draft, url: str) -> str:
     headers = ['"Authorization": "Bearer " + os.environ["API_KEY"]'] * draft.needs_key
     if (file := draft.file) and file.field:
-        sent = f"files={{{_literal(file.field)}: open({_literal(file.name)}, \"rb\")}}"
+        sent = f'files={{{_literal(file.field)}: open({_literal(file.name)}, "rb")}}'
     elif file:
         sent = f'data=open({_literal(file.name)}, "rb")'
         headers.append(f'"Content-Type": {_literal(file.type)}')
@@ -95,7 +97,9 @@ def _python(draft: Draft, url: str) -> str:
     arguments = [_literal(url), sent, *[f"headers={{{', '.join(headers)}}}"] * bool(headers)]
     imports = "import os\n\n" * draft.needs_key + "import requests\n"
     call = "".join(f"    {each},\n" for each in arguments)
-    return f"{imports}\nreply = requests.post(\n{call})\nreply.raise_for_status()\nprint(reply.text)"
+    return (
+        f"{imports}\nreply = requests.post(\n{call})\nreply.raise_for_status()\nprint(reply.text)"
+    )
 
 
 def _literal(value: Any) -> str:

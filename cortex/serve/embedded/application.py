@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 Wsgi = Callable[[dict[str, Any], Any], Iterable[bytes]]
 
 _FLUSH_SECONDS = 3.0
-_FORKED = "cortex.create_app ran before this process was forked; call it in each worker (no --preload)"
+_FORKED = (
+    "cortex.create_app ran before this process was forked; call it in each worker (no --preload)"
+)
 
 
 def create_app(

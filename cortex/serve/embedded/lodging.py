@@ -84,9 +84,13 @@ class Lodging:
         place = facts.get("__file__") or next(iter(facts.get("__path__") or ()), None)
         top = name.partition(".")[0]
         roots = (Path(x) for x in (*self._path, self._folder) if x and not x.endswith("-packages"))
-        return top != "cortex" and isinstance(place, str) and any(
-            Path(place).is_relative_to(root / top) or Path(place) == root / f"{top}.py"
-            for root in roots
+        return (
+            top != "cortex"
+            and isinstance(place, str)
+            and any(
+                Path(place).is_relative_to(root / top) or Path(place) == root / f"{top}.py"
+                for root in roots
+            )
         )
 
 
@@ -110,7 +114,9 @@ def _change(coming: Lodging | None, going: Lodging | None) -> None:
             coming.move_in()
 
 
-def _restore(now: MutableMapping[str, Any], before: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _restore(
+    now: MutableMapping[str, Any], before: Mapping[str, Any], own: Mapping[str, Any]
+) -> None:
     for name in own:
         if name in before:
             now[name] = before[name]

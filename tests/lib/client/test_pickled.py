@@ -65,7 +65,9 @@ def test_pipeline_answers_as_it_does_itself(serve, tmp_path):
     server = serve(tmp_path / "churn.joblib", "--allow-pickle")
     answers = [
         {"prediction": label, "probabilities": pytest.approx({"goes": goes, "stays": stays})}
-        for label, (goes, stays) in zip(model.predict(FRAME), model.predict_proba(FRAME), strict=True)
+        for label, (goes, stays) in zip(
+            model.predict(FRAME), model.predict_proba(FRAME), strict=True
+        )
     ]
     records = FRAME.to_dict("records")
     assert server.predict(records) == answers

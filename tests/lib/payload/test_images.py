@@ -56,7 +56,9 @@ def test_image_comes_raw_as_an_upload_or_in_base64(engine, serve, project):
 
 
 def test_image_is_upright_and_in_rgb(load):
-    api = load(PREDICTOR.replace("import PIL.Image", "from PIL import Image").replace("PIL.Image.", ""))
+    api = load(
+        PREDICTOR.replace("import PIL.Image", "from PIL import Image").replace("PIL.Image.", "")
+    )
     sideways, exif = Image.new("RGB", (2, 3), "blue"), Image.Exif()
     sideways.putpixel((0, 2), (255, 0, 0))
     exif[0x0112] = 6
@@ -73,7 +75,11 @@ def test_image_is_upright_and_in_rgb(load):
 @pytest.mark.parametrize(
     ("payload", "status", "problem"),
     [
-        (saved(Image.new("1", (101, 100))), 413, "of 101 by 100 is over the limit of 10,000 pixels"),
+        (
+            saved(Image.new("1", (101, 100))),
+            413,
+            "of 101 by 100 is over the limit of 10,000 pixels",
+        ),
         (saved(Image.effect_noise((90, 90), 50))[:2000], 400, "cut short or damaged"),
         (saved(Image.new("F", (2, 2)), "TIFF"), 400, "32 bits"),
         (red("EPS"), 400, "expected an image"),
@@ -91,7 +97,11 @@ def test_what_is_no_image_or_too_large_is_refused(load, payload, status, problem
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(st.sampled_from(["PNG", "JPEG", "GIF", "TIFF", "BMP"]), st.integers(0, 150), st.binary(max_size=4))
+@given(
+    st.sampled_from(["PNG", "JPEG", "GIF", "TIFF", "BMP"]),
+    st.integers(0, 150),
+    st.binary(max_size=4),
+)
 def test_damaged_file_is_read_or_refused(kind, at, patch):
     data, images = red(kind), ImagePayload(10_000)
     try:

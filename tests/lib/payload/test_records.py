@@ -66,7 +66,9 @@ def test_payload_is_validated_and_a_refusal_names_the_field(load, style, top):
 
 
 def test_every_way_in_gives_the_same_object(serve, project, statsd):
-    spec = "name: m\npredictor: {path: predictor.py}\ntracker: {model_type: classification, key: city}"
+    spec = (
+        "name: m\npredictor: {path: predictor.py}\ntracker: {model_type: classification, key: city}"
+    )
     server = serve(project(spec, code("pydantic").replace("-> Order", "")))
     whole = {"age": 31, "city": "Bern", "tags": ["a"], "items": []}
     fields = {"age": 31, "city": "Bern", "tags": ["a"]}

@@ -31,7 +31,9 @@ def visit(browser, request):
 
         def visit(server, path="/console", **options):
             root = f"http://127.0.0.1:{server.port}/"
-            context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
+            context = browser.new_context(
+                permissions=["clipboard-read", "clipboard-write"], **options
+            )
             pages.append(page := stack.enter_context(context).new_page())
             page.on("pageerror", faults.append)
             page.on("console", lambda x: "Content Security" in x.text and faults.append(x.text))
@@ -44,7 +46,9 @@ def visit(browser, request):
             if folder := os.environ.get("SCREENSHOTS"):
                 page.screenshot(path=f"{folder}/{request.node.name}-{at}.png", full_page=True)
             assert page.evaluate("window.owned ?? document.querySelector('img[src=x]')") is None
-            assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+            assert (
+                page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+            )
     assert not faults
 
 
@@ -109,7 +113,9 @@ def test_plots_add_up_all_workers_and_go_on_while_the_queue_is_full(serve, visit
     expect(page.locator("#totals")).to_have_text("13 in all, 1 failed")
     expect(page.locator("#classes")).to_contain_text(f"b9 (75%){MARKUP}3 (25%)")
     for title in ("Requests a second", "Latency", "Errors a second"):
-        assert page.locator("figure", has_text=title).locator("small").text_content()[-6:] != "peak 0"
+        assert (
+            page.locator("figure", has_text=title).locator("small").text_content()[-6:] != "peak 0"
+        )
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(16, 19, 24)"
 
     with ExitStack() as stack:
@@ -159,7 +165,9 @@ def test_reply_is_shown_as_it_came_on_a_phone(serve, visit, project, tmp_path):
     page.get_by_label("Form field").fill("upload")
     assert json.loads(send(page)) == file.name
     expect(page.locator("#snippet")).to_contain_text('files={"upload"')
-    assert {json.loads(run_snippet(page, x, cwd=tmp_path)) for x in ("curl", "Python")} == {file.name}
+    assert {json.loads(run_snippet(page, x, cwd=tmp_path)) for x in ("curl", "Python")} == {
+        file.name
+    }
     page.get_by_role("button", name="Remove the file").click()
 
     assert json.loads(send(page, json.dumps({"refuse": MARKUP * 9}))) == {"error": MARKUP * 9}
@@ -183,7 +191,10 @@ def test_rollouts_verdict_and_a_failed_version_are_shown(serve, visit, project):
 
 def test_model_and_version_are_chosen(serve, visit, project):
     paths = "paths: [{name: a, path: a}, {name: b, path: b}], versions: all"
-    files = {f"{x}/model.onnx": publishing.version(n)["model.onnx"] for n, x in enumerate(["a/1", "b/1", "b/2"], 1)}
+    files = {
+        f"{x}/model.onnx": publishing.version(n)["model.onnx"]
+        for n, x in enumerate(["a/1", "b/1", "b/2"], 1)
+    }
     page = visit(serve(project(publishing.spec(paths), files=files)))
     assert json.loads(send(page)) == {"y": [0]}
     page.get_by_role("combobox", name="Model").select_option("b")
@@ -212,7 +223,14 @@ def test_job_is_submitted_and_its_failures_are_shown(serve, visit, project):
 
 
 def test_async_request_is_followed_to_its_result(serve, visit, project):
-    page = visit(serve(project(publishing.spec(top="kind: AsyncAPI"), files=publishing.inside("m", publishing.version(2)))))
+    page = visit(
+        serve(
+            project(
+                publishing.spec(top="kind: AsyncAPI"),
+                files=publishing.inside("m", publishing.version(2)),
+            )
+        )
+    )
     send(page, "[4]")
     expect(page.locator("#reply")).to_contain_text('"y": [8.0]')
     expect(page.locator("#async")).to_contain_text("1 answered, 0 failed")

@@ -10,10 +10,15 @@ def test_only_the_empty_page_needs_no_key(engine, serve):
     assert {name for name, _ in PAGE_ROUTES.values()} == files
     for route in PAGE_ROUTES:
         reply = server.request("GET", route)
-        assert reply.status_code == 200 and "default-src 'none'" in reply.headers["Content-Security-Policy"]
+        assert (
+            reply.status_code == 200
+            and "default-src 'none'" in reply.headers["Content-Security-Policy"]
+        )
         assert server.request("HEAD", route).status_code == 200
     assert {server.status(route) for route in DATA} == {401}
-    assert server.post("/console").status_code == server.post("/console/snippets").status_code == 401
+    assert (
+        server.post("/console").status_code == server.post("/console/snippets").status_code == 401
+    )
     assert server.request("GET", "/console", headers={"Host": "other.example"}).status_code == 403
     with_key = {"headers": {"X-API-Key": "k"}}
     assert [server.request("GET", x, **with_key).status_code for x in DATA] == [200, 200, 404, 404]
@@ -25,7 +30,9 @@ def test_console_can_be_turned_off_and_gives_way_to_an_endpoint(serve, obliging)
     folder = obliging("console: false")
     server = serve(folder)
     assert {server.status(route) for route in ("/console", *DATA)} == {404}
-    (folder.folder / "cortex.yaml").write_text("predictor: {path: predictor.py}\nendpoint: /console")
+    (folder.folder / "cortex.yaml").write_text(
+        "predictor: {path: predictor.py}\nendpoint: /console"
+    )
     server = serve(folder, env={"CORTEX_API_KEYS": "k"})
     assert server.status("/console") == 401
     assert server.post("/console", json={}, headers={"X-API-Key": "k"}).json()["mark"] == "first"

@@ -35,7 +35,10 @@ def test_app_has_keys_limits_metrics_and_new_versions(gunicorn, project, statsd)
     assert post(data=b" " * 2000).status_code == post(data=iter([b" " * 2000])).status_code == 413
     assert [server.status(x) for x in ("/readyz", "/console", "/console/api")] == [200, 200, 401]
     metrics = server.metrics()
-    assert (metrics['cortex_requests_total{code="200"}'], metrics["cortex_requests_in_flight"]) == (2, 0)
+    assert (metrics['cortex_requests_total{code="200"}'], metrics["cortex_requests_in_flight"]) == (
+        2,
+        0,
+    )
     statsd.expect("StatusCode")
     publishing.publish(folder / "m/2", publishing.version(3))
     eventually(lambda: post(json=[1]).json() == {"y": [3]})
@@ -55,7 +58,9 @@ def test_full_queue_is_a_503(gunicorn, obliging):
 
 
 def test_stream_is_sent_and_gives_up_its_place(gunicorn, project):
-    predictor = "class PythonPredictor:\n    def predict(self, payload):\n        yield from payload"
+    predictor = (
+        "class PythonPredictor:\n    def predict(self, payload):\n        yield from payload"
+    )
     server = gunicorn(project("predictor: {path: predictor.py}", predictor))
     assert server.post(json=[1, 2]).text == "1\n2\n"
     server.until("cortex_requests_in_flight", 0)

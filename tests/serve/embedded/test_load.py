@@ -37,7 +37,10 @@ def state():
 
 def test_projects_with_the_same_module_names_keep_apart_and_leave_no_trace(tmp_path):
     before = state()
-    with cortex.load(at_home(tmp_path / "a", "a")) as a, cortex.load(at_home(tmp_path / "b", "b")) as b:
+    with (
+        cortex.load(at_home(tmp_path / "a", "a")) as a,
+        cortex.load(at_home(tmp_path / "b", "b")) as b,
+    ):
         assert state() == before
         assert [each.predict({}) for each in (a, b, a)] == [["a"] * 4, ["b"] * 4, ["a"] * 4]
         with ThreadPoolExecutor(4) as pool:
@@ -70,13 +73,19 @@ def test_predictor_may_call_another_project(project, tmp_path):
 
 
 def test_bare_model_takes_what_a_notebook_has(project):
-    files = publishing.inside("m/1", publishing.version(2)) | publishing.inside("m/2", publishing.version(3))
+    files = publishing.inside("m/1", publishing.version(2)) | publishing.inside(
+        "m/2", publishing.version(3)
+    )
     with cortex.load(project(publishing.spec("path: m, versions: all"), files=files)) as api:
         assert api.predict(np.float32([1, np.nan])) == {"y": [3, None]}
         assert api.predict({"x": pd.Series([1, 2])}, version=1) == {"y": [2, 4]}
         assert api.predict(pd.DataFrame({"x": [1, 2]})) == [{"y": 3}, {"y": 6}]
         assert api.predict(api.example) == {"y": [0]}
-        for payload, options, status in (([1], {"version": 9}, 404), (["a"], {}, 400), (object(), {}, 400)):
+        for payload, options, status in (
+            ([1], {"version": 9}, 404),
+            (["a"], {}, 400),
+            (object(), {}, 400),
+        ):
             with pytest.raises(cortex.HTTPError) as caught:
                 api.predict(payload, **options)
             assert caught.value.status == status

@@ -9,8 +9,15 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.client.pickled.estimator import estimator_model
-from cortex.lib.client.pickled.model import ANY, INPUT, PREDICTION, ROWS, ObjectModel
-from cortex.lib.client.pickled.model import output, tensor
+from cortex.lib.client.pickled.model import (
+    ANY,
+    INPUT,
+    PREDICTION,
+    ROWS,
+    ObjectModel,
+    output,
+    tensor,
+)
 from cortex.lib.errors import ModelError
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.signature import Field, Signature, ValueType
