@@ -4,14 +4,14 @@ INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark profile faults health models protocols jobs descriptors s3-server sqs-server prometheus kubernetes debian clean
+.PHONY: serve test lint conformance benchmark profile faults health models protocols jobs descriptors s3-server sqs-server prometheus browser kubernetes debian clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris $(ARGS)
 
 # Where Python may not write bytecode, each of the tests' servers would compile the package anew.
 # The tests also wait, so three at a time fill two cores.
-test: .venv/.with-test s3-server sqs-server
+test: .venv/.with-test s3-server sqs-server browser
 	$(BIN)/python -m compileall -q cortex
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
@@ -86,6 +86,10 @@ sqs-server: .tools/ministack/bin/ministack
 
 .tools/ministack/bin/ministack:
 	$(PYTHON) -m venv .tools/ministack && .tools/ministack/bin/pip install --quiet ministack
+
+# Chromium, from PATH or as Playwright installs it. Failing both, the console's tests are skipped.
+browser: .venv/.with-test
+	@command -v chromium >/dev/null || $(BIN)/playwright install chromium || true
 
 # From PATH, or unpacked from Debian's packages. Failing both, its runs are skipped.
 prometheus:

@@ -107,7 +107,8 @@ def _of(kind: inspect.Type, named: dict[str, Json]) -> Json:
 
 
 def _section(kind: inspect.StructType, named: dict[str, Json]) -> Json:
-    keys: Json = {name: {} for name in sorted(schema.IGNORED_KEYS.get(kind.cls, ()))}  # type: ignore[call-overload]
+    cls: Any = kind.cls
+    keys: Json = {name: {} for name in sorted(schema.IGNORED_KEYS.get(cls, ()))}
     for field in kind.fields:
         value = _of(field.type, named)
         keys[field.encode_name] = value if field.required else _or_null(value) | _default(field)

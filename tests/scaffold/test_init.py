@@ -20,7 +20,8 @@ def run(*arguments, cwd, status=0):
 
 def init(folder, *flags, check=()):
     run("init", "my api", *flags, cwd=folder)
-    assert "my-api has passed" in run("check", *check, cwd=(folder := folder / "my api"))
+    folder = folder / "my api"
+    assert "my-api has passed" in run("check", *check, cwd=folder)
     schema = json.loads((folder / ".cortex.schema.json").read_text())
     Draft7Validator(schema).validate(yaml.safe_load((folder / "cortex.yaml").read_text()))
     return folder

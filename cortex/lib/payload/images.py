@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, TooLarge
@@ -79,7 +79,7 @@ class ImagePayload:
         with self._explained():
             try:
                 width, height = Image.open(io.BytesIO(data), formats=self._formats).size
-            except Image.UnidentifiedImageError:
+            except UnidentifiedImageError:
                 return False
         if width * height > self._max_pixels:
             raise self._too_large(f" of {width} by {height}")

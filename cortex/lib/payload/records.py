@@ -1,8 +1,9 @@
 """Payloads that are dataclasses or Pydantic models."""
 
+import dataclasses
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from cortex.lib.wording import discreet, one_line, quote
 
 MAX_PROBLEMS = 10  # in one message
 
+_SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
 _AT = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -116,13 +118,33 @@ def _no_json_form(cls: Any) -> dict[str, Any]:
 
 def _by_msgspec(annotation: Any, value: Any) -> Any:
     try:
-        return msgspec.convert(value, annotation, strict=False)
+        made = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
         match = _AT.fullmatch(str(error))
         problem, field = match.groups() if match else (str(error), "")
         if missing := _MISSING.fullmatch(problem):
             problem, field = "it is required", f"{field}.{missing[1]}".lstrip(".")
         raise InputError(_about(field, problem.replace("`", ""))) from None
+    _put_in_order((made,))
+    return made
+
+
+def _put_in_order(values: Collection[Any]) -> None:
+    """msgspec sets a dataclass's fields in the request's order, and leaves defaults unset.
+
+    A row that is made from `vars(payload)` would have its columns mixed up.
+    """
+    if _SCALARS.issuperset(map(type, values)):
+        return
+    for value in values:
+        if isinstance(value, list | tuple | set | frozenset | dict):
+            _put_in_order(value.values() if isinstance(value, dict) else value)
+        elif dataclasses.is_dataclass(value):
+            names = (field.name for field in dataclasses.fields(value))
+            fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+            if getattr(value, "__dict__", None) is not None:
+                object.__setattr__(value, "__dict__", fields | value.__dict__)
+            _put_in_order(fields.values())
 
 
 def _by_pydantic(validate: Callable[[Any], Any], failure: Any, value: Any) -> Any:

@@ -146,8 +146,8 @@ def made_up(schema: Schema, node: Json, depth: int = 0) -> Any:
 
 
 def _number(node: Json, is_whole: bool) -> float:
-    low = node.get("minimum", node.get("exclusiveMinimum", -math.inf))
-    high = node.get("maximum", node.get("exclusiveMaximum", math.inf))
+    low: Any = node.get("minimum", node.get("exclusiveMinimum", -math.inf))
+    high: Any = node.get("maximum", node.get("exclusiveMaximum", math.inf))
     for value in (0, 1, low, low + 1, high, high - 1, (low + high) / 2):
         is_excluded = value in (node.get("exclusiveMinimum"), node.get("exclusiveMaximum"))
         if low <= value <= high and math.isfinite(value) and not is_excluded:

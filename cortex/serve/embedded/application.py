@@ -76,7 +76,7 @@ def create_app(
         served.supply.follow()
     site = app.Site(access.keys is not None, options.state_dir)
     made = app.create_app(served, start_tracing(spec.name), site)
-    made.wsgi_app = _Porch(made.wsgi_app, served, access, recorder)  # type: ignore[method-assign,assignment]
+    made.wsgi_app = _Porch(made.wsgi_app, served, access, recorder)  # type: ignore[method-assign]
     return made
 
 

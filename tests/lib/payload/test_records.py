@@ -65,6 +65,12 @@ def test_payload_is_validated_and_a_refusal_names_the_field(load, style, top):
     assert api.predict(api.example)["age"] == 18
 
 
+@pytest.mark.parametrize("style", STYLES)
+def test_attributes_are_in_the_order_of_the_class_and_not_of_the_request(load, style):
+    api = load(code(style).replace("return payload", "return list(vars(payload))"))
+    assert api.predict({"items": [], "age": 31}) == ["age", "city", "tags", "items"]
+
+
 def test_every_way_in_gives_the_same_object(serve, project, statsd):
     spec = (
         "name: m\npredictor: {path: predictor.py}\ntracker: {model_type: classification, key: city}"

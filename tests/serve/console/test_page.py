@@ -71,7 +71,7 @@ def run_snippet(page, name, env=None, cwd=None):
 
 
 def test_example_is_sent_by_keyboard_and_every_snippet_works(serve, visit):
-    server = serve(ROOT / "examples/iris", env={"CORTEX_API_KEYS": "sésame"})
+    server = serve(ROOT / "examples/iris", env={"CORTEX_API_KEYS": "sésame,second"})
     page = visit(server, "/console/")
     expect(page.get_by_label("API key")).to_be_focused()
     assert "iris" not in page.content()
@@ -93,7 +93,7 @@ def test_example_is_sent_by_keyboard_and_every_snippet_works(serve, visit):
     names = page.get_by_role("tab").all_text_contents()
     assert names == ["curl", "Python", "TF Serving", "V2", "Seldon"]
     for name in names:
-        assert "setosa" in run_snippet(page, name, {"API_KEY": "sésame"}), name
+        assert "setosa" in run_snippet(page, name, {"API_KEY": "second"}), name
         assert "sésame" not in page.content()
     with page.expect_download() as download:
         page.get_by_role("link", name="OpenAPI").click()
