@@ -9,7 +9,7 @@ import pytest
 from numpy.typing import NDArray
 
 from cortex.lib.errors import InputError, SpecError, UnwritableResult
-from cortex.lib.predictor.annotations import declared_signature
+from cortex.lib.predictor.annotations import declared_signature, read_annotations
 from cortex.lib.spec.target import load_spec
 from cortex.lib.tensor.results import to_tensors
 from cortex.lib.tensor.signature import describe
@@ -151,7 +151,8 @@ class Question(TypedDict):
 def declared(project, cache):
     def declared(signature="null", predict=None):
         folder = project(f"predictor: {{path: predictor.py, signature: {signature}}}")
-        return declared_signature(load_spec(str(folder), cache, {}).predictor, predict)
+        annotations = predict and read_annotations(predict, "predict", takes_lists=False)
+        return declared_signature(load_spec(str(folder), cache, {}).predictor, annotations)
 
     return declared
 
