@@ -1,9 +1,10 @@
 """Installs each peer in an environment of its own."""
 
-import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+
+from scripts.install import ensure_environment
 
 HOME = Path(__file__).parents[1] / ".tools/peers"
 _FAST_JSON = ["orjson==3.13.0", "pysimdjson==7.0.2"]
@@ -25,14 +26,5 @@ def program(peer, name="python"):
 def install(peer):
     """With the ONNX Runtime that Cortex Serve has. Does nothing if that is done already."""
     wanted = [*REQUIREMENTS[peer], f"onnxruntime=={version('onnxruntime')}"]
-    record = HOME / peer / "installed.txt"
-    if record.exists() and record.read_text().split() == wanted:
-        return
-    print(f"installing {peer} in {HOME / peer}", file=sys.stderr)
-    for command in (
-        [sys.executable, "-m", "venv", HOME / peer],
-        [program(peer), "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *wanted],
-    ):
-        if subprocess.run(command).returncode:
-            sys.exit(f"could not install {peer}; --servers can leave it out")
-    record.write_text("\n".join(wanted))
+    if not ensure_environment(HOME / peer, wanted):
+        sys.exit(f"could not install {peer}; --servers can leave it out")

@@ -2,6 +2,7 @@
 
 import os
 
+from cortex.serve.console.page import PAGE_ROUTES
 from tests.support.server import ROOT
 from tests.support.tf_serving import times
 
@@ -23,6 +24,8 @@ def test_wheel_serves_the_example_and_a_cortex_project(wheel, install, serve, pr
     server = serve(ROOT / "examples/iris", **installed)
     flower = {"sepal_length": 6.7, "sepal_width": 3.0, "petal_length": 5.9, "petal_width": 2.3}
     assert server.predict(flower)["species"] == "virginica"
+    assert {server.status(x) for x in (*PAGE_ROUTES, "/console/api", "/openapi.json")} == {200}
+    assert (installed["command"][0].parents[1] / "py.typed").exists()
     assert server.stop() == 0
 
     folder = project("- {name: a, predictor: {type: tensorflow, path: predictor.py}}", PREDICTOR)

@@ -8,6 +8,8 @@ import click
 from cortex.cli.failure import logged_and_explained
 from cortex.cli.options import image_name, path, read_options, target_options
 
+_EXTRAS = ("fsspec", "mlflow", "mlserver", "openvino", "otel", "parquet", "protoc", "sklearn")
+
 
 def _one_of(*choices: str) -> Any:
     return click.Choice(choices, case_sensitive=False)
@@ -30,7 +32,7 @@ def _one_of(*choices: str) -> Any:
 )
 @click.option(
     "--extra",
-    type=_one_of("fsspec", "mlserver", "openvino", "otel", "parquet", "protoc"),
+    type=_one_of(*_EXTRAS),
     multiple=True,
     help="Beyond those that the spec needs. May be repeated.",
 )

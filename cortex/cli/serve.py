@@ -93,9 +93,8 @@ def serve(target: str | None, **flags: Any) -> None:
 
     TARGET is a project folder (default: this one), a cortex.yaml or API spec, a model (ONNX,
     TensorFlow, OpenVINO, scikit-learn or MLflow: its file, folder or archive), file.py:Class,
-    a Seldon class, an MLServer folder, a
-    TF Serving models.config or an OVMS config.json. Specs may be s3:// URLs, and models also
-    https://, gs://, az:// or hf://.
+    a Seldon class, an MLServer folder, a TF Serving models.config or an OVMS config.json. Specs
+    may be s3:// URLs, and models also https://, gs://, az:// or hf://.
     """
     from cortex.lib.spec.batching import BATCHING_VARIABLE  # not for --help
     from cortex.lib.spec.capacity import THREADS_VARIABLE, WORKERS_VARIABLE

@@ -43,12 +43,8 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
     cache = DownloadCache(options.cache_dir, Stores())
     target = locate(options.target, cache, options.variables)
     spec = target.spec(options.variables, None)
-    if (
-        target.is_written
-        or spec.predictor.code
-        or not (models := spec.predictor.models)
-        or not models.lone
-    ):
+    models = spec.predictor.models
+    if target.is_written or spec.predictor.code or not models or not models.lone:
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
     with loaded(spec, cache, options) as api, closing(api):
         assert api.supply is not None
@@ -59,9 +55,8 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
         works = example is not None and rehearse(api, Example("init", body.encode())).status == 200
 
     path = str(models.named[0].path)
-    path = (
-        path if urls.is_remote(path) else os.path.relpath(os.path.realpath(path), folder.resolve())
-    )
+    if not urls.is_remote(path):
+        path = os.path.relpath(os.path.realpath(path), folder.resolve())
     predictor: dict[str, Any] = {"models": {"path": path}}
     files = {}
     if kind != "python":  # a pickle is served as it is, as no client runs one
@@ -109,9 +104,8 @@ def _tensors(fields: tuple[Field, ...]) -> dict[str, object]:
     """Nothing, unless a spec can declare them all."""
     found: dict[str, object] = {}
     for field in fields[:MAX_FIELDS]:
-        if isinstance(kind := field.type, TensorType) and not kind.name.startswith(
-            ("float8", "complex")
-        ):
+        kind = field.type
+        if isinstance(kind, TensorType) and not kind.name.startswith(("float8", "complex")):
             sizes = [size if isinstance(size, int) else -1 for size in kind.shape or ()]
             name = "bytes" if kind.dtype.kind == "S" else kind.name
             found[field.name] = {"type": name} | ({} if kind.shape is None else {"shape": sizes})

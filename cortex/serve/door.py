@@ -76,6 +76,8 @@ class Door:
             self._host.admit(head)
         except HTTPError as error:
             return self.refuse(head, error)
+        if not found and head.ticket and head.route.startswith("/console/"):
+            head.ticket.has_begun = True  # or the page would plot itself as the queue
         if not found or found.kind != "admin":  # a load takes as long as it does
             head.deadline = self._limits.timeout and head.arrived + self._limits.timeout
         return None

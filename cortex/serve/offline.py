@@ -20,6 +20,7 @@ from cortex.lib.storage.base import Entry, Storage
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote, suggest
+from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:
     from cortex.lib.api import Api
@@ -67,7 +68,6 @@ def replay_file(
         spec = _with_version(spec, model, version.strip().lower())
     with _quietly(), loaded(spec, cache, options, is_gated=False) as api:
         from cortex.lib.examples.replay import replay
-        from cortex.serve.protocols.cortex.examples import rehearse
 
         _require(api, model)  # or an older version would answer in its place
         overrules = version is not None and spec.dialect.query_chooses_model
@@ -112,7 +112,6 @@ def loaded(
     """Raises StartError."""
     with _prepared(spec, cache, options) as parts:
         from cortex.lib.loading import load_api
-        from cortex.serve.protocols.cortex.examples import rehearse
 
         yield load_api(
             *parts,

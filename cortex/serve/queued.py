@@ -6,19 +6,10 @@ from typing import TYPE_CHECKING
 from cortex.jobs.runner.orders import Translation
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.headers import StoredHeaders
+from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:
-    from cortex.lib.api import Api
     from cortex.lib.call import Body
-    from cortex.lib.examples.comparison import Heard
-    from cortex.lib.examples.format import Example
-    from cortex.lib.model.edition import Edition
-
-
-def _rehearse(api: "Api", example: "Example", candidate: "Edition | None") -> "Heard":
-    from cortex.serve.protocols.cortex.examples import rehearse
-
-    return rehearse(api, example, candidate)
 
 
 def _body(
@@ -30,4 +21,4 @@ def _body(
     return HttpBody(data, headers, spec), headers
 
 
-TRANSLATION = Translation(_rehearse, _body)
+TRANSLATION = Translation(rehearse, _body)

@@ -14,7 +14,7 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 from cortex.serve.access import Access, require_ascii_keys
-from cortex.serve.engine.waitress import configured_options, waitress_options
+from cortex.serve.engine.waitress.options import configured_options, waitress_options
 from cortex.serve.options import ServeOptions
 from cortex.serve.probes import Probes
 from cortex.serve.side_ports import open_ports

@@ -33,9 +33,8 @@ class PythonPredictor:
             self.followers[word].append(following)
 
     def predict(self, payload: Prompt) -> Iterator[Token]:
-        if (
-            payload.first_word not in self.followers
-        ):  # before the first chunk, so it sets the status
+        # Before the first chunk, an error still sets the status.
+        if payload.first_word not in self.followers:
             raise cortex.HTTPError(422, f"start with one of: {', '.join(self.followers)}")
         word, choose = payload.first_word, random.Random(payload.seed).choice
         for _ in range(min(payload.words, 1000)):

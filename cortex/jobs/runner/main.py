@@ -19,10 +19,9 @@ from cortex.jobs.runner.pins import confirmed, pinned_spec
 from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, Inconclusive, NoRoom, StartError, StorageUnavailable
 from cortex.lib.log import configure_logging, logger
-from cortex.lib.log_config import apply_log_config
-from cortex.lib.project.preparation import prepare_process
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.target import load_spec
+from cortex.lib.startup import start_api
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 
@@ -86,39 +85,27 @@ def _trouble(error: Exception) -> Trouble:
 
 
 def _load(assignment: Assignment) -> tuple["Api", "Recorder"]:
-    options, stores = assignment.options, Stores()
-    cache = DownloadCache(options.cache_dir, stores)
+    options = assignment.options
+    cache = DownloadCache(options.cache_dir, Stores())
     spec = _adjusted(load_spec(options.target, cache, options.variables, options.api), assignment)
     logger.setLevel(spec.log_level.upper())
-    project, threads = prepare_process(
-        *(spec, cache, options.project_dir, assignment.seats),
-        install=options.install,
-        allow_pickle=options.allow_pickle,
+    api, recorder = start_api(
+        *(spec, cache, options),
+        # A BatchAPI's predictor would take an example for a batch, and act on it.
+        rehearsal=None if spec.runs_only_in_jobs else assignment.translation.rehearse,
+        processes=assignment.seats,
+        before_loading=_collect_garbage_again,
+        job_spec=assignment.job_spec,
     )
+    if api.supply and assignment.job_spec is None:  # a job keeps to its versions
+        api.supply.follow()
+    return api, recorder
 
-    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.loading import load_api
-    from cortex.lib.metrics.setup import start_recorder
 
+def _collect_garbage_again() -> None:
     gc.freeze()
     gc.set_threshold(50_000)  # a batch's rows are many, and none is garbage until its end
     gc.enable()
-    if options.log_config:
-        apply_log_config(options.log_config)
-    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
-    recorder = start_recorder(spec, statsd, stores, options.state_dir)
-    is_for_requests = assignment.job_spec is None
-    api = load_api(
-        *(spec, cache, recorder, threads, project, options.model_dir),
-        # A BatchAPI's predictor would take an example for a batch, and act on it.
-        rehearsal=None if spec.runs_only_in_jobs else assignment.translation.rehearse,
-        state_dir=options.state_dir,
-        allow_pickle=options.allow_pickle,
-        job_spec=assignment.job_spec,
-    )
-    if api.supply and is_for_requests:
-        api.supply.follow()
-    return api, recorder
 
 
 def _adjusted(spec: ApiSpec, assignment: Assignment) -> ApiSpec:

@@ -11,7 +11,7 @@ from cortex.lib.api import Api
 from cortex.lib.crew import waiting
 from cortex.lib.tensor.json_writer import write_json
 from cortex.serve.protocols.http import JSON, Reply
-from cortex.serve.wsgi import Response, head_of, read_body
+from cortex.serve.wsgi import Response, read_body
 
 if TYPE_CHECKING:
     from cortex.serve.console.jobs import JobBoard
@@ -24,8 +24,6 @@ def console(
     routes = flask.Blueprint("console", __name__, url_prefix="/console")
 
     def answer(look: Callable[[], object]) -> Response:
-        if ticket := head_of(flask.request.environ, api.spec).ticket:
-            ticket.has_begun = True  # or the page would see itself in the queue
         with waiting():
             return respond(Reply(200, write_json(look()), JSON, [("Cache-Control", "no-store")]))
 

@@ -11,8 +11,8 @@ from werkzeug.wsgi import ClosingIterator
 from cortex.lib.admission import Admission
 from cortex.lib.errors import ServerFault
 from cortex.lib.metrics.ledger import Ledger
-from cortex.lib.project.preparation import export_variables, prepare_process
 from cortex.lib.spec.target import load_spec
+from cortex.lib.startup import start_api
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import Access
@@ -20,6 +20,7 @@ from cortex.serve.door import Door
 from cortex.serve.embedded.arguments import Place, options_for
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import Reply, error_reply
+from cortex.serve.rehearsal import rehearse
 from cortex.serve.workers.board import MODELS_AWAY
 
 if TYPE_CHECKING:
@@ -45,32 +46,13 @@ def create_app(
     cache = DownloadCache(options.cache_dir, stores)
     spec = load_spec(options.target, cache, options.variables, options.api)
     access = Access(options.variables, spec.cors_origins, on_loopback=False, hosts=())
-    if is_realtime := spec.kind == "realtime":
-        project, threads = prepare_process(
-            spec, cache, None, 1, install=False, allow_pickle=options.allow_pickle
-        )
-    else:
-        export_variables(spec.predictor)
-
-    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.loading import hollow_api, load_api
-    from cortex.lib.metrics.setup import start_recorder
-    from cortex.serve import app
+    served, recorder = start_api(
+        spec, cache, options, rehearsal=rehearse, is_hollow=spec.kind != "realtime"
+    )
+    from cortex.serve import app  # only now may NumPy be imported
     from cortex.serve.equipment import equip
-    from cortex.serve.protocols.cortex.examples import rehearse
     from cortex.serve.tracing import start_tracing
 
-    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
-    recorder = start_recorder(spec, statsd, stores, options.state_dir)
-    if is_realtime:
-        served = load_api(
-            *(spec, cache, recorder, threads, project),
-            rehearsal=rehearse,
-            state_dir=options.state_dir,
-            allow_pickle=options.allow_pickle,
-        )
-    else:
-        served = hollow_api(spec, recorder)
     equip(served, options, stores)
     if served.supply:
         served.supply.follow()

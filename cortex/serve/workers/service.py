@@ -24,7 +24,7 @@ from cortex.serve.app import Site, create_app
 from cortex.serve.door import Door
 from cortex.serve.engine.contract import Caller, Engine, Parts, Sideline
 from cortex.serve.engine.relay import Relay
-from cortex.serve.engine.waitress import waitress_engine
+from cortex.serve.engine.waitress.engine import waitress_engine
 from cortex.serve.head import Head
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port

@@ -11,7 +11,7 @@ from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
 from cortex.serve.door import Door
 from cortex.serve.engine.contract import Parts
-from cortex.serve.engine.waitress import waitress_engine
+from cortex.serve.engine.waitress.engine import waitress_engine
 from cortex.serve.head import Head
 from cortex.serve.port import Port
 from cortex.serve.workers.board import Board

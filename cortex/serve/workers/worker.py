@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 from msgspec import Struct
@@ -13,18 +14,18 @@ from msgspec.structs import astuple
 from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, StartError
 from cortex.lib.log import configure_logging, logger
-from cortex.lib.log_config import apply_log_config
-from cortex.lib.project.preparation import export_variables, prepare_process
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.model_lists import with_model_list
 from cortex.lib.spec.models import for_worker
 from cortex.lib.spec.target import load_spec
+from cortex.lib.startup import start_api
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY, Access
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import in_flight_files
+from cortex.serve.rehearsal import rehearse
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.duty import Duty
 from cortex.serve.workers.link import Failed
@@ -78,41 +79,18 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     spec = for_worker(spec, assignment.seat)
     logger.setLevel(spec.log_level.upper())
 
-    if is_realtime := spec.kind == "realtime":
-        project, threads = prepare_process(
-            *(spec, cache, options.project_dir, assignment.seats),
-            install=options.install,
-            allow_pickle=options.allow_pickle,
-        )
-    else:
-        export_variables(spec.predictor)
-
-    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.loading import hollow_api, load_api
-    from cortex.lib.metrics.setup import start_recorder
+    api, recorder = start_api(
+        *(spec, cache, options),
+        rehearsal=rehearse,
+        is_hollow=spec.kind != "realtime",
+        processes=assignment.seats,
+        before_loading=_finish_importing,
+        connect=duty.steward.connect,
+    )
     from cortex.serve.equipment import equip
-    from cortex.serve.protocols.cortex.examples import rehearse
     from cortex.serve.tracing import start_tracing
     from cortex.serve.workers.service import Service
 
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
-    gc.enable()
-
-    if options.log_config:
-        apply_log_config(options.log_config)
-    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
-    recorder = start_recorder(spec, statsd, stores, options.state_dir)
-    if is_realtime:
-        api = load_api(
-            *(spec, cache, recorder, threads, project, options.model_dir),
-            rehearsal=rehearse,
-            state_dir=options.state_dir,
-            allow_pickle=options.allow_pickle,
-            connect=duty.steward.connect,
-        )
-    else:
-        api = hollow_api(spec, recorder)
     equip(api, options, stores)
     api.admin = admin = RemoteAdmin(api, duty.steward)
     if ADMIN_KEY in options.variables:
@@ -123,6 +101,14 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     files = in_flight_files(options.probes, spec.dialect)
     service = Service(api, options, tracing, access, port, duty, recorder, files)
     service.run({**assignment.pins, **cache.used})
+
+
+def _finish_importing() -> None:
+    """Before user code can hide a module, and while no time is spent on looking for garbage."""
+    import_module("cortex.serve.workers.service")
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.enable()
 
 
 def _bind_to_supervisor(supervisor: int, sockets: tuple[socket.socket, ...]) -> None:

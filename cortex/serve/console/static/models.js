@@ -16,7 +16,7 @@ export function showModels(api) {
   for (const model of models) {
     if (!cards.has(model.name)) cards.set(model.name, h("div", { class: "stack" }, h("div"), h("div"), h("div")));
     const [top, middle, bottom] = cards.get(model.name).children;
-    show(top, [model.name, model.versions, model.labels, model.error], () => versions(model));
+    show(top, [model.name, model.versions, model.labels, model.error, model.rollout?.reason], () => versions(model));
     show(middle, model.rollout ?? null, rollout);
     show(bottom, model.signature, signature);
   }
@@ -29,7 +29,8 @@ export function showModels(api) {
 function versions(model) {
   const labels = (version) => Object.entries(model.labels ?? {}).filter(([, of]) => of === version).map(([name]) => name);
   const title = ({ version, state }) => [version ? `version ${version}: ${state}` : state, ...labels(version)].join(", ");
-  const errors = [model.error, ...model.versions.map((each) => each.error)].filter(Boolean);
+  const isOnShow = (error) => model.rollout?.reason && error.includes(model.rollout.reason);
+  const errors = [model.error, ...model.versions.map((each) => each.error)].filter((each) => each && !isOnShow(each));
   return h("div", { class: "stack" },
     h("div", { class: "row" }, h("h3", {}, h("bdi", {}, model.name)), model.versions.map((each) => pill(title(each), TONES[each.state]))),
     errors.map((error) => h("p", { class: "bad" }, error)));

@@ -16,7 +16,7 @@ from cortex.serve.engine import sockets
 from cortex.serve.engine.contract import Caller, Parts
 from cortex.serve.engine.granian.exchange import Exchange, Setting, receive
 from cortex.serve.engine.granian.runtime import Runtime
-from cortex.serve.engine.waitress import waitress_engine
+from cortex.serve.engine.waitress.engine import waitress_engine
 from cortex.serve.workers.board import Row
 
 _CENSUS_SECONDS = 0.5

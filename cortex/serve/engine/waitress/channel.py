@@ -1,39 +1,26 @@
-"""Runs the app on Waitress. All that leans on Waitress's internals is in this file.
+"""One connection: its requests as they arrive, their time limits, and their replies."""
 
-Its parser, buffers and tasks are used as they are. Its server is not: that looks at every
-connection on each turn, and queues a request before anything can refuse it.
-"""
-
-import re
 import socket
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import lru_cache, partial
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic
 from typing import Any
 
-from waitress.adjustments import Adjustments
 from waitress.channel import ClientDisconnected, HTTPChannel
-from waitress.parser import HTTPRequestParser, ParsingError
-from waitress.proxy_headers import proxy_headers_middleware
 from waitress.receiver import FixedStreamReceiver
-from waitress.task import WSGITask
 from waitress.utilities import build_http_date
 
-from cortex.lib.crew import Crew, waiting
 from cortex.lib.errors import (
     CallerGone,
     HTTPError,
     ServerFault,
-    SpecError,
     TimedOut,
     TooSlow,
     Unavailable,
 )
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.door import Later
 from cortex.serve.engine.contract import (
     DELIVER,
@@ -41,10 +28,10 @@ from cortex.serve.engine.contract import (
     PROGRESS_BYTES,
     UNDERSCORED,
     Deferred,
-    Parts,
     StreamBroken,
 )
-from cortex.serve.engine.loop import Loop
+from cortex.serve.engine.waitress.parser import Parser
+from cortex.serve.engine.waitress.task import Task
 from cortex.serve.engine.whole_body import WholeBody
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import (
@@ -55,147 +42,17 @@ from cortex.serve.protocols.http import (
     status_line,
 )
 
-_DEEP_QUEUE = 256  # more than the threads can answer while the loop pauses
+RESPONSE = "cortex.response"  # in the environ: one that was deferred, and has come
+
 _SPOOL_READ_BYTES = 1024**2
-_MAX_REPLY_IN_MEMORY = 8 * 1024**2
-_MAX_UNSENT_STREAM = 1024**2
 _MAX_SKIPPED_BODY = 1024**2
 _LINGER_SECONDS = 10.0
 _LEAVING_SECONDS = 1.0  # what a request with no ticket may add to a drain
 _LATE_SECONDS = 0.05  # the app's own 504 goes first, as it can keep the connection
-_RESPONSE = "cortex.response"  # in the environ: one that was deferred, and has come
-_ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
-_UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")
-_PROXY_OPTIONS = ("trusted_proxy", "trusted_proxy_count", "trusted_proxy_headers")
 _http_date = lru_cache(maxsize=1)(build_http_date)
 
 
-def waitress_options(spec: ApiSpec) -> Any:
-    """Raises SpecError."""
-    limits = spec.limits
-    options: dict[str, Any] = {
-        "ident": "cortex",
-        "connection_limit": limits.max_connections,
-        "max_request_header_size": limits.max_header_size,
-        "max_request_body_size": limits.max_body_size + 1,
-        "inbuf_overflow": limits.max_body_size + 1,  # admission bounds the memory
-        "outbuf_overflow": _MAX_REPLY_IN_MEMORY,
-        "outbuf_high_watermark": _MAX_UNSENT_STREAM,
-        "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
-    }
-    configured = configured_options(spec.predictor.config)
-    try:
-        adjustments: Any = Adjustments(**options | configured)
-    except (ValueError, TypeError) as error:
-        raise SpecError(f"predictor.config: a waitress_ key is wrong: {error}") from None
-    if "channel_timeout" not in configured:  # Waitress would round it to seconds
-        adjustments.channel_timeout = limits.idle_timeout
-    return adjustments
-
-
-def configured_options(config: Mapping[object, object]) -> dict[str, object]:
-    """Cortex's `waitress_X` keys. `waitress_threads` has become the number of slots."""
-    keys = (key for key in config if isinstance(key, str) and key.startswith("waitress_"))
-    options = {key.removeprefix("waitress_"): config[key] for key in keys}
-    return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}
-
-
-def waitress_engine(parts: Parts, *, listens: bool = True) -> Loop:
-    """Unless it `listens`, it takes only the connections that another process hands on."""
-    port = parts.port
-    return _Server(parts, (port.listener, port.handed) if listens else (port.handed,)).loop
-
-
-class _Server:
-    """To its channels and tasks, this is Waitress's server. With no app, the door admits nobody."""
-
-    def __init__(self, parts: Parts, sources: Sequence[socket.socket]) -> None:
-        spec, app = parts.spec, parts.app
-        self.adj = adj = waitress_options(spec)
-        if adj.trusted_proxy or adj.clear_untrusted_proxy_headers:
-            options = {name: getattr(adj, name) for name in _PROXY_OPTIONS}
-            clear = adj.clear_untrusted_proxy_headers
-            app = proxy_headers_middleware(app, clear_untrusted=clear, **options)
-        self._app = app
-        self.server_name, self.effective_port = adj.server_name, parts.port.number()
-        self.limits = spec.limits
-        self.door, self.admission, self.is_last = parts.door, parts.admission, parts.is_last
-        self.crew, self.side_crew = parts.crew, Crew(1, 1)
-        self.loop = Loop(
-            parts.port,
-            parts.turns,
-            self._connect,
-            adj.connection_limit,
-            self._is_backed_up,
-            sources,
-        )
-
-    def _is_backed_up(self) -> bool:
-        return len(self.crew) >= _DEEP_QUEUE
-
-    def application(self, environ: dict[str, Any], start_response: Any) -> Any:
-        return (environ.pop(_RESPONSE, None) or self._app)(environ, start_response)
-
-    def pull_trigger(self) -> None:
-        """Our channels call the loop themselves, as it has to know which one."""
-
-    def _connect(self, connection: socket.socket, address: Any) -> "_Channel":
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        channel = _Channel(self, connection, address, self.adj)  # type: ignore[arg-type]
-        channel.since = monotonic()
-        return channel
-
-
-class _Parser(HTTPRequestParser):
-    """Waitress drops a header with "_" in its name, which WSGI would confuse with "-"."""
-
-    underscored: dict[str, str] | None = None
-
-    def parse_header(self, header_plus: bytes) -> None:
-        try:
-            super().parse_header(header_plus)
-        except ValueError:
-            raise ParsingError("the URL or Content-Length cannot be read") from None
-        if b"_" in header_plus:
-            self.underscored = {
-                name.decode("latin-1").lower(): value.strip(b" \t").decode("latin-1")
-                for name, value in _UNDERSCORED_HEADER.findall(header_plus)
-            }
-
-
-class _Task(WSGITask):
-    channel: "_Channel"
-    request: Any
-    _aside: ExitStack | None = None  # while it streams
-
-    def execute(self) -> None:
-        try:
-            super().execute()
-        finally:
-            if self._aside is not None:
-                self.channel.streaming = False
-                self._aside.close()
-
-    def write(self, data: bytes) -> None:
-        """Sends a small reply's head and body in one write."""
-        channel = self.channel
-        if not self.wrote_header:
-            if channel.is_last():
-                self.set_close_on_finish()
-            if data and len(data) != self.content_length:
-                channel.streaming = True
-                self._aside = ExitStack()
-                self._aside.enter_context(waiting(indefinitely=True))
-            else:
-                channel.release()  # before the caller can send another
-                if 0 < len(data) < 65536:
-                    channel.write_soon(self.build_response_header() + data)
-                    self.wrote_header, self.content_bytes_written = True, len(data)
-                    return
-        super().write(data)
-
-
-class _Channel(HTTPChannel):
+class Channel(HTTPChannel):
     """One request at a time: `request` while it arrives, and in `requests` while a thread has it.
 
     That thread sets what it has to before it empties `requests`. All else is the loop's.
@@ -296,7 +153,7 @@ class _Channel(HTTPChannel):
     # What a task's thread calls.
 
     def _serve(self) -> bool:
-        task = _Task(self, self.requests[0])
+        task = Task(self, self.requests[0])
         if (head := self.head) is None:  # abandoned, just as this thread took it
             self._conclude(task.request, True)
             return False
@@ -314,8 +171,8 @@ class _Channel(HTTPChannel):
             or not answer.reply.content_type
             or request.version != "1.1"
         ):
-            task = _Task(self, request)
-            task.environ = {_RESPONSE: response, "REQUEST_METHOD": head.method}
+            task = Task(self, request)
+            task.environ = {RESPONSE: response, "REQUEST_METHOD": head.method}
             self._run(task)
         else:  # one of our own making needs none of Waitress's checks
             close = request.connection_close or self.is_last()
@@ -323,7 +180,7 @@ class _Channel(HTTPChannel):
             self._send(head, answer.reply, close)
             self._conclude(request, close)
 
-    def _run(self, task: _Task) -> bool:
+    def _run(self, task: Task) -> bool:
         """True if the reply is to come later."""
         try:
             task.service()
@@ -435,7 +292,7 @@ class _Channel(HTTPChannel):
             if not (data := self._unread.lstrip(b"\r\n")):
                 self._unread = b""
                 return
-            self.request, self._unread = _Parser(self.adj), data
+            self.request, self._unread = Parser(self.adj), data
             self.since, self._progress = monotonic(), 0
         request = self.request
         try:

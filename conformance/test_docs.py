@@ -1,0 +1,73 @@
+"""Runs each page's commands in order, in a copy of the clone, on the ports that it names."""
+
+import re
+import shutil
+import time
+
+import pytest
+
+from conformance.manual.premises import PREMISES
+from conformance.manual.reading import commands
+from conformance.manual.shell import Shell
+from tests.support import publishing
+from tests.support.process import PATIENCE
+from tests.support.server import ROOT
+from tests.test_docs import PAGES
+
+ID = re.compile(r"[0-9a-f]{32}")
+# Where the page tells its reader to wait for a line in the log.
+WAITS = {"python send.py": "is a shadow"}
+
+
+def words_for(bucket):
+    """Names that are made up, or too long a wait."""
+    return {
+        "s3://my-bucket": bucket.url,
+        "https://models.example": "http://127.0.0.1:8888",
+        "http://localhost:4318": "http://127.0.0.1:1",
+        "--duration 30": "--duration 1",
+    }
+
+
+def begin_rollout(shell):
+    version = max(int(each.name) for each in (shell.folder / "m").iterdir()) + 1
+    publishing.publish(shell.folder / f"m/{version}", publishing.version(version))
+    shell.server.expect(f"version {version} .* is a canary")
+
+
+def follow(shell, command, words):
+    text = command.text
+    for word, ours in words.items():
+        text = text.replace(word, ours)
+    if line := WAITS.get(text):
+        shell.server.expect(line)
+    if "/admin/" in text:
+        begin_rollout(shell)
+    status, output = shell.run(text)
+    if not command.shown:
+        assert status == 0, f"{text}\n{output}"
+        return
+    deadline = time.monotonic() + PATIENCE / 4
+    may_lag = text.startswith(("curl", "cortex replay"))  # an async result, or a capture
+    while not command.printed(output) and may_lag and time.monotonic() < deadline:
+        _, output = shell.run(text)
+    assert command.printed(output), f"{text}\n{output[:2000]}"
+    words |= dict(zip(ID.findall(command.shown), ID.findall(output), strict=False))
+
+
+@pytest.mark.parametrize("name", sorted(str(x.relative_to(ROOT)) for x in PAGES if commands(x)))
+def test_commands_work_and_print_what_is_shown(name, source, tmp_path, bucket, statsd):
+    clone = shutil.copytree(source, tmp_path / "clone", symlinks=True)
+    variables = {
+        "CORTEX_HOST": "127.0.0.1",
+        "CORTEX_STATSD": statsd.address,
+        "CORTEX_CACHE_DIR": str(tmp_path / "cache"),
+        "CORTEX_STATE_DIR": str(tmp_path / "state"),
+        "KEY": "key",
+    }
+    with Shell(clone, tmp_path / "tools", variables) as shell:
+        if premise := PREMISES.get(name):
+            premise(shell, bucket)
+        words = words_for(bucket)
+        for command in commands(ROOT / name):
+            follow(shell, command, words)

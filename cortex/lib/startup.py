@@ -1,0 +1,64 @@
+"""Starts an API in a process that is to run it: a worker, a job's runner or someone's server."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from cortex.lib.lifecycle.protocol import Follow, Steward
+from cortex.lib.log_config import apply_log_config
+from cortex.lib.options import RunOptions
+from cortex.lib.project.preparation import export_variables, prepare_process
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.storage.cache import DownloadCache
+
+if TYPE_CHECKING:
+    from cortex.lib.api import Api
+    from cortex.lib.loading import Rehearsal
+    from cortex.lib.metrics.recorder import Recorder
+
+
+def start_api(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    options: RunOptions,
+    *,
+    rehearsal: "Rehearsal | None",
+    is_hollow: bool = False,
+    processes: int = 1,
+    before_loading: Callable[[], None] | None = None,
+    connect: Callable[[Follow], Steward] | None = None,
+    job_spec: Mapping[str, object] | None = None,
+) -> tuple["Api", "Recorder"]:
+    """One that `is_hollow` only accepts work, and runs no user code. Raises StartError.
+
+    `before_loading` is the first place at which the caller may import NumPy.
+    """
+    if is_hollow:
+        export_variables(spec.predictor)
+    else:
+        project, threads = prepare_process(
+            *(spec, cache, options.project_dir, processes),
+            install=options.install,
+            allow_pickle=options.allow_pickle,
+        )
+
+    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
+    from cortex.lib.loading import hollow_api, load_api
+    from cortex.lib.metrics.setup import start_recorder
+
+    if before_loading:
+        before_loading()
+    if options.log_config:
+        apply_log_config(options.log_config)
+    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
+    recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
+    if is_hollow:
+        return hollow_api(spec, recorder), recorder
+    api = load_api(
+        *(spec, cache, recorder, threads, project, options.model_dir),
+        rehearsal=rehearsal,
+        state_dir=options.state_dir,
+        allow_pickle=options.allow_pickle,
+        connect=connect,
+        job_spec=job_spec,
+    )
+    return api, recorder
