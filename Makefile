@@ -7,7 +7,7 @@ ARGS ?=
 .PHONY: serve test lint conformance benchmark profile faults health models protocols jobs descriptors s3-server sqs-server prometheus browser kubernetes debian clean
 
 serve: .venv/.core
-	$(BIN)/cortex serve examples/iris $(ARGS)
+	$(BIN)/cortex serve examples/iris --log-format text $(ARGS)
 
 # Where Python may not write bytecode, each of the tests' servers would compile the package anew.
 # The tests also wait, so three at a time fill two cores.

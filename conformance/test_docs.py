@@ -47,7 +47,7 @@ def follow(shell, command, words):
     if not command.shown:
         assert status == 0, f"{text}\n{output}"
         return
-    deadline = time.monotonic() + PATIENCE / 4
+    deadline = time.monotonic() + PATIENCE / 8
     may_lag = text.startswith(("curl", "cortex replay"))  # an async result, or a capture
     while not command.printed(output) and may_lag and time.monotonic() < deadline:
         _, output = shell.run(text)

@@ -57,7 +57,7 @@ def readme(shell, bucket):
         "cortex.yaml": first("README.md", "yaml"),
         "predictor.py": first("README.md", "python"),
         "model.onnx": (model := product([[0.01], [0.1]])),
-        "examples.jsonl": '{"request": {"age": 60, "visits": 1}, "response": {"label": "leaves"}}',
+        "examples.jsonl": first("README.md", "json"),
         ".cortexignore": "/*/",
     }
     write_files(shell.folder, files)

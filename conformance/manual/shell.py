@@ -37,7 +37,7 @@ class Shell(ExitStack):
         self.callback(self._stop)
 
     def run(self, text):
-        """Gives its status, and all that it printed. A server stays, until the next one."""
+        """Gives its status and its standard output. A server stays, until the next one."""
         text = text.replace("0.0.0.0", "127.0.0.1")
         if text.startswith("pip install"):
             return self._install(shlex.split(text)[2:])
@@ -50,7 +50,6 @@ class Shell(ExitStack):
             cwd=self.folder,
             env=self.variables,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
             text=True,
             timeout=_SECONDS,
         )

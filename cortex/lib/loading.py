@@ -111,7 +111,7 @@ class _Loader:
             if gate := self._assemble(self._blueprint()[0]):
                 gate.models_used()
                 if gate.project:
-                    logger.info("%d examples have passed", len(gate.project))
+                    logger.info("%d of %d examples have passed", *[len(gate.project)] * 2)
         else:
             self._supply = supply = Supply(spec, self._setting, lambda: self._names, is_thorough)
             build, is_lazy = self._blueprint()
@@ -177,6 +177,7 @@ class _Loader:
             plain,
             declared=cls.declared,
             annotations=cls.annotations,
+            columns=cls.columns,
             proto_module=self._proto_module,
         )
         instances = Instances(cls, plain, offered)

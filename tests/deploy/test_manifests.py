@@ -256,3 +256,10 @@ def test_text_stays_text(text):
 def test_amounts_keep_their_value(millicores, size):
     assert Millicores.parse(millicores / 1000) == Millicores.parse(f"{millicores}m") == millicores
     assert Size.parse(quantity(size)) == size
+
+
+def test_pickle_is_told_to_need_its_variable(render, project):
+    spec = "name: api\npredictor: {models: {path: m.joblib}}"
+    project(spec, files={"m.joblib": b"\x80"})
+    assert "need --env CORTEX_ALLOW_PICKLE=true" in render(spec).log
+    assert "PICKLE" not in render(spec, "--env=CORTEX_ALLOW_PICKLE=true").log + render(PLAIN).log

@@ -15,6 +15,8 @@ def notes(plan: Plan) -> Iterator[str]:
     given = set(schema.keys_set(scaling))
     if plan.keys.containers.image not in (None, plan.options.image):
         yield "--image is used, and not predictor.image"
+    if plan.is_pickled and "CORTEX_ALLOW_PICKLE" not in plan.options.variables:
+        yield "it is a pickle, so its pods need --env CORTEX_ALLOW_PICKLE=true"
     if plan.options.job:
         return
     if plan.is_alone:

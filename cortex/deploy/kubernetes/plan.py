@@ -9,7 +9,8 @@ from cortex.deploy.cluster_keys import ClusterKeys, key_error, read_cluster_keys
 from cortex.deploy.kubernetes.objects import dns_name
 from cortex.deploy.kubernetes.options import ClusterOptions
 from cortex.lib.errors import SpecError
-from cortex.lib.spec.api_spec import ApiSpec, SidePort
+from cortex.lib.model.layout import is_pickle
+from cortex.lib.spec.api_spec import ApiSpec, PredictorType, SidePort
 from cortex.lib.spec.capacity import GRACE_VARIABLE
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage import urls
@@ -46,6 +47,7 @@ class Plan(Struct, frozen=True):
     ports: dict[str, int]
     drain: Drain
     sidecar_port: int | None  # of a TF Serving in the pod
+    is_pickled: bool
     is_shared: bool  # its queue and its state are where every pod can reach them
 
     @property
@@ -65,6 +67,7 @@ class Plan(Struct, frozen=True):
 
 def plan_of(api: WrittenApi, options: ClusterOptions, cache: DownloadCache) -> Plan:
     """Raises StartError."""
+    runtime, code = runtime_of(api.spec, cache), api.spec.predictor.code
     plan = Plan(
         api=api,
         keys=read_cluster_keys(api),
@@ -72,7 +75,8 @@ def plan_of(api: WrittenApi, options: ClusterOptions, cache: DownloadCache) -> P
         name=dns_name(api.spec.name),
         ports=_ports(api.spec, options),
         drain=_drain(api, options),
-        sidecar_port=_sidecar_port(api.spec, cache) if options.has_sidecar else None,
+        sidecar_port=_sidecar_port(api.spec, runtime) if options.has_sidecar else None,
+        is_pickled=is_pickle(code.path) if code else runtime == "python",
         is_shared=_is_shared(api, options, cache),
     )
     if plan.is_alone and not options.job and plan.keys.scaling.min_replicas > 1:
@@ -109,13 +113,13 @@ def _drain(api: WrittenApi, options: ClusterOptions) -> Drain:
     return Drain(delay or _DELAY_SECONDS, (delay or _DELAY_SECONDS) + finishing)
 
 
-def _sidecar_port(spec: ApiSpec, cache: DownloadCache) -> int | None:
+def _sidecar_port(spec: ApiSpec, runtime: PredictorType) -> int | None:
     if not model_sources(spec):
         return None
     if server := spec.predictor.tf_serving:
         host, _, port = server.address.rpartition(":")
         return int(port) if host.lower() in ("localhost", "127.0.0.1") else None
-    is_wanted = spec.kind == "realtime" and runtime_of(spec, cache) == "tensorflow"
+    is_wanted = spec.kind == "realtime" and runtime == "tensorflow"
     return _SIDECAR_PORT if is_wanted else None
 
 

@@ -12,17 +12,25 @@ from cortex.jobs.runner.model_rows import BareModel
 from cortex.jobs.runner.orders import Assignment, Call, Called, Trouble, Work, Worked
 from cortex.jobs.runner.predictor_rows import AsList, OneAtATime
 from cortex.jobs.runner.rows import Failure, Rows, rows_of
-from cortex.jobs.state.records import Pins
+from cortex.jobs.state.records import CellType, Pins
 from cortex.jobs.state.results import storable
 from cortex.lib.api import Api
 from cortex.lib.call import JOB_COMPLETE, PREDICT, Request
 from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
+from cortex.lib.log import logger
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.predictor.tracebacks import user_traceback
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.wording import listing, quote, suggest
+
+_CELL_TYPES: dict[str, CellType] = {
+    "string": "text",
+    "integer": "integer",
+    "number": "number",
+    "boolean": "boolean",
+}
 
 
 class Duties:
@@ -39,11 +47,29 @@ class Duties:
 
     def _work(self, order: Work) -> Worked:
         if order.batch:
-            self._rows = rows_of(order.batch, self._assignment.order)
+            self._rows = rows_of(order.batch, self._assignment.order, self._annotated)
         assert self._rows is not None
         outcomes = self._way.run(self._rows, order.places)
         failed = list(map(type, outcomes)).count(Failure)
         return Worked(self._rows.lines(order.places, outcomes), failed)
+
+    @cached_property
+    def _annotated(self) -> dict[str, CellType]:
+        """Of the columns whose type neither `--type` nor `predictor.signature` gives."""
+        signature, reading = self._api.spec.predictor.signature, self._assignment.order.reading
+        declared = [field.name for field in signature.inputs] if signature else []
+        given = {name.casefold() for name in (*reading.types, *declared)}
+        types = {
+            name: _CELL_TYPES[kind]
+            for name, column in self._api.predictor().columns.items()
+            for kind in column.types & _CELL_TYPES.keys()
+            if len(column.types) == 1 and name.casefold() not in given
+        }
+        if types:
+            logger.info(
+                "in a table, the annotation of predict gives the type of %s", listing(types)
+            )
+        return types
 
     @cached_property
     def _way(self) -> BareModel | OneAtATime | AsList:

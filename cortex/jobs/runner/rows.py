@@ -1,20 +1,21 @@
 """A batch's rows as payloads, and their outcomes as lines."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.jobs.inputs.cells import Unfit, read_column
 from cortex.jobs.state.notes import Batch, Table
-from cortex.jobs.state.records import Order
+from cortex.jobs.state.records import CellType, Order
 from cortex.jobs.state.results import error_line, result_line
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_reader import MalformedJson, read_json
 from cortex.lib.tensor.json_writer import write_each
 from cortex.lib.wording import listing, quote
 
@@ -64,7 +65,10 @@ class JsonRows(Rows):
         self._lines = batch.rows.split(b"\n")
 
     def payload(self, at: int) -> Any:
-        value = read_json(self._lines[at])
+        try:
+            value = read_json(self._lines[at])
+        except MalformedJson as error:  # the row says which line it is
+            raise MalformedJson(error.message.replace("line 1, ", "", 1)) from None
         if not (names := self.order.columns):
             return value
         if missing := [x for x in names if not isinstance(value, dict) or x not in value]:
@@ -136,6 +140,11 @@ class TableRows(Rows):
         return [row[each] if each < len(row) else None for each in self._kept]
 
 
-def rows_of(batch: Batch, order: Order) -> Rows:
-    table = batch.note.table
-    return TableRows(batch, order, table) if table else JsonRows(batch, order)
+def rows_of(batch: Batch, order: Order, annotated: Mapping[str, CellType] = {}) -> Rows:
+    """The predictor's annotations beat what the cells were taken for."""
+    if (table := batch.note.table) is None:
+        return JsonRows(batch, order)
+    if table.types:
+        types = tuple(map(annotated.get, table.columns, table.types))
+        table = replace(table, types=types)
+    return TableRows(batch, order, table)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from typing import Any
+from unicodedata import normalize
 
 from msgspec import Struct
 
@@ -74,7 +75,9 @@ def _walk(expected: Any, got: Any, tolerance: float) -> Iterator[Difference]:
             else:
                 stack += [((*path, at), one[at], other[at]) for at in reversed(range(len(one)))]
         elif not _agree(one, other, tolerance):
-            yield Difference(path, one, other)
+            texts = [normalize("NFC", x) for x in (one, other) if isinstance(x, str)]
+            look_alike = len(texts) == 2 and texts[0] == texts[1]
+            yield Difference(path, one, other, " (its accents are encoded otherwise)" * look_alike)
 
 
 def _agree(expected: Any, got: Any, tolerance: float) -> bool:

@@ -131,12 +131,22 @@ class Prover:
     def _prove_first(self, edition: Edition) -> None:
         signature = self._prove(edition, self._warm if self._is_thorough else None)
         is_latest = edition == self._follower.plan(edition.model).serving[-1]
-        if self._is_thorough and is_latest and (before := self._steward.before(edition)):
-            self._shelf.want([before])
+        if self._is_thorough and is_latest:
+            self._require_fit_with_the_last_that_loads(edition, signature)
+
+    def _require_fit_with_the_last_that_loads(
+        self, edition: Edition, signature: Signature | None
+    ) -> None:
+        """A running server has passed over a broken version, so its callers know an older one."""
+        before = edition
+        while signature and (earlier := self._steward.before(before)):
+            self._shelf.want([before := earlier])
             try:
-                self._require_fit(before, edition, signature)
+                if self._models.allow_signature_change or self._signature(before):
+                    return self._require_fit(before, edition, signature)
             finally:
                 self._shelf.unwant([before])
+        return None
 
     def _try(self, edition: Edition) -> None:
         serving = self._follower.plan(edition.model).serving
@@ -177,7 +187,7 @@ class Prover:
             holder.end()  # an example may need the room for another model
         title = f"version {edition.version} of {quote(self._spec.shown(edition.model))}"
         if self._gate and (count := self._gate.examine(edition, examples)):
-            logger.info("%d examples have passed on %s", count, title)
+            logger.info("%d of %d examples have passed on %s", count, count, title)
         elif self._is_thorough:
             logger.warning("%s has no examples, so its answers are not checked", title)
         return signature
@@ -206,7 +216,8 @@ class Prover:
             raise ModelError(
                 f"version {new.version} would break the callers of version {old.version}: "
                 f"{'; '.join(found[:_MAX_BREAKS])}. If they are ready for that, set "
-                "predictor.models.allow_signature_change"
+                "predictor.models.allow_signature_change; if not, remove the version, "
+                "as a restart would serve it"
             )
 
     def _warm(self, version: ModelVersion) -> None:

@@ -1,5 +1,6 @@
 """What a predictor's annotations say of its payload and its result."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -7,8 +8,17 @@ from msgspec import Struct
 from cortex.lib.call import Body
 
 
+class Column(Struct):
+    types: set[str] = set()  # JSON Schema's, or "any"
+    choices: list[object] = []
+
+
 class PayloadType(Protocol):
     """`read` and `finish` raise HTTPError."""
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        """Its fields, if it has any."""
 
     def read(self, body: Body) -> Any:
         """Before the slot."""

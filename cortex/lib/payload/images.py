@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, TooLarge
 from cortex.lib.multi_values import MultiValues
+from cortex.lib.payload.base import Column
 from cortex.lib.wording import listing, quote
 
 # Not all that Pillow reads: it would run Ghostscript for EPS.
@@ -29,6 +30,7 @@ class ImagePayload:
     """A small file may hold a large image, so only its header is read before the slot."""
 
     def __init__(self, max_pixels: int) -> None:
+        self.columns: dict[str, Column] = {}
         self._max_pixels = max_pixels
         Image.init()
         self._formats = [name for name in FORMATS if name in Image.OPEN]
@@ -80,6 +82,10 @@ class ImagePayload:
             try:
                 width, height = Image.open(io.BytesIO(data), formats=self._formats).size
             except UnidentifiedImageError:
+                if data[4:12] == b"ftypavif" and "AVIF" in self._formats:
+                    raise
+                if data[4:11] in (b"ftyphei", b"ftypmif"):
+                    raise InputError("the image is a HEIC; convert it to JPEG") from None
                 return False
         if width * height > self._max_pixels:
             raise self._too_large(f" of {width} by {height}")
@@ -107,13 +113,15 @@ def _is_base64(data: bytes, start: int) -> bool:
 
 
 def _lone_value(payload: Any) -> Any:
-    """From within a form, an object, a list or a tensor that holds just the one."""
+    """From within a form, an object, a list or a tensor that holds just the one, or an `image`."""
     while True:
         if type(payload) is MultiValues:
             values = [value for _, value in payload.multi_items()]
-            values = [x.file.getvalue() for x in values if not isinstance(x, str)] or values
+            files = [x.file.getvalue() for x in values if not isinstance(x, str)]
+            # A "+" that was not escaped has become a space.
+            values = files or [x.replace(" ", "+") for x in payload.getlist("image") or values]
         elif isinstance(payload, Mapping):
-            values = list(payload.values())
+            values = [payload["image"]] if "image" in payload else list(payload.values())
         elif isinstance(payload, np.ndarray) and payload.dtype.kind in "biuf":
             raise InputError(f"expected an image's file, and not an array of numbers; {_HOW}")
         elif isinstance(payload, np.ndarray | list):

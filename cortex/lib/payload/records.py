@@ -14,10 +14,11 @@ import numpy as np
 from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.multi_values import MultiValues
+from cortex.lib.payload.base import Column
 from cortex.lib.payload.kinds import is_pydantic_1, needs_pydantic
 from cortex.lib.payload.schemas import Schema, made_up, schema_of
 from cortex.lib.tensor.example import MAX_VALUES
-from cortex.lib.wording import discreet, one_line, quote
+from cortex.lib.wording import discreet, listing, one_line, quote
 
 MAX_PROBLEMS = 10  # in one message
 
@@ -31,21 +32,14 @@ class RecordPayload:
 
     def __init__(self, annotation: Any, place: str) -> None:
         self._place = f"{place}: checking the payload"
+        self._schema = schema = schema_of(annotation) or Schema({})
+        self._takes_rows, self.columns = schema.is_list(), schema.columns()
+        self._lists = {name for name, x in self.columns.items() if x.types & {"array", "any"}}
         try:
-            self._validate = _validator(annotation)
+            self._validate = _validator(annotation, self.columns)
         except Exception as error:
             problem = f"{place}: the annotation of the payload cannot be read from JSON: {error}"
             raise UserCodeError(problem) from None
-        self._schema = schema = schema_of(annotation) or Schema({})
-        forms = schema.forms(schema.root)
-        self._takes_rows = bool(forms) and all(each.get("type") == "array" for each in forms)
-        rows = [x for each in forms for x in schema.forms(each.get("items") or {})]
-        self._lists = {  # the fields that may hold several values
-            name
-            for form in (rows if self._takes_rows else forms)
-            for name, field in form.get("properties", {}).items()
-            if any(each.get("type", "array") == "array" for each in schema.forms(field))
-        }
 
     def read(self, body: Body) -> Any:
         return self._checked(self._plain(body.payload()))
@@ -92,14 +86,17 @@ class RecordPayload:
         return array.item() if array.size == 1 and name not in self._lists else array.tolist()
 
     def _field(self, name: str, values: list[Any]) -> Any:
-        return values[0] if len(values) == 1 and name not in self._lists else values
+        if len(values) != 1 or name in self._lists:
+            return values
+        is_blank = values == [""] and name in self.columns
+        return None if is_blank and "string" not in self.columns[name].types else values[0]
 
 
 def _form_values(form: MultiValues[Any], name: str) -> list[Any]:
     return [each if isinstance(each, str) else each.file.getvalue() for each in form.getlist(name)]
 
 
-def _validator(annotation: Any) -> Callable[[Any], Any]:
+def _validator(annotation: Any, columns: Mapping[str, Column]) -> Callable[[Any], Any]:
     if is_pydantic_1(annotation):
         from pydantic import v1
 
@@ -109,14 +106,14 @@ def _validator(annotation: Any) -> Callable[[Any], Any]:
 
         return partial(_by_pydantic, TypeAdapter(annotation).validate_python, ValidationError)
     msgspec.json.schema(annotation, schema_hook=_no_json_form)
-    return partial(_by_msgspec, annotation)
+    return partial(_by_msgspec, annotation, columns)
 
 
 def _no_json_form(cls: Any) -> dict[str, Any]:
     raise TypeError(f"it holds {getattr(cls, '__name__', cls)}; use lists, numbers and text")
 
 
-def _by_msgspec(annotation: Any, value: Any) -> Any:
+def _by_msgspec(annotation: Any, columns: Mapping[str, Column], value: Any) -> Any:
     try:
         made = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
@@ -124,6 +121,8 @@ def _by_msgspec(annotation: Any, value: Any) -> Any:
         problem, field = match.groups() if match else (str(error), "")
         if missing := _MISSING.fullmatch(problem):
             problem, field = "it is required", f"{field}.{missing[1]}".lstrip(".")
+        if problem.startswith("Invalid enum") and (column := columns.get(field.split("].")[-1])):
+            problem += f"; expected one of {listing(column.choices)}" * bool(column.choices)
         raise InputError(_about(field, problem.replace("`", ""))) from None
     _put_in_order((made,))
     return made

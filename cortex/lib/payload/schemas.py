@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from cortex.lib.payload.base import Column
 from cortex.lib.payload.kinds import is_pydantic_1, needs_pydantic
 from cortex.lib.tensor.signature import MapType, SequenceType, Shape, TensorType, ValueType
 
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 COMPONENTS = "#/components/schemas/"
 
 _CELLS = {"f": "number", "i": "integer", "u": "integer", "b": "boolean", "O": "string"}
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _FORMATS = {
     "date": "2024-01-31",
     "date-time": "2024-01-31T12:00:00Z",
@@ -45,6 +47,25 @@ class Schema(Struct, frozen=True):
         if choices := node.get("anyOf") or node.get("oneOf") or node.get("allOf"):
             return [form for each in choices for form in self.forms(each)]
         return [] if node.get("type") == "null" else [node]
+
+    def is_list(self) -> bool:
+        return {each.get("type") for each in self.forms(self.root)} == {"array"}
+
+    def columns(self) -> dict[str, Column]:
+        """The fields of a record, or of each record in a list."""
+        records = self.forms(self.root)
+        if self.is_list():
+            items = (each.get("items") for each in records)
+            records = [x for each in items if isinstance(each, dict) for x in self.forms(each)]
+        found: dict[str, Column] = {}
+        for name, field in (x for each in records for x in each.get("properties", {}).items()):
+            column = found.setdefault(name, Column())
+            for form in self.forms(field):
+                choices = [x for x in form.get("enum", [form.get("const")]) if x is not None]
+                column.choices += choices
+                kinds = form.get("type") or [_TYPES.get(type(x), "any") for x in choices] or "any"
+                column.types |= {kinds} if isinstance(kinds, str) else set(kinds)
+        return found
 
 
 def schema_of(annotation: Any, *, is_result: bool = False, prefix: str = "") -> Schema | None:

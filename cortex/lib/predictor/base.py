@@ -10,7 +10,7 @@ from cortex.lib.client.base import Client
 from cortex.lib.context import CallContext
 from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.model.edition import Edition
-from cortex.lib.payload.base import Annotations
+from cortex.lib.payload.base import Annotations, Column
 from cortex.lib.slots import Slots
 from cortex.lib.tensor.declared import UNDECLARED, Declared
 
@@ -44,6 +44,7 @@ class Predictor(Struct, frozen=True):
     kept: Edition | None = None  # whose model its constructor has taken from the client
     declared: Declared = UNDECLARED  # its own signature, for protocols that carry tensors
     annotations: Annotations = Annotations()
+    columns: Mapping[str, Column] = {}  # of a payload that is annotated as a record
     version: str | None = None  # if it is one version of a model that it has loaded itself
     directory: "Directory | None" = None  # if this only stands for the predictors in that
     proto_module: Any = None  # what was compiled from `protobuf_path`

@@ -66,6 +66,13 @@ class PredictorClass:
             spec.predictor, None if self.takes_batches else annotations
         )
         self.payload_type = payload_type(annotations.payload, spec.limits, method)
+        self.columns = self.payload_type.columns if self.payload_type else {}
+        inputs = [field.name for field in self.declared.signature.inputs]
+        if inputs and self.columns and self.columns.keys().isdisjoint(inputs):
+            logger.warning(
+                "predictor.signature has the inputs %s, and %s takes %s; change or remove it",
+                *(listing(inputs), method, listing(self.columns)),
+            )
         if "python_client" in self.arguments:
             _require(cls, "load_model", "model_path", place)
             if is_async(cls.load_model):

@@ -110,7 +110,9 @@ def _given_example(version: ModelVersion) -> object | None:
 def _made_up_example(model: Runnable) -> object | None:
     """Made-up text is tried first, since a model may take only the categories that it knows."""
     example = made_up_request(model.signature.inputs)
-    if example and any(field.type.name == "string" for field in model.signature.inputs):
+    own = example and getattr(model, "example", None)
+    example = own or example
+    if own or (example and any(field.type.name == "string" for field in model.signature.inputs)):
         try:
             model.run(model.binder.bind(example).values)
         except Exception:

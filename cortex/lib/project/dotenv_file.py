@@ -45,6 +45,8 @@ def export_dotenv(path: Path, environ: MutableMapping[str, str]) -> None:
         elif len(value) > MAX_VALUE:
             raise SpecError(f"{place}: the value is over {MAX_VALUE:,} characters")
         else:
+            if re.search("[\udc80-\udcff]", original):
+                logger.warning("%s: the value is not UTF-8, and is set as its bytes", place)
             environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))  # in any locale
 
 

@@ -201,7 +201,7 @@ def _from_each_cell(
 
 def _null_problem(dtype: np.dtype[Any]) -> str:
     choice = "nan or to a fill" if dtype.kind == "f" else "a fill"
-    return f"is null; send a value, or set predictor.missing_values to {choice} for this input"
+    return f"is null; send a value, or set predictor.missing_values to {choice} in a cortex.yaml"
 
 
 def _number(cell: object) -> int | float | Decimal:

@@ -182,11 +182,19 @@ class Binder:
         needed = self._required or (self._names if given and not keys else ())
         if missing := [name for name in needed if name not in keys]:
             noun = ("column" if place else "input") + "s" * (len(missing) > 1)
-            raise InputError(f"{place}missing {noun} {listing(missing)}; got {listing(given)}")
+            problem = f"{place}missing {noun} {listing(missing)}; got {listing(given)}"
+            raise InputError(problem + self._way_out(given))
         if self._plain and len(given) > len(keys):
             extra = next(key for key in given if key not in keys.values())
             raise InputError(f"{place}no input {quote(extra)}; {suggest(extra, self._names)}")
         return keys
+
+    def _way_out(self, given: Mapping[Any, Any]) -> str:
+        if given.keys() >= {"columns", "data"}:
+            return '; write a data frame with orient="records"'
+        if self._lone and len(given) > 1 and {*map(type, given.values())} <= {int, float}:
+            return "; send the values as a list, in the model's order (in a job: --columns)"
+        return ""
 
 
 def _is_table(fields: list[Field]) -> bool:

@@ -155,6 +155,8 @@ def _key(key: object, place: str) -> str:
 
 
 def _no_form(place: str, what: str, value: object) -> UnwritableResult:
+    if isinstance(value, str):
+        return UnwritableResult(f"{place} has {what} that is not valid Unicode: {value[:50]!a}")
     kind = type(value).__name__
     if isinstance(value, np.ndarray):
         kind += f" of {value.dtype}"

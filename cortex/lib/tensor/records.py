@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
+from datetime import date, time
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,21 @@ def as_mapping(value: Any) -> Any:
         return value
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
-        return {name: getattr(value, name) for name in names if not name.startswith("_")}
-    if hasattr(value, "model_dump"):
-        return value.model_dump()
-    return value.dict() if hasattr(value, "__fields_set__") else value  # Pydantic 1
+        fields = {name: getattr(value, name) for name in names if not name.startswith("_")}
+    elif hasattr(value, "model_dump"):
+        fields = value.model_dump()
+    elif hasattr(value, "__fields_set__"):  # Pydantic 1
+        fields = value.dict()
+    else:
+        return value
+    return {name: _plain(x) for name, x in fields.items()} if isinstance(fields, dict) else fields
+
+
+def _plain(value: Any) -> Any:
+    """As JSON has it."""
+    if isinstance(value, Enum):
+        return value.value
+    return value.isoformat() if isinstance(value, date | time) else value
 
 
 def to_records(outputs: Mapping[str, Any], count: int) -> list[dict[str, Any]]:

@@ -73,7 +73,9 @@ def test_pipeline_answers_as_it_does_itself(serve, tmp_path):
     assert server.predict(records) == answers
     assert ask_together(server, [[x] for x in records]) == [(200, [each]) for each in answers]
     assert server.predict(FRAME.values[:2].tolist())["prediction"] == list(model.predict(FRAME[:2]))
-    inputs = server.request("GET", "/predict").json()["signatures"]["churn"]["inputs"]
+    summary = server.request("GET", "/predict").json()
+    assert server.predict(summary["example"])["prediction"][0] in LABELS
+    inputs = summary["signatures"]["churn"]["inputs"]
     types = {name: each["type"] for name, each in inputs.items()}
     assert types == {"age": "float64", "home city": "string", "plan": "int64", "note": "string"}
     rows = {"instances": FRAME[:1].drop(columns="id").to_dict("records")}

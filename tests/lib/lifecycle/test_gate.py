@@ -128,3 +128,9 @@ def test_predictor_with_no_model_is_held_to_the_examples(project, refused, check
     (folder / "examples.jsonl").write_text(lines(streamed))
     status, log = check(folder)
     assert (status, log.splitlines()[-1]) == (0, "project has passed")
+
+
+def test_check_compares_with_the_last_version_that_loads(project, check):
+    later = {"m/2/model.onnx": b"junk", "m/3/model.onnx": models.identity("int64", ["N", 2])}
+    status, log = check(project(spec(), files=inside("m/1", version(2)) | later))
+    assert status == 1 and "version 3 would break the callers of version 1" in log

@@ -110,3 +110,13 @@ def test_damaged_file_is_read_or_refused(kind, at, patch):
         assert error.status in (400, 413)
     else:
         assert image.mode == "RGB" and image.width * image.height <= 10_000
+
+
+def test_image_is_found_beside_other_fields_and_in_an_unescaped_form(serve, project):
+    server = serve(project("predictor: {path: predictor.py}", PREDICTOR))
+    text = base64.b64encode(red("BMP") + b"\xfb\xef\xbe" * 2).decode()
+    assert "+" in text and server.predict({"id": 3, "image": text}) == RED
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert server.post(data=f"id=3&image={text}", headers=form).json() == RED
+    assert "is a HEIC" in server.post(data=b"\0\0\0\x18ftypheic" + bytes(40)).text
+    assert "cut short" in server.post(data=red("AVIF")[:60]).text

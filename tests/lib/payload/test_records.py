@@ -1,3 +1,4 @@
+import json
 from dataclasses import asdict, dataclass, field
 
 import pytest
@@ -9,6 +10,7 @@ from cortex.jobs.runner.calls import Made
 from cortex.lib.errors import InputError
 from cortex.lib.payload.records import RecordPayload
 from tests.support.crowd import ask_together
+from tests.support.server import CORTEX
 
 ECHO = """
 class PythonPredictor:
@@ -198,3 +200,48 @@ def test_any_json_is_read_or_refused(value):
     else:
         assert tree.size == float(value["size"]) or tree.size == value["size"]
         assert TREES.read(Made(lambda: asdict(tree))) == tree
+
+
+CUSTOMER = """
+    import dataclasses, enum
+
+    class Plan(enum.Enum):
+        FREE, PRO = "free", "pro"
+
+    @dataclasses.dataclass
+    class Customer:
+        zip: str
+        plan: Plan
+        age: float | None = None
+
+    class PythonPredictor:
+        def predict(self, payload: Customer):
+            return payload
+"""
+
+
+def test_fields_types_hold_for_forms_tensors_and_csv(serve, launch, project, tmp_path):
+    spec = "name: m\npredictor: {path: predictor.py}"
+    folder = project(spec, CUSTOMER, {"in.csv": "zip,plan,age\n90210,pro,\n"})
+    server, expected = serve(folder), {"zip": "90210", "plan": "pro", "age": None}
+    assert server.post(data=expected | {"age": ""}).json() == expected
+    columns = {"inputs": {"zip": ["90210"], "plan": ["pro"], "age": [3]}}
+    assert server.predict(columns, "/v1/models/m:predict")["outputs"] == expected | {"age": 3}
+    problem = server.post(json=expected | {"plan": "gold"}).json()["error"]
+    assert problem.endswith('expected one of "free", "pro"')
+
+    places = f"--input={folder}/in.csv", f"--output={tmp_path}/out"
+    assert launch(folder, *places, command=(CORTEX, "job", "submit")).wait() == 0
+    (results,) = tmp_path.glob("out/results-*")
+    assert json.loads(results.read_text())["result"] == expected
+
+
+def test_signature_that_the_annotation_has_outgrown_is_warned_of(serve, project):
+    spec = "predictor: {path: predictor.py, signature: {inputs: {x: float32}}}"
+    assert 'predictor.signature has the inputs "x", and' in serve(project(spec, CUSTOMER)).log
+
+
+@pytest.mark.parametrize("style", ["dataclass", "pydantic"])
+def test_bound_refuses_nan(load, style):
+    api = load(code(style).replace("Annotated[int", "Annotated[float"))
+    assert refusal(api, {"age": float("nan")}).startswith('field "age": ')

@@ -22,7 +22,8 @@ def estimator_model(estimator: Any, spec: ApiSpec) -> ObjectModel:
             "load it in a PythonPredictor"
         )
     order = [str(name) for name in getattr(estimator, "feature_names_in_", ())]
-    inputs, outputs = _inputs(estimator, order), _outputs(estimator)
+    example = _example(estimator, order)
+    inputs, outputs = tuple(map(_field, example, example.values())), _outputs(estimator)
     if order:
         from pandas import DataFrame
 
@@ -34,46 +35,60 @@ def estimator_model(estimator: Any, spec: ApiSpec) -> ObjectModel:
             values.append([dict(zip(classes, row, strict=True)) for row in odds.tolist()])
         return values
 
-    return ObjectModel(Signature(inputs, outputs), call, spec, order)
+    return ObjectModel(Signature(inputs, outputs), call, spec, order, example)
 
 
-def _inputs(estimator: Any, names: list[str]) -> tuple[Field, ...]:
+def _example(estimator: Any, names: list[str]) -> dict[str, list[Any]]:
+    """One row that it takes, by input. That also shows each input's type and shape."""
     if names:
-        types = _column_types(estimator, names)
-        return tuple(Field(name, tensor(types[name])) for name in names if name in types)
+        cells = _cells(estimator, names)
+        return {name: [cells[name]] for name in names if name in cells}
     if any(hasattr(step, "build_analyzer") for step in _steps(estimator)):
-        return (Field(INPUT, tensor(_TEXT)),)
+        return {INPUT: ["text"]}
     if (width := getattr(estimator, "n_features_in_", None)) is None:
         raise ModelError("the estimator has not been fitted, or does not say what it takes")
-    types = _column_types(estimator, [str(at) for at in range(width)])
-    if len(kinds := {dtype == _TEXT for dtype in types.values()}) > 1:
+    cells = _cells(estimator, places := [str(at) for at in range(width)])
+    if len(kinds := {isinstance(cell, str) for cell in cells.values()}) > 1:
         raise ModelError("its columns are of text and numbers, with no names; fit it on a frame")
-    return (Field(INPUT, tensor(_TEXT if True in kinds else _NUMBER, (ROWS, int(width)))),)
+    row = [cells.get(x, "") if True in kinds else float(cells.get(x, 0)) for x in places]
+    return {INPUT: [row]}
 
 
-def _column_types(estimator: Any, names: list[str]) -> dict[str, np.dtype[Any]]:
-    """Of the columns that it uses. The first step that has seen their values tells."""
+def _field(name: str, rows: list[Any]) -> Field:
+    (row,) = rows
+    if isinstance(row, list):
+        return Field(name, tensor(_type_of(row), (ROWS, len(row))))
+    return Field(name, tensor(_type_of(rows)))
+
+
+def _cells(estimator: Any, names: list[str]) -> dict[str, Any]:
+    """A value for each column that it uses. The first step that has seen their values tells."""
     for step in _steps(estimator):
         if hasattr(step, "build_analyzer"):
-            return dict.fromkeys(names, _TEXT)
+            return dict.fromkeys(names, "text")
         if getattr(step, "n_features_in_", len(names)) != len(names):
             break  # an earlier step has made other columns of them
         if hasattr(step, "transformers_"):
-            return _split_types(step, names)
+            return _split_cells(step, names)
         if hasattr(step, "categories_"):
-            return dict(zip(names, map(_type_of, step.categories_), strict=True))
-    return dict.fromkeys(names, _NUMBER)
+            return dict(zip(names, map(_a_category, step.categories_), strict=True))
+    return dict.fromkeys(names, 0.0)
 
 
-def _split_types(splitter: Any, names: list[str]) -> dict[str, np.dtype[Any]]:
-    """Of a ColumnTransformer."""
-    types: dict[str, np.dtype[Any]] = {}
+def _a_category(values: Any) -> Any:
+    known = [x for x in np.asarray(values).tolist() if x is not None and x == x]
+    return np.array(known[:1] or [0.0], _type_of(values)).item()
+
+
+def _split_cells(splitter: Any, names: list[str]) -> dict[str, Any]:
+    """Of a ColumnTransformer. Of two uses of a column, the one that is no plain number wins."""
+    cells: dict[str, Any] = {}
     for label, transformer, _ in splitter.transformers_:
         if not (isinstance(transformer, str) and transformer == "drop"):
             taken = [names[at] for at in splitter._transformer_to_input_indices[label]]
-            found = _column_types(transformer, taken) if taken else {}
-            types = found | types | {name: x for name, x in found.items() if x != _NUMBER}
-    return types
+            found = _cells(transformer, taken) if taken else {}
+            cells = found | cells | {k: x for k, x in found.items() if x or type(x) is not float}
+    return cells
 
 
 def _steps(estimator: Any) -> Iterator[Any]:

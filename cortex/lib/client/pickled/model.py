@@ -41,9 +41,14 @@ class ObjectModel:
     """`order` names the columns of a matrix, if the inputs are columns."""
 
     def __init__(
-        self, signature: Signature, call: Call, spec: ApiSpec, order: Sequence[str] = ()
+        self,
+        signature: Signature,
+        call: Call,
+        spec: ApiSpec,
+        order: Sequence[str] = (),
+        example: Mapping[str, object] | None = None,
     ) -> None:
-        self.signature = signature
+        self.signature, self.example = signature, example
         self.binder: Binder = _TableBinder(signature.inputs, spec, order)
         self._call = call
 
