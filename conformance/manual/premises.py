@@ -81,7 +81,7 @@ def bench(shell, bucket):
 def examples(shell, bucket):
     from sklearn.datasets import load_sample_images
 
-    shutil.copy(load_sample_images().filenames[1], shell.folder / "flower.jpg")
+    shutil.copy(load_sample_images().filenames[0], shell.folder / "photo.jpg")
 
 
 def jobs(shell, bucket):
