@@ -1,6 +1,6 @@
 """The app inside the test's process, for the many cases that need no socket."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from cortex.lib.loading import load_api
 from cortex.lib.metrics.setup import start_recorder
@@ -22,7 +22,8 @@ def app_client(target, scratch, statsd):
         api = load_api(spec, cache, recorder, compute_threads=1, rehearsal=rehearse)
         client = create_app(api).test_client()
         client.api = api
-        yield client
+        with closing(api):
+            yield client
     finally:
         recorder.close()
 

@@ -1,6 +1,8 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from cortex.lib.model.external_weights import external_files
+from cortex.lib.model.external_weights import READ_BYTES, external_files
 from cortex.lib.model.layout import Layout, find_versions
 from tests.support import models
 
@@ -97,3 +99,22 @@ def test_two_candidates_are_listed_and_one_can_be_chosen(project, refused, serve
 )
 def test_newest_version(names, expected):
     assert find_versions(names)[-1] == expected
+
+
+@pytest.mark.parametrize("short_by", [1, 8, 16, 24, 40])
+def test_weights_name_is_found_across_two_reads(tmp_path, short_by):
+    graph = models.with_external_weights(2)["model.onnx"]
+    padding = bytes(READ_BYTES - graph.index(b"location") + 10 - short_by)
+    (tmp_path / "m.onnx").write_bytes(padding + graph)
+    assert external_files(tmp_path / "m.onnx") == {"weights.bin"}
+
+
+def test_model_may_be_overwritten_while_it_is_read(tmp_path):
+    """As by `cp`. A file that is mapped and then cut short ends the process, with SIGBUS."""
+    path, graph = tmp_path / "m.onnx", models.with_external_weights(2)["model.onnx"]
+    path.write_bytes(graph := (b"\x0a\x08location\x12\x00" * 20_000) + graph)
+    with ThreadPoolExecutor() as pool:
+        copies = pool.submit(lambda: [path.write_bytes(graph) for _ in range(50)])
+        while not copies.done():
+            assert external_files(path) <= {"weights.bin"}
+    assert external_files(path) == {"weights.bin"}
