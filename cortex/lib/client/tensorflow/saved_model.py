@@ -12,6 +12,7 @@ import numpy as np
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.client.tensorflow.tensors import BY_NAME, STRING, DataType, unpack
 from cortex.lib.errors import InputError, ModelError, ModelFailure
+from cortex.lib.memory import make_no_more_heaps
 from cortex.lib.model.layout import SAVED_MODEL
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.signature import Array
@@ -27,6 +28,7 @@ def require_tensorflow() -> None:
             "give --tf-serve-port or predictor.tf_serving.address; this model then replaces its own"
         )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    make_no_more_heaps()  # or each swap would leave a copy of the weights in another
 
 
 class SavedModel(TensorFlowModel):
