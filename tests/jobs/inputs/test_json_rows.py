@@ -63,8 +63,8 @@ def test_in_cortexs_own_format_an_array_is_one_row(read, data, rows):
 @pytest.mark.parametrize(
     ("line", "error"),
     [
-        (b'{"a": ', "malformed JSON at line 1, column 6: expecting value"),
-        (b"// a comment", "malformed JSON at line 1, column 1: expecting value"),
+        (b'{"a": ', "malformed JSON at column 6: expecting value"),
+        (b"// a comment", "malformed JSON at column 1: expecting value"),
         (b'"Zo\xeb"', "malformed JSON: the text is not valid UTF-8"),
         (b"1e999", "a number in the JSON is too large to read"),
         (b"[" * 200_000, "the JSON is nested too deeply; the limit is 1024"),

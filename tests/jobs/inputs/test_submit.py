@@ -95,7 +95,7 @@ def test_results_as_csv(submit, tmp_path):
     assert filled == [
         {"row": "0", "id": "007", "result.id": "007"}
         | {"p.0": "0.1", "p.1": "2", "o.ok": "true", "o.s": 'é,"\r\n'},
-        {"row": "1", "error": "malformed JSON at line 1, column 1: expecting value"},
+        {"row": "1", "error": "malformed JSON at column 1: expecting value"},
         {"row": "2", "id": "[1]", "id.0": "1", "result.error": "mine", "long": long, "none": "[]"},
         {"row": "3", "result": "5"},
     ]
