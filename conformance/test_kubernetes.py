@@ -43,19 +43,29 @@ def test_every_object_and_pod_is_accepted_at_the_restricted_level(cluster, proje
         applied = cluster.apply(case, made.text)
         assert (applied.returncode, applied.stderr) == (0, "")
         assert len(applied.stdout.splitlines()) == len(made.objects)
-    for name in made.names("Job"):
-        cluster.must(
-            "patch", "job", name, f"--namespace={case}", "--patch", '{"spec": {"suspend": false}}'
-        )
+    for name in made.names("CronJob"):
+        cluster.must("create", "job", "run", f"--from=cronjob/{name}", f"--namespace={case}")
 
     # The level is enforced on pods, which the controllers make.
     owners = [each["spec"] for each in made.objects if "template" in each["spec"]]
-    count = sum(each.get("replicas", 1) for each in owners)
+    count = sum(each.get("replicas", 1) for each in owners) + len(made.names("CronJob"))
     eventually(lambda: len(cluster.get(case, "pods")) == count)
     if case == "awkward":
         (pod,) = cluster.get(case, "pods")
         given = {x["name"]: x.get("value", "") for x in pod["spec"]["containers"][0]["env"]}
         assert [given[name] for name in "ABCDE"] == ["y", "1e3", "0o7", "é\n$$(A)", ""]
+
+
+def test_an_apply_keeps_scaled_replicas_and_a_running_task(cluster, project):
+    text = Manifests(project(EVERYTHING, "pass")).text
+    cluster.restricted_namespace("again")
+    cluster.must("apply", "--namespace=again", "-f-", text=text)
+    cluster.must("scale", "deployment/classic-v1-2", "--replicas=7", "--namespace=again")
+    cluster.must("create", "job", "run", "--from=cronjob/train", "--namespace=again")
+    cluster.must("apply", "--namespace=again", "-f-", text=text)
+    counts = {x["metadata"]["name"]: x["spec"]["replicas"] for x in cluster.get("again", "deploy")}
+    (job,) = cluster.get("again", "jobs")
+    assert (counts["classic-v1-2"], job["spec"]["suspend"]) == (7, False)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def render(bucket, tmp_path, statsd):
         cache = f"--cache-dir={tmp_path}/cache"
         url = output(CORTEX, "push", folder, bucket.url, cache, "--no-check")
         own = ["--env=CORTEX_HOST=127.0.0.1", f"--env=CORTEX_STATSD_PORT={statsd.port}"]
-        usual = [folder, f"--spec={url}", cache, *own, *usual]
+        usual = [f"--spec={url}", cache, *own, *usual]
         return lambda *flags: Manifests(*usual, f"--env=CORTEX_SERVING_PORT={free_port()}", *flags)
 
     return render
@@ -193,7 +193,7 @@ def test_job_goes_on_in_a_new_pod(project, render, run, bucket, gate):
 
 def test_task_runs_as_a_job_and_its_server_is_ready(project, render, run):
     made = render(project("name: t\nkind: TaskAPI\ndefinition: {path: predictor.py}", GATED))()
-    job = run(made.pod(kind="Job"))
+    job = run(made.spec("CronJob")["jobTemplate"]["spec"]["template"]["spec"])
     assert job.wait() == 0, job.log
     assert "the task has run" in job.log
     assert run(made.pod()).started().passes("liveness")

@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +15,13 @@ from cortex.lib.log import logger
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = rf"{_LABEL}(\.{_LABEL}){{0,2}}"
-_KEYS = ("CORTEX_API_KEYS", "CORTEX_ADMIN_KEY", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# The variables in which Cortex Serve and its libraries take secrets.
+_KEYS = re.compile(
+    r"CORTEX_(API_KEYS|ADMIN_KEY)|HF_TOKEN|HUGGING_FACE_HUB_TOKEN|OTEL_EXPORTER_OTLP_(\w+_)?HEADERS"
+    r"|AWS_(SECRET_ACCESS_KEY|(SESSION|SECURITY|CONTAINER_AUTHORIZATION)_TOKEN)"
+    r"|AZURE_(STORAGE_)?(ACCOUNT_KEY|SAS_TOKEN|CONNECTION_STRING|CLIENT_SECRET)"
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/@:\s]*:[^/@\s]+@")
 
 
 def _like(pattern: str, example: str) -> Callable[..., str | None]:
@@ -50,7 +55,7 @@ def _variables(
     for name, sign, value in (_text(each).partition("=") for each in given):
         if not sign or not re.fullmatch(r"[A-Za-z_]\w{0,252}", name, re.ASCII):
             raise click.BadParameter("expected NAME=VALUE, such as AWS_REGION=eu-west-1")
-        if name in _KEYS:
+        if _KEYS.fullmatch(name) or _URL_WITH_PASSWORD.search(value):
             raise click.BadParameter(f"{name} would be printed; put it in a Secret, for --secret")
         variables[name] = value
     return variables
@@ -76,6 +81,8 @@ def _order(context: click.Context, parameter: click.Parameter, text: str | None)
         raise click.BadParameter("give both --input and --output")
     if output and not (urls.is_s3(output) and all(map(urls.is_remote, inputs))):
         raise click.BadParameter("a pod has no files of yours; give s3:// URLs")
+    if any(urls.is_web(each) and urls.shown(each) != each for each in inputs):
+        raise click.BadParameter("the password or query of --input would be printed; copy it to S3")
     if output and not urls.split(output)[1]:
         raise click.BadParameter("give --output a prefix in the bucket")
     return JobOrder(tuple(words), output, flags["workers"])
@@ -119,11 +126,10 @@ def _order(context: click.Context, parameter: click.Parameter, text: str | None)
 def manifests(target: str | None, **flags: Any) -> None:
     """Print Kubernetes YAML for every API in a project.
 
-    TARGET is a project folder (default: this one, else --spec), or anything else that
-    `cortex serve` takes.
+    With an s3:// --spec, that spec is read, as the pods will serve it. Otherwise TARGET is: a
+    project folder (default: this one), or anything else that `cortex serve` takes.
     """
     from cortex.deploy.kubernetes.manifests import manifests
-    from cortex.lib.spec.target import project_file
     from cortex.lib.storage import urls
 
     spec = flags["spec"]
@@ -137,7 +143,9 @@ def manifests(target: str | None, **flags: Any) -> None:
         **{name: flags[name] for name in ("variables", "gateway", "job")},
     )
     with logged_and_explained():
-        if not target and spec and urls.is_s3(spec) and not project_file(Path.cwd()):
+        if spec and urls.is_s3(spec):
+            if target not in (None, spec):
+                logger.info("TARGET is not read, as the pods will serve %s", spec)
             target = spec
         text = manifests(read_options(target, flags), options)
         if not spec:

@@ -18,6 +18,8 @@ from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorT
 from cortex.lib.spec.capacity import WORKERS_VARIABLE
 from cortex.lib.spec.selection import Selection, api_names, select_api
 from cortex.lib.spec.target import Target
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.bundles import Bundles
 from cortex.lib.storage.cache import DownloadCache
 
@@ -70,8 +72,10 @@ def runtime_of(spec: ApiSpec, cache: DownloadCache) -> PredictorType:
     if spec.predictor.type or not (sources := model_sources(spec)):
         return spec.predictor.type or "python"
     if code:
+        is_pushed = urls.is_remote(code.project) and is_archive(code.project)
+        project = cache.fetch_archive(code.project) if is_pushed else code.project
         with suppress(OSError):
-            text = Path(code.project, code.path).read_text(errors="replace")
+            text = Path(project, code.path).read_text(errors="replace")
             return next((k for k, x in CLASS_NAMES.items() if re.search(rf"\b{x}\b", text)), "onnx")
     if is_onnx(sources[0][0]):
         return "onnx"

@@ -16,7 +16,7 @@ from cortex.lib.spec import mlserver, release, schema
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.document import Document
 from cortex.lib.spec.seldon.settings import GENERATION, SeldonSettings
-from cortex.lib.spec.selection import Keys, traffic_splitters
+from cortex.lib.spec.selection import Keys, api_names, traffic_splitters
 from cortex.lib.spec.units import Duration, Size
 from cortex.lib.spec.validation import normal_keys
 from cortex.lib.storage import urls
@@ -59,7 +59,7 @@ def stored_spec(shipment: Shipment, places: Places) -> StoredSpec:
     entries = [each.entry() for each in writers]
     if app := shipment.apis[0].spec.app_name:
         entries.insert(0, {"kind": "deployment", "name": app})
-    if len(shipment.apis) > 1:
+    if len(shipment.apis) == len(api_names(shipment.target.document)):
         entries += traffic_splitters(shipment.target.document).values()
     data, suffix = _encoded(entries if len(entries) > 1 else entries[0])
     Document.parse(f"the stored spec{suffix}", data)  # it may have grown past a limit

@@ -48,14 +48,20 @@ def test_cortexs_keys_give_resources_replicas_and_the_update(render):
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "128Mi"}} in pod["volumes"]
     assert variables(pod)["OMP_NUM_THREADS"] == "2"
     assert variables(pod)["CORTEX_API_NAME"] == "Classic_v1.2"
-    assert deployment["replicas"] == made.spec("Deployment", "fixed")["replicas"] == 3
-    assert "replicas" not in made.spec("Deployment", "graph")
     assert deployment["strategy"]["rollingUpdate"] == {"maxSurge": 2, "maxUnavailable": "0%"}
     scaler = made.spec("HorizontalPodAutoscaler", "classic-v1-2")
     assert (scaler["minReplicas"], scaler["maxReplicas"]) == (2, 20)
     assert scaler["behavior"]["scaleUp"]["policies"][0]["value"] == 200
     assert scaler["behavior"]["scaleDown"]["stabilizationWindowSeconds"] == 600
     assert '"target_replica_concurrency", "window" would need --keda' in made.log
+
+
+def test_an_apply_leaves_the_autoscalers_count_alone(render):
+    made = render(EVERYTHING)
+    for name in made.names("HorizontalPodAutoscaler"):
+        assert "replicas" not in made.spec("Deployment", name)
+    assert made.spec("Deployment", "fixed")["replicas"] == 3
+    assert 'Classic_v1.2: "init_replicas" is not acted on' in made.log
 
 
 def test_early_cortex_had_the_counts_under_compute(render):
@@ -131,14 +137,15 @@ def test_queue_in_a_file_is_one_pod_on_a_volume(render):
     assert made.names("HorizontalPodAutoscaler") == []
 
 
-def test_task_waits_to_be_started_and_a_job_does_not(render):
+def test_an_apply_neither_starts_nor_stops_a_task(render):
     made = render(EVERYTHING)
-    assert made.spec("Job")["suspend"] is True
-    assert f"kubectl patch job {made.names('Job')[0]} " in made.log
+    assert (made.names("Job"), made.spec("CronJob", "train")["suspend"]) == ([], True)
+    assert "kubectl create job train-$(date +%s) --from cronjob/train\n" in made.log
 
+
+def test_job_runs_the_command_that_was_given(render):
     flags = """--input s3://b/in --output s3://b/out --config '{"price": "$(HOME)"}'"""
     (job,) = render(PLAIN, f"--job={flags}").objects
-    assert "suspend" not in job["spec"]
     pod = job["spec"]["template"]["spec"]
     assert pod["containers"][0]["command"][-1] == '{"price": "$$(HOME)"}'
     assert variables(pod)["CORTEX_JOB_STATE"] == "s3://b/out-state"
@@ -179,6 +186,25 @@ def test_pushed_spec_alone_gives_the_same_manifests(render, project, cortex, buc
     from_afar = cortex("manifests", "--image=team/api:3", f"--spec={url}").stdout
     assert from_afar == render(EVERYTHING, f"--spec={url}").text == Manifests(url).text
     assert variables(Manifests(url).pod("fixed"))["CORTEX_API_SPEC"] == url
+
+
+def test_manifests_follow_the_pushed_spec_and_not_a_folder_changed_since(project, cortex, bucket):
+    spec = """
+        - name: api
+          kind: RealtimeAPI
+          predictor: {path: predictor.py, models: {path: m}}
+          compute: {mem: %s}
+        - {name: split, kind: TrafficSplitter, apis: [{name: api, weight: 100}]}
+    """
+    folder = project(spec % "8Gi", "class PythonPredictor: ...", {"m/1/saved_model.pb": b"x"})
+    url = cortex("push", folder, bucket.url, "--no-check").stdout.strip()
+    project(spec % "1Gi")
+    printed = cortex("manifests", "--image=team/api:3", f"--spec={url}", cwd=folder).stdout
+    made = Manifests(folder, f"--spec={url}")
+    assert (printed, "TARGET is not read" in made.log) == (made.text, True)
+    assert made.pod()["containers"][0]["resources"]["requests"]["memory"] == "8Gi"
+    assert "initContainers" not in made.pod()
+    assert made.names("HTTPRoute") == ["split"]
 
 
 def test_spec_that_cortex_stored_has_durations_in_nanoseconds(render, tmp_path):
@@ -224,6 +250,10 @@ def test_apis_that_do_not_fit_together_are_refused(render, old, new, error):
     ("flag", "status", "error"),
     [
         ("--env=CORTEX_API_KEYS=k", 2, "put it in a Secret"),
+        ("--env=HF_TOKEN=k", 2, "put it in a Secret"),
+        ("--env=AZURE_STORAGE_CONNECTION_STRING=k", 2, "put it in a Secret"),
+        ("--env=DATABASE=postgres://me:secret@db/x", 2, "put it in a Secret"),
+        ("--job=--input https://h/rows.csv?sig=k --output s3://b/o", 2, "would be printed"),
         ("--env=NAME", 2, "expected NAME=VALUE"),
         ("--env=CORTEX_SERVING_PORT=80", 1, "expected 1024 to 65535"),
         ("--env=CORTEX_GRPC_PORT=8888", 1, "one port twice"),

@@ -29,10 +29,11 @@ def manifests(load: LoadOptions, options: ClusterOptions) -> str:
         raise SpecError(f"two APIs would have a {kind} named {quote(name)}; rename one")
     for each in objects:
         each["metadata"]["namespace"] = options.namespace
-        if each["spec"].get("suspend"):
+        if each["kind"] == "CronJob":
             where = f" --namespace {options.namespace}" if options.namespace else ""
-            command = f"kubectl patch job {each['metadata']['name']}{where} --patch"
-            logger.info("to run the task: %s '%s'", command, '{"spec": {"suspend": false}}')
+            name = each["metadata"]["name"]
+            command = f"kubectl create job {name}-$(date +%s) --from cronjob/{name}{where}"
+            logger.info("to run the task: %s", command)
     return as_yaml(objects)
 
 

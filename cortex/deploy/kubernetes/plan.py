@@ -12,7 +12,6 @@ from cortex.lib.errors import SpecError
 from cortex.lib.model.layout import is_pickle
 from cortex.lib.spec.api_spec import ApiSpec, PredictorType, SidePort
 from cortex.lib.spec.capacity import GRACE_VARIABLE
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
@@ -77,7 +76,7 @@ def plan_of(api: WrittenApi, options: ClusterOptions, cache: DownloadCache) -> P
         drain=_drain(api, options),
         sidecar_port=_sidecar_port(api.spec, runtime) if options.has_sidecar else None,
         is_pickled=is_pickle(code.path) if code else runtime == "python",
-        is_shared=_is_shared(api, options, cache),
+        is_shared=_is_shared(api, options),
     )
     if plan.is_alone and not options.job and plan.keys.scaling.min_replicas > 1:
         problem = "replicas cannot share a queue that is a file; set queue: {type: sqs}"
@@ -123,19 +122,11 @@ def _sidecar_port(spec: ApiSpec, runtime: PredictorType) -> int | None:
     return _SIDECAR_PORT if is_wanted else None
 
 
-def _is_shared(api: WrittenApi, options: ClusterOptions, cache: DownloadCache) -> bool:
+def _is_shared(api: WrittenApi, options: ClusterOptions) -> bool:
     spec = api.spec
     if spec.jobs.queue.type != "sqs" or not (spec.has_queue or options.job):
         return False
-    if not _has_state_in_s3(spec) and options.spec and urls.is_s3(options.spec):
-        # `cortex push` gives a spec a place for it.
-        name = api.selection.entry.name
-        spec = load_spec(options.spec, cache, options.variables, name)
-    if not _has_state_in_s3(spec):
+    if not urls.is_s3(spec.jobs.state or spec.metadata_root or ""):
         problem = "pods that share an SQS queue must share their state; give an s3:// prefix"
         raise api.selection.error("jobs.state", problem)
     return True
-
-
-def _has_state_in_s3(spec: ApiSpec) -> bool:
-    return urls.is_s3(spec.jobs.state or spec.metadata_root or "")

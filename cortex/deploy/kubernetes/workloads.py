@@ -9,14 +9,14 @@ from cortex.deploy.kubernetes.plan import Plan
 from cortex.deploy.kubernetes.scaling import Replicas, autoscaler, replicas_of
 
 SERVICE_PORT = 80
-_FRONTS = Replicas(2, 2, 2)
-_ALONE = Replicas(1, 1, 1)
+_FRONTS = Replicas(2, 2)
+_ALONE = Replicas(1, 1)
 _STATE_SIZE = "10Gi"
 
 
 def workloads(plan: Plan) -> Iterator[Object]:
     if plan.options.job:
-        yield _job(plan, plan.options.job, is_suspended=False)
+        yield _job(plan, plan.options.job)
         return
     if plan.is_alone:
         yield _claim(plan)
@@ -30,23 +30,24 @@ def workloads(plan: Plan) -> Iterator[Object]:
     yield _service(plan)
     if plan.sidecar_port:
         yield _fence(plan)
-    if plan.spec.kind == "task":  # deploying a task is not running it
-        yield _job(plan, JobOrder((), None, 1), is_suspended=True)
+    if plan.spec.kind == "task":
+        yield _job_template(plan)
 
 
 def _replicated(plan: Plan, name: str, pod: Object, replicas: Replicas) -> Iterator[Object]:
     labels, update = pod["metadata"]["labels"], plan.keys.update
     pace = {"maxSurge": _pods(update.max_surge), "maxUnavailable": _pods(update.max_unavailable)}
     rolling = {"type": "RollingUpdate", "rollingUpdate": pace}
+    is_scaled = replicas.least < replicas.most
     spec = {
-        "replicas": replicas.first,
+        "replicas": None if is_scaled else replicas.least,  # each apply would undo the scaling
         "selector": {"matchLabels": labels},
         "strategy": {"type": "Recreate"} if plan.is_alone else rolling,
         "progressDeadlineSeconds": roles.START_SECONDS,
         "template": pod,
     }
     yield (deployment := made("apps/v1", "Deployment", name, labels, spec))
-    if replicas.least < replicas.most:
+    if is_scaled:
         yield autoscaler(plan, deployment, replicas)
     budget = {
         "selector": {"matchLabels": labels},
@@ -89,18 +90,29 @@ def _fence(plan: Plan) -> Object:
     return made("networking.k8s.io/v1", "NetworkPolicy", plan.name, labels, spec)
 
 
-def _job(plan: Plan, order: JobOrder, *, is_suspended: bool) -> Object:
+def _job(plan: Plan, order: JobOrder) -> Object:
     """A Job cannot be changed, so one that differs gets another name."""
-    pod = roles.job_pod(plan, order)
-    told = {"containerName": "job", "operator": "In", "values": [1, 2]}  # a new pod would not help
+    spec = _job_spec(plan, order)
+    return made("batch/v1", "Job", f"{plan.name}-{mark(spec)}", selector(plan.name, "job"), spec)
+
+
+def _job_template(plan: Plan) -> Object:
+    """Return a suspended CronJob, from which `kubectl create job` starts the task.
+
+    Each run is a Job of its own, so a later apply neither starts nor stops one.
+    """
+    labels = selector(plan.name, "job")
+    job = {"metadata": {"labels": labels}, "spec": _job_spec(plan, JobOrder((), None, 1))}
+    spec = {"schedule": "@yearly", "suspend": True, "jobTemplate": job}
+    return made("batch/v1", "CronJob", plan.name, labels, spec)
+
+
+def _job_spec(plan: Plan, order: JobOrder) -> Object:
+    """Return a Job's spec. It replaces a failed pod unless the exit status says not to."""
+    permanent = {"containerName": "job", "operator": "In", "values": [1, 2]}
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        {"action": "FailJob", "onExitCodes": told},
+        {"action": "FailJob", "onExitCodes": permanent},
     ]
-    spec = {
-        "suspend": is_suspended or None,
-        "backoffLimit": 6,
-        "podFailurePolicy": {"rules": rules},
-        "template": pod,
-    }
-    return made("batch/v1", "Job", f"{plan.name}-{mark(spec)}", pod["metadata"]["labels"], spec)
+    pod = roles.job_pod(plan, order)
+    return {"backoffLimit": 6, "podFailurePolicy": {"rules": rules}, "template": pod}
