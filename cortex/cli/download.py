@@ -4,12 +4,13 @@ import signal
 
 import click
 
-from cortex.cli.failure import logged_and_explained
+from cortex.cli.failure import interruptible, logged_and_explained
 from cortex.lib.errors import SpecError
 
 
 @click.command()
 @click.option("--download", "encoded", required=True, metavar="BASE64", help="What goes where.")
+@interruptible()
 def download(encoded: str) -> None:
     """Fetch a project and its models, as Cortex's init container did.
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import replace
 
-from cortex.cli.failure import logged_and_explained
+from cortex.cli.failure import interruptible, logged_and_explained
 from cortex.cli.job_flags import order_of, order_options, round_options
 from cortex.cli.job_report import as_text, progress
 from cortex.cli.options import F, loading_options, run_options, running_options
@@ -41,6 +41,7 @@ def job() -> None:
 @round_options
 @running_options
 @loading_options
+@interruptible()
 def submit(target: str | None, inputs: list[str], **flags: Any) -> None:
     """Score every row of the input, and wait for the end.
 

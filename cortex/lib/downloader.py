@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.lib.errors import SpecError, StorageError
+from cortex.lib.errors import SpecError, StorageError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.model.layout import SAVED_MODEL, find_versions
 from cortex.lib.storage import urls
@@ -109,10 +109,13 @@ def _entries(storage: Storage, url: str) -> list[Entry]:
         return [replace(storage.stat(url), name=name)]
     try:
         return [replace(entry, name=f"{name}/{entry.name}") for entry in list_folder(storage, url)]
-    except WRONG_GUESS:
+    except WRONG_GUESS as error:
         if url.endswith("/"):
             raise
-        return [replace(storage.stat(url), name=name)]
+        try:
+            return [replace(storage.stat(url), name=name)]
+        except WRONG_GUESS as second:  # after an outage, it may still be a folder
+            raise (error if isinstance(error, StorageUnavailable) else second) from None
 
 
 def _export_in(folder: Path, source: str) -> Path:

@@ -2,18 +2,19 @@
 
 CortexError
 ├── StartError              the API cannot start: the message is printed and the exit is 1
+│   ├── TemporaryError      the exit is 75. Those marked * are of this kind too
 │   ├── SpecError
 │   ├── ModelError
-│   │   └── Inconclusive
+│   │   └── Inconclusive *
 │   ├── UserCodeError
 │   ├── JobError
 │   │   └── BadInput
 │   └── StorageError
 │       ├── AccessDenied
-│       ├── NoRoom
+│       ├── NoRoom *
 │       ├── NotInStorage
 │       ├── ObjectChanged
-│       └── StorageUnavailable
+│       └── StorageUnavailable *
 └── HTTPError               one call fails: the status and message go to the caller
     ├── InputError          400
     │   └── UnknownSignature
@@ -51,6 +52,10 @@ class StartError(CortexError):
     """The API cannot start."""
 
 
+class TemporaryError(StartError):
+    """The same command may work later, with no change to it."""
+
+
 class SpecError(StartError):
     """The configuration is wrong."""
 
@@ -59,7 +64,7 @@ class ModelError(StartError):
     """The model's files cannot be found or loaded."""
 
 
-class Inconclusive(ModelError):
+class Inconclusive(ModelError, TemporaryError):
     """A version could not be tried just now, through no fault of its own."""
 
 
@@ -83,7 +88,7 @@ class AccessDenied(StorageError):
     """The credentials do not reach the path. S3 says this of an absent key too."""
 
 
-class NoRoom(StorageError):
+class NoRoom(StorageError, TemporaryError):
     """The disk is full."""
 
 
@@ -95,7 +100,7 @@ class ObjectChanged(StorageError):
     """An object was replaced or removed after it was listed."""
 
 
-class StorageUnavailable(StorageError):
+class StorageUnavailable(StorageError, TemporaryError):
     """Storage did not answer. It may later, and a cached copy will do until then."""
 
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from cortex.jobs.runner.orders import Assignment, Loaded, Reply, Trouble
 from cortex.jobs.runner.pins import confirmed, pinned_spec
 from cortex.lib.children import end_with_parent
-from cortex.lib.errors import HTTPError, Inconclusive, NoRoom, StartError, StorageUnavailable
+from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.target import load_spec
@@ -81,7 +81,7 @@ def _run(receive: Callable[[], Any], send: Callable[[Reply], None]) -> None:
 
 
 def _trouble(error: Exception) -> Trouble:
-    return Trouble(str(error), isinstance(error, StorageUnavailable | NoRoom | Inconclusive))
+    return Trouble(str(error), isinstance(error, TemporaryError))
 
 
 def _load(assignment: Assignment) -> tuple["Api", "Recorder"]:

@@ -233,6 +233,8 @@ def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[s
     except WRONG_GUESS as error:
         try:
             return second(url)
+        except StorageUnavailable:  # so it is not known that there is nothing
+            raise
         except WRONG_GUESS:
             raise error from None
 

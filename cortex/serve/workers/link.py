@@ -27,7 +27,7 @@ class Loaded(Message, frozen=True):
 
 
 class Failed(Message, frozen=True):
-    problem: str
+    problem: StartError
 
 
 class Retire(Message, frozen=True):

@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 
 from cortex.lib.children import ending, reap_all
+from cortex.lib.errors import StartError
 from cortex.lib.log import logger
 from cortex.serve.workers.board import Board, Row
 from cortex.serve.workers.census import Census
@@ -27,7 +28,7 @@ class Worker(Standing, kw_only=True, eq=False):
     row: Row
     link: Link | None = None
     kill_at: float = math.inf
-    problem: str | None = None  # why it did not load
+    problem: StartError | None = None  # why it did not load
     has_hung: bool = False
 
     def send(self, message: Message) -> None:

@@ -93,7 +93,7 @@ class Supervisor:
         self._reported = 0  # of the stand-in's refusals
         self._count_at = self._watch_at = 0.0
         self._drain_at = self._stop_by = math.inf
-        self._failure: str | None = None
+        self._failure: StartError | None = None
         self._had_terminal = os.isatty(2)
         self._example: str | None = None
         self._office: BackOffice | None = None
@@ -127,7 +127,7 @@ class Supervisor:
         self._errands.close()
         self._probes.stopped()
         if self._failure:
-            raise StartError(self._failure)
+            raise self._failure
         logger.info("stopped" if self._has_served else "stopped before it was serving")
 
     def _own_metrics(self) -> Snapshot:
@@ -287,7 +287,7 @@ class Supervisor:
             self._open_if_loaded()
             self._stand_in.wake()
         elif not self._board.is_stopping():
-            self._failure = problem
+            self._failure = StartError(problem)
             self._stop(0)
 
     def _open_if_loaded(self) -> None:
@@ -301,7 +301,7 @@ class Supervisor:
             self._probes.serving()
             self._greet(self._example)
         except StartError as error:
-            self._failure = str(error)
+            self._failure = error
             self._stop(0)
 
     def _take_seat(self, worker: Worker) -> None:
@@ -333,10 +333,10 @@ class Supervisor:
                 self._seats[worker.seat].failures = 0
             self._back_off(worker.seat, f"it {how}")
         elif worker.state is not State.LEAVING:
-            problem = worker.problem or f"while it was loading, the worker {how}"
+            problem = worker.problem or StartError(f"while it was loading, the worker {how}")
             self._did_not_load(worker.seat, worker.generation, problem)
 
-    def _did_not_load(self, seat: int, generation: int, problem: str) -> None:
+    def _did_not_load(self, seat: int, generation: int, problem: StartError) -> None:
         is_held = any(worker.seat == seat for worker in self._roster.having(State.SERVING))
         if not self._has_served:
             self._give_up(problem)
@@ -347,7 +347,7 @@ class Supervisor:
             self._wanted = self._proven
             logger.error("the reload is called off; the workers that are serving stay")
             self._reconfigured(
-                InputError(f"the models stay as they were: {one_line(discreet(problem))}")
+                InputError(f"the models stay as they were: {one_line(discreet(str(problem)))}")
             )
             if is_held:
                 return
@@ -357,15 +357,14 @@ class Supervisor:
         seat = self._seats[index]
         seat.failures += 1
         if seat.failures > MAX_RESTARTS and not is_held:
-            self._give_up(
-                f"worker {index} failed {seat.failures} times in a row; in the end {last}", index
-            )
+            problem = f"worker {index} failed {seat.failures} times in a row; in the end {last}"
+            self._give_up(StartError(problem), index)
         elif not self._board.is_stopping():
             pause = pause_after(seat.failures)
             seat.not_before = monotonic() + pause
             logger.info("starting a new worker %d%s", index, f" in {pause:g} s" if pause else "")
 
-    def _give_up(self, problem: str, index: int | None = None) -> None:
+    def _give_up(self, problem: StartError, index: int | None = None) -> None:
         if self._board.is_stopping():
             return
         if self._watcher is None:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from cortex.lib.children import end_with_parent
-from cortex.lib.errors import HTTPError, StartError
+from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.model_lists import with_model_list
@@ -60,7 +60,9 @@ def work(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         _serve(assignment, duty, port, spec)
     except (StartError, HTTPError) as error:
-        duty.link.send(Failed(str(error)))
+        # The error itself may be of a user's class, which the supervisor must not import.
+        kind = TemporaryError if isinstance(error, TemporaryError) else StartError
+        duty.link.send(Failed(kind(str(error))))
         status = 1
     except KeyboardInterrupt:
         pass

@@ -68,14 +68,14 @@ def test_server_that_appears_late_and_then_gets_its_model(tf_serving, project, l
 
 
 def test_server_that_never_appears(tf_serving, project, refused):
-    log = refused(project(remote(tf_serving, "timeout: 300ms")))
+    log = refused(project(remote(tf_serving, "timeout: 300ms")), status=75)
     assert f"error: waited 0.3 s for TF Serving at {tf_serving.address} to answer" in log
     assert "Traceback" not in log
 
 
 def test_server_that_lacks_the_model(tf_serving, project, refused):
     tf_serving.start({"other": {1: times(2)}})
-    log = refused(project(remote(tf_serving, "startup_timeout: 2s, model_name: churn")))
+    log = refused(project(remote(tf_serving, "startup_timeout: 2s, model_name: churn")), status=75)
     assert 'to load the model "churn" (NOT_FOUND: Servable not found' in log.splitlines()[-1]
 
 

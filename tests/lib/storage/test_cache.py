@@ -121,7 +121,7 @@ def test_killed_download_is_never_taken_for_whole(
     victim.wait()
     assert list(tmp_path.glob("cache/**/model.onnx"))
     proxy.fault = lambda request: "drop"
-    assert "cannot reach S3" in refused(url)
+    assert "cannot reach S3" in refused(url, status=75)
     proxy.fault = lambda request: None
     assert launch(url).ready().predict([1]) == {"y": [2]}
     assert len(list(tmp_path.glob("cache/**/model.onnx"))) == 1
