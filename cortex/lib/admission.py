@@ -3,12 +3,22 @@
 import threading
 from collections.abc import Callable, Sized
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any
 
+from msgspec import Struct
+
 from cortex.lib.errors import CallerGone, HTTPError, Unavailable
+from cortex.lib.spec.api_spec import Limits
 
 # How often a thread that waits on a caller's behalf looks whether the caller is still there.
 GONE_SECONDS = 0.05
+PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
+# A full server closes an upload that has not made that much progress for this long.
+STALLED_SECONDS = 1.0
+
+_NO_BYTES = "the server is full (limits.max_queued_bytes); try again"
+_TOO_MANY_UPLOADS = "too many requests are still being sent (limits.max_connections); try again"
 
 
 class Ticket:
@@ -26,9 +36,9 @@ class Ticket:
         "size",
     )
 
-    def __init__(self, had_to_wait: bool = False, among: Sized = ()) -> None:
+    def __init__(self, among: Sized = ()) -> None:
         self._all = among
-        self.had_to_wait = had_to_wait
+        self.had_to_wait = False
         self.has_begun = False
         self.gone = False  # nobody waits for the answer: do not start, and stop a stream
         self.failure: HTTPError | None = None  # why, if not because the caller left
@@ -49,50 +59,117 @@ class Ticket:
         return self._unanswered.acquire(False)
 
 
+class _Upload(Struct):
+    declared: int  # the body's length, or 0 if that is not known
+    progress_at: float
+
+
 class Admission:
-    def __init__(self, slots: int, max_requests: int, max_bytes: int) -> None:
+    """Limits a worker's requests. A request is an upload until its body is whole, and only then
+    takes a place in the queue. Uploads count by the bytes that have arrived, so a caller cannot
+    keep others out by declaring a body and not sending it.
+    """
+
+    def __init__(self, slots: int, limits: Limits) -> None:
         self._slots = slots
-        self._max_requests = max_requests
-        self._max_bytes = max_bytes
-        self._lock = threading.Lock()  # guards the three below
-        self.tickets: set[Ticket] = set()
-        self.bytes = 0
+        self._limits = limits
+        self._lock = threading.Lock()  # guards all below, and each ticket's size
+        self.tickets: set[Ticket] = set()  # of the requests whose bodies are whole
+        self.uploads: dict[Ticket, _Upload] = {}  # of the others, oldest first
+        self.bytes = 0  # of both
+        self._upload_bytes = 0
         self.admitted = 0
 
-    def admit(self, size: int) -> Ticket:
-        """Raises Unavailable."""
+    def admit(self, declared: int) -> Ticket:
+        """Start an upload. Raise Unavailable if the queue has no room for it even now."""
         with self._lock:
-            if len(self.tickets) >= self._max_requests:
-                raise Unavailable("the server is full (limits.max_queue); try again")
-            ticket = Ticket(len(self.tickets) >= self._slots, self.tickets)
-            self._resize(ticket, size)
-            self.tickets.add(ticket)
+            self._require_place()
+            if self._is_over(self.bytes - self._upload_bytes, declared):
+                raise Unavailable(_NO_BYTES)
+            if len(self.uploads) >= self._limits.max_connections:  # gRPC has many on a connection
+                self._evict(next(iter(self.uploads)), _TOO_MANY_UPLOADS)
+            ticket = Ticket(self.tickets)
+            self.uploads[ticket] = _Upload(declared, monotonic())
             self.admitted += 1
         return ticket
 
     def grow(self, ticket: Ticket, size: int) -> None:
-        """For a body whose length was not declared. Raises Unavailable."""
+        """Record that `size` bytes of an upload have arrived in all. Raise HTTPError to end it."""
         with self._lock:
-            if ticket in self.tickets:  # another thread may just have given it up
-                self._resize(ticket, size)
+            upload, before = self._upload_of(ticket), ticket.size
+            self._resize(ticket, size, max(size, upload.declared))
+            self._upload_bytes += size - before
+            if size // PROGRESS_BYTES > before // PROGRESS_BYTES:
+                upload.progress_at = monotonic()
+
+    def enqueue(self, ticket: Ticket, size: int) -> None:
+        """Give a request whose body is whole its place in the queue, or raise HTTPError."""
+        with self._lock:
+            self._upload_of(ticket)
+            self._require_place()
+            before = ticket.size
+            self._resize(ticket, size, size)
+            self._upload_bytes -= before
+            del self.uploads[ticket]
+            ticket.had_to_wait = len(self.tickets) >= self._slots
+            self.tickets.add(ticket)
 
     def release(self, ticket: Ticket) -> None:
-        """May be repeated."""
+        """Free all that a request holds. It is safe to call this more than once."""
         ticket.gone = True
         with self._lock:
-            if ticket not in self.tickets:
-                return
-            self.tickets.remove(ticket)
-            self.bytes -= ticket.size
+            self._remove(ticket)
+            on_release, ticket.on_release = ticket.on_release, None
         if (job := ticket.job) is not None:
             ticket.job = None
             job.cancel()
-        if ticket.on_release:
-            ticket.on_release()
+        if on_release:
+            on_release()
 
-    def _resize(self, ticket: Ticket, size: int) -> None:
-        """A body that is alone always fits, or it could never be served."""
-        others = self.bytes - ticket.size
-        if size and others and others + size > self._max_bytes:
-            raise Unavailable("the server is full (limits.max_queued_bytes); try again")
-        ticket.size, self.bytes = size, others + size
+    def _require_place(self) -> None:
+        if len(self.tickets) >= self._limits.max_in_flight:
+            raise Unavailable("the server is full (limits.max_queue); try again")
+
+    def _upload_of(self, ticket: Ticket) -> _Upload:
+        if (upload := self.uploads.get(ticket)) is None:  # another thread has just ended it
+            raise ticket.why_gone()
+        return upload
+
+    def _is_over(self, others: int, size: int) -> bool:
+        """Tell whether a body passes the byte limit. One that is alone always fits."""
+        return bool(size and others and others + size > self._limits.max_queued_bytes)
+
+    def _resize(self, ticket: Ticket, size: int, final_size: int) -> None:
+        if self._is_over(self.bytes - ticket.size, size):
+            self._make_room(ticket, size, final_size)
+        self.bytes += size - ticket.size
+        ticket.size = size
+
+    def _make_room(self, ticket: Ticket, size: int, final_size: int) -> None:
+        """Evict uploads that have stalled, or already hold more than this one will at its end.
+
+        So uploads of one size that keep arriving never evict each other, and some of them finish.
+        """
+        stalled_at, others = monotonic() - STALLED_SECONDS, self.bytes - ticket.size
+        evictable = [
+            each
+            for each, upload in self.uploads.items()
+            if each is not ticket and (each.size > final_size or upload.progress_at < stalled_at)
+        ]
+        if self._is_over(others - sum(each.size for each in evictable), size):
+            raise Unavailable(_NO_BYTES)
+        evictable.sort(key=lambda each: each.size)
+        while self._is_over(self.bytes - ticket.size, size):
+            self._evict(evictable.pop(), _NO_BYTES)
+
+    def _evict(self, ticket: Ticket, problem: str) -> None:
+        """End an upload. Its engine sees `failure` at its next check, and sends that."""
+        ticket.failure = Unavailable(problem)
+        self._remove(ticket)
+
+    def _remove(self, ticket: Ticket) -> None:
+        if self.uploads.pop(ticket, None):
+            self._upload_bytes -= ticket.size
+        self.tickets.discard(ticket)
+        self.bytes -= ticket.size
+        ticket.size = 0

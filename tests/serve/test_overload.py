@@ -10,6 +10,7 @@ import pytest
 from onnx import helper
 
 from tests.support import models
+from tests.support.process import eventually
 from tests.support.server import Server, reply_on
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -83,6 +84,45 @@ def test_queue_is_bounded_in_bytes_before_they_are_sent(obliging, serve):
     project.open_gate()
     assert reply_on(held).status == 200
     assert server.metrics()["cortex_queued_bytes"] == 0
+
+
+def stall(server, declared, sent):
+    connection = server.connect()
+    connection.sendall(HEAD % declared + bytes(sent))
+    return connection
+
+
+def test_stalled_uploads_keep_nobody_out(obliging, serve, many_files):
+    limits = "max_queued_bytes: 1Mi, max_connections: 1200, read_timeout: 1h, timeout: 0"
+    project = obliging(f"limits: {{{limits}}}")
+    server = serve(project)
+    crowd = [stall(server, 2**26, 1) for _ in range(8)]
+    crowd += [stall(server, 100, 1) for _ in range(1100)]
+    server.until("cortex_requests_in_flight", len(crowd))
+    assert server.predict({})
+    assert server.metrics()["cortex_queued_bytes"] <= len(crowd)
+
+    large = stall(server, 2**26, 2**20 - 2**11)
+    eventually(lambda: server.metrics()["cortex_queued_bytes"] >= 2**20 - 2**11)
+    assert server.predict({"padding": "x" * 2**12})
+    reply = reply_on(large)
+    assert (reply.status, "limits.max_queued_bytes" in reply.text) == (503, True)
+
+    crowd += [stall(server, 100, 1) for _ in range(120)]
+    server.expect("1200 connections are open")
+    assert server.predict({})
+    for connection in crowd:
+        connection.close()
+    server.until("cortex_requests_in_flight", 0)
+    assert server.metrics()["cortex_queued_bytes"] == 0
+
+
+def test_upload_that_ends_when_the_queue_is_full_gets_503(obliging, serve):
+    server = serve(obliging("limits: {max_queue: 0}"))
+    with stall(server, 2, 1) as late, server.send({"wait": 1}):
+        server.expect("at the gate")
+        late.sendall(b"1")
+        assert "limits.max_queue" in reply_on(late).text
 
 
 def test_work_is_not_started_for_a_caller_who_has_gone(obliging, serve):

@@ -1,6 +1,7 @@
 """`cortex.create_app`: the app and its door, for a WSGI server that is not ours."""
 
 import atexit
+import io
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import flask
 from werkzeug.wsgi import ClosingIterator
 
 from cortex.lib.admission import Admission
-from cortex.lib.errors import ServerFault
+from cortex.lib.errors import HTTPError, ServerFault
 from cortex.lib.metrics.ledger import Ledger
 from cortex.lib.spec.target import load_spec
 from cortex.lib.startup import start_api
@@ -66,15 +67,13 @@ class _Porch:
     """Puts the door in front of the app, and is its `Host`."""
 
     def __init__(self, app: Wsgi, api: "Api", access: Access, recorder: "Recorder") -> None:
-        spec, limits = api.spec, api.spec.limits
+        spec = api.spec
         self.record = api.record
         self._app = app
         self._api = api
         self._recorder = recorder
         self._pid = os.getpid()
-        self._admission = Admission(
-            spec.predictor.threads, limits.max_in_flight, limits.max_queued_bytes
-        )
+        self._admission = Admission(spec.predictor.threads, spec.limits)
         self._ledger = Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
         self._door = Door(spec, access, self)
         atexit.register(self._close)
@@ -87,7 +86,7 @@ class _Porch:
         if os.getpid() != self._pid:  # the predictor's threads have not come along
             reply: Reply | Callable[[], Reply] | None = error_reply(ServerFault(_FORKED))
         else:
-            reply = self._door.receive(head)
+            reply = self._door.receive(head) or self._read_body(environ, head)
         if reply is not None:
             whole = reply if isinstance(reply, Reply) else reply()
             return Response(Answer(head, whole))(environ, start_response)
@@ -117,6 +116,22 @@ class _Porch:
 
         self._ledger.update(self._pid, 0, vitals(self._api, self._recorder, self._admission))
         return self._ledger.text({})
+
+    def _read_body(self, environ: dict[str, Any], head: Head) -> Reply | None:
+        """Read the whole body and put the request in the queue, or return its refusal."""
+        from cortex.serve.wsgi import read_body
+
+        assert head.ticket is not None
+        try:
+            data = read_body(environ, self._api.spec.limits.max_body_size)
+            self._admission.enqueue(head.ticket, len(data))
+        except BaseException as error:
+            self._admission.release(head.ticket)
+            if isinstance(error, HTTPError):
+                return self._door.refuse(head, error)
+            raise
+        environ["wsgi.input"] = io.BytesIO(data)
+        return None
 
     def _close(self) -> None:
         if os.getpid() == self._pid:

@@ -19,7 +19,6 @@ HEAD = "cortex.head"
 UNDERSCORED = "cortex.underscored_headers"
 # And if the engine can do without the reply for now, what to call with the response later.
 DELIVER = "cortex.deliver"
-PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
 
 
 class StreamBroken(Exception):

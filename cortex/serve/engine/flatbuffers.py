@@ -3,9 +3,12 @@
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, sleep
 
+from cortex.lib.admission import PROGRESS_BYTES, STALLED_SECONDS
 from cortex.lib.errors import CallerGone, InputError
 from cortex.serve.engine.relay import Relay, Visit
 from cortex.serve.head import Head
@@ -28,7 +31,8 @@ class FlatBuffersServer:
         self._relay = relay
         self._listener = share_port(*address)
         self._listener.settimeout(_POLL_SECONDS)
-        self._open = {self._listener}  # each use is one step under the GIL
+        self._open = {self._listener}  # each use of these two is one step under the GIL
+        self._waiting: dict[socket.socket, float] = {}  # for their callers' bytes, and since when
         self._left_at: float | None = None
 
     def start(self) -> None:
@@ -57,13 +61,23 @@ class FlatBuffersServer:
                     break
                 sleep(0 if isinstance(error, TimeoutError) else _POLL_SECONDS)
                 continue
-            if len(self._open) > MAX_CONNECTIONS:
+            if len(self._open) > MAX_CONNECTIONS and not self._close_stalest():
                 connection.close()
                 continue
             self._open.add(connection)
             threading.Thread(target=self._serve, args=(connection, client), daemon=True).start()
         self._listener.close()
         self._open.discard(self._listener)
+
+    def _close_stalest(self) -> bool:
+        """Close the connection that has been idle or stalled for longest, if there is one."""
+        waiting = self._waiting.copy()
+        stalest = min(waiting, key=waiting.__getitem__, default=None)
+        if stalest is None or waiting[stalest] > monotonic() - STALLED_SECONDS:
+            return False
+        self._waiting.pop(stalest, None)
+        _stop_reading(stalest)
+        return True
 
     def _serve(self, connection: socket.socket, client: str) -> None:
         try:
@@ -74,13 +88,14 @@ class FlatBuffersServer:
                         _linger(connection)
                         break
         finally:
+            self._waiting.pop(connection, None)
             self._open.discard(connection)
 
     def _has_overstayed(self) -> bool:
         return self._left_at is not None and monotonic() > self._left_at + _MOST_STAY_SECONDS
 
     def _has_a_frame(self, connection: socket.socket) -> bool:
-        since = monotonic()
+        since = self._waiting[connection] = monotonic()
         connection.settimeout(_POLL_SECONDS)
         while monotonic() < since + self._relay.limits.idle_timeout:
             try:
@@ -93,36 +108,47 @@ class FlatBuffersServer:
     def _exchange(self, connection: socket.socket, client: str) -> bool:
         """Whether it went well. After a failure the connection is closed, as Seldon's was."""
         connection.settimeout(self._relay.limits.read_timeout)
-        (size,) = _LENGTH.unpack(_receive(connection, _LENGTH.size))
+        (size,) = _LENGTH.unpack(_receive(connection, _LENGTH.size, lambda count: None))
         name, length = request_id(None), max(size, 0)
         head = Head("POST", "flatbuffers", lambda _: None, client, length, name, monotonic())
         head.found = FLATBUFFERS
 
+        def arrived(count: int) -> None:
+            assert head.ticket is not None
+            if count // PROGRESS_BYTES > head.ticket.size // PROGRESS_BYTES:
+                self._waiting[connection] = monotonic()
+            self._relay.parts.admission.grow(head.ticket, count)
+
         def read(visit: Visit) -> HttpRequest:
             if size < 0:
                 raise InputError(f"the frame's length is {size}")
-            return HttpRequest(head, {}, "", _receive(connection, size))
+            self._waiting[connection] = monotonic()
+            data = _receive(connection, size, arrived)
+            self._waiting.pop(connection, None)
+            return HttpRequest(head, {}, "", data)
 
-        def interrupt() -> None:
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RD)
-
-        with self._relay.exchange(head, read, interrupt) as answer:
+        with self._relay.exchange(head, read, partial(_stop_reading, connection)) as answer:
             reply = answer.reply
         connection.sendall(_LENGTH.pack(len(reply.body)) + reply.body)
         return reply.status == 200
 
 
-def _receive(connection: socket.socket, size: int) -> bytes:
-    pieces = []
-    while size:
+def _stop_reading(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RD)
+
+
+def _receive(connection: socket.socket, size: int, arrived: Callable[[int], None]) -> bytes:
+    """Read `size` bytes, and call `arrived` with the count so far after each piece."""
+    pieces, count = [], 0
+    while count < size:
         try:
-            pieces.append(connection.recv(min(size, 1024**2)))
+            pieces.append(connection.recv(min(size - count, 1024**2)))
         except OSError:
             raise CallerGone from None
         if not pieces[-1]:
             raise CallerGone
-        size -= len(pieces[-1])
+        arrived(count := count + len(pieces[-1]))
     return b"".join(pieces)
 
 

@@ -13,6 +13,8 @@ from itertools import islice
 from time import monotonic
 from typing import Any, Protocol
 
+from cortex.lib.admission import STALLED_SECONDS
+from cortex.lib.errors import Unavailable
 from cortex.lib.log import logger
 from cortex.lib.rate_limit import RateLimit
 from cortex.serve.engine.contract import Caller, Turns
@@ -20,7 +22,6 @@ from cortex.serve.port import Port
 
 TICK_SECONDS = 0.1
 _SPARE_FILES = 256  # for models, logs and user code
-_EVICTABLE_SECONDS = 1.0
 _CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
 _BATCH = 16
 # While work is backed up, a wake-up for each request would take more from it than the request does.
@@ -49,8 +50,8 @@ class Connection(Caller, Protocol):
     def is_idle(self) -> bool:
         """Nothing has been read that is not answered in full."""
 
-    def is_admitted(self) -> bool:
-        """It has a request with a ticket, or a reply to send."""
+    def owes_reply(self) -> bool:
+        """Tell whether it has a whole request to answer, or a reply that is not yet sent."""
 
     def drop(self) -> None: ...
 
@@ -250,11 +251,12 @@ class Loop:
         if len(self.connections) >= self.max_connections:
             self._warn(
                 f"{self.max_connections} connections are open (limits.max_connections); "
-                "closing idle ones"
+                "closing idle and stalled ones"
             )
-            before = monotonic() - _EVICTABLE_SECONDS
-            idle = [x for x in self.connections if x.since < before and not x.is_admitted()]
+            before = monotonic() - STALLED_SECONDS
+            idle = [x for x in self.connections if x.since < before and not x.owes_reply()]
             for connection in sorted(idle, key=lambda x: x.since)[: len(idle) // 20 + 1]:
+                connection.abandon(Unavailable("the server is full (limits.max_connections)"))
                 connection.drop()
         return len(self.connections) < self.max_connections
 

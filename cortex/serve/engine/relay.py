@@ -33,7 +33,7 @@ class Visit(Struct, eq=False):
         try:
             if len(http.data) > parts.spec.limits.max_body_size:
                 raise body_too_large(parts.spec.limits.max_body_size)
-            parts.admission.grow(ticket, len(http.data))
+            parts.admission.enqueue(ticket, len(http.data))
         except HTTPError as error:
             self.abandon(error)
         else:
@@ -115,7 +115,9 @@ class Relay:
     def check(self, now: float) -> None:
         for visit in self.visits.copy():
             head = visit.head
-            if head.received is None and now > head.arrived + self.limits.read_timeout:
+            if head.received is None and head.ticket and head.ticket.failure:
+                visit.abandon(head.ticket.failure)
+            elif head.received is None and now > head.arrived + self.limits.read_timeout:
                 visit.abandon(TooSlow("the request came too slowly (limits.read_timeout)"))
             elif head.deadline and now > head.deadline and not visit.is_answered:
                 visit.abandon(TimedOut())

@@ -63,9 +63,7 @@ class Service:
         self._limits = limits = spec.limits
         slots = api.predictor().slots
         self._lanes = slots.count if slots else api.crew.lanes
-        self._admission = Admission(
-            spec.predictor.threads, limits.max_in_flight, limits.max_queued_bytes
-        )
+        self._admission = Admission(spec.predictor.threads, limits)
         door = Door(spec, access, self)
         parts = Parts(
             create_app(api, tracing, Site(access.keys is not None, options.state_dir)),

@@ -31,7 +31,7 @@ class StandIn:
         self._port = port
         self._is_closing = False
         door = Door(spec, access, self, warns=False)
-        admission, crew = Admission(0, 0, 0), Crew(0, 0)
+        admission, crew = Admission(0, spec.limits), Crew(0, 0)
         parts = Parts(None, spec, door, admission, crew, port, self, board.is_stopping)
         self._loop = waitress_engine(parts)
         self.wake = self._loop.wake

@@ -1,8 +1,12 @@
 """gRPC under the server's keys, limits, metrics and drain."""
 
+import resource
 import signal
+import socket
+import struct
 import threading
 from collections import Counter
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 
 import grpc
@@ -91,6 +95,44 @@ def test_time_limits_end_a_slow_call_a_slow_caller_and_an_idle_stream(serve, obl
     server.until("cortex_requests_in_flight", 0)
     assert server.metrics()['cortex_requests_total{code="408"}'] == 1
     silence.put(None), silence.put(None)
+
+
+def test_stalled_calls_streams_and_frames_keep_nobody_out(serve, project):
+    limits = "max_queue: 0, max_connections: 300, read_timeout: 1h, timeout: 0"
+    spec = f"predictor: {{model: m.onnx}}\nlimits: {{{limits}}}"
+    folder = project(spec, files={"m.onnx": models.times(3)})
+    server, silence = serve(folder, "--grpc-port", 0, "--flatbuffers-port", 0), SimpleQueue()
+    unary, calls = server.grpc.channel.stream_unary(f"/{V2}/ModelInfer"), []
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
+    with ExitStack() as stack:
+        stack.callback(lambda: [silence.put(None) for _ in calls])
+
+        def send_frame(data):
+            address = "127.0.0.1", server.side_port("FlatBuffers")
+            connection = stack.enter_context(socket.create_connection(address, PATIENCE))
+            connection.sendall(data)
+            return connection
+
+        calls.append(unary.future(iter(silence.get, None)))
+        server.until("cortex_requests_in_flight", 1)
+        for _ in range(300):
+            send_frame(struct.pack("<i", 2**26) + b"x")
+        assert calls[0].code().name == "UNAVAILABLE"  # the oldest gives way to the 301st
+        assert server.grpc.call(V2, "ModelInfer", request()).outputs
+
+        for _ in range(257):
+            calls.append(server.grpc.call(V2, "ModelStreamInfer", iter(silence.get, None)))
+        for _ in range(1024):
+            send_frame(b"x")
+
+        def is_served():
+            with suppress(OSError, grpc.RpcError):
+                server.grpc.call(HEALTH, "Check")
+                return send_frame(struct.pack("<i", 1) + b"x").recv(1)
+
+        eventually(is_served)
 
 
 def test_no_call_is_lost_when_workers_are_replaced_and_an_unload_outlasts_them(serve, project):

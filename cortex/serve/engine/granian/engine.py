@@ -8,6 +8,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from cortex.lib.admission import STALLED_SECONDS
 from cortex.lib.crew import Crew
 from cortex.lib.log import logger
 from cortex.lib.rate_limit import RateLimit
@@ -126,9 +127,12 @@ class GranianEngine:
             return
         if self._warnings.allows():
             logger.warning(
-                "%d connections are open (limits.max_connections); closing idle ones", most
+                "%d connections are open (limits.max_connections); closing idle and stalled ones",
+                most,
             )
-        in_use = {sockets.peer_of(exchange.scope.client) for exchange in self._open.copy()}
+        stalled_at = monotonic() - STALLED_SECONDS
+        busy = (x for x in self._open.copy() if x.arrival.received or x.since > stalled_at)
+        in_use = {sockets.peer_of(exchange.scope.client) for exchange in busy}
         idle = {x: fd for x, fd in connections.items() if x not in in_use and sockets.has_room(fd)}
         for peer in islice((x for x in idle if x in self._idle), len(idle) // 20 + 1):
             sockets.cut(sockets.borrow(peer, idle[peer]))

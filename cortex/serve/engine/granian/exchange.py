@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortex.lib.admission import GONE_SECONDS
+from cortex.lib.admission import GONE_SECONDS, PROGRESS_BYTES
 from cortex.lib.crew import Crew, waiting
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut, TooSlow, Unavailable
 from cortex.serve.answering import Answer, Answering, Chunks
 from cortex.serve.door import Later
 from cortex.serve.engine import sockets
-from cortex.serve.engine.contract import PROGRESS_BYTES, Parts, StreamBroken
+from cortex.serve.engine.contract import Parts, StreamBroken
 from cortex.serve.engine.granian.headers import Headers, environ_of
 from cortex.serve.engine.whole_body import WholeBody
 from cortex.serve.head import Head
@@ -27,7 +27,6 @@ from cortex.serve.protocols.http import (
     request_id,
 )
 
-_READ_WHOLE_BYTES = 1024**2  # its progress is not seen, so it gets the time of all its pieces
 _DISCARDING_SECONDS = 10.0
 _FLUSH_SECONDS = 0.05
 _CLOSE = ("Connection", "close")
@@ -80,11 +79,10 @@ class Exchange(Struct, eq=False):
         if answer is None:
             self.head = head
             self.setting.open.add(self)
-            if is_chunked or head.length > _READ_WHOLE_BYTES:
+            if is_chunked or head.length > PROGRESS_BYTES:
                 self.pieces = WholeBody(head.length)
                 self._read_piece(self.proto.__aiter__())
             elif head.length:
-                self.since += (head.length - 1) // PROGRESS_BYTES * parts.spec.limits.read_timeout
                 self.reading = self.proto()
                 self.reading.add_done_callback(self._on_body)
             else:
@@ -131,8 +129,7 @@ class Exchange(Struct, eq=False):
             try:
                 if self.size > (limit := self.setting.parts.spec.limits.max_body_size):
                     raise body_too_large(limit)
-                if self.size > head.length:
-                    self.setting.parts.admission.grow(head.ticket, self.size)
+                self.setting.parts.admission.grow(head.ticket, self.size)
             except HTTPError as error:
                 self.abandon(error)
         self._read_piece(self.proto)
@@ -148,8 +145,14 @@ class Exchange(Struct, eq=False):
             self._received(pieces.getfile().getvalue())
 
     def _received(self, body: bytes) -> None:
-        if self.head is not None:
-            self.body, self.arrival.received = body, monotonic()
+        if (head := self.head) is None or head.ticket is None:
+            return
+        try:
+            self.setting.parts.admission.enqueue(head.ticket, len(body))
+        except HTTPError as error:
+            self.abandon(error)
+        else:
+            self.body, head.received = body, monotonic()
             self.setting.parts.crew.run(self._serve)
 
     def _on_disconnect(self, future: Any) -> None:
@@ -230,7 +233,9 @@ class Exchange(Struct, eq=False):
             return
         is_late = head.deadline is not None and now > head.deadline
         if head.received is None:
-            if is_late or now > self.since + self.setting.parts.spec.limits.read_timeout:
+            if head.ticket.failure:
+                self.abandon(head.ticket.failure)
+            elif is_late or now > self.since + self.setting.parts.spec.limits.read_timeout:
                 key = "timeout" if is_late else "read_timeout"
                 self.abandon(TooSlow(f"the request came too slowly (limits.{key})"))
                 self._stop_reading()

@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 
+from cortex.lib.admission import STALLED_SECONDS
 from cortex.lib.api import Api
 from cortex.lib.errors import HTTPError, TooSlow, Unavailable, UnknownModel, UnknownOperation
 from cortex.lib.log import logger
@@ -23,6 +25,7 @@ _MAX_INT32 = 2**31 - 1
 _WATCH_SECONDS = 0.1
 _QUIET_SECONDS = 1.0  # that an idle stream may add to a drain
 _MOST_LINGERING = 5.0  # for a caller that calls on, though it has been told to go
+_TOO_MANY_STREAMS = "too many streams are open; try again"
 _REFLECTION = method("", "", "query").route
 
 Handler = Callable[[Rpc], object]
@@ -100,8 +103,9 @@ class GrpcServer:
             refuse(rpc, UnknownOperation("no such method; reflection lists those that there are"))
 
     def _converse(self, talk: Callable[[Conversation], None], rpc: Rpc) -> None:
-        if len(self._conversations) >= self._relay.limits.max_in_flight + SPARE_STREAMS:
-            refuse(rpc, Unavailable("too many streams are open; try again"))
+        is_full = len(self._conversations) >= self._relay.limits.max_in_flight + SPARE_STREAMS
+        if is_full and not self._close_stalest():
+            refuse(rpc, Unavailable(_TOO_MANY_STREAMS))
             return
         self._conversations.add(conversation := Conversation(rpc, self._relay))
 
@@ -119,8 +123,19 @@ class GrpcServer:
 
         threading.Thread(target=run, name="cortex-grpc-stream", daemon=True).start()
 
+    def _close_stalest(self) -> bool:
+        """End a health watch, or else the stream that has been silent for longest, if any has."""
+        waiting = (x for x in self._conversations.copy() if x.is_idle or x.silent_since)
+        stalest = min(waiting, key=lambda each: each.silent_since or 0.0, default=None)
+        if stalest is None or (stalest.silent_since or 0.0) > monotonic() - STALLED_SECONDS:
+            return False
+        self._conversations.discard(stalest)
+        refuse(stalest.rpc, Unavailable(_TOO_MANY_STREAMS))
+        return True
+
     def _watch(self, health: standard.Health, conversation: Conversation) -> None:
         request, last = conversation.receive() or b"", None
+        conversation.is_idle = True
         while conversation.rpc.is_active:
             is_last = self._leaving.is_set()
             if (status := health.status(request)) != last:

@@ -12,6 +12,7 @@ from waitress.channel import ClientDisconnected, HTTPChannel
 from waitress.receiver import FixedStreamReceiver
 from waitress.utilities import build_http_date
 
+from cortex.lib.admission import PROGRESS_BYTES
 from cortex.lib.errors import (
     CallerGone,
     HTTPError,
@@ -25,7 +26,6 @@ from cortex.serve.door import Later
 from cortex.serve.engine.contract import (
     DELIVER,
     HEAD,
-    PROGRESS_BYTES,
     UNDERSCORED,
     Deferred,
     StreamBroken,
@@ -108,6 +108,8 @@ class Channel(HTTPChannel):
                 self.drop()
         elif self.requests:
             self._overdue = TimedOut() if is_late and not self.streaming else None
+        elif head and head.ticket and head.ticket.failure:
+            self._overdue = head.ticket.failure
         elif self.request and (is_late or waited > self.server.limits.read_timeout):
             key = "timeout" if is_late else "read_timeout"
             self._overdue = TooSlow(f"the request came too slowly (limits.{key})")
@@ -118,8 +120,8 @@ class Channel(HTTPChannel):
     def is_idle(self) -> bool:
         return not (self._is_answering() or self.request or self._unread or self._skip)
 
-    def is_admitted(self) -> bool:
-        return bool(self.head or self.requests or self.total_outbufs_len)
+    def owes_reply(self) -> bool:
+        return bool(self.requests or self.total_outbufs_len)
 
     def abandon(self, error: HTTPError) -> None:
         head = self.head or (self.request and self._head_of(self.request))
@@ -245,15 +247,19 @@ class Channel(HTTPChannel):
         try:
             if self._lingering:
                 count = len(self.socket.recv(_SPOOL_READ_BYTES))
-            elif remaining > self.adj.recv_bytes and (body := self._whole_body()):
+            elif remaining > self.adj.recv_bytes and (body := self._whole_body()) is not None:
                 # All but the last byte, so that Waitress is the one to complete the request.
                 count = body.receive(self.socket, remaining - 1)
                 receiver.remain -= count
+                self._count_body(self.request)
             else:
                 data = self.socket.recv(max(self.adj.recv_bytes, min(remaining, _SPOOL_READ_BYTES)))
                 self._unread += data
                 count = len(data)
         except BlockingIOError:
+            return
+        except HTTPError as error:
+            self.abandon(error)
             return
         if not count:
             self._caller_ended()
@@ -305,6 +311,8 @@ class Channel(HTTPChannel):
                 self._present(request)
             elif request.chunked:
                 self._bound_chunks(request)
+            if self.request and self.head:
+                self._count_body(request)
         except HTTPError as error:
             self.abandon(error)
         except OSError as error:
@@ -328,8 +336,13 @@ class Channel(HTTPChannel):
             raise HTTPError(
                 400, "a chunk's size line, or the trailer, is over limits.max_header_size"
             )
+
+    def _count_body(self, request: Any) -> None:
+        """Tell admission how much of the body has arrived. Raise HTTPError if it has no room."""
         assert self.head is not None
-        self.server.admission.grow(self.head.ticket, len(receiver))
+        admission, receiver = self.server.admission, request.body_rcv
+        count = admission.enqueue if request.completed else admission.grow
+        count(self.head.ticket, 0 if receiver is None else len(receiver))
 
     def _head_of(self, request: Any) -> Head:
         """A malformed request may have no method or path."""
