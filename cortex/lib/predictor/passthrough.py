@@ -85,13 +85,15 @@ def _answer(version: ModelVersion, bound: Bound) -> object:
     values, fields = run_model(version, feed, context, model), model.signature.outputs
     if request.wants_tensors:
         named = ModelOutputs(zip([field.name for field in fields], values, strict=True))
-        named.fields = fields
+        named.signature = model.signature
         return named
     outputs = {}
     for at, field in enumerate(fields):
         is_bytes = type(field.type) is TensorType and field.type.dtype is BYTES
         outputs[field.name] = text_or_base64(field.name, values[at]) if is_bytes else values[at]
-    return outputs if feed.records is None else to_records(outputs, feed.records)
+    if feed.records is None:
+        return outputs
+    return to_records(outputs, model.signature, feed.records, feed.values.values())
 
 
 def _inputs(bound: Bound) -> tuple[ModelVersion, Mapping[str, Any]] | None:

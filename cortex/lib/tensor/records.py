@@ -1,15 +1,15 @@
 """Records: a model's outputs split into one for each row, and results that are objects."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, time
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from cortex.lib.errors import InputError
-from cortex.lib.wording import quote
+from cortex.lib.tensor.row_axis import no_rows_error, rows_first
+from cortex.lib.tensor.signature import Signature
 
 
 def as_mapping(value: Any) -> Any:
@@ -35,16 +35,15 @@ def _plain(value: Any) -> Any:
     return value.isoformat() if isinstance(value, date | time) else value
 
 
-def to_records(outputs: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
-    """A row has no batch dimension, and a row of one element is a scalar."""
+def to_records(
+    outputs: Mapping[str, Any], signature: Signature, count: int, inputs: Iterable[Any] = ()
+) -> list[dict[str, Any]]:
+    """Cut outputs into one record for each row. A row of one element becomes a scalar."""
     columns = []
-    for name, value in outputs.items():
-        has_rows = isinstance(value, list) or getattr(value, "ndim", 0) > 0
-        if not has_rows or len(value) != count:
-            raise InputError(
-                f"output {quote(name)} does not have one row for each record; "
-                "send an object of columns instead of a list of records"
-            )
+    for name, output in outputs.items():
+        if (value := rows_first(name, output, signature, count, inputs)) is None:
+            way_out = "send an object of columns instead of a list of records"
+            raise no_rows_error(name, output, count, way_out)
         is_column = isinstance(value, np.ndarray) and value.size == count
         columns.append(value.reshape(count) if is_column else value)
     return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -1,6 +1,6 @@
 """A predictor's result as named tensors: the one form that every tensor protocol writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from cortex.lib.tensor.arrays import Misfit, to_array
 from cortex.lib.tensor.given import require_distinct
 from cortex.lib.tensor.inference import inferred_array
 from cortex.lib.tensor.records import as_mapping
-from cortex.lib.tensor.signature import Array, Field, MapType, SequenceType, TensorType
+from cortex.lib.tensor.row_axis import rows_first
+from cortex.lib.tensor.signature import Array, Field, MapType, SequenceType, Signature, TensorType
 from cortex.lib.wording import listing, quote, suggest
 
 UNNAMED = "output"
@@ -23,25 +24,24 @@ class Tensor(Struct):
     name: str
     type: str  # as in TensorType. bfloat16 is held as float32; strings as objects, str or bytes
     array: Array
+    lacks_rows: bool = False  # `to_row_tensors` looked for its rows, and could not find them
 
 
 class ModelOutputs(dict[str, Any]):
     """A bare model's, as its runtime gave them."""
 
-    __slots__ = ("fields",)
-    fields: tuple[Field, ...]
+    __slots__ = ("signature",)
+    signature: Signature
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.signature.outputs
 
 
 def to_tensors(result: Any, declared: tuple[Field, ...] = ()) -> list[Tensor]:
     """Raises UnwritableResult."""
     if type(result) is ModelOutputs:
-        tensors = []
-        for field in result.fields:
-            if type(field.type) is TensorType:
-                tensors.append(Tensor(field.name, field.type.name, result[field.name]))
-            else:
-                tensors += _from_container(field, result[field.name])
-        return tensors
+        return [each for field in result.fields for each in _from_field(field, result[field.name])]
     named = _named(result, declared[0].name if len(declared) == 1 else UNNAMED)
     if missing := [field.name for field in declared if field.name not in named]:
         raise UnwritableResult(
@@ -54,6 +54,25 @@ def to_tensors(result: Any, declared: tuple[Field, ...] = ()) -> list[Tensor]:
             tensors += _from_maps(name, named[name], None)
         else:
             tensors.append(_tensor(name, named[name], kind))
+    return tensors
+
+
+def to_row_tensors(
+    result: Any, declared: Signature, count: int, inputs: Iterable[Any] = ()
+) -> list[Tensor]:
+    """Return a result's tensors with their `count` rows first, or else marked `lacks_rows`."""
+    tensors = []
+    if type(result) is ModelOutputs:
+        for field in result.fields:
+            rows = rows_first(field.name, result[field.name], result.signature, count, inputs)
+            found = _from_field(field, result[field.name] if rows is None else rows)
+            tensors += [replace(each, lacks_rows=rows is None) for each in found]
+        return tensors
+    for each in to_tensors(result, declared.outputs):
+        rows = rows_first(each.name, each.array, declared, count, inputs)
+        tensors.append(
+            replace(each, lacks_rows=True) if rows is None else replace(each, array=rows)
+        )
     return tensors
 
 
@@ -120,7 +139,9 @@ def _is_maps(value: Any) -> bool:
     )
 
 
-def _from_container(field: Field, value: Any) -> list[Tensor]:
+def _from_field(field: Field, value: Any) -> list[Tensor]:
+    if type(field.type) is TensorType:
+        return [Tensor(field.name, field.type.name, value)]
     kind = field.type.item if isinstance(field.type, SequenceType) else field.type
     if isinstance(kind, MapType):
         return _from_maps(field.name, value, kind)

@@ -47,6 +47,8 @@ class Field(Struct, frozen=True):
 class Signature(Struct, frozen=True):
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
+    # Whether convention puts rows on an output's first axis. A graph's may be on any.
+    has_rows_first: bool = True
 
     def described(self) -> dict[str, object]:
         return {"inputs": describe(self.inputs), "outputs": describe(self.outputs)}

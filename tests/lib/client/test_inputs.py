@@ -129,7 +129,7 @@ def test_list_sent_as_a_form_is_not_cut_to_its_last_value(bare):
 def test_output_without_rows_is_not_split_into_records(bare):
     node = helper.make_node("ReduceSum", ["x"], ["y"])
     client = bare(graph([node], [tensor("x", shape=["N"])], [tensor("y")]))
-    assert 'output "y" does not have one row for each' in refusal(client, [{"x": 1}, {"x": 2}])
+    assert 'output "y" has the shape [1], and no' in refusal(client, [{"x": 1}, {"x": 2}])
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ def read_signature(session: Any) -> Signature:
 
     inputs = fields(session.get_inputs(), _NARROW_INPUTS)
     defaults = fields(session.get_overridable_initializers(), _NARROW_INPUTS, required=False)
-    return Signature((*inputs, *defaults), tuple(fields(session.get_outputs(), _NARROW_OUTPUTS)))
+    outputs = fields(session.get_outputs(), _NARROW_OUTPUTS)
+    return Signature((*inputs, *defaults), tuple(outputs), has_rows_first=False)
 
 
 def _type(text: str, shape: Shape | None, narrow: dict[str, str]) -> ValueType:

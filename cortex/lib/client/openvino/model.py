@@ -118,6 +118,7 @@ class OpenVinoModel:
         return Signature(
             tuple(map(field_of, self._names, network.inputs, taken)),
             tuple(map(field_of, outputs, network.outputs, given)),
+            has_rows_first=False,
         )
 
     def _require_fit(self, at: int, array: Array) -> None:

@@ -39,6 +39,7 @@ class Calls:
         self._hosted = hosted
         self._limit = spec.limits.max_tensor_elements
         self._is_tracked = spec.tracker is not None
+        self._signature = hosted.signature()
         self._predict = guarded(hosted.predict, "predict")
 
     def hooks(self) -> dict[str, Hook]:
@@ -62,7 +63,11 @@ class Calls:
         reply = self._predict(call.request)
         if not call.is_native:
             arrays = arrays_of(reply)
-            return arrays if call.records is None else to_records(arrays, call.records)
+            return (
+                arrays
+                if call.records is None
+                else to_records(arrays, self._signature, call.records)
+            )
         with suppress(UnwritableResult):  # JSON may carry what no array can
             return Native(reply, arrays_of(reply) if self._is_tracked else None)
         return Native(reply)

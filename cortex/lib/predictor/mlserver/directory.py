@@ -3,7 +3,7 @@
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import cmp_to_key, partial
 from time import monotonic
@@ -32,13 +32,10 @@ from cortex.lib.predictor.calling import guarded
 from cortex.lib.predictor.event_loop import Runner
 from cortex.lib.predictor.importing import user_code
 from cortex.lib.predictor.mlserver.calls import Calls
-from cortex.lib.predictor.mlserver.hosted import Hosted, status_of
+from cortex.lib.predictor.mlserver.hosted import Hosted, signature_of, status_of
 from cortex.lib.predictor.mlserver.repository import Repository, label
-from cortex.lib.spec.api_spec import ApiSpec, FieldSpec
+from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.mlserver import IMPLEMENTATION, MODEL_SETTINGS
-from cortex.lib.tensor.declared import declared_field
-from cortex.lib.tensor.signature import Field, Signature
-from cortex.lib.wire.open_inference import DATATYPES
 from cortex.lib.wording import discreet, listing, quote, suggest
 
 DRAIN_SECONDS = 30.0  # that a replaced model's requests get, before it is unloaded under them
@@ -92,7 +89,7 @@ class Models:
         with waiting():
             message = guarded(found.hosted.metadata, "metadata")()
         versions = [x.hosted.version for x in self._models.get(name, ()) if x.hosted.version]
-        signature = Signature(*(_fields(message.get(x, ())) for x in ("inputs", "outputs")))
+        signature = signature_of(message)
         platform = message.get("platform", "")
         return Description(name, found.hosted.version, versions, platform, signature, None, message)
 
@@ -222,16 +219,3 @@ def _unload(hosted: Hosted) -> None:
         _wait_for(hosted.unload, f"unloading {label(hosted.settings)}")
     except StartError as error:
         logger.error("%s", error)
-
-
-def _fields(tensors: Iterable[dict[str, Any]]) -> tuple[Field, ...]:
-    return tuple(
-        declared_field(
-            FieldSpec(
-                x["name"],
-                DATATYPES[x["datatype"]].type,
-                tuple(None if n < 0 else n for n in x["shape"]),
-            )
-        )
-        for x in tensors
-    )

@@ -1,7 +1,7 @@
 """One `MLModel`, whose methods run on the event loop and in its context, as in MLServer."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -19,8 +19,10 @@ from cortex.lib.predictor.mlserver.batching import Batchers
 from cortex.lib.predictor.mlserver.messages import our_reply
 from cortex.lib.predictor.mlserver.metrics import Meter
 from cortex.lib.predictor.mlserver.repository import label
-from cortex.lib.spec.api_spec import BatchingSpec
-from cortex.lib.wire.open_inference import InferReply
+from cortex.lib.spec.api_spec import BatchingSpec, FieldSpec
+from cortex.lib.tensor.declared import declared_field
+from cortex.lib.tensor.signature import Field, Signature
+from cortex.lib.wire.open_inference import DATATYPES, InferReply
 from cortex.lib.wording import listing
 
 _LEAST_WAIT = 0.001  # to MLServer, no wait means no batching
@@ -48,6 +50,10 @@ class Hosted:
             return {x.name: getattr(x.datatype, "value", x.datatype) for x in declared}
         is_decorated = hasattr(predict := self._model.predict, "__wrapped__")
         return dict.fromkeys(inspect.signature(predict).parameters if is_decorated else ())
+
+    def signature(self) -> Signature:
+        """Return the tensors that its settings declare."""
+        return signature_of(self.settings.model_dump(mode="json", include={"inputs", "outputs"}))
 
     async def load(self, implementation: Any, batching: BatchingSpec | None) -> None:
         settings = self.settings
@@ -124,6 +130,24 @@ class Hosted:
         ]
         if ignored := ignored + ["cache_enabled"] * settings.cache_enabled:
             logger.warning("not acted on for %s: %s", model, ", ".join(ignored))
+
+
+def signature_of(metadata: Mapping[str, Any]) -> Signature:
+    """Return the signature that a model's V2 metadata declares."""
+    return Signature(*(_fields(metadata.get(side) or ()) for side in ("inputs", "outputs")))
+
+
+def _fields(tensors: Iterable[dict[str, Any]]) -> tuple[Field, ...]:
+    return tuple(
+        declared_field(
+            FieldSpec(
+                x["name"],
+                DATATYPES[x["datatype"]].type,
+                tuple(None if n < 0 else n for n in x["shape"]),
+            )
+        )
+        for x in tensors
+    )
 
 
 def status_of(error: BaseException) -> int:

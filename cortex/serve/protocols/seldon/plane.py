@@ -11,8 +11,9 @@ from cortex.lib.call import PREDICT, Body, Native, RawResponse, Request
 from cortex.lib.errors import HTTPError, PredictorError, UnknownOperation, UnwritableResult
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_writer import text_or_base64
-from cortex.lib.tensor.results import ModelOutputs, to_tensors
-from cortex.lib.tensor.signature import Field
+from cortex.lib.tensor.results import ModelOutputs, to_row_tensors, to_tensors
+from cortex.lib.tensor.row_axis import no_rows_error
+from cortex.lib.tensor.signature import Field, Signature
 from cortex.lib.wire.seldon import FEEDBACK, HEALTH, TRANSFORMS, Envelope, Message
 from cortex.lib.wire.seldon_replies import array_message, made_up_names, merged_meta, value_message
 from cortex.lib.wording import discreet
@@ -51,7 +52,14 @@ def request(
         body = body_of(asked, predictor.declared)
 
         def serialise(value: Any) -> Reply:
-            return write(_reply(value, asked, predictor.declared.outputs))
+            declared = predictor.declared.signature
+            if (
+                envelope.transport == "flatbuffers"
+                and isinstance(value, Mapping)
+                and len(value) > 1
+            ):
+                return write(_reply(_table_columns(value, declared), asked, ()))
+            return write(_reply(value, asked, declared.outputs))
 
     else:
         return write(_without_hook(operation, envelope))
@@ -103,6 +111,17 @@ def _without_hook(operation: str, envelope: Envelope) -> Message:
     reply = array_message(asked.value, asked) if asked.has_array else asked
     reply.names, reply.meta = asked.names or [], merged_meta(asked, [asked.meta])
     return reply
+
+
+def _table_columns(result: Mapping[str, Any], declared: Signature) -> dict[str, Any]:
+    """Return outputs with their rows first, since FlatBuffers lays them side by side."""
+    numbers = [x.array for x in to_tensors(result, declared.outputs) if x.type != "string"]
+    count = len(np.atleast_1d(numbers[0])) if numbers else 0
+    tensors = to_row_tensors(result, declared, count)
+    for each in tensors:
+        if each.lacks_rows and each.type != "string" and each.array.shape[:1] == (count,):
+            raise no_rows_error(each.name, each.array, count, "ask over REST or gRPC")
+    return {each.name: each.array for each in tensors}
 
 
 def _reply(value: Any, asked: Message, declared: tuple[Field, ...]) -> Message:

@@ -13,6 +13,7 @@ from cortex.lib.tensor.declared import Declared, TensorBody
 from cortex.lib.tensor.given import Given
 from cortex.lib.tensor.json_reader import TensorReader
 from cortex.lib.tensor.results import CLASSES, Tensor
+from cortex.lib.tensor.row_axis import no_rows_error
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.messages import message
 from cortex.lib.wording import listing, quote
@@ -105,6 +106,7 @@ def classifications(tensors: list[Tensor], count: int) -> tuple[Array, Array]:
     if any(x.ndim != 2 or len(x) != count or x.shape != found[0].shape for x in found):
         shapes = quote([list(each.shape) for each in found])
         raise InputError(f"classify needs outputs of the shape [{count}, classes], got {shapes}")
+    _require_rows(tensors, found, count)
     labels = np.full(found[0].shape, "", object)
     for at, label in () if classes is None else np.ndenumerate(classes):
         labels[at] = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
@@ -117,7 +119,14 @@ def regressions(tensors: list[Tensor], count: int) -> Array:
     if values is None or values.dtype.kind != "f" or values.shape not in ((count,), (count, 1)):
         shapes = {name: f"{array.dtype}{list(array.shape)}" for name, array in named.items()}
         raise InputError(f"regress needs one float for each example, got {quote(shapes)}")
+    _require_rows(tensors, [values], count)
     return values.ravel()
+
+
+def _require_rows(tensors: list[Tensor], used: list[Array], count: int) -> None:
+    for each in tensors:
+        if each.lacks_rows and any(each.array is array for array in used):
+            raise no_rows_error(each.name, each.array, count, "call predict instead")
 
 
 def _scores_among(named: dict[str, Array]) -> str | None:

@@ -10,7 +10,7 @@ from cortex.lib.client.tensorflow.tensors import write_output
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.declared import Declared
 from cortex.lib.tensor.given import DEFAULT_SIGNATURE
-from cortex.lib.tensor.results import choose, to_tensors
+from cortex.lib.tensor.results import choose, to_row_tensors, to_tensors
 from cortex.lib.wire.messages import message, parse
 from cortex.lib.wording import listing, quote
 from cortex.serve.head import Head, Kind
@@ -129,7 +129,8 @@ def _of_examples(
     body = examples.ExamplesBody(listed.examples, context, key, declared, limit)
 
     def serialise(value: Any) -> Any:
-        tensors, reply = to_tensors(value, declared.outputs), _message(f"{stem}Response")()
+        tensors = to_row_tensors(value, declared.signature, len(body))
+        reply = _message(f"{stem}Response")()
         if stem == "Regression":
             for each in examples.regressions(tensors, len(body)).tolist():
                 reply.result.regressions.add(value=each)

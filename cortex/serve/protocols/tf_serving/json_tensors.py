@@ -12,11 +12,13 @@ from cortex.lib.tensor.given import DEFAULT_SIGNATURE, Given
 from cortex.lib.tensor.inference import inferred_array
 from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
 from cortex.lib.tensor.json_writer import exact_numbers, text_or_base64, write_json
-from cortex.lib.tensor.results import Tensor
+from cortex.lib.tensor.results import Tensor, to_row_tensors, to_tensors
+from cortex.lib.tensor.row_axis import no_rows_error
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import listing, quote
 
 _FORMS = ("instances", "inputs")
+_SEND_INPUTS = 'send "inputs" in place of "instances"'
 # By the kind of NumPy's type: what JSON may have, and in words.
 _ACCEPTED: dict[str, tuple[set[type], str]] = {
     "f": ({int, float}, "a number"),
@@ -27,29 +29,30 @@ _ACCEPTED: dict[str, tuple[set[type], str]] = {
 
 
 class PredictBody(TensorBody):
-    __slots__ = ("_data", "declared", "is_rows")
+    __slots__ = ("_data", "_instances", "declared")
 
     def __init__(self, data: bytes, declared: Declared) -> None:
         self._data, self.declared = data, declared
-        self.is_rows = False  # known once it has been read
+        self._instances: dict[str, Any] | None = None  # as columns, once they have been read
 
     def tensors(self, reader: TensorReader) -> Given:
         body = read_object(self._data, _envelope(reader))
         forms = [form for form in _FORMS if form in body]
         if len(forms) != 1:
             raise InputError(f'expected one of "instances" and "inputs", got {listing(body)}')
-        value, self.is_rows = body[forms[0]], forms[0] == "instances"
-        values = _columns(value) if self.is_rows else value if _is_named(value) else {"": value}
-        return Given(values, _read, signature_in(body), not self.is_rows, True)
+        value, is_rows = body[forms[0]], forms[0] == "instances"
+        values = _columns(value) if is_rows else value if _is_named(value) else {"": value}
+        self._instances = values if is_rows else None
+        return Given(values, _read, signature_in(body), not is_rows, True)
 
-    def write(self, tensors: list[Tensor]) -> bytes:
-        if len(tensors) == 1 and (not self.is_rows or tensors[0].array.ndim):
-            written = _json(tensors[0].name, tensors[0].array)
-        elif self.is_rows:
-            written = _rows(tensors)
-        else:
-            written = {each.name: _json(each.name, each.array) for each in tensors}
-        return write_json({"predictions" if self.is_rows else "outputs": written})
+    def write(self, result: Any) -> bytes:
+        if self._instances is not None:
+            columns = self._instances.values()
+            count = max(map(len, columns), default=0)
+            tensors = to_row_tensors(result, self.declared.signature, count, columns)
+            return write_json({"predictions": _rows(tensors, count)})
+        named = {x.name: _json(x.name, x.array) for x in to_tensors(result, self.declared.outputs)}
+        return write_json({"outputs": next(iter(named.values())) if len(named) == 1 else named})
 
 
 def read_object(data: bytes, reader: TensorReader | None = None) -> dict[str, Any]:
@@ -113,13 +116,20 @@ def _json(name: str, array: Array) -> object:
     return text_or_base64(name, array).tolist() if array.dtype == object else exact_numbers(array)
 
 
-def _rows(tensors: list[Tensor]) -> list[object]:
+def _rows(tensors: list[Tensor], count: int) -> object:
+    """Return the predictions for `count` instances, or raise InputError if they may be mixed up."""
+    # Outputs with no axis of that length cannot pass for one row to each instance, so they are
+    # written along their first axis, as TF Serving does.
+    for each in tensors:
+        if each.lacks_rows and count in each.array.shape:
+            raise no_rows_error(each.name, each.array, count, _SEND_INPUTS)
     counts = {each.array.shape[:1] for each in tensors}
     if len(counts) != 1 or () in counts:
         shapes = {each.name: list(each.array.shape) for each in tensors}
         raise InputError(
-            f'the outputs {quote(shapes)} have no first axis in common; send "inputs" in place of '
-            '"instances"'
+            f"the outputs {quote(shapes)} have no first axis in common; {_SEND_INPUTS}"
         )
+    if len(tensors) == 1:
+        return _json(tensors[0].name, tensors[0].array)
     rows = range(len(tensors[0].array))
     return [{each.name: _json(each.name, each.array[at, ...]) for each in tensors} for at in rows]

@@ -8,7 +8,7 @@ from cortex.lib.errors import HTTPError, InputError, UnknownOperation
 from cortex.lib.model.catalogue import version_number
 from cortex.lib.tensor.declared import Declared
 from cortex.lib.tensor.json_writer import exact_numbers, write_json
-from cortex.lib.tensor.results import to_tensors
+from cortex.lib.tensor.results import to_row_tensors
 from cortex.lib.wording import quote
 from cortex.serve.head import Head, Route
 from cortex.serve.protocols.calls import bounded_json, inflated, request_for
@@ -27,7 +27,7 @@ def decode(http: HttpRequest, api: Api) -> Request:
     body = PredictBody(data, declared)
 
     def serialise(value: Any) -> Reply:
-        return Reply(200, body.write(to_tensors(value, declared.outputs)))
+        return Reply(200, body.write(value))
 
     return request_for(http, spec, body, serialise, route.model, version)
 
@@ -67,7 +67,7 @@ def _decode_examples(
     body = examples.ExamplesBody(read, context, signature_in(given), declared, limit)
 
     def serialise(value: Any) -> Reply:
-        tensors = to_tensors(value, declared.outputs)
+        tensors = to_row_tensors(value, declared.signature, len(body))
         results: object
         if http.route.action == "regress":
             results = exact_numbers(examples.regressions(tensors, len(body)))
