@@ -1,4 +1,4 @@
-"""A real SQS server on loopback: MiniStack."""
+"""An SQS server on loopback: MiniStack, behind a proxy that adds the rules that it lacks."""
 
 import os
 import uuid
@@ -9,6 +9,7 @@ import requests
 
 from tests.support.process import PATIENCE, Process, eventually, free_port
 from tests.support.server import ROOT
+from tests.support.sqs_rules import SqsRules
 
 
 class SqsServer(Process):
@@ -16,7 +17,7 @@ class SqsServer(Process):
         if not (command := ROOT / ".tools/ministack/bin/ministack").exists():
             pytest.fail("no SQS server is installed; `make test` installs one")
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self._direct_url = f"http://127.0.0.1:{self.port}"
         settings = dict.fromkeys(name for name in os.environ if name.startswith("AWS_")) | {
             "HOME": folder,
             "BIND_HOST": "127.0.0.1",
@@ -31,13 +32,20 @@ class SqsServer(Process):
 
     def __enter__(self):
         eventually(self._is_ready)
-        self.client = boto3.client("sqs", endpoint_url=self.url)
+        self.rules = SqsRules(self.port)
+        self.url = f"http://127.0.0.1:{self.rules.server_port}"  # for the product
+        self.client = boto3.client("sqs", endpoint_url=self._direct_url)  # for a test's own calls
         return self
+
+    def __exit__(self, *_):
+        self.rules.shutdown()
+        self.rules.server_close()
+        super().__exit__()
 
     def _is_ready(self):
         assert self.popen.poll() is None, self.log
         try:
-            return requests.get(f"{self.url}/_ministack/health", timeout=PATIENCE).ok
+            return requests.get(f"{self._direct_url}/_ministack/health", timeout=PATIENCE).ok
         except requests.ConnectionError:
             return False
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from cortex.jobs.state.folder import Folder
-from cortex.jobs.state.queues import open_queue
+from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.jobs.state.records import (
     Ending,
     Outcome,
@@ -162,11 +162,11 @@ class Round:
             "end.json", Ending(outcome, time.time(), error and storable(error))
         )
 
-    def tidy(self, queue: Queue | None = None) -> None:
+    def tidy(self) -> None:
         """After its end. It may be repeated."""
         job = self.job
         if not job.record.is_task:
-            (queue or self.open_queue()).destroy()
+            remove_queue(job.record.queue, job.record.api_name, self.folder, job.jobs.state_dir)
         for name in self.results.names() if self.number else ():
             self.results.remove(name)
         if not urls.is_remote(job.output.url) and job.latest().number == self.number:

@@ -128,9 +128,11 @@ class Shift:
                 with suppress(StorageError, JobError):
                     self._heed_the_end()
         with suppress(StorageError, JobError):
+            if self._queue:
+                self._queue.close()
             (round.folder / "workers").remove(self._name)
             if round.ending():
-                round.tidy(self._queue)
+                round.tidy()
         self.done.set()
 
     def _heed_the_end(self) -> bool:

@@ -40,7 +40,7 @@ class Queue(Protocol):
         """After a lost lease it may come again all the same."""
 
     def depth(self) -> int:
-        """About how many messages there are, hidden ones included."""
+        """About how many messages there are, hidden and delayed ones included."""
 
-    def destroy(self) -> None:
-        """Removes a queue that was made for one job."""
+    def close(self) -> None:
+        """Close its file or its connections. The messages stay."""

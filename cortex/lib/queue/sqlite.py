@@ -107,11 +107,9 @@ class SqliteQueue:
         with self._lock, self._explained():
             return int(self._database.execute("SELECT count(*) FROM messages").fetchall()[0][0])
 
-    def destroy(self) -> None:
-        with self._lock, self._explained(), explained(self.place):
+    def close(self) -> None:
+        with self._lock, self._explained():
             self._database.close()
-            for suffix in ("", "-wal", "-shm"):
-                Path(self.place + suffix).unlink(missing_ok=True)
 
     @contextmanager
     def _change(self, *, is_durable: bool = False) -> Iterator[sqlite3.Connection]:
@@ -132,3 +130,10 @@ class SqliteQueue:
             raise StorageUnavailable(f"{self.place}: {error}") from None
         except sqlite3.Error as error:
             raise StorageError(f"{self.place}: {error}") from None
+
+
+def delete_sqlite_queue(path: Path) -> None:
+    """Delete a queue's files, if there are any. Raises StorageError."""
+    with explained(path):
+        for suffix in ("", "-wal", "-shm"):
+            path.with_name(path.name + suffix).unlink(missing_ok=True)

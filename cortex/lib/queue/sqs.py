@@ -2,9 +2,10 @@
 
 import math
 import re
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from botocore import exceptions as boto
@@ -23,10 +24,15 @@ _MAX_IN_CALL = 10
 _RETENTION_SECONDS = 14 * 24 * 3600  # the most
 # SQS replaces these, or refuses the message.
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-_REGION = re.compile(r"https://(?:sqs\.([\w-]+)|([\w-]+)\.queue)\.amazonaws\.com")
+# The public, FIPS, dual-stack and VPC endpoints, and then the legacy ones.
+_REGION = re.compile(
+    r"https://(?:(?:[\w-]+\.)?sqs(?:-fips)?\.([a-z-]+-\d+)\.|(?:([\w-]+)\.)?queue\.amazonaws\.com)"
+)
 _LOST_LEASE = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParameterValue")
 _ABSENT = ("NonExistentQueue", "QueueDoesNotExist")
-_COUNTS: Any = ["ApproximateNumberOfMessages", "ApproximateNumberOfMessagesNotVisible"]
+_COUNTS: Any = [f"ApproximateNumberOfMessages{each}" for each in ("", "NotVisible", "Delayed")]
+_FIRST_ID = "cortex-first-id"  # an attribute of a message that replaces another
+_NEW_QUEUE_TRIES, _NEW_QUEUE_PAUSE = 50, 0.1
 
 
 class SqsQueue:
@@ -37,21 +43,28 @@ class SqsQueue:
 
     def __init__(self, where: str) -> None:
         match = _REGION.match(where)
-        self._client: SQSClient = session_client("sqs", match and (match[1] or match[2]))
-        self._is_fifo, self._is_ours = where.endswith(".fifo"), "/" not in where
+        region = match and (match[1] or match[2] or "us-east-1")
+        self._client: SQSClient = session_client("sqs", region)
+        self._is_fifo = where.endswith(".fifo")
+        self._replaced: set[str] = set()  # receipts; only the thread that renews one adds it
         self.place = where
-        if self._is_ours:
-            self.place = self._make(where)
-        else:
+        if "/" in where:
             self.depth()  # a wrong URL is told now
+        else:
+            self.place = _find(self._client, where) or self._create(where)
 
-    def _make(self, name: str) -> str:
-        with self._explained("GetQueueUrl", _ABSENT):
-            return self._client.get_queue_url(QueueName=name)["QueueUrl"]
+    def _create(self, name: str) -> str:
+        """Create the queue, wait until SQS lets it be used, and return its URL."""
         settings: Any = {"MessageRetentionPeriod": str(_RETENTION_SECONDS)}
         settings |= {"FifoQueue": "true"} if self._is_fifo else {}
         with self._explained("CreateQueue"):
-            return self._client.create_queue(QueueName=name, Attributes=settings)["QueueUrl"]
+            url = self._client.create_queue(QueueName=name, Attributes=settings)["QueueUrl"]
+        for _ in range(_NEW_QUEUE_TRIES):
+            with self._explained("GetQueueAttributes", _ABSENT):
+                self._client.get_queue_attributes(QueueUrl=url, AttributeNames=_COUNTS)
+                return url
+            time.sleep(_NEW_QUEUE_PAUSE)
+        raise StorageUnavailable(f"{url}: SQS has not finished creating it; try later")
 
     def carries(self, body: bytes) -> bool:
         try:
@@ -88,22 +101,39 @@ class SqsQueue:
             )
         for each in reply.get("Messages", ()):
             given = each.get("MessageAttributes", {})
+            attributes = {name: value.get("StringValue", "") for name, value in given.items()}
             return Message(
-                each["MessageId"],
+                attributes.pop(_FIRST_ID, each["MessageId"]),
                 each["Body"].encode(errors="replace"),
                 each["ReceiptHandle"],
                 int(each.get("Attributes", {}).get("ApproximateReceiveCount", 1)),
-                {name: value.get("StringValue", "") for name, value in given.items()},
+                attributes,
             )
         return None
 
     def hide(self, message: Message, seconds: float) -> None:
+        if message.receipt in self._replaced:
+            return
         with self._explained("ChangeMessageVisibility", _LOST_LEASE):
-            self._client.change_message_visibility(
-                QueueUrl=self.place,
-                ReceiptHandle=message.receipt,
-                VisibilityTimeout=math.ceil(seconds),
-            )
+            try:
+                self._client.change_message_visibility(
+                    QueueUrl=self.place,
+                    ReceiptHandle=message.receipt,
+                    VisibilityTimeout=math.ceil(seconds),
+                )
+            except boto.ClientError as error:
+                if "beyond the limit" not in str(error):
+                    raise
+                self._replace(message)
+
+    def _replace(self, message: Message) -> None:
+        """Queue a copy, under the same id, of a message that has been held for SQS's 12 hours.
+
+        Nobody could hide the old one again, so it would be delivered until it counted as failed.
+        """
+        self.send([message.body], {**message.attributes, _FIRST_ID: message.id})
+        self._replaced.add(message.receipt)
+        self.delete(message)
 
     def delete(self, message: Message) -> None:
         with self._explained("DeleteMessage", _LOST_LEASE):
@@ -114,31 +144,52 @@ class SqsQueue:
             reply = self._client.get_queue_attributes(QueueUrl=self.place, AttributeNames=_COUNTS)
         return sum(int(reply["Attributes"].get(name, 0)) for name in _COUNTS)
 
-    def destroy(self) -> None:
-        if self._is_ours:
-            with self._explained("DeleteQueue", _ABSENT):
-                self._client.delete_queue(QueueUrl=self.place)
+    def close(self) -> None:
+        self._client.close()
 
-    @contextmanager
-    def _explained(self, action: str, harmless: tuple[str, ...] = ()) -> Iterator[None]:
-        place, endpoint = self.place, self._client.meta.endpoint_url
-        try:
-            with connected(place, "SQS", endpoint):
-                yield
-        except boto.ClientError as error:
-            code, status = error.response.get("Error", {}).get("Code", ""), status_of(error)
-            if code.endswith(harmless):
-                return
-            if code.endswith(_ABSENT):
-                problem = f"there is no such queue at {endpoint}; check the URL and the region"
-            elif code.startswith("AccessDenied"):
-                problem = f"access denied; allow sqs:{action} on it for these credentials"
-            elif is_passing(status) or "Throttl" in code:
-                problem = f"SQS at {endpoint} answered {status} {code}; try later"
-                raise StorageUnavailable(f"{place}: {problem}") from None
-            else:
-                problem = str(error)
-            raise StorageError(f"{place}: {problem}") from None
+    def _explained(
+        self, action: str, harmless: tuple[str, ...] = ()
+    ) -> AbstractContextManager[None]:
+        return _explained(self._client, self.place, action, harmless)
+
+
+def delete_sqs_queue(name: str) -> None:
+    """Delete the queue of that name, if there is one. Raises StorageError."""
+    client: SQSClient = session_client("sqs")
+    with closing(client), _explained(client, name, "DeleteQueue", _ABSENT):
+        if url := _find(client, name):
+            client.delete_queue(QueueUrl=url)
+
+
+def _find(client: "SQSClient", name: str) -> str | None:
+    with _explained(client, name, "GetQueueUrl", _ABSENT):
+        return client.get_queue_url(QueueName=name)["QueueUrl"]
+    return None
+
+
+@contextmanager
+def _explained(
+    client: "SQSClient", place: str, action: str, harmless: tuple[str, ...]
+) -> Iterator[None]:
+    """Ignore the `harmless` error codes, and turn any other into a StorageError."""
+    endpoint = client.meta.endpoint_url
+    try:
+        with connected(place, "SQS", endpoint):
+            yield
+    except boto.ClientError as error:
+        code, status = error.response.get("Error", {}).get("Code", ""), status_of(error)
+        if code.endswith(harmless):
+            return
+        if code.endswith(_ABSENT):
+            problem = f"there is no such queue at {endpoint}; check the URL and the region"
+        elif code.startswith("AccessDenied"):
+            problem = f"access denied; allow sqs:{action} on it for these credentials"
+        elif is_passing(status) or "Throttl" in code or code.endswith("QueueDeletedRecently"):
+            problem = f"SQS at {endpoint} answered {status} {code}; try later"
+            raise StorageUnavailable(f"{place}: {problem}") from None
+        else:
+            problem = str(error)
+        raise StorageError(f"{place}: {problem}") from None
 
 
 def _groups(bodies: Sequence[bytes]) -> Iterator[list[bytes]]:

@@ -6,10 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
+from cortex.jobs.state.folder import Folder
+from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.lib.errors import StorageError
 from cortex.lib.queue.sqlite import SqliteQueue
 from cortex.lib.queue.sqs import SqsQueue
+from cortex.lib.spec.api_spec import QueueSpec
+from cortex.lib.storage.stores import Stores
 from tests.support.process import PATIENCE
 
 LONG = 600
@@ -77,17 +82,68 @@ def test_what_it_says_it_carries_arrives_unchanged(connect, body):
         assert queue.receive(LONG, 0).body == body
 
 
-def test_destroyed_queue_opens_empty(connect):
-    (queue := connect()).send([b"a"])
-    queue.destroy()
-    assert connect().depth() == 0
+@pytest.mark.parametrize("kind", ["sqlite", "sqs"])
+def test_removed_queue_opens_empty_and_removing_creates_nothing(kind, sqs, tmp_path):
+    folder = Folder(Stores(), str(tmp_path / "round"))
+    place = QueueSpec(kind, None, False, LONG), "api", folder, tmp_path
+    before = list(sqs.rules.created)
+    remove_queue(*place)
+    assert (sqs.rules.created, list(tmp_path.iterdir())) == (before, [])
+    open_queue(*place).send([b"a"])
+    remove_queue(*place)
+    remove_queue(*place)
+    sqs.rules.skip(60)
+    assert open_queue(*place).depth() == 0
 
 
-def test_users_own_queue_is_never_made_or_destroyed(sqs):
-    SqsQueue(url := sqs.new_queue()).destroy()
-    assert SqsQueue(url).depth() == 0
+def test_users_own_queue_is_never_made_or_removed(sqs, tmp_path):
+    spec = QueueSpec("sqs", sqs.new_queue(), False, LONG)
+    remove_queue(spec, "api", Folder(Stores(), str(tmp_path)), tmp_path)
+    assert SqsQueue(spec.url).depth() == 0
     with pytest.raises(StorageError, match="there is no such queue at"):
-        SqsQueue(url + "-typo")
+        SqsQueue(spec.url + "-typo")
+
+
+def test_delayed_messages_count(sqs):
+    (queue := SqsQueue(sqs.new_queue(DelaySeconds="900"))).send([b"a"])
+    assert (queue.depth(), queue.receive(LONG, 0)) == (1, None)
+
+
+@pytest.mark.parametrize("suffix", ["", ".fifo"])
+def test_message_held_for_twelve_hours_is_replaced_by_one_that_can_be_held(sqs, suffix):
+    (queue := SqsQueue(sqs.new_queue(suffix))).send([b"a"], {"kind": "ours"})
+    old = queue.receive(LONG, 0)
+    sqs.rules.skip(12 * 3600)
+    queue.hide(old, LONG)
+    queue.hide(old, LONG)
+    new = queue.receive(0, 0)
+    assert replace(new, receipt=old.receipt) == old
+    queue.hide(new, LONG)
+    queue.delete(old)
+    assert (drained(queue), queue.depth()) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("host", "region"),
+    [
+        ("sqs.eu-west-2.amazonaws.com", "eu-west-2"),
+        ("eu-west-2.queue.amazonaws.com", "eu-west-2"),
+        ("sqs-fips.us-west-2.amazonaws.com", "us-west-2"),
+        ("sqs.us-gov-west-1.amazonaws.com", "us-gov-west-1"),
+        ("sqs.cn-north-1.amazonaws.com.cn", "cn-north-1"),
+        ("sqs.ap-south-1.api.aws", "ap-south-1"),
+        ("vpce-0a1b-2c3d-eu-west-2a.sqs.eu-west-2.vpce.amazonaws.com", "eu-west-2"),
+        ("vpce-0a1b-2c3d.sqs-fips.us-west-2.vpce.amazonaws.com", "us-west-2"),
+        ("queue.amazonaws.com", "us-east-1"),
+        ("sqs.internal.example", "sa-east-1"),
+    ],
+)
+def test_calls_are_signed_for_the_region_in_the_url(sqs, monkeypatch, host, region):
+    """The URL only names the queue. Each call goes to the test's own server."""
+    monkeypatch.setenv("AWS_REGION", "sa-east-1")
+    with pytest.raises(StorageError, match=f"no such queue at {sqs.url}"):
+        SqsQueue(f"https://{host}/000000000000/absent")
+    assert sqs.rules.region == region
 
 
 def test_file_of_a_later_release_is_left_alone(tmp_path):
