@@ -69,8 +69,9 @@ from cortex.serve.options import ProbeOptions, ServeOptions
 @option(
     "--batching",
     "CORTEX_BATCHING",
-    "Default: the spec's, which for a bare model is auto.",
-    type=click.Choice(["auto", "off"], case_sensitive=False),
+    "auto batches a model whose rows are known to be independent; on says that they are. "
+    "Default: the spec's, or auto.",
+    type=click.Choice(["auto", "on", "off"], case_sensitive=False),
 )
 @click.option("--reload", is_flag=True, help="Replace the workers when the project's files change.")
 @option(

@@ -79,7 +79,7 @@ class Supply:
         follower.steward.join(self._terms())
         self.kind = spec.predictor.type or self._kind(names)
         runtime, self.client = self._runtime(names)
-        follower.shelf.opener = self._opener = VersionOpener(runtime, models)
+        follower.shelf.opener = self._opener = VersionOpener(runtime, models, spec.batching)
         if spec.rollout and spec.rollout.mode == "shadow" and not self._opener.has_signatures:
             raise SpecError(
                 "rollout.mode: a shadow repeats what a client gave an ONNX or TensorFlow model, "

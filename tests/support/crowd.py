@@ -29,18 +29,18 @@ def repeat_until(is_so, step):
 
 
 def slow(nodes, outputs, inputs=None, **constants):
-    """The nodes read `z`, which is `x` after a few milliseconds' work that no row adds to."""
+    """The nodes read `z`, which is `x` after a product with large weights that changes nothing."""
     work = [
-        helper.make_node("ReduceMax", ["x"], ["most"], keepdims=0),
-        helper.make_node("Sign", ["most"], ["sign"]),
-        helper.make_node("Mul", ["square", "sign"], ["scaled"]),
-        helper.make_node("MatMul", ["scaled", "scaled"], ["product"]),
-        helper.make_node("ReduceMax", ["product"], ["nothing"], keepdims=0),
+        helper.make_node("ConstantOfShape", ["size"], ["zeros"]),
+        helper.make_node("ReduceMax", ["x", "across"], ["most"]),
+        helper.make_node("Mul", ["most", "line"], ["wide"]),
+        helper.make_node("MatMul", ["wide", "zeros"], ["product"]),
+        helper.make_node("ReduceMax", ["product", "across"], ["nothing"]),
         helper.make_node("Add", ["x", "nothing"], ["z"]),
     ]
     inputs = inputs or [models.tensor("x", shape=["N", "W"])]
-    square = np.zeros((384, 384), np.float32)
-    return models.graph([*work, *nodes], inputs, outputs, square=square, **constants)
+    constants |= {"size": np.int64([2048, 2048]), "across": np.int64([1])}
+    return models.graph([*work, *nodes], inputs, outputs, line=np.zeros(2048, "f"), **constants)
 
 
 def after_slow(operator, *arguments, constants=None, **attributes):

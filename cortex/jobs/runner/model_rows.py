@@ -1,4 +1,4 @@
-"""Puts a batch's rows to a bare model: many at once, if each then gets what it would alone."""
+"""Puts a batch's rows to a bare model: many at once, where they are independent."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,8 +11,7 @@ from cortex.jobs.runner.calls import Made, explained, is_worth_repeating
 from cortex.jobs.runner.model_feed import Feeder
 from cortex.jobs.runner.rows import Failure, Outcome, Rows
 from cortex.lib.api import Api
-from cortex.lib.batching.evidence import agree
-from cortex.lib.batching.rows import row_inputs
+from cortex.lib.batching.policy import why_unbatched
 from cortex.lib.call import Request
 from cortex.lib.errors import HTTPError
 from cortex.lib.log import logger
@@ -31,18 +30,15 @@ class BareModel:
     def __init__(self, api: Api, model: str, version: str | None, tries: int) -> None:
         """Raises HTTPError."""
         self._api, self._model, self._version, self._tries = api, model, version, tries
-        signature = api.directory.describe(model, version).signature
-        self._feeder = Feeder(signature)
-        batching, by_row = api.spec.batching, row_inputs(signature)
+        described, batching = api.directory.describe(model, version), api.spec.batching
+        self._feeder = Feeder(described.signature)
         self._most = 1
-        if batching and all(each.name in by_row for each in signature.inputs if each.required):
+        if batching and described.model and not why_unbatched(described.model, batching):
             self._most = 2**30 if batching.is_auto else batching.max_batch_size
         self._size = _FIRST_SIZE
-        self._checked = 0  # the most rows of a run that has been checked in this batch
 
     def run(self, rows: Rows, places: Sequence[int]) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        self._checked = 0
         while len(outcomes) < len(places):
             size, began = min(self._size, self._most), perf_counter()
             outcomes += self._halved(rows, places[len(outcomes) : len(outcomes) + size])
@@ -54,7 +50,7 @@ class BareModel:
         if len(places) > 1 and self._most > 1:
             try:
                 outputs = self._call(rows, partial(self._feeder.together, rows, places))
-                if self._is_by_row(rows, places, outputs):
+                if self._is_by_row(outputs, len(places)):
                     return _written(outputs)
             except HTTPError as error:
                 is_worth_repeating(error)
@@ -82,21 +78,15 @@ class BareModel:
                 outputs[field.name] = text_or_base64(field.name, outputs[field.name])
         return outputs
 
-    def _is_by_row(self, rows: Rows, places: Sequence[int], outputs: dict[str, Any]) -> bool:
-        """Some rows are run again alone, in each batch and whenever a run is the largest yet."""
-        count = len(places)
-        odd = [name for name, value in outputs.items() if _length(value) != count]
-        for at in {0, count // 2, count - 1} if count > self._checked and not odd else ():
-            alone = _as_one_row(self._call(rows, partial(self._feeder.alone, rows, places[at])))
-            odd += [
-                x for x in outputs if not agree(_flat(alone[x]), _flat(outputs[x][at : at + 1]))
-            ]
-        if odd:
-            reason = f"the output {quote(odd[0])} differs when rows run together"
-            logger.warning("the model gets one row at a time: %s", reason)
-            self._most = 1
-        self._checked = max(self._checked, count)
-        return not odd
+    def _is_by_row(self, outputs: dict[str, Any], count: int) -> bool:
+        """Return whether each output has that many rows. If not, later rows go one by one."""
+        for name, value in outputs.items():
+            if _length(value) != count:
+                reason = f"the output {quote(name)} has no row for each row of input"
+                logger.warning("the model gets one row at a time: %s", reason)
+                self._most = 1
+                return False
+        return True
 
 
 def _length(value: Any) -> int | None:

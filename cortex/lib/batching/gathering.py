@@ -57,7 +57,7 @@ class Gatherer(Generic[T]):
 
     def __init__(self, spec: BatchingSpec, most: int, *, in_turns: bool) -> None:
         self._max_wait = spec.max_wait
-        self._most = most
+        self.most = most
         self._in_turns = in_turns
         self._changed = threading.Condition(threading.Lock())  # guards all below
         self._open: Batch[T] | None = None
@@ -110,11 +110,11 @@ class Gatherer(Generic[T]):
             self._changed.notify_all()
 
     def _add(self, member: T, size: int) -> bool:
-        if (batch := self._open) is None or batch.size + size > self._most:
+        if (batch := self._open) is None or batch.size + size > self.most:
             return False
         batch.members.append(member)
         batch.size += size
-        if batch.size >= self._most:
+        if batch.size >= self.most:
             self._open = None
         if self._open is None or not self._are_coming(batch):
             self._changed.notify_all()

@@ -40,14 +40,6 @@ def layout_of(inputs: Inputs, by_row: frozenset[str]) -> tuple[Layout, int]:
     return tuple(layout), rows
 
 
-def show(layout: Layout) -> str:
-    return ", ".join(f"{quote(name)} [{', '.join(map(str, ['n', *x]))}]" for name, _, x in layout)
-
-
-def count_rows(inputs: Inputs) -> int:
-    return len(next(iter(inputs.values())))
-
-
 def join(requests: Sequence[Inputs]) -> Inputs:
     return {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from cortex.lib.batching.policy import log_if_unbatched
 from cortex.lib.errors import HTTPError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import ModelVersion, Runnable
 from cortex.lib.model.contents import find_graph, find_network, find_saved_model
 from cortex.lib.model.edition import Edition
 from cortex.lib.model.layout import MAPPING, MLMODEL, mapping_file, networks
-from cortex.lib.spec.api_spec import ApiSpec, ModelSpec, ModelsSpec
+from cortex.lib.spec.api_spec import ApiSpec, BatchingSpec, ModelSpec, ModelsSpec
 from cortex.lib.storage import urls
 
 OPENVINO_EXTRA = "the [openvino] extra: install cortex-serve[openvino]"
@@ -114,13 +115,14 @@ class TensorFlowRuntime(Runtime):
 class VersionOpener:
     """The shelf's `Opener`."""
 
-    def __init__(self, runtime: Runtime, models: ModelsSpec) -> None:
+    def __init__(self, runtime: Runtime, models: ModelsSpec, batching: BatchingSpec | None) -> None:
         self.has_signatures = type(runtime) is not Runtime
         self.is_available, self.recover = runtime.is_available, runtime.recover
         # The predictor's part in loading a version. It raises StartError.
         self.finish: Callable[[ModelVersion], None] = lambda version: None
         self._runtime = runtime
         self._models = models
+        self._batching = batching
 
     def check(self, edition: Edition) -> None:
         """Before it is fetched, where the names of its files say enough."""
@@ -135,6 +137,7 @@ class VersionOpener:
         except BaseException:
             self.close(version)
             raise
+        log_if_unbatched(version, self._batching)
         return version
 
     def close(self, version: ModelVersion) -> None:

@@ -24,6 +24,7 @@ class Runnable(Protocol):
 
     signature: Signature
     binder: Binder
+    batching_obstacle: str | None  # why one row might affect another's answer; None if none can
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         """The outputs, in the signature's order."""

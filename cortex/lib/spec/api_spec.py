@@ -199,7 +199,7 @@ class Limits(Struct, frozen=True):
 class BatchingSpec(Struct, frozen=True):
     max_batch_size: int  # rows for a model; requests for a predictor's own method
     max_wait: float
-    is_auto: bool = False  # so a model is batched only if that is faster
+    is_auto: bool = False  # so a model is batched only if its rows are known to be independent
     through_predict: bool = False  # Cortex's way: each argument of `predict` is a list
 
 

@@ -16,7 +16,8 @@ _CORTEX_KEY = "predictor.server_side_batching"
 
 
 def read_batching(selection: Selection, environ: Mapping[str, str]) -> BatchingSpec | None:
-    given, predictor = selection.entry.batching, selection.entry.predictor
+    given: bool | str | schema.Batching | None = selection.entry.batching
+    predictor = selection.entry.predictor
     assert predictor is not None
     if predictor.server_side_batching and predictor.type != "tensorflow":  # that is TF Serving's
         if given is not None:
@@ -26,14 +27,18 @@ def read_batching(selection: Selection, environ: Mapping[str, str]) -> BatchingS
             raise selection.error(_CORTEX_KEY, problem)
         return server_side_batching(selection)
     if chosen := environ.get(BATCHING_VARIABLE, "").strip().lower():
-        if chosen not in ("auto", "off"):
-            raise SpecError(f'{BATCHING_VARIABLE}: expected "auto" or "off", got {quote(chosen)}')
-        given = chosen == "auto"
+        if chosen not in ("auto", "on", "off"):
+            problem = f'expected "auto", "on" or "off", got {quote(chosen)}'
+            raise SpecError(f"{BATCHING_VARIABLE}: {problem}")
+        if not (chosen == "on" and isinstance(given, schema.Batching)):
+            given = chosen
     if isinstance(given, schema.Batching):
         if given.max_wait > MAX_WAIT_SECONDS:
             raise selection.error("batching.max_wait", f"expected at most {MAX_WAIT_SECONDS:g}s")
         return BatchingSpec(given.max_batch_size, given.max_wait)
-    if given in (True, "auto") or (given is None and selection.dialect.batches):
+    if given in (True, "on"):
+        return BatchingSpec(schema.Batching().max_batch_size, 0.0)
+    if given == "auto" or (given is None and selection.dialect.batches):
         return BatchingSpec(schema.Batching().max_batch_size, 0.0, is_auto=True)
     return None
 

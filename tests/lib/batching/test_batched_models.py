@@ -1,14 +1,20 @@
 """Batching at the client: each caller gets what it would get alone."""
 
 import json
+import pickle
 import re
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from tests.support import models
 from tests.support.crowd import after_slow, ask_together, count_batched, repeat_until, slow
@@ -19,7 +25,7 @@ from tests.support.tf_serving import Model, Refusal, info
 BARE = "{name: m, predictor: {model: m.onnx}}"
 ROWS = [np.arange(n * 2).reshape(n, 2) + at for at, n in enumerate([1, 3, 2] * 4)]
 DISTINCT = [{"x": rows.tolist()} for rows in ROWS]
-OFF = 'WARNING.*batching is off for "m", version 1: the output "y" '
+OFF = 'batching is off for "m", version 1: '
 
 
 def alone(model, payloads):
@@ -55,7 +61,6 @@ def looked_up(rows):
 
 @pytest.fixture(scope="module")
 def batching_server(tmp_path_factory, engine):
-    """It batches rows of each of three widths."""
     files = {"cortex.yaml": BARE, "m.onnx": lookup()}
     folder = models.write_files(tmp_path_factory.mktemp("lookup"), files)
     with (
@@ -63,12 +68,6 @@ def batching_server(tmp_path_factory, engine):
         Server([folder, "--port", "0", "--statsd", sink.address], {}) as server,
     ):
         server.ready()
-        for width in (1, 2, 3):
-            payloads = [{"x": [[cell] * width]} for cell in range(10)]
-            repeat_until(
-                lambda width=width: f'on for "m", version 1, with "x" [n, {width}]' in server.log,
-                lambda payloads=payloads: ask_together(server, payloads),
-            )
         yield server
 
 
@@ -108,80 +107,91 @@ def test_each_keeps_its_own_id_and_debug_lines(batching_server):
     repeat_until(lambda: count_batched(server) > before, step)
 
 
-def test_lone_caller_is_never_batched_or_tried(project, serve):
+def test_lone_caller_is_never_batched(project, serve):
     server = serve(project(BARE, files={"m.onnx": after_slow("Neg")}))
     for at in range(40):
         assert server.predict({"x": [[at]]}) == {"y": [[-at]]}
     assert (server.metrics()["cortex_batch_size_count"], "batching" in server.log) == (0, False)
 
 
-@pytest.mark.parametrize(
-    ("model", "payloads", "reason"),
-    [
-        (after_slow("Softmax", axis=0), DISTINCT, "differs"),
-        (after_slow("Softmax", axis=0), [{"x": [[1, 2]]}] * 12, "differs"),
-        (after_slow("ReduceSum", "a", constants={"a": np.int64([0])}), DISTINCT, "has no row"),
-        (after_slow("ReduceSum", keepdims=0), DISTINCT, "has no row"),
-    ],
-    ids=["softmax", "softmax of one row", "sum of rows", "sum of all"],
-)
-def test_model_that_mixes_rows_is_found_out(project, serve, model, payloads, reason):
-    server = serve(project(BARE, files={"m.onnx": model}))
-    step = checked_round(server, payloads, alone(model, payloads))
-    repeat_until(lambda: "batching is" in server.log, step)
-    step()
-    server.expect(OFF + reason)
-    assert server.metrics()["cortex_batch_size_count"] == 0
+def test_a_rare_branch_on_the_whole_input_does_not_reach_other_callers(project, serve):
+    """The model starts with `if x.max() > 10: x /= 255`, and one caller's values are unscaled."""
 
+    def branch(node):
+        return helper.make_graph([node], node.output[0], [], [models.tensor(node.output[0])])
 
-def test_traffic_that_is_all_alike_is_tried_with_altered_copies(project, serve):
-    """Less the mean of the rows, which equal rows could not show."""
+    scaled = branch(helper.make_node("Div", ["z", "full"], ["scaled"]))
+    same = branch(helper.make_node("Identity", ["z"], ["same"]))
     nodes = [
-        helper.make_node("ReduceMean", ["z", "a"], ["mean"]),
-        helper.make_node("Sub", ["z", "mean"], ["y"]),
+        helper.make_node("ReduceMax", ["z"], ["top"], keepdims=0, name="max"),
+        helper.make_node("Greater", ["top", "ten"], ["is_raw"]),
+        helper.make_node("If", ["is_raw"], ["y"], then_branch=scaled, else_branch=same),
     ]
-    model, payloads = slow(nodes, [models.tensor("y")], a=np.int64([0])), [{"x": [[1, 2]]}] * 12
+    model = slow(nodes, [models.tensor("y")], ten=np.float32(10), full=np.float32(255))
     server = serve(project(BARE, files={"m.onnx": model}))
-    step = checked_round(server, payloads, [(200, {"y": [[0, 0]]})] * 12)
-    repeat_until(lambda: "batching is" in server.log, step)
-    server.expect(OFF + "differs")
+    assert OFF + 'the operator "ReduceMax" (node "max") is not known to keep rows' in server.log
+    ordinary = [{"x": [[at / 16, 1]]} for at in range(16)]
+    for payloads in [ordinary] * 5 + [[*ordinary[:8], {"x": [[200, 255]]}, *ordinary[8:]]] * 5:
+        assert ask_together(server, payloads) == alone(model, payloads)
+    assert (count_batched(server), server.log.count("batching is")) == (0, 1)
 
 
-def test_later_sample_turns_it_off(project, serve):
-    """Rows affect each other only once a value is over 100."""
-    nodes = [
-        helper.make_node("ReduceMax", ["z"], ["top"]),
-        helper.make_node("Max", ["top", "floor"], ["scale"]),
-        helper.make_node("Div", ["z", "scale"], ["y"]),
-    ]
-    model = slow(nodes, [models.tensor("y")], floor=np.float32(100))
-    server = serve(project(BARE, files={"m.onnx": model}))
+def pickled_pipeline(first_step):
+    table = pd.DataFrame({"a": [0.0, 1, 2, 4], "b": [1.0, 0, 5, 3]})
+    pipeline = make_pipeline(first_step, SimpleImputer(), Ridge()).fit(table, table.a + table.b)
+    files = {"cortex.yaml": BARE.replace("m.onnx", "m.pkl"), "m.pkl": pickle.dumps(pipeline)}
+    return pipeline, files
+
+
+@pytest.mark.parametrize("function", [pd.DataFrame.ffill, np.abs])
+def test_a_gap_is_never_filled_from_another_callers_row(tmp_path, serve, function):
+    pipeline, files = pickled_pipeline(FunctionTransformer(function))
+    files["cortex.yaml"] = files["cortex.yaml"].replace("}}", ", missing_values: nan}}")
+    server = serve(models.write_files(tmp_path, files), "--allow-pickle")
+    rows = [{"a": None if at % 4 == 3 else 10.0 * at, "b": 1.0} for at in range(16)]
+    answers = [pipeline.predict(pd.DataFrame([row], dtype=float)) for row in rows]
+    expected = [(200, {"prediction": pytest.approx(answer)}) for answer in answers]
+    step = checked_round(server, [{k: [v] for k, v in row.items()} for row in rows], expected)
+    if function is np.abs:
+        repeat_until(lambda: count_batched(server), step)
+        return
+    for _ in range(5):
+        step()
+    assert OFF + 'the step "FunctionTransformer" calls "ffill"' in server.log
+    assert count_batched(server) == 0
+
+
+def test_on_batches_a_model_that_cannot_be_proved(project, serve):
+    model = after_slow("CumSum", "across")
+    folder = project(BARE, files={"m.onnx": model})
+    server = serve(folder, "--batching", "on")
     step = checked_round(server, DISTINCT, alone(model, DISTINCT))
     repeat_until(lambda: count_batched(server), step)
-    large = [{"x": [[1, 200 + at]]} for at in range(12)]
-    repeat_until(lambda: "WARNING" in server.log, lambda: ask_together(server, large))
-    server.expect(OFF + "differs")
-    checked_round(server, large, alone(model, large))()
+    assert "batching is off" not in server.log
 
 
-def test_model_that_gains_nothing_runs_alone(project, serve, tf_serving):
-    def run(x):
-        sum(range(4000 * len(x) ** 2))
-        return {"y": x}
+def test_on_gives_way_if_the_output_has_no_rows(project, serve):
+    model = after_slow("ReduceSum", keepdims=0)
+    server = serve(project(BARE, files={"m.onnx": model}), "--batching", "on")
+    step = checked_round(server, DISTINCT, alone(model, DISTINCT))
+    repeat_until(lambda: OFF in server.log, step)
+    assert OFF + 'the output "y" has no row for each row of input' in server.log
 
-    tf_serving.start({"m": {1: Model(run)}})
+
+def test_tf_serving_is_not_batched_unless_its_owner_says_so(project, serve, tf_serving):
+    tf_serving.start({"m": {1: Model(lambda x: {"y": x - x.mean()}, {"x": info()})}})
     server = serve(
         project(f"{{name: m, predictor: {{tf_serving: {{address: '{tf_serving.address}'}}}}}}")
     )
-    payloads = [{"x": [at] * 7} for at in range(4)]
-    repeat_until(lambda: "batching is" in server.log, lambda: ask_together(server, payloads))
-    assert "it would save too little" in server.log
+    for _ in range(5):
+        assert ask_together(server, [{"x": [at]} for at in range(12)]) == [(200, {"y": [0]})] * 12
+    assert OFF + "TensorFlow's operators are not known" in server.log
 
 
 @pytest.mark.parametrize(
     ("batching", "shape", "logged"),
     [
-        ("auto", [1, 2], 'the input "x" has no open first axis'),
+        ("on", [1, 2], 'the input "x" has no open first axis'),
         ("Off", ["N", 2], ""),
     ],
 )

@@ -74,7 +74,8 @@ def test_own_spec_gets_our_defaults_and_is_frozen():
     [
         (OWN, (32, 0, True)),
         (OWN + "batching: AUTO", (32, 0, True)),
-        (OWN + "batching: on", (32, 0, True)),
+        (OWN + "batching: on", (32, 0, False)),
+        (OWN + "batching: 'On'", (32, 0, False)),
         (OWN + "batching: off", None),
         (OWN + "batching: 'Off'", None),
         (OWN + "batching: {max_wait: 2ms}", (32, 0.002, False)),

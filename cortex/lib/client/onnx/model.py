@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cortex.lib.client.onnx.independence.graph import find_obstacle
 from cortex.lib.client.onnx.narrow_floats import has_narrow_floats, run_with_narrow_floats
 from cortex.lib.client.onnx.providers import CUDA, choose_providers
 from cortex.lib.client.onnx.runtime import InvalidArgument, ort
@@ -31,6 +32,9 @@ _FATAL_ONLY = 4
 
 class OnnxModel:
     def __init__(self, path: Path, source: str, spec: ApiSpec, threads: int) -> None:
+        # Before the session opens, so that the two copies of the weights are not held at once.
+        is_needed = spec.batching is not None and spec.batching.is_auto
+        self.batching_obstacle = find_obstacle(path) if is_needed else "its graph was not read"
         self.session = _open_session(path, source, spec.predictor, threads)
         self.signature = read_signature(self.session)
         self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.dialect)

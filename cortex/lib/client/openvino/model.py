@@ -39,6 +39,8 @@ Shapes = tuple[Extents | None, ...]
 
 
 class OpenVinoModel:
+    batching_obstacle: str | None = "OpenVINO's operators are not known to keep rows apart"
+
     def __init__(
         self, path: Path, mapping: Path | None, settings: OpenVinoSpec, spec: ApiSpec, threads: int
     ) -> None:

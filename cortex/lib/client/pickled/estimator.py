@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cortex.lib.client.pickled.independence import find_obstacle
 from cortex.lib.client.pickled.model import INPUT, PREDICTION, ROWS, ObjectModel, output, tensor
 from cortex.lib.errors import ModelError
 from cortex.lib.spec.api_spec import ApiSpec
@@ -35,7 +36,8 @@ def estimator_model(estimator: Any, spec: ApiSpec) -> ObjectModel:
             values.append([dict(zip(classes, row, strict=True)) for row in odds.tolist()])
         return values
 
-    return ObjectModel(Signature(inputs, outputs), call, spec, order, example)
+    obstacle = find_obstacle(estimator)
+    return ObjectModel(Signature(inputs, outputs), call, spec, obstacle, order, example)
 
 
 def _example(estimator: Any, names: list[str]) -> dict[str, list[Any]]:

@@ -45,11 +45,13 @@ class ObjectModel:
         signature: Signature,
         call: Call,
         spec: ApiSpec,
+        batching_obstacle: str | None,
         order: Sequence[str] = (),
         example: Mapping[str, object] | None = None,
     ) -> None:
         self.signature, self.example = signature, example
         self.binder: Binder = _TableBinder(signature.inputs, spec, order)
+        self.batching_obstacle = batching_obstacle
         self._call = call
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.client.pickled.estimator import estimator_model
+from cortex.lib.client.pickled.independence import find_obstacle
 from cortex.lib.client.pickled.model import (
     ANY,
     INPUT,
@@ -60,7 +61,14 @@ def pyfunc_model(folder: Path, spec: ApiSpec) -> ObjectModel:
             return _in_order(model.predict(given), outputs)
 
     order = [field.name for field in inputs] if is_table else []
-    return ObjectModel(Signature(inputs, outputs), call, spec, order)
+    return ObjectModel(Signature(inputs, outputs), call, spec, _batching_obstacle(model), order)
+
+
+def _batching_obstacle(model: Any) -> str | None:
+    """Return why the model's rows might affect each other, or None if they cannot."""
+    if model.loader_module in ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm"):
+        return find_obstacle(model.get_raw_model())
+    return f"a model of {quote(model.loader_module)} is not known to keep rows apart"
 
 
 def _fields(schema: Any, unnamed: str) -> tuple[Field, ...]:

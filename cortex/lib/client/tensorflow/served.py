@@ -7,6 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from cortex.lib.batching.policy import log_if_unbatched
 from cortex.lib.client.tensorflow.connection import (
     METADATA_SECONDS,
     CallFailed,
@@ -93,6 +94,7 @@ class ServedModel:
     def __init__(self, connection: Connection, model: ModelSpec, spec: ApiSpec) -> None:
         self._connection = connection
         self._model = model
+        self._batching = spec.batching
         self._labels = dict(model.choice.labels)
         self._read = partial(ServedVersion, connection, model, spec, self._moved)
         # By the version asked for. Threads that race to fill an entry put equal ones there.
@@ -177,6 +179,7 @@ class ServedModel:
             *(self._connection.spec.address, self._model.served_as, served.version, served.key),
         )
         version = ModelVersion(self._model.name, served.version, None, served)
+        log_if_unbatched(version, self._batching)
         self._known[served.asked] = version
         for asked in list(self._known)[:-MAX_KNOWN_VERSIONS]:
             if asked is not None:

@@ -21,6 +21,8 @@ _INIT_OP = "__saved_model_init_op"
 class TensorFlowModel:
     """What a model in TF Serving and one in this process share. Raises ModelError."""
 
+    batching_obstacle: str | None = "TensorFlow's operators are not known to keep rows apart"
+
     def __init__(self, definitions: Any, wanted: str | None, source: str, spec: ApiSpec) -> None:
         self.definitions = definitions  # a SignatureDefMap
         self._spec = spec

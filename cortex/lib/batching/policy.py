@@ -1,0 +1,33 @@
+"""Decides whether a model's requests may run together, in the server and in jobs alike."""
+
+from cortex.lib.batching.rows import row_inputs
+from cortex.lib.log import logger
+from cortex.lib.model.catalogue import ModelVersion, Runnable
+from cortex.lib.spec.api_spec import BatchingSpec
+from cortex.lib.wording import quote
+
+
+def why_unbatched(model: Runnable, spec: BatchingSpec) -> str | None:
+    """Return why the model's requests must run one by one, or None if they may be batched."""
+    by_row = row_inputs(model.signature)
+    for field in model.signature.inputs:
+        if field.required and field.name not in by_row:
+            return f"the input {quote(field.name)} has no open first axis"
+    if not spec.is_auto:  # The owner has said that its rows are independent.
+        return None
+    optional = (
+        f"the input {quote(x.name)} is optional" for x in model.signature.inputs if not x.required
+    )
+    obstacle = model.batching_obstacle or next(optional, None)
+    return obstacle and f"{obstacle}; set `batching: on` if no row can affect another's answer"
+
+
+def log_if_unbatched(version: ModelVersion, spec: BatchingSpec | None) -> None:
+    """Say why a version that has just been loaded will not be batched, if it will not."""
+    if spec and version.loaded and (reason := why_unbatched(version.loaded, spec)):
+        logger.info("batching is off for %s: %s", label(version), reason)
+
+
+def label(version: ModelVersion) -> str:
+    """Name a version in the log."""
+    return f"{quote(version.name)}, version {version.version}"

@@ -1,0 +1,1 @@
+"""Works out from an ONNX graph whether each row of output depends on one row of input alone."""

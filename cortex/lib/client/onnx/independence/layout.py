@@ -1,0 +1,171 @@
+"""Follows the rows through the operators that move or select values, and those that make shapes."""
+
+from cortex.lib.client.onnx.independence.values import (
+    INT32,
+    INT64,
+    MAX_ITEMS,
+    ROWS,
+    Node,
+    Size,
+    Sizes,
+    Value,
+    broadcast,
+    constant,
+    known,
+    product,
+    replaced,
+    require,
+    total,
+)
+
+_TO_THE_END = 2**31 - 1  # Exporters write this, or more, for a slice with no end.
+
+
+def _rearranged(node: Node, shape: Sizes) -> Value:
+    """Return the first input in another shape, with its items if it is still a list."""
+    source = node.given[0]
+    require(len(shape) <= 1 or not source.has_row_count)
+    return Value(shape, source.items if len(shape) <= 1 else None)
+
+
+def identity(node: Node) -> Value:
+    return node.given[0]
+
+
+def literal(node: Node) -> Value:
+    ((name, attribute),) = node.attributes.items()
+    if name == "value":
+        return constant(attribute.t)
+    if name in ("value_int", "value_float", "value_string"):
+        return Value((), (attribute.i,) if name == "value_int" else None)
+    require(name in ("value_ints", "value_floats", "value_strings"))
+    is_short = 0 < len(attribute.ints) <= MAX_ITEMS
+    return Value((node.length(name),), tuple(attribute.ints) if is_short else None)
+
+
+def cast(node: Node) -> Value:
+    source, to = node.given[0], node.integer("to", 0)
+    is_small = all(abs(x) <= _TO_THE_END for x in source.items or () if isinstance(x, int))
+    if to == INT64 or (to == INT32 and is_small):
+        return source
+    require(not source.has_row_count)
+    return Value(source.shape)
+
+
+def shape_of(node: Node) -> Value:
+    sizes = node.shape[node.integer("start", 0) : node.integer("end", len(node.shape))]
+    return Value((len(sizes),), sizes)
+
+
+def constant_of_shape(node: Node) -> Value:
+    return Value(node.given[0].listed())
+
+
+def expand(node: Node) -> Value:
+    return Value(broadcast(node.shape, node.given[1].listed()))
+
+
+def number_range(node: Node) -> Value:
+    return Value((None,))
+
+
+def reshape(node: Node) -> Value:
+    source, target = node.shape, node.given[1].listed()
+    if not node.integer("allowzero", 0):
+        target = tuple(source[at] if size == 0 else size for at, size in enumerate(target))
+    if -1 in target:
+        target = replaced(target, target.index(-1), _remaining_size(source, target))
+    if ROWS in source or ROWS in target:
+        require(ROWS in source and ROWS in target)
+        before = source[: source.index(ROWS)], target[: target.index(ROWS)]
+        require(product(known(before[0])) == product(known(before[1])))
+        # A size that is not known may be 0, which would copy the rows' axis from further back.
+        require(source[0] is ROWS or None not in target)
+    return _rearranged(node, target)
+
+
+def _remaining_size(source: Sizes, target: Sizes) -> Size:
+    """Return what -1 stands for in the target of a Reshape."""
+    have = product([size for size in source if size is not ROWS])
+    taken = product([size for size in target if size not in (ROWS, -1)])
+    if ROWS in source and ROWS not in target:
+        require(have is not None and have == taken)
+        return ROWS
+    return have // taken if isinstance(have, int) and isinstance(taken, int) and taken else None
+
+
+def flatten(node: Node) -> Value:
+    axis = node.integer("axis", 1)
+    return Value((product(node.shape[:axis]), product(node.shape[axis:])))
+
+
+def squeeze(node: Node) -> Value:
+    axes = set(map(node.axis, node.integers("axes", 1)))
+    if not axes:  # Then every axis of size 1 goes, and so would that of a lone row.
+        axes = {at for at, size in enumerate(known(node.shape)) if size == 1}
+    return _rearranged(node, tuple(x for at, x in enumerate(node.shape) if at not in axes))
+
+
+def unsqueeze(node: Node) -> Value:
+    axes, shape = node.integers("axes", 1), list(node.shape)
+    for axis in sorted(each % (len(shape) + len(axes)) for each in axes):
+        shape.insert(axis, 1)
+    return _rearranged(node, tuple(shape))
+
+
+def transpose(node: Node) -> Value:
+    order = node.integers("perm") or reversed(range(len(node.shape)))
+    return Value(tuple(node.shape[axis] for axis in order))
+
+
+def concat(node: Node) -> Value:
+    axis, parts = node.axis(node.integer("axis", 0)), node.given
+    require(len({tuple(size is ROWS for size in part.shape) for part in parts}) == 1)
+    shape = replaced(node.shape, axis, total([part.shape[axis] for part in parts]))
+    if all(part.items is None for part in parts):
+        return Value(shape)
+    items = tuple(item for part in parts for item in part.listed())
+    require(len(items) <= MAX_ITEMS)
+    return Value(shape, items)
+
+
+def split(node: Node) -> list[Value]:
+    axis = node.axis(node.integer("axis", 0))
+    sizes = node.argument("split", 1) or (None,) * node.output_count
+    return [Value(replaced(node.shape, axis, size)) for size in sizes]
+
+
+def gather(node: Node) -> Value:
+    source, indices = node.given
+    shape = replaced(source.shape, node.axis(node.integer("axis", 0)), *indices.shape)
+    if source.items is not None and indices.items is not None:
+        return Value(shape, tuple(source.items[at] for at in known(indices.items)))
+    require(not source.has_row_count)
+    return Value(shape)
+
+
+def slice_of(node: Node) -> Value:
+    starts, ends = node.argument("starts", 1), node.argument("ends", 2)
+    axes = node.integers("axes", 3) or range(len(starts))
+    steps = node.integers("steps", 4) or [1] * len(starts)
+    shape, items = list(node.shape), node.given[0].items
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = shape[axis]
+        if size is ROWS:
+            require((start, step) == (0, 1) and isinstance(end, int) and end >= _TO_THE_END)
+        elif size is None or not (isinstance(start, int) and isinstance(end, int)) or step < 0:
+            require(not node.given[0].has_row_count)
+            shape[axis], items = None, None
+        else:
+            chosen = slice(start, end, step)
+            shape[axis], items = len(range(size)[chosen]), items and items[chosen]
+    return Value(tuple(shape), items)
+
+
+def pad(node: Node) -> Value:
+    pads, shape = node.integers("pads", 1), list(node.shape)
+    axes = node.integers("axes", 3) or range(len(shape))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if before or after:
+            shape[axis] = total([shape[axis], before, after])
+    return Value(tuple(shape))
