@@ -14,7 +14,8 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.errors import HTTPError
-from cortex.lib.examples.format import FORMAT_VERSION, INLINE, MASKED
+from cortex.lib.examples.format import FORMAT_VERSION, INLINE
+from cortex.lib.examples.masking import Masks, is_credential
 from cortex.lib.examples.segments import Segments
 from cortex.lib.metrics.samples import Snapshot, counter
 from cortex.lib.spec.api_spec import CaptureSpec
@@ -43,8 +44,7 @@ class Capture:
     def __init__(self, spec: CaptureSpec, segments: Segments) -> None:
         self._spec = spec
         self._segments = segments
-        self._masks = [name.strip().casefold().split(".") for name in spec.mask]
-        self._masks += [[".".join(mask)] for mask in self._masks if len(mask) > 1]
+        self._masks = Masks(spec.mask)
         self._random = random.Random()  # user code may seed the shared one
         self._wake, self._is_closing = threading.Event(), False
         self._lock = threading.Lock()  # guards the three below
@@ -65,7 +65,7 @@ class Capture:
         if self._bytes + size > MAX_QUEUED_BYTES:
             return self._count("dropped")
         line: Callable[[], bytes | None] = partial(self._line, exchange, time())
-        if self._masks:
+        if self._spec.mask or any(is_credential(key) for key, _ in exchange.query):
             if (masked := line()) is None:
                 return self._count("skipped")
             line = partial(bytes, masked)
@@ -90,10 +90,11 @@ class Capture:
         """None if it cannot be masked."""
         when = datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="milliseconds")
         fields: dict[str, object] = {}
+        parts: dict[str, Any] = {}
         try:
             if (request := exchange.request()) is not NOT_JSON:
-                fields["request"] = self._masked(request, [])
-            elif self._masks:
+                parts["request"] = request
+            elif self._spec.mask:
                 return None
             else:
                 fields["file"] = INLINE + base64.b64encode(exchange.body).decode()
@@ -102,33 +103,18 @@ class Capture:
                 query: dict[str, list[str]] = {}
                 for key, value in exchange.query:
                     query.setdefault(key, []).append(value)
-                single = {key: x[0] if len(x) == 1 else x for key, x in query.items()}
-                fields["query"] = self._masked(single, [])
+                parts["query"] = {key: x[0] if len(x) == 1 else x for key, x in query.items()}
             if exchange.status != 200:
                 fields["status"] = exchange.status
             # An error's message may quote the request.
             if exchange.status < 400 and (response := exchange.response()) is not NOT_JSON:
-                fields["response"] = self._masked(response, [])
+                parts["response"] = response
+            fields = self._masks.apply(parts) | fields
             fields |= {"time": when.replace("+00:00", "Z"), "id": exchange.id}
             fields |= {"version": exchange.version, "format": FORMAT_VERSION}
             return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
         except (HTTPError, RecursionError, ValueError):
             return None
-
-    def _masked(self, value: Any, above: list[str]) -> Any:
-        """A name matches at any depth, and `a.b` matches `b` inside `a`. Lists are looked into."""
-        if not self._masks:
-            return value
-        if isinstance(value, list):
-            return [self._masked(x, above) if isinstance(x, dict | list) else x for x in value]
-        if not isinstance(value, dict):
-            return value
-        masked = {}
-        for key, item in value.items():
-            path = [*above, key.strip().casefold()]
-            is_secret = any(path[-len(mask) :] == mask for mask in self._masks)
-            masked[key] = MASKED if is_secret else self._masked(item, path)
-        return masked
 
     def _count(self, result: str, count: int = 1) -> None:
         with self._lock:

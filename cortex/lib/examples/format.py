@@ -11,9 +11,7 @@ from typing import Any, BinaryIO
 from msgspec import Struct
 
 from cortex.lib.errors import InputError, SpecError, StorageError
-from cortex.lib.log import logger
 from cortex.lib.model.layout import EXAMPLES
-from cortex.lib.rate_limit import RateLimit
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import explained
 from cortex.lib.tensor.json_reader import read_json
@@ -31,7 +29,6 @@ MAX_OFFERED_BYTES = 4096
 _KEYS = ("request", "file", "content_type", "query", "response", "status", "tolerance")
 _NOTES = {"format", "time", "id", "version", "name", "note", "comment", "description"}
 _SEARCHED_BYTES = 1024**2
-_warnings = RateLimit(3, 60.0)
 
 
 class Example(Struct, frozen=True):
@@ -62,6 +59,11 @@ def read_examples(path: Path, shown: str) -> list[Example]:
             size += len(example.body)
             if len(examples) > MAX_EXAMPLES or max(size, file.tell()) > MAX_BYTES:
                 raise SpecError(f"{shown}: the gate takes {MAX_EXAMPLES:,} examples and 256 MiB")
+    if not examples:
+        raise SpecError(
+            f'{shown} is empty, so it checks nothing; add a line such as {{"request": ..., '
+            '"response": ...}, or remove the file'
+        )
     return examples
 
 
@@ -125,12 +127,9 @@ def _example(fields: dict[str, Any], place: str, folder: Path | None) -> Example
     if fields.get("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise wrong("format", f"{FORMAT_VERSION}; a later release may have written it")
     # A check whose "response" is misspelt would pass for a warm-up.
-    for key in sorted(fields.keys() - _KEYS - _NOTES):
+    if (key := min(fields.keys() - _KEYS - _NOTES, default=None)) is not None:
         hint = suggest(key, [each for each in _KEYS if each not in fields] or _KEYS)
-        if hint.endswith("?"):
-            raise SpecError(f"{place}: unknown key {quote(key)}; {hint}")
-        if "response" not in fields and _warnings.allows():
-            logger.warning('%s checks no reply: %s is not "response"', place, quote(key))
+        raise SpecError(f"{place}: unknown key {quote(key)}; {hint}")
     if ("request" in fields) == ("file" in fields):
         raise SpecError(f'{place}: give one of "request" and "file"')
     tolerance, status = fields.get("tolerance", TOLERANCE), fields.get("status")

@@ -45,13 +45,19 @@ def test_capture_is_masked_private_and_without_headers(project, serve):
     server.post(data=b"email=a@b.example", headers={"Content-Type": "text/plain"})
     server.until('cortex_captures_total{result="skipped"}', 1)
     server.post(json="fail")
+    repeats = {"to": "Dear A@b.example", "by": {"a@b.example": 1}, "n": 4111.0, "pass": "sesame"}
+    server.post("/predict?access_token=sesame", json=[payload, repeats])
     server.stop()
 
-    first, second = captured(folder / "logs")
+    first, second, third = captured(folder / "logs")
     masked = [{"EMAIL": "[masked]", "card": [{"number": "[masked]", "kind": "x"}], "number": 7}]
     assert (first["request"], first["response"]) == (masked, {"saw": masked})
     assert (first["query"], first["format"]) == ({"email": "[masked]", "n": "1"}, 1)
     assert (second["status"], "response" in second) == (500, False)
+    assert third["query"] == {"access_token": "[masked]"}
+    assert (
+        third["request"] == third["response"]["saw"] == [masked, dict.fromkeys(repeats, "[masked]")]
+    )
     assert "crumb" not in json.dumps(first)
     for path in (folder / "logs", *(folder / "logs").iterdir()):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
@@ -61,11 +67,13 @@ def test_capture_serves_as_examples_whatever_the_body(project, serve):
     folder = project("predictor: {path: predictor.py}\ncapture: {to: logs, share: 1}", ECHO)
     server = serve(folder)
     for kind, body in [("image/png", b"\x89\0"), ("text/plain", b"hi"), (None, b"[NaN]")]:
-        assert server.post(data=body, headers={"Content-Type": kind}).status_code == 200
+        reply = server.post("/predict?api_key=sesame", data=body, headers={"Content-Type": kind})
+        assert reply.status_code == 200
     server.until('cortex_captures_total{result="written"}', 3)
     server.stop()
     rows = captured(folder / "logs")
     assert [row["response"] for row in rows] == [2, {"saw": "hi"}, {"saw": [None]}]
+    assert "sesame" not in json.dumps(rows)
     (folder / "examples.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert "3 examples have passed" in serve(folder).log
 

@@ -36,6 +36,7 @@ def test_untidy_file(encoding, end):
         ('{"request": 1', "write one example a line"),
         ('{"response": 1}', 'give one of "request" and "file"'),
         ('{"request": 1, "respone": 1}', 'did you mean "response"'),
+        ('{"request": 1, "response": 1, "source": "a"}', 'unknown key "source"'),
         ('{"request": 1, "tolerance": NaN}', "tolerance: expected a number"),
         ('{"request": 1, "status": "200"}', "status: expected"),
         ('{"request": 1, "format": 2}', "a later release"),
