@@ -16,7 +16,12 @@ from cortex.serve.options import ProbeOptions, ServeOptions
 @loading_options
 @click.option("--context", help="--spec, as in Cortex 0.12 and earlier.", metavar="URL")
 @click.option("--workload-id", hidden=True, expose_value=False)
-@option("--host", "CORTEX_HOST", "Default: 127.0.0.1; with --spec, 0.0.0.0.", metavar="HOST")
+@option(
+    "--host",
+    "CORTEX_HOST",
+    "'*' is every IPv4 and IPv6 address. Default: 127.0.0.1; with --spec, 0.0.0.0.",
+    metavar="HOST",
+)
 @option(
     "--port",
     "CORTEX_SERVING_PORT",

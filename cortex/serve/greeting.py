@@ -12,7 +12,7 @@ def greet(spec: ApiSpec, base_url: str, example: str | None, needs_key: bool) ->
     always = logger.getChild("greeting")  # with `--port 0`, nothing else gives the URL
     always.setLevel(logging.INFO)
     url = base_url + "/predict"
-    local_url = base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    local_url = base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//127.0.0.1:")
     has_summary = spec.protocols.predict == "cortex"
     command = ["curl", local_url + ("/predict" if has_summary or example else "/metadata")]
     if needs_key:

@@ -48,6 +48,7 @@ class Head(Struct):
     found: Route | None = None  # None: the Flask app answers it by itself
 
     def __post_init__(self) -> None:
+        self.client = self.client.removeprefix("::ffff:")  # an IPv4 caller of an IPv6 socket
         self.route = self.path.rstrip("/") or "/"
 
     def is_counted(self) -> bool:

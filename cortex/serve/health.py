@@ -10,7 +10,7 @@ def is_ready() -> bool:
     if file := os.environ.get("CORTEX_READINESS_FILE"):  # `cortex worker` has no port
         return os.path.exists(file)
     host = os.environ.get("CORTEX_HOST", "")
-    host = "localhost" if host in ("", "0.0.0.0", "::") else host
+    host = "localhost" if host in ("", "*", "0.0.0.0", "::") else host
     port = int(os.environ.get("CORTEX_SERVING_PORT") or 8888)
     for number in (port, port + 1):  # a predictor's own gRPC service moves HTTP up by one
         connection = http.client.HTTPConnection(host, number, timeout=2)

@@ -76,12 +76,19 @@ def share_port(host: str, port: int) -> socket.socket:
 def bind(
     host: str, port: int, flag: str, *, backlog: int | None = None, is_shared: bool = False
 ) -> socket.socket:
-    """With a `backlog`, it listens. Raises StartError."""
+    """Return a bound socket, which listens if it is given a `backlog`. Raises StartError.
+
+    The host `*` means every address: IPv4's, and IPv6's if the kernel has that.
+    """
+    if host == "*":
+        host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if address[0] == "::":  # it takes IPv4 too, whatever the system's default is
+            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         if is_shared:
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         bound.bind(address)

@@ -3,7 +3,7 @@
 # Other arguments go to `cortex serve`. The server replaces this shell, so it gets the signals.
 set -eu
 
-export CORTEX_HOST="${CORTEX_HOST:-0.0.0.0}"
+export CORTEX_HOST="${CORTEX_HOST:-*}"
 export PYTHONUNBUFFERED=1
 
 # The command installed with this script (in PREFIX/lib/python3.X/site-packages/cortex/serve),

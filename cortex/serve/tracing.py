@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from time import monotonic, time_ns
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
@@ -17,6 +17,7 @@ from cortex.serve.head import Head
 
 _JAEGER = re.compile(r"([0-9a-f]{1,32}):([0-9a-f]{1,16}):[0-9a-f]{1,16}:([0-9a-f]{1,2})")
 _MAX_TAG = 200
+_MAX_PATH = 1000
 # What JAEGER_EXTRA_TAGS may name, as Flask's request does. Nothing here can hold a key or a body.
 _TAGS: dict[str, Callable[[Head, Mapping[str, str]], object]] = {
     "method": lambda head, _: head.method,
@@ -66,7 +67,14 @@ class Tracing:
 
     def begin(self, head: Head, headers: Mapping[str, str]) -> Any:
         route = (head.found and head.found.pattern) or head.route
-        attributes = {"http.request.method": head.method, "http.route": route}
+        first_scheme = headers.get("x-forwarded-proto", "").partition(",")[0].strip().lower()
+        attributes = {
+            "http.request.method": head.method,
+            "http.route": route,
+            # As in WSGI, the path has one character for each byte.
+            "url.path": quote(head.path[:_MAX_PATH], "/:@", "latin-1", "replace"),
+            "url.scheme": "https" if first_scheme == "https" else "http",
+        }
         for name, read in self._tags.items():
             if value := read(head, headers):
                 attributes[name] = str(value)[:_MAX_TAG]
@@ -88,6 +96,7 @@ class Tracing:
             span.set_attribute(f"cortex.{stage}_seconds", seconds)
         if outcome.status >= 500:
             span.set_status(self._trace.StatusCode.ERROR)
+            span.set_attribute("error.type", str(outcome.status))
         span.end()
 
     def flush(self, seconds: float) -> None:

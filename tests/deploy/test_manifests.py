@@ -170,6 +170,11 @@ def test_splitter_is_a_route(render):
     assert "a is not in this file" in alone.log
 
 
+def test_pods_listen_on_ipv4_and_ipv6(render):
+    made = render(EVERYTHING)
+    assert {variables(made.pod(name))["CORTEX_HOST"] for name in made.names("Deployment")} == {"*"}
+
+
 def test_keys_come_from_a_secret_and_the_host_from_the_node(render):
     made = render(PLAIN, "--secret=keys", "--service-account=reader", "--env=OMP_NUM_THREADS=7")
     (api,) = made.pod()["containers"]

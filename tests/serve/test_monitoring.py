@@ -197,11 +197,17 @@ def test_spans_continue_the_callers_trace_and_are_flushed(project, serve, collec
     trace, parent = "1" * 32, "2" * 16
     server.post(json=0, headers={"traceparent": f"00-{trace}-{parent}-01"})
     server.post(json=1, headers={"traceparent": f"00-{'3' * 32}-{parent}-00"})  # not sampled
+    proxied = {"traceparent": f"00-{trace}-{parent}-01", "X-Forwarded-Proto": "https"}
+    server.post("/?key=secret", json=1, headers=proxied)
     assert server.stop() == 0
     spans = {x.name: x for each in collector.exports for y in each.scope_spans for x in y.spans}
-    ours, theirs = spans["POST /predict"], spans["divide"]
+    failed, ours, theirs = spans["POST /predict"], spans["POST /"], spans["divide"]
     assert {span.trace_id.hex() for span in spans.values()} == {trace}
     assert (ours.parent_span_id.hex(), theirs.parent_span_id) == (parent, ours.span_id)
-    assert (ours.kind, ours.status.code) == (ours.SPAN_KIND_SERVER, ours.status.STATUS_CODE_ERROR)
+    assert (ours.kind, failed.status.code) == (ours.SPAN_KIND_SERVER, ours.status.STATUS_CODE_ERROR)
+    names = ("url.scheme", "url.path", "error.type")
+    for span, wanted in ((failed, ["http", "/predict", "500"]), (ours, ["https", "/", None])):
+        attributes = {each.key: each.value.string_value for each in span.attributes}
+        assert list(map(attributes.get, names)) == wanted
     resource = {x.key: x.value.string_value for x in collector.exports[0].resource.attributes}
     assert resource["service.name"] == "m"

@@ -51,7 +51,7 @@ def container(plan: Plan, name: str, command: Sequence[str], own: Mapping[str, s
     usual = {
         "CORTEX_API_SPEC": options.spec,
         "CORTEX_API_NAME": plan.api.selection.entry.name,
-        "CORTEX_HOST": "0.0.0.0",
+        "CORTEX_HOST": "*",
         "CORTEX_CACHE_DIR": "/tmp/cortex/cache",
         "CORTEX_STATE_DIR": STATE,
     }

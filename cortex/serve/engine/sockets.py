@@ -100,7 +100,9 @@ class Gate:
             self.is_open = True
         with socket.socket(self._listener.family) as knock:  # only a new caller makes it look
             knock.settimeout(0.1)
-            knock.connect_ex(self._listener.getsockname())
+            host, *rest = self._listener.getsockname()
+            # A connection to "::" goes to ::1, which is not there if IPv6 is switched off.
+            knock.connect_ex(("::ffff:127.0.0.1" if host == "::" else host, *rest))
 
     def _let_go(self) -> None:
         """In a process that user code has forked, which would keep the port open."""
