@@ -46,6 +46,7 @@ class Head(Struct):
     ticket: Ticket | None = None
     route: str = ""
     found: Route | None = None  # None: the Flask app answers it by itself
+    is_local: bool = False  # it came to a loopback address, and not by a proxy's allowed name
 
     def __post_init__(self) -> None:
         self.client = self.client.removeprefix("::ffff:")  # an IPv4 caller of an IPv6 socket

@@ -180,6 +180,7 @@ class Limits(Struct, frozen=True):
     max_body_size: int
     max_header_size: int
     max_json_depth: int
+    max_json_objects: int  # lists, objects, keys and strings
     max_tensor_elements: int
     max_uploads: int
     max_image_pixels: int
@@ -192,6 +193,8 @@ class Limits(Struct, frozen=True):
     hang_timeout: float | None
     read_timeout: float
     idle_timeout: float
+    max_connection_age: float | None  # of gRPC
+    load_timeout: float | None
     drain_delay: float
     shutdown_grace: float
 
@@ -277,6 +280,7 @@ class ApiSpec(Struct, frozen=True):
     protocols: ProtocolsSpec = ProtocolsSpec()
     listeners: Listeners = Listeners()
     console: bool = True
+    has_listed_origins: bool = True  # or cors_origins is only Cortex's or Seldon's default
 
     @property
     def has_queue(self) -> bool:

@@ -17,6 +17,7 @@ DELAY_VARIABLE, GRACE_VARIABLE = "CORTEX_DRAIN_DELAY", "CORTEX_SHUTDOWN_GRACE"
 _HANG_SECONDS = 300.0
 _GRACE_SECONDS = 30.0
 _SPARE_CONNECTIONS = 3072  # beyond the requests in flight: idle callers, probes, those refused
+_JSON_OBJECTS = 6_000_000  # a full body of RGB pixels has over five million lists
 _MAX_CONCURRENCY = 100_000
 
 
@@ -49,6 +50,7 @@ class CapacityKeys:
             max_body_size=body,
             max_header_size=int(given.max_header_size),
             max_json_depth=given.max_json_depth,
+            max_json_objects=given.max_json_objects or max(_JSON_OBJECTS, body // 12),
             max_tensor_elements=given.max_tensor_elements or body,
             max_uploads=given.max_uploads,
             max_image_pixels=given.max_image_pixels,
@@ -61,6 +63,8 @@ class CapacityKeys:
             hang_timeout=hang_timeout or None,
             read_timeout=given.read_timeout,
             idle_timeout=given.idle_timeout,
+            max_connection_age=given.max_connection_age or None,
+            load_timeout=given.load_timeout or None,
             drain_delay=delay,
             shutdown_grace=self._grace(delay),
         )

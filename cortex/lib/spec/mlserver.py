@@ -133,6 +133,7 @@ def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> Ap
             extensions=tuple(settings.extensions),
         ),
         cors_origins=origins,
+        has_listed_origins=spec.has_listed_origins or settings.cors_settings is not None,
         ignored_keys=(*spec.ignored_keys, *ignored),
     )
 

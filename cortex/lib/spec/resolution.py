@@ -82,6 +82,7 @@ class Resolver:
             limits=self._capacity.limits(),
             batching=self._batching,
             cors_origins=self._origins(),
+            has_listed_origins=self._entry.cors is not None,
             debug=entry.debug,
             log_level=self._log_level(),
             ignored_keys=self._ignored(),

@@ -157,6 +157,7 @@ class Limits(Section, frozen=True):
     max_body_size: Size = Size(64 * 1024**2)
     max_header_size: Size = Size(64 * 1024)
     max_json_depth: Depth = 1024
+    max_json_objects: Count | None = None
     max_tensor_elements: Count | None = None
     max_uploads: Requests = 1000
     max_image_pixels: Count = 64_000_000
@@ -169,6 +170,8 @@ class Limits(Section, frozen=True):
     hang_timeout: Duration | None = None
     read_timeout: Duration = Duration(30)
     idle_timeout: Duration = Duration(120)
+    max_connection_age: Duration = Duration(300)
+    load_timeout: Duration = Duration(3600)
     drain_delay: Duration = Duration(0)
     shutdown_grace: Duration | None = None
 
