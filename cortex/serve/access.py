@@ -13,8 +13,10 @@ from cortex.lib.wording import quote
 from cortex.serve.head import Head
 
 API_KEYS, ADMIN_KEY = "CORTEX_API_KEYS", "CORTEX_ADMIN_KEY"
+ALLOWED_HOSTS = "CORTEX_ALLOWED_HOSTS"
 MAX_KEYS = 100
 
+_MAX_HOST = 300
 _HOST = re.compile(r"(\[.*\]|.*?)\.?(:[0-9]*)?", re.DOTALL)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
@@ -46,11 +48,7 @@ class Access:
     """Each check raises HTTPError."""
 
     def __init__(
-        self,
-        environ: Mapping[str, str],
-        origins: Collection[str],
-        on_loopback: bool,
-        hosts: Collection[str],
+        self, environ: Mapping[str, str], on_loopback: bool, hosts: Collection[str]
     ) -> None:
         self.keys = self._admin = None
         if API_KEYS in environ:
@@ -59,23 +57,38 @@ class Access:
         if ADMIN_KEY in environ:
             key = _tidy(environ[ADMIN_KEY])
             self._admin = Keys(ADMIN_KEY, [key] if key else [])
-        self._origins = origins
         self._on_loopback = on_loopback
         self._hosts = frozenset(map(_host_name, hosts))
 
-    def check_page(self, head: Head) -> None:
-        """Loopback keeps out other machines, but not a web page in a browser on this one."""
-        if not self._on_loopback:
-            return
-        host = head.header("HOST")
-        if host and not _is_served(host[:300], self._hosts):
+    def is_local(self, head: Head) -> bool:
+        """Tell whether a request came to loopback other than by the allowed name of a proxy."""
+        if not (self._on_loopback and self._hosts):
+            return self._on_loopback
+        host = (head.header("HOST") or "localhost")[:_MAX_HOST]
+        return _is_served(host, frozenset()) or not _is_served(host, self._hosts)
+
+    def check_host(self, head: Head) -> None:
+        """On loopback, refuse a name that a web page may have pointed at this machine."""
+        host = head.header("HOST") if self._on_loopback else None
+        if host and not _is_served(host[:_MAX_HOST], self._hosts) and not _is_proxied_program(head):
             raise Forbidden(
-                f"the Host {quote(host)} is not this machine; "
-                "behind a proxy, start the server with --allow-host and that name"
+                f"the Host {quote(host)} is not this machine; behind a proxy, "
+                f"give that name in {ALLOWED_HOSTS} or with --allow-host"
             )
+
+    def check_origin(self, head: Head, allowed: Collection[str]) -> None:
+        """On loopback, refuse work that another site's page asks for, unless it is `allowed`."""
+        if not self._on_loopback or "*" in allowed:
+            return
         origin = head.header("ORIGIN")
-        if origin and head.method not in _SAFE_METHODS and not self._trusts(origin.lower(), host):
-            raise Forbidden(f"pages of {quote(origin)} may not call this API; see cors.origins")
+        if head.method in _SAFE_METHODS:
+            if not head.found or head.found.kind != "call":  # Seldon predicts on a GET too
+                return
+            if not origin and head.header("SEC_FETCH_SITE") in ("cross-site", "same-site"):
+                origin = "null"  # an <img> or a link names none
+        if not origin or origin.lower() in allowed or _is_own(origin.lower(), head.header("HOST")):
+            return
+        raise Forbidden(f"pages of {quote(origin)} may not call this API; see cors.origins")
 
     def check_caller(self, head: Head) -> None:
         if self.keys and head.method != "OPTIONS":  # a browser sends no key with its preflight
@@ -88,9 +101,6 @@ class Access:
             raise Forbidden("no other site's page may change the server")
         self._admin.check(head)
 
-    def _trusts(self, origin: str, host: str | None) -> bool:
-        return "*" in self._origins or origin in self._origins or _is_own(origin, host)
-
 
 def require_ascii_keys(environ: Mapping[str, str]) -> None:
     for variable in (API_KEYS, ADMIN_KEY):
@@ -101,6 +111,15 @@ def require_ascii_keys(environ: Mapping[str, str]) -> None:
 def _tidy(value: str) -> str:
     """A secret that is mounted from a file keeps that file's byte order mark and line end."""
     return value.removeprefix("\ufeff").strip()
+
+
+def _is_proxied_program(head: Head) -> bool:
+    """Tell whether a proxy has passed on a call that no page can have made.
+
+    A page can forge a proxy's headers, but its browser adds an Origin to every POST.
+    """
+    is_forwarded = head.header("X_FORWARDED_FOR") or head.header("FORWARDED")
+    return bool(is_forwarded) and head.method == "POST" and head.header("ORIGIN") is None
 
 
 def _is_own(origin: str, host: str | None) -> bool:

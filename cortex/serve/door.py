@@ -11,6 +11,7 @@ from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
 from cortex.serve.console.page import PAGE_ROUTES, page_reply
+from cortex.serve.cors import allowed_origins
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import Reply, body_too_large, error_reply, probe_reply, refusal
 from cortex.serve.sending import Sending
@@ -42,6 +43,7 @@ class Host(Protocol):
 
 class Door:
     def __init__(self, spec: ApiSpec, access: Access, host: Host, *, warns: bool = True) -> None:
+        self._spec = spec
         self._limits = spec.limits
         self._access = access
         self._host = host
@@ -51,6 +53,7 @@ class Door:
     def receive(self, head: Head, *, is_shut: bool = False) -> Reply | Later | None:
         """None if it is admitted."""
         found = head.found = head.found or self._sending.routes.find(head)
+        head.is_local = self._access.is_local(head)
         route = head.route if head.method in ("GET", "HEAD") else None
         if route in ("/healthz", "/readyz") or (found and found.probe):
             problem = None if route == "/healthz" else self._host.unready()
@@ -62,10 +65,10 @@ class Door:
             return reply
         try:
             if route == "/metrics":
-                self._access.check_page(head)
+                self._access.check_host(head)
                 return lambda: self._metrics(head)
             if route in PAGE_ROUTES and self._sending.routes.has_console:
-                self._access.check_page(head)
+                self._access.check_host(head)
                 self._sending.add_headers(head, reply := page_reply(head.path))
                 return reply
             self._check_access(head)
@@ -102,7 +105,8 @@ class Door:
         return reply
 
     def _check_access(self, head: Head) -> None:
-        self._access.check_page(head)
+        self._access.check_host(head)
+        self._access.check_origin(head, allowed_origins(self._spec, head))
         if head.found:
             is_admin = head.found.kind == "admin"
         else:

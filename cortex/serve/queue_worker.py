@@ -102,6 +102,6 @@ def _serve_metrics(place: Workplace, host: str, number: int) -> None:
 
     listener = bind(host, number, "port for metrics", backlog=socket.SOMAXCONN)
     host, number = listener.getsockname()[:2]
-    access = Access({}, (), ipaddress.ip_address(host).is_loopback, ())
+    access = Access({}, ipaddress.ip_address(host).is_loopback, ())
     serve_metrics(listener, "/metrics", access, lambda: place.ledger.text(place.metrics.snapshot()))
     logger.info("the port for metrics is %s:%d", f"[{host}]" if ":" in host else host, number)

@@ -24,8 +24,7 @@ class Sending:
     def add_headers(self, head: Head, reply: Reply) -> None:
         ours = [("X-Request-Id", head.id)]
         if self._spec.cors_origins and head in self.routes and reply.content_type != GRPC:
-            asked = head.header("ACCESS_CONTROL_REQUEST_HEADERS") or ""
-            ours += cors_headers(self._spec, head.header("ORIGIN") or "", asked)
+            ours += cors_headers(self._spec, head)
         if reply.content_type is None:  # the predictor's own response, whose headers stand
             theirs = {name for name, _ in reply.headers} - {"vary"}
             ours = [header for header in ours if header[0].lower() not in theirs]

@@ -43,7 +43,7 @@ def start(options: ServeOptions) -> None:
         _check_granian(options, spec)
     ports = open_ports(options, spec)
     port, options = ports.http, ports.options
-    access = Access(options.variables, spec.cors_origins, port.is_loopback(), options.allowed_hosts)
+    access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
     logger.info("listening on %s; not ready until the predictor has loaded", port.url())
     logger.setLevel(spec.log_level.upper())
     probes = Probes(options.probes, spec.dialect)

@@ -88,6 +88,20 @@ def test_web_page_cannot_drive_a_server_on_loopback(obliging, serve):
     assert reply_on(server.send({})).status == 200  # with no Host at all
 
 
+def test_cortex_project_allows_every_page_only_by_a_proxys_name(project, serve):
+    spec = "- {name: a, kind: RealtimeAPI, predictor: {type: python, path: predictor.py}}"
+    predictor = "class PythonPredictor:\n  def predict(self, payload): return 1"
+    server = serve(project(spec, predictor), "--allow-host", "api.example")
+    page = {"Origin": "https://other.example"}
+    assert server.post(json=1, headers=page).status_code == 403
+    for method in ("POST", "GET", "OPTIONS"):
+        local = server.request(method, "/predict", json=1, headers=page)
+        assert "Access-Control-Allow-Origin" not in local.headers
+        proxied = server.request(method, "/predict", json=1, headers=page | {"Host": "api.example"})
+        assert (proxied.ok, proxied.headers["Access-Control-Allow-Origin"]) == (True, "*")
+    assert proxied.headers["Access-Control-Max-Age"] == "1728000"
+
+
 def test_debug_lines_are_rate_limited(obliging, serve):
     server = serve(obliging())
     asked = 0

@@ -47,10 +47,7 @@ def test_start_up_script_serves_a_spec_from_s3(spec_url, serve, statsd, bucket):
     for path in ("/predict?model=theirs", "/", "/shop/pairs"):
         response = server.post(path, json={"values": [1, 2, 3, None]})
         assert response.text == '{"label":"two","rows":[[1.0,2.0],[3.0,null]]}\n'
-    assert (response.headers["Access-Control-Allow-Origin"], response.headers["Server"]) == (
-        "*",
-        "custom",
-    )
+    assert response.headers["Server"] == "custom"
 
     failed, malformed = server.post(json={}), server.post(data="{")
     assert (failed.status_code, failed.headers["Content-Type"]) == (

@@ -16,9 +16,10 @@ from cortex.lib.spec.target import load_spec
 from cortex.lib.startup import start_api
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.serve.access import Access
+from cortex.serve.access import ALLOWED_HOSTS, Access
 from cortex.serve.door import Door
 from cortex.serve.embedded.arguments import Place, options_for
+from cortex.serve.embedded.loopback import is_on_loopback
 from cortex.serve.head import Head
 from cortex.serve.protocols.http import Reply, error_reply
 from cortex.serve.rehearsal import rehearse
@@ -46,7 +47,8 @@ def create_app(
     options, stores = options_for(target, api, allow_pickle), Stores()
     cache = DownloadCache(options.cache_dir, stores)
     spec = load_spec(options.target, cache, options.variables, options.api)
-    access = Access(options.variables, spec.cors_origins, on_loopback=False, hosts=())
+    hosts = options.variables.get(ALLOWED_HOSTS, "").replace(",", " ").split()
+    public, local = (Access(options.variables, on_loopback, hosts) for on_loopback in (False, True))
     served, recorder = start_api(
         spec, cache, options, rehearsal=rehearse, is_hollow=spec.kind != "realtime"
     )
@@ -57,16 +59,18 @@ def create_app(
     equip(served, options, stores)
     if served.supply:
         served.supply.follow()
-    site = app.Site(access.keys is not None, options.state_dir)
+    site = app.Site(public.keys is not None, options.state_dir)
     made = app.create_app(served, start_tracing(spec.name), site)
-    made.wsgi_app = _Porch(made.wsgi_app, served, access, recorder)  # type: ignore[method-assign]
+    made.wsgi_app = _Porch(made.wsgi_app, served, public, local, recorder)  # type: ignore[method-assign]
     return made
 
 
 class _Porch:
     """Puts the door in front of the app, and is its `Host`."""
 
-    def __init__(self, app: Wsgi, api: "Api", access: Access, recorder: "Recorder") -> None:
+    def __init__(
+        self, app: Wsgi, api: "Api", public: Access, local: Access, recorder: "Recorder"
+    ) -> None:
         spec = api.spec
         self.record = api.record
         self._app = app
@@ -75,7 +79,7 @@ class _Porch:
         self._pid = os.getpid()
         self._admission = Admission(spec.predictor.threads, spec.limits)
         self._ledger = Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
-        self._door = Door(spec, access, self)
+        self._public_door, self._local_door = Door(spec, public, self), Door(spec, local, self)
         atexit.register(self._close)
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
@@ -86,7 +90,8 @@ class _Porch:
         if os.getpid() != self._pid:  # the predictor's threads have not come along
             reply: Reply | Callable[[], Reply] | None = error_reply(ServerFault(_FORKED))
         else:
-            reply = self._door.receive(head) or self._read_body(environ, head)
+            door = self._local_door if is_on_loopback(environ) else self._public_door
+            reply = door.receive(head) or self._read_body(environ, head, door)
         if reply is not None:
             whole = reply if isinstance(reply, Reply) else reply()
             return Response(Answer(head, whole))(environ, start_response)
@@ -117,7 +122,7 @@ class _Porch:
         self._ledger.update(self._pid, 0, vitals(self._api, self._recorder, self._admission))
         return self._ledger.text({})
 
-    def _read_body(self, environ: dict[str, Any], head: Head) -> Reply | None:
+    def _read_body(self, environ: dict[str, Any], head: Head, door: Door) -> Reply | None:
         """Read the whole body and put the request in the queue, or return its refusal."""
         from cortex.serve.wsgi import read_body
 
@@ -128,7 +133,7 @@ class _Porch:
         except BaseException as error:
             self._admission.release(head.ticket)
             if isinstance(error, HTTPError):
-                return self._door.refuse(head, error)
+                return door.refuse(head, error)
             raise
         environ["wsgi.input"] = io.BytesIO(data)
         return None

@@ -32,6 +32,13 @@ def connections(port: int) -> dict[Peer, int]:
     return found
 
 
+def listening_addresses(port: int) -> list[bytes]:
+    """Return the packed addresses on which this process has bound that port for callers."""
+    unconnected = (x for x in _descriptors() if not _address(_LIBC.getpeername, x))
+    bound = (_address(_LIBC.getsockname, descriptor) for descriptor in unconnected)
+    return [own[0] for own in bound if own and own[1] == port]
+
+
 def close_listeners(port: int) -> None:
     """Their descriptors stay valid for their owner, and stand for sockets that nobody calls."""
     for descriptor in list(_descriptors()):

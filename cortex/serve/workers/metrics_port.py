@@ -24,7 +24,7 @@ def serve_metrics(
 
     def reply_to(asked: str, host: str | None) -> Reply:
         try:
-            access.check_page(Head("GET", asked, {"HOST": host}.get, "", 0, "", 0.0))
+            access.check_host(Head("GET", asked, {"HOST": host}.get, "", 0, "", 0.0))
             if asked.partition("?")[0].rstrip("/") != path.rstrip("/"):
                 raise HTTPError(404, f"not found; this port has only {path}")
         except HTTPError as error:

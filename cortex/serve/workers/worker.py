@@ -99,7 +99,7 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
         duty.obey = admin.obey
         duty.steward.subscribe()
     tracing = start_tracing(spec.name)
-    access = Access(options.variables, spec.cors_origins, port.is_loopback(), options.allowed_hosts)
+    access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
     files = in_flight_files(options.probes, spec.dialect)
     service = Service(api, options, tracing, access, port, duty, recorder, files)
     service.run({**assignment.pins, **cache.used})

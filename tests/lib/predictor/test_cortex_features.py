@@ -107,8 +107,7 @@ def test_bodies(project, serve):
     assert upload.text == r"['v', ('a.png', 'image/png', b'\x89')]"
     bad = server.post(data=b"a", headers={"Content-Type": "text/plain; charset=nope"})
     assert (bad.status_code, bad.text) == (400, 'unknown charset "nope"; send UTF-8')
-    preflight = server.request("OPTIONS", "/predict")
-    assert (preflight.status_code, preflight.headers["Access-Control-Max-Age"]) == (204, "1728000")
+    assert server.request("OPTIONS", "/predict").status_code == 204
 
 
 @pytest.mark.parametrize(("stated", "expected"), [("0.24.0", "b'hi'"), (None, "'hi'")])

@@ -45,6 +45,22 @@ def test_app_has_keys_limits_metrics_and_new_versions(gunicorn, project, statsd)
     assert server.stop() == 0
 
 
+def test_web_page_cannot_drive_the_app_on_loopback(gunicorn, obliging):
+    server = gunicorn(obliging(), env={"CORTEX_ALLOWED_HOSTS": "a.example, b.example"})
+    forwarded = {"Host": "c.example", "X-Forwarded-For": "192.0.2.1"}
+    for status, headers in [
+        (403, {"Origin": "https://other.example"}),
+        (403, {"Host": "c.example"}),
+        (403, forwarded | {"Origin": "http://c.example"}),
+        (200, forwarded),
+        (200, {"Host": "b.example"}),
+        (200, {"Origin": f"http://127.0.0.1:{server.port}"}),
+    ]:
+        assert server.post(json={}, headers=headers).status_code == status, headers
+    assert server.request("GET", "/models", headers=forwarded).status_code == 403
+    assert server.stop() == 0
+
+
 def test_full_queue_is_a_503(gunicorn, obliging):
     folder = obliging("limits: {max_queue: 0}")
     server = gunicorn(folder)

@@ -227,7 +227,16 @@ class TestNewClass:
             server.request("GET", "/predict", params={"json": text}),
         ):
             assert response.json() == wanted
-            assert response.headers["Access-Control-Allow-Origin"] == "*"
+
+    def test_no_other_sites_page_predicts_on_loopback(self, server):
+        query = {"json": json.dumps(ROWS)}
+        for method in ("GET", "POST"):
+            page = {"Origin": "https://other.example"}
+            response = server.request(method, "/predict", params=query, headers=page)
+            assert (response.status_code, "cors.origins" in response.text) == (403, True)
+            assert "Access-Control-Allow-Origin" not in response.headers
+        image = {"Sec-Fetch-Site": "cross-site"}
+        assert server.request("GET", "/predict", params=query, headers=image).status_code == 403
 
     def test_a_form_carries_files_and_text(self, server):
         parts = {"binData": ("x.bin", b"\0\xff"), "meta": (None, '{"puid": "p"}')}
