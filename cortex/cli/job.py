@@ -114,6 +114,7 @@ def failures(name: str, target: str | None, **flags: Any) -> None:
     """
     from cortex.jobs import status
     from cortex.jobs.attendance import find_job
+    from cortex.lib.tensor.json_writer import write_json
 
     options = _options(target, flags)
     failed: Iterable[object]
@@ -123,7 +124,7 @@ def failures(name: str, target: str | None, **flags: Any) -> None:
         else:
             failed = status.failures(find_job(name, options, has_target=bool(target)))
         for each in failed:
-            click.echo(json.dumps(each))
+            click.echo(write_json(each))
 
 
 @job.command()

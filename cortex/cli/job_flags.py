@@ -97,7 +97,7 @@ def order_of(flags: dict[str, Any]) -> "Order":
             format=flags["input_format"],
             has_header=flags["header"],
             has_quotes=not flags["no_quotes"],
-            **{name: flags[name] for name in ("encoding", "delimiter", "decimal", "types")},
+            **{x: flags[x] for x in ("encoding", "delimiter", "decimal", "types", "orient")},
         ),
         **{name: flags[name] for name in ("columns", "keep", "model", "output", "output_format")},
         batch_size=flags["batch_size"],
@@ -167,6 +167,11 @@ _ORDER: list[Callable[[Any], Any]] = [
         "--input-format",
         type=_choice("jsonl", "json", "csv", "parquet"),
         help="Default: by each file's name.",
+    ),
+    click.option(
+        "--orient",
+        type=_choice("records", "values", "columns", "index", "split", "table"),
+        help="Of JSON that pandas' to_json wrote. Default: records or values.",
     ),
     click.option(
         "--encoding", callback=_parsed(_encoding), metavar="NAME", help="Default: Unicode."

@@ -19,6 +19,14 @@ MAX_LIST = 100  # a longer one is JSON in one cell
 Key = tuple[str, ...]  # the way to a value in a result
 
 
+class _Digits(str):
+    """A number with a fraction or an exponent, as it was written. A float could drop digits."""
+
+
+_decode = json.JSONDecoder(parse_float=_Digits).decode
+_encode = msgspec.json.Encoder(enc_hook=lambda digits: msgspec.Raw(digits.encode())).encode
+
+
 def write_csv(job: Job, batches: int) -> None:
     """It reads them twice, as the last row may have a column that no other has."""
     keep, keys = job.record.order.keep, dict[Key, None]()
@@ -52,7 +60,7 @@ def _lines(job: Job, batches: int) -> Iterator[dict[str, Any]]:
     for index in range(batches):
         if (data := job.parts.read(part_name(index))) is None:
             raise JobError(f"{job.parts.place(part_name(index))} has been removed")
-        yield from map(json.loads, data.splitlines())
+        yield from map(_decode, data.decode().split("\n")[:-1])
 
 
 def _cells(value: Any, key: Key) -> dict[Key, object]:
@@ -61,7 +69,7 @@ def _cells(value: Any, key: Key) -> dict[Key, object]:
         return {key: _text(value)}
     cells: dict[Key, object] = {}
     for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if type(item) in (float, int, str):
+        if type(item) in (_Digits, int, str):
             cells[(*key, str(name))] = item
         else:
             cells |= _cells(item, (*key, str(name)))
@@ -69,4 +77,4 @@ def _cells(value: Any, key: Key) -> dict[Key, object]:
 
 
 def _text(value: object) -> object:
-    return msgspec.json.encode(value).decode() if isinstance(value, bool | list | dict) else value
+    return _encode(value).decode() if isinstance(value, bool | list | dict) else value

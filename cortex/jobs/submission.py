@@ -44,7 +44,8 @@ class Submission:
 
     def of_files(self, files: list[InputFile], order: Order, start: Start) -> Round:
         """If the output folder holds this very job, that goes on, unless it is complete."""
-        return self._submit(_new_id(), files, _digest(msgspec.json.encode(files)), order, start)
+        versions = [{"url": x.url, "size": x.size, "tag": x.tag} for x in files]
+        return self._submit(_new_id(), files, _digest(msgspec.json.encode(versions)), order, start)
 
     def of_items(self, lines: bytes, order: Order, start: Start) -> Round:
         self._jobs.make_private()
@@ -83,7 +84,7 @@ class Submission:
         row_bytes = self.check(files, order)
         size = order.batch_size or self._batch_size(files, row_bytes, start.workers)
         job = self._stored(id, order, digest, size)
-        job.folder.put("inputs.json", Inputs(files))
+        job.folder.put("inputs.json", Inputs(files, stops_on_doubt=True))
         begun = job.begin(0, start)
         begun.open_queue()  # so that a fault in its settings is told now
         job.output.create(OWNER, Owner(id, self._jobs.root.url))
@@ -97,12 +98,14 @@ class Submission:
         output = Folder(self._jobs.root.stores, str(order.output))
         advice = "choose another folder, or remove that one"
         if (owner := output.get(OWNER, Owner)) is None:
-            results = output.stores.writable(output.url).starting_with(output.place("results"))
-            if any(x.name.endswith((".jsonl", ".csv")) and "/" not in x.name for x in results):
+            if _has_results(output):
                 raise OutputTaken(f"{output.url} holds results already; {advice}")
             return None
         job = self._jobs.find(owner.job_id)
         if job is None or (job.record.inputs, job.record.order) != (digest, order):
+            if job and job.latest().ending() and not any(map(_has_results, (output, job.parts))):
+                output.remove(OWNER)  # such as one that stopped to ask for a flag
+                return None
             how = "had other input or options" if job else f"has its state in {owner.state}"
             raise OutputTaken(
                 f"{output.url} holds the results of job {owner.job_id}, which {how}; {advice}"
@@ -150,6 +153,11 @@ def stop(round: Round) -> bool:
         with suppress(StorageError):  # or the next worker does it
             round.tidy()
     return was_running
+
+
+def _has_results(folder: Folder) -> bool:
+    found = folder.stores.writable(folder.url).starting_with(folder.place("results"))
+    return any(x.name.endswith((".jsonl", ".csv")) and "/" not in x.name for x in found)
 
 
 def _new_id() -> str:

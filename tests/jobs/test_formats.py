@@ -1,8 +1,10 @@
 """What format 1 has stored must always open. The bytes here are never to change."""
 
+import hashlib
 import sqlite3
 from contextlib import closing
 
+from cortex.lib.storage.stores import Stores
 from tests.support import models
 from tests.support.jobs import doubled, json_lines
 from tests.support.process import eventually
@@ -67,6 +69,32 @@ def test_job_goes_on(works, tmp_path):
     assert works.job("retry", works.output).wait() == 1  # the round that was under way
     assert works.job("retry", works.output).wait() == 0
     assert (works.results(), works.notes()) == (doubled(3), [2, "complete", 1, "complete"])
+
+
+def test_job_that_has_not_read_its_input_keeps_to_its_rows(works, tmp_path):
+    """A new job would stop at this header, and would add the partition column."""
+    (works.folder / "predictor.py").write_text(
+        "class PythonPredictor:\n    def predict(self, payload): return payload"
+    )
+    url = works.put("in/city=Rome/a.csv", ["How was it?", "Good.", "Bad."])
+    entry = Stores().of(url).stat(url)
+    files = f'[{{"url":"{url}","size":{entry.size},"tag":"{entry.tag}"}}]'
+    digest = hashlib.sha256(files.encode()).hexdigest()
+    job = {
+        "job.json": (JOB % (ID, works, works.output)).replace("4911c5", digest),
+        "inputs.json": f'{{"files":{files}}}',
+        "done/0/0-0-1318-1-0": "",
+        "rounds/0/start.json": '{"time":1798312669.8,"workers":1,"timeout":null}',
+    }
+    output = {
+        "_job.json": f'{{"job_id":"{ID}","state":"{tmp_path}/kept/api","format":1}}',
+        "results-000000000.jsonl": '{"row":0,"result":"stored"}\n',
+    }
+    models.write_files(tmp_path / "out", output)
+    models.write_files(tmp_path / "kept/api/jobs" / ID, job)
+    flags = "--input", tmp_path / "in", "--output", works.output, "--batch-size", 1
+    assert works.job("submit", works, *flags).wait() == 0
+    assert [x["result"] for x in works.results()] == ["stored", {"How was it?": "Bad."}]
 
 
 def test_requests_are_answered(works, serve, tmp_path):

@@ -5,6 +5,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,9 @@ from cortex.jobs.inputs.cells import Evidence
 from cortex.jobs.inputs.csv_rows import csv_rows
 from cortex.jobs.inputs.files import Attempt, Source
 from cortex.jobs.inputs.json_rows import json_rows
+from cortex.jobs.inputs.orients import refuse_whole_table, table_rows
 from cortex.jobs.inputs.parquet_rows import parquet_rows
+from cortex.jobs.inputs.partitions import Partitions
 from cortex.jobs.state.notes import Table
 from cortex.jobs.state.records import CellType, InputFile, Order
 from cortex.lib.errors import BadInput
@@ -26,6 +29,7 @@ from cortex.lib.wording import listing, quote, suggest
 
 MAX_BATCH_BYTES = 16 * 1024**2  # a batch ends with the row that takes it past this
 _SAMPLE_ROWS = 100
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Rows(Struct, frozen=True):
@@ -44,9 +48,18 @@ class Input:
     """Each method raises BadInput or StorageError."""
 
     def __init__(
-        self, stores: Stores, files: Sequence[InputFile], order: Order, attempt: Attempt
+        self,
+        stores: Stores,
+        files: Sequence[InputFile],
+        order: Order,
+        attempt: Attempt,
+        stops_on_doubt: bool = True,
     ) -> None:
         self._stores, self._files, self._order, self._attempt = stores, files, order, attempt
+        self._stops_on_doubt = stops_on_doubt
+        self._wanted = (*order.keep, *order.columns, *order.reading.types)
+        self._partitions = Partitions(files, order.reading.types)
+        self._doubts: dict[str, str] = {}  # which `column_types` has found, for `batches`
 
     def batches(self, size: int, types: Mapping[str, CellType] | None = None) -> Iterator[Rows]:
         """One may span files that have the same columns. A bare model has no `types`."""
@@ -54,13 +67,16 @@ class Input:
         first: tuple[str, ...] = ()
         for file in self._files:
             with _named(file):
-                table, rows = self._open(file)
+                table, rows = self._open(file, first)
                 if table:
                     table, rows = _in_order(table, rows, first := first or table.columns)
                     if types is None and not self._order.columns:
                         _require_alike(table.columns, first)
+                    if not table.is_text:
+                        rows = map(_json_of, rows)
                 if table and table.is_text and types is not None:
-                    table = replace(table, types=tuple(types[name] for name in table.columns))
+                    kinds = tuple(types[name] for name in table.columns)
+                    table = replace(table, types=kinds, doubts=self._doubts)
                 if table != batch.table:
                     yield from [batch] if batch.rows else ()
                     batch, weight = Rows(table, []), 0
@@ -83,8 +99,9 @@ class Input:
                     continue
                 if table is None:
                     self._check_keys(sample)
-                if self._order.reading.types and not (table and table.is_text):
-                    raise BadInput("its values have their own types; --type is for CSV")
+                elif not table.is_text:
+                    sample = list(map(_json_of, sample))
+                self._check_types(table)
                 return len(Rows(table, sample).encoded()) / len(sample)
         files = self._files
         what = urls.shown(files[0].url) if len(files) == 1 else "the input"
@@ -93,35 +110,66 @@ class Input:
     def column_types(self) -> dict[str, CellType]:
         """From every row of CSV, as the last may be the first to start with a zero."""
         evidence, given = defaultdict[str, Evidence](Evidence), self._order.reading.types
+        first: tuple[str, ...] = ()
         for file in self._files:
             with _named(file):
-                table, rows = self._open(file)
+                table, rows = self._open(file, first)
+                first = first or (table.columns if table else ())
                 if table is None or not table.is_text:
                     continue
-                width, seen = len(table.columns), [evidence[name] for name in table.columns]
-                while some := list(islice(rows, 1 + 20_000 // (width or 1))):
-                    columns = zip(*(row for row in some if len(row) == width), strict=True)
-                    for each, cells in zip(seen, columns, strict=False):
+                header, seen = list(table.columns), [evidence[name] for name in table.columns]
+                while some := list(islice(rows, 1 + 20_000 // (len(header) or 1))):
+                    whole = (row for row in some if len(row) == len(header) and row != header)
+                    for each, cells in zip(seen, zip(*whole, strict=True), strict=False):
                         each.add(cells, table.decimal)
-        return {name: given.get(name) or each.verdict() for name, each in evidence.items()}
+        types = {}
+        for name, each in evidence.items():
+            types[name], doubt = (given[name], None) if name in given else each.verdict()
+            if doubt and self._stops_on_doubt:
+                self._doubts[name] = doubt
+        return types
 
-    def _open(self, file: InputFile) -> tuple[Table | None, Iterator[Any]]:
-        order = self._order
-        source = Source(self._stores, file, order.reading, self._attempt)
-        if source.format not in ("csv", "parquet"):
-            return None, json_rows(source)
-        is_csv = source.format == "csv"
-        table, rows = csv_rows(source, order.reading) if is_csv else parquet_rows(source)
+    def _open(
+        self, file: InputFile, first: Sequence[str] = ()
+    ) -> tuple[Table | None, Iterator[Any]]:
+        """Return a file's table and rows of cells, or None and rows of JSON text.
+
+        `first` has the columns of the first file that has any.
+        """
+        reading, wanted = self._order.reading, self._wanted
+        source = Source(self._stores, file, reading, self._attempt)
+        rows: Iterator[Any]
+        noted: dict[str, CellType] = {}
+        if source.format == "parquet":
+            table, rows, noted = parquet_rows(source)
+        elif source.format == "csv":
+            known = {x.casefold() for x in (*wanted, *first)} if self._stops_on_doubt else None
+            table, rows = csv_rows(source, reading, known)
+        elif reading.orient not in (None, "records", "values"):
+            table, rows = table_rows(json_rows(source), reading.orient, wanted)
+        else:
+            rows = json_rows(source)
+            if self._stops_on_doubt and not (reading.orient or reading.format == "jsonl"):
+                rows = refuse_whole_table(source, rows)
+            return None, self._partitions.in_objects(file, rows)
         for name, count in Counter(table.columns).items():
             if count > 1 and name:
                 raise BadInput(f"two columns are named {quote(name)}; rename one")
         if table.columns:
             if not any(table.columns):
                 raise BadInput("none of its columns has a name")
-            wanted = (*order.keep, *order.columns, *order.reading.types)
+            table, rows = self._partitions.in_table(file, table, rows, noted)
             table = replace(table, columns=_spelled(table.columns, wanted))
             _require(wanted, table.columns, "column")
         return table, rows
+
+    def _check_types(self, table: Table | None) -> None:
+        """Refuse a `--type` that would do nothing."""
+        partitions = {name.casefold() for name in self._partitions.types}
+        for name, kind in self._order.reading.types.items():
+            is_for_cells = table is not None and (table.is_text or kind == "text")
+            if not (is_for_cells or name.casefold() in partitions):
+                raise BadInput("its values have their own types; --type is for CSV")
 
     def _check_keys(self, sample: list[str]) -> None:
         keys: set[str] = set()
@@ -153,8 +201,19 @@ def _in_order(
     def moved(row: Sequence[Any]) -> Sequence[Any]:
         return [row[at] for at in places] if len(row) == len(places) else row
 
-    rows = map(moved, rows) if table.is_text else (json.dumps(moved(json.loads(x))) for x in rows)
-    return replace(table, columns=tuple(moved(table.columns))), rows
+    return replace(table, columns=tuple(moved(table.columns))), map(moved, rows)
+
+
+def _json_of(value: Any) -> str:
+    """Return a value as JSON, with NaN apart from null, and with every digit of a Decimal."""
+    if isinstance(value, Decimal):
+        return str(value)
+    try:
+        return _encode(value)
+    except TypeError:  # it holds a Decimal
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{_encode(k)}:{_json_of(x)}" for k, x in value.items()) + "}"
+        return f"[{','.join(map(_json_of, value))}]"
 
 
 def _require_alike(columns: Sequence[str], first: Sequence[str]) -> None:
@@ -182,5 +241,7 @@ def _named(file: InputFile) -> Iterator[None]:
         raise BadInput(f"{urls.shown(file.url)}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:  # storage's own are StorageErrors by now
         raise BadInput(f"{urls.shown(file.url)}: it is not whole gzip data: {error}") from None
+    except RecursionError:
+        raise BadInput(f"{urls.shown(file.url)}: a value is nested too deeply") from None
     except UnicodeError as error:
         raise BadInput(f"{urls.shown(file.url)}: {error}; save it as UTF-8") from None

@@ -18,9 +18,15 @@ _TRUTHS = {"true": True, "false": False}
 _BOOLEANS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,4})?|nan|inf|infinity)")
-_CODE = re.compile(r"0[0-9]+|\+[0-9]{7,}")  # as a number, it would lose its start
+# As numbers, 007, 008.45, +4930123456, 12E3 and 101 digits would lose their spelling.
+_CODE = re.compile(r"-?0[0-9]+(\.[0-9]*)?|\+[0-9]{7,}|[0-9]{2,}e[0-9]+|-?[0-9]{101,}")
+_BARE_EXPONENT = re.compile(r"[0-9]e[0-9]+")
+_LABEL = re.compile(r"[^\W\d]\D*\d|\d+[-/_]?[^\W\d]")  # AB 1000, V58.6 or 12A, but not 12 kg
+_PLACEHOLDER = re.compile(r"[-?.*\u2013\u2014]+|#[a-z/0]+[!?]")  # for a gap, or a formula's error
+_NUMERIC = ("integer", "long", "number", "exponent")
+_STRAY_SHARE = 0.01
 _DIGITS, _DECIMALS = re.compile(r"[0-9-]*"), re.compile(r"[0-9.eE+-]*")
-_NOT_PLAIN = re.compile(r"\n([0+][0-9]|-?[0-9]{16})")
+_NOT_PLAIN = re.compile(r"\n(-?[0+][0-9]|-?[0-9]{16}|[0-9]+[eE][0-9])")
 _EXACT_FLOATS = 2**53
 _ROUNDED = 10**11  # from here up a spreadsheet writes an exponent, and drops digits
 _EXPECTED = {
@@ -90,39 +96,63 @@ def _whole(word: str) -> int | None:
 
 
 class Evidence:
-    """Of one column's type. Most cells decide, so that a stray word fails its own row, and does
-    not turn every other row's number into text.
-    """
+    """Counts the kinds of cell in one column, in order to choose the column's type."""
 
     def __init__(self) -> None:
         self._kinds = Counter[str]()
+        self._examples: dict[str, str] = {}
 
     def add(self, cells: Sequence[str], decimal: str) -> None:
         if not _NOT_PLAIN.search("\n" + "\n".join(cells)):
             kinds: tuple[CellType, ...] = ("integer", "number")
             if kind := next((x for x in kinds if _all_at_once(cells, x, decimal)), None):
                 self._kinds[kind] += len(cells)
+                self._examples.setdefault(kind, cells[0])
                 return
         for cell, count in Counter(cells).items():
-            self._kinds[_kind_of(cell, decimal)] += count
+            self._kinds[found := _kind_of(cell, decimal)] += count
+            self._examples.setdefault(found, cell)
 
-    def verdict(self) -> CellType:
+    def verdict(self) -> tuple[CellType, str | None]:
+        """Return the likeliest type, and the reason if the cells leave it in doubt.
+
+        A few words among numbers leave no doubt. They fail their own rows, and do not turn
+        every other row's number into text.
+        """
         kinds = self._kinds
-        whole, filled = kinds["integer"] + kinds["long"], kinds.total() - kinds["silent"]
-        if 2 * (whole + kinds["number"]) > filled and not kinds["code"]:
-            needs_digits = kinds["long"] and whole >= kinds["number"]  # a float would drop some
-            return "number" if kinds["number"] and not needs_digits else "integer"
-        return "boolean" if 2 * kinds["boolean"] > filled else "text"
+        numbers = sum(kinds[x] for x in _NUMERIC)
+        typed, filled = max(numbers, kinds["boolean"]), kinds.total() - kinds["silent"]
+        if kinds["code"] or 2 * typed <= filled or kinds["label"] > filled * _STRAY_SHARE:
+            return "text", None
+        kind: CellType = "number" if kinds["number"] or kinds["exponent"] else "integer"
+        kind, others = (kind, ["boolean"]) if typed == numbers else ("boolean", list(_NUMERIC))
+        if filled - typed > max(filled * _STRAY_SHARE, 1):
+            odd = self._example("word", "label", *others)
+            return kind, f"{filled - typed:,} of its {filled:,} cells are no {kind}, such as {odd}"
+        if kind == "number" and kinds["long"]:
+            if kinds["long"] + kinds["integer"] >= kinds["number"]:
+                return "integer", None
+            return kind, f"it has fractions, and {self._example('long')} is too long for a float"
+        if kinds["exponent"] and not kinds["number"]:
+            return kind, f"{self._example('exponent')} may be a number or a code"
+        return kind, None
+
+    def _example(self, *kinds: str) -> str:
+        return quote(next(self._examples[x] for x in kinds if x in self._examples))
 
 
 def _kind_of(cell: str, decimal: str) -> str:
     word = _word(cell, decimal)
-    if word in MISSING or decimals.is_only_grouped(cell.strip(), decimal):
+    if word in MISSING or _PLACEHOLDER.fullmatch(word):
+        return "silent"
+    if decimals.is_only_grouped(cell.strip(), decimal):
         return "silent"
     if _CODE.fullmatch(word):
         return "code"
     if _INTEGER.fullmatch(word):
         return "long" if abs(int(word)) > _EXACT_FLOATS else "integer"
     if _NUMBER.fullmatch(word) or (decimal == decimals.DOUBTED and decimals.is_ambiguous(cell)):
-        return "number"
-    return "boolean" if word in _TRUTHS else "text"
+        return "exponent" if _BARE_EXPONENT.fullmatch(word) else "number"
+    if word in _TRUTHS:
+        return "boolean"
+    return "label" if _LABEL.match(word) else "word"

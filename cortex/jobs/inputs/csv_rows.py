@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from cortex.jobs.inputs.decimals import decimal_mark
 from cortex.jobs.inputs.files import MAX_ROW_BYTES, Source, lines_of
+from cortex.jobs.inputs.headers import NUMBER, has_stray_numbers, is_proven, unclear_header
 from cortex.jobs.state.notes import Table
 from cortex.jobs.state.records import Reading
 from cortex.lib.errors import BadInput
@@ -23,7 +24,6 @@ _SAMPLE_ROWS = 1000
 _MAX_TITLES = 20
 _DELIMITERS = "\t;|,"  # a tie goes to the rarer, as cells often hold commas
 _SAYS_DELIMITER = re.compile(r'"?sep=(.)"?[\r\n]', re.IGNORECASE)  # as Excel reads it
-_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 Row = list[str]
 
@@ -46,7 +46,13 @@ class _Form(Struct):
         return {len(self.rows[0]), *(width for width, _ in usual)}
 
 
-def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
+def csv_rows(
+    source: Source, reading: Reading, known: Collection[str] | None
+) -> tuple[Table, Iterator[Row]]:
+    """Return the table and its rows. `known` has the column names that the job expects.
+
+    With None for `known`, any first row of words is taken for the header.
+    """
     csv.field_size_limit(MAX_ROW_BYTES)
     said = _SAYS_DELIMITER.match(source.head)
     last = "\t" if ".tsv" in source.name.lower() else ","
@@ -59,11 +65,14 @@ def csv_rows(source: Source, reading: Reading) -> tuple[Table, Iterator[Row]]:
     form = max(forms, key=lambda x: (x.fit(), x is forms[-1] and not x.fit(), -x.before))
     columns = _columns(form, reading.has_header, source.head.startswith('"'))
     has_header = reading.has_header is not False
+    is_assumed = False
+    if reading.has_header is None and known is not None:
+        is_assumed = not is_proven(columns, form.rows[1:], known)
     decimal = reading.decimal or decimal_mark(chain(*form.rows[has_header:]), form.delimiter)
     lines = lines_of(source.text("strict", ""))
     reader = _reader(lines, form.delimiter, form.is_spaced, reading, is_strict=True)
     rows = _rows(reader, form.before + has_header, len(columns), form.padding(), source.encoding)
-    return Table(columns, has_header, decimal=decimal), rows
+    return Table(columns, has_header, decimal=decimal, is_header_assumed=is_assumed), rows
 
 
 def _reader(
@@ -106,7 +115,7 @@ def _titles(rows: list[Row]) -> int:
     """How many rows stand above the header. A table of one column must not lose its own."""
     wide = (at for at, row in enumerate(rows[:_MAX_TITLES]) if len(_trimmed(row)) > 1)
     above = rows[: next(wide, 0)]
-    if any(row and _NUMBER.fullmatch(row[0].strip()) for row in above):
+    if any(row and NUMBER.fullmatch(row[0].strip()) for row in above):
         return 0
     are_wide = [len(row) > 1 for row in rows[len(above) + 1 :] if row]
     is_set_off = bool(above) and not _trimmed(above[-1]) and 2 * sum(are_wide) > len(are_wide)
@@ -121,10 +130,8 @@ def _columns(form: _Form, has_header: bool | None, is_quoted: bool) -> tuple[str
     if has_header is False:
         is_padded = all(len(_trimmed(row)) <= len(first) for row in others)
         return tuple(map(str, range(len(first if is_padded else form.rows[0]))))
-    if has_header is None and _may_be_data(list(filter(None, first))):
-        raise BadInput(
-            f"its first row, {listing(first)}, may be names or data; say --header or --no-header"
-        )
+    if has_header is None and has_stray_numbers(first):
+        raise unclear_header(first)
     width = len(form.rows[0])
     is_one_short = width == len(first) and all(len(x) == width + 1 and x[-1] for x in others)
     # Among bare commas, one cell too many is more often a number or a sentence that has split.
@@ -137,16 +144,6 @@ def _columns(form: _Form, has_header: bool | None, is_quoted: bool) -> tuple[str
             "or give --delimiter"
         )
     return tuple(first)
-
-
-def _may_be_data(names: list[str]) -> bool:
-    """Numbers pass for names if they count up: from 0 as in pandas, or after a word as years do."""
-    numbers = list(filter(_NUMBER.fullmatch, names))
-    if len(numbers) < 2 or not re.fullmatch("[0-9]{1,4}", numbers[0]):
-        return bool(numbers)
-    start = int(numbers[0])
-    is_counting = numbers == list(map(str, range(start, start + len(numbers))))
-    return not (is_counting and (start == 0 or names[0] != numbers[0]))
 
 
 def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str) -> Iterator[Row]:

@@ -92,6 +92,8 @@ class Source:
         named = format_by_name(file.url)
         if reading.usual_format and named in ("json", "jsonl"):
             named = None
+        if reading.orient and (named or reading.usual_format) in ("jsonl", "values"):
+            named = "json"
         self.format = reading.format or named or reading.usual_format or self._guess(head)
 
     def _peek(self, size: int) -> bytes:

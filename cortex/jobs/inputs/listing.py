@@ -1,11 +1,15 @@
 """Finds a job's files: those that its owner names, or those that a caller may reach."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from msgspec.structs import replace
+
 from cortex.jobs.inputs.files import format_by_name
 from cortex.jobs.inputs.globs import Glob
+from cortex.jobs.inputs.partitions import partition_of
 from cortex.jobs.state.records import InputFile
 from cortex.lib.errors import BadInput, Forbidden, InputError, NotInStorage
 from cortex.lib.log import logger
@@ -15,9 +19,13 @@ from cortex.lib.storage.base import MAX_FILES, Entry, is_litter
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote
 
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|_(?![^/]*=[^/]*/))")  # _year=2024/ is a partition
+
 
 def as_inputs(entries: Iterable[Entry]) -> list[InputFile]:
-    files = [InputFile(x.url, x.size, x.tag) for x in islice(entries, MAX_FILES + 1)]
+    """Return the job's records of these files. Each entry is named from the input folder down."""
+    some = islice(entries, MAX_FILES + 1)
+    files = [InputFile(x.url, x.size, x.tag, partition_of(x.name)) for x in some]
     if len(files) > MAX_FILES:
         raise BadInput(f"a job reads at most {MAX_FILES:,} files")
     return files
@@ -43,7 +51,7 @@ def named_files(
 
 
 def _is_data(entry: Entry, output: str | None) -> bool:
-    is_hidden = any(part.startswith((".", "_", "~$")) for part in entry.name.split("/"))
+    is_hidden = _HIDDEN.search(entry.name)
     return not (is_hidden or is_litter(entry.name) or (output and _is_under(entry.url, output)))
 
 
@@ -93,4 +101,4 @@ class Fence:
                     continue
                 is_excluded = is_litter(entry.name) or any(x.matches(entry.url) for x in excludes)
                 if not is_excluded and self._real(entry.url):  # no link leads out
-                    yield entry
+                    yield replace(entry, name=entry.url[prefix.rfind("/") + 1 :])

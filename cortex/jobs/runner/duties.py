@@ -7,11 +7,12 @@ from time import perf_counter
 
 from msgspec.structs import astuple, replace
 
+from cortex.jobs.inputs.headers import unclear_header
 from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
 from cortex.jobs.runner.model_rows import BareModel
 from cortex.jobs.runner.orders import Assignment, Call, Called, Trouble, Work, Worked
 from cortex.jobs.runner.predictor_rows import AsList, OneAtATime
-from cortex.jobs.runner.rows import Failure, Rows, rows_of
+from cortex.jobs.runner.rows import Failure, Rows, TableRows, rows_of
 from cortex.jobs.state.records import CellType, Pins
 from cortex.jobs.state.results import storable
 from cortex.lib.api import Api
@@ -21,6 +22,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.predictor.tracebacks import user_traceback
+from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.wording import listing, quote, suggest
@@ -48,10 +50,29 @@ class Duties:
     def _work(self, order: Work) -> Worked:
         if order.batch:
             self._rows = rows_of(order.batch, self._assignment.order, self._annotated)
+            if isinstance(self._rows, TableRows) and not isinstance(self._way, BareModel):
+                self._refuse_doubts(self._rows)
         assert self._rows is not None
         outcomes = self._way.run(self._rows, order.places)
         failed = list(map(type, outcomes)).count(Failure)
         return Worked(self._rows.lines(order.places, outcomes), failed)
+
+    def _refuse_doubts(self, rows: TableRows) -> None:
+        """Stop the job if a header or type is unclear, and the predictor does not settle it."""
+        table, predictor = rows.table, self._api.spec.predictor
+        declared = [x.name for x in predictor.signature.inputs] if predictor.signature else []
+        own = [name for name in rows.names if name not in rows.implied]
+        is_named = not {*declared, *self._api.predictor().columns}.isdisjoint(own)
+        # Code that reads several columns by name fails by itself if the names are data.
+        is_by_place = len(own) == 1 or isinstance(predictor.convention, SeldonSettings)
+        if table.is_header_assumed and is_by_place and not is_named:
+            raise JobError(f"the input: {unclear_header(own)}")
+        for name in table.doubts.keys() & set(rows.names) - {*declared, *self._annotated}:
+            kind = table.types[rows.places[name]]
+            raise JobError(
+                f"column {quote(name)}: {table.doubts[name]}; "
+                f"say --type {quote(f'{name}=text')} or --type {quote(f'{name}={kind}')}"
+            )
 
     @cached_property
     def _annotated(self) -> dict[str, CellType]:

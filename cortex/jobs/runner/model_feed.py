@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from cortex.jobs.inputs.cells import Unfit, read_column
+from cortex.jobs.inputs.headers import unclear_header
 from cortex.jobs.runner.rows import Rows, TableRows
 from cortex.jobs.state.records import CellType, Order
 from cortex.lib.errors import InputError, JobError
@@ -27,7 +28,7 @@ class Feeder:
     def __init__(self, signature: Signature) -> None:
         self._inputs = {field.name: field for field in signature.inputs}
         self._required = [field for field in signature.inputs if field.required]
-        self._sources: dict[tuple[str, ...], Sources] = {}
+        self._sources: dict[tuple[tuple[str, ...], bool], Sources] = {}
 
     def alone(self, rows: Rows, at: int) -> Any:
         """A row of JSON is what the body of a request would be."""
@@ -49,8 +50,9 @@ class Feeder:
         self, rows: Rows, names: tuple[str, ...], column: Callable[[str], list[Any]]
     ) -> Given:
         table = rows.table if isinstance(rows, TableRows) else None
-        if names not in self._sources:
-            self._sources[names] = self._match(names, rows.order)
+        if (key := (names, bool(table and table.is_header_assumed))) not in self._sources:
+            implied = rows.implied if isinstance(rows, TableRows) else set()
+            self._sources[key] = self._match(*key, implied, rows.order)
 
         def read(source: str | tuple[str, ...], kind: TensorType | None, fill: object) -> Array:
             assert kind is not None
@@ -70,13 +72,17 @@ class Feeder:
             has_no_row_axis = kind.shape and array.ndim > len(kind.shape)
             return array[0] if has_no_row_axis and len(array) == 1 else array
 
-        return Given({field.name: x for field, x in self._sources[names].items()}, read)
+        return Given({field.name: x for field, x in self._sources[key].items()}, read)
 
-    def _match(self, names: tuple[str, ...], order: Order) -> Sources:
+    def _match(
+        self, names: tuple[str, ...], is_header_assumed: bool, implied: set[str], order: Order
+    ) -> Sources:
         try:
             keys = match_keys(names, self._inputs)
         except Misfit as misfit:
             raise JobError(misfit.problem) from None
+        if is_header_assumed and not keys and len(self._required) == 1:
+            raise JobError(f"the input: {unclear_header(names)}")
         missing = [field.name for field in self._required if field.name not in keys]
         for field in (*self._required, *(self._inputs[name] for name in keys)):
             if not isinstance(field.type, TensorType):
@@ -90,7 +96,7 @@ class Feeder:
         field = self._required[0]
         declared = cast(TensorType, field.type).shape
         taken = {*(() if order.columns else order.keep), *keys.values()} - {keys.get(field.name)}
-        features = tuple(name for name in names if name not in taken)
+        features = tuple(name for name in names if name not in taken and name not in implied)
         fits = bool(features) and _takes(len(features), declared)
         # Of the columns x, y and z, the first may have the input's name by chance.
         if missing or (fits and (order.columns or not _takes(1, declared))):

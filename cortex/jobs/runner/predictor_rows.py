@@ -1,18 +1,18 @@
 """Puts a batch's rows to user code: one at a time, or to a BatchAPI's, as a list."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cortex.jobs.runner.batch_results import row_results
 from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
-from cortex.jobs.runner.rows import Failure, Outcome, Rows
+from cortex.jobs.runner.rows import Failure, Outcome, Rows, read_exact
 from cortex.lib.api import Api
-from cortex.lib.call import Request
+from cortex.lib.call import RawResponse, Request, Streamed
 from cortex.lib.context import CallContext
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.seldon import SeldonSettings
-from cortex.lib.tensor.json_writer import write_each, write_json
+from cortex.lib.tensor.json_writer import write_json
 
 
 class OneAtATime:
@@ -83,8 +83,12 @@ class AsList:
         context = CallContext(name)
         split = partial(_one_for_each, len(places), context)
         try:
-            request = Request(body, name, version=self._version, serialise=split)
+            request = Request(
+                body, name, version=self._version, serialise=split, serialise_chunk=write_json
+            )
             result = self._api.rehearse(request, context)
+            if type(result.value) is not list:
+                return row_results(read_exact(json_of(result)), len(places))
         except HTTPError as error:
             is_worth_it = is_worth_repeating(error)
             if half := len(places) // 2:
@@ -96,12 +100,9 @@ class AsList:
         return outcomes
 
 
-def _one_for_each(count: int, context: CallContext, value: Any) -> list[Outcome]:
-    """Cortex threw away what was returned, so no value can fail a batch."""
-    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-    # The client's list of outputs may be as long as the batch by chance.
-    if is_list and len(value) == count and value is not context.outputs:
-        is_frame = hasattr(value, "iterrows")
-        with suppress(HTTPError):
-            return [*write_each(value.to_dict("records") if is_frame else value)]
-    return [b"null"] * count
+def _one_for_each(count: int, context: CallContext, value: Any) -> Any:
+    """Divide a returned value among the rows. A stream or response is left to be read first."""
+    if type(value) is RawResponse or type(value) is Streamed:
+        return value
+    is_model_outputs = isinstance(value, list) and value is context.outputs
+    return row_results(value, count, is_model_outputs=is_model_outputs)

@@ -1,12 +1,15 @@
 """A batch's rows as payloads, and their outcomes as lines."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
 import msgspec
+import orjson
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -27,6 +30,22 @@ class Failure(Struct, frozen=True):
 Outcome = bytes | Failure  # the first is JSON
 
 
+_UNALTERED = frozenset({str, int, bool, type(None)})  # by `read_json`
+
+
+def read_exact(data: bytes, constant: Callable[[str], object] = orjson.Fragment) -> Any:
+    """Read valid JSON so that `write_json` gives each number back with the digits that it had.
+
+    `constant` makes the value for NaN, Infinity or -Infinity.
+    """
+    return json.loads(data, parse_float=orjson.Fragment, parse_constant=constant)
+
+
+def _kept_constant(word: str) -> str | None:
+    """Return NaN as null and an infinity as text, as the results are strict JSON."""
+    return None if word == "NaN" else word
+
+
 class Rows(ABC):
     """Each method goes by a row's place in the batch."""
 
@@ -38,7 +57,8 @@ class Rows(ABC):
         """Made anew each time, as a try that fails may have changed it. Raises InputError."""
 
     @abstractmethod
-    def as_given(self, at: int) -> Any: ...
+    def as_given(self, at: int) -> Any:
+        """Return the row as the input has it, for `write_json`."""
 
     @abstractmethod
     def kept(self, at: int) -> list[Any]: ...
@@ -77,19 +97,26 @@ class JsonRows(Rows):
 
     def as_given(self, at: int) -> Any:
         try:
-            return read_json(self._lines[at])
+            read_json(self._lines[at])
+            return orjson.Fragment(self._lines[at])
         except InputError:
             return self._lines[at].decode(errors="replace")
 
     def kept(self, at: int) -> list[Any]:
-        value = self.as_given(at)
-        return [value.get(x) if isinstance(value, dict) else None for x in self.order.keep]
+        line, keep = self._lines[at], self.order.keep
+        with suppress(InputError):
+            if isinstance(value := read_json(line), dict):
+                if not _UNALTERED.issuperset(type(value.get(name)) for name in keep):
+                    value = read_exact(line, _kept_constant)
+                return list(map(value.get, keep))
+        return [None] * len(keep)
 
 
 class TableRows(Rows):
-    def __init__(self, batch: Batch, order: Order, table: Table) -> None:
+    def __init__(self, batch: Batch, order: Order, table: Table, as_text: Set[str]) -> None:
         super().__init__(batch, order)
-        self.table = table
+        self._as_text = as_text
+        self.table, self._data = table, batch.rows
         self.cells: list[list[Any]] = (msgspec.json.decode if table.is_text else read_json)(
             batch.rows
         )
@@ -97,6 +124,11 @@ class TableRows(Rows):
         self._kept = [self.places[name] for name in order.keep]
         # One with no name holds the numbers that pandas or R gave the rows.
         self.names = order.columns or tuple(filter(None, table.columns))
+        # These have no place among the file's columns, so what goes by places leaves them out.
+        implied = set() if order.columns else {name.casefold() for name in table.implied}
+        self.implied = {name for name in self.names if name.casefold() in implied}
+        if not table.has_header:
+            self.names = tuple(name for name in self.names if name not in self.implied)
 
     def check(self, at: int) -> None:
         if (count := len(self.cells[at])) != (width := len(self.table.columns)):
@@ -116,12 +148,30 @@ class TableRows(Rows):
         )
         return dict(zip(whole, zip(*columns, strict=True), strict=True))
 
+    @cached_property
+    def _digits(self) -> Any:
+        return json.loads(self._data, parse_float=str, parse_int=str, parse_constant=str)
+
+    @cached_property
+    def _exact(self) -> Any:
+        return read_exact(self._data)
+
+    @cached_property
+    def _exact_to_keep(self) -> Any:
+        return read_exact(self._data, _kept_constant)
+
+    def _cell(self, at: int, place: int) -> Any:
+        """Return a cell that has its own type. A number in a column of text becomes its digits."""
+        cell = self.cells[at][place]
+        is_text = self.table.columns[place] in self._as_text
+        return self._digits[at][place] if is_text and type(cell) in (int, float) else cell
+
     def payload(self, at: int) -> Any:
         self.check(at)
         if self.table.is_text:
             values = self._typed[at]
         else:
-            cells = (self.cells[at][self.places[name]] for name in self.names)
+            cells = (self._cell(at, self.places[name]) for name in self.names)
             values = tuple(deepcopy(x) if isinstance(x, list | dict) else x for x in cells)
         if Unfit in map(type, values):
             name, cell = next(
@@ -131,12 +181,14 @@ class TableRows(Rows):
         return dict(zip(self.names, values, strict=True)) if self.table.has_header else list(values)
 
     def as_given(self, at: int) -> Any:
-        row, table = self.cells[at], self.table
+        row, table = (self.cells if self.table.is_text else self._exact)[at], self.table
         is_record = table.has_header and len(row) == len(table.columns)
         return dict(zip(table.columns, row, strict=True)) if is_record else row
 
     def kept(self, at: int) -> list[Any]:
         row = self.cells[at]
+        if any(type(row[each]) not in _UNALTERED for each in self._kept if each < len(row)):
+            row = self._exact_to_keep[at]
         return [row[each] if each < len(row) else None for each in self._kept]
 
 
@@ -147,4 +199,5 @@ def rows_of(batch: Batch, order: Order, annotated: Mapping[str, CellType] = {}) 
     if table.types:
         types = tuple(map(annotated.get, table.columns, table.types))
         table = replace(table, types=types)
-    return TableRows(batch, order, table)
+    as_text = {name for name, x in {**annotated, **order.reading.types}.items() if x == "text"}
+    return TableRows(batch, order, table, as_text)

@@ -17,6 +17,9 @@ class Table(Struct, frozen=True):
     is_text: bool = True  # each cell, as in CSV
     decimal: str = "."
     types: tuple[CellType, ...] = ()  # for a predictor
+    doubts: dict[str, str] = {}  # why a column's type is unclear, unless the predictor declares it
+    is_header_assumed: bool = False  # nothing in the file shows that its first row is no data
+    implied: tuple[str, ...] = ()  # columns that the file does not store, such as partitions
 
 
 class BatchNote(Struct, frozen=True, tag="batch"):

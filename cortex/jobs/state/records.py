@@ -12,6 +12,7 @@ MAX_TIMEOUT = 365 * 24 * 3600
 
 # "values" is Cortex's way with JSON: one value after another, of which an array is just one.
 InputFormat = Literal["jsonl", "json", "values", "csv", "parquet"]
+Orient = Literal["records", "values", "columns", "index", "split", "table"]  # as in pandas
 CellType = Literal["text", "integer", "number", "boolean"]
 Outcome = Literal[
     "succeeded",
@@ -29,10 +30,14 @@ class InputFile(Struct, frozen=True):
     url: str
     size: int
     tag: str
+    partition: dict[str, str | None] = {}  # from the names of its folders
 
 
 class Inputs(Struct, frozen=True):
     files: list[InputFile]
+    # Without it, an unclear header, type or orient is taken in the likeliest way. A job keeps
+    # the rule that it was submitted under, as it cannot be given a flag when it resumes.
+    stops_on_doubt: bool = False
 
 
 class Reading(Struct, frozen=True):
@@ -46,6 +51,7 @@ class Reading(Struct, frozen=True):
     has_header: bool | None = None
     has_quotes: bool = True
     types: dict[str, CellType] = {}
+    orient: Orient | None = None
 
 
 class Order(Struct, frozen=True):

@@ -65,9 +65,12 @@ class Sender:
         job, patiently = self._job, self._patiently
         if (inputs := patiently(job.folder.get, "inputs.json", Inputs)) is None:
             raise BadInput(f"{job.folder.place('inputs.json')} has been removed")
-        source = Input(job.folder.stores, inputs.files, job.record.order, self._attempt)
+        stores, order = job.folder.stores, job.record.order
+        source = Input(stores, inputs.files, order, self._attempt, inputs.stops_on_doubt)
         index = first = 0
         for batch in source.batches(job.record.batch_size, self._types(source)):
+            if (mark := self._mark(index)) and mark.rows != len(batch.rows):
+                raise BadInput(f"batch {index} had other rows when the job began; submit it anew")
             if self._is_needed(index):
                 note = replace(self._note(index), first=first, count=len(batch.rows))
                 body = write_note(replace(note, table=batch.table), batch.encoded())

@@ -4,6 +4,7 @@ import io
 
 import pyarrow
 import pytest
+from msgspec.structs import replace
 from pyarrow import parquet
 
 from cortex.jobs.inputs.batches import Input
@@ -29,9 +30,13 @@ class Files:
             Order(reading=Reading(**reading), keep=keep, columns=columns),
         )
         for name, data in named.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
         stores, urls = Stores(), [str(folder / name) for name in named]
-        entries = as_inputs(stores.of(url).stat(url) for url in urls)
+        entries = as_inputs(
+            replace(stores.of(url).stat(url), name=name)
+            for name, url in zip(named, urls, strict=True)
+        )
         self.input = Input(stores, entries, self.order, lambda read: read())
 
     def batches(self, size=100, is_bare=False):

@@ -17,7 +17,7 @@ def unfit(kind, cell, advice=""):
 
 
 def table(cells, delimiter):
-    return f"k{delimiter}x\n" + "".join(f'k{delimiter}"{cell}"\n' for cell in cells)
+    return f"k{delimiter}x\n" + "".join(f'0{delimiter}"{cell}"\n' for cell in cells)
 
 
 @pytest.fixture
@@ -50,6 +50,15 @@ def column(read):
         (["1.5", "(1.5)", "2"], [1.5, unfit("a number", "(1.5)"), 2.0]),
         (["1.5", "1e999"], [1.5, unfit("a number", "1e999")]),
         (["1", "one"], ["1", "one"]),
+        (["1.5", "008.45"], ["1.5", "008.45"]),
+        (["1", "-007"], ["1", "-007"]),
+        (["1.5", "12E3"], ["1.5", "12E3"]),
+        (["1", "9" * 101], ["1", "9" * 101]),
+        (["1", "2", "12A"], ["1", "2", "12A"]),
+        (["250.1", "401.9", "V58.6"], ["250.1", "401.9", "V58.6"]),
+        (["1", "2", "12 kg"], [1, 2, unfit("a whole number", "12 kg")]),
+        (["1", "?", "-"], [1, unfit("a whole number", "?"), unfit("a whole number", "-")]),
+        (["1"] * 100 + ["l2"], [1] * 100 + [unfit("a whole number", "l2")]),
     ],
 )
 def test_type_is_inferred(column, cells, values):
@@ -68,6 +77,20 @@ def test_type_is_inferred(column, cells, values):
 )
 def test_type_is_set(column, kind, cells, values):
     exactly(column(cells, types={"x": kind}), values)
+
+
+@pytest.mark.parametrize(
+    ("cells", "doubt"),
+    [
+        (["1", "2", "3", "x y", "z"], '2 of its 5 cells are no integer, such as "x y"'),
+        (["true"] * 3 + ["2", "3"], '2 of its 5 cells are no boolean, such as "2"'),
+        (["7", "1E5"], '"1E5" may be a number or a code'),
+        (["0.5", "1.5", "9" * 17], f'it has fractions, and "{"9" * 17}" is too long for a float'),
+    ],
+)
+def test_type_is_in_doubt(files, cells, doubt):
+    ((rows, _),) = files({"a.csv": table(cells, ",")}).batches()
+    assert rows.table.doubts == {"x": doubt}
 
 
 def test_last_row_of_the_last_file_counts_towards_the_type(files):

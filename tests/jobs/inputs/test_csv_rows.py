@@ -62,7 +62,10 @@ def test_untidy_file_gives_the_same_rows(read, form):
         ("1,2,\n3,4,5\n", {"has_header": False}, [[1, 2, None], [3, 4, 5]]),
         ("1,5;2,5\n", {"has_header": False}, [[1.5, 2.5]]),
         ("7,9\n1,2\n", {"has_header": True}, [{"7": 1, "9": 2}]),
-        ("0,1\n5,6\n", {}, [{"0": 5, "1": 6}]),
+        ("0,1\n0.5,60\n", {}, [{"0": 0.5, "1": 60}]),
+        (",0,1\n0,5,6\n", {}, [{"0": 5, "1": 6}]),
+        ("How are you?,Age\nFine.,31\n", {}, [{"How are you?": "Fine.", "Age": 31}]),
+        ("How are you?\nFine.\n", {"keep": ("How are you?",)}, [{"How are you?": "Fine."}]),
         ("id,2023,2024\na,1,2\n", {}, [{"id": "a", "2023": 1, "2024": 2}]),
         ('a,b\n"x,\r\n""y""",5" disk\n', {}, [{"a": 'x,\r\n"y"', "b": '5" disk'}]),
         ("a;b\nx, y, z;w\n", {}, [{"a": "x, y, z", "b": "w"}]),
@@ -136,6 +139,30 @@ def test_fault_is_named(fault, case):
 )
 def test_column_that_is_asked_for_must_be_there(fault, order):
     assert fault(PLAIN, **order) == 'it has no column "nme"; did you mean "name"?'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "I loved it.\nAwful.\n",
+        "the plot was thin\ngreat\n",
+        "0,1\n1,0\n",
+        "bob,3,4\nann,7,1\n",
+        "2024-01-31,rain\n2024-02-01,sun\n",
+        "AB 1000\nAB 1001\n",
+        "red,small\nblue,large\nred,large\n",
+        "true,x\nfalse,y\n",
+        "ann@example.org\nbo@example.org\n",
+        "NA,x\n1,y\n2,x\n",
+    ],
+)
+def test_first_row_that_looks_like_data_is_not_taken_for_names(fault, data):
+    assert fault(data).endswith("may be names or data; say --header or --no-header")
+
+
+def test_later_file_with_no_header_is_noticed(files):
+    made = files({"a.csv": "text\nGood.\n", "b.csv": "Bad.\nFine.\n"})
+    assert made.fault("b.csv").startswith('its first row, "Bad.", may be names or data')
 
 
 def test_long_cell_is_read(read):

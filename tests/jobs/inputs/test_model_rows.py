@@ -60,6 +60,17 @@ def test_lone_input(score, shape, data, order, rows):
     assert score(identity(shape=shape), data, **order) == [{"y": row} for row in rows]
 
 
+@pytest.mark.parametrize("name", ["text", "Review Text", "X"])
+def test_header_above_text_is_known_by_its_name(score, name):
+    assert score(identity("object", ["N"]), f"{name}\ngood\n") == [{"y": "good"}]
+
+
+def test_lone_input_takes_a_partition_column_only_where_it_is_put(score):
+    model, data = identity(shape=["N", "M"]), parquet_of({"a": [1], "b": [3]})
+    assert score(model, data, "k=2/a.parquet") == [{"y": [1, 3]}]
+    assert score(model, data, "k=2/a.parquet", columns=("a", "k", "b")) == [{"y": [1, 2, 3]}]
+
+
 def test_parquet_list_is_a_tensor(score):
     data = parquet_of({"id": ["a", "b"], "x": [[1, 2, 3], [4, 5, 6]]})
     assert score(identity(shape=[3]), data, "a.parquet") == [{"y": [1, 2, 3]}, {"y": [4, 5, 6]}]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from cortex.jobs.state.records import MAX_BATCH_ROWS, MAX_TIMEOUT, CellType
+from cortex.jobs.state.records import MAX_BATCH_ROWS, MAX_TIMEOUT, CellType, Orient
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.wording import one_line
@@ -53,6 +53,8 @@ class BatchOrder(TaskOrder, kw_only=True):
     keep: _Few = ()
     columns: _Few = ()
     types: Annotated[dict[str, CellType], Meta(max_length=1000)] = {}
+    header: bool | None = None
+    orient: Orient | None = None
     model: Annotated[str, Meta(max_length=128)] | None = None
 
 

@@ -100,7 +100,9 @@ def _submit_batch(given: BatchOrder, start: Start, desk: Desk, is_dry: bool) -> 
     source, redrive = sources[0], given.sqs_dead_letter_queue
     order = Order(
         config=given.config or {},
-        reading=Reading(usual_format="values", types=given.types),
+        reading=Reading(
+            usual_format="values", has_header=given.header, types=given.types, orient=given.orient
+        ),
         columns=given.columns,
         keep=given.keep,
         model=given.model,

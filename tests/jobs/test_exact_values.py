@@ -1,0 +1,142 @@
+"""A job keeps every value, or stops and names the flag that settles what is unclear."""
+
+import csv
+import json
+from datetime import datetime
+from decimal import Decimal
+
+import pandas as pd
+import pytest
+
+from tests.support.models import identity, read_files, write_files
+
+ECHO = "class PythonPredictor:\n    def predict(self, payload): return payload"
+LONG = "12345678901234567.89"
+
+
+@pytest.fixture
+def submit(works, tmp_path):
+    """Run a job over the folder `in`, with a predictor that gives each row back."""
+    (works.folder / "predictor.py").write_text(ECHO)
+
+    def submit(*flags, target=works, source=tmp_path / "in"):
+        job = works.job("submit", target, "--input", source, "--output", works.output, *flags)
+        return job.wait(), job.log
+
+    return submit
+
+
+def test_partitioned_parquet_in_s3_keeps_years_digits_and_columns(submit, bucket, tmp_path):
+    frame = pd.DataFrame(
+        {
+            "until": pd.Series([datetime(9999, 12, 31)] * 2, dtype="datetime64[us]"),
+            "amount": [Decimal(LONG), Decimal("0.25")],
+            "city": ["São Paulo/SP", None],
+            "_zip": ["10115", "01067"],
+        }
+    )
+    options = {"partition_cols": ["city", "_zip"], "use_deprecated_int96_timestamps": True}
+    frame.to_parquet(tmp_path / "set", **options)
+    for name, data in read_files(tmp_path / "set").items():
+        bucket.put(f"set/{name}", data)
+    status, log = submit("--keep", "amount,city", source=f"{bucket.url}/set")
+    assert status == 0, log
+    lines = (tmp_path / "out/results-000000000.jsonl").read_text().splitlines()
+    rows = [json.loads(line, parse_float=str) for line in lines]
+    assert [(x["amount"], x["city"], x["result"]["_zip"], x["result"]["until"]) for x in rows] == [
+        (LONG, "São Paulo/SP", "10115", "9999-12-31T00:00:00"),
+        ("0.25", None, "01067", "9999-12-31T00:00:00"),
+    ]
+
+
+def test_kept_json_numbers_reach_csv_results_with_their_digits(submit, tmp_path):
+    values = [LONG, "9" * 30, "1.50", f'{{"deep":[{LONG}]}}', "-Infinity"]
+    write_files(tmp_path, {"in/a.jsonl": "".join(f'{{"id":{x}}}\n' for x in values)})
+    assert submit("--keep", "id", "--format", "csv")[0] == 0
+    with (tmp_path / "out/results.csv").open(newline="") as file:
+        assert [row["id"] for row in csv.DictReader(file)] == values
+
+
+def test_failed_rows_are_shown_with_their_digits(works, submit, tmp_path):
+    (works.folder / "predictor.py").write_text(ECHO.replace("return payload", "1 / 0"))
+    parquet = pd.DataFrame({"x": [Decimal(LONG)]}).to_parquet()
+    write_files(tmp_path, {"in/a.jsonl": f'{{"x":{LONG}}}', "in/b.parquet": parquet})
+    assert submit()[0] == 1
+    shown = works.job("failures", works.output)
+    assert (shown.wait(), shown.log.count(f'"input":{{"x":{LONG}}}')) == (0, 2)
+
+
+def test_codes_stay_text_and_an_unclear_column_stops_the_job(works, submit, tmp_path):
+    rows = [
+        {"icd": "008.45", "well": "12E3", "ticket": "AB 1000", "age": "unknown"},
+        {"icd": "250.1", "well": "15", "ticket": "1003", "age": "31"},
+    ]
+    rows = [rows[0]] * 30 + [rows[1]] * 70
+    write_files(tmp_path, {"in/a.csv": pd.DataFrame(rows).to_csv(index=False)})
+    status, log = submit()
+    assert (status, works.results()) == (1, [])
+    assert 'say --type "age=text" or --type "age=integer"' in log
+    assert submit("--type", "age=text")[0] == 0
+    assert [line["result"] for line in works.results()] == rows
+
+
+def test_first_row_of_text_is_not_lost(works, submit, tmp_path):
+    texts = ["terrible", "great movie", "would watch again"]
+    write_files(tmp_path, {"in/a.csv": "\n".join(texts), "m.onnx": identity("object", ["N"])})
+    for target in (works, tmp_path / "m.onnx"):
+        status, log = submit("--output", tmp_path / f"out-{target is works}", target=target)
+        assert (status, "say --header or --no-header" in log) == (1, True)
+    assert submit("--no-header", target=tmp_path / "m.onnx")[0] == 0
+    assert [line["result"]["y"] for line in works.results()] == texts
+
+
+def test_pandas_json_is_not_taken_for_one_row(works, submit, tmp_path):
+    rows = [{"a": 1, "b": "x"}, {"a": 2, "b": "y"}]
+    write_files(tmp_path, {"in/a.json": pd.DataFrame(rows).to_json()})
+    status, log = submit()
+    assert (status, "--orient columns" in log) == (1, True)
+    assert submit("--orient", "columns")[0] == 0
+    assert [line["result"] for line in works.results()] == rows
+
+
+RETURNING = """
+import numpy as np, pandas as pd, pyarrow as pa
+
+class ONNXPredictor:
+    def __init__(self, onnx_client, config):
+        self.client = onnx_client
+
+    def predict(self, payload):
+        n = [row["n"] for row in payload]
+        return eval(payload[0]["code"], {**globals(), "n": n, "client": self.client})
+"""
+ADVICE = "; return a list with one item for each row, a dict of such lists, or None"
+SHAPES = {  # what is returned for the rows 1 and 2, and the result or error of each
+    "None": [None, None],
+    "np.array(n)": [1, 2],
+    "(x for x in n)": [1, 2],
+    "{'score': n}": [{"score": 1}, {"score": 2}],
+    "{'a': {'b': pd.Series(n)}, 'v': 7}": [{"a": {"b": 1}, "v": 7}, {"a": {"b": 2}, "v": 7}],
+    "pd.DataFrame({'id': n, 's': 0}).set_index('id')": [{"id": 1, "s": 0}, {"id": 2, "s": 0}],
+    "pa.table({'s': n})": [{"s": 1}, {"s": 2}],
+    "n, n, [0] * len(n)": [[1, 1, 0], [2, 2, 0]],
+    "n, [0] * len(n)": [[1, 0], [2, 0]],
+    "tuple([x, 0] for x in n)": [[1, 0], [2, 0]],
+    "client.predict(n)": [[1], [2]],
+    "{'written': len(n), 'failed': []}": [{"written": 2, "failed": []}] * 2,
+    "'ok'": ["ok", "ok"],
+    "[1, object()]": [1, "result has a value of type object, which has no JSON form"],
+    "object()": [f"result has a value of type object, which has no JSON form{ADVICE}"] * 2,
+    "n * 2": [f"result has 4 items, and the batch has 2 rows{ADVICE}"] * 2,
+    "{'s': n * 2}": [f'result["s"] has 4 items, and the batch has 2 rows{ADVICE}'] * 2,
+    "'x' * 5000": [f"result is one value of over 4 KiB for a batch of 2 rows{ADVICE}"] * 2,
+}
+
+
+def test_whatever_a_batch_api_returns_is_in_its_results_or_fails_its_rows(works):
+    write_files(works.folder, {"predictor.py": RETURNING, "m.onnx": identity(shape=["N"])})
+    works.spec("kind: BatchAPI", code="predictor: {path: predictor.py, models: {path: m.onnx}}")
+    job = works.submit([{"code": x, "n": n} for x in SHAPES for n in (1, 2)], "--batch-size", 2)
+    assert job.wait() == 1
+    found = [line.get("result", line.get("error")) for line in works.results()]
+    assert {code: found[2 * at : 2 * at + 2] for at, code in enumerate(SHAPES)} == SHAPES, job.log
