@@ -135,6 +135,24 @@ def test_stalled_calls_streams_and_frames_keep_nobody_out(serve, project):
         eventually(is_served)
 
 
+def test_callers_move_off_an_old_connection_and_lose_no_call(serve, obliging):
+    folder = waiting(obliging, "limits: {max_connection_age: 100ms}")
+    server = serve(folder, "--grpc-port", 0, "--workers", 2, "--threads", 2)
+    infer, pids = server.grpc.method(V2, "ModelInfer"), set()
+    held = infer.future(request("wait"), timeout=PATIENCE)
+    server.expect("at the gate")
+
+    def has_reached_both():
+        for call in [infer.future(request(), timeout=PATIENCE) for _ in range(8)]:
+            reply = call.result()
+            pids.add((reply.outputs[0].SerializeToString(), *reply.raw_output_contents[:1]))
+        return len(pids) == 2
+
+    eventually(has_reached_both)
+    folder.open_gate()
+    assert held.result().outputs
+
+
 def test_no_call_is_lost_when_workers_are_replaced_and_an_unload_outlasts_them(serve, project):
     files = {f"m/{name}/m.onnx": models.times(3) for name in ("kept", "dropped")}
     folder = project("predictor: {models: {dir: m}}", files=files)

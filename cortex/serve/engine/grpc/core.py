@@ -6,7 +6,6 @@ longer than a small model and all of our own work together.
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -123,8 +122,9 @@ class Core:
         self.sending: set[object] = set()
         self.has_stopped = threading.Event()
         self._on_call = on_call
-        self._lock = threading.Lock()  # guards changes to the two below
+        self._lock = threading.Lock()  # guards changes to the three below
         self._held: list[Callable[[], None]] | None = None
+        self._holders = 0
         self._is_stopping = False
         self._events, self._server = _core.CompletionQueue(), _core.Server(tuple(options), False)
         self._server.register_completion_queue(self._events)
@@ -144,24 +144,32 @@ class Core:
             self.sending.discard(sent)
             then(done)
 
+        def start() -> None:
+            self.sending.add(sent)
+            _start(call, operations, sent)
+
         self.sending.add(sent)
         if self._held is not None:
             with self._lock:
                 if self._held is not None:
                     self.sending.discard(sent)
-                    self._held.append(partial(_start, call, operations, then))
+                    self._held.append(start)
                     return
         _start(call, operations, sent)
 
     def hold(self) -> None:
-        """Nothing more is sent until `release`."""
-        self._held = []
+        """Nothing more is sent until each `hold` has had its `release`."""
+        with self._lock:
+            self._holders += 1
+            self._held = self._held or []
 
     def release(self) -> None:
         with self._lock:
-            for each in self._held or ():
-                each()
-            self._held = None
+            self._holders -= 1
+            if not self._holders:
+                for each in self._held or ():
+                    each()
+                self._held = None
 
     def stop(self) -> None:
         """Calls that have been handed over go on."""

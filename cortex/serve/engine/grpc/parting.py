@@ -4,6 +4,7 @@ gRPC's own shutdown cancels the calls that cross its GOAWAY. So the port is clos
 written behind its back, and it is stopped only when the callers have gone.
 """
 
+import math
 import os
 import socket
 import threading
@@ -18,6 +19,8 @@ from cortex.serve.engine.grpc.core import Core
 _GOAWAY = bytes.fromhex("000008 07 00 00000000 7fffffff 00000000")
 _GREETING_SECONDS = 0.05  # for gRPC to send a new connection its SETTINGS, which must come first
 _PATIENCE_SECONDS = 1.0
+_AGE_PATIENCE_SECONDS = 0.05  # replies wait meanwhile, and the next look can try again
+_LOOKS_PER_AGE = 10
 
 
 class Parting:
@@ -39,23 +42,46 @@ class Parting:
     def has_callers(self) -> bool:
         return bool(sockets.connections(self._port))
 
+    def limit_age(self, seconds: float) -> None:
+        """From now on, have callers open a new connection once theirs is that old.
+
+        gRPC's own `max_connection_age` ends with a GOAWAY that names the last call. The one that
+        `begin` sends would then name a higher one, which HTTP/2 forbids.
+        """
+        threading.Thread(None, self._watch_ages, "cortex-grpc-age", (seconds,), daemon=True).start()
+
+    def _watch_ages(self, seconds: float) -> None:
+        due: dict[sockets.Peer, float] = {}
+        while not self.has_begun.wait(max(seconds / _LOOKS_PER_AGE, _GREETING_SECONDS)):
+            connections, now = sockets.connections(self._port), monotonic()
+            due = {peer: due.get(peer, now + seconds) for peer in connections}
+            if old := {peer: connections[peer] for peer in due if due[peer] <= now}:
+                self._core.hold()
+                try:
+                    due |= dict.fromkeys(self._tell(old, _AGE_PATIENCE_SECONDS), math.inf)
+                finally:
+                    self._core.release()
+
     def _part(self) -> None:
         try:
             sockets.close_listeners(self._port)
             if self.has_callers():
                 sleep(_GREETING_SECONDS)
-                deadline = monotonic() + _PATIENCE_SECONDS
-                while self._core.sending and monotonic() < deadline:
-                    sleep(0.001)
-                if not self._core.sending:  # or they are left to hear it from gRPC
-                    self._tell()
+                # Any that is not told is left to hear it from gRPC.
+                self._tell(sockets.connections(self._port), _PATIENCE_SECONDS)
         finally:
             self.told_at = monotonic()
             self._core.release()
 
-    def _tell(self) -> None:
-        for peer, descriptor in sockets.connections(self._port).items():
+    def _tell(self, connections: dict[sockets.Peer, int], patience: float) -> list[sockets.Peer]:
+        """Send GOAWAY once the replies under way have left, and return who has been sent it."""
+        deadline, told = monotonic() + patience, []
+        while self._core.sending and monotonic() < deadline:
+            sleep(0.001)
+        for peer, descriptor in () if self._core.sending else connections.items():
             if connection := sockets.borrow(peer, descriptor):
                 with connection, suppress(OSError):
                     if sockets.has_room(connection.fileno()):
                         connection.send(_GOAWAY, socket.MSG_DONTWAIT)
+                        told.append(peer)
+        return told

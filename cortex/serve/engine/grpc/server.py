@@ -48,6 +48,8 @@ class GrpcServer:
 
     def start(self) -> None:
         self._core.serve()
+        if age := self._relay.limits.max_connection_age:
+            self._parting.limit_age(age)
 
     def tick(self, now: float) -> None:
         for rpc in self._core.open.copy():
