@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from cortex.lib.lifecycle.protocol import Follow, Steward
+from cortex.lib.load_watch import LoadWatch
 from cortex.lib.log_config import apply_log_config
 from cortex.lib.options import RunOptions
 from cortex.lib.project.preparation import export_variables, prepare_process
@@ -32,33 +33,36 @@ def start_api(
 
     `before_loading` is the first place at which the caller may import NumPy.
     """
-    if is_hollow:
-        export_variables(spec.predictor)
-    else:
-        project, threads = prepare_process(
-            *(spec, cache, options.project_dir, processes),
-            install=options.install,
+    watch = LoadWatch(spec.limits.load_timeout)
+    with watch.watching():
+        if is_hollow:
+            export_variables(spec.predictor)
+        else:
+            project, threads = prepare_process(
+                *(spec, cache, options.project_dir, processes),
+                install=options.install,
+                allow_pickle=options.allow_pickle,
+            )
+
+        # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
+        from cortex.lib.loading import hollow_api, load_api
+        from cortex.lib.metrics.setup import start_recorder
+
+        if before_loading:
+            before_loading()
+        if options.log_config:
+            apply_log_config(options.log_config)
+        statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
+        recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
+        if is_hollow:
+            return hollow_api(spec, recorder), recorder
+        watch.step, watch.project = "the models and the predictor", project and project.folder
+        api = load_api(
+            *(spec, cache, recorder, threads, project, options.model_dir),
+            rehearsal=rehearsal,
+            state_dir=options.state_dir,
             allow_pickle=options.allow_pickle,
+            connect=connect,
+            job_spec=job_spec,
         )
-
-    # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.loading import hollow_api, load_api
-    from cortex.lib.metrics.setup import start_recorder
-
-    if before_loading:
-        before_loading()
-    if options.log_config:
-        apply_log_config(options.log_config)
-    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
-    recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
-    if is_hollow:
-        return hollow_api(spec, recorder), recorder
-    api = load_api(
-        *(spec, cache, recorder, threads, project, options.model_dir),
-        rehearsal=rehearsal,
-        state_dir=options.state_dir,
-        allow_pickle=options.allow_pickle,
-        connect=connect,
-        job_spec=job_spec,
-    )
-    return api, recorder
+        return api, recorder

@@ -24,6 +24,7 @@ class Message(Struct, frozen=True):
 class Loaded(Message, frozen=True):
     example: str | None
     pins: dict[str, str]  # the downloads of its spec and project
+    fixed_settings: dict[str, object]  # as its spec has them
 
 
 class Failed(Message, frozen=True):

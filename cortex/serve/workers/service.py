@@ -33,6 +33,7 @@ from cortex.serve.tracing import Tracing
 from cortex.serve.vitals import vitals
 from cortex.serve.workers.board import MODELS_AWAY, SLOTS_STUCK
 from cortex.serve.workers.duty import Duty
+from cortex.serve.workers.fixed_settings import fixed_settings
 from cortex.serve.workers.link import Drained, Loaded, Retire
 
 _AVAILABILITY_SECONDS = 1.0
@@ -105,7 +106,8 @@ class Service:
         duty.changed, duty.snapshot = self._changed, self._snapshot
         example = api.predictor().example()
         duty.row.beat(None, 0)
-        duty.link.send(Loaded(None if example is None else write_json(example).decode(), pins))
+        text = None if example is None else write_json(example).decode()
+        duty.link.send(Loaded(text, pins, fixed_settings(api.spec)))
 
         duty.has_orders.wait()
         self._changed()

@@ -24,6 +24,7 @@ from cortex.serve.probes import Probes
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.census import Census
 from cortex.serve.workers.errands import Errands
+from cortex.serve.workers.fixed_settings import fixed_settings
 from cortex.serve.workers.launcher import Launched, Launcher
 from cortex.serve.workers.link import Drained, Failed, Loaded, Message, Retire
 from cortex.serve.workers.policy import (
@@ -72,6 +73,7 @@ class Supervisor:
     ) -> None:
         self._greet = partial(greet, spec, port.url(), needs_key=access.keys is not None)
         self._grace, self._drain_delay = spec.limits.shutdown_grace, spec.limits.drain_delay
+        self._fixed_settings = fixed_settings(spec)
         self._board = board
         self._probes = probes
         self._watcher = watcher
@@ -148,6 +150,13 @@ class Supervisor:
                     self._census.replacements["hang"] += 1
                 worker.has_hung = True
                 self._dismiss(worker, now + self._grace)
+        for worker in roster.having(State.LOADING):
+            if worker.row.is_hung(now):
+                self._dismiss(worker, now)
+                problem = (
+                    "loading is stuck in native code; if it is slow, raise limits.load_timeout"
+                )
+                self._did_not_load(worker.seat, worker.generation, StartError(problem))
         if now >= self._drain_at:
             self._drain_at = math.inf
             for worker in roster.workers:
@@ -271,6 +280,8 @@ class Supervisor:
 
     def _loaded(self, worker: Worker, message: Loaded) -> None:
         worker.state = State.LOADED
+        if worker.generation == self._wanted != self._proven:
+            self._name_unapplied(message.fixed_settings)
         if worker.generation == self._wanted:
             self._proven, self._pins = worker.generation, message.pins
         self._example = message.example
@@ -279,6 +290,12 @@ class Supervisor:
         else:
             self._open_if_loaded()
         self._stand_in.wake()
+
+    def _name_unapplied(self, settings: dict[str, object]) -> None:
+        """Log each changed setting that a reload cannot apply."""
+        for name, value in self._fixed_settings.items():
+            if settings.get(name, value) != value:
+                logger.warning("a restart is needed to change %s", name)
 
     def _runner_loaded(self, problem: str | None) -> None:
         assert self._office is not None

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from importlib import import_module
+from time import monotonic
 from typing import NoReturn
 
 from msgspec import Struct
@@ -32,6 +33,7 @@ from cortex.serve.workers.link import Failed
 from cortex.serve.workers.switchboard import RemoteAdmin
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
+_UNWINDING_SECONDS = 2.0
 _YOUNG_OBJECTS = 2000  # as from Python 3.13; at 700, each round of requests sets off a collection
 
 
@@ -81,6 +83,8 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     spec = for_worker(spec, assignment.seat)
     logger.setLevel(spec.log_level.upper())
 
+    if limit := spec.limits.load_timeout:  # in case native code never lets Python interrupt it
+        duty.row.beat(None, monotonic() + limit + _UNWINDING_SECONDS)
     api, recorder = start_api(
         *(spec, cache, options),
         rehearsal=rehearse,

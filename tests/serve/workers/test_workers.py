@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import struct
@@ -100,6 +101,35 @@ def test_failed_start_does_not_wait_for_the_users_threads(project, refused):
     code = "import threading; threading.Thread(target=threading.Event().wait).start(); 1 / 0"
     folder = project("predictor: {path: predictor.py}\nlimits: {shutdown_grace: 1h}", code)
     assert "ZeroDivisionError" in refused(folder)
+
+
+def test_start_that_never_ends_says_where_it_is_and_is_given_up(obliging, launch):
+    folder = obliging("limits: {load_timeout: 4s}")
+    (folder.folder / "slow").touch()
+    frozen = {
+        "frozen.yaml": "predictor: {path: frozen.py}\nlimits: {load_timeout: 3s}",
+        "frozen.py": "sum(range(2**62))  # which keeps the GIL",
+    }
+    models.write_files(folder.folder, frozen)
+    waiting, computing = launch(folder), launch(folder.folder / "frozen.yaml")
+    assert (waiting.wait(), computing.wait()) == (1, 1)
+    waiting.expect(r"still loading the .* after \d+ s, at ")
+    waiting.expect(r"gave up .* after 4 s, at \S+/predictor.py:\d+ in pass_gate; .*load_timeout")
+    assert "limits.load_timeout" in computing.log
+
+
+def test_reload_names_each_setting_that_needs_a_restart(obliging, serve):
+    folder = obliging("limits: {drain_delay: 1s, shutdown_grace: 9s}")
+    server = serve(folder)
+    (folder.folder / "cortex.yaml").write_text(
+        "predictor: {path: predictor.py, processes_per_replica: 2}\n"
+        "limits: {drain_delay: 2s, shutdown_grace: 9s, max_body_size: 1}"
+    )
+    server.popen.send_signal(signal.SIGHUP)
+    server.expect("all workers have been replaced")
+    named = re.findall("a restart is needed to change (.*)", server.log)
+    assert named == ["predictor.processes_per_replica", "limits.drain_delay"]
+    assert server.post(json={}).status_code == 413
 
 
 def test_worker_that_dies_as_it_loads_fails_the_start(project, refused):
