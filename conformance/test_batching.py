@@ -1,4 +1,4 @@
-"""Batching's check of itself, on a real model in two forms."""
+"""A real model is batched in float32, and not once it is quantised."""
 
 from pathlib import Path
 
@@ -33,18 +33,13 @@ def serve_minilm(project, serve):
     return serve_minilm
 
 
-@pytest.mark.parametrize("payloads", [DISTINCT, DISTINCT[:1] * 8], ids=["distinct", "alike"])
-def test_quantised_minilm_is_found_out(serve_minilm, payloads):
+def test_quantised_minilm_runs_unbatched(serve_minilm):
     """It scales each layer's input by the range of the whole batch."""
     server = serve_minilm("model_quantized")
-    alone = [(200, server.predict(payload)) for payload in payloads]
-
-    def step():
-        assert ask_together(server, payloads) == alone
-
-    repeat_until(lambda: "batching is" in server.log, step)
-    step()
-    print(server.expect("WARNING.*batching is off.*differs when requests run together")[0])
+    server.expect('batching is off.*the operator "DynamicQuantizeLinear"')
+    alone = [(200, server.predict(payload)) for payload in DISTINCT]
+    for _ in range(5):
+        assert ask_together(server, DISTINCT) == alone
     assert server.metrics()["cortex_batch_size_count"] == 0
 
 
@@ -58,6 +53,5 @@ def test_minilm_in_float32_is_batched(serve_minilm):
     def step():
         assert ask_together(server, DISTINCT) == alone
 
-    repeat_until(lambda: count_batched(server) > 100 or "WARNING" in server.log, step)
-    print(server.log)
-    assert "WARNING" not in server.log
+    repeat_until(lambda: count_batched(server) > 100 or "batching is off" in server.log, step)
+    assert "batching is off" not in server.log

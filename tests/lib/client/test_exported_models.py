@@ -78,6 +78,7 @@ def test_exported_model(served, library, task):
     gap = directly(model, {"X": np.float32([[np.nan, 1, 2, 3]])})
     assert_same(server.predict([[None, 1, 2, 3]]), gap)
     assert not any(server.predict([]).values())
+    assert "batching is off" not in server.log
 
 
 def test_probabilities_as_maps(served):
@@ -126,3 +127,4 @@ def test_pipeline_over_text_and_number_columns(served):
     assert_same({name: [record[name] for record in records] for name in expected}, expected)
     assert [record["output_label"] for record in records] == list(pipeline.predict(frame))
     assert server.predict([]) == []
+    assert "batching is off" not in server.log

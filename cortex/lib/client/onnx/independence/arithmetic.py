@@ -1,5 +1,9 @@
 """Follows the rows through the operators that compute: those of networks, and of ai.onnx.ml."""
 
+from functools import partial
+
+import numpy as np
+
 from cortex.lib.client.onnx.independence.values import (
     ROWS,
     Node,
@@ -7,6 +11,8 @@ from cortex.lib.client.onnx.independence.values import (
     Sizes,
     Value,
     broadcast,
+    is_small,
+    of_array,
     product,
     replaced,
     require,
@@ -15,6 +21,29 @@ from cortex.lib.client.onnx.independence.values import (
 
 def elementwise(node: Node) -> Value:
     return Value(broadcast(*(each.shape for each in node.given)))
+
+
+def integer_arithmetic(node: Node) -> Value:
+    """Work out the items too, as exporters compute shapes and paddings with these operators."""
+    result = elementwise(node)
+    if is_small(result.shape) and all(each.items for each in node.given):
+        compute = np.frompyfunc(partial(_item, node.operator), len(node.given), 1)
+        return of_array(compute(*(each.array() for each in node.given)))
+    require(not any(each.has_row_count for each in node.given))
+    return result
+
+
+def _item(operator: str, *operands: Size) -> Size:
+    first, second = operands[:2]
+    if operator == "Where" and first is not None:
+        return second if first else operands[2]
+    if operator == "Equal" and operands == (ROWS, -1):
+        return 0
+    require(ROWS not in operands)
+    if isinstance(first, int) and isinstance(second, int):
+        results = {"Add": first + second, "Sub": first - second, "Mul": first * second}
+        return results.get(operator, int(first == second))
+    return None
 
 
 def dropout(node: Node) -> Value:

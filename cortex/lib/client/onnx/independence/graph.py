@@ -77,6 +77,6 @@ def _outputs(proto: Any, values: dict[str, Value]) -> list[Value]:
     outputs = rule.outputs(node)
     outputs = outputs if isinstance(outputs, list) else [outputs]
     # Rows that were lost have been merged, and rows on two axes have been paired with each other.
-    least = proto.op_type != "Shape" and any(value.has_rows for value in node.given)
+    least = node.operator != "Shape" and any(value.has_rows for value in node.given)
     require(all(least <= output.shape.count(ROWS) <= 1 for output in outputs))
     return outputs

@@ -1,9 +1,10 @@
 """Follows the rows through the operators that move or select values, and those that make shapes."""
 
+import numpy as np
+
 from cortex.lib.client.onnx.independence.values import (
     INT32,
     INT64,
-    MAX_ITEMS,
     ROWS,
     Node,
     Size,
@@ -11,7 +12,9 @@ from cortex.lib.client.onnx.independence.values import (
     Value,
     broadcast,
     constant,
+    is_small,
     known,
+    of_array,
     product,
     replaced,
     require,
@@ -19,13 +22,6 @@ from cortex.lib.client.onnx.independence.values import (
 )
 
 _TO_THE_END = 2**31 - 1  # Exporters write this, or more, for a slice with no end.
-
-
-def _rearranged(node: Node, shape: Sizes) -> Value:
-    """Return the first input in another shape, with its items if it is still a list."""
-    source = node.given[0]
-    require(len(shape) <= 1 or not source.has_row_count)
-    return Value(shape, source.items if len(shape) <= 1 else None)
 
 
 def identity(node: Node) -> Value:
@@ -39,14 +35,13 @@ def literal(node: Node) -> Value:
     if name in ("value_int", "value_float", "value_string"):
         return Value((), (attribute.i,) if name == "value_int" else None)
     require(name in ("value_ints", "value_floats", "value_strings"))
-    is_short = 0 < len(attribute.ints) <= MAX_ITEMS
-    return Value((node.length(name),), tuple(attribute.ints) if is_short else None)
+    return Value((node.length(name),), tuple(attribute.ints) or None)
 
 
 def cast(node: Node) -> Value:
     source, to = node.given[0], node.integer("to", 0)
-    is_small = all(abs(x) <= _TO_THE_END for x in source.items or () if isinstance(x, int))
-    if to == INT64 or (to == INT32 and is_small):
+    fits = all(abs(x) <= _TO_THE_END for x in source.items or () if isinstance(x, int))
+    if to == INT64 or (to == INT32 and fits):
         return source
     require(not source.has_row_count)
     return Value(source.shape)
@@ -58,7 +53,9 @@ def shape_of(node: Node) -> Value:
 
 
 def constant_of_shape(node: Node) -> Value:
-    return Value(node.given[0].listed())
+    shape, fill = node.given[0].listed(), node.attributes.get("value")
+    items = fill and is_small(shape) and constant(fill.t).items
+    return of_array(np.full(known(shape), items[0], object)) if items else Value(shape)
 
 
 def expand(node: Node) -> Value:
@@ -81,7 +78,7 @@ def reshape(node: Node) -> Value:
         require(product(known(before[0])) == product(known(before[1])))
         # A size that is not known may be 0, which would copy the rows' axis from further back.
         require(source[0] is ROWS or None not in target)
-    return _rearranged(node, target)
+    return Value(target, node.given[0].items)
 
 
 def _remaining_size(source: Sizes, target: Sizes) -> Size:
@@ -103,30 +100,29 @@ def squeeze(node: Node) -> Value:
     axes = set(map(node.axis, node.integers("axes", 1)))
     if not axes:  # Then every axis of size 1 goes, and so would that of a lone row.
         axes = {at for at, size in enumerate(known(node.shape)) if size == 1}
-    return _rearranged(node, tuple(x for at, x in enumerate(node.shape) if at not in axes))
+    return Value(tuple(x for at, x in enumerate(node.shape) if at not in axes), node.given[0].items)
 
 
 def unsqueeze(node: Node) -> Value:
     axes, shape = node.integers("axes", 1), list(node.shape)
     for axis in sorted(each % (len(shape) + len(axes)) for each in axes):
         shape.insert(axis, 1)
-    return _rearranged(node, tuple(shape))
+    return Value(tuple(shape), node.given[0].items)
 
 
 def transpose(node: Node) -> Value:
-    order = node.integers("perm") or reversed(range(len(node.shape)))
+    order = node.integers("perm") or list(reversed(range(len(node.shape))))
+    if node.given[0].items:
+        return of_array(node.given[0].array().transpose(order))
     return Value(tuple(node.shape[axis] for axis in order))
 
 
 def concat(node: Node) -> Value:
     axis, parts = node.axis(node.integer("axis", 0)), node.given
     require(len({tuple(size is ROWS for size in part.shape) for part in parts}) == 1)
-    shape = replaced(node.shape, axis, total([part.shape[axis] for part in parts]))
-    if all(part.items is None for part in parts):
-        return Value(shape)
-    items = tuple(item for part in parts for item in part.listed())
-    require(len(items) <= MAX_ITEMS)
-    return Value(shape, items)
+    if any(part.has_row_count for part in parts) or all(is_small(x.shape) for x in parts):
+        return of_array(np.concatenate([part.array() for part in parts], axis))
+    return Value(replaced(node.shape, axis, total([part.shape[axis] for part in parts])))
 
 
 def split(node: Node) -> list[Value]:
@@ -137,29 +133,33 @@ def split(node: Node) -> list[Value]:
 
 def gather(node: Node) -> Value:
     source, indices = node.given
-    shape = replaced(source.shape, node.axis(node.integer("axis", 0)), *indices.shape)
-    if source.items is not None and indices.items is not None:
-        return Value(shape, tuple(source.items[at] for at in known(indices.items)))
+    axis = node.axis(node.integer("axis", 0))
+    if source.items and indices.items and None not in indices.items:
+        return of_array(source.array().take(indices.array().astype(np.int64), axis))
     require(not source.has_row_count)
-    return Value(shape)
+    return Value(replaced(source.shape, axis, *indices.shape))
 
 
 def slice_of(node: Node) -> Value:
     starts, ends = node.argument("starts", 1), node.argument("ends", 2)
     axes = node.integers("axes", 3) or range(len(starts))
     steps = node.integers("steps", 4) or [1] * len(starts)
-    shape, items = list(node.shape), node.given[0].items
+    source, shape, chosen = node.given[0], list(node.shape), [slice(None)] * len(node.shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = shape[axis]
         if size is ROWS:
             require((start, step) == (0, 1) and isinstance(end, int) and end >= _TO_THE_END)
-        elif size is None or not (isinstance(start, int) and isinstance(end, int)) or step < 0:
-            require(not node.given[0].has_row_count)
-            shape[axis], items = None, None
+        elif size is None or not (isinstance(start, int) and isinstance(end, int)):
+            shape[axis] = None
+        elif step < 0 and (start < -size or end >= _TO_THE_END):  # ONNX Runtime is not as Python.
+            shape[axis] = None
         else:
-            chosen = slice(start, end, step)
-            shape[axis], items = len(range(size)[chosen]), items and items[chosen]
-    return Value(tuple(shape), items)
+            chosen[axis] = slice(start, end, step)
+            shape[axis] = len(range(size)[chosen[axis]])
+    if source.items and None not in shape:
+        return of_array(source.array()[tuple(chosen)])
+    require(not source.has_row_count)
+    return Value(tuple(shape))
 
 
 def pad(node: Node) -> Value:

@@ -27,10 +27,10 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 
 
 _ELEMENTWISE = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp
-    Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual
-    Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid
-    Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where Xor
+    Abs Acos Acosh And Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Div Elu Erf Exp Floor Gelu
+    Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max
+    Mean Min Mish Mod Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh
+    Softplus Softsign Sqrt Sum Tan Tanh ThresholdedRelu Xor
 """
 _REDUCTIONS = """
     ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
@@ -40,6 +40,7 @@ _REDUCTIONS = """
 _STANDARD = {
     **_each(_ELEMENTWISE, Rule(arithmetic.elementwise, ALL)),
     **_each(_REDUCTIONS, Rule(arithmetic.reduce)),
+    **_each("Add Equal Mul Sub Where", Rule(arithmetic.integer_arithmetic, ALL, row_count=ALL)),
     **_each("ArgMax ArgMin", Rule(arithmetic.arg_extreme)),
     **_each("AveragePool MaxPool", Rule(arithmetic.pool)),
     **_each("DequantizeLinear QuantizeLinear", Rule(arithmetic.quantize)),
@@ -69,7 +70,7 @@ _STANDARD = {
     "Split": Rule(layout.split),
     "Squeeze": Rule(layout.squeeze, row_count=(0,)),
     "TopK": Rule(arithmetic.top_k),
-    "Transpose": Rule(layout.transpose),
+    "Transpose": Rule(layout.transpose, row_count=(0,)),
     "Unsqueeze": Rule(layout.unsqueeze, row_count=(0,)),
 }
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-MAX_ITEMS = 64  # A longer list of integers is data, and not a shape or a list of axes.
+MAX_ITEMS = 64  # A larger tensor of integers is data, and not a shape or a list of axes.
 INT32, INT64 = 6, 7  # in ONNX's numbering of types
 
 
@@ -41,7 +41,7 @@ def require(condition: object) -> None:
 
 
 class Value(Struct, frozen=True):
-    """A tensor's shape and, if it is a short list of integers such as a shape, its items."""
+    """A tensor's shape and, if it is a few integers such as a shape, its items in order."""
 
     shape: Sizes
     items: Sizes | None = None
@@ -55,29 +55,42 @@ class Value(Struct, frozen=True):
         return ROWS in (self.items or ())
 
     def listed(self) -> Sizes:
-        """Return the items of a short list, with None for each that is not known."""
-        if self.items is not None:
-            return self.items
-        length = product(self.shape)
-        if len(self.shape) > 1 or not isinstance(length, int) or length > MAX_ITEMS:
-            raise Unproven
-        return (None,) * length
+        """Return the items of a small tensor, with None for each that is not known."""
+        require(is_small(self.shape))
+        return self.items or (None,) * math.prod(known(self.shape))
+
+    def array(self) -> Any:
+        """Return those items as a NumPy array of the tensor's shape."""
+        return np.array(self.listed(), object).reshape(known(self.shape))
+
+
+def of_array(items: Any) -> Value:
+    """Describe a tensor whose items are those of a NumPy array."""
+    array = np.asarray(items, object)
+    require(is_small(array.shape) or ROWS not in array.flat)
+    return Value(array.shape, tuple(array.flat) if is_small(array.shape) else None)
+
+
+def is_small(shape: Sizes) -> bool:
+    """Return whether a tensor of that shape has few enough items to keep track of them."""
+    return all(isinstance(size, int) for size in shape) and math.prod(known(shape)) <= MAX_ITEMS
 
 
 def constant(tensor: Any) -> Value:
     """Describe a TensorProto."""
-    shape, count = tuple(tensor.dims), math.prod(tensor.dims)
-    if len(shape) > 1 or count > MAX_ITEMS or tensor.data_type not in (INT32, INT64):
+    shape = tuple(tensor.dims)
+    if not is_small(shape) or tensor.data_type not in (INT32, INT64):
         return Value(shape)
     raw = np.frombuffer(tensor.raw_data, "<i4" if tensor.data_type == INT32 else "<i8")
     items = (*raw.tolist(), *tensor.int32_data, *tensor.int64_data)
-    return Value(shape, items if len(items) == count else None)  # They may be in another file.
+    return Value(shape, items or None)  # They may be in another file.
 
 
 class Node:
     """One use of an operator, with what is known of its inputs. An omitted input is None."""
 
     def __init__(self, proto: Any, inputs: Sequence[Value | None]) -> None:
+        self.operator: str = proto.op_type
         self.inputs = inputs
         self.given = [each for each in inputs if each is not None]
         self.output_count = len(proto.output)
