@@ -5,7 +5,9 @@ CortexError
 │   ├── TemporaryError      the exit is 75. Those marked * are of this kind too
 │   ├── SpecError
 │   ├── ModelError
-│   │   └── Inconclusive *
+│   │   ├── Inconclusive *
+│   │   └── Refused
+│   │       └── LiveModelRefused
 │   ├── UserCodeError
 │   ├── JobError
 │   │   └── BadInput
@@ -66,6 +68,14 @@ class ModelError(StartError):
 
 class Inconclusive(ModelError, TemporaryError):
     """A version could not be tried just now, through no fault of its own."""
+
+
+class Refused(ModelError):
+    """A version has failed the gate, and stays out until its files or the project change."""
+
+
+class LiveModelRefused(Refused):
+    """Examples have been added to a version that served, and its model fails them."""
 
 
 class UserCodeError(StartError):

@@ -16,6 +16,7 @@ from cortex.lib.errors import SpecError
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
 from cortex.lib.lifecycle.gate import Gate
+from cortex.lib.lifecycle.project_stamp import ProjectStamp, stamp_project
 from cortex.lib.lifecycle.protocol import Follow, Steward
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
@@ -59,9 +60,9 @@ def load_api(
 ) -> Api:
     """With no `rehearsal`, no example is run. With no `connect`, this process polls for itself.
 
-    Its models do not change until `api.supply.follow` is called.
+    With no `state_dir`, no verdict is read or kept. Its models do not change until
+    `api.supply.follow` is called.
     """
-    state_dir = state_dir or cache.root
     setting = Setting(cache, compute_threads, model_dir, state_dir, connect, allow_pickle)
     return _Loader(spec, setting, recorder, project, rehearsal, job_spec).load(is_thorough)
 
@@ -75,7 +76,7 @@ def inspect_api(
     model_dir: Path | None,
 ) -> None:
     """Fetches and imports, but builds no predictor: for one that needs a job. Raises StartError."""
-    setting = Setting(cache, compute_threads, model_dir, cache.root, None, False)
+    setting = Setting(cache, compute_threads, model_dir, None, None, False)
     _Loader(spec, setting, recorder, project, None, None).inspect()
 
 
@@ -113,7 +114,9 @@ class _Loader:
                 if gate.project:
                     logger.info("%d of %d examples have passed", *[len(gate.project)] * 2)
         else:
-            self._supply = supply = Supply(spec, self._setting, lambda: self._names, is_thorough)
+            self._supply = supply = Supply(
+                spec, self._setting, lambda: self._names, self._stamp(), is_thorough
+            )
             build, is_lazy = self._blueprint()
             supply.start(partial(self._assemble, build), is_lazy=is_lazy)
         assert self._api is not None
@@ -121,8 +124,14 @@ class _Loader:
 
     def inspect(self) -> None:
         if self._spec.predictor.models:
-            self._supply = Supply(self._spec, self._setting, lambda: self._names, True)
+            self._supply = Supply(self._spec, self._setting, lambda: self._names, None, True)
         self._blueprint()
+
+    def _stamp(self) -> ProjectStamp | None:
+        """A job's own config is no change to the project, so such a job heeds every refusal."""
+        if self._setting.state_dir is None or (self._job_spec and self._job_spec.get("config")):
+            return None
+        return stamp_project(self._spec, self._home, self._setting.cache.root)
 
     def _assemble(self, build: Callable[[], Predictor]) -> Gate | None:
         spec, supply, predictor = self._spec, self._supply, build()

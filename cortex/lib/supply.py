@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
@@ -22,9 +23,10 @@ from cortex.lib.client.runtime import (
     VersionOpener,
 )
 from cortex.lib.context import CallContext
-from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StorageError
+from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate
+from cortex.lib.lifecycle.project_stamp import ProjectStamp
 from cortex.lib.lifecycle.protocol import Follow, Steward, Terms
 from cortex.lib.lifecycle.proving import Prover
 from cortex.lib.lifecycle.rollout import Shadow
@@ -37,7 +39,7 @@ from cortex.lib.model.handover import handed_over, may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.storage import urls
-from cortex.lib.storage.bundles import Bundles
+from cortex.lib.storage.bundles import Bundles, has_changed
 from cortex.lib.storage.cache import DownloadCache
 
 # Of the variables that the libraries for storage read.
@@ -49,7 +51,7 @@ class Setting(Struct, frozen=True):
     cache: DownloadCache
     threads: int
     model_dir: Path | None
-    state_dir: Path
+    state_dir: Path | None  # None: no verdict is read or kept
     connect: Callable[[Follow], Steward] | None
     allow_pickle: bool
 
@@ -62,6 +64,7 @@ class Supply:
         spec: ApiSpec,
         setting: Setting,
         names: Callable[[], Mapping[str, Any]],
+        project: ProjectStamp | None,
         is_thorough: bool,
     ) -> None:
         assert spec.predictor.models is not None
@@ -76,7 +79,10 @@ class Supply:
         self.has_folder = bool(models.lone and models.named[0].path)
         self.is_spare: Callable[[], bool] = lambda: False
 
-        follower.steward.join(self._terms())
+        # A server leaves its copies for the next start, which may find the originals overwritten.
+        self._drop_copies = weakref.finalize(self, follower.shelf.drop_own_copies)
+
+        follower.steward.join(self._terms(project))
         self.kind = spec.predictor.type or self._kind(names)
         runtime, self.client = self._runtime(names)
         follower.shelf.opener = self._opener = VersionOpener(runtime, models, spec.batching)
@@ -108,6 +114,7 @@ class Supply:
     def follow(self) -> None:
         """From now on its models change as storage does."""
         follower, rollout = self._follower, self._spec.rollout
+        self._drop_copies.detach()
         if rollout:
             follower.shadow = Shadow(
                 rollout, follower.shelf, follower.steward, lambda: self.is_spare()
@@ -116,6 +123,10 @@ class Supply:
         threading.Thread(target=self._follow, name="cortex-trials", daemon=True).start()
 
     def _follow(self) -> None:
+        for edition in self.editions():
+            with suppress(StartError):
+                if has_changed(edition.bundle):  # so its copy is all that is left of it
+                    self._follower.shelf.fetch(edition)
         for source in filter(None, [self._models.folder, *(x.path for x in self._models.named)]):
             with suppress(StorageError):
                 self._bundles.sweep(source)
@@ -178,20 +189,28 @@ class Supply:
 
     def close(self) -> None:
         self._bundles.close()
+        self._drop_copies()
         self.is_spare = lambda: False  # Python's exit aborts under a thread that is in a model
 
-    def _terms(self) -> Terms:
+    def _terms(self, project: ProjectStamp | None) -> Terms:
         spec, setting = self._spec, self._setting
         variables = tuple(
             (name, value)
             for name, value in sorted(os.environ.items())
             if name.upper().startswith(_PREFIXES) or name.upper().endswith(_SUFFIXES)
         )
-        records = urls.join(spec.state_root(setting.state_dir), "rollouts")
-        lone = spec.name if self.lone else None
-        tensorflow = may_be_tensorflow(spec) or spec.predictor.type == "openvino"
+        state_dir = setting.state_dir
         return Terms(
-            self._models, lone, spec.rollout, tensorflow, setting.cache.root, records, variables
+            models=self._models,
+            lone_name=spec.name if self.lone else None,
+            rollout=spec.rollout,
+            tensorflow=may_be_tensorflow(spec) or spec.predictor.type == "openvino",
+            cache_dir=setting.cache.root,
+            has_code=spec.predictor.code is not None,
+            records=urls.join(spec.state_root(state_dir), "rollouts") if state_dir else None,
+            second_copy=spec.name if spec.rollout and not spec.metadata_root else None,
+            project=project,
+            variables=variables,
         )
 
     def _kind(self, code: Callable[[], Mapping[str, Any]]) -> PredictorType:

@@ -108,14 +108,17 @@ def loaded(
     *,
     is_gated: bool = True,
     is_thorough: bool = False,
+    state_dir: Path | None = None,
 ) -> Iterator["Api"]:
-    """Raises StartError."""
+    """With a `state_dir`, it heeds the verdicts that a server has stored. Raises StartError."""
+    spec = spec if state_dir else replace(spec, rollout=None)
     with _prepared(spec, cache, options) as parts:
         from cortex.lib.loading import load_api
 
         yield load_api(
             *parts,
             rehearsal=rehearse if is_gated else None,
+            state_dir=state_dir,
             is_thorough=is_thorough,
             allow_pickle=options.allow_pickle,
         )
@@ -126,7 +129,7 @@ def _prepared(spec: ApiSpec, cache: DownloadCache, options: LoadOptions) -> Iter
     """It leaves no trace: no metrics, classes, captures or verdicts."""
     models = spec.predictor.models and replace(spec.predictor.models, poll_interval=None)
     predictor = replace(spec.predictor, models=models)
-    spec = replace(spec, predictor=predictor, rollout=None, metadata_root=None)
+    spec = replace(spec, predictor=predictor)
     project, threads = prepare_process(
         spec,
         cache,

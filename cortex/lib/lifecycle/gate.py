@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.lib.errors import Inconclusive, ModelError
+from cortex.lib.errors import Inconclusive, ModelError, Refused, SpecError
 from cortex.lib.examples.comparison import Heard, differences
 from cortex.lib.examples.format import Example, read_examples
 from cortex.lib.model.edition import Edition
@@ -69,7 +69,11 @@ def own_examples(edition: Edition, folder: Path | None) -> list[Example]:
     """Raises StartError."""
     if edition.examples is None or folder is None:
         return []
-    examples = read_examples(folder / edition.examples, f"version {edition.version}'s {EXAMPLES}")
+    shown = f"version {edition.version}'s {EXAMPLES}"
+    try:
+        examples = read_examples(folder / edition.examples, shown)
+    except SpecError as error:
+        raise Refused(str(error)) from None
     return [replace(example, is_own=True) for example in examples]
 
 
@@ -82,4 +86,4 @@ def _refuse(failures: list[str], count: int) -> None:
     if failures:
         more = "; ..." if len(failures) > MAX_REPORTED else ""
         shown = "; ".join(failures[:MAX_REPORTED])
-        raise ModelError(f"{len(failures)} of {count} examples failed: {shown}{more}")
+        raise Refused(f"{len(failures)} of {count} examples failed: {shown}{more}")

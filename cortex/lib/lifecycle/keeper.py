@@ -2,45 +2,56 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from cortex.lib.errors import (
+    AccessDenied,
     Conflict,
     Inconclusive,
+    LiveModelRefused,
     ModelError,
     ObjectChanged,
+    Refused,
     StartError,
     StorageError,
     UnknownModel,
 )
 from cortex.lib.lifecycle.poller import Poller
 from cortex.lib.lifecycle.protocol import Follow, Plan, Terms
-from cortex.lib.lifecycle.records import Record, Records
+from cortex.lib.lifecycle.records import Record, Records, merged
 from cortex.lib.lifecycle.track import Track
 from cortex.lib.lifecycle.verdict import Score, Verdict, judge
 from cortex.lib.log import logger
 from cortex.lib.model.edition import Edition
 from cortex.lib.model.source import Listing
+from cortex.lib.storage.bundles import content_digest
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote, suggest
 
 _BY_HAND = "by the administrator"
 _FATAL_CRASHES = 2  # one may have any cause
+_CLOSING_SECONDS = 2.0
 
 
 class Keeper:
     """For any thread. A worker is known by its `Follow`, which must not wait."""
 
-    def __init__(self, terms: Terms, events: Counter[tuple[str, str]]) -> None:
+    def __init__(
+        self, terms: Terms, events: Counter[tuple[str, str]], inherited: Mapping[str, Record]
+    ) -> None:
+        """`inherited` are the records of the workers that a reload is replacing."""
         stores = Stores()
+        self.has_served = False
+        self._inherited = inherited
         self.poller = Poller(terms, stores, self._listed)
         self._terms = terms
         self._events = events  # by model and kind
-        self._records = Records(stores.writable(terms.records), terms.records)
+        self._records = Records(stores, terms)
         self._starting = threading.Lock()  # guards the first listing
-        self._saving = threading.Lock()  # guards _saved, and keeps the writes in order
-        self._saved: dict[str, Record] = {}
+        self._saving = threading.Lock()  # guards the two below, and keeps the writes in order
+        self._saved: dict[str, Record] = {}  # as they were last read or written
+        self._unwritable: set[str] = set()  # the models for which the log has said so
         self._lock = threading.RLock()  # guards all below. Nothing waits while it is held
         self._tracks: dict[str, Track] = {}
         self._followers: set[Follow] = set()
@@ -52,7 +63,7 @@ class Keeper:
         """Raises StartError."""
         with self._starting:
             if not self.poller.has_started:
-                self._saved = self._records.read_all() if self._terms.rollout else {}
+                self._saved = self._read_records()
                 self.poller.start()
         with self._lock:
             self._followers.add(worker)
@@ -63,10 +74,16 @@ class Keeper:
         with self._lock:
             for track in () if self._quorum else self._tracks.values():
                 before, serving = track.record.current, track.plan.serving
-                if before and serving and serving[-1].number > before.number:
+                if (
+                    self._terms.rollout
+                    and before
+                    and serving
+                    and serving[-1].number > before.number
+                ):
                     text = "%s has had no rollout, as version %s can no longer be loaded"
                     logger.warning(text, _title(track, serving[-1]), before.version)
             self._quorum.add(worker)
+            self.has_served = True
             self._advance_all()
         self._save()
 
@@ -80,13 +97,24 @@ class Keeper:
         with self._lock:
             self._followers.discard(worker)
             if (edition := self._trying.pop(worker, None)) and crash:
-                self._fail(edition, ModelError(f"while it was being tried, the worker {crash}"))
+                self._fail(edition, Refused(f"while it was being tried, the worker {crash}"))
             for track in self._tracks.values() if crash else ():
                 track.crashes += track.plan.is_rolling
                 if track.plan.trial and track.crashes == _FATAL_CRASHES:
                     reason = f"two workers ended during its rollout; the second {crash}"
                     self._rule(track.plan.trial, Verdict(False, reason))
             self.excuse(worker)
+        if crash:  # the supervisor's main thread is not to wait for storage
+            threading.Thread(target=self._save, name="cortex-verdicts", daemon=True).start()
+
+    def finish_saving(self) -> None:
+        """Gives a write that is under way a moment to end."""
+        if self._saving.acquire(timeout=_CLOSING_SECONDS):
+            self._saving.release()
+
+    def records(self) -> dict[str, Record]:
+        with self._lock:
+            return {name: track.record for name, track in self._tracks.items()}
 
     def is_serving(self) -> bool:
         return bool(self._quorum)
@@ -103,7 +131,7 @@ class Keeper:
         if isinstance(problem, ObjectChanged) and not self._quorum:
             self.poller.poll(is_settled=True)
         with self._lock:
-            if self._trying.get(worker) == edition:
+            if was_tried := self._trying.get(worker) == edition:
                 del self._trying[worker]
             is_replaced = False
             if problem is not None:
@@ -117,7 +145,7 @@ class Keeper:
                         track.passed.add(worker)
             if problem is not None and not self._quorum:
                 self._require_models()
-        if self._quorum:
+        if was_tried:  # any other report may come from a request, which is not to wait
             self._save()
         return is_replaced
 
@@ -139,17 +167,24 @@ class Keeper:
         self._save()
 
     def decide(self, shown: str, promote: bool) -> dict[str, object]:
-        """A rejection may be overruled, but nothing overrules the gate. Raises HTTPError."""
+        """Ends a rollout, or lets in the last version that was kept out. Raises HTTPError."""
         with self._lock:
             tracks = {track.name: track for track in self._tracks.values()}
             if (track := tracks.get(shown)) is None:
                 raise UnknownModel(f"no model named {quote(shown)}; {suggest(shown, tracks)}")
             edition = track.plan.trial if track.plan.is_rolling else None
             if edition is None and promote:
-                edition = track.last_rejected()
+                edition = next(iter(track.kept_out()), None)
             if edition is None:
                 raise Conflict(f"{quote(shown)} has no rollout under way; see GET /models")
-            self._rule(edition, Verdict(promote, _BY_HAND))
+            if promote and track.is_refused(edition):
+                logger.info(
+                    "%s is tried again, at the administrator's word", _title(track, edition)
+                )
+                with self._changing(edition.model):
+                    track.overrule(edition)
+            else:
+                self._rule(edition, Verdict(promote, _BY_HAND))
             status = track.status()
         self._save()
         return status
@@ -162,11 +197,14 @@ class Keeper:
 
     def _listed(self, listing: Listing, gone_too: bool, is_settled: bool) -> bool:
         """From the poller. Gives whether something has yet to settle."""
+        tracks = {name: self._identified(name, offered) for name, offered in listing.items()}
         with self._lock:
+            new = [track for name, track in tracks.items() if name not in self._tracks]
+            self._tracks |= tracks
             if gone_too:
                 listing = dict.fromkeys(self._tracks, ()) | listing
             for name, offered in listing.items():
-                track = self._tracks.get(name) or self._new_track(name, offered[0])
+                track = self._tracks[name]
                 if track.offered is not offered or track.unsettled or track.postponed:
                     with self._changing(name):
                         track.offer(offered, is_settled=is_settled)
@@ -176,21 +214,36 @@ class Keeper:
                     logger.info("%s has left storage, and is no longer served", quote(name))
                     del self._tracks[name]
                     self._tell(name, None)
-            tracks = self._tracks.items()
-            rolling = [name for name, x in tracks if x.plan.is_rolling and name in listing]
-            is_unsettled = any(track.unsettled for _, track in tracks)
-        for name in rolling:
-            self._adopt_verdict(name)
-        self._save()
+            for track in new:
+                for edition in track.kept_out():
+                    logger.warning("%s stays out: %s", _title(track, edition), track.error(edition))
+            undecided = [name for name, x in tracks.items() if x.plan.is_rolling or x.kept_out()]
+            is_unsettled = any(track.unsettled for track in self._tracks.values())
+        self._save(undecided)
         return is_unsettled
 
-    def _new_track(self, name: str, offered: Edition) -> Track:
-        terms = self._terms
-        choice, record = terms.models.of(name).choice, self._saved.get(name, Record())
-        if record.current and not record.current.is_from_the_source_of(offered):
-            record = Record(rulings=record.rulings)  # the spec names another model now
-        track = self._tracks[name] = Track(terms.lone_name or name, choice, terms.rollout, record)
+    def _identified(self, name: str, offered: tuple[Edition, ...]) -> Track:
+        """Gives the model's track, once it knows which local versions are only copies."""
+        track = self._tracks.get(name) or self._new_track(name, offered[0])
+        if track.offered is not offered:
+            self._digest(track, track.to_identify(offered))
         return track
+
+    def _new_track(self, name: str, offered: Edition) -> Track:
+        terms, inherited = self._terms, self._inherited.get(name)
+        record = merged(inherited or Record(), self._saved.get(name, Record()), inherited)
+        try:
+            record = merged(record, self._records.read_second_copy(name))
+        except StorageError:
+            if not self.poller.has_started:
+                raise
+        if record.current and not record.current.is_from_the_source_of(offered):
+            # The spec names another model now.
+            record = Record(rulings=record.rulings, refusals=record.refusals)
+        choice, is_reload = terms.models.of(name).choice, inherited is not None
+        return Track(
+            terms.lone_name or name, choice, terms.rollout, record, terms.project, is_reload
+        )
 
     def _fail(self, edition: Edition, problem: StartError) -> bool:
         track = self._tracks.get(edition.model)
@@ -215,7 +268,11 @@ class Keeper:
         elif not is_trial and key in track.proven and not isinstance(problem, ObjectChanged):
             return False
         with self._changing(edition.model):
-            (track.postponed if is_passing else track.failed).add(key)
+            if isinstance(problem, Refused):
+                covers_version = isinstance(problem, LiveModelRefused)
+                track.refuse(edition, str(problem), covers_version=covers_version)
+            else:
+                (track.postponed if is_passing else track.failed).add(key)
             if not is_trial and self._quorum:
                 track.withdraw(edition)
             elif not is_trial:
@@ -225,24 +282,13 @@ class Keeper:
     def _rule(self, edition: Edition, verdict: Verdict) -> None:
         with self._changing(edition.model) as track:
             track.rule(edition, verdict)
-            word = "promoted" if verdict.is_promoted else "rejected"
-            self._events[track.name, word] += 1
-            log = logger.info if verdict.is_promoted else logger.warning
-            log("%s is %s: %s", _title(track, edition), word, verdict.reason)
+            self._announce_verdict(track, edition, verdict)
 
-    def _adopt_verdict(self, name: str) -> None:
-        """Replicas that share their records follow the first to decide."""
-        try:
-            rulings = self._records.read(name).rulings
-        except StorageError:
-            return
-        with self._lock:
-            track = self._tracks.get(name)
-            trial = track.plan.trial if track and track.plan.is_rolling else None
-            for ruling in rulings:
-                if track and trial and ruling.key == trial.key:
-                    track.score = ruling.score
-                    self._rule(trial, ruling.verdict)
+    def _announce_verdict(self, track: Track, edition: Edition, verdict: Verdict) -> None:
+        word = "promoted" if verdict.is_promoted else "rejected"
+        self._events[track.name, word] += 1
+        log = logger.info if verdict.is_promoted else logger.warning
+        log("%s is %s: %s", _title(track, edition), word, verdict.reason)
 
     def _advance_all(self) -> None:
         for name in self._tracks:
@@ -257,7 +303,7 @@ class Keeper:
         yield track
         if self._quorum:
             track.advance(self._quorum)
-            if self._terms.rollout and track.plan.serving:
+            if track.plan.serving:
                 track.note_current()
         if track.record is not record:
             self._unsaved.add(name)
@@ -288,7 +334,7 @@ class Keeper:
         empty = [name for name, track in self._tracks.items() if not track.plan.serving]
         if self._quorum or not empty:
             return
-        problem = self._tracks[empty[0]].why_nothing_serves(self._records.url(empty[0]))
+        problem = self._tracks[empty[0]].why_nothing_serves(self._records.places(empty[0]))
         if not models.folder:
             raise ModelError(problem)
         if len(empty) == len(self._tracks):
@@ -297,21 +343,85 @@ class Keeper:
                 f"{problem}"
             )
 
-    def _save(self) -> None:
-        """A record that cannot be written is tried again after the next poll."""
+    def _read_records(self) -> dict[str, Record]:
+        """Reads them for a start. Only a rollout's verdict cannot be reached again at a start."""
+        try:
+            return self._records.read_all()
+        except StorageError as error:
+            if self._terms.rollout:
+                raise
+            logger.warning("starting with no record of refused versions: %s", error)
+            return {}
+
+    def _save(self, undecided: Iterable[str] = ()) -> None:
+        """Writes the records that have changed, and reads those of the `undecided` models again.
+
+        A record that cannot be written is tried again after the next poll.
+        """
+        if not self.has_served or self._terms.records is None:
+            return
         with self._saving:
             with self._lock:
-                names, self._unsaved = self._unsaved & self._tracks.keys(), set()
-                records = {name: self._tracks[name].record for name in names}
-            for name, record in records.items():
+                changed = set(filter(self._is_worth_saving, self._unsaved & self._tracks.keys()))
+                tracks = {x: self._tracks[x] for x in {*changed, *undecided} & self._tracks.keys()}
+                self._unsaved = set()
+            for name, track in tracks.items():
                 try:
-                    if record != self._saved.get(name):
-                        self._records.write(name, record)
-                        self._saved[name] = record
+                    self._adopt(name, track)
+                    if name in changed:
+                        self._write(name, track)  # first, as a large model takes long to read
+                    if editions := track.to_digest():
+                        self._digest(track, editions)
+                        self._write(name, track)
                 except StorageError as error:
-                    logger.error("rollout verdicts would not survive a restart: %s", error)
-                    with self._lock:
-                        self._unsaved.add(name)
+                    if name in changed:
+                        self._did_not_save(name, error)
+
+    def _is_worth_saving(self, name: str) -> bool:
+        """A `dir` may have thousands of models with one version, of which nothing is to be said."""
+        track, terms = self._tracks[name], self._terms
+        has_history = len(track.offered) > 1 or track.record.refusals or name in self._saved
+        return bool(has_history or terms.rollout or not terms.models.folder)
+
+    def _adopt(self, name: str, track: Track) -> None:
+        """Takes in the stored decisions, so that processes that share them follow the first."""
+        try:
+            stored = self._records.read(name)
+        except AccessDenied:  # S3 may say this of a record that is not there yet
+            return
+        with self._lock:
+            before, plan = track.record, track.plan
+            track.record = record = merged(before, stored, self._saved.get(name))
+        self._saved[name] = stored
+        if record != before:
+            self._digest(track, track.to_identify(track.offered))
+            with self._lock:
+                if self._tracks.get(name) is not track:
+                    return
+                trial = plan.trial if plan.is_rolling and track.plan == plan else None
+                if trial and (ruling := track.ruling(trial)):
+                    self._announce_verdict(track, trial, ruling.verdict)
+                with self._changing(name):
+                    pass
+
+    def _digest(self, track: Track, editions: list[Edition]) -> None:
+        for edition in editions:
+            with suppress(StorageError):  # they have changed again, and the next poll will say how
+                content = track.contents.get(edition.key) or content_digest(edition.bundle.entries)
+                with self._lock:
+                    track.note_content(edition, content)
+
+    def _write(self, name: str, track: Track) -> None:
+        self._records.write(name, record := track.record)
+        self._saved[name] = record
+        self._unwritable.discard(name)
+
+    def _did_not_save(self, name: str, error: StorageError) -> None:
+        if not self._unwritable:
+            logger.warning("verdicts on versions would not survive a restart: %s", error)
+        self._unwritable.add(name)
+        with self._lock:
+            self._unsaved.add(name)
 
 
 def _title(track: Track, edition: Edition) -> str:

@@ -35,7 +35,11 @@ class Poller:
         places: list[tuple[str | None, str | None, str | None]] = [(None, models.folder, None)]
         places += [(x.name, x.path, x.sha256) for x in models.named if not models.folder]
         self._sources = {
-            name: Source(name, url, sha256, terms.tensorflow, models.caching, stores, self._bundles)
+            name: Source(
+                *(name, url, sha256, terms.tensorflow, models.caching, stores, self._bundles),
+                has_code=terms.has_code,
+                records=terms.records,
+            )
             for name, url, sha256 in places
             if url
         }
@@ -57,16 +61,19 @@ class Poller:
     def poll(self, *, is_settled: bool = False) -> bool:
         """Gives whether to look again soon."""
         with self._polling:
-            started, errors, soon = monotonic(), {}, False
+            started, soon = monotonic(), False
+            errors: dict[str | None, str] = {}
             for name, source in self._sources.items():
                 try:
                     listing = source.look()
                 except Exception as error:  # a storage library's own, too
                     errors[name] = str(error) if isinstance(error, StartError) else ascii(error)
-                    if errors[name] != self.errors.get(name) and not self._is_closed:
-                        logger.warning("the models stay as they are: %s", errors[name])
                 else:
                     soon |= self._listed(listing, name is None, is_settled)
+                    errors.update(source.problems)
+            for name, problem in errors.items():
+                if problem != self.errors.get(name) and not self._is_closed:
+                    logger.warning("the models stay as they are: %s", problem)
             if not errors:
                 if self.errors:
                     logger.info("the models can be listed again")

@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from cortex.lib.errors import StartError
+from cortex.lib.lifecycle.project_stamp import ProjectStamp
 from cortex.lib.lifecycle.verdict import Score
 from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ModelsSpec, RolloutSpec, TfServingSpec
@@ -20,7 +21,10 @@ class Terms(Struct, frozen=True):
     rollout: RolloutSpec | None
     tensorflow: bool  # whether a SavedModel or an IR is what to look for
     cache_dir: Path
-    records: str  # the folder for verdicts
+    has_code: bool
+    records: str | None  # the folder for verdicts. None: they are neither read nor kept
+    second_copy: str | None  # the API's name, if verdicts are also kept beside local models
+    project: ProjectStamp | None  # None: every refusal holds, whichever project it was made under
     # The project's `env` and `.env`, where they bear on storage.
     variables: tuple[tuple[str, str], ...] = ()
 
@@ -31,6 +35,13 @@ class Plan(Struct, frozen=True):
     serving: tuple[Edition, ...] = ()  # the lowest version first; the last is "latest"
     trial: Edition | None = None  # to be loaded and gated
     is_rolling: bool = False  # the trial has passed everywhere, and now gets its copy or share
+
+
+class Baseline(Struct, frozen=True):
+    """What a model's latest version is compared with at a start, if it has not served before."""
+
+    served: Edition | None  # what the record says was current
+    earlier: tuple[Edition, ...]  # the versions that callers may know, the likeliest first
 
 
 # Those that have changed, by model. None: the model is gone.
@@ -72,6 +83,12 @@ class Steward(Protocol):
 
     def before(self, edition: Edition) -> Edition | None:
         """The next lower version in storage."""
+
+    def baselines(self) -> dict[Edition, Baseline]:
+        """Gives the latest versions that a starting worker has to compare with earlier ones."""
+
+    def why_signature_may_change(self, edition: Edition) -> str | None:
+        """Gives the reason, if the edition may serve though it would break callers."""
 
     def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
         """What has been seen since the last."""

@@ -1,16 +1,27 @@
 """Loads, warms and gates versions: those that a worker starts with, and each new one."""
 
-import itertools
-from collections.abc import Callable, Iterable
+import filecmp
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
 from cortex.lib.context import CallContext
-from cortex.lib.errors import HTTPError, Inconclusive, ModelError, ObjectChanged, StartError
+from cortex.lib.errors import (
+    HTTPError,
+    Inconclusive,
+    LiveModelRefused,
+    ModelError,
+    ObjectChanged,
+    Refused,
+    StartError,
+    TemporaryError,
+)
 from cortex.lib.lifecycle.compatibility import breaks
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate, own_examples
+from cortex.lib.lifecycle.protocol import Baseline
 from cortex.lib.lifecycle.shelf import Withdrawn
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import ModelVersion
@@ -22,7 +33,7 @@ from cortex.lib.tensor.signature import Signature
 from cortex.lib.wording import quote
 
 TURN_SECONDS = 60.0  # a trial that takes longer, or hangs, no longer holds up the next
-_MAX_CHANGES = 3
+_MAX_CHANGES = 10  # of one model's files, during a start
 _MAX_BREAKS = 5  # that an error lists
 
 
@@ -41,7 +52,7 @@ class Prover:
         self._gate: Gate | None = None
         self._in_examples: set[str] = set()  # the models that the project's examples use
         self._problems: dict[str, StartError] = {}  # of the start, by their text
-        self._changes = itertools.count(1)
+        self._changes = Counter[str]()  # by model
 
     def fetch(self, check: Callable[[Edition], None]) -> None:
         """Before user code is imported, which could upset a download. Raises StartError."""
@@ -70,13 +81,18 @@ class Prover:
                 self._in_examples = lone or gate.models_used()
             if self._follower.serving() != serving:
                 continue
-            due = [x for x in serving if self._is_thorough or (gate and self._has_examples(x))]
-            if self._all_pass(due, self._prove_first):
+            baselines = self._baselines()
+            due = [
+                each
+                for each in serving
+                if self._is_thorough or each in baselines or (gate and self._has_examples(each))
+            ]
+            is_proven = self._all_pass(due, partial(self._prove_first, baselines))
+            if is_proven and self._follower.serving() == serving:
                 break
         for edition in {*eager, *due}:
             self._steward.report(edition, None)
         self._problems.clear()
-        self._shelf.bundles.is_strict = self._models.poll_interval is not None
 
     def follow(self) -> None:
         """Tries new versions as they come, for ever: one at a time, to bound the memory."""
@@ -116,8 +132,12 @@ class Prover:
 
     def _give_up(self, edition: Edition, problem: StartError) -> None:
         self._problems[str(problem)] = problem
-        if isinstance(problem, ObjectChanged) and next(self._changes) >= _MAX_CHANGES:
-            self._shelf.bundles.is_strict = False  # something never stops writing there
+        self._changes[edition.model] += isinstance(problem, ObjectChanged)
+        if self._changes[edition.model] >= _MAX_CHANGES:
+            raise ModelError(
+                f"{problem}, and the model has changed {_MAX_CHANGES} times during this start; "
+                "keep files that are being written out of its folder"
+            )
         try:
             is_replaced = self._steward.report(edition, problem)
         except ModelError as fatal:
@@ -128,25 +148,43 @@ class Prover:
     def _has_examples(self, edition: Edition) -> bool:
         return edition.examples is not None or edition.model in self._in_examples
 
-    def _prove_first(self, edition: Edition) -> None:
-        signature = self._prove(edition, self._warm if self._is_thorough else None)
-        is_latest = edition == self._follower.plan(edition.model).serving[-1]
-        if self._is_thorough and is_latest:
-            self._require_fit_with_the_last_that_loads(edition, signature)
+    def _baselines(self) -> dict[Edition, Baseline]:
+        """Gives the latest versions that have yet to be compared with those before them."""
+        baselines = {}
+        for edition, baseline in self._steward.baselines().items():
+            earlier, listed = baseline.earlier, self._models.of(edition.model).choice.listed
+            if self._models.allow_signature_change or not self._shelf.opener.has_signatures:
+                earlier = ()
+            elif listed and not self._is_thorough:  # the owner has ruled the others out
+                earlier = tuple(each for each in earlier if each.version in listed)
+            if earlier or baseline.served:
+                baselines[edition] = Baseline(baseline.served, earlier)
+        return baselines
 
-    def _require_fit_with_the_last_that_loads(
-        self, edition: Edition, signature: Signature | None
+    def _prove_first(self, baselines: dict[Edition, Baseline], edition: Edition) -> None:
+        baseline = baselines.get(edition, Baseline(None, ()))
+        if baseline.earlier:
+            self._load(edition)
+            if signature := self._shelf.signatures.get(edition.key):
+                self._require_fit_with_earlier(edition, signature, baseline)
+        self._prove(edition, baseline.served, self._warm if self._is_thorough else None)
+
+    def _require_fit_with_earlier(
+        self, new: Edition, signature: Signature, baseline: Baseline
     ) -> None:
-        """A running server has passed over a broken version, so its callers know an older one."""
-        before = edition
-        while signature and (earlier := self._steward.before(before)):
-            self._shelf.want([before := earlier])
-            try:
-                if self._models.allow_signature_change or self._signature(before):
-                    return self._require_fit(before, edition, signature)
-            finally:
-                self._shelf.unwant([before])
-        return None
+        """Compares it with the last version that loads, as a server passes over a broken one.
+
+        With no record of what has served, it may also undo a break that an earlier version made.
+        """
+        loaded = ((x, found) for x in baseline.earlier if (found := self._signature(x)))
+        if (last := next(loaded, None)) is None or not self._breaks(last[1], signature):
+            return
+        above = last[1]
+        for _, below in () if baseline.served else loaded:
+            if self._breaks(below, above) and not self._breaks(below, signature):
+                return
+            above = below
+        self._require_fit(*last, new, signature)
 
     def _try(self, edition: Edition) -> None:
         serving = self._follower.plan(edition.model).serving
@@ -165,20 +203,30 @@ class Prover:
 
         def check(version: ModelVersion) -> None:
             if replaced and before and version.loaded:
-                self._require_fit(replaced, edition, version.loaded.signature)
+                self._require_fit(replaced, before, edition, version.loaded.signature)
             self._warm(version)
 
-        self._prove(edition, check)
+        self._prove(edition, replaced, check)
         self._follower.passed(edition)
         self._steward.report(edition, None)
 
     def _prove(
-        self, edition: Edition, check: Callable[[ModelVersion], None] | None
-    ) -> Signature | None:
+        self,
+        edition: Edition,
+        replaced: Edition | None,
+        check: Callable[[ModelVersion], None] | None,
+    ) -> None:
+        try:
+            self._examine(edition, check)
+        except Refused as problem:
+            if replaced and self._has_only_new_examples(replaced, edition):
+                raise LiveModelRefused(str(problem)) from None
+            raise
+
+    def _examine(self, edition: Edition, check: Callable[[ModelVersion], None] | None) -> None:
         holder = CallContext(is_live=False)
         try:
             version = self._take(edition, holder)
-            signature = version.loaded.signature if version.loaded else None
             if check:
                 check(version)
             examples = own_examples(edition, version.folder) if self._gate else []
@@ -190,7 +238,24 @@ class Prover:
             logger.info("%d of %d examples have passed on %s", count, count, title)
         elif self._is_thorough:
             logger.warning("%s has no examples, so its answers are not checked", title)
-        return signature
+
+    def _has_only_new_examples(self, old: Edition, new: Edition) -> bool:
+        """Says whether `new` is the model that `old` is, with examples that `old` did not have."""
+        if old.version != new.version or new.examples is None:
+            return False
+        model = [name for name in old.names if name != old.examples]
+        return self._have_same(old, new, model) and not self._have_same(old, new, [new.examples])
+
+    def _have_same(self, old: Edition, new: Edition, names: Collection[str]) -> bool:
+        """Says whether these files are the same in both, by their copies or else as listed."""
+        one, other = (self._shelf.bundles.find(each.bundle) for each in (old, new))
+        if one and other:
+            same, _, _ = filecmp.cmpfiles(
+                one / old.prefix, other / new.prefix, names, shallow=False
+            )
+            return len(same) == len(names)
+        listed = set(old.bundle.entries) & set(new.bundle.entries)
+        return {entry.name for entry in listed}.issuperset(names)
 
     def _load(self, edition: Edition) -> None:
         self._take(edition, CallContext(is_live=False)).used_at = 0  # the first to leave a cache
@@ -202,23 +267,35 @@ class Prover:
             raise Inconclusive(error.message) from None
 
     def _signature(self, edition: Edition) -> Signature | None:
-        """None if it does not load, or if only user code knows it."""
-        if edition.key not in self._shelf.signatures and self._shelf.opener.has_signatures:
-            with suppress(StartError, Withdrawn):
+        """Gives None if it does not load, or if only user code knows it."""
+        self._shelf.want([edition])
+        try:
+            if edition.key not in self._shelf.signatures and self._shelf.opener.has_signatures:
                 self._load(edition)
-        return self._shelf.signatures.get(edition.key)
+            return self._shelf.signatures.get(edition.key)
+        except TemporaryError:  # an outage must not let a version in
+            raise
+        except StartError:
+            return None
+        finally:
+            self._shelf.unwant([edition])
 
-    def _require_fit(self, old: Edition, new: Edition, signature: Signature | None) -> None:
-        if self._models.allow_signature_change or signature is None:
+    def _breaks(self, old: Signature, new: Signature) -> list[str]:
+        return breaks(old, new, outputs_by_place=self.outputs_by_place)
+
+    def _require_fit(self, old: Edition, before: Signature, new: Edition, after: Signature) -> None:
+        if self._models.allow_signature_change or not (found := self._breaks(before, after)):
             return
-        before = self._signature(old)
-        if before and (found := breaks(before, signature, outputs_by_place=self.outputs_by_place)):
-            raise ModelError(
-                f"version {new.version} would break the callers of version {old.version}: "
-                f"{'; '.join(found[:_MAX_BREAKS])}. If they are ready for that, set "
-                "predictor.models.allow_signature_change; if not, remove the version, "
-                "as a restart would serve it"
+        problem = (
+            f"version {new.version} would break the callers of version {old.version}: "
+            f"{'; '.join(found[:_MAX_BREAKS])}"
+        )
+        if (reason := self._steward.why_signature_may_change(new)) is None:
+            raise Refused(
+                f"{problem}. If they are ready for that, set "
+                "predictor.models.allow_signature_change, or promote the version"
             )
+        logger.warning("%s. That is allowed, as %s", problem, reason)
 
     def _warm(self, version: ModelVersion) -> None:
         """A first run is the slowest. It proves nothing, as the model may refuse made-up input."""

@@ -18,7 +18,7 @@ from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unava
 from cortex.lib.lifecycle.janitor import Janitor
 from cortex.lib.model.catalogue import Holder, Lease, ModelVersion
 from cortex.lib.model.edition import Edition
-from cortex.lib.storage.bundles import Bundles, Held
+from cortex.lib.storage.bundles import Bundles, Held, has_changed
 from cortex.lib.tensor.signature import Signature
 
 # Calls that each hold one version and want another could wait for each other for ever.
@@ -105,6 +105,14 @@ class Shelf:
         holder.held.append(lease)
         return version
 
+    def drop_own_copies(self) -> None:
+        """Removes the copies of local files that this process has made, unless another has them."""
+        with self._changed:
+            copies = [held for held in self._files.values() if held and held.is_new]
+        for held in copies:
+            if held.bundle.folder is not None:
+                held.release()
+
     def counts(self) -> tuple[int, int]:
         """In memory, and on disk."""
         with self._changed:
@@ -163,22 +171,12 @@ class Shelf:
             version = self.opener.open(edition, self._folder(edition))
         except BaseException as error:
             self._freed(key, was_leaving=False)
-            self.bundles.check(edition.bundle)
             if isinstance(error, StartError) or not isinstance(error, Exception):
                 raise
             raise ModelError(f"version {edition.version} did not load: {error!a}") from None
         lease = version.lease
         assert lease is not None
         self._janitor.after(lease, version, self.opener.close)
-        try:
-            # Or it may hold parts of two models. User code may have written there itself.
-            if version.loaded is not None and version.predictor is None:
-                self.bundles.check(edition.bundle)
-        except StartError:
-            with self._changed:
-                self.warm[key] = version
-                self._retire(key)
-            raise
         with self._changed:
             version.used_at, self.warm[key] = next(self._uses), version
             self.loads += 1
@@ -243,11 +241,15 @@ class Shelf:
             self._drop_unwanted_files()
 
     def _folder(self, edition: Edition) -> Path:
-        """There is a place on disk for each in memory, so one of the others can always go."""
+        """Fetches it, after making room. A copy whose original has been overwritten has to stay."""
         key, oldest = edition.key, []
         with self._changed:
             if (held := self._files.get(key)) is None:
-                unloaded = (each for each in list(self._files) if each not in self._in_memory)
+                unloaded = (
+                    each
+                    for each, copy in list(self._files.items())
+                    if each not in self._in_memory and copy and not has_changed(copy.bundle)
+                )
                 while len(self._files) >= self._most_on_disk and (each := next(unloaded, None)):
                     oldest.append(self._files.pop(each))
                 self._files[key] = None
@@ -261,8 +263,6 @@ class Shelf:
                     self._files[key] = held
                     if held is None:
                         del self._files[key]
-        else:
-            self.bundles.check(edition.bundle)
         return held.folder / edition.prefix
 
     def _drop_unwanted_files(self) -> None:

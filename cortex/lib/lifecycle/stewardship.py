@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cortex.lib.errors import StartError
 from cortex.lib.lifecycle.figures import figures
 from cortex.lib.lifecycle.keeper import Keeper
-from cortex.lib.lifecycle.protocol import Export, Follow, Terms
+from cortex.lib.lifecycle.protocol import Baseline, Export, Follow, Terms
 from cortex.lib.lifecycle.verdict import Score
 from cortex.lib.metrics.samples import Snapshot
 from cortex.lib.model.edition import Edition
@@ -36,7 +36,9 @@ class Stewardship:
         with self._lock:
             if (generation, terms) not in self._keepers:
                 os.environ.update(terms.variables)
-                self._keepers[generation, terms] = Keeper(terms, self._events)
+                served = [keeper for keeper in self._keepers.values() if keeper.has_served]
+                inherited = served[-1].records() if served else {}
+                self._keepers[generation, terms] = Keeper(terms, self._events, inherited)
             return self._keepers[generation, terms]
 
     def registrar(self, export: Export) -> "Registrar":
@@ -81,6 +83,7 @@ class Stewardship:
             keepers = list(self._keepers.values())
         for keeper in keepers:
             keeper.poller.close(tidy=False)
+            keeper.finish_saving()
 
 
 class Member:
@@ -131,6 +134,15 @@ class Member:
         with self._joined().tracks() as tracks:
             offered = tracks[edition.model].offered
         return next((each for each in reversed(offered) if each.number < edition.number), None)
+
+    def baselines(self) -> dict[Edition, Baseline]:
+        with self._joined().tracks() as tracks:
+            return {x.plan.serving[-1]: found for x in tracks.values() if (found := x.baseline())}
+
+    def why_signature_may_change(self, edition: Edition) -> str | None:
+        with self._joined().tracks() as tracks:
+            track = tracks.get(edition.model)
+            return track.why_signature_may_change(edition) if track else None
 
     def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
         self._joined().score(edition, score, can_compare)

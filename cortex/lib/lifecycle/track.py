@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 from msgspec.structs import replace
 
 from cortex.lib.lifecycle.policy import (
+    MAX_FALLBACKS,
     Editions,
     chosen,
     first_step,
@@ -13,8 +15,17 @@ from cortex.lib.lifecycle.policy import (
     needs_rollout,
     next_step,
 )
-from cortex.lib.lifecycle.protocol import Plan
-from cortex.lib.lifecycle.records import MAX_RULINGS, Record, Ruling
+from cortex.lib.lifecycle.project_stamp import ProjectStamp
+from cortex.lib.lifecycle.protocol import Baseline, Plan
+from cortex.lib.lifecycle.records import (
+    MAX_RULINGS,
+    D,
+    Decision,
+    Record,
+    Refusal,
+    Ruling,
+    latest_of,
+)
 from cortex.lib.lifecycle.verdict import Score, Verdict
 from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import Choice, RolloutSpec
@@ -25,12 +36,19 @@ _RAISED = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S[^\n]*)')
 
 class Track:
     def __init__(
-        self, name: str, choice: Choice, rollout: RolloutSpec | None, record: Record
+        self,
+        name: str,
+        choice: Choice,
+        rollout: RolloutSpec | None,
+        record: Record,
+        project: ProjectStamp | None = None,
+        is_reload: bool = False,  # an earlier generation of workers is serving this model
     ) -> None:
         self.name = name  # as reports give it
         self.record = record
         self.plan = Plan()
         self.offered: Editions = ()
+        self.contents: dict[str, str] = {}  # by key, the digests of local files that have been read
         self.unsettled: set[str] = set()  # keys on which the last two listings differ
         self.errors: dict[str, str] = {}  # by key
         self.failed: set[str] = set()  # not tried again until their files change
@@ -42,6 +60,8 @@ class Track:
         self._leaving: set[Edition] = set()
         self._choice = choice
         self._rollout = rollout
+        self._project = project
+        self._is_reload = is_reload
 
     def offer(self, offered: Editions, *, is_settled: bool = False) -> None:
         """An upload or a move may be under way, so a change waits until two listings agree."""
@@ -55,44 +75,131 @@ class Track:
         self.postponed = set()
         keys |= {each.key for each in self.plan.serving}
         self.errors = {key: error for key, error in self.errors.items() if key in keys}
+        self.contents = {key: content for key, content in self.contents.items() if key in keys}
         self.failed &= keys
         self.proven &= keys
 
     def start(self) -> None:
         """For when no worker could hold a trial. Those that start will prove these themselves."""
-        resumed, barred = self.record.current, self._unfit()
-        if resumed and resumed.version not in {each.version for each in self.offered}:
-            barred |= self._leapt_over(resumed.number)
-        self.plan = Plan(first_step(self._choice, self.offered, barred, resumed))
+        offered, barred, resumed = self.offered, self._unfit(), self._current()
+        if self._rollout:
+            if resumed and resumed.version not in {each.version for each in self._candidates()}:
+                barred |= self._leapt_over(resumed.number)
+        elif resumed and resumed.key not in barred:
+            # The copy of the files that served stands in for those that may not replace them.
+            out = barred if self._is_reload else self._kept_out()
+            offered = tuple(
+                resumed if each.version == resumed.version and each.key in out else each
+                for each in offered
+            )
+            offered = (resumed,) if all(each.key in out for each in offered) else offered
+        resumed = resumed if self._rollout else None
+        self.plan = Plan(first_step(self._choice, offered, barred, resumed))
+
+    def baseline(self) -> Baseline | None:
+        """Says what a starting worker compares the latest version with, unless it has served."""
+        if not self.plan.serving:
+            return None
+        latest, current, out = self.plan.serving[-1], self._current(), self._kept_out()
+        if latest.key in self.proven or latest == current:
+            return None
+        if current and latest.number < current.number:  # a rollback
+            return None
+        highest = min(latest.number - 1, current.number) if current else latest.number - 1
+        earlier = [x for x in reversed(self.offered) if x.number <= highest and x.key not in out]
+        # A model's only version, replaced while no server ran, has no callers to break.
+        if current and (earlier or self._is_reload or current.number < latest.number):
+            earlier = [current, *(each for each in earlier if each != current)]
+        return Baseline(current, tuple(earlier[:MAX_FALLBACKS])) if current or earlier else None
+
+    def why_signature_may_change(self, edition: Edition) -> str | None:
+        if (refusal := self._refusal(edition)) and refusal.is_overruled:
+            return "the administrator has let it in"
+        if edition not in self.plan.serving:
+            return None
+        if edition.key in self.proven:
+            return "another worker has admitted it"
+        if self._project and self.record.code not in ("", self._project.code):
+            return "the predictor's code has changed too"
+        return None
 
     def note_current(self) -> None:
+        """Records the latest version. Without a rollout, that waits until it has been loaded."""
         latest, record = self.plan.serving[-1], self.record
+        if not (self._rollout or latest.key in self.proven):
+            return
         if latest != record.current:
+            record = replace(record, current=latest, content=self.contents.get(latest.key, ""))
+        if self._rollout and record.former[-1:] != (latest.version,):
             former = [*(each for each in record.former if each != latest.version), latest.version]
-            self.record = replace(record, current=latest, former=tuple(former[-MAX_RULINGS:]))
+            record = replace(record, former=tuple(former[-MAX_RULINGS:]))
+        if self._project and record.code != self._project.code:
+            record = replace(record, code=self._project.code)
+        self.record = record
+
+    def to_identify(self, offered: Editions) -> list[Edition]:
+        """Gives the local editions that may be copies of files that the record names."""
+        named = [(x.version, x.key) for x in self._decisions() if x.content]
+        if self.record.current and self.record.content:
+            named.append((self.record.current.version, self.record.current.key))
+        return [
+            each
+            for each in offered
+            if any(version == each.version and key != each.key for version, key in named)
+            and each.is_local
+            and each.key not in self.contents
+        ]
+
+    def to_digest(self) -> list[Edition]:
+        """Gives the local editions that the record names, and whose digest it lacks."""
+        lacking = [each for each in self._decisions() if not each.content]
+        return [
+            each
+            for each in self.offered
+            if each.is_local
+            and (
+                any(self._is_about(decision, each) for decision in lacking)
+                or (each == self.record.current and not self.record.content)
+            )
+        ]
+
+    def note_content(self, edition: Edition, content: str) -> None:
+        """Takes the digest of an edition's files, and adds it where the record lacks it."""
+        self.contents[edition.key], record = content, self.record
+
+        def filled(decisions: tuple[D, ...]) -> tuple[D, ...]:
+            return tuple(
+                replace(x, content=content) if self._is_about(x, edition) else x for x in decisions
+            )
+
+        record = replace(record, rulings=filled(record.rulings), refusals=filled(record.refusals))
+        record = replace(record, content=content) if edition == record.current else record
+        if record != self.record:
+            self.record = record
 
     def advance(self, quorum: Collection[object]) -> None:
         """Takes the plan as far as it can go."""
         while True:
-            plan = self.plan
+            plan, offered = self.plan, self._candidates()
             barred = self._unfit() | self.unsettled
-            if not plan.serving or plan.serving[-1].version not in {
-                x.version for x in self.offered
-            }:
+            if not plan.serving or plan.serving[-1].version not in {x.version for x in offered}:
                 barred |= self._leapt_over(plan.serving[-1].number if plan.serving else None)
-            step = next_step(self._choice, self.offered, plan.serving, barred)
+            step = next_step(self._choice, offered, plan.serving, barred)
             if step.serving != plan.serving:  # what has left may have held another back
                 self.plan = replace(plan, serving=step.serving)
                 continue
             if (trial := step.trial) is None or trial != plan.trial:
                 self.plan, self.passed, self.score = Plan(step.serving, trial), set(), Score()
                 self.crashes = 0
+                if trial and self._refusal(trial):  # it has been overruled
+                    self.errors.pop(trial.key, None)
                 return
             has_passed = bool(quorum) and self.passed.issuperset(quorum)
             if (
                 self._rollout
                 and needs_rollout(trial, step.serving)
                 and not self._is_promoted(trial)
+                and trial != self._current()
             ):
                 self.plan = Plan(step.serving, trial, plan.is_rolling or has_passed)
                 return
@@ -113,28 +220,49 @@ class Track:
 
     def rule(self, edition: Edition, verdict: Verdict) -> None:
         earlier = self.ruling(edition)
-        against = self.plan.serving[-1].version if self.plan.serving else ""
-        score = earlier.score if earlier else self.score
+        ruling = Ruling(
+            **self._about(edition),
+            against=self.plan.serving[-1].version if self.plan.serving else "",
+            verdict=verdict,
+            score=earlier.score if earlier else self.score,
+        )
         others = [each for each in self.record.rulings if each is not earlier]
-        rulings = [*others, Ruling(edition.key, edition.version, against, verdict, score)]
-        self.record = replace(self.record, rulings=tuple(rulings[-MAX_RULINGS:]))
+        self.record = replace(self.record, rulings=latest_of([*others, ruling]))
+
+    def refuse(self, edition: Edition, reason: str, *, covers_version: bool) -> None:
+        self._add(Refusal(**self._about(edition), reason=reason, covers_version=covers_version))
+
+    def overrule(self, edition: Edition) -> None:
+        """Lets a refused edition be tried again, whatever its signature."""
+        self._add(Refusal(**self._about(edition), reason="", is_overruled=True))
 
     def ruling(self, edition: Edition) -> Ruling | None:
-        return next((each for each in self.record.rulings if each.key == edition.key), None)
+        """Gives the rollout's verdict that holds. A rejection ends when the project changes."""
+        about = (each for each in reversed(self.record.rulings) if self._is_about(each, edition))
+        return next((x for x in about if x.verdict.is_promoted or self._holds(x)), None)
 
-    def last_rejected(self) -> Edition | None:
-        """If it is still there, and newer than what serves."""
-        rejected = (x for x in reversed(self.offered) if x.key in self._rejected())
-        return next((x for x in rejected if needs_rollout(x, self.plan.serving)), None)
+    def is_refused(self, edition: Edition) -> bool:
+        return bool((refusal := self._refusal(edition)) and not refusal.is_overruled)
+
+    def kept_out(self) -> list[Edition]:
+        """Gives the refused and rejected editions that could be the latest, the highest first."""
+        out, serving = self._kept_out(), self.plan.serving
+        return [x for x in reversed(self.offered) if x.key in out and needs_rollout(x, serving)]
 
     def why_nothing_serves(self, record: str) -> str:
         for edition in reversed(self.offered):
-            if edition.key in self._rejected():
-                return f"{self._error(edition)}; upload another, or remove {record} to forget that"
-            if error := self._error(edition):
+            if error := self.errors.get(edition.key):
                 return error
+            if error := self.error(edition):
+                return f"{error}; upload another, or remove {record} to forget that"
         versions = ", ".join(each.version for each in self.offered[-20:])
         return f"{self.name} has none of the versions that are asked for, only {versions}"
+
+    def error(self, edition: Edition) -> str | None:
+        if self._is_rejected(edition) and (ruling := self.ruling(edition)):
+            return f"version {edition.version} was rejected: {ruling.verdict.reason}"
+        refusal = self._refusal(edition)
+        return self.errors.get(edition.key) or (refusal and refusal.reason) or None
 
     def states(self) -> list[tuple[str, str, str | None]]:
         """Each version that serves or was meant to, its state, and its error."""
@@ -144,15 +272,15 @@ class Track:
         for edition in self.offered:
             if edition == plan.trial:
                 state = self._rollout.mode if self._rollout and plan.is_rolling else "loading"
-            elif edition.key in self.errors:
+            elif edition.key in self.errors or self.is_refused(edition):
                 state = "failed"
-            elif edition.key in self._rejected():
+            elif self._is_rejected(edition):
                 state = "rejected"
             elif edition.key in wanted:
                 state = "waiting"
             else:
                 continue
-            found[edition.number] = edition.version, state, self._error(edition)
+            found[edition.number] = edition.version, state, self.error(edition)
         for edition in plan.serving:
             error = found[edition.number][2] if edition.number in found else None
             state = "failed" if edition.key in self.errors.keys() - self.proven else "serving"
@@ -188,11 +316,6 @@ class Track:
         facts = {"version": version, "against": against, "state": state, "reason": reason}
         return {"mode": self._rollout.mode, **facts, **score.report()}
 
-    def _error(self, edition: Edition) -> str | None:
-        if edition.key in self._rejected() and (ruling := self.ruling(edition)):
-            return f"version {edition.version} was rejected: {ruling.verdict.reason}"
-        return self.errors.get(edition.key)
-
     def _leapt_over(self, below: int | None) -> set[str]:
         unfit = self._unfit()
         return leapt_over(
@@ -202,11 +325,66 @@ class Track:
     def _is_promoted(self, edition: Edition) -> bool:
         return bool((ruling := self.ruling(edition)) and ruling.verdict.is_promoted)
 
-    def _rejected(self) -> set[str]:
-        return {each.key for each in self.record.rulings if not each.verdict.is_promoted}
+    def _is_rejected(self, edition: Edition) -> bool:
+        return bool((ruling := self.ruling(edition)) and not ruling.verdict.is_promoted)
+
+    def _refusal(self, edition: Edition) -> Refusal | None:
+        about = (each for each in reversed(self.record.refusals) if self._is_about(each, edition))
+        return next(filter(self._holds, about), None)
+
+    def _add(self, refusal: Refusal) -> None:
+        self.record = replace(self.record, refusals=latest_of([*self.record.refusals, refusal]))
+
+    def _decisions(self) -> list[Decision]:
+        return [*self.record.rulings, *self.record.refusals]
+
+    def _about(self, edition: Edition) -> dict[str, Any]:
+        """Gives the fields that every decision about the edition has."""
+        return {
+            "key": edition.key,
+            "version": edition.version,
+            "content": self.contents.get(edition.key, ""),
+            "project": self._project.whole if self._project else "",
+        }
+
+    def _is_about(self, decision: Decision, edition: Edition) -> bool:
+        if decision.version != edition.version:
+            return False
+        if decision.content:
+            return decision.key == edition.key or decision.content == self.contents.get(edition.key)
+        return decision.key in (edition.key, edition.key_by_tags)
+
+    def _holds(self, decision: Decision) -> bool:
+        return self._project is None or decision.project in ("", self._project.whole)
+
+    def _current(self) -> Edition | None:
+        """Gives the record's current edition, or the one in storage that has the same files."""
+        if (current := self.record.current) is None:
+            return None
+        noted = Decision(key=current.key, version=current.version, content=self.record.content)
+        return next((each for each in self.offered if self._is_about(noted, each)), current)
+
+    def _candidates(self) -> Editions:
+        """Gives what is offered, less the versions whose very model has failed new examples."""
+        return tuple(
+            each
+            for each in self.offered
+            if not ((refusal := self._refusal(each)) and refusal.covers_version)
+        )
+
+    def _kept_out(self) -> set[str]:
+        """Gives the keys of the editions that the record bars."""
+        if not self._decisions():
+            return set()
+        covered = {each.version for each in set(self.offered) - set(self._candidates())}
+        return {
+            each.key
+            for each in filter(None, [*self.offered, self.record.current])
+            if each.version in covered or self.is_refused(each) or self._is_rejected(each)
+        }
 
     def _unfit(self) -> set[str]:
-        return self.failed | self.postponed | self._rejected()
+        return self.failed | self.postponed | self._kept_out()
 
 
 def _for_callers(error: str) -> str:

@@ -1,6 +1,7 @@
 """One version of a model, with its files as they were at one time."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.storage import urls
@@ -30,6 +31,15 @@ class Edition(Struct, frozen=True, eq=False):
     @property
     def number(self) -> int:
         return int(self.version)
+
+    @property
+    def is_local(self) -> bool:
+        return not urls.is_remote(self.bundle.url)
+
+    @property
+    def key_by_tags(self) -> str:
+        """Gives its key without the files' ctimes. Stored verdicts with no digest may have that."""
+        return digest(self.model, self.version, replace(self.bundle, ctimes=()).stamp())
 
     @property
     def examples(self) -> str | None:

@@ -65,7 +65,7 @@ def find_versions(
 ) -> list[Layout]:
     """The numbered folders, the lowest first; or else everything as version 1.
 
-    `wrapped` looks inside the lone top folder that archives often have.
+    `wrapped` looks inside the lone top folder that archives often have. Raises ModelError.
     """
     names = _visible(names)
     folders = _top_folders(names)
@@ -86,7 +86,13 @@ def find_versions(
         model_is_on_top = not all(map(_NOTES.fullmatch, files))
     if model_is_on_top or not numbers:
         return [Layout("1", "")]
-    by_number = {int(folder): folder for folder in sorted(numbers)}
+    by_number: dict[int, str] = {}
+    for folder in sorted(numbers):
+        if (other := by_number.setdefault(int(folder), folder)) != folder:
+            raise ModelError(
+                f"the folders {quote(other)} and {quote(folder)} are both version {int(folder)}; "
+                "remove or rename one"
+            )
     return [Layout(str(number), by_number[number] + "/") for number in sorted(by_number)]
 
 

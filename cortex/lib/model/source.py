@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from cortex.lib.model.layout import EXAMPLES, find_versions, numbered_folders
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.base import Entry
-from cortex.lib.storage.bundles import Bundle, Bundles, Held, digest
+from cortex.lib.storage.bundles import Bundle, Bundles, Held, ctimes_of, digest
 from cortex.lib.storage.cache import WRONG_GUESS, list_folder
 from cortex.lib.storage.local import LocalStorage, explained
 from cortex.lib.storage.stores import Stores
@@ -30,7 +31,8 @@ Listing = dict[str, tuple[Edition, ...]]
 
 FORMAT_VERSION = 1
 # Tools write these beside a local model, and each time would make it a new edition.
-_BY_PRODUCT = re.compile(r"(^|/)(\.|__pycache__/)|\.log$")
+_BY_PRODUCT = re.compile(r"(?s)(.*?/)??(\.[^/]*|__pycache__(?=/)|[^/]*\.log$)")
+_ENVIRONMENT = "pyvenv.cfg"  # marks the folder of a Python environment
 _UNREAD = re.compile(r"(?i)examples\.jsonl|([0-9]+/)?(examples\.json|example\.jsonl)")
 _NOT_A_MODELS_OWN_FOLDER = (".py", ".yaml", ".yml", ".onnx", ".xml")
 
@@ -52,8 +54,17 @@ class Source:
         is_cached: bool,
         stores: Stores,
         bundles: Bundles,
+        *,
+        has_code: bool = False,
+        records: str | None = None,
     ) -> None:
         self.url = url
+        self.problems: dict[str, str] = {}  # of the last look, by model; these stay as they were
+        self._has_code = has_code  # which may read the files beside a lone model file
+        # The server's own files are no part of a model whose folder they lie in.
+        self._own = tuple(
+            f"{x}/" for x in (bundles.root, records) if str(x).startswith(url.rstrip("/") + "/")
+        )
         self._model = model
         self._sha256 = sha256
         self._tensorflow = tensorflow  # whether a SavedModel or an IR is what to look for
@@ -62,9 +73,9 @@ class Source:
         self._bundles = bundles
         self._list: Callable[[str], Listing] | None = None if model else self._models
         self._last: Listing = {}
-        self._folders: dict[str, tuple[list[Entry], tuple[Edition, ...]]] = {}  # as last listed
+        self._folders: dict[str, tuple[object, tuple[Edition, ...]]] = {}  # as last listed
         # A graph or an archive is read for what it names, once for each time that it changes.
-        self._opened: tuple[Entry, Held, list[str]] | None = None
+        self._opened: tuple[Bundle, Held | None, list[str]] | None = None
 
     def look(self) -> Listing:
         """Raises StorageError, also if there is nothing, or ModelError."""
@@ -92,16 +103,17 @@ class Source:
             raise
 
     def close(self) -> None:
-        if self._opened:
+        if self._opened and self._opened[1]:
             self._opened[1].release()
-            self._opened = None
+        self._opened = None
 
     def _record(self) -> Path:
         return self._bundles.home(self.url) / f"{digest(self._model, self._sha256)}.json"
 
     def _models(self, url: str) -> Listing:
         by_model: dict[str, list[Entry]] = {}
-        for entry in self._entries(url):
+        entries, others = self._entries(url)
+        for entry in entries:
             name, _, rest = entry.name.partition("/")
             if rest and not name.startswith(".") and name.isprintable():
                 by_model.setdefault(name, []).append(replace(entry, name=rest))
@@ -109,36 +121,63 @@ class Source:
             raise NotInStorage(f"{url} holds no model; put each in a folder of its own")
         for gone in self._folders.keys() - by_model.keys():
             del self._folders[gone]
-        return {x: self._versions(x, urls.join(url, x), inside) for x, inside in by_model.items()}
+        listing, linked, self.problems = {}, _by_top_folder(others), {}
+        for name, inside in by_model.items():
+            try:
+                listing[name] = self._versions(
+                    name, urls.join(url, name), inside, linked[f"{name}/"]
+                )
+            except ModelError as error:
+                if not self._last:
+                    raise
+                self.problems[name] = str(error)
+                listing |= {name: self._last[name]} if name in self._last else {}
+        return listing
 
     def _folder(self, url: str) -> Listing:
         assert self._model is not None
-        entries = self._entries(url)
+        entries, others = self._entries(url)
         if self._sha256:
             raise ModelError(f"{url} is a folder, and sha256 is for one file or an archive")
         self._list = self._folder
-        return {self._model: self._versions(self._model, url, entries)}
+        return {self._model: self._versions(self._model, url, entries, others)}
 
-    def _entries(self, url: str) -> list[Entry]:
+    def _entries(self, url: str) -> tuple[list[Entry], list[str]]:
+        """Gives the model files in a folder, and the names of what else a local one holds."""
         if urls.is_remote(url):
-            return list_folder(self._stores.of(url), url.rstrip("/"))
+            return list_folder(self._stores.of(url), url.rstrip("/")), []
         if not os.path.isdir(url):
             raise NotInStorage(f"there is no folder {url}; check the path")
         logs = tuple(f"{inode}-" for inode in _output_inodes())
-        kept = [
-            entry
-            for entry in list_folder(LocalStorage(), url)
-            if not (_BY_PRODUCT.search(entry.name) or entry.tag.startswith(logs))
-        ]
+        entries, kept, others = list_folder(LocalStorage(), url), [], set()
+        ours = self._own + tuple(
+            x.url.removesuffix(_ENVIRONMENT) for x in entries if x.name.endswith("/" + _ENVIRONMENT)
+        )
+        for entry in entries:
+            if entry.url.startswith(ours) or entry.tag.startswith(logs):
+                continue
+            if by_product := _BY_PRODUCT.match(entry.name):
+                others.add(by_product[0])
+            else:
+                kept.append(entry)
         if not kept:
             raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
-        return kept
+        return kept, sorted(name for name in others if not name.endswith("__pycache__"))
 
-    def _versions(self, model: str, url: str, entries: list[Entry]) -> tuple[Edition, ...]:
-        if (known := self._folders.get(model)) and known[0] == entries:
+    def _versions(
+        self, model: str, url: str, entries: list[Entry], others: list[str]
+    ) -> tuple[Edition, ...]:
+        is_local = not urls.is_remote(url)
+        ctimes = (
+            dict(zip((x.url for x in entries), ctimes_of(entries), strict=True)) if is_local else {}
+        )
+        if (known := self._folders.get(model)) and known[0] == (entries, ctimes):
             return known[1]
         names = [entry.name for entry in entries]
-        layouts = find_versions(names, tensorflow=self._tensorflow)
+        try:
+            layouts = find_versions(names, tensorflow=self._tensorflow)
+        except ModelError as error:
+            raise ModelError(f"{url}: {error}") from None
         if not layouts[0].prefix and known and known[1][0].bundle.url != url.rstrip("/"):
             # A file that strays in beside the versions must not pass for the model.
             inside = find_versions([x for x in names if "/" in x], tensorflow=self._tensorflow)
@@ -161,13 +200,16 @@ class Source:
                 "as other files lie beside them",
                 url,
             )
-        editions = []
+        editions, linked = [], _by_top_folder(others)
         for layout in layouts:
             place = urls.join(url, layout.prefix).rstrip("/")
-            folder = None if urls.is_remote(url) else place
-            bundle = Bundle(self.url, place, tuple(by_prefix[layout.prefix]), folder)
+            bundle = Bundle(self.url, place, tuple(by_prefix[layout.prefix]))
+            if is_local:
+                times = tuple(ctimes[entry.url] for entry in bundle.entries)
+                links = tuple(linked[layout.prefix])
+                bundle = replace(bundle, folder=place, ctimes=times, linked=links)
             editions.append(edition_of(model, layout.version, bundle))
-        self._folders[model] = entries, tuple(editions)
+        self._folders[model] = (entries, ctimes), tuple(editions)
         return tuple(editions)
 
     def _file(self, url: str) -> Listing:
@@ -180,7 +222,9 @@ class Source:
         if self._is_cached and folder is None and not bundle.is_archive:
             self._list = self._file
             return {self._model: (edition_of(self._model, "1", replace(bundle, is_unopened=True)),)}
-        names = self._open(bundle)
+        if folder is not None:
+            bundle = replace(bundle, ctimes=ctimes_of([entry]))
+        names = named = self._open(bundle)
         self._list = self._file
         if bundle.is_archive:
             return {self._model: self._unpacked(self._model, bundle, names)}
@@ -189,28 +233,34 @@ class Source:
             names += [EXAMPLES] if _has_own_examples(folder, entry.name) else []
         beside = self._bundles.beside(entry, names)
         bundle = replace(bundle, entries=(entry, *beside))
+        if folder is not None:
+            is_needed = self._has_code or EXAMPLES in names  # which may name files
+            others = _neighbours(folder, {*named, *names, entry.name}) if is_needed else ()
+            bundle = replace(bundle, ctimes=bundle.ctimes + ctimes_of(beside), linked=others)
         return {self._model: (edition_of(self._model, "1", bundle),)}
 
     def _open(self, bundle: Bundle) -> list[str]:
         """The files in an archive, or those in which a graph keeps its weights."""
         (entry,) = bundle.entries
-        if self._opened is None or self._opened[0] != entry:
-            held, names = Held(Path()), []
+        if self._opened is None or self._opened[0] != bundle:
+            held, names = None, []
             try:
-                held = self._bundles.fetch(bundle)
+                held = None if bundle.folder else self._bundles.fetch(bundle)
+                folder = held.folder if held else Path(str(bundle.folder))
                 if bundle.is_archive:
-                    names = [x.name for x in list_folder(LocalStorage(), str(held.folder))]
+                    names = [x.name for x in list_folder(LocalStorage(), str(folder))]
                 else:
-                    with explained(held.folder):
-                        names = sorted(self._bundles.named_by(held.folder / entry.name))
+                    with explained(folder):
+                        names = sorted(self._bundles.named_by(folder / entry.name))
             except ModelError:
                 pass  # it is listed all the same, and fails as any broken version does
             except BaseException:
-                held.release()
+                if held:
+                    held.release()
                 raise
             self.close()
-            self._opened = entry, held, names
-            if self._is_cached:  # it would count against no limit
+            self._opened = bundle, held, names
+            if held and self._is_cached:  # it would count against no limit
                 held.release()
         return self._opened[2]
 
@@ -237,6 +287,21 @@ def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[s
             raise
         except WRONG_GUESS:
             raise error from None
+
+
+def _by_top_folder(names: list[str]) -> defaultdict[str, list[str]]:
+    """Groups names by their first folder and its "/", which they lose. All of them are under ""."""
+    grouped = defaultdict(list, {"": names})
+    for top, slash, rest in (name.partition("/") for name in names):
+        if slash:
+            grouped[top + slash].append(rest)
+    return grouped
+
+
+def _neighbours(folder: str, own: set[str]) -> tuple[str, ...]:
+    """Gives the names in a lone model file's folder that are not the model's."""
+    with explained(folder):
+        return tuple(sorted(set(os.listdir(folder)) - own - {"__pycache__"}))
 
 
 def _output_inodes() -> Iterator[int]:

@@ -5,6 +5,7 @@
     <source>/<family>.lock        held while one of that family is fetched
     <source>/partial-<family>/    a download under way, or one that was killed
 
+Local files are copied here too, so that nothing that is written over them reaches a loaded model.
 A record that is damaged or of another format only costs a download.
 """
 
@@ -16,7 +17,7 @@ import resource
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
 from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, Entry
-from cortex.lib.storage.download import download, in_units
+from cortex.lib.storage.download import download, in_units, require_space
 from cortex.lib.storage.local import LocalStorage, explained, link_or_copy
 from cortex.lib.storage.stores import Stores
 
@@ -47,13 +48,48 @@ class Bundle(Struct, frozen=True):
     source: str  # the path in the spec
     url: str  # their folder, or the one file or archive
     entries: tuple[Entry, ...]
-    folder: str | None = None  # where they are used, if they need no copy
+    folder: str | None = None  # the local folder that their names count from
     is_archive: bool = False
     sha256: str | None = None  # of the first entry
     is_unopened: bool = False  # one file, which may turn out to name others
+    ctimes: tuple[int, ...] = ()  # of local files, as `cp -p` may leave a file's tag as it was
+    linked: tuple[str, ...] = ()  # what else in `folder` is to be reachable from the copy
 
     def stamp(self) -> str:
-        return digest([(each.name, each.size, each.tag) for each in self.entries], self.sha256)
+        files = [(each.name, each.size, each.tag) for each in self.entries]
+        return digest(files, self.sha256, *self.ctimes)
+
+
+def ctimes_of(entries: Iterable[Entry]) -> tuple[int, ...]:
+    """Gives when each local file last changed in any way, or 0 if it has gone."""
+
+    def ctime(path: str) -> int:
+        with suppress(OSError):
+            return os.stat(path).st_ctime_ns
+        return 0
+
+    return tuple(ctime(entry.url) for entry in entries)
+
+
+def has_changed(bundle: Bundle) -> bool:
+    """Says whether a bundle's local files are no longer those that were listed."""
+    if bundle.folder is None:
+        return False
+    try:
+        tags = [LocalStorage().stat(entry.url).tag for entry in bundle.entries]
+    except StorageError:
+        return True
+    return tags != [x.tag for x in bundle.entries] or ctimes_of(bundle.entries) != bundle.ctimes
+
+
+def content_digest(entries: Iterable[Entry]) -> str:
+    """Digests the names and bytes of local files. Raises StorageError if they have changed."""
+    found = hashlib.sha256()
+    for entry in entries:
+        found.update(ascii((entry.name, entry.size)).encode())
+        for chunk in LocalStorage().read(entry, 0, entry.size):
+            found.update(chunk)
+    return found.hexdigest()
 
 
 class _Record(Struct, frozen=True):
@@ -65,15 +101,21 @@ class _Record(Struct, frozen=True):
 class Held(Struct):
     """A bundle on disk. No process removes it before `release`."""
 
-    folder: Path
-    marker: int | None = None
+    bundle: Bundle
+    copy: Path
+    marker: int | None
+    is_new: bool = False  # this process has made the copy
+
+    @property
+    def folder(self) -> Path:
+        return _files(self.bundle, self.copy)
 
     def release(self) -> None:
         """Removes the copy, unless another holds it too."""
         if self.marker is not None:
             os.close(self.marker)
             self.marker = None
-            _remove_unheld(self.folder.parent)
+            _remove_unheld(self.copy)
 
 
 class Bundles:
@@ -83,35 +125,29 @@ class Bundles:
         self, root: Path, stores: Stores, named_by: Callable[[Path], Collection[str]]
     ) -> None:
         self.named_by = named_by
-        self.is_strict = True  # or local files are taken as they are by now
-        self._root = root
+        self.root = root
         self._stores = stores
         self._is_closed = threading.Event()
         self._fetches = itertools.count()
 
     def fetch(self, bundle: Bundle) -> Held:
         """Processes that ask together download once. Raises StorageError or ModelError."""
-        if bundle.folder is not None:
-            self.check(bundle)
-            _verify(Path(bundle.entries[0].url), bundle)
-            return Held(Path(bundle.folder))
         if next(self._fetches) == _FEW_COPIES:
             _allow_more_files()
-        family = digest(bundle.url)
-        copy = self.home(bundle.source) / f"{family}-{bundle.stamp()}"
-        with explained(self._root):
-            if held := _hold(copy):
-                return held
-            with _locked(copy.with_name(f"{family}.lock"), urls.shown(bundle.url)):
-                return _hold(copy) or self._download(bundle, copy, family)
+        family, copy = digest(bundle.url), self._place(bundle)
+        with explained(self.root):
+            if (held := _hold(bundle, copy)) is None:
+                with _locked(copy.with_name(f"{family}.lock"), urls.shown(bundle.url)):
+                    held = _hold(bundle, copy) or self._download(bundle, copy, family)
+        for name in bundle.linked:
+            with suppress(OSError):  # it is there already
+                (held.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (held.folder / name).symlink_to(urls.join(str(bundle.folder), name))
+        return held
 
-    def check(self, bundle: Bundle) -> None:
-        """Raises ObjectChanged if files that are used where they lie are no longer those listed."""
-        for entry in bundle.entries if bundle.folder is not None and self.is_strict else ():
-            with suppress(StorageError):
-                if LocalStorage().stat(entry.url).tag == entry.tag:
-                    continue
-            raise ObjectChanged(f"{entry.url} has changed since it was listed")
+    def find(self, bundle: Bundle) -> Path | None:
+        """Gives the folder of the bundle's copy, if there is one, without holding it."""
+        return _files(bundle, copy) if _whole(copy := self._place(bundle)) else None
 
     def beside(self, entry: Entry, names: Collection[str]) -> list[Entry]:
         """The files that it names, as they are in storage now."""
@@ -120,7 +156,7 @@ class Bundles:
         return [replace(storage.stat(urls.join(folder, x)), name=x) for x in sorted(confined)]
 
     def home(self, source: str) -> Path:
-        return self._root / "models" / digest(self._stores.of(source).origin(), source)
+        return self.root / "models" / digest(self._stores.of(source).origin(), source)
 
     def sweep(self, source: str) -> None:
         """Removes the source's copies that nobody holds, and downloads that were killed."""
@@ -137,15 +173,21 @@ class Bundles:
         """Calls off downloads, which would keep a stopping process alive."""
         self._is_closed.set()
 
+    def _place(self, bundle: Bundle) -> Path:
+        return self.home(bundle.source) / f"{digest(bundle.url)}-{bundle.stamp()}"
+
     def _download(self, bundle: Bundle, copy: Path, family: str) -> Held:
         partial = copy.with_name(f"partial-{family}")
-        files, marker = partial / "files", None
+        files, marker = _files(bundle, partial), None
         for leftover in (partial, copy):
             shutil.rmtree(leftover, ignore_errors=True)
         try:
             files.mkdir(parents=True)
             if bundle.is_archive:
                 self._unpack(bundle, partial)
+            elif bundle.folder is not None:
+                _copy_local(bundle, files)
+                _verify(files / bundle.entries[0].name, bundle)
             else:
                 self._bring(bundle, _link_unchanged(bundle, copy.parent, family, files), files)
                 _verify(first := files / bundle.entries[0].name, bundle)
@@ -153,7 +195,7 @@ class Bundles:
                     self._bring(bundle, self.beside(bundle.entries[0], self.named_by(first)), files)
             sizes = [
                 (os.fsencode(entry.name), entry.size)
-                for entry in LocalStorage().walk(str(files))
+                for entry in LocalStorage().walk(str(partial / "files"))
                 if not entry.name.endswith(".pyc")  # Python rewrites these
             ]
             record = _Record(FORMAT_VERSION, list(map(_identity, bundle.entries)), sizes)
@@ -166,7 +208,7 @@ class Bundles:
                 os.close(marker)
             shutil.rmtree(partial, ignore_errors=True)
             raise
-        return Held(copy / "files", marker)
+        return Held(bundle, copy, marker, is_new=True)
 
     def _unpack(self, bundle: Bundle, partial: Path) -> None:
         (entry,) = bundle.entries
@@ -189,6 +231,23 @@ class Bundles:
             logger.info("downloading %s (%s)", source, in_units(sum(x.size for x in entries)))
             storage = self._stores.of(bundle.url)
             download(storage, entries, folder, source, is_called_off=self._is_closed.is_set)
+
+
+def _files(bundle: Bundle, copy: Path) -> Path:
+    """A local folder's copy keeps its name, which user code may read the version from."""
+    return copy / "files" / os.path.basename(bundle.folder or "")
+
+
+def _copy_local(bundle: Bundle, folder: Path) -> None:
+    """Raises ObjectChanged unless the files are, from start to end, those that were listed."""
+    require_space(folder, sum(entry.size for entry in bundle.entries), bundle.url)
+    for entry in () if has_changed(bundle) else bundle.entries:
+        (target := folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError), open(shutil.copy(entry.url, target), "rb") as file:
+            os.utime(target, (entry.modified, entry.modified))
+            os.fsync(file.fileno())
+    if has_changed(bundle):
+        raise ObjectChanged(f"{bundle.url} has changed since it was listed")
 
 
 def _allow_more_files() -> None:
@@ -239,7 +298,7 @@ def _whole(copy: Path) -> _Record | None:
     return None
 
 
-def _hold(copy: Path) -> Held | None:
+def _hold(bundle: Bundle, copy: Path) -> Held | None:
     try:
         marker = os.open(copy / "in-use", os.O_RDONLY)
     except FileNotFoundError:
@@ -247,7 +306,7 @@ def _hold(copy: Path) -> Held | None:
     fcntl.flock(marker, fcntl.LOCK_SH)
     with suppress(FileNotFoundError):  # it was removed while we waited
         if os.path.samestat(os.fstat(marker), (copy / "in-use").stat()) and _whole(copy):
-            return Held(copy / "files", marker)
+            return Held(bundle, copy, marker)
     os.close(marker)
     return None
 

@@ -37,7 +37,7 @@ def load(
         raise SpecError(f"{spec.name} runs jobs, and answers no requests; see `cortex job submit`")
     importlib.invalidate_caches()
     with lodging.stay(), ExitStack() as stack:
-        opened = stack.enter_context(loaded(spec, cache, options))
+        opened = stack.enter_context(loaded(spec, cache, options, state_dir=options.state_dir))
         stack.callback(opened.close)
         if slots := opened.predictor().slots:
             stack.callback(slots.end)

@@ -252,13 +252,14 @@ def test_log_beside_the_model_does_not_make_it_new(project, launch):
         class PythonPredictor:
             def __init__(self, model_path):
                 with open(model_path + "/run.log", "a") as log:
-                    log.write("built")
+                    log.write(open(model_path + "/sub/.hidden").read())
 
             def predict(self):
                 pass
     """
-    folder = project(spec(predictor="path: predictor.py"), predictor, {"m/w": ""})
-    port, script = free_port(), 'exec "$0" serve "$@" 2>"$1/m/out"'
+    files = {"m/w": "", "m/run.log": "", "m/sub/.hidden": "built"}
+    folder = project(spec(predictor="path: predictor.py"), predictor, files)
+    port, script = free_port(), 'exec "$0" serve "$@" --cache-dir "$1/m/cache" 2>"$1/m/out"'
     server = launch(folder, "--port", port, command=["sh", "-c", script, CORTEX])
     eventually(lambda: (folder / "m/out").exists() and "curl" in (folder / "m/out").read_text())
     server.port = port

@@ -22,14 +22,14 @@ def test_path_that_matches_nothing_is_named(bucket, refused):
     assert "Traceback" not in log
 
 
-def test_only_the_highest_version_is_fetched(bucket, proxy, serve):
-    for version in (9, 10):
+def test_only_the_highest_version_and_its_predecessor_are_fetched(bucket, proxy, serve):
+    for version in (8, 9, 10):
         bucket.put(f"m/{version}/model.onnx", models.times(version))
     server = serve(f"{bucket.url}/m")
     response = server.post("/predict?model=m&version=10", json=[1])
     assert (response.json(), response.headers["X-Model-Version"]) == ({"y": [10]}, "10")
     assert server.post("/predict?version=9", json=[1]).status_code == 404
-    assert proxy.downloads == ["m/10/model.onnx"]
+    assert proxy.downloads == ["m/10/model.onnx", "m/9/model.onnx"]
 
 
 def test_folder_markers_never_become_files(bucket, serve, cache):
