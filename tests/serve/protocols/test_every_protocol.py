@@ -125,6 +125,11 @@ def test_classifiers_maps_become_a_table_and_its_classes(server, form):
     np.testing.assert_allclose(table, CLASSIFIER.predict_proba([[0, 0], [2, 1]]), atol=1e-6)
 
 
+def test_generate_feeds_a_models_only_input_of_text(server):
+    reply = server.predict({"text_input": "hi", "stream": False}, "/v2/models/object/generate")
+    assert (reply["text_output"], reply["model_version"]) == ("hi", "1")
+
+
 def test_classifier_in_metadata_rows_and_classify(server):
     outputs = server.request("GET", "/v2/models/classifier").json()["outputs"]
     assert [tuple(each.values()) for each in outputs] == [

@@ -23,6 +23,9 @@ PREDICTOR = """
 
     class PythonPredictor:
         def predict(self, payload, headers):
+            if isinstance(payload, dict) and "text_input" in payload:
+                words = payload["text_input"].item().split()[: payload["max_tokens"].item()]
+                return (x for x in words) if "x-mode" in headers else " ".join(words)
             x = payload["x"] if isinstance(payload, dict) and "x" in payload else payload
             if (mode := headers.get("x-mode")) == "kinds":
                 return {"named": x is not payload, "dtype": str(x.dtype), "own": x.flags.owndata}
@@ -79,6 +82,19 @@ def test_types_come_from_the_request_and_a_nameless_input_is_the_array(server):
     assert server.post("/v1/models/p:regress", json=body, headers=headers).json() == {
         "results": [2]
     }
+
+
+def test_generate_takes_and_gives_plain_text(server):
+    body = {"id": "7", "text_input": "a b c", "parameters": {"max_tokens": 2}}
+    reply = server.predict(body, "/v2/models/p/generate")
+    assert reply == {"id": "7", "model_name": "p", "model_version": "", "text_output": "a b"}
+    body = {"text_input": "a b c", "max_tokens": 2, "logit_bias": {}}
+    events = server.post("/v2/models/p/generate_stream", json=body, headers={"x-mode": "stream"})
+    chunks = [json.loads(x.removeprefix("data: ")) for x in events.text.strip().split("\n\n")]
+    assert [each["text_output"] for each in chunks] == ["a", "b"]
+    for wrong in ({"text_input": 1}, body | {"parameters": []}, body | {"parameters": body}):
+        assert server.post("/v2/models/p/generate", json=wrong).status_code == 400
+    assert "outputs" in server.predict({"inputs": [X | {"data": [1]}]}, "/v2/models/p/generate")
 
 
 def test_predictor_with_no_model_has_no_version_or_version_1(server):

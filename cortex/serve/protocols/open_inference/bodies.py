@@ -126,7 +126,12 @@ def _json_data(output: Output) -> object:
     try:
         return to_array(flat, TEXT)
     except Misfit:
-        raise NotAcceptable(
-            f"the output {quote(output.name)} is not UTF-8, which JSON cannot carry; "
-            "ask for it with the parameter binary_data"
-        ) from None
+        raise not_text_error(output.name) from None
+
+
+def not_text_error(output: str) -> NotAcceptable:
+    """Return the error for an output of bytes that cannot be written as JSON."""
+    return NotAcceptable(
+        f"the output {quote(output)} is not UTF-8, which JSON cannot carry; "
+        "ask for it with the parameter binary_data"
+    )

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -24,7 +24,13 @@ from cortex.serve.protocols.open_inference.bodies import (
     read_request,
     write_reply,
 )
+from cortex.serve.protocols.open_inference.generate import (
+    GenerateBody,
+    read_generate,
+    write_generated,
+)
 
+_GENERATE = ("/generate", "/generate_stream")
 _EVENTS = "text/event-stream; charset=utf-8"
 _UNBUFFERED = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
 _WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
@@ -35,21 +41,26 @@ def decode(http: HttpRequest, api: Api) -> Request:
     route, spec, headers = http.route, api.spec, http.headers
     assert route.model is not None
     predictor = api.predictor(route.model, route.version)
-    given = read_request(inflated(http, spec), headers.get("inference-header-content-length"), spec)
+    data, json_length = inflated(http, spec), headers.get("inference-header-content-length")
+    may_be_text = json_length is None and http.head.path.endswith(_GENERATE)
+    text = read_generate(bounded_json(data, spec)) if may_be_text else None
+    given = text or read_request(data, json_length, spec)
     asked, is_binary = plane.asked(route.model, given, predictor), binary_outputs(given)
-    body = InferBody(given, spec.limits.max_tensor_elements, predictor.declared)
+    kind = GenerateBody if text else InferBody
+    body = kind(given, spec.limits.max_tensor_elements, predictor.declared)
     chosen = route.model, route.version, asked.served
     if route.action == "stream":
+        event = partial(_event, asked, text is not None)
         return request_for(
-            *(http, spec, body, partial(_events, asked), *chosen),
+            *(http, spec, body, partial(_events, event), *chosen),
             operation=plane.stream_operation(predictor),
-            serialise_chunk=partial(_event, asked),
+            serialise_chunk=event,
         )
     codings = headers.get("accept-encoding") if spec.protocols.compresses else None
 
     def serialise(value: Any) -> Reply:
         inferred = asked.reply(value)
-        parts = write_reply(inferred, is_binary)
+        parts = [write_generated(inferred)] if text else write_reply(inferred, is_binary)
         reply = Reply(200, b"".join(parts), JSON, sendable(inferred.headers))
         if len(parts) > 1:
             reply.content_type = "application/octet-stream"
@@ -83,17 +94,17 @@ def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
     return error_reply(plane.worded(error, head.found))
 
 
-def _event(asked: plane.Asked, value: Any) -> bytes:
+def _event(asked: plane.Asked, is_text: bool, value: Any) -> bytes:
     reply = asked.reply(value)
     if reply.headers:  # an event has no other place for them
         reply.parameters = (reply.parameters or {}) | {"headers": reply.headers}
-    return b"data: %s\n\n" % write_reply(reply, None)[0]
+    return b"data: %s\n\n" % (write_generated(reply) if is_text else write_reply(reply, None)[0])
 
 
-def _events(asked: plane.Asked, value: Any) -> Reply:
+def _events(event: Callable[[Any], bytes], value: Any) -> Reply:
     if type(value) is Streamed:
         return Reply(200, b"", _EVENTS, list(_UNBUFFERED), _with_failure(value.chunks))
-    return Reply(200, _event(asked, value), _EVENTS, list(_UNBUFFERED))
+    return Reply(200, event(value), _EVENTS, list(_UNBUFFERED))
 
 
 def _with_failure(chunks: Generator[bytes]) -> Generator[bytes]:
