@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 
+from tests.support.grpc_caller import V2
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 mlflow = pytest.importorskip("mlflow")
 
@@ -65,6 +67,36 @@ def test_custom_pyfunc(serve, tmp_path, result, expected):
         server.predict(server.request("GET", "/predict").json()["example"]).keys()
         == expected.keys()
     )
+
+
+def test_declared_params_reach_the_model_and_others_are_refused(serve, tmp_path):
+    result = "model_input.age.to_numpy() * params['factor'] + sum(params['offsets'])"
+    (code := tmp_path / "code.py").write_text(CUSTOM.format(result))
+    example = FRAME[["age"]], {"factor": 1.0, "offsets": [0]}
+    mlflow.pyfunc.save_model(
+        tmp_path / "m", python_model=code, input_example=example, pip_requirements=[]
+    )
+    server = serve(tmp_path / "m", "--allow-pickle", "--grpc-port=0")
+    age = {"name": "age", "datatype": "FP64", "shape": [1]}
+
+    def infer(**parameters):
+        body = {"inputs": [age | {"data": [20]}], "parameters": parameters}
+        reply = server.post("/v2/models/m/infer", json=body).json()
+        return reply.get("error") or reply["outputs"][0]["data"]
+
+    assert infer() == [20]
+    assert infer(factor=2, offsets=[1, 2], content_type="pd") == [43]
+    assert infer(facter=2) == 'no parameter "facter"; did you mean "factor"?'
+    assert infer(factor="two") == 'parameter "factor": expected double, got "two"'
+    assert infer(offsets=[1.5]) == 'parameter "offsets": expected a list of long, got [1.5]'
+    assert server.predict({"age": [20], "params": {"factor": 3}}) == {"prediction": [60]}
+
+    request = {"model_name": "m", "inputs": [age | {"contents": {"fp64_contents": [20]}}]}
+    given = {"factor": {"double_param": 2}, "offsets": {"string_param": "[1, 2]"}}
+    reply = server.grpc.call(V2, "ModelInfer", request | {"parameters": given})
+    assert reply.outputs[0].contents.fp64_contents == [43]
+    wrong = request | {"parameters": {"factor": {"string_param": "two"}}}
+    assert server.grpc.refusal(V2, "ModelInfer", wrong)[0] == "INVALID_ARGUMENT"
 
 
 def test_pyfunc_with_no_signature_says_what_to_do(refused, tmp_path):

@@ -28,6 +28,7 @@ class Given(Struct):
     ignores_extras: bool = False
     keeps_shapes: bool = False  # for a TensorFlow model, whose operations then check them
     keeps_bytes: bool = False  # its strings are not text, even where they could be read so
+    parameters: Mapping[str, Any] | None = None  # of a V2 request, for a model that declares some
 
     @property
     def is_named(self) -> bool:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from cortex.lib.errors import UnwritableResult
 from cortex.lib.tensor.row_axis import no_rows_error, rows_first
 from cortex.lib.tensor.signature import Signature
+from cortex.lib.wording import quote
 
 
 def as_mapping(value: Any) -> Any:
@@ -33,6 +35,21 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     return value.isoformat() if isinstance(value, date | time) else value
+
+
+def by_name(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
+    """Return a result's values by their keys as text, or raise an error if two are alike."""
+    named: dict[str, Any] = {}
+    for key, value in pairs:
+        if (name := str(key)) in named:
+            raise repeated_key_error("the result", name)
+        named[name] = value
+    return named
+
+
+def repeated_key_error(place: str, key: object) -> UnwritableResult:
+    """Return the error for two keys of a result, such as 1 and "1", that are written alike."""
+    return UnwritableResult(f"{place} has two keys that are both written {quote(key)}; rename one")
 
 
 def to_records(

@@ -146,7 +146,7 @@ class InferBody(TensorBody):
         inputs = self.request.inputs
         if len(named := {each.name: each for each in inputs}) < len(inputs):
             require_distinct([each.name for each in inputs], "input")
-        return Given(named, Input.array)
+        return Given(named, Input.array, parameters=self.request.parameters)
 
 
 class Output(Struct):

@@ -19,8 +19,10 @@ from cortex.lib.client.pickled.model import (
     output,
     tensor,
 )
+from cortex.lib.client.pickled.params import PARAMS, ParamsBinder
 from cortex.lib.errors import ModelError
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.tensor.records import by_name
 from cortex.lib.tensor.signature import Field, Signature, ValueType
 from cortex.lib.wording import quote
 
@@ -58,10 +60,13 @@ def pyfunc_model(folder: Path, spec: ApiSpec) -> ObjectModel:
         elif not is_named:
             given = given[INPUT]
         with one_at_a_time:
-            return _in_order(model.predict(given), outputs)
+            return _in_order(model.predict(given, feed.get(PARAMS)), outputs)
 
     order = [field.name for field in inputs] if is_table else []
-    return ObjectModel(Signature(inputs, outputs), call, spec, _batching_obstacle(model), order)
+    loaded = ObjectModel(Signature(inputs, outputs), call, spec, _batching_obstacle(model), order)
+    if schema := model.metadata.get_params_schema():
+        loaded.binder = ParamsBinder(loaded.binder, schema)
+    return loaded
 
 
 def _batching_obstacle(model: Any) -> str | None:
@@ -96,7 +101,7 @@ def _in_order(result: Any, outputs: tuple[Field, ...]) -> list[Any]:
     if isinstance(first, Mapping) and all(field.name in first for field in outputs):
         result = {x.name: [row.get(x.name) for row in result] for x in outputs}
     is_frame = hasattr(result, "columns")
-    named = {str(k): x for k, x in result.items()} if is_frame or isinstance(result, dict) else {}
+    named = by_name(result.items()) if is_frame or isinstance(result, dict) else {}
     if all(field.name in named for field in outputs):
         values = [named[field.name] for field in outputs]
     elif len(outputs) == 1:
