@@ -56,8 +56,10 @@ class ImagePayload:
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             elif image.mode in ("I", "F"):
                 raise InputError("the image has 32 bits a pixel, and no RGB form; send 8 or 16")
-            elif "transparency" in image.info:
-                image = image.convert("RGBA")
+            elif "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
+                # Without its alpha, a black drawing on a clear canvas would be black all over.
+                page = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(page, image.convert("RGBA"))
             return image.convert("RGB")
 
     def example(self) -> object | None:

@@ -15,6 +15,7 @@ from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.payload.base import Column
+from cortex.lib.payload.finite import find_non_finite, problem_with
 from cortex.lib.payload.kinds import is_pydantic_1, needs_pydantic
 from cortex.lib.payload.schemas import Schema, made_up, schema_of
 from cortex.lib.tensor.example import MAX_VALUES
@@ -30,7 +31,8 @@ _MISSING = re.compile(r"Object missing required field `(.*)`")
 class RecordPayload:
     """Raises UserCodeError if no request could be read into the annotation."""
 
-    def __init__(self, annotation: Any, place: str) -> None:
+    def __init__(self, annotation: Any, place: str, *, allows_nan: bool = False) -> None:
+        self._allows_nan = allows_nan
         self._place = f"{place}: checking the payload"
         self._schema = schema = schema_of(annotation) or Schema({})
         self._takes_rows, self.columns = schema.is_list(), schema.columns()
@@ -57,13 +59,17 @@ class RecordPayload:
 
     def _checked(self, value: Any) -> Any:
         try:
-            return self._validate(value)
+            made = self._validate(value)
+            found = find_non_finite(made, value, allows_nan=self._allows_nan)
         except HTTPError:
             raise
         except RecursionError:
             raise InputError("the payload is nested too deeply") from None
         except Exception as error:  # a validator's
             raise PredictorError(self._place, error) from None
+        if found:
+            raise InputError(_about(_path(found[0]), problem_with(found[1])))
+        return made
 
     def _plain(self, payload: Any) -> Any:
         """A form, or a protocol's tensors, as JSON would have had them."""

@@ -10,8 +10,10 @@ import numpy as np
 
 from cortex.lib.log import logger
 from cortex.lib.payload.base import Annotations, PayloadType
+from cortex.lib.payload.finite import problem_with
 from cortex.lib.payload.kinds import bare, is_image, is_record
-from cortex.lib.spec.api_spec import FieldSpec, Limits, PredictorSpec
+from cortex.lib.spec.api_spec import ApiSpec, FieldSpec, PredictorSpec
+from cortex.lib.tensor.arrays import Misfit
 from cortex.lib.tensor.declared import Declared, declared_field
 from cortex.lib.tensor.results import UNNAMED
 from cortex.lib.tensor.signature import Array, Signature
@@ -54,16 +56,16 @@ def _yields(function: Any) -> bool:
     return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
 
 
-def payload_type(annotation: Any, limits: Limits, place: str) -> PayloadType | None:
+def payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | None:
     """None if the payload is to be as it came. Raises UserCodeError."""
     if is_image(annotation):
         from cortex.lib.payload.images import ImagePayload
 
-        return ImagePayload(limits.max_image_pixels)
+        return ImagePayload(spec.limits.max_image_pixels)
     if is_record(annotation):
         from cortex.lib.payload.records import RecordPayload
 
-        return RecordPayload(annotation, place)
+        return RecordPayload(annotation, place, allows_nan=spec.predictor.missing_values == "nan")
     return None
 
 
@@ -74,17 +76,23 @@ def declared_signature(spec: PredictorSpec, annotations: Annotations | None = No
     gives = None if annotations.is_stream else annotations.result
     inputs, form = given.inputs if given else (), None
     if not inputs and (inputs := _fields(takes, UNNAMED_INPUT)):
-        form = _form(inputs, typing.is_typeddict(_plain(takes)))
+        form = _form(inputs, typing.is_typeddict(_plain(takes)), spec.missing_values == "nan")
     outputs = (given and given.outputs) or _fields(gives, UNNAMED)
     signature = Signature(*(tuple(map(declared_field, each)) for each in (inputs, outputs)))
     missing = spec.missing_values if isinstance(spec.missing_values, str) else "refuse"
     return Declared(signature, missing, form)
 
 
-def _form(inputs: tuple[FieldSpec, ...], is_dict: bool) -> Callable[[Mapping[str, Array]], Any]:
+def _form(
+    inputs: tuple[FieldSpec, ...], is_dict: bool, allows_nan: bool
+) -> Callable[[Mapping[str, Array]], Any]:
     """Only an annotation that says `NDArray` leaves the shape open."""
 
     def form(arrays: Mapping[str, Array]) -> Any:
+        for name in (x.name for x in inputs if x.type == "float64" and x.shape is not None):
+            array = arrays[name]
+            for number in array[np.isinf(array) if allows_nan else ~np.isfinite(array)][:1]:
+                raise Misfit(problem_with(number)).in_input(name)
         values = {
             x.name: arrays[x.name] if x.shape is None else arrays[x.name].tolist() for x in inputs
         }

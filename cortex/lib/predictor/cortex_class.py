@@ -65,7 +65,7 @@ class PredictorClass:
         self.declared = declared_signature(
             spec.predictor, None if self.takes_batches else annotations
         )
-        self.payload_type = payload_type(annotations.payload, spec.limits, method)
+        self.payload_type = payload_type(annotations.payload, spec, method)
         self.columns = self.payload_type.columns if self.payload_type else {}
         inputs = [field.name for field in self.declared.signature.inputs]
         if inputs and self.columns and self.columns.keys().isdisjoint(inputs):

@@ -5,6 +5,7 @@ from typing import Any
 
 from cortex.lib.tensor import shapes
 from cortex.lib.tensor.arrays import Misfit, to_array
+from cortex.lib.tensor.column_order import ColumnOrder
 from cortex.lib.tensor.signature import MapType, SequenceType, TensorType, ValueType
 from cortex.lib.wording import quote
 
@@ -25,11 +26,13 @@ def converter(
 
 
 def _tensor(kind: TensorType, fill: object, rows: bool, fold: bool) -> Converter:
-    dtype, declared = kind.dtype, kind.shape
+    dtype, declared, order = kind.dtype, kind.shape, ColumnOrder(kind.shape)
     as_it_is: shapes.Sizes | None = None  # the last that needed no change
 
     def convert(value: object) -> object:
         array = to_array(value, dtype, fill)
+        if hasattr(value[0] if type(value) is list and value else value, "iloc"):  # pandas
+            order.check(value)
         nonlocal as_it_is
         if declared is None or (given := array.shape) == as_it_is:
             return array

@@ -5,6 +5,7 @@ import datetime
 from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from decimal import Decimal
 from functools import cache
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -13,7 +14,8 @@ import orjson
 
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.tensor.array_likes import as_array
-from cortex.lib.tensor.records import as_mapping
+from cortex.lib.tensor.labels import with_labels
+from cortex.lib.tensor.records import as_mapping, repeated_key_error
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
@@ -21,16 +23,42 @@ MAX_DEPTH = 254  # orjson's own
 
 _NATIVE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
 _BREAK = orjson.Fragment(b"\n")  # which no JSON of ours holds
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None), orjson.Fragment})
+_KEY_TYPES: tuple[set[type], ...] = ({str}, {int}, set())
 _SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE
 
 
 def write_json(value: object, *, sort: bool = False) -> bytes:
     """`sort` also ends the text with a newline: together, Flask's form."""
-    options = orjson.OPT_NON_STR_KEYS | (_SORTED if sort else 0)
+    options = _SORTED if sort else 0
     try:
         return orjson.dumps(value, _simpler, options)
     except orjson.JSONEncodeError:
-        return orjson.dumps(_rebuilt(value, "result", 0), option=options)
+        pass  # most often for a key that is not text
+    try:
+        text = orjson.dumps(value, _simpler, options | orjson.OPT_NON_STR_KEYS)
+        if has_keys_of_one_type(value):
+            return text
+    except orjson.JSONEncodeError:
+        pass
+    return orjson.dumps(_rebuilt(value, "result", 0), option=options)
+
+
+def has_keys_of_one_type(value: Any) -> bool:
+    """Tell quickly that no two keys in a value can be written alike. False means "not sure"."""
+    kind = type(value)
+    if kind is dict:
+        if set(map(type, value)) not in _KEY_TYPES:
+            return False
+        value = value.values()
+    elif kind is list and len(value) > 1 and set(map(type, value)) == {dict}:
+        if set(map(type, chain.from_iterable(value))) in _KEY_TYPES:  # a classifier's rows, at once
+            value = list(chain.from_iterable(map(dict.values, value)))
+    elif kind is np.ndarray:
+        value = value.ravel() if value.dtype.hasobject else ()
+    elif kind is not list and kind is not tuple:
+        return kind in _SCALARS or isinstance(value, np.generic)
+    return _SCALARS.issuperset(map(type, value)) or all(map(has_keys_of_one_type, value))
 
 
 def write_each(values: Iterable[object]) -> list[bytes]:
@@ -77,6 +105,8 @@ def _simpler(value: Any) -> object:
         return orjson.Fragment(orjson.dumps(value, None, orjson.OPT_SERIALIZE_NUMPY))
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return _numpy(value)
+    if hasattr(value, "iloc") and (labelled := with_labels(value)) is not value:
+        return labelled
     if hasattr(value, "__array__"):
         return _numpy(as_array(value))
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas's missing values
@@ -128,10 +158,12 @@ def _rebuilt(value: Any, place: str, depth: int) -> object:
     if depth > MAX_DEPTH:
         raise UnwritableResult(f"the result holds itself, or is more than {MAX_DEPTH} levels deep")
     if isinstance(value := as_mapping(value), dict):
-        return {
-            _key(key, place): _rebuilt(item, f"{place}[{quote(key)}]", depth + 1)
-            for key, item in value.items()
-        }
+        members = {}
+        for key, item in value.items():
+            if (text := _key(key, place)) in members:
+                raise repeated_key_error(place, text)
+            members[text] = _rebuilt(item, f"{place}[{quote(key)}]", depth + 1)
+        return members
     if isinstance(value, list | tuple):
         return [_rebuilt(item, f"{place}[{at}]", depth + 1) for at, item in enumerate(value)]
     try:

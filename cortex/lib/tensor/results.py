@@ -11,7 +11,7 @@ from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.arrays import Misfit, to_array
 from cortex.lib.tensor.given import require_distinct
 from cortex.lib.tensor.inference import inferred_array
-from cortex.lib.tensor.records import as_mapping
+from cortex.lib.tensor.records import as_mapping, by_name
 from cortex.lib.tensor.row_axis import rows_first
 from cortex.lib.tensor.signature import Array, Field, MapType, SequenceType, Signature, TensorType
 from cortex.lib.wording import listing, quote, suggest
@@ -109,11 +109,11 @@ def _named(result: Any, unnamed: str) -> Mapping[str, Any]:
     if isinstance(result := as_mapping(result), Mapping) or hasattr(
         result, "columns"
     ):  # or a pandas frame
-        return {str(name): value for name, value in result.items()}
+        return by_name(result.items())
     if isinstance(result, list) and result and isinstance(first := result[0], Mapping):
         if not all(isinstance(row, Mapping) and row.keys() == first.keys() for row in result):
             raise UnwritableResult("the result's records must all have the same keys")
-        return {str(name): [row[name] for row in result] for name in first}
+        return by_name((name, [row[name] for row in result]) for name in first)
     return {unnamed: result}
 
 

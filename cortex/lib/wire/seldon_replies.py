@@ -9,7 +9,9 @@ import numpy as np
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.tensor.arrays import Misfit
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_writer import has_keys_of_one_type, write_json
+from cortex.lib.tensor.labels import with_labels
+from cortex.lib.tensor.records import by_name
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import Message, exact_array
 
@@ -78,9 +80,12 @@ def as_doubles(array: Array) -> Array:
 def lenient_json(value: object) -> bytes:
     """With the bare NaN and Infinity that Seldon's callers read. Raises UnwritableResult."""
     try:
-        return json.dumps(value, separators=(",", ":"), default=_simpler).encode()
+        text = json.dumps(value, separators=(",", ":"), default=_simpler).encode()
+        if not has_keys_of_one_type(value):
+            json.loads(text, object_pairs_hook=by_name)  # which refuses keys that are written alike
     except (TypeError, ValueError, RecursionError, UnwritableResult):
         return write_json(value)  # which takes NumPy's keys, and says where it fails
+    return text
 
 
 def plain(value: object) -> Any:
@@ -91,6 +96,8 @@ def plain(value: object) -> Any:
 def _simpler(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
+    if hasattr(value, "iloc") and (labelled := with_labels(value)) is not value:
+        return labelled
     if hasattr(value, "__array__") and (array := as_array(value)).dtype.kind in "biufOU":
         return array.tolist()
     return json.loads(write_json(value))

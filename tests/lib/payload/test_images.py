@@ -67,6 +67,8 @@ def test_image_is_upright_and_in_rgb(load):
     assert api.predict(saved(sideways, "JPEG", exif=exif))["size"] == [3, 2]
     for mode, kind in (("RGBA", "PNG"), ("P", "GIF"), ("CMYK", "TIFF"), ("RGB", "BMP")):
         assert api.predict(saved(Image.new("RGB", (3, 2), "red").convert(mode), kind)) == RED
+    for mode in ("RGBA", "LA"):
+        assert api.predict(saved(Image.new(mode, (3, 2))))["corner"] == [255, 255, 255]
     deep = Image.fromarray(np.full((2, 3), 100 * 257, np.uint16))
     assert api.predict(saved(deep))["corner"] == [100, 100, 100]
     assert api.predict(Image.new("RGB", (3, 2), "red")) == RED

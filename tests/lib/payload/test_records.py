@@ -241,7 +241,40 @@ def test_signature_that_the_annotation_has_outgrown_is_warned_of(serve, project)
     assert 'predictor.signature has the inputs "x", and' in serve(project(spec, CUSTOMER)).log
 
 
-@pytest.mark.parametrize("style", ["dataclass", "pydantic"])
-def test_bound_refuses_nan(load, style):
-    api = load(code(style).replace("Annotated[int", "Annotated[float"))
-    assert refusal(api, {"age": float("nan")}).startswith('field "age": ')
+@pytest.mark.parametrize("style", STYLES)
+def test_number_that_is_not_finite_is_refused_at_any_depth(load, style):
+    api = load(code(style))
+    for price in (float("nan"), "nan", "NaN", float("-inf"), "inf", "1e999"):
+        problem = refusal(api, {"age": 31, "items": [{"price": 1}, {"price": price}]})
+        assert problem.startswith('field "items[1].price": ')
+
+
+def test_nan_that_the_predictor_asks_for_or_makes_itself_is_let_in(load):
+    api = load("""
+        import math
+        from pydantic import BaseModel, Field, field_validator
+
+        class Row(BaseModel):
+            name: str = ""
+            asked: float = Field(0, allow_inf_nan=True)
+            default: float = math.nan
+            filled: float | None = 0
+
+            @field_validator("filled")
+            def fill(cls, value):
+                return math.nan if value is None else value
+
+        class PythonPredictor:
+            def predict(self, payload: Row):
+                return [math.isnan(x) for x in (payload.asked, payload.default, payload.filled)]
+    """)
+    assert api.predict({"name": "Nan", "asked": "nan"}) == [True, True, False]
+    assert api.predict({"filled": None}) == [False, True, True]
+    assert refusal(api, {"default": "nan"}).startswith('field "default": expected a finite')
+
+
+def test_missing_values_may_let_nan_in_but_not_infinity(project):
+    spec = "predictor: {path: predictor.py, missing_values: nan}"
+    with cortex.load(project(spec, code("dataclass"))) as api:
+        assert api.predict({"age": 31, "items": [{"price": "nan"}]})["items"] == [{"price": None}]
+        assert "got infinity" in refusal(api, {"age": 31, "items": [{"price": "inf"}]})

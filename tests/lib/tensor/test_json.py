@@ -14,6 +14,7 @@ from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.json_reader import TensorReader, read_json
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.signature import Field, TensorType
+from cortex.lib.wire.seldon_replies import lenient_json
 
 ANY_JSON = st.recursive(
     st.none()
@@ -140,10 +141,14 @@ class Point:
     ("value", "text"),
     [
         (TorchLike(), "[0.1]"),
-        (pd.DataFrame({"a": [1, 2], "b": ["x", None]}), '[[1,"x"],[2,null]]'),
+        (pd.DataFrame({"a": [1, 2], "b": ["x", None]}), '[{"a":1,"b":"x"},{"a":2,"b":null}]'),
+        (pd.DataFrame([[1, 2]], index=[7]), "[[1,2]]"),
+        (pd.DataFrame({"p": [0.5]}, index=pd.Index([7], name="id")), '[{"id":7,"p":0.5}]'),
+        (pd.Series({"cat": 0.25, "dog": 0.75}), '{"cat":0.25,"dog":0.75}'),
+        (pd.Series([1], pd.to_datetime(["2024-01-02"])), '{"2024-01-02T00:00:00":1}'),
         ([pd.NA, pd.NaT, pd.Series([0.5])], "[null,null,[0.5]]"),
         (np.ma.array(np.float32([0.1, 2]), mask=[0, 1]), "[0.1,null]"),
-        (pd.DataFrame({"id": [2**53 + 1], "p": np.float32([0.1])}), "[[9007199254740993,0.1]]"),
+        (pd.DataFrame({0: [2**53 + 1], 1: np.float32([0.1])}), "[[9007199254740993,0.1]]"),
         (pd.Series([2**53 + 1, None], dtype="Int64"), "[9007199254740993,null]"),
         (pd.Series(["a", None], dtype="category"), '["a",null]'),
         (np.array(["2024-01-02", "NaT"], "M8[D]"), '["2024-01-02",null]'),
@@ -156,6 +161,20 @@ def test_other_values(value, text, slow):
     """A huge integer beside the value sends it down the slow path."""
     first = 2**70 if slow else 0
     assert write_json([first, value]).decode() == f"[{first},{text}]"
+
+
+KEYS = st.sampled_from([1, "1", 2, 2.5, "2.5", None, "null", False, "false", np.int8(2)])
+
+
+@given(st.dictionaries(KEYS, st.just(0)), st.sampled_from([list, tuple, np.array, Point]))
+def test_mapping_keeps_every_key_or_is_refused(mapping, container):
+    texts = {x if isinstance(x, str) else write_json(x).decode() for x in mapping}
+    for write in (write_json, lenient_json):
+        if len(texts) < len(mapping):
+            with pytest.raises(UnwritableResult, match="two keys"):
+                write({1: container([mapping])})
+        else:
+            assert write({1: container([mapping])}).count(b":0") == len(mapping)
 
 
 def test_value_that_holds_itself_is_refused():
