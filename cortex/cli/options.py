@@ -10,7 +10,14 @@ import click
 from msgspec.structs import asdict
 
 from cortex.deploy import IMAGE_NAME
-from cortex.lib.options import LoadOptions, RunOptions, cache_folder, state_folder, statsd_address
+from cortex.lib.options import (
+    STATE_DIR_VARIABLE,
+    LoadOptions,
+    RunOptions,
+    cache_folder,
+    state_folder,
+    statsd_address,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,7 +99,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
 def run_options(target: str | None, flags: dict[str, Any], **variables: object) -> RunOptions:
     from cortex.lib.spec.jobs import STATE_VARIABLE
 
-    variables[STATE_VARIABLE] = flags["job_state"]
+    variables |= {STATE_VARIABLE: flags["job_state"], STATE_DIR_VARIABLE: flags["state_dir"]}
     return RunOptions(
         **asdict(load_options(target, flags, **variables)),
         statsd_host=flags["statsd"][0],
@@ -122,7 +129,7 @@ _RUNNING: list[Callable[[Any], Any]] = [
     option(
         "--state-dir",
         "CORTEX_STATE_DIR",
-        "For predicted classes, rollout verdicts and jobs. Default: ~/.local/state/cortex.",
+        "For predicted classes, verdicts on versions and jobs. Default: ~/.local/state/cortex.",
         metavar="DIR",
     ),
     option("--job-state", "CORTEX_JOB_STATE", "In place of jobs.state.", metavar="DIR_OR_S3"),

@@ -16,8 +16,8 @@ from cortex.lib.errors import SpecError
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
 from cortex.lib.lifecycle.gate import Gate
-from cortex.lib.lifecycle.project_stamp import ProjectStamp, stamp_project
-from cortex.lib.lifecycle.protocol import Follow, Steward
+from cortex.lib.lifecycle.project_stamp import stamp_project
+from cortex.lib.lifecycle.protocol import Follow, ProjectStamp, Steward
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import Catalogue

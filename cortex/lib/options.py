@@ -7,6 +7,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+STATE_DIR_VARIABLE = "CORTEX_STATE_DIR"
+# The images and the manifests set the variable to this, and it goes when the container does.
+CONTAINER_STATE_DIR = "/tmp/cortex/state"
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from cortex.lib.errors import SpecError
 from cortex.lib.lifecycle.protocol import Follow, Steward
+from cortex.lib.lifecycle.records import needs_named_place
 from cortex.lib.load_watch import LoadWatch
 from cortex.lib.log_config import apply_log_config
-from cortex.lib.options import RunOptions
+from cortex.lib.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, RunOptions
 from cortex.lib.project.preparation import export_variables, prepare_process
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.cache import DownloadCache
@@ -15,6 +17,16 @@ if TYPE_CHECKING:
     from cortex.lib.api import Api
     from cortex.lib.loading import Rehearsal
     from cortex.lib.metrics.recorder import Recorder
+
+
+def _require_place_for_verdicts(spec: ApiSpec, options: RunOptions) -> None:
+    is_named = options.variables.get(STATE_DIR_VARIABLE, "") not in ("", CONTAINER_STATE_DIR)
+    if needs_named_place(spec) and not (spec.metadata_root or is_named):
+        raise SpecError(
+            "rollout: with remote models it needs a lasting place for its verdicts, or a new "
+            f"machine or container would serve a rejected version; {options.state_dir} is only a "
+            "default. Set metadata_root to an s3:// prefix, or --state-dir to a folder that lasts"
+        )
 
 
 def start_api(
@@ -33,6 +45,8 @@ def start_api(
 
     `before_loading` is the first place at which the caller may import NumPy.
     """
+    if job_spec is None:  # a job holds no rollout
+        _require_place_for_verdicts(spec, options)
     watch = LoadWatch(spec.limits.load_timeout)
     with watch.watching():
         if is_hollow:

@@ -26,8 +26,7 @@ from cortex.lib.context import CallContext
 from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate
-from cortex.lib.lifecycle.project_stamp import ProjectStamp
-from cortex.lib.lifecycle.protocol import Follow, Steward, Terms
+from cortex.lib.lifecycle.protocol import Follow, ProjectStamp, Steward, Terms
 from cortex.lib.lifecycle.proving import Prover
 from cortex.lib.lifecycle.rollout import Shadow
 from cortex.lib.log import logger

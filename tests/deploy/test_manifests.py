@@ -298,3 +298,10 @@ def test_pickle_is_told_to_need_its_variable(render, project):
     project(spec, files={"m.joblib": b"\x80"})
     assert "need --env CORTEX_ALLOW_PICKLE=true" in render(spec).log
     assert "PICKLE" not in render(spec, "--env=CORTEX_ALLOW_PICKLE=true").log + render(PLAIN).log
+
+
+def test_rollout_of_remote_models_needs_its_verdicts_in_s3(render):
+    rolling = "name: api\npredictor: {models: {path: s3://b/m.onnx}}\nrollout: {mode: shadow}\n"
+    for root in ("", "metadata_root: /tmp/verdicts"):
+        assert "set metadata_root to an s3:// prefix" in render(rolling + root, status=1).log
+    assert render(rolling + "metadata_root: s3://b/meta").names("Deployment") == ["api"]

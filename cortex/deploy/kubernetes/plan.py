@@ -9,6 +9,7 @@ from cortex.deploy.cluster_keys import ClusterKeys, key_error, read_cluster_keys
 from cortex.deploy.kubernetes.objects import dns_name
 from cortex.deploy.kubernetes.options import ClusterOptions
 from cortex.lib.errors import SpecError
+from cortex.lib.lifecycle.records import needs_named_place
 from cortex.lib.model.layout import is_pickle
 from cortex.lib.spec.api_spec import ApiSpec, PredictorType, SidePort
 from cortex.lib.spec.capacity import GRACE_VARIABLE
@@ -81,6 +82,13 @@ def plan_of(api: WrittenApi, options: ClusterOptions, cache: DownloadCache) -> P
     if plan.is_alone and not options.job and plan.keys.scaling.min_replicas > 1:
         problem = "replicas cannot share a queue that is a file; set queue: {type: sqs}"
         raise key_error(api.selection, "autoscaling.min_replicas", problem)
+    has_lasting_place = urls.is_s3(api.spec.metadata_root or "")
+    if needs_named_place(api.spec) and not (has_lasting_place or options.job):
+        raise api.selection.error(
+            "rollout",
+            "with remote models it needs a lasting place for its verdicts, or a new pod would "
+            "serve a rejected version; set metadata_root to an s3:// prefix",
+        )
     if len({*plan.ports.values(), plan.sidecar_port}) <= len(plan.ports):
         raise SpecError(f"{api.spec.name} would use one port twice; give it another with --env")
     return plan

@@ -5,22 +5,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from msgspec import Struct
-
 from cortex.lib.examples.format import examples_in
+from cortex.lib.lifecycle.protocol import ProjectStamp
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.bundles import content_digest, digest
 from cortex.lib.storage.local import LocalStorage
 
 MAX_FOLDERS = 10_000  # that are searched for code
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
-
-
-class ProjectStamp(Struct, frozen=True):
-    """Digests that are the same for a copy of the project in another folder."""
-
-    code: str
-    whole: str  # of the code, the examples and the settings that bear on a verdict
 
 
 def stamp_project(spec: ApiSpec, home: Path | None, cache_dir: Path) -> ProjectStamp:

@@ -7,10 +7,16 @@ from typing import Protocol
 from msgspec import Struct
 
 from cortex.lib.errors import StartError
-from cortex.lib.lifecycle.project_stamp import ProjectStamp
 from cortex.lib.lifecycle.verdict import Score
 from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ModelsSpec, RolloutSpec, TfServingSpec
+
+
+class ProjectStamp(Struct, frozen=True):
+    """Digests that are the same for a copy of the project in another folder."""
+
+    code: str
+    whole: str  # of the code, the examples and the settings that bear on a verdict
 
 
 class Terms(Struct, frozen=True):

@@ -14,6 +14,7 @@ from cortex.lib.lifecycle.protocol import Terms
 from cortex.lib.lifecycle.verdict import Score, Verdict
 from cortex.lib.log import logger
 from cortex.lib.model.edition import Edition
+from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import digest
 from cortex.lib.storage.stores import Stores
@@ -60,6 +61,13 @@ class Record(Struct, frozen=True):
 
 
 D = TypeVar("D", bound=Decision)
+
+
+def needs_named_place(spec: ApiSpec) -> bool:
+    """Says whether the API has a rollout whose verdicts cannot be kept beside its models."""
+    models = spec.predictor.models
+    paths = [models.folder, *(each.path for each in models.named)] if models else []
+    return spec.rollout is not None and any(path and urls.is_remote(path) for path in paths)
 
 
 def merged(ours: Record, theirs: Record, seen: Record | None = None) -> Record:

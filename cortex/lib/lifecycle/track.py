@@ -15,8 +15,7 @@ from cortex.lib.lifecycle.policy import (
     needs_rollout,
     next_step,
 )
-from cortex.lib.lifecycle.project_stamp import ProjectStamp
-from cortex.lib.lifecycle.protocol import Baseline, Plan
+from cortex.lib.lifecycle.protocol import Baseline, Plan, ProjectStamp
 from cortex.lib.lifecycle.records import (
     MAX_RULINGS,
     D,
