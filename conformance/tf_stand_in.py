@@ -20,13 +20,17 @@ from tensorflow_serving.apis import (
 )
 
 from tests.support.process import free_port
+from tests.support.tf_servables import Refusal, Servables, status_of
 
 
 class Servable:
     def __init__(self, folder):
         self.session = tf.compat.v1.Session(graph=tf.Graph())
-        with self.session.graph.as_default():
-            loaded = tf.compat.v1.saved_model.load(self.session, ["serve"], str(folder))
+        try:
+            with self.session.graph.as_default():
+                loaded = tf.compat.v1.saved_model.load(self.session, ["serve"], str(folder))
+        except OSError as error:
+            raise Refusal("DATA_LOSS", str(error)) from None
         self.signatures = loaded.signature_def
 
     def run(self, key, tensors):
@@ -55,7 +59,7 @@ class StandIn(
     model_service_pb2_grpc.ModelServiceServicer,
 ):
     def __init__(self):
-        self.models = {}
+        self.servables = Servables(Servable, {})
         self.port = free_port()
 
     def start(self):
@@ -70,11 +74,11 @@ class StandIn(
 
     def load(self, name, base_path, versions):
         folders = {int(path.name): path for path in Path(base_path).glob("[0-9]*")}
-        held = self.models.get(name, {})
-        self.models[name] = {x: held.get(x) or Servable(folders[x]) for x in versions}
+        self.servables.models[name] = {x: Servable(folders[x]) for x in versions}
 
     def _find(self, asked, answered, context):
-        versions = self.models.get(asked.name, {})
+        self.servables.step()
+        versions = self.servables.models.get(asked.name, {}).copy()
         version = asked.version.value if asked.HasField("version") else max(versions, default=0)
         if version not in versions:
             context.abort(grpc.StatusCode.NOT_FOUND, "Servable not found for request")
@@ -101,18 +105,23 @@ class StandIn(
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, error.message)
         for name, value in outputs.items():
             dtype = servable.signatures[key].outputs[name].dtype
-            reply.outputs[name].CopyFrom(in_typed_fields(value, dtype))
+            reply.outputs[name].CopyFrom(in_typed_fields(value, tf.as_dtype(dtype).base_dtype))
         return reply
 
     def GetModelStatus(self, request, context):
-        versions = self.models.get(request.model_spec.name, ())
-        statuses = [{"version": version, "state": "AVAILABLE"} for version in versions]
+        self.servables.step()
+        try:
+            known = self.servables.status(request.model_spec.name)
+        except Refusal as refusal:
+            context.abort(grpc.StatusCode[refusal.args[0]], refusal.args[1])
+        statuses = [{"version": at, "state": x, "status": status_of(why)} for at, x, why in known]
         return get_model_status_pb2.GetModelStatusResponse(model_version_status=statuses)
 
     def HandleReloadConfigRequest(self, request, context):
         configs = request.config.model_config_list.config
-        for config in configs:
-            assert config.model_platform == "tensorflow"
-            self.load(config.name, config.base_path, config.model_version_policy.specific.versions)
-        self.models = {config.name: self.models[config.name] for config in configs}
+        assert all(config.model_platform == "tensorflow" for config in configs)
+        try:
+            self.servables.reload(configs)
+        except Refusal as refusal:
+            context.abort(grpc.StatusCode[refusal.args[0]], refusal.args[1])
         return model_management_pb2.ReloadConfigResponse()

@@ -5,7 +5,6 @@ The conformance runs hold the same client to TensorFlow itself.
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -14,6 +13,7 @@ from google.protobuf.json_format import ParseDict
 from cortex.lib.client.tensorflow.tensors import BY_NAME, read_tensor
 from cortex.lib.wire.messages import message
 from tests.support.process import free_port
+from tests.support.tf_servables import Refusal, Servables, status_of
 
 
 def serving(name):
@@ -43,23 +43,39 @@ def export(factor, folder=""):
     return {f"{folder}saved_model.pb": json.dumps(factor), f"{folder}variables/index": "i"}
 
 
-class Refusal(Exception):
-    """Raise it in a model, with a status code and a message."""
+def _load(folder):
+    if not (text := (folder / "saved_model.pb").read_text()).isdecimal():
+        raise Refusal("DATA_LOSS", "not a graph")
+    return times(int(text))
 
 
 class TfServing:
     def __init__(self, port=None):
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
-        self.models = {}  # {name: {version: Model}}
         self.reloads = []
         self.asked = []  # the model_spec of each prediction
-        self.unloading = 0
         self.refusal = None  # of every call
+        self._servables = Servables(_load, {})
         self._server = None
 
+    @property
+    def models(self):
+        """The versions that are available now, as {name: {version: Model}}."""
+        return self._servables.models
+
+    @models.setter
+    def models(self, models):
+        self._servables.models = models
+
+    def settled(self):
+        """Finish every load and unload, and return the version numbers of each name."""
+        while self._servables.step():
+            pass
+        return {name: sorted(versions) for name, versions in self.models.copy().items()}
+
     def start(self, models=None, credentials=None):
-        self.models = models or {}
+        self._servables = Servables(_load, models or {})
         options = [("grpc.max_receive_message_length", -1)]
         self._server = grpc.server(ThreadPoolExecutor(8), options=options)
         for service, method, stem, answer in (
@@ -93,13 +109,16 @@ class TfServing:
                 answer(request, reply)
             except Refusal as refusal:
                 context.abort(grpc.StatusCode[refusal.args[0]], refusal.args[1])
+            finally:
+                if stem != "ReloadConfig":
+                    self._servables.step()
             return reply.SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(handle, serving(f"{stem}Request").FromString)
 
     def _find(self, request, reply):
         spec = request.model_spec
-        versions = self.models.get(spec.name, {})
+        versions = self.models.get(spec.name, {}).copy()
         version = spec.version.value if spec.HasField("version") else max(versions, default=None)
         if version not in versions:
             raise Refusal("NOT_FOUND", f"Servable not found for request: Latest({spec.name})")
@@ -129,25 +148,12 @@ class TfServing:
             getattr(tensor, kind.field).extend(values.ravel().tolist())
 
     def _status(self, request, reply):
-        """An unload takes until it has been asked about twice."""
-        self.unloading = max(self.unloading - 1, 0)
-        reply.model_version_status.add(state="UNLOADING" if self.unloading else "END")
+        for version, state, error in self._servables.status(request.model_spec.name):
+            reply.model_version_status.add(version=version, state=state, status=status_of(error))
 
     def _reload(self, request, reply):
-        """Like TF Serving, it does not read again a version that it has."""
         configs = request.config.model_config_list.config
         self.reloads.append([config.name for config in configs])
-        if self.unloading or not request.config.HasField("model_config_list"):
-            raise Refusal("UNKNOWN", "1 servable(s) did not become available")
-        self.unloading = 0 if configs else 2
-        models = {}
-        for config in configs:
-            folders = {int(path.name): path for path in Path(config.base_path).glob("[0-9]*")}
-            for version in config.model_version_policy.specific.versions:
-                text = (folders[version] / "saved_model.pb").read_text()
-                if not text.isdecimal():
-                    reply.status.error_code, reply.status.error_message = 15, "not a graph"
-                    return
-                held = self.models.get(config.name, {}).get(version)
-                models.setdefault(config.name, {})[version] = held or times(int(text))
-        self.models = models
+        if not request.config.HasField("model_config_list"):
+            raise Refusal("INVALID_ARGUMENT", "ServerModelConfig type not supported")
+        self._servables.reload(configs)

@@ -16,7 +16,8 @@ from cortex.lib.errors import ModelError
 from cortex.lib.spec.api_spec import TfServingSpec
 from tests.support import models
 from tests.support.in_process import answer, app_client, refusal
-from tests.support.process import PATIENCE
+from tests.support.process import PATIENCE, eventually
+from tests.support.publishing import doubling, inside, lines, publish, spec
 from tests.support.tf_serving import Model, Refusal, export, info, times
 
 PREDICTOR = """
@@ -137,8 +138,8 @@ def test_no_fit_signature(client_of, model, wanted, problem):
 def test_reply_over_grpcs_usual_4_mib(tf_serving, project, serve):
     tf_serving.start({"m": {1: Model(lambda x: {"y": np.arange(1_300_000, dtype=np.float32)})}})
     for compat in ("null", "'0.33'"):
-        spec = remote(tf_serving, "model_name: m", "path: predictor.py", compat)
-        assert serve(project(spec, PREDICTOR)).predict({"x": [1]}) == {"y": list(range(1_300_000))}
+        text = remote(tf_serving, "model_name: m", "path: predictor.py", compat)
+        assert serve(project(text, PREDICTOR)).predict({"x": [1]}) == {"y": list(range(1_300_000))}
 
 
 def test_strings_are_text_unless_marked(client_of):
@@ -237,8 +238,8 @@ def test_each_answer_names_the_version_that_gave_it(tf_serving, project, serve):
 @pytest.mark.parametrize("compat", ["null", "'0.13'", "'0.33'"])
 def test_restart_gives_503_and_then_answers(tf_serving, project, serve, compat):
     tf_serving.start({"m": {1: times(2)}})
-    spec = remote(tf_serving, "model_name: m", "path: predictor.py", compat)
-    server = serve(project(spec, PREDICTOR))
+    text = remote(tf_serving, "model_name: m", "path: predictor.py", compat)
+    server = serve(project(text, PREDICTOR))
     tf_serving.stop()
     away = server.post(json={"x": [1]})
     assert (away.status_code, away.headers["Retry-After"]) == (503, "1")
@@ -254,7 +255,7 @@ def test_downloaded_model_is_registered_and_again_after_a_restart(tf_serving, bu
         bucket.put(f"churn/{name}", content.encode())
     server = serve(f"{bucket.url}/churn", "--tf-serve-port", tf_serving.start().port)
     assert server.predict([1]) == {"y": [10]}
-    assert {name: list(versions) for name, versions in tf_serving.models.items()} == {"churn": [10]}
+    assert tf_serving.settled() == {"churn": [10]}
     tf_serving.stop()
     assert server.post(json=[1]).status_code == 503
     tf_serving.start()
@@ -270,20 +271,54 @@ def test_new_weights_under_an_old_number_are_loaded(tf_serving, tmp_path, serve)
     for factor in (2, 3):
         (tmp_path / "m.zip").write_bytes(models.zipped(export(factor, "export/")))
         server = serve(tmp_path / "m.zip", "--model-dir", tmp_path / "shared", env=environment)
-        assert server.predict([1]) == {"y": [factor]}
-        assert [x.is_symlink() for x in (tmp_path / "shared").glob("*/m/1/*.pb")] == [False]
-        server.stop()
+        response = server.post(json=[1])
+        assert (response.json(), response.headers["X-Model-Version"]) == ({"y": [factor]}, "1")
+        assert [x.is_symlink() for x in (tmp_path / "shared").glob("*/m/*/*.pb")] == [False]
+        server.popen.kill()
+        server.wait()
 
 
-def test_second_api_cannot_swap_the_weights_under_the_first(tf_serving, tmp_path, serve, refused):
-    flag = f"--tf-serve-port={tf_serving.start().port}"
-    first, second = (models.write_files(tmp_path / f"{n}x/m", export(n)) for n in (2, 3))
-    server = serve(first, flag)
-    assert 'another model named "m" in this TF Serving' in refused(second, flag)
-    assert serve(first, flag).predict([1]) == server.predict([1]) == {"y": [2]}
+STUB_USER = """
+    from cortex.lib.wire.messages import message
+
+    class TensorFlowPredictor:
+        def __init__(self, tensorflow_client):
+            self.stub = tensorflow_client.stub
+            self.request = message("tensorflow.serving.PredictRequest")(
+                model_spec={"name": "m", "signature_name": "serving_default"}
+            )
+            self.request.inputs["x"].dtype = 1
+            self.request.inputs["x"].float_val.append(1)
+
+        def predict(self, payload):
+            (y,) = self.stub.Predict(self.request, timeout=60).outputs["y"].float_val
+            return {"y": [y * x for x in payload]}
+"""
 
 
-def test_failed_load_in_the_replys_status_stops_the_start(tf_serving, tmp_path, refused):
+def test_only_versions_that_load_and_pass_answer(tf_serving, project, serve):
+    def checked(factor):
+        return {"examples.jsonl": lines(doubling(factor))}
+
+    files = inside("m/1", export(1) | checked(1)) | inside("m/2", export(9) | checked(2))
+    folder = project(spec(predictor="path: predictor.py"), STUB_USER, files)
+    server = serve(folder, "--tf-serve-port", tf_serving.start().port)
+    assert server.states() == {"1": "serving", "2": "failed"}
+
+    publish(folder / "m/3", export("damaged"))
+    assert "(DATA_LOSS: not a graph)" in server.error_of("3")
+    assert server.predict([1]) == {"y": [1]}
+    assert all(each.HasField("version") for each in tf_serving.asked)  # or the highest answers
+
+    (folder / "m/1/saved_model.pb").write_text("8")
+    server.expect('version 1 of "m" does not serve: .* got 8.0')
+    tf_serving.stop()
+    tf_serving.start()
+    eventually(lambda: 1 in tf_serving.settled().get("m", ()))
+    assert server.predict([1]) == {"y": [1]}
+
+
+def test_version_that_tf_serving_cannot_load_stops_the_start(tf_serving, tmp_path, refused):
     folder = models.write_files(tmp_path / "m", export("damaged"))
     log = refused(folder / "saved_model.pb", "--tf-serve-port", tf_serving.start().port)
     assert "(DATA_LOSS: not a graph)" in log

@@ -17,11 +17,21 @@ class TensorFlowClient(RunningClient):
 
     @property
     def stub(self) -> Any:
-        """TF Serving's PredictionService."""
+        """TF Serving's PredictionService. Its calls reach the same versions as `predict` does."""
         connection = getattr(self._model(self._catalogue.names[0]), "connection", None)
         if connection is None:
             raise AttributeError("there is no stub: the model runs here, and not in TF Serving")
-        return connection.prediction_stub()
+        from cortex.lib.client.tensorflow.stub import VersionInterceptor  # it needs gRPC
+
+        return connection.prediction_stub(VersionInterceptor(self._registered_number))
+
+    def _registered_number(self, served_as: str, version: str) -> int | None:
+        """Lease a version of a model that we have registered, and return TF Serving's number."""
+        models = self._models
+        model = models.named[0] if models.lone else models.of(served_as)
+        if model.path and model.served_as == served_as and model.name in self._catalogue.models:
+            return getattr(self._use(model.name, version).model, "asked", None)
+        return None
 
     @property
     def metadata(self) -> dict[str, dict[str, Any]]:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import grpc
+from msgspec import Struct
 
 from cortex.lib.errors import SpecError
 from cortex.lib.spec.api_spec import TfServingSpec, TlsSpec
@@ -17,6 +18,10 @@ from cortex.lib.wording import one_line
 METADATA_SECONDS = 10.0
 
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
+_STATES = {
+    each.number: each.name
+    for each in POOL.FindEnumTypeByName("tensorflow.serving.ModelVersionStatus.State").values
+}
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # the default is 4 MiB
     ("grpc.max_send_message_length", -1),
@@ -35,6 +40,13 @@ class CallFailed(Exception):
         super().__init__(f"{code}: {self.details}")
 
 
+class VersionStatus(Struct, frozen=True):
+    """What GetModelStatus says of one version."""
+
+    state: str  # START, LOADING, AVAILABLE, UNLOADING or END
+    error: CallFailed | None  # of a load that has failed
+
+
 def serving_message(name: str) -> Any:
     return message(f"tensorflow.serving.{name}")
 
@@ -46,8 +58,8 @@ class Connection:
             self._channel = grpc.secure_channel(spec.address, _credentials(tls), _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(spec.address, _OPTIONS)
-        self._predictions = self._stub("PredictionService")
-        self._models = self._stub("ModelService")
+        self._predictions = _stub(self._channel, "PredictionService")
+        self._models = _stub(self._channel, "ModelService")
 
     def metadata(self, name: str, version: int | None, timeout: float) -> tuple[str, Any]:
         """The version that answered, and its SignatureDefMap."""
@@ -61,38 +73,63 @@ class Connection:
     def predict(self, request: Any, timeout: float) -> Any:
         return _call(self._predictions.Predict, request, timeout)
 
-    def has_unloaded(self, name: str) -> bool:
+    def statuses(self, name: str, timeout: float) -> dict[int, VersionStatus]:
+        """Return the state of every version that the server has ever had under that name."""
         request = serving_message("GetModelStatusRequest")(model_spec={"name": name})
-        reply = _call(self._models.GetModelStatus, request, METADATA_SECONDS)
-        return all(each.state == each.END for each in reply.model_version_status)
+        try:
+            reply = _call(self._models.GetModelStatus, request, min(timeout, METADATA_SECONDS))
+        except CallFailed as failure:
+            if failure.code != "NOT_FOUND":
+                raise
+            return {}
+        return {
+            each.version: VersionStatus(_STATES.get(each.state, "UNKNOWN"), _failure(each.status))
+            for each in reply.model_version_status
+        }
 
     def reload(self, configs: list[dict[str, Any]], timeout: float) -> None:
-        """Replaces the server's whole list of models."""
+        """Replace the server's whole list of models. It then loads and unloads in the background.
+
+        It answers once some version of each new name has loaded or ended. Its error for an end is
+        ignored, as that may be the end of an earlier unload. Only `statuses` tells how a load went.
+        """
         config = {"model_config_list": {"config": configs}}
         request = serving_message("ReloadConfigRequest")(config=config)
-        status = _call(self._models.HandleReloadConfigRequest, request, timeout).status
-        if status.error_code:
-            raise CallFailed(_CODES.get(status.error_code, "UNKNOWN"), status.error_message)
+        try:
+            reply = _call(self._models.HandleReloadConfigRequest, request, timeout)
+            if refusal := _failure(reply.status):
+                raise refusal
+        except CallFailed as failure:
+            if "did not become available" not in failure.details:
+                raise
 
-    def prediction_stub(self) -> Any:
+    def prediction_stub(self, *interceptors: grpc.UnaryUnaryClientInterceptor) -> Any:
         """For user code: the official one, if the code builds its requests with that package."""
+        channel = grpc.intercept_channel(self._channel, *interceptors)
         if "tensorflow_serving" not in sys.modules:
-            return self._predictions
+            return _stub(channel, "PredictionService")
         from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-        return PredictionServiceStub(self._channel)
+        return PredictionServiceStub(channel)
 
-    def _stub(self, name: str) -> SimpleNamespace:
-        service = POOL.FindServiceByName(f"tensorflow.serving.{name}")
-        calls: dict[str, Any] = {
-            method.name: self._channel.unary_unary(
-                f"/{service.full_name}/{method.name}",
-                lambda request: request.SerializeToString(),
-                message(method.output_type.full_name).FromString,
-            )
-            for method in service.methods
-        }
-        return SimpleNamespace(**calls)
+
+def _stub(channel: grpc.Channel, name: str) -> SimpleNamespace:
+    service = POOL.FindServiceByName(f"tensorflow.serving.{name}")
+    calls: dict[str, Any] = {
+        method.name: channel.unary_unary(
+            f"/{service.full_name}/{method.name}",
+            lambda request: request.SerializeToString(),
+            message(method.output_type.full_name).FromString,
+        )
+        for method in service.methods
+    }
+    return SimpleNamespace(**calls)
+
+
+def _failure(status: Any) -> CallFailed | None:
+    if not status.error_code:
+        return None
+    return CallFailed(_CODES.get(status.error_code, "UNKNOWN"), status.error_message)
 
 
 def address(model_spec: Any, name: str, version: int | None) -> None:

@@ -8,7 +8,7 @@ from cortex.lib.client.runtime import Runtime
 from cortex.lib.client.tensorflow.connection import METADATA_SECONDS, CallFailed, Connection
 from cortex.lib.client.tensorflow.served import AWAY, ServedVersion, time_left
 from cortex.lib.client.tensorflow.waiting import Patience
-from cortex.lib.errors import HTTPError, Superseded, Unavailable
+from cortex.lib.errors import HTTPError, StartError, Superseded, Unavailable
 from cortex.lib.lifecycle.protocol import Export, Steward
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import ModelVersion, Runnable
@@ -87,7 +87,7 @@ class TfServingRuntime(Runtime):
                     raise
                 self._steward.renew(export, number, time_left(self._connection))
                 self._connection.metadata(export.name, number, timeout)
-        except CallFailed as failure:
+        except (CallFailed, StartError) as failure:
             raise Unavailable(AWAY, str(failure)) from None
 
     def _release(self, export: Export) -> None:

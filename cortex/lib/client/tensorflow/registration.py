@@ -1,214 +1,163 @@
 """Keeps a TF Serving of our own loaded with the versions that workers hold."""
 
-import fcntl
 import hashlib
-import os
-import shutil
+import itertools
+import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 
-from cortex.lib.client.tensorflow.connection import CallFailed, Connection
+from cortex.lib.client.tensorflow.connection import CallFailed, Connection, VersionStatus
+from cortex.lib.client.tensorflow.model_folder import ModelFolder, StoredVersion
 from cortex.lib.client.tensorflow.waiting import FIRST_PAUSE, Patience
-from cortex.lib.errors import ModelError, StartError
+from cortex.lib.errors import Inconclusive, ModelError, StartError
 from cortex.lib.lifecycle.protocol import Export
 from cortex.lib.log import logger
-from cortex.lib.storage.local import explained, link_or_copy
 from cortex.lib.wording import quote
 
-# How long to wait for what TF Serving does after it has answered a reload.
-SETTLING_SECONDS = 10.0
+# TF Serving looks for new versions once a second. After this long it has lost the request.
+RESEND_SECONDS = 10.0
+_UNLOADED = VersionStatus("END", None)
+_PASSING_FAULTS = ("CANCELLED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")  # no fault of the files
 
 
 class _Entry(Struct):
-    name: str
-    number: int
-    base: Path
-    is_laid_out: bool
+    version: StoredVersion
     holders: set[object]
+    asked_at: float = -math.inf  # when TF Serving was asked for it, until it has been loaded
 
 
 class Registrar:
-    """For any thread. Each call to TF Serving replaces its whole list of models."""
+    """Any thread may call it. Other processes may register models through the same folder."""
 
     def __init__(self, first: Export) -> None:
         self._connection = Connection(first.server)
         server = "tf-serving-" + hashlib.sha256(first.server.address.encode()).hexdigest()[:12]
-        self._claims = first.cache_dir / server
-        self._layouts = (first.shared_dir or first.cache_dir) / server
-        self._lock = threading.Lock()  # guards all below, and is held while TF Serving is told
-        self._entries: dict[str, _Entry] = {}  # by the edition's key
-        self._numbers: dict[str, dict[int, str]] = {}  # by name: the key that each has ever had
-        self._claimed: dict[str, bool] = {}  # by name: whether no other server has it too
+        self._folder = ModelFolder((first.shared_dir or first.cache_dir) / server)
+        self._entries: dict[str, _Entry] = {}  # by edition key; the folder's lock guards changes
+        self._renewing = threading.Lock()  # held by the one thread that waits for a lost version
 
     def register(self, holder: object, export: Export) -> int:
-        """Gives its number in TF Serving. Raises StartError."""
-        with self._lock:
-            if export.key not in self._entries:
-                self._add(export)
-            self._entries[export.key].holders.add(holder)
-            return self._entries[export.key].number
+        """Wait until TF Serving serves the export, and return its number. Raises StartError."""
+        patience = Patience(export.server)
+        entry = patience.until(partial(self._hold, holder, export), export.name)
+        advice = (
+            f"check its log. It must see {self._folder.root} at that path: share a folder with it, "
+            "and name that with --model-dir. Start it with --max_num_load_retries=0"
+        )
+        try:
+            patience.until(partial(self._require, entry), export.name, advice)
+        except StartError:
+            self.unregister(holder, export)
+            raise
+        return entry.version.number
 
     def unregister(self, holder: object, export: Export) -> None:
-        with self._lock:
+        with self._folder.locked():
             if entry := self._entries.get(export.key):
                 entry.holders.discard(holder)
             self._drop_unheld()
 
     def forget(self, holders: Collection[object]) -> None:
-        with self._lock:
+        with self._folder.locked():
             for entry in self._entries.values():
                 entry.holders.difference_update(holders)
             self._drop_unheld()
 
     def renew(self, name: str, number: int, timeout: float) -> None:
-        """After a restart it has forgotten them. One caller waits for the load, and others not."""
-        if self._lock.acquire(blocking=False):
+        """Load again a version that a restart has lost. Only one caller at a time waits for it.
+
+        Raises StartError if TF Serving cannot load it.
+        """
+        by_number = {(x.version.name, x.version.number): x for x in self._entries.copy().values()}
+        if (entry := by_number.get((name, number))) and self._renewing.acquire(blocking=False):
+            deadline = time.monotonic() + min(timeout, RESEND_SECONDS)
             try:
-                with suppress(CallFailed):
-                    if not self._serves(name, number, timeout):
-                        logger.warning(
-                            "TF Serving has lost its models; asking it to load them again"
-                        )
-                        self._connection.reload(self._configs(), timeout)
-                        _settle(lambda: self._serves(name, number, timeout))
+                while (left := deadline - time.monotonic()) > 0:
+                    try:
+                        self._require(entry, left)
+                        break
+                    except CallFailed as failure:
+                        if failure.code != "NOT_FOUND":
+                            break
+                    time.sleep(FIRST_PAUSE)
             finally:
-                self._lock.release()
+                self._renewing.release()
 
-    def _add(self, export: Export) -> None:
-        name, patience = export.name, Patience(export.server)
-        if name not in self._claimed:
-            with explained(self._claims):
-                self._claims.mkdir(parents=True, exist_ok=True)
-            self._claimed[name] = _claim(self._claims / f".{_folder_name(name)}.claim", export)
-        if self._claimed[name] and name not in self._numbers:
-            shutil.rmtree(self._layouts / _folder_name(name), ignore_errors=True)
-            # It would keep a version that it has, though the files under that number have changed.
-            if patience.until(partial(self._serves, name, None), name):
-                logger.warning("TF Serving has %s already; unloading that first", quote(name))
-                patience.until(partial(self._reload_or_fail, export.folder), name)
-            _settle(lambda: self._connection.has_unloaded(name))
-        entry = self._entries[export.key] = self._place(export)
-        self._numbers.setdefault(name, {})[entry.number] = export.key
-        logger.info("asking TF Serving to load %s, version %d", quote(name), entry.number)
-        try:
-            patience.until(partial(self._reload_or_fail, entry.base), name)
-        except StartError:
-            self._drop_unheld()
-            raise
+    def _hold(self, holder: object, export: Export, timeout: float) -> _Entry:
+        """Add the holder to the export's entry. Store its files, unless a process has done so."""
+        with self._folder.locked():
+            if export.key not in self._entries:
+                same = (export.name, export.key)
+                stored = next((x for x in self._folder.in_use() if (x.name, x.key) == same), None)
+                stored = stored or self._folder.add(export, self._free_number(export, timeout))
+                self._folder.use(stored)
+                self._entries[export.key] = _Entry(stored, set())
+            self._entries[export.key].holders.add(holder)
+            return self._entries[export.key]
 
-    def _place(self, export: Export) -> _Entry:
-        """New files under a number that has been used get another, so that both can be loaded."""
-        name, folder, shared = export.name, export.folder, export.shared_dir
-        taken = self._numbers.get(name, {})
-        others = [each for each in self._entries.values() if each.name == name]
-        is_numbered = folder.name.isdecimal() and int(folder.name) == export.version
-        is_seen = export.is_in_place and (shared is None or shared in folder.parents)
-        in_place = not others[0].is_laid_out if others else is_numbered and is_seen
-        if in_place:
-            if not is_numbered or any(
-                x.number == export.version or x.base != folder.parent for x in others
-            ):
-                raise ModelError(
-                    f"{folder}: TF Serving reads these folders itself, and takes no new files "
-                    "under a number that it serves; give the version a new number"
-                )
-            return _Entry(name, export.version, folder.parent, False, set())
-        is_free = taken.get(export.version, export.key) == export.key
-        number = export.version if is_free else max(taken) + 1
-        number = next((x for x, key in taken.items() if key == export.key), number)
-        base = self._layouts / _folder_name(name)
-        if self._claimed[name] or not (base / str(number)).is_dir():
-            _lay_out(export, base / str(number))
-        return _Entry(name, number, base, True, set())
+    def _free_number(self, export: Export, timeout: float) -> int:
+        """Return the version's own number, or the next under which TF Serving has nothing.
+
+        Under a number that it still has, it would keep the old weights, or the old error.
+        """
+        known = self._connection.statuses(export.name, timeout)
+        return next(
+            number
+            for number in itertools.count(export.version)
+            if known.get(number, _UNLOADED) == _UNLOADED
+            and not self._folder.has(export.name, number)
+        )
+
+    def _require(self, entry: _Entry, timeout: float) -> None:
+        """Return if TF Serving serves the entry. Otherwise ask it to, and raise CallFailed.
+
+        Raises ModelError if it has tried and failed.
+        """
+        name, number = entry.version.name, entry.version.number
+        with self._folder.locked(timeout):
+            status = self._connection.statuses(name, timeout).get(number, _UNLOADED)
+            if error := status.error:
+                address = self._connection.spec.address
+                kind = Inconclusive if error.code in _PASSING_FAULTS else ModelError
+                raise kind(f"TF Serving at {address} cannot load {quote(name)} ({error})")
+            if status == _UNLOADED and time.monotonic() > entry.asked_at + RESEND_SECONDS:
+                logger.info("asking TF Serving to load %s, as its version %d", quote(name), number)
+                self._send_list(timeout)
+                entry.asked_at = time.monotonic()
+            self._connection.metadata(name, number, timeout)
+            entry.asked_at = -math.inf
 
     def _drop_unheld(self) -> None:
-        keys = [key for key, entry in self._entries.items() if not entry.holders]
-        if dropped := list(map(self._entries.pop, keys)):
+        if keys := [key for key, entry in self._entries.items() if not entry.holders]:
+            for key in keys:
+                self._folder.release(self._entries.pop(key).version)
             with suppress(CallFailed):  # the next list that it gets is without them too
-                self._connection.reload(self._configs(), SETTLING_SECONDS)
-        for entry in dropped:
-            if entry.is_laid_out and self._claimed[entry.name]:
-                shutil.rmtree(entry.base / str(entry.number), ignore_errors=True)
+                self._send_list(RESEND_SECONDS)
 
-    def _configs(self) -> list[dict[str, Any]]:
-        numbers: dict[tuple[str, Path], list[int]] = {}
-        for entry in self._entries.values():
-            numbers.setdefault((entry.name, entry.base), []).append(entry.number)
-        return [
+    def _send_list(self, timeout: float) -> None:
+        """Give TF Serving the versions that any process uses, and then delete the others."""
+        listed = self._folder.in_use()
+        numbers: dict[str, list[int]] = {}
+        for version in listed:
+            numbers.setdefault(version.name, []).append(version.number)
+        configs = [
             {
                 "name": name,
-                "base_path": str(base),
+                "base_path": str(self._folder.base_path(name)),
                 "model_platform": "tensorflow",
                 "model_version_policy": {"specific": {"versions": versions}},
             }
-            for (name, base), versions in numbers.items()
+            for name, versions in numbers.items()
         ]
-
-    def _serves(self, name: str, version: int | None, timeout: float) -> bool:
         try:
-            self._connection.metadata(name, version, timeout)
+            self._connection.reload(configs, timeout)
         except CallFailed as failure:
-            if failure.code != "NOT_FOUND":
+            if failure.code != "DEADLINE_EXCEEDED":  # a load that goes on without us
                 raise
-            return False
-        return True
-
-    def _reload_or_fail(self, path: Path, timeout: float) -> None:
-        try:
-            self._connection.reload(self._configs(), timeout)
-        except CallFailed as failure:
-            if failure.code in ("UNAVAILABLE", "CANCELLED"):
-                raise
-            raise ModelError(
-                f"TF Serving at {self._connection.spec.address} did not load {path} ({failure}); "
-                "its log has the cause. It must see the files at that path: share a folder with "
-                "it, and name that with --model-dir"
-            ) from None
-
-
-def _claim(path: Path, export: Export) -> bool:
-    """Until this process ends: other weights under this name would be answers in our place.
-
-    Gives whether it is the first to hold them.
-    """
-    is_first, ours = False, export.key.encode()
-    with explained(path):
-        claim = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        with suppress(BlockingIOError):
-            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.ftruncate(claim, os.write(claim, ours))
-            is_first = True
-        fcntl.flock(claim, fcntl.LOCK_SH)
-        if path.read_bytes() != ours:
-            os.close(claim)
-            raise ModelError(
-                f"a running server has put another model named {quote(export.name)} in this "
-                "TF Serving; stop it first, or give each API a TF Serving of its own"
-            )
-    return is_first
-
-
-def _settle(is_done: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + SETTLING_SECONDS
-    with suppress(CallFailed):
-        while not is_done() and time.monotonic() < deadline:
-            time.sleep(FIRST_PAUSE)
-
-
-def _folder_name(model: str) -> str:
-    return model.replace(os.sep, "_").lstrip(".") or "model"
-
-
-def _lay_out(export: Export, folder: Path) -> None:
-    """Not symbolic links, whose targets another container may lack."""
-    shutil.rmtree(folder, ignore_errors=True)
-    with explained(folder):
-        for name in export.files:
-            link_or_copy(export.folder / name, folder / name)
+        else:
+            self._folder.remove_all_but(listed)

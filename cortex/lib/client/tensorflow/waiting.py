@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
 REMINDER_SECONDS = 30.0
+_IF_ABSENT = "check its log and predictor.tf_serving.model_name"
 
 # gRPC reports these as UNAVAILABLE, though no wait will cure them.
 _HOPELESS = {
@@ -44,14 +45,17 @@ class Patience:
         """Never so little that a last try would fail for lack of it."""
         return max(self._deadline - self._clock(), 1.0)
 
-    def until(self, attempt: Callable[[float], T], model: str) -> T:
-        """Repeats `attempt(timeout)`, which is about `model`, while it may yet succeed."""
+    def until(self, attempt: Callable[[float], T], model: str, if_absent: str = _IF_ABSENT) -> T:
+        """Repeat `attempt(timeout)`, which is about `model`, while it may yet succeed.
+
+        `if_absent` is the advice to give if the model never appears.
+        """
         pause, said, remind_at = FIRST_PAUSE, "", 0.0
         while True:
             try:
                 return attempt(self.remaining())
             except CallFailed as failure:
-                awaited, advice = self._awaited(failure, model)
+                awaited, advice = self._awaited(failure, model, if_absent)
                 now = self._clock()
                 if now >= self._deadline:
                     raise Inconclusive(
@@ -64,11 +68,10 @@ class Patience:
             self._sleep(min(pause, self._deadline - now))
             pause = min(pause * 2, LONGEST_PAUSE)
 
-    def _awaited(self, failure: CallFailed, model: str) -> tuple[str, str]:
+    def _awaited(self, failure: CallFailed, model: str, if_absent: str) -> tuple[str, str]:
         """What is missing, and what to do if it stays so."""
         if failure.code == "NOT_FOUND":
-            awaited = f"{self._server} to load the model {quote(model)}"
-            return awaited, "check its log and predictor.tf_serving.model_name"
+            return f"{self._server} to load the model {quote(model)}", if_absent
         advice = next((x for cue, x in _HOPELESS.items() if re.search(cue, failure.details)), None)
         if advice or failure.code not in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
             advice = advice or "check that the address is a TF Serving's gRPC port"
