@@ -1,4 +1,7 @@
-"""Follows the rows through the operators that compute: those of networks, and of ai.onnx.ml."""
+"""Follows the rows through the operators that compute: those of networks, and of ai.onnx.ml.
+
+Each public function describes the outputs of one kind of operator, or raises Unproven.
+"""
 
 from functools import partial
 
@@ -24,7 +27,7 @@ def elementwise(node: Node) -> Value:
 
 
 def integer_arithmetic(node: Node) -> Value:
-    """Work out the items too, as exporters compute shapes and paddings with these operators."""
+    """Describe an elementwise result with its items, as exporters compute shapes this way."""
     result = elementwise(node)
     if is_small(result.shape) and all(each.items for each in node.given):
         compute = np.frompyfunc(partial(_item, node.operator), len(node.given), 1)
@@ -97,13 +100,13 @@ def top_k(node: Node) -> list[Value]:
 
 
 def softmax(node: Node) -> Value:
-    """Before opset 13 it covers every axis from its own on, by default from the second."""
+    """Describe a softmax, which in old opsets covers every axis from its own to the last."""
     require(ROWS not in node.shape[node.integer("axis", min(1, len(node.shape) - 1)) :])
     return Value(node.shape)
 
 
 def normalization(node: Node) -> Value:
-    """It covers one axis, or every axis from that on, and may then scale each element."""
+    """Describe a normalization over one axis, or over every axis from that to the last."""
     require(ROWS not in node.shape[node.integer("axis", -1) :])
     return elementwise(node)
 
@@ -113,7 +116,7 @@ def _require_rows_first(node: Node) -> None:
 
 
 def per_sample(node: Node) -> Value:
-    """It works on each item of the first axis by itself, and keeps the shape."""
+    """Describe an operator that takes each item of the first axis alone, and keeps the shape."""
     _require_rows_first(node)
     return Value(node.shape)
 
@@ -174,7 +177,7 @@ def _table_height(node: Node) -> Size:
 
 
 def per_feature(node: Node) -> Value:
-    """It treats each column of a table in its own way."""
+    """Describe an operator that takes a table, and gives one of the same shape."""
     return Value((_table_height(node), node.shape[1]))
 
 
@@ -211,7 +214,7 @@ def feature_vectorizer(node: Node) -> Value:
 
 
 def array_feature_extractor(node: Node) -> Value:
-    """It picks from the last axis. From a list, the result is a table of one line."""
+    """Describe a choice from the last axis. From a list, the result is a table of one line."""
     source, indices = node.given
     node.axis(-1)
     return Value((*(source.shape[:-1] or (1,)), product(indices.shape)))

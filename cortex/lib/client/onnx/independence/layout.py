@@ -1,4 +1,7 @@
-"""Follows the rows through the operators that move or select values, and those that make shapes."""
+"""Follows the rows through the operators that move or select values, and those that make shapes.
+
+Each public function describes the outputs of one operator, or raises Unproven.
+"""
 
 import numpy as np
 
@@ -67,6 +70,7 @@ def number_range(node: Node) -> Value:
 
 
 def reshape(node: Node) -> Value:
+    """Describe a Reshape, which keeps the rows if as many elements lie before their axis."""
     source, target = node.shape, node.given[1].listed()
     if not node.integer("allowzero", 0):
         target = tuple(source[at] if size == 0 else size for at, size in enumerate(target))
@@ -149,17 +153,22 @@ def slice_of(node: Node) -> Value:
         size = shape[axis]
         if size is ROWS:
             require((start, step) == (0, 1) and isinstance(end, int) and end >= _TO_THE_END)
-        elif size is None or not (isinstance(start, int) and isinstance(end, int)):
-            shape[axis] = None
-        elif step < 0 and (start < -size or end >= _TO_THE_END):  # ONNX Runtime is not as Python.
-            shape[axis] = None
+        elif (taken := _as_slice(start, end, step, size)) and size is not None:
+            shape[axis], chosen[axis] = len(range(size)[taken]), taken
         else:
-            chosen[axis] = slice(start, end, step)
-            shape[axis] = len(range(size)[chosen[axis]])
+            shape[axis] = None
     if source.items and None not in shape:
         return of_array(source.array()[tuple(chosen)])
     require(not source.has_row_count)
     return Value(tuple(shape))
+
+
+def _as_slice(start: Size, end: Size, step: int, size: int | None) -> slice | None:
+    """Return the bounds as a slice, unless they are unknown or ONNX reads them unlike Python."""
+    if not (isinstance(start, int) and isinstance(end, int) and size is not None):
+        return None
+    differs = step < 0 and (start < -size or end >= _TO_THE_END)
+    return None if differs else slice(start, end, step)
 
 
 def pad(node: Node) -> Value:
