@@ -68,6 +68,12 @@ class _Handler(BaseHTTPRequestHandler):
             body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n"
         self.wfile.write(body[: site.cuts.pop(0)] if site.cuts else body)
 
+    def do_PUT(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.do_GET()
+
+    do_POST = do_PUT
+
     def do_HEAD(self):
         self.send_error((self.server.answer(self) or [403])[0])
 

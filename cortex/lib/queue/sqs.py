@@ -12,8 +12,7 @@ from botocore import exceptions as boto
 
 from cortex.lib.errors import StorageError, StorageUnavailable
 from cortex.lib.queue.base import Message
-from cortex.lib.storage.aws import connected, session_client, status_of
-from cortex.lib.storage.faults import is_passing
+from cortex.lib.storage.aws import code_of, connected, denial, may_pass, session_client, status_of
 
 if TYPE_CHECKING:
     from mypy_boto3_sqs import SQSClient
@@ -177,14 +176,14 @@ def _explained(
         with connected(place, "SQS", endpoint):
             yield
     except boto.ClientError as error:
-        code, status = error.response.get("Error", {}).get("Code", ""), status_of(error)
+        code, status = code_of(error), status_of(error)
         if code.endswith(harmless):
             return
         if code.endswith(_ABSENT):
             problem = f"there is no such queue at {endpoint}; check the URL and the region"
         elif code.startswith("AccessDenied"):
-            problem = f"access denied; allow sqs:{action} on it for these credentials"
-        elif is_passing(status) or "Throttl" in code or code.endswith("QueueDeletedRecently"):
+            problem = denial(error, f"sqs:{action}")
+        elif may_pass(error) or code.endswith("QueueDeletedRecently"):
             problem = f"SQS at {endpoint} answered {status} {code}; try later"
             raise StorageUnavailable(f"{place}: {problem}") from None
         else:

@@ -26,6 +26,7 @@ from cortex.lib.wording import quote
 
 TF_PORT_VARIABLE = "CORTEX_TF_BASE_SERVING_PORT"
 MIN_POLL_SECONDS = 0.01
+_HUB_POLL_SECONDS = 300.0  # the Hub allows an address 500 calls in that time, with no token
 _ADDRESS = re.compile(
     r"(?:\[[0-9a-fA-F:.]+\]|[A-Za-z_][\w.-]*|[0-9][\w-]*\.[\w.-]+)(?::([0-9]{1,5}))?"
 )
@@ -78,14 +79,16 @@ class ModelKeys:
             raise self._error(self._key, 'one of "path", "paths" and "dir" is required')
         else:
             return None
+        folder = models.dir and self._url(f"{self._key}.dir", models.dir)
+        places = [x for x in (folder, *(each.path for each in specs)) if x]
         return ModelsSpec(
             named=tuple(specs),
             lone=not (named or models.dir or self._may_be_empty),
-            folder=models.dir and self._url(f"{self._key}.dir", models.dir),
+            folder=folder,
             file=models.file,
             signature_key=signature_key,
             choice=choice,
-            poll_interval=self._poll_interval(models.poll_interval),
+            poll_interval=self._poll_interval(models.poll_interval, places),
             cache_size=models.cache_size,
             disk_cache_size=models.disk_cache_size,
             allow_signature_change=models.allow_signature_change,
@@ -143,9 +146,10 @@ class ModelKeys:
         except ValueError as error:
             raise self._error(f"{self._key}.{error.args[0]}", error.args[1]) from None
 
-    def _poll_interval(self, given: float | None) -> float | None:
+    def _poll_interval(self, given: float | None, places: list[str]) -> float | None:
         if given is None:
-            return self._dialect.poll_interval
+            usual = self._dialect.poll_interval
+            return _HUB_POLL_SECONDS if usual and "hf" in map(urls.scheme, places) else usual
         if 0 < given < MIN_POLL_SECONDS:
             raise self._error(f"{self._key}.poll_interval", "expected 10ms or more, or 0 for never")
         return float(given) or None

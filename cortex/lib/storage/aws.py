@@ -1,16 +1,23 @@
-"""What S3 and SQS have in common: a client, and the faults that come before any answer."""
+"""What S3 and SQS have in common: a client, its credentials, and how their faults are told."""
 
 import os
+import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import boto3
 import urllib3
+from botocore import UNSIGNED
 from botocore import exceptions as boto
 from botocore.config import Config
 
 from cortex.lib.errors import StorageError, StorageUnavailable
+from cortex.lib.log import escape
+from cortex.lib.storage.faults import is_passing
+from cortex.lib.wording import one_line
 
 SET_CREDENTIALS = (
     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or run under an IAM role"
@@ -21,41 +28,123 @@ _BROKEN_CONNECTION = (
     boto.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
-_CONNECTIONS = 64  # that are kept open
+_CONFIG = Config(
+    connect_timeout=5,
+    read_timeout=20,
+    retries={"mode": "standard"},
+    max_pool_connections=64,
+)
+# The calls to STS and SSO that boto3 makes for credentials, in the middle of one of ours.
+_FOR_CREDENTIALS = ("AssumeRole", "GetRoleCredentials")
+# These come with a status below 500.
+_PASSING_CODES = re.compile(r"Throttl|RequestTimeout|IDPCommunicationError")
+
+
+class AwsService:
+    """Gives a client for S3 or SQS, with the endpoint, region and credentials of boto3's chain.
+
+    The endpoint is known even while the credentials cannot be fetched, so that the download cache
+    can be used then.
+    """
+
+    def __init__(self, service: Literal["s3", "sqs"], region: str | None = None) -> None:
+        self._service: Any = service
+        self._lock = threading.Lock()  # guards _session and _client
+        self._client: Any = None
+        try:
+            self._session = boto3.Session(
+                region_name=region or os.environ.get("AWS_REGION") or None
+            )
+            unsigned = self._session.client(
+                self._service, config=Config(signature_version=UNSIGNED)
+            )
+        except (boto.BotoCoreError, ValueError) as error:
+            raise self._misconfigured(error) from None
+        self.endpoint: str = unsigned.meta.endpoint_url
+
+    def client(self) -> Any:
+        """Return the client. Call this inside `connected`, as it may have to fetch credentials."""
+        with self._lock:
+            if self._client is None:
+                try:
+                    if self._session.get_credentials() is None:  # a client would never look again
+                        raise boto.NoCredentialsError
+                except (OSError, ValueError) as error:
+                    raise self._misconfigured(error) from None
+                self._client = self._session.client(self._service, config=_CONFIG)
+            return self._client
+
+    def _misconfigured(self, error: Exception) -> StorageError:
+        name = self._service.upper()
+        return StorageError(f"cannot set up {name}: {error}; check the AWS settings")
 
 
 def session_client(service: Literal["s3", "sqs"], region: str | None = None) -> Any:
-    """The endpoint, region and credentials come from boto3's chain, which also refreshes them."""
-    config = Config(
-        connect_timeout=5,
-        read_timeout=20,
-        retries={"mode": "standard"},
-        max_pool_connections=_CONNECTIONS,
-    )
-    try:
-        session = boto3.Session(region_name=region or os.environ.get("AWS_REGION") or None)
-        return session.client(service, config=config)
-    except (boto.BotoCoreError, ValueError) as error:
-        problem = f"cannot set up {service.upper()}: {error}; check the AWS settings"
-        raise StorageError(problem) from None
+    """Return a client that has its credentials. Raises StorageError."""
+    aws, name = AwsService(service, region), service.upper()
+    with connected(f"cannot set up {name}", name, aws.endpoint):
+        return aws.client()
 
 
 @contextmanager
 def connected(place: str, service: str, endpoint: str) -> Iterator[None]:
+    """Turn each fault into a StorageError, but for a ClientError from the service itself."""
     try:
         yield
     except boto.NoCredentialsError:
-        raise StorageError(f"{place}: no AWS credentials found; {SET_CREDENTIALS}") from None
+        # boto3 says the same when an instance's metadata service is away.
+        is_final = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+        kind = StorageError if is_final else StorageUnavailable
+        raise kind(f"{place}: no AWS credentials found; {SET_CREDENTIALS}") from None
+    except boto.CredentialRetrievalError as error:
+        kind = StorageUnavailable if _is_endpoint_away(error) else StorageError
+        raise kind(f"{place}: {said(error)}") from None
+    except boto.ClientError as error:
+        if not error.operation_name.startswith(_FOR_CREDENTIALS):
+            raise
+        kind = StorageUnavailable if may_pass(error) else StorageError
+        raise kind(f"{place}: cannot get AWS credentials: {said(error)}") from None
     except boto.SSLError as error:
         raise StorageError(f"{place}: {error}; check the endpoint and AWS_CA_BUNDLE") from None
     except _BROKEN_CONNECTION as error:
+        asked = urlsplit(getattr(error, "kwargs", {}).get("endpoint_url") or endpoint)  # or STS's
         raise StorageUnavailable(
-            f"{place}: cannot reach {service} at {endpoint} ({type(error).__name__}); "
+            f"{place}: cannot reach {service} at {endpoint} "
+            f"({type(error).__name__} for {asked.hostname}); "
             "check the network and AWS_ENDPOINT_URL"
         ) from None
     except boto.BotoCoreError as error:
         raise StorageError(f"{place}: {error}") from None
 
 
+def code_of(error: boto.ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
 def status_of(error: boto.ClientError) -> int:
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+
+
+def may_pass(error: boto.ClientError) -> bool:
+    return is_passing(status_of(error)) or bool(_PASSING_CODES.search(code_of(error)))
+
+
+def said(words: object) -> str:
+    """Return a service's own words as one bounded line of text."""
+    return escape(one_line(str(words)))
+
+
+def denial(error: boto.ClientError, action: str) -> str:
+    """Explain an AccessDenied. The missing permission may be another than `action`, as for KMS."""
+    message = error.response.get("Error", {}).get("Message") or ""
+    if "to perform: " in message:
+        return f"access denied: {said(message)}"
+    advice = f"access denied; allow {action} on it for these credentials"
+    return f"{advice} (AWS says: {said(message)})" if message else advice
+
+
+def _is_endpoint_away(error: boto.CredentialRetrievalError) -> bool:
+    """Return whether a container's credentials endpoint has failed, as opposed to refusing."""
+    answered = re.search(r"non 200 response (\d+)", str(error))  # boto3 gives only this text
+    is_container = error.kwargs["provider"] == "container-role"
+    return is_container and (answered is None or is_passing(int(answered[1])))

@@ -1,7 +1,9 @@
 """What remote sources do about a call that fails or hangs."""
 
+import re
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -9,6 +11,31 @@ from cortex.lib.errors import StorageUnavailable
 from cortex.lib.storage.download import RETRY_WAITS
 
 T = TypeVar("T")
+
+MAX_WAIT_SECONDS = 3600
+
+
+class RateLimits:
+    """Remembers how long each server has asked, in a 429, not to be called."""
+
+    def __init__(self) -> None:
+        # By server: the end of the wait, and its length. Threads only replace whole values.
+        self._waits: dict[str, tuple[float, int]] = {}
+
+    def note(self, server: str, headers: Mapping[str, str]) -> None:
+        """Start the wait that a 429's `Retry-After` or `RateLimit` header gives in seconds."""
+        match = re.fullmatch(r"([0-9]{1,9})", headers.get("Retry-After", "").strip())
+        if match := match or re.search(r";\s*t=([0-9]{1,9})", headers.get("RateLimit", "")):
+            seconds = min(int(match[1]), MAX_WAIT_SECONDS)
+            self._waits[server] = time.monotonic() + seconds, seconds
+
+    def check(self, server: str, shown: str) -> None:
+        """Raise StorageUnavailable if the server's wait has not ended."""
+        until, seconds = self._waits.get(server, (0.0, 0))
+        if time.monotonic() < until:
+            raise StorageUnavailable(
+                f"{shown}: {server} answered 429; it is not asked again for {seconds} s"
+            )
 
 
 def retried(call: Callable[[], T], sleep: Callable[[float], object]) -> T:

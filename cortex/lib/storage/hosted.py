@@ -17,7 +17,14 @@ from cortex.lib.errors import (
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.download import PART_BYTES
-from cortex.lib.storage.faults import causes, certificate_fault, is_passing, retried, within
+from cortex.lib.storage.faults import (
+    RateLimits,
+    causes,
+    certificate_fault,
+    is_passing,
+    retried,
+    within,
+)
 from cortex.lib.wording import one_line
 
 T = TypeVar("T")
@@ -70,6 +77,7 @@ class HostedStorage:
     def __init__(self, service: Service, sleep: Callable[[float], object] = time.sleep) -> None:
         self._service = service
         self._sleep = sleep
+        self._limits = RateLimits()
 
     def origin(self) -> str:
         return self._service.origin()
@@ -125,11 +133,15 @@ class HostedStorage:
         return self._call(url, seconds, lambda: retried(attempt, self._sleep))
 
     def _call(self, url: str, seconds: float | None, call: Callable[[], T]) -> T:
+        self._limits.check(self._service.name, urls.shown(url))
         try:
             return call() if seconds is None else within(seconds, call)
         except StorageError:
             raise
         except Exception as error:  # the libraries' errors have no other base in common
+            if _status(error) == 429:
+                headers = getattr(getattr(error, "response", None), "headers", {})
+                self._limits.note(self._service.name, headers)
             raise _explained(error, urls.shown(url), self._service) from None
 
 
@@ -155,9 +167,10 @@ def _explained(error: Exception, shown: str, service: Service) -> StorageError:
         return StorageUnavailable(
             f"{shown}: cannot reach {place} ({type(error).__name__}); check the network"
         )
-    if isinstance(error, PermissionError) or status in (401, 403) or kinds & _NO_CREDENTIALS:
-        return AccessDenied(f"{shown}: access denied by {place}; {service.access_advice}")
     said = re.sub(r"https?://\S+", lambda match: urls.shown(match[0]), one_line(str(error)))
+    if isinstance(error, PermissionError) or status in (401, 403) or kinds & _NO_CREDENTIALS:
+        reason = f" ({said})" if said else ""
+        return AccessDenied(f"{shown}: access denied by {place}{reason}; {service.access_advice}")
     return StorageError(f"{shown}: {type(error).__name__}: {said}; check the path and settings")
 
 

@@ -1,10 +1,12 @@
 """Repositories on the Hugging Face Hub, through HfFileSystem.
 
-Each look asks which commit the revision is at now. All else is asked of that commit, which cannot
-change: so a read never mixes contents, and a poll costs one call against the Hub's rate limit.
+Each look asks which commit a branch or tag is at now. All else is asked once of that commit, which
+cannot change. So a read never mixes contents, a poll of a branch costs one call against the Hub's
+rate limit, and a poll of a commit costs none.
 """
 
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,6 +24,7 @@ _PATH = re.compile(
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?P<inside>/.*)?",
     re.DOTALL,
 )
+_COMMIT_HASH = re.compile(r"[0-9a-fA-F]{40}")
 
 
 class _Commit(Struct, frozen=True):
@@ -52,12 +55,14 @@ class HuggingFace:
         return [_blob(top + name.removeprefix(commit.root), info) for name, info in found.items()]
 
     def read(self, blob: Blob, start: int, stop: int) -> bytes | None:
-        commit, inside = self._find(blob.path, afresh=False)
-        if commit.files.info(commit.root + inside).get("blob_id") != blob.tag:
-            return None
-        with commit.files.open(commit.root + inside, cache_type="none") as file:
-            file.seek(start)
-            return bytes(file.read(stop - start))
+        for afresh in (False, True):  # another process may have listed it, at a later commit
+            commit, inside = self._find(blob.path, afresh=afresh)
+            with suppress(FileNotFoundError):
+                if commit.files.info(commit.root + inside).get("blob_id") == blob.tag:
+                    with commit.files.open(commit.root + inside, cache_type="none") as file:
+                        file.seek(start)
+                        return bytes(file.read(stop - start))
+        return None
 
     def _find(self, path: str, *, afresh: bool) -> tuple[_Commit, str]:
         """The commit that `path` is in, and the rest of the path."""
@@ -66,7 +71,7 @@ class HuggingFace:
         inside = match["inside"] or ""
         top = path.removesuffix(inside)
         commit = self._commits.get(top)
-        if afresh or commit is None:
+        if commit is None or (afresh and not _COMMIT_HASH.fullmatch(match["revision"] or "")):
             root = self._root(top, match["kind"] or "model", match["name"], match["revision"])
             if commit is None or commit.root != root:
                 commit = self._commits[top] = _Commit(root, HfFileSystem(skip_instance_cache=True))

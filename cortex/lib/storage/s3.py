@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -16,8 +17,17 @@ from cortex.lib.errors import (
     StorageUnavailable,
 )
 from cortex.lib.storage import urls
-from cortex.lib.storage.aws import SET_CREDENTIALS, connected, session_client, status_of
-from cortex.lib.storage.base import CHUNK_BYTES, Entry
+from cortex.lib.storage.aws import (
+    SET_CREDENTIALS,
+    AwsService,
+    code_of,
+    connected,
+    denial,
+    may_pass,
+    said,
+    status_of,
+)
+from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, Entry
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -30,14 +40,20 @@ _BAD_CREDENTIALS = {
     "SignatureDoesNotMatch",
     "TokenRefreshRequired",
 }
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # how their names end, and those of their access points
 
 
 class S3Storage:
     def __init__(self) -> None:
-        self._client: S3Client = session_client("s3")
+        self._aws = AwsService("s3")
+
+    @property
+    def _client(self) -> "S3Client":
+        client: S3Client = self._aws.client()
+        return client
 
     def origin(self) -> str:
-        return urlsplit(self._client.meta.endpoint_url).hostname or ""
+        return urlsplit(self._aws.endpoint).hostname or ""
 
     def stat(self, url: str) -> Entry:
         bucket, key = urls.split(url)
@@ -61,13 +77,22 @@ class S3Storage:
     def starting_with(self, start: str, url: str | None = None) -> Iterator[Entry]:
         """`url` is how errors name it."""
         bucket, prefix = urls.split(start)
-        url = url or start
+        if not bucket.endswith(_DIRECTORY_BUCKETS):
+            yield from self._list(bucket, prefix, prefix, url or start)
+            return
+        # A directory bucket lists only whole folders, and in no order. A job's rows need one.
+        entries = self._list(bucket, prefix[: prefix.rfind("/") + 1], prefix, url or start)
+        yield from sorted(islice(entries, MAX_FILES), key=lambda entry: entry.url)
+        yield from entries
+
+    def _list(self, bucket: str, asked: str, prefix: str, url: str) -> Iterator[Entry]:
+        """List the keys that start with `asked`, and yield the files that start with `prefix`."""
         with self._explained(url, "s3:ListBucket"):
             pages = self._client.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=bucket, Prefix=prefix):
+            for page in pages.paginate(Bucket=bucket, Prefix=asked):
                 for item in page.get("Contents", ()):
                     key = item["Key"]
-                    if not key.endswith("/"):
+                    if key.startswith(prefix) and not key.endswith("/"):
                         name = key.removeprefix(prefix).lstrip("/")
                         place, modified = f"s3://{bucket}/{key}", item["LastModified"].timestamp()
                         yield Entry(name, place, item["Size"], item["ETag"], modified)
@@ -138,7 +163,7 @@ class S3Storage:
 
     @contextmanager
     def _explained(self, url: str, action: str) -> Iterator[None]:
-        endpoint = self._client.meta.endpoint_url
+        endpoint = self._aws.endpoint
         try:
             with connected(url, "S3", endpoint):
                 yield
@@ -147,7 +172,7 @@ class S3Storage:
 
 
 def _refusal(error: boto.ClientError, url: str, action: str, endpoint: str) -> StorageError:
-    code, status = error.response.get("Error", {}).get("Code", ""), status_of(error)
+    code, status = code_of(error), status_of(error)
     if code == "NoSuchBucket":
         return StorageError(
             f'{url}: there is no bucket "{urls.split(url)[0]}" at {endpoint}; '
@@ -156,11 +181,11 @@ def _refusal(error: boto.ClientError, url: str, action: str, endpoint: str) -> S
     if code in _BAD_CREDENTIALS:
         return StorageError(f"{url}: S3 refused the credentials ({code}); {SET_CREDENTIALS}")
     if code == "AccessDenied":
-        return AccessDenied(f"{url}: access denied; allow {action} on it for these credentials")
+        return AccessDenied(f"{url}: {denial(error, action)}")
     if status == 404:
         return NotInStorage(f"{url} does not exist; check the key, or upload it")
     if status in (412, 416):
         return ObjectChanged(f"{url} changed while it was being read")
-    if status >= 500 or status in (408, 429) or code == "ConditionalRequestConflict":
+    if may_pass(error) or code == "ConditionalRequestConflict":
         return StorageUnavailable(f"{url}: S3 at {endpoint} answered {status} {code}; try later")
-    return StorageError(f"{url}: {error}")
+    return StorageError(f"{url}: {said(error)}")

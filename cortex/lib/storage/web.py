@@ -16,7 +16,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls, web_request
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.download import in_units
-from cortex.lib.storage.faults import retried
+from cortex.lib.storage.faults import RateLimits, retried
 from cortex.lib.storage.web_reply import Reply
 
 # How long a measure stands when no header would tell of a change.
@@ -40,6 +40,7 @@ class WebStorage:
     ) -> None:
         self._clock = clock
         self._sleep = sleep
+        self._limits = RateLimits()
         # By URL. Threads share these with no lock: a lost race only costs a request.
         self._measures: dict[str, _Measure] = {}
         self._has_ranges: dict[str, bool] = {}
@@ -78,14 +79,14 @@ class WebStorage:
 
     def _stat(self, url: str) -> Entry:
         # Not HEAD: a presigned URL is signed for GET alone.
-        with _ask(url, range(1)) as reply:
+        with self._ask(url, range(1)) as reply:
             self._has_ranges[url] = reply.status == 206
             is_told = reply.status == 200 or reply.size is not None
             if is_told:
                 _refuse_page(url, reply)
         if not is_told:  # an empty file has no first byte, and some ranges give no total
             self._has_ranges[url] = False
-            with _ask(url) as reply:
+            with self._ask(url) as reply:
                 _refuse_page(url, reply)
         known = self._measures.get(url)
         # A file that was measured stays so, or its tag would change while its content did not.
@@ -98,7 +99,7 @@ class WebStorage:
         if known is None:
             lacking = "size" if reply.validator else "ETag or settled Last-Modified"
             logger.info("%s has no %s; reading it through to identify it", urls.shown(url), lacking)
-        entry = _measure(url)
+        entry = self._measure(url)
         self._measures[url] = _Measure(entry, signs, self._clock())
         return entry
 
@@ -106,7 +107,7 @@ class WebStorage:
         """Returns how far it came."""
         # Each answer is compared here, as servers ignore If-Match, and it fails for weak ETags.
         is_range = stop - start < entry.size or self.has_ranges(entry)
-        with _ask(entry.url, range(start, stop) if is_range else None) as reply:
+        with self._ask(entry.url, range(start, stop) if is_range else None) as reply:
             if reply.status == 416 or _tag(reply) != entry.tag:
                 raise _changed(entry)
             if reply.size not in (entry.size, None):
@@ -127,7 +128,7 @@ class WebStorage:
 
     def _read_measured(self, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
         digest, at, held = hashlib.sha256(), 0, b""
-        with _ask(entry.url) as reply:
+        with self._ask(entry.url) as reply:
             for chunk in reply.chunks():
                 digest.update(chunk)
                 if piece := chunk[max(start - at, 0) : max(stop - at, 0)]:
@@ -140,24 +141,22 @@ class WebStorage:
             raise _changed(entry)
         yield held
 
+    @contextmanager
+    def _ask(self, url: str, span: range | None = None) -> Iterator[Reply]:
+        with web_request.get(url, span, self._limits) as response:
+            yield Reply(url, response)
 
-@contextmanager
-def _ask(url: str, span: range | None = None) -> Iterator[Reply]:
-    with web_request.get(url, span) as response:
-        yield Reply(url, response)
-
-
-def _measure(url: str) -> Entry:
-    digest, size = hashlib.sha256(), 0
-    with _ask(url) as reply:
-        for chunk in reply.chunks():
-            digest.update(chunk)
-            if (size := size + len(chunk)) > MAX_MEASURED_BYTES:
-                raise StorageError(
-                    f"{urls.shown(url)} goes on past {in_units(MAX_MEASURED_BYTES)}; "
-                    "serve it with a Content-Length and an ETag"
-                )
-    return Entry(urls.basename(url), url, size, _HASHED + digest.hexdigest(), reply.modified)
+    def _measure(self, url: str) -> Entry:
+        digest, size = hashlib.sha256(), 0
+        with self._ask(url) as reply:
+            for chunk in reply.chunks():
+                digest.update(chunk)
+                if (size := size + len(chunk)) > MAX_MEASURED_BYTES:
+                    raise StorageError(
+                        f"{urls.shown(url)} goes on past {in_units(MAX_MEASURED_BYTES)}; "
+                        "serve it with a Content-Length and an ETag"
+                    )
+        return Entry(urls.basename(url), url, size, _HASHED + digest.hexdigest(), reply.modified)
 
 
 def _refuse_page(url: str, reply: Reply) -> None:

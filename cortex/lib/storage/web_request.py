@@ -13,7 +13,7 @@ import urllib3
 from cortex import __version__
 from cortex.lib.errors import AccessDenied, NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.storage import urls
-from cortex.lib.storage.faults import causes, certificate_fault, is_passing
+from cortex.lib.storage.faults import RateLimits, causes, certificate_fault, is_passing
 
 MAX_REDIRECTS = 10
 TIMEOUTS = (5.0, 20.0)  # to connect, and between two pieces of the answer
@@ -30,13 +30,17 @@ class _Session(requests.Session):
 
 
 @contextmanager
-def get(url: str, span: range | None = None) -> Iterator[requests.Response]:
+def get(url: str, span: range | None, limits: RateLimits) -> Iterator[requests.Response]:
     """A 200, or with `span` also a 206 or 416. Faults in reading its body are explained too."""
     if problem := urls.problem(url):
         raise StorageError(problem)
+    server = urlsplit(url).netloc.rpartition("@")[2]
+    limits.check(server, urls.shown(url))
     headers = _HEADERS | ({"Range": f"bytes={span[0]}-{span[-1]}"} if span else {})
     # A session is not safe to share among threads, and a handshake is little beside a part.
     with _explained(url), _Session() as session, _follow(session, url, headers) as response:
+        if response.status_code == 429:
+            limits.note(server, response.headers)
         if response.status_code not in ((200, 206, 416) if span else (200,)):
             raise _refusal(urls.shown(url), response.status_code)
         response.raw.enforce_content_length = True  # the default only since urllib3 2

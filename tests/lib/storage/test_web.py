@@ -182,6 +182,12 @@ def test_passing_failure_is_retried(site, storage):
     assert storage.stat(site.put("m", DATA)).size == len(DATA)
 
 
+def test_server_that_asks_for_a_wait_is_not_asked_again(site, refused):
+    site.answer = lambda request: (429, {"Retry-After": "90"}, b"")
+    assert "not asked again for 90 s" in refused(f"{site.url}/m.onnx", status=75)
+    assert len(site.seen) == 1
+
+
 @pytest.mark.parametrize("listens", [False, True])
 def test_server_that_is_down_or_silent_is_an_outage(storage, monkeypatch, listens):
     monkeypatch.setattr(web_request, "TIMEOUTS", (0.05, 0.05))
