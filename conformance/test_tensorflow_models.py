@@ -169,6 +169,35 @@ def test_tf1_graph_with_a_table_and_an_asset(run, tmp_path):
     assert records == [{"index": 1, "label": "dog"}, {"index": 7, "label": "?"}]
 
 
+def test_tf1_reference_output_and_examples_declared_as_floats(run, tmp_path):
+    v1 = tf.compat.v1
+    info, define = v1.saved_model.build_tensor_info, v1.saved_model.build_signature_def
+    with tf.Graph().as_default(), v1.Session() as session:
+        total = v1.Variable(1.0, use_resource=False)
+        delta, serialised = v1.placeholder(tf.float32), v1.placeholder(tf.string)
+        x = v1.parse_example(serialised, {"x": v1.FixedLenFeature([1], tf.float32)})["x"]
+        misdeclared = info(serialised)
+        misdeclared.dtype = tf.float32.as_datatype_enum
+        signatures = {
+            "get": define({}, {"total": info(total)}),
+            "serving_default": define({"d": info(delta)}, {"total": info(total.assign(delta))}),
+            "regress": define(
+                {"inputs": misdeclared}, {"outputs": info(2 * x)}, "tensorflow/serving/regress"
+            ),
+        }
+        assert tf.as_dtype(signatures["get"].outputs["total"].dtype).name == "float32_ref"
+        session.run(total.initializer)
+        builder = v1.saved_model.Builder(str(tmp_path / "m"))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+    server = run(tmp_path / "m")
+    assert server.predict({"d": 5}) == {"total": 5}
+    body = {"signature_name": "get", "inputs": {}}
+    assert server.predict(body, "/v1/models/m:predict") == {"outputs": 5}
+    body = {"signature_name": "regress", "examples": [{"x": 3.0}]}
+    assert server.predict(body, "/v1/models/m:regress") == {"results": [6]}
+
+
 def test_keras_export(run, tmp_path):
     layers = tf.keras.layers
     model = tf.keras.Sequential([layers.Input([4], name="x"), layers.Dense(3, "softmax")])

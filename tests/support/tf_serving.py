@@ -32,6 +32,8 @@ class Model:
         self.run = run
         definition = {"inputs": inputs or {"x": info()}, "outputs": outputs or {"y": info()}}
         self.signatures = dict.fromkeys(keys, definition)
+        # Of the graph. TF Serving does not look at those that the signature declares.
+        self.input_types = {name: x.get("dtype") for name, x in definition["inputs"].items()}
 
 
 def times(factor, **options):
@@ -133,10 +135,10 @@ class TfServing:
     def _predict(self, request, reply):
         self.asked.append(request.model_spec)
         model = self._find(request, reply)
-        declared = model.signatures[request.model_spec.signature_name]["inputs"]
+        assert request.model_spec.signature_name in model.signatures
         given = {name: tensor.dtype for name, tensor in request.inputs.items()}
-        if given != {name: each["dtype"] for name, each in declared.items()}:
-            raise Refusal("INVALID_ARGUMENT", "the inputs do not match the signature")
+        if given != model.input_types:
+            raise Refusal("INVALID_ARGUMENT", "the inputs do not match the graph")
         outputs = model.run(**{name: read_tensor(x) for name, x in request.inputs.items()})
         for name, array in outputs.items():
             kind = BY_NAME["string" if array.dtype == object else array.dtype.name]

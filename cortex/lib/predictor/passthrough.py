@@ -73,6 +73,9 @@ def _bind(version: ModelVersion, call: tuple[Request, CallContext]) -> Bound:
             require_default_signature(payload)
         elif (chosen := under(payload.signature)) is not model:
             model, payload = chosen, request.body.tensors(chosen.binder.reader)
+    if type(payload) is Given and not payload.values and hasattr(model, "for_examples"):
+        model = model.for_examples()  # no feature has an input's name
+        payload = request.body.tensors(model.binder.reader)
     if context.debug and type(payload) is not Given:
         context.show("payload", payload)
     return request, context, version, model.binder.bind(payload), model

@@ -14,6 +14,7 @@ from cortex.lib.client.tensorflow.connection import CallFailed
 from cortex.lib.client.tensorflow.waiting import Patience
 from cortex.lib.errors import ModelError
 from cortex.lib.spec.api_spec import TfServingSpec
+from cortex.lib.wire.messages import message
 from tests.support import models
 from tests.support.in_process import answer, app_client, refusal
 from tests.support.process import PATIENCE, eventually
@@ -133,6 +134,25 @@ def test_choice_of_signature(client_of, tf_serving, keys, wanted, chosen):
 def test_no_fit_signature(client_of, model, wanted, problem):
     with pytest.raises(ModelError, match=problem):
         client_of(model, predictor=f"signature_key: {wanted}")
+
+
+def test_output_of_a_reference_type(client_of):
+    client = client_of(times(2, outputs={"y": info() | {"dtype": 101}}))
+    assert answer(client, [1]) == {"y": [2]}
+    assert '"dtype":"DT_FLOAT_REF"' in client.get("/v1/models/m/metadata").text
+
+
+@pytest.mark.parametrize(("verb", "result"), [("regress", 6), ("classify", [["", 6]])])
+def test_examples_are_serialised_whatever_type_their_input_declares(client_of, verb, result):
+    def run(inputs):
+        examples = map(message("tensorflow.Example").FromString, inputs)
+        return {"y": 2 * np.float32([x.features.feature["x"].float_list.value for x in examples])}
+
+    model = Model(run, {"inputs": info()}, {"y": info(shape=(-1, 1))})
+    model.signatures["serving_default"]["method_name"] = f"tensorflow/serving/{verb}"
+    model.input_types = {"inputs": info("string")["dtype"]}
+    reply = client_of(model).post(f"/v1/models/m:{verb}", json={"examples": [{"x": 3.0}]})
+    assert reply.json == {"results": [result]}
 
 
 def test_reply_over_grpcs_usual_4_mib(tf_serving, project, serve):

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from cortex.lib.client.tensorflow.tensors import BY_NAME, DATA_TYPES, DataType, pack
+from cortex.lib.client.tensorflow.tensors import BY_NAME, DATA_TYPES, STRING, DataType, pack
 from cortex.lib.errors import ModelError, UnknownSignature
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.binding import Binder
@@ -16,6 +16,9 @@ from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.wording import listing, quote, suggest
 
 _INIT_OP = "__saved_model_init_op"
+_EXAMPLE_METHODS = ("tensorflow/serving/classify", "tensorflow/serving/regress")
+_SERIALISED = Field("inputs", TensorType(STRING.name, STRING.dtype, None))
+_REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT + 100, and has the same values
 
 
 class TensorFlowModel:
@@ -26,7 +29,7 @@ class TensorFlowModel:
     def __init__(self, definitions: Any, wanted: str | None, source: str, spec: ApiSpec) -> None:
         self.definitions = definitions  # a SignatureDefMap
         self._spec = spec
-        self._others: dict[str, TensorFlowModel] = {}
+        self._others: dict[str | None, TensorFlowModel] = {}  # by key; None: `for_examples`
         try:
             self._adopt(_choose(definitions.signature_def, wanted, spec.protocols.any_signature))
         except ModelError as error:
@@ -38,19 +41,35 @@ class TensorFlowModel:
         if key == self.key or (key == DEFAULT_SIGNATURE and key not in keys):
             return self
         if key not in self._others:
-            other = copy.copy(self)
-            other._others = {}
             try:
-                other._adopt(_choose(keys, key))
+                self._others[key] = self._copy(_choose(keys, key))
             except ModelError as error:
                 raise UnknownSignature(f"the model cannot be called so: {error}") from None
-            other._prepare()
-            self._others[key] = other
         return self._others[key]
 
-    def _adopt(self, key: str) -> None:
+    def for_examples(self) -> "TensorFlowModel":
+        """Return the model with a string input, if its signature is for Classify or Regress.
+
+        TF Serving feeds that input serialised examples, whatever type the signature declares.
+        """
+        chosen = self.definitions.signature_def[self.key]
+        if chosen.method_name not in _EXAMPLE_METHODS or list(chosen.inputs) != [_SERIALISED.name]:
+            return self
+        if None not in self._others:
+            self._others[None] = self._copy(self.key, (_SERIALISED,))
+        return self._others[None]
+
+    def _copy(self, key: str, inputs: tuple[Field, ...] = ()) -> "TensorFlowModel":
+        other = copy.copy(self)
+        other._others = {}
+        other._adopt(key, inputs)
+        other._prepare()
+        return other
+
+    def _adopt(self, key: str, inputs: tuple[Field, ...] = ()) -> None:
+        """Use that signature. Any `inputs` stand in place of those that it declares."""
         chosen, spec = self.definitions.signature_def[key], self._spec
-        inputs = _fields(chosen.inputs, chosen.defaults, key)
+        inputs = inputs or _fields(chosen.inputs, chosen.defaults, key)
         self.key, self.signature = key, Signature(inputs, _fields(chosen.outputs, {}, key))
         missing, plain = spec.predictor.missing_values, spec.dialect.plain_tf_inputs
         self.binder = Binder(inputs, missing, spec.dialect, plain=plain, checks_shapes=True)
@@ -93,7 +112,7 @@ def _fields(infos: Mapping[str, Any], defaults: Mapping[str, Any], key: str) -> 
     fields = []
     for name in sorted(infos):
         info = infos[name]
-        kind = DATA_TYPES.get(info.dtype)
+        kind = DATA_TYPES.get(info.dtype % _REFERENCE_OFFSET)
         if kind is None or info.WhichOneof("encoding") not in (None, "name"):
             raise ModelError(
                 f"{quote(name)} in the signature {quote(key)} is not a dense tensor of numbers or "
