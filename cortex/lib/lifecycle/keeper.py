@@ -72,16 +72,8 @@ class Keeper:
 
     def ready(self, worker: Follow) -> None:
         with self._lock:
-            for track in () if self._quorum else self._tracks.values():
-                before, serving = track.record.current, track.plan.serving
-                if (
-                    self._terms.rollout
-                    and before
-                    and serving
-                    and serving[-1].number > before.number
-                ):
-                    text = "%s has had no rollout, as version %s can no longer be loaded"
-                    logger.warning(text, _title(track, serving[-1]), before.version)
+            for track in self._tracks.values() if self._terms.rollout and not self._quorum else ():
+                self._warn_of_skipped_rollout(track)
             self._quorum.add(worker)
             self.has_served = True
             self._advance_all()
@@ -228,6 +220,16 @@ class Keeper:
         if track.offered is not offered:
             self._digest(track, track.to_identify(offered))
         return track
+
+    def _warn_of_skipped_rollout(self, track: Track) -> None:
+        before = track.record.current
+        for latest in track.plan.serving[-1:]:
+            if before and latest.number > before.number:
+                text = "%s has had no rollout, as version %s can no longer be loaded"
+                logger.warning(text, _title(track, latest), before.version)
+            elif before is None and latest.number > track.offered[0].number:
+                text = "%s has had no rollout, as there is no record of an earlier one serving"
+                logger.warning(text, _title(track, latest))
 
     def _new_track(self, name: str, offered: Edition) -> Track:
         terms, inherited = self._terms, self._inherited.get(name)
