@@ -1,7 +1,7 @@
 """Bounds the requests that a worker has taken on, in number and in bytes."""
 
 import threading
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
 from typing import Any
@@ -25,7 +25,7 @@ class Ticket:
     """One request's place, from its headers to the end of its answer."""
 
     __slots__ = (
-        "_all",
+        "_admission",
         "_unanswered",
         "failure",
         "gone",
@@ -36,8 +36,8 @@ class Ticket:
         "size",
     )
 
-    def __init__(self, among: Sized = ()) -> None:
-        self._all = among
+    def __init__(self, admission: "Admission | None" = None) -> None:
+        self._admission = admission
         self.had_to_wait = False
         self.has_begun = False
         self.gone = False  # nobody waits for the answer: do not start, and stop a stream
@@ -49,7 +49,12 @@ class Ticket:
 
     def company(self) -> int:
         """How many other requests are in flight."""
-        return (len(self._all) or 1) - 1
+        return (len(self._admission.tickets) or 1) - 1 if self._admission else 0
+
+    def resize(self, size: int) -> None:
+        """Count the body at the size that it has inflated to, or raise Unavailable."""
+        if self._admission:
+            self._admission.resize(self, size)
 
     def why_gone(self) -> HTTPError:
         return self.failure or CallerGone()
@@ -88,7 +93,7 @@ class Admission:
                 raise Unavailable(_NO_BYTES)
             if len(self.uploads) >= self._limits.max_connections:  # gRPC has many on a connection
                 self._evict(next(iter(self.uploads)), _TOO_MANY_UPLOADS)
-            ticket = Ticket(self.tickets)
+            ticket = Ticket(self)
             self.uploads[ticket] = _Upload(declared, monotonic())
             self.admitted += 1
         return ticket
@@ -113,6 +118,12 @@ class Admission:
             del self.uploads[ticket]
             ticket.had_to_wait = len(self.tickets) >= self._slots
             self.tickets.add(ticket)
+
+    def resize(self, ticket: Ticket, size: int) -> None:
+        """Change the size of a request that is in the queue, or raise Unavailable."""
+        with self._lock:
+            if ticket in self.tickets:
+                self._resize(ticket, size, size)
 
     def release(self, ticket: Ticket) -> None:
         """Free all that a request holds. It is safe to call this more than once."""

@@ -23,6 +23,7 @@ limits:
   max_header_size: 1Ki
   max_json_depth: 3
   max_tensor_elements: 6
+  max_json_objects: 11
   max_uploads: 2
 """
 PREDICTOR = "class PythonPredictor:\n  def predict(self, payload): return 'taken'"
@@ -56,6 +57,7 @@ def inflating(size):
         ("max_json_depth", 400, lambda n: {"data": "[" * n + '"[[{"' + "]" * n}, 3),
         ("max_tensor_elements", 413, lambda n: {"json": {"x": [[0]] * (n - 1), "y": ",,"}}, 6),
         ("max_tensor_elements", 413, npy, 6),
+        ("max_json_objects", 413, lambda n: {"json": [{"a": "[{"}] * 3 + [{}] * (n - 10)}, 11),
         ("max_uploads", 413, lambda n: {"files": [("f", b"x")] * n, "data": {"a": "1"}}, 2),
     ],
 )

@@ -3,6 +3,7 @@
 import base64
 import math
 import re
+import typing
 from collections.abc import Sequence
 from decimal import Decimal
 from itertools import chain
@@ -23,6 +24,8 @@ _EXACT_FLOATS = 2**53
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
 _NON_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity)")
 _MAX_NUMBER_LENGTH = 100
+_PIECE = 65_536
+_NO_SPACES = str.maketrans("", "", " \t\n\r\f\v")
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _SHORT, _LARGE = 256, 1e38
@@ -63,11 +66,25 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
             return cast
         if not value.size:
             return np.empty(value.shape, _holder(dtype))
+        if value.size > _PIECE and value.dtype.kind in "biufUS":
+            return _in_pieces(value, dtype, fill)
     shape, cells, kinds = flatten(value)
     array = _from_plain_cells(cells, kinds, dtype)
     if array is None:
         array = _from_each_cell(cells, shape, dtype, fill)
     return array.reshape(shape)
+
+
+def _in_pieces(value: Array, dtype: np.dtype[Any], fill: object) -> Array:
+    """Convert a large array a piece at a time, as Python's lists take many times its memory."""
+    flat, array = value.ravel(), np.empty(value.size, _holder(dtype))
+    for start in range(0, value.size, _PIECE):
+        try:
+            array[start : start + _PIECE] = to_array(flat[start : start + _PIECE], dtype, fill)
+        except Misfit as misfit:
+            at = start + typing.cast(int, misfit.index[0])
+            raise Misfit(misfit.problem, _index(at, value.shape)) from None
+    return array.reshape(value.shape)
 
 
 def _short_row(value: list[Any]) -> Array | None:
@@ -262,7 +279,7 @@ def _bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
         if isinstance(cell, str):
             return cell.encode()
         if isinstance(cell, dict) and cell.keys() == {"b64"}:  # as in TF Serving's JSON
-            return base64.b64decode("".join(cell["b64"].split()), validate=True)
+            return base64.b64decode(cell["b64"].translate(_NO_SPACES), validate=True)
     except (ValueError, AttributeError, TypeError):
         pass
     raise Misfit(f'expected text, bytes or {{"b64": base64 text}}, got {quote(cell)}')

@@ -9,6 +9,7 @@ from functools import cache
 from itertools import chain
 from typing import Any, Literal, TypeVar
 
+import msgspec
 import numpy as np
 import simdjson
 
@@ -19,6 +20,12 @@ from cortex.lib.tensor.signature import Field, TensorType
 
 # Below this, building lists costs less than proving that they are regular.
 _MIN_BYTES_FOR_BUFFERS = 2048
+# simdjson holds 24 bytes for each value while Python's are built. From this size on that counts,
+# so it reads only tensors, which need no Python values.
+_LARGE_BYTES = 16 * 1024**2
+# It counts a list's items in 24 bits, and its Python binding cuts a longer list short.
+_MOST_BUFFERED = 16_000_000
+_MOST_KEYS = 1000
 
 T = TypeVar("T")
 BufferType = Literal["d", "i", "u"]
@@ -36,7 +43,7 @@ class _Parsers:
     holds the GIL, so the turns cost nothing.
     """
 
-    _SHARED_SIZES = range(64 * 1024, 64 * 1024**2)
+    _SHARED_SIZES = range(64 * 1024, _LARGE_BYTES)
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # guards _shared
@@ -68,9 +75,10 @@ _parse = _Parsers().run
 
 def read_json(data: bytes) -> Any:
     try:
-        return _parse(data, _read_values)
-    except (ValueError, RuntimeError):
-        return _read_leniently(data)
+        return _parse(data, _read_values) if len(data) < _LARGE_BYTES else msgspec.json.decode(data)
+    except (ValueError, RuntimeError, msgspec.DecodeError):
+        pass  # the traceback holds the parser's memory until this block ends
+    return _read_leniently(data)
 
 
 def _read_values(parser: simdjson.Parser, data: bytes) -> Any:
@@ -132,7 +140,7 @@ class TensorReader:
         self._lone_type = self._types.get(required[0]) if len(required) == 1 else None
 
     def read(self, data: bytes) -> Any:
-        if len(data) >= _MIN_BYTES_FOR_BUFFERS and self._types:
+        if len(data) >= _MIN_BYTES_FOR_BUFFERS and self._types and not _has_too_many(data):
             try:
                 return _parse(data, self._read_buffers)
             except (ValueError, TypeError, RuntimeError):
@@ -142,7 +150,7 @@ class TensorReader:
     def _read_buffers(self, parser: simdjson.Parser, data: bytes) -> Any:
         document = parser.parse(data)
         if isinstance(document, simdjson.Object):
-            value, lists = _read_object(document, self._types)
+            value, lists = _read_object(document, self._types, len(data) >= _LARGE_BYTES)
         elif isinstance(document, simdjson.Array) and self._lone_type:
             value, lists = _read_array(document, self._lone_type)
         else:
@@ -164,13 +172,24 @@ def _reader_of(dtype: np.dtype[Any]) -> TensorReader:
     return TensorReader((Field("", TensorType(dtype.name, dtype, None)),))
 
 
-def _read_object(document: simdjson.Object, types: Mapping[str, BufferType]) -> tuple[Any, int]:
+def _has_too_many(data: bytes) -> bool:
+    return len(data) > 2 * _MOST_BUFFERED and data.count(b",") > _MOST_BUFFERED
+
+
+def _read_object(
+    document: simdjson.Object, types: Mapping[str, BufferType], is_large: bool
+) -> tuple[Any, int]:
     values: dict[str, object] = {}
     total = 0
+    if len(document) > _MOST_KEYS:  # each look-up goes through those before it
+        raise ValueError
     for key in document:
         if key in values:  # simdjson would give the first, and every other reader the last
             raise ValueError
         item = document[key]
+        is_tensor = key in types and isinstance(item, simdjson.Array)
+        if is_large and not is_tensor and isinstance(item, simdjson.Array | simdjson.Object):
+            raise ValueError
         if isinstance(item, simdjson.Array):
             values[key], lists = _read_array(item, types.get(key))
             total += lists

@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from cortex.lib.errors import InputError, NotAcceptable
 from cortex.lib.tensor.array_likes import as_array
-from cortex.lib.tensor.bounds import too_many_elements
+from cortex.lib.tensor.bounds import require_few_strings, too_many_elements
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import listing
 
@@ -30,6 +30,8 @@ def read_npy(data: bytes, max_elements: int | None = None) -> Array:
         raise InputError(f"a .npy body holds numbers or text, not {dtype}")
     if max_elements is not None and math.prod(shape) > max_elements:
         raise too_many_elements(max_elements)
+    if max_elements is not None and dtype.kind in "US":
+        require_few_strings(math.prod(shape))
     size, sent = math.prod(shape) * dtype.itemsize, len(data) - file.tell()
     if min(shape, default=0) < 0 or size != sent:
         raise InputError(f"the .npy header promises {size} bytes of data, and {sent} came")

@@ -1,6 +1,8 @@
 """Protobuf's wire format, for the large fields that its parser would copy twice."""
 
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 # A message with less gains nothing, and one with more fields is left to the parser.
 LEAST_BYTES, _MOST_FIELDS = 16 * 1024, 4096
@@ -20,6 +22,40 @@ def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
         else:
             rest.append(whole)
     return b"".join(rest), values
+
+
+def has_more_fields(data: bytes, descriptor: Any, most: int) -> bool:
+    """Tell whether a message has over `most` fields at all depths. Packed numbers count as one.
+
+    Raise Unsplit if it is malformed.
+    """
+    count, messages = 0, [(0, len(data), descriptor)]
+    while messages:
+        at, end, descriptor = messages.pop()
+        inner = _message_fields(descriptor)
+        while at < end:
+            if (count := count + 1) > most:
+                return True
+            if at + 1 < end and (key := data[at]) | (size := data[at + 1]) < 0x80:
+                start, at = at + 1, at + 2  # the usual case, without the cost of two calls
+            else:
+                key, start = _varint(data, at)
+                size, at = _varint(data, start) if key & 7 in (_VARINT, _SIZED) else (0, start)
+            if key & 7 == _SIZED:
+                if (at := at + size) > end:
+                    raise Unsplit
+                if size and key >> 3 in inner:
+                    messages.append((at - size, at, inner[key >> 3]))
+            elif key & 7 in (_FIXED_32, _FIXED_64):
+                at = start + (4 if key & 7 == _FIXED_32 else 8)
+            elif key & 7 != _VARINT:  # a group, which proto3 does not have
+                raise Unsplit
+    return False
+
+
+@cache
+def _message_fields(descriptor: Any) -> dict[int, Any]:
+    return {each.number: each.message_type for each in descriptor.fields if each.message_type}
 
 
 def sized(number: int, value: bytes | memoryview) -> bytes:
@@ -59,7 +95,7 @@ def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
     raise Unsplit
 
 
-def _varint(data: memoryview, start: int) -> tuple[int, int]:
+def _varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index

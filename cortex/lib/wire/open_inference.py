@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor import bfloat16
 from cortex.lib.tensor.arrays import BYTES, Misfit, to_array
-from cortex.lib.tensor.bounds import too_many_elements
+from cortex.lib.tensor.bounds import require_few_strings, too_many_elements
 from cortex.lib.tensor.declared import UNDECLARED, Declared, TensorBody
 from cortex.lib.tensor.given import Given, count_elements, require_distinct
 from cortex.lib.tensor.json_reader import TensorReader, read_array, read_json
@@ -115,16 +115,19 @@ class InferRequest(Struct):
         """Before anything is allocated. `open_sizes` lets -1 pass, as MLServer does."""
         if len(self.inputs) + len(self.outputs or ()) > MAX_TENSORS:
             raise InputError(f"a request names at most {MAX_TENSORS:,} tensors")
-        total = 0
+        total = strings = 0
         for each in self.inputs:
             each.datatype = each.kind.name
             shape = [1 if size == -1 else size for size in each.shape] if open_sizes else each.shape
             try:
-                total += count_elements(shape, limit)
+                count = count_elements(shape, limit)
             except Misfit as misfit:
                 raise misfit.in_input(each.name) from None
+            total += count
+            strings += count if each.datatype == STRINGS.name else 0
         if total > limit:
             raise too_many_elements(limit)
+        require_few_strings(strings)
 
 
 class InferBody(TensorBody):

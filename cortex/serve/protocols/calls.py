@@ -72,10 +72,17 @@ def encode(result: Result) -> Reply:
 
 def inflated(http: HttpRequest, spec: ApiSpec) -> bytes:
     if encoding := http.headers.get("content-encoding"):
-        return inflate(http.data, encoding, spec.limits.max_body_size)
+        return counted(http, inflate(http.data, encoding, spec.limits.max_body_size))
     return http.data
 
 
+def counted(http: HttpRequest, data: bytes) -> bytes:
+    """Count an inflated body against `limits.max_queued_bytes`, and return it."""
+    if len(data) > len(http.data) and http.head.ticket:
+        http.head.ticket.resize(len(data))
+    return data
+
+
 def bounded_json(data: bytes, spec: ApiSpec) -> bytes:
-    check_json(data, spec.limits.max_json_depth, spec.limits.max_tensor_elements)
+    check_json(data, spec.limits)
     return data

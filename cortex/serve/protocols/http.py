@@ -10,7 +10,7 @@ from collections.abc import Generator, Mapping
 from http import HTTPStatus
 from time import monotonic
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct, field, json
 
@@ -29,6 +29,7 @@ from cortex.serve.head import Head, Route
 JSON = "application/json"
 MAX_FIELDS = 1000
 
+_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # it ends only before an escape
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
 # These describe the connection, which is the engine's business.
 HOP_BY_HOP = frozenset(
@@ -135,7 +136,16 @@ def parse_fields(text: str, errors: str = "replace") -> MultiValues[str]:
         return NO_VALUES
     if text.count("&") >= MAX_FIELDS:
         raise TooLarge(f"a query or form has at most {MAX_FIELDS} fields")
-    return MultiValues(parse_qsl(text, keep_blank_values=True, errors=errors))
+    fields = (each.partition("=") for each in text.replace("+", " ").split("&") if each)
+    return MultiValues((_unquote(key, errors), _unquote(x, errors)) for key, _, x in fields)
+
+
+def _unquote(text: str, errors: str) -> str:
+    """Undo percent escapes a piece at a time: urllib takes some 200 bytes of memory for each."""
+    if "%" not in text:
+        return text
+    pieces = (unquote_to_bytes(piece[0]) for piece in _PIECE.finditer(text))
+    return b"".join(pieces).decode(errors=errors)
 
 
 def body_too_large(limit: int) -> TooLarge:

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -21,13 +22,28 @@ def measure(value):
     return 1 + max(depth for depth, _ in inner), sum(count for _, count in inner)
 
 
+def count_objects(value):
+    if isinstance(value, dict):
+        return count_objects([*value, *value.values()])
+    return 1 + sum(map(count_objects, value)) if isinstance(value, list) else type(value) is str
+
+
+def check(text, depth=1024, elements=10**6, objects=10**6):
+    limits = SimpleNamespace(
+        max_json_depth=depth, max_tensor_elements=elements, max_json_objects=objects
+    )
+    bounds.check_json(text, limits)
+
+
 @given(st.lists(VALUES, max_size=3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.data())
 def test_limits_are_those_of_the_parsed_value(monkeypatch, value, encoding, data):
     monkeypatch.setattr(bounds, "_PIECE", data.draw(st.integers(1, 50)))
     text = json.dumps(value, ensure_ascii=False, separators=",:").encode(encoding)
     depth, count = measure(value)
-    bounds.check_json(text, depth, count)
+    check(text, depth, count, count_objects(value))
     with pytest.raises(InputError, match="max_json_depth"):
-        bounds.check_json(text, depth - 1, 10**6)
+        check(text, depth=depth - 1)
     with pytest.raises(TooLarge, match="max_tensor_elements"):
-        bounds.check_json(text, 1024, count - 1)
+        check(text, elements=count - 1)
+    with pytest.raises(TooLarge, match="max_json_objects"):
+        check(text, objects=count_objects(value) - 1)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from cortex.lib.errors import InputError, UnwritableResult
+from cortex.lib.tensor import json_reader
 from cortex.lib.tensor.json_reader import TensorReader, read_json
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.signature import Field, TensorType
@@ -28,6 +29,13 @@ ANY_JSON = st.recursive(
 NESTED = st.recursive(st.integers(-3, 3), lambda inner: st.lists(inner, max_size=2), max_leaves=8)
 
 
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """Large bodies have a parser of their own."""
+    if request.param == "large":
+        monkeypatch.setattr(json_reader, "_LARGE_BYTES", 0)
+
+
 def read_tensors(text, dtype="f4", padding=4096):
     """Padded, so that the reader takes it for a large body."""
     reader = TensorReader((Field("x", TensorType(dtype, np.dtype(dtype), None)),))
@@ -35,7 +43,7 @@ def read_tensors(text, dtype="f4", padding=4096):
 
 
 @given(ANY_JSON)
-def test_any_json_survives_both_ways(value):
+def test_any_json_survives_both_ways(any_size, value):
     assert read_json(json.dumps(value).encode()) == value
     assert json.loads(write_json(value)) == value
 
@@ -44,7 +52,7 @@ def test_any_json_survives_both_ways(value):
     st.binary(max_size=30)
     | st.text('[]{}",:0123456789.eE-NaInfity\\u ', max_size=12).map(str.encode)
 )
-def test_any_bytes_are_read_as_the_standard_library_does_or_refused(data):
+def test_any_bytes_are_read_as_the_standard_library_does_or_refused(any_size, data):
     try:
         value = read_json(data)
     except InputError:
@@ -65,7 +73,7 @@ def test_any_bytes_are_read_as_the_standard_library_does_or_refused(data):
     ],
     ids=range(7),
 )
-def test_bad_json_names_its_fault(data, problem):
+def test_bad_json_names_its_fault(any_size, data, problem):
     with pytest.raises(InputError, match=problem):
         read_json(data)
 
@@ -76,8 +84,13 @@ def test_large_tensor_is_read_without_lists():
         assert (read["note"], read["x"].tolist()) == (["a"], [[2**53 + 1], [2]])
 
 
+def test_list_of_over_16_million_items_keeps_them_all():
+    read = read_tensors("[" + "0," * 2**24 + "1]")
+    assert (len(read), read[-1]) == (2**24 + 1, 1)
+
+
 @given(NESTED | ANY_JSON, st.booleans())
-def test_arrays_hold_exactly_what_lists_would(value, named):
+def test_arrays_hold_exactly_what_lists_would(any_size, value, named):
     read = read_tensors(json.dumps({"x": value} if named else value), "i8")
     if isinstance(read, dict):
         read = {key: x.tolist() if isinstance(x, np.ndarray) else x for key, x in read.items()}

@@ -11,7 +11,7 @@ from cortex.lib.errors import TooLarge, UnwritableResult
 from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor import bfloat16
 from cortex.lib.tensor.arrays import BYTES, MAX_RANK, Misfit, to_array
-from cortex.lib.tensor.bounds import too_many_elements
+from cortex.lib.tensor.bounds import require_few_strings, too_many_elements
 from cortex.lib.tensor.given import count_elements
 from cortex.lib.tensor.results import Tensor
 from cortex.lib.tensor.signature import Array
@@ -106,7 +106,7 @@ def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
 
 def require_within(protos: Mapping[str, Any], limits: Limits) -> None:
     """A caller's, by name, before they are padded: a few values may stand for any number."""
-    elements = size = 0
+    elements = size = texts = 0
     for name, proto in protos.items():
         try:
             count = count_elements(
@@ -116,7 +116,7 @@ def require_within(protos: Mapping[str, Any], limits: Limits) -> None:
             raise misfit.in_input(name) from None
         elements += count
         if (kind := DATA_TYPES.get(proto.dtype)) is STRING:
-            strings = proto.string_val
+            strings, texts = proto.string_val, texts + count
             size += (count - len(strings)) * (len(strings[-1]) + 1 if strings else 1)
         elif kind and not proto.tensor_content:
             given = len(getattr(proto, kind.field))
@@ -127,6 +127,7 @@ def require_within(protos: Mapping[str, Any], limits: Limits) -> None:
         raise TooLarge(
             f"the shapes ask for over {limits.max_body_size} bytes (limits.max_body_size)"
         )
+    require_few_strings(texts)
 
 
 def read_tensor(proto: Any, view: memoryview | None = None) -> Array:

@@ -104,7 +104,7 @@ class HttpBody:
         if not self._data:
             raise MalformedJson("the body is empty; send JSON")
         data = self._data if self._charset == "utf-8" else self._text().encode()
-        check_json(data, self._limits.max_json_depth, self._limits.max_tensor_elements)
+        check_json(data, self._limits)
         return read(data)
 
     def _npy(self) -> Any:

@@ -18,7 +18,7 @@ from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
 from cortex.lib.wording import discreet, quote
 from cortex.serve.head import Head
-from cortex.serve.protocols.calls import request_for
+from cortex.serve.protocols.calls import counted, request_for
 from cortex.serve.protocols.cortex.body import NPY, HttpBody
 from cortex.serve.protocols.cortex.streams import stream_reply, write_chunk
 from cortex.serve.protocols.http import (
@@ -43,6 +43,7 @@ def decode(http: HttpRequest, api: Api) -> Request:
         spec.dialect.str_is_text, spec.dialect.sorted_json, headers.get("accept", "")
     )
     body = HttpBody(http.data, headers, spec)
+    counted(http, body.raw)
     request = request_for(http, spec, body, serialise, serialise_chunk=chunk, wants_tensors=False)
     if http.query_string and spec.dialect.query_chooses_model:
         query = request.query

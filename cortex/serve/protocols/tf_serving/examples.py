@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.errors import InputError
+from cortex.lib.errors import InputError, TooLarge
 from cortex.lib.tensor.arrays import BYTES, Misfit, to_array
 from cortex.lib.tensor.bounds import too_many_elements
 from cortex.lib.tensor.declared import Declared, TensorBody
@@ -18,6 +18,7 @@ from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.messages import message
 from cortex.lib.wording import listing, quote
 
+MAX_EXAMPLES = 100_000
 _EXAMPLE = message("tensorflow.Example")
 _SERIALISED = "inputs"
 _LISTS: dict[str, tuple[np.dtype[Any], set[type]]] = {
@@ -35,8 +36,7 @@ class ExamplesBody(TensorBody):
     def __init__(
         self, examples: Sequence[Any], context: Any, signature: str, declared: Declared, limit: int
     ) -> None:
-        if not examples:
-            raise InputError("there are no examples; send at least one")
+        require_count(examples)
         if context is not None and context.ByteSize() * len(examples) > limit:
             raise too_many_elements(limit)
         self._examples = examples if context is None else [_joined(context, x) for x in examples]
@@ -72,6 +72,14 @@ class ExamplesBody(TensorBody):
         except Misfit as misfit:
             raise misfit.in_input(name) from None
         return column[:, 0] if column.shape[1] == 1 else column
+
+
+def require_count(examples: Sequence[object]) -> None:
+    """Raise HTTPError unless a request has from 1 to MAX_EXAMPLES examples."""
+    if not examples:
+        raise InputError("there are no examples; send at least one")
+    if len(examples) > MAX_EXAMPLES:
+        raise TooLarge(f"there are {len(examples):,} examples; send at most {MAX_EXAMPLES:,}")
 
 
 def example_from_json(given: object, place: str) -> Any:

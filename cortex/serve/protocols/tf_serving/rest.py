@@ -59,6 +59,7 @@ def _decode_examples(
 
     if not isinstance(listed := given.get("examples"), list):
         raise InputError(f'expected "examples", a list of objects, got {quote(listed)}')
+    examples.require_count(listed)
     read = [examples.example_from_json(x, f"example {at}") for at, x in enumerate(listed)]
     context = (
         examples.example_from_json(given["context"], "context") if "context" in given else None
