@@ -77,7 +77,7 @@ class Submission:
     def _submit(
         self, id: str, files: list[InputFile], digest: str, order: Order, start: Start
     ) -> Round:
-        if order.output and (earlier := self._earlier(order, digest)):
+        if order.output and (earlier := self._earlier(files, order, digest)):
             latest = earlier.latest()
             ending = latest.ending()
             return latest if ending and ending.outcome in COMPLETE else go_on(earlier, start)
@@ -94,7 +94,7 @@ class Submission:
         begun.activate()
         return begun
 
-    def _earlier(self, order: Order, digest: str) -> Job | None:
+    def _earlier(self, files: list[InputFile], order: Order, digest: str) -> Job | None:
         output = Folder(self._jobs.root.stores, str(order.output))
         advice = "choose another folder, or remove that one"
         if (owner := output.get(OWNER, Owner)) is None:
@@ -103,8 +103,9 @@ class Submission:
             return None
         job = self._jobs.find(owner.job_id)
         if job is None or (job.record.inputs, job.record.order) != (digest, order):
-            if job and job.latest().ending() and not any(map(_has_results, (output, job.parts))):
-                output.remove(OWNER)  # such as one that stopped to ask for a flag
+            if job and _has_failed_with_no_results(job):  # such as one that asked for a flag
+                self.check(files, order)
+                output.remove(OWNER)
                 return None
             how = "had other input or options" if job else f"has its state in {owner.state}"
             raise OutputTaken(
@@ -153,6 +154,15 @@ def stop(round: Round) -> bool:
         with suppress(StorageError):  # or the next worker does it
             round.tidy()
     return was_running
+
+
+def _has_failed_with_no_results(job: Job) -> bool:
+    latest = job.latest()
+    has_failed = (ending := latest.ending()) and ending.outcome in (
+        "enqueue_failed",
+        "worker_error",
+    )
+    return bool(has_failed) and not (latest.presences() or _has_results(job.parts))
 
 
 def _has_results(folder: Folder) -> bool:

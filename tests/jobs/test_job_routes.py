@@ -78,6 +78,13 @@ def test_files_as_sources(works, serve, bucket, tmp_path):
         expected = [[each, len(values), {"a": 1, "b": 2}, 1] for each in values]
         assert [each["result"] for each in works.results(name)] == expected
 
+    bucket.put("in/set/city=Rome/a.json", b'{"n": {"0": 1, "1": 2}}')
+    order |= {"delimited_files": {"s3_paths": [f"{bucket.url}/in/set/ci"]}}
+    assert "--orient columns" in server.post(json=order).json()["error"]
+    ended(server, order | {"orient": "columns", "output": str(tmp_path / "set")})
+    rows = [each["result"][0] for each in works.results("set")]
+    assert rows == [{"n": 1, "city": "Rome"}, {"n": 2, "city": "Rome"}]
+
 
 def test_what_a_caller_may_not_ask_for(works, serve, tmp_path):
     allowed = works.put("data/a.json", [1]).removesuffix("/a.json")

@@ -21,7 +21,8 @@ _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,4})?|nan|i
 # As numbers, 007, 008.45, +4930123456, 12E3 and 101 digits would lose their spelling.
 _CODE = re.compile(r"-?0[0-9]+(\.[0-9]*)?|\+[0-9]{7,}|[0-9]{2,}e[0-9]+|-?[0-9]{101,}")
 _BARE_EXPONENT = re.compile(r"[0-9]e[0-9]+")
-_LABEL = re.compile(r"[^\W\d]\D*\d|\d+[-/_]?[^\W\d]")  # AB 1000, V58.6 or 12A, but not 12 kg
+# Such as V58.6, AB 1000 and 12A, but not "about 5" or "12 kg".
+_LABEL = re.compile(r"[^\W\d][^\s\d]*\d|[A-Z][^a-z\d]*\d+$|\d+[-/_]?[^\W\d]")
 _PLACEHOLDER = re.compile(r"[-?.*\u2013\u2014]+|#[a-z/0]+[!?]")  # for a gap, or a formula's error
 _NUMERIC = ("integer", "long", "number", "exponent")
 _STRAY_SHARE = 0.01
@@ -155,4 +156,4 @@ def _kind_of(cell: str, decimal: str) -> str:
         return "exponent" if _BARE_EXPONENT.fullmatch(word) else "number"
     if word in _TRUTHS:
         return "boolean"
-    return "label" if _LABEL.match(word) else "word"
+    return "label" if _LABEL.match(cell.strip()) else "word"

@@ -115,4 +115,6 @@ class _Scanner:
 
     def _error(self, problem: str) -> BadInput:
         line = self._line + self._text.count("\n", 0, self._at)
+        if self._text.startswith(("//", "/*", "#", "```"), self._at):
+            problem += "; JSON has no comments or Markdown fences, so remove that one"
         return BadInput(f"malformed JSON at line {line}: {problem}")

@@ -10,7 +10,7 @@ from typing import Any
 from cortex.jobs.inputs.files import Source
 from cortex.jobs.state.notes import Table
 from cortex.jobs.state.records import Orient
-from cortex.lib.errors import BadInput
+from cortex.lib.errors import BadInput, InputError
 
 _LIKE_A_TABLE = re.compile(r'\s*\{\s*("(columns|schema)"|"[^"]*"\s*:\s*\{)')
 _EXPECTED = {
@@ -49,13 +49,18 @@ def table_rows(
     values: Iterator[str], orient: Orient, wanted: Collection[str]
 ) -> tuple[Table, Iterator[Sequence[Any]]]:
     """Return the table in a file's only JSON value. Its labels are a column `index`, if wanted."""
+    from cortex.lib.tensor.json_reader import read_json  # needs NumPy
+
     texts = list(islice(values, 2))
     readers = {"columns": _by_column, "index": _by_label, "split": _split, "table": _with_schema}
     try:
-        (document,) = map(_parsed, texts)
-        names, labels, rows = readers[orient](document)
+        (text,) = texts
+        read_json(text.encode(errors="surrogateescape"))  # a worker must be able to read each value
+        names, labels, rows = readers[orient](_parsed(text))
         if names and "index" in wanted and "index" not in names:
             names, rows = [*names, "index"], [[*x, y] for x, y in zip(rows, labels, strict=True)]
+    except InputError as error:
+        raise BadInput(error.message) from None
     except (ValueError, LookupError, TypeError, AttributeError):
         raise BadInput(f"with --orient {orient}, expected one {_EXPECTED[orient]}") from None
     return Table(tuple(names), is_text=False), iter(rows)

@@ -29,14 +29,17 @@ def values_of(array: Any, coarse: Any) -> list[Any]:
         return list(array.to_pylist())
     if types.is_dictionary(kind):
         return values_of(array.dictionary_decode(), coarse.dictionary_decode())
-    if isinstance(kind, pyarrow.BaseExtensionType) and kind.extension_name != "arrow.uuid":
-        return values_of(array.storage, coarse.storage)
+    if isinstance(kind, pyarrow.BaseExtensionType):
+        if kind.extension_name == "arrow.bool8":
+            return list(array.to_pylist())
+        if kind.extension_name != "arrow.uuid":
+            return values_of(array.storage, coarse.storage)
     if types.is_struct(kind):
         names = [field.name for field in kind]
         rows = zip(*map(values_of, array.flatten(), coarse.flatten()), strict=True)
         present = zip(rows, array.is_valid().to_pylist(), strict=True)
         return [dict(zip(names, row, strict=True)) if is_set else None for row, is_set in present]
-    if types.is_nested(kind):
+    if kind.num_fields:  # any kind of list, or a map
         pairs = zip(array, coarse, strict=True)
         lists = [values_of(x.values, y.values) if x.is_valid else None for x, y in pairs]
         if types.is_map(kind):
@@ -58,7 +61,7 @@ def periods_of(ordinals: list[int | None], metadata: bytes) -> list[str | None]:
 
 
 def _is_plain(kind: Any) -> bool:
-    if types.is_nested(kind):
+    if kind.num_fields:
         return all(_is_plain(kind.field(at).type) for at in range(kind.num_fields))
     tests = (types.is_integer, types.is_float32, types.is_float64, types.is_boolean)
     return any(test(kind) for test in (*tests, types.is_string, types.is_large_string))
@@ -78,7 +81,7 @@ def _times(array: Any, coarse: Any) -> list[str | None]:
     kind, counts = array.type, _nanoseconds(array)
     if coarse.type != kind:
         pairs = zip(counts, _nanoseconds(coarse), strict=True)
-        counts = [None if x is None or y is None else y + (x - y) % 2**64 for x, y in pairs]
+        counts = [None if x is None or y is None else _int96(x, y) for x, y in pairs]
     if types.is_duration(kind):
         return [None if x is None else _duration(x) for x in counts]
     zone = pyarrow.scalar(0, kind).as_py().tzinfo if getattr(kind, "tz", None) else None
@@ -86,6 +89,15 @@ def _times(array: Any, coarse: Any) -> list[str | None]:
     if types.is_timestamp(kind):
         return texts
     return [x and x.partition("T")[0 if types.is_date(kind) else 2] for x in texts]
+
+
+def _int96(wrapped: int, coarse: int) -> int:
+    """Return nanoseconds since 1970, from a reading that may have overflowed and a coarse one."""
+    count = coarse + (wrapped - coarse) % 2**64
+    # pyarrow 15 writes a negative time of day before 1970, which reads as 2**64 ns too late.
+    # That shows, as a time beyond the range of nanoseconds was written in whole microseconds.
+    is_shifted = abs(count) >= 2**63 and count < 2**64 and count % 1000
+    return count - 2**64 if is_shifted else count
 
 
 def _nanoseconds(array: Any) -> list[int | None]:

@@ -57,6 +57,7 @@ def column(read):
         (["1", "2", "12A"], ["1", "2", "12A"]),
         (["250.1", "401.9", "V58.6"], ["250.1", "401.9", "V58.6"]),
         (["1", "2", "12 kg"], [1, 2, unfit("a whole number", "12 kg")]),
+        (["1.5", "2", "about 3"], [1.5, 2.0, unfit("a number", "about 3")]),
         (["1", "?", "-"], [1, unfit("a whole number", "?"), unfit("a whole number", "-")]),
         (["1"] * 100 + ["l2"], [1] * 100 + [unfit("a whole number", "l2")]),
     ],

@@ -99,6 +99,11 @@ def test_fault_is_named(fault, data, message):
     assert fault(data, "a.json") == message
 
 
+@pytest.mark.parametrize("start", ["// rows", "```json"])
+def test_comment_or_fence_is_named(fault, start):
+    assert "JSON has no comments or Markdown fences" in fault(f"{start}\n[1]", "a.json")
+
+
 def test_line_of_a_fault_is_counted_across_reads(fault, monkeypatch):
     monkeypatch.setattr(json_rows, "HEAD_BYTES", 7)
     assert fault("[\n" + "12,\n" * 200 + "x]", "a.json").startswith("malformed JSON at line 202:")

@@ -1,5 +1,6 @@
 """Tables as pandas and pyarrow write them: times, partition folders and JSON orients."""
 
+import struct
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -60,6 +61,16 @@ def test_int96_keeps_its_year_and_its_nanoseconds(read):
     data = parquet_of(columns, use_deprecated_int96_timestamps=True)
     row = {"far": ["0001-01-01T00:00:00"], "fine": "1969-12-31T23:59:59.999999999"}
     assert read(data, "a.parquet") == [row]
+
+
+def test_int96_with_a_negative_time_of_day_as_pyarrow_15_writes_it(read):
+    options = {"compression": None, "use_dictionary": False, "write_statistics": False}
+    times = [datetime(1969, 12, 31, 23), datetime(2400, 1, 1, 23)]
+    data = parquet_of({"t": times}, use_deprecated_int96_timestamps=True, **options)
+    hour, day = 3600 * 10**9, 2_440_588  # the Julian day of 1970-01-01
+    new, old = struct.pack("<qi", 23 * hour, day - 1), struct.pack("<qi", -hour, day)
+    assert new in data
+    assert read(data.replace(new, old), "a.parquet") == [{"t": x.isoformat()} for x in times]
 
 
 def test_decimal_is_a_float_or_its_digits_as_text(read):
@@ -140,6 +151,10 @@ def test_records_on_one_line_of_json_lines_are_not_taken_for_one_row(read, fault
 @pytest.mark.parametrize("data", ["[1]", '{"a": 1}', '{"a": [1], "b": []}', '{"a": [1]} {}'])
 def test_wrong_orient_is_named(fault, data):
     assert fault(data, "a.json", orient="columns").startswith("with --orient columns, expected")
+
+
+def test_value_that_no_worker_could_read_is_named(fault):
+    assert "too large to read" in fault('{"a": [1e999]}', "a.json", orient="columns")
 
 
 def test_table_that_is_too_large_for_one_value_names_the_way_out(fault, monkeypatch):
