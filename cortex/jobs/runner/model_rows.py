@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from cortex.jobs.runner.calls import Made, explained, is_worth_repeating
 from cortex.jobs.runner.model_feed import Feeder
@@ -18,6 +19,7 @@ from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.json_writer import text_or_base64, write_each, write_json
 from cortex.lib.tensor.results import ModelOutputs
+from cortex.lib.tensor.row_axis import rows_first
 from cortex.lib.tensor.signature import TensorType
 from cortex.lib.wording import quote
 
@@ -68,7 +70,7 @@ class BareModel:
                 return self._alone(rows, at, tries + 1)
             return Failure(explained(error, f"{rows.note.job}-row-{rows.note.first + at}"))
 
-    def _call(self, rows: Rows, make: Callable[[], Any]) -> dict[str, Any]:
+    def _call(self, rows: Rows, make: Callable[[], Any]) -> ModelOutputs:
         request = Request(
             Made(make), rows.note.job, model=self._model, version=self._version, wants_tensors=True
         )
@@ -78,10 +80,11 @@ class BareModel:
                 outputs[field.name] = text_or_base64(field.name, outputs[field.name])
         return outputs
 
-    def _is_by_row(self, outputs: dict[str, Any], count: int) -> bool:
-        """Return whether each output has that many rows. If not, later rows go one by one."""
+    def _is_by_row(self, outputs: ModelOutputs, count: int) -> bool:
+        """Return whether each output has that many rows first. If not, later rows go one by one."""
+        signature = replace(outputs.signature, has_rows_first=True)  # as it may be batched
         for name, value in outputs.items():
-            if _length(value) != count:
+            if rows_first(name, value, signature, count) is not value:
                 reason = f"the output {quote(name)} has no row for each row of input"
                 logger.warning("the model gets one row at a time: %s", reason)
                 self._most = 1

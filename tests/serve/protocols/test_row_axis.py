@@ -1,5 +1,7 @@
 """Outputs are cut into records only along an axis that is known to hold the rows."""
 
+import json
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -12,6 +14,7 @@ from tests.serve.protocols.test_seldon import frames
 from tests.serve.protocols.test_seldon_codecs import request_frame
 from tests.support.grpc_caller import PREDICTIONS
 from tests.support.models import graph, tensor
+from tests.support.server import CORTEX
 from tests.support.shared_server import shared_server
 
 ROWS = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0], [7.0, 8.0, 9.0]]
@@ -96,6 +99,17 @@ def test_classify_and_regress_give_each_example_its_own_values_or_refuse(server)
     examples = [{"features": {"feature": {"x": {"float_list": {"value": x}}}}} for x in ROWS]
     request = {"model_spec": {"name": "sums"}, "input": {"example_list": {"examples": examples}}}
     assert "one row for each" in server.grpc.refusal(PREDICTIONS, "Regress", request)[1]
+
+
+def test_job_that_is_told_to_batch_gives_each_row_its_own_values(launch, project, tmp_path):
+    files = {"m.onnx": model(STACK, ["N", 3], {"y": [2, "N", 3]})}
+    files["in.jsonl"] = "".join(f"{row}\n" for row in ROWS[:2])
+    folder = project("predictor: {models: {path: m.onnx}}\nbatching: on", files=files)
+    places = f"--input={folder}/in.jsonl", f"--output={tmp_path}/out"
+    assert launch(folder, *places, command=(CORTEX, "job", "submit")).wait() == 0
+    (results,) = tmp_path.glob("out/results-*")
+    values = [json.loads(line)["result"]["y"] for line in results.read_text().splitlines()]
+    assert np.reshape(values, (2, 2, 3)).tolist() == [both_targets(row) for row in ROWS[:2]]
 
 
 def test_predictors_matrix_for_each_target_is_not_cut_into_rows(serve, project):
