@@ -197,7 +197,7 @@ def test_layouts_names_and_onnx(serve, site):
     }
     assert 'input "image"' in ask(server, "last", {"image": [{"b64": "/9j/4A=="}]})
     assert ask(server, "onnx", np.array([1, 2])) == [3, 6]
-    assert "loaded m.onnx, version 1, in OpenVINO on CPU" in server.log
+    assert "loaded m.onnx, version 1, on OpenVINO CPU" in server.log
     assert 'mapping_config.json: not acted on: "c"' in server.log
 
 
@@ -208,16 +208,20 @@ def test_types(serve, site):
         "brain": ov.Type.bf16,
         "byte": np.uint8,
         "id": np.int64,
+        "wide": np.float64,
     }
     inputs = [networks.tensor(name, [-1], kind) for name, kind in kinds.items()]
     inputs.append(networks.tensor("scalar", []))
     outputs = [named(ops.convert(x, np.float32), f"{x.output(0).any_name}_") for x in inputs]
     server = serve(site(networks.files(inputs, outputs, "m/1/"), m={}))
     given = {"flag": [True], "half": [0.5], "brain": [1.5], "byte": [255], "id": [-7], "scalar": 2}
+    given["wide"] = [0.25]
     assert ask(server, "m", given) == {f"{name}_": value for name, value in given.items()}
     assert '"id": OpenVINO computes integers in 32 bits' in ask(
         server, "m", given | {"id": [2**31]}
     )
+    assert "computes floats in 32 bits" in ask(server, "m", given | {"wide": [1e39]})
+    assert server.model("m")["versions"][0]["provider"] == "OpenVINO CPU"
 
 
 def test_a_predictor_gets_a_client(serve, project):

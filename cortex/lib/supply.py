@@ -171,9 +171,25 @@ class Supply:
             }
             for name in self._served
         ]
-        return sorted(
-            self._follower.steward.status(for_callers) + theirs, key=lambda x: str(x["name"])
-        )
+        ours = self._with_providers(self._follower.steward.status(for_callers))
+        return sorted(ours + theirs, key=lambda x: str(x["name"]))
+
+    def _with_providers(self, models: list[Any]) -> list[dict[str, object]]:
+        """Add what each version runs on, for those that this process has loaded."""
+        found = {
+            (self._spec.shown(each.name), each.version): {"provider": provider}
+            for each in self._follower.shelf.warm.copy().values()
+            if (provider := getattr(each.loaded, "provider", None))
+        }
+        return [
+            model
+            | {
+                "versions": [
+                    x | found.get((model["name"], x["version"]), {}) for x in model["versions"]
+                ]
+            }
+            for model in models
+        ]
 
     def snapshot(self) -> Snapshot:
         shelf = self._follower.shelf
@@ -257,8 +273,8 @@ class Supply:
         from cortex.lib.client.onnx.client import OnnxClient
 
         logger.warning("OpenVINO is not installed, so ONNX Runtime runs the .onnx models")
-        self.kind = "onnx"
-        return OpenVinoStandIn(spec, threads), OnnxClient(self.catalogue, spec)
+        self.kind, is_worker = "onnx", self._setting.connect is not None
+        return OpenVinoStandIn(spec, threads, is_worker=is_worker), OnnxClient(self.catalogue, spec)
 
     def _pickled(self) -> Runtime:
         if not self._setting.allow_pickle:
@@ -278,7 +294,8 @@ class Supply:
         if self.kind == "onnx":
             from cortex.lib.client.onnx.client import OnnxClient
 
-            return OnnxRuntime(spec, setting.threads), OnnxClient(catalogue, spec)
+            runtime = OnnxRuntime(spec, setting.threads, is_worker=setting.connect is not None)
+            return runtime, OnnxClient(catalogue, spec)
 
         from cortex.lib.client.tensorflow.client import TensorFlowClient
 

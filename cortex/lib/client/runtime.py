@@ -36,8 +36,12 @@ class Runtime:
 
 
 class OnnxRuntime(Runtime):
-    def __init__(self, spec: ApiSpec, threads: int) -> None:
-        self._spec, self._threads = spec, threads
+    def __init__(self, spec: ApiSpec, threads: int, *, is_worker: bool) -> None:
+        """`is_worker` says that the process is the server's own, and not someone's program."""
+        from cortex.lib.client.onnx.threads import ThreadPools
+
+        self._spec = spec
+        self._pools = ThreadPools(threads, may_share=is_worker and spec.predictor.code is None)
 
     def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
         find_graph(edition, folder, model)
@@ -46,9 +50,8 @@ class OnnxRuntime(Runtime):
         from cortex.lib.client.onnx.model import OnnxModel
 
         graph, source = find_graph(edition, folder, model), urls.shown(str(model.path))
-        loaded = OnnxModel(folder / graph, source, self._spec, self._threads)
-        provider = loaded.session.get_providers()[0]
-        logger.info("loaded %s, version %s, on %s", graph, edition.version, provider)
+        loaded = OnnxModel(folder / graph, source, self._spec, self._pools)
+        _log_load(self._spec, edition, graph, loaded.provider)
         return loaded
 
 
@@ -68,8 +71,7 @@ class OpenVinoRuntime(Runtime):
             loaded = OpenVinoModel(*files, settings, self._spec, self._threads)
         except ModelError as error:
             raise ModelError(f"{urls.shown(str(model.path))}: {error}") from None
-        device = settings.target_device
-        logger.info("loaded %s, version %s, in OpenVINO on %s", graph, edition.version, device)
+        _log_load(self._spec, edition, graph, loaded.provider)
         return loaded
 
 
@@ -110,6 +112,11 @@ class TensorFlowRuntime(Runtime):
         loaded = SavedModel(folder / prefix, source, key, self._spec, self._threads)
         logger.info("loaded version %s in TensorFlow; signature: %s", edition.version, loaded.key)
         return loaded
+
+
+def _log_load(spec: ApiSpec, edition: Edition, graph: str, provider: str) -> None:
+    name = spec.shown(edition.model)
+    logger.info("loaded %s, version %s, on %s, for %s", graph, edition.version, provider, name)
 
 
 class VersionOpener:

@@ -11,6 +11,7 @@ from cortex.lib.client.onnx.narrow_floats import has_narrow_floats, run_with_nar
 from cortex.lib.client.onnx.providers import CUDA, choose_providers
 from cortex.lib.client.onnx.runtime import InvalidArgument, ort
 from cortex.lib.client.onnx.signature import read_signature
+from cortex.lib.client.onnx.threads import ThreadPools
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.external_weights import external_files
@@ -31,11 +32,12 @@ _FATAL_ONLY = 4
 
 
 class OnnxModel:
-    def __init__(self, path: Path, source: str, spec: ApiSpec, threads: int) -> None:
+    def __init__(self, path: Path, source: str, spec: ApiSpec, pools: ThreadPools) -> None:
         # Before the session opens, so that the two copies of the weights are not held at once.
         is_needed = spec.batching is not None and spec.batching.is_auto
         self.batching_obstacle = find_obstacle(path) if is_needed else "its graph was not read"
-        self.session = _open_session(path, source, spec.predictor, threads)
+        self.session = _open_session(path, source, spec.predictor, pools)
+        self.provider: str = self.session.get_providers()[0]
         self.signature = read_signature(self.session)
         self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.dialect)
         self._run: Callable[[Mapping[str, Any]], list[Any]]
@@ -76,20 +78,19 @@ class OnnxModel:
         return None
 
 
-def _open_session(path: Path, source: str, spec: PredictorSpec, threads: int) -> Any:
+def _open_session(path: Path, source: str, spec: PredictorSpec, pools: ThreadPools) -> Any:
     providers = choose_providers(spec.providers, ort.get_available_providers())
     names = [name for name, _ in providers]
     if CUDA in names:
         ort.preload_dlls()  # finds CUDA and cuDNN when pip installed them
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.inter_op_num_threads = 1
-    # Its threads may spin between the steps of a run, but not after it, when ours need the cores.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.log_severity_level = _FATAL_ONLY  # errors are raised too, and quote callers unescaped
-    try:
+
+    def start(options: Any) -> Any:
+        options.log_severity_level = _FATAL_ONLY  # errors are raised too, and quote callers raw
         # By path and not from bytes, so that external weights are found beside the graph.
-        session = ort.InferenceSession(str(path), options, [(n, dict(o)) for n, o in providers])
+        return ort.InferenceSession(str(path), options, [(n, dict(o)) for n, o in providers])
+
+    try:
+        session = pools.open(path, start)
     except Exception as error:
         raise ModelError(f"{source}: {_load_problem(path, error)}") from None
     session.disable_fallback()  # it would swap the session under running requests
@@ -97,7 +98,7 @@ def _open_session(path: Path, source: str, spec: PredictorSpec, threads: int) ->
         problem = f"{listing(failed)} did not start; check the driver and its libraries"
         if spec.providers:
             raise ModelError(f"predictor.providers: {problem}")
-        logger.warning("running on the CPU: %s", problem)
+        logger.warning("%s runs on the CPU: %s", source, problem)
     return session
 
 

@@ -34,6 +34,7 @@ MAX_COMPILED = 4  # shapes that a version keeps under `auto`, beside the one it 
 # OpenVINO would otherwise choose bfloat16 or float16, and quantise on the fly, where it can.
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
 _INT32 = np.iinfo(np.int32)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 Shapes = tuple[Extents | None, ...]
 
@@ -54,6 +55,8 @@ class OpenVinoModel:
         self._inputs = planned_inputs(network, self._names, settings)
         self._opens_batch = True  # so that a change of batch size needs no compiling
         self._first_shapes, first, self.first = self._compile_first(path)
+        devices = self.first.compiled.get_property("EXECUTION_DEVICES")  # which AUTO has chosen
+        self.provider = f"OpenVINO {devices if isinstance(devices, str) else ','.join(devices)}"
         self._is_auto = any(each.auto_axes for each in self._inputs)
         self.signature = self._signature(first, outputs)
         self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.dialect)
@@ -124,7 +127,7 @@ class OpenVinoModel:
         )
 
     def _require_fit(self, at: int, array: Array) -> None:
-        """In what the binder does not check: ranges of sizes, and of integers."""
+        """In what the binder does not check: ranges of sizes, and of numbers."""
         each, problem = self._inputs[at], None
         for axis, (least, most) in enumerate(each.extents or ()):
             if most >= 0 and axis not in each.auto_axes and not least <= array.shape[axis] <= most:
@@ -133,6 +136,8 @@ class OpenVinoModel:
         is_wide = array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
         if is_wide and array.size and (array.min() < _INT32.min or array.max() > _INT32.max):
             problem = "OpenVINO computes integers in 32 bits, and a value does not fit in those"
+        if array.dtype == np.float64 and (np.abs(array[np.isfinite(array)]) > _FLOAT32_MAX).any():
+            problem = "OpenVINO computes floats in 32 bits, and a value does not fit in those"
         if problem:
             raise InputError(f"input {quote(self._names[at])}: {problem}")
 

@@ -1,0 +1,59 @@
+"""Gives ONNX Runtime's sessions their threads, so that these do not grow with their number.
+
+ONNX Runtime has one pool for the process, but it has two costs. Its threads spin for some tens of
+milliseconds after each run that wakes them. And once it exists, a session with the default options
+fails to open, which would break users' code. So the first sessions keep pools of their own.
+"""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+from cortex.lib.client.onnx.runtime import ort
+from cortex.lib.model.external_weights import external_files
+
+OWN_POOLS = 4  # open sessions that have one whatever their size
+LARGE_BYTES = 8 * 2**20  # beside a model of this size, a pool costs little
+
+
+class ThreadPools:
+    """Opens the sessions of one process, from any thread.
+
+    Past the first few they use the process's pool, if `may_share` says that no user's code runs
+    here. Otherwise a small model runs on the thread that calls it.
+    """
+
+    def __init__(self, threads: int, *, may_share: bool) -> None:
+        self._threads, self._may_share = threads, may_share
+        # Guards the two below, and keeps the process's pool from starting while another does.
+        self._lock = threading.Lock()
+        self._with_own_pool = WeakSet[Any]()
+        self._is_shared = False
+
+    def open(self, path: Path, start: Callable[[Any], Any]) -> Any:
+        """Return the session that `start` makes from `SessionOptions` for the graph at `path`."""
+        options = ort.SessionOptions()
+        options.inter_op_num_threads = 1
+        # Threads may spin between the steps of a run, but not after it, when ours need the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        with self._lock:
+            if not self._is_shared and len(self._with_own_pool) < OWN_POOLS:
+                options.intra_op_num_threads = self._threads
+                self._with_own_pool.add(session := start(options))
+                return session
+            if self._may_share and not self._is_shared:
+                ort.set_global_thread_pool_sizes(self._threads, 1)
+                self._is_shared = True
+        if self._is_shared:
+            options.use_per_session_threads = False
+        else:
+            options.intra_op_num_threads = self._threads if _size(path) >= LARGE_BYTES else 1
+        return start(options)
+
+
+def _size(graph: Path) -> int:
+    """Return the bytes of a graph and of its external weights."""
+    files = (graph, *(graph.parent / name for name in external_files(graph)))
+    return sum(file.stat().st_size for file in files)
