@@ -12,17 +12,18 @@ from time import monotonic
 
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
+from cortex.lib.project.preparation import Project
 
 _REPORT_SECONDS = 30.0
 _INTERRUPT = signal.SIGUSR2
 
 
 class LoadWatch:
-    """Watches the thread that makes it. That thread keeps `step` and `project` up to date."""
+    """Watches the thread that creates it while that thread loads an API."""
 
     def __init__(self, limit: float | None) -> None:
-        self.step = "the project and its dependencies"
-        self.project: Path | None = None
+        self._step = "the project and its dependencies"
+        self._folder: Path | None = None
         self._thread = threading.get_ident()
         # Python can interrupt only the main thread.
         self._limit = limit if threading.current_thread() is threading.main_thread() else None
@@ -47,18 +48,22 @@ class LoadWatch:
             if before is not None and signal.getsignal(_INTERRUPT) is signal.default_int_handler:
                 signal.signal(_INTERRUPT, before)
 
+    def project_is_ready(self, project: Project | None) -> None:
+        """Note that the project is fetched and installed, and that its models and code are next."""
+        self._step, self._folder = "the models and the predictor", project and project.folder
+
     def _report(self) -> None:
         began, limit = monotonic(), self._limit or math.inf
         pause = min(_REPORT_SECONDS, limit / 2)
         while not self._is_done.wait(min(pause, began + limit - monotonic())):
             if (seconds := monotonic() - began) >= limit:
                 self._problem = (
-                    f"gave up loading {self.step} after {limit:g} s, {self._place()}; "
+                    f"gave up loading {self._step} after {limit:g} s, {self._place()}; "
                     "if it needs longer, raise limits.load_timeout"
                 )
                 signal.pthread_kill(self._thread, _INTERRUPT)
                 return
-            logger.warning("still loading %s after %.0f s, %s", self.step, seconds, self._place())
+            logger.warning("still loading %s after %.0f s, %s", self._step, seconds, self._place())
 
     def _place(self) -> str:
         """Name the project's innermost running line, or else that of the watched thread."""
@@ -69,7 +74,7 @@ class LoadWatch:
             line
             for stack in stacks
             for line in stack
-            if line.filename.startswith(f"{self.project}/") and "-packages/" not in line.filename
+            if line.filename.startswith(f"{self._folder}/") and "-packages/" not in line.filename
         ]
         line = (own or stacks[0])[-1]
         return f"at {line.filename}:{line.lineno} in {line.name}"

@@ -70,7 +70,7 @@ def start_api(
         recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
         if is_hollow:
             return hollow_api(spec, recorder), recorder
-        watch.step, watch.project = "the models and the predictor", project and project.folder
+        watch.project_is_ready(project)
         api = load_api(
             *(spec, cache, recorder, threads, project, options.model_dir),
             rehearsal=rehearsal,

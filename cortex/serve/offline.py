@@ -3,13 +3,14 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from cortex.lib.errors import ModelError, NotInStorage, SpecError
+from cortex.lib.load_watch import LoadWatch
 from cortex.lib.model.source import file_or_folder
 from cortex.lib.options import LoadOptions
 from cortex.lib.project.preparation import Project, prepare_process
@@ -112,16 +113,21 @@ def loaded(
 ) -> Iterator["Api"]:
     """With a `state_dir`, it heeds the verdicts that a server has stored. Raises StartError."""
     spec = spec if state_dir else replace(spec, rollout=None)
-    with _prepared(spec, cache, options) as parts:
-        from cortex.lib.loading import load_api
+    watch = LoadWatch(spec.limits.load_timeout)
+    with ExitStack() as stack:
+        with watch.watching():
+            parts = stack.enter_context(_prepared(spec, cache, options))
+            from cortex.lib.loading import load_api
 
-        yield load_api(
-            *parts,
-            rehearsal=rehearse if is_gated else None,
-            state_dir=state_dir,
-            is_thorough=is_thorough,
-            allow_pickle=options.allow_pickle,
-        )
+            watch.project_is_ready(parts[4])
+            api = load_api(
+                *parts,
+                rehearsal=rehearse if is_gated else None,
+                state_dir=state_dir,
+                is_thorough=is_thorough,
+                allow_pickle=options.allow_pickle,
+            )
+        yield api
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import models
 from tests.support.process import free_port
-from tests.support.server import reply_on
+from tests.support.server import CORTEX, reply_on
 from tests.support.tf_serving import TfServing, export, times
 
 AGAIN = b"POST /predict HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}"
@@ -112,10 +112,11 @@ def test_start_that_never_ends_says_where_it_is_and_is_given_up(obliging, launch
     }
     models.write_files(folder.folder, frozen)
     waiting, computing = launch(folder), launch(folder.folder / "frozen.yaml")
-    assert (waiting.wait(), computing.wait()) == (1, 1)
+    check = launch(folder, command=(CORTEX, "check"))
+    assert (waiting.wait(), computing.wait(), check.wait()) == (1, 1, 1)
     waiting.expect(r"still loading the .* after \d+ s, at ")
     waiting.expect(r"gave up .* after 4 s, at \S+/predictor.py:\d+ in pass_gate; .*load_timeout")
-    assert "limits.load_timeout" in computing.log
+    assert "limits.load_timeout" in computing.log and "limits.load_timeout" in check.log
 
 
 def test_reload_names_each_setting_that_needs_a_restart(obliging, serve):
