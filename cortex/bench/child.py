@@ -65,7 +65,7 @@ def serving(target: str | None, flags: Mapping[str, object]) -> Iterator[str]:
 def _command(target: str | None, flags: Mapping[str, object]) -> list[str]:
     # -m puts the working folder first on the path, where a project's queue.py would hide Python's.
     safe_path = ["-P"] if sys.version_info >= (3, 11) and os.getcwd() not in sys.path else []
-    command = [sys.executable, *safe_path, "-m", "cortex", "serve"]
+    command = [sys.executable, *safe_path, "-m", "cortex", "serve", "--no-own-tf-serving"]
     command += (f"--{name}={value}" for name, value in flags.items())
     return [*command, "--", target] if target else command
 

@@ -61,10 +61,16 @@ def running_options(command: F) -> F:
 
 def read_options(target: str | None, flags: dict[str, Any]) -> LoadOptions:
     """Of a command with `target_options`."""
-    cache_dir = cache_folder(flags["cache_dir"])
-    install, allow_pickle = bool(flags.get("install")), bool(flags.get("allow_pickle"))
     return LoadOptions(
-        target or ".", flags["api"], cache_dir, None, None, install, allow_pickle, dict(os.environ)
+        target=target or ".",
+        api=flags["api"],
+        cache_dir=cache_folder(flags["cache_dir"]),
+        project_dir=None,
+        model_dir=None,
+        install=bool(flags.get("install")),
+        allow_pickle=bool(flags.get("allow_pickle")),
+        owns_tf_serving=False,
+        variables=dict(os.environ),
     )
 
 
@@ -92,6 +98,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
         model_dir=path(flags["model_dir"]),
         install=flags["install"],
         allow_pickle=flags["allow_pickle"],
+        owns_tf_serving=flags["own_tf_serving"],
         variables={**os.environ, **{name: str(x) for name, x in variables.items() if x}},
     )
 
@@ -111,6 +118,8 @@ def run_options(target: str | None, flags: dict[str, Any], **variables: object) 
     )
 
 
+# The `context_settings` of a command that is a server.
+SERVER_DEFAULTS = {"default_map": {"own_tf_serving": True}}
 _RUNNING: list[Callable[[Any], Any]] = [
     option(
         "--log-format",
@@ -152,8 +161,12 @@ _LOADING: list[Callable[[Any], Any]] = [
         "--tf-serve-port",
         type=click.IntRange(1, 65535),
         metavar="PORT",
-        help="TF Serving's gRPC port, on $CORTEX_TF_SERVING_HOST or localhost. "
-        "A model that has a path replaces all of that server's.",
+        help="TF Serving's gRPC port, on $CORTEX_TF_SERVING_HOST or localhost.",
+    ),
+    click.option(
+        "--own-tf-serving/--no-own-tf-serving",
+        help="Load the models that have a path into TF Serving, in place of all that it has; or "
+        "run them in TensorFlow here. Default: on for `serve` and `worker` only.",
     ),
     option(
         "--project-dir", "CORTEX_PROJECT_DIR", "Where the project is, or is to be.", metavar="DIR"

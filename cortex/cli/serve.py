@@ -6,12 +6,19 @@ import click
 from msgspec.structs import asdict
 
 from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import loading_options, option, path, run_options, running_options
+from cortex.cli.options import (
+    SERVER_DEFAULTS,
+    loading_options,
+    option,
+    path,
+    run_options,
+    running_options,
+)
 from cortex.lib.log import logger
 from cortex.serve.options import ProbeOptions, ServeOptions
 
 
-@click.command()
+@click.command(context_settings=SERVER_DEFAULTS)
 @click.argument("target", required=False)
 @loading_options
 @click.option("--context", help="--spec, as in Cortex 0.12 and earlier.", metavar="URL")

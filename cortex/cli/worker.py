@@ -6,12 +6,19 @@ from typing import Any
 import click
 
 from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import loading_options, option, path, run_options, running_options
+from cortex.cli.options import (
+    SERVER_DEFAULTS,
+    loading_options,
+    option,
+    path,
+    run_options,
+    running_options,
+)
 from cortex.lib.log import logger
 from cortex.serve.options import ProbeOptions
 
 
-@click.command()
+@click.command(context_settings=SERVER_DEFAULTS)
 @click.argument("target", required=False)
 @option(
     "--workers",

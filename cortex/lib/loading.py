@@ -56,6 +56,7 @@ def load_api(
     connect: Callable[[Follow], Steward] | None = None,
     is_thorough: bool = False,
     allow_pickle: bool = False,
+    owns_tf_serving: bool = True,
     job_spec: Mapping[str, object] | None = None,
 ) -> Api:
     """With no `rehearsal`, no example is run. With no `connect`, this process polls for itself.
@@ -63,7 +64,9 @@ def load_api(
     With no `state_dir`, no verdict is read or kept. Its models do not change until
     `api.supply.follow` is called.
     """
-    setting = Setting(cache, compute_threads, model_dir, state_dir, connect, allow_pickle)
+    setting = Setting(
+        cache, compute_threads, model_dir, state_dir, connect, allow_pickle, owns_tf_serving
+    )
     return _Loader(spec, setting, recorder, project, rehearsal, job_spec).load(is_thorough)
 
 
@@ -76,7 +79,8 @@ def inspect_api(
     model_dir: Path | None,
 ) -> None:
     """Fetches and imports, but builds no predictor: for one that needs a job. Raises StartError."""
-    setting = Setting(cache, compute_threads, model_dir, None, None, False)
+    # It loads no model, so it may act as TF Serving's owner, which needs no TensorFlow here.
+    setting = Setting(cache, compute_threads, model_dir, None, None, False, owns_tf_serving=True)
     _Loader(spec, setting, recorder, project, None, None).inspect()
 
 

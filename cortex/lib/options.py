@@ -21,6 +21,7 @@ class LoadOptions(Struct, frozen=True):
     model_dir: Path | None
     install: bool
     allow_pickle: bool
+    owns_tf_serving: bool  # whether it may replace the list of models in the spec's TF Serving
     variables: Mapping[str, str]  # the environment, and over it the flags that bear on the spec
 
 

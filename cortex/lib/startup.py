@@ -76,6 +76,7 @@ def start_api(
             rehearsal=rehearsal,
             state_dir=options.state_dir,
             allow_pickle=options.allow_pickle,
+            owns_tf_serving=options.owns_tf_serving,
             connect=connect,
             job_spec=job_spec,
         )

@@ -40,6 +40,7 @@ from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import Bundles, has_changed
 from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.wording import quote
 
 # Of the variables that the libraries for storage read.
 _PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCS", "GOOGLE_", "HF_", "SSL_CERT_", "STORAGE_EMULATOR")
@@ -53,6 +54,7 @@ class Setting(Struct, frozen=True):
     state_dir: Path | None  # None: no verdict is read or kept
     connect: Callable[[Follow], Steward] | None
     allow_pickle: bool
+    owns_tf_serving: bool
 
 
 class Supply:
@@ -299,10 +301,18 @@ class Supply:
 
         from cortex.lib.client.tensorflow.client import TensorFlowClient
 
-        if (server := spec.predictor.tf_serving) is None:
+        server = spec.predictor.tf_serving
+        theirs = [each for each in self._models.named if each.path is None]
+        has_paths = bool(self._models.folder) or len(theirs) < len(self._models.named)
+        if has_paths and theirs:
+            raise SpecError(
+                "predictor.models: loading a model into TF Serving would unload "
+                f"{quote(theirs[0].name)}, which has no path; give all models a path, or none"
+            )
+        if server is None or (has_paths and not setting.owns_tf_serving):
             from cortex.lib.client.tensorflow.saved_model import require_tensorflow
 
-            require_tensorflow()
+            require_tensorflow(server)
             code()  # its imports may register operations that the graph needs
             return TensorFlowRuntime(spec, setting.threads), TensorFlowClient(catalogue, spec)
 
@@ -312,7 +322,7 @@ class Supply:
         from cortex.lib.client.tensorflow.waiting import Patience
 
         connection, patience = Connection(server), Patience(server)
-        for model in (each for each in self._models.named if each.path is None):
+        for model in theirs:
             catalogue.models[model.name] = served = ServedModel(connection, model, spec)
             self._served.append(model.name)
             served.wait(patience)

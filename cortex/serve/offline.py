@@ -126,6 +126,7 @@ def loaded(
                 state_dir=state_dir,
                 is_thorough=is_thorough,
                 allow_pickle=options.allow_pickle,
+                owns_tf_serving=options.owns_tf_serving,
             )
         yield api
 

@@ -110,6 +110,10 @@ def test_tensorflow_gets_a_sidecar_with_the_gpu_and_a_fence(render):
     assert "max_batch_size { value: 8 } batch_timeout_micros { value: 50000 }" in batching
     assert made.spec("NetworkPolicy")["ingress"] == [{"ports": [{"port": 8888}]}]
 
+    order = "--job=--input s3://b/in --output s3://b/out"
+    (job,) = render(EVERYTHING, "--api=graph", order).spec("Job")["template"]["spec"]["containers"]
+    assert job["command"][-1] == "--own-tf-serving"
+
     alone = render(EVERYTHING, "--api=graph", "--no-sidecar").pod()
     assert "initContainers" not in alone
     assert alone["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 2}

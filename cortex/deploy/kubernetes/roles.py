@@ -57,6 +57,7 @@ def job_pod(plan: Plan, order: JobOrder) -> Object:
     state = f"{order.output}-state" if order.output else "/tmp/cortex/jobs"
     own = {} if plan.is_shared else {STATE_VARIABLE: state}
     command = ["cortex", "job", "submit", *order.arguments]
+    command += ["--own-tf-serving"] if plan.sidecar_port else []
     pod = _with_the_model(plan, container(plan, "job", command, own), order.workers)
     pod["spec"]["restartPolicy"] = "Never"
     return pod

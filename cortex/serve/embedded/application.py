@@ -44,7 +44,7 @@ def create_app(
 
     As there, the project becomes the process's working directory.
     """
-    options, stores = options_for(target, api, allow_pickle), Stores()
+    options, stores = options_for(target, api, allow_pickle, is_server=True), Stores()
     cache = DownloadCache(options.cache_dir, stores)
     spec = load_spec(options.target, cache, options.variables, options.api)
     hosts = options.variables.get(ALLOWED_HOSTS, "").replace(",", " ").split()

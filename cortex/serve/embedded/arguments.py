@@ -10,7 +10,9 @@ Place = str | os.PathLike[str]
 _YES = ("1", "true", "t", "yes", "y", "on")
 
 
-def options_for(target: Place | None, api: str | None, allow_pickle: bool) -> RunOptions:
+def options_for(
+    target: Place | None, api: str | None, allow_pickle: bool, *, is_server: bool
+) -> RunOptions:
     """What is not given comes from the variables that `cortex serve` reads. Raises SpecError."""
     environ = dict(os.environ)
     try:
@@ -25,6 +27,7 @@ def options_for(target: Place | None, api: str | None, allow_pickle: bool) -> Ru
         model_dir=None,
         install=False,
         allow_pickle=allow_pickle or environ.get("CORTEX_ALLOW_PICKLE", "").strip().lower() in _YES,
+        owns_tf_serving=is_server,
         variables=environ,
         statsd_host=host,
         statsd_port=port,

@@ -30,7 +30,7 @@ def load(
 
     It opens no port, sends no metrics and does not look for new versions.
     """
-    options = options_for(target, api, allow_pickle)
+    options = options_for(target, api, allow_pickle, is_server=False)
     cache, lodging = DownloadCache(options.cache_dir, Stores()), Lodging()
     spec = load_spec(options.target, cache, options.variables, options.api)
     if spec.runs_only_in_jobs:

@@ -14,18 +14,26 @@ from cortex.lib.client.tensorflow.tensors import BY_NAME, STRING, DataType, unpa
 from cortex.lib.errors import InputError, ModelError, ModelFailure
 from cortex.lib.memory import make_no_more_heaps
 from cortex.lib.model.layout import SAVED_MODEL
-from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.spec.api_spec import ApiSpec, TfServingSpec
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.messages import message
 from cortex.lib.wording import discreet, one_line
 
 
-def require_tensorflow() -> None:
+def require_tensorflow(unowned: TfServingSpec | None) -> None:
+    """Raise ModelError unless TensorFlow is installed. `unowned` is a TF Serving to leave alone."""
     if importlib.util.find_spec("tensorflow") is None:
+        install = f"{sys.executable} -m pip install 'cortex-serve[tensorflow]'"
+        if unowned:
+            raise ModelError(
+                f"this command leaves TF Serving at {unowned.address} alone, as loading a model "
+                f"there would unload its others. To run the model here: {install}. If nothing else "
+                "uses that TF Serving, `cortex check`, `replay` and `job` take --own-tf-serving"
+            )
         raise ModelError(
-            "a SavedModel needs TensorFlow or TF Serving. To run it here: "
-            f"{sys.executable} -m pip install 'cortex-serve[tensorflow]'. To use a TF Serving, "
-            "give --tf-serve-port or predictor.tf_serving.address; this model then replaces its own"
+            f"a SavedModel needs TensorFlow or TF Serving. To run it here: {install}. To use a TF "
+            "Serving, give --tf-serve-port or predictor.tf_serving.address; this model then "
+            "replaces its own"
         )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     make_no_more_heaps()  # or each swap would leave a copy of the weights in another
