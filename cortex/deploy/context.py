@@ -49,7 +49,7 @@ def write_context(
 
 
 def _clear(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # the files in it are made readable by all
     if any(folder.iterdir()) and not (folder / CONTEXT_MARK).is_file():
         raise StorageError(f"{folder} holds files that `cortex image` did not write; name another")
     (folder / CONTEXT_MARK).write_text("`cortex image` replaces everything in this folder.\n")

@@ -19,6 +19,8 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 
+_NEWEST_PYTHON = (3, 13)  # as in pyproject.toml, whose upper bound some installers pass over
+
 
 class ImageOptions(Struct, frozen=True):
     output: Path
@@ -39,7 +41,7 @@ def make_image(load: LoadOptions, options: ImageOptions) -> str:
     shipment = gather(target, apis, cache, with_remote_models=options.bakes_models)
     variants, extras = needs_of(shipment, cache)
     variants = [options.variant] if options.variant else variants
-    base = options.base or "python:{}.{}-slim".format(*sys.version_info)
+    base = options.base or "python:{}.{}-slim".format(*min(sys.version_info[:2], _NEWEST_PYTHON))
     write_context(
         shipment, options.output, cache.stores, base, variants, {*extras, *options.extras}
     )

@@ -16,6 +16,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import MAX_FILES, Entry, is_litter
 from cortex.lib.storage.local import LocalStorage, explained
+from cortex.lib.wording import listing
 
 IGNORE_FILE = ".cortexignore"
 CONTEXT_MARK = ".cortex-context"
@@ -24,23 +25,48 @@ MAX_IGNORE_BYTES = 1024**2
 _NEVER = re.compile(rf"(?s)\..*|__pycache__|.*\.py[co]|.+{NAME_ENDING}")
 # A folder that holds one of these is a job's output, a Python environment or a build context.
 _MARKS = (OWNER, "pyvenv.cfg", "conda-meta", CONTEXT_MARK)
+# A private key in PEM, also inside JSON; an AWS secret key; a Hugging Face token.
+_SECRET = re.compile(
+    rb"PRIVATE KEY-----(\s|\\[nr]){0,100}[A-Za-z0-9+/]{40}"
+    rb"|(?i:secret_?access_?key)[\s\"':=]{1,10}[A-Za-z0-9+/]{40}"
+    rb"|\bhf_[A-Za-z]{34}\b"
+)
+_MAX_SEARCHED_BYTES = 1024**2
 
 
 def project_files(folder: Path, left_out: Collection[str]) -> list[Entry]:
     """`left_out` are the absolute paths of files and folders. Raises StartError."""
-    walk = _Walk(folder, left_out)
+    ignored = _read_patterns(folder / IGNORE_FILE)
+    walk = _Walk(folder, left_out, ignored)
     with explained(folder):
         files = list(islice(walk.below(folder, frozenset()), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise StorageError(f"{folder} holds over {MAX_FILES:,} files; name some in {IGNORE_FILE}")
+    undecided = (each for each in files if ignored.check_file(each.name).include is None)
+    if secrets := [each.name for each in undecided if holds_a_secret(each)]:
+        raise SpecError(
+            f"these files of {folder} seem to hold secrets: {listing(secrets)}; give those to the "
+            f"container from a Secret, and name each file in {IGNORE_FILE}: as NAME to leave it "
+            "here, or as !NAME to send it"
+        )
     return files
 
 
+def holds_a_secret(file: Entry) -> bool:
+    """Return whether a local file's name or content shows that it has a key or a password."""
+    if file.name.lower().endswith(".env"):
+        return True
+    with explained(file.url):
+        return file.size <= _MAX_SEARCHED_BYTES and bool(
+            _SECRET.search(Path(file.url).read_bytes())
+        )
+
+
 class _Walk:
-    def __init__(self, top: Path, left_out: Collection[str]) -> None:
+    def __init__(self, top: Path, left_out: Collection[str], ignored: GitIgnoreSpec) -> None:
         self._top, self._real_top = top, os.path.realpath(top)
         self._left_out = frozenset(map(os.path.realpath, left_out))
-        self._ignored = _read_patterns(top / IGNORE_FILE)
+        self._ignored = ignored
 
     def below(self, folder: Path, above: frozenset[str]) -> Iterator[Entry]:
         """Through links, but not in a circle."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.deploy.apis import WrittenApi, list_versions, model_sources
-from cortex.deploy.project_files import IGNORE_FILE, project_files
+from cortex.deploy.project_files import IGNORE_FILE, holds_a_secret, project_files
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.lifecycle.policy import chosen
 from cortex.lib.log import logger
@@ -20,7 +20,7 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import LocalStorage
-from cortex.lib.wording import quote
+from cortex.lib.wording import listing, quote
 
 _DIGEST_LENGTH = 32
 
@@ -114,6 +114,11 @@ def _model(url: str, editions: Sequence[Edition], home: str, project: Sequence[E
             files[name] = replace(entry, name=name)
     if url == home and project:  # so it holds all that a project keeps to itself
         files = {each.name: each for each in project if each.name in files}
+    elif not urls.is_remote(url) and (secrets := [x for x in files if holds_a_secret(files[x])]):
+        raise SpecError(
+            f"these files of the model {url} seem to hold secrets: {listing(secrets)}; "
+            "move them out of its folder"
+        )
     return _parcel([files[name] for name in sorted(files)])
 
 

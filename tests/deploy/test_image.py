@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -78,6 +80,44 @@ def test_requirements_are_installed_before_the_code_is_copied(context, project):
 )
 def test_variant_follows_the_spec(context, project, spec, variant):
     assert stages(context(project(spec)))[-1] == variant
+
+
+def test_base_is_a_python_that_is_supported(project, tmp_path):
+    """Some installers pass over a package's upper bound on Python."""
+    as_later = "import sys, cortex.cli, cortex.deploy.image as x; x.sys = type(sys)('sys'); "
+    as_later += "x.sys.version_info = (3, 14, 0); cortex.cli.main()"
+    command = ["image", project(PYTHON, "pass"), "--no-build", "-o", tmp_path / "context"]
+    subprocess.run([sys.executable, "-c", as_later, *command], check=True)
+    assert "ARG BASE=python:3.13-slim\n" in (tmp_path / "context/Dockerfile").read_text()
+    assert 'requires-python = ">=3.10,<3.14"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_files_with_secrets_stop_it_until_the_owner_decides(cortex, context, project):
+    key = "-----BEGIN " + "PRIVATE KEY-----\n" + "A" * 64 + "\n"
+    secrets = {
+        "prod.env": "DATABASE_PASSWORD=x",
+        "keys/id_rsa": key,
+        "account.json": json.dumps({"private_key": key}),
+        "credentials": "[default]\naws_secret_access_key = " + "a" * 40,
+    }
+    harmless = {"ca.pem": key.replace("PRIVATE KEY", "CERTIFICATE"), "pem.py": repr(key[:27])}
+    folder = project(PYTHON, "pass", secrets | harmless)
+    for command in (["image", folder, "--no-build"], ["push", folder, "s3://b/ml"]):
+        log = cortex(*command, status=1).stderr
+        assert [name for name in secrets | harmless if f'"{name}"' in log] == list(secrets)
+
+    write_files(folder, {".cortexignore": "*.env\nkeys/\ncredentials\n!account.json"})
+    made = context(folder)
+    assert (secrets | harmless).keys() & read_files(made / "project").keys() == {
+        "account.json",
+        *harmless,
+    }
+    assert made.stat().st_mode & 0o077 == 0
+
+
+def test_secret_in_a_models_folder_stops_it_too(cortex, tmp_path):
+    folder = write_files(tmp_path / "m", {"model.onnx": times(1), "prod.env": "PASSWORD=x"})
+    assert '"prod.env"; move them' in cortex("image", folder, "--no-build", status=1).stderr
 
 
 def test_folder_with_other_files_is_not_overwritten(cortex, project):
