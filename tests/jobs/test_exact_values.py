@@ -140,3 +140,10 @@ def test_whatever_a_batch_api_returns_is_in_its_results_or_fails_its_rows(works)
     assert job.wait() == 1
     found = [line.get("result", line.get("error")) for line in works.results()]
     assert {code: found[2 * at : 2 * at + 2] for at, code in enumerate(SHAPES)} == SHAPES, job.log
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", ".hoodie/a", "metadata/v1.metadata.json"])
+def test_table_whose_files_keep_deleted_rows_stops_the_job(submit, tmp_path, log):
+    write_files(tmp_path / "in", {"0.parquet": pd.DataFrame({"n": [1]}).to_parquet(), log: "{}"})
+    status, printed = submit()
+    assert (status, "export the table as plain Parquet" in printed) == (1, True)

@@ -20,6 +20,7 @@ from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|_(?![^/]*=[^/]*/))")  # _year=2024/ is a partition
+_TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
 
 
 def as_inputs(entries: Iterable[Entry]) -> list[InputFile]:
@@ -37,7 +38,13 @@ def named_files(
     """Each place is a file, or a folder whose files count in the order of their names."""
 
     def in_folder(url: str) -> list[Entry]:
-        every = [x for x in stores.of(url).walk(url) if _is_data(x, output)]
+        entries = list(stores.of(url).walk(url))
+        if any(_TABLE_LOG.search(x.name) for x in entries):
+            raise BadInput(
+                f"{urls.shown(url)} holds a Delta, Hudi or Iceberg table, whose files keep rows "
+                "that were deleted or replaced; export the table as plain Parquet"
+            )
+        every = [x for x in entries if _is_data(x, output)]
         files = [x for x in every if takes_any or format_by_name(x.url)]
         if not files:
             kinds = "" if takes_any else " .csv, .json, .jsonl or .parquet"
