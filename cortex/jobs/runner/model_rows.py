@@ -6,22 +6,20 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from cortex.jobs.runner.calls import Made, explained, is_worth_repeating
 from cortex.jobs.runner.model_feed import Feeder
 from cortex.jobs.runner.rows import Failure, Outcome, Rows
 from cortex.lib.api import Api
 from cortex.lib.batching.policy import why_unbatched
+from cortex.lib.batching.rows import NotByRow, require_rows
 from cortex.lib.call import Request
 from cortex.lib.errors import HTTPError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.json_writer import text_or_base64, write_each, write_json
 from cortex.lib.tensor.results import ModelOutputs
-from cortex.lib.tensor.row_axis import rows_first
 from cortex.lib.tensor.signature import TensorType
-from cortex.lib.wording import quote
 
 _FIRST_SIZE, _GROWTH = 32, 4
 _QUICK_SECONDS = 0.025  # a run that is slower gains nothing from more rows, and needs more memory
@@ -52,8 +50,11 @@ class BareModel:
         if len(places) > 1 and self._most > 1:
             try:
                 outputs = self._call(rows, partial(self._feeder.together, rows, places))
-                if self._is_by_row(outputs, len(places)):
-                    return _written(outputs)
+                require_rows(list(outputs.values()), outputs.signature, len(places))
+                return _written(outputs)
+            except NotByRow as reason:
+                logger.warning("the model gets one row at a time: %s", reason)
+                self._most = 1
             except HTTPError as error:
                 is_worth_repeating(error)
                 if len(places) > _FEW:
@@ -79,17 +80,6 @@ class BareModel:
             if type(field.type) is TensorType and field.type.dtype is BYTES:
                 outputs[field.name] = text_or_base64(field.name, outputs[field.name])
         return outputs
-
-    def _is_by_row(self, outputs: ModelOutputs, count: int) -> bool:
-        """Return whether each output has that many rows first. If not, later rows go one by one."""
-        signature = replace(outputs.signature, has_rows_first=True)  # as it may be batched
-        for name, value in outputs.items():
-            if rows_first(name, value, signature, count) is not value:
-                reason = f"the output {quote(name)} has no row for each row of input"
-                logger.warning("the model gets one row at a time: %s", reason)
-                self._most = 1
-                return False
-        return True
 
 
 def _length(value: Any) -> int | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cortex.lib.tensor.row_axis import has_rows_first
 from cortex.lib.tensor.signature import Signature, TensorType
 from cortex.lib.wording import quote
 
@@ -44,13 +45,16 @@ def join(requests: Sequence[Inputs]) -> Inputs:
     return {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
 
 
+def require_rows(outputs: Outputs, signature: Signature, count: int) -> None:
+    """Raise NotByRow unless every output has that many rows, on its first axis."""
+    for field, value in zip(signature.outputs, outputs, strict=True):
+        if not has_rows_first(field.name, value, signature, count):
+            raise NotByRow(f"the output {quote(field.name)} has no row for each row of input")
+
+
 def split(outputs: Outputs, counts: Sequence[int], signature: Signature) -> list[Outputs]:
     """Each request gets arrays of its own. Raises NotByRow."""
-    total = sum(counts)
-    for field, value in zip(signature.outputs, outputs, strict=True):
-        has_rows = type(value) is list or (type(value) is np.ndarray and value.ndim)
-        if not has_rows or len(value) != total:
-            raise NotByRow(f"the output {quote(field.name)} has no row for each row of input")
+    require_rows(outputs, signature, sum(counts))
     parts, start = [], 0
     for count in counts:
         end = start + count

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.signature import Dimension, Field, Shape, Signature, TensorType
@@ -30,6 +31,15 @@ def rows_first(
         is_like_input = declared is None and sizes in map(sizes_of, inputs)
         return value if is_like_input and sizes[:1] == (count,) else None
     return np.moveaxis(value, axis, 0) if axis else value
+
+
+def has_rows_first(name: str, value: Any, signature: Signature, count: int) -> bool:
+    """Return whether a batch's output has its `count` rows first, as far as its shapes tell."""
+    sizes = sizes_of(value)
+    declared = _declared_shape(name, signature.outputs, sizes)
+    if sizes[:1] != (count,) or declared is None:
+        return sizes[:1] == (count,)
+    return _row_axis(sizes, declared, replace(signature, has_rows_first=True), count) == 0
 
 
 def no_rows_error(name: str, value: Any, count: int, way_out: str) -> InputError:

@@ -178,6 +178,20 @@ def test_on_gives_way_if_the_output_has_no_rows(project, serve):
     assert OFF + 'the output "y" has no row for each row of input' in server.log
 
 
+def test_on_does_not_take_an_axis_of_targets_for_the_rows_of_two_requests(project, serve):
+    nodes = [
+        helper.make_node("Unsqueeze", ["z", "first"], ["a"]),
+        helper.make_node("Neg", ["a"], ["b"]),
+        helper.make_node("Concat", ["a", "b"], ["y"], axis=0),
+    ]
+    model = slow(nodes, [models.tensor("y", shape=[2, "N", "W"])], first=np.int64([0]))
+    spec = BARE[:-1] + ", batching: {max_batch_size: 2, max_wait: 60s}}"
+    server = serve(project(spec, files={"m.onnx": model}))
+    payloads = [{"x": [[1, 2]]}, {"x": [[3, 4]]}]
+    assert ask_together(server, payloads) == alone(model, payloads)
+    server.expect(OFF + 'the output "y" has no row')
+
+
 def test_tf_serving_is_not_batched_unless_its_owner_says_so(project, serve, tf_serving):
     tf_serving.start({"m": {1: Model(lambda x: {"y": x - x.mean()}, {"x": info()})}})
     server = serve(

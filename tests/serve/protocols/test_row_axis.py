@@ -48,6 +48,7 @@ def server(tmp_path_factory):
         "undeclared": model(STACK, None, {"y": None}),
         "open": model(transpose, [None, None], {"y": [None, None]}),
         "transposed": model(transpose, ["N", 3], {"y": [3, "N"]}),
+        "kept": model([helper.make_node("Neg", ["x"], ["y"])], [None, None], {"y": [None, None]}),
         "sums": model(sums, ["N", 3], {"y": [3]}),
         "forest": exported(RandomForestClassifier(2)),
         "sequence": exported(MultiOutputClassifier(DecisionTreeClassifier())),
@@ -88,6 +89,11 @@ def test_first_axis_that_only_happens_to_be_as_long_as_the_records_is_refused(se
         assert reply.status_code == 400
         assert f"one row for each of the {count} sent; send " in reply.json()["error"]
     assert server.predict({"x": rows}, f"/predict?model={name}")
+
+
+def test_square_output_is_cut_if_the_graph_shows_where_its_rows_are(server):
+    records = server.predict([{"x": row} for row in ROWS], "/predict?model=kept")
+    assert records == [{"y": both_targets(row)[1]} for row in ROWS]
 
 
 def test_classify_and_regress_give_each_example_its_own_values_or_refuse(server):

@@ -34,11 +34,10 @@ _FATAL_ONLY = 4
 class OnnxModel:
     def __init__(self, path: Path, source: str, spec: ApiSpec, pools: ThreadPools) -> None:
         # Before the session opens, so that the two copies of the weights are not held at once.
-        is_needed = spec.batching is not None and spec.batching.is_auto
-        self.batching_obstacle = find_obstacle(path) if is_needed else "its graph was not read"
+        self.batching_obstacle = find_obstacle(path)
         self.session = _open_session(path, source, spec.predictor, pools)
         self.provider: str = self.session.get_providers()[0]
-        self.signature = read_signature(self.session)
+        self.signature = read_signature(self.session, self.batching_obstacle is None)
         self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.dialect)
         self._run: Callable[[Mapping[str, Any]], list[Any]]
         if has_narrow_floats(self.signature):

@@ -24,7 +24,7 @@ _NARROW_INPUTS = {"bfloat16": "float32"}
 _NARROW_OUTPUTS = {"bfloat16": "float32", "float8e4m3fn": "float32"}
 
 
-def read_signature(session: Any) -> Signature:
+def read_signature(session: Any, has_rows_first: bool) -> Signature:
     def fields(nodes: list[Any], narrow: dict[str, str], required: bool = True) -> list[Field]:
         return [
             Field(
@@ -39,7 +39,7 @@ def read_signature(session: Any) -> Signature:
     inputs = fields(session.get_inputs(), _NARROW_INPUTS)
     defaults = fields(session.get_overridable_initializers(), _NARROW_INPUTS, required=False)
     outputs = fields(session.get_outputs(), _NARROW_OUTPUTS)
-    return Signature((*inputs, *defaults), tuple(outputs), has_rows_first=False)
+    return Signature((*inputs, *defaults), tuple(outputs), has_rows_first)
 
 
 def _type(text: str, shape: Shape | None, narrow: dict[str, str]) -> ValueType:
