@@ -1,4 +1,4 @@
-"""Builds a predictor class: once, or if it takes `model_path`, once for each version."""
+"""Builds a predictor class: once, or for each version if its constructor takes the model."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -34,20 +34,19 @@ class Instances:
         self.loads_models = takes_client and not self._is_per_version  # so only once it is built
 
     def build(self) -> Predictor:
-        if self._is_per_version:
+        if self._plain.is_per_version:
             return self._plain
         context = CallContext(is_live=False)
         predictor, instance = self._build(self._plain, self._offered, context)
         if self._client:
             self._client.set_load_method(instance.load_model)
         kept = next((each.edition for each in context.used if context.is_exposed), None)
-        if kept and predictor.model:
-            logger.info(
-                "the constructor has taken version %s from the client; if predict runs that, "
-                "no later version will answer",
-                kept.version,
-            )
-        return replace(predictor, kept=kept if predictor.model else None)
+        if not (kept and predictor.model):
+            return predictor
+        # This instance serves the version that is loaded, and each later one gets its own.
+        logger.info("the constructor takes the model from its client, so it runs for each version")
+        self._is_per_version = True
+        return replace(predictor, kept=kept, is_per_version=True)
 
     def finish(self, version: ModelVersion) -> None:
         """The predictor's part in loading a version."""

@@ -66,23 +66,28 @@ def test_projects_examples_hold_every_version_and_are_not_requests(project, serv
     assert serve(folder).states() == {"1": "serving", "2": "failed"}
 
 
-@pytest.mark.parametrize(
-    "source", ["self.session.run(None, {'x': payload})", "self.client.predict(payload, None, '1')"]
-)
-def test_run_that_never_touched_the_candidate_fails(project, serve, source):
-    predictor = f"""
-        class ONNXPredictor:
-            def __init__(self, onnx_client):
-                self.client, self.session = onnx_client, onnx_client.session
+KEEPING = """
+    class ONNXPredictor:
+        def __init__(self, onnx_client):
+            self.client, self.session = onnx_client, onnx_client.session
 
-            def predict(self, payload):
-                return {{"y": {source}[0]}}
-    """
-    folder = project(spec(predictor=WITH_CODE), predictor, inside("m/1", version(2, doubling())))
+        def predict(self, payload, query_params):
+            if "pinned" in query_params:
+                return {"y": self.client.predict(payload, None, "1")[0]}
+            return {"y": self.session.run(None, {"x": payload})[0]}
+"""
+
+
+def test_examples_must_reach_the_candidate_and_a_kept_session_follows_it(project, serve):
+    folder = project(spec(predictor=WITH_CODE), KEEPING, inside("m/1", version(2, doubling())))
     server = serve(folder)
-    publish(folder / "m/2", version(3, doubling()))
+    publish(folder / "m/2", version(3, doubling(query={"pinned": 1})))
     assert "none of its examples used version 2" in server.error_of("2")
     assert server.post(json=[1]).headers["X-Model-Version"] == "1"
+    (folder / "m/2/examples.jsonl").unlink()
+    server.until_states({"2": "serving"})
+    reply = server.post(json=[1])
+    assert (reply.json(), reply.headers["X-Model-Version"]) == ({"y": [3]}, "2")
 
 
 def test_projects_examples_hold_the_models_that_they_use(project, serve):

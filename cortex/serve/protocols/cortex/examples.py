@@ -75,11 +75,9 @@ def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> He
     finally:
         ticket.gone = True
     editions = [each.edition for each in list(context.used) if each.edition]
-    # These two run the model that their constructor has, and the client does not see it.
-    if predictor.is_per_version and candidate and ticket.has_begun:
+    # It runs the model that its constructor has, and the client does not see that.
+    if predictor.is_per_version and candidate and ticket.has_begun and not editions:
         editions.append(candidate)
-    elif predictor.kept and not context.used:
-        editions.append(predictor.kept)
     models = {name for name in models if api.supply and api.supply.has_versions(name)}
     keys = frozenset(each.key for each in editions)
     return Heard(status, value, problem, is_inconclusive, version, frozenset(models), keys)
