@@ -64,7 +64,6 @@ class Export(Struct, frozen=True):
     key: str
     folder: Path
     files: tuple[str, ...]
-    is_in_place: bool  # the folder is the user's own, and not a download
     cache_dir: Path
     shared_dir: Path | None  # where TF Serving sees it at the same path; None: it sees all we do
 

@@ -52,6 +52,7 @@ class Prover:
         self._gate: Gate | None = None
         self._in_examples: set[str] = set()  # the models that the project's examples use
         self._problems: dict[str, StartError] = {}  # of the start, by their text
+        self._fallbacks: list[Edition] = []  # held for versions that have failed at the start
         self._changes = Counter[str]()  # by model
 
     def fetch(self, check: Callable[[Edition], None]) -> None:
@@ -93,6 +94,8 @@ class Prover:
         for edition in {*eager, *due}:
             self._steward.report(edition, None)
         self._problems.clear()
+        self._shelf.unwant(self._fallbacks)
+        self._fallbacks.clear()
 
     def follow(self) -> None:
         """Tries new versions as they come, for ever: one at a time, to bound the memory."""
@@ -163,11 +166,15 @@ class Prover:
 
     def _prove_first(self, baselines: dict[Edition, Baseline], edition: Edition) -> None:
         baseline = baselines.get(edition, Baseline(None, ()))
+        # Should the edition fail, the one before it takes over, so that stays loaded meanwhile.
+        self._shelf.want(fallback := baseline.earlier[:1])
+        self._fallbacks += fallback
         if baseline.earlier:
             self._load(edition)
             if signature := self._shelf.signatures.get(edition.key):
                 self._require_fit_with_earlier(edition, signature, baseline)
         self._prove(edition, baseline.served, self._warm if self._is_thorough else None)
+        self._shelf.unwant(self._fallbacks.pop() for _ in fallback)
 
     def _require_fit_with_earlier(
         self, new: Edition, signature: Signature, baseline: Baseline

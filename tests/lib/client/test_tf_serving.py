@@ -275,12 +275,13 @@ def test_downloaded_model_is_registered_and_again_after_a_restart(tf_serving, bu
         bucket.put(f"churn/{name}", content.encode())
     server = serve(f"{bucket.url}/churn", "--tf-serve-port", tf_serving.start().port)
     assert server.predict([1]) == {"y": [10]}
-    assert tf_serving.settled() == {"churn": [10]}
+    eventually(lambda: tf_serving.settled() == {"churn": [10]})  # 9 was loaded for its signature
     tf_serving.stop()
+    tf_serving.reloads.clear()
     assert server.post(json=[1]).status_code == 503
     tf_serving.start()
     assert resumed(server, [1]) == {"y": [10]}
-    assert tf_serving.reloads == [["churn"], ["churn"]]
+    assert tf_serving.reloads == [["churn"]]
 
 
 def test_new_weights_under_an_old_number_are_loaded(tf_serving, tmp_path, serve):

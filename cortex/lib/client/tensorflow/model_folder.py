@@ -70,19 +70,15 @@ class ModelFolder:
     def add(self, export: Export, number: int) -> StoredVersion:
         """Put an export's files under a number that has none.
 
-        The user's own files are copied, as a write to them would show through a hard link. No
-        symbolic link is made, as TF Serving's container may lack its target.
+        No symbolic link is made, as TF Serving's container may lack its target.
         """
         version = StoredVersion(export.name, number, export.key)
         self.base_path(export.name).mkdir(exist_ok=True)
         self._record(version).write_bytes(msgspec.json.encode(version))
-        folder, place = (
-            self._files(version),
-            shutil.copyfile if export.is_in_place else link_or_copy,
-        )
+        folder = self._files(version)
         for name in export.files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            place(export.folder / name, folder / name)
+            link_or_copy(export.folder / name, folder / name)
         return version
 
     def use(self, version: StoredVersion) -> None:

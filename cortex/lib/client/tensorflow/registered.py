@@ -39,7 +39,7 @@ class TfServingRuntime(Runtime):
         prefix, key = find_saved_model(edition, folder)
         model, server = replace(model, signature_key=model.signature_key or key), self._connection
         files = tuple(x.removeprefix(prefix) for x in edition.names if x.startswith(prefix))
-        place = folder / prefix, files, edition.bundle.folder is not None
+        place = folder / prefix, files
         export = Export(
             server.spec, model.served_as, edition.number, edition.key, *place, *self._folders
         )
