@@ -155,6 +155,86 @@ def test_models_keep_their_own_modules_of_one_name(host):
     assert [number(server, name) for name in "abc"] == [101, 202, 303]
 
 
+IMPORTING = """
+    from __future__ import annotations
+    import asyncio, dataclasses, importlib, pickle, typing
+    from concurrent.futures import ThreadPoolExecutor
+    import numpy as np
+    from mlserver import MLModel
+    from mlserver.codecs import NumpyRequestCodec
+    from prep import NUMBER as AT_THE_TOP
+
+    @dataclasses.dataclass
+    class Found:
+        numbers: list[int]
+
+    def found():
+        import prep, late
+        import parts.inner
+        from parts import other
+        by_name = importlib.import_module("parts.named")
+        unpickled = pickle.loads(b"cpickled\\nNUMBER\\n.")
+        modules = prep, late, parts.inner, other, by_name
+        return [AT_THE_TOP, unpickled, *(each.NUMBER for each in modules)]
+
+    class Model(MLModel):
+        async def predict(self, payload):
+            with ThreadPoolExecutor() as threads:
+                numbers = threads.submit(found).result() + found()
+            numbers.append(await asyncio.to_thread(pickle.loads, b"cprep\\nNUMBER\\n."))
+            copy = pickle.loads(pickle.dumps(Found(numbers)))
+            return NumpyRequestCodec.encode_response(self.name, np.array(copy.numbers))
+"""
+
+
+def importing(folder, number):
+    files = dict.fromkeys(("prep.py", "late.py", "pickled.py"), f"NUMBER = {number}")
+    files |= {"parts/__init__.py": "", "parts/inner.py": f"NUMBER = {number}"}
+    files |= dict.fromkeys(("parts/other.py", "parts/named.py"), "from .inner import NUMBER")
+    return {folder + name: text for name, text in files.items()}
+
+
+def test_models_keep_their_own_modules_however_and_whenever_they_import_them(host):
+    settings = '{"implementation": "model.Model"}'
+    files = {f"{name}/model-settings.json": settings for name in "abcde"}
+    files |= dict.fromkeys(("model.py", "b/model.py", "c/model.py"), IMPORTING)
+    files |= importing("", 1) | importing("b/", 2) | importing("c/", 3) | importing("d/", 4)
+    server = host(files).ready()
+
+    def numbers(names="abcde"):
+        return [set(server.infer(name, ROW)[1]["outputs"][0]["data"]) for name in names]
+
+    assert numbers("cb") == [{3}, {2}]
+    assert numbers() == [{1}, {2}, {3}, {4}, {1}]
+    write_files(server.folder, importing("b/", 20))
+    assert change(server, "load", "b")[0] == 200
+    assert numbers() == [{1}, {20}, {3}, {4}, {1}]
+    write_files(server.folder, {"model.py": IMPORTING.replace("[AT_THE_TOP,", "[0,")})
+    assert change(server, "load", "e")[0] == 200
+    assert numbers("be") == [{20}, {0, 1}]
+
+
+def test_records_are_not_cut_from_a_matrix_for_each_target(host):
+    code = """
+        import numpy as np
+        from mlserver import MLModel
+        from mlserver.codecs import NumpyRequestCodec
+
+        class Model(MLModel):
+            async def predict(self, payload):
+                return NumpyRequestCodec.encode_response(self.name, np.arange(4).reshape(2, 2, 1))
+    """
+    files = {"model.py": code}
+    for name, shape in (("silent", None), ("stacked", [2, -1, 1]), ("rows", [-1, 2, 1])):
+        outputs = [{"name": "output-1", "datatype": "INT64", "shape": shape}] if shape else []
+        settings = {"implementation": "model.Model", "outputs": outputs}
+        files[f"{name}/model-settings.json"] = json.dumps(settings)
+    server, records = host(files).ready(), [{"x": 1}, {"x": 2}]
+    for name in ("silent", "stacked"):
+        assert server.post(f"/predict?model={name}", json=records).status_code == 400
+    assert server.predict(records, "/predict?model=rows")[1] == {"output-1": [[2], [3]]}
+
+
 def test_code_may_lie_in_the_folder_that_the_server_starts_in(host, tmp_path):
     write_files(tmp_path, RUNTIMES)
     assert number(host({"a/model-settings.json": SUM}).ready()) == 3

@@ -78,7 +78,7 @@ def declared_signature(spec: PredictorSpec, annotations: Annotations | None = No
     if not inputs and (inputs := _fields(takes, UNNAMED_INPUT)):
         form = _form(inputs, typing.is_typeddict(_plain(takes)), spec.missing_values == "nan")
     outputs = (given and given.outputs) or _fields(gives, UNNAMED)
-    signature = Signature(*(tuple(map(declared_field, each)) for each in (inputs, outputs)))
+    signature = Signature(tuple(map(declared_field, inputs)), tuple(map(declared_field, outputs)))
     missing = spec.missing_values if isinstance(spec.missing_values, str) else "refuse"
     return Declared(signature, missing, form)
 

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.own import MetricsClient
 from cortex.lib.predictor.base import Predictor
 from cortex.lib.predictor.importing import enter_project, user_code
+from cortex.lib.predictor.mlserver.modules import share_folders
 from cortex.lib.project.import_path import first_package_folder
 from cortex.lib.project.preparation import Project
 from cortex.lib.spec.api_spec import ApiSpec
@@ -37,6 +39,7 @@ def adapt(
     enter_project(code, project, spec)
     sys.path.insert(first_package_folder(sys.path), str(repository.root))
     sys.path.append(started_in)  # `mlserver start` imports from both
+    share_folders(repository.root, Path(started_in))
     models = Models(spec, plain, repository, convention.server_name)
     if convention.loads_at_start:
         models.load_all()

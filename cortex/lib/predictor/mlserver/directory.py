@@ -164,8 +164,8 @@ class Models:
         self._loading = [Entry(name, each.version or None, "loading") for each in stored]
         try:
             for settings in sorted(stored, key=lambda each: _rank(each.version)):
-                implementation = self._repository.implementation(settings, anew=anew)
-                fresh.append(hosted := Hosted(settings, self._server_name))
+                implementation, modules = self._repository.implementation(settings, anew=anew)
+                fresh.append(hosted := Hosted(settings, modules, self._server_name))
                 load = partial(hosted.load, implementation, self._spec.batching)
                 _wait_for(load, f"loading {label(settings)}")
         except StartError:

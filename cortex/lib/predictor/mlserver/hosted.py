@@ -18,6 +18,7 @@ from cortex.lib.log import logger
 from cortex.lib.predictor.mlserver.batching import Batchers
 from cortex.lib.predictor.mlserver.messages import our_reply
 from cortex.lib.predictor.mlserver.metrics import Meter
+from cortex.lib.predictor.mlserver.modules import Modules
 from cortex.lib.predictor.mlserver.repository import label
 from cortex.lib.spec.api_spec import BatchingSpec, FieldSpec
 from cortex.lib.tensor.declared import declared_field
@@ -30,8 +31,9 @@ _IGNORED_PARAMETERS = ("environment_path", "environment_tarball", "inference_poo
 
 
 class Hosted:
-    def __init__(self, settings: ModelSettings, server_name: str) -> None:
+    def __init__(self, settings: ModelSettings, modules: Modules, server_name: str) -> None:
         self.settings = settings
+        self._modules = modules
         self.name: str = settings.name
         self.version: str | None = settings.version or None
         self._events = CloudEventsMiddleware(SimpleNamespace(server_name=server_name))
@@ -57,7 +59,7 @@ class Hosted:
 
     async def load(self, implementation: Any, batching: BatchingSpec | None) -> None:
         settings = self.settings
-        with model_context(settings):
+        with model_context(settings), self._modules.running():
             self._model = model = implementation(settings)
             model.ready = await model.load()
         size, seconds = settings.max_batch_size, settings.max_batch_time
@@ -71,7 +73,7 @@ class Hosted:
         self._warn()
 
     async def unload(self) -> None:
-        with model_context(self.settings):
+        with model_context(self.settings), self._modules.running():
             if self._model is not None:
                 await self._model.unload()
 
@@ -104,7 +106,7 @@ class Hosted:
     @contextmanager
     def _context(self) -> Iterator[None]:
         try:
-            with model_context(self.settings):
+            with model_context(self.settings), self._modules.running():
                 yield
         except MLServerError as error:
             raise HTTPError(status_of(error), str(error)) from None
@@ -134,7 +136,7 @@ class Hosted:
 
 def signature_of(metadata: Mapping[str, Any]) -> Signature:
     """Return the signature that a model's V2 metadata declares."""
-    return Signature(*(_fields(metadata.get(side) or ()) for side in ("inputs", "outputs")))
+    return Signature(_fields(metadata.get("inputs") or ()), _fields(metadata.get("outputs") or ()))
 
 
 def _fields(tensors: Iterable[dict[str, Any]]) -> tuple[Field, ...]:

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from cortex.lib.errors import SpecError, StartError, UserCodeError
 from cortex.lib.predictor.event_loop import before_the_loop, running_loop
 from cortex.lib.predictor.importing import user_code
 from cortex.lib.predictor.mlserver.messages import first_problem
+from cortex.lib.predictor.mlserver.modules import Modules, forget_shared, modules_of
 from cortex.lib.spec.document import Document
 from cortex.lib.spec.mlserver import IMPLEMENTATION, model_files, read_keys
 from cortex.lib.spec.validation import normal_key, normal_keys
@@ -24,7 +24,6 @@ class Repository:
     def __init__(self, target: Path) -> None:
         self.root = target.parent if target.is_file() else target
         self._target = target
-        self._imported_from = {self.root}  # by `implementation`, which has one caller at a time
 
     def read(self, on_fault: Callable[[str, StartError], None]) -> list[ModelSettings]:
         """Afresh. A file that is at fault is left out, unless `on_fault` raises."""
@@ -45,28 +44,27 @@ class Repository:
                 on_fault(str(file), error)
         return list(found.values())
 
-    def implementation(self, settings: ModelSettings, *, anew: bool) -> Any:
-        """The class. With `anew`, its module is run again. Raises UserCodeError."""
+    def implementation(self, settings: ModelSettings, *, anew: bool) -> tuple[Any, Modules]:
+        """Import a model's class, and return it with the model's modules, or raise UserCodeError.
+
+        The modules in a model's own folder are run afresh. With `anew`, so is a shared class's.
+        """
         path, source = settings.implementation_, settings._source or IMPLEMENTATION
         module_name, _, name = path.strip().replace(":", ".").rpartition(".")
         if not module_name:
             raise UserCodeError(f'{source}: expected "module.Class", got {quote(path)}')
         folder = Path(settings._source).parent if settings._source else self.root
-        self._imported_from.add(folder)
-        self._forget(folder, module_name if anew else "")
         importlib.invalidate_caches()
+        modules = modules_of(folder, module_name)
+        if anew and not modules.has(module_name.partition(".")[0]):
+            forget_shared(module_name)
 
         def attempt() -> Any:
-            with user_code(f"importing {quote(module_name)} for {source}"):
-                __import__(module_name)  # which leaves no frame of importlib's in a traceback
-            return sys.modules[module_name]
+            with user_code(f"importing {quote(module_name)} for {source}"), modules.running():
+                return modules.import_module(module_name)
 
         running_loop()  # so that the module runs on this thread, and sees that loop
-        sys.path.insert(0, str(folder))
-        try:
-            module = before_the_loop(attempt)
-        finally:
-            sys.path.remove(str(folder))
+        module = before_the_loop(attempt)
         if not isinstance(found := getattr(module, name, None), type):
             classes = [
                 key
@@ -75,30 +73,7 @@ class Repository:
             ]
             problem = f"{quote(module_name)} has no class {quote(name)}; {suggest(name, classes)}"
             raise UserCodeError(f"{source}: {problem}")
-        return found
-
-    def _forget(self, folder: Path, stale: str) -> None:
-        """Two models may each have a `model.py`, and neither must get the other's."""
-        owners = {
-            file.relative_to(home).parts[0].removesuffix(".py"): home
-            for home in (self.root, folder)
-            for file in (*home.glob("*.py"), *home.glob("*/*.py"))
-        }
-        forgotten = []
-        for name, module in sys.modules.copy().items():
-            top, is_stale = name.partition(".")[0], f"{name}.".startswith(f"{stale}.")
-            home = self._home_of(module, top) if is_stale or top in owners else None
-            if home and (is_stale or home != owners[top]):
-                forgotten.append(name)
-        for name in forgotten:  # only now, as a namespace package's path needs its parent
-            del sys.modules[name]
-
-    def _home_of(self, module: object, top: str) -> Path | None:
-        """The model's folder from which it was imported, if from one."""
-        file = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
-        place = Path(file)
-        homes = (x.parent for x in (place, *place.parents) if x.name in (top, f"{top}.py"))
-        return next((each for each in homes if each in self._imported_from), None)
+        return found, modules
 
 
 def label(settings: ModelSettings) -> str:
