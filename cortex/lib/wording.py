@@ -44,7 +44,12 @@ def one_line(message: str) -> str:
 
 def discreet(message: str) -> str:
     """What a library or user code said, fit for a caller: no traceback, and no path of ours."""
-    return _PATH.sub("<path>", _TRACEBACK.split(message, maxsplit=1)[0])
+    return _PATH.sub("<path>", without_arns(_TRACEBACK.split(message, maxsplit=1)[0]))
+
+
+def without_arns(message: str) -> str:
+    """Hide the accounts, roles and keys that a message from AWS names."""
+    return re.sub(r"\barn:aws[^\s\"']*", "<arn>", message)
 
 
 def listing(names: Iterable[object]) -> str:

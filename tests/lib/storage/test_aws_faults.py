@@ -98,6 +98,17 @@ def test_denial_names_the_permission_that_aws_names(mock, refused):
     assert (DENIED % "kms:Decrypt" in log, "s3:GetObject" in log) == (True, False)
 
 
+def test_caller_is_not_told_the_servers_role(mock, serve, project):
+    mock.answer = lambda request: s3_error(403, "AccessDenied", DENIED % "s3:ListBucket")
+    spec = (
+        "{name: a, kind: BatchAPI, predictor: {path: p.py}, jobs: {allowed_prefixes: [s3://b/in]}}"
+    )
+    code = "class PythonPredictor:\n    def predict(self, payload): ..."
+    server = serve(project(spec, files={"p.py": code}), env={"AWS_ENDPOINT_URL": mock.url})
+    order = {"workers": 1, "file_path_lister": {"s3_paths": ["s3://b/in/"], "batch_size": 1}}
+    assert "User: <arn> is not authorized" in server.post("/", json=order).text
+
+
 def test_push_to_a_directory_bucket_lists_only_whole_folders(mock, project, monkeypatch, tmp_path):
     written = []
 

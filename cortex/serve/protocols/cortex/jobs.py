@@ -28,7 +28,7 @@ from cortex.lib.errors import (
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.base import Entry
 from cortex.lib.tensor.json_writer import write_json
-from cortex.lib.wording import discreet, quote
+from cortex.lib.wording import discreet, quote, without_arns
 from cortex.serve.head import Head
 from cortex.serve.protocols.calls import bounded_json, inflated
 from cortex.serve.protocols.cortex.job_orders import BatchOrder, Files, TaskOrder, read_order
@@ -164,4 +164,4 @@ def _callers_fault() -> Iterator[None]:
     except (StorageUnavailable, NoRoom):
         raise
     except (StorageError, JobError) as error:
-        raise InputError(str(error)) from None
+        raise InputError(without_arns(str(error))) from None
