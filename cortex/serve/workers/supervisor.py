@@ -183,7 +183,8 @@ class Supervisor:
             pins = self._pins if self._wanted == self._proven else {}
             self._roster.start(seat, self._wanted, pins, self._model_lists.get(self._wanted))
         except OSError as error:
-            self._did_not_load(seat, self._wanted, f"no process could be started: {error}")
+            problem = StartError(f"no process could be started: {error}")
+            self._did_not_load(seat, self._wanted, problem)
 
     def _dismiss(self, worker: Worker, deadline: float) -> None:
         self._roster.dismiss(worker, deadline)
