@@ -14,7 +14,6 @@ import orjson
 
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.tensor.array_likes import as_array
-from cortex.lib.tensor.labels import with_labels
 from cortex.lib.tensor.records import as_mapping, repeated_key_error
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
@@ -105,8 +104,6 @@ def _simpler(value: Any) -> object:
         return orjson.Fragment(orjson.dumps(value, None, orjson.OPT_SERIALIZE_NUMPY))
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return _numpy(value)
-    if hasattr(value, "iloc") and (labelled := with_labels(value)) is not value:
-        return labelled
     if hasattr(value, "__array__"):
         return _numpy(as_array(value))
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas's missing values

@@ -10,7 +10,6 @@ from cortex.lib.errors import UnwritableResult
 from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.tensor.arrays import Misfit
 from cortex.lib.tensor.json_writer import has_keys_of_one_type, write_json
-from cortex.lib.tensor.labels import with_labels
 from cortex.lib.tensor.records import by_name
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import Message, exact_array
@@ -96,8 +95,6 @@ def plain(value: object) -> Any:
 def _simpler(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
-    if hasattr(value, "iloc") and (labelled := with_labels(value)) is not value:
-        return labelled
     if hasattr(value, "__array__") and (array := as_array(value)).dtype.kind in "biufOU":
         return array.tolist()
     return json.loads(write_json(value))
