@@ -50,7 +50,8 @@ class LoadWatch:
 
     def project_is_ready(self, project: Project | None) -> None:
         """Note that the project is fetched and installed, and that its models and code are next."""
-        self._step, self._folder = "the models and the predictor", project and project.folder
+        self._step = "the models and the predictor"
+        self._folder = project.folder if project else None
 
     def _report(self) -> None:
         began, limit = monotonic(), self._limit or math.inf

@@ -20,9 +20,9 @@ from cortex.lib.tensor.signature import Field, TensorType
 
 # Below this, building lists costs less than proving that they are regular.
 _MIN_BYTES_FOR_BUFFERS = 2048
-# simdjson holds 24 bytes for each value while Python's are built. From this size on that counts,
-# so it reads only tensors, which need no Python values.
-_LARGE_BYTES = 16 * 1024**2
+# simdjson makes Python's values of no more text than this. It holds 24 bytes of its own for each
+# meanwhile, and may crash the process if memory runs out then.
+_LARGE_BYTES = 1024**2
 # It counts a list's items in 24 bits, and its Python binding cuts a longer list short.
 _MOST_BUFFERED = 16_000_000
 _MOST_KEYS = 1000
@@ -43,7 +43,7 @@ class _Parsers:
     holds the GIL, so the turns cost nothing.
     """
 
-    _SHARED_SIZES = range(64 * 1024, _LARGE_BYTES)
+    _SHARED_SIZES = range(64 * 1024, 16 * 1024**2)
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # guards _shared
@@ -180,7 +180,7 @@ def _read_object(
     document: simdjson.Object, types: Mapping[str, BufferType], is_large: bool
 ) -> tuple[Any, int]:
     values: dict[str, object] = {}
-    total = 0
+    total = other_bytes = 0
     if len(document) > _MOST_KEYS:  # each look-up goes through those before it
         raise ValueError
     for key in document:
@@ -189,7 +189,9 @@ def _read_object(
         item = document[key]
         is_tensor = key in types and isinstance(item, simdjson.Array)
         if is_large and not is_tensor and isinstance(item, simdjson.Array | simdjson.Object):
-            raise ValueError
+            other_bytes += len(item.mini)
+            if other_bytes >= _LARGE_BYTES:
+                raise ValueError
         if isinstance(item, simdjson.Array):
             values[key], lists = _read_array(item, types.get(key))
             total += lists
@@ -200,16 +202,17 @@ def _read_object(
 
 def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any, int]:
     """The array, and the number of lists that its shape stands for."""
-    shape, level, lists = [len(array)], [array], 1
-    while shape[-1] and type(first := level[0][0]) is simdjson.Array:
-        if lists == len(shape) and shape[-1] == 1:  # one list in each so far
-            level = [first]
-        else:
-            level = list(chain.from_iterable(level))  # type: ignore[arg-type]
-            if set(map(type, level)) != {simdjson.Array} or len(set(map(len, level))) != 1:
+    shape, lists = [len(array)], 1
+    first: Any = array
+    while shape[-1] and type(first := first[0]) is simdjson.Array:
+        if (count := math.prod(shape)) > 1:
+            level: Any = array
+            for _ in shape[1:]:
+                level = chain.from_iterable(level)  # lazily, as each row's proxy is large
+            if len(set(map(simdjson.Array.__len__, level))) != 1:  # TypeError if one is no list
                 raise ValueError
         shape.append(len(first))
-        lists += len(level)
+        lists += count
         if len(shape) > MAX_RANK:
             raise ValueError
     if of_type is None:

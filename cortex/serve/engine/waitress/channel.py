@@ -311,7 +311,7 @@ class Channel(HTTPChannel):
                 self._present(request)
             elif request.chunked:
                 self._bound_chunks(request)
-            if self.request and self.head:
+            if self.head and self.request and (request.completed or not self._unread):
                 self._count_body(request)
         except HTTPError as error:
             self.abandon(error)
