@@ -60,12 +60,12 @@ def test_an_apply_keeps_scaled_replicas_and_a_running_task(cluster, project):
     text = Manifests(project(EVERYTHING, "pass")).text
     cluster.restricted_namespace("again")
     cluster.must("apply", "--namespace=again", "-f-", text=text)
-    cluster.must("scale", "deployment/classic-v1-2", "--replicas=7", "--namespace=again")
+    cluster.must("scale", "deployment/graph", "--replicas=7", "--namespace=again")
     cluster.must("create", "job", "run", "--from=cronjob/train", "--namespace=again")
     cluster.must("apply", "--namespace=again", "-f-", text=text)
     counts = {x["metadata"]["name"]: x["spec"]["replicas"] for x in cluster.get("again", "deploy")}
     (job,) = cluster.get("again", "jobs")
-    assert (counts["classic-v1-2"], job["spec"]["suspend"]) == (7, False)
+    assert (counts["graph"], job["spec"]["suspend"]) == (7, False)
 
 
 @pytest.mark.parametrize(

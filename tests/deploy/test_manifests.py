@@ -48,20 +48,14 @@ def test_cortexs_keys_give_resources_replicas_and_the_update(render):
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "128Mi"}} in pod["volumes"]
     assert variables(pod)["OMP_NUM_THREADS"] == "2"
     assert variables(pod)["CORTEX_API_NAME"] == "Classic_v1.2"
+    assert deployment["replicas"] == made.spec("Deployment", "fixed")["replicas"] == 3
+    assert "replicas" not in made.spec("Deployment", "graph")
     assert deployment["strategy"]["rollingUpdate"] == {"maxSurge": 2, "maxUnavailable": "0%"}
     scaler = made.spec("HorizontalPodAutoscaler", "classic-v1-2")
     assert (scaler["minReplicas"], scaler["maxReplicas"]) == (2, 20)
     assert scaler["behavior"]["scaleUp"]["policies"][0]["value"] == 200
     assert scaler["behavior"]["scaleDown"]["stabilizationWindowSeconds"] == 600
     assert '"target_replica_concurrency", "window" would need --keda' in made.log
-
-
-def test_an_apply_leaves_the_autoscalers_count_alone(render):
-    made = render(EVERYTHING)
-    for name in made.names("HorizontalPodAutoscaler"):
-        assert "replicas" not in made.spec("Deployment", name)
-    assert made.spec("Deployment", "fixed")["replicas"] == 3
-    assert 'Classic_v1.2: "init_replicas" is not acted on' in made.log
 
 
 def test_early_cortex_had_the_counts_under_compute(render):

@@ -28,7 +28,5 @@ def notes(plan: Plan) -> Iterator[str]:
         yield 'with --keda, "target_cpu_utilization" is not acted on'
     if keys := [x for x in _UNUSED if x in given]:
         yield f"not acted on, as the cluster has its own tolerance: {listing(keys)}"
-    if (scaling.init_replicas or 0) > max(scaling.min_replicas, 1):
-        yield '"init_replicas" is not acted on, as each apply would undo the autoscaler\'s work'
     if not scaling.min_replicas and not (has_keda and plan.spec.kind != "realtime"):
         yield "it keeps one replica: only a queue's workers, with --keda, can go down to none"

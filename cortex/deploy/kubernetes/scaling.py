@@ -14,6 +14,7 @@ _STEP_SECONDS = 15
 class Replicas(Struct, frozen=True):
     least: int
     most: int
+    first: int | None  # None: applying the manifest again leaves the count as it is
 
 
 def replicas_of(plan: Plan) -> Replicas:
@@ -22,7 +23,9 @@ def replicas_of(plan: Plan) -> Replicas:
     least = scaling.min_replicas if can_wake else max(scaling.min_replicas, 1)
     is_for_jobs = spec.kind in ("batch", "task")
     usual = math.ceil(spec.jobs.max_workers / plan.lanes) if is_for_jobs else _MOST_REPLICAS
-    return Replicas(least, scaling.max_replicas or max(usual, least, scaling.init_replicas or 0))
+    most = scaling.max_replicas or max(usual, least, scaling.init_replicas or 0)
+    first = scaling.init_replicas and max(scaling.init_replicas, least)
+    return Replicas(least, most, least if least == most else first or None)
 
 
 def autoscaler(plan: Plan, deployment: Object, replicas: Replicas) -> Object:

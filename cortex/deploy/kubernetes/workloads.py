@@ -38,16 +38,15 @@ def _replicated(plan: Plan, name: str, pod: Object, replicas: Replicas) -> Itera
     labels, update = pod["metadata"]["labels"], plan.keys.update
     pace = {"maxSurge": _pods(update.max_surge), "maxUnavailable": _pods(update.max_unavailable)}
     rolling = {"type": "RollingUpdate", "rollingUpdate": pace}
-    is_scaled = replicas.least < replicas.most
     spec = {
-        "replicas": None if is_scaled else replicas.least,  # each apply would undo the scaling
+        "replicas": replicas.first,
         "selector": {"matchLabels": labels},
         "strategy": {"type": "Recreate"} if plan.is_alone else rolling,
         "progressDeadlineSeconds": roles.START_SECONDS,
         "template": pod,
     }
     yield (deployment := made("apps/v1", "Deployment", name, labels, spec))
-    if is_scaled:
+    if replicas.least < replicas.most:
         yield autoscaler(plan, deployment, replicas)
     budget = {
         "selector": {"matchLabels": labels},

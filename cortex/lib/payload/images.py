@@ -58,8 +58,9 @@ class ImagePayload:
                 raise InputError("the image has 32 bits a pixel, and no RGB form; send 8 or 16")
             elif "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
                 # Without its alpha, a black drawing on a clear canvas would be black all over.
-                page = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(page, image.convert("RGBA"))
+                image = image if image.mode == "RGBA" else image.convert("RGBA")
+                (page := Image.new("RGB", image.size, "white")).paste(image, mask=image)
+                return page
             return image.convert("RGB")
 
     def example(self) -> object | None:
