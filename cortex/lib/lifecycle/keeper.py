@@ -380,10 +380,10 @@ class Keeper:
                         self._did_not_save(name, error)
 
     def _is_worth_saving(self, name: str) -> bool:
-        """A `dir` may have thousands of models with one version, of which nothing is to be said."""
-        track, terms = self._tracks[name], self._terms
+        """Says whether a start could choose wrongly without this model's record."""
+        track = self._tracks[name]
         has_history = len(track.offered) > 1 or track.record.refusals or name in self._saved
-        return bool(has_history or terms.rollout or not terms.models.folder)
+        return bool(has_history or self._terms.rollout)
 
     def _adopt(self, name: str, track: Track) -> None:
         """Takes in the stored decisions, so that processes that share them follow the first."""
@@ -393,7 +393,8 @@ class Keeper:
             return
         with self._lock:
             before, plan = track.record, track.plan
-            track.record = record = merged(before, stored, self._saved.get(name))
+            decisions = Record(rulings=stored.rulings, refusals=stored.refusals)
+            track.record = record = merged(before, decisions, self._saved.get(name))
         self._saved[name] = stored
         if record != before:
             self._digest(track, track.to_identify(track.offered))
