@@ -86,7 +86,8 @@ class Track:
                 barred |= self._leapt_over(resumed.number)
         elif resumed and resumed.key not in barred:
             # The copy of the files that served stands in for those that may not replace them.
-            out = barred if self._is_reload else self._kept_out()
+            # It does for broken ones too, where a reload would otherwise go back a version.
+            out = barred if self._is_reload and len(offered) > 1 else self._kept_out()
             offered = tuple(
                 resumed if each.version == resumed.version and each.key in out else each
                 for each in offered

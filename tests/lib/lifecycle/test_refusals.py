@@ -133,6 +133,7 @@ def test_load_judges_a_signature_anew_once_the_predictor_has_changed(
     reload(server)
     assert server.predict([1]) == [3]
     assert "That is allowed, as the predictor's code has changed too" in server.log
+    server.stop()
 
     shutil.rmtree(tmp_path / "state")
     project(
