@@ -9,8 +9,8 @@ from cortex.deploy.kubernetes.plan import Plan
 from cortex.deploy.kubernetes.scaling import Replicas, autoscaler, replicas_of
 
 SERVICE_PORT = 80
-_FRONTS = Replicas(2, 2)
-_ALONE = Replicas(1, 1)
+_FRONTS = Replicas(2, 2, 2)
+_ALONE = Replicas(1, 1, 1)
 _STATE_SIZE = "10Gi"
 
 
