@@ -28,12 +28,7 @@ _BROKEN_CONNECTION = (
     boto.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
-_CONFIG = Config(
-    connect_timeout=5,
-    read_timeout=20,
-    retries={"mode": "standard"},
-    max_pool_connections=64,
-)
+_CONNECTIONS = 64  # that are kept open
 # The calls to STS and SSO that boto3 makes for credentials, in the middle of one of ours.
 _FOR_CREDENTIALS = ("AssumeRole", "GetRoleCredentials")
 # These come with a status below 500.
@@ -71,7 +66,13 @@ class AwsService:
                         raise boto.NoCredentialsError
                 except (OSError, ValueError) as error:
                     raise self._misconfigured(error) from None
-                self._client = self._session.client(self._service, config=_CONFIG)
+                config = Config(  # Each client needs its own, as boto3 writes into it.
+                    connect_timeout=5,
+                    read_timeout=20,
+                    retries={"mode": "standard"},
+                    max_pool_connections=_CONNECTIONS,
+                )
+                self._client = self._session.client(self._service, config=config)
             return self._client
 
     def _misconfigured(self, error: Exception) -> StorageError:
