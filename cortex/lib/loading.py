@@ -132,7 +132,10 @@ class _Loader:
         self._blueprint()
 
     def _stamp(self) -> ProjectStamp | None:
-        """A job's own config is no change to the project, so such a job heeds every refusal."""
+        """Return what identifies this project in a record of refusals, or None to heed them all.
+
+        A job's own config is no change to the project, so such a job heeds every refusal.
+        """
         if self._setting.state_dir is None or (self._job_spec and self._job_spec.get("config")):
             return None
         return stamp_project(self._spec, self._home, self._setting.cache.root)

@@ -111,7 +111,10 @@ def loaded(
     is_thorough: bool = False,
     state_dir: Path | None = None,
 ) -> Iterator["Api"]:
-    """With a `state_dir`, it heeds the verdicts that a server has stored. Raises StartError."""
+    """Load an API in this process, with no server, or raise StartError.
+
+    With a `state_dir`, it heeds the verdicts that a server has stored there.
+    """
     spec = spec if state_dir else replace(spec, rollout=None)
     watch = LoadWatch(spec.limits.load_timeout)
     with ExitStack() as stack:
@@ -119,7 +122,8 @@ def loaded(
             parts = stack.enter_context(_prepared(spec, cache, options))
             from cortex.lib.loading import load_api
 
-            watch.project_is_ready(parts[4])
+            *_, project, _ = parts
+            watch.project_is_ready(project)
             api = load_api(
                 *parts,
                 rehearsal=rehearse if is_gated else None,

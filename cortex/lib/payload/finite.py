@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
 Steps = tuple[object, ...]  # the fields, keys and indexes that lead to a value
 
 _NEVER_FLOATS = frozenset((bool, int, str, bytes, type(None)))
+_DECIMAL_NAN = re.compile(r"(?i)\s*[-+]?s?nan\d*\s*")
 
 
 def find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, float] | None:
@@ -23,9 +25,24 @@ def find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, f
         is_odd = isinstance(value, float) and not math.isfinite(value)
         return is_odd and not (allows_nan and value != value)
 
-    found = _find(made, is_refused)
     # The predictor's own validators may make such numbers, for instance of a null.
-    return found if found and _find(sent, _reads_as_non_finite) else None
+    cleared: set[int] = set()
+    for steps, number in _find(made, is_refused):
+        if id(source := _source_of(sent, steps)) not in cleared:
+            if next(_find(source, _reads_as_non_finite), None):
+                return steps, number
+            cleared.add(id(source))
+    return None
+
+
+def _source_of(sent: Any, steps: Steps) -> Any:
+    """Return the part of the JSON that the steps lead to, or the last part that they reach."""
+    for step in steps:
+        try:
+            sent = sent if isinstance(sent, str) else sent[step]
+        except (LookupError, TypeError):  # The field has an alias, or a validator has added it.
+            break
+    return sent
 
 
 def problem_with(number: float) -> str:
@@ -41,18 +58,18 @@ def _reads_as_non_finite(value: Any) -> bool:
     except OverflowError:
         return True
     except (TypeError, ValueError):
-        return isinstance(value, str) and "nan" in value.lower()  # Decimal also reads "sNaN"
+        return isinstance(value, str) and bool(_DECIMAL_NAN.fullmatch(value))
 
 
-def _find(value: Any, is_wanted: Callable[[Any], bool]) -> tuple[Steps, Any] | None:
+def _find(value: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Steps, Any]]:
+    """Yield each wanted scalar in a value, with the steps that lead to it."""
     if type(value) is float or type(value) in _NEVER_FLOATS or (members := _members(value)) is None:
-        return ((), value) if is_wanted(value) else None
+        if is_wanted(value):
+            yield (), value
+        return
     for step, member in members:
-        if type(member) is float and math.isfinite(member):
-            continue
-        if found := _find(member, is_wanted):
-            return (step, *found[0]), found[1]
-    return None
+        if type(member) is not float or not math.isfinite(member):
+            yield from (((step, *steps), found) for steps, found in _find(member, is_wanted))
 
 
 def _members(value: Any) -> Iterable[tuple[object, Any]] | None:

@@ -269,7 +269,8 @@ def test_nan_that_the_predictor_asks_for_or_makes_itself_is_let_in(load):
                 return [math.isnan(x) for x in (payload.asked, payload.default, payload.filled)]
     """)
     assert api.predict({"name": "Nan", "asked": "nan"}) == [True, True, False]
-    assert api.predict({"filled": None}) == [False, True, True]
+    for name in ("finance", "Nan"):
+        assert api.predict({"name": name, "filled": None}) == [False, True, True]
     assert refusal(api, {"default": "nan"}).startswith('field "default": expected a finite')
 
 

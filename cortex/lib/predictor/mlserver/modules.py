@@ -30,7 +30,7 @@ class Modules:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._borrowed: dict[str, Path] = {}  # top-level modules, and the other folder of each
+        self._copied_from: dict[str, Path] = {}  # top-level modules, and the other folder of each
         self._builtins = vars(builtins) | {"__import__": self._import, _OWNER: self}
         self._lock = threading.RLock()  # held while a module runs, so none is seen half made
         self._loaded: dict[str, ModuleType] = {}  # also those that are running
@@ -96,7 +96,7 @@ class Modules:
             return PathFinder.find_spec(name)
         # A model may have put folders of its own on sys.path.
         inner = (x for x in sys.path if Path(x).is_relative_to(self._folder))
-        return PathFinder.find_spec(name, [str(self._borrowed.get(name, self._folder)), *inner])
+        return PathFinder.find_spec(name, [str(self._copied_from.get(name, self._folder)), *inner])
 
     def _load(self, name: str) -> ModuleType:
         if name in self._ready:
@@ -124,7 +124,7 @@ class Modules:
 
 
 _SHARED = Modules(None)
-_NOBODY = Modules(Path(os.devnull))  # which has no module
+_EMPTY = Modules(Path(os.devnull))  # which has no module
 # Like sys.modules, these belong to the process.
 _models = WeakSet[Modules]()
 _roots: list[Path] = []
@@ -145,8 +145,8 @@ def modules_of(folder: Path, implementation: str) -> Modules:
     modules, top = Modules(folder), _top(implementation)
     # A shared class may import the folder's modules, so the model needs its own copy of it.
     if names and top not in names and (root := _root_with(top)):
-        modules._borrowed[top] = root
-    for name in filter(_root_with, (*names, *modules._borrowed)):
+        modules._copied_from[top] = root
+    for name in filter(_root_with, (*names, *modules._copied_from)):
         for each in _imported_from_a_root(name):
             _SHARED._loaded[each], sys.modules[each] = sys.modules[each], _Proxy(each)
             _SHARED._ready.add(each)
@@ -188,8 +188,8 @@ class _Proxy(ModuleType):
             return _Proxy
         owner = _owner_of(name)
         # Tools that look through sys.modules for a __file__ must not set a module running.
-        is_a_look = key.startswith("__") and key != "__path__" and name not in owner._loaded
-        if is_a_look:
+        is_inspection = key.startswith("__") and key != "__path__" and name not in owner._loaded
+        if is_inspection:
             return super().__getattribute__(key)
         if name not in owner._loaded and not owner._find(_top(name)):
             raise AttributeError(
@@ -242,7 +242,7 @@ def _owner_of(name: str) -> Modules:
     owners = [each for each in (_SHARED, *_models) if _top(name) in each._loaded]
     if not owners or any(_root_with(_top(x.f_globals.get("__name__", ""))) for x in _frames()):
         return _SHARED
-    return owners[0] if len(owners) == 1 else _NOBODY
+    return owners[0] if len(owners) == 1 else _EMPTY
 
 
 def _frames() -> Iterator[FrameType]:
