@@ -97,6 +97,7 @@ def test_resnet_is_accepted_if_its_reshape_keeps_the_rows(obstacle, flat, is_acc
         (helper.make_node("DynamicQuantizeLinear", ["x"], "yab"), '"DynamicQuantizeLinear"'),
         (helper.make_node("Relu", ["x"], ["y"], domain="custom"), '"Relu"'),
         (helper.make_node("RandomUniformLike", ["x"], ["y"]), '"RandomUniformLike"'),
+        (helper.make_node("Dropout", ["x", "", "is_training"], ["y"]), '"Dropout"'),
         (helper.make_node("Transpose", ["x"], ["y"]), 'the output "y"'),
         (helper.make_node("MaxPool", ["x"], ["a", "y"], kernel_shape=[1]), 'the output "y"'),
         (helper.make_node("Add", ["x", "y"], ["y"]), "cannot be read"),
@@ -104,7 +105,8 @@ def test_resnet_is_accepted_if_its_reshape_keeps_the_rows(obstacle, flat, is_acc
 )
 def test_what_stands_in_the_way_of_a_graph_is_named(obstacle, node, expected):
     inputs = [models.tensor("x", shape=["N", 2, 2])]
-    assert expected in obstacle(models.graph([node], inputs, [models.tensor("y")]))
+    model = models.graph([node], inputs, [models.tensor("y")], is_training=np.array(True))
+    assert expected in obstacle(model)
 
 
 @pytest.mark.parametrize(

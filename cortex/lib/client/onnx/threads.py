@@ -27,9 +27,9 @@ class ThreadPools:
 
     def __init__(self, threads: int, *, may_share: bool) -> None:
         self._threads, self._may_share = threads, may_share
-        # Guards the two below, and keeps the process's pool from starting while another does.
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # guards the three below
         self._with_own_pool = WeakSet[Any]()
+        self._opening = 0  # sessions that would fail if the process's pool started meanwhile
         self._is_shared = False
 
     def open(self, path: Path, start: Callable[[Any], Any]) -> Any:
@@ -39,18 +39,25 @@ class ThreadPools:
         # Threads may spin between the steps of a run, but not after it, when ours need the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with self._lock:
-            if not self._is_shared and len(self._with_own_pool) < OWN_POOLS:
-                options.intra_op_num_threads = self._threads
-                self._with_own_pool.add(session := start(options))
-                return session
-            if self._may_share and not self._is_shared:
+            is_early = len(self._with_own_pool) + self._opening < OWN_POOLS
+            if self._may_share and not (is_early or self._opening or self._is_shared):
                 ort.set_global_thread_pool_sizes(self._threads, 1)
                 self._is_shared = True
-        if self._is_shared:
+            is_shared = self._is_shared
+            self._opening += not is_shared
+        if is_shared:
             options.use_per_session_threads = False
-        else:
-            options.intra_op_num_threads = self._threads if _size(path) >= LARGE_BYTES else 1
-        return start(options)
+            return start(options)
+        try:
+            has_pool = is_early or _size(path) >= LARGE_BYTES
+            options.intra_op_num_threads = self._threads if has_pool else 1
+            session = start(options)
+            with self._lock:
+                self._with_own_pool.update([session] if has_pool else [])
+            return session
+        finally:
+            with self._lock:
+                self._opening -= 1
 
 
 def _size(graph: Path) -> int:

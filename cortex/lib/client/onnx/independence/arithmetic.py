@@ -50,7 +50,7 @@ def _item(operator: str, *operands: Size) -> Size:
 
 
 def dropout(node: Node) -> Value:
-    require(len(node.given) < 3)  # The third input may turn training on.
+    require(not any(node.inputs[2:]))  # The third input may turn training on.
     return Value(node.shape)
 
 
