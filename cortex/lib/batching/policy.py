@@ -6,6 +6,8 @@ from cortex.lib.model.catalogue import ModelVersion, Runnable
 from cortex.lib.spec.api_spec import BatchingSpec
 from cortex.lib.wording import quote
 
+_WAY_OUT = "if no row can affect another's answer, set `batching: on` or pass --batching on"
+
 
 def why_unbatched(model: Runnable, spec: BatchingSpec) -> str | None:
     """Return why the model's requests must run one by one, or None if they may be batched."""
@@ -19,7 +21,7 @@ def why_unbatched(model: Runnable, spec: BatchingSpec) -> str | None:
         f"the input {quote(x.name)} is optional" for x in model.signature.inputs if not x.required
     )
     obstacle = model.batching_obstacle or next(optional, None)
-    return obstacle and f"{obstacle}; set `batching: on` if no row can affect another's answer"
+    return obstacle and f"{obstacle}; {_WAY_OUT}"
 
 
 def log_if_unbatched(version: ModelVersion, spec: BatchingSpec | None) -> None:

@@ -47,7 +47,10 @@ def _problem(name: str, error: BaseException) -> str:
         package = str(error.name).partition(".")[0]
         if extra := _EXTRAS.get(str(error.name)):
             return f"it needs {package}, from the [{extra}] extra: install cortex-serve[{extra}]"
-        return f"it needs {error.name}; install {package} in the version that wrote {name}"
+        return (
+            f"it needs {error.name}; install {package} in the version that wrote {name}, "
+            "or if it is your own module, put its folder on PYTHONPATH"
+        )
     if isinstance(error, AttributeError) and "__main__" in str(error):
         return (
             f"{name} refers to a class or function of the script that wrote it; "
