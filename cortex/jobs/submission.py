@@ -70,8 +70,13 @@ class Submission:
         """Gives the bytes of a usual row."""
         for name in {*order.keep} & {*OWN_KEYS}:
             raise JobError(f"keep: a result has a {quote(name)} of its own; rename that column")
-        if order.reading.types and self._spec.predictor.code is None:
-            raise JobError("types: a bare model's signature gives the type of each column")
+        partitions = {name.casefold() for file in files for name in file.partition}
+        typed = {name.casefold() for name in order.reading.types}
+        if self._spec.predictor.code is None and typed - partitions:
+            raise JobError(
+                "types: a bare model's signature gives the type of each column in a file; "
+                "only a partition column can be given one"
+            )
         return Input(self._jobs.root.stores, files, order, lambda read: read()).first_look()
 
     def _submit(
@@ -103,9 +108,11 @@ class Submission:
             return None
         job = self._jobs.find(owner.job_id)
         if job is None or (job.record.inputs, job.record.order) != (digest, order):
-            if job and _has_failed_with_no_results(job):  # such as one that asked for a flag
+            if job and _may_replace(job, order, digest):
                 self.check(files, order)
-                output.remove(OWNER)
+                output.remove(OWNER)  # first, so that it cannot resume with results missing
+                for name in job.part_names():
+                    job.parts.remove(name)
                 return None
             how = "had other input or options" if job else f"has its state in {owner.state}"
             raise OutputTaken(
@@ -156,13 +163,23 @@ def stop(round: Round) -> bool:
     return was_running
 
 
-def _has_failed_with_no_results(job: Job) -> bool:
-    latest = job.latest()
-    has_failed = (ending := latest.ending()) and ending.outcome in (
-        "enqueue_failed",
-        "worker_error",
+def _may_replace(job: Job, order: Order, digest: str) -> bool:
+    """Tell whether a new job may take over the output folder of one that has failed.
+
+    It may if there are no results, or if they are incomplete and the new job only reads the
+    same files in another way, as when the old one has asked for a flag.
+    """
+    latest, record = job.latest(), job.record
+    ending = latest.ending()
+    if not ending or ending.outcome not in ("enqueue_failed", "worker_error") or latest.presences():
+        return False
+    if not _has_results(job.parts):
+        return True
+    read_anew = msgspec.structs.replace(
+        record.order, reading=order.reading, columns=order.columns, keep=order.keep
     )
-    return bool(has_failed) and not (latest.presences() or _has_results(job.parts))
+    is_incomplete = (total := job.total()) is None or len(job.part_names()) < total.batches
+    return is_incomplete and (record.inputs, read_anew) == (digest, order)
 
 
 def _has_results(folder: Folder) -> bool:

@@ -6,9 +6,11 @@ from datetime import datetime
 from decimal import Decimal
 
 import pandas as pd
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
-from tests.support.models import identity, read_files, write_files
+from tests.support.models import echo, identity, read_files, tensor, write_files
 
 ECHO = "class PythonPredictor:\n    def predict(self, payload): return payload"
 LONG = "12345678901234567.89"
@@ -59,8 +61,8 @@ def test_kept_json_numbers_reach_csv_results_with_their_digits(submit, tmp_path)
 
 def test_failed_rows_are_shown_with_their_digits(works, submit, tmp_path):
     (works.folder / "predictor.py").write_text(ECHO.replace("return payload", "1 / 0"))
-    parquet = pd.DataFrame({"x": [Decimal(LONG)]}).to_parquet()
-    write_files(tmp_path, {"in/a.jsonl": f'{{"x":{LONG}}}', "in/b.parquet": parquet})
+    table = pd.DataFrame({"x": [Decimal(LONG)]}).to_parquet()
+    write_files(tmp_path, {"in/a.jsonl": f'{{"x":{LONG}}}', "in/b.parquet": table})
     assert submit()[0] == 1
     shown = works.job("failures", works.output)
     assert (shown.wait(), shown.log.count(f'"input":{{"x":{LONG}}}')) == (0, 2)
@@ -80,8 +82,49 @@ def test_codes_stay_text_and_an_unclear_column_stops_the_job(works, submit, tmp_
     assert [line["result"] for line in works.results()] == rows
 
 
+def test_typo_among_numbers_fails_its_row_alone(works, submit, tmp_path):
+    write_files(tmp_path, {"in/a.csv": "qty\n" + "5\n" * 59 + "12x\n"})
+    assert submit("--header")[0] == 1
+    *good, bad = works.results()
+    assert [line["result"] for line in good] == [{"qty": 5}] * 59
+    assert 'expected a whole number, got "12x"' in bad["error"]
+
+
+def test_partition_of_digits_feeds_a_text_input(works, submit, tmp_path):
+    table = pa.table({"x": [1.5], "zip": ["10115"], "version": ["2.0"]})
+    parquet.write_to_dataset(table, tmp_path / "in", partition_cols=["zip", "version"])
+    texts = (tensor(name, "object", ["N"]) for name in ("zip", "version"))
+    write_files(tmp_path, {"m.onnx": echo(tensor("x", shape=["N"]), *texts)})
+    status, log = submit("--type", "x=text", target=tmp_path / "m.onnx")
+    assert (status, "signature gives the type" in log) == (1, True)
+    status, log = submit("--type", "version=text", target=tmp_path / "m.onnx")
+    assert status == 0, log
+    assert works.results()[0]["result"] == {"x_out": 1.5, "zip_out": "10115", "version_out": "2.0"}
+
+
+def test_flag_may_be_added_after_some_results_are_written(works, submit, tmp_path):
+    files = {"in/a.csv": "text\none\ntwo\n", "in/b.csv": "text\n" + "so so\n" * 3}
+    write_files(tmp_path, files | {"in/c.csv": "Opinion\nfine\n"})
+    status, log = submit("--batch-size", 1, "--workers", 1)
+    assert (status, "say --header" in log, bool(works.results())) == (1, True, True), log
+    status, log = submit("--batch-size", 1, "--header", "--config", '{"other": 1}')
+    assert (status, "had other input or options" in log) == (1, True)
+    status, log = submit("--batch-size", 1, "--header")
+    assert status == 0, log
+    assert [line["row"] for line in works.results()] == list(range(6))
+
+
+def test_results_of_every_row_are_never_replaced(works, submit, tmp_path):
+    failing = f"{ECHO}\n    def on_job_complete(self): 1 / 0"
+    write_files(tmp_path, {"in/a.csv": "n\n1\n"})
+    (works.folder / "predictor.py").write_text(failing)
+    assert submit()[0] == 1
+    assert "had other input or options" in submit("--type", "n=text")[1]
+    assert works.results() == [{"row": 0, "result": {"n": 1}}]
+
+
 def test_first_row_of_text_is_not_lost(works, submit, tmp_path):
-    texts = ["terrible", "great movie", "would watch again"]
+    texts = ["Great", "10/10", "9/10", "Loved it"]
     write_files(tmp_path, {"in/a.csv": "\n".join(texts), "m.onnx": identity("object", ["N"])})
     for target in (works, tmp_path / "m.onnx"):
         status, log = submit("--output", tmp_path / f"out-{target is works}", target=target)
@@ -97,6 +140,16 @@ def test_pandas_json_is_not_taken_for_one_row(works, submit, tmp_path):
     assert (status, "--orient columns" in log) == (1, True)
     assert submit("--orient", "columns")[0] == 0
     assert [line["result"] for line in works.results()] == rows
+
+
+def test_ordinary_json_is_not_taken_for_a_table(works, submit, tmp_path):
+    message, user = {"data": {"ndarray": [[1, 2]]}}, {"user": {"id": 1, "age": 3}}
+    line = json.dumps(user) + "\n"
+    files = {"a.json": json.dumps([message]), "b.jsonl": line, "c.jsonl": line * 3}
+    write_files(tmp_path / "in", files)
+    status, log = submit()
+    assert status == 0, log
+    assert [line["result"] for line in works.results()] == [message, *[user] * 4]
 
 
 RETURNING = """

@@ -85,6 +85,13 @@ def test_files_as_sources(works, serve, bucket, tmp_path):
     rows = [each["result"][0] for each in works.results("set")]
     assert rows == [{"n": 1, "city": "Rome"}, {"n": 2, "city": "Rome"}]
 
+    bucket.put("in/delta/0.json", b"1")
+    bucket.put("in/delta/_delta_log/0.crc", b"{}")
+    for prefix in ("in/delta/", "in/delta", "in"):
+        source |= {"s3_paths": [f"{bucket.url}/{prefix}"]}
+        reply = server.post(json={"workers": 1, "delimited_files": source})
+        assert (reply.status_code, "export the table" in reply.text) == (400, True)
+
 
 def test_what_a_caller_may_not_ask_for(works, serve, tmp_path):
     allowed = works.put("data/a.json", [1]).removesuffix("/a.json")

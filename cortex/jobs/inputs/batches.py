@@ -3,9 +3,10 @@
 import json
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from decimal import Decimal
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -17,11 +18,11 @@ from cortex.jobs.inputs.cells import Evidence
 from cortex.jobs.inputs.csv_rows import csv_rows
 from cortex.jobs.inputs.files import Attempt, Source
 from cortex.jobs.inputs.json_rows import json_rows
-from cortex.jobs.inputs.orients import refuse_whole_table, table_rows
+from cortex.jobs.inputs.orients import has_several_values, refuse_whole_table, table_rows
 from cortex.jobs.inputs.parquet_rows import parquet_rows
 from cortex.jobs.inputs.partitions import Partitions
 from cortex.jobs.state.notes import Table
-from cortex.jobs.state.records import CellType, InputFile, Order
+from cortex.jobs.state.records import CellType, InputFile, InputFormat, Order
 from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
@@ -44,6 +45,13 @@ class Rows(Struct, frozen=True):
         return f"[{','.join(self.rows)}]".encode()
 
 
+class ColumnTypes(Struct, frozen=True):
+    """The type of each CSV column, and the reason for each type that is unclear."""
+
+    types: dict[str, CellType]
+    doubts: dict[str, str]
+
+
 class Input:
     """Each method raises BadInput or StorageError."""
 
@@ -59,10 +67,9 @@ class Input:
         self._stops_on_doubt = stops_on_doubt
         self._wanted = (*order.keep, *order.columns, *order.reading.types)
         self._partitions = Partitions(files, order.reading.types)
-        self._doubts: dict[str, str] = {}  # which `column_types` has found, for `batches`
 
-    def batches(self, size: int, types: Mapping[str, CellType] | None = None) -> Iterator[Rows]:
-        """One may span files that have the same columns. A bare model has no `types`."""
+    def batches(self, size: int, columns: ColumnTypes | None = None) -> Iterator[Rows]:
+        """Yield batches, which may span files of the same columns. A bare model gives no types."""
         batch, weight = Rows(None, []), 0
         first: tuple[str, ...] = ()
         for file in self._files:
@@ -70,13 +77,13 @@ class Input:
                 table, rows = self._open(file, first)
                 if table:
                     table, rows = _in_order(table, rows, first := first or table.columns)
-                    if types is None and not self._order.columns:
+                    if columns is None and not self._order.columns:
                         _require_alike(table.columns, first)
                     if not table.is_text:
                         rows = map(_json_of, rows)
-                if table and table.is_text and types is not None:
-                    kinds = tuple(types[name] for name in table.columns)
-                    table = replace(table, types=kinds, doubts=self._doubts)
+                if table and table.is_text and columns is not None:
+                    kinds = tuple(columns.types[name] for name in table.columns)
+                    table = replace(table, types=kinds, doubts=columns.doubts)
                 if table != batch.table:
                     yield from [batch] if batch.rows else ()
                     batch, weight = Rows(table, []), 0
@@ -107,7 +114,7 @@ class Input:
         what = urls.shown(files[0].url) if len(files) == 1 else "the input"
         raise BadInput(f"{what} has no rows")
 
-    def column_types(self) -> dict[str, CellType]:
+    def column_types(self) -> ColumnTypes:
         """From every row of CSV, as the last may be the first to start with a zero."""
         evidence, given = defaultdict[str, Evidence](Evidence), self._order.reading.types
         first: tuple[str, ...] = ()
@@ -122,12 +129,12 @@ class Input:
                     whole = (row for row in some if len(row) == len(header) and row != header)
                     for each, cells in zip(seen, zip(*whole, strict=True), strict=False):
                         each.add(cells, table.decimal)
-        types = {}
+        types, doubts = {}, {}
         for name, each in evidence.items():
             types[name], doubt = (given[name], None) if name in given else each.verdict()
             if doubt and self._stops_on_doubt:
-                self._doubts[name] = doubt
-        return types
+                doubts[name] = doubt
+        return ColumnTypes(types, doubts)
 
     def _open(
         self, file: InputFile, first: Sequence[str] = ()
@@ -150,7 +157,7 @@ class Input:
         else:
             rows = json_rows(source)
             if self._stops_on_doubt and not (reading.orient or reading.format == "jsonl"):
-                rows = refuse_whole_table(source, rows)
+                rows = refuse_whole_table(source, rows, lambda: source.format == self._lines_format)
             return None, self._partitions.in_objects(file, rows)
         for name, count in Counter(table.columns).items():
             if count > 1 and name:
@@ -162,6 +169,16 @@ class Input:
             table = replace(table, columns=_spelled(table.columns, wanted))
             _require(wanted, table.columns, "column")
         return table, rows
+
+    @cached_property
+    def _lines_format(self) -> InputFormat | None:
+        """Return the format of the largest file, if that file has several JSON values."""
+        file = max(self._files, key=lambda each: each.size)
+        with suppress(BadInput), _named(file):  # its fault is reported when it is read in turn
+            source = Source(self._stores, file, self._order.reading, self._attempt)
+            if source.format not in ("csv", "parquet") and has_several_values(source):
+                return source.format
+        return None
 
     def _check_types(self, table: Table | None) -> None:
         """Refuse a `--type` that would do nothing."""

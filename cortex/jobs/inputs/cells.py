@@ -26,6 +26,7 @@ _LABEL = re.compile(r"[^\W\d][^\s\d]*\d|[A-Z][^a-z\d]*\d+$|\d+[-/_]?[^\W\d]")
 _PLACEHOLDER = re.compile(r"[-?.*\u2013\u2014]+|#[a-z/0]+[!?]")  # for a gap, or a formula's error
 _NUMERIC = ("integer", "long", "number", "exponent")
 _STRAY_SHARE = 0.01
+_LABEL_SHARE = 0.2  # fewer labels among numbers may be typos
 _DIGITS, _DECIMALS = re.compile(r"[0-9-]*"), re.compile(r"[0-9.eE+-]*")
 _NOT_PLAIN = re.compile(r"\n(-?[0+][0-9]|-?[0-9]{16}|[0-9]+[eE][0-9])")
 _EXACT_FLOATS = 2**53
@@ -123,7 +124,7 @@ class Evidence:
         kinds = self._kinds
         numbers = sum(kinds[x] for x in _NUMERIC)
         typed, filled = max(numbers, kinds["boolean"]), kinds.total() - kinds["silent"]
-        if kinds["code"] or 2 * typed <= filled or kinds["label"] > filled * _STRAY_SHARE:
+        if kinds["code"] or 2 * typed <= filled or kinds["label"] >= max(filled * _LABEL_SHARE, 2):
             return "text", None
         kind: CellType = "number" if kinds["number"] or kinds["exponent"] else "integer"
         kind, others = (kind, ["boolean"]) if typed == numbers else ("boolean", list(_NUMERIC))

@@ -32,6 +32,10 @@ _COMPRESSED = re.compile(rb"BZh[1-9]1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd")
 Attempt = Callable[[Callable[[], bytes]], bytes]
 
 
+class RowTooLarge(BadInput):
+    """A line or a JSON value is longer than MAX_ROW_BYTES."""
+
+
 def format_by_name(url: str) -> InputFormat | None:
     return _SUFFIXES.get(urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2])
 
@@ -116,5 +120,5 @@ def lines_of(text: IO[str]) -> Iterator[str]:
     read = text.readline
     while line := read(MAX_ROW_BYTES):
         if len(line) == MAX_ROW_BYTES:
-            raise BadInput("a line is over the limit of 64 MiB; is --input-format right?")
+            raise RowTooLarge("a line is over the limit of 64 MiB; is --input-format right?")
         yield line

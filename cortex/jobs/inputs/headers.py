@@ -10,6 +10,8 @@ from cortex.lib.errors import BadInput
 from cortex.lib.wording import listing
 
 NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_DATE = r"([0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{2,4})([T ][0-9]+:.*)?"
+_TYPED = re.compile(rf"{NUMBER.pattern}|{_DATE}|true|false|nan|\[[-+0-9.e,\s\[\]]*\]", re.I)
 _SAMPLE_ROWS = 100
 _LONG_COUNT = 4  # so many numbers that count up are no accident
 _NOT_IN_A_NAME = re.compile(r"[.!?]$|[@,]|://|(\s+\S+){3}")
@@ -47,11 +49,18 @@ def is_proven(names: Sequence[str], rows: Sequence[Sequence[str]], known: Collec
     sample = [row for row in rows[:_SAMPLE_ROWS] if len(row) >= len(names)]
     columns = [(name, [row[at].strip() for row in sample]) for at, name in enumerate(names)]
     numbered = [each for each in columns if each[0].isdecimal()]
-    if len(numbered) >= _LONG_COUNT or any(_stands_out(*each) for each in columns):
+    # A lone column is often free text, where "10/10" or "5 stars" may follow "Great".
+    telling = columns if len(columns) > 1 else [x for x in columns if _are_typed(x[1])]
+    if len(numbered) >= _LONG_COUNT or any(_stands_out(*each) for each in telling):
         return True
     if any(_is_like_data(*each) for each in columns):
         raise unclear_header(names)
     return bool(numbered) or any(map(_is_usual_name, names))
+
+
+def _are_typed(cells: Sequence[str]) -> bool:
+    """Tell whether each filled cell is a number, a list of numbers, a date or a boolean."""
+    return all(cell.lower() in MISSING or _TYPED.fullmatch(cell) for cell in cells)
 
 
 def _form(cell: str) -> Literal["number", "boolean", "code", "text"]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO
 
-from cortex.jobs.inputs.files import HEAD_BYTES, MAX_ROW_BYTES, Source, lines_of
+from cortex.jobs.inputs.files import HEAD_BYTES, MAX_ROW_BYTES, RowTooLarge, Source, lines_of
 from cortex.lib.errors import BadInput
 
 _BLANK = " \t\r\n\ufeff\x1a"  # files that were joined may have the last two in the middle
@@ -104,7 +104,7 @@ class _Scanner:
             except RecursionError:
                 raise self._error("it is nested too deeply") from None
             if len(self._text) - self._at > MAX_ROW_BYTES:
-                raise self._error("a row is over the limit of 64 MiB")
+                raise self._error("a row is over the limit of 64 MiB", RowTooLarge)
             self._read()
 
     def _read(self) -> None:
@@ -113,8 +113,8 @@ class _Scanner:
         more = self._stream.read(max(HEAD_BYTES, len(rest)))
         self._text, self._at, self._is_at_end = rest + more, 0, not more
 
-    def _error(self, problem: str) -> BadInput:
+    def _error(self, problem: str, kind: type[BadInput] = BadInput) -> BadInput:
         line = self._line + self._text.count("\n", 0, self._at)
         if self._text.startswith(("//", "/*", "#", "```"), self._at):
             problem += "; JSON has no comments or Markdown fences, so remove that one"
-        return BadInput(f"malformed JSON at line {line}: {problem}")
+        return kind(f"malformed JSON at line {line}: {problem}")

@@ -39,11 +39,8 @@ def named_files(
 
     def in_folder(url: str) -> list[Entry]:
         entries = list(stores.of(url).walk(url))
-        if any(_TABLE_LOG.search(x.name) for x in entries):
-            raise BadInput(
-                f"{urls.shown(url)} holds a Delta, Hudi or Iceberg table, whose files keep rows "
-                "that were deleted or replaced; export the table as plain Parquet"
-            )
+        for entry in entries:
+            _refuse_table_log(url, entry.name)
         every = [x for x in entries if _is_data(x, output)]
         files = [x for x in every if takes_any or format_by_name(x.url)]
         if not files:
@@ -55,6 +52,16 @@ def named_files(
 
     found = (file_or_folder(x, lambda url: [stores.of(url).stat(url)], in_folder) for x in places)
     return as_inputs(entry for entries in found for entry in entries)
+
+
+def _refuse_table_log(place: str, name: str) -> None:
+    """Raise BadInput if a file found at this place is in the log of a table."""
+    if _TABLE_LOG.search(name):
+        raise BadInput(
+            f"{urls.shown(place)} holds a Delta, Hudi or Iceberg table, whose files keep rows "
+            "that were deleted or replaced; export the table as plain Parquet, "
+            "or name a path that leaves it out"
+        )
 
 
 def _is_data(entry: Entry, output: str | None) -> bool:
@@ -98,14 +105,16 @@ class Fence:
         includes: Sequence[Glob],
         excludes: Sequence[Glob],
     ) -> Iterator[Entry]:
-        """Each once. Raises HTTPError or StorageError."""
+        """Yield each matching file once. Raises HTTPError, BadInput or StorageError."""
         admitted = list(dict.fromkeys(map(self.admit, prefixes)))
         for prefix in admitted:
             if any(prefix != other and prefix.startswith(other) for other in admitted):
                 continue
             for entry in stores.writable(prefix).starting_with(prefix):
+                name = entry.url[prefix.rfind("/") + 1 :]
+                _refuse_table_log(prefix, name)  # before the globs, which may hide the log
                 if includes and not any(each.matches(entry.url) for each in includes):
                     continue
                 is_excluded = is_litter(entry.name) or any(x.matches(entry.url) for x in excludes)
                 if not is_excluded and self._real(entry.url):  # no link leads out
-                    yield replace(entry, name=entry.url[prefix.rfind("/") + 1 :])
+                    yield replace(entry, name=name)

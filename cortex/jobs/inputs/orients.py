@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
-from cortex.jobs.inputs.files import Source
+from cortex.jobs.inputs.files import RowTooLarge, Source
+from cortex.jobs.inputs.json_rows import json_rows
 from cortex.jobs.state.notes import Table
 from cortex.jobs.state.records import Orient
 from cortex.lib.errors import BadInput, InputError
@@ -23,21 +24,34 @@ _EXPECTED = {
 Parts = tuple[list[str], Sequence[Any], list[list[Any]]]  # column names, row labels and rows
 
 
-def refuse_whole_table(source: Source, rows: Iterator[str]) -> Iterator[str]:
-    """Return the rows, unless the file's only value looks like a table. Raises BadInput."""
+def has_several_values(source: Source) -> bool:
+    """Tell whether a JSON file holds values one after another, and not one array or object."""
+    is_array = source.format == "json" and source.head.lstrip().startswith("[")
+    return not is_array and len(list(islice(json_rows(source), 2))) == 2
+
+
+def refuse_whole_table(
+    source: Source, rows: Iterator[str], is_shard: Callable[[], bool]
+) -> Iterator[str]:
+    """Return the rows, unless the file's only value looks like a table. Raises BadInput.
+
+    `is_shard` tells whether the job's other files show that each value is a row.
+    """
     try:
         first = list(islice(rows, 2))
-    except BadInput as error:
-        if "64 MiB" in str(error) and _LIKE_A_TABLE.match(source.head):
+    except RowTooLarge as error:
+        if _LIKE_A_TABLE.match(source.head):
             raise BadInput(f'{error}; write a table with to_json(orient="records")') from None
         raise
-    value = _parsed(first[0]) if len(first) == 1 else None
-    if isinstance(value, dict) and (flags := _flags_for(value)):
+    value: Any = _parsed(first[0]) if len(first) == 1 else None
+    is_object = isinstance(value, dict) and source.head.lstrip().startswith("{")  # in no array
+    if is_object and (flags := _flags_for(value)) and not is_shard():
         raise BadInput(
             f"it is one object that looks like a table from pandas; say {flags}, "
             "or --orient records if it is one row"
         )
-    if source.format == "jsonl" and isinstance(value, list) and value and type(value[0]) is dict:
+    is_records = isinstance(value, list) and value and type(value[0]) is dict
+    if source.format == "jsonl" and is_records and not is_shard():
         raise BadInput(
             "its only line is an array of objects; say --orient records if they are the rows, "
             "or --input-format jsonl if it is one row"

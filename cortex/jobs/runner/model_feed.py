@@ -6,6 +6,7 @@ from typing import Any, cast
 from cortex.jobs.inputs.cells import Unfit, read_column
 from cortex.jobs.inputs.headers import unclear_header
 from cortex.jobs.runner.rows import Rows, TableRows
+from cortex.jobs.state.notes import Table
 from cortex.jobs.state.records import CellType, Order
 from cortex.lib.errors import InputError, JobError
 from cortex.lib.log import logger
@@ -60,6 +61,8 @@ class Feeder:
             columns = [column(name) for name in chosen]
             if table and table.is_text:
                 columns = [_typed(cells, kind, table.decimal) for cells in columns]
+            elif table and kind.dtype.kind not in _TYPES:
+                columns = [_as_text(*each, table) for each in zip(chosen, columns, strict=True)]
             try:
                 array = to_array(columns, kind.dtype, fill)
             except Misfit as misfit:
@@ -129,6 +132,13 @@ def _typed(cells: list[str], kind: TensorType, decimal: str) -> list[Any]:
     if cell_type != "text" and type(values[0]) is Unfit and cells[0].lstrip().startswith("["):
         return list(map(_vector, cells))
     return values
+
+
+def _as_text(name: str, cells: list[Any], table: Table) -> list[Any]:
+    """Return the whole numbers of a partition column as text, as its folders have them."""
+    if name.casefold() not in map(str.casefold, table.implied):
+        return cells
+    return [str(cell) if type(cell) is int else cell for cell in cells]
 
 
 def _vector(cell: str) -> object:

@@ -31,6 +31,7 @@ from cortex.lib.storage.stores import Stores
 JOB_ID = re.compile(r"[0-9a-f]{20}")
 MAX_RECENT = 20
 OWNER = "_job.json"
+_PART = re.compile(r"results-[0-9]{9}\.jsonl")
 _ACTIVE = re.compile(rf"({JOB_ID.pattern})\.([0-9]+)")
 
 
@@ -92,6 +93,10 @@ class Job:
     def total(self) -> Total | None:
         """Once the input has been read to its end."""
         return Total(0, 0) if self.record.is_task else self.folder.get("total.json", Total)
+
+    def part_names(self) -> list[str]:
+        """Return the names of the files in `parts` that hold a batch's results."""
+        return list(filter(_PART.fullmatch, self.parts.names()))
 
     def has_its_output(self) -> bool:
         """Not if that has been removed, or is on another machine."""

@@ -5,7 +5,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.batches import Input
+from cortex.jobs.inputs.batches import ColumnTypes, Input
 from cortex.jobs.state.jobs import Round
 from cortex.jobs.state.notes import BatchNote, write_note
 from cortex.jobs.state.records import CellType, Inputs, Total
@@ -83,19 +83,20 @@ class Sender:
             raise Left
         return self._patiently(read)
 
-    def _types(self, source: Input) -> dict[str, CellType] | None:
+    def _types(self, source: Input) -> ColumnTypes | None:
         """A bare model's signature gives them later."""
         predictor = self._spec.predictor
         if predictor.code is None and not predictor.has_handlers:
             return None
-        types, given = source.column_types(), self._job.record.order.reading.types
+        found, given = source.column_types(), self._job.record.order.reading.types
+        types = dict(found.types)
         for field in predictor.signature.inputs if predictor.signature else ():
             if field.name in types and field.name not in given:
                 types[field.name] = _TYPES.get(field.type.replace("bfloat", "float")[:3], "text")
         for kind in sorted(set(types.values())):
             names = listing(name for name, each in types.items() if each == kind and name)
             logger.info("columns read as %s: %s", kind, names)
-        return types
+        return replace(found, types=types)
 
     def _note(self, index: int) -> BatchNote:
         return BatchNote(self._job.record.api_name, self._job.id, self._round.number, index)

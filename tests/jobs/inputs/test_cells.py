@@ -54,8 +54,8 @@ def column(read):
         (["1", "-007"], ["1", "-007"]),
         (["1.5", "12E3"], ["1.5", "12E3"]),
         (["1", "9" * 101], ["1", "9" * 101]),
-        (["1", "2", "12A"], ["1", "2", "12A"]),
-        (["250.1", "401.9", "V58.6"], ["250.1", "401.9", "V58.6"]),
+        (["1", "2", "12A"], [1, 2, unfit("a whole number", "12A")]),
+        (["1"] * 8 + ["12A", "V58.6"], ["1"] * 8 + ["12A", "V58.6"]),
         (["1", "2", "12 kg"], [1, 2, unfit("a whole number", "12 kg")]),
         (["1.5", "2", "about 3"], [1.5, 2.0, unfit("a number", "about 3")]),
         (["1", "?", "-"], [1, unfit("a whole number", "?"), unfit("a whole number", "-")]),
@@ -84,6 +84,7 @@ def test_type_is_set(column, kind, cells, values):
     ("cells", "doubt"),
     [
         (["1", "2", "3", "x y", "z"], '2 of its 5 cells are no integer, such as "x y"'),
+        (["1"] * 9 + ["12x", "l2"], '2 of its 11 cells are no integer, such as "12x"'),
         (["true"] * 3 + ["2", "3"], '2 of its 5 cells are no boolean, such as "2"'),
         (["7", "1E5"], '"1E5" may be a number or a code'),
         (["0.5", "1.5", "9" * 17], f'it has fractions, and "{"9" * 17}" is too long for a float'),
@@ -96,7 +97,7 @@ def test_type_is_in_doubt(files, cells, doubt):
 
 def test_last_row_of_the_last_file_counts_towards_the_type(files):
     named = {"a.csv": "zip\n" + "10115\n" * 25_000, "b.csv": "zip\n10115\n01067\n"}
-    assert files(named).input.column_types() == {"zip": "text"}
+    assert files(named).input.column_types().types == {"zip": "text"}
 
 
 @pytest.mark.parametrize(

@@ -160,6 +160,24 @@ def test_first_row_that_looks_like_data_is_not_taken_for_names(fault, data):
     assert fault(data).endswith("may be names or data; say --header or --no-header")
 
 
+@pytest.mark.parametrize(
+    ("cells", "is_proof"),
+    [
+        (["1", "", "NA", "nan", "-2.5e3"], True),
+        (["2024-01-31", "2024-01-31T10:00:00Z", "31.01.2024", "1/31/24 10:00"], True),
+        (["TRUE", "false"], True),
+        (['"[1, 2]"'], True),
+        (["10/10", "9/10"], False),
+        (["5 stars", "4 stars", "1 star"], False),
+        (["10", "9", "Loved it"], False),
+        (["NA"], False),
+    ],
+)
+def test_word_above_one_column_is_a_header_only_above_typed_cells(files, cells, is_proof):
+    ((rows, _),) = files({"a.csv": "\n".join(["Great", *cells])}).batches()
+    assert rows.table.is_header_assumed is not is_proof
+
+
 def test_later_file_with_no_header_is_noticed(files):
     made = files({"a.csv": "text\nGood.\n", "b.csv": "Bad.\nFine.\n"})
     assert made.fault("b.csv").startswith('its first row, "Bad.", may be names or data')

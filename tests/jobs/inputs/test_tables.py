@@ -141,6 +141,12 @@ def test_series_is_a_table_of_one_column(read, fault, orient):
     assert read(data, "a.json", orient=orient) == [{"0": 5}, {"0": 6}]
 
 
+def test_table_is_noticed_beside_other_tables_and_other_formats(files):
+    table, rows = '{"a": {"0": 1}}', '{"a": 1}\n' * 9
+    for other in ({"b.json": table}, {"b.json": "[" + "1," * 20 + "1]"}, {"b.jsonl": rows}):
+        assert "--orient columns" in files({"a.json": table, **other}).fault("a.json")
+
+
 def test_records_on_one_line_of_json_lines_are_not_taken_for_one_row(read, fault):
     data = pd.DataFrame(ROWS).to_json(orient="records")
     assert "--orient records" in fault(data, "a.jsonl")
