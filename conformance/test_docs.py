@@ -30,7 +30,7 @@ def words_for(bucket):
 
 
 def begin_rollout(shell):
-    version = max(int(each.name) for each in (shell.folder / "m").iterdir()) + 1
+    version = max(int(each.name) for each in (shell.folder / "m").glob("[0-9]*")) + 1
     publishing.publish(shell.folder / f"m/{version}", publishing.version(version))
     shell.server.expect(f"version {version} .* is a canary")
 

@@ -33,6 +33,7 @@ class Shell(ExitStack):
         for name in STAND_INS:
             (tools / name).chmod(0o755)
         self.variables = os.environ | variables | {"CURL_HOME": str(tools)}
+        self.variables |= {"MAKEFLAGS": "", "ARGS": ""}  # those of `make conformance`
         self._use(Path(sys.executable).parent)
         self.callback(self._stop)
 

@@ -1,5 +1,6 @@
 """Makes a bare model's inputs out of rows. Its signature gives each CSV column a type."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -94,7 +95,9 @@ class Feeder:
         if len(self._required) != 1:
             if missing or not keys:  # or every row would be scored with the inputs' defaults
                 needed = listing(missing or self._inputs)
-                raise JobError(f"the model needs the columns {needed}; got {listing(names)}")
+                problem = f"the model needs the columns {needed}; got {listing(names)}"
+                is_unnamed = order.reading.has_header is False
+                raise JobError(problem + "; add a header row that names them" * is_unnamed)
             return sources
         field = self._required[0]
         declared = cast(TensorType, field.type).shape
@@ -120,10 +123,10 @@ def _mismatch(name: str, declared: Shape, features: tuple[str, ...]) -> str:
     start = f"the input {quote(name)} has the shape {shapes.show(declared)}"
     if _takes(len(features), (1, *declared[1:])):
         return f"{start}; export the model with a first dimension of 1, or of any size"
-    return (
-        f"{start}, and there are {len(features)} columns for it: {listing(features)}; "
-        "leave some out with --keep, or name those that it takes with --columns"
-    )
+    start += f", and there are {len(features)} columns for it: {listing(features)}"
+    if len(features) < math.prod(size for size in declared[1:] if isinstance(size, int)):
+        return f"{start}; name all that it takes with --columns, which may include those of --keep"
+    return f"{start}; leave some out with --keep, or name those that it takes with --columns"
 
 
 def _typed(cells: list[str], kind: TensorType, decimal: str) -> list[Any]:

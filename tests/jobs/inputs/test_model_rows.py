@@ -118,6 +118,11 @@ def test_inputs_are_found_by_name_and_gaps_are_filled(score):
             "leave some out with --keep, or name those that it takes with --columns",
         ),
         (
+            identity(shape=["N", 4]),
+            'the input "x" has the shape [N, 4], and there are 3 columns for it: "a", "b", "c"; '
+            "name all that it takes with --columns, which may include those of --keep",
+        ),
+        (
             identity(shape=[8, 3]),
             'the input "x" has the shape [8, 3]; '
             "export the model with a first dimension of 1, or of any size",
@@ -139,6 +144,11 @@ def test_columns_that_fit_no_row_end_the_job(score, model, message):
     with pytest.raises(JobError) as caught:
         score(model, "a,b,c\n1,2,3\n")
     assert str(caught.value) == message
+
+
+def test_named_inputs_ask_for_a_header_row(score):
+    with pytest.raises(JobError, match="add a header row that names them"):
+        score(echo(tensor("a"), tensor("b")), "1,2\n", has_header=False)
 
 
 def test_rows_that_would_affect_each_other_run_apart(score):
