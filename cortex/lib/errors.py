@@ -7,7 +7,8 @@ CortexError
 │   ├── ModelError
 │   │   ├── Inconclusive *
 │   │   └── Refused
-│   │       └── LiveModelRefused
+│   │       └── FailedExamples
+│   │           └── LiveModelRefused
 │   ├── UserCodeError
 │   ├── JobError
 │   │   └── BadInput
@@ -74,7 +75,11 @@ class Refused(ModelError):
     """A version has failed the gate, and stays out until its files or the project change."""
 
 
-class LiveModelRefused(Refused):
+class FailedExamples(Refused):
+    """A version has failed its examples or the project's, which any project file may cause."""
+
+
+class LiveModelRefused(FailedExamples):
     """Examples have been added to a version that served, and its model fails them."""
 
 

@@ -118,8 +118,9 @@ class _Loader:
                 if gate.project:
                     logger.info("%d of %d examples have passed", *[len(gate.project)] * 2)
         else:
+            is_job = self._job_spec is not None
             self._supply = supply = Supply(
-                spec, self._setting, lambda: self._names, self._stamp(), is_thorough
+                spec, self._setting, lambda: self._names, self._stamp(), is_thorough, is_job
             )
             build, is_lazy = self._blueprint()
             supply.start(partial(self._assemble, build), is_lazy=is_lazy)
@@ -136,9 +137,10 @@ class _Loader:
 
         A job's own config is no change to the project, so such a job heeds every refusal.
         """
-        if self._setting.state_dir is None or (self._job_spec and self._job_spec.get("config")):
+        state_dir = self._setting.state_dir
+        if state_dir is None or (self._job_spec and self._job_spec.get("config")):
             return None
-        return stamp_project(self._spec, self._home, self._setting.cache.root)
+        return stamp_project(self._spec, self._home, self._setting.cache.root, state_dir)
 
     def _assemble(self, build: Callable[[], Predictor]) -> Gate | None:
         spec, supply, predictor = self._spec, self._supply, build()

@@ -67,13 +67,15 @@ class Supply:
         names: Callable[[], Mapping[str, Any]],
         project: ProjectStamp | None,
         is_thorough: bool,
+        is_job: bool = False,
     ) -> None:
         assert spec.predictor.models is not None
         self._spec, self._setting = spec, setting
         self._models = models = handed_over(spec, spec.predictor.models, setting.model_dir)
         self._bundles = Bundles(setting.cache.root, setting.cache.stores, external_files)
         self._follower = follower = Follower(spec, models, self._bundles, setting.connect or _alone)
-        self._prover = Prover(spec, models, follower, is_thorough=is_thorough)
+        self._prover = Prover(spec, models, follower, is_thorough=is_thorough, is_job=is_job)
+        follower.check_first_use = self._prover.check_first_use
         self._served: list[str] = []  # the models that TF Serving has already
         self.catalogue, self.decide = follower.catalogue, follower.steward.decide
         self.lone = models.named[0].name if models.lone else None
@@ -131,6 +133,7 @@ class Supply:
         for source in filter(None, [self._models.folder, *(x.path for x in self._models.named)]):
             with suppress(StorageError):
                 self._bundles.sweep(source)
+        self._bundles.sweep_orphans()
         self._prover.follow()
 
     def is_stored(self, model: str) -> bool:

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 from cortex.lib.lifecycle.protocol import Follow, Plan, Plans, Steward
 from cortex.lib.lifecycle.rollout import Rollout, Shadow
-from cortex.lib.lifecycle.routes import Routes
+from cortex.lib.lifecycle.routes import FirstUseCheck, Routes
 from cortex.lib.lifecycle.shelf import Shelf
 from cortex.lib.model.catalogue import Catalogue
 from cortex.lib.model.edition import Edition
@@ -26,6 +26,7 @@ class Follower:
         self.shelf = Shelf(bundles, models.cache_size, models.disk_cache_size)
         self.trials: SimpleQueue[Edition] = SimpleQueue()
         self.shadow: Shadow | None = None
+        self.check_first_use: FirstUseCheck = lambda edition, holder: None  # set before any plan
         self._spec = spec
         self._models = models
         self._lock = threading.Condition()  # guards the three below
@@ -92,7 +93,8 @@ class Follower:
             self._lock.notify_all()
 
     def _add(self, name: str) -> Routes:
-        routes = Routes(self._models.of(name), self._spec.shown(name), self.shelf, self.steward)
+        model, shown = self._models.of(name), self._spec.shown(name)
+        routes = Routes(model, shown, self.shelf, self.steward, self.check_first_use)
         self._routes[name] = self.catalogue.models[name] = routes
         return routes
 

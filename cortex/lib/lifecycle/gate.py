@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.lib.errors import Inconclusive, ModelError, Refused, SpecError
+from cortex.lib.errors import FailedExamples, Inconclusive, ModelError, Refused, SpecError
 from cortex.lib.examples.comparison import Heard, differences
 from cortex.lib.examples.format import Example, read_examples
 from cortex.lib.model.edition import Edition
@@ -86,4 +86,4 @@ def _refuse(failures: list[str], count: int) -> None:
     if failures:
         more = "; ..." if len(failures) > MAX_REPORTED else ""
         shown = "; ".join(failures[:MAX_REPORTED])
-        raise Refused(f"{len(failures)} of {count} examples failed: {shown}{more}")
+        raise FailedExamples(f"{len(failures)} of {count} examples failed: {shown}{more}")

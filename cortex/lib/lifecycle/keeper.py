@@ -9,7 +9,6 @@ from cortex.lib.errors import (
     AccessDenied,
     Conflict,
     Inconclusive,
-    LiveModelRefused,
     ModelError,
     ObjectChanged,
     Refused,
@@ -97,7 +96,7 @@ class Keeper:
                     self._rule(track.plan.trial, Verdict(False, reason))
             self.excuse(worker)
         if crash:  # the supervisor's main thread is not to wait for storage
-            threading.Thread(target=self._save, name="cortex-verdicts", daemon=True).start()
+            self._save_in_background()
 
     def finish_saving(self) -> None:
         """Gives a write that is under way a moment to end."""
@@ -125,6 +124,9 @@ class Keeper:
         with self._lock:
             if was_tried := self._trying.get(worker) == edition:
                 del self._trying[worker]
+        if isinstance(problem, ObjectChanged) and self._quorum and self._renew(edition):
+            return True
+        with self._lock:
             is_replaced = False
             if problem is not None:
                 is_replaced = self._fail(edition, problem)
@@ -137,9 +139,24 @@ class Keeper:
                         track.passed.add(worker)
             if problem is not None and not self._quorum:
                 self._require_models()
-        if was_tried:  # any other report may come from a request, which is not to wait
+        if was_tried:
             self._save()
+        elif self._quorum:  # a request is not to wait for storage
+            self._save_in_background()
         return is_replaced
+
+    def _renew(self, edition: Edition) -> bool:
+        """Has a version tried anew if only its files' ctimes have changed, and says if it is."""
+        renewed, track = edition.with_new_ctimes(), self._tracks.get(edition.model)
+        if track is None or renewed == edition:
+            return False
+        self._digest(track, track.to_identify((renewed,)))
+        with self._lock:
+            if self._tracks.get(edition.model) is not track:
+                return False
+            with self._changing(edition.model):
+                track.renew(edition, renewed)
+            return track.plan.trial == renewed
 
     def waive(self, worker: Follow, edition: Edition) -> None:
         with self._lock:
@@ -166,7 +183,7 @@ class Keeper:
                 raise UnknownModel(f"no model named {quote(shown)}; {suggest(shown, tracks)}")
             edition = track.plan.trial if track.plan.is_rolling else None
             if edition is None and promote:
-                edition = next(iter(track.kept_out()), None)
+                edition = next(iter(track.promotable()), None)
             if edition is None:
                 raise Conflict(f"{quote(shown)} has no rollout under way; see GET /models")
             if promote and track.is_refused(edition):
@@ -207,9 +224,10 @@ class Keeper:
                     del self._tracks[name]
                     self._tell(name, None)
             for track in new:
-                for edition in track.kept_out():
-                    logger.warning("%s stays out: %s", _title(track, edition), track.error(edition))
-            undecided = [name for name, x in tracks.items() if x.plan.is_rolling or x.kept_out()]
+                for edition in track.promotable():
+                    text = "%s stays out: %s. To try it again, POST /admin/models/%s/promote"
+                    logger.warning(text, _title(track, edition), track.error(edition), track.name)
+            undecided = [name for name, x in tracks.items() if x.plan.is_rolling or x.promotable()]
             is_unsettled = any(track.unsettled for track in self._tracks.values())
         self._save(undecided)
         return is_unsettled
@@ -264,15 +282,15 @@ class Keeper:
         track.errors[key] = str(problem)
         is_passing = isinstance(problem, StorageError | Inconclusive)
         if not is_trial and self._quorum:
-            # It is left in place, for each use to try again, unless another can do better.
-            if is_passing or key in track.proven or not track.has_fallback(edition):
+            # It is left in place, for each use to try again, unless it is refused or can give way.
+            may_leave = isinstance(problem, Refused) or track.has_fallback(edition)
+            if is_passing or key in track.proven or not may_leave:
                 return False
         elif not is_trial and key in track.proven and not isinstance(problem, ObjectChanged):
             return False
         with self._changing(edition.model):
             if isinstance(problem, Refused):
-                covers_version = isinstance(problem, LiveModelRefused)
-                track.refuse(edition, str(problem), covers_version=covers_version)
+                track.refuse(edition, problem)
             else:
                 (track.postponed if is_passing else track.failed).add(key)
             if not is_trial and self._quorum:
@@ -354,6 +372,10 @@ class Keeper:
                 raise
             logger.warning("starting with no record of refused versions: %s", error)
             return {}
+
+    def _save_in_background(self) -> None:
+        if self._unsaved:
+            threading.Thread(target=self._save, name="cortex-verdicts", daemon=True).start()
 
     def _save(self, undecided: Iterable[str] = ()) -> None:
         """Writes the records that have changed, and reads those of the `undecided` models again.

@@ -29,15 +29,15 @@ def chosen(choice: Choice, editions: Iterable[Edition]) -> Editions:
 
 
 def next_step(
-    choice: Choice, offered: Collection[Edition], serving: Editions, barred: Container[str]
+    choice: Choice, offered: Collection[Edition], serving: Editions, skipped: Container[str]
 ) -> Step:
     """Nothing leaves before what replaces it has been admitted, so a model is never without one.
 
-    `barred` has the keys of those that may not be tried. One that serves stays, barred or not.
+    `skipped` has the keys of those that may not be tried. One that serves stays anyway.
     """
     in_storage = {each.version for each in offered}
     staying = [each for each in serving if each.version in in_storage]
-    wanted = chosen(choice, [*staying, *(x for x in offered if x.key not in barred)])
+    wanted = chosen(choice, [*staying, *(x for x in offered if x.key not in skipped)])
     missing = [each for each in wanted if each not in serving]
     kept = chosen(choice, staying)
     if serving and serving[-1] not in kept and (not kept or wanted[-1] in missing):
@@ -48,12 +48,12 @@ def next_step(
 
 
 def first_step(
-    choice: Choice, offered: Collection[Edition], barred: Container[str], resumed: Edition | None
+    choice: Choice, offered: Collection[Edition], skipped: Container[str], resumed: Edition | None
 ) -> Editions:
     """What to start with. After a restart, nothing newer than `resumed` may skip its rollout."""
-    usable = [each for each in offered if each.key not in barred]
+    usable = [each for each in offered if each.key not in skipped]
     proven = [each for each in usable if resumed and each.number <= resumed.number]
-    if resumed and resumed.key not in barred:  # its copy may outlast its files in storage
+    if resumed and resumed.key not in skipped:  # its copy may outlast its files in storage
         is_offered = resumed.version in {each.version for each in offered}
         proven += [resumed] if is_offered or not proven else []
     # Faulty code fails with every version, and each try is a download.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.lib.errors import StartError
 from cortex.lib.lifecycle.verdict import Score
@@ -15,12 +16,13 @@ from cortex.lib.spec.api_spec import ModelsSpec, RolloutSpec, TfServingSpec
 class ProjectStamp(Struct, frozen=True):
     """Digests that are the same for a copy of the project in another folder."""
 
-    code: str
-    whole: str  # of the code, the examples and the settings that bear on a verdict
+    predictor: str  # of the file at `predictor.path`; empty for a model with no code
+    code: str  # of the Python files, the examples and the settings that bear on a verdict
+    files: str  # of that, the project's other files and its variables
 
 
 class Terms(Struct, frozen=True):
-    """Workers with equal terms share a keeper."""
+    """Workers whose terms have one identity share a keeper."""
 
     models: ModelsSpec
     lone_name: str | None  # what a lone model is called in reports
@@ -34,6 +36,10 @@ class Terms(Struct, frozen=True):
     # The project's `env` and `.env`, where they bear on storage.
     variables: tuple[tuple[str, str], ...] = ()
 
+    def identity(self) -> "Terms":
+        """Gives them without the digest of files that a running predictor may write."""
+        return replace(self, project=self.project and replace(self.project, files=""))
+
 
 class Plan(Struct, frozen=True):
     """The wanted state of one model."""
@@ -44,7 +50,7 @@ class Plan(Struct, frozen=True):
 
 
 class Baseline(Struct, frozen=True):
-    """What a model's latest version is compared with at a start, if it has not served before."""
+    """What a model's latest version is compared with, if it has not served before."""
 
     served: Edition | None  # what the record says was current
     earlier: tuple[Edition, ...]  # the versions that callers may know, the likeliest first
@@ -91,6 +97,9 @@ class Steward(Protocol):
 
     def baselines(self) -> dict[Edition, Baseline]:
         """Gives the latest versions that a starting worker has to compare with earlier ones."""
+
+    def baseline(self, edition: Edition) -> Baseline | None:
+        """Gives what the edition is to be compared with, if it is new and is or would be latest."""
 
     def why_signature_may_change(self, edition: Edition) -> str | None:
         """Gives the reason, if the edition may serve though it would break callers."""

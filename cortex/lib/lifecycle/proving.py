@@ -24,7 +24,7 @@ from cortex.lib.lifecycle.gate import Gate, own_examples
 from cortex.lib.lifecycle.protocol import Baseline
 from cortex.lib.lifecycle.shelf import Withdrawn
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import ModelVersion
+from cortex.lib.model.catalogue import Holder, ModelVersion
 from cortex.lib.model.edition import Edition
 from cortex.lib.slots import Slots
 from cortex.lib.spec.api_spec import ApiSpec, ModelsSpec
@@ -41,7 +41,13 @@ class Prover:
     """With `is_thorough`, as for `cortex check`, nothing is left until its first use."""
 
     def __init__(
-        self, spec: ApiSpec, models: ModelsSpec, follower: Follower, *, is_thorough: bool
+        self,
+        spec: ApiSpec,
+        models: ModelsSpec,
+        follower: Follower,
+        *,
+        is_thorough: bool,
+        is_job: bool,
     ) -> None:
         self.outputs_by_place = False
         self._spec = spec
@@ -49,6 +55,8 @@ class Prover:
         self._follower = follower
         self._shelf, self._steward = follower.shelf, follower.steward
         self._is_thorough = is_thorough
+        # A job fixes its versions at its start, so none of them may be refused later.
+        self._compares_late = models.caching and not (is_thorough or is_job)
         self._gate: Gate | None = None
         self._in_examples: set[str] = set()  # the models that the project's examples use
         self._problems: dict[str, StartError] = {}  # of the start, by their text
@@ -83,19 +91,30 @@ class Prover:
             if self._follower.serving() != serving:
                 continue
             baselines = self._baselines()
+            late = {x for x, found in baselines.items() if self._compares_late and found.earlier}
             due = [
                 each
                 for each in serving
-                if self._is_thorough or each in baselines or (gate and self._has_examples(each))
+                if self._is_thorough
+                or (each in baselines and not self._compares_late)
+                or (gate and self._has_examples(each))
             ]
             is_proven = self._all_pass(due, partial(self._prove_first, baselines))
             if is_proven and self._follower.serving() == serving:
                 break
-        for edition in {*eager, *due}:
+        for edition in {*eager, *due} - late:
             self._steward.report(edition, None)
         self._problems.clear()
         self._shelf.unwant(self._fallbacks)
         self._fallbacks.clear()
+
+    def check_first_use(self, edition: Edition, holder: Holder) -> None:
+        """Makes the signature check that a start with a cache leaves out. Raises StartError."""
+        is_trial = edition == self._follower.plan(edition.model).trial  # a canary has had it
+        if not is_trial and (baseline := self._late_baseline(edition)):
+            holder.let_go()  # the two versions may need the room
+            self._compare(edition, baseline)
+            self._steward.report(edition, None)
 
     def follow(self) -> None:
         """Tries new versions as they come, for ever: one at a time, to bound the memory."""
@@ -153,36 +172,42 @@ class Prover:
 
     def _baselines(self) -> dict[Edition, Baseline]:
         """Gives the latest versions that have yet to be compared with those before them."""
-        baselines = {}
-        for edition, baseline in self._steward.baselines().items():
-            earlier, listed = baseline.earlier, self._models.of(edition.model).choice.listed
-            if self._models.allow_signature_change or not self._shelf.opener.has_signatures:
-                earlier = ()
-            elif listed and not self._is_thorough:  # the owner has ruled the others out
-                earlier = tuple(each for each in earlier if each.version in listed)
-            if earlier or baseline.served:
-                baselines[edition] = Baseline(baseline.served, earlier)
-        return baselines
+        found = {x: self._narrowed(x, each) for x, each in self._steward.baselines().items()}
+        return {x: each for x, each in found.items() if each.earlier or each.served}
+
+    def _late_baseline(self, edition: Edition) -> Baseline | None:
+        """Gives what to compare the edition with, where the start has compared nothing."""
+        baseline = self._steward.baseline(edition) if self._compares_late else None
+        baseline = baseline and self._narrowed(edition, baseline)
+        return baseline if baseline and baseline.earlier else None
+
+    def _narrowed(self, edition: Edition, baseline: Baseline) -> Baseline:
+        """Leaves out the earlier versions whose signatures do not count."""
+        earlier, listed = baseline.earlier, self._models.of(edition.model).choice.listed
+        if self._models.allow_signature_change or not self._shelf.opener.has_signatures:
+            earlier = ()
+        elif listed and not self._is_thorough:  # the owner has ruled the others out
+            earlier = tuple(each for each in earlier if each.version in listed)
+        return Baseline(baseline.served, earlier)
 
     def _prove_first(self, baselines: dict[Edition, Baseline], edition: Edition) -> None:
         baseline = baselines.get(edition, Baseline(None, ()))
+        earlier = () if self._compares_late else baseline.earlier
         # Should the edition fail, the one before it takes over, so that stays loaded meanwhile.
-        self._shelf.want(fallback := baseline.earlier[:1])
+        self._shelf.want(fallback := earlier[:1])
         self._fallbacks += fallback
-        if baseline.earlier:
-            self._load(edition)
-            if signature := self._shelf.signatures.get(edition.key):
-                self._require_fit_with_earlier(edition, signature, baseline)
+        if earlier:
+            self._compare(edition, baseline)
         self._prove(edition, baseline.served, self._warm if self._is_thorough else None)
         self._shelf.unwant(self._fallbacks.pop() for _ in fallback)
 
-    def _require_fit_with_earlier(
-        self, new: Edition, signature: Signature, baseline: Baseline
-    ) -> None:
+    def _compare(self, new: Edition, baseline: Baseline) -> None:
         """Compares it with the last version that loads, as a server passes over a broken one.
 
         With no record of what has served, it may also undo a break that an earlier version made.
         """
+        if (signature := self._load(new)) is None:
+            return
         loaded = ((x, found) for x in baseline.earlier if (found := self._signature(x)))
         if (last := next(loaded, None)) is None or not self._breaks(last[1], signature):
             return
@@ -205,8 +230,12 @@ class Prover:
         elif not (is_in_use or is_compared or has_a_claim):
             self._steward.waive(edition)
             return
-        before = self._signature(replaced) if replaced else None
+        # With a cache, the version that it replaces may itself have had no signature check.
+        baseline = self._late_baseline(edition)
+        before = self._signature(replaced) if replaced and not baseline else None
         self._steward.trying(edition)
+        if baseline:
+            self._compare(edition, baseline)
 
         def check(version: ModelVersion) -> None:
             if replaced and before and version.loaded:
@@ -264,8 +293,11 @@ class Prover:
         listed = set(old.bundle.entries) & set(new.bundle.entries)
         return {entry.name for entry in listed}.issuperset(names)
 
-    def _load(self, edition: Edition) -> None:
-        self._take(edition, CallContext(is_live=False)).used_at = 0  # the first to leave a cache
+    def _load(self, edition: Edition) -> Signature | None:
+        """Loads it as the first to leave a cache, and gives its signature if it has one."""
+        version = self._take(edition, CallContext(is_live=False))
+        version.used_at = 0
+        return version.loaded.signature if version.loaded else None
 
     def _take(self, edition: Edition, holder: CallContext) -> ModelVersion:
         try:
@@ -282,6 +314,9 @@ class Prover:
             return self._shelf.signatures.get(edition.key)
         except TemporaryError:  # an outage must not let a version in
             raise
+        except ObjectChanged:
+            renewed = edition.with_new_ctimes()
+            return None if renewed == edition else self._signature(renewed)
         except StartError:
             return None
         finally:

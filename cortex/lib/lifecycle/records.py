@@ -31,6 +31,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     version: str
     content: str = ""  # the digest of local files, which a copy of them has too
     project: str = ""  # with none, it holds under any project
+    is_lifted: bool = False  # the version has served since. A merge would undo a deletion
 
 
 class Ruling(Decision, frozen=True, kw_only=True):
@@ -54,7 +55,8 @@ class Record(Struct, frozen=True):
     model: str = ""
     current: Edition | None = None
     content: str = ""  # the digest of its files, if they are local
-    code: str = ""  # the digest of the project's code, as it was when that served
+    is_unchecked: bool = False  # its signature check waits for its first use
+    code: str = ""  # the digest of the predictor's file, as it was when that served
     former: tuple[str, ...] = ()  # the versions that have been current in a rollout, that one too
     rulings: tuple[Ruling, ...] = ()  # the latest last, here and below
     refusals: tuple[Refusal, ...] = ()

@@ -1,10 +1,12 @@
 """One model as a worker serves it: from "latest", a number or a label to a leased version."""
 
 import threading
+from collections.abc import Callable
 
 from cortex.lib.crew import waiting
 from cortex.lib.errors import (
     HTTPError,
+    Inconclusive,
     ModelFailure,
     StartError,
     StorageError,
@@ -24,11 +26,16 @@ from cortex.lib.wording import listing, quote
 STAND_IN_SECONDS = 10.0
 _MAX_TRIES = 12
 
+# Raises StartError if a call may not have that edition.
+FirstUseCheck = Callable[[Edition, Holder], None]
+
 
 class Routes:
     """The model's `Versions`. Calls read it with no lock, as each change is one assignment."""
 
-    def __init__(self, model: ModelSpec, name: str, shelf: Shelf, steward: Steward) -> None:
+    def __init__(
+        self, model: ModelSpec, name: str, shelf: Shelf, steward: Steward, check: FirstUseCheck
+    ) -> None:
         self.plan = Plan()
         self.rollout: Rollout | None = None
         self._name = name  # as callers know it
@@ -36,6 +43,8 @@ class Routes:
         self._labels = dict(model.choice.labels)
         self._shelf = shelf
         self._steward = steward
+        self._check = check
+        self._checked: set[str] = set()  # keys that have passed that check
         self._table: dict[str, Edition] = {}
         self._reported: set[str] = set()  # keys that the keeper knows to load
         self._changed = threading.Condition()
@@ -46,6 +55,7 @@ class Routes:
         with self._changed:
             self._table = table | ({LATEST: plan.serving[-1]} if plan.serving else {})
             self._reported &= {each.key for each in plan.serving}
+            self._checked &= {each.key for each in plan.serving}
             self.plan = plan
             self._changed.notify_all()
 
@@ -60,6 +70,9 @@ class Routes:
             if (rollout := self.rollout) and holder.is_live and not chosen:
                 edition, watch = rollout.route() if asked.lower() == LATEST else (edition, None)
             try:
+                if edition.key not in self._checked:
+                    self._check(edition, holder)
+                    self._checked.add(edition.key)
                 version = self._shelf.take(
                     edition, holder, self._loaded if holder.is_live else None
                 )
@@ -69,6 +82,8 @@ class Routes:
                 self._reported.discard(edition.key)
                 if not self._steward.report(edition, problem):
                     raise _for_a_caller(problem) from None
+                if not self._wait_until_replaced(edition, holder):
+                    break
                 chosen = None
             else:
                 if watch is not None:
@@ -117,6 +132,18 @@ class Routes:
             f"{quote(self._name)} has no version {quote(asked)}; it serves {listing(table)}"
         )
 
+    def _wait_until_replaced(self, edition: Edition, holder: Holder) -> bool:
+        """Waits for a trial that is to replace the edition. Gives False if that takes too long."""
+
+        def is_over() -> bool:
+            return edition not in self.plan.serving or not self.plan.trial
+
+        if is_over():
+            return True
+        holder.let_go()  # the trial may need the room
+        with waiting(indefinitely=True), self._changed:
+            return self._changed.wait_for(is_over, STAND_IN_SECONDS)
+
     def _loaded(self, edition: Edition) -> None:
         if edition.key not in self._reported and edition in self.plan.serving:
             self._reported.add(edition.key)
@@ -126,6 +153,6 @@ class Routes:
 def _for_a_caller(problem: Exception) -> BaseException:
     if isinstance(problem, UserCodeError) and problem.__cause__:  # the predictor may expect it
         return problem.__cause__
-    if isinstance(problem, StorageError | Withdrawn):
+    if isinstance(problem, StorageError | Inconclusive | Withdrawn):
         return Unavailable("the model cannot be fetched at the moment; try again", str(problem))
     return ModelFailure(str(problem))

@@ -33,13 +33,14 @@ class Stewardship:
         return Member(self, follow, generation)
 
     def keeper(self, generation: Hashable, terms: Terms) -> Keeper:
+        key = generation, terms.identity()
         with self._lock:
-            if (generation, terms) not in self._keepers:
+            if key not in self._keepers:
                 os.environ.update(terms.variables)
                 served = [keeper for keeper in self._keepers.values() if keeper.has_served]
                 inherited = served[-1].records() if served else {}
-                self._keepers[generation, terms] = Keeper(terms, self._events, inherited)
-            return self._keepers[generation, terms]
+                self._keepers[key] = Keeper(terms, self._events, inherited)
+            return self._keepers[key]
 
     def registrar(self, export: Export) -> "Registrar":
         from cortex.lib.client.tensorflow.registration import Registrar  # it needs gRPC
@@ -137,7 +138,13 @@ class Member:
 
     def baselines(self) -> dict[Edition, Baseline]:
         with self._joined().tracks() as tracks:
-            return {x.plan.serving[-1]: found for x in tracks.values() if (found := x.baseline())}
+            latest = [each for track in tracks.values() for each in track.plan.serving[-1:]]
+            return {x: found for x in latest if (found := tracks[x.model].baseline(x))}
+
+    def baseline(self, edition: Edition) -> Baseline | None:
+        with self._joined().tracks() as tracks:
+            track = tracks.get(edition.model)
+            return track.baseline(edition) if track else None
 
     def why_signature_may_change(self, edition: Edition) -> str | None:
         with self._joined().tracks() as tracks:

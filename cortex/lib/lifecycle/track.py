@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused
 from cortex.lib.lifecycle.policy import (
     MAX_FALLBACKS,
     Editions,
@@ -78,39 +79,58 @@ class Track:
         self.failed &= keys
         self.proven &= keys
 
-    def start(self) -> None:
-        """For when no worker could hold a trial. Those that start will prove these themselves."""
-        offered, barred, resumed = self.offered, self._unfit(), self._current()
-        if self._rollout:
-            if resumed and resumed.version not in {each.version for each in self._candidates()}:
-                barred |= self._leapt_over(resumed.number)
-        elif resumed and resumed.key not in barred:
-            # The copy of the files that served stands in for those that may not replace them.
-            # It does for broken ones too, where a reload would otherwise go back a version.
-            out = barred if self._is_reload and len(offered) > 1 else self._kept_out()
-            offered = tuple(
-                resumed if each.version == resumed.version and each.key in out else each
-                for each in offered
-            )
-            offered = (resumed,) if all(each.key in out for each in offered) else offered
-        resumed = resumed if self._rollout else None
-        self.plan = Plan(first_step(self._choice, offered, barred, resumed))
+    def renew(self, old: Edition, new: Edition) -> None:
+        """Puts `new` in the place of `old` in the last listing, so that it is tried at once."""
+        self.offered = tuple(new if each == old else each for each in self.offered)
+        self.unsettled.discard(new.key)
 
-    def baseline(self) -> Baseline | None:
-        """Says what a starting worker compares the latest version with, unless it has served."""
-        if not self.plan.serving:
+    def start(self) -> None:
+        """Chooses what to serve when no worker can hold a trial. Starting workers gate it."""
+        skipped = self._unusable_keys()
+        if self._rollout:
+            current = self._current()
+            if current and current.version not in {each.version for each in self._candidates()}:
+                skipped |= self._leapt_over(current.number)
+            self.plan = Plan(first_step(self._choice, self.offered, skipped, current))
+        else:
+            self.plan = Plan(first_step(self._choice, self._offered_with_copy(), skipped, None))
+
+    def _offered_with_copy(self) -> Editions:
+        """Gives what is offered, with the current version's copy in place of its refused files."""
+        current, unusable = self._current(), self._unusable_keys()
+        if current is None or current.key in unusable:
+            return self.offered
+        # A reload keeps the copy for broken files too, where it would otherwise go back a version.
+        bad = unusable if self._is_reload and len(self.offered) > 1 else self._refused_keys()
+        offered = tuple(
+            current if each.version == current.version and each.key in bad else each
+            for each in self.offered
+        )
+        return (current,) if all(each.key in bad for each in offered) else offered
+
+    def baseline(self, edition: Edition) -> Baseline | None:
+        """Gives what the edition is to be compared with, if it is new and is or would be latest."""
+        served = None if self.record.is_unchecked else self._current()
+        has_served = edition == served or (
+            edition.key in self.proven and edition != self.plan.trial
+        )
+        is_below_latest = any(edition.number < each.number for each in self.plan.serving[-1:])
+        is_rollback = served is not None and edition.number < served.number
+        if has_served or is_below_latest or is_rollback:
             return None
-        latest, current, out = self.plan.serving[-1], self._current(), self._kept_out()
-        if latest.key in self.proven or latest == current:
-            return None
-        if current and latest.number < current.number:  # a rollback
-            return None
-        highest = min(latest.number - 1, current.number) if current else latest.number - 1
-        earlier = [x for x in reversed(self.offered) if x.number <= highest and x.key not in out]
+        refused = self._refused_keys()
+        earlier = [
+            each
+            for each in reversed(self.offered)
+            if each.number < edition.number and each.key not in refused
+        ]
+        if served is None:
+            return Baseline(None, tuple(earlier[:MAX_FALLBACKS])) if earlier else None
+        earlier = [each for each in earlier if each.number <= served.number and each != served]
         # A model's only version, replaced while no server ran, has no callers to break.
-        if current and (earlier or self._is_reload or current.number < latest.number):
-            earlier = [current, *(each for each in earlier if each != current)]
-        return Baseline(current, tuple(earlier[:MAX_FALLBACKS])) if current or earlier else None
+        if edition.number == served.number and not (earlier or self._is_reload):
+            return Baseline(served, ())
+        return Baseline(served, (served, *earlier)[:MAX_FALLBACKS])
 
     def why_signature_may_change(self, edition: Edition) -> str | None:
         if (refusal := self._refusal(edition)) and refusal.is_overruled:
@@ -119,7 +139,8 @@ class Track:
             return None
         if edition.key in self.proven:
             return "another worker has admitted it"
-        if self._project and self.record.code not in ("", self._project.code):
+        before, now = self.record.code, self._project and self._project.predictor
+        if before and now and before != now:
             return "the predictor's code has changed too"
         return None
 
@@ -128,14 +149,27 @@ class Track:
         latest, record = self.plan.serving[-1], self.record
         if not (self._rollout or latest.key in self.proven):
             return
+        is_unchecked = self.baseline(latest) is not None
         if latest != record.current:
             record = replace(record, current=latest, content=self.contents.get(latest.key, ""))
+            # Or going back to the project that refused it would take it out of service.
+            rulings = self._lifted(record.rulings, latest)
+            record = replace(
+                record, rulings=rulings, refusals=self._lifted(record.refusals, latest)
+            )
+        if record.is_unchecked != is_unchecked:
+            record = replace(record, is_unchecked=is_unchecked)
         if self._rollout and record.former[-1:] != (latest.version,):
             former = [*(each for each in record.former if each != latest.version), latest.version]
             record = replace(record, former=tuple(former[-MAX_RULINGS:]))
-        if self._project and record.code != self._project.code:
-            record = replace(record, code=self._project.code)
+        if self._project and record.code != self._project.predictor:
+            record = replace(record, code=self._project.predictor)
         self.record = record
+
+    def _lifted(self, decisions: tuple[D, ...], edition: Edition) -> tuple[D, ...]:
+        return tuple(
+            replace(x, is_lifted=True) if self._is_about(x, edition) else x for x in decisions
+        )
 
     def to_identify(self, offered: Editions) -> list[Edition]:
         """Gives the local editions that may be copies of files that the record names."""
@@ -181,10 +215,10 @@ class Track:
         """Takes the plan as far as it can go."""
         while True:
             plan, offered = self.plan, self._candidates()
-            barred = self._unfit() | self.unsettled
+            skipped = self._unusable_keys() | self.unsettled
             if not plan.serving or plan.serving[-1].version not in {x.version for x in offered}:
-                barred |= self._leapt_over(plan.serving[-1].number if plan.serving else None)
-            step = next_step(self._choice, offered, plan.serving, barred)
+                skipped |= self._leapt_over(plan.serving[-1].number if plan.serving else None)
+            step = next_step(self._choice, offered, plan.serving, skipped)
             if step.serving != plan.serving:  # what has left may have held another back
                 self.plan = replace(plan, serving=step.serving)
                 continue
@@ -210,8 +244,8 @@ class Track:
             self.plan = Plan(tuple(sorted([*others, trial], key=lambda each: each.number)))
 
     def has_fallback(self, edition: Edition) -> bool:
-        unfit = self._unfit() | {edition.key}
-        return bool(chosen(self._choice, (x for x in self.offered if x.key not in unfit)))
+        unusable = self._unusable_keys() | {edition.key}
+        return bool(chosen(self._choice, (x for x in self.offered if x.key not in unusable)))
 
     def withdraw(self, edition: Edition) -> None:
         """One that was admitted untried, and has failed on its first use."""
@@ -229,8 +263,12 @@ class Track:
         others = [each for each in self.record.rulings if each is not earlier]
         self.record = replace(self.record, rulings=latest_of([*others, ruling]))
 
-    def refuse(self, edition: Edition, reason: str, *, covers_version: bool) -> None:
-        self._add(Refusal(**self._about(edition), reason=reason, covers_version=covers_version))
+    def refuse(self, edition: Edition, problem: Refused) -> None:
+        """Records it. Failed examples are tried again after more kinds of change than the rest."""
+        about, covers_version = self._about(edition), isinstance(problem, LiveModelRefused)
+        if self._project and isinstance(problem, FailedExamples):
+            about["project"] = self._project.files
+        self._add(Refusal(**about, reason=str(problem), covers_version=covers_version))
 
     def overrule(self, edition: Edition) -> None:
         """Lets a refused edition be tried again, whatever its signature."""
@@ -244,10 +282,14 @@ class Track:
     def is_refused(self, edition: Edition) -> bool:
         return bool((refusal := self._refusal(edition)) and not refusal.is_overruled)
 
-    def kept_out(self) -> list[Edition]:
+    def promotable(self) -> list[Edition]:
         """Gives the refused and rejected editions that could be the latest, the highest first."""
-        out, serving = self._kept_out(), self.plan.serving
-        return [x for x in reversed(self.offered) if x.key in out and needs_rollout(x, serving)]
+        refused = self._refused_keys()
+        return [
+            each
+            for each in reversed(self.offered)
+            if each.key in refused and needs_rollout(each, self.plan.serving)
+        ]
 
     def why_nothing_serves(self, record: str) -> str:
         for edition in reversed(self.offered):
@@ -317,9 +359,9 @@ class Track:
         return {"mode": self._rollout.mode, **facts, **score.report()}
 
     def _leapt_over(self, below: int | None) -> set[str]:
-        unfit = self._unfit()
+        unusable = self._unusable_keys()
         return leapt_over(
-            [x for x in self.offered if x.key not in unfit], self.record.former, below
+            [x for x in self.offered if x.key not in unusable], self.record.former, below
         )
 
     def _is_promoted(self, edition: Edition) -> bool:
@@ -344,7 +386,7 @@ class Track:
             "key": edition.key,
             "version": edition.version,
             "content": self.contents.get(edition.key, ""),
-            "project": self._project.whole if self._project else "",
+            "project": self._project.code if self._project else "",
         }
 
     def _is_about(self, decision: Decision, edition: Edition) -> bool:
@@ -355,7 +397,10 @@ class Track:
         return decision.key in (edition.key, edition.key_by_tags)
 
     def _holds(self, decision: Decision) -> bool:
-        return self._project is None or decision.project in ("", self._project.whole)
+        if decision.is_lifted:
+            return False
+        project = self._project
+        return project is None or decision.project in ("", project.code, project.files)
 
     def _current(self) -> Edition | None:
         """Gives the record's current edition, or the one in storage that has the same files."""
@@ -372,8 +417,8 @@ class Track:
             if not ((refusal := self._refusal(each)) and refusal.covers_version)
         )
 
-    def _kept_out(self) -> set[str]:
-        """Gives the keys of the editions that the record bars."""
+    def _refused_keys(self) -> set[str]:
+        """Gives the keys of the editions that the record says are refused or rejected."""
         if not self._decisions():
             return set()
         covered = {each.version for each in set(self.offered) - set(self._candidates())}
@@ -383,8 +428,9 @@ class Track:
             if each.version in covered or self.is_refused(each) or self._is_rejected(each)
         }
 
-    def _unfit(self) -> set[str]:
-        return self.failed | self.postponed | self._kept_out()
+    def _unusable_keys(self) -> set[str]:
+        """Gives the keys of the editions that are refused, broken or cannot be fetched now."""
+        return self.failed | self.postponed | self._refused_keys()
 
 
 def _for_callers(error: str) -> str:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.storage import urls
-from cortex.lib.storage.bundles import Bundle, digest
+from cortex.lib.storage.bundles import Bundle, ctimes_of, digest, has_same_tags
 
 
 class Edition(Struct, frozen=True, eq=False):
@@ -45,6 +45,16 @@ class Edition(Struct, frozen=True, eq=False):
     def examples(self) -> str | None:
         """The name of that file, if it has one."""
         return next((name for name in self.names if name.lower() == EXAMPLES), None)
+
+    def with_new_ctimes(self) -> "Edition":
+        """Gives the edition that a listing would find now, if only its files' ctimes have changed.
+
+        A chmod, a chown or a new hard link does that. In any other case it gives this edition.
+        """
+        if self.bundle.folder is None or not has_same_tags(self.bundle):
+            return self
+        bundle = replace(self.bundle, ctimes=ctimes_of(self.bundle.entries))
+        return edition_of(self.model, self.version, bundle, self.prefix, self.names)
 
     def is_from_the_source_of(self, other: "Edition") -> bool:
         """A signed URL's query changes, and its file does not."""

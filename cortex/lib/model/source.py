@@ -148,7 +148,7 @@ class Source:
             return list_folder(self._stores.of(url), url.rstrip("/")), []
         if not os.path.isdir(url):
             raise NotInStorage(f"there is no folder {url}; check the path")
-        logs = tuple(f"{inode}-" for inode in _output_inodes())
+        logs = tuple(f"{inode}-" for inode in output_inodes())
         entries, kept, others = list_folder(LocalStorage(), url), [], set()
         ours = self._own + tuple(
             x.url.removesuffix(_ENVIRONMENT) for x in entries if x.name.endswith("/" + _ENVIRONMENT)
@@ -304,8 +304,8 @@ def _neighbours(folder: str, own: set[str]) -> tuple[str, ...]:
         return tuple(sorted(set(os.listdir(folder)) - own - {"__pycache__"}))
 
 
-def _output_inodes() -> Iterator[int]:
-    """The server's own log may be sent to a file beside the model."""
+def output_inodes() -> Iterator[int]:
+    """Yields the inodes of the files, if any, to which this process's log is sent."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):

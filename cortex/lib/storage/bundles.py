@@ -10,6 +10,7 @@ A record that is damaged or of another format only costs a download.
 """
 
 import fcntl
+import glob
 import hashlib
 import itertools
 import os
@@ -75,11 +76,15 @@ def has_changed(bundle: Bundle) -> bool:
     """Says whether a bundle's local files are no longer those that were listed."""
     if bundle.folder is None:
         return False
+    return not has_same_tags(bundle) or ctimes_of(bundle.entries) != bundle.ctimes
+
+
+def has_same_tags(bundle: Bundle) -> bool:
+    """Says whether each local file has the inode, size and time with which it was listed."""
     try:
-        tags = [LocalStorage().stat(entry.url).tag for entry in bundle.entries]
+        return all(LocalStorage().stat(entry.url).tag == entry.tag for entry in bundle.entries)
     except StorageError:
-        return True
-    return tags != [x.tag for x in bundle.entries] or ctimes_of(bundle.entries) != bundle.ctimes
+        return False
 
 
 def content_digest(entries: Iterable[Entry]) -> str:
@@ -96,6 +101,7 @@ class _Record(Struct, frozen=True):
     format: int
     entries: list[tuple[bytes, int, str]]  # each one's name, size and tag
     sizes: list[tuple[bytes, int]]  # of each file on disk
+    source: bytes = b""  # the path in the spec, if it is local
 
 
 class Held(Struct):
@@ -169,6 +175,14 @@ class Bundles:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(path)
 
+    def sweep_orphans(self) -> None:
+        """Removes the copies that nobody holds, of any local source that no longer exists."""
+        for path in glob.glob("models/*/*/record.json", root_dir=self.root):
+            with suppress(OSError, msgspec.DecodeError):
+                source = msgspec.json.decode((self.root / path).read_bytes(), type=_Record).source
+                if source and not os.path.exists(source):
+                    _remove_unheld((self.root / path).parent)
+
     def close(self) -> None:
         """Calls off downloads, which would keep a stopping process alive."""
         self._is_closed.set()
@@ -198,7 +212,9 @@ class Bundles:
                 for entry in LocalStorage().walk(str(partial / "files"))
                 if not entry.name.endswith(".pyc")  # Python rewrites these
             ]
-            record = _Record(FORMAT_VERSION, list(map(_identity, bundle.entries)), sizes)
+            source = "" if urls.is_remote(bundle.source) else os.path.abspath(bundle.source)
+            entries = list(map(_identity, bundle.entries))
+            record = _Record(FORMAT_VERSION, entries, sizes, os.fsencode(source))
             (partial / "record.json").write_bytes(msgspec.json.encode(record))
             marker = os.open(partial / "in-use", os.O_RDONLY | os.O_CREAT, 0o666)
             fcntl.flock(marker, fcntl.LOCK_SH)

@@ -93,6 +93,7 @@ def test_signature_stays_refused_until_it_is_promoted(project, serve, new_contai
     for number in (2, 3):  # only the record tells that version 3's callers know version 1
         publish(folder / f"m/{number}", two_outputs("minus", "y"))
         assert "has moved in the list of outputs" in server.error_of(str(number))
+    (folder / "train.py").write_text("# a change to the project, but not to the predictor")
     kill(server, reload(server))
     assert [server.predict([1]) for _ in range(4)] == [[2]] * 4
     server.stop()
@@ -101,6 +102,7 @@ def test_signature_stays_refused_until_it_is_promoted(project, serve, new_contai
     server = serve(folder)
     assert server.states() == {"1": "serving", "2": "failed", "3": "failed"}
     assert 'version 3 of "m" stays out: version 3 would break the callers' in server.log
+    assert "POST /admin/models/m/promote" in server.log
     server.stop()
 
     shutil.rmtree(folder / "m/3")
@@ -141,6 +143,46 @@ def test_load_judges_a_signature_anew_once_the_predictor_has_changed(
     )
     assert answer() == [4]  # it undoes the break that version 2 made
     assert not list(tmp_path.glob("own-cache/**/*.onnx"))
+
+
+def test_version_that_has_served_is_not_held_to_its_older_refusal(project, serve, launch, tmp_path):
+    files = inside("m/1", two_outputs("y", "minus")) | inside("m/2", two_outputs("minus", "y"))
+    strict = spec(predictor=WITH_CODE)
+    server = serve(folder := project(strict, FIRST_OUTPUT, files))
+    assert server.predict([1]) == [2]
+    for text in (spec("path: m, allow_signature_change: true", predictor=WITH_CODE), strict):
+        project(text, FIRST_OUTPUT)
+        reload(server)
+        assert server.predict([1]) == [-1]
+
+    (rows := tmp_path / "rows.jsonl").write_text('{"x": [1]}\n')
+    flags = "--input", rows, "--output", tmp_path / "out", "--config", '{"any": 1}'
+    assert launch("submit", folder, *flags, command=(CORTEX, "job")).wait() == 0
+    (results,) = tmp_path.glob("out/results-*")
+    assert "[-1.0]" in results.read_text()
+
+
+def test_failed_examples_are_tried_again_once_a_data_file_or_a_variable_changes(project, serve):
+    predictor = """
+        import os
+
+        class PythonPredictor:
+            def __init__(self, model_path):
+                self.word = open("word").read() + os.environ["END"]
+
+            def predict(self):
+                return self.word
+    """
+    files = {"word": "old", ".env": "END=", "m/1/w": "", "m/2/w": ""}
+    files["m/2/examples.jsonl"] = lines({"request": 0, "response": "new!"})
+    server = serve(folder := project(spec(predictor=WITH_CODE), predictor, files))
+    assert 'got "old"' in server.error_of("2")
+    (folder / "word").write_text("new")
+    reload(server)
+    assert 'got "new"' in server.error_of("2")
+    (folder / ".env").write_text("END=!")
+    reload(server)
+    assert server.states() == {"2": "serving"}
 
 
 def test_failed_examples_and_a_crash_hold_though_a_second_try_would_pass(project, serve, launch):
@@ -188,6 +230,7 @@ def test_rejection_outlasts_the_container_and_not_the_project(project, serve, ne
         publish(folder / "m/2", version(3))
         assert "was rejected" in server.error_of("2")
     server.stop()
+    (folder / "written.json").write_text("as by a predictor")
     new_container(folder)
     server = serve(folder)
     (folder / "m/1/model.onnx").touch()
@@ -198,6 +241,10 @@ def test_rejection_outlasts_the_container_and_not_the_project(project, serve, ne
     project(rolling(5))
     reload(server)
     server.until_states({"1": "serving", "2": mode})
+    for text in (spec(), rolling(0.1)) if mode == "shadow" else ():  # it serves, and so it stays
+        project(text)
+        reload(server)
+        assert server.predict([1]) == {"y": [3]}
 
 
 def test_remote_rollout_needs_a_named_place_and_reads_the_first_release_s_verdicts(
@@ -213,11 +260,12 @@ def test_remote_rollout_needs_a_named_place_and_reads_the_first_release_s_verdic
     written = (Path(__file__).parent / "verdicts_format_1.json").read_text()
     bucket.put("meta/rollouts/m.json", written.replace("s3://models", bucket.url).encode())
     folder = project(f"{text}metadata_root: {bucket.url}/meta")
-    server = serve(folder, env={"CORTEX_STATE_DIR": None})
+    server = serve(folder, env={"CORTEX_STATE_DIR": None} | WITH_ADMIN)
     assert (server.predict([1]), server.states()) == ({"y": [1]}, {"1": "serving", "2": "rejected"})
-    eventually(lambda: b'"code"' in bucket.objects("meta/")["meta/rollouts/m.json"])
-    (ruling,) = json.loads(bucket.objects("meta/")["meta/rollouts/m.json"])["rulings"]
-    assert ruling.items() >= json.loads(written)["rulings"][0].items()
+    assert server.post("/admin/models/m/promote", headers=ADMIN).status_code == 200
+    record = json.loads(bucket.objects("meta/")["meta/rollouts/m.json"])
+    assert record["rulings"][-1]["score"] == json.loads(written)["rulings"][0]["score"]
+    assert (record["format"], record["rulings"][-1]["verdict"]["is_promoted"]) == (1, True)
 
 
 def test_examples_that_arrive_late_and_fail_bring_back_the_version_before(project, serve):
@@ -287,6 +335,38 @@ def test_model_that_is_loaded_again_has_the_files_that_it_had(project, serve):
     assert answers() == [[1]] * 3
     reload(server)
     assert answers() == [[1], [1], [2]]
+
+
+@pytest.mark.parametrize(("poll", "top"), [("0", ""), ("1h", "rollout: {mode: shadow}")])
+def test_cache_leaves_the_signature_check_to_the_first_use(project, serve, tmp_path, poll, top):
+    good, swapped = two_outputs("y", "minus", factor=3), two_outputs("minus", "y")
+    files = {}
+    for name, later in {"a": [good], "b": [swapped], "c": [good], "d": [swapped]}.items():
+        for number, each in enumerate([two_outputs("y", "minus"), *later], 1):
+            files |= inside(f"all/{name}/{number}", each)
+    keys = f"dir: all, poll_interval: {poll}, cache_size: 1, disk_cache_size: 1"
+    text = f"name: m\npredictor: {{{WITH_CODE}, models: {{{keys}}}}}\n{top}"
+    server = serve(folder := project(text, FIRST_OUTPUT, files))
+    reload(server)
+    assert "loaded model.onnx" not in server.log
+    for path in ("c/2", "d/1"):  # which changes only their ctimes
+        (folder / "all" / path / "model.onnx").chmod(0o600)
+    assert [server.predict([1], f"/predict?model={x}") for x in "abcd"] == [[3], [2], [3], [2]]
+    assert server.states("b") == {"1": "serving", "2": "failed"}
+    eventually(
+        lambda: any("would break" in x.read_text() for x in tmp_path.glob("state/**/b.json"))
+    )
+
+
+def test_copies_go_when_their_source_has_gone(project, serve, tmp_path):
+    folder = project(spec("path: run-1"), files=inside("run-1", version(2)))
+    server = serve(folder)
+    server.polls()
+    server.stop()
+    (old,) = tmp_path.glob("cache/**/model.onnx")
+    (folder / "run-1").rename(folder / "run-2")
+    serve(project(spec("path: run-2")))
+    eventually(lambda: not old.exists())
 
 
 def test_two_folders_of_one_number_are_an_error_that_names_both(project, serve, refused):
