@@ -10,6 +10,7 @@ from cortex.lib.errors import ModelError
 from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, Choice
 from cortex.lib.storage import urls
+from cortex.lib.storage.bundles import has_changed
 from cortex.lib.storage.local import LocalStorage
 from cortex.lib.wording import quote
 
@@ -38,6 +39,12 @@ def confirmed(api: "Api", pins: Pins | None, *, is_needed: bool) -> Pins:
         return Pins({})
     loaded: dict[str, list[Pinned]] = {}
     for edition in api.supply.editions():
+        if has_changed(edition.bundle):  # Only this machine's copy is left of what would serve.
+            raise ModelError(
+                f"version {edition.version} of {quote(api.spec.shown(edition.model))} has been "
+                "overwritten with files that have not passed the gate; put its files back, "
+                "or let the new ones in"
+            )
         digest = _digest(edition, reads_files=not models.folder)
         loaded.setdefault(edition.model, []).append(Pinned(edition.version, digest))
     for name in (each.name for each in models.named if each.path is None):  # TF Serving has it

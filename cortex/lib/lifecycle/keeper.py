@@ -225,8 +225,7 @@ class Keeper:
                     self._tell(name, None)
             for track in new:
                 for edition in track.promotable():
-                    text = "%s stays out: %s. To try it again, POST /admin/models/%s/promote"
-                    logger.warning(text, _title(track, edition), track.error(edition), track.name)
+                    self._warn_of_refusal(track, edition)
             undecided = [name for name, x in tracks.items() if x.plan.is_rolling or x.promotable()]
             is_unsettled = any(track.unsettled for track in self._tracks.values())
         self._save(undecided)
@@ -238,6 +237,14 @@ class Keeper:
         if track.offered is not offered:
             self._digest(track, track.to_identify(offered))
         return track
+
+    def _warn_of_refusal(self, track: Track, edition: Edition) -> None:
+        logger.warning(
+            "%s stays out: %s. To try it again, POST /admin/models/%s/promote, "
+            "or remove %s and restart",
+            *(_title(track, edition), track.error(edition), track.name),
+            self._records.places(edition.model),
+        )
 
     def _warn_of_skipped_rollout(self, track: Track) -> None:
         before = track.record.current
@@ -258,8 +265,8 @@ class Keeper:
             if not self.poller.has_started:
                 raise
         if record.current and not record.current.is_from_the_source_of(offered):
-            # The spec names another model now.
-            record = Record(rulings=record.rulings, refusals=record.refusals)
+            # The spec names another model now. The gate can find its own refusals again.
+            record = Record(rulings=record.rulings)
         choice, is_reload = terms.models.of(name).choice, inherited is not None
         return Track(
             terms.lone_name or name, choice, terms.rollout, record, terms.project, is_reload
@@ -297,6 +304,8 @@ class Keeper:
                 track.withdraw(edition)
             elif not is_trial:
                 track.start()
+                if any(each.version == edition.version for each in track.plan.serving):
+                    self._warn_of_refusal(track, edition)  # its earlier files serve
         return True
 
     def _rule(self, edition: Edition, verdict: Verdict) -> None:

@@ -37,7 +37,8 @@ def stamp_project(
         return [(str(path.relative_to(str(home))), _content(path, max_bytes)) for path in files]
 
     choices = [(model.name, model.choice, model.file) for model in models.named]
-    settings = predictor.config, spec.rollout, models.allow_signature_change, models.choice, choices
+    config = dict(predictor.config)  # A job has another type of mapping than a server.
+    settings = config, spec.rollout, models.allow_signature_change, models.choice, choices
     code = digest(
         entry and (entry.path, entry.class_name),
         contents([*sources, examples] if examples else sources),

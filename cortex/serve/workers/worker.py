@@ -10,7 +10,7 @@ from time import monotonic
 from typing import NoReturn
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, StartError, TemporaryError
@@ -80,6 +80,9 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     spec = spec or load_spec(options.target, cache, options.variables, options.api)
     if assignment.model_list is not None:
         spec = with_model_list(spec, assignment.model_list)
+    if options.reload and spec.predictor.models:  # A developer means each change.
+        models = replace(spec.predictor.models, allow_signature_change=True)
+        spec = replace(spec, predictor=replace(spec.predictor, models=models))
     spec = for_worker(spec, assignment.seat)
     logger.setLevel(spec.log_level.upper())
 

@@ -138,7 +138,7 @@ def test_inputs_are_found_by_name_and_gaps_are_filled(score):
             'the model needs the columns "k"; got "a", "b", "c"',
         ),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_columns_that_fit_no_row_end_the_job(score, model, message):
     with pytest.raises(JobError) as caught:

@@ -379,3 +379,27 @@ def test_two_folders_of_one_number_are_an_error_that_names_both(project, serve, 
     assert problem in server.model("a")["error"]
     assert server.predict([1], "/predict?model=a") == {"y": [2]}
     assert problem in refused(folder).splitlines()[-1]
+
+
+def test_lone_file_with_a_new_signature_stays_out_only_of_its_own_folder(serve, launch, tmp_path):
+    old, new = two_outputs("y", "minus"), two_outputs("y", factor=3)
+    here, there = (models.write_files(tmp_path / name, old) for name in ("here", "there"))
+    server = serve(here / "model.onnx")
+    for folder in here, there:
+        models.write_files(folder, new | {"in.jsonl": "1\n"})
+    reload(server)
+    server.expect(r"stays out: .*would break .* or remove \S+model.json and restart")
+    assert server.predict([1])["y"] == [2]
+    server.stop()
+    places = "--input", here / "in.jsonl", "--output", tmp_path / "out"
+    job = launch(here / "model.onnx", *places, command=(CORTEX, "job", "submit"))
+    assert (job.wait(), "have not passed the gate" in job.log) == (1, True)
+    assert serve(there / "model.onnx").predict([1])["y"] == [3]
+
+
+def test_reload_flag_follows_a_new_signature(serve, tmp_path):
+    folder = models.write_files(tmp_path / "m", two_outputs("y", "minus"))
+    server = serve(folder / "model.onnx", "--reload")
+    publish(folder, two_outputs("y", factor=3))
+    server.expect("all workers have been replaced")
+    assert server.predict([1])["y"] == [3]
