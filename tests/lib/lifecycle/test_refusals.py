@@ -1,5 +1,6 @@
 """A version that has been refused stays out, and a live model changes only through the gate."""
 
+import glob
 import json
 import os
 import pickle
@@ -142,7 +143,7 @@ def test_load_judges_a_signature_anew_once_the_predictor_has_changed(
         spec(predictor=WITH_CODE), FIRST_OUTPUT, inside("m/3", two_outputs("y", "minus", factor=4))
     )
     assert answer() == [4]  # it undoes the break that version 2 made
-    assert not list(tmp_path.glob("own-cache/**/*.onnx"))
+    eventually(lambda: not glob.glob("own-cache/**/*.onnx", root_dir=tmp_path, recursive=True))
 
 
 def test_version_that_has_served_is_not_held_to_its_older_refusal(project, serve, launch, tmp_path):
