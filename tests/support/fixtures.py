@@ -26,6 +26,7 @@ os.environ.update(
     GRPC_VERBOSITY="ERROR",
     GRPC_ENABLE_FORK_SUPPORT="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    OPENBLAS_THREAD_TIMEOUT="4",  # Its threads would spin for a tenth of a second at each start.
 )
 settings.register_profile(
     "seeded",
