@@ -11,7 +11,6 @@ from cortex.lib.spec.models import TF_PORT_VARIABLE
 from cortex.lib.spec.units import Duration
 
 USER = 65532
-STATE = CONTAINER_STATE_DIR
 MODELS = {"name": "models", "mountPath": "/mnt/models"}
 CONFINED = {
     "allowPrivilegeEscalation": False,
@@ -54,7 +53,7 @@ def container(plan: Plan, name: str, command: Sequence[str], own: Mapping[str, s
         "CORTEX_API_NAME": plan.api.selection.entry.name,
         "CORTEX_HOST": "*",
         "CORTEX_CACHE_DIR": "/tmp/cortex/cache",
-        "CORTEX_STATE_DIR": STATE,
+        "CORTEX_STATE_DIR": CONTAINER_STATE_DIR,
     }
     drain = {DELAY_VARIABLE: plan.drain.delay, GRACE_VARIABLE: plan.drain.grace}
     own = {name: Duration(seconds).written() for name, seconds in drain.items()} | dict(own)

@@ -6,7 +6,6 @@ from cortex.deploy.kubernetes.objects import Object, quantity
 from cortex.deploy.kubernetes.options import JobOrder
 from cortex.deploy.kubernetes.plan import PORT_VARIABLES, Plan
 from cortex.deploy.kubernetes.pod import (
-    STATE,
     container,
     devices,
     model_variables,
@@ -15,6 +14,7 @@ from cortex.deploy.kubernetes.pod import (
     template,
 )
 from cortex.deploy.kubernetes.sidecar import add_sidecar
+from cortex.lib.options import CONTAINER_STATE_DIR
 from cortex.lib.spec.jobs import STATE_VARIABLE
 
 START_SECONDS = 1800
@@ -26,7 +26,8 @@ _FRONT = {"requests": {"cpu": "200m", "memory": "256Mi"}}
 def server_pod(plan: Plan) -> Object:
     pod = _with_the_model(plan, _serving(plan, {}))
     if plan.is_alone:
-        mount(pod, "state", STATE, {"persistentVolumeClaim": {"claimName": f"{plan.name}-state"}})
+        claim = {"persistentVolumeClaim": {"claimName": f"{plan.name}-state"}}
+        mount(pod, "state", CONTAINER_STATE_DIR, claim)
     return _scraped(pod, plan.ports["http"])
 
 

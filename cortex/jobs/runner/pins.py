@@ -1,6 +1,5 @@
 """Keeps a job to the models that its first runner loaded."""
 
-import hashlib
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -9,9 +8,7 @@ from cortex.jobs.state.records import Pinned, Pins
 from cortex.lib.errors import ModelError
 from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, Choice
-from cortex.lib.storage import urls
-from cortex.lib.storage.bundles import has_changed
-from cortex.lib.storage.local import LocalStorage
+from cortex.lib.storage.bundles import content_digest, has_changed
 from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
@@ -60,12 +57,7 @@ def confirmed(api: "Api", pins: Pins | None, *, is_needed: bool) -> Pins:
 
 
 def _digest(edition: Edition, *, reads_files: bool) -> str:
-    """A local file's own tag differs between machines that have the same copy."""
-    if urls.is_remote(edition.bundle.url):
-        return edition.key
-    digest = hashlib.sha256()
-    for entry in edition.bundle.entries:
-        digest.update(ascii((entry.name, entry.size)).encode())
-        for chunk in LocalStorage().read(entry, 0, entry.size) if reads_files else ():
-            digest.update(chunk)
-    return digest.hexdigest()
+    """Return what identifies a version's files on any machine. A local file's tag would not."""
+    if edition.is_local:
+        return content_digest(edition.bundle.entries, reads_files=reads_files)
+    return edition.key

@@ -9,7 +9,7 @@ from typing import Any
 
 Steps = tuple[object, ...]  # the fields, keys and indexes that lead to a value
 
-_NEVER_FLOATS = frozenset((bool, int, str, bytes, type(None)))
+SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
 _DECIMAL_NAN = re.compile(r"(?i)\s*[-+]?s?nan\d*\s*")
 
 
@@ -63,7 +63,7 @@ def _reads_as_non_finite(value: Any) -> bool:
 
 def _find(value: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Steps, Any]]:
     """Yield each wanted scalar in a value, with the steps that lead to it."""
-    if type(value) is float or type(value) in _NEVER_FLOATS or (members := _members(value)) is None:
+    if type(value) in SCALARS or (members := _members(value)) is None:
         if is_wanted(value):
             yield (), value
         return

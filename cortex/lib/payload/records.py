@@ -15,7 +15,7 @@ from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.payload.base import Column
-from cortex.lib.payload.finite import find_non_finite, problem_with
+from cortex.lib.payload.finite import SCALARS, find_non_finite, problem_with
 from cortex.lib.payload.kinds import is_pydantic_1, needs_pydantic
 from cortex.lib.payload.schemas import Schema, made_up, schema_of
 from cortex.lib.tensor.example import MAX_VALUES
@@ -23,7 +23,6 @@ from cortex.lib.wording import discreet, listing, one_line, quote
 
 MAX_PROBLEMS = 10  # in one message
 
-_SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
 _AT = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
@@ -139,7 +138,7 @@ def _put_in_order(values: Collection[Any]) -> None:
 
     A row that is made from `vars(payload)` would have its columns mixed up.
     """
-    if _SCALARS.issuperset(map(type, values)):
+    if SCALARS.issuperset(map(type, values)):
         return
     for value in values:
         if isinstance(value, list | tuple | set | frozenset | dict):

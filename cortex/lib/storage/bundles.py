@@ -87,12 +87,15 @@ def has_same_tags(bundle: Bundle) -> bool:
         return False
 
 
-def content_digest(entries: Iterable[Entry]) -> str:
-    """Digests the names and bytes of local files. Raises StorageError if they have changed."""
+def content_digest(entries: Iterable[Entry], *, reads_files: bool = True) -> str:
+    """Digests local files' names and sizes and, with `reads_files`, their bytes.
+
+    Raises StorageError if a file that it reads has changed.
+    """
     found = hashlib.sha256()
     for entry in entries:
         found.update(ascii((entry.name, entry.size)).encode())
-        for chunk in LocalStorage().read(entry, 0, entry.size):
+        for chunk in LocalStorage().read(entry, 0, entry.size) if reads_files else ():
             found.update(chunk)
     return found.hexdigest()
 
@@ -250,12 +253,12 @@ class Bundles:
 
 
 def _files(bundle: Bundle, copy: Path) -> Path:
-    """A local folder's copy keeps its name, which user code may read the version from."""
+    """Gives the folder of a copy's files. It is named as the original, as user code may read it."""
     return copy / "files" / os.path.basename(bundle.folder or "")
 
 
 def _copy_local(bundle: Bundle, folder: Path) -> None:
-    """Raises ObjectChanged unless the files are, from start to end, those that were listed."""
+    """Copies a bundle's local files. Raises ObjectChanged if they change after they were listed."""
     require_space(folder, sum(entry.size for entry in bundle.entries), bundle.url)
     for entry in () if has_changed(bundle) else bundle.entries:
         (target := folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
