@@ -96,8 +96,9 @@ class Feeder:
             if missing or not keys:  # or every row would be scored with the inputs' defaults
                 needed = listing(missing or self._inputs)
                 problem = f"the model needs the columns {needed}; got {listing(names)}"
-                is_unnamed = order.reading.has_header is False
-                raise JobError(problem + "; add a header row that names them" * is_unnamed)
+                if order.reading.has_header is False:
+                    problem += "; add a header row that names them"
+                raise JobError(problem)
             return sources
         field = self._required[0]
         declared = cast(TensorType, field.type).shape

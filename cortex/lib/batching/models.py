@@ -192,8 +192,8 @@ class _Batcher:
             return
         gatherer.timed(len(members), seconds := perf_counter() - started)
         parts = split(outputs, [member.rows for member in members], self._model.signature)
-        if context.overruled:
-            raise Unavailable("another version answered, which each request must learn itself")
+        if context.overruled:  # Each request is then run alone, so that it reports that version.
+            raise Unavailable("TF Serving has answered the batch with another version")
         self._record(len(members))
         for member, part in zip(members, parts, strict=True):
             member.outputs, member.seconds = part, seconds

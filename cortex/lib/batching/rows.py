@@ -53,7 +53,7 @@ def require_rows(outputs: Outputs, signature: Signature, count: int) -> None:
 
 
 def split(outputs: Outputs, counts: Sequence[int], signature: Signature) -> list[Outputs]:
-    """Each request gets arrays of its own. Raises NotByRow."""
+    """Return a copy of each request's rows of a batch's outputs, or raise NotByRow."""
     require_rows(outputs, signature, sum(counts))
     parts, start = [], 0
     for count in counts:

@@ -37,7 +37,7 @@ class Runtime:
 
 class OnnxRuntime(Runtime):
     def __init__(self, spec: ApiSpec, threads: int, *, is_worker: bool) -> None:
-        """`is_worker` says that the process is the server's own, and not someone's program."""
+        """Set up the models' threads. `is_worker` is false inside someone else's program."""
         from cortex.lib.client.onnx.threads import ThreadPools
 
         self._spec = spec

@@ -146,7 +146,10 @@ class Keeper:
         return is_replaced
 
     def _renew(self, edition: Edition) -> bool:
-        """Has a version tried anew if only its files' ctimes have changed, and says if it is."""
+        """Starts a new trial of a version if only its files' ctimes have changed.
+
+        Returns whether that trial has begun.
+        """
         renewed, track = edition.with_new_ctimes(), self._tracks.get(edition.model)
         if track is None or renewed == edition:
             return False
@@ -373,7 +376,10 @@ class Keeper:
             )
 
     def _read_records(self) -> dict[str, Record]:
-        """Reads them for a start. Only a rollout's verdict cannot be reached again at a start."""
+        """Reads every model's stored record. Only with a rollout does a failure stop the start.
+
+        The gate can find its refusals again, but a rollout's verdict is nowhere else.
+        """
         try:
             return self._records.read_all()
         except StorageError as error:

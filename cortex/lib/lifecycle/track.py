@@ -264,7 +264,7 @@ class Track:
         self.record = replace(self.record, rulings=latest_of([*others, ruling]))
 
     def refuse(self, edition: Edition, problem: Refused) -> None:
-        """Records it. Failed examples are tried again after more kinds of change than the rest."""
+        """Records a refusal. One for failed examples ends when any file of the project changes."""
         about, covers_version = self._about(edition), isinstance(problem, LiveModelRefused)
         if self._project and isinstance(problem, FailedExamples):
             about["project"] = self._project.files

@@ -80,7 +80,7 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     spec = spec or load_spec(options.target, cache, options.variables, options.api)
     if assignment.model_list is not None:
         spec = with_model_list(spec, assignment.model_list)
-    if options.reload and spec.predictor.models:  # A developer means each change.
+    if options.reload and spec.predictor.models:  # In development, a signature may change.
         models = replace(spec.predictor.models, allow_signature_change=True)
         spec = replace(spec, predictor=replace(spec.predictor, models=models))
     spec = for_worker(spec, assignment.seat)

@@ -44,7 +44,8 @@ class ThreadPools:
                 ort.set_global_thread_pool_sizes(self._threads, 1)
                 self._is_shared = True
             is_shared = self._is_shared
-            self._opening += not is_shared
+            if not is_shared:
+                self._opening += 1
         if is_shared:
             options.use_per_session_threads = False
             return start(options)
@@ -52,8 +53,9 @@ class ThreadPools:
             has_pool = is_early or _size(path) >= LARGE_BYTES
             options.intra_op_num_threads = self._threads if has_pool else 1
             session = start(options)
-            with self._lock:
-                self._with_own_pool.update([session] if has_pool else [])
+            if has_pool:
+                with self._lock:
+                    self._with_own_pool.add(session)
             return session
         finally:
             with self._lock:

@@ -54,7 +54,8 @@ class _Inspector(pickle.Pickler):
 
 def _check_step(step: Any) -> None:
     name = type(step).__name__
-    if name in _MIXING and getattr(step, "strategy", None) not in ("prior", "most_frequent"):
+    is_constant_dummy = getattr(step, "strategy", None) in ("prior", "most_frequent")
+    if name in _MIXING and not is_constant_dummy:
         raise _Obstacle(f"the step {quote(name)} does not keep rows apart")
     for parameter, value in step.get_params(deep=False).items():
         if parameter not in _USED_ONLY_TO_FIT and _may_see_all_rows(value):

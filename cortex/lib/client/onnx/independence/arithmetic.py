@@ -149,10 +149,8 @@ def transposed_convolution(node: Node) -> Value:
 
 def _window_counts(node: Node, kernel: Sizes) -> list[Size]:
     """Return the output's size along each axis of an image, or None where runtimes differ."""
-    rank, mode = (
-        len(kernel),
-        node.attributes["auto_pad"].s if "auto_pad" in node.attributes else b"",
-    )
+    rank = len(kernel)
+    mode = node.attributes["auto_pad"].s if "auto_pad" in node.attributes else b""
     strides = node.integers("strides") or [1] * rank
     dilations = node.integers("dilations") or [1] * rank
     pads = (mode != b"VALID" and node.integers("pads")) or [0] * 2 * rank

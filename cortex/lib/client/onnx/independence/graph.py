@@ -76,7 +76,8 @@ def _outputs(proto: Any, values: dict[str, Value]) -> list[Value]:
             require(at in rule.row_count or not value.has_row_count)
     outputs = rule.outputs(node)
     outputs = outputs if isinstance(outputs, list) else [outputs]
-    # Rows that were lost have been merged, and rows on two axes have been paired with each other.
-    least = node.operator != "Shape" and any(value.has_rows for value in node.given)
-    require(all(least <= output.shape.count(ROWS) <= 1 for output in outputs))
+    must_keep_rows = node.operator != "Shape" and any(value.has_rows for value in node.given)
+    for output in outputs:
+        require(output.has_rows or not must_keep_rows)  # Otherwise it has merged them.
+        require(output.shape.count(ROWS) <= 1)  # Otherwise it has paired them with each other.
     return outputs

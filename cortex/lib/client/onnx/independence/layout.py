@@ -153,7 +153,7 @@ def slice_of(node: Node) -> Value:
         size = shape[axis]
         if size is ROWS:
             require((start, step) == (0, 1) and isinstance(end, int) and end >= _TO_THE_END)
-        elif (taken := _as_slice(start, end, step, size)) and size is not None:
+        elif size is not None and (taken := _as_slice(start, end, step, size)):
             shape[axis], chosen[axis] = len(range(size)[taken]), taken
         else:
             shape[axis] = None
@@ -163,9 +163,9 @@ def slice_of(node: Node) -> Value:
     return Value(tuple(shape))
 
 
-def _as_slice(start: Size, end: Size, step: int, size: int | None) -> slice | None:
+def _as_slice(start: Size, end: Size, step: int, size: int) -> slice | None:
     """Return the bounds as a slice, unless they are unknown or ONNX reads them unlike Python."""
-    if not (isinstance(start, int) and isinstance(end, int) and size is not None):
+    if not (isinstance(start, int) and isinstance(end, int)):
         return None
     differs = step < 0 and (start < -size or end >= _TO_THE_END)
     return None if differs else slice(start, end, step)
