@@ -30,10 +30,10 @@ benchmark: .venv/.with-benchmark .venv/.with-fast
 profile: .venv/.with-benchmark .venv/.with-fast
 	$(BIN)/python -m benchmarks.profile $(ARGS)
 
-faults: .venv/.core
+faults: .venv/.with-fast
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
-health: .venv/.core
+health: .venv/.with-fast
 	$(BIN)/python -m benchmarks.health $(ARGS)
 
 models: .venv/.with-benchmark .venv/.with-fast s3-server

@@ -2,7 +2,7 @@
 
 Needs Linux, two cores and wrk. A server has one core and its callers another. Rounds alternate
 between the servers, each in a fresh process, and every reply is checked. The first run installs
-each peer under .tools/peers.
+each peer under .tools/peers, and the commit that --before names under .tools/before.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from benchmarks import (
     tables,
     targets,
 )
-from benchmarks.contestants import CONTESTANTS
+from benchmarks.contestants import CONTESTANTS, choose
 from benchmarks.servers import ENGINES
 from benchmarks.workloads import WORKLOADS
 
@@ -50,6 +50,11 @@ def parse_arguments():
     add_list(parser, "--servers", CONTESTANTS, "The peers, and our engines for every part.")
     add_list(parser, "--workloads", WORKLOADS, "Of the peers part. Implies --parts peers.")
     add_list(parser, "--peers-batch", WORKLOADS, "Where a peer batches, if it gains by that.")
+    parser.add_argument(
+        "--before",
+        metavar="REVISION",
+        help="An earlier commit to run beside our engines. The targets against it need this.",
+    )
     parser.add_argument("--rounds", type=int, default=3, help="Of the peers part. Default: 3.")
     parser.add_argument("--seconds", type=int, default=2, help="Of each timed load. Default: 2.")
     parser.add_argument("--plot", type=Path, metavar="PATH", help="Write the rates as an SVG.")
@@ -64,19 +69,20 @@ def parse_arguments():
     return arguments
 
 
-def compare(arguments, folder):
-    results = []
+def compare(arguments, earlier, folder):
+    contestants, results = choose(arguments.servers, earlier), []
     for name in arguments.workloads:
         workload = WORKLOADS[name](folder)
         result = comparison.run(
             workload,
-            arguments.servers,
+            contestants,
             arguments.rounds,
             arguments.seconds,
             name in arguments.peers_batch,
         )
-        tables.print_comparison(result)
-        results.append(result)
+        if result.trials:
+            tables.print_comparison(result)
+            results.append(result)
     if arguments.plot:
         plot.write(results, arguments.plot)
     return [verdict for result in results for verdict in targets.judge(result)]
@@ -87,6 +93,7 @@ def main():
     if not shutil.which("wrk") or cores.SERVER == cores.CALLERS:
         sys.exit("the benchmark needs two cores and wrk (apt-get install wrk)")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
+    earlier = arguments.before and environments.install_earlier(arguments.before)
     if "peers" in arguments.parts:
         for name in arguments.servers:
             if name not in ENGINES:
@@ -100,11 +107,13 @@ def main():
         try:
             for part in arguments.parts:
                 if part == "peers":
-                    verdicts += compare(arguments, Path(name))
+                    verdicts += compare(arguments, earlier, Path(name))
                     continue
                 for engine in engines:
                     print(f"{part}: {engine}", file=sys.stderr)
                     verdicts += ENGINE_PARTS[part].judge(engine, Path(name))
+                    if earlier and part == "lone-caller":
+                        verdicts += lone_caller.judge_against(earlier, engine, Path(name))
         finally:
             if verdicts:
                 tables.print_verdicts(verdicts)

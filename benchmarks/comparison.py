@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from benchmarks import cores, trial, workloads
-from benchmarks.contestants import CONTESTANTS
+from benchmarks.contestants import Contestant
 
 BARE_BATCH = 32
 
@@ -15,28 +15,31 @@ BARE_BATCH = 32
 @dataclass(frozen=True)
 class Comparison:
     workload: str
+    contestants: dict[str, Contestant]
     trials: dict[str, list[trial.Trial]]  # by server, then by round
     bare_rates: list[float]  # of the model alone, by round, where it is batchable
-    batched: set[str]  # the peers that were set to batch
 
     def title(self, server):
-        return CONTESTANTS[server].title + (", batching" if server in self.batched else "")
+        contestant = self.contestants[server]
+        return contestant.title + (", batching" if self.workload in contestant.batching else "")
 
     def figures(self, server, measure):
         return [getattr(each, measure) for each in self.trials[server]]
 
 
-def run(workload, names, rounds, seconds, peers_may_batch):
-    contestants = {name: CONTESTANTS[name] for name in names}
+def run(workload, contestants, rounds, seconds, peers_may_batch):
+    contestants = {
+        name: each for name, each in contestants.items() if workload.name in each.workloads
+    }
     if not peers_may_batch:
         contestants = {name: replace(each, batching={}) for name, each in contestants.items()}
-    batched = {name for name, each in contestants.items() if workload.name in each.batching}
-    dialects = {each.dialect for each in contestants.values()}
+    dialects = {each.dialect_on(workload) for each in contestants.values()}
     bodies = {dialect: list(map(dialect.encode, workload.inputs)) for dialect in dialects}
-    result = Comparison(workload.name, {name: [] for name in names}, [], batched)
+    result = Comparison(workload.name, contestants, {name: [] for name in contestants}, [])
     for at in range(rounds):
         for name, contestant in contestants.items():
-            measured = trial.run(contestant, workload, bodies[contestant.dialect], seconds)
+            dialect = contestant.dialect_on(workload)
+            measured = trial.run(contestant, workload, bodies[dialect], seconds)
             result.trials[name].append(measured)
             progress = f"{workload.name}, round {at + 1}: {name}, {measured.rate:,.0f} a second"
             print(progress, file=sys.stderr)

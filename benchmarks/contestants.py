@@ -8,9 +8,12 @@ from pathlib import Path
 from benchmarks import dialects, servers
 from benchmarks.environments import program
 from benchmarks.processes import free_port
+from benchmarks.workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 PEER_CODE = HERE / "peers"
+BARE_MODELS = ("tiny", "tensor", "batchable")
+BEFORE = {"waitress": "before, Waitress", "fast": "before, its other engine"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Contestant:
     sends_statsd: bool = False
     # By workload, the batch size and the wait in milliseconds that served it best, if any did.
     batching: dict[str, tuple[int, int]] = field(default_factory=dict)
+    workloads: tuple[str, ...] = BARE_MODELS
+
+    def dialect_on(self, workload):
+        return workload.dialect or self.dialect
 
     def command(self, workload, port, statsd_port):
         size, wait = self.batching.get(workload.name, (1, 0))
@@ -84,17 +91,17 @@ def _litserve(launch):
 
 
 def _mosec(launch):
-    command = [program("mosec"), PEER_CODE / "on_mosec.py", "--address", "127.0.0.1"]
+    script = "iris_on_mosec.py" if launch.model.is_dir() else "on_mosec.py"
+    command = [program("mosec"), PEER_CODE / script, "--address", "127.0.0.1"]
     command += ["--port", launch.port, "--log-level", "warning", "--timeout", 30_000]
     return command, _peer_variables(launch)
 
 
-def _cortex(engine):
+def _cortex(title, flags, cortex=servers.CORTEX):
     def launcher(launch):
-        arguments = [launch.model, *servers.ENGINES[engine]]
-        return servers.command(arguments, launch.port, launch.statsd_port), {}
+        return servers.command([launch.model, *flags], launch.port, launch.statsd_port, cortex), {}
 
-    return launcher
+    return Contestant(title, launcher, sends_statsd=True, workloads=tuple(WORKLOADS))
 
 
 # In the order of a round. Those whose ratio has the least room are near each other.
@@ -109,8 +116,23 @@ CONTESTANTS = {
         "MLServer", _mlserver, dialects.OPEN_INFERENCE, batching={"batchable": (32, 10)}
     ),
     "recipe": Contestant("the recipe", _recipe, sends_statsd=True),
-    "waitress": Contestant("Cortex Serve, Waitress", _cortex("waitress"), sends_statsd=True),
+    "waitress": _cortex("Cortex Serve, Waitress", servers.ENGINES["waitress"]),
     "fastapi": Contestant("FastAPI", _fastapi),
-    "mosec": Contestant("mosec", _mosec, batching={"tiny": (16, 1), "batchable": (32, 10)}),
-    "granian": Contestant("Cortex Serve, granian", _cortex("granian"), sends_statsd=True),
+    "mosec": Contestant(
+        "mosec",
+        _mosec,
+        batching={"tiny": (16, 1), "iris-batch": (16, 1), "batchable": (32, 10)},
+        workloads=(*BARE_MODELS, "iris-batch"),
+    ),
+    "fast": _cortex("Cortex Serve, fast", servers.ENGINES["fast"]),
 }
+
+
+def choose(names, earlier):
+    """Return those contestants. With an earlier commit, its engine follows each of ours."""
+    chosen = {}
+    for name in names:
+        chosen[name] = CONTESTANTS[name]
+        if earlier and name in BEFORE:
+            chosen[f"before-{name}"] = _cortex(BEFORE[name], earlier.engines[name], earlier.cortex)
+    return chosen

@@ -23,6 +23,11 @@ class Dialect:
         return np.ravel(json.JSONDecoder().raw_decode(text, start)[0])
 
 
+class _WholeAnswer(Dialect):
+    def decode(self, reply):
+        return json.loads(reply)
+
+
 def _named(x):
     return {"x": x.tolist()}
 
@@ -32,6 +37,12 @@ def _open_inference(x):
     return {"inputs": [{"name": "x", "shape": x.shape, "datatype": "FP32", "data": data}]}
 
 
+def _flower(x):
+    fields = ("sepal_length", "sepal_width", "petal_length", "petal_width")
+    return dict(zip(fields, x[0].tolist(), strict=True))
+
+
 NAMED = Dialect("/predict", _named, '"y"')
 BARE_ANSWER = Dialect("/predict", _named, "")
+FLOWER = _WholeAnswer("/predict", _flower, "")
 OPEN_INFERENCE = Dialect("/v2/models/model/infer", _open_inference, '"data"')

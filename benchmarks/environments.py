@@ -1,12 +1,17 @@
-"""Installs each peer in an environment of its own."""
+"""Installs each peer, and an earlier commit, in an environment of its own."""
 
+import json
+import subprocess
 import sys
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.servers import ENGINES
 from scripts.install import ensure_environment
 
-HOME = Path(__file__).parents[1] / ".tools/peers"
+ROOT = Path(__file__).parents[1]
+HOME = ROOT / ".tools/peers"
 _FAST_JSON = ["orjson==3.13.0", "pysimdjson==7.0.2"]
 _FAST_UVICORN = ["uvicorn[standard]==0.58.0"]
 REQUIREMENTS = {
@@ -19,12 +24,42 @@ REQUIREMENTS = {
 }
 
 
+@dataclass(frozen=True)
+class Earlier:
+    """An earlier commit of Cortex Serve, installed."""
+
+    cortex: Path
+    engines: dict[str, list[str]]  # for each of our engines, the flags that select its counterpart
+
+
 def program(peer, name="python"):
     return HOME / peer / "bin" / name
 
 
 def install(peer):
-    """With the ONNX Runtime that Cortex Serve has. Does nothing if that is done already."""
-    wanted = [*REQUIREMENTS[peer], f"onnxruntime=={version('onnxruntime')}"]
-    if not ensure_environment(HOME / peer, wanted):
+    """Install the peer, unless that is done already."""
+    if not _ensure(HOME / peer, REQUIREMENTS[peer]):
         sys.exit(f"could not install {peer}; --servers can leave it out")
+
+
+def install_earlier(revision):
+    """Export a commit, and install it with its own `fast` extra, unless that is done already."""
+    git = ["git", "-C", ROOT]
+    lookup = [*git, "rev-parse", "--verify", "--quiet", "--short", f"{revision}^{{commit}}"]
+    if not (commit := subprocess.run(lookup, stdout=subprocess.PIPE, text=True).stdout.strip()):
+        sys.exit(f'--before: expected a commit of this repository, got "{revision}"')
+    source, environment = (ROOT / ".tools/before" / commit / name for name in ("source", "venv"))
+    source.mkdir(parents=True, exist_ok=True)
+    archive = subprocess.check_output([*git, "archive", commit])
+    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    if not _ensure(environment, [f"{source}[fast]"]):
+        sys.exit(f"could not install the commit {commit}")
+    # Its own benchmarks know what its engines are called.
+    script = "import json, benchmarks.servers as s; print(json.dumps([*s.ENGINES.values()]))"
+    flags = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=source))
+    return Earlier(environment / "bin/cortex", dict(zip(ENGINES, flags, strict=True)))
+
+
+def _ensure(folder, requirements):
+    """Make an environment with those packages, and the ONNX Runtime that Cortex Serve has."""
+    return ensure_environment(folder, [*requirements, f"onnxruntime=={version('onnxruntime')}"])

@@ -66,7 +66,7 @@ class Run:
         self.first, self.second, self.requests, self.rate = first, second, requests, rate
         self.traffic = Traffic(first.port)
         self.sent = 0
-        self.killed_ports = set()
+        self.killed_ports, self.lost_before_kill = set(), 0
         self.samples = []
 
     async def offer(self):
@@ -111,6 +111,7 @@ class Run:
         self.were_replaced = before.isdisjoint(workers := processes.children(self.first.pid))
         os.kill(workers[0], signal.SIGSTOP)  # so that its connections can be listed
         self.killed_ports = processes.callers(workers[0])
+        self.lost_before_kill = len(self.traffic.lost)
         os.kill(workers[0], signal.SIGKILL)
 
         await self._after(0.35)
@@ -130,8 +131,10 @@ async def measure(first, second, control, requests):
     answered = await run.offer()
     capacity = mean(run.peaks)
     outcomes = run.traffic.outcomes
-    own = sum(port in run.killed_ports for port in run.traffic.lost)
-    others = requests - outcomes["200"] - outcomes["503"] - outcomes["wrong"] - own
+    # A port may be used again, so it excuses one lost request, and none from before the kill.
+    own = len(run.killed_ports.intersection(run.traffic.lost[run.lost_before_kill :]))
+    closed = outcomes["lost"] - own
+    others = requests - sum(outcomes[name] for name in ("200", "503", "wrong", "lost"))
     kept = answered / capacity
     rows = [
         ("requests", f"{requests:,} at {run.rate:.0f} a second", "", True),
@@ -139,6 +142,7 @@ async def measure(first, second, control, requests):
         ("503 with `Retry-After`", f"{outcomes['503']:,}", "", True),
         ("lost with the killed worker", f"{own:,}", "", True),
         ("wrong or crossed answers", outcomes["wrong"], "0", not outcomes["wrong"]),
+        ("other connections closed without an answer", closed, "0", not closed),
         ("other failures", others, "0", not others),
         ("workers replaced by SIGHUP", run.were_replaced, "True", run.were_replaced),
         ("exit status after SIGTERM", first.poll(), "0", first.poll() == 0),

@@ -1,5 +1,6 @@
--- For wrk: POSTs a file, and counts the replies whose numbers are not the expected ones.
--- Arguments: the file, the text before the reply's list, rtol, atol, then the expected numbers.
+-- For wrk: POSTs a file, and counts the replies whose values are not the expected ones.
+-- Arguments: the file, the text before the reply's list, rtol, atol, then the expected values.
+-- A reply with no list is checked whole, keys included.
 local threads = {}
 local marker, rtol, atol
 local expected = {}
@@ -15,17 +16,24 @@ function init(args)
   wrk.body = io.open(args[1], "rb"):read("*a")
   marker, rtol, atol = args[2], tonumber(args[3]), tonumber(args[4])
   for at = 5, #args do
-    table.insert(expected, tonumber(args[at]))
+    table.insert(expected, tonumber(args[at]) or args[at])
   end
   wrong = 0
 end
 
+local function agrees(word, wanted)
+  local got = tonumber(word)
+  if got and type(wanted) == "number" then
+    return math.abs(got - wanted) <= atol + rtol * math.abs(wanted)
+  end
+  return word == wanted
+end
+
 local function is_right(list)
   local count = 0
-  for word in list:gmatch("[^%[%],%s]+") do
+  for word in list:gmatch('[^%[%]{}:",%s]+') do
     count = count + 1
-    local got, wanted = tonumber(word), expected[count]
-    if not (got and wanted and math.abs(got - wanted) <= atol + rtol * math.abs(wanted)) then
+    if not agrees(word, expected[count]) then
       return false
     end
   end
@@ -34,7 +42,7 @@ end
 
 function response(status, headers, body)
   local start = status == 200 and body:find(marker, 1, true)
-  local list = start and body:match("%b[]", start) or ""
+  local list = start and (body:match("%b[]", start) or body) or ""
   if verdicts[list] == nil then
     verdicts[list] = is_right(list)
   end

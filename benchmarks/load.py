@@ -3,6 +3,7 @@
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from benchmarks import workloads
@@ -23,12 +24,16 @@ def timed(port, dialect, workload, body_file, seconds):
     command = ["wrk", "-t1", f"-c{workload.connections}", f"-d{seconds}s", "--timeout", "30s"]
     command += ["-s", SCRIPT, f"http://127.0.0.1:{port}{dialect.path}", "--", body_file]
     command += [dialect.marker, workloads.RTOL, workloads.ATOL]
-    command += workload.answers[0].ravel().tolist()
+    command += _values(workload.answers[0])
     wrk = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     requests, microseconds, failed, p50, p99 = map(int, wrk.stdout.splitlines()[-1].split())
     if failed or not requests:
         raise AssertionError(f"{failed} of {requests} requests failed or got a wrong answer")
     return Load(requests, microseconds / 1e6, p50 / 1e3, p99 / 1e3)
+
+
+def _values(answer):
+    return chain(*answer.items()) if isinstance(answer, dict) else answer.ravel().tolist()
 
 
 def distinct(port, dialect, workload, bodies):

@@ -1,51 +1,63 @@
-"""What batching costs a single caller, who has nobody to be batched with."""
+"""A single caller's latency, against that with no batching, and that of an earlier commit."""
 
-import json
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from statistics import mean, median
 
 from benchmarks import cores, slices, workloads
 from benchmarks.caller import Caller
+from benchmarks.contestants import BEFORE
 from benchmarks.dialects import NAMED
-from benchmarks.servers import ENGINES, serving
+from benchmarks.servers import CORTEX, ENGINES, serving
 from benchmarks.verdicts import Ratio, Verdict
 
-MOST = 1.05
+MOST_TO_UNBATCHED, MOST_TO_EARLIER = 1.05, 1
+MEASURE = "one caller's p50, ms"
 ROUNDS, TURNS, TURN_SECONDS = 3, 40, 0.015
-# Of two identical servers, the one launched first can be several percent slower. So a round has a
-# fresh pair in each order.
-LAUNCH_ORDERS = [("auto", "off"), ("off", "auto")]
 
 
 def judge(engine, folder):
     for workload in (workloads.tiny(folder), workloads.batchable(folder)):
-        auto, off = [], []
-        for _ in range(ROUNDS):
-            pairs = [_pair(engine, workload, order) for order in LAUNCH_ORDERS]
-            auto.append(mean(median(pair.ours) for pair in pairs))
-            off.append(mean(median(pair.theirs) for pair in pairs))
-        measure, ratio = "one caller's p50, ms", Ratio(auto, off)
-        yield Verdict(engine, workload.name, measure, "`batching: off`", ratio, "at most", MOST)
+        ours = partial(_call, workload, ENGINES[engine])
+        ratio = _compare(ours, partial(_call, workload, [*ENGINES[engine], "--batching", "off"]))
+        against = "`batching: off`"
+        yield Verdict(engine, workload.name, MEASURE, against, ratio, "at most", MOST_TO_UNBATCHED)
 
 
-def _pair(engine, workload, order):
-    with ExitStack() as stack:
-        calls = {mode: stack.enter_context(_call(engine, workload, mode)) for mode in order}
-        return slices.alternate(calls["auto"], calls["off"], TURNS, TURN_SECONDS)
+def judge_against(earlier, engine, folder):
+    for workload in (workloads.tiny(folder), workloads.iris(folder), workloads.batchable(folder)):
+        ours = partial(_call, workload, ENGINES[engine])
+        ratio = _compare(ours, partial(_call, workload, earlier.engines[engine], earlier.cortex))
+        against = BEFORE[engine]
+        yield Verdict(engine, workload.name, MEASURE, against, ratio, "at most", MOST_TO_EARLIER)
+
+
+def _compare(ours, theirs):
+    """Return the ratio of two servers' latencies.
+
+    Of two identical servers, the one launched first can be several percent slower. So a round has a
+    fresh pair in each order.
+    """
+    ratio = Ratio([], [])
+    for _ in range(ROUNDS):
+        pairs = []
+        for order in (ours, theirs), (theirs, ours):
+            with ExitStack() as stack:
+                calls = {launch: stack.enter_context(launch()) for launch in order}
+                pairs.append(slices.alternate(calls[ours], calls[theirs], TURNS, TURN_SECONDS))
+        ratio.ours.append(mean(median(pair.ours) for pair in pairs))
+        ratio.theirs.append(mean(median(pair.theirs) for pair in pairs))
+    return ratio
 
 
 @contextmanager
-def _call(engine, workload, batching):
-    project = workload.model.with_name(f"{workload.name}-{batching}")
-    project.mkdir(exist_ok=True)
-    spec = f"predictor: {{model: {json.dumps(str(workload.model))}}}\nbatching: {batching}\n"
-    (project / "cortex.yaml").write_text(spec)
-    body = NAMED.encode(workload.inputs[0])
+def _call(workload, flags, cortex=CORTEX):
+    dialect = workload.dialect or NAMED
+    body = dialect.encode(workload.inputs[0])
 
     @cache
     def check(reply):
-        workloads.check(NAMED.decode(reply), workload.answers[0])
+        workloads.check(dialect.decode(reply), workload.answers[0])
 
     def call():
         reply, seconds = caller.post(body)
@@ -53,7 +65,7 @@ def _call(engine, workload, batching):
         return seconds
 
     with (
-        serving(project, *ENGINES[engine], core=cores.SERVER) as server,
+        serving(workload.model, *flags, core=cores.SERVER, cortex=cortex) as server,
         Caller(server.port) as caller,
     ):
         yield call

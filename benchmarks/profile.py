@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import cores, environments, processes, tables, trial
-from benchmarks.contestants import CONTESTANTS
+from benchmarks.contestants import CONTESTANTS, choose
 from benchmarks.servers import ENGINES
 from benchmarks.workloads import WORKLOADS
 
@@ -19,7 +19,8 @@ from benchmarks.workloads import WORKLOADS
 PARTS = {
     "model": "onnxruntime",
     "simdjson": "simdjson",
-    "Rust front end": "granian|mosec",
+    "uvloop, httptools": r"^(loop|parser|url_parser)\.",
+    "mosec's Rust": "mosec",
     "NumPy": "_multiarray",
     "kernel": r"\[kernel",
     "Python": "python",
@@ -29,7 +30,7 @@ PARTS = {
 
 
 def profile(contestant, workload, seconds, output):
-    bodies = list(map(contestant.dialect.encode, workload.inputs))
+    bodies = list(map(contestant.dialect_on(workload).encode, workload.inputs))
     with trial.warm(contestant, workload, bodies) as server:
         pids = ",".join(map(str, processes.family(server.pid)))
         record = ["perf", "record", "-q", "-e", "cpu-clock", "-F", "1000", "-o", output, "-p", pids]
@@ -47,13 +48,17 @@ def main():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("servers", nargs="+", choices=CONTESTANTS)
     parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--before", metavar="REVISION", help="an earlier commit to profile too")
     arguments, rows = parser.parse_args(), []
+    for server in arguments.servers:
+        if arguments.workload not in (known := CONTESTANTS[server].workloads):
+            parser.error(f"{server} runs {', '.join(known)}, and not {arguments.workload}")
+        if server not in ENGINES:
+            environments.install(server)
+    earlier = arguments.before and environments.install_earlier(arguments.before)
     with tempfile.TemporaryDirectory() as name, cores.on(cores.CALLERS):
         workload = WORKLOADS[arguments.workload](Path(name))
-        for server in arguments.servers:
-            if server not in ENGINES:
-                environments.install(server)
-            contestant = CONTESTANTS[server]
+        for server, contestant in choose(arguments.servers, earlier).items():
             parts = profile(contestant, workload, arguments.seconds, f"{name}/{server}.perf")
             rows.append([contestant.title, *(f"{x:,.0f}" for x in (sum(parts), *parts))])
     tables.print_table(workload.name, ["server", "all", *PARTS], rows)

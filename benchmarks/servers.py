@@ -11,22 +11,22 @@ from pathlib import Path
 from benchmarks.processes import end, free_port
 
 # Waitress is the default, so it is measured with no flag.
-ENGINES = {"waitress": [], "granian": ["--engine", "granian"]}
+ENGINES = {"waitress": [], "fast": ["--engine", "fast"]}
+CORTEX = Path(sys.executable).with_name("cortex")
 
 
-def command(arguments, port, statsd_port):
-    cortex = Path(sys.executable).with_name("cortex")
+def command(arguments, port, statsd_port, cortex=CORTEX):
     return [cortex, "serve", *arguments, "--port", port, "--statsd", f"127.0.0.1:{statsd_port}"]
 
 
 @contextmanager
-def serving(*arguments, core=None):
+def serving(*arguments, core=None, cortex=CORTEX):
     """Gives the process, with its `port`, once it is ready."""
     with socket.socket(type=socket.SOCK_DGRAM) as statsd:
         statsd.bind(("127.0.0.1", 0))
         port = free_port()
         words = [] if core is None else ["taskset", "-c", core]
-        words += command(arguments, port, statsd.getsockname()[1])
+        words += command(arguments, port, statsd.getsockname()[1], cortex)
         process = subprocess.Popen(
             list(map(str, words)), stderr=subprocess.DEVNULL, start_new_session=True
         )

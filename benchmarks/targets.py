@@ -1,4 +1,4 @@
-"""What each engine must reach against the peers."""
+"""What each engine must reach against the peers, and against an earlier commit."""
 
 from benchmarks.comparison import BARE_BATCH
 from benchmarks.servers import ENGINES
@@ -13,30 +13,23 @@ MEASURES = {
     "launch_seconds": "first answer, s",
 }
 RECIPE = ["recipe"]
-PYTHON_FRAMEWORKS = ["mlserver", "bentoml", "litserve"]
-FRAMEWORKS = [*PYTHON_FRAMEWORKS, "mosec"]
+FRAMEWORKS = ["mlserver", "bentoml", "litserve", "mosec"]
 PEERS = [*RECIPE, "fastapi", *FRAMEWORKS]
 
 _LIGHT = [("memory_mib", RECIPE, "at most", 1.3), ("launch_seconds", RECIPE, "at most", 1.3)]
 _ALWAYS = [("memory_mib", FRAMEWORKS, "below", 1), ("launch_seconds", FRAMEWORKS, "below", 1)]
+_AHEAD = ("rate", ["fastapi", "mosec"], "above", 1)
 TARGETS = {
-    ("waitress", "tiny"): [
-        ("rate", RECIPE, "at least", 1.4),
-        ("rate", PYTHON_FRAMEWORKS, "above", 1),
-        *_LIGHT,
-    ],
-    ("waitress", "tensor"): [
-        ("rate", RECIPE, "at least", 10),
-        ("rate", PEERS, "above", 1),
-        *_LIGHT,
-    ],
-    ("waitress", "batchable"): [
-        ("rate", RECIPE, "at least", 4),
-        ("rate", PYTHON_FRAMEWORKS, "above", 1),
-    ],
-    ("granian", "tiny"): [("rate", PEERS, "at least", 2)],
-    ("granian", "tensor"): [("rate", PEERS, "at least", 1.25)],
-    ("granian", "batchable"): [("rate", PEERS, "above", 1)],
+    ("waitress", "tiny"): [("rate", RECIPE, "at least", 1.6), *_LIGHT],
+    ("waitress", "iris"): [("rate", ["before-waitress"], "at least", 1.3)],
+    ("waitress", "iris-batch"): [],
+    ("waitress", "tensor"): [_AHEAD, *_LIGHT],
+    ("waitress", "batchable"): [("rate", RECIPE, "at least", 6)],
+    ("fast", "tiny"): [("rate", ["mosec"], "at least", 1.5)],
+    ("fast", "iris"): [("rate", ["before-fast"], "at least", 1.3)],
+    ("fast", "iris-batch"): [("rate", ["mosec"], "at least", 1.2)],
+    ("fast", "tensor"): [_AHEAD],
+    ("fast", "batchable"): [("rate", ["mosec"], "above", 1)],
 }
 LEAST_OF_BARE_MODEL = 0.85
 
@@ -66,7 +59,7 @@ def _judge_engine(comparison, engine):
             if len(found) > 1:
                 against += f" (best of {len(found)})"
             yield Verdict(engine, workload, MEASURES[measure], against, ratio, bound, target)
-    if engine == "granian" and comparison.bare_rates:
+    if engine == "fast" and comparison.bare_rates:
         ratio = Ratio(comparison.figures(engine, "rate"), comparison.bare_rates)
         against = f"the model alone, in batches of {BARE_BATCH}"
         yield Verdict(

@@ -67,7 +67,7 @@ def warm(contestant, workload, bodies):
                 start_new_session=True,
             )
         try:
-            dialect = contestant.dialect
+            dialect = contestant.dialect_on(workload)
             reply = _first_answer(process, port, dialect.path, bodies[0])
             timed = partial(load.timed, port, dialect, workload, body_file)
             server = Warm(process.pid, time.perf_counter() - launched, timed)

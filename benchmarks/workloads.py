@@ -1,6 +1,7 @@
 """The models and requests that are measured."""
 
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks.dialects import FLOWER, Dialect
+
+HERE = Path(__file__).parent
 # A row's result may differ in its last bits when it is computed in a batch.
 RTOL, ATOL = 1e-5, 1e-6
 
@@ -16,9 +20,10 @@ RTOL, ATOL = 1e-5, 1e-6
 @dataclass(frozen=True)
 class Workload:
     name: str
-    model: Path
+    model: Path  # a file, or a project's folder
     inputs: list[np.ndarray]  # distinct, one for each connection; the timed load sends the first
-    answers: list[np.ndarray]  # ONNX Runtime's own
+    answers: list[np.ndarray | dict]  # from ONNX Runtime's own results
+    dialect: Dialect | None = None  # where a predictor decides it, and not the server
 
     @property
     def connections(self):
@@ -35,6 +40,28 @@ def tiny(folder):
     ]
     model = save(folder / "tiny.onnx", nodes, [weights], [4], [3])
     return _workload(model, [np.array([[5.1, 3.5, 1.4, 0.2]]), *random.random((15, 1, 4)).round(2)])
+
+
+def iris(folder):
+    """The iris example as it is: a predictor, a dataclass payload and a tracker."""
+    project = shutil.copytree(HERE.parent / "examples/iris", folder / "iris", dirs_exist_ok=True)
+    rows = np.random.default_rng(0).uniform([4, 2, 1, 0], [8, 4.5, 7, 2.5], (16, 1, 4)).round(1)
+    labels, odds = session(project / "model.onnx").run(
+        None, {"measurements": np.float32(rows[:, 0])}
+    )
+    answers = [
+        {"species": species, "probability": round(each[species], 3)}
+        for species, each in zip(labels, odds, strict=True)
+    ]
+    return Workload("iris", project, list(rows), answers, FLOWER)
+
+
+def iris_batch(folder):
+    """The iris example, with its steps written as `predict_batch`."""
+    workload = iris(folder)
+    project = shutil.copytree(workload.model, folder / "iris-batch", dirs_exist_ok=True)
+    shutil.copy(HERE / "iris_batch.py", project / "predictor.py")
+    return replace(workload, name="iris-batch", model=project)
 
 
 def tensor(folder):
@@ -58,7 +85,13 @@ def batchable(folder):
     return _workload(model, list(random.random((32, 1, 256), np.float32)))
 
 
-WORKLOADS = {make.__name__: make for make in (tiny, tensor, batchable)}
+WORKLOADS = {
+    "tiny": tiny,
+    "iris": iris,
+    "iris-batch": iris_batch,
+    "tensor": tensor,
+    "batchable": batchable,
+}
 
 
 def pool(path, height, width):
@@ -86,8 +119,11 @@ def session(model):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def check(numbers, answer):
-    np.testing.assert_allclose(np.ravel(numbers), answer.ravel(), RTOL, ATOL)
+def check(got, answer):
+    if isinstance(answer, dict):
+        np.testing.assert_equal(got, answer)
+    else:
+        np.testing.assert_allclose(np.ravel(got), answer.ravel(), RTOL, ATOL)
 
 
 def _workload(model, inputs):

@@ -13,13 +13,15 @@ BATCH_WAIT_MS = int(os.environ["BATCH_WAIT_MS"])
 PORT = int(os.environ["PORT"])
 
 
+def load(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
 class Model:
     def __init__(self):
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(
-            os.environ["MODEL"], options, providers=["CPUExecutionProvider"]
-        )
+        self._session = load(os.environ["MODEL"])
         self.row_shape = self._session.get_inputs()[0].shape[1:]
 
     def run(self, x):

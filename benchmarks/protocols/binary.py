@@ -26,7 +26,7 @@ RAW, INPUT = X.tobytes(), {"name": "x", "datatype": "FP32", "shape": X.shape}
 def judge(folder):
     row, nodes = list(X.shape[1:]), [helper.make_node("Identity", ["x"], ["y"])]
     model = workloads.save(folder / "same.onnx", nodes, [], row, row)
-    for transport in ("waitress", "granian", "gRPC"):
+    for transport in ("waitress", "fast", "gRPC"):
         pairs = [_round(model, transport) for _ in range(ROUNDS)]
         ratio = Ratio([median(x.ours) for x in pairs], [median(x.theirs) for x in pairs])
         engine, name = ("either", "gRPC") if transport == "gRPC" else (transport, "REST")

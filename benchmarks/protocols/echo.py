@@ -1,5 +1,6 @@
-"""A server that only sends each body back: `echo.py waitress|granian|gRPC PORT`."""
+"""A server that only sends each body back: `echo.py waitress|fast|gRPC PORT`."""
 
+import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,10 +13,6 @@ def wsgi(environ, start_response):
     return [body]
 
 
-async def rsgi(scope, protocol):
-    protocol.response_bytes(200, [], await protocol())
-
-
 def on_waitress(port):
     """With its buffers as large as suits this body: by default it would go through a file."""
     import waitress
@@ -24,10 +21,31 @@ def on_waitress(port):
     waitress.serve(wsgi, listen=f"127.0.0.1:{port}", threads=1, **buffers)
 
 
-def on_granian(port):
-    from granian import Granian
+def on_fast(port):
+    import httptools
+    import uvloop
 
-    Granian("echo:rsgi", "127.0.0.1", port, interface="rsgi").serve()
+    class Echo(asyncio.Protocol):
+        def connection_made(self, transport):
+            self._transport, self._chunks = transport, []
+            self._parser = httptools.HttpRequestParser(self)
+
+        def data_received(self, data):
+            self._parser.feed_data(data)
+
+        def on_body(self, chunk):
+            self._chunks.append(chunk)
+
+        def on_message_complete(self):
+            chunks, self._chunks = self._chunks, []
+            head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % sum(map(len, chunks))
+            self._transport.writelines([head, *chunks])
+
+    async def serve():
+        server = await asyncio.get_running_loop().create_server(Echo, "127.0.0.1", port)
+        await server.serve_forever()
+
+    uvloop.run(serve())
 
 
 def on_grpc(port):
@@ -42,4 +60,4 @@ def on_grpc(port):
 
 
 if __name__ == "__main__":
-    {"waitress": on_waitress, "granian": on_granian, "gRPC": on_grpc}[sys.argv[1]](int(sys.argv[2]))
+    {"waitress": on_waitress, "fast": on_fast, "gRPC": on_grpc}[sys.argv[1]](int(sys.argv[2]))

@@ -18,7 +18,7 @@ from cortex.lib.wire.messages import message
 
 ROUNDS, SECONDS = 5, 3
 # By engine and transport. gRPC goes through neither engine.
-TARGETS = {("waitress", "REST"): 1.2, ("granian", "REST"): 3, ("waitress", "gRPC"): 1.5}
+TARGETS = {("waitress", "REST"): 1.2, ("fast", "REST"): 3, ("waitress", "gRPC"): 1.5}
 
 
 def judge(folder):
@@ -26,10 +26,10 @@ def judge(folder):
     workload, rates = workloads.tiny(folder), defaultdict(list)
     model = shutil.copy(workload.model, folder / "model.onnx")
     for _ in range(ROUNDS):
-        for name in ("waitress", "mlserver", "granian"):
+        for name in ("waitress", "mlserver", "fast"):
             with _mlserver(workload) if name == "mlserver" else ours(model, name) as (http, rpc):
                 rates[name, "REST"].append(_rest(http, workload, folder / "body"))
-                if name != "granian":
+                if name != "fast":
                     rates[name, "gRPC"].append(_grpc(rpc, workload, folder / "message"))
     for (engine, transport), target in TARGETS.items():
         ratio = Ratio(rates[engine, transport], rates["mlserver", transport])
