@@ -78,7 +78,7 @@ def _progress_line() -> Iterator[Callable[[str], None]]:
 @click.option("--api", metavar="NAME", help="As for `cortex serve`.")
 @click.option("--workers", type=click.IntRange(1, 100), metavar="N", help="As for `cortex serve`.")
 @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="As for `cortex serve`.")
-@click.option("--engine", type=click.Choice(["waitress", "granian"]), help="As for `cortex serve`.")
+@click.option("--engine", type=click.Choice(["waitress", "fast"]), help="As for `cortex serve`.")
 @click.option("--batching", type=click.Choice(["auto", "on", "off"]), help="As for `cortex serve`.")
 def bench(target: str | None, as_json: bool, **flags: Any) -> None:
     """Measure throughput and latency, and where the time goes.

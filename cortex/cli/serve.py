@@ -74,8 +74,8 @@ from cortex.serve.options import ProbeOptions, ServeOptions
 @option(
     "--engine",
     "CORTEX_ENGINE",
-    "Default: waitress. granian is faster, and needs the [fast] extra.",
-    type=click.Choice(["waitress", "granian"], case_sensitive=False),
+    "Default: waitress. fast costs less for each request, and needs the [fast] extra.",
+    type=click.Choice(["waitress", "fast"], case_sensitive=False),
     default="waitress",
 )
 @option(

@@ -1,14 +1,12 @@
-"""What goes into `Api.call` and what comes out, whichever way the request arrived."""
+"""The body that goes into a request and the result that comes out, however it has arrived."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
-from msgspec import Struct, field
+from msgspec import Struct
 
-from cortex.lib.admission import Ticket
-from cortex.lib.multi_values import NO_VALUES, MultiValues
-from cortex.lib.tensor.json_reader import TensorReader
+if TYPE_CHECKING:  # the supervisor imports this module, and must not import NumPy
+    from cortex.lib.tensor.json_reader import TensorReader
 
 PREDICT, PREDICT_STREAM = "predict", "predict_stream"
 JOB_COMPLETE = "job_complete"
@@ -24,7 +22,7 @@ class Body(Protocol):
     def payload(self) -> Any:
         """As user code sees it: parsed JSON, text, a form, an array or bytes."""
 
-    def tensors(self, reader: TensorReader) -> Any:
+    def tensors(self, reader: "TensorReader") -> Any:
         """For a model: the same values, as arrays wherever that saves building lists."""
 
 
@@ -42,27 +40,6 @@ class Served(Struct):
     """Filled in before a result is serialised, for a protocol whose reply names the version."""
 
     version: str | None = None
-
-
-class Request(Struct, frozen=True):
-    body: Body
-    id: str
-    operation: str = PREDICT
-    model: str | None = None  # None: the API's only one
-    version: str | None = None  # None: the latest
-    headers: Mapping[str, str] = {}
-    query: MultiValues[str] = NO_VALUES
-    deadline: float | None = None  # on the clock of time.monotonic
-    debug: bool = False
-    # Gives the value its wire form while the slot is still held: the next call may reuse whatever
-    # this one returned.
-    serialise: Callable[[Any], Any] | None = None
-    serialise_chunk: Callable[[Any], Any] | None = None  # the same, for each chunk of a stream
-    timings: Timings = field(default_factory=Timings)
-    ticket: Ticket = field(default_factory=Ticket)
-    scope: Callable[[], AbstractContextManager[object]] | None = None  # entered around user code
-    wants_tensors: bool = False  # so a bare model's outputs are to stay as they are
-    served: Served | None = None
 
 
 class RawResponse(Struct, frozen=True):
@@ -90,4 +67,3 @@ class Result(Struct, frozen=True):
     value: Any  # serialised, if the request said how
     version: str | None  # of the model that was used, if one was
     tracked: Sequence[str] | Sequence[float] = ()  # what the tracker read from the value
-    metadata: Mapping[str, object] = {}  # for protocols that carry any

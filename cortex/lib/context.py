@@ -1,45 +1,48 @@
-"""The state of one call, which clients find without user code handing it on."""
+"""The models that the running call uses. Clients find them without user code handing them on."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, field
 
-from cortex.lib.admission import Ticket
 from cortex.lib.call import Timings
 from cortex.lib.errors import Unavailable
-from cortex.lib.log import debug_logger, log_request
+from cortex.lib.log import REQUEST_ID, debug_logger, log_request
 from cortex.lib.model.catalogue import LATEST, Catalogue, Lease, ModelVersion, Watch
 from cortex.lib.model.edition import Edition
 from cortex.lib.wording import preview
 
-
-class Batchers(Protocol):
-    least_pace: float  # a model that runs in less cannot gain
-
-    def run(
-        self, version: ModelVersion, inputs: Mapping[str, Any], context: "CallContext"
-    ) -> list[Any] | None: ...
+T = TypeVar("T")
 
 
-class CallContext(Struct):
-    """The catalogue's `Holder`. Several threads of one call may use it, each for another model."""
+class Batcher(Protocol):
+    """Runs the calls that several requests make to one model as a batch."""
 
-    request_id: str = ""
+    def run_in_batch(
+        self, version: ModelVersion, inputs: Mapping[str, Any], caller: "ModelContext"
+    ) -> list[Any] | None:
+        """Return the caller's outputs, or None if its call is to run alone."""
+
+
+class ModelContext(Struct, eq=False, kw_only=True):
+    """The model versions that one piece of work has leased, and what their clients need to know.
+
+    It is the catalogue's `Holder`. Several threads may use one, each for another model.
+    """
+
+    id: str = ""  # of its request
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
-    deadline: float | None = None
-    ticket: Ticket | None = None
-    batchers: Batchers | None = None
-    slots: int | None = None  # of its predictor, if that has any
-    followed: Any = None  # its place in a batch that it has joined without waiting
+    deadline: float | None = None  # on the clock of time.monotonic
+    may_block: bool = True  # or a lease that would have to wait raises WouldBlock
+    batcher: Batcher | None = None
     waited: float = 0.0  # seconds of the call that went on waiting for batches
     outputs: object = None  # what a client last gave its predictor
     is_live: bool = True  # and not an example, a replay or a shadow
     is_exposed: bool = False  # user code has been given a model to run itself
-    model: str | None = None  # that the request has chosen, for a client that is given no name
+    chosen_model: str | None = None  # by the request, for a client that is given no name
     candidate: Edition | None = None  # what the gate makes "latest" mean
     pins: dict[str, str] = {}  # what "latest" means, by model
     asked_for: set[str] | None = None  # the models, if the gate wants to know
@@ -51,10 +54,14 @@ class CallContext(Struct):
     # The version that TF Serving answered with, by the leased model that it overruled.
     overruled: dict[object, ModelVersion] = {}
 
-    def company(self) -> int:
-        """How many other requests could be at a model now."""
-        others = self.ticket.company() if self.ticket else 0
-        return min(others, self.slots - 1) if self.slots else others
+    def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Call `work` with this as the context that clients and the log find."""
+        current, id = CURRENT.set(self), REQUEST_ID.set(self.id or None)
+        try:
+            return work(*arguments)
+        finally:
+            CURRENT.reset(current)
+            REQUEST_ID.reset(id)
 
     def lease(self, catalogue: Catalogue, name: str, version: str = LATEST) -> ModelVersion:
         """A version that stays loaded, and stays this call's "latest", until the call ends."""
@@ -117,18 +124,16 @@ class CallContext(Struct):
     def show(self, stage: str, value: object) -> None:
         """Log what the stage saw, if the caller asked for `debug`."""
         if self.debug:
-            log_request(
-                debug_logger, logging.INFO, self.request_id, "%s: %s", stage, preview(value)
-            )
+            log_request(debug_logger, logging.INFO, self.id, "%s: %s", stage, preview(value))
 
 
-CURRENT: ContextVar[CallContext] = ContextVar("cortex call")
+CURRENT: ContextVar[ModelContext] = ContextVar("cortex call")
 
 
 def latest_of(deadlines: list[float | None]) -> float | None:
     return None if None in deadlines else max(filter(None, deadlines))
 
 
-def current_context() -> CallContext:
+def current_context() -> ModelContext:
     """Outside a call (in a constructor, or a thread of the user's) each use stands alone."""
-    return CURRENT.get(None) or CallContext()
+    return CURRENT.get(None) or ModelContext()

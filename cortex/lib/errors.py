@@ -1,6 +1,7 @@
 """The error tree.
 
 CortexError
+├── WouldBlock              a step is to be tried again, on a thread that may wait
 ├── StartError              the API cannot start: the message is printed and the exit is 1
 │   ├── TemporaryError      the exit is 75. Those marked * are of this kind too
 │   ├── SpecError
@@ -49,6 +50,10 @@ PICKLE_WARNING = (
 
 class CortexError(Exception):
     """A fault that Cortex Serve can explain."""
+
+
+class WouldBlock(CortexError):
+    """A step has to wait, and is on a thread that must not. It is to be tried again on another."""
 
 
 class StartError(CortexError):

@@ -22,7 +22,7 @@ from cortex.lib.client.runtime import (
     TensorFlowRuntime,
     VersionOpener,
 )
-from cortex.lib.context import CallContext
+from cortex.lib.context import ModelContext
 from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
 from cortex.lib.lifecycle.follower import Follower
 from cortex.lib.lifecycle.gate import Gate
@@ -148,7 +148,7 @@ class Supply:
         versions = self.catalogue.of(model)
         while anew and (plan := follower.plan(model)).trial and not plan.is_rolling:
             follower.wait_for_change(model, plan)
-        versions.lease(LATEST, CallContext(is_live=False), None)
+        versions.lease(LATEST, ModelContext(is_live=False), None)
 
     def unload(self, model: str) -> None:
         self._follower.withhold(model)

@@ -9,13 +9,17 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 from cortex.lib.errors import Forbidden, SpecError, Unauthorised
+from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import quote
-from cortex.serve.head import Head
+from cortex.serve.cors import allowed_origins
+from cortex.serve.request import HttpRequest
 
 API_KEYS, ADMIN_KEY = "CORTEX_API_KEYS", "CORTEX_ADMIN_KEY"
 ALLOWED_HOSTS = "CORTEX_ALLOWED_HOSTS"
 MAX_KEYS = 100
 
+_KEYLESS = ("probe", "metrics", "page")
+_NO_HOSTS: frozenset[str] = frozenset()
 _MAX_HOST = 300
 _HOST = re.compile(r"(\[.*\]|.*?)\.?(:[0-9]*)?", re.DOTALL)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -31,10 +35,10 @@ class Keys:
             raise SpecError(f"{variable} has more than {MAX_KEYS} keys")
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
-    def check(self, head: Head) -> None:
-        scheme, _, token = (head.header("AUTHORIZATION") or "").partition(" ")
+    def check(self, request: HttpRequest) -> None:
+        scheme, _, token = (request.headers.get("authorization") or "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else None
-        given = [key for key in (bearer, head.header("X_API_KEY")) if key]
+        given = [key for key in (bearer, request.headers.get("x-api-key")) if key]
         if not given:
             raise Unauthorised(
                 'a key is needed; send "Authorization: Bearer KEY" or "X-API-Key: KEY"'
@@ -45,7 +49,7 @@ class Keys:
 
 
 class Access:
-    """Each check raises HTTPError."""
+    """Checks a request's keys, host and origin. Each check raises HTTPError."""
 
     def __init__(
         self, environ: Mapping[str, str], on_loopback: bool, hosts: Collection[str]
@@ -60,52 +64,53 @@ class Access:
         self._on_loopback = on_loopback
         self._hosts = frozenset(map(_host_name, hosts))
 
-    def is_local(self, head: Head) -> bool:
-        """Tell whether a request came to loopback other than by the allowed name of a proxy."""
-        if not (self._on_loopback and self._hosts):
-            return self._on_loopback
-        host = (head.header("HOST") or "localhost")[:_MAX_HOST]
-        return _is_served(host, frozenset()) or not _is_served(host, self._hosts)
+    def check(self, request: HttpRequest, spec: ApiSpec) -> None:
+        """Refuse a request whose caller may not use its route. A probe is open to all."""
+        kind, headers = request.route.kind, request.headers
+        if self._on_loopback:
+            host = headers.get("host", "localhost")[:_MAX_HOST]
+            request.is_local = _is_served(host, _NO_HOSTS) or not _is_served(host, self._hosts)
+            if kind != "probe":
+                self.check_host(request)
+            if kind not in _KEYLESS and ("origin" in headers or "sec-fetch-site" in headers):
+                _check_origin(request, allowed_origins(spec, request))
+        if kind == "admin":
+            self._check_admin(request)
+        elif self.keys and kind not in _KEYLESS and request.method != "OPTIONS":
+            self.keys.check(request)  # a browser sends no key with its preflight
 
-    def check_host(self, head: Head) -> None:
+    def check_host(self, request: HttpRequest) -> None:
         """On loopback, refuse a name that a web page may have pointed at this machine."""
-        host = head.header("HOST") if self._on_loopback else None
-        if host and not _is_served(host[:_MAX_HOST], self._hosts) and not _is_proxied_program(head):
+        host = request.headers.get("host") if self._on_loopback else None
+        is_foreign = host and not _is_served(host[:_MAX_HOST], self._hosts)
+        if is_foreign and not _is_proxied_program(request):
             raise Forbidden(
                 f"the Host {quote(host)} is not this machine; behind a proxy, "
                 f"give that name in {ALLOWED_HOSTS} or with --allow-host"
             )
 
-    def check_origin(self, head: Head, allowed: Collection[str]) -> None:
-        """On loopback, refuse work that another site's page asks for, unless it is `allowed`."""
-        if not self._on_loopback or "*" in allowed:
-            return
-        origin = head.header("ORIGIN")
-        if head.method in _SAFE_METHODS:
-            if not head.found or head.found.kind != "call":  # Seldon predicts on a GET too
-                return
-            if not origin and head.header("SEC_FETCH_SITE") in ("cross-site", "same-site"):
-                origin = "null"  # an <img> or a link names none
-        if not origin or origin.lower() in allowed or _is_own(origin.lower(), head.header("HOST")):
-            return
-        raise Forbidden(f"pages of {quote(origin)} may not call this API; see cors.origins")
-
-    def check_caller(self, head: Head) -> None:
-        if self.keys and head.method != "OPTIONS":  # a browser sends no key with its preflight
-            self.keys.check(head)
-
-    def check_admin(self, head: Head) -> None:
+    def _check_admin(self, request: HttpRequest) -> None:
         if self._admin is None:
             raise Forbidden(f"routes that change the server are off; {ADMIN_KEY} turns them on")
-        if (origin := head.header("ORIGIN")) and not _is_own(origin.lower(), head.header("HOST")):
+        origin = request.headers.get("origin")
+        if origin and not _is_own(origin.lower(), request.headers.get("host")):
             raise Forbidden("no other site's page may change the server")
-        self._admin.check(head)
+        self._admin.check(request)
 
 
-def require_ascii_keys(environ: Mapping[str, str]) -> None:
-    for variable in (API_KEYS, ADMIN_KEY):
-        if not _tidy(environ.get(variable, "")).isascii():
-            raise SpecError(f"{variable}: granian reads only ASCII headers, so use ASCII keys")
+def _check_origin(request: HttpRequest, allowed: Collection[str]) -> None:
+    """Refuse work that another site's page asks for, unless that site is `allowed`."""
+    headers = request.headers
+    origin = headers.get("origin")
+    if request.method in _SAFE_METHODS:
+        if request.route.kind != "call":  # Seldon predicts on a GET too
+            return
+        if not origin and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            origin = "null"  # an <img> or a link names none
+    if not origin or "*" in allowed or origin.lower() in allowed:
+        return
+    if not _is_own(origin.lower(), headers.get("host")):
+        raise Forbidden(f"pages of {quote(origin)} may not call this API; see cors.origins")
 
 
 def _tidy(value: str) -> str:
@@ -113,13 +118,13 @@ def _tidy(value: str) -> str:
     return value.removeprefix("\ufeff").strip()
 
 
-def _is_proxied_program(head: Head) -> bool:
+def _is_proxied_program(request: HttpRequest) -> bool:
     """Tell whether a proxy has passed on a call that no page can have made.
 
     A page can forge a proxy's headers, but its browser adds an Origin to every POST.
     """
-    is_forwarded = head.header("X_FORWARDED_FOR") or head.header("FORWARDED")
-    return bool(is_forwarded) and head.method == "POST" and head.header("ORIGIN") is None
+    is_forwarded = request.headers.get("x-forwarded-for") or request.headers.get("forwarded")
+    return bool(is_forwarded) and request.method == "POST" and "origin" not in request.headers
 
 
 def _is_own(origin: str, host: str | None) -> bool:

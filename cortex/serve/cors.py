@@ -3,7 +3,7 @@
 import re
 
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.serve.head import Head
+from cortex.serve.request import HttpRequest
 
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")
 _METHODS = "GET, POST, OPTIONS"
@@ -12,21 +12,21 @@ _EXPOSED = (
 )
 
 
-def allowed_origins(spec: ApiSpec, head: Head) -> tuple[str, ...]:
+def allowed_origins(spec: ApiSpec, request: HttpRequest) -> tuple[str, ...]:
     """Return the origins whose pages may make this request.
 
     Cortex and Seldon allowed all by default. That holds for a deployment, but on loopback it would
     let any site that a developer visits call the model on their machine.
     """
-    return spec.cors_origins if spec.has_listed_origins or not head.is_local else ()
+    return spec.cors_origins if spec.has_listed_origins or not request.is_local else ()
 
 
-def cors_headers(spec: ApiSpec, head: Head) -> list[tuple[str, str]]:
+def cors_headers(spec: ApiSpec, request: HttpRequest) -> list[tuple[str, str]]:
     """Return the CORS headers for any answer, a preflight's or an error's too."""
-    if not (origins := allowed_origins(spec, head)):
+    if not (origins := allowed_origins(spec, request)):
         return []
-    origin = head.header("ORIGIN") or ""
-    asked_headers = head.header("ACCESS_CONTROL_REQUEST_HEADERS") or ""
+    origin = request.headers.get("origin", "")
+    asked_headers = request.headers.get("access-control-request-headers", "")
     if "*" in origins:
         headers = [("Access-Control-Allow-Origin", "*")]
     elif origin.lower() in origins:

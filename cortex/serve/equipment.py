@@ -1,6 +1,6 @@
 """What a served API has beyond its predictor: a desk for queued work, and captures."""
 
-from cortex.lib.api import Api
+from cortex.core.api import Api
 from cortex.lib.examples.capture import Capture
 from cortex.lib.examples.segments import Segments
 from cortex.lib.log import logger

@@ -24,7 +24,7 @@ from cortex.lib.wording import quote, suggest
 from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:
-    from cortex.lib.api import Api
+    from cortex.core.api import Api
     from cortex.lib.examples.comparison import Heard
     from cortex.lib.examples.format import Example
     from cortex.lib.examples.replay import Report
@@ -40,7 +40,7 @@ def check_api(options: LoadOptions) -> list[str]:
     spec = load_spec(options.target, cache, options.variables, options.api)
     if spec.runs_only_in_jobs:
         with _quietly(), _prepared(spec, cache, options) as parts:
-            from cortex.lib.loading import inspect_api
+            from cortex.core.loading import inspect_api
 
             inspect_api(*parts)
         return [f"{spec.name} has been imported, and is built only for a job"]
@@ -120,7 +120,7 @@ def loaded(
     with ExitStack() as stack:
         with watch.watching():
             parts = stack.enter_context(_prepared(spec, cache, options))
-            from cortex.lib.loading import load_api
+            from cortex.core.loading import load_api
 
             *_, project, _ = parts
             watch.project_is_ready(project)

@@ -3,15 +3,15 @@
 from typing import Any
 
 import cortex
-from cortex.lib.api import Api
+from cortex.core.api import Api
 from cortex.lib.payload.kinds import is_image
 from cortex.lib.payload.schemas import COMPONENTS, Json, Schema, row_schema, schema_of, value_schema
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.signature import Field, Signature, TensorType
 from cortex.serve.protocols.cortex.body import NPY
 from cortex.serve.protocols.cortex.job_orders import BatchOrder, TaskOrder
-from cortex.serve.protocols.http import JSON, Reply
 from cortex.serve.protocols.seldon import openapi as seldon
+from cortex.serve.request import JSON, Reply
 
 MAX_MODELS = 100
 
@@ -103,7 +103,7 @@ class _Writer:
         if self._spec.protocols.predict == "seldon":
             self.named |= seldon.SCHEMAS
             return (_json({"$ref": COMPONENTS + "SeldonMessage"}),) * 2
-        if predictor.slots is None:
+        if not predictor.has_code:
             loaded = list(self._api.catalogue.loaded().values())[:MAX_MODELS]
             return _of_models([model.signature for model in loaded])
         annotations, declared = predictor.annotations, predictor.declared.signature

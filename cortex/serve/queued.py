@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from cortex.jobs.runner.orders import Translation
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.serve.headers import StoredHeaders
 from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:
@@ -17,8 +16,7 @@ def _body(
 ) -> tuple["Body", Mapping[str, str]]:
     from cortex.serve.protocols.cortex.body import HttpBody
 
-    headers = StoredHeaders(stored)
-    return HttpBody(data, headers, spec), headers
+    return HttpBody(data, stored, spec), stored
 
 
 TRANSLATION = Translation(rehearse, _body)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cortex.lib.api import Api
+    from cortex.core.api import Api
     from cortex.lib.examples.comparison import Heard
     from cortex.lib.examples.format import Example
     from cortex.lib.model.edition import Edition

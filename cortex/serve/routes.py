@@ -1,93 +1,159 @@
-"""Which protocol a path belongs to. The supervisor asks too, so no protocol's code is loaded."""
+"""The route table: which protocol answers each HTTP path and each gRPC method.
+
+The supervisor reads it too, so a protocol's code is imported only when it is first used.
+"""
 
 import re
 from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.serve.head import Head, Kind, Path, Route
+from cortex.serve.console.page import PAGE_ROUTES
+from cortex.serve.protocols.http import probe_reply
 from cortex.serve.protocols.open_inference import paths as open_inference
 from cortex.serve.protocols.seldon import paths as seldon
 from cortex.serve.protocols.tf_serving import paths as tf_serving
+from cortex.serve.request import HttpRequest, Kind, Path, Route
 
-PATHS = (*open_inference.PATHS, *tf_serving.PATHS, *seldon.PATHS)
-TOPS = sorted({path.pattern.split("/")[1] for path in PATHS})
+if TYPE_CHECKING:
+    from cortex.serve.protocols.grpc import Method
+
+ABOUT = "about"  # the protocol of the routes that describe the server
+SERVER_PROBE = "server"  # the action of a probe that does not ask whether each model is ready
+
+_GET, _POST = ("GET",), ("POST",)
+
+
+def _about(pattern: str, methods: tuple[str, ...], action: str, kind: Kind = "query") -> Path:
+    return Path(pattern, methods, Route(ABOUT, action, kind, has_cors=False))
+
+
+_SERVER = {
+    "/healthz": Route("", SERVER_PROBE, "probe", probe=lambda _: probe_reply(None), has_cors=False),
+    "/readyz": Route("", SERVER_PROBE, "probe", probe=probe_reply, has_cors=False),
+    "/metrics": Route("", "", "metrics", has_cors=False),
+}
+_PATHS = (
+    *open_inference.PATHS,
+    *tf_serving.PATHS,
+    *seldon.PATHS,
+    *(Path(path, _GET, route) for path, route in _SERVER.items()),
+    _about("/models", _GET, "models"),
+    _about("/openapi.json", _GET, "openapi"),
+    _about("/admin/models/{model}/promote", _POST, "promote", "admin"),
+    _about("/admin/models/{model}/reject", _POST, "reject", "admin"),
+)
+_CONSOLE_PATHS = (
+    *(Path(path, _GET, Route("", "", "page", has_cors=False)) for path in PAGE_ROUTES),
+    _about("/console/api", _GET, "overview"),
+    _about("/console/snippets", _POST, "snippets"),
+    _about("/console/jobs", _GET, "jobs"),
+    _about("/console/jobs/{label}", _GET, "failures"),
+)
 
 _PREDICT = Route("cortex.predict", "predict", "call")
 _JOBS = Route("cortex.jobs", "job", "query")
 _ACCEPT, _RESULT = Route("cortex.later", "accept", "query"), Route("cortex.later", "get", "query")
+_NOT_FOUND = Route("methods", "", "query", has_cors=False)
 _OPERATOR_PATHS = {"batch": "/batch/{}", "task": "/tasks/{}"}
 _PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
-_JOB_METHODS = ("GET", "HEAD", "POST", "DELETE")
 _ID = re.compile(r"[0-9A-Fa-f]{32}")
 _VARIABLE = re.compile(r"\{(\w+)\}")
 _MAX_PATH = 1024
 
 
 class Routes:
-    """The paths of an API. Its own endpoint comes before any protocol's."""
+    """The routes of one API. Its own endpoint comes before any protocol's paths."""
 
     def __init__(self, spec: ApiSpec) -> None:
         operators = _OPERATOR_PATHS.get(spec.kind, "/").format(spec.name)
         self.predictions = frozenset({"/predict", "/", spec.endpoint or "/", operators})
-        self.takes_jobs = spec.kind in _OPERATOR_PATHS
-        self.takes_requests = spec.jobs.takes_requests
+        self._takes_requests = spec.jobs.takes_requests
         self._is_realtime = spec.kind == "realtime"
-        below = {f"{route}/signature" for route in self.predictions - {"/"}} - self.predictions
-        self.signatures = frozenset(below if spec.dialect.signature_route else ())
-        self._own = self.predictions | self.signatures
-        tops = {route.split("/")[1] for route in self.predictions}
+        self._own = {path: _prediction_methods(spec, path) for path in self.predictions}
+        if spec.dialect.signature_route:
+            for path in {f"{x}/signature" for x in self.predictions - {"/"}} - self.predictions:
+                self._own[path] = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "signature", "query"))
+        for path in _SERVER.keys() & self._own.keys():  # an endpoint cannot hide the probes
+            self._own[path] |= dict.fromkeys(("GET", "HEAD"), _SERVER[path])
+        tops = {path.split("/")[1] for path in self.predictions}
         self.has_console = spec.console and "console" not in tops
-        self._is_seldon = spec.protocols.predict == "seldon"
 
-    def __contains__(self, head: Head) -> bool:
-        """Whether pages that are allowed may call it."""
-        return head.route in self._own or bool(head.found and head.found.kind != "admin")
-
-    def find(self, head: Head) -> Route | None:
-        """None for what the Flask app answers by itself."""
-        if self.takes_requests and (later := self._later(head)):
+    def find(self, request: HttpRequest) -> Route:
+        """Return a request's route. One that matches nothing gets a route that says so."""
+        path, method = request.path.rstrip("/") or "/", request.method
+        if self._takes_requests and (later := self._later(request, path)):
             return later
-        if not self._is_realtime:
-            is_asked = head.route in self.predictions and head.method in _JOB_METHODS
-            return _JOBS if self.takes_jobs and is_asked else None
-        if head.route not in self._own:
-            return _find(head.method, head.route) if len(head.route) <= _MAX_PATH else None
-        if self._is_seldon and head.route in self.predictions:
-            is_get = head.method == "GET" and head.route == "/predict"
-            return seldon.PREDICT if is_get or head.method == "POST" else None
-        return _PREDICT if head.method == "POST" and head.route in self.predictions else None
+        if (methods := self._own.get(path)) is not None:
+            return methods.get(method) or Route("methods", ", ".join(sorted(methods)), "query")
+        found = _find(method, path, self.has_console) if len(path) <= _MAX_PATH else None
+        if found is None or (not self._is_realtime and _is_a_protocols(found)):
+            return replace(_NOT_FOUND, kind="admin") if path.startswith("/admin/") else _NOT_FOUND
+        return found
 
-    def _later(self, head: Head) -> Route | None:
-        if head.route in self._own:
-            is_wanted = not self._is_realtime or _PREFERS_ASYNC.search(head.header("PREFER") or "")
-            return _ACCEPT if head.method == "POST" and is_wanted else None
-        above, _, id = head.route.rpartition("/")
-        if not (above in self.predictions if above else _ID.fullmatch(id)):
+    def _later(self, request: HttpRequest, path: str) -> Route | None:
+        """Return the route of an async request, or of its result, if this is one."""
+        if path in self.predictions:
+            prefers_it = _PREFERS_ASYNC.search(request.headers.get("prefer", ""))
+            is_wanted = not self._is_realtime or prefers_it
+            return _ACCEPT if request.method == "POST" and is_wanted else None
+        above, _, id = path.rpartition("/")
+        if path in self._own or not (above in self.predictions if above else _ID.fullmatch(id)):
             return None
-        return _RESULT if head.method in ("GET", "HEAD") else Route("methods", "GET", "query")
+        return _RESULT if request.method in ("GET", "HEAD") else Route("methods", "GET", "query")
+
+
+def grpc_methods(proto_module: Any) -> dict[str, "Method"]:
+    """Return the gRPC methods by their paths, with those of the predictor's own service."""
+    from cortex.serve.protocols.cortex import grpc as own
+    from cortex.serve.protocols.open_inference import grpc as open_inference
+    from cortex.serve.protocols.seldon import grpc as seldon
+    from cortex.serve.protocols.tf_serving import grpc as tf_serving
+
+    methods = {**open_inference.METHODS, **tf_serving.METHODS, **seldon.METHODS}
+    return methods | (own.methods(proto_module) if proto_module else {})
+
+
+def _prediction_methods(spec: ApiSpec, path: str) -> dict[str, Route]:
+    """Return the route of each method on one of the API's own paths."""
+    methods = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "summary", "query"))
+    methods["OPTIONS"] = Route("methods", "GET, HEAD, POST", "query")
+    if spec.kind in _OPERATOR_PATHS:
+        return methods | dict.fromkeys(("GET", "HEAD", "POST", "DELETE"), _JOBS)
+    if spec.kind != "realtime":
+        return methods | {"POST": _ACCEPT}
+    if spec.protocols.predict == "seldon":
+        return methods | dict.fromkeys(("POST", "GET")[: 1 + (path == "/predict")], seldon.PREDICT)
+    return methods | {"POST": _PREDICT}
+
+
+def _is_a_protocols(route: Route) -> bool:
+    """Tell whether a route is one of another server's, which only a realtime API has."""
+    return route.has_cors
 
 
 @lru_cache(maxsize=1024)
-def _find(method: str, path: str) -> Route | None:
-    for each in PATHS:
-        if match := _expression(each).fullmatch(path):
+def _find(method: str, path: str, has_console: bool) -> Route | None:
+    for each in (*_PATHS, *(_CONSOLE_PATHS if has_console else ())):
+        if match := _expression(each.pattern).fullmatch(path):
+            route = each.route
             if method in each.methods or (method == "HEAD" and "GET" in each.methods):
                 named = {key: _text(value) for key, value in match.groupdict().items()}
-                return replace(each.route, pattern=each.pattern, **named)
+                return replace(route, pattern=each.pattern, **named)
+            kind: Kind = "admin" if route.kind == "admin" else "query"
             allowed = ", ".join(each.methods)
-            kind: Kind = "admin" if each.route.kind == "admin" else "query"
-            return Route("methods", allowed, kind, refusal=each.route.refusal)
+            return Route("methods", allowed, kind, route.refusal, has_cors=route.has_cors)
     return None
 
 
 @cache
-def _expression(path: Path) -> re.Pattern[str]:
+def _expression(pattern: str) -> re.Pattern[str]:
     def group(variable: re.Match[str]) -> str:
         return ".*" if variable[1] == "rest" else f"(?P<{variable[1]}>[^/]+)"
 
-    return re.compile(_VARIABLE.sub(group, path.pattern.replace(".", r"\.")), re.DOTALL)
+    return re.compile(_VARIABLE.sub(group, pattern.replace(".", r"\.")), re.DOTALL)
 
 
 def _text(wsgi: str) -> str:

@@ -13,8 +13,8 @@ from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
-from cortex.serve.access import Access, require_ascii_keys
-from cortex.serve.engine.waitress.options import configured_options, waitress_options
+from cortex.serve.access import Access
+from cortex.serve.engines.waitress_options import configured_options, waitress_options
 from cortex.serve.options import ServeOptions
 from cortex.serve.probes import Probes
 from cortex.serve.side_ports import open_ports
@@ -39,8 +39,8 @@ def start(options: ServeOptions) -> None:
         work(spec, options, 1, options.probes)
         return
     waitress_options(spec)
-    if options.engine == "granian":
-        _check_granian(options, spec)
+    if options.engine == "fast":
+        _check_fast_engine(options, spec)
     ports = open_ports(options, spec)
     port, options = ports.http, ports.options
     access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
@@ -70,12 +70,11 @@ def start(options: ServeOptions) -> None:
     supervisor.run(first)
 
 
-def _check_granian(options: ServeOptions, spec: ApiSpec) -> None:
-    if find_spec("granian") is None:
-        raise StartError("--engine granian needs the [fast] extra: install cortex-serve[fast]")
-    require_ascii_keys(options.variables)
+def _check_fast_engine(options: ServeOptions, spec: ApiSpec) -> None:
+    if find_spec("uvloop") is None or find_spec("httptools") is None:
+        raise StartError("--engine fast needs the [fast] extra: install cortex-serve[fast]")
     if keys := [f"waitress_{name}" for name in configured_options(spec.predictor.config)]:
-        logger.info("not acted on under granian: %s", listing(keys))
+        logger.info("not acted on by the fast engine: %s", listing(keys))
 
 
 def _announce(spec: ApiSpec) -> None:

@@ -13,17 +13,17 @@ from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.metrics.outcome import STAGES, Outcome
 from cortex.lib.wording import listing
-from cortex.serve.head import Head
+from cortex.serve.request import HttpRequest
 
 _JAEGER = re.compile(r"([0-9a-f]{1,32}):([0-9a-f]{1,16}):[0-9a-f]{1,16}:([0-9a-f]{1,2})")
 _MAX_TAG = 200
 _MAX_PATH = 1000
 # What JAEGER_EXTRA_TAGS may name, as Flask's request does. Nothing here can hold a key or a body.
-_TAGS: dict[str, Callable[[Head, Mapping[str, str]], object]] = {
-    "method": lambda head, _: head.method,
-    "path": lambda head, _: head.path,
-    "remote_addr": lambda head, _: head.client,
-    "content_length": lambda head, _: head.length,
+_TAGS: dict[str, Callable[[HttpRequest, Mapping[str, str]], object]] = {
+    "method": lambda request, _: request.method,
+    "path": lambda request, _: request.path,
+    "remote_addr": lambda request, _: request.client,
+    "content_length": lambda request, _: request.length,
     "content_type": lambda _, headers: headers.get("content-type"),
     "host": lambda _, headers: headers.get("host"),
     "referrer": lambda _, headers: headers.get("referer"),
@@ -65,25 +65,26 @@ class Tracing:
             logger.warning("not acted on in JAEGER_EXTRA_TAGS: %s", listing(sorted(unknown)))
         logger.info("spans go to the OTLP endpoint")
 
-    def begin(self, head: Head, headers: Mapping[str, str]) -> Any:
-        route = (head.found and head.found.pattern) or head.route
+    def begin(self, request: HttpRequest) -> Any:
+        """Start the span of a request, as from its arrival."""
+        route, headers = request.route.pattern or request.trimmed_path(), request.headers
         first_scheme = headers.get("x-forwarded-proto", "").partition(",")[0].strip().lower()
         attributes = {
-            "http.request.method": head.method,
+            "http.request.method": request.method,
             "http.route": route,
             # As in WSGI, the path has one character for each byte.
-            "url.path": quote(head.path[:_MAX_PATH], "/:@", "latin-1", "replace"),
+            "url.path": quote(request.path[:_MAX_PATH], "/:@", "latin-1", "replace"),
             "url.scheme": "https" if first_scheme == "https" else "http",
         }
         for name, read in self._tags.items():
-            if value := read(head, headers):
+            if value := read(request, headers):
                 attributes[name] = str(value)[:_MAX_TAG]
         return self._tracer.start_span(
-            f"{head.method} {route}",
+            f"{request.method} {route}",
             self._extract(_jaeger_parent(headers) or headers),
             self._trace.SpanKind.SERVER,
-            attributes | {"cortex.request_id": head.id},
-            start_time=time_ns() - int((monotonic() - head.arrived) * 1e9),
+            attributes | {"cortex.request_id": request.id},
+            start_time=time_ns() - int((monotonic() - request.arrived) * 1e9),
         )
 
     def scope(self, span: Any) -> AbstractContextManager[object]:

@@ -10,12 +10,9 @@ KEYS = {"CORTEX_API_KEYS": "\ufeffsecret-one, secret-two ,\r\n", "CORTEX_ADMIN_K
 PAGE = "https://app.example"
 
 
-def test_key_beyond_ascii_works_or_fails_the_start(obliging, launch, engine):
-    server = launch(obliging(), env={"CORTEX_API_KEYS": "twø"})
-    if engine == "granian":
-        assert (server.wait(), "use ASCII keys" in server.log) == (1, True)
-    else:
-        assert server.ready().post(json={}, headers={"X-API-Key": "twø".encode()}).ok
+def test_key_beyond_ascii_works(obliging, serve):
+    server = serve(obliging(), env={"CORTEX_API_KEYS": "twø"})
+    assert server.post(json={}, headers={"X-API-Key": "twø".encode()}).ok
 
 
 def test_all_but_probes_and_metrics_needs_a_key(obliging, serve):

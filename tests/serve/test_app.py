@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortex.lib.call import Request
+from cortex.serve.request import HttpRequest
 from tests.support import models
 
 TYPES = [
@@ -101,6 +101,6 @@ def test_request_is_freed_without_waiting_for_the_collector(bare):
     try:
         for payload in ([1], ["bad"]):
             client.post("/predict", json=payload, headers={"X-Request-Id": "freed"})
-        assert not [x for x in gc.get_objects() if type(x) is Request and x.id == "freed"]
+        assert not [x for x in gc.get_objects() if type(x) is HttpRequest and x.id == "freed"]
     finally:
         gc.enable()

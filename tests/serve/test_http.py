@@ -188,14 +188,14 @@ def test_pipelined_requests_keep_their_own_bodies(server):
     assert re.findall(rb"\r\n\r\n([a-c]+)", replies) == bodies
 
 
-def test_caller_that_leaves_midway_is_not_answered_from_half_a_body(server, engine):
+def test_caller_that_leaves_midway_is_not_answered_from_half_a_body(server):
     before = server.predict(0, "/predict?do=calls")
     with server.connect() as connection:
         connection.sendall(
             b"POST /predict HTTP/1.1\r\nContent-Length: 90000\r\n\r\n" + bytes(50_000)
         )
         connection.shutdown(1)
-        assert connection.recv(12) == {"waitress": b"", "granian": b"HTTP/1.1 400"}[engine]
+        assert connection.recv(12) == b"HTTP/1.1 400"
     assert server.predict(0, "/predict?do=calls") == before + 1
 
 
@@ -215,13 +215,12 @@ def test_large_body_is_refused_in_a_reply_that_the_sender_gets(server):
     ],
     ids=["length", "bad length", "headers", "nonsense"],
 )
-def test_bad_head_is_refused_at_once_in_json(server, engine, head, status):
+def test_bad_head_is_refused_at_once_in_json(server, head, status):
     with server.connect() as connection:
         connection.sendall(head + b"\r\n\r\n")
         reply = reply_on(connection)
     assert reply.status == status
-    if (engine, status) != ("granian", 400):  # its own parser's refusals have no body
-        assert json.loads(reply.text)["error"]
+    assert json.loads(reply.text)["error"]
 
 
 @pytest.mark.parametrize(

@@ -72,10 +72,10 @@ def test_headers_and_what_stands_for_them_in_a_chunked_body(server, engine):
     response = server.post(json=1, headers={"X-Long": "x" * 1024})
     assert (response.status_code, "max_header_size" in response.text) == (431, True)
     with server.connect() as connection:
-        size, problem = (2000, "max_header_size") if engine == "waitress" else (20_000, "chunked")
-        line = b"1;" + b"x" * size
+        # Waitress counts the line as body too, and httptools is watched in pieces of 16 KiB.
+        line = b"1;" + b"x" * {"waitress": 2000, "fast": 20_000}[engine]
         connection.sendall(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + line)
-        assert problem in reply_on(connection).text
+        assert "max_header_size" in reply_on(connection).text
 
 
 def test_continue_is_sent_only_for_a_body_that_is_wanted(server):
@@ -117,15 +117,14 @@ BODIES = [b"[1]", b"3\r\n[1]\r\n", b"0\r\n\r\n", b"\r\n", b"ffffffffffffffffff\r
     st.lists(st.sampled_from(HEADERS), max_size=3),
     st.lists(st.sampled_from(BODIES), max_size=4),
 )
-def test_no_bytes_give_a_500_or_a_hang(server, engine, start, headers, body):
+def test_no_bytes_give_a_500_or_a_hang(server, start, headers, body):
     with server.connect() as connection:
         connection.sendall(b"\r\n".join([start, *headers, b"", b"".join(body)]))
         connection.shutdown(1)
         replies = connection.makefile("rb").read()
     assert b" 500 " not in replies.partition(b"\r\n")[0]
     text = replies.partition(b"\r\n\r\n")[2].decode()
-    is_bare = start.startswith(b"HEAD") or (engine == "granian" and not text)
-    if re.match(rb"HTTP/1.. 4", replies) and not is_bare:
+    if re.match(rb"HTTP/1.. 4", replies) and not start.startswith(b"HEAD"):
         assert json.JSONDecoder().raw_decode(text)[0]["error"]
     server.until("cortex_requests_in_flight", 0)
     assert "ERROR" not in server.log

@@ -134,16 +134,14 @@ def test_work_is_not_started_for_a_caller_who_has_gone(obliging, serve):
     server.until("cortex_queue_depth", 10)
     for connection in leavers:
         connection.close()
-    server.until("cortex_queue_depth", 3)  # those that have been decoded wait at the slot
+    server.until("cortex_queue_depth", 0)
     project.open_gate()
     assert reply_on(busy).status == 200
     assert server.predict({})["calls"] == ["busy"]
     server.until('cortex_requests_total{code="499"}', 10)
 
 
-def test_caller_that_only_stops_sending_is_answered(obliging, serve, engine):
-    if engine == "granian":
-        pytest.skip("granian takes such a caller to have left")
+def test_caller_that_only_stops_sending_is_answered(obliging, serve):
     connection = serve(obliging()).send({})
     connection.shutdown(socket.SHUT_WR)
     assert reply_on(connection).status == 200
@@ -174,13 +172,10 @@ def test_bare_model_that_runs_too_long_gets_504_once(project, serve):
 
 
 @pytest.mark.parametrize("start", [b"POST /pre", HEAD % 100 + b"{", HEAD % 2**20 + bytes(2**17)])
-def test_slow_sender_gets_408(obliging, serve, engine, start):
+def test_slow_sender_gets_408(obliging, serve, start):
     server = serve(obliging("limits: {read_timeout: 200ms, idle_timeout: 2s, shutdown_grace: 1h}"))
     with server.connect() as connection:
         connection.sendall(start)
-        if engine == "granian" and b"\r\n\r\n" not in start:  # it shows us only whole heads
-            assert connection.recv(1) == b""
-            return
         reply = reply_on(connection)
     assert (reply.status, "limits.read_timeout" in reply.text) == (408, True)
     assert server.metrics()["cortex_requests_in_flight"] == 0

@@ -52,7 +52,7 @@ from tests.support.statsd import StatsdSink  # noqa: E402
 from tests.support.tf_serving import TfServing  # noqa: E402
 
 
-@pytest.fixture(scope="module", params=["waitress", "granian"])
+@pytest.fixture(scope="module", params=["waitress", "fast"])
 def engine(request):
     """Runs a module's tests once with each. Servers take it from the environment."""
     with pytest.MonkeyPatch.context() as patch:

@@ -2,12 +2,13 @@
 
 from contextlib import closing, contextmanager
 
-from cortex.lib.loading import load_api
+from cortex.core.loading import load_api
 from cortex.lib.metrics.setup import start_recorder
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.serve.app import create_app
+from cortex.serve.access import Access
+from cortex.serve.embedded.wsgi import WsgiHost
 from cortex.serve.protocols.cortex.examples import rehearse
 
 
@@ -20,9 +21,10 @@ def app_client(target, scratch, statsd):
     recorder = start_recorder(spec, ("127.0.0.1", statsd.port), stores, scratch / "state")
     try:
         api = load_api(spec, cache, recorder, compute_threads=1, rehearsal=rehearse)
-        client = create_app(api).test_client()
+        access = Access({}, False, ())
+        client = WsgiHost(api, recorder, access, access, None).app.test_client()
         client.api = api
-        with closing(api):
+        with closing(api), closing(api.executor):
             yield client
     finally:
         recorder.close()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.call import Native, RawResponse, Result, Streamed
 from cortex.lib.errors import (
     HTTPError,
@@ -15,7 +16,6 @@ from cortex.lib.errors import (
     Unavailable,
     UnwritableResult,
 )
-from cortex.lib.predictor.tracebacks import log_failure
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.storage.faults import causes
 from cortex.lib.tensor.json_reader import TensorReader, read_json

@@ -7,6 +7,10 @@ from time import perf_counter
 
 from msgspec.structs import astuple, replace
 
+from cortex.core.api import Api
+from cortex.core.context import RequestContext
+from cortex.core.predictor.tracebacks import user_traceback
+from cortex.core.waiting import call
 from cortex.jobs.inputs.headers import unclear_header
 from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
 from cortex.jobs.runner.model_rows import BareModel
@@ -15,13 +19,11 @@ from cortex.jobs.runner.predictor_rows import AsList, OneAtATime
 from cortex.jobs.runner.rows import Failure, Rows, TableRows, rows_of
 from cortex.jobs.state.records import CellType, Pins
 from cortex.jobs.state.results import storable
-from cortex.lib.api import Api
-from cortex.lib.call import JOB_COMPLETE, PREDICT, Request
+from cortex.lib.call import JOB_COMPLETE, PREDICT
 from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
 from cortex.lib.log import logger
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.multi_values import MultiValues
-from cortex.lib.predictor.tracebacks import user_traceback
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.tensor.json_writer import write_json
@@ -45,7 +47,7 @@ class Duties:
         try:
             return self._work(order) if isinstance(order, Work) else self._call(order)
         finally:
-            self._api.background.wait()  # post_predict
+            self._api.executor.background.wait()  # post_predict
 
     def _work(self, order: Work) -> Worked:
         if order.batch:
@@ -98,7 +100,7 @@ class Duties:
         names = sorted({each.name for each in api.directory.entries()})
         if model is not None and model not in names:
             raise JobError(f"--model: no model named {quote(model)}; {suggest(model, names)}")
-        is_bare = api.predictor().slots is None
+        is_bare = not api.predictor().has_code
         if is_bare and model is None:
             if len(names) > 1:
                 raise JobError(f"the API has the models {listing(names)}; choose one with --model")
@@ -120,7 +122,7 @@ class Duties:
         is_once = order.is_last or api.spec.kind == "task"
         while True:
             try:
-                result = api.call(request := self._request(order))
+                result = call(api.submit, request := self._request(order))
                 called = Called(json_of(result), result.version)
                 outcome = Outcome(200, 0, result.tracked, astuple(request.timings))
             except HTTPError as error:
@@ -138,20 +140,27 @@ class Duties:
                 api.record(replace(outcome, seconds=perf_counter() - began))
             return called
 
-    def _request(self, order: Call) -> Request:
+    def _request(self, order: Call) -> RequestContext:
         spec = self._api.spec
         if order.envelope is None:
             payload = Made(partial(read_json, order.body))
             if spec.kind == "task":
                 payload = Made(partial(copy.deepcopy, dict(spec.predictor.config)))
             operation = JOB_COMPLETE if order.is_last else PREDICT
-            return Request(payload, order.id, operation, serialise=lambda _: b"null")
+            return RequestContext(
+                body=payload, id=order.id, operation=operation, serialise=lambda _: b"null"
+            )
         body, headers = self._assignment.translation.body(order.body, order.envelope.headers, spec)
         query = MultiValues(order.envelope.query)
         chosen: Mapping[str, str] = query if spec.dialect.query_chooses_model else {}
         debug = spec.debug and query.get("debug", "").lower() == "true"
-        return Request(
-            *(body, order.id, PREDICT, chosen.get("model"), chosen.get("version"), headers, query),
+        return RequestContext(
+            body=body,
+            id=order.id,
+            model=chosen.get("model"),
+            version=chosen.get("version"),
+            headers=headers,
+            query=query,
             debug=debug,
             serialise=serialise,
             serialise_chunk=write_json,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from cortex.core.startup import start_api
 from cortex.jobs.runner.orders import Assignment, Loaded, Reply, Trouble
 from cortex.jobs.runner.pins import confirmed, pinned_spec
 from cortex.lib.children import end_with_parent
@@ -21,12 +22,11 @@ from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.target import load_spec
-from cortex.lib.startup import start_api
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 
 if TYPE_CHECKING:
-    from cortex.lib.api import Api
+    from cortex.core.api import Api
     from cortex.lib.metrics.recorder import Recorder
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -129,6 +129,8 @@ def _bound_calls(api: "Api", seconds: float) -> None:
     pause = min(seconds / 4, 1.0)
     while True:
         now = time.monotonic()
-        began = min((began for began, _ in api.activity.running().values()), default=now + pause)
+        began = min(
+            (began for began, _ in api.executor.activity.running().values()), default=now + pause
+        )
         faulthandler.dump_traceback_later(max(began + seconds - now, 0.001), file=2, exit=True)
         time.sleep(pause)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from cortex.core.api import Api
+from cortex.core.context import RequestContext
+from cortex.core.waiting import call
 from cortex.jobs.runner.calls import Made, explained, is_worth_repeating
 from cortex.jobs.runner.model_feed import Feeder
 from cortex.jobs.runner.rows import Failure, Outcome, Rows
-from cortex.lib.api import Api
 from cortex.lib.batching.policy import why_unbatched
 from cortex.lib.batching.rows import NotByRow, require_rows
-from cortex.lib.call import Request
 from cortex.lib.errors import HTTPError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import BYTES
@@ -72,10 +73,9 @@ class BareModel:
             return Failure(explained(error, f"{rows.note.job}-row-{rows.note.first + at}"))
 
     def _call(self, rows: Rows, make: Callable[[], Any]) -> ModelOutputs:
-        request = Request(
-            Made(make), rows.note.job, model=self._model, version=self._version, wants_tensors=True
-        )
-        outputs: ModelOutputs = self._api.call(request).value
+        request = RequestContext(body=Made(make), id=rows.note.job, wants_tensors=True)
+        request.model, request.version = self._model, self._version
+        outputs: ModelOutputs = call(self._api.submit, request).value
         for field in outputs.fields:
             if type(field.type) is TensorType and field.type.dtype is BYTES:
                 outputs[field.name] = text_or_base64(field.name, outputs[field.name])

@@ -12,8 +12,8 @@ from cortex.lib.metrics.samples import Snapshot
 from cortex.lib.options import RunOptions
 
 if TYPE_CHECKING:
+    from cortex.core.loading import Rehearsal
     from cortex.lib.call import Body
-    from cortex.lib.loading import Rehearsal
     from cortex.lib.spec.api_spec import ApiSpec
 
 

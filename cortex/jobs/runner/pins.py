@@ -12,7 +12,7 @@ from cortex.lib.storage.bundles import content_digest, has_changed
 from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
-    from cortex.lib.api import Api
+    from cortex.core.api import Api
 
 
 def pinned_spec(spec: ApiSpec, pins: Pins | None) -> ApiSpec:

@@ -1,15 +1,16 @@
 """Puts a batch's rows to user code: one at a time, or to a BatchAPI's, as a list."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from cortex.core.api import Api
+from cortex.core.context import RequestContext
+from cortex.core.waiting import call, call_each
 from cortex.jobs.runner.batch_results import row_results
 from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
 from cortex.jobs.runner.rows import Failure, Outcome, Rows, read_exact
-from cortex.lib.api import Api
-from cortex.lib.call import RawResponse, Request, Streamed
-from cortex.lib.context import CallContext
+from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_writer import write_json
@@ -28,30 +29,31 @@ class OneAtATime:
         pending, job, first = places, rows.note.job, rows.note.first
         for tries_left in reversed(range(self._tries)):
             names = [f"{job}-row-{first + at}" for at in pending]
-            requests: Iterable[Request] = (
-                Request(
-                    Made(partial(rows.payload, at)),
-                    name,
+            requests = [
+                RequestContext(
+                    body=Made(partial(rows.payload, at)),
+                    id=name,
                     model=self._model,
                     version=self._version,
                     serialise=serialise,
                     serialise_chunk=write_json,
                 )
                 for at, name in zip(pending, names, strict=True)
-            )
+            ]
             if self._takes_messages:
                 from cortex.jobs.runner.seldon_rows import as_message
 
-                requests = (as_message(each, rows, self._api.spec) for each in requests)
+                requests = [as_message(each, rows, self._api.spec) for each in requests]
             failed: dict[int, tuple[str, HTTPError]] = {}
-            for at, name, result in zip(pending, names, self._api.call_each(requests), strict=True):
+            for index, result in call_each(self._api.submit, requests):
+                at, name = pending[index], names[index]
                 try:
                     if isinstance(result, HTTPError):
                         raise result
                     outcomes[at] = json_of(result)
                 except HTTPError as error:
                     failed[at] = name, error
-            pending = [at for at, x in failed.items() if is_worth_repeating(x[1]) and tries_left]
+            pending = [x for x in sorted(failed) if is_worth_repeating(failed[x][1]) and tries_left]
             for at in sorted(failed.keys() - pending):
                 outcomes[at] = Failure(explained(failed[at][1], failed[at][0]))
         return [outcomes[at] for at in places]
@@ -80,13 +82,12 @@ class AsList:
         if len(places) < note.count:  # predictors name their files after it
             name += f"-{places[0]}-{places[-1]}"
         body = Made(lambda: list(map(rows.payload, places)))
-        context = CallContext(name)
-        split = partial(_one_for_each, len(places), context)
+        context = RequestContext(
+            body=body, id=name, version=self._version, serialise_chunk=write_json
+        )
+        context.serialise = partial(_one_for_each, len(places), context)
         try:
-            request = Request(
-                body, name, version=self._version, serialise=split, serialise_chunk=write_json
-            )
-            result = self._api.rehearse(request, context)
+            result = call(self._api.submit, context)
             if type(result.value) is not list:
                 return row_results(read_exact(json_of(result)), len(places))
         except HTTPError as error:
@@ -96,11 +97,13 @@ class AsList:
             if is_worth_it and tries < self._tries:
                 return self._halved(rows, places, tries + 1)
             return [Failure(explained(error, name))]
+        finally:
+            context.serialise = None  # it refers to the context, which holds the whole batch
         outcomes: list[Outcome] = result.value
         return outcomes
 
 
-def _one_for_each(count: int, context: CallContext, value: Any) -> Any:
+def _one_for_each(count: int, context: RequestContext, value: Any) -> Any:
     """Divide a returned value among the rows. A stream or response is left to be read first."""
     if type(value) is RawResponse or type(value) is Streamed:
         return value

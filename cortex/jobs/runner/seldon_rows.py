@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Any
 
+from cortex.core.context import RequestContext
 from cortex.jobs.runner.rows import Rows, TableRows
-from cortex.lib.call import PREDICT, Native, Request
+from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.seldon import SeldonSettings
@@ -15,7 +16,7 @@ from cortex.lib.wire.seldon_json import JsonReader, write_message
 from cortex.lib.wording import one_line
 
 
-def as_message(plain: Request, rows: Rows, spec: ApiSpec) -> Request:
+def as_message(plain: RequestContext, rows: Rows, spec: ApiSpec) -> RequestContext:
     """A table's row is an `ndarray` of one row, with the columns for `names`."""
     settings = spec.predictor.convention
     assert isinstance(settings, SeldonSettings)
@@ -29,7 +30,7 @@ def as_message(plain: Request, rows: Rows, spec: ApiSpec) -> Request:
         given = {"data": {"ndarray": [given]}}
     reader = JsonReader(spec.limits, keeps_base64=settings.is_old)
     body = Envelope("rest", given, partial(reader.read, PREDICT, given))
-    return Request(body, plain.id, serialise=_written)
+    return RequestContext(body=body, id=plain.id, serialise=_written)
 
 
 def _written(value: Any) -> bytes:

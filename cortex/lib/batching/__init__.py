@@ -1,1 +1,1 @@
-"""Runs requests together: at a model, or through a predictor's own batch method."""
+"""Decides which requests to a model may run together, and joins and splits their rows."""

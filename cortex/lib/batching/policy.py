@@ -1,6 +1,6 @@
 """Decides whether a model's requests may run together, in the server and in jobs alike."""
 
-from cortex.lib.batching.rows import row_inputs
+from cortex.lib.batching.rows import label, row_inputs
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import ModelVersion, Runnable
 from cortex.lib.spec.api_spec import BatchingSpec
@@ -24,12 +24,10 @@ def why_unbatched(model: Runnable, spec: BatchingSpec) -> str | None:
     return obstacle and f"{obstacle}; {_WAY_OUT}"
 
 
-def log_if_unbatched(version: ModelVersion, spec: BatchingSpec | None) -> None:
-    """Say why a version that has just been loaded will not be batched, if it will not."""
-    if spec and version.loaded and (reason := why_unbatched(version.loaded, spec)):
-        logger.info("batching is off for %s: %s", label(version), reason)
-
-
-def label(version: ModelVersion) -> str:
-    """Name a version in the log."""
-    return f"{quote(version.name)}, version {version.version}"
+def decide_batching(version: ModelVersion, spec: BatchingSpec | None) -> None:
+    """Mark a version that has just been loaded as batched, or log why it is not."""
+    if spec and version.loaded:
+        if reason := why_unbatched(version.loaded, spec):
+            logger.info("batching is off for %s: %s", label(version), reason)
+        else:
+            version.row_inputs = row_inputs(version.loaded.signature)

@@ -1,18 +1,27 @@
 """Joins requests' inputs along their first axis, and splits the outputs again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from cortex.lib.context import current_context
+from cortex.lib.log import logger
+from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.tensor.row_axis import has_rows_first
 from cortex.lib.tensor.signature import Signature, TensorType
 from cortex.lib.wording import quote
 
 Inputs = Mapping[str, Any]
 Outputs = list[Any]
-# Each input's name, type and shape after the first axis.
-Layout = tuple[tuple[str, Any, tuple[int, ...]], ...]
+
+MAX_BATCH_BYTES = 32 * 1024**2
+
+
+class RunAlone(Exception):
+    """The requests of a batch have to be run one by one."""
 
 
 class NotByRow(Exception):
@@ -29,20 +38,46 @@ def row_inputs(signature: Signature) -> frozenset[str]:
     )
 
 
-def layout_of(inputs: Inputs, by_row: frozenset[str]) -> tuple[Layout, int]:
-    """And the number of rows, which is 0 if the inputs have no first axis in common."""
-    layout: list[tuple[str, Any, tuple[int, ...]]] = []
-    rows = 0
+def batch_key(version: ModelVersion, inputs: Inputs, most: int) -> tuple[Hashable | None, int]:
+    """Return what inputs must share to be joined, or None, and how much of a batch these take up.
+
+    That is their rows, or more if so many bytes would fill a batch of `most` rows sooner.
+    """
+    key: tuple[object, ...] = (version,)
+    rows = size = 0
     for name, array in inputs.items():
-        if name not in by_row or not (shape := array.shape) or (layout and shape[0] != rows):
-            return (), 0
-        rows = shape[0]
-        layout.append((name, array.dtype, shape[1:]))
-    return tuple(layout), rows
+        if name not in version.row_inputs or not (shape := array.shape) or not shape[0]:
+            return None, 1
+        if rows and shape[0] != rows:
+            return None, 1
+        rows, size = shape[0], size + array.nbytes
+        key += (name, array.dtype, shape[1:])
+    return (key, max(rows, -(-size * most // MAX_BATCH_BYTES))) if rows else (None, 1)
 
 
-def join(requests: Sequence[Inputs]) -> Inputs:
-    return {name: np.concatenate([each[name] for each in requests]) for name in requests[0]}
+def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[Outputs]:
+    """Run a model once on inputs that have one batch key, and return each one's outputs.
+
+    Raises RunAlone, or whatever the model raises.
+    """
+    context, names = current_context(), list(requests[0])
+    if not version.row_inputs:
+        raise RunAlone
+    joined = {name: np.concatenate([each[name] for each in requests]) for name in names}
+    started = perf_counter()
+    outputs = version.model.run(joined)
+    context.timings.model += perf_counter() - started
+    if context.overruled:  # TF Serving has answered with another version, which each must report.
+        raise RunAlone
+    ends = list(accumulate([len(each[names[0]]) for each in requests], initial=0))
+    try:
+        require_rows(outputs, version.model.signature, ends[-1])
+    except NotByRow as reason:
+        version.row_inputs = frozenset()
+        logger.warning("batching is off for %s: %s", label(version), reason)
+        raise RunAlone from None
+    context.used.add(version)
+    return [[value[start:end].copy() for value in outputs] for start, end in pairwise(ends)]
 
 
 def require_rows(outputs: Outputs, signature: Signature, count: int) -> None:
@@ -52,12 +87,6 @@ def require_rows(outputs: Outputs, signature: Signature, count: int) -> None:
             raise NotByRow(f"the output {quote(field.name)} has no row for each row of input")
 
 
-def split(outputs: Outputs, counts: Sequence[int], signature: Signature) -> list[Outputs]:
-    """Return a copy of each request's rows of a batch's outputs, or raise NotByRow."""
-    require_rows(outputs, signature, sum(counts))
-    parts, start = [], 0
-    for count in counts:
-        end = start + count
-        parts.append([value[start:end].copy() for value in outputs])
-        start = end
-    return parts
+def label(version: ModelVersion) -> str:
+    """Name a version in the log."""
+    return f"{quote(version.name)}, version {version.version}"

@@ -55,7 +55,7 @@ class Client:
         """A lone model answers to any. With none, it is the one that the request has chosen."""
         if self._models.lone:
             return self._models.named[0].name
-        if name is None and (name := current_context().model) is None:
+        if name is None and (name := current_context().chosen_model) is None:
             names = listing(self._catalogue.names)
             raise UnknownModel(f"the API has the models {names}; give a model_name")
         return name if isinstance(name, str) else quote(name)

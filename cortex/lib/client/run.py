@@ -1,11 +1,10 @@
-"""The one place where a model is run, so that every run is timed and can be shown."""
+"""Runs a model for one request, times the run, and shows it to a caller that asks for debug."""
 
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
-from cortex.lib.context import CallContext
-from cortex.lib.crew import QUICK_SECONDS, let_another_work
+from cortex.lib.context import ModelContext
 from cortex.lib.errors import InputError, Superseded
 from cortex.lib.model.catalogue import Catalogue, ModelVersion, Runnable
 from cortex.lib.tensor.binding import Feed
@@ -21,7 +20,7 @@ def using_model(
     catalogue: Catalogue,
     name: str,
     version: str,
-    context: CallContext,
+    context: ModelContext,
     use: Callable[[ModelVersion, A], T],
     argument: A,
 ) -> T:
@@ -44,7 +43,7 @@ def using_model(
 
 
 def run_model(
-    version: ModelVersion, feed: Feed, context: CallContext, model: Runnable | None = None
+    version: ModelVersion, feed: Feed, context: ModelContext, model: Runnable | None = None
 ) -> list[Any]:
     """Inside `using_model`. As `model` the version may run under another signature, alone."""
     inputs, model, outputs = feed.values, model or version.model, None
@@ -53,13 +52,9 @@ def run_model(
         context.show("model input", inputs)
     if context.watches and is_usual:
         context.mirror(version, inputs)
-    if (followed := context.followed) is not None:
-        outputs, context.followed = followed.leave(context), None
-    elif is_usual and context.batchers is not None and version.pace > context.batchers.least_pace:
-        outputs = context.batchers.run(version, inputs, context)
+    if is_usual and context.batcher is not None:
+        outputs = context.batcher.run_in_batch(version, inputs, context)
     if outputs is None:
-        if version.pace > QUICK_SECONDS:
-            let_another_work()
         started = perf_counter()
         try:
             outputs = model.run(inputs)
@@ -67,6 +62,11 @@ def run_model(
             context.timings.model += (seconds := perf_counter() - started)
         version.pace = min(seconds, 1.05 * version.pace)  # a slow run may have waited for the GIL
     if context.debug:
-        names = (field.name for field in model.signature.outputs)
-        context.show("model output", dict(zip(names, outputs, strict=True)))
+        show_outputs(model, outputs, context)
     return outputs
+
+
+def show_outputs(model: Runnable, outputs: list[Any], context: ModelContext) -> None:
+    """Log a model's outputs by name, for a request that has asked for `debug`."""
+    names = (field.name for field in model.signature.outputs)
+    context.show("model output", dict(zip(names, outputs, strict=True)))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from cortex.lib.batching.policy import log_if_unbatched
+from cortex.lib.batching.policy import decide_batching
 from cortex.lib.errors import HTTPError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import ModelVersion, Runnable
@@ -144,11 +144,11 @@ class VersionOpener:
         except BaseException:
             self.close(version)
             raise
-        log_if_unbatched(version, self._batching)
+        decide_batching(version, self._batching)
         return version
 
     def close(self, version: ModelVersion) -> None:
-        if version.predictor is not None:
-            version.predictor.slots.close()
+        if version.predictor is not None and version.predictor.thread is not None:
+            version.predictor.thread.close()
         if version.loaded is not None:
             self._runtime.unload(version.loaded)

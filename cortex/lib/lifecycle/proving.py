@@ -7,7 +7,7 @@ from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
-from cortex.lib.context import CallContext
+from cortex.lib.context import ModelContext
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,
@@ -26,10 +26,10 @@ from cortex.lib.lifecycle.shelf import Withdrawn
 from cortex.lib.log import logger
 from cortex.lib.model.catalogue import Holder, ModelVersion
 from cortex.lib.model.edition import Edition
-from cortex.lib.slots import Slots
 from cortex.lib.spec.api_spec import ApiSpec, ModelsSpec
 from cortex.lib.tensor.example import made_up_request
 from cortex.lib.tensor.signature import Signature
+from cortex.lib.threads import ThreadPool
 from cortex.lib.wording import quote
 
 TURN_SECONDS = 60.0  # a trial that takes longer, or hangs, no longer holds up the next
@@ -119,14 +119,15 @@ class Prover:
     def follow(self) -> None:
         """Tries new versions as they come, for ever: one at a time, to bound the memory."""
         self._steward.ready()
-        thread = Slots(1)  # always the same, as glibc keeps freed memory apart for each
+        # It is always the same thread, as glibc keeps freed memory apart for each.
+        thread = ThreadPool("cortex-trial", 1)
         while True:
             edition = self._follower.trials.get()
             if self._follower.plan(edition.model).trial == edition:
                 trial = thread.submit(partial(self._report_on, edition))
                 if futures.wait([trial], TURN_SECONDS).not_done:
                     thread.close()
-                    thread = Slots(1)
+                    thread = ThreadPool("cortex-trial", 1)
 
     def _report_on(self, edition: Edition) -> None:
         try:
@@ -260,7 +261,7 @@ class Prover:
             raise
 
     def _examine(self, edition: Edition, check: Callable[[ModelVersion], None] | None) -> None:
-        holder = CallContext(is_live=False)
+        holder = ModelContext(is_live=False)
         try:
             version = self._take(edition, holder)
             if check:
@@ -295,11 +296,11 @@ class Prover:
 
     def _load(self, edition: Edition) -> Signature | None:
         """Loads it as the first to leave a cache, and gives its signature if it has one."""
-        version = self._take(edition, CallContext(is_live=False))
+        version = self._take(edition, ModelContext(is_live=False))
         version.used_at = 0
         return version.loaded.signature if version.loaded else None
 
-    def _take(self, edition: Edition, holder: CallContext) -> ModelVersion:
+    def _take(self, edition: Edition, holder: ModelContext) -> ModelVersion:
         try:
             return self._shelf.take(edition, holder)
         except HTTPError as error:

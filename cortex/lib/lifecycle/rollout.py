@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic, perf_counter, sleep
 from typing import Any
 
-from cortex.lib.context import CURRENT, CallContext
+from cortex.lib.context import CURRENT, ModelContext
 from cortex.lib.errors import HTTPError, StartError, Unavailable
 from cortex.lib.lifecycle.agreement import compare
 from cortex.lib.lifecycle.protocol import Steward
@@ -159,7 +159,7 @@ class Shadow:
         self, edition: Edition, inputs: Mapping[str, Any]
     ) -> tuple[dict[str, Any] | None, float | None]:
         """Its outputs by name and its seconds, or neither."""
-        context = CallContext(is_live=False)
+        context = ModelContext(is_live=False)
         token = CURRENT.set(context)
         try:
             model = self._shelf.take(edition, context).model

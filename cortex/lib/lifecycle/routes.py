@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 
-from cortex.lib.crew import waiting
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,
@@ -13,6 +12,7 @@ from cortex.lib.errors import (
     Unavailable,
     UnknownModel,
     UserCodeError,
+    WouldBlock,
 )
 from cortex.lib.lifecycle.protocol import Plan, Steward
 from cortex.lib.lifecycle.rollout import Rollout
@@ -66,11 +66,14 @@ class Routes:
             except (Withdrawn, StartError) as problem:
                 raise _for_a_caller(problem) from None
         for _ in range(_MAX_TRIES):
-            edition, watch = chosen or self._table.get(asked) or self._find(asked), None
+            edition = chosen or self._table.get(asked) or self._find(asked, holder.may_block)
+            watch = None
             if (rollout := self.rollout) and holder.is_live and not chosen:
                 edition, watch = rollout.route() if asked.lower() == LATEST else (edition, None)
             try:
                 if edition.key not in self._checked:
+                    if not holder.may_block:
+                        raise WouldBlock
                     self._check(edition, holder)
                     self._checked.add(edition.key)
                 version = self._shelf.take(
@@ -95,6 +98,8 @@ class Routes:
         return (self._table.get(asked) or self._find(asked)).version
 
     def is_loaded(self, asked: str) -> bool:
+        if not self._table and self.plan.trial:
+            return False
         return (self._table.get(asked) or self._find(asked)).key in self._shelf.warm
 
     def latest(self) -> ModelVersion | None:
@@ -119,10 +124,12 @@ class Routes:
         number = version_number(asked)
         return self._labels.get(asked, asked) if number is None else str(number)
 
-    def _find(self, asked: str) -> Edition:
+    def _find(self, asked: str, may_block: bool = True) -> Edition:
         wanted = self._spelt(asked)
         if not self._table and self.plan.trial:
-            with waiting(indefinitely=True), self._changed:
+            if not may_block:
+                raise WouldBlock
+            with self._changed:
                 self._changed.wait_for(lambda: self._table or not self.plan.trial, STAND_IN_SECONDS)
         if edition := (table := self._table).get(wanted):
             return edition
@@ -141,7 +148,7 @@ class Routes:
         if is_over():
             return True
         holder.let_go()  # the trial may need the room
-        with waiting(indefinitely=True), self._changed:
+        with self._changed:
             return self._changed.wait_for(is_over, STAND_IN_SECONDS)
 
     def _loaded(self, edition: Edition) -> None:

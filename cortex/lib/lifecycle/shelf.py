@@ -13,8 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Protocol
 
-from cortex.lib.crew import waiting
-from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable
+from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable, WouldBlock
 from cortex.lib.lifecycle.janitor import Janitor
 from cortex.lib.model.catalogue import Holder, Lease, ModelVersion
 from cortex.lib.model.edition import Edition
@@ -99,7 +98,9 @@ class Shelf:
         """The first caller loads it, and the others wait. Raises StartError or HTTPError."""
         version = self.warm.get(edition.key)
         if version is None or (lease := version.lease) is None:
-            with waiting(indefinitely=True), self._noting_a_blocked_loop():
+            if not holder.may_block:
+                raise WouldBlock
+            with self._noting_a_blocked_loop():
                 version, lease = self._take_cold(edition, holder, loaded)
         version.used_at = next(self._uses)
         holder.held.append(lease)

@@ -4,15 +4,17 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
 from cortex.lib.errors import HTTPError, UnknownModel
 from cortex.lib.model.edition import Edition
-from cortex.lib.tensor.binding import Binder
-from cortex.lib.tensor.signature import Signature
 from cortex.lib.wording import quote, suggest
+
+if TYPE_CHECKING:  # the supervisor imports this module, and must not import NumPy
+    from cortex.lib.tensor.binding import Binder
+    from cortex.lib.tensor.signature import Signature
 
 LATEST = "latest"
 NOT_LOADED: Any = object()
@@ -22,8 +24,8 @@ _NUMBER = re.compile(r"0*[0-9]{1,18}")
 class Runnable(Protocol):
     """A loaded model that the server itself can run."""
 
-    signature: Signature
-    binder: Binder
+    signature: "Signature"
+    binder: "Binder"
     batching_obstacle: str | None  # why one row might affect another's answer; None if none can
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
@@ -58,6 +60,7 @@ class ModelVersion:
         self.predictor: Any = None  # its own, if the class takes `model_path`
         self.lease: Lease | None = Lease()  # None once no new call may have it
         self.pace = math.inf  # the seconds that a run has lately taken
+        self.row_inputs: frozenset[str] = frozenset()  # to join along; none if it is not batched
         self.used_at = 0  # in the order of all uses
 
     @property
@@ -80,6 +83,7 @@ class Holder(Protocol):
     held: list[Lease]
     watches: list[Watch] | None
     deadline: float | None
+    may_block: bool  # or a lease that would have to wait raises WouldBlock
     is_live: bool  # and not an example, a replay or a shadow
     candidate: Edition | None  # what "latest" is to mean, though it may not serve yet
 
@@ -97,7 +101,7 @@ class Versions(Protocol):
         """Its number. Raises HTTPError if there is no such version."""
 
     def is_loaded(self, asked: str) -> bool:
-        """Raises HTTPError if there is no such version."""
+        """It never waits. Raises HTTPError if there is no such version."""
 
     def latest(self) -> ModelVersion | None:
         """If it is loaded. It is not leased, so only for a look."""

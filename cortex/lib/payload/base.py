@@ -21,10 +21,10 @@ class PayloadType(Protocol):
         """Its fields, if it has any."""
 
     def read(self, body: Body) -> Any:
-        """Before the slot."""
+        """Check the payload, before its request is queued."""
 
     def finish(self, read: Any) -> Any:
-        """In the slot: what takes more memory than the queue has counted. It may be repeated."""
+        """Do what takes more memory than the queue has counted, as the call begins; maybe twice."""
 
     def example(self) -> object | None:
         """A made-up request that it accepts."""

@@ -48,6 +48,12 @@ def needs_pydantic(annotation: Any) -> bool:
     )
 
 
+def has_validators(annotation: Any) -> bool:
+    """Tell whether making a value of this type may run code of the user's."""
+    parts = _parts(annotation, set())
+    return needs_pydantic(annotation) or any(hasattr(x, "__post_init__") for x in parts)
+
+
 def _is_model(cls: Any) -> bool:
     bases = cls.__mro__ if typing.get_origin(cls) is None and isinstance(cls, type) else ()
     return any(x.__name__ == "BaseModel" and x.__module__.startswith("pydantic") for x in bases)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from cortex.lib.api import Api
+from cortex.core.api import Api
 from cortex.lib.errors import HTTPError
 from cortex.lib.payload.kinds import is_image
 from cortex.lib.tensor.example import made_up_request
@@ -34,7 +34,7 @@ def overview(api: Api) -> dict[str, object]:
         "can_time": spec.debug and spec.kind == "realtime",
         "can_choose": bool(spec.kind == "realtime" and models and spec.dialect.query_chooses_model),
         "is_lone": bool(models and models.lone),
-        "has_predictor": predictor.slots is not None,
+        "has_predictor": predictor.has_code,
         "signature": declared.described() if declared.inputs or declared.outputs else None,
         "models": [_model(api, each, loaded.get(each["name"])) for each in listed[:MAX_MODELS]],
         "model_count": len(listed),
@@ -46,7 +46,7 @@ def _model(api: Api, listed: dict[str, Any], signature: Signature | None) -> dic
     if predictor.directory:
         with suppress(HTTPError):
             signature = predictor.directory.describe(listed["name"], None).signature
-    is_one_of_several = signature and not predictor.slots and not predictor.model
+    is_one_of_several = signature and not predictor.has_code and not predictor.model
     example = made_up_request(signature.inputs) if signature and is_one_of_several else None
     return listed | {"signature": signature and signature.described(), "example": _text(example)}
 

@@ -1,9 +1,9 @@
-"""The page's files. They say nothing of the API, so the door hands them out with no key."""
+"""The page's files. They say nothing of the API, so they are handed out with no key."""
 
 from functools import cache
 from pathlib import Path
 
-from cortex.serve.protocols.http import Reply
+from cortex.serve.request import Reply
 
 _SCRIPTS = ("console", "dom", "jobs", "models", "plots", "reply", "request", "server")
 PAGE_ROUTES = {

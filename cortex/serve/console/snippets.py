@@ -11,7 +11,7 @@ import msgspec
 import orjson
 from msgspec import Struct
 
-from cortex.lib.api import Api
+from cortex.core.api import Api
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.payload.kinds import is_image
 from cortex.lib.tensor.arrays import Misfit
@@ -20,7 +20,7 @@ from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.tensor.json_writer import exact_numbers, text_or_base64, write_json
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wire.open_inference import BY_TYPE
-from cortex.serve.protocols.http import JSON
+from cortex.serve.request import JSON
 
 MAX_BYTES = 256 * 1024
 
@@ -145,7 +145,7 @@ def _model(api: Api, draft: Draft) -> str:
 def _tensors(api: Api, draft: Draft, payload: Any) -> Tensors:
     """For a bare model they have its types, and otherwise those that the values show."""
     predictor = api.predictor()
-    if predictor.slots is None:
+    if not predictor.has_code:
         if (model := api.catalogue.loaded().get(predictor.model or draft.model or "")) is None:
             raise InputError("send it once, so that its model is loaded")
         arrays, fields = model.binder.bind(payload).values, model.signature.inputs

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from cortex.lib.admission import Ticket
+from cortex.core.waiting import call
 from cortex.lib.errors import HTTPError, InputError, PredictorError, SpecError
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
@@ -17,10 +17,11 @@ from cortex.lib.storage.stores import Stores
 from cortex.serve.embedded.arguments import Place, options_for
 from cortex.serve.embedded.lodging import Lodging
 from cortex.serve.offline import loaded
-from cortex.serve.protocols.http import JSON, body_too_large, request_id
+from cortex.serve.protocols.http import body_too_large, request_id
+from cortex.serve.request import JSON
 
 if TYPE_CHECKING:
-    from cortex.lib.api import Api
+    from cortex.core.api import Api
 
 
 def load(
@@ -39,8 +40,7 @@ def load(
     with lodging.stay(), ExitStack() as stack:
         opened = stack.enter_context(loaded(spec, cache, options, state_dir=options.state_dir))
         stack.callback(opened.close)
-        if slots := opened.predictor().slots:
-            stack.callback(slots.end)
+        stack.callback(opened.executor.close)
         return LoadedApi(opened, lodging, stack.pop_all())
 
 
@@ -82,7 +82,7 @@ class LoadedApi:
             try:
                 return self._post(body, named, query)
             finally:
-                self._api.background.wait()
+                self._api.executor.background.wait()
 
     def close(self) -> None:
         self._close()
@@ -103,25 +103,21 @@ class LoadedApi:
 
     def _post(self, body: bytes, headers: dict[str, str], query: list[tuple[str, str]]) -> Any:
         """With no time limit, so that a debugger may stop in the predictor."""
-        from cortex.lib.call import Request
-        from cortex.serve.protocols.calls import translator
         from cortex.serve.protocols.cortex.examples import cause_of, content_of, posted
 
-        api, ticket, id = self._api, Ticket(), request_id(headers.get("x-request-id"))
-        http = posted(api.spec, id, body, headers, query, None, ticket)
-        protocol = translator(http.route.protocol)
+        api, id = self._api, request_id(headers.get("x-request-id"))
+        http, protocol = posted(api.spec, id, body, headers, query)
         try:
             if len(body) > api.spec.limits.max_body_size:
                 raise body_too_large(api.spec.limits.max_body_size)
-            request = protocol.decode(http, api)
-            assert isinstance(request, Request)
-            content = content_of(reply := api.call(request).value)
+            protocol.decode(http, api)
+            content = content_of(reply := call(api.submit, http).value)
         except HTTPError as error:
-            status = protocol.encode_error(error, http.head, api).status
+            status = protocol.encode_error(error, http, api).status
             cause = error.cause if isinstance(error, PredictorError) else None
             raise HTTPError(status, cause_of(error)) from cause
         finally:
-            ticket.gone = True
+            http.is_gone = True
         if reply.status >= 400:  # the predictor's own response
             raise HTTPError(min(reply.status, 599), str(content))
         return content

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from cortex.serve.engine.sockets import listening_addresses
+from cortex.serve.engines.sockets import listening_addresses
 
 
 def is_on_loopback(environ: Mapping[str, Any]) -> bool:

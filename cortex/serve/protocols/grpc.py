@@ -6,8 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.errors import HTTPError, UnknownSignature
-from cortex.serve.head import Kind, Route
-from cortex.serve.protocols.http import Reply
+from cortex.serve.request import Kind, Reply, Route
 
 GRPC = "application/grpc"
 STATUS = "grpc-status"  # the header of a reply that ends its call with that code, and a text

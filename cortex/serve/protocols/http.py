@@ -1,4 +1,4 @@
-"""An HTTP request and reply as protocols see them, whichever engine carries them."""
+"""The parts of HTTP that engines and protocols share: errors, ids, queries and encodings."""
 
 import gzip
 import io
@@ -6,13 +6,12 @@ import os
 import random
 import re
 import zlib
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
-from time import monotonic
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from msgspec import Struct, field, json
+from msgspec import json
 
 from cortex.lib.errors import (
     HTTPError,
@@ -24,9 +23,8 @@ from cortex.lib.errors import (
 )
 from cortex.lib.multi_values import NO_VALUES, MultiValues
 from cortex.lib.wording import quote
-from cortex.serve.head import Head, Route
+from cortex.serve.request import JSON, HttpRequest, Reply
 
-JSON = "application/json"
 MAX_FIELDS = 1000
 
 _PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # it ends only before an escape
@@ -57,28 +55,6 @@ os.register_at_fork(after_in_child=_random.seed)
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 
 
-class HttpRequest(Struct):
-    head: Head
-    headers: Mapping[str, str]
-    query_string: str
-    data: bytes
-    taken: float = field(default_factory=monotonic)  # from its queue
-    call: Any = None  # if it has come by gRPC
-
-    @property
-    def route(self) -> Route:
-        assert self.head.found is not None
-        return self.head.found
-
-
-class Reply(Struct):
-    status: int
-    body: bytes
-    content_type: str | None = JSON
-    headers: list[tuple[str, str]] = []
-    rest: Generator[bytes] | None = None  # of a body that is streamed; may raise HTTPError
-
-
 def status_line(status: int) -> str:
     return f"{status} {_REASONS.get(status, 'Error')}"
 
@@ -87,11 +63,9 @@ def error_reply(error: HTTPError) -> Reply:
     return Reply(error.status, json.encode(error_body(error)), JSON, error_headers(error))
 
 
-def refusal(error: HTTPError, head: Head) -> Reply:
-    """In the form of the request's protocol."""
-    write = head.found.refusal if head.found else None
-    reply: Reply = write(error) if write else error_reply(error)
-    return reply
+def refusal(error: HTTPError, http: HttpRequest) -> Reply:
+    """Return an error's reply in the form of the request's protocol."""
+    return (http.route.refusal or error_reply)(error)
 
 
 def error_body(error: HTTPError) -> dict[str, object]:
@@ -154,6 +128,19 @@ def body_too_large(limit: int) -> TooLarge:
 
 def headers_too_large(limit: int) -> HTTPError:
     return HTTPError(431, f"the headers are over {limit} bytes (limits.max_header_size)")
+
+
+def chunks_too_large() -> HTTPError:
+    return InputError("a chunk's size line, or the trailer, is over limits.max_header_size")
+
+
+def headers_of_environ(environ: Mapping[str, Any]) -> dict[str, str]:
+    """Return the headers in a WSGI environ, by their names in lower case."""
+    return {
+        key.removeprefix("HTTP_").replace("_", "-").lower(): value
+        for key, value in environ.items()
+        if key.startswith("HTTP_") or key in ("CONTENT_TYPE", "CONTENT_LENGTH")
+    }
 
 
 def inflate(data: bytes, encoding: str, limit: int) -> bytes:

@@ -1,19 +1,24 @@
-"""The answer to a method that a protocol's path does not take. The route's action lists those."""
+"""Answers a path that does not exist, or a method that it does not take, and CORS preflights.
 
-from cortex.lib.api import Api
+The route's action lists the methods that the path takes. It is empty if there is no such path.
+"""
+
+from cortex.core.api import Api
 from cortex.lib.errors import HTTPError
-from cortex.serve.head import Head
-from cortex.serve.protocols.http import HttpRequest, Reply, refusal
+from cortex.serve.protocols.http import refusal
+from cortex.serve.request import HttpRequest, Reply
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
-    allowed = http.route.action
+    if not (allowed := http.route.action):
+        raise HTTPError(404, "not found; POST to /predict")
     reply = Reply(api.spec.dialect.preflight_status, b"", "text/plain")
-    if http.head.method != "OPTIONS":
-        reply = refusal(HTTPError(405, f"method not allowed; use {allowed}"), http.head)
-    reply.headers.append(("Allow", f"{allowed}, OPTIONS"))
+    if http.method != "OPTIONS" or not http.route.has_cors:
+        reply = refusal(HTTPError(405, f"method not allowed; use {allowed}"), http)
+    is_listed = "OPTIONS" in allowed or not http.route.has_cors
+    reply.headers.append(("Allow", allowed if is_listed else f"{allowed}, OPTIONS"))
     return reply
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
-    return refusal(error, head)
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    return refusal(error, http)

@@ -3,7 +3,6 @@
 No lock guards them: each is written in one step, and a stale one costs only evenness.
 """
 
-import math
 import mmap
 import os
 import tempfile
@@ -105,16 +104,6 @@ class Row:
             first.cells[_STALLED] = 1
         self._asked_at = now
         return _PAUSE_SECONDS if self.cells[_CONNECTIONS] else _IDLE_PAUSE_SECONDS
-
-    def is_passed_over(self) -> bool:
-        """It is in trouble, and another worker is not."""
-        return bool(self.cells[_TROUBLE]) and self._board.unready() is None
-
-    def surplus(self) -> int:
-        """How many more connections it has than its share."""
-        counts = [row.connections() for row in self._board.taking() if not row.cells[_TROUBLE]]
-        share = math.ceil(sum(counts) / len(counts)) if counts else self.connections()
-        return max(self.connections() - share - share // _SLACK, 0)
 
     def count(self, connections: int, took_one: bool) -> None:
         self.cells[_CONNECTIONS] = connections

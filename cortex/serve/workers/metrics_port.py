@@ -8,9 +8,9 @@ from socketserver import ThreadingMixIn
 
 from cortex.lib.errors import HTTPError
 from cortex.serve.access import Access
-from cortex.serve.door import PROMETHEUS
-from cortex.serve.head import Head
-from cortex.serve.protocols.http import Reply, error_reply
+from cortex.serve.dispatch import PROMETHEUS
+from cortex.serve.protocols.http import error_reply
+from cortex.serve.request import HttpRequest, Reply
 
 MAX_CONNECTIONS = 64
 _SECONDS = 5.0
@@ -24,7 +24,9 @@ def serve_metrics(
 
     def reply_to(asked: str, host: str | None) -> Reply:
         try:
-            access.check_host(Head("GET", asked, {"HOST": host}.get, "", 0, "", 0.0))
+            access.check_host(
+                HttpRequest("GET", asked, "", "", 0, 0.0, headers={"host": host or ""})
+            )
             if asked.partition("?")[0].rstrip("/") != path.rstrip("/"):
                 raise HTTPError(404, f"not found; this port has only {path}")
         except HTTPError as error:

@@ -3,12 +3,15 @@
 import logging
 import math
 import signal
+import sys
 import threading
 import time
+from operator import itemgetter
 from time import monotonic
+from typing import Protocol
 
-from cortex.lib.admission import Admission
-from cortex.lib.api import Api
+from cortex.core.api import Api
+from cortex.core.predictor.tracebacks import user_stack
 from cortex.lib.cpu import wait_for_turns
 from cortex.lib.errors import TimedOut, Unavailable
 from cortex.lib.log import log_request, logger
@@ -16,16 +19,11 @@ from cortex.lib.memory import keep_freed_blocks, resident_bytes
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.metrics.recorder import MAX_BACKLOG, Recorder
 from cortex.lib.metrics.samples import Snapshot, gauge
-from cortex.lib.predictor.tracebacks import user_stack
 from cortex.lib.tensor.json_writer import write_json
+from cortex.serve.about import About
 from cortex.serve.access import Access
-from cortex.serve.answering import Answering
-from cortex.serve.app import Site, create_app
-from cortex.serve.door import Door
-from cortex.serve.engine.contract import Caller, Engine, Parts, Sideline
-from cortex.serve.engine.relay import Relay
-from cortex.serve.engine.waitress.engine import waitress_engine
-from cortex.serve.head import Head
+from cortex.serve.dispatch import Dispatcher
+from cortex.serve.engines.waitress import REQUEST, waitress_server
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
@@ -37,12 +35,33 @@ from cortex.serve.workers.fixed_settings import fixed_settings
 from cortex.serve.workers.link import Drained, Loaded, Retire
 
 _AVAILABILITY_SECONDS = 1.0
+# Each system call gives the GIL to user code that computes, which Python lets keep it for so long.
+_SWITCH_SECONDS, _LEAST_SWITCH_SECONDS = 0.001, 0.00005
 _FLUSH_SECONDS = 3.0
 _LAST_WORDS_SECONDS = 0.2  # for streams to send their error
 
 
+class Transport(Protocol):
+    """A server beside HTTP's, such as gRPC's. It listens from when it is made."""
+
+    def start(self) -> None:
+        """Begin to serve, on threads of its own."""
+
+    def tick(self, now: float) -> None:
+        """Act on its time limits."""
+
+    def drain(self) -> None:
+        """Take no more connections, and send the callers away. It may be called again."""
+
+    def is_empty(self) -> bool:
+        """Tell whether the process could end, and no caller would lose by it."""
+
+    def close(self) -> None:
+        """End whatever is left."""
+
+
 class Service:
-    """It is the door's `Host`."""
+    """Runs a worker's servers, watches its calls, and is its dispatcher's `Host`."""
 
     def __init__(
         self,
@@ -58,34 +77,22 @@ class Service:
         spec, board = api.spec, duty.board
         self.unready, self.record, self.metrics = board.unready, api.record, duty.scrape
         self._api = api
+        self._executor = api.executor
         self._duty = duty
         self._recorder = recorder
-        self._files = files
         self._limits = limits = spec.limits
-        slots = api.predictor().slots
-        self._lanes = slots.count if slots else api.crew.lanes
-        self._admission = Admission(spec.predictor.threads, limits)
-        door = Door(spec, access, self)
-        parts = Parts(
-            create_app(api, tracing, Site(access.keys is not None, options.state_dir)),
-            spec,
-            door,
-            self._admission,
-            api.crew,
-            port,
-            duty.row,
-            board.is_stopping,
-        )
-        answering = Answering(api, tracing)
-        self._relay = Relay(parts, answering)
-        self._sidelines = self._open_sidelines(options)
-        self._engine: Engine
-        if options.engine == "granian":
-            from cortex.serve.engine.granian.engine import GranianEngine
+        about = About(api, access.keys is not None, options.state_dir)
+        self._dispatcher = dispatcher = Dispatcher(spec, access, self, api, about, tracing, files)
+        self._transports = self._open_transports(options)
+        if options.engine == "fast":
+            from cortex.serve.engines.fast import fast_server
 
-            self._engine = GranianEngine(parts, answering, duty.row, options.backlog)
+            self._server = fast_server(dispatcher, port, duty.row, board.is_stopping)
         else:
-            self._engine = waitress_engine(parts)
+            from cortex.serve.app import create_app
+
+            app = create_app(dispatcher, itemgetter(REQUEST))
+            self._server = waitress_server(spec, app, dispatcher, port, duty.row, board.is_stopping)
         self._tracing = tracing
         self._max_memory = limits.max_worker_memory
         self._trouble: str | None = None
@@ -95,8 +102,9 @@ class Service:
 
     def run(self, pins: dict[str, str]) -> None:
         api, duty = self._api, self._duty
-        if api.predictor().slots:
-            self._engine.share_gil_with(self._lanes, api.activity.is_busy)
+        if api.predictor().has_code:
+            seconds = max(_SWITCH_SECONDS / self._executor.threads, _LEAST_SWITCH_SECONDS)
+            sys.setswitchinterval(min(seconds, sys.getswitchinterval()))
         if self._max_memory and resident_bytes() > self._max_memory:
             logger.warning("limits.max_worker_memory is less than a new worker needs; it is off")
             self._max_memory = None
@@ -117,76 +125,63 @@ class Service:
             api.supply.follow()
         wait_for_turns()
         keep_freed_blocks()
-        for sideline in self._sidelines:
-            sideline.start()
-        self._engine.run(self._tick, self._is_drained)
+        for transport in self._transports:
+            transport.start()
+        self._server.run(self._tick, self._is_drained)
         duty.row.beat(self._trouble, 0)
         self._finish()
 
-    def admit(self, head: Head) -> None:
-        head.ticket = self._admission.admit(head.length)
-        if self._files and head.is_counted():
-            head.ticket.on_release = self._files.begin(head.id)
-
-    def models_unready(self) -> str | None:
-        return None if self._api.directory.is_ready() else "a model is not ready"
-
-    def _open_sidelines(self, options: ServeOptions) -> list[Sideline]:
-        sidelines: list[Sideline] = []
+    def _open_transports(self, options: ServeOptions) -> list[Transport]:
+        transports: list[Transport] = []
         if options.grpc_port:
-            from cortex.serve.engine.grpc.server import GrpcServer
+            from cortex.serve.engines.grpc.server import GrpcServer
 
             address = options.host, options.grpc_port
-            sidelines.append(GrpcServer(address, self._api, self._relay, self.unready))
+            transports.append(GrpcServer(address, self._api, self._dispatcher, self.unready))
         if options.flatbuffers_port:
-            from cortex.serve.engine.flatbuffers import FlatBuffersServer
+            from cortex.serve.engines.flatbuffers import FlatBuffersServer
 
-            sidelines.append(
-                FlatBuffersServer((options.host, options.flatbuffers_port), self._relay)
+            transports.append(
+                FlatBuffersServer((options.host, options.flatbuffers_port), self._dispatcher)
             )
-        return sidelines
+        return transports
 
     def _changed(self) -> None:
         """On the link's thread, so that callers are sent away before a later order is heard."""
-        for each in self._sidelines if self._duty.deadline is not None else ():
+        for each in self._transports if self._duty.deadline is not None else ():
             each.drain()
-        self._engine.wake()
-
-    def _callers(self) -> list[Caller]:
-        return [*self._engine.callers(), *self._relay.callers()]
+        self._server.wake()
 
     def _tick(self, now: float) -> None:
-        duty, running = self._duty, self._api.activity.running()
-        self._api.crew.check(now)
-        self._relay.check(now)
-        for sideline in self._sidelines:
-            sideline.tick(now)
+        duty, running = self._duty, self._executor.activity.running()
+        for transport in self._transports:
+            transport.tick(now)
         self._report_health(now, [began for began, _ in running.values()])
         hung = self._hung_requests(now, running)
         if duty.keep is not None:
-            self._engine.keep(duty.keep)
+            self._server.keep(duty.keep)
             duty.keep = None
-        if self._admission.admitted >= (self._limits.max_worker_requests or math.inf):
+        if self._dispatcher.admission.admitted >= (self._limits.max_worker_requests or math.inf):
             self._retire("requests")
         if self._max_memory and resident_bytes() > self._max_memory:
             self._retire("memory")
         if duty.deadline is not None:
-            heads = (each.head for each in self._callers() if each.head)
-            only_hung = 0 < len(hung) == len(running) and all(head.id in hung for head in heads)
-            if only_hung or len(hung) >= self._lanes or now >= duty.deadline:
+            ids = (each.id for each in self._dispatcher.in_flight())
+            only_hung = 0 < len(hung) == len(running) and all(id in hung for id in ids)
+            if only_hung or len(hung) >= self._executor.threads or now >= duty.deadline:
                 self._give_up(hung)
 
     def _report_health(self, now: float, beginnings: list[float]) -> None:
         limits, before = self._limits, self._trouble
         overdue = sum(now > began + (limits.timeout or math.inf) for began in beginnings)
-        self._trouble = SLOTS_STUCK if overdue >= self._lanes else None
+        self._trouble = SLOTS_STUCK if overdue >= self._executor.threads else None
         if not self._api.ready:
             self._trouble = MODELS_AWAY
         hung_at = min(beginnings, default=now) + (limits.hang_timeout or math.inf)
         self._duty.row.beat(self._trouble, hung_at)
         if self._trouble != before:
             if self._trouble and self.unready() is None:  # so another worker can do better
-                self._engine.keep(0)
+                self._server.keep(0)
             logger.warning("%s", f"not ready: {self._trouble}" if self._trouble else "ready again")
 
     def _hung_requests(self, now: float, running: dict[int, tuple[float, str]]) -> list[str]:
@@ -201,11 +196,11 @@ class Service:
     def _give_up(self, hung: list[str]) -> None:
         """Whoever still waits gets an error, which is more than the process's exit would say."""
         self._gave_up = True
-        for connection in self._callers():
-            if connection.head and connection.head.id in hung:
-                connection.abandon(TimedOut("the call hung (limits.hang_timeout)"))
+        for request in self._dispatcher.in_flight():
+            if request.id in hung:
+                request.cancel(TimedOut("the call hung (limits.hang_timeout)"))
             else:
-                connection.abandon(Unavailable("the worker had to stop before it could answer"))
+                request.cancel(Unavailable("the worker had to stop before it could answer"))
 
     def _is_drained(self) -> bool:
         deadline = self._duty.deadline
@@ -213,13 +208,13 @@ class Service:
             return False
         if self._gave_up and monotonic() >= deadline + _LAST_WORDS_SECONDS:
             return True
-        is_empty = self._engine.is_empty() and all(each.is_empty() for each in self._sidelines)
-        return is_empty and (self._gave_up or not self._api.background)
+        is_empty = self._server.is_empty() and all(each.is_empty() for each in self._transports)
+        return is_empty and (self._gave_up or not self._executor.background)
 
     def _finish(self) -> None:
-        for sideline in self._sidelines:
-            sideline.close()
-        if unfinished := len(self._api.background):
+        for transport in self._transports:
+            transport.close()
+        if unfinished := len(self._executor.background):
             logger.warning(
                 "post_predict calls and background tasks left unfinished: %d", unfinished
             )
@@ -241,6 +236,6 @@ class Service:
             self._api.ready = self._api.catalogue.any_available()
 
     def _snapshot(self) -> Snapshot:
-        connections = gauge("Open connections.", self._engine.count_connections())
-        figures = vitals(self._api, self._recorder, self._admission)
+        connections = gauge("Open connections.", len(self._server.connections))
+        figures = vitals(self._api, self._recorder, self._dispatcher.admission)
         return figures | {"cortex_connections": connections}

@@ -1,26 +1,23 @@
 """The supervisor's own answers, while no worker takes requests: probes, metrics and 503."""
 
+import math
 import threading
 from collections.abc import Callable
+from time import monotonic
 
-from cortex.lib.admission import Admission
-from cortex.lib.crew import Crew
-from cortex.lib.errors import Unavailable
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
-from cortex.serve.door import Door
-from cortex.serve.engine.contract import Parts
-from cortex.serve.engine.waitress.engine import waitress_engine
-from cortex.serve.head import Head
+from cortex.serve.dispatch import Dispatcher
+from cortex.serve.engines.waitress import waitress_server
 from cortex.serve.port import Port
 from cortex.serve.workers.board import Board
 
-_LAST_TURNS = 5000
+_LAST_SECONDS = 1.0
 
 
 class StandIn:
-    """It is its door's `Host` and its loop's `Turns`."""
+    """It is its dispatcher's `Host` and its server's `Turns`."""
 
     def __init__(
         self, spec: ApiSpec, access: Access, port: Port, board: Board, metrics: Callable[[], bytes]
@@ -29,25 +26,17 @@ class StandIn:
         self.refused = 0  # predictions; written by its thread alone
         self._board = board
         self._port = port
-        self._is_closing = False
-        door = Door(spec, access, self, warns=False)
-        admission, crew = Admission(0, spec.limits), Crew(0, 0)
-        parts = Parts(None, spec, door, admission, crew, port, self, board.is_stopping)
-        self._loop = waitress_engine(parts)
-        self.wake = self._loop.wake
+        self._closing_at = math.inf
+        dispatcher = Dispatcher(spec, access, self)
+        self._server = waitress_server(spec, None, dispatcher, port, self, board.is_stopping)
+        self.wake = self._server.wake
         self._thread = threading.Thread(target=self._run, name="cortex-stand-in", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._is_closing = True
+        self._closing_at = monotonic()
         self.wake()
         self._thread.join()
-
-    def models_unready(self) -> str | None:
-        return None
-
-    def admit(self, head: Head) -> None:
-        raise Unavailable(f"{self.unready() or 'the server is starting'}; try again")
 
     def record(self, outcome: Outcome) -> None:
         self.refused += outcome.status == 503
@@ -62,8 +51,10 @@ class StandIn:
         """It takes turns with nobody."""
 
     def _run(self) -> None:
-        self._loop.run(lambda now: None, lambda: self._is_closing)
-        for _ in range(_LAST_TURNS):  # whoever has connected gets an answer, and not a reset
-            if not self._loop.turn(0):
-                break
+        self._server.run(lambda now: None, self._is_done)
         self._port.listener.close()
+
+    def _is_done(self) -> bool:
+        """Tell whether to stop. Whoever has connected by then gets an answer, and not a reset."""
+        waited = monotonic() - self._closing_at
+        return waited > _LAST_SECONDS or (waited >= 0 and not self._server.has_waiting_callers())

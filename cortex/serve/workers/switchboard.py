@@ -13,7 +13,7 @@ from cortex.lib.wording import quote
 from cortex.serve.workers.link import Link, Switch
 
 if TYPE_CHECKING:
-    from cortex.lib.api import Api
+    from cortex.core.api import Api
 
 Refusal = tuple[int, str] | None
 ERRANDS = ("subscribe", "switch", "switched", "reconfigure")

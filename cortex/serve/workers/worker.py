@@ -12,6 +12,7 @@ from typing import NoReturn
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from cortex.core.startup import start_api
 from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
@@ -19,7 +20,6 @@ from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.model_lists import with_model_list
 from cortex.lib.spec.models import for_worker
 from cortex.lib.spec.target import load_spec
-from cortex.lib.startup import start_api
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY, Access
@@ -93,7 +93,7 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
         rehearsal=rehearse,
         is_hollow=spec.kind != "realtime",
         processes=assignment.seats,
-        before_loading=_finish_importing,
+        before_loading=lambda: _finish_importing(options.engine),
         connect=duty.steward.connect,
     )
     from cortex.serve.equipment import equip
@@ -112,9 +112,10 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
     service.run({**assignment.pins, **cache.used})
 
 
-def _finish_importing() -> None:
+def _finish_importing(engine: str) -> None:
     """Before user code can hide a module, and while no time is spent on looking for garbage."""
     import_module("cortex.serve.workers.service")
+    import_module("cortex.serve.engines.fast" if engine == "fast" else "cortex.serve.app")
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()

@@ -474,7 +474,7 @@ class TestWholeMessages:
             INCLUDE_METRICS_IN_CLIENT_RESPONSE="false",
             PREDICTIVE_UNIT_ID="node",
             PREDICTIVE_UNIT_IMAGE="image:2",
-            CORTEX_ENGINE="granian",
+            CORTEX_ENGINE="fast",
         ) as server:
             yield server
 

@@ -55,7 +55,7 @@ def test_grace_period_ends_with_errors_and_not_silence(obliging, serve, statsd):
     assert sum(line.endswith("Code:5XX") for line in statsd.rest()) == 8
 
 
-def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(obliging, serve, engine):
+def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(obliging, serve):
     server = serve(obliging("limits: {shutdown_grace: 1h, read_timeout: 1h}"))
     dawdler, uploader = server.connect(), server.connect()
     dawdler.sendall(b"POST /predict HT")
@@ -63,8 +63,7 @@ def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(obliging
     server.until("cortex_requests_in_flight", 1)
     server.popen.terminate()
     server.until("cortex_workers", 0)
-    if engine == "waitress":
-        assert reply_on(dawdler).status == 503
+    assert reply_on(dawdler).status == 503
     uploader.sendall(b"}")
     assert reply_on(uploader).status == 200
     assert (server.wait(), dawdler.recv(1)) == (0, b"")
@@ -107,10 +106,6 @@ def test_sighup_fails_no_request(obliging, serve, engine):
         finally:
             done.set()
     assert [caller.result() for caller in callers] == [None] * 3
-    if engine == "granian":  # it cannot hand on those that were idle all the while
-        assert {connection.sock.recv(1) for connection in connections[3:]} == {b""}
-        for connection in connections:
-            connection.close()
     assert set(map(ask, connections)) == {"the second"}
     server.expect(
         r"(?s)worker (\d): loaded[^\n]*\n[^\n]*new worker \1 is.*worker (?!\1)\d: compute"

@@ -21,7 +21,6 @@ from cortex.lib.client.openvino.network import (
     with_layouts,
 )
 from cortex.lib.client.openvino.runtime import core, reason
-from cortex.lib.crew import waiting
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.spec.api_spec import ApiSpec, Extents, OpenVinoSpec
 from cortex.lib.tensor import shapes
@@ -71,13 +70,8 @@ class OpenVinoModel:
         compiled = self._compiled_for(tuple(array.shape for array in arrays))
         if self._turns is None:
             return compiled.run(arrays)
-        if not self._turns.acquire(blocking=False):
-            with waiting():
-                self._turns.acquire()
-        try:
+        with self._turns:
             return compiled.run(arrays)
-        finally:
-            self._turns.release()
 
     def _compile_first(self, path: Path) -> tuple[Shapes, Any, Compiled]:
         own = tuple(each.extents for each in self._inputs)
@@ -146,7 +140,7 @@ class OpenVinoModel:
         try:
             compiled = self.first if wanted == self._first_shapes else self._others.get(wanted)
             if compiled is None:
-                with waiting(), self._compiling:
+                with self._compiling:
                     compiled = self._others.get(wanted) or self._add(wanted)
             compiled.check(sizes)
         except RuntimeError as error:

@@ -6,7 +6,7 @@ from typing import Any
 from cortex.lib.client.base import RunningClient
 from cortex.lib.client.tensorflow.flat import flat_list
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
-from cortex.lib.context import CallContext
+from cortex.lib.context import ModelContext
 from cortex.lib.errors import UnknownModel
 from cortex.lib.model.catalogue import Runnable
 from cortex.lib.tensor.signature import TensorType
@@ -37,7 +37,7 @@ class TensorFlowClient(RunningClient):
     def metadata(self) -> dict[str, dict[str, Any]]:
         if self.caching:
             return super().metadata
-        context, metadata = CallContext(is_live=False), {}
+        context, metadata = ModelContext(is_live=False), {}
         for name in self._catalogue.names:
             for number, _ in self._catalogue.of(name).listed():
                 with suppress(UnknownModel):  # it has just been retired

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from cortex.lib.batching.policy import log_if_unbatched
+from cortex.lib.batching.policy import decide_batching
 from cortex.lib.client.tensorflow.connection import (
     METADATA_SECONDS,
     CallFailed,
@@ -179,7 +179,7 @@ class ServedModel:
             *(self._connection.spec.address, self._model.served_as, served.version, served.key),
         )
         version = ModelVersion(self._model.name, served.version, None, served)
-        log_if_unbatched(version, self._batching)
+        decide_batching(version, self._batching)
         self._known[served.asked] = version
         for asked in list(self._known)[:-MAX_KNOWN_VERSIONS]:
             if asked is not None:

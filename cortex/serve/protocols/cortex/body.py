@@ -16,7 +16,8 @@ from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
 from cortex.lib.tensor.npy import read_npy
 from cortex.lib.wording import quote
 from cortex.serve.protocols.form import parse_multipart
-from cortex.serve.protocols.http import JSON, inflate, parse_fields
+from cortex.serve.protocols.http import inflate, parse_fields
+from cortex.serve.request import JSON
 
 NPY = "application/x-npy"
 _FORM = "application/x-www-form-urlencoded"

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from importlib import import_module
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlencode
 
-from cortex.lib.admission import Ticket
-from cortex.lib.api import Api
-from cortex.lib.call import Request
-from cortex.lib.context import CallContext
+from cortex.core.api import Api
+from cortex.core.waiting import call
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
 from cortex.lib.examples.capture import NOT_JSON, Exchange
 from cortex.lib.examples.comparison import Heard
@@ -19,11 +18,9 @@ from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.wording import one_line
-from cortex.serve.head import Head, Route
-from cortex.serve.headers import StoredHeaders
-from cortex.serve.protocols.calls import translator
+from cortex.serve.protocols.calls import Translator
 from cortex.serve.protocols.cortex.body import HttpBody
-from cortex.serve.protocols.http import HttpRequest, Reply
+from cortex.serve.request import HttpRequest, Reply, Route
 
 SECONDS_WITH_NO_TIMEOUT = 300.0
 MAX_STREAM_BYTES = 64 * 1024**2
@@ -36,62 +33,59 @@ def posted(
     body: bytes,
     headers: Mapping[str, str],
     query: Sequence[tuple[str, str]],
-    deadline: float | None,
-    ticket: Ticket,
-) -> HttpRequest:
-    """A `POST /predict` that has come by no socket. The headers' names are in lower case."""
-    now = monotonic()
-    head = Head("POST", "/predict", lambda name: None, "", 0, id, now, deadline, now, ticket)
-    head.found = Route(_TRANSLATORS[spec.protocols.predict], "predict", "call")
-    return HttpRequest(head, StoredHeaders(headers), urlencode(query), body)
+) -> tuple[HttpRequest, Translator]:
+    """Return a `POST /predict` that has come by no socket, and the protocol that reads it."""
+    name = _TRANSLATORS[spec.protocols.predict]
+    http = HttpRequest("POST", "/predict", urlencode(query), "", len(body), monotonic(), data=body)
+    http.id, http.headers, http.route = id, headers, Route(name, "predict", "call")
+    return http, cast(Translator, import_module(f"cortex.serve.protocols.{name}"))
 
 
 def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> Heard:
     """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
     spec = api.spec
-    deadline = monotonic() + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
-    predictor, pairs = api.predictor(), list(example.query)
-    context = CallContext("example", deadline=deadline, is_live=False, candidate=candidate)
-    context.asked_for = models = set[str]()
+    predictor, pairs, chosen = api.predictor(), list(example.query), None
     if candidate and example.is_own and not predictor.model:  # it need not name its own model
-        context.model = candidate.model
+        chosen = candidate.model
         if spec.dialect.query_chooses_model and "model" not in dict(pairs):
             pairs.append(("model", candidate.model))
-    headers, ticket = {"content-type": example.content_type}, Ticket()
-    http = posted(spec, "example", example.body, headers, pairs, deadline, ticket)
-    protocol = translator(http.route.protocol)
+    headers = {"content-type": example.content_type}
+    http, protocol = posted(spec, "example", example.body, headers, pairs)
+    http.deadline = monotonic() + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
+    http.is_live, http.candidate, http.chosen_model = False, candidate, chosen
+    http.asked_for = models = set[str]()
     status, value, version, problem, is_inconclusive = 0, None, None, None, False
     try:
-        request = protocol.decode(http, api)
-        assert isinstance(request, Request)
-        result = api.rehearse(request, context)
+        protocol.decode(http, api)
+        http.debug = False
+        result = call(api.submit, http)
         status, value, version = result.value.status, content_of(result.value), result.version
     except HTTPError as error:
-        status, problem = protocol.encode_error(error, http.head, api).status, cause_of(error)
-        has_waited = isinstance(error, TimedOut) and not ticket.has_begun
+        status, problem = protocol.encode_error(error, http, api).status, cause_of(error)
+        has_waited = isinstance(error, TimedOut) and not http.has_begun
         is_inconclusive = has_waited or isinstance(error, Unavailable)
     except Exception as error:
         status, problem = 500, one_line(ascii(error))
     finally:
-        ticket.gone = True
-    editions = [each.edition for each in list(context.used) if each.edition]
+        http.is_gone = True
+    editions = [each.edition for each in list(http.used) if each.edition]
     # It runs the model that its constructor has, and the client does not see that.
-    if predictor.is_per_version and candidate and ticket.has_begun and not editions:
+    if predictor.is_per_version and candidate and http.has_begun and not editions:
         editions.append(candidate)
     models = {name for name in models if api.supply and api.supply.has_versions(name)}
     keys = frozenset(each.key for each in editions)
     return Heard(status, value, problem, is_inconclusive, version, frozenset(models), keys)
 
 
-def exchange(http: HttpRequest, request: Request, reply: Reply) -> Exchange:
-    """Of its headers, only the content type."""
-    body = request.body
+def exchange(http: HttpRequest) -> Exchange:
+    """Return an answered request as it is captured. Of its headers, that has the content type."""
+    body, reply = http.body, http.reply
     assert isinstance(body, HttpBody)
-    query = [pair for pair in request.query.multi_items() if pair[0] != "debug"]
+    query = [pair for pair in http.query.multi_items() if pair[0] != "debug"]
     version = next((value for name, value in reply.headers if name == "X-Model-Version"), None)
     answer = Reply(reply.status, reply.body, _content_type(reply)) if reply.rest is None else None
     return Exchange(
-        request.id,
+        http.id,
         body.raw,
         http.headers.get("content-type", ""),
         lambda: body.json(NOT_JSON),

@@ -5,15 +5,14 @@ from typing import Any
 
 from google.protobuf.message_factory import GetMessageClass
 
-from cortex.lib.api import Api
-from cortex.lib.call import PREDICT_MESSAGE, Request, Streamed
+from cortex.core.api import Api
+from cortex.lib.call import PREDICT_MESSAGE, Streamed
 from cortex.lib.errors import HTTPError, PredictorError, ServerFault, UnwritableResult
 from cortex.lib.tensor.json_reader import TensorReader
 from cortex.lib.wire.messages import parse
-from cortex.serve.head import Head
-from cortex.serve.protocols.calls import request_for
+from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import GRPC, Call, Method, failure, method, stream_reply
-from cortex.serve.protocols.http import HttpRequest, Reply
+from cortex.serve.request import HttpRequest, Reply
 
 
 class _Messages:
@@ -43,7 +42,7 @@ def methods(module: Any) -> dict[str, Method]:
     return {path: Method(route, takes, declared.server_streaming, has_context=True)}
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> None:
     declared = _declared(api.predictor().proto_module)
     wanted = declared.output_type.full_name
 
@@ -60,12 +59,12 @@ def decode(http: HttpRequest, api: Api) -> Request:
         return Reply(200, write(value), GRPC)
 
     body, chunk = _Messages(declared, http.data, http.call), declared.server_streaming and write
-    return request_for(
+    set_call(
         http, api.spec, body, serialise, operation=PREDICT_MESSAGE, serialise_chunk=chunk or None
     )
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     is_fault = isinstance(error, PredictorError | ServerFault) and error.status == 500
     return failure(ServerFault("internal server error") if is_fault else error)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from cortex.core.api import Api
 from cortex.jobs.desk import Desk
 from cortex.jobs.inputs.globs import Glob
 from cortex.jobs.inputs.listing import as_inputs
@@ -14,7 +15,6 @@ from cortex.jobs.state.jobs import Round
 from cortex.jobs.state.records import InputFile, Order, Reading, Start
 from cortex.jobs.status import job_spec, public_status
 from cortex.jobs.submission import OutputTaken, stop
-from cortex.lib.api import Api
 from cortex.lib.errors import (
     Conflict,
     HTTPError,
@@ -29,18 +29,18 @@ from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.base import Entry
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.wording import discreet, quote, without_arns
-from cortex.serve.head import Head
 from cortex.serve.protocols.calls import bounded_json, inflated
 from cortex.serve.protocols.cortex.job_orders import BatchOrder, Files, TaskOrder, read_order
 from cortex.serve.protocols.cortex.later import desk_of, stored
-from cortex.serve.protocols.http import HttpRequest, Reply, error_reply, parse_fields
+from cortex.serve.protocols.http import error_reply, parse_fields
+from cortex.serve.request import HttpRequest, Reply
 
 MAX_PATHS = 1_000_000
 _TEXT = "text/plain; charset=utf-8"
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
-    spec, desk, method = api.spec, desk_of(api), http.head.method
+    spec, desk, method = api.spec, desk_of(api), http.method
     query = {key.lower(): value for key, value in parse_fields(http.query_string).items()}
     with stored():
         if method == "POST":
@@ -53,13 +53,13 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         if (round := desk.rounds.of(id.strip().lower())) is None:
             raise HTTPError(404, f"there is no job {quote(id)}")
         if method != "DELETE":
-            return Reply(200, write_json(_status(round, spec, http.head)))
+            return Reply(200, write_json(_status(round, spec, http)))
         if not stop(round):
             raise InputError(f"job {round.job.id} has ended already")
         return Reply(200, write_json({"message": f"stopped job {round.job.id}"}))
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     return error_reply(error)
 
 
@@ -68,13 +68,13 @@ def _summary(spec: ApiSpec, desk: Desk) -> dict[str, object]:
     return {"name": spec.name, "message": message, "jobs": [id for id, _ in desk.jobs.active()]}
 
 
-def _status(round: Round, spec: ApiSpec, head: Head) -> dict[str, object]:
+def _status(round: Round, spec: ApiSpec, http: HttpRequest) -> dict[str, object]:
     status = public_status(round)
-    scheme = "https" if head.header("X_FORWARDED_PROTO") == "https" else "http"
+    scheme = "https" if http.headers.get("x-forwarded-proto") == "https" else "http"
     return {
         "job_status": status,
         "api_spec": {"name": spec.name, "kind": status["kind"], "id": spec.id},
-        "endpoint": f"{scheme}://{head.header('HOST') or 'localhost'}{head.route}",
+        "endpoint": f"{scheme}://{http.headers.get('host') or 'localhost'}{http.trimmed_path()}",
     }
 
 

@@ -5,18 +5,18 @@ from contextlib import contextmanager
 
 import orjson
 
+from cortex.core.api import Api
 from cortex.jobs.desk import Desk
 from cortex.jobs.state.requests import Answer, Envelope
 from cortex.jobs.status import timestamp
-from cortex.lib.api import Api
 from cortex.lib.errors import HTTPError, JobError, ServerFault, StorageError, Unavailable
 from cortex.lib.tensor.json_writer import write_json
-from cortex.serve.head import Head
-from cortex.serve.protocols.http import JSON, HttpRequest, Reply, error_reply, parse_fields
+from cortex.serve.protocols.http import error_reply, parse_fields
+from cortex.serve.request import JSON, HttpRequest, Reply
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
-    requests, route = desk_of(api).requests, http.head.route
+    requests, route = desk_of(api).requests, http.trimmed_path()
     with stored():
         if http.route.action != "accept":
             id = route.rpartition("/")[2].lower()
@@ -30,7 +30,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     return Reply(202, write_json({"id": id}), JSON, headers)
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     return error_reply(error)
 
 

@@ -6,29 +6,21 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from msgspec.structs import asdict, replace
 from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
-from cortex.lib.api import Api
-from cortex.lib.call import RawResponse, Request, Streamed, Timings
+from cortex.core.api import Api
+from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, UnknownModel
 from cortex.lib.tensor.json_reader import MalformedJson
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.tensor.npy import write_npy
 from cortex.lib.wording import discreet, quote
-from cortex.serve.head import Head
-from cortex.serve.protocols.calls import counted, request_for
+from cortex.serve.protocols.calls import counted, set_call
 from cortex.serve.protocols.cortex.body import NPY, HttpBody
 from cortex.serve.protocols.cortex.streams import stream_reply, write_chunk
-from cortex.serve.protocols.http import (
-    HOP_BY_HOP,
-    JSON,
-    HttpRequest,
-    Reply,
-    error_body,
-    error_headers,
-)
+from cortex.serve.protocols.http import HOP_BY_HOP, error_body, error_headers
+from cortex.serve.request import JSON, HttpRequest, Reply
 
 _Writer = Callable[[object], object]
 
@@ -37,18 +29,16 @@ _MAX_MESSAGE = 2000
 _STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> None:
     spec, headers = api.spec, http.headers
     serialise, chunk = _writers(
         spec.dialect.str_is_text, spec.dialect.sorted_json, headers.get("accept", "")
     )
     body = HttpBody(http.data, headers, spec)
     counted(http, body.raw)
-    request = request_for(http, spec, body, serialise, serialise_chunk=chunk, wants_tensors=False)
+    set_call(http, spec, body, serialise, serialise_chunk=chunk, wants_tensors=False)
     if http.query_string and spec.dialect.query_chooses_model:
-        query = request.query
-        return replace(request, model=query.get("model"), version=query.get("version"))
-    return request
+        http.model, http.version = http.query.get("model"), http.query.get("version")
 
 
 @lru_cache(maxsize=64)
@@ -87,7 +77,7 @@ def _text(status: int, text: str) -> Reply:
     return Reply(status, text.encode(errors="replace"), _TEXT)
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     dialect = api.spec.dialect
     if isinstance(error, PredictorError) and dialect.failure:
         status, template = dialect.failure
@@ -153,11 +143,6 @@ def verdict(api: Api, model: str, promote: bool) -> Reply:
     if api.supply is None:
         raise UnknownModel(f"no model named {quote(model)}; the API has none")
     return Reply(200, write_json(api.supply.decide(model, promote)))
-
-
-def server_timing(timings: Timings) -> str:
-    stages = asdict(timings).items()
-    return ", ".join(f"{stage};dur={seconds * 1000:.3f}" for stage, seconds in stages)
 
 
 def _prefers_npy(accept: str) -> bool:

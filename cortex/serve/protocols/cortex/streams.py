@@ -8,7 +8,8 @@ from werkzeug.http import parse_accept_header
 
 from cortex.lib.errors import HTTPError
 from cortex.lib.tensor.json_writer import write_json
-from cortex.serve.protocols.http import Reply, error_reply
+from cortex.serve.protocols.http import error_reply
+from cortex.serve.request import Reply
 
 _EVENTS = "text/event-stream"
 _TYPES = ["application/x-ndjson", "application/jsonl", _EVENTS]

@@ -5,16 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.lib.api import Api
-from cortex.lib.call import PREDICT, Request, Streamed
+from cortex.core.api import Api
+from cortex.lib.call import PREDICT, Streamed
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.wire import fields
 from cortex.lib.wire.messages import message, parse
 from cortex.lib.wire.open_inference import InferBody, InferRequest
-from cortex.serve.head import Head, Kind
-from cortex.serve.protocols.calls import request_for
+from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import GRPC, Method, failure, message_reply, method, stream_reply
-from cortex.serve.protocols.http import HttpRequest, Reply, sendable
+from cortex.serve.protocols.http import sendable
 from cortex.serve.protocols.open_inference import plane
 from cortex.serve.protocols.open_inference.messages import (
     read_message,
@@ -22,6 +21,7 @@ from cortex.serve.protocols.open_inference.messages import (
     write_parameters,
     write_reply,
 )
+from cortex.serve.request import HttpRequest, Kind, Reply
 
 _STREAM = "ModelStreamInfer"
 _WRAPPED_REPLY = 2
@@ -61,7 +61,7 @@ METHODS = {f"/inference.GRPCInferenceService/{x.route.action}": x for x in _INFE
 }
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> None:
     spec, call, (given, raw) = api.spec, http.call, read_message(http.data)
     name, version = _choose(http, given.model_name, given.model_version, given.id)
     predictor, request = api.predictor(name, version), read_request(given, raw)
@@ -89,7 +89,7 @@ def decode(http: HttpRequest, api: Api) -> Request:
     operation = plane.stream_operation(predictor) if is_stream else PREDICT
     more = _requests(call.messages) if operation != PREDICT and not is_wrapped else None
     body = InferBody(request, spec.limits.max_tensor_elements, predictor.declared, more)
-    return request_for(
+    set_call(
         *(http, spec, body, serialise, name, version, asked.served),
         operation=operation,
         serialise_chunk=write if is_stream else None,
@@ -113,9 +113,8 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     return message_reply(_metadata(reply, api.directory.describe(name, version).metadata()))
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
-    route = head.found
-    assert route is not None
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    route = http.route
     error = plane.worded(error, route)
     if route.action != _STREAM or api.spec.protocols.stream_replies != "wrapped":
         return failure(error)
@@ -127,7 +126,7 @@ def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
 
 def _choose(http: HttpRequest, name: str, version: str, id: str = "") -> tuple[str, str | None]:
     """Notes them on the route, for an error to name. The id goes as its label."""
-    http.head.found = replace(http.route, model=name, version=version or None, label=id)
+    http.route = replace(http.route, model=name, version=version or None, label=id)
     if not name:
         raise InputError("the request names no model")
     return name, version or None

@@ -1,8 +1,8 @@
 """The REST routes."""
 
 from cortex.lib.errors import Unavailable
-from cortex.serve.head import Kind, Path, Route
-from cortex.serve.protocols.http import JSON, Reply, error_headers
+from cortex.serve.protocols.http import error_headers
+from cortex.serve.request import JSON, Kind, Path, Reply, Route
 
 
 def _live(problem: str | None) -> Reply:

@@ -5,15 +5,15 @@ from typing import Any
 from msgspec import Struct
 
 import cortex
-from cortex.lib.api import Api
+from cortex.core.api import Api
+from cortex.core.predictor.base import Predictor
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Served
 from cortex.lib.errors import HTTPError, InputError, ModelNotReady, UnknownModel
-from cortex.lib.predictor.base import Predictor
 from cortex.lib.tensor.results import choose, to_tensors
 from cortex.lib.tensor.signature import Field
 from cortex.lib.wire.open_inference import InferReply, InferRequest, output_of
-from cortex.serve.head import Route
 from cortex.serve.protocols.http import new_uuid
+from cortex.serve.request import Route
 
 _EXTENSIONS = ("binary_tensor_data", "model_repository")
 _MAX_ID = 1024
@@ -49,7 +49,7 @@ def asked(model: str, request: InferRequest, predictor: Predictor) -> Asked:
 
 
 def stream_operation(predictor: Predictor) -> str:
-    return PREDICT_STREAM if PREDICT_STREAM in predictor.hooks else PREDICT
+    return PREDICT_STREAM if PREDICT_STREAM in predictor.handlers else PREDICT
 
 
 def server_metadata(api: Api) -> dict[str, Any]:

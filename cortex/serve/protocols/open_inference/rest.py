@@ -8,15 +8,14 @@ from typing import Any
 
 from werkzeug.http import parse_accept_header
 
-from cortex.lib.api import Api
-from cortex.lib.call import Request, Streamed
+from cortex.core.api import Api
+from cortex.lib.call import Streamed
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.tensor.json_writer import write_json
 from cortex.lib.wire.open_inference import InferBody
-from cortex.serve.head import Head
-from cortex.serve.protocols.calls import bounded_json, inflated, request_for
-from cortex.serve.protocols.http import JSON, HttpRequest, Reply, error_reply, sendable
+from cortex.serve.protocols.calls import bounded_json, inflated, set_call
+from cortex.serve.protocols.http import error_reply, sendable
 from cortex.serve.protocols.open_inference import plane
 from cortex.serve.protocols.open_inference.bodies import (
     JSON_LENGTH,
@@ -29,6 +28,7 @@ from cortex.serve.protocols.open_inference.generate import (
     read_generate,
     write_generated,
 )
+from cortex.serve.request import JSON, HttpRequest, Reply
 
 _GENERATE = ("/generate", "/generate_stream")
 _EVENTS = "text/event-stream; charset=utf-8"
@@ -37,12 +37,12 @@ _WINDOWS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _WORTH_COMPRESSING = 500
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> None:
     route, spec, headers = http.route, api.spec, http.headers
     assert route.model is not None
     predictor = api.predictor(route.model, route.version)
     data, json_length = inflated(http, spec), headers.get("inference-header-content-length")
-    may_be_text = json_length is None and http.head.path.endswith(_GENERATE)
+    may_be_text = json_length is None and http.path.endswith(_GENERATE)
     text = read_generate(bounded_json(data, spec)) if may_be_text else None
     given = text or read_request(data, json_length, spec)
     asked, is_binary = plane.asked(route.model, given, predictor), binary_outputs(given)
@@ -51,11 +51,12 @@ def decode(http: HttpRequest, api: Api) -> Request:
     chosen = route.model, route.version, asked.served
     if route.action == "stream":
         event = partial(_event, asked, text is not None)
-        return request_for(
+        set_call(
             *(http, spec, body, partial(_events, event), *chosen),
             operation=plane.stream_operation(predictor),
             serialise_chunk=event,
         )
+        return
     codings = headers.get("accept-encoding") if spec.protocols.compresses else None
 
     def serialise(value: Any) -> Reply:
@@ -67,7 +68,7 @@ def decode(http: HttpRequest, api: Api) -> Request:
             reply.headers.append((JSON_LENGTH, str(len(parts[0]))))
         return _compressed(reply, codings) if codings else reply
 
-    return request_for(http, spec, body, serialise, *chosen)
+    set_call(http, spec, body, serialise, *chosen)
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
@@ -89,9 +90,8 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     return Reply(200, write_json(plane.index(api, bool(given.get("ready")))))
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
-    assert head.found is not None
-    return error_reply(plane.worded(error, head.found))
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    return error_reply(plane.worded(error, http.route))
 
 
 def _event(asked: plane.Asked, is_text: bool, value: Any) -> bytes:

@@ -7,26 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.api import Api
-from cortex.lib.call import Request
+from cortex.core.api import Api
 from cortex.lib.errors import HTTPError, UnwritableResult
 from cortex.lib.tensor.results import to_tensors
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import Envelope, Message
 from cortex.lib.wire.seldon_replies import as_doubles
-from cortex.serve.head import Head
-from cortex.serve.protocols.http import HttpRequest, Reply
 from cortex.serve.protocols.seldon import plane
 from cortex.serve.protocols.seldon.frames import read_request, write_result
 from cortex.serve.protocols.seldon.paths import failure_frame
+from cortex.serve.request import HttpRequest, Reply
 
 
-def decode(http: HttpRequest, api: Api) -> Request | Reply:
+def decode(http: HttpRequest, api: Api) -> Reply | None:
     envelope = Envelope("flatbuffers", http.data, partial(read_request, http.data, api.spec.limits))
-    return plane.request(http, api, envelope, _write, plane.Chosen())
+    return plane.decode(http, api, envelope, _write, plane.Chosen())
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     return plane.explained(error, api, failure_frame)
 
 

@@ -3,16 +3,15 @@
 from functools import partial
 from typing import Any
 
-from cortex.lib.api import Api
-from cortex.lib.call import PREDICT, Request
+from cortex.core.api import Api
+from cortex.lib.call import PREDICT
 from cortex.lib.errors import HTTPError
 from cortex.lib.wire.messages import message, parse
 from cortex.lib.wire.seldon import AGGREGATE, FEEDBACK, METADATA, ROUTE, Envelope, Message, Whole
 from cortex.lib.wire.seldon_proto import ProtoReader, request_type, result_from_json, write_message
-from cortex.serve.head import Head
 from cortex.serve.protocols.grpc import failure, message_reply, method
-from cortex.serve.protocols.http import HttpRequest, Reply
 from cortex.serve.protocols.seldon import plane
+from cortex.serve.request import HttpRequest, Reply
 
 _SERVICES = {
     "Predict": (PREDICT, "Model", "Seldon"),
@@ -33,11 +32,11 @@ METHODS = {
 }
 
 
-def decode(http: HttpRequest, api: Api) -> Request | Reply:
+def decode(http: HttpRequest, api: Api) -> Reply | None:
     operation = http.route.action
     given = parse(message(request_type(operation)), http.data)
     envelope = Envelope("grpc", given, partial(ProtoReader(api.spec.limits).read, operation, given))
-    return plane.request(http, api, envelope, _write, _chosen(http))
+    return plane.decode(http, api, envelope, _write, _chosen(http))
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
@@ -45,7 +44,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     return plane.look_up(http, api, _write_metadata, _chosen(http))
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     return plane.explained(error, api, failure)
 
 

@@ -3,8 +3,8 @@
 from msgspec import json
 
 from cortex.lib.errors import HTTPError, Unavailable
-from cortex.serve.head import Kind, Path, Route
-from cortex.serve.protocols.http import JSON, Reply, error_body, error_headers
+from cortex.serve.protocols.http import error_body, error_headers
+from cortex.serve.request import JSON, Kind, Path, Reply, Route
 
 
 def reason_for(error: HTTPError) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from cortex.lib.api import Api
-from cortex.lib.call import PREDICT, Body, Native, RawResponse, Request
+from cortex.core.api import Api
+from cortex.core.waiting import call
+from cortex.lib.call import PREDICT, Body, Native, RawResponse
 from cortex.lib.errors import HTTPError, PredictorError, UnknownOperation, UnwritableResult
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_writer import text_or_base64
@@ -17,9 +18,9 @@ from cortex.lib.tensor.signature import Field, Signature
 from cortex.lib.wire.seldon import FEEDBACK, HEALTH, TRANSFORMS, Envelope, Message
 from cortex.lib.wire.seldon_replies import array_message, made_up_names, merged_meta, value_message
 from cortex.lib.wording import discreet
-from cortex.serve.protocols.calls import request_for
-from cortex.serve.protocols.http import HttpRequest, Reply
+from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.seldon.bodies import body_of
+from cortex.serve.request import HttpRequest, Reply
 
 _MAX_INFO = 2000
 
@@ -36,9 +37,9 @@ def settings_of(api: Api) -> SeldonSettings | None:
     return convention if isinstance(convention, SeldonSettings) else None
 
 
-def request(
+def decode(
     http: HttpRequest, api: Api, envelope: Envelope, write: Write, chosen: Chosen
-) -> Request | Reply:
+) -> Reply | None:
     operation, predictor = http.route.action, api.directory.predictor(chosen.model, chosen.version)
     body: Body = envelope
     if settings_of(api):
@@ -63,17 +64,15 @@ def request(
 
     else:
         return write(_without_hook(operation, envelope))
-    return request_for(
-        http, api.spec, body, serialise, chosen.model, chosen.version, operation=operation
-    )
+    set_call(http, api.spec, body, serialise, chosen.model, chosen.version, operation=operation)
+    return None
 
 
 def look_up(http: HttpRequest, api: Api, write: Write, chosen: Chosen) -> Reply:
     """Health is written as a message, and metadata as a dict."""
     if settings_of(api):
-        call = request(http, api, Envelope("rest", {}, Message), write, chosen)
-        assert isinstance(call, Request)
-        reply: Reply = api.call(call).value
+        decode(child := http.child(), api, Envelope("rest", {}, Message), write, chosen)
+        reply: Reply = call(api.submit, child).value
         return reply
     if http.route.action == HEALTH:
         return write(Message("strData", "healthy", None, {}))

@@ -8,8 +8,7 @@ from typing import Any
 
 from werkzeug.http import parse_options_header
 
-from cortex.lib.api import Api
-from cortex.lib.call import Request
+from cortex.core.api import Api
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import MalformedJson, read_json
@@ -17,25 +16,25 @@ from cortex.lib.wire.seldon import METADATA, Envelope, Message, SeldonError, Who
 from cortex.lib.wire.seldon_json import JsonReader, write_message
 from cortex.lib.wire.seldon_replies import lenient_json
 from cortex.lib.wording import quote
-from cortex.serve.head import Head
 from cortex.serve.protocols.calls import bounded_json, inflated
 from cortex.serve.protocols.form import Upload, parse_multipart
-from cortex.serve.protocols.http import HttpRequest, Reply, parse_fields, sendable
+from cortex.serve.protocols.http import parse_fields, sendable
 from cortex.serve.protocols.seldon import plane
 from cortex.serve.protocols.seldon.openapi import description
 from cortex.serve.protocols.seldon.paths import status_reply
+from cortex.serve.request import HttpRequest, Reply
 
 # Told by its content, as `curl -d` calls JSON a form too.
 _OPENS_FORM = re.compile(rb"(\xef\xbb\xbf)?\s*[\w.%+-]+=")
 _NO_BODY = (204, 304)
 
 
-def decode(http: HttpRequest, api: Api) -> Request | Reply:
+def decode(http: HttpRequest, api: Api) -> Reply | None:
     query, settings = _fields(http.query_string, "query"), plane.settings_of(api)
     given = _message(http, query, api.spec)
     reader = JsonReader(api.spec.limits, keeps_base64=bool(settings and settings.is_old))
     envelope = Envelope("rest", given, partial(reader.read, http.route.action, given))
-    return plane.request(http, api, envelope, _write, _chosen(query, api.spec))
+    return plane.decode(http, api, envelope, _write, _chosen(query, api.spec))
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
@@ -45,7 +44,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     return plane.look_up(http, api, write, _chosen(_fields(http.query_string, "query"), api.spec))
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     if not isinstance(error, SeldonError) or (response := error.response) is None:
         return plane.explained(error, api, status_reply)
     assert isinstance(response.body, bytes)

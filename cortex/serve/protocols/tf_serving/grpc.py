@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.lib.api import Api
-from cortex.lib.call import Request, Served
+from cortex.core.api import Api
+from cortex.core.waiting import call
+from cortex.lib.call import Served
 from cortex.lib.client.tensorflow.tensors import write_output
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.declared import Declared
@@ -13,13 +14,12 @@ from cortex.lib.tensor.given import DEFAULT_SIGNATURE
 from cortex.lib.tensor.results import choose, to_row_tensors, to_tensors
 from cortex.lib.wire.messages import message, parse
 from cortex.lib.wording import listing, quote
-from cortex.serve.head import Head, Kind
-from cortex.serve.protocols.calls import request_for
+from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import Method, failure, message_reply, method
-from cortex.serve.protocols.http import HttpRequest, Reply
 from cortex.serve.protocols.tf_serving import examples, servables
 from cortex.serve.protocols.tf_serving.metadata import signature_map
 from cortex.serve.protocols.tf_serving.tensor_protos import ProtoBody, read_predict
+from cortex.serve.request import HttpRequest, Kind, Reply
 
 MAX_TASKS = 100
 _UNKNOWN = 2  # gRPC's code
@@ -45,10 +45,11 @@ METHODS = {
 }
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> None:
     if (stem := http.route.action) != "Predict":
         given = parse(_message(f"{stem}Request"), http.data)
-        return _of_examples(http, api, stem, given.model_spec, given.input, message_reply)
+        _of_examples(http, api, stem, given.model_spec, given.input, message_reply)
+        return
     (given, contents), spec, served = read_predict(http.data), api.spec, Served()
     name, version, declared = _choose(http, api, given.model_spec)
     wanted = given.output_filter[:]
@@ -61,7 +62,7 @@ def decode(http: HttpRequest, api: Api) -> Request:
         return message_reply(reply)
 
     body = ProtoBody(given, contents, spec.limits, declared)
-    return request_for(http, spec, body, serialise, name, version, served)
+    set_call(http, spec, body, serialise, name, version, served)
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
@@ -88,9 +89,8 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     return message_reply(reply)
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
-    assert head.found is not None
-    return failure(servables.worded(error, head.found, head.found.action == "GetModelStatus"))
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    return failure(servables.worded(error, http.route, http.route.action == "GetModelStatus"))
 
 
 def _message(name: str) -> Any:
@@ -104,12 +104,12 @@ def _note(http: HttpRequest, wanted: Any) -> None:
     choice = wanted.WhichOneof("version_choice")
     version = str(wanted.version.value) if choice == "version" else None
     label = wanted.version_label if choice == "version_label" else None
-    http.head.found = replace(http.route, model=wanted.name, version=version, label=label)
+    http.route = replace(http.route, model=wanted.name, version=version, label=label)
 
 
 def _choose(http: HttpRequest, api: Api, wanted: Any) -> tuple[str, str | None, Declared]:
     _note(http, wanted)
-    version = servables.chosen_version(api, http.route)
+    version = servables.chosen_version(api, http.route, http.may_block)
     return wanted.name, version, api.predictor(wanted.name, version).declared
 
 
@@ -120,7 +120,7 @@ def _name(target: Any, wanted: Any, version: str | None) -> None:
 
 def _of_examples(
     http: HttpRequest, api: Api, stem: str, wanted: Any, given: Any, finish: Any
-) -> Request:
+) -> None:
     """`finish` gets the response."""
     (name, version, declared), served = _choose(http, api, wanted), Served()
     listed = getattr(given, given.WhichOneof("kind") or "example_list")
@@ -142,7 +142,7 @@ def _of_examples(
         _name(reply.model_spec, wanted, served.version)
         return finish(reply)
 
-    return request_for(http, api.spec, body, serialise, name, version, served)
+    set_call(http, api.spec, body, serialise, name, version, served)
 
 
 def _run_tasks(http: HttpRequest, api: Api, given: Any, reply: Any) -> None:
@@ -156,8 +156,10 @@ def _run_tasks(http: HttpRequest, api: Api, given: Any, reply: Any) -> None:
         if (stem := _TASKS.get(task.method_name)) is None:
             problem = f"expected one of {listing(_TASKS)}, got {quote(task.method_name)}"
             raise InputError(f"method_name: {problem}")
-        request = _of_examples(http, api, stem, task.model_spec, given.input, lambda done: done)
-        result = api.call(replace(request, version=version or request.version))
+        _note(http, task.model_spec)
+        _of_examples(child := http.child(), api, stem, task.model_spec, given.input, lambda x: x)
+        child.version = version or child.version
+        result = call(api.submit, child)
         version, done = result.version, result.value
         field = f"{stem.lower()}_result"
         reply.results.add(model_spec=done.model_spec, **{field: done.result})

@@ -4,8 +4,8 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from cortex.core.directory import Description
 from cortex.lib.client.tensorflow.tensors import BY_NAME
-from cortex.lib.directory import Description
 from cortex.lib.tensor.given import DEFAULT_SIGNATURE
 from cortex.lib.tensor.results import as_tensor_fields
 from cortex.lib.wire.messages import POOL, message

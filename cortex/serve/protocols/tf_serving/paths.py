@@ -1,6 +1,6 @@
 """The REST routes."""
 
-from cortex.serve.head import Kind, Path, Route
+from cortex.serve.request import Kind, Path, Route
 
 
 def _path(method: str, pattern: str, action: str, kind: Kind) -> Path:

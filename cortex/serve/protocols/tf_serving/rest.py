@@ -2,34 +2,34 @@
 
 from typing import Any
 
-from cortex.lib.api import Api
-from cortex.lib.call import Request
+from cortex.core.api import Api
 from cortex.lib.errors import HTTPError, InputError, UnknownOperation
 from cortex.lib.model.catalogue import version_number
 from cortex.lib.tensor.declared import Declared
 from cortex.lib.tensor.json_writer import exact_numbers, write_json
 from cortex.lib.tensor.results import to_row_tensors
 from cortex.lib.wording import quote
-from cortex.serve.head import Head, Route
-from cortex.serve.protocols.calls import bounded_json, inflated, request_for
-from cortex.serve.protocols.http import HttpRequest, Reply, error_reply
+from cortex.serve.protocols.calls import bounded_json, inflated, set_call
+from cortex.serve.protocols.http import error_reply
 from cortex.serve.protocols.tf_serving import servables
 from cortex.serve.protocols.tf_serving.json_tensors import PredictBody, read_object, signature_in
+from cortex.serve.request import HttpRequest, Reply, Route
 
 
-def decode(http: HttpRequest, api: Api) -> Request:
+def decode(http: HttpRequest, api: Api) -> None:
     route, spec = http.route, api.spec
-    version = servables.chosen_version(api, route)
+    version = servables.chosen_version(api, route, http.may_block)
     declared = api.predictor(route.model, version).declared
     data = bounded_json(inflated(http, spec), spec)
     if route.action != "predict":
-        return _decode_examples(http, api, read_object(data), version, declared)
+        _decode_examples(http, api, read_object(data), version, declared)
+        return
     body = PredictBody(data, declared)
 
     def serialise(value: Any) -> Reply:
         return Reply(200, body.write(value))
 
-    return request_for(http, spec, body, serialise, route.model, version)
+    set_call(http, spec, body, serialise, route.model, version)
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
@@ -39,22 +39,21 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         return Reply(200, write_json({"models": list(names)}))
     if route.action == "explain":
         raise UnknownOperation("there is no explainer; use :predict")
-    if route.action == "malformed" or http.head.method == "POST":
+    if route.action == "malformed" or http.method == "POST":
         raise InputError(
-            f"Malformed request: {http.head.method} {quote(http.head.path)}; "
+            f"Malformed request: {http.method} {quote(http.path)}; "
             "POST to /v1/models/NAME:predict, :classify or :regress"
         )
     return _status(api, route) if route.action == "status" else _metadata(api, route)
 
 
-def encode_error(error: HTTPError, head: Head, api: Api) -> Reply:
-    assert head.found is not None
-    return error_reply(servables.worded(error, head.found, head.found.action == "status"))
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    return error_reply(servables.worded(error, http.route, http.route.action == "status"))
 
 
 def _decode_examples(
     http: HttpRequest, api: Api, given: dict[str, Any], version: str | None, declared: Declared
-) -> Request:
+) -> None:
     from cortex.serve.protocols.tf_serving import examples
 
     if not isinstance(listed := given.get("examples"), list):
@@ -80,7 +79,7 @@ def _decode_examples(
             ]
         return Reply(200, write_json({"results": results}))
 
-    return request_for(http, api.spec, body, serialise, http.route.model, version)
+    set_call(http, api.spec, body, serialise, http.route.model, version)
 
 
 def _status(api: Api, route: Route) -> Reply:

@@ -4,12 +4,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from cortex.lib.api import Api
-from cortex.lib.directory import Entry
-from cortex.lib.errors import HTTPError, InputError, UnknownModel
+from cortex.core.api import Api
+from cortex.core.directory import Entry
+from cortex.lib.errors import HTTPError, InputError, UnknownModel, WouldBlock
 from cortex.lib.model.catalogue import LATEST, version_number
 from cortex.lib.wording import quote
-from cortex.serve.head import Route
+from cortex.serve.request import Route
 
 _ONLY = 1  # the number of what has none
 _STATES = {"ready": "AVAILABLE", "loading": "LOADING", "unavailable": "END"}
@@ -25,9 +25,11 @@ def number_of(version: str | None) -> int:
     return _ONLY if (number := version_number(version or "")) is None else number
 
 
-def chosen_version(api: Api, route: Route) -> str | None:
+def chosen_version(api: Api, route: Route, may_block: bool = True) -> str | None:
     """As the directory knows it. OVMS's clients send 0 for none. Raises HTTPError."""
     name, version, label, directory = route.model or "", route.version, route.label, api.directory
+    if not may_block and (label is not None or version_number(version or "") in (0, _ONLY)):
+        raise WouldBlock  # the directory may wait for a model's first version
     if label is not None:
         directory.resolve(name, None)
         with suppress(UnknownModel):

@@ -1,0 +1,1 @@
+"""Runs requests: the API, its predictor, and the executor that queues and batches for it."""

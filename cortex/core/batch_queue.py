@@ -1,0 +1,185 @@
+"""The executor's queue: it groups waiting requests into batches, and decides when each runs."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from time import monotonic
+
+from msgspec import Struct
+
+from cortex.core.context import RequestContext
+from cortex.lib.log import logger
+from cortex.lib.spec.api_spec import BatchingSpec
+
+# How long a batch waits for each further request. A shorter wait costs more than it can save.
+_SHORTEST_LINGER, _LONGEST_LINGER = 0.0002, 0.005
+_RETURN_SECONDS = 0.02  # the callers of a batch are expected back for so long after it
+_SHORTEST_TURN = 0.01
+
+
+class Batch(Struct, eq=False):
+    """Requests that run together. With no key it holds a single one."""
+
+    key: Hashable | None
+    requests: list[RequestContext]
+    size: int  # in rows
+
+
+class Run(Struct, frozen=True):
+    """What the queue remembers of the batch that ended last."""
+
+    key_hash: int | None = None  # the key itself would keep a retired model in memory
+    ended: float = -math.inf
+    seconds: float = 0.0
+    callers: int = 0  # its own, and those that were waiting for the next
+
+
+def linger_until(batch: Batch, last: Run) -> float:
+    """Return until when a batch should wait for the callers of the last one to come back.
+
+    Without that they would split into two groups that take turns, and fill neither's batches.
+    """
+    first, newest = batch.requests[0].since, batch.requests[-1].since
+    seconds = min(last.seconds / 2, _LONGEST_LINGER)
+    is_expecting = len(batch.requests) < last.callers and first < last.ended + _RETURN_SECONDS
+    if seconds < _SHORTEST_LINGER or not is_expecting or hash(batch.key) != last.key_hash:
+        return 0.0
+    return max(last.ended, newest) + seconds
+
+
+class BatchQueue:
+    """Gives batches to `run`, oldest first, on up to `threads` threads that start as needed.
+
+    With `in_turns`, a batch goes on filling while another of its key runs. A batch of fewer than
+    `least_to_linger` requests waits only for `max_wait`.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Batch], None],
+        threads: int,
+        batching: BatchingSpec | None,
+        *,
+        in_turns: bool,
+        least_to_linger: int,
+    ) -> None:
+        self._run = run
+        self._most = batching.max_batch_size if batching else 1
+        self._max_wait = batching.max_wait if batching else 0.0
+        self._in_turns = in_turns
+        self._least_to_linger = least_to_linger
+        self._lock = threading.Lock()  # guards all below
+        self._batches: deque[Batch] = deque()
+        self._open: dict[Hashable, Batch] = {}  # those that have room, by key
+        self._turn_ends: dict[Hashable, float] = {}  # for running keys: when one is overdue
+        self._last = Run()
+        self._unstarted = threads
+        self._idle: list[threading.Lock] = []  # each idle thread waits for its lock's release
+        self._is_closed = False
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def put(self, context: RequestContext, key: Hashable | None = None, size: int = 1) -> None:
+        """Queue a request. It may share a batch with others that have the same key."""
+        context.queue = self
+        with self._lock:
+            batch = self._open.get(key)
+            if batch is not None and batch.size + size <= self._most:
+                batch.requests.append(context)
+                batch.size += size
+                if batch.size == self._most:
+                    del self._open[key]
+                elif len(batch.requests) != self._last.callers:
+                    return  # it is no nearer to running than before
+            else:
+                self._batches.append(batch := Batch(key, [context], size))
+                if key is not None and size < self._most:
+                    self._open[key] = batch
+            if self._idle or self._unstarted:
+                self._wake()
+
+    def withdraw(self, context: RequestContext) -> None:
+        """Take a request out, if no thread has taken it yet."""
+        with self._lock:
+            if batch := next((x for x in self._batches if context in x.requests), None):
+                batch.requests.remove(context)
+                if not batch.requests:
+                    self._remove(batch)
+
+    def close(self) -> None:
+        """End each thread as soon as it has nothing to do."""
+        with self._lock:
+            self._is_closed = True
+            while self._idle:
+                self._wake()
+
+    def _wake(self) -> None:
+        if self._idle:
+            self._idle.pop().release()  # the one that ran last, whose memory is still in cache
+        elif self._unstarted:
+            threading.Thread(target=self._work, name="cortex-executor", daemon=True).start()
+            self._unstarted -= 1
+
+    def _work(self) -> None:
+        while (batch := self._take()) is not None:
+            started = monotonic()
+            try:
+                self._run(batch)
+            except BaseException as error:
+                logger.error("a request could not be answered", exc_info=error)
+            if batch.key is not None:
+                self._note_end(batch, started)
+            del batch  # its requests hold their bodies
+
+    def _take(self) -> Batch | None:
+        """Wait for a batch that is ready to run. Return None once the queue is closed."""
+        while True:
+            with self._lock:
+                batch, seconds = self._next_ready()
+                if batch is not None:
+                    self._remove(batch)
+                    if self._in_turns and batch.key is not None:
+                        turn = max(2 * self._last.seconds, _SHORTEST_TURN)
+                        self._turn_ends[batch.key] = monotonic() + turn
+                    if self._batches and (self._idle or self._unstarted):
+                        self._wake()
+                    return batch
+                if self._is_closed and not self._batches:
+                    return None
+                (wake := threading.Lock()).acquire()
+                self._idle.append(wake)
+            if not wake.acquire(timeout=seconds):
+                with self._lock:
+                    if wake in self._idle:
+                        self._idle.remove(wake)
+
+    def _next_ready(self) -> tuple[Batch | None, float]:
+        """Return the oldest batch that may run, or else the seconds to wait: -1 is no limit."""
+        soonest = math.inf
+        for batch in self._batches:
+            if self._open.get(batch.key) is not batch:
+                return batch, 0
+            start = batch.requests[0].since + self._max_wait
+            if len(batch.requests) >= self._least_to_linger:
+                start = max(start, linger_until(batch, self._last))
+            left = max(start, self._turn_ends.get(batch.key, 0.0)) - monotonic()
+            if left <= 0:
+                return batch, 0
+            soonest = min(soonest, left)
+        return None, -1 if soonest == math.inf else soonest
+
+    def _remove(self, batch: Batch) -> None:
+        self._batches.remove(batch)
+        if self._open.get(batch.key) is batch:
+            del self._open[batch.key]
+
+    def _note_end(self, batch: Batch, started: float) -> None:
+        now = monotonic()
+        with self._lock:
+            waiting = self._open[batch.key].requests if batch.key in self._open else ()
+            self._last = Run(
+                hash(batch.key), now, now - started, len(batch.requests) + len(waiting)
+            )
+            self._turn_ends.pop(batch.key, None)

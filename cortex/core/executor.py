@@ -1,0 +1,240 @@
+"""Runs an API's requests on its threads, alone or in batches, and delivers their outcomes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from cortex.core.activity import Activity
+from cortex.core.background import Background
+from cortex.core.batch_queue import Batch, BatchQueue
+from cortex.core.context import RequestContext
+from cortex.core.predictor.base import Handler, Predictor
+from cortex.core.predictor.tracebacks import log_failure, user_traceback
+from cortex.core.results import Afterwards, Outcomes, ResultWriter
+from cortex.core.waiting import Waiter
+from cortex.lib.batching.rows import RunAlone, batch_key, run_rows
+from cortex.lib.call import Result, Timings
+from cortex.lib.context import ModelContext, latest_of
+from cortex.lib.errors import HTTPError, PredictorError, TimedOut, Unavailable, UnwritableResult
+from cortex.lib.log import logger
+from cortex.lib.metrics.recorder import Recorder
+from cortex.lib.model.catalogue import ModelVersion
+from cortex.lib.rate_limit import RateLimit
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.threads import settle
+
+T = TypeVar("T")
+
+# A model with no code gets these threads more, so that a slow run does not hold up all others.
+_SPARE_THREADS = 3
+# Under `batching: auto`, user code's calls to a model that is quicker than this are not batched.
+_QUICK_MODEL_SECONDS = 0.00005
+
+
+class Executor:
+    """Holds an API's queue and threads, and does all of its batching."""
+
+    def __init__(self, spec: ApiSpec, recorder: Recorder, *, has_code: bool) -> None:
+        self.threads = spec.predictor.threads + (0 if has_code else _SPARE_THREADS)
+        self.activity = Activity()
+        self.background = Background()
+        self._batching = batching = spec.batching
+        self._record_batch = recorder.record_batch
+        self._results = ResultWriter(spec, recorder.track, self.activity, self.background)
+        self._warnings = RateLimit(1, 60.0)
+        self._requests = BatchQueue(
+            self._run, self.threads, batching, in_turns=not has_code, least_to_linger=2
+        )
+        # A call joins this queue only while other requests are under way, so it is never alone.
+        self._model_calls = BatchQueue(
+            self._run, self.threads, batching, in_turns=True, least_to_linger=1
+        )
+        self._batches_model_calls = bool(batching) and has_code and self.threads > 1
+
+    def submit(self, context: RequestContext) -> None:
+        """Queue a request that its handler has prepared."""
+        handler, batching = context.handler, self._batching
+        if batching is None or not context.is_live:
+            self._requests.put(context)
+        elif handler.batch_key is None:
+            context.batcher = self if self._batches_model_calls else None
+            self._requests.put(context)
+        else:
+            self._requests.put(context, *handler.batch_key(context, batching.max_batch_size))
+
+    def run_task(self, task: Callable[[], T]) -> T:
+        """Run a task, such as the predictor's constructor, on one of the threads and wait."""
+        future = Future[T]()
+        handler = Handler(id, lambda _: settle(future, task))
+        self._requests.put(_internal(handler))
+        return future.result()
+
+    def run_in_batch(
+        self, version: ModelVersion, inputs: Mapping[str, Any], caller: ModelContext
+    ) -> list[Any] | None:
+        """Run user code's call to a model together with those of other requests, and wait.
+
+        Return None if it is to run alone. So an error is always raised in the caller's context.
+        """
+        batching = self._batching
+        assert batching is not None
+        has_company = len(self.activity) > 1 or len(self._requests) or batching.max_wait
+        if not has_company or (batching.is_auto and version.pace <= _QUICK_MODEL_SECONDS):
+            return None
+        key, size = batch_key(version, inputs, batching.max_batch_size)
+        if key is None:
+            return None
+        call = _internal(_MODEL_CALL, (version, inputs))
+        call.deadline, started, waiter = caller.deadline, call.since, Waiter(call)
+        self._model_calls.put(call, key, size)
+        outcome = waiter.wait(None)  # user code runs to its end, even past its deadline
+        caller.timings.model += call.timings.model
+        caller.waited += monotonic() - started - call.timings.model
+        return outcome.value if isinstance(outcome, Result) else None
+
+    def is_spare(self) -> bool:
+        """Tell whether work that nobody waits for would hold up no request."""
+        return not len(self._requests) and 2 * len(self.activity) < self.threads
+
+    def close(self) -> None:
+        """End each thread as soon as it has nothing to do."""
+        self._requests.close()
+        self._model_calls.close()
+
+    def _run(self, batch: Batch) -> None:
+        """Run a batch. If its predictor has a thread of its own, this one waits for that."""
+        if (own_thread := batch.requests[0].predictor.thread) is None:
+            self._run_and_deliver(batch)
+        else:
+            own_thread.submit(partial(self._run_and_deliver, batch)).result()
+
+    def _run_and_deliver(self, batch: Batch) -> None:
+        outcomes: Outcomes = []
+        afterwards: Afterwards = []
+        self._run_or_split(batch.requests, batch.key is not None, outcomes, afterwards)
+        _deliver(outcomes)
+        for task in afterwards:
+            task()
+
+    def _run_or_split(
+        self,
+        requests: Sequence[RequestContext],
+        is_batched: bool,
+        outcomes: Outcomes,
+        afterwards: Afterwards,
+    ) -> None:
+        """Add each request's outcome to `outcomes`. A batch that fails is run again in parts."""
+        if not (requests := _begin(requests, outcomes)):
+            return
+        first = requests[0]
+        try:
+            if len(requests) > 1:
+                values = self._run_together(requests)
+            elif first.predictor is _INTERNAL:
+                values = [first.handler.run(first.item)]
+            else:
+                values = [self.activity.run(first, first.handler.run, first.item)]
+        except BaseException as error:
+            if len(requests) == 1 or (first.predictor.has_code and _is_outage(error)):
+                outcomes += [(each, self._results.fail(each, error)) for each in requests]
+                return
+            size = self._size_of_parts(requests, error)
+        else:
+            if is_batched and (len(requests) > 1 or first.predictor.has_code):
+                self._record_batch(len(requests))
+            self._results.write(requests, values, outcomes, afterwards)
+            return
+        if first.predictor.has_code:  # the attempt that failed may have changed the payloads
+            requests = _prepare_again(requests, outcomes)
+        for at in range(0, len(requests), size):
+            self._run_or_split(requests[at : at + size], True, outcomes, afterwards)
+
+    def _run_together(self, requests: Sequence[RequestContext]) -> Sequence[Any]:
+        """Run in a context of their own, so that one's deadline or debug flag affects no other."""
+        first, deadline = requests[0], latest_of([each.deadline for each in requests])
+        shared = replace(
+            first, debug=False, timings=Timings(), deadline=deadline, used=set(), overruled={}
+        )
+        run = first.handler.run_batch
+        assert run is not None
+        if first.predictor is _INTERNAL:
+            values = shared.run(run, requests)
+        else:
+            values = self.activity.run(shared, run, requests)
+        used, seconds = shared.used, shared.timings.model
+        for each in requests:
+            each.used |= used
+            each.timings.model += seconds
+        return values
+
+    def _size_of_parts(self, requests: Sequence[RequestContext], error: BaseException) -> int:
+        """Return how many requests of a batch that has failed are to run together next."""
+        if requests[0].predictor.has_code and self._warnings.allows():
+            cause = user_traceback(error.cause) if isinstance(error, PredictorError) else error
+            text = "a batch of %d failed, and is run again in parts: %s"
+            logger.warning(text, len(requests), cause)
+        # After a wrong count, a half's could be right by chance, and its results still wrong.
+        if isinstance(error, UnwritableResult | RunAlone) or _is_outage(error):
+            return 1
+        return (len(requests) + 1) // 2
+
+
+def _begin(requests: Sequence[RequestContext], outcomes: Outcomes) -> list[RequestContext]:
+    """Return those that someone still waits for. The others get their errors in `outcomes`."""
+    now, begun = monotonic(), []
+    for each in requests:
+        each.timings.queue += now - each.since
+        each.since, each.queue = now, None
+        if each.is_gone:
+            outcomes.append((each, each.why_gone()))
+        elif each.deadline is not None and now > each.deadline:
+            outcomes.append((each, TimedOut()))
+        else:
+            each.has_begun = True
+            begun.append(each)
+    return begun
+
+
+def _deliver(outcomes: Outcomes) -> None:
+    """Settle each request, and empty the list, to which an error's traceback may lead."""
+    for context, outcome in outcomes:
+        if not context.settle(outcome) and type(outcome) is PredictorError:
+            log_failure(outcome, context.id)  # its caller has had a 504, or has left
+    outcomes.clear()
+
+
+def _prepare_again(requests: Sequence[RequestContext], outcomes: Outcomes) -> list[RequestContext]:
+    """Return those whose payloads could be read afresh. The others get their errors."""
+    prepared = []
+    for each in requests:
+        try:
+            each.item = each.handler.prepare(each)
+        except HTTPError as error:
+            outcomes.append((each, error))
+        else:
+            prepared.append(each)
+    return prepared
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Tell whether no request is to blame, so that the halves of its batch would fail too."""
+    return isinstance(error, Unavailable | TimedOut)
+
+
+def _internal(handler: Handler, item: object = None) -> RequestContext:
+    """Return the context of work of the executor's own, which is neither tracked nor watched."""
+    return RequestContext(
+        operation="", predictor=_INTERNAL, handler=handler, item=item, since=monotonic()
+    )
+
+
+def _run_model_calls(calls: Sequence[RequestContext]) -> Sequence[Any]:
+    return run_rows(calls[0].item[0], [each.item[1] for each in calls])
+
+
+_INTERNAL = Predictor({}, None, None, lambda: None, has_code=False)
+_MODEL_CALL = Handler(id, lambda _: None, run_batch=_run_model_calls)

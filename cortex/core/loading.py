@@ -1,0 +1,282 @@
+"""From a spec to an `Api`: models, client, predictor, gate."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from cortex.core.api import Api
+from cortex.core.executor import Executor
+from cortex.core.predictor.annotations import declared_signature
+from cortex.core.predictor.base import Handler, Predictor
+from cortex.core.predictor.calling import OnThread
+from cortex.core.predictor.cortex_class import PredictorClass
+from cortex.core.predictor.functions import adapt_handlers, adapt_module
+from cortex.core.predictor.importing import import_predictor
+from cortex.core.predictor.instances import Instances
+from cortex.core.predictor.passthrough import passthrough, require_json_form
+from cortex.core.predictor.task import TaskClass
+from cortex.lib.call import PREDICT
+from cortex.lib.client.base import RunningClient
+from cortex.lib.errors import SpecError
+from cortex.lib.examples.comparison import Heard
+from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
+from cortex.lib.lifecycle.gate import Gate
+from cortex.lib.lifecycle.project_stamp import stamp_project
+from cortex.lib.lifecycle.protocol import Follow, ProjectStamp, Steward
+from cortex.lib.log import logger
+from cortex.lib.metrics.recorder import Recorder
+from cortex.lib.model.catalogue import Catalogue
+from cortex.lib.model.edition import Edition
+from cortex.lib.model.handover import handed_over
+from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.model.source import file_or_folder
+from cortex.lib.payload.kinds import has_validators
+from cortex.lib.project.preparation import Project
+from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.supply import Setting, Supply
+
+# A protocol's way to put an example to an API, with "latest" meaning that edition.
+Rehearsal = Callable[[Api, Example, Edition | None], Heard]
+
+
+def load_api(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    recorder: Recorder,
+    compute_threads: int,
+    project: Project | None = None,
+    model_dir: Path | None = None,
+    *,
+    rehearsal: Rehearsal | None = None,
+    state_dir: Path | None = None,
+    connect: Callable[[Follow], Steward] | None = None,
+    is_thorough: bool = False,
+    allow_pickle: bool = False,
+    owns_tf_serving: bool = True,
+    job_spec: Mapping[str, object] | None = None,
+) -> Api:
+    """With no `rehearsal`, no example is run. With no `connect`, this process polls for itself.
+
+    With no `state_dir`, no verdict is read or kept. Its models do not change until
+    `api.supply.follow` is called.
+    """
+    setting = Setting(
+        cache, compute_threads, model_dir, state_dir, connect, allow_pickle, owns_tf_serving
+    )
+    return _Loader(spec, setting, recorder, project, rehearsal, job_spec).load(is_thorough)
+
+
+def inspect_api(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    recorder: Recorder,
+    compute_threads: int,
+    project: Project | None,
+    model_dir: Path | None,
+) -> None:
+    """Fetches and imports, but builds no predictor: for one that needs a job. Raises StartError."""
+    # It loads no model, so it may act as TF Serving's owner, which needs no TensorFlow here.
+    setting = Setting(cache, compute_threads, model_dir, None, None, False, owns_tf_serving=True)
+    _Loader(spec, setting, recorder, project, None, None).inspect()
+
+
+def hollow_api(spec: ApiSpec, recorder: Recorder) -> Api:
+    """For a server that only accepts work. Other processes load the predictor."""
+    nothing = Predictor({}, None, None, lambda: None, has_code=False)
+    return Api(spec, nothing, Executor(spec, recorder, has_code=False), Catalogue({}), recorder)
+
+
+class _Loader:
+    def __init__(
+        self,
+        spec: ApiSpec,
+        setting: Setting,
+        recorder: Recorder,
+        project: Project | None,
+        rehearsal: Rehearsal | None,
+        job_spec: Mapping[str, object] | None,
+    ) -> None:
+        self._job_spec = job_spec
+        self._spec = spec
+        self._setting = setting
+        self._recorder = recorder
+        self._project = project
+        self._rehearsal = rehearsal
+        self._config = copy.deepcopy(dict(spec.predictor.config))
+        self._supply: Supply | None = None
+        self._api: Api | None = None
+        has_code = spec.predictor.code is not None or spec.predictor.has_handlers
+        self._has_code = has_code or spec.predictor.models is None
+        self._executor = Executor(spec, recorder, has_code=self._has_code)
+        self._on_thread: OnThread = self._executor.run_task if spec.predictor.threads == 1 else None
+
+    def load(self, is_thorough: bool) -> Api:
+        spec = self._spec
+        if spec.predictor.models is None or self._is_module():
+            if gate := self._assemble(self._blueprint()[0]):
+                gate.models_used()
+                if gate.project:
+                    logger.info("%d of %d examples have passed", *[len(gate.project)] * 2)
+        else:
+            is_job = self._job_spec is not None
+            self._supply = supply = Supply(
+                spec, self._setting, lambda: self._names, self._stamp(), is_thorough, is_job
+            )
+            build, is_lazy = self._blueprint()
+            supply.start(partial(self._assemble, build), is_lazy=is_lazy)
+        assert self._api is not None
+        return self._api
+
+    def inspect(self) -> None:
+        if self._spec.predictor.models:
+            self._supply = Supply(self._spec, self._setting, lambda: self._names, None, True)
+        self._blueprint()
+
+    def _stamp(self) -> ProjectStamp | None:
+        """Return what identifies this project in a record of refusals, or None to heed them all.
+
+        A job's own config is no change to the project, so such a job heeds every refusal.
+        """
+        state_dir = self._setting.state_dir
+        if state_dir is None or (self._job_spec and self._job_spec.get("config")):
+            return None
+        return stamp_project(self._spec, self._home, self._setting.cache.root, state_dir)
+
+    def _assemble(self, build: Callable[[], Predictor]) -> Gate | None:
+        spec, supply, predictor = self._spec, self._supply, build()
+        catalogue = supply.catalogue if supply else Catalogue({})
+        self._api = api = Api(spec, predictor, self._executor, catalogue, self._recorder, supply)
+        if supply:
+            supply.is_spare = api.executor.is_spare
+        if self._rehearsal is None:
+            return None
+        path = examples_in(self._home) if self._home else None
+        examples = read_examples(path, EXAMPLES) if path else []
+        return Gate(partial(self._rehearsal, api), examples, predictor.model is not None)
+
+    def _blueprint(self) -> tuple[Callable[[], Predictor], bool]:
+        """What builds the predictor, and whether no version can be loaded before that."""
+        spec, supply, code = self._spec, self._supply, self._spec.predictor.code
+        lone, client = (supply.lone, supply.client) if supply else (None, None)
+        if supply and client and not self._has_code:
+            tracked = spec.tracker.key if spec.tracker else None
+            supply.finish_with(partial(require_json_form, tracked))
+            bare = passthrough(supply.catalogue, client, lone)
+            given = self._example()
+            return lambda: replace(bare, example=lambda: given or bare.example()), False
+
+        example = self._example()
+        plain = Predictor({}, lone, client, lambda: example)
+        plain = replace(plain, declared=declared_signature(spec.predictor))
+        if convention := spec.predictor.convention:
+            assert self._project is not None
+            adapter = import_module(f"cortex.core.predictor.{convention.name}.adapter")
+            parts = spec, self._project, plain, self._recorder.metrics_client, self._on_thread
+            return partial(adapter.adapt, *parts), False
+        if spec.predictor.has_handlers or self._is_module():
+            adapt = self._handlers if spec.predictor.has_handlers else self._module
+            return lambda: self._announce(replace(plain, handlers={PREDICT: adapt()})), False
+        offered = {"config": self._config, "metrics_client": self._recorder.metrics_client}
+        if self._job_spec:
+            offered["job_spec"] = copy.deepcopy(self._job_spec)
+        if spec.kind == "task" and code:
+            task = TaskClass(self._names, code, {"job_spec": None} | offered)
+            return lambda: replace(plain, handlers={PREDICT: task.build(self._on_thread)}), False
+        kind = supply.kind if supply else "python"
+        if client:
+            offered[f"{kind}_client"] = client
+        names = [*offered, "model_path"] if supply and supply.has_folder else list(offered)
+        if self._proto_module:
+            offered["proto_module_pb2"] = self._proto_module
+        cls = PredictorClass(self._names, spec, kind, names)
+        if example is None and cls.payload_type:
+            example = cls.payload_type.example()
+        plain = replace(
+            plain,
+            declared=cls.declared,
+            annotations=cls.annotations,
+            columns=cls.columns,
+            has_validators=has_validators(cls.annotations.payload),
+            proto_module=self._proto_module,
+        )
+        instances = Instances(cls, plain, offered, self._on_thread)
+        if supply:
+            supply.finish_with(instances.finish)
+        return lambda: self._announce(instances.build()), instances.loads_models
+
+    @cached_property
+    def _home(self) -> Path | None:
+        """Where the project's examples are."""
+        if self._project:
+            return self._project.folder
+        return Path(self._spec.home) if self._spec.home else None
+
+    def _example(self) -> object | None:
+        return self._home and first_example(self._home)
+
+    def _announce(self, predictor: Predictor) -> Predictor:
+        threads, batching = self._executor.threads, self._spec.batching
+        code = self._spec.predictor.code
+        is_running = isinstance(predictor.client, RunningClient)
+        if code:
+            logger.info("loaded %s; calls at a time: %d", code.path, threads)
+        if batching is None:
+            pass
+        elif predictor.takes_batches:
+            logger.info("the predictor takes batches of up to %d requests", batching.max_batch_size)
+        elif batching.through_predict:
+            raise SpecError("predictor.server_side_batching: it needs a predictor class")
+        elif threads == 1 and is_running:
+            logger.info(
+                "no batching: it needs several calls at a time (--threads), or predict_batch"
+            )
+        elif not batching.is_auto and not is_running:
+            logger.info("no batching: a Python predictor needs predict_batch")
+        return predictor
+
+    @cached_property
+    def _names(self) -> Mapping[str, Any]:
+        """What the user's file defines. It is imported late, so that it cannot upset a download."""
+        code = self._spec.predictor.code
+        if code is None or self._project is None:
+            return {}
+        _ = self._proto_module  # the code may import it
+        return import_predictor(code, self._project, self._spec)
+
+    @cached_property
+    def _proto_module(self) -> Any:
+        code = self._spec.predictor.code
+        if code is None or code.protobuf_path is None or self._project is None:
+            return None
+        from cortex.core.predictor.protobuf import compile_service
+
+        return compile_service(self._project.folder, code.protobuf_path, self._setting.cache.root)
+
+    def _is_module(self) -> bool:
+        predictor = self._spec.predictor
+        if not self._spec.dialect.module_functions or predictor.type not in (None, "python"):
+            return False
+        return "predict" in self._names and self._names.keys().isdisjoint(CLASS_NAMES.values())
+
+    def _handlers(self) -> Handler:
+        code, label = self._spec.predictor.code, self._spec.dialect.payload_label
+        client = self._supply and self._supply.client
+        assert isinstance(client, RunningClient)
+        return adapt_handlers(self._names, code.path if code else "", client, self._config, label)
+
+    def _module(self) -> Handler:
+        """Its `init` gets the file or folder as it is, with no look for versions."""
+        spec, code, models = self._spec, self._spec.predictor.code, self._spec.predictor.models
+        assert code is not None
+        cache, path = self._setting.cache, None
+        if models and models.named:
+            url = str(handed_over(spec, models, self._setting.model_dir).named[0].path)
+            path = str(file_or_folder(url, cache.fetch_file, cache.fetch_folder))
+        label = spec.dialect.payload_label
+        return adapt_module(self._names, code.path, path, self._config, label, self._on_thread)

@@ -1,0 +1,120 @@
+"""Bounds the requests that a worker has taken on, in number and in bytes."""
+
+import threading
+from time import monotonic
+
+from cortex.lib.errors import Unavailable
+from cortex.lib.spec.api_spec import Limits
+from cortex.serve.request import HttpRequest
+
+PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
+# A full server closes an upload that has not made that much progress for this long.
+STALLED_SECONDS = 1.0
+
+_NO_PLACE = "the server is full (limits.max_queue); try again"
+_NO_BYTES = "the server is full (limits.max_queued_bytes); try again"
+_TOO_MANY_UPLOADS = "too many requests are still being sent (limits.max_connections); try again"
+
+
+class Admission:
+    """Limits a worker's requests. A request is an upload until its body is whole, and only then
+    takes a place in the queue. Uploads count by the bytes that have arrived, so a caller cannot
+    keep others out by declaring a body and not sending it.
+    """
+
+    def __init__(self, threads: int, limits: Limits) -> None:
+        self._threads = threads
+        self._limits = limits
+        # It guards all below, and each request's size. An evicted request is released under it.
+        self._lock = threading.RLock()
+        self.requests: set[HttpRequest] = set()  # whose bodies are whole
+        self.uploads: dict[HttpRequest, float] = {}  # oldest first, with their last progress
+        self.bytes = 0  # of both
+        self._upload_bytes = 0
+        self.admitted = 0
+
+    def admit(self, request: HttpRequest) -> None:
+        """Start an upload. Raise Unavailable if the queue has no room for it even now."""
+        limits = self._limits
+        with self._lock:
+            if len(self.requests) >= limits.max_in_flight:
+                raise Unavailable(_NO_PLACE)
+            if self._is_over(self.bytes - self._upload_bytes, request.length):
+                raise Unavailable(_NO_BYTES)
+            if len(self.uploads) >= limits.max_connections:  # gRPC has many on a connection
+                self._evict(next(iter(self.uploads)), _TOO_MANY_UPLOADS)
+            self.uploads[request] = request.arrived
+            self.admitted += 1
+
+    def grow(self, request: HttpRequest, size: int) -> None:
+        """Record that `size` bytes of an upload have arrived in all. Raise HTTPError to end it."""
+        with self._lock:
+            if request not in self.uploads:  # another thread has just ended it
+                raise request.why_gone()
+            before = request.size
+            self._resize(request, size)
+            self._upload_bytes += size - before
+            if size // PROGRESS_BYTES > before // PROGRESS_BYTES:
+                self.uploads[request] = monotonic()
+
+    def enqueue(self, request: HttpRequest, size: int) -> None:
+        """Give a request whose body is whole its place in the queue, or raise HTTPError."""
+        with self._lock:
+            if request not in self.uploads:
+                raise request.why_gone()
+            if (ahead := len(self.requests)) >= self._limits.max_in_flight:
+                raise Unavailable(_NO_PLACE)
+            before = request.size
+            self._resize(request, size)
+            self._upload_bytes -= before
+            del self.uploads[request]
+            request.had_to_wait = ahead >= self._threads
+            self.requests.add(request)
+
+    def resize(self, request: HttpRequest, size: int) -> None:
+        """Change the size of a request that is in the queue, or raise Unavailable."""
+        with self._lock:
+            if request in self.requests:
+                self._resize(request, size)
+
+    def release(self, request: HttpRequest) -> None:
+        """Free a request's place and bytes. It is safe to call this more than once."""
+        with self._lock:
+            if request in self.requests:
+                self.requests.remove(request)
+            elif self.uploads.pop(request, None) is not None:
+                self._upload_bytes -= request.size
+            self.bytes -= request.size
+            request.size = 0
+
+    def _is_over(self, others: int, size: int) -> bool:
+        """Tell whether a body passes the byte limit. One that is alone always fits."""
+        return others + size > self._limits.max_queued_bytes and size > 0 and others > 0
+
+    def _resize(self, request: HttpRequest, size: int) -> None:
+        if self.bytes - request.size + size > self._limits.max_queued_bytes:
+            self._make_room(request, size)
+        self.bytes += size - request.size
+        request.size = size
+
+    def _make_room(self, request: HttpRequest, size: int) -> None:
+        """Evict uploads that have stalled, or already hold more than this one will at its end.
+
+        So uploads of one size that keep arriving never evict each other, and some of them finish.
+        """
+        stalled_at, others = monotonic() - STALLED_SECONDS, self.bytes - request.size
+        final_size = max(size, request.length)
+        evictable = [
+            each
+            for each, progress_at in self.uploads.items()
+            if each is not request and (each.size > final_size or progress_at < stalled_at)
+        ]
+        if self._is_over(others - sum(each.size for each in evictable), size):
+            raise Unavailable(_NO_BYTES)
+        evictable.sort(key=lambda each: each.size)
+        while self._is_over(self.bytes - request.size, size):
+            self._evict(evictable.pop(), _NO_BYTES)
+
+    def _evict(self, request: HttpRequest, problem: str) -> None:
+        self.release(request)
+        request.cancel(Unavailable(problem))

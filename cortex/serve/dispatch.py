@@ -1,0 +1,313 @@
+"""Takes a request from its headers to its reply, the same for every engine and transport.
+
+An engine calls `admit` on the headers, `receive` as the body arrives, and `dispatch` once that is
+whole. None of them blocks. The request's `respond` is called once, and the engine then calls
+`conclude` and sends the reply.
+"""
+
+import logging
+import threading
+from functools import partial
+from importlib import import_module
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol
+
+from cortex.core.predictor.tracebacks import log_failure
+from cortex.lib.call import Result
+from cortex.lib.errors import HTTPError, ServerFault, TimedOut, TooSlow, Unavailable, WouldBlock
+from cortex.lib.log import log_request, logger
+from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.rate_limit import RateLimit
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.threads import ThreadPool
+from cortex.serve.access import Access
+from cortex.serve.admission import Admission
+from cortex.serve.console.page import page_reply
+from cortex.serve.protocols.http import body_too_large, error_reply, refusal
+from cortex.serve.reporting import Reporter
+from cortex.serve.request import HttpRequest, Reply
+from cortex.serve.routes import ABOUT, SERVER_PROBE, Routes
+from cortex.serve.tracing import Tracing
+
+if TYPE_CHECKING:  # the supervisor has a dispatcher too, and must not import NumPy
+    from cortex.core.api import Api
+    from cortex.serve.about import About
+    from cortex.serve.probes import InFlight
+
+PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
+
+_SMALL_BYTES = 16 * 1024  # a larger body is decoded off the engine's thread
+_DECODING_THREADS, _QUERY_THREADS = 4, 8
+_WARNING_SECONDS = 10.0
+
+
+class Host(Protocol):
+    """The process that a dispatcher works in."""
+
+    def unready(self) -> str | None:
+        """Return why the server as a whole is not ready, if it is not."""
+
+    def record(self, outcome: Outcome) -> None:
+        """Add an answered request to the metrics."""
+
+    def metrics(self) -> bytes:
+        """Return all workers' metrics. It waits for them, and may raise Unavailable."""
+
+
+class _Translators(dict[str, Any]):
+    """Each protocol's `Translator`, by name. It is imported on first use: some need protobuf."""
+
+    def __missing__(self, name: str) -> Any:
+        return self.setdefault(name, import_module(f"cortex.serve.protocols.{name}"))
+
+
+class Dispatcher:
+    """Admits, answers and times out a process's requests. With no API, it admits none."""
+
+    def __init__(
+        self,
+        spec: ApiSpec,
+        access: Access,
+        host: Host,
+        api: "Api | None" = None,
+        about: "About | None" = None,
+        tracing: Tracing | None = None,
+        files: "InFlight | None" = None,
+    ) -> None:
+        self.routes = Routes(spec)
+        self.limits = spec.limits
+        self.admission = Admission(spec.predictor.threads, spec.limits)
+        self.conclude = Reporter(spec, host.record, self._release, api, tracing).conclude
+        self.pool = ThreadPool("cortex-io")  # for what may wait long, such as a load or a stream
+        self._spec = spec
+        self._access = access
+        self._host = host
+        self._api: Any = api
+        self._tracing = tracing
+        self._files = files
+        self._translators = _Translators({ABOUT: about})
+        self._scrapes = ThreadPool("cortex-scrape", 1)
+        self._queries = ThreadPool("cortex-query", _QUERY_THREADS)
+        self._decoders = ThreadPool("cortex-decode", _DECODING_THREADS)
+        # A decoded body is many times its bytes. So large ones wait as bytes, but for as many as
+        # keep the executor busy.
+        batch_size = spec.batching.max_batch_size if api and spec.batching else 0
+        threads = spec.predictor.threads
+        is_batched = api and (api.predictor().takes_batches or not api.predictor().has_code)
+        room = threads + _DECODING_THREADS - 1 + (threads + 1) * batch_size * bool(is_batched)
+        self._room = threading.Semaphore(room)
+        self._in_room: set[HttpRequest] = set()  # each use is one step under the GIL
+        self._warnings = RateLimit(3 if api else 0, _WARNING_SECONDS)
+        self._outage_lines = RateLimit(10, 1.0)
+
+    def admit(self, request: HttpRequest, access: Access | None = None) -> bool:
+        """Decide on a request by its headers. Return whether its body is wanted."""
+        route = request.route = request.route or self.routes.find(request)
+        try:
+            (access or self._access).check(request, self._spec)
+            if route.kind != "call" and self._answer_at_once(request):
+                return False
+            if request.length > self.limits.max_body_size:
+                raise body_too_large(self.limits.max_body_size)
+            if self._api is None:
+                raise Unavailable(f"{self._host.unready() or 'the server is starting'}; try again")
+            request.on_done.append(self._done)
+            self.admission.admit(request)
+        except HTTPError as error:
+            self.refuse(request, error)
+            return False
+        request.is_admitted = True
+        if self.limits.timeout and route.kind != "admin":  # a load takes as long as it does
+            request.deadline = request.arrived + self.limits.timeout
+        if self._files and (route.kind == "call" or route.is_counted):
+            request.on_release = self._files.begin(request.id)
+        return True
+
+    def check_access(self, request: HttpRequest, access: Access | None = None) -> None:
+        """Raise HTTPError if the caller may not use the request's route."""
+        (access or self._access).check(request, self._spec)
+
+    def refuse(self, request: HttpRequest, error: HTTPError) -> None:
+        """Answer with an error that has kept a request from being served."""
+        if isinstance(error, Unavailable | TimedOut) and self._warnings.allows():
+            logger.warning("answering %d: %s", error.status, error.message)
+        request.route = request.route or self.routes.find(request)
+        request.failure = request.failure or error
+        error.__traceback__ = None  # its frames refer to the request
+        self._respond(request, refusal(error, request))
+
+    def receive(self, request: HttpRequest, size: int) -> None:
+        """Count the bytes of a body that have arrived. With no room, the request is cancelled."""
+        try:
+            if size > self.limits.max_body_size:
+                raise body_too_large(self.limits.max_body_size)
+            self.admission.grow(request, size)
+        except HTTPError as error:
+            request.cancel(error)
+
+    def dispatch(self, request: HttpRequest) -> None:
+        """Start on an admitted request, whose `data` is now whole."""
+        size, kind = len(request.data), request.route.kind
+        try:
+            if size > self.limits.max_body_size:
+                raise body_too_large(self.limits.max_body_size)
+            self.admission.enqueue(request, size)
+        except HTTPError as error:
+            request.cancel(error)
+            return
+        request.is_dispatched, request.since = True, monotonic()
+        if kind != "call":
+            (self.pool if kind == "admin" else self._queries).start(self._answer_query, request)
+            return
+        request.may_block = False
+        if self._tracing is not None:
+            request.span = self._tracing.begin(request)
+            request.scope = partial(self._tracing.scope, request.span)
+        is_small = size <= _SMALL_BYTES and "content-encoding" not in request.headers
+        if is_small and self._api.prepares_quickly:
+            self._submit(request)
+        else:
+            request.resize = self.admission.resize
+            self._decoders.start(self._submit_when_room, request)
+
+    def check(self, now: float) -> None:
+        """Cancel the requests that have passed a time limit. It is to be called now and then."""
+        for request, progress_at in self.admission.uploads.copy().items():
+            is_late = request.deadline is not None and now > request.deadline
+            if is_late or now > progress_at + self.limits.read_timeout:
+                key = "timeout" if is_late else "read_timeout"
+                request.cancel(TooSlow(f"the request came too slowly (limits.{key})"))
+        for request in self.admission.requests.copy():
+            # A stream has had its outcome, and keeps its own time.
+            if request.on_done and request.deadline is not None and now > request.deadline:
+                request.cancel(TimedOut())
+
+    def in_flight(self) -> list[HttpRequest]:
+        """Return the requests that have been admitted and not yet answered in full."""
+        return [*self.admission.uploads.copy(), *self.admission.requests.copy()]
+
+    def encode_error(self, error: HTTPError, request: HttpRequest) -> Reply:
+        """Return an error's reply in the form of the request's protocol."""
+        reply: Reply = self._translators[request.route.protocol].encode_error(
+            error, request, self._api
+        )
+        return reply
+
+    def _answer_at_once(self, request: HttpRequest) -> bool:
+        """Answer what takes no place in the queue. Return False for any other request."""
+        route = request.route
+        if route.probe is not None:
+            problem = self._host.unready()
+            if route.action != SERVER_PROBE and self._api and not self._api.directory.is_ready():
+                problem = problem or "a model is not ready"
+            self._respond(request, route.probe(problem))
+        elif route.kind == "page":
+            self._respond(request, page_reply(request.path))
+        elif route.kind == "metrics":
+            self._scrapes.start(self._answer_scrape, request)
+        return route.kind in ("probe", "page", "metrics")
+
+    def _answer_scrape(self, request: HttpRequest) -> None:
+        try:
+            reply = Reply(200, self._host.metrics(), PROMETHEUS)
+        except Unavailable as error:
+            reply = error_reply(error)
+        self._respond(request, reply)
+
+    def _answer_query(self, request: HttpRequest) -> None:
+        if not request.is_gone:
+            request.has_begun = True
+            try:
+                reply = self._translators[request.route.protocol].answer(request, self._api)
+                request.settle(Result(reply, None))
+            except BaseException as error:
+                request.settle(error)
+
+    def _submit(self, request: HttpRequest) -> None:
+        """Decode a call and give it to the API. One that has to wait goes to another thread."""
+        api = self._api
+        try:
+            reply = self._translators[request.route.protocol].decode(request, api)
+            if reply is not None:  # the protocol has answered without the predictor
+                request.settle(Result(reply, None))
+                return
+            api.submit(request)
+        except WouldBlock:
+            self._leave_room(request)
+            request.may_block = True
+            self.pool.start(self._submit, request)
+        except BaseException as error:
+            request.settle(error)
+
+    def _submit_when_room(self, request: HttpRequest) -> None:
+        if request.is_gone:
+            return
+        self._room.acquire()
+        self._in_room.add(request)
+        if request.is_gone:
+            self._leave_room(request)
+            return
+        now = monotonic()
+        request.timings.queue, request.since = now - request.since, now
+        self._submit(request)
+
+    def _leave_room(self, request: HttpRequest) -> None:
+        try:
+            self._in_room.remove(request)
+        except KeyError:
+            return
+        self._room.release()
+
+    def _done(self, request: HttpRequest, outcome: Result | BaseException) -> None:
+        """Make the reply for an admitted request's outcome. Any thread may call this."""
+        if self._in_room:
+            self._leave_room(request)
+        if type(outcome) is Result:
+            reply, version, request.tracked = outcome.value, outcome.version, outcome.tracked
+            if version is not None and version.isascii() and version.isprintable():
+                reply.headers.append(("X-Model-Version", version))
+            if reply.rest is None:
+                request.reply = reply
+                request.respond(request)
+            else:
+                self.pool.start(self._start_stream, request, reply)
+        elif outcome is request.failure:
+            self.refuse(request, request.failure)
+        else:
+            assert isinstance(outcome, BaseException)
+            self._respond(request, self._explain(outcome, request))
+
+    def _explain(self, error: BaseException, request: HttpRequest) -> Reply:
+        """Return the reply for a failure, and log the failure unless it is the caller's."""
+        if isinstance(error, HTTPError):
+            try:
+                reply = self.encode_error(error, request)
+                is_ours = max(error.status, reply.status) >= 500
+                if is_ours and (not isinstance(error, Unavailable) or self._outage_lines.allows()):
+                    log_failure(error, request.id)
+                return reply
+            except Exception as second:  # it may quote user code's error, whose __str__ may fail
+                error = second
+        log_request(logger, logging.ERROR, request.id, "the request failed", exc_info=error)
+        fault = ServerFault("internal server error; the server's log has the cause")
+        return self.encode_error(fault, request)
+
+    def _start_stream(self, request: HttpRequest, reply: Reply) -> None:
+        """Wait for a stream's first chunk, so that one which fails at once gets its status."""
+        assert reply.rest is not None
+        try:
+            reply.body = next(reply.rest, b"")
+        except BaseException as error:
+            reply = self._explain(error, request)
+        self._respond(request, reply)
+
+    def _respond(self, request: HttpRequest, reply: Reply) -> None:
+        request.reply = reply
+        request.respond(request)
+
+    def _release(self, request: HttpRequest) -> None:
+        """Free all that an admitted request holds, once its reply is complete."""
+        request.is_gone, request.data = True, b""
+        self.admission.release(request)
+        if request.on_release is not None:
+            request.on_release()

@@ -1,1 +1,0 @@
-"""What listens on the port and calls the app."""

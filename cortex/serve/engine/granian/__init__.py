@@ -1,1 +1,0 @@
-"""The event-loop engine: granian speaks HTTP, and a waiting request is a future."""

@@ -1,0 +1,289 @@
+"""The event loop of both HTTP engines: it takes connections, and sends replies as they come."""
+
+import asyncio
+import os
+import resource
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import formatdate
+from functools import partial
+from itertools import islice
+from threading import get_ident
+from time import monotonic
+from typing import Any, Protocol
+
+from cortex.lib.errors import Unavailable
+from cortex.lib.log import logger
+from cortex.lib.rate_limit import RateLimit
+from cortex.serve.admission import STALLED_SECONDS
+from cortex.serve.dispatch import Dispatcher
+from cortex.serve.engines.connection import HttpConnection, Settings
+from cortex.serve.port import Port
+from cortex.serve.request import HttpRequest
+
+_TICK_SECONDS = 0.1
+_SPARE_FILES = 256  # for models, logs and user code
+_CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
+_ACCEPTS_PER_TURN = 64
+_SHORTEST_POLL = 0.001
+# The kernel keeps no more of a reply than this, so that a slow reader's progress shows.
+_UNSENT_BYTES = 256 * 1024
+
+
+class Turns(Protocol):
+    """Whether this process is the one to take connections."""
+
+    def is_off(self) -> bool:
+        """Tell whether it is to take none, and to pass on those that it has."""
+
+    def wait(self) -> float:
+        """Return 0 if the next is its own, or else how long to wait before asking again."""
+
+    def count(self, connections: int, took_one: bool) -> None:
+        """Tell the other processes how many connections this one has."""
+
+
+class HttpServer:
+    """Serves HTTP on a port's sockets. One thread runs it; `wake` and `respond` are for any."""
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        connect: Callable[["HttpServer", str], HttpConnection],
+        settings: Settings,
+        dispatcher: Dispatcher,
+        port: Port,
+        turns: Turns,
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        self.loop = loop
+        self.settings = settings
+        self.dispatcher = dispatcher
+        self.connections: dict[HttpConnection, socket.socket] = {}
+        self.is_last = False  # each reply is to send its caller to another connection
+        self.now = monotonic()  # at the start of this turn's replies
+        self.common_headers = ""
+        self._connect = connect
+        self._port = port
+        self._turns = turns
+        self._is_stopping = is_stopping
+        self._max_connections = _within_file_limit(settings.max_connections)
+        self._received: list[HttpRequest] = []
+        self._answered: deque[HttpConnection] = deque()  # any thread appends
+        self._is_sending_due = False
+        self._thread = 0
+        self._is_off = self._is_listening = False
+        self._paused_until = self._next_check = 0.0
+        # macOS may destroy a connection that is on its way to another process and open in none.
+        self._in_transit: list[int] = []
+        self._is_done: Callable[[], bool] = lambda: False
+        self._warnings = RateLimit(1, 60.0)
+        loop.set_exception_handler(_log_failure)
+        os.register_at_fork(after_in_child=self._let_go)
+
+    def run(self, tick: Callable[[float], None], is_done: Callable[[], bool]) -> None:
+        """Serve until `is_done`. `tick` is called every tenth of a second."""
+
+        def each_tick() -> None:
+            self.loop.call_later(_TICK_SECONDS, each_tick)
+            self._tick(now := monotonic())
+            tick(now)
+            self._follow_turns()
+
+        self._thread, self._is_done = get_ident(), is_done
+        self.loop.call_soon(each_tick)
+        self.loop.run_forever()
+
+    def wake(self) -> None:
+        """Have the server look at once whether it is to take connections, or is done."""
+        self.loop.call_soon_threadsafe(self._follow_turns)
+
+    def keep(self, count: int) -> None:
+        """Have the connections beyond that many leave, as soon as nothing is lost by that."""
+        for connection in list(islice(self.connections, count, None)):
+            connection.leave()
+
+    def is_empty(self) -> bool:
+        """Tell whether the process could end, and no caller would lose by it."""
+        return not self.connections and not self._in_transit
+
+    def has_waiting_callers(self) -> bool:
+        """Tell whether a connection has yet to be accepted, or a request to be answered."""
+        is_busy = any(each.is_opening() or each.owes_reply() for each in self.connections)
+        return is_busy or _is_readable(self._port.listener) or _is_readable(self._port.handed)
+
+    # What connections call.
+
+    def dispatch_soon(self, request: HttpRequest) -> None:
+        """Dispatch a request once this turn's reads are done, so that they make one batch."""
+        if not self._received:
+            self.loop.call_soon(self._dispatch_received)
+        self._received.append(request)
+
+    def respond(self, connection: HttpConnection, _: HttpRequest) -> None:
+        """Have a connection send its reply. One wake-up serves all that come before it is over."""
+        self._answered.append(connection)
+        if not self._is_sending_due:
+            self._is_sending_due = True
+            if get_ident() == self._thread:
+                self.loop.call_soon(self._send_replies)
+            else:
+                self.loop.call_soon_threadsafe(self._send_replies)
+
+    def hand_on(self, connection: HttpConnection) -> bool:
+        """Pass an idle connection to another process. Return False if that must be tried again."""
+        descriptor = self.connections[connection].fileno()
+        if is_passed := self._port.hand_on(descriptor):
+            with suppress(OSError):
+                self._in_transit.append(os.dup(descriptor))
+        return is_passed
+
+    def forget(self, connection: HttpConnection) -> None:
+        """Stop counting a connection that has ended."""
+        if self.connections.pop(connection, None) is not None:
+            self._turns.count(len(self.connections), False)
+            self._paused_until = 0.0
+            self._follow_turns()
+
+    def _dispatch_received(self) -> None:
+        received, self._received = self._received, []
+        dispatch = self.dispatcher.dispatch
+        for request in received:
+            dispatch(request)
+
+    def _send_replies(self) -> None:
+        self._is_sending_due = False
+        self.now, self.is_last, answered = monotonic(), self._is_stopping(), self._answered
+        while answered:
+            answered.popleft().send_reply()
+
+    def _tick(self, now: float) -> None:
+        ident = self.settings.server_header
+        self.common_headers = f"Date: {formatdate(usegmt=True)}\r\n"
+        self.common_headers += f"Server: {ident}\r\n" if ident else ""
+        if now >= self._next_check:
+            self._next_check = now + min(len(self.connections) / _CHECKS_PER_SECOND, 1.0)
+            self.dispatcher.check(now)
+            for connection in list(self.connections):
+                connection.check(now)
+        if self._in_transit and not _is_readable(self._port.handed):
+            while self._in_transit:
+                os.close(self._in_transit.pop())
+
+    def _follow_turns(self) -> None:
+        """Listen only while this process is to take connections, and stop once it is done."""
+        was_off, self._is_off = self._is_off, self._turns.is_off()
+        if self._is_off and not was_off:
+            self.keep(0)
+        listens = not self._is_off and monotonic() >= self._paused_until
+        if listens != self._is_listening:
+            self._is_listening = listens
+            for source in (self._port.listener, self._port.handed):
+                if listens:
+                    self.loop.add_reader(source.fileno(), self._accept_waiting, source)
+                else:
+                    self.loop.remove_reader(source.fileno())
+        if self._is_done():
+            self.loop.stop()
+
+    def _pause(self, seconds: float) -> None:
+        self._paused_until = monotonic() + seconds
+        self._follow_turns()
+        self.loop.call_later(seconds, self._resume)
+
+    def _resume(self) -> None:
+        self._paused_until = 0.0
+        self._follow_turns()
+
+    def _accept_waiting(self, source: socket.socket) -> None:
+        for _ in range(_ACCEPTS_PER_TURN):
+            if not self._accept(source) or not _is_readable(source):
+                return
+
+    def _accept(self, source: socket.socket) -> bool:
+        if self._turns.is_off():
+            self._follow_turns()
+            return False
+        if (wait := self._turns.wait()) or not self._has_room():
+            if 0 < wait < _SHORTEST_POLL:
+                time.sleep(wait)
+            else:
+                self._pause(wait or _TICK_SECONDS)
+            return False
+        try:
+            if (taken := self._port.take(source)) is None:
+                return False
+        except OSError as error:
+            self._warn(f"cannot accept a connection: {error.strerror}")
+            self._pause(_TICK_SECONDS)
+            return False
+        accepted, (client, *_) = taken
+        connection = self._connect(self, client.removeprefix("::ffff:"))  # IPv4 on an IPv6 socket
+        self.connections[connection] = accepted
+        self._turns.count(len(self.connections), True)
+        with suppress(OSError):  # the caller may have left already
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        opening = self.loop.connect_accepted_socket(lambda: connection, accepted)
+        connection.opening = self.loop.create_task(opening)
+        connection.opening.add_done_callback(partial(self._opened, connection, accepted))
+        return True
+
+    def _opened(self, connection: HttpConnection, accepted: socket.socket, task: Any) -> None:
+        connection.opening = None
+        if task.exception() is not None:  # the caller has left already
+            accepted.close()
+            self.forget(connection)
+
+    def _has_room(self) -> bool:
+        """Tell whether one more fits. Idle and stalled ones are closed, so that a probe gets in."""
+        if len(self.connections) >= self._max_connections:
+            self._warn(
+                f"{self._max_connections} connections are open (limits.max_connections); "
+                "closing idle and stalled ones"
+            )
+            before = monotonic() - STALLED_SECONDS
+            idle = [x for x in self.connections if x.since < before and not x.owes_reply()]
+            for connection in sorted(idle, key=lambda x: x.since)[: len(idle) // 20 + 1]:
+                connection.evict(Unavailable("the server is full (limits.max_connections)"))
+        return len(self.connections) < self._max_connections
+
+    def _let_go(self) -> None:
+        """Close the connections in a process that user code has forked, which would keep them."""
+        with open(os.devnull) as nothing:
+            descriptors = [each.fileno() for each in self.connections.values()] + self._in_transit
+            for descriptor in (each for each in descriptors if each >= 0):
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+        self._in_transit.clear()
+
+    def _warn(self, message: str) -> None:
+        if self._warnings.allows():
+            logger.warning("%s", message)
+
+
+def _log_failure(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if not isinstance(error := context.get("exception"), OSError):
+        logger.error("a connection failed: %s", context["message"], exc_info=error)
+
+
+def _is_readable(source: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(source, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def _within_file_limit(connections: int) -> int:
+    """Return how many may be open. It raises the process's file limit, which is often 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = connections + _SPARE_FILES
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return connections
+    with suppress(ValueError, OSError):
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        soft = allowed
+    return min(connections, max(soft - _SPARE_FILES, soft // 2))

@@ -1,0 +1,121 @@
+"""What happens to every reply on its way out: its headers, its metrics, its span and its log."""
+
+import logging
+from collections.abc import Callable, Generator
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict, astuple, replace
+
+from cortex.core.predictor.tracebacks import log_failure
+from cortex.lib.errors import CallerGone, HTTPError
+from cortex.lib.log import access_logger, escape, log_request
+from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.spec.api_spec import ApiSpec
+from cortex.serve.cors import cors_headers
+from cortex.serve.protocols.grpc import GRPC
+from cortex.serve.request import HttpRequest
+from cortex.serve.tracing import Tracing
+
+if TYPE_CHECKING:
+    from cortex.core.api import Api
+
+_MAX_LOGGED = 200
+
+
+class Reporter:
+    """Completes replies and reports them. `release` frees what an admitted request holds."""
+
+    def __init__(
+        self,
+        spec: ApiSpec,
+        record: Callable[[Outcome], None],
+        release: Callable[[HttpRequest], None],
+        api: "Api | None",
+        tracing: Tracing | None,
+    ) -> None:
+        self._spec = spec
+        self._record = record
+        self._release = release
+        self._capture = api.capture if api else None
+        self._tracing = tracing
+
+    def conclude(self, request: HttpRequest) -> None:
+        """Give a reply its last headers and report it. It is called once, just before sending.
+
+        A streamed reply is reported when `request.stream`, which is set here, has been closed.
+        """
+        reply, route = request.reply, request.route
+        ours = [("X-Request-Id", request.id)]
+        if self._spec.cors_origins and route.has_cors and route.kind != "admin":
+            ours += cors_headers(self._spec, request) if reply.content_type != GRPC else []
+        if reply.content_type is None:  # the predictor's own response, whose headers stand
+            theirs = {name for name, _ in reply.headers} - {"vary"}
+            ours = [header for header in ours if header[0].lower() not in theirs]
+        reply.headers += ours
+        if not request.is_admitted and request.failure is None:  # a probe, a scrape or a page
+            return
+        is_decoded = request.body is not None and request.failure is None
+        if request.shows_timings and is_decoded:
+            stages = (f"{x};dur={s * 1000:.3f}" for x, s in asdict(request.timings).items())
+            reply.headers.append(("Server-Timing", ", ".join(stages)))
+        if self._capture and is_decoded and route.protocol == "cortex.predict":
+            self._add_to_capture(request)
+        seconds = monotonic() - request.arrived
+        timings = astuple(request.timings) if is_decoded else ()
+        outcome = Outcome(reply.status, seconds, request.tracked, timings, request.is_admitted)
+        if reply.rest is None:
+            self._report(request, outcome)
+        else:
+            request.stream = self._reported_at_end(request, reply.rest, outcome)
+            next(request.stream)  # so that closing it is noticed, however early
+
+    def _reported_at_end(
+        self, request: HttpRequest, rest: Generator[bytes], outcome: Outcome
+    ) -> Generator[bytes]:
+        """Yield a streamed body, which may raise HTTPError, and report how it has ended."""
+        failure: HTTPError | None = CallerGone()  # unless it is read to its end
+        try:
+            yield b""
+            yield request.reply.body
+            yield from rest
+            failure = None
+        except HTTPError as error:
+            failure = error
+            raise
+        finally:
+            rest.close()
+            self._report(request, replace(outcome, status=failure.status) if failure else outcome)
+            if failure and failure.status >= 500:
+                log_failure(failure, request.id)
+            del failure  # its traceback refers to this frame
+
+    def _add_to_capture(self, request: HttpRequest) -> None:
+        """Capture a share of the exchanges, but none that says more of the server's state."""
+        from cortex.serve.protocols.cortex.examples import exchange
+
+        status = request.reply.status
+        is_about_server = status in (499, 503, 504) or (status == 404 and request.version)
+        if self._capture and not is_about_server and self._capture.is_drawn():
+            self._capture.add(exchange(request))
+
+    def _report(self, request: HttpRequest, outcome: Outcome) -> None:
+        if request.is_admitted:
+            self._release(request)  # before the caller can send another
+        if request.route.kind == "call" or request.route.is_counted:
+            self._record(outcome)
+        if request.span is not None and self._tracing:
+            self._tracing.end(request.span, outcome)
+        if access_logger.isEnabledFor(logging.INFO):  # never the query or headers: they hold keys
+            path = request.path[:_MAX_LOGGED].encode("latin-1").decode(errors="replace")
+            fields = {
+                "client": request.client,
+                "method": request.method[:_MAX_LOGGED],
+                "path": escape(path),
+                "status": outcome.status,
+                "duration_ms": round(outcome.seconds * 1000, 3),
+            }
+            layout = "%s %s %s %d %.1f ms"
+            log_request(
+                access_logger, logging.INFO, request.id, layout, *fields.values(), fields=fields
+            )
