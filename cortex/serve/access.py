@@ -68,10 +68,13 @@ class Access:
         """Refuse a request whose caller may not use its route. A probe is open to all."""
         kind, headers = request.route.kind, request.headers
         if self._on_loopback:
-            host = headers.get("host", "localhost")[:_MAX_HOST]
-            request.is_local = _is_served(host, _NO_HOSTS) or not _is_served(host, self._hosts)
-            if kind != "probe":
-                self.check_host(request)
+            host = headers.get("host", "")[:_MAX_HOST]
+            if _is_served(host, _NO_HOSTS):
+                request.is_local = True
+            else:
+                request.is_local = not _is_served(host, self._hosts)
+                if kind != "probe":
+                    self.check_host(request)
             if kind not in _KEYLESS and ("origin" in headers or "sec-fetch-site" in headers):
                 _check_origin(request, allowed_origins(spec, request))
         if kind == "admin":
@@ -141,7 +144,12 @@ def _host_name(host: str) -> str:
 def _is_served(host: str, allowed: frozenset[str]) -> bool:
     """A page can point a name of its own at this machine, but not an address or localhost."""
     name = _host_name(host)
-    if name in allowed or "*" in allowed or name == "localhost" or name.endswith(".localhost"):
+    if (
+        name in allowed
+        or "*" in allowed
+        or name in ("", "localhost")
+        or name.endswith(".localhost")
+    ):
         return True
     try:
         ipaddress.ip_address(name)

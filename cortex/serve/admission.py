@@ -1,10 +1,12 @@
 """Bounds the requests that a worker has taken on, in number and in bytes."""
 
 import threading
+from collections.abc import Sequence
 from time import monotonic
 
-from cortex.lib.errors import Unavailable
+from cortex.lib.errors import HTTPError, Unavailable
 from cortex.lib.spec.api_spec import Limits
+from cortex.serve.protocols.http import body_too_large
 from cortex.serve.request import HttpRequest
 
 PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
@@ -34,20 +36,23 @@ class Admission:
         self.admitted = 0
 
     def admit(self, request: HttpRequest) -> None:
-        """Start an upload. Raise Unavailable if the queue has no room for it even now."""
+        """Start an upload, unless the body is whole. Raise Unavailable if the queue is full."""
         limits = self._limits
+        if len(self.requests) >= limits.max_in_flight:
+            raise Unavailable(_NO_PLACE)
+        if request.is_whole:
+            return
         with self._lock:
-            if len(self.requests) >= limits.max_in_flight:
-                raise Unavailable(_NO_PLACE)
             if self._is_over(self.bytes - self._upload_bytes, request.length):
                 raise Unavailable(_NO_BYTES)
             if len(self.uploads) >= limits.max_connections:  # gRPC has many on a connection
                 self._evict(next(iter(self.uploads)), _TOO_MANY_UPLOADS)
             self.uploads[request] = request.arrived
-            self.admitted += 1
 
     def grow(self, request: HttpRequest, size: int) -> None:
         """Record that `size` bytes of an upload have arrived in all. Raise HTTPError to end it."""
+        if size > self._limits.max_body_size:
+            raise body_too_large(self._limits.max_body_size)
         with self._lock:
             if request not in self.uploads:  # another thread has just ended it
                 raise request.why_gone()
@@ -57,19 +62,31 @@ class Admission:
             if size // PROGRESS_BYTES > before // PROGRESS_BYTES:
                 self.uploads[request] = monotonic()
 
-    def enqueue(self, request: HttpRequest, size: int) -> None:
-        """Give a request whose body is whole its place in the queue, or raise HTTPError."""
+    def enqueue(self, requests: Sequence[HttpRequest]) -> list[HttpRequest]:
+        """Give requests with whole bodies their places. Return those, and cancel the others."""
+        queued, limits = [], self._limits
         with self._lock:
-            if request not in self.uploads:
-                raise request.why_gone()
-            if (ahead := len(self.requests)) >= self._limits.max_in_flight:
-                raise Unavailable(_NO_PLACE)
-            before = request.size
-            self._resize(request, size)
-            self._upload_bytes -= before
-            del self.uploads[request]
-            request.had_to_wait = ahead >= self._threads
-            self.requests.add(request)
+            for request in requests:
+                size, ahead = len(request.data), len(self.requests)
+                try:
+                    if request.is_gone:  # another thread has just ended it
+                        continue
+                    if size > limits.max_body_size:
+                        raise body_too_large(limits.max_body_size)
+                    if ahead >= limits.max_in_flight:
+                        raise Unavailable(_NO_PLACE)
+                    before = request.size
+                    self._resize(request, size)
+                except HTTPError as error:
+                    request.cancel(error)
+                    continue
+                if self.uploads.pop(request, None) is not None:
+                    self._upload_bytes -= before
+                request.had_to_wait = ahead >= self._threads
+                self.requests.add(request)
+                queued.append(request)
+            self.admitted += len(queued)
+        return queued
 
     def resize(self, request: HttpRequest, size: int) -> None:
         """Change the size of a request that is in the queue, or raise Unavailable."""

@@ -7,6 +7,7 @@ whole. None of them blocks. The request's `respond` is called once, and the engi
 
 import logging
 import threading
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from time import monotonic
@@ -139,36 +140,32 @@ class Dispatcher:
     def receive(self, request: HttpRequest, size: int) -> None:
         """Count the bytes of a body that have arrived. With no room, the request is cancelled."""
         try:
-            if size > self.limits.max_body_size:
-                raise body_too_large(self.limits.max_body_size)
             self.admission.grow(request, size)
         except HTTPError as error:
             request.cancel(error)
 
-    def dispatch(self, request: HttpRequest) -> None:
-        """Start on an admitted request, whose `data` is now whole."""
-        size, kind = len(request.data), request.route.kind
-        try:
-            if size > self.limits.max_body_size:
-                raise body_too_large(self.limits.max_body_size)
-            self.admission.enqueue(request, size)
-        except HTTPError as error:
-            request.cancel(error)
-            return
-        request.is_dispatched, request.since = True, monotonic()
-        if kind != "call":
-            (self.pool if kind == "admin" else self._queries).start(self._answer_query, request)
-            return
-        request.may_block = False
-        if self._tracing is not None:
-            request.span = self._tracing.begin(request)
-            request.scope = partial(self._tracing.scope, request.span)
-        is_small = size <= _SMALL_BYTES and "content-encoding" not in request.headers
-        if is_small and self._api.prepares_quickly:
-            self._submit(request)
-        else:
-            request.resize = self.admission.resize
-            self._decoders.start(self._submit_when_room, request)
+    def dispatch(self, requests: Sequence[HttpRequest]) -> None:
+        """Start on admitted requests, whose `data` is now whole. Those given together are
+        decoded before any is queued, so that they can make one batch.
+        """
+        now, quick = monotonic(), []
+        for request in self.admission.enqueue(requests):
+            request.is_dispatched, request.since = True, now
+            if (kind := request.route.kind) != "call":
+                pool = self.pool if kind == "admin" else self._queries
+                pool.start(self._answer_query, request)
+                continue
+            request.may_block = False
+            if self._tracing is not None:
+                request.span = self._tracing.begin(request)
+                request.scope = partial(self._tracing.scope, request.span)
+            is_small = request.size <= _SMALL_BYTES and "content-encoding" not in request.headers
+            if is_small and self._api.prepares_quickly:
+                quick.append(request)
+            else:
+                request.resize = self.admission.resize
+                self._decoders.start(self._submit_when_room, request)
+        self._submit(quick)
 
     def check(self, now: float) -> None:
         """Cancel the requests that have passed a time limit. It is to be called now and then."""
@@ -223,20 +220,32 @@ class Dispatcher:
             except BaseException as error:
                 request.settle(error)
 
-    def _submit(self, request: HttpRequest) -> None:
-        """Decode a call and give it to the API. One that has to wait goes to another thread."""
-        api = self._api
-        try:
-            reply = self._translators[request.route.protocol].decode(request, api)
-            if reply is not None:  # the protocol has answered without the predictor
-                request.settle(Result(reply, None))
-                return
-            api.submit(request)
-        except WouldBlock:
+    def _submit(self, requests: Sequence[HttpRequest]) -> None:
+        """Decode calls, and give them to the API."""
+        api, decoded = self._api, []
+        for request in requests:
+            try:
+                if (
+                    reply := self._translators[request.route.protocol].decode(request, api)
+                ) is None:
+                    decoded.append(request)
+                else:  # the protocol has answered without the predictor
+                    request.settle(Result(reply, None))
+            except BaseException as error:
+                self._fail_or_retry(request, error)
+        for request in decoded:
+            try:
+                api.submit(request)
+            except BaseException as error:
+                self._fail_or_retry(request, error)
+
+    def _fail_or_retry(self, request: HttpRequest, error: BaseException) -> None:
+        """Answer with the error. A call that only has to wait starts again on another thread."""
+        if isinstance(error, WouldBlock):
             self._leave_room(request)
             request.may_block = True
-            self.pool.start(self._submit, request)
-        except BaseException as error:
+            self.pool.start(self._submit, [request])
+        else:
             request.settle(error)
 
     def _submit_when_room(self, request: HttpRequest) -> None:
@@ -249,7 +258,7 @@ class Dispatcher:
             return
         now = monotonic()
         request.timings.queue, request.since = now - request.since, now
-        self._submit(request)
+        self._submit([request])
 
     def _leave_room(self, request: HttpRequest) -> None:
         try:

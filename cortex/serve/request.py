@@ -68,6 +68,7 @@ class HttpRequest(RequestContext):
     # The dispatcher calls it once, from any thread, when `reply` has been set.
     respond: Callable[["HttpRequest"], object] = _UNSET
     data: bytes = b""  # the body, once it is whole
+    is_whole: bool = False  # set before `admit`, it spares the request being counted as an upload
     call: Any = None  # if it has come by gRPC
 
     # The dispatcher sets these.
@@ -84,13 +85,6 @@ class HttpRequest(RequestContext):
     reply: Reply = _UNSET
     tracked: Sequence[object] = ()
     stream: "Generator[bytes] | None" = None  # to be sent in place of the reply's body, and closed
-
-    # These are for the HTTP engines alone.
-    is_whole: bool = False
-    is_http_1_0: bool = False
-    keeps_alive: bool = True
-    malformed: HTTPError | None = None
-    parser: Any = None
 
     def trimmed_path(self) -> str:
         """Return the path without the slashes at its end."""

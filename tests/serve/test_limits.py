@@ -67,13 +67,12 @@ def test_limit_is_exact_and_named(server, key, status, request_of, most):
     assert (response.status_code, f"limits.{key}" in response.text) == (status, True)
 
 
-def test_headers_and_what_stands_for_them_in_a_chunked_body(server, engine):
+def test_headers_and_what_stands_for_them_in_a_chunked_body(server):
     assert server.post(json=1, headers={"X-Long": "x" * 700}).status_code == 200
     response = server.post(json=1, headers={"X-Long": "x" * 1024})
     assert (response.status_code, "max_header_size" in response.text) == (431, True)
     with server.connect() as connection:
-        # Waitress counts the line as body too, and httptools is watched in pieces of 16 KiB.
-        line = b"1;" + b"x" * {"waitress": 2000, "fast": 20_000}[engine]
+        line = b"1;" + b"x" * 2000
         connection.sendall(b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + line)
         assert "max_header_size" in reply_on(connection).text
 

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
+from itertools import chain
 
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
@@ -106,19 +107,19 @@ class Recorder:
         if len(self._backlog) == MAX_BACKLOG:
             self._warn("metrics come faster than they can be sent; the oldest are dropped")
         outcomes = [self._backlog.popleft() for _ in range(len(self._backlog))]
-        self._tally.requests(outcomes)
-        for outcome in outcomes:
-            self._statsd.request(outcome.status, outcome.seconds)
-            if not (values := outcome.tracked):
-                continue
-            if self._classes:
-                for name, count in Counter(map(self._classes.admit, values)).items():
-                    self._tally.predicted_class(name, count)
-                    self._statsd.predicted_class(name, count)
-            else:
-                for value in values:
-                    self._tally.predicted_value(value)
-                    self._statsd.predicted_value(value)
+        statuses = Counter([each.status for each in outcomes])
+        self._tally.requests(statuses, outcomes)
+        self._statsd.requests(statuses, [each.seconds for each in outcomes])
+        tracked = [tuple(each.tracked) for each in outcomes if each.tracked]
+        if self._classes:
+            for values, requests in Counter(tracked).items():
+                for name, rows in Counter(map(self._classes.admit, values)).items():
+                    self._tally.predicted_class(name, rows * requests)
+                    self._statsd.predicted_class(name, rows, requests)
+        else:
+            for value in chain.from_iterable(tracked):
+                self._tally.predicted_value(value)
+                self._statsd.predicted_value(value)
         while self._batches:
             self._tally.batch(self._batches.popleft())
         self._statsd.flush()

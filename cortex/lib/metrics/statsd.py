@@ -4,7 +4,7 @@ Its client replaces whatever in a tag could break the line.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from datadog.dogstatsd.base import UDP_OPTIMAL_PAYLOAD_LENGTH, DogStatsd
 
@@ -47,17 +47,22 @@ class Statsd:
         self._classes: dict[str, list[_Form]] = {}  # as many as tracker.max_classes
         self._lines: list[str] = []
 
-    def request(self, status: int, seconds: float) -> None:
-        for start, end in self._statuses[status // 100]:
-            self._lines.append(f"{start}1{end}")
-        for start, end in self._latency:
-            self._lines.append(f"{start}{seconds * 1000:.3f}{end}")
+    def requests(self, statuses: Mapping[int, int], seconds: Sequence[float]) -> None:
+        """Add the lines of many requests, given how many had each status, and their latencies."""
+        for status, count in statuses.items():
+            self._lines += [
+                f"{start}1{end}" * count for start, end in self._statuses[status // 100]
+            ]
+        numbers = ("%.3f " * len(seconds) % tuple([each * 1000 for each in seconds])).split()
+        for start, end in self._latency if numbers else ():
+            self._lines.append(start + (end + start).join(numbers) + end)
 
-    def predicted_class(self, name: str, count: int) -> None:
+    def predicted_class(self, name: str, rows: int, requests: int) -> None:
+        """Add a line for each of so many requests, in which so many rows got the class."""
         if name not in self._classes:
             write, metric = self._scribe.increment, self._names.prediction
             self._classes[name] = self._forms(write, metric, f"Class:{name}")
-        self._lines += [f"{start}{count}{end}" for start, end in self._classes[name]]
+        self._lines += [f"{start}{rows}{end}" * requests for start, end in self._classes[name]]
 
     def predicted_value(self, value: float) -> None:
         self._lines += [f"{start}{value}{end}" for start, end in self._value]

@@ -1,7 +1,7 @@
 """One worker's counts for Prometheus. No label's value comes from a request."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cortex.lib.metrics.outcome import STAGES, Outcome
 from cortex.lib.metrics.samples import Family, Histogram, Series, Snapshot, counter, steps
@@ -22,8 +22,8 @@ class Tally:
         self._classes: Counter[str] = Counter()
         self._values, self._sum = 0, 0.0
 
-    def requests(self, outcomes: Sequence[Outcome]) -> None:
-        self._statuses.update([each.status for each in outcomes])
+    def requests(self, statuses: Mapping[int, int], outcomes: Sequence[Outcome]) -> None:
+        self._statuses.update(statuses)
         # Instant refusals would make an overload look fast.
         self._latency.observe_all([each.seconds for each in outcomes if each.was_admitted])
         columns = zip(*[each.stages for each in outcomes if each.stages], strict=True)

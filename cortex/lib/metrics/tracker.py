@@ -21,6 +21,9 @@ class Untrackable(Exception):
 
 def tracked_values(prediction: Any, spec: TrackerSpec, *, rows: bool) -> list[str] | list[float]:
     """One class or finite number per row. Without `rows`, a prediction holds a single one."""
+    classify = spec.model_type == "classification"
+    if classify and type(prediction) is dict and type(label := prediction.get(spec.key)) is str:
+        return [_class_name(label)]  # the commonest case, without the checks below
     if rows and spec.key and type(prediction) is list:
         values = [_single(_entry(record, spec.key)) for record in prediction[:MAX_ROWS]]
     else:
@@ -29,7 +32,6 @@ def tracked_values(prediction: Any, spec: TrackerSpec, *, rows: bool) -> list[st
             entry = as_array(entry)
         has_rows = rows and (isinstance(entry, list | tuple) or getattr(entry, "ndim", 0) > 0)
         values = list(map(_single, entry[:MAX_ROWS])) if has_rows else [_single(entry)]
-    classify = spec.model_type == "classification"
     for value in values:
         if isinstance(value, bool) or not isinstance(value, str | int if classify else int | float):
             expected = "a str or an int" if classify else "a number"

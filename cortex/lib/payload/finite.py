@@ -18,7 +18,15 @@ def find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, f
 
     `made` is the typed payload that was made from `sent`, which is plain JSON.
     """
+    try:  # A flat record of finite numbers, the commonest payload, needs no search.
+        if type(sent) is dict and math.isfinite(sum(sent.values())):
+            return None
+    except (TypeError, OverflowError):
+        pass
+    return _search(made, sent, allows_nan)
 
+
+def _search(made: Any, sent: Any, allows_nan: bool) -> tuple[Steps, float] | None:
     def is_refused(value: object) -> bool:
         if isinstance(value, Decimal):
             return value.is_infinite() or (value.is_nan() and not allows_nan)

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -138,17 +138,29 @@ def _put_in_order(values: Collection[Any]) -> None:
 
     A row that is made from `vars(payload)` would have its columns mixed up.
     """
-    if SCALARS.issuperset(map(type, values)):
-        return
     for value in values:
-        if isinstance(value, list | tuple | set | frozenset | dict):
-            _put_in_order(value.values() if isinstance(value, dict) else value)
-        elif dataclasses.is_dataclass(value):
-            names = (field.name for field in dataclasses.fields(value))
-            fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
-            if getattr(value, "__dict__", None) is not None:
-                object.__setattr__(value, "__dict__", fields | value.__dict__)
-            _put_in_order(fields.values())
+        kind: Any = type(value)
+        if names := _field_names(kind):
+            fields = getattr(value, "__dict__", None)
+            if fields is None or tuple(fields) != names:
+                known = {name: getattr(value, name) for name in names if hasattr(value, name)}
+                if fields is not None:
+                    object.__setattr__(value, "__dict__", known | fields)
+                fields = known
+            members: Collection[Any] = fields.values()
+        elif issubclass(kind, list | tuple | set | frozenset | dict):
+            members = value.values() if isinstance(value, dict) else value
+        else:
+            continue
+        if not SCALARS.issuperset(map(type, members)):
+            _put_in_order(members)
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    """Return the names of a dataclass's fields. Any other type has none."""
+    is_dataclass = dataclasses.is_dataclass(kind)
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_dataclass else ()
 
 
 def _by_pydantic(validate: Callable[[Any], Any], failure: Any, value: Any) -> Any:

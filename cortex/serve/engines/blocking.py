@@ -40,7 +40,7 @@ def serve_and_wait(
         except (HTTPError, OSError) as error:
             request.cancel(error if isinstance(error, HTTPError) else CallerGone())
         else:
-            dispatcher.dispatch(request)
+            dispatcher.dispatch([request])
     try:
         answered.get(timeout=request.deadline and max(request.deadline - monotonic(), 0))
     except Empty:

@@ -3,46 +3,79 @@
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, cast
-
-from msgspec import Struct
+from typing import Any, Protocol, cast
 
 from cortex.lib.errors import CallerGone, HTTPError, InputError, TooSlow, Unavailable
 from cortex.lib.log import logger
 from cortex.serve.admission import PROGRESS_BYTES
-from cortex.serve.protocols.http import request_id, status_line
+from cortex.serve.dispatch import Dispatcher
+from cortex.serve.engines.framing import UNREADABLE_HEAD, ParseHead, RequestHead, RequestReader
+from cortex.serve.protocols.http import request_id
 from cortex.serve.request import HttpRequest
-
-if TYPE_CHECKING:
-    from cortex.serve.engines.server import HttpServer
 
 Write = Callable[[bytes], object]
 
-# So much is parsed at once, and read ahead of a request that is being answered.
-_PIECE_BYTES = 16 * 1024
+_READ_AHEAD = 16 * 1024  # bytes that are read beyond a request that is being answered
 _MAX_SKIPPED_BODY = 1024**2  # of a refused request; after a larger one the connection is closed
 _LINGER_SECONDS = 10.0
 _LEAVING_SECONDS = 1.0  # what a request that has not been admitted may add to a drain
-JOINED_BYTES = 64 * 1024  # a body up to this size is sent in one write with its headers
+_NO_REQUEST = cast(HttpRequest, None)
 
 
-class Settings(Struct, frozen=True):
-    """What Waitress's options can change, and otherwise comes from the limits."""
+class Engine(ABC):
+    """What the two HTTP engines do differently: wait, parse a head, and write a reply."""
 
+    parse_head: ParseHead
     max_connections: int
     idle_timeout: float
-    server_header: str
+
+    @abstractmethod
+    def new_loop(self) -> asyncio.AbstractEventLoop:
+        """Return the event loop to serve on."""
+
+    def headers_from(self, head: RequestHead, client: str) -> dict[str, str]:
+        """Return the headers that are to be believed from this client. Raises HTTPError."""
+        return head.headers
+
+    @abstractmethod
+    def write_reply(
+        self, head: RequestHead, request: HttpRequest, closes: bool, write: Write
+    ) -> bool:
+        """Conclude a request and write its reply. Return whether the connection must close.
+
+        A streamed reply is written on a thread of its own, and may raise HTTPError or OSError.
+        """
+
+
+class Server(Protocol):
+    """What a connection needs of the server that has accepted it."""
+
+    loop: asyncio.AbstractEventLoop
+    engine: Engine
+    dispatcher: Dispatcher
+    received: list[HttpRequest]  # to be dispatched at the end of this turn of the loop
+
+    def read_soon(self, connection: "HttpConnection") -> None:
+        """Have the connection's `read_requests` called at the end of this turn of the loop."""
+
+    def respond(self, connection: "HttpConnection", request: HttpRequest) -> None:
+        """Have the connection's reply sent. Any thread may call this."""
+
+    def hand_on(self, connection: "HttpConnection") -> bool:
+        """Pass an idle connection to another process. Return False if that must be tried again."""
+
+    def forget(self, connection: "HttpConnection") -> None:
+        """Stop counting a connection that has ended."""
 
 
 class _Stage(Enum):
-    READING = auto()  # it is idle, or a request's headers are arriving
-    UPLOADING = auto()  # the first request has been admitted, and its body is arriving
+    READING = auto()  # it is idle, or a request's head is arriving
+    UPLOADING = auto()  # its request has been admitted, and the body is arriving
     ANSWERING = auto()  # it waits for the dispatcher's reply
     STREAMING = auto()  # another thread sends the reply
     SENDING = auto()  # the reply is complete, but the caller has yet to read some of it
@@ -53,47 +86,30 @@ class _Stage(Enum):
 READING, UPLOADING, ANSWERING, STREAMING, SENDING, SKIPPING, CLOSING = _Stage
 
 
-class HttpConnection(asyncio.Protocol, ABC):
-    """Answers one request at a time. All of it is for the loop's thread, but for `_stream`.
+class HttpConnection(asyncio.Protocol):
+    """Answers one request at a time. All of it is for the loop's thread, but for `_stream`."""
 
-    An engine supplies the parser, which appends to `requests`, and writes the replies.
-    """
-
-    def __init__(self, server: "HttpServer", client: str) -> None:
-        self.server = server
-        self.client = client
+    def __init__(self, server: Server, client: str) -> None:
         self.since = monotonic()  # its last progress
-        self.opening: asyncio.Task[Any] | None = None
-        self.requests: deque[HttpRequest] = deque()  # whose headers have come; the first is served
-        self.is_in_head = False  # the parser has a part of a request's headers
+        self._server = server
         self._dispatcher = server.dispatcher
-        self._respond = partial(server.respond, self)
+        self._client = client
+        self._respond: Any = partial(server.respond, self)
         self._transport = cast(asyncio.Transport, None)
+        limit = server.dispatcher.limits.max_header_size
+        self._reader = RequestReader(server.engine.parse_head, limit)
         self._stage = READING
-        self._unread, self._read_to = b"", 0
+        self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # that are being served
+        self._has_part_of_head = False
         self._skip = 0  # bytes still to come of a body that was refused
+        self._output: list[bytes] = []  # the reply, between `prepare_reply` and `send_reply`
+        self._closes = False  # after that reply
         self._unsent = 0  # bytes of the reply that were left at the last look
         self._on_sent: Callable[[], object] | None = None
         self._is_paused = self._is_backed_up = False  # reading, and writing
         self._is_leaving = False  # it is to leave this process as soon as nothing is lost by that
         self._has_ended = False  # the caller sends no more
         self._is_lost = False
-
-    @abstractmethod
-    def parse(self, data: bytes) -> int:
-        """Feed the parser, and return how many bytes it has taken. Raises HTTPError."""
-
-    @abstractmethod
-    def body_size(self) -> int:
-        """Return how much has come of the body that is being parsed."""
-
-    @abstractmethod
-    def reset_parser(self) -> None:
-        """Forget the request that is being parsed."""
-
-    @abstractmethod
-    def write_reply(self, request: HttpRequest, closes: bool, write: Write) -> bool:
-        """Conclude a request and write its reply. Return whether the connection must close."""
 
     # What asyncio calls.
 
@@ -102,23 +118,25 @@ class HttpConnection(asyncio.Protocol, ABC):
         self._transport.set_write_buffer_limits(0)  # so it tells of every byte that has to wait
 
     def data_received(self, data: bytes) -> None:
-        if self._stage is not CLOSING:
-            self._unread = self._unread[self._read_to :] + data if self._unread else data
-            self._read_to = 0
-            self._advance()
+        if self._stage is CLOSING:
+            return
+        self._reader.feed(data)
+        if self._stage is UPLOADING or self._reader.unread >= _READ_AHEAD:
+            self.read_requests()  # now, as uvloop may hand over megabytes in one turn
+        self._server.read_soon(self)
 
     def eof_received(self) -> bool:
         self._has_ended = True
-        self.server.loop.call_soon(self._caller_ended)  # after this turn's requests are dispatched
+        self._server.read_soon(self)
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._is_lost, self._unread = True, b""
-        self.server.forget(self)
-        if self._stage in (UPLOADING, ANSWERING, STREAMING) and self.requests[0].is_admitted:
-            self.requests[0].cancel(CallerGone())
-        elif self._stage is not ANSWERING:
-            self._close(lingers=False)
+        self._is_lost = True
+        self._server.forget(self)
+        if self._stage not in (UPLOADING, ANSWERING, STREAMING, SENDING):
+            self._close()
+        elif self._request.is_admitted and not self._request.is_gone:
+            self._request.cancel(CallerGone())
         self.resume_writing()
 
     def pause_writing(self) -> None:
@@ -128,30 +146,55 @@ class HttpConnection(asyncio.Protocol, ABC):
         self._is_backed_up, self.since = False, monotonic()
         if (on_sent := self._on_sent) is not None:
             self._on_sent = None
-            self.server.loop.call_soon(on_sent)
+            self._server.loop.call_soon(on_sent)
 
     # What the server calls.
 
-    def send_reply(self) -> None:
-        """Send the reply that the dispatcher has made for the first request."""
-        request = self.requests[0]
-        closes = not request.keeps_alive or self._is_leaving or self.server.is_last
+    def read_requests(self) -> None:
+        """Go on with the bytes that have come, until they run out or a reply must be waited for."""
+        reader = self._reader
+        if self._stage is SKIPPING:
+            self._skip -= len(reader.take(self._skip))
+            self._stage = SKIPPING if self._skip else READING
+        try:
+            if self._stage is READING and reader.unread:
+                self._read_head()
+            if self._stage is UPLOADING:
+                self._read_body()
+        except HTTPError as error:
+            self._fail(error)
+        if reader.unread or self._has_ended or self._is_leaving or self._is_paused:
+            self._regulate()
+
+    def prepare_reply(self, is_last: bool) -> None:
+        """Make the bytes of the request's reply. With `is_last`, the connection closes after it."""
+        head, request = self._head, self._request
+        closes = is_last or self._is_leaving or not head.keeps_alive
         if not request.is_whole:
-            closes = closes or not self._can_skip(request)
-            self._skip = request.length - self.body_size()
-            self.reset_parser()
+            self._skip = head.length - self._reader.body_size()
+            closes = closes or not _can_skip_body(head, request)
         if request.reply.rest is not None:
             self._stage = STREAMING
-            self._dispatcher.pool.start(self._stream, request, closes)
+            self._dispatcher.pool.start(self._stream, closes)
             return
+        self._stage = SENDING
         try:
-            closes = self.write_reply(
-                request, closes, id if self._is_lost else self._transport.write
+            self._closes = self._server.engine.write_reply(
+                head, request, closes, self._output.append
             )
         except Exception as error:
             logger.error("a reply could not be sent", exc_info=error)
-            closes = True
-        self._end_reply(closes)
+            self._closes = True
+
+    def send_reply(self, now: float) -> None:
+        """Send what `prepare_reply` has made."""
+        if self._stage is SENDING:
+            if not self._is_lost:
+                for data in self._output:
+                    self._transport.write(data)
+            self._output.clear()
+            self.since = now
+            self._end_reply()
 
     def check(self, now: float) -> None:
         """Act on the connection's own time limits. An admitted request's are the dispatcher's."""
@@ -161,204 +204,153 @@ class HttpConnection(asyncio.Protocol, ABC):
         if self._is_backed_up:
             if (unsent := self._transport.get_write_buffer_size()) != self._unsent:
                 self._unsent, self.since = unsent, now
-            elif waited > self.server.settings.idle_timeout:
+            elif waited > self._server.engine.idle_timeout:
                 self._transport.abort()
         elif stage is SKIPPING or stage is CLOSING:
             if waited > (_LEAVING_SECONDS if self._is_leaving else _LINGER_SECONDS):
                 self._transport.abort()
-        elif stage is READING and self.is_in_head:
+        elif stage is READING and self._has_part_of_head:
             if waited > self._dispatcher.limits.read_timeout:
                 self._fail(TooSlow("the request came too slowly (limits.read_timeout)"))
             elif self._is_leaving and waited > _LEAVING_SECONDS:
                 self._fail(Unavailable("the worker is stopping; try again"))
         elif stage is READING and self._is_leaving:
-            self._hand_on()
-        elif stage is READING and waited > self.server.settings.idle_timeout:
-            self._close(lingers=False)
+            self._regulate()
+        elif stage is READING and waited > self._server.engine.idle_timeout and self.is_idle():
+            self._close()
 
     def leave(self) -> None:
         """Pass the connection to another process if it is idle, or else close it after a reply."""
         self._is_leaving = True
-        if self._stage is READING and not self.is_in_head and self._transport is not None:
-            self._hand_on()
+        if self._transport is not None:
+            self._regulate()
 
     def evict(self, error: HTTPError) -> None:
         """Close the connection to make room. A request that is arriving gets the error first."""
-        if self._stage is UPLOADING or (self._stage is READING and self.is_in_head):
+        if self._stage is UPLOADING or (self._stage is READING and self._has_part_of_head):
             self._fail(error)
-            self.server.loop.call_soon(self._transport.close)  # after its reply
+            self._server.loop.call_soon(self._transport.close)  # after its reply
         elif self._transport is not None:
-            self._close(lingers=False)
+            self._close()
 
-    def is_opening(self) -> bool:
-        """Tell whether it is so new that its first request may be about to be read."""
-        return self.opening is not None
+    def abort(self) -> None:
+        """Close the connection at once."""
+        self._transport.abort()
+
+    def is_idle(self) -> bool:
+        """Tell whether all that has been read has been answered."""
+        return self._stage is READING and not self._reader.unread
 
     def owes_reply(self) -> bool:
         """Tell whether it has a whole request to answer, or a reply that is not yet sent."""
-        return self._stage in (ANSWERING, STREAMING, SENDING) or self._is_backed_up
-
-    # What an engine calls.
-
-    def add_request(
-        self, method: str, path: str, query: str, headers: dict[str, str], length: int
-    ) -> HttpRequest:
-        """Add a request whose headers have been parsed."""
-        id, now = request_id(headers.get("x-request-id")), monotonic()
-        request = HttpRequest(
-            method, path, query, self.client, length, now, self._respond, id=id, headers=headers
-        )
-        self.requests.append(request)
-        self.is_in_head = False
-        return request
-
-    def format_head(self, request: HttpRequest, closes: bool, framing: str) -> bytes:
-        """Return a reply's status line and headers. `framing` is the header for its length."""
-        reply, common = request.reply, self.server.common_headers
-        if reply.content_type is not None:
-            common = f"Content-Type: {reply.content_type}\r\n{common}"
-        elif any(name in ("date", "server") for name, _ in reply.headers):
-            common = ""
-        if closes or request.is_http_1_0:
-            common += "Connection: close\r\n" if closes else "Connection: keep-alive\r\n"
-        for name, value in reply.headers:
-            common += f"{name}: {value}\r\n"
-        return f"HTTP/1.1 {status_line(reply.status)}\r\n{framing}{common}\r\n".encode("latin-1")
-
-    def write_whole(self, request: HttpRequest, closes: bool, write: Write) -> bool:
-        """Conclude a request whose reply is not streamed, and write that as it is."""
-        self._dispatcher.conclude(request)
-        body = request.reply.body
-        has_none = request.reply.status in (204, 304)
-        framing = "" if has_none else f"Content-Length: {len(body)}\r\n"
-        head = self.format_head(request, closes, framing)
-        if has_none or request.method == "HEAD":
-            write(head)
-        elif len(body) <= JOINED_BYTES:
-            write(head + body)
-        else:
-            write(head)
-            write(body)
-        return closes
+        if self._stage is READING:  # it may have bytes that have not been looked at
+            return bool(self._reader.unread) and not self._has_part_of_head
+        return self._stage in (ANSWERING, STREAMING, SENDING)
 
     # Reading.
 
-    def _advance(self) -> None:
-        """Parse and start requests, until one has to be waited for or the bytes run out."""
-        while (stage := self._stage) is READING or stage is UPLOADING or stage is SKIPPING:
-            if stage is READING and self.requests:
-                self._admit(self.requests[0])
-            elif stage is UPLOADING and (self.requests[0].is_whole or self.requests[0].malformed):
-                self._dispatch(self.requests[0])
-            elif self._unread:
-                self._parse_piece()
-            else:
-                self._wait_for_bytes()
-                return
-        if len(self._unread) - self._read_to >= _PIECE_BYTES and not self._is_paused:
-            self._is_paused = True
-            self._transport.pause_reading()
+    def _read_head(self) -> None:
+        if (head := self._reader.read_head()) is None:
+            if self._reader.unread and not self._has_part_of_head:
+                self._has_part_of_head, self.since = True, monotonic()
+            return
+        request = self._begin(head)
+        if self._reader.unread >= head.length and not head.is_chunked:
+            request.data, request.is_whole = self._reader.take(head.length), True
+        if not self._dispatcher.admit(request):
+            return
+        if request.is_whole:
+            self._server.received.append(request)
+            return
+        self._stage, self.since = UPLOADING, request.arrived
+        if _expects_continue(head):
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def _parse_piece(self) -> None:
-        unread, start = self._unread, self._read_to
-        if self._stage is SKIPPING:
-            self._skip -= (count := min(self._skip, len(unread) - start))
-            self._stage = SKIPPING if self._skip else READING
-        else:
-            size, was_in_head = _PIECE_BYTES, self.is_in_head
-            if self.requests:  # the rest of a declared body holds no further request
-                size = max(size, self.requests[0].length - self.body_size())
-            try:
-                count = self.parse(unread[start : start + size])
-            except HTTPError as error:
-                self._mark_malformed(error)
-                return
-            if self.is_in_head and not was_in_head:
-                self.since = monotonic()
-        if start + count < len(unread):
-            self._read_to += count
-        else:
-            self._unread, self._read_to = b"", 0
+    def _begin(self, head: RequestHead) -> HttpRequest:
+        headers = self._server.engine.headers_from(head, self._client)
+        self._stage, self._head = ANSWERING, head
+        self._has_part_of_head = False
+        self._request = request = HttpRequest(
+            head.method,
+            head.path,
+            head.query_string,
+            self._client,
+            head.length,
+            monotonic(),
+            self._respond,
+            id=request_id(headers.get("x-request-id")),
+            headers=headers,
+        )
+        return request
 
-    def _admit(self, request: HttpRequest) -> None:
-        self._stage = ANSWERING
-        if request.malformed is not None:
-            self._dispatcher.refuse(request, request.malformed)
-        elif self._dispatcher.admit(request):
-            if request.is_whole:
-                self.server.dispatch_soon(request)
-                return
-            self._stage, self.since = UPLOADING, request.arrived
-            if _expects_continue(request):
-                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def _dispatch(self, request: HttpRequest) -> None:
-        self._stage = ANSWERING
-        if request.malformed is not None:
-            request.cancel(request.malformed)
-        else:
-            self.server.dispatch_soon(request)
-
-    def _wait_for_bytes(self) -> None:
-        if self._stage is UPLOADING:
-            request, size = self.requests[0], self.body_size()
+    def _read_body(self) -> None:
+        request = self._request
+        if request.is_gone:  # it has been cancelled, and its reply is on the way
+            return
+        if (body := self._reader.read_body(self._head)) is None:
+            size = self._reader.body_size()
             if size // PROGRESS_BYTES > request.size // PROGRESS_BYTES:
                 self.since = monotonic()
             self._dispatcher.receive(request, size)
-        if self._has_ended:
-            self._caller_ended()
-        elif self._is_leaving and self._stage is READING and not self.is_in_head:
-            self._hand_on()
-        elif self._is_paused:
-            self._is_paused = False
-            self._transport.resume_reading()
-
-    def _mark_malformed(self, error: HTTPError) -> None:
-        """Have the request that is being parsed get this error, after those before it."""
-        if not self.requests or self.requests[-1].is_whole:
-            self.add_request("-", "/", "", {}, 0)
-        request = self.requests[-1]
-        request.malformed, request.keeps_alive = error.with_traceback(None), False
-        self._unread, self._read_to = b"", 0
+        else:
+            self._stage, request.is_whole, request.data = ANSWERING, True, body
+            self._server.received.append(request)
 
     def _fail(self, error: HTTPError) -> None:
-        self._mark_malformed(error)
-        self._advance()
+        """Answer the request that is arriving with an error, and then close."""
+        if self._stage is UPLOADING:
+            self._stage = ANSWERING
+            self._request.cancel(error)
+        else:
+            self._dispatcher.refuse(self._begin(UNREADABLE_HEAD), error)
+
+    def _regulate(self) -> None:
+        """Act on the caller's end or an order to leave, and read only so far ahead."""
+        stage = self._stage
+        if stage is CLOSING and not self._has_ended:
+            return
+        if self._has_ended:
+            self._caller_ended()
+        elif self._is_leaving and self.is_idle():
+            self._pause_reading(True)  # its next request is for the other process
+            if self._server.hand_on(self):
+                self._close()
+        else:
+            is_waiting = stage in (ANSWERING, STREAMING, SENDING)
+            self._pause_reading(is_waiting and self._reader.unread >= _READ_AHEAD)
+
+    def _pause_reading(self, pauses: bool) -> None:
+        if pauses != self._is_paused and not self._is_lost:
+            self._is_paused = pauses
+            (self._transport.pause_reading if pauses else self._transport.resume_reading)()
 
     def _caller_ended(self) -> None:
         """Act on the end of the caller's bytes. It may still be reading, or may have left."""
-        stage, request = self._stage, self.requests[0] if self.requests else None
+        stage, request = self._stage, self._request
         if stage is STREAMING:
             self._transport.abort()
         elif stage is UPLOADING:
             self._fail(InputError("the connection ended before the body did"))
-        elif stage is ANSWERING and request:
-            if request.had_to_wait and not request.has_begun and request.on_done:
-                request.cancel(CallerGone())
-        elif stage is not SENDING:
-            self._close(lingers=False)
+        elif stage is ANSWERING:
+            self._server.loop.call_soon(_cancel_if_waiting, request)  # once it is dispatched
+        elif stage is not SENDING and not self.owes_reply():
+            self._close()
 
     # Writing and closing.
 
-    def _can_skip(self, request: HttpRequest) -> bool:
-        """Tell whether the rest of a refused request's body can be read past."""
-        is_short = 0 < request.length <= _MAX_SKIPPED_BODY
-        return is_short and not request.is_admitted and not _expects_continue(request)
-
-    def _stream(self, request: HttpRequest, closes: bool) -> None:
+    def _stream(self, closes: bool) -> None:
         """Send a streamed reply. This runs on a thread of the pool."""
+        request, self._closes = self._request, True  # so that half cannot pass for the whole
         try:
-            closes = self.write_reply(request, closes, self._write_and_wait)
-        except (HTTPError, OSError):
-            closes = True  # with no last chunk, so that half cannot pass for the whole
-        except Exception as error:
-            logger.error("a reply could not be sent", exc_info=error)
-            closes = True
+            with suppress(HTTPError, OSError):
+                write_reply = self._server.engine.write_reply
+                self._closes = write_reply(self._head, request, closes, self._write_and_wait)
         finally:
             if (stream := request.stream) is not None:
                 request.stream = None
                 stream.close()
-        self.server.loop.call_soon_threadsafe(self._end_reply, closes)
+            self.since = monotonic()
+            self._server.loop.call_soon_threadsafe(self._end_reply)
 
     def _write_and_wait(self, data: bytes) -> None:
         """Return once the kernel has taken the bytes, so that a slow caller slows its stream."""
@@ -367,56 +359,55 @@ class HttpConnection(asyncio.Protocol, ABC):
         def write() -> None:
             if not self._is_lost:
                 self._transport.write(data)
-            self._when_sent(sent.set)
+            if self._is_backed_up:
+                self._on_sent = sent.set
+            else:
+                sent.set()
 
-        self.server.loop.call_soon_threadsafe(write)
+        self._server.loop.call_soon_threadsafe(write)
         sent.wait()
         if self._is_lost:
             raise ConnectionError
 
-    def _when_sent(self, then: Callable[[], object]) -> None:
-        if self._is_backed_up and not self._is_lost:
-            self._on_sent = then
-        else:
-            then()
-
-    def _end_reply(self, closes: bool) -> None:
-        if self._is_backed_up and not self._is_lost:
-            self._stage, self._on_sent = SENDING, partial(self._end_reply, closes)
+    def _end_reply(self) -> None:
+        if self._is_backed_up:
+            self._on_sent = self._end_reply
             return
-        is_whole = self.requests.popleft().is_whole if self.requests else True
-        self.since = self.server.now if self._stage is ANSWERING else monotonic()
-        if closes or self._is_lost:
-            self._close(lingers=not is_whole or bool(self._unread or self.requests))
+        has_body, self._request = self._request.is_whole, _NO_REQUEST
+        if self._closes or self._is_lost:
+            self._close(lingers=not has_body or self._reader.unread > 0)
             return
-        self._stage = READING if is_whole else SKIPPING
-        if self._unread or self.requests or self._has_ended or self._is_leaving or self._is_paused:
-            self._advance()
+        self._stage = READING if has_body else SKIPPING
+        if self._reader.unread or self._has_ended or self._is_leaving or self._is_paused:
+            self._server.read_soon(self)
 
-    def _hand_on(self) -> None:
-        if not self._is_paused:  # its next request is for the other process
-            self._is_paused = True
-            self._transport.pause_reading()
-        if self.server.hand_on(self):
-            self._close(lingers=False)
-
-    def _close(self, *, lingers: bool) -> None:
+    def _close(self, *, lingers: bool = False) -> None:
         """Close the connection. To do so on bytes that are not read would reset it, and lose the
         reply. So with `lingers` it is read to its end first.
         """
-        self._stage, self._unread = CLOSING, b""
-        self.requests.clear()
-        self.reset_parser()
+        self._stage = CLOSING
+        self._reader.clear()
         if self._is_lost:
-            del self._respond  # it refers to this connection
+            self._respond = None  # it refers to this connection
         elif lingers and not self._has_ended:
             with suppress(OSError):
                 self._transport.write_eof()
-            if self._is_paused:
-                self._transport.resume_reading()
+            self._pause_reading(False)
         else:
             self._transport.close()
 
 
-def _expects_continue(request: HttpRequest) -> bool:
-    return request.headers.get("expect", "").lower() == "100-continue" and not request.is_http_1_0
+def _expects_continue(head: RequestHead) -> bool:
+    return head.headers.get("expect", "").lower() == "100-continue" and not head.is_http_1_0
+
+
+def _can_skip_body(head: RequestHead, request: HttpRequest) -> bool:
+    """Tell whether the body of a refused request can be read past."""
+    is_short = 0 < head.length <= _MAX_SKIPPED_BODY
+    return is_short and not request.is_admitted and not _expects_continue(head)
+
+
+def _cancel_if_waiting(request: HttpRequest) -> None:
+    """Cancel a request whose caller has stopped sending, unless it needs no wait."""
+    if request.had_to_wait and not request.has_begun and request.on_done:
+        request.cancel(CallerGone())

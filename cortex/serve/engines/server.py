@@ -9,8 +9,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from email.utils import formatdate
-from functools import partial
 from itertools import islice
 from threading import get_ident
 from time import monotonic
@@ -21,7 +19,7 @@ from cortex.lib.log import logger
 from cortex.lib.rate_limit import RateLimit
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.connection import HttpConnection, Settings
+from cortex.serve.engines.connection import Engine, HttpConnection
 from cortex.serve.port import Port
 from cortex.serve.request import HttpRequest
 
@@ -52,27 +50,23 @@ class HttpServer:
 
     def __init__(
         self,
-        loop: asyncio.AbstractEventLoop,
-        connect: Callable[["HttpServer", str], HttpConnection],
-        settings: Settings,
+        engine: Engine,
         dispatcher: Dispatcher,
         port: Port,
         turns: Turns,
         is_stopping: Callable[[], bool],
     ) -> None:
-        self.loop = loop
-        self.settings = settings
+        self.loop = loop = engine.new_loop()
+        self.engine = engine
         self.dispatcher = dispatcher
         self.connections: dict[HttpConnection, socket.socket] = {}
-        self.is_last = False  # each reply is to send its caller to another connection
-        self.now = monotonic()  # at the start of this turn's replies
-        self.common_headers = ""
-        self._connect = connect
+        self.received: list[HttpRequest] = []
+        self._opening: set[asyncio.Task[Any]] = set()
         self._port = port
         self._turns = turns
         self._is_stopping = is_stopping
-        self._max_connections = _within_file_limit(settings.max_connections)
-        self._received: list[HttpRequest] = []
+        self._max_connections = _within_file_limit(engine.max_connections)
+        self._readable: list[HttpConnection] = []
         self._answered: deque[HttpConnection] = deque()  # any thread appends
         self._is_sending_due = False
         self._thread = 0
@@ -113,16 +107,16 @@ class HttpServer:
 
     def has_waiting_callers(self) -> bool:
         """Tell whether a connection has yet to be accepted, or a request to be answered."""
-        is_busy = any(each.is_opening() or each.owes_reply() for each in self.connections)
+        is_busy = bool(self._opening) or any(each.owes_reply() for each in self.connections)
         return is_busy or _is_readable(self._port.listener) or _is_readable(self._port.handed)
 
     # What connections call.
 
-    def dispatch_soon(self, request: HttpRequest) -> None:
-        """Dispatch a request once this turn's reads are done, so that they make one batch."""
-        if not self._received:
-            self.loop.call_soon(self._dispatch_received)
-        self._received.append(request)
+    def read_soon(self, connection: HttpConnection) -> None:
+        """Have a connection's bytes looked at once this turn's reads are done."""
+        if not self._readable:
+            self.loop.call_soon(self._read_requests)
+        self._readable.append(connection)
 
     def respond(self, connection: HttpConnection, _: HttpRequest) -> None:
         """Have a connection send its reply. One wake-up serves all that come before it is over."""
@@ -149,22 +143,31 @@ class HttpServer:
             self._paused_until = 0.0
             self._follow_turns()
 
-    def _dispatch_received(self) -> None:
-        received, self._received = self._received, []
-        dispatch = self.dispatcher.dispatch
-        for request in received:
-            dispatch(request)
+    # These two take each step for all connections before the next. So a turn's requests make one
+    # batch, and the code of a step stays in the processor's caches.
+
+    def _read_requests(self) -> None:
+        readable, self._readable = self._readable, []
+        for connection in readable:
+            try:
+                connection.read_requests()
+            except Exception as error:
+                logger.error("a connection failed", exc_info=error)
+                connection.abort()
+        received, self.received = self.received, []
+        self.dispatcher.dispatch(received)
 
     def _send_replies(self) -> None:
         self._is_sending_due = False
-        self.now, self.is_last, answered = monotonic(), self._is_stopping(), self._answered
-        while answered:
-            answered.popleft().send_reply()
+        answered = [self._answered.popleft() for _ in range(len(self._answered))]
+        is_last = self._is_stopping()
+        for connection in answered:
+            connection.prepare_reply(is_last)
+        now = monotonic()
+        for connection in answered:
+            connection.send_reply(now)
 
     def _tick(self, now: float) -> None:
-        ident = self.settings.server_header
-        self.common_headers = f"Date: {formatdate(usegmt=True)}\r\n"
-        self.common_headers += f"Server: {ident}\r\n" if ident else ""
         if now >= self._next_check:
             self._next_check = now + min(len(self.connections) / _CHECKS_PER_SECOND, 1.0)
             self.dispatcher.check(now)
@@ -222,20 +225,20 @@ class HttpServer:
             self._pause(_TICK_SECONDS)
             return False
         accepted, (client, *_) = taken
-        connection = self._connect(self, client.removeprefix("::ffff:"))  # IPv4 on an IPv6 socket
+        connection = HttpConnection(self, client.removeprefix("::ffff:"))  # IPv4 on an IPv6 socket
         self.connections[connection] = accepted
         self._turns.count(len(self.connections), True)
         with suppress(OSError):  # the caller may have left already
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        opening = self.loop.connect_accepted_socket(lambda: connection, accepted)
-        connection.opening = self.loop.create_task(opening)
-        connection.opening.add_done_callback(partial(self._opened, connection, accepted))
+        self._opening.add(task := self.loop.create_task(self._open(connection, accepted)))
+        task.add_done_callback(self._opening.discard)
         return True
 
-    def _opened(self, connection: HttpConnection, accepted: socket.socket, task: Any) -> None:
-        connection.opening = None
-        if task.exception() is not None:  # the caller has left already
+    async def _open(self, connection: HttpConnection, accepted: socket.socket) -> None:
+        try:
+            await self.loop.connect_accepted_socket(lambda: connection, accepted)
+        except OSError:  # the caller has left already
             accepted.close()
             self.forget(connection)
 

@@ -84,7 +84,7 @@ def probe_reply(problem: str | None) -> Reply:
 
 def request_id(given: str | None) -> str:
     """The caller's id if it is safe in a header, a log line and a file name; else a new one."""
-    return given if given and _REQUEST_ID.fullmatch(given) else f"{_random.getrandbits(128):032x}"
+    return given if given and _REQUEST_ID.fullmatch(given) else _random.randbytes(16).hex()
 
 
 def new_uuid() -> str:
@@ -128,10 +128,6 @@ def body_too_large(limit: int) -> TooLarge:
 
 def headers_too_large(limit: int) -> HTTPError:
     return HTTPError(431, f"the headers are over {limit} bytes (limits.max_header_size)")
-
-
-def chunks_too_large() -> HTTPError:
-    return InputError("a chunk's size line, or the trailer, is over limits.max_header_size")
 
 
 def headers_of_environ(environ: Mapping[str, Any]) -> dict[str, str]:

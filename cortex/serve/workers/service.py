@@ -23,7 +23,9 @@ from cortex.lib.tensor.json_writer import write_json
 from cortex.serve.about import About
 from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.waitress import REQUEST, waitress_server
+from cortex.serve.engines.connection import Engine
+from cortex.serve.engines.server import HttpServer
+from cortex.serve.engines.waitress import REQUEST, WaitressEngine
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
@@ -84,15 +86,8 @@ class Service:
         about = About(api, access.keys is not None, options.state_dir)
         self._dispatcher = dispatcher = Dispatcher(spec, access, self, api, about, tracing, files)
         self._transports = self._open_transports(options)
-        if options.engine == "fast":
-            from cortex.serve.engines.fast import fast_server
-
-            self._server = fast_server(dispatcher, port, duty.row, board.is_stopping)
-        else:
-            from cortex.serve.app import create_app
-
-            app = create_app(dispatcher, itemgetter(REQUEST))
-            self._server = waitress_server(spec, app, dispatcher, port, duty.row, board.is_stopping)
+        engine = _engine(options.engine, api, dispatcher, port)
+        self._server = HttpServer(engine, dispatcher, port, duty.row, board.is_stopping)
         self._tracing = tracing
         self._max_memory = limits.max_worker_memory
         self._trouble: str | None = None
@@ -239,3 +234,15 @@ class Service:
         connections = gauge("Open connections.", len(self._server.connections))
         figures = vitals(self._api, self._recorder, self._dispatcher.admission)
         return figures | {"cortex_connections": connections}
+
+
+def _engine(name: str, api: Api, dispatcher: Dispatcher, port: Port) -> Engine:
+    """Return the HTTP engine of that name. Only its own libraries are imported."""
+    if name == "fast":
+        from cortex.serve.engines.fast import FastEngine
+
+        return FastEngine(dispatcher)
+    from cortex.serve.app import create_app
+
+    app = create_app(dispatcher, itemgetter(REQUEST))
+    return WaitressEngine(api.spec, dispatcher, app, port.number())

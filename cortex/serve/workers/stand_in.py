@@ -9,7 +9,8 @@ from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.waitress import waitress_server
+from cortex.serve.engines.server import HttpServer
+from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.port import Port
 from cortex.serve.workers.board import Board
 
@@ -28,7 +29,8 @@ class StandIn:
         self._port = port
         self._closing_at = math.inf
         dispatcher = Dispatcher(spec, access, self)
-        self._server = waitress_server(spec, None, dispatcher, port, self, board.is_stopping)
+        engine = WaitressEngine(spec, dispatcher, None, port.number())
+        self._server = HttpServer(engine, dispatcher, port, self, board.is_stopping)
         self.wake = self._server.wake
         self._thread = threading.Thread(target=self._run, name="cortex-stand-in", daemon=True)
         self._thread.start()

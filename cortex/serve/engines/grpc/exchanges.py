@@ -45,7 +45,7 @@ class Unary:
             request.cancel(too_large if self._rpc.is_refused else InputError(_NO_MESSAGE))
         else:
             request.data = data
-            self._dispatcher.dispatch(request)
+            self._dispatcher.dispatch([request])
 
     def _respond(self, request: HttpRequest) -> None:
         self._request = None
