@@ -69,8 +69,8 @@ class LoadWatch:
     def _place(self) -> str:
         """Name the project's innermost running line, or else that of the watched thread."""
         frames = sys._current_frames()
-        slots = (x.ident for x in threading.enumerate() if x.name.startswith("cortex-"))
-        stacks = [traceback.extract_stack(frames[x]) for x in (self._thread, *slots) if x in frames]
+        ours = (x.ident for x in threading.enumerate() if x.name.startswith("cortex-"))
+        stacks = [traceback.extract_stack(frames[x]) for x in (self._thread, *ours) if x in frames]
         own = [
             line
             for stack in stacks

@@ -114,6 +114,13 @@ def test_lone_caller_is_never_batched(project, serve):
     assert (server.metrics()["cortex_batch_size_count"], "batching" in server.log) == (0, False)
 
 
+def test_a_small_model_is_batched_too(project, serve, engine):
+    folder = project(BARE, files={"m.onnx": models.times(2)})
+    server, payloads = serve(folder), [{"x": [at]} for at in range(12)]
+    step = checked_round(server, payloads, alone(folder / "m.onnx", payloads))
+    repeat_until(lambda: count_batched(server), step)
+
+
 def test_a_rare_branch_on_the_whole_input_does_not_reach_other_callers(project, serve):
     """The model starts with `if x.max() > 10: x /= 255`, and one caller's values are unscaled."""
 

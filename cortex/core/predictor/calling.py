@@ -69,7 +69,7 @@ def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
             raise PredictorError(place, error) from None
         except HTTPError:
             raise
-        except BaseException as error:  # sys.exit() too: it ends one request, not a slot
+        except BaseException as error:  # sys.exit() too: it ends one request, not a thread
             raise PredictorError(place, error) from None
 
     return call

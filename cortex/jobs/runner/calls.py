@@ -39,7 +39,7 @@ class Made:
 
 
 def serialise(value: object) -> object:
-    """While the slot is held. `json_of` does the rest."""
+    """Write a result before the next call can change it. `json_of` does the rest."""
     if type(value) is RawResponse or type(value) is Streamed:
         return value
     text = write_json(value.value if type(value) is Native else value)

@@ -27,7 +27,7 @@ _EXAMPLE_SIZE = 32, 32
 
 
 class ImagePayload:
-    """A small file may hold a large image, so only its header is read before the slot."""
+    """A small file may hold a large image, so only its header is read before its call."""
 
     def __init__(self, max_pixels: int) -> None:
         self.columns: dict[str, Column] = {}

@@ -31,7 +31,7 @@ from cortex.lib.wording import quote
 SETTINGS, MODEL_SETTINGS = "settings.json", "model-settings.json"
 IMPLEMENTATION = "MLSERVER_MODEL_IMPLEMENTATION"
 MAX_DEPTH, MAX_ENTRIES, MAX_MODELS = 16, 100_000, 1000
-# An async model overlaps its calls, and each holds a slot while it waits.
+# An async model overlaps its calls, and each holds a thread while it waits.
 SLOTS = 64
 
 _PREFIX = "MLSERVER_"

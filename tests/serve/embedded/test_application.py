@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.support import publishing
-from tests.support.process import eventually
+from tests.support.process import Process, eventually
 from tests.support.server import reply_on
 
 KEY = {"X-API-Key": "k"}
@@ -43,6 +43,18 @@ def test_app_has_keys_limits_metrics_and_new_versions(gunicorn, project, statsd)
     publishing.publish(folder / "m/2", publishing.version(3))
     eventually(lambda: post(json=[1]).json() == {"y": [3]})
     assert server.stop() == 0
+
+
+def test_route_that_is_added_to_the_app_needs_the_key_too(obliging):
+    script = (
+        "import cortex, sys\n"
+        "app = cortex.create_app(sys.argv[1])\n"
+        "app.get('/mine')(lambda: 'mine')\n"
+        "get = app.test_client().get\n"
+        "print(get('/mine').status_code, get('/mine', headers={'X-API-Key': 'k'}).text)"
+    )
+    with Process([sys.executable, "-c", script, obliging()], {"CORTEX_API_KEYS": "k"}) as process:
+        assert (process.wait(), "401 mine" in process.log) == (0, True), process.log
 
 
 def test_web_page_cannot_drive_the_app_on_loopback(gunicorn, obliging):

@@ -180,7 +180,7 @@ def test_hung_worker_still_serves_what_it_can(obliging, serve):
     hung = server.send({"wait": 1})
     server.expect("at the gate")
     hung.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    hung.close()  # with a reset, so that the hung call has no ticket
+    hung.close()  # with a reset, so that the hung call holds no place
     successor = int(server.expect(NEW_WORKER)[1])
     uploader.sendall(AGAIN[-1:])
     assert pid_on(uploader) != successor

@@ -1,0 +1,48 @@
+"""Which requests make a batch, and how long it waits for more."""
+
+from queue import SimpleQueue
+from threading import Event
+
+import pytest
+
+from cortex.core.batch_queue import Batch, BatchQueue, Run, linger_until
+from cortex.core.context import RequestContext
+from cortex.lib.errors import CallerGone
+from cortex.lib.spec.api_spec import BatchingSpec
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "last", "until"),
+    [
+        ([10.001, 10.002], Run(hash("a"), 10, 0.004, 3), 10.004),  # half a run after the newest
+        ([9.9, 9.99], Run(hash("a"), 10, 1.0, 3), 10.005),  # and 5 ms at the most
+        ([10.001, 10.002], Run(hash("a"), 10, 0.004, 2), 0),  # all callers are back
+        ([10.1, 10.1], Run(hash("a"), 10, 0.004, 3), 0),  # that was long ago
+        ([10.001, 10.002], Run(hash("a"), 10, 0.0001, 3), 0),  # a run costs less than a wait
+        ([10.001, 10.002], Run(hash("b"), 10, 0.004, 3), 0),
+    ],
+)
+def test_batch_lingers_only_for_callers_that_are_expected_back(arrivals, last, until):
+    batch = Batch("a", [RequestContext(since=each) for each in arrivals], len(arrivals))
+    assert linger_until(batch, last) == pytest.approx(until)
+
+
+def test_batches_are_of_one_key_within_the_size_and_oldest_first():
+    batches, release = SimpleQueue(), Event()
+
+    def run(batch):
+        batches.put("".join(each.id for each in batch.requests))
+        release.wait(60)
+
+    queue = BatchQueue(run, 1, BatchingSpec(3, 0.0), in_turns=True, least_to_linger=9)
+    queue.put(RequestContext(id="busy"))
+    assert batches.get() == "busy"
+    sent = zip("abcdefgh", [1, 2, 1, None, None, 1, 2, 3], [1, 1, 1, 1, 1, 2, 2, 1], strict=True)
+    contexts = {}
+    for name, key, rows in sent:
+        queue.put(contexts.setdefault(name, RequestContext(id=name)), key, rows)
+    for name in "eg":
+        contexts[name].cancel(CallerGone())
+    release.set()
+    assert [batches.get() for _ in range(5)] == ["ac", "b", "d", "f", "h"]
+    queue.close()
