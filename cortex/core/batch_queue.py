@@ -76,6 +76,7 @@ class BatchQueue:
         self._last = Run()
         self._unstarted = threads
         self._idle: list[threading.Lock] = []  # each idle thread waits for its lock's release
+        self._is_waking = False  # a thread is on its way to look, and will wake the next if need be
         self._is_closed = False
 
     def __len__(self) -> int:
@@ -97,8 +98,7 @@ class BatchQueue:
                 self._batches.append(batch := Batch(key, [context], size))
                 if key is not None and size < self._most:
                     self._open[key] = batch
-            if self._idle or self._unstarted:
-                self._wake()
+            self._wake()
 
     def withdraw(self, context: RequestContext) -> None:
         """Take a request out, if no thread has taken it yet."""
@@ -113,14 +113,17 @@ class BatchQueue:
         with self._lock:
             self._is_closed = True
             while self._idle:
-                self._wake()
+                self._idle.pop().release()
 
     def _wake(self) -> None:
+        if self._is_waking or not (self._idle or self._unstarted):
+            return
         if self._idle:
             self._idle.pop().release()  # the one that ran last, whose memory is still in cache
-        elif self._unstarted:
+        else:
             threading.Thread(target=self._work, name="cortex-executor", daemon=True).start()
             self._unstarted -= 1
+        self._is_waking = True
 
     def _work(self) -> None:
         while (batch := self._take()) is not None:
@@ -137,13 +140,14 @@ class BatchQueue:
         """Wait for a batch that is ready to run. Return None once the queue is closed."""
         while True:
             with self._lock:
+                self._is_waking = False
                 batch, seconds = self._next_ready()
                 if batch is not None:
                     self._remove(batch)
                     if self._in_turns and batch.key is not None:
                         turn = max(2 * self._last.seconds, _SHORTEST_TURN)
                         self._turn_ends[batch.key] = monotonic() + turn
-                    if self._batches and (self._idle or self._unstarted):
+                    if self._batches:
                         self._wake()
                     return batch
                 if self._is_closed and not self._batches:

@@ -119,6 +119,7 @@ class Service:
         if api.supply and duty.deadline is None:
             api.supply.follow()
         wait_for_turns()
+        self._executor.run_task(wait_for_turns)  # its first thread has built the predictor
         keep_freed_blocks()
         for transport in self._transports:
             transport.start()
