@@ -58,6 +58,7 @@ class Server(Protocol):
     loop: asyncio.AbstractEventLoop
     engine: Engine
     dispatcher: Dispatcher
+    scratch: memoryview  # what bytes are received into, unless they have a place in a body
     received: list[HttpRequest]  # to be dispatched at the end of this turn of the loop
 
     def read_soon(self, connection: "HttpConnection") -> None:
@@ -86,7 +87,7 @@ class _Stage(Enum):
 READING, UPLOADING, ANSWERING, STREAMING, SENDING, SKIPPING, CLOSING = _Stage
 
 
-class HttpConnection(asyncio.Protocol):
+class HttpConnection(asyncio.BufferedProtocol):
     """Answers one request at a time. All of it is for the loop's thread, but for `_stream`."""
 
     def __init__(self, server: Server, client: str) -> None:
@@ -101,6 +102,7 @@ class HttpConnection(asyncio.Protocol):
         self._stage = READING
         self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # that are being served
         self._has_part_of_head = False
+        self._is_in_place = False  # the bytes that are being received go straight into a body
         self._skip = 0  # bytes still to come of a body that was refused
         self._output: list[bytes] = []  # the reply, between `prepare_reply` and `send_reply`
         self._closes = False  # after that reply
@@ -117,12 +119,18 @@ class HttpConnection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(0)  # so it tells of every byte that has to wait
 
-    def data_received(self, data: bytes) -> None:
-        if self._stage is CLOSING:
-            return
-        self._reader.feed(data)
-        if self._stage is UPLOADING or self._reader.unread >= _READ_AHEAD:
-            self.read_requests()  # now, as uvloop may hand over megabytes in one turn
+    def get_buffer(self, sizehint: int) -> memoryview:
+        space = self._reader.free_space() if self._stage is UPLOADING else None
+        self._is_in_place = space is not None
+        return space or self._server.scratch
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._is_in_place:
+            self._reader.filled(nbytes)
+        elif self._stage is not CLOSING:
+            self._reader.feed(self._server.scratch[:nbytes].tobytes())
+            if self._reader.unread >= _READ_AHEAD:
+                self.read_requests()  # now, as uvloop may hand over megabytes in one turn
         self._server.read_soon(self)
 
     def eof_received(self) -> bool:

@@ -12,6 +12,7 @@ from cortex.lib.errors import HTTPError, InputError
 from cortex.serve.protocols.http import headers_too_large
 
 _CHUNKS_AT_ONCE = 16 * 1024  # bytes; Waitress's receiver copies what is left after each chunk
+_MOST_RESERVED = 16  # times what has arrived of a body, so that a declared length costs nothing
 _MOST_CACHED_BYTES, _MOST_CACHED_HEADS = 2048, 512
 
 
@@ -50,10 +51,22 @@ class RequestReader:
         self._data = b""  # its last `unread` bytes are those
         self._searched = 0  # how many of them are known to hold no end of a head
         self._body: io.BytesIO | None = None  # what has come of one that takes several reads
+        self._reserved = 0  # the size of `_body`, once it has room for the whole
         self._chunks: Any = None
 
+    def free_space(self) -> memoryview | None:
+        """Return the part of a large body that has yet to come, to be received in place."""
+        if self._body is None or self.unread or self._body.tell() >= self._reserved:
+            return None
+        return self._body.getbuffer()[self._body.tell() :]
+
+    def filled(self, count: int) -> None:
+        """Note that so many bytes have been received into the free space."""
+        assert self._body is not None
+        self._body.seek(count, io.SEEK_CUR)
+
     def feed(self, data: bytes) -> None:
-        """Add bytes that have been received."""
+        """Add bytes that have been received elsewhere."""
         self._data = self._data[-self.unread :] + data if self.unread else data
         self.unread += len(data)
 
@@ -81,10 +94,13 @@ class RequestReader:
             return self.take(head.length)
         self._body = body = self._body or io.BytesIO()
         body.write(self.take(head.length - body.tell()))
-        if body.tell() < head.length:
-            return None
-        self._body = None
-        return body.getvalue()
+        if body.tell() == head.length:
+            self._body, self._reserved = None, 0
+            return body.getvalue()  # which hands over its buffer, and copies nothing
+        if not self._reserved and body.tell() * _MOST_RESERVED >= head.length:
+            self._body, self._reserved = io.BytesIO(bytes(head.length)), head.length
+            self._body.write(body.getvalue())
+        return None
 
     def body_size(self) -> int:
         """Return how much has come of a body that is not complete."""
@@ -102,6 +118,7 @@ class RequestReader:
     def clear(self) -> None:
         """Forget all that is held."""
         self._data, self.unread, self._body, self._chunks = b"", 0, None, None
+        self._reserved = 0
 
     def _read_chunks(self) -> bytes | None:
         if self._chunks is None:

@@ -27,6 +27,7 @@ _TICK_SECONDS = 0.1
 _SPARE_FILES = 256  # for models, logs and user code
 _CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
 _ACCEPTS_PER_TURN = 64
+_READ_BYTES = 256 * 1024
 _SHORTEST_POLL = 0.001
 # The kernel keeps no more of a reply than this, so that a slow reader's progress shows.
 _UNSENT_BYTES = 256 * 1024
@@ -60,6 +61,7 @@ class HttpServer:
         self.engine = engine
         self.dispatcher = dispatcher
         self.connections: dict[HttpConnection, socket.socket] = {}
+        self.scratch = memoryview(bytearray(_READ_BYTES))
         self.received: list[HttpRequest] = []
         self._opening: set[asyncio.Task[Any]] = set()
         self._port = port
