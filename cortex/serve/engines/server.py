@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import resource
 import select
 import socket
@@ -14,19 +15,23 @@ from threading import get_ident
 from time import monotonic
 from typing import Any, Protocol
 
-from cortex.lib.errors import Unavailable
+from cortex.lib.errors import HTTPError, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.rate_limit import RateLimit
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection
 from cortex.serve.port import Port
+from cortex.serve.protocols.http import request_id
 from cortex.serve.request import HttpRequest
 
 _TICK_SECONDS = 0.1
 _SPARE_FILES = 256  # for models, logs and user code
 _CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
 _ACCEPTS_PER_TURN = 64
+_CROWD = 24  # connections in one turn
+_PROBE = re.compile(rb"GET /(healthz|readyz) HTTP/1\.[01]\r\n([^\r]+\r\n)*\r\n")
+_PROBE_BYTES = 1024
 _READ_BYTES = 256 * 1024
 _SHORTEST_POLL = 0.001
 # The kernel keeps no more of a reply than this, so that a slow reader's progress shows.
@@ -119,6 +124,8 @@ class HttpServer:
         if not self._readable:
             self.loop.call_soon(self._read_requests)
         self._readable.append(connection)
+        if len(self._readable) % _CROWD == 0:
+            self._accept_from_port()
 
     def respond(self, connection: HttpConnection, _: HttpRequest) -> None:
         """Have a connection send its reply. One wake-up serves all that come before it is over."""
@@ -166,8 +173,10 @@ class HttpServer:
         for connection in answered:
             connection.prepare_reply(is_last)
         now = monotonic()
-        for connection in answered:
+        for count, connection in enumerate(answered, 1):
             connection.send_reply(now)
+            if count % _CROWD == 0:
+                self._accept_from_port()
 
     def _tick(self, now: float) -> None:
         if now >= self._next_check:
@@ -204,6 +213,11 @@ class HttpServer:
         self._paused_until = 0.0
         self._follow_turns()
 
+    def _accept_from_port(self) -> None:
+        """Accept in the middle of a long turn, so that a probe does not wait for its end."""
+        if self._is_listening and _is_readable(self._port.listener):
+            self._accept_waiting(self._port.listener)
+
     def _accept_waiting(self, source: socket.socket) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
             if not self._accept(source) or not _is_readable(source):
@@ -227,6 +241,8 @@ class HttpServer:
             self._pause(_TICK_SECONDS)
             return False
         accepted, (client, *_) = taken
+        if self._answer_probe(accepted):
+            return True
         connection = HttpConnection(self, client.removeprefix("::ffff:"))  # IPv4 on an IPv6 socket
         self.connections[connection] = accepted
         self._turns.count(len(self.connections), True)
@@ -235,6 +251,30 @@ class HttpServer:
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._opening.add(task := self.loop.create_task(self._open(connection, accepted)))
         task.add_done_callback(self._opening.discard)
+        return True
+
+    def _answer_probe(self, accepted: socket.socket) -> bool:
+        """Answer and close a new connection that has sent a kubelet's probe, and nothing else.
+
+        Any other takes several turns to be answered, and each system call in a turn gives the GIL
+        to user code that computes.
+        """
+        try:
+            data = accepted.recv(_PROBE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            head = self.engine.parse_head(data) if _PROBE.fullmatch(data) else None
+        except (OSError, HTTPError):
+            return False
+        if head is None or head.keeps_alive or head.length or head.is_chunked:
+            return False
+        request = HttpRequest(head.method, head.path, "", "", 0, monotonic(), respond=id)
+        request.id, request.headers = request_id(head.headers.get("x-request-id")), head.headers
+        if (route := self.dispatcher.routes.find(request)).kind != "probe":  # under a URL prefix
+            return False
+        request.route = route
+        self.dispatcher.admit(request)
+        with accepted, suppress(OSError):
+            accepted.recv(len(data))
+            self.engine.write_reply(head, request, True, accepted.send)
         return True
 
     async def _open(self, connection: HttpConnection, accepted: socket.socket) -> None:

@@ -38,7 +38,7 @@ from cortex.serve.workers.link import Drained, Loaded, Retire
 
 _AVAILABILITY_SECONDS = 1.0
 # Each system call gives the GIL to user code that computes, which Python lets keep it for so long.
-_SWITCH_SECONDS, _LEAST_SWITCH_SECONDS = 0.001, 0.00005
+_SWITCH_SECONDS = 0.00005
 _FLUSH_SECONDS = 3.0
 _LAST_WORDS_SECONDS = 0.2  # for streams to send their error
 
@@ -98,8 +98,7 @@ class Service:
     def run(self, pins: dict[str, str]) -> None:
         api, duty = self._api, self._duty
         if api.predictor().has_code:
-            seconds = max(_SWITCH_SECONDS / self._executor.threads, _LEAST_SWITCH_SECONDS)
-            sys.setswitchinterval(min(seconds, sys.getswitchinterval()))
+            sys.setswitchinterval(min(_SWITCH_SECONDS, sys.getswitchinterval()))
         if self._max_memory and resident_bytes() > self._max_memory:
             logger.warning("limits.max_worker_memory is less than a new worker needs; it is off")
             self._max_memory = None
