@@ -96,6 +96,10 @@ class Executor:
         caller.waited += monotonic() - started - call.timings.model
         return outcome.value if isinstance(outcome, Result) else None
 
+    def backlog(self) -> int:
+        """Return how many batches wait for a thread. A request that runs alone counts as one."""
+        return len(self._requests)
+
     def is_spare(self) -> bool:
         """Tell whether work that nobody waits for would hold up no request."""
         return not len(self._requests) and 2 * len(self.activity) < self.threads

@@ -39,6 +39,7 @@ PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 _SMALL_BYTES = 16 * 1024  # a larger body is decoded off the engine's thread
 _DECODING_THREADS, _QUERY_THREADS = 4, 8
+_DEEP_QUEUE = 256
 _WARNING_SECONDS = 10.0
 
 
@@ -178,6 +179,11 @@ class Dispatcher:
             # A stream has had its outcome, and keeps its own time.
             if request.on_done and request.deadline is not None and now > request.deadline:
                 request.cancel(TimedOut())
+
+    def is_backed_up(self) -> bool:
+        """Tell whether a pause of the engine would leave no thread idle, and hold up no stream."""
+        is_deep = self._api is not None and self._api.executor.backlog() >= _DEEP_QUEUE
+        return is_deep and not any(each.stream for each in self.admission.requests.copy())
 
     def in_flight(self) -> list[HttpRequest]:
         """Return the requests that have been admitted and not yet answered in full."""

@@ -32,6 +32,9 @@ _ACCEPTS_PER_TURN = 64
 _CROWD = 24  # connections in one turn
 _PROBE = re.compile(rb"GET /(healthz|readyz) HTTP/1\.[01]\r\n([^\r]+\r\n)*\r\n")
 _PROBE_BYTES = 1024
+# While the queue is deep, a wake-up for each request would take more from the predictor than the
+# request does. So the loop rests, and then serves all that has gathered.
+_REST_SECONDS, _AWAKE_SECONDS = 0.02, 0.002
 _READ_BYTES = 256 * 1024
 _SHORTEST_POLL = 0.001
 # The kernel keeps no more of a reply than this, so that a slow reader's progress shows.
@@ -78,7 +81,7 @@ class HttpServer:
         self._is_sending_due = False
         self._thread = 0
         self._is_off = self._is_listening = False
-        self._paused_until = self._next_check = 0.0
+        self._paused_until = self._next_check = self._next_rest = 0.0
         # macOS may destroy a connection that is on its way to another process and open in none.
         self._in_transit: list[int] = []
         self._is_done: Callable[[], bool] = lambda: False
@@ -177,6 +180,9 @@ class HttpServer:
             connection.send_reply(now)
             if count % _CROWD == 0:
                 self._accept_from_port()
+        if len(answered) < _CROWD and now > self._next_rest and self.dispatcher.is_backed_up():
+            time.sleep(_REST_SECONDS)
+            self._next_rest = monotonic() + _AWAKE_SECONDS
 
     def _tick(self, now: float) -> None:
         if now >= self._next_check:
