@@ -31,7 +31,7 @@ class Run(Struct, frozen=True):
 
     key_hash: int | None = None  # the key itself would keep a retired model in memory
     ended: float = -math.inf
-    seconds: float = 0.0
+    seconds: float = 0.0  # in the predictor
     callers: int = 0  # its own, and those that were waiting for the next
 
 
@@ -127,13 +127,12 @@ class BatchQueue:
 
     def _work(self) -> None:
         while (batch := self._take()) is not None:
-            started = monotonic()
             try:
                 self._run(batch)
             except BaseException as error:
                 logger.error("a request could not be answered", exc_info=error)
             if batch.key is not None:
-                self._note_end(batch, started)
+                self._note_end(batch)
             del batch  # its requests hold their bodies
 
     def _take(self) -> Batch | None:
@@ -179,11 +178,9 @@ class BatchQueue:
         if self._open.get(batch.key) is batch:
             del self._open[batch.key]
 
-    def _note_end(self, batch: Batch, started: float) -> None:
-        now = monotonic()
+    def _note_end(self, batch: Batch) -> None:
+        now, seconds = monotonic(), batch.requests[0].timings.predict
         with self._lock:
             waiting = self._open[batch.key].requests if batch.key in self._open else ()
-            self._last = Run(
-                hash(batch.key), now, now - started, len(batch.requests) + len(waiting)
-            )
+            self._last = Run(hash(batch.key), now, seconds, len(batch.requests) + len(waiting))
             self._turn_ends.pop(batch.key, None)
