@@ -25,16 +25,20 @@ def create_app(dispatcher: Dispatcher, serve: Callable[[Environ], HttpRequest]) 
     """
     app = flask.Flask("cortex.serve", static_folder=None)
     app.session_interface = _NoSessions()
-    app.url_map.merge_slashes = False
+    app.url_map.merge_slashes = app.url_map.strict_slashes = False  # no path is redirected
 
-    def answer(*_: object, **__: object) -> Response:
+    def answer(**_: object) -> Response:
         return Response(serve(flask.request.environ))
 
     # The dispatcher's table tells the other paths, and the methods, apart.
     for path in (*dispatcher.routes.predictions, "/<path:rest>"):
         app.url_map.add(Rule(path, endpoint=VIEW))
     app.view_functions[VIEW] = answer
-    app.register_error_handler(HTTPException, answer)
+
+    @app.errorhandler(HTTPException)
+    def answer_unmatched(error: HTTPException) -> Response | HTTPException:
+        """Answer a path that no rule matches. An error from a user's own hook stands."""
+        return answer() if error is flask.request.routing_exception else error
 
     @app.after_request
     def report(response: flask.Response) -> flask.Response:

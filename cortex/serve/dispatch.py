@@ -79,7 +79,7 @@ class Dispatcher:
         self.routes = Routes(spec)
         self.limits = spec.limits
         self.admission = Admission(spec.predictor.threads, spec.limits)
-        self.conclude = Reporter(spec, host.record, self._release, api, tracing).conclude
+        self.conclude = Reporter(spec, host.record, self.release, api, tracing).conclude
         self.pool = ThreadPool("cortex-io")  # for what may wait long, such as a load or a stream
         self._spec = spec
         self._access = access
@@ -93,11 +93,7 @@ class Dispatcher:
         self._decoders = ThreadPool("cortex-decode", _DECODING_THREADS)
         # A decoded body is many times its bytes. So large ones wait as bytes, but for as many as
         # keep the executor busy.
-        batch_size = spec.batching.max_batch_size if api and spec.batching else 0
-        threads = spec.predictor.threads
-        is_batched = api and (api.predictor().takes_batches or not api.predictor().has_code)
-        room = threads + _DECODING_THREADS - 1 + (threads + 1) * batch_size * bool(is_batched)
-        self._room = threading.Semaphore(room)
+        self._room = threading.Semaphore(_most_decoded(api) if api else 0)
         self._in_room: set[HttpRequest] = set()  # each use is one step under the GIL
         self._warnings = RateLimit(3 if api else 0, _WARNING_SECONDS)
         self._outage_lines = RateLimit(10, 1.0)
@@ -168,6 +164,14 @@ class Dispatcher:
                 self._decoders.start(self._submit_when_room, request)
         self._submit(quick)
 
+    def release(self, request: HttpRequest) -> None:
+        """Free all that an answered request holds. `conclude` does so; it may be done again."""
+        request.is_gone, request.data = True, b""
+        self.admission.release(request)
+        if (on_release := request.on_release) is not None:
+            request.on_release = None
+            on_release()
+
     def check(self, now: float) -> None:
         """Cancel the requests that have passed a time limit. It is to be called now and then."""
         for request, progress_at in self.admission.uploads.copy().items():
@@ -212,7 +216,7 @@ class Dispatcher:
 
     def _answer_scrape(self, request: HttpRequest) -> None:
         try:
-            reply = Reply(200, self._host.metrics(), PROMETHEUS)
+            reply = Reply(200, b"" if request.is_gone else self._host.metrics(), PROMETHEUS)
         except Unavailable as error:
             reply = error_reply(error)
         self._respond(request, reply)
@@ -320,9 +324,14 @@ class Dispatcher:
         request.reply = reply
         request.respond(request)
 
-    def _release(self, request: HttpRequest) -> None:
-        """Free all that an admitted request holds, once its reply is complete."""
-        request.is_gone, request.data = True, b""
-        self.admission.release(request)
-        if request.on_release is not None:
-            request.on_release()
+
+def _most_decoded(api: "Api") -> int:
+    """Return how many large requests may be decoded and unanswered at once.
+
+    That is what the executor's threads can run, one batch more that fills meanwhile, and those
+    that are being decoded.
+    """
+    predictor, batching = api.predictor(), api.spec.batching
+    is_batched = predictor.takes_batches or not predictor.has_code
+    each = batching.max_batch_size if batching and is_batched else 1
+    return (api.spec.predictor.threads + 1) * each + _DECODING_THREADS

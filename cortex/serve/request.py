@@ -33,7 +33,7 @@ class Route(Struct, frozen=True):
     """What a request asks of which protocol."""
 
     protocol: str  # its `Translator`: a module below cortex.serve.protocols
-    action: str
+    action: str  # for the protocol "methods": those that the path takes
     kind: Kind
     refusal: Callable[[HTTPError], Reply] | None = None  # None: {"error": ...}
     probe: Callable[[str | None], Reply] | None = None  # it gets why the server is not ready

@@ -35,10 +35,8 @@ _SERVER = {
     "/readyz": Route("", SERVER_PROBE, "probe", probe=probe_reply, has_cors=False),
     "/metrics": Route("", "", "metrics", has_cors=False),
 }
+_PROTOCOL_PATHS = (*open_inference.PATHS, *tf_serving.PATHS, *seldon.PATHS)
 _PATHS = (
-    *open_inference.PATHS,
-    *tf_serving.PATHS,
-    *seldon.PATHS,
     *(Path(path, _GET, route) for path, route in _SERVER.items()),
     _about("/models", _GET, "models"),
     _about("/openapi.json", _GET, "openapi"),
@@ -88,8 +86,9 @@ class Routes:
             return later
         if (methods := self._own.get(path)) is not None:
             return methods.get(method) or Route("methods", ", ".join(sorted(methods)), "query")
-        found = _find(method, path, self.has_console) if len(path) <= _MAX_PATH else None
-        if found is None or (not self._is_realtime and _is_a_protocols(found)):
+        is_short = len(path) <= _MAX_PATH
+        found = _find(method, path, self._is_realtime, self.has_console) if is_short else None
+        if found is None:
             return replace(_NOT_FOUND, kind="admin") if path.startswith("/admin/") else _NOT_FOUND
         return found
 
@@ -129,14 +128,13 @@ def _prediction_methods(spec: ApiSpec, path: str) -> dict[str, Route]:
     return methods | {"POST": _PREDICT}
 
 
-def _is_a_protocols(route: Route) -> bool:
-    """Tell whether a route is one of another server's, which only a realtime API has."""
-    return route.has_cors
-
-
 @lru_cache(maxsize=1024)
-def _find(method: str, path: str, has_console: bool) -> Route | None:
-    for each in (*_PATHS, *(_CONSOLE_PATHS if has_console else ())):
+def _find(method: str, path: str, is_realtime: bool, has_console: bool) -> Route | None:
+    protocols, console = (
+        _PROTOCOL_PATHS if is_realtime else (),
+        _CONSOLE_PATHS if has_console else (),
+    )
+    for each in (*protocols, *_PATHS, *console):
         if match := _expression(each.pattern).fullmatch(path):
             route = each.route
             if method in each.methods or (method == "HEAD" and "GET" in each.methods):

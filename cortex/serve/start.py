@@ -73,7 +73,8 @@ def start(options: ServeOptions) -> None:
 def _check_fast_engine(options: ServeOptions, spec: ApiSpec) -> None:
     if find_spec("uvloop") is None or find_spec("httptools") is None:
         raise StartError("--engine fast needs the [fast] extra: install cortex-serve[fast]")
-    if keys := [f"waitress_{name}" for name in configured_options(spec.predictor.config)]:
+    names = configured_options(spec.predictor.config).keys() - {"max_request_body_size"}
+    if keys := [f"waitress_{name}" for name in sorted(names)]:
         logger.info("not acted on by the fast engine: %s", listing(keys))
 
 

@@ -19,11 +19,13 @@ from cortex.serve.dispatch import Dispatcher
 from cortex.serve.embedded.loopback import is_on_loopback
 from cortex.serve.engines.blocking import serve_and_wait
 from cortex.serve.protocols.http import body_too_large, headers_of_environ, request_id
-from cortex.serve.request import HttpRequest
+from cortex.serve.request import HttpRequest, Route
 from cortex.serve.tracing import start_tracing
 from cortex.serve.vitals import vitals
 from cortex.serve.workers.board import MODELS_AWAY
 
+_REQUEST = "cortex.request"  # in the environ
+_ADDED_ROUTE = Route("", "", "query", has_cors=False)
 _FLUSH_SECONDS = 3.0
 _FORKED = (
     "cortex.create_app ran before this process was forked; call it in each worker (no --preload)"
@@ -46,6 +48,7 @@ class WsgiHost:
         self._dispatcher = Dispatcher(spec, public, self, api, about, start_tracing(spec.name))
         self.app = create_app(self._dispatcher, self._serve)
         self.app.before_request(self._guard_added_routes)
+        self.app.teardown_request(self._release)
 
     def unready(self) -> str | None:
         return None if self._api.ready else MODELS_AWAY
@@ -62,7 +65,7 @@ class WsgiHost:
             self._recorder.close(_FLUSH_SECONDS)
 
     def _serve(self, environ: Environ) -> HttpRequest:
-        request = _request_of(environ)
+        request = environ[_REQUEST] = _request_of(environ)
         if os.getpid() != self._pid:  # the predictor's threads have not come along
             self._dispatcher.refuse(request, ServerFault(_FORKED))
         else:
@@ -74,13 +77,19 @@ class WsgiHost:
         """Ask for the API's key on the routes that a user has added to the app."""
         if flask.request.endpoint not in (VIEW, None):
             request = _request_of(environ := flask.request.environ)
-            request.route = self._dispatcher.routes.find(request)
+            request.route = _ADDED_ROUTE
             try:
                 self._dispatcher.check_access(request, self._access_for(environ))
             except HTTPError as error:
                 self._dispatcher.refuse(request, error)
                 return Response(request)
         return None
+
+    def _release(self, error: BaseException | None) -> None:
+        """Free a request's place, in case a user's hook has failed before ours could run."""
+        request = flask.request.environ.pop(_REQUEST, None)
+        if request is not None and request.stream is None:
+            self._dispatcher.release(request)
 
     def _access_for(self, environ: Environ) -> Access:
         return self._local if is_on_loopback(environ) else self._public
@@ -104,7 +113,7 @@ def _request_of(environ: Environ) -> HttpRequest:
         environ.get("REMOTE_ADDR", "").removeprefix("::ffff:"),
         get_content_length(environ) or 0,
         monotonic(),
-        respond=id,
+        respond=lambda _: None,
         id=request_id(headers.get("x-request-id")),
         headers=headers,
     )

@@ -21,6 +21,7 @@ from cortex.serve.request import HttpRequest
 Write = Callable[[bytes], object]
 
 _READ_AHEAD = 16 * 1024  # bytes that are read beyond a request that is being answered
+_WRITE_BYTES = 1024**2
 _MAX_SKIPPED_BODY = 1024**2  # of a refused request; after a larger one the connection is closed
 _LINGER_SECONDS = 10.0
 _LEAVING_SECONDS = 1.0  # what a request that has not been admitted may add to a drain
@@ -32,6 +33,7 @@ class Engine(ABC):
 
     parse_head: ParseHead
     max_connections: int
+    max_header_size: int
     idle_timeout: float
 
     @abstractmethod
@@ -57,12 +59,13 @@ class Server(Protocol):
 
     loop: asyncio.AbstractEventLoop
     engine: Engine
+    parse_head: ParseHead
     dispatcher: Dispatcher
     scratch: memoryview  # what bytes are received into, unless they have a place in a body
     received: list[HttpRequest]  # to be dispatched at the end of this turn of the loop
 
     def read_soon(self, connection: "HttpConnection") -> None:
-        """Have the connection's `read_requests` called at the end of this turn of the loop."""
+        """Have the connection's `read_request` called at the end of this turn of the loop."""
 
     def respond(self, connection: "HttpConnection", request: HttpRequest) -> None:
         """Have the connection's reply sent. Any thread may call this."""
@@ -97,14 +100,13 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._client = client
         self._respond: Any = partial(server.respond, self)
         self._transport = cast(asyncio.Transport, None)
-        limit = server.dispatcher.limits.max_header_size
-        self._reader = RequestReader(server.engine.parse_head, limit)
+        self._reader = RequestReader(server.parse_head, server.engine.max_header_size)
         self._stage = READING
         self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # that are being served
         self._has_part_of_head = False
         self._is_in_place = False  # the bytes that are being received go straight into a body
         self._skip = 0  # bytes still to come of a body that was refused
-        self._output: list[bytes] = []  # the reply, between `prepare_reply` and `send_reply`
+        self._output: list[bytes | memoryview] = []  # what is left to write of the reply
         self._closes = False  # after that reply
         self._unsent = 0  # bytes of the reply that were left at the last look
         self._on_sent: Callable[[], object] | None = None
@@ -130,7 +132,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         elif self._stage is not CLOSING:
             self._reader.feed(self._server.scratch[:nbytes].tobytes())
             if self._reader.unread >= _READ_AHEAD:
-                self.read_requests()  # now, as uvloop may hand over megabytes in one turn
+                self.read_request()  # now, as uvloop may hand over megabytes in one turn
         self._server.read_soon(self)
 
     def eof_received(self) -> bool:
@@ -145,6 +147,8 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._close()
         elif self._request.is_admitted and not self._request.is_gone:
             self._request.cancel(CallerGone())
+        else:
+            self._request.is_gone = True
         self.resume_writing()
 
     def pause_writing(self) -> None:
@@ -158,7 +162,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     # What the server calls.
 
-    def read_requests(self) -> None:
+    def read_request(self) -> None:
         """Go on with the bytes that have come, until they run out or a reply must be waited for."""
         reader = self._reader
         if self._stage is SKIPPING:
@@ -197,12 +201,8 @@ class HttpConnection(asyncio.BufferedProtocol):
     def send_reply(self, now: float) -> None:
         """Send what `prepare_reply` has made."""
         if self._stage is SENDING:
-            if not self._is_lost:
-                for data in self._output:
-                    self._transport.write(data)
-            self._output.clear()
             self.since = now
-            self._end_reply()
+            self._send_output()
 
     def check(self, now: float) -> None:
         """Act on the connection's own time limits. An admitted request's are the dispatcher's."""
@@ -302,6 +302,9 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._dispatcher.receive(request, size)
         else:
             self._stage, request.is_whole, request.data = ANSWERING, True, body
+            if self._head.is_chunked:  # to a predictor it is like any other
+                headers = {x: y for x, y in request.headers.items() if x != "transfer-encoding"}
+                request.headers = headers | {"content-length": str(len(body))}
             self._server.received.append(request)
 
     def _fail(self, error: HTTPError) -> None:
@@ -377,10 +380,23 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._is_lost:
             raise ConnectionError
 
-    def _end_reply(self) -> None:
+    def _send_output(self) -> None:
+        """Write the reply as fast as it is read. In pieces, or the transport would copy it all."""
+        output = self._output
+        while output and not (self._is_backed_up or self._is_lost):
+            if len(data := output.pop(0)) > _WRITE_BYTES:
+                output.insert(0, (view := memoryview(data))[_WRITE_BYTES:])
+                data = view[:_WRITE_BYTES]
+            self._transport.write(data)
+            if output and self._transport.is_closing():  # a write has failed
+                break
         if self._is_backed_up:
-            self._on_sent = self._end_reply
-            return
+            self._on_sent = self._send_output
+        else:
+            output.clear()
+            self._end_reply()
+
+    def _end_reply(self) -> None:
         has_body, self._request = self._request.is_whole, _NO_REQUEST
         if self._closes or self._is_lost:
             self._close(lingers=not has_body or self._reader.unread > 0)

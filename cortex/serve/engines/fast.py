@@ -11,7 +11,7 @@ import uvloop
 from cortex.lib.errors import HTTPError, InputError
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
-from cortex.serve.engines.framing import RequestHead, remembering
+from cortex.serve.engines.framing import RequestHead
 from cortex.serve.engines.replies import format_head, write_whole
 from cortex.serve.request import HttpRequest, Reply
 
@@ -22,8 +22,9 @@ class FastEngine(Engine):
     """The engine of `--engine fast`."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.parse_head = remembering(_parse_head)
+        self.parse_head = _parse_head
         self.max_connections = dispatcher.limits.max_connections
+        self.max_header_size = dispatcher.limits.max_header_size
         self.idle_timeout = dispatcher.limits.idle_timeout
         self._conclude = dispatcher.conclude
 
@@ -63,14 +64,15 @@ def _parse_head(data: bytes) -> RequestHead:
         with suppress(httptools.HttpParserUpgrade):
             parser.feed_data(data)
         path, query = _split_target(fields.target.decode("latin-1"))
+        length = int(fields.headers.get("content-length", 0))
     except (httptools.HttpParserError, ValueError) as error:
-        raise InputError(f"bad request: {error}") from None
+        raise InputError(f"bad request: {str(error)[:200]}") from None
     headers, is_old = fields.headers, parser.get_http_version() != "1.1"
     coding, connection = headers.get("transfer-encoding"), headers.get("connection", "").lower()
     if coding is not None and coding.lower() != "chunked":
         raise HTTPError(501, "not implemented: the only Transfer-Encoding is chunked")
     keeps_alive = "keep-alive" in connection if is_old else "close" not in connection
-    method, length = parser.get_method().decode(), int(headers.get("content-length", 0))
+    method = parser.get_method().decode()
     return RequestHead(method, path, query, headers, length, bool(coding), is_old, keeps_alive)
 
 

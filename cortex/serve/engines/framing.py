@@ -1,9 +1,11 @@
 """Cuts a connection's bytes into the heads and bodies of its requests."""
 
 import io
+import string
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
+from urllib.parse import quote_from_bytes
 
 from msgspec import Struct
 from waitress.receiver import ChunkedReceiver
@@ -35,10 +37,22 @@ ParseHead = Callable[[bytes], RequestHead]  # raises HTTPError
 UNREADABLE_HEAD = RequestHead("-", "/", "", {}, 0, False, False, False)
 
 
-def remembering(parse: ParseHead) -> ParseHead:
-    """Return the parser with a cache of short heads, which most clients repeat byte for byte."""
-    cached = lru_cache(_MOST_CACHED_HEADS)(parse)
-    return lambda data: cached(data) if len(data) <= _MOST_CACHED_BYTES else parse(data)
+def checked_and_cached(parse: ParseHead) -> ParseHead:
+    """Wrap an engine's parser. Short heads are cached, as most clients repeat them exactly."""
+
+    def checked(data: bytes) -> RequestHead:
+        line, _, rest = data.partition(b"\r")
+        if not line.isascii():  # curl sends a query as it was typed
+            data = b"%s\r%s" % (quote_from_bytes(line, string.printable).encode(), rest)
+        head = parse(data)
+        is_coded = head.is_chunked or "transfer-encoding" in head.headers
+        # A proxy could see such a body end elsewhere, and take its rest for another request.
+        if is_coded and (head.is_http_1_0 or "content-length" in head.headers):
+            raise InputError("bad request: Transfer-Encoding needs HTTP/1.1 and no Content-Length")
+        return head
+
+    cached = lru_cache(_MOST_CACHED_HEADS)(checked)
+    return lambda data: cached(data) if len(data) <= _MOST_CACHED_BYTES else checked(data)
 
 
 class RequestReader:
@@ -81,6 +95,8 @@ class RequestReader:
         if end < 4:
             if self.unread >= self._max_header_size:
                 raise headers_too_large(self._max_header_size)
+            if data.find(b"\n\n", start + self._searched) >= 0:
+                raise InputError("bad request: the lines of the headers must end with CR LF")
             self._searched = max(self.unread - 3, 0)
             return None
         self.unread, self._searched = len(data) - end, 0

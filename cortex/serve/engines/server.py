@@ -21,6 +21,7 @@ from cortex.lib.rate_limit import RateLimit
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection
+from cortex.serve.engines.framing import checked_and_cached
 from cortex.serve.port import Port
 from cortex.serve.protocols.http import request_id
 from cortex.serve.request import HttpRequest
@@ -67,6 +68,7 @@ class HttpServer:
     ) -> None:
         self.loop = loop = engine.new_loop()
         self.engine = engine
+        self.parse_head = checked_and_cached(engine.parse_head)
         self.dispatcher = dispatcher
         self.connections: dict[HttpConnection, socket.socket] = {}
         self.scratch = memoryview(bytearray(_READ_BYTES))
@@ -162,7 +164,7 @@ class HttpServer:
         readable, self._readable = self._readable, []
         for connection in readable:
             try:
-                connection.read_requests()
+                connection.read_request()
             except Exception as error:
                 logger.error("a connection failed", exc_info=error)
                 connection.abort()
@@ -267,16 +269,16 @@ class HttpServer:
         """
         try:
             data = accepted.recv(_PROBE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            head = self.engine.parse_head(data) if _PROBE.fullmatch(data) else None
+            head = self.parse_head(data) if _PROBE.fullmatch(data) else None
         except (OSError, HTTPError):
             return False
         if head is None or head.keeps_alive or head.length or head.is_chunked:
             return False
-        request = HttpRequest(head.method, head.path, "", "", 0, monotonic(), respond=id)
+        request = HttpRequest(head.method, head.path, "", "", 0, monotonic())
         request.id, request.headers = request_id(head.headers.get("x-request-id")), head.headers
         if (route := self.dispatcher.routes.find(request)).kind != "probe":  # under a URL prefix
             return False
-        request.route = route
+        request.route, request.respond = route, lambda _: None
         self.dispatcher.admit(request)
         with accepted, suppress(OSError):
             accepted.recv(len(data))

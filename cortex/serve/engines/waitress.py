@@ -16,7 +16,7 @@ from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
-from cortex.serve.engines.framing import RequestHead, remembering
+from cortex.serve.engines.framing import RequestHead
 from cortex.serve.engines.replies import JOINED_BYTES, http_date, write_whole
 from cortex.serve.engines.waitress_options import waitress_options
 from cortex.serve.protocols.http import headers_of_environ
@@ -38,10 +38,11 @@ class WaitressEngine(Engine):
     def __init__(self, spec: ApiSpec, dispatcher: Dispatcher, app: Any, port: int) -> None:
         self.application, self.adj = app, waitress_options(spec)
         self.server_name, self.effective_port = self.adj.server_name, port
-        self.parse_head = remembering(self._parse_head)
+        self.parse_head = self._parse_head
         self.max_connections = self.adj.connection_limit
         self.idle_timeout = self.adj.channel_timeout
-        self._conclude = dispatcher.conclude
+        self.max_header_size = self.adj.max_request_header_size
+        self._dispatcher = dispatcher
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.SelectorEventLoop()
@@ -55,7 +56,8 @@ class WaitressEngine(Engine):
         rewrite: Any = proxy_headers_middleware(
             lambda *_: (), clear_untrusted=adj.clear_untrusted_proxy_headers, **options
         )
-        environ = self._task(head, _Channel(self, client, id, False)).get_environment()
+        channel: Any = _Channel(self, client, lambda data: None, False)
+        environ = WSGITask(channel, head.parser).get_environment()
         if b"".join(rewrite(environ, lambda *_: None)):
             raise InputError("bad request: a proxy's header is malformed")
         underscored = {name: value for name, value in head.headers.items() if "_" in name}
@@ -66,22 +68,23 @@ class WaitressEngine(Engine):
     ) -> bool:
         reply = request.reply
         if not request.is_dispatched:  # a probe or a refusal must cost little
-            self._conclude(request)
+            self._dispatcher.conclude(request)
             write_whole(head, reply, self.adj.ident, closes, write)
             return closes
         joins = reply.rest is None and len(reply.body) <= JOINED_BYTES
-        task = self._task(head, channel := _Channel(self, request.client, write, joins))
+        channel: Any = _Channel(self, request.client, write, joins)
+        task = WSGITask(channel, head.parser)
         task.get_environment()[REQUEST] = request
         if reply.content_type is not None:  # Waitress would format the date anew each time
             task.response_headers = [("Date", http_date())]
         if closes:
             task.set_close_on_finish()
-        task.service()
+        try:
+            task.service()
+        finally:
+            self._dispatcher.release(request)  # in case the app has failed before its hook
         channel.flush()
         return task.close_on_finish
-
-    def _task(self, head: RequestHead, channel: Any) -> WSGITask:
-        return WSGITask(channel, head.parser)
 
     def _parse_head(self, data: bytes) -> RequestHead:
         parser: Any = HTTPRequestParser(self.adj)

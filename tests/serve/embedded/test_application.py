@@ -45,16 +45,24 @@ def test_app_has_keys_limits_metrics_and_new_versions(gunicorn, project, statsd)
     assert server.stop() == 0
 
 
-def test_route_that_is_added_to_the_app_needs_the_key_too(obliging):
-    script = (
-        "import cortex, sys\n"
-        "app = cortex.create_app(sys.argv[1])\n"
-        "app.get('/mine')(lambda: 'mine')\n"
-        "get = app.test_client().get\n"
-        "print(get('/mine').status_code, get('/mine', headers={'X-API-Key': 'k'}).text)"
-    )
-    with Process([sys.executable, "-c", script, obliging()], {"CORTEX_API_KEYS": "k"}) as process:
-        assert (process.wait(), "401 mine" in process.log) == (0, True), process.log
+EXTENDING = """
+import cortex, flask, sys
+
+app, key = cortex.create_app(sys.argv[1]), {"X-API-Key": "k"}
+app.get("/healthz")(lambda: "mine")
+app.before_request(lambda: flask.abort(403) if "refuse" in flask.request.args else None)
+app.after_request(lambda reply: 1 / 0 if "fail" in flask.request.args else reply)
+client = app.test_client()
+replies = [client.get("/healthz", headers=headers) for headers in ({}, key)]
+replies += [client.post(f"/predict?{x}", json={}, headers=key) for x in ("refuse", "fail", "")]
+print("statuses:", *(each.status_code for each in replies))
+"""
+
+
+def test_routes_and_hooks_that_are_added_to_the_app_are_heeded(obliging):
+    command = [sys.executable, "-c", EXTENDING, obliging("limits: {max_queue: 0}")]
+    with Process(command, {"CORTEX_API_KEYS": "k"}) as process:
+        assert (process.wait(), process.expect("statuses: (.*)")[1]) == (0, "401 200 403 500 200")
 
 
 def test_web_page_cannot_drive_the_app_on_loopback(gunicorn, obliging):

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.usefixtures("engine")
 
 PREDICTOR = """
     class PythonPredictor:
-        def predict(self, payload, headers):
+        def predict(self, payload, headers, query_params):
+            if payload in ("query", "length"):
+                return query_params.get("a") or headers["content-length"]
             if payload == "stream":
                 return (each for each in (1, 2))
             return [payload, headers.get("X-Name")]
@@ -80,14 +82,47 @@ def test_refused_body_is_read_past_though_it_comes_late(server):
         b"Content-Length: 1\r\nContent-Length: 2",
         b"Content-Length: 1\n\nGET /healthz HTTP/1.1",
         b"Content-Length : 1",
+        b"Content-Length: " + b"0" * 5000 + b"1",
+        b"Content-Length: 1\r\nTransfer-Encoding: chunked",
         b"Transfer-Encoding: gzip, chunked",
     ],
+    ids=range(6),
 )
 def test_head_whose_body_could_end_in_two_places_is_refused(server, head):
     with server.connect() as connection:
         connection.sendall(b"POST /predict HTTP/1.1\r\n" + head + b"\r\n\r\n1" + post(b"2"))
         reply = reply_on(connection)
         assert (reply.status in (400, 501), reply.will_close) == (True, True)
+
+
+def test_query_may_be_sent_as_it_was_typed(server):
+    with server.connect() as connection:
+        connection.sendall(post(b'"query"').replace(b"/predict", "/predict?a=café%21".encode()))
+        assert json.loads(reply_on(connection).text) == "café!"
+
+
+def test_chunked_body_has_a_length_for_the_predictor(server):
+    assert server.post(data=iter([b'"len', b'gth"'])).json() == "8"
+
+
+def test_bare_line_feeds_are_named_at_once(server):
+    with server.connect() as connection:
+        connection.sendall(b"GET /healthz HTTP/1.1\nHost: localhost\n\n")
+        assert "must end with CR LF" in reply_on(connection).text
+
+
+def test_http_1_0_has_no_chunks(server):
+    with server.connect() as connection:
+        head = b"POST / HTTP/1.0\r\nConnection: keep-alive\r\nTransfer-Encoding: chunked\r\n\r\n"
+        connection.sendall(head + post(b"2"))
+        assert re.findall(rb"HTTP/1.. (\d+)", connection.makefile("rb").read()) == [b"400"]
+
+
+def test_target_with_no_path_is_the_root(server):
+    with server.connect() as connection:
+        connection.sendall(post(b"1").replace(b"/predict", b"http://localhost"))
+        assert json.loads(reply_on(connection).text) == [1, None]
+    server.until("cortex_requests_in_flight", 0)
 
 
 def test_slow_validator_holds_up_no_probe(obliging, serve):

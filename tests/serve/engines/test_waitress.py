@@ -23,10 +23,12 @@ def test_every_prediction_leaves_through_flask(project, serve):
     assert server.predict(1) == [200, 500, 200, 400]
 
 
-def test_options_for_a_proxy_and_a_prefix_hold(project, serve):
+def test_options_for_a_proxy_a_prefix_and_headers_hold(project, serve):
     predictor = "class PythonPredictor:\n  def predict(self, headers): return dict(headers)"
-    config = "{waitress_url_prefix: /api, waitress_clear_untrusted_proxy_headers: true}"
+    options = {"url_prefix": "/api", "clear_untrusted_proxy_headers": True}
+    config = {f"waitress_{x}": y for x, y in (options | {"max_request_header_size": 2**18}).items()}
     server = serve(project(f"predictor: {{path: predictor.py, config: {config}}}", predictor))
-    sent = {"X-Forwarded-For": "192.0.2.1", "X-Name": "a", "x_id": "b"}
+    sent = {"X-Forwarded-For": "192.0.2.1", "X-Name": "a" * 70_000, "x_id": "b"}
     seen = server.post("/api/predict", headers=sent).json()
-    assert [seen.get(name.lower()) for name in sent] == [None, "a", "b"]
+    assert [seen.get(name.lower()) for name in sent] == [None, "a" * 70_000, "b"]
+    assert server.post("/api").status_code == 200

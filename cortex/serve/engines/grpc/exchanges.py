@@ -50,7 +50,7 @@ class Unary:
     def _respond(self, request: HttpRequest) -> None:
         self._request = None
         self._dispatcher.conclude(request)
-        conclude(self._rpc, request.reply, request.call, request.reply.body)
+        finish_call(self._rpc, request.reply, request.call, request.reply.body)
 
     def _ended(self) -> None:
         if (request := self._request) is not None:
@@ -72,13 +72,13 @@ class Conversation:
     def answer(self, method: Method, is_last: Callable[[], bool]) -> None:
         call = Call(Context(self.rpc) if method.has_context else None, iter(self.receive, None))
         if method.takes != "each":
-            conclude(self.rpc, self._exchange(method, call, None), call)
+            finish_call(self.rpc, self._exchange(method, call, None), call)
             return
         for data in self.requests(method.route, is_last):
             reply = self._exchange(method, call, data)
             if any(name == STATUS for name, _ in reply.headers):
-                conclude(self.rpc, reply, call)
-        conclude(self.rpc, Reply(200, b""), call)
+                finish_call(self.rpc, reply, call)
+        finish_call(self.rpc, Reply(200, b""), call)
 
     def requests(self, route: Route, is_last: Callable[[], bool]) -> Iterator[bytes]:
         """Yield the stream's messages. Its key is checked first, as it may never send one."""
@@ -88,7 +88,7 @@ class Conversation:
         except HTTPError as error:
             opening.respond = self._dispatcher.conclude
             self._dispatcher.refuse(opening, error)
-            conclude(self.rpc, opening.reply)
+            finish_call(self.rpc, opening.reply)
         while self.rpc.is_active:
             self.is_idle = True
             data, self.is_idle = self.receive(), False
@@ -162,7 +162,7 @@ def request_of(rpc: Rpc, route: Route) -> HttpRequest:
     return request
 
 
-def conclude(
+def finish_call(
     rpc: Rpc, reply: Reply, call: Call | None = None, message: bytes | None = None
 ) -> None:
     """The code and the metadata that a predictor has set on its context stand."""
@@ -179,5 +179,5 @@ def conclude(
     rpc.finish(message, code, details, trailers)
 
 
-def refuse(rpc: Rpc, error: HTTPError) -> None:
-    conclude(rpc, failure(error))
+def fail_call(rpc: Rpc, error: HTTPError) -> None:
+    finish_call(rpc, failure(error))

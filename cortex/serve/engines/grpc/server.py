@@ -12,7 +12,7 @@ from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.grpc import standard
 from cortex.serve.engines.grpc.core import Core, Rpc
-from cortex.serve.engines.grpc.exchanges import STOPPING, Conversation, Unary, refuse
+from cortex.serve.engines.grpc.exchanges import STOPPING, Conversation, Unary, fail_call
 from cortex.serve.engines.grpc.parting import Parting
 from cortex.serve.protocols.grpc import Method, method
 from cortex.serve.routes import grpc_methods
@@ -59,9 +59,9 @@ class GrpcServer:
         for each in self._conversations.copy():
             waited = now - (each.silent_since or now)
             if waited > self._dispatcher.limits.idle_timeout:
-                refuse(each.rpc, TooSlow("no message has come in time (limits.idle_timeout)"))
+                fail_call(each.rpc, TooSlow("no message has come in time (limits.idle_timeout)"))
             elif waited > _QUIET_SECONDS and each.is_idle and self._leaving.is_set():
-                refuse(each.rpc, Unavailable(STOPPING))
+                fail_call(each.rpc, Unavailable(STOPPING))
         if (told_at := self._parting.told_at) and not self._is_stopping:
             is_over = now > min(
                 told_at + _MOST_LINGERING, max(told_at, self._busy_at) + _QUIET_SECONDS
@@ -102,12 +102,14 @@ class GrpcServer:
         if handler := self._handlers.get(rpc.path):
             handler(rpc)
         else:
-            refuse(rpc, UnknownOperation("no such method; reflection lists those that there are"))
+            fail_call(
+                rpc, UnknownOperation("no such method; reflection lists those that there are")
+            )
 
     def _converse(self, talk: Callable[[Conversation], None], rpc: Rpc) -> None:
         is_full = len(self._conversations) >= self._dispatcher.limits.max_in_flight + SPARE_STREAMS
         if is_full and not self._close_stalest():
-            refuse(rpc, Unavailable(_TOO_MANY_STREAMS))
+            fail_call(rpc, Unavailable(_TOO_MANY_STREAMS))
             return
         self._conversations.add(conversation := Conversation(rpc, self._dispatcher))
 
@@ -116,7 +118,7 @@ class GrpcServer:
                 talk(conversation)
                 rpc.finish(None, "OK", b"", ())
             except HTTPError as error:
-                refuse(rpc, error)
+                fail_call(rpc, error)
             except BaseException as error:
                 logger.error("a gRPC stream failed", exc_info=error)
                 rpc.cancel()
@@ -132,7 +134,7 @@ class GrpcServer:
         if stalest is None or (stalest.silent_since or 0.0) > monotonic() - STALLED_SECONDS:
             return False
         self._conversations.discard(stalest)
-        refuse(stalest.rpc, Unavailable(_TOO_MANY_STREAMS))
+        fail_call(stalest.rpc, Unavailable(_TOO_MANY_STREAMS))
         return True
 
     def _watch(self, health: standard.Health, conversation: Conversation) -> None:
