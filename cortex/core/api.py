@@ -76,7 +76,7 @@ class Api:
         finally:
             context.since = monotonic()
             context.timings.decode += context.since - started
-        context.may_block = True
+        context.may_block = True  # from here on it runs on the executor's thread
         self.executor.submit(context)
 
     def predictor(self, model: str | None = None, version: str | None = None) -> Predictor:

@@ -23,7 +23,7 @@ class Batch(Struct, eq=False):
 
     key: Hashable | None
     requests: list[RequestContext]
-    size: int  # in rows
+    size: int  # in rows. A request that is withdrawn does not give its room back
 
 
 class Run(Struct, frozen=True):

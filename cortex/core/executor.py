@@ -19,13 +19,13 @@ from cortex.core.waiting import Waiter
 from cortex.lib.batching.rows import RunAlone, batch_key, run_rows
 from cortex.lib.call import Result, Timings
 from cortex.lib.context import ModelContext, latest_of
-from cortex.lib.errors import HTTPError, PredictorError, TimedOut, Unavailable, UnwritableResult
+from cortex.lib.errors import PredictorError, ServerFault, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.threads import settle
+from cortex.lib.threads import fulfil
 
 T = TypeVar("T")
 
@@ -42,6 +42,7 @@ class Executor:
         self.threads = spec.predictor.threads + (0 if has_code else _SPARE_THREADS)
         self.activity = Activity()
         self.background = Background()
+        self._shared_threads = self.threads if has_code else 1  # a model alone uses every core
         self._batching = batching = spec.batching
         self._record_batch = recorder.record_batch
         self._results = ResultWriter(spec, recorder.track, self.activity, self.background)
@@ -69,7 +70,7 @@ class Executor:
     def run_task(self, task: Callable[[], T]) -> T:
         """Run a task, such as the predictor's constructor, on one of the threads and wait."""
         future = Future[T]()
-        handler = Handler(id, lambda _: settle(future, task))
+        handler = Handler(_nothing, lambda _: fulfil(future, task))
         self._requests.put(_internal(handler))
         return future.result()
 
@@ -102,7 +103,7 @@ class Executor:
 
     def is_spare(self) -> bool:
         """Tell whether work that nobody waits for would hold up no request."""
-        return not len(self._requests) and 2 * len(self.activity) < self.threads
+        return not len(self._requests) and 2 * len(self.activity) < self._shared_threads
 
     def close(self) -> None:
         """End each thread as soon as it has nothing to do."""
@@ -119,8 +120,13 @@ class Executor:
     def _run_and_deliver(self, batch: Batch) -> None:
         outcomes: Outcomes = []
         afterwards: Afterwards = []
-        self._run_or_split(batch.requests, batch.key is not None, outcomes, afterwards)
-        _deliver(outcomes)
+        try:
+            self._run_or_split(batch.requests, batch.key is not None, outcomes, afterwards)
+            _deliver(outcomes)
+        except BaseException as error:  # nobody may be left waiting
+            for each in batch.requests:
+                each.cancel(ServerFault("internal server error; the server's log has the cause"))
+            logger.error("a batch could not be answered", exc_info=error)
         for task in afterwards:
             task()
 
@@ -153,9 +159,24 @@ class Executor:
             self._results.write(requests, values, outcomes, afterwards)
             return
         if first.predictor.has_code:  # the attempt that failed may have changed the payloads
-            requests = _prepare_again(requests, outcomes)
+            requests = self._prepare_again(requests, outcomes)
         for at in range(0, len(requests), size):
             self._run_or_split(requests[at : at + size], True, outcomes, afterwards)
+            _deliver(outcomes)  # so that they do not wait for the other parts
+
+    def _prepare_again(
+        self, requests: Sequence[RequestContext], outcomes: Outcomes
+    ) -> list[RequestContext]:
+        """Return those whose payloads could be read afresh. The others get their errors."""
+        prepared = []
+        for each in requests:
+            try:
+                each.item = each.handler.prepare(each)
+            except BaseException as error:
+                outcomes.append((each, self._results.fail(each, error)))
+            else:
+                prepared.append(each)
+        return prepared
 
     def _run_together(self, requests: Sequence[RequestContext]) -> Sequence[Any]:
         """Run in a context of their own, so that one's deadline or debug flag affects no other."""
@@ -211,19 +232,6 @@ def _deliver(outcomes: Outcomes) -> None:
     outcomes.clear()
 
 
-def _prepare_again(requests: Sequence[RequestContext], outcomes: Outcomes) -> list[RequestContext]:
-    """Return those whose payloads could be read afresh. The others get their errors."""
-    prepared = []
-    for each in requests:
-        try:
-            each.item = each.handler.prepare(each)
-        except HTTPError as error:
-            outcomes.append((each, error))
-        else:
-            prepared.append(each)
-    return prepared
-
-
 def _is_outage(error: BaseException) -> bool:
     """Tell whether no request is to blame, so that the halves of its batch would fail too."""
     return isinstance(error, Unavailable | TimedOut)
@@ -236,9 +244,14 @@ def _internal(handler: Handler, item: object = None) -> RequestContext:
     )
 
 
+def _nothing(_: object) -> None:
+    return None
+
+
 def _run_model_calls(calls: Sequence[RequestContext]) -> Sequence[Any]:
     return run_rows(calls[0].item[0], [each.item[1] for each in calls])
 
 
 _INTERNAL = Predictor({}, None, None, lambda: None, has_code=False)
-_MODEL_CALL = Handler(id, lambda _: None, run_batch=_run_model_calls)
+# A call that is alone, or has to be, gets None, and its own thread then runs it.
+_MODEL_CALL = Handler(_nothing, _nothing, run_batch=_run_model_calls)

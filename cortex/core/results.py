@@ -19,7 +19,7 @@ from cortex.core.stream import Stream
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Result, Streamed
 from cortex.lib.errors import CallerGone, HTTPError, TooSlow, UnknownOperation
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.threads import settle
+from cortex.lib.threads import fulfil
 
 Outcomes = list[tuple[RequestContext, Result | BaseException]]
 # What the same thread does once the outcomes are delivered, and before it takes other requests.
@@ -99,7 +99,7 @@ class ResultWriter:
         if context.handler.after and context.is_live:
             self._background.add(done := Future[None]())
             after = partial(self._activity.run, context, _call_after, context, returned)
-            afterwards.append(partial(settle, done, after))
+            afterwards.append(partial(fulfil, done, after))
             goes_on = True
         if goes_on and not ends_itself:
             afterwards.append(partial(context.end, timings.predict))

@@ -78,34 +78,35 @@ class ModelContext(Struct, eq=False, kw_only=True):
         return leased
 
     def let_go(self) -> None:
-        """So that the cache has room. What it leases again is the same, if that still serves."""
+        """Give up its leases, so that the cache has room. It gets the same versions again later."""
         editions = {key: each.edition for key, each in self.leases.copy().items()}
         self.given_up = (self.given_up or {}) | editions
         self.leases.clear()
         self.held.clear()
 
     def end(self, seconds: float | None = None, *, has_failed: bool = False) -> None:
-        """Ends its leases, sooner than its own end would. A rollout hears how it went."""
+        """End its leases, and tell a rollout how the call went."""
         self.leases.clear()
         self.held.clear()
         if self.watches and (has_failed or seconds is not None):
             self.count(None if has_failed else seconds)
 
     def count(self, seconds: float | None) -> None:
-        """Once only. None is a failure."""
+        """Tell the rollouts, once, how long the call took. None means that it failed."""
         watches, self.watches = self.watches or (), None
         for watch in watches:
             if watch.count:
                 watch.count(seconds)
 
     def mirror(self, version: ModelVersion, inputs: Mapping[str, Any]) -> None:
+        """Give a rollout that shadows this version a copy of the call's first inputs."""
         for watch in self.watches or ():
             if watch.mirror and version.edition and version.edition.key == watch.key:
                 mirror, watch.mirror = watch.mirror, None
                 mirror(inputs)
 
     def renew(self, asked: str, successor: ModelVersion) -> ModelVersion:
-        """No lease can keep a version in another server."""
+        """Replace a lease with the version that TF Serving has moved to, and return that."""
         self.leases[successor.name, asked] = successor
         return successor
 
@@ -131,9 +132,10 @@ CURRENT: ContextVar[ModelContext] = ContextVar("cortex call")
 
 
 def latest_of(deadlines: list[float | None]) -> float | None:
+    """Return the last of these deadlines. None, which is no deadline, is later than any."""
     return None if None in deadlines else max(filter(None, deadlines))
 
 
 def current_context() -> ModelContext:
-    """Outside a call (in a constructor, or a thread of the user's) each use stands alone."""
+    """Return the running call's context. Outside a call, each use gets a new one."""
     return CURRENT.get(None) or ModelContext()

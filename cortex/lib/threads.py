@@ -39,7 +39,7 @@ class ThreadPool:
     def submit(self, task: Callable[[], T]) -> Future[T]:
         """Run a task, and return the future of its result."""
         future = Future[T]()
-        self.start(settle, future, task)
+        self.start(fulfil, future, task)
         return future
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class ThreadPool:
                 logger.error("a task of %s failed", self._name, exc_info=error)
 
 
-def settle(future: Future[T], task: Callable[[], T]) -> None:
+def fulfil(future: Future[T], task: Callable[[], T]) -> None:
     """Run a task on this thread, and give the future its result or its exception."""
     try:
         future.set_result(task())

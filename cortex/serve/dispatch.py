@@ -255,8 +255,8 @@ class Dispatcher:
             self._leave_room(request)
             request.may_block = True
             self.pool.start(self._submit, [request])
-        else:
-            request.settle(error)
+        else:  # an error's reply may hold an example, which takes a run of the model to make
+            self.pool.start(request.settle, error)
 
     def _submit_when_room(self, request: HttpRequest) -> None:
         if request.is_gone:

@@ -128,3 +128,21 @@ def test_choice_between_the_two_methods(project, serve, arguments, top, answer):
     assert (
         serve(project(f"predictor: {{path: predictor.py}}\n{top}", predictor)).predict(1) == answer
     )
+
+
+def test_half_that_succeeds_is_answered_while_the_other_still_runs(obliging, serve):
+    project = obliging("batching: {max_batch_size: 2, max_wait: 60s}")
+    project.edit(
+        "    def predict(self",
+        "    def predict_batch(self, payloads):\n"
+        "        (payload,) = payloads\n"
+        "        return [self.predict(payload)]\n"
+        "    def predict(self",
+    )
+    server = serve(project)
+    first = server.send({})
+    server.until("cortex_queue_depth", 1)
+    second = server.send({"wait": 1})
+    assert reply_on(first).status == 200
+    project.open_gate()
+    assert reply_on(second).status == 200

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cortex.serve.request import HttpRequest
 from tests.support import models
+from tests.support.process import eventually
 
 TYPES = [
     "",
@@ -101,6 +102,8 @@ def test_request_is_freed_without_waiting_for_the_collector(bare):
     try:
         for payload in ([1], ["bad"]):
             client.post("/predict", json=payload, headers={"X-Request-Id": "freed"})
-        assert not [x for x in gc.get_objects() if type(x) is HttpRequest and x.id == "freed"]
+        eventually(
+            lambda: not any(type(x) is HttpRequest and x.id == "freed" for x in gc.get_objects())
+        )
     finally:
         gc.enable()

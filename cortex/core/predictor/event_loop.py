@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from cortex.core.predictor.tracebacks import user_traceback
 from cortex.lib.log import logger
-from cortex.lib.threads import settle
+from cortex.lib.threads import fulfil
 
 T = TypeVar("T")
 _Step = tuple[Callable[[], Awaitable[Any]], Future[Any]]
@@ -92,7 +92,7 @@ def _start(first: Callable[[], T]) -> Future[T]:
 
     def run() -> None:
         asyncio.set_event_loop(loop)
-        settle(done, first)
+        fulfil(done, first)
         asyncio.set_event_loop(loop)
         while True:
             try:

@@ -50,8 +50,11 @@ def needs_pydantic(annotation: Any) -> bool:
 
 def has_validators(annotation: Any) -> bool:
     """Tell whether making a value of this type may run code of the user's."""
-    parts = _parts(annotation, set())
-    return needs_pydantic(annotation) or any(hasattr(x, "__post_init__") for x in parts)
+    classes = [x for x in _parts(annotation, set()) if dataclasses.is_dataclass(x)]
+    factories = {field.default_factory for x in classes for field in dataclasses.fields(x)}
+    has_own_factory = bool(factories - {dataclasses.MISSING, list, dict, set, tuple})
+    has_post_init = any(hasattr(x, "__post_init__") for x in classes)
+    return has_own_factory or has_post_init or needs_pydantic(annotation)
 
 
 def _is_model(cls: Any) -> bool:

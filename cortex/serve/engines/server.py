@@ -38,6 +38,7 @@ _PROBE_BYTES = 1024
 _REST_SECONDS, _AWAKE_SECONDS = 0.02, 0.002
 _READ_BYTES = 256 * 1024
 _SHORTEST_POLL = 0.001
+_NEW_SECONDS = 0.05
 # The kernel keeps no more of a reply than this, so that a slow reader's progress shows.
 _UNSENT_BYTES = 256 * 1024
 
@@ -82,7 +83,7 @@ class HttpServer:
         self._answered: deque[HttpConnection] = deque()  # any thread appends
         self._is_sending_due = False
         self._thread = 0
-        self._is_off = self._is_listening = False
+        self._is_off = self._is_listening = self._is_port_closed = False
         self._paused_until = self._next_check = self._next_rest = 0.0
         # macOS may destroy a connection that is on its way to another process and open in none.
         self._in_transit: list[int] = []
@@ -117,10 +118,20 @@ class HttpServer:
         """Tell whether the process could end, and no caller would lose by it."""
         return not self.connections and not self._in_transit
 
+    def close_port(self) -> None:
+        """Accept those who have connected, and then stop listening for good."""
+        for source in (self._port.handed, self._port.listener):
+            for _ in range(self._max_connections):
+                if not _is_readable(source) or not self._accept(source):
+                    break
+        self._is_port_closed = True
+        self._follow_turns()
+        self._port.listener.close()
+
     def has_waiting_callers(self) -> bool:
-        """Tell whether a connection has yet to be accepted, or a request to be answered."""
-        is_busy = bool(self._opening) or any(each.owes_reply() for each in self.connections)
-        return is_busy or _is_readable(self._port.listener) or _is_readable(self._port.handed)
+        """Tell whether a connection is owed a reply, or is so new that it may yet ask for one."""
+        before = monotonic() - _NEW_SECONDS
+        return any(each.owes_reply() or each.since > before for each in self.connections)
 
     # What connections call.
 
@@ -201,7 +212,7 @@ class HttpServer:
         was_off, self._is_off = self._is_off, self._turns.is_off()
         if self._is_off and not was_off:
             self.keep(0)
-        listens = not self._is_off and monotonic() >= self._paused_until
+        listens = not (self._is_off or self._is_port_closed) and monotonic() >= self._paused_until
         if listens != self._is_listening:
             self._is_listening = listens
             for source in (self._port.listener, self._port.handed):

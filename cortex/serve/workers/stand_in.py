@@ -26,7 +26,6 @@ class StandIn:
         self.unready, self.metrics = board.unready, metrics
         self.refused = 0  # predictions; written by its thread alone
         self._board = board
-        self._port = port
         self._closing_at = math.inf
         dispatcher = Dispatcher(spec, access, self)
         engine = WaitressEngine(spec, dispatcher, None, port.number())
@@ -36,8 +35,7 @@ class StandIn:
         self._thread.start()
 
     def close(self) -> None:
-        self._closing_at = monotonic()
-        self.wake()
+        self._server.loop.call_soon_threadsafe(self._close_port)
         self._thread.join()
 
     def record(self, outcome: Outcome) -> None:
@@ -54,7 +52,11 @@ class StandIn:
 
     def _run(self) -> None:
         self._server.run(lambda now: None, self._is_done)
-        self._port.listener.close()
+
+    def _close_port(self) -> None:
+        self._server.close_port()
+        self._closing_at = monotonic()
+        self.wake()
 
     def _is_done(self) -> bool:
         """Tell whether to stop. Whoever has connected by then gets an answer, and not a reset."""

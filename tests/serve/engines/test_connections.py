@@ -125,14 +125,19 @@ def test_target_with_no_path_is_the_root(server):
     server.until("cortex_requests_in_flight", 0)
 
 
-def test_slow_validator_holds_up_no_probe(obliging, serve):
+@pytest.mark.parametrize(
+    "member",
+    ["def __post_init__(self): wait()", "x: int = dataclasses.field(default_factory=wait)"],
+    ids=["validator", "default"],
+)
+def test_slow_code_in_a_payload_holds_up_no_probe(obliging, serve, member):
     project = obliging()
     project.edit("def predict(self, payload)", "def predict(self, payload: Slow)")
     project.edit('        self.calls.append(payload.get("name"))', "        return 1")
     project.edit(
         "class PythonPredictor",
-        "import dataclasses\n@dataclasses.dataclass\nclass Slow:\n"
-        "    def __post_init__(self): os.path.exists('armed') and pass_gate('validator')\n"
+        "def wait(): os.path.exists('armed') and pass_gate('validator')\n"
+        f"import dataclasses\n@dataclasses.dataclass\nclass Slow:\n    {member}\n"
         "class PythonPredictor",
     )
     server = serve(project)

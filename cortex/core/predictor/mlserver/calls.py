@@ -21,7 +21,7 @@ from cortex.lib.call import PREDICT, PREDICT_STREAM, Native
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.records import to_records
-from cortex.lib.threads import settle
+from cortex.lib.threads import fulfil
 from cortex.lib.wire.open_inference import InferBody
 
 
@@ -85,7 +85,7 @@ async def _awaited(requests: Iterator[InferenceRequest] | None) -> AsyncIterator
         done = Future[InferenceRequest | None]()
         done.set_running_or_notify_cancel()
         read = partial(next, requests, None)
-        threading.Thread(target=settle, args=(done, read), name="cortex-read", daemon=True).start()
+        threading.Thread(target=fulfil, args=(done, read), name="cortex-read", daemon=True).start()
         if (request := await asyncio.wrap_future(done)) is None:
             return
         yield request

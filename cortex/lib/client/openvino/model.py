@@ -150,7 +150,7 @@ class OpenVinoModel:
         return compiled
 
     def _add(self, wanted: Shapes) -> Compiled:
-        """Runs in other shapes go on meanwhile."""
+        """Compile the model for these shapes. The executor's other threads go on meanwhile."""
         self._others[wanted] = compiled = self._compile(reshaped(self._network, wanted))
         if len(self._others) > MAX_COMPILED:
             del self._others[next(iter(self._others))]

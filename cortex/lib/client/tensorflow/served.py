@@ -153,7 +153,8 @@ class ServedModel:
             if old.asked is None and is_same and _served(answered).definitions == old.definitions:
                 latest = copy.copy(_served(answered))
                 latest.asked, latest._others = None, {}
-                self._known[None] = ModelVersion(answered.name, number, None, latest)
+                successor = ModelVersion(answered.name, number, None, latest)
+                successor.row_inputs, self._known[None] = answered.row_inputs, successor
                 current_context().overruled[old] = answered
                 return
         raise Superseded(AWAY, f"version {number} answered in place of {old.version}")
