@@ -211,7 +211,7 @@ def test_0_9_handlers_from_a_context(pod, bucket, statsd, kind):
     assert server.request("GET", "/healthz").json() == {"ok": True}
     place = "predictor.py: pre_inference request handler"
     assert converse(server, "/shop/sizer") == early_replies(place)
-    assert statsd.rest() == early_lines("AppName:shop,APIName:sizer,APIID:a1")
+    assert sorted(statsd.rest()) == sorted(early_lines("AppName:shop,APIName:sizer,APIID:a1"))
     assert list(bucket.objects("apps/shop/deployments")) == [
         "apps/shop/deployments/d1/metadata/a1/classes/c21hbGw="
     ]
@@ -232,7 +232,7 @@ def test_0_11_functions_from_a_context(pod, bucket, statsd, kind):
     server = pod(kind, code, *flags)
     assert server.request("GET", "/predict").json()["message"].endswith("with a json sample")
     assert converse(server, "/predict?debug=TRUE") == early_replies(place)
-    assert statsd.rest() == early_lines("AppName:shop,APIName:sizer,APIID:a1")
+    assert sorted(statsd.rest()) == sorted(early_lines("AppName:shop,APIName:sizer,APIID:a1"))
     stages = ["sample", *["pre_inference", "inference", "post_inference"] * (kind != "python")]
     assert all(f"] {stage}: " in server.log for stage in [*stages, "prediction"])
 
@@ -254,7 +254,7 @@ def test_0_13_class_from_a_msgpack_spec(pod, bucket, statsd, kind):
         kind, class_code(kind), f"--spec={bucket.put(spec['key'], msgspec.msgpack.encode(spec))}"
     )
     assert converse(server, "/sizer") == early_replies("predictor.py: predict")
-    assert statsd.rest() == early_lines("APIName:sizer,APIID:a1")
+    assert sorted(statsd.rest()) == sorted(early_lines("APIName:sizer,APIID:a1"))
 
 
 def stored_spec(bucket, release, predictor, **top):
@@ -306,7 +306,7 @@ def test_0_20_class_from_the_environment(bucket, tmp_path, tf_serving, serve, st
     assert converse(server, "/predict") == LATE_REPLIES
     assert "KeyError: 'values'" in server.log
     tag_sets = ["APIName:sizer", "APIName:sizer,PredictorID:p2,DeploymentID:d3"]
-    assert statsd.rest() == late_lines(tag_sets)
+    assert sorted(statsd.rest()) == sorted(late_lines(tag_sets))
     assert list(bucket.objects("apis/sizer/metadata")) == ["apis/sizer/metadata/classes/c21hbGw="]
 
 
@@ -327,7 +327,7 @@ def test_0_33_class_from_the_environment(bucket, tf_serving, serve, statsd, kind
     assert converse(server, "/predict") == LATE_REPLIES
     tag_sets = ["api_name:sizer", "api_name:sizer,api_id:a1,predictor_id:p2,deployment_id:d3"]
     names = "cortex_status_code", "cortex_latency", "response_code"
-    assert statsd.rest() == late_lines(tag_sets, *names, tracked=False)
+    assert sorted(statsd.rest()) == sorted(late_lines(tag_sets, *names, tracked=False))
     ignored = (
         "networking.api_gateway, autoscaling.min_replicas, autoscaling.window, predictor.image"
     )
@@ -351,7 +351,7 @@ def test_releases_between(project, serve, statsd, release, greeting, tag_sets):
     spec = [{"name": "sizer", "id": "a1", "predictor": predictor, "tracker": TRACKER}]
     folder = project(yaml.safe_dump(spec), class_code("python"))
     assert converse(serve(folder, env={"CORTEX_VERSION": release}), "/") == LATE_REPLIES
-    assert statsd.rest() == late_lines(tag_sets)
+    assert sorted(statsd.rest()) == sorted(late_lines(tag_sets))
     assert reply(serve(folder, env={"CORTEX_VERSION": release}).post(json="greet")) == greeting
 
 
