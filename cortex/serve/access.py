@@ -68,7 +68,7 @@ class Access:
         """Refuse a request whose caller may not use its route. A probe is open to all."""
         kind, headers = request.route.kind, request.headers
         if self._on_loopback:
-            host = headers.get("host", "")[:_MAX_HOST]
+            host = (headers.get("host") or "localhost")[:_MAX_HOST]
             if _is_served(host, _NO_HOSTS):
                 request.is_local = True
             else:
@@ -144,12 +144,7 @@ def _host_name(host: str) -> str:
 def _is_served(host: str, allowed: frozenset[str]) -> bool:
     """A page can point a name of its own at this machine, but not an address or localhost."""
     name = _host_name(host)
-    if (
-        name in allowed
-        or "*" in allowed
-        or name in ("", "localhost")
-        or name.endswith(".localhost")
-    ):
+    if name in allowed or "*" in allowed or name == "localhost" or name.endswith(".localhost"):
         return True
     try:
         ipaddress.ip_address(name)

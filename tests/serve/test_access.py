@@ -71,7 +71,7 @@ def test_web_page_cannot_drive_a_server_on_loopback(obliging, serve):
         ),
         *(
             (403, {"Host": x})
-            for x in ("rebound.example", "127.0.0.1.example", "localhost.example")
+            for x in ("rebound.example", "127.0.0.1.example", "localhost.example", ":8888", ".")
         ),
         *((200, {"Origin": x}) for x in (f"http://{own}", PAGE.upper())),
         *((403, {"Origin": x}) for x in ("https://other.example", "null", "http://127.0.0.1:1")),
