@@ -124,7 +124,8 @@ def _prediction_methods(spec: ApiSpec, path: str) -> dict[str, Route]:
     if spec.kind != "realtime":
         return methods | {"POST": _ACCEPT}
     if spec.protocols.predict == "seldon":
-        return methods | dict.fromkeys(("POST", "GET")[: 1 + (path == "/predict")], seldon.PREDICT)
+        predicting = ("POST", "GET") if path == "/predict" else ("POST",)
+        return methods | dict.fromkeys(predicting, seldon.PREDICT)
     return methods | {"POST": _PREDICT}
 
 

@@ -39,7 +39,7 @@ class _Asked(Struct):
 
 
 class Operation:
-    """`read` and `run` are those of a `Handler`."""
+    """One method of a Seldon class, as a request calls it."""
 
     def __init__(
         self, name: str, hooks: Hooks, metrics: Metrics, settings: SeldonSettings, max_elements: int
