@@ -22,6 +22,7 @@ def test_signal_to_every_process_finishes_all_that_was_accepted(obliging, serve,
     server.until("cortex_requests_in_flight", 12)
     os.killpg(server.popen.pid, how)
     server.until("cortex_workers", 0)
+    server.until("cortex_connections", 12)  # until a worker passes the idle one on, it answers it
     assert [server.status(probe) for probe in ("/healthz", "/readyz")] == [200, 503]
     late = server.post(json={})
     assert (late.status_code, late.headers["Retry-After"]) == (503, "1")
