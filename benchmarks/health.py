@@ -1,4 +1,4 @@
-"""Times probes while every slot is busy and 1,000 connections are open. Exits 1 above 100 ms."""
+"""Times probes while every thread is busy and 1,000 connections are open. Exits 1 above 100 ms."""
 
 import argparse
 import resource
@@ -83,7 +83,7 @@ def main():
     arguments = parser.parse_args()
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
-    print("| Each slot is | Slots | Slots free, median ms | Busy, median ms | Busy, slowest ms |")
+    print("| Each thread is | Threads | Idle, median ms | Busy, median ms | Busy, slowest ms |")
     print("| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

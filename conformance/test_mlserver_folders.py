@@ -342,7 +342,7 @@ def test_cortex_yaml_adds_limits_keys_batching_and_a_tracker(host):
     eventually(lambda: [x for key, x in server.metrics().items() if 'class="3"' in key] == [2])
 
 
-def test_stream_that_is_cancelled_or_faulty_frees_its_slot(host):
+def test_stream_that_is_cancelled_or_faulty_frees_its_thread(host):
     files = RUNTIMES | {"words/model-settings.json": '{"implementation": "runtimes.Words"}'}
     server = host(files, "--threads=1").ready()
     tensor = {

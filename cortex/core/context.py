@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # How often a thread that waits on a caller's behalf looks whether the caller is still there.
 GONE_SECONDS = 0.05
 
-_UNSET: Any = None  # for a field that is filled in before anything reads it
+UNSET: Any = None  # for a field that is filled in before anything reads it
 
 
 class Queue(Protocol):
@@ -29,7 +29,7 @@ class RequestContext(ModelContext, kw_only=True):
     """One request to an API, however it has arrived. It is what `Api.submit` takes."""
 
     # What is asked.
-    body: Body = _UNSET
+    body: Body = UNSET
     operation: str = PREDICT
     model: str | None = None  # None: the API's only one
     version: str | None = None  # None: the latest
@@ -47,8 +47,8 @@ class RequestContext(ModelContext, kw_only=True):
     on_done: list[Callable[[Any, Result | BaseException], None]] = []
 
     # `Api.submit` sets these.
-    predictor: "Predictor" = _UNSET
-    handler: "Handler" = _UNSET
+    predictor: "Predictor" = UNSET
+    handler: "Handler" = UNSET
     item: Any = None  # what the handler has prepared
     queue: Queue | None = None
     since: float = 0.0  # when its last stage ended, on the clock of time.monotonic

@@ -19,7 +19,7 @@ from cortex.core.waiting import Waiter
 from cortex.lib.batching.rows import RunAlone, batch_key, run_rows
 from cortex.lib.call import Result, Timings
 from cortex.lib.context import ModelContext, latest_of
-from cortex.lib.errors import PredictorError, ServerFault, TimedOut, Unavailable, UnwritableResult
+from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.catalogue import ModelVersion
@@ -83,8 +83,8 @@ class Executor:
         """
         batching = self._batching
         assert batching is not None
-        has_company = len(self.activity) > 1 or len(self._requests) or batching.max_wait
-        if not has_company or (batching.is_auto and version.pace <= _QUICK_MODEL_SECONDS):
+        others_may_join = len(self.activity) > 1 or len(self._requests) or batching.max_wait
+        if not others_may_join or (batching.is_auto and version.pace <= _QUICK_MODEL_SECONDS):
             return None
         key, size = batch_key(version, inputs, batching.max_batch_size)
         if key is None:
@@ -125,7 +125,7 @@ class Executor:
             _deliver(outcomes)
         except BaseException as error:  # nobody may be left waiting
             for each in batch.requests:
-                each.cancel(ServerFault("internal server error; the server's log has the cause"))
+                each.cancel(InternalError())
             logger.error("a batch could not be answered", exc_info=error)
         for task in afterwards:
             task()

@@ -34,6 +34,7 @@ CortexError
     ├── CallerGone          499
     ├── PredictorError      400, 404 or 500
     ├── ServerFault         500
+    │   ├── InternalError
     │   ├── UnwritableResult
     │   └── ModelFailure
     ├── UnknownOperation    501
@@ -218,6 +219,13 @@ class ServerFault(_FixedStatus):
     """Neither the caller nor an exception in user code is to blame."""
 
     status = 500
+
+
+class InternalError(ServerFault):
+    """A fault of the server's own. Its cause goes to the log, and not to the caller."""
+
+    def __init__(self) -> None:
+        super().__init__("internal server error; the server's log has the cause")
 
 
 class UnwritableResult(ServerFault):

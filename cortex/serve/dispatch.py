@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.call import Result
-from cortex.lib.errors import HTTPError, ServerFault, TimedOut, TooSlow, Unavailable, WouldBlock
+from cortex.lib.errors import HTTPError, InternalError, TimedOut, TooSlow, Unavailable, WouldBlock
 from cortex.lib.log import log_request, logger
 from cortex.lib.metrics.outcome import Outcome
 from cortex.lib.rate_limit import RateLimit
@@ -91,10 +91,10 @@ class Dispatcher:
         self._scrapes = ThreadPool("cortex-scrape", 1)
         self._queries = ThreadPool("cortex-query", _QUERY_THREADS)
         self._decoders = ThreadPool("cortex-decode", _DECODING_THREADS)
-        # A decoded body is many times its bytes. So large ones wait as bytes, but for as many as
-        # keep the executor busy.
-        self._room = threading.Semaphore(_most_decoded(api) if api else 0)
-        self._in_room: set[HttpRequest] = set()  # each use is one step under the GIL
+        # A decoded body is many times its bytes. So a large one needs a permit to be decoded, and
+        # there are only as many permits as keep the executor busy.
+        self._permits = threading.Semaphore(_most_decoded(api) if api else 0)
+        self._permit_holders: set[HttpRequest] = set()  # each use is one step under the GIL
         self._warnings = RateLimit(3 if api else 0, _WARNING_SECONDS)
         self._outage_lines = RateLimit(10, 1.0)
 
@@ -102,7 +102,7 @@ class Dispatcher:
         """Decide on a request by its headers. Return whether its body is wanted."""
         route = request.route = request.route or self.routes.find(request)
         try:
-            (access or self._access).check(request, self._spec)
+            self.check_access(request, access)
             if route.kind != "call" and self._answer_at_once(request):
                 return False
             if request.length > self.limits.max_body_size:
@@ -161,7 +161,7 @@ class Dispatcher:
                 quick.append(request)
             else:
                 request.resize = self.admission.resize
-                self._decoders.start(self._submit_when_room, request)
+                self._decoders.start(self._submit_with_permit, request)
         self._submit(quick)
 
     def release(self, request: HttpRequest) -> None:
@@ -252,42 +252,41 @@ class Dispatcher:
     def _fail_or_retry(self, request: HttpRequest, error: BaseException) -> None:
         """Answer with the error. A call that only has to wait starts again on another thread."""
         if isinstance(error, WouldBlock):
-            self._leave_room(request)
+            self._return_permit(request)
             request.may_block = True
             self.pool.start(self._submit, [request])
         else:  # an error's reply may hold an example, which takes a run of the model to make
             self.pool.start(request.settle, error)
 
-    def _submit_when_room(self, request: HttpRequest) -> None:
+    def _submit_with_permit(self, request: HttpRequest) -> None:
         if request.is_gone:
             return
-        self._room.acquire()
-        self._in_room.add(request)
+        self._permits.acquire()
+        self._permit_holders.add(request)
         if request.is_gone:
-            self._leave_room(request)
+            self._return_permit(request)
             return
         now = monotonic()
         request.timings.queue, request.since = now - request.since, now
         self._submit([request])
 
-    def _leave_room(self, request: HttpRequest) -> None:
+    def _return_permit(self, request: HttpRequest) -> None:
         try:
-            self._in_room.remove(request)
+            self._permit_holders.remove(request)
         except KeyError:
             return
-        self._room.release()
+        self._permits.release()
 
     def _done(self, request: HttpRequest, outcome: Result | BaseException) -> None:
         """Make the reply for an admitted request's outcome. Any thread may call this."""
-        if self._in_room:
-            self._leave_room(request)
+        if self._permit_holders:
+            self._return_permit(request)
         if type(outcome) is Result:
             reply, version, request.tracked = outcome.value, outcome.version, outcome.tracked
             if version is not None and version.isascii() and version.isprintable():
                 reply.headers.append(("X-Model-Version", version))
             if reply.rest is None:
-                request.reply = reply
-                request.respond(request)
+                self._respond(request, reply)
             else:
                 self.pool.start(self._start_stream, request, reply)
         elif outcome is request.failure:
@@ -308,8 +307,7 @@ class Dispatcher:
             except Exception as second:  # it may quote user code's error, whose __str__ may fail
                 error = second
         log_request(logger, logging.ERROR, request.id, "the request failed", exc_info=error)
-        fault = ServerFault("internal server error; the server's log has the cause")
-        return self.encode_error(fault, request)
+        return self.encode_error(InternalError(), request)
 
     def _start_stream(self, request: HttpRequest, reply: Reply) -> None:
         """Wait for a stream's first chunk, so that one which fails at once gets its status."""

@@ -6,17 +6,16 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.core.context import RequestContext
+from cortex.core.context import UNSET, RequestContext
 from cortex.lib.call import Timings
 from cortex.lib.errors import HTTPError
 
 JSON = "application/json"
+ENVIRON_KEY = "cortex.request"  # under which a WSGI environ holds its `HttpRequest`
 
 # A call goes to the predictor, and a query does not. The last three need no key, take no place in
 # the queue, and are answered while the server starts.
 Kind = Literal["call", "query", "admin", "probe", "metrics", "page"]
-
-_UNSET: Any = None  # for a field that is filled in before anything reads it
 
 
 class Reply(Struct):
@@ -66,13 +65,13 @@ class HttpRequest(RequestContext):
     length: int  # of the body, if that is declared
     arrived: float  # on the clock of time.monotonic
     # The dispatcher calls it once, from any thread, when `reply` has been set.
-    respond: Callable[["HttpRequest"], object] = _UNSET
+    respond: Callable[["HttpRequest"], object] = UNSET
     data: bytes = b""  # the body, once it is whole
     is_whole: bool = False  # set before `admit`, it spares the request being counted as an upload
     call: Any = None  # if it has come by gRPC
 
     # The dispatcher sets these.
-    route: Route = _UNSET
+    route: Route = UNSET
     is_local: bool = False  # it came to a loopback address, and not by a proxy's allowed name
     is_admitted: bool = False
     is_dispatched: bool = False
@@ -82,7 +81,7 @@ class HttpRequest(RequestContext):
     on_release: Callable[[], None] | None = None
     shows_timings: bool = False  # it has asked for debug, even if the log has no room for that
     span: Any = None
-    reply: Reply = _UNSET
+    reply: Reply = UNSET
     tracked: Sequence[object] = ()
     stream: "Generator[bytes] | None" = None  # to be sent in place of the reply's body, and closed
 

@@ -81,7 +81,7 @@ class Routes:
 
     def find(self, request: HttpRequest) -> Route:
         """Return a request's route. One that matches nothing gets a route that says so."""
-        path, method = request.path.rstrip("/") or "/", request.method
+        path, method = request.trimmed_path(), request.method
         if self._takes_requests and (later := self._later(request, path)):
             return later
         if (methods := self._own.get(path)) is not None:

@@ -36,7 +36,7 @@ def many_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
 
 
-def test_probes_and_refusals_wait_for_no_slot(obliging, serve, many_files, statsd):
+def test_probes_and_refusals_wait_for_no_thread(obliging, serve, many_files, statsd):
     project = obliging("limits: {max_queue: 20, read_timeout: 1h}")
     few_files = ["sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh", *Server.COMMAND]
     server = serve(project, "--threads", 2, command=few_files)

@@ -88,7 +88,7 @@ def test_forms_and_failures(streaming):
     server.until('cortex_requests_total{code="500"}', 4)
 
 
-def test_chunks_go_as_they_come_and_the_stream_keeps_its_slot_through_a_stop(streaming):
+def test_chunks_go_as_they_come_and_the_stream_keeps_its_thread_through_a_stop(streaming):
     server, gate = streaming()
     reply = begun(server.send(["first", "wait", "last"]))
     assert reply.readline() == b'"first"\n'
@@ -213,7 +213,7 @@ ASYNC = """
 """
 
 
-def test_async_calls_share_one_loop_and_are_bounded_by_the_slots(project, serve):
+def test_async_calls_share_one_loop_and_are_bounded_by_the_threads(project, serve):
     spec = "predictor: {path: predictor.py, model: m.onnx, threads_per_process: 3}"
     server = serve(project(spec, ASYNC, {"m.onnx": models.times(2)}))
     assert [server.post(json=x).status_code for x in ("exit", "refuse")] == [500, 422]

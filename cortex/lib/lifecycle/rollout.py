@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic, perf_counter, sleep
 from typing import Any
 
-from cortex.lib.context import CURRENT, ModelContext
+from cortex.lib.context import ModelContext
 from cortex.lib.errors import HTTPError, StartError, Unavailable
 from cortex.lib.lifecycle.agreement import compare
 from cortex.lib.lifecycle.protocol import Steward
@@ -160,12 +160,11 @@ class Shadow:
     ) -> tuple[dict[str, Any] | None, float | None]:
         """Its outputs by name and its seconds, or neither."""
         context = ModelContext(is_live=False)
-        token = CURRENT.set(context)
         try:
-            model = self._shelf.take(edition, context).model
+            model = context.run(self._shelf.take, edition, context).model
             try:
                 feed, started = model.binder.bind(dict(inputs)).values, perf_counter()
-                outputs = model.run(feed)
+                outputs = context.run(model.run, feed)
             except Unavailable:
                 raise
             except Exception:
@@ -173,7 +172,6 @@ class Shadow:
             seconds, names = perf_counter() - started, (x.name for x in model.signature.outputs)
             return dict(zip(names, outputs, strict=True)), seconds
         finally:
-            CURRENT.reset(token)
             context.end()
 
 

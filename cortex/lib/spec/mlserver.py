@@ -32,7 +32,7 @@ SETTINGS, MODEL_SETTINGS = "settings.json", "model-settings.json"
 IMPLEMENTATION = "MLSERVER_MODEL_IMPLEMENTATION"
 MAX_DEPTH, MAX_ENTRIES, MAX_MODELS = 16, 100_000, 1000
 # An async model overlaps its calls, and each holds a thread while it waits.
-SLOTS = 64
+_LEAST_THREADS = 64
 
 _PREFIX = "MLSERVER_"
 _HTTP_PORT, _GRPC_PORT, _METRICS_PORT = 8080, 8081, 8082
@@ -102,7 +102,7 @@ def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> Ap
     given = replace(
         given,
         processes_per_replica=given.processes_per_replica or settings.parallel_workers or 1,
-        threads_per_process=given.threads_per_process or _slots(spec, target, variables),
+        threads_per_process=given.threads_per_process or _threads(spec, target, variables),
     )
     filled = replace(entry, predictor=given, limits=limits)
     selection = Selection(Document(str(target), {}), filled, (), spec.dialect, None, ())
@@ -240,14 +240,14 @@ def _settings(folder: Path, variables: Mapping[str, str]) -> tuple[_Settings, li
     return settings, ignored
 
 
-def _slots(spec: ApiSpec, target: Path, variables: Mapping[str, str]) -> int:
+def _threads(spec: ApiSpec, target: Path, variables: Mapping[str, str]) -> int:
     """Enough for one batch to fill while another runs."""
     sizes = [str(keys.get("max_batch_size")) for _, keys in _readable(target)]
     sizes.append(variables.get("MLSERVER_MODEL_MAX_BATCH_SIZE", ""))
     if spec.batching and not spec.batching.is_auto:
         sizes = [str(spec.batching.max_batch_size)]
     largest = max((int(x) for x in sizes if x.isdecimal() and len(x) < 20), default=0)
-    return min(max(SLOTS, 2 * largest), MAX_THREADS)
+    return min(max(_LEAST_THREADS, 2 * largest), MAX_THREADS)
 
 
 def _listeners(settings: _Settings, message_size: int) -> Listeners:

@@ -19,12 +19,11 @@ from cortex.serve.dispatch import Dispatcher
 from cortex.serve.embedded.loopback import is_on_loopback
 from cortex.serve.engines.blocking import serve_and_wait
 from cortex.serve.protocols.http import body_too_large, headers_of_environ, request_id
-from cortex.serve.request import HttpRequest, Route
+from cortex.serve.request import ENVIRON_KEY, HttpRequest, Route
 from cortex.serve.tracing import start_tracing
 from cortex.serve.vitals import vitals
 from cortex.serve.workers.board import MODELS_AWAY
 
-_REQUEST = "cortex.request"  # in the environ
 _ADDED_ROUTE = Route("", "", "query", has_cors=False)
 _FLUSH_SECONDS = 3.0
 _FORKED = (
@@ -65,7 +64,7 @@ class WsgiHost:
             self._recorder.close(_FLUSH_SECONDS)
 
     def _serve(self, environ: Environ) -> HttpRequest:
-        request = environ[_REQUEST] = _request_of(environ)
+        request = environ[ENVIRON_KEY] = _request_of(environ)
         if os.getpid() != self._pid:  # the predictor's threads have not come along
             self._dispatcher.refuse(request, ServerFault(_FORKED))
         else:
@@ -87,7 +86,7 @@ class WsgiHost:
 
     def _release(self, error: BaseException | None) -> None:
         """Free a request's place, in case a user's hook has failed before ours could run."""
-        request = flask.request.environ.pop(_REQUEST, None)
+        request = flask.request.environ.pop(ENVIRON_KEY, None)
         if request is not None and request.stream is None:
             self._dispatcher.release(request)
 

@@ -176,7 +176,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         except HTTPError as error:
             self._fail(error)
         if reader.unread or self._has_ended or self._is_leaving or self._is_paused:
-            self._regulate()
+            self._pause_or_leave()
 
     def prepare_reply(self, is_last: bool) -> None:
         """Make the bytes of the request's reply. With `is_last`, the connection closes after it."""
@@ -223,7 +223,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             elif self._is_leaving and waited > _LEAVING_SECONDS:
                 self._fail(Unavailable("the worker is stopping; try again"))
         elif stage is READING and self._is_leaving:
-            self._regulate()
+            self._pause_or_leave()
         elif stage is READING and waited > self._server.engine.idle_timeout and self.is_idle():
             self._close()
 
@@ -231,7 +231,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         """Pass the connection to another process if it is idle, or else close it after a reply."""
         self._is_leaving = True
         if self._transport is not None:
-            self._regulate()
+            self._pause_or_leave()
 
     def evict(self, error: HTTPError) -> None:
         """Close the connection to make room. A request that is arriving gets the error first."""
@@ -315,7 +315,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         else:
             self._dispatcher.refuse(self._begin(UNREADABLE_HEAD), error)
 
-    def _regulate(self) -> None:
+    def _pause_or_leave(self) -> None:
         """Act on the caller's end or an order to leave, and read only so far ahead."""
         stage = self._stage
         if stage is CLOSING and not self._has_ended:

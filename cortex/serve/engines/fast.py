@@ -8,11 +8,12 @@ from urllib.parse import unquote, urlsplit
 import httptools
 import uvloop
 
-from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.errors import InputError
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
 from cortex.serve.engines.framing import RequestHead
 from cortex.serve.engines.replies import format_head, write_whole
+from cortex.serve.protocols.http import unknown_transfer_encoding
 from cortex.serve.request import HttpRequest, Reply
 
 _SERVER = "cortex"
@@ -70,7 +71,7 @@ def _parse_head(data: bytes) -> RequestHead:
     headers, is_old = fields.headers, parser.get_http_version() != "1.1"
     coding, connection = headers.get("transfer-encoding"), headers.get("connection", "").lower()
     if coding is not None and coding.lower() != "chunked":
-        raise HTTPError(501, "not implemented: the only Transfer-Encoding is chunked")
+        raise unknown_transfer_encoding()
     keeps_alive = "keep-alive" in connection if is_old else "close" not in connection
     method = parser.get_method().decode()
     return RequestHead(method, path, query, headers, length, bool(coding), is_old, keeps_alive)

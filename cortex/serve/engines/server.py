@@ -30,7 +30,7 @@ _TICK_SECONDS = 0.1
 _SPARE_FILES = 256  # for models, logs and user code
 _CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
 _ACCEPTS_PER_TURN = 64
-_CROWD = 24  # connections in one turn
+_LONG_TURN = 24  # connections; after so many, a turn stops to accept new ones
 _PROBE = re.compile(rb"GET /(healthz|readyz) HTTP/1\.[01]\r\n([^\r]+\r\n)*\r\n")
 _PROBE_BYTES = 1024
 # While the queue is deep, a wake-up for each request would take more from the predictor than the
@@ -140,7 +140,7 @@ class HttpServer:
         if not self._readable:
             self.loop.call_soon(self._read_requests)
         self._readable.append(connection)
-        if len(self._readable) % _CROWD == 0:
+        if len(self._readable) % _LONG_TURN == 0:
             self._accept_from_port()
 
     def respond(self, connection: HttpConnection, _: HttpRequest) -> None:
@@ -191,9 +191,9 @@ class HttpServer:
         now = monotonic()
         for count, connection in enumerate(answered, 1):
             connection.send_reply(now)
-            if count % _CROWD == 0:
+            if count % _LONG_TURN == 0:
                 self._accept_from_port()
-        if len(answered) < _CROWD and now > self._next_rest and self.dispatcher.is_backed_up():
+        if len(answered) < _LONG_TURN and now > self._next_rest and self.dispatcher.is_backed_up():
             time.sleep(_REST_SECONDS)
             self._next_rest = monotonic() + _AWAKE_SECONDS
 

@@ -12,17 +12,15 @@ from waitress.parser import HTTPRequestParser, ParsingError, TransferEncodingNot
 from waitress.proxy_headers import proxy_headers_middleware
 from waitress.task import WSGITask
 
-from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.errors import InputError
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
 from cortex.serve.engines.framing import RequestHead
 from cortex.serve.engines.replies import JOINED_BYTES, http_date, write_whole
 from cortex.serve.engines.waitress_options import waitress_options
-from cortex.serve.protocols.http import headers_of_environ
-from cortex.serve.request import HttpRequest
-
-REQUEST = "cortex.request"  # in the environ: the request, with its reply
+from cortex.serve.protocols.http import headers_of_environ, unknown_transfer_encoding
+from cortex.serve.request import ENVIRON_KEY, HttpRequest
 
 # Waitress drops these, as WSGI would confuse "_" with "-".
 _UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")
@@ -74,7 +72,7 @@ class WaitressEngine(Engine):
         joins = reply.rest is None and len(reply.body) <= JOINED_BYTES
         channel: Any = _Channel(self, request.client, write, joins)
         task = WSGITask(channel, head.parser)
-        task.get_environment()[REQUEST] = request
+        task.get_environment()[ENVIRON_KEY] = request
         if reply.content_type is not None:  # Waitress would format the date anew each time
             task.response_headers = [("Date", http_date())]
         if closes:
@@ -95,7 +93,7 @@ class WaitressEngine(Engine):
         except ValueError:
             raise InputError("bad request: the URL or Content-Length cannot be read") from None
         except TransferEncodingNotImplemented:
-            raise HTTPError(501, "not implemented: the only Transfer-Encoding is chunked") from None
+            raise unknown_transfer_encoding() from None
         parser.body_rcv = None  # the connection reads the body, and the app needs none
         path, prefix = "/" + parser.path.lstrip("/"), self.adj.url_prefix
         if prefix and f"{path}/".startswith(f"{prefix}/"):

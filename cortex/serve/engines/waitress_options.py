@@ -5,9 +5,7 @@ from typing import Any
 
 from waitress.adjustments import Adjustments
 
-from cortex.lib.errors import (
-    SpecError,
-)
+from cortex.lib.errors import SpecError
 from cortex.lib.spec.api_spec import ApiSpec
 
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
@@ -21,7 +19,6 @@ def waitress_options(spec: ApiSpec) -> Any:
         "connection_limit": limits.max_connections,
         "max_request_header_size": limits.max_header_size,
         "max_request_body_size": limits.max_body_size + 1,
-        "inbuf_overflow": limits.max_body_size + 1,  # admission bounds the memory
         "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
     }
     configured = configured_options(spec.predictor.config)

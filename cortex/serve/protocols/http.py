@@ -130,6 +130,11 @@ def headers_too_large(limit: int) -> HTTPError:
     return HTTPError(431, f"the headers are over {limit} bytes (limits.max_header_size)")
 
 
+def unknown_transfer_encoding() -> HTTPError:
+    """Return the error for a body that is sent in any encoding but chunks."""
+    return HTTPError(501, "not implemented: the only Transfer-Encoding is chunked")
+
+
 def headers_of_environ(environ: Mapping[str, Any]) -> dict[str, str]:
     """Return the headers in a WSGI environ, by their names in lower case."""
     return {

@@ -13,8 +13,9 @@ _TAKING, _TROUBLE, _CONNECTIONS, _TOOK_AT, _STALLED, _HUNG_AT = range(6)
 _WIDTH = 6
 _CELL = 8
 
-MODELS_AWAY, SLOTS_STUCK = "TF Serving is away", "every slot is held by a call that has timed out"
-_TROUBLES = (None, MODELS_AWAY, SLOTS_STUCK)
+MODELS_AWAY = "TF Serving is away"
+THREADS_STUCK = "every thread is held by a call that has timed out"
+_TROUBLES = (None, MODELS_AWAY, THREADS_STUCK)
 
 # How long a connection waits for the worker whose turn it is.
 _PATIENCE_SECONDS = 0.02

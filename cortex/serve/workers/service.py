@@ -25,13 +25,14 @@ from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine
 from cortex.serve.engines.server import HttpServer
-from cortex.serve.engines.waitress import REQUEST, WaitressEngine
+from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.probes import InFlight
+from cortex.serve.request import ENVIRON_KEY
 from cortex.serve.tracing import Tracing
 from cortex.serve.vitals import vitals
-from cortex.serve.workers.board import MODELS_AWAY, SLOTS_STUCK
+from cortex.serve.workers.board import MODELS_AWAY, THREADS_STUCK
 from cortex.serve.workers.duty import Duty
 from cortex.serve.workers.fixed_settings import fixed_settings
 from cortex.serve.workers.link import Drained, Loaded, Retire
@@ -169,7 +170,7 @@ class Service:
     def _report_health(self, now: float, beginnings: list[float]) -> None:
         limits, before = self._limits, self._trouble
         overdue = sum(now > began + (limits.timeout or math.inf) for began in beginnings)
-        self._trouble = SLOTS_STUCK if overdue >= self._executor.threads else None
+        self._trouble = THREADS_STUCK if overdue >= self._executor.threads else None
         if not self._api.ready:
             self._trouble = MODELS_AWAY
         hung_at = min(beginnings, default=now) + (limits.hang_timeout or math.inf)
@@ -244,5 +245,5 @@ def _engine(name: str, api: Api, dispatcher: Dispatcher, port: Port) -> Engine:
         return FastEngine(dispatcher)
     from cortex.serve.app import create_app
 
-    app = create_app(dispatcher, itemgetter(REQUEST))
+    app = create_app(dispatcher, itemgetter(ENVIRON_KEY))
     return WaitressEngine(api.spec, dispatcher, app, port.number())

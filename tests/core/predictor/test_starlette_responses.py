@@ -88,7 +88,7 @@ def test_stream_arrives_as_it_is_made_and_outlasts_a_stop(folder, serve, tmp_pat
     server = serve(folder, "--requests-dir", tmp_path / "requests")
     chunks = server.post(json=["gated"], stream=True).iter_content(None)
     assert next(chunks) == b"first"
-    assert server.post(json=["empty"]).status_code == 204  # the slot is free
+    assert server.post(json=["empty"]).status_code == 204  # the thread is free
     assert len(os.listdir(tmp_path / "requests")) == 1
     server.popen.terminate()
     server.expect("stopping")

@@ -118,7 +118,7 @@ def test_our_keys_and_variables_beat_mlservers(read):
 
 
 @pytest.mark.parametrize(("size", "threads"), [(10, 64), (100, 200), (10**6, 1024), ("many", 64)])
-def test_slots_let_two_batches_fill(read, size, threads):
+def test_threads_let_two_batches_fill(read, size, threads):
     files = {"model-settings.json": json.dumps({"max_batch_size": size})}
     assert read(files).predictor.threads == threads
 

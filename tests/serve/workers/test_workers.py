@@ -138,7 +138,7 @@ def test_worker_that_dies_as_it_loads_fails_the_start(project, refused):
     assert "was ended by signal 9" in refused(folder)
 
 
-def test_timeout_keeps_the_slot_and_hang_timeout_replaces_the_worker(obliging, serve):
+def test_timeout_keeps_the_thread_and_hang_timeout_replaces_the_worker(obliging, serve):
     server = serve(obliging("limits: {timeout: 300ms, hang_timeout: 3s}"))
     stuck = server.send({"wait": 1})
     assert reply_on(stuck).status == 504
@@ -151,11 +151,11 @@ def test_timeout_keeps_the_slot_and_hang_timeout_replaces_the_worker(obliging, s
 
 
 @pytest.mark.usefixtures("engine")
-def test_worker_whose_slots_are_stuck_is_passed_over_and_not_ready(obliging, serve):
+def test_worker_whose_threads_are_stuck_is_passed_over_and_not_ready(obliging, serve):
     project = obliging("limits: {timeout: 1s}")
     server = serve(project, "--workers", 2)
     assert server.post(json={"wait": 1}).status_code == 504
-    server.expect("not ready: every slot is held")
+    server.expect("not ready: every thread is held")
     assert len({server.predict({})["pid"] for _ in range(6)}) == 1
     assert server.post(json={"wait": 2}).status_code == 504
     server.until("cortex_ready", 0)
