@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import socket
 import sys
@@ -78,6 +79,18 @@ class Server(Process):
 
     def until(self, series, value):
         eventually(lambda: self.metrics().get(series) == value)
+
+    def until_worker_ends(self, pid):
+        """A replaced worker may answer on its idle connections until it has passed them on."""
+
+        def has_ended():
+            self.status("/healthz")
+            try:
+                os.kill(pid, 0)
+            except ProcessLookupError:
+                return True
+
+        eventually(has_ended)
 
     def model(self, name=None):
         """What `GET /models` says of it."""

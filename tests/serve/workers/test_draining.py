@@ -90,14 +90,15 @@ def test_sighup_fails_no_request(obliging, serve, engine):
         connection.request("POST", "/predict", "{}")
         response = connection.getresponse()
         assert response.status == 200
-        return json.load(response)["mark"]
+        return json.load(response)
 
     def keep_asking(connection):
         while not done.is_set():
             ask(connection)
 
     connections = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(7)]
-    assert set(map(ask, connections)) == {"first"}
+    before = list(map(ask, connections))
+    assert {each["mark"] for each in before} == {"first"}
     project.edit('"first"', '"the second"')
     with ThreadPoolExecutor() as pool:
         callers = [pool.submit(keep_asking, connection) for connection in connections[:3]]
@@ -107,7 +108,9 @@ def test_sighup_fails_no_request(obliging, serve, engine):
         finally:
             done.set()
     assert [caller.result() for caller in callers] == [None] * 3
-    assert set(map(ask, connections)) == {"the second"}
+    for pid in {each["pid"] for each in before}:
+        server.until_worker_ends(pid)
+    assert {ask(each)["mark"] for each in connections} == {"the second"}
     server.expect(
         r"(?s)worker (\d): loaded[^\n]*\n[^\n]*new worker \1 is.*worker (?!\1)\d: compute"
     )

@@ -276,6 +276,7 @@ def test_worker_is_recycled(obliging, serve, limit, order, reason):
     first = pid_on(connection := server.send(order))
     successor = int(server.expect(NEW_WORKER + f"; the last .* limits.max_worker_{reason}")[1])
     assert server.metrics()[f'cortex_worker_replacements_total{{reason="{reason}"}}'] == 1
+    server.until_worker_ends(first)
     assert ask_again(connection) == successor != first
 
 
