@@ -120,6 +120,8 @@ class HttpConnection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(0)  # so it tells of every byte that has to wait
+        if self._is_leaving:  # it was told to while it had no transport
+            self._server.read_soon(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         space = self._reader.free_space() if self._stage is UPLOADING else None

@@ -80,8 +80,10 @@ class Supervisor:
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._errands = Errands(Switchboard(self._reconfigure))
         self._census = Census(spec, board, self._own_metrics)
-        self._roster = Roster(launcher, board, self._census, self._errands, self._heard)
         self._stand_in = StandIn(spec, access, port, board, self._census.text)
+        self._roster = Roster(
+            launcher, board, self._census, self._errands, self._heard, self._stand_in.wake
+        )
         self.metrics = self._census.text
         self._seats = [Seat() for _ in range(spec.predictor.workers)]
         # Each reload asks for a new generation, which is proven when a worker of it has loaded.
@@ -149,10 +151,10 @@ class Supervisor:
                     logger.error("worker %d has hung; replacing it", worker.seat)
                     self._census.replacements["hang"] += 1
                 worker.has_hung = True
-                self._dismiss(worker, now + self._grace)
+                self._roster.dismiss(worker, now + self._grace)
         for worker in roster.having(State.LOADING):
             if worker.row.is_hung(now):
-                self._dismiss(worker, now)
+                self._roster.dismiss(worker, now)
                 problem = (
                     "loading is stuck in native code; if it is slow, raise limits.load_timeout"
                 )
@@ -160,7 +162,7 @@ class Supervisor:
         if now >= self._drain_at:
             self._drain_at = math.inf
             for worker in roster.workers:
-                self._dismiss(worker, self._stop_by)
+                self._roster.dismiss(worker, self._stop_by)
         roster.kill_overdue(now)
         if self._office and now > self._stop_by - min(_HAND_BACK_SECONDS, self._grace / 4):
             self._office.staff.abandon()
@@ -185,10 +187,6 @@ class Supervisor:
         except OSError as error:
             problem = StartError(f"no process could be started: {error}")
             self._did_not_load(seat, self._wanted, problem)
-
-    def _dismiss(self, worker: Worker, deadline: float) -> None:
-        self._roster.dismiss(worker, deadline)
-        self._stand_in.wake()
 
     # Signals.
 
@@ -215,7 +213,7 @@ class Supervisor:
         self._drain_at = monotonic() + delay
         self._stop_by = monotonic() + self._grace - min(_EXIT_SECONDS, (self._grace - delay) / 4)
         for worker in self._roster.having(State.LOADING, State.LOADED):
-            self._dismiss(worker, self._stop_by)
+            self._roster.dismiss(worker, self._stop_by)
         if self._has_served:
             taking = f"taking requests for {delay:g} s more, then " if delay else ""
             logger.info("stopping: %sfinishing the requests that have begun", taking)
@@ -234,7 +232,7 @@ class Supervisor:
         if self._office:
             self._office.staff.reload()
         for worker in self._roster.having(State.LOADING, State.LOADED):
-            self._dismiss(worker, math.inf)
+            self._roster.dismiss(worker, math.inf)
 
     def _reconfigure(self, model_list: bytes) -> Future[None]:
         """From any thread: a reload, with these models."""
@@ -272,7 +270,7 @@ class Supervisor:
                 self._loaded(worker, message)
             case Failed(problem) if worker.state is State.LOADING:
                 worker.state = State.LOADED  # it is ending already, and needs no signal
-                self._dismiss(worker, monotonic() + _FAILED_SECONDS)
+                self._roster.dismiss(worker, monotonic() + _FAILED_SECONDS)
                 self._did_not_load(worker.seat, worker.generation, problem)
             case Retire(reason):
                 worker.retiring = reason
@@ -290,7 +288,6 @@ class Supervisor:
             self._take_seat(worker)
         else:
             self._open_if_loaded()
-        self._stand_in.wake()
 
     def _name_unapplied(self, settings: dict[str, object]) -> None:
         """Log each changed setting that a reload cannot apply."""
@@ -303,7 +300,6 @@ class Supervisor:
         if problem is None:
             self._office.loads -= 1
             self._open_if_loaded()
-            self._stand_in.wake()
         elif not self._board.is_stopping():
             self._failure = StartError(problem)
             self._stop(0)
@@ -330,7 +326,7 @@ class Supervisor:
         for old in before:
             self._census.replacements[old.retiring or "reload"] += 1
             self._seats[worker.seat] = Seat()
-            self._dismiss(old, math.inf)  # nothing presses, so its requests may take their time
+            self._roster.dismiss(old, math.inf)  # its requests may take their time
         if not before:
             self._roster.even_out()
         cause = next((f"; the last {_CAUSES[x.retiring]}" for x in before if x.retiring), "")
@@ -343,7 +339,6 @@ class Supervisor:
     def _ended(self, worker: Worker, how: str) -> None:
         self._probes.forget(worker.pid)
         self._is_untidy = True
-        self._stand_in.wake()
         if worker.state is State.SERVING:
             logger.error("worker %d (pid %d) %s", worker.seat, worker.pid, how)
             self._census.replacements["crash"] += 1
@@ -393,4 +388,4 @@ class Supervisor:
         for seat in self._seats if index is None else [self._seats[index]]:
             seat.not_before = math.inf
         for worker in self._roster.having(State.LOADING, State.LOADED):
-            self._dismiss(worker, math.inf)
+            self._roster.dismiss(worker, math.inf)

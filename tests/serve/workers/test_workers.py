@@ -87,8 +87,8 @@ def test_port_answers_while_the_model_loads(obliging, launch):
     server.status("/healthz")  # so the supervisor has accepted that connection
     project.open_gate()
     server.ready()
+    assert ask_again(early) != server.popen.pid  # with no new connection to wake the supervisor
     assert server.status("/readyz") == 200
-    assert ask_again(early) != server.popen.pid
 
 
 def test_failed_start_is_reported_once(obliging, refused):
