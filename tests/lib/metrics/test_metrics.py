@@ -92,7 +92,7 @@ def test_classes_are_capped_and_kept_in_storage(tracked, statsd, bucket):
         server.predict(value)
     assert server.stop() == 0
     classes = [line.partition(",Class:")[2] for line in statsd.expect("Prediction", 4)]
-    assert classes == ["setosa", "b__", "_other", "setosa"]
+    assert sorted(classes) == ["_other", "b__", "setosa", "setosa"]  # a flush groups equal lines
     assert bucket.objects("meta/") == {"meta/classes/c2V0b3Nh": b'""', "meta/classes/Yj8-": b'""'}
 
 
