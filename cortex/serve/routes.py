@@ -131,10 +131,8 @@ def _prediction_methods(spec: ApiSpec, path: str) -> dict[str, Route]:
 
 @lru_cache(maxsize=1024)
 def _find(method: str, path: str, is_realtime: bool, has_console: bool) -> Route | None:
-    protocols, console = (
-        _PROTOCOL_PATHS if is_realtime else (),
-        _CONSOLE_PATHS if has_console else (),
-    )
+    protocols = _PROTOCOL_PATHS if is_realtime else ()
+    console = _CONSOLE_PATHS if has_console else ()
     for each in (*protocols, *_PATHS, *console):
         if match := _expression(each.pattern).fullmatch(path):
             route = each.route

@@ -81,10 +81,10 @@ class Server(Process):
         eventually(lambda: self.metrics().get(series) == value)
 
     def until_worker_ends(self, pid):
-        """A replaced worker may answer on its idle connections until it has passed them on."""
+        """Wait until a replaced worker has exited, and so has passed on its idle connections."""
 
         def has_ended():
-            self.status("/healthz")
+            self.status("/healthz")  # a round trip, so that this loop does not spin
             try:
                 os.kill(pid, 0)
             except ProcessLookupError:

@@ -53,9 +53,8 @@ class Statsd:
             self._lines += [
                 f"{start}1{end}" * count for start, end in self._statuses[status // 100]
             ]
-        numbers = ("%.3f " * len(seconds) % tuple([each * 1000 for each in seconds])).split()
-        for start, end in self._latency if numbers else ():
-            self._lines.append(start + (end + start).join(numbers) + end)
+        for start, end in self._latency:
+            self._lines += [f"{start}{each * 1000:.3f}{end}" for each in seconds]
 
     def predicted_class(self, name: str, rows: int, requests: int) -> None:
         """Add a line for each of so many requests, in which so many rows got the class."""

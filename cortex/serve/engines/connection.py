@@ -110,7 +110,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._closes = False  # after that reply
         self._unsent = 0  # bytes of the reply that were left at the last look
         self._on_sent: Callable[[], object] | None = None
-        self._is_paused = self._is_backed_up = False  # reading, and writing
+        self._is_reading_paused = self._is_writing_paused = False
         self._is_leaving = False  # it is to leave this process as soon as nothing is lost by that
         self._has_ended = False  # the caller sends no more
         self._is_lost = False
@@ -154,10 +154,10 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.resume_writing()
 
     def pause_writing(self) -> None:
-        self._is_backed_up, self.since = True, monotonic()
+        self._is_writing_paused, self.since = True, monotonic()
 
     def resume_writing(self) -> None:
-        self._is_backed_up, self.since = False, monotonic()
+        self._is_writing_paused, self.since = False, monotonic()
         if (on_sent := self._on_sent) is not None:
             self._on_sent = None
             self._server.loop.call_soon(on_sent)
@@ -177,7 +177,7 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self._read_body()
         except HTTPError as error:
             self._fail(error)
-        if reader.unread or self._has_ended or self._is_leaving or self._is_paused:
+        if reader.unread or self._has_ended or self._is_leaving or self._is_reading_paused:
             self._pause_or_leave()
 
     def prepare_reply(self, is_last: bool) -> None:
@@ -211,7 +211,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         stage, waited = self._stage, now - self.since
         if self._transport is None:
             return
-        if self._is_backed_up:
+        if self._is_writing_paused:
             if (unsent := self._transport.get_write_buffer_size()) != self._unsent:
                 self._unsent, self.since = unsent, now
             elif waited > self._server.engine.idle_timeout:
@@ -333,8 +333,8 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._pause_reading(is_waiting and self._reader.unread >= _READ_AHEAD)
 
     def _pause_reading(self, pauses: bool) -> None:
-        if pauses != self._is_paused and not self._is_lost:
-            self._is_paused = pauses
+        if pauses != self._is_reading_paused and not self._is_lost:
+            self._is_reading_paused = pauses
             (self._transport.pause_reading if pauses else self._transport.resume_reading)()
 
     def _caller_ended(self) -> None:
@@ -372,7 +372,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         def write() -> None:
             if not self._is_lost:
                 self._transport.write(data)
-            if self._is_backed_up:
+            if self._is_writing_paused:
                 self._on_sent = sent.set
             else:
                 sent.set()
@@ -385,14 +385,14 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _send_output(self) -> None:
         """Write the reply as fast as it is read. In pieces, or the transport would copy it all."""
         output = self._output
-        while output and not (self._is_backed_up or self._is_lost):
+        while output and not (self._is_writing_paused or self._is_lost):
             if len(data := output.pop(0)) > _WRITE_BYTES:
                 output.insert(0, (view := memoryview(data))[_WRITE_BYTES:])
                 data = view[:_WRITE_BYTES]
             self._transport.write(data)
             if output and self._transport.is_closing():  # a write has failed
                 break
-        if self._is_backed_up:
+        if self._is_writing_paused:
             self._on_sent = self._send_output
         else:
             output.clear()
@@ -404,7 +404,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._close(lingers=not has_body or self._reader.unread > 0)
             return
         self._stage = READING if has_body else SKIPPING
-        if self._reader.unread or self._has_ended or self._is_leaving or self._is_paused:
+        if self._reader.unread or self._has_ended or self._is_leaving or self._is_reading_paused:
             self._server.read_soon(self)
 
     def _close(self, *, lingers: bool = False) -> None:

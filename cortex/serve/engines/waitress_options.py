@@ -18,7 +18,6 @@ def waitress_options(spec: ApiSpec) -> Any:
         "ident": "cortex",
         "connection_limit": limits.max_connections,
         "max_request_header_size": limits.max_header_size,
-        "max_request_body_size": limits.max_body_size + 1,
         "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
     }
     configured = configured_options(spec.predictor.config)

@@ -41,9 +41,10 @@ class Worker(Standing, kw_only=True, eq=False):
 
 
 class Roster:
-    """For the main thread. `hear` is called on other threads.
+    """Starts, dismisses and reaps the worker processes. Only the main thread may use it.
 
-    `on_turn_change` is called as soon as a worker starts or stops taking connections.
+    `hear` gets their messages, on other threads. `on_taking_change` is called as soon as a worker
+    starts or stops taking connections.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Roster:
         census: Census,
         errands: Errands,
         hear: Callable[[Worker, Message], None],
-        on_turn_change: Callable[[], None],
+        on_taking_change: Callable[[], None],
     ) -> None:
         self.workers: list[Worker] = []
         self._launcher = launcher
@@ -61,7 +62,7 @@ class Roster:
         self._census = census
         self._errands = errands
         self._hear = hear
-        self._on_turn_change = on_turn_change
+        self._on_taking_change = on_taking_change
 
     def having(self, *states: State) -> list[Worker]:
         return [worker for worker in self.workers if worker.state in states]
@@ -84,9 +85,9 @@ class Roster:
     def begin(self, worker: Worker, refused: int) -> None:
         worker.state, worker.since = State.SERVING, monotonic()
         worker.row.set_taking(True)
-        # Before the worker can say that it is ready, or a caller who has heard that could still
-        # get 503 on a connection that the supervisor holds.
-        self._on_turn_change()
+        # This must come before Begin. Otherwise a caller could hear that the server is ready, and
+        # then get 503 on a connection that the supervisor still holds.
+        self._on_taking_change()
         worker.send(Begin(refused))
 
     def even_out(self) -> None:
@@ -106,7 +107,7 @@ class Roster:
         if worker.state is not State.LEAVING:
             worker.state, worker.since = State.LEAVING, now
         worker.row.set_taking(False)
-        self._on_turn_change()
+        self._on_taking_change()
         self._errands.excuse(worker.pid)
         worker.kill_at = min(worker.kill_at, deadline)
         worker.send(Drain(deadline - min(_RESERVE_SECONDS, (deadline - now) / 2)))
@@ -123,7 +124,7 @@ class Roster:
         for pid, code in reap_all():
             for worker in [each for each in self.workers if each.pid == pid]:
                 worker.row.clear()
-                self._on_turn_change()
+                self._on_taking_change()
                 assert worker.link is not None
                 worker.link.close()
                 worker.link = None

@@ -35,8 +35,8 @@ REQUESTS = st.tuples(
 def written(target, value, pieces, framing):
     head = f"POST {target} HTTP/1.1\r\nX-One: {value}\r\nx-one: z\r\nX_Two:2\r\n".encode("latin-1")
     if framing.startswith("length"):
-        body = b"".join(pieces)
-        return head + b"Content-Length: %d\r\n\r\n" % len(body) + body + b"\r\n" * ("bl" in framing)
+        body, blank = b"".join(pieces), b"\r\n" * ("blank line" in framing)
+        return head + b"Content-Length: %d\r\n\r\n" % len(body) + body + blank
     chunks = b"".join(b"%x;a=b\r\n%s\r\n" % (len(each), each) for each in pieces)
     trailer = b"X-One: late\r\n" * ("trailer" in framing)
     return head + b"Transfer-Encoding: Chunked\r\n\r\n" + chunks + b"0\r\n" + trailer + b"\r\n"
