@@ -19,7 +19,7 @@ from cortex.lib.options import RunOptions
 
 if TYPE_CHECKING:
     from cortex.jobs.state.jobs import Round
-    from cortex.jobs.state.requests import Requests
+    from cortex.jobs.state.requests import RequestStore
     from cortex.jobs.work.workplace import Workplace
 
 _ASYNC = "async"
@@ -50,8 +50,8 @@ def submit(target: str | None, inputs: list[str], **flags: Any) -> None:
     """
     from cortex.jobs.attendance import spec_of
     from cortex.jobs.inputs.listing import named_files
-    from cortex.jobs.state.records import Start
-    from cortex.jobs.submission import Submission
+    from cortex.jobs.service import Submission
+    from cortex.jobs.state.records import RoundStart
     from cortex.jobs.work.workplace import workplace
     from cortex.serve.queued import TRANSLATION
 
@@ -59,7 +59,7 @@ def submit(target: str | None, inputs: list[str], **flags: Any) -> None:
     with logged_and_explained(options.json_log):
         place = workplace(spec_of(options), options, TRANSLATION)
         submission = Submission(place.spec, options, place.jobs)
-        start = Start(time.time(), flags["workers"], flags["timeout"])
+        start = RoundStart(time.time(), flags["workers"], flags["timeout"])
         if place.spec.kind == "task":
             if inputs or order.output:
                 raise click.UsageError("a task has no --input or --output; give it --config")
@@ -95,7 +95,7 @@ def status(name: str, target: str | None, **flags: Any) -> None:
 @_about_a_job
 def stop(name: str, target: str | None, **flags: Any) -> None:
     """End a job at once. Its results so far stay, and `retry` goes on from them."""
-    from cortex.jobs import submission
+    from cortex.jobs import service as submission
     from cortex.jobs.attendance import find_job
 
     with logged_and_explained():
@@ -136,8 +136,8 @@ def retry(name: str, target: str | None, **flags: Any) -> None:
     With "async" for JOB, it queues the API's failed async requests again.
     """
     from cortex.jobs.attendance import find_job, spec_of
-    from cortex.jobs.state.records import Start
-    from cortex.jobs.submission import go_on
+    from cortex.jobs.service import resume_job
+    from cortex.jobs.state.records import RoundStart
     from cortex.jobs.work.workplace import workplace
     from cortex.serve.queued import TRANSLATION
 
@@ -155,7 +155,7 @@ def retry(name: str, target: str | None, **flags: Any) -> None:
             raise JobError(f"job {found.id} is of {found.record.api_name}, not {place.spec.name}")
         round = found.latest()
         if not (ending := round.ending()) or ending.outcome != "succeeded":
-            round = go_on(found, Start(time.time(), flags["workers"], flags["timeout"]))
+            round = resume_job(found, RoundStart(time.time(), flags["workers"], flags["timeout"]))
         _see_through(place, round, flags)
 
 
@@ -165,14 +165,14 @@ def _options(target: str | None, flags: dict[str, Any]) -> RunOptions:
     return replace(options, json_log=flags["log_format"] == "json", keeps_stdout=True)
 
 
-def _requests(options: RunOptions) -> "Requests":
+def _requests(options: RunOptions) -> "RequestStore":
     from cortex.jobs.attendance import spec_of
-    from cortex.jobs.state.requests import Requests
+    from cortex.jobs.state.requests import RequestStore
     from cortex.jobs.work.workplace import jobs_of
 
     if not (spec := spec_of(options)).jobs.takes_requests:
         raise JobError(f"{spec.name} takes no async requests")
-    return Requests(jobs_of(spec, options), spec)
+    return RequestStore(jobs_of(spec, options), spec)
 
 
 def _see_through(place: "Workplace", round: "Round", flags: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import click
 from cortex.cli.options import F, stacked
 
 if TYPE_CHECKING:
-    from cortex.jobs.state.records import Order
+    from cortex.jobs.state.records import JobOptions
 
 _TYPES = {
     **dict.fromkeys(("text", "str", "string"), "text"),
@@ -88,12 +88,12 @@ def _choice(*words: str) -> click.Choice:  # type: ignore[type-arg]
     return click.Choice(words, case_sensitive=False)
 
 
-def order_of(flags: dict[str, Any]) -> "Order":
-    from cortex.jobs.state.records import Order, Reading
+def order_of(flags: dict[str, Any]) -> "JobOptions":
+    from cortex.jobs.state.records import JobOptions, ReadOptions
 
-    return Order(
+    return JobOptions(
         config=flags["config"] or {},
-        reading=Reading(
+        reading=ReadOptions(
             format=flags["input_format"],
             has_header=flags["header"],
             has_quotes=not flags["no_quotes"],

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from cortex.jobs.state.jobs import OWNER
+from cortex.jobs.state.jobs import OWNER_FILE
 from cortex.lib.errors import SpecError, StorageError
 from cortex.lib.examples.segments import NAME_ENDING
 from cortex.lib.log import logger
@@ -24,7 +24,7 @@ MAX_IGNORE_BYTES = 1024**2
 
 _NEVER = re.compile(rf"(?s)\..*|__pycache__|.*\.py[co]|.+{NAME_ENDING}")
 # A folder that holds one of these is a job's output, a Python environment or a build context.
-_MARKS = (OWNER, "pyvenv.cfg", "conda-meta", CONTEXT_MARK)
+_MARKS = (OWNER_FILE, "pyvenv.cfg", "conda-meta", CONTEXT_MARK)
 # A private key in PEM, also inside JSON; an AWS secret key; a Hugging Face token.
 _SECRET = re.compile(
     rb"PRIVATE KEY-----(\s|\\[nr]){0,100}[A-Za-z0-9+/]{40}"

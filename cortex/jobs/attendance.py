@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from cortex.jobs.runner.orders import Translation
-from cortex.jobs.state.folder import Folder
-from cortex.jobs.state.jobs import JOB_ID, OWNER, Job, Jobs, Round
-from cortex.jobs.state.records import Owner
+from cortex.jobs.state.folder import StateFolder
+from cortex.jobs.state.jobs import JOB_ID, OWNER_FILE, Job, JobStore, Round
+from cortex.jobs.state.records import OutputOwner
 from cortex.jobs.work.shift import Shift
 from cortex.jobs.work.workplace import Workplace, jobs_of, workplace
 from cortex.lib.children import python_command, reap_all
@@ -39,11 +39,11 @@ def find_job(name: str, options: RunOptions, *, has_target: bool) -> Job:
     stores, state_dir, id = Stores(), options.state_dir, name.strip().lower()
     if JOB_ID.fullmatch(id):
         roots = [str(x.parents[1]) for x in (state_dir / "jobs").glob(f"*/jobs/{id}")]
-    elif owner := Folder(stores, urls.resolve(os.getcwd(), name)).get(OWNER, Owner):
+    elif owner := StateFolder(stores, urls.resolve(os.getcwd(), name)).get(OWNER_FILE, OutputOwner):
         id, roots = owner.job_id, [owner.state]
     else:
         raise JobError(f"{quote(name)} is neither a job's id nor its output folder")
-    if roots and (job := Jobs(stores, roots[0], state_dir).find(id)):
+    if roots and (job := JobStore(stores, roots[0], state_dir).find(id)):
         return job
     try:
         jobs = jobs_of(spec_of(options), options)

@@ -5,9 +5,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from cortex.jobs.state.jobs import Job, Round, part_name
-from cortex.jobs.state.notes import Batch, BatchNote, read_note
-from cortex.jobs.state.records import Pins
-from cortex.jobs.state.requests import Requests
+from cortex.jobs.state.records import BatchHeader, JobBatch, PinnedModels, decode_message
+from cortex.jobs.state.requests import RequestStore
 from cortex.jobs.state.results import errors_in
 from cortex.lib.wording import discreet, one_line
 
@@ -66,7 +65,11 @@ def job_status(round: Round) -> dict[str, Any]:
         }
     if job.record.is_task:
         return status
-    counts, total, pins = round.tally.count(), job.total(), job.folder.get("models.json", Pins)
+    counts, total, pins = (
+        round.tally.count(),
+        job.total(),
+        job.folder.get("models.json", PinnedModels),
+    )
     good = counts.batches - counts.failed_batches
     average = counts.microseconds / good / 1e6 if good else None
     known = total.batches if total else sent.batches
@@ -97,17 +100,17 @@ def public_status(round: Round) -> dict[str, Any]:
     return status
 
 
-def stored_batch(job: Job, index: int) -> Batch | None:
+def stored_batch(job: Job, index: int) -> JobBatch | None:
     if (data := job.batches.read(index)) is None:
         return None
-    note, rows = read_note(data, job.batches.place(index))
-    assert isinstance(note, BatchNote)
-    return Batch(note, rows)
+    note, rows = decode_message(data, job.batches.place(index))
+    assert isinstance(note, BatchHeader)
+    return JobBatch(note, rows)
 
 
 def failures(job: Job) -> Iterator[dict[str, Any]]:
     """Each row that has failed, in order. Raises StorageError."""
-    from cortex.jobs.runner.rows import rows_of  # needs NumPy
+    from cortex.jobs.inputs.rows import rows_of  # needs NumPy
 
     for mark in job.latest().tally.marks():
         if mark.failed and (batch := stored_batch(job, mark.index)):
@@ -116,7 +119,7 @@ def failures(job: Job) -> Iterator[dict[str, Any]]:
                 yield {"row": batch.note.first + at, "error": error, "input": rows.as_given(at)}
 
 
-def failed_requests(requests: Requests) -> Iterator[dict[str, Any]]:
+def failed_requests(requests: RequestStore) -> Iterator[dict[str, Any]]:
     for id, answer, stored in requests.failures():
         body = stored.partition(b"\n")[2]
         yield {"id": id, "error": answer.cause, "input": body.decode(errors="replace")}

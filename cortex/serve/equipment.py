@@ -12,9 +12,9 @@ def equip(api: Api, options: RunOptions, stores: Stores) -> None:
     """Raises StartError."""
     spec = api.spec
     if spec.has_queue:
-        from cortex.jobs.desk import Desk
+        from cortex.jobs.service import JobService
 
-        api.desk = Desk(spec, options, stores)
+        api.desk = JobService(spec, options, stores)
     if spec.capture:
         segments = Segments(spec.capture, spec.name, stores.writable(spec.capture.to))
         api.capture = Capture(spec.capture, segments)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cortex.jobs.state.jobs import Jobs
+from cortex.jobs.state.jobs import JobStore
 from cortex.lib.storage.stores import Stores
 from tests.support import models
 from tests.support.obliging import Obliging
@@ -94,7 +94,7 @@ class Works(Obliging):
 
     def stored(self, id=None):
         """The job as this process reads it; with no `id`, once one is active."""
-        jobs = Jobs(Stores(), f"{self.home}/kept/api", self.folder.parent / "state")
+        jobs = JobStore(Stores(), f"{self.home}/kept/api", self.folder.parent / "state")
         if id is None:
             eventually(jobs.active)
         return jobs.find(id or jobs.active()[0][0])

@@ -39,7 +39,7 @@ _EXPECTED = {
 }
 
 
-class Unfit:
+class BadCell:
     """Stands in for a cell that is not of its column's type."""
 
     def __init__(self, cell: str, kind: CellType | Literal["list"]) -> None:
@@ -77,14 +77,14 @@ def _read(cell: str, kind: CellType, decimal: str) -> object:
     if (word := _word(cell, decimal)) in MISSING or (word == "nan" and kind != "number"):
         return None
     if kind == "boolean":
-        return _BOOLEANS[word] if word in _BOOLEANS else Unfit(cell, kind)
+        return _BOOLEANS[word] if word in _BOOLEANS else BadCell(cell, kind)
     if word in _TRUTHS:
         return int(_TRUTHS[word])
     if kind == "integer":
-        return Unfit(cell, kind) if (whole := _whole(word)) is None else whole
+        return BadCell(cell, kind) if (whole := _whole(word)) is None else whole
     if _NUMBER.fullmatch(word) and (math.isfinite(number := float(word)) or word[-1].isalpha()):
         return number
-    return Unfit(cell, kind)
+    return BadCell(cell, kind)
 
 
 def _whole(word: str) -> int | None:
@@ -97,7 +97,7 @@ def _whole(word: str) -> int | None:
     return None
 
 
-class Evidence:
+class ColumnStats:
     """Counts the kinds of cell in one column, in order to choose the column's type."""
 
     def __init__(self) -> None:

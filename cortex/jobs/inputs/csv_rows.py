@@ -1,23 +1,113 @@
-"""Splits CSV into rows of text, and tells its delimiter, header and decimal mark."""
+"""Judges whether the first row of a CSV file holds the columns' names or a row of data."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from cortex.jobs.inputs.cells import MISSING
 from cortex.jobs.inputs.decimals import decimal_mark
-from cortex.jobs.inputs.files import MAX_ROW_BYTES, Source, lines_of
-from cortex.jobs.inputs.headers import NUMBER, has_stray_numbers, is_proven, unclear_header
-from cortex.jobs.state.notes import Table
-from cortex.jobs.state.records import Reading
+from cortex.jobs.inputs.files import MAX_ROW_BYTES, OpenFile, lines_of
+from cortex.jobs.state.records import ReadOptions, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.wording import listing
+
+NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_DATE = r"([0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{2,4})([T ][0-9]+:.*)?"
+_TYPED = re.compile(rf"{NUMBER.pattern}|{_DATE}|true|false|nan|\[[-+0-9.e,\s\[\]]*\]", re.I)
+_HEADER_SAMPLE_ROWS = 100
+_LONG_COUNT = 4  # so many numbers that count up are no accident
+_NOT_IN_A_NAME = re.compile(r"[.!?]$|[@,]|://|(\s+\S+){3}")
+_USUAL_WORD = re.compile(
+    "(?i:(id|name|text|input|sentence|review|comment|message|title|body|content|description"
+    "|prompt|question|query|document|tweet|label|category|url|path|file|code|email)s?)|[a-z]"
+)
+
+
+def unclear_header(names: Sequence[str]) -> BadInput:
+    """Return the error for a first row that may be names or data."""
+    row = listing(filter(None, names))
+    return BadInput(f"its first row, {row}, may be names or data; say --header or --no-header")
+
+
+def has_stray_numbers(names: Sequence[str]) -> bool:
+    """Tell whether names hold numbers that do not count up from 0, or after a word as years do."""
+    names = list(filter(None, names))
+    numbers = list(filter(NUMBER.fullmatch, names))
+    if len(numbers) < 2 or not re.fullmatch("[0-9]{1,4}", numbers[0]):
+        return bool(numbers)
+    start = int(numbers[0])
+    is_counting = numbers == list(map(str, range(start, start + len(numbers))))
+    return not (is_counting and (start == 0 or names[0] != numbers[0]))
+
+
+def is_proven(names: Sequence[str], rows: Sequence[Sequence[str]], known: Collection[str]) -> bool:
+    """Tell whether the first row is shown to be a header, and is not merely fit to be one.
+
+    `known` has the names that the job expects, in lower case. Raises BadInput if the row
+    looks like the rows below it.
+    """
+    if any(name.casefold() in known for name in names if name):
+        return True
+    sample = [row for row in rows[:_HEADER_SAMPLE_ROWS] if len(row) >= len(names)]
+    columns = [(name, [row[at].strip() for row in sample]) for at, name in enumerate(names)]
+    numbered = [each for each in columns if each[0].isdecimal()]
+    # A lone column is often free text, where "10/10" or "5 stars" may follow "Great".
+    telling = columns if len(columns) > 1 else [x for x in columns if _are_typed(x[1])]
+    if len(numbered) >= _LONG_COUNT or any(_stands_out(*each) for each in telling):
+        return True
+    if any(_is_like_data(*each) for each in columns):
+        raise unclear_header(names)
+    return bool(numbered) or any(map(_is_usual_name, names))
+
+
+def _are_typed(cells: Sequence[str]) -> bool:
+    """Tell whether each filled cell is a number, a list of numbers, a date or a boolean."""
+    return all(cell.lower() in MISSING or _TYPED.fullmatch(cell) for cell in cells)
+
+
+def _cell_kind(cell: str) -> Literal["number", "boolean", "code", "text"]:
+    """Classify a cell. Dates and lists count as numbers, and `AB 12` is a code."""
+    if cell.lower() in ("true", "false"):
+        return "boolean"
+    if not re.search("[0-9]", cell) or len(re.findall(r"[^\W\d]\S*", cell)) > 1:
+        return "text"
+    return "number" if NUMBER.fullmatch(cell) or not re.search(r"[^\W\d]", cell) else "code"
+
+
+def _usual_form(cells: Sequence[str]) -> str:
+    forms = Counter(_cell_kind(cell) for cell in cells if cell.lower() not in MISSING)
+    return forms.most_common(1)[0][0] if forms else "text"
+
+
+def _stands_out(name: str, cells: Sequence[str]) -> bool:
+    """Tell whether a name is a word above numbers, dates, codes or booleans."""
+    if name and name.lower() in MISSING:
+        return False
+    form, below = _cell_kind(name), _usual_form(cells)
+    return (form == "text" and below != "text") or (form, below) == ("code", "number")
+
+
+def _is_like_data(name: str, cells: Sequence[str]) -> bool:
+    if name.isdecimal():
+        return any(cell.isdecimal() and len(cell) == len(name) for cell in cells)
+    is_same_form = _cell_kind(name) == _usual_form(cells) != "text"
+    return bool(name) and (is_same_form or name in cells or bool(_NOT_IN_A_NAME.search(name)))
+
+
+def _is_usual_name(name: str) -> bool:
+    """Tell whether a name is like `text`, `Review Text`, `sentence1` or `user_id`."""
+    words = re.split("[ _]+", name.rstrip("0123456789_ "))
+    return all(map(_USUAL_WORD.fullmatch, words if " " in name else words[-1:]))
+
+
+# Splits CSV into rows of text, and tells its delimiter, header and decimal mark.
 
 MAX_COLUMNS = 100_000
 _SAMPLE_ROWS = 1000
@@ -47,8 +137,8 @@ class _Form(Struct):
 
 
 def csv_rows(
-    source: Source, reading: Reading, known: Collection[str] | None
-) -> tuple[Table, Iterator[Row]]:
+    source: OpenFile, reading: ReadOptions, known: Collection[str] | None
+) -> tuple[TableSchema, Iterator[Row]]:
     """Return the table and its rows. `known` has the column names that the job expects.
 
     With None for `known`, any first row of words is taken for the header.
@@ -60,7 +150,7 @@ def csv_rows(
     forms = [_form(source, each, bool(said), reading) for each in delimiters]
     if not all(each.rows for each in forms):
         if source.is_short and len(source.head.splitlines()) < _SAMPLE_ROWS:
-            return Table(()), iter(())
+            return TableSchema(()), iter(())
         raise BadInput(f"its first row must end within {_SAMPLE_ROWS:,} lines and 1 MiB")
     form = max(forms, key=lambda x: (x.fit(), x is forms[-1] and not x.fit(), -x.before))
     columns = _columns(form, reading.has_header, source.head.startswith('"'))
@@ -72,11 +162,11 @@ def csv_rows(
     lines = lines_of(source.text("strict", ""))
     reader = _reader(lines, form.delimiter, form.is_spaced, reading, is_strict=True)
     rows = _rows(reader, form.before + has_header, len(columns), form.padding(), source.encoding)
-    return Table(columns, has_header, decimal=decimal, is_header_assumed=is_assumed), rows
+    return TableSchema(columns, has_header, decimal=decimal, is_header_assumed=is_assumed), rows
 
 
 def _reader(
-    lines: Iterable[str], delimiter: str, is_spaced: bool, reading: Reading, *, is_strict: bool
+    lines: Iterable[str], delimiter: str, is_spaced: bool, reading: ReadOptions, *, is_strict: bool
 ) -> Any:
     quoting: Any = csv.QUOTE_MINIMAL if reading.has_quotes else csv.QUOTE_NONE
     return csv.reader(
@@ -84,7 +174,7 @@ def _reader(
     )
 
 
-def _form(source: Source, delimiter: str, has_sep_line: bool, reading: Reading) -> _Form:
+def _form(source: OpenFile, delimiter: str, has_sep_line: bool, reading: ReadOptions) -> _Form:
     def sample(is_spaced: bool) -> list[Row]:
         rows: list[Row] = []
         lines = io.StringIO(source.head, newline="")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
-from cortex.jobs.state.records import InputFile, InputFormat, Reading
+from cortex.jobs.state.records import InputFile, InputFormat, ReadOptions
 from cortex.lib.errors import BadInput, ObjectChanged
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry
@@ -76,10 +76,12 @@ class _Blocks(io.RawIOBase):
         return b"".join(self._storage.read(self._entry, self._at, stop))
 
 
-class Source:
+class OpenFile:
     """One file. Whatever reads it raises BadInput, with no need to name it."""
 
-    def __init__(self, stores: Stores, file: InputFile, reading: Reading, attempt: Attempt) -> None:
+    def __init__(
+        self, stores: Stores, file: InputFile, reading: ReadOptions, attempt: Attempt
+    ) -> None:
         self.name = urls.basename(file.url)
         self.stream: IO[bytes] = io.BufferedReader(_Blocks(stores, file, attempt))
         if self._peek(2) == b"\x1f\x8b":

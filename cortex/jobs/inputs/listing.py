@@ -1,4 +1,4 @@
-"""Finds a job's files: those that its owner names, or those that a caller may reach."""
+"""Cortex's globs. Callers write them, so matching takes time in step with their length."""
 
 import os
 import re
@@ -8,7 +8,6 @@ from itertools import islice
 from msgspec.structs import replace
 
 from cortex.jobs.inputs.files import format_by_name
-from cortex.jobs.inputs.globs import Glob
 from cortex.jobs.inputs.partitions import partition_of
 from cortex.jobs.state.records import InputFile
 from cortex.lib.errors import BadInput, Forbidden, InputError, NotInStorage
@@ -18,6 +17,63 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.base import MAX_FILES, Entry, is_litter
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote
+
+MAX_LENGTH = 256
+_TOKEN = re.compile(r"\*\*+|[*?]|\[!?\]?[^]]*\]|\{[^{}]*\}|\\.|[^*?[{\\]+", re.DOTALL)
+
+
+class Glob:
+    """`*` and `?` stop at a slash, and `**` does not. It also has [a-z], [!a-z] and {a,b}."""
+
+    def __init__(self, pattern: str) -> None:
+        """Raises ValueError."""
+        self._tokens: list[str] = _TOKEN.findall(pattern[:MAX_LENGTH])
+        if "".join(self._tokens) != pattern:
+            raise ValueError(f"{quote(pattern)} is no glob of up to {MAX_LENGTH} characters")
+        self._choices = {
+            token: list(map(Glob, token[1:-1].split(",")))
+            for token in self._tokens
+            if token[0] == "{"
+        }
+
+    def matches(self, text: str) -> bool:
+        return len(text) in self._ends(text, {0})
+
+    def _ends(self, text: str, places: set[int]) -> set[int]:
+        """Where it may end, if it starts at any of those places."""
+        for token in self._tokens:
+            if not places:
+                break
+            if token[0] == "{":
+                places = {at for each in self._choices[token] for at in each._ends(text, places)}
+            else:
+                places = _after(token, text, places)
+        return places
+
+
+def _after(token: str, text: str, places: set[int]) -> set[int]:
+    if token.startswith("**"):
+        return set(range(min(places), len(text) + 1))
+    if token == "*":
+        reached = set(places)
+        for at in range(min(places), len(text)):
+            if at in reached and text[at] != "/":
+                reached.add(at + 1)
+        return reached
+    if token == "?" or token[0] == "[":
+        return {at + 1 for at in places if at < len(text) and _admits(token, text[at])}
+    word = token.removeprefix("\\")
+    return {at + len(word) for at in places if text.startswith(word, at)}
+
+
+def _admits(token: str, letter: str) -> bool:
+    if token == "?":
+        return letter != "/"
+    ranges = re.findall(r"(.)(?:-(.))?", token[1:-1].removeprefix("!"), re.DOTALL)
+    return any(low <= letter <= (high or low) for low, high in ranges) != (token[1] == "!")
+
+
+# Finds a job's files: those that its owner names, or those that a caller may reach.
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|_(?![^/]*=[^/]*/))")  # _year=2024/ is a partition
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
@@ -73,7 +129,7 @@ def _is_under(url: str, folder: str) -> bool:
     return url.startswith(folder.rstrip("/") + "/")
 
 
-class Fence:
+class AllowedPrefixes:
     """`jobs.allowed_prefixes`. Each is a folder, so data does not open data-secret."""
 
     def __init__(self, folders: Sequence[str]) -> None:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, tee
 from typing import Any
 
-from cortex.jobs.inputs.files import Source
-from cortex.jobs.state.notes import Table
-from cortex.jobs.state.records import CellType
+from cortex.jobs.inputs.files import OpenFile
+from cortex.jobs.state.records import CellType, TableSchema
 from cortex.lib.errors import BadInput
 
 _CELLS_AT_ONCE = 50_000
@@ -22,7 +21,9 @@ _PANDAS_TYPES: dict[str, CellType] = {
 }
 
 
-def parquet_rows(source: Source) -> tuple[Table, Iterator[Sequence[Any]], dict[str, CellType]]:
+def parquet_rows(
+    source: OpenFile,
+) -> tuple[TableSchema, Iterator[Sequence[Any]], dict[str, CellType]]:
     """Return the table, its rows, and the types that pandas noted, also for partition columns."""
     try:
         import pyarrow
@@ -50,7 +51,7 @@ def parquet_rows(source: Source) -> tuple[Table, Iterator[Sequence[Any]], dict[s
         types = _pandas_types(pandas)
     except faults as error:
         raise BadInput(f"malformed Parquet: {error}") from None
-    return Table((*names, *indexes), is_text=False, implied=tuple(indexes)), rows(), types
+    return TableSchema((*names, *indexes), is_text=False, implied=tuple(indexes)), rows(), types
 
 
 def _rows(file: Any, coarse: Any, indexes: list[range]) -> Iterator[Sequence[Any]]:

@@ -8,9 +8,8 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.cells import Unfit, read_column
-from cortex.jobs.state.notes import Table
-from cortex.jobs.state.records import CellType, InputFile
+from cortex.jobs.inputs.cells import BadCell, read_column
+from cortex.jobs.state.records import CellType, InputFile, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.wording import quote
 
@@ -44,8 +43,12 @@ class Partitions:
         self._given = {name.casefold(): kind for name, kind in given.items()}
 
     def in_table(
-        self, file: InputFile, table: Table, rows: Iterator[Any], noted: Mapping[str, CellType]
-    ) -> tuple[Table, Iterator[Any]]:
+        self,
+        file: InputFile,
+        table: TableSchema,
+        rows: Iterator[Any],
+        noted: Mapping[str, CellType],
+    ) -> tuple[TableSchema, Iterator[Any]]:
         """Append the columns that the file lacks. `noted` has the types that the file records."""
         names, width = [x for x in self.types if x not in table.columns], len(table.columns)
         if not (names and width):
@@ -72,7 +75,7 @@ class Partitions:
         kind = self._given.get(name.casefold()) or noted.get(name) or self.types[name]
         if (text := file.partition.get(name)) is None or kind == "text":
             return text
-        if isinstance(value := read_column([text], kind, ".")[0], Unfit):
+        if isinstance(value := read_column([text], kind, ".")[0], BadCell):
             raise BadInput(f"column {quote(name)}: {value.problem}; or set its type with --type")
         return value
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, ValuesView
 from contextlib import suppress
 from typing import Any
 
-from cortex.jobs.runner.rows import Failure, Outcome
+from cortex.jobs.inputs.rows import RowError, RowResult
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.tensor.json_writer import MAX_DEPTH, write_each, write_json
 from cortex.lib.tensor.records import as_mapping
@@ -18,7 +18,7 @@ class _NotByRow(Exception):
     """The value cannot be divided among the rows."""
 
 
-def row_results(value: Any, count: int, *, is_model_outputs: bool = False) -> list[Outcome]:
+def row_results(value: Any, count: int, *, is_model_outputs: bool = False) -> list[RowResult]:
     """Return the outcome of each of `count` rows. A value that does not fit fails those rows.
 
     Raises UnwritableResult if rows cannot be told from columns, so that the batch is halved.
@@ -30,7 +30,7 @@ def row_results(value: Any, count: int, *, is_model_outputs: bool = False) -> li
         else:
             rows = _column(value, count, "result", 0)
     except _NotByRow as error:
-        return [Failure(f"{error}; {_ADVICE}")] * count
+        return [RowError(f"{error}; {_ADVICE}")] * count
     with suppress(UnwritableResult):
         return [*write_each(rows)]
     return list(map(_written, rows))
@@ -64,7 +64,7 @@ def _column(value: Any, count: int, place: str, depth: int) -> Sequence[Any]:
     if isinstance(fields, Mapping) and depth < MAX_DEPTH and _has_list(fields, depth):
         columns = (_column(x, count, f"{place}[{quote(k)}]", depth + 1) for k, x in fields.items())
         return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-    if isinstance(text := _written(value), Failure):
+    if isinstance(text := _written(value), RowError):
         raise _NotByRow(text.error.replace("result", place, 1))
     if len(text) > MAX_SHARED_BYTES and count > 1:
         raise _NotByRow(f"{place} is one value of over 4 KiB for a batch of {count} rows")
@@ -90,8 +90,8 @@ def _items(value: Any, place: str) -> list[Any]:
     return list(value)
 
 
-def _written(row: Any) -> Outcome:
+def _written(row: Any) -> RowResult:
     try:
         return write_json(row)
     except UnwritableResult as error:
-        return Failure(error.message)
+        return RowError(error.message)

@@ -26,7 +26,7 @@ MAX_STREAM_BYTES = 64 * 1024**2
 _LOGGED = RateLimit(10, 10.0)  # a million rows may fail in the same way
 
 
-class Made:
+class LazyBody:
     """A `Body` whose value is made when it is asked for."""
 
     __slots__ = ("payload",)

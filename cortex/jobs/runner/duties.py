@@ -11,13 +11,13 @@ from cortex.core.api import Api
 from cortex.core.context import RequestContext
 from cortex.core.predictor.tracebacks import user_traceback
 from cortex.core.waiting import call
-from cortex.jobs.inputs.headers import unclear_header
-from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
-from cortex.jobs.runner.model_rows import BareModel
+from cortex.jobs.inputs.csv_rows import unclear_header
+from cortex.jobs.inputs.rows import RowError, Rows, TableRows, rows_of
+from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, json_of, serialise
+from cortex.jobs.runner.model_rows import ModelScorer
 from cortex.jobs.runner.orders import Assignment, Call, Called, Trouble, Work, Worked
 from cortex.jobs.runner.predictor_rows import AsList, OneAtATime
-from cortex.jobs.runner.rows import Failure, Rows, TableRows, rows_of
-from cortex.jobs.state.records import CellType, Pins
+from cortex.jobs.state.records import CellType, PinnedModels
 from cortex.jobs.state.results import storable
 from cortex.lib.call import JOB_COMPLETE, PREDICT
 from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
@@ -38,7 +38,7 @@ _CELL_TYPES: dict[str, CellType] = {
 
 
 class Duties:
-    def __init__(self, api: Api, assignment: Assignment, pins: Pins) -> None:
+    def __init__(self, api: Api, assignment: Assignment, pins: PinnedModels) -> None:
         self._api, self._assignment, self._pins = api, assignment, pins
         self._rows: Rows | None = None
 
@@ -52,11 +52,11 @@ class Duties:
     def _work(self, order: Work) -> Worked:
         if order.batch:
             self._rows = rows_of(order.batch, self._assignment.order, self._annotated)
-            if isinstance(self._rows, TableRows) and not isinstance(self._way, BareModel):
+            if isinstance(self._rows, TableRows) and not isinstance(self._way, ModelScorer):
                 self._refuse_doubts(self._rows)
         assert self._rows is not None
         outcomes = self._way.run(self._rows, order.places)
-        failed = list(map(type, outcomes)).count(Failure)
+        failed = list(map(type, outcomes)).count(RowError)
         return Worked(self._rows.lines(order.places, outcomes), failed)
 
     def _refuse_doubts(self, rows: TableRows) -> None:
@@ -95,7 +95,7 @@ class Duties:
         return types
 
     @cached_property
-    def _way(self) -> BareModel | OneAtATime | AsList:
+    def _way(self) -> ModelScorer | OneAtATime | AsList:
         api, model, tries = self._api, self._assignment.order.model, self._assignment.max_tries
         names = sorted({each.name for each in api.directory.entries()})
         if model is not None and model not in names:
@@ -109,7 +109,7 @@ class Duties:
         version = pinned[0].version if pinned else None
         if is_bare:
             try:
-                return BareModel(api, str(model), version, tries)
+                return ModelScorer(api, str(model), version, tries)
             except HTTPError as error:
                 is_worth_repeating(error)
                 raise JobError(error.message) from None
@@ -143,9 +143,9 @@ class Duties:
     def _request(self, order: Call) -> RequestContext:
         spec = self._api.spec
         if order.envelope is None:
-            payload = Made(partial(read_json, order.body))
+            payload = LazyBody(partial(read_json, order.body))
             if spec.kind == "task":
-                payload = Made(partial(copy.deepcopy, dict(spec.predictor.config)))
+                payload = LazyBody(partial(copy.deepcopy, dict(spec.predictor.config)))
             operation = JOB_COMPLETE if order.is_last else PREDICT
             return RequestContext(
                 body=payload, id=order.id, operation=operation, serialise=lambda _: b"null"

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from cortex.jobs.inputs.cells import Unfit, read_column
-from cortex.jobs.inputs.headers import unclear_header
-from cortex.jobs.runner.rows import Rows, TableRows
-from cortex.jobs.state.notes import Table
-from cortex.jobs.state.records import CellType, Order
+from cortex.jobs.inputs.cells import BadCell, read_column
+from cortex.jobs.inputs.csv_rows import unclear_header
+from cortex.jobs.inputs.rows import Rows, TableRows
+from cortex.jobs.state.records import CellType, JobOptions, TableSchema
 from cortex.lib.errors import InputError, JobError
 from cortex.lib.log import logger
 from cortex.lib.tensor import shapes
@@ -68,7 +67,7 @@ class Feeder:
                 array = to_array(columns, kind.dtype, fill)
             except Misfit as misfit:
                 for name, cells in zip(chosen, columns, strict=True):
-                    for unfit in (each for each in cells if type(each) is Unfit):
+                    for unfit in (each for each in cells if type(each) is BadCell):
                         raise InputError(f"column {quote(name)}: {unfit.problem}") from None
                 name = chosen[cast(int, misfit.index[0]) if misfit.index else 0]
                 raise InputError(f"column {quote(name)}: {misfit.problem}") from None
@@ -79,7 +78,7 @@ class Feeder:
         return Given({field.name: x for field, x in self._sources[key].items()}, read)
 
     def _match(
-        self, names: tuple[str, ...], is_header_assumed: bool, implied: set[str], order: Order
+        self, names: tuple[str, ...], is_header_assumed: bool, implied: set[str], order: JobOptions
     ) -> Sources:
         try:
             keys = match_keys(names, self._inputs)
@@ -133,12 +132,12 @@ def _mismatch(name: str, declared: Shape, features: tuple[str, ...]) -> str:
 def _typed(cells: list[str], kind: TensorType, decimal: str) -> list[Any]:
     cell_type = _TYPES.get(kind.dtype.kind, "text")
     values = read_column(cells, cell_type, decimal)
-    if cell_type != "text" and type(values[0]) is Unfit and cells[0].lstrip().startswith("["):
+    if cell_type != "text" and type(values[0]) is BadCell and cells[0].lstrip().startswith("["):
         return list(map(_vector, cells))
     return values
 
 
-def _as_text(name: str, cells: list[Any], table: Table) -> list[Any]:
+def _as_text(name: str, cells: list[Any], table: TableSchema) -> list[Any]:
     """Return the whole numbers of a partition column as text, as its folders have them."""
     if name.casefold() not in map(str.casefold, table.implied):
         return cells
@@ -149,7 +148,7 @@ def _vector(cell: str) -> object:
     try:
         return read_json(cell.encode())
     except InputError:
-        return Unfit(cell, "list")
+        return BadCell(cell, "list")
 
 
 def _read_values(values: Any, kind: TensorType | None, fill: object) -> Array:

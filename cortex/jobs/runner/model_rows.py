@@ -10,9 +10,9 @@ import numpy as np
 from cortex.core.api import Api
 from cortex.core.context import RequestContext
 from cortex.core.waiting import call
-from cortex.jobs.runner.calls import Made, explained, is_worth_repeating
+from cortex.jobs.inputs.rows import RowError, RowResult, Rows
+from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating
 from cortex.jobs.runner.model_feed import Feeder
-from cortex.jobs.runner.rows import Failure, Outcome, Rows
 from cortex.lib.batching.policy import why_unbatched
 from cortex.lib.batching.rows import NotByRow, require_rows
 from cortex.lib.errors import HTTPError
@@ -27,7 +27,7 @@ _QUICK_SECONDS = 0.025  # a run that is slower gains nothing from more rows, and
 _FEW = 4  # so many rows that fail together go one by one
 
 
-class BareModel:
+class ModelScorer:
     def __init__(self, api: Api, model: str, version: str | None, tries: int) -> None:
         """Raises HTTPError."""
         self._api, self._model, self._version, self._tries = api, model, version, tries
@@ -38,8 +38,8 @@ class BareModel:
             self._most = 2**30 if batching.is_auto else batching.max_batch_size
         self._size = _FIRST_SIZE
 
-    def run(self, rows: Rows, places: Sequence[int]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
+    def run(self, rows: Rows, places: Sequence[int]) -> list[RowResult]:
+        outcomes: list[RowResult] = []
         while len(outcomes) < len(places):
             size, began = min(self._size, self._most), perf_counter()
             outcomes += self._halved(rows, places[len(outcomes) : len(outcomes) + size])
@@ -47,7 +47,7 @@ class BareModel:
                 self._size = min(_GROWTH * size, max(len(places), size))
         return outcomes
 
-    def _halved(self, rows: Rows, places: Sequence[int]) -> Sequence[Outcome]:
+    def _halved(self, rows: Rows, places: Sequence[int]) -> Sequence[RowResult]:
         if len(places) > 1 and self._most > 1:
             try:
                 outputs = self._call(rows, partial(self._feeder.together, rows, places))
@@ -63,17 +63,17 @@ class BareModel:
                     return [*self._halved(rows, places[:half]), *self._halved(rows, places[half:])]
         return [self._alone(rows, at) for at in places]
 
-    def _alone(self, rows: Rows, at: int, tries: int = 1) -> Outcome:
+    def _alone(self, rows: Rows, at: int, tries: int = 1) -> RowResult:
         try:
             outputs = self._call(rows, partial(self._feeder.alone, rows, at))
             return _written(_as_one_row(outputs))[0]
         except HTTPError as error:
             if is_worth_repeating(error) and tries < self._tries:
                 return self._alone(rows, at, tries + 1)
-            return Failure(explained(error, f"{rows.note.job}-row-{rows.note.first + at}"))
+            return RowError(explained(error, f"{rows.note.job}-row-{rows.note.first + at}"))
 
     def _call(self, rows: Rows, make: Callable[[], Any]) -> ModelOutputs:
-        request = RequestContext(body=Made(make), id=rows.note.job, wants_tensors=True)
+        request = RequestContext(body=LazyBody(make), id=rows.note.job, wants_tensors=True)
         request.model, request.version = self._model, self._version
         outputs: ModelOutputs = call(self._api.submit, request).value
         for field in outputs.fields:

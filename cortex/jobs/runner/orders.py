@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from cortex.jobs.state.notes import Batch
-from cortex.jobs.state.records import Order, Pins
-from cortex.jobs.state.requests import Envelope
+from cortex.jobs.state.records import JobBatch, JobOptions, PinnedModels
+from cortex.jobs.state.requests import RequestMetadata
 from cortex.lib.metrics.samples import Snapshot
 from cortex.lib.options import RunOptions
 
@@ -29,25 +28,25 @@ class Assignment(Struct, frozen=True):
     translation: Translation
     seats: int  # runners that share this machine's cores
     job_spec: Mapping[str, Any] | None = None  # None: it answers async requests
-    order: Order = Order()
+    order: JobOptions = JobOptions()
     max_tries: int = 1
-    pins: Pins | None = None
+    pins: PinnedModels | None = None
 
 
 class Work(Struct, frozen=True):
-    batch: Batch | None  # None: the same as last time
+    batch: JobBatch | None  # None: the same as last time
     places: Sequence[int]
 
 
 class Call(Struct, frozen=True):
     id: str
     body: bytes = b"null"
-    envelope: Envelope | None = None  # None: the body is JSON, and nobody wants the result
+    envelope: RequestMetadata | None = None  # None: the body is JSON, and nobody wants the result
     is_last: bool = False  # it is for `on_job_complete`
 
 
 class Loaded(Struct, frozen=True):
-    pins: Pins
+    pins: PinnedModels
 
 
 class Worked(Struct, frozen=True):

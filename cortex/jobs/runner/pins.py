@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from cortex.jobs.state.records import Pinned, Pins
+from cortex.jobs.state.records import PinnedModels, PinnedVersion
 from cortex.lib.errors import ModelError
 from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, Choice
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cortex.core.api import Api
 
 
-def pinned_spec(spec: ApiSpec, pins: Pins | None) -> ApiSpec:
+def pinned_spec(spec: ApiSpec, pins: PinnedModels | None) -> ApiSpec:
     """Storage is listed once, and with `pins` only those versions are looked for."""
     if (models := spec.predictor.models) is None:
         return spec
@@ -29,12 +29,12 @@ def pinned_spec(spec: ApiSpec, pins: Pins | None) -> ApiSpec:
     return replace(spec, predictor=predictor, rollout=None if pins else spec.rollout)
 
 
-def confirmed(api: "Api", pins: Pins | None, *, is_needed: bool) -> Pins:
+def confirmed(api: "Api", pins: PinnedModels | None, *, is_needed: bool) -> PinnedModels:
     """Those of what has been loaded. Raises ModelError if that is not what `pins` says."""
     models = api.spec.predictor.models
     if not (is_needed and api.supply and models):
-        return Pins({})
-    loaded: dict[str, list[Pinned]] = {}
+        return PinnedModels({})
+    loaded: dict[str, list[PinnedVersion]] = {}
     for edition in api.supply.editions():
         if has_changed(edition.bundle):  # Only this machine's copy is left of what would serve.
             raise ModelError(
@@ -43,9 +43,11 @@ def confirmed(api: "Api", pins: Pins | None, *, is_needed: bool) -> Pins:
                 "or let the new ones in"
             )
         digest = _digest(edition, reads_files=not models.folder)
-        loaded.setdefault(edition.model, []).append(Pinned(edition.version, digest))
+        loaded.setdefault(edition.model, []).append(PinnedVersion(edition.version, digest))
     for name in (each.name for each in models.named if each.path is None):  # TF Serving has it
-        versions = [Pinned(each, "") for each, _ in reversed(api.catalogue.of(name).listed())]
+        versions = [
+            PinnedVersion(each, "") for each, _ in reversed(api.catalogue.of(name).listed())
+        ]
         loaded[name] = pins.models.get(name, versions) if pins else versions
     for name, versions in pins.models.items() if pins else ():
         if loaded.get(name) != versions:
@@ -53,7 +55,7 @@ def confirmed(api: "Api", pins: Pins | None, *, is_needed: bool) -> Pins:
                 f"version {versions[0].version} of {quote(api.spec.shown(name))} has changed since "
                 "the job began; put its files back, or submit a new job"
             )
-    return pins or Pins({name: versions for name, versions in loaded.items() if versions})
+    return pins or PinnedModels({name: versions for name, versions in loaded.items() if versions})
 
 
 def _digest(edition: Edition, *, reads_files: bool) -> str:

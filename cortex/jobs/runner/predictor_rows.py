@@ -7,9 +7,9 @@ from typing import Any
 from cortex.core.api import Api
 from cortex.core.context import RequestContext
 from cortex.core.waiting import call, call_each
+from cortex.jobs.inputs.rows import RowError, RowResult, Rows, read_exact
 from cortex.jobs.runner.batch_results import row_results
-from cortex.jobs.runner.calls import Made, explained, is_worth_repeating, json_of, serialise
-from cortex.jobs.runner.rows import Failure, Outcome, Rows, read_exact
+from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, json_of, serialise
 from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.seldon import SeldonSettings
@@ -24,14 +24,14 @@ class OneAtATime:
         is_seldon = isinstance(api.spec.predictor.convention, SeldonSettings)
         self._takes_messages = is_seldon and api.spec.protocols.predict == "seldon"
 
-    def run(self, rows: Rows, places: Sequence[int]) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+    def run(self, rows: Rows, places: Sequence[int]) -> list[RowResult]:
+        outcomes: dict[int, RowResult] = {}
         pending, job, first = places, rows.note.job, rows.note.first
         for tries_left in reversed(range(self._tries)):
             names = [f"{job}-row-{first + at}" for at in pending]
             requests = [
                 RequestContext(
-                    body=Made(partial(rows.payload, at)),
+                    body=LazyBody(partial(rows.payload, at)),
                     id=name,
                     model=self._model,
                     version=self._version,
@@ -55,7 +55,7 @@ class OneAtATime:
                     failed[at] = name, error
             pending = [x for x in sorted(failed) if is_worth_repeating(failed[x][1]) and tries_left]
             for at in sorted(failed.keys() - pending):
-                outcomes[at] = Failure(explained(failed[at][1], failed[at][0]))
+                outcomes[at] = RowError(explained(failed[at][1], failed[at][0]))
         return [outcomes[at] for at in places]
 
 
@@ -65,23 +65,23 @@ class AsList:
     def __init__(self, api: Api, version: str | None, tries: int) -> None:
         self._api, self._version, self._tries = api, version, tries
 
-    def run(self, rows: Rows, places: Sequence[int]) -> list[Outcome]:
-        outcomes: dict[int, Outcome] = {}
+    def run(self, rows: Rows, places: Sequence[int]) -> list[RowResult]:
+        outcomes: dict[int, RowResult] = {}
         for at in places:
             try:
                 rows.payload(at)
             except InputError as error:
-                outcomes[at] = Failure(error.message)
+                outcomes[at] = RowError(error.message)
         if readable := [at for at in places if at not in outcomes]:
             outcomes.update(zip(readable, self._halved(rows, readable), strict=True))
         return [outcomes[at] for at in places]
 
-    def _halved(self, rows: Rows, places: list[int], tries: int = 1) -> Sequence[Outcome]:
+    def _halved(self, rows: Rows, places: list[int], tries: int = 1) -> Sequence[RowResult]:
         note = rows.note
         name = f"{note.job}-{note.index}"
         if len(places) < note.count:  # predictors name their files after it
             name += f"-{places[0]}-{places[-1]}"
-        body = Made(lambda: list(map(rows.payload, places)))
+        body = LazyBody(lambda: list(map(rows.payload, places)))
         context = RequestContext(
             body=body, id=name, version=self._version, serialise_chunk=write_json
         )
@@ -96,10 +96,10 @@ class AsList:
                 return [*self._halved(rows, places[:half]), *self._halved(rows, places[half:])]
             if is_worth_it and tries < self._tries:
                 return self._halved(rows, places, tries + 1)
-            return [Failure(explained(error, name))]
+            return [RowError(explained(error, name))]
         finally:
             context.serialise = None  # it refers to the context, which holds the whole batch
-        outcomes: list[Outcome] = result.value
+        outcomes: list[RowResult] = result.value
         return outcomes
 
 

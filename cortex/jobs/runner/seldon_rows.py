@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from cortex.core.context import RequestContext
-from cortex.jobs.runner.rows import Rows, TableRows
+from cortex.jobs.inputs.rows import Rows, TableRows
 from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.api_spec import ApiSpec

@@ -1,36 +1,117 @@
-"""An API's jobs in storage. A job runs in rounds: its first, and one for each retry."""
+"""Which batches are done. Each leaves an empty file, whose name says how it went."""
 
 import hashlib
+import itertools
 import os
 import re
+import threading
 import time
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from cortex.jobs.state.folder import Folder
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from cortex.jobs.queues.base import Queue
+from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.jobs.state.records import (
-    Ending,
-    Outcome,
-    Owner,
-    Presence,
-    Record,
-    Sent,
-    Start,
-    Total,
+    EnqueueState,
+    InputSize,
+    JobOutcome,
+    JobRecord,
+    OutputOwner,
+    RoundEnd,
+    RoundStart,
+    WorkerStatus,
 )
 from cortex.jobs.state.results import storable
-from cortex.jobs.state.tally import Tally
 from cortex.lib.errors import JobError
-from cortex.lib.queue.base import Queue
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import explained, remove_partial_files
 from cortex.lib.storage.stores import Stores
 
+_SHARD = 1000  # batches in a folder, which is one page of an S3 listing
+_NAME = re.compile(r"[0-9]+(-[0-9]+){4}")
+
+
+class BatchMarker(Struct, frozen=True, order=True):
+    index: int
+    round: int
+    microseconds: int
+    rows: int
+    failed: int
+
+
+class BatchCounts(Struct, frozen=True):
+    batches: int = 0
+    failed_batches: int = 0
+    rows: int = 0
+    failed_rows: int = 0
+    microseconds: int = 0  # of the batches that succeeded
+
+    def __add__(self, other: "BatchCounts") -> "BatchCounts":
+        return BatchCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+class Progress:
+    """As one round sees it: a batch that failed in an earlier round is not done. For any thread."""
+
+    def __init__(self, folder: StateFolder, round: int) -> None:
+        self._folder, self._round = folder, round
+        self._lock = threading.Lock()  # guards the two below
+        self._whole_shards, self._in_them = 0, BatchCounts()
+
+    def add(self, mark: BatchMarker) -> None:
+        name = "-".join(map(str, astuple(mark)))
+        (self._folder / (mark.index // _SHARD)).put(name, b"")
+
+    def is_done(self, mark: BatchMarker | None) -> bool:
+        return mark is not None and (not mark.failed or mark.round == self._round)
+
+    def around(self, index: int) -> tuple[range, dict[int, BatchMarker]]:
+        """Some batches, that one among them, and the latest mark of each that has any."""
+        shard = index // _SHARD
+        names = filter(_NAME.fullmatch, (self._folder / shard).names())
+        marks = sorted(BatchMarker(*map(int, name.split("-"))) for name in names)
+        return range(shard * _SHARD, (shard + 1) * _SHARD), {each.index: each for each in marks}
+
+    def marks(self) -> Iterator[BatchMarker]:
+        for shard in itertools.count():
+            if not (marks := self.around(shard * _SHARD)[1]):
+                return
+            yield from marks.values()
+
+    def count(self) -> BatchCounts:
+        """It lists only the folders that can still change."""
+        with self._lock:
+            total = self._in_them
+            for shard in itertools.count(self._whole_shards):
+                if not (marks := self.around(shard * _SHARD)[1]):
+                    break
+                total += _counted(list(filter(self.is_done, marks.values())))
+                if total.batches == (shard + 1) * _SHARD:
+                    self._whole_shards, self._in_them = shard + 1, total
+            return total
+
+
+def _counted(marks: list[BatchMarker]) -> BatchCounts:
+    return BatchCounts(
+        len(marks),
+        sum(each.failed > 0 for each in marks),
+        sum(each.rows for each in marks),
+        sum(each.failed for each in marks),
+        sum(each.microseconds for each in marks if not each.failed),
+    )
+
+
+# An API's jobs in storage. A job runs in rounds: its first, and one for each retry.
+
 JOB_ID = re.compile(r"[0-9a-f]{20}")
 MAX_RECENT = 20
-OWNER = "_job.json"
+OWNER_FILE = "_job.json"
 _PART = re.compile(r"results-[0-9]{9}\.jsonl")
 _ACTIVE = re.compile(rf"({JOB_ID.pattern})\.([0-9]+)")
 
@@ -51,11 +132,11 @@ def state_root(spec: ApiSpec, state_dir: Path) -> str:
     return str(state_dir / "jobs" / f"{spec.name}-{digest}")
 
 
-class Jobs:
+class JobStore:
     """Here and below, each method raises StorageError or JobError."""
 
     def __init__(self, stores: Stores, root: str, state_dir: Path) -> None:
-        self.root = Folder(stores, root)
+        self.root = StateFolder(stores, root)
         self.state_dir = state_dir
         self.is_local = not urls.is_remote(root)
         self.look_seconds = 0.1 if self.is_local else 1.0  # between looks for a change
@@ -68,7 +149,7 @@ class Jobs:
 
     def find(self, id: str) -> "Job | None":
         folder = self.root / "jobs" / id
-        record = folder.get("job.json", Record) if JOB_ID.fullmatch(id) else None
+        record = folder.get("job.json", JobRecord) if JOB_ID.fullmatch(id) else None
         return Job(self, record) if record else None
 
     def active(self) -> list[tuple[str, int]]:
@@ -83,16 +164,16 @@ class Jobs:
 
 
 class Job:
-    def __init__(self, jobs: Jobs, record: Record) -> None:
+    def __init__(self, jobs: JobStore, record: JobRecord) -> None:
         self.jobs, self.record, self.id = jobs, record, record.id
         self.folder = folder = jobs.root / "jobs" / record.id
         self.batches = folder / "batches"  # that are too large for a message, or have failures
-        self.output = Folder(folder.stores, record.order.output or folder.place("results"))
+        self.output = StateFolder(folder.stores, record.order.output or folder.place("results"))
         self.parts = self.output if record.order.output_format == "jsonl" else folder / "parts"
 
-    def total(self) -> Total | None:
+    def total(self) -> InputSize | None:
         """Once the input has been read to its end."""
-        return Total(0, 0) if self.record.is_task else self.folder.get("total.json", Total)
+        return InputSize(0, 0) if self.record.is_task else self.folder.get("total.json", InputSize)
 
     def part_names(self) -> list[str]:
         """Return the names of the files in `parts` that hold a batch's results."""
@@ -102,11 +183,11 @@ class Job:
         """Not if that has been removed, or is on another machine."""
         if self.record.is_task:
             return True
-        owner = self.output.get(OWNER, Owner)
+        owner = self.output.get(OWNER_FILE, OutputOwner)
         return owner is not None and owner.job_id == self.id
 
     def round(self, number: int) -> "Round | None":
-        start = (self.folder / "rounds" / number).get("start.json", Start)
+        start = (self.folder / "rounds" / number).get("start.json", RoundStart)
         return Round(self, number, start) if start else None
 
     def latest(self) -> "Round":
@@ -116,7 +197,7 @@ class Job:
             latest = later
         return latest
 
-    def begin(self, number: int, start: Start) -> "Round":
+    def begin(self, number: int, start: RoundStart) -> "Round":
         """Of two that begin it at once, the first one's `start` stands."""
         (self.folder / "rounds" / number).create("start.json", start)
         return self.latest()
@@ -127,10 +208,10 @@ def part_name(index: int) -> str:
 
 
 class Round:
-    def __init__(self, job: Job, number: int, start: Start) -> None:
+    def __init__(self, job: Job, number: int, start: RoundStart) -> None:
         self.job, self.number, self.start = job, number, start
         self.folder = job.folder / "rounds" / number
-        self.tally = Tally(job.folder / "done", number)
+        self.tally = Progress(job.folder / "done", number)
         # The first copy of a batch's results to arrive here stands.
         self.results = self.folder / "results" if number else job.parts
 
@@ -141,30 +222,30 @@ class Round:
         record = self.job.record
         return open_queue(record.queue, record.api_name, self.folder, self.job.jobs.state_dir)
 
-    def sent(self) -> Sent:
+    def sent(self) -> EnqueueState:
         if self.job.record.is_task:
-            return Sent(is_done=True)
-        return self.folder.get("sent.json", Sent) or Sent()
+            return EnqueueState(is_done=True)
+        return self.folder.get("sent.json", EnqueueState) or EnqueueState()
 
     def batches_left(self) -> int:
         """At least 1, as a task or `on_job_complete` needs a worker too."""
         return max(self.sent().batches - self.tally.count().batches, 1)
 
-    def presences(self) -> list[Presence]:
+    def presences(self) -> list[WorkerStatus]:
         folder = self.folder / "workers"
-        every = (folder.get(name, Presence) for name in folder.names())
+        every = (folder.get(name, WorkerStatus) for name in folder.names())
         return [each for each in every if each and each.until > time.time()]
 
-    def ending(self) -> Ending | None:
-        return self.folder.get("end.json", Ending)
+    def ending(self) -> RoundEnd | None:
+        return self.folder.get("end.json", RoundEnd)
 
     def is_overdue(self) -> bool:
         return bool(self.start.timeout and time.time() > self.start.time + self.start.timeout)
 
-    def end(self, outcome: Outcome, error: str | None = None) -> bool:
+    def end(self, outcome: JobOutcome, error: str | None = None) -> bool:
         """False if it has ended already."""
         return self.folder.create(
-            "end.json", Ending(outcome, time.time(), error and storable(error))
+            "end.json", RoundEnd(outcome, time.time(), error and storable(error))
         )
 
     def tidy(self) -> None:
@@ -185,7 +266,7 @@ class Round:
 class LatestRounds:
     """Gives the same one again while that is the latest, as it remembers what it has counted."""
 
-    def __init__(self, jobs: Jobs) -> None:
+    def __init__(self, jobs: JobStore) -> None:
         self._jobs = jobs
         self._kept = lru_cache(maxsize=64)(lambda id, number: list[Round]())
 

@@ -10,12 +10,12 @@ from functools import cached_property
 
 from msgspec import Raw, Struct
 
-from cortex.jobs.state.folder import FORMAT, decoded
-from cortex.jobs.state.jobs import Jobs
-from cortex.jobs.state.notes import RequestNote, write_note
+from cortex.jobs.queues.base import Queue
+from cortex.jobs.state.folder import FORMAT, decode_record
+from cortex.jobs.state.jobs import JobStore
 from cortex.jobs.state.queues import open_queue
+from cortex.jobs.state.records import RequestHeader, encode_message
 from cortex.lib.errors import StorageError, Unavailable
-from cortex.lib.queue.base import Queue
 from cortex.lib.spec.api_spec import ApiSpec
 
 REQUEST_ID = re.compile(r"[0-9a-f]{32}")
@@ -24,7 +24,7 @@ _DEPTH_SECONDS = 1.0  # for which a count that lags anyway is reused
 _LOST_SECONDS = 300.0
 
 
-class Envelope(Struct, frozen=True):
+class RequestMetadata(Struct, frozen=True):
     """The line before a request's body."""
 
     headers: dict[str, str]
@@ -32,7 +32,7 @@ class Envelope(Struct, frozen=True):
     format: int = FORMAT
 
 
-class Answer(Struct, frozen=True):
+class AsyncResult(Struct, frozen=True):
     time: float
     result: Raw = Raw(b"null")
     version: str | None = None
@@ -41,10 +41,10 @@ class Answer(Struct, frozen=True):
     format: int = FORMAT
 
 
-class Requests:
+class RequestStore:
     """For any thread. Each method raises StorageError."""
 
-    def __init__(self, jobs: Jobs, spec: ApiSpec) -> None:
+    def __init__(self, jobs: JobStore, spec: ApiSpec) -> None:
         self._jobs, self._spec = jobs, spec
         self._folder = folder = jobs.root / "requests"
         self._waiting, self._begun = folder / "waiting", folder / "begun"
@@ -58,13 +58,13 @@ class Requests:
         spec = self._spec
         return open_queue(spec.jobs.queue, spec.name, self._folder, self._jobs.state_dir)
 
-    def accept(self, envelope: Envelope, body: bytes) -> str:
+    def accept(self, envelope: RequestMetadata, body: bytes) -> str:
         """Its id, once it is durable. Raises Unavailable if the backlog is full."""
         id = secrets.token_hex(16)
         headers = {name: x for name, x in envelope.headers.items() if name not in _NOT_STORED}
         self._take_a_place()
         try:
-            self._waiting.create(id, write_note(Envelope(headers, envelope.query), body))
+            self._waiting.create(id, encode_message(RequestMetadata(headers, envelope.query), body))
             self._send(id)
         except StorageError:
             with suppress(StorageError):
@@ -86,21 +86,21 @@ class Requests:
             self._arriving += 1
 
     def _send(self, id: str) -> None:
-        self.queue.send([write_note(RequestNote(self._spec.name, id))])
+        self.queue.send([encode_message(RequestHeader(self._spec.name, id))])
 
-    def look_up(self, id: str) -> Answer | str | None:
+    def look_up(self, id: str) -> AsyncResult | str | None:
         """Its answer, or else its status. None if there is no such request any more."""
         if not REQUEST_ID.fullmatch(id):
             return None
-        if (answer := self._answers.get(id, Answer)) is None:
+        if (answer := self._answers.get(id, AsyncResult)) is None:
             if self._begun.has(id):
                 return "in_progress"
             if self._waiting.has(id):
                 return "in_queue"
-            answer = self._answers.get(id, Answer)  # it may have come just now
+            answer = self._answers.get(id, AsyncResult)  # it may have come just now
         return answer if answer and not self._has_expired(answer.time) else None
 
-    def begin(self, id: str) -> tuple[Envelope, bytes] | None:
+    def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None:
         """None if it needs no work."""
         if not REQUEST_ID.fullmatch(id):
             return None
@@ -109,9 +109,9 @@ class Requests:
             return None
         self._begun.put(id, b"")
         line, _, body = data.partition(b"\n")
-        return decoded(line, Envelope, self._waiting.place(id)), body
+        return decode_record(line, RequestMetadata, self._waiting.place(id)), body
 
-    def finish(self, id: str, answer: Answer) -> bool:
+    def finish(self, id: str, answer: AsyncResult) -> bool:
         """False if it had an answer already, which stands."""
         if answer.error is not None and (data := self._waiting.read(id)) is not None:
             self._failed.put(id, data)
@@ -123,11 +123,11 @@ class Requests:
         self._begun.remove(id)
         self._waiting.remove(id)
 
-    def failures(self) -> Iterator[tuple[str, Answer, bytes]]:
+    def failures(self) -> Iterator[tuple[str, AsyncResult, bytes]]:
         """Each with its request as it is stored."""
         for id in self._failed.names():
             answer, data = self.look_up(id), self._failed.read(id)
-            if isinstance(answer, Answer) and answer.error is not None and data is not None:
+            if isinstance(answer, AsyncResult) and answer.error is not None and data is not None:
                 yield id, answer, data
 
     def retry(self) -> int:

@@ -12,7 +12,7 @@ class _Line(Struct):
     error: str | None = None
 
 
-_decode = msgspec.json.Decoder(_Line).decode
+_decode_error = msgspec.json.Decoder(_Line).decode
 
 
 def storable(error: str) -> str:
@@ -32,7 +32,9 @@ def error_line(row: int, kept: bytes, error: str) -> bytes:
 
 def errors_in(lines: bytes) -> dict[int, str]:
     """By place in the batch."""
-    errors = ((at, _decode(x).error) for at, x in enumerate(lines.split(b"\n")) if b'"error"' in x)
+    errors = (
+        (at, _decode_error(x).error) for at, x in enumerate(lines.split(b"\n")) if b'"error"' in x
+    )
     return {at: error for at, error in errors if error is not None}
 
 

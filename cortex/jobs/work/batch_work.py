@@ -4,10 +4,9 @@ from time import perf_counter
 
 from cortex.jobs.runner.handle import Died
 from cortex.jobs.runner.orders import Worked
-from cortex.jobs.state.jobs import Round, part_name
-from cortex.jobs.state.notes import Batch, write_note
+from cortex.jobs.state.jobs import BatchMarker, Round, part_name
+from cortex.jobs.state.records import JobBatch, encode_message
 from cortex.jobs.state.results import amended, errors_in
-from cortex.jobs.state.tally import Mark
 from cortex.jobs.status import stored_batch
 from cortex.jobs.work.mailbox import DELIVERED_TOO_OFTEN, MAX_DELIVERIES
 from cortex.jobs.work.patience import Patience
@@ -28,7 +27,7 @@ class BatchWork:
         self._metrics, self._patiently = metrics, patiently
         self._hopeless: int | None = 0
 
-    def do(self, batch: Batch, deliveries: int) -> None:
+    def do(self, batch: JobBatch, deliveries: int) -> None:
         """Raises Left or JobError."""
         round, job, patiently = self._round, self._job, self._patiently
         index, is_stored = batch.note.index, not batch.note.count
@@ -46,12 +45,12 @@ class BatchWork:
         if round.number:
             patiently(job.parts.put, name, lines)
         failed = len(errors_in(lines)) if failed is None else failed
-        mark = Mark(index, round.number, int(seconds * 1e6), lines.count(b"\n"), failed)
+        mark = BatchMarker(index, round.number, int(seconds * 1e6), lines.count(b"\n"), failed)
         patiently(round.tally.add, mark)
         if is_stored and not failed:
             patiently(job.batches.remove, index)
 
-    def _results(self, batch: Batch, deliveries: int) -> tuple[bytes, int, int]:
+    def _results(self, batch: JobBatch, deliveries: int) -> tuple[bytes, int, int]:
         """Its lines, and how many rows were tried and have failed."""
         job, patiently, index = self._job, self._patiently, batch.note.index
         earlier = patiently(job.parts.read, part_name(index)) if self._round.number else None
@@ -63,12 +62,12 @@ class BatchWork:
                 worked = self._survived(batch, places)
             pauses = patiently.pauses
             if worked.failed:  # for `cortex job failures` and `retry`
-                patiently(job.batches.put, index, write_note(batch.note, batch.rows))
+                patiently(job.batches.put, index, encode_message(batch.note, batch.rows))
             if patiently.pauses == pauses:  # or user code may have met the same outage
                 lines = amended(earlier, list(places), worked.lines) if earlier else worked.lines
                 return lines, len(places), worked.failed
 
-    def _survived(self, batch: Batch, places: Places) -> Worked:
+    def _survived(self, batch: JobBatch, places: Places) -> Worked:
         """After a crash it goes on with one row, then two, then four, to find which is to blame."""
         parts: list[Worked] = []
         at, size, growth, crashes = 0, len(places), 2, 0
@@ -84,15 +83,18 @@ class BatchWork:
             at, crashes = at + len(part), 0
         return Worked(b"".join(x.lines for x in parts), sum(x.failed for x in parts))
 
-    def _lost(self, batch: Batch, places: Places, problem: str) -> Worked:
+    def _lost(self, batch: JobBatch, places: Places, problem: str) -> Worked:
         if self._hopeless is not None:
             self._hopeless += 1
             if self._hopeless >= _MAX_HOPELESS:
                 raise JobError(f"on each of the first {_MAX_HOPELESS} rows, {problem}")
         return self._failed(batch, places, problem)
 
-    def _failed(self, batch: Batch, places: Places, problem: str) -> Worked:
-        from cortex.jobs.runner.rows import Failure, rows_of  # needs NumPy
+    def _failed(self, batch: JobBatch, places: Places, problem: str) -> Worked:
+        from cortex.jobs.inputs.rows import (
+            RowError,  # needs NumPy
+            rows_of,  # needs NumPy
+        )
 
         rows = rows_of(batch, self._job.record.order)
-        return Worked(rows.lines(places, [Failure(problem)] * len(places)), len(places))
+        return Worked(rows.lines(places, [RowError(problem)] * len(places)), len(places))

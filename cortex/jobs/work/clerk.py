@@ -8,16 +8,16 @@ from typing import Protocol
 
 from msgspec import Raw
 
+from cortex.jobs.queues.base import Queue, QueueMessage
 from cortex.jobs.runner.orders import Assignment, Call, Called
-from cortex.jobs.state.notes import RequestNote
-from cortex.jobs.state.requests import Answer, Envelope, Requests
+from cortex.jobs.state.records import RequestHeader
+from cortex.jobs.state.requests import AsyncResult, RequestMetadata, RequestStore
 from cortex.jobs.work.mailbox import DELIVERED_TOO_OFTEN, MAX_DELIVERIES, Mailbox, leased
 from cortex.jobs.work.patience import Left, Patience
 from cortex.jobs.work.seat import CannotLoad, Seat
 from cortex.jobs.work.workplace import Workplace
 from cortex.lib.errors import StorageError, StorageUnavailable
 from cortex.lib.log import logger
-from cortex.lib.queue.base import Message, Queue
 
 _SWEEP_SECONDS = 600.0
 _COUNT_SECONDS = 5.0
@@ -29,26 +29,26 @@ class Tray(Protocol):
     @property
     def queue(self) -> Queue: ...
 
-    def take(self, patiently: Patience) -> tuple[Message, str] | None:
+    def take(self, patiently: Patience) -> tuple[QueueMessage, str] | None:
         """With its request's id. Raises Left."""
 
-    def begin(self, id: str) -> tuple[Envelope, bytes] | None: ...
+    def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None: ...
 
-    def finish(self, id: str, answer: Answer) -> bool: ...
+    def finish(self, id: str, answer: AsyncResult) -> bool: ...
 
     def sweep(self) -> None: ...
 
 
-class OwnTray(Requests):
+class OwnTray(RequestStore):
     def __init__(self, place: Workplace) -> None:
         super().__init__(place.jobs, place.spec)
         self._place = place
 
-    def take(self, patiently: Patience) -> tuple[Message, str] | None:
+    def take(self, patiently: Patience) -> tuple[QueueMessage, str] | None:
         queue = patiently(lambda: self.queue)
         mailbox = Mailbox(self._place, queue, self._place.spec.jobs.queue.lease, patiently)
-        taken = mailbox.take(queue.poll_seconds, lambda note: isinstance(note, RequestNote))
-        return (taken[0], taken[1].id) if taken and isinstance(taken[1], RequestNote) else None
+        taken = mailbox.take(queue.poll_seconds, lambda note: isinstance(note, RequestHeader))
+        return (taken[0], taken[1].id) if taken and isinstance(taken[1], RequestHeader) else None
 
 
 class Clerk:
@@ -128,7 +128,7 @@ class Clerk:
         except CannotLoad as error:
             logger.error("async requests stay with the old predictor: %s", error)
 
-    def _guarded(self, seat: Seat, message: Message, id: str) -> None:
+    def _guarded(self, seat: Seat, message: QueueMessage, id: str) -> None:
         try:
             with leased(self._tray.queue, message, self._place.spec.jobs.queue.lease):
                 self._answer(seat, message, id)
@@ -138,7 +138,7 @@ class Clerk:
             logger.exception("request %s goes back to the queue", id)
             self._patiently.leaving.wait(1.0)
 
-    def _answer(self, seat: Seat, message: Message, id: str) -> None:
+    def _answer(self, seat: Seat, message: QueueMessage, id: str) -> None:
         patiently, tray = self._patiently, self._tray
         if patiently.leaving.is_set():
             raise Left
@@ -147,7 +147,7 @@ class Clerk:
                 called = Called(error=DELIVERED_TOO_OFTEN, cause=DELIVERED_TOO_OFTEN)
             else:
                 called = patiently(self._call, seat, Call(id, request[1], request[0]))
-            answer = Answer(
+            answer = AsyncResult(
                 time.time(), Raw(called.result), called.version, called.error, called.cause
             )
             if patiently(tray.finish, id, answer):

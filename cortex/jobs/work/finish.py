@@ -4,9 +4,9 @@ import threading
 from time import monotonic
 
 from cortex.jobs.runner.orders import Call
-from cortex.jobs.state.claims import Claim
+from cortex.jobs.state.folder import Claim
 from cortex.jobs.state.jobs import Round
-from cortex.jobs.state.records import Outcome
+from cortex.jobs.state.records import JobOutcome
 from cortex.jobs.work.patience import Patience
 from cortex.jobs.work.seat import Seat
 from cortex.jobs.work.workplace import Workplace
@@ -56,7 +56,7 @@ class Finish:
                     self._place.metrics.ended(outcome)
         patiently.leaving.set()
 
-    def _outcome(self, seat: Seat) -> tuple[Outcome, str | None]:
+    def _outcome(self, seat: Seat) -> tuple[JobOutcome, str | None]:
         job, counts = self._round.job, self._patiently(self._round.tally.count)
         if self._claim.deaths >= MAX_DEATHS:
             return "worker_error", f"its workers have died {self._claim.deaths} times"

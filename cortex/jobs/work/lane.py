@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
+from cortex.jobs.queues.base import Queue
 from cortex.jobs.runner.orders import Assignment, Loaded
-from cortex.jobs.state.folder import Folder
+from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.jobs import Round
-from cortex.jobs.state.notes import Batch, BatchNote, Note
-from cortex.jobs.state.records import Pins
+from cortex.jobs.state.records import BatchHeader, JobBatch, MessageHeader, PinnedModels
 from cortex.jobs.status import job_spec
 from cortex.jobs.work.batch_work import BatchWork
 from cortex.jobs.work.finish import Finish
@@ -15,7 +15,6 @@ from cortex.jobs.work.mailbox import Mailbox, leased
 from cortex.jobs.work.patience import Left, Patience
 from cortex.jobs.work.seat import Seat
 from cortex.jobs.work.workplace import Workplace
-from cortex.lib.queue.base import Queue
 
 
 class Lane:
@@ -52,28 +51,28 @@ class Lane:
                 finish.attempt(seat, has_news=has_news)
             else:
                 message, note, rows = taken
-                assert isinstance(note, BatchNote)
+                assert isinstance(note, BatchHeader)
                 with leased(queue, message, lease):
                     if patiently.leaving.is_set():
                         raise Left
-                    work.do(Batch(note, rows), message.deliveries)
+                    work.do(JobBatch(note, rows), message.deliveries)
                     patiently(queue.delete, message)
             has_news = taken is not None
 
-    def _is_ours(self, note: Note) -> bool:
+    def _is_ours(self, note: MessageHeader) -> bool:
         ours = self._round.job.id, self._round.number
-        return isinstance(note, BatchNote) and (note.job, note.round) == ours
+        return isinstance(note, BatchHeader) and (note.job, note.round) == ours
 
     def _assignment(self) -> Assignment:
         place, job = self._place, self._round.job
         return Assignment(
             *(place.options, place.translation, self._seats, job_spec(self._round)),
-            *(job.record.order, job.record.max_tries, job.folder.get("models.json", Pins)),
+            *(job.record.order, job.record.max_tries, job.folder.get("models.json", PinnedModels)),
         )
 
 
-def agrees(job: Folder, loaded: Loaded) -> bool:
+def agrees(job: StateFolder, loaded: Loaded) -> bool:
     """A version may have been published between two runners' looks at storage."""
     if not job.has("models.json"):
         job.create("models.json", loaded.pins)
-    return job.get("models.json", Pins) == loaded.pins
+    return job.get("models.json", PinnedModels) == loaded.pins

@@ -6,15 +6,14 @@ from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
-from cortex.jobs.state.claims import renewing
-from cortex.jobs.state.folder import FORMAT, Folder, NewerFormat
-from cortex.jobs.state.notes import BatchNote, Note, read_note
+from cortex.jobs.queues.base import Queue, QueueMessage
+from cortex.jobs.state.folder import FORMAT, NewerFormat, StateFolder, renewing
+from cortex.jobs.state.records import BatchHeader, MessageHeader, decode_message
 from cortex.jobs.state.results import storable
 from cortex.jobs.work.patience import Patience
 from cortex.jobs.work.workplace import Workplace
 from cortex.lib.errors import JobError, StorageError
 from cortex.lib.log import logger
-from cortex.lib.queue.base import Message, Queue
 
 # A message that comes more often than this has taken its workers down with it.
 MAX_DELIVERIES = 20
@@ -31,7 +30,7 @@ class Kept(Struct, frozen=True):
     format: int = FORMAT
 
 
-def keep(folder: Folder, message: Message, error: str) -> None:
+def keep(folder: StateFolder, message: QueueMessage, error: str) -> None:
     name = hashlib.sha256(message.id.encode()).hexdigest()[:32] + ".json"
     folder.put(name, Kept(message.id, storable(error), message.body.decode(errors="replace")))
     logger.error("a message is kept in %s: %s", folder.place(name), error)
@@ -39,7 +38,7 @@ def keep(folder: Folder, message: Message, error: str) -> None:
 
 @contextmanager
 def leased(
-    queue: Queue, message: Message, lease: float, also: Callable[[], object] = lambda: None
+    queue: Queue, message: QueueMessage, lease: float, also: Callable[[], object] = lambda: None
 ) -> Iterator[None]:
     """`also` goes with each renewal. After an exception, the message is free for others at once."""
 
@@ -61,14 +60,14 @@ class Mailbox:
         self._place, self._queue, self._lease, self._patiently = place, queue, lease, patiently
 
     def take(
-        self, wait: float, is_ours: Callable[[Note], bool]
-    ) -> tuple[Message, Note, bytes] | None:
+        self, wait: float, is_ours: Callable[[MessageHeader], bool]
+    ) -> tuple[QueueMessage, MessageHeader, bytes] | None:
         """Raises Left."""
         patiently, queue = self._patiently, self._queue
         if (message := patiently(queue.receive, self._lease, wait)) is None:
             return None
         try:
-            note, rest = read_note(message.body, "it")
+            note, rest = decode_message(message.body, "it")
             if note.api == self._place.spec.name and is_ours(note):
                 return message, note, rest
             if not patiently(self._is_stale, note):
@@ -80,13 +79,13 @@ class Mailbox:
         patiently(queue.delete, message)
         return None
 
-    def _is_stale(self, note: Note) -> bool:
-        if not isinstance(note, BatchNote) or not (job := self._place.jobs.find(note.job)):
+    def _is_stale(self, note: MessageHeader) -> bool:
+        if not isinstance(note, BatchHeader) or not (job := self._place.jobs.find(note.job)):
             return False
         round = job.round(note.round)
         return round is not None and round.ending() is not None
 
-    def _pass_on(self, message: Message) -> None:
+    def _pass_on(self, message: QueueMessage) -> None:
         """To the back of the queue, and as a new message: it has used up no delivery."""
         self._patiently(self._queue.send, [message.body])
         self._patiently.leaving.wait(_TURN_SECONDS)

@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.jobs.queues.base import Queue, QueueMessage
 from cortex.jobs.runner.orders import Assignment, Call, Called, Loaded
-from cortex.jobs.state.claims import Claim
-from cortex.jobs.state.folder import Folder
-from cortex.jobs.state.records import Ending, Pins
+from cortex.jobs.state.folder import Claim, StateFolder
+from cortex.jobs.state.records import PinnedModels, RoundEnd
 from cortex.jobs.work.lane import agrees
 from cortex.jobs.work.mailbox import DELIVERED_TOO_OFTEN, MAX_DELIVERIES, keep, leased
 from cortex.jobs.work.patience import Left, Patience
@@ -22,7 +22,6 @@ from cortex.jobs.work.seat import Seat
 from cortex.jobs.work.workplace import Workplace
 from cortex.lib.errors import JobError, SpecError, StorageError, StorageUnavailable
 from cortex.lib.log import logger
-from cortex.lib.queue.base import Message, Queue
 from cortex.lib.spec.document import Document
 from cortex.lib.storage import urls
 
@@ -39,7 +38,7 @@ class OperatedJob:
         self.problem: str | None = None
         self._place, self._patiently = place, Patience(place.metrics)
         self._lease = place.spec.jobs.queue.lease
-        home = Folder(place.jobs.root.stores, urls.parent(url))
+        home = StateFolder(place.jobs.root.stores, urls.parent(url))
         self._spec = spec = _job_spec(home, urls.basename(url), place.spec.kind == "batch")
         self._id = str(spec.get("job_id"))
         self._folder = home / "cortex-serve" / _plain(self._id)
@@ -83,13 +82,13 @@ class OperatedJob:
     def _assign(self) -> Assignment:
         if self._place.spec.kind == "task":
             return self._assignment
-        return replace(self._assignment, pins=self._folder.get("models.json", Pins))
+        return replace(self._assignment, pins=self._folder.get("models.json", PinnedModels))
 
     def _agrees(self, loaded: Loaded) -> bool:
         return self._place.spec.kind == "task" or agrees(self._folder, loaded)
 
     def _drain(self) -> None:
-        from cortex.lib.queue.sqs import SqsQueue
+        from cortex.jobs.queues.sqs import SqsQueue
 
         patiently = self._patiently
         self._choose_folder()
@@ -135,7 +134,7 @@ class OperatedJob:
     def _show_life(self) -> None:
         self._folder.put("busy", b"%f" % time.time())
 
-    def _work(self, queue: Queue, message: Message) -> None:
+    def _work(self, queue: Queue, message: QueueMessage) -> None:
         patiently, done, name = self._patiently, self._folder / "done", _plain(message.id)
         if not patiently(done.has, name):
             began = time.perf_counter()
@@ -171,7 +170,7 @@ class OperatedJob:
         with claim.held(self.abandon):
             if not self._patiently(self._folder.has, "end.json"):
                 self.problem = self._seat.call(Call(self._id, is_last=True)).cause
-                ending = Ending("worker_error" if self.problem else "succeeded", time.time())
+                ending = RoundEnd("worker_error" if self.problem else "succeeded", time.time())
                 self._patiently(self._folder.create, "end.json", ending)
 
 
@@ -180,7 +179,7 @@ def _plain(id: str) -> str:
     return id if re.fullmatch(r"[\w-]{1,100}", id) else hashlib.sha256(id.encode()).hexdigest()
 
 
-def _job_spec(home: Folder, name: str, needs_queue: bool) -> dict[str, Any]:
+def _job_spec(home: StateFolder, name: str, needs_queue: bool) -> dict[str, Any]:
     if (data := home.read(name)) is None:
         raise SpecError(f"the job's spec, {home.place(name)}, does not exist")
     spec = Document.parse(home.place(name), data).value

@@ -5,7 +5,7 @@ from typing import Any
 
 from cortex.jobs.runner.handle import Died, Runner
 from cortex.jobs.runner.orders import Assignment, Call, Called, Loaded, Work
-from cortex.jobs.state.notes import Batch
+from cortex.jobs.state.records import JobBatch
 from cortex.jobs.work.patience import Left, Patience
 from cortex.jobs.work.workplace import Workplace
 from cortex.lib.errors import JobError, StorageUnavailable
@@ -37,7 +37,7 @@ class Seat:
         self._assign, self._accept = assign, accept
         self._runner: Runner | None = None
         self._loading: Runner | None = None
-        self._batch: Batch | None = None  # that the runner has
+        self._batch: JobBatch | None = None  # that the runner has
         self.is_busy = False
 
     @property
@@ -83,7 +83,7 @@ class Seat:
                 raise
             runner.close()
 
-    def work(self, batch: Batch, places: range | list[int]) -> Any:
+    def work(self, batch: JobBatch, places: range | list[int]) -> Any:
         """Raises Died."""
         runner = self.load()
         known, self._batch = self._batch, batch

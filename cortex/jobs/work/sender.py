@@ -5,15 +5,13 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.batches import ColumnTypes, Input
-from cortex.jobs.state.jobs import Round
-from cortex.jobs.state.notes import BatchNote, write_note
-from cortex.jobs.state.records import CellType, Inputs, Total
-from cortex.jobs.state.tally import Mark
+from cortex.jobs.inputs.reader import ColumnTypes, InputReader
+from cortex.jobs.queues.base import Queue
+from cortex.jobs.state.jobs import BatchMarker, Round
+from cortex.jobs.state.records import BatchHeader, CellType, InputList, InputSize, encode_message
 from cortex.jobs.work.patience import Left, Patience
 from cortex.lib.errors import BadInput, NotInStorage
 from cortex.lib.log import logger
-from cortex.lib.queue.base import Queue
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing
@@ -31,7 +29,7 @@ _TYPES: dict[str, CellType] = {
 
 def can_read(round: Round) -> bool:
     """Not if the input is on another machine."""
-    inputs = round.job.folder.get("inputs.json", Inputs)
+    inputs = round.job.folder.get("inputs.json", InputList)
     for file in [x for x in inputs.files if not urls.is_remote(x.url)][:1] if inputs else ():
         try:
             return round.folder.stores.of(file.url).stat(file.url).tag == file.tag
@@ -45,7 +43,7 @@ class Sender:
         self._spec, self._round, self._job = spec, round, round.job
         self._queue, self._patiently = queue, patiently
         self._sent = patiently(round.sent)
-        self._marks: tuple[range, dict[int, Mark]] = range(0), {}
+        self._marks: tuple[range, dict[int, BatchMarker]] = range(0), {}
         self._group: list[bytes] = []
         self._noted_at = monotonic()
         self._count = self._bytes = self._looked_at = 0
@@ -55,35 +53,35 @@ class Sender:
         total = self._patiently(self._job.total)
         if total and all(map(self._mark, range(total.batches))):
             for index in filter(self._is_needed, range(total.batches)):  # those that have failed
-                self._add(write_note(self._note(index)), index)
+                self._add(encode_message(self._note(index)), index)
         else:
             total = self._read()
             self._patiently(self._job.folder.put, "total.json", total)
         self._flush(total.batches, is_done=True)
 
-    def _read(self) -> Total:
+    def _read(self) -> InputSize:
         job, patiently = self._job, self._patiently
-        if (inputs := patiently(job.folder.get, "inputs.json", Inputs)) is None:
+        if (inputs := patiently(job.folder.get, "inputs.json", InputList)) is None:
             raise BadInput(f"{job.folder.place('inputs.json')} has been removed")
         stores, order = job.folder.stores, job.record.order
-        source = Input(stores, inputs.files, order, self._attempt, inputs.stops_on_doubt)
+        source = InputReader(stores, inputs.files, order, self._attempt, inputs.stops_on_doubt)
         index = first = 0
         for batch in source.batches(job.record.batch_size, self._types(source)):
             if (mark := self._mark(index)) and mark.rows != len(batch.rows):
                 raise BadInput(f"batch {index} had other rows when the job began; submit it anew")
             if self._is_needed(index):
                 note = replace(self._note(index), first=first, count=len(batch.rows))
-                body = write_note(replace(note, table=batch.table), batch.encoded())
+                body = encode_message(replace(note, table=batch.table), batch.encoded())
                 self._add(body, index)
             index, first = index + 1, first + len(batch.rows)
-        return Total(index, first)
+        return InputSize(index, first)
 
     def _attempt(self, read: Callable[[], bytes]) -> bytes:
         if self._patiently.leaving.is_set():
             raise Left
         return self._patiently(read)
 
-    def _types(self, source: Input) -> ColumnTypes | None:
+    def _types(self, source: InputReader) -> ColumnTypes | None:
         """A bare model's signature gives them later."""
         predictor = self._spec.predictor
         if predictor.code is None and not predictor.has_handlers:
@@ -98,10 +96,10 @@ class Sender:
             logger.info("columns read as %s: %s", kind, names)
         return replace(found, types=types)
 
-    def _note(self, index: int) -> BatchNote:
-        return BatchNote(self._job.record.api_name, self._job.id, self._round.number, index)
+    def _note(self, index: int) -> BatchHeader:
+        return BatchHeader(self._job.record.api_name, self._job.id, self._round.number, index)
 
-    def _mark(self, index: int) -> Mark | None:
+    def _mark(self, index: int) -> BatchMarker | None:
         if index not in self._marks[0]:
             self._marks = self._patiently(self._round.tally.around, index)
         return self._marks[1].get(index)
@@ -113,7 +111,7 @@ class Sender:
         self._count, self._bytes = self._count + 1, self._bytes + len(body)
         if not self._queue.carries(body):
             self._patiently(self._job.batches.put, index, body)
-            body = write_note(self._note(index))
+            body = encode_message(self._note(index))
         self._group.append(body)
         is_full = len(self._group) >= _GROUP or sum(map(len, self._group)) >= _GROUP_BYTES
         if is_full or self._count == 1:

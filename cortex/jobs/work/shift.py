@@ -9,9 +9,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from cortex.jobs.state.claims import Claim
+from cortex.jobs.queues.base import Queue
+from cortex.jobs.state.folder import Claim
 from cortex.jobs.state.jobs import Round
-from cortex.jobs.state.records import COMPLETE, Outcome, Presence, Sent
+from cortex.jobs.state.records import COMPLETE, EnqueueState, JobOutcome, WorkerStatus
 from cortex.jobs.work.finish import Finish
 from cortex.jobs.work.lane import Lane
 from cortex.jobs.work.patience import Left, Patience
@@ -20,7 +21,6 @@ from cortex.jobs.work.sender import Sender, can_read
 from cortex.jobs.work.workplace import Workplace
 from cortex.lib.errors import BadInput, JobError, StorageError
 from cortex.lib.log import logger
-from cortex.lib.queue.base import Queue
 
 _MAX_REPEATS = 10
 
@@ -44,7 +44,7 @@ class Shift:
         self._failed = 0
         self._opening = threading.Lock()  # guards _queue
         self._queue: Queue | None = None
-        self._name, self._presence = uuid.uuid4().hex, Presence(0, 0, False)
+        self._name, self._presence = uuid.uuid4().hex, WorkerStatus(0, 0, False)
         self._quiet: tuple[int, float] | None = None  # so many batches done, since then
         self._look_at = 0.0
 
@@ -107,7 +107,7 @@ class Shift:
         self.problem = problem
         self.leave()
 
-    def _end(self, outcome: Outcome, error: object = None) -> None:
+    def _end(self, outcome: JobOutcome, error: object = None) -> None:
         with suppress(Left):
             if self._patiently(self.round.end, outcome, error and str(error)):
                 self._place.metrics.ended(outcome)
@@ -150,7 +150,7 @@ class Shift:
         with self._lock:
             seats = [lane.seat for thread, lane in self._lanes.items() if thread.is_alive()]
         running, is_busy = sum(x.is_loaded for x in seats), any(x.is_busy for x in seats)
-        self._report(Presence(len(seats) - running, running, is_busy))
+        self._report(WorkerStatus(len(seats) - running, running, is_busy))
         if self._reader and self._reader.is_alive():
             return
         if not (sent := self.round.sent()).is_done:
@@ -169,7 +169,7 @@ class Shift:
         with self._reading.held():
             Sender(self._place.spec, self.round, self._open(), self._patiently).run()
 
-    def _report(self, presence: Presence) -> None:
+    def _report(self, presence: WorkerStatus) -> None:
         last, now = self._presence, time.time()
         is_same = (presence.initializing, presence.running) == (last.initializing, last.running)
         if not is_same or now > last.until - self._lease / 2:
@@ -177,7 +177,7 @@ class Shift:
             (self.round.folder / "workers").put(self._name, presence)
             self._presence = presence
 
-    def _look_for_losses(self, sent: Sent) -> None:
+    def _look_for_losses(self, sent: EnqueueState) -> None:
         """A queue may be purged, or let a message expire. A count that is wrong costs only a
         duplicate, and only after it has been wrong for longer than counts lag.
         """
@@ -192,4 +192,4 @@ class Shift:
                 self._end("unexpected_error", f"{problem}, and has done so {_MAX_REPEATS} times")
             else:
                 logger.warning("%s; they are sent again", problem)
-                round.folder.put("sent.json", Sent(repeats=sent.repeats + 1))
+                round.folder.put("sent.json", EnqueueState(repeats=sent.repeats + 1))

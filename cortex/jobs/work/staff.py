@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from cortex.jobs.state.folder import Folder
+from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.work.clerk import Clerk, OwnTray
 from cortex.jobs.work.foreman import Foreman
 from cortex.jobs.work.workplace import Workplace
@@ -64,5 +64,5 @@ def _operated(place: Workplace, url: str, loaded: Loaded) -> Member:
         raise SpecError("CORTEX_QUEUE_URL is set, so CORTEX_ASYNC_WORKLOAD_PATH must be too")
     target = place.options.target
     home = urls.bucket_root(target) if urls.is_s3(target) else os.getcwd()
-    workloads = Folder(place.jobs.root.stores, urls.resolve(home, path))
+    workloads = StateFolder(place.jobs.root.stores, urls.resolve(home, path))
     return Clerk(place, GatewayTray(workloads, url, place.spec.jobs.queue.lease), 1, loaded)

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from cortex.jobs.runner.orders import Translation
-from cortex.jobs.state.jobs import Jobs, state_root
+from cortex.jobs.state.jobs import JobStore, state_root
 from cortex.lib.metrics.jobs import JobMetrics
 from cortex.lib.metrics.ledger import Ledger
 from cortex.lib.options import RunOptions
@@ -16,14 +16,14 @@ class Workplace(Struct, frozen=True):
     spec: ApiSpec
     options: RunOptions
     translation: Translation
-    jobs: Jobs
+    jobs: JobStore
     metrics: JobMetrics
     ledger: Ledger  # of what the runners count
 
 
-def jobs_of(spec: ApiSpec, options: RunOptions, root: str | None = None) -> Jobs:
+def jobs_of(spec: ApiSpec, options: RunOptions, root: str | None = None) -> JobStore:
     export_variables(spec.predictor)
-    return Jobs(Stores(), root or state_root(spec, options.state_dir), options.state_dir)
+    return JobStore(Stores(), root or state_root(spec, options.state_dir), options.state_dir)
 
 
 def workplace(

@@ -3,7 +3,7 @@
 from itertools import islice
 from pathlib import Path
 
-from cortex.jobs.state.jobs import Jobs, LatestRounds, state_root
+from cortex.jobs.state.jobs import JobStore, LatestRounds, state_root
 from cortex.jobs.status import failures, public_status
 from cortex.lib.errors import HTTPError
 from cortex.lib.spec.api_spec import ApiSpec
@@ -19,7 +19,7 @@ class JobBoard:
     """Each method raises HTTPError. No row's input or result is given, nor a job's config."""
 
     def __init__(self, spec: ApiSpec, state_dir: Path) -> None:
-        self._jobs = Jobs(Stores(), state_root(spec, state_dir), state_dir)
+        self._jobs = JobStore(Stores(), state_root(spec, state_dir), state_dir)
         self._rounds = LatestRounds(self._jobs)
 
     def recent(self) -> list[dict[str, object]]:

@@ -7,11 +7,10 @@ import pytest
 from msgspec.structs import replace
 from pyarrow import parquet
 
-from cortex.jobs.inputs.batches import Input
 from cortex.jobs.inputs.listing import as_inputs
-from cortex.jobs.runner.rows import rows_of
-from cortex.jobs.state.notes import Batch, BatchNote
-from cortex.jobs.state.records import Order, Reading
+from cortex.jobs.inputs.reader import InputReader
+from cortex.jobs.inputs.rows import rows_of
+from cortex.jobs.state.records import BatchHeader, JobBatch, JobOptions, ReadOptions
 from cortex.lib.errors import BadInput, InputError
 from cortex.lib.storage.stores import Stores
 
@@ -27,7 +26,7 @@ class Files:
     def __init__(self, folder, named, keep=(), columns=(), **reading):
         self.folder, self.order = (
             folder,
-            Order(reading=Reading(**reading), keep=keep, columns=columns),
+            JobOptions(reading=ReadOptions(**reading), keep=keep, columns=columns),
         )
         for name, data in named.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -37,14 +36,14 @@ class Files:
             replace(stores.of(url).stat(url), name=name)
             for name, url in zip(named, urls, strict=True)
         )
-        self.input = Input(stores, entries, self.order, lambda read: read())
+        self.input = InputReader(stores, entries, self.order, lambda read: read())
 
     def batches(self, size=100, is_bare=False):
         """Each as a worker has it, with the places of its rows."""
         self.input.first_look()
         for batch in self.input.batches(size, None if is_bare else self.input.column_types()):
-            note = BatchNote("api", "job", 0, 0, table=batch.table)
-            yield rows_of(Batch(note, batch.encoded()), self.order), range(len(batch.rows))
+            note = BatchHeader("api", "job", 0, 0, table=batch.table)
+            yield rows_of(JobBatch(note, batch.encoded()), self.order), range(len(batch.rows))
 
     def payloads(self):
         return [_payload(rows, at) for rows, places in self.batches() for at in places]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.jobs.inputs.cells import Unfit, read_column
+from cortex.jobs.inputs.cells import BadCell, read_column
 from tests.jobs.inputs.reading import Failed, exactly
 
 SAY = "say --decimal . or --decimal ,"
@@ -148,7 +148,7 @@ def test_nor_is_it_guessed_below_the_first_rows(column, delimiter, cell):
 
 
 def shown(values):
-    return [x.problem if isinstance(x, Unfit) else repr(x) for x in values]
+    return [x.problem if isinstance(x, BadCell) else repr(x) for x in values]
 
 
 @given(

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.jobs.inputs.globs import MAX_LENGTH, Glob
+from cortex.jobs.inputs.listing import MAX_LENGTH, Glob
 
 AS_REGEX = {
     "a": "a",

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import cortex
-from cortex.jobs.runner.calls import Made
+from cortex.jobs.runner.calls import LazyBody
 from cortex.lib.errors import HTTPError
 from cortex.lib.payload.images import ImagePayload
 
@@ -107,7 +107,7 @@ def test_what_is_no_image_or_too_large_is_refused(load, payload, status, problem
 def test_damaged_file_is_read_or_refused(kind, at, patch):
     data, images = red(kind), ImagePayload(10_000)
     try:
-        image = images.finish(images.read(Made(lambda: data[:at] + patch + data[at + 2 :])))
+        image = images.finish(images.read(LazyBody(lambda: data[:at] + patch + data[at + 2 :])))
     except HTTPError as error:
         assert error.status in (400, 413)
     else:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cortex
-from cortex.jobs.runner.calls import Made
+from cortex.jobs.runner.calls import LazyBody
 from cortex.lib.errors import InputError
 from cortex.lib.payload.records import RecordPayload
 from tests.support.crowd import ask_together
@@ -194,12 +194,12 @@ TREES = RecordPayload(Tree, "predict")
 @given(ANYTHING)
 def test_any_json_is_read_or_refused(value):
     try:
-        tree = TREES.read(Made(lambda: value))
+        tree = TREES.read(LazyBody(lambda: value))
     except InputError as error:
         assert error.message.startswith(("field ", "the payload"))
     else:
         assert tree.size == float(value["size"]) or tree.size == value["size"]
-        assert TREES.read(Made(lambda: asdict(tree))) == tree
+        assert TREES.read(LazyBody(lambda: asdict(tree))) == tree
 
 
 CUSTOMER = """

@@ -8,13 +8,11 @@ from itertools import islice
 from typing import Any
 
 from cortex.core.api import Api
-from cortex.jobs.desk import Desk
-from cortex.jobs.inputs.globs import Glob
-from cortex.jobs.inputs.listing import as_inputs
+from cortex.jobs.inputs.listing import Glob, as_inputs
+from cortex.jobs.service import JobService, OutputTaken, stop
 from cortex.jobs.state.jobs import Round
-from cortex.jobs.state.records import InputFile, Order, Reading, Start
+from cortex.jobs.state.records import InputFile, JobOptions, ReadOptions, RoundStart
 from cortex.jobs.status import job_spec, public_status
-from cortex.jobs.submission import OutputTaken, stop
 from cortex.lib.errors import (
     Conflict,
     HTTPError,
@@ -63,7 +61,7 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     return error_reply(error)
 
 
-def _summary(spec: ApiSpec, desk: Desk) -> dict[str, object]:
+def _summary(spec: ApiSpec, desk: JobService) -> dict[str, object]:
     message = "submit a job by sending a POST request to this endpoint; GET ?jobID= has its status"
     return {"name": spec.name, "message": message, "jobs": [id for id, _ in desk.jobs.active()]}
 
@@ -78,29 +76,29 @@ def _status(round: Round, spec: ApiSpec, http: HttpRequest) -> dict[str, object]
     }
 
 
-def _submit(data: bytes, spec: ApiSpec, desk: Desk, is_dry: bool) -> Reply:
+def _submit(data: bytes, spec: ApiSpec, desk: JobService, is_dry: bool) -> Reply:
     given = read_order(data, TaskOrder if spec.kind == "task" else BatchOrder)
     if given.workers > spec.jobs.max_workers:
         raise InputError(f"workers: at most {spec.jobs.max_workers} (jobs.max_workers)")
     if not is_dry and len(desk.jobs.active()) >= spec.jobs.max_active:
         raise Unavailable("too many jobs have not ended (jobs.max_active); try again")
-    start = Start(time.time(), given.workers, given.timeout)
+    start = RoundStart(time.time(), given.workers, given.timeout)
     if isinstance(given, BatchOrder):
         return _submit_batch(given, start, desk, is_dry)
     if is_dry:
         return Reply(200, b"validations passed\n", _TEXT)
-    begun = desk.submission.of_task(Order(given.config or {}), start)
+    begun = desk.submission.of_task(JobOptions(given.config or {}), start)
     return Reply(200, write_json(job_spec(begun)))
 
 
-def _submit_batch(given: BatchOrder, start: Start, desk: Desk, is_dry: bool) -> Reply:
+def _submit_batch(given: BatchOrder, start: RoundStart, desk: JobService, is_dry: bool) -> Reply:
     sources = [x for x in (given.item_list, given.file_path_lister, given.delimited_files) if x]
     if len(sources) != 1:
         raise InputError('give one of "item_list", "file_path_lister" and "delimited_files"')
     source, redrive = sources[0], given.sqs_dead_letter_queue
-    order = Order(
+    order = JobOptions(
         config=given.config or {},
-        reading=Reading(
+        reading=ReadOptions(
             usual_format="values", has_header=given.header, types=given.types, orient=given.orient
         ),
         columns=given.columns,
@@ -136,7 +134,7 @@ def _submit_batch(given: BatchOrder, start: Start, desk: Desk, is_dry: bool) -> 
     return Reply(200, write_json(job_spec(begun)))
 
 
-def _found(source: Files, desk: Desk) -> list[Entry]:
+def _found(source: Files, desk: JobService) -> list[Entry]:
     try:
         globs = [list(map(Glob, each or ())) for each in (source.includes, source.excludes)]
     except ValueError as error:

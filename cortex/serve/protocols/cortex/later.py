@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import orjson
 
 from cortex.core.api import Api
-from cortex.jobs.desk import Desk
-from cortex.jobs.state.requests import Answer, Envelope
+from cortex.jobs.service import JobService
+from cortex.jobs.state.requests import AsyncResult, RequestMetadata
 from cortex.jobs.status import timestamp
 from cortex.lib.errors import HTTPError, JobError, ServerFault, StorageError, Unavailable
 from cortex.lib.tensor.json_writer import write_json
@@ -22,7 +22,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
             id = route.rpartition("/")[2].lower()
             return _status(id, requests.look_up(id))
         query = parse_fields(http.query_string).multi_items()
-        id = requests.accept(Envelope(dict(http.headers), list(query)), http.data)
+        id = requests.accept(RequestMetadata(dict(http.headers), list(query)), http.data)
     headers = [("Location", f"{route.rstrip('/')}/{id}")]
     if api.spec.kind == "async":
         return Reply(200, write_json({"id": id}), JSON, headers)
@@ -34,12 +34,12 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     return error_reply(error)
 
 
-def _status(id: str, found: Answer | str | None) -> Reply:
+def _status(id: str, found: AsyncResult | str | None) -> Reply:
     if found is None:
         raise HTTPError(404, "there is no such request, or its result has expired")
     body: dict[str, object] = {"id": id, "status": found}
     headers = [("Cache-Control", "no-store")]
-    if isinstance(found, Answer):
+    if isinstance(found, AsyncResult):
         if found.error is None:
             body |= {"status": "completed", "result": orjson.Fragment(bytes(found.result))}
         else:
@@ -50,8 +50,8 @@ def _status(id: str, found: Answer | str | None) -> Reply:
     return Reply(200, write_json(body), JSON, headers)
 
 
-def desk_of(api: Api) -> Desk:
-    assert isinstance(api.desk, Desk)
+def desk_of(api: Api) -> JobService:
+    assert isinstance(api.desk, JobService)
     return api.desk
 
 

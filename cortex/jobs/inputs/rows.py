@@ -13,9 +13,8 @@ import orjson
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.cells import Unfit, read_column
-from cortex.jobs.state.notes import Batch, Table
-from cortex.jobs.state.records import CellType, Order
+from cortex.jobs.inputs.cells import BadCell, read_column
+from cortex.jobs.state.records import CellType, JobBatch, JobOptions, TableSchema
 from cortex.jobs.state.results import error_line, result_line
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.json_reader import MalformedJson, read_json
@@ -23,11 +22,11 @@ from cortex.lib.tensor.json_writer import write_each
 from cortex.lib.wording import listing, quote
 
 
-class Failure(Struct, frozen=True):
+class RowError(Struct, frozen=True):
     error: str
 
 
-Outcome = bytes | Failure  # the first is JSON
+RowResult = bytes | RowError  # the first is JSON
 
 
 _UNALTERED = frozenset({str, int, bool, type(None)})  # by `read_json`
@@ -49,7 +48,7 @@ def _kept_constant(word: str) -> str | None:
 class Rows(ABC):
     """Each method goes by a row's place in the batch."""
 
-    def __init__(self, batch: Batch, order: Order) -> None:
+    def __init__(self, batch: JobBatch, order: JobOptions) -> None:
         self.note, self.order = batch.note, order
 
     @abstractmethod
@@ -63,7 +62,7 @@ class Rows(ABC):
     @abstractmethod
     def kept(self, at: int) -> list[Any]: ...
 
-    def lines(self, places: Sequence[int], outcomes: Sequence[Outcome]) -> bytes:
+    def lines(self, places: Sequence[int], outcomes: Sequence[RowResult]) -> bytes:
         first, keep = self.note.first, self.order.keep
         kept = [b""] * len(places)
         if keep:
@@ -80,7 +79,7 @@ class Rows(ABC):
 
 
 class JsonRows(Rows):
-    def __init__(self, batch: Batch, order: Order) -> None:
+    def __init__(self, batch: JobBatch, order: JobOptions) -> None:
         super().__init__(batch, order)
         self._lines = batch.rows.split(b"\n")
 
@@ -113,7 +112,9 @@ class JsonRows(Rows):
 
 
 class TableRows(Rows):
-    def __init__(self, batch: Batch, order: Order, table: Table, as_text: Set[str]) -> None:
+    def __init__(
+        self, batch: JobBatch, order: JobOptions, table: TableSchema, as_text: Set[str]
+    ) -> None:
         super().__init__(batch, order)
         self._as_text = as_text
         self.table, self._data = table, batch.rows
@@ -173,9 +174,9 @@ class TableRows(Rows):
         else:
             cells = (self._cell(at, self.places[name]) for name in self.names)
             values = tuple(deepcopy(x) if isinstance(x, list | dict) else x for x in cells)
-        if Unfit in map(type, values):
+        if BadCell in map(type, values):
             name, cell = next(
-                x for x in zip(self.names, values, strict=True) if type(x[1]) is Unfit
+                x for x in zip(self.names, values, strict=True) if type(x[1]) is BadCell
             )
             raise InputError(f"column {quote(name)}: {cell.problem}; or set its type with --type")
         return dict(zip(self.names, values, strict=True)) if self.table.has_header else list(values)
@@ -192,7 +193,7 @@ class TableRows(Rows):
         return [row[each] if each < len(row) else None for each in self._kept]
 
 
-def rows_of(batch: Batch, order: Order, annotated: Mapping[str, CellType] = {}) -> Rows:
+def rows_of(batch: JobBatch, order: JobOptions, annotated: Mapping[str, CellType] = {}) -> Rows:
     """The predictor's annotations beat what the cells were taken for."""
     if (table := batch.note.table) is None:
         return JsonRows(batch, order)

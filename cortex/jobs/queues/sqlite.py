@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from cortex.jobs.queues.base import QueueMessage
 from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable
-from cortex.lib.queue.base import Message
 from cortex.lib.storage.local import explained
 
 FORMAT = 1
@@ -70,13 +70,13 @@ class SqliteQueue:
                 number = database.execute("INSERT INTO messages DEFAULT VALUES").lastrowid
                 database.execute("INSERT INTO bodies VALUES (?, ?, ?)", (number, text, body))
 
-    def receive(self, lease: float, wait: float) -> Message | None:
+    def receive(self, lease: float, wait: float) -> QueueMessage | None:
         until = time.monotonic() + wait
         while (message := self._take(lease)) is None and time.monotonic() < until:
             time.sleep(_LOOK_SECONDS)
         return message
 
-    def _take(self, lease: float) -> Message | None:
+    def _take(self, lease: float) -> QueueMessage | None:
         first = "SELECT id, deliveries + 1 FROM messages WHERE visible_at <= ? ORDER BY id LIMIT 1"
         with self._lock, self._explained():  # an idle worker takes no write lock
             if not self._database.execute(first, (time.time(),)).fetchall():
@@ -89,16 +89,16 @@ class SqliteQueue:
             database.execute(leased, (now + lease, count, number))
             content = "SELECT attributes, body FROM bodies WHERE id = ?"
             attributes, body = database.execute(content, (number,)).fetchone()
-        return Message(str(number), body, str(count), count, json.loads(attributes))
+        return QueueMessage(str(number), body, str(count), count, json.loads(attributes))
 
-    def hide(self, message: Message, seconds: float) -> None:
+    def hide(self, message: QueueMessage, seconds: float) -> None:
         with self._change() as database:
             database.execute(
                 "UPDATE messages SET visible_at = ? WHERE id = ? AND deliveries = ?",
                 (time.time() + seconds, message.id, message.deliveries),
             )
 
-    def delete(self, message: Message) -> None:
+    def delete(self, message: QueueMessage) -> None:
         with self._change() as database:
             database.execute("DELETE FROM messages WHERE id = ?", (message.id,))
             database.execute("DELETE FROM bodies WHERE id = ?", (message.id,))

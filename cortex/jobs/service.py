@@ -9,24 +9,27 @@ from contextlib import suppress
 
 import msgspec
 
-from cortex.jobs.inputs.batches import Input
-from cortex.jobs.state.folder import Folder
-from cortex.jobs.state.jobs import OWNER, Job, Jobs, Round
+from cortex.jobs.inputs.listing import AllowedPrefixes
+from cortex.jobs.inputs.reader import InputReader
+from cortex.jobs.state.folder import StateFolder
+from cortex.jobs.state.jobs import OWNER_FILE, Job, JobStore, LatestRounds, Round, state_root
 from cortex.jobs.state.records import (
     COMPLETE,
     InputFile,
-    Inputs,
-    Order,
-    Owner,
-    Reading,
-    Record,
-    Start,
+    InputList,
+    JobOptions,
+    JobRecord,
+    OutputOwner,
+    ReadOptions,
+    RoundStart,
 )
+from cortex.jobs.state.requests import RequestStore
 from cortex.jobs.state.results import OWN_KEYS
 from cortex.lib.errors import JobError, StorageError
-from cortex.lib.options import LoadOptions
+from cortex.lib.options import LoadOptions, RunOptions
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
+from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote
 
 _USUAL_BATCH_BYTES = 1024**2
@@ -39,34 +42,34 @@ class OutputTaken(JobError):
 class Submission:
     """Each method raises JobError or StorageError."""
 
-    def __init__(self, spec: ApiSpec, options: LoadOptions, jobs: Jobs) -> None:
+    def __init__(self, spec: ApiSpec, options: LoadOptions, jobs: JobStore) -> None:
         self._spec, self._options, self._jobs = spec, options, jobs
 
-    def of_files(self, files: list[InputFile], order: Order, start: Start) -> Round:
+    def of_files(self, files: list[InputFile], order: JobOptions, start: RoundStart) -> Round:
         """If the output folder holds this very job, that goes on, unless it is complete."""
         versions = [{"url": x.url, "size": x.size, "tag": x.tag} for x in files]
         return self._submit(_new_id(), files, _digest(msgspec.json.encode(versions)), order, start)
 
-    def of_items(self, lines: bytes, order: Order, start: Start) -> Round:
+    def of_items(self, lines: bytes, order: JobOptions, start: RoundStart) -> Round:
         self._jobs.make_private()
         folder = self._jobs.root / "jobs" / (id := _new_id())
         folder.put("items.jsonl", lines)
         try:
             entry = folder.stores.of(folder.url).stat(folder.place("items.jsonl"))
             files = [InputFile(entry.url, entry.size, entry.tag)]
-            order = msgspec.structs.replace(order, reading=Reading("jsonl", encoding="utf-8"))
+            order = msgspec.structs.replace(order, reading=ReadOptions("jsonl", encoding="utf-8"))
             return self._submit(id, files, _digest(lines), order, start)
         finally:
             with suppress(StorageError):
                 if not folder.has("job.json"):
                     folder.remove("items.jsonl")
 
-    def of_task(self, order: Order, start: Start) -> Round:
+    def of_task(self, order: JobOptions, start: RoundStart) -> Round:
         begun = self._stored(_new_id(), order, "", 0).begin(0, start)
         begun.activate()
         return begun
 
-    def check(self, files: Sequence[InputFile], order: Order) -> float:
+    def check(self, files: Sequence[InputFile], order: JobOptions) -> float:
         """Gives the bytes of a usual row."""
         for name in {*order.keep} & {*OWN_KEYS}:
             raise JobError(f"keep: a result has a {quote(name)} of its own; rename that column")
@@ -77,32 +80,32 @@ class Submission:
                 "types: a bare model's signature gives the type of each column in a file; "
                 "only a partition column can be given one"
             )
-        return Input(self._jobs.root.stores, files, order, lambda read: read()).first_look()
+        return InputReader(self._jobs.root.stores, files, order, lambda read: read()).first_look()
 
     def _submit(
-        self, id: str, files: list[InputFile], digest: str, order: Order, start: Start
+        self, id: str, files: list[InputFile], digest: str, order: JobOptions, start: RoundStart
     ) -> Round:
         if order.output and (earlier := self._earlier(files, order, digest)):
             latest = earlier.latest()
             ending = latest.ending()
-            return latest if ending and ending.outcome in COMPLETE else go_on(earlier, start)
+            return latest if ending and ending.outcome in COMPLETE else resume_job(earlier, start)
         row_bytes = self.check(files, order)
         size = order.batch_size or self._batch_size(files, row_bytes, start.workers)
         job = self._stored(id, order, digest, size)
-        job.folder.put("inputs.json", Inputs(files, stops_on_doubt=True))
+        job.folder.put("inputs.json", InputList(files, stops_on_doubt=True))
         begun = job.begin(0, start)
         begun.open_queue()  # so that a fault in its settings is told now
-        job.output.create(OWNER, Owner(id, self._jobs.root.url))
+        job.output.create(OWNER_FILE, OutputOwner(id, self._jobs.root.url))
         if not job.has_its_output():
             stop(begun)
             raise OutputTaken(f"another job has just taken {job.output.url}")
         begun.activate()
         return begun
 
-    def _earlier(self, files: list[InputFile], order: Order, digest: str) -> Job | None:
-        output = Folder(self._jobs.root.stores, str(order.output))
+    def _earlier(self, files: list[InputFile], order: JobOptions, digest: str) -> Job | None:
+        output = StateFolder(self._jobs.root.stores, str(order.output))
         advice = "choose another folder, or remove that one"
-        if (owner := output.get(OWNER, Owner)) is None:
+        if (owner := output.get(OWNER_FILE, OutputOwner)) is None:
             if _has_results(output):
                 raise OutputTaken(f"{output.url} holds results already; {advice}")
             return None
@@ -110,7 +113,7 @@ class Submission:
         if job is None or (job.record.inputs, job.record.order) != (digest, order):
             if job and _may_replace(job, order, digest):
                 self.check(files, order)
-                output.remove(OWNER)  # first, so that it cannot resume with results missing
+                output.remove(OWNER_FILE)  # first, so that it cannot resume with results missing
                 for name in job.part_names():
                     job.parts.remove(name)
                 return None
@@ -128,10 +131,10 @@ class Submission:
         size = min(max(rows // max(batches, 8 * workers), least), most)
         return max(min(size, int(_USUAL_BATCH_BYTES / row_bytes)), 1)
 
-    def _stored(self, id: str, order: Order, digest: str, batch_size: int) -> Job:
+    def _stored(self, id: str, order: JobOptions, digest: str, batch_size: int) -> Job:
         spec, options = self._spec, self._options
         target = urls.shown(urls.resolve(os.getcwd(), options.target))
-        record = Record(
+        record = JobRecord(
             *(id, spec.name, spec.id, spec.kind == "task", target, options.api),
             *(spec.jobs.queue, order, digest, batch_size, order.max_tries or spec.jobs.max_tries),
         )
@@ -141,7 +144,7 @@ class Submission:
         return job
 
 
-def go_on(job: Job, start: Start) -> Round:
+def resume_job(job: Job, start: RoundStart) -> Round:
     """The round that is under way, or else a new one for what is missing or has failed."""
     if not job.has_its_output():
         raise JobError(f"{job.output.url} does not hold the results of job {job.id} any more")
@@ -163,7 +166,7 @@ def stop(round: Round) -> bool:
     return was_running
 
 
-def _may_replace(job: Job, order: Order, digest: str) -> bool:
+def _may_replace(job: Job, order: JobOptions, digest: str) -> bool:
     """Tell whether a new job may take over the output folder of one that has failed.
 
     It may if there are no results, or if they are incomplete and the new job only reads the
@@ -182,7 +185,7 @@ def _may_replace(job: Job, order: Order, digest: str) -> bool:
     return is_incomplete and (record.inputs, read_anew) == (digest, order)
 
 
-def _has_results(folder: Folder) -> bool:
+def _has_results(folder: StateFolder) -> bool:
     found = folder.stores.writable(folder.url).starting_with(folder.place("results"))
     return any(x.name.endswith((".jsonl", ".csv")) and "/" not in x.name for x in found)
 
@@ -194,3 +197,20 @@ def _new_id() -> str:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+# Where a server's callers hand in work for later, and ask after it.
+
+
+class JobService:
+    def __init__(self, spec: ApiSpec, options: RunOptions, stores: Stores) -> None:
+        """Raises StartError, if its storage or its queue cannot be used."""
+        self.jobs = jobs = JobStore(stores, state_root(spec, options.state_dir), options.state_dir)
+        self.submission = Submission(spec, options, jobs)
+        self.requests = RequestStore(jobs, spec)
+        self.fence = AllowedPrefixes(spec.jobs.allowed_prefixes)
+        self.rounds = LatestRounds(jobs)
+        jobs.make_private()
+        jobs.active()
+        if spec.jobs.takes_requests:
+            self.requests.queue.depth()

@@ -14,15 +14,18 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.cells import Evidence
+from cortex.jobs.inputs.cells import ColumnStats
 from cortex.jobs.inputs.csv_rows import csv_rows
-from cortex.jobs.inputs.files import Attempt, Source
-from cortex.jobs.inputs.json_rows import json_rows
-from cortex.jobs.inputs.orients import has_several_values, refuse_whole_table, table_rows
+from cortex.jobs.inputs.files import Attempt, OpenFile
+from cortex.jobs.inputs.json_rows import (
+    has_several_values,
+    json_rows,
+    refuse_whole_table,
+    table_rows,
+)
 from cortex.jobs.inputs.parquet_rows import parquet_rows
 from cortex.jobs.inputs.partitions import Partitions
-from cortex.jobs.state.notes import Table
-from cortex.jobs.state.records import CellType, InputFile, InputFormat, Order
+from cortex.jobs.state.records import CellType, InputFile, InputFormat, JobOptions, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
@@ -33,8 +36,8 @@ _SAMPLE_ROWS = 100
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Rows(Struct, frozen=True):
-    table: Table | None
+class InputBatch(Struct, frozen=True):
+    table: TableSchema | None
     rows: list[Any]  # each is JSON text, or the cells of a row of CSV
 
     def encoded(self) -> bytes:
@@ -52,14 +55,14 @@ class ColumnTypes(Struct, frozen=True):
     doubts: dict[str, str]
 
 
-class Input:
+class InputReader:
     """Each method raises BadInput or StorageError."""
 
     def __init__(
         self,
         stores: Stores,
         files: Sequence[InputFile],
-        order: Order,
+        order: JobOptions,
         attempt: Attempt,
         stops_on_doubt: bool = True,
     ) -> None:
@@ -68,9 +71,9 @@ class Input:
         self._wanted = (*order.keep, *order.columns, *order.reading.types)
         self._partitions = Partitions(files, order.reading.types)
 
-    def batches(self, size: int, columns: ColumnTypes | None = None) -> Iterator[Rows]:
+    def batches(self, size: int, columns: ColumnTypes | None = None) -> Iterator[InputBatch]:
         """Yield batches, which may span files of the same columns. A bare model gives no types."""
-        batch, weight = Rows(None, []), 0
+        batch, weight = InputBatch(None, []), 0
         first: tuple[str, ...] = ()
         for file in self._files:
             with _named(file):
@@ -86,14 +89,14 @@ class Input:
                     table = replace(table, types=kinds, doubts=columns.doubts)
                 if table != batch.table:
                     yield from [batch] if batch.rows else ()
-                    batch, weight = Rows(table, []), 0
+                    batch, weight = InputBatch(table, []), 0
                 is_cells, gathered = bool(table and table.is_text), batch.rows
                 for row in rows:
                     gathered.append(row)
                     weight += len("".join(row) if is_cells else row)
                     if len(gathered) == size or weight > MAX_BATCH_BYTES:
                         yield batch
-                        batch, weight = Rows(table, gathered := []), 0
+                        batch, weight = InputBatch(table, gathered := []), 0
         if batch.rows:
             yield batch
 
@@ -109,14 +112,14 @@ class Input:
                 elif not table.is_text:
                     sample = list(map(_json_of, sample))
                 self._check_types(table)
-                return len(Rows(table, sample).encoded()) / len(sample)
+                return len(InputBatch(table, sample).encoded()) / len(sample)
         files = self._files
         what = urls.shown(files[0].url) if len(files) == 1 else "the input"
         raise BadInput(f"{what} has no rows")
 
     def column_types(self) -> ColumnTypes:
         """From every row of CSV, as the last may be the first to start with a zero."""
-        evidence, given = defaultdict[str, Evidence](Evidence), self._order.reading.types
+        evidence, given = defaultdict[str, ColumnStats](ColumnStats), self._order.reading.types
         first: tuple[str, ...] = ()
         for file in self._files:
             with _named(file):
@@ -138,13 +141,13 @@ class Input:
 
     def _open(
         self, file: InputFile, first: Sequence[str] = ()
-    ) -> tuple[Table | None, Iterator[Any]]:
+    ) -> tuple[TableSchema | None, Iterator[Any]]:
         """Return a file's table and rows of cells, or None and rows of JSON text.
 
         `first` has the columns of the first file that has any.
         """
         reading, wanted = self._order.reading, self._wanted
-        source = Source(self._stores, file, reading, self._attempt)
+        source = OpenFile(self._stores, file, reading, self._attempt)
         rows: Iterator[Any]
         noted: dict[str, CellType] = {}
         if source.format == "parquet":
@@ -175,12 +178,12 @@ class Input:
         """Return the format of the largest file, if that file has several JSON values."""
         file = max(self._files, key=lambda each: each.size)
         with suppress(BadInput), _named(file):  # its fault is reported when it is read in turn
-            source = Source(self._stores, file, self._order.reading, self._attempt)
+            source = OpenFile(self._stores, file, self._order.reading, self._attempt)
             if source.format not in ("csv", "parquet") and has_several_values(source):
                 return source.format
         return None
 
-    def _check_types(self, table: Table | None) -> None:
+    def _check_types(self, table: TableSchema | None) -> None:
         """Refuse a `--type` that would do nothing."""
         partitions = {name.casefold() for name in self._partitions.types}
         for name, kind in self._order.reading.types.items():
@@ -206,8 +209,8 @@ def _spelled(columns: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _in_order(
-    table: Table, rows: Iterator[Any], first: Sequence[str]
-) -> tuple[Table, Iterator[Any]]:
+    table: TableSchema, rows: Iterator[Any], first: Sequence[str]
+) -> tuple[TableSchema, Iterator[Any]]:
     """That of the first file's columns, as a model with one input takes them by their places."""
     ranks = {name: at for at, name in enumerate(first) if name}
     names = _spelled(table.columns, ranks)

@@ -10,8 +10,9 @@ from math import nan
 
 import pytest
 
-from cortex.jobs.inputs import batches, json_rows
 from cortex.jobs.inputs import files as files_module
+from cortex.jobs.inputs import json_rows
+from cortex.jobs.inputs import reader as batches
 from cortex.lib.errors import BadInput
 from tests.jobs.inputs.reading import Failed, exactly, parquet_of
 from tests.support.models import zipped

@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from cortex.jobs.state.folder import Folder
+from cortex.jobs.queues.sqlite import SqliteQueue
+from cortex.jobs.queues.sqs import SqsQueue
+from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.lib.errors import StorageError
-from cortex.lib.queue.sqlite import SqliteQueue
-from cortex.lib.queue.sqs import SqsQueue
 from cortex.lib.spec.api_spec import QueueSpec
 from cortex.lib.storage.stores import Stores
 from tests.support.process import PATIENCE
@@ -84,7 +84,7 @@ def test_what_it_says_it_carries_arrives_unchanged(connect, body):
 
 @pytest.mark.parametrize("kind", ["sqlite", "sqs"])
 def test_removed_queue_opens_empty_and_removing_creates_nothing(kind, sqs, tmp_path):
-    folder = Folder(Stores(), str(tmp_path / "round"))
+    folder = StateFolder(Stores(), str(tmp_path / "round"))
     place = QueueSpec(kind, None, False, LONG), "api", folder, tmp_path
     before = list(sqs.rules.created)
     remove_queue(*place)
@@ -98,7 +98,7 @@ def test_removed_queue_opens_empty_and_removing_creates_nothing(kind, sqs, tmp_p
 
 def test_users_own_queue_is_never_made_or_removed(sqs, tmp_path):
     spec = QueueSpec("sqs", sqs.new_queue(), False, LONG)
-    remove_queue(spec, "api", Folder(Stores(), str(tmp_path)), tmp_path)
+    remove_queue(spec, "api", StateFolder(Stores(), str(tmp_path)), tmp_path)
     assert SqsQueue(spec.url).depth() == 0
     with pytest.raises(StorageError, match="there is no such queue at"):
         SqsQueue(spec.url + "-typo")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from botocore import exceptions as boto
 
+from cortex.jobs.queues.base import QueueMessage
 from cortex.lib.errors import StorageError, StorageUnavailable
-from cortex.lib.queue.base import Message
 from cortex.lib.storage.aws import code_of, connected, denial, may_pass, session_client, status_of
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class SqsQueue:
             entry["MessageGroupId"] = entry["MessageDeduplicationId"] = uuid.uuid4().hex
         return entry
 
-    def receive(self, lease: float, wait: float) -> Message | None:
+    def receive(self, lease: float, wait: float) -> QueueMessage | None:
         with self._explained("ReceiveMessage"):
             reply = self._client.receive_message(
                 QueueUrl=self.place,
@@ -101,7 +101,7 @@ class SqsQueue:
         for each in reply.get("Messages", ()):
             given = each.get("MessageAttributes", {})
             attributes = {name: value.get("StringValue", "") for name, value in given.items()}
-            return Message(
+            return QueueMessage(
                 attributes.pop(_FIRST_ID, each["MessageId"]),
                 each["Body"].encode(errors="replace"),
                 each["ReceiptHandle"],
@@ -110,7 +110,7 @@ class SqsQueue:
             )
         return None
 
-    def hide(self, message: Message, seconds: float) -> None:
+    def hide(self, message: QueueMessage, seconds: float) -> None:
         if message.receipt in self._replaced:
             return
         with self._explained("ChangeMessageVisibility", _LOST_LEASE):
@@ -125,7 +125,7 @@ class SqsQueue:
                     raise
                 self._replace(message)
 
-    def _replace(self, message: Message) -> None:
+    def _replace(self, message: QueueMessage) -> None:
         """Queue a copy, under the same id, of a message that has been held for SQS's 12 hours.
 
         Nobody could hide the old one again, so it would be delivered until it counted as failed.
@@ -134,7 +134,7 @@ class SqsQueue:
         self._replaced.add(message.receipt)
         self.delete(message)
 
-    def delete(self, message: Message) -> None:
+    def delete(self, message: QueueMessage) -> None:
         with self._explained("DeleteMessage", _LOST_LEASE):
             self._client.delete_message(QueueUrl=self.place, ReceiptHandle=message.receipt)
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 
-class Message(Struct, frozen=True):
+class QueueMessage(Struct, frozen=True):
     id: str  # the same in each delivery
     body: bytes
     receipt: str  # of this delivery
@@ -30,13 +30,13 @@ class Queue(Protocol):
     def send(self, bodies: Sequence[bytes], attributes: Mapping[str, str] = {}) -> None:
         """They are durable once it returns. After an error, some may have been sent."""
 
-    def receive(self, lease: float, wait: float) -> Message | None:
+    def receive(self, lease: float, wait: float) -> QueueMessage | None:
         """Hides it from others for `lease` seconds."""
 
-    def hide(self, message: Message, seconds: float) -> None:
+    def hide(self, message: QueueMessage, seconds: float) -> None:
         """Counted from now: it renews a lease, or with 0 gives it up. A lost lease is no error."""
 
-    def delete(self, message: Message) -> None:
+    def delete(self, message: QueueMessage) -> None:
         """After a lost lease it may come again all the same."""
 
     def depth(self) -> int:
