@@ -3,18 +3,18 @@
 from time import monotonic
 
 from cortex.core.context import RequestContext
-from cortex.core.directory import Admin, Alone, Directory, OwnDirectory
+from cortex.core.directory import Admin, Alone, ModelRepository, OwnDirectory
 from cortex.core.executor import Executor
 from cortex.core.predictor.base import Predictor
+from cortex.lib.client.versions import LATEST, Catalogue
 from cortex.lib.errors import UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.examples.capture import Capture
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.model.catalogue import LATEST, Catalogue
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.supply import Supply
 from cortex.lib.wording import quote
+from cortex.models.registry import Supply
 
 # `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
@@ -40,7 +40,7 @@ class Api:
         self.catalogue = catalogue
         self.record = recorder.record
         self.ready = True
-        self.directory: Directory = predictor.directory or OwnDirectory(
+        self.directory: ModelRepository = predictor.directory or OwnDirectory(
             spec, predictor, catalogue, supply
         )
         self.admin: Admin = Alone(self.directory)

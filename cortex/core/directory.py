@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
 
-from cortex.lib.context import ModelContext
+from cortex.lib.client.context import ModelContext
+from cortex.lib.client.versions import LATEST, Catalogue, Runnable
 from cortex.lib.errors import HTTPError, UnknownModel, UnknownOperation
-from cortex.lib.model.catalogue import LATEST, Catalogue, Runnable
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.signature import Signature
 from cortex.lib.wire.open_inference import tensor_metadata
@@ -15,23 +15,27 @@ from cortex.lib.wording import quote, suggest
 
 if TYPE_CHECKING:
     from cortex.core.predictor.base import Predictor
-    from cortex.lib.supply import Supply
+    from cortex.models.registry import Supply
 
-State = Literal["ready", "loading", "unavailable"]
+IndexState = Literal["ready", "loading", "unavailable"]
 
-_STATES: dict[str, State] = {"serving": "ready", "failed": "unavailable", "rejected": "unavailable"}
+_STATES: dict[str, IndexState] = {
+    "serving": "ready",
+    "failed": "unavailable",
+    "rejected": "unavailable",
+}
 _PLATFORMS = {"onnx": "onnx_onnxv1", "tensorflow": "tensorflow_savedmodel", "openvino": "OpenVINO"}
 _PLATFORMS["python"] = "python"
 
 
-class Entry(Struct, frozen=True):
+class IndexEntry(Struct, frozen=True):
     name: str
     version: str | None  # None: it has no versions
-    state: State
+    state: IndexState
     reason: str = ""  # why it failed
 
 
-class Description(Struct, frozen=True):
+class ModelDescription(Struct, frozen=True):
     name: str
     version: str | None  # that is described
     versions: list[str]  # that serve
@@ -51,19 +55,19 @@ class Description(Struct, frozen=True):
         }
 
 
-class Directory(Protocol):
+class ModelRepository(Protocol):
     """For any thread. Each method raises HTTPError. A version of None is the default one."""
 
     def predictor(self, name: str | None, version: str | None) -> "Predictor":
         """No name means the API's only model."""
 
-    def entries(self, name: str | None = None) -> list[Entry]:
+    def entries(self, name: str | None = None) -> list[IndexEntry]:
         """Of one model or of all, each one's lowest version first."""
 
     def resolve(self, name: str, version: str | None) -> str | None:
         """The version that would answer. It loads nothing."""
 
-    def describe(self, name: str, version: str | None) -> Description: ...
+    def describe(self, name: str, version: str | None) -> ModelDescription: ...
 
     def is_ready(self) -> bool:
         """Whether every model that has been loaded is. It must not wait."""
@@ -87,7 +91,7 @@ class Admin(Protocol):
 class Alone:
     """The `Admin` of a process with no supervisor."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: ModelRepository) -> None:
         self._directory = directory
 
     def switch(self, name: str, is_on: bool) -> None:
@@ -121,15 +125,17 @@ class OwnDirectory:
             raise UnknownModel(f"no model named {quote(name)}; {suggest(name, names)}")
         return self._own
 
-    def entries(self, name: str | None = None) -> list[Entry]:
+    def entries(self, name: str | None = None) -> list[IndexEntry]:
         listed: list[Any] = self._supply.status() if self._supply else []
         found = [
-            Entry(x["name"], each["version"], self._state(x["name"], each), each["error"] or "")
+            IndexEntry(
+                x["name"], each["version"], self._state(x["name"], each), each["error"] or ""
+            )
             for x in listed
             for each in x["versions"]
         ]
         if self._own.has_code and all(each.name != self._spec.name for each in found):
-            found.append(Entry(self._spec.name, None, self._state(self._spec.name, {})))
+            found.append(IndexEntry(self._spec.name, None, self._state(self._spec.name, {})))
         if name is None:
             return found
         if not (named := [each for each in found if each.name == name]):
@@ -142,17 +148,17 @@ class OwnDirectory:
             return None
         return self._catalogue.of(model).resolve(version or LATEST)
 
-    def describe(self, name: str, version: str | None) -> Description:
+    def describe(self, name: str, version: str | None) -> ModelDescription:
         declared, number = self._own.declared.signature, self.resolve(name, version)
         if (model := self._model(name, version)) is None:
-            return Description(name, None, [], "python", declared)
+            return ModelDescription(name, None, [], "python", declared)
         versions = [each for each, _ in self._catalogue.of(model).listed()]
         if self._own.has_code:
-            return Description(name, number, versions, "python", declared)
+            return ModelDescription(name, number, versions, "python", declared)
         assert self._supply is not None
         leased = ModelContext(is_live=False).lease(self._catalogue, model, number or LATEST)
         platform, loaded = _PLATFORMS[self._supply.kind], leased.model
-        return Description(name, leased.version, versions, platform, loaded.signature, loaded)
+        return ModelDescription(name, leased.version, versions, platform, loaded.signature, loaded)
 
     def is_ready(self) -> bool:
         return True
@@ -176,7 +182,7 @@ class OwnDirectory:
     def _is_stored(self, model: str) -> bool:
         return bool(self._supply and self._supply.is_stored(model))
 
-    def _state(self, name: str, version: dict[str, Any]) -> State:
+    def _state(self, name: str, version: dict[str, Any]) -> IndexState:
         with suppress(HTTPError):
             self.predictor(name, None)
             return _STATES.get(version.get("state", "serving"), "loading")

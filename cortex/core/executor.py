@@ -18,11 +18,11 @@ from cortex.core.results import Afterwards, Outcomes, ResultWriter
 from cortex.core.waiting import Waiter
 from cortex.lib.batching.rows import RunAlone, batch_key, run_rows
 from cortex.lib.call import Result, Timings
-from cortex.lib.context import ModelContext, latest_of
+from cortex.lib.client.context import ModelContext, latest_of
+from cortex.lib.client.versions import ModelVersion
 from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.threads import fulfil

@@ -22,27 +22,26 @@ from cortex.core.predictor.passthrough import passthrough, require_json_form
 from cortex.core.predictor.task import TaskClass
 from cortex.lib.call import PREDICT
 from cortex.lib.client.base import RunningClient
+from cortex.lib.client.versions import Catalogue, Revision
 from cortex.lib.errors import SpecError
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
-from cortex.lib.lifecycle.gate import Gate
-from cortex.lib.lifecycle.project_stamp import stamp_project
-from cortex.lib.lifecycle.protocol import Follow, ProjectStamp, Steward
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.model.catalogue import Catalogue
-from cortex.lib.model.edition import Edition
 from cortex.lib.model.handover import handed_over
 from cortex.lib.model.layout import EXAMPLES
-from cortex.lib.model.source import file_or_folder
 from cortex.lib.payload.kinds import has_validators
 from cortex.lib.project.preparation import Project
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.supply import Setting, Supply
+from cortex.models.discovery import file_or_folder
+from cortex.models.gate import Gate
+from cortex.models.protocol import ApplyPlans, ControllerClient, ProjectStamp
+from cortex.models.records import stamp_project
+from cortex.models.registry import Setting, Supply
 
 # A protocol's way to put an example to an API, with "latest" meaning that edition.
-Rehearsal = Callable[[Api, Example, Edition | None], Heard]
+Rehearsal = Callable[[Api, Example, Revision | None], Heard]
 
 
 def load_api(
@@ -55,7 +54,7 @@ def load_api(
     *,
     rehearsal: Rehearsal | None = None,
     state_dir: Path | None = None,
-    connect: Callable[[Follow], Steward] | None = None,
+    connect: Callable[[ApplyPlans], ControllerClient] | None = None,
     is_thorough: bool = False,
     allow_pickle: bool = False,
     owns_tf_serving: bool = True,

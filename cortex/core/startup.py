@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from cortex.lib.errors import SpecError
-from cortex.lib.lifecycle.protocol import Follow, Steward
-from cortex.lib.lifecycle.records import needs_named_place
 from cortex.lib.load_watch import LoadWatch
 from cortex.lib.log_config import apply_log_config
 from cortex.lib.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, RunOptions
 from cortex.lib.project.preparation import export_variables, prepare_process
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.cache import DownloadCache
+from cortex.models.protocol import ApplyPlans, ControllerClient
+from cortex.models.records import needs_durable_state
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def _require_place_for_verdicts(spec: ApiSpec, options: RunOptions) -> None:
     is_named = options.variables.get(STATE_DIR_VARIABLE, "") not in ("", CONTAINER_STATE_DIR)
-    if needs_named_place(spec) and not (spec.metadata_root or is_named):
+    if needs_durable_state(spec) and not (spec.metadata_root or is_named):
         raise SpecError(
             "rollout: with remote models it needs a lasting place for its verdicts, or a new "
             f"machine or container would serve a rejected version; {options.state_dir} is only a "
@@ -38,7 +38,7 @@ def start_api(
     is_hollow: bool = False,
     processes: int = 1,
     before_loading: Callable[[], None] | None = None,
-    connect: Callable[[Follow], Steward] | None = None,
+    connect: Callable[[ApplyPlans], ControllerClient] | None = None,
     job_spec: Mapping[str, object] | None = None,
 ) -> tuple["Api", "Recorder"]:
     """One that `is_hollow` only accepts work, and runs no user code. Raises StartError.

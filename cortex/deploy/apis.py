@@ -7,13 +7,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
-from cortex.lib.model.edition import Edition
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
-from cortex.lib.model.source import Listing, Source
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
 from cortex.lib.spec.capacity import WORKERS_VARIABLE
 from cortex.lib.spec.selection import Selection, api_names, select_api
@@ -22,6 +21,7 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.bundles import Bundles
 from cortex.lib.storage.cache import DownloadCache
+from cortex.models.discovery import Listing, ModelSource
 
 # Any other variable describes this machine, and not the API.
 _PART_OF_THE_API = ("CORTEX_VERSION", "SELDON_GENERATION", "MLSERVER_MODEL_IMPLEMENTATION")
@@ -62,7 +62,9 @@ def list_versions(
     bundles = Bundles(cache.root, cache.stores, external_files)
     name, sha256 = (model.name, model.sha256) if model else (None, None)
     has_graphs = may_be_tensorflow(spec) or spec.predictor.type == "openvino"
-    with closing(Source(name, url, sha256, has_graphs, False, cache.stores, bundles)) as source:
+    with closing(
+        ModelSource(name, url, sha256, has_graphs, False, cache.stores, bundles)
+    ) as source:
         return source.look()
 
 
@@ -88,7 +90,7 @@ def runtime_of(spec: ApiSpec, cache: DownloadCache) -> PredictorType:
         return "onnx"
 
 
-def _shown_by(edition: Edition) -> PredictorType:
+def _shown_by(edition: Revision) -> PredictorType:
     if any(map(is_onnx, edition.names)):
         return "onnx"
     if any(name.endswith(SAVED_MODEL) for name in edition.names):

@@ -10,10 +10,9 @@ from msgspec.structs import replace
 
 from cortex.deploy.apis import WrittenApi, list_versions, model_sources
 from cortex.deploy.project_files import IGNORE_FILE, holds_a_secret, project_files
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError, SpecError
-from cortex.lib.lifecycle.policy import chosen
 from cortex.lib.log import logger
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.spec.target import Target
 from cortex.lib.storage import urls
@@ -21,6 +20,7 @@ from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import LocalStorage
 from cortex.lib.wording import listing, quote
+from cortex.models.policy import chosen
 
 _DIGEST_LENGTH = 32
 
@@ -58,7 +58,7 @@ def gather(
     is_remote = urls.is_remote(target.folder) and any(spec.predictor.code for spec in specs)
     if is_remote or any(api.selection.entry.project_key for api in apis):
         raise SpecError(f"{target.document.source} is a stored spec; give the project's folder")
-    editions: dict[str, list[Edition]] = {}
+    editions: dict[str, list[Revision]] = {}
     for spec in specs:
         for url, model in model_sources(spec):
             if with_remote_models or not urls.is_remote(url):
@@ -70,7 +70,7 @@ def gather(
 
 def _served(
     spec: ApiSpec, url: str, model: ModelSpec | None, cache: DownloadCache
-) -> Iterable[Edition]:
+) -> Iterable[Revision]:
     assert spec.predictor.models is not None
     for name, listed in list_versions(spec, url, model, cache).items():
         if spec.dialect.module_functions:  # its `init` may get the whole folder
@@ -82,7 +82,7 @@ def _served(
 
 
 def _project(
-    target: Target, specs: Sequence[ApiSpec], models: Mapping[str, list[Edition]]
+    target: Target, specs: Sequence[ApiSpec], models: Mapping[str, list[Revision]]
 ) -> list[Entry]:
     """A bare model's has its examples."""
     codes = [spec.predictor.code for spec in specs if spec.predictor.code]
@@ -102,7 +102,7 @@ def _project(
     return files
 
 
-def _model(url: str, editions: Sequence[Edition], home: str, project: Sequence[Entry]) -> Parcel:
+def _model(url: str, editions: Sequence[Revision], home: str, project: Sequence[Entry]) -> Parcel:
     files: dict[str, Entry] = {}
     for edition in editions:
         bundle = edition.bundle

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from cortex.lib.errors import ModelError, NotInStorage, SpecError
 from cortex.lib.load_watch import LoadWatch
-from cortex.lib.model.source import file_or_folder
 from cortex.lib.options import LoadOptions
 from cortex.lib.project.preparation import Project, prepare_process
 from cortex.lib.spec.api_spec import ApiSpec, Choice
@@ -21,6 +20,7 @@ from cortex.lib.storage.base import Entry, Storage
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote, suggest
+from cortex.models.discovery import file_or_folder
 from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:

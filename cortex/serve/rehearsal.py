@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
+    from cortex.lib.client.versions import Revision
     from cortex.lib.examples.comparison import Heard
     from cortex.lib.examples.format import Example
-    from cortex.lib.model.edition import Edition
 
 
-def rehearse(api: "Api", example: "Example", candidate: "Edition | None" = None) -> "Heard":
+def rehearse(api: "Api", example: "Example", candidate: "Revision | None" = None) -> "Heard":
     from cortex.serve.protocols.cortex import examples
 
     return examples.rehearse(api, example, candidate)

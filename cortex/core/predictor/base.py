@@ -7,13 +7,13 @@ from msgspec import Struct
 
 from cortex.core.context import RequestContext
 from cortex.lib.client.base import Client
-from cortex.lib.model.edition import Edition
+from cortex.lib.client.versions import Revision
 from cortex.lib.payload.base import Annotations, Column
 from cortex.lib.tensor.declared import UNDECLARED, Declared
 from cortex.lib.threads import ThreadPool
 
 if TYPE_CHECKING:
-    from cortex.core.directory import Directory
+    from cortex.core.directory import ModelRepository
 
 
 class Handler(Struct, frozen=True):
@@ -44,10 +44,10 @@ class Predictor(Struct, frozen=True):
     thread: ThreadPool | None = None  # that it was built on, if that is not the executor's
     takes_batches: bool = False  # its own method does
     is_per_version: bool = False  # so each version has one, with handlers, and this has none
-    kept: Edition | None = None  # whose model its constructor has taken from the client
+    kept: Revision | None = None  # whose model its constructor has taken from the client
     declared: Declared = UNDECLARED  # its own signature, for protocols that carry tensors
     annotations: Annotations = Annotations()
     columns: Mapping[str, Column] = {}  # of a payload that is annotated as a record
     version: str | None = None  # if it is one version of a model that it has loaded itself
-    directory: "Directory | None" = None  # if this only stands for the predictors in that
+    directory: "ModelRepository | None" = None  # if this only stands for the predictors in that
     proto_module: Any = None  # what was compiled from `protobuf_path`

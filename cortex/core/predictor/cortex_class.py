@@ -19,7 +19,7 @@ from cortex.core.predictor.calling import (
     set_up,
 )
 from cortex.lib.call import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE
-from cortex.lib.context import current_context
+from cortex.lib.client.context import current_context
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.headers import Headers
 from cortex.lib.log import logger

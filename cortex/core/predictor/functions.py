@@ -8,7 +8,7 @@ from typing import Any
 from cortex.core.predictor.base import Handler
 from cortex.core.predictor.calling import OnThread, guarded, read_payload, set_up
 from cortex.lib.client.base import RunningClient
-from cortex.lib.context import current_context
+from cortex.lib.client.context import current_context
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 

@@ -11,11 +11,11 @@ from cortex.core.predictor.base import Handler, Predictor
 from cortex.lib.batching.rows import batch_key, run_rows
 from cortex.lib.call import PREDICT
 from cortex.lib.client.base import Client
+from cortex.lib.client.context import current_context
 from cortex.lib.client.run import run_model, show_outputs, using_model
-from cortex.lib.context import current_context
+from cortex.lib.client.versions import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples.format import first_example
-from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.tensor.declared import require_default_signature

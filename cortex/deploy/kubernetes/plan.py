@@ -9,13 +9,13 @@ from cortex.deploy.cluster_keys import ClusterKeys, key_error, read_cluster_keys
 from cortex.deploy.kubernetes.objects import dns_name
 from cortex.deploy.kubernetes.options import ClusterOptions
 from cortex.lib.errors import SpecError
-from cortex.lib.lifecycle.records import needs_named_place
 from cortex.lib.model.layout import is_pickle
 from cortex.lib.spec.api_spec import ApiSpec, PredictorType, SidePort
 from cortex.lib.spec.capacity import GRACE_VARIABLE
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
+from cortex.models.records import needs_durable_state
 
 PORT_VARIABLES = {
     "http": "CORTEX_SERVING_PORT",
@@ -83,7 +83,7 @@ def plan_of(api: WrittenApi, options: ClusterOptions, cache: DownloadCache) -> P
         problem = "replicas cannot share a queue that is a file; set queue: {type: sqs}"
         raise key_error(api.selection, "autoscaling.min_replicas", problem)
     has_lasting_place = urls.is_s3(api.spec.metadata_root or "")
-    if needs_named_place(api.spec) and not (has_lasting_place or options.job):
+    if needs_durable_state(api.spec) and not (has_lasting_place or options.job):
         raise api.selection.error(
             "rollout",
             "with remote models it needs a lasting place for its verdicts, or a new pod would "

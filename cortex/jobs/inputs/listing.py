@@ -12,11 +12,11 @@ from cortex.jobs.inputs.partitions import partition_of
 from cortex.jobs.state.records import InputFile
 from cortex.lib.errors import BadInput, Forbidden, InputError, NotInStorage
 from cortex.lib.log import logger
-from cortex.lib.model.source import file_or_folder
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import MAX_FILES, Entry, is_litter
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote
+from cortex.models.discovery import file_or_folder
 
 MAX_LENGTH = 256
 _TOKEN = re.compile(r"\*\*+|[*?]|\[!?\]?[^]]*\]|\{[^{}]*\}|\\.|[^*?[{\\]+", re.DOTALL)

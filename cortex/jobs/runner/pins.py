@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from cortex.jobs.state.records import PinnedModels, PinnedVersion
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, Choice
 from cortex.lib.storage.bundles import content_digest, has_changed
 from cortex.lib.wording import quote
@@ -58,7 +58,7 @@ def confirmed(api: "Api", pins: PinnedModels | None, *, is_needed: bool) -> Pinn
     return pins or PinnedModels({name: versions for name, versions in loaded.items() if versions})
 
 
-def _digest(edition: Edition, *, reads_files: bool) -> str:
+def _digest(edition: Revision, *, reads_files: bool) -> str:
     """Return what identifies a version's files on any machine. A local file's tag would not."""
     if edition.is_local:
         return content_digest(edition.bundle.entries, reads_files=reads_files)

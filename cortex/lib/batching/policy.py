@@ -1,8 +1,8 @@
 """Decides whether a model's requests may run together, in the server and in jobs alike."""
 
 from cortex.lib.batching.rows import label, row_inputs
+from cortex.lib.client.versions import ModelVersion, Runnable
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import ModelVersion, Runnable
 from cortex.lib.spec.api_spec import BatchingSpec
 from cortex.lib.wording import quote
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.context import current_context
+from cortex.lib.client.context import current_context
+from cortex.lib.client.versions import ModelVersion
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import ModelVersion
 from cortex.lib.tensor.row_axis import has_rows_first
 from cortex.lib.tensor.signature import Signature, TensorType
 from cortex.lib.wording import quote

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from cortex.lib.client.context import current_context
 from cortex.lib.client.run import run_model, using_model
-from cortex.lib.context import current_context
+from cortex.lib.client.versions import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import UnknownModel
-from cortex.lib.model.catalogue import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote

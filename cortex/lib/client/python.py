@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cortex.lib.client.base import Client
-from cortex.lib.model.catalogue import LATEST, NOT_LOADED
+from cortex.lib.client.versions import LATEST, NOT_LOADED
 
 
 class PythonClient(Client):

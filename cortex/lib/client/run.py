@@ -4,9 +4,9 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
-from cortex.lib.context import ModelContext
+from cortex.lib.client.context import ModelContext
+from cortex.lib.client.versions import Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import InputError, Superseded
-from cortex.lib.model.catalogue import Catalogue, ModelVersion, Runnable
 from cortex.lib.tensor.binding import Feed
 
 A = TypeVar("A")

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cortex.lib.batching.policy import decide_batching
+from cortex.lib.client.versions import ModelVersion, Revision, Runnable
 from cortex.lib.errors import HTTPError, ModelError
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import ModelVersion, Runnable
 from cortex.lib.model.contents import find_graph, find_network, find_saved_model
-from cortex.lib.model.edition import Edition
 from cortex.lib.model.layout import MAPPING, MLMODEL, mapping_file, networks
 from cortex.lib.spec.api_spec import ApiSpec, BatchingSpec, ModelSpec, ModelsSpec
 from cortex.lib.storage import urls
@@ -19,10 +18,10 @@ OPENVINO_EXTRA = "the [openvino] extra: install cortex-serve[openvino]"
 class Runtime:
     """As it stands, that of a Python predictor: the server itself loads nothing."""
 
-    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
         """Whether the files' names are those of a model. Raises ModelError."""
 
-    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable | None:
+    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable | None:
         return None
 
     def unload(self, loaded: Runnable) -> None:
@@ -43,10 +42,10 @@ class OnnxRuntime(Runtime):
         self._spec = spec
         self._pools = ThreadPools(threads, may_share=is_worker and spec.predictor.code is None)
 
-    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
         find_graph(edition, folder, model)
 
-    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
         from cortex.lib.client.onnx.model import OnnxModel
 
         graph, source = find_graph(edition, folder, model), urls.shown(str(model.path))
@@ -59,10 +58,10 @@ class OpenVinoRuntime(Runtime):
     def __init__(self, spec: ApiSpec, threads: int) -> None:
         self._spec, self._threads = spec, threads
 
-    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
         find_network(edition, model)
 
-    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
         from cortex.lib.client.openvino.model import OpenVinoModel
 
         graph, mapping = find_network(edition, model), mapping_file(edition.names)
@@ -78,7 +77,7 @@ class OpenVinoRuntime(Runtime):
 class OpenVinoStandIn(OnnxRuntime):
     """Where OpenVINO is not installed, for the models of an OVMS config that can do without it."""
 
-    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
         settings = model.openvino
         needs = {
             "an IR": networks(edition.names),
@@ -92,7 +91,7 @@ class OpenVinoStandIn(OnnxRuntime):
             raise ModelError(f"{urls.shown(str(model.path))}: {need} needs {OPENVINO_EXTRA}")
         super().check(edition, folder, model)
 
-    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
         self.check(edition, folder, model)  # an archive has had no check
         return super().load(edition, folder, model)
 
@@ -101,10 +100,10 @@ class TensorFlowRuntime(Runtime):
     def __init__(self, spec: ApiSpec, threads: int) -> None:
         self._spec, self._threads = spec, threads
 
-    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
         find_saved_model(edition, folder)
 
-    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
         from cortex.lib.client.tensorflow.saved_model import SavedModel
 
         prefix, key = find_saved_model(edition, folder)
@@ -114,7 +113,7 @@ class TensorFlowRuntime(Runtime):
         return loaded
 
 
-def _log_load(spec: ApiSpec, edition: Edition, graph: str, provider: str) -> None:
+def _log_load(spec: ApiSpec, edition: Revision, graph: str, provider: str) -> None:
     name = spec.shown(edition.model)
     logger.info("loaded %s, version %s, on %s, for %s", graph, edition.version, provider, name)
 
@@ -131,12 +130,12 @@ class VersionOpener:
         self._models = models
         self._batching = batching
 
-    def check(self, edition: Edition) -> None:
+    def check(self, edition: Revision) -> None:
         """Before it is fetched, where the names of its files say enough."""
         if MLMODEL not in edition.names and not edition.bundle.is_archive:
             self._runtime.check(edition, Path(), self._models.of(edition.model))
 
-    def open(self, edition: Edition, folder: Path) -> ModelVersion:
+    def open(self, edition: Revision, folder: Path) -> ModelVersion:
         loaded = self._runtime.load(edition, folder, self._models.of(edition.model))
         version = ModelVersion(edition.model, edition.version, folder, loaded, edition)
         try:

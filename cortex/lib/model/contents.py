@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError, SpecError
-from cortex.lib.model.edition import Edition
 from cortex.lib.model.layout import (
     MLMODEL,
     SAVED_MODEL,
@@ -25,7 +25,7 @@ _SHARD = re.compile(r"variables/variables\.data-[0-9]{5}-of-([0-9]{5})")
 _INDEX = "variables/variables.index"
 
 
-def find_graph(edition: Edition, folder: Path, model: ModelSpec) -> str:
+def find_graph(edition: Revision, folder: Path, model: ModelSpec) -> str:
     flavour = None if model.file else _flavour(edition, folder, "onnx")
     if flavour is not None:
         return _named(edition, flavour.get("data", "model.onnx"))
@@ -35,14 +35,14 @@ def find_graph(edition: Edition, folder: Path, model: ModelSpec) -> str:
     return graph
 
 
-def find_network(edition: Edition, model: ModelSpec) -> str:
+def find_network(edition: Revision, model: ModelSpec) -> str:
     graph = openvino_file(edition.names, model.file, urls.shown(str(model.path)))
     if graph is None:
         raise _lacking(edition, ".xml and .bin pair or .onnx file", "convert the model with ovc")
     return graph
 
 
-def find_pickle(edition: Edition, model: ModelSpec) -> str:
+def find_pickle(edition: Revision, model: ModelSpec) -> str:
     if MLMODEL in edition.names and not model.file:
         return MLMODEL
     if (name := pickle_file(edition.names, model.file, urls.shown(str(model.path)))) is None:
@@ -50,7 +50,7 @@ def find_pickle(edition: Edition, model: ModelSpec) -> str:
     return name
 
 
-def find_saved_model(edition: Edition, folder: Path) -> tuple[str, str | None]:
+def find_saved_model(edition: Revision, folder: Path) -> tuple[str, str | None]:
     """The prefix of its files, and the signature that MLflow would call."""
     prefix, key = "", None
     if (flavour := _flavour(edition, folder, "tensorflow")) is not None:
@@ -71,7 +71,7 @@ def _has_all_variables(names: Collection[str]) -> bool:
     return (_INDEX in names) == bool(counts) and len(counts) >= min(counts, default=0)
 
 
-def _flavour(edition: Edition, folder: Path, wanted: str) -> dict[str, Any] | None:
+def _flavour(edition: Revision, folder: Path, wanted: str) -> dict[str, Any] | None:
     """What an MLflow model says of that flavour. None if it is no MLflow model."""
     if MLMODEL not in edition.names:
         return None
@@ -92,17 +92,17 @@ def _flavour(edition: Edition, folder: Path, wanted: str) -> dict[str, Any] | No
     )
 
 
-def _has_graph(edition: Edition) -> bool:
+def _has_graph(edition: Revision) -> bool:
     return any(name.lower().endswith(".onnx") for name in edition.names)
 
 
-def _named(edition: Edition, given: object) -> str:
+def _named(edition: Revision, given: object) -> str:
     if (name := posixpath.normpath(str(given))) not in edition.names:
         raise ModelError(f"{_place(edition)} has no file {quote(name)}, which its {MLMODEL} names")
     return name
 
 
-def _lacking(edition: Edition, wanted: str, advice: str) -> ModelError:
+def _lacking(edition: Revision, wanted: str, advice: str) -> ModelError:
     if any(name.lower().endswith((".keras", ".h5")) for name in edition.names):
         advice = 'write a SavedModel with Keras\'s model.export("folder")'
     elif networks(edition.names):
@@ -115,5 +115,5 @@ def _lacking(edition: Edition, wanted: str, advice: str) -> ModelError:
     )
 
 
-def _place(edition: Edition) -> str:
+def _place(edition: Revision) -> str:
     return f"{urls.shown(edition.bundle.url)}: version {edition.version}"

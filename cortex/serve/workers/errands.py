@@ -13,7 +13,7 @@ from cortex.serve.workers.link import Done, Errand, Link, Message, NewPlans
 from cortex.serve.workers.switchboard import ERRANDS, Switchboard
 
 if TYPE_CHECKING:
-    from cortex.lib.lifecycle.stewardship import Member, Stewardship
+    from cortex.models.controller import ControllerPool, Member
 
 # Those that a caller waits for. The others may wait for storage or TF Serving.
 _HURRIED = {"status": 5.0, "decide": 120.0}
@@ -64,7 +64,7 @@ class Errands:
     def __init__(self, switchboard: Switchboard) -> None:
         self._switchboard = switchboard
         self._lock = threading.Lock()  # guards the two below
-        self._stewardship: Stewardship | None = None  # an API with no model needs none
+        self._stewardship: ControllerPool | None = None  # an API with no model needs none
         self._members: dict[int, Member] = {}  # by process id
 
     def run(self, pid: int, generation: int, link: Link, errand: Errand) -> None:
@@ -74,9 +74,9 @@ class Errands:
             return
         with self._lock:
             if self._stewardship is None:
-                from cortex.lib.lifecycle import stewardship
+                from cortex.models import controller as stewardship
 
-                self._stewardship = stewardship.Stewardship()
+                self._stewardship = stewardship.ControllerPool()
             if pid not in self._members:
                 self._members[pid] = self._stewardship.member(
                     lambda plans: link.send(NewPlans(plans)), generation

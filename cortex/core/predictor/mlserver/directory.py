@@ -14,7 +14,7 @@ from mlserver.settings import ModelSettings
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.core.directory import Description, Entry, State
+from cortex.core.directory import IndexEntry, IndexState, ModelDescription
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import guarded
 from cortex.core.predictor.event_loop import Runner
@@ -22,6 +22,7 @@ from cortex.core.predictor.importing import user_code
 from cortex.core.predictor.mlserver.calls import Calls
 from cortex.core.predictor.mlserver.hosted import Hosted, signature_of, status_of
 from cortex.core.predictor.mlserver.repository import Repository, label
+from cortex.lib.client.versions import LATEST
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -32,7 +33,6 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import LATEST
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.mlserver import IMPLEMENTATION, MODEL_SETTINGS
 from cortex.lib.wording import discreet, listing, quote, suggest
@@ -56,7 +56,7 @@ class Models:
         self._server_name = server_name
         self._changing = threading.Lock()  # one change at a time. It replaces the two below whole
         self._models: dict[str, list[_Loaded]] = {}  # each one's default version last
-        self._loading: list[Entry] = []
+        self._loading: list[IndexEntry] = []
 
     def predictor(self, name: str | None, version: str | None) -> Predictor:
         found = self._find(name, version)
@@ -64,18 +64,18 @@ class Models:
             raise ModelNotReady(f"{label(found.hosted.settings)} is not ready")
         return found.predictor
 
-    def entries(self, name: str | None = None) -> list[Entry]:
+    def entries(self, name: str | None = None) -> list[IndexEntry]:
         """As in MLServer, only the whole list has the models that are not loaded."""
         known = {(x.name, x.version): x for x in self._loading}
         for each in (x.hosted for versions in self._models.values() for x in versions):
-            state: State = "ready" if each.is_ready else "unavailable"
+            state: IndexState = "ready" if each.is_ready else "unavailable"
             reason = "" if each.is_ready else "it is loaded, and has not said that it is ready"
-            known[each.name, each.version] = Entry(each.name, each.version, state, reason)
+            known[each.name, each.version] = IndexEntry(each.name, each.version, state, reason)
         if name is None:
             with suppress(StartError):
                 for stored in self._repository.read(lambda file, fault: None):
                     key = stored.name, stored.version or None
-                    known.setdefault(key, Entry(*key, "unavailable"))
+                    known.setdefault(key, IndexEntry(*key, "unavailable"))
         elif not (known := {key: x for key, x in known.items() if x.name == name}):
             raise self._unknown(name)
         return sorted(known.values(), key=lambda each: (each.name, _rank(each.version)))
@@ -83,13 +83,15 @@ class Models:
     def resolve(self, name: str, version: str | None) -> str | None:
         return self.predictor(name, version).version
 
-    def describe(self, name: str, version: str | None) -> Description:
+    def describe(self, name: str, version: str | None) -> ModelDescription:
         found = self._find(name, version)
         message = guarded(found.hosted.metadata, "metadata")()
         versions = [x.hosted.version for x in self._models.get(name, ()) if x.hosted.version]
         signature = signature_of(message)
         platform = message.get("platform", "")
-        return Description(name, found.hosted.version, versions, platform, signature, None, message)
+        return ModelDescription(
+            name, found.hosted.version, versions, platform, signature, None, message
+        )
 
     def is_ready(self) -> bool:
         return all(x.hosted.is_ready for versions in self._models.values() for x in versions)
@@ -159,7 +161,7 @@ class Models:
     def _replace(self, name: str, stored: list[ModelSettings], *, anew: bool) -> None:
         """All of its versions, or none. Raises StartError."""
         fresh: list[Hosted] = []
-        self._loading = [Entry(name, each.version or None, "loading") for each in stored]
+        self._loading = [IndexEntry(name, each.version or None, "loading") for each in stored]
         try:
             for settings in sorted(stored, key=lambda each: _rank(each.version)):
                 implementation, modules = self._repository.implementation(settings, anew=anew)

@@ -13,7 +13,7 @@ from cortex.core.predictor.seldon.metrics import Metrics
 from cortex.core.predictor.seldon.stand_ins import SeldonResponse, is_a
 from cortex.core.predictor.seldon.whole import WholeHooks
 from cortex.lib.call import PREDICT, Native
-from cortex.lib.context import ModelContext, current_context
+from cortex.lib.client.context import ModelContext, current_context
 from cortex.lib.errors import InputError, UnknownOperation, UnwritableResult
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.wire.seldon import (

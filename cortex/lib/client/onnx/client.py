@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from cortex.lib.client.base import RunningClient
 from cortex.lib.client.onnx.model import OnnxModel
-from cortex.lib.model.catalogue import LATEST, Runnable
+from cortex.lib.client.versions import LATEST, Runnable
 from cortex.lib.tensor.signature import describe
 
 

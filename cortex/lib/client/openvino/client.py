@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from cortex.lib.client.base import RunningClient
 from cortex.lib.client.openvino.model import OpenVinoModel
-from cortex.lib.model.catalogue import LATEST, Runnable
+from cortex.lib.client.versions import LATEST, Runnable
 from cortex.lib.tensor.signature import describe
 
 

@@ -5,11 +5,10 @@ from pathlib import Path
 from cortex.lib.client.pickled.estimator import estimator_model
 from cortex.lib.client.pickled.pyfunc import pyfunc_model
 from cortex.lib.client.runtime import Runtime
+from cortex.lib.client.versions import Revision, Runnable
 from cortex.lib.errors import ModelError
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import Runnable
 from cortex.lib.model.contents import find_pickle
-from cortex.lib.model.edition import Edition
 from cortex.lib.model.layout import MLMODEL
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.storage import urls
@@ -22,10 +21,10 @@ class PickleRuntime(Runtime):
     def __init__(self, spec: ApiSpec) -> None:
         self._spec = spec
 
-    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
         find_pickle(edition, model)
 
-    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
         name = find_pickle(edition, model)
         try:
             if name == MLMODEL:

@@ -4,11 +4,11 @@ from contextlib import suppress
 from typing import Any
 
 from cortex.lib.client.base import RunningClient
+from cortex.lib.client.context import ModelContext
 from cortex.lib.client.tensorflow.flat import flat_list
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
-from cortex.lib.context import ModelContext
+from cortex.lib.client.versions import Runnable
 from cortex.lib.errors import UnknownModel
-from cortex.lib.model.catalogue import Runnable
 from cortex.lib.tensor.signature import TensorType
 
 

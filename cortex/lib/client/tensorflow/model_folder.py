@@ -19,8 +19,8 @@ from msgspec import Struct
 
 from cortex.lib.client.tensorflow.connection import CallFailed
 from cortex.lib.errors import ModelError
-from cortex.lib.lifecycle.protocol import Export
 from cortex.lib.storage.local import explained, link_or_copy
+from cortex.models.protocol import Export
 
 FORMAT = 1
 _RECORDS = "*/.*.json"

@@ -8,13 +8,12 @@ from cortex.lib.client.runtime import Runtime
 from cortex.lib.client.tensorflow.connection import METADATA_SECONDS, CallFailed, Connection
 from cortex.lib.client.tensorflow.served import AWAY, ServedVersion, time_left
 from cortex.lib.client.tensorflow.waiting import Patience
+from cortex.lib.client.versions import ModelVersion, Revision, Runnable
 from cortex.lib.errors import HTTPError, StartError, Superseded, Unavailable
-from cortex.lib.lifecycle.protocol import Export, Steward
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import ModelVersion, Runnable
 from cortex.lib.model.contents import find_saved_model
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
+from cortex.models.protocol import ControllerClient, Export
 
 
 class TfServingRuntime(Runtime):
@@ -22,7 +21,7 @@ class TfServingRuntime(Runtime):
         self,
         spec: ApiSpec,
         connection: Connection,
-        steward: Steward,
+        steward: ControllerClient,
         cache_dir: Path,
         model_dir: Path | None,
     ) -> None:
@@ -32,10 +31,10 @@ class TfServingRuntime(Runtime):
         self._folders = cache_dir, model_dir
         self._exports: dict[Runnable, tuple[Export, int]] = {}
 
-    def check(self, edition: Edition, folder: Path, model: ModelSpec) -> None:
+    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
         find_saved_model(edition, folder)
 
-    def load(self, edition: Edition, folder: Path, model: ModelSpec) -> Runnable:
+    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
         prefix, key = find_saved_model(edition, folder)
         model, server = replace(model, signature_key=model.signature_key or key), self._connection
         files = tuple(x.removeprefix(prefix) for x in edition.names if x.startswith(prefix))

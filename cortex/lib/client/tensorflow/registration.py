@@ -15,9 +15,9 @@ from cortex.lib.client.tensorflow.connection import CallFailed, Connection, Vers
 from cortex.lib.client.tensorflow.model_folder import ModelFolder, StoredVersion
 from cortex.lib.client.tensorflow.waiting import FIRST_PAUSE, Patience
 from cortex.lib.errors import Inconclusive, ModelError, StartError
-from cortex.lib.lifecycle.protocol import Export
 from cortex.lib.log import logger
 from cortex.lib.wording import quote
+from cortex.models.protocol import Export
 
 # TF Serving looks for new versions once a second. After this long it has lost the request.
 RESEND_SECONDS = 10.0

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from cortex.lib.batching.policy import decide_batching
+from cortex.lib.client.context import current_context
 from cortex.lib.client.tensorflow.connection import (
     METADATA_SECONDS,
     CallFailed,
@@ -18,7 +19,7 @@ from cortex.lib.client.tensorflow.connection import (
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.client.tensorflow.tensors import MAX_BYTES, read_tensor, write_tensor
 from cortex.lib.client.tensorflow.waiting import Patience
-from cortex.lib.context import current_context
+from cortex.lib.client.versions import LATEST, Holder, ModelVersion, Revision, version_number
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -31,8 +32,6 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import LATEST, Holder, ModelVersion, version_number
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.wording import discreet, listing, quote
 
@@ -103,7 +102,7 @@ class ServedModel:
     def wait(self, patience: Patience) -> None:
         self._keep(patience.until(partial(self._read, None), self._model.served_as))
 
-    def lease(self, asked: str, holder: Holder, chosen: Edition | None = None) -> ModelVersion:
+    def lease(self, asked: str, holder: Holder, chosen: Revision | None = None) -> ModelVersion:
         """No lease can keep a version in another server."""
         return self._find(asked)
 

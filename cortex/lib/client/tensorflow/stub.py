@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from cortex.lib.model.catalogue import LATEST
+from cortex.lib.client.versions import LATEST
 
 
 class VersionInterceptor(grpc.UnaryUnaryClientInterceptor):

@@ -10,11 +10,11 @@ from urllib.parse import urlencode
 
 from cortex.core.api import Api
 from cortex.core.waiting import call
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
 from cortex.lib.examples.capture import NOT_JSON, Exchange
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_reader import read_json
 from cortex.lib.wording import one_line
@@ -41,7 +41,7 @@ def posted(
     return http, cast(Translator, import_module(f"cortex.serve.protocols.{name}"))
 
 
-def rehearse(api: Api, example: Example, candidate: Edition | None = None) -> Heard:
+def rehearse(api: Api, example: Example, candidate: Revision | None = None) -> Heard:
     """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
     spec = api.spec
     predictor, pairs, chosen = api.predictor(), list(example.query), None

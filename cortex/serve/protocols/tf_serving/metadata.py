@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from cortex.core.directory import Description
+from cortex.core.directory import ModelDescription
 from cortex.lib.client.tensorflow.tensors import BY_NAME
 from cortex.lib.tensor.given import DEFAULT_SIGNATURE
 from cortex.lib.tensor.results import as_tensor_fields
@@ -23,7 +23,7 @@ _CAMEL = {
 }
 
 
-def signature_map(found: Description) -> Any:
+def signature_map(found: ModelDescription) -> Any:
     """A TensorFlow model's own. Anything else has the one signature."""
     if (definitions := getattr(found.model, "definitions", None)) is not None:
         return definitions
@@ -41,7 +41,7 @@ def signature_map(found: Description) -> Any:
     return definitions
 
 
-def as_json(found: Description, *, camel_case: bool) -> dict[str, Any]:
+def as_json(found: ModelDescription, *, camel_case: bool) -> dict[str, Any]:
     """OVMS writes the keys in camelCase."""
 
     def keyed(**values: object) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from cortex.core.api import Api
+from cortex.lib.client.versions import version_number
 from cortex.lib.errors import HTTPError, InputError, UnknownOperation
-from cortex.lib.model.catalogue import version_number
 from cortex.lib.tensor.declared import Declared
 from cortex.lib.tensor.json_writer import exact_numbers, write_json
 from cortex.lib.tensor.results import to_row_tensors

@@ -5,9 +5,9 @@ from contextlib import suppress
 from msgspec import Struct
 
 from cortex.core.api import Api
-from cortex.core.directory import Entry
+from cortex.core.directory import IndexEntry
+from cortex.lib.client.versions import LATEST, version_number
 from cortex.lib.errors import HTTPError, InputError, UnknownModel, WouldBlock
-from cortex.lib.model.catalogue import LATEST, version_number
 from cortex.lib.wording import quote
 from cortex.serve.request import Route
 
@@ -73,6 +73,6 @@ def worded(error: HTTPError, route: Route, is_status: bool) -> HTTPError:
     return UnknownModel(f"Servable not found for request: {wanted}")
 
 
-def _status(api: Api, entry: Entry) -> Status:
+def _status(api: Api, entry: IndexEntry) -> Status:
     state = _STATES["loading" if entry.state == "ready" and not api.ready else entry.state]
     return Status(number_of(entry.version), state, "" if entry.state == "ready" else entry.reason)

@@ -1,4 +1,4 @@
-"""The models that an API serves, by name and version."""
+"""One version of a model, with its files as they were at one time."""
 
 import math
 import re
@@ -7,10 +7,83 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.lib.errors import HTTPError, UnknownModel
-from cortex.lib.model.edition import Edition
+from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.storage import urls
+from cortex.lib.storage.bundles import Bundle, ctimes_of, digest, has_same_tags
 from cortex.lib.wording import quote, suggest
+
+
+class Revision(Struct, frozen=True, eq=False):
+    """New files under the same number are a new edition, which has to be proven anew."""
+
+    model: str
+    version: str
+    key: str  # the same in every process, and after a restart
+    bundle: Bundle
+    prefix: str  # of its folder inside the bundle
+    names: tuple[str, ...]  # of the files in that folder
+    timestamp: int  # of the newest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Revision) and self.key == other.key
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # a Struct's own would go by identity
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @property
+    def number(self) -> int:
+        return int(self.version)
+
+    @property
+    def is_local(self) -> bool:
+        return not urls.is_remote(self.bundle.url)
+
+    @property
+    def key_by_tags(self) -> str:
+        """Gives its key without the files' ctimes. Stored verdicts with no digest may have that."""
+        return digest(self.model, self.version, replace(self.bundle, ctimes=()).stamp())
+
+    @property
+    def examples(self) -> str | None:
+        """The name of that file, if it has one."""
+        return next((name for name in self.names if name.lower() == EXAMPLES), None)
+
+    def with_new_ctimes(self) -> "Revision":
+        """Gives the edition that a listing would find now, if only its files' ctimes have changed.
+
+        A chmod, a chown or a new hard link does that. In any other case it gives this edition.
+        """
+        if self.bundle.folder is None or not has_same_tags(self.bundle):
+            return self
+        bundle = replace(self.bundle, ctimes=ctimes_of(self.bundle.entries))
+        return revision_of(self.model, self.version, bundle, self.prefix, self.names)
+
+    def is_from_the_source_of(self, other: "Revision") -> bool:
+        """A signed URL's query changes, and its file does not."""
+        return urls.shown(self.bundle.source) == urls.shown(other.bundle.source)
+
+
+def revision_of(
+    model: str, version: str, bundle: Bundle, prefix: str = "", names: tuple[str, ...] = ()
+) -> Revision:
+    return Revision(
+        model,
+        version,
+        digest(model, version, bundle.stamp()),
+        bundle,
+        prefix,
+        names or tuple(entry.name for entry in bundle.entries),
+        int(max(entry.modified for entry in bundle.entries)),
+    )
+
+
+# The models that an API serves, by name and version.
 
 if TYPE_CHECKING:  # the supervisor imports this module, and must not import NumPy
     from cortex.lib.tensor.binding import Binder
@@ -49,7 +122,7 @@ class ModelVersion:
         version: str,
         folder: Path | None,
         loaded: Runnable | None = None,
-        edition: Edition | None = None,
+        edition: Revision | None = None,
     ) -> None:
         self.name = name
         self.version = version
@@ -85,7 +158,7 @@ class Holder(Protocol):
     deadline: float | None
     may_block: bool  # or a lease that would have to wait raises WouldBlock
     is_live: bool  # and not an example, a replay or a shadow
-    candidate: Edition | None  # what "latest" is to mean, though it may not serve yet
+    candidate: Revision | None  # what "latest" is to mean, though it may not serve yet
 
     def let_go(self) -> None:
         """Gives up its leases, to make room for another version."""
@@ -94,7 +167,7 @@ class Holder(Protocol):
 class Versions(Protocol):
     """One model's. `asked` is "latest", a number or a label."""
 
-    def lease(self, asked: str, holder: Holder, chosen: Edition | None) -> ModelVersion:
+    def lease(self, asked: str, holder: Holder, chosen: Revision | None) -> ModelVersion:
         """Loads it if need be. `chosen` is what the call had before. Raises HTTPError."""
 
     def resolve(self, asked: str) -> str:

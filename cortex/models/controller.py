@@ -1,10 +1,14 @@
 """Decides for all workers which versions serve, from what storage lists and what they report."""
 
+import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import TYPE_CHECKING
 
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import (
     AccessDenied,
     Conflict,
@@ -16,28 +20,31 @@ from cortex.lib.errors import (
     StorageError,
     UnknownModel,
 )
-from cortex.lib.lifecycle.poller import Poller
-from cortex.lib.lifecycle.protocol import Follow, Plan, Terms
-from cortex.lib.lifecycle.records import Record, Records, merged
-from cortex.lib.lifecycle.track import Track
-from cortex.lib.lifecycle.verdict import Score, Verdict, judge
 from cortex.lib.log import logger
-from cortex.lib.model.edition import Edition
-from cortex.lib.model.source import Listing
+from cortex.lib.metrics.samples import Family, Snapshot, gauge
 from cortex.lib.storage.bundles import content_digest
 from cortex.lib.storage.stores import Stores
-from cortex.lib.wording import quote, suggest
+from cortex.lib.wording import discreet, quote, suggest
+from cortex.models.discovery import Listing
+from cortex.models.policy import Score, Verdict, judge
+from cortex.models.poller import Poller
+from cortex.models.protocol import ApplyPlans, Baseline, ControllerConfig, Export, Plan
+from cortex.models.records import Record, Records, merged
+from cortex.models.state import ModelState
 
 _BY_HAND = "by the administrator"
 _FATAL_CRASHES = 2  # one may have any cause
 _CLOSING_SECONDS = 2.0
 
 
-class Keeper:
-    """For any thread. A worker is known by its `Follow`, which must not wait."""
+class VersionController:
+    """For any thread. A worker is known by its `ApplyPlans`, which must not wait."""
 
     def __init__(
-        self, terms: Terms, events: Counter[tuple[str, str]], inherited: Mapping[str, Record]
+        self,
+        terms: ControllerConfig,
+        events: Counter[tuple[str, str]],
+        inherited: Mapping[str, Record],
     ) -> None:
         """`inherited` are the records of the workers that a reload is replacing."""
         stores = Stores()
@@ -52,13 +59,13 @@ class Keeper:
         self._saved: dict[str, Record] = {}  # as they were last read or written
         self._unwritable: set[str] = set()  # the models for which the log has said so
         self._lock = threading.RLock()  # guards all below. Nothing waits while it is held
-        self._tracks: dict[str, Track] = {}
-        self._followers: set[Follow] = set()
-        self._quorum: set[Follow] = set()
-        self._trying: dict[Follow, Edition] = {}
+        self._tracks: dict[str, ModelState] = {}
+        self._followers: set[ApplyPlans] = set()
+        self._quorum: set[ApplyPlans] = set()
+        self._trying: dict[ApplyPlans, Revision] = {}
         self._unsaved: set[str] = set()
 
-    def join(self, worker: Follow) -> None:
+    def join(self, worker: ApplyPlans) -> None:
         """Raises StartError."""
         with self._starting:
             if not self.poller.has_started:
@@ -69,7 +76,7 @@ class Keeper:
             worker({name: track.plan for name, track in self._tracks.items()})
             self._require_models()
 
-    def ready(self, worker: Follow) -> None:
+    def ready(self, worker: ApplyPlans) -> None:
         with self._lock:
             for track in self._tracks.values() if self._terms.rollout and not self._quorum else ():
                 self._warn_of_skipped_rollout(track)
@@ -78,13 +85,13 @@ class Keeper:
             self._advance_all()
         self._save()
 
-    def excuse(self, worker: Follow) -> None:
+    def excuse(self, worker: ApplyPlans) -> None:
         """It is on its way out: it follows the plans, but no trial waits for it."""
         with self._lock:
             self._quorum.discard(worker)
             self._advance_all()
 
-    def leave(self, worker: Follow, crash: str | None) -> None:
+    def leave(self, worker: ApplyPlans, crash: str | None) -> None:
         with self._lock:
             self._followers.discard(worker)
             if (edition := self._trying.pop(worker, None)) and crash:
@@ -113,11 +120,11 @@ class Keeper:
     def is_deserted(self) -> bool:
         return not self._followers
 
-    def trying(self, worker: Follow, edition: Edition) -> None:
+    def trying(self, worker: ApplyPlans, edition: Revision) -> None:
         with self._lock:
             self._trying[worker] = edition
 
-    def report(self, worker: Follow, edition: Edition, problem: StartError | None) -> bool:
+    def report(self, worker: ApplyPlans, edition: Revision, problem: StartError | None) -> bool:
         """Raises StartError if a start cannot go on."""
         if isinstance(problem, ObjectChanged) and not self._quorum:
             self.poller.poll(is_settled=True)
@@ -145,7 +152,7 @@ class Keeper:
             self._save_in_background()
         return is_replaced
 
-    def _renew(self, edition: Edition) -> bool:
+    def _renew(self, edition: Revision) -> bool:
         """Starts a new trial of a version if only its files' ctimes have changed.
 
         Returns whether that trial has begun.
@@ -161,7 +168,7 @@ class Keeper:
                 track.renew(edition, renewed)
             return track.plan.trial == renewed
 
-    def waive(self, worker: Follow, edition: Edition) -> None:
+    def waive(self, worker: ApplyPlans, edition: Revision) -> None:
         with self._lock:
             if self._trying.get(worker) == edition:
                 del self._trying[worker]
@@ -169,7 +176,7 @@ class Keeper:
                 with self._changing(edition.model):
                     track.passed.add(worker)
 
-    def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
+    def score(self, edition: Revision, score: Score, can_compare: bool) -> None:
         with self._lock:
             track, rollout = self._tracks.get(edition.model), self._terms.rollout
             if track and rollout and track.plan.is_rolling and track.plan.trial == edition:
@@ -202,7 +209,7 @@ class Keeper:
         return status
 
     @contextmanager
-    def tracks(self) -> Iterator[dict[str, Track]]:
+    def tracks(self) -> Iterator[dict[str, ModelState]]:
         """To read, by the catalogue's names."""
         with self._lock:
             yield self._tracks
@@ -234,14 +241,14 @@ class Keeper:
         self._save(undecided)
         return is_unsettled
 
-    def _identified(self, name: str, offered: tuple[Edition, ...]) -> Track:
+    def _identified(self, name: str, offered: tuple[Revision, ...]) -> ModelState:
         """Gives the model's track, once it knows which local versions are only copies."""
         track = self._tracks.get(name) or self._new_track(name, offered[0])
         if track.offered is not offered:
             self._digest(track, track.to_identify(offered))
         return track
 
-    def _warn_of_refusal(self, track: Track, edition: Edition) -> None:
+    def _warn_of_refusal(self, track: ModelState, edition: Revision) -> None:
         logger.warning(
             "%s stays out: %s. To try it again, POST /admin/models/%s/promote, "
             "or remove %s and restart",
@@ -249,7 +256,7 @@ class Keeper:
             self._records.places(edition.model),
         )
 
-    def _warn_of_skipped_rollout(self, track: Track) -> None:
+    def _warn_of_skipped_rollout(self, track: ModelState) -> None:
         before = track.record.current
         for latest in track.plan.serving[-1:]:
             if before and latest.number > before.number:
@@ -259,7 +266,7 @@ class Keeper:
                 text = "%s has had no rollout, as there is no record of an earlier one serving"
                 logger.warning(text, _title(track, latest))
 
-    def _new_track(self, name: str, offered: Edition) -> Track:
+    def _new_track(self, name: str, offered: Revision) -> ModelState:
         terms, inherited = self._terms, self._inherited.get(name)
         record = merged(inherited or Record(), self._saved.get(name, Record()), inherited)
         try:
@@ -271,11 +278,11 @@ class Keeper:
             # The spec names another model now. The gate can find its own refusals again.
             record = Record(rulings=record.rulings)
         choice, is_reload = terms.models.of(name).choice, inherited is not None
-        return Track(
+        return ModelState(
             terms.lone_name or name, choice, terms.rollout, record, terms.project, is_reload
         )
 
-    def _fail(self, edition: Edition, problem: StartError) -> bool:
+    def _fail(self, edition: Revision, problem: StartError) -> bool:
         track = self._tracks.get(edition.model)
         plan, key = track.plan if track else Plan(), edition.key
         is_trial = plan.trial == edition
@@ -311,12 +318,12 @@ class Keeper:
                     self._warn_of_refusal(track, edition)  # its earlier files serve
         return True
 
-    def _rule(self, edition: Edition, verdict: Verdict) -> None:
+    def _rule(self, edition: Revision, verdict: Verdict) -> None:
         with self._changing(edition.model) as track:
             track.rule(edition, verdict)
             self._announce_verdict(track, edition, verdict)
 
-    def _announce_verdict(self, track: Track, edition: Edition, verdict: Verdict) -> None:
+    def _announce_verdict(self, track: ModelState, edition: Revision, verdict: Verdict) -> None:
         word = "promoted" if verdict.is_promoted else "rejected"
         self._events[track.name, word] += 1
         log = logger.info if verdict.is_promoted else logger.warning
@@ -328,7 +335,7 @@ class Keeper:
                 pass
 
     @contextmanager
-    def _changing(self, name: str) -> Iterator[Track]:
+    def _changing(self, name: str) -> Iterator[ModelState]:
         """Tells the workers, and the log, what comes of it."""
         track = self._tracks[name]
         before, record = track.plan, track.record
@@ -348,7 +355,7 @@ class Keeper:
         for follow in self._followers:
             follow({name: plan})
 
-    def _announce(self, track: Track, before: Plan) -> None:
+    def _announce(self, track: ModelState, before: Plan) -> None:
         plan, rollout = track.plan, self._terms.rollout
         for edition in plan.serving:
             if edition not in before.serving:
@@ -422,7 +429,7 @@ class Keeper:
         has_history = len(track.offered) > 1 or track.record.refusals or name in self._saved
         return bool(has_history or self._terms.rollout)
 
-    def _adopt(self, name: str, track: Track) -> None:
+    def _adopt(self, name: str, track: ModelState) -> None:
         """Takes in the stored decisions, so that processes that share them follow the first."""
         try:
             stored = self._records.read(name)
@@ -444,14 +451,14 @@ class Keeper:
                 with self._changing(name):
                     pass
 
-    def _digest(self, track: Track, editions: list[Edition]) -> None:
+    def _digest(self, track: ModelState, editions: list[Revision]) -> None:
         for edition in editions:
             with suppress(StorageError):  # they have changed again, and the next poll will say how
                 content = track.contents.get(edition.key) or content_digest(edition.bundle.entries)
                 with self._lock:
                     track.note_content(edition, content)
 
-    def _write(self, name: str, track: Track) -> None:
+    def _write(self, name: str, track: ModelState) -> None:
         self._records.write(name, record := track.record)
         self._saved[name] = record
         self._unwritable.discard(name)
@@ -464,5 +471,243 @@ class Keeper:
             self._unsaved.add(name)
 
 
-def _title(track: Track, edition: Edition) -> str:
+def _title(track: ModelState, edition: Revision) -> str:
     return f"version {edition.version} of {quote(track.name)}"
+
+
+# The keeper's state, as metrics. Every label's value comes from storage, and none from callers.
+
+_STATES = ("serving", "failed")  # these are always given, so that an alert sees them rise
+_HELP = {
+    "cortex_model_version": 'The number of the version that "latest" means.',
+    "cortex_model_versions": "Versions in each state of GET /models.",
+    "cortex_rollout_compared": "Requests that both versions have run.",
+    "cortex_rollout_agreement": "The share of them on which they agreed.",
+    "cortex_rollout_largest_difference": "Between any two of their numbers.",
+    "cortex_rollout_requests": "Requests that each side has had in this rollout.",
+    "cortex_rollout_errors": "Those of them that failed.",
+    "cortex_rollout_latency_seconds": "The mean time of the others.",
+}
+
+
+def figures(keeper: VersionController, events: Counter[tuple[str, str]]) -> Snapshot:
+    snapshot = {name: Family("gauge", text) for name, text in _HELP.items()}
+    changes = Family("counter", "Versions admitted, failed, promoted and rejected.")
+
+    def put(name: str, value: float | None, **labels: str) -> None:
+        if value is not None:
+            snapshot[f"cortex_{name}"].samples["", tuple(labels.items())] = value
+
+    with keeper.tracks() as tracks:
+        for track in tracks.values():
+            model, plan, score = track.name, track.plan, track.score
+            put("model_version", plan.serving[-1].number if plan.serving else None, model=model)
+            counts = Counter(dict.fromkeys(_STATES, 0))
+            for _, state, error in track.states():
+                counts[state] += 1
+                counts["failed"] += bool(error) and state == "serving"  # its new files have
+            for state, count in counts.items():
+                put("model_versions", count, model=model, state=state)
+            if plan.is_rolling:
+                put("rollout_compared", score.compared, model=model)
+                put("rollout_agreement", score.agreement(), model=model)
+                put("rollout_largest_difference", score.largest_difference, model=model)
+                for name, side in (("candidate", score.candidate), ("current", score.current)):
+                    put("rollout_requests", side.requests, model=model, side=name)
+                    put("rollout_errors", side.errors, model=model, side=name)
+                    put("rollout_latency_seconds", side.latency(), model=model, side=name)
+        for (model, event), count in list(events.items()):
+            changes.samples["_total", (("model", model), ("event", event))] = count
+    snapshot["cortex_model_events"] = changes
+    if (poller := keeper.poller).is_polling:
+        snapshot |= {
+            "cortex_model_poll_age_seconds": gauge(
+                "Since storage was last listed in full.", monotonic() - poller.good_at
+            ),
+            "cortex_model_poll_duration_seconds": gauge("Of the last poll.", poller.seconds),
+            "cortex_model_polls": Family(
+                "counter",
+                "Polls of storage, by result.",
+                {("_total", (("result", x),)): n for x, n in poller.results.items()},
+            ),
+        }
+    return snapshot
+
+
+# The supervisor's side of the lifecycle: a keeper for each generation of workers.
+
+if TYPE_CHECKING:
+    from cortex.lib.client.tensorflow.registration import Registrar
+
+
+class ControllerPool:
+    """For any thread. A process with no supervisor has one of its own."""
+
+    def __init__(self) -> None:
+        self._events: Counter[tuple[str, str]] = Counter()
+        self._lock = threading.Lock()  # guards the three below
+        self._keepers: dict[
+            tuple[Hashable, ControllerConfig], VersionController
+        ] = {}  # the oldest first
+        self._registrars: dict[str, Registrar] = {}  # by address
+        self._departed: list[Member] = []
+
+    def member(self, follow: ApplyPlans, generation: Hashable = 0) -> "Member":
+        return Member(self, follow, generation)
+
+    def keeper(self, generation: Hashable, terms: ControllerConfig) -> VersionController:
+        key = generation, terms.identity()
+        with self._lock:
+            if key not in self._keepers:
+                os.environ.update(terms.variables)
+                served = [keeper for keeper in self._keepers.values() if keeper.has_served]
+                inherited = served[-1].records() if served else {}
+                self._keepers[key] = VersionController(terms, self._events, inherited)
+            return self._keepers[key]
+
+    def registrar(self, export: Export) -> "Registrar":
+        from cortex.lib.client.tensorflow.registration import Registrar  # it needs gRPC
+
+        with self._lock:
+            if export.server.address not in self._registrars:
+                self._registrars[export.server.address] = Registrar(export)
+            return self._registrars[export.server.address]
+
+    def departed(self, member: "Member") -> None:
+        with self._lock:
+            self._departed.append(member)
+
+    def tidy(self, generations: set[Hashable]) -> None:
+        """Lets go of what only workers that have ended needed. `generations` still have a use.
+
+        Not while a worker loads, which is likely to need the same.
+        """
+        with self._lock:
+            departed, self._departed = self._departed, []
+            registrars = list(self._registrars.values())
+            has_heir = any(keeper.is_serving() for keeper in self._keepers.values())
+            ended = [
+                self._keepers.pop(key)
+                for key, keeper in list(self._keepers.items())
+                if keeper.is_deserted() and has_heir and key[0] not in generations
+            ]
+        for keeper in ended:
+            keeper.poller.close(tidy=True)
+        for registrar in registrars:
+            registrar.forget(departed)
+
+    def metrics(self) -> Snapshot:
+        with self._lock:
+            keepers = list(self._keepers.values())
+        serving = [keeper for keeper in keepers if keeper.is_serving()] or keepers[:1]
+        return figures(serving[-1], self._events) if serving else {}
+
+    def close(self) -> None:
+        with self._lock:
+            keepers = list(self._keepers.values())
+        for keeper in keepers:
+            keeper.poller.close(tidy=False)
+            keeper.finish_saving()
+
+
+class Member:
+    """One worker's `Steward`."""
+
+    def __init__(
+        self, stewardship: ControllerPool, follow: ApplyPlans, generation: Hashable
+    ) -> None:
+        self._stewardship = stewardship
+        self._follow = follow
+        self._generation = generation
+        self._keeper: VersionController | None = None
+        # A worker may end during a call of its own, which therefore looks at these afterwards.
+        self._is_excused = self._has_left = False
+
+    def join(self, terms: ControllerConfig) -> None:
+        self._keeper = keeper = self._stewardship.keeper(self._generation, terms)
+        try:
+            keeper.join(self._follow)
+        finally:
+            if self._has_left:
+                keeper.leave(self._follow, None)
+
+    def ready(self) -> None:
+        self._joined().ready(self._follow)
+        if self._is_excused:
+            self._joined().excuse(self._follow)
+
+    def excuse(self) -> None:
+        self._is_excused = True
+        if self._keeper:
+            self._keeper.excuse(self._follow)
+
+    def leave(self, crash: str | None) -> None:
+        self._is_excused = self._has_left = True
+        if self._keeper:
+            self._keeper.leave(self._follow, crash)
+        self._stewardship.departed(self)
+
+    def trying(self, edition: Revision) -> None:
+        self._joined().trying(self._follow, edition)
+
+    def report(self, edition: Revision, problem: StartError | None) -> bool:
+        return self._joined().report(self._follow, edition, problem)
+
+    def waive(self, edition: Revision) -> None:
+        self._joined().waive(self._follow, edition)
+
+    def before(self, edition: Revision) -> Revision | None:
+        with self._joined().tracks() as tracks:
+            offered = tracks[edition.model].offered
+        return next((each for each in reversed(offered) if each.number < edition.number), None)
+
+    def baselines(self) -> dict[Revision, Baseline]:
+        with self._joined().tracks() as tracks:
+            latest = [each for track in tracks.values() for each in track.plan.serving[-1:]]
+            return {x: found for x in latest if (found := tracks[x.model].baseline(x))}
+
+    def baseline(self, edition: Revision) -> Baseline | None:
+        with self._joined().tracks() as tracks:
+            track = tracks.get(edition.model)
+            return track.baseline(edition) if track else None
+
+    def why_signature_may_change(self, edition: Revision) -> str | None:
+        with self._joined().tracks() as tracks:
+            track = tracks.get(edition.model)
+            return track.why_signature_may_change(edition) if track else None
+
+    def score(self, edition: Revision, score: Score, can_compare: bool) -> None:
+        self._joined().score(edition, score, can_compare)
+
+    def status(self, for_callers: bool) -> list[dict[str, object]]:
+        keeper = self._joined()
+        errors = {name: discreet(error) for name, error in keeper.poller.errors.items()}
+        with keeper.tracks() as tracks:
+            return [
+                track.status(for_callers=for_callers)
+                | {"error": errors.get(name) or errors.get(None)}
+                for name, track in tracks.items()
+            ]
+
+    def decide(self, model: str, promote: bool) -> dict[str, object]:
+        return self._joined().decide(model, promote)
+
+    def refresh(self) -> None:
+        self._joined().poller.poll(is_settled=True)
+
+    def register(self, export: Export) -> int:
+        try:
+            return self._stewardship.registrar(export).register(self, export)
+        finally:
+            if self._has_left:
+                self._stewardship.departed(self)
+
+    def unregister(self, export: Export) -> None:
+        self._stewardship.registrar(export).unregister(self, export)
+
+    def renew(self, export: Export, number: int, timeout: float) -> None:
+        self._stewardship.registrar(export).renew(export.name, number, timeout)
+
+    def _joined(self) -> VersionController:
+        assert self._keeper is not None
+        return self._keeper

@@ -1,23 +1,30 @@
 """Keeps what has been decided about each model's versions, so that a restart does not undo it."""
 
+import hashlib
+import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StorageError
-from cortex.lib.lifecycle.protocol import Terms
-from cortex.lib.lifecycle.verdict import Score, Verdict
+from cortex.lib.examples.format import examples_in
 from cortex.lib.log import logger
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import digest
 from cortex.lib.storage.stores import Stores
+from cortex.models.discovery import output_inodes
+from cortex.models.policy import Score, Verdict
+from cortex.models.protocol import ControllerConfig, ProjectStamp
 
 FORMAT_VERSION = 1
 MAX_RULINGS = 100  # for one model, and as many refusals; the oldest is forgotten
@@ -53,7 +60,7 @@ class Refusal(Decision, frozen=True, kw_only=True):
 class Record(Struct, frozen=True):
     format: int = FORMAT_VERSION
     model: str = ""
-    current: Edition | None = None
+    current: Revision | None = None
     content: str = ""  # the digest of its files, if they are local
     is_unchecked: bool = False  # its signature check waits for its first use
     code: str = ""  # the digest of the predictor's file, as it was when that served
@@ -65,7 +72,7 @@ class Record(Struct, frozen=True):
 D = TypeVar("D", bound=Decision)
 
 
-def needs_named_place(spec: ApiSpec) -> bool:
+def needs_durable_state(spec: ApiSpec) -> bool:
     """Says whether the API has a rollout whose verdicts cannot be kept beside its models."""
     models = spec.predictor.models
     paths = [models.folder, *(each.path for each in models.named)] if models else []
@@ -100,7 +107,7 @@ class Records:
     A local model with a rollout has a second copy in its own folder, which a new container finds.
     """
 
-    def __init__(self, stores: Stores, terms: Terms) -> None:
+    def __init__(self, stores: Stores, terms: ControllerConfig) -> None:
         self._stores = stores
         self._terms = terms
         self._has_warned = False
@@ -157,3 +164,75 @@ class Records:
                 return record
             problem = f"its format is {record.format}, and this release reads {FORMAT_VERSION}"
         raise StorageError(f"{url}: {problem}; remove it to forget this model's verdicts")
+
+
+# Tells whether a project has changed in a way that could change a verdict on its models.
+
+MAX_FOLDERS = 10_000  # that are searched
+MAX_DATA_FILES = 10_000  # that count, beside the code
+MAX_DATA_BYTES = 64 * 1024  # a larger data file is known by its size and time, and is not read
+_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+
+
+def stamp_project(
+    spec: ApiSpec, home: Path | None, cache_dir: Path, state_dir: Path
+) -> ProjectStamp:
+    """Digests the project in `home`, without its models and what the server writes there."""
+    predictor, models, entry = spec.predictor, spec.predictor.models, spec.predictor.code
+    assert models is not None
+    written = cache_dir, state_dir, spec.metadata_root, spec.capture and spec.capture.to
+    left_out = [*written, models.folder, *(model.path for model in models.named)]
+    paths = list(_own_files(home, {os.path.realpath(x) for x in left_out if x})) if home else []
+    sources = [path for path in paths if entry and path.suffix == ".py"]
+    data = islice((path for path in paths if path.suffix != ".py"), MAX_DATA_FILES)
+    examples = examples_in(home) if home else None
+
+    def contents(files: Iterable[Path], max_bytes: float = math.inf) -> list[tuple[str, str]]:
+        return [(str(path.relative_to(str(home))), _content(path, max_bytes)) for path in files]
+
+    choices = [(model.name, model.choice, model.file) for model in models.named]
+    config = dict(predictor.config)  # A job has another type of mapping than a server.
+    settings = config, spec.rollout, models.allow_signature_change, models.choice, choices
+    code = digest(
+        entry and (entry.path, entry.class_name),
+        contents([*sources, examples] if examples else sources),
+        settings,
+    )
+    variables = sorted(predictor.env.items())
+    return ProjectStamp(
+        predictor=_content(home / entry.path) if home and entry else "",
+        code=code,
+        files=digest(code, contents(data, MAX_DATA_BYTES), variables, predictor.missing_values),
+    )
+
+
+def _content(path: Path, max_bytes: float = math.inf) -> str:
+    """Digests a file. One that has gone, or cannot be read, gives an empty text."""
+    with suppress(OSError):
+        if (status := path.stat()).st_size > max_bytes:
+            return digest(status.st_size, status.st_mtime_ns)
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    return ""
+
+
+def _own_files(top: Path, left_out: set[str]) -> Iterator[Path]:
+    """Yields all but logs, Python environments, versions and what is hidden. `.env` counts."""
+    logs = set(output_inodes())
+    for folder, inner, names in islice(os.walk(top, followlinks=True), MAX_FOLDERS):
+        if folder != str(top) and not _ENVIRONMENT_MARKS.isdisjoint([*names, *inner]):
+            inner.clear()
+            continue
+        inner[:] = [
+            name
+            for name in sorted(inner)
+            if not (name.startswith(".") or name.isdecimal() or name == "__pycache__")
+            and os.path.realpath(os.path.join(folder, name)) not in left_out
+        ]
+        real_folder = os.path.realpath(folder)
+        for name in sorted(names):
+            is_ignored = (name.startswith(".") and name != ".env") or name.endswith(".log")
+            if is_ignored or os.path.join(real_folder, name) in left_out:
+                continue
+            with suppress(OSError):
+                if (path := Path(folder, name)).is_file() and path.stat().st_ino not in logs:
+                    yield path

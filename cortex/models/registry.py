@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.client.base import Client
+from cortex.lib.client.context import ModelContext
 from cortex.lib.client.python import PythonClient
 from cortex.lib.client.runtime import (
     OPENVINO_EXTRA,
@@ -22,17 +23,10 @@ from cortex.lib.client.runtime import (
     TensorFlowRuntime,
     VersionOpener,
 )
-from cortex.lib.context import ModelContext
+from cortex.lib.client.versions import LATEST, ModelVersion, Revision
 from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
-from cortex.lib.lifecycle.follower import Follower
-from cortex.lib.lifecycle.gate import Gate
-from cortex.lib.lifecycle.protocol import Follow, ProjectStamp, Steward, Terms
-from cortex.lib.lifecycle.proving import Prover
-from cortex.lib.lifecycle.rollout import Shadow
 from cortex.lib.log import logger
 from cortex.lib.metrics.samples import Family, Snapshot, gauge
-from cortex.lib.model.catalogue import LATEST, ModelVersion
-from cortex.lib.model.edition import Edition
 from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import handed_over, may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
@@ -41,6 +35,11 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import Bundles, has_changed
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
+from cortex.models.follower import Follower
+from cortex.models.gate import Gate
+from cortex.models.protocol import ApplyPlans, ControllerClient, ControllerConfig, ProjectStamp
+from cortex.models.rollout import Shadow
+from cortex.models.validation import Validator
 
 # Of the variables that the libraries for storage read.
 _PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCS", "GOOGLE_", "HF_", "SSL_CERT_", "STORAGE_EMULATOR")
@@ -52,7 +51,7 @@ class Setting(Struct, frozen=True):
     threads: int
     model_dir: Path | None
     state_dir: Path | None  # None: no verdict is read or kept
-    connect: Callable[[Follow], Steward] | None
+    connect: Callable[[ApplyPlans], ControllerClient] | None
     allow_pickle: bool
     owns_tf_serving: bool
 
@@ -74,7 +73,7 @@ class Supply:
         self._models = models = handed_over(spec, spec.predictor.models, setting.model_dir)
         self._bundles = Bundles(setting.cache.root, setting.cache.stores, external_files)
         self._follower = follower = Follower(spec, models, self._bundles, setting.connect or _alone)
-        self._prover = Prover(spec, models, follower, is_thorough=is_thorough, is_job=is_job)
+        self._prover = Validator(spec, models, follower, is_thorough=is_thorough, is_job=is_job)
         follower.check_first_use = self._prover.check_first_use
         self._served: list[str] = []  # the models that TF Serving has already
         self.catalogue, self.decide = follower.catalogue, follower.steward.decide
@@ -107,7 +106,7 @@ class Supply:
     def start(self, build: Callable[[], Gate | None], *, is_lazy: bool) -> None:
         is_bare, plan = self._spec.predictor.code is None, self._follower.plan
 
-        def is_eager(edition: Edition) -> bool:
+        def is_eager(edition: Revision) -> bool:
             is_latest = edition in plan(edition.model).serving[-1:]
             is_due = is_latest and (is_bare or not self._models.folder)
             return not is_lazy and (is_due or self.kind == "tensorflow")
@@ -153,7 +152,7 @@ class Supply:
     def unload(self, model: str) -> None:
         self._follower.withhold(model)
 
-    def editions(self) -> list[Edition]:
+    def editions(self) -> list[Revision]:
         """Those that serve."""
         return self._follower.serving()
 
@@ -212,7 +211,7 @@ class Supply:
         self._drop_copies()
         self.is_spare = lambda: False  # Python's exit aborts under a thread that is in a model
 
-    def _terms(self, project: ProjectStamp | None) -> Terms:
+    def _terms(self, project: ProjectStamp | None) -> ControllerConfig:
         spec, setting = self._spec, self._setting
         variables = tuple(
             (name, value)
@@ -220,7 +219,7 @@ class Supply:
             if name.upper().startswith(_PREFIXES) or name.upper().endswith(_SUFFIXES)
         )
         state_dir = setting.state_dir
-        return Terms(
+        return ControllerConfig(
             models=self._models,
             lone_name=spec.name if self.lone else None,
             rollout=spec.rollout,
@@ -254,7 +253,7 @@ class Supply:
         is_pickled = may_be_pickled and (MLMODEL in names or any(map(is_pickle, names)))
         return "onnx" if is_bare and not is_pickled else "python"
 
-    def _has_network(self, editions: list[Edition]) -> bool:
+    def _has_network(self, editions: list[Revision]) -> bool:
         """One that lies beside an ONNX graph or a SavedModel runs only if it is asked for.
 
         A lone .xml file counts, so that the error says that its weights are missing.
@@ -334,11 +333,11 @@ class Supply:
         return runtime, TensorFlowClient(catalogue, spec)
 
 
-def _shows_its_kind(edition: Edition) -> bool:
+def _shows_its_kind(edition: Revision) -> bool:
     return any(is_onnx(name) or name.endswith(SAVED_MODEL) for name in edition.names)
 
 
-def _alone(follow: Follow) -> Steward:
-    from cortex.lib.lifecycle.stewardship import Stewardship
+def _alone(follow: ApplyPlans) -> ControllerClient:
+    from cortex.models.controller import ControllerPool
 
-    return Stewardship().member(follow)
+    return ControllerPool().member(follow)

@@ -7,10 +7,10 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StartError
-from cortex.lib.lifecycle.verdict import Score
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ModelsSpec, RolloutSpec, TfServingSpec
+from cortex.models.policy import Score
 
 
 class ProjectStamp(Struct, frozen=True):
@@ -21,7 +21,7 @@ class ProjectStamp(Struct, frozen=True):
     files: str  # of that, the project's other files and its variables
 
 
-class Terms(Struct, frozen=True):
+class ControllerConfig(Struct, frozen=True):
     """Workers whose terms have one identity share a keeper."""
 
     models: ModelsSpec
@@ -36,7 +36,7 @@ class Terms(Struct, frozen=True):
     # The project's `env` and `.env`, where they bear on storage.
     variables: tuple[tuple[str, str], ...] = ()
 
-    def identity(self) -> "Terms":
+    def identity(self) -> "ControllerConfig":
         """Gives them without the digest of files that a running predictor may write."""
         return replace(self, project=self.project and replace(self.project, files=""))
 
@@ -44,21 +44,21 @@ class Terms(Struct, frozen=True):
 class Plan(Struct, frozen=True):
     """The wanted state of one model."""
 
-    serving: tuple[Edition, ...] = ()  # the lowest version first; the last is "latest"
-    trial: Edition | None = None  # to be loaded and gated
+    serving: tuple[Revision, ...] = ()  # the lowest version first; the last is "latest"
+    trial: Revision | None = None  # to be loaded and gated
     is_rolling: bool = False  # the trial has passed everywhere, and now gets its copy or share
 
 
 class Baseline(Struct, frozen=True):
     """What a model's latest version is compared with, if it has not served before."""
 
-    served: Edition | None  # what the record says was current
-    earlier: tuple[Edition, ...]  # the versions that callers may know, the likeliest first
+    served: Revision | None  # what the record says was current
+    earlier: tuple[Revision, ...]  # the versions that callers may know, the likeliest first
 
 
 # Those that have changed, by model. None: the model is gone.
 Plans = Mapping[str, Plan | None]
-Follow = Callable[[Plans], None]
+ApplyPlans = Callable[[Plans], None]
 
 
 class Export(Struct, frozen=True):
@@ -74,37 +74,37 @@ class Export(Struct, frozen=True):
     shared_dir: Path | None  # where TF Serving sees it at the same path; None: it sees all we do
 
 
-class Steward(Protocol):
+class ControllerClient(Protocol):
     """One worker's way to the keeper. Each call waits for its answer, and any thread may call."""
 
-    def join(self, terms: Terms) -> None:
+    def join(self, terms: ControllerConfig) -> None:
         """The first plans have been followed when it returns. Raises StartError."""
 
     def ready(self) -> None:
         """From now on, no trial is admitted until this worker has passed it."""
 
-    def trying(self, edition: Edition) -> None:
+    def trying(self, edition: Revision) -> None:
         """Should the worker die before it reports, that edition is to blame."""
 
-    def report(self, edition: Edition, problem: StartError | None) -> bool:
+    def report(self, edition: Revision, problem: StartError | None) -> bool:
         """Gives whether the edition has been, or will be, replaced."""
 
-    def waive(self, edition: Edition) -> None:
+    def waive(self, edition: Revision) -> None:
         """It may be admitted untried: this worker would load it only on first use."""
 
-    def before(self, edition: Edition) -> Edition | None:
+    def before(self, edition: Revision) -> Revision | None:
         """The next lower version in storage."""
 
-    def baselines(self) -> dict[Edition, Baseline]:
+    def baselines(self) -> dict[Revision, Baseline]:
         """Gives the latest versions that a starting worker has to compare with earlier ones."""
 
-    def baseline(self, edition: Edition) -> Baseline | None:
+    def baseline(self, edition: Revision) -> Baseline | None:
         """Gives what the edition is to be compared with, if it is new and is or would be latest."""
 
-    def why_signature_may_change(self, edition: Edition) -> str | None:
+    def why_signature_may_change(self, edition: Revision) -> str | None:
         """Gives the reason, if the edition may serve though it would break callers."""
 
-    def score(self, edition: Edition, score: Score, can_compare: bool) -> None:
+    def score(self, edition: Revision, score: Score, can_compare: bool) -> None:
         """What has been seen since the last."""
 
     def status(self, for_callers: bool) -> list[dict[str, object]]: ...

@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.lib.client.versions import Revision, revision_of
 from cortex.lib.errors import ModelError, NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.log import logger
-from cortex.lib.model.edition import Edition, edition_of
 from cortex.lib.model.layout import EXAMPLES, find_versions, numbered_folders
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
@@ -27,7 +27,7 @@ from cortex.lib.storage.stores import Stores
 
 T = TypeVar("T")
 # By model, the lowest version first.
-Listing = dict[str, tuple[Edition, ...]]
+Listing = dict[str, tuple[Revision, ...]]
 
 FORMAT_VERSION = 1
 # Tools write these beside a local model, and each time would make it a new edition.
@@ -42,7 +42,7 @@ class _Kept(Struct, frozen=True):
     listing: Listing
 
 
-class Source:
+class ModelSource:
     """For one thread at a time. With no `model`, each folder in `url` is one."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Source:
         self._bundles = bundles
         self._list: Callable[[str], Listing] | None = None if model else self._models
         self._last: Listing = {}
-        self._folders: dict[str, tuple[object, tuple[Edition, ...]]] = {}  # as last listed
+        self._folders: dict[str, tuple[object, tuple[Revision, ...]]] = {}  # as last listed
         # A graph or an archive is read for what it names, once for each time that it changes.
         self._opened: tuple[Bundle, Held | None, list[str]] | None = None
 
@@ -166,7 +166,7 @@ class Source:
 
     def _versions(
         self, model: str, url: str, entries: list[Entry], others: list[str]
-    ) -> tuple[Edition, ...]:
+    ) -> tuple[Revision, ...]:
         is_local = not urls.is_remote(url)
         ctimes = (
             dict(zip((x.url for x in entries), ctimes_of(entries), strict=True)) if is_local else {}
@@ -208,7 +208,7 @@ class Source:
                 times = tuple(ctimes[entry.url] for entry in bundle.entries)
                 links = tuple(linked[layout.prefix])
                 bundle = replace(bundle, folder=place, ctimes=times, linked=links)
-            editions.append(edition_of(model, layout.version, bundle))
+            editions.append(revision_of(model, layout.version, bundle))
         self._folders[model] = (entries, ctimes), tuple(editions)
         return tuple(editions)
 
@@ -221,7 +221,9 @@ class Source:
         bundle = Bundle(self.url, url, (entry,), folder, is_archive(url), self._sha256)
         if self._is_cached and folder is None and not bundle.is_archive:
             self._list = self._file
-            return {self._model: (edition_of(self._model, "1", replace(bundle, is_unopened=True)),)}
+            return {
+                self._model: (revision_of(self._model, "1", replace(bundle, is_unopened=True)),)
+            }
         if folder is not None:
             bundle = replace(bundle, ctimes=ctimes_of([entry]))
         names = named = self._open(bundle)
@@ -237,7 +239,7 @@ class Source:
             is_needed = self._has_code or EXAMPLES in names  # which may name files
             others = _neighbours(folder, {*named, *names, entry.name}) if is_needed else ()
             bundle = replace(bundle, ctimes=bundle.ctimes + ctimes_of(beside), linked=others)
-        return {self._model: (edition_of(self._model, "1", bundle),)}
+        return {self._model: (revision_of(self._model, "1", bundle),)}
 
     def _open(self, bundle: Bundle) -> list[str]:
         """The files in an archive, or those in which a graph keeps its weights."""
@@ -264,11 +266,11 @@ class Source:
                 held.release()
         return self._opened[2]
 
-    def _unpacked(self, model: str, bundle: Bundle, names: Sequence[str]) -> tuple[Edition, ...]:
+    def _unpacked(self, model: str, bundle: Bundle, names: Sequence[str]) -> tuple[Revision, ...]:
         editions = []
         for layout in find_versions(names, wrapped=True, tensorflow=self._tensorflow):
             inside = (x.removeprefix(layout.prefix) for x in names if x.startswith(layout.prefix))
-            editions.append(edition_of(model, layout.version, bundle, layout.prefix, (*inside,)))
+            editions.append(revision_of(model, layout.version, bundle, layout.prefix, (*inside,)))
         return tuple(editions)
 
 

@@ -1,24 +1,98 @@
-"""The versions that one worker has in memory and on disk, within the cache's limits."""
+"""Unloads each version once its last lease has ended, on a thread that no caller waits for."""
 
+import gc
 import itertools
 import math
 import sys
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Protocol
 
+from cortex.lib.client.versions import Holder, Lease, ModelVersion, Revision
 from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable, WouldBlock
-from cortex.lib.lifecycle.janitor import Janitor
-from cortex.lib.model.catalogue import Holder, Lease, ModelVersion
-from cortex.lib.model.edition import Edition
+from cortex.lib.log import logger
+from cortex.lib.memory import give_back_freed_memory
 from cortex.lib.storage.bundles import Bundles, Held, has_changed
 from cortex.lib.tensor.signature import Signature
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+_MOMENTS = (0.0, 0.001, 0.004, 0.015)  # for the call that had the last lease to be on its way
+
+
+class Janitor:
+    """`freed` gets the edition's key."""
+
+    def __init__(self, freed: Callable[[str], None]) -> None:
+        self._freed = freed
+        # A lease may end on any thread and under any lock, and only this kind of queue allows that.
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._awaited = 0  # versions that are retired and still leased; for the thread alone
+        self._has_freed = False
+        threading.Thread(target=self._run, name="cortex-unload", daemon=True).start()
+
+    def after(
+        self, lease: Lease, version: ModelVersion, close: Callable[[ModelVersion], None]
+    ) -> None:
+        chore = partial(self._unload, [version], close)
+        weakref.finalize(lease, self._chores.put, chore).atexit = False
+
+    def expect(self) -> None:
+        """A version has been retired."""
+        self._chores.put(self._await_one)
+
+    def soon(self, chore: Callable[[], None]) -> None:
+        self._chores.put(chore)
+
+    def _await_one(self) -> None:
+        self._awaited += 1
+
+    def _unload(self, box: list[ModelVersion], close: Callable[[ModelVersion], None]) -> None:
+        version = box.pop()
+        assert version.edition is not None
+        key, remains = version.edition.key, [weakref.ref(version)]
+        may_have_cycles = version.predictor is not None or hasattr(version.loaded, "has_cycles")
+        with suppress(TypeError):
+            remains.append(weakref.ref(version.own))
+        try:
+            close(version)
+        finally:
+            del version
+            for moment in _MOMENTS:
+                if remains[0]() is not None:
+                    time.sleep(moment)
+            if may_have_cycles or any(each() is not None for each in remains):
+                gc.collect()
+            self._awaited, self._has_freed = self._awaited - 1, True
+            self._freed(key)
+
+    def _run(self) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                is_due = self._awaited > 0 or self._has_freed
+                self._chores.get(timeout=pause if is_due else None)()
+                pause = _FIRST_PAUSE
+            except Empty:
+                if self._awaited > 0:  # a failed call's traceback may be all that has the lease
+                    gc.collect()
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                if self._has_freed:
+                    self._has_freed = False
+                    give_back_freed_memory()
+            except Exception as error:
+                logger.error("a version was not unloaded cleanly: %a", error)
+
+
+# The versions that one worker has in memory and on disk, within the cache's limits.
 
 # Calls that each hold one version and want another could wait for each other for ever.
 ROOM_SECONDS = 30.0
@@ -29,7 +103,7 @@ _LEAVING_SECONDS = 0.25  # then a long call may have the one that was to make ro
 class Opener(Protocol):
     has_signatures: bool
 
-    def open(self, edition: Edition, folder: Path) -> ModelVersion:
+    def open(self, edition: Revision, folder: Path) -> ModelVersion:
         """Raises StartError."""
 
     def close(self, version: ModelVersion) -> None:
@@ -46,7 +120,7 @@ class Withdrawn(Exception):
     """The plan has moved on since the caller read it."""
 
 
-class Shelf:
+class ModelCache:
     """For any thread. A version counts against the limits from before it is fetched until after
     its last lease, so they are passed only where waiting would block an event loop for ever.
     """
@@ -69,11 +143,11 @@ class Shelf:
         self._leaving = self._in_need = self._blocked_loops = 0
         self._files: dict[str, Held | None] = {}  # the least recently used first; None: coming
 
-    def want(self, editions: Iterable[Edition]) -> None:
+    def want(self, editions: Iterable[Revision]) -> None:
         with self._changed:
             self._wanted.update(each.key for each in editions)
 
-    def unwant(self, editions: Iterable[Edition]) -> None:
+    def unwant(self, editions: Iterable[Revision]) -> None:
         """Undoes one `want`. Calls that have such a version keep it to their end."""
         with self._changed:
             for key in (each.key for each in editions):
@@ -86,14 +160,14 @@ class Shelf:
                     if key in self._files:
                         self._janitor.soon(self._drop_unwanted_files)
 
-    def fetch(self, edition: Edition) -> None:
+    def fetch(self, edition: Revision) -> None:
         """Where there is no cache. Raises StartError."""
         self._folder(edition)
         if edition.key not in self._wanted:
             self._drop_unwanted_files()
 
     def take(
-        self, edition: Edition, holder: Holder, loaded: Callable[[Edition], None] | None = None
+        self, edition: Revision, holder: Holder, loaded: Callable[[Revision], None] | None = None
     ) -> ModelVersion:
         """The first caller loads it, and the others wait. Raises StartError or HTTPError."""
         version = self.warm.get(edition.key)
@@ -133,7 +207,7 @@ class Shelf:
                 self._blocked_loops -= is_on_a_loop
 
     def _take_cold(
-        self, edition: Edition, holder: Holder, loaded: Callable[[Edition], None] | None
+        self, edition: Revision, holder: Holder, loaded: Callable[[Revision], None] | None
     ) -> tuple[ModelVersion, Lease]:
         key = edition.key
         while True:
@@ -165,7 +239,7 @@ class Shelf:
             loaded(edition)
         return load.result()
 
-    def _load(self, edition: Edition, holder: Holder) -> tuple[ModelVersion, Lease]:
+    def _load(self, edition: Revision, holder: Holder) -> tuple[ModelVersion, Lease]:
         key = edition.key
         self._make_room(key, holder)
         try:
@@ -241,7 +315,7 @@ class Shelf:
         if key not in self._wanted:
             self._drop_unwanted_files()
 
-    def _folder(self, edition: Edition) -> Path:
+    def _folder(self, edition: Revision) -> Path:
         """Fetches it, after making room. A copy whose original has been overwritten has to stay."""
         key, oldest = edition.key, []
         with self._changed:

@@ -2,19 +2,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.lib.lifecycle.policy import chosen, first_step, next_step
-from cortex.lib.lifecycle.protocol import Plan
-from cortex.lib.lifecycle.records import Record
-from cortex.lib.lifecycle.track import Track
-from cortex.lib.model.edition import Edition
+from cortex.lib.client.versions import Revision
 from cortex.lib.spec.api_spec import Choice
+from cortex.models.policy import chosen, first_step, next_step
+from cortex.models.protocol import Plan
+from cortex.models.records import Record
+from cortex.models.state import ModelState
 
 LATEST, TWO, ALL = Choice(), Choice(2), Choice(None)
 
 
 def editions(text):
     """Each is its number, and a letter for new files under that number."""
-    return tuple(Edition("m", key.rstrip("ab"), key, None, "", (), 0) for key in text.split())
+    return tuple(Revision("m", key.rstrip("ab"), key, None, "", (), 0) for key in text.split())
 
 
 def keys(found):
@@ -90,7 +90,7 @@ def test_it_comes_to_rest_and_is_never_without_a_version(choice, offered, servin
 
 
 def test_change_waits_for_a_second_listing():
-    track = Track("m", LATEST, None, Record())
+    track = ModelState("m", LATEST, None, Record())
     track.offer(editions("1 2"), is_settled=True)
     track.start()
     trials = []
@@ -103,7 +103,7 @@ def test_change_waits_for_a_second_listing():
 
 @pytest.mark.parametrize("serving", ["3", ""])
 def test_rollback_returns_to_a_version_that_has_been_current(serving):
-    track = Track("m", LATEST, None, Record(former=("1", "3")))
+    track = ModelState("m", LATEST, None, Record(former=("1", "3")))
     track.plan = Plan(editions(serving))
     track.offer(editions("1 2"), is_settled=True)
     track.advance(["worker"])

@@ -8,10 +8,9 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct, field
 
 from cortex.lib.call import Timings
+from cortex.lib.client.versions import LATEST, Catalogue, Lease, ModelVersion, Revision, Watch
 from cortex.lib.errors import Unavailable
 from cortex.lib.log import REQUEST_ID, debug_logger, log_request
-from cortex.lib.model.catalogue import LATEST, Catalogue, Lease, ModelVersion, Watch
-from cortex.lib.model.edition import Edition
 from cortex.lib.wording import preview
 
 T = TypeVar("T")
@@ -43,12 +42,12 @@ class ModelContext(Struct, eq=False, kw_only=True):
     is_live: bool = True  # and not an example, a replay or a shadow
     is_exposed: bool = False  # user code has been given a model to run itself
     chosen_model: str | None = None  # by the request, for a client that is given no name
-    candidate: Edition | None = None  # what the gate makes "latest" mean
+    candidate: Revision | None = None  # what the gate makes "latest" mean
     pins: dict[str, str] = {}  # what "latest" means, by model
     asked_for: set[str] | None = None  # the models, if the gate wants to know
     held: list[Lease] = []
     watches: list[Watch] | None = None
-    given_up: dict[tuple[str, str], Edition | None] | None = None  # to get the same again
+    given_up: dict[tuple[str, str], Revision | None] | None = None  # to get the same again
     leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
     used: set[ModelVersion] = set()
     # The version that TF Serving answered with, by the leased model that it overruled.
@@ -110,7 +109,7 @@ class ModelContext(Struct, eq=False, kw_only=True):
         self.leases[successor.name, asked] = successor
         return successor
 
-    def version_used(self, lone: str | None, kept: Edition | None = None) -> str | None:
+    def version_used(self, lone: str | None, kept: Revision | None = None) -> str | None:
         """None if the call used several. If it used none, the one that the predictor has `kept`
         since its constructor, or else that of the `lone` model.
         """

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from time import monotonic, sleep
 
 from cortex.lib.errors import StartError
-from cortex.lib.lifecycle.protocol import Terms
 from cortex.lib.log import logger
 from cortex.lib.model.external_weights import external_files
-from cortex.lib.model.source import Listing, Source
 from cortex.lib.storage.bundles import Bundles
 from cortex.lib.storage.stores import Stores
+from cortex.models.discovery import Listing, ModelSource
+from cortex.models.protocol import ControllerConfig
 
 # The longest wait for the second listing, which shows whether an upload has ended.
 SETTLING_SECONDS = 2.0
@@ -21,7 +21,7 @@ class Poller:
     """`listed(listing, gone_too, is_settled)` gives whether to look again soon."""
 
     def __init__(
-        self, terms: Terms, stores: Stores, listed: Callable[[Listing, bool, bool], bool]
+        self, terms: ControllerConfig, stores: Stores, listed: Callable[[Listing, bool, bool], bool]
     ) -> None:
         models = terms.models
         self.has_started = False
@@ -35,7 +35,7 @@ class Poller:
         places: list[tuple[str | None, str | None, str | None]] = [(None, models.folder, None)]
         places += [(x.name, x.path, x.sha256) for x in models.named if not models.folder]
         self._sources = {
-            name: Source(
+            name: ModelSource(
                 *(name, url, sha256, terms.tensorflow, models.caching, stores, self._bundles),
                 has_code=terms.has_code,
                 records=terms.records,

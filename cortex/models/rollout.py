@@ -1,25 +1,86 @@
-"""One worker's part in a rollout: giving the candidate its copy or share, and keeping score."""
+"""Whether two versions' outputs for one input would mean the same to a caller."""
 
 import copy
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from time import monotonic, perf_counter, sleep
 from typing import Any
 
-from cortex.lib.context import ModelContext
+import numpy as np
+
+from cortex.lib.client.context import ModelContext
+from cortex.lib.client.versions import Revision, Watch
 from cortex.lib.errors import HTTPError, StartError, Unavailable
-from cortex.lib.lifecycle.agreement import compare
-from cortex.lib.lifecycle.protocol import Steward
-from cortex.lib.lifecycle.shelf import Shelf, Withdrawn
-from cortex.lib.lifecycle.verdict import Score
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import Watch
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import RolloutSpec
+from cortex.lib.tensor.signature import Array
+from cortex.models.cache import ModelCache, Withdrawn
+from cortex.models.policy import Score
+from cortex.models.protocol import ControllerClient
+
+_SUM_TOLERANCE = 1e-3
+
+
+def compare(
+    current: Mapping[str, Any], candidate: Mapping[str, Any], spec: RolloutSpec
+) -> tuple[bool, float]:
+    """Also gives the largest difference between two finite numbers. A new output does not count."""
+    agrees, largest = True, 0.0
+    for name, value in current.items():
+        for pair in _arrays(value, candidate.get(name)):
+            if pair is None:
+                agrees = False
+            elif "f" in (pair[0].dtype.kind, pair[1].dtype.kind):
+                old, new = (each.astype(np.float64) for each in pair)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    differences = np.abs(old - new)
+                largest = max(largest, differences[np.isfinite(differences)].max(initial=0))
+                agrees &= _floats_agree(old, new, spec)
+            else:
+                agrees &= np.array_equal(*pair)
+    return bool(agrees), float(largest)
+
+
+def _arrays(old: Any, new: Any) -> Iterator[tuple[Array, Array] | None]:
+    """Of equal shapes, or None where there is no such pair. A map is an array of its values."""
+    if isinstance(old, dict):
+        if isinstance(new, dict) and old.keys() == new.keys():
+            yield from _arrays(np.array(list(old.values())), np.array([new[key] for key in old]))
+        else:
+            yield None
+    elif isinstance(old, list):
+        if isinstance(new, list) and len(old) == len(new):
+            for pair in zip(old, new, strict=True):
+                yield from _arrays(*pair)
+        else:
+            yield None
+    elif old is None or new is None or isinstance(new, dict | list):
+        yield from () if old is new else [None]
+    else:
+        one, other = np.asarray(old), np.asarray(new)
+        are_numbers = {one.dtype.kind in "biuf", other.dtype.kind in "biuf"}
+        yield (one, other) if one.shape == other.shape and len(are_numbers) == 1 else None
+
+
+def _floats_agree(old: Array, new: Array, spec: RolloutSpec) -> bool:
+    if np.allclose(old, new, rtol=0, atol=spec.tolerance, equal_nan=True):
+        return True
+    if spec.compare == "values" or not old.ndim or old.shape[-1] < 2 or np.isnan(old + new).any():
+        return False
+    if spec.compare == "auto" and not (_are_probabilities(old) and _are_probabilities(new)):
+        return False
+    return np.array_equal(old.argmax(-1), new.argmax(-1))
+
+
+def _are_probabilities(rows: Array) -> bool:
+    return bool((rows >= 0).all() and (np.abs(rows.sum(-1) - 1) < _SUM_TOLERANCE).all())
+
+
+# One worker's part in a rollout: giving the candidate its copy or share, and keeping score.
 
 MAX_SAMPLES, MAX_SAMPLE_BYTES = 256, 64 * 1024**2  # that wait for spare capacity, in a worker
 _REPORT_SECONDS = 0.1
@@ -29,7 +90,7 @@ _CELL_BYTES = 64  # counted for each string, and each item of a list or map
 
 class Rollout:
     def __init__(
-        self, current: Edition, candidate: Edition, spec: RolloutSpec, shadow: "Shadow"
+        self, current: Revision, candidate: Revision, spec: RolloutSpec, shadow: "Shadow"
     ) -> None:
         self.current, self.candidate = current, candidate
         self.is_over = False
@@ -39,7 +100,7 @@ class Rollout:
         self._lock = threading.Lock()  # guards _score
         self._score = Score()
 
-    def route(self) -> tuple[Edition, Watch | None]:
+    def route(self) -> tuple[Revision, Watch | None]:
         """For a live call that asks for "latest"."""
         is_drawn = self._random.random() < self._spec.share
         mirror = partial(self._shadow.offer, self) if is_drawn else None
@@ -71,7 +132,11 @@ class Shadow:
     """
 
     def __init__(
-        self, spec: RolloutSpec, shelf: Shelf, steward: Steward, is_spare: Callable[[], bool]
+        self,
+        spec: RolloutSpec,
+        shelf: ModelCache,
+        steward: ControllerClient,
+        is_spare: Callable[[], bool],
     ) -> None:
         self.can_compare = True  # not if user code runs the models
         self._spec = spec
@@ -156,7 +221,7 @@ class Shadow:
         rollout.add(score)
 
     def _run_on(
-        self, edition: Edition, inputs: Mapping[str, Any]
+        self, edition: Revision, inputs: Mapping[str, Any]
     ) -> tuple[dict[str, Any] | None, float | None]:
         """Its outputs by name and its seconds, or neither."""
         context = ModelContext(is_live=False)

@@ -6,35 +6,28 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cortex.lib.client.versions import Revision
 from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused
-from cortex.lib.lifecycle.policy import (
+from cortex.lib.spec.api_spec import Choice, RolloutSpec
+from cortex.lib.wording import discreet, one_line
+from cortex.models.policy import (
     MAX_FALLBACKS,
     Editions,
+    Score,
+    Verdict,
     chosen,
     first_step,
     leapt_over,
     needs_rollout,
     next_step,
 )
-from cortex.lib.lifecycle.protocol import Baseline, Plan, ProjectStamp
-from cortex.lib.lifecycle.records import (
-    MAX_RULINGS,
-    D,
-    Decision,
-    Record,
-    Refusal,
-    Ruling,
-    latest_of,
-)
-from cortex.lib.lifecycle.verdict import Score, Verdict
-from cortex.lib.model.edition import Edition
-from cortex.lib.spec.api_spec import Choice, RolloutSpec
-from cortex.lib.wording import discreet, one_line
+from cortex.models.protocol import Baseline, Plan, ProjectStamp
+from cortex.models.records import MAX_RULINGS, D, Decision, Record, Refusal, Ruling, latest_of
 
 _RAISED = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S[^\n]*)')
 
 
-class Track:
+class ModelState:
     def __init__(
         self,
         name: str,
@@ -57,7 +50,7 @@ class Track:
         self.passed: set[object] = set()  # the workers that have passed the trial
         self.score = Score()
         self.crashes = 0  # of workers, during the rollout
-        self._leaving: set[Edition] = set()
+        self._leaving: set[Revision] = set()
         self._choice = choice
         self._rollout = rollout
         self._project = project
@@ -79,7 +72,7 @@ class Track:
         self.failed &= keys
         self.proven &= keys
 
-    def renew(self, old: Edition, new: Edition) -> None:
+    def renew(self, old: Revision, new: Revision) -> None:
         """Puts `new` in the place of `old` in the last listing, so that it is tried at once."""
         self.offered = tuple(new if each == old else each for each in self.offered)
         self.unsettled.discard(new.key)
@@ -108,7 +101,7 @@ class Track:
         )
         return (current,) if all(each.key in bad for each in offered) else offered
 
-    def baseline(self, edition: Edition) -> Baseline | None:
+    def baseline(self, edition: Revision) -> Baseline | None:
         """Gives what the edition is to be compared with, if it is new and is or would be latest."""
         served = None if self.record.is_unchecked else self._current()
         has_served = edition == served or (
@@ -132,7 +125,7 @@ class Track:
             return Baseline(served, ())
         return Baseline(served, (served, *earlier)[:MAX_FALLBACKS])
 
-    def why_signature_may_change(self, edition: Edition) -> str | None:
+    def why_signature_may_change(self, edition: Revision) -> str | None:
         if (refusal := self._refusal(edition)) and refusal.is_overruled:
             return "the administrator has let it in"
         if edition not in self.plan.serving:
@@ -166,12 +159,12 @@ class Track:
             record = replace(record, code=self._project.predictor)
         self.record = record
 
-    def _lifted(self, decisions: tuple[D, ...], edition: Edition) -> tuple[D, ...]:
+    def _lifted(self, decisions: tuple[D, ...], edition: Revision) -> tuple[D, ...]:
         return tuple(
             replace(x, is_lifted=True) if self._is_about(x, edition) else x for x in decisions
         )
 
-    def to_identify(self, offered: Editions) -> list[Edition]:
+    def to_identify(self, offered: Editions) -> list[Revision]:
         """Gives the local editions that may be copies of files that the record names."""
         named = [(x.version, x.key) for x in self._decisions() if x.content]
         if self.record.current and self.record.content:
@@ -184,7 +177,7 @@ class Track:
             and each.key not in self.contents
         ]
 
-    def to_digest(self) -> list[Edition]:
+    def to_digest(self) -> list[Revision]:
         """Gives the local editions that the record names, and whose digest it lacks."""
         lacking = [each for each in self._decisions() if not each.content]
         return [
@@ -197,7 +190,7 @@ class Track:
             )
         ]
 
-    def note_content(self, edition: Edition, content: str) -> None:
+    def note_content(self, edition: Revision, content: str) -> None:
         """Takes the digest of an edition's files, and adds it where the record lacks it."""
         self.contents[edition.key], record = content, self.record
 
@@ -243,16 +236,16 @@ class Track:
             others = [each for each in step.serving if each.version != trial.version]
             self.plan = Plan(tuple(sorted([*others, trial], key=lambda each: each.number)))
 
-    def has_fallback(self, edition: Edition) -> bool:
+    def has_fallback(self, edition: Revision) -> bool:
         unusable = self._unusable_keys() | {edition.key}
         return bool(chosen(self._choice, (x for x in self.offered if x.key not in unusable)))
 
-    def withdraw(self, edition: Edition) -> None:
+    def withdraw(self, edition: Revision) -> None:
         """One that was admitted untried, and has failed on its first use."""
         serving = tuple(each for each in self.plan.serving if each != edition)
         self.plan = replace(self.plan, serving=serving)
 
-    def rule(self, edition: Edition, verdict: Verdict) -> None:
+    def rule(self, edition: Revision, verdict: Verdict) -> None:
         earlier = self.ruling(edition)
         ruling = Ruling(
             **self._about(edition),
@@ -263,26 +256,26 @@ class Track:
         others = [each for each in self.record.rulings if each is not earlier]
         self.record = replace(self.record, rulings=latest_of([*others, ruling]))
 
-    def refuse(self, edition: Edition, problem: Refused) -> None:
+    def refuse(self, edition: Revision, problem: Refused) -> None:
         """Records a refusal. One for failed examples ends when any file of the project changes."""
         about, covers_version = self._about(edition), isinstance(problem, LiveModelRefused)
         if self._project and isinstance(problem, FailedExamples):
             about["project"] = self._project.files
         self._add(Refusal(**about, reason=str(problem), covers_version=covers_version))
 
-    def overrule(self, edition: Edition) -> None:
+    def overrule(self, edition: Revision) -> None:
         """Lets a refused edition be tried again, whatever its signature."""
         self._add(Refusal(**self._about(edition), reason="", is_overruled=True))
 
-    def ruling(self, edition: Edition) -> Ruling | None:
+    def ruling(self, edition: Revision) -> Ruling | None:
         """Gives the rollout's verdict that holds. A rejection ends when the project changes."""
         about = (each for each in reversed(self.record.rulings) if self._is_about(each, edition))
         return next((x for x in about if x.verdict.is_promoted or self._holds(x)), None)
 
-    def is_refused(self, edition: Edition) -> bool:
+    def is_refused(self, edition: Revision) -> bool:
         return bool((refusal := self._refusal(edition)) and not refusal.is_overruled)
 
-    def promotable(self) -> list[Edition]:
+    def promotable(self) -> list[Revision]:
         """Gives the refused and rejected editions that could be the latest, the highest first."""
         refused = self._refused_keys()
         return [
@@ -300,7 +293,7 @@ class Track:
         versions = ", ".join(each.version for each in self.offered[-20:])
         return f"{self.name} has none of the versions that are asked for, only {versions}"
 
-    def error(self, edition: Edition) -> str | None:
+    def error(self, edition: Revision) -> str | None:
         if self._is_rejected(edition) and (ruling := self.ruling(edition)):
             return f"version {edition.version} was rejected: {ruling.verdict.reason}"
         refusal = self._refusal(edition)
@@ -364,13 +357,13 @@ class Track:
             [x for x in self.offered if x.key not in unusable], self.record.former, below
         )
 
-    def _is_promoted(self, edition: Edition) -> bool:
+    def _is_promoted(self, edition: Revision) -> bool:
         return bool((ruling := self.ruling(edition)) and ruling.verdict.is_promoted)
 
-    def _is_rejected(self, edition: Edition) -> bool:
+    def _is_rejected(self, edition: Revision) -> bool:
         return bool((ruling := self.ruling(edition)) and not ruling.verdict.is_promoted)
 
-    def _refusal(self, edition: Edition) -> Refusal | None:
+    def _refusal(self, edition: Revision) -> Refusal | None:
         about = (each for each in reversed(self.record.refusals) if self._is_about(each, edition))
         return next(filter(self._holds, about), None)
 
@@ -380,7 +373,7 @@ class Track:
     def _decisions(self) -> list[Decision]:
         return [*self.record.rulings, *self.record.refusals]
 
-    def _about(self, edition: Edition) -> dict[str, Any]:
+    def _about(self, edition: Revision) -> dict[str, Any]:
         """Gives the fields that every decision about the edition has."""
         return {
             "key": edition.key,
@@ -389,7 +382,7 @@ class Track:
             "project": self._project.code if self._project else "",
         }
 
-    def _is_about(self, decision: Decision, edition: Edition) -> bool:
+    def _is_about(self, decision: Decision, edition: Revision) -> bool:
         if decision.version != edition.version:
             return False
         if decision.content:
@@ -402,7 +395,7 @@ class Track:
         project = self._project
         return project is None or decision.project in ("", project.code, project.files)
 
-    def _current(self) -> Edition | None:
+    def _current(self) -> Revision | None:
         """Gives the record's current edition, or the one in storage that has the same files."""
         if (current := self.record.current) is None:
             return None

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from cortex.lib.lifecycle.agreement import compare
-from cortex.lib.lifecycle.compatibility import breaks
-from cortex.lib.lifecycle.verdict import Score, Side, judge
 from cortex.lib.spec.api_spec import RolloutSpec
 from cortex.lib.tensor.signature import Field, Signature, TensorType
+from cortex.models.gate import breaks
+from cortex.models.policy import Score, Side, judge
+from cortex.models.rollout import compare
 
 SHADOW = RolloutSpec("shadow", 1, 100, 0.99, 0.01, None, 1e-5, "auto", True)
 CANARY = replace(SHADOW, mode="canary")

@@ -7,7 +7,8 @@ from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
-from cortex.lib.context import ModelContext
+from cortex.lib.client.context import ModelContext
+from cortex.lib.client.versions import Holder, ModelVersion, Revision
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,
@@ -18,26 +19,23 @@ from cortex.lib.errors import (
     StartError,
     TemporaryError,
 )
-from cortex.lib.lifecycle.compatibility import breaks
-from cortex.lib.lifecycle.follower import Follower
-from cortex.lib.lifecycle.gate import Gate, own_examples
-from cortex.lib.lifecycle.protocol import Baseline
-from cortex.lib.lifecycle.shelf import Withdrawn
 from cortex.lib.log import logger
-from cortex.lib.model.catalogue import Holder, ModelVersion
-from cortex.lib.model.edition import Edition
 from cortex.lib.spec.api_spec import ApiSpec, ModelsSpec
 from cortex.lib.tensor.example import made_up_request
 from cortex.lib.tensor.signature import Signature
 from cortex.lib.threads import ThreadPool
 from cortex.lib.wording import quote
+from cortex.models.cache import Withdrawn
+from cortex.models.follower import Follower
+from cortex.models.gate import Gate, breaks, own_examples
+from cortex.models.protocol import Baseline
 
 TURN_SECONDS = 60.0  # a trial that takes longer, or hangs, no longer holds up the next
 _MAX_CHANGES = 10  # of one model's files, during a start
 _MAX_BREAKS = 5  # that an error lists
 
 
-class Prover:
+class Validator:
     """With `is_thorough`, as for `cortex check`, nothing is left until its first use."""
 
     def __init__(
@@ -60,13 +58,13 @@ class Prover:
         self._gate: Gate | None = None
         self._in_examples: set[str] = set()  # the models that the project's examples use
         self._problems: dict[str, StartError] = {}  # of the start, by their text
-        self._fallbacks: list[Edition] = []  # held for versions that have failed at the start
+        self._fallbacks: list[Revision] = []  # held for versions that have failed at the start
         self._changes = Counter[str]()  # by model
 
-    def fetch(self, check: Callable[[Edition], None]) -> None:
+    def fetch(self, check: Callable[[Revision], None]) -> None:
         """Before user code is imported, which could upset a download. Raises StartError."""
 
-        def fetch(edition: Edition) -> None:
+        def fetch(edition: Revision) -> None:
             check(edition)
             if not self._models.caching:
                 self._shelf.fetch(edition)
@@ -74,7 +72,7 @@ class Prover:
         while not self._all_pass(self._follower.serving(), fetch):
             pass
 
-    def start(self, is_eager: Callable[[Edition], bool], build: Callable[[], Gate | None]) -> None:
+    def start(self, is_eager: Callable[[Revision], bool], build: Callable[[], Gate | None]) -> None:
         """A version that fails gives way to the one before it. Raises StartError.
 
         `build` is then called again, as the predictor may have kept something of that version.
@@ -108,7 +106,7 @@ class Prover:
         self._shelf.unwant(self._fallbacks)
         self._fallbacks.clear()
 
-    def check_first_use(self, edition: Edition, holder: Holder) -> None:
+    def check_first_use(self, edition: Revision, holder: Holder) -> None:
         """Makes the signature check that a start with a cache leaves out. Raises StartError."""
         is_trial = edition == self._follower.plan(edition.model).trial  # a canary has had it
         if not is_trial and (baseline := self._late_baseline(edition)):
@@ -129,7 +127,7 @@ class Prover:
                     thread.close()
                     thread = ThreadPool("cortex-trial", 1)
 
-    def _report_on(self, edition: Edition) -> None:
+    def _report_on(self, edition: Revision) -> None:
         try:
             self._try(edition)
         except Withdrawn:
@@ -139,7 +137,7 @@ class Prover:
         except BaseException as error:  # or the keeper would wait for ever
             self._steward.report(edition, ModelError(f"it could not be tried: {error!a}"))
 
-    def _all_pass(self, editions: Iterable[Edition], step: Callable[[Edition], object]) -> bool:
+    def _all_pass(self, editions: Iterable[Revision], step: Callable[[Revision], object]) -> bool:
         all_pass = True
         for edition in editions:
             try:
@@ -153,7 +151,7 @@ class Prover:
                 self._give_up(edition, problem)
         return all_pass
 
-    def _give_up(self, edition: Edition, problem: StartError) -> None:
+    def _give_up(self, edition: Revision, problem: StartError) -> None:
         self._problems[str(problem)] = problem
         self._changes[edition.model] += isinstance(problem, ObjectChanged)
         if self._changes[edition.model] >= _MAX_CHANGES:
@@ -168,21 +166,21 @@ class Prover:
         if not is_replaced:
             raise problem
 
-    def _has_examples(self, edition: Edition) -> bool:
+    def _has_examples(self, edition: Revision) -> bool:
         return edition.examples is not None or edition.model in self._in_examples
 
-    def _baselines(self) -> dict[Edition, Baseline]:
+    def _baselines(self) -> dict[Revision, Baseline]:
         """Gives the latest versions that have yet to be compared with those before them."""
         found = {x: self._narrowed(x, each) for x, each in self._steward.baselines().items()}
         return {x: each for x, each in found.items() if each.earlier or each.served}
 
-    def _late_baseline(self, edition: Edition) -> Baseline | None:
+    def _late_baseline(self, edition: Revision) -> Baseline | None:
         """Gives what to compare the edition with, where the start has compared nothing."""
         baseline = self._steward.baseline(edition) if self._compares_late else None
         baseline = baseline and self._narrowed(edition, baseline)
         return baseline if baseline and baseline.earlier else None
 
-    def _narrowed(self, edition: Edition, baseline: Baseline) -> Baseline:
+    def _narrowed(self, edition: Revision, baseline: Baseline) -> Baseline:
         """Leaves out the earlier versions whose signatures do not count."""
         earlier, listed = baseline.earlier, self._models.of(edition.model).choice.listed
         if self._models.allow_signature_change or not self._shelf.opener.has_signatures:
@@ -191,7 +189,7 @@ class Prover:
             earlier = tuple(each for each in earlier if each.version in listed)
         return Baseline(baseline.served, earlier)
 
-    def _prove_first(self, baselines: dict[Edition, Baseline], edition: Edition) -> None:
+    def _prove_first(self, baselines: dict[Revision, Baseline], edition: Revision) -> None:
         baseline = baselines.get(edition, Baseline(None, ()))
         earlier = () if self._compares_late else baseline.earlier
         # Should the edition fail, the one before it takes over, so that stays loaded meanwhile.
@@ -202,7 +200,7 @@ class Prover:
         self._prove(edition, baseline.served, self._warm if self._is_thorough else None)
         self._shelf.unwant(self._fallbacks.pop() for _ in fallback)
 
-    def _compare(self, new: Edition, baseline: Baseline) -> None:
+    def _compare(self, new: Revision, baseline: Baseline) -> None:
         """Compares it with the last version that loads, as a server passes over a broken one.
 
         With no record of what has served, it may also undo a break that an earlier version made.
@@ -219,7 +217,7 @@ class Prover:
             above = below
         self._require_fit(*last, new, signature)
 
-    def _try(self, edition: Edition) -> None:
+    def _try(self, edition: Revision) -> None:
         serving = self._follower.plan(edition.model).serving
         same = [each for each in serving if each.version == edition.version]
         replaced = next(iter(same or [x for x in serving[-1:] if x.number < edition.number]), None)
@@ -249,8 +247,8 @@ class Prover:
 
     def _prove(
         self,
-        edition: Edition,
-        replaced: Edition | None,
+        edition: Revision,
+        replaced: Revision | None,
         check: Callable[[ModelVersion], None] | None,
     ) -> None:
         try:
@@ -260,7 +258,7 @@ class Prover:
                 raise LiveModelRefused(str(problem)) from None
             raise
 
-    def _examine(self, edition: Edition, check: Callable[[ModelVersion], None] | None) -> None:
+    def _examine(self, edition: Revision, check: Callable[[ModelVersion], None] | None) -> None:
         holder = ModelContext(is_live=False)
         try:
             version = self._take(edition, holder)
@@ -276,14 +274,14 @@ class Prover:
         elif self._is_thorough:
             logger.warning("%s has no examples, so its answers are not checked", title)
 
-    def _has_only_new_examples(self, old: Edition, new: Edition) -> bool:
+    def _has_only_new_examples(self, old: Revision, new: Revision) -> bool:
         """Says whether `new` is the model that `old` is, with examples that `old` did not have."""
         if old.version != new.version or new.examples is None:
             return False
         model = [name for name in old.names if name != old.examples]
         return self._have_same(old, new, model) and not self._have_same(old, new, [new.examples])
 
-    def _have_same(self, old: Edition, new: Edition, names: Collection[str]) -> bool:
+    def _have_same(self, old: Revision, new: Revision, names: Collection[str]) -> bool:
         """Says whether these files are the same in both, by their copies or else as listed."""
         one, other = (self._shelf.bundles.find(each.bundle) for each in (old, new))
         if one and other:
@@ -294,19 +292,19 @@ class Prover:
         listed = set(old.bundle.entries) & set(new.bundle.entries)
         return {entry.name for entry in listed}.issuperset(names)
 
-    def _load(self, edition: Edition) -> Signature | None:
+    def _load(self, edition: Revision) -> Signature | None:
         """Loads it as the first to leave a cache, and gives its signature if it has one."""
         version = self._take(edition, ModelContext(is_live=False))
         version.used_at = 0
         return version.loaded.signature if version.loaded else None
 
-    def _take(self, edition: Edition, holder: ModelContext) -> ModelVersion:
+    def _take(self, edition: Revision, holder: ModelContext) -> ModelVersion:
         try:
             return self._shelf.take(edition, holder)
         except HTTPError as error:
             raise Inconclusive(error.message) from None
 
-    def _signature(self, edition: Edition) -> Signature | None:
+    def _signature(self, edition: Revision) -> Signature | None:
         """Gives None if it does not load, or if only user code knows it."""
         self._shelf.want([edition])
         try:
@@ -326,7 +324,9 @@ class Prover:
     def _breaks(self, old: Signature, new: Signature) -> list[str]:
         return breaks(old, new, outputs_by_place=self.outputs_by_place)
 
-    def _require_fit(self, old: Edition, before: Signature, new: Edition, after: Signature) -> None:
+    def _require_fit(
+        self, old: Revision, before: Signature, new: Revision, after: Signature
+    ) -> None:
         if self._models.allow_signature_change or not (found := self._breaks(before, after)):
             return
         problem = (
