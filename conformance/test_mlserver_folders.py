@@ -13,7 +13,7 @@ import pytest
 from google.protobuf.json_format import Parse
 
 from conformance.mlserver_pair import ADMIN, MODELS, Ours, host_command
-from cortex.lib.wire.messages import message
+from cortex.lib.protos.messages import message
 from tests.support.grpc_caller import V2
 from tests.support.models import write_files
 from tests.support.process import PATIENCE, eventually

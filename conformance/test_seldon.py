@@ -10,7 +10,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from conformance.environments import program
-from cortex.lib.wire.messages import POOL, message
+from cortex.lib.protos.messages import POOL, message
 from tests.support import models
 from tests.support.process import PATIENCE
 from tests.support.server import Server

@@ -13,9 +13,9 @@ from hypothesis.extra import numpy as arrays
 from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
 
 from conformance.tf_stand_in import in_typed_fields
-from cortex.lib.client.tensorflow import tensors
+from cortex.lib.protos.messages import DESCRIPTORS, POOL, message
+from cortex.lib.tensor import binary as tensors
 from cortex.lib.tensor.arrays import to_array
-from cortex.lib.wire.messages import DESCRIPTORS, POOL, message
 
 OFFICIAL = descriptor_pool.Default()
 SERVICES = [

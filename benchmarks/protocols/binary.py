@@ -15,7 +15,7 @@ from benchmarks import slices, workloads
 from benchmarks.processes import free_port
 from benchmarks.protocols.launching import grpc_method, launched, once_up, ours
 from benchmarks.verdicts import Ratio, Verdict
-from cortex.lib.wire.messages import message
+from cortex.lib.protos.messages import message
 
 MOST = 1.5
 ROUNDS, TURNS, TURN_SECONDS = 5, 30, 0.03

@@ -14,7 +14,7 @@ from benchmarks.dialects import OPEN_INFERENCE
 from benchmarks.processes import free_port
 from benchmarks.protocols.launching import INFER, grpc_method, launched, once_up, ours
 from benchmarks.verdicts import Ratio, Verdict
-from cortex.lib.wire.messages import message
+from cortex.lib.protos.messages import message
 
 ROUNDS, SECONDS = 5, 3
 # By engine and transport. gRPC goes through neither engine.

@@ -114,7 +114,7 @@ def failures(name: str, target: str | None, **flags: Any) -> None:
     """
     from cortex.jobs import status
     from cortex.jobs.attendance import find_job
-    from cortex.lib.tensor.json_writer import write_json
+    from cortex.lib.tensor.json_codec import write_json
 
     options = _options(target, flags)
     failed: Iterable[object]

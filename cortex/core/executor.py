@@ -16,7 +16,6 @@ from cortex.core.predictor.base import Handler, Predictor
 from cortex.core.predictor.tracebacks import log_failure, user_traceback
 from cortex.core.results import Afterwards, Outcomes, ResultWriter
 from cortex.core.waiting import Waiter
-from cortex.lib.batching.rows import RunAlone, batch_key, run_rows
 from cortex.lib.call import Result, Timings
 from cortex.lib.client.context import ModelContext, latest_of
 from cortex.lib.client.versions import ModelVersion
@@ -26,6 +25,7 @@ from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.threads import fulfil
+from cortex.models.inference import RunAlone, batch_key, run_rows
 
 T = TypeVar("T")
 

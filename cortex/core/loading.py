@@ -21,7 +21,7 @@ from cortex.core.predictor.instances import Instances
 from cortex.core.predictor.passthrough import passthrough, require_json_form
 from cortex.core.predictor.task import TaskClass
 from cortex.lib.call import PREDICT
-from cortex.lib.client.base import RunningClient
+from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.versions import Catalogue, Revision
 from cortex.lib.errors import SpecError
 from cortex.lib.examples.comparison import Heard
@@ -222,7 +222,7 @@ class _Loader:
     def _announce(self, predictor: Predictor) -> Predictor:
         threads, batching = self._executor.threads, self._spec.batching
         code = self._spec.predictor.code
-        is_running = isinstance(predictor.client, RunningClient)
+        is_running = isinstance(predictor.client, ModelClient)
         if code:
             logger.info("loaded %s; calls at a time: %d", code.path, threads)
         if batching is None:
@@ -266,7 +266,7 @@ class _Loader:
     def _handlers(self) -> Handler:
         code, label = self._spec.predictor.code, self._spec.dialect.payload_label
         client = self._supply and self._supply.client
-        assert isinstance(client, RunningClient)
+        assert isinstance(client, ModelClient)
         return adapt_handlers(self._names, code.path if code else "", client, self._config, label)
 
     def _module(self) -> Handler:

@@ -60,7 +60,7 @@ def start_api(
 
         # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
         from cortex.core.loading import hollow_api, load_api
-        from cortex.lib.metrics.setup import start_recorder
+        from cortex.lib.metrics.recorder import start_recorder
 
         if before_loading:
             before_loading()

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.lib.client.files import external_files
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
-from cortex.lib.model.external_weights import external_files
 from cortex.lib.model.handover import may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 if TYPE_CHECKING:  # the supervisor imports this module, and must not import NumPy
-    from cortex.lib.tensor.json_reader import TensorReader
+    from cortex.lib.tensor.json_codec import TensorReader
 
 PREDICT, PREDICT_STREAM = "predict", "predict_stream"
 JOB_COMPLETE = "job_complete"

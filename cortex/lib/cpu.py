@@ -42,7 +42,7 @@ def limit_threads(
     return count
 
 
-def wait_for_turns() -> None:
+def use_batch_scheduling() -> None:
     """This thread, and those that it starts, will not take a core from another on waking.
 
     On a busy core each then works through all that has gathered, and not one request at a time.

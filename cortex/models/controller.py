@@ -21,7 +21,7 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.metrics.samples import Family, Snapshot, gauge
+from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.storage.bundles import content_digest
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import discreet, quote, suggest
@@ -537,7 +537,7 @@ def figures(keeper: VersionController, events: Counter[tuple[str, str]]) -> Snap
 # The supervisor's side of the lifecycle: a keeper for each generation of workers.
 
 if TYPE_CHECKING:
-    from cortex.lib.client.tensorflow.registration import Registrar
+    from cortex.lib.client.tf_registration import Registrar
 
 
 class ControllerPool:
@@ -566,7 +566,7 @@ class ControllerPool:
             return self._keepers[key]
 
     def registrar(self, export: Export) -> "Registrar":
-        from cortex.lib.client.tensorflow.registration import Registrar  # it needs gRPC
+        from cortex.lib.client.tf_registration import Registrar  # it needs gRPC
 
         with self._lock:
             if export.server.address not in self._registrars:

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from time import monotonic, sleep
 
+from cortex.lib.client.files import external_files
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.model.external_weights import external_files
 from cortex.lib.storage.bundles import Bundles
 from cortex.lib.storage.stores import Stores
 from cortex.models.discovery import Listing, ModelSource

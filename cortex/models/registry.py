@@ -11,23 +11,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortex.lib.client.base import Client
+from cortex.lib.client.clients import Client, PythonClient
 from cortex.lib.client.context import ModelContext
-from cortex.lib.client.python import PythonClient
-from cortex.lib.client.runtime import (
-    OPENVINO_EXTRA,
-    OnnxRuntime,
-    OpenVinoRuntime,
-    OpenVinoStandIn,
-    Runtime,
-    TensorFlowRuntime,
-    VersionOpener,
-)
+from cortex.lib.client.files import external_files
 from cortex.lib.client.versions import LATEST, ModelVersion, Revision
 from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
 from cortex.lib.log import logger
-from cortex.lib.metrics.samples import Family, Snapshot, gauge
-from cortex.lib.model.external_weights import external_files
+from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.model.handover import handed_over, may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
@@ -37,6 +27,15 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
 from cortex.models.follower import Follower
 from cortex.models.gate import Gate
+from cortex.models.loader import (
+    OPENVINO_EXTRA,
+    OnnxRuntime,
+    OpenVinoRuntime,
+    OpenVinoStandIn,
+    Runtime,
+    TensorFlowRuntime,
+    VersionOpener,
+)
 from cortex.models.protocol import ApplyPlans, ControllerClient, ControllerConfig, ProjectStamp
 from cortex.models.rollout import Shadow
 from cortex.models.validation import Validator
@@ -320,8 +319,8 @@ class Supply:
 
         from cortex.lib.client.tensorflow.connection import Connection
         from cortex.lib.client.tensorflow.registered import TfServingRuntime
-        from cortex.lib.client.tensorflow.served import ServedModel
         from cortex.lib.client.tensorflow.waiting import Patience
+        from cortex.models.tf_serving import ServedModel
 
         connection, patience = Connection(server), Patience(server)
         for model in theirs:

@@ -21,8 +21,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.spec.api_spec import ApiSpec, ModelsSpec
-from cortex.lib.tensor.example import made_up_request
-from cortex.lib.tensor.signature import Signature
+from cortex.lib.tensor.signature import Signature, example_request
 from cortex.lib.threads import ThreadPool
 from cortex.lib.wording import quote
 from cortex.models.cache import Withdrawn
@@ -342,6 +341,6 @@ class Validator:
 
     def _warm(self, version: ModelVersion) -> None:
         """A first run is the slowest. It proves nothing, as the model may refuse made-up input."""
-        if (model := version.loaded) and (request := made_up_request(model.signature.inputs)):
+        if (model := version.loaded) and (request := example_request(model.signature.inputs)):
             with suppress(Exception):
                 model.run(model.binder.bind(request).values)

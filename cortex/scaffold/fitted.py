@@ -18,8 +18,7 @@ from cortex.lib.spec.target import locate
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.lib.tensor.example import made_up_request
-from cortex.lib.tensor.signature import Field, Signature, TensorType
+from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
 from cortex.serve.offline import loaded
 from cortex.serve.protocols.cortex.examples import rehearse
 
@@ -50,7 +49,7 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
         assert api.supply is not None
         kind, (model,) = api.supply.kind, api.catalogue.loaded().values()
         example = api.predictor().example()
-        example = example or made_up_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
+        example = example or example_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
         body = json.dumps(example)
         works = example is not None and rehearse(api, Example("init", body.encode())).status == 200
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from cortex.core.api import Api
 from cortex.lib.errors import HTTPError
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 from cortex.serve.protocols.cortex import predict
 from cortex.serve.protocols.http import body_too_large
 from cortex.serve.request import JSON, HttpRequest, Reply

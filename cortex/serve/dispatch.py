@@ -17,7 +17,7 @@ from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.call import Result
 from cortex.lib.errors import HTTPError, InternalError, TimedOut, TooSlow, Unavailable, WouldBlock
 from cortex.lib.log import log_request, logger
-from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.threads import ThreadPool

@@ -150,7 +150,7 @@ def _prepared(spec: ApiSpec, cache: DownloadCache, options: LoadOptions) -> Iter
         allow_pickle=options.allow_pickle,
     )
     # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-    from cortex.lib.metrics.own import MetricsClient
+    from cortex.lib.metrics.client import MetricsClient
     from cortex.lib.metrics.recorder import Recorder
     from cortex.lib.metrics.statsd import Statsd
 

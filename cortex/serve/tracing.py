@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
-from cortex.lib.metrics.outcome import STAGES, Outcome
+from cortex.lib.metrics.prometheus import STAGES, Outcome
 from cortex.lib.wording import listing
 from cortex.serve.request import HttpRequest
 

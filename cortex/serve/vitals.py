@@ -2,8 +2,8 @@
 
 from cortex.core.api import Api
 from cortex.lib.memory import resident_bytes
+from cortex.lib.metrics.prometheus import Snapshot, gauge
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.metrics.samples import Snapshot, gauge
 from cortex.serve.admission import Admission
 
 

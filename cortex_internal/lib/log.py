@@ -5,7 +5,7 @@ import logging
 
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.log import predictor_logger
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 
 _NOT_EXTRA = {*vars(logging.makeLogRecord({})), "asctime", "message"}
 

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cortex.lib.model.external_weights import READ_BYTES, external_files
+from cortex.lib.client.files import READ_BYTES, external_files
 from cortex.lib.model.layout import Layout, find_versions
 from tests.support import models
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
-from cortex.lib.wire import fields
+from cortex.lib.protos import messages as fields
 from cortex.serve.protocols.http import parse_fields
 from tests.support import models
 from tests.support.grpc_caller import PREDICTIONS, V2

@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from cortex.lib.wire.messages import POOL, message
+from cortex.lib.protos.messages import POOL, message
 from tests.support.process import PATIENCE
 
 V2 = "inference.GRPCInferenceService"

@@ -3,7 +3,7 @@
 from contextlib import closing, contextmanager
 
 from cortex.core.loading import load_api
-from cortex.lib.metrics.setup import start_recorder
+from cortex.lib.metrics.recorder import start_recorder
 from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores

@@ -10,8 +10,8 @@ import grpc
 import numpy as np
 from google.protobuf.json_format import ParseDict
 
-from cortex.lib.client.tensorflow.tensors import BY_NAME, read_tensor
-from cortex.lib.wire.messages import message
+from cortex.lib.protos.messages import message
+from cortex.lib.tensor.binary import BY_NAME, read_tensor
 from tests.support.process import free_port
 from tests.support.tf_servables import Refusal, Servables, status_of
 

@@ -13,8 +13,8 @@ from cortex.lib.payload.base import Annotations, PayloadType
 from cortex.lib.payload.finite import problem_with
 from cortex.lib.payload.kinds import bare, is_image, is_record
 from cortex.lib.spec.api_spec import ApiSpec, FieldSpec, PredictorSpec
-from cortex.lib.tensor.arrays import Misfit
-from cortex.lib.tensor.declared import Declared, declared_field
+from cortex.lib.tensor.arrays import ConversionError
+from cortex.lib.tensor.declared import DeclaredSignature, declared_field
 from cortex.lib.tensor.results import UNNAMED
 from cortex.lib.tensor.signature import Array, Signature
 
@@ -69,7 +69,9 @@ def payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | No
     return None
 
 
-def declared_signature(spec: PredictorSpec, annotations: Annotations | None = None) -> Declared:
+def declared_signature(
+    spec: PredictorSpec, annotations: Annotations | None = None
+) -> DeclaredSignature:
     """`predictor.signature` comes first. An annotation that is no tensor's is passed over."""
     annotations = annotations or Annotations()
     given, takes = spec.signature, annotations.payload
@@ -80,7 +82,7 @@ def declared_signature(spec: PredictorSpec, annotations: Annotations | None = No
     outputs = (given and given.outputs) or _fields(gives, UNNAMED)
     signature = Signature(tuple(map(declared_field, inputs)), tuple(map(declared_field, outputs)))
     missing = spec.missing_values if isinstance(spec.missing_values, str) else "refuse"
-    return Declared(signature, missing, form)
+    return DeclaredSignature(signature, missing, form)
 
 
 def _form(
@@ -92,7 +94,7 @@ def _form(
         for name in (x.name for x in inputs if x.type == "float64" and x.shape is not None):
             array = arrays[name]
             for number in array[np.isinf(array) if allows_nan else ~np.isfinite(array)][:1]:
-                raise Misfit(problem_with(number)).in_input(name)
+                raise ConversionError(problem_with(number)).in_input(name)
         values = {
             x.name: arrays[x.name] if x.shape is None else arrays[x.name].tolist() for x in inputs
         }

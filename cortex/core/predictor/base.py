@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from cortex.core.context import RequestContext
-from cortex.lib.client.base import Client
+from cortex.lib.client.clients import Client
 from cortex.lib.client.versions import Revision
 from cortex.lib.payload.base import Annotations, Column
-from cortex.lib.tensor.declared import UNDECLARED, Declared
+from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature
 from cortex.lib.threads import ThreadPool
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Predictor(Struct, frozen=True):
     takes_batches: bool = False  # its own method does
     is_per_version: bool = False  # so each version has one, with handlers, and this has none
     kept: Revision | None = None  # whose model its constructor has taken from the client
-    declared: Declared = UNDECLARED  # its own signature, for protocols that carry tensors
+    declared: DeclaredSignature = UNDECLARED  # its own signature, for protocols that carry tensors
     annotations: Annotations = Annotations()
     columns: Mapping[str, Column] = {}  # of a payload that is annotated as a record
     version: str | None = None  # if it is one version of a model that it has loaded itself

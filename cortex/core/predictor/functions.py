@@ -7,14 +7,14 @@ from typing import Any
 
 from cortex.core.predictor.base import Handler
 from cortex.core.predictor.calling import OnThread, guarded, read_payload, set_up
-from cortex.lib.client.base import RunningClient
+from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.context import current_context
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 
 
 def adapt_handlers(
-    names: Mapping[str, Any], path: str, client: RunningClient, metadata: object, label: str
+    names: Mapping[str, Any], path: str, client: ModelClient, metadata: object, label: str
 ) -> Handler:
     """The payload goes through `pre_inference`, the model and `post_inference`."""
     pre, post = (

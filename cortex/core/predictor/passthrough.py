@@ -8,24 +8,21 @@ from msgspec import Struct
 
 from cortex.core.context import RequestContext
 from cortex.core.predictor.base import Handler, Predictor
-from cortex.lib.batching.rows import batch_key, run_rows
 from cortex.lib.call import PREDICT
-from cortex.lib.client.base import Client
+from cortex.lib.client.clients import Client
 from cortex.lib.client.context import current_context
-from cortex.lib.client.run import run_model, show_outputs, using_model
 from cortex.lib.client.versions import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples.format import first_example
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.tensor.declared import require_default_signature
-from cortex.lib.tensor.example import made_up_request
-from cortex.lib.tensor.given import Given
-from cortex.lib.tensor.json_writer import text_or_base64
-from cortex.lib.tensor.records import to_records
-from cortex.lib.tensor.results import ModelOutputs
-from cortex.lib.tensor.signature import OpaqueType, TensorType
+from cortex.lib.tensor.inputs import RequestTensors
+from cortex.lib.tensor.json_codec import text_or_base64
+from cortex.lib.tensor.results import ModelOutputs, to_records
+from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
+from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
 
 
 class Bound(Struct):
@@ -79,15 +76,19 @@ def require_json_form(tracked: str | None, version: ModelVersion) -> None:
 def _bind(version: ModelVersion, context: RequestContext) -> Bound:
     body, model = context.body, version.model
     payload = body.tensors(model.binder.reader)
-    if type(payload) is Given:
+    if type(payload) is RequestTensors:
         if payload.signature and not hasattr(model, "under"):
             require_default_signature(payload)
         elif payload.signature and (chosen := cast(Any, model).under(payload.signature)) != model:
             model, payload = chosen, body.tensors(chosen.binder.reader)
-        if type(payload) is Given and not payload.values and hasattr(model, "for_examples"):
+        if (
+            type(payload) is RequestTensors
+            and not payload.values
+            and hasattr(model, "for_examples")
+        ):
             model = model.for_examples()  # no feature has an input's name
             payload = body.tensors(model.binder.reader)
-    if context.debug and type(payload) is not Given:
+    if context.debug and type(payload) is not RequestTensors:
         context.show("payload", payload)
     return Bound(version, model.binder.bind(payload), model)
 
@@ -143,7 +144,7 @@ def _given_example(version: ModelVersion) -> object | None:
 
 def _made_up_example(model: Runnable) -> object | None:
     """Made-up text is tried first, since a model may take only the categories that it knows."""
-    example = made_up_request(model.signature.inputs)
+    example = example_request(model.signature.inputs)
     own = example and getattr(model, "example", None)
     example = own or example
     if own or (example and any(field.type.name == "string" for field in model.signature.inputs)):

@@ -174,7 +174,7 @@ def table_rows(
     values: Iterator[str], orient: Orient, wanted: Collection[str]
 ) -> tuple[TableSchema, Iterator[Sequence[Any]]]:
     """Return the table in a file's only JSON value. Its labels are a column `index`, if wanted."""
-    from cortex.lib.tensor.json_reader import read_json  # needs NumPy
+    from cortex.lib.tensor.json_codec import read_json  # needs NumPy
 
     texts = list(islice(values, 2))
     readers = {"columns": _by_column, "index": _by_label, "split": _split, "table": _with_schema}

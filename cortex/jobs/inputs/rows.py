@@ -17,8 +17,7 @@ from cortex.jobs.inputs.cells import BadCell, read_column
 from cortex.jobs.state.records import CellType, JobBatch, JobOptions, TableSchema
 from cortex.jobs.state.results import error_line, result_line
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.json_reader import MalformedJson, read_json
-from cortex.lib.tensor.json_writer import write_each
+from cortex.lib.tensor.json_codec import MalformedJson, read_json, write_each
 from cortex.lib.wording import listing, quote
 
 

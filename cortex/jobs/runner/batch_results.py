@@ -6,8 +6,8 @@ from typing import Any
 
 from cortex.jobs.inputs.rows import RowError, RowResult
 from cortex.lib.errors import UnwritableResult
-from cortex.lib.tensor.json_writer import MAX_DEPTH, write_each, write_json
-from cortex.lib.tensor.records import as_mapping
+from cortex.lib.tensor.json_codec import MAX_DEPTH, write_each, write_json
+from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import quote
 
 MAX_SHARED_BYTES = 4096  # of a value that is copied into the result of every row

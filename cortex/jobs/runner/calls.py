@@ -18,8 +18,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.storage.faults import causes
-from cortex.lib.tensor.json_reader import TensorReader, read_json
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.wording import one_line
 
 MAX_STREAM_BYTES = 64 * 1024**2

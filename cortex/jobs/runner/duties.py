@@ -22,11 +22,10 @@ from cortex.jobs.state.results import storable
 from cortex.lib.call import JOB_COMPLETE, PREDICT
 from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
 from cortex.lib.log import logger
-from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.spec.seldon import SeldonSettings
-from cortex.lib.tensor.json_reader import read_json
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wording import listing, quote, suggest
 
 _CELL_TYPES: dict[str, CellType] = {

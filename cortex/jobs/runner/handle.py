@@ -13,7 +13,7 @@ from typing import Any
 from cortex.jobs.runner.orders import Assignment, Call, Reply, Trouble, Work
 from cortex.lib.children import ending, exit_code, python_command, start_child
 from cortex.lib.errors import JobError, StorageUnavailable
-from cortex.lib.metrics.ledger import Ledger
+from cortex.lib.metrics.ledger import MetricsAggregator
 
 _LOOK_SECONDS = 0.2  # a process that user code has forked may keep the socket open
 _EXIT_SECONDS = 5.0
@@ -29,7 +29,11 @@ class Runner:
     """For the thread that made it, which it does not outlive. Any thread may `kill` it."""
 
     def __init__(
-        self, assignment: Assignment, ledger: Ledger, seat: int, call_timeout: float | None
+        self,
+        assignment: Assignment,
+        ledger: MetricsAggregator,
+        seat: int,
+        call_timeout: float | None,
     ) -> None:
         self._ledger, self._seat, self._call_timeout = ledger, seat, call_timeout
         self._socket, theirs = socket.socketpair()

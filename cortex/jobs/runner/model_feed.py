@@ -10,11 +10,11 @@ from cortex.jobs.inputs.rows import Rows, TableRows
 from cortex.jobs.state.records import CellType, JobOptions, TableSchema
 from cortex.lib.errors import InputError, JobError
 from cortex.lib.log import logger
-from cortex.lib.tensor import shapes
-from cortex.lib.tensor.arrays import Misfit, to_array
-from cortex.lib.tensor.given import Given
-from cortex.lib.tensor.json_reader import read_json
-from cortex.lib.tensor.names import match_keys
+from cortex.lib.tensor import signature as shapes
+from cortex.lib.tensor.arrays import ConversionError, to_array
+from cortex.lib.tensor.binding import match_keys
+from cortex.lib.tensor.inputs import RequestTensors
+from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.tensor.signature import Array, Field, Shape, Signature, TensorType
 from cortex.lib.wording import listing, quote
 
@@ -45,11 +45,11 @@ class Feeder:
         values = list(map(rows.payload, places))
         if names := rows.order.columns:
             return self._given(rows, names, lambda name: [each[name] for each in values])
-        return values if isinstance(values[0], dict) else Given({"": values}, _read_values)
+        return values if isinstance(values[0], dict) else RequestTensors({"": values}, _read_values)
 
     def _given(
         self, rows: Rows, names: tuple[str, ...], column: Callable[[str], list[Any]]
-    ) -> Given:
+    ) -> RequestTensors:
         table = rows.table if isinstance(rows, TableRows) else None
         if (key := (names, bool(table and table.is_header_assumed))) not in self._sources:
             implied = rows.implied if isinstance(rows, TableRows) else set()
@@ -65,7 +65,7 @@ class Feeder:
                 columns = [_as_text(*each, table) for each in zip(chosen, columns, strict=True)]
             try:
                 array = to_array(columns, kind.dtype, fill)
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 for name, cells in zip(chosen, columns, strict=True):
                     for unfit in (each for each in cells if type(each) is BadCell):
                         raise InputError(f"column {quote(name)}: {unfit.problem}") from None
@@ -75,14 +75,14 @@ class Feeder:
             has_no_row_axis = kind.shape and array.ndim > len(kind.shape)
             return array[0] if has_no_row_axis and len(array) == 1 else array
 
-        return Given({field.name: x for field, x in self._sources[key].items()}, read)
+        return RequestTensors({field.name: x for field, x in self._sources[key].items()}, read)
 
     def _match(
         self, names: tuple[str, ...], is_header_assumed: bool, implied: set[str], order: JobOptions
     ) -> Sources:
         try:
             keys = match_keys(names, self._inputs)
-        except Misfit as misfit:
+        except ConversionError as misfit:
             raise JobError(misfit.problem) from None
         if is_header_assumed and not keys and len(self._required) == 1:
             raise JobError(f"the input: {unclear_header(names)}")
@@ -116,11 +116,11 @@ class Feeder:
 
 
 def _takes(width: int, declared: Shape | None) -> bool:
-    return declared in (None, (width,)) or bool(shapes.fit((1, width), declared, rows=True))
+    return declared in (None, (width,)) or bool(shapes.fit_shape((1, width), declared, rows=True))
 
 
 def _mismatch(name: str, declared: Shape, features: tuple[str, ...]) -> str:
-    start = f"the input {quote(name)} has the shape {shapes.show(declared)}"
+    start = f"the input {quote(name)} has the shape {shapes.format_shape(declared)}"
     if _takes(len(features), (1, *declared[1:])):
         return f"{start}; export the model with a first dimension of 1, or of any size"
     start += f", and there are {len(features)} columns for it: {listing(features)}"

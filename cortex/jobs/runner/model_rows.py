@@ -13,14 +13,13 @@ from cortex.core.waiting import call
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows
 from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating
 from cortex.jobs.runner.model_feed import Feeder
-from cortex.lib.batching.policy import why_unbatched
-from cortex.lib.batching.rows import NotByRow, require_rows
 from cortex.lib.errors import HTTPError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import BYTES
-from cortex.lib.tensor.json_writer import text_or_base64, write_each, write_json
+from cortex.lib.tensor.json_codec import text_or_base64, write_each, write_json
 from cortex.lib.tensor.results import ModelOutputs
 from cortex.lib.tensor.signature import TensorType
+from cortex.models.inference import NotByRow, require_rows, why_unbatched
 
 _FIRST_SIZE, _GROWTH = 32, 4
 _QUICK_SECONDS = 0.025  # a run that is slower gains nothing from more rows, and needs more memory

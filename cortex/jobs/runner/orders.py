@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from cortex.jobs.state.records import JobBatch, JobOptions, PinnedModels
 from cortex.jobs.state.requests import RequestMetadata
-from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.options import RunOptions
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, js
 from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.seldon import SeldonSettings
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 
 
 class OneAtATime:

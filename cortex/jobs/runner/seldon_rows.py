@@ -9,8 +9,7 @@ from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.seldon import SeldonSettings
-from cortex.lib.tensor.json_reader import read_json
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wire.seldon import Envelope, Whole
 from cortex.lib.wire.seldon_json import JsonReader, write_message
 from cortex.lib.wording import one_line

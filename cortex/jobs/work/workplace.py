@@ -5,7 +5,7 @@ from msgspec import Struct
 from cortex.jobs.runner.orders import Translation
 from cortex.jobs.state.jobs import JobStore, state_root
 from cortex.lib.metrics.jobs import JobMetrics
-from cortex.lib.metrics.ledger import Ledger
+from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.options import RunOptions
 from cortex.lib.project.preparation import export_variables
 from cortex.lib.spec.api_spec import ApiSpec
@@ -18,7 +18,7 @@ class Workplace(Struct, frozen=True):
     translation: Translation
     jobs: JobStore
     metrics: JobMetrics
-    ledger: Ledger  # of what the runners count
+    ledger: MetricsAggregator  # of what the runners count
 
 
 def jobs_of(spec: ApiSpec, options: RunOptions, root: str | None = None) -> JobStore:
@@ -30,10 +30,12 @@ def workplace(
     spec: ApiSpec,
     options: RunOptions,
     translation: Translation,
-    ledger: Ledger | None = None,
+    ledger: MetricsAggregator | None = None,
     root: str | None = None,
 ) -> Workplace:
     statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
-    ledger = ledger or Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
+    ledger = ledger or MetricsAggregator(
+        spec.name, spec.tracker.max_classes if spec.tracker else 100
+    )
     jobs = jobs_of(spec, options, root)
     return Workplace(spec, options, translation, jobs, JobMetrics(spec, statsd), ledger)

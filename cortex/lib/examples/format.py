@@ -14,7 +14,7 @@ from cortex.lib.errors import InputError, SpecError, StorageError
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import explained
-from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import quote, suggest
 
 FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cached_property
 from typing import Any
 
-from cortex.lib.metrics.samples import Family, Histogram, Snapshot, counter, gauge, steps
+from cortex.lib.metrics.prometheus import Family, Histogram, Snapshot, counter, gauge, steps
 from cortex.lib.spec.api_spec import ApiSpec
 
 _RESULTS = ("succeeded", "failed")

@@ -7,13 +7,13 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.metrics.classes import OTHER
-from cortex.lib.metrics.samples import MAX_OWN_SERIES, OURS, Family, Labels, Series, Snapshot
+from cortex.lib.metrics.prometheus import MAX_OWN_SERIES, OURS, Family, Labels, Series, Snapshot
 from cortex.lib.metrics.tally import CLASSES
 
 _ADDITIVE = ("counter", "histogram", "summary")
 
 
-class Ledger:
+class MetricsAggregator:
     """A counter never falls, as whatever a scrape has shown is kept when its worker ends."""
 
     def __init__(self, api: str, max_classes: int) -> None:

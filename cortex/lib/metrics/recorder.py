@@ -4,17 +4,19 @@ import threading
 from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import chain
+from pathlib import Path
 
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
-from cortex.lib.metrics.outcome import Outcome
-from cortex.lib.metrics.own import MetricsClient, registered_families
-from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.metrics.client import MetricsClient, registered_families
+from cortex.lib.metrics.prometheus import Outcome, Snapshot
 from cortex.lib.metrics.statsd import Statsd
 from cortex.lib.metrics.tally import Tally
 from cortex.lib.metrics.tracker import Untrackable, tracked_values
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.storage import urls
+from cortex.lib.storage.stores import Stores
 
 FLUSH_SECONDS = 0.02
 # After a flush of so few, the next waits longer: waking for it costs more than its lines do.
@@ -127,3 +129,18 @@ class Recorder:
     def _warn(self, message: str) -> None:
         if self._warnings.allows():
             logger.warning("%s", message)
+
+
+# Puts the metrics together for one API.
+
+
+def start_recorder(
+    spec: ApiSpec, address: tuple[str, int], stores: Stores, state_dir: Path
+) -> Recorder:
+    logger.info("metrics go to statsd at %s:%d", *address)
+    classes = None
+    if spec.tracker and spec.tracker.model_type == "classification":
+        inside = spec.dialect.classes_folder.format(id=spec.id)
+        folder = urls.join(spec.state_root(state_dir), inside)
+        classes = ClassRegistry(stores.of(folder), folder, spec.tracker.max_classes)
+    return Recorder(spec, Statsd(*address, spec.statsd), classes, MetricsClient(*address))

@@ -3,8 +3,16 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from cortex.lib.metrics.outcome import STAGES, Outcome
-from cortex.lib.metrics.samples import Family, Histogram, Series, Snapshot, counter, steps
+from cortex.lib.metrics.prometheus import (
+    STAGES,
+    Family,
+    Histogram,
+    Outcome,
+    Series,
+    Snapshot,
+    counter,
+    steps,
+)
 
 CLASSES = "cortex_predictions"
 _SECONDS = steps(-4, 2)

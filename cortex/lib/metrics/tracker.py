@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.spec.api_spec import TrackerSpec
-from cortex.lib.tensor.array_likes import as_array
-from cortex.lib.tensor.records import as_mapping
+from cortex.lib.tensor.arrays import as_array
+from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import quote
 
 MAX_ROWS = 10_000

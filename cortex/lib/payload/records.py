@@ -18,7 +18,7 @@ from cortex.lib.payload.base import Column
 from cortex.lib.payload.finite import SCALARS, find_non_finite, problem_with
 from cortex.lib.payload.kinds import is_pydantic_1, needs_pydantic
 from cortex.lib.payload.schemas import Schema, made_up, schema_of
-from cortex.lib.tensor.example import MAX_VALUES
+from cortex.lib.tensor.signature import MAX_VALUES
 from cortex.lib.wording import discreet, listing, one_line, quote
 
 MAX_PROBLEMS = 10  # in one message

@@ -131,7 +131,7 @@ def _configs(config: bytes) -> list[dict[str, Any]]:
     from google.protobuf.json_format import MessageToDict
     from google.protobuf.message import DecodeError
 
-    from cortex.lib.wire.messages import message
+    from cortex.lib.protos.messages import message
 
     if len(config) > MAX_BYTES:
         raise SpecError("a list of models is at most 1 MiB")

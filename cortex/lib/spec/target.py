@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.lib.client.files import is_network
 from cortex.lib.errors import SpecError
-from cortex.lib.model.external_weights import is_network
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model, is_pickle
 from cortex.lib.spec import mlserver, model_lists, seldon
 from cortex.lib.spec.api_spec import ApiSpec

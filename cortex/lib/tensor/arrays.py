@@ -1,10 +1,10 @@
-"""Values to arrays of a declared type. Nothing but float precision is ever lost."""
+"""Other libraries' arrays as NumPy's, without importing those libraries."""
 
 import base64
 import math
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -12,9 +12,44 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.array_likes import as_array
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
+
+
+def as_array(value: Any) -> Array:
+    """Where one NumPy type would alter some cell, an array of objects, with None for a gap."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        if not np.ma.is_masked(value):
+            return np.asarray(value)
+        cells = _with_gaps(np.asarray(value).flat, np.ma.getmaskarray(value).flat)
+        return cells.reshape(value.shape)
+    if hasattr(value, "isna"):
+        return _from_pandas(value)
+    if hasattr(value, "detach"):  # PyTorch
+        value = value.detach().cpu()
+        value = (value.float() if str(value.dtype).endswith("bfloat16") else value).numpy()
+    return np.asarray(value)
+
+
+def _from_pandas(value: Any) -> Array:
+    """pandas itself makes floats of integers that lie beside a float or a gap."""
+    if value.ndim == 1:
+        if isinstance(value.dtype, np.dtype):
+            return np.asarray(value)
+        return _with_gaps(getattr(value, "array", value), value.isna())
+    columns = [_from_pandas(column) for _, column in value.items()]
+    if len({column.dtype for column in columns}) > 1:
+        columns = [np.fromiter(column, object) for column in columns]
+    return np.stack(columns, axis=1) if columns else np.asarray(value)
+
+
+def _with_gaps(cells: Iterable[object], gaps: Iterable[object]) -> Array:
+    return np.fromiter((None if gap else x for x, gap in zip(cells, gaps, strict=True)), object)
+
+
+# Values to arrays of a declared type. Nothing but float precision is ever lost.
 
 MAX_RANK = 32
 # Declares strings of any bytes, where `object` declares text. Both are held as objects.
@@ -34,7 +69,7 @@ _NUMBERS = frozenset({float, int, bool})
 _SCALARS = _NUMBERS | {str, type(None)}
 
 
-class Misfit(Exception):
+class ConversionError(Exception):
     """A value does not fit. `index` says where in the input, if at one place."""
 
     def __init__(self, problem: str, index: tuple[object, ...] = ()) -> None:
@@ -81,9 +116,9 @@ def _in_pieces(value: Array, dtype: np.dtype[Any], fill: object) -> Array:
     for start in range(0, value.size, _PIECE):
         try:
             array[start : start + _PIECE] = to_array(flat[start : start + _PIECE], dtype, fill)
-        except Misfit as misfit:
+        except ConversionError as misfit:
             at = start + typing.cast(int, misfit.index[0])
-            raise Misfit(misfit.problem, _index(at, value.shape)) from None
+            raise ConversionError(misfit.problem, _index(at, value.shape)) from None
     return array.reshape(value.shape)
 
 
@@ -156,7 +191,7 @@ def flatten(value: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
             raise _ragged(level, shape)
         shape += (len(level[0]),)
         if len(shape) > MAX_RANK:
-            raise Misfit(f"has more than {MAX_RANK} dimensions")
+            raise ConversionError(f"has more than {MAX_RANK} dimensions")
         level = list(chain.from_iterable(level))
 
 
@@ -164,18 +199,18 @@ def _plain(item: Any) -> object:
     if hasattr(item, "__array__"):
         array = as_array(item)
         if array.dtype.kind in "mMV":  # tolist() would give bare counts of nanoseconds
-            raise Misfit(f"expected numbers or text, got values of type {array.dtype}")
+            raise ConversionError(f"expected numbers or text, got values of type {array.dtype}")
         return array.tolist()
     if isinstance(item, Sequence) and not isinstance(item, str | bytes | bytearray):
         return list(item)
     return item
 
 
-def _ragged(level: list[Any], shape: tuple[int, ...]) -> Misfit:
+def _ragged(level: list[Any], shape: tuple[int, ...]) -> ConversionError:
     forms = [f"a list of {len(x)}" if type(x) in _LISTS else "a single value" for x in level]
     at = next(index for index, form in enumerate(forms) if form != forms[0])
     problem = f"is {forms[at]} where the first is {forms[0]}; all rows must be of one length"
-    return Misfit(problem, _index(at, shape))
+    return ConversionError(problem, _index(at, shape))
 
 
 def _index(at: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -207,12 +242,14 @@ def _from_each_cell(
         for at, cell in enumerate(cells):
             try:
                 if cell is None and fill is None:
-                    raise Misfit(_null_problem(dtype))
+                    raise ConversionError(_null_problem(dtype))
                 array[at] = read(fill if cell is None else cell, dtype)
             except (FloatingPointError, OverflowError):
-                raise Misfit(f"{quote(cell)} is too large for {dtype}", _index(at, shape)) from None
-            except Misfit as misfit:
-                raise Misfit(misfit.problem, _index(at, shape)) from None
+                raise ConversionError(
+                    f"{quote(cell)} is too large for {dtype}", _index(at, shape)
+                ) from None
+            except ConversionError as misfit:
+                raise ConversionError(misfit.problem, _index(at, shape)) from None
     return array
 
 
@@ -228,7 +265,7 @@ def _number(cell: object) -> int | float | Decimal:
         text = cell.strip()
         if _DECIMAL.fullmatch(text) or _NON_FINITE.fullmatch(text):
             return Decimal(text)
-    raise Misfit(f"expected a number, got {quote(cell)}")
+    raise ConversionError(f"expected a number, got {quote(cell)}")
 
 
 def _float(cell: object, dtype: np.dtype[Any]) -> float:
@@ -247,18 +284,20 @@ def _integer(cell: object, dtype: np.dtype[Any]) -> int:
     number = _number(cell)
     low, high = _bounds(dtype)
     if number == number and not low <= number <= high:
-        raise Misfit(f"{quote(cell)} does not fit {dtype}, which holds {low} to {high}")
+        raise ConversionError(f"{quote(cell)} does not fit {dtype}, which holds {low} to {high}")
     if number != number or number != int(number):
-        raise Misfit(f"expected a whole number ({dtype}), got {quote(cell)}")
+        raise ConversionError(f"expected a whole number ({dtype}), got {quote(cell)}")
     if isinstance(number, float) and abs(number) >= _EXACT_FLOATS:
-        raise Misfit(f"{quote(cell)} may have lost digits; write it with no point or exponent")
+        raise ConversionError(
+            f"{quote(cell)} may have lost digits; write it with no point or exponent"
+        )
     return int(number)
 
 
 def _boolean(cell: object, dtype: np.dtype[Any]) -> bool:
     if isinstance(cell, int | float) and cell in (0, 1):
         return bool(cell)
-    raise Misfit(f"expected true or false, got {quote(cell)}")
+    raise ConversionError(f"expected true or false, got {quote(cell)}")
 
 
 def _text(cell: object, dtype: np.dtype[Any]) -> str:
@@ -268,8 +307,10 @@ def _text(cell: object, dtype: np.dtype[Any]) -> str:
         try:
             return cell.decode()
         except UnicodeDecodeError:
-            raise Misfit(f"expected text, got bytes that are not UTF-8: {quote(cell)}") from None
-    raise Misfit(f"expected text, got {quote(cell)}")
+            raise ConversionError(
+                f"expected text, got bytes that are not UTF-8: {quote(cell)}"
+            ) from None
+    raise ConversionError(f"expected text, got {quote(cell)}")
 
 
 def _bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
@@ -282,4 +323,94 @@ def _bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
             return base64.b64decode(cell["b64"].translate(_NO_SPACES), validate=True)
     except (ValueError, AttributeError, TypeError):
         pass
-    raise Misfit(f'expected text, bytes or {{"b64": base64 text}}, got {quote(cell)}')
+    raise ConversionError(f'expected text, bytes or {{"b64": base64 text}}, got {quote(cell)}')
+
+
+# Arrays from values that nothing declares a type for. No value is altered on the way.
+
+TEXT = np.dtype(object)
+_PYTHON_SCALARS = frozenset({float, int, bool, str, bytes})
+
+
+def inferred_array(value: Any) -> Array:
+    """Whole numbers are int64, and others float64. Strings are objects. Raises Misfit."""
+    if hasattr(value, "__array__"):
+        array = as_array(value)
+        if array.dtype.kind in "biufc":
+            return array
+        if array.dtype.name.startswith(("bfloat", "float8")):
+            return array.astype(np.float32)
+        if not array.size:
+            return np.empty(array.shape, TEXT)
+        value = array
+    elif isinstance(value, list | tuple) and (dtype := _shared_dtype(value)) is not None:
+        return to_array(value, dtype)
+    shape, cells, kinds = flatten(value)
+    return to_array(cells, _dtype(cells, kinds)).reshape(shape)
+
+
+def as_text(strings: Array) -> Array:
+    """With `str` elements if all are UTF-8, so that every wire form gives user code the same."""
+    try:
+        return to_array(strings, TEXT)
+    except ConversionError:
+        return to_array(strings, BYTES)
+
+
+def _shared_dtype(level: Any) -> np.dtype[Any] | None:
+    """That of NumPy's scalars or arrays in nested lists, if they all have the same."""
+    for _ in range(MAX_RANK):
+        if not level or not isinstance(level[0], list | tuple):
+            break
+        level = [x for each in level for x in (each if isinstance(each, list | tuple) else [each])]
+    if not level or type(level[0]) in _PYTHON_SCALARS:
+        return None
+    dtypes = {as_array(x).dtype if hasattr(x, "__array__") else TEXT for x in level}
+    return dtypes.pop() if len(dtypes) == 1 and next(iter(dtypes)).kind in "biufc" else None
+
+
+def _dtype(cells: list[Any], kinds: set[type]) -> np.dtype[Any]:
+    def are(*bases: type) -> bool:
+        return all(issubclass(kind, bases) for kind in kinds)
+
+    if not cells:
+        return np.dtype(np.float64)
+    if are(bool):
+        return np.dtype(bool)
+    if are(int):
+        return np.dtype(np.uint64 if max(cells) >= 2**63 else np.int64)
+    if are(int, float):
+        for cell in () if are(float) else cells:
+            if isinstance(cell, int) and abs(cell) > 2**53:
+                raise ConversionError(
+                    f"{quote(cell)} lies among floats, and as one would lose digits"
+                )
+        return np.dtype(np.float64)
+    if are(str):
+        return TEXT
+    if are(str, bytes, bytearray, dict) and all(map(_is_string, cells)):
+        return BYTES
+    is_number = isinstance(cells[0], int | float)
+    odd = next(x for x in cells if not (isinstance(x, int | float) if is_number else _is_string(x)))
+    raise ConversionError(f"expected only numbers or only text, got {quote(odd)}")
+
+
+def _is_string(cell: object) -> bool:
+    return cell.keys() == {"b64"} if isinstance(cell, dict) else isinstance(cell, str | bytes)
+
+
+# bfloat16, which NumPy lacks, travels as float32. Its bits are a float32's upper half.
+
+
+def to_bfloat16_bits(name: str, array: Array) -> Array:
+    """Rounds the float32 input `name` to the nearest, ties to even."""
+    bits = array.ravel().view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    halves = np.where(np.isnan(array).ravel(), 0x7FC0, rounded).astype(np.uint16)
+    if ((halves & 0x7FFF == 0x7F80) & np.isfinite(array).ravel()).any():
+        raise InputError(f"input {quote(name)}: a value is too large for bfloat16")
+    return halves.reshape(array.shape)
+
+
+def from_bfloat16_bits(bits: Array) -> Array:
+    return (bits.ravel().astype(np.uint32) << 16).view(np.float32).reshape(bits.shape)

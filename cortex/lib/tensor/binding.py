@@ -1,7 +1,8 @@
-"""Binds a payload (a value, columns, a record or a list of records) to a model's inputs."""
+"""Matches a caller's keys to a model's input names."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -11,13 +12,164 @@ from cortex.lib.errors import InputError, SpecError
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.spec.api_spec import MissingValues
 from cortex.lib.spec.dialect import Dialect
-from cortex.lib.tensor.arrays import BYTES, Misfit, at_index, to_array
-from cortex.lib.tensor.converters import Converter, converter
-from cortex.lib.tensor.given import Given
-from cortex.lib.tensor.json_reader import TensorReader
-from cortex.lib.tensor.names import match_keys
-from cortex.lib.tensor.signature import Field, MapType, SequenceType, TensorType, ValueType
+from cortex.lib.tensor import signature as shapes
+from cortex.lib.tensor.arrays import BYTES, ConversionError, at_index, to_array
+from cortex.lib.tensor.inputs import RequestTensors
+from cortex.lib.tensor.json_codec import TensorReader
+from cortex.lib.tensor.signature import Field, MapType, SequenceType, Shape, TensorType, ValueType
 from cortex.lib.wording import listing, quote, suggest
+
+# skl2onnx and onnxmltools replace these characters with "_", and put "_" before a first digit.
+_REPLACED = (re.compile(r"[^\w+]"), re.compile(r"[^0-9a-zA-Z]"))
+
+
+def _spellings(key: str) -> set[str]:
+    forms = {pattern.sub("_", each) for each in (key, key.strip()) for pattern in _REPLACED}
+    forms |= {"_" + form for form in forms if form[:1].isdigit()}
+    return {form.casefold() for form in (key, *forms)}
+
+
+def match_keys(keys: Iterable[object], names: Collection[str]) -> dict[str, str]:
+    """For each name with a key: itself, or else the one key that an exporter would turn into it."""
+    given = [key for key in keys if isinstance(key, str)]
+    matches = {key: key for key in given if key in names}
+    wanted: dict[str, list[str]] = {}
+    for name in names:
+        if name not in matches:
+            wanted.setdefault(name.casefold(), []).append(name)
+    for key in given if wanted else ():
+        if key in names:
+            continue
+        found = [name for form in _spellings(key) for name in wanted.get(form, ())]
+        if len(found) > 1:
+            raise ConversionError(
+                f"the key {quote(key)} could be several inputs; use their exact names"
+            )
+        for name in found:
+            if matches.setdefault(name, key) != key:
+                both = f"{quote(matches[name])} and {quote(key)}"
+                raise ConversionError(f"both {both} could be the input {quote(name)}; send one")
+    return matches
+
+
+# Holds the data frames that feed one input to one order of their columns.
+
+MAX_ORDERS = 1024  # sets of column names that are remembered for one input
+
+
+class ColumnOrder:
+    """Remembers the order in which named columns first came, and refuses any other.
+
+    A tensor has no names, so a frame feeds it by position. One that is made from a request has its
+    columns in the order of the caller's keys, which must not change the answer.
+    """
+
+    def __init__(self, shape: Shape | None) -> None:
+        self._width = shape[-1] if shape else None
+        self._orders: dict[frozenset[str], tuple[str, ...]] = {}  # setdefault is one step
+
+    def check(self, value: Any) -> None:
+        """Raise Misfit if a pandas value, or one in a list, has its names in a new order."""
+        for each in value if type(value) is list else (value,):
+            if len(names := self._names(each)) > 1:
+                has_room = len(self._orders) < MAX_ORDERS
+                look_up = self._orders.setdefault if has_room else self._orders.get
+                if (first := look_up(frozenset(names), names)) != names:
+                    raise ConversionError(
+                        f"its columns are {listing(names)}, and earlier were {listing(first)}; "
+                        "the model takes them by position, so the predictor must put them in the "
+                        "model's order, as frame[COLUMNS] does"
+                    )
+
+    def _names(self, value: Any) -> tuple[str, ...]:
+        """Return the names of a frame's columns, or those of a series that is one row."""
+        if not hasattr(value, "iloc") or (value.ndim == 1 and len(value) != self._width):
+            return ()
+        names = tuple(value.keys())
+        return names if all(isinstance(name, str) for name in names) else ()
+
+
+# One function per input, made at load, that turns a caller's value into the model's.
+
+Converter = Callable[[Any], Any]
+
+
+def converter(
+    kind: ValueType, fill: object, *, rows: bool = False, fold: bool = False
+) -> Converter:
+    """The function raises Misfit. `rows` and `fold` are as in `shapes.fit`."""
+    if isinstance(kind, TensorType):
+        return _tensor(kind, fill, rows, fold)
+    if isinstance(kind, SequenceType):
+        return _sequence(converter(kind.item, fill))
+    if isinstance(kind, MapType):
+        return _map(kind, fill)
+    return lambda value: value
+
+
+def _tensor(kind: TensorType, fill: object, rows: bool, fold: bool) -> Converter:
+    dtype, declared, order = kind.dtype, kind.shape, ColumnOrder(kind.shape)
+    as_it_is: shapes.Sizes | None = None  # the last that needed no change
+
+    def convert(value: object) -> object:
+        array = to_array(value, dtype, fill)
+        if hasattr(value[0] if type(value) is list and value else value, "iloc"):  # pandas
+            order.check(value)
+        nonlocal as_it_is
+        if declared is None or (given := array.shape) == as_it_is:
+            return array
+        shape = shapes.fit_shape(given, declared, rows=rows, fold=fold)
+        if shape is None:
+            raise ConversionError(shapes.shape_mismatch(array.shape, declared))
+        if shape == given:
+            as_it_is = given
+        return array.reshape(shape)
+
+    return convert
+
+
+def _at(place: object, convert: Converter, value: object) -> Any:
+    try:
+        return convert(value)
+    except ConversionError as misfit:
+        raise ConversionError(misfit.problem, (place, *misfit.index)) from None
+
+
+def _sequence(item: Converter) -> Converter:
+    def convert(value: Any) -> object:
+        if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
+            raise ConversionError(f"expected a list, got {quote(value)}")
+        return [_at(index, item, each) for index, each in enumerate(value)]
+
+    return convert
+
+
+def _map(kind: MapType, fill: object) -> Converter:
+    def scalar(of: TensorType, fill: object) -> Converter:
+        def convert(value: object) -> object:
+            array = to_array(value, of.dtype, fill)
+            if array.ndim:
+                raise ConversionError(f"expected a single value, got {quote(value)}")
+            return array.item()
+
+        return convert
+
+    read_key, read_value = scalar(kind.key, None), scalar(kind.value, fill)
+
+    def convert(value: object) -> object:
+        if not isinstance(value, Mapping) or not value:  # ONNX Runtime takes no empty map
+            raise ConversionError(
+                f"expected one object with at least one entry, got {quote(value)}"
+            )
+        read = {_at(key, read_key, key): _at(key, read_value, item) for key, item in value.items()}
+        if len(read) < len(value):
+            raise ConversionError("has two keys that are the same number")
+        return read
+
+    return convert
+
+
+# Binds a payload (a value, columns, a record or a list of records) to a model's inputs.
 
 
 class Feed(Struct):
@@ -70,7 +222,7 @@ class Binder:
         kind = type(payload)
         if kind is dict and self._has_no_map and payload.keys() == self._names:
             return self._columns(payload, self._own_keys)
-        if kind is Given:
+        if kind is RequestTensors:
             return self._tensors(payload)
         if kind is list:
             if self._takes_records and (self._is_record(payload[0]) if payload else self._is_table):
@@ -110,11 +262,11 @@ class Binder:
                 continue
             try:
                 values[name] = self._convert[name](value)
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 raise misfit.in_input(key) from None
         return self._of_one_length(values)
 
-    def _tensors(self, given: Given) -> Feed:
+    def _tensors(self, given: RequestTensors) -> Feed:
         keys: Mapping[str, str] = self._own_keys
         if not given.is_named:
             if self._lone is None:
@@ -133,7 +285,7 @@ class Binder:
             convert = as_they_are or (self._convert_rows if array.ndim else self._convert)
             try:
                 values[name] = convert[name](array)
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 raise misfit.in_input(name) from None
         return Feed(values) if as_they_are else self._of_one_length(values)
 
@@ -164,7 +316,7 @@ class Binder:
                 raise InputError(f"{label} is in some records only; send it in all or in none")
             try:
                 values[name] = self._convert_rows[name](column)
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 if misfit.index:
                     label = f"row {misfit.index[0]}, {label}{at_index(misfit.index[1:])}"
                 raise InputError(f"{label}: {misfit.problem}") from None
@@ -176,7 +328,7 @@ class Binder:
             return self._own_keys
         try:
             keys = match_keys(given, self._names)
-        except Misfit as misfit:
+        except ConversionError as misfit:
             raise InputError(place + misfit.problem) from None
         # Where all inputs have defaults, a misspelt key must not pass for a wish to use them.
         needed = self._required or (self._names if given and not keys else ())
@@ -227,9 +379,9 @@ def _fills(inputs: tuple[Field, ...], missing: MissingValues) -> dict[str, objec
         names = {key: name for name, key in match_keys(missing, cells).items()}
         for key, fill in missing.items():
             if key not in names:
-                raise Misfit(f"the model has no input {quote(key)}; {suggest(key, cells)}")
+                raise ConversionError(f"the model has no input {quote(key)}; {suggest(key, cells)}")
             fills[names[key]] = _checked_fill(key, fill, cells[names[key]])
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise SpecError(f"predictor.missing_values: {misfit.problem}") from None
     return fills
 
@@ -237,7 +389,7 @@ def _fills(inputs: tuple[Field, ...], missing: MissingValues) -> dict[str, objec
 def _checked_fill(key: str, fill: object, cell: TensorType | None) -> object:
     try:
         if cell is None or fill is None or to_array(fill, cell.dtype).ndim:
-            raise Misfit(f"expected a single value of the input's type, got {quote(fill)}")
-    except Misfit as misfit:
-        raise Misfit(f"the fill for {quote(key)}: {misfit.problem}") from None
+            raise ConversionError(f"expected a single value of the input's type, got {quote(fill)}")
+    except ConversionError as misfit:
+        raise ConversionError(f"the fill for {quote(key)}: {misfit.problem}") from None
     return fill

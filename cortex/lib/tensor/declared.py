@@ -9,11 +9,10 @@ import numpy as np
 from cortex.lib.errors import UnknownSignature
 from cortex.lib.spec.api_spec import FieldSpec, MissingValues
 from cortex.lib.spec.dialect import OWN
-from cortex.lib.tensor.arrays import BYTES
+from cortex.lib.tensor.arrays import BYTES, as_text
 from cortex.lib.tensor.binding import Binder
-from cortex.lib.tensor.given import DEFAULT_SIGNATURE, Given, writable
-from cortex.lib.tensor.inference import as_text
-from cortex.lib.tensor.json_reader import TensorReader
+from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors, writable
+from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.wording import quote
 
@@ -27,7 +26,7 @@ def declared_field(spec: FieldSpec) -> Field:
     )
 
 
-class Declared:
+class DeclaredSignature:
     """With no inputs, types come from the request. `form` gives arrays the annotated form."""
 
     def __init__(
@@ -42,7 +41,7 @@ class Declared:
         self._binder = Binder(signature.inputs, missing, OWN) if signature.inputs else None
         self.reader = TensorReader(signature.inputs)
 
-    def arrays(self, given: Given) -> dict[str, Array]:
+    def arrays(self, given: RequestTensors) -> dict[str, Array]:
         """They may be written to."""
         require_default_signature(given)
         if self._binder:
@@ -53,24 +52,24 @@ class Declared:
                 arrays[key] = as_text(array) if array.dtype == object else array
         return {name: writable(array) for name, array in arrays.items()}
 
-    def payload(self, given: Given) -> Any:
+    def payload(self, given: RequestTensors) -> Any:
         arrays = self.arrays(given)
         if self._form:
             return self._form(arrays)
         return arrays if given.is_named else next(iter(arrays.values()))
 
 
-UNDECLARED = Declared(Signature((), ()))
+UNDECLARED = DeclaredSignature(Signature((), ()))
 
 
 class TensorBody(ABC):
     """The `Body` of a protocol that carries tensors."""
 
     __slots__ = ()
-    declared: Declared
+    declared: DeclaredSignature
 
     @abstractmethod
-    def tensors(self, reader: TensorReader) -> Given: ...
+    def tensors(self, reader: TensorReader) -> RequestTensors: ...
 
     def payload(self) -> Any:
         return self.declared.payload(self.tensors(self.declared.reader))
@@ -80,7 +79,7 @@ class TensorBody(ABC):
         return self.declared.arrays(self.tensors(self.declared.reader))
 
 
-def require_default_signature(given: Given) -> None:
+def require_default_signature(given: RequestTensors) -> None:
     if given.signature not in ("", DEFAULT_SIGNATURE):
         raise UnknownSignature(
             f"no signature {quote(given.signature)}; there is only {quote(DEFAULT_SIGNATURE)}"

@@ -9,12 +9,17 @@ import numpy as np
 from msgspec import Raw, Struct
 
 from cortex.lib.errors import InputError, UnwritableResult
-from cortex.lib.tensor import bfloat16
-from cortex.lib.tensor.arrays import BYTES, Misfit, to_array
-from cortex.lib.tensor.bounds import require_few_strings, too_many_elements
-from cortex.lib.tensor.declared import UNDECLARED, Declared, TensorBody
-from cortex.lib.tensor.given import Given, count_elements, require_distinct
-from cortex.lib.tensor.json_reader import TensorReader, read_array, read_json
+from cortex.lib.tensor import arrays as bfloat16
+from cortex.lib.tensor.arrays import BYTES, ConversionError, to_array
+from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature, TensorBody
+from cortex.lib.tensor.inputs import (
+    RequestTensors,
+    count_elements,
+    require_distinct,
+    require_few_strings,
+    too_many_elements,
+)
+from cortex.lib.tensor.json_codec import TensorReader, read_array, read_json
 from cortex.lib.tensor.results import Tensor, as_tensor_fields
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import quote, suggest
@@ -88,15 +93,15 @@ class Input(Struct):
         if type(data) is Raw:
             data = read_array(bytes(data), kind.dtype)
         elif data is None:
-            raise Misfit('has no "data"')
+            raise ConversionError('has no "data"')
         if fill is None and kind.dtype.kind == "f":
             fill = math.nan
         array = to_array(data, BYTES if kind is STRINGS else kind.dtype, fill)
         if array.size != count or (array.ndim > 1 and count and list(array.shape) != self.shape):
             got = f"{array.size} values" if array.ndim < 2 else f"the shape {list(array.shape)}"
-            raise Misfit(f"its data has {got}, and its shape {self.shape} needs {count}")
+            raise ConversionError(f"its data has {got}, and its shape {self.shape} needs {count}")
         if kind is BF16:
-            array = bfloat16.from_bits(bfloat16.to_bits(self.name, array))
+            array = bfloat16.from_bfloat16_bits(bfloat16.to_bfloat16_bits(self.name, array))
         return array.reshape(self.shape)
 
 
@@ -121,7 +126,7 @@ class InferRequest(Struct):
             shape = [1 if size == -1 else size for size in each.shape] if open_sizes else each.shape
             try:
                 count = count_elements(shape, limit)
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 raise misfit.in_input(each.name) from None
             total += count
             strings += count if each.datatype == STRINGS.name else 0
@@ -139,17 +144,17 @@ class InferBody(TensorBody):
         self,
         request: InferRequest,
         limit: int,
-        declared: Declared = UNDECLARED,
+        declared: DeclaredSignature = UNDECLARED,
         more: Iterator[InferRequest] | None = None,
     ) -> None:
         self.request, self.limit, self.declared, self.more = request, limit, declared, more
 
-    def tensors(self, reader: TensorReader) -> Given:
+    def tensors(self, reader: TensorReader) -> RequestTensors:
         self.request.check(self.limit)
         inputs = self.request.inputs
         if len(named := {each.name: each for each in inputs}) < len(inputs):
             require_distinct([each.name for each in inputs], "input")
-        return Given(named, Input.array, parameters=self.request.parameters)
+        return RequestTensors(named, Input.array, parameters=self.request.parameters)
 
 
 class Output(Struct):
@@ -167,7 +172,7 @@ class Output(Struct):
         try:
             fill = math.nan if kind.dtype.kind == "f" else None
             return to_array(self.data, BYTES if kind is STRINGS else kind.dtype, fill).ravel()
-        except Misfit as misfit:
+        except ConversionError as misfit:
             problem = f"the output {quote(self.name)} is not {kind.name}: {misfit.problem}"
             raise UnwritableResult(problem) from None
 
@@ -176,7 +181,7 @@ class Output(Struct):
         array, kind = self.array(), DATATYPES[self.datatype]
         if kind is STRINGS:
             return b"".join(_LENGTH.pack(len(cell)) + cell for cell in array)
-        packed = bfloat16.to_bits(self.name, array) if kind is BF16 else array
+        packed = bfloat16.to_bfloat16_bits(self.name, array) if kind is BF16 else array
         return packed.astype(kind.packed, copy=False).view(np.uint8).data
 
 
@@ -213,7 +218,7 @@ def raw_strings(data: memoryview) -> Iterator[bytes]:
     while at < len(data):
         start = at + _LENGTH.size
         if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
-            raise Misfit("its last string is cut short")
+            raise ConversionError("its last string is cut short")
         yield bytes(data[start:at])
 
 
@@ -222,13 +227,13 @@ def _from_raw(data: memoryview, kind: Datatype, count: int) -> Array:
         strings = raw_strings(data)
         cells = [cell for _, cell in zip(range(count + 1), strings, strict=False)]
         if len(cells) != count:
-            raise Misfit(f"its bytes are not the {count} strings that its shape needs")
+            raise ConversionError(f"its bytes are not the {count} strings that its shape needs")
         return np.fromiter(cells, object, count)
     if len(data) != count * kind.packed.itemsize:
-        raise Misfit(
+        raise ConversionError(
             f"its {len(data)} bytes are not the {count} of {kind.name} that its shape needs"
         )
     array = np.frombuffer(data, kind.packed)
     if kind.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
-        raise Misfit("each of its bytes must be 0 or 1")
-    return bfloat16.from_bits(array) if kind is BF16 else array
+        raise ConversionError("each of its bytes must be 0 or 1")
+    return bfloat16.from_bfloat16_bits(array) if kind is BF16 else array

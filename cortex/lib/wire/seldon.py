@@ -8,14 +8,12 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.lib.call import RawResponse
-from cortex.lib.client.tensorflow.tensors import read_tensor, require_within
 from cortex.lib.errors import HTTPError, InputError, TooLarge
 from cortex.lib.spec.api_spec import Limits
-from cortex.lib.tensor.arrays import Misfit, flatten
-from cortex.lib.tensor.bounds import too_many_elements
-from cortex.lib.tensor.given import count_elements
-from cortex.lib.tensor.inference import inferred_array
-from cortex.lib.tensor.json_reader import TensorReader
+from cortex.lib.tensor.arrays import ConversionError, flatten, inferred_array
+from cortex.lib.tensor.binary import read_tensor, require_within
+from cortex.lib.tensor.inputs import count_elements, too_many_elements
+from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
@@ -101,7 +99,9 @@ class Allowance:
             others = count_elements([size for size in shape if size != -1], limit)
             shape[shape.index(-1)] = values.size // (others or 1)
         if (count := self._declare(shape)) != values.size:
-            raise Misfit(f"its shape {quote(shape)} holds {count} values, and it has {values.size}")
+            raise ConversionError(
+                f"its shape {quote(shape)} holds {count} values, and it has {values.size}"
+            )
         return values.reshape(shape)
 
     def tftensor(self, proto: Any) -> Array:
@@ -112,7 +112,7 @@ class Allowance:
         try:
             array = read_tensor(proto)
         except ValueError as error:
-            raise Misfit(str(error)) from None
+            raise ConversionError(str(error)) from None
         self._bytes += array.nbytes + sum(count * len(last) for last in proto.string_val[-1:])
         return array
 
@@ -128,7 +128,7 @@ def exact_array(values: Any) -> Array:
         array = inferred_array(values)
         if array.dtype != object:
             return array
-    except Misfit:
+    except ConversionError:
         pass
     shape, cells, _ = flatten(values)
     return np.fromiter(cells, object, len(cells)).reshape(shape)

@@ -10,8 +10,8 @@ import orjson
 
 from cortex.lib.errors import InputError
 from cortex.lib.spec.api_spec import Limits
-from cortex.lib.tensor.arrays import Misfit, at_index, to_array
-from cortex.lib.tensor.json_writer import exact_numbers
+from cortex.lib.tensor.arrays import ConversionError, at_index, to_array
+from cortex.lib.tensor.json_codec import exact_numbers
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import (
     AGGREGATE,
@@ -95,7 +95,7 @@ class JsonReader:
         message.form = form = form or "ndarray"
         try:
             message.value = self._array(form, data.get(form, []))
-        except Misfit as misfit:
+        except ConversionError as misfit:
             raise InputError(f"data.{form}{at_index(misfit.index)}: {misfit.problem}") from None
 
     def _array(self, form: str, given: Any) -> Array:
@@ -109,8 +109,8 @@ class JsonReader:
         shape = _typed(tensor.get("shape", []), list, "data.tensor.shape")
         try:
             sizes = to_array(shape, np.dtype(np.int64)).ravel().tolist()
-        except Misfit as misfit:
-            raise Misfit(f"its shape: {misfit.problem}") from None
+        except ConversionError as misfit:
+            raise ConversionError(f"its shape: {misfit.problem}") from None
         values = exact_array(tensor.get("values", []))
         if values.dtype == object:
             values = exact_array(list(map(_number, values.flat)))

@@ -7,14 +7,14 @@ import numpy as np
 from google.protobuf import any_pb2, json_format
 from google.protobuf.message import DecodeError
 
-from cortex.lib.client.tensorflow.tensors import write_output
 from cortex.lib.errors import InputError, UnwritableResult
+from cortex.lib.protos import messages as fields
+from cortex.lib.protos.messages import message
 from cortex.lib.spec.api_spec import Limits
-from cortex.lib.tensor.arrays import MAX_RANK, Misfit, at_index
+from cortex.lib.tensor.arrays import MAX_RANK, ConversionError, at_index
+from cortex.lib.tensor.binary import write_output
 from cortex.lib.tensor.results import Tensor
 from cortex.lib.tensor.signature import Array
-from cortex.lib.wire import fields
-from cortex.lib.wire.messages import message
 from cortex.lib.wire.seldon import (
     AGGREGATE,
     FEEDBACK,
@@ -66,7 +66,7 @@ class ProtoReader:
             form = form or "ndarray"
             try:
                 value = self._array(form, getattr(given.data, form))
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 raise InputError(f"data.{form}{at_index(misfit.index)}: {misfit.problem}") from None
         elif form == "jsonData":
             value = self._value(given.jsonData)
@@ -162,7 +162,7 @@ def tftensor_json(array: Array) -> dict[str, Any]:
 
 def _tensor_values(tensor: Any) -> Array:
     """Written again they are one packed run, which is far quicker to take than each value."""
-    with suppress(fields.Unsplit):
+    with suppress(fields.UnsupportedEncoding):
         _, runs = fields.split(memoryview(tensor.SerializeToString()), _VALUES)
         if len(runs) == 1:
             return np.frombuffer(runs[0], "<f8").copy()

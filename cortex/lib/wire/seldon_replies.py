@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.errors import UnwritableResult
-from cortex.lib.tensor.array_likes import as_array
-from cortex.lib.tensor.arrays import Misfit
-from cortex.lib.tensor.json_writer import has_keys_of_one_type, write_json
-from cortex.lib.tensor.records import by_name
+from cortex.lib.tensor.arrays import ConversionError, as_array
+from cortex.lib.tensor.json_codec import has_keys_of_one_type, write_json
+from cortex.lib.tensor.results import by_name
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import Message, exact_array
 
@@ -33,7 +32,7 @@ def array_message(value: Any, asked: Message) -> Message:
     """Numbers go back in the form that the request has. The caller gives it its names."""
     try:
         array = as_array(value) if hasattr(value, "__array__") else exact_array(value)
-    except Misfit:  # ragged
+    except ConversionError:  # ragged
         array = np.fromiter(value, object)
     if array.dtype.kind not in "iufc":
         return Message("ndarray", array, [])

@@ -6,9 +6,8 @@ from typing import Any
 from cortex.core.api import Api
 from cortex.lib.errors import HTTPError
 from cortex.lib.payload.kinds import is_image
-from cortex.lib.tensor.example import made_up_request
-from cortex.lib.tensor.json_writer import write_json
-from cortex.lib.tensor.signature import Signature
+from cortex.lib.tensor.json_codec import write_json
+from cortex.lib.tensor.signature import Signature, example_request
 from cortex.serve.protocols.cortex.predict import list_models
 
 MAX_MODELS = 100
@@ -25,7 +24,7 @@ def overview(api: Api) -> dict[str, object]:
     declared, models = predictor.declared.signature, spec.predictor.models
     example = _ORDERS.get(spec.kind, predictor.example())
     if example is None and declared.inputs:
-        example = made_up_request(declared.inputs)
+        example = example_request(declared.inputs)
     return {
         "name": spec.name,
         "kind": spec.kind,
@@ -47,7 +46,7 @@ def _model(api: Api, listed: dict[str, Any], signature: Signature | None) -> dic
         with suppress(HTTPError):
             signature = predictor.directory.describe(listed["name"], None).signature
     is_one_of_several = signature and not predictor.has_code and not predictor.model
-    example = made_up_request(signature.inputs) if signature and is_one_of_several else None
+    example = example_request(signature.inputs) if signature and is_one_of_several else None
     return listed | {"signature": signature and signature.described(), "example": _text(example)}
 
 

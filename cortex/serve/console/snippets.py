@@ -14,10 +14,8 @@ from msgspec import Struct
 from cortex.core.api import Api
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.payload.kinds import is_image
-from cortex.lib.tensor.arrays import Misfit
-from cortex.lib.tensor.inference import inferred_array
-from cortex.lib.tensor.json_reader import read_json
-from cortex.lib.tensor.json_writer import exact_numbers, text_or_base64, write_json
+from cortex.lib.tensor.arrays import ConversionError, inferred_array
+from cortex.lib.tensor.json_codec import exact_numbers, read_json, text_or_base64, write_json
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wire.open_inference import BY_TYPE
 from cortex.serve.request import JSON
@@ -61,8 +59,8 @@ def snippets(api: Api, data: bytes) -> dict[str, str]:
         try:
             path, body = write(api, draft, read_json(draft.body.encode()))
             written[name] = _curl(draft, draft.url + path, write_json(body).decode(), None)
-        except (HTTPError, Misfit) as error:
-            problem = error.problem if isinstance(error, Misfit) else error.message
+        except (HTTPError, ConversionError) as error:
+            problem = error.problem if isinstance(error, ConversionError) else error.message
             written[name] = f"# This request has no form in {name}'s protocol: {problem!a}"
     return written
 

@@ -140,9 +140,9 @@ def _body_of(payload: Any) -> tuple[bytes, str]:
 
 
 def _simpler(value: Any) -> Any:
-    from cortex.lib.tensor.array_likes import as_array
-    from cortex.lib.tensor.json_writer import write_json
-    from cortex.lib.tensor.records import as_mapping
+    from cortex.lib.tensor.arrays import as_array
+    from cortex.lib.tensor.json_codec import write_json
+    from cortex.lib.tensor.results import as_mapping
 
     if hasattr(value, "iterrows"):  # a frame whose columns have no names is a matrix
         has_names = all(isinstance(name, str) for name in value.columns)

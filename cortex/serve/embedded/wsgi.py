@@ -10,7 +10,7 @@ from werkzeug.wsgi import get_content_length, get_input_stream
 
 from cortex.core.api import Api
 from cortex.lib.errors import CallerGone, HTTPError, ServerFault
-from cortex.lib.metrics.ledger import Ledger
+from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.metrics.recorder import Recorder
 from cortex.serve.about import About
 from cortex.serve.access import Access
@@ -43,7 +43,9 @@ class WsgiHost:
         self._recorder = recorder
         self._public, self._local = public, local
         self._pid = os.getpid()
-        self._ledger = Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
+        self._ledger = MetricsAggregator(
+            spec.name, spec.tracker.max_classes if spec.tracker else 100
+        )
         self._dispatcher = Dispatcher(spec, public, self, api, about, start_tracing(spec.name))
         self.app = create_app(self._dispatcher, self._serve)
         self.app.before_request(self._guard_added_routes)

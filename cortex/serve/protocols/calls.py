@@ -7,7 +7,7 @@ from cortex.core.api import Api
 from cortex.lib.call import PREDICT, Body, Served
 from cortex.lib.errors import HTTPError
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.bounds import check_json
+from cortex.lib.tensor.inputs import check_json
 from cortex.serve.protocols.http import inflate, parse_fields
 from cortex.serve.request import HttpRequest, Reply
 

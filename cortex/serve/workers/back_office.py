@@ -5,8 +5,8 @@ from collections.abc import Callable
 from cortex.jobs.work.staff import for_server
 from cortex.jobs.work.workplace import workplace
 from cortex.lib.log import logger
-from cortex.lib.metrics.ledger import Ledger
-from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.metrics.ledger import MetricsAggregator
+from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.options import ServeOptions
 from cortex.serve.queued import TRANSLATION
@@ -19,7 +19,7 @@ class BackOffice:
         self,
         spec: ApiSpec,
         options: ServeOptions,
-        ledger: Ledger,
+        ledger: MetricsAggregator,
         loaded: Callable[[str | None], None],
     ) -> None:
         place = workplace(spec, options, TRANSLATION, ledger)

@@ -4,8 +4,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
-from cortex.lib.metrics.ledger import Ledger
-from cortex.lib.metrics.samples import Snapshot, counter, gauge
+from cortex.lib.metrics.ledger import MetricsAggregator
+from cortex.lib.metrics.prometheus import Snapshot, counter, gauge
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.link import Counts, Link, Report, Scraped
@@ -21,7 +21,9 @@ class Census:
         self.replacements = Counter(dict.fromkeys(_REASONS, 0))
         self._board = board
         self._models = models
-        self.ledger = Ledger(spec.name, spec.tracker.max_classes if spec.tracker else 100)
+        self.ledger = MetricsAggregator(
+            spec.name, spec.tracker.max_classes if spec.tracker else 100
+        )
         self._changed = threading.Condition()  # guards the three below
         self._links: dict[int, Link] = {}
         self._answered: dict[int, int] = {}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from cortex.lib.errors import Unavailable
-from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.metrics.prometheus import Snapshot
 from cortex.serve.workers.board import Board, Row
 from cortex.serve.workers.errands import RemoteSteward
 from cortex.serve.workers.link import (

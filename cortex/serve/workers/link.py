@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.errors import StartError
-from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.metrics.prometheus import Snapshot
 
 
 class Message(Struct, frozen=True):

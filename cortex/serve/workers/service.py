@@ -12,14 +12,13 @@ from typing import Protocol
 
 from cortex.core.api import Api
 from cortex.core.predictor.tracebacks import user_stack
-from cortex.lib.cpu import wait_for_turns
+from cortex.lib.cpu import use_batch_scheduling
 from cortex.lib.errors import TimedOut, Unavailable
 from cortex.lib.log import log_request, logger
 from cortex.lib.memory import keep_freed_blocks, resident_bytes
-from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.metrics.prometheus import Outcome, Snapshot, gauge
 from cortex.lib.metrics.recorder import MAX_BACKLOG, Recorder
-from cortex.lib.metrics.samples import Snapshot, gauge
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 from cortex.serve.about import About
 from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
@@ -118,8 +117,8 @@ class Service:
             self.record(Outcome(503, 0.0, was_admitted=False))
         if api.supply and duty.deadline is None:
             api.supply.follow()
-        wait_for_turns()
-        self._executor.run_task(wait_for_turns)  # its first thread has built the predictor
+        use_batch_scheduling()
+        self._executor.run_task(use_batch_scheduling)  # its first thread has built the predictor
         keep_freed_blocks()
         for transport in self._transports:
             transport.start()

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from cortex.lib.metrics.outcome import Outcome
+from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
-from cortex.lib.metrics.samples import Snapshot
+from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import discreet, one_line
 from cortex.serve.access import Access

@@ -13,8 +13,8 @@ import trustme
 from cortex.lib.client.tensorflow.connection import CallFailed
 from cortex.lib.client.tensorflow.waiting import Patience
 from cortex.lib.errors import ModelError
+from cortex.lib.protos.messages import message
 from cortex.lib.spec.api_spec import TfServingSpec
-from cortex.lib.wire.messages import message
 from tests.support import models
 from tests.support.in_process import answer, app_client, refusal
 from tests.support.process import PATIENCE, eventually
@@ -377,7 +377,7 @@ def test_tls(tf_serving, project, serve, refused):
 
 def test_messages_stay_out_of_the_default_pool():
     code = (
-        "import cortex.lib.client.tensorflow.served\n"
+        "import cortex.models.tf_serving\n"
         "from google.protobuf import descriptor_pool\n"
         "descriptor_pool.Default().FindMessageTypeByName('tensorflow.TensorProto')"
     )

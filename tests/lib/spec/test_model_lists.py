@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cortex.lib.errors import SpecError
+from cortex.lib.protos.messages import message
 from cortex.lib.spec.api_spec import Choice, OpenVinoSpec
 from cortex.lib.spec.model_lists import with_model_list
 from cortex.lib.spec.target import load_spec
 from cortex.lib.spec.text_format import read_text_format
-from cortex.lib.wire.messages import message
 from tests.support.models import write_files
 
 Config = message("tensorflow.serving.ModelServerConfig")

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from cortex.lib.tensor.arrays import Misfit, to_array
-from cortex.lib.tensor.shapes import fit
+from cortex.lib.tensor.arrays import ConversionError, to_array
+from cortex.lib.tensor.signature import fit_shape
 
 WHOLE = st.sampled_from(
     [np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)] + [np.dtype(bool)]
@@ -23,7 +23,7 @@ CELLS = st.integers() | EDGES | EDGES.map(lambda n: -n) | st.floats() | st.boole
 def test_whole_numbers_arrive_exactly_or_not_at_all(cells, dtype):
     try:
         array = to_array(cells, dtype)
-    except Misfit:
+    except ConversionError:
         return
     assert array.dtype == dtype
     assert array.tolist() == list(map(Fraction, cells))
@@ -34,7 +34,7 @@ def test_floats_lose_only_precision(cells, dtype):
     with np.errstate(over="ignore"):
         expected = np.array(cells, np.float64).astype(dtype)
     if any(math.isfinite(cell) and np.isinf(x) for cell, x in zip(cells, expected, strict=True)):
-        with pytest.raises(Misfit):
+        with pytest.raises(ConversionError):
             to_array(cells, dtype)
     else:
         np.testing.assert_array_equal(to_array(cells, dtype), expected, strict=True)
@@ -50,7 +50,7 @@ def test_arrays_are_cast_exactly_or_not_at_all(source, dtype):
         array = to_array(source, dtype)
         assert (array.dtype, array.tolist()) == (dtype, source.tolist())
     else:
-        with pytest.raises(Misfit):
+        with pytest.raises(ConversionError):
             to_array(source, dtype)
 
 
@@ -95,7 +95,7 @@ def test_gap_in_a_pandas_column_is_a_null():
     ],
 )
 def test_doubtful_values_are_refused(value, dtype):
-    with pytest.raises(Misfit):
+    with pytest.raises(ConversionError):
         to_array(value, np.dtype(dtype))
 
 
@@ -116,4 +116,4 @@ def test_doubtful_values_are_refused(value, dtype):
     ],
 )
 def test_fit(got, declared, options, expected):
-    assert fit(got, declared, **options) == expected
+    assert fit_shape(got, declared, **options) == expected

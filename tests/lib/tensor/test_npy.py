@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.npy import read_npy, write_npy
+from cortex.lib.tensor.binary import read_npy, write_npy
 
 DTYPES = hnp.floating_dtypes() | hnp.integer_dtypes() | hnp.boolean_dtypes()
 

@@ -6,12 +6,12 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cortex.lib.protos import messages as fields
+from cortex.lib.protos.messages import message
 from cortex.lib.spec.target import load_spec
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.declared import UNDECLARED
 from cortex.lib.tensor.signature import Field, TensorType
-from cortex.lib.wire import fields
-from cortex.lib.wire.messages import message
 from cortex.lib.wire.open_inference import InferBody
 from cortex.serve.protocols.open_inference import bodies, messages
 from cortex.serve.protocols.tf_serving.tensor_protos import ProtoBody, read_predict
@@ -45,7 +45,7 @@ def test_split_agrees_with_protobufs_parser(name, raw, tail):
     data = REQUEST(model_name=name, raw_input_contents=raw).SerializeToString() + tail
     try:
         rest, values = fields.split(memoryview(data), 7)
-    except fields.Unsplit:
+    except fields.UnsupportedEncoding:
         assert tail
         return
     again = rest + b"".join(fields.sized(7, bytes(each)) for each in values)

@@ -14,7 +14,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from onnx import helper
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from cortex.lib.wire.messages import POOL, message
+from cortex.lib.protos.messages import POOL, message
 from tests.support import models
 from tests.support.process import PATIENCE, Process, eventually
 from tests.support.server import CORTEX, Server

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
 from cortex.lib.spec.api_spec import Limits
-from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wire import seldon_json, seldon_proto
 from cortex.lib.wire.seldon import AGGREGATE, FEEDBACK, Message
 from cortex.lib.wire.seldon_replies import as_doubles

@@ -1,6 +1,6 @@
 import pytest
 
-from cortex.lib.wire.messages import message
+from cortex.lib.protos.messages import message
 from tests.support import models
 from tests.support.grpc_caller import MODELS, PREDICTIONS
 from tests.support.shared_server import shared_server

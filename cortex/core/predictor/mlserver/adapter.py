@@ -14,7 +14,7 @@ from cortex.core.predictor.importing import enter_project, user_code
 from cortex.core.predictor.mlserver.modules import share_folders
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.metrics.own import MetricsClient
+from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.project.import_path import first_package_folder
 from cortex.lib.project.preparation import Project
 from cortex.lib.spec.api_spec import ApiSpec

@@ -7,9 +7,8 @@ from typing import Any
 
 from cortex.lib.call import Body
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.arrays import Misfit, to_array
+from cortex.lib.tensor.arrays import ConversionError, as_text, inferred_array, to_array
 from cortex.lib.tensor.declared import TensorBody
-from cortex.lib.tensor.inference import as_text, inferred_array
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.open_inference import (
     BY_TYPE,
@@ -60,9 +59,9 @@ def _input(name: str, value: Any, datatype: str | None) -> Input:
             array = inferred_array(value)
             kind = STRINGS if array.dtype == object else BY_TYPE.get(array.dtype.name)
             if kind is None:
-                raise Misfit(f"MLServer's models take no {array.dtype}")
+                raise ConversionError(f"MLServer's models take no {array.dtype}")
         else:
             array = to_array(value, kind.dtype, math.nan if kind.dtype.kind == "f" else None)
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise misfit.in_input(name) from None
     return Input(name, kind.name, list(array.shape) or [1], array.ravel().tolist())

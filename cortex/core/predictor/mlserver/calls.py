@@ -20,7 +20,7 @@ from cortex.core.predictor.mlserver.messages import their_request
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native
 from cortex.lib.errors import UnwritableResult
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.records import to_records
+from cortex.lib.tensor.results import to_records
 from cortex.lib.threads import fulfil
 from cortex.lib.wire.open_inference import InferBody
 

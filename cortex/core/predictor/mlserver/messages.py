@@ -8,7 +8,7 @@ from mlserver.types import InferenceRequest, InferenceResponse
 from msgspec.structs import replace
 
 from cortex.lib.errors import InputError, UnwritableResult
-from cortex.lib.tensor.arrays import Misfit, flatten, to_array
+from cortex.lib.tensor.arrays import ConversionError, flatten, to_array
 from cortex.lib.wire.open_inference import (
     BF16,
     DATATYPES,
@@ -76,7 +76,7 @@ def _data(given: Input) -> Any:
     kind, data = given.kind, given.values()
     try:
         if kind is BF16:
-            raise Misfit("MLServer's models take no BF16; send FP32")
+            raise ConversionError("MLServer's models take no BF16; send FP32")
         if kind is STRINGS:  # their shapes count strings for one codec, and bytes for another
             return list(raw_strings(data)) if type(data) is memoryview else data
         is_open = -1 in given.shape
@@ -87,12 +87,12 @@ def _data(given: Input) -> Any:
         if not is_open:
             _, cells, kinds = flatten(data)
             if len(cells) != (count := math.prod(given.shape)):
-                raise Misfit(
+                raise ConversionError(
                     f"its data has {len(cells)} values, and its shape {given.shape} needs {count}"
                 )
             if not kinds <= _NUMBERS:
                 to_array(cells, np.dtype(np.float64), math.nan)
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise misfit.in_input(given.name) from None
     return data
 

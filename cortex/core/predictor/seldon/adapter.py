@@ -22,7 +22,7 @@ from cortex.core.predictor.seldon.operations import Operation
 from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger
-from cortex.lib.metrics.own import MetricsClient
+from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.project.preparation import Project
 from cortex.lib.spec.api_spec import ApiSpec, CodeSpec
 from cortex.lib.spec.seldon import SeldonSettings

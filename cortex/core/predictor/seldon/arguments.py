@@ -4,7 +4,7 @@ import numpy as np
 
 from cortex.lib.call import Body
 from cortex.lib.errors import InputError, TooLarge
-from cortex.lib.tensor.arrays import Misfit
+from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.declared import TensorBody
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import Message, exact_array
@@ -26,7 +26,7 @@ def as_message(body: Body) -> Message:
         return Message("jsonData", payload, [])
     try:
         return Message("ndarray", exact_array(payload), [])
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise misfit.in_input("") from None
 
 

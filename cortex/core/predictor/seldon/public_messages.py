@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-from cortex.lib.wire.messages import POOL
+from cortex.lib.protos.messages import POOL
 from cortex.lib.wire.seldon_proto import MESSAGE
 
 _TENSOR = "tensorflow.TensorProto"

@@ -2,13 +2,13 @@
 
 from typing import Any, cast
 
-from cortex.lib.client.base import RunningClient
+from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.onnx.model import OnnxModel
 from cortex.lib.client.versions import LATEST, Runnable
 from cortex.lib.tensor.signature import describe
 
 
-class OnnxClient(RunningClient):
+class OnnxClient(ModelClient):
     """`predict` gives a list of the outputs, in order."""
 
     @property

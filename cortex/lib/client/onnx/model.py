@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cortex.lib.client.files import external_files
 from cortex.lib.client.onnx.independence.graph import find_obstacle
 from cortex.lib.client.onnx.narrow_floats import has_narrow_floats, run_with_narrow_floats
 from cortex.lib.client.onnx.providers import CUDA, choose_providers
@@ -14,7 +15,6 @@ from cortex.lib.client.onnx.signature import read_signature
 from cortex.lib.client.onnx.threads import ThreadPools
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
-from cortex.lib.model.external_weights import external_files
 from cortex.lib.spec.api_spec import ApiSpec, PredictorSpec
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import TensorType

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.client.onnx.runtime import ort
-from cortex.lib.tensor import bfloat16
+from cortex.lib.tensor import arrays as bfloat16
 from cortex.lib.tensor.signature import Array, Field, Signature
 
 _BFLOAT16 = 16  # TensorProto.BFLOAT16
@@ -30,7 +30,9 @@ def run_with_narrow_floats(
 
 
 def _to_bfloat16(name: str, array: Array) -> Any:
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bfloat16.to_bits(name, array), _BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        bfloat16.to_bfloat16_bits(name, array), _BFLOAT16
+    )
 
 
 def _wrapped(value: Any) -> Any:
@@ -48,7 +50,7 @@ def _unwrapped(field: Field, value: Any) -> Any:
 
 
 def _from_bfloat16(data: bytes) -> Array:
-    return bfloat16.from_bits(np.frombuffer(data, np.uint16))
+    return bfloat16.from_bfloat16_bits(np.frombuffer(data, np.uint16))
 
 
 def _from_float8(data: bytes) -> Array:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from cortex.lib.client.files import external_files
 from cortex.lib.client.onnx.runtime import ort
-from cortex.lib.model.external_weights import external_files
 
 OWN_POOLS = 4  # open sessions that have one whatever their size
 LARGE_BYTES = 8 * 2**20  # beside a model of this size, a pool costs little

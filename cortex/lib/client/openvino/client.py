@@ -2,13 +2,13 @@
 
 from typing import Any, cast
 
-from cortex.lib.client.base import RunningClient
+from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.openvino.model import OpenVinoModel
 from cortex.lib.client.versions import LATEST, Runnable
 from cortex.lib.tensor.signature import describe
 
 
-class OpenVinoClient(RunningClient):
+class OpenVinoClient(ModelClient):
     """`predict` gives the outputs by name."""
 
     def get_model(self, model_name: str | None = None, model_version: str = LATEST) -> Any:

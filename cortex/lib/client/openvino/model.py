@@ -23,7 +23,7 @@ from cortex.lib.client.openvino.network import (
 from cortex.lib.client.openvino.runtime import core, reason
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.spec.api_spec import ApiSpec, Extents, OpenVinoSpec
-from cortex.lib.tensor import shapes
+from cortex.lib.tensor import signature as shapes
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import Array, Signature
 from cortex.lib.wording import discreet, quote
@@ -126,7 +126,7 @@ class OpenVinoModel:
         for axis, (least, most) in enumerate(each.extents or ()):
             if most >= 0 and axis not in each.auto_axes and not least <= array.shape[axis] <= most:
                 declared = getattr(self.signature.inputs[at].type, "shape", ())
-                problem = shapes.mismatch(array.shape, declared)
+                problem = shapes.shape_mismatch(array.shape, declared)
         is_wide = array.dtype.kind in "iu" and not np.can_cast(array.dtype, np.int32)
         if is_wide and array.size and (array.min() < _INT32.min or array.max() > _INT32.max):
             problem = "OpenVINO computes integers in 32 bits, and a value does not fit in those"
@@ -145,7 +145,7 @@ class OpenVinoModel:
             compiled.check(sizes)
         except RuntimeError as error:
             pairs = zip(self._names, sizes, strict=True)
-            got = ", ".join(f"{quote(name)} {shapes.show(shape)}" for name, shape in pairs)
+            got = ", ".join(f"{quote(name)} {shapes.format_shape(shape)}" for name, shape in pairs)
             raise InputError(f"the model cannot take {got}: {discreet(reason(error))}") from None
         return compiled
 

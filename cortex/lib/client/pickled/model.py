@@ -7,10 +7,9 @@ import numpy as np
 
 from cortex.lib.errors import InputError, ModelFailure
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.array_likes import as_array
-from cortex.lib.tensor.arrays import Misfit, to_array
+from cortex.lib.tensor.arrays import ConversionError, as_array, to_array
 from cortex.lib.tensor.binding import Binder, Feed
-from cortex.lib.tensor.given import Given
+from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.signature import Field, OpaqueType, Shape, Signature, TensorType
 from cortex.lib.wording import discreet, listing, one_line, quote
 
@@ -33,7 +32,7 @@ def output(value: Any, field: Field) -> Any:
     array = as_array(value.toarray() if hasattr(value, "toarray") else value)
     try:
         return to_array(array, field.type.dtype) if isinstance(field.type, TensorType) else array
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise ModelFailure(f"the output {quote(field.name)}: {misfit.problem}") from None
 
 
@@ -81,7 +80,7 @@ class _TableBinder(Binder):
         return super().bind(payload)
 
     def _matrix(self, payload: Any) -> list[Any] | None:
-        if type(payload) is Given and len(payload.values) == 1:
+        if type(payload) is RequestTensors and len(payload.values) == 1:
             (key,) = payload.values
             payload = payload if key in self._order else payload.array(key)
         rows = payload.tolist() if isinstance(payload, np.ndarray) else payload

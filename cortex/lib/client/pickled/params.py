@@ -5,8 +5,8 @@ from typing import Any
 
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.binding import Binder, Feed
-from cortex.lib.tensor.given import Given
-from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.inputs import RequestTensors
+from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import quote, suggest
 
 # The key under which they lie in a feed. It is no input's name, so the call joins no batch.
@@ -27,7 +27,7 @@ class ParamsBinder(Binder):
 
     def bind(self, payload: Any) -> Feed:
         given: Any = None
-        if type(payload) is Given:
+        if type(payload) is RequestTensors:
             pairs = (payload.parameters or {}).items()
             given = {k: x for k, x in pairs if k in self._declared or k not in _FOR_THE_SERVER}
         elif isinstance(payload, Mapping) and not self._has_input_named_params:

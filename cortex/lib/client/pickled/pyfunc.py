@@ -22,7 +22,7 @@ from cortex.lib.client.pickled.model import (
 from cortex.lib.client.pickled.params import PARAMS, ParamsBinder
 from cortex.lib.errors import ModelError
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.records import by_name
+from cortex.lib.tensor.results import by_name
 from cortex.lib.tensor.signature import Field, Signature, ValueType
 from cortex.lib.wording import quote
 

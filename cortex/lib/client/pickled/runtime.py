@@ -4,7 +4,6 @@ from pathlib import Path
 
 from cortex.lib.client.pickled.estimator import estimator_model
 from cortex.lib.client.pickled.pyfunc import pyfunc_model
-from cortex.lib.client.runtime import Runtime
 from cortex.lib.client.versions import Revision, Runnable
 from cortex.lib.errors import ModelError
 from cortex.lib.log import logger
@@ -13,6 +12,7 @@ from cortex.lib.model.layout import MLMODEL
 from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import one_line
+from cortex.models.loader import Runtime
 
 _EXTRAS = {"joblib": "sklearn", "sklearn": "sklearn", "pandas": "sklearn", "mlflow": "mlflow"}
 

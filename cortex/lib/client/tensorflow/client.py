@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from cortex.lib.client.base import RunningClient
+from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.context import ModelContext
 from cortex.lib.client.tensorflow.flat import flat_list
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
@@ -12,7 +12,7 @@ from cortex.lib.errors import UnknownModel
 from cortex.lib.tensor.signature import TensorType
 
 
-class TensorFlowClient(RunningClient):
+class TensorFlowClient(ModelClient):
     """`predict` gives the outputs by name."""
 
     @property

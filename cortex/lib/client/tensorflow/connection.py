@@ -10,9 +10,9 @@ import grpc
 from msgspec import Struct
 
 from cortex.lib.errors import SpecError
+from cortex.lib.protos.messages import POOL, message
 from cortex.lib.spec.api_spec import TfServingSpec, TlsSpec
 from cortex.lib.storage.local import explained
-from cortex.lib.wire.messages import POOL, message
 from cortex.lib.wording import one_line
 
 METADATA_SECONDS = 10.0

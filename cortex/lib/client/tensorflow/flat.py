@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.signature import Array
 
 

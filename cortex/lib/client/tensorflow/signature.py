@@ -7,11 +7,11 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from cortex.lib.client.tensorflow.tensors import BY_NAME, DATA_TYPES, STRING, DataType, pack
 from cortex.lib.errors import ModelError, UnknownSignature
 from cortex.lib.spec.api_spec import ApiSpec
+from cortex.lib.tensor.binary import BY_NAME, DATA_TYPES, STRING, DataType, pack
 from cortex.lib.tensor.binding import Binder
-from cortex.lib.tensor.given import DEFAULT_SIGNATURE
+from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.wording import listing, quote, suggest
 

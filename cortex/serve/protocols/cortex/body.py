@@ -11,9 +11,9 @@ from werkzeug.http import parse_options_header
 
 from cortex.lib.errors import InputError
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.bounds import check_json
-from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
-from cortex.lib.tensor.npy import read_npy
+from cortex.lib.tensor.binary import read_npy
+from cortex.lib.tensor.inputs import check_json
+from cortex.lib.tensor.json_codec import MalformedJson, TensorReader, read_json
 from cortex.lib.wording import quote
 from cortex.serve.protocols.form import parse_multipart
 from cortex.serve.protocols.http import inflate, parse_fields

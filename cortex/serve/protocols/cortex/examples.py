@@ -16,7 +16,7 @@ from cortex.lib.examples.capture import NOT_JSON, Exchange
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import one_line
 from cortex.serve.protocols.calls import Translator
 from cortex.serve.protocols.cortex.body import HttpBody

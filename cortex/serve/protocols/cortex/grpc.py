@@ -8,8 +8,8 @@ from google.protobuf.message_factory import GetMessageClass
 from cortex.core.api import Api
 from cortex.lib.call import PREDICT_MESSAGE, Streamed
 from cortex.lib.errors import HTTPError, PredictorError, ServerFault, UnwritableResult
-from cortex.lib.tensor.json_reader import TensorReader
-from cortex.lib.wire.messages import parse
+from cortex.lib.protos.messages import parse
+from cortex.lib.tensor.json_codec import TensorReader
 from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import GRPC, Call, Method, failure, method, stream_reply
 from cortex.serve.request import HttpRequest, Reply

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from cortex.jobs.state.records import MAX_BATCH_ROWS, MAX_TIMEOUT, CellType, Orient
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.json_reader import read_json
+from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import one_line
 
 MAX_CONFIG_DEPTH = 64

@@ -25,7 +25,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.base import Entry
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wording import discreet, quote, without_arns
 from cortex.serve.protocols.calls import bounded_json, inflated
 from cortex.serve.protocols.cortex.job_orders import BatchOrder, Files, TaskOrder, read_order

@@ -10,7 +10,7 @@ from cortex.jobs.service import JobService
 from cortex.jobs.state.requests import AsyncResult, RequestMetadata
 from cortex.jobs.status import timestamp
 from cortex.lib.errors import HTTPError, JobError, ServerFault, StorageError, Unavailable
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 from cortex.serve.protocols.http import error_reply, parse_fields
 from cortex.serve.request import JSON, HttpRequest, Reply
 

@@ -12,9 +12,8 @@ from werkzeug.http import parse_accept_header
 from cortex.core.api import Api
 from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, UnknownModel
-from cortex.lib.tensor.json_reader import MalformedJson
-from cortex.lib.tensor.json_writer import write_json
-from cortex.lib.tensor.npy import write_npy
+from cortex.lib.tensor.binary import write_npy
+from cortex.lib.tensor.json_codec import MalformedJson, write_json
 from cortex.lib.wording import discreet, quote
 from cortex.serve.protocols.calls import counted, set_call
 from cortex.serve.protocols.cortex.body import NPY, HttpBody

@@ -7,7 +7,7 @@ from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.lib.errors import HTTPError
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import write_json
 from cortex.serve.protocols.http import error_reply
 from cortex.serve.request import Reply
 

@@ -9,10 +9,8 @@ from msgspec import Raw
 
 from cortex.lib.errors import InputError, NotAcceptable
 from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.tensor.arrays import Misfit, to_array
-from cortex.lib.tensor.inference import TEXT
-from cortex.lib.tensor.json_reader import MalformedJson, read_json
-from cortex.lib.tensor.json_writer import exact_numbers, write_json
+from cortex.lib.tensor.arrays import TEXT, ConversionError, to_array
+from cortex.lib.tensor.json_codec import MalformedJson, exact_numbers, read_json, write_json
 from cortex.lib.wire.open_inference import InferReply, InferRequest, Input, Output, Parameters
 from cortex.lib.wording import quote
 from cortex.serve.protocols.calls import bounded_json
@@ -125,7 +123,7 @@ def _json_data(output: Output) -> object:
         return exact_numbers(flat, b"null")
     try:
         return to_array(flat, TEXT)
-    except Misfit:
+    except ConversionError:
         raise not_text_error(output.name) from None
 
 

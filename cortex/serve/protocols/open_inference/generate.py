@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.arrays import Misfit, to_array
-from cortex.lib.tensor.given import Given
-from cortex.lib.tensor.inference import TEXT, inferred_array
-from cortex.lib.tensor.json_reader import TensorReader, read_json
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.arrays import TEXT, ConversionError, inferred_array, to_array
+from cortex.lib.tensor.inputs import RequestTensors
+from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wire.open_inference import STRINGS, InferBody, InferReply, InferRequest, Input
 from cortex.lib.wording import quote
@@ -24,18 +22,18 @@ class GenerateBody(InferBody):
 
     __slots__ = ()
 
-    def tensors(self, reader: TensorReader) -> Given:
+    def tensors(self, reader: TensorReader) -> RequestTensors:
         parameters, declared = dict(self.request.parameters or {}), reader.inputs
         values: dict[str, Any] = {}
         for name in (x.name for x in declared if parameters.get(x.name) is not None):
             values[name] = parameters.pop(name)
         for name, value in () if declared else parameters.items():
-            with suppress(Misfit):  # it has no tensor form
+            with suppress(ConversionError):  # it has no tensor form
                 values[name] = inferred_array(value)
         texts = [x.name for x in declared if x.type.name == "string" and x.name not in values]
         name = texts[0] if len(texts) == 1 else TEXT_INPUT
         values[name] = self.request.inputs[0].data[0]
-        return Given(values, _read, parameters=parameters)
+        return RequestTensors(values, _read, parameters=parameters)
 
 
 def read_generate(data: bytes) -> InferRequest | None:
@@ -65,7 +63,7 @@ def write_generated(reply: InferReply) -> bytes:
     for each in reply.outputs:
         try:
             flat = to_array(each.array(), TEXT) if each.name in texts else each.array()
-        except Misfit:
+        except ConversionError:
             raise not_text_error(each.name) from None
         is_renamed = texts == [each.name] and all(x.name != TEXT_OUTPUT for x in reply.outputs)
         outputs[TEXT_OUTPUT if is_renamed else each.name] = flat[0] if len(flat) == 1 else flat

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from cortex.core.api import Api
 from cortex.lib.call import PREDICT, Streamed
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.wire import fields
-from cortex.lib.wire.messages import message, parse
+from cortex.lib.protos import messages as fields
+from cortex.lib.protos.messages import message, parse
 from cortex.lib.wire.open_inference import InferBody, InferRequest
 from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import GRPC, Method, failure, message_reply, method, stream_reply

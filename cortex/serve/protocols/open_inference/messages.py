@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.json_writer import write_json
-from cortex.lib.wire import fields
-from cortex.lib.wire.messages import message, parse
+from cortex.lib.protos import messages as fields
+from cortex.lib.protos.messages import message, parse
+from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wire.open_inference import (
     DATATYPES,
     MAX_TENSORS,
@@ -31,7 +31,7 @@ _SHORT = 256
 def read_message(data: bytes) -> tuple[Any, list[memoryview]]:
     """The message, and its raw tensors where they lie."""
     if len(data) >= fields.LEAST_BYTES:
-        with suppress(fields.Unsplit):
+        with suppress(fields.UnsupportedEncoding):
             rest, raw = fields.split(memoryview(data), _RAW_INPUTS)
             return parse(_REQUEST, rest), raw
     given = parse(_REQUEST, data)

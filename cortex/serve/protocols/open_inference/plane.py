@@ -9,7 +9,7 @@ from cortex.core.api import Api
 from cortex.core.predictor.base import Predictor
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Served
 from cortex.lib.errors import HTTPError, InputError, ModelNotReady, UnknownModel
-from cortex.lib.tensor.results import choose, to_tensors
+from cortex.lib.tensor.results import select_outputs, to_tensors
 from cortex.lib.tensor.signature import Field
 from cortex.lib.wire.open_inference import InferReply, InferRequest, output_of
 from cortex.serve.protocols.http import new_uuid
@@ -35,7 +35,7 @@ class Asked(Struct):
             return reply
         tensors = to_tensors(value, self.outputs)
         if wanted := self.request.outputs:
-            tensors = choose(tensors, [each.name for each in wanted])
+            tensors = select_outputs(tensors, [each.name for each in wanted])
         outputs = list(map(output_of, tensors))
         return InferReply(self.model, self.served.version, self.request.id, outputs)
 

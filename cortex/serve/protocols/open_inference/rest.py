@@ -11,8 +11,7 @@ from werkzeug.http import parse_accept_header
 from cortex.core.api import Api
 from cortex.lib.call import Streamed
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.tensor.json_reader import read_json
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wire.open_inference import InferBody
 from cortex.serve.protocols.calls import bounded_json, inflated, set_call
 from cortex.serve.protocols.http import error_reply, sendable

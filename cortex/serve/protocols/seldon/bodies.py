@@ -7,19 +7,18 @@ from msgspec import Struct
 
 from cortex.lib.call import Body
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.arrays import Misfit, to_array
-from cortex.lib.tensor.declared import Declared, TensorBody
-from cortex.lib.tensor.given import Given, require_distinct
-from cortex.lib.tensor.inference import as_text
-from cortex.lib.tensor.json_reader import TensorReader
-from cortex.lib.tensor.names import match_keys
+from cortex.lib.tensor.arrays import ConversionError, as_text, to_array
+from cortex.lib.tensor.binding import match_keys
+from cortex.lib.tensor.declared import DeclaredSignature, TensorBody
+from cortex.lib.tensor.inputs import RequestTensors, require_distinct
+from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wire.seldon import Message
 from cortex.lib.wire.seldon_replies import EXACT_DOUBLES
 from cortex.lib.wording import listing
 
 
-def body_of(message: Message, declared: Declared) -> Body:
+def body_of(message: Message, declared: DeclaredSignature) -> Body:
     return _ArrayBody(message, declared) if message.has_array else _ValueBody(message.value)
 
 
@@ -36,17 +35,19 @@ class _ValueBody(Struct):
 class _ArrayBody(TensorBody):
     __slots__ = ("_message", "declared")
 
-    def __init__(self, message: Message, declared: Declared) -> None:
+    def __init__(self, message: Message, declared: DeclaredSignature) -> None:
         self._message, self.declared = message, declared
 
-    def tensors(self, reader: TensorReader) -> Given:
+    def tensors(self, reader: TensorReader) -> RequestTensors:
         message, inputs = self._message, reader.inputs
         if len([each for each in inputs if each.required] or inputs) > 1:
-            return Given(_columns(message, [each.name for each in inputs]), _read, "", True)
+            return RequestTensors(
+                _columns(message, [each.name for each in inputs]), _read, "", True
+            )
         array = message.value
         if message.form == "tftensor" and array.dtype == object and not inputs:
             array = as_text(array)
-        return Given({"": array}, _read, keeps_bytes=True)  # text may lie beside numbers
+        return RequestTensors({"": array}, _read, keeps_bytes=True)  # text may lie beside numbers
 
 
 def _columns(message: Message, inputs: list[str]) -> dict[str, Array]:
@@ -59,7 +60,7 @@ def _columns(message: Message, inputs: list[str]) -> dict[str, Array]:
     require_distinct(names, "column")
     try:
         renamed = {key: name for name, key in match_keys(names, inputs).items()}
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise InputError(f"data.names: {misfit.problem}") from None
     return {renamed.get(key, key): table[:, at] for at, key in enumerate(names)}
 

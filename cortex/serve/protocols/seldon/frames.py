@@ -8,7 +8,7 @@ import numpy as np
 
 from cortex.lib.errors import InputError
 from cortex.lib.spec.api_spec import Limits
-from cortex.lib.tensor.arrays import Misfit
+from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import Allowance, Message
 
@@ -87,7 +87,7 @@ def read_request(data: bytes, limits: Limits) -> Message:
         raise InputError("the frame is cut short, or is not a SeldonRPC") from None
     try:
         return Message("tensor", Allowance(limits).shaped(values, shape.tolist()).copy(), names)
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise InputError(f"the tensor: {misfit.problem}") from None
 
 

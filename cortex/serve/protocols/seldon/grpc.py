@@ -6,7 +6,7 @@ from typing import Any
 from cortex.core.api import Api
 from cortex.lib.call import PREDICT
 from cortex.lib.errors import HTTPError
-from cortex.lib.wire.messages import message, parse
+from cortex.lib.protos.messages import message, parse
 from cortex.lib.wire.seldon import AGGREGATE, FEEDBACK, METADATA, ROUTE, Envelope, Message, Whole
 from cortex.lib.wire.seldon_proto import ProtoReader, request_type, result_from_json, write_message
 from cortex.serve.protocols.grpc import failure, message_reply, method

@@ -11,9 +11,8 @@ from cortex.core.waiting import call
 from cortex.lib.call import PREDICT, Body, Native, RawResponse
 from cortex.lib.errors import HTTPError, PredictorError, UnknownOperation, UnwritableResult
 from cortex.lib.spec.seldon import SeldonSettings
-from cortex.lib.tensor.json_writer import text_or_base64
-from cortex.lib.tensor.results import ModelOutputs, to_row_tensors, to_tensors
-from cortex.lib.tensor.row_axis import no_rows_error
+from cortex.lib.tensor.json_codec import text_or_base64
+from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Field, Signature
 from cortex.lib.wire.seldon import FEEDBACK, HEALTH, TRANSFORMS, Envelope, Message
 from cortex.lib.wire.seldon_replies import array_message, made_up_names, merged_meta, value_message

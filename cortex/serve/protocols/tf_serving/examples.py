@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.errors import InputError, TooLarge
-from cortex.lib.tensor.arrays import BYTES, Misfit, to_array
-from cortex.lib.tensor.bounds import too_many_elements
-from cortex.lib.tensor.declared import Declared, TensorBody
-from cortex.lib.tensor.given import Given
-from cortex.lib.tensor.json_reader import TensorReader
-from cortex.lib.tensor.results import CLASSES, Tensor
-from cortex.lib.tensor.row_axis import no_rows_error
+from cortex.lib.protos.messages import message
+from cortex.lib.tensor.arrays import BYTES, ConversionError, to_array
+from cortex.lib.tensor.declared import DeclaredSignature, TensorBody
+from cortex.lib.tensor.inputs import RequestTensors, too_many_elements
+from cortex.lib.tensor.json_codec import TensorReader
+from cortex.lib.tensor.results import CLASSES, Tensor, no_rows_error
 from cortex.lib.tensor.signature import Array
-from cortex.lib.wire.messages import message
 from cortex.lib.wording import listing, quote
 
 MAX_EXAMPLES = 100_000
@@ -34,7 +32,12 @@ class ExamplesBody(TensorBody):
     __slots__ = ("_examples", "_signature", "declared")
 
     def __init__(
-        self, examples: Sequence[Any], context: Any, signature: str, declared: Declared, limit: int
+        self,
+        examples: Sequence[Any],
+        context: Any,
+        signature: str,
+        declared: DeclaredSignature,
+        limit: int,
     ) -> None:
         require_count(examples)
         if context is not None and context.ByteSize() * len(examples) > limit:
@@ -45,7 +48,7 @@ class ExamplesBody(TensorBody):
     def __len__(self) -> int:
         return len(self._examples)
 
-    def tensors(self, reader: TensorReader) -> Given:
+    def tensors(self, reader: TensorReader) -> RequestTensors:
         inputs, names = reader.inputs, list(self._examples[0].features.feature)
         values: dict[str, Array] = {}
         if len(inputs) == 1 and inputs[0].type.name == "string" and inputs[0].name not in names:
@@ -57,7 +60,9 @@ class ExamplesBody(TensorBody):
             for name in names:
                 with suppress(InputError):
                     values[name] = self._column(name)
-        return Given(values, lambda array, *_: array, self._signature, True, True, not inputs)
+        return RequestTensors(
+            values, lambda array, *_: array, self._signature, True, True, not inputs
+        )
 
     def _serialised(self) -> Array:
         return np.fromiter((x.SerializeToString() for x in self._examples), object, len(self))
@@ -69,7 +74,7 @@ class ExamplesBody(TensorBody):
             raise InputError(f"the feature {quote(name)} must be in every example, and of one kind")
         try:
             column = to_array([getattr(each, kind).value[:] for each in features], _LISTS[kind][0])
-        except Misfit as misfit:
+        except ConversionError as misfit:
             raise misfit.in_input(name) from None
         return column[:, 0] if column.shape[1] == 1 else column
 
@@ -95,9 +100,11 @@ def example_from_json(given: object, place: str) -> Any:
         try:
             field = next((key for key, (_, types) in _LISTS.items() if kinds <= types), None)
             if field is None:
-                raise Misfit(f"expected values of one kind (1 and 1.0 differ), got {quote(value)}")
+                raise ConversionError(
+                    f"expected values of one kind (1 and 1.0 differ), got {quote(value)}"
+                )
             getattr(feature, field).value.extend(to_array(cells, _LISTS[field][0]).tolist())
-        except Misfit as misfit:
+        except ConversionError as misfit:
             raise InputError(f"{place}, feature {quote(name)}: {misfit.problem}") from None
     return example
 

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from cortex.core.api import Api
 from cortex.core.waiting import call
 from cortex.lib.call import Served
-from cortex.lib.client.tensorflow.tensors import write_output
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.tensor.declared import Declared
-from cortex.lib.tensor.given import DEFAULT_SIGNATURE
-from cortex.lib.tensor.results import choose, to_row_tensors, to_tensors
-from cortex.lib.wire.messages import message, parse
+from cortex.lib.protos.messages import message, parse
+from cortex.lib.tensor.binary import write_output
+from cortex.lib.tensor.declared import DeclaredSignature
+from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE
+from cortex.lib.tensor.results import select_outputs, to_row_tensors, to_tensors
 from cortex.lib.wording import listing, quote
 from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import Method, failure, message_reply, method
@@ -56,7 +56,7 @@ def decode(http: HttpRequest, api: Api) -> None:
 
     def serialise(value: Any) -> Reply:
         reply = _message("PredictResponse")()
-        for each in choose(to_tensors(value, declared.outputs), wanted):
+        for each in select_outputs(to_tensors(value, declared.outputs), wanted):
             write_output(reply.outputs[each.name], each, as_content=spec.protocols.tensor_content)
         _name(reply.model_spec, given.model_spec, served.version)
         return message_reply(reply)
@@ -107,7 +107,7 @@ def _note(http: HttpRequest, wanted: Any) -> None:
     http.route = replace(http.route, model=wanted.name, version=version, label=label)
 
 
-def _choose(http: HttpRequest, api: Api, wanted: Any) -> tuple[str, str | None, Declared]:
+def _choose(http: HttpRequest, api: Api, wanted: Any) -> tuple[str, str | None, DeclaredSignature]:
     _note(http, wanted)
     version = servables.chosen_version(api, http.route, http.may_block)
     return wanted.name, version, api.predictor(wanted.name, version).declared

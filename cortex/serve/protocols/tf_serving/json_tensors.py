@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.arrays import BYTES, Misfit, flatten, to_array
-from cortex.lib.tensor.declared import Declared, TensorBody
-from cortex.lib.tensor.given import DEFAULT_SIGNATURE, Given
-from cortex.lib.tensor.inference import inferred_array
-from cortex.lib.tensor.json_reader import MalformedJson, TensorReader, read_json
-from cortex.lib.tensor.json_writer import exact_numbers, text_or_base64, write_json
-from cortex.lib.tensor.results import Tensor, to_row_tensors, to_tensors
-from cortex.lib.tensor.row_axis import no_rows_error
+from cortex.lib.tensor.arrays import BYTES, ConversionError, flatten, inferred_array, to_array
+from cortex.lib.tensor.declared import DeclaredSignature, TensorBody
+from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors
+from cortex.lib.tensor.json_codec import (
+    MalformedJson,
+    TensorReader,
+    exact_numbers,
+    read_json,
+    text_or_base64,
+    write_json,
+)
+from cortex.lib.tensor.results import Tensor, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import listing, quote
 
@@ -31,11 +35,11 @@ _ACCEPTED: dict[str, tuple[set[type], str]] = {
 class PredictBody(TensorBody):
     __slots__ = ("_data", "_instances", "declared")
 
-    def __init__(self, data: bytes, declared: Declared) -> None:
+    def __init__(self, data: bytes, declared: DeclaredSignature) -> None:
         self._data, self.declared = data, declared
         self._instances: dict[str, Any] | None = None  # as columns, once they have been read
 
-    def tensors(self, reader: TensorReader) -> Given:
+    def tensors(self, reader: TensorReader) -> RequestTensors:
         body = read_object(self._data, _envelope(reader))
         forms = [form for form in _FORMS if form in body]
         if len(forms) != 1:
@@ -43,7 +47,7 @@ class PredictBody(TensorBody):
         value, is_rows = body[forms[0]], forms[0] == "instances"
         values = _columns(value) if is_rows else value if _is_named(value) else {"": value}
         self._instances = values if is_rows else None
-        return Given(values, _read, signature_in(body), not is_rows, True)
+        return RequestTensors(values, _read, signature_in(body), not is_rows, True)
 
     def write(self, result: Any) -> bytes:
         if self._instances is not None:
@@ -103,12 +107,12 @@ def _read(value: Any, kind: TensorType | None, fill: object) -> Array:
     if kind is None:
         return inferred_array(value)
     if kind.dtype.kind not in _ACCEPTED:
-        raise Misfit(f"{kind.name} has no JSON form; use gRPC")
+        raise ConversionError(f"{kind.name} has no JSON form; use gRPC")
     (shape, cells, kinds), (accepted, words) = flatten(value), _ACCEPTED[kind.dtype.kind]
     if not kinds <= accepted:
         at = next(at for at, cell in enumerate(cells) if type(cell) not in accepted)
         index = tuple(map(int, np.unravel_index(at, shape)))
-        raise Misfit(f"expected {words} ({kind.name}), got {quote(cells[at])}", index)
+        raise ConversionError(f"expected {words} ({kind.name}), got {quote(cells[at])}", index)
     return to_array(cells, BYTES if kind.name == "string" else kind.dtype).reshape(shape)
 
 

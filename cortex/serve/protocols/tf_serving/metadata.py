@@ -5,10 +5,10 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from cortex.core.directory import ModelDescription
-from cortex.lib.client.tensorflow.tensors import BY_NAME
-from cortex.lib.tensor.given import DEFAULT_SIGNATURE
+from cortex.lib.protos.messages import POOL, message
+from cortex.lib.tensor.binary import BY_NAME
+from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE
 from cortex.lib.tensor.results import as_tensor_fields
-from cortex.lib.wire.messages import POOL, message
 from cortex.serve.protocols.tf_serving.servables import number_of
 
 _MAP = "tensorflow.serving.SignatureDefMap"

@@ -5,8 +5,8 @@ from typing import Any
 from cortex.core.api import Api
 from cortex.lib.client.versions import version_number
 from cortex.lib.errors import HTTPError, InputError, UnknownOperation
-from cortex.lib.tensor.declared import Declared
-from cortex.lib.tensor.json_writer import exact_numbers, write_json
+from cortex.lib.tensor.declared import DeclaredSignature
+from cortex.lib.tensor.json_codec import exact_numbers, write_json
 from cortex.lib.tensor.results import to_row_tensors
 from cortex.lib.wording import quote
 from cortex.serve.protocols.calls import bounded_json, inflated, set_call
@@ -52,7 +52,11 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
 
 
 def _decode_examples(
-    http: HttpRequest, api: Api, given: dict[str, Any], version: str | None, declared: Declared
+    http: HttpRequest,
+    api: Api,
+    given: dict[str, Any],
+    version: str | None,
+    declared: DeclaredSignature,
 ) -> None:
     from cortex.serve.protocols.tf_serving import examples
 

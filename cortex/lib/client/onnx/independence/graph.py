@@ -15,7 +15,7 @@ from cortex.lib.client.onnx.independence.values import (
     constant,
     require,
 )
-from cortex.lib.wire.messages import message
+from cortex.lib.protos.messages import message
 from cortex.lib.wording import quote
 
 

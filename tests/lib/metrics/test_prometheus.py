@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.lib.metrics.samples import Histogram
+from cortex.lib.metrics.prometheus import Histogram
 
 
 @given(st.lists(st.integers(0, 12).map(float)))

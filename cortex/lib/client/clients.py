@@ -1,15 +1,16 @@
 """What the clients that predictors are given have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from cortex.lib.client.context import current_context
-from cortex.lib.client.run import run_model, using_model
-from cortex.lib.client.versions import LATEST, Catalogue, ModelVersion, Runnable
+from cortex.lib.client.versions import LATEST, NOT_LOADED, Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import UnknownModel
 from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
+from cortex.models.inference import run_model, using_model
 
 
 class Client:
@@ -61,7 +62,7 @@ class Client:
         return name if isinstance(name, str) else quote(name)
 
 
-class RunningClient(Client, ABC):
+class ModelClient(Client, ABC):
     """Of models that the server runs."""
 
     def predict(
@@ -109,3 +110,19 @@ class RunningClient(Client, ABC):
 
     def _model(self, name: str | None = None) -> Runnable:
         return current_context().lease(self._catalogue, self._name(name)).model
+
+
+# The `python_client` that a predictor is given: its own `load_model` does the loading.
+
+
+class PythonClient(Client):
+    load: Callable[[str], Any] | None = None
+
+    def set_load_method(self, load: Callable[[str], Any]) -> None:
+        self.load = load
+
+    def get_model(self, model_name: str | None = None, model_version: str = LATEST) -> Any:
+        """What `load_model` returned for that version."""
+        if self.load is None or (model := self._use(model_name, model_version).own) is NOT_LOADED:
+            raise RuntimeError("get_model cannot load in __init__; call it in predict")
+        return model

@@ -11,7 +11,7 @@ from typing import Any
 from datadog.dogstatsd.base import DogStatsd
 
 from cortex.lib.log import logger
-from cortex.lib.metrics.samples import (
+from cortex.lib.metrics.prometheus import (
     MAX_OWN_SERIES,
     OURS,
     Family,

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from cortex.lib.errors import InputError, UnwritableResult
-from cortex.lib.tensor import json_reader
-from cortex.lib.tensor.json_reader import TensorReader, read_json
-from cortex.lib.tensor.json_writer import write_json
+from cortex.lib.tensor import json_codec as json_reader
+from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.tensor.signature import Field, TensorType
 from cortex.lib.wire.seldon_replies import lenient_json
 

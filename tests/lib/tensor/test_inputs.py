@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cortex.lib.errors import InputError, TooLarge
-from cortex.lib.tensor import bounds
+from cortex.lib.tensor import inputs as bounds
 
 TEXT = st.text('[]{},"\\∢aé', max_size=5)
 VALUES = st.recursive(

@@ -2,14 +2,28 @@
 
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
+
+from google.protobuf import (
+    any_pb2,
+    descriptor_pb2,
+    descriptor_pool,
+    empty_pb2,
+    message_factory,
+    struct_pb2,
+    wrappers_pb2,
+)
+from google.protobuf.message import DecodeError
+
+from cortex.lib.errors import InputError, TooLarge
 
 # A message with less gains nothing, and one with more fields is left to the parser.
 LEAST_BYTES, _MOST_FIELDS = 16 * 1024, 4096
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 
 
-class Unsplit(Exception):
+class UnsupportedEncoding(Exception):
     """The message is for the parser to read, or to refuse."""
 
 
@@ -43,13 +57,13 @@ def has_more_fields(data: bytes, descriptor: Any, most: int) -> bool:
                 size, at = _varint(data, start) if key & 7 in (_VARINT, _SIZED) else (0, start)
             if key & 7 == _SIZED:
                 if (at := at + size) > end:
-                    raise Unsplit
+                    raise UnsupportedEncoding
                 if size and key >> 3 in inner:
                     messages.append((at - size, at, inner[key >> 3]))
             elif key & 7 in (_FIXED_32, _FIXED_64):
                 at = start + (4 if key & 7 == _FIXED_32 else 8)
             elif key & 7 != _VARINT:  # a group, which proto3 does not have
-                raise Unsplit
+                raise UnsupportedEncoding
     return False
 
 
@@ -92,7 +106,7 @@ def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
             break
         yield key, data[at:end], data[start:end]
         at = end
-    raise Unsplit
+    raise UnsupportedEncoding
 
 
 def _varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
@@ -101,4 +115,38 @@ def _varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, start + index + 1
-    raise Unsplit
+    raise UnsupportedEncoding
+
+
+# Message classes for the `.proto` files here.
+#
+# They stay out of protobuf's default pool, where a predictor that imports TensorFlow would find
+# their names taken. Messages cross between pools as bytes.
+
+DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")
+# A field of two bytes may take a hundred once it is parsed.
+MAX_FIELDS = 4_000_000
+
+POOL: Any = descriptor_pool.DescriptorPool()
+for _known in (any_pb2, empty_pb2, struct_pb2, wrappers_pb2):
+    POOL.AddSerializedFile(_known.DESCRIPTOR.serialized_pb)
+for _file in descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes()).file:
+    POOL.AddSerializedFile(_file.SerializeToString())
+
+
+@cache
+def message(full_name: str) -> Any:
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    """A caller's message, of the class `kind`."""
+    try:
+        if len(data) > 2 * MAX_FIELDS and has_more_fields(data, kind.DESCRIPTOR, MAX_FIELDS):
+            raise TooLarge(
+                f"the message has more than {MAX_FIELDS:,} fields; "
+                "send fewer rows, or numbers as a tensor"
+            )
+        return kind.FromString(data)
+    except (DecodeError, UnsupportedEncoding):
+        raise InputError(f"the message cannot be read as {kind.DESCRIPTOR.full_name}") from None

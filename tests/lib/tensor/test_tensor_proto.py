@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from cortex.lib.client.tensorflow.flat import flat_list
-from cortex.lib.client.tensorflow.tensors import (
+from cortex.lib.protos.messages import message
+from cortex.lib.tensor.arrays import ConversionError, to_array
+from cortex.lib.tensor.binary import (
     BY_NAME,
     DATA_TYPES,
     STRING,
@@ -14,8 +16,6 @@ from cortex.lib.client.tensorflow.tensors import (
     unpack,
     write_tensor,
 )
-from cortex.lib.tensor.arrays import Misfit, to_array
-from cortex.lib.wire.messages import message
 
 TensorProto = message("tensorflow.TensorProto")
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
@@ -75,7 +75,7 @@ def test_malformed_tensor_is_refused(tensor, problem):
 
 def test_imaginary_part_is_never_dropped():
     assert to_array([1, 2j], np.dtype("complex64")).tolist() == [1, 2j]
-    with pytest.raises(Misfit):
+    with pytest.raises(ConversionError):
         to_array(np.array([2j]), np.dtype("float32"))
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from cortex.lib.batching.policy import decide_batching
 from cortex.lib.client.versions import ModelVersion, Revision, Runnable
 from cortex.lib.errors import HTTPError, ModelError
 from cortex.lib.log import logger
@@ -11,6 +10,7 @@ from cortex.lib.model.contents import find_graph, find_network, find_saved_model
 from cortex.lib.model.layout import MAPPING, MLMODEL, mapping_file, networks
 from cortex.lib.spec.api_spec import ApiSpec, BatchingSpec, ModelSpec, ModelsSpec
 from cortex.lib.storage import urls
+from cortex.models.inference import decide_batching
 
 OPENVINO_EXTRA = "the [openvino] extra: install cortex-serve[openvino]"
 

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -64,3 +65,16 @@ def gauge(help: str, value: float) -> Family:
 
 def counter(help: str, label: str, counts: dict[str, int]) -> Family:
     return Family("counter", help, {("_total", ((label, key),)): n for key, n in counts.items()})
+
+
+# How one request ended.
+
+STAGES = ("decode", "queue", "predict", "model", "encode")
+
+
+class Outcome(Struct, frozen=True):
+    status: int
+    seconds: float
+    tracked: Sequence[Any] = ()
+    stages: Sequence[float] = ()  # seconds for each of STAGES, if it reached the predictor
+    was_admitted: bool = True

@@ -1,0 +1,140 @@
+"""Holds a body to its limits before anything is built from it."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from cortex.lib.errors import InputError, TooLarge
+from cortex.lib.spec.api_spec import Limits
+from cortex.lib.tensor.arrays import MAX_RANK, ConversionError
+from cortex.lib.tensor.signature import Array, TensorType
+from cortex.lib.wording import quote
+
+MAX_READ_DEPTH = 1024  # simdjson's own, which it enforces
+# In the tensors of a binary body. Each becomes a Python object, many times the size of a short one.
+MAX_STRINGS = 4_000_000
+
+_PIECE = 1024**2
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+
+
+def too_many_elements(limit: int) -> TooLarge:
+    return TooLarge(f"the body holds more than {limit} values (limits.max_tensor_elements)")
+
+
+def require_few_strings(count: int) -> None:
+    """Raise TooLarge if a body's tensors have more strings than MAX_STRINGS."""
+    if count > MAX_STRINGS:
+        raise TooLarge(f"the tensors hold {count:,} strings; send at most {MAX_STRINGS:,} at once")
+
+
+def check_json(data: bytes, limits: Limits) -> None:
+    """Raise HTTPError if JSON text is too deep, or holds too many values or objects.
+
+    An empty list or object counts as a value. What is not JSON is left for the parser.
+    """
+    max_depth, max_elements = limits.max_json_depth, limits.max_tensor_elements
+    may_be_deep = max_depth < min(MAX_READ_DEPTH, len(data))
+    # Each value but the last has its comma, and each object its two brackets or quotes.
+    may_have_many = len(data) > 2 * max_elements
+    if not (may_be_deep or may_have_many or len(data) > 2 * limits.max_json_objects):
+        return
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        data = data.decode(encoding, "replace").encode()
+    if not data.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"[", b"{")):
+        return
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    ignored = _NOT_STRUCTURE if may_have_many else _NOT_STRUCTURE + b","
+    quotes, depth, values, opened = 0, 0, 1, 0
+    for at in range(0, len(data), _PIECE):
+        marks = np.frombuffer(data[at : at + _PIECE].translate(None, ignored), np.uint8)
+        is_quote = marks == ord('"')
+        outside = marks[(quotes + is_quote.cumsum()) % 2 == 0]
+        steps = _STEPS[outside]
+        depths = depth + steps.cumsum()
+        opened += int((steps > 0).sum())
+        quotes += int(is_quote.sum())
+        values += int((outside == ord(",")).sum())
+        if depths.max(initial=0) > max_depth:
+            raise InputError(
+                f"the JSON is nested too deeply; the limit is {max_depth} (limits.max_json_depth)"
+            )
+        if values > max_elements:
+            raise too_many_elements(max_elements)
+        if opened + quotes // 2 > limits.max_json_objects:
+            raise TooLarge(
+                f"the JSON holds more than {limits.max_json_objects} lists, objects, keys and "
+                "strings (limits.max_json_objects); send fewer rows, or binary tensors"
+            )
+        depth = int(depths[-1]) if depths.size else depth
+
+
+# A request's tensors as a protocol hands them over, before they meet a signature.
+
+DEFAULT_SIGNATURE = "serving_default"
+
+# From a value, the type that is wanted if that is known, and what null stands for. Raises Misfit.
+Read = Callable[[Any, TensorType | None, object], Array]
+
+
+class RequestTensors(Struct):
+    """No axis is put in front of these: their first counts the caller's rows."""
+
+    values: Mapping[str, Any]  # with the one key "", if the caller has named no input
+    read: Read
+    signature: str = ""  # of a TensorFlow model; "" is the one that /predict uses
+    ignores_extras: bool = False
+    keeps_shapes: bool = False  # for a TensorFlow model, whose operations then check them
+    keeps_bytes: bool = False  # its strings are not text, even where they could be read so
+    parameters: Mapping[str, Any] | None = None  # of a V2 request, for a model that declares some
+
+    @property
+    def is_named(self) -> bool:
+        return "" not in self.values or len(self.values) > 1
+
+    def array(self, key: str, kind: TensorType | None = None, fill: object = None) -> Array:
+        try:
+            return self.read(self.values[key], kind, fill)
+        except ConversionError as misfit:
+            raise misfit.in_input(key) from None
+
+
+def count_elements(shape: Sequence[int], limit: int) -> int:
+    """Of a declared shape, before anything is allocated for it. Raises Misfit or TooLarge."""
+    if len(shape) > MAX_RANK:
+        raise ConversionError(f"has more than {MAX_RANK} dimensions")
+    if min(shape, default=0) < 0:
+        raise ConversionError(f"its shape {quote(list(shape))} has a negative size")
+    # With a zero among them, the other sizes still count: JSON would write a list for each.
+    if math.prod(filter(None, shape)) > limit:
+        raise too_many_elements(limit)
+    return math.prod(shape)
+
+
+def require_distinct(names: Sequence[str], noun: str) -> None:
+    if len(names) > 1 and len(set(names)) < len(names):
+        seen: set[str] = set()
+        for name in names:
+            if name in seen:
+                raise InputError(f"the {noun} {quote(name)} is given twice")
+            seen.add(name)
+
+
+class _Writable:
+    def __init__(self, array: Array) -> None:
+        self.owner = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def writable(array: Array) -> Array:
+    """For user code. A large view of the body is not copied, as nothing else reads the body."""
+    if array.flags.writeable:
+        return array
+    return array.copy() if array.nbytes < 4096 else np.asarray(_Writable(array))
