@@ -17,7 +17,7 @@ _DAY = 24 * 3600
 
 def _time(flag: str, default: str, least: float, help: str) -> Callable[[F], F]:
     def seconds(context: click.Context, parameter: click.Parameter, given: str) -> float:
-        from cortex.lib.spec.units import Duration  # not for --help
+        from cortex.config.keys import Duration  # not for --help
 
         for text in (given, f"{given}s"):
             with suppress(ValueError):

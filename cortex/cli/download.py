@@ -16,7 +16,7 @@ def download(encoded: str) -> None:
 
     BASE64 is URL-safe base64 of {"download_args": [{"from": URL, "to": FOLDER}, ...]}.
     """
-    from cortex.lib.downloader import read_downloads, run_downloads
+    from cortex.compat.cortex.downloader import read_downloads, run_downloads
     from cortex.lib.storage.stores import Stores
 
     try:

@@ -34,6 +34,6 @@ def init(folder: str, model: str | None, **flags: Any) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of cortex.yaml, for editors."""
-    from cortex.scaffold.json_schema import json_schema
+    from cortex.tools.json_schema import json_schema
 
     click.echo(json_schema().encode(), nl=False)

@@ -13,9 +13,9 @@ from cortex.cli.failure import interruptible, logged_and_explained
 from cortex.cli.job_flags import order_of, order_options, round_options
 from cortex.cli.job_report import as_text, progress
 from cortex.cli.options import F, loading_options, run_options, running_options
+from cortex.config.options import RunOptions
 from cortex.lib.errors import JobError
 from cortex.lib.log import logger
-from cortex.lib.options import RunOptions
 
 if TYPE_CHECKING:
     from cortex.jobs.state.jobs import Round

@@ -79,7 +79,7 @@ def _encoding(given: str) -> str:
 
 
 def _seconds(given: str) -> float | None:
-    from cortex.lib.spec.units import Duration
+    from cortex.config.keys import Duration
 
     return float(Duration.parse(f"{given}s" if given.isdecimal() else given)) or None
 

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import click
 from msgspec.structs import asdict
 
-from cortex.deploy import IMAGE_NAME
-from cortex.lib.options import (
+from cortex.config.options import (
     STATE_DIR_VARIABLE,
     LoadOptions,
     RunOptions,
@@ -18,6 +17,7 @@ from cortex.lib.options import (
     state_folder,
     statsd_address,
 )
+from cortex.deploy import IMAGE_NAME
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -82,7 +82,7 @@ def image_name(context: click.Context, parameter: click.Parameter, text: str | N
 
 def load_options(target: str | None, flags: dict[str, Any], **variables: object) -> LoadOptions:
     """`variables` are the command's own flags that bear on the spec."""
-    from cortex.lib.spec.models import TF_PORT_VARIABLE  # not for --help
+    from cortex.config.models import TF_PORT_VARIABLE  # not for --help
 
     project_dir = path(flags["project_dir"])
     variables |= {TF_PORT_VARIABLE: flags["tf_serve_port"], "CORTEX_PROJECT_DIR": project_dir}
@@ -104,7 +104,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
 
 
 def run_options(target: str | None, flags: dict[str, Any], **variables: object) -> RunOptions:
-    from cortex.lib.spec.jobs import STATE_VARIABLE
+    from cortex.config.resolution import STATE_VARIABLE
 
     variables |= {STATE_VARIABLE: flags["job_state"], STATE_DIR_VARIABLE: flags["state_dir"]}
     return RunOptions(

@@ -109,8 +109,11 @@ def serve(target: str | None, **flags: Any) -> None:
     a Seldon class, an MLServer folder, a TF Serving models.config or an OVMS config.json. Specs
     may be s3:// URLs, and models also https://, gs://, az:// or hf://.
     """
-    from cortex.lib.spec.batching import BATCHING_VARIABLE  # not for --help
-    from cortex.lib.spec.capacity import THREADS_VARIABLE, WORKERS_VARIABLE
+    from cortex.config.resolution import (
+        BATCHING_VARIABLE,  # not for --help
+        THREADS_VARIABLE,
+        WORKERS_VARIABLE,
+    )
     from cortex.serve.start import start
 
     spec = flags["spec"] = flags["context"] or flags["spec"]

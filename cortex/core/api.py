@@ -2,6 +2,7 @@
 
 from time import monotonic
 
+from cortex.config.spec import ApiSpec
 from cortex.core.context import RequestContext
 from cortex.core.directory import Admin, Alone, ModelRepository, OwnDirectory
 from cortex.core.executor import Executor
@@ -12,7 +13,6 @@ from cortex.lib.examples.capture import Capture
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import quote
 from cortex.models.registry import Supply
 

@@ -8,9 +8,9 @@ from time import monotonic
 
 from msgspec import Struct
 
+from cortex.config.spec import BatchingSpec
 from cortex.core.context import RequestContext
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import BatchingSpec
 
 # How long a batch waits for each further request. A shorter wait costs more than it can save.
 _SHORTEST_LINGER, _LONGEST_LINGER = 0.0002, 0.005

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.context import ModelContext
 from cortex.lib.client.versions import LATEST, Catalogue, Runnable
 from cortex.lib.errors import HTTPError, UnknownModel, UnknownOperation
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.signature import Signature
 from cortex.lib.wire.open_inference import tensor_metadata
 from cortex.lib.wording import quote, suggest

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec
 from cortex.core.activity import Activity
 from cortex.core.background import Background
 from cortex.core.batch_queue import Batch, BatchQueue
@@ -23,7 +24,6 @@ from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailab
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.threads import fulfil
 from cortex.models.inference import RunAlone, batch_key, run_rows
 

@@ -9,13 +9,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cortex.compat.cortex.functions import adapt_handlers, adapt_module
+from cortex.compat.cortex.handover import handed_over
+from cortex.config.spec import CLASS_NAMES, ApiSpec
 from cortex.core.api import Api
 from cortex.core.executor import Executor
 from cortex.core.predictor.annotations import declared_signature
 from cortex.core.predictor.base import Handler, Predictor
 from cortex.core.predictor.calling import OnThread
 from cortex.core.predictor.cortex_class import PredictorClass
-from cortex.core.predictor.functions import adapt_handlers, adapt_module
 from cortex.core.predictor.importing import import_predictor
 from cortex.core.predictor.instances import Instances
 from cortex.core.predictor.passthrough import passthrough, require_json_form
@@ -28,11 +30,9 @@ from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.model.handover import handed_over
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.payload.kinds import has_validators
 from cortex.lib.project.preparation import Project
-from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import file_or_folder
 from cortex.models.gate import Gate

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec
 from cortex.core.activity import Activity
 from cortex.core.background import Background
 from cortex.core.context import RequestContext
@@ -18,7 +19,6 @@ from cortex.core.predictor.tracebacks import log_failure
 from cortex.core.stream import Stream
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Result, Streamed
 from cortex.lib.errors import CallerGone, HTTPError, TooSlow, UnknownOperation
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.threads import fulfil
 
 Outcomes = list[tuple[RequestContext, Result | BaseException]]

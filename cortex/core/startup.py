@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
+from cortex.config.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, RunOptions
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.load_watch import LoadWatch
 from cortex.lib.log_config import apply_log_config
-from cortex.lib.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, RunOptions
 from cortex.lib.project.preparation import export_variables, prepare_process
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.protocol import ApplyPlans, ControllerClient
 from cortex.models.records import needs_durable_state

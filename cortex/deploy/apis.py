@@ -7,16 +7,16 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.compat.cortex.handover import may_be_tensorflow
+from cortex.config.resolution import WORKERS_VARIABLE
+from cortex.config.selection import Selection, api_names, select_api
+from cortex.config.spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
+from cortex.config.target import Target
 from cortex.lib.client.files import external_files
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
-from cortex.lib.model.handover import may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
-from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
-from cortex.lib.spec.capacity import WORKERS_VARIABLE
-from cortex.lib.spec.selection import Selection, api_names, select_api
-from cortex.lib.spec.target import Target
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.bundles import Bundles

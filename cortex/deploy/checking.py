@@ -5,11 +5,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from cortex.config.options import LoadOptions
 from cortex.deploy.shipment import Parcel, Shipment, lay_out
 from cortex.deploy.stored_spec import LAID_OUT, stored_spec
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.options import LoadOptions
 from cortex.lib.project.dotenv_file import export_dotenv
 from cortex.lib.storage.local import explained, link_or_copy
 

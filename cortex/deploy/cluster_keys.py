@@ -7,13 +7,13 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from cortex.config import schema
+from cortex.config.keys import Duration, Size
+from cortex.config.selection import Selection
+from cortex.config.validation import S, Validator, normal_key, normal_keys
 from cortex.deploy import IMAGE_NAME
 from cortex.deploy.apis import WrittenApi
 from cortex.lib.errors import SpecError
-from cortex.lib.spec import schema
-from cortex.lib.spec.selection import Selection
-from cortex.lib.spec.units import Duration, Size
-from cortex.lib.spec.validation import S, Validator, normal_key, normal_keys
 
 SECTIONS = ("compute", "autoscaling", "update_strategy")
 _LEAST_MEMORY = 4 * 1024**2

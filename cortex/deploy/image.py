@@ -7,14 +7,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.config.options import LoadOptions
+from cortex.config.target import locate
 from cortex.deploy.apis import read_apis
 from cortex.deploy.builders import build, build_command, find_builder
 from cortex.deploy.context import write_context
 from cortex.deploy.packages import needs_of
 from cortex.deploy.shipment import gather
 from cortex.lib.log import logger
-from cortex.lib.options import LoadOptions
-from cortex.lib.spec.target import locate
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores

@@ -18,15 +18,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from cortex.config.options import LoadOptions
+from cortex.config.target import locate
 from cortex.deploy.apis import read_apis
 from cortex.deploy.checking import check_shipment
 from cortex.deploy.shipment import Parcel, Shipment, digest_of, gather, is_program
 from cortex.deploy.stored_spec import Places, stored_spec
 from cortex.lib.errors import NotInStorage, ObjectChanged
 from cortex.lib.log import logger
-from cortex.lib.options import LoadOptions
 from cortex.lib.project.dotenv_file import export_dotenv
-from cortex.lib.spec.target import locate
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import ALWAYS_ALLOWED
 from cortex.lib.storage.base import Entry

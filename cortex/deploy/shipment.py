@@ -8,13 +8,13 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec, ModelSpec
+from cortex.config.target import Target
 from cortex.deploy.apis import WrittenApi, list_versions, model_sources
 from cortex.deploy.project_files import IGNORE_FILE, holds_a_secret, project_files
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
-from cortex.lib.spec.target import Target
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache

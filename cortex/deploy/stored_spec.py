@@ -9,16 +9,18 @@ from typing import Any
 import yaml
 from msgspec import Struct, structs
 
+from cortex.compat.cortex import releases as release
+from cortex.config import schema
+from cortex.config.document import Document
+from cortex.config.keys import Duration, Size
+from cortex.config.selection import Keys, api_names, traffic_splitters
+from cortex.config.spec import ApiSpec
+from cortex.config.validation import normal_keys
 from cortex.deploy.apis import WrittenApi, model_sources
 from cortex.deploy.cluster_keys import SECTIONS
 from cortex.deploy.shipment import Shipment, digest_of
-from cortex.lib.spec import mlserver, release, schema
-from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.spec.document import Document
+from cortex.lib.spec import mlserver
 from cortex.lib.spec.seldon.settings import GENERATION, SeldonSettings
-from cortex.lib.spec.selection import Keys, api_names, traffic_splitters
-from cortex.lib.spec.units import Duration, Size
-from cortex.lib.spec.validation import normal_keys
 from cortex.lib.storage import urls
 
 _MODEL_KEYS: dict[type[schema.Section], tuple[str, ...]] = {

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from cortex.config.options import RunOptions
+from cortex.config.spec import ApiSpec
+from cortex.config.target import load_spec
 from cortex.jobs.runner.orders import Translation
 from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.jobs import JOB_ID, OWNER_FILE, Job, JobStore, Round
@@ -17,9 +20,6 @@ from cortex.jobs.work.workplace import Workplace, jobs_of, workplace
 from cortex.lib.children import python_command, reap_all
 from cortex.lib.errors import JobError, StartError, StorageError
 from cortex.lib.log import configure_logging
-from cortex.lib.options import RunOptions
-from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import explained

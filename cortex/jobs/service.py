@@ -9,6 +9,8 @@ from contextlib import suppress
 
 import msgspec
 
+from cortex.config.options import LoadOptions, RunOptions
+from cortex.config.spec import ApiSpec
 from cortex.jobs.inputs.listing import AllowedPrefixes
 from cortex.jobs.inputs.reader import InputReader
 from cortex.jobs.state.folder import StateFolder
@@ -26,8 +28,6 @@ from cortex.jobs.state.records import (
 from cortex.jobs.state.requests import RequestStore
 from cortex.jobs.state.results import OWN_KEYS
 from cortex.lib.errors import JobError, StorageError
-from cortex.lib.options import LoadOptions, RunOptions
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from cortex.config.document import Document
 from cortex.lib.log import logger
-from cortex.lib.spec.document import Document
 
 
 def apply_log_config(path: Path) -> None:

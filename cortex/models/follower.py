@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from cortex.config.spec import ApiSpec, ModelSpec, ModelsSpec
 from cortex.lib.client.versions import (
     LATEST,
     Catalogue,
@@ -23,7 +24,6 @@ from cortex.lib.errors import (
     UserCodeError,
     WouldBlock,
 )
-from cortex.lib.spec.api_spec import ApiSpec, ModelSpec, ModelsSpec
 from cortex.lib.storage.bundles import Bundles
 from cortex.lib.wording import listing, quote
 from cortex.models.cache import ModelCache, Withdrawn

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from cortex.config.spec import BatchingSpec
 from cortex.lib.client.context import ModelContext, current_context
 from cortex.lib.client.versions import Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import InputError, Superseded
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import BatchingSpec
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.tensor.results import has_rows_first
 from cortex.lib.tensor.signature import Signature, TensorType

@@ -6,8 +6,8 @@ from operator import attrgetter
 
 from msgspec import Struct, field
 
+from cortex.config.spec import Choice, RolloutSpec
 from cortex.lib.client.versions import Revision
-from cortex.lib.spec.api_spec import Choice, RolloutSpec
 
 MAX_FALLBACKS = 10
 

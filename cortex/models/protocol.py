@@ -7,9 +7,9 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config.spec import ModelsSpec, RolloutSpec, TfServingSpec
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StartError
-from cortex.lib.spec.api_spec import ModelsSpec, RolloutSpec, TfServingSpec
 from cortex.models.policy import Score
 
 

@@ -14,11 +14,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StorageError
 from cortex.lib.examples.format import examples_in
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import digest
 from cortex.lib.storage.stores import Stores

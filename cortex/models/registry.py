@@ -11,6 +11,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from cortex.compat.cortex.handover import handed_over, may_be_tensorflow
+from cortex.config.spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.client.clients import Client, PythonClient
 from cortex.lib.client.context import ModelContext
 from cortex.lib.client.files import external_files
@@ -18,9 +20,7 @@ from cortex.lib.client.versions import LATEST, ModelVersion, Revision
 from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
-from cortex.lib.model.handover import handed_over, may_be_tensorflow
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
-from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import Bundles, has_changed
 from cortex.lib.storage.cache import DownloadCache

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import RolloutSpec
 from cortex.lib.client.context import ModelContext
 from cortex.lib.client.versions import Revision, Watch
 from cortex.lib.errors import HTTPError, StartError, Unavailable
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import RolloutSpec
 from cortex.lib.tensor.signature import Array
 from cortex.models.cache import ModelCache, Withdrawn
 from cortex.models.policy import Score

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cortex.config.spec import Choice, RolloutSpec
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused
-from cortex.lib.spec.api_spec import Choice, RolloutSpec
 from cortex.lib.wording import discreet, one_line
 from cortex.models.policy import (
     MAX_FALLBACKS,

@@ -7,6 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
+from cortex.config.spec import ApiSpec, ModelSpec
 from cortex.lib.client.context import current_context
 from cortex.lib.client.tensorflow.connection import (
     METADATA_SECONDS,
@@ -30,7 +31,6 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.tensor.binary import MAX_BYTES, read_tensor, write_tensor
 from cortex.lib.wording import discreet, listing, quote
 from cortex.models.inference import decide_batching

@@ -7,6 +7,7 @@ from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
+from cortex.config.spec import ApiSpec, ModelsSpec
 from cortex.lib.client.context import ModelContext
 from cortex.lib.client.versions import Holder, ModelVersion, Revision
 from cortex.lib.errors import (
@@ -20,7 +21,6 @@ from cortex.lib.errors import (
     TemporaryError,
 )
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec, ModelsSpec
 from cortex.lib.tensor.signature import Signature, example_request
 from cortex.lib.threads import ThreadPool
 from cortex.lib.wording import quote

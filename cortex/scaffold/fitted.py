@@ -8,13 +8,13 @@ from typing import Any
 
 import yaml
 
+from cortex.config.options import LoadOptions
+from cortex.config.resolution import MAX_FIELDS
+from cortex.config.spec import CLASS_NAMES, PredictorType
+from cortex.config.target import locate
 from cortex.lib.errors import SpecError
 from cortex.lib.examples.format import MAX_OFFERED_BYTES, Example
 from cortex.lib.log import logger
-from cortex.lib.options import LoadOptions
-from cortex.lib.spec.api_spec import CLASS_NAMES, PredictorType
-from cortex.lib.spec.signature import MAX_FIELDS
-from cortex.lib.spec.target import locate
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores

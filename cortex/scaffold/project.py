@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
+from cortex.config.options import LoadOptions
+from cortex.config.resolution import plain_name
+from cortex.config.target import project_file
 from cortex.lib.errors import StorageError
-from cortex.lib.options import LoadOptions
-from cortex.lib.spec.resolution import plain_name
-from cortex.lib.spec.target import project_file
 from cortex.lib.storage.local import explained
 from cortex.lib.wording import listing
-from cortex.scaffold.json_schema import json_schema
+from cortex.tools.json_schema import json_schema
 
 SCHEMA_FILE = ".cortex.schema.json"
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import Forbidden, SpecError, Unauthorised
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import quote
 from cortex.serve.cors import allowed_origins
 from cortex.serve.request import HttpRequest

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Sequence
 from time import monotonic
 
+from cortex.config.spec import Limits
 from cortex.lib.errors import HTTPError, Unavailable
-from cortex.lib.spec.api_spec import Limits
 from cortex.serve.protocols.http import body_too_large
 from cortex.serve.request import HttpRequest
 

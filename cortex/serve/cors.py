@@ -2,7 +2,7 @@
 
 import re
 
-from cortex.lib.spec.api_spec import ApiSpec
+from cortex.config.spec import ApiSpec
 from cortex.serve.request import HttpRequest
 
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")

@@ -13,13 +13,13 @@ from importlib import import_module
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
+from cortex.config.spec import ApiSpec
 from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.call import Result
 from cortex.lib.errors import HTTPError, InternalError, TimedOut, TooSlow, Unavailable, WouldBlock
 from cortex.lib.log import log_request, logger
 from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.threads import ThreadPool
 from cortex.serve.access import Access
 from cortex.serve.admission import Admission
@@ -31,9 +31,9 @@ from cortex.serve.routes import ABOUT, SERVER_PROBE, Routes
 from cortex.serve.tracing import Tracing
 
 if TYPE_CHECKING:  # the supervisor has a dispatcher too, and must not import NumPy
+    from cortex.compat.cortex.probes import InFlight
     from cortex.core.api import Api
     from cortex.serve.about import About
-    from cortex.serve.probes import InFlight
 
 PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 

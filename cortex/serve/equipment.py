@@ -1,10 +1,10 @@
 """What a served API has beyond its predictor: a desk for queued work, and captures."""
 
+from cortex.config.options import RunOptions
 from cortex.core.api import Api
 from cortex.lib.examples.capture import Capture
 from cortex.lib.examples.segments import Segments
 from cortex.lib.log import logger
-from cortex.lib.options import RunOptions
 from cortex.lib.storage.stores import Stores
 
 

@@ -3,8 +3,8 @@
 import logging
 import shlex
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.routes import Routes
 
 

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from cortex.config.options import LoadOptions
+from cortex.config.spec import ApiSpec, Choice
+from cortex.config.target import load_spec
 from cortex.lib.errors import ModelError, NotInStorage, SpecError
 from cortex.lib.load_watch import LoadWatch
-from cortex.lib.options import LoadOptions
 from cortex.lib.project.preparation import Project, prepare_process
-from cortex.lib.spec.api_spec import ApiSpec, Choice
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry, Storage
 from cortex.lib.storage.cache import DownloadCache

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cortex.lib.options import RunOptions
+from cortex.config.options import RunOptions
 
 
 class ProbeOptions(Struct, frozen=True):

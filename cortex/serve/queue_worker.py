@@ -8,15 +8,15 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from time import monotonic
 
+from cortex.compat.cortex.probes import Probes
+from cortex.config.options import RunOptions
+from cortex.config.spec import ApiSpec
 from cortex.jobs.work.staff import Member, for_worker
 from cortex.jobs.work.workplace import Workplace, workplace
 from cortex.lib.children import reap_all
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.options import RunOptions
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.options import ProbeOptions
-from cortex.serve.probes import Probes
 from cortex.serve.queued import TRANSLATION
 
 _TICK_SECONDS = 0.1

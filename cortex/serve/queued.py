@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from cortex.config.spec import ApiSpec
 from cortex.jobs.runner.orders import Translation
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:

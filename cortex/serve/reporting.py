@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, astuple, replace
 
+from cortex.config.spec import ApiSpec
 from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.errors import CallerGone, HTTPError
 from cortex.lib.log import access_logger, escape, log_request
 from cortex.lib.metrics.prometheus import Outcome
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.cors import cors_headers
 from cortex.serve.protocols.grpc import GRPC
 from cortex.serve.request import HttpRequest

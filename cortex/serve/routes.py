@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from cortex.lib.spec.api_spec import ApiSpec
+from cortex.config.spec import ApiSpec
 from cortex.serve.console.page import PAGE_ROUTES
 from cortex.serve.protocols.http import probe_reply
 from cortex.serve.protocols.open_inference import paths as open_inference

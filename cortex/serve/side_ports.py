@@ -5,9 +5,9 @@ import socket
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec, SidePort
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec, SidePort
 from cortex.serve.access import API_KEYS
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port, bind, open_port, reserve_port

@@ -5,18 +5,18 @@ import signal
 from contextlib import suppress
 from importlib.util import find_spec
 
+from cortex.compat.cortex.probes import Probes
+from cortex.config.spec import ApiSpec
+from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
 from cortex.lib.log_config import apply_log_config
-from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 from cortex.serve.access import Access
 from cortex.serve.engines.waitress_options import configured_options, waitress_options
 from cortex.serve.options import ServeOptions
-from cortex.serve.probes import Probes
 from cortex.serve.side_ports import open_ports
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.launcher import Launcher

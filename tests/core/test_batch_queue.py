@@ -5,10 +5,10 @@ from threading import Event
 
 import pytest
 
+from cortex.config.spec import BatchingSpec
 from cortex.core.batch_queue import Batch, BatchQueue, Run, linger_until
 from cortex.core.context import RequestContext
 from cortex.lib.errors import CallerGone
-from cortex.lib.spec.api_spec import BatchingSpec
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cortex.config.keys import Size
 from cortex.deploy.cluster_keys import Millicores
 from cortex.deploy.kubernetes.objects import as_yaml, dns_name, quantity
-from cortex.lib.spec.units import Size
 from tests.support.manifests import EVERYTHING, Manifests, variables
 
 PLAIN = "name: api\npredictor: {path: predictor.py}\n"

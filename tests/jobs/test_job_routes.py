@@ -2,8 +2,8 @@
 
 import pytest
 
+from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
-from cortex.lib.spec.target import load_spec
 from tests.support.jobs import counted, doubled
 from tests.support.process import eventually
 

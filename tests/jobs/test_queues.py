@@ -8,12 +8,12 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
+from cortex.config.spec import QueueSpec
 from cortex.jobs.queues.sqlite import SqliteQueue
 from cortex.jobs.queues.sqs import SqsQueue
 from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.lib.errors import StorageError
-from cortex.lib.spec.api_spec import QueueSpec
 from cortex.lib.storage.stores import Stores
 from tests.support.process import PATIENCE
 

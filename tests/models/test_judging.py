@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from cortex.lib.spec.api_spec import RolloutSpec
+from cortex.config.spec import RolloutSpec
 from cortex.lib.tensor.signature import Field, Signature, TensorType
 from cortex.models.gate import breaks
 from cortex.models.policy import Score, Side, judge

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cortex.config.spec import Choice
 from cortex.lib.client.versions import Revision
-from cortex.lib.spec.api_spec import Choice
 from cortex.models.policy import chosen, first_step, next_step
 from cortex.models.protocol import Plan
 from cortex.models.records import Record

@@ -2,9 +2,9 @@
 
 from contextlib import closing, contextmanager
 
+from cortex.config.target import load_spec
 from cortex.core.loading import load_api
 from cortex.lib.metrics.recorder import start_recorder
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import Access

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import ApiSpec, FieldSpec, PredictorSpec
 from cortex.lib.log import logger
 from cortex.lib.payload.base import Annotations, PayloadType
 from cortex.lib.payload.finite import problem_with
 from cortex.lib.payload.kinds import bare, is_image, is_record
-from cortex.lib.spec.api_spec import ApiSpec, FieldSpec, PredictorSpec
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.declared import DeclaredSignature, declared_field
 from cortex.lib.tensor.results import UNNAMED

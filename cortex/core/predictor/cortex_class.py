@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec, PredictorType
 from cortex.core.context import RequestContext
 from cortex.core.predictor.annotations import declared_signature, payload_type, read_annotations
 from cortex.core.predictor.base import Handler
@@ -24,7 +25,6 @@ from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.headers import Headers
 from cortex.lib.log import logger
 from cortex.lib.payload.base import PayloadType
-from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, CodeSpec, PredictorType
 from cortex.lib.wording import listing, quote, suggest
 
 _HOW_TO_CHOOSE = {

@@ -10,12 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec
 from cortex.core.predictor.tracebacks import advise_on_imports, user_traceback
 from cortex.lib.errors import PICKLE_WARNING, UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.project.import_path import first_package_folder
 from cortex.lib.project.preparation import Project
-from cortex.lib.spec.api_spec import CLASS_NAMES, ApiSpec, CodeSpec
 from cortex.lib.wording import quote, suggest
 
 _LOST_CLASS = re.compile(

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cortex.config.spec import CodeSpec
 from cortex.core.predictor.base import Handler
 from cortex.core.predictor.calling import OnThread, guarded, set_up
 from cortex.core.predictor.cortex_class import declared_arguments
 from cortex.lib.errors import UserCodeError
-from cortex.lib.spec.api_spec import CodeSpec
 from cortex.lib.wording import listing, quote
 
 

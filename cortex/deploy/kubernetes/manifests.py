@@ -3,6 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cortex.config.options import LoadOptions
+from cortex.config.selection import api_names, traffic_splitters
+from cortex.config.target import locate
+from cortex.config.validation import normal_keys
 from cortex.deploy.apis import WrittenApi, read_apis
 from cortex.deploy.kubernetes.notes import notes
 from cortex.deploy.kubernetes.objects import Object, as_yaml
@@ -12,10 +16,6 @@ from cortex.deploy.kubernetes.routes import read_splitter, route
 from cortex.deploy.kubernetes.workloads import workloads
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
-from cortex.lib.options import LoadOptions
-from cortex.lib.spec.selection import api_names, traffic_splitters
-from cortex.lib.spec.target import locate
-from cortex.lib.spec.validation import normal_keys
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote

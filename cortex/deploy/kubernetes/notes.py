@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from cortex.config import schema
 from cortex.deploy.kubernetes.plan import Plan
-from cortex.lib.spec import schema
 from cortex.lib.wording import listing
 
 _FOR_KEDA = ("target_replica_concurrency", "window")

@@ -4,14 +4,14 @@ import math
 
 from msgspec import Struct
 
+from cortex.config.resolution import GRACE_VARIABLE
+from cortex.config.spec import ApiSpec, PredictorType, SidePort
 from cortex.deploy.apis import WrittenApi, model_sources, runtime_of
 from cortex.deploy.cluster_keys import ClusterKeys, key_error, read_cluster_keys
 from cortex.deploy.kubernetes.objects import dns_name
 from cortex.deploy.kubernetes.options import ClusterOptions
 from cortex.lib.errors import SpecError
 from cortex.lib.model.layout import is_pickle
-from cortex.lib.spec.api_spec import ApiSpec, PredictorType, SidePort
-from cortex.lib.spec.capacity import GRACE_VARIABLE
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from cortex.config.keys import Duration
+from cortex.config.models import TF_PORT_VARIABLE
+from cortex.config.options import CONTAINER_STATE_DIR
+from cortex.config.resolution import DELAY_VARIABLE, GRACE_VARIABLE
 from cortex.deploy.kubernetes.objects import Object, literal, quantity, selector
 from cortex.deploy.kubernetes.plan import Plan
 from cortex.lib.cpu import threads_per_worker
-from cortex.lib.options import CONTAINER_STATE_DIR
-from cortex.lib.spec.capacity import DELAY_VARIABLE, GRACE_VARIABLE
-from cortex.lib.spec.models import TF_PORT_VARIABLE
-from cortex.lib.spec.units import Duration
 
 USER = 65532
 MODELS = {"name": "models", "mountPath": "/mnt/models"}

@@ -2,6 +2,8 @@
 
 import math
 
+from cortex.config.options import CONTAINER_STATE_DIR
+from cortex.config.resolution import STATE_VARIABLE
 from cortex.deploy.kubernetes.objects import Object, quantity
 from cortex.deploy.kubernetes.options import JobOrder
 from cortex.deploy.kubernetes.plan import PORT_VARIABLES, Plan
@@ -14,8 +16,6 @@ from cortex.deploy.kubernetes.pod import (
     template,
 )
 from cortex.deploy.kubernetes.sidecar import add_sidecar
-from cortex.lib.options import CONTAINER_STATE_DIR
-from cortex.lib.spec.jobs import STATE_VARIABLE
 
 START_SECONDS = 1800
 _READY_FILE = "/tmp/ready"

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from cortex.config import schema
+from cortex.config.document import Document, KeyPath
+from cortex.config.spec import Kind
+from cortex.config.validation import Validator
 from cortex.deploy.kubernetes.objects import Object, dns_name, made, selector
 from cortex.deploy.kubernetes.workloads import SERVICE_PORT
 from cortex.lib.log import logger
-from cortex.lib.spec import schema
-from cortex.lib.spec.api_spec import Kind
-from cortex.lib.spec.document import Document, KeyPath
-from cortex.lib.spec.validation import Validator
 from cortex.lib.wording import quote
 
 _MOST_BACKENDS = 16  # the Gateway API's bound

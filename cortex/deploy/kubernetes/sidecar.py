@@ -1,9 +1,9 @@
 """A TF Serving beside the API's container. It starts empty, and the API registers its models."""
 
+from cortex.config.resolution import server_side_batching
 from cortex.deploy.kubernetes.objects import Object
 from cortex.deploy.kubernetes.plan import Plan
 from cortex.deploy.kubernetes.pod import CONFINED, MODELS, mount, resources
-from cortex.lib.spec.batching import server_side_batching
 
 _IMAGE = "tensorflow/serving:2.19.0"
 _FOLDER = "/etc/tf-serving"

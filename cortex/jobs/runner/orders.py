@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from cortex.config.options import RunOptions
 from cortex.jobs.state.records import JobBatch, JobOptions, PinnedModels
 from cortex.jobs.state.requests import RequestMetadata
 from cortex.lib.metrics.prometheus import Snapshot
-from cortex.lib.options import RunOptions
 
 if TYPE_CHECKING:
+    from cortex.config.spec import ApiSpec
     from cortex.core.loading import Rehearsal
     from cortex.lib.call import Body
-    from cortex.lib.spec.api_spec import ApiSpec
 
 
 class Translation(Struct, frozen=True):

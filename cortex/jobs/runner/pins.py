@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec, Choice
 from cortex.jobs.state.records import PinnedModels, PinnedVersion
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError
-from cortex.lib.spec.api_spec import ApiSpec, Choice
 from cortex.lib.storage.bundles import content_digest, has_changed
 from cortex.lib.wording import quote
 

@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Any
 
+from cortex.config.spec import ApiSpec
 from cortex.core.context import RequestContext
 from cortex.jobs.inputs.rows import Rows, TableRows
 from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wire.seldon import Envelope, Whole

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from cortex.config.spec import ApiSpec
 from cortex.jobs.queues.base import Queue
 from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.queues import open_queue, remove_queue
@@ -28,7 +29,6 @@ from cortex.jobs.state.records import (
 )
 from cortex.jobs.state.results import storable
 from cortex.lib.errors import JobError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import explained, remove_partial_files
 from cortex.lib.storage.stores import Stores

@@ -4,9 +4,9 @@ import hashlib
 import re
 from pathlib import Path
 
+from cortex.config.spec import QueueSpec
 from cortex.jobs.queues.base import Queue
 from cortex.jobs.state.folder import StateFolder
-from cortex.lib.spec.api_spec import QueueSpec
 from cortex.lib.storage import urls
 
 

@@ -5,8 +5,8 @@ from typing import Any, Literal, cast
 import msgspec
 from msgspec import Struct
 
+from cortex.config.spec import QueueSpec
 from cortex.jobs.state.folder import FORMAT, decode_record
-from cortex.lib.spec.api_spec import QueueSpec
 
 MAX_BATCH_ROWS = 100_000
 MAX_TIMEOUT = 365 * 24 * 3600

@@ -10,13 +10,13 @@ from functools import cached_property
 
 from msgspec import Raw, Struct
 
+from cortex.config.spec import ApiSpec
 from cortex.jobs.queues.base import Queue
 from cortex.jobs.state.folder import FORMAT, decode_record
 from cortex.jobs.state.jobs import JobStore
 from cortex.jobs.state.queues import open_queue
 from cortex.jobs.state.records import RequestHeader, encode_message
 from cortex.lib.errors import StorageError, Unavailable
-from cortex.lib.spec.api_spec import ApiSpec
 
 REQUEST_ID = re.compile(r"[0-9a-f]{32}")
 _NOT_STORED = {"authorization", "proxy-authorization", "x-api-key", "cookie"}

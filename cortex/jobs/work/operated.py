@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config.document import Document
 from cortex.jobs.queues.base import Queue, QueueMessage
 from cortex.jobs.runner.orders import Assignment, Call, Called, Loaded
 from cortex.jobs.state.folder import Claim, StateFolder
@@ -22,7 +23,6 @@ from cortex.jobs.work.seat import Seat
 from cortex.jobs.work.workplace import Workplace
 from cortex.lib.errors import JobError, SpecError, StorageError, StorageUnavailable
 from cortex.lib.log import logger
-from cortex.lib.spec.document import Document
 from cortex.lib.storage import urls
 
 _MARKER = "job_complete"

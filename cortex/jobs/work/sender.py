@@ -5,6 +5,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec
 from cortex.jobs.inputs.reader import ColumnTypes, InputReader
 from cortex.jobs.queues.base import Queue
 from cortex.jobs.state.jobs import BatchMarker, Round
@@ -12,7 +13,6 @@ from cortex.jobs.state.records import BatchHeader, CellType, InputList, InputSiz
 from cortex.jobs.work.patience import Left, Patience
 from cortex.lib.errors import BadInput, NotInStorage
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing
 

@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
+from cortex.config.options import RunOptions
+from cortex.config.spec import ApiSpec
 from cortex.jobs.runner.orders import Translation
 from cortex.jobs.state.jobs import JobStore, state_root
 from cortex.lib.metrics.jobs import JobMetrics
 from cortex.lib.metrics.ledger import MetricsAggregator
-from cortex.lib.options import RunOptions
 from cortex.lib.project.preparation import export_variables
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.stores import Stores
 
 

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.context import current_context
 from cortex.lib.client.versions import LATEST, NOT_LOADED, Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import UnknownModel
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
 from cortex.models.inference import run_model, using_model

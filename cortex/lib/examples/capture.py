@@ -13,12 +13,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from cortex.config.spec import CaptureSpec
 from cortex.lib.errors import HTTPError
 from cortex.lib.examples.format import FORMAT_VERSION, INLINE
 from cortex.lib.examples.masking import Masks, is_credential
 from cortex.lib.examples.segments import Segments
 from cortex.lib.metrics.prometheus import Snapshot, counter
-from cortex.lib.spec.api_spec import CaptureSpec
 
 MAX_EXCHANGE_BYTES = 4 * 1024**2  # of a request and its reply together
 MAX_QUEUED_BYTES = 32 * 1024**2

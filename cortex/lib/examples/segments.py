@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Callable, Sequence
 from time import gmtime, strftime, time
 
+from cortex.config.spec import CaptureSpec
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.spec.api_spec import CaptureSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Writable
 

@@ -5,8 +5,8 @@ from collections import Counter
 from functools import cached_property
 from typing import Any
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.metrics.prometheus import Family, Histogram, Snapshot, counter, gauge, steps
-from cortex.lib.spec.api_spec import ApiSpec
 
 _RESULTS = ("succeeded", "failed")
 

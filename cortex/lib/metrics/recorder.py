@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.log import logger
 from cortex.lib.metrics.classes import ClassRegistry
 from cortex.lib.metrics.client import MetricsClient, registered_families
@@ -14,7 +15,6 @@ from cortex.lib.metrics.statsd import Statsd
 from cortex.lib.metrics.tally import Tally
 from cortex.lib.metrics.tracker import Untrackable, tracked_values
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
 

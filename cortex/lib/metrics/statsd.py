@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from datadog.dogstatsd.base import UDP_OPTIMAL_PAYLOAD_LENGTH, DogStatsd
 
-from cortex.lib.spec.api_spec import StatsdSpec
+from cortex.config.spec import StatsdSpec
 
 _Form = tuple[str, str]  # of a line: what stands before its number, and after
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.spec.api_spec import TrackerSpec
+from cortex.config.spec import TrackerSpec
 from cortex.lib.tensor.arrays import as_array
 from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import quote

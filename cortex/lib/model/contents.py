@@ -6,6 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from cortex.config.document import Document
+from cortex.config.spec import ModelSpec
 from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.model.layout import (
@@ -16,8 +18,6 @@ from cortex.lib.model.layout import (
     openvino_file,
     pickle_file,
 )
-from cortex.lib.spec.api_spec import ModelSpec
-from cortex.lib.spec.document import Document
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
 

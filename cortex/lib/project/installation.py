@@ -25,10 +25,10 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
+from cortex.config.spec import Dependencies, PredictorType
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.project.import_path import first_package_folder
-from cortex.lib.spec.api_spec import Dependencies, PredictorType
 from cortex.lib.storage import base
 from cortex.lib.storage.local import explained
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.config.spec import ApiSpec, CodeSpec, PredictorSpec
 from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.log import logger
 from cortex.lib.project.dotenv_file import export_dotenv
-from cortex.lib.spec.api_spec import ApiSpec, CodeSpec, PredictorSpec
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 

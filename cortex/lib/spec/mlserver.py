@@ -12,19 +12,18 @@ from typing import Annotated, Any
 from msgspec import Meta, to_builtins
 from msgspec.structs import replace
 
+from cortex.config import schema
+from cortex.config.document import Document
+from cortex.config.keys import Size
+from cortex.config.resolution import CapacityKeys, plain_name
+from cortex.config.selection import Selection
+from cortex.config.spec import ApiSpec, Convention, Listeners, SidePort
+from cortex.config.validation import Validator, normal_key, normal_keys
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
 from cortex.lib.model.layout import holds_a_model
 from cortex.lib.project.dotenv_file import export_dotenv
-from cortex.lib.spec import schema
-from cortex.lib.spec.api_spec import ApiSpec, Convention, Listeners, SidePort
-from cortex.lib.spec.capacity import CapacityKeys
-from cortex.lib.spec.document import Document
-from cortex.lib.spec.resolution import plain_name
-from cortex.lib.spec.selection import Selection
-from cortex.lib.spec.units import Size
-from cortex.lib.spec.validation import Validator, normal_key, normal_keys
 from cortex.lib.storage import urls
 from cortex.lib.wording import quote
 

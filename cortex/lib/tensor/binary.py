@@ -10,9 +10,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.lib import format as npy
 
+from cortex.config.spec import Limits
 from cortex.lib.errors import InputError, NotAcceptable, TooLarge, UnwritableResult
 from cortex.lib.protos.messages import sized
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor import arrays as bfloat16
 from cortex.lib.tensor.arrays import BYTES, MAX_RANK, ConversionError, as_array, to_array
 from cortex.lib.tensor.inputs import count_elements, require_few_strings, too_many_elements

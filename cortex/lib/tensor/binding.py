@@ -8,10 +8,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.compat.cortex.releases import Dialect
+from cortex.config.spec import MissingValues
 from cortex.lib.errors import InputError, SpecError
 from cortex.lib.multi_values import MultiValues
-from cortex.lib.spec.api_spec import MissingValues
-from cortex.lib.spec.dialect import Dialect
 from cortex.lib.tensor import signature as shapes
 from cortex.lib.tensor.arrays import BYTES, ConversionError, at_index, to_array
 from cortex.lib.tensor.inputs import RequestTensors

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from cortex.compat.cortex.releases import OWN
+from cortex.config.spec import FieldSpec, MissingValues
 from cortex.lib.errors import UnknownSignature
-from cortex.lib.spec.api_spec import FieldSpec, MissingValues
-from cortex.lib.spec.dialect import OWN
 from cortex.lib.tensor.arrays import BYTES, as_text
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors, writable

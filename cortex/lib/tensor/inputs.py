@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from cortex.config.spec import Limits
 from cortex.lib.errors import InputError, TooLarge
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor.arrays import MAX_RANK, ConversionError
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wording import quote

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct
 
+from cortex.config.spec import Limits
 from cortex.lib.call import RawResponse
 from cortex.lib.errors import HTTPError, InputError, TooLarge
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor.arrays import ConversionError, flatten, inferred_array
 from cortex.lib.tensor.binary import read_tensor, require_within
 from cortex.lib.tensor.inputs import count_elements, too_many_elements

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import orjson
 
+from cortex.config.spec import Limits
 from cortex.lib.errors import InputError
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor.arrays import ConversionError, at_index, to_array
 from cortex.lib.tensor.json_codec import exact_numbers
 from cortex.lib.tensor.signature import Array

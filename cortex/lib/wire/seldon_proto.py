@@ -7,10 +7,10 @@ import numpy as np
 from google.protobuf import any_pb2, json_format
 from google.protobuf.message import DecodeError
 
+from cortex.config.spec import Limits
 from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.protos import messages as fields
 from cortex.lib.protos.messages import message
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor.arrays import MAX_RANK, ConversionError, at_index
 from cortex.lib.tensor.binary import write_output
 from cortex.lib.tensor.results import Tensor

@@ -3,10 +3,10 @@
 from itertools import islice
 from pathlib import Path
 
+from cortex.config.spec import ApiSpec
 from cortex.jobs.state.jobs import JobStore, LatestRounds, state_root
 from cortex.jobs.status import failures, public_status
 from cortex.lib.errors import HTTPError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import discreet, one_line, quote
 from cortex.serve.protocols.cortex.later import stored

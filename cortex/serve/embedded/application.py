@@ -3,8 +3,8 @@
 import atexit
 from typing import TYPE_CHECKING
 
+from cortex.config.target import load_spec
 from cortex.core.startup import start_api
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ALLOWED_HOSTS, Access

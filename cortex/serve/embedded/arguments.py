@@ -2,8 +2,8 @@
 
 import os
 
+from cortex.config.options import RunOptions, cache_folder, state_folder, statsd_address
 from cortex.lib.errors import SpecError
-from cortex.lib.options import RunOptions, cache_folder, state_folder, statsd_address
 
 Place = str | os.PathLike[str]
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from cortex.config.target import load_spec
 from cortex.core.waiting import call
 from cortex.lib.errors import HTTPError, InputError, PredictorError, SpecError
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.embedded.arguments import Place, options_for

@@ -12,8 +12,8 @@ from waitress.parser import HTTPRequestParser, ParsingError, TransferEncodingNot
 from waitress.proxy_headers import proxy_headers_middleware
 from waitress.task import WSGITask
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import InputError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
 from cortex.serve.engines.framing import RequestHead

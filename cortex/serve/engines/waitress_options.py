@@ -5,8 +5,8 @@ from typing import Any
 
 from waitress.adjustments import Adjustments
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import SpecError
-from cortex.lib.spec.api_spec import ApiSpec
 
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.lib.call import PREDICT, Body, Served
 from cortex.lib.errors import HTTPError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.inputs import check_json
 from cortex.serve.protocols.http import inflate, parse_fields
 from cortex.serve.request import HttpRequest, Reply

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from cortex.config.spec import ApiSpec
 from cortex.jobs.work.staff import for_server
 from cortex.jobs.work.workplace import workplace
 from cortex.lib.log import logger
 from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.metrics.prometheus import Snapshot
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.options import ServeOptions
 from cortex.serve.queued import TRANSLATION
 

@@ -4,9 +4,9 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.metrics.prometheus import Snapshot, counter, gauge
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.link import Counts, Link, Report, Scraped
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import asdict
 
-from cortex.lib.spec.api_spec import ApiSpec
+from cortex.config.spec import ApiSpec
 
 
 def fixed_settings(spec: ApiSpec) -> dict[str, object]:

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.children import python_command
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
 from cortex.serve.workers.board import Board, memory_file

@@ -10,6 +10,7 @@ from operator import itemgetter
 from time import monotonic
 from typing import Protocol
 
+from cortex.compat.cortex.probes import InFlight
 from cortex.core.api import Api
 from cortex.core.predictor.tracebacks import user_stack
 from cortex.lib.cpu import use_batch_scheduling
@@ -27,7 +28,6 @@ from cortex.serve.engines.server import HttpServer
 from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
-from cortex.serve.probes import InFlight
 from cortex.serve.request import ENVIRON_KEY
 from cortex.serve.tracing import Tracing
 from cortex.serve.vitals import vitals

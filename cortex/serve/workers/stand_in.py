@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.metrics.prometheus import Outcome
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.server import HttpServer

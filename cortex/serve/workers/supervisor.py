@@ -11,16 +11,16 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from cortex.compat.cortex.probes import Probes
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Snapshot
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.wording import discreet, one_line
 from cortex.serve.access import Access
 from cortex.serve.greeting import greet
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
-from cortex.serve.probes import Probes
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.census import Census
 from cortex.serve.workers.errands import Errands

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from cortex.compat.tf_serving import with_model_list
 from cortex.lib.errors import HTTPError, InputError, ServerFault, SpecError, UnknownModel
 from cortex.lib.log import logger
-from cortex.lib.spec.model_lists import with_model_list
 from cortex.lib.wording import quote
 from cortex.serve.workers.link import Link, Switch
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from cortex.lib.spec.api_spec import ApiSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.storage import urls
 
 MAX_FILES = 10_000

@@ -12,20 +12,20 @@ from typing import NoReturn
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from cortex.compat.cortex.probes import in_flight_files
+from cortex.compat.tf_serving import with_model_list
+from cortex.config.models import for_worker
+from cortex.config.spec import ApiSpec
+from cortex.config.target import load_spec
 from cortex.core.startup import start_api
 from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
-from cortex.lib.spec.api_spec import ApiSpec
-from cortex.lib.spec.model_lists import with_model_list
-from cortex.lib.spec.models import for_worker
-from cortex.lib.spec.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY, Access
 from cortex.serve.options import ServeOptions
 from cortex.serve.port import Port
-from cortex.serve.probes import in_flight_files
 from cortex.serve.rehearsal import rehearse
 from cortex.serve.workers.board import Board
 from cortex.serve.workers.duty import Duty

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import trustme
 
+from cortex.config.spec import TfServingSpec
 from cortex.lib.client.tensorflow.connection import CallFailed
 from cortex.lib.client.tensorflow.waiting import Patience
 from cortex.lib.errors import ModelError
 from cortex.lib.protos.messages import message
-from cortex.lib.spec.api_spec import TfServingSpec
 from tests.support import models
 from tests.support.in_process import answer, app_client, refusal
 from tests.support.process import PATIENCE, eventually

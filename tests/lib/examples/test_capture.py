@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from cortex.config.spec import CaptureSpec
 from cortex.lib.examples.segments import Segments
-from cortex.lib.spec.api_spec import CaptureSpec
 from cortex.lib.storage.stores import Stores
 from tests.support.publishing import doubling, inside, spec, version
 from tests.support.server import CORTEX

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from cortex.config.spec import TrackerSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.metrics.classes import ClassRegistry
 from cortex.lib.metrics.tracker import Untrackable, tracked_values
-from cortex.lib.spec.api_spec import TrackerSpec
 from cortex.lib.storage.local import LocalStorage
 from cortex.lib.storage.s3 import S3Storage
 from tests.support import models

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 
+from cortex.config.spec import Listeners, SidePort
+from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
 from cortex.lib.spec import mlserver
-from cortex.lib.spec.api_spec import Listeners, SidePort
-from cortex.lib.spec.target import load_spec
 from tests.support import models
 
 MODEL = {"a/model-settings.json": '{"implementation": "model.Model"}'}

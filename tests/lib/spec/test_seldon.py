@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from cortex.config.spec import SidePort
+from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
-from cortex.lib.spec.api_spec import SidePort
 from cortex.lib.spec.seldon import settling
-from cortex.lib.spec.target import load_spec
 from tests.support.models import times, write_files
 
 FOO = "class Foo:\n    def predict(self, X, names):\n        return X\n"

@@ -5,7 +5,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from cortex.lib.spec.target import load_spec
+from cortex.config.target import load_spec
 from tests.support import models
 from tests.support.process import eventually
 from tests.support.web import Site

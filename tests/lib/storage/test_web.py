@@ -8,7 +8,7 @@ from email.utils import formatdate
 
 import pytest
 
-from cortex.lib.downloader import Downloads, Item, run_downloads
+from cortex.compat.cortex.downloader import Downloads, Item, run_downloads
 from cortex.lib.errors import (
     AccessDenied,
     NotInStorage,

@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cortex.config.target import load_spec
 from cortex.lib.protos import messages as fields
 from cortex.lib.protos.messages import message
-from cortex.lib.spec.target import load_spec
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.declared import UNDECLARED
 from cortex.lib.tensor.signature import Field, TensorType

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 from numpy.typing import NDArray
 
+from cortex.config.target import load_spec
 from cortex.core.predictor.annotations import declared_signature, read_annotations
 from cortex.lib.errors import InputError, SpecError, UnwritableResult
-from cortex.lib.spec.target import load_spec
 from cortex.lib.tensor.results import to_tensors
 from cortex.lib.tensor.signature import describe
 from cortex.serve.protocols.tf_serving.json_tensors import PredictBody

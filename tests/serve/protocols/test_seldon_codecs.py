@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from msgspec.structs import replace
 
+from cortex.config.spec import Limits
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wire import seldon_json, seldon_proto
 from cortex.lib.wire.seldon import AGGREGATE, FEEDBACK, Message

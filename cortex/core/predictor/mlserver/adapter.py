@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import OnThread
 from cortex.core.predictor.importing import enter_project, user_code
@@ -17,7 +18,6 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.project.import_path import first_package_folder
 from cortex.lib.project.preparation import Project
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.mlserver import MlServer
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from mlserver.types import InferenceRequest
 from msgspec import Struct
 
+from cortex.config.spec import ApiSpec
 from cortex.core.context import RequestContext
 from cortex.core.predictor.base import Handler
 from cortex.core.predictor.calling import guarded
@@ -19,7 +20,6 @@ from cortex.core.predictor.mlserver.hosted import Hosted
 from cortex.core.predictor.mlserver.messages import their_request
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native
 from cortex.lib.errors import UnwritableResult
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.results import to_records
 from cortex.lib.threads import fulfil
 from cortex.lib.wire.open_inference import InferBody

@@ -14,6 +14,7 @@ from mlserver.settings import ModelSettings
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec
 from cortex.core.directory import IndexEntry, IndexState, ModelDescription
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import guarded
@@ -33,7 +34,6 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.spec.mlserver import IMPLEMENTATION, MODEL_SETTINGS
 from cortex.lib.wording import discreet, listing, quote, suggest
 

@@ -13,6 +13,7 @@ from mlserver.handlers.custom import get_custom_handlers
 from mlserver.settings import ModelSettings
 from mlserver.types import InferenceRequest
 
+from cortex.config.spec import BatchingSpec, FieldSpec
 from cortex.core.predictor.mlserver.batching import Batchers
 from cortex.core.predictor.mlserver.messages import our_reply
 from cortex.core.predictor.mlserver.metrics import Meter
@@ -20,7 +21,6 @@ from cortex.core.predictor.mlserver.modules import Modules
 from cortex.core.predictor.mlserver.repository import label
 from cortex.lib.errors import HTTPError
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import BatchingSpec, FieldSpec
 from cortex.lib.tensor.declared import declared_field
 from cortex.lib.tensor.signature import Field, Signature
 from cortex.lib.wire.open_inference import DATATYPES, InferReply

@@ -9,14 +9,14 @@ from typing import Any
 from mlserver import MLModel
 from mlserver.settings import ModelParameters, ModelSettings
 
+from cortex.config.document import Document
+from cortex.config.validation import normal_key, normal_keys
 from cortex.core.predictor.event_loop import before_the_loop, running_loop
 from cortex.core.predictor.importing import user_code
 from cortex.core.predictor.mlserver.messages import first_problem
 from cortex.core.predictor.mlserver.modules import Modules, forget_shared, modules_of
 from cortex.lib.errors import SpecError, StartError, UserCodeError
-from cortex.lib.spec.document import Document
 from cortex.lib.spec.mlserver import IMPLEMENTATION, model_files, read_keys
-from cortex.lib.spec.validation import normal_key, normal_keys
 from cortex.lib.wording import quote, suggest
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec, CodeSpec
 from cortex.core.predictor.base import Handler, Predictor
 from cortex.core.predictor.calling import OnThread, set_up
 from cortex.core.predictor.importing import enter_project, import_predictor, user_code
@@ -24,7 +25,6 @@ from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.project.preparation import Project
-from cortex.lib.spec.api_spec import ApiSpec, CodeSpec
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.wire.seldon import (
     AGGREGATE,

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct, ValidationError, convert
 
+from cortex.config.document import Document
 from cortex.lib.errors import SpecError
-from cortex.lib.spec.document import Document
 from cortex.lib.spec.seldon.settings import SeldonSettings, split_image
 from cortex.lib.wire.open_inference import DATATYPES
 from cortex.lib.wire.seldon_replies import plain

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cortex.config.spec import ApiSpec, PredictorSpec
 from cortex.lib.client.files import external_files
 from cortex.lib.client.onnx.independence.graph import find_obstacle
 from cortex.lib.client.onnx.narrow_floats import has_narrow_floats, run_with_narrow_floats
@@ -15,7 +16,6 @@ from cortex.lib.client.onnx.signature import read_signature
 from cortex.lib.client.onnx.threads import ThreadPools
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import ApiSpec, PredictorSpec
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import TensorType
 from cortex.lib.wording import discreet, listing, one_line, quote

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from cortex.config.spec import Provider
 from cortex.lib.errors import ModelError
-from cortex.lib.spec.api_spec import Provider
 from cortex.lib.wording import listing, quote
 
 _SUFFIX = "ExecutionProvider"

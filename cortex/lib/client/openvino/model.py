@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import ApiSpec, Extents, OpenVinoSpec
 from cortex.lib.client.openvino.compiled import Compiled, Sizes
 from cortex.lib.client.openvino.names import public_names
 from cortex.lib.client.openvino.network import (
@@ -22,7 +23,6 @@ from cortex.lib.client.openvino.network import (
 )
 from cortex.lib.client.openvino.runtime import core, reason
 from cortex.lib.errors import InputError, ModelError
-from cortex.lib.spec.api_spec import ApiSpec, Extents, OpenVinoSpec
 from cortex.lib.tensor import signature as shapes
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import Array, Signature

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from cortex.config.document import Document
+from cortex.config.validation import normal_keys
 from cortex.lib.errors import ModelError, StartError
 from cortex.lib.log import logger
 from cortex.lib.model.layout import MAPPING
-from cortex.lib.spec.document import Document
-from cortex.lib.spec.validation import normal_keys
 from cortex.lib.wording import listing, quote
 
 _SIDES = {"inputs": "in", "outputs": "out"}

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec import Struct
 
+from cortex.config.spec import AUTO, Extents, OpenVinoSpec
 from cortex.lib.client.files import external_files, is_network
 from cortex.lib.client.openvino.runtime import ov, reason
 from cortex.lib.errors import ModelError
 from cortex.lib.model.layout import is_onnx
-from cortex.lib.spec.api_spec import AUTO, Extents, OpenVinoSpec
 from cortex.lib.tensor.signature import Dimension, Field, TensorType
 from cortex.lib.wording import quote, suggest
 

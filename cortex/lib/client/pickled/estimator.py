@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.pickled.independence import find_obstacle
 from cortex.lib.client.pickled.model import INPUT, PREDICTION, ROWS, ObjectModel, output, tensor
 from cortex.lib.errors import ModelError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.signature import Field, MapType, SequenceType, Signature, TensorType
 
 _NUMBER, _TEXT = np.dtype(np.float64), np.dtype(object)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import InputError, ModelFailure
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.arrays import ConversionError, as_array, to_array
 from cortex.lib.tensor.binding import Binder, Feed
 from cortex.lib.tensor.inputs import RequestTensors

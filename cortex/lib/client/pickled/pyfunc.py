@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.pickled.estimator import estimator_model
 from cortex.lib.client.pickled.independence import find_obstacle
 from cortex.lib.client.pickled.model import (
@@ -21,7 +22,6 @@ from cortex.lib.client.pickled.model import (
 )
 from cortex.lib.client.pickled.params import PARAMS, ParamsBinder
 from cortex.lib.errors import ModelError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.results import by_name
 from cortex.lib.tensor.signature import Field, Signature, ValueType
 from cortex.lib.wording import quote

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cortex.config.spec import ApiSpec, ModelSpec
 from cortex.lib.client.pickled.estimator import estimator_model
 from cortex.lib.client.pickled.pyfunc import pyfunc_model
 from cortex.lib.client.versions import Revision, Runnable
@@ -9,7 +10,6 @@ from cortex.lib.errors import ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.contents import find_pickle
 from cortex.lib.model.layout import MLMODEL
-from cortex.lib.spec.api_spec import ApiSpec, ModelSpec
 from cortex.lib.storage import urls
 from cortex.lib.wording import one_line
 from cortex.models.loader import Runtime

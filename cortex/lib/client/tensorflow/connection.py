@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 from msgspec import Struct
 
+from cortex.config.spec import TfServingSpec, TlsSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.protos.messages import POOL, message
-from cortex.lib.spec.api_spec import TfServingSpec, TlsSpec
 from cortex.lib.storage.local import explained
 from cortex.lib.wording import one_line
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from cortex.config.spec import ApiSpec, TfServingSpec
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.errors import InputError, ModelError, ModelFailure
 from cortex.lib.memory import make_no_more_heaps
 from cortex.lib.model.layout import SAVED_MODEL
 from cortex.lib.protos.messages import message
-from cortex.lib.spec.api_spec import ApiSpec, TfServingSpec
 from cortex.lib.tensor.binary import BY_NAME, STRING, DataType, unpack
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import discreet, one_line

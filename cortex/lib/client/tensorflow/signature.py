@@ -7,8 +7,8 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import ModelError, UnknownSignature
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.binary import BY_NAME, DATA_TYPES, STRING, DataType, pack
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from cortex.config.spec import TfServingSpec
 from cortex.lib.client.tensorflow.connection import CallFailed
 from cortex.lib.errors import Inconclusive, ModelError
 from cortex.lib.log import logger
-from cortex.lib.spec.api_spec import TfServingSpec
 from cortex.lib.wording import quote
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 
+from cortex.config.spec import Convention, PredictorSpec
 from cortex.lib.errors import SpecError
-from cortex.lib.spec.api_spec import Convention, PredictorSpec
 from cortex.lib.wording import listing, quote
 
 PARAMETERS, GENERATION = "PREDICTIVE_UNIT_PARAMETERS", "SELDON_GENERATION"

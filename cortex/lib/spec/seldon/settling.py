@@ -7,11 +7,11 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
+from cortex.config import schema
+from cortex.config.resolution import THREADS_VARIABLE, WORKERS_VARIABLE
+from cortex.config.spec import ApiSpec, Limits, Listeners, PredictorSpec, SidePort
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.errors import SpecError
-from cortex.lib.spec import schema
-from cortex.lib.spec.api_spec import ApiSpec, Limits, Listeners, PredictorSpec, SidePort
-from cortex.lib.spec.capacity import THREADS_VARIABLE, WORKERS_VARIABLE
 from cortex.lib.spec.seldon.settings import is_on, read_settings
 from cortex.lib.spec.seldon.tracing import otel_variables
 from cortex.lib.wording import listing, quote

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from cortex.lib.spec.document import Document
-from cortex.lib.spec.resolution import plain_name
+from cortex.config.document import Document
+from cortex.config.resolution import plain_name
 from cortex.lib.storage import urls
 
 

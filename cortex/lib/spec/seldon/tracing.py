@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote as escaped
 
+from cortex.config.document import Document
 from cortex.lib.errors import SpecError
-from cortex.lib.spec.document import Document
 from cortex.lib.wording import quote
 
 _CONFIG = "JAEGER_CONFIG_PATH"

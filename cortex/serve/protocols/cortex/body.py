@@ -9,8 +9,8 @@ from typing import Any
 
 from werkzeug.http import parse_options_header
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import InputError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.binary import read_npy
 from cortex.lib.tensor.inputs import check_json
 from cortex.lib.tensor.json_codec import MalformedJson, TensorReader, read_json

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any, cast
 from urllib.parse import urlencode
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.waiting import call
 from cortex.lib.client.versions import Revision
@@ -15,7 +16,6 @@ from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, U
 from cortex.lib.examples.capture import NOT_JSON, Exchange
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import one_line
 from cortex.serve.protocols.calls import Translator

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.jobs.inputs.listing import Glob, as_inputs
 from cortex.jobs.service import JobService, OutputTaken, stop
@@ -23,7 +24,6 @@ from cortex.lib.errors import (
     StorageUnavailable,
     Unavailable,
 )
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.storage.base import Entry
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wording import discreet, quote, without_arns

@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import InputError, NotAcceptable
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.arrays import TEXT, ConversionError, to_array
 from cortex.lib.tensor.json_codec import MalformedJson, exact_numbers, read_json, write_json
 from cortex.lib.wire.open_inference import InferReply, InferRequest, Input, Output, Parameters

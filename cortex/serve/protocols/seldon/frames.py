@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import flatbuffers
 import numpy as np
 
+from cortex.config.spec import Limits
 from cortex.lib.errors import InputError
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wire.seldon import Allowance, Message

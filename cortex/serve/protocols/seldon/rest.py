@@ -8,9 +8,9 @@ from typing import Any
 
 from werkzeug.http import parse_options_header
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.spec.api_spec import ApiSpec
 from cortex.lib.tensor.json_codec import MalformedJson, read_json
 from cortex.lib.wire.seldon import METADATA, Envelope, Message, SeldonError, Whole
 from cortex.lib.wire.seldon_json import JsonReader, write_message

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
+from cortex.config.spec import Limits
 from cortex.lib.protos import messages as fields
 from cortex.lib.protos.messages import message, parse
-from cortex.lib.spec.api_spec import Limits
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.binary import DATA_TYPES, read_tensor, require_within
 from cortex.lib.tensor.declared import DeclaredSignature, TensorBody

@@ -1,0 +1,146 @@
+"""From what the user pointed at (a project, a spec, a model, a class) to an `ApiSpec`."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from cortex.compat import tf_serving as model_lists
+from cortex.config.document import MAX_BYTES, Document
+from cortex.config.resolution import Resolver, plain_name
+from cortex.config.spec import ApiSpec
+from cortex.lib.client.files import is_network
+from cortex.lib.errors import SpecError
+from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model, is_pickle
+from cortex.lib.spec import mlserver, seldon
+from cortex.lib.storage import urls
+from cortex.lib.storage.archive import is_archive
+from cortex.lib.storage.cache import WRONG_GUESS, DownloadCache
+from cortex.lib.storage.local import explained
+
+_PROJECT_FILES = ("cortex.yaml", "cortex.yml")
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")
+# Most of these need a predictor, and are told so instead of being misread as a spec.
+_MODEL_SUFFIXES = (
+    ".onnx",
+    ".xml",
+    ".h5",
+    ".keras",
+    ".pb",
+    ".pt",
+    ".pth",
+    ".safetensors",
+)
+_ENDING = re.compile(r"(?i)\.(onnx|xml|py|zip|tgz|(tar|joblib|pkl|pickle)(\.\w+)?)$")
+_CLASS = re.compile(r"(.+\.py)(?::(\w+))?")
+
+
+class Target(Struct, frozen=True):
+    """Found and parsed. It may hold several APIs."""
+
+    document: Document
+    folder: str  # that its paths count from
+    class_name: str | None
+    is_written: bool  # in our keys or Cortex's, and not implied
+
+    def spec(self, environ: Mapping[str, str], api: str | None) -> ApiSpec:
+        resolver = Resolver(self.document, self.folder, api, environ)
+        spec = resolver.spec(self.class_name, is_written=self.is_written)
+        if convention := spec.predictor.convention:
+            settle = seldon.settle if convention.name == "seldon" else mlserver.settle
+            return settle(spec, resolver.entry, environ)
+        return spec
+
+
+def load_spec(
+    target: str, cache: DownloadCache, environ: Mapping[str, str], api: str | None = None
+) -> ApiSpec:
+    return locate(target, cache, environ).spec(environ, api)
+
+
+def locate(target: str, cache: DownloadCache, environ: Mapping[str, str]) -> Target:
+    if problem := urls.problem(target):
+        raise SpecError(problem)
+    url = urls.resolve(os.getcwd(), target)
+    if urls.basename(url) in (SAVED_MODEL, MLMODEL):
+        url = urls.join(urls.parent(url), "")
+    elif os.path.isdir(url) and not project_file(Path(url)):
+        url = str(model_lists.find(Path(url)) or url)
+    class_name, path, folder = None, None, urls.parent(url)
+
+    if match := None if urls.is_remote(url) else _CLASS.fullmatch(url):
+        url, class_name = match.groups()
+    if found := _written_for_another_server(url, class_name, environ):
+        folder, document = found
+    elif match:
+        document = _implied(target, url, {"path": urls.basename(url)})
+    elif (path := _spec_file(url, cache)) is None:
+        document = _implied(target, url, {"models": {"path": url}})
+    else:
+        url = url if urls.is_remote(url) else str(path)
+        folder = urls.parent(url)
+        document = model_lists.read(_shown(url), path) or Document.read(_shown(url), path)
+    return Target(document, folder, class_name, path is not None and type(document) is Document)
+
+
+def _written_for_another_server(
+    url: str, class_name: str | None, environ: Mapping[str, str]
+) -> tuple[str, Document] | None:
+    """The folder that its paths count from, and what its cortex.yaml would say."""
+    if os.path.isdir(url) and project_file(Path(url)):
+        return None
+    return mlserver.find(url, environ) or seldon.find(url, class_name, environ)
+
+
+def _spec_file(url: str, cache: DownloadCache) -> Path | None:
+    """The target's spec as a local file, or None if the target is a model."""
+    if not urls.is_remote(url) and not os.path.exists(url):
+        raise SpecError(f"{url} does not exist; give a project folder, a spec or a model")
+    if urls.is_remote(url) and not urls.is_s3(url):  # specs are local or in S3
+        return None
+    if os.path.isdir(url):
+        if (file := project_file(Path(url))) is None:
+            _require_a_model(Path(url))
+        return file
+    if url.lower().endswith((*_MODEL_SUFFIXES, "/")) or is_pickle(url) or is_archive(url):
+        return None
+    try:
+        return cache.fetch_file(url, max_size=MAX_BYTES)
+    except WRONG_GUESS:
+        if url.lower().endswith(_SPEC_SUFFIXES):
+            raise
+        return None
+
+
+def project_file(folder: Path) -> Path | None:
+    with explained(folder):
+        files = {path.name.lower(): path for path in folder.iterdir()}
+    return next((files[name] for name in _PROJECT_FILES if name in files), None)
+
+
+def _require_a_model(folder: Path) -> None:
+    with explained(folder):
+        graphs = (x for depth in range(3) for x in folder.glob("*/" * depth + "*.[xX][mM][lL]"))
+        if holds_a_model(folder) or any(map(is_network, graphs)):
+            return
+        files = (x.name for depth in range(3) for x in folder.glob("*/" * depth + "*.*"))
+        if not any(folder.glob("*.py")) and any(map(is_pickle, files)):  # or it may be any data
+            return
+    raise SpecError(
+        f"{folder} holds no cortex.yaml and no .onnx file, OpenVINO IR or {SAVED_MODEL}; "
+        "give a project folder, a spec or a model, or write a project with `cortex init`"
+    )
+
+
+def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
+    """The spec that a bare model or class stands for, named after its file or folder."""
+    if urls.basename(url).isdecimal():
+        url = urls.parent(url)
+    stem = _ENDING.sub("", urls.basename(url))
+    return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})
+
+
+def _shown(url: str) -> str:
+    return url.removeprefix(os.path.join(os.getcwd(), ""))
