@@ -7,7 +7,6 @@ from cortex.core.context import RequestContext
 from cortex.core.directory import Admin, Alone, ModelRepository, OwnDirectory
 from cortex.core.executor import Executor
 from cortex.core.predictor.base import Predictor
-from cortex.lib.client.versions import LATEST, Catalogue
 from cortex.lib.errors import UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.examples.capture import Capture
 from cortex.lib.log import logger
@@ -15,6 +14,7 @@ from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.wording import quote
 from cortex.models.registry import Supply
+from cortex.models.version import LATEST, Catalogue
 
 # `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5

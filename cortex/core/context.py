@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.lib.call import PREDICT, Body, Result, Served
-from cortex.lib.client.context import ModelContext
 from cortex.lib.errors import CallerGone, HTTPError
 from cortex.lib.multi_values import NO_VALUES, MultiValues
+from cortex.models.context import ModelContext
 
 if TYPE_CHECKING:
     from cortex.core.predictor.base import Handler, Predictor

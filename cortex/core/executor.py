@@ -18,14 +18,14 @@ from cortex.core.predictor.tracebacks import log_failure, user_traceback
 from cortex.core.results import Afterwards, Outcomes, ResultWriter
 from cortex.core.waiting import Waiter
 from cortex.lib.call import Result, Timings
-from cortex.lib.client.context import ModelContext, latest_of
-from cortex.lib.client.versions import ModelVersion
 from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.rate_limit import RateLimit
 from cortex.lib.threads import fulfil
+from cortex.models.context import ModelContext, latest_of
 from cortex.models.inference import RunAlone, batch_key, run_rows
+from cortex.models.version import ModelVersion
 
 T = TypeVar("T")
 

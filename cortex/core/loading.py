@@ -24,7 +24,6 @@ from cortex.core.predictor.passthrough import passthrough, require_json_form
 from cortex.core.predictor.task import TaskClass
 from cortex.lib.call import PREDICT
 from cortex.lib.client.clients import ModelClient
-from cortex.lib.client.versions import Catalogue, Revision
 from cortex.lib.errors import SpecError
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
@@ -39,6 +38,7 @@ from cortex.models.gate import Gate
 from cortex.models.protocol import ApplyPlans, ControllerClient, ProjectStamp
 from cortex.models.records import stamp_project
 from cortex.models.registry import Setting, Supply
+from cortex.models.version import Catalogue, Revision
 
 # A protocol's way to put an example to an API, with "latest" meaning that edition.
 Rehearsal = Callable[[Api, Example, Revision | None], Heard]

@@ -13,7 +13,6 @@ from cortex.config.selection import Selection, api_names, select_api
 from cortex.config.spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
 from cortex.config.target import Target
 from cortex.lib.client.files import external_files
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
@@ -22,6 +21,7 @@ from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.bundles import Bundles
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import Listing, ModelSource
+from cortex.models.version import Revision
 
 # Any other variable describes this machine, and not the API.
 _PART_OF_THE_API = ("CORTEX_VERSION", "SELDON_GENERATION", "MLSERVER_MODEL_IMPLEMENTATION")

@@ -12,7 +12,6 @@ from cortex.config.spec import ApiSpec, ModelSpec
 from cortex.config.target import Target
 from cortex.deploy.apis import WrittenApi, list_versions, model_sources
 from cortex.deploy.project_files import IGNORE_FILE, holds_a_secret, project_files
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
@@ -21,6 +20,7 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import LocalStorage
 from cortex.lib.wording import listing, quote
 from cortex.models.policy import chosen
+from cortex.models.version import Revision
 
 _DIGEST_LENGTH = 32
 

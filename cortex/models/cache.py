@@ -17,12 +17,12 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Protocol
 
-from cortex.lib.client.versions import Holder, Lease, ModelVersion, Revision
 from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable, WouldBlock
 from cortex.lib.log import logger
 from cortex.lib.memory import give_back_freed_memory
 from cortex.lib.storage.bundles import Bundles, Held, has_changed
 from cortex.lib.tensor.signature import Signature
+from cortex.models.version import Holder, Lease, ModelVersion, Revision
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 _MOMENTS = (0.0, 0.001, 0.004, 0.015)  # for the call that had the last lease to be on its way

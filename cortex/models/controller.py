@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import (
     AccessDenied,
     Conflict,
@@ -31,6 +30,7 @@ from cortex.models.poller import Poller
 from cortex.models.protocol import ApplyPlans, Baseline, ControllerConfig, Export, Plan
 from cortex.models.records import Record, Records, merged
 from cortex.models.state import ModelState
+from cortex.models.version import Revision
 
 _BY_HAND = "by the administrator"
 _FATAL_CRASHES = 2  # one may have any cause

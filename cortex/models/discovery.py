@@ -13,7 +13,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.lib.client.versions import Revision, revision_of
 from cortex.lib.errors import ModelError, NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.model.layout import EXAMPLES, find_versions, numbered_folders
@@ -24,6 +23,7 @@ from cortex.lib.storage.bundles import Bundle, Bundles, Held, ctimes_of, digest
 from cortex.lib.storage.cache import WRONG_GUESS, list_folder
 from cortex.lib.storage.local import LocalStorage, explained
 from cortex.lib.storage.stores import Stores
+from cortex.models.version import Revision, revision_of
 
 T = TypeVar("T")
 # By model, the lowest version first.

@@ -5,14 +5,6 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from cortex.config.spec import ApiSpec, ModelSpec, ModelsSpec
-from cortex.lib.client.versions import (
-    LATEST,
-    Catalogue,
-    Holder,
-    ModelVersion,
-    Revision,
-    version_number,
-)
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,
@@ -29,6 +21,7 @@ from cortex.lib.wording import listing, quote
 from cortex.models.cache import ModelCache, Withdrawn
 from cortex.models.protocol import ApplyPlans, ControllerClient, Plan, Plans
 from cortex.models.rollout import Rollout, Shadow
+from cortex.models.version import LATEST, Catalogue, Holder, ModelVersion, Revision, version_number
 
 # How long a call waits for the version that is to stand in for one that has failed.
 STAND_IN_SECONDS = 10.0

@@ -7,13 +7,13 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import FailedExamples, Inconclusive, ModelError, Refused, SpecError
 from cortex.lib.examples.comparison import Heard, differences
 from cortex.lib.examples.format import Example, read_examples
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.tensor.signature import Dimension, Field, Signature, TensorType, ValueType
 from cortex.lib.wording import quote
+from cortex.models.version import Revision
 
 # Puts an example to the predictor, with "latest" meaning that edition.
 Rehearse = Callable[[Example, Revision | None], Heard]

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cortex.config.spec import BatchingSpec
-from cortex.lib.client.context import ModelContext, current_context
-from cortex.lib.client.versions import Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import InputError, Superseded
 from cortex.lib.log import logger
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.tensor.results import has_rows_first
 from cortex.lib.tensor.signature import Signature, TensorType
 from cortex.lib.wording import quote
+from cortex.models.context import ModelContext, current_context
+from cortex.models.version import Catalogue, ModelVersion, Runnable
 
 Inputs = Mapping[str, Any]
 Outputs = list[Any]

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cortex.config.spec import ApiSpec, BatchingSpec, ModelSpec, ModelsSpec
-from cortex.lib.client.versions import ModelVersion, Revision, Runnable
 from cortex.lib.errors import HTTPError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.contents import find_graph, find_network, find_saved_model
 from cortex.lib.model.layout import MAPPING, MLMODEL, mapping_file, networks
 from cortex.lib.storage import urls
 from cortex.models.inference import decide_batching
+from cortex.models.version import ModelVersion, Revision, Runnable
 
 OPENVINO_EXTRA = "the [openvino] extra: install cortex-serve[openvino]"
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 from msgspec import Struct, field
 
 from cortex.config.spec import Choice, RolloutSpec
-from cortex.lib.client.versions import Revision
+from cortex.models.version import Revision
 
 MAX_FALLBACKS = 10
 

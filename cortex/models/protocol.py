@@ -8,9 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.config.spec import ModelsSpec, RolloutSpec, TfServingSpec
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StartError
 from cortex.models.policy import Score
+from cortex.models.version import Revision
 
 
 class ProjectStamp(Struct, frozen=True):

@@ -15,7 +15,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import StorageError
 from cortex.lib.examples.format import examples_in
 from cortex.lib.log import logger
@@ -25,6 +24,7 @@ from cortex.lib.storage.stores import Stores
 from cortex.models.discovery import output_inodes
 from cortex.models.policy import Score, Verdict
 from cortex.models.protocol import ControllerConfig, ProjectStamp
+from cortex.models.version import Revision
 
 FORMAT_VERSION = 1
 MAX_RULINGS = 100  # for one model, and as many refusals; the oldest is forgotten

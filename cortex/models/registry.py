@@ -14,9 +14,7 @@ from msgspec import Struct
 from cortex.compat.cortex.handover import handed_over, may_be_tensorflow
 from cortex.config.spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.client.clients import Client, PythonClient
-from cortex.lib.client.context import ModelContext
 from cortex.lib.client.files import external_files
-from cortex.lib.client.versions import LATEST, ModelVersion, Revision
 from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
@@ -25,6 +23,7 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.bundles import Bundles, has_changed
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
+from cortex.models.context import ModelContext
 from cortex.models.follower import Follower
 from cortex.models.gate import Gate
 from cortex.models.loader import (
@@ -39,6 +38,7 @@ from cortex.models.loader import (
 from cortex.models.protocol import ApplyPlans, ControllerClient, ControllerConfig, ProjectStamp
 from cortex.models.rollout import Shadow
 from cortex.models.validation import Validator
+from cortex.models.version import LATEST, ModelVersion, Revision
 
 # Of the variables that the libraries for storage read.
 _PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCS", "GOOGLE_", "HF_", "SSL_CERT_", "STORAGE_EMULATOR")

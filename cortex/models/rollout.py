@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from cortex.config.spec import RolloutSpec
-from cortex.lib.client.context import ModelContext
-from cortex.lib.client.versions import Revision, Watch
 from cortex.lib.errors import HTTPError, StartError, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.tensor.signature import Array
 from cortex.models.cache import ModelCache, Withdrawn
+from cortex.models.context import ModelContext
 from cortex.models.policy import Score
 from cortex.models.protocol import ControllerClient
+from cortex.models.version import Revision, Watch
 
 _SUM_TOLERANCE = 1e-3
 

@@ -7,7 +7,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from cortex.config.spec import Choice, RolloutSpec
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused
 from cortex.lib.wording import discreet, one_line
 from cortex.models.policy import (
@@ -23,6 +22,7 @@ from cortex.models.policy import (
 )
 from cortex.models.protocol import Baseline, Plan, ProjectStamp
 from cortex.models.records import MAX_RULINGS, D, Decision, Record, Refusal, Ruling, latest_of
+from cortex.models.version import Revision
 
 _RAISED = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S[^\n]*)')
 

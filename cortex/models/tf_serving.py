@@ -8,7 +8,6 @@ from time import monotonic
 from typing import Any
 
 from cortex.config.spec import ApiSpec, ModelSpec
-from cortex.lib.client.context import current_context
 from cortex.lib.client.tensorflow.connection import (
     METADATA_SECONDS,
     CallFailed,
@@ -18,7 +17,6 @@ from cortex.lib.client.tensorflow.connection import (
 )
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.client.tensorflow.waiting import Patience
-from cortex.lib.client.versions import LATEST, Holder, ModelVersion, Revision, version_number
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -33,7 +31,9 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.tensor.binary import MAX_BYTES, read_tensor, write_tensor
 from cortex.lib.wording import discreet, listing, quote
+from cortex.models.context import current_context
 from cortex.models.inference import decide_batching
+from cortex.models.version import LATEST, Holder, ModelVersion, Revision, version_number
 
 AWAY = "TF Serving is not serving the model at the moment; try again"
 # A caller whose input is wrong waits no longer than this to hear whether a new version takes it.

@@ -8,8 +8,6 @@ from contextlib import suppress
 from functools import partial
 
 from cortex.config.spec import ApiSpec, ModelsSpec
-from cortex.lib.client.context import ModelContext
-from cortex.lib.client.versions import Holder, ModelVersion, Revision
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,
@@ -25,9 +23,11 @@ from cortex.lib.tensor.signature import Signature, example_request
 from cortex.lib.threads import ThreadPool
 from cortex.lib.wording import quote
 from cortex.models.cache import Withdrawn
+from cortex.models.context import ModelContext
 from cortex.models.follower import Follower
 from cortex.models.gate import Gate, breaks, own_examples
 from cortex.models.protocol import Baseline
+from cortex.models.version import Holder, ModelVersion, Revision
 
 TURN_SECONDS = 60.0  # a trial that takes longer, or hangs, no longer holds up the next
 _MAX_CHANGES = 10  # of one model's files, during a start

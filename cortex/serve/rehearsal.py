@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
-    from cortex.lib.client.versions import Revision
     from cortex.lib.examples.comparison import Heard
     from cortex.lib.examples.format import Example
+    from cortex.models.version import Revision
 
 
 def rehearse(api: "Api", example: "Example", candidate: "Revision | None" = None) -> "Heard":

@@ -13,9 +13,9 @@ from cortex.core.executor import Executor
 from cortex.core.predictor.base import Handler, Predictor
 from cortex.core.waiting import call
 from cortex.lib.call import PREDICT
-from cortex.lib.client.context import current_context
-from cortex.lib.client.versions import Catalogue, ModelVersion
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
+from cortex.models.context import current_context
+from cortex.models.version import Catalogue, ModelVersion
 
 
 class NineAndTen:

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cortex.config.spec import Choice
-from cortex.lib.client.versions import Revision
 from cortex.models.policy import chosen, first_step, next_step
 from cortex.models.protocol import Plan
 from cortex.models.records import Record
 from cortex.models.state import ModelState
+from cortex.models.version import Revision
 
 LATEST, TWO, ALL = Choice(), Choice(2), Choice(None)
 

@@ -8,9 +8,9 @@ from typing import Any
 from cortex.core.predictor.base import Handler
 from cortex.core.predictor.calling import OnThread, guarded, read_payload, set_up
 from cortex.lib.client.clients import ModelClient
-from cortex.lib.client.context import current_context
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
+from cortex.models.context import current_context
 
 
 def adapt_handlers(

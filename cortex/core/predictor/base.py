@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from cortex.core.context import RequestContext
 from cortex.lib.client.clients import Client
-from cortex.lib.client.versions import Revision
 from cortex.lib.payload.base import Annotations, Column
 from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature
 from cortex.lib.threads import ThreadPool
+from cortex.models.version import Revision
 
 if TYPE_CHECKING:
     from cortex.core.directory import ModelRepository

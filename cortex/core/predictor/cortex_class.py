@@ -20,12 +20,12 @@ from cortex.core.predictor.calling import (
     set_up,
 )
 from cortex.lib.call import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE
-from cortex.lib.client.context import current_context
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.headers import Headers
 from cortex.lib.log import logger
 from cortex.lib.payload.base import PayloadType
 from cortex.lib.wording import listing, quote, suggest
+from cortex.models.context import current_context
 
 _HOW_TO_CHOOSE = {
     "python": "set predictor.type to python",

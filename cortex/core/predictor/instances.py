@@ -11,11 +11,11 @@ from cortex.core.predictor.calling import OnThread
 from cortex.core.predictor.cortex_class import PredictorClass
 from cortex.core.predictor.tracebacks import user_traceback
 from cortex.lib.client.clients import PythonClient
-from cortex.lib.client.context import ModelContext
-from cortex.lib.client.versions import LATEST, ModelVersion
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.threads import ThreadPool
+from cortex.models.context import ModelContext
+from cortex.models.version import LATEST, ModelVersion
 
 
 class Instances:

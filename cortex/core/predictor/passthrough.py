@@ -10,8 +10,6 @@ from cortex.core.context import RequestContext
 from cortex.core.predictor.base import Handler, Predictor
 from cortex.lib.call import PREDICT
 from cortex.lib.client.clients import Client
-from cortex.lib.client.context import current_context
-from cortex.lib.client.versions import LATEST, Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples.format import first_example
 from cortex.lib.tensor.arrays import BYTES
@@ -22,7 +20,9 @@ from cortex.lib.tensor.json_codec import text_or_base64
 from cortex.lib.tensor.results import ModelOutputs, to_records
 from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
+from cortex.models.context import current_context
 from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
+from cortex.models.version import LATEST, Catalogue, ModelVersion, Runnable
 
 
 class Bound(Struct):

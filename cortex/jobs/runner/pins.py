@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec, Choice
 from cortex.jobs.state.records import PinnedModels, PinnedVersion
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError
 from cortex.lib.storage.bundles import content_digest, has_changed
 from cortex.lib.wording import quote
+from cortex.models.version import Revision
 
 if TYPE_CHECKING:
     from cortex.core.api import Api

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from cortex.config.spec import ApiSpec
-from cortex.lib.client.context import current_context
-from cortex.lib.client.versions import LATEST, NOT_LOADED, Catalogue, ModelVersion, Runnable
 from cortex.lib.errors import UnknownModel
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
+from cortex.models.context import current_context
 from cortex.models.inference import run_model, using_model
+from cortex.models.version import LATEST, NOT_LOADED, Catalogue, ModelVersion, Runnable
 
 
 class Client:

@@ -8,7 +8,6 @@ from typing import Any
 
 from cortex.config.document import Document
 from cortex.config.spec import ModelSpec
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.model.layout import (
     MLMODEL,
@@ -20,6 +19,7 @@ from cortex.lib.model.layout import (
 )
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
+from cortex.models.version import Revision
 
 _SHARD = re.compile(r"variables/variables\.data-[0-9]{5}-of-([0-9]{5})")
 _INDEX = "variables/variables.index"

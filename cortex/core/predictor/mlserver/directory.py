@@ -23,7 +23,6 @@ from cortex.core.predictor.importing import user_code
 from cortex.core.predictor.mlserver.calls import Calls
 from cortex.core.predictor.mlserver.hosted import Hosted, signature_of, status_of
 from cortex.core.predictor.mlserver.repository import Repository, label
-from cortex.lib.client.versions import LATEST
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -36,6 +35,7 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.spec.mlserver import IMPLEMENTATION, MODEL_SETTINGS
 from cortex.lib.wording import discreet, listing, quote, suggest
+from cortex.models.version import LATEST
 
 DRAIN_SECONDS = 30.0  # that a replaced model's requests get, before it is unloaded under them
 

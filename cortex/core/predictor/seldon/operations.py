@@ -13,7 +13,6 @@ from cortex.core.predictor.seldon.metrics import Metrics
 from cortex.core.predictor.seldon.stand_ins import SeldonResponse, is_a
 from cortex.core.predictor.seldon.whole import WholeHooks
 from cortex.lib.call import PREDICT, Native
-from cortex.lib.client.context import ModelContext, current_context
 from cortex.lib.errors import InputError, UnknownOperation, UnwritableResult
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.wire.seldon import (
@@ -28,6 +27,7 @@ from cortex.lib.wire.seldon import (
 )
 from cortex.lib.wire.seldon_replies import array_message, made_up_names, merged_meta, value_message
 from cortex.lib.wording import quote
+from cortex.models.context import ModelContext, current_context
 
 _NO_IMAGE = "NOT_IMPLEMENTED:NOT_IMPLEMENTED"  # as Seldon has it in requestPath
 

@@ -4,8 +4,8 @@ from typing import Any, cast
 
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.openvino.model import OpenVinoModel
-from cortex.lib.client.versions import LATEST, Runnable
 from cortex.lib.tensor.signature import describe
+from cortex.models.version import LATEST, Runnable
 
 
 class OpenVinoClient(ModelClient):

@@ -5,7 +5,6 @@ from pathlib import Path
 from cortex.config.spec import ApiSpec, ModelSpec
 from cortex.lib.client.pickled.estimator import estimator_model
 from cortex.lib.client.pickled.pyfunc import pyfunc_model
-from cortex.lib.client.versions import Revision, Runnable
 from cortex.lib.errors import ModelError
 from cortex.lib.log import logger
 from cortex.lib.model.contents import find_pickle
@@ -13,6 +12,7 @@ from cortex.lib.model.layout import MLMODEL
 from cortex.lib.storage import urls
 from cortex.lib.wording import one_line
 from cortex.models.loader import Runtime
+from cortex.models.version import Revision, Runnable
 
 _EXTRAS = {"joblib": "sklearn", "sklearn": "sklearn", "pandas": "sklearn", "mlflow": "mlflow"}
 

@@ -4,12 +4,12 @@ from contextlib import suppress
 from typing import Any
 
 from cortex.lib.client.clients import ModelClient
-from cortex.lib.client.context import ModelContext
 from cortex.lib.client.tensorflow.flat import flat_list
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
-from cortex.lib.client.versions import Runnable
 from cortex.lib.errors import UnknownModel
 from cortex.lib.tensor.signature import TensorType
+from cortex.models.context import ModelContext
+from cortex.models.version import Runnable
 
 
 class TensorFlowClient(ModelClient):

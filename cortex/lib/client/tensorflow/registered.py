@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from cortex.config.spec import ApiSpec, ModelSpec
 from cortex.lib.client.tensorflow.connection import METADATA_SECONDS, CallFailed, Connection
 from cortex.lib.client.tensorflow.waiting import Patience
-from cortex.lib.client.versions import ModelVersion, Revision, Runnable
 from cortex.lib.errors import HTTPError, StartError, Superseded, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.model.contents import find_saved_model
 from cortex.models.loader import Runtime
 from cortex.models.protocol import ControllerClient, Export
 from cortex.models.tf_serving import AWAY, ServedVersion, time_left
+from cortex.models.version import ModelVersion, Revision, Runnable
 
 
 class TfServingRuntime(Runtime):

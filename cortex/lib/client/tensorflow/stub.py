@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from cortex.lib.client.versions import LATEST
+from cortex.models.version import LATEST
 
 
 class VersionInterceptor(grpc.UnaryUnaryClientInterceptor):

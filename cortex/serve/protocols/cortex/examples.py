@@ -11,13 +11,13 @@ from urllib.parse import urlencode
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.waiting import call
-from cortex.lib.client.versions import Revision
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
 from cortex.lib.examples.capture import NOT_JSON, Exchange
 from cortex.lib.examples.comparison import Heard
 from cortex.lib.examples.format import Example
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import one_line
+from cortex.models.version import Revision
 from cortex.serve.protocols.calls import Translator
 from cortex.serve.protocols.cortex.body import HttpBody
 from cortex.serve.request import HttpRequest, Reply, Route

@@ -3,12 +3,12 @@
 from typing import Any
 
 from cortex.core.api import Api
-from cortex.lib.client.versions import version_number
 from cortex.lib.errors import HTTPError, InputError, UnknownOperation
 from cortex.lib.tensor.declared import DeclaredSignature
 from cortex.lib.tensor.json_codec import exact_numbers, write_json
 from cortex.lib.tensor.results import to_row_tensors
 from cortex.lib.wording import quote
+from cortex.models.version import version_number
 from cortex.serve.protocols.calls import bounded_json, inflated, set_call
 from cortex.serve.protocols.http import error_reply
 from cortex.serve.protocols.tf_serving import servables

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from cortex.core.api import Api
 from cortex.core.directory import IndexEntry
-from cortex.lib.client.versions import LATEST, version_number
 from cortex.lib.errors import HTTPError, InputError, UnknownModel, WouldBlock
 from cortex.lib.wording import quote
+from cortex.models.version import LATEST, version_number
 from cortex.serve.request import Route
 
 _ONLY = 1  # the number of what has none

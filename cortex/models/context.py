@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct, field
 
 from cortex.lib.call import Timings
-from cortex.lib.client.versions import LATEST, Catalogue, Lease, ModelVersion, Revision, Watch
 from cortex.lib.errors import Unavailable
 from cortex.lib.log import REQUEST_ID, debug_logger, log_request
 from cortex.lib.wording import preview
+from cortex.models.version import LATEST, Catalogue, Lease, ModelVersion, Revision, Watch
 
 T = TypeVar("T")
 
