@@ -15,7 +15,7 @@ from cortex.serve.protocols.http import body_too_large
 from cortex.serve.request import JSON, HttpRequest, Reply
 
 if TYPE_CHECKING:
-    from cortex.serve.console.jobs import JobBoard
+    from cortex.serve.console.api import JobBoard
 
 
 class About:
@@ -47,8 +47,7 @@ class About:
         )
 
     def _for_console(self, http: HttpRequest) -> object:
-        from cortex.serve.console.overview import overview
-        from cortex.serve.console.snippets import MAX_BYTES, snippets
+        from cortex.serve.console.api import MAX_BYTES, overview, snippets
 
         match http.route.action:
             case "overview":
@@ -63,7 +62,7 @@ class About:
 
     @cached_property
     def _jobs(self) -> "JobBoard":
-        from cortex.serve.console.jobs import JobBoard
+        from cortex.serve.console.api import JobBoard
 
         if self._state_dir is None:
             raise HTTPError(404, "not found; the server has no state folder")

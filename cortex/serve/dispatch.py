@@ -7,16 +7,25 @@ whole. None of them blocks. The request's `respond` is called once, and the engi
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.config.spec import ApiSpec
 from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.call import Result
-from cortex.lib.errors import HTTPError, InternalError, TimedOut, TooSlow, Unavailable, WouldBlock
+from cortex.lib.errors import (
+    CallerGone,
+    HTTPError,
+    InternalError,
+    TimedOut,
+    TooSlow,
+    Unavailable,
+    WouldBlock,
+)
 from cortex.lib.log import log_request, logger
 from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.rate_limit import RateLimit
@@ -333,3 +342,45 @@ def _most_decoded(api: "Api") -> int:
     is_batched = predictor.takes_batches or not predictor.has_code
     each = batching.max_batch_size if batching and is_batched else 1
     return (api.spec.predictor.threads + 1) * each + _DECODING_THREADS
+
+
+# Serves a request on a thread that waits for it: a gRPC stream's, FlatBuffers' or WSGI's.
+
+
+def serve_and_wait(
+    dispatcher: Dispatcher,
+    request: HttpRequest,
+    read: Callable[[], bytes],
+    interrupt: Callable[[], object] | None = None,
+    access: Access | None = None,
+) -> None:
+    """Return once the request has its reply, which the caller is to conclude and send.
+
+    `read` gives the body or raises HTTPError, and is called only if the request is admitted.
+    `interrupt` ends its wait, if another thread cancels the request meanwhile.
+    """
+    answered, is_reading = SimpleQueue[None](), False
+
+    def respond(_: HttpRequest) -> None:
+        if is_reading and interrupt:
+            interrupt()
+        answered.put(None)
+
+    request.respond = respond
+    if dispatcher.admit(request, access):
+        try:
+            is_reading = True
+            try:
+                request.data = read()
+            finally:
+                is_reading = False
+        except (HTTPError, OSError) as error:
+            request.cancel(error if isinstance(error, HTTPError) else CallerGone())
+        else:
+            dispatcher.dispatch([request])
+    try:
+        answered.get(timeout=request.deadline and max(request.deadline - monotonic(), 0))
+    except Empty:
+        if request.on_done:  # a stream has had its outcome, and keeps its own time
+            request.cancel(TimedOut())
+        answered.get()

@@ -97,8 +97,8 @@ def _serve_metrics(place: Workplace, host: str, number: int) -> None:
     import socket
 
     from cortex.serve.access import Access
-    from cortex.serve.port import bind
-    from cortex.serve.workers.metrics_port import serve_metrics
+    from cortex.serve.metrics_port import serve_metrics
+    from cortex.serve.ports import bind
 
     listener = bind(host, number, "port for metrics", backlog=socket.SOMAXCONN)
     host, number = listener.getsockname()[:2]

@@ -12,7 +12,7 @@ from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.errors import CallerGone, HTTPError
 from cortex.lib.log import access_logger, escape, log_request
 from cortex.lib.metrics.prometheus import Outcome
-from cortex.serve.cors import cors_headers
+from cortex.serve.access import cors_headers
 from cortex.serve.protocols.grpc import GRPC
 from cortex.serve.request import HttpRequest
 from cortex.serve.tracing import Tracing

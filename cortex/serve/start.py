@@ -15,12 +15,11 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 from cortex.serve.access import Access
-from cortex.serve.engines.waitress_options import configured_options, waitress_options
+from cortex.serve.engines.waitress import configured_options, waitress_options
 from cortex.serve.options import ServeOptions
-from cortex.serve.side_ports import open_ports
-from cortex.serve.workers.board import Board
-from cortex.serve.workers.launcher import Launcher
-from cortex.serve.workers.policy import most_processes
+from cortex.serve.ports import open_ports
+from cortex.serve.workers.pool import Launcher, most_processes
+from cortex.serve.workers.status import StatusTable
 from cortex.serve.workers.supervisor import Supervisor
 
 
@@ -55,7 +54,7 @@ def start(options: ServeOptions) -> None:
         if not watcher.roots:
             raise SpecError("--reload watches local files, and this API has none")
 
-    board = Board.create(most_processes(spec.predictor.workers))
+    board = StatusTable.create(most_processes(spec.predictor.workers))
     launcher = Launcher(options, port, board, spec.predictor.workers)
     first = launcher.first(spec, cache.used)
     gc.enable()
@@ -64,7 +63,7 @@ def start(options: ServeOptions) -> None:
             apply_log_config(options.log_config)
     supervisor = Supervisor(spec, access, port, board, probes, launcher, watcher, options)
     if ports.metrics:
-        from cortex.serve.workers.metrics_port import serve_metrics
+        from cortex.serve.metrics_port import serve_metrics
 
         serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.metrics)
     supervisor.run(first)

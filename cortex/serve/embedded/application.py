@@ -30,10 +30,10 @@ def create_app(
     served, recorder = start_api(
         spec, cache, options, rehearsal=rehearse, is_hollow=spec.kind != "realtime"
     )
+    from cortex.serve.assembly import add_jobs_and_capture
     from cortex.serve.embedded.wsgi import WsgiHost  # only now may NumPy be imported
-    from cortex.serve.equipment import equip
 
-    equip(served, options, stores)
+    add_jobs_and_capture(served, options, stores)
     if served.supply:
         served.supply.follow()
     host = WsgiHost(served, recorder, public, local, options.state_dir)

@@ -15,14 +15,13 @@ from cortex.lib.metrics.recorder import Recorder
 from cortex.serve.about import About
 from cortex.serve.access import Access
 from cortex.serve.app import VIEW, Environ, Response, create_app
-from cortex.serve.dispatch import Dispatcher
+from cortex.serve.assembly import process_metrics
+from cortex.serve.dispatch import Dispatcher, serve_and_wait
 from cortex.serve.embedded.loopback import is_on_loopback
-from cortex.serve.engines.blocking import serve_and_wait
 from cortex.serve.protocols.http import body_too_large, headers_of_environ, request_id
 from cortex.serve.request import ENVIRON_KEY, HttpRequest, Route
 from cortex.serve.tracing import start_tracing
-from cortex.serve.vitals import vitals
-from cortex.serve.workers.board import MODELS_AWAY
+from cortex.serve.workers.status import TF_SERVING_DOWN
 
 _ADDED_ROUTE = Route("", "", "query", has_cors=False)
 _FLUSH_SECONDS = 3.0
@@ -52,10 +51,10 @@ class WsgiHost:
         self.app.teardown_request(self._release)
 
     def unready(self) -> str | None:
-        return None if self._api.ready else MODELS_AWAY
+        return None if self._api.ready else TF_SERVING_DOWN
 
     def metrics(self) -> bytes:
-        figures = vitals(self._api, self._recorder, self._dispatcher.admission)
+        figures = process_metrics(self._api, self._recorder, self._dispatcher.admission)
         self._ledger.update(self._pid, 0, figures)
         return self._ledger.text({})
 

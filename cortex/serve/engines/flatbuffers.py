@@ -10,9 +10,8 @@ from time import monotonic, sleep
 
 from cortex.lib.errors import CallerGone, InputError
 from cortex.serve.admission import PROGRESS_BYTES, STALLED_SECONDS
-from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.blocking import serve_and_wait
-from cortex.serve.port import share_port
+from cortex.serve.dispatch import Dispatcher, serve_and_wait
+from cortex.serve.ports import share_port
 from cortex.serve.protocols.http import request_id
 from cortex.serve.protocols.seldon.paths import FLATBUFFERS
 from cortex.serve.request import HttpRequest

@@ -22,7 +22,7 @@ from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection
 from cortex.serve.engines.framing import checked_and_cached
-from cortex.serve.port import Port
+from cortex.serve.ports import SharedPort
 from cortex.serve.protocols.http import request_id
 from cortex.serve.request import HttpRequest
 
@@ -63,7 +63,7 @@ class HttpServer:
         self,
         engine: Engine,
         dispatcher: Dispatcher,
-        port: Port,
+        port: SharedPort,
         turns: Turns,
         is_stopping: Callable[[], bool],
     ) -> None:

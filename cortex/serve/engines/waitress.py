@@ -1,26 +1,57 @@
-"""The default engine: Waitress parses each request, and runs the Flask app for its reply.
-
-Its parser and its tasks are used as they are. Its server is not: that looks at every connection
-on each turn, and gives a thread to each request before anything can refuse it.
-"""
+"""Waitress's options, from the limits and from Cortex's `waitress_` keys."""
 
 import asyncio
 import re
+from collections.abc import Mapping
 from typing import Any
 
+from waitress.adjustments import Adjustments
 from waitress.parser import HTTPRequestParser, ParsingError, TransferEncodingNotImplemented
 from waitress.proxy_headers import proxy_headers_middleware
 from waitress.task import WSGITask
 
 from cortex.config.spec import ApiSpec
-from cortex.lib.errors import InputError
+from cortex.lib.errors import InputError, SpecError
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
 from cortex.serve.engines.framing import RequestHead
 from cortex.serve.engines.replies import JOINED_BYTES, http_date, write_whole
-from cortex.serve.engines.waitress_options import waitress_options
 from cortex.serve.protocols.http import headers_of_environ, unknown_transfer_encoding
 from cortex.serve.request import ENVIRON_KEY, HttpRequest
+
+_ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
+
+
+def waitress_options(spec: ApiSpec) -> Any:
+    """Raises SpecError."""
+    limits = spec.limits
+    options: dict[str, Any] = {
+        "ident": "cortex",
+        "connection_limit": limits.max_connections,
+        "max_request_header_size": limits.max_header_size,
+        "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
+    }
+    configured = configured_options(spec.predictor.config)
+    try:
+        adjustments: Any = Adjustments(**options | configured)
+    except (ValueError, TypeError) as error:
+        raise SpecError(f"predictor.config: a waitress_ key is wrong: {error}") from None
+    if "channel_timeout" not in configured:  # Waitress would round it to seconds
+        adjustments.channel_timeout = limits.idle_timeout
+    return adjustments
+
+
+def configured_options(config: Mapping[object, object]) -> dict[str, object]:
+    """Cortex's `waitress_X` keys. `waitress_threads` has become the number of threads."""
+    keys = (key for key in config if isinstance(key, str) and key.startswith("waitress_"))
+    options = {key.removeprefix("waitress_"): config[key] for key in keys}
+    return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}
+
+
+# The default engine: Waitress parses each request, and runs the Flask app for its reply.
+#
+# Its parser and its tasks are used as they are. Its server is not: that looks at every connection
+# on each turn, and gives a thread to each request before anything can refuse it.
 
 # Waitress drops these, as WSGI would confuse "_" with "-".
 _UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")

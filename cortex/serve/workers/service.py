@@ -22,19 +22,17 @@ from cortex.lib.metrics.recorder import MAX_BACKLOG, Recorder
 from cortex.lib.tensor.json_codec import write_json
 from cortex.serve.about import About
 from cortex.serve.access import Access
+from cortex.serve.assembly import process_metrics
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine
 from cortex.serve.engines.server import HttpServer
 from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.options import ServeOptions
-from cortex.serve.port import Port
+from cortex.serve.ports import SharedPort
 from cortex.serve.request import ENVIRON_KEY
 from cortex.serve.tracing import Tracing
-from cortex.serve.vitals import vitals
-from cortex.serve.workers.board import MODELS_AWAY, THREADS_STUCK
-from cortex.serve.workers.duty import Duty
-from cortex.serve.workers.fixed_settings import fixed_settings
-from cortex.serve.workers.link import Drained, Loaded, Retire
+from cortex.serve.workers.ipc import Drained, Duty, Loaded, Retire, fixed_settings
+from cortex.serve.workers.status import TF_SERVING_DOWN, THREADS_STUCK
 
 _AVAILABILITY_SECONDS = 1.0
 # Each system call gives the GIL to user code that computes, which Python lets keep it for so long.
@@ -71,7 +69,7 @@ class Service:
         options: ServeOptions,
         tracing: Tracing | None,
         access: Access,
-        port: Port,
+        port: SharedPort,
         duty: Duty,
         recorder: Recorder,
         files: InFlight | None,
@@ -171,7 +169,7 @@ class Service:
         overdue = sum(now > began + (limits.timeout or math.inf) for began in beginnings)
         self._trouble = THREADS_STUCK if overdue >= self._executor.threads else None
         if not self._api.ready:
-            self._trouble = MODELS_AWAY
+            self._trouble = TF_SERVING_DOWN
         hung_at = min(beginnings, default=now) + (limits.hang_timeout or math.inf)
         self._duty.row.beat(self._trouble, hung_at)
         if self._trouble != before:
@@ -232,11 +230,11 @@ class Service:
 
     def _snapshot(self) -> Snapshot:
         connections = gauge("Open connections.", len(self._server.connections))
-        figures = vitals(self._api, self._recorder, self._dispatcher.admission)
+        figures = process_metrics(self._api, self._recorder, self._dispatcher.admission)
         return figures | {"cortex_connections": connections}
 
 
-def _engine(name: str, api: Api, dispatcher: Dispatcher, port: Port) -> Engine:
+def _engine(name: str, api: Api, dispatcher: Dispatcher, port: SharedPort) -> Engine:
     """Return the HTTP engine of that name. Only its own libraries are imported."""
     if name == "fast":
         from cortex.serve.engines.fast import FastEngine

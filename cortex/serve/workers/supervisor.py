@@ -1,7 +1,9 @@
-"""Keeps a serving worker in every seat, acts on signals, and stops without losing a request."""
+"""Says where the server listens, and how to try it."""
 
+import logging
 import math
 import os
+import shlex
 import signal
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,27 +20,54 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.wording import discreet, one_line
 from cortex.serve.access import Access
-from cortex.serve.greeting import greet
 from cortex.serve.options import ServeOptions
-from cortex.serve.port import Port
-from cortex.serve.workers.board import Board
-from cortex.serve.workers.census import Census
-from cortex.serve.workers.errands import Errands
-from cortex.serve.workers.fixed_settings import fixed_settings
-from cortex.serve.workers.launcher import Launched, Launcher
-from cortex.serve.workers.link import Drained, Failed, Loaded, Message, Retire
-from cortex.serve.workers.policy import (
+from cortex.serve.ports import SharedPort
+from cortex.serve.routes import Routes
+from cortex.serve.workers.fallback import FallbackServer
+from cortex.serve.workers.ipc import (
+    Census,
+    Drained,
+    Errands,
+    Failed,
+    Loaded,
+    Message,
+    Retire,
+    Switchboard,
+    fixed_settings,
+)
+from cortex.serve.workers.pool import (
     MAX_RESTARTS,
     STABLE_SECONDS,
+    Launched,
+    Launcher,
     Seat,
     State,
+    WorkerPool,
+    WorkerProcess,
     next_seat,
     pause_after,
 )
-from cortex.serve.workers.roster import Roster, Worker
-from cortex.serve.workers.stand_in import StandIn
-from cortex.serve.workers.switchboard import Switchboard
+from cortex.serve.workers.status import StatusTable
 from cortex.serve.workers.worker import SIGNALS
+
+
+def greet(spec: ApiSpec, base_url: str, example: str | None, needs_key: bool) -> None:
+    always = logger.getChild("greeting")  # with `--port 0`, nothing else gives the URL
+    always.setLevel(logging.INFO)
+    url = base_url + "/predict"
+    local_url = base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//127.0.0.1:")
+    has_summary = spec.protocols.predict == "cortex"
+    command = ["curl", local_url + ("/predict" if has_summary or example else "/metadata")]
+    if needs_key:
+        command += ["-H", "Authorization: Bearer KEY"]
+    if example is not None:
+        command += ["-H", "Content-Type: application/json", "-d", example]
+    always.info("serving %s at %s; try:\n%s", spec.name, url, shlex.join(command))
+    if Routes(spec).has_console:
+        always.info("or open %s/console", local_url)
+
+
+# Keeps a serving worker in every seat, acts on signals, and stops without losing a request.
 
 if TYPE_CHECKING:
     from cortex.serve.workers.back_office import BackOffice
@@ -64,8 +93,8 @@ class Supervisor:
         self,
         spec: ApiSpec,
         access: Access,
-        port: Port,
-        board: Board,
+        port: SharedPort,
+        board: StatusTable,
         probes: Probes,
         launcher: Launcher,
         watcher: "Watcher | None",
@@ -80,8 +109,8 @@ class Supervisor:
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._errands = Errands(Switchboard(self._reconfigure))
         self._census = Census(spec, board, self._own_metrics)
-        self._stand_in = StandIn(spec, access, port, board, self._census.text)
-        self._roster = Roster(
+        self._stand_in = FallbackServer(spec, access, port, board, self._census.text)
+        self._roster = WorkerPool(
             launcher, board, self._census, self._errands, self._heard, self._stand_in.wake
         )
         self.metrics = self._census.text
@@ -258,10 +287,10 @@ class Supervisor:
 
     # What becomes of workers.
 
-    def _heard(self, worker: Worker, message: Message) -> None:
+    def _heard(self, worker: WorkerProcess, message: Message) -> None:
         self._events.put(partial(self._act_on, worker, message))
 
-    def _act_on(self, worker: Worker, message: Message) -> None:
+    def _act_on(self, worker: WorkerProcess, message: Message) -> None:
         if worker not in self._roster.workers:
             worker.problem = message.problem if isinstance(message, Failed) else None
             return
@@ -277,7 +306,7 @@ class Supervisor:
             case Drained():
                 worker.kill_at = min(worker.kill_at, monotonic() + self._grace)
 
-    def _loaded(self, worker: Worker, message: Loaded) -> None:
+    def _loaded(self, worker: WorkerProcess, message: Loaded) -> None:
         worker.state = State.LOADED
         if worker.generation == self._wanted != self._proven:
             self._name_unapplied(message.fixed_settings)
@@ -318,7 +347,7 @@ class Supervisor:
             self._failure = error
             self._stop(0)
 
-    def _take_seat(self, worker: Worker) -> None:
+    def _take_seat(self, worker: WorkerProcess) -> None:
         before = [x for x in self._roster.having(State.SERVING) if x.seat == worker.seat]
         refused = self._stand_in.refused - self._reported
         self._reported += refused
@@ -336,7 +365,7 @@ class Supervisor:
             if before and not cause:
                 logger.info("all workers have been replaced")
 
-    def _ended(self, worker: Worker, how: str) -> None:
+    def _ended(self, worker: WorkerProcess, how: str) -> None:
         self._probes.forget(worker.pid)
         self._is_untidy = True
         if worker.state is State.SERVING:

@@ -25,12 +25,10 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY, Access
 from cortex.serve.options import ServeOptions
-from cortex.serve.port import Port
+from cortex.serve.ports import SharedPort
 from cortex.serve.rehearsal import rehearse
-from cortex.serve.workers.board import Board
-from cortex.serve.workers.duty import Duty
-from cortex.serve.workers.link import Failed
-from cortex.serve.workers.switchboard import RemoteAdmin
+from cortex.serve.workers.ipc import Duty, Failed, RemoteAdmin
+from cortex.serve.workers.status import StatusTable
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 _UNWINDING_SECONDS = 2.0
@@ -48,7 +46,11 @@ class Assignment(Struct, frozen=True):
 
 
 def work(
-    assignment: Assignment, end: socket.socket, port: Port, board: Board, spec: ApiSpec | None
+    assignment: Assignment,
+    end: socket.socket,
+    port: SharedPort,
+    board: StatusTable,
+    spec: ApiSpec | None,
 ) -> NoReturn:
     """With no `spec`, it reads the target again."""
     gc.disable()
@@ -73,7 +75,7 @@ def work(
     sys.exit(status)
 
 
-def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None) -> None:
+def _serve(assignment: Assignment, duty: Duty, port: SharedPort, spec: ApiSpec | None) -> None:
     options, stores = assignment.options, Stores()
     sys.dont_write_bytecode |= options.reload  # it would hide a second edit within one second
     cache = DownloadCache(options.cache_dir, stores, assignment.pins)
@@ -96,11 +98,11 @@ def _serve(assignment: Assignment, duty: Duty, port: Port, spec: ApiSpec | None)
         before_loading=lambda: _finish_importing(options.engine),
         connect=duty.steward.connect,
     )
-    from cortex.serve.equipment import equip
+    from cortex.serve.assembly import add_jobs_and_capture
     from cortex.serve.tracing import start_tracing
     from cortex.serve.workers.service import Service
 
-    equip(api, options, stores)
+    add_jobs_and_capture(api, options, stores)
     api.admin = admin = RemoteAdmin(api, duty.steward)
     if ADMIN_KEY in options.variables:
         duty.obey = admin.obey

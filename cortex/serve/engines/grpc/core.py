@@ -28,7 +28,7 @@ class Rpc:
         *("deadline", "is_active", "is_refused", "metadata", "on_end", "path"),
     )
 
-    def __init__(self, server: "Core", event: Any) -> None:
+    def __init__(self, server: "CoreServer", event: Any) -> None:
         self.path: bytes = event.call_details.method
         self.metadata: Sequence[tuple[str, str | bytes]] = event.invocation_metadata
         self.deadline: float = event.call_details.deadline  # on the clock of time.time
@@ -109,7 +109,7 @@ class Rpc:
             each()
 
 
-class Core:
+class CoreServer:
     """`on_call`, like every callback here, runs on the server's one thread, and must not wait."""
 
     def __init__(

@@ -11,9 +11,9 @@ from cortex.lib.log import logger
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.grpc import standard
-from cortex.serve.engines.grpc.core import Core, Rpc
-from cortex.serve.engines.grpc.exchanges import STOPPING, Conversation, Unary, fail_call
-from cortex.serve.engines.grpc.parting import Parting
+from cortex.serve.engines.grpc.calls import STOPPING, StreamingCall, UnaryCall, fail_call
+from cortex.serve.engines.grpc.core import CoreServer, Rpc
+from cortex.serve.engines.grpc.drain import GrpcDrain
 from cortex.serve.protocols.grpc import Method, method
 from cortex.serve.routes import grpc_methods
 
@@ -39,10 +39,10 @@ class GrpcServer:
         unready: Callable[[], str | None],
     ) -> None:
         self._dispatcher = dispatcher
-        self._conversations: set[Conversation] = set()  # each use is one step under the GIL
+        self._conversations: set[StreamingCall] = set()  # each use is one step under the GIL
         self._handlers = self._all_handlers(api, unready)
-        self._core = Core(address, _options(api), self._called)
-        self._parting = Parting(self._core, address[1])
+        self._core = CoreServer(address, _options(api), self._called)
+        self._parting = GrpcDrain(self._core, address[1])
         self._leaving, self.drain = self._parting.has_begun, self._parting.begin
         self._is_stopping = False
         self._busy_at = 0.0
@@ -95,7 +95,7 @@ class GrpcServer:
 
     def _handler(self, method: Method) -> Handler:
         if method.takes == "one" and not method.gives_stream:
-            return lambda rpc: Unary(rpc, method, self._dispatcher)
+            return lambda rpc: UnaryCall(rpc, method, self._dispatcher)
         return partial(self._converse, lambda each: each.answer(method, self._leaving.is_set))
 
     def _called(self, rpc: Rpc) -> None:
@@ -106,12 +106,12 @@ class GrpcServer:
                 rpc, UnknownOperation("no such method; reflection lists those that there are")
             )
 
-    def _converse(self, talk: Callable[[Conversation], None], rpc: Rpc) -> None:
+    def _converse(self, talk: Callable[[StreamingCall], None], rpc: Rpc) -> None:
         is_full = len(self._conversations) >= self._dispatcher.limits.max_in_flight + SPARE_STREAMS
         if is_full and not self._close_stalest():
             fail_call(rpc, Unavailable(_TOO_MANY_STREAMS))
             return
-        self._conversations.add(conversation := Conversation(rpc, self._dispatcher))
+        self._conversations.add(conversation := StreamingCall(rpc, self._dispatcher))
 
         def run() -> None:
             try:
@@ -137,7 +137,7 @@ class GrpcServer:
         fail_call(stalest.rpc, Unavailable(_TOO_MANY_STREAMS))
         return True
 
-    def _watch(self, health: standard.Health, conversation: Conversation) -> None:
+    def _watch(self, health: standard.Health, conversation: StreamingCall) -> None:
         request, last = conversation.receive() or b"", None
         conversation.is_idle = True
         while conversation.rpc.is_active:
@@ -148,12 +148,12 @@ class GrpcServer:
                 raise Unavailable(STOPPING)
             self._leaving.wait(_WATCH_SECONDS)
 
-    def _reflect(self, reflection: standard.Reflection, conversation: Conversation) -> None:
+    def _reflect(self, reflection: standard.Reflection, conversation: StreamingCall) -> None:
         for request in conversation.requests(_REFLECTION, self._leaving.is_set):
             conversation.send(reflection.reply(request))
 
 
-def _check(health: standard.Health, conversation: Conversation) -> None:
+def _check(health: standard.Health, conversation: StreamingCall) -> None:
     if (status := health.status(conversation.receive() or b"")) == "SERVICE_UNKNOWN":
         raise UnknownModel("no such service")
     conversation.send(health.reply(status))

@@ -1,28 +1,99 @@
-"""From a gRPC call to requests, and from their replies back. Only a stream takes a thread."""
+"""The `context` that a predictor with `protobuf_path` is given: gRPC's `ServicerContext`."""
 
 import logging
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from queue import SimpleQueue
 from time import monotonic
+from typing import Any, NoReturn
 from urllib.parse import unquote
+
+import grpc
 
 from cortex.lib.errors import CallerGone, HTTPError, InputError, Unavailable
 from cortex.lib.log import access_logger
-from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.blocking import serve_and_wait
-from cortex.serve.engines.grpc.context import Context
-from cortex.serve.engines.grpc.core import Rpc
-from cortex.serve.protocols.grpc import STATUS, Call, Method, failure
+from cortex.serve.dispatch import Dispatcher, serve_and_wait
+from cortex.serve.engines.grpc.core import Pairs, Rpc
+from cortex.serve.protocols.grpc import STATUS, Call, Method, failure, status_for
 from cortex.serve.protocols.http import body_too_large, request_id
 from cortex.serve.request import HttpRequest, Reply, Route
+
+
+class ServicerContext:
+    """There is no TLS, so a peer has no identity. Replies are not compressed."""
+
+    def __init__(self, rpc: Rpc) -> None:
+        self.cancel, self.peer, self.send_initial_metadata = rpc.cancel, rpc.peer, rpc.greet
+        self._rpc = rpc
+        self._code: Any = None
+        self._details: bytes | None = None
+        self._trailers: Sequence[tuple[str, str | bytes]] = ()
+
+    def is_active(self) -> bool:
+        return self._rpc.is_active
+
+    def time_remaining(self) -> float:
+        return max(self._rpc.deadline - time.time(), 0)
+
+    def add_callback(self, callback: Callable[[], object]) -> bool:
+        self._rpc.on_end.append(callback)
+        return self._rpc.is_active
+
+    def invocation_metadata(self) -> Pairs:
+        return self._rpc.metadata
+
+    def peer_identities(self) -> None:
+        return None
+
+    def peer_identity_key(self) -> None:
+        return None
+
+    def auth_context(self) -> dict[str, object]:
+        return {}
+
+    def set_compression(self, compression: object) -> None:
+        return None
+
+    def disable_next_message_compression(self) -> None:
+        return None
+
+    def set_trailing_metadata(self, trailing_metadata: Pairs) -> None:
+        self._trailers = tuple(trailing_metadata or ())
+
+    def trailing_metadata(self) -> Sequence[tuple[str, str | bytes]]:
+        return self._trailers
+
+    def set_code(self, code: Any) -> None:
+        self._code = grpc.StatusCode(code)
+
+    def code(self) -> Any:
+        return self._code
+
+    def set_details(self, details: str | bytes) -> None:
+        self._details = details if isinstance(details, bytes) else details.encode(errors="replace")
+
+    def details(self) -> bytes | None:
+        return self._details
+
+    def abort(self, code: Any, details: str) -> NoReturn:
+        self.set_code(code)
+        self.set_details(details)
+        raise HTTPError(status_for(code.name), details)
+
+    def abort_with_status(self, status: Any) -> NoReturn:
+        self.set_trailing_metadata(status.trailing_metadata)
+        self.abort(status.code, status.details)
+
+
+# From a gRPC call to requests, and from their replies back. Only a stream takes a thread.
 
 STOPPING = "the worker is stopping; call again"
 _NO_MESSAGE = "the call has no message"
 
 
-class Unary:
+class UnaryCall:
     """A call with one message in and one out."""
 
     __slots__ = ("_dispatcher", "_request", "_rpc")
@@ -31,7 +102,7 @@ class Unary:
         self._rpc, self._dispatcher = rpc, dispatcher
         request = request_of(rpc, method.route)
         self._request: HttpRequest | None = request  # until it is answered
-        request.call = Call(Context(rpc) if method.has_context else None, iter(()))
+        request.call = Call(ServicerContext(rpc) if method.has_context else None, iter(()))
         request.respond = self._respond
         if dispatcher.admit(request):
             rpc.on_end.append(self._ended)
@@ -57,7 +128,7 @@ class Unary:
             request.cancel(CallerGone())
 
 
-class Conversation:
+class StreamingCall:
     """A call that streams either way. Its methods are for its own thread, and wait."""
 
     def __init__(self, rpc: Rpc, dispatcher: Dispatcher) -> None:
@@ -70,7 +141,9 @@ class Conversation:
         rpc.watch()
 
     def answer(self, method: Method, is_last: Callable[[], bool]) -> None:
-        call = Call(Context(self.rpc) if method.has_context else None, iter(self.receive, None))
+        call = Call(
+            ServicerContext(self.rpc) if method.has_context else None, iter(self.receive, None)
+        )
         if method.takes != "each":
             finish_call(self.rpc, self._exchange(method, call, None), call)
             return

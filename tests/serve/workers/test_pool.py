@@ -1,6 +1,6 @@
 import pytest
 
-from cortex.serve.workers.policy import Seat, Standing, State, next_seat, pause_after
+from cortex.serve.workers.pool import Seat, Standing, State, next_seat, pause_after
 
 NOW, PATIENCE = 100.0, 30.0
 

@@ -11,17 +11,22 @@ from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.server import HttpServer
 from cortex.serve.engines.waitress import WaitressEngine
-from cortex.serve.port import Port
-from cortex.serve.workers.board import Board
+from cortex.serve.ports import SharedPort
+from cortex.serve.workers.status import StatusTable
 
 _LAST_SECONDS = 1.0
 
 
-class StandIn:
+class FallbackServer:
     """It is its dispatcher's `Host` and its server's `Turns`."""
 
     def __init__(
-        self, spec: ApiSpec, access: Access, port: Port, board: Board, metrics: Callable[[], bytes]
+        self,
+        spec: ApiSpec,
+        access: Access,
+        port: SharedPort,
+        board: StatusTable,
+        metrics: Callable[[], bytes],
     ) -> None:
         self.unready, self.metrics = board.unready, metrics
         self.refused = 0  # predictions; written by its thread alone

@@ -1,8 +1,11 @@
-"""The editor's request, written out for curl, Python and each protocol."""
+"""What the page shows of jobs, whether they came over HTTP or from `cortex job submit`."""
 
 import json
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote as in_path
 from urllib.parse import urlencode
@@ -11,14 +14,94 @@ import msgspec
 import orjson
 from msgspec import Struct
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
+from cortex.jobs.state.jobs import JobStore, LatestRounds, state_root
+from cortex.jobs.status import failures, public_status
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.payload.kinds import is_image
+from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.arrays import ConversionError, inferred_array
 from cortex.lib.tensor.json_codec import exact_numbers, read_json, text_or_base64, write_json
-from cortex.lib.tensor.signature import Array, TensorType
+from cortex.lib.tensor.signature import Array, Signature, TensorType, example_request
 from cortex.lib.wire.open_inference import BY_TYPE
+from cortex.lib.wording import discreet, one_line, quote
+from cortex.serve.protocols.cortex.later import stored
+from cortex.serve.protocols.cortex.predict import list_models
 from cortex.serve.request import JSON
+
+MAX_FAILURES = 20
+_SHOWN = ("job_id", "status", "start_time", "end_time", "error", "rows")
+
+
+class JobBoard:
+    """Each method raises HTTPError. No row's input or result is given, nor a job's config."""
+
+    def __init__(self, spec: ApiSpec, state_dir: Path) -> None:
+        self._jobs = JobStore(Stores(), state_root(spec, state_dir), state_dir)
+        self._rounds = LatestRounds(self._jobs)
+
+    def recent(self) -> list[dict[str, object]]:
+        with stored():
+            every = map(public_status, filter(None, map(self._rounds.of, self._jobs.recent())))
+            return [{key: status.get(key) for key in _SHOWN} for status in every]
+
+    def failures(self, id: str) -> list[dict[str, object]]:
+        with stored():
+            if (job := self._jobs.find(id)) is None:
+                raise HTTPError(404, f"there is no job {quote(id)}")
+            first = islice(failures(job), MAX_FAILURES)
+            return [{"row": x["row"], "error": one_line(discreet(x["error"]))} for x in first]
+
+
+# What the page shows of the API and its models.
+
+MAX_MODELS = 100
+
+_ORDERS = {
+    "batch": {"workers": 1, "item_list": {"items": [{}], "batch_size": 1}},
+    "task": {"config": {}},
+}
+
+
+def overview(api: Api) -> dict[str, object]:
+    spec, predictor, listed = api.spec, api.predictor(), list_models(api)
+    loaded = {spec.shown(name): model.signature for name, model in api.catalogue.loaded().items()}
+    declared, models = predictor.declared.signature, spec.predictor.models
+    example = _ORDERS.get(spec.kind, predictor.example())
+    if example is None and declared.inputs:
+        example = example_request(declared.inputs)
+    return {
+        "name": spec.name,
+        "kind": spec.kind,
+        "example": _text(example),
+        "takes_image": is_image(predictor.annotations.payload),
+        "can_time": spec.debug and spec.kind == "realtime",
+        "can_choose": bool(spec.kind == "realtime" and models and spec.dialect.query_chooses_model),
+        "is_lone": bool(models and models.lone),
+        "has_predictor": predictor.has_code,
+        "signature": declared.described() if declared.inputs or declared.outputs else None,
+        "models": [_model(api, each, loaded.get(each["name"])) for each in listed[:MAX_MODELS]],
+        "model_count": len(listed),
+    }
+
+
+def _model(api: Api, listed: dict[str, Any], signature: Signature | None) -> dict[str, Any]:
+    predictor = api.predictor()
+    if predictor.directory:
+        with suppress(HTTPError):
+            signature = predictor.directory.describe(listed["name"], None).signature
+    is_one_of_several = signature and not predictor.has_code and not predictor.model
+    example = example_request(signature.inputs) if signature and is_one_of_several else None
+    return listed | {"signature": signature and signature.described(), "example": _text(example)}
+
+
+def _text(example: object) -> str | None:
+    """JavaScript would round a large whole number as it parsed it."""
+    return None if example is None else write_json(example).decode()
+
+
+# The editor's request, written out for curl, Python and each protocol.
 
 MAX_BYTES = 256 * 1024
 
@@ -113,7 +196,7 @@ def _literal(value: Any) -> str:
 
 def _tf_serving(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
     inputs = {name: _cells(name, x) for name, (_, x) in _tensors(api, draft, payload).items()}
-    return f"/v1/models/{_model(api, draft)}:predict", {"inputs": inputs.get("", inputs)}
+    return f"/v1/models/{_model_path(api, draft)}:predict", {"inputs": inputs.get("", inputs)}
 
 
 def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
@@ -127,7 +210,7 @@ def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
             raise InputError(f"its JSON cannot carry {name}; use gRPC")
         about = {"name": name or "image", "datatype": BY_TYPE[kind].name, "shape": array.shape}
         inputs.append(about | {"data": _cells(name, array.ravel())})
-    return f"/v2/models/{_model(api, draft)}/infer", {"inputs": inputs}
+    return f"/v2/models/{_model_path(api, draft)}/infer", {"inputs": inputs}
 
 
 def _seldon(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
@@ -135,7 +218,7 @@ def _seldon(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
     return f"/api/v1.0/predictions{draft.query}", {"jsonData": orjson.Fragment(compact)}
 
 
-def _model(api: Api, draft: Draft) -> str:
+def _model_path(api: Api, draft: Draft) -> str:
     version = f"/versions/{in_path(draft.version, safe='')}" if draft.version else ""
     return in_path(draft.model or api.spec.name, safe="") + version
 

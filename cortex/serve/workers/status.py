@@ -13,9 +13,9 @@ _TAKING, _TROUBLE, _CONNECTIONS, _TOOK_AT, _STALLED, _HUNG_AT = range(6)
 _WIDTH = 6
 _CELL = 8
 
-MODELS_AWAY = "TF Serving is away"
+TF_SERVING_DOWN = "TF Serving is away"
 THREADS_STUCK = "every thread is held by a call that has timed out"
-_TROUBLES = (None, MODELS_AWAY, THREADS_STUCK)
+_TROUBLES = (None, TF_SERVING_DOWN, THREADS_STUCK)
 
 # How long a connection waits for the worker whose turn it is.
 _PATIENCE_SECONDS = 0.02
@@ -31,15 +31,17 @@ def memory_file() -> int:
         return os.dup(file.fileno())
 
 
-class Board:
+class StatusTable:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         cells = memoryview(mmap.mmap(descriptor, 0)).cast("d")
         self._stopping = cells[:1]
-        self.rows = [Row(self, cells[at : at + _WIDTH]) for at in range(1, len(cells), _WIDTH)]
+        self.rows = [
+            WorkerStatus(self, cells[at : at + _WIDTH]) for at in range(1, len(cells), _WIDTH)
+        ]
 
     @classmethod
-    def create(cls, rows: int) -> "Board":
+    def create(cls, rows: int) -> "StatusTable":
         descriptor = memory_file()
         os.ftruncate(descriptor, (1 + rows * _WIDTH) * _CELL)
         return cls(descriptor)
@@ -50,7 +52,7 @@ class Board:
     def is_stopping(self) -> bool:
         return bool(self._stopping[0])
 
-    def taking(self) -> list["Row"]:
+    def taking(self) -> list["WorkerStatus"]:
         return [row for row in self.rows if row.cells[_TAKING]]
 
     def unready(self) -> str | None:
@@ -61,13 +63,13 @@ class Board:
         return _TROUBLES[int(min(row.cells[_TROUBLE] for row in taking))]
 
 
-class Row:
+class WorkerStatus:
     """It is also its worker's `Turns`: the one with the fewest connections takes the next."""
 
-    def __init__(self, board: Board, cells: "memoryview[float]") -> None:
+    def __init__(self, board: StatusTable, cells: "memoryview[float]") -> None:
         self.cells = cells
         self._board = board
-        self._awaited: tuple[Row, float] | None = None
+        self._awaited: tuple[WorkerStatus, float] | None = None
         self._awaited_since = self._asked_at = 0.0
 
     def clear(self) -> None:
@@ -93,7 +95,7 @@ class Row:
 
     def wait(self) -> float:
         self.cells[_STALLED] = 0
-        first = min(self._board.taking(), key=Row._place, default=self)
+        first = min(self._board.taking(), key=WorkerStatus._place, default=self)
         # Strict turns would hold a burst to the pace at which processes take over from each other.
         slack = first.cells[_CONNECTIONS] // _SLACK
         if first is self or (slack and self._place() <= first._place(slack)):

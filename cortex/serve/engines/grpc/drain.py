@@ -13,7 +13,7 @@ from functools import partial
 from time import monotonic, sleep
 
 from cortex.serve.engines import sockets
-from cortex.serve.engines.grpc.core import Core
+from cortex.serve.engines.grpc.core import CoreServer
 
 # HTTP/2's frame, with no error, and with the highest stream id: all that has been sent is answered.
 _GOAWAY = bytes.fromhex("000008 07 00 00000000 7fffffff 00000000")
@@ -23,8 +23,8 @@ _AGE_PATIENCE_SECONDS = 0.05  # replies wait meanwhile, and the next look can tr
 _LOOKS_PER_AGE = 10
 
 
-class Parting:
-    def __init__(self, core: Core, port: int) -> None:
+class GrpcDrain:
+    def __init__(self, core: CoreServer, port: int) -> None:
         self.has_begun = threading.Event()
         self.told_at: float | None = None
         self._core = core

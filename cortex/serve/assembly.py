@@ -1,13 +1,34 @@
-"""One process's figures for Prometheus."""
+"""What a served API has beyond its predictor: a desk for queued work, and captures."""
 
+from cortex.config.options import RunOptions
 from cortex.core.api import Api
+from cortex.lib.examples.capture import Capture
+from cortex.lib.examples.segments import Segments
+from cortex.lib.log import logger
 from cortex.lib.memory import resident_bytes
 from cortex.lib.metrics.prometheus import Snapshot, gauge
 from cortex.lib.metrics.recorder import Recorder
+from cortex.lib.storage.stores import Stores
 from cortex.serve.admission import Admission
 
 
-def vitals(api: Api, recorder: Recorder, admission: Admission) -> Snapshot:
+def add_jobs_and_capture(api: Api, options: RunOptions, stores: Stores) -> None:
+    """Raises StartError."""
+    spec = api.spec
+    if spec.has_queue:
+        from cortex.jobs.service import JobService
+
+        api.desk = JobService(spec, options, stores)
+    if spec.capture:
+        segments = Segments(spec.capture, spec.name, stores.writable(spec.capture.to))
+        api.capture = Capture(spec.capture, segments)
+        logger.info("capturing %g%% of requests in %s", 100 * spec.capture.share, spec.capture.to)
+
+
+# One process's figures for Prometheus.
+
+
+def process_metrics(api: Api, recorder: Recorder, admission: Admission) -> Snapshot:
     requests, running = admission.requests.copy(), len(api.executor.activity)
     waiting = sum(each.route.kind == "call" and not each.has_begun for each in requests)
     in_flight = len(requests) + len(admission.uploads)
