@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from cortex.cli.failure import logged_and_explained
+from cortex.cli.options import exit_on_error
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -88,13 +88,13 @@ def bench(target: str | None, as_json: bool, **flags: Any) -> None:
     """
     from msgspec.json import encode
 
-    from cortex.bench.errors import BadArgument  # not for --help
-    from cortex.bench.plan import Plan
-    from cortex.bench.run import run
-    from cortex.bench.text import as_text
+    from cortex.tools.bench.errors import BadArgument  # not for --help
+    from cortex.tools.bench.plan import Plan
+    from cortex.tools.bench.run import run
+    from cortex.tools.bench.text import as_text
 
     for_serve = ("api", "workers", "threads", "engine", "batching")
-    with logged_and_explained(), _progress_line() as progress:
+    with exit_on_error(), _progress_line() as progress:
         try:
             report = run(
                 target,

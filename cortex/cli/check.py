@@ -4,8 +4,7 @@ from typing import Any
 
 import click
 
-from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import load_options, loading_options
+from cortex.cli.options import exit_on_error, load_options, loading_options
 
 
 @click.command()
@@ -18,6 +17,6 @@ def check(target: str | None, **flags: Any) -> None:
     """
     from cortex.serve.offline import check_api
 
-    with logged_and_explained():
+    with exit_on_error():
         lines = check_api(load_options(target, flags))
     click.echo("\n".join(lines))

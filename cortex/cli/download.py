@@ -4,13 +4,13 @@ import signal
 
 import click
 
-from cortex.cli.failure import interruptible, logged_and_explained
+from cortex.cli.options import exit_on_error, exit_on_interrupt
 from cortex.lib.errors import SpecError
 
 
 @click.command()
 @click.option("--download", "encoded", required=True, metavar="BASE64", help="What goes where.")
-@interruptible()
+@exit_on_interrupt()
 def download(encoded: str) -> None:
     """Fetch a project and its models, as Cortex's init container did.
 
@@ -24,5 +24,5 @@ def download(encoded: str) -> None:
     except SpecError as error:
         raise click.BadParameter(str(error), param_hint="--download") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
-    with logged_and_explained():
+    with exit_on_error():
         run_downloads(downloads, Stores())

@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import image_name, path, read_options, target_options
+from cortex.cli.options import exit_on_error, image_name, path, read_options, target_options
 
 _EXTRAS = ("fsspec", "mlflow", "mlserver", "openvino", "otel", "parquet", "protoc", "sklearn")
 
@@ -47,7 +46,7 @@ def image(target: str | None, **flags: Any) -> None:
     TARGET is a project folder (default: this one), or anything else on this machine that
     `cortex serve` takes. It prints the image's tag, or the context's folder if none was built.
     """
-    from cortex.deploy.image import ImageOptions, make_image
+    from cortex.tools.deploy.image import ImageOptions, make_image
 
     options = ImageOptions(
         output=path(flags["output"]) or Path.cwd() / ".cortex-image",
@@ -59,6 +58,6 @@ def image(target: str | None, **flags: Any) -> None:
         builder=flags["builder"],
         builds=not flags["no_build"],
     )
-    with logged_and_explained():
+    with exit_on_error():
         made = make_image(read_options(target, flags), options)
     click.echo(made)

@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import ALLOW_PICKLE, CACHE_DIR, read_options
+from cortex.cli.options import ALLOW_PICKLE, CACHE_DIR, exit_on_error, read_options
 from cortex.lib.log import logger
 
 
@@ -20,10 +19,10 @@ from cortex.lib.log import logger
 @CACHE_DIR
 def init(folder: str, model: str | None, **flags: Any) -> None:
     """Write a project that runs, in DIR (default: this folder)."""
-    from cortex.scaffold.project import write_project
+    from cortex.tools.scaffold import write_project
 
     options = read_options(model, flags | {"api": None}) if model else None
-    with logged_and_explained():
+    with exit_on_error():
         logger.setLevel(logging.WARNING)
         names = write_project(Path(os.path.abspath(folder)), options)
     is_pickle = "predictor.py" not in names

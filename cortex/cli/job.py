@@ -9,10 +9,16 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import replace
 
-from cortex.cli.failure import interruptible, logged_and_explained
 from cortex.cli.job_flags import order_of, order_options, round_options
 from cortex.cli.job_report import as_text, progress
-from cortex.cli.options import F, loading_options, run_options, running_options
+from cortex.cli.options import (
+    F,
+    exit_on_error,
+    exit_on_interrupt,
+    loading_options,
+    run_options,
+    running_options,
+)
 from cortex.config.options import RunOptions
 from cortex.lib.errors import JobError
 from cortex.lib.log import logger
@@ -41,7 +47,7 @@ def job() -> None:
 @round_options
 @running_options
 @loading_options
-@interruptible()
+@exit_on_interrupt()
 def submit(target: str | None, inputs: list[str], **flags: Any) -> None:
     """Score every row of the input, and wait for the end.
 
@@ -56,7 +62,7 @@ def submit(target: str | None, inputs: list[str], **flags: Any) -> None:
     from cortex.serve.queued import TRANSLATION
 
     options, order = _options(target, flags), order_of(flags)
-    with logged_and_explained(options.json_log):
+    with exit_on_error(options.json_log):
         place = workplace(spec_of(options), options, TRANSLATION)
         submission = Submission(place.spec, options, place.jobs)
         start = RoundStart(time.time(), flags["workers"], flags["timeout"])
@@ -86,7 +92,7 @@ def status(name: str, target: str | None, **flags: Any) -> None:
     """Say how far a job is."""
     from cortex.jobs.attendance import find_job
 
-    with logged_and_explained():
+    with exit_on_error():
         found = find_job(name, _options(target, flags), has_target=bool(target))
         _report(found.latest(), flags["as_json"])
 
@@ -98,7 +104,7 @@ def stop(name: str, target: str | None, **flags: Any) -> None:
     from cortex.jobs import service as submission
     from cortex.jobs.attendance import find_job
 
-    with logged_and_explained():
+    with exit_on_error():
         found = find_job(name, _options(target, flags), has_target=bool(target))
         if not submission.stop(found.latest()):
             raise JobError(f"job {found.id} has ended already")
@@ -118,7 +124,7 @@ def failures(name: str, target: str | None, **flags: Any) -> None:
 
     options = _options(target, flags)
     failed: Iterable[object]
-    with logged_and_explained():
+    with exit_on_error():
         if name.lower() == _ASYNC:
             failed = status.failed_requests(_requests(options))
         else:
@@ -142,7 +148,7 @@ def retry(name: str, target: str | None, **flags: Any) -> None:
     from cortex.serve.queued import TRANSLATION
 
     options = _options(target, flags)
-    with logged_and_explained(options.json_log):
+    with exit_on_error(options.json_log):
         if name.lower() == _ASYNC:
             click.echo(f"requests queued again: {_requests(options).retry()}")
             return

@@ -7,11 +7,10 @@ from typing import Any
 
 import click
 
-from cortex.cli.failure import logged_and_explained
 from cortex.cli.job import submit
-from cortex.cli.options import image_name, read_options, target_options
-from cortex.deploy.kubernetes.options import ClusterOptions, JobOrder
+from cortex.cli.options import exit_on_error, image_name, read_options, target_options
 from cortex.lib.log import logger
+from cortex.tools.deploy.kubernetes.options import ClusterOptions, JobOrder
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = rf"{_LABEL}(\.{_LABEL}){{0,2}}"
@@ -129,8 +128,8 @@ def manifests(target: str | None, **flags: Any) -> None:
     With an s3:// --spec, that spec is read, as the pods will serve it. Otherwise TARGET is: a
     project folder (default: this one), or anything else that `cortex serve` takes.
     """
-    from cortex.deploy.kubernetes.manifests import manifests
     from cortex.lib.storage import urls
+    from cortex.tools.deploy.kubernetes.manifests import manifests
 
     spec = flags["spec"]
     if target and urls.is_s3(target) and target.lower().endswith((".json", ".yaml", ".msgpack")):
@@ -142,7 +141,7 @@ def manifests(target: str | None, **flags: Any) -> None:
         **{name: flags[name] for name in ("image", "namespace", "secret", "service_account")},
         **{name: flags[name] for name in ("variables", "gateway", "job")},
     )
-    with logged_and_explained():
+    with exit_on_error():
         if spec and urls.is_s3(spec):
             if target not in (None, spec):
                 logger.info("TARGET is not read, as the pods will serve %s", spec)

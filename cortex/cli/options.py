@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +18,9 @@ from cortex.config.options import (
     state_folder,
     statsd_address,
 )
-from cortex.deploy import IMAGE_NAME
+from cortex.lib.errors import HTTPError, StartError, TemporaryError
+from cortex.lib.log import configure_logging, indent, logger
+from cortex.tools.deploy import IMAGE_NAME
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -187,3 +190,29 @@ _LOADING: list[Callable[[Any], Any]] = [
     click.option("--parameters", help="For a Seldon class, as Seldon took them.", metavar="JSON"),
     click.option("--tracing", is_flag=True, help="For a Seldon class: the same as TRACING=1."),
 ]
+
+
+# How a command ends when it cannot do its work.
+
+
+@contextmanager
+def exit_on_error(as_json: bool = False, access_log: bool = False) -> Iterator[None]:
+    configure_logging(as_json, access=access_log)
+    try:
+        yield
+    except (StartError, HTTPError) as error:
+        if as_json:
+            logger.error("error: %s", error)
+        else:
+            click.echo(f"error: {indent(str(error))}", err=True)
+        raise SystemExit(os.EX_TEMPFAIL if isinstance(error, TemporaryError) else 1) from None
+
+
+@contextmanager
+def exit_on_interrupt() -> Iterator[None]:
+    """Exit with 130 when interrupted. Click would exit with 1, which means "do not try again"."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo("interrupted", err=True)
+        raise SystemExit(130) from None

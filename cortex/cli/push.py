@@ -5,8 +5,7 @@ from typing import Any
 
 import click
 
-from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import option, read_options, target_options
+from cortex.cli.options import exit_on_error, option, read_options, target_options
 
 
 @click.command()
@@ -21,8 +20,8 @@ def push(places: tuple[str, ...], **flags: Any) -> None:
     TARGET is a project folder (default: this one), or anything else on this machine that
     `cortex serve` takes. Only what has changed is sent, and every earlier URL stays valid.
     """
-    from cortex.deploy.push import push
     from cortex.lib.storage import urls
+    from cortex.tools.deploy.push import push
 
     if not 1 <= len(places) <= 2 or not urls.is_s3(places[-1]) or urls.problem(places[-1]):
         raise click.UsageError("say where it is to go: cortex push [TARGET] s3://BUCKET/PREFIX")
@@ -31,6 +30,6 @@ def push(places: tuple[str, ...], **flags: Any) -> None:
         raise click.UsageError(f"{places[-1]!r} is not a plain bucket and prefix")
     options = read_options(places[0] if len(places) == 2 else None, flags)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
-    with logged_and_explained():
+    with exit_on_error():
         url = push(options, "s3://" + "/".join(parts), checks=not flags["no_check"])
     click.echo(url)

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from cortex.cli.failure import logged_and_explained
-from cortex.cli.options import load_options, loading_options
+from cortex.cli.options import exit_on_error, load_options, loading_options
 
 
 def _tolerance(context: click.Context, parameter: click.Parameter, value: float | None) -> Any:
@@ -41,7 +40,7 @@ def replay(file: str, target: str | None, as_json: bool, **flags: Any) -> None:
     """
     from cortex.serve.offline import replay_file
 
-    with logged_and_explained():
+    with exit_on_error():
         options = load_options(target, flags)
         report = replay_file(file, options, flags["model"], flags["version"], flags["tolerance"])
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())

@@ -5,9 +5,9 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
-from cortex.cli.failure import logged_and_explained
 from cortex.cli.options import (
     SERVER_DEFAULTS,
+    exit_on_error,
     loading_options,
     option,
     path,
@@ -138,7 +138,7 @@ def serve(target: str | None, **flags: Any) -> None:
         job_workers=flags["job_workers"],
     )
     try:
-        with logged_and_explained(options.json_log, options.access_log):
+        with exit_on_error(options.json_log, options.access_log):
             start(options)
     except KeyboardInterrupt:
         logger.info("stopped before it was serving")

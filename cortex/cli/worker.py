@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from cortex.cli.failure import logged_and_explained
 from cortex.cli.options import (
     SERVER_DEFAULTS,
+    exit_on_error,
     loading_options,
     option,
     path,
@@ -53,7 +53,7 @@ def worker(target: str | None, **flags: Any) -> None:
     probes = ProbeOptions(path(flags["readiness_file"]), None, None)
     metrics = None if port is None else (flags["host"] or "127.0.0.1", port)
     try:
-        with logged_and_explained(options.json_log):
+        with exit_on_error(options.json_log):
             work(spec_of(options), options, flags["workers"], probes, metrics)
     except KeyboardInterrupt:
         logger.info("stopped before it was working")

@@ -21,7 +21,7 @@ from cortex.config.validation import normal_keys
 from cortex.lib.errors import SpecError
 from cortex.lib.model.layout import holds_a_model
 from cortex.lib.storage import urls
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.wording import listing, quote, suggest
 
 _GAP = re.compile(r"(?:\s|#[^\r\n]*)*")
@@ -260,7 +260,7 @@ _USUAL_NAME = re.compile(r"(?i)[^.].*\.(config|conf|cfg|pbtxt|txtpb)|([^.].*)?co
 
 def find(folder: Path) -> Path | None:
     """The list at a folder's top, unless the folder is itself one model."""
-    with explained(folder):
+    with translate_os_errors(folder):
         names = sorted(filter(_USUAL_NAME.fullmatch, os.listdir(folder)))
         found = [x for x in islice(names, MAX_CANDIDATES) if _text_of_a_list(folder / x)]
         if not found or _is_a_model(folder):

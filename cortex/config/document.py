@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from cortex.lib.errors import SpecError
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 
 MAX_BYTES = 1024**2
 MAX_DEPTH = 64
@@ -27,7 +27,7 @@ class Document(Struct, frozen=True):
 
     @classmethod
     def read(cls, source: str, path: Path) -> "Document":
-        with explained(path), path.open("rb") as file:
+        with translate_os_errors(path), path.open("rb") as file:
             return cls.parse(source, file.read(MAX_BYTES + 1))
 
     @classmethod

@@ -18,7 +18,7 @@ from cortex.lib.spec import mlserver, seldon
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import WRONG_GUESS, DownloadCache
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")
@@ -115,13 +115,13 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
 
 
 def project_file(folder: Path) -> Path | None:
-    with explained(folder):
+    with translate_os_errors(folder):
         files = {path.name.lower(): path for path in folder.iterdir()}
     return next((files[name] for name in _PROJECT_FILES if name in files), None)
 
 
 def _require_a_model(folder: Path) -> None:
-    with explained(folder):
+    with translate_os_errors(folder):
         graphs = (x for depth in range(3) for x in folder.glob("*/" * depth + "*.[xX][mM][lL]"))
         if holds_a_model(folder) or any(map(is_network, graphs)):
             return

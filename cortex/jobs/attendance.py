@@ -22,7 +22,7 @@ from cortex.lib.errors import JobError, StartError, StorageError
 from cortex.lib.log import configure_logging
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote
 
@@ -78,7 +78,7 @@ def detach(place: Workplace, round: Round, lanes: int) -> Path:
     """Gives its log."""
     log = place.options.state_dir / "logs" / f"{round.job.id}.log"
     order = place.options, place.translation, place.jobs.root.url, round.job.id, lanes
-    with explained(log):
+    with translate_os_errors(log):
         log.parent.mkdir(0o700, parents=True, exist_ok=True)
         with log.open("ab") as file:
             child = subprocess.Popen(

@@ -11,7 +11,7 @@ import msgspec
 
 from cortex.jobs.state.jobs import Job, part_name
 from cortex.lib.errors import JobError
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 
 MAX_COLUMNS = 10_000
 MAX_LIST = 100  # a longer one is JSON in one cell
@@ -45,7 +45,7 @@ def write_csv(job: Job, batches: int) -> None:
             name = f"result.{name}"
         names[name] = None
     del names["error"]
-    with explained(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
+    with translate_os_errors(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "results.csv")).open("w", encoding="utf-8", newline="") as file:
             write = csv.writer(file).writerow
             write([*names, "error"])

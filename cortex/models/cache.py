@@ -20,7 +20,7 @@ from typing import Protocol
 from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable, WouldBlock
 from cortex.lib.log import logger
 from cortex.lib.memory import give_back_freed_memory
-from cortex.lib.storage.bundles import Bundles, Held, has_changed
+from cortex.lib.storage.artifact import Bundles, CachedCopy, has_changed
 from cortex.lib.tensor.signature import Signature
 from cortex.models.version import Holder, Lease, ModelVersion, Revision
 
@@ -141,7 +141,9 @@ class ModelCache:
         self._loading: dict[str, futures.Future[tuple[ModelVersion, Lease]]] = {}
         self._in_memory: Counter[str] = Counter()  # loading, warm or leaving
         self._leaving = self._in_need = self._blocked_loops = 0
-        self._files: dict[str, Held | None] = {}  # the least recently used first; None: coming
+        self._files: dict[
+            str, CachedCopy | None
+        ] = {}  # the least recently used first; None: coming
 
     def want(self, editions: Iterable[Revision]) -> None:
         with self._changed:

@@ -21,7 +21,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
-from cortex.lib.storage.bundles import content_digest
+from cortex.lib.storage.artifact import content_digest
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import discreet, quote, suggest
 from cortex.models.discovery import Listing

@@ -18,10 +18,10 @@ from cortex.lib.log import logger
 from cortex.lib.model.layout import EXAMPLES, find_versions, numbered_folders
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
+from cortex.lib.storage.artifact import Artifact, Bundles, CachedCopy, ctimes_of, digest
 from cortex.lib.storage.base import Entry
-from cortex.lib.storage.bundles import Bundle, Bundles, Held, ctimes_of, digest
 from cortex.lib.storage.cache import WRONG_GUESS, list_folder
-from cortex.lib.storage.local import LocalStorage, explained
+from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.models.version import Revision, revision_of
 
@@ -75,7 +75,7 @@ class ModelSource:
         self._last: Listing = {}
         self._folders: dict[str, tuple[object, tuple[Revision, ...]]] = {}  # as last listed
         # A graph or an archive is read for what it names, once for each time that it changes.
-        self._opened: tuple[Bundle, Held | None, list[str]] | None = None
+        self._opened: tuple[Artifact, CachedCopy | None, list[str]] | None = None
 
     def look(self) -> Listing:
         """Raises StorageError, also if there is nothing, or ModelError."""
@@ -203,7 +203,7 @@ class ModelSource:
         editions, linked = [], _by_top_folder(others)
         for layout in layouts:
             place = urls.join(url, layout.prefix).rstrip("/")
-            bundle = Bundle(self.url, place, tuple(by_prefix[layout.prefix]))
+            bundle = Artifact(self.url, place, tuple(by_prefix[layout.prefix]))
             if is_local:
                 times = tuple(ctimes[entry.url] for entry in bundle.entries)
                 links = tuple(linked[layout.prefix])
@@ -218,7 +218,7 @@ class ModelSource:
         entry = storage.stat(url)
         entry = replace(entry, name=urls.confined(entry.name, urls.shown(url)))
         folder = None if urls.is_remote(url) or is_archive(url) else urls.parent(url)
-        bundle = Bundle(self.url, url, (entry,), folder, is_archive(url), self._sha256)
+        bundle = Artifact(self.url, url, (entry,), folder, is_archive(url), self._sha256)
         if self._is_cached and folder is None and not bundle.is_archive:
             self._list = self._file
             return {
@@ -241,7 +241,7 @@ class ModelSource:
             bundle = replace(bundle, ctimes=bundle.ctimes + ctimes_of(beside), linked=others)
         return {self._model: (revision_of(self._model, "1", bundle),)}
 
-    def _open(self, bundle: Bundle) -> list[str]:
+    def _open(self, bundle: Artifact) -> list[str]:
         """The files in an archive, or those in which a graph keeps its weights."""
         (entry,) = bundle.entries
         if self._opened is None or self._opened[0] != bundle:
@@ -252,7 +252,7 @@ class ModelSource:
                 if bundle.is_archive:
                     names = [x.name for x in list_folder(LocalStorage(), str(folder))]
                 else:
-                    with explained(folder):
+                    with translate_os_errors(folder):
                         names = sorted(self._bundles.named_by(folder / entry.name))
             except ModelError:
                 pass  # it is listed all the same, and fails as any broken version does
@@ -266,7 +266,7 @@ class ModelSource:
                 held.release()
         return self._opened[2]
 
-    def _unpacked(self, model: str, bundle: Bundle, names: Sequence[str]) -> tuple[Revision, ...]:
+    def _unpacked(self, model: str, bundle: Artifact, names: Sequence[str]) -> tuple[Revision, ...]:
         editions = []
         for layout in find_versions(names, wrapped=True, tensorflow=self._tensorflow):
             inside = (x.removeprefix(layout.prefix) for x in names if x.startswith(layout.prefix))
@@ -302,7 +302,7 @@ def _by_top_folder(names: list[str]) -> defaultdict[str, list[str]]:
 
 def _neighbours(folder: str, own: set[str]) -> tuple[str, ...]:
     """Gives the names in a lone model file's folder that are not the model's."""
-    with explained(folder):
+    with translate_os_errors(folder):
         return tuple(sorted(set(os.listdir(folder)) - own - {"__pycache__"}))
 
 
@@ -318,6 +318,6 @@ def _has_own_examples(folder: str, model: str) -> bool:
     """Beside code, a spec or another model, they may be meant for that."""
     if not os.path.isfile(urls.join(folder, EXAMPLES)):
         return False
-    with explained(folder):
+    with translate_os_errors(folder):
         others = (name.lower() for name in os.listdir(folder) if name != model)
         return not any(name.endswith(_NOT_A_MODELS_OWN_FOLDER) for name in others)

@@ -16,7 +16,7 @@ from cortex.lib.errors import (
     UserCodeError,
     WouldBlock,
 )
-from cortex.lib.storage.bundles import Bundles
+from cortex.lib.storage.artifact import Bundles
 from cortex.lib.wording import listing, quote
 from cortex.models.cache import ModelCache, Withdrawn
 from cortex.models.protocol import ApplyPlans, ControllerClient, Plan, Plans

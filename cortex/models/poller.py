@@ -7,7 +7,7 @@ from time import monotonic, sleep
 from cortex.lib.client.files import external_files
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.storage.bundles import Bundles
+from cortex.lib.storage.artifact import Bundles
 from cortex.lib.storage.stores import Stores
 from cortex.models.discovery import Listing, ModelSource
 from cortex.models.protocol import ControllerConfig

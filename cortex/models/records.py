@@ -19,7 +19,7 @@ from cortex.lib.errors import StorageError
 from cortex.lib.examples.format import examples_in
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.bundles import digest
+from cortex.lib.storage.artifact import digest
 from cortex.lib.storage.stores import Stores
 from cortex.models.discovery import output_inodes
 from cortex.models.policy import Score, Verdict

@@ -20,7 +20,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.storage import urls
-from cortex.lib.storage.bundles import Bundles, has_changed
+from cortex.lib.storage.artifact import Bundles, has_changed
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
 from cortex.models.context import ModelContext

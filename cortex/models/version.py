@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from cortex.lib.errors import HTTPError, UnknownModel
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.storage import urls
-from cortex.lib.storage.bundles import Bundle, ctimes_of, digest, has_same_tags
+from cortex.lib.storage.artifact import Artifact, ctimes_of, digest, has_same_tags
 from cortex.lib.wording import quote, suggest
 
 
@@ -22,7 +22,7 @@ class Revision(Struct, frozen=True, eq=False):
     model: str
     version: str
     key: str  # the same in every process, and after a restart
-    bundle: Bundle
+    bundle: Artifact
     prefix: str  # of its folder inside the bundle
     names: tuple[str, ...]  # of the files in that folder
     timestamp: int  # of the newest
@@ -70,7 +70,7 @@ class Revision(Struct, frozen=True, eq=False):
 
 
 def revision_of(
-    model: str, version: str, bundle: Bundle, prefix: str = "", names: tuple[str, ...] = ()
+    model: str, version: str, bundle: Artifact, prefix: str = "", names: tuple[str, ...] = ()
 ) -> Revision:
     return Revision(
         model,

@@ -7,8 +7,8 @@ from msgspec import inspect
 
 from cortex.config import schema
 from cortex.config.keys import Duration, Size
-from cortex.deploy import cluster_keys
-from cortex.deploy.kubernetes.routes import Splitter
+from cortex.tools.deploy import cluster_keys
+from cortex.tools.deploy.kubernetes.routes import Splitter
 
 Json = dict[str, Any]
 

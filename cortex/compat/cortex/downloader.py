@@ -18,7 +18,7 @@ from cortex.lib.storage.archive import unpack
 from cortex.lib.storage.base import Entry, Storage
 from cortex.lib.storage.cache import WRONG_GUESS, list_folder
 from cortex.lib.storage.download import download
-from cortex.lib.storage.local import LocalStorage, explained
+from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 
@@ -64,7 +64,7 @@ def run_downloads(downloads: Downloads, stores: Stores) -> None:
         if item.item_name:
             source = "" if item.hide_from_log else f" from {urls.shown(item.source)}"
             logger.info("downloading %s%s", item.item_name, source)
-        with explained(to):
+        with translate_os_errors(to):
             to.mkdir(parents=True, exist_ok=True)
             # Inside `to`, which may be a mount: only there is a rename one step.
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=to) as scratch:

@@ -11,7 +11,7 @@ from pathlib import Path
 from cortex.compat.cortex.releases import Dialect
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
-from cortex.lib.storage.local import LocalStorage, explained
+from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from cortex.serve.options import ProbeOptions
 
 LIVENESS_SECONDS = 5.0
@@ -83,7 +83,7 @@ class InFlight:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._count = itertools.count()  # callers may repeat an id
-        with explained(folder):
+        with translate_os_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
     def files(self, pid: int | None) -> list[Path]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from cortex.core.predictor.importing import user_code
 from cortex.lib.errors import UserCodeError
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.wording import listing, quote
 
 METHOD = "Predict"
@@ -29,7 +29,7 @@ def compile_service(project: Path, path: str, cache_dir: Path) -> Any:
             "predictor.protobuf_path needs a compiler: "
             f"{sys.executable} -m pip install 'cortex-serve[protoc]'"
         )
-    with explained(cache_dir):
+    with translate_os_errors(cache_dir):
         folder = _compiled(file, project, cache_dir / "protobuf")
     sys.path.append(str(folder))
     with user_code(f"importing what was compiled from {path}"):

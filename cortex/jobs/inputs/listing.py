@@ -13,7 +13,7 @@ from cortex.jobs.state.records import InputFile
 from cortex.lib.errors import BadInput, Forbidden, InputError, NotInStorage
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import MAX_FILES, Entry, is_litter
+from cortex.lib.storage.base import MAX_FILES, Entry, is_junk_file
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote
 from cortex.models.discovery import file_or_folder
@@ -122,7 +122,7 @@ def _refuse_table_log(place: str, name: str) -> None:
 
 def _is_data(entry: Entry, output: str | None) -> bool:
     is_hidden = _HIDDEN.search(entry.name)
-    return not (is_hidden or is_litter(entry.name) or (output and _is_under(entry.url, output)))
+    return not (is_hidden or is_junk_file(entry.name) or (output and _is_under(entry.url, output)))
 
 
 def _is_under(url: str, folder: str) -> bool:
@@ -171,6 +171,8 @@ class AllowedPrefixes:
                 _refuse_table_log(prefix, name)  # before the globs, which may hide the log
                 if includes and not any(each.matches(entry.url) for each in includes):
                     continue
-                is_excluded = is_litter(entry.name) or any(x.matches(entry.url) for x in excludes)
+                is_excluded = is_junk_file(entry.name) or any(
+                    x.matches(entry.url) for x in excludes
+                )
                 if not is_excluded and self._real(entry.url):  # no link leads out
                     yield replace(entry, name=name)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cortex.jobs.queues.base import QueueMessage
 from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 
 FORMAT = 1
 MAX_BODY_BYTES = 4 * 1024**2
@@ -38,7 +38,7 @@ class SqliteQueue:
 
         self.place = str(path)
         self._lock = threading.Lock()  # guards _database
-        with explained(path):
+        with translate_os_errors(path):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             # SQLite does not wait for another process that is changing the journal's mode.
             with FileLock(path.with_name("opening.lock")), self._explained():
@@ -134,6 +134,6 @@ class SqliteQueue:
 
 def delete_sqlite_queue(path: Path) -> None:
     """Delete a queue's files, if there are any. Raises StorageError."""
-    with explained(path):
+    with translate_os_errors(path):
         for suffix in ("", "-wal", "-shm"):
             path.with_name(path.name + suffix).unlink(missing_ok=True)

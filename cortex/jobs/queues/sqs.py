@@ -12,7 +12,14 @@ from botocore import exceptions as boto
 
 from cortex.jobs.queues.base import QueueMessage
 from cortex.lib.errors import StorageError, StorageUnavailable
-from cortex.lib.storage.aws import code_of, connected, denial, may_pass, session_client, status_of
+from cortex.lib.storage.aws import (
+    code_of,
+    denial,
+    is_transient_error,
+    session_client,
+    status_of,
+    translate_aws_errors,
+)
 
 if TYPE_CHECKING:
     from mypy_boto3_sqs import SQSClient
@@ -173,7 +180,7 @@ def _explained(
     """Ignore the `harmless` error codes, and turn any other into a StorageError."""
     endpoint = client.meta.endpoint_url
     try:
-        with connected(place, "SQS", endpoint):
+        with translate_aws_errors(place, "SQS", endpoint):
             yield
     except boto.ClientError as error:
         code, status = code_of(error), status_of(error)
@@ -183,7 +190,7 @@ def _explained(
             problem = f"there is no such queue at {endpoint}; check the URL and the region"
         elif code.startswith("AccessDenied"):
             problem = denial(error, f"sqs:{action}")
-        elif may_pass(error) or code.endswith("QueueDeletedRecently"):
+        elif is_transient_error(error) or code.endswith("QueueDeletedRecently"):
             problem = f"SQS at {endpoint} answered {status} {code}; try later"
             raise StorageUnavailable(f"{place}: {problem}") from None
         else:

@@ -17,7 +17,7 @@ from cortex.lib.errors import (
     UnwritableResult,
 )
 from cortex.lib.rate_limit import RateLimit
-from cortex.lib.storage.faults import causes
+from cortex.lib.storage.download import causes
 from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.wording import one_line
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from cortex.config.spec import ApiSpec, Choice
 from cortex.jobs.state.records import PinnedModels, PinnedVersion
 from cortex.lib.errors import ModelError
-from cortex.lib.storage.bundles import content_digest, has_changed
+from cortex.lib.storage.artifact import content_digest, has_changed
 from cortex.lib.wording import quote
 from cortex.models.version import Revision
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from cortex.lib.errors import JobError, NotInStorage, StorageError
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Entry, is_litter
+from cortex.lib.storage.base import Entry, is_junk_file
 from cortex.lib.storage.stores import Stores
 
 FORMAT = 1  # of all that jobs and async requests store and send
@@ -78,7 +78,7 @@ class StateFolder:
         self.stores.writable(self.url).remove(self.place(name))
 
     def entries(self) -> list[Entry]:
-        return [x for x in self.stores.of(self.url).walk(self.url) if not is_litter(x.name)]
+        return [x for x in self.stores.of(self.url).walk(self.url) if not is_junk_file(x.name)]
 
     def names(self) -> list[str]:
         return sorted(each.name for each in self.entries())

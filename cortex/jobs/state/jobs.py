@@ -30,7 +30,7 @@ from cortex.jobs.state.records import (
 from cortex.jobs.state.results import storable
 from cortex.lib.errors import JobError
 from cortex.lib.storage import urls
-from cortex.lib.storage.local import explained, remove_partial_files
+from cortex.lib.storage.local import remove_partial_files, translate_os_errors
 from cortex.lib.storage.stores import Stores
 
 _SHARD = 1000  # batches in a folder, which is one page of an S3 listing
@@ -144,7 +144,7 @@ class JobStore:
     def make_private(self) -> None:
         """It will hold users' inputs."""
         if self.is_local:
-            with explained(self.root.url):
+            with translate_os_errors(self.root.url):
                 Path(self.root.url).mkdir(0o700, parents=True, exist_ok=True)
 
     def find(self, id: str) -> "Job | None":

@@ -27,7 +27,7 @@ from cortex.lib.client.tensorflow.connection import CallFailed, Connection, Vers
 from cortex.lib.client.tensorflow.waiting import FIRST_PAUSE, Patience
 from cortex.lib.errors import Inconclusive, ModelError, StartError
 from cortex.lib.log import logger
-from cortex.lib.storage.local import explained, link_or_copy
+from cortex.lib.storage.local import link_or_copy, translate_os_errors
 from cortex.lib.wording import quote
 from cortex.models.protocol import Export
 
@@ -55,7 +55,7 @@ class ModelFolder:
     @contextmanager
     def locked(self, timeout: float = -1) -> Iterator[None]:
         """Hold the folder's lock. Raises StorageError, or CallFailed after `timeout` seconds."""
-        with explained(self.root):
+        with translate_os_errors(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
             try:
                 lock = self._lock.acquire(timeout)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from cortex.lib.errors import InputError, SpecError, StorageError
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.storage import urls
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import quote, suggest
 
@@ -45,7 +45,7 @@ class Example(Struct, frozen=True):
 
 def examples_in(folder: Path) -> Path | None:
     """In any letter case."""
-    with explained(folder):
+    with translate_os_errors(folder):
         found = (path for path in sorted(folder.iterdir()) if path.name.lower() == EXAMPLES)
         return next((path for path in found if path.is_file()), None)
 
@@ -53,7 +53,7 @@ def examples_in(folder: Path) -> Path | None:
 def read_examples(path: Path, shown: str) -> list[Example]:
     """Raises SpecError or StorageError, as those below do."""
     examples, size = [], 0
-    with explained(path), path.open("rb") as file:
+    with translate_os_errors(path), path.open("rb") as file:
         for example in each_example(file, shown, path.parent):
             examples.append(example)
             size += len(example.body)
@@ -77,7 +77,7 @@ def first_example(folder: Path) -> object | None:
     """The `request` of the first small line that has one, to offer to newcomers."""
     if (path := examples_in(folder)) is None:
         return None
-    with explained(path), path.open("rb") as file:
+    with translate_os_errors(path), path.open("rb") as file:
         for place, line in _lines(file, str(path)):
             if len(line) <= MAX_OFFERED_BYTES:
                 fields = _parse(line, place)
@@ -167,7 +167,7 @@ def _file(name: str, place: str, folder: Path | None) -> bytes:
         if folder is None:
             raise SpecError(f"{place}: {quote(name)} can be read only beside a local file")
         path = folder / urls.confined(name.replace("\\", "/"), "file")
-        with explained(name), path.open("rb") as file:
+        with translate_os_errors(name), path.open("rb") as file:
             if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
                 raise SpecError(f"{place}: {quote(name)} is over 256 MiB")
         return data

@@ -18,7 +18,7 @@ from cortex.lib.examples.format import MASKED, Example, each_example
 from cortex.lib.log import escape, logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry, Storage
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 
 MAX_SHOWN = 10  # changed requests, and changed fields
 MAX_FIELDS = 1000  # that are counted apart
@@ -118,7 +118,7 @@ def replay(
 def _opened(storage: Storage, entry: Entry) -> Iterator[BinaryIO | None]:
     """None if a server has swept it away meanwhile."""
     is_remote = urls.is_remote(entry.url)
-    with explained(entry.url), tempfile.TemporaryFile() as copy:
+    with translate_os_errors(entry.url), tempfile.TemporaryFile() as copy:
         try:
             if is_remote:
                 _fetch(storage, entry.url, copy)

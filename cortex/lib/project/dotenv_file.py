@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 
 MAX_BYTES = 1024**2
 MAX_VALUE = 100_000  # Linux starts no program that has a variable of 128 KiB
@@ -24,7 +24,7 @@ def export_dotenv(path: Path, environ: MutableMapping[str, str]) -> None:
         return
     from dotenv.parser import parse_stream
 
-    with explained(path), path.open("rb") as file:
+    with translate_os_errors(path), path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise SpecError(f"{path} is over the limit of 1 MiB")

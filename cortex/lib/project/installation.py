@@ -30,7 +30,7 @@ from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.project.import_path import first_package_folder
 from cortex.lib.storage import base
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 
 FORMAT_VERSION = 1
 MAX_FILES = 1000
@@ -62,7 +62,7 @@ def install_dependencies(
         logger.info("nothing to install: there is no %s and no %s", files.shell, files.pip)
         return
     needs = server_needs(kind)
-    with explained(cache):
+    with translate_os_errors(cache):
         home = cache / "installs" / _key(project, script, requirements, needs)
         home.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{home}.lock"):

@@ -14,8 +14,8 @@ from typing import IO
 
 from cortex.lib.errors import StorageError
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, is_litter
-from cortex.lib.storage.download import in_units, require_space
+from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, is_junk_file
+from cortex.lib.storage.download import format_size, require_space
 from cortex.lib.wording import quote
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -118,18 +118,18 @@ class _Unpacker:
             raise StorageError(f"{self._source} holds more than {MAX_FILES:,} files")
         if self._bytes > self._limit:
             raise StorageError(
-                f"{self._source} unpacks to more than {in_units(self._limit)}, the limit for an "
+                f"{self._source} unpacks to more than {format_size(self._limit)}, the limit for an "
                 "archive of its size; pack it without compression"
             )
         require_space(self._folder, self._bytes, self._source)
 
     def _make_folder(self, name: str) -> None:
-        if name.strip("./") and not is_litter(name):
+        if name.strip("./") and not is_junk_file(name):
             self._place(name.rstrip("/"), is_folder=True)
 
     def _write(self, name: str, content: IO[bytes], mode: int) -> None:
         with content:
-            if is_litter(name):
+            if is_junk_file(name):
                 return
             path = self._place(name, is_folder=False)
             with path.open("wb") as file:

@@ -16,7 +16,7 @@ from botocore.config import Config
 
 from cortex.lib.errors import StorageError, StorageUnavailable
 from cortex.lib.log import escape
-from cortex.lib.storage.faults import is_passing
+from cortex.lib.storage.download import is_transient
 from cortex.lib.wording import one_line
 
 SET_CREDENTIALS = (
@@ -58,7 +58,7 @@ class AwsService:
         self.endpoint: str = unsigned.meta.endpoint_url
 
     def client(self) -> Any:
-        """Return the client. Call this inside `connected`, as it may have to fetch credentials."""
+        """Return the client. Call this inside `translate_aws_errors`, as it may have to fetch credentials."""
         with self._lock:
             if self._client is None:
                 try:
@@ -83,12 +83,12 @@ class AwsService:
 def session_client(service: Literal["s3", "sqs"], region: str | None = None) -> Any:
     """Return a client that has its credentials. Raises StorageError."""
     aws, name = AwsService(service, region), service.upper()
-    with connected(f"cannot set up {name}", name, aws.endpoint):
+    with translate_aws_errors(f"cannot set up {name}", name, aws.endpoint):
         return aws.client()
 
 
 @contextmanager
-def connected(place: str, service: str, endpoint: str) -> Iterator[None]:
+def translate_aws_errors(place: str, service: str, endpoint: str) -> Iterator[None]:
     """Turn each fault into a StorageError, but for a ClientError from the service itself."""
     try:
         yield
@@ -103,7 +103,7 @@ def connected(place: str, service: str, endpoint: str) -> Iterator[None]:
     except boto.ClientError as error:
         if not error.operation_name.startswith(_FOR_CREDENTIALS):
             raise
-        kind = StorageUnavailable if may_pass(error) else StorageError
+        kind = StorageUnavailable if is_transient_error(error) else StorageError
         raise kind(f"{place}: cannot get AWS credentials: {said(error)}") from None
     except boto.SSLError as error:
         raise StorageError(f"{place}: {error}; check the endpoint and AWS_CA_BUNDLE") from None
@@ -126,8 +126,8 @@ def status_of(error: boto.ClientError) -> int:
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
-def may_pass(error: boto.ClientError) -> bool:
-    return is_passing(status_of(error)) or bool(_PASSING_CODES.search(code_of(error)))
+def is_transient_error(error: boto.ClientError) -> bool:
+    return is_transient(status_of(error)) or bool(_PASSING_CODES.search(code_of(error)))
 
 
 def said(words: object) -> str:
@@ -148,4 +148,4 @@ def _is_endpoint_away(error: boto.CredentialRetrievalError) -> bool:
     """Return whether a container's credentials endpoint has failed, as opposed to refusing."""
     answered = re.search(r"non 200 response (\d+)", str(error))  # boto3 gives only this text
     is_container = error.kwargs["provider"] == "container-role"
-    return is_container and (answered is None or is_passing(int(answered[1])))
+    return is_container and (answered is None or is_transient(int(answered[1])))

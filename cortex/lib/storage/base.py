@@ -67,7 +67,7 @@ class Writable(Storage, Protocol):
         """It may be gone already."""
 
 
-def is_litter(name: str) -> bool:
+def is_junk_file(name: str) -> bool:
     """Whether this is something that a desktop or a tool leaves beside the real files."""
     parts = name.split("/")
     return (

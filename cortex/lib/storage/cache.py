@@ -20,10 +20,10 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.base import MAX_FILES, Entry, Storage, is_litter
+from cortex.lib.storage.base import MAX_FILES, Entry, Storage, is_junk_file
 from cortex.lib.storage.copies import Copies, Copy
-from cortex.lib.storage.download import download, in_units
-from cortex.lib.storage.local import explained, link_or_copy
+from cortex.lib.storage.download import download, format_size
+from cortex.lib.storage.local import link_or_copy, translate_os_errors
 from cortex.lib.storage.stores import Stores
 
 # How often a fetch starts again because an object was replaced under it.
@@ -37,7 +37,9 @@ def list_folder(storage: Storage, url: str) -> list[Entry]:
     listed = list(islice(storage.walk(url), MAX_FILES + 1))
     if len(listed) > MAX_FILES:
         raise StorageError(f"{url} holds more than {MAX_FILES:,} files; name a folder inside it")
-    entries = [replace(e, name=urls.confined(e.name, url)) for e in listed if not is_litter(e.name)]
+    entries = [
+        replace(e, name=urls.confined(e.name, url)) for e in listed if not is_junk_file(e.name)
+    ]
     if not all(entry.size for entry in entries):
         # Some tools mark a folder with an empty object of the folder's own name.
         folders = {str(parent) for x in entries for parent in PurePosixPath(x.name).parents}
@@ -72,7 +74,7 @@ class DownloadCache:
             entry = storage.stat(url)
             if max_size is not None and entry.size > max_size:
                 raise StorageError(
-                    f"{url} is {in_units(entry.size)}, too large for a spec; "
+                    f"{url} is {format_size(entry.size)}, too large for a spec; "
                     "a model is a .onnx file, a folder or an archive"
                 )
             return [replace(entry, name=urls.confined(entry.name, url))]
@@ -98,7 +100,7 @@ class DownloadCache:
         key = hashlib.sha256(os.fsencode(f"{plan.kind} {storage.origin()} {plan.url}"))
         name = key.hexdigest()[:32]
         copies = Copies(self.root / "downloads" / name)
-        with explained(self.root), copies.locked(urls.shown(plan.url)):
+        with translate_os_errors(self.root), copies.locked(urls.shown(plan.url)):
             if (pinned := self._pins.get(name)) and copies.has(pinned):
                 self.used[name] = pinned
                 return copies.use(pinned)
@@ -161,5 +163,5 @@ class _Refresh(Struct, frozen=True):
     def _download(self, entries: list[Entry], folder: Path) -> None:
         if entries:
             source = urls.shown(entries[0].url if len(entries) == 1 else self.plan.url)
-            logger.info("downloading %s (%s)", source, in_units(sum(e.size for e in entries)))
+            logger.info("downloading %s (%s)", source, format_size(sum(e.size for e in entries)))
             download(self.storage, entries, folder, source)

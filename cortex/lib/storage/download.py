@@ -1,13 +1,15 @@
 """Copies files out of storage: in ranges, several at once, each resumed if it breaks off."""
 
 import os
+import re
 import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import TypeVar
 
 from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable
 from cortex.lib.storage.base import Entry, Storage
@@ -17,7 +19,7 @@ THREADS = 8
 RETRY_WAITS = (0.2, 1.0)
 
 
-def in_units(size: float) -> str:
+def format_size(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 1000:
             return f"{size:.3g} {unit}"
@@ -29,7 +31,7 @@ def require_space(folder: Path, size: int, source: str) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:
         raise NoRoom(
-            f"{source} needs {in_units(size)} of disk space, and {folder} has {in_units(free)}; "
+            f"{source} needs {format_size(size)} of disk space, and {folder} has {format_size(free)}; "
             "free some, or set --cache-dir to a larger disk"
         )
 
@@ -99,3 +101,87 @@ def download(
         abandoned.set()
         pool.shutdown(cancel_futures=True)
         bar.close()
+
+
+# What remote sources do about a call that fails or hangs.
+
+T = TypeVar("T")
+
+MAX_WAIT_SECONDS = 3600
+
+
+class RateLimits:
+    """Remembers how long each server has asked, in a 429, not to be called."""
+
+    def __init__(self) -> None:
+        # By server: the end of the wait, and its length. Threads only replace whole values.
+        self._waits: dict[str, tuple[float, int]] = {}
+
+    def note(self, server: str, headers: Mapping[str, str]) -> None:
+        """Start the wait that a 429's `Retry-After` or `RateLimit` header gives in seconds."""
+        match = re.fullmatch(r"([0-9]{1,9})", headers.get("Retry-After", "").strip())
+        if match := match or re.search(r";\s*t=([0-9]{1,9})", headers.get("RateLimit", "")):
+            seconds = min(int(match[1]), MAX_WAIT_SECONDS)
+            self._waits[server] = time.monotonic() + seconds, seconds
+
+    def check(self, server: str, shown: str) -> None:
+        """Raise StorageUnavailable if the server's wait has not ended."""
+        until, seconds = self._waits.get(server, (0.0, 0))
+        if time.monotonic() < until:
+            raise StorageUnavailable(
+                f"{shown}: {server} answered 429; it is not asked again for {seconds} s"
+            )
+
+
+def retried(call: Callable[[], T], sleep: Callable[[float], object]) -> T:
+    """For a look at storage. `download` retries its reads itself."""
+    for wait in RETRY_WAITS:
+        try:
+            return call()
+        except StorageUnavailable:
+            sleep(wait)
+    return call()
+
+
+def within(seconds: float, call: Callable[[], T]) -> T:
+    """Raises TimeoutError, and leaves the call behind: not every library can be told a limit."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="cortex-storage", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise TimeoutError
+    return outcome.result()
+
+
+def is_transient(status: int) -> bool:
+    return status >= 500 or status in (408, 429)
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error and those that led to it, the outermost first."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        yield cause
+        cause = cause.__cause__ or cause.__context__
+
+
+def certificate_fault(error: BaseException) -> str | None:
+    """What is wrong with the server's certificate or with those trusted, if that is the cause."""
+    for cause in causes(error):
+        if message := getattr(cause, "verify_message", None):
+            return str(message).rstrip(".")
+        if type(cause).__name__ == "CertificateError":  # urllib3's own check of the name
+            return "it is for another host"
+        if getattr(cause, "library", None) in ("X509", "PEM"):
+            return "the file of trusted certificates cannot be read"
+    return None

@@ -16,12 +16,12 @@ from cortex.lib.errors import (
 )
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry
-from cortex.lib.storage.download import PART_BYTES
-from cortex.lib.storage.faults import (
+from cortex.lib.storage.download import (
+    PART_BYTES,
     RateLimits,
     causes,
     certificate_fault,
-    is_passing,
+    is_transient,
     retried,
     within,
 )
@@ -161,7 +161,7 @@ def _explained(error: Exception, shown: str, service: Service) -> StorageError:
         return NotInStorage(f"{shown} does not exist in {place}; check the path")
     if status in (412, 416):
         return ObjectChanged(f"{shown} changed while it was being read")
-    if is_passing(status):
+    if is_transient(status):
         return StorageUnavailable(f"{shown}: {place} answered {status}; try later")
     if kinds & _BROKEN_CONNECTION:
         return StorageUnavailable(

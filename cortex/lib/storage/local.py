@@ -22,7 +22,7 @@ _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
-def explained(path: str | Path) -> Iterator[None]:
+def translate_os_errors(path: str | Path) -> Iterator[None]:
     """Turns the system's errors into ones that say what to do."""
     try:
         yield
@@ -48,7 +48,7 @@ class LocalStorage:
         return "local"
 
     def stat(self, url: str) -> Entry:
-        with explained(url):
+        with translate_os_errors(url):
             status = os.stat(url)
         if not stat.S_ISREG(status.st_mode):
             raise NotInStorage(f"{url} is not a file")
@@ -56,12 +56,12 @@ class LocalStorage:
 
     def walk(self, url: str) -> Iterator[Entry]:
         if os.path.isdir(url):
-            with explained(url):
+            with translate_os_errors(url):
                 yield from _walk(url, "", frozenset())
 
     def read(self, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
         try:
-            with explained(entry.url), open(entry.url, "rb") as file:
+            with translate_os_errors(entry.url), open(entry.url, "rb") as file:
                 file.seek(start)
                 while chunk := file.read(min(CHUNK_BYTES, stop - file.tell())):
                     yield chunk
@@ -74,11 +74,11 @@ class LocalStorage:
     def starting_with(self, start: str) -> Iterator[Entry]:
         folder, name = os.path.split(start)
         if os.path.isdir(folder):
-            with explained(folder):
+            with translate_os_errors(folder):
                 yield from _walk(folder, "", frozenset(), name)
 
     def fetch(self, url: str) -> bytes | None:
-        with explained(url), suppress(FileNotFoundError), open(url, "rb") as file:
+        with translate_os_errors(url), suppress(FileNotFoundError), open(url, "rb") as file:
             return file.read()
         return None
 
@@ -111,7 +111,7 @@ class LocalStorage:
             partial.replace(url)
 
     def remove(self, url: str) -> None:
-        with explained(url):
+        with translate_os_errors(url):
             Path(url).unlink(missing_ok=True)
 
 
@@ -126,7 +126,7 @@ def remove_partial_files(folder: str) -> None:
 def _staged(path: Path, content: bytes | Path, mode: int) -> Iterator[Path]:
     """The content, on disk beside the path."""
     partial = path.with_name(f"._{uuid.uuid4().hex}")
-    with explained(path):
+    with translate_os_errors(path):
         path.parent.mkdir(mode, parents=True, exist_ok=True)
         try:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode & 0o666), "wb") as file:

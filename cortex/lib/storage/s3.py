@@ -21,11 +21,11 @@ from cortex.lib.storage.aws import (
     SET_CREDENTIALS,
     AwsService,
     code_of,
-    connected,
     denial,
-    may_pass,
+    is_transient_error,
     said,
     status_of,
+    translate_aws_errors,
 )
 from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, Entry
 
@@ -165,7 +165,7 @@ class S3Storage:
     def _explained(self, url: str, action: str) -> Iterator[None]:
         endpoint = self._aws.endpoint
         try:
-            with connected(url, "S3", endpoint):
+            with translate_aws_errors(url, "S3", endpoint):
                 yield
         except boto.ClientError as error:
             raise _refusal(error, url, action, endpoint) from None
@@ -186,6 +186,6 @@ def _refusal(error: boto.ClientError, url: str, action: str, endpoint: str) -> S
         return NotInStorage(f"{url} does not exist; check the key, or upload it")
     if status in (412, 416):
         return ObjectChanged(f"{url} changed while it was being read")
-    if may_pass(error) or code == "ConditionalRequestConflict":
+    if is_transient_error(error) or code == "ConditionalRequestConflict":
         return StorageUnavailable(f"{url}: S3 at {endpoint} answered {status} {code}; try later")
     return StorageError(f"{url}: {said(error)}")

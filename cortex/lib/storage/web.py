@@ -15,8 +15,7 @@ from cortex.lib.errors import NotInStorage, ObjectChanged, StorageError, Storage
 from cortex.lib.log import logger
 from cortex.lib.storage import urls, web_request
 from cortex.lib.storage.base import Entry
-from cortex.lib.storage.download import in_units
-from cortex.lib.storage.faults import RateLimits, retried
+from cortex.lib.storage.download import RateLimits, format_size, retried
 from cortex.lib.storage.web_reply import Reply
 
 # How long a measure stands when no header would tell of a change.
@@ -153,7 +152,7 @@ class WebStorage:
                 digest.update(chunk)
                 if (size := size + len(chunk)) > MAX_MEASURED_BYTES:
                     raise StorageError(
-                        f"{urls.shown(url)} goes on past {in_units(MAX_MEASURED_BYTES)}; "
+                        f"{urls.shown(url)} goes on past {format_size(MAX_MEASURED_BYTES)}; "
                         "serve it with a Content-Length and an ETag"
                     )
         return Entry(urls.basename(url), url, size, _HASHED + digest.hexdigest(), reply.modified)

@@ -13,7 +13,7 @@ import urllib3
 from cortex import __version__
 from cortex.lib.errors import AccessDenied, NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.storage import urls
-from cortex.lib.storage.faults import RateLimits, causes, certificate_fault, is_passing
+from cortex.lib.storage.download import RateLimits, causes, certificate_fault, is_transient
 
 MAX_REDIRECTS = 10
 TIMEOUTS = (5.0, 20.0)  # to connect, and between two pieces of the answer
@@ -85,7 +85,7 @@ def _refusal(shown: str, status: int) -> StorageError:
             f"{shown}: access denied ({status}); check the URL's credentials, "
             "and sign it again if it has expired"
         )
-    if is_passing(status):
+    if is_transient(status):
         return StorageUnavailable(f"{shown}: the server answered {status}; try later")
     return StorageError(f"{shown}: expected a file, got the status {status}; check the URL")
 

@@ -13,7 +13,7 @@ import pytest
 from cortex.lib.errors import NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.storage import download
 from cortex.lib.storage.base import Entry
-from cortex.lib.storage.local import LocalStorage, explained
+from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from tests.support import models
 from tests.support.server import CORTEX
 
@@ -146,7 +146,7 @@ def test_disk_that_fills_up_says_so():
     expected = "cache: no space left on device; free some space"
     with (
         pytest.raises(StorageError, match=expected),
-        explained("cache"),
+        translate_os_errors("cache"),
         open("/dev/full", "wb", 0) as file,
     ):
         file.write(b"x")

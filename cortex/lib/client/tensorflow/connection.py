@@ -12,7 +12,7 @@ from msgspec import Struct
 from cortex.config.spec import TfServingSpec, TlsSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.protos.messages import POOL, message
-from cortex.lib.storage.local import explained
+from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.wording import one_line
 
 METADATA_SECONDS = 10.0
@@ -165,5 +165,5 @@ def _credentials(tls: TlsSpec) -> grpc.ChannelCredentials:
 def _read(path: str | None) -> bytes | None:
     if path is None:
         return None
-    with explained(path):
+    with translate_os_errors(path):
         return Path(path).read_bytes()

@@ -1,1 +1,0 @@
-"""Helps to write a project: `cortex init`, and the JSON Schema of cortex.yaml."""

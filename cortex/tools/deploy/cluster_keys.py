@@ -1,0 +1,155 @@
+"""Reads the keys that describe an API's replicas, which a server passes over."""
+
+import math
+import re
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from cortex.config import schema
+from cortex.config.keys import Duration, Size
+from cortex.config.selection import Selection
+from cortex.config.validation import S, Validator, normal_key, normal_keys
+from cortex.lib.errors import SpecError
+from cortex.tools.deploy import IMAGE_NAME
+from cortex.tools.deploy.apis import WrittenApi
+
+SECTIONS = ("compute", "autoscaling", "update_strategy")
+_LEAST_MEMORY = 4 * 1024**2
+_LONGEST_PERIOD = 3600.0  # an autoscaler's bound
+
+Replicas = Annotated[int, Meta(ge=0, le=10_000, description="a whole number from 0 to 10000")]
+Devices = Annotated[int, Meta(ge=0, le=64, description="a whole number from 0 to 64")]
+Target = Annotated[float, Meta(ge=0.001, le=1e6, description="a number from 0.001 to 1000000")]
+Utilization = Annotated[int, Meta(ge=1, le=10_000, description="a percentage from 1 to 10000")]
+Downward = Annotated[float, Meta(ge=0, lt=1, description="a number from 0 to below 1")]
+Upward = Annotated[float, Meta(gt=1, le=10_000, description="a number above 1, up to 10000")]
+Image = Annotated[str, Meta(pattern=IMAGE_NAME, description="a name such as team/iris:3")]
+Pods = Annotated[
+    str, Meta(pattern=r"\A([0-9]{1,4}|[0-9]{1,2}%|100%)\Z", description="a count or a percentage")
+]
+
+
+class Millicores(int):
+    """Written as in Kubernetes: `2`, `0.5` or `500m`."""
+
+    @classmethod
+    def parse(cls, value: object) -> "Millicores":
+        if match := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?|\.[0-9]+) *(m?)", str(value).strip()):
+            count = math.ceil(round(float(match[1]) * (1 if match[2] else 1000), 6))
+            if 0 < count <= 1024_000:
+                return cls(count)
+        raise ValueError("expected 1m to 1024 cores, such as 2, 0.5 or 500m")
+
+
+class UpdateStrategy(schema.Section, frozen=True):
+    max_surge: Pods = "25%"
+    max_unavailable: Pods = "25%"
+
+
+class Compute(UpdateStrategy, frozen=True):
+    cpu: Millicores = Millicores(200)
+    mem: Size | None = None
+    gpu: Devices = 0
+    inf: Devices = 0
+
+    # These, and the update strategy, stood here up to Cortex 0.13.
+    min_replicas: Replicas | None = None
+    max_replicas: Replicas | None = None
+    init_replicas: Replicas | None = None
+    target_cpu_utilization: Utilization | None = None
+
+
+class Scaling(schema.Autoscaling, frozen=True):
+    min_replicas: Replicas = 1
+    max_replicas: Replicas | None = None
+    init_replicas: Replicas | None = None
+    target_cpu_utilization: Utilization = 80
+    target_replica_concurrency: Target | None = None
+    window: Duration = Duration(60)
+    downscale_stabilization_period: Duration = Duration(300)
+    upscale_stabilization_period: Duration = Duration(60)
+    max_downscale_factor: Downward = 0.75
+    max_upscale_factor: Upward = 1.5
+    downscale_tolerance: schema.Amount | None = None
+    upscale_tolerance: schema.Amount | None = None
+
+
+class Containers(schema.Section, frozen=True):
+    """The keys of that kind under `predictor`."""
+
+    image: Image | None = None
+    tensorflow_serving_image: Image | None = None
+    shm_size: Size | None = None
+
+
+class ClusterKeys(Struct, frozen=True):
+    compute: Compute
+    scaling: Scaling
+    update: UpdateStrategy
+    containers: Containers
+
+
+def read_cluster_keys(api: WrittenApi) -> ClusterKeys:
+    """Raises SpecError."""
+    selection, given = api.selection, api.selection.given
+    validator = Validator(selection.document, lenient=selection.is_stored_by_cortex)
+
+    def section(cls: type[S], key: str, value: object) -> S:
+        return validator.section(cls, {} if value is None else value, (*selection.path, key))
+
+    compute = section(Compute, "compute", given.get("compute"))
+    scaling = section(Scaling, "autoscaling", _with_units(selection, given.get("autoscaling")))
+    update = section(UpdateStrategy, "update_strategy", given.get("update_strategy"))
+    top = "definition" if "definition" in given else "predictor"
+    inner = normal_keys(given.get(top)).items()
+    containers = section(
+        Containers, top, {k: x for k, x in inner if k in Containers.__struct_fields__}
+    )
+    keys = ClusterKeys(compute, _over(scaling, compute), _over(update, compute), containers)
+    _check(selection, keys)
+    return keys
+
+
+def _with_units(selection: Selection, keys: object) -> object:
+    """Cortex stored a duration as Go does."""
+    if not selection.is_stored_by_cortex or not isinstance(keys, dict):
+        return keys
+    return {
+        key: f"{x}ns" if type(x) is int and normal_key(key).endswith(("window", "period")) else x
+        for key, x in keys.items()
+    }
+
+
+def _over(section: S, compute: Compute) -> S:
+    """A key in its own section beats the same under `compute`."""
+    older = {*schema.keys_set(compute)} & {*section.__struct_fields__}
+    return replace(section, **{x: getattr(compute, x) for x in older - {*schema.keys_set(section)}})
+
+
+def _check(selection: Selection, keys: ClusterKeys) -> None:
+    compute, scaling = keys.compute, keys.scaling
+    least, most, first = scaling.min_replicas, scaling.max_replicas, scaling.init_replicas
+    if compute.mem and compute.mem < _LEAST_MEMORY:
+        raise selection.error("compute.mem", f"that is {compute.mem} bytes; give a unit, as in 2Gi")
+    if compute.gpu and compute.inf:
+        raise selection.error("compute.inf", 'give "gpu" or "inf", not both')
+    if most is not None and most < max(least, 1):
+        raise key_error(selection, "autoscaling.max_replicas", f"expected {max(least, 1)} or more")
+    if first is not None and not least <= first <= (most or first):
+        problem = "expected a count from min_replicas to max_replicas"
+        raise key_error(selection, "autoscaling.init_replicas", problem)
+    for key in ("window", "downscale_stabilization_period", "upscale_stabilization_period"):
+        if getattr(scaling, key) > _LONGEST_PERIOD:
+            raise selection.error(f"autoscaling.{key}", "expected at most 1h")
+    if not any(int(x.rstrip("%")) for x in (keys.update.max_surge, keys.update.max_unavailable)):
+        problem = "it and max_unavailable are both 0, so no replica could be replaced"
+        raise key_error(selection, "update_strategy.max_surge", problem)
+
+
+def key_error(selection: Selection, key: str, problem: str) -> SpecError:
+    """Under `compute`, if that is where the file has the key."""
+    name = key.partition(".")[2]
+    is_older = name in normal_keys(selection.given.get("compute"))
+    return selection.error(f"compute.{name}" if is_older else key, problem)

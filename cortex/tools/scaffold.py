@@ -1,0 +1,174 @@
+"""Writes a new project."""
+
+import json
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cortex.config.options import LoadOptions
+from cortex.config.resolution import MAX_FIELDS, plain_name
+from cortex.config.spec import CLASS_NAMES, PredictorType
+from cortex.config.target import locate, project_file
+from cortex.lib.errors import SpecError, StorageError
+from cortex.lib.examples.format import MAX_OFFERED_BYTES, Example
+from cortex.lib.log import logger
+from cortex.lib.storage import urls
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.storage.stores import Stores
+from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
+from cortex.lib.wording import listing
+from cortex.serve.offline import loaded
+from cortex.serve.protocols.cortex.examples import rehearse
+from cortex.tools.json_schema import json_schema
+
+SCHEMA_FILE = ".cortex.schema.json"
+
+_SPEC = """\
+predictor:
+  path: predictor.py
+  config: {long_from: 10}
+tracker: {model_type: classification, key: label}
+"""
+_PREDICTOR = '''\
+from dataclasses import dataclass
+
+
+@dataclass
+class Question:
+    """A request that does not fit gets a 400. A Pydantic model works too."""
+
+    text: str
+
+
+@dataclass
+class Answer:
+    label: str
+    words: int
+
+
+class PythonPredictor:
+    def __init__(self, config):
+        # Load your model here. This runs once in each worker.
+        self.long_from = config["long_from"]
+
+    def predict(self, payload: Question) -> Answer:
+        words = len(payload.text.split())
+        return Answer("long" if words >= self.long_from else "short", words)
+'''
+_EXAMPLES = '{"request": {"text": "hello there"}, "response": {"label": "short", "words": 2}}\n'
+
+
+def write_project(folder: Path, model: LoadOptions | None) -> list[str]:
+    """Gives the files' names. It replaces no file but the schema. Raises StartError."""
+    if folder.exists() and (found := project_file(folder)):
+        raise StorageError(f"{found} exists already; name another folder")
+    if model:
+        pass
+
+        files = fitted_files(folder, model)
+    else:
+        files = {"cortex.yaml": _SPEC, "predictor.py": _PREDICTOR, "examples.jsonl": _EXAMPLES}
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
+        raise StorageError(f"{folder} holds {listing(taken)} already; name another folder")
+    top = f'# yaml-language-server: $schema={SCHEMA_FILE}\nname: "{plain_name(folder.name)}"\n'
+    files |= {"cortex.yaml": top + files["cortex.yaml"], SCHEMA_FILE: json_schema()}
+    with translate_os_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+    return list(files)
+
+
+# The files of a project around a model, from its signature.
+
+MAX_EXAMPLE_VALUES = 1_000_000
+
+_MODEL_PREDICTOR = """\
+{top}class {name}:
+    def __init__(self, {client}):
+        self.client = {client}
+
+    def predict(self, payload):
+        # Prepare the model's input here. The client checks it, and casts it to the model's types.
+        outputs = {outputs}
+        # Make your reply from them here.
+        return outputs
+"""
+
+
+def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
+    """The model stays where it is. Raises StartError."""
+    cache = DownloadCache(options.cache_dir, Stores())
+    target = locate(options.target, cache, options.variables)
+    spec = target.spec(options.variables, None)
+    models = spec.predictor.models
+    if target.is_written or spec.predictor.code or not models or not models.lone:
+        raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
+    with loaded(spec, cache, options) as api, closing(api):
+        assert api.supply is not None
+        kind, (model,) = api.supply.kind, api.catalogue.loaded().values()
+        example = api.predictor().example()
+        example = example or example_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
+        body = json.dumps(example)
+        works = example is not None and rehearse(api, Example("init", body.encode())).status == 200
+
+    path = str(models.named[0].path)
+    if not urls.is_remote(path):
+        path = os.path.relpath(os.path.realpath(path), folder.resolve())
+    predictor: dict[str, Any] = {"models": {"path": path}}
+    files = {}
+    if kind != "python":  # a pickle is served as it is, as no client runs one
+        predictor = {
+            "type": kind,
+            "path": "predictor.py",
+            **predictor,
+            **_declared(model.signature),
+        }
+        files["predictor.py"] = _code(kind, model.signature)
+    text = yaml.safe_dump(
+        {"predictor": predictor}, sort_keys=False, default_flow_style=None, width=100
+    )
+    if not works:
+        logger.warning("no made-up request fits the model; put a real one in examples.jsonl")
+    elif len(body) < MAX_OFFERED_BYTES // 2:
+        files["examples.jsonl"] = json.dumps({"request": example}) + "\n"
+    else:
+        line = {"file": "example.json", "content_type": "application/json"}
+        files |= {"examples.jsonl": json.dumps(line) + "\n", "example.json": body}
+    return {"cortex.yaml": text, **files}
+
+
+def _code(kind: PredictorType, signature: Signature) -> str:
+    top, outputs = "", "self.client.predict(payload)"
+    if kind == "onnx":  # whose client gives a list
+        names = "".join(f"    {_quoted(field.name)},\n" for field in signature.outputs)
+        top, outputs = f"OUTPUTS = [\n{names}]\n\n\n", f"dict(zip(OUTPUTS, {outputs}, strict=True))"
+    client = f"{kind}_client"
+    return _MODEL_PREDICTOR.format(top=top, name=CLASS_NAMES[kind], client=client, outputs=outputs)
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _declared(signature: Signature) -> dict[str, object]:
+    """For callers that send tensors, and for /openapi.json."""
+    needed = tuple(field for field in signature.inputs if field.required)
+    sides = {"inputs": _tensors(needed), "outputs": _tensors(signature.outputs)}
+    return {"signature": {k: x for k, x in sides.items() if x}} if any(sides.values()) else {}
+
+
+def _tensors(fields: tuple[Field, ...]) -> dict[str, object]:
+    """Nothing, unless a spec can declare them all."""
+    found: dict[str, object] = {}
+    for field in fields[:MAX_FIELDS]:
+        kind = field.type
+        if isinstance(kind, TensorType) and not kind.name.startswith(("float8", "complex")):
+            sizes = [size if isinstance(size, int) else -1 for size in kind.shape or ()]
+            name = "bytes" if kind.dtype.kind == "S" else kind.name
+            found[field.name] = {"type": name} | ({} if kind.shape is None else {"shape": sizes})
+    return found if len(found) == len(fields) else {}
