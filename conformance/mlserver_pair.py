@@ -13,7 +13,7 @@ from google.protobuf.json_format import MessageToDict
 
 from conformance.environments import program
 from tests.support.grpc_caller import V2, GrpcCaller
-from tests.support.process import PATIENCE, eventually, free_port
+from tests.support.process import TIMEOUT, eventually, free_port
 from tests.support.server import ROOT, Server
 
 MODELS = ROOT / "conformance/mlserver_models"
@@ -53,7 +53,7 @@ class Caller:
     def unary(self, name, request=None, metadata=()):
         try:
             method = self.grpc.method(V2, name)
-            reply, call = method.with_call(request or {}, PATIENCE, metadata)
+            reply, call = method.with_call(request or {}, TIMEOUT, metadata)
         except grpc.RpcError as error:
             return error.code().name, error.details(), {}
         return "OK", _plain(reply), _passed_on(call.trailing_metadata())
@@ -63,7 +63,7 @@ class Caller:
             self.grpc.method(V2, "ModelStreamInfer", "inference.ModelInferResponse"),
             [],
         )
-        call = method(iter(requests), PATIENCE)
+        call = method(iter(requests), TIMEOUT)
         try:
             for each in call:
                 replies.append(_plain(each))

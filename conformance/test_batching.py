@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.crowd import ask_together, count_batched, repeat_until
+from tests.support.concurrent_requests import ask_together, count_batched, repeat_until
 from tests.support.server import ROOT
 
 SPEC = "predictor: {path: predictor.py, model: model, threads_per_process: 8}\n"

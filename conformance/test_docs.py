@@ -10,7 +10,7 @@ from conformance.manual.premises import PREMISES
 from conformance.manual.reading import commands
 from conformance.manual.shell import Shell
 from tests.support import publishing
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 from tests.support.server import ROOT
 from tests.test_docs import PAGES
 
@@ -47,7 +47,7 @@ def follow(shell, command, words):
     if not command.shown:
         assert status == 0, f"{text}\n{output}"
         return
-    deadline = time.monotonic() + PATIENCE / 8
+    deadline = time.monotonic() + TIMEOUT / 8
     may_lag = text.startswith(("curl", "cortex replay"))  # an async result, or a capture
     while not command.printed(output) and may_lag and time.monotonic() < deadline:
         _, output = shell.run(text)

@@ -17,7 +17,7 @@ from conformance.mlserver_pair import MODELS, host_command
 from cortex.jobs.status import job_status
 from tests.support import models
 from tests.support.jobs import both_queues, counted, doubled, on_sqs
-from tests.support.process import PATIENCE, eventually
+from tests.support.process import TIMEOUT, eventually
 from tests.support.server import CORTEX
 
 
@@ -95,7 +95,7 @@ def test_full_disk_pauses_work(works, launch, tmp_path):
 def test_batches_that_the_queue_loses_are_sent_again(works):
     job = works.submit(counted(3), "--batch-size", 1, "--workers", 0)
     queue = works.stored().latest().open_queue()
-    queue.delete(queue.receive(60, PATIENCE))
+    queue.delete(queue.receive(60, TIMEOUT))
     works.worker()
     assert (job.wait(), works.results()) == (0, doubled(3)), job.log
     assert works.notes() == [1, 2, 0, "complete"]

@@ -12,7 +12,7 @@ import requests
 from conformance.environments import program
 from conformance.mlserver_pair import ADMIN, Ours, Theirs, copy_of_models
 from tests.support.grpc_caller import PREDICTIONS
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 from tests.support.server import ROOT
 
 ADMIN_METADATA = [("authorization", ADMIN["Authorization"])]
@@ -233,7 +233,7 @@ def test_repository_is_the_same(same):
 def test_a_models_own_metrics_are_shown(ours):
     def counts():
         text = requests.get(
-            f"http://127.0.0.1:{ours.side_port('metrics')}/metrics", timeout=PATIENCE
+            f"http://127.0.0.1:{ours.side_port('metrics')}/metrics", timeout=TIMEOUT
         ).text
         lines = [x for x in text.splitlines() if '="scaled"' in x and 'version="2"' in x]
         return {x.partition("{")[0]: float(x.rpartition(" ")[2]) for x in lines}

@@ -16,7 +16,7 @@ from conformance.mlserver_pair import ADMIN, MODELS, Ours, host_command
 from cortex.lib.protos.messages import message
 from tests.support.grpc_caller import V2
 from tests.support.models import write_files
-from tests.support.process import PATIENCE, eventually
+from tests.support.process import TIMEOUT, eventually
 from tests.support.publishing import traffic
 from tests.support.server import ROOT
 
@@ -354,7 +354,7 @@ def test_stream_that_is_cancelled_or_faulty_frees_its_thread(host):
     good = {"model_name": "words", "inputs": [tensor]}
     messages = queue.SimpleQueue()
     call = server.grpc.method(V2, "ModelStreamInfer", "inference.ModelInferResponse")(
-        iter(messages.get, None), PATIENCE
+        iter(messages.get, None), TIMEOUT
     )
     for _ in range(2):  # each answer comes before the next request is sent
         messages.put(good)

@@ -12,7 +12,7 @@ from onnx import helper
 from conformance.ovms import networks
 from conformance.ovms.networks import WEIGHTS, channel_means, dense, named, ops, ov, pair, rows
 from tests.support import models
-from tests.support.crowd import ask_together, count_batched, repeat_until
+from tests.support.concurrent_requests import ask_together, count_batched, repeat_until
 from tests.support.grpc_caller import MODELS, PREDICTIONS
 from tests.support.models import write_files
 from tests.support.process import eventually

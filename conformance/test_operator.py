@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from tests.support import models
-from tests.support.jobs import DUTIFUL, on_sqs
+from tests.support.jobs import JOB_PREDICTOR, on_sqs
 from tests.support.process import eventually
 from tests.support.server import ROOT
 
@@ -22,7 +22,7 @@ class Operator:
     def deploy(self, kind, **keys):
         spec = {"name": "api", "kind": kind, "id": "a1", "project_key": "p.zip"}
         spec |= {"queue": {"lease": "2s"}} | keys
-        self._works.bucket.put("p.zip", models.zipped({"predictor.py": DUTIFUL}))
+        self._works.bucket.put("p.zip", models.zipped({"predictor.py": JOB_PREDICTOR}))
         self._env["CORTEX_API_SPEC"] = self._put("apis/api/0.31.0-spec.json", spec)
 
     def submit(self, batches, **keys):

@@ -12,7 +12,7 @@ from google.protobuf.json_format import ParseDict
 from conformance.environments import program
 from cortex.lib.protos.messages import POOL, message
 from tests.support import models
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 from tests.support.server import Server
 from tests.support.statsd import StatsdSink
 
@@ -147,7 +147,7 @@ def test_forms_and_look_ups_are_the_same(servers):
 def client_replies(server):
     ports = map(str, (server.port, server.side_port("gRPC")))
     output = subprocess.check_output(
-        [program("seldon"), HERE / "client.py", *ports], timeout=PATIENCE
+        [program("seldon"), HERE / "client.py", *ports], timeout=TIMEOUT
     )
     return json.loads(output.splitlines()[-1])
 

@@ -20,7 +20,7 @@ from tensorflow_serving.apis import (
 )
 
 from tests.support.process import free_port
-from tests.support.tf_servables import Refusal, Servables, status_of
+from tests.support.tf_servables import Servables, StatusError, status_of
 
 
 class Servable:
@@ -30,7 +30,7 @@ class Servable:
             with self.session.graph.as_default():
                 loaded = tf.compat.v1.saved_model.load(self.session, ["serve"], str(folder))
         except OSError as error:
-            raise Refusal("DATA_LOSS", str(error)) from None
+            raise StatusError("DATA_LOSS", str(error)) from None
         self.signatures = loaded.signature_def
 
     def run(self, key, tensors):
@@ -112,7 +112,7 @@ class StandIn(
         self.servables.step()
         try:
             known = self.servables.status(request.model_spec.name)
-        except Refusal as refusal:
+        except StatusError as refusal:
             context.abort(grpc.StatusCode[refusal.args[0]], refusal.args[1])
         statuses = [{"version": at, "state": x, "status": status_of(why)} for at, x, why in known]
         return get_model_status_pb2.GetModelStatusResponse(model_version_status=statuses)
@@ -122,6 +122,6 @@ class StandIn(
         assert all(config.model_platform == "tensorflow" for config in configs)
         try:
             self.servables.reload(configs)
-        except Refusal as refusal:
+        except StatusError as refusal:
             context.abort(grpc.StatusCode[refusal.args[0]], refusal.args[1])
         return model_management_pb2.ReloadConfigResponse()

@@ -9,7 +9,7 @@ import sys
 import pytest
 import requests
 
-from tests.support.process import PATIENCE, Process, free_port
+from tests.support.process import TIMEOUT, Process, free_port
 from tests.support.server import ROOT
 
 _FOLDERS = [ROOT / ".tools/prometheus/usr/bin", ROOT / ".tools/kubernetes/bin", f"{sys.prefix}/bin"]
@@ -43,6 +43,6 @@ class Prometheus(Process):
 
     def query(self, text):
         url = f"http://{self.address}/api/v1/query"
-        answer = requests.get(url, {"query": text}, timeout=PATIENCE).json()
+        answer = requests.get(url, {"query": text}, timeout=TIMEOUT).json()
         assert answer["status"] == "success", answer
         return [float(each["value"][1]) for each in answer["data"]["result"]]

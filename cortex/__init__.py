@@ -4,8 +4,7 @@ from cortex.lib.errors import HTTPError, StartError
 
 TYPE_CHECKING = False  # as in `typing`, which is slow to import
 if TYPE_CHECKING:
-    from cortex.serve.embedded.application import create_app
-    from cortex.serve.embedded.loaded import LoadedApi, load
+    from cortex.embed import LoadedApi, create_app, load
 
 __all__ = ["HTTPError", "LoadedApi", "StartError", "__version__", "create_app", "load"]
 __version__ = "0.1.0"

@@ -15,7 +15,7 @@ def check(target: str | None, **flags: Any) -> None:
 
     TARGET is as for `cortex serve`. The exit status is 0 if all pass, and otherwise 1.
     """
-    from cortex.serve.offline import check_api
+    from cortex.tools.check import check_api
 
     with exit_on_error():
         lines = check_api(load_options(target, flags))

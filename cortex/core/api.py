@@ -3,15 +3,14 @@
 from time import monotonic
 
 from cortex.config.spec import ApiSpec
+from cortex.core.capture import Capture
 from cortex.core.context import RequestContext
 from cortex.core.directory import Admin, Alone, ModelRepository, OwnDirectory
 from cortex.core.executor import Executor
 from cortex.core.predictor.base import Predictor
 from cortex.lib.errors import UnknownModel, UnknownOperation, WouldBlock
-from cortex.lib.examples.capture import Capture
-from cortex.lib.log import logger
+from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.rate_limit import RateLimit
 from cortex.lib.wording import quote
 from cortex.models.registry import Supply
 from cortex.models.version import LATEST, Catalogue

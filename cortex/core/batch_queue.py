@@ -26,7 +26,7 @@ class Batch(Struct, eq=False):
     size: int  # in rows. A request that is withdrawn does not give its room back
 
 
-class Run(Struct, frozen=True):
+class LastBatch(Struct, frozen=True):
     """What the queue remembers of the batch that ended last."""
 
     key_hash: int | None = None  # the key itself would keep a retired model in memory
@@ -35,7 +35,7 @@ class Run(Struct, frozen=True):
     callers: int = 0  # its own, and those that were waiting for the next
 
 
-def linger_until(batch: Batch, last: Run) -> float:
+def linger_until(batch: Batch, last: LastBatch) -> float:
     """Return until when a batch should wait for the callers of the last one to come back.
 
     Without that they would split into two groups that take turns, and fill neither's batches.
@@ -73,7 +73,7 @@ class BatchQueue:
         self._batches: deque[Batch] = deque()
         self._open: dict[Hashable, Batch] = {}  # those that have room, by key
         self._turn_ends: dict[Hashable, float] = {}  # for running keys: when one is overdue
-        self._last = Run()
+        self._last = LastBatch()
         self._unstarted = threads
         self._idle: list[threading.Lock] = []  # each idle thread waits for its lock's release
         self._is_waking = False  # a thread is on its way to look, and will wake the next if need be
@@ -182,5 +182,7 @@ class BatchQueue:
         now, seconds = monotonic(), batch.requests[0].timings.predict
         with self._lock:
             waiting = self._open[batch.key].requests if batch.key in self._open else ()
-            self._last = Run(hash(batch.key), now, seconds, len(batch.requests) + len(waiting))
+            self._last = LastBatch(
+                hash(batch.key), now, seconds, len(batch.requests) + len(waiting)
+            )
             self._turn_ends.pop(batch.key, None)

@@ -9,19 +9,14 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
-from cortex.core.activity import Activity
-from cortex.core.background import Background
 from cortex.core.batch_queue import Batch, BatchQueue
-from cortex.core.context import RequestContext
+from cortex.core.context import RequestContext, Waiter
 from cortex.core.predictor.base import Handler, Predictor
-from cortex.core.predictor.tracebacks import log_failure, user_traceback
-from cortex.core.results import Afterwards, Outcomes, ResultWriter
-from cortex.core.waiting import Waiter
+from cortex.core.results import Activity, Afterwards, Background, Outcomes, ResultWriter
 from cortex.lib.call import Result, Timings
 from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailable, UnwritableResult
-from cortex.lib.log import logger
+from cortex.lib.log import RateLimit, log_failure, logger, user_traceback
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.rate_limit import RateLimit
 from cortex.lib.threads import fulfil
 from cortex.models.context import ModelContext, latest_of
 from cortex.models.inference import RunAlone, batch_key, run_rows

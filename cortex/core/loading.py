@@ -14,24 +14,21 @@ from cortex.compat.cortex.handover import handed_over
 from cortex.config.spec import CLASS_NAMES, ApiSpec
 from cortex.core.api import Api
 from cortex.core.executor import Executor
+from cortex.core.payloads.annotations import has_validators
 from cortex.core.predictor.annotations import declared_signature
 from cortex.core.predictor.base import Handler, Predictor
 from cortex.core.predictor.calling import OnThread
-from cortex.core.predictor.cortex_class import PredictorClass
+from cortex.core.predictor.classes import Instances, PredictorClass, TaskClass
 from cortex.core.predictor.importing import import_predictor
-from cortex.core.predictor.instances import Instances
-from cortex.core.predictor.passthrough import passthrough, require_json_form
-from cortex.core.predictor.task import TaskClass
+from cortex.core.predictor.model import model_predictor, require_json_form
+from cortex.core.project import Project
 from cortex.lib.call import PREDICT
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import SpecError
-from cortex.lib.examples.comparison import Heard
-from cortex.lib.examples.format import Example, examples_in, first_example, read_examples
+from cortex.lib.examples import Example, ExampleResult, examples_in, first_example, read_examples
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.model.layout import EXAMPLES
-from cortex.lib.payload.kinds import has_validators
-from cortex.lib.project.preparation import Project
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import file_or_folder
 from cortex.models.gate import Gate
@@ -41,7 +38,7 @@ from cortex.models.registry import Setting, Supply
 from cortex.models.version import Catalogue, Revision
 
 # A protocol's way to put an example to an API, with "latest" meaning that edition.
-Rehearsal = Callable[[Api, Example, Revision | None], Heard]
+Rehearsal = Callable[[Api, Example, Revision | None], ExampleResult]
 
 
 def load_api(
@@ -166,7 +163,7 @@ class _Loader:
         if supply and client and not self._has_code:
             tracked = spec.tracker.key if spec.tracker else None
             supply.finish_with(partial(require_json_form, tracked))
-            bare = passthrough(supply.catalogue, client, lone)
+            bare = model_predictor(supply.catalogue, client, lone)
             given = self._example()
             return lambda: replace(bare, example=lambda: given or bare.example()), False
 
@@ -253,7 +250,7 @@ class _Loader:
         code = self._spec.predictor.code
         if code is None or code.protobuf_path is None or self._project is None:
             return None
-        from cortex.core.predictor.protobuf import compile_service
+        from cortex.core.predictor.importing import compile_service
 
         return compile_service(self._project.folder, code.protobuf_path, self._setting.cache.root)
 

@@ -1,10 +1,14 @@
-"""Turns what a predictor has returned into a request's result, before its next call begins."""
+"""Keeps track of the calls that are running, for the checks on those that take too long."""
 
+import math
 import sys
 from collections.abc import Callable, Generator, Sequence
+from concurrent import futures
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from queue import Empty, Full, Queue
+from threading import get_ident
 from time import monotonic
 from types import GeneratorType
 from typing import Any
@@ -12,14 +16,161 @@ from typing import Any
 from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
-from cortex.core.activity import Activity
-from cortex.core.background import Background
-from cortex.core.context import RequestContext
-from cortex.core.predictor.tracebacks import log_failure
-from cortex.core.stream import Stream
+from cortex.core.context import GONE_SECONDS, RequestContext
 from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Result, Streamed
-from cortex.lib.errors import CallerGone, HTTPError, TooSlow, UnknownOperation
+from cortex.lib.errors import (
+    CallerGone,
+    HTTPError,
+    PredictorError,
+    TimedOut,
+    TooSlow,
+    UnknownOperation,
+)
+from cortex.lib.log import log_failure
 from cortex.lib.threads import fulfil
+
+
+class Activity:
+    """Knows which request each thread is running user code or a model for, and since when."""
+
+    def __init__(self) -> None:
+        self._running: dict[int, tuple[float, str]] = {}  # each thread changes only its own entry
+
+    def run(self, context: RequestContext, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `work` in the request's context."""
+        thread = get_ident()
+        self._running[thread] = monotonic(), context.id
+        try:
+            if context.scope is None:
+                return context.run(work, *arguments)
+            with context.scope():
+                return context.run(work, *arguments)
+        finally:
+            del self._running[thread]
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def running(self) -> dict[int, tuple[float, str]]:
+        """Return each running call's start and request id, by its thread."""
+        return self._running.copy()
+
+
+# Work that goes on after its request is answered, kept count of so that a stop can wait.
+
+
+class Background:
+    def __init__(self) -> None:
+        self._pending: set[futures.Future[Any]] = set()  # each use is one step under the GIL
+
+    def add(self, future: futures.Future[Any]) -> None:
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+
+    def wait(self) -> None:
+        futures.wait(self._pending.copy())
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+
+# Carries a generator's chunks from the thread that makes them to the thread that sends them.
+
+_END_OF_STREAM = object()
+
+
+class ResultStream:
+    """One generator's chunks. `begin` and `produce` are for the executor's thread."""
+
+    def __init__(
+        self,
+        source: Generator[Any],
+        context: RequestContext,
+        activity: Activity,
+        timeout: float | None,
+    ) -> None:
+        self._source = source
+        self._context = context
+        self._activity = activity
+        self._timeout = timeout
+        self._made: Queue[Any] = Queue(1)  # a slow caller slows the generator
+        self._has_ended = False
+        self._failure: HTTPError | None = None
+
+    def begin(self) -> Generator[Any]:
+        """Make the first chunk, so that an early failure gets its status, and return them all."""
+        try:
+            return self._chunks(self._next())
+        except BaseException:
+            self._close()
+            raise
+
+    def produce(self) -> HTTPError | None:
+        """Make the other chunks as they are read. Return the error that broke it off, if any."""
+        try:
+            while not self._context.is_gone:
+                self._context.deadline = self._timeout and monotonic() + self._timeout
+                if (chunk := self._next()) is _END_OF_STREAM:
+                    break
+                self._hand_on(chunk)
+            else:
+                raise self._context.why_gone()
+        except HTTPError as error:
+            self._failure = error
+        except BaseException as error:
+            self._failure = PredictorError("the stream", error)
+        self._has_ended = True
+        with suppress(Full):
+            self._made.put_nowait(_END_OF_STREAM)
+        self._close()
+        return self._failure
+
+    def _next(self) -> Any:
+        """Serialised before the generator goes on, as it may reuse what it has yielded."""
+        chunk = self._activity.run(self._context, next, self._source, _END_OF_STREAM)
+        serialise = self._context.serialise_chunk
+        return chunk if chunk is _END_OF_STREAM or serialise is None else serialise(chunk)
+
+    def _hand_on(self, chunk: object) -> None:
+        deadline = monotonic() + (self._timeout or math.inf)
+        while not self._context.is_gone:
+            with suppress(Full):
+                self._made.put(chunk, timeout=GONE_SECONDS)
+                return
+            if monotonic() > deadline:
+                raise TooSlow("the stream was not read within the time limit (limits.timeout)")
+
+    def _close(self) -> None:
+        try:
+            self._activity.run(self._context, self._source.close)
+        except HTTPError as error:
+            log_failure(error, self._context.id)
+
+    def _chunks(self, chunk: Any) -> Generator[Any]:
+        try:
+            while chunk is not _END_OF_STREAM:
+                yield chunk
+                chunk = self._take()
+            if self._failure:
+                raise self._failure
+        finally:
+            self._context.is_gone = True
+            with suppress(Empty):
+                self._made.get_nowait()  # wakes the executor's thread
+
+    def _take(self) -> Any:
+        deadline = monotonic() + (self._timeout or math.inf)
+        while (left := deadline - monotonic()) > 0:
+            if self._has_ended and self._made.empty():
+                return _END_OF_STREAM
+            with suppress(Empty):
+                return self._made.get(timeout=min(left, GONE_SECONDS))
+            if self._context.is_gone:
+                raise self._context.why_gone()
+        raise TimedOut("no further chunk within the time limit (limits.timeout)")
+
+
+# Turns what a predictor has returned into a request's result, before its next call begins.
 
 Outcomes = list[tuple[RequestContext, Result | BaseException]]
 # What the same thread does once the outcomes are delivered, and before it takes other requests.
@@ -88,7 +239,7 @@ class ResultWriter:
         if self._track and not goes_on and context.operation in _TRACKED:
             tracked = self._track(value.value if type(value) is Native else value)
         if type(value) is not dict and _is_starlette_response(value):
-            from cortex.core.predictor.starlette_responses import take_apart
+            from cortex.core.predictor.async_code import take_apart
 
             value = take_apart(value, context, self._background)
             if ends_itself := not isinstance(value.body, bytes):
@@ -114,14 +265,14 @@ class ResultWriter:
         if context.serialise and not context.serialise_chunk:
             source.close()
             raise UnknownOperation("the predictor streams its result, and this route cannot")
-        stream = Stream(source, context, self._activity, self._timeout)
+        stream = ResultStream(source, context, self._activity, self._timeout)
         chunks = stream.begin()
         afterwards.append(partial(self._produce, context, stream))
         if context.served is not None:
             context.served.version = _version(context)
         return Streamed(chunks)
 
-    def _produce(self, context: RequestContext, stream: Stream) -> None:
+    def _produce(self, context: RequestContext, stream: ResultStream) -> None:
         if failure := stream.produce():
             self.fail(context, failure)
 

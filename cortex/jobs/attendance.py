@@ -17,9 +17,9 @@ from cortex.jobs.state.jobs import JOB_ID, OWNER_FILE, Job, JobStore, Round
 from cortex.jobs.state.records import OutputOwner
 from cortex.jobs.work.shift import Shift
 from cortex.jobs.work.workplace import Workplace, jobs_of, workplace
-from cortex.lib.children import python_command, reap_all
 from cortex.lib.errors import JobError, StartError, StorageError
 from cortex.lib.log import configure_logging
+from cortex.lib.processes import python_command, reap_all
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors

@@ -8,7 +8,7 @@ from cortex.jobs.state.jobs import Job, Round, part_name
 from cortex.jobs.state.records import BatchHeader, JobBatch, PinnedModels, decode_message
 from cortex.jobs.state.requests import RequestStore
 from cortex.jobs.state.results import errors_in
-from cortex.lib.wording import discreet, one_line
+from cortex.lib.wording import one_line, redact
 
 
 def timestamp(seconds: float) -> str:
@@ -96,7 +96,7 @@ def public_status(round: Round) -> dict[str, Any]:
     status = job_status(round)
     if error := status["error"]:
         place, _, frames = error.partition("\nTraceback")
-        status["error"] = one_line(discreet(f"{place} {frames.rpartition(chr(10))[2]}"))
+        status["error"] = one_line(redact(f"{place} {frames.rpartition(chr(10))[2]}"))
     return status
 
 

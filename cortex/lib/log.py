@@ -5,11 +5,18 @@ import logging
 import re
 import select
 import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 from functools import cache
+from pathlib import Path
 from typing import Any
+
+from cortex.lib.errors import HTTPError, PredictorError
 
 logger = logging.getLogger("cortex")
 # Has its own level, so that `?debug=true` shows something whatever `log_level` is.
@@ -128,3 +135,82 @@ def configure_logging(
     logger.setLevel(logging.INFO)
     debug_logger.setLevel(logging.INFO)
     access_logger.setLevel(logging.INFO if access else logging.WARNING)
+
+
+# Keeps what callers can cause from flooding the log.
+
+
+class RateLimit:
+    """Allows `burst` at once, and one more for every `seconds` that pass."""
+
+    def __init__(
+        self, burst: int, seconds: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._burst = burst
+        self._seconds = seconds
+        self._clock = clock
+        self._lock = threading.Lock()  # guards _left and _counted_at
+        self._left = float(burst)
+        self._counted_at = clock()
+
+    def allows(self) -> bool:
+        with self._lock:
+            now = self._clock()
+            self._left = min(self._burst, self._left + (now - self._counted_at) / self._seconds)
+            self._counted_at = now
+            if allowed := self._left >= 1:
+                self._left -= 1
+            return allowed
+
+
+# Tracebacks of user code, without the server's own frames.
+
+_SERVER = (str(Path(__file__).parents[2]) + "/", "<frozen ")
+# Like the import path, this belongs to the process.
+_not_installed: list[str] = []
+
+
+def advise_on_imports(not_installed: Sequence[str]) -> None:
+    """Names the project's dependency files that were not acted on."""
+    _not_installed[:] = not_installed
+
+
+def log_failure(error: HTTPError, request: str) -> None:
+    if isinstance(error, PredictorError):
+        frames = user_traceback(error.cause)
+        log_request(logger, logging.ERROR, request, "%s failed:\n%s", error.place, frames)
+    else:
+        detail = f" ({error.detail})" if error.detail else ""
+        log_request(logger, logging.ERROR, request, "%d: %s%s", error.status, error.message, detail)
+
+
+def user_traceback(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = summary
+    while link is not None:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_SERVER)]
+        link = link.__cause__ or link.__context__
+    return "".join(summary.format()).rstrip() + _import_advice(error)
+
+
+def user_stack(thread: int) -> str:
+    """Where the thread is now."""
+    frame = sys._current_frames().get(thread)
+    frames = traceback.extract_stack(frame) if frame else []
+    ours = [at for at, each in enumerate(frames) if each.filename.startswith(_SERVER[0])]
+    users = [x for x in frames[ours[0] if ours else 0 :] if not x.filename.startswith(_SERVER)]
+    return "".join(traceback.format_list(users)).rstrip()
+
+
+def _import_advice(error: BaseException) -> str:
+    if not isinstance(error, ModuleNotFoundError):
+        return ""
+    if _not_installed:
+        return (
+            f"\nThe project has {' and '.join(_not_installed)}, which is acted on only with "
+            f"--install. Add that flag, or install {error.name} for {sys.executable}."
+        )
+    return (
+        f"\nInstall {error.name} for {sys.executable}, list it in requirements.txt and start with "
+        "--install, or set predictor.python_path."
+    )

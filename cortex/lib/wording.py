@@ -42,7 +42,7 @@ def one_line(message: str) -> str:
     return " ".join(message.split())[:1000]
 
 
-def discreet(message: str) -> str:
+def redact(message: str) -> str:
     """What a library or user code said, fit for a caller: no traceback, and no path of ours."""
     return _PATH.sub("<path>", without_arns(_TRACEBACK.split(message, maxsplit=1)[0]))
 

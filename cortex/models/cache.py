@@ -19,7 +19,7 @@ from typing import Protocol
 
 from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable, WouldBlock
 from cortex.lib.log import logger
-from cortex.lib.memory import give_back_freed_memory
+from cortex.lib.processes import release_freed_memory
 from cortex.lib.storage.artifact import Bundles, CachedCopy, has_changed
 from cortex.lib.tensor.signature import Signature
 from cortex.models.version import Holder, Lease, ModelVersion, Revision
@@ -87,7 +87,7 @@ class Janitor:
                     pause = min(2 * pause, _LONGEST_PAUSE)
                 if self._has_freed:
                     self._has_freed = False
-                    give_back_freed_memory()
+                    release_freed_memory()
             except Exception as error:
                 logger.error("a version was not unloaded cleanly: %a", error)
 

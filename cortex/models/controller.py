@@ -23,7 +23,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.storage.artifact import content_digest
 from cortex.lib.storage.stores import Stores
-from cortex.lib.wording import discreet, quote, suggest
+from cortex.lib.wording import quote, redact, suggest
 from cortex.models.discovery import Listing
 from cortex.models.policy import Score, Verdict, judge
 from cortex.models.poller import Poller
@@ -681,7 +681,7 @@ class Member:
 
     def status(self, for_callers: bool) -> list[dict[str, object]]:
         keeper = self._joined()
-        errors = {name: discreet(error) for name, error in keeper.poller.errors.items()}
+        errors = {name: redact(error) for name, error in keeper.poller.errors.items()}
         with keeper.tracks() as tracks:
             return [
                 track.status(for_callers=for_callers)

@@ -8,15 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.lib.errors import FailedExamples, Inconclusive, ModelError, Refused, SpecError
-from cortex.lib.examples.comparison import Heard, differences
-from cortex.lib.examples.format import Example, read_examples
+from cortex.lib.examples import Example, ExampleResult, differences, read_examples
 from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.tensor.signature import Dimension, Field, Signature, TensorType, ValueType
 from cortex.lib.wording import quote
 from cortex.models.version import Revision
 
 # Puts an example to the predictor, with "latest" meaning that edition.
-Rehearse = Callable[[Example, Revision | None], Heard]
+Rehearse = Callable[[Example, Revision | None], ExampleResult]
 
 MAX_REPORTED = 3  # mismatches; the rest are counted
 
@@ -61,7 +60,7 @@ class Gate(Struct):
         _refuse(failures, count)
         return count
 
-    def _hear(self, example: Example, edition: Revision | None) -> Heard:
+    def _hear(self, example: Example, edition: Revision | None) -> ExampleResult:
         heard = self.rehearse(example, edition)
         if heard.is_inconclusive:
             raise Inconclusive(f"{example.place} could not be run: {heard.problem}")
@@ -80,7 +79,7 @@ def own_examples(edition: Revision, folder: Path | None) -> list[Example]:
     return [replace(example, is_own=True) for example in examples]
 
 
-def _failure(example: Example, heard: Heard) -> list[str]:
+def _failure(example: Example, heard: ExampleResult) -> list[str]:
     first = next(differences(example, heard), None)
     return [f"{example.place}: {first}"] if first else []
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
 from cortex.lib.errors import StorageError
-from cortex.lib.examples.format import examples_in
+from cortex.lib.examples import examples_in
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.artifact import digest

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cortex.config.spec import Choice, RolloutSpec
 from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused
-from cortex.lib.wording import discreet, one_line
+from cortex.lib.wording import one_line, redact
 from cortex.models.policy import (
     MAX_FALLBACKS,
     Editions,
@@ -429,4 +429,4 @@ class ModelState:
 def _for_callers(error: str) -> str:
     """Of a traceback, only what was raised."""
     raised = _RAISED.match(error)
-    return one_line(f"{discreet(error)} {discreet(raised[1]) if raised else ''}")
+    return one_line(f"{redact(error)} {redact(raised[1]) if raised else ''}")

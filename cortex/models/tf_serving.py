@@ -30,7 +30,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.tensor.binary import MAX_BYTES, read_tensor, write_tensor
-from cortex.lib.wording import discreet, listing, quote
+from cortex.lib.wording import listing, quote, redact
 from cortex.models.context import current_context
 from cortex.models.inference import decide_batching
 from cortex.models.version import LATEST, Holder, ModelVersion, Revision, version_number
@@ -76,7 +76,7 @@ class ServedVersion(TensorFlowModel):
             reply = self.connection.predict(request, time_left(self.connection))
         except CallFailed as failure:
             if failure.code == "INVALID_ARGUMENT":
-                reason = discreet(failure.details)
+                reason = redact(failure.details)
                 raise InputError(f"the model refused the input: {reason}") from None
             raise _explained(failure) from None
         answered = reply.model_spec

@@ -2,12 +2,11 @@
 
 from cortex.config.options import RunOptions
 from cortex.core.api import Api
-from cortex.lib.examples.capture import Capture
-from cortex.lib.examples.segments import Segments
+from cortex.core.capture import Capture, CaptureFiles
 from cortex.lib.log import logger
-from cortex.lib.memory import resident_bytes
 from cortex.lib.metrics.prometheus import Snapshot, gauge
 from cortex.lib.metrics.recorder import Recorder
+from cortex.lib.processes import resident_bytes
 from cortex.lib.storage.stores import Stores
 from cortex.serve.admission import Admission
 
@@ -20,7 +19,7 @@ def add_jobs_and_capture(api: Api, options: RunOptions, stores: Stores) -> None:
 
         api.desk = JobService(spec, options, stores)
     if spec.capture:
-        segments = Segments(spec.capture, spec.name, stores.writable(spec.capture.to))
+        segments = CaptureFiles(spec.capture, spec.name, stores.writable(spec.capture.to))
         api.capture = Capture(spec.capture, segments)
         logger.info("capturing %g%% of requests in %s", 100 * spec.capture.share, spec.capture.to)
 

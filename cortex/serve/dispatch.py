@@ -15,7 +15,6 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.config.spec import ApiSpec
-from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.call import Result
 from cortex.lib.errors import (
     CallerGone,
@@ -26,9 +25,8 @@ from cortex.lib.errors import (
     Unavailable,
     WouldBlock,
 )
-from cortex.lib.log import log_request, logger
+from cortex.lib.log import RateLimit, log_failure, log_request, logger
 from cortex.lib.metrics.prometheus import Outcome
-from cortex.lib.rate_limit import RateLimit
 from cortex.lib.threads import ThreadPool
 from cortex.serve.access import Access
 from cortex.serve.admission import Admission

@@ -4,8 +4,15 @@ from typing import Any
 
 import cortex
 from cortex.core.api import Api
-from cortex.lib.payload.kinds import is_image
-from cortex.lib.payload.schemas import COMPONENTS, Json, Schema, row_schema, schema_of, value_schema
+from cortex.core.payloads.annotations import is_image
+from cortex.core.payloads.schemas import (
+    COMPONENTS,
+    Json,
+    Schema,
+    row_schema,
+    schema_of,
+    value_schema,
+)
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.signature import Field, Signature, TensorType
 from cortex.serve.protocols.cortex.body import NPY

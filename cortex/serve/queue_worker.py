@@ -13,9 +13,9 @@ from cortex.config.options import RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.jobs.work.staff import Member, for_worker
 from cortex.jobs.work.workplace import Workplace, workplace
-from cortex.lib.children import reap_all
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
+from cortex.lib.processes import reap_all
 from cortex.serve.options import ProbeOptions
 from cortex.serve.queued import TRANSLATION
 

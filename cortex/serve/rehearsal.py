@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
-    from cortex.lib.examples.comparison import Heard
-    from cortex.lib.examples.format import Example
+    from cortex.lib.examples import Example, ExampleResult
     from cortex.models.version import Revision
 
 
-def rehearse(api: "Api", example: "Example", candidate: "Revision | None" = None) -> "Heard":
+def rehearse(
+    api: "Api", example: "Example", candidate: "Revision | None" = None
+) -> "ExampleResult":
     from cortex.serve.protocols.cortex import examples
 
     return examples.rehearse(api, example, candidate)

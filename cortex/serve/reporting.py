@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import asdict, astuple, replace
 
 from cortex.config.spec import ApiSpec
-from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.errors import CallerGone, HTTPError
-from cortex.lib.log import access_logger, escape, log_request
+from cortex.lib.log import access_logger, escape, log_failure, log_request
 from cortex.lib.metrics.prometheus import Outcome
 from cortex.serve.access import cors_headers
 from cortex.serve.protocols.grpc import GRPC

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from cortex.compat.cortex.probes import Probes
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
+from cortex.core.startup import apply_log_config
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
-from cortex.lib.log_config import apply_log_config
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing

@@ -13,7 +13,7 @@ from cortex.config.resolution import MAX_FIELDS, plain_name
 from cortex.config.spec import CLASS_NAMES, PredictorType
 from cortex.config.target import locate, project_file
 from cortex.lib.errors import SpecError, StorageError
-from cortex.lib.examples.format import MAX_OFFERED_BYTES, Example
+from cortex.lib.examples import MAX_OFFERED_BYTES, Example
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
@@ -21,8 +21,8 @@ from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
 from cortex.lib.wording import listing
-from cortex.serve.offline import loaded
 from cortex.serve.protocols.cortex.examples import rehearse
+from cortex.tools.check import loaded
 from cortex.tools.json_schema import json_schema
 
 SCHEMA_FILE = ".cortex.schema.json"

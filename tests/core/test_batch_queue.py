@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 
 from cortex.config.spec import BatchingSpec
-from cortex.core.batch_queue import Batch, BatchQueue, Run, linger_until
+from cortex.core.batch_queue import Batch, BatchQueue, LastBatch, linger_until
 from cortex.core.context import RequestContext
 from cortex.lib.errors import CallerGone
 
@@ -14,12 +14,16 @@ from cortex.lib.errors import CallerGone
 @pytest.mark.parametrize(
     ("arrivals", "last", "until"),
     [
-        ([10.001, 10.002], Run(hash("a"), 10, 0.004, 3), 10.004),  # half a run after the newest
-        ([9.9, 9.99], Run(hash("a"), 10, 1.0, 3), 10.005),  # and 5 ms at the most
-        ([10.001, 10.002], Run(hash("a"), 10, 0.004, 2), 0),  # all callers are back
-        ([10.1, 10.1], Run(hash("a"), 10, 0.004, 3), 0),  # that was long ago
-        ([10.001, 10.002], Run(hash("a"), 10, 0.0001, 3), 0),  # a run costs less than a wait
-        ([10.001, 10.002], Run(hash("b"), 10, 0.004, 3), 0),
+        (
+            [10.001, 10.002],
+            LastBatch(hash("a"), 10, 0.004, 3),
+            10.004,
+        ),  # half a run after the newest
+        ([9.9, 9.99], LastBatch(hash("a"), 10, 1.0, 3), 10.005),  # and 5 ms at the most
+        ([10.001, 10.002], LastBatch(hash("a"), 10, 0.004, 2), 0),  # all callers are back
+        ([10.1, 10.1], LastBatch(hash("a"), 10, 0.004, 3), 0),  # that was long ago
+        ([10.001, 10.002], LastBatch(hash("a"), 10, 0.0001, 3), 0),  # a run costs less than a wait
+        ([10.001, 10.002], LastBatch(hash("b"), 10, 0.004, 3), 0),
     ],
 )
 def test_batch_lingers_only_for_callers_that_are_expected_back(arrivals, last, until):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.support import models
-from tests.support.crowd import ask_together
-from tests.support.obliging import Obliging
+from tests.support.concurrent_requests import ask_together
+from tests.support.scripted_project import ScriptedProject
 from tests.support.server import reply_on
 
 PREDICTOR = """
@@ -90,7 +90,7 @@ def test_list_of_outputs_is_not_taken_for_a_list_of_results(project, serve):
 
 def test_lone_request_goes_at_once_and_those_that_wait_go_together(project, serve):
     folder = project("predictor: {path: predictor.py}", PREDICTOR)
-    with Obliging(folder) as gate:
+    with ScriptedProject(folder) as gate:
         server = serve(folder)
         lone = server.send({"n": 0})
         server.expect(r"given \[0\]")

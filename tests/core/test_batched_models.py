@@ -17,7 +17,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from tests.support import models
-from tests.support.crowd import after_slow, ask_together, count_batched, repeat_until, slow
+from tests.support.concurrent_requests import (
+    after_slow,
+    ask_together,
+    count_batched,
+    repeat_until,
+    slow,
+)
 from tests.support.server import Server, reply_on
 from tests.support.statsd import StatsdSink
 from tests.support.tf_serving import Model, Refusal, info

@@ -15,7 +15,7 @@ from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.lib.errors import StorageError
 from cortex.lib.storage.stores import Stores
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 
 LONG = 600
 
@@ -50,7 +50,7 @@ def test_message_returns_when_its_lease_ends_unless_that_is_renewed(connect):
     (queue := connect()).send([b"a", b"b"])
     renewed, dropped = queue.receive(1, 0), queue.receive(1, 0)
     queue.hide(renewed, LONG)
-    again = queue.receive(LONG, min(PATIENCE, 20))
+    again = queue.receive(LONG, min(TIMEOUT, 20))
     assert (again.id, again.body, again.deliveries) == (dropped.id, dropped.body, 2)
     assert again.receipt != dropped.receipt
     assert drained(queue) == []

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import models
-from tests.support.crowd import ask_together
+from tests.support.concurrent_requests import ask_together
 from tests.support.process import eventually
 from tests.support.publishing import doubling, publish, spec, version
 

@@ -5,7 +5,8 @@ import signal
 
 import numpy as np
 
-from tests.support import crowd, publishing
+from tests.support import concurrent_requests as crowd
+from tests.support import publishing
 from tests.support.grpc_caller import V2
 from tests.support.server import reply_on
 

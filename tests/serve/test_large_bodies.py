@@ -17,7 +17,7 @@ from cortex.lib.protos import messages as fields
 from cortex.serve.protocols.http import parse_fields
 from tests.support import models
 from tests.support.grpc_caller import PREDICTIONS, V2
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 from tests.support.server import reply_on
 from tests.support.shared_server import shared_server
 
@@ -77,7 +77,7 @@ def test_millions_of_strings_or_examples_are_refused(server):
 def test_message_with_millions_of_fields_is_refused(server):
     infer = server.grpc.channel.unary_unary(f"/{V2}/ModelInfer")
     with pytest.raises(grpc.RpcError, match="more than 4,000,000 fields"):
-        infer(fields.sized(5, b"") * 4_000_001, timeout=PATIENCE)
+        infer(fields.sized(5, b"") * 4_000_001, timeout=TIMEOUT)
 
 
 def test_part_of_a_form_with_endless_headers_is_refused(server):

@@ -7,8 +7,8 @@ import select
 import pytest
 
 from tests.support import models
-from tests.support.obliging import Obliging
 from tests.support.process import eventually
+from tests.support.scripted_project import ScriptedProject
 from tests.support.server import reply_on
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -44,7 +44,7 @@ KINDS = {"plain": PLAIN, "async": PLAIN.replace("def predict", "async def predic
 def streaming(request, project, serve):
     def streaming(top=""):
         folder = project(f"predictor: {{path: predictor.py}}\n{top}", KINDS[request.param])
-        gate = Obliging(folder)
+        gate = ScriptedProject(folder)
         request.addfinalizer(gate.__exit__)
         return serve(folder), gate
 

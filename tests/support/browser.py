@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 
 # It is to look up no name, and so can reach nothing but the server under test.
 _FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
-expect.set_options(timeout=PATIENCE * 1000 / 2)
+expect.set_options(timeout=TIMEOUT * 1000 / 2)
 
 
 @contextmanager

@@ -43,9 +43,12 @@ from cortex.lib.storage.stores import Stores  # noqa: E402
 from tests.support import models  # noqa: E402
 from tests.support.in_process import app_client  # noqa: E402
 from tests.support.jobs import works  # noqa: E402, F401
-from tests.support.obliging import OBLIGING, Obliging  # noqa: E402
 from tests.support.proxy import FaultyProxy  # noqa: E402
 from tests.support.s3 import Bucket, S3Server  # noqa: E402
+from tests.support.scripted_project import (
+    SCRIPTED_PREDICTOR,  # noqa: E402
+    ScriptedProject,  # noqa: E402
+)
 from tests.support.server import Server  # noqa: E402
 from tests.support.sqs import SqsServer  # noqa: E402
 from tests.support.statsd import StatsdSink  # noqa: E402
@@ -133,7 +136,7 @@ def obliging(project):
 
         def obliging(top="", predictor=""):
             spec = f"predictor: {{path: predictor.py, {predictor}}}\n{top}"
-            return stack.enter_context(Obliging(project(spec, OBLIGING)))
+            return stack.enter_context(ScriptedProject(project(spec, SCRIPTED_PREDICTOR)))
 
         yield obliging
 

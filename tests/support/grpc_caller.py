@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from cortex.lib.protos.messages import POOL, message
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 
 V2 = "inference.GRPCInferenceService"
 PREDICTIONS, MODELS = "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService"
@@ -36,7 +36,7 @@ class GrpcCaller:
 
     def call(self, service, name, request=None, **options):
         request = {} if request is None else request
-        return self.method(service, name)(request, **{"timeout": PATIENCE} | options)
+        return self.method(service, name)(request, **{"timeout": TIMEOUT} | options)
 
     def refusal(self, service, name, request=None, **options):
         """The code's name and the details."""

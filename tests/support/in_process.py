@@ -8,8 +8,8 @@ from cortex.lib.metrics.recorder import start_recorder
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import Access
-from cortex.serve.embedded.wsgi import WsgiHost
 from cortex.serve.protocols.cortex.examples import rehearse
+from cortex.serve.wsgi import WsgiMiddleware
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def app_client(target, scratch, statsd):
     try:
         api = load_api(spec, cache, recorder, compute_threads=1, rehearsal=rehearse)
         access = Access({}, False, ())
-        client = WsgiHost(api, recorder, access, access, None).app.test_client()
+        client = WsgiMiddleware(api, recorder, access, access, None).app.test_client()
         client.api = api
         with closing(api), closing(api.executor):
             yield client

@@ -7,11 +7,11 @@ import pytest
 from cortex.jobs.state.jobs import JobStore
 from cortex.lib.storage.stores import Stores
 from tests.support import models
-from tests.support.obliging import Obliging
 from tests.support.process import eventually
+from tests.support.scripted_project import ScriptedProject
 from tests.support.server import CORTEX
 
-DUTIFUL = """
+JOB_PREDICTOR = """
 import errno, fcntl, json, os, time
 
 def note(what):
@@ -55,7 +55,7 @@ class Task:
 """
 
 
-class Works(Obliging):
+class JobProject(ScriptedProject):
     """With SQS, its state and results are in S3."""
 
     def __init__(self, folder, launch, bucket):
@@ -139,5 +139,5 @@ def works(request, project, launch):
     if getattr(request, "param", None) == "sqs":
         request.getfixturevalue("sqs")
         bucket = request.getfixturevalue("bucket")
-    with Works(project("", DUTIFUL), launch, bucket) as made:
+    with JobProject(project("", JOB_PREDICTOR), launch, bucket) as made:
         yield made.spec()

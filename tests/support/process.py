@@ -7,7 +7,7 @@ import subprocess
 import threading
 import time
 
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def free_port(kind=socket.SOCK_STREAM):
@@ -18,7 +18,7 @@ def free_port(kind=socket.SOCK_STREAM):
 
 def eventually(is_so):
     """For a state of another process that it does not announce. Each look is a round trip."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not is_so():
         assert time.monotonic() < deadline, "it did not come about"
 
@@ -52,14 +52,14 @@ class Process:
 
     def expect(self, pattern):
         with self._changed:
-            self._changed.wait_for(lambda: self._ended or re.search(pattern, self.log), PATIENCE)
+            self._changed.wait_for(lambda: self._ended or re.search(pattern, self.log), TIMEOUT)
             match = re.search(pattern, self.log)
         assert match, f"no {pattern!r} in:\n{self.log}"
         return match
 
     def wait(self):
-        status = self.popen.wait(PATIENCE)
-        self._reader.join(PATIENCE)
+        status = self.popen.wait(TIMEOUT)
+        self._reader.join(TIMEOUT)
         return status
 
     def not_reading(self):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import requests
 
 from tests.support import models
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 
 ADMIN = {"Authorization": "Bearer root"}
 WITH_ADMIN = {"CORTEX_ADMIN_KEY": "root"}
@@ -63,7 +63,7 @@ def traffic(server, payload, callers=2, path="/predict"):
             while not done.is_set():
                 try:
                     url = f"http://127.0.0.1:{server.port}{path}"
-                    reply = session.post(url, json=payload, timeout=PATIENCE)
+                    reply = session.post(url, json=payload, timeout=TIMEOUT)
                     seen.add((reply.status_code, reply.headers.get("X-Model-Version"), reply.text))
                 except requests.RequestException as error:
                     seen.add((None, None, repr(error)))

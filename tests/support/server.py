@@ -12,7 +12,7 @@ from pathlib import Path
 import requests
 
 from tests.support.grpc_caller import GrpcCaller
-from tests.support.process import PATIENCE, Process, eventually
+from tests.support.process import TIMEOUT, Process, eventually
 
 ROOT = Path(__file__).parents[2]
 CORTEX = Path(sys.executable).with_name("cortex")
@@ -50,7 +50,7 @@ class Server(Process):
 
     def request(self, method, path, **options):
         url = f"http://127.0.0.1:{self.port}{path}"
-        return requests.request(method, url, timeout=PATIENCE, **options)
+        return requests.request(method, url, timeout=TIMEOUT, **options)
 
     def post(self, path="/predict", **options):
         return self.request("POST", path, **options)
@@ -121,4 +121,4 @@ class Server(Process):
         eventually(lambda: self.metrics()[series] >= target)
 
     def connect(self):
-        return socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        return socket.create_connection(("127.0.0.1", self.port), TIMEOUT)

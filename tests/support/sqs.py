@@ -7,7 +7,7 @@ import boto3
 import pytest
 import requests
 
-from tests.support.process import PATIENCE, Process, eventually, free_port
+from tests.support.process import TIMEOUT, Process, eventually, free_port
 from tests.support.server import ROOT
 from tests.support.sqs_rules import SqsRules
 
@@ -45,7 +45,7 @@ class SqsServer(Process):
     def _is_ready(self):
         assert self.popen.poll() is None, self.log
         try:
-            return requests.get(f"{self._direct_url}/_ministack/health", timeout=PATIENCE).ok
+            return requests.get(f"{self._direct_url}/_ministack/health", timeout=TIMEOUT).ok
         except requests.ConnectionError:
             return False
 

@@ -19,7 +19,7 @@ _LEGACY_CODES = {
 }
 
 
-class Refusal(Exception):
+class SqsError(Exception):
     """Fails a call. Its arguments are SQS's error code and message."""
 
 
@@ -49,14 +49,14 @@ class SqsRules(ThreadingHTTPServer):
         if action == "CreateQueue":
             self.created.append(name)
             if now < self._deleted_at.get(name, -60) + 60:
-                raise Refusal("QueueDeletedRecently", "You must wait 60 seconds after deleting")
+                raise SqsError("QueueDeletedRecently", "You must wait 60 seconds after deleting")
         elif name in self._new:
             self._new.discard(name)
-            raise Refusal("QueueDoesNotExist", "The specified queue does not exist.")
+            raise SqsError("QueueDoesNotExist", "The specified queue does not exist.")
         elif action == "ChangeMessageVisibility":
             since = self._received_at.get(self._message_ids.get(request["ReceiptHandle"]), now)
             if now + request["VisibilityTimeout"] > since + MAX_HIDDEN_SECONDS:
-                raise Refusal(
+                raise SqsError(
                     "InvalidParameterValue",
                     f"Value {request['VisibilityTimeout']} for parameter VisibilityTimeout is "
                     "invalid. Reason: Total VisibilityTimeout for the message is beyond the limit "
@@ -88,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
         rules.region = re.search(r"/([^/]+)/sqs/aws4_request", self.headers["Authorization"])[1]
         try:
             rules.check(action, request)
-        except Refusal as refusal:
+        except SqsError as refusal:
             code, text = refusal.args
             content = json.dumps({"__type": code, "message": text}).encode()
             self._reply(400, f"{_LEGACY_CODES.get(code, code)};Sender", content)

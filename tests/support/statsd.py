@@ -4,14 +4,14 @@ import re
 import socket
 from contextlib import suppress
 
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 
 
 class StatsdSink:
     def __init__(self):
         self._socket = socket.socket(type=socket.SOCK_DGRAM)
         self._socket.bind(("127.0.0.1", 0))
-        self._socket.settimeout(PATIENCE)
+        self._socket.settimeout(TIMEOUT)
         self.port = self._socket.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
         self.lines = []

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 
 
-class Refusal(Exception):
+class StatusError(Exception):
     """Fails a call, or a load. Its arguments are the name of a status code, and a message."""
 
 
@@ -40,7 +40,7 @@ class Servables:
             known = {at: x for (each, at), x in self._states.items() if each == name}
             known |= dict.fromkeys(self.models.get(name, ()), ("AVAILABLE", None))
         if not known:
-            raise Refusal("NOT_FOUND", f"Could not find any versions of model {name}")
+            raise StatusError("NOT_FOUND", f"Could not find any versions of model {name}")
         return [(version, *known[version]) for version in sorted(known, reverse=True)]
 
     def reload(self, configs):
@@ -56,10 +56,10 @@ class Servables:
             self._events, reached = [], {}
             while new - reached.keys():
                 if not self.step():
-                    raise Refusal("DEADLINE_EXCEEDED", "TF Serving would never have answered")
+                    raise StatusError("DEADLINE_EXCEEDED", "TF Serving would never have answered")
                 reached = {x: state for x, state in self._events if state in ("AVAILABLE", "END")}
         if count := [reached[name] for name in new].count("END"):
-            raise Refusal("UNKNOWN", f"{count} servable(s) did not become available")
+            raise StatusError("UNKNOWN", f"{count} servable(s) did not become available")
 
     def step(self):
         """Make one change of state, and return whether there was any to make."""
@@ -95,9 +95,9 @@ class Servables:
     def _finish_loading(self, key, folder):
         try:
             if folder is None:
-                raise Refusal("NOT_FOUND", "Could not find SavedModel .pb")
+                raise StatusError("NOT_FOUND", "Could not find SavedModel .pb")
             model = self._load(folder)
-        except Refusal as refusal:
+        except StatusError as refusal:
             self._failed.add(key)
             return self._enter(key, "END", refusal)
         self.models.setdefault(key[0], {})[key[1]] = model

@@ -13,7 +13,7 @@ from google.protobuf.json_format import ParseDict
 from cortex.lib.protos.messages import message
 from cortex.lib.tensor.binary import BY_NAME, read_tensor
 from tests.support.process import free_port
-from tests.support.tf_servables import Refusal, Servables, status_of
+from tests.support.tf_servables import Servables, StatusError, status_of
 
 
 def serving(name):
@@ -47,7 +47,7 @@ def export(factor, folder=""):
 
 def _load(folder):
     if not (text := (folder / "saved_model.pb").read_text()).isdecimal():
-        raise Refusal("DATA_LOSS", "not a graph")
+        raise StatusError("DATA_LOSS", "not a graph")
     return times(int(text))
 
 
@@ -109,7 +109,7 @@ class TfServing:
                 if self.refusal:
                     raise self.refusal
                 answer(request, reply)
-            except Refusal as refusal:
+            except StatusError as refusal:
                 context.abort(grpc.StatusCode[refusal.args[0]], refusal.args[1])
             finally:
                 if stem != "ReloadConfig":
@@ -123,7 +123,7 @@ class TfServing:
         versions = self.models.get(spec.name, {}).copy()
         version = spec.version.value if spec.HasField("version") else max(versions, default=None)
         if version not in versions:
-            raise Refusal("NOT_FOUND", f"Servable not found for request: Latest({spec.name})")
+            raise StatusError("NOT_FOUND", f"Servable not found for request: Latest({spec.name})")
         reply.model_spec.version.value = version
         return versions[version]
 
@@ -138,7 +138,7 @@ class TfServing:
         assert request.model_spec.signature_name in model.signatures
         given = {name: tensor.dtype for name, tensor in request.inputs.items()}
         if given != model.input_types:
-            raise Refusal("INVALID_ARGUMENT", "the inputs do not match the graph")
+            raise StatusError("INVALID_ARGUMENT", "the inputs do not match the graph")
         outputs = model.run(**{name: read_tensor(x) for name, x in request.inputs.items()})
         for name, array in outputs.items():
             kind = BY_NAME["string" if array.dtype == object else array.dtype.name]
@@ -157,5 +157,5 @@ class TfServing:
         configs = request.config.model_config_list.config
         self.reloads.append([config.name for config in configs])
         if not request.config.HasField("model_config_list"):
-            raise Refusal("INVALID_ARGUMENT", "ServerModelConfig type not supported")
+            raise StatusError("INVALID_ARGUMENT", "ServerModelConfig type not supported")
         self._servables.reload(configs)

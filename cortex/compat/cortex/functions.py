@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from cortex.core.predictor.base import Handler
-from cortex.core.predictor.calling import OnThread, guarded, read_payload, set_up
+from cortex.core.predictor.calling import OnThread, guarded, read_payload, run_constructor
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
@@ -57,7 +57,7 @@ def adapt_module(
     predict = guarded(_positional(names, path, "predict", "sample, metadata"), f"{path}: predict")
     if "init" in names:
         init = _positional(names, path, "init", "model_path, metadata")
-        set_up(lambda: init(model_path, metadata), f"{path}: init", on_thread)
+        run_constructor(lambda: init(model_path, metadata), f"{path}: init", on_thread)
     return Handler(partial(read_payload, label, None), lambda sample: predict(sample, metadata))
 
 

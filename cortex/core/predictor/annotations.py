@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from cortex.config.spec import ApiSpec, FieldSpec, PredictorSpec
+from cortex.core.payloads.annotations import Annotations, PayloadType, is_image, is_record, unwrap
+from cortex.core.payloads.records import problem_with
 from cortex.lib.log import logger
-from cortex.lib.payload.base import Annotations, PayloadType
-from cortex.lib.payload.finite import problem_with
-from cortex.lib.payload.kinds import bare, is_image, is_record
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.declared import DeclaredSignature, declared_field
 from cortex.lib.tensor.results import UNNAMED
@@ -49,7 +48,7 @@ def _hint(method: Callable[..., Any], name: str, place: str | None) -> Any:
 
 
 def _item(annotation: Any) -> Any:
-    return next(iter(typing.get_args(bare(annotation))), None)
+    return next(iter(typing.get_args(unwrap(annotation))), None)
 
 
 def _yields(function: Any) -> bool:
@@ -59,11 +58,11 @@ def _yields(function: Any) -> bool:
 def payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | None:
     """None if the payload is to be as it came. Raises UserCodeError."""
     if is_image(annotation):
-        from cortex.lib.payload.images import ImagePayload
+        from cortex.core.payloads.images import ImagePayload
 
         return ImagePayload(spec.limits.max_image_pixels)
     if is_record(annotation):
-        from cortex.lib.payload.records import RecordPayload
+        from cortex.core.payloads.records import RecordPayload
 
         return RecordPayload(annotation, place, allows_nan=spec.predictor.missing_values == "nan")
     return None

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from cortex.core.context import RequestContext
+from cortex.core.payloads.annotations import Annotations, Column
 from cortex.lib.client.clients import Client
-from cortex.lib.payload.base import Annotations, Column
 from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature
 from cortex.lib.threads import ThreadPool
 from cortex.models.version import Revision

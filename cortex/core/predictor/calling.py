@@ -9,9 +9,9 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from cortex.core.context import RequestContext
+from cortex.core.payloads.annotations import PayloadType
 from cortex.core.predictor.importing import user_code
 from cortex.lib.errors import HTTPError, InputError, ModelFailure, PredictorError, UnknownModel
-from cortex.lib.payload.base import PayloadType
 
 T = TypeVar("T")
 # Runs a function on the one thread that a predictor is called on. None if it has several.
@@ -34,7 +34,9 @@ def is_async(function: Any) -> bool:
     return any(inspect.iscoroutinefunction(x) or inspect.isasyncgenfunction(x) for x in forms)
 
 
-def set_up(work: Callable[[], T], doing: str, on_thread: OnThread, *, for_async: bool = False) -> T:
+def run_constructor(
+    work: Callable[[], T], doing: str, on_thread: OnThread, *, for_async: bool = False
+) -> T:
     """Run a constructor on the thread of its later calls, as some frameworks need that."""
 
     def attempt() -> T:
@@ -43,7 +45,7 @@ def set_up(work: Callable[[], T], doing: str, on_thread: OnThread, *, for_async:
 
     in_context = partial(copy_context().run, attempt)
     if for_async:
-        from cortex.core.predictor.event_loop import before_the_loop
+        from cortex.core.predictor.async_code import before_the_loop
 
         return before_the_loop(in_context)
     return cast(T, on_thread(in_context)) if on_thread else attempt()
@@ -80,17 +82,17 @@ def _finished(result: Any, place: str) -> Any:
         return _guarded_chunks(lambda: next(result, _END), result.close, place)
     if type(result) is AsyncGeneratorType:
         return _async_chunks(result, place)
-    from cortex.core.predictor.event_loop import Runner  # asyncio is slow to import
+    from cortex.core.predictor.async_code import TaskRunner  # asyncio is slow to import
 
-    with closing(Runner()) as runner:
+    with closing(TaskRunner()) as runner:
         value = runner.wait_for(lambda: result)
     return _finished(value, place) if type(value) in _UNFINISHED else value
 
 
 def _async_chunks(source: Any, place: str) -> Generator[Any]:
-    from cortex.core.predictor.event_loop import Runner
+    from cortex.core.predictor.async_code import TaskRunner
 
-    with closing(Runner()) as runner:
+    with closing(TaskRunner()) as runner:
         step, close = partial(runner.advance, source, _END), partial(runner.wait_for, source.aclose)
         yield from _guarded_chunks(step, close, place)
 

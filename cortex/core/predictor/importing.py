@@ -1,9 +1,13 @@
 """Imports the user's predictor file, with the project's own modules in reach."""
 
+import hashlib
 import importlib.util
 import os
 import re
+import shutil
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +15,12 @@ from types import ModuleType
 from typing import Any
 
 from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec
-from cortex.core.predictor.tracebacks import advise_on_imports, user_traceback
+from cortex.core.dependencies import first_package_folder
+from cortex.core.project import Project
 from cortex.lib.errors import PICKLE_WARNING, UserCodeError
-from cortex.lib.log import logger
-from cortex.lib.project.import_path import first_package_folder
-from cortex.lib.project.preparation import Project
-from cortex.lib.wording import quote, suggest
+from cortex.lib.log import advise_on_imports, logger, user_traceback
+from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.wording import listing, quote, suggest
 
 _LOST_CLASS = re.compile(
     r"attribute '([\w.]+)' on <module '__main__'|'__main__' has no \w+ '(\w+)'"
@@ -126,3 +130,68 @@ def _stand_in_for_main(module: ModuleType) -> None:
         return vars(module)[name]
 
     vars(sys.modules["__main__"])["__getattr__"] = find
+
+
+# Compiles a project's `protobuf_path`, whose one method is what the predictor answers.
+
+METHOD = "Predict"
+_SECONDS = 60
+
+
+def compile_service(project: Path, path: str, cache_dir: Path) -> Any:
+    """Its `_pb2` module, which the project's code can then import too. Raises StartError."""
+    file = project / path
+    if not file.is_file():
+        raise UserCodeError(f"the project has no file {quote(path)} (predictor.protobuf_path)")
+    if importlib.util.find_spec("grpc_tools") is None:
+        raise UserCodeError(
+            "predictor.protobuf_path needs a compiler: "
+            f"{sys.executable} -m pip install 'cortex-serve[protoc]'"
+        )
+    with translate_os_errors(cache_dir):
+        folder = _compiled(file, project, cache_dir / "protobuf")
+    sys.path.append(str(folder))
+    with user_code(f"importing what was compiled from {path}"):
+        module = importlib.import_module(f"{file.stem.replace('-', '_')}_pb2")
+    methods = [x.name for each in module.DESCRIPTOR.services_by_name.values() for x in each.methods]
+    if methods != [METHOD]:
+        raise UserCodeError(
+            f"{path} must have one service with one method, {METHOD}; it has {listing(methods)}"
+        )
+    return module
+
+
+def _compiled(file: Path, project: Path, home: Path) -> Path:
+    """Named for what is in it, so that workers can share it and a changed file gets another."""
+    home.mkdir(parents=True, exist_ok=True)
+    fresh = Path(tempfile.mkdtemp(dir=home))
+    try:
+        names = [file.name]
+        for name in names:  # with the project's files that it imports
+            for each in _protoc(name, file.parent, project, fresh):
+                is_ours = any((root / each).is_file() for root in (file.parent, project))
+                names += [each] if is_ours and each not in names else []
+        files = sorted(fresh.rglob("*.py"))
+        folder = home / hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:32]
+        try:
+            os.rename(fresh, folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
+        return folder
+    finally:
+        shutil.rmtree(fresh, ignore_errors=True)
+
+
+def _protoc(name: str, folder: Path, project: Path, into: Path) -> list[str]:
+    """Gives the files that it imports."""
+    from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+    outputs = [f"--python_out={into}", f"--grpc_python_out={into}", f"-o{into / 'set'}"]
+    roots = [f"-I{root}" for root in dict.fromkeys([folder, project])]
+    source = folder / name if (folder / name).is_file() else project / name
+    command = [sys.executable, "-m", "grpc_tools.protoc", *roots, *outputs, str(source)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=into, timeout=_SECONDS)
+    if done.returncode:
+        raise UserCodeError(f"{name} cannot be compiled:\n{done.stderr.strip()}")
+    return list(FileDescriptorSet.FromString((into / "set").read_bytes()).file[0].dependency)

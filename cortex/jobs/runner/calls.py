@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from cortex.core.predictor.tracebacks import log_failure
 from cortex.lib.call import Native, RawResponse, Result, Streamed
 from cortex.lib.errors import (
     HTTPError,
@@ -16,7 +15,7 @@ from cortex.lib.errors import (
     Unavailable,
     UnwritableResult,
 )
-from cortex.lib.rate_limit import RateLimit
+from cortex.lib.log import RateLimit, log_failure
 from cortex.lib.storage.download import causes
 from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.wording import one_line

@@ -8,9 +8,7 @@ from time import perf_counter
 from msgspec.structs import astuple, replace
 
 from cortex.core.api import Api
-from cortex.core.context import RequestContext
-from cortex.core.predictor.tracebacks import user_traceback
-from cortex.core.waiting import call
+from cortex.core.context import RequestContext, call
 from cortex.jobs.inputs.csv_rows import unclear_header
 from cortex.jobs.inputs.rows import RowError, Rows, TableRows, rows_of
 from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, json_of, serialise
@@ -21,7 +19,7 @@ from cortex.jobs.state.records import CellType, PinnedModels
 from cortex.jobs.state.results import storable
 from cortex.lib.call import JOB_COMPLETE, PREDICT
 from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
-from cortex.lib.log import logger
+from cortex.lib.log import logger, user_traceback
 from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.multi_values import MultiValues
 from cortex.lib.spec.seldon import SeldonSettings

@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from cortex.jobs.runner.orders import Assignment, Call, Reply, Trouble, Work
-from cortex.lib.children import ending, exit_code, python_command, start_child
 from cortex.lib.errors import JobError, StorageUnavailable
 from cortex.lib.metrics.ledger import MetricsAggregator
+from cortex.lib.processes import describe_exit, exit_code, python_command, start_child
 
 _LOOK_SECONDS = 0.2  # a process that user code has forked may keep the socket open
 _EXIT_SECONDS = 5.0
@@ -64,7 +64,7 @@ class Runner:
             code, limit = self.close(), self._call_timeout
             if limit and code == 1 and time.monotonic() > began + limit:
                 raise Died(f"ran for over {limit:g} s (jobs.call_timeout)", True) from None
-            raise Died(ending(code), False) from None
+            raise Died(describe_exit(code), False) from None
         self._ledger.update(self._child.pid, self._seat, reply.metrics)
         if isinstance(trouble := reply.content, Trouble):
             raise (StorageUnavailable if trouble.is_passing else JobError)(trouble.problem)

@@ -19,9 +19,9 @@ from cortex.config.target import load_spec
 from cortex.core.startup import start_api
 from cortex.jobs.runner.orders import Assignment, Loaded, Reply, Trouble
 from cortex.jobs.runner.pins import confirmed, pinned_spec
-from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
+from cortex.lib.processes import end_with_parent
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from cortex.core.api import Api
-from cortex.core.context import RequestContext
-from cortex.core.waiting import call
+from cortex.core.context import RequestContext, call
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows
 from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating
 from cortex.jobs.runner.model_feed import Feeder

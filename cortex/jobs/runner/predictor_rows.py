@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from cortex.core.api import Api
-from cortex.core.context import RequestContext
-from cortex.core.waiting import call, call_each
+from cortex.core.context import RequestContext, call, call_each
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows, read_exact
 from cortex.jobs.runner.batch_results import row_results
 from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, json_of, serialise

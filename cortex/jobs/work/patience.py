@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from cortex.lib.errors import ObjectChanged, StorageError
-from cortex.lib.log import logger
+from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.jobs import JobMetrics
-from cortex.lib.rate_limit import RateLimit
 
 T = TypeVar("T")
 

@@ -4,11 +4,11 @@ from msgspec import Struct
 
 from cortex.config.options import RunOptions
 from cortex.config.spec import ApiSpec
+from cortex.core.project import export_variables
 from cortex.jobs.runner.orders import Translation
 from cortex.jobs.state.jobs import JobStore, state_root
 from cortex.lib.metrics.jobs import JobMetrics
 from cortex.lib.metrics.ledger import MetricsAggregator
-from cortex.lib.project.preparation import export_variables
 from cortex.lib.storage.stores import Stores
 
 

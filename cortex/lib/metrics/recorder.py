@@ -7,14 +7,13 @@ from itertools import chain
 from pathlib import Path
 
 from cortex.config.spec import ApiSpec
-from cortex.lib.log import logger
+from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.classes import ClassRegistry
 from cortex.lib.metrics.client import MetricsClient, registered_families
 from cortex.lib.metrics.prometheus import Outcome, Snapshot
 from cortex.lib.metrics.statsd import Statsd
 from cortex.lib.metrics.tally import Tally
 from cortex.lib.metrics.tracker import Untrackable, tracked_values
-from cortex.lib.rate_limit import RateLimit
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
 

@@ -16,16 +16,16 @@ from msgspec import Struct
 
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
+from cortex.core.payloads.annotations import is_image
 from cortex.jobs.state.jobs import JobStore, LatestRounds, state_root
 from cortex.jobs.status import failures, public_status
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.payload.kinds import is_image
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.arrays import ConversionError, inferred_array
 from cortex.lib.tensor.json_codec import exact_numbers, read_json, text_or_base64, write_json
 from cortex.lib.tensor.signature import Array, Signature, TensorType, example_request
 from cortex.lib.wire.open_inference import BY_TYPE
-from cortex.lib.wording import discreet, one_line, quote
+from cortex.lib.wording import one_line, quote, redact
 from cortex.serve.protocols.cortex.later import stored
 from cortex.serve.protocols.cortex.predict import list_models
 from cortex.serve.request import JSON
@@ -51,7 +51,7 @@ class JobBoard:
             if (job := self._jobs.find(id)) is None:
                 raise HTTPError(404, f"there is no job {quote(id)}")
             first = islice(failures(job), MAX_FAILURES)
-            return [{"row": x["row"], "error": one_line(discreet(x["error"]))} for x in first]
+            return [{"row": x["row"], "error": one_line(redact(x["error"]))} for x in first]
 
 
 # What the page shows of the API and its models.

@@ -16,8 +16,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from cortex.lib.errors import HTTPError, Unavailable
-from cortex.lib.log import logger
-from cortex.lib.rate_limit import RateLimit
+from cortex.lib.log import RateLimit, logger
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection

@@ -18,9 +18,9 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from cortex.config.spec import ApiSpec
-from cortex.lib.children import ending, python_command, reap_all
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
+from cortex.lib.processes import describe_exit, python_command, reap_all
 from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
 from cortex.serve.workers.ipc import (
@@ -281,7 +281,7 @@ class WorkerPool:
                 worker.link = None
                 self._census.leave(worker.pid)
                 self.workers.remove(worker)
-                how = ending(code)
+                how = describe_exit(code)
                 has_crashed = worker.state is not State.LEAVING or worker.has_hung
                 crash = "hung" if worker.has_hung else how
                 self._errands.leave(worker.pid, crash if has_crashed else None)

@@ -12,13 +12,12 @@ from typing import Protocol
 
 from cortex.compat.cortex.probes import InFlight
 from cortex.core.api import Api
-from cortex.core.predictor.tracebacks import user_stack
 from cortex.lib.cpu import use_batch_scheduling
 from cortex.lib.errors import TimedOut, Unavailable
-from cortex.lib.log import log_request, logger
-from cortex.lib.memory import keep_freed_blocks, resident_bytes
+from cortex.lib.log import log_request, logger, user_stack
 from cortex.lib.metrics.prometheus import Outcome, Snapshot, gauge
 from cortex.lib.metrics.recorder import MAX_BACKLOG, Recorder
+from cortex.lib.processes import keep_freed_blocks, resident_bytes
 from cortex.lib.tensor.json_codec import write_json
 from cortex.serve.about import About
 from cortex.serve.access import Access

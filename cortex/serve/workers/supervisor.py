@@ -18,7 +18,7 @@ from cortex.config.spec import ApiSpec
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Snapshot
-from cortex.lib.wording import discreet, one_line
+from cortex.lib.wording import one_line, redact
 from cortex.serve.access import Access
 from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
@@ -389,7 +389,7 @@ class Supervisor:
             self._wanted = self._proven
             logger.error("the reload is called off; the workers that are serving stay")
             self._reconfigured(
-                InputError(f"the models stay as they were: {one_line(discreet(str(problem)))}")
+                InputError(f"the models stay as they were: {one_line(redact(str(problem)))}")
             )
             if is_held:
                 return

@@ -18,9 +18,9 @@ from cortex.config.models import for_worker
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import start_api
-from cortex.lib.children import end_with_parent
 from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
+from cortex.lib.processes import end_with_parent
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY, Access

@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 from cortex.config.options import LoadOptions
+from cortex.core.project import export_dotenv
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.project.dotenv_file import export_dotenv
 from cortex.lib.storage.local import link_or_copy, translate_os_errors
 from cortex.tools.deploy.shipment import Parcel, Shipment, lay_out
 from cortex.tools.deploy.stored_spec import LAID_OUT, stored_spec

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from cortex.core.dependencies import named_files, server_needs, tidy_script
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
-from cortex.lib.project.installation import named_files, server_needs, tidy_script
 from cortex.lib.storage import urls
 from cortex.lib.storage.download import download
 from cortex.lib.storage.local import translate_os_errors

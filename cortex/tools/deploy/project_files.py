@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from cortex.core.capture import CAPTURE_FILE_SUFFIX
 from cortex.jobs.state.jobs import OWNER_FILE
 from cortex.lib.errors import SpecError, StorageError
-from cortex.lib.examples.segments import NAME_ENDING
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import MAX_FILES, Entry, is_junk_file
@@ -22,7 +22,7 @@ IGNORE_FILE = ".cortexignore"
 CONTEXT_MARK = ".cortex-context"
 MAX_IGNORE_BYTES = 1024**2
 
-_NEVER = re.compile(rf"(?s)\..*|__pycache__|.*\.py[co]|.+{NAME_ENDING}")
+_NEVER = re.compile(rf"(?s)\..*|__pycache__|.*\.py[co]|.+{CAPTURE_FILE_SUFFIX}")
 # A folder that holds one of these is a job's output, a Python environment or a build context.
 _MARKS = (OWNER_FILE, "pyvenv.cfg", "conda-meta", CONTEXT_MARK)
 # A private key in PEM, also inside JSON; an AWS secret key; a Hugging Face token.

@@ -20,9 +20,9 @@ from tqdm import tqdm
 
 from cortex.config.options import LoadOptions
 from cortex.config.target import locate
+from cortex.core.project import export_dotenv
 from cortex.lib.errors import NotInStorage, ObjectChanged
 from cortex.lib.log import logger
-from cortex.lib.project.dotenv_file import export_dotenv
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import ALWAYS_ALLOWED
 from cortex.lib.storage.base import Entry

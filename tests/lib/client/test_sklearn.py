@@ -19,7 +19,7 @@ from sklearn.svm import LinearSVC
 
 import cortex
 from tests.support import publishing
-from tests.support.crowd import ask_together
+from tests.support.concurrent_requests import ask_together
 
 MATRIX = np.random.default_rng(0).normal(size=(60, 3))
 LABELS = np.where(MATRIX[:, 0] > 0, "goes", "stays")

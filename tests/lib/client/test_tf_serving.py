@@ -17,7 +17,7 @@ from cortex.lib.errors import ModelError
 from cortex.lib.protos.messages import message
 from tests.support import models
 from tests.support.in_process import answer, app_client, refusal
-from tests.support.process import PATIENCE, eventually
+from tests.support.process import TIMEOUT, eventually
 from tests.support.publishing import doubling, inside, lines, publish, spec
 from tests.support.tf_serving import Model, Refusal, export, info, times
 
@@ -51,7 +51,7 @@ def client_of(tf_serving, project, tmp_path, statsd):
 
 def resumed(server, payload):
     """The first answer that is not a 503. gRPC decides when it dials again."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while (response := server.post(json=payload)).status_code == 503:
         assert time.monotonic() < deadline
     return response.json()
@@ -196,7 +196,7 @@ def test_failure_gets_its_status(client_of, code, status):
 def test_slow_model_gives_504(client_of):
     release = threading.Event()
     client = client_of(
-        Model(lambda x: release.wait(PATIENCE) and {}), "timeout: 50ms, startup_timeout: 1m"
+        Model(lambda x: release.wait(TIMEOUT) and {}), "timeout: 50ms, startup_timeout: 1m"
     )
     assert client.post("/predict", json=[1]).status_code == 504
     release.set()

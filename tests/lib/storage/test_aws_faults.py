@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from tests.support import models
-from tests.support.process import PATIENCE, eventually
+from tests.support.process import TIMEOUT, eventually
 from tests.support.server import CORTEX
 from tests.support.web import Site
 
@@ -137,5 +137,5 @@ def test_push_to_a_directory_bucket_lists_only_whole_folders(mock, project, monk
     for code, count in (("a = 1", 2), ("a = 1", 2), ("a = 2", 4)):
         folder = project("predictor: {path: predictor.py}", code)
         command = [CORTEX, "push", folder, "s3://b--use1-az4--x-s3/ml", "--no-check"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
         assert (done.returncode, len(written)) == (0, count), done.stderr

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import models
 from tests.support.grpc_caller import V2, GrpcCaller
-from tests.support.process import PATIENCE, eventually
+from tests.support.process import TIMEOUT, eventually
 
 HEALTH, REFLECTION = "grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection"
 KEY = [("authorization", "Bearer k")]
@@ -47,14 +47,14 @@ def test_keys_metrics_and_the_standard_services(serve, project, statsd, refused)
     assert caller.refusal(HEALTH, "Check", {"service": "other"})[0] == "NOT_FOUND"
 
     infer = caller.method(V2, "ModelInfer")
-    _, call = infer.with_call(request(), metadata=[*KEY, ("x-request-id", "r")], timeout=PATIENCE)
+    _, call = infer.with_call(request(), metadata=[*KEY, ("x-request-id", "r")], timeout=TIMEOUT)
     assert dict(call.trailing_metadata()) == {"x-model-version": "1", "x-request-id": "r"}
     assert statsd.expect("Prediction")[0].startswith("Prediction:6")
     metrics = server.metrics()
     assert metrics['cortex_requests_total{code="200"}'] == 1
     assert metrics['cortex_requests_total{code="401"}'] == 2
     with pytest.raises(grpc.RpcError, match="cannot be read as inference"):
-        caller.channel.unary_unary(f"/{V2}/ModelInfer")(b"\xff", metadata=KEY, timeout=PATIENCE)
+        caller.channel.unary_unary(f"/{V2}/ModelInfer")(b"\xff", metadata=KEY, timeout=TIMEOUT)
 
     assert "choose another --grpc-port" in refused(folder, "--grpc-port", server.side_port("gRPC"))
     log = refused(folder, "--flatbuffers-port", 0, env={"CORTEX_API_KEYS": "k"})
@@ -81,7 +81,7 @@ def test_grpc_and_http_share_one_queue_and_a_stop_answers_all_in_it(serve, oblig
     assert next(watch).status == 2
     eventually(lambda: caller.refusal(V2, "ModelReady")[0] == "UNAVAILABLE")
     folder.open_gate()
-    assert all(each.result(PATIENCE).outputs for each in (held, queued))
+    assert all(each.result(TIMEOUT).outputs for each in (held, queued))
     assert server.wait() == 0
 
 
@@ -111,7 +111,7 @@ def test_stalled_calls_streams_and_frames_keep_nobody_out(serve, project):
 
         def send_frame(data):
             address = "127.0.0.1", server.side_port("FlatBuffers")
-            connection = stack.enter_context(socket.create_connection(address, PATIENCE))
+            connection = stack.enter_context(socket.create_connection(address, TIMEOUT))
             connection.sendall(data)
             return connection
 
@@ -139,11 +139,11 @@ def test_callers_move_off_an_old_connection_and_lose_no_call(serve, obliging):
     folder = waiting(obliging, "limits: {max_connection_age: 100ms}")
     server = serve(folder, "--grpc-port", 0, "--workers", 2, "--threads", 2)
     infer, pids = server.grpc.method(V2, "ModelInfer"), set()
-    held = infer.future(request("wait"), timeout=PATIENCE)
+    held = infer.future(request("wait"), timeout=TIMEOUT)
     server.expect("at the gate")
 
     def has_reached_both():
-        for call in [infer.future(request(), timeout=PATIENCE) for _ in range(8)]:
+        for call in [infer.future(request(), timeout=TIMEOUT) for _ in range(8)]:
             reply = call.result()
             pids.add((reply.outputs[0].SerializeToString(), *reply.raw_output_contents[:1]))
         return len(pids) == 2
@@ -163,7 +163,7 @@ def test_no_call_is_lost_when_workers_are_replaced_and_an_unload_outlasts_them(s
     def call():
         infer = GrpcCaller(server.side_port("gRPC")).method(V2, "ModelInfer")
         while not is_over.is_set():
-            calls = [infer.future(request(model="kept"), timeout=PATIENCE) for _ in range(8)]
+            calls = [infer.future(request(model="kept"), timeout=TIMEOUT) for _ in range(8)]
             outcomes.update([each.code().name for each in calls])
 
     (caller := threading.Thread(target=call)).start()

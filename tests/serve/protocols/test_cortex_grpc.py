@@ -5,7 +5,7 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from tests.support.grpc_caller import GrpcCaller
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 
 SPEC = """
     - name: my-api
@@ -72,7 +72,7 @@ def start(serve, project, code, stream):
 
 def test_messages_go_in_and_out_and_a_failure_says_little(serve, project):
     server, predict, number = start(serve, project, UNARY, "")
-    reply, call = predict.with_call(number(value=4), timeout=PATIENCE)
+    reply, call = predict.with_call(number(value=4), timeout=TIMEOUT)
     assert (reply.value, dict(call.trailing_metadata())["mine"]) == (4, "1")
     for value, code, details in [
         (0, "OUT_OF_RANGE", "not zero"),
@@ -80,7 +80,7 @@ def test_messages_go_in_and_out_and_a_failure_says_little(serve, project):
         (7, "INTERNAL", "internal server error"),
     ]:
         with pytest.raises(grpc.RpcError) as raised:
-            predict(number(value=value), timeout=PATIENCE)
+            predict(number(value=value), timeout=TIMEOUT)
         assert (raised.value.code().name, raised.value.details()) == (code, details)
     server.expect("ZeroDivisionError")
     server.expect("predict must give a my_api.Total, not a dict")
@@ -90,9 +90,9 @@ def test_messages_go_in_and_out_and_a_failure_says_little(serve, project):
 
 def test_streams_are_iterators_and_an_empty_message_is_one(serve, project):
     _, predict, number = start(serve, project, STREAMING, "stream")
-    replies = predict((number(value=x) for x in (5, 6, 7)), timeout=PATIENCE)
+    replies = predict((number(value=x) for x in (5, 6, 7)), timeout=TIMEOUT)
     assert [each.value for each in replies] == [0, 5, 11]
-    assert list(predict(iter([]), timeout=PATIENCE)) == []
+    assert list(predict(iter([]), timeout=TIMEOUT)) == []
 
 
 def test_proto_that_does_not_compile_stops_the_start(refused, project):

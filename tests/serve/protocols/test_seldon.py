@@ -16,7 +16,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from cortex.lib.protos.messages import POOL, message
 from tests.support import models
-from tests.support.process import PATIENCE, Process, eventually
+from tests.support.process import TIMEOUT, Process, eventually
 from tests.support.server import CORTEX, Server
 from tests.support.statsd import StatsdSink
 
@@ -122,7 +122,7 @@ def frames(server):
     """Gives what sends a frame, and reads its reply with the library's own reader."""
     address = "127.0.0.1", server.side_port("FlatBuffers")
     with (
-        socket.create_connection(address, PATIENCE) as connection,
+        socket.create_connection(address, TIMEOUT) as connection,
         connection.makefile("rb") as file,
     ):
 

@@ -15,7 +15,7 @@ import trustme
 from click.testing import CliRunner
 
 from cortex.cli import main
-from tests.support.process import PATIENCE, Process, eventually, free_port
+from tests.support.process import TIMEOUT, Process, eventually, free_port
 from tests.support.server import ROOT
 
 BENCH = (sys.executable, "-m", "cortex", "bench")
@@ -72,7 +72,7 @@ def test_project_is_served_apart_from_the_users_own_server(tmp_path, statsd):
         output = subprocess.check_output(
             [*BENCH, IRIS, "--duration=0.2", "--warmup=0.1", "--workers=2", "--json"],
             env=os.environ | env,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
     report = json.loads(output)
     assert report["statuses"] == {"200": report["requests"]}
@@ -136,7 +136,7 @@ def test_every_kind_of_reply_is_counted(other_server):
 
 def test_stall_counts_against_the_requests_that_it_held_up(other_server):
     over = threading.Event()
-    url, _ = other_server(lambda n: OK if n != 2 or over.wait(PATIENCE) else b"")
+    url, _ = other_server(lambda n: OK if n != 2 or over.wait(TIMEOUT) else b"")
     report = json.loads(bench(url, "-d{}", "--rate=50", "-c1", "--timeout=500ms", "--json"))
     over.set()
     assert report["failures"] == {"timeout": 1}

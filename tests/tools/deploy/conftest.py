@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from tests.support.process import PATIENCE
+from tests.support.process import TIMEOUT
 from tests.support.server import CORTEX
 
 
@@ -14,7 +14,7 @@ def cortex(tmp_path, monkeypatch):
     def cortex(*arguments, status=0, **options):
         command = list(map(str, [CORTEX, *arguments]))
         options.setdefault("cwd", tmp_path)
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT, **options)
         assert done.returncode == status, done.stderr
         assert "Traceback" not in done.stderr or status
         return done

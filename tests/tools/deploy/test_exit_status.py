@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tests.support.manifests import Manifests
-from tests.support.process import PATIENCE, Process
+from tests.support.process import TIMEOUT, Process
 from tests.support.server import CORTEX
 
 TEMPORARY, INTERRUPTED = 75, 130
@@ -39,7 +39,7 @@ def test_a_jobs_pod_is_replaced_unless_its_fault_is_permanent(cortex, project, p
     asked = threading.Event()
     proxy.fault = lambda request: (asked.set(), proxy.resume.wait(), 503)[-1]
     with Process([CORTEX, *command]) as starting:
-        assert asked.wait(PATIENCE)
+        assert asked.wait(TIMEOUT)
         assert starting.stop() == INTERRUPTED, starting.log
 
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
+from cortex.core.dependencies import first_package_folder
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import OnThread
 from cortex.core.predictor.importing import enter_project, user_code
 from cortex.core.predictor.mlserver.modules import share_folders
+from cortex.core.project import Project
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
-from cortex.lib.project.import_path import first_package_folder
-from cortex.lib.project.preparation import Project
 from cortex.lib.spec.mlserver import MlServer
 
 

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
 from cortex.core.directory import IndexEntry, IndexState, ModelDescription
+from cortex.core.predictor.async_code import TaskRunner
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import guarded
-from cortex.core.predictor.event_loop import Runner
 from cortex.core.predictor.importing import user_code
 from cortex.core.predictor.mlserver.calls import Calls
 from cortex.core.predictor.mlserver.hosted import Hosted, signature_of, status_of
@@ -34,7 +34,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.spec.mlserver import IMPLEMENTATION, MODEL_SETTINGS
-from cortex.lib.wording import discreet, listing, quote, suggest
+from cortex.lib.wording import listing, quote, redact, suggest
 from cortex.models.version import LATEST
 
 DRAIN_SECONDS = 30.0  # that a replaced model's requests get, before it is unloaded under them
@@ -114,7 +114,7 @@ class Models:
             except StartError as error:
                 logger.error("%s", error)
                 if isinstance(cause := error.__context__, MLServerError):
-                    raise HTTPError(status_of(cause), discreet(str(cause))) from None
+                    raise HTTPError(status_of(cause), redact(str(cause))) from None
                 problem = f"{quote(name)} could not be loaded; the server's log has the cause"
                 raise ServerFault(problem) from None
 
@@ -209,7 +209,7 @@ def _refuse(file: str, fault: StartError) -> NoReturn:
 
 
 def _wait_for(work: Callable[[], Any], doing: str) -> None:
-    with user_code(doing), closing(Runner()) as runner:
+    with user_code(doing), closing(TaskRunner()) as runner:
         runner.wait_for(work)
 
 

@@ -11,7 +11,7 @@ from mlserver.settings import ModelParameters, ModelSettings
 
 from cortex.config.document import Document
 from cortex.config.validation import normal_key, normal_keys
-from cortex.core.predictor.event_loop import before_the_loop, running_loop
+from cortex.core.predictor.async_code import before_the_loop, running_loop
 from cortex.core.predictor.importing import user_code
 from cortex.core.predictor.mlserver.messages import first_problem
 from cortex.core.predictor.mlserver.modules import Modules, forget_shared, modules_of

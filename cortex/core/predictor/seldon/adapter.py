@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec, CodeSpec
 from cortex.core.predictor.base import Handler, Predictor
-from cortex.core.predictor.calling import OnThread, set_up
+from cortex.core.predictor.calling import OnThread, run_constructor
 from cortex.core.predictor.importing import enter_project, import_predictor, user_code
 from cortex.core.predictor.seldon import stand_ins
 from cortex.core.predictor.seldon.failures import Failures
@@ -20,11 +20,11 @@ from cortex.core.predictor.seldon.hooks import Hooks
 from cortex.core.predictor.seldon.metadata import model_metadata
 from cortex.core.predictor.seldon.metrics import Metrics
 from cortex.core.predictor.seldon.operations import Operation
+from cortex.core.project import Project
 from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
-from cortex.lib.project.preparation import Project
 from cortex.lib.spec.seldon import SeldonSettings
 from cortex.lib.wire.seldon import (
     AGGREGATE,
@@ -52,7 +52,7 @@ def adapt(
     _show_logs(spec.log_level)
     cls = _find_class(_imported(code, project, spec), code)
     place, parameters = f"{code.path}: {code.class_name}", copy.deepcopy(dict(settings.parameters))
-    instance = set_up(lambda: cls(**parameters), f"{place}()", on_thread)
+    instance = run_constructor(lambda: cls(**parameters), f"{place}()", on_thread)
     if callable(service := getattr(instance, "custom_service", None)):
         from cortex.core.predictor.seldon.service import start_service
 
@@ -120,7 +120,7 @@ def _at_start(instance: object, name: str, place: str, on_thread: OnThread) -> A
                 return None
             raise
 
-    return set_up(call, f"{place}.{name}()", on_thread)
+    return run_constructor(call, f"{place}.{name}()", on_thread)
 
 
 def _metadata_handler(own: object, settings: SeldonSettings) -> Handler:

@@ -7,8 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 
-from cortex.core.predictor.tracebacks import user_traceback
-from cortex.lib.log import logger
+from cortex.lib.log import logger, user_traceback
 
 
 def start_service(service: Callable[[], object]) -> None:

@@ -18,7 +18,7 @@ from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import TensorType
-from cortex.lib.wording import discreet, listing, one_line, quote
+from cortex.lib.wording import listing, one_line, quote, redact
 
 # ONNX Runtime's status prefix, and the C++ file, line and function that it names.
 _INTERNALS = re.compile(
@@ -54,9 +54,7 @@ class OnnxModel:
             if disagreement := self._disagreement(feed):
                 raise InputError(disagreement) from None
             if isinstance(error, InvalidArgument) or _CAUSED_BY_INPUT.search(str(error)):
-                raise InputError(
-                    f"the model refused the input: {discreet(_reason(error))}"
-                ) from None
+                raise InputError(f"the model refused the input: {redact(_reason(error))}") from None
             raise
 
     def _disagreement(self, feed: Mapping[str, Any]) -> str | None:

@@ -26,7 +26,7 @@ from cortex.lib.errors import InputError, ModelError
 from cortex.lib.tensor import signature as shapes
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import Array, Signature
-from cortex.lib.wording import discreet, quote
+from cortex.lib.wording import quote, redact
 
 MAX_COMPILED = 4  # shapes that a version keeps under `auto`, beside the one it was loaded with
 
@@ -146,7 +146,7 @@ class OpenVinoModel:
         except RuntimeError as error:
             pairs = zip(self._names, sizes, strict=True)
             got = ", ".join(f"{quote(name)} {shapes.format_shape(shape)}" for name, shape in pairs)
-            raise InputError(f"the model cannot take {got}: {discreet(reason(error))}") from None
+            raise InputError(f"the model cannot take {got}: {redact(reason(error))}") from None
         return compiled
 
     def _add(self, wanted: Shapes) -> Compiled:

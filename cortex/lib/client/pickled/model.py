@@ -11,7 +11,7 @@ from cortex.lib.tensor.arrays import ConversionError, as_array, to_array
 from cortex.lib.tensor.binding import Binder, Feed
 from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.signature import Field, OpaqueType, Shape, Signature, TensorType
-from cortex.lib.wording import discreet, listing, one_line, quote
+from cortex.lib.wording import listing, one_line, quote, redact
 
 ROWS = "N"
 INPUT, PREDICTION = "input", "prediction"
@@ -57,7 +57,7 @@ class ObjectModel:
         try:
             return self._call(feed)
         except ValueError as error:  # as for NaN, or a category that it has not seen
-            reason = discreet(one_line(str(error).partition("\n")[0]))
+            reason = redact(one_line(str(error).partition("\n")[0]))
             raise InputError(f"the model refused the input: {reason}") from None
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from cortex.config.spec import ApiSpec, TfServingSpec
 from cortex.lib.client.tensorflow.signature import TensorFlowModel
 from cortex.lib.errors import InputError, ModelError, ModelFailure
-from cortex.lib.memory import make_no_more_heaps
 from cortex.lib.model.layout import SAVED_MODEL
+from cortex.lib.processes import limit_malloc_arenas
 from cortex.lib.protos.messages import message
 from cortex.lib.tensor.binary import BY_NAME, STRING, DataType, unpack
 from cortex.lib.tensor.signature import Array
-from cortex.lib.wording import discreet, one_line
+from cortex.lib.wording import one_line, redact
 
 
 def require_tensorflow(unowned: TfServingSpec | None) -> None:
@@ -36,7 +36,7 @@ def require_tensorflow(unowned: TfServingSpec | None) -> None:
             "replaces its own"
         )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    make_no_more_heaps()  # or each swap would leave a copy of the weights in another
+    limit_malloc_arenas()  # or each swap would leave a copy of the weights in another
 
 
 class SavedModel(TensorFlowModel):
@@ -99,7 +99,7 @@ class SavedModel(TensorFlowModel):
         try:
             outputs = self._call(*inputs)
         except tf.errors.InvalidArgumentError as error:
-            raise InputError(f"the model refused the input: {discreet(_reason(error))}") from None
+            raise InputError(f"the model refused the input: {redact(_reason(error))}") from None
         except tf.errors.OpError as error:
             raise ModelFailure(f"TensorFlow failed: {error.message}") from None
         kinds = (BY_NAME[field.type.name] for field in self.signature.outputs)

@@ -10,11 +10,10 @@ from urllib.parse import urlencode
 
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
-from cortex.core.waiting import call
+from cortex.core.capture import NOT_JSON, Exchange
+from cortex.core.context import call
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
-from cortex.lib.examples.capture import NOT_JSON, Exchange
-from cortex.lib.examples.comparison import Heard
-from cortex.lib.examples.format import Example
+from cortex.lib.examples import Example, ExampleResult
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import one_line
 from cortex.models.version import Revision
@@ -41,7 +40,7 @@ def posted(
     return http, cast(Translator, import_module(f"cortex.serve.protocols.{name}"))
 
 
-def rehearse(api: Api, example: Example, candidate: Revision | None = None) -> Heard:
+def rehearse(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:
     """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
     spec = api.spec
     predictor, pairs, chosen = api.predictor(), list(example.query), None
@@ -74,7 +73,7 @@ def rehearse(api: Api, example: Example, candidate: Revision | None = None) -> H
         editions.append(candidate)
     models = {name for name in models if api.supply and api.supply.has_versions(name)}
     keys = frozenset(each.key for each in editions)
-    return Heard(status, value, problem, is_inconclusive, version, frozenset(models), keys)
+    return ExampleResult(status, value, problem, is_inconclusive, version, frozenset(models), keys)
 
 
 def exchange(http: HttpRequest) -> Exchange:

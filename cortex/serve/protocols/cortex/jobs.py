@@ -26,7 +26,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.storage.base import Entry
 from cortex.lib.tensor.json_codec import write_json
-from cortex.lib.wording import discreet, quote, without_arns
+from cortex.lib.wording import quote, redact, without_arns
 from cortex.serve.protocols.calls import bounded_json, inflated
 from cortex.serve.protocols.cortex.job_orders import BatchOrder, Files, TaskOrder, read_order
 from cortex.serve.protocols.cortex.later import desk_of, stored
@@ -129,7 +129,7 @@ def _submit_batch(given: BatchOrder, start: RoundStart, desk: JobService, is_dry
             begun = desk.submission.of_items(_lines(items), order, start)
     except JobError as error:
         raise (Conflict if isinstance(error, OutputTaken) else InputError)(
-            discreet(str(error))
+            redact(str(error))
         ) from None
     return Reply(200, write_json(job_spec(begun)))
 

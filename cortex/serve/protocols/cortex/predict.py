@@ -14,7 +14,7 @@ from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, UnknownModel
 from cortex.lib.tensor.binary import write_npy
 from cortex.lib.tensor.json_codec import MalformedJson, write_json
-from cortex.lib.wording import discreet, quote
+from cortex.lib.wording import quote, redact
 from cortex.serve.protocols.calls import counted, set_call
 from cortex.serve.protocols.cortex.body import NPY, HttpBody
 from cortex.serve.protocols.cortex.streams import stream_reply, write_chunk
@@ -80,7 +80,7 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     dialect = api.spec.dialect
     if isinstance(error, PredictorError) and dialect.failure:
         status, template = dialect.failure
-        message = discreet(str(error.cause)[:_MAX_MESSAGE])
+        message = redact(str(error.cause)[:_MAX_MESSAGE])
         return _text(status, template.format(place=error.place, message=message))
     if isinstance(error, ServerFault) and dialect.fault_text:
         return _text(500, dialect.fault_text)

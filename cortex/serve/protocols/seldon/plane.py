@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.core.api import Api
-from cortex.core.waiting import call
+from cortex.core.context import call
 from cortex.lib.call import PREDICT, Body, Native, RawResponse
 from cortex.lib.errors import HTTPError, PredictorError, UnknownOperation, UnwritableResult
 from cortex.lib.spec.seldon import SeldonSettings
@@ -16,7 +16,7 @@ from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensor
 from cortex.lib.tensor.signature import Field, Signature
 from cortex.lib.wire.seldon import FEEDBACK, HEALTH, TRANSFORMS, Envelope, Message
 from cortex.lib.wire.seldon_replies import array_message, made_up_names, merged_meta, value_message
-from cortex.lib.wording import discreet
+from cortex.lib.wording import redact
 from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.seldon.bodies import body_of
 from cortex.serve.request import HttpRequest, Reply
@@ -87,7 +87,7 @@ def look_up(http: HttpRequest, api: Api, write: Write, chosen: Chosen) -> Reply:
 def explained(error: HTTPError, api: Api, refuse: Callable[[HTTPError], Reply]) -> Reply:
     """The callers of a Seldon class are told what it raised, as they were by Seldon."""
     if isinstance(error, PredictorError) and settings_of(api):
-        text = discreet(str(error.cause)[:_MAX_INFO])
+        text = redact(str(error.cause)[:_MAX_INFO])
         error = HTTPError(error.status, text or type(error.cause).__name__)
     return refuse(error)
 

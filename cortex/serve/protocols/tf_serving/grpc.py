@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cortex.core.api import Api
-from cortex.core.waiting import call
+from cortex.core.context import call
 from cortex.lib.call import Served
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.protos.messages import message, parse

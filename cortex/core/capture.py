@@ -1,0 +1,308 @@
+"""Takes secrets out of a captured request, its query and its reply."""
+
+import base64
+import json
+import random
+import re
+import threading
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timezone
+from functools import partial
+from time import gmtime, strftime, time
+from typing import Any
+
+from msgspec import Struct
+
+from cortex.config.spec import CaptureSpec
+from cortex.lib.errors import HTTPError, StorageError
+from cortex.lib.examples import FORMAT_VERSION, INLINE, MASKED
+from cortex.lib.log import RateLimit, logger
+from cortex.lib.metrics.prometheus import Snapshot, counter
+from cortex.lib.storage import urls
+from cortex.lib.storage.base import Writable
+
+MIN_REPEAT = 4  # characters; a shorter value turns up by chance
+MAX_SEARCHED = 64 * 1024**2  # the masked values of one line, times the characters left in it
+_CREDENTIAL = re.compile(
+    r"(?i)(.*[-_.])?(key|sig|auth|authorization|jwt|pwd)"
+    r"|.*(apikey|token|secret|password|passwd|signature|credentials?)"
+)
+
+
+def is_credential(parameter: str) -> bool:
+    """Says whether a query parameter has a name that credentials usually go by."""
+    return _CREDENTIAL.fullmatch(parameter.strip()) is not None
+
+
+class Masks:
+    """Masks the values of the keys that `capture.mask` names, and any repeats of those values."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._paths = [name.strip().casefold().split(".") for name in names]
+        self._paths += [[".".join(path)] for path in self._paths if len(path) > 1]
+
+    def apply(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """Returns a line's `request`, `query` and `response`, masked.
+
+        Raises ValueError if there is too much to search for repeats.
+        """
+        hidden = [value for key, value in parts.get("query", {}).items() if is_credential(key)]
+        if not (hidden or self._paths):
+            return parts
+        parts = {name: self._by_key(part, [], hidden) for name, part in parts.items()}
+        if query := parts.get("query"):
+            parts["query"] = {key: MASKED if is_credential(key) else x for key, x in query.items()}
+        secrets = {text for text in _texts(hidden, with_keys=False) if len(text) >= MIN_REPEAT}
+        rest = "\0".join(_texts(list(parts.values()), with_keys=True)) if secrets else ""
+        if len(secrets) * len(rest) > MAX_SEARCHED:
+            raise ValueError("too much to search")
+        if repeated := [secret for secret in secrets if secret in rest]:
+            parts = {name: _without(part, repeated) for name, part in parts.items()}
+        if parts.get("query") == MASKED:  # a line's query has to be a map
+            del parts["query"]
+        return parts
+
+    def _by_key(self, value: Any, above: list[str], hidden: list[Any]) -> Any:
+        """Masks a name at any depth, and `a.b` as `b` inside `a`. The values go to `hidden`."""
+        if isinstance(value, list):
+            return [
+                self._by_key(x, above, hidden) if isinstance(x, dict | list) else x for x in value
+            ]
+        if not isinstance(value, dict):
+            return value
+        masked: dict[str, Any] = {}
+        for key, item in value.items():
+            path = [*above, key.strip().casefold()]
+            if any(path[-len(mask) :] == mask for mask in self._paths):
+                hidden.append(item)
+                masked[key] = MASKED
+            else:
+                masked[key] = self._by_key(item, path, hidden)
+        return masked
+
+
+def _texts(value: Any, *, with_keys: bool) -> Iterator[str]:
+    """Yields each text and number in a JSON value, as it is compared."""
+    if isinstance(value, dict):
+        value = [*(value if with_keys else ()), *value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item, with_keys=with_keys)
+    elif type(value) in (str, int, float):
+        yield _text(value)
+
+
+def _text(value: object) -> str:
+    return value.strip().casefold() if isinstance(value, str) else str(value).removesuffix(".0")
+
+
+def _without(value: Any, secrets: list[str]) -> Any:
+    """Masks each text that holds a secret, each number that is one, and each map keyed by one."""
+    if isinstance(value, list):
+        return [_without(item, secrets) for item in value]
+    if isinstance(value, dict):
+        if any(_text(key) in secrets for key in value):
+            return MASKED
+        return {key: _without(item, secrets) for key, item in value.items()}
+    text = _text(value)
+    is_repeat = any(x in text for x in secrets) if isinstance(value, str) else text in secrets
+    return MASKED if is_repeat else value
+
+
+# The files of a capture: each written in one step, and the oldest removed to keep the bounds.
+
+MAX_FILE_BYTES = 1024**2  # of a file, unless one line is more
+CAPTURE_FILE_SUFFIX = r"-\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{8}\.jsonl"  # after the API's name
+_PARTS = 16  # a file has at most this part of the size, and of the age
+_SWEEP_SECONDS = 60.0
+_GROWING_SECONDS = 3600.0  # a file is written again as it grows, or there would be too many to list
+
+
+class CaptureFiles:
+    """For one thread. Every worker and replica writes files of its own, and sweeps them all."""
+
+    def __init__(
+        self, spec: CaptureSpec, api: str, storage: Writable, clock: Callable[[], float] = time
+    ) -> None:
+        self.pause = 5.0 if urls.is_remote(spec.to) else 0.5
+        self._spec = spec
+        self._api = api
+        self._storage = storage
+        self._clock = clock
+        self._ours = re.compile(re.escape(api) + CAPTURE_FILE_SUFFIX)
+        self._most_bytes = min(MAX_FILE_BYTES, spec.max_size // _PARTS)
+        self._url, self._data, self._began = "", b"", 0.0
+        self._swept_at = self._unswept = self._free = 0.0
+        self._warnings = RateLimit(1, 60.0)
+
+    def write(self, lines: Sequence[bytes]) -> int:
+        """Gives how many were written. With none, it still sweeps when that is due."""
+        written, pending, size = 0, list[bytes](), 0
+        try:
+            if self._clock() > self._began + min(self._spec.max_age / _PARTS, _GROWING_SECONDS):
+                self._data = b""
+            for line in (each for each in lines if len(each) <= self._spec.max_size):
+                if len(self._data) + size + len(line) > self._most_bytes:
+                    written += self._flush(pending)
+                    self._data, pending, size = b"", [], 0
+                pending.append(line)
+                size += len(line)
+            written += self._flush(pending)
+            self._sweep_if_due(0)
+        except StorageError as error:
+            self._data = b""
+            if self._warnings.allows():
+                logger.warning("captured requests are being dropped: %s", error)
+        return written
+
+    def _flush(self, lines: list[bytes]) -> int:
+        if not lines:
+            return 0
+        added = b"".join(lines)
+        self._sweep_if_due(len(added))
+        if not self._data:
+            self._began = now = self._clock()
+            when = f"{strftime('%Y%m%dT%H%M%S', gmtime(now))}.{int(now % 1 * 1000):03}Z"
+            self._url = urls.join(self._spec.to, f"{self._api}-{when}-{uuid.uuid4().hex[:8]}.jsonl")
+        self._storage.write_private(self._url, self._data + added)
+        self._data += added
+        self._unswept += len(added)
+        return len(lines)
+
+    def _sweep_if_due(self, coming: int) -> None:
+        """It fails the write if it cannot be done, or the capture would have no bound."""
+        now, spec = self._clock(), self._spec
+        is_due = now >= self._swept_at + min(_SWEEP_SECONDS, spec.max_age / _PARTS)
+        if not is_due and self._unswept + coming <= min(self._free, spec.max_size / _PARTS):
+            return
+        files = [x for x in self._storage.walk(spec.to) if self._ours.fullmatch(x.name)]
+        size, kept = sum(each.size for each in files), set()
+        for entry in sorted(files, key=lambda each: each.name):
+            if size + coming > spec.max_size or entry.modified < now - spec.max_age:
+                self._storage.remove(entry.url)
+                size -= entry.size
+            else:
+                kept.add(entry.url)
+        if self._url not in kept:
+            self._data = b""
+        self._swept_at, self._unswept, self._free = now, 0, spec.max_size - size
+
+
+# Takes a sample of requests and replies, masks it, and leaves the writing to a thread.
+
+MAX_EXCHANGE_BYTES = 4 * 1024**2  # of a request and its reply together
+MAX_QUEUED_BYTES = 32 * 1024**2
+NOT_JSON: Any = object()
+_OVERHEAD_BYTES = 256
+
+
+class Exchange(Struct, frozen=True):
+    """One request and its reply. The functions give a JSON value or NOT_JSON, and may be slow."""
+
+    id: str
+    body: bytes
+    content_type: str
+    request: Callable[[], Any]
+    query: Sequence[tuple[str, str]]
+    status: int
+    response: Callable[[], Any]
+    version: str | None
+    size: int
+
+
+class Capture:
+    def __init__(self, spec: CaptureSpec, segments: CaptureFiles) -> None:
+        self._spec = spec
+        self._segments = segments
+        self._masks = Masks(spec.mask)
+        self._random = random.Random()  # user code may seed the shared one
+        self._wake, self._is_closing = threading.Event(), False
+        self._lock = threading.Lock()  # guards the three below
+        self._queue: deque[Callable[[], bytes | None]] = deque()
+        self._bytes = 0
+        self._counts = Counter(dict.fromkeys(("written", "dropped", "skipped"), 0))
+        self._writer = threading.Thread(target=self._run, name="cortex-capture", daemon=True)
+        self._writer.start()
+
+    def is_drawn(self) -> bool:
+        return self._random.random() < self._spec.share
+
+    def add(self, exchange: Exchange) -> None:
+        """Never waits for storage, and never raises. What is to be masked is never queued."""
+        size = exchange.size + _OVERHEAD_BYTES
+        if exchange.size > MAX_EXCHANGE_BYTES:
+            return self._count("skipped")
+        if self._bytes + size > MAX_QUEUED_BYTES:
+            return self._count("dropped")
+        line: Callable[[], bytes | None] = partial(self._line, exchange, time())
+        if self._spec.mask or any(is_credential(key) for key, _ in exchange.query):
+            if (masked := line()) is None:
+                return self._count("skipped")
+            line = partial(bytes, masked)
+        with self._lock:
+            self._queue.append(line)
+            self._bytes += size
+        if self._bytes > MAX_QUEUED_BYTES // 4:
+            self._wake.set()
+        return None
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            text = "Requests drawn for capture, by what became of them."
+            return {"cortex_captures": counter(text, "result", self._counts)}
+
+    def close(self, timeout: float) -> None:
+        self._is_closing = True
+        self._wake.set()
+        self._writer.join(timeout)
+
+    def _line(self, exchange: Exchange, at: float) -> bytes | None:
+        """None if it cannot be masked."""
+        when = datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="milliseconds")
+        fields: dict[str, object] = {}
+        parts: dict[str, Any] = {}
+        try:
+            if (request := exchange.request()) is not NOT_JSON:
+                parts["request"] = request
+            elif self._spec.mask:
+                return None
+            else:
+                fields["file"] = INLINE + base64.b64encode(exchange.body).decode()
+                fields["content_type"] = exchange.content_type
+            if exchange.query:
+                query: dict[str, list[str]] = {}
+                for key, value in exchange.query:
+                    query.setdefault(key, []).append(value)
+                parts["query"] = {key: x[0] if len(x) == 1 else x for key, x in query.items()}
+            if exchange.status != 200:
+                fields["status"] = exchange.status
+            # An error's message may quote the request.
+            if exchange.status < 400 and (response := exchange.response()) is not NOT_JSON:
+                parts["response"] = response
+            fields = self._masks.apply(parts) | fields
+            fields |= {"time": when.replace("+00:00", "Z"), "id": exchange.id}
+            fields |= {"version": exchange.version, "format": FORMAT_VERSION}
+            return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
+        except (HTTPError, RecursionError, ValueError):
+            return None
+
+    def _count(self, result: str, count: int = 1) -> None:
+        with self._lock:
+            self._counts[result] += count
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            self._wake.wait(self._segments.pause)
+            self._wake.clear()
+            is_last = self._is_closing
+            with self._lock:
+                queued, self._queue, self._bytes = self._queue, deque(), 0
+            count = len(queued)
+            lines = list(filter(None, (queued.popleft()() for _ in range(count))))
+            written = self._segments.write(lines)
+            self._count("skipped", count - len(lines))
+            self._count("written", written)
+            self._count("dropped", len(lines) - written)

@@ -1,0 +1,216 @@
+"""Where a project's own modules and packages go on the import path."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import os
+import re
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+
+from cortex.config.spec import Dependencies, PredictorType
+from cortex.lib.errors import UserCodeError
+from cortex.lib.log import logger
+from cortex.lib.storage import base
+from cortex.lib.storage.local import translate_os_errors
+
+
+def first_package_folder(path: Sequence[str]) -> int:
+    """Nothing goes before this, since the server goes on importing from the standard library."""
+    names = map(os.path.basename, path)
+    return next((at for at, x in enumerate(names) if x.endswith("-packages")), len(path))
+
+
+# Runs a project's shell script and installs its requirements, in an environment of their own.
+#
+#     installs/<hash>/        a virtual environment that also sees the server's packages
+#     installs/<hash>/done    written last: a Record
+#
+# The hash covers all that the result depends on, so an unchanged project installs nothing.
+
+FORMAT_VERSION = 1
+MAX_FILES = 1000
+
+# What the server imports after the project's packages have come into reach, by predictor type.
+_ALWAYS_SHARED = {"boto3", "datadog", "flask", "numpy", "orjson", "pysimdjson", "waitress"}
+_SHARED = {
+    "python": set(),
+    "onnx": {"onnxruntime"},
+    "tensorflow": {"grpcio", "protobuf"},
+    "openvino": set(),
+}
+
+
+class InstallRecord(msgspec.Struct, frozen=True):
+    format: int
+    made: list[bytes]  # paths in the project; a fresh clone lacks them
+
+
+def install_dependencies(
+    project: Path, files: Dependencies, kind: PredictorType | None, cache: Path
+) -> None:
+    if (project / files.conda).is_file():
+        logger.warning("%s is not installed; put those packages in the image", files.conda)
+    script, requirements = (
+        path if path.is_file() else None for path in (project / files.shell, project / files.pip)
+    )
+    if script is None and requirements is None:
+        logger.info("nothing to install: there is no %s and no %s", files.shell, files.pip)
+        return
+    needs = server_needs(kind)
+    with translate_os_errors(cache):
+        home = cache / "installs" / _key(project, script, requirements, needs)
+        home.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{home}.lock"):
+            if _is_done(home):
+                logger.info("the project's dependencies are unchanged; not installing them again")
+            else:
+                before = _paths_in(project) if script else set()
+                _install(project, script, requirements, needs, home)
+                made = sorted(_paths_in(project) - before)[:MAX_FILES] if script else []
+                (home / "done").write_bytes(
+                    msgspec.json.encode(InstallRecord(FORMAT_VERSION, made))
+                )
+    _activate(home)
+
+
+def _is_done(home: Path) -> bool:
+    with suppress(OSError, msgspec.DecodeError):
+        record = msgspec.json.decode((home / "done").read_bytes(), type=InstallRecord)
+        return record.format == FORMAT_VERSION and all(map(os.path.lexists, record.made))
+    return False
+
+
+def _paths_in(project: Path) -> set[bytes]:
+    paths = map(os.fsencode, islice(project.rglob("*"), base.MAX_FILES))
+    return {path for path in paths if b"/__pycache__" not in path and b"/.git/" not in path}
+
+
+def _key(project: Path, script: Path | None, requirements: Path | None, needs: str) -> str:
+    digest = hashlib.sha256(os.fsencode(f"{sys.prefix} {sys.version} {needs}"))
+    if script:  # it may write to the project's folder
+        digest.update(os.fsencode(project) + b"\0" + script.read_bytes())
+    for path in named_files(requirements, project) if requirements else ():
+        with path.open("rb") as file:
+            while chunk := file.read(1024**2):
+                digest.update(chunk)
+        digest.update(b"\0")
+    return digest.hexdigest()[:32]
+
+
+def named_files(requirements: Path, project: Path) -> Iterator[Path]:
+    """It, and the local files that it names: further lists, wheels and packages' sources."""
+    found = [requirements]
+    for path in found:
+        yield path
+        if path.suffix not in (".txt", ".in") and path != requirements:
+            continue
+        for line in path.read_text(errors="replace").splitlines():
+            for word in line.partition("#")[0].replace("=", " ").split():
+                name = word.removeprefix("-r").removeprefix("-c").partition("[")[0]
+                for place in (os.path.join(path.parent, name), os.path.join(project, name)):
+                    if os.path.isdir(place) and name.startswith((".", "/")):
+                        named = sorted(_sources(Path(place)))
+                    else:
+                        named = [Path(os.path.normpath(place))] if os.path.isfile(place) else []
+                    found += [x for x in named if x not in found][: MAX_FILES - len(found)]
+
+
+def _sources(package: Path) -> Iterator[Path]:
+    for folder, inner, names in os.walk(package):
+        inner[:] = [name for name in inner if name != "build" and not name.startswith(".")]
+        yield from (Path(folder, name) for name in names if name.endswith((".py", ".toml", ".cfg")))
+
+
+def _install(
+    project: Path, script: Path | None, requirements: Path | None, needs: str, home: Path
+) -> None:
+    shutil.rmtree(home, ignore_errors=True)
+    _run([sys.executable, "-m", "venv", str(home)], "making an environment", project, os.environ)
+    servers = sys.path[first_package_folder(sys.path) :]
+    (_packages(home) / "server.pth").write_text("".join(f"{entry}\n" for entry in servers))
+    # One process has one NumPy, so the project's packages must suit the server too.
+    (home / "cortex-serve-needs.txt").write_text(needs)
+    constraints = f"{(home / 'cortex-serve-needs.txt').as_uri()} {os.getenv('PIP_CONSTRAINT', '')}"
+    environ = {
+        **os.environ,
+        "PATH": _path_with(home),
+        "VIRTUAL_ENV": str(home),
+        "PIP_CONSTRAINT": constraints.strip(),
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "PIP_NO_INPUT": "1",
+    }
+    if script:
+        copy, text = home / script.name, script.read_bytes()
+        copy.write_bytes(tidy := tidy_script(text))
+        command = [shutil.which("bash") or "sh", "-e", str(script if tidy == text else copy)]
+        _run(command, f"running {script.name}", project, environ)
+    if requirements:
+        command = [str(home / "bin/python"), "-m", "pip", "install", "-r", str(requirements)]
+        _run(command, f"installing {requirements.name}", project, environ)
+
+
+def tidy_script(text: bytes) -> bytes:
+    """A carriage return would become part of each line's last word."""
+    return text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+
+
+def _run(command: list[str], doing: str, project: Path, environ: Mapping[str, str]) -> None:
+    """Its output goes to our log's stream."""
+    logger.info("%s", doing)
+    process = subprocess.Popen(
+        command,
+        cwd=project,
+        env=environ,
+        stdin=subprocess.DEVNULL,
+        stdout=2,
+        start_new_session=True,
+    )
+    try:
+        status = process.wait()
+    except KeyboardInterrupt:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
+    if status:
+        raise UserCodeError(
+            f"{doing} failed with status {status}; its output is above. If pip names a constraint, "
+            "that is a version which the server needs: raise the project's pin to it"
+        )
+
+
+def server_needs(kind: PredictorType | None) -> str:
+    """As pip's constraints."""
+    shared = _ALWAYS_SHARED.union(*([_SHARED[kind]] if kind else _SHARED.values()))
+    listed = importlib.metadata.requires("cortex-serve") or ()
+    return "\n".join(line for line in listed if re.split(r"[^\w-]", line)[0] in shared)
+
+
+def _packages(home: Path) -> Path:
+    paths = {"base": str(home), "platbase": str(home)}
+    return Path(sysconfig.get_path("purelib", "posix_prefix", paths))
+
+
+def _path_with(home: Path) -> str:
+    return os.pathsep.join([str(home / "bin"), os.environ.get("PATH", os.defpath)])
+
+
+def _activate(home: Path) -> None:
+    """Its packages come after the standard library, and before the server's."""
+    before = list(sys.path)
+    site.addsitedir(str(_packages(home)))
+    added = [entry for entry in sys.path if entry not in before]
+    first = first_package_folder(before)
+    sys.path[:] = [*before[:first], *added, *before[first:]]
+    importlib.invalidate_caches()
+    os.environ["PATH"] = _path_with(home)

@@ -1,0 +1,216 @@
+"""The process's one asyncio loop, so that whatever user code makes on it works in every call."""
+
+import asyncio
+import math
+import re
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from cortex.core.context import GONE_SECONDS, RequestContext
+from cortex.core.results import Background
+from cortex.lib.call import RawResponse
+from cortex.lib.errors import PredictorError, UnwritableResult
+from cortex.lib.log import log_failure, logger, user_traceback
+from cortex.lib.threads import fulfil
+from cortex.lib.wording import quote
+
+T = TypeVar("T")
+_Step = tuple[Callable[[], Awaitable[Any]], Future[Any]]
+
+_lock = threading.Lock()  # guards _loop
+_loop: asyncio.AbstractEventLoop | None = None
+
+
+def before_the_loop(work: Callable[[], T]) -> T:
+    """Starts the loop, with `work` done first on its thread: so that may call `asyncio.run`.
+
+    If the loop is serving already, `work` is done here, with that as this thread's loop.
+    """
+    with _lock:
+        done = _start(work) if _loop is None else None
+    if done is not None:
+        return done.result()
+    asyncio.set_event_loop(_loop)
+    try:
+        return work()
+    finally:
+        asyncio.set_event_loop(None)
+
+
+def running_loop() -> asyncio.AbstractEventLoop:
+    with _lock:
+        if _loop is None:
+            _start(lambda: None)
+    assert _loop is not None
+    return _loop
+
+
+class TaskRunner:
+    """Awaits one thing after another for another thread, whose context variables they see.
+
+    All in one task, as a timeout or a span may stay open across an async generator's `yield`.
+    """
+
+    def __init__(self) -> None:
+        self._cancelled: BaseException | None = None  # between two steps
+        self._loop = running_loop()
+        self._steps: asyncio.Queue[_Step | None] = asyncio.Queue()
+        self._task = asyncio.run_coroutine_threadsafe(self._serve(), self._loop)
+
+    def wait_for(self, begin: Callable[[], Awaitable[T]]) -> T:
+        done: Future[T] = Future()
+        self._loop.call_soon_threadsafe(self._steps.put_nowait, (begin, done))
+        return done.result()
+
+    def advance(self, source: AsyncGenerator[Any], end: object) -> Any:
+        async def step() -> Any:
+            cancelled, self._cancelled = self._cancelled, None
+            try:
+                return await (source.athrow(cancelled) if cancelled else source.asend(None))
+            except StopAsyncIteration:
+                return end
+
+        return self.wait_for(step)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._steps.put_nowait, None)
+
+    async def _serve(self) -> None:
+        while True:
+            try:
+                if (step := await self._steps.get()) is None:
+                    return
+            except asyncio.CancelledError as error:
+                self._cancelled = error
+                continue
+            try:
+                step[1].set_result(await step[0]())
+            except BaseException as error:  # sys.exit() would end the loop
+                step[1].set_exception(error)
+
+
+def _start(first: Callable[[], T]) -> Future[T]:
+    global _loop
+    _loop = loop = asyncio.new_event_loop()
+    done: Future[T] = Future()
+
+    def run() -> None:
+        asyncio.set_event_loop(loop)
+        fulfil(done, first)
+        asyncio.set_event_loop(loop)
+        while True:
+            try:
+                loop.run_forever()
+            except (SystemExit, KeyboardInterrupt) as error:  # asyncio lets these two through
+                logger.error("a task of the predictor's failed:\n%s", user_traceback(error))
+
+    threading.Thread(target=run, name="cortex-event-loop", daemon=True).start()
+    return done
+
+
+# Takes apart the Starlette responses that predictors return, by running them as ASGI apps.
+
+# A file up to this size is read before the next call, which may write to the same path.
+MAX_FILE_READ_AT_ONCE = 16 * 1024**2
+
+_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_PLACE = "the response"
+
+
+def take_apart(response: Any, request: RequestContext, background: Background) -> RawResponse:
+    """Return the parts of a response. A stream starts only when its first chunk is asked for."""
+    if hasattr(response, "body") and response.background is None:
+        return _raw(response.status_code, response.raw_headers, bytes(response.body))
+    messages = _messages(response, request, background)
+    if hasattr(response, "body_iterator"):
+        return _raw(response.status_code, response.raw_headers, _chunks(messages))
+    start = next(messages)
+    chunks = _chunks(messages)
+    raw = _raw(start["status"], start.get("headers", ()), chunks)
+    length = dict(raw.headers).get("content-length", "")
+    if not length.isdecimal() or int(length) > MAX_FILE_READ_AT_ONCE:
+        return raw
+    return RawResponse(raw.status, raw.headers, b"".join(chunks))
+
+
+def _raw(status: object, headers: Any, body: bytes | Generator[bytes]) -> RawResponse:
+    if not isinstance(status, int) or not 200 <= status <= 599:
+        raise UnwritableResult(f"the response's status is {quote(status)}; use 200 to 599")
+    texts = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers]
+    for name, value in texts:
+        if not _NAME.fullmatch(name) or not _VALUE.fullmatch(value):
+            raise UnwritableResult(f"the response's header {quote(name)} has a forbidden character")
+    return RawResponse(int(status), texts, body)
+
+
+def _chunks(messages: Generator[Mapping[str, Any]]) -> Generator[bytes]:
+    try:
+        for each in messages:
+            if each.get("body"):
+                yield bytes(each["body"])
+    finally:
+        messages.close()
+
+
+def _messages(
+    response: Any, request: RequestContext, background: Background
+) -> Generator[Mapping[str, Any]]:
+    """Up to the last of the body. Its background task goes on; closing early cancels it all."""
+    queue: asyncio.Queue[Any] = asyncio.Queue(1)  # a slow caller slows the stream
+    asked = [(name, request.headers.get(name)) for name in ("range", "if-range")]
+    scope = {
+        "type": "http",
+        "method": "POST",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "headers": [(name.encode(), value.encode("latin-1")) for name, value in asked if value],
+    }
+
+    async def drive() -> None:
+        answered = False
+
+        async def send(message: Mapping[str, Any]) -> None:
+            nonlocal answered
+            answered = _is_last(message)
+            await queue.put(message)
+
+        try:
+            await response(scope, asyncio.Event().wait, send)
+            failure = PredictorError(_PLACE, RuntimeError("it ended before its body did"))
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            failure = PredictorError("the background task" if answered else _PLACE, error)
+            if answered:
+                log_failure(failure, request.id)
+        if not answered:
+            await queue.put(failure)
+
+    loop = running_loop()
+    task = asyncio.run_coroutine_threadsafe(drive(), loop)
+    background.add(task)
+    finished, unsent = False, math.inf
+    try:
+        while not finished:
+            coming = asyncio.run_coroutine_threadsafe(queue.get(), loop)
+            while not futures.wait([coming], GONE_SECONDS).done:
+                if request.is_gone and unsent > 0:  # else its caller has it all
+                    coming.cancel()
+                    raise request.why_gone()
+            message = coming.result()
+            if isinstance(message, PredictorError):
+                raise message
+            if (length := dict(message.get("headers", ())).get(b"content-length", b"")).isdigit():
+                unsent = int(length)
+            finished, unsent = _is_last(message), unsent - len(message.get("body", b""))
+            yield message
+    finally:
+        if not finished:
+            task.cancel()
+
+
+def _is_last(message: Mapping[str, Any]) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")

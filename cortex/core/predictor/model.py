@@ -1,0 +1,155 @@
+"""The predictor of a model with no code: it takes inputs by name, and gives outputs by name."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+from msgspec import Struct
+
+from cortex.core.context import RequestContext
+from cortex.core.predictor.base import Handler, Predictor
+from cortex.lib.call import PREDICT
+from cortex.lib.client.clients import Client
+from cortex.lib.errors import InputError, ModelError, SpecError, StartError
+from cortex.lib.examples import first_example
+from cortex.lib.tensor.arrays import BYTES
+from cortex.lib.tensor.binding import Feed
+from cortex.lib.tensor.declared import require_default_signature
+from cortex.lib.tensor.inputs import RequestTensors
+from cortex.lib.tensor.json_codec import text_or_base64
+from cortex.lib.tensor.results import ModelOutputs, to_records
+from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
+from cortex.lib.wording import listing, quote, suggest
+from cortex.models.context import current_context
+from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
+from cortex.models.version import LATEST, Catalogue, ModelVersion, Runnable
+
+
+class Bound(Struct):
+    """A request's payload, checked and cast for one version."""
+
+    version: ModelVersion
+    feed: Feed
+    model: Runnable  # the version's own, or the same under the signature that was asked for
+
+
+def model_predictor(catalogue: Catalogue, client: Client, lone: str | None) -> Predictor:
+    """Return the predictor. If there is no `lone` model, each request chooses one."""
+
+    def prepare(context: RequestContext) -> Bound:
+        if (name := lone or context.chosen_model) is None:
+            names = listing(catalogue.names)
+            raise InputError(f"the API has the models {names}; choose one with ?model=")
+        return using_model(catalogue, name, LATEST, context, _bind, context)
+
+    def run(bound: Bound) -> object:
+        context = cast(RequestContext, current_context())
+        context.used.clear()  # only the version that answers counts
+        return using_model(catalogue, bound.version.name, LATEST, context, _run_alone, context)
+
+    examples = WeakKeyDictionary[ModelVersion, object]()
+
+    def example() -> object | None:
+        version = catalogue.of(lone).latest() if lone else None
+        if version and version not in examples:
+            examples[version] = _given_example(version) or _made_up_example(version.model)
+        return version and examples[version]
+
+    handler = Handler(prepare, run, run_batch=_run_batch, batch_key=_batch_key)
+    return Predictor({PREDICT: handler}, lone, client, example, has_code=False)
+
+
+def require_json_form(tracked: str | None, version: ModelVersion) -> None:
+    signature = version.model.signature
+    for field in (*signature.inputs, *signature.outputs):
+        if isinstance(field.type, OpaqueType) and field.required:
+            raise ModelError(
+                f"{quote(field.name)} is of type {field.type.name}, which has no JSON form; "
+                "convert it in the graph, or write a predictor that uses onnx_client.session"
+            )
+    output_names = [field.name for field in signature.outputs]
+    if tracked is not None and tracked not in output_names:
+        hint = suggest(tracked, output_names)
+        raise SpecError(f"tracker.key: the model has no output {quote(tracked)}; {hint}")
+
+
+def _bind(version: ModelVersion, context: RequestContext) -> Bound:
+    body, model = context.body, version.model
+    payload = body.tensors(model.binder.reader)
+    if type(payload) is RequestTensors:
+        if payload.signature and not hasattr(model, "under"):
+            require_default_signature(payload)
+        elif payload.signature and (chosen := cast(Any, model).under(payload.signature)) != model:
+            model, payload = chosen, body.tensors(chosen.binder.reader)
+        if (
+            type(payload) is RequestTensors
+            and not payload.values
+            and hasattr(model, "for_examples")
+        ):
+            model = model.for_examples()  # no feature has an input's name
+            payload = body.tensors(model.binder.reader)
+    if context.debug and type(payload) is not RequestTensors:
+        context.show("payload", payload)
+    return Bound(version, model.binder.bind(payload), model)
+
+
+def _batch_key(context: RequestContext, most: int) -> tuple[Hashable | None, int]:
+    bound: Bound = context.item
+    is_usual = bound.model is bound.version.loaded
+    return batch_key(bound.version, bound.feed.values, most) if is_usual else (None, 1)
+
+
+def _run_alone(version: ModelVersion, context: RequestContext) -> object:
+    bound: Bound = context.item if context.item.version is version else _bind(version, context)
+    return _answer(context, bound, run_model(version, bound.feed, context, bound.model))
+
+
+def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
+    version = requests[0].item.version
+    parts = run_rows(version, [each.item.feed.values for each in requests])
+    answers = [_answer(x, x.item, outputs) for x, outputs in zip(requests, parts, strict=True)]
+    for context, outputs in zip(requests, parts, strict=True):
+        if context.watches:
+            context.mirror(version, context.item.feed.values)
+        if context.debug:
+            context.show("model input", context.item.feed.values)
+            show_outputs(version.model, outputs, context)
+    return answers
+
+
+def _answer(context: RequestContext, bound: Bound, values: list[Any]) -> object:
+    """Return a model's outputs in the form of the request: tensors, columns or records."""
+    feed, signature = bound.feed, bound.model.signature
+    if context.wants_tensors:
+        named = ModelOutputs(zip([x.name for x in signature.outputs], values, strict=True))
+        named.signature = signature
+        return named
+    outputs = {}
+    for at, field in enumerate(signature.outputs):
+        is_bytes = type(field.type) is TensorType and field.type.dtype is BYTES
+        outputs[field.name] = text_or_base64(field.name, values[at]) if is_bytes else values[at]
+    if feed.records is None:
+        return outputs
+    return to_records(outputs, signature, feed.records, feed.values.values())
+
+
+def _given_example(version: ModelVersion) -> object | None:
+    try:
+        if given := version.folder and first_example(version.folder):
+            version.model.binder.bind(given)
+    except (InputError, StartError):  # it may be meant for a predictor that lies beside the model
+        return None
+    return given
+
+
+def _made_up_example(model: Runnable) -> object | None:
+    """Made-up text is tried first, since a model may take only the categories that it knows."""
+    example = example_request(model.signature.inputs)
+    own = example and getattr(model, "example", None)
+    example = own or example
+    if own or (example and any(field.type.name == "string" for field in model.signature.inputs)):
+        try:
+            model.run(model.binder.bind(example).values)
+        except Exception:
+            return None
+    return example

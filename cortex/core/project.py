@@ -1,0 +1,177 @@
+"""A project's `.env`, read as the shell in Cortex did, but never run."""
+
+import io
+import json
+import os
+import re
+from collections.abc import MutableMapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from cortex.config.spec import ApiSpec, CodeSpec, PredictorSpec
+from cortex.lib.cpu import limit_threads, usable_cpus
+from cortex.lib.errors import SpecError
+from cortex.lib.log import logger
+from cortex.lib.storage.archive import is_archive
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.local import translate_os_errors
+
+MAX_DOTENV_BYTES = 1024**2
+MAX_VALUE = 100_000  # Linux starts no program that has a variable of 128 KiB
+
+_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
+_REFERENCE = re.compile(r"\\\$|\$(?:([A-Za-z_]\w*)|\{(\w+)(?::-([^{}]*))?\})")
+
+
+def export_dotenv(path: Path, environ: MutableMapping[str, str]) -> None:
+    """Its values beat those that are set already. None is ever logged."""
+    if not path.is_file():  # a virtual environment may have the same name
+        return
+    from dotenv.parser import parse_stream
+
+    with translate_os_errors(path), path.open("rb") as file:
+        data = file.read(MAX_DOTENV_BYTES + 1)
+    if len(data) > MAX_DOTENV_BYTES:
+        raise SpecError(f"{path} is over the limit of 1 MiB")
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
+    for line in parse_stream(io.StringIO(text, newline=None)):
+        name, value, original = line.key, line.value, line.original.string
+        if name is None and not line.error:
+            continue
+        blank_lines = original[: len(original) - len(original.lstrip())].count("\n")
+        place = f"{path}:{line.original.line + blank_lines}"
+        if value is not None and not re.match(r"[^=]*=\s*'", original):
+            value = _expanded(value, environ)
+        if name is None or value is None or not _NAME.fullmatch(name) or "\0" in value:
+            logger.warning("%s: passed over, as it is not NAME=value", place)
+        elif name.startswith("CORTEX_"):
+            logger.warning("%s: passed over, as the prefix CORTEX_ is reserved", place)
+        elif len(value) > MAX_VALUE:
+            raise SpecError(f"{place}: the value is over {MAX_VALUE:,} characters")
+        else:
+            if re.search("[\udc80-\udcff]", original):
+                logger.warning("%s: the value is not UTF-8, and is set as its bytes", place)
+            environ[name] = os.fsdecode(value.encode(errors="surrogateescape"))  # in any locale
+
+
+def _expanded(value: str, environ: MutableMapping[str, str]) -> str:
+    """A name that is not set stays as it is: it may be part of a password."""
+    length = 0
+
+    def fill(match: re.Match[str]) -> str:
+        nonlocal length
+        if match[0] == "\\$" or length > MAX_VALUE:
+            return "$"
+        name, default = match[1] or match[2], match[3]
+        text = environ.get(name, match[0]) if default is None else environ.get(name) or default
+        length += len(text)
+        return text
+
+    return _REFERENCE.sub(fill, value)
+
+
+# Fetches the project, exports its `.env` and installs what it requires, in Cortex's order.
+
+
+class Project(Struct, frozen=True):
+    folder: Path
+    allow_pickle: bool
+    not_installed: tuple[str, ...]  # its dependency files, unless they were acted on
+
+
+def prepare_process(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    project_dir: Path | None,
+    workers: int,
+    *,
+    install: bool,
+    allow_pickle: bool,
+) -> tuple[Project | None, int]:
+    """All that comes before NumPy is imported. Also gives the number of compute threads."""
+    os.environ.update(spec.predictor.env)
+    project = prepare_project(
+        spec.predictor, cache, project_dir, install=install, allow_pickle=allow_pickle
+    )
+    for name in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
+        os.environ.setdefault(name, "1")  # for user code that imports the runtime itself
+    cpus = usable_cpus()
+    threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus, workers)
+    logger.info("compute threads: %d (usable CPUs: %g)", threads, cpus)
+    return project, threads
+
+
+def export_variables(predictor: PredictorSpec) -> None:
+    """For a process that runs no user code, and may need the project's keys to storage."""
+    os.environ.update(predictor.env)
+    if predictor.code and os.path.isdir(predictor.code.project):
+        export_dotenv(Path(predictor.code.project, ".env"), os.environ)
+
+
+def prepare_project(
+    predictor: PredictorSpec,
+    cache: DownloadCache,
+    project_dir: Path | None,
+    *,
+    install: bool,
+    allow_pickle: bool,
+) -> Project | None:
+    """None for a model with no code."""
+    if (code := predictor.code) is None:
+        return None
+    if project_dir and _holds_project(project_dir, code, cache):
+        logger.info("using the project that is in %s", project_dir)
+        folder = project_dir
+    else:
+        folder = _fetch(code, cache)
+        if project_dir and cache.root in folder.parents and _link_into(project_dir, folder, cache):
+            folder = project_dir
+    export_dotenv(folder / ".env", os.environ)
+    files = (code.dependencies.shell, code.dependencies.pip)
+    if install:
+        from cortex.core.dependencies import install_dependencies
+
+        install_dependencies(folder, code.dependencies, predictor.type, cache.root)
+    not_installed = tuple(name for name in files if not install and (folder / name).is_file())
+    return Project(folder, allow_pickle, not_installed)
+
+
+def _fetch(code: CodeSpec, cache: DownloadCache) -> Path:
+    if not is_archive(code.project) or Path(code.project).is_dir():
+        return cache.fetch_folder(code.project)
+    folder = cache.fetch_archive(code.project)
+    # Zipping a folder, and not its content, wraps the project in it.
+    wrappers = [child for child in folder.iterdir() if (child / code.path).is_file()]
+    return wrappers[0] if len(wrappers) == 1 and not (folder / code.path).exists() else folder
+
+
+def _holds_project(folder: Path, code: CodeSpec, cache: DownloadCache) -> bool:
+    """Put there by Cortex's downloader or a mount, and not by an earlier start of ours."""
+    top = folder / code.path.partition("/")[0]
+    return (folder / code.path).is_file() and not _is_link_to(top, cache.root)
+
+
+def _link_into(project_dir: Path, folder: Path, cache: DownloadCache) -> bool:
+    """For code that names its files by that path. Other code does without, so this may fail."""
+    from filelock import FileLock
+
+    try:
+        project_dir.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache.root / "project-dir.lock"):  # other workers are doing the same
+            for link in project_dir.iterdir():
+                if _is_link_to(link, cache.root) and link.readlink().parent != folder:
+                    link.unlink()
+            for child in folder.iterdir():
+                link = project_dir / child.name
+                if child.name != "__pycache__" and not _is_link_to(link, folder):
+                    link.symlink_to(child)
+    except OSError as error:
+        logger.warning("the project stays in %s: %s", folder, error)
+        return False
+    return True
+
+
+def _is_link_to(path: Path, folder: Path) -> bool:
+    return path.is_symlink() and folder in path.readlink().parents

@@ -1,0 +1,268 @@
+"""Reads examples. A capture has the same lines, with a few keys that say where each is from."""
+
+import base64
+import io
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+from unicodedata import normalize
+
+from msgspec import Struct
+
+from cortex.lib.errors import InputError, SpecError, StorageError
+from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.storage import urls
+from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.tensor.json_codec import read_json
+from cortex.lib.wording import quote, suggest
+
+FORMAT_VERSION = 1
+TOLERANCE = 1e-5
+MASKED = "[masked]"
+INLINE = "data:;base64,"  # a `file` that is in the line itself
+JSON = "application/json"
+MAX_EXAMPLES, MAX_BYTES = 10_000, 256 * 1024**2  # of one gate's file, with the files that it names
+MAX_LINE = 64 * 1024**2
+MAX_OFFERED_BYTES = 4096
+
+_KEYS = ("request", "file", "content_type", "query", "response", "status", "tolerance")
+_NOTES = {"format", "time", "id", "version", "name", "note", "comment", "description"}
+_SEARCHED_BYTES = 1024**2
+
+
+class Example(Struct, frozen=True):
+    place: str
+    body: bytes
+    content_type: str = JSON
+    query: tuple[tuple[str, str], ...] = ()
+    has_response: bool = False  # or it is a warm-up
+    response: Any = None
+    status: int | None = None  # None: any success
+    tolerance: float = TOLERANCE
+    is_own: bool = False  # a version's, and not the project's
+
+
+def examples_in(folder: Path) -> Path | None:
+    """In any letter case."""
+    with translate_os_errors(folder):
+        found = (path for path in sorted(folder.iterdir()) if path.name.lower() == EXAMPLES)
+        return next((path for path in found if path.is_file()), None)
+
+
+def read_examples(path: Path, shown: str) -> list[Example]:
+    """Raises SpecError or StorageError, as those below do."""
+    examples, size = [], 0
+    with translate_os_errors(path), path.open("rb") as file:
+        for example in each_example(file, shown, path.parent):
+            examples.append(example)
+            size += len(example.body)
+            if len(examples) > MAX_EXAMPLES or max(size, file.tell()) > MAX_BYTES:
+                raise SpecError(f"{shown}: the gate takes {MAX_EXAMPLES:,} examples and 256 MiB")
+    if not examples:
+        raise SpecError(
+            f'{shown} is empty, so it checks nothing; add a line such as {{"request": ..., '
+            '"response": ...}, or remove the file'
+        )
+    return examples
+
+
+def each_example(file: BinaryIO, shown: str, folder: Path | None) -> Iterator[Example]:
+    """`folder` has the files that lines name."""
+    for place, line in _lines(file, shown):
+        yield _example(_parse(line, place), place, folder)
+
+
+def first_example(folder: Path) -> object | None:
+    """The `request` of the first small line that has one, to offer to newcomers."""
+    if (path := examples_in(folder)) is None:
+        return None
+    with translate_os_errors(path), path.open("rb") as file:
+        for place, line in _lines(file, str(path)):
+            if len(line) <= MAX_OFFERED_BYTES:
+                fields = _parse(line, place)
+                if "request" in fields and fields.get("status", 200) == 200:
+                    return fields["request"]  # type: ignore[no-any-return]
+            if file.tell() > _SEARCHED_BYTES:
+                break
+    return None
+
+
+def _lines(file: BinaryIO, shown: str) -> Iterator[tuple[str, str]]:
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    text, number = io.TextIOWrapper(file, encoding, "surrogateescape"), 0
+    try:
+        while line := text.readline(MAX_LINE + 1):
+            number += 1
+            if len(line) > MAX_LINE:
+                raise SpecError(f"{shown}:{number}: a line is at most 64 MiB")
+            if line.strip():
+                yield f"{shown}:{number}", line
+    except UnicodeError:
+        raise SpecError(f"{shown}:{number + 1}: this is not text; save it as UTF-8") from None
+    finally:
+        if not file.closed:
+            text.detach()
+
+
+def _parse(line: str, place: str) -> dict[str, Any]:
+    try:
+        fields = read_json(line.strip().removeprefix("\ufeff").encode())
+    except UnicodeError:
+        raise SpecError(f"{place}: this is not UTF-8; save the file as UTF-8") from None
+    except InputError as error:
+        raise SpecError(f"{place}: {error}; write one example a line") from None
+    if not isinstance(fields, dict):
+        raise SpecError(
+            f'{place}: expected {{"request": ..., "response": ...}}, got {quote(fields)}'
+        )
+    return {key.strip().lower(): value for key, value in fields.items()}
+
+
+def _example(fields: dict[str, Any], place: str, folder: Path | None) -> Example:
+    def wrong(key: str, expected: str) -> SpecError:
+        return SpecError(f"{place}: {key}: expected {expected}, got {quote(fields[key])}")
+
+    if fields.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+        raise wrong("format", f"{FORMAT_VERSION}; a later release may have written it")
+    # A check whose "response" is misspelt would pass for a warm-up.
+    if (key := min(fields.keys() - _KEYS - _NOTES, default=None)) is not None:
+        hint = suggest(key, [each for each in _KEYS if each not in fields] or _KEYS)
+        raise SpecError(f"{place}: unknown key {quote(key)}; {hint}")
+    if ("request" in fields) == ("file" in fields):
+        raise SpecError(f'{place}: give one of "request" and "file"')
+    tolerance, status = fields.get("tolerance", TOLERANCE), fields.get("status")
+    if type(tolerance) not in (int, float) or not 0 <= tolerance < math.inf:
+        raise wrong("tolerance", "a number that is not negative")
+    if status is not None and (type(status) is not int or not 200 <= status <= 599):
+        raise wrong("status", "a number from 200 to 599")
+    query = fields.get("query") or {}
+    if not isinstance(query, dict):
+        raise wrong("query", 'a mapping, such as {"model": "small"}')
+    for key in {"file", "content_type"} & fields.keys():
+        if not isinstance(fields[key], str):
+            raise wrong(key, "text")
+    if "file" in fields:
+        body, kind = _file(fields["file"], place, folder), "application/octet-stream"
+    else:
+        body, kind = json.dumps(fields["request"]).encode(), JSON
+        if isinstance(fields["request"], str) and "json" not in fields.get("content_type", JSON):
+            body = fields["request"].encode(errors="replace")
+    pairs = tuple(
+        (key, item if isinstance(item, str) else json.dumps(item))
+        for key, value in query.items()
+        for item in (value if isinstance(value, list) else [value])
+    )
+    response = "response" in fields, fields.get("response")
+    return Example(
+        place, body, fields.get("content_type", kind), pairs, *response, status, tolerance
+    )
+
+
+def _file(name: str, place: str, folder: Path | None) -> bytes:
+    try:
+        if name.startswith(INLINE):
+            return base64.b64decode(name.removeprefix(INLINE), validate=True)
+        if folder is None:
+            raise SpecError(f"{place}: {quote(name)} can be read only beside a local file")
+        path = folder / urls.confined(name.replace("\\", "/"), "file")
+        with translate_os_errors(name), path.open("rb") as file:
+            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise SpecError(f"{place}: {quote(name)} is over 256 MiB")
+        return data
+    except (StorageError, ValueError) as error:
+        raise SpecError(f"{place}: {error}") from None
+
+
+# Where a reply departs from an example's.
+
+_ABSENT: Any = object()
+
+
+class ExampleResult(Struct, frozen=True):
+    """What came of putting an example to the predictor."""
+
+    status: int
+    value: Any = None  # JSON's values, text, or for a stream a list of them
+    problem: str | None = None
+    is_inconclusive: bool = False  # it failed for lack of room or time, or in an outage
+    version: str | None = None
+    models: frozenset[str] = frozenset()  # that it asked for, of those whose versions are gated
+    keys: frozenset[str] = frozenset()  # of the editions that it used
+
+
+class Difference(Struct, frozen=True):
+    path: tuple[str | int, ...]
+    expected: Any
+    got: Any
+    remark: str = ""
+
+    @property
+    def size(self) -> float | None:
+        """Between two numbers."""
+        return _distance(self.expected, self.got)
+
+    def field(self, *, any_index: bool = False) -> str:
+        text = str(self.path[0])
+        for step in self.path[1:]:
+            if isinstance(step, int):
+                text += "[]" if any_index else f"[{step}]"
+            else:
+                is_plain = step.isidentifier() and len(step) < 100
+                text += f".{step}" if is_plain else f"[{quote(step)}]"
+        return text
+
+    def __str__(self) -> str:
+        expected, got = ("nothing" if x is _ABSENT else quote(x) for x in (self.expected, self.got))
+        return f"{self.field()}: expected {expected}, got {got}{self.remark}"
+
+
+def differences(example: Example, heard: ExampleResult) -> Iterator[Difference]:
+    """Of two failures, only the status counts."""
+    is_success = heard.status < 400
+    if heard.status != example.status and (example.status or not is_success):
+        remark = f" ({heard.problem})" if heard.problem else ""
+        yield Difference(("status",), example.status or 200, heard.status, remark)
+    elif example.has_response and is_success:
+        yield from _walk(example.response, heard.value, example.tolerance)
+
+
+def _walk(expected: Any, got: Any, tolerance: float) -> Iterator[Difference]:
+    """With a stack of its own, as JSON may be deeper than Python's."""
+    stack: list[tuple[tuple[str | int, ...], Any, Any]] = [(("response",), expected, got)]
+    while stack:
+        path, one, other = stack.pop()
+        if isinstance(one, dict) and isinstance(other, dict):
+            keys = reversed([*one, *(key for key in other if key not in one)])
+            stack += [((*path, x), one.get(x, _ABSENT), other.get(x, _ABSENT)) for x in keys]
+        elif isinstance(one, list) and isinstance(other, list):
+            if len(one) != len(other):
+                yield Difference(path, one, other, f" ({len(other)} items, not {len(one)})")
+            else:
+                stack += [((*path, at), one[at], other[at]) for at in reversed(range(len(one)))]
+        elif not _agree(one, other, tolerance):
+            texts = [normalize("NFC", x) for x in (one, other) if isinstance(x, str)]
+            look_alike = len(texts) == 2 and texts[0] == texts[1]
+            yield Difference(path, one, other, " (its accents are encoded otherwise)" * look_alike)
+
+
+def _agree(expected: Any, got: Any, tolerance: float) -> bool:
+    if expected == MASKED and got is not _ABSENT:
+        return True
+    if (distance := _distance(expected, got)) is not None:
+        return distance <= tolerance
+    if isinstance(expected, float) and not math.isfinite(expected):  # which replies write as null
+        return got is None or repr(got) == repr(expected)
+    return type(expected) is type(got) and expected == got
+
+
+def _distance(one: Any, other: Any) -> float | None:
+    if type(one) not in (int, float) or type(other) not in (int, float):
+        return None
+    try:
+        distance = float(abs(one - other))
+    except OverflowError:
+        return None
+    return distance if math.isfinite(distance) else None

@@ -1,1 +1,0 @@
-"""Requests with their replies, as JSON lines: examples, captures and replays."""

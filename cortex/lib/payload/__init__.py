@@ -1,1 +1,0 @@
-"""Gives `predict` its payload in the type that it is annotated with."""

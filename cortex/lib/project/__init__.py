@@ -1,1 +1,0 @@
-"""The user's project folder, made ready before any of it is imported."""

@@ -1,0 +1,149 @@
+"""Tells whether someone else's WSGI server is open to this machine alone."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import flask
+from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
+from werkzeug.wsgi import get_content_length, get_input_stream
+
+from cortex.core.api import Api
+from cortex.lib.errors import CallerGone, HTTPError, ServerFault
+from cortex.lib.metrics.ledger import MetricsAggregator
+from cortex.lib.metrics.recorder import Recorder
+from cortex.serve.about import About
+from cortex.serve.access import Access
+from cortex.serve.app import VIEW, Environ, Response, create_app
+from cortex.serve.assembly import process_metrics
+from cortex.serve.dispatch import Dispatcher, serve_and_wait
+from cortex.serve.engines.sockets import listening_addresses
+from cortex.serve.protocols.http import body_too_large, headers_of_environ, request_id
+from cortex.serve.request import ENVIRON_KEY, HttpRequest, Route
+from cortex.serve.tracing import start_tracing
+from cortex.serve.workers.status import TF_SERVING_DOWN
+
+
+def is_on_loopback(environ: Mapping[str, Any]) -> bool:
+    """Tell whether the caller is on this machine, and the port is closed to other machines.
+
+    WSGI does not give the address that the server has bound, so its sockets are looked at.
+    """
+    return _is_loopback(environ.get("REMOTE_ADDR", "")) and not _is_public(environ["SERVER_PORT"])
+
+
+@lru_cache(maxsize=64)
+def _is_public(port: str) -> bool:
+    addresses = listening_addresses(int(port)) if port.isdecimal() else []
+    return not all(map(_is_loopback, addresses))
+
+
+@lru_cache(maxsize=64)
+def _is_loopback(text_or_packed: str | bytes) -> bool:
+    try:
+        address = ipaddress.ip_address(text_or_packed)
+    except ValueError:  # a caller on a Unix socket has none
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+# Serves an API under someone else's WSGI server, whose thread waits for each request.
+
+_ADDED_ROUTE = Route("", "", "query", has_cors=False)
+_FLUSH_SECONDS = 3.0
+_FORKED = (
+    "cortex.create_app ran before this process was forked; call it in each worker (no --preload)"
+)
+
+
+class WsgiMiddleware:
+    """Holds the app, and is its dispatcher's `Host`. `local` is the access on loopback."""
+
+    def __init__(
+        self, api: Api, recorder: Recorder, public: Access, local: Access, state_dir: Path | None
+    ) -> None:
+        spec, about = api.spec, About(api, public.keys is not None, state_dir)
+        self.record = api.record
+        self._api = api
+        self._recorder = recorder
+        self._public, self._local = public, local
+        self._pid = os.getpid()
+        self._ledger = MetricsAggregator(
+            spec.name, spec.tracker.max_classes if spec.tracker else 100
+        )
+        self._dispatcher = Dispatcher(spec, public, self, api, about, start_tracing(spec.name))
+        self.app = create_app(self._dispatcher, self._serve)
+        self.app.before_request(self._guard_added_routes)
+        self.app.teardown_request(self._release)
+
+    def unready(self) -> str | None:
+        return None if self._api.ready else TF_SERVING_DOWN
+
+    def metrics(self) -> bytes:
+        figures = process_metrics(self._api, self._recorder, self._dispatcher.admission)
+        self._ledger.update(self._pid, 0, figures)
+        return self._ledger.text({})
+
+    def close(self) -> None:
+        """Send the last metrics and captures."""
+        if os.getpid() == self._pid:
+            self._api.close(_FLUSH_SECONDS)
+            self._recorder.close(_FLUSH_SECONDS)
+
+    def _serve(self, environ: Environ) -> HttpRequest:
+        request = environ[ENVIRON_KEY] = _request_of(environ)
+        if os.getpid() != self._pid:  # the predictor's threads have not come along
+            self._dispatcher.refuse(request, ServerFault(_FORKED))
+        else:
+            access = self._access_for(environ)
+            serve_and_wait(self._dispatcher, request, lambda: self._body(environ), access=access)
+        return request
+
+    def _guard_added_routes(self) -> Response | None:
+        """Ask for the API's key on the routes that a user has added to the app."""
+        if flask.request.endpoint not in (VIEW, None):
+            request = _request_of(environ := flask.request.environ)
+            request.route = _ADDED_ROUTE
+            try:
+                self._dispatcher.check_access(request, self._access_for(environ))
+            except HTTPError as error:
+                self._dispatcher.refuse(request, error)
+                return Response(request)
+        return None
+
+    def _release(self, error: BaseException | None) -> None:
+        """Free a request's place, in case a user's hook has failed before ours could run."""
+        request = flask.request.environ.pop(ENVIRON_KEY, None)
+        if request is not None and request.stream is None:
+            self._dispatcher.release(request)
+
+    def _access_for(self, environ: Environ) -> Access:
+        return self._local if is_on_loopback(environ) else self._public
+
+    def _body(self, environ: Environ) -> bytes:
+        limit = self._api.spec.limits.max_body_size
+        try:
+            return get_input_stream(environ, max_content_length=limit + 1).read()
+        except RequestEntityTooLarge:
+            raise body_too_large(limit) from None
+        except ClientDisconnected:
+            raise CallerGone from None
+
+
+def _request_of(environ: Environ) -> HttpRequest:
+    headers = headers_of_environ(environ)
+    return HttpRequest(
+        environ["REQUEST_METHOD"],
+        "/" + environ.get("PATH_INFO", "").lstrip("/"),
+        environ.get("QUERY_STRING", ""),
+        environ.get("REMOTE_ADDR", "").removeprefix("::ffff:"),
+        get_content_length(environ) or 0,
+        monotonic(),
+        respond=lambda _: None,
+        id=request_id(headers.get("x-request-id")),
+        headers=headers,
+    )
