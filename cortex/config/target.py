@@ -14,7 +14,9 @@ from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import is_network
 from cortex.lib.errors import SpecError
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model, is_pickle
-from cortex.lib.spec import mlserver, seldon
+from cortex.lib.spec import mlserver
+from cortex.lib.spec.seldon import settling
+from cortex.lib.spec.seldon import target as seldon
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import WRONG_GUESS, DownloadCache
@@ -49,7 +51,7 @@ class Target(Struct, frozen=True):
         resolver = Resolver(self.document, self.folder, api, environ)
         spec = resolver.spec(self.class_name, is_written=self.is_written)
         if convention := spec.predictor.convention:
-            settle = seldon.settle if convention.name == "seldon" else mlserver.settle
+            settle = settling.settle if convention.name == "seldon" else mlserver.settle
             return settle(spec, resolver.entry, environ)
         return spec
 

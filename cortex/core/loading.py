@@ -37,6 +37,10 @@ from cortex.models.records import stamp_project
 from cortex.models.registry import Setting, Supply
 from cortex.models.version import Catalogue, Revision
 
+_ADAPTERS = {
+    "seldon": "cortex.core.predictor.seldon.adapter",
+    "mlserver": "cortex.core.predictor.mlserver.adapter",
+}
 # A protocol's way to put an example to an API, with "latest" meaning that edition.
 Rehearsal = Callable[[Api, Example, Revision | None], ExampleResult]
 
@@ -172,7 +176,7 @@ class _Loader:
         plain = replace(plain, declared=declared_signature(spec.predictor))
         if convention := spec.predictor.convention:
             assert self._project is not None
-            adapter = import_module(f"cortex.core.predictor.{convention.name}.adapter")
+            adapter = import_module(_ADAPTERS[convention.name])
             parts = spec, self._project, plain, self._recorder.metrics_client, self._on_thread
             return partial(adapter.adapt, *parts), False
         if spec.predictor.has_handlers or self._is_module():

@@ -67,7 +67,7 @@ class _Translators(dict[str, Any]):
     """Each protocol's `Translator`, by name. It is imported on first use: some need protobuf."""
 
     def __missing__(self, name: str) -> Any:
-        return self.setdefault(name, import_module(f"cortex.serve.protocols.{name}"))
+        return self.setdefault(name, import_module(name))
 
 
 class Dispatcher:

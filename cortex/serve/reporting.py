@@ -58,7 +58,11 @@ class Reporter:
         if request.shows_timings and is_decoded:
             stages = (f"{x};dur={s * 1000:.3f}" for x, s in asdict(request.timings).items())
             reply.headers.append(("Server-Timing", ", ".join(stages)))
-        if self._capture and is_decoded and route.protocol == "cortex.predict":
+        if (
+            self._capture
+            and is_decoded
+            and route.protocol == "cortex.serve.protocols.cortex.predict"
+        ):
             self._add_to_capture(request)
         seconds = monotonic() - request.arrived
         timings = astuple(request.timings) if is_decoded else ()

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from cortex.config.spec import ApiSpec
 from cortex.serve.console.page import PAGE_ROUTES
 from cortex.serve.protocols.http import probe_reply
-from cortex.serve.protocols.open_inference import paths as open_inference
+from cortex.serve.protocols.open_inference.paths import OPEN_INFERENCE_PATHS
 from cortex.serve.protocols.seldon import paths as seldon
-from cortex.serve.protocols.tf_serving import paths as tf_serving
+from cortex.serve.protocols.tf_serving.paths import TF_SERVING_PATHS
 from cortex.serve.request import HttpRequest, Kind, Path, Route
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _SERVER = {
     "/readyz": Route("", SERVER_PROBE, "probe", probe=probe_reply, has_cors=False),
     "/metrics": Route("", "", "metrics", has_cors=False),
 }
-_PROTOCOL_PATHS = (*open_inference.PATHS, *tf_serving.PATHS, *seldon.PATHS)
+_PROTOCOL_PATHS = (*OPEN_INFERENCE_PATHS, *TF_SERVING_PATHS, *seldon.PATHS)
 _PATHS = (
     *(Path(path, _GET, route) for path, route in _SERVER.items()),
     _about("/models", _GET, "models"),
@@ -51,10 +51,13 @@ _CONSOLE_PATHS = (
     _about("/console/jobs/{label}", _GET, "failures"),
 )
 
-_PREDICT = Route("cortex.predict", "predict", "call")
-_JOBS = Route("cortex.jobs", "job", "query")
-_ACCEPT, _RESULT = Route("cortex.later", "accept", "query"), Route("cortex.later", "get", "query")
-_NOT_FOUND = Route("methods", "", "query", has_cors=False)
+_PREDICT = Route("cortex.serve.protocols.cortex.predict", "predict", "call")
+_JOBS = Route("cortex.serve.protocols.cortex.jobs", "job", "query")
+_ACCEPT, _RESULT = (
+    Route("cortex.serve.protocols.cortex.jobs", "accept", "query"),
+    Route("cortex.serve.protocols.cortex.jobs", "get", "query"),
+)
+_NOT_FOUND = Route("cortex.serve.protocols.methods", "", "query", has_cors=False)
 _OPERATOR_PATHS = {"batch": "/batch/{}", "task": "/tasks/{}"}
 _PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
 _ID = re.compile(r"[0-9A-Fa-f]{32}")
@@ -85,7 +88,9 @@ class Routes:
         if self._takes_requests and (later := self._later(request, path)):
             return later
         if (methods := self._own.get(path)) is not None:
-            return methods.get(method) or Route("methods", ", ".join(sorted(methods)), "query")
+            return methods.get(method) or Route(
+                "cortex.serve.protocols.methods", ", ".join(sorted(methods)), "query"
+            )
         is_short = len(path) <= _MAX_PATH
         found = _find(method, path, self._is_realtime, self.has_console) if is_short else None
         if found is None:
@@ -101,7 +106,11 @@ class Routes:
         above, _, id = path.rpartition("/")
         if path in self._own or not (above in self.predictions if above else _ID.fullmatch(id)):
             return None
-        return _RESULT if request.method in ("GET", "HEAD") else Route("methods", "GET", "query")
+        return (
+            _RESULT
+            if request.method in ("GET", "HEAD")
+            else Route("cortex.serve.protocols.methods", "GET", "query")
+        )
 
 
 def grpc_methods(proto_module: Any) -> dict[str, "Method"]:
@@ -118,7 +127,7 @@ def grpc_methods(proto_module: Any) -> dict[str, "Method"]:
 def _prediction_methods(spec: ApiSpec, path: str) -> dict[str, Route]:
     """Return the route of each method on one of the API's own paths."""
     methods = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "summary", "query"))
-    methods["OPTIONS"] = Route("methods", "GET, HEAD, POST", "query")
+    methods["OPTIONS"] = Route("cortex.serve.protocols.methods", "GET, HEAD, POST", "query")
     if spec.kind in _OPERATOR_PATHS:
         return methods | dict.fromkeys(("GET", "HEAD", "POST", "DELETE"), _JOBS)
     if spec.kind != "realtime":
@@ -141,7 +150,13 @@ def _find(method: str, path: str, is_realtime: bool, has_console: bool) -> Route
                 return replace(route, pattern=each.pattern, **named)
             kind: Kind = "admin" if route.kind == "admin" else "query"
             allowed = ", ".join(each.methods)
-            return Route("methods", allowed, kind, route.refusal, has_cors=route.has_cors)
+            return Route(
+                "cortex.serve.protocols.methods",
+                allowed,
+                kind,
+                route.refusal,
+                has_cors=route.has_cors,
+            )
     return None
 
 

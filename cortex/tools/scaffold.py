@@ -67,8 +67,6 @@ def write_project(folder: Path, model: LoadOptions | None) -> list[str]:
     if folder.exists() and (found := project_file(folder)):
         raise StorageError(f"{found} exists already; name another folder")
     if model:
-        pass
-
         files = fitted_files(folder, model)
     else:
         files = {"cortex.yaml": _SPEC, "predictor.py": _PREDICTOR, "examples.jsonl": _EXAMPLES}

@@ -45,9 +45,9 @@ from tests.support.in_process import app_client  # noqa: E402
 from tests.support.jobs import works  # noqa: E402, F401
 from tests.support.proxy import FaultyProxy  # noqa: E402
 from tests.support.s3 import Bucket, S3Server  # noqa: E402
-from tests.support.scripted_project import (
-    SCRIPTED_PREDICTOR,  # noqa: E402
-    ScriptedProject,  # noqa: E402
+from tests.support.scripted_project import (  # noqa: E402
+    SCRIPTED_PREDICTOR,
+    ScriptedProject,
 )
 from tests.support.server import Server  # noqa: E402
 from tests.support.sqs import SqsServer  # noqa: E402

@@ -22,7 +22,7 @@ from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperat
 from cortex.lib.log import logger, user_traceback
 from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.multi_values import MultiValues
-from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wording import listing, quote, suggest
 

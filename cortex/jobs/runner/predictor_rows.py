@@ -11,7 +11,7 @@ from cortex.jobs.runner.batch_results import row_results
 from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, json_of, serialise
 from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.tensor.json_codec import write_json
 
 

@@ -8,7 +8,7 @@ from cortex.core.context import RequestContext
 from cortex.jobs.inputs.rows import Rows, TableRows
 from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wire.seldon import Envelope, Whole
 from cortex.lib.wire.seldon_json import JsonReader, write_message

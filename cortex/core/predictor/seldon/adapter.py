@@ -25,7 +25,7 @@ from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
-from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.wire.seldon import (
     AGGREGATE,
     FEEDBACK,

@@ -7,7 +7,7 @@ from typing import Any
 from cortex.core.predictor.seldon.stand_ins import KINDS
 from cortex.lib.call import PREDICT
 from cortex.lib.metrics.client import MetricsClient
-from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.wire.seldon import AGGREGATE, FEEDBACK, HEALTH, ROUTE, SeldonError
 from cortex.lib.wording import quote
 

@@ -14,7 +14,7 @@ from cortex.core.predictor.seldon.stand_ins import SeldonResponse, is_a
 from cortex.core.predictor.seldon.whole import WholeHooks
 from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import InputError, UnknownOperation, UnwritableResult
-from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.wire.seldon import (
     AGGREGATE,
     FEEDBACK,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cortex.config.document import Document
 from cortex.config.resolution import plain_name
+from cortex.lib.spec.seldon.source import defines, is_seldon_class
 from cortex.lib.storage import urls
 
 
@@ -23,8 +24,6 @@ def find(
     elif not os.path.exists(url):
         file = _module(folder, name)
     elif path.suffix == ".py":
-        from cortex.lib.spec.seldon.source import is_seldon_class
-
         file, name = path if is_seldon_class(path, class_name) else None, class_name or path.stem
     if file is None:
         return None
@@ -41,8 +40,6 @@ def _module(folder: Path, name: str) -> Path | None:
     stem = folder.joinpath(*modules or [last])
     for file in (stem / "__init__.py", stem.with_suffix(".py")):
         if os.path.isfile(file):
-            from cortex.lib.spec.seldon.source import defines
-
             is_meant = not modules and last[0].isupper()  # its import then says what is wrong
             return file if is_meant or defines(file, last) else None
     return None

@@ -23,7 +23,10 @@ from cortex.serve.request import HttpRequest, Reply, Route
 
 SECONDS_WITH_NO_TIMEOUT = 300.0
 MAX_STREAM_BYTES = 64 * 1024**2
-_TRANSLATORS = {"cortex": "cortex.predict", "seldon": "seldon.rest"}  # by what /predict speaks
+_TRANSLATORS = {
+    "cortex": "cortex.serve.protocols.cortex.predict",
+    "seldon": "cortex.serve.protocols.seldon.rest",
+}  # by what /predict speaks
 
 
 def posted(
@@ -37,7 +40,7 @@ def posted(
     name = _TRANSLATORS[spec.protocols.predict]
     http = HttpRequest("POST", "/predict", urlencode(query), "", len(body), monotonic(), data=body)
     http.id, http.headers, http.route = id, headers, Route(name, "predict", "call")
-    return http, cast(Translator, import_module(f"cortex.serve.protocols.{name}"))
+    return http, cast(Translator, import_module(name))
 
 
 def rehearse(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:

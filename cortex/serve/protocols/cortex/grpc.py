@@ -36,7 +36,7 @@ class _Messages:
 
 def methods(module: Any) -> dict[str, Method]:
     declared = _declared(module)
-    route = method("cortex.grpc", declared.name, "call").route
+    route = method("cortex.serve.protocols.cortex.grpc", declared.name, "call").route
     takes = "all" if declared.client_streaming else "one"
     path = f"/{declared.containing_service.full_name}/{declared.name}"
     return {path: Method(route, takes, declared.server_streaming, has_context=True)}

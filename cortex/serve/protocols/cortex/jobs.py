@@ -29,7 +29,7 @@ from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wording import quote, redact, without_arns
 from cortex.serve.protocols.calls import bounded_json, inflated
 from cortex.serve.protocols.cortex.job_orders import BatchOrder, Files, TaskOrder, read_order
-from cortex.serve.protocols.cortex.later import desk_of, stored
+from cortex.serve.protocols.cortex.later import answer_async, desk_of, stored
 from cortex.serve.protocols.http import error_reply, parse_fields
 from cortex.serve.request import HttpRequest, Reply
 
@@ -38,6 +38,8 @@ _TEXT = "text/plain; charset=utf-8"
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
+    if http.route.action != "job":
+        return answer_async(http, api)
     spec, desk, method = api.spec, desk_of(api), http.method
     query = {key.lower(): value for key, value in parse_fields(http.query_string).items()}
     with stored():

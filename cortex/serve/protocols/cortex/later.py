@@ -11,11 +11,11 @@ from cortex.jobs.state.requests import AsyncResult, RequestMetadata
 from cortex.jobs.status import timestamp
 from cortex.lib.errors import HTTPError, JobError, ServerFault, StorageError, Unavailable
 from cortex.lib.tensor.json_codec import write_json
-from cortex.serve.protocols.http import error_reply, parse_fields
+from cortex.serve.protocols.http import parse_fields
 from cortex.serve.request import JSON, HttpRequest, Reply
 
 
-def answer(http: HttpRequest, api: Api) -> Reply:
+def answer_async(http: HttpRequest, api: Api) -> Reply:
     requests, route = desk_of(api).requests, http.trimmed_path()
     with stored():
         if http.route.action != "accept":
@@ -28,10 +28,6 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         return Reply(200, write_json({"id": id}), JSON, headers)
     headers.append(("Preference-Applied", "respond-async"))
     return Reply(202, write_json({"id": id}), JSON, headers)
-
-
-def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    return error_reply(error)
 
 
 def _status(id: str, found: AsyncResult | str | None) -> Reply:

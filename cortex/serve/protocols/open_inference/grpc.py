@@ -14,12 +14,19 @@ from cortex.lib.wire.open_inference import InferBody, InferRequest
 from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import GRPC, Method, failure, message_reply, method, stream_reply
 from cortex.serve.protocols.http import sendable
-from cortex.serve.protocols.open_inference import plane
 from cortex.serve.protocols.open_inference.messages import (
     read_message,
     read_request,
     write_parameters,
     write_reply,
+)
+from cortex.serve.protocols.open_inference.plane import (
+    begin,
+    index,
+    is_ready,
+    server_metadata,
+    stream_operation,
+    worded,
 )
 from cortex.serve.request import HttpRequest, Kind, Reply
 
@@ -32,7 +39,7 @@ def _message(name: str) -> Any:
 
 
 def _method(name: str, kind: Kind, **more: Any) -> Method:
-    return method("open_inference.grpc", name, kind, **more)
+    return method("cortex.serve.protocols.open_inference.grpc", name, kind, **more)
 
 
 def _live(problem: str | None) -> Reply:
@@ -69,7 +76,7 @@ def decode(http: HttpRequest, api: Api) -> None:
     is_wrapped = is_stream and spec.protocols.stream_replies == "wrapped"
     if is_stream and not is_wrapped:
         request.id = call.first_id or request.id
-    asked = plane.asked(name, request, predictor)
+    asked = begin(name, request, predictor)
     call.first_id = request.id
 
     def write(value: Any) -> bytes:
@@ -86,7 +93,7 @@ def decode(http: HttpRequest, api: Api) -> None:
             else Reply(200, write(value), GRPC)
         )
 
-    operation = plane.stream_operation(predictor) if is_stream else PREDICT
+    operation = stream_operation(predictor) if is_stream else PREDICT
     more = _requests(call.messages) if operation != PREDICT and not is_wrapped else None
     body = InferBody(request, spec.limits.max_tensor_elements, predictor.declared, more)
     set_call(
@@ -104,18 +111,18 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         api.admin.switch(name, action == "RepositoryModelLoad")
         return message_reply(reply())
     if action == "RepositoryIndex":
-        return message_reply(reply(models=plane.index(api, given.ready)))
+        return message_reply(reply(models=index(api, given.ready)))
     if action == "ServerMetadata":
-        return message_reply(reply(**plane.server_metadata(api)))
+        return message_reply(reply(**server_metadata(api)))
     name, version = _choose(http, given.name, given.version)
     if action == "ModelReady":
-        return message_reply(reply(ready=plane.is_ready(api, name, version)))
+        return message_reply(reply(ready=is_ready(api, name, version)))
     return message_reply(_metadata(reply, api.directory.describe(name, version).metadata()))
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     route = http.route
-    error = plane.worded(error, route)
+    error = worded(error, route)
     if route.action != _STREAM or api.spec.protocols.stream_replies != "wrapped":
         return failure(error)
     text = error.message.encode(errors="replace")  # and the stream goes on, as Triton's does

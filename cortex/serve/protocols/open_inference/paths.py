@@ -15,28 +15,30 @@ def _ready(problem: str | None) -> Reply:
     return Reply(503, b'{"ready":false}', JSON, error_headers(Unavailable(problem)))
 
 
-def _path(method: str, pattern: str, action: str, kind: Kind) -> Path:
-    return Path(pattern, (method,), Route("open_inference.rest", action, kind))
+def _v2(method: str, pattern: str, action: str, kind: Kind) -> Path:
+    return Path(
+        pattern, (method,), Route("cortex.serve.protocols.open_inference.rest", action, kind)
+    )
 
 
-_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
-PATHS = (
+_V2_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+OPEN_INFERENCE_PATHS = (
     *(
         path
-        for model in _MODELS
+        for model in _V2_MODELS
         for path in (
-            _path("POST", f"{model}/infer", "infer", "call"),
-            _path("POST", f"{model}/generate", "infer", "call"),
-            _path("POST", f"{model}/infer_stream", "stream", "call"),
-            _path("POST", f"{model}/generate_stream", "stream", "call"),
-            _path("GET", f"{model}/ready", "ready", "query"),
-            _path("GET", model, "metadata", "query"),
+            _v2("POST", f"{model}/infer", "infer", "call"),
+            _v2("POST", f"{model}/generate", "infer", "call"),
+            _v2("POST", f"{model}/infer_stream", "stream", "call"),
+            _v2("POST", f"{model}/generate_stream", "stream", "call"),
+            _v2("GET", f"{model}/ready", "ready", "query"),
+            _v2("GET", model, "metadata", "query"),
         )
     ),
-    _path("GET", "/v2", "server", "query"),
+    _v2("GET", "/v2", "server", "query"),
     Path("/v2/health/live", ("GET",), Route("", "", "probe", probe=_live)),
     Path("/v2/health/ready", ("GET",), Route("", "", "probe", probe=_ready)),
-    _path("POST", "/v2/repository/index", "index", "query"),
-    _path("POST", "/v2/repository/models/{model}/load", "load", "admin"),
-    _path("POST", "/v2/repository/models/{model}/unload", "unload", "admin"),
+    _v2("POST", "/v2/repository/index", "index", "query"),
+    _v2("POST", "/v2/repository/models/{model}/load", "load", "admin"),
+    _v2("POST", "/v2/repository/models/{model}/unload", "unload", "admin"),
 )

@@ -40,7 +40,7 @@ class Asked(Struct):
         return InferReply(self.model, self.served.version, self.request.id, outputs)
 
 
-def asked(model: str, request: InferRequest, predictor: Predictor) -> Asked:
+def begin(model: str, request: InferRequest, predictor: Predictor) -> Asked:
     if not request.id:
         request.id = new_uuid()
     elif len(request.id) > _MAX_ID:

@@ -15,7 +15,6 @@ from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wire.open_inference import InferBody
 from cortex.serve.protocols.calls import bounded_json, inflated, set_call
 from cortex.serve.protocols.http import error_reply, sendable
-from cortex.serve.protocols.open_inference import plane
 from cortex.serve.protocols.open_inference.bodies import (
     JSON_LENGTH,
     binary_outputs,
@@ -26,6 +25,15 @@ from cortex.serve.protocols.open_inference.generate import (
     GenerateBody,
     read_generate,
     write_generated,
+)
+from cortex.serve.protocols.open_inference.plane import (
+    Asked,
+    begin,
+    index,
+    is_ready,
+    server_metadata,
+    stream_operation,
+    worded,
 )
 from cortex.serve.request import JSON, HttpRequest, Reply
 
@@ -44,7 +52,7 @@ def decode(http: HttpRequest, api: Api) -> None:
     may_be_text = json_length is None and http.path.endswith(_GENERATE)
     text = read_generate(bounded_json(data, spec)) if may_be_text else None
     given = text or read_request(data, json_length, spec)
-    asked, is_binary = plane.asked(route.model, given, predictor), binary_outputs(given)
+    asked, is_binary = begin(route.model, given, predictor), binary_outputs(given)
     kind = GenerateBody if text else InferBody
     body = kind(given, spec.limits.max_tensor_elements, predictor.declared)
     chosen = route.model, route.version, asked.served
@@ -52,7 +60,7 @@ def decode(http: HttpRequest, api: Api) -> None:
         event = partial(_event, asked, text is not None)
         set_call(
             *(http, spec, body, partial(_events, event), *chosen),
-            operation=plane.stream_operation(predictor),
+            operation=stream_operation(predictor),
             serialise_chunk=event,
         )
         return
@@ -76,24 +84,24 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         api.admin.switch(name, route.action == "load")
         return Reply(200, b"")
     if route.action == "ready":
-        ready = plane.is_ready(api, name, route.version)
+        ready = is_ready(api, name, route.version)
         return Reply(200 if ready else 400, write_json({"name": name, "ready": ready}))
     if route.action == "metadata":
         return Reply(200, write_json(api.directory.describe(name, route.version).metadata()))
     if route.action == "server":
-        return Reply(200, write_json(plane.server_metadata(api)))
+        return Reply(200, write_json(server_metadata(api)))
     data = bounded_json(inflated(http, api.spec), api.spec)
     given = read_json(data) if data.strip() else {}
     if not isinstance(given, dict) or given.get("ready") not in (None, True, False):
         raise InputError('expected no body, or {"ready": true}')
-    return Reply(200, write_json(plane.index(api, bool(given.get("ready")))))
+    return Reply(200, write_json(index(api, bool(given.get("ready")))))
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    return error_reply(plane.worded(error, http.route))
+    return error_reply(worded(error, http.route))
 
 
-def _event(asked: plane.Asked, is_text: bool, value: Any) -> bytes:
+def _event(asked: Asked, is_text: bool, value: Any) -> bytes:
     reply = asked.reply(value)
     if reply.headers:  # an event has no other place for them
         reply.parameters = (reply.parameters or {}) | {"headers": reply.headers}

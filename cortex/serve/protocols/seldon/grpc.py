@@ -25,7 +25,9 @@ _SERVICES = {
 }
 METHODS = {
     f"/seldon.protos.{service}/{name}": method(
-        "seldon.grpc", operation, "query" if operation == METADATA else "call"
+        "cortex.serve.protocols.seldon.grpc",
+        operation,
+        "query" if operation == METADATA else "call",
     )
     for name, (operation, *services) in _SERVICES.items()
     for service in services

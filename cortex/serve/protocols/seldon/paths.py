@@ -29,11 +29,13 @@ def _ping(problem: str | None) -> Reply:
 
 
 def _route(operation: str, kind: Kind = "call") -> Route:
-    return Route("seldon.rest", operation, kind, refusal=status_reply)
+    return Route("cortex.serve.protocols.seldon.rest", operation, kind, refusal=status_reply)
 
 
 PREDICT = _route("predict")
-FLATBUFFERS = Route("seldon.flatbuffers", "predict", "call", refusal=failure_frame)
+FLATBUFFERS = Route(
+    "cortex.serve.protocols.seldon.flatbuffers", "predict", "call", refusal=failure_frame
+)
 
 _APIS, _TOPS = ("/api/v1.0", "/api/v0.1"), ("", "/api/v1.0")
 PATHS = (

@@ -10,7 +10,7 @@ from cortex.core.api import Api
 from cortex.core.context import call
 from cortex.lib.call import PREDICT, Body, Native, RawResponse
 from cortex.lib.errors import HTTPError, PredictorError, UnknownOperation, UnwritableResult
-from cortex.lib.spec.seldon import SeldonSettings
+from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.tensor.json_codec import text_or_base64
 from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Field, Signature

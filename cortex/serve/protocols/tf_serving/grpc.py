@@ -16,8 +16,9 @@ from cortex.lib.tensor.results import select_outputs, to_row_tensors, to_tensors
 from cortex.lib.wording import listing, quote
 from cortex.serve.protocols.calls import set_call
 from cortex.serve.protocols.grpc import Method, failure, message_reply, method
-from cortex.serve.protocols.tf_serving import examples, servables
+from cortex.serve.protocols.tf_serving import examples
 from cortex.serve.protocols.tf_serving.metadata import signature_map
+from cortex.serve.protocols.tf_serving.servables import chosen_version, number_of, statuses, worded
 from cortex.serve.protocols.tf_serving.tensor_protos import ProtoBody, read_predict
 from cortex.serve.request import HttpRequest, Kind, Reply
 
@@ -30,7 +31,7 @@ _TASKS = {
 
 
 def _method(stem: str, kind: Kind, **more: Any) -> Method:
-    return method("tf_serving.grpc", stem, kind, **more)
+    return method("cortex.serve.protocols.tf_serving.grpc", stem, kind, **more)
 
 
 _PREDICTIONS, _MODELS = "/tensorflow.serving.PredictionService", "/tensorflow.serving.ModelService"
@@ -75,7 +76,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         _run_tasks(http, api, given, reply)
     elif stem == "GetModelStatus":
         _note(http, given.model_spec)
-        for each in servables.statuses(api, http.route):
+        for each in statuses(api, http.route):
             status = {"error_code": _UNKNOWN if each.error else 0, "error_message": each.error}
             reply.model_version_status.add(version=each.version, state=each.state, status=status)
     else:
@@ -85,12 +86,12 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         found = api.directory.describe(*_choose(http, api, given.model_spec)[:2])
         reply.metadata["signature_def"].Pack(signature_map(found))
         reply.model_spec.name = found.name
-        reply.model_spec.version.value = servables.number_of(found.version)
+        reply.model_spec.version.value = number_of(found.version)
     return message_reply(reply)
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    return failure(servables.worded(error, http.route, http.route.action == "GetModelStatus"))
+    return failure(worded(error, http.route, http.route.action == "GetModelStatus"))
 
 
 def _message(name: str) -> Any:
@@ -109,13 +110,13 @@ def _note(http: HttpRequest, wanted: Any) -> None:
 
 def _choose(http: HttpRequest, api: Api, wanted: Any) -> tuple[str, str | None, DeclaredSignature]:
     _note(http, wanted)
-    version = servables.chosen_version(api, http.route, http.may_block)
+    version = chosen_version(api, http.route, http.may_block)
     return wanted.name, version, api.predictor(wanted.name, version).declared
 
 
 def _name(target: Any, wanted: Any, version: str | None) -> None:
     target.name, target.signature_name = wanted.name, wanted.signature_name or DEFAULT_SIGNATURE
-    target.version.value = servables.number_of(version)
+    target.version.value = number_of(version)
 
 
 def _of_examples(

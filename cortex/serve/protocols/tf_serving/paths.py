@@ -4,7 +4,7 @@ from cortex.serve.request import Kind, Path, Route
 
 
 def _path(method: str, pattern: str, action: str, kind: Kind) -> Path:
-    return Path(pattern, (method,), Route("tf_serving.rest", action, kind))
+    return Path(pattern, (method,), Route("cortex.serve.protocols.tf_serving.rest", action, kind))
 
 
 _MODELS = (
@@ -12,7 +12,7 @@ _MODELS = (
     "/v1/models/{model}/labels/{label}",
     "/v1/models/{model}",
 )
-PATHS = (
+TF_SERVING_PATHS = (
     *(
         _path("POST", f"{model}:{verb}", verb, "call")
         for model in _MODELS
@@ -22,6 +22,13 @@ PATHS = (
     *(_path("GET", f"{model}/metadata", "metadata", "query") for model in _MODELS),
     _path("GET", "/v1/models", "names", "query"),
     # A POST to these has no verb, or an unknown one.
-    *(Path(x, ("GET", "POST"), Route("tf_serving.rest", "status", "query")) for x in _MODELS),
-    Path("/v1/models/{rest}", ("GET", "POST"), Route("tf_serving.rest", "malformed", "query")),
+    *(
+        Path(x, ("GET", "POST"), Route("cortex.serve.protocols.tf_serving.rest", "status", "query"))
+        for x in _MODELS
+    ),
+    Path(
+        "/v1/models/{rest}",
+        ("GET", "POST"),
+        Route("cortex.serve.protocols.tf_serving.rest", "malformed", "query"),
+    ),
 )

@@ -11,14 +11,14 @@ from cortex.lib.wording import quote
 from cortex.models.version import version_number
 from cortex.serve.protocols.calls import bounded_json, inflated, set_call
 from cortex.serve.protocols.http import error_reply
-from cortex.serve.protocols.tf_serving import servables
 from cortex.serve.protocols.tf_serving.json_tensors import PredictBody, read_object, signature_in
+from cortex.serve.protocols.tf_serving.servables import chosen_version, statuses, worded
 from cortex.serve.request import HttpRequest, Reply, Route
 
 
 def decode(http: HttpRequest, api: Api) -> None:
     route, spec = http.route, api.spec
-    version = servables.chosen_version(api, route, http.may_block)
+    version = chosen_version(api, route, http.may_block)
     declared = api.predictor(route.model, version).declared
     data = bounded_json(inflated(http, spec), spec)
     if route.action != "predict":
@@ -48,7 +48,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    return error_reply(servables.worded(error, http.route, http.route.action == "status"))
+    return error_reply(worded(error, http.route, http.route.action == "status"))
 
 
 def _decode_examples(
@@ -97,7 +97,7 @@ def _status(api: Api, route: Route) -> Reply:
                 "error_message": each.error,
             },
         }
-        for each in servables.statuses(api, route)
+        for each in statuses(api, route)
     ]
     ready = any(each["state"] == "AVAILABLE" for each in versions)
     body = {"model_version_status": versions, "name": route.model, "ready": ready}
@@ -107,7 +107,7 @@ def _status(api: Api, route: Route) -> Reply:
 def _metadata(api: Api, route: Route) -> Reply:
     from cortex.serve.protocols.tf_serving.metadata import as_json
 
-    version = servables.chosen_version(api, route)
+    version = chosen_version(api, route)
     found = api.directory.describe(route.model or "", version)
     is_ovms = api.spec.protocols.ovms or (not version and version_number(route.version or "") == 0)
     return Reply(200, write_json(as_json(found, camel_case=is_ovms)))
