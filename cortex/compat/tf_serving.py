@@ -350,7 +350,7 @@ def _replaceable(spec: ApiSpec) -> ModelsSpec:
         reason = "its predictor loads its own"
     elif predictor.tf_serving:
         reason = "a TF Serving runs them"
-    elif predictor.models.lone and (predictor.code or not spec.dialect.query_chooses_model):
+    elif predictor.models.lone and (predictor.code or not spec.http.query_chooses_model):
         reason = "its predictor is written for one model"
     else:
         return predictor.models

@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""Reads every kind of configuration into one frozen `ApiSpec`."""

@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 from msgspec.structs import asdict, replace
 
+from cortex.compat.cortex.releases import options_of
 from cortex.compat.cortex.spellings import modernised
 from cortex.compat.tf_serving import ModelList
 from cortex.config import schema
@@ -388,6 +389,7 @@ class Resolver:
             jobs=read_jobs(self._selection, self._folder, self._environ),
             protocols=self._protocols(),
             console=entry.console,
+            **options_of(dialect),
         )
 
     def _protocols(self) -> ProtocolsSpec:

@@ -6,7 +6,16 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cortex.compat.cortex.releases import Dialect, MetricNames, Tags
+from cortex.compat.cortex.releases import Dialect
+from cortex.config.behaviour import (
+    HttpOptions,
+    LoadingOptions,
+    MetricNames,
+    MetricOptions,
+    ProbeFiles,
+    Tags,
+    TensorOptions,
+)
 
 PredictorType = Literal["python", "onnx", "tensorflow", "openvino"]
 Kind = Literal["realtime", "batch", "async", "task"]
@@ -280,6 +289,14 @@ class ApiSpec(Struct, frozen=True):
     protocols: ProtocolsSpec = ProtocolsSpec()
     listeners: Listeners = Listeners()
     console: bool = True
+    compat: str | None = None
+    emulates: str | None = None  # the other server that it behaves as, for the log
+    notes: tuple[str, ...] = ()  # to log at the start
+    http: HttpOptions = HttpOptions()
+    tensors: TensorOptions = TensorOptions()
+    loading: LoadingOptions = LoadingOptions()
+    metrics: MetricOptions = MetricOptions()
+    probe_files: ProbeFiles = ProbeFiles()
     has_listed_origins: bool = True  # or cors_origins is only Cortex's or Seldon's default
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cortex.compat import tf_serving as model_lists
+from cortex.config import plugins
 from cortex.config.document import MAX_BYTES, Document
 from cortex.config.resolution import Resolver, plain_name
 from cortex.config.spec import ApiSpec
@@ -69,7 +69,7 @@ def locate(target: str, cache: DownloadCache, environ: Mapping[str, str]) -> Tar
     if urls.basename(url) in (SAVED_MODEL, MLMODEL):
         url = urls.join(urls.parent(url), "")
     elif os.path.isdir(url) and not project_file(Path(url)):
-        url = str(model_lists.find(Path(url)) or url)
+        url = str(plugins.load(plugins.FIND_MODEL_LIST)(Path(url)) or url)
     class_name, path, folder = None, None, urls.parent(url)
 
     if match := None if urls.is_remote(url) else _CLASS.fullmatch(url):
@@ -83,7 +83,8 @@ def locate(target: str, cache: DownloadCache, environ: Mapping[str, str]) -> Tar
     else:
         url = url if urls.is_remote(url) else str(path)
         folder = urls.parent(url)
-        document = model_lists.read(_shown(url), path) or Document.read(_shown(url), path)
+        model_list = plugins.load(plugins.READ_MODEL_LIST)(_shown(url), path)
+        document = model_list or Document.read(_shown(url), path)
     return Target(document, folder, class_name, path is not None and type(document) is Document)
 
 

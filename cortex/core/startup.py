@@ -160,7 +160,7 @@ def start_api(
             before_loading()
         if options.log_config:
             apply_log_config(options.log_config)
-        statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
+        statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
         recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
         if is_hollow:
             return hollow_api(spec, recorder), recorder

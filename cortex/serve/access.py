@@ -46,9 +46,9 @@ def cors_headers(spec: ApiSpec, request: HttpRequest) -> list[tuple[str, str]]:
         ("Access-Control-Allow-Headers", allowed),
         ("Access-Control-Allow-Methods", _METHODS + ", DELETE" * (spec.kind in ("batch", "task"))),
         ("Access-Control-Expose-Headers", _EXPOSED),
-        ("Access-Control-Max-Age", str(spec.dialect.cors_max_age)),
+        ("Access-Control-Max-Age", str(spec.http.cors_max_age)),
     ]
-    if spec.dialect.cors_credentials:
+    if spec.http.cors_credentials:
         headers.append(("Access-Control-Allow-Credentials", "true"))
     return headers
 

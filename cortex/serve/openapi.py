@@ -68,7 +68,7 @@ class _Writer:
         self._api, self._spec, self._predictor = api, api.spec, api.predictor()
 
     def operation(self, name: str, summary: str, content: Json) -> Json:
-        is_ours = self._spec.protocols.predict == "cortex" and not self._spec.dialect.release
+        is_ours = self._spec.protocols.predict == "cortex" and self._spec.http.json_errors
         failure = {"description": "A failure"} | ({"content": _json(_ERROR)} if is_ours else {})
         responses = {"200": {"description": summary, "content": content}, "default": failure}
         return {"operationId": name, "summary": summary, "responses": responses}
@@ -96,7 +96,7 @@ class _Writer:
             accepted = "Accepted, under Prefer: respond-async"
             post["responses"]["202"] = {"description": accepted, "content": _json(_ID)}
         parameters = [_query("debug", {"type": "boolean"})] * spec.debug
-        if (models := spec.predictor.models) and spec.dialect.query_chooses_model:
+        if (models := spec.predictor.models) and spec.http.query_chooses_model:
             parameters += [_query("model", _TEXT)] * (not models.lone) + [_query("version", _TEXT)]
         post |= {"parameters": parameters, "requestBody": {"required": True, "content": takes}}
         if spec.protocols.predict != "cortex" or spec.kind == "async":
@@ -124,7 +124,7 @@ class _Writer:
             return takes, dict.fromkeys(("application/x-ndjson", "text/event-stream"), chunks)
         if annotations.result is bytes:
             return takes, {"application/octet-stream": {}}
-        if annotations.result is str and self._spec.dialect.str_is_text:
+        if annotations.result is str and self._spec.http.str_is_text:
             return takes, {"text/plain": {"schema": _TEXT}}
         return takes, _json(gives or _by_name(declared.outputs, is_result=True))
 

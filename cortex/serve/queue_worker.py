@@ -31,7 +31,7 @@ def work(
     metrics: tuple[str, int] | None = None,
 ) -> None:
     """Returns once it has stopped. Raises StartError."""
-    place, probes = workplace(spec, options, TRANSLATION), Probes(probe_options, spec.dialect)
+    place, probes = workplace(spec, options, TRANSLATION), Probes(probe_options, spec.probe_files)
     events = SimpleQueue[Callable[[], None]]()
     problems: list[str] = []
 

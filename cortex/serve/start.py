@@ -45,7 +45,7 @@ def start(options: ServeOptions) -> None:
     access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
     logger.info("listening on %s; not ready until the predictor has loaded", port.url())
     logger.setLevel(spec.log_level.upper())
-    probes = Probes(options.probes, spec.dialect)
+    probes = Probes(options.probes, spec.probe_files)
     watcher = None
     if options.reload:
         from cortex.serve.workers.watcher import Watcher
@@ -78,9 +78,8 @@ def _check_fast_engine(options: ServeOptions, spec: ApiSpec) -> None:
 
 
 def _announce(spec: ApiSpec) -> None:
-    release = spec.dialect.release
-    logger.info("starting %s%s", spec.name, f", as Cortex {release} would" if release else "")
-    if spec.dialect.is_guess:
-        logger.info("that release is a guess from the keys; state it with compat or CORTEX_VERSION")
+    logger.info("starting %s%s", spec.name, f", as {spec.emulates} would" if spec.emulates else "")
+    for note in spec.notes:
+        logger.info("%s", note)
     if spec.ignored_keys:
         logger.info("not acted on: %s", ", ".join(spec.ignored_keys))

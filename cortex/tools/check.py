@@ -70,7 +70,7 @@ def replay_file(
         from cortex.tools.replay import replay
 
         _require(api, model)  # or an older version would answer in its place
-        overrules = version is not None and spec.dialect.query_chooses_model
+        overrules = version is not None and spec.http.query_chooses_model
 
         def ask(example: "Example") -> "ExampleResult":
             named = dict(example.query).get("model")

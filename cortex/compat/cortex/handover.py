@@ -15,7 +15,7 @@ def may_be_tensorflow(spec: ApiSpec) -> bool:
 
 def handed_over(spec: ApiSpec, models: ModelsSpec, model_dir: Path | None) -> ModelsSpec:
     """With their paths on this machine; and with none, if TF Serving reads them there itself."""
-    is_theirs = spec.predictor.tf_serving and spec.dialect.tf_serving_reads_model_dir
+    is_theirs = spec.predictor.tf_serving and spec.loading.tf_serving_reads_model_dir
     named = []
     for model in models.named:
         if place := _place(spec, model, model_dir):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from cortex.compat.cortex.releases import Dialect
+from cortex.config.behaviour import ProbeFiles
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
@@ -19,11 +19,11 @@ _IN_FLIGHT = ".request"
 
 
 class Probes:
-    def __init__(self, options: ProbeOptions, dialect: Dialect) -> None:
+    def __init__(self, options: ProbeOptions, usual: ProbeFiles) -> None:
         """Removes what a server that was killed has left."""
-        self._readiness = _paths(options.readiness_file, dialect.readiness_files)
-        self._liveness = _paths(options.liveness_file, dialect.liveness_files)
-        self.in_flight = in_flight_files(options, dialect)
+        self._readiness = _paths(options.readiness_file, usual.readiness)
+        self._liveness = _paths(options.liveness_file, usual.liveness)
+        self.in_flight = in_flight_files(options, usual)
         self._is_ready = False
         self._stopped = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="cortex-liveness", daemon=True)
@@ -98,8 +98,8 @@ class InFlight:
         return lambda: _remove([path])
 
 
-def in_flight_files(options: ProbeOptions, dialect: Dialect) -> InFlight | None:
-    folders = _paths(options.requests_dir, dialect.requests_folders, are_folders=True)
+def in_flight_files(options: ProbeOptions, usual: ProbeFiles) -> InFlight | None:
+    folders = _paths(options.requests_dir, usual.requests, are_folders=True)
     return InFlight(folders[0]) if folders else None
 
 

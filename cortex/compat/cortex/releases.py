@@ -7,28 +7,13 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config import behaviour
+from cortex.config.behaviour import JobMetricNames, MetricNames
 from cortex.config.validation import normal_keys
 
 Tags = tuple[str, ...]
 # The name that Cortex gives to an API's only model.
 DEFAULT_MODEL = "_cortex_default"
-
-
-class MetricNames(Struct, frozen=True):
-    status: str = "StatusCode"
-    latency: str = "Latency"
-    prediction: str = "Prediction"
-    code_tag: str = "Code"
-
-
-class JobMetricNames(Struct, frozen=True):
-    succeeded: str = "Succeeded"
-    failed: str = "Failed"
-    seconds: str = "TimePerBatch"
-    rows_succeeded: str = "RowsSucceeded"
-    rows_failed: str = "RowsFailed"
-    api_tag: str = "APIName"
-    job_tag: str = "JobID"
 
 
 class Dialect(Struct, frozen=True):
@@ -274,3 +259,25 @@ def _minor(entries: Sequence[Mapping[str, Any]], has_app: bool) -> int:
     if has_app:
         return 11 if "type" not in inner else 12
     return 13
+
+
+def options_of(dialect: Dialect) -> dict[str, Any]:
+    """Return the fields of `ApiSpec` that a release decides."""
+
+    def group(cls: Any, **others: Any) -> Any:
+        names = [name for name in cls.__struct_fields__ if hasattr(dialect, name)]
+        return cls(**{name: getattr(dialect, name) for name in names}, **others)
+
+    guess = "that release is a guess from the keys; state it with compat or CORTEX_VERSION"
+    return dict(
+        compat=statement(dialect),
+        emulates=dialect.release and f"Cortex {dialect.release}",
+        notes=(guess,) if dialect.is_guess else (),
+        http=group(behaviour.HttpOptions, json_errors=dialect.release is None),
+        tensors=group(behaviour.TensorOptions),
+        loading=group(behaviour.LoadingOptions),
+        metrics=group(behaviour.MetricOptions, job_names=dialect.job_metric_names),
+        probe_files=behaviour.ProbeFiles(
+            dialect.readiness_files, dialect.liveness_files, dialect.requests_folders
+        ),
+    )

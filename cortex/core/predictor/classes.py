@@ -112,7 +112,7 @@ class PredictorClass:
     def _predicting(self, instance: Any, for_async: bool) -> Handler:
         method, place, path = self._method, self._place, self._path
         readers: dict[str, Callable[[RequestContext], object]] = {
-            "payload": partial(read_payload, self._spec.dialect.payload_label, self.payload_type),
+            "payload": partial(read_payload, self._spec.loading.payload_label, self.payload_type),
             "query_params": lambda context: context.query,
             "headers": lambda context: Headers(context.headers),
             "batch_id": lambda _: None,

@@ -79,7 +79,7 @@ def enter_project(code: CodeSpec, project: Project, api: ApiSpec) -> None:
         raise UserCodeError(f"{code.project} has no folder {quote(code.python_path)} (python_path)")
     os.chdir(folder)
     home = [] if (folder / code.path).is_dir() else [(folder / code.path).parent]
-    _extend_path(list(dict.fromkeys([root, folder, *home])), api.dialect.project_before_packages)
+    _extend_path(list(dict.fromkeys([root, folder, *home])), api.loading.project_before_packages)
     # Python read this variable before `.env` or the spec could set it.
     exported = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
     at = first_package_folder(sys.path)

@@ -33,7 +33,7 @@ def workplace(
     ledger: MetricsAggregator | None = None,
     root: str | None = None,
 ) -> Workplace:
-    statsd = options.statsd_host, options.statsd_port or spec.dialect.statsd_port
+    statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
     ledger = ledger or MetricsAggregator(
         spec.name, spec.tracker.max_classes if spec.tracker else 100
     )

@@ -15,7 +15,7 @@ class JobMetrics:
     """For any thread. No method raises."""
 
     def __init__(self, spec: ApiSpec, address: tuple[str, int]) -> None:
-        self._api, self._names = spec.name, spec.dialect.job_metric_names
+        self._api, self._names = spec.name, spec.metrics.job_names
         self._address = address
         self._lock = threading.Lock()  # guards those below
         self._batches = Counter(dict.fromkeys(_RESULTS, 0))

@@ -34,7 +34,7 @@ class Recorder:
     ) -> None:
         self.metrics_client = metrics_client
         self._tracker = spec.tracker
-        self._rows = spec.dialect.tracks_rows
+        self._rows = spec.metrics.tracks_rows
         self._statsd = statsd
         self._classes = classes
         # Request threads append and the sender pops; a deque needs no lock for that.
@@ -139,7 +139,7 @@ def start_recorder(
     logger.info("metrics go to statsd at %s:%d", *address)
     classes = None
     if spec.tracker and spec.tracker.model_type == "classification":
-        inside = spec.dialect.classes_folder.format(id=spec.id)
+        inside = spec.metrics.classes_folder.format(id=spec.id)
         folder = urls.join(spec.state_root(state_dir), inside)
         classes = ClassRegistry(stores.of(folder), folder, spec.tracker.max_classes)
     return Recorder(spec, Statsd(*address, spec.statsd), classes, MetricsClient(*address))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cortex.compat.cortex.releases import OWN
+from cortex.config.behaviour import TensorOptions
 from cortex.config.spec import FieldSpec, MissingValues
 from cortex.lib.errors import UnknownSignature
 from cortex.lib.tensor.arrays import BYTES, as_text
@@ -38,7 +38,9 @@ class DeclaredSignature:
         self.signature = signature
         self.outputs = signature.outputs
         self._form = form
-        self._binder = Binder(signature.inputs, missing, OWN) if signature.inputs else None
+        self._binder = (
+            Binder(signature.inputs, missing, TensorOptions()) if signature.inputs else None
+        )
         self.reader = TensorReader(signature.inputs)
 
     def arrays(self, given: RequestTensors) -> dict[str, Array]:

@@ -77,7 +77,7 @@ def overview(api: Api) -> dict[str, object]:
         "example": _text(example),
         "takes_image": is_image(predictor.annotations.payload),
         "can_time": spec.debug and spec.kind == "realtime",
-        "can_choose": bool(spec.kind == "realtime" and models and spec.dialect.query_chooses_model),
+        "can_choose": bool(spec.kind == "realtime" and models and spec.http.query_chooses_model),
         "is_lone": bool(models and models.lone),
         "has_predictor": predictor.has_code,
         "signature": declared.described() if declared.inputs or declared.outputs else None,

@@ -12,7 +12,7 @@ from cortex.serve.request import HttpRequest, Reply
 def answer(http: HttpRequest, api: Api) -> Reply:
     if not (allowed := http.route.action):
         raise HTTPError(404, "not found; POST to /predict")
-    reply = Reply(api.spec.dialect.preflight_status, b"", "text/plain")
+    reply = Reply(api.spec.http.preflight_status, b"", "text/plain")
     if http.method != "OPTIONS" or not http.route.has_cors:
         reply = refusal(HTTPError(405, f"method not allowed; use {allowed}"), http)
     is_listed = "OPTIONS" in allowed or not http.route.has_cors

@@ -109,7 +109,7 @@ def _serve(assignment: Assignment, duty: Duty, port: SharedPort, spec: ApiSpec |
         duty.steward.subscribe()
     tracing = start_tracing(spec.name)
     access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
-    files = in_flight_files(options.probes, spec.dialect)
+    files = in_flight_files(options.probes, spec.probe_files)
     service = Service(api, options, tracing, access, port, duty, recorder, files)
     service.run({**assignment.pins, **cache.used})
 

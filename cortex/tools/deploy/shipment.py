@@ -73,7 +73,7 @@ def _served(
 ) -> Iterable[Revision]:
     assert spec.predictor.models is not None
     for name, listed in list_versions(spec, url, model, cache).items():
-        if spec.dialect.module_functions:  # its `init` may get the whole folder
+        if spec.loading.module_functions:  # its `init` may get the whole folder
             yield from listed
         elif served := chosen((model or spec.predictor.models).choice, listed):
             yield from served

@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 from msgspec import Struct, structs
 
-from cortex.compat.cortex import releases as release
 from cortex.config import schema
 from cortex.config.document import Document
 from cortex.config.keys import Duration, Size
@@ -86,8 +85,8 @@ class _Writer:
         spec, places = self._spec, self._places
         keys: Keys = {"spec_version": schema.SPEC_VERSION, "name": spec.name}
         keys |= self._written(self._selection.entry)
-        if compat := release.statement(spec.dialect):
-            keys["compat"] = compat
+        if spec.compat:
+            keys["compat"] = spec.compat
         self._add_cluster_keys(keys)
         if predictor := keys.get("predictor") or keys.get("definition"):
             self._complete(predictor)

@@ -3,10 +3,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from msgspec.structs import replace
 
 from cortex.compat.cortex.probes import Probes
-from cortex.compat.cortex.releases import OWN
+from cortex.config.behaviour import ProbeFiles
 from cortex.serve.options import ProbeOptions
 
 PREDICTOR = """
@@ -48,6 +47,6 @@ def test_files_follow_the_servers_state(project, launch, tmp_path):
 
 def test_usual_files_are_written_only_where_their_folder_is_set_up(tmp_path):
     usual = ((f"{tmp_path}/a", str(tmp_path)), (f"{tmp_path}/b", f"{tmp_path}/absent"))
-    probes = Probes(ProbeOptions(None, None, None), replace(OWN, readiness_files=usual))
+    probes = Probes(ProbeOptions(None, None, None), ProbeFiles(readiness=usual))
     probes.serving()
     assert (os.listdir(tmp_path), probes.in_flight) == (["a"], None)

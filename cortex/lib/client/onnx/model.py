@@ -38,7 +38,7 @@ class OnnxModel:
         self.session = _open_session(path, source, spec.predictor, pools)
         self.provider: str = self.session.get_providers()[0]
         self.signature = read_signature(self.session, self.batching_obstacle is None)
-        self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.dialect)
+        self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.tensors)
         self._run: Callable[[Mapping[str, Any]], list[Any]]
         if has_narrow_floats(self.signature):
             self._run = partial(run_with_narrow_floats, self.session, self.signature)

@@ -58,7 +58,7 @@ class OpenVinoModel:
         self.provider = f"OpenVINO {devices if isinstance(devices, str) else ','.join(devices)}"
         self._is_auto = any(each.auto_axes for each in self._inputs)
         self.signature = self._signature(first, outputs)
-        self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.dialect)
+        self.binder = Binder(self.signature.inputs, spec.predictor.missing_values, spec.tensors)
         self._turns = threading.Semaphore(settings.nireq) if settings.nireq else None
         self._compiling = threading.Lock()  # one at a time; guards changes to the one below
         self._others: dict[Shapes, Compiled] = {}  # the oldest first

@@ -65,7 +65,7 @@ class _TableBinder(Binder):
     """Columns may also come as a matrix, in the order in which the model was fitted."""
 
     def __init__(self, inputs: tuple[Field, ...], spec: ApiSpec, order: Sequence[str]) -> None:
-        super().__init__(inputs, spec.predictor.missing_values, spec.dialect)
+        super().__init__(inputs, spec.predictor.missing_values, spec.tensors)
         self._order = order if len(inputs) > 1 else ()
 
     def bind(self, payload: Any) -> Feed:

@@ -55,7 +55,7 @@ class TensorFlowClient(ModelClient):
         return definitions, definitions
 
     def _result(self, model: Runnable, outputs: list[Any]) -> dict[str, Any]:
-        values = map(flat_list, outputs) if self._spec.dialect.flat_tf_outputs else outputs
+        values = map(flat_list, outputs) if self._spec.tensors.flat_tf_outputs else outputs
         return {
             field.name: value for field, value in zip(model.signature.outputs, values, strict=True)
         }

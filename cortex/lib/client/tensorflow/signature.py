@@ -71,8 +71,8 @@ class TensorFlowModel:
         chosen, spec = self.definitions.signature_def[key], self._spec
         inputs = inputs or _fields(chosen.inputs, chosen.defaults, key)
         self.key, self.signature = key, Signature(inputs, _fields(chosen.outputs, {}, key))
-        missing, plain = spec.predictor.missing_values, spec.dialect.plain_tf_inputs
-        self.binder = Binder(inputs, missing, spec.dialect, plain=plain, checks_shapes=True)
+        missing, plain = spec.predictor.missing_values, spec.tensors.plain_tf_inputs
+        self.binder = Binder(inputs, missing, spec.tensors, plain=plain, checks_shapes=True)
         self._types = {field.name: BY_NAME[field.type.name] for field in inputs}
 
     def _prepare(self) -> None:

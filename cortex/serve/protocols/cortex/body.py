@@ -44,11 +44,11 @@ class HttpBody:
     __slots__ = ("_boundary", "_charset", "_data", "_guesses", "_kind", "_limits")
 
     def __init__(self, data: bytes, headers: Mapping[str, str], spec: ApiSpec) -> None:
-        content_type, dialect = headers.get("content-type", ""), spec.dialect
+        content_type, options = headers.get("content-type", ""), spec.http
         kind, self._charset, self._boundary = _media_type(content_type)
-        self._guesses = not dialect.literal_content_types
+        self._guesses = not options.literal_content_types
         if not self._guesses:
-            parsed = _PARSED_BY_CORTEX if dialect.text_is_bytes else (*_PARSED_BY_CORTEX, _TEXT)
+            parsed = _PARSED_BY_CORTEX if options.text_is_bytes else (*_PARSED_BY_CORTEX, _TEXT)
             kind = kind if content_type.lstrip().lower().startswith(parsed) else _OPAQUE
         if kind is not _OPAQUE and (encoding := headers.get("content-encoding")):
             data = inflate(data, encoding, spec.limits.max_body_size)

@@ -31,12 +31,12 @@ _STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable
 def decode(http: HttpRequest, api: Api) -> None:
     spec, headers = api.spec, http.headers
     serialise, chunk = _writers(
-        spec.dialect.str_is_text, spec.dialect.sorted_json, headers.get("accept", "")
+        spec.http.str_is_text, spec.http.sorted_json, headers.get("accept", "")
     )
     body = HttpBody(http.data, headers, spec)
     counted(http, body.raw)
     set_call(http, spec, body, serialise, serialise_chunk=chunk, wants_tensors=False)
-    if http.query_string and spec.dialect.query_chooses_model:
+    if http.query_string and spec.http.query_chooses_model:
         http.model, http.version = http.query.get("model"), http.query.get("version")
 
 
@@ -77,17 +77,17 @@ def _text(status: int, text: str) -> Reply:
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    dialect = api.spec.dialect
-    if isinstance(error, PredictorError) and dialect.failure:
-        status, template = dialect.failure
+    options = api.spec.http
+    if isinstance(error, PredictorError) and options.failure:
+        status, template = options.failure
         message = redact(str(error.cause)[:_MAX_MESSAGE])
         return _text(status, template.format(place=error.place, message=message))
-    if isinstance(error, ServerFault) and dialect.fault_text:
-        return _text(500, dialect.fault_text)
+    if isinstance(error, ServerFault) and options.fault_text:
+        return _text(500, options.fault_text)
     if isinstance(error, MalformedJson):
-        if dialect.malformed_json_text:
-            return _text(error.status, dialect.malformed_json_text)
-    elif isinstance(error, InputError) and dialect.bad_body_is_text:
+        if options.malformed_json_text:
+            return _text(error.status, options.malformed_json_text)
+    elif isinstance(error, InputError) and options.bad_body_is_text:
         return _text(error.status, error.message)
     body = error_body(error)
     cause = error.cause if isinstance(error, PredictorError) else error
@@ -103,21 +103,21 @@ def summary(api: Api, is_root: bool) -> Reply:
     signatures = {spec.shown(name): model.signature.described() for name, model in loaded}
     body = {
         "name": spec.name,
-        "message": spec.dialect.message,
+        "message": spec.http.message,
         "signatures": signatures,
         "example": predictor.example(),
     }
     if is_root:
         body["status"] = "alive"
-    if spec.dialect.summary_has_client and predictor.client:
+    if spec.http.summary_has_client and predictor.client:
         body |= predictor.client.summary()
-    return Reply(200, write_json(body, sort=spec.dialect.sorted_json))
+    return Reply(200, write_json(body, sort=spec.http.sorted_json))
 
 
 def signature(api: Api) -> Reply:
     """The answer to `GET /predict/signature`, in the releases that had it."""
     inputs = getattr(api.predictor().client, "input_signature", None)
-    return Reply(200, write_json({"signature": inputs}, sort=api.spec.dialect.sorted_json))
+    return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
 
 
 def models(api: Api) -> Reply:

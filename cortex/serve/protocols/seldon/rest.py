@@ -62,7 +62,7 @@ def _write_metadata(metadata: dict[str, Any]) -> Reply:
 
 
 def _chosen(query: Mapping[str, str], spec: ApiSpec) -> plane.Chosen:
-    given = query if spec.dialect.query_chooses_model else {}
+    given = query if spec.http.query_chooses_model else {}
     return plane.Chosen(given.get("model"), given.get("version"))
 
 
