@@ -19,7 +19,8 @@ from cortex.lib.spec.seldon import settling
 from cortex.lib.spec.seldon import target as seldon
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.cache import WRONG_GUESS, DownloadCache
+from cortex.lib.storage.base import WRONG_GUESS
+from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")

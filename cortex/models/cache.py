@@ -17,10 +17,12 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Protocol
 
+from cortex.lib.client.files import external_files
 from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable, WouldBlock
 from cortex.lib.log import logger
 from cortex.lib.processes import release_freed_memory
-from cortex.lib.storage.artifact import Bundles, CachedCopy, has_changed
+from cortex.lib.storage.artifact import has_changed
+from cortex.lib.storage.cache import CachedCopy, DownloadCache
 from cortex.lib.tensor.signature import Signature
 from cortex.models.version import Holder, Lease, ModelVersion, Revision
 
@@ -127,7 +129,7 @@ class ModelCache:
 
     opener: Opener  # once the runtime is known, which takes the first plans
 
-    def __init__(self, bundles: Bundles, in_memory: int | None, on_disk: int | None) -> None:
+    def __init__(self, bundles: DownloadCache, in_memory: int | None, on_disk: int | None) -> None:
         self.warm: dict[str, ModelVersion] = {}  # by key, as all below are. Read without the lock
         self.signatures: dict[str, Signature | None] = {}  # of all that have been loaded
         self.loads = 0
@@ -187,7 +189,7 @@ class ModelCache:
         with self._changed:
             copies = [held for held in self._files.values() if held and held.is_new]
         for held in copies:
-            if held.bundle.folder is not None:
+            if held.artifact.folder is not None:
                 held.release()
 
     def counts(self) -> tuple[int, int]:
@@ -325,7 +327,7 @@ class ModelCache:
                 unloaded = (
                     each
                     for each, copy in list(self._files.items())
-                    if each not in self._in_memory and copy and not has_changed(copy.bundle)
+                    if each not in self._in_memory and copy and not has_changed(copy.artifact)
                 )
                 while len(self._files) >= self._most_on_disk and (each := next(unloaded, None)):
                     oldest.append(self._files.pop(each))
@@ -334,7 +336,7 @@ class ModelCache:
             gone.release()
         if held is None:
             try:
-                held = self.bundles.fetch(edition.bundle)
+                held = self.bundles.fetch(edition.bundle, external_files)
             finally:
                 with self._changed:
                     self._files[key] = held

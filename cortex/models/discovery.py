@@ -13,14 +13,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.lib.client.files import external_files
 from cortex.lib.errors import ModelError, NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.model.layout import EXAMPLES, find_versions, numbered_folders
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.artifact import Artifact, Bundles, CachedCopy, ctimes_of, digest
-from cortex.lib.storage.base import Entry
-from cortex.lib.storage.cache import WRONG_GUESS, list_folder
+from cortex.lib.storage.artifact import Artifact, ctimes_of, digest
+from cortex.lib.storage.base import WRONG_GUESS, Entry, list_folder
+from cortex.lib.storage.cache import CachedCopy, DownloadCache
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.models.version import Revision, revision_of
@@ -53,7 +54,7 @@ class ModelSource:
         tensorflow: bool,
         is_cached: bool,
         stores: Stores,
-        bundles: Bundles,
+        bundles: DownloadCache,
         *,
         has_code: bool = False,
         records: str | None = None,
@@ -247,13 +248,13 @@ class ModelSource:
         if self._opened is None or self._opened[0] != bundle:
             held, names = None, []
             try:
-                held = None if bundle.folder else self._bundles.fetch(bundle)
+                held = None if bundle.folder else self._bundles.fetch(bundle, external_files)
                 folder = held.folder if held else Path(str(bundle.folder))
                 if bundle.is_archive:
                     names = [x.name for x in list_folder(LocalStorage(), str(folder))]
                 else:
                     with translate_os_errors(folder):
-                        names = sorted(self._bundles.named_by(folder / entry.name))
+                        names = sorted(external_files(folder / entry.name))
             except ModelError:
                 pass  # it is listed all the same, and fails as any broken version does
             except BaseException:

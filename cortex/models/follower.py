@@ -16,7 +16,7 @@ from cortex.lib.errors import (
     UserCodeError,
     WouldBlock,
 )
-from cortex.lib.storage.artifact import Bundles
+from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import listing, quote
 from cortex.models.cache import ModelCache, Withdrawn
 from cortex.models.protocol import ApplyPlans, ControllerClient, Plan, Plans
@@ -179,7 +179,7 @@ class Follower:
         self,
         spec: ApiSpec,
         models: ModelsSpec,
-        bundles: Bundles,
+        bundles: DownloadCache,
         connect: Callable[[ApplyPlans], ControllerClient],
     ) -> None:
         self.catalogue = Catalogue({})

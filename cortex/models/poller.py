@@ -4,10 +4,9 @@ import threading
 from collections.abc import Callable
 from time import monotonic, sleep
 
-from cortex.lib.client.files import external_files
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.storage.artifact import Bundles
+from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.models.discovery import Listing, ModelSource
 from cortex.models.protocol import ControllerConfig
@@ -31,7 +30,7 @@ class Poller:
         self.good_at = monotonic()
         self._interval = models.poll_interval
         self._listed = listed
-        self._bundles = Bundles(terms.cache_dir, stores, external_files)
+        self._bundles = DownloadCache(terms.cache_dir, stores)
         places: list[tuple[str | None, str | None, str | None]] = [(None, models.folder, None)]
         places += [(x.name, x.path, x.sha256) for x in models.named if not models.folder]
         self._sources = {

@@ -14,13 +14,12 @@ from msgspec import Struct
 from cortex.compat.cortex.handover import handed_over, may_be_tensorflow
 from cortex.config.spec import CLASS_NAMES, ApiSpec, PredictorType
 from cortex.lib.client.clients import Client, PythonClient
-from cortex.lib.client.files import external_files
 from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import Bundles, has_changed
+from cortex.lib.storage.artifact import has_changed
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
 from cortex.models.context import ModelContext
@@ -70,7 +69,7 @@ class Supply:
         assert spec.predictor.models is not None
         self._spec, self._setting = spec, setting
         self._models = models = handed_over(spec, spec.predictor.models, setting.model_dir)
-        self._bundles = Bundles(setting.cache.root, setting.cache.stores, external_files)
+        self._bundles = DownloadCache(setting.cache.root, setting.cache.stores)
         self._follower = follower = Follower(spec, models, self._bundles, setting.connect or _alone)
         self._prover = Validator(spec, models, follower, is_thorough=is_thorough, is_job=is_job)
         follower.check_first_use = self._prover.check_first_use

@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""The work behind `cortex init`, `bench`, `push`, `image` and `manifests`."""

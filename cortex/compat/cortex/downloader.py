@@ -15,8 +15,7 @@ from cortex.lib.log import logger
 from cortex.lib.model.layout import SAVED_MODEL, find_versions
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.base import Entry, Storage
-from cortex.lib.storage.cache import WRONG_GUESS, list_folder
+from cortex.lib.storage.base import WRONG_GUESS, Entry, Storage, list_folder
 from cortex.lib.storage.download import download
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from cortex.lib.storage.stores import Stores

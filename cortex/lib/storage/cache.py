@@ -1,17 +1,38 @@
-"""Makes specs and projects available on disk, fetching only what has changed."""
+"""The download cache, which keeps copies of specs, projects and model versions on disk.
 
+A copy is a folder that holds `files/` and `in-use`. It is built under a temporary name while a
+lock is held, and renamed once it is complete, so processes that start together download once and
+a killed download is never used. Each process that uses a copy has a shared lock on `in-use`, and
+only a copy that nobody has locked is removed.
+
+    models/<source>/<url>-<stamp>/   a copy of one model version, described by its record.json
+    downloads/<url>/copy-<id>/       a copy of a spec or a project
+    downloads/<url>/current.json     names and describes the newest of those
+
+This layout is a stored format. A record that is damaged or has another format costs a download.
+"""
+
+import fcntl
+import glob
 import hashlib
+import itertools
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from itertools import islice
-from pathlib import Path, PurePosixPath
+import resource
+import shutil
+import threading
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.lib.errors import (
-    AccessDenied,
+    ModelError,
+    NoRoom,
     NotInStorage,
     ObjectChanged,
     StorageError,
@@ -20,57 +41,87 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.base import MAX_FILES, Entry, Storage, is_junk_file
-from cortex.lib.storage.copies import Copies, Copy
-from cortex.lib.storage.download import download, format_size
-from cortex.lib.storage.local import link_or_copy, translate_os_errors
+from cortex.lib.storage.artifact import Artifact, digest, has_changed
+from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, Entry, Storage, list_folder
+from cortex.lib.storage.download import download, format_size, require_space
+from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
 from cortex.lib.storage.stores import Stores
 
-# How often a fetch starts again because an object was replaced under it.
-MAX_RESTARTS = 2
-# What storage may say when a folder is asked for as a file, or a file as a folder.
-WRONG_GUESS = (AccessDenied, NotInStorage, StorageUnavailable)
+FORMAT_VERSION = 1
+_MAX_RESTARTS = 2  # of a fetch, because a file was replaced while it was being read
+_FETCHES_BEFORE_RAISING_FILE_LIMIT = 32
+
+_FileId = tuple[bytes, int, str]  # a file's name, size and tag
 
 
-def list_folder(storage: Storage, url: str) -> list[Entry]:
-    """The real files below a folder, under names that are safe to write."""
-    listed = list(islice(storage.walk(url), MAX_FILES + 1))
-    if len(listed) > MAX_FILES:
-        raise StorageError(f"{url} holds more than {MAX_FILES:,} files; name a folder inside it")
-    entries = [
-        replace(e, name=urls.confined(e.name, url)) for e in listed if not is_junk_file(e.name)
-    ]
-    if not all(entry.size for entry in entries):
-        # Some tools mark a folder with an empty object of the folder's own name.
-        folders = {str(parent) for x in entries for parent in PurePosixPath(x.name).parents}
-        entries = [entry for entry in entries if entry.size or entry.name not in folders]
-    if not entries:
-        raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
-    return sorted(entries, key=lambda entry: (entry.name, entry.url))
+class _ModelRecord(Struct, frozen=True):
+    """Holds the content of record.json."""
+
+    format: int
+    entries: list[_FileId]
+    sizes: list[tuple[bytes, int]]  # of each file on disk
+    source: bytes = b""  # the path in the spec, if it is local
 
 
-class _Plan(Struct, frozen=True):
-    """What to fetch for a URL."""
+class _DownloadRecord(Struct, frozen=True):
+    """Holds the content of current.json."""
 
-    kind: str
-    url: str
-    entries: Callable[[Storage], list[Entry]]
+    format: int
+    folder: str
+    entries: list[Entry]
+    sizes: list[tuple[bytes, int]]
+
+
+R = TypeVar("R", _ModelRecord, _DownloadRecord)
+
+
+class CachedCopy(Struct):
+    """Holds an artifact's copy on disk. No process removes the copy before `release` is called."""
+
+    artifact: Artifact
+    path: Path
+    lock: int | None  # the descriptor of `in-use`
+    is_new: bool = False  # this process made the copy
+
+    @property
+    def folder(self) -> Path:
+        return _files_folder(self.artifact, self.path)
+
+    def release(self) -> None:
+        """Stop using the copy, and remove it unless it is in use elsewhere."""
+        if self.lock is not None:
+            os.close(self.lock)
+            self.lock = None
+            _remove_if_unused(self.path)
 
 
 class DownloadCache:
-    """Local files and folders are used where they lie; all else is copied below `root`.
+    """Copies files from storage to below `root`, and fetches again only what has changed.
 
-    Given another's `used` as `pins`, it gives the same copies, whatever storage holds by now.
+    `used` notes the copy that was returned for each spec or project. A cache that is given those
+    notes as `pins` returns the same copies, whatever storage holds by then.
     """
 
-    def __init__(self, root: Path, stores: Stores, pins: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, root: Path, stores: Stores | None = None, pins: Mapping[str, str] | None = None
+    ) -> None:
         self.root = root
+        self.stores = stores or Stores()
         self.used: dict[str, str] = {}
         self._pins = pins or {}
-        self.stores = stores
+        self._closed = threading.Event()
+        self._fetches = itertools.count()
+
+    def close(self) -> None:
+        """Cancel downloads, now and in future, as they would keep a stopping process alive."""
+        self._closed.set()
+
+    # Specs and projects. A copy stays until this process ends, and a local path needs none.
 
     def fetch_file(self, url: str, max_size: int | None = None) -> Path:
-        def entries(storage: Storage) -> list[Entry]:
+        """Return a local path that has the file's content."""
+
+        def list_file(storage: Storage, url: str) -> list[Entry]:
             entry = storage.stat(url)
             if max_size is not None and entry.size > max_size:
                 raise StorageError(
@@ -80,88 +131,338 @@ class DownloadCache:
             return [replace(entry, name=urls.confined(entry.name, url))]
 
         if not urls.is_remote(url):
-            return Path(entries(self.stores.of(url))[0].url)
-        return self._fetch(_Plan("file", url, entries)) / urls.basename(url)
+            return Path(list_file(LocalStorage(), url)[0].url)
+        return self._fetch_newest("file", url, list_file) / urls.basename(url)
 
     def fetch_folder(self, url: str) -> Path:
-        if not urls.is_remote(url):
-            if not os.path.isdir(url):
-                raise NotInStorage(f"there is no folder {url}; check the path")
-            return Path(url)
-        url = url.rstrip("/")
-        return self._fetch(_Plan("folder", url, lambda at: list_folder(at, url)))
+        """Return a local folder that has the folder's content."""
+        if urls.is_remote(url):
+            return self._fetch_newest("folder", url.rstrip("/"), list_folder)
+        if not os.path.isdir(url):
+            raise NotInStorage(f"there is no folder {url}; check the path")
+        return Path(url)
 
     def fetch_archive(self, url: str) -> Path:
-        """A folder with the archive's content."""
-        return self._fetch(_Plan("archive", url, lambda storage: [storage.stat(url)]))
+        """Return a local folder that has the archive's unpacked content."""
+        return self._fetch_newest("archive", url, lambda storage, url: [storage.stat(url)])
 
-    def _fetch(self, plan: _Plan) -> Path:
-        storage = self.stores.of(plan.url)
-        key = hashlib.sha256(os.fsencode(f"{plan.kind} {storage.origin()} {plan.url}"))
-        name = key.hexdigest()[:32]
-        copies = Copies(self.root / "downloads" / name)
-        with translate_os_errors(self.root), copies.locked(urls.shown(plan.url)):
-            if (pinned := self._pins.get(name)) and copies.has(pinned):
-                self.used[name] = pinned
-                return copies.use(pinned)
-            old = copies.current()
-            copies.sweep(keep=old)
+    def _fetch_newest(
+        self, kind: str, url: str, list_files: Callable[[Storage, str], list[Entry]]
+    ) -> Path:
+        """Bring a URL's copy up to date. While storage is unavailable, the last copy is used."""
+        storage = self.stores.of(url)
+        key = hashlib.sha256(os.fsencode(f"{kind} {storage.origin()} {url}")).hexdigest()[:32]
+        home = self.root / "downloads" / key
+
+        def refresh(old: _DownloadRecord | None, restarts: int) -> str:
             try:
-                copy = _Refresh(storage, plan, copies, old).run()
+                entries = tuple(list_files(storage, url))
+                return self._update(home, old, Artifact(url, url, entries, None, kind == "archive"))
+            except ObjectChanged:
+                if not restarts:
+                    raise
+                return refresh(old, restarts - 1)
             except StorageUnavailable as error:
                 if old is None:
                     raise
                 logger.warning("using a cached copy, which may be out of date: %s", error)
-                copy = old
-            copies.sweep(keep=copy)
-            self.used[name] = copy.folder
-            return copies.use(copy.folder)
+                return old.folder
 
+        with translate_os_errors(self.root), _locked(home / "lock", url):
+            name = self._pins.get(key)
+            if name is None or not (home / name / "files").is_dir():
+                old = _read_record(home / "current.json", _DownloadRecord)
+                _remove_others(home, keep=old.folder if old else None)
+                name = refresh(old, _MAX_RESTARTS)
+                _remove_others(home, keep=name)
+            _mark_in_use(home / name)
+        self.used[key] = name
+        return home / name / "files"
 
-class _Refresh(Struct, frozen=True):
-    """Brings one URL's copy up to date. Runs under its lock."""
+    def _update(self, home: Path, old: _DownloadRecord | None, artifact: Artifact) -> str:
+        """Make a new copy unless the old one has the same files, and return the copy's name."""
+        entries = list(artifact.entries)
+        if old and old.entries == entries:
+            logger.info("%s is unchanged; using the cached copy", urls.shown(artifact.url))
+            return old.folder
+        name = f"copy-{uuid.uuid4().hex}"
+        earlier = {home / old.folder: _file_ids(old.entries)} if old else {}
+        with _staging(home / f"partial-{name}") as partial:
+            self._fill(partial, artifact, earlier)
+            record = _DownloadRecord(FORMAT_VERSION, name, entries, _sizes(partial))
+            partial.rename(home / name)
+        LocalStorage().write(str(home / "current.json"), msgspec.json.encode(record))
+        return name
 
-    storage: Storage
-    plan: _Plan
-    copies: Copies
-    old: Copy | None
+    # Model versions, which come and go while a server runs. Local files are copied too, so that
+    # nothing that is written over them reaches a loaded model.
 
-    def run(self) -> Copy:
-        for _ in range(MAX_RESTARTS):
-            with suppress(ObjectChanged):
-                return self._attempt()
-        return self._attempt()
+    def fetch(
+        self, artifact: Artifact, external_files: Callable[[Path], Collection[str]]
+    ) -> CachedCopy:
+        """Return the copy of a model version, and make it first if there is none.
 
-    def _attempt(self) -> Copy:
-        url, old = urls.shown(self.plan.url), self.old
-        entries = self.plan.entries(self.storage)
-        if old is not None and old.entries == entries:
-            logger.info("%s is unchanged; using the cached copy", url)
-            return old
-        with self.copies.staging() as folder:
-            if self.plan.kind == "archive":
-                self._unpack(entries[0], folder)
+        `external_files` reads a model's file, and returns the names of the files that it needs
+        beside it. Raises StorageError or ModelError.
+        """
+        if next(self._fetches) == _FETCHES_BEFORE_RAISING_FILE_LIMIT:
+            _raise_open_file_limit()
+        path = self._copy_path(artifact)
+        with translate_os_errors(self.root):
+            if (copy := _open_copy(artifact, path)) is None:
+                with _locked(path.with_name(f"{digest(artifact.url)}.lock"), artifact.url):
+                    copy = _open_copy(artifact, path) or self._build(artifact, path, external_files)
+        for name in artifact.linked:
+            with suppress(OSError):  # The link exists already.
+                (copy.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy.folder / name).symlink_to(urls.join(str(artifact.folder), name))
+        return copy
+
+    def find(self, artifact: Artifact) -> Path | None:
+        """Return the folder of a model version's copy, if there is one, without locking it."""
+        path = self._copy_path(artifact)
+        is_complete = _read_record(path / "record.json", _ModelRecord)
+        return _files_folder(artifact, path) if is_complete else None
+
+    def beside(self, entry: Entry, names: Collection[str]) -> list[Entry]:
+        """Look up in storage the files of these names, which are relative to the entry's folder."""
+        safe = {urls.confined(name, entry.url) for name in names} - {entry.name}
+        storage, folder = self.stores.of(entry.url), urls.parent(entry.url)
+        return [replace(storage.stat(urls.join(folder, name)), name=name) for name in sorted(safe)]
+
+    def home(self, source: str) -> Path:
+        """Return the cache's folder for the versions of the model at this path or URL."""
+        return self.root / "models" / digest(self.stores.of(source).origin(), source)
+
+    def sweep(self, source: str) -> None:
+        """Remove a model's copies that nobody uses, and its downloads that were killed."""
+        for path in self.home(source).glob("*-*"):
+            if not path.name.startswith("partial-"):
+                _remove_if_unused(path)
+                continue
+            lock = path.with_name(f"{path.name.removeprefix('partial-')}.lock")
+            with suppress(OSError), lock.open("a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path)
+
+    def sweep_orphans(self) -> None:
+        """Remove the unused copies of every local model whose path no longer exists."""
+        for name in glob.glob("models/*/*/record.json", root_dir=self.root):
+            with suppress(OSError, msgspec.DecodeError):
+                record = msgspec.json.decode((self.root / name).read_bytes(), type=_ModelRecord)
+                if record.source and not os.path.exists(record.source):
+                    _remove_if_unused((self.root / name).parent)
+
+    def _copy_path(self, artifact: Artifact) -> Path:
+        return self.home(artifact.source) / f"{digest(artifact.url)}-{artifact.stamp()}"
+
+    def _build(
+        self, artifact: Artifact, path: Path, external_files: Callable[[Path], Collection[str]]
+    ) -> CachedCopy:
+        """Make the copy of a model version at `path`. The caller has the lock for its URL."""
+        shutil.rmtree(path, ignore_errors=True)  # a damaged copy
+        earlier = {
+            copy: record.entries
+            for copy in path.parent.glob(f"{digest(artifact.url)}-*")
+            if (record := _read_record(copy / "record.json", _ModelRecord))
+        }
+        with _staging(path.with_name(f"partial-{digest(artifact.url)}")) as partial:
+            # A bad archive is a bad model, which is not fetched again until it changes.
+            self._fill(partial, artifact, earlier, bad_archive=ModelError)
+            if artifact.is_unopened:
+                first, files = artifact.entries[0], partial / "files"
+                weights = self.beside(first, external_files(files / first.name))
+                self._download(artifact.url, weights, files)
+            source = "" if urls.is_remote(artifact.source) else os.path.abspath(artifact.source)
+            record = _ModelRecord(
+                FORMAT_VERSION, _file_ids(artifact.entries), _sizes(partial), os.fsencode(source)
+            )
+            (partial / "record.json").write_bytes(msgspec.json.encode(record))
+            lock = _mark_in_use(partial)
+            try:
+                partial.rename(path)
+            except BaseException:
+                os.close(lock)
+                raise
+        return CachedCopy(artifact, path, lock, is_new=True)
+
+    # Both kinds.
+
+    def _fill(
+        self,
+        copy: Path,
+        artifact: Artifact,
+        earlier: Mapping[Path, list[_FileId]],
+        bad_archive: type[Exception] = StorageError,
+    ) -> None:
+        """Put an artifact's files into a new copy. Unchanged ones come from `earlier` copies."""
+        first, files = artifact.entries[0], _files_folder(artifact, copy)
+        files.mkdir(parents=True)
+        if not artifact.is_archive:
+            if artifact.folder is not None:
+                _copy_local(artifact, files)
             else:
-                self._bring(entries, folder)
-            return self.copies.publish(folder, entries)
-
-    def _unpack(self, entry: Entry, folder: Path) -> None:
-        if not urls.is_remote(entry.url):
-            unpack(Path(entry.url), folder, entry.url)
+                self._download(artifact.url, _link_unchanged(artifact, earlier, files), files)
+            _check_sha256(files / first.name, artifact)
             return
-        with self.copies.staging() as scratch:
-            self._download([replace(entry, name="archive")], scratch)
-            unpack(scratch / "archive", folder, entry.url)
+        archive = Path(first.url)
+        if urls.is_remote(first.url):
+            self._download(first.url, [replace(first, name="archive")], copy)
+            archive = copy / "archive"
+        _check_sha256(archive, artifact)
+        try:
+            unpack(archive, files, first.url)
+        except NoRoom:
+            raise
+        except StorageError as error:
+            raise bad_archive(str(error)) from None
+        (copy / "archive").unlink(missing_ok=True)
 
-    def _bring(self, entries: list[Entry], folder: Path) -> None:
-        held = set(self.old.entries) if self.old else set()
-        for entry in held.intersection(entries):
-            assert self.old is not None
-            link_or_copy(self.copies.files(self.old) / entry.name, folder / entry.name)
-        self._download([entry for entry in entries if entry not in held], folder)
-
-    def _download(self, entries: list[Entry], folder: Path) -> None:
+    def _download(self, url: str, entries: Sequence[Entry], folder: Path) -> None:
         if entries:
-            source = urls.shown(entries[0].url if len(entries) == 1 else self.plan.url)
-            logger.info("downloading %s (%s)", source, format_size(sum(e.size for e in entries)))
-            download(self.storage, entries, folder, source)
+            source = urls.shown(entries[0].url if len(entries) == 1 else url)
+            logger.info("downloading %s (%s)", source, format_size(sum(x.size for x in entries)))
+            download(
+                self.stores.of(url), entries, folder, source, is_called_off=self._closed.is_set
+            )
+
+
+def _files_folder(artifact: Artifact, copy: Path) -> Path:
+    """Return where a copy's files are. A local folder keeps its name, as user code may read it."""
+    return copy / "files" / os.path.basename(artifact.folder or "")
+
+
+def _copy_local(artifact: Artifact, folder: Path) -> None:
+    """Copy an artifact's local files. Raises ObjectChanged if they change after the listing."""
+    require_space(folder, sum(entry.size for entry in artifact.entries), artifact.url)
+    for entry in () if has_changed(artifact) else artifact.entries:
+        (target := folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError), open(shutil.copy(entry.url, target), "rb") as file:
+            os.utime(target, (entry.modified, entry.modified))
+            os.fsync(file.fileno())
+    if has_changed(artifact):
+        raise ObjectChanged(f"{artifact.url} has changed since it was listed")
+
+
+def _link_unchanged(
+    artifact: Artifact, earlier: Mapping[Path, list[_FileId]], folder: Path
+) -> list[Entry]:
+    """Hard-link the files that earlier copies have, and return the entries still missing."""
+    missing = dict(zip(_file_ids(artifact.entries), artifact.entries, strict=True))
+    for copy, file_ids in earlier.items():
+        for file_id in missing.keys() & file_ids:
+            name = missing[file_id].name
+            with suppress(FileNotFoundError):  # Its last user has just removed that copy.
+                link_or_copy(copy / "files" / name, folder / name)
+                del missing[file_id]
+    return list(missing.values())
+
+
+def _check_sha256(file: Path, artifact: Artifact) -> None:
+    if artifact.sha256 is None:
+        return
+    found = hashlib.sha256()
+    with translate_os_errors(file), file.open("rb") as stream:
+        while chunk := stream.read(CHUNK_BYTES):
+            found.update(chunk)
+    if found.hexdigest() != artifact.sha256.lower():
+        raise ModelError(
+            f"{urls.shown(artifact.url)} has the SHA-256 {found.hexdigest()}, and the spec's "
+            f"sha256 is {artifact.sha256}; it is not the file that was meant"
+        )
+
+
+def _file_ids(entries: Iterable[Entry]) -> list[_FileId]:
+    return [(os.fsencode(entry.name), entry.size, entry.tag) for entry in entries]
+
+
+def _sizes(copy: Path) -> list[tuple[bytes, int]]:
+    """Return the name and size of each file in a copy, but for those that Python rewrites."""
+    files = LocalStorage().walk(str(copy / "files"))
+    return [(os.fsencode(file.name), file.size) for file in files if not file.name.endswith(".pyc")]
+
+
+def _read_record(path: Path, kind: type[R]) -> R | None:
+    """Return a copy's record, or None unless all of the copy's files are there in full."""
+    with suppress(OSError, msgspec.DecodeError):
+        record = msgspec.json.decode(path.read_bytes(), type=kind)
+        copy = path.parent / record.folder if isinstance(record, _DownloadRecord) else path.parent
+        if record.format == FORMAT_VERSION and all(
+            (copy / "files" / os.fsdecode(name)).stat().st_size == size
+            for name, size in record.sizes
+        ):
+            return record
+    return None
+
+
+@contextmanager
+def _staging(partial: Path) -> Iterator[Path]:
+    """Yield a path at which to build a copy, and remove whatever is not renamed away from it."""
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _locked(path: Path, url: str) -> Iterator[None]:
+    """Hold a lock across processes. Its file is removed, or one would stay for every version."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with path.open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.info("waiting for another process that is fetching %s", urls.shown(url))
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:  # Or else its last holder has removed it.
+                try:
+                    yield
+                finally:
+                    path.unlink()
+                return
+
+
+def _mark_in_use(copy: Path) -> int:
+    """Keep a copy from being removed until the returned descriptor is closed."""
+    lock = os.open(copy / "in-use", os.O_RDONLY | os.O_CREAT, 0o666)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return lock
+
+
+def _open_copy(artifact: Artifact, path: Path) -> CachedCopy | None:
+    """Lock and return a model version's copy, if a complete one exists."""
+    try:
+        lock = os.open(path / "in-use", os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    with suppress(FileNotFoundError):  # It was removed while this process waited for the lock.
+        is_same = os.path.samestat(os.fstat(lock), (path / "in-use").stat())
+        if is_same and _read_record(path / "record.json", _ModelRecord):
+            return CachedCopy(artifact, path, lock)
+    os.close(lock)
+    return None
+
+
+def _remove_if_unused(copy: Path) -> None:
+    with suppress(OSError), (copy / "in-use").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(copy.rename(copy.with_name(f"removed-{uuid.uuid4().hex}")))
+
+
+def _remove_others(home: Path, keep: str | None) -> None:
+    """Remove a spec's or project's unused copies and killed downloads, while holding its lock."""
+    for copy in home.glob("*-*"):
+        if copy.name != keep:
+            _remove_if_unused(copy)
+
+
+def _raise_open_file_limit() -> None:
+    """Allow more open files. Each copy in use takes one, and a process often starts with 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = soft + MAX_FILES if hard == resource.RLIM_INFINITY else min(soft + MAX_FILES, hard)
+    with suppress(ValueError, OSError):
+        if soft != resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,1 +1,1 @@
-../../images/Dockerfile
+../../../images/Dockerfile

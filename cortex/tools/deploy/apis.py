@@ -12,13 +12,11 @@ from cortex.config.resolution import WORKERS_VARIABLE
 from cortex.config.selection import Selection, api_names, select_api
 from cortex.config.spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
 from cortex.config.target import Target
-from cortex.lib.client.files import external_files
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.artifact import Bundles
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import Listing, ModelSource
 from cortex.models.version import Revision
@@ -59,12 +57,9 @@ def list_versions(
     spec: ApiSpec, url: str, model: ModelSpec | None, cache: DownloadCache
 ) -> Listing:
     """As a server would find them. Raises StorageError or ModelError."""
-    bundles = Bundles(cache.root, cache.stores, external_files)
     name, sha256 = (model.name, model.sha256) if model else (None, None)
     has_graphs = may_be_tensorflow(spec) or spec.predictor.type == "openvino"
-    with closing(
-        ModelSource(name, url, sha256, has_graphs, False, cache.stores, bundles)
-    ) as source:
+    with closing(ModelSource(name, url, sha256, has_graphs, False, cache.stores, cache)) as source:
         return source.look()
 
 

@@ -43,7 +43,7 @@ def test_context_serves_with_nothing_else(context, serve, tmp_path):
     assert serve(folder / spec).predict(flower)["species"] == "virginica"
     assert stages(folder) == ["${BASE} AS build", "${BASE} AS base", "base AS onnx-cpu", "onnx-cpu"]
     (wheel,) = folder.glob("*.whl")
-    assert {"cortex/serve/run.sh", "cortex/deploy/Dockerfile"} < {
+    assert {"cortex/serve/run.sh", "cortex/tools/deploy/Dockerfile"} < {
         *zipfile.ZipFile(wheel).namelist()
     }
 
