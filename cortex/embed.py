@@ -17,14 +17,13 @@ from typing import TYPE_CHECKING, Any
 from cortex.config.options import RunOptions, cache_folder, state_folder, statsd_address
 from cortex.config.target import load_spec
 from cortex.core.context import call
+from cortex.core.http import JSON, body_too_large, request_id
 from cortex.core.startup import start_api
 from cortex.lib.errors import HTTPError, InputError, PredictorError, SpecError
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ALLOWED_HOSTS, Access
-from cortex.serve.protocols.http import body_too_large, request_id
 from cortex.serve.rehearsal import rehearse
-from cortex.serve.request import JSON
 from cortex.tools.check import loaded
 
 Place = str | os.PathLike[str]
@@ -295,10 +294,10 @@ class LoadedApi:
 
     def _post(self, body: bytes, headers: dict[str, str], query: list[tuple[str, str]]) -> Any:
         """With no time limit, so that a debugger may stop in the predictor."""
-        from cortex.serve.protocols.cortex.examples import cause_of, content_of, posted
+        from cortex.serve.protocols.in_process import cause_of, content_of, predict_request
 
         api, id = self._api, request_id(headers.get("x-request-id"))
-        http, protocol = posted(api.spec, id, body, headers, query)
+        http, protocol = predict_request(api.spec, id, body, headers, query)
         try:
             if len(body) > api.spec.limits.max_body_size:
                 raise body_too_large(api.spec.limits.max_body_size)

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from cortex.compat.mlserver import settings as mlserver
+from cortex.compat.seldon import settings as settling
+from cortex.compat.seldon import target as seldon
 from cortex.config import plugins
 from cortex.config.document import MAX_BYTES, Document
 from cortex.config.resolution import Resolver, plain_name
@@ -14,9 +17,6 @@ from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import is_network
 from cortex.lib.errors import SpecError
 from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model, is_pickle
-from cortex.lib.spec import mlserver
-from cortex.lib.spec.seldon import settling
-from cortex.lib.spec.seldon import target as seldon
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.base import WRONG_GUESS

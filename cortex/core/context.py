@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.lib.call import PREDICT, Body, Result, Served, Streamed
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut
-from cortex.lib.multi_values import NO_VALUES, MultiValues
+from cortex.lib.mappings import NO_VALUES, MultiValues
 from cortex.models.context import ModelContext
 
 if TYPE_CHECKING:

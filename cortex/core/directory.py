@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from msgspec import Struct
 
 from cortex.config.spec import ApiSpec
+from cortex.core.open_inference import tensor_metadata
 from cortex.lib.errors import HTTPError, UnknownModel, UnknownOperation
 from cortex.lib.tensor.signature import Signature
-from cortex.lib.wire.open_inference import tensor_metadata
 from cortex.lib.wording import quote, suggest
 from cortex.models.context import ModelContext
 from cortex.models.version import LATEST, Catalogue, Runnable

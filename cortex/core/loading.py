@@ -38,8 +38,8 @@ from cortex.models.registry import Setting, Supply
 from cortex.models.version import Catalogue, Revision
 
 _ADAPTERS = {
-    "seldon": "cortex.core.predictor.seldon.adapter",
-    "mlserver": "cortex.core.predictor.mlserver.adapter",
+    "seldon": "cortex.compat.seldon.predictor",
+    "mlserver": "cortex.compat.mlserver.predictor",
 }
 # A protocol's way to put an example to an API, with "latest" meaning that edition.
 Rehearsal = Callable[[Api, Example, Revision | None], ExampleResult]

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cortex.core.api import Api
+from cortex.core.http import JSON, HttpRequest, Reply, body_too_large
 from cortex.lib.errors import HTTPError
 from cortex.lib.tensor.json_codec import write_json
-from cortex.serve.protocols.cortex import predict
-from cortex.serve.protocols.http import body_too_large
-from cortex.serve.request import JSON, HttpRequest, Reply
+from cortex.serve.protocols import predict
 
 if TYPE_CHECKING:
     from cortex.serve.console.api import JobBoard

@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 from cortex.config.spec import ApiSpec
+from cortex.core.http import HttpRequest
 from cortex.lib.errors import Forbidden, SpecError, Unauthorised
 from cortex.lib.wording import quote
-from cortex.serve.request import HttpRequest
 
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")
 _METHODS = "GET, POST, OPTIONS"

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from time import monotonic
 
 from cortex.config.spec import Limits
+from cortex.core.http import HttpRequest, body_too_large
 from cortex.lib.errors import HTTPError, Unavailable
-from cortex.serve.protocols.http import body_too_large
-from cortex.serve.request import HttpRequest
 
 PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
 # A full server closes an upload that has not made that much progress for this long.

@@ -8,9 +8,8 @@ from flask.sessions import NullSession, SessionInterface
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import Rule
 
+from cortex.core.http import HttpRequest, status_line
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.protocols.http import status_line
-from cortex.serve.request import HttpRequest
 
 Environ = dict[str, Any]
 

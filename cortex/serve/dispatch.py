@@ -15,6 +15,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.config.spec import ApiSpec
+from cortex.core.http import HttpRequest, Reply, body_too_large, error_reply, refusal
 from cortex.lib.call import Result
 from cortex.lib.errors import (
     CallerGone,
@@ -31,9 +32,7 @@ from cortex.lib.threads import ThreadPool
 from cortex.serve.access import Access
 from cortex.serve.admission import Admission
 from cortex.serve.console.page import page_reply
-from cortex.serve.protocols.http import body_too_large, error_reply, refusal
 from cortex.serve.reporting import Reporter
-from cortex.serve.request import HttpRequest, Reply
 from cortex.serve.routes import ABOUT, SERVER_PROBE, Routes
 from cortex.serve.tracing import Tracing
 

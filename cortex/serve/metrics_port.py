@@ -6,11 +6,10 @@ from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from socketserver import ThreadingMixIn
 
+from cortex.core.http import HttpRequest, Reply, error_reply
 from cortex.lib.errors import HTTPError
 from cortex.serve.access import Access
 from cortex.serve.dispatch import PROMETHEUS
-from cortex.serve.protocols.http import error_reply
-from cortex.serve.request import HttpRequest, Reply
 
 MAX_CONNECTIONS = 64
 _SECONDS = 5.0

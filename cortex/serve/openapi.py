@@ -3,7 +3,10 @@
 from typing import Any
 
 import cortex
+from cortex.compat.seldon import openapi as seldon
 from cortex.core.api import Api
+from cortex.core.bodies import NPY
+from cortex.core.http import JSON, Reply
 from cortex.core.payloads.annotations import is_image
 from cortex.core.payloads.schemas import (
     COMPONENTS,
@@ -15,10 +18,7 @@ from cortex.core.payloads.schemas import (
 )
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.signature import Field, Signature, TensorType
-from cortex.serve.protocols.cortex.body import NPY
-from cortex.serve.protocols.cortex.job_orders import BatchOrder, TaskOrder
-from cortex.serve.protocols.seldon import openapi as seldon
-from cortex.serve.request import JSON, Reply
+from cortex.serve.protocols.jobs import BatchSubmission, TaskSubmission
 
 MAX_MODELS = 100
 
@@ -74,7 +74,9 @@ class _Writer:
         return {"operationId": name, "summary": summary, "responses": responses}
 
     def jobs(self) -> Json:
-        order = self._annotated(TaskOrder if self._spec.kind == "task" else BatchOrder) or {}
+        order = (
+            self._annotated(TaskSubmission if self._spec.kind == "task" else BatchSubmission) or {}
+        )
         submit = self.operation("submit", "Submits a job", _json(_OBJECT))
         status = self.operation("status", "A job's status, or the active jobs", _json(_OBJECT))
         stop = self.operation("stop", "Stops a job", _json(_OBJECT))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def _body(
     data: bytes, stored: Mapping[str, str], spec: ApiSpec
 ) -> tuple["Body", Mapping[str, str]]:
-    from cortex.serve.protocols.cortex.body import HttpBody
+    from cortex.core.bodies import HttpBody
 
     return HttpBody(data, stored, spec), stored
 

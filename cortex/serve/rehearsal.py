@@ -11,6 +11,6 @@ if TYPE_CHECKING:
 def rehearse(
     api: "Api", example: "Example", candidate: "Revision | None" = None
 ) -> "ExampleResult":
-    from cortex.serve.protocols.cortex import examples
+    from cortex.serve.protocols import in_process as examples
 
     return examples.rehearse(api, example, candidate)

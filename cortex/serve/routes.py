@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from cortex.compat.seldon import routes as seldon
 from cortex.config.spec import ApiSpec
+from cortex.core.http import HttpRequest, Kind, Path, Route, probe_reply
 from cortex.serve.console.page import PAGE_ROUTES
-from cortex.serve.protocols.http import probe_reply
-from cortex.serve.protocols.open_inference.paths import OPEN_INFERENCE_PATHS
-from cortex.serve.protocols.seldon import paths as seldon
-from cortex.serve.protocols.tf_serving.paths import TF_SERVING_PATHS
-from cortex.serve.request import HttpRequest, Kind, Path, Route
+from cortex.serve.protocols.paths import OPEN_INFERENCE_PATHS, TF_SERVING_PATHS
 
 if TYPE_CHECKING:
-    from cortex.serve.protocols.grpc import Method
+    from cortex.core.grpc import GrpcMethod
 
 ABOUT = "about"  # the protocol of the routes that describe the server
 SERVER_PROBE = "server"  # the action of a probe that does not ask whether each model is ready
@@ -51,11 +49,11 @@ _CONSOLE_PATHS = (
     _about("/console/jobs/{label}", _GET, "failures"),
 )
 
-_PREDICT = Route("cortex.serve.protocols.cortex.predict", "predict", "call")
-_JOBS = Route("cortex.serve.protocols.cortex.jobs", "job", "query")
+_PREDICT = Route("cortex.serve.protocols.predict", "predict", "call")
+_JOBS = Route("cortex.serve.protocols.jobs", "job", "query")
 _ACCEPT, _RESULT = (
-    Route("cortex.serve.protocols.cortex.jobs", "accept", "query"),
-    Route("cortex.serve.protocols.cortex.jobs", "get", "query"),
+    Route("cortex.serve.protocols.jobs", "accept", "query"),
+    Route("cortex.serve.protocols.jobs", "get", "query"),
 )
 _NOT_FOUND = Route("cortex.serve.protocols.methods", "", "query", has_cors=False)
 _OPERATOR_PATHS = {"batch": "/batch/{}", "task": "/tasks/{}"}
@@ -113,12 +111,12 @@ class Routes:
         )
 
 
-def grpc_methods(proto_module: Any) -> dict[str, "Method"]:
+def grpc_methods(proto_module: Any) -> dict[str, "GrpcMethod"]:
     """Return the gRPC methods by their paths, with those of the predictor's own service."""
-    from cortex.serve.protocols.cortex import grpc as own
-    from cortex.serve.protocols.open_inference import grpc as open_inference
-    from cortex.serve.protocols.seldon import grpc as seldon
-    from cortex.serve.protocols.tf_serving import grpc as tf_serving
+    from cortex.compat.seldon import grpc as seldon
+    from cortex.serve.protocols import open_inference_grpc as open_inference
+    from cortex.serve.protocols import project_grpc as own
+    from cortex.serve.protocols import tf_serving_grpc as tf_serving
 
     methods = {**open_inference.METHODS, **tf_serving.METHODS, **seldon.METHODS}
     return methods | (own.methods(proto_module) if proto_module else {})

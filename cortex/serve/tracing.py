@@ -9,11 +9,11 @@ from time import monotonic, time_ns
 from typing import Any
 from urllib.parse import quote, unquote
 
+from cortex.core.http import HttpRequest
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import STAGES, Outcome
 from cortex.lib.wording import listing
-from cortex.serve.request import HttpRequest
 
 _JAEGER = re.compile(r"([0-9a-f]{1,32}):([0-9a-f]{1,16}):[0-9a-f]{1,16}:([0-9a-f]{1,2})")
 _MAX_TAG = 200

@@ -13,6 +13,14 @@ from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 from werkzeug.wsgi import get_content_length, get_input_stream
 
 from cortex.core.api import Api
+from cortex.core.http import (
+    ENVIRON_KEY,
+    HttpRequest,
+    Route,
+    body_too_large,
+    headers_of_environ,
+    request_id,
+)
 from cortex.lib.errors import CallerGone, HTTPError, ServerFault
 from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.metrics.recorder import Recorder
@@ -22,8 +30,6 @@ from cortex.serve.app import VIEW, Environ, Response, create_app
 from cortex.serve.assembly import process_metrics
 from cortex.serve.dispatch import Dispatcher, serve_and_wait
 from cortex.serve.engines.sockets import listening_addresses
-from cortex.serve.protocols.http import body_too_large, headers_of_environ, request_id
-from cortex.serve.request import ENVIRON_KEY, HttpRequest, Route
 from cortex.serve.tracing import start_tracing
 from cortex.serve.workers.status import TF_SERVING_DOWN
 

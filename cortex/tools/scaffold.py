@@ -21,7 +21,7 @@ from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
 from cortex.lib.wording import listing
-from cortex.serve.protocols.cortex.examples import rehearse
+from cortex.serve.protocols.in_process import rehearse
 from cortex.tools.check import loaded
 from cortex.tools.json_schema import json_schema
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortex.serve.request import HttpRequest
+from cortex.core.http import HttpRequest
 from tests.support import models
 from tests.support.process import eventually
 

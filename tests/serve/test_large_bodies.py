@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
+from cortex.core.http import parse_fields
 from cortex.lib.protos import messages as fields
-from cortex.serve.protocols.http import parse_fields
 from tests.support import models
 from tests.support.grpc_caller import PREDICTIONS, V2
 from tests.support.process import TIMEOUT

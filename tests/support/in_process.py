@@ -8,7 +8,7 @@ from cortex.lib.metrics.recorder import start_recorder
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import Access
-from cortex.serve.protocols.cortex.examples import rehearse
+from cortex.serve.protocols.in_process import rehearse
 from cortex.serve.wsgi import WsgiMiddleware
 
 

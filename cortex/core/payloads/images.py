@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from cortex.core.payloads.annotations import Column
 from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, TooLarge
-from cortex.lib.multi_values import MultiValues
+from cortex.lib.mappings import MultiValues
 from cortex.lib.wording import listing, quote
 
 # Not all that Pillow reads: it would run Ghostscript for EPS.

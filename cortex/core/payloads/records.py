@@ -17,7 +17,7 @@ from cortex.core.payloads.annotations import Column, is_pydantic_1, needs_pydant
 from cortex.core.payloads.schemas import Schema, sample_value, schema_of
 from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
-from cortex.lib.multi_values import MultiValues
+from cortex.lib.mappings import MultiValues
 from cortex.lib.tensor.signature import MAX_VALUES
 from cortex.lib.wording import listing, one_line, quote, redact
 

@@ -25,8 +25,8 @@ from cortex.core.predictor.calling import (
 from cortex.lib.call import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE
 from cortex.lib.client.clients import PythonClient
 from cortex.lib.errors import UnwritableResult, UserCodeError
-from cortex.lib.headers import Headers
 from cortex.lib.log import logger, user_traceback
+from cortex.lib.mappings import Headers
 from cortex.lib.threads import ThreadPool
 from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import ModelContext, current_context

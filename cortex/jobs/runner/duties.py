@@ -7,6 +7,7 @@ from time import perf_counter
 
 from msgspec.structs import astuple, replace
 
+from cortex.compat.seldon.settings import SeldonSettings
 from cortex.core.api import Api
 from cortex.core.context import RequestContext, call
 from cortex.jobs.inputs.csv_rows import unclear_header
@@ -20,9 +21,8 @@ from cortex.jobs.state.results import storable
 from cortex.lib.call import JOB_COMPLETE, PREDICT
 from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
 from cortex.lib.log import logger, user_traceback
+from cortex.lib.mappings import MultiValues
 from cortex.lib.metrics.prometheus import Outcome
-from cortex.lib.multi_values import MultiValues
-from cortex.lib.spec.seldon.settings import SeldonSettings
 from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wording import listing, quote, suggest
 

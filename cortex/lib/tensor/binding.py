@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cortex.config.behaviour import TensorOptions
 from cortex.config.spec import MissingValues
 from cortex.lib.errors import InputError, SpecError
-from cortex.lib.multi_values import MultiValues
+from cortex.lib.mappings import MultiValues
 from cortex.lib.tensor import signature as shapes
 from cortex.lib.tensor.arrays import BYTES, ConversionError, at_index, to_array
 from cortex.lib.tensor.inputs import RequestTensors

@@ -16,6 +16,8 @@ from msgspec import Struct
 
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
+from cortex.core.http import JSON
+from cortex.core.open_inference import BY_TYPE
 from cortex.core.payloads.annotations import is_image
 from cortex.jobs.state.jobs import JobStore, LatestRounds, state_root
 from cortex.jobs.status import failures, public_status
@@ -24,11 +26,9 @@ from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.arrays import ConversionError, inferred_array
 from cortex.lib.tensor.json_codec import exact_numbers, read_json, text_or_base64, write_json
 from cortex.lib.tensor.signature import Array, Signature, TensorType, example_request
-from cortex.lib.wire.open_inference import BY_TYPE
 from cortex.lib.wording import one_line, quote, redact
-from cortex.serve.protocols.cortex.later import stored
-from cortex.serve.protocols.cortex.predict import list_models
-from cortex.serve.request import JSON
+from cortex.serve.protocols.jobs import storage_errors
+from cortex.serve.protocols.predict import list_models
 
 MAX_FAILURES = 20
 _SHOWN = ("job_id", "status", "start_time", "end_time", "error", "rows")
@@ -42,12 +42,12 @@ class JobBoard:
         self._rounds = LatestRounds(self._jobs)
 
     def recent(self) -> list[dict[str, object]]:
-        with stored():
+        with storage_errors():
             every = map(public_status, filter(None, map(self._rounds.of, self._jobs.recent())))
             return [{key: status.get(key) for key in _SHOWN} for status in every]
 
     def failures(self, id: str) -> list[dict[str, object]]:
-        with stored():
+        with storage_errors():
             if (job := self._jobs.find(id)) is None:
                 raise HTTPError(404, f"there is no job {quote(id)}")
             first = islice(failures(job), MAX_FAILURES)

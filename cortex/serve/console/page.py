@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from cortex.serve.request import Reply
+from cortex.core.http import Reply
 
 _SCRIPTS = ("console", "dom", "jobs", "models", "plots", "reply", "request", "server")
 PAGE_ROUTES = {

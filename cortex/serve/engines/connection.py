@@ -10,13 +10,12 @@ from functools import partial
 from time import monotonic
 from typing import Any, Protocol, cast
 
+from cortex.core.http import HttpRequest, request_id
 from cortex.lib.errors import CallerGone, HTTPError, InputError, TooSlow, Unavailable
 from cortex.lib.log import logger
 from cortex.serve.admission import PROGRESS_BYTES
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.framing import UNREADABLE_HEAD, ParseHead, RequestHead, RequestReader
-from cortex.serve.protocols.http import request_id
-from cortex.serve.request import HttpRequest
 
 Write = Callable[[bytes], object]
 

@@ -8,13 +8,12 @@ from urllib.parse import unquote, urlsplit
 import httptools
 import uvloop
 
+from cortex.core.http import HttpRequest, Reply, unknown_transfer_encoding
 from cortex.lib.errors import InputError
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
 from cortex.serve.engines.framing import RequestHead
 from cortex.serve.engines.replies import format_head, write_whole
-from cortex.serve.protocols.http import unknown_transfer_encoding
-from cortex.serve.request import HttpRequest, Reply
 
 _SERVER = "cortex"
 

@@ -8,13 +8,12 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
 
+from cortex.compat.seldon.routes import FLATBUFFERS
+from cortex.core.http import HttpRequest, request_id
 from cortex.lib.errors import CallerGone, InputError
 from cortex.serve.admission import PROGRESS_BYTES, STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher, serve_and_wait
 from cortex.serve.ports import share_port
-from cortex.serve.protocols.http import request_id
-from cortex.serve.protocols.seldon.paths import FLATBUFFERS
-from cortex.serve.request import HttpRequest
 
 MAX_CONNECTIONS = 1024
 _LENGTH = struct.Struct("<i")

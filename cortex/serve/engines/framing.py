@@ -10,8 +10,8 @@ from urllib.parse import quote_from_bytes
 from msgspec import Struct
 from waitress.receiver import ChunkedReceiver
 
+from cortex.core.http import headers_too_large
 from cortex.lib.errors import HTTPError, InputError
-from cortex.serve.protocols.http import headers_too_large
 
 _CHUNKS_AT_ONCE = 16 * 1024  # bytes; Waitress's receiver copies what is left after each chunk
 _MOST_RESERVED = 16  # times what has arrived of a body, so that a declared length costs nothing

@@ -4,10 +4,9 @@ import time
 from email.utils import formatdate
 from functools import lru_cache
 
+from cortex.core.http import Reply, status_line
 from cortex.serve.engines.connection import Write
 from cortex.serve.engines.framing import RequestHead
-from cortex.serve.protocols.http import status_line
-from cortex.serve.request import Reply
 
 JOINED_BYTES = 64 * 1024  # a body up to this size is sent in one write with its headers
 

@@ -15,6 +15,7 @@ from threading import get_ident
 from time import monotonic
 from typing import Any, Protocol
 
+from cortex.core.http import HttpRequest, request_id
 from cortex.lib.errors import HTTPError, Unavailable
 from cortex.lib.log import RateLimit, logger
 from cortex.serve.admission import STALLED_SECONDS
@@ -22,8 +23,6 @@ from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection
 from cortex.serve.engines.framing import checked_and_cached
 from cortex.serve.ports import SharedPort
-from cortex.serve.protocols.http import request_id
-from cortex.serve.request import HttpRequest
 
 _TICK_SECONDS = 0.1
 _SPARE_FILES = 256  # for models, logs and user code

@@ -11,13 +11,12 @@ from waitress.proxy_headers import proxy_headers_middleware
 from waitress.task import WSGITask
 
 from cortex.config.spec import ApiSpec
+from cortex.core.http import ENVIRON_KEY, HttpRequest, headers_of_environ, unknown_transfer_encoding
 from cortex.lib.errors import InputError, SpecError
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, Write
 from cortex.serve.engines.framing import RequestHead
 from cortex.serve.engines.replies import JOINED_BYTES, http_date, write_whole
-from cortex.serve.protocols.http import headers_of_environ, unknown_transfer_encoding
-from cortex.serve.request import ENVIRON_KEY, HttpRequest
 
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
 

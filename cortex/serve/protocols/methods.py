@@ -4,9 +4,8 @@ The route's action lists the methods that the path takes. It is empty if there i
 """
 
 from cortex.core.api import Api
+from cortex.core.http import HttpRequest, Reply, refusal
 from cortex.lib.errors import HTTPError
-from cortex.serve.protocols.http import refusal
-from cortex.serve.request import HttpRequest, Reply
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:

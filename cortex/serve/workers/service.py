@@ -12,6 +12,7 @@ from typing import Protocol
 
 from cortex.compat.cortex.probes import InFlight
 from cortex.core.api import Api
+from cortex.core.http import ENVIRON_KEY
 from cortex.lib.cpu import use_batch_scheduling
 from cortex.lib.errors import TimedOut, Unavailable
 from cortex.lib.log import log_request, logger, user_stack
@@ -28,7 +29,6 @@ from cortex.serve.engines.server import HttpServer
 from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
-from cortex.serve.request import ENVIRON_KEY
 from cortex.serve.tracing import Tracing
 from cortex.serve.workers.ipc import Drained, Duty, Loaded, Retire, fixed_settings
 from cortex.serve.workers.status import TF_SERVING_DOWN, THREADS_STUCK

@@ -9,14 +9,14 @@ from typing import Any
 import yaml
 from msgspec import Struct, structs
 
+from cortex.compat.mlserver import settings as mlserver
+from cortex.compat.seldon.settings import GENERATION, SeldonSettings
 from cortex.config import schema
 from cortex.config.document import Document
 from cortex.config.keys import Duration, Size
 from cortex.config.selection import Keys, api_names, traffic_splitters
 from cortex.config.spec import ApiSpec
 from cortex.config.validation import normal_keys
-from cortex.lib.spec import mlserver
-from cortex.lib.spec.seldon.settings import GENERATION, SeldonSettings
 from cortex.lib.storage import urls
 from cortex.tools.deploy.apis import WrittenApi, model_sources
 from cortex.tools.deploy.cluster_keys import SECTIONS

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from cortex.compat.seldon.messages import lenient_json
 from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor import json_codec as json_reader
 from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.tensor.signature import Field, TensorType
-from cortex.lib.wire.seldon_replies import lenient_json
 
 ANY_JSON = st.recursive(
     st.none()

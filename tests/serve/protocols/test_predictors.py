@@ -13,7 +13,7 @@ from cortex.core.predictor.annotations import declared_signature, read_annotatio
 from cortex.lib.errors import InputError, SpecError, UnwritableResult
 from cortex.lib.tensor.results import to_tensors
 from cortex.lib.tensor.signature import describe
-from cortex.serve.protocols.tf_serving.json_tensors import PredictBody
+from cortex.serve.protocols.tf_serving import PredictBody
 from tests.support.grpc_caller import PREDICTIONS, V2
 from tests.support.shared_server import shared_server
 from tests.support.tensor_callers import CALLERS, Refused

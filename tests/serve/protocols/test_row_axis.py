@@ -10,8 +10,8 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.tree import DecisionTreeClassifier
 
-from tests.serve.protocols.test_seldon import frames
-from tests.serve.protocols.test_seldon_codecs import request_frame
+from tests.compat.seldon.test_codecs import request_frame
+from tests.compat.seldon.test_serving import frames
 from tests.support.grpc_caller import PREDICTIONS
 from tests.support.models import graph, tensor
 from tests.support.server import CORTEX

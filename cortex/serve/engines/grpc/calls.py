@@ -12,13 +12,12 @@ from urllib.parse import unquote
 
 import grpc
 
+from cortex.core.grpc import STATUS, GrpcCall, GrpcMethod, grpc_error_reply, status_for
+from cortex.core.http import HttpRequest, Reply, Route, body_too_large, request_id
 from cortex.lib.errors import CallerGone, HTTPError, InputError, Unavailable
 from cortex.lib.log import access_logger
 from cortex.serve.dispatch import Dispatcher, serve_and_wait
 from cortex.serve.engines.grpc.core import Pairs, Rpc
-from cortex.serve.protocols.grpc import STATUS, Call, Method, failure, status_for
-from cortex.serve.protocols.http import body_too_large, request_id
-from cortex.serve.request import HttpRequest, Reply, Route
 
 
 class ServicerContext:
@@ -98,11 +97,11 @@ class UnaryCall:
 
     __slots__ = ("_dispatcher", "_request", "_rpc")
 
-    def __init__(self, rpc: Rpc, method: Method, dispatcher: Dispatcher) -> None:
+    def __init__(self, rpc: Rpc, method: GrpcMethod, dispatcher: Dispatcher) -> None:
         self._rpc, self._dispatcher = rpc, dispatcher
         request = request_of(rpc, method.route)
         self._request: HttpRequest | None = request  # until it is answered
-        request.call = Call(ServicerContext(rpc) if method.has_context else None, iter(()))
+        request.call = GrpcCall(ServicerContext(rpc) if method.has_context else None, iter(()))
         request.respond = self._respond
         if dispatcher.admit(request):
             rpc.on_end.append(self._ended)
@@ -140,8 +139,8 @@ class StreamingCall:
         rpc.on_end.append(self._ended)
         rpc.watch()
 
-    def answer(self, method: Method, is_last: Callable[[], bool]) -> None:
-        call = Call(
+    def answer(self, method: GrpcMethod, is_last: Callable[[], bool]) -> None:
+        call = GrpcCall(
             ServicerContext(self.rpc) if method.has_context else None, iter(self.receive, None)
         )
         if method.takes != "each":
@@ -190,7 +189,7 @@ class StreamingCall:
         if not has_left.get():
             raise CallerGone
 
-    def _exchange(self, method: Method, call: Call, data: bytes | None) -> Reply:
+    def _exchange(self, method: GrpcMethod, call: GrpcCall, data: bytes | None) -> Reply:
         """Sends the messages. Gives the reply that says how it has ended."""
         dispatcher, request = self._dispatcher, request_of(self.rpc, method.route)
         request.call, self._request = call, request
@@ -236,7 +235,7 @@ def request_of(rpc: Rpc, route: Route) -> HttpRequest:
 
 
 def finish_call(
-    rpc: Rpc, reply: Reply, call: Call | None = None, message: bytes | None = None
+    rpc: Rpc, reply: Reply, call: GrpcCall | None = None, message: bytes | None = None
 ) -> None:
     """The code and the metadata that a predictor has set on its context stand."""
     pairs = (*call.trailers, *reply.headers) if call and call.trailers else reply.headers
@@ -253,4 +252,4 @@ def finish_call(
 
 
 def fail_call(rpc: Rpc, error: HTTPError) -> None:
-    finish_call(rpc, failure(error))
+    finish_call(rpc, grpc_error_reply(error))

@@ -6,6 +6,7 @@ from functools import partial
 from time import monotonic
 
 from cortex.core.api import Api
+from cortex.core.grpc import GrpcMethod, grpc_method
 from cortex.lib.errors import HTTPError, TooSlow, Unavailable, UnknownModel, UnknownOperation
 from cortex.lib.log import logger
 from cortex.serve.admission import STALLED_SECONDS
@@ -14,7 +15,6 @@ from cortex.serve.engines.grpc import standard
 from cortex.serve.engines.grpc.calls import STOPPING, StreamingCall, UnaryCall, fail_call
 from cortex.serve.engines.grpc.core import CoreServer, Rpc
 from cortex.serve.engines.grpc.drain import GrpcDrain
-from cortex.serve.protocols.grpc import Method, method
 from cortex.serve.routes import grpc_methods
 
 SPARE_STREAMS = 256  # beyond the requests in flight, for those that are idle
@@ -23,7 +23,7 @@ _WATCH_SECONDS = 0.1
 _QUIET_SECONDS = 1.0  # that an idle stream may add to a drain
 _MOST_LINGERING = 5.0  # for a caller that calls on, though it has been told to go
 _TOO_MANY_STREAMS = "too many streams are open; try again"
-_REFLECTION = method("", "", "query").route
+_REFLECTION = grpc_method("", "", "query").route
 
 Handler = Callable[[Rpc], object]
 
@@ -93,10 +93,10 @@ class GrpcServer:
             handlers[f"/{name}/ServerReflectionInfo"] = partial(self._converse, reflect)
         return {path.encode(): handler for path, handler in handlers.items()}
 
-    def _handler(self, method: Method) -> Handler:
-        if method.takes == "one" and not method.gives_stream:
-            return lambda rpc: UnaryCall(rpc, method, self._dispatcher)
-        return partial(self._converse, lambda each: each.answer(method, self._leaving.is_set))
+    def _handler(self, grpc_method: GrpcMethod) -> Handler:
+        if grpc_method.takes == "one" and not grpc_method.gives_stream:
+            return lambda rpc: UnaryCall(rpc, grpc_method, self._dispatcher)
+        return partial(self._converse, lambda each: each.answer(grpc_method, self._leaving.is_set))
 
     def _called(self, rpc: Rpc) -> None:
         if handler := self._handlers.get(rpc.path):

@@ -1,0 +1,302 @@
+"""What a Seldon class is built with, and how it answers."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+from urllib.parse import quote as escaped
+
+from msgspec.structs import replace
+
+from cortex.config import schema
+from cortex.config.document import Document
+from cortex.config.resolution import THREADS_VARIABLE, WORKERS_VARIABLE
+from cortex.config.spec import ApiSpec, Convention, Limits, Listeners, PredictorSpec, SidePort
+from cortex.lib.cpu import MAX_THREADS
+from cortex.lib.errors import SpecError
+from cortex.lib.wording import listing, quote
+
+PARAMETERS, GENERATION = "PREDICTIVE_UNIT_PARAMETERS", "SELDON_GENERATION"
+
+_YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
+
+
+class SeldonSettings(Convention, frozen=True):
+    parameters: Mapping[str, object]
+    is_old: bool  # of seldon-core 0.2
+    unit: str | None  # its node in a graph
+    image: str | None
+    labels: Mapping[str, str]  # for its metrics
+    includes_metrics: bool  # in replies
+    metadata: str | None  # YAML
+
+
+def read_settings(predictor: PredictorSpec, variables: Mapping[str, str]) -> SeldonSettings:
+    is_old, get = _is_old(predictor, variables), variables.get
+    config = {str(k): v for k, v in predictor.config.items() if not str(k).startswith("waitress_")}
+    return SeldonSettings(
+        "seldon",
+        MappingProxyType(_parameters(get(PARAMETERS, "[]"), is_old) | config),
+        is_old,
+        get("PREDICTIVE_UNIT_ID"),
+        get("PREDICTIVE_UNIT_IMAGE"),
+        MappingProxyType(_labels(variables)),
+        is_on(variables, "INCLUDE_METRICS_IN_CLIENT_RESPONSE", default=True),
+        get("MODEL_METADATA"),
+    )
+
+
+def is_on(variables: Mapping[str, str], name: str, *, default: bool = False) -> bool:
+    try:
+        return _boolean(variables[name]) if name in variables else default
+    except ValueError:
+        raise SpecError(f"{name}: expected true or false, got {quote(variables[name])}") from None
+
+
+def split_image(image: str | None) -> tuple[str, str]:
+    name, colon, version = (image or "").rpartition(":")
+    return (name, version) if colon and "/" not in version else (image or "", "")
+
+
+def _is_old(predictor: PredictorSpec, variables: Mapping[str, str]) -> bool:
+    from cortex.compat.seldon.target import looks_old
+
+    if (stated := variables.get(GENERATION)) is not None:
+        if stated.lower() not in ("old", "new"):
+            raise SpecError(f'{GENERATION}: expected "old" or "new", got {quote(stated)}')
+        return stated.lower() == "old"
+    code = predictor.code
+    assert code is not None
+    files = (Path(code.project, each) for each in (code.path, code.dependencies.pip))
+    return variables.get("API_TYPE", "").upper() == "FBS" or looks_old(*files)
+
+
+def _labels(variables: Mapping[str, str]) -> dict[str, str]:
+    image, version = split_image(variables.get("PREDICTIVE_UNIT_IMAGE"))
+    try:
+        predictor_version = json.loads(variables.get("PREDICTOR_LABELS", "{}")).get("version")
+    except (ValueError, AttributeError, RecursionError):
+        raise SpecError("PREDICTOR_LABELS: expected a JSON object") from None
+    labels = {
+        "deployment_name": variables.get("SELDON_DEPLOYMENT_ID"),
+        "predictor_name": variables.get("PREDICTOR_ID"),
+        "predictor_version": predictor_version,
+        "model_name": variables.get("PREDICTIVE_UNIT_ID"),
+        "model_image": image,
+        "model_version": version,
+    }
+    return {key: str(value) for key, value in labels.items() if value}
+
+
+def _parameters(text: str, is_old: bool) -> dict[str, object]:
+    example = '[{"name": "k", "value": "3", "type": "INT"}]'
+    try:
+        entries = json.loads(text)
+    except (ValueError, RecursionError):
+        entries = None
+    if not isinstance(entries, list):
+        raise SpecError(f"{PARAMETERS}: expected JSON such as {example}, got {quote(text)}")
+    readers: dict[str, Callable[[str], object]] = {"INT": int, "FLOAT": float, "DOUBLE": float}
+    readers |= {"STRING": str, "BOOL": bool if is_old else _boolean}
+    parameters: dict[str, object] = {}
+    for entry in entries:
+        keys = {k.lower(): v for k, v in entry.items()} if isinstance(entry, dict) else {}
+        name, value, kind = keys.get("name"), keys.get("value"), str(keys.get("type")).upper()
+        if not isinstance(name, str) or value is None:
+            raise SpecError(f"{PARAMETERS}: expected entries as in {example}, got {quote(entry)}")
+        place = f"{PARAMETERS}: {quote(name)}"
+        if (read := readers.get(kind.strip())) is None:
+            got = quote(keys.get("type"))
+            raise SpecError(f"{place}: expected a type among {listing(readers)}, got {got}")
+        try:
+            parameters[name] = read(value if read in (bool, str) else str(value))
+        except ValueError:
+            raise SpecError(f"{place}: {quote(value)} is not of type {kind}") from None
+    return parameters
+
+
+def _boolean(text: str) -> bool:
+    if (word := text.strip().lower()) not in (*_YES, *_NO):
+        raise ValueError
+    return word in _YES
+
+
+# Seldon's settings for Jaeger, as OpenTelemetry's variables.
+
+_CONFIG = "JAEGER_CONFIG_PATH"
+
+
+def otel_variables(class_name: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """Only those that are not set already."""
+    config = _config(variables.get(_CONFIG))
+    host = _section(config, "local_agent").get("reporting_host")
+    host = str(host or variables.get("JAEGER_AGENT_HOST", "0.0.0.0")).strip("[]")
+    host = "127.0.0.1" if host == "0.0.0.0" else f"[{host}]" if ":" in host else host
+    port = 4317 if variables.get("OTEL_EXPORTER_OTLP_PROTOCOL", "").lower() == "grpc" else 4318
+    tags = _section(config, "tags")
+    mapped = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{host}:{port}",
+        "OTEL_RESOURCE_ATTRIBUTES": ",".join(f"{k}={escaped(str(v))}" for k, v in tags.items()),
+    }
+    if "service.name=" not in variables.get("OTEL_RESOURCE_ATTRIBUTES", ""):
+        mapped["OTEL_SERVICE_NAME"] = str(config.get("service_name") or class_name)
+    if "OTEL_TRACES_SAMPLER" not in variables and (sampler := _section(config, "sampler")):
+        mapped["OTEL_TRACES_SAMPLER"] = "parentbased_traceidratio"
+        mapped["OTEL_TRACES_SAMPLER_ARG"] = str(_share(sampler))
+    return {name: value for name, value in mapped.items() if value and name not in variables}
+
+
+def _config(path: str | None) -> Mapping[Any, Any]:
+    value = (Document.read(path, Path(path)).value if path else None) or {}
+    return _section({path: value}, path)
+
+
+def _section(config: Mapping[Any, Any], key: str | None) -> Mapping[Any, Any]:
+    if not isinstance(section := config.get(key) or {}, dict):
+        raise SpecError(f"{_CONFIG}: {key}: expected keys and values, got {quote(section)}")
+    return section
+
+
+def _share(sampler: Mapping[Any, Any]) -> float:
+    kind, given = str(sampler.get("type")).lower(), sampler.get("param")
+    if kind == "const":
+        return float(str(given).lower() not in ("0", "0.0", "false", "none"))
+    try:
+        if kind == "probabilistic" and 0 <= (share := float(str(given))) <= 1:
+            return share
+    except ValueError:
+        pass
+    raise SpecError(
+        f"{_CONFIG}: sampler: expected the type const, or probabilistic with a param from 0 to 1, "
+        f"got {quote(sampler)}; or set OTEL_TRACES_SAMPLER"
+    )
+
+
+# Lays Seldon's variables and annotations under the keys of a spec.
+
+ANNOTATIONS = Path("/etc/podinfo/annotations")
+_MAX_ANNOTATIONS = 1024**2
+_MESSAGE_SIZE, _TIMEOUT = "seldon.io/grpc-max-message-size", "seldon.io/rest-timeout"
+_MAX_INT32 = 2**31 - 1
+
+_HTTP_PORT, _GRPC_PORT, _METRICS_PORT, _LONE_PORT = 9000, 5000, 6000, 5000
+_PORTS = [f"PREDICTIVE_UNIT_{each}SERVICE_PORT" for each in ("HTTP_", "GRPC_", "METRICS_", "")]
+_API_TYPES = ("REST", "GRPC", "FBS")
+_LEVELS = {x: x for x in ("debug", "info", "warning", "error")}
+_LEVELS |= {"warn": "warning", "critical": "error", "fatal": "error"}
+_NOT_ACTED_ON = ("PAYLOAD_PASSTHROUGH", "PERSISTENCE", "SELDON_DEBUG", "JAEGER_AGENT_PORT")
+
+
+def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
+    assert entry.predictor is not None
+    given = {**environ, **spec.predictor.env}
+    variables = {name: text for name, x in given.items() if (text := x.lstrip("\ufeff").strip())}
+    annotations = _annotations()
+    size = _number(annotations, _MESSAGE_SIZE, 1, _MAX_INT32)
+    port, listeners = _ports(variables)
+    ignored = [x for x in _NOT_ACTED_ON if variables.get(x, "0").lower() not in ("0", "false")]
+    return replace(
+        spec,
+        predictor=_predictor(spec.predictor, entry.predictor, variables),
+        port=spec.port if "local_port" in schema.keys_set(entry.networking) else port,
+        listeners=replace(listeners, max_message_size=size),
+        limits=_limits(
+            spec.limits, entry.limits, size, _number(annotations, _TIMEOUT, 1, _MAX_INT32)
+        ),
+        cors_origins=spec.cors_origins if entry.cors else ("*",),
+        log_level=_log_level(entry.predictor, variables) or spec.log_level,
+        ignored_keys=(*spec.ignored_keys, *ignored),
+    )
+
+
+def _predictor(
+    predictor: PredictorSpec, given: schema.Predictor, variables: Mapping[str, str]
+) -> PredictorSpec:
+    code = predictor.code
+    assert code is not None
+    path = Path(code.path)
+    name = code.class_name or (path.parent.name if path.stem == "__init__" else path.stem)
+    workers = threads = None
+    if not given.processes_per_replica and WORKERS_VARIABLE not in variables:
+        workers = _number(variables, "GUNICORN_WORKERS", 1, 100)
+    if not given.threads_per_process and THREADS_VARIABLE not in variables:
+        threads = _number(variables, "GUNICORN_THREADS", 1, MAX_THREADS)
+    tracing = otel_variables(name, variables) if is_on(variables, "TRACING") else {}
+    return replace(
+        predictor,
+        code=replace(code, class_name=name),
+        env=MappingProxyType({**predictor.env, **tracing}),
+        workers=workers or predictor.workers,
+        threads=threads or predictor.threads,
+        convention=read_settings(predictor, variables),
+    )
+
+
+def _ports(variables: Mapping[str, str]) -> tuple[int, Listeners]:
+    """Before Seldon 1.5 a server had one port, for the transport that API_TYPE named."""
+    http, grpc, metrics, lone = numbers = [_number(variables, x, 0, 65535) for x in _PORTS]
+    kind = variables.get("API_TYPE", "REST").upper()
+    if kind not in _API_TYPES:
+        raise SpecError(f"API_TYPE: expected one of {listing(_API_TYPES)}, got {quote(kind)}")
+    flatbuffers, has_one_port = None, lone is not None or "API_TYPE" in variables
+    lone = _LONE_PORT if lone is None else lone
+    if kind == "FBS":
+        flatbuffers = lone
+    elif has_one_port and http is None and grpc is None:
+        http, grpc = (lone, None) if kind == "REST" else (None, lone)
+    if http is None:  # the probes still need one
+        http = _HTTP_PORT + (_HTTP_PORT in (grpc, flatbuffers))
+
+    def side(number: int | None, usual: int) -> SidePort | None:
+        if number is not None:
+            return SidePort(number)
+        return None if usual in (http, grpc, flatbuffers) else SidePort(usual, is_customary=True)
+
+    path = variables.get("PREDICTIVE_UNIT_METRICS_ENDPOINT", "metrics")
+    return http, Listeners(
+        "0.0.0.0" if any(each is not None for each in numbers) else None,
+        side(grpc, _GRPC_PORT),
+        None if flatbuffers is None else SidePort(flatbuffers),
+        side(metrics, _METRICS_PORT),
+        "/" + path.lstrip("/"),
+    )
+
+
+def _limits(limits: Limits, given: schema.Limits, size: int | None, timeout: int | None) -> Limits:
+    if size and "max_body_size" not in schema.keys_set(given):
+        limits = replace(limits, max_body_size=max(size, limits.max_body_size))
+    if timeout and given.timeout is None:
+        seconds, hang = timeout / 1000, limits.hang_timeout
+        if hang and given.hang_timeout is None:
+            hang = max(hang, 2 * seconds)
+        limits = replace(limits, timeout=seconds, hang_timeout=hang)
+    return limits
+
+
+def _log_level(given: schema.Predictor, variables: Mapping[str, str]) -> str | None:
+    text = variables.get("SELDON_LOG_LEVEL")
+    if text is None or "CORTEX_LOG_LEVEL" in variables or "log_level" in schema.keys_set(given):
+        return None
+    if text.lower() not in _LEVELS:
+        raise SpecError(f"SELDON_LOG_LEVEL: expected one of {listing(_LEVELS)}, got {quote(text)}")
+    return _LEVELS[text.lower()]
+
+
+def _annotations() -> dict[str, str]:
+    try:
+        with ANNOTATIONS.open(encoding="utf-8-sig", errors="replace") as file:
+            lines = file.read(_MAX_ANNOTATIONS).splitlines()
+    except OSError:
+        return {}
+    pairs = (line.partition("=") for line in lines)
+    return {key.strip(): value.strip().strip('"') for key, _, value in pairs}
+
+
+def _number(given: Mapping[str, str], name: str, low: int, high: int) -> int | None:
+    if (text := given.get(name)) is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not low <= int(text) <= high:
+        raise SpecError(f"{name}: expected a whole number from {low} to {high}, got {quote(text)}")
+    return int(text)

@@ -1,1 +1,0 @@
-"""Runs a Seldon class of either generation."""

@@ -1,1 +1,0 @@
-"""Every spelling of a configuration, read into one frozen `ApiSpec`."""

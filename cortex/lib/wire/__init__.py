@@ -1,1 +1,0 @@
-"""Protocol buffer messages, in a descriptor pool of our own."""

@@ -1,1 +1,0 @@
-"""`/predict`: our own protocol, and Cortex's."""

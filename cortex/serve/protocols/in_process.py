@@ -1,0 +1,134 @@
+"""Between `/predict` and the lines of examples and captures."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from importlib import import_module
+from time import monotonic
+from typing import Any, cast
+from urllib.parse import urlencode
+
+from cortex.config.spec import ApiSpec
+from cortex.core.api import Api
+from cortex.core.bodies import HttpBody, Translator
+from cortex.core.capture import NOT_JSON, Exchange
+from cortex.core.context import call
+from cortex.core.http import HttpRequest, Reply, Route
+from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
+from cortex.lib.examples import Example, ExampleResult
+from cortex.lib.tensor.json_codec import read_json
+from cortex.lib.wording import one_line
+from cortex.models.version import Revision
+
+SECONDS_WITH_NO_TIMEOUT = 300.0
+MAX_STREAM_BYTES = 64 * 1024**2
+_TRANSLATORS = {
+    "cortex": "cortex.serve.protocols.predict",
+    "seldon": "cortex.compat.seldon.rest",
+}  # by what /predict speaks
+
+
+def predict_request(
+    spec: ApiSpec,
+    id: str,
+    body: bytes,
+    headers: Mapping[str, str],
+    query: Sequence[tuple[str, str]],
+) -> tuple[HttpRequest, Translator]:
+    """Return a `POST /predict` that has come by no socket, and the protocol that reads it."""
+    name = _TRANSLATORS[spec.protocols.predict]
+    http = HttpRequest("POST", "/predict", urlencode(query), "", len(body), monotonic(), data=body)
+    http.id, http.headers, http.route = id, headers, Route(name, "predict", "call")
+    return http, cast(Translator, import_module(name))
+
+
+def rehearse(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:
+    """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
+    spec = api.spec
+    predictor, pairs, chosen = api.predictor(), list(example.query), None
+    if candidate and example.is_own and not predictor.model:  # it need not name its own model
+        chosen = candidate.model
+        if spec.dialect.query_chooses_model and "model" not in dict(pairs):
+            pairs.append(("model", candidate.model))
+    headers = {"content-type": example.content_type}
+    http, protocol = predict_request(spec, "example", example.body, headers, pairs)
+    http.deadline = monotonic() + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
+    http.is_live, http.candidate, http.chosen_model = False, candidate, chosen
+    http.asked_for = models = set[str]()
+    status, value, version, problem, is_inconclusive = 0, None, None, None, False
+    try:
+        protocol.decode(http, api)
+        http.debug = False
+        result = call(api.submit, http)
+        status, value, version = result.value.status, content_of(result.value), result.version
+    except HTTPError as error:
+        status, problem = protocol.encode_error(error, http, api).status, cause_of(error)
+        has_waited = isinstance(error, TimedOut) and not http.has_begun
+        is_inconclusive = has_waited or isinstance(error, Unavailable)
+    except Exception as error:
+        status, problem = 500, one_line(ascii(error))
+    finally:
+        http.is_gone = True
+    editions = [each.edition for each in list(http.used) if each.edition]
+    # It runs the model that its constructor has, and the client does not see that.
+    if predictor.is_per_version and candidate and http.has_begun and not editions:
+        editions.append(candidate)
+    models = {name for name in models if api.supply and api.supply.has_versions(name)}
+    keys = frozenset(each.key for each in editions)
+    return ExampleResult(status, value, problem, is_inconclusive, version, frozenset(models), keys)
+
+
+def exchange(http: HttpRequest) -> Exchange:
+    """Return an answered request as it is captured. Of its headers, that has the content type."""
+    body, reply = http.body, http.reply
+    assert isinstance(body, HttpBody)
+    query = [pair for pair in http.query.multi_items() if pair[0] != "debug"]
+    version = next((value for name, value in reply.headers if name == "X-Model-Version"), None)
+    answer = Reply(reply.status, reply.body, _content_type(reply)) if reply.rest is None else None
+    return Exchange(
+        http.id,
+        body.raw,
+        http.headers.get("content-type", ""),
+        lambda: body.json(NOT_JSON),
+        query,
+        reply.status,
+        lambda: NOT_JSON if answer is None else _value(answer.body, answer.content_type or ""),
+        version,
+        len(body.raw) + len(reply.body),
+    )
+
+
+def content_of(reply: Reply) -> Any:
+    """Parsed JSON, text or bytes. A stream is the list of its chunks. Raises HTTPError."""
+    kind = _content_type(reply)
+    if reply.rest is None:
+        return reply.body if (value := _value(reply.body, kind)) is NOT_JSON else value
+    data = bytearray(reply.body)
+    with closing(reply.rest):
+        for chunk in reply.rest:
+            data += chunk
+            if len(data) > MAX_STREAM_BYTES:
+                raise InputError("its stream is over the 64 MiB that can be gathered")
+    if reply.content_type is None:  # the predictor's own response
+        return content_of(Reply(reply.status, bytes(data), kind))
+    return list(map(json.loads, data.splitlines()))
+
+
+def _content_type(reply: Reply) -> str:
+    return reply.content_type or dict(reply.headers).get("content-type", "")
+
+
+def _value(body: bytes, content_type: str) -> Any:
+    kind = content_type.partition(";")[0].strip().lower()
+    try:
+        if kind.endswith(("/json", "+json")):
+            return read_json(body)
+        return body.decode() if kind.startswith("text/") else NOT_JSON
+    except (InputError, UnicodeError):
+        return NOT_JSON
+
+
+def cause_of(error: HTTPError) -> str:
+    if isinstance(error, PredictorError) and not isinstance(error.cause, HTTPError):
+        return one_line(f"{error.place} raised {error.cause!a}")
+    return one_line(str(error.cause if isinstance(error, PredictorError) else error))

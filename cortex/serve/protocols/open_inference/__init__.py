@@ -1,1 +1,0 @@
-"""Open Inference (V2), over REST and gRPC."""

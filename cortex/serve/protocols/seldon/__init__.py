@@ -1,1 +1,0 @@
-"""Seldon Core over REST, gRPC and FlatBuffers."""
