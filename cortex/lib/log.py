@@ -165,7 +165,7 @@ class RateLimit:
 
 # Tracebacks of user code, without the server's own frames.
 
-_SERVER = (str(Path(__file__).parents[2]) + "/", "<frozen ")
+_SERVER = (str(Path(__file__).parents[1]) + "/", "<frozen ")
 # Like the import path, this belongs to the process.
 _not_installed: list[str] = []
 

@@ -133,8 +133,6 @@ def adapt(
     place, parameters = f"{code.path}: {code.class_name}", copy.deepcopy(dict(settings.parameters))
     instance = run_constructor(lambda: cls(**parameters), f"{place}()", on_thread)
     if callable(service := getattr(instance, "custom_service", None)):
-        pass
-
         start_service(service)
     own_metadata = _at_start(instance, "init_metadata", place, on_thread)
     _at_start(instance, "load", place, on_thread)

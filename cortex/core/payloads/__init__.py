@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""Gives `predict` its payload in the type that it is annotated with."""
