@@ -13,6 +13,7 @@ from benchmarks.servers import ENGINES, serving
 from benchmarks.verdicts import Verdict
 
 MOST = 1.1
+LENGTH_LIMIT = "sentence_bert_config.json"
 TURNS, TURN_SECONDS = 50, 0.08
 TEXT = (
     "I ordered a pair of walking boots two weeks ago, and the tracking page still says that the "
@@ -61,4 +62,6 @@ def _project(folder):
         (project / "model").mkdir()
         for name in ("onnx/model.onnx", "tokenizer.json"):
             shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", name), project / "model")
+        limit = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", LENGTH_LIMIT)
+        shutil.copy(limit, project / "model")
     return project

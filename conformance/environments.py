@@ -16,6 +16,7 @@ REQUIREMENTS = {
     "mlserver": ["mlserver==1.7.1", "requests", *_RUNTIME],
     "mlserver-host": ["--editable", f"{ROOT}[mlserver,fast]", "mlserver==1.7.1", *_RUNTIME],
     "torch": ["-e", str(ROOT), "torch==2.13.0", "-r", f"{ROOT}/examples/images/requirements.txt"],
+    "sentence-transformers": ["torch==2.13.0", "sentence-transformers"],
     "seldon": [
         *("seldon-core==1.17.1", "protobuf==3.20.3", "grpcio==1.86.1"),
         *("numpy==1.26.4", "flask==2.2.5"),
@@ -28,6 +29,6 @@ def program(environment, name="python"):
     HOME.mkdir(parents=True, exist_ok=True)
     with FileLock(HOME / f"{environment}.lock"):
         # Only pip looks where a build of PyTorch for CPUs may have been put.
-        by_pip = environment == "torch"
+        by_pip = "torch==2.13.0" in REQUIREMENTS[environment]
         assert ensure_environment(HOME / environment, REQUIREMENTS[environment], by_pip=by_pip)
     return HOME / environment / "bin" / name

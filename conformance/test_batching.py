@@ -8,6 +8,7 @@ from tests.support.concurrent_requests import ask_together, count_batched, repea
 from tests.support.server import ROOT
 
 SPEC = "predictor: {path: predictor.py, model: model, threads_per_process: 8}\n"
+LENGTH_LIMIT = "sentence_bert_config.json"
 DISTINCT = [
     {"text": f"the {animal} sat on the {place}"}
     for animal in ("cat", "dog", "bird", "horse")
@@ -19,13 +20,14 @@ DISTINCT = [
 def serve_minilm(project, serve):
     from huggingface_hub import hf_hub_download
 
-    def download(name):
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name)).read_bytes()
+    def download(name, owner="Xenova"):
+        return Path(hf_hub_download(f"{owner}/all-MiniLM-L6-v2", name)).read_bytes()
 
     def serve_minilm(name):
         files = {
             "model/model.onnx": download(f"onnx/{name}.onnx"),
             "model/tokenizer.json": download("tokenizer.json"),
+            f"model/{LENGTH_LIMIT}": download(LENGTH_LIMIT, "sentence-transformers"),
         }
         predictor = (ROOT / "benchmarks/minilm/predictor.py").read_text()
         return serve(project(SPEC, predictor, files))

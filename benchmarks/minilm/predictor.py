@@ -1,20 +1,25 @@
 """Embeds a text with all-MiniLM-L6-v2."""
 
+import json
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 
 class ONNXPredictor:
     def __init__(self, onnx_client, model_path):
         self.client = onnx_client
-        self.tokenizer = Tokenizer.from_file(str(Path(model_path, "tokenizer.json"))).compile()
+        # tokenizer.json cuts texts at 128 tokens. sentence-transformers uses this limit instead.
+        settings = json.loads(Path(model_path, "sentence_bert_config.json").read_text())
+        tokenizer = Tokenizer.from_file(str(Path(model_path, "tokenizer.json")))
+        tokenizer.truncation = Truncation(max_length=settings["max_seq_length"])
+        tokenizer.padding = None
+        self.tokenizer = tokenizer.compile()
 
     def inputs(self, text):
         (tokens,) = self.tokenizer.encode_batch([text])
-        mask = np.array(tokens.attention_mask, bool)  # the tokeniser's file may ask for padding
-        ids = np.int64(tokens.ids)[np.newaxis, mask]
+        ids = np.int64([tokens.ids])
         return {
             "input_ids": ids,
             "attention_mask": np.ones_like(ids),

@@ -10,7 +10,7 @@ from itertools import pairwise
 import cortex
 
 TEXT = """the server loads the model and the model answers the caller and the caller sends a request
-and a request waits for a slot and a slot runs the predictor and the predictor calls the model"""
+and a request waits for a thread and a thread runs the predictor and the predictor answers"""
 
 
 @dataclass
