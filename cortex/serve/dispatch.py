@@ -52,13 +52,13 @@ _WARNING_SECONDS = 10.0
 class Host(Protocol):
     """The process that a dispatcher works in."""
 
-    def unready(self) -> str | None:
+    def why_not_ready(self) -> str | None:
         """Return why the server as a whole is not ready, if it is not."""
 
     def record(self, outcome: Outcome) -> None:
         """Add an answered request to the metrics."""
 
-    def metrics(self) -> bytes:
+    def scrape(self) -> bytes:
         """Return all workers' metrics. It waits for them, and may raise Unavailable."""
 
 
@@ -114,7 +114,9 @@ class Dispatcher:
             if request.length > self.limits.max_body_size:
                 raise body_too_large(self.limits.max_body_size)
             if self._api is None:
-                raise Unavailable(f"{self._host.unready() or 'the server is starting'}; try again")
+                raise Unavailable(
+                    f"{self._host.why_not_ready() or 'the server is starting'}; try again"
+                )
             request.on_done.append(self._done)
             self.admission.admit(request)
         except HTTPError as error:
@@ -210,7 +212,7 @@ class Dispatcher:
         """Answer what takes no place in the queue. Return False for any other request."""
         route = request.route
         if route.probe is not None:
-            problem = self._host.unready()
+            problem = self._host.why_not_ready()
             if route.action != SERVER_PROBE and self._api and not self._api.directory.is_ready():
                 problem = problem or "a model is not ready"
             self._respond(request, route.probe(problem))
@@ -222,7 +224,7 @@ class Dispatcher:
 
     def _answer_scrape(self, request: HttpRequest) -> None:
         try:
-            reply = Reply(200, b"" if request.is_gone else self._host.metrics(), PROMETHEUS)
+            reply = Reply(200, b"" if request.is_gone else self._host.scrape(), PROMETHEUS)
         except Unavailable as error:
             reply = error_reply(error)
         self._respond(request, reply)

@@ -1,4 +1,8 @@
-"""Wires the supervisor together. Reads in the order of the start-up log."""
+"""Starts `cortex serve`: reads the spec, binds the ports, and runs the supervisor.
+
+The workers are forked from this process. So nothing that this module imports may start a thread,
+or import NumPy, which sizes its thread pool on import.
+"""
 
 import gc
 import signal
@@ -9,7 +13,7 @@ from cortex.compat.cortex.probes import Probes
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import apply_log_config
-from cortex.lib.errors import SpecError, StartError
+from cortex.lib.errors import StartError
 from cortex.lib.log import logger
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
@@ -18,19 +22,19 @@ from cortex.serve.access import Access
 from cortex.serve.engines.waitress import configured_options, waitress_options
 from cortex.serve.options import ServeOptions
 from cortex.serve.ports import open_ports
-from cortex.serve.workers.pool import Launcher, most_processes
-from cortex.serve.workers.status import StatusTable
+from cortex.serve.workers.pool import Launcher
+from cortex.serve.workers.reload import FileWatcher
 from cortex.serve.workers.supervisor import Supervisor
 
 
 def start(options: ServeOptions) -> None:
-    """Returns once the server has stopped. Raises StartError."""
+    """Serve an API, and return once the server has stopped. Raises StartError."""
     # Until there is a server to drain, SIGTERM unwinds like Ctrl-C, and downloads clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.disable()  # imports make next to no garbage, and looking for it slows the start
     cache = DownloadCache(options.cache_dir, Stores())
     spec = load_spec(options.target, cache, options.variables, options.api)
-    _announce(spec)
+    _log_spec(spec)
     if spec.jobs.operator:
         from cortex.serve.queue_worker import work
 
@@ -46,27 +50,20 @@ def start(options: ServeOptions) -> None:
     logger.info("listening on %s; not ready until the predictor has loaded", port.url())
     logger.setLevel(spec.log_level.upper())
     probes = Probes(options.probes, spec.probe_files)
-    watcher = None
-    if options.reload:
-        from cortex.serve.workers.watcher import Watcher
+    watcher = FileWatcher(options.target, spec, options.project_dir) if options.reload else None
 
-        watcher = Watcher(options.target, spec, options.project_dir)
-        if not watcher.roots:
-            raise SpecError("--reload watches local files, and this API has none")
-
-    board = StatusTable.create(most_processes(spec.predictor.workers))
-    launcher = Launcher(options, port, board, spec.predictor.workers)
-    first = launcher.first(spec, cache.used)
+    launcher = Launcher(options, port, spec.predictor.workers)
+    first_workers = launcher.start_first(spec, cache.used)
     gc.enable()
     if options.log_config and options.log_config.is_file():
         with suppress(StartError):  # it may name the project's classes; a worker reports any fault
             apply_log_config(options.log_config)
-    supervisor = Supervisor(spec, access, port, board, probes, launcher, watcher, options)
+    supervisor = Supervisor(spec, options, access, port, launcher, probes, watcher)
     if ports.metrics:
-        from cortex.serve.metrics_port import serve_metrics
+        from cortex.serve.metrics_port import serve_metrics  # http.server is slow to import
 
-        serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.metrics)
-    supervisor.run(first)
+        serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.ipc.scrape)
+    supervisor.run(first_workers)
 
 
 def _check_fast_engine(options: ServeOptions, spec: ApiSpec) -> None:
@@ -77,7 +74,7 @@ def _check_fast_engine(options: ServeOptions, spec: ApiSpec) -> None:
         logger.info("not acted on by the fast engine: %s", listing(keys))
 
 
-def _announce(spec: ApiSpec) -> None:
+def _log_spec(spec: ApiSpec) -> None:
     logger.info("starting %s%s", spec.name, f", as {spec.emulates} would" if spec.emulates else "")
     for note in spec.notes:
         logger.info("%s", note)

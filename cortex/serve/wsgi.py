@@ -86,10 +86,10 @@ class WsgiMiddleware:
         self.app.before_request(self._guard_added_routes)
         self.app.teardown_request(self._release)
 
-    def unready(self) -> str | None:
+    def why_not_ready(self) -> str | None:
         return None if self._api.ready else TF_SERVING_DOWN
 
-    def metrics(self) -> bytes:
+    def scrape(self) -> bytes:
         figures = process_metrics(self._api, self._recorder, self._dispatcher.admission)
         self._ledger.update(self._pid, 0, figures)
         return self._ledger.text({})

@@ -41,16 +41,16 @@ _NEW_SECONDS = 0.05
 _UNSENT_BYTES = 256 * 1024
 
 
-class Turns(Protocol):
+class AcceptPolicy(Protocol):
     """Whether this process is the one to take connections."""
 
-    def is_off(self) -> bool:
+    def is_accepting(self) -> bool:
         """Tell whether it is to take none, and to pass on those that it has."""
 
-    def wait(self) -> float:
+    def accept_delay(self) -> float:
         """Return 0 if the next is its own, or else how long to wait before asking again."""
 
-    def count(self, connections: int, took_one: bool) -> None:
+    def set_connections(self, count: int, has_accepted: bool) -> None:
         """Tell the other processes how many connections this one has."""
 
 
@@ -62,7 +62,7 @@ class HttpServer:
         engine: Engine,
         dispatcher: Dispatcher,
         port: SharedPort,
-        turns: Turns,
+        policy: AcceptPolicy,
         is_stopping: Callable[[], bool],
     ) -> None:
         self.loop = loop = engine.new_loop()
@@ -74,7 +74,7 @@ class HttpServer:
         self.received: list[HttpRequest] = []
         self._opening: set[asyncio.Task[Any]] = set()
         self._port = port
-        self._turns = turns
+        self._policy = policy
         self._is_stopping = is_stopping
         self._max_connections = _within_file_limit(engine.max_connections)
         self._readable: list[HttpConnection] = []
@@ -107,7 +107,7 @@ class HttpServer:
         """Have the server look at once whether it is to take connections, or is done."""
         self.loop.call_soon_threadsafe(self._follow_turns)
 
-    def keep(self, count: int) -> None:
+    def shed_connections(self, count: int) -> None:
         """Have the connections beyond that many leave, as soon as nothing is lost by that."""
         for connection in list(islice(self.connections, count, None)):
             connection.leave()
@@ -126,7 +126,7 @@ class HttpServer:
         self._follow_turns()
         self._port.listener.close()
 
-    def has_waiting_callers(self) -> bool:
+    def has_waiting_clients(self) -> bool:
         """Tell whether a connection is owed a reply, or is so new that it may yet ask for one."""
         before = monotonic() - _NEW_SECONDS
         return any(each.owes_reply() or each.since > before for each in self.connections)
@@ -162,7 +162,7 @@ class HttpServer:
     def forget(self, connection: HttpConnection) -> None:
         """Stop counting a connection that has ended."""
         if self.connections.pop(connection, None) is not None:
-            self._turns.count(len(self.connections), False)
+            self._policy.set_connections(len(self.connections), False)
             self._paused_until = 0.0
             self._follow_turns()
 
@@ -207,9 +207,9 @@ class HttpServer:
 
     def _follow_turns(self) -> None:
         """Listen only while this process is to take connections, and stop once it is done."""
-        was_off, self._is_off = self._is_off, self._turns.is_off()
+        was_off, self._is_off = self._is_off, not self._policy.is_accepting()
         if self._is_off and not was_off:
-            self.keep(0)
+            self.shed_connections(0)
         listens = not (self._is_off or self._is_port_closed) and monotonic() >= self._paused_until
         if listens != self._is_listening:
             self._is_listening = listens
@@ -241,10 +241,10 @@ class HttpServer:
                 return
 
     def _accept(self, source: socket.socket) -> bool:
-        if self._turns.is_off():
+        if not self._policy.is_accepting():
             self._follow_turns()
             return False
-        if (wait := self._turns.wait()) or not self._has_room():
+        if (wait := self._policy.accept_delay()) or not self._has_room():
             if 0 < wait < _SHORTEST_POLL:
                 time.sleep(wait)
             else:
@@ -262,7 +262,7 @@ class HttpServer:
             return True
         connection = HttpConnection(self, client.removeprefix("::ffff:"))  # IPv4 on an IPv6 socket
         self.connections[connection] = accepted
-        self._turns.count(len(self.connections), True)
+        self._policy.set_connections(len(self.connections), True)
         with suppress(OSError):  # the caller may have left already
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)

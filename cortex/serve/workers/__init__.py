@@ -1,1 +1,1 @@
-"""Worker processes, and the supervisor that keeps them serving. It runs no user code."""
+"""The worker processes that answer requests, and the supervisor that keeps them running."""

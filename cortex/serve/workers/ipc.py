@@ -1,4 +1,8 @@
-"""What the supervisor and a worker say to each other, and the socket that carries it."""
+"""Carries messages and calls between the supervisor and its workers.
+
+Each worker has one socket pair to the supervisor, with a `Channel` at either end. `IpcServer` is
+the supervisor's side of them all, and `IpcClient` is a worker's side of its own.
+"""
 
 import itertools
 import math
@@ -6,20 +10,18 @@ import os
 import pickle
 import socket
 import threading
-from collections import Counter
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from cortex.compat.tf_serving import with_model_list
-from cortex.config.spec import ApiSpec
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -31,523 +33,413 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.metrics.ledger import MetricsAggregator
-from cortex.lib.metrics.prometheus import Snapshot, counter, gauge
+from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.wording import quote
-from cortex.serve.workers.status import StatusTable, WorkerStatus
+from cortex.models.controller import ControllerPool, Member
+
+if TYPE_CHECKING:  # the supervisor must not import NumPy
+    from cortex.core.api import Api
+
+# Only calls that an HTTP client waits for have a timeout. Others may wait long for storage.
+_TIMEOUT_SECONDS = {"scrape": 5.0, "status": 5.0, "decide": 120.0}
+_METRICS_SECONDS = 0.5  # after which a frozen or stuck worker's previous metrics will do
+_CLOSE_SECONDS = 1.0
+_LAST_ROUND = 2**62
 
 
 class Message(Struct, frozen=True):
-    pass
-
-
-# From a worker.
+    """Anything that is sent on a channel."""
 
 
 class Loaded(Message, frozen=True):
-    example: str | None
+    """Tells the supervisor that a worker is ready to serve."""
+
+    example: str | None  # a request to print in the start-up log
     pins: dict[str, str]  # the downloads of its spec and project
     fixed_settings: dict[str, object]  # as its spec has them
 
 
-class Failed(Message, frozen=True):
-    problem: StartError
+class LoadFailed(Message, frozen=True):
+    """Tells the supervisor why a worker could not start."""
+
+    error: StartError
 
 
-class Retire(Message, frozen=True):
-    """It serves on until its successor has loaded."""
+class Recycle(Message, frozen=True):
+    """Asks the supervisor to replace a worker, which serves until its successor has loaded."""
 
     reason: str
 
 
-class Counts(Message, frozen=True):
+class Drained(Message, frozen=True):
+    """Tells the supervisor that a worker has answered its last request."""
+
+
+class Metrics(Message, frozen=True):
+    """Gives the supervisor a worker's metrics, in answer to `ReportMetrics`."""
+
     round: int
     snapshot: Snapshot
 
 
-class Scrape(Message, frozen=True):
-    number: int
+class Serve(Message, frozen=True):
+    """Tells a worker to start accepting connections."""
+
+    refused: int  # predictions that got 503 while no worker served, for it to report
 
 
-class Drained(Message, frozen=True):
-    """Only its exit is left."""
+class LimitConnections(Message, frozen=True):
+    """Tells a worker to pass its connections beyond `count` to the other workers."""
+
+    count: int
 
 
-class Errand(Message, frozen=True):
-    """A call of one of the `Steward`'s methods, or the `Switchboard`'s."""
+class Drain(Message, frozen=True):
+    """Tells a worker to finish its requests and exit."""
+
+    deadline: float  # on the clock of time.monotonic, which processes share
+
+
+class ReportMetrics(Message, frozen=True):
+    """Asks a worker for its metrics. Each round has a higher number."""
+
+    round: int
+
+
+class NewPlans(Message, frozen=True):
+    """Tells a worker which model versions to serve."""
+
+    plans: Any
+
+
+class Call(Message, frozen=True):
+    """Asks the other process to run a method, and to send a `Return` with the same number."""
 
     number: int
     method: str
     arguments: tuple[Any, ...]
 
 
-# To a worker.
+class Return(Message, frozen=True):
+    """Holds the result of a `Call`, or the error that it raised."""
 
-
-class Done(Message, frozen=True):
-    number: int  # the errand's
+    number: int
     value: Any = None
-    failure: StartError | None = None
-    refusal: tuple[int, str] | None = None  # an HTTPError's status and message
+    start_error: StartError | None = None
+    http_error: tuple[int, str] | None = None  # its status and message
 
 
-class NewPlans(Message, frozen=True):
-    plans: Any
+class Channel:
+    """One end of a socket pair, on which pickled messages are sent and received in order."""
 
-
-class Switch(Message, frozen=True):
-    """Load or unload a model, and say so with the errand `switched`."""
-
-    number: int
-    name: str
-    is_on: bool
-    anew: bool
-
-
-class Begin(Message, frozen=True):
-    refused: int  # predictions that no worker was there to take, for it to report
-
-
-class Keep(Message, frozen=True):
-    connections: int
-
-
-class Drain(Message, frozen=True):
-    deadline: float  # on the clock of time.monotonic, which processes share
-
-
-class Report(Message, frozen=True):
-    round: int
-
-
-class Scraped(Message, frozen=True):
-    number: int
-    text: bytes
-
-
-class Link:
-    """`receive` is called on a thread of its own, and with None once the other end has closed."""
-
-    def __init__(self, end: socket.socket, receive: Callable[[Message | None], None]) -> None:
-        self._end = end
-        self._receive = receive
+    def __init__(self, end: socket.socket) -> None:
+        self.socket = end
         self._outbox: SimpleQueue[Message | None] = SimpleQueue()
-        self._reader = threading.Thread(target=self._read, name="cortex-link-in", daemon=True)
-        self._writer = threading.Thread(target=self._write, name="cortex-link-out", daemon=True)
+        self._numbers = itertools.count()
+        self._pending: dict[int, Future[Any]] = {}  # each use is atomic under the GIL
+        self._is_closed = False
 
-    def start(self) -> None:
-        self._reader.start()
-        self._writer.start()
+    def start(self, receive: Callable[[Message | None], None]) -> None:
+        """Pass each message to `receive` on a new thread, and None once the other end closes."""
+        self._reader = _start_thread("cortex-ipc-read", self._read, receive)
+        self._writer = _start_thread("cortex-ipc-write", self._write)
 
     def send(self, message: Message) -> None:
-        """Never waits, even for a frozen process, and is safe in a signal handler."""
+        """Queue a message. This never blocks, and is safe in a signal handler."""
         self._outbox.put(message)
 
+    def call(self, method: str, *arguments: object) -> Future[Any]:
+        """Start a call in the other process. Its result is None if that process ends first."""
+        number, future = next(self._numbers), Future[Any]()
+        self._pending[number] = future
+        self.send(Call(number, method, arguments))
+        if self._is_closed:
+            self._resolve(Return(number))
+        return future
+
+    def answer(self, call: Call, method: Callable[..., Any]) -> None:
+        """Run a call's method on a new thread, as it may wait, and send back its outcome."""
+        _start_thread("cortex-ipc-call", lambda: self.send(_run(call, method)))
+
     def flush(self) -> None:
-        """Nothing can be sent after it."""
+        """Write out the queued messages. Nothing can be sent afterwards."""
         self._outbox.put(None)
-        self._writer.join(1.0)
+        self._writer.join(_CLOSE_SECONDS)
 
     def close(self) -> None:
-        """For when the other process has ended. All that it sent is received first."""
+        """Close the channel to a process that has ended, after receiving all that it sent."""
         with suppress(OSError):
-            self._end.shutdown(socket.SHUT_WR)
+            self.socket.shutdown(socket.SHUT_WR)
         self.flush()
-        self._reader.join(1.0)
-        self._end.close()
+        self._reader.join(_CLOSE_SECONDS)
+        self.socket.close()
+        self._is_closed = True
+        for number in self._pending.copy():
+            self._resolve(Return(number))
 
-    def _read(self) -> None:
-        with suppress(EOFError, OSError, pickle.UnpicklingError), self._end.makefile("rb") as file:
+    def _read(self, receive: Callable[[Message | None], None]) -> None:
+        with (
+            suppress(EOFError, OSError, pickle.UnpicklingError),
+            self.socket.makefile("rb") as file,
+        ):
             while True:
-                self._receive(pickle.load(file))
-        self._receive(None)
+                message = pickle.load(file)
+                (self._resolve if isinstance(message, Return) else receive)(message)
+        receive(None)
 
     def _write(self) -> None:
         with suppress(OSError):
             for message in iter(self._outbox.get, None):
-                self._end.sendall(pickle.dumps(message))
+                self.socket.sendall(pickle.dumps(message))
+
+    def _resolve(self, outcome: Return) -> None:
+        if (future := self._pending.pop(outcome.number, None)) is None:
+            return
+        if error := HTTPError(*outcome.http_error) if outcome.http_error else outcome.start_error:
+            future.set_exception(error)
+        else:
+            future.set_result(outcome.value)
 
 
-# The settings that the supervisor reads once, and that a reload therefore cannot change.
+class _Peer(Struct, eq=False):
+    """Holds what the supervisor needs to talk to one worker."""
+
+    pid: int
+    worker_id: int
+    channel: Channel
+    controller: Member
+    metrics_round: int  # the latest that it has answered
+    follows_switches: bool = False
 
 
-def fixed_settings(spec: ApiSpec) -> dict[str, object]:
-    """Return their values, by the names that a user knows them by."""
-    jobs, listeners = asdict(spec.jobs), spec.listeners
-    settings = {
-        "name": spec.name,
-        "kind": spec.kind,
-        "networking.local_port": spec.port,
-        "the host": listeners.host,
-        "the gRPC port": listeners.grpc,
-        "the FlatBuffers port": listeners.flatbuffers,
-        "the metrics port": (listeners.metrics, listeners.metrics_path),
-        "predictor.protobuf_path": bool(spec.predictor.code and spec.predictor.code.protobuf_path),
-        "predictor.processes_per_replica": spec.predictor.workers,
-        "predictor.log_level, for the supervisor's own lines": spec.log_level,
-        "limits.drain_delay": spec.limits.drain_delay,
-        "limits.shutdown_grace": spec.limits.shutdown_grace,
-        "tracker.max_classes": spec.tracker.max_classes if spec.tracker else 100,
-        "async": jobs.pop("takes_requests"),
-        "queue": jobs.pop("queue"),
-    }
-    return settings | ({f"jobs.{key}": x for key, x in jobs.items()} if spec.has_queue else {})
+class IpcServer:
+    """Answers the workers' calls in the supervisor, and gathers their metrics.
 
+    `own_metrics` gives the supervisor's part of a scrape. `reconfigure` replaces the workers with
+    ones that serve another list of models, and returns when that is done.
+    """
 
-# What an administrator changes through one worker, carried to all: both ends of it.
-
-if TYPE_CHECKING:
-    from cortex.core.api import Api
-
-Refusal = tuple[int, str] | None
-ERRANDS = ("subscribe", "switch", "switched", "reconfigure")
-
-
-class Switchboard:
-    """In the supervisor. Its ERRANDS wait, each on a thread of its own, and raise HTTPError."""
-
-    def __init__(self, reconfigure: Callable[[bytes], Future[None]]) -> None:
+    def __init__(
+        self,
+        aggregator: MetricsAggregator,
+        own_metrics: Callable[[], Snapshot],
+        reconfigure: Callable[[bytes], None],
+    ) -> None:
+        self.controllers = ControllerPool()
+        self._aggregator = aggregator
+        self._own_metrics = own_metrics
         self._reconfigure = reconfigure
-        self._numbers = itertools.count()
-        self._links: dict[int, Link] = {}  # by process. Each use of these two is one step
-        self._waiting: dict[tuple[int, int], Future[Refusal]] = {}  # by process and number
-        self._changing = threading.Lock()  # one change at a time; guards the one below
-        self._standing: dict[str, bool] = {}
+        self._changed = threading.Condition()  # guards changes to the two below
+        self._peers: dict[int, _Peer] = {}  # by process id
+        self._round = 0
+        self._switching = threading.Lock()  # allows one switch at a time, and guards the one below
+        self._switches: dict[str, bool] = {}  # whether an administrator left a model loaded
 
-    def subscribe(self, pid: int, link: Link) -> None:
-        """A new worker is brought to where the others are."""
-        with self._changing:
-            self._links[pid] = link
-            for name, is_on in self._standing.items():
-                self._tell([pid], name, is_on, anew=False)
+    def connect(
+        self,
+        pid: int,
+        worker_id: int,
+        generation: int,
+        channel: Channel,
+        on_event: Callable[[Message], None],
+    ) -> None:
+        """Start serving a new worker. `on_event` gets the messages about its life cycle."""
+        controller = self.controllers.member(lambda x: channel.send(NewPlans(x)), generation)
+        with self._changed:
+            self._peers[pid] = peer = _Peer(pid, worker_id, channel, controller, self._round)
+        channel.start(partial(self._receive, peer, on_event))
 
-    def switch(self, pid: int, link: Link, name: str, is_on: bool) -> None:
-        with self._changing:
-            refusal = self._tell(list(self._links), name, is_on, anew=True)
-            if refusal is not None:
-                raise HTTPError(*refusal)
-            self._standing[name] = is_on
+    def drain(self, pid: int, deadline: float) -> None:
+        """Tell a worker to drain. New model versions no longer wait for it to validate them."""
+        self._peers[pid].controller.excuse()
+        self._peers[pid].channel.send(Drain(deadline))
+
+    def disconnect(self, pid: int, crash: str | None) -> None:
+        """Forget a worker that has ended. `crash` says how, unless it exited as it was told to."""
+        self._peers[pid].channel.close()
+        with self._changed:
+            peer = self._peers.pop(pid)
+            self._aggregator.end(pid)
+            self._changed.notify_all()
+        peer.controller.leave(crash)
+
+    def request_metrics(self) -> int:
+        """Ask each worker for its metrics without waiting, and return the round's number."""
+        with self._changed:
+            self._round += 1
+            for peer in self._peers.values():
+                peer.channel.send(ReportMetrics(self._round))
+            return self._round
+
+    def scrape(self) -> bytes:
+        """Return the Prometheus text of the whole server, with every request answered so far."""
+        asked, peers = self.request_metrics(), self._peers.values()
+        with self._changed:
+            self._changed.wait_for(
+                lambda: all(peer.metrics_round >= asked for peer in peers), _METRICS_SECONDS
+            )
+        return self._aggregator.text(self.controllers.metrics() | self._own_metrics())
+
+    def _receive(
+        self, peer: _Peer, on_event: Callable[[Message], None], message: Message | None
+    ) -> None:
+        if isinstance(message, Metrics):
+            with self._changed:
+                if peer.pid in self._peers:
+                    self._aggregator.update(peer.pid, peer.worker_id, message.snapshot)
+                    peer.metrics_round = max(peer.metrics_round, message.round)
+                    self._changed.notify_all()
+        elif isinstance(message, Call):
+            ours: dict[str, Callable[..., Any]] = {
+                "scrape": self.scrape,
+                "follow_switches": partial(self._follow_switches, peer),
+                "switch": self._switch,
+                "reconfigure": self._reconfigure,
+            }
+            method = ours.get(message.method) or getattr(peer.controller, message.method)
+            peer.channel.answer(message, method)
+        elif message is not None:
+            on_event(message)
+
+    def _follow_switches(self, peer: _Peer) -> None:
+        """Repeat the earlier switches in a new worker, and include it in the later ones."""
+        with self._switching:
+            peer.follows_switches = True
+            for name, is_on in self._switches.items():
+                futures.wait([peer.channel.call("switch", name, is_on, False)])
+
+    def _switch(self, name: str, is_on: bool) -> None:
+        """Load or unload a model in every worker, and raise the first one's error."""
+        with self._switching:
+            peers = [peer for peer in self._peers.copy().values() if peer.follows_switches]
+            calls = [peer.channel.call("switch", name, is_on, True) for peer in peers]
+            futures.wait(calls)
+            for call in calls:
+                call.result()
+            self._switches[name] = is_on
         logger.info("%s has been %s", quote(name), "loaded" if is_on else "unloaded")
 
-    def switched(self, pid: int, link: Link, number: int, refusal: Refusal) -> None:
-        if done := self._waiting.pop((pid, number), None):
-            done.set_result(refusal)
 
-    def reconfigure(self, pid: int, link: Link, model_list: bytes) -> None:
-        self._reconfigure(model_list).result()
+class IpcClient:
+    """Talks to the supervisor from a worker, and is the `Admin` of the worker's API.
 
-    def leave(self, pid: int) -> None:
-        self._links.pop(pid, None)
-        for key in [key for key in self._waiting.copy() if key[0] == pid]:
-            if done := self._waiting.pop(key, None):
-                done.set_result(None)
+    The channel's thread stores each instruction in a public attribute and calls `on_instruction`.
+    """
 
-    def _tell(self, pids: list[int], name: str, is_on: bool, *, anew: bool) -> Refusal:
-        number, answers = next(self._numbers), []
-        for pid in pids:
-            answers.append(self._waiting.setdefault((pid, number), Future()))
-            if link := self._links.get(pid):
-                link.send(Switch(number, name, is_on, anew))
-            else:
-                self.leave(pid)
-        return next(filter(None, [each.result() for each in answers]), None)
+    def __init__(self, end: socket.socket) -> None:
+        self.has_instruction = threading.Event()
+        self.refused = 0  # from Serve
+        self.connection_limit: int | None = None  # from LimitConnections
+        self.drain_deadline: float | None = None  # from Drain
+        self.on_instruction: Callable[[], None] = lambda: None
+        self.collect_metrics: Callable[[], Snapshot] = dict
+        self._apply_plans: Callable[[Any], None] = lambda plans: None
+        self._rounds: SimpleQueue[int] = SimpleQueue()
+        self.channel = Channel(end)
+        self.channel.start(self._receive)
+        self._reporter = _start_thread("cortex-metrics-report", self._report_metrics)
 
+    def connect_controller(self, apply_plans: Callable[[Any], None]) -> Any:
+        """Return a proxy for this worker's client of the version controller.
 
-class RemoteAdmin:
-    """In a worker: its API's `Admin`. `supervisor` has the ERRANDS."""
+        Plans and results arrive in order, so a call's plans are applied by the time it returns.
+        """
+        self._apply_plans = apply_plans
+        methods = (name for name in dir(Member) if not name.startswith("_"))
+        return SimpleNamespace(**{name: partial(self._call, name) for name in methods})
 
-    def __init__(self, api: "Api", supervisor: Any) -> None:
-        self._api = api
-        self._supervisor = supervisor
+    def administer(self, api: "Api") -> None:
+        """Have an administrator's changes to the models reach all workers, this one included."""
+        self._api, api.admin = api, self
+        self._call("follow_switches")
 
     def switch(self, name: str, is_on: bool) -> None:
+        """Load or unload a model in every worker. Raises HTTPError."""
         try:
-            self._supervisor.switch(name, is_on)
+            self._call("switch", name, is_on)
         except HTTPError as error:
             raise UnknownModel(error.message) if error.status == 404 else error from None
 
     def reconfigure(self, model_list: bytes) -> None:
+        """Replace the workers with ones that serve this list of models. Raises HTTPError."""
         try:
             with_model_list(self._api.spec, model_list)
         except SpecError as error:
             raise InputError(str(error)) from None
-        self._supervisor.reconfigure(model_list)
-
-    def obey(self, order: Switch) -> None:
-        threading.Thread(
-            target=self._obey, args=(order,), name="cortex-switch", daemon=True
-        ).start()
-
-    def _obey(self, order: Switch) -> None:
-        directory, refusal = self._api.directory, None
-        try:
-            if order.is_on:
-                directory.load(order.name, order.anew)
-            else:
-                directory.unload(order.name)
-        except BaseException as error:
-            if not isinstance(error, HTTPError) or error.status >= 500:
-                logger.error("%s could not be changed: %s", quote(order.name), error)
-            known = error if isinstance(error, HTTPError) else ServerFault("see the server's log")
-            refusal = known.status, known.message
-        self._supervisor.switched(order.number, refusal)
-
-
-# A worker's calls on the keeper, which is in the supervisor: both ends of them.
-
-if TYPE_CHECKING:
-    from cortex.models.controller import ControllerPool, Member
-
-# Those that a caller waits for. The others may wait for storage or TF Serving.
-_HURRIED = {"status": 5.0, "decide": 120.0}
-
-
-class RemoteSteward:
-    """In a worker. It has each method of a `Steward`."""
-
-    def __init__(self, send: Callable[[Message], None]) -> None:
-        self._send = send
-        self._follow: Callable[[Any], None] | None = None
-        self._numbers = itertools.count()
-        self._waiting: dict[int, futures.Future[Done]] = {}  # each use is one step
-
-    def connect(self, follow: Callable[[Any], None]) -> Any:
-        self._follow = follow
-        return self
-
-    def receive(self, message: NewPlans | Done) -> None:
-        """In the order sent, so a call's plans have been followed by the time that it returns."""
-        if isinstance(message, NewPlans):
-            assert self._follow is not None
-            self._follow(message.plans)
-        elif waiting := self._waiting.pop(message.number, None):
-            waiting.set_result(message)
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._call, method)
-
-    def _call(self, method: str, *arguments: object) -> Any:
-        number, done = next(self._numbers), futures.Future[Done]()
-        self._waiting[number] = done
-        self._send(Errand(number, method, arguments))
-        try:
-            result = done.result(_HURRIED.get(method))
-        except futures.TimeoutError:
-            raise Unavailable("the supervisor did not answer") from None
-        if result.refusal:
-            raise HTTPError(*result.refusal)
-        if result.failure:
-            raise result.failure
-        return result.value
-
-
-class Errands:
-    """In the supervisor. Nothing here waits, so its main thread may call any of it."""
-
-    def __init__(self, switchboard: Switchboard) -> None:
-        self._switchboard = switchboard
-        self._lock = threading.Lock()  # guards the two below
-        self._stewardship: ControllerPool | None = None  # an API with no model needs none
-        self._members: dict[int, Member] = {}  # by process id
-
-    def run(self, pid: int, generation: int, link: Link, errand: Errand) -> None:
-        if errand.method in ERRANDS:
-            change = partial(getattr(self._switchboard, errand.method), pid, link)
-            _in_a_thread(lambda: link.send(_done(errand, change)))
-            return
-        with self._lock:
-            if self._stewardship is None:
-                from cortex.models import controller as stewardship
-
-                self._stewardship = stewardship.ControllerPool()
-            if pid not in self._members:
-                self._members[pid] = self._stewardship.member(
-                    lambda plans: link.send(NewPlans(plans)), generation
-                )
-            method = getattr(self._members[pid], errand.method)
-        _in_a_thread(lambda: link.send(_done(errand, method)))
-
-    def excuse(self, pid: int) -> None:
-        if member := self._members.get(pid):
-            member.excuse()
-
-    def leave(self, pid: int, crash: str | None) -> None:
-        self._switchboard.leave(pid)
-        with self._lock:
-            member = self._members.pop(pid, None)
-        if member:
-            member.leave(crash)
-
-    def tidy(self, generations: set[Any]) -> None:
-        if self._stewardship:
-            _in_a_thread(partial(self._stewardship.tidy, generations))
-
-    def metrics(self) -> Any:
-        return self._stewardship.metrics() if self._stewardship else {}
-
-    def close(self) -> None:
-        if self._stewardship:
-            self._stewardship.close()
-
-
-def _done(errand: Errand, method: Callable[..., Any]) -> Done:
-    try:
-        return Done(errand.number, method(*errand.arguments))
-    except HTTPError as error:
-        return Done(errand.number, refusal=(error.status, error.message))
-    except StartError as error:
-        return Done(errand.number, failure=error)
-    except Exception as error:
-        logger.error("the keeper of the models failed", exc_info=error)
-        return Done(errand.number, failure=StartError(f"the supervisor failed: {error!a}"))
-
-
-def _in_a_thread(work: Callable[[], object]) -> None:
-    threading.Thread(target=work, name="cortex-errand", daemon=True).start()
-
-
-# Gathers the workers' metrics, so that a scrape holds every request answered before it.
-
-_PATIENCE_SECONDS = 0.5  # then a frozen worker's last counts will do
-_REASONS = ("crash", "hang", "memory", "reload", "requests", "signal")
-
-
-class Census:
-    """For any thread."""
-
-    def __init__(self, spec: ApiSpec, board: StatusTable, models: Callable[[], Snapshot]) -> None:
-        self.replacements = Counter(dict.fromkeys(_REASONS, 0))
-        self._board = board
-        self._models = models
-        self.ledger = MetricsAggregator(
-            spec.name, spec.tracker.max_classes if spec.tracker else 100
-        )
-        self._changed = threading.Condition()  # guards the three below
-        self._links: dict[int, Link] = {}
-        self._answered: dict[int, int] = {}
-        self._round = 0
-
-    def join(self, pid: int, link: Link) -> None:
-        with self._changed:
-            self._links[pid], self._answered[pid] = link, self._round
-
-    def leave(self, pid: int) -> None:
-        with self._changed:
-            self._links.pop(pid, None)
-            self._answered.pop(pid, None)
-            self.ledger.end(pid)
-            self._changed.notify_all()
-
-    def take(self, pid: int, seat: int, counts: Counts) -> None:
-        with self._changed:
-            if pid in self._links:
-                self.ledger.update(pid, seat, counts.snapshot)
-                self._answered[pid] = max(self._answered[pid], counts.round)
-                self._changed.notify_all()
-
-    def ask(self) -> int:
-        with self._changed:
-            self._round += 1
-            for link in self._links.values():
-                link.send(Report(self._round))
-            return self._round
-
-    def text(self) -> bytes:
-        asked = self.ask()
-        with self._changed:
-            self._changed.wait_for(
-                lambda: min(self._answered.values(), default=asked) >= asked, _PATIENCE_SECONDS
-            )
-        return self.ledger.text(
-            self._models()
-            | {
-                "cortex_ready": gauge("1 while /readyz says so.", self._board.unready() is None),
-                "cortex_workers": gauge("Workers that take requests.", len(self._board.taking())),
-                "cortex_worker_replacements": counter(
-                    "Workers that were replaced, by cause.", "reason", self.replacements
-                ),
-            }
-        )
-
-    def answer(self, link: Link, number: int) -> None:
-        """Not on the link's own thread, which has to be free to take that worker's counts."""
-        threading.Thread(
-            target=lambda: link.send(Scraped(number, self.text())), daemon=True
-        ).start()
-
-
-# A worker's end of the link: its orders, as they stand.
-
-_SCRAPE_SECONDS = 5.0
-_LAST_REPORT_SECONDS = 0.5
-_LAST_ROUND = 2**62
-
-
-class Duty:
-    """The link's thread writes the attributes, and then calls `changed`."""
-
-    def __init__(self, end: socket.socket, board: StatusTable, row: WorkerStatus) -> None:
-        self.board = board
-        self.row = row
-        self.has_orders = threading.Event()
-        self.refused = 0
-        self.keep: int | None = None
-        self.deadline: float | None = None  # None: it is not draining
-        self.changed: Callable[[], None] = lambda: None
-        self.snapshot: Callable[[], Snapshot] = dict
-        self.obey: Callable[[Switch], None] = lambda order: None
-        self._scrapes = itertools.count()
-        self._scraped: SimpleQueue[Scraped] = SimpleQueue()
-        self._rounds: SimpleQueue[int] = SimpleQueue()
-        self.link = Link(end, self._receive)
-        self.steward = RemoteSteward(self.link.send)
-        self.link.start()
-        self._reporter = threading.Thread(target=self._report, name="cortex-counts", daemon=True)
-        self._reporter.start()
+        self._call("reconfigure", model_list)
 
     def scrape(self) -> bytes:
-        """For one thread at a time."""
-        self.link.send(Scrape(number := next(self._scrapes)))
-        try:
-            while (answer := self._scraped.get(timeout=_SCRAPE_SECONDS)).number != number:
-                pass
-        except Empty:
-            raise Unavailable("the supervisor did not answer") from None
-        return answer.text
+        """Return the Prometheus text of the whole server. Raises Unavailable."""
+        text: bytes = self._call("scrape")
+        return text
 
-    def report_last(self) -> None:
+    def report_last_metrics(self) -> None:
+        """Send the worker's final metrics, before it exits."""
         self._rounds.put(_LAST_ROUND)
-        self._reporter.join(_LAST_REPORT_SECONDS)
+        self._reporter.join(_METRICS_SECONDS)
 
-    def _report(self) -> None:
-        """Apart from the link's thread, as a collector of the user's may be slow or stuck."""
-        latest = 0
-        while latest != _LAST_ROUND:
-            latest = self._rounds.get()
-            while not self._rounds.empty():
-                latest = max(latest, self._rounds.get())
-            self.link.send(Counts(latest, self.snapshot()))
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return self.channel.call(method, *arguments).result(_TIMEOUT_SECONDS.get(method))
+        except futures.TimeoutError:
+            raise Unavailable("the supervisor did not answer") from None
 
     def _receive(self, message: Message | None) -> None:
         match message:
             case None:  # the supervisor was killed
                 os._exit(1)
-            case Report(round):
+            case ReportMetrics(round):
                 self._rounds.put(round)
-                return
-            case Scraped():
-                self._scraped.put(message)
-                return
-            case Done() | NewPlans():
-                self.steward.receive(message)
-                return
-            case Switch():
-                self.obey(message)
-                return
-            case Begin(refused):
+            case NewPlans(plans):
+                self._apply_plans(plans)
+            case Call(method="switch"):
+                self.channel.answer(message, self._switch_here)
+            case Serve(refused):
                 self.refused = refused
-            case Keep(connections):
-                self.keep = connections
+            case LimitConnections(count):
+                self.connection_limit = count
             case Drain(deadline):
-                self.deadline = min(deadline, self.deadline or math.inf)
-        self.has_orders.set()
-        self.changed()
+                self.drain_deadline = min(deadline, self.drain_deadline or math.inf)
+        if isinstance(message, Serve | LimitConnections | Drain):
+            self.has_instruction.set()
+            self.on_instruction()
+
+    def _report_metrics(self) -> None:
+        """Answer ReportMetrics. It has its own thread, as a user's collector may be stuck."""
+        latest = 0
+        while latest != _LAST_ROUND:
+            latest = self._rounds.get()
+            while not self._rounds.empty():
+                latest = max(latest, self._rounds.get())
+            self.channel.send(Metrics(latest, self.collect_metrics()))
+
+    def _switch_here(self, name: str, is_on: bool, reloads: bool) -> None:
+        try:
+            if is_on:
+                self._api.directory.load(name, reloads)
+            else:
+                self._api.directory.unload(name)
+        except BaseException as error:  # user code may raise anything
+            if not isinstance(error, HTTPError) or error.status >= 500:
+                logger.error("%s could not be changed: %s", quote(name), error)
+            if isinstance(error, HTTPError):
+                raise
+            raise ServerFault("see the server's log") from None
+
+
+def _run(call: Call, method: Callable[..., Any]) -> Return:
+    try:
+        return Return(call.number, method(*call.arguments))
+    except HTTPError as error:
+        return Return(call.number, http_error=(error.status, error.message))
+    except StartError as error:
+        return Return(call.number, start_error=error)
+    except Exception as error:
+        logger.error("the supervisor failed to run %s", call.method, exc_info=error)
+        return Return(call.number, start_error=StartError(f"the supervisor failed: {error!a}"))
+
+
+def _start_thread(name: str, run: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=run, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread

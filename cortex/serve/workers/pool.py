@@ -1,4 +1,4 @@
-"""Which worker to start next, and when. Pure, so that a table of cases can test it."""
+"""Starts, drains and reaps the worker processes, and decides which to start next."""
 
 import enum
 import gc
@@ -9,12 +9,12 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
 from cortex.config.spec import ApiSpec
@@ -23,276 +23,257 @@ from cortex.lib.log import logger
 from cortex.lib.processes import describe_exit, python_command, reap_all
 from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
-from cortex.serve.workers.ipc import (
-    Begin,
-    Census,
-    Counts,
-    Drain,
-    Errand,
-    Errands,
-    Keep,
-    Link,
-    Message,
-    Scrape,
-)
+from cortex.serve.workers.ipc import Channel, IpcServer, LimitConnections, Message, Serve
 from cortex.serve.workers.status import StatusTable, WorkerStatus, memory_file
-from cortex.serve.workers.worker import SIGNALS, Assignment, work
+from cortex.serve.workers.worker import SIGNALS, WorkerArguments, run_worker
 
-# A worker that has served for this long did not end because of the fault that ended the last.
-STABLE_SECONDS = 10.0
-MAX_RESTARTS = 5
-_LONGEST_PAUSE = 60.0
-
-
-class State(enum.Enum):
-    LOADING = enum.auto()
-    LOADED = enum.auto()  # the first workers wait for one another
-    SERVING = enum.auto()
-    LEAVING = enum.auto()
-
-
-class Standing(Struct):
-    """One worker's. Its seat is its number, and passes to the worker that replaces it."""
-
-    seat: int
-    generation: int
-    since: float  # in this state
-    state: State = State.LOADING
-    retiring: str | None = None  # why
-
-
-class Seat(Struct):
-    failures: int = 0
-    not_before: float = 0.0
-
-
-def most_processes(seats: int) -> int:
-    return 2 * seats + 4
-
-
-def pause_after(failures: int) -> float:
-    return 0.0 if failures <= 1 else min(2.0 ** min(failures - 3, 10), _LONGEST_PAUSE)
-
-
-def next_seat(
-    seats: Sequence[Seat], workers: Sequence[Standing], generation: int, now: float, patience: float
-) -> int | None:
-    """Empty seats come first. Working ones change hands one at a time, which bounds the memory.
-
-    A worker that is still finishing its requests after `patience` no longer holds that up.
-    """
-    room = most_processes(len(seats)) - len(workers)
-    due = [index for index, seat in enumerate(seats) if now >= seat.not_before]
-    taken = {each.seat for each in workers if each.state is not State.LEAVING}
-    if room > 0 and (empty := [index for index in due if index not in taken]):
-        return empty[0]
-    others = [each for each in workers if each.state is not State.SERVING]
-    if room <= 1 or any(x.state is not State.LEAVING or now < x.since + patience for x in others):
-        return None
-    serving = sorted((x for x in workers if x.state is State.SERVING), key=lambda x: x.since)
-    stale = (x.seat for x in serving if x.retiring or x.generation != generation)
-    return next((index for index in stale if index in due), None)
-
-
-# Starts worker processes. None has loaded a model, or opened a channel, before it starts.
-
-
-class Launched(Struct, frozen=True):
-    pid: int
-    end: socket.socket
-    seat: int
-    row: int
-
-
-class Launcher:
-    def __init__(
-        self, options: ServeOptions, port: SharedPort, board: StatusTable, seats: int
-    ) -> None:
-        self._options = options
-        self._port = port
-        self._board = board
-        self._seats = seats
-        self._variables = dict(os.environ)  # the keeper adds the project's to this process
-
-    def first(self, spec: ApiSpec, pins: Mapping[str, str]) -> list[Launched]:
-        """Leaves signals blocked. A fork saves the imports, but is safe only so early, and here."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        if sys.platform != "linux" or threading.active_count() > 1:
-            return [self.spawn(seat, seat, pins) for seat in range(self._seats)]
-        gc.freeze()  # or a collection would copy every page that the two share
-        launched: list[Launched] = []
-        for seat in range(self._seats):
-            assignment = self._assignment(seat, seat, pins)
-            ours, theirs = socket.socketpair()
-            if (pid := os.fork()) == 0:
-                for end in (ours, *(each.end for each in launched)):
-                    end.close()
-                work(assignment, theirs, self._port, self._board, spec)
-            theirs.close()
-            launched.append(Launched(pid, ours, seat, seat))
-        return launched
-
-    def spawn(
-        self, seat: int, row: int, pins: Mapping[str, str], models: bytes | None = None
-    ) -> Launched:
-        """In a new interpreter. Only from the main thread, with whose end Linux ends the worker."""
-        assignment = replace(self._assignment(seat, row, pins), model_list=models)
-        ours, theirs = socket.socketpair()
-        with theirs, open(memory_file(), "w+b") as note:  # its keys must not show in `ps`
-            pickle.dump(assignment, note)
-            note.seek(0)
-            files = (theirs, *astuple(self._port), note)
-            shared = [*(each.fileno() for each in files), self._board.descriptor]
-            for descriptor in shared:
-                os.set_inheritable(descriptor, True)
-            command = python_command(__name__, "spawned", ",".join(map(str, shared)))
-            pid = os.posix_spawn(sys.executable, command, self._variables, setsigmask=SIGNALS)
-        return Launched(pid, ours, seat, row)
-
-    def _assignment(self, seat: int, row: int, pins: Mapping[str, str]) -> Assignment:
-        return Assignment(self._options, seat, self._seats, row, dict(pins), os.getpid())
-
-
-def spawned() -> None:
-    """A new interpreter's way in."""
-    *sockets, note, board = map(int, sys.argv[1].split(","))
-    del sys.argv[1:]
-    for descriptor in (*sockets, board):
-        os.set_inheritable(descriptor, False)
-    end, *shared = (socket.socket(fileno=descriptor) for descriptor in sockets)
-    for each in shared:
-        each.setblocking(False)
-    with open(note, "rb") as file:
-        assignment = pickle.load(file)
-    work(assignment, end, SharedPort(*shared), StatusTable(board), None)
-
-
-# The worker processes: starting them, moving them from state to state, and seeing them end.
-
-# The end of a grace period is kept for answering those who still wait, and for the last metrics.
+# The end of a grace period is kept for sending errors to waiting clients, and the last metrics.
 _RESERVE_SECONDS = 1.0
-_UNWINDING_SECONDS = 3.0  # for a worker that is stopped as it loads
+_INTERRUPT_SECONDS = 3.0  # for a worker that is stopped while it loads
+_MAX_BACKOFF_SECONDS = 60.0
 
 
-class WorkerProcess(Standing, kw_only=True, eq=False):
+class WorkerState(enum.Enum):
+    """The stages of a worker's life, in order."""
+
+    LOADING = enum.auto()
+    LOADED = enum.auto()  # the first workers wait here for one another
+    SERVING = enum.auto()
+    DRAINING = enum.auto()
+
+
+LOADING, LOADED, SERVING, DRAINING = WorkerState
+
+
+class WorkerProcess(Struct, eq=False):
+    """Holds what the supervisor knows of one worker."""
+
     pid: int
-    row: WorkerStatus
-    link: Link | None = None
-    kill_at: float = math.inf
-    problem: StartError | None = None  # why it did not load
+    worker_id: int  # from 0; the worker that replaces it has the same
+    generation: int  # each reload begins a new one
+    status: WorkerStatus
+    channel: Channel
+    state: WorkerState = LOADING
+    since: float = field(default_factory=monotonic)  # when it entered that state
+    recycle_reason: str | None = None  # set once it has asked to be replaced
+    load_error: StartError | None = None
     has_hung: bool = False
+    kill_at: float = math.inf
 
-    def send(self, message: Message) -> None:
-        assert self.link is not None
-        self.link.send(message)
-
-    def signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
+        """Signal the process, unless it has ended."""
         with suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
 
-class WorkerPool:
-    """Starts, dismisses and reaps the worker processes. Only the main thread may use it.
+class Launcher:
+    """Creates worker processes. None inherits a loaded model, or an open gRPC channel."""
 
-    `hear` gets their messages, on other threads. `on_taking_change` is called as soon as a worker
-    starts or stops taking connections.
+    def __init__(self, options: ServeOptions, port: SharedPort, worker_count: int) -> None:
+        self.table = StatusTable.create(_max_processes(worker_count))
+        self._arguments = WorkerArguments(options, os.getpid(), worker_count)
+        self._port = port
+        self._environment = dict(os.environ)  # the version controller will add the project's
+
+    def start_first(self, spec: ApiSpec, pins: Mapping[str, str]) -> list[WorkerProcess]:
+        """Start all the workers, and leave `SIGNALS` blocked in this process.
+
+        Forking saves their imports, but is safe only on Linux and before any thread has started.
+        """
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        ids = range(self._arguments.worker_count)
+        if sys.platform != "linux" or threading.active_count() > 1:
+            return [self.spawn(worker_id, worker_id, 0, pins, None) for worker_id in ids]
+        gc.freeze()  # or a collection would copy every page that the processes share
+        workers: list[WorkerProcess] = []
+        for worker_id in ids:
+            ours, theirs = socket.socketpair()
+            if (pid := os.fork()) == 0:
+                for end in (ours, *(worker.channel.socket for worker in workers)):
+                    end.close()
+                arguments = replace(self._arguments, worker_id=worker_id, pins=dict(pins))
+                run_worker(arguments, theirs, self._port, self.table.rows[worker_id], spec)
+            theirs.close()
+            status = self.table.rows[worker_id]
+            workers.append(WorkerProcess(pid, worker_id, 0, status, Channel(ours)))
+        return workers
+
+    def spawn(
+        self,
+        worker_id: int,
+        row: int,
+        generation: int,
+        pins: Mapping[str, str],
+        model_list: bytes | None,
+    ) -> WorkerProcess:
+        """Start a worker in a new interpreter, with that row of the status table.
+
+        Call it on the main thread: Linux kills the worker when the thread that started it ends.
+        """
+        arguments = replace(
+            self._arguments, worker_id=worker_id, pins=dict(pins), model_list=model_list
+        )
+        ours, theirs = socket.socketpair()
+        with theirs, open(memory_file(), "w+b") as file:  # API keys must not show in `ps`
+            pickle.dump((arguments, row), file)
+            file.seek(0)
+            inherited = [each.fileno() for each in (theirs, *astuple(self._port), file)]
+            inherited.append(self.table.descriptor)
+            for descriptor in inherited:
+                os.set_inheritable(descriptor, True)
+            command = python_command(__name__, "run_spawned", ",".join(map(str, inherited)))
+            pid = os.posix_spawn(sys.executable, command, self._environment, setsigmask=SIGNALS)
+        return WorkerProcess(pid, worker_id, generation, self.table.rows[row], Channel(ours))
+
+
+def run_spawned() -> None:
+    """Run a worker in the interpreter that `Launcher.spawn` has started."""
+    *sockets, arguments_file, table = map(int, sys.argv[1].split(","))
+    del sys.argv[1:]
+    for descriptor in (*sockets, table):
+        os.set_inheritable(descriptor, False)
+    end, *port = (socket.socket(fileno=descriptor) for descriptor in sockets)
+    for each in port:
+        each.setblocking(False)
+    with open(arguments_file, "rb") as file:
+        arguments, row = pickle.load(file)
+    run_worker(arguments, end, SharedPort(*port), StatusTable(table).rows[row], None)
+
+
+class WorkerPool:
+    """Moves the worker processes from state to state. Only the main thread may use it.
+
+    `on_message` gets the workers' messages, on other threads. `on_accepting_change` is called as
+    soon as a worker starts or stops accepting connections.
     """
 
     def __init__(
         self,
         launcher: Launcher,
-        board: StatusTable,
-        census: Census,
-        errands: Errands,
-        hear: Callable[[WorkerProcess, Message], None],
-        on_taking_change: Callable[[], None],
+        ipc: IpcServer,
+        on_message: Callable[[WorkerProcess, Message], None],
+        on_accepting_change: Callable[[], None],
     ) -> None:
         self.workers: list[WorkerProcess] = []
         self._launcher = launcher
-        self._board = board
-        self._census = census
-        self._errands = errands
-        self._hear = hear
-        self._on_taking_change = on_taking_change
+        self._ipc = ipc
+        self._on_message = on_message
+        self._on_accepting_change = on_accepting_change
 
-    def having(self, *states: State) -> list[WorkerProcess]:
+    def in_state(self, *states: WorkerState) -> list[WorkerProcess]:
+        """Return the workers that are in any of these states."""
         return [worker for worker in self.workers if worker.state in states]
 
-    def start(
-        self, seat: int, generation: int, pins: Mapping[str, str], models: bytes | None
+    def spawn(
+        self, worker_id: int, generation: int, pins: Mapping[str, str], model_list: bytes | None
     ) -> None:
-        used = [worker.row for worker in self.workers]
-        row = next(at for at, each in enumerate(self._board.rows) if each not in used)
-        self.add(self._launcher.spawn(seat, row, pins, models), generation)
+        """Start a new worker. Raises OSError."""
+        used = [worker.status for worker in self.workers]
+        row = next(at for at, each in enumerate(self._launcher.table.rows) if each not in used)
+        self.add(self._launcher.spawn(worker_id, row, generation, pins, model_list))
 
-    def add(self, launched: Launched, generation: int) -> None:
-        row = self._board.rows[launched.row]
-        worker = WorkerProcess(launched.seat, generation, monotonic(), pid=launched.pid, row=row)
-        worker.link = link = Link(launched.end, partial(self._receive, worker))
-        self._census.join(worker.pid, link)
+    def add(self, worker: WorkerProcess) -> None:
+        """Take charge of a worker that has just been started."""
         self.workers.append(worker)
-        link.start()
+        on_event = partial(self._on_message, worker)
+        self._ipc.connect(worker.pid, worker.worker_id, worker.generation, worker.channel, on_event)
 
-    def begin(self, worker: WorkerProcess, refused: int) -> None:
-        worker.state, worker.since = State.SERVING, monotonic()
-        worker.row.set_taking(True)
-        # This must come before Begin. Otherwise a caller could hear that the server is ready, and
+    def serve(self, worker: WorkerProcess, refused: int) -> None:
+        """Have a loaded worker accept connections, and report `refused` earlier 503s."""
+        worker.state, worker.since = SERVING, monotonic()
+        worker.status.set_accepting(True)
+        # This must come before Serve. Otherwise a client could see that the server is ready, and
         # then get 503 on a connection that the supervisor still holds.
-        self._on_taking_change()
-        worker.send(Begin(refused))
+        self._on_accepting_change()
+        worker.channel.send(Serve(refused))
 
-    def even_out(self) -> None:
-        """Callers that keep their connections would never reach the worker of a refilled seat."""
-        serving = self.having(State.SERVING)
-        share = math.ceil(sum(worker.row.connections() for worker in serving) / len(serving))
+    def rebalance(self) -> None:
+        """Even out the open connections, or keep-alive clients would never reach a new worker."""
+        serving = self.in_state(SERVING)
+        share = math.ceil(sum(worker.status.connections() for worker in serving) / len(serving))
         for worker in serving:
-            if worker.row.connections() > share:
-                worker.send(Keep(share))
+            if worker.status.connections() > share:
+                worker.channel.send(LimitConnections(share))
 
-    def dismiss(self, worker: WorkerProcess, deadline: float) -> None:
-        """It is killed at the deadline. A second call can only bring that forward."""
+    def drain(self, worker: WorkerProcess, deadline: float) -> None:
+        """Have a worker finish and exit. It is killed at the earliest deadline that it is given."""
         now = monotonic()
-        if worker.state is State.LOADING:
-            worker.signal(signal.SIGTERM)
-            deadline = min(deadline, now + _UNWINDING_SECONDS)
-        if worker.state is not State.LEAVING:
-            worker.state, worker.since = State.LEAVING, now
-        worker.row.set_taking(False)
-        self._on_taking_change()
-        self._errands.excuse(worker.pid)
+        if worker.state is LOADING:
+            worker.send_signal(signal.SIGTERM)
+            deadline = min(deadline, now + _INTERRUPT_SECONDS)
+        if worker.state is not DRAINING:
+            worker.state, worker.since = DRAINING, now
+        worker.status.set_accepting(False)
+        self._on_accepting_change()
         worker.kill_at = min(worker.kill_at, deadline)
-        worker.send(Drain(deadline - min(_RESERVE_SECONDS, (deadline - now) / 2)))
+        self._ipc.drain(worker.pid, deadline - min(_RESERVE_SECONDS, (deadline - now) / 2))
+
+    def drain_starting(self, deadline: float = math.inf) -> None:
+        """Stop the workers that have not begun to serve."""
+        for worker in self.in_state(LOADING, LOADED):
+            self.drain(worker, deadline)
 
     def kill_overdue(self, now: float) -> None:
+        """Kill the workers that have passed their deadlines."""
         for worker in self.workers:
             if now >= worker.kill_at:
-                logger.warning("worker %d did not end in time; killing it", worker.seat)
-                worker.signal(signal.SIGKILL)
+                logger.warning("worker %d did not end in time; killing it", worker.worker_id)
+                worker.send_signal(signal.SIGKILL)
                 worker.kill_at = math.inf
 
-    def ended(self) -> Iterator[tuple[WorkerProcess, str]]:
-        """With how each did. As a container's first process, it also reaps any orphan."""
-        for pid, code in reap_all():
-            for worker in [each for each in self.workers if each.pid == pid]:
-                worker.row.clear()
-                self._on_taking_change()
-                assert worker.link is not None
-                worker.link.close()
-                worker.link = None
-                self._census.leave(worker.pid)
-                self.workers.remove(worker)
-                how = describe_exit(code)
-                has_crashed = worker.state is not State.LEAVING or worker.has_hung
-                crash = "hung" if worker.has_hung else how
-                self._errands.leave(worker.pid, crash if has_crashed else None)
-                yield worker, how
+    def reap(self) -> list[tuple[WorkerProcess, str]]:
+        """Remove the workers that have ended, and return each with words that say how.
 
-    def _receive(self, worker: WorkerProcess, message: Message | None) -> None:
-        if isinstance(message, Counts):
-            self._census.take(worker.pid, worker.seat, message)
-        elif isinstance(message, Scrape) and worker.link:
-            self._census.answer(worker.link, message.number)
-        elif isinstance(message, Errand) and worker.link:
-            self._errands.run(worker.pid, worker.generation, worker.link, message)
-        elif message is not None:
-            self._hear(worker, message)
+        Other children are reaped too, as a container's first process inherits every orphan.
+        """
+        codes = dict(reap_all())
+        ended = [(x, describe_exit(codes[x.pid])) for x in self.workers if x.pid in codes]
+        for worker, how in ended:
+            worker.status.clear()
+            self._on_accepting_change()
+            self.workers.remove(worker)
+            crash = None if worker.state is DRAINING else how
+            self._ipc.disconnect(worker.pid, "hung" if worker.has_hung else crash)
+        return ended
+
+
+class Backoff(Struct):
+    """Counts the failures in a row of one worker id, and says when it may start again."""
+
+    failures: int = 0
+    not_before: float = 0.0
+
+    def delay(self) -> float:
+        """Return how many seconds to wait after the latest failure."""
+        doubling = 2.0 ** min(self.failures - 3, 10)
+        return 0.0 if self.failures <= 1 else min(doubling, _MAX_BACKOFF_SECONDS)
+
+
+def next_to_start(
+    backoffs: Sequence[Backoff],
+    workers: Sequence[WorkerProcess],
+    generation: int,
+    now: float,
+    drain_wait: float,
+) -> int | None:
+    """Return the id of the worker to start now, if there is one.
+
+    A missing worker comes first. Those that are due for recycling, or not of this `generation`, are
+    replaced one at a time to bound the memory. A draining one delays that by up to `drain_wait`.
+    """
+    room = _max_processes(len(backoffs)) - len(workers)
+    due = [worker_id for worker_id, each in enumerate(backoffs) if now >= each.not_before]
+    present = {worker.worker_id for worker in workers if worker.state is not DRAINING}
+    if room > 0 and (missing := [worker_id for worker_id in due if worker_id not in present]):
+        return missing[0]
+    others = [worker for worker in workers if worker.state is not SERVING]
+    if room <= 1 or any(x.state is not DRAINING or now < x.since + drain_wait for x in others):
+        return None
+    serving = sorted((x for x in workers if x.state is SERVING), key=lambda x: x.since)
+    stale = (x.worker_id for x in serving if x.recycle_reason or x.generation != generation)
+    return next((worker_id for worker_id in stale if worker_id in due), None)
+
+
+def _max_processes(worker_count: int) -> int:
+    """Return how many workers may exist at once, counting those that load or drain."""
+    return 2 * worker_count + 4

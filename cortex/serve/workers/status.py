@@ -1,6 +1,7 @@
-"""A few numbers for each worker, in memory that all of a server's processes share.
+"""A table of the workers' health and connection counts, in memory that all processes share.
 
-No lock guards them: each is written in one step, and a stale one costs only evenness.
+Workers read it to spread new connections evenly, and to answer the readiness probe. No lock guards
+it: each cell is written in one step, and a stale value only makes the spread less even.
 """
 
 import mmap
@@ -8,23 +9,23 @@ import os
 import tempfile
 from time import monotonic
 
-# The supervisor writes the first, and a row's worker the others. Any worker may set _STALLED.
-_TAKING, _TROUBLE, _CONNECTIONS, _TOOK_AT, _STALLED, _HUNG_AT = range(6)
-_WIDTH = 6
-_CELL = 8
+# A row's cells. The supervisor writes the first, any worker may set _STALLED, and the row's own
+# worker writes the rest.
+_ACCEPTING, _PROBLEM, _CONNECTIONS, _ACCEPTED_AT, _STALLED, _HUNG_AT = range(6)
+_ROW_CELLS = 6
+_CELL_BYTES = 8
 
 TF_SERVING_DOWN = "TF Serving is away"
 THREADS_STUCK = "every thread is held by a call that has timed out"
-_TROUBLES = (None, TF_SERVING_DOWN, THREADS_STUCK)
+_PROBLEMS = (None, TF_SERVING_DOWN, THREADS_STUCK)
 
-# How long a connection waits for the worker whose turn it is.
-_PATIENCE_SECONDS = 0.02
-_SLACK = 10  # a worker may be ahead by one connection in so many
-_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 0.001, 0.0001
+_STALL_SECONDS = 0.02  # how long a connection waits for the worker that should accept it
+_SLACK = 10  # a worker may be ahead of the others by one connection in so many
+_BUSY_DELAY_SECONDS, _IDLE_DELAY_SECONDS = 0.001, 0.0001
 
 
 def memory_file() -> int:
-    """A descriptor of a file that has no name."""
+    """Return the descriptor of a new file that has no name."""
     if hasattr(os, "memfd_create"):  # it needs no writable folder
         return os.memfd_create("cortex")
     with tempfile.TemporaryFile() as file:
@@ -32,87 +33,98 @@ def memory_file() -> int:
 
 
 class StatusTable:
+    """Holds a row for each worker process, and a flag that says the server is stopping."""
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         cells = memoryview(mmap.mmap(descriptor, 0)).cast("d")
         self._stopping = cells[:1]
-        self.rows = [
-            WorkerStatus(self, cells[at : at + _WIDTH]) for at in range(1, len(cells), _WIDTH)
-        ]
+        starts = range(1, len(cells), _ROW_CELLS)
+        self.rows = [WorkerStatus(self, cells[at : at + _ROW_CELLS]) for at in starts]
 
     @classmethod
     def create(cls, rows: int) -> "StatusTable":
+        """Return a new, empty table. Other processes open it by its `descriptor`."""
         descriptor = memory_file()
-        os.ftruncate(descriptor, (1 + rows * _WIDTH) * _CELL)
+        os.ftruncate(descriptor, (1 + rows * _ROW_CELLS) * _CELL_BYTES)
         return cls(descriptor)
 
-    def stop(self) -> None:
+    def set_stopping(self) -> None:
+        """Tell every process that the server is stopping."""
         self._stopping[0] = 1
 
     def is_stopping(self) -> bool:
+        """Tell whether the server is stopping."""
         return bool(self._stopping[0])
 
-    def taking(self) -> list["WorkerStatus"]:
-        return [row for row in self.rows if row.cells[_TAKING]]
+    def accepting(self) -> list["WorkerStatus"]:
+        """Return the rows of the workers that accept connections."""
+        return [row for row in self.rows if row.cells[_ACCEPTING]]
 
-    def unready(self) -> str | None:
+    def why_not_ready(self) -> str | None:
+        """Return why the server is not ready, or None if a healthy worker accepts connections."""
         if self.is_stopping():
             return "the server is stopping"
-        if not (taking := self.taking()):
+        if not (accepting := self.accepting()):
             return "the server is starting"
-        return _TROUBLES[int(min(row.cells[_TROUBLE] for row in taking))]
+        return _PROBLEMS[int(min(row.cells[_PROBLEM] for row in accepting))]
 
 
 class WorkerStatus:
-    """It is also its worker's `Turns`: the one with the fewest connections takes the next."""
+    """One worker's row. As its `AcceptPolicy`, it lets the least loaded worker accept next."""
 
-    def __init__(self, board: StatusTable, cells: "memoryview[float]") -> None:
+    def __init__(self, table: StatusTable, cells: "memoryview[float]") -> None:
+        self.table = table
         self.cells = cells
-        self._board = board
+        # The worker that this one is giving way to, with the time of that worker's last accept.
         self._awaited: tuple[WorkerStatus, float] | None = None
         self._awaited_since = self._asked_at = 0.0
 
     def clear(self) -> None:
-        for at in range(_WIDTH):
+        """Reset the row of a worker that has ended."""
+        for at in range(_ROW_CELLS):
             self.cells[at] = 0
 
-    def set_taking(self, taking: bool) -> None:
-        self.cells[_TAKING] = taking
+    def set_accepting(self, is_accepting: bool) -> None:
+        """Allow or forbid the worker to accept connections."""
+        self.cells[_ACCEPTING] = is_accepting
 
-    def beat(self, trouble: str | None, hung_at: float) -> None:
-        """A worker that freezes stops moving `hung_at` on, so that too is seen."""
-        self.cells[_TROUBLE] = _TROUBLES.index(trouble)
+    def heartbeat(self, problem: str | None, hung_at: float) -> None:
+        """Record the worker's health. It has hung if `hung_at`, unless 0, passes before the next."""
+        self.cells[_PROBLEM] = _PROBLEMS.index(problem)
         self.cells[_STALLED], self.cells[_HUNG_AT] = 0, hung_at
 
     def is_hung(self, now: float) -> bool:
+        """Tell whether the worker has frozen, or one of its calls has run for too long."""
         return 0 < self.cells[_HUNG_AT] < now
 
     def connections(self) -> int:
+        """Return how many connections the worker has."""
         return int(self.cells[_CONNECTIONS])
 
-    def is_off(self) -> bool:
-        return not self.cells[_TAKING]
+    def is_accepting(self) -> bool:
+        return bool(self.cells[_ACCEPTING])
 
-    def wait(self) -> float:
+    def accept_delay(self) -> float:
         self.cells[_STALLED] = 0
-        first = min(self._board.taking(), key=WorkerStatus._place, default=self)
-        # Strict turns would hold a burst to the pace at which processes take over from each other.
-        slack = first.cells[_CONNECTIONS] // _SLACK
-        if first is self or (slack and self._place() <= first._place(slack)):
+        best = min(self.table.accepting(), key=WorkerStatus._rank, default=self)
+        # With no slack, a burst would be accepted only as fast as processes can alternate.
+        slack = best.cells[_CONNECTIONS] // _SLACK
+        if best is self or (slack and self._rank() <= best._rank(slack)):
             return 0.0
-        now, awaited = monotonic(), (first, first.cells[_TOOK_AT])
-        if awaited != self._awaited or now - self._asked_at > 10 * _PATIENCE_SECONDS:
+        now, awaited = monotonic(), (best, best.cells[_ACCEPTED_AT])
+        if awaited != self._awaited or now - self._asked_at > 10 * _STALL_SECONDS:
             self._awaited, self._awaited_since = awaited, now
-        elif now - self._awaited_since > _PATIENCE_SECONDS:
-            first.cells[_STALLED] = 1
+        elif now - self._awaited_since > _STALL_SECONDS:
+            best.cells[_STALLED] = 1
         self._asked_at = now
-        return _PAUSE_SECONDS if self.cells[_CONNECTIONS] else _IDLE_PAUSE_SECONDS
+        return _BUSY_DELAY_SECONDS if self.cells[_CONNECTIONS] else _IDLE_DELAY_SECONDS
 
-    def count(self, connections: int, took_one: bool) -> None:
-        self.cells[_CONNECTIONS] = connections
-        if took_one:
-            self.cells[_TOOK_AT] = monotonic()
+    def set_connections(self, count: int, has_accepted: bool) -> None:
+        self.cells[_CONNECTIONS] = count
+        if has_accepted:
+            self.cells[_ACCEPTED_AT] = monotonic()
 
-    def _place(self, slack: float = 0) -> tuple[float, ...]:
+    def _rank(self, slack: float = 0) -> tuple[float, ...]:
         cells = self.cells
-        return cells[_STALLED], cells[_TROUBLE], cells[_CONNECTIONS] + slack, cells[_TOOK_AT]
+        return cells[_STALLED], cells[_PROBLEM], cells[_CONNECTIONS] + slack, cells[_ACCEPTED_AT]

@@ -1,4 +1,4 @@
-"""Wires a worker together. Reads in the order of the start-up log."""
+"""Runs one worker process: loads the API, and hands it to `WorkerService` to be served."""
 
 import gc
 import os
@@ -12,7 +12,6 @@ from typing import NoReturn
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from cortex.compat.cortex.probes import in_flight_files
 from cortex.compat.tf_serving import with_model_list
 from cortex.config.models import for_worker
 from cortex.config.spec import ApiSpec
@@ -23,117 +22,116 @@ from cortex.lib.log import configure_logging, logger
 from cortex.lib.processes import end_with_parent
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.serve.access import ADMIN_KEY, Access
+from cortex.serve.access import ADMIN_KEY
 from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
 from cortex.serve.rehearsal import rehearse
-from cortex.serve.workers.ipc import Duty, Failed, RemoteAdmin
-from cortex.serve.workers.status import StatusTable
+from cortex.serve.workers.ipc import IpcClient, LoadFailed
+from cortex.serve.workers.status import WorkerStatus
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
-_UNWINDING_SECONDS = 2.0
-_YOUNG_OBJECTS = 2000  # as from Python 3.13; at 700, each round of requests sets off a collection
+_INTERRUPT_SECONDS = 2.0  # for Python to act on limits.load_timeout, before the supervisor does
+_GC_THRESHOLD = 2000  # as from Python 3.13; at 700, each round of requests sets off a collection
 
 
-class Assignment(Struct, frozen=True):
+class WorkerArguments(Struct, frozen=True):
+    """Holds what the supervisor passes to a new worker."""
+
     options: ServeOptions
-    seat: int
-    seats: int
-    row: int
-    pins: dict[str, str]
-    supervisor: int
+    supervisor_pid: int
+    worker_count: int
+    worker_id: int = 0
+    pins: dict[str, str] = {}  # downloads to reuse, so that it runs what its predecessor ran
     model_list: bytes | None = None  # that an administrator has put in place of the spec's
 
 
-def work(
-    assignment: Assignment,
-    end: socket.socket,
+def run_worker(
+    arguments: WorkerArguments,
+    ipc_socket: socket.socket,
     port: SharedPort,
-    board: StatusTable,
+    status: WorkerStatus,
     spec: ApiSpec | None,
 ) -> NoReturn:
-    """With no `spec`, it reads the target again."""
+    """Load the API, serve it until told to drain, and exit. With no `spec`, read it again."""
     gc.disable()
-    options = assignment.options
-    number = assignment.seat if assignment.seats > 1 else None
-    configure_logging(options.json_log, access=options.access_log, worker=number)
-    _bind_to_supervisor(assignment.supervisor, (end, *astuple(port)))
-    duty = Duty(end, board, board.rows[assignment.row])
-    status = 0
+    options = arguments.options
+    shown_id = arguments.worker_id if arguments.worker_count > 1 else None
+    configure_logging(options.json_log, access=options.access_log, worker=shown_id)
+    _depend_on_supervisor(arguments.supervisor_pid, (ipc_socket, *astuple(port)))
+    ipc = IpcClient(ipc_socket)
+    exit_code = 0
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        _serve(assignment, duty, port, spec)
+        _load_and_serve(arguments, ipc, port, status, spec)
     except (StartError, HTTPError) as error:
         # The error itself may be of a user's class, which the supervisor must not import.
         kind = TemporaryError if isinstance(error, TemporaryError) else StartError
-        duty.link.send(Failed(kind(str(error))))
-        status = 1
+        ipc.channel.send(LoadFailed(kind(str(error))))
+        exit_code = 1
     except KeyboardInterrupt:
         pass
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    duty.link.flush()
-    sys.exit(status)
+    ipc.channel.flush()
+    sys.exit(exit_code)
 
 
-def _serve(assignment: Assignment, duty: Duty, port: SharedPort, spec: ApiSpec | None) -> None:
-    options, stores = assignment.options, Stores()
+def _load_and_serve(
+    arguments: WorkerArguments,
+    ipc: IpcClient,
+    port: SharedPort,
+    status: WorkerStatus,
+    spec: ApiSpec | None,
+) -> None:
+    options, stores = arguments.options, Stores()
     sys.dont_write_bytecode |= options.reload  # it would hide a second edit within one second
-    cache = DownloadCache(options.cache_dir, stores, assignment.pins)
+    cache = DownloadCache(options.cache_dir, stores, arguments.pins)
     spec = spec or load_spec(options.target, cache, options.variables, options.api)
-    if assignment.model_list is not None:
-        spec = with_model_list(spec, assignment.model_list)
-    if options.reload and spec.predictor.models:  # In development, a signature may change.
+    if arguments.model_list is not None:
+        spec = with_model_list(spec, arguments.model_list)
+    if options.reload and spec.predictor.models:  # in development, a signature may change
         models = replace(spec.predictor.models, allow_signature_change=True)
         spec = replace(spec, predictor=replace(spec.predictor, models=models))
-    spec = for_worker(spec, assignment.seat)
+    spec = for_worker(spec, arguments.worker_id)
     logger.setLevel(spec.log_level.upper())
 
     if limit := spec.limits.load_timeout:  # in case native code never lets Python interrupt it
-        duty.row.beat(None, monotonic() + limit + _UNWINDING_SECONDS)
+        status.heartbeat(None, monotonic() + limit + _INTERRUPT_SECONDS)
     api, recorder = start_api(
         *(spec, cache, options),
         rehearsal=rehearse,
         is_hollow=spec.kind != "realtime",
-        processes=assignment.seats,
+        processes=arguments.worker_count,
         before_loading=lambda: _finish_importing(options.engine),
-        connect=duty.steward.connect,
+        connect=ipc.connect_controller,
     )
-    from cortex.serve.assembly import add_jobs_and_capture
-    from cortex.serve.tracing import start_tracing
-    from cortex.serve.workers.service import Service
+    from cortex.serve.workers.service import WorkerService  # it imports NumPy
 
-    add_jobs_and_capture(api, options, stores)
-    api.admin = admin = RemoteAdmin(api, duty.steward)
     if ADMIN_KEY in options.variables:
-        duty.obey = admin.obey
-        duty.steward.subscribe()
-    tracing = start_tracing(spec.name)
-    access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
-    files = in_flight_files(options.probes, spec.probe_files)
-    service = Service(api, options, tracing, access, port, duty, recorder, files)
-    service.run({**assignment.pins, **cache.used})
+        ipc.administer(api)
+    service = WorkerService(api, recorder, stores, options, port, ipc, status)
+    service.run({**arguments.pins, **cache.used})
 
 
 def _finish_importing(engine: str) -> None:
-    """Before user code can hide a module, and while no time is spent on looking for garbage."""
+    """Import the server's modules before user code can shadow one, and turn the collector on."""
     import_module("cortex.serve.workers.service")
     import_module("cortex.serve.engines.fast" if engine == "fast" else "cortex.serve.app")
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(_GC_THRESHOLD)
     gc.enable()
 
 
-def _bind_to_supervisor(supervisor: int, sockets: tuple[socket.socket, ...]) -> None:
-    """A terminal and systemd signal every process, but only the supervisor decides on a stop."""
+def _depend_on_supervisor(pid: int, sockets: tuple[socket.socket, ...]) -> None:
+    """End with the supervisor, and leave it to act on signals that reach the whole group."""
     for each in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(each, lambda *_: None)  # SIG_IGN would pass to programs that user code runs
+        signal.signal(each, lambda *_: None)  # programs that user code runs would inherit SIG_IGN
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a download cleans up
-    end_with_parent(supervisor)
+    end_with_parent(pid)
 
-    def in_a_fork_by_user_code() -> None:
+    def after_fork_by_user_code() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         for each in sockets:
             if (descriptor := each.detach()) >= 0:
                 os.close(descriptor)
 
-    os.register_at_fork(after_in_child=in_a_fork_by_user_code)
+    os.register_at_fork(after_in_child=after_fork_by_user_code)

@@ -1,0 +1,93 @@
+"""Detects the file changes that `--reload` acts on, and lists what a reload cannot change."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from time import monotonic
+
+from msgspec.structs import asdict
+
+from cortex.config.spec import ApiSpec
+from cortex.lib.errors import SpecError
+from cortex.lib.storage import urls
+
+_MAX_FILES = 10_000
+_POLL_SECONDS = 0.25
+# Not every file is watched, as a predictor may write logs and results beside itself.
+_SUFFIXES = (
+    *(".py", ".yaml", ".yml", ".env", ".onnx", ".pb", ".xml", ".proto", ".config"),
+    *("requirements.txt", "settings.json", "config.json"),
+)
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules")
+
+
+class FileWatcher:
+    """Polls an API's local code, spec and models. Raises SpecError if it has none."""
+
+    def __init__(self, target: str, spec: ApiSpec, project_dir: Path | None) -> None:
+        code, models = spec.predictor.code, spec.predictor.models
+        places = [target, project_dir, code and code.project, models and models.folder]
+        places += [model.path for model in models.named] if models else []
+        local = (str(x) for x in places if x and not urls.is_remote(str(x)))
+        self._roots = sorted({os.path.abspath(place) for place in local if os.path.exists(place)})
+        if not self._roots:
+            raise SpecError("--reload watches local files, and this API has none")
+        self._reported = self._latest = self._scan()
+        self._next_scan = 0.0
+
+    def poll(self) -> str | None:
+        """Return a file that has changed, once two scans agree: saving may take several writes."""
+        if monotonic() < self._next_scan:
+            return None
+        previous, self._latest = self._latest, self._scan()
+        self._next_scan = monotonic() + _POLL_SECONDS
+        if self._latest != previous or self._latest == self._reported:
+            return None
+        changed = self._latest.items() ^ self._reported.items()
+        self._reported = self._latest
+        return min(changed)[0]
+
+    def _scan(self) -> dict[str, tuple[int, int]]:
+        """Return each watched file's modification time and size."""
+        found = {}
+        for path in islice((x for root in self._roots for x in _watched_files(root)), _MAX_FILES):
+            with suppress(OSError):
+                status = os.stat(path)
+                found[path] = status.st_mtime_ns, status.st_size
+        return found
+
+
+def _watched_files(root: str) -> Iterator[str]:
+    if not os.path.isdir(root):
+        yield root
+    for folder, inner, names in islice(os.walk(root), _MAX_FILES):
+        if "pyvenv.cfg" in names and folder != root:
+            inner.clear()
+            continue
+        inner[:] = [name for name in inner if name[0] != "." and name not in _SKIPPED_FOLDERS]
+        yield from (os.path.join(folder, x) for x in names if x.lower().endswith(_SUFFIXES))
+
+
+def fixed_settings(spec: ApiSpec) -> dict[str, object]:
+    """Return the settings that the supervisor reads only once, by the names that users know."""
+    jobs, listeners = asdict(spec.jobs), spec.listeners
+    settings = {
+        "name": spec.name,
+        "kind": spec.kind,
+        "networking.local_port": spec.port,
+        "the host": listeners.host,
+        "the gRPC port": listeners.grpc,
+        "the FlatBuffers port": listeners.flatbuffers,
+        "the metrics port": (listeners.metrics, listeners.metrics_path),
+        "predictor.protobuf_path": bool(spec.predictor.code and spec.predictor.code.protobuf_path),
+        "predictor.processes_per_replica": spec.predictor.workers,
+        "predictor.log_level, for the supervisor's own lines": spec.log_level,
+        "limits.drain_delay": spec.limits.drain_delay,
+        "limits.shutdown_grace": spec.limits.shutdown_grace,
+        "tracker.max_classes": spec.tracker.max_classes if spec.tracker else 100,
+        "async": jobs.pop("takes_requests"),
+        "queue": jobs.pop("queue"),
+    }
+    return settings | ({f"jobs.{key}": x for key, x in jobs.items()} if spec.has_queue else {})
