@@ -294,7 +294,7 @@ class LoadedApi:
 
     def _post(self, body: bytes, headers: dict[str, str], query: list[tuple[str, str]]) -> Any:
         """With no time limit, so that a debugger may stop in the predictor."""
-        from cortex.serve.protocols.in_process import cause_of, content_of, predict_request
+        from cortex.core.dry_run import cause_of, content_of, predict_request
 
         api, id = self._api, request_id(headers.get("x-request-id"))
         http, protocol = predict_request(api.spec, id, body, headers, query)

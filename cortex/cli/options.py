@@ -187,8 +187,8 @@ _LOADING: list[Callable[[Any], Any]] = [
         is_flag=True,
     ),
     ALLOW_PICKLE,
-    click.option("--parameters", help="For a Seldon class, as Seldon took them.", metavar="JSON"),
-    click.option("--tracing", is_flag=True, help="For a Seldon class: the same as TRACING=1."),
+    click.option("--parameters", help="The same as PREDICTIVE_UNIT_PARAMETERS.", metavar="JSON"),
+    click.option("--tracing", is_flag=True, help="The same as TRACING=1."),
 ]
 
 

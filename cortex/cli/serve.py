@@ -14,11 +14,12 @@ from cortex.cli.options import (
     run_options,
     running_options,
 )
+from cortex.config import plugins
 from cortex.lib.log import logger
 from cortex.serve.options import ProbeOptions, ServeOptions
 
 
-@click.command(context_settings=SERVER_DEFAULTS)
+@click.command(context_settings=SERVER_DEFAULTS, epilog=plugins.TARGETS_HELP)
 @click.argument("target", required=False)
 @loading_options
 @click.option("--context", help="--spec, as in Cortex 0.12 and earlier.", metavar="URL")
@@ -39,14 +40,14 @@ from cortex.serve.options import ProbeOptions, ServeOptions
 @option(
     "--grpc-port",
     "CORTEX_GRPC_PORT",
-    "Also answer gRPC: TF Serving, Open Inference and Seldon. With 0, the log gives the port.",
+    "Also answer every protocol over gRPC. With 0, the log gives the port.",
     type=click.IntRange(0, 65535),
     metavar="PORT",
 )
 @option(
     "--flatbuffers-port",
     "CORTEX_FLATBUFFERS_PORT",
-    "Also answer Seldon's FlatBuffers over TCP.",
+    "Also answer FlatBuffers frames over TCP.",
     type=click.IntRange(0, 65535),
     metavar="PORT",
 )
@@ -106,8 +107,8 @@ def serve(target: str | None, **flags: Any) -> None:
 
     TARGET is a project folder (default: this one), a cortex.yaml or API spec, a model (ONNX,
     TensorFlow, OpenVINO, scikit-learn or MLflow: its file, folder or archive), file.py:Class,
-    a Seldon class, an MLServer folder, a TF Serving models.config or an OVMS config.json. Specs
-    may be s3:// URLs, and models also https://, gs://, az:// or hf://.
+    a TF Serving models.config or an OVMS config.json. Specs may be s3:// URLs, and models also
+    https://, gs://, az:// or hf://.
     """
     from cortex.config.resolution import (
         BATCHING_VARIABLE,  # not for --help

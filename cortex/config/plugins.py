@@ -14,6 +14,38 @@ FIND_MODEL_LIST = "cortex.compat.tf_serving:find"
 # (source, path) -> Document | None: that list as a spec, or None if the file is not a list.
 READ_MODEL_LIST = "cortex.compat.tf_serving:read"
 
+# Predictors that are written for another server, by `predictor.type`
+
+# (url, class_name, environ) -> (folder, Document) | None: the spec that a target implies.
+FIND_PREDICTORS = ("cortex.compat.mlserver.settings:find", "cortex.compat.seldon.target:find")
+# (spec, entry, environ) -> ApiSpec: the spec, with that server's own settings under its keys.
+APPLY_SETTINGS = {
+    "mlserver": "cortex.compat.mlserver.settings:apply_settings",
+    "seldon": "cortex.compat.seldon.settings:apply_settings",
+}
+# (spec, project, base predictor, metrics client, on_thread) -> Predictor
+BUILD_PREDICTOR = {
+    "mlserver": "cortex.compat.mlserver.predictor:build_predictor",
+    "seldon": "cortex.compat.seldon.predictor:build_predictor",
+}
+# Variables that describe the API and not the machine, so that they count when it is deployed.
+API_VARIABLES = ("SELDON_GENERATION", "MLSERVER_MODEL_IMPLEMENTATION")
+# What `cortex serve --help` says of these targets.
+TARGETS_HELP = "TARGET may also be a Seldon class or an MLServer folder."
+
+# Protocols
+
+# A tuple of `Path`s and a dict of `GrpcMethod`s, which every realtime API answers.
+HTTP_PATHS = "cortex.compat.seldon.routes:PATHS"
+GRPC_METHODS = "cortex.compat.seldon.grpc:METHODS"
+# The `Route` of each frame that comes to --flatbuffers-port.
+FRAME_ROUTE = "cortex.compat.seldon.routes:FLATBUFFERS"
+# By `protocols.predict`: the `Route` of /predict, and its OpenAPI schemas with the body's first.
+PREDICT_ROUTES = {"seldon": "cortex.compat.seldon.routes:PREDICT"}
+PREDICT_SCHEMAS = {"seldon": "cortex.compat.seldon.openapi:SCHEMAS"}
+# For the console's snippets: a path, and the key under which it takes a /predict body.
+JSON_ENDPOINTS = {"Seldon": ("/api/v1.0/predictions", "jsonData")}
+
 
 def load(name: str) -> Any:
     """Import and return the object that a "module:attribute" string names."""

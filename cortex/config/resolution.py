@@ -6,13 +6,14 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from types import MappingProxyType
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from cortex.compat.cortex.releases import options_of
 from cortex.compat.cortex.spellings import modernised
 from cortex.compat.tf_serving import ModelList
-from cortex.config import schema
+from cortex.config import plugins, schema
 from cortex.config.document import Document
 from cortex.config.keys import Duration, Size
 from cortex.config.models import ModelKeys
@@ -230,8 +231,8 @@ def read_jobs(selection: Selection, folder: str, environ: Mapping[str, str]) -> 
     if entry.async_ and kind_of(entry) in ("batch", "task"):
         raise selection.error("async", f"it is for a realtime API, and this is a {entry.kind}")
     predictor, speaks = entry.predictor, entry.protocols.predict
-    is_seldon = speaks == "seldon" or (speaks is None and predictor and predictor.type == "seldon")
-    if is_seldon and (entry.async_ or kind_of(entry) == "async"):
+    protocol = speaks or (predictor.type if predictor else None)
+    if protocol in plugins.PREDICT_ROUTES and (entry.async_ or kind_of(entry) == "async"):
         problem = "async requests have the bodies of Cortex; set protocols.predict to cortex"
         raise selection.error("async" if entry.async_ else "kind", problem)
     if not given.result_ttl:
@@ -393,11 +394,11 @@ class Resolver:
         )
 
     def _protocols(self) -> ProtocolsSpec:
-        given, kind = self._entry.protocols, self._given.type
+        given = self._entry.protocols
         return ProtocolsSpec(
-            predict=given.predict or ("seldon" if kind == "seldon" else "cortex"),
+            predict=given.predict or "cortex",
             tensor_content=given.tensor_content,
-            stream_replies=given.stream_replies or ("bare" if kind == "mlserver" else "wrapped"),
+            stream_replies=given.stream_replies or "wrapped",
             ovms=given.ovms,
             any_signature=given.any_signature,
         )
@@ -444,8 +445,9 @@ class Resolver:
             if not name or "=" in name or "\0" in name + value:
                 raise self._error("predictor.env", f"{quote(name)} cannot be set as a variable")
         missing = given.missing_values
+        kind: Any
         kind, convention = "openvino" if keys.are_for_openvino else given.type, None
-        if kind == "seldon" or kind == "mlserver":
+        if kind in plugins.APPLY_SETTINGS:
             if models:
                 raise self._error("predictor.models", f"type {kind} loads its own; remove it")
             convention, kind = Convention(kind), "python"

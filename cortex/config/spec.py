@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -152,7 +152,14 @@ class SignatureSpec(Struct, frozen=True):
 class Convention(Struct, frozen=True):
     """The settings of code that was written for another server. Each has a subclass."""
 
-    name: Literal["seldon", "mlserver"]
+    name: str  # its `predictor.type`
+
+    extra: ClassVar[str | None] = None  # of this package, which it needs
+    reads_columns_by_position: ClassVar[bool] = False
+
+    def deployment_keys(self, predictor: "PredictorSpec") -> dict[str, Any]:
+        """Return the predictor's keys for a server that reads the spec before it has the files."""
+        return {}
 
 
 class PredictorSpec(Struct, frozen=True):
@@ -216,7 +223,7 @@ class BatchingSpec(Struct, frozen=True):
 
 
 class ProtocolsSpec(Struct, frozen=True):
-    predict: Literal["cortex", "seldon"] = "cortex"  # what /predict speaks
+    predict: str = "cortex"  # what /predict speaks
     tensor_content: bool = False  # in TF Serving's replies, in place of typed fields
     stream_replies: Literal["bare", "wrapped"] = "wrapped"
     ovms: bool = False  # REST metadata is in camelCase
@@ -297,7 +304,7 @@ class ApiSpec(Struct, frozen=True):
     loading: LoadingOptions = LoadingOptions()
     metrics: MetricOptions = MetricOptions()
     probe_files: ProbeFiles = ProbeFiles()
-    has_listed_origins: bool = True  # or cors_origins is only Cortex's or Seldon's default
+    has_listed_origins: bool = True  # or cors_origins is only another server's default
 
     @property
     def has_queue(self) -> bool:

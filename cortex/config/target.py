@@ -7,9 +7,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cortex.compat.mlserver import settings as mlserver
-from cortex.compat.seldon import settings as settling
-from cortex.compat.seldon import target as seldon
 from cortex.config import plugins
 from cortex.config.document import MAX_BYTES, Document
 from cortex.config.resolution import Resolver, plain_name
@@ -52,8 +49,8 @@ class Target(Struct, frozen=True):
         resolver = Resolver(self.document, self.folder, api, environ)
         spec = resolver.spec(self.class_name, is_written=self.is_written)
         if convention := spec.predictor.convention:
-            settle = settling.settle if convention.name == "seldon" else mlserver.settle
-            return settle(spec, resolver.entry, environ)
+            apply_settings = plugins.load(plugins.APPLY_SETTINGS[convention.name])
+            spec = apply_settings(spec, resolver.entry, environ)
         return spec
 
 
@@ -95,7 +92,8 @@ def _written_for_another_server(
     """The folder that its paths count from, and what its cortex.yaml would say."""
     if os.path.isdir(url) and project_file(Path(url)):
         return None
-    return mlserver.find(url, environ) or seldon.find(url, class_name, environ)
+    found = (plugins.load(find)(url, class_name, environ) for find in plugins.FIND_PREDICTORS)
+    return next(filter(None, found), None)
 
 
 def _spec_file(url: str, cache: DownloadCache) -> Path | None:

@@ -6,17 +6,15 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct
 from werkzeug.http import parse_options_header
 from werkzeug.sansio import multipart
 
 from cortex.config.spec import ApiSpec
-from cortex.core.api import Api
-from cortex.core.http import JSON, MAX_FIELDS, HttpRequest, Reply, inflate, parse_fields
-from cortex.lib.call import PREDICT, Body, Served
-from cortex.lib.errors import HTTPError, InputError, TooLarge
+from cortex.core.http import JSON, MAX_FIELDS, HttpRequest, inflate, parse_fields
+from cortex.lib.errors import InputError, TooLarge
 from cortex.lib.mappings import MultiValues
 from cortex.lib.tensor.binary import read_npy
 from cortex.lib.tensor.inputs import check_json
@@ -74,45 +72,6 @@ def _value(part: multipart.Field | multipart.File, content: bytes) -> str | Uplo
 
 
 # What every protocol does alike on the way to `Api.submit`.
-
-
-class Translator(Protocol):
-    """A module that a `Route` names. It has those of these that its routes need."""
-
-    def decode(self, http: HttpRequest, api: Api) -> Reply | None:
-        """Ready a call for `Api.submit` with `set_call`, or answer it without the predictor.
-
-        Raises HTTPError.
-        """
-
-    def answer(self, http: HttpRequest, api: Api) -> Reply:
-        """Answer any other route. It may wait. Raises HTTPError."""
-
-    def encode_error(self, error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-        """Return the reply for an error."""
-
-
-def set_call(
-    http: HttpRequest,
-    spec: ApiSpec,
-    body: Body,
-    serialise: Callable[[Any], Any],
-    model: str | None = None,
-    version: str | None = None,
-    served: Served | None = None,
-    *,
-    operation: str = PREDICT,
-    serialise_chunk: Callable[[Any], Any] | None = None,
-    wants_tensors: bool = True,
-) -> None:
-    """Fill in what a request asks of the predictor, and how its result becomes a reply."""
-    http.body, http.operation, http.model, http.version = body, operation, model, version
-    http.serialise, http.serialise_chunk = serialise, serialise_chunk
-    http.served, http.wants_tensors = served, wants_tensors
-    if http.query_string:
-        http.query = parse_fields(http.query_string)
-        http.debug = spec.debug and http.query.get("debug", "").lower() == "true"
-        http.shows_timings = http.debug
 
 
 def inflated(http: HttpRequest, spec: ApiSpec) -> bytes:

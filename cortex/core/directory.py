@@ -45,7 +45,7 @@ class ModelDescription(Struct, frozen=True):
     message: dict[str, Any] | None = None  # its V2 metadata, if it writes its own
 
     def metadata(self) -> dict[str, Any]:
-        """In V2's form, which Seldon's follows."""
+        """Return the model's metadata as Open Inference has it."""
         return self.message or {
             "name": self.name,
             "versions": self.versions,

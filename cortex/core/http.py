@@ -8,14 +8,17 @@ import re
 import zlib
 from collections.abc import Callable, Generator, Mapping, Sequence
 from http import HTTPStatus
-from typing import Any, Literal
+from importlib import import_module
+from typing import Any, Literal, Protocol
 from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from cortex.config import plugins
+from cortex.config.spec import ApiSpec
 from cortex.core.context import UNSET, RequestContext
-from cortex.lib.call import Timings
+from cortex.lib.call import PREDICT, Body, Served, Timings
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -256,3 +259,56 @@ def inflate(data: bytes, encoding: str, limit: int) -> bytes:
     if len(inflated) > limit:
         raise body_too_large(limit)
     return inflated
+
+
+def set_call(
+    http: HttpRequest,
+    spec: ApiSpec,
+    body: Body,
+    serialise: Callable[[Any], Any],
+    model: str | None = None,
+    version: str | None = None,
+    served: Served | None = None,
+    *,
+    operation: str = PREDICT,
+    serialise_chunk: Callable[[Any], Any] | None = None,
+    wants_tensors: bool = True,
+) -> None:
+    """Fill in what a request asks of the predictor, and how its result becomes a reply."""
+    http.body, http.operation, http.model, http.version = body, operation, model, version
+    http.serialise, http.serialise_chunk = serialise, serialise_chunk
+    http.served, http.wants_tensors = served, wants_tensors
+    if http.query_string:
+        http.query = parse_fields(http.query_string)
+        http.debug = spec.debug and http.query.get("debug", "").lower() == "true"
+        http.shows_timings = http.debug
+
+
+class Translator(Protocol):
+    """Converts between one protocol and the API. It is the module that a `Route` names."""
+
+    def decode(self, http: HttpRequest, api: Any) -> Reply | None:
+        """Prepare a call with `set_call`, or return its reply. Raises HTTPError."""
+
+    def answer(self, http: HttpRequest, api: Any) -> Reply:
+        """Answer any other route. It may wait. Raises HTTPError."""
+
+    def encode_error(self, error: HTTPError, http: HttpRequest, api: Any) -> Reply:
+        """Return the reply for an error."""
+
+
+class Translators(dict[str, Any]):
+    """Holds each `Translator` by its module's name, and imports it on first use."""
+
+    def __missing__(self, name: str) -> Any:
+        return self.setdefault(name, import_module(name))
+
+
+PREDICT_ROUTE = Route("cortex.core.predict", "predict", "call")
+
+
+def predict_route(spec: ApiSpec) -> Route:
+    """Return the route of `POST /predict`, whose protocol `protocols.predict` chooses."""
+    plugin = plugins.PREDICT_ROUTES.get(spec.protocols.predict)
+    route: Route = plugins.load(plugin) if plugin else PREDICT_ROUTE
+    return route

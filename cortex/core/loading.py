@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from cortex.compat.cortex.functions import adapt_handlers, adapt_module
 from cortex.compat.cortex.handover import handed_over
+from cortex.config import plugins
 from cortex.config.spec import CLASS_NAMES, ApiSpec
 from cortex.core.api import Api
 from cortex.core.executor import Executor
@@ -37,10 +37,6 @@ from cortex.models.records import stamp_project
 from cortex.models.registry import Setting, Supply
 from cortex.models.version import Catalogue, Revision
 
-_ADAPTERS = {
-    "seldon": "cortex.compat.seldon.predictor",
-    "mlserver": "cortex.compat.mlserver.predictor",
-}
 # A protocol's way to put an example to an API, with "latest" meaning that edition.
 Rehearsal = Callable[[Api, Example, Revision | None], ExampleResult]
 
@@ -176,9 +172,9 @@ class _Loader:
         plain = replace(plain, declared=declared_signature(spec.predictor))
         if convention := spec.predictor.convention:
             assert self._project is not None
-            adapter = import_module(_ADAPTERS[convention.name])
+            build = plugins.load(plugins.BUILD_PREDICTOR[convention.name])
             parts = spec, self._project, plain, self._recorder.metrics_client, self._on_thread
-            return partial(adapter.adapt, *parts), False
+            return partial(build, *parts), False
         if spec.predictor.has_handlers or self._is_module():
             adapt = self._handlers if spec.predictor.has_handlers else self._module
             return lambda: self._announce(replace(plain, handlers={PREDICT: adapt()})), False

@@ -4,14 +4,17 @@ Each one's code is imported when it is first asked for.
 """
 
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from cortex.core import predict
 from cortex.core.api import Api
 from cortex.core.http import JSON, HttpRequest, Reply, body_too_large
-from cortex.lib.errors import HTTPError
+from cortex.lib.errors import HTTPError, UnknownModel
 from cortex.lib.tensor.json_codec import write_json
-from cortex.serve.protocols import predict
+from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
     from cortex.serve.console.api import JobBoard
@@ -30,13 +33,13 @@ class About:
     def answer(self, http: HttpRequest, api: Api) -> Reply:
         match action := http.route.action:
             case "summary":
-                return predict.summary(api, http.trimmed_path() == "/")
+                return summary(api, http.trimmed_path() == "/")
             case "signature":
-                return predict.signature(api)
+                return signature(api)
             case "models":
-                return predict.models(api)
+                return models(api)
             case "promote" | "reject":
-                return predict.verdict(api, http.route.model or "", action == "promote")
+                return verdict(api, http.route.model or "", action == "promote")
             case "openapi":
                 from cortex.serve.openapi import describe_api
 
@@ -50,7 +53,7 @@ class About:
 
         match http.route.action:
             case "overview":
-                return overview(self._api)
+                return overview(self._api, list_models(self._api))
             case "snippets":
                 if len(http.data) > MAX_BYTES:
                     raise body_too_large(MAX_BYTES)
@@ -66,3 +69,54 @@ class About:
         if self._state_dir is None:
             raise HTTPError(404, "not found; the server has no state folder")
         return JobBoard(self._api.spec, self._state_dir)
+
+
+_STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
+
+
+def summary(api: Api, is_root: bool) -> Reply:
+    """The answer to `GET /predict`. KServe's client asks the root whether it is alive."""
+    spec, predictor = api.spec, api.predictor()
+    loaded = api.catalogue.loaded().items()
+    signatures = {spec.shown(name): model.signature.described() for name, model in loaded}
+    body = {
+        "name": spec.name,
+        "message": spec.http.message,
+        "signatures": signatures,
+        "example": predictor.example(),
+    }
+    if is_root:
+        body["status"] = "alive"
+    if spec.http.summary_has_client and predictor.client:
+        body |= predictor.client.summary()
+    return Reply(200, write_json(body, sort=spec.http.sorted_json))
+
+
+def signature(api: Api) -> Reply:
+    """The answer to `GET /predict/signature`, in the releases that had it."""
+    inputs = getattr(api.predictor().client, "input_signature", None)
+    return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
+
+
+def models(api: Api) -> Reply:
+    """The answer to `GET /models`."""
+    return Reply(200, write_json({"models": list_models(api)}))
+
+
+def list_models(api: Api) -> list[Any]:
+    listed: list[Any] = api.supply.status() if api.supply else []
+    entries = api.directory.entries() if api.predictor().directory else []
+    for name, group in groupby(entries, attrgetter("name")):
+        versions = [
+            {"version": x.version, "state": _STATES[x.state], "error": x.reason or None}
+            for x in group
+        ]
+        listed.append({"name": name, "versions": versions, "rollout": None})
+    return listed
+
+
+def verdict(api: Api, model: str, promote: bool) -> Reply:
+    """The answer to `POST /admin/models/NAME/promote`, and to `reject`."""
+    if api.supply is None:
+        raise UnknownModel(f"no model named {quote(model)}; the API has none")
+    return Reply(200, write_json(api.supply.decide(model, promote)))

@@ -23,7 +23,7 @@ _EXPOSED = (
 def allowed_origins(spec: ApiSpec, request: HttpRequest) -> tuple[str, ...]:
     """Return the origins whose pages may make this request.
 
-    Cortex and Seldon allowed all by default. That holds for a deployment, but on loopback it would
+    Other servers' projects allow all by default. That holds for a deployment, but on loopback it would
     let any site that a developer visits call the model on their machine.
     """
     return spec.cors_origins if spec.has_listed_origins or not request.is_local else ()
@@ -147,7 +147,7 @@ def _check_origin(request: HttpRequest, allowed: Collection[str]) -> None:
     headers = request.headers
     origin = headers.get("origin")
     if request.method in _SAFE_METHODS:
-        if request.route.kind != "call":  # Seldon predicts on a GET too
+        if request.route.kind != "call":  # some protocols predict on a GET too
             return
         if not origin and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             origin = "null"  # an <img> or a link names none

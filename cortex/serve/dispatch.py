@@ -9,13 +9,12 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib import import_module
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.config.spec import ApiSpec
-from cortex.core.http import HttpRequest, Reply, body_too_large, error_reply, refusal
+from cortex.core.http import HttpRequest, Reply, Translators, body_too_large, error_reply, refusal
 from cortex.lib.call import Result
 from cortex.lib.errors import (
     CallerGone,
@@ -62,13 +61,6 @@ class Host(Protocol):
         """Return all workers' metrics. It waits for them, and may raise Unavailable."""
 
 
-class _Translators(dict[str, Any]):
-    """Each protocol's `Translator`, by name. It is imported on first use: some need protobuf."""
-
-    def __missing__(self, name: str) -> Any:
-        return self.setdefault(name, import_module(name))
-
-
 class Dispatcher:
     """Admits, answers and times out a process's requests. With no API, it admits none."""
 
@@ -93,7 +85,7 @@ class Dispatcher:
         self._api: Any = api
         self._tracing = tracing
         self._files = files
-        self._translators = _Translators({ABOUT: about})
+        self._translators = Translators({ABOUT: about})
         self._scrapes = ThreadPool("cortex-scrape", 1)
         self._queries = ThreadPool("cortex-query", _QUERY_THREADS)
         self._decoders = ThreadPool("cortex-decode", _DECODING_THREADS)

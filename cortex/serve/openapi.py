@@ -3,7 +3,7 @@
 from typing import Any
 
 import cortex
-from cortex.compat.seldon import openapi as seldon
+from cortex.config import plugins
 from cortex.core.api import Api
 from cortex.core.bodies import NPY
 from cortex.core.http import JSON, Reply
@@ -109,9 +109,9 @@ class _Writer:
     def _contents(self) -> tuple[Json, Json]:
         """Of the request, and of the reply."""
         predictor = self._predictor
-        if self._spec.protocols.predict == "seldon":
-            self.named |= seldon.SCHEMAS
-            return (_json({"$ref": COMPONENTS + "SeldonMessage"}),) * 2
+        if plugin := plugins.PREDICT_SCHEMAS.get(self._spec.protocols.predict):
+            self.named |= (schemas := plugins.load(plugin))
+            return (_json({"$ref": COMPONENTS + next(iter(schemas))}),) * 2
         if not predictor.has_code:
             loaded = list(self._api.catalogue.loaded().values())[:MAX_MODELS]
             return _of_models([model.signature for model in loaded])

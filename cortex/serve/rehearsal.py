@@ -11,6 +11,6 @@ if TYPE_CHECKING:
 def rehearse(
     api: "Api", example: "Example", candidate: "Revision | None" = None
 ) -> "ExampleResult":
-    from cortex.serve.protocols import in_process as examples
+    from cortex.core.dry_run import dry_run
 
-    return examples.rehearse(api, example, candidate)
+    return dry_run(api, example, candidate)

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from cortex.config.spec import ApiSpec
 from cortex.core.grpc import GRPC
-from cortex.core.http import HttpRequest
+from cortex.core.http import PREDICT_ROUTE, HttpRequest
 from cortex.lib.errors import CallerGone, HTTPError
 from cortex.lib.log import access_logger, escape, log_failure, log_request
 from cortex.lib.metrics.prometheus import Outcome
@@ -58,7 +58,7 @@ class Reporter:
         if request.shows_timings and is_decoded:
             stages = (f"{x};dur={s * 1000:.3f}" for x, s in asdict(request.timings).items())
             reply.headers.append(("Server-Timing", ", ".join(stages)))
-        if self._capture and is_decoded and route.protocol == "cortex.serve.protocols.predict":
+        if self._capture and is_decoded and route is PREDICT_ROUTE:
             self._add_to_capture(request)
         seconds = monotonic() - request.arrived
         timings = astuple(request.timings) if is_decoded else ()
@@ -91,7 +91,7 @@ class Reporter:
 
     def _add_to_capture(self, request: HttpRequest) -> None:
         """Capture a share of the exchanges, but none that says more of the server's state."""
-        from cortex.serve.protocols.in_process import exchange
+        from cortex.core.dry_run import exchange
 
         status = request.reply.status
         is_about_server = status in (499, 503, 504) or (status == 404 and request.version)

@@ -9,9 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from cortex.compat.seldon import routes as seldon
+from cortex.config import plugins
 from cortex.config.spec import ApiSpec
-from cortex.core.http import HttpRequest, Kind, Path, Route, probe_reply
+from cortex.core.http import (
+    PREDICT_ROUTE,
+    HttpRequest,
+    Kind,
+    Path,
+    Route,
+    predict_route,
+    probe_reply,
+)
 from cortex.serve.console.page import PAGE_ROUTES
 from cortex.serve.protocols.paths import OPEN_INFERENCE_PATHS, TF_SERVING_PATHS
 
@@ -21,6 +29,7 @@ if TYPE_CHECKING:
 ABOUT = "about"  # the protocol of the routes that describe the server
 SERVER_PROBE = "server"  # the action of a probe that does not ask whether each model is ready
 
+_UNMATCHED = "cortex.serve.protocols.methods"  # answers 404, 405 and CORS preflights
 _GET, _POST = ("GET",), ("POST",)
 
 
@@ -33,7 +42,7 @@ _SERVER = {
     "/readyz": Route("", SERVER_PROBE, "probe", probe=probe_reply, has_cors=False),
     "/metrics": Route("", "", "metrics", has_cors=False),
 }
-_PROTOCOL_PATHS = (*OPEN_INFERENCE_PATHS, *TF_SERVING_PATHS, *seldon.PATHS)
+_PROTOCOL_PATHS = (*OPEN_INFERENCE_PATHS, *TF_SERVING_PATHS, *plugins.load(plugins.HTTP_PATHS))
 _PATHS = (
     *(Path(path, _GET, route) for path, route in _SERVER.items()),
     _about("/models", _GET, "models"),
@@ -49,13 +58,12 @@ _CONSOLE_PATHS = (
     _about("/console/jobs/{label}", _GET, "failures"),
 )
 
-_PREDICT = Route("cortex.serve.protocols.predict", "predict", "call")
 _JOBS = Route("cortex.serve.protocols.jobs", "job", "query")
 _ACCEPT, _RESULT = (
     Route("cortex.serve.protocols.jobs", "accept", "query"),
     Route("cortex.serve.protocols.jobs", "get", "query"),
 )
-_NOT_FOUND = Route("cortex.serve.protocols.methods", "", "query", has_cors=False)
+_NOT_FOUND = Route(_UNMATCHED, "", "query", has_cors=False)
 _OPERATOR_PATHS = {"batch": "/batch/{}", "task": "/tasks/{}"}
 _PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
 _ID = re.compile(r"[0-9A-Fa-f]{32}")
@@ -86,9 +94,7 @@ class Routes:
         if self._takes_requests and (later := self._later(request, path)):
             return later
         if (methods := self._own.get(path)) is not None:
-            return methods.get(method) or Route(
-                "cortex.serve.protocols.methods", ", ".join(sorted(methods)), "query"
-            )
+            return methods.get(method) or Route(_UNMATCHED, ", ".join(sorted(methods)), "query")
         is_short = len(path) <= _MAX_PATH
         found = _find(method, path, self._is_realtime, self.has_console) if is_short else None
         if found is None:
@@ -104,36 +110,31 @@ class Routes:
         above, _, id = path.rpartition("/")
         if path in self._own or not (above in self.predictions if above else _ID.fullmatch(id)):
             return None
-        return (
-            _RESULT
-            if request.method in ("GET", "HEAD")
-            else Route("cortex.serve.protocols.methods", "GET", "query")
-        )
+        return _RESULT if request.method in ("GET", "HEAD") else Route(_UNMATCHED, "GET", "query")
 
 
 def grpc_methods(proto_module: Any) -> dict[str, "GrpcMethod"]:
     """Return the gRPC methods by their paths, with those of the predictor's own service."""
-    from cortex.compat.seldon import grpc as seldon
     from cortex.serve.protocols import open_inference_grpc as open_inference
     from cortex.serve.protocols import project_grpc as own
     from cortex.serve.protocols import tf_serving_grpc as tf_serving
 
-    methods = {**open_inference.METHODS, **tf_serving.METHODS, **seldon.METHODS}
+    methods = {**open_inference.METHODS, **tf_serving.METHODS, **plugins.load(plugins.GRPC_METHODS)}
     return methods | (own.methods(proto_module) if proto_module else {})
 
 
 def _prediction_methods(spec: ApiSpec, path: str) -> dict[str, Route]:
     """Return the route of each method on one of the API's own paths."""
     methods = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "summary", "query"))
-    methods["OPTIONS"] = Route("cortex.serve.protocols.methods", "GET, HEAD, POST", "query")
+    methods["OPTIONS"] = Route(_UNMATCHED, "GET, HEAD, POST", "query")
     if spec.kind in _OPERATOR_PATHS:
         return methods | dict.fromkeys(("GET", "HEAD", "POST", "DELETE"), _JOBS)
     if spec.kind != "realtime":
         return methods | {"POST": _ACCEPT}
-    if spec.protocols.predict == "seldon":
-        predicting = ("POST", "GET") if path == "/predict" else ("POST",)
-        return methods | dict.fromkeys(predicting, seldon.PREDICT)
-    return methods | {"POST": _PREDICT}
+    methods["POST"] = route = predict_route(spec)
+    if route is not PREDICT_ROUTE and path == "/predict":
+        methods["GET"] = route  # a plug-in's protocol takes its message in the query too
+    return methods
 
 
 @lru_cache(maxsize=1024)
@@ -149,7 +150,7 @@ def _find(method: str, path: str, is_realtime: bool, has_console: bool) -> Route
             kind: Kind = "admin" if route.kind == "admin" else "query"
             allowed = ", ".join(each.methods)
             return Route(
-                "cortex.serve.protocols.methods",
+                _UNMATCHED,
                 allowed,
                 kind,
                 route.refusal,

@@ -12,6 +12,7 @@ from cortex.config.options import LoadOptions
 from cortex.config.resolution import MAX_FIELDS, plain_name
 from cortex.config.spec import CLASS_NAMES, PredictorType
 from cortex.config.target import locate, project_file
+from cortex.core.dry_run import dry_run
 from cortex.lib.errors import SpecError, StorageError
 from cortex.lib.examples import MAX_OFFERED_BYTES, Example
 from cortex.lib.log import logger
@@ -21,7 +22,6 @@ from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
 from cortex.lib.wording import listing
-from cortex.serve.protocols.in_process import rehearse
 from cortex.tools.check import loaded
 from cortex.tools.json_schema import json_schema
 
@@ -112,7 +112,7 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
         example = api.predictor().example()
         example = example or example_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
         body = json.dumps(example)
-        works = example is not None and rehearse(api, Example("init", body.encode())).status == 200
+        works = example is not None and dry_run(api, Example("init", body.encode())).status == 200
 
     path = str(models.named[0].path)
     if not urls.is_remote(path):

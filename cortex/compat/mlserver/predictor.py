@@ -21,7 +21,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
 
 
-def adapt(
+def build_predictor(
     spec: ApiSpec,
     project: Project,
     plain: Predictor,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, to_builtins
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from cortex.config.document import Document
 from cortex.config.keys import Size
 from cortex.config.resolution import CapacityKeys, plain_name
 from cortex.config.selection import Selection
-from cortex.config.spec import ApiSpec, Convention, Listeners, SidePort
+from cortex.config.spec import ApiSpec, Convention, Listeners, PredictorSpec, SidePort
 from cortex.config.validation import Validator, normal_key, normal_keys
 from cortex.core.project import export_dotenv
 from cortex.lib.cpu import MAX_THREADS
@@ -43,6 +43,13 @@ class MlServer(Convention, frozen=True):
     loads_at_start: bool = True
     server_name: str = "mlserver"  # in CloudEvents headers
 
+    extra: ClassVar[str] = "mlserver"
+
+    def deployment_keys(self, predictor: PredictorSpec) -> dict[str, Any]:
+        assert predictor.code is not None
+        variables = as_variables(Path(predictor.code.project, predictor.code.path))
+        return {"env": variables, "threads_per_process": predictor.threads}
+
 
 class _Cors(schema.Section, frozen=True):
     allow_origins: list[str] = []
@@ -64,7 +71,9 @@ class _Settings(schema.Section, frozen=True):
     parallel_workers: _Workers = 1
 
 
-def find(url: str, environ: Mapping[str, str]) -> tuple[str, Document] | None:
+def find(
+    url: str, class_name: str | None, environ: Mapping[str, str]
+) -> tuple[str, Document] | None:
     if urls.is_remote(url):
         return None
     target = Path(url)
@@ -85,7 +94,7 @@ def find(url: str, environ: Mapping[str, str]) -> tuple[str, Document] | None:
     return str(folder), Document(url, {"name": name, "predictor": predictor})
 
 
-def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
+def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
     code, given = spec.predictor.code, entry.predictor
     assert code is not None and given is not None
     project = Path(code.project)  # a remote one has no files yet, so only the variables count
@@ -126,6 +135,7 @@ def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> Ap
         listeners=_listeners(settings, message_size),
         protocols=replace(
             spec.protocols,
+            stream_replies=entry.protocols.stream_replies or "bare",
             compresses=settings.gzip_enabled,
             server_name=settings.server_name or spec.protocols.server_name,
             server_version=settings.server_version,

@@ -119,7 +119,7 @@ def model_metadata(own: object, settings: SeldonSettings) -> dict[str, Any]:
 _OPERATIONS = (PREDICT, FEEDBACK, *TRANSFORMS, ROUTE, AGGREGATE, HEALTH)
 
 
-def adapt(
+def build_predictor(
     spec: ApiSpec,
     project: Project,
     plain: Predictor,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote as escaped
 
 from msgspec.structs import replace
@@ -31,6 +31,11 @@ class SeldonSettings(Convention, frozen=True):
     labels: Mapping[str, str]  # for its metrics
     includes_metrics: bool  # in replies
     metadata: str | None  # YAML
+
+    reads_columns_by_position: ClassVar[bool] = True
+
+    def deployment_keys(self, predictor: PredictorSpec) -> dict[str, Any]:
+        return {"env": {GENERATION: "old" if self.is_old else "new"}}
 
 
 def read_settings(predictor: PredictorSpec, variables: Mapping[str, str]) -> SeldonSettings:
@@ -189,7 +194,7 @@ _LEVELS |= {"warn": "warning", "critical": "error", "fatal": "error"}
 _NOT_ACTED_ON = ("PAYLOAD_PASSTHROUGH", "PERSISTENCE", "SELDON_DEBUG", "JAEGER_AGENT_PORT")
 
 
-def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
+def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
     assert entry.predictor is not None
     given = {**environ, **spec.predictor.env}
     variables = {name: text for name, x in given.items() if (text := x.lstrip("\ufeff").strip())}
@@ -205,6 +210,7 @@ def settle(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> Ap
         limits=_limits(
             spec.limits, entry.limits, size, _number(annotations, _TIMEOUT, 1, _MAX_INT32)
         ),
+        protocols=replace(spec.protocols, predict=entry.protocols.predict or "seldon"),
         cors_origins=spec.cors_origins if entry.cors else ("*",),
         log_level=_log_level(entry.predictor, variables) or spec.log_level,
         ignored_keys=(*spec.ignored_keys, *ignored),

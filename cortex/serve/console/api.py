@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import msgspec
 import orjson
 from msgspec import Struct
 
+from cortex.config import plugins
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.http import JSON
@@ -28,7 +30,6 @@ from cortex.lib.tensor.json_codec import exact_numbers, read_json, text_or_base6
 from cortex.lib.tensor.signature import Array, Signature, TensorType, example_request
 from cortex.lib.wording import one_line, quote, redact
 from cortex.serve.protocols.jobs import storage_errors
-from cortex.serve.protocols.predict import list_models
 
 MAX_FAILURES = 20
 _SHOWN = ("job_id", "status", "start_time", "end_time", "error", "rows")
@@ -64,8 +65,8 @@ _ORDERS = {
 }
 
 
-def overview(api: Api) -> dict[str, object]:
-    spec, predictor, listed = api.spec, api.predictor(), list_models(api)
+def overview(api: Api, listed: list[Any]) -> dict[str, object]:
+    spec, predictor = api.spec, api.predictor()
     loaded = {spec.shown(name): model.signature for name, model in api.catalogue.loaded().items()}
     declared, models = predictor.declared.signature, spec.predictor.models
     example = _ORDERS.get(spec.kind, predictor.example())
@@ -138,7 +139,9 @@ def snippets(api: Api, data: bytes) -> dict[str, str]:
     written = {"curl": _curl(draft, url, draft.body, draft.file), "Python": _python(draft, url)}
     if api.spec.kind != "realtime" or api.spec.protocols.predict != "cortex":
         return written
-    for name, write in (("TF Serving", _tf_serving), ("V2", _v2), ("Seldon", _seldon)):
+    writers = {"TF Serving": _tf_serving, "V2": _v2}
+    writers |= {name: partial(_wrapped, *each) for name, each in plugins.JSON_ENDPOINTS.items()}
+    for name, write in writers.items():
         try:
             path, body = write(api, draft, read_json(draft.body.encode()))
             written[name] = _curl(draft, draft.url + path, write_json(body).decode(), None)
@@ -213,9 +216,9 @@ def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
     return f"/v2/models/{_model_path(api, draft)}/infer", {"inputs": inputs}
 
 
-def _seldon(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
+def _wrapped(path: str, key: str, api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
     compact = json.dumps(payload, separators=(",", ":"))  # which keeps NaN
-    return f"/api/v1.0/predictions{draft.query}", {"jsonData": orjson.Fragment(compact)}
+    return path + draft.query, {key: orjson.Fragment(compact)}
 
 
 def _model_path(api: Api, draft: Draft) -> str:

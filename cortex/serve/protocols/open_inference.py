@@ -15,8 +15,17 @@ from werkzeug.http import parse_accept_header
 import cortex
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
-from cortex.core.bodies import bounded_json, inflated, set_call
-from cortex.core.http import JSON, HttpRequest, Reply, Route, error_reply, new_uuid, sendable
+from cortex.core.bodies import bounded_json, inflated
+from cortex.core.http import (
+    JSON,
+    HttpRequest,
+    Reply,
+    Route,
+    error_reply,
+    new_uuid,
+    sendable,
+    set_call,
+)
 from cortex.core.open_inference import (
     STRINGS,
     InferBody,

@@ -8,7 +8,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from cortex.core.api import Api
-from cortex.core.bodies import set_call
 from cortex.core.grpc import (
     GRPC,
     GrpcMethod,
@@ -17,7 +16,7 @@ from cortex.core.grpc import (
     message_reply,
     stream_reply,
 )
-from cortex.core.http import HttpRequest, Kind, Reply, sendable
+from cortex.core.http import HttpRequest, Kind, Reply, sendable, set_call
 from cortex.core.open_inference import (
     DATATYPES,
     MAX_TENSORS,

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.core.api import Api
-from cortex.core.bodies import bounded_json, inflated, set_call
+from cortex.core.bodies import bounded_json, inflated
 from cortex.core.directory import IndexEntry
-from cortex.core.http import HttpRequest, Reply, Route, error_reply
+from cortex.core.http import HttpRequest, Reply, Route, error_reply, set_call
 from cortex.lib.errors import HTTPError, InputError, UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.tensor.arrays import BYTES, ConversionError, flatten, inferred_array, to_array
 from cortex.lib.tensor.declared import DeclaredSignature, TensorBody

@@ -147,10 +147,10 @@ class WorkerService:
             address = options.host, options.grpc_port
             transports.append(GrpcServer(address, self._api, self._dispatcher, self.why_not_ready))
         if options.flatbuffers_port:
-            from cortex.serve.engines.flatbuffers import FlatBuffersServer
+            from cortex.serve.engines.frames import FrameServer
 
             address = options.host, options.flatbuffers_port
-            transports.append(FlatBuffersServer(address, self._dispatcher))
+            transports.append(FrameServer(address, self._dispatcher))
         return transports
 
     def _on_instruction(self) -> None:

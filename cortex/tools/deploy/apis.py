@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from cortex.compat.cortex.handover import may_be_tensorflow
+from cortex.config import plugins
 from cortex.config.resolution import WORKERS_VARIABLE
 from cortex.config.selection import Selection, api_names, select_api
 from cortex.config.spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
@@ -22,7 +23,7 @@ from cortex.models.discovery import Listing, ModelSource
 from cortex.models.version import Revision
 
 # Any other variable describes this machine, and not the API.
-_PART_OF_THE_API = ("CORTEX_VERSION", "SELDON_GENERATION", "MLSERVER_MODEL_IMPLEMENTATION")
+_PART_OF_THE_API = ("CORTEX_VERSION", *plugins.API_VARIABLES)
 
 
 class WrittenApi(Struct, frozen=True):

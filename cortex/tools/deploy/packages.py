@@ -28,11 +28,12 @@ def needs_of(shipment: Shipment, cache: DownloadCache) -> tuple[list[str], set[s
         fetched = [url for url, _ in model_sources(api.spec) if url not in shipment.models]
         needs = {
             "fsspec": any(urls.scheme(url) in ("gs", "az", "hf") for url in fetched),
-            "mlserver": predictor.convention and predictor.convention.name == "mlserver",
             "openvino": runtime == "openvino",
             "protoc": predictor.code and predictor.code.protobuf_path,
         }
         extras |= {name for name, is_needed in needs.items() if is_needed}
+        if predictor.convention and predictor.convention.extra:
+            extras.add(predictor.convention.extra)
         if runtime == "python" and not predictor.code:
             logger.warning(
                 "%s is a pickle: run the image with CORTEX_ALLOW_PICKLE=true", api.spec.name

@@ -9,8 +9,6 @@ from typing import Any
 import yaml
 from msgspec import Struct, structs
 
-from cortex.compat.mlserver import settings as mlserver
-from cortex.compat.seldon.settings import GENERATION, SeldonSettings
 from cortex.config import schema
 from cortex.config.document import Document
 from cortex.config.keys import Duration, Size
@@ -130,14 +128,11 @@ class _Writer:
         spec, target = self._spec, self._shipment.target
         if target.class_name:
             predictor["class_name"] = target.class_name
-        convention, code, variables = spec.predictor.convention, spec.predictor.code, {}
-        if isinstance(convention, SeldonSettings):
-            variables = {GENERATION: "old" if convention.is_old else "new"}
-        elif convention and code:
-            variables = mlserver.as_variables(Path(code.project, code.path))
-            predictor["threads_per_process"] = spec.predictor.threads
-        if variables:
-            predictor["env"] = predictor.get("env", {}) | variables
+        if convention := spec.predictor.convention:
+            keys = convention.deployment_keys(spec.predictor)
+            if variables := keys.pop("env", None):
+                predictor["env"] = predictor.get("env", {}) | variables
+            predictor |= keys
         tls = predictor.get("tf_serving", {}).get("tls")
         if isinstance(tls, dict) and any(map(_is_relative, tls.values())):
             problem = "mount the files in the container, and give their absolute paths there"

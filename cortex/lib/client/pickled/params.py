@@ -11,7 +11,7 @@ from cortex.lib.wording import quote, suggest
 
 # The key under which they lie in a feed. It is no input's name, so the call joins no batch.
 PARAMS = "\0params"
-# What the clients of MLServer and Triton put among a request's parameters for the server.
+# What Open Inference clients put among a request's parameters for the server.
 _FOR_THE_SERVER = {"content_type", "headers", "priority", "timeout", "stream", "binary_data_output"}
 _FOR_THE_SERVER |= {"sequence_id", "sequence_start", "sequence_end"}
 _FOR_THE_SERVER |= {"triton_enable_empty_final_response"}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic, sleep
 
-from cortex.compat.seldon.routes import FLATBUFFERS
+from cortex.config import plugins
 from cortex.core.http import HttpRequest, request_id
 from cortex.lib.errors import CallerGone, InputError
 from cortex.serve.admission import PROGRESS_BYTES, STALLED_SECONDS
@@ -23,11 +23,12 @@ _MOST_STAY_SECONDS = 5.0  # or failing that, after a reply
 _LINGER_SECONDS = 1.0
 
 
-class FlatBuffersServer:
+class FrameServer:
     """A `Transport`, with a thread for each connection."""
 
     def __init__(self, address: tuple[str, int], dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
+        self._route = plugins.load(plugins.FRAME_ROUTE)
         self._listener = share_port(*address)
         self._listener.settimeout(_POLL_SECONDS)
         self._open = {self._listener}  # each use of these two is one step under the GIL
@@ -109,7 +110,7 @@ class FlatBuffersServer:
         connection.settimeout(self._dispatcher.limits.read_timeout)
         (size,) = _LENGTH.unpack(_receive(connection, _LENGTH.size, lambda count: None))
         request = HttpRequest("POST", "flatbuffers", "", client, max(size, 0), monotonic())
-        request.id, request.route = request_id(None), FLATBUFFERS
+        request.id, request.route = request_id(None), self._route
 
         def arrived(count: int) -> None:
             if count // PROGRESS_BYTES > request.size // PROGRESS_BYTES:

@@ -3,17 +3,16 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from importlib import import_module
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 from urllib.parse import urlencode
 
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
-from cortex.core.bodies import HttpBody, Translator
+from cortex.core.bodies import HttpBody
 from cortex.core.capture import NOT_JSON, Exchange
 from cortex.core.context import call
-from cortex.core.http import HttpRequest, Reply, Route
+from cortex.core.http import HttpRequest, Reply, Translator, Translators, predict_route
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
 from cortex.lib.examples import Example, ExampleResult
 from cortex.lib.tensor.json_codec import read_json
@@ -22,10 +21,7 @@ from cortex.models.version import Revision
 
 SECONDS_WITH_NO_TIMEOUT = 300.0
 MAX_STREAM_BYTES = 64 * 1024**2
-_TRANSLATORS = {
-    "cortex": "cortex.serve.protocols.predict",
-    "seldon": "cortex.compat.seldon.rest",
-}  # by what /predict speaks
+_TRANSLATORS = Translators()
 
 
 def predict_request(
@@ -36,13 +32,12 @@ def predict_request(
     query: Sequence[tuple[str, str]],
 ) -> tuple[HttpRequest, Translator]:
     """Return a `POST /predict` that has come by no socket, and the protocol that reads it."""
-    name = _TRANSLATORS[spec.protocols.predict]
     http = HttpRequest("POST", "/predict", urlencode(query), "", len(body), monotonic(), data=body)
-    http.id, http.headers, http.route = id, headers, Route(name, "predict", "call")
-    return http, cast(Translator, import_module(name))
+    http.id, http.headers, http.route = id, headers, predict_route(spec)
+    return http, _TRANSLATORS[http.route.protocol]
 
 
-def rehearse(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:
+def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:
     """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
     spec = api.spec
     predictor, pairs, chosen = api.predictor(), list(example.query), None

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Generator
 from functools import lru_cache, partial
-from itertools import groupby
-from operator import attrgetter
-from typing import Any
 
 from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.core.api import Api
-from cortex.core.bodies import NPY, HttpBody, counted, set_call
+from cortex.core.bodies import NPY, HttpBody, counted
 from cortex.core.http import (
     HOP_BY_HOP,
     JSON,
@@ -19,12 +16,13 @@ from cortex.core.http import (
     error_body,
     error_headers,
     error_reply,
+    set_call,
 )
 from cortex.lib.call import RawResponse, Streamed
-from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault, UnknownModel
+from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault
 from cortex.lib.tensor.binary import write_npy
 from cortex.lib.tensor.json_codec import MalformedJson, write_json
-from cortex.lib.wording import quote, redact
+from cortex.lib.wording import redact
 
 _EVENTS = "text/event-stream"
 _TYPES = ["application/x-ndjson", "application/jsonl", _EVENTS]
@@ -132,54 +130,6 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     if isinstance(cause, InputError) and (example := api.predictor().example()) is not None:
         body["example"] = example
     return Reply(error.status, write_json(body), JSON, error_headers(error))
-
-
-def summary(api: Api, is_root: bool) -> Reply:
-    """The answer to `GET /predict`. KServe's client asks the root whether it is alive."""
-    spec, predictor = api.spec, api.predictor()
-    loaded = api.catalogue.loaded().items()
-    signatures = {spec.shown(name): model.signature.described() for name, model in loaded}
-    body = {
-        "name": spec.name,
-        "message": spec.http.message,
-        "signatures": signatures,
-        "example": predictor.example(),
-    }
-    if is_root:
-        body["status"] = "alive"
-    if spec.http.summary_has_client and predictor.client:
-        body |= predictor.client.summary()
-    return Reply(200, write_json(body, sort=spec.http.sorted_json))
-
-
-def signature(api: Api) -> Reply:
-    """The answer to `GET /predict/signature`, in the releases that had it."""
-    inputs = getattr(api.predictor().client, "input_signature", None)
-    return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
-
-
-def models(api: Api) -> Reply:
-    """The answer to `GET /models`."""
-    return Reply(200, write_json({"models": list_models(api)}))
-
-
-def list_models(api: Api) -> list[Any]:
-    listed: list[Any] = api.supply.status() if api.supply else []
-    entries = api.directory.entries() if api.predictor().directory else []
-    for name, group in groupby(entries, attrgetter("name")):
-        versions = [
-            {"version": x.version, "state": _STATES[x.state], "error": x.reason or None}
-            for x in group
-        ]
-        listed.append({"name": name, "versions": versions, "rollout": None})
-    return listed
-
-
-def verdict(api: Api, model: str, promote: bool) -> Reply:
-    """The answer to `POST /admin/models/NAME/promote`, and to `reject`."""
-    if api.supply is None:
-        raise UnknownModel(f"no model named {quote(model)}; the API has none")
-    return Reply(200, write_json(api.supply.decide(model, promote)))
 
 
 def _prefers_npy(accept: str) -> bool:
