@@ -19,7 +19,7 @@ from benchmarks import (
     comparison,
     cores,
     environments,
-    lone_caller,
+    one_caller,
     plot,
     real_model,
     scaling,
@@ -30,7 +30,7 @@ from benchmarks.contestants import CONTESTANTS, choose
 from benchmarks.servers import ENGINES
 from benchmarks.workloads import WORKLOADS
 
-ENGINE_PARTS = {"minilm": real_model, "lone-caller": lone_caller, "scaling": scaling}
+ENGINE_PARTS = {"minilm": real_model, "one-caller": one_caller, "scaling": scaling}
 
 
 def add_list(parser, flag, choices, purpose):
@@ -112,8 +112,8 @@ def main():
                 for engine in engines:
                     print(f"{part}: {engine}", file=sys.stderr)
                     verdicts += ENGINE_PARTS[part].judge(engine, Path(name))
-                    if earlier and part == "lone-caller":
-                        verdicts += lone_caller.judge_against(earlier, engine, Path(name))
+                    if earlier and part == "one-caller":
+                        verdicts += one_caller.judge_against(earlier, engine, Path(name))
         finally:
             if verdicts:
                 tables.print_verdicts(verdicts)

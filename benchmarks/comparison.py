@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import cores, trial, workloads
 from benchmarks.contestants import Contestant
 
-BARE_BATCH = 32
+DIRECT_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Comparison:
     workload: str
     contestants: dict[str, Contestant]
     trials: dict[str, list[trial.Trial]]  # by server, then by round
-    bare_rates: list[float]  # of the model alone, by round, where it is batchable
+    direct_rates: list[float]  # of the model alone, by round, where it is batchable
 
     def title(self, server):
         contestant = self.contestants[server]
@@ -33,24 +33,27 @@ def run(workload, contestants, rounds, seconds, peers_may_batch):
     }
     if not peers_may_batch:
         contestants = {name: replace(each, batching={}) for name, each in contestants.items()}
-    dialects = {each.dialect_on(workload) for each in contestants.values()}
-    bodies = {dialect: list(map(dialect.encode, workload.inputs)) for dialect in dialects}
+    formats = {each.format_for(workload) for each in contestants.values()}
+    bodies = {
+        request_format: list(map(request_format.encode, workload.inputs))
+        for request_format in formats
+    }
     result = Comparison(workload.name, contestants, {name: [] for name in contestants}, [])
     for at in range(rounds):
         for name, contestant in contestants.items():
-            dialect = contestant.dialect_on(workload)
-            measured = trial.run(contestant, workload, bodies[dialect], seconds)
+            request_format = contestant.format_for(workload)
+            measured = trial.run(contestant, workload, bodies[request_format], seconds)
             result.trials[name].append(measured)
             progress = f"{workload.name}, round {at + 1}: {name}, {measured.rate:,.0f} a second"
             print(progress, file=sys.stderr)
         if workload.name == "batchable":
-            result.bare_rates.append(_bare_rate(workload, seconds))
+            result.direct_rates.append(_direct_rate(workload, seconds))
     return result
 
 
-def _bare_rate(workload, seconds):
+def _direct_rate(workload, seconds):
     """Rows per second with no server, on the servers' core."""
-    feed = {"x": np.concatenate(workload.inputs[:BARE_BATCH])}
+    feed = {"x": np.concatenate(workload.inputs[:DIRECT_BATCH])}
     with cores.on(cores.SERVER):
         session = workloads.session(workload.model)
         for _ in range(10):

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks import dialects, servers
+from benchmarks import request_formats, servers
 from benchmarks.environments import program
 from benchmarks.processes import free_port
 from benchmarks.workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 PEER_CODE = HERE / "peers"
-BARE_MODELS = ("tiny", "tensor", "batchable")
-BEFORE = {"waitress": "before, Waitress", "fast": "before, its other engine"}
+MODEL_ONLY_WORKLOADS = ("tiny", "tensor", "batchable")
+BEFORE = {"waitress": "before, Waitress", "fast": "before, fast"}
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Launch:
 class Contestant:
     title: str
     launcher: Callable[[Launch], tuple[list, dict]]  # gives a command and its variables
-    dialect: dialects.Dialect = dialects.NAMED
+    request_format: request_formats.RequestFormat = request_formats.NAMED
     sends_statsd: bool = False
     # By workload, the batch size and the wait in milliseconds that served it best, if any did.
     batching: dict[str, tuple[int, int]] = field(default_factory=dict)
-    workloads: tuple[str, ...] = BARE_MODELS
+    workloads: tuple[str, ...] = MODEL_ONLY_WORKLOADS
 
-    def dialect_on(self, workload):
-        return workload.dialect or self.dialect
+    def format_for(self, workload):
+        return workload.request_format or self.request_format
 
     def command(self, workload, port, statsd_port):
         size, wait = self.batching.get(workload.name, (1, 0))
@@ -107,13 +107,13 @@ def _cortex(title, flags, cortex=servers.CORTEX):
 # In the order of a round. Those whose ratio has the least room are near each other.
 CONTESTANTS = {
     "bentoml": Contestant(
-        "BentoML", _bentoml, dialects.BARE_ANSWER, batching={"batchable": (32, 0)}
+        "BentoML", _bentoml, request_formats.ARRAY_ANSWER, batching={"batchable": (32, 0)}
     ),
     "litserve": Contestant(
         "LitServe", _litserve, batching={"tiny": (16, 5), "batchable": (32, 10)}
     ),
     "mlserver": Contestant(
-        "MLServer", _mlserver, dialects.OPEN_INFERENCE, batching={"batchable": (32, 10)}
+        "MLServer", _mlserver, request_formats.OPEN_INFERENCE, batching={"batchable": (32, 10)}
     ),
     "recipe": Contestant("the recipe", _recipe, sends_statsd=True),
     "waitress": _cortex("Cortex Serve, Waitress", servers.ENGINES["waitress"]),
@@ -122,7 +122,7 @@ CONTESTANTS = {
         "mosec",
         _mosec,
         batching={"tiny": (16, 1), "iris-batch": (16, 1), "batchable": (32, 10)},
-        workloads=(*BARE_MODELS, "iris-batch"),
+        workloads=(*MODEL_ONLY_WORKLOADS, "iris-batch"),
     ),
     "fast": _cortex("Cortex Serve, fast", servers.ENGINES["fast"]),
 }
@@ -134,5 +134,5 @@ def choose(names, earlier):
     for name in names:
         chosen[name] = CONTESTANTS[name]
         if earlier and name in BEFORE:
-            chosen[f"before-{name}"] = _cortex(BEFORE[name], earlier.engines[name], earlier.cortex)
+            chosen[f"before-{name}"] = _cortex(BEFORE[name], servers.ENGINES[name], earlier)
     return chosen

@@ -1,13 +1,10 @@
 """Installs each peer, and an earlier commit, in an environment of its own."""
 
-import json
 import subprocess
 import sys
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.servers import ENGINES
 from scripts.install import ensure_environment
 
 ROOT = Path(__file__).parents[1]
@@ -24,14 +21,6 @@ REQUIREMENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Earlier:
-    """An earlier commit of Cortex Serve, installed."""
-
-    cortex: Path
-    engines: dict[str, list[str]]  # for each of our engines, the flags that select its counterpart
-
-
 def program(peer, name="python"):
     return HOME / peer / "bin" / name
 
@@ -43,7 +32,7 @@ def install(peer):
 
 
 def install_earlier(revision):
-    """Export a commit, and install it with its own `fast` extra, unless that is done already."""
+    """Install an earlier commit, unless that is done already, and return its `cortex` program."""
     git = ["git", "-C", ROOT]
     lookup = [*git, "rev-parse", "--verify", "--quiet", "--short", f"{revision}^{{commit}}"]
     if not (commit := subprocess.run(lookup, stdout=subprocess.PIPE, text=True).stdout.strip()):
@@ -54,10 +43,7 @@ def install_earlier(revision):
     subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
     if not _ensure(environment, [f"{source}[fast]"]):
         sys.exit(f"could not install the commit {commit}")
-    # Its own benchmarks know what its engines are called.
-    script = "import json, benchmarks.servers as s; print(json.dumps([*s.ENGINES.values()]))"
-    flags = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=source))
-    return Earlier(environment / "bin/cortex", dict(zip(ENGINES, flags, strict=True)))
+    return environment / "bin/cortex"
 
 
 def _ensure(folder, requirements):

@@ -54,13 +54,13 @@ def measure(folder, engine, work, threads, seconds):
             connection.sendall(opening)
             return connection
 
-        crowd = [(call(OPENINGS[at % 3]), at % 3) for at in range(CONNECTIONS)]
+        connections = [(call(OPENINGS[at % 3]), at % 3) for at in range(CONNECTIONS)]
         probe(port)  # all have been accepted
         idle = median(probe(port) for _ in range(50))
         for _ in range(threads + 8):
             call(POST % (len(work) + 2, b'"%s"' % work.encode()))
         stop, times = threading.Event(), []
-        slow = [connection for connection, kind in crowd if kind]
+        slow = [connection for connection, kind in connections if kind]
         sender = threading.Thread(target=dribble, args=(slow, stop))
         sender.start()
         time.sleep(1)

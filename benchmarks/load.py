@@ -20,10 +20,10 @@ class Load:
     p99_ms: float
 
 
-def timed(port, dialect, workload, body_file, seconds):
+def timed(port, request_format, workload, body_file, seconds):
     command = ["wrk", "-t1", f"-c{workload.connections}", f"-d{seconds}s", "--timeout", "30s"]
-    command += ["-s", SCRIPT, f"http://127.0.0.1:{port}{dialect.path}", "--", body_file]
-    command += [dialect.marker, workloads.RTOL, workloads.ATOL]
+    command += ["-s", SCRIPT, f"http://127.0.0.1:{port}{request_format.path}", "--", body_file]
+    command += [request_format.marker, workloads.RTOL, workloads.ATOL]
     command += _values(workload.answers[0])
     wrk = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     requests, microseconds, failed, p50, p99 = map(int, wrk.stdout.splitlines()[-1].split())
@@ -36,13 +36,13 @@ def _values(answer):
     return chain(*answer.items()) if isinstance(answer, dict) else answer.ravel().tolist()
 
 
-def distinct(port, dialect, workload, bodies):
+def distinct(port, request_format, workload, bodies):
     """Each connection sends a row of its own, so that a crossed answer shows."""
 
     def call(body, answer):
-        with Caller(port, dialect.path) as caller:
+        with Caller(port, request_format.path) as caller:
             for _ in range(workload.connections // 4 + 1):
-                workloads.check(dialect.decode(caller.post(body)[0]), answer)
+                workloads.check(request_format.decode(caller.post(body)[0]), answer)
 
     with ThreadPoolExecutor(workload.connections) as pool:
         list(pool.map(call, bodies, workload.answers))

@@ -30,7 +30,7 @@ PARTS = {
 
 
 def profile(contestant, workload, seconds, output):
-    bodies = list(map(contestant.dialect_on(workload).encode, workload.inputs))
+    bodies = list(map(contestant.format_for(workload).encode, workload.inputs))
     with trial.warm(contestant, workload, bodies) as server:
         pids = ",".join(map(str, processes.family(server.pid)))
         record = ["perf", "record", "-q", "-e", "cpu-clock", "-F", "1000", "-o", output, "-p", pids]

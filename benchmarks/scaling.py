@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import cores, memory, workloads
 from benchmarks.caller import Caller
-from benchmarks.dialects import NAMED
+from benchmarks.request_formats import NAMED
 from benchmarks.servers import ENGINES, serving
 from benchmarks.verdicts import Ratio, Verdict
 

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.comparison import BARE_BATCH
+from benchmarks.comparison import DIRECT_BATCH
 from benchmarks.targets import MEASURES
 from benchmarks.verdicts import Ratio
 
@@ -26,9 +26,9 @@ def print_comparison(comparison):
             row.append(Ratio(*(comparison.figures(each, "rate") for each in (name, "recipe"))))
         rows.append(row)
     print_table(comparison.workload, heads + ["rate to the recipe's (range)"] * has_recipe, rows)
-    if comparison.bare_rates:
-        rate = number(median(comparison.bare_rates))
-        print(f"The model alone makes {rate} rows a second in batches of {BARE_BATCH}.\n")
+    if comparison.direct_rates:
+        rate = number(median(comparison.direct_rates))
+        print(f"The model alone makes {rate} rows a second in batches of {DIRECT_BATCH}.\n")
 
 
 def print_verdicts(verdicts):

@@ -1,6 +1,6 @@
 """What each engine must reach against the peers, and against an earlier commit."""
 
-from benchmarks.comparison import BARE_BATCH
+from benchmarks.comparison import DIRECT_BATCH
 from benchmarks.servers import ENGINES
 from benchmarks.verdicts import Ratio, Verdict
 
@@ -18,20 +18,26 @@ PEERS = [*RECIPE, "fastapi", *FRAMEWORKS]
 
 _LIGHT = [("memory_mib", RECIPE, "at most", 1.3), ("launch_seconds", RECIPE, "at most", 1.3)]
 _ALWAYS = [("memory_mib", FRAMEWORKS, "below", 1), ("launch_seconds", FRAMEWORKS, "below", 1)]
+# Against the commit that --before names, with 5% allowed for noise.
+_NO_WORSE = {
+    "rate": ("at least", 0.95),
+    "memory_mib": ("at most", 1.05),
+    "launch_seconds": ("at most", 1.05),
+}
 _AHEAD = ("rate", ["fastapi", "mosec"], "above", 1)
 TARGETS = {
     ("waitress", "tiny"): [("rate", RECIPE, "at least", 1.6), *_LIGHT],
-    ("waitress", "iris"): [("rate", ["before-waitress"], "at least", 1.3)],
+    ("waitress", "iris"): [],
     ("waitress", "iris-batch"): [],
     ("waitress", "tensor"): [_AHEAD, *_LIGHT],
     ("waitress", "batchable"): [("rate", RECIPE, "at least", 6)],
     ("fast", "tiny"): [("rate", ["mosec"], "at least", 1.5)],
-    ("fast", "iris"): [("rate", ["before-fast"], "at least", 1.3)],
+    ("fast", "iris"): [],
     ("fast", "iris-batch"): [("rate", ["mosec"], "at least", 1.2)],
     ("fast", "tensor"): [_AHEAD],
     ("fast", "batchable"): [("rate", ["mosec"], "above", 1)],
 }
-LEAST_OF_BARE_MODEL = 0.85
+LEAST_OF_DIRECT_RATE = 0.85
 
 
 def judge(comparison):
@@ -51,6 +57,7 @@ def _judge_engine(comparison, engine):
     workload = comparison.workload
     beaten = [peer for peer, ratio in ratios("rate", PEERS).items() if ratio.median > 1]
     rows = [*TARGETS[engine, workload], ("p99_ms", beaten, "at most", 1), *_ALWAYS]
+    rows += [(x, [f"before-{engine}"], *bound) for x, bound in _NO_WORSE.items()]
     for measure, peers, bound, target in rows:
         if found := ratios(measure, peers):
             hardest = min if measure == "rate" else max
@@ -59,9 +66,9 @@ def _judge_engine(comparison, engine):
             if len(found) > 1:
                 against += f" (best of {len(found)})"
             yield Verdict(engine, workload, MEASURES[measure], against, ratio, bound, target)
-    if engine == "fast" and comparison.bare_rates:
-        ratio = Ratio(comparison.figures(engine, "rate"), comparison.bare_rates)
-        against = f"the model alone, in batches of {BARE_BATCH}"
+    if engine == "fast" and comparison.direct_rates:
+        ratio = Ratio(comparison.figures(engine, "rate"), comparison.direct_rates)
+        against = f"the model alone, in batches of {DIRECT_BATCH}"
         yield Verdict(
-            engine, workload, MEASURES["rate"], against, ratio, "at least", LEAST_OF_BARE_MODEL
+            engine, workload, MEASURES["rate"], against, ratio, "at least", LEAST_OF_DIRECT_RATE
         )

@@ -36,7 +36,7 @@ class Traffic:
         self._tasks.add(task := asyncio.create_task(self._connect(value)))
         task.add_done_callback(self._tasks.discard)
 
-    def settle(self, outcome):
+    def record(self, outcome):
         self.pending -= 1
         self.outcomes[outcome] += 1
         self.on_answer()
@@ -53,7 +53,7 @@ class Traffic:
                 lambda: _Caller(self, value), "127.0.0.1", self.port
             )
         except OSError:
-            self.settle("could not connect")
+            self.record("could not connect")
 
 
 class _Caller(asyncio.Protocol):
@@ -83,12 +83,12 @@ class _Caller(asyncio.Protocol):
             self.transport.close()
         else:
             self._traffic.idle.append(self)
-        self._traffic.settle(outcome)
+        self._traffic.record(outcome)
 
     def connection_lost(self, error):
         if self._value is not None:
             self._traffic.lost.append(self._local)
-            self._traffic.settle("lost")
+            self._traffic.record("lost")
 
     def _judge(self, head, body):
         status = head[9:12].decode()

@@ -67,13 +67,13 @@ def warm(contestant, workload, bodies):
                 start_new_session=True,
             )
         try:
-            dialect = contestant.dialect_on(workload)
-            reply = _first_answer(process, port, dialect.path, bodies[0])
-            timed = partial(load.timed, port, dialect, workload, body_file)
+            request_format = contestant.format_for(workload)
+            reply = _first_answer(process, port, request_format.path, bodies[0])
+            timed = partial(load.timed, port, request_format, workload, body_file)
             server = Warm(process.pid, time.perf_counter() - launched, timed)
-            workloads.check(dialect.decode(reply), workload.answers[0])
+            workloads.check(request_format.decode(reply), workload.answers[0])
             server.load(WARM_UP_SECONDS)
-            load.distinct(port, dialect, workload, bodies)
+            load.distinct(port, request_format, workload, bodies)
             if contestant.sends_statsd:
                 _expect_metrics(statsd)
             yield server

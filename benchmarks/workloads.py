@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.dialects import FLOWER, Dialect
+from benchmarks.request_formats import FLOWER, RequestFormat
 
 HERE = Path(__file__).parent
 # A row's result may differ in its last bits when it is computed in a batch.
@@ -23,7 +23,7 @@ class Workload:
     model: Path  # a file, or a project's folder
     inputs: list[np.ndarray]  # distinct, one for each connection; the timed load sends the first
     answers: list[np.ndarray | dict]  # from ONNX Runtime's own results
-    dialect: Dialect | None = None  # where a predictor decides it, and not the server
+    request_format: RequestFormat | None = None  # where a predictor decides it, and not the server
 
     @property
     def connections(self):

@@ -6,10 +6,9 @@ import time
 
 import pytest
 
-from conformance.manual.premises import PREMISES
 from conformance.manual.reading import commands
+from conformance.manual.setups import SETUPS
 from conformance.manual.shell import Shell
-from tests.support import publishing
 from tests.support.process import TIMEOUT
 from tests.support.server import ROOT
 from tests.test_docs import PAGES
@@ -20,19 +19,18 @@ WAITS = {"python send.py": "is a shadow"}
 
 
 def words_for(bucket):
-    """Names that are made up, or too long a wait."""
+    """Maps the addresses that the pages make up to real ones."""
     return {
         "s3://my-bucket": bucket.url,
-        "https://models.example": "http://127.0.0.1:8888",
         "http://localhost:4318": "http://127.0.0.1:1",
-        "--duration 30": "--duration 1",
     }
 
 
 def begin_rollout(shell):
-    version = max(int(each.name) for each in (shell.folder / "m").glob("[0-9]*")) + 1
-    publishing.publish(shell.folder / f"m/{version}", publishing.version(version))
-    shell.server.expect(f"version {version} .* is a canary")
+    """Gives the admin routes a version to decide on."""
+    version = max(int(each.name) for each in (shell.folder / "models").glob("[0-9]*")) + 1
+    assert shell.run(f"python train.py {version}")[0] == 0
+    shell.server.expect(f"version {version} .* is a shadow")
 
 
 def follow(shell, command, words):
@@ -48,7 +46,7 @@ def follow(shell, command, words):
         assert status == 0, f"{text}\n{output}"
         return
     deadline = time.monotonic() + TIMEOUT / 8
-    may_lag = text.startswith(("curl", "cortex replay"))  # an async result, or a capture
+    may_lag = text.startswith(("curl", "cortex replay"))  # a result, a version or a capture
     while not command.printed(output) and may_lag and time.monotonic() < deadline:
         _, output = shell.run(text)
     assert command.printed(output), f"{text}\n{output[:2000]}"
@@ -63,11 +61,11 @@ def test_commands_work_and_print_what_is_shown(name, source, tmp_path, bucket, s
         "CORTEX_STATSD": statsd.address,
         "CORTEX_CACHE_DIR": str(tmp_path / "cache"),
         "CORTEX_STATE_DIR": str(tmp_path / "state"),
-        "KEY": "key",
+        "CORTEX_ADMIN_KEY": "key",
     }
     with Shell(clone, tmp_path / "tools", variables) as shell:
-        if premise := PREMISES.get(name):
-            premise(shell, bucket)
+        if set_up := SETUPS.get(name):
+            set_up(shell, bucket)
         words = words_for(bucket)
         for command in commands(ROOT / name):
             follow(shell, command, words)

@@ -19,7 +19,7 @@ def load(path):
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def bare(path):
+def model_only(path):
     session = load(path)
     name, outputs = session.get_inputs()[0].name, [each.name for each in session.get_outputs()]
 
@@ -56,7 +56,7 @@ def main(target, source, output, size):
     with open(source, newline="") as file:
         rows = csv.reader(file) if source.endswith(".csv") else map(json.loads, file)
         names = next(rows) if source.endswith(".csv") else None
-        predict = predictor(target, names) if os.path.isdir(target) else bare(target)
+        predict = predictor(target, names) if os.path.isdir(target) else model_only(target)
         first = 0
         while batch := list(islice(rows, int(size))):
             results = enumerate(predict(batch), first)

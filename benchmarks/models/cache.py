@@ -18,7 +18,7 @@ MARKS = range(1, 1001)
 IN_MEMORY, ON_DISK = 20, 40
 # More callers than there are places in memory, so that some must wait for room.
 CALLERS, SKEWED_REQUESTS = 32, 2000
-CROWDS = 10
+COLD_MODELS = 10
 ROUNDS, ROUND_SECONDS = 5, 1
 FAR_SECONDS = 0.05  # added to each request to storage
 # A warm request that waited for a load would take about half as long as a cold one, or more.
@@ -26,18 +26,18 @@ MOST_OF_COLD = 0.25
 PREDICTOR = Path(__file__).with_name("counting_predictor.py")
 
 
-def crowds(server, callers, relay):
-    """Storage is slow, so that all of a crowd arrives while its model is cold."""
+def share_cold_loads(server, callers, relay):
+    """Storage is slow, so that all callers arrive while their model is cold."""
     relay.delay = 4 * FAR_SECONDS
     loads, requests = server.loads(), len(relay.requests)
-    for mark in MARKS[:CROWDS]:
+    for mark in MARKS[:COLD_MODELS]:
         callers.ask_together(mark, CALLERS)
     downloads = sum("model.onnx" in line for line in relay.requests[requests:])
     relay.delay = 0
-    crowd = f"{CROWDS} cold models with {CALLERS} callers each"
+    case = f"{COLD_MODELS} cold models with {CALLERS} callers each"
     return [
-        exactly(f"{crowd}: loads", server.loads() - loads, CROWDS),
-        exactly(f"{crowd}: downloads", downloads, CROWDS),
+        exactly(f"{case}: loads", server.loads() - loads, COLD_MODELS),
+        exactly(f"{case}: downloads", downloads, COLD_MODELS),
     ]
 
 
@@ -74,19 +74,19 @@ def warm_beside_cold(callers, relay, cold, cold_callers, delay, title):
     ]
 
 
-def most_alive(ledger):
-    """It also fails if the ledger is empty, or the cache was never full."""
+def most_alive(load_log):
+    """It also fails if the log is empty, or the cache was never full."""
     measure = "most `load_model` objects alive"
-    if ledger is None:
+    if load_log is None:
         return Claim(measure, "", f"{IN_MEMORY}")
-    changes = map(int, ledger.read_text().split())
+    changes = map(int, load_log.read_text().split())
     return exactly(measure, max(itertools.accumulate(changes, initial=0)), IN_MEMORY)
 
 
-def measure(server, relay, ledger):
+def measure(server, relay, load_log):
     callers, cold = Callers(server.port), itertools.cycle(MARKS[1:])
     with FolderWatch(server.downloads()) as disk:
-        shared = crowds(server, callers, relay)
+        shared = share_cold_loads(server, callers, relay)
         callers.ask_all(skewed(), CALLERS)
         near = warm_beside_cold(callers, relay, cold, 1, 0, "1 cold caller")
         far = warm_beside_cold(callers, relay, cold, 4, FAR_SECONDS, "4 cold callers, slow storage")
@@ -100,7 +100,7 @@ def measure(server, relay, ledger):
         exactly("from another model", callers.outcomes["wrong"], 0),
         exactly("models that answered", len(callers.answered), len(MARKS)),
         Claim("loads", server.loads()),
-        most_alive(ledger),
+        most_alive(load_log),
         exactly("most copies on disk, partial ones included", disk.most, ON_DISK),
         at_most("`cortex_models_in_memory` at the end", int(in_memory), IN_MEMORY),
         at_most("`cortex_models_on_disk` at the end", int(on_disk), ON_DISK),
@@ -115,15 +115,15 @@ def run(folder, bucket, engines):
     models = {"dir": bucket.url("many/"), "cache_size": IN_MEMORY, "disk_cache_size": ON_DISK}
     columns = {}
     for engine, kind in itertools.product(engines, ("ONNX", "Python")):
-        predictor, ledger = {"models": models}, None
+        predictor, load_log = {"models": models}, None
         if kind == "Python":
             # A call keeps its thread while it waits in `get_model`.
-            ledger = folder / f"{engine}.ledger"
+            load_log = folder / f"{engine}.load_log"
             predictor |= {"type": "python", "path": PREDICTOR, "threads_per_process": CALLERS}
-            predictor |= {"config": {"ledger": str(ledger)}}
+            predictor |= {"config": {"load_log": str(load_log)}}
         with (
             Relay(bucket.port) as relay,
             serving_models(folder, predictor, relay.port, engine) as server,
         ):
-            columns[f"{engine}, {kind}"] = measure(server, relay, ledger)
+            columns[f"{engine}, {kind}"] = measure(server, relay, load_log)
     return columns

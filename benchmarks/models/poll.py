@@ -1,4 +1,4 @@
-"""Times a poll of few and of many models, beside a bare listing of the same files."""
+"""Times a poll of few and of many models, beside a plain listing of the same files."""
 
 import json
 import os
@@ -75,8 +75,8 @@ def listing_seconds(listing, size):
 
 
 def timings(parent, places, s3_port):
-    """`places` has a URL and its bare listing for each size."""
-    servers, ours, bare = {}, {x: [] for x in SIZES}, {x: [] for x in SIZES}
+    """`places` has a URL and its plain listing for each size."""
+    servers, ours, plain = {}, {x: [] for x in SIZES}, {x: [] for x in SIZES}
     with ExitStack() as stack:
         for size, (url, _) in places.items():
             server = stack.enter_context(serving_folder(parent, url, f"{PAUSE_SECONDS}s", s3_port))
@@ -88,14 +88,14 @@ def timings(parent, places, s3_port):
         for _ in range(ROUNDS):
             for size, (_, listing) in places.items():
                 ours[size].append(poll_seconds(servers[size]))
-                bare[size].append(listing_seconds(listing, size))
-    growth, bare_growth = (Ratio(side[MANY], side[FEW]) for side in (ours, bare))
-    relative = Ratio(growth.rounds, bare_growth.rounds)
+                plain[size].append(listing_seconds(listing, size))
+    growth, plain_growth = (Ratio(side[MANY], side[FEW]) for side in (ours, plain))
+    relative = Ratio(growth.rounds, plain_growth.rounds)
     return [
         *(Claim(f"a poll of {x:,}, ms", f"{1e3 * median(ours[x]):.1f}") for x in SIZES),
-        *(Claim(f"a poll of {x:,}, to the listing", Ratio(ours[x], bare[x])) for x in SIZES),
+        *(Claim(f"a poll of {x:,}, to the listing", Ratio(ours[x], plain[x])) for x in SIZES),
         Claim(f"the poll's growth from {FEW} to {MANY:,}", f"{growth.median:.1f}"),
-        Claim("the listing's growth", f"{bare_growth.median:.1f}"),
+        Claim("the listing's growth", f"{plain_growth.median:.1f}"),
         at_most("the poll's growth, to the listing's", relative.median, NOISE, relative),
     ]
 
@@ -104,7 +104,7 @@ def requests(parent, bucket, size):
     """Counted just after a poll, when the next is far off."""
     with Relay(bucket.port) as relay:
         Bucket(relay.port).count(f"{size}/")
-        bare = len(relay.requests)
+        plain = len(relay.requests)
         with serving_folder(parent, bucket.url(f"{size}/"), "2s", relay.port) as server:
 
             def requests_after(count):
@@ -115,7 +115,7 @@ def requests(parent, bucket, size):
             before = requests_after(first)
             ours = (requests_after(first + COUNTED_POLLS) - before) / COUNTED_POLLS
     measure = f"S3 requests for {size:,}, poll and listing"
-    return Claim(measure, f"{ours:g} and {bare}", "equal", ours == bare > 0)
+    return Claim(measure, f"{ours:g} and {plain}", "equal", ours == plain > 0)
 
 
 def run(folder, bucket, engines):

@@ -3,14 +3,14 @@
 import sys
 import time
 
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 
 
 def until(condition, what, pause=0.02):
     """Gives the condition's first true value."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (value := condition()):
         if time.monotonic() > deadline:
-            sys.exit(f"MISSED: waited {PATIENCE_SECONDS} s for {what}")
+            sys.exit(f"MISSED: waited {TIMEOUT_SECONDS} s for {what}")
         time.sleep(pause)
     return value

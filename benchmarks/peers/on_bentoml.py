@@ -7,7 +7,7 @@
 - Without batching the method is `async`, since a plain one goes to a thread, which on one core only
   costs.
 
-It parses with Pydantic's own parser, and the answer is the bare array.
+It parses with Pydantic's own parser, and the answer is just the array.
 """
 
 import bentoml

@@ -1,1 +1,1 @@
-"""Open Inference against MLServer, and a binary tensor against a bare echo."""
+"""Open Inference against MLServer, and a binary tensor against a plain echo."""

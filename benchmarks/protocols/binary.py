@@ -1,4 +1,4 @@
-"""One caller's time for a 600 KB tensor through a model that gives it back, against a bare echo."""
+"""Times a 600 KB tensor through a model that gives it back, against a plain echo server."""
 
 import http.client
 import json
@@ -31,7 +31,7 @@ def judge(folder):
         ratio = Ratio([median(x.ours) for x in pairs], [median(x.theirs) for x in pairs])
         engine, name = ("either", "gRPC") if transport == "gRPC" else (transport, "REST")
         measure = "one caller's p50, ms"
-        yield Verdict(engine, f"600 KB, {name}", measure, "a bare echo", ratio, "at most", MOST)
+        yield Verdict(engine, f"600 KB, {name}", measure, "a plain echo", ratio, "at most", MOST)
 
 
 def _round(model, transport):

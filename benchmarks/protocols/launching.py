@@ -14,7 +14,7 @@ from benchmarks import cores, servers
 from benchmarks.processes import end, free_port
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
-PATIENCE = 60
+TIMEOUT_SECONDS = 60
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def grpc_method(port):
 
 
 def once_up(attempt):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while True:
         try:
             return attempt()

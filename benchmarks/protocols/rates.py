@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from benchmarks import environments, load, workloads
 from benchmarks.caller import Caller
 from benchmarks.contestants import CONTESTANTS
-from benchmarks.dialects import OPEN_INFERENCE
 from benchmarks.processes import free_port
 from benchmarks.protocols.launching import INFER, grpc_method, launched, once_up, ours
+from benchmarks.request_formats import OPEN_INFERENCE
 from benchmarks.verdicts import Ratio, Verdict
 from cortex.lib.protos.messages import message
 

@@ -15,7 +15,7 @@ from tests.support.process import Process
 from tests.support.server import ROOT
 
 # What these would do is run by test_images.py and test_kubernetes.py.
-STAND_INS = {
+FAKES = {
     "docker": "#!/bin/sh\n",
     "kubectl": '#!/bin/sh\n[ "$1" != apply ] || grep "^kind: "\n',
     ".curlrc": "fail-with-body\nsilent\nshow-error\n",
@@ -29,8 +29,8 @@ _SECONDS = 600
 class Shell(ExitStack):
     def __init__(self, folder, tools, variables):
         super().__init__()
-        self.folder, self.server, self._tools = folder, None, write_files(tools, STAND_INS)
-        for name in STAND_INS:
+        self.folder, self.server, self._tools = folder, None, write_files(tools, FAKES)
+        for name in FAKES:
             (tools / name).chmod(0o755)
         self.variables = os.environ | variables | {"CURL_HOME": str(tools)}
         self.variables |= {"MAKEFLAGS": "", "ARGS": ""}  # those of `make conformance`

@@ -1,4 +1,4 @@
-"""The steps of docs/retraining.md."""
+"""The steps of docs/rollouts.md, after a version that the gate stops."""
 
 import runpy
 import shutil

@@ -1,4 +1,4 @@
-"""What each page takes its reader to have already, beside a clone."""
+"""Creates the files that each page expects its reader to have, beside a clone."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from conformance.manual.reading import blocks
-from tests.support import models, publishing
+from tests.support import models
 from tests.support.models import write_files
 from tests.support.server import ROOT
 
@@ -25,11 +25,10 @@ def product(matrix):
 
 
 def any_project(shell, bucket):
-    """Its model takes four numbers."""
+    """Moves to a project named "churn", whose model takes four numbers."""
     files = {
         "cortex.yaml": "name: churn\npredictor: {models: {path: model.onnx}}",
         "model.onnx": product(np.eye(4)),
-        "requests.jsonl": publishing.lines({"request": [1, 2, 3, 4]}),
     }
     shell.folder = write_files(shell.folder.parent / "churn", files)
 
@@ -38,13 +37,14 @@ def in_clone(files):
     return lambda shell, bucket: write_files(shell.folder, files)
 
 
-def run_python(page):
-    def run(shell, bucket):
-        status, output = shell.run(f"python {write_files(shell.folder, code) / 'page.py'}")
-        assert status == 0, output
+def run_python(shell, code):
+    write_files(shell.folder, {"page.py": code})
+    status, output = shell.run("python page.py")
+    assert status == 0, output
 
-    code = {"page.py": first(page, "python")}
-    return run
+
+def with_pickle(shell, bucket):
+    run_python(shell, first("docs/models.md", "python"))
 
 
 def saved_model(shell, place):
@@ -52,30 +52,31 @@ def saved_model(shell, place):
     shutil.copytree(shell.folder / "examples/tensorflow/models", shell.folder / place)
 
 
-def readme(shell, bucket):
-    files = {
-        "cortex.yaml": first("README.md", "yaml"),
-        "predictor.py": first("README.md", "python"),
-        "model.onnx": (model := product([[0.01], [0.1]])),
-        "examples.jsonl": first("README.md", "json"),
-        ".cortexignore": "/*/",
-    }
-    write_files(shell.folder, files)
-    bucket.put("churn/1/model.onnx", model)
-    run_python("docs/pickles.md")(shell, bucket)
-    saved_model(shell, "saved_model")
+def tutorial(shell, bucket):
+    """Saves the page's three files where its reader is told to."""
+    files = {"predictor.py": "python", "cortex.yaml": "yaml", "examples.jsonl": "json"}
+    texts = {name: first("docs/tutorial.md", language) for name, language in files.items()}
+    write_files(shell.folder / "flowers", texts)
+
+
+def predictors(shell, bucket):
+    examples = blocks(ROOT / "docs/predictors.md", "python")
+    write_files(shell.folder, {"predictor.py": examples[0][1]})
+    run_python(shell, examples[-1][1])
+
+
+def flask(shell, bucket):
+    with_pickle(shell, bucket)
+    write_files(shell.folder, {"predictor.py": blocks(ROOT / "docs/flask.md", "python")[1][1]})
+
+
+def storage(shell, bucket):
+    bucket.put("churn/1/model.onnx", product([[1]]))
 
 
 def asynchronous(shell, bucket):
     spec = "async: true\npredictor: {models: {path: m.onnx}}"
     write_files(shell.folder, {"cortex.yaml": spec, "m.onnx": product(3 * np.eye(2))})
-
-
-def bench(shell, bucket):
-    clone = shell.folder
-    any_project(shell, bucket)
-    (shell.folder / "examples").symlink_to(clone / "examples")
-    shell.run("cortex serve")
 
 
 def examples(shell, bucket):
@@ -86,11 +87,6 @@ def examples(shell, bucket):
 
 def jobs(shell, bucket):
     write_files(shell.folder, ECHO | {"cortex.yaml": first("docs/jobs.md", "yaml")})
-
-
-def kubernetes(shell, bucket):
-    any_project(shell, bucket)
-    assert shell.run(f"spec=$(cortex push {bucket.url}/ml)")[0] == 0
 
 
 def mlserver(shell, bucket):
@@ -104,20 +100,6 @@ def ovms(shell, bucket):
 
     config = {"model_config_list": [{"config": {"name": "m", "base_path": "m"}}]}
     write_files(shell.folder, networks.dense("m/1/") | {"config.json": json.dumps(config)})
-
-
-def rollouts(shell, bucket):
-    spec = publishing.spec(top="rollout: {mode: canary}").replace("name: m", "name: iris")
-    files = {"cortex.yaml": spec} | publishing.inside("m/1", publishing.version(1))
-    shell.variables["CORTEX_ADMIN_KEY"] = "key"
-    write_files(shell.folder, files)
-    shell.run("cortex serve")
-
-
-def running(shell, bucket):
-    model = bucket.put("model.onnx", product([[1]]))
-    spec = {"spec_version": 1, "name": "topics", "predictor": {"models": {"path": model}}}
-    bucket.put("apis/topics/spec.json", json.dumps(spec))
 
 
 def tf_serving(shell, bucket):
@@ -135,23 +117,22 @@ SELDON_CLASS = """
         def predict(self, X, names):
             return X * self.k
 """
-PREMISES = {
-    "README.md": readme,
+SETUPS = {
     "examples/README.md": examples,
-    "docs/async.md": asynchronous,
-    "docs/bench.md": bench,
     "docs/cortex.md": in_clone(ECHO | {"cortex.yaml": CORTEX_FILE}),
+    "docs/deploying.md": any_project,
+    "docs/flask.md": flask,
     "docs/jobs.md": jobs,
-    "docs/kubernetes.md": kubernetes,
     "docs/mlserver.md": mlserver,
+    "docs/models.md": with_pickle,
+    "docs/operations.md": any_project,
     "docs/ovms.md": ovms,
-    "docs/payloads.md": in_clone({"predictor.py": first("docs/payloads.md", "python")}),
-    "docs/pickles.md": run_python("docs/pickles.md"),
-    "docs/python.md": run_python("docs/python.md"),
-    "docs/rollouts.md": rollouts,
-    "docs/running.md": running,
-    "docs/seldon.md": in_clone({"MyModel.py": SELDON_CLASS}),
-    "docs/tf-serving.md": tf_serving,
-    **{f"docs/{x}.md": any_project for x in ("deploying", "engines", "images", "operations")},
+    "docs/predictors.md": predictors,
     "docs/protocols.md": any_project,
+    "docs/queues.md": asynchronous,
+    "docs/seldon.md": in_clone({"MyModel.py": SELDON_CLASS}),
+    "docs/storage.md": storage,
+    "docs/tensorflow.md": lambda shell, bucket: saved_model(shell, "saved_model"),
+    "docs/tf-serving.md": tf_serving,
+    "docs/tutorial.md": tutorial,
 }

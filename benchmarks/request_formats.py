@@ -9,7 +9,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Dialect:
+class RequestFormat:
     path: str
     request: Callable[[np.ndarray], dict]
     marker: str  # the answer is the first list after this text
@@ -23,7 +23,7 @@ class Dialect:
         return np.ravel(json.JSONDecoder().raw_decode(text, start)[0])
 
 
-class _WholeAnswer(Dialect):
+class _WholeAnswer(RequestFormat):
     def decode(self, reply):
         return json.loads(reply)
 
@@ -42,7 +42,7 @@ def _flower(x):
     return dict(zip(fields, x[0].tolist(), strict=True))
 
 
-NAMED = Dialect("/predict", _named, '"y"')
-BARE_ANSWER = Dialect("/predict", _named, "")
+NAMED = RequestFormat("/predict", _named, '"y"')
+ARRAY_ANSWER = RequestFormat("/predict", _named, "")
 FLOWER = _WholeAnswer("/predict", _flower, "")
-OPEN_INFERENCE = Dialect("/v2/models/model/infer", _open_inference, '"data"')
+OPEN_INFERENCE = RequestFormat("/v2/models/model/infer", _open_inference, '"data"')

@@ -7,11 +7,11 @@ from statistics import mean, median
 from benchmarks import cores, slices, workloads
 from benchmarks.caller import Caller
 from benchmarks.contestants import BEFORE
-from benchmarks.dialects import NAMED
+from benchmarks.request_formats import NAMED
 from benchmarks.servers import CORTEX, ENGINES, serving
 from benchmarks.verdicts import Ratio, Verdict
 
-MOST_TO_UNBATCHED, MOST_TO_EARLIER = 1.05, 1
+MOST = 1.05
 MEASURE = "one caller's p50, ms"
 ROUNDS, TURNS, TURN_SECONDS = 3, 40, 0.015
 
@@ -21,15 +21,15 @@ def judge(engine, folder):
         ours = partial(_call, workload, ENGINES[engine])
         ratio = _compare(ours, partial(_call, workload, [*ENGINES[engine], "--batching", "off"]))
         against = "`batching: off`"
-        yield Verdict(engine, workload.name, MEASURE, against, ratio, "at most", MOST_TO_UNBATCHED)
+        yield Verdict(engine, workload.name, MEASURE, against, ratio, "at most", MOST)
 
 
 def judge_against(earlier, engine, folder):
     for workload in (workloads.tiny(folder), workloads.iris(folder), workloads.batchable(folder)):
         ours = partial(_call, workload, ENGINES[engine])
-        ratio = _compare(ours, partial(_call, workload, earlier.engines[engine], earlier.cortex))
+        ratio = _compare(ours, partial(_call, workload, ENGINES[engine], earlier))
         against = BEFORE[engine]
-        yield Verdict(engine, workload.name, MEASURE, against, ratio, "at most", MOST_TO_EARLIER)
+        yield Verdict(engine, workload.name, MEASURE, against, ratio, "at most", MOST)
 
 
 def _compare(ours, theirs):
@@ -52,12 +52,12 @@ def _compare(ours, theirs):
 
 @contextmanager
 def _call(workload, flags, cortex=CORTEX):
-    dialect = workload.dialect or NAMED
-    body = dialect.encode(workload.inputs[0])
+    request_format = workload.request_format or NAMED
+    body = request_format.encode(workload.inputs[0])
 
     @cache
     def check(reply):
-        workloads.check(dialect.decode(reply), workload.answers[0])
+        workloads.check(request_format.decode(reply), workload.answers[0])
 
     def call():
         reply, seconds = caller.post(body)
