@@ -1,4 +1,4 @@
-"""The executor's queue: it groups waiting requests into batches, and decides when each runs."""
+"""Groups the executor's waiting requests into batches, and decides when each batch runs."""
 
 import math
 import threading
@@ -11,15 +11,16 @@ from msgspec import Struct
 from cortex.config.spec import BatchingSpec
 from cortex.core.context import RequestContext
 from cortex.lib.log import logger
+from cortex.lib.threads import WorkQueue
 
 # How long a batch waits for each further request. A shorter wait costs more than it can save.
 _SHORTEST_LINGER, _LONGEST_LINGER = 0.0002, 0.005
 _RETURN_SECONDS = 0.02  # the callers of a batch are expected back for so long after it
-_SHORTEST_TURN = 0.01
+_SHORTEST_HOLD = 0.01  # the least time for which a running batch holds back the next of its key
 
 
 class Batch(Struct, eq=False):
-    """Requests that run together. With no key it holds a single one."""
+    """Holds requests that run together. With no key it holds a single one."""
 
     key: Hashable | None
     requests: list[RequestContext]
@@ -27,7 +28,7 @@ class Batch(Struct, eq=False):
 
 
 class LastBatch(Struct, frozen=True):
-    """What the queue remembers of the batch that ended last."""
+    """Describes the batch that ended last, from which the queue judges the load."""
 
     key_hash: int | None = None  # the key itself would keep a retired model in memory
     ended: float = -math.inf
@@ -48,11 +49,12 @@ def linger_until(batch: Batch, last: LastBatch) -> float:
     return max(last.ended, newest) + seconds
 
 
-class BatchQueue:
-    """Gives batches to `run`, oldest first, on up to `threads` threads that start as needed.
+class BatchQueue(WorkQueue):
+    """Gives batches to `run`, oldest first, on up to `threads` threads.
 
-    With `in_turns`, a batch goes on filling while another of its key runs. A batch of fewer than
-    `least_to_linger` requests waits only for `max_wait`.
+    With `one_per_key`, a batch goes on filling while another of its key runs, unless that one takes
+    twice as long as the last. A batch of fewer than `min_to_linger` requests waits only for
+    `max_wait`.
     """
 
     def __init__(
@@ -61,23 +63,21 @@ class BatchQueue:
         threads: int,
         batching: BatchingSpec | None,
         *,
-        in_turns: bool,
-        least_to_linger: int,
+        one_per_key: bool,
+        min_to_linger: int,
     ) -> None:
+        super().__init__("cortex-executor", threads)
         self._run = run
-        self._most = batching.max_batch_size if batching else 1
+        self._max_size = batching.max_batch_size if batching else 1
         self._max_wait = batching.max_wait if batching else 0.0
-        self._in_turns = in_turns
-        self._least_to_linger = least_to_linger
-        self._lock = threading.Lock()  # guards all below
+        self._one_per_key = one_per_key
+        self._min_to_linger = min_to_linger
+        # The lock guards all below.
         self._batches: deque[Batch] = deque()
         self._open: dict[Hashable, Batch] = {}  # those that have room, by key
-        self._turn_ends: dict[Hashable, float] = {}  # for running keys: when one is overdue
+        self._busy_until: dict[Hashable, float] = {}  # by the keys of running batches
         self._last = LastBatch()
-        self._unstarted = threads
-        self._idle: list[threading.Lock] = []  # each idle thread waits for its lock's release
-        self._is_waking = False  # a thread is on its way to look, and will wake the next if need be
-        self._is_closed = False
+        self._is_waking = False  # a thread has been woken, and will wake the next if need be
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -87,18 +87,19 @@ class BatchQueue:
         context.queue = self
         with self._lock:
             batch = self._open.get(key)
-            if batch is not None and batch.size + size <= self._most:
+            if batch is not None and batch.size + size <= self._max_size:
                 batch.requests.append(context)
                 batch.size += size
-                if batch.size == self._most:
+                if batch.size == self._max_size:
                     del self._open[key]
                 elif len(batch.requests) != self._last.callers:
                     return  # it is no nearer to running than before
             else:
                 self._batches.append(batch := Batch(key, [context], size))
-                if key is not None and size < self._most:
+                if key is not None and size < self._max_size:
                     self._open[key] = batch
-            self._wake()
+            if not self._is_waking:
+                self._is_waking = self._wake()
 
     def withdraw(self, context: RequestContext) -> None:
         """Take a request out, if no thread has taken it yet."""
@@ -108,23 +109,6 @@ class BatchQueue:
                 if not batch.requests:
                     self._remove(batch)
 
-    def close(self) -> None:
-        """End each thread as soon as it has nothing to do."""
-        with self._lock:
-            self._is_closed = True
-            while self._idle:
-                self._idle.pop().release()
-
-    def _wake(self) -> None:
-        if self._is_waking or not (self._idle or self._unstarted):
-            return
-        if self._idle:
-            self._idle.pop().release()  # the one that ran last, whose memory is still in cache
-        else:
-            threading.Thread(target=self._work, name="cortex-executor", daemon=True).start()
-            self._unstarted -= 1
-        self._is_waking = True
-
     def _work(self) -> None:
         while (batch := self._take()) is not None:
             try:
@@ -132,7 +116,7 @@ class BatchQueue:
             except BaseException as error:
                 logger.error("a request could not be answered", exc_info=error)
             if batch.key is not None:
-                self._note_end(batch)
+                self._record_end(batch)
             del batch  # its requests hold their bodies
 
     def _take(self) -> Batch | None:
@@ -143,11 +127,11 @@ class BatchQueue:
                 batch, seconds = self._next_ready()
                 if batch is not None:
                     self._remove(batch)
-                    if self._in_turns and batch.key is not None:
-                        turn = max(2 * self._last.seconds, _SHORTEST_TURN)
-                        self._turn_ends[batch.key] = monotonic() + turn
+                    if self._one_per_key and batch.key is not None:
+                        hold = max(2 * self._last.seconds, _SHORTEST_HOLD)
+                        self._busy_until[batch.key] = monotonic() + hold
                     if self._batches:
-                        self._wake()
+                        self._is_waking = self._wake()
                     return batch
                 if self._is_closed and not self._batches:
                     return None
@@ -165,9 +149,9 @@ class BatchQueue:
             if self._open.get(batch.key) is not batch:
                 return batch, 0
             start = batch.requests[0].since + self._max_wait
-            if len(batch.requests) >= self._least_to_linger:
+            if len(batch.requests) >= self._min_to_linger:
                 start = max(start, linger_until(batch, self._last))
-            left = max(start, self._turn_ends.get(batch.key, 0.0)) - monotonic()
+            left = max(start, self._busy_until.get(batch.key, 0.0)) - monotonic()
             if left <= 0:
                 return batch, 0
             soonest = min(soonest, left)
@@ -178,11 +162,11 @@ class BatchQueue:
         if self._open.get(batch.key) is batch:
             del self._open[batch.key]
 
-    def _note_end(self, batch: Batch) -> None:
+    def _record_end(self, batch: Batch) -> None:
         now, seconds = monotonic(), batch.requests[0].timings.predict
         with self._lock:
             waiting = self._open[batch.key].requests if batch.key in self._open else ()
             self._last = LastBatch(
                 hash(batch.key), now, seconds, len(batch.requests) + len(waiting)
             )
-            self._turn_ends.pop(batch.key, None)
+            self._busy_until.pop(batch.key, None)

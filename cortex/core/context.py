@@ -1,34 +1,108 @@
-"""The state of one request, from its arrival to its outcome."""
+"""Defines a request to an API and its result, whichever protocol it arrived by.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+The supervisor imports this module, so it must not import NumPy.
+"""
+
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
-from cortex.lib.call import PREDICT, Body, Result, Served, Streamed
+from msgspec import Struct
+
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut
 from cortex.lib.mappings import NO_VALUES, MultiValues
 from cortex.models.context import ModelContext
 
 if TYPE_CHECKING:
-    from cortex.core.predictor.base import Handler, Predictor
+    from cortex.lib.tensor.json_codec import TensorReader
 
-# How often a thread that waits on a caller's behalf looks whether the caller is still there.
+# The operations that a predictor may have a handler for.
+PREDICT = "predict"
+PREDICT_STREAM = "predict_stream"
+PREDICT_MESSAGE = "predict_message"  # of a predictor with `protobuf_path`
+JOB_COMPLETE = "job_complete"
+
+# How often a thread that waits on a caller's behalf checks that the caller is still there.
 GONE_SECONDS = 0.05
 
-UNSET: Any = None  # for a field that is filled in before anything reads it
+UNSET: Any = None  # the default of a field that is filled in before anything reads it
+
+
+class Body(Protocol):
+    """Holds a request's content, and parses it only when the predictor asks for it.
+
+    A body that is just the caller's bytes also has them, as `raw`.
+    """
+
+    def payload(self) -> Any:
+        """Return the content as user code sees it: parsed JSON, text, a form, an array or bytes."""
+
+    def tensors(self, reader: "TensorReader") -> Any:
+        """Return the content for a model, with arrays wherever that saves building lists."""
+
+
+class Result(Struct, frozen=True):
+    """The outcome of a request that has succeeded."""
+
+    value: Any  # serialised, if the request said how
+    version: str | None  # of the model that was used, if one was
+    tracked: Sequence[str] | Sequence[float] = ()  # what the tracker read from the value
+
+
+class RawResponse(Struct, frozen=True):
+    """A predictor's value that is already an HTTP response. Header names are in lower case."""
+
+    status: int
+    headers: list[tuple[str, str]]
+    body: bytes | Generator[bytes]  # a generator may raise HTTPError, and must be closed
+
+
+class Native(Struct, frozen=True):
+    """A predictor's value that is already a message of the protocol that asked for it."""
+
+    message: Any
+    value: Any = None  # for the tracker
+
+
+class Streamed(Struct, frozen=True):
+    """A predictor's value that is made chunk by chunk, by a generator."""
+
+    chunks: Generator[Any]  # it may raise HTTPError, and must be closed
+
+
+class Served(Struct):
+    """Receives the model's version before a result is serialised, for a reply that names it."""
+
+    version: str | None = None
+
+
+class Handler(Struct, frozen=True):
+    """The functions that answer one operation of a predictor. Each raises only HTTPError."""
+
+    # Reads the request's body into an item, before it is queued. A 400 comes from here.
+    prepare: Callable[["RequestContext"], Any]
+    # Answers one item, on the executor's thread.
+    run: Callable[[Any], Any]
+    # Gets the item and what was returned for it, once the caller has its answer.
+    after: Callable[[Any, Any], None] | None = None
+    # Answers several prepared requests at once, with one value for each.
+    run_batch: Callable[[Sequence["RequestContext"]], Sequence[Any]] | None = None
+    # Gets a request and the size of a full batch. Returns the key that the requests of a batch
+    # share, or None to run alone, and how much of a batch this request takes up.
+    batch_key: Callable[["RequestContext", int], tuple[Hashable | None, int]] | None = None
 
 
 class RequestQueue(Protocol):
-    """Where a request waits to be run."""
+    """A queue in which a request waits to be run."""
 
     def withdraw(self, context: "RequestContext") -> None:
         """Take the request out, if no thread has taken it yet."""
 
 
 class RequestContext(ModelContext, kw_only=True):
-    """One request to an API, however it has arrived. It is what `Api.submit` takes."""
+    """Holds the state of one request, from its arrival to its outcome. `Api.submit` takes one."""
 
     # What is asked.
     body: Body = UNSET
@@ -49,8 +123,8 @@ class RequestContext(ModelContext, kw_only=True):
     on_done: list[Callable[[Any, Result | BaseException], None]] = []
 
     # `Api.submit` sets these.
-    predictor: "Predictor" = UNSET
-    handler: "Handler" = UNSET
+    predictor: Any = None  # a `Predictor`, whose module imports this one
+    handler: Handler = UNSET
     item: Any = None  # what the handler has prepared
     queue: RequestQueue | None = None
     since: float = 0.0  # when its last stage ended, on the clock of time.monotonic
@@ -59,7 +133,7 @@ class RequestContext(ModelContext, kw_only=True):
     is_gone: bool = False  # nobody waits for the answer: do not start, and stop a stream
     failure: HTTPError | None = None  # why it was cancelled
 
-    def settle(self, outcome: Result | BaseException) -> bool:
+    def complete(self, outcome: Result | BaseException) -> bool:
         """Deliver the request's outcome. Return False if it already has one."""
         try:
             deliver = self.on_done.pop()
@@ -77,20 +151,18 @@ class RequestContext(ModelContext, kw_only=True):
         self.is_gone = True
         if queue := self.queue:
             queue.withdraw(self)
-        return self.settle(self.failure)
+        return self.complete(self.failure)
 
     def why_gone(self) -> HTTPError:
         """Return the error for work that stops because `is_gone` is set."""
         return self.failure or CallerGone()
 
 
-# Lets a thread wait for the outcomes of requests that it submits.
-
 Submit = Callable[[RequestContext], None]
 
 
 class Waiter:
-    """Receives the outcome of one request. It must be made before the request is submitted."""
+    """Lets a thread wait for one request's outcome. Make it before the request is submitted."""
 
     def __init__(self, context: RequestContext) -> None:
         self._context = context
@@ -142,7 +214,7 @@ def call_each(
         try:
             submit(context)
         except HTTPError as error:
-            context.settle(error)
+            context.complete(error)
     while taken < len(contexts):
         wake.get()
         for at, outcome in finished[taken:]:

@@ -10,21 +10,21 @@ from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
 from cortex.core.batch_queue import Batch, BatchQueue
-from cortex.core.context import RequestContext, Waiter
-from cortex.core.predictor.base import Handler, Predictor
+from cortex.core.context import Handler, RequestContext, Result, Waiter
+from cortex.core.predictor.base import Predictor
 from cortex.core.results import Activity, Afterwards, Background, Outcomes, ResultWriter
-from cortex.lib.call import Result, Timings
 from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import RateLimit, log_failure, logger, user_traceback
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.threads import fulfil
-from cortex.models.context import ModelContext, latest_of
+from cortex.models.context import ModelContext, Timings, latest_of
 from cortex.models.inference import RunAlone, batch_key, run_rows
 from cortex.models.version import ModelVersion
 
 T = TypeVar("T")
+_Run = Callable[..., Any]  # (context, function, *arguments): calls the function in that context
 
-# A model with no code gets these threads more, so that a slow run does not hold up all others.
+# A model with no code gets this many extra threads, so that a slow run does not hold up all others.
 _SPARE_THREADS = 3
 # Under `batching: auto`, user code's calls to a model that is quicker than this are not batched.
 _QUICK_MODEL_SECONDS = 0.00005
@@ -37,17 +37,17 @@ class Executor:
         self.threads = spec.predictor.threads + (0 if has_code else _SPARE_THREADS)
         self.activity = Activity()
         self.background = Background()
-        self._shared_threads = self.threads if has_code else 1  # a model alone uses every core
+        self._shared_threads = self.threads if has_code else 1  # a model's run uses every core
         self._batching = batching = spec.batching
         self._record_batch = recorder.record_batch
         self._results = ResultWriter(spec, recorder.track, self.activity, self.background)
         self._warnings = RateLimit(1, 60.0)
         self._requests = BatchQueue(
-            self._run, self.threads, batching, in_turns=not has_code, least_to_linger=2
+            self._run, self.threads, batching, one_per_key=not has_code, min_to_linger=2
         )
         # A call joins this queue only while other requests are under way, so it is never alone.
         self._model_calls = BatchQueue(
-            self._run, self.threads, batching, in_turns=True, least_to_linger=1
+            self._run, self.threads, batching, one_per_key=True, min_to_linger=1
         )
         self._batches_model_calls = bool(batching) and has_code and self.threads > 1
 
@@ -74,7 +74,8 @@ class Executor:
     ) -> list[Any] | None:
         """Run user code's call to a model together with those of other requests, and wait.
 
-        Return None if it is to run alone. So an error is always raised in the caller's context.
+        Return None if the caller is to run it alone, so that an error is always raised in the
+        caller's own context.
         """
         batching = self._batching
         assert batching is not None
@@ -136,13 +137,12 @@ class Executor:
         if not (requests := _begin(requests, outcomes)):
             return
         first = requests[0]
+        run: _Run = RequestContext.run if first.predictor is _INTERNAL else self.activity.run
         try:
             if len(requests) > 1:
-                values = self._run_together(requests)
-            elif first.predictor is _INTERNAL:
-                values = [first.handler.run(first.item)]
+                values = _run_together(run, requests)
             else:
-                values = [self.activity.run(first, first.handler.run, first.item)]
+                values = [run(first, first.handler.run, first.item)]
         except BaseException as error:
             if len(requests) == 1 or (first.predictor.has_code and _is_outage(error)):
                 outcomes += [(each, self._results.fail(each, error)) for each in requests]
@@ -162,7 +162,7 @@ class Executor:
     def _prepare_again(
         self, requests: Sequence[RequestContext], outcomes: Outcomes
     ) -> list[RequestContext]:
-        """Return those whose payloads could be read afresh. The others get their errors."""
+        """Read the payloads afresh, and return the requests for which that worked."""
         prepared = []
         for each in requests:
             try:
@@ -172,24 +172,6 @@ class Executor:
             else:
                 prepared.append(each)
         return prepared
-
-    def _run_together(self, requests: Sequence[RequestContext]) -> Sequence[Any]:
-        """Run in a context of their own, so that one's deadline or debug flag affects no other."""
-        first, deadline = requests[0], latest_of([each.deadline for each in requests])
-        shared = replace(
-            first, debug=False, timings=Timings(), deadline=deadline, used=set(), overruled={}
-        )
-        run = first.handler.run_batch
-        assert run is not None
-        if first.predictor is _INTERNAL:
-            values = shared.run(run, requests)
-        else:
-            values = self.activity.run(shared, run, requests)
-        used, seconds = shared.used, shared.timings.model
-        for each in requests:
-            each.used |= used
-            each.timings.model += seconds
-        return values
 
     def _size_of_parts(self, requests: Sequence[RequestContext], error: BaseException) -> int:
         """Return how many requests of a batch that has failed are to run together next."""
@@ -203,8 +185,22 @@ class Executor:
         return (len(requests) + 1) // 2
 
 
+def _run_together(run: _Run, requests: Sequence[RequestContext]) -> Sequence[Any]:
+    """Run a batch in a new context, so that no one request's deadline or debug flag applies."""
+    first, deadline = requests[0], latest_of([each.deadline for each in requests])
+    shared = replace(
+        first, debug=False, timings=Timings(), deadline=deadline, used=set(), overruled={}
+    )
+    values: Sequence[Any] = run(shared, first.handler.run_batch, requests)
+    used, seconds = shared.used, shared.timings.model
+    for each in requests:
+        each.used |= used
+        each.timings.model += seconds
+    return values
+
+
 def _begin(requests: Sequence[RequestContext], outcomes: Outcomes) -> list[RequestContext]:
-    """Return those that someone still waits for. The others get their errors in `outcomes`."""
+    """Return the requests that someone still waits for, and add errors for the others."""
     now, begun = monotonic(), []
     for each in requests:
         each.timings.queue += now - each.since
@@ -220,9 +216,9 @@ def _begin(requests: Sequence[RequestContext], outcomes: Outcomes) -> list[Reque
 
 
 def _deliver(outcomes: Outcomes) -> None:
-    """Settle each request, and empty the list, to which an error's traceback may lead."""
+    """Complete each request. Empty the list, as an error's traceback would keep it alive."""
     for context, outcome in outcomes:
-        if not context.settle(outcome) and type(outcome) is PredictorError:
+        if not context.complete(outcome) and type(outcome) is PredictorError:
             log_failure(outcome, context.id)  # its caller has had a 504, or has left
     outcomes.clear()
 
@@ -233,7 +229,7 @@ def _is_outage(error: BaseException) -> bool:
 
 
 def _internal(handler: Handler, item: object = None) -> RequestContext:
-    """Return the context of work of the executor's own, which is neither tracked nor watched."""
+    """Return the context for a piece of the executor's own work."""
     return RequestContext(
         operation="", predictor=_INTERNAL, handler=handler, item=item, since=monotonic()
     )
@@ -247,6 +243,7 @@ def _run_model_calls(calls: Sequence[RequestContext]) -> Sequence[Any]:
     return run_rows(calls[0].item[0], [each.item[1] for each in calls])
 
 
+# Marks the executor's own work, which is no request: `Activity` does not count or time it.
 _INTERNAL = Predictor({}, None, None, lambda: None, has_code=False)
-# A call that is alone, or has to be, gets None, and its own thread then runs it.
+# A model call that ends up alone gets None, and its caller then runs it on its own thread.
 _MODEL_CALL = Handler(_nothing, _nothing, run_batch=_run_model_calls)

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 
 from cortex.config import plugins
 from cortex.config.spec import ApiSpec
-from cortex.core.context import UNSET, RequestContext
-from cortex.lib.call import PREDICT, Body, Served, Timings
+from cortex.core.context import PREDICT, UNSET, Body, RequestContext, Served
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -29,6 +28,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.mappings import NO_VALUES, MultiValues
 from cortex.lib.wording import quote
+from cortex.models.context import Timings
 
 JSON = "application/json"
 ENVIRON_KEY = "cortex.request"  # under which a WSGI environ holds its `HttpRequest`

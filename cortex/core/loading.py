@@ -13,16 +13,16 @@ from cortex.compat.cortex.handover import handed_over
 from cortex.config import plugins
 from cortex.config.spec import CLASS_NAMES, ApiSpec
 from cortex.core.api import Api
+from cortex.core.context import PREDICT, Handler
 from cortex.core.executor import Executor
 from cortex.core.payloads.annotations import has_validators
 from cortex.core.predictor.annotations import declared_signature
-from cortex.core.predictor.base import Handler, Predictor
+from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import OnThread
 from cortex.core.predictor.classes import Instances, PredictorClass, TaskClass
 from cortex.core.predictor.importing import import_predictor
 from cortex.core.predictor.model import model_predictor, require_json_form
 from cortex.core.project import Project
-from cortex.lib.call import PREDICT
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import SpecError
 from cortex.lib.examples import Example, ExampleResult, examples_in, first_example, read_examples

@@ -8,6 +8,7 @@ from werkzeug.http import parse_accept_header
 
 from cortex.core.api import Api
 from cortex.core.bodies import NPY, HttpBody, counted
+from cortex.core.context import RawResponse, Streamed
 from cortex.core.http import (
     HOP_BY_HOP,
     JSON,
@@ -18,7 +19,6 @@ from cortex.core.http import (
     error_reply,
     set_call,
 )
-from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault
 from cortex.lib.tensor.binary import write_npy
 from cortex.lib.tensor.json_codec import MalformedJson, write_json

@@ -1,4 +1,4 @@
-"""Keeps track of the calls that are running, for the checks on those that take too long."""
+"""Turns what a predictor has returned into a request's result, before its next call begins."""
 
 import math
 import sys
@@ -16,8 +16,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
-from cortex.core.context import GONE_SECONDS, RequestContext
-from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Result, Streamed
+from cortex.core.context import (
+    GONE_SECONDS,
+    PREDICT,
+    PREDICT_STREAM,
+    Native,
+    RequestContext,
+    Result,
+    Streamed,
+)
 from cortex.lib.errors import (
     CallerGone,
     HTTPError,
@@ -29,15 +36,22 @@ from cortex.lib.errors import (
 from cortex.lib.log import log_failure
 from cortex.lib.threads import fulfil
 
+Outcomes = list[tuple[RequestContext, Result | BaseException]]
+# What the same thread does once the outcomes are delivered, and before it takes other requests.
+Afterwards = list[Callable[[], object]]
+
+_TRACKED = (PREDICT, PREDICT_STREAM)
+_END_OF_STREAM = object()
+
 
 class Activity:
-    """Knows which request each thread is running user code or a model for, and since when."""
+    """Records which request each thread is running, and since when, to detect stuck calls."""
 
     def __init__(self) -> None:
         self._running: dict[int, tuple[float, str]] = {}  # each thread changes only its own entry
 
     def run(self, context: RequestContext, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `work` in the request's context."""
+        """Call `work` in the request's context, and record it as running meanwhile."""
         thread = get_ident()
         self._running[thread] = monotonic(), context.id
         try:
@@ -56,31 +70,27 @@ class Activity:
         return self._running.copy()
 
 
-# Work that goes on after its request is answered, kept count of so that a stop can wait.
-
-
 class Background:
+    """Counts work that goes on after its request is answered, so that a stop can wait for it."""
+
     def __init__(self) -> None:
         self._pending: set[futures.Future[Any]] = set()  # each use is one step under the GIL
 
     def add(self, future: futures.Future[Any]) -> None:
+        """Count the work until its future is done."""
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
 
     def wait(self) -> None:
+        """Wait for the work that has been added so far."""
         futures.wait(self._pending.copy())
 
     def __len__(self) -> int:
         return len(self._pending)
 
 
-# Carries a generator's chunks from the thread that makes them to the thread that sends them.
-
-_END_OF_STREAM = object()
-
-
 class ResultStream:
-    """One generator's chunks. `begin` and `produce` are for the executor's thread."""
+    """Carries a generator's chunks from the executor's thread to the thread that sends them."""
 
     def __init__(
         self,
@@ -93,12 +103,12 @@ class ResultStream:
         self._context = context
         self._activity = activity
         self._timeout = timeout
-        self._made: Queue[Any] = Queue(1)  # a slow caller slows the generator
+        self._handoff: Queue[Any] = Queue(1)  # a slow caller slows the generator
         self._has_ended = False
         self._failure: HTTPError | None = None
 
     def begin(self) -> Generator[Any]:
-        """Make the first chunk, so that an early failure gets its status, and return them all."""
+        """Make the first chunk, so that an early failure gets its status. Return all chunks."""
         try:
             return self._chunks(self._next())
         except BaseException:
@@ -112,7 +122,7 @@ class ResultStream:
                 self._context.deadline = self._timeout and monotonic() + self._timeout
                 if (chunk := self._next()) is _END_OF_STREAM:
                     break
-                self._hand_on(chunk)
+                self._put(chunk)
             else:
                 raise self._context.why_gone()
         except HTTPError as error:
@@ -121,21 +131,21 @@ class ResultStream:
             self._failure = PredictorError("the stream", error)
         self._has_ended = True
         with suppress(Full):
-            self._made.put_nowait(_END_OF_STREAM)
+            self._handoff.put_nowait(_END_OF_STREAM)
         self._close()
         return self._failure
 
     def _next(self) -> Any:
-        """Serialised before the generator goes on, as it may reuse what it has yielded."""
+        """Make and serialise one chunk, before the generator can reuse what it has yielded."""
         chunk = self._activity.run(self._context, next, self._source, _END_OF_STREAM)
         serialise = self._context.serialise_chunk
         return chunk if chunk is _END_OF_STREAM or serialise is None else serialise(chunk)
 
-    def _hand_on(self, chunk: object) -> None:
+    def _put(self, chunk: object) -> None:
         deadline = monotonic() + (self._timeout or math.inf)
         while not self._context.is_gone:
             with suppress(Full):
-                self._made.put(chunk, timeout=GONE_SECONDS)
+                self._handoff.put(chunk, timeout=GONE_SECONDS)
                 return
             if monotonic() > deadline:
                 raise TooSlow("the stream was not read within the time limit (limits.timeout)")
@@ -156,27 +166,18 @@ class ResultStream:
         finally:
             self._context.is_gone = True
             with suppress(Empty):
-                self._made.get_nowait()  # wakes the executor's thread
+                self._handoff.get_nowait()  # wakes the executor's thread
 
     def _take(self) -> Any:
         deadline = monotonic() + (self._timeout or math.inf)
         while (left := deadline - monotonic()) > 0:
-            if self._has_ended and self._made.empty():
+            if self._has_ended and self._handoff.empty():
                 return _END_OF_STREAM
             with suppress(Empty):
-                return self._made.get(timeout=min(left, GONE_SECONDS))
+                return self._handoff.get(timeout=min(left, GONE_SECONDS))
             if self._context.is_gone:
                 raise self._context.why_gone()
         raise TimedOut("no further chunk within the time limit (limits.timeout)")
-
-
-# Turns what a predictor has returned into a request's result, before its next call begins.
-
-Outcomes = list[tuple[RequestContext, Result | BaseException]]
-# What the same thread does once the outcomes are delivered, and before it takes other requests.
-Afterwards = list[Callable[[], object]]
-
-_TRACKED = (PREDICT, PREDICT_STREAM)
 
 
 class ResultWriter:
@@ -234,14 +235,15 @@ class ResultWriter:
             timings.queue, timings.predict = timings.queue + waited, timings.predict - waited
         if context.debug:
             context.show("prediction", value)
-        goes_on, ends_itself = type(value) is Streamed, False
+        # The leases end now, unless a stream or `post_predict` may still use the models.
+        has_more, ends_itself = type(value) is Streamed, False
         tracked: Sequence[str] | Sequence[float] = ()
-        if self._track and not goes_on and context.operation in _TRACKED:
+        if self._track and not has_more and context.operation in _TRACKED:
             tracked = self._track(value.value if type(value) is Native else value)
         if type(value) is not dict and _is_starlette_response(value):
-            from cortex.core.predictor.async_code import take_apart
+            from cortex.core.predictor.async_code import read_response  # asyncio is heavy
 
-            value = take_apart(value, context, self._background)
+            value = read_response(value, context, self._background.add)
             if ends_itself := not isinstance(value.body, bytes):
                 value = replace(value, body=_in_context(value.body, context))
         if context.serialise is not None:
@@ -251,8 +253,8 @@ class ResultWriter:
             self._background.add(done := Future[None]())
             after = partial(self._activity.run, context, _call_after, context, returned)
             afterwards.append(partial(fulfil, done, after))
-            goes_on = True
-        if goes_on and not ends_itself:
+            has_more = True
+        if has_more and not ends_itself:
             afterwards.append(partial(context.end, timings.predict))
         elif not ends_itself:
             context.end(timings.predict)

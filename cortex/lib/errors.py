@@ -1,4 +1,4 @@
-"""The error tree.
+"""Defines every error that the server raises, as one tree.
 
 CortexError
 ├── WouldBlock              a step is to be tried again, on a thread that may wait
@@ -50,11 +50,11 @@ PICKLE_WARNING = (
 
 
 class CortexError(Exception):
-    """A fault that Cortex Serve can explain."""
+    """The base of all errors that Cortex Serve can explain to its user."""
 
 
 class WouldBlock(CortexError):
-    """A step has to wait, and is on a thread that must not. It is to be tried again on another."""
+    """A step would have to wait on a thread that must not, and is to be retried on another."""
 
 
 class StartError(CortexError):
@@ -139,6 +139,8 @@ class HTTPError(CortexError):
 
 
 class _FixedStatus(HTTPError):
+    """An HTTP error whose status comes from its class."""
+
     def __init__(self, message: str, detail: str = "") -> None:
         super().__init__(self.status, message)
         self.detail = detail
@@ -173,7 +175,7 @@ class UnknownModel(_FixedStatus):
 
 
 class ModelNotReady(UnknownModel):
-    """It is known, and has not said that it is ready."""
+    """The model is known, but has not said that it is ready."""
 
 
 class NotAcceptable(_FixedStatus):
@@ -189,7 +191,7 @@ class TooSlow(_FixedStatus):
 
 
 class Conflict(_FixedStatus):
-    """The server is not in a state in which that can be done."""
+    """The server's present state does not allow what is asked."""
 
     status = 409
 
@@ -201,7 +203,7 @@ class TooLarge(_FixedStatus):
 
 
 class UnsupportedBody(_FixedStatus):
-    """The body is in an encoding that is not read."""
+    """The body is in an encoding that the server does not read."""
 
     status = 415
 
@@ -216,20 +218,20 @@ class CallerGone(_FixedStatus):
 
 
 class ServerFault(_FixedStatus):
-    """Neither the caller nor an exception in user code is to blame."""
+    """The request failed, but not because of the caller or of an exception in user code."""
 
     status = 500
 
 
 class InternalError(ServerFault):
-    """A fault of the server's own. Its cause goes to the log, and not to the caller."""
+    """The server has a bug. The cause goes to the log, and not to the caller."""
 
     def __init__(self) -> None:
         super().__init__("internal server error; the server's log has the cause")
 
 
 class UnwritableResult(ServerFault):
-    """The predictor returned something with no wire form."""
+    """The predictor returned a value that cannot be serialised."""
 
 
 class ModelFailure(ServerFault):
@@ -243,7 +245,7 @@ class ModelFailure(ServerFault):
 
 
 class Unavailable(_FixedStatus):
-    """The server is full, starting or stopping, or what runs the model is away."""
+    """The server is full, starting or stopping, or the model's runtime cannot be reached."""
 
     status = 503
 
@@ -253,7 +255,7 @@ class Superseded(Unavailable):
 
 
 class UnknownOperation(_FixedStatus):
-    """The predictor has no hook for the operation."""
+    """The predictor has no handler for the operation."""
 
     status = 501
 

@@ -1,5 +1,6 @@
-"""Child processes: how each ended, though one thread reaps them all, and how they end with us."""
+"""Starts and reaps child processes, and measures and tunes this process's memory."""
 
+import ctypes
 import os
 import resource
 import signal
@@ -10,20 +11,26 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # from <sys/prctl.h>
+_M_ARENA_MAX = -8  # from <malloc.h>
+_LARGE_BLOCK = 8 * 1024**2 + 1
 
-# Like the table of children itself, these belong to the process.
+# One thread reaps all children, so it has to pass their exit codes on to the `Popen` objects.
 _lock = threading.Lock()  # guards _started, and every wait
 _started: dict[int, subprocess.Popen[bytes]] = {}
 
 
 def python_command(module: str, function: str, argument: str) -> list[str]:
-    """With this process's import path, and not the working directory that `-c` puts first."""
+    """Return the command that calls a function in a new Python process.
+
+    The child gets this process's import path, without the working directory that `-c` puts first.
+    """
     code = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import {function}; {function}()"
     return [sys.executable, "-c", code, argument, *sys.path]
 
 
 def start_child(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a child whose exit code is kept even if `reap_all` is what reaps it."""
     with _lock:
         child = subprocess.Popen(command, **options)
         _started[child.pid] = child
@@ -31,6 +38,7 @@ def start_child(command: Sequence[str], **options: Any) -> subprocess.Popen[byte
 
 
 def exit_code(child: subprocess.Popen[bytes]) -> int | None:
+    """Return the exit code of a child from `start_child`, or None if it is still running."""
     with _lock:
         if (code := child.poll()) is not None:
             _started.pop(child.pid, None)
@@ -38,7 +46,7 @@ def exit_code(child: subprocess.Popen[bytes]) -> int | None:
 
 
 def reap_all() -> list[tuple[int, int]]:
-    """The id and exit code of each that has ended, and that `start_child` did not start."""
+    """Reap every child that has ended. Return the id and code of those not from `start_child`."""
     others = []
     with _lock, suppress(ChildProcessError):
         while (found := os.waitpid(-1, os.WNOHANG))[0]:
@@ -51,6 +59,7 @@ def reap_all() -> list[tuple[int, int]]:
 
 
 def describe_exit(code: int) -> str:
+    """Describe an exit code, as the end of a sentence about the process."""
     if code >= 0:
         return f"exited with status {code}"
     hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
@@ -58,49 +67,43 @@ def describe_exit(code: int) -> str:
 
 
 def end_with_parent(parent: int) -> None:
-    """On Linux, with the thread that started this process. It needs no turn at the GIL."""
-    if sys.platform == "linux":
-        import ctypes
+    """Have Linux kill this process when the thread that started it ends.
 
+    The kernel does it, so it works even while native code holds the GIL.
+    """
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         sys.exit(1)
 
 
-# How much memory this process holds.
-
-_LARGE_BLOCK = 8 * 1024**2 + 1
-_M_ARENA_MAX = -8
-
-
 def keep_freed_blocks() -> None:
-    """Freeing one large block raises glibc's thresholds (see mallopt(3)). Otherwise it gives each
-    large body's pages back to the kernel, and the next body faults them in again.
+    """Make glibc keep large freed blocks, so that each large body does not fault its pages in.
+
+    Freeing one large block raises glibc's thresholds for good: see mallopt(3).
     """
     bytes(_LARGE_BLOCK)
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what a model has freed, in the heap of each thread that has loaded one."""
+    """Return freed memory to the kernel. glibc would keep what an unloaded model has used."""
     if sys.platform == "linux":
-        import ctypes
-
         getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)  # musl has none, and needs none
 
 
 def limit_malloc_arenas() -> None:
-    """glibc gives a new thread a new heap, up to 8 for each of the host's cores, and the end of
-    each keeps up to 64 MiB that no trim gives back. This has later threads share those there are.
+    """Make later threads share glibc's existing heaps.
+
+    By default each new thread gets a heap, up to 8 for each of the host's cores, and each heap
+    keeps up to 64 MiB that no trim releases.
     """
     if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
-        import ctypes
-
         if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
             mallopt(_M_ARENA_MAX, 2)
 
 
 def resident_bytes() -> int:
-    """Now, on Linux. Elsewhere, at its peak."""
+    """Return this process's resident memory: the current figure on Linux, elsewhere the peak."""
     try:
         with open("/proc/self/statm", "rb") as file:
             return int(file.read().split()[1]) * resource.getpagesize()

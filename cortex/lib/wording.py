@@ -1,4 +1,4 @@
-"""Users' values and near misses, put into words for messages and debug lines."""
+"""Puts users' values into error messages and debug lines, safely and briefly."""
 
 import difflib
 import json
@@ -19,7 +19,7 @@ _PATH = re.compile(r"""(?:\b(?:s3|file)://|(?<![\w/.<])(?:~|\.\.?)?/[\w.@+~-]+/)
 
 
 def preview(value: object, limit: int = MAX_LINE) -> str:
-    """One escaped line, with collections and text cut short at every depth."""
+    """Return a value as one escaped line, with collections and text cut short at every depth."""
     line = ""
     try:
         for piece in _pieces(value, MAX_DEPTH):
@@ -33,17 +33,17 @@ def preview(value: object, limit: int = MAX_LINE) -> str:
 
 
 def quote(value: object) -> str:
-    """A preview short enough to stand in a sentence."""
+    """Return a preview of a value that is short enough to stand in a sentence."""
     return preview(value, 100)
 
 
 def one_line(message: str) -> str:
-    """A runtime's message, short enough to pass on."""
+    """Return a library's message as one line of at most 1,000 characters."""
     return " ".join(message.split())[:1000]
 
 
 def redact(message: str) -> str:
-    """What a library or user code said, fit for a caller: no traceback, and no path of ours."""
+    """Remove tracebacks, paths and ARNs from a message, so that a caller may see it."""
     return _PATH.sub("<path>", without_arns(_TRACEBACK.split(message, maxsplit=1)[0]))
 
 
@@ -53,6 +53,7 @@ def without_arns(message: str) -> str:
 
 
 def listing(names: Iterable[object]) -> str:
+    """Return the first names, quoted and joined by commas, or "none"."""
     shown = [quote(name) for name in islice(names, 2 * MAX_ITEMS + 1)]
     if len(shown) > 2 * MAX_ITEMS:
         shown[-1] = "..."
@@ -60,7 +61,7 @@ def listing(names: Iterable[object]) -> str:
 
 
 def suggest(word: object, choices: Collection[str]) -> str:
-    """The end of a message about a wrong name: the likely one, or else all of them."""
+    """Return the end of a message about a wrong name: the closest choice, or else all of them."""
     if close := difflib.get_close_matches(str(word)[:100], choices, n=1):
         return f"did you mean {quote(close[0])}?"
     return f"expected one of {listing(choices)}"

@@ -7,13 +7,22 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, field
 
-from cortex.lib.call import Timings
 from cortex.lib.errors import Unavailable
 from cortex.lib.log import REQUEST_ID, debug_logger, log_request
 from cortex.lib.wording import preview
 from cortex.models.version import LATEST, Catalogue, Lease, ModelVersion, Revision, Watch
 
 T = TypeVar("T")
+
+
+class Timings(Struct):
+    """Holds the seconds spent in each stage of one request. `predict` includes `model`."""
+
+    decode: float = 0.0
+    queue: float = 0.0
+    predict: float = 0.0
+    model: float = 0.0
+    encode: float = 0.0
 
 
 class Batcher(Protocol):

@@ -14,8 +14,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from cortex.config.spec import ApiSpec
+from cortex.core.context import Result
 from cortex.core.http import HttpRequest, Reply, Translators, body_too_large, error_reply, refusal
-from cortex.lib.call import Result
 from cortex.lib.errors import (
     CallerGone,
     HTTPError,
@@ -226,9 +226,9 @@ class Dispatcher:
             request.has_begun = True
             try:
                 reply = self._translators[request.route.protocol].answer(request, self._api)
-                request.settle(Result(reply, None))
+                request.complete(Result(reply, None))
             except BaseException as error:
-                request.settle(error)
+                request.complete(error)
 
     def _submit(self, requests: Sequence[HttpRequest]) -> None:
         """Decode calls, and give them to the API."""
@@ -240,7 +240,7 @@ class Dispatcher:
                 ) is None:
                     decoded.append(request)
                 else:  # the protocol has answered without the predictor
-                    request.settle(Result(reply, None))
+                    request.complete(Result(reply, None))
             except BaseException as error:
                 self._fail_or_retry(request, error)
         for request in decoded:
@@ -256,7 +256,7 @@ class Dispatcher:
             request.may_block = True
             self.pool.start(self._submit, [request])
         else:  # an error's reply may hold an example, which takes a run of the model to make
-            self.pool.start(request.settle, error)
+            self.pool.start(request.complete, error)
 
     def _submit_with_permit(self, request: HttpRequest) -> None:
         if request.is_gone:

@@ -8,7 +8,7 @@ from cortex.jobs.runner.orders import Translation
 from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:
-    from cortex.lib.call import Body
+    from cortex.core.context import Body
 
 
 def _body(

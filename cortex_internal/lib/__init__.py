@@ -1,1 +1,1 @@
-"""Only `log` and `exceptions`: the rest of Cortex's runtime was not for predictors."""
+"""Holds `log` and `exceptions`, the only parts of Cortex's runtime meant for predictors."""

@@ -1,4 +1,4 @@
-"""Cortex's exceptions, under their later name."""
+"""Provides Cortex's exceptions under the module name that its later releases used."""
 
 from cortex.lib.exceptions import CortexException, UserException, UserRuntimeException
 

@@ -1,4 +1,4 @@
-"""`logger`, which writes JSON lines to standard output."""
+"""Provides `logger`, with which a predictor writes JSON lines to standard output."""
 
 import json
 import logging
@@ -11,6 +11,8 @@ _NOT_EXTRA = {*vars(logging.makeLogRecord({})), "asctime", "message"}
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats a record as Cortex did: one line of JSON, with the keys of `extra=`."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "asctime": self.formatTime(record),

@@ -8,10 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from cortex.core.api import Api
-from cortex.core.context import RequestContext, call
+from cortex.core.context import PREDICT, Handler, RequestContext, call
 from cortex.core.executor import Executor
-from cortex.core.predictor.base import Handler, Predictor
-from cortex.lib.call import PREDICT
+from cortex.core.predictor.base import Predictor
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
 from cortex.models.context import current_context
 from cortex.models.version import Catalogue, ModelVersion

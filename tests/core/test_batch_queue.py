@@ -14,11 +14,8 @@ from cortex.lib.errors import CallerGone
 @pytest.mark.parametrize(
     ("arrivals", "last", "until"),
     [
-        (
-            [10.001, 10.002],
-            LastBatch(hash("a"), 10, 0.004, 3),
-            10.004,
-        ),  # half a run after the newest
+        # Half a run after the newest arrival.
+        ([10.001, 10.002], LastBatch(hash("a"), 10, 0.004, 3), 10.004),
         ([9.9, 9.99], LastBatch(hash("a"), 10, 1.0, 3), 10.005),  # and 5 ms at the most
         ([10.001, 10.002], LastBatch(hash("a"), 10, 0.004, 2), 0),  # all callers are back
         ([10.1, 10.1], LastBatch(hash("a"), 10, 0.004, 3), 0),  # that was long ago
@@ -38,7 +35,7 @@ def test_batches_are_of_one_key_within_the_size_and_oldest_first():
         batches.put("".join(each.id for each in batch.requests))
         release.wait(60)
 
-    queue = BatchQueue(run, 1, BatchingSpec(3, 0.0), in_turns=True, least_to_linger=9)
+    queue = BatchQueue(run, 1, BatchingSpec(3, 0.0), one_per_key=True, min_to_linger=9)
     queue.put(RequestContext(id="busy"))
     assert batches.get() == "busy"
     sent = zip("abcdefgh", [1, 2, 1, None, None, 1, 2, 3], [1, 1, 1, 1, 1, 2, 2, 1], strict=True)

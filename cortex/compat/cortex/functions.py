@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from cortex.core.predictor.base import Handler
+from cortex.core.context import Handler
 from cortex.core.predictor.calling import OnThread, guarded, read_payload, run_constructor
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import UserCodeError

@@ -9,6 +9,7 @@ import numpy as np
 from mlserver.types import InferenceRequest, InferenceResponse
 from msgspec.structs import replace
 
+from cortex.core.context import Body
 from cortex.core.open_inference import (
     BF16,
     BY_TYPE,
@@ -22,7 +23,6 @@ from cortex.core.open_inference import (
     Parameters,
     raw_strings,
 )
-from cortex.lib.call import Body
 from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.arrays import ConversionError, as_text, flatten, inferred_array, to_array
 from cortex.lib.tensor.declared import TensorBody

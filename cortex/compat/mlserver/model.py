@@ -29,11 +29,9 @@ from cortex.compat.mlserver.metrics import Meter
 from cortex.compat.mlserver.modules import Modules
 from cortex.compat.mlserver.repository import label
 from cortex.config.spec import ApiSpec, BatchingSpec, FieldSpec
-from cortex.core.context import RequestContext
+from cortex.core.context import PREDICT, PREDICT_STREAM, Handler, Native, RequestContext
 from cortex.core.open_inference import DATATYPES, InferBody, InferReply
-from cortex.core.predictor.base import Handler
 from cortex.core.predictor.calling import guarded
-from cortex.lib.call import PREDICT, PREDICT_STREAM, Native
 from cortex.lib.errors import HTTPError, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.tensor.declared import declared_field

@@ -20,9 +20,9 @@ from cortex.compat.seldon.proto_codec import (
     write_message,
 )
 from cortex.core.api import Api
+from cortex.core.context import PREDICT
 from cortex.core.grpc import grpc_error_reply, grpc_method, message_reply
 from cortex.core.http import HttpRequest, Reply
-from cortex.lib.call import PREDICT
 from cortex.lib.errors import HTTPError
 from cortex.lib.protos.messages import message, parse
 

@@ -15,8 +15,8 @@ from cortex.compat.seldon.seldon_core import (
     is_a,
 )
 from cortex.compat.seldon.settings import SeldonSettings
+from cortex.core.context import PREDICT, RawResponse
 from cortex.core.predictor.calling import guarded
-from cortex.lib.call import PREDICT, RawResponse
 from cortex.lib.errors import HTTPError, PredictorError
 from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient

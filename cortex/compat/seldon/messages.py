@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.config.spec import Limits
-from cortex.lib.call import RawResponse
+from cortex.core.context import RawResponse
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
 from cortex.lib.tensor.arrays import ConversionError, as_array, flatten, inferred_array
 from cortex.lib.tensor.binary import read_tensor, require_within

@@ -27,8 +27,7 @@ from cortex.compat.seldon.messages import (
 )
 from cortex.compat.seldon.seldon_core import SeldonResponse, is_a
 from cortex.compat.seldon.settings import SeldonSettings
-from cortex.core.context import RequestContext
-from cortex.lib.call import PREDICT, Body, Native
+from cortex.core.context import PREDICT, Body, Native, RequestContext
 from cortex.lib.errors import InputError, TooLarge, UnknownOperation, UnwritableResult
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.declared import TensorBody

@@ -32,12 +32,12 @@ from cortex.compat.seldon.operations import Operation
 from cortex.compat.seldon.settings import SeldonSettings, split_image
 from cortex.config.document import Document
 from cortex.config.spec import ApiSpec, CodeSpec
+from cortex.core.context import PREDICT, Handler, Native
 from cortex.core.open_inference import DATATYPES
-from cortex.core.predictor.base import Handler, Predictor
+from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import OnThread, run_constructor
 from cortex.core.predictor.importing import enter_project, import_predictor, user_code
 from cortex.core.project import Project
-from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger, user_traceback
 from cortex.lib.metrics.client import MetricsClient

@@ -20,9 +20,8 @@ from cortex.compat.seldon.messages import (
 )
 from cortex.compat.seldon.settings import SeldonSettings
 from cortex.core.api import Api
-from cortex.core.context import call
+from cortex.core.context import PREDICT, Body, Native, RawResponse, call
 from cortex.core.http import HttpRequest, Reply, set_call
-from cortex.lib.call import PREDICT, Body, Native, RawResponse
 from cortex.lib.errors import (
     HTTPError,
     InputError,

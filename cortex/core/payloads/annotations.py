@@ -9,7 +9,7 @@ from typing import Annotated, Any, Protocol
 
 from msgspec import Struct
 
-from cortex.lib.call import Body
+from cortex.core.context import Body
 
 
 class Column(Struct):

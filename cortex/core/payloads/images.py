@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from cortex.core.context import Body
 from cortex.core.payloads.annotations import Column
-from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, TooLarge
 from cortex.lib.mappings import MultiValues
 from cortex.lib.wording import listing, quote

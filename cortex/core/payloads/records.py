@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from cortex.core.context import Body
 from cortex.core.payloads.annotations import Column, is_pydantic_1, needs_pydantic
 from cortex.core.payloads.schemas import Schema, sample_value, schema_of
-from cortex.lib.call import Body
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.mappings import MultiValues
 from cortex.lib.tensor.signature import MAX_VALUES

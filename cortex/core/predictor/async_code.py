@@ -1,4 +1,7 @@
-"""The process's one asyncio loop, so that whatever user code makes on it works in every call."""
+"""Runs a predictor's async code and Starlette responses on the process's one event loop.
+
+There is one loop, so that whatever user code makes on it, such as a client, works in every call.
+"""
 
 import asyncio
 import math
@@ -9,9 +12,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from cortex.core.context import GONE_SECONDS, RequestContext
-from cortex.core.results import Background
-from cortex.lib.call import RawResponse
+from cortex.core.context import GONE_SECONDS, RawResponse, RequestContext
 from cortex.lib.errors import PredictorError, UnwritableResult
 from cortex.lib.log import log_failure, logger, user_traceback
 from cortex.lib.threads import fulfil
@@ -19,15 +20,23 @@ from cortex.lib.wording import quote
 
 T = TypeVar("T")
 _Step = tuple[Callable[[], Awaitable[Any]], Future[Any]]
+_Track = Callable[[Future[Any]], None]  # gets work that may outlast its request
+
+# A file up to this size is read before the next call, which may write to the same path.
+MAX_FILE_READ_AT_ONCE = 16 * 1024**2
+
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
+_PLACE = "the response"
 
 _lock = threading.Lock()  # guards _loop
 _loop: asyncio.AbstractEventLoop | None = None
 
 
 def before_the_loop(work: Callable[[], T]) -> T:
-    """Starts the loop, with `work` done first on its thread: so that may call `asyncio.run`.
+    """Run `work` on the loop's thread before the loop starts, so that it may use `asyncio.run`.
 
-    If the loop is serving already, `work` is done here, with that as this thread's loop.
+    If the loop is running already, `work` runs on this thread, with that as its current loop.
     """
     with _lock:
         done = _start(work) if _loop is None else None
@@ -41,6 +50,7 @@ def before_the_loop(work: Callable[[], T]) -> T:
 
 
 def running_loop() -> asyncio.AbstractEventLoop:
+    """Return the process's loop, and start it if need be."""
     with _lock:
         if _loop is None:
             _start(lambda: None)
@@ -49,23 +59,26 @@ def running_loop() -> asyncio.AbstractEventLoop:
 
 
 class TaskRunner:
-    """Awaits one thing after another for another thread, whose context variables they see.
+    """Awaits one thing after another on behalf of another thread, with its context variables.
 
-    All in one task, as a timeout or a span may stay open across an async generator's `yield`.
+    All run in one task, as a timeout or a span may stay open across an async generator's `yield`.
     """
 
     def __init__(self) -> None:
-        self._cancelled: BaseException | None = None  # between two steps
+        self._cancelled: BaseException | None = None  # a cancellation that came between two steps
         self._loop = running_loop()
         self._steps: asyncio.Queue[_Step | None] = asyncio.Queue()
         self._task = asyncio.run_coroutine_threadsafe(self._serve(), self._loop)
 
     def wait_for(self, begin: Callable[[], Awaitable[T]]) -> T:
+        """Call `begin` on the loop, await what it returns, and return the result."""
         done: Future[T] = Future()
         self._loop.call_soon_threadsafe(self._steps.put_nowait, (begin, done))
         return done.result()
 
     def advance(self, source: AsyncGenerator[Any], end: object) -> Any:
+        """Return an async generator's next chunk, or `end` if it has no more."""
+
         async def step() -> Any:
             cancelled, self._cancelled = self._cancelled, None
             try:
@@ -76,6 +89,7 @@ class TaskRunner:
         return self.wait_for(step)
 
     def close(self) -> None:
+        """End the task once its steps are done."""
         self._loop.call_soon_threadsafe(self._steps.put_nowait, None)
 
     async def _serve(self) -> None:
@@ -86,10 +100,11 @@ class TaskRunner:
             except asyncio.CancelledError as error:
                 self._cancelled = error
                 continue
+            begin, done = step
             try:
-                step[1].set_result(await step[0]())
+                done.set_result(await begin())
             except BaseException as error:  # sys.exit() would end the loop
-                step[1].set_exception(error)
+                done.set_exception(error)
 
 
 def _start(first: Callable[[], T]) -> Future[T]:
@@ -100,7 +115,7 @@ def _start(first: Callable[[], T]) -> Future[T]:
     def run() -> None:
         asyncio.set_event_loop(loop)
         fulfil(done, first)
-        asyncio.set_event_loop(loop)
+        asyncio.set_event_loop(loop)  # again, as `asyncio.run` unsets it
         while True:
             try:
                 loop.run_forever()
@@ -111,21 +126,14 @@ def _start(first: Callable[[], T]) -> Future[T]:
     return done
 
 
-# Takes apart the Starlette responses that predictors return, by running them as ASGI apps.
+def read_response(response: Any, request: RequestContext, track: _Track) -> RawResponse:
+    """Return the status, headers and body of a Starlette response.
 
-# A file up to this size is read before the next call, which may write to the same path.
-MAX_FILE_READ_AT_ONCE = 16 * 1024**2
-
-_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
-_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
-_PLACE = "the response"
-
-
-def take_apart(response: Any, request: RequestContext, background: Background) -> RawResponse:
-    """Return the parts of a response. A stream starts only when its first chunk is asked for."""
+    A stream starts only when its first chunk is asked for.
+    """
     if hasattr(response, "body") and response.background is None:
         return _raw(response.status_code, response.raw_headers, bytes(response.body))
-    messages = _messages(response, request, background)
+    messages = _messages(response, request, track)
     if hasattr(response, "body_iterator"):
         return _raw(response.status_code, response.raw_headers, _chunks(messages))
     start = next(messages)
@@ -142,7 +150,7 @@ def _raw(status: object, headers: Any, body: bytes | Generator[bytes]) -> RawRes
         raise UnwritableResult(f"the response's status is {quote(status)}; use 200 to 599")
     texts = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers]
     for name, value in texts:
-        if not _NAME.fullmatch(name) or not _VALUE.fullmatch(value):
+        if not _HEADER_NAME.fullmatch(name) or not _HEADER_VALUE.fullmatch(value):
             raise UnwritableResult(f"the response's header {quote(name)} has a forbidden character")
     return RawResponse(int(status), texts, body)
 
@@ -157,9 +165,12 @@ def _chunks(messages: Generator[Mapping[str, Any]]) -> Generator[bytes]:
 
 
 def _messages(
-    response: Any, request: RequestContext, background: Background
+    response: Any, request: RequestContext, track: _Track
 ) -> Generator[Mapping[str, Any]]:
-    """Up to the last of the body. Its background task goes on; closing early cancels it all."""
+    """Run a response as an ASGI app, and yield its messages up to the end of the body.
+
+    Its background task goes on afterwards. Closing the generator early cancels both.
+    """
     queue: asyncio.Queue[Any] = asyncio.Queue(1)  # a slow caller slows the stream
     asked = [(name, request.headers.get(name)) for name in ("range", "if-range")]
     scope = {
@@ -191,7 +202,7 @@ def _messages(
 
     loop = running_loop()
     task = asyncio.run_coroutine_threadsafe(drive(), loop)
-    background.add(task)
+    track(task)
     finished, unsent = False, math.inf
     try:
         while not finished:

@@ -1,11 +1,11 @@
 """The one form to which every kind of predictor is adapted."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from cortex.core.context import RequestContext
+from cortex.core.context import Handler
 from cortex.core.payloads.annotations import Annotations, Column
 from cortex.lib.client.clients import Client
 from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature
@@ -14,22 +14,6 @@ from cortex.models.version import Revision
 
 if TYPE_CHECKING:
     from cortex.core.directory import ModelRepository
-
-
-class Handler(Struct, frozen=True):
-    """One operation of a predictor. Each of its functions raises HTTPError."""
-
-    # Reads the request's body into an item, before it is queued. A 400 comes from here.
-    prepare: Callable[[RequestContext], Any]
-    # Answers one item, on the executor's thread.
-    run: Callable[[Any], Any]
-    # Gets the item and what was returned for it, once the caller has its answer.
-    after: Callable[[Any, Any], None] | None = None
-    # Answers several prepared requests at once, with one value for each.
-    run_batch: Callable[[Sequence[RequestContext]], Sequence[Any]] | None = None
-    # Gives the key that the requests of a batch share, or None to run alone, and how much of a
-    # batch the request takes up. It also gets the size of a full batch.
-    batch_key: Callable[[RequestContext, int], tuple[Hashable | None, int]] | None = None
 
 
 class Predictor(Struct, frozen=True):

@@ -10,10 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec, PredictorType
-from cortex.core.context import RequestContext
+from cortex.core.context import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE, Handler, RequestContext
 from cortex.core.payloads.annotations import PayloadType
 from cortex.core.predictor.annotations import declared_signature, payload_type, read_annotations
-from cortex.core.predictor.base import Handler, Predictor
+from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import (
     OnThread,
     guarded,
@@ -22,7 +22,6 @@ from cortex.core.predictor.calling import (
     read_payload,
     run_constructor,
 )
-from cortex.lib.call import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE
 from cortex.lib.client.clients import PythonClient
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger, user_traceback

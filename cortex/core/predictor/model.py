@@ -6,9 +6,8 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
-from cortex.core.context import RequestContext
-from cortex.core.predictor.base import Handler, Predictor
-from cortex.lib.call import PREDICT
+from cortex.core.context import PREDICT, Handler, RequestContext
+from cortex.core.predictor.base import Predictor
 from cortex.lib.client.clients import Client
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples import first_example

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from cortex.lib.call import Native, RawResponse, Result, Streamed
+from cortex.core.context import Native, RawResponse, Result, Streamed
 from cortex.lib.errors import (
     HTTPError,
     InputError,

@@ -9,7 +9,7 @@ from msgspec.structs import astuple, replace
 
 from cortex.compat.seldon.settings import SeldonSettings
 from cortex.core.api import Api
-from cortex.core.context import RequestContext, call
+from cortex.core.context import JOB_COMPLETE, PREDICT, RequestContext, call
 from cortex.jobs.inputs.csv_rows import unclear_header
 from cortex.jobs.inputs.rows import RowError, Rows, TableRows, rows_of
 from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, json_of, serialise
@@ -18,7 +18,6 @@ from cortex.jobs.runner.orders import Assignment, Call, Called, Trouble, Work, W
 from cortex.jobs.runner.predictor_rows import AsList, OneAtATime
 from cortex.jobs.state.records import CellType, PinnedModels
 from cortex.jobs.state.results import storable
-from cortex.lib.call import JOB_COMPLETE, PREDICT
 from cortex.lib.errors import HTTPError, JobError, PredictorError, UnknownOperation
 from cortex.lib.log import logger, user_traceback
 from cortex.lib.mappings import MultiValues

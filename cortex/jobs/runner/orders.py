@@ -12,8 +12,8 @@ from cortex.lib.metrics.prometheus import Snapshot
 
 if TYPE_CHECKING:
     from cortex.config.spec import ApiSpec
+    from cortex.core.context import Body
     from cortex.core.loading import Rehearsal
-    from cortex.lib.call import Body
 
 
 class Translation(Struct, frozen=True):

@@ -6,11 +6,10 @@ from typing import Any
 
 from cortex.compat.seldon.settings import SeldonSettings
 from cortex.core.api import Api
-from cortex.core.context import RequestContext, call, call_each
+from cortex.core.context import RawResponse, RequestContext, Streamed, call, call_each
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows, read_exact
 from cortex.jobs.runner.batch_results import row_results
 from cortex.jobs.runner.calls import LazyBody, explained, is_worth_repeating, json_of, serialise
-from cortex.lib.call import RawResponse, Streamed
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.json_codec import write_json
 

@@ -7,9 +7,8 @@ from cortex.compat.seldon.json_codec import JsonReader, write_message
 from cortex.compat.seldon.messages import Envelope, Whole
 from cortex.compat.seldon.settings import SeldonSettings
 from cortex.config.spec import ApiSpec
-from cortex.core.context import RequestContext
+from cortex.core.context import PREDICT, Native, RequestContext
 from cortex.jobs.inputs.rows import Rows, TableRows
-from cortex.lib.call import PREDICT, Native
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.wording import one_line

@@ -16,6 +16,7 @@ import cortex
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.bodies import bounded_json, inflated
+from cortex.core.context import PREDICT, PREDICT_STREAM, Native, Served, Streamed
 from cortex.core.http import (
     JSON,
     HttpRequest,
@@ -37,7 +38,6 @@ from cortex.core.open_inference import (
     output_of,
 )
 from cortex.core.predictor.base import Predictor
-from cortex.lib.call import PREDICT, PREDICT_STREAM, Native, Served, Streamed
 from cortex.lib.errors import HTTPError, InputError, ModelNotReady, NotAcceptable, UnknownModel
 from cortex.lib.tensor.arrays import TEXT, ConversionError, inferred_array, to_array
 from cortex.lib.tensor.inputs import RequestTensors

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from cortex.core.api import Api
+from cortex.core.context import PREDICT, Streamed
 from cortex.core.grpc import (
     GRPC,
     GrpcMethod,
@@ -28,7 +29,6 @@ from cortex.core.open_inference import (
     Parameters,
     Wanted,
 )
-from cortex.lib.call import PREDICT, Streamed
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.protos import messages as fields
 from cortex.lib.protos.messages import message, parse

@@ -6,9 +6,9 @@ from typing import Any
 from google.protobuf.message_factory import GetMessageClass
 
 from cortex.core.api import Api
+from cortex.core.context import PREDICT_MESSAGE, Streamed
 from cortex.core.grpc import GRPC, GrpcCall, GrpcMethod, grpc_error_reply, grpc_method, stream_reply
 from cortex.core.http import HttpRequest, Reply, set_call
-from cortex.lib.call import PREDICT_MESSAGE, Streamed
 from cortex.lib.errors import HTTPError, PredictorError, ServerFault, UnwritableResult
 from cortex.lib.protos.messages import parse
 from cortex.lib.tensor.json_codec import TensorReader

@@ -7,10 +7,9 @@ from msgspec.structs import replace
 
 from cortex.config.spec import Limits
 from cortex.core.api import Api
-from cortex.core.context import call
+from cortex.core.context import Served, call
 from cortex.core.grpc import GrpcMethod, grpc_error_reply, grpc_method, message_reply
 from cortex.core.http import HttpRequest, Kind, Reply, set_call
-from cortex.lib.call import Served
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.protos import messages as fields
 from cortex.lib.protos.messages import message, parse
