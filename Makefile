@@ -46,7 +46,7 @@ jobs: .venv/.with-benchmark s3-server sqs-server
 	$(BIN)/python -m benchmarks.jobs $(ARGS)
 
 descriptors: .venv/.with-descriptors
-	cd cortex/lib/wire && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto
+	cd cortex/lib/protos && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto
 
 clean:
 	rm -rf .venv .tools build dist *.egg-info

@@ -1,1 +1,1 @@
-"""TODO: say what this package holds."""
+"""The protobuf definitions that the server speaks, and their message classes."""
