@@ -1,1 +1,1 @@
-"""Local and remote storage, archives and the download cache."""
+"""Storage on disk, in S3, on the web and in other services, and the cache of downloads from it."""

@@ -1,4 +1,4 @@
-"""Unpacks zip and tar archives, within bounds and within their folder."""
+"""Unpacks zip and tar archives, with limits on their size and on where they write."""
 
 import errno
 import lzma
@@ -23,7 +23,7 @@ SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_RATIO = 100
 ALWAYS_ALLOWED = 256 * 1024**2
 
-_DAMAGE = (
+_DAMAGED_ARCHIVE_ERRORS = (
     zipfile.BadZipFile,
     tarfile.TarError,
     zlib.error,
@@ -37,19 +37,23 @@ _DAMAGE = (
 
 
 def is_archive(name: str) -> bool:
+    """Return whether a name, path or URL ends like an archive."""
     return (urls.basename(name) if urls.is_web(name) else name).lower().endswith(SUFFIXES)
 
 
 def unpack(archive: Path, folder: Path, source: str) -> None:
-    """Only plain files are ever written, so no later name can lead through a link."""
+    """Unpack an archive into a folder. Raises StorageError, which quotes `source`.
+
+    Only plain files and folders are written, so no later name can lead through a link.
+    """
     source = urls.shown(source)
     unpacker = _Unpacker(folder, source, max(ALWAYS_ALLOWED, MAX_RATIO * archive.stat().st_size))
     with archive.open("rb") as file:
         is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
         file.seek(0)
         try:
-            (unpacker.zip if is_zip else unpacker.tar)(file)
-        except _DAMAGE as error:
+            (unpacker.unzip if is_zip else unpacker.untar)(file)
+        except _DAMAGED_ARCHIVE_ERRORS as error:
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
             reason = str(error).splitlines()[0].rstrip(":") if str(error) else type(error).__name__
@@ -59,6 +63,8 @@ def unpack(archive: Path, folder: Path, source: str) -> None:
 
 
 class _Unpacker:
+    """Writes one archive's members, and counts their number and size against the limits."""
+
     def __init__(self, folder: Path, source: str, limit: int) -> None:
         self._folder = folder
         self._source = source
@@ -66,22 +72,24 @@ class _Unpacker:
         self._bytes = 0
         self._members = 0
 
-    def zip(self, file: IO[bytes]) -> None:
+    def unzip(self, file: IO[bytes]) -> None:
+        """Unpack a zip archive. Links are refused."""
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
-            self._spend(sum(member.file_size for member in members), len(members))
+            self._count(sum(member.file_size for member in members), len(members))
             for member in members:
                 name, mode = member.filename.replace("\\", "/"), member.external_attr >> 16
                 if name.endswith("/") or stat.S_ISDIR(mode):
                     self._make_folder(name)
                 elif stat.S_ISLNK(mode):
-                    raise self._refusal(name, "is a link; pack the file itself")
+                    raise self._error(name, "is a link; pack the file itself")
                 elif member.flag_bits & 1:
-                    raise self._refusal(name, "is encrypted; pack it without a password")
+                    raise self._error(name, "is encrypted; pack it without a password")
                 else:
                     self._write(name, archive.open(member), mode)
 
-    def tar(self, file: IO[bytes]) -> None:
+    def untar(self, file: IO[bytes]) -> None:
+        """Unpack a tar archive. A link to another member becomes a copy of it."""
         with tarfile.open(fileobj=file) as archive:
             for member in self._tar_members(archive):
                 if member.isdir():
@@ -92,15 +100,16 @@ class _Unpacker:
                 except KeyError:
                     content = None
                 if content is None:
-                    raise self._refusal(member.name, "is not a file, nor a link to a packed file")
+                    raise self._error(member.name, "is not a file, nor a link to a packed file")
                 if not member.isfile():
-                    self._spend(content.seek(0, os.SEEK_END), 0)
+                    self._count(content.seek(0, os.SEEK_END), 0)
                     content.seek(0)
                 self._write(member.name, content, member.mode)
 
     def _tar_members(self, archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        """Yield the members, once the whole archive is known to be intact and within limits."""
         for member in archive:
-            self._spend(member.size, 1)
+            self._count(member.size, 1)
         # tarfile takes a cut or damaged header for the end, and stops short of gzip's checksum.
         stream = archive.fileobj
         assert stream is not None
@@ -108,10 +117,10 @@ class _Unpacker:
         if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("its end is missing")
         while padding := stream.read(CHUNK_BYTES):
-            self._spend(len(padding), 0)
+            self._count(len(padding), 0)
         yield from archive
 
-    def _spend(self, size: int, members: int) -> None:
+    def _count(self, size: int, members: int) -> None:
         self._bytes += max(size, 0)
         self._members += members
         if self._members > MAX_FILES:
@@ -125,13 +134,13 @@ class _Unpacker:
 
     def _make_folder(self, name: str) -> None:
         if name.strip("./") and not is_junk_file(name):
-            self._place(name.rstrip("/"), is_folder=True)
+            self._prepare_path(name.rstrip("/"), is_folder=True)
 
     def _write(self, name: str, content: IO[bytes], mode: int) -> None:
         with content:
             if is_junk_file(name):
                 return
-            path = self._place(name, is_folder=False)
+            path = self._prepare_path(name, is_folder=False)
             with path.open("wb") as file:
                 shutil.copyfileobj(content, file, CHUNK_BYTES)
                 file.flush()
@@ -139,7 +148,7 @@ class _Unpacker:
         if mode & stat.S_IXUSR:
             path.chmod(0o755)
 
-    def _place(self, name: str, *, is_folder: bool) -> Path:
+    def _prepare_path(self, name: str, *, is_folder: bool) -> Path:
         path = self._folder / urls.confined(name, self._source)
         try:
             (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
@@ -149,9 +158,9 @@ class _Unpacker:
             pass
         except OSError as error:
             if error.errno == errno.ENAMETOOLONG:
-                raise self._refusal(name, "is too long a name for this disk") from None
+                raise self._error(name, "is too long a name for this disk") from None
             raise
-        raise self._refusal(name, "clashes with another name: one is a file and one a folder")
+        raise self._error(name, "clashes with another name: one is a file and one a folder")
 
-    def _refusal(self, name: str, problem: str) -> StorageError:
+    def _error(self, name: str, problem: str) -> StorageError:
         return StorageError(f"{self._source}: {quote(name)} {problem}")

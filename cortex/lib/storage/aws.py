@@ -1,4 +1,4 @@
-"""What S3 and SQS have in common: a client, its credentials, and how their faults are told."""
+"""Creates boto3 clients for S3 and SQS, and turns their failures into clear errors."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from cortex.lib.wording import one_line
 SET_CREDENTIALS = (
     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or run under an IAM role"
 )
-_BROKEN_CONNECTION = (
+_CONNECTION_ERRORS = (
     boto.ConnectionError,
     boto.HTTPClientError,
     boto.IncompleteReadError,
@@ -30,13 +30,13 @@ _BROKEN_CONNECTION = (
 )
 _CONNECTIONS = 64  # that are kept open
 # The calls to STS and SSO that boto3 makes for credentials, in the middle of one of ours.
-_FOR_CREDENTIALS = ("AssumeRole", "GetRoleCredentials")
-# These come with a status below 500.
-_PASSING_CODES = re.compile(r"Throttl|RequestTimeout|IDPCommunicationError")
+_CREDENTIAL_OPERATIONS = ("AssumeRole", "GetRoleCredentials")
+# The error codes of transient failures that come with a status below 500.
+_TRANSIENT_CODES = re.compile(r"Throttl|RequestTimeout|IDPCommunicationError")
 
 
 class AwsService:
-    """Gives a client for S3 or SQS, with the endpoint, region and credentials of boto3's chain.
+    """Creates a client for S3 or SQS, with the endpoint, region and credentials of boto3's chain.
 
     The endpoint is known even while the credentials cannot be fetched, so that the download cache
     can be used then.
@@ -58,7 +58,7 @@ class AwsService:
         self.endpoint: str = unsigned.meta.endpoint_url
 
     def client(self) -> Any:
-        """Return the client. Call this inside `translate_aws_errors`, as it may have to fetch credentials."""
+        """Return the client. Call this inside `translate_aws_errors`: it may fetch credentials."""
         with self._lock:
             if self._client is None:
                 try:
@@ -89,25 +89,25 @@ def session_client(service: Literal["s3", "sqs"], region: str | None = None) -> 
 
 @contextmanager
 def translate_aws_errors(place: str, service: str, endpoint: str) -> Iterator[None]:
-    """Turn each fault into a StorageError, but for a ClientError from the service itself."""
+    """Turn boto3's errors into StorageErrors, except a ClientError from the service itself."""
     try:
         yield
     except boto.NoCredentialsError:
-        # boto3 says the same when an instance's metadata service is away.
+        # boto3 says the same when an instance's metadata service is down.
         is_final = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
         kind = StorageError if is_final else StorageUnavailable
         raise kind(f"{place}: no AWS credentials found; {SET_CREDENTIALS}") from None
     except boto.CredentialRetrievalError as error:
-        kind = StorageUnavailable if _is_endpoint_away(error) else StorageError
-        raise kind(f"{place}: {said(error)}") from None
+        kind = StorageUnavailable if _is_endpoint_down(error) else StorageError
+        raise kind(f"{place}: {sanitize(error)}") from None
     except boto.ClientError as error:
-        if not error.operation_name.startswith(_FOR_CREDENTIALS):
+        if not error.operation_name.startswith(_CREDENTIAL_OPERATIONS):
             raise
         kind = StorageUnavailable if is_transient_error(error) else StorageError
-        raise kind(f"{place}: cannot get AWS credentials: {said(error)}") from None
+        raise kind(f"{place}: cannot get AWS credentials: {sanitize(error)}") from None
     except boto.SSLError as error:
         raise StorageError(f"{place}: {error}; check the endpoint and AWS_CA_BUNDLE") from None
-    except _BROKEN_CONNECTION as error:
+    except _CONNECTION_ERRORS as error:
         asked = urlsplit(getattr(error, "kwargs", {}).get("endpoint_url") or endpoint)  # or STS's
         raise StorageUnavailable(
             f"{place}: cannot reach {service} at {endpoint} "
@@ -119,32 +119,35 @@ def translate_aws_errors(place: str, service: str, endpoint: str) -> Iterator[No
 
 
 def code_of(error: boto.ClientError) -> str:
+    """Return AWS's code for an error, such as "NoSuchBucket"."""
     return error.response.get("Error", {}).get("Code", "")
 
 
 def status_of(error: boto.ClientError) -> int:
+    """Return the HTTP status of an error."""
     return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
 def is_transient_error(error: boto.ClientError) -> bool:
-    return is_transient(status_of(error)) or bool(_PASSING_CODES.search(code_of(error)))
+    """Return whether the same request may succeed later."""
+    return is_transient(status_of(error)) or bool(_TRANSIENT_CODES.search(code_of(error)))
 
 
-def said(words: object) -> str:
-    """Return a service's own words as one bounded line of text."""
-    return escape(one_line(str(words)))
+def sanitize(message: object) -> str:
+    """Return a service's message as one escaped line of limited length."""
+    return escape(one_line(str(message)))
 
 
 def denial(error: boto.ClientError, action: str) -> str:
     """Explain an AccessDenied. The missing permission may be another than `action`, as for KMS."""
     message = error.response.get("Error", {}).get("Message") or ""
     if "to perform: " in message:
-        return f"access denied: {said(message)}"
+        return f"access denied: {sanitize(message)}"
     advice = f"access denied; allow {action} on it for these credentials"
-    return f"{advice} (AWS says: {said(message)})" if message else advice
+    return f"{advice} (AWS says: {sanitize(message)})" if message else advice
 
 
-def _is_endpoint_away(error: boto.CredentialRetrievalError) -> bool:
+def _is_endpoint_down(error: boto.CredentialRetrievalError) -> bool:
     """Return whether a container's credentials endpoint has failed, as opposed to refusing."""
     answered = re.search(r"non 200 response (\d+)", str(error))  # boto3 gives only this text
     is_container = error.kwargs["provider"] == "container-role"

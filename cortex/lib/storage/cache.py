@@ -322,9 +322,7 @@ class DownloadCache:
         if entries:
             source = urls.shown(entries[0].url if len(entries) == 1 else url)
             logger.info("downloading %s (%s)", source, format_size(sum(x.size for x in entries)))
-            download(
-                self.stores.of(url), entries, folder, source, is_called_off=self._closed.is_set
-            )
+            download(self.stores.of(url), entries, folder, source, self._closed.is_set)
 
 
 def _files_folder(artifact: Artifact, copy: Path) -> Path:

@@ -23,7 +23,7 @@ _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 
 @contextmanager
 def translate_os_errors(path: str | Path) -> Iterator[None]:
-    """Turns the system's errors into ones that say what to do."""
+    """Turn an OSError into a StorageError that says what to do."""
     try:
         yield
     except FileNotFoundError as error:
@@ -36,6 +36,7 @@ def translate_os_errors(path: str | Path) -> Iterator[None]:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
+    """Hard-link a file at `target`, or copy it where that is not possible."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source.resolve(), target)
@@ -44,6 +45,8 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 class LocalStorage:
+    """Reads and writes local files, as a Writable. Every write is atomic."""
+
     def origin(self) -> str:
         return "local"
 
@@ -101,7 +104,7 @@ class LocalStorage:
                     raise
                 partial.replace(url)
             folder = os.open(partial.parent, os.O_RDONLY)
-            with suppress(OSError):  # not every file system can
+            with suppress(OSError):  # Not every file system can sync a folder.
                 os.fsync(folder)
             os.close(folder)
         return True
@@ -116,7 +119,7 @@ class LocalStorage:
 
 
 def remove_partial_files(folder: str) -> None:
-    """Those of writers that were killed."""
+    """Remove the temporary files that writers left in a folder when they were killed."""
     for path in Path(folder).glob("._" + "[0-9a-f]" * 32):
         with suppress(OSError):
             path.unlink()
@@ -124,7 +127,7 @@ def remove_partial_files(folder: str) -> None:
 
 @contextmanager
 def _staged(path: Path, content: bytes | Path, mode: int) -> Iterator[Path]:
-    """The content, on disk beside the path."""
+    """Yield a temporary file beside `path` that has the content, flushed to disk."""
     partial = path.with_name(f"._{uuid.uuid4().hex}")
     with translate_os_errors(path):
         path.parent.mkdir(mode, parents=True, exist_ok=True)
@@ -148,14 +151,14 @@ def _tag(status: os.stat_result) -> str:
 
 
 def _walk(folder: str, prefix: str, above: frozenset[str], start: str = "") -> Iterator[Entry]:
-    """Follows links, as mounted volumes and hub caches are made of them, but not in a circle."""
+    """Yield the files below a folder. Follow links, which mounted volumes use, but not loops."""
     real = os.path.realpath(folder)
     if real in above:
         return
     with os.scandir(folder) as scan:
         children = sorted((x for x in scan if x.name.startswith(start)), key=lambda x: x.name)
     for child in children:
-        with suppress(FileNotFoundError):  # it was removed just now
+        with suppress(FileNotFoundError):  # It was removed just now.
             if child.is_dir():
                 yield from _walk(child.path, f"{prefix}{child.name}/", above | {real})
             elif child.is_file():

@@ -23,7 +23,7 @@ from cortex.lib.storage.aws import (
     code_of,
     denial,
     is_transient_error,
-    said,
+    sanitize,
     status_of,
     translate_aws_errors,
 )
@@ -44,6 +44,8 @@ _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # how their names end, and those of 
 
 
 class S3Storage:
+    """Reads and writes objects, as a Writable. Errors name the permission that is missing."""
+
     def __init__(self) -> None:
         self._aws = AwsService("s3")
 
@@ -59,7 +61,7 @@ class S3Storage:
         bucket, key = urls.split(url)
         if not key or key.endswith("/"):
             raise NotInStorage(f"{url} is a folder, not a file")
-        with self._explained(url, "s3:GetObject"):
+        with self._translate_errors(url, "s3:GetObject"):
             try:
                 head = self._client.head_object(Bucket=bucket, Key=key)
             except boto.ClientError as error:
@@ -75,7 +77,7 @@ class S3Storage:
         return self.starting_with(url.rstrip("/") + "/", url)
 
     def starting_with(self, start: str, url: str | None = None) -> Iterator[Entry]:
-        """`url` is how errors name it."""
+        """Yield every file whose URL begins with `start`. Errors quote `url`, if it is given."""
         bucket, prefix = urls.split(start)
         if not bucket.endswith(_DIRECTORY_BUCKETS):
             yield from self._list(bucket, prefix, prefix, url or start)
@@ -87,7 +89,7 @@ class S3Storage:
 
     def _list(self, bucket: str, asked: str, prefix: str, url: str) -> Iterator[Entry]:
         """List the keys that start with `asked`, and yield the files that start with `prefix`."""
-        with self._explained(url, "s3:ListBucket"):
+        with self._translate_errors(url, "s3:ListBucket"):
             pages = self._client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=bucket, Prefix=asked):
                 for item in page.get("Contents", ()):
@@ -102,7 +104,7 @@ class S3Storage:
             return
         bucket, key = urls.split(entry.url)
         try:
-            with self._explained(entry.url, "s3:GetObject"):
+            with self._translate_errors(entry.url, "s3:GetObject"):
                 body = self._client.get_object(
                     Bucket=bucket, Key=key, IfMatch=entry.tag, Range=f"bytes={start}-{stop - 1}"
                 )["Body"]
@@ -115,63 +117,64 @@ class S3Storage:
 
     def write(self, url: str, data: bytes) -> None:
         bucket, key = urls.split(url)
-        with self._explained(url, "s3:PutObject"):
+        with self._translate_errors(url, "s3:PutObject"):
             self._client.put_object(Bucket=bucket, Key=key, Body=data)
 
     def write_private(self, url: str, data: bytes) -> None:
-        """An object is private unless the bucket's policy shares it. Most buckets refuse ACLs."""
+        """Write with no ACL, which most buckets refuse. An object is private by default."""
         self.write(url, data)
 
     def create(self, url: str, data: bytes) -> bool:
         bucket, key = urls.split(url)
         try:
-            with self._explained(url, "s3:PutObject"):
+            with self._translate_errors(url, "s3:PutObject"):
                 self._client.put_object(Bucket=bucket, Key=key, Body=data, IfNoneMatch="*")
         except ObjectChanged:
             return False
         return True
 
     def upload(self, url: str, file: Path, sent: Callable[[int], None] | None = None) -> None:
-        """`sent` gets counts of bytes, from several threads."""
+        """Upload a local file. `sent` is called with counts of bytes, from several threads."""
         bucket, key = urls.split(url)
-        with self._explained(url, "s3:PutObject"), file.open("rb") as stream:
+        with self._translate_errors(url, "s3:PutObject"), file.open("rb") as stream:
             self._client.upload_fileobj(stream, bucket, key, Callback=sent)
 
     def copy(self, source: str, url: str) -> None:
-        """Within S3, so nothing passes through this machine."""
+        """Copy an object within S3, so that nothing passes through this machine."""
         bucket, key = urls.split(source)
-        with self._explained(url, "s3:PutObject"):
+        with self._translate_errors(url, "s3:PutObject"):
             self._client.copy({"Bucket": bucket, "Key": key}, *urls.split(url))
 
     def fetch(self, url: str) -> bytes | None:
         bucket, key = urls.split(url)
         try:
-            with self._explained(url, "s3:GetObject"):
+            with self._translate_errors(url, "s3:GetObject"):
                 return self._client.get_object(Bucket=bucket, Key=key)["Body"].read()
         except NotInStorage:
             return None
 
     def content_type(self, url: str) -> str:
+        """Return the Content-Type that an object was stored with."""
         bucket, key = urls.split(url)
-        with self._explained(url, "s3:GetObject"):
+        with self._translate_errors(url, "s3:GetObject"):
             return self._client.head_object(Bucket=bucket, Key=key).get("ContentType", "")
 
     def remove(self, url: str) -> None:
         bucket, key = urls.split(url)
-        with self._explained(url, "s3:DeleteObject"):
+        with self._translate_errors(url, "s3:DeleteObject"):
             self._client.delete_object(Bucket=bucket, Key=key)
 
     @contextmanager
-    def _explained(self, url: str, action: str) -> Iterator[None]:
+    def _translate_errors(self, url: str, action: str) -> Iterator[None]:
         endpoint = self._aws.endpoint
         try:
             with translate_aws_errors(url, "S3", endpoint):
                 yield
         except boto.ClientError as error:
-            raise _refusal(error, url, action, endpoint) from None
+            raise _storage_error(error, url, action, endpoint) from None
 
 
-def _refusal(error: boto.ClientError, url: str, action: str, endpoint: str) -> StorageError:
+def _storage_error(error: boto.ClientError, url: str, action: str, endpoint: str) -> StorageError:
     code, status = code_of(error), status_of(error)
     if code == "NoSuchBucket":
         return StorageError(
@@ -188,4 +191,4 @@ def _refusal(error: boto.ClientError, url: str, action: str, endpoint: str) -> S
         return ObjectChanged(f"{url} changed while it was being read")
     if is_transient_error(error) or code == "ConditionalRequestConflict":
         return StorageUnavailable(f"{url}: S3 at {endpoint} answered {status} {code}; try later")
-    return StorageError(f"{url}: {said(error)}")
+    return StorageError(f"{url}: {sanitize(error)}")

@@ -1,5 +1,6 @@
-"""Chooses the storage that a URL is in."""
+"""Chooses the storage for a path or URL."""
 
+import pkgutil
 from typing import TYPE_CHECKING, cast
 
 from cortex.lib.errors import StorageError
@@ -10,52 +11,44 @@ from cortex.lib.storage.local import LocalStorage
 if TYPE_CHECKING:
     from cortex.lib.storage.s3 import S3Storage
 
+# These are imported on first use, as their libraries are slow to import or optional.
+_CLASSES = {
+    "s3": "cortex.lib.storage.s3:S3Storage",
+    "https": "cortex.lib.storage.web:WebStorage",
+    "http": "cortex.lib.storage.web:WebStorage",
+    "gs": "cortex.lib.storage.hosted:GcsStorage",
+    "az": "cortex.lib.storage.hosted:AzureStorage",
+    "hf": "cortex.lib.storage.hosted:HuggingFaceStorage",
+}
+
 
 class Stores:
+    """Holds one Storage for each URL scheme, so that connections and rate limits are shared."""
+
     def __init__(self) -> None:
         self._remote: dict[str, Storage] = {}
 
     def of(self, url: str) -> Storage:
+        """Return the storage that a path or URL is in."""
         if not urls.is_remote(url):
             return LocalStorage()
-        scheme = urls.scheme(url)
-        # Threads that race here all get the first one's, which may remember what it has seen.
-        return self._remote.get(scheme) or self._remote.setdefault(scheme, _remote(scheme))
+        if (scheme := urls.scheme(url)) not in self._remote:
+            try:
+                # Threads that race here must all get the same instance.
+                self._remote.setdefault(scheme, pkgutil.resolve_name(_CLASSES[scheme])())
+            except ImportError as error:
+                if scheme not in ("gs", "az", "hf"):
+                    raise
+                raise StorageError(
+                    f"{scheme}:// needs the fsspec extra ({error}); "
+                    "run pip install 'cortex-serve[fsspec]'"
+                ) from None
+        return self._remote[scheme]
 
     def writable(self, url: str) -> Writable:
-        """`url` is local or in S3."""
+        """Return the storage for a URL that is known to be local or in S3."""
         return cast(Writable, self.of(url))
 
     def s3(self) -> "S3Storage":
+        """Return the storage for s3:// URLs, which has a few operations of its own."""
         return cast("S3Storage", self.of("s3://"))
-
-
-def _remote(scheme: str) -> Storage:
-    """Each library is slow to import, and some are optional."""
-    if scheme == "s3":
-        from cortex.lib.storage.s3 import S3Storage
-
-        return S3Storage()
-    if scheme in ("https", "http"):
-        from cortex.lib.storage.web import WebStorage
-
-        return WebStorage()
-
-    from cortex.lib.storage.hosted import HostedStorage
-
-    try:
-        if scheme == "gs":
-            from cortex.lib.storage.gcs import Gcs
-
-            return HostedStorage(Gcs())
-        if scheme == "az":
-            from cortex.lib.storage.azure_blobs import AzureBlobs
-
-            return HostedStorage(AzureBlobs())
-        from cortex.lib.storage.hugging_face import HuggingFace
-
-        return HostedStorage(HuggingFace())
-    except ImportError as error:
-        raise StorageError(
-            f"{scheme}:// needs the fsspec extra ({error}); run pip install 'cortex-serve[fsspec]'"
-        ) from None

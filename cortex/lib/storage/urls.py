@@ -1,4 +1,4 @@
-"""Places in storage, written as absolute local paths or as URLs.
+"""Checks, joins and splits locations in storage, which are absolute local paths or URLs.
 
 Only in a web URL are `?`, `#` and `%` special. The keys of a bucket are taken as written.
 """
@@ -16,8 +16,8 @@ from cortex.lib.wording import quote
 MAX_NAME_PARTS = 64
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-# Also what was meant as a URL: runs:/id, s3:bucket. Not file.py:Class.
-_ATTEMPT = re.compile(r"(?i)([a-z][a-z0-9+.-]+(?=:/)|s3|gs|az|hf|https?):/*")
+# This also matches what was meant as a URL, such as runs:/id or s3:bucket, but not file.py:Class.
+_URL_LIKE = re.compile(r"(?i)([a-z][a-z0-9+.-]+(?=:/)|s3|gs|az|hf|https?):/*")
 _WEB_PARTS = re.compile(r"([^/]*//[^/?#]*)([^?#]*)(.*)", re.DOTALL)
 _HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]*)?")
 _FORMS = {
@@ -28,7 +28,7 @@ _FORMS = {
     "https": "https://host/file",
     "http": "https://host/file",
 }
-_NEAR_MISSES = {
+_ADVICE_BY_SCHEME = {
     "file": "write the path alone",
     **dict.fromkeys(("s3a", "s3n", "minio", "r2"), f"write {_FORMS['s3']}"),
     **dict.fromkeys(("gcs", "gcp"), f"write {_FORMS['gs']}"),
@@ -42,30 +42,33 @@ _NEAR_MISSES = {
 
 
 def scheme(url: str) -> str:
-    """In lower case. A local path has none."""
+    """Return a URL's scheme in lower case, or "" for a local path."""
     return match[1].lower() if (match := _URL.match(url)) else ""
 
 
 def is_remote(url: str) -> bool:
+    """Return whether this is a URL with a supported scheme, as opposed to a local path."""
     return scheme(url) in _FORMS
 
 
 def is_s3(url: str) -> bool:
+    """Return whether this is an s3:// URL."""
     return scheme(url) == "s3"
 
 
 def is_web(url: str) -> bool:
+    """Return whether this is an https:// or http:// URL."""
     return scheme(url) in ("https", "http")
 
 
 def shown(url: str) -> str:
-    """For messages: without the user, password and query, which often hold secrets."""
-    if not (match := _ATTEMPT.match(url)):
+    """Return a URL for a message, with *** for its user, password and query."""
+    if not (match := _URL_LIKE.match(url)):
         return url
     kind, rest = match[1].lower(), url[match.end() :]
     authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
     if ":" in authority and "@" in rest and not _HOST_AND_PORT.fullmatch(_host(authority)):
-        authority, _, after = rest.rpartition("@")  # a password with a bare /, ? or # in it
+        authority, _, after = rest.rpartition("@")  # a password with an unescaped /, ? or # in it
         rest = "***" if "?" in authority else f"***@{after}"  # or else a query with an @
     elif "@" in authority:
         rest = "***" + rest[authority.rindex("@") :]
@@ -75,21 +78,21 @@ def shown(url: str) -> str:
 
 
 def problem(url: str) -> str | None:
-    """Why this is not a place that can be read, if it is not."""
-    if not (match := _ATTEMPT.match(url)):
+    """Return why a URL cannot be read, or None if it is well formed or is a local path."""
+    if not (match := _URL_LIKE.match(url)):
         return None
     kind, named = match[1].lower(), quote(shown(url))
     if kind not in _FORMS:
         return (
-            f"{match[0][: len(kind) + 3]} is not supported; {_way_out(kind, named)}. "
+            f"{match[0][: len(kind) + 3]} is not supported; {_scheme_advice(kind, named)}. "
             "Models come from a local path, s3://, gs://, az://, hf:// or https://"
         )
     if kind in ("https", "http"):
         return _web_problem(url, named)
     bucket, key = split(url) if is_remote(url) else ("", "")
     if not bucket or (kind == "hf" and not key.partition("/")[0]):
-        lacking = {"az": "container", "hf": "repository"}.get(kind, "bucket")
-        return f"{named} names no {lacking}; write {_FORMS[kind]}"
+        missing = {"az": "container", "hf": "repository"}.get(kind, "bucket")
+        return f"{named} names no {missing}; write {_FORMS[kind]}"
     if "@" in bucket or ":" in bucket:
         return f"{named}: write {_FORMS[kind]}, and give accounts and keys in the environment"
     if kind == "az" and re.search(r"[?&]sig=", url):
@@ -97,9 +100,9 @@ def problem(url: str) -> str | None:
     return None
 
 
-def _way_out(kind: str, named: str) -> str:
-    if kind in _NEAR_MISSES:
-        return _NEAR_MISSES[kind]
+def _scheme_advice(kind: str, named: str) -> str:
+    if kind in _ADVICE_BY_SCHEME:
+        return _ADVICE_BY_SCHEME[kind]
     if close := difflib.get_close_matches(kind[:20], _FORMS, n=1, cutoff=0.75):
         return f"write {_FORMS[close[0]]}"
     return f"copy {named} to a place that is"
@@ -111,10 +114,10 @@ def _web_problem(url: str, named: str) -> str | None:
         _ = parts.port  # raises unless it is one
         # Parsers disagree on the host of a URL with a backslash or a control character.
         is_plain = url.isprintable() and "\\" not in parts.netloc
-        is_whole = is_plain and _HOST_AND_PORT.fullmatch(_host(parts.netloc)) is not None
+        is_valid = is_plain and _HOST_AND_PORT.fullmatch(_host(parts.netloc)) is not None
     except ValueError:
-        is_whole = False
-    if not is_whole:
+        is_valid = False
+    if not is_valid:
         return f"{named} is not a URL; write https://host/file, and percent-escape any password"
     if parts.scheme == "http" and not _is_loopback(parts.hostname or ""):
         return f"{named}: anyone on the way can change what http:// brings; use https://"
@@ -133,17 +136,18 @@ def _is_loopback(host: str) -> bool:
 
 
 def split(url: str) -> tuple[str, str]:
-    """A remote URL's bucket (or container, or owner) and key, as written."""
+    """Return a remote URL's bucket (or container, or owner) and its key, as written."""
     bucket, _, key = url.partition("://")[2].partition("/")
     return bucket, key
 
 
 def bucket_root(url: str) -> str:
+    """Return a remote URL up to its path, such as s3://bucket."""
     return _lowered(_parts(url)[0])
 
 
 def resolve(folder: str, path: str) -> str:
-    """`path` as seen from `folder`."""
+    """Return the absolute path or URL that `path` means when it is relative to `folder`."""
     if is_remote(path):
         return _lowered(path)
     path = os.path.expanduser(path)
@@ -156,7 +160,7 @@ def resolve(folder: str, path: str) -> str:
 
 
 def join(folder: str, name: str) -> str:
-    """A web URL keeps its query, as one token may open a whole folder."""
+    """Append a name to a folder. A web URL keeps its query, as a token may open the folder."""
     if is_web(folder):
         root, path, query = _parts(folder)
         return f"{root}{path.rstrip('/')}/{parse.quote(os.fsencode(name))}{query}"
@@ -164,6 +168,7 @@ def join(folder: str, name: str) -> str:
 
 
 def parent(url: str) -> str:
+    """Return the folder that holds a path or URL. A web URL keeps its query."""
     if is_remote(url):
         root, path, query = _parts(url)
         return _lowered(root) + path.rstrip("/").rpartition("/")[0] + query
@@ -171,6 +176,7 @@ def parent(url: str) -> str:
 
 
 def basename(url: str) -> str:
+    """Return the last name in a path or URL."""
     if is_web(url):
         root, path, _ = _parts(url)
         # Unescaped first, so that a %2F cannot put a slash in the name.
@@ -179,7 +185,7 @@ def basename(url: str) -> str:
 
 
 def _parts(url: str) -> tuple[str, str, str]:
-    """A remote URL, cut before its path and before its query or fragment."""
+    """Return a remote URL in three parts, cut before its path and before its query or fragment."""
     if is_web(url) and (match := _WEB_PARTS.fullmatch(url)):
         return match[1], match[2], match[3]
     root = url[: len(scheme(url)) + 3] + split(url)[0]
@@ -191,7 +197,10 @@ def _lowered(url: str) -> str:
 
 
 def confined(name: str, source: str) -> str:
-    """A name from a listing, an archive or a model, as a path that stays inside its folder."""
+    """Return a name from a listing, archive or model as a path that stays inside its folder.
+
+    Raises StorageError, which quotes `source`, if there is no such path.
+    """
     source = shown(source)
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts or "\0" in name or not parts:

@@ -1,5 +1,6 @@
 import pytest
 
+from cortex.lib.storage import download
 from tests.support.web import Site
 
 
@@ -11,3 +12,8 @@ def site(tmp_path, monkeypatch):
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "authority.pem"))
         monkeypatch.setenv("no_proxy", "*")
         yield site
+
+
+@pytest.fixture
+def no_retry_waits(monkeypatch):
+    monkeypatch.setattr(download, "RETRY_WAITS", (0, 0))

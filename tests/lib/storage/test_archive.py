@@ -28,7 +28,7 @@ def unpacked(data):
 
 
 @pytest.mark.parametrize("pack", PACKERS)
-def test_files_come_out_and_litter_does_not(pack):
+def test_files_come_out_and_junk_does_not(pack):
     assert unpacked(pack(FILES | {"__MACOSX/._a.txt": b"", ".DS_Store": b""})) == FILES
 
 

@@ -14,43 +14,40 @@ from cortex.lib.errors import (
     StorageUnavailable,
 )
 from cortex.lib.storage import hosted
-from cortex.lib.storage.hosted import Blob, HostedStorage
+from cortex.lib.storage.base import Entry
+from cortex.lib.storage.hosted import HostedStorage
 from cortex.lib.storage.stores import Stores
 
 
-class Service:
-    name = "the service"
+class FakeStorage(HostedStorage):
+    service = "the service"
     access_advice = "ask for a role"
 
     def __init__(self):
+        super().__init__()
         self.files = {}
         self.faults = []
 
     def origin(self):
         return "its endpoint"
 
-    def stat(self, path):
+    def _stat(self, path):
         if self.faults:
             raise self.faults.pop()
-        return Blob(path, len(self.files[path]), self.files[path].hex())
+        return Entry(path, f"gs://{path}", len(self.files[path]), self.files[path].hex())
 
-    def below(self, path):
-        return [self.stat(name) for name in self.files if name.startswith(path)]
+    def _list(self, path):
+        return [self._stat(name) for name in self.files if name.startswith(path)]
 
-    def read(self, blob, start, stop):
-        if blob.path not in self.files:
+    def _read(self, path, tag, start, stop):
+        if path not in self.files:
             raise FileNotFoundError
-        return self.files[blob.path][start:stop] if self.stat(blob.path) == blob else None
+        return self.files[path][start:stop] if self._stat(path).tag == tag else None
 
 
 @pytest.fixture
-def service():
-    return Service()
-
-
-@pytest.fixture
-def storage(service):
-    return HostedStorage(service, sleep=lambda seconds: None)
+def storage(no_retry_waits):
+    return FakeStorage()
 
 
 def having(error, **attributes):
@@ -58,8 +55,8 @@ def having(error, **attributes):
     return error
 
 
-def test_walk_leaves_out_neighbours_and_markers(service, storage):
-    service.files = dict.fromkeys(["b/m/1", "b/m/1/", "b/m/1/d/", "b/m/1/d/a", "b/m/10/a"], b"")
+def test_walk_leaves_out_neighbours_and_markers(storage):
+    storage.files = dict.fromkeys(["b/m/1", "b/m/1/", "b/m/1/d/", "b/m/1/d/a", "b/m/10/a"], b"")
     assert [(x.name, x.url) for x in storage.walk("gs://b/m/1/")] == [("d/a", "gs://b/m/1/d/a")]
     for folder in ("gs://b", "gs://b/m/1/"):
         with pytest.raises(NotInStorage):
@@ -67,18 +64,18 @@ def test_walk_leaves_out_neighbours_and_markers(service, storage):
 
 
 @pytest.mark.parametrize("files", [{}, {"b/m": b"wxyz"}])
-def test_change_between_parts_ends_the_read(service, storage, monkeypatch, files):
+def test_change_between_parts_ends_the_read(storage, monkeypatch, files):
     monkeypatch.setattr(hosted, "PART_BYTES", 2)
-    service.files = {"b/m": b"abcd"}
+    storage.files = {"b/m": b"abcd"}
     parts = storage.read(storage.stat("gs://b/m"), 0, 4)
     assert next(parts) == b"ab"
-    service.files = files
+    storage.files = files
     with pytest.raises(ObjectChanged):
         next(parts)
 
 
-def test_part_of_another_size_is_refused(service, storage):
-    service.files, service.read = {"b/m": b"ab"}, lambda *_: b"unpacked"
+def test_part_of_another_size_is_refused(storage):
+    storage.files, storage._read = {"b/m": b"ab"}, lambda *_: b"unpacked"
     with pytest.raises(StorageError, match="expected 2 bytes, got 8"):
         list(storage.read(storage.stat("gs://b/m"), 0, 2))
 
@@ -95,22 +92,22 @@ def test_part_of_another_size_is_refused(service, storage):
         (ValueError("bad https://host/m?sig=secret"), StorageError, r"m\?\*\*\*; check"),
     ],
 )
-def test_error_gives_advice(service, storage, error, kind, advice):
-    service.faults = [error] * 3
+def test_error_gives_advice(storage, error, kind, advice):
+    storage.faults = [error] * 3
     with pytest.raises(kind, match=advice) as caught:
         storage.stat("gs://b/m")
     assert type(caught.value) is kind
 
 
-def test_passing_failure_is_retried(service, storage):
-    service.files, service.faults = {"b/m": b"a"}, [ConnectionError()] * 2
+def test_transient_failure_is_retried(storage):
+    storage.files, storage.faults = {"b/m": b"a"}, [ConnectionError()] * 2
     assert storage.stat("gs://b/m").size == 1
 
 
-def test_call_that_hangs_is_an_outage(service, storage, monkeypatch):
+def test_call_that_hangs_is_an_outage(storage, monkeypatch):
     monkeypatch.setattr(hosted, "STAT_SECONDS", 0.01)
     released = threading.Event()
-    service.stat = lambda path: released.wait()
+    storage._stat = lambda path: released.wait()
     with pytest.raises(StorageUnavailable, match="TimeoutError"):
         storage.stat("gs://b/m")
     released.set()
@@ -122,15 +119,14 @@ def test_write_is_refused(storage):
 
 
 @pytest.mark.parametrize(
-    ("url", "ours", "theirs"),
+    ("url", "library"),
     [
-        ("gs://b/m", "gcs", "gcsfs.core"),
-        ("az://c/m", "azure_blobs", "adlfs"),
-        ("hf://o/r", "hugging_face", "huggingface_hub"),
+        ("gs://b/m", "gcsfs.core"),
+        ("az://c/m", "adlfs"),
+        ("hf://o/r", "huggingface_hub"),
     ],
 )
-def test_missing_library_names_the_extra(monkeypatch, url, ours, theirs):
-    monkeypatch.delitem(sys.modules, f"cortex.lib.storage.{ours}", raising=False)
-    monkeypatch.setitem(sys.modules, theirs, None)
+def test_missing_library_names_the_extra(monkeypatch, url, library):
+    monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(StorageError, match=r"pip install 'cortex-serve\[fsspec\]'"):
         Stores().of(url)

@@ -6,41 +6,41 @@ import boto3
 import pytest
 
 from cortex.lib.errors import NotInStorage, StorageError, StorageUnavailable
-from cortex.lib.storage.s3 import S3Storage
+from cortex.lib.storage.stores import Stores
 from tests.support import models
 
-OPERATIONS = [S3Storage.stat, lambda storage, url: list(storage.walk(url))]
+OPERATIONS = [lambda storage, url: storage.stat(url), lambda storage, url: list(storage.walk(url))]
 
 
 def test_missing_key(bucket):
     with pytest.raises(NotInStorage, match=f"{bucket.url}/k does not exist; check the key"):
-        S3Storage().stat(f"{bucket.url}/k")
+        Stores().of("s3://").stat(f"{bucket.url}/k")
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_missing_bucket(bucket, operation):
     with pytest.raises(StorageError, match=r'no bucket "absent" at .*; check its name'):
-        operation(S3Storage(), "s3://absent/k")
+        operation(Stores().of("s3://"), "s3://absent/k")
 
 
 def test_missing_credentials(bucket, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with pytest.raises(StorageError, match="no AWS credentials found; set AWS_ACCESS_KEY_ID"):
-        S3Storage().stat(f"{bucket.url}/k")
+        Stores().of("s3://").stat(f"{bucket.url}/k")
 
 
 def test_missing_profile(monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "absent")
     with pytest.raises(StorageError, match=r"profile \(absent\) could not be found"):
-        S3Storage()
+        Stores().of("s3://")
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_wrong_secret(bucket, real_auth, monkeypatch, operation):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(StorageError, match=r"refused the credentials \(SignatureDoesNotMatch\)"):
-        operation(S3Storage(), f"{bucket.url}/k")
+        operation(Stores().of("s3://"), f"{bucket.url}/k")
 
 
 def temporary_credentials(resource, listable=None):
@@ -70,7 +70,7 @@ def test_access_to_a_folders_content_is_enough(bucket, real_auth, monkeypatch, s
 def test_missing_permission_is_named(bucket, real_auth, monkeypatch):
     allowed, denied = bucket.put("open/k", b"x"), bucket.put("shut/k", b"x")
     use(temporary_credentials(f"arn:aws:s3:::{bucket.name}/open/*"), monkeypatch)
-    storage = S3Storage()
+    storage = Stores().of("s3://")
     assert storage.stat(allowed).size == 1
     with pytest.raises(StorageError, match="access denied; allow s3:GetObject"):
         storage.stat(denied)
@@ -95,15 +95,15 @@ def test_expiring_credentials_are_refreshed(bucket, proxy, real_auth, monkeypatc
     storage = None
     for credentials in issued:
         source.write_text(json.dumps(credentials | {"Version": 1, "Expiration": soon.isoformat()}))
-        storage = storage or S3Storage()
+        storage = storage or Stores().of("s3://")
         storage.stat(url)
         assert credentials["AccessKeyId"] in proxy.seen[-1].headers["authorization"]
 
 
-def test_passing_failure_is_retried(bucket, proxy):
+def test_transient_failure_is_retried(bucket, proxy):
     faults = iter([503, "drop"])
     proxy.fault = lambda request: next(faults, None)
-    assert S3Storage().stat(bucket.put("k", b"abc")).size == 3
+    assert Stores().of("s3://").stat(bucket.put("k", b"abc")).size == 3
     assert len(proxy.seen) == 3
 
 
@@ -112,4 +112,4 @@ def test_lasting_failure_is_an_outage(bucket, proxy, monkeypatch, fault):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     proxy.fault = lambda request: fault
     with pytest.raises(StorageUnavailable, match=proxy.url):
-        S3Storage().stat(f"{bucket.url}/k")
+        Stores().of("s3://").stat(f"{bucket.url}/k")

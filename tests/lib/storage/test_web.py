@@ -16,14 +16,14 @@ from cortex.lib.errors import (
     StorageError,
     StorageUnavailable,
 )
-from cortex.lib.storage import download, web, web_request
+from cortex.lib.storage import download, web
 from cortex.lib.storage.stores import Stores
 from cortex.lib.storage.web import WebStorage
 from tests.support import models
 from tests.support.web import Site
 
 DATA = random.Random(0).randbytes(5000)
-HABITS = {
+SERVER_KINDS = {
     "plain": {},
     "no ranges": {"ranges": False},
     "capped ranges": {"range_cap": 700},
@@ -38,15 +38,15 @@ HABITS = {
 }
 
 
-@pytest.fixture(params=HABITS)
+@pytest.fixture(params=SERVER_KINDS)
 def any_site(request, site):
-    vars(site).update(HABITS[request.param])
+    vars(site).update(SERVER_KINDS[request.param])
     return site
 
 
 @pytest.fixture
-def storage():
-    return WebStorage(sleep=lambda seconds: None)
+def storage(no_retry_waits):
+    return Stores().of("https://")
 
 
 def content(storage, entry, start=0, stop=None):
@@ -84,12 +84,12 @@ def test_poll_needs_no_body(any_site, storage):
     assert storage.stat(entry.url) == entry
 
 
-def test_file_with_no_validator_is_measured_again_in_time(site):
+def test_file_with_no_validator_is_hashed_again_in_time(site):
     site.etag, site.dated, now = None, False, 0
     storage = WebStorage(clock=lambda: now)
     entry = storage.stat(site.put("m", b"old"))
     assert storage.stat(site.put("m", b"new")) == entry
-    now += web.REMEASURE_SECONDS
+    now += web.REHASH_SECONDS
     assert storage.stat(entry.url).tag != entry.tag
     assert storage.stat(site.put("m", b"longer")).size == 6
 
@@ -106,7 +106,7 @@ def test_date_that_is_always_the_present_is_no_validator(site, storage):
 
 
 def test_endless_body_is_given_up(site, storage, monkeypatch):
-    monkeypatch.setattr(web, "MAX_MEASURED_BYTES", 1000)
+    monkeypatch.setattr(web, "MAX_HASHED_BYTES", 1000)
     site.length = False
     assert "goes on past 1 kB" in failure(StorageError, storage, site.put("m", DATA))
 
@@ -123,13 +123,13 @@ def test_download_that_breaks_off_is_resumed(any_site, storage, tmp_path):
     data = random.Random(0).randbytes(3 * 2**20 if any_site.range_cap is None else 5000)
     entry = storage.stat(any_site.put("m", data))
     any_site.cuts = [(any_site.range_cap or len(data)) * 3 // 4]
-    download.download(storage, [entry], tmp_path, "m", sleep=lambda seconds: None)
+    download.download(storage, [entry], tmp_path, "m")
     assert (tmp_path / "m").read_bytes() == data
 
 
-@pytest.mark.parametrize("habit", [{"gzip": True}, {"extra": {"Content-Encoding": "gzip"}}])
-def test_tar_gz_keeps_its_own_compression(site, storage, habit):
-    vars(site).update(habit)
+@pytest.mark.parametrize("settings", [{"gzip": True}, {"extra": {"Content-Encoding": "gzip"}}])
+def test_tar_gz_keeps_its_own_compression(site, storage, settings):
+    vars(site).update(settings)
     packed = gzip.compress(DATA)
     assert content(storage, storage.stat(site.put("m.tar.gz", packed))) == packed
 
@@ -176,7 +176,7 @@ def test_status(site, storage, status, kind):
     assert str(status) in failure(kind, storage, f"{site.url}/m")
 
 
-def test_passing_failure_is_retried(site, storage):
+def test_transient_failure_is_retried(site, storage):
     answers = iter([(503, {}, b"")] * 2)
     site.answer = lambda request: next(answers, None)
     assert storage.stat(site.put("m", DATA)).size == len(DATA)
@@ -190,7 +190,7 @@ def test_server_that_asks_for_a_wait_is_not_asked_again(site, refused):
 
 @pytest.mark.parametrize("listens", [False, True])
 def test_server_that_is_down_or_silent_is_an_outage(storage, monkeypatch, listens):
-    monkeypatch.setattr(web_request, "TIMEOUTS", (0.05, 0.05))
+    monkeypatch.setattr(web, "TIMEOUTS", (0.05, 0.05))
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listens:
@@ -212,7 +212,7 @@ def test_certificate_fault_says_what_to_do(site, storage, monkeypatch, tmp_path,
     assert "set REQUESTS_CA_BUNDLE" in failure(StorageError, storage, url)
 
 
-def test_redirect_keeps_the_password_at_home(site, storage):
+def test_redirect_sends_the_password_only_to_its_own_origin(site, storage):
     with Site(tls=False) as home:
         places = {"/m": f"{home.url}/next", "/next": site.put("real", DATA)}
         home.answer = lambda request: (302, {"Location": places[request.path]}, b"")
