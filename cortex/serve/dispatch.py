@@ -172,7 +172,7 @@ class Dispatcher:
             request.on_release = None
             on_release()
 
-    def check(self, now: float) -> None:
+    def check_timeouts(self, now: float) -> None:
         """Cancel the requests that have passed a time limit. It is to be called now and then."""
         for request, progress_at in self.admission.uploads.copy().items():
             is_late = request.deadline is not None and now > request.deadline

@@ -1,8 +1,9 @@
-"""The port that all of a server's processes share."""
+"""Binds the server's ports: HTTP's, and those for gRPC, FlatBuffers and metrics."""
 
 import errno
 import ipaddress
 import socket
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -14,20 +15,26 @@ from cortex.lib.log import logger
 from cortex.serve.access import API_KEYS
 from cortex.serve.options import ServeOptions
 
+_LAST_PORT = 65535
+
 
 class SharedPort(Struct, frozen=True):
-    """Connections come from `listener`, and from `handed` when a process has passed one on.
+    """The HTTP port, from which all of a server's processes accept connections.
 
-    Closing an idle connection could cross with its caller's next request. Passing it on cannot.
+    A process that drains passes its idle connections to the others through a socket pair. Closing
+    one instead could cross with the client's next request, and lose it.
     """
 
     listener: socket.socket
-    handed: socket.socket
-    handing: socket.socket
+    handoff_in: socket.socket
+    handoff_out: socket.socket
 
-    def take(self, source: socket.socket) -> tuple[socket.socket, Any] | None:
-        """None if another process was quicker, or the caller has left."""
-        try:
+    def accept(self, source: socket.socket) -> tuple[socket.socket, Any] | None:
+        """Return a connection and its address from `listener` or `handoff_in`.
+
+        Return None if another process was quicker, or the client has left.
+        """
+        with suppress(BlockingIOError, ConnectionError):
             if source is self.listener:
                 return source.accept()
             for descriptor in socket.recv_fds(source, 1, 1)[1]:
@@ -37,44 +44,74 @@ class SharedPort(Struct, frozen=True):
                     return connection, connection.getpeername()
                 except OSError:
                     connection.close()
-        except (BlockingIOError, ConnectionError):
-            pass
         return None
 
-    def hand_on(self, connection: int) -> bool:
-        """False if too many are waiting to be taken."""
+    def hand_off(self, descriptor: int) -> bool:
+        """Pass a connection to another process. Return False if too many are already waiting."""
         try:
-            socket.send_fds(self.handing, [b"c"], [connection])
+            socket.send_fds(self.handoff_out, [b"c"], [descriptor])
         except OSError:
             return False
         return True
 
     def is_loopback(self) -> bool:
+        """Tell whether only this machine can connect."""
         return ipaddress.ip_address(self.listener.getsockname()[0]).is_loopback
 
     def number(self) -> int:
+        """Return the port's number."""
         return int(self.listener.getsockname()[1])
 
     def url(self) -> str:
-        host, port = self.listener.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        """Return the server's base URL."""
+        return f"http://{format_address(self.listener.getsockname())}"
 
 
-def open_port(host: str, port: int, backlog: int) -> SharedPort:
-    sockets = bind(host, port, "--port", backlog=backlog), *socket.socketpair()
-    for each in sockets:
-        each.setblocking(False)
-    return SharedPort(*sockets)
+class Ports(Struct, frozen=True):
+    """Holds all the ports of a server."""
+
+    http: SharedPort
+    metrics: socket.socket | None
+    reserved: list[socket.socket]  # for gRPC and FlatBuffers, held open while the server runs
+    options: ServeOptions  # with the address and the numbers that the workers are to listen on
 
 
-def reserve_port(host: str, port: int, flag: str) -> socket.socket:
-    """For workers to listen on, each for itself. Bound alone first, so that no server has it."""
-    reserved = bind(host, port, flag)
-    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    return reserved
+def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
+    """Bind the ports that the flags, or else the spec, ask for. Raises StartError."""
+    listeners, code = spec.listeners, spec.predictor.code
+    host = options.host if options.is_host_given else listeners.host or options.host
+    number = spec.port if options.port is None else options.port
+    grpc = _choose(options.grpc_port, listeners.grpc, number)
+    # The clients of a predictor's own gRPC service expect it on the main port, so HTTP moves up.
+    is_displaced = bool(code and code.protobuf_path) and grpc is None
+    if is_displaced:
+        grpc, number = SidePort(number), number and number % _LAST_PORT + 1
+    flatbuffers = _choose(options.flatbuffers_port, listeners.flatbuffers, number)
+    if flatbuffers and API_KEYS in options.variables:
+        raise SpecError(f"FlatBuffers cannot carry a key; unset {API_KEYS}, or do without its port")
+
+    try:
+        http = _open_http(host, number, options.backlog)
+    except StartError:
+        if not is_displaced:
+            raise
+        http = _open_http(host, 0, options.backlog)
+    host = http.listener.getsockname()[0]
+    reserved = [
+        _open_side_port("gRPC", host, grpc, "--grpc-port"),
+        _open_side_port("FlatBuffers", host, flatbuffers, "--flatbuffers-port"),
+    ]
+    metrics = None
+    if listeners.metrics and listeners.metrics.number != http.number():
+        wanted = _choose(None, listeners.metrics, number)
+        metrics = _open_side_port("metrics", host, wanted, "port for metrics", socket.SOMAXCONN)
+    numbers = [each and each.getsockname()[1] for each in reserved]
+    options = replace(options, host=host, grpc_port=numbers[0], flatbuffers_port=numbers[1])
+    return Ports(http, metrics, list(filter(None, reserved)), options)
 
 
 def share_port(host: str, port: int) -> socket.socket:
+    """Listen, in a worker, on a port that the supervisor has reserved."""
     return bind(host, port, "port", backlog=socket.SOMAXCONN, is_shared=True)
 
 
@@ -83,7 +120,8 @@ def bind(
 ) -> socket.socket:
     """Return a bound socket, which listens if it is given a `backlog`. Raises StartError.
 
-    The host `*` means every address: IPv4's, and IPv6's if the kernel has that.
+    The host `*` means every address: IPv4's, and IPv6's if the kernel has that. `flag` is what
+    the error tells the user to change.
     """
     if host == "*":
         host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
@@ -109,69 +147,40 @@ def bind(
     return bound
 
 
-# Chooses and holds the ports beside HTTP's: gRPC, FlatBuffers and metrics.
-
-_LAST_PORT = 65535
-
-
-class Ports(Struct, frozen=True):
-    http: SharedPort
-    options: ServeOptions  # with the address and the numbers that the workers are to take
-    metrics: socket.socket | None
-    reserved: list[socket.socket]  # for as long as the server runs
+def format_address(address: tuple[Any, ...]) -> str:
+    """Return a socket's address as HOST:PORT, with brackets around an IPv6 host."""
+    host, port = address[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
-    """Raises StartError."""
-    given, code = spec.listeners, spec.predictor.code
-    host = options.host if options.is_host_given else given.host or options.host
-    number = spec.port if options.port is None else options.port
-    grpc = _chosen(options.grpc_port, given.grpc, number)
-    is_displaced = bool(code and code.protobuf_path) and grpc is None
-    if is_displaced:  # Cortex's callers look for gRPC there
-        grpc, number = SidePort(number), number and number % _LAST_PORT + 1
-    flatbuffers = _chosen(options.flatbuffers_port, given.flatbuffers, number)
-    if flatbuffers and API_KEYS in options.variables:
-        raise SpecError(f"FlatBuffers cannot carry a key; unset {API_KEYS}, or do without its port")
-
-    try:
-        http = open_port(host, number, options.backlog)
-    except StartError:
-        if not is_displaced:
-            raise
-        http = open_port(host, 0, options.backlog)
-    host = http.listener.getsockname()[0]
-    held = {
-        "gRPC": _hold(host, grpc, "--grpc-port"),
-        "FlatBuffers": _hold(host, flatbuffers, "--flatbuffers-port"),
-    }
-    is_same = given.metrics and given.metrics.number == http.number()
-    metrics = _hold(host, None if is_same else _chosen(None, given.metrics, number), None)
-    for name, each in (*held.items(), ("metrics", metrics)):
-        if each:
-            shown = f"[{host}]" if ":" in host else host
-            logger.info("the port for %s is %s:%d", name, shown, each.getsockname()[1])
-    numbers = [each and each.getsockname()[1] for each in held.values()]
-    options = replace(options, host=host, grpc_port=numbers[0], flatbuffers_port=numbers[1])
-    return Ports(http, options, metrics, list(filter(None, held.values())))
-
-
-def _chosen(flag: int | None, given: SidePort | None, http: int) -> SidePort | None:
+def _choose(flag: int | None, configured: SidePort | None, http_port: int) -> SidePort | None:
+    """Return the flag's port, or else the spec's. With `--port 0`, a default becomes 0 too."""
     if flag is not None:
         return SidePort(flag)
-    return SidePort(0) if given and given.is_customary and not http else given
+    return SidePort(0) if configured and configured.is_customary and not http_port else configured
 
 
-def _hold(host: str, port: SidePort | None, flag: str | None) -> socket.socket | None:
-    """With no `flag`, it is the metrics' port, on which this process listens itself."""
+def _open_http(host: str, number: int, backlog: int) -> SharedPort:
+    sockets = bind(host, number, "--port", backlog=backlog), *socket.socketpair()
+    for each in sockets:
+        each.setblocking(False)
+    return SharedPort(*sockets)
+
+
+def _open_side_port(
+    name: str, host: str, port: SidePort | None, flag: str, backlog: int | None = None
+) -> socket.socket | None:
+    """Listen on a port, or with no `backlog` reserve it for each worker to listen on."""
     if port is None:
         return None
     try:
-        if flag is None:
-            return bind(host, port.number, "port for metrics", backlog=socket.SOMAXCONN)
-        return reserve_port(host, port.number, flag)
+        bound = bind(host, port.number, flag, backlog=backlog)
     except StartError as error:
         if not port.is_customary:
             raise
         logger.warning("going on without a customary port: %s", error)
         return None
+    if backlog is None:  # only now, so that the bind fails if another server has the port
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    logger.info("the port for %s is %s", name, format_address(bound.getsockname()))
+    return bound

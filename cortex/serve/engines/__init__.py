@@ -1,1 +1,1 @@
-"""The transports: each reads requests from sockets, and gives them to the dispatcher."""
+"""The network servers: each reads requests from sockets, and passes them to the dispatcher."""

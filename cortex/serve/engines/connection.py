@@ -1,4 +1,4 @@
-"""One HTTP/1 connection under either engine: its requests in turn, their limits and replies."""
+"""Serves one HTTP/1 connection under either engine: its requests, time limits and replies."""
 
 import asyncio
 import threading
@@ -15,32 +15,40 @@ from cortex.lib.errors import CallerGone, HTTPError, InputError, TooSlow, Unavai
 from cortex.lib.log import logger
 from cortex.serve.admission import PROGRESS_BYTES
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.framing import UNREADABLE_HEAD, ParseHead, RequestHead, RequestReader
-
-Write = Callable[[bytes], object]
+from cortex.serve.engines.framing import (
+    UNREADABLE_HEAD,
+    ParseHead,
+    RequestHead,
+    RequestReader,
+    Write,
+    checked_and_cached,
+)
 
 _READ_AHEAD = 16 * 1024  # bytes that are read beyond a request that is being answered
 _WRITE_BYTES = 1024**2
 _MAX_SKIPPED_BODY = 1024**2  # of a refused request; after a larger one the connection is closed
-_LINGER_SECONDS = 10.0
-_LEAVING_SECONDS = 1.0  # what a request that has not been admitted may add to a drain
+_LINGER_SECONDS = 10.0  # for reading and discarding what a client still sends
+_DRAIN_SECONDS = 1.0  # what a request that has not been admitted may add to a drain
 _NO_REQUEST = cast(HttpRequest, None)
 
 
 class Engine(ABC):
-    """What the two HTTP engines do differently: wait, parse a head, and write a reply."""
+    """Holds what differs between the HTTP engines: the event loop, the parser and the writer."""
 
-    parse_head: ParseHead
-    max_connections: int
-    max_header_size: int
-    idle_timeout: float
+    def __init__(
+        self, parse: ParseHead, max_connections: int, max_header_size: int, idle_timeout: float
+    ) -> None:
+        self.parse_head = checked_and_cached(parse)
+        self.max_connections = max_connections
+        self.max_header_size = max_header_size
+        self.idle_timeout = idle_timeout
 
     @abstractmethod
     def new_loop(self) -> asyncio.AbstractEventLoop:
         """Return the event loop to serve on."""
 
     def headers_from(self, head: RequestHead, client: str) -> dict[str, str]:
-        """Return the headers that are to be believed from this client. Raises HTTPError."""
+        """Return the headers that may be trusted from this client. Raises HTTPError."""
         return head.headers
 
     @abstractmethod
@@ -53,23 +61,22 @@ class Engine(ABC):
         """
 
 
-class Server(Protocol):
-    """What a connection needs of the server that has accepted it."""
+class ConnectionOwner(Protocol):
+    """The part of `HttpServer` that its connections use."""
 
     loop: asyncio.AbstractEventLoop
     engine: Engine
-    parse_head: ParseHead
     dispatcher: Dispatcher
-    scratch: memoryview  # what bytes are received into, unless they have a place in a body
-    received: list[HttpRequest]  # to be dispatched at the end of this turn of the loop
+    scratch: memoryview  # the receive buffer, except for a large body, which has its own
+    received: list[HttpRequest]  # to be dispatched at the end of this loop iteration
 
     def read_soon(self, connection: "HttpConnection") -> None:
-        """Have the connection's `read_request` called at the end of this turn of the loop."""
+        """Have the connection's `read_request` called at the end of this loop iteration."""
 
     def respond(self, connection: "HttpConnection", request: HttpRequest) -> None:
         """Have the connection's reply sent. Any thread may call this."""
 
-    def hand_on(self, connection: "HttpConnection") -> bool:
+    def hand_off(self, connection: "HttpConnection") -> bool:
         """Pass an idle connection to another process. Return False if that must be tried again."""
 
     def forget(self, connection: "HttpConnection") -> None:
@@ -77,6 +84,8 @@ class Server(Protocol):
 
 
 class _Stage(Enum):
+    """What a connection is doing."""
+
     READING = auto()  # it is idle, or a request's head is arriving
     UPLOADING = auto()  # its request has been admitted, and the body is arriving
     ANSWERING = auto()  # it waits for the dispatcher's reply
@@ -90,36 +99,37 @@ READING, UPLOADING, ANSWERING, STREAMING, SENDING, SKIPPING, CLOSING = _Stage
 
 
 class HttpConnection(asyncio.BufferedProtocol):
-    """Answers one request at a time. All of it is for the loop's thread, but for `_stream`."""
+    """Answers a client's requests one at a time. All but `_stream` runs on the loop's thread."""
 
-    def __init__(self, server: Server, client: str) -> None:
-        self.since = monotonic()  # its last progress
+    def __init__(self, server: ConnectionOwner, client: str) -> None:
+        self.since = monotonic()  # when it last made progress
         self._server = server
         self._dispatcher = server.dispatcher
         self._client = client
         self._respond: Any = partial(server.respond, self)
         self._transport = cast(asyncio.Transport, None)
-        self._reader = RequestReader(server.parse_head, server.engine.max_header_size)
+        self._reader = RequestReader(server.engine.parse_head, server.engine.max_header_size)
         self._stage = READING
-        self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # that are being served
-        self._has_part_of_head = False
+        self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # of the current request
+        self._has_partial_head = False
         self._is_in_place = False  # the bytes that are being received go straight into a body
         self._skip = 0  # bytes still to come of a body that was refused
         self._output: list[bytes | memoryview] = []  # what is left to write of the reply
         self._closes = False  # after that reply
-        self._unsent = 0  # bytes of the reply that were left at the last look
+        self._unsent = 0  # bytes of the reply that were left at the last check
         self._on_sent: Callable[[], object] | None = None
         self._is_reading_paused = self._is_writing_paused = False
-        self._is_leaving = False  # it is to leave this process as soon as nothing is lost by that
-        self._has_ended = False  # the caller sends no more
+        self._is_draining = False  # it is to leave this process once that loses no request
+        self._has_eof = False  # the caller sends no more
+        self._needs_flow_control = False  # it is draining, at EOF, or has paused reading
         self._is_lost = False
 
-    # What asyncio calls.
+    # Called by asyncio.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(0)  # so it tells of every byte that has to wait
-        if self._is_leaving:  # it was told to while it had no transport
+        self._transport.set_write_buffer_limits(0)  # so any unsent byte calls `pause_writing`
+        if self._is_draining:  # `drain` was called before there was a transport
             self._server.read_soon(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -133,11 +143,11 @@ class HttpConnection(asyncio.BufferedProtocol):
         elif self._stage is not CLOSING:
             self._reader.feed(self._server.scratch[:nbytes].tobytes())
             if self._reader.unread >= _READ_AHEAD:
-                self.read_request()  # now, as uvloop may hand over megabytes in one turn
+                self.read_request()  # now, as uvloop may deliver megabytes in one iteration
         self._server.read_soon(self)
 
     def eof_received(self) -> bool:
-        self._has_ended = True
+        self._has_eof = self._needs_flow_control = True
         self._server.read_soon(self)
         return True
 
@@ -161,10 +171,10 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._on_sent = None
             self._server.loop.call_soon(on_sent)
 
-    # What the server calls.
+    # Called by the server.
 
     def read_request(self) -> None:
-        """Go on with the bytes that have come, until they run out or a reply must be waited for."""
+        """Process the received bytes, until they run out or a request awaits its reply."""
         reader = self._reader
         if self._stage is SKIPPING:
             self._skip -= len(reader.take(self._skip))
@@ -176,13 +186,13 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self._read_body()
         except HTTPError as error:
             self._fail(error)
-        if reader.unread or self._has_ended or self._is_leaving or self._is_reading_paused:
-            self._pause_or_leave()
+        if reader.unread or self._needs_flow_control:
+            self._control_flow()
 
     def prepare_reply(self, is_last: bool) -> None:
-        """Make the bytes of the request's reply. With `is_last`, the connection closes after it."""
+        """Format the current request's reply. With `is_last`, the connection closes after it."""
         head, request = self._head, self._request
-        closes = is_last or self._is_leaving or not head.keeps_alive
+        closes = is_last or self._is_draining or not head.keeps_alive
         if not request.is_whole:
             self._skip = head.length - self._reader.body_size()
             closes = closes or not _can_skip_body(head, request)
@@ -200,13 +210,13 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._closes = True
 
     def send_reply(self, now: float) -> None:
-        """Send what `prepare_reply` has made."""
+        """Send the reply that `prepare_reply` has formatted."""
         if self._stage is SENDING:
             self.since = now
             self._send_output()
 
-    def check(self, now: float) -> None:
-        """Act on the connection's own time limits. An admitted request's are the dispatcher's."""
+    def check_timeouts(self, now: float) -> None:
+        """Enforce the connection's time limits. The dispatcher times an admitted request."""
         stage, waited = self._stage, now - self.since
         if self._transport is None:
             return
@@ -216,27 +226,27 @@ class HttpConnection(asyncio.BufferedProtocol):
             elif waited > self._server.engine.idle_timeout:
                 self._transport.abort()
         elif stage is SKIPPING or stage is CLOSING:
-            if waited > (_LEAVING_SECONDS if self._is_leaving else _LINGER_SECONDS):
+            if waited > (_DRAIN_SECONDS if self._is_draining else _LINGER_SECONDS):
                 self._transport.abort()
-        elif stage is READING and self._has_part_of_head:
+        elif stage is READING and self._has_partial_head:
             if waited > self._dispatcher.limits.read_timeout:
                 self._fail(TooSlow("the request came too slowly (limits.read_timeout)"))
-            elif self._is_leaving and waited > _LEAVING_SECONDS:
+            elif self._is_draining and waited > _DRAIN_SECONDS:
                 self._fail(Unavailable("the worker is stopping; try again"))
-        elif stage is READING and self._is_leaving:
-            self._pause_or_leave()
+        elif stage is READING and self._is_draining:
+            self._control_flow()
         elif stage is READING and waited > self._server.engine.idle_timeout and self.is_idle():
             self._close()
 
-    def leave(self) -> None:
+    def drain(self) -> None:
         """Pass the connection to another process if it is idle, or else close it after a reply."""
-        self._is_leaving = True
+        self._is_draining = self._needs_flow_control = True
         if self._transport is not None:
-            self._pause_or_leave()
+            self._control_flow()
 
     def evict(self, error: HTTPError) -> None:
         """Close the connection to make room. A request that is arriving gets the error first."""
-        if self._stage is UPLOADING or (self._stage is READING and self._has_part_of_head):
+        if self._stage is UPLOADING or (self._stage is READING and self._has_partial_head):
             self._fail(error)
             self._server.loop.call_soon(self._transport.close)  # after its reply
         elif self._transport is not None:
@@ -247,21 +257,21 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._transport.abort()
 
     def is_idle(self) -> bool:
-        """Tell whether all that has been read has been answered."""
+        """Tell whether every byte that was received has been answered."""
         return self._stage is READING and not self._reader.unread
 
     def owes_reply(self) -> bool:
         """Tell whether it has a whole request to answer, or a reply that is not yet sent."""
         if self._stage is READING:  # it may have bytes that have not been looked at
-            return bool(self._reader.unread) and not self._has_part_of_head
+            return bool(self._reader.unread) and not self._has_partial_head
         return self._stage in (ANSWERING, STREAMING, SENDING)
 
     # Reading.
 
     def _read_head(self) -> None:
         if (head := self._reader.read_head()) is None:
-            if self._reader.unread and not self._has_part_of_head:
-                self._has_part_of_head, self.since = True, monotonic()
+            if self._reader.unread and not self._has_partial_head:
+                self._has_partial_head, self.since = True, monotonic()
             return
         request = self._begin(head)
         if self._reader.unread >= head.length and not head.is_chunked:
@@ -278,7 +288,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _begin(self, head: RequestHead) -> HttpRequest:
         headers = self._server.engine.headers_from(head, self._client)
         self._stage, self._head = ANSWERING, head
-        self._has_part_of_head = False
+        self._has_partial_head = False
         self._request = request = HttpRequest(
             head.method,
             head.path,
@@ -303,7 +313,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._dispatcher.receive(request, size)
         else:
             self._stage, request.is_whole, request.data = ANSWERING, True, body
-            if self._head.is_chunked:  # to a predictor it is like any other
+            if self._head.is_chunked:  # a predictor sees it as a body with a length
                 headers = {x: y for x, y in request.headers.items() if x != "transfer-encoding"}
                 request.headers = headers | {"content-length": str(len(body))}
             self._server.received.append(request)
@@ -316,16 +326,16 @@ class HttpConnection(asyncio.BufferedProtocol):
         else:
             self._dispatcher.refuse(self._begin(UNREADABLE_HEAD), error)
 
-    def _pause_or_leave(self) -> None:
-        """Act on the caller's end or an order to leave, and read only so far ahead."""
+    def _control_flow(self) -> None:
+        """Act on EOF or a drain. Otherwise pause reading while too many bytes wait unread."""
         stage = self._stage
-        if stage is CLOSING and not self._has_ended:
+        if stage is CLOSING and not self._has_eof:
             return
-        if self._has_ended:
-            self._caller_ended()
-        elif self._is_leaving and self.is_idle():
+        if self._has_eof:
+            self._on_eof()
+        elif self._is_draining and self.is_idle():
             self._pause_reading(True)  # its next request is for the other process
-            if self._server.hand_on(self):
+            if self._server.hand_off(self):
                 self._close()
         else:
             is_waiting = stage in (ANSWERING, STREAMING, SENDING)
@@ -334,10 +344,11 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _pause_reading(self, pauses: bool) -> None:
         if pauses != self._is_reading_paused and not self._is_lost:
             self._is_reading_paused = pauses
+            self._needs_flow_control = pauses or self._has_eof or self._is_draining
             (self._transport.pause_reading if pauses else self._transport.resume_reading)()
 
-    def _caller_ended(self) -> None:
-        """Act on the end of the caller's bytes. It may still be reading, or may have left."""
+    def _on_eof(self) -> None:
+        """Act on the caller's EOF. It may have left, or may still be waiting for the reply."""
         stage, request = self._stage, self._request
         if stage is STREAMING:
             self._transport.abort()
@@ -352,7 +363,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _stream(self, closes: bool) -> None:
         """Send a streamed reply. This runs on a thread of the pool."""
-        request, self._closes = self._request, True  # so that half cannot pass for the whole
+        request, self._closes = self._request, True  # if it fails, so that the caller can tell
         try:
             with suppress(HTTPError, OSError):
                 write_reply = self._server.engine.write_reply
@@ -365,7 +376,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._server.loop.call_soon_threadsafe(self._end_reply)
 
     def _write_and_wait(self, data: bytes) -> None:
-        """Return once the kernel has taken the bytes, so that a slow caller slows its stream."""
+        """Write bytes and wait until the kernel has them, so a slow caller slows its stream."""
         sent = threading.Event()
 
         def write() -> None:
@@ -382,7 +393,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             raise ConnectionError
 
     def _send_output(self) -> None:
-        """Write the reply as fast as it is read. In pieces, or the transport would copy it all."""
+        """Write the reply as fast as it is read, in pieces so the transport does not copy it."""
         output = self._output
         while output and not (self._is_writing_paused or self._is_lost):
             if len(data := output.pop(0)) > _WRITE_BYTES:
@@ -403,18 +414,19 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._close(lingers=not has_body or self._reader.unread > 0)
             return
         self._stage = READING if has_body else SKIPPING
-        if self._reader.unread or self._has_ended or self._is_leaving or self._is_reading_paused:
+        if self._reader.unread or self._needs_flow_control:
             self._server.read_soon(self)
 
     def _close(self, *, lingers: bool = False) -> None:
-        """Close the connection. To do so on bytes that are not read would reset it, and lose the
-        reply. So with `lingers` it is read to its end first.
+        """Close the connection. With `lingers`, read it to its end first.
+
+        Closing a socket that has unread bytes resets it, and the caller could lose the reply.
         """
         self._stage = CLOSING
         self._reader.clear()
         if self._is_lost:
             self._respond = None  # it refers to this connection
-        elif lingers and not self._has_ended:
+        elif lingers and not self._has_eof:
             with suppress(OSError):
                 self._transport.write_eof()
             self._pause_reading(False)
@@ -427,12 +439,12 @@ def _expects_continue(head: RequestHead) -> bool:
 
 
 def _can_skip_body(head: RequestHead, request: HttpRequest) -> bool:
-    """Tell whether the body of a refused request can be read past."""
+    """Tell whether a refused request's body can be discarded, to keep the connection."""
     is_short = 0 < head.length <= _MAX_SKIPPED_BODY
     return is_short and not request.is_admitted and not _expects_continue(head)
 
 
 def _cancel_if_waiting(request: HttpRequest) -> None:
-    """Cancel a request whose caller has stopped sending, unless it needs no wait."""
+    """Cancel a request whose caller has stopped sending, if it is still in the queue."""
     if request.had_to_wait and not request.has_begun and request.on_done:
         request.cancel(CallerGone())

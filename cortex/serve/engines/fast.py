@@ -1,4 +1,4 @@
-"""The fast engine: uvloop waits, httptools parses, and replies are written with no Flask."""
+"""The fast HTTP engine: uvloop runs the loop, httptools parses, and Flask is not used."""
 
 import asyncio
 from collections.abc import Iterable
@@ -11,21 +11,20 @@ import uvloop
 from cortex.core.http import HttpRequest, Reply, unknown_transfer_encoding
 from cortex.lib.errors import InputError
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.connection import Engine, Write
-from cortex.serve.engines.framing import RequestHead
-from cortex.serve.engines.replies import format_head, write_whole
+from cortex.serve.engines.connection import Engine
+from cortex.serve.engines.framing import RequestHead, Write, format_head, write_buffered
 
 _SERVER = "cortex"
 
 
 class FastEngine(Engine):
-    """The engine of `--engine fast`."""
+    """Implements `--engine fast`."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.parse_head = _parse_head
-        self.max_connections = dispatcher.limits.max_connections
-        self.max_header_size = dispatcher.limits.max_header_size
-        self.idle_timeout = dispatcher.limits.idle_timeout
+        limits = dispatcher.limits
+        super().__init__(
+            _parse_head, limits.max_connections, limits.max_header_size, limits.idle_timeout
+        )
         self._conclude = dispatcher.conclude
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
@@ -37,12 +36,12 @@ class FastEngine(Engine):
         self._conclude(request)
         if request.stream is not None:
             return _write_stream(head, request.reply, request.stream, closes, write)
-        write_whole(head, request.reply, _SERVER, closes, write)
+        write_buffered(head, request.reply, _SERVER, closes, write)
         return closes
 
 
-class _Fields:
-    """Collects what httptools finds in a head."""
+class _HeadCallbacks:
+    """Collects the target and the headers that httptools finds in a head."""
 
     def __init__(self) -> None:
         self.target = b""
@@ -58,22 +57,22 @@ class _Fields:
 
 
 def _parse_head(data: bytes) -> RequestHead:
-    parser = httptools.HttpRequestParser(fields := _Fields())
+    parser = httptools.HttpRequestParser(fields := _HeadCallbacks())
     try:
-        # An offer of another protocol, as Java's clients make, is passed over.
+        # An offer of another protocol, as Java's clients make, is ignored.
         with suppress(httptools.HttpParserUpgrade):
             parser.feed_data(data)
         path, query = _split_target(fields.target.decode("latin-1"))
         length = int(fields.headers.get("content-length", 0))
     except (httptools.HttpParserError, ValueError) as error:
         raise InputError(f"bad request: {str(error)[:200]}") from None
-    headers, is_old = fields.headers, parser.get_http_version() != "1.1"
+    headers, is_http_1_0 = fields.headers, parser.get_http_version() != "1.1"
     coding, connection = headers.get("transfer-encoding"), headers.get("connection", "").lower()
     if coding is not None and coding.lower() != "chunked":
         raise unknown_transfer_encoding()
-    keeps_alive = "keep-alive" in connection if is_old else "close" not in connection
+    keeps_alive = "keep-alive" in connection if is_http_1_0 else "close" not in connection
     method = parser.get_method().decode()
-    return RequestHead(method, path, query, headers, length, bool(coding), is_old, keeps_alive)
+    return RequestHead(method, path, query, headers, length, bool(coding), is_http_1_0, keeps_alive)
 
 
 def _split_target(target: str) -> tuple[str, str]:

@@ -1,8 +1,13 @@
-"""Cuts a connection's bytes into the heads and bodies of its requests."""
+"""The HTTP/1 wire format: splits a connection's bytes into requests, and formats replies.
+
+A request's "head" is its first line and its headers.
+"""
 
 import io
 import string
+import time
 from collections.abc import Callable
+from email.utils import formatdate
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote_from_bytes
@@ -10,16 +15,19 @@ from urllib.parse import quote_from_bytes
 from msgspec import Struct
 from waitress.receiver import ChunkedReceiver
 
-from cortex.core.http import headers_too_large
+from cortex.core.http import Reply, headers_too_large, status_line
 from cortex.lib.errors import HTTPError, InputError
 
-_CHUNKS_AT_ONCE = 16 * 1024  # bytes; Waitress's receiver copies what is left after each chunk
-_MOST_RESERVED = 16  # times what has arrived of a body, so that a declared length costs nothing
-_MOST_CACHED_BYTES, _MOST_CACHED_HEADS = 2048, 512
+JOINED_BYTES = 64 * 1024  # a reply's body up to this size is sent in one write with its headers
+
+_CHUNK_WINDOW_BYTES = 16 * 1024  # Waitress's receiver copies what is left after each chunk
+# A body gets its whole buffer once one byte in so many has arrived, so a declared length is free.
+_PREALLOCATE_RATIO = 16
+_MAX_CACHED_BYTES, _MAX_CACHED_HEADS = 2048, 512
 
 
 class RequestHead(Struct, frozen=True):
-    """A request's line and headers. As in WSGI, they have one character for each byte."""
+    """Holds a request's first line and headers. As in WSGI, each character is one byte."""
 
     method: str
     path: str
@@ -33,12 +41,13 @@ class RequestHead(Struct, frozen=True):
 
 
 ParseHead = Callable[[bytes], RequestHead]  # raises HTTPError
+Write = Callable[[bytes], object]
 
 UNREADABLE_HEAD = RequestHead("-", "/", "", {}, 0, False, False, False)
 
 
 def checked_and_cached(parse: ParseHead) -> ParseHead:
-    """Wrap an engine's parser. Short heads are cached, as most clients repeat them exactly."""
+    """Add checks to an engine's parser, and cache short heads, which most clients repeat."""
 
     def checked(data: bytes) -> RequestHead:
         line, _, rest = data.partition(b"\r")
@@ -51,8 +60,8 @@ def checked_and_cached(parse: ParseHead) -> ParseHead:
             raise InputError("bad request: Transfer-Encoding needs HTTP/1.1 and no Content-Length")
         return head
 
-    cached = lru_cache(_MOST_CACHED_HEADS)(checked)
-    return lambda data: cached(data) if len(data) <= _MOST_CACHED_BYTES else checked(data)
+    cached = lru_cache(_MAX_CACHED_HEADS)(checked)
+    return lambda data: cached(data) if len(data) <= _MAX_CACHED_BYTES else checked(data)
 
 
 class RequestReader:
@@ -62,20 +71,20 @@ class RequestReader:
         self.unread = 0  # bytes
         self._parse = parse
         self._max_header_size = max_header_size
-        self._data = b""  # its last `unread` bytes are those
-        self._searched = 0  # how many of them are known to hold no end of a head
-        self._body: io.BytesIO | None = None  # what has come of one that takes several reads
+        self._data = b""  # the unread bytes are at its end
+        self._searched = 0  # how many of them are known not to hold the end of a head
+        self._body: io.BytesIO | None = None  # a body that arrives in several reads
         self._reserved = 0  # the size of `_body`, once it has room for the whole
         self._chunks: Any = None
 
     def free_space(self) -> memoryview | None:
-        """Return the part of a large body that has yet to come, to be received in place."""
+        """Return the unfilled part of a large body's buffer, to receive into without a copy."""
         if self._body is None or self.unread or self._body.tell() >= self._reserved:
             return None
         return self._body.getbuffer()[self._body.tell() :]
 
     def filled(self, count: int) -> None:
-        """Note that so many bytes have been received into the free space."""
+        """Record that `count` bytes have been received into `free_space`."""
         assert self._body is not None
         self._body.seek(count, io.SEEK_CUR)
 
@@ -113,17 +122,17 @@ class RequestReader:
         if body.tell() == head.length:
             self._body, self._reserved = None, 0
             return body.getvalue()  # which hands over its buffer, and copies nothing
-        if not self._reserved and body.tell() * _MOST_RESERVED >= head.length:
+        if not self._reserved and body.tell() * _PREALLOCATE_RATIO >= head.length:
             self._body, self._reserved = io.BytesIO(bytes(head.length)), head.length
             self._body.write(body.getvalue())
         return None
 
     def body_size(self) -> int:
-        """Return how much has come of a body that is not complete."""
+        """Return how many bytes of an incomplete body have arrived."""
         return self._body.tell() if self._body else 0
 
     def take(self, most: int) -> bytes:
-        """Return up to that many of the unread bytes."""
+        """Remove and return up to `most` of the unread bytes."""
         data, start = self._data, len(self._data) - self.unread
         if most >= self.unread:
             self._data, self.unread = b"", 0
@@ -132,7 +141,7 @@ class RequestReader:
         return data[start : start + most]
 
     def clear(self) -> None:
-        """Forget all that is held."""
+        """Discard the unread bytes and any incomplete body."""
         self._data, self.unread, self._body, self._chunks = b"", 0, None, None
         self._reserved = 0
 
@@ -143,11 +152,10 @@ class RequestReader:
         chunks = self._chunks
         while self.unread and not chunks.completed:
             start = len(self._data) - self.unread
-            self.unread -= chunks.received(self._data[start : start + _CHUNKS_AT_ONCE])
+            self.unread -= chunks.received(self._data[start : start + _CHUNK_WINDOW_BYTES])
             if chunks.error:
                 raise InputError(f"bad request: {chunks.error.body[:200]}")
-            is_over = len(chunks.control_line) + len(chunks.trailer) > self._max_header_size
-            if is_over:
+            if len(chunks.control_line) + len(chunks.trailer) > self._max_header_size:
                 problem = "a chunk's size line, or the trailer, is over limits.max_header_size"
                 raise HTTPError(400, problem)
         if not chunks.completed:
@@ -158,6 +166,55 @@ class RequestReader:
 
 
 class _ChunkBuffer(io.BytesIO):
-    """What Waitress's receiver appends a body to."""
+    """Collects a chunked body for Waitress's receiver, which calls `append`."""
 
     append = io.BytesIO.write
+
+
+def http_date() -> str:
+    """Return the value of the Date header."""
+    return _date(int(time.time()))
+
+
+def format_head(head: RequestHead, reply: Reply, server: str, closes: bool, framing: str) -> bytes:
+    """Return a reply's status line and headers. `framing` is the header line for its length."""
+    if reply.content_type is not None:
+        text = _first_lines(reply.status, reply.content_type, server, int(time.time())) + framing
+    else:  # the predictor's own response, whose headers take precedence
+        given, usual = dict(reply.headers), (("Date", http_date()), ("Server", server))
+        lines = (f"{name}: {value}\r\n" for name, value in usual if name.lower() not in given)
+        text = f"HTTP/1.1 {status_line(reply.status)}\r\n{''.join(lines)}{framing}"
+    if closes or head.is_http_1_0:
+        text += "Connection: close\r\n" if closes else "Connection: keep-alive\r\n"
+    for name, value in reply.headers:
+        text += f"{name}: {value}\r\n"
+    return f"{text}\r\n".encode("latin-1")
+
+
+def write_buffered(
+    head: RequestHead, reply: Reply, server: str, closes: bool, write: Write
+) -> None:
+    """Write a reply that is not streamed."""
+    body = reply.body
+    if reply.status in (204, 304):
+        write(format_head(head, reply, server, closes, ""))
+        return
+    start = format_head(head, reply, server, closes, f"Content-Length: {len(body)}\r\n")
+    if head.method == "HEAD":
+        write(start)
+    elif len(body) <= JOINED_BYTES:
+        write(start + body)
+    else:
+        write(start)
+        write(body)
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> str:
+    return formatdate(second, usegmt=True)
+
+
+@lru_cache(maxsize=64)
+def _first_lines(status: int, content_type: str, server: str, second: int) -> str:
+    text = f"HTTP/1.1 {status_line(status)}\r\nContent-Type: {content_type}\r\n"
+    return f"{text}Date: {_date(second)}\r\n" + (f"Server: {server}\r\n" if server else "")

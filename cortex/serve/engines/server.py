@@ -1,4 +1,4 @@
-"""The event loop of both HTTP engines: it takes connections, and sends replies as they come."""
+"""Runs the event loop of both HTTP engines: accepts connections, and sends their replies."""
 
 import asyncio
 import os
@@ -21,41 +21,40 @@ from cortex.lib.log import RateLimit, logger
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection
-from cortex.serve.engines.framing import checked_and_cached
 from cortex.serve.ports import SharedPort
 
 _TICK_SECONDS = 0.1
 _SPARE_FILES = 256  # for models, logs and user code
 _CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
-_ACCEPTS_PER_TURN = 64
-_LONG_TURN = 24  # connections; after so many, a turn stops to accept new ones
+_ACCEPT_BATCH = 64
+_ACCEPT_EVERY = 24  # connections served in one loop iteration, so that a probe waits for few
 _PROBE = re.compile(rb"GET /(healthz|readyz) HTTP/1\.[01]\r\n([^\r]+\r\n)*\r\n")
 _PROBE_BYTES = 1024
 # While the queue is deep, a wake-up for each request would take more from the predictor than the
-# request does. So the loop rests, and then serves all that has gathered.
-_REST_SECONDS, _AWAKE_SECONDS = 0.02, 0.002
+# request does. So the loop sleeps, and then serves all the requests that have gathered.
+_SLEEP_SECONDS, _AWAKE_SECONDS = 0.02, 0.002
 _READ_BYTES = 256 * 1024
-_SHORTEST_POLL = 0.001
-_NEW_SECONDS = 0.05
+_TIMER_RESOLUTION = 0.001
+_NEW_CONNECTION_SECONDS = 0.05
 # The kernel keeps no more of a reply than this, so that a slow reader's progress shows.
 _UNSENT_BYTES = 256 * 1024
 
 
 class AcceptPolicy(Protocol):
-    """Whether this process is the one to take connections."""
+    """Decides when this process, of those that share the port, accepts a connection."""
 
     def is_accepting(self) -> bool:
-        """Tell whether it is to take none, and to pass on those that it has."""
+        """Tell whether it accepts any. If not, it passes its connections to the others."""
 
     def accept_delay(self) -> float:
-        """Return 0 if the next is its own, or else how long to wait before asking again."""
+        """Return 0 if it may accept the next, or else how long to wait before asking again."""
 
     def set_connections(self, count: int, has_accepted: bool) -> None:
         """Tell the other processes how many connections this one has."""
 
 
 class HttpServer:
-    """Serves HTTP on a port's sockets. One thread runs it; `wake` and `respond` are for any."""
+    """Serves HTTP on a shared port. Other threads may call only `wake` and `respond`."""
 
     def __init__(
         self,
@@ -67,7 +66,6 @@ class HttpServer:
     ) -> None:
         self.loop = loop = engine.new_loop()
         self.engine = engine
-        self.parse_head = checked_and_cached(engine.parse_head)
         self.dispatcher = dispatcher
         self.connections: dict[HttpConnection, socket.socket] = {}
         self.scratch = memoryview(bytearray(_READ_BYTES))
@@ -79,16 +77,17 @@ class HttpServer:
         self._max_connections = _within_file_limit(engine.max_connections)
         self._readable: list[HttpConnection] = []
         self._answered: deque[HttpConnection] = deque()  # any thread appends
-        self._is_sending_due = False
+        self._is_send_scheduled = False
         self._thread = 0
-        self._is_off = self._is_listening = self._is_port_closed = False
-        self._paused_until = self._next_check = self._next_rest = 0.0
+        self._is_accepting = True
+        self._is_listening = self._is_port_closed = False
+        self._paused_until = self._next_check = self._next_sleep = 0.0
         # macOS may destroy a connection that is on its way to another process and open in none.
         self._in_transit: list[int] = []
         self._is_done: Callable[[], bool] = lambda: False
         self._warnings = RateLimit(1, 60.0)
         loop.set_exception_handler(_log_failure)
-        os.register_at_fork(after_in_child=self._let_go)
+        os.register_at_fork(after_in_child=self._close_in_child)
 
     def run(self, tick: Callable[[float], None], is_done: Callable[[], bool]) -> None:
         """Serve until `is_done`. `tick` is called every tenth of a second."""
@@ -97,77 +96,72 @@ class HttpServer:
             self.loop.call_later(_TICK_SECONDS, each_tick)
             self._tick(now := monotonic())
             tick(now)
-            self._follow_turns()
+            self._update_listening()
 
         self._thread, self._is_done = get_ident(), is_done
         self.loop.call_soon(each_tick)
         self.loop.run_forever()
 
     def wake(self) -> None:
-        """Have the server look at once whether it is to take connections, or is done."""
-        self.loop.call_soon_threadsafe(self._follow_turns)
+        """Have the server check at once whether it should accept connections, or is done."""
+        self.loop.call_soon_threadsafe(self._update_listening)
 
     def shed_connections(self, count: int) -> None:
-        """Have the connections beyond that many leave, as soon as nothing is lost by that."""
+        """Drain all connections but the first `count`."""
         for connection in list(islice(self.connections, count, None)):
-            connection.leave()
+            connection.drain()
 
     def is_empty(self) -> bool:
-        """Tell whether the process could end, and no caller would lose by it."""
+        """Tell whether the process could end without losing a request."""
         return not self.connections and not self._in_transit
 
     def close_port(self) -> None:
-        """Accept those who have connected, and then stop listening for good."""
-        for source in (self._port.handed, self._port.listener):
+        """Accept the connections that are waiting, and then stop listening for good."""
+        for source in (self._port.handoff_in, self._port.listener):
             for _ in range(self._max_connections):
                 if not _is_readable(source) or not self._accept(source):
                     break
         self._is_port_closed = True
-        self._follow_turns()
+        self._update_listening()
         self._port.listener.close()
 
     def has_waiting_clients(self) -> bool:
-        """Tell whether a connection is owed a reply, or is so new that it may yet ask for one."""
-        before = monotonic() - _NEW_SECONDS
+        """Tell whether a connection is owed a reply, or is too new to have sent its request."""
+        before = monotonic() - _NEW_CONNECTION_SECONDS
         return any(each.owes_reply() or each.since > before for each in self.connections)
 
-    # What connections call.
+    # The methods of `ConnectionOwner`.
 
     def read_soon(self, connection: HttpConnection) -> None:
-        """Have a connection's bytes looked at once this turn's reads are done."""
         if not self._readable:
             self.loop.call_soon(self._read_requests)
         self._readable.append(connection)
-        if len(self._readable) % _LONG_TURN == 0:
-            self._accept_from_port()
+        if len(self._readable) % _ACCEPT_EVERY == 0:
+            self._accept_meanwhile()
 
     def respond(self, connection: HttpConnection, _: HttpRequest) -> None:
-        """Have a connection send its reply. One wake-up serves all that come before it is over."""
         self._answered.append(connection)
-        if not self._is_sending_due:
-            self._is_sending_due = True
+        if not self._is_send_scheduled:  # one wake-up sends all the replies that are ready by then
+            self._is_send_scheduled = True
             if get_ident() == self._thread:
                 self.loop.call_soon(self._send_replies)
             else:
                 self.loop.call_soon_threadsafe(self._send_replies)
 
-    def hand_on(self, connection: HttpConnection) -> bool:
-        """Pass an idle connection to another process. Return False if that must be tried again."""
+    def hand_off(self, connection: HttpConnection) -> bool:
         descriptor = self.connections[connection].fileno()
-        if is_passed := self._port.hand_on(descriptor):
+        if is_passed := self._port.hand_off(descriptor):
             with suppress(OSError):
                 self._in_transit.append(os.dup(descriptor))
         return is_passed
 
     def forget(self, connection: HttpConnection) -> None:
-        """Stop counting a connection that has ended."""
         if self.connections.pop(connection, None) is not None:
             self._policy.set_connections(len(self.connections), False)
-            self._paused_until = 0.0
-            self._follow_turns()
+            self._resume()
 
-    # These two take each step for all connections before the next. So a turn's requests make one
-    # batch, and the code of a step stays in the processor's caches.
+    # These two take each step for all connections before the next. So the requests of one loop
+    # iteration make one batch, and the code of a step stays in the processor's caches.
 
     def _read_requests(self) -> None:
         readable, self._readable = self._readable, []
@@ -181,7 +175,7 @@ class HttpServer:
         self.dispatcher.dispatch(received)
 
     def _send_replies(self) -> None:
-        self._is_sending_due = False
+        self._is_send_scheduled = False
         answered = [self._answered.popleft() for _ in range(len(self._answered))]
         is_last = self._is_stopping()
         for connection in answered:
@@ -189,31 +183,36 @@ class HttpServer:
         now = monotonic()
         for count, connection in enumerate(answered, 1):
             connection.send_reply(now)
-            if count % _LONG_TURN == 0:
-                self._accept_from_port()
-        if len(answered) < _LONG_TURN and now > self._next_rest and self.dispatcher.is_backed_up():
-            time.sleep(_REST_SECONDS)
-            self._next_rest = monotonic() + _AWAKE_SECONDS
+            if count % _ACCEPT_EVERY == 0:
+                self._accept_meanwhile()
+        if (
+            len(answered) < _ACCEPT_EVERY
+            and now > self._next_sleep
+            and self.dispatcher.is_backed_up()
+        ):
+            time.sleep(_SLEEP_SECONDS)
+            self._next_sleep = monotonic() + _AWAKE_SECONDS
 
     def _tick(self, now: float) -> None:
         if now >= self._next_check:
             self._next_check = now + min(len(self.connections) / _CHECKS_PER_SECOND, 1.0)
-            self.dispatcher.check(now)
+            self.dispatcher.check_timeouts(now)
             for connection in list(self.connections):
-                connection.check(now)
-        if self._in_transit and not _is_readable(self._port.handed):
+                connection.check_timeouts(now)
+        if self._in_transit and not _is_readable(self._port.handoff_in):
             while self._in_transit:
                 os.close(self._in_transit.pop())
 
-    def _follow_turns(self) -> None:
-        """Listen only while this process is to take connections, and stop once it is done."""
-        was_off, self._is_off = self._is_off, not self._policy.is_accepting()
-        if self._is_off and not was_off:
+    def _update_listening(self) -> None:
+        """Listen only while the policy allows it, and stop the loop once the server is done."""
+        was_accepting, self._is_accepting = self._is_accepting, self._policy.is_accepting()
+        if was_accepting and not self._is_accepting:
             self.shed_connections(0)
-        listens = not (self._is_off or self._is_port_closed) and monotonic() >= self._paused_until
+        listens = self._is_accepting and not self._is_port_closed
+        listens = listens and monotonic() >= self._paused_until
         if listens != self._is_listening:
             self._is_listening = listens
-            for source in (self._port.listener, self._port.handed):
+            for source in (self._port.listener, self._port.handoff_in):
                 if listens:
                     self.loop.add_reader(source.fileno(), self._accept_waiting, source)
                 else:
@@ -223,35 +222,36 @@ class HttpServer:
 
     def _pause(self, seconds: float) -> None:
         self._paused_until = monotonic() + seconds
-        self._follow_turns()
+        self._update_listening()
         self.loop.call_later(seconds, self._resume)
 
     def _resume(self) -> None:
         self._paused_until = 0.0
-        self._follow_turns()
+        self._update_listening()
 
-    def _accept_from_port(self) -> None:
-        """Accept in the middle of a long turn, so that a probe does not wait for its end."""
+    def _accept_meanwhile(self) -> None:
+        """Accept during a long loop iteration, so that a probe does not wait for its end."""
         if self._is_listening and _is_readable(self._port.listener):
             self._accept_waiting(self._port.listener)
 
     def _accept_waiting(self, source: socket.socket) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(_ACCEPT_BATCH):
             if not self._accept(source) or not _is_readable(source):
                 return
 
     def _accept(self, source: socket.socket) -> bool:
+        """Accept one connection if this process may, and return whether it has."""
         if not self._policy.is_accepting():
-            self._follow_turns()
+            self._update_listening()
             return False
         if (wait := self._policy.accept_delay()) or not self._has_room():
-            if 0 < wait < _SHORTEST_POLL:
+            if 0 < wait < _TIMER_RESOLUTION:
                 time.sleep(wait)
             else:
                 self._pause(wait or _TICK_SECONDS)
             return False
         try:
-            if (taken := self._port.take(source)) is None:
+            if (taken := self._port.accept(source)) is None:
                 return False
         except OSError as error:
             self._warn(f"cannot accept a connection: {error.strerror}")
@@ -273,12 +273,12 @@ class HttpServer:
     def _answer_probe(self, accepted: socket.socket) -> bool:
         """Answer and close a new connection that has sent a kubelet's probe, and nothing else.
 
-        Any other takes several turns to be answered, and each system call in a turn gives the GIL
-        to user code that computes.
+        The dispatcher answers it as usual. This only skips the several loop iterations that a new
+        connection takes, in which each system call gives the GIL to user code that computes.
         """
         try:
             data = accepted.recv(_PROBE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            head = self.parse_head(data) if _PROBE.fullmatch(data) else None
+            head = self.engine.parse_head(data) if _PROBE.fullmatch(data) else None
         except (OSError, HTTPError):
             return False
         if head is None or head.keeps_alive or head.length or head.is_chunked:
@@ -302,7 +302,7 @@ class HttpServer:
             self.forget(connection)
 
     def _has_room(self) -> bool:
-        """Tell whether one more fits. Idle and stalled ones are closed, so that a probe gets in."""
+        """Tell whether another connection fits. If not, close idle ones so a probe can get in."""
         if len(self.connections) >= self._max_connections:
             self._warn(
                 f"{self._max_connections} connections are open (limits.max_connections); "
@@ -314,8 +314,8 @@ class HttpServer:
                 connection.evict(Unavailable("the server is full (limits.max_connections)"))
         return len(self.connections) < self._max_connections
 
-    def _let_go(self) -> None:
-        """Close the connections in a process that user code has forked, which would keep them."""
+    def _close_in_child(self) -> None:
+        """Close the connections in a child that user code has forked, or they would stay open."""
         with open(os.devnull) as nothing:
             descriptors = [each.fileno() for each in self.connections.values()] + self._in_transit
             for descriptor in (each for each in descriptors if each >= 0):
@@ -339,7 +339,7 @@ def _is_readable(source: socket.socket) -> bool:
 
 
 def _within_file_limit(connections: int) -> int:
-    """Return how many may be open. It raises the process's file limit, which is often 1,024."""
+    """Raise the process's file limit, often 1,024, and return how many connections it allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = connections + _SPARE_FILES
     if soft == resource.RLIM_INFINITY or soft >= wanted:

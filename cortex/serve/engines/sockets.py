@@ -1,4 +1,7 @@
-"""Finds the sockets that gRPC or a WSGI server owns, among this process's descriptors."""
+"""Finds the sockets that gRPC or a WSGI server owns, among this process's descriptors.
+
+It calls libc on each descriptor, because wrapping or copying one of user code's could disturb it.
+"""
 
 import ctypes
 import os
@@ -14,7 +17,7 @@ _LIBC = ctypes.PyDLL(None)  # keeps the GIL, which a computing thread would be s
 
 
 def connections(port: int) -> dict[Peer, int]:
-    """Their descriptors. It only looks: to wrap or copy one of user code's could disturb it."""
+    """Return the descriptor of each open connection to a port, by its peer."""
     found = {}
     for descriptor in _descriptors():
         own = _address(_LIBC.getsockname, descriptor)
@@ -24,46 +27,42 @@ def connections(port: int) -> dict[Peer, int]:
 
 
 def listening_addresses(port: int) -> list[bytes]:
-    """Return the packed addresses on which this process has bound that port for callers."""
+    """Return the packed addresses on which this process has bound a port."""
     unconnected = (x for x in _descriptors() if not _address(_LIBC.getpeername, x))
     bound = (_address(_LIBC.getsockname, descriptor) for descriptor in unconnected)
     return [own[0] for own in bound if own and own[1] == port]
 
 
 def close_listeners(port: int) -> None:
-    """Their descriptors stay valid for their owner, and stand for sockets that nobody calls."""
+    """Stop listening on a port. Its owner's descriptors stay valid, but get no connections."""
     for descriptor in list(_descriptors()):
         own = _address(_LIBC.getsockname, descriptor)
         if own and own[1] == port and not _address(_LIBC.getpeername, descriptor):
             with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as listener:
                 if listener.type == socket.SOCK_STREAM and _is_listening(listener):
-                    _swap_for_a_decoy(descriptor)
+                    with socket.create_server(("127.0.0.1", 0)) as unused:
+                        unused.setblocking(False)
+                        os.dup2(unused.fileno(), descriptor, inheritable=False)
 
 
-def borrow(peer: Peer, descriptor: int | None) -> socket.socket | None:
-    """A second handle on that connection, to be closed. None if it has ended."""
-    if descriptor is None or _address(_LIBC.getpeername, descriptor) != peer:
+def duplicate(peer: Peer, descriptor: int) -> socket.socket | None:
+    """Return a second socket for a connection, which the caller closes, or None if it has ended."""
+    if _address(_LIBC.getpeername, descriptor) != peer:
         return None
     if (copy := _LIBC.dup(descriptor)) < 0:
         return None
-    if _address(_LIBC.getpeername, copy) != peer:  # their owner closes them without the GIL
+    if _address(_LIBC.getpeername, copy) != peer:  # its owner may close it without the GIL
         os.close(copy)
         return None
     os.set_inheritable(copy, False)
     return socket.socket(fileno=copy)
 
 
-def has_room(descriptor: int, seconds: float = 0) -> bool:
-    """If so, its owner holds back nothing that it was given to send."""
+def is_writable(descriptor: int) -> bool:
+    """Tell whether a socket has room. If it has, its owner is holding back no bytes for it."""
     poll = select.poll()
     poll.register(descriptor, select.POLLOUT)
-    return bool(poll.poll(seconds * 1000))
-
-
-def _swap_for_a_decoy(descriptor: int) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as decoy:
-        decoy.setblocking(False)
-        os.dup2(decoy.fileno(), descriptor, inheritable=False)
+    return bool(poll.poll(0))
 
 
 def _is_listening(bound: socket.socket) -> bool:
@@ -76,7 +75,7 @@ def _is_listening(bound: socket.socket) -> bool:
 def _descriptors() -> Iterable[int]:
     try:
         return map(int, os.listdir("/dev/fd"))
-    except OSError:  # none is left to list them with
+    except OSError:  # there is no free descriptor to list them with
         return range(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
 

@@ -1,4 +1,9 @@
-"""Waitress's options, from the limits and from Cortex's `waitress_` keys."""
+"""The default HTTP engine: Waitress parses each request, and runs the Flask app for its reply.
+
+Waitress's parser and tasks are used, which are not its public API, so pyproject.toml bounds its
+version. Its server is not used: that scans every connection in each loop iteration, and gives a
+thread to each request before anything can refuse it.
+"""
 
 import asyncio
 import re
@@ -14,69 +19,35 @@ from cortex.config.spec import ApiSpec
 from cortex.core.http import ENVIRON_KEY, HttpRequest, headers_of_environ, unknown_transfer_encoding
 from cortex.lib.errors import InputError, SpecError
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.connection import Engine, Write
-from cortex.serve.engines.framing import RequestHead
-from cortex.serve.engines.replies import JOINED_BYTES, http_date, write_whole
+from cortex.serve.engines.connection import Engine
+from cortex.serve.engines.framing import JOINED_BYTES, RequestHead, Write, http_date, write_buffered
 
 _ADDRESS_OPTIONS = {"listen", "host", "port", "sockets", "unix_socket"}
-
-
-def waitress_options(spec: ApiSpec) -> Any:
-    """Raises SpecError."""
-    limits = spec.limits
-    options: dict[str, Any] = {
-        "ident": "cortex",
-        "connection_limit": limits.max_connections,
-        "max_request_header_size": limits.max_header_size,
-        "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
-    }
-    configured = configured_options(spec.predictor.config)
-    try:
-        adjustments: Any = Adjustments(**options | configured)
-    except (ValueError, TypeError) as error:
-        raise SpecError(f"predictor.config: a waitress_ key is wrong: {error}") from None
-    if "channel_timeout" not in configured:  # Waitress would round it to seconds
-        adjustments.channel_timeout = limits.idle_timeout
-    return adjustments
-
-
-def configured_options(config: Mapping[object, object]) -> dict[str, object]:
-    """Cortex's `waitress_X` keys. `waitress_threads` has become the number of threads."""
-    keys = (key for key in config if isinstance(key, str) and key.startswith("waitress_"))
-    options = {key.removeprefix("waitress_"): config[key] for key in keys}
-    return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}
-
-
-# The default engine: Waitress parses each request, and runs the Flask app for its reply.
-#
-# Its parser and its tasks are used as they are. Its server is not: that looks at every connection
-# on each turn, and gives a thread to each request before anything can refuse it.
-
-# Waitress drops these, as WSGI would confuse "_" with "-".
+# Waitress drops these headers, as WSGI would confuse "_" with "-".
 _UNDERSCORED_HEADER = re.compile(rb"\r\n([^\s:_]*_[^\s:]*):([^\r]*)")
 _PROXY_OPTIONS = ("trusted_proxy", "trusted_proxy_count", "trusted_proxy_headers")
 
 
 class WaitressEngine(Engine):
-    """The engine of `--engine waitress`. To Waitress's tasks, this is their server.
+    """Implements `--engine waitress`, and acts as the server of Waitress's tasks.
 
-    It needs no app if the dispatcher admits nobody.
+    `app` may be None if the dispatcher has no API, as no request then reaches it.
     """
 
     def __init__(self, spec: ApiSpec, dispatcher: Dispatcher, app: Any, port: int) -> None:
-        self.application, self.adj = app, waitress_options(spec)
-        self.server_name, self.effective_port = self.adj.server_name, port
-        self.parse_head = self._parse_head
-        self.max_connections = self.adj.connection_limit
-        self.idle_timeout = self.adj.channel_timeout
-        self.max_header_size = self.adj.max_request_header_size
+        adj = waitress_options(spec)
+        super().__init__(
+            self._parse_head, adj.connection_limit, adj.max_request_header_size, adj.channel_timeout
+        )
+        self.application, self.adj = app, adj  # Waitress's tasks read these four
+        self.server_name, self.effective_port = adj.server_name, port
         self._dispatcher = dispatcher
 
     def new_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.SelectorEventLoop()
 
     def headers_from(self, head: RequestHead, client: str) -> dict[str, str]:
-        """Return the headers as Waitress's options for proxies leave them."""
+        """Return the headers after applying Waitress's options for trusted proxies."""
         adj = self.adj
         if not (adj.trusted_proxy or adj.clear_untrusted_proxy_headers) or head.parser is None:
             return head.headers
@@ -84,7 +55,7 @@ class WaitressEngine(Engine):
         rewrite: Any = proxy_headers_middleware(
             lambda *_: (), clear_untrusted=adj.clear_untrusted_proxy_headers, **options
         )
-        channel: Any = _Channel(self, client, lambda data: None, False)
+        channel: Any = _TaskOutput(self, client, lambda data: None, False)
         environ = WSGITask(channel, head.parser).get_environment()
         if b"".join(rewrite(environ, lambda *_: None)):
             raise InputError("bad request: a proxy's header is malformed")
@@ -97,10 +68,10 @@ class WaitressEngine(Engine):
         reply = request.reply
         if not request.is_dispatched:  # a probe or a refusal must cost little
             self._dispatcher.conclude(request)
-            write_whole(head, reply, self.adj.ident, closes, write)
+            write_buffered(head, reply, self.adj.ident, closes, write)
             return closes
         joins = reply.rest is None and len(reply.body) <= JOINED_BYTES
-        channel: Any = _Channel(self, request.client, write, joins)
+        channel: Any = _TaskOutput(self, request.client, write, joins)
         task = WSGITask(channel, head.parser)
         task.get_environment()[ENVIRON_KEY] = request
         if reply.content_type is not None:  # Waitress would format the date anew each time
@@ -110,7 +81,8 @@ class WaitressEngine(Engine):
         try:
             task.service()
         finally:
-            self._dispatcher.release(request)  # in case the app has failed before its hook
+            if request in self._dispatcher.admission.requests:  # the app failed before its hook
+                self._dispatcher.release(request)
         channel.flush()
         return task.close_on_finish
 
@@ -140,8 +112,8 @@ class WaitressEngine(Engine):
         )
 
 
-class _Channel:
-    """What one of Waitress's tasks writes to. With `joins`, the head waits for the body."""
+class _TaskOutput:
+    """Receives the output of a Waitress task. With `joins`, `flush` sends it in one write."""
 
     def __init__(self, server: WaitressEngine, client: str, write: Write, joins: bool) -> None:
         self.server, self.adj, self.addr = server, server.adj, (client, 0)
@@ -160,3 +132,29 @@ class _Channel:
     def flush(self) -> None:
         if self._held:
             self._write(self._held)
+
+
+def waitress_options(spec: ApiSpec) -> Any:
+    """Return Waitress's settings, from the limits and the `waitress_` keys. Raises SpecError."""
+    limits = spec.limits
+    options: dict[str, Any] = {
+        "ident": "cortex",
+        "connection_limit": limits.max_connections,
+        "max_request_header_size": limits.max_header_size,
+        "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
+    }
+    configured = configured_options(spec.predictor.config)
+    try:
+        adjustments: Any = Adjustments(**options | configured)
+    except (ValueError, TypeError) as error:
+        raise SpecError(f"predictor.config: a waitress_ key is wrong: {error}") from None
+    if "channel_timeout" not in configured:  # Waitress would round it to seconds
+        adjustments.channel_timeout = limits.idle_timeout
+    return adjustments
+
+
+def configured_options(config: Mapping[object, object]) -> dict[str, object]:
+    """Return the `waitress_X` keys of a predictor's config, but for the address and the threads."""
+    keys = (key for key in config if isinstance(key, str) and key.startswith("waitress_"))
+    options = {key.removeprefix("waitress_"): config[key] for key in keys}
+    return {k: v for k, v in options.items() if k not in _ADDRESS_OPTIONS and k != "threads"}

@@ -90,7 +90,7 @@ class WorkerStatus:
         self.cells[_ACCEPTING] = is_accepting
 
     def heartbeat(self, problem: str | None, hung_at: float) -> None:
-        """Record the worker's health. It has hung if `hung_at`, unless 0, passes before the next."""
+        """Record the worker's health. It has hung if `hung_at` (0: never) passes unrenewed."""
         self.cells[_PROBLEM] = _PROBLEMS.index(problem)
         self.cells[_STALLED], self.cells[_HUNG_AT] = 0, hung_at
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cortex.serve.engines.fast import FastEngine
-from cortex.serve.engines.framing import RequestReader, checked_and_cached
+from cortex.serve.engines.framing import RequestReader
 from cortex.serve.engines.waitress import WaitressEngine
 
 LIMITS = SimpleNamespace(max_connections=1, max_header_size=1000, max_body_size=999, idle_timeout=1)
@@ -47,7 +47,7 @@ def written(target, value, pieces, framing):
 def test_requests_come_out_as_they_were_sent(name, requests, data):
     stream = b"".join(written(*each) for each in requests)
     cuts = data.draw(st.sets(st.integers(0, len(stream)), max_size=30))
-    reader, head, read = RequestReader(checked_and_cached(ENGINES[name].parse_head), 1000), None, []
+    reader, head, read = RequestReader(ENGINES[name].parse_head, 1000), None, []
     for start, end in pairwise(sorted({0, len(stream), *cuts})):
         reader.feed(stream[start:end])
         while head or (reader.unread and (head := reader.read_head())):

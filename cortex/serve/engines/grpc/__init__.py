@@ -1,1 +1,1 @@
-"""Serves gRPC, beside either engine."""
+"""Serves gRPC beside either HTTP engine."""

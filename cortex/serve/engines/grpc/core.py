@@ -1,7 +1,9 @@
-"""gRPC's server, by events. All that leans on grpcio's internals is in this file.
+"""An event-driven gRPC server on `cygrpc`, the private layer below grpcio's Python servers.
 
-Its Python server gives each call a thread, and passes it between threads four times. That takes
-longer than a small model and all of our own work together.
+Every use of that layer is in this file, and pyproject.toml bounds grpcio's version because of it.
+The public servers were measured and do not serve. Both, `grpc.aio` included, cancel calls that
+arrive while they stop, so each drain would lose some. The threaded one also passes every call
+between threads four times, which takes longer than a small model and all of our own work.
 """
 
 import threading
@@ -13,18 +15,19 @@ import grpc
 
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
+from cortex.serve.ports import format_address
 
 _core: Any = import_module("grpc._cython.cygrpc")
-_ASKED_AHEAD = 16  # calls that gRPC may hand over in one turn
+_REQUESTED_CALLS = 16  # how many new calls gRPC may deliver before we ask for more
 
 Pairs = Iterable[tuple[str, str | bytes]]
 
 
 class Rpc:
-    """One call. It may have one `receive` and one `send` under way, from any thread."""
+    """One gRPC call. Any thread may use it, with one `receive` and one `send` under way at most."""
 
     __slots__ = (
-        *("_call", "_has_greeted", "_is_watched", "_lock", "_server"),
+        *("_call", "_has_sent_headers", "_is_watched", "_lock", "_server"),
         *("deadline", "is_active", "is_refused", "metadata", "on_end", "path"),
     )
 
@@ -37,10 +40,10 @@ class Rpc:
         self._server, self._call = server, event.call
         self._lock = threading.Lock()  # guards the three below, and keeps what is sent in order
         self.is_active = True
-        self._has_greeted = self._is_watched = False
+        self._has_sent_headers = self._is_watched = False
 
     def receive(self, then: Callable[[bytes | None], object]) -> None:
-        """`then` gets None if there are no more, or if the call has ended."""
+        """Pass the next message to `then`, or None if there are no more or the call has ended."""
 
         def received(done: Any) -> None:
             self.is_refused = not done.success
@@ -49,59 +52,67 @@ class Rpc:
         self._call.start_server_batch((_core.ReceiveMessageOperation(0),), received)
 
     def after_events(self, then: Callable[[], object]) -> None:
-        """Once those that have happened are known: as a rule, a cancellation follows its None."""
+        """Call `then` after the events that are already queued, such as a cancellation."""
         self._call.start_server_batch((), lambda done: then())
 
     def watch(self) -> None:
-        """Only from now on is it noticed if the caller leaves. It costs too much to do for all."""
+        """Start to notice if the caller leaves. Doing that for every quick call costs too much."""
         with self._lock:
             if not self._is_watched:
                 self._is_watched = True
                 self._call.start_server_batch(
-                    (_core.ReceiveCloseOnServerOperation(0),), self._ended
+                    (_core.ReceiveCloseOnServerOperation(0),), self._on_end
                 )
 
-    def greet(self, metadata: Pairs) -> None:
+    def send_headers(self, metadata: Pairs) -> None:
+        """Send the initial metadata, unless it has been sent."""
         with self._lock:
-            if self.is_active and not self._has_greeted:
-                self._server.send(self._call, self._greeting(tuple(metadata)), lambda done: None)
+            if self.is_active and not self._has_sent_headers:
+                self._server.send(
+                    self._call, self._headers_once(tuple(metadata)), lambda done: None
+                )
 
     def send(self, message: bytes, then: Callable[[bool], object]) -> None:
-        """`then` gets whether it has left."""
+        """Send a message, and tell `then` whether it was sent."""
         with self._lock:
             if self.is_active:
-                operations = [*self._greeting(), _core.SendMessageOperation(message, 0)]
+                operations = [*self._headers_once(), _core.SendMessageOperation(message, 0)]
                 self._server.send(self._call, operations, lambda done: then(done.success))
                 return
         then(False)
 
     def finish(self, message: bytes | None, code: str, details: bytes, trailers: Pairs) -> None:
-        """The first to call it decides."""
+        """End the call with a status and perhaps a last message, unless it has ended."""
         status = grpc.StatusCode[code].value[0]
         with self._lock:
             if not self.is_active:
                 return
-            self.is_active, operations = False, self._greeting()
+            self.is_active, operations = False, self._headers_once()
             if message is not None:
                 operations.append(_core.SendMessageOperation(message, 0))
             operations.append(_core.SendStatusFromServerOperation(trailers, status, details, 0))
             if is_last := not self._is_watched:
                 self._is_watched = True
                 operations.append(_core.ReceiveCloseOnServerOperation(0))
-            self._server.send(self._call, operations, self._ended if is_last else lambda done: None)
+            self._server.send(
+                self._call, operations, self._on_end if is_last else lambda done: None
+            )
 
     def cancel(self) -> None:
+        """End the call at once, with no status."""
         self._call.cancel()
         self.watch()
 
     def peer(self) -> str:
+        """Return the caller's address, as gRPC writes it."""
         return str(self._call.peer().decode())
 
-    def _greeting(self, metadata: object = None) -> list[Any]:
-        has_greeted, self._has_greeted = self._has_greeted, True
-        return [] if has_greeted else [_core.SendInitialMetadataOperation(metadata, 0)]
+    def _headers_once(self, metadata: object = None) -> list[Any]:
+        """Return the operation that sends the initial metadata, the first time only."""
+        were_sent, self._has_sent_headers = self._has_sent_headers, True
+        return [] if were_sent else [_core.SendInitialMetadataOperation(metadata, 0)]
 
-    def _ended(self, done: object) -> None:
+    def _on_end(self, done: object) -> None:
         self.is_active = False
         self._server.open.discard(self)
         callbacks, self.on_end = self.on_end, []
@@ -110,7 +121,7 @@ class Rpc:
 
 
 class CoreServer:
-    """`on_call`, like every callback here, runs on the server's one thread, and must not wait."""
+    """Passes each new call to `on_call`. All callbacks run on one thread, and must not block."""
 
     def __init__(
         self,
@@ -118,28 +129,30 @@ class CoreServer:
         options: Sequence[tuple[str, int]],
         on_call: Callable[[Rpc], None],
     ) -> None:
-        self.open: set[Rpc] = set()  # each use of these two is one step under the GIL
+        self.open: set[Rpc] = set()  # each use of these two is atomic under the GIL
         self.sending: set[object] = set()
         self.has_stopped = threading.Event()
         self._on_call = on_call
         self._lock = threading.Lock()  # guards changes to the three below
-        self._held: list[Callable[[], None]] | None = None
-        self._holders = 0
+        self._held: list[Callable[[], None]] | None = None  # the sends that wait for a resume
+        self._pauses = 0
         self._is_stopping = False
         self._events, self._server = _core.CompletionQueue(), _core.Server(tuple(options), False)
         self._server.register_completion_queue(self._events)
-        host, port = address
-        place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        place = format_address(address)
         if not self._server.add_http2_port(place.encode()):
             raise StartError(f"cannot listen on {place}; choose another --grpc-port")
         self._server.start()
 
     def serve(self) -> None:
-        for _ in range(_ASKED_AHEAD):
-            self._ask()
+        """Start to take calls, on a new thread."""
+        for _ in range(_REQUESTED_CALLS):
+            self._request_call()
         threading.Thread(target=self._run, name="cortex-grpc", daemon=True).start()
 
     def send(self, call: Any, operations: list[Any], then: Callable[[Any], object]) -> None:
+        """Start a call's send operations, or hold them back while sending is paused."""
+
         def sent(done: object) -> None:
             self.sending.discard(sent)
             then(done)
@@ -157,38 +170,40 @@ class CoreServer:
                     return
         _start(call, operations, sent)
 
-    def hold(self) -> None:
-        """Nothing more is sent until each `hold` has had its `release`."""
+    def pause_sending(self) -> None:
+        """Send nothing more until each pause has had its `resume_sending`."""
         with self._lock:
-            self._holders += 1
+            self._pauses += 1
             self._held = self._held or []
 
-    def release(self) -> None:
+    def resume_sending(self) -> None:
+        """End a pause. After the last, send what was held back."""
         with self._lock:
-            self._holders -= 1
-            if not self._holders:
+            self._pauses -= 1
+            if not self._pauses:
                 for each in self._held or ():
                     each()
                 self._held = None
 
     def stop(self) -> None:
-        """Calls that have been handed over go on."""
+        """Take no more calls. Those that have begun go on."""
         with self._lock:
             if not self._is_stopping:
                 self._is_stopping = True
                 self._server.shutdown(self._events, lambda done: self.has_stopped.set())
 
     def cancel_all(self) -> None:
+        """Take no more calls, and cancel those that have begun."""
         self.stop()
         self._server.cancel_all_calls()
 
-    def _ask(self) -> None:
+    def _request_call(self) -> None:
         with self._lock:
             if not self._is_stopping:
-                self._server.request_call(self._events, self._events, self._arrived)
+                self._server.request_call(self._events, self._events, self._on_new_call)
 
-    def _arrived(self, event: Any) -> None:
-        self._ask()
+    def _on_new_call(self, event: Any) -> None:
+        self._request_call()
         if event.success and event.call_details.method is not None:
             self.open.add(rpc := Rpc(self, event))
             try:

@@ -1,72 +1,93 @@
-"""The gRPC server: its methods, its limits and its drain."""
+"""The gRPC server: routes calls, limits streams, drains, and serves health and reflection.
+
+grpcio's packages for those two services are not used. They would put their messages in protobuf's
+default pool, and tie this package to one release of protobuf.
+"""
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from time import monotonic
+from typing import Any
+
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from cortex.core.api import Api
 from cortex.core.grpc import GrpcMethod, grpc_method
 from cortex.lib.errors import HTTPError, TooSlow, Unavailable, UnknownModel, UnknownOperation
 from cortex.lib.log import logger
+from cortex.lib.protos.messages import POOL, message, parse
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.grpc import standard
 from cortex.serve.engines.grpc.calls import STOPPING, StreamingCall, UnaryCall, fail_call
 from cortex.serve.engines.grpc.core import CoreServer, Rpc
 from cortex.serve.engines.grpc.drain import GrpcDrain
 from cortex.serve.routes import grpc_methods
 
-SPARE_STREAMS = 256  # beyond the requests in flight, for those that are idle
-_MAX_INT32 = 2**31 - 1
-_WATCH_SECONDS = 0.1
-_QUIET_SECONDS = 1.0  # that an idle stream may add to a drain
-_MOST_LINGERING = 5.0  # for a caller that calls on, though it has been told to go
-_TOO_MANY_STREAMS = "too many streams are open; try again"
-_REFLECTION = grpc_method("", "", "query").route
+_HEALTH = "grpc.health.v1.Health"
+_REFLECTION = "grpc.reflection.v1.ServerReflection"
+_OLD_REFLECTION = "grpc.reflection.v1alpha.ServerReflection"
+_REFLECTION_ROUTE = grpc_method("", "", "query").route
+_NOT_FOUND = 5  # gRPC's status code
 
-Handler = Callable[[Rpc], object]
+_SPARE_STREAMS = 256  # beyond the requests in flight, for those that are idle
+_MAX_INT32 = 2**31 - 1
+_HEALTH_POLL_SECONDS = 0.1
+_QUIET_SECONDS = 1.0  # what an idle stream or connection may add to a drain
+_MAX_LINGER_SECONDS = 5.0  # for a client that goes on calling after GOAWAY
+_TOO_MANY_STREAMS = "too many streams are open; try again"
 
 
 class GrpcServer:
-    """A `Transport`. Workers share its port, and the kernel deals out the connections."""
+    """Implements `Transport` for gRPC. Workers share the port, and the kernel picks one of them."""
 
     def __init__(
         self,
         address: tuple[str, int],
         api: Api,
         dispatcher: Dispatcher,
-        unready: Callable[[], str | None],
+        why_not_ready: Callable[[], str | None],
     ) -> None:
+        module = api.predictor().proto_module
+        methods = grpc_methods(module)
         self._dispatcher = dispatcher
-        self._conversations: set[StreamingCall] = set()  # each use is one step under the GIL
-        self._handlers = self._all_handlers(api, unready)
-        self._core = CoreServer(address, _options(api), self._called)
-        self._parting = GrpcDrain(self._core, address[1])
-        self._leaving, self.drain = self._parting.has_begun, self._parting.begin
+        self._why_not_ready = why_not_ready
+        self._services = {path.split("/")[1] for path in methods} | {_HEALTH, _REFLECTION}
+        self._pools = [module.DESCRIPTOR.pool, POOL] if module else [POOL]
+        self._handlers = {path.encode(): self._handler(each) for path, each in methods.items()}
+        for path, serve in {
+            f"/{_HEALTH}/Check": self._check_health,
+            f"/{_HEALTH}/Watch": self._watch_health,
+            f"/{_REFLECTION}/ServerReflectionInfo": self._reflect,
+            f"/{_OLD_REFLECTION}/ServerReflectionInfo": self._reflect,
+        }.items():
+            self._handlers[path.encode()] = partial(self._start_stream, serve)
+        self._streams: set[StreamingCall] = set()  # each use is atomic under the GIL
+        self._core = CoreServer(address, _options(api), self._on_call)
+        self._drain = GrpcDrain(self._core, address[1])
+        self._draining, self.drain = self._drain.has_begun, self._drain.begin
         self._is_stopping = False
         self._busy_at = 0.0
 
     def start(self) -> None:
         self._core.serve()
         if age := self._dispatcher.limits.max_connection_age:
-            self._parting.limit_age(age)
+            self._drain.limit_age(age)
 
     def tick(self, now: float) -> None:
         for rpc in self._core.open.copy():
             rpc.watch()
             self._busy_at = now
-        for each in self._conversations.copy():
-            waited = now - (each.silent_since or now)
+        for stream in self._streams.copy():
+            waited = now - (stream.silent_since or now)
             if waited > self._dispatcher.limits.idle_timeout:
-                fail_call(each.rpc, TooSlow("no message has come in time (limits.idle_timeout)"))
-            elif waited > _QUIET_SECONDS and each.is_idle and self._leaving.is_set():
-                fail_call(each.rpc, Unavailable(STOPPING))
-        if (told_at := self._parting.told_at) and not self._is_stopping:
-            is_over = now > min(
-                told_at + _MOST_LINGERING, max(told_at, self._busy_at) + _QUIET_SECONDS
-            )
-            if is_over or not self._parting.has_callers():
+                fail_call(stream.rpc, TooSlow("no message has come in time (limits.idle_timeout)"))
+            elif waited > _QUIET_SECONDS and stream.is_idle and self._draining.is_set():
+                fail_call(stream.rpc, Unavailable(STOPPING))
+        if (sent_at := self._drain.sent_at) and not self._is_stopping:
+            quiet_at = max(sent_at, self._busy_at) + _QUIET_SECONDS
+            if now > min(quiet_at, sent_at + _MAX_LINGER_SECONDS) or not self._drain.has_clients():
                 self._is_stopping = True
                 self._core.stop()
 
@@ -75,47 +96,31 @@ class GrpcServer:
 
     def close(self) -> None:
         if self.is_empty():
-            self._core.has_stopped.wait(_QUIET_SECONDS)  # for the last replies to leave
+            self._core.has_stopped.wait(_QUIET_SECONDS)  # for the last replies to be sent
         self._core.cancel_all()
 
-    def _all_handlers(self, api: Api, unready: Callable[[], str | None]) -> dict[bytes, Handler]:
-        module = api.predictor().proto_module
-        methods = grpc_methods(module)
-        handlers = {path: self._handler(each) for path, each in methods.items()}
-        services = {path.split("/")[1] for path in methods} | {standard.HEALTH, standard.REFLECTION}
-        health = standard.Health(services, unready)
-        handlers[f"/{standard.HEALTH}/Check"] = partial(self._converse, partial(_check, health))
-        watch = partial(self._watch, health)
-        handlers[f"/{standard.HEALTH}/Watch"] = partial(self._converse, watch)
-        reflection = standard.Reflection(services, [module.DESCRIPTOR.pool] if module else [])
-        for name in (standard.REFLECTION, standard.OLD_REFLECTION):
-            reflect = partial(self._reflect, reflection)
-            handlers[f"/{name}/ServerReflectionInfo"] = partial(self._converse, reflect)
-        return {path.encode(): handler for path, handler in handlers.items()}
+    def _handler(self, method: GrpcMethod) -> Callable[[Rpc], object]:
+        if method.takes == "one" and not method.gives_stream:
+            return lambda rpc: UnaryCall(rpc, method, self._dispatcher)
+        return partial(self._start_stream, lambda call: call.answer(method, self._draining.is_set))
 
-    def _handler(self, grpc_method: GrpcMethod) -> Handler:
-        if grpc_method.takes == "one" and not grpc_method.gives_stream:
-            return lambda rpc: UnaryCall(rpc, grpc_method, self._dispatcher)
-        return partial(self._converse, lambda each: each.answer(grpc_method, self._leaving.is_set))
-
-    def _called(self, rpc: Rpc) -> None:
+    def _on_call(self, rpc: Rpc) -> None:
         if handler := self._handlers.get(rpc.path):
             handler(rpc)
         else:
-            fail_call(
-                rpc, UnknownOperation("no such method; reflection lists those that there are")
-            )
+            problem = "no such method; reflection lists those that there are"
+            fail_call(rpc, UnknownOperation(problem))
 
-    def _converse(self, talk: Callable[[StreamingCall], None], rpc: Rpc) -> None:
-        is_full = len(self._conversations) >= self._dispatcher.limits.max_in_flight + SPARE_STREAMS
-        if is_full and not self._close_stalest():
+    def _start_stream(self, serve: Callable[[StreamingCall], None], rpc: Rpc) -> None:
+        is_full = len(self._streams) >= self._dispatcher.limits.max_in_flight + _SPARE_STREAMS
+        if is_full and not self._evict_stream():
             fail_call(rpc, Unavailable(_TOO_MANY_STREAMS))
             return
-        self._conversations.add(conversation := StreamingCall(rpc, self._dispatcher))
+        self._streams.add(stream := StreamingCall(rpc, self._dispatcher))
 
         def run() -> None:
             try:
-                talk(conversation)
+                serve(stream)
                 rpc.finish(None, "OK", b"", ())
             except HTTPError as error:
                 fail_call(rpc, error)
@@ -123,40 +128,89 @@ class GrpcServer:
                 logger.error("a gRPC stream failed", exc_info=error)
                 rpc.cancel()
             finally:
-                self._conversations.discard(conversation)
+                self._streams.discard(stream)
 
         threading.Thread(target=run, name="cortex-grpc-stream", daemon=True).start()
 
-    def _close_stalest(self) -> bool:
-        """End a health watch, or else the stream that has been silent for longest, if any has."""
-        waiting = (x for x in self._conversations.copy() if x.is_idle or x.silent_since)
+    def _evict_stream(self) -> bool:
+        """End a health watch, or else the most stalled stream. Return False if there is neither."""
+        waiting = (x for x in self._streams.copy() if x.is_idle or x.silent_since)
         stalest = min(waiting, key=lambda each: each.silent_since or 0.0, default=None)
         if stalest is None or (stalest.silent_since or 0.0) > monotonic() - STALLED_SECONDS:
             return False
-        self._conversations.discard(stalest)
+        self._streams.discard(stalest)
         fail_call(stalest.rpc, Unavailable(_TOO_MANY_STREAMS))
         return True
 
-    def _watch(self, health: standard.Health, conversation: StreamingCall) -> None:
-        request, last = conversation.receive() or b"", None
-        conversation.is_idle = True
-        while conversation.rpc.is_active:
-            is_last = self._leaving.is_set()
-            if (status := health.status(request)) != last:
-                conversation.send(health.reply(last := status))
+    # Health.
+
+    def _check_health(self, call: StreamingCall) -> None:
+        if (status := self._health(call.receive() or b"")) == "SERVICE_UNKNOWN":
+            raise UnknownModel("no such service")
+        call.send(_health_reply(status))
+
+    def _watch_health(self, call: StreamingCall) -> None:
+        request, last_sent = call.receive() or b"", None
+        call.is_idle = True
+        while call.rpc.is_active:
+            is_last = self._draining.is_set()
+            if (status := self._health(request)) != last_sent:
+                call.send(_health_reply(last_sent := status))
             if is_last:
                 raise Unavailable(STOPPING)
-            self._leaving.wait(_WATCH_SECONDS)
+            self._draining.wait(_HEALTH_POLL_SECONDS)
 
-    def _reflect(self, reflection: standard.Reflection, conversation: StreamingCall) -> None:
-        for request in conversation.requests(_REFLECTION, self._leaving.is_set):
-            conversation.send(reflection.reply(request))
+    def _health(self, request: bytes) -> str:
+        service = parse(message("grpc.health.v1.HealthCheckRequest"), request).service
+        if service and service not in self._services:
+            return "SERVICE_UNKNOWN"
+        return "NOT_SERVING" if self._why_not_ready() else "SERVING"
+
+    # Reflection.
+
+    def _reflect(self, call: StreamingCall) -> None:
+        for data in call.requests(_REFLECTION_ROUTE, self._draining.is_set):
+            request = parse(message("grpc.reflection.v1.ServerReflectionRequest"), data)
+            reply = message("grpc.reflection.v1.ServerReflectionResponse")(original_request=request)
+            asked = request.WhichOneof("message_request")
+            if asked == "list_services":
+                for name in sorted(self._services):
+                    reply.list_services_response.service.add(name=name)
+            elif not (file := asked and self._find_file(asked, getattr(request, asked))):
+                reply.error_response.error_code = _NOT_FOUND
+                reply.error_response.error_message = "not found"
+            elif asked == "all_extension_numbers_of_type":  # our messages have none
+                reply.all_extension_numbers_response.base_type_name = getattr(request, asked)
+            else:
+                reply.file_descriptor_response.file_descriptor_proto.extend(_with_imports(file))
+            call.send(reply.SerializeToString())
+
+    def _find_file(self, asked: str, name: object) -> Any:
+        """Return the descriptor of the .proto file that has a name or a symbol, or None."""
+        if not isinstance(name, str):
+            return None
+        # A method is found by way of its service.
+        names = [name] if asked == "file_by_filename" else [name, name.rpartition(".")[0]]
+        for pool in self._pools:
+            find = pool.FindFileByName if len(names) == 1 else pool.FindFileContainingSymbol
+            for each in names:
+                with suppress(KeyError, TypeError, ValueError):
+                    return find(each)
+        return None
 
 
-def _check(health: standard.Health, conversation: StreamingCall) -> None:
-    if (status := health.status(conversation.receive() or b"")) == "SERVICE_UNKNOWN":
-        raise UnknownModel("no such service")
-    conversation.send(health.reply(status))
+def _health_reply(status: str) -> bytes:
+    return bytes(message("grpc.health.v1.HealthCheckResponse")(status=status).SerializeToString())
+
+
+def _with_imports(first: Any) -> list[bytes]:
+    """Serialise a file's descriptor, and those of all the files that it imports."""
+    files, written = [first], []
+    for file in files:
+        files += [each for each in file.dependencies if each not in files]
+        file.CopyToProto(proto := FileDescriptorProto())
+        written.append(proto.SerializeToString())
+    return written
 
 
 def _options(api: Api) -> list[tuple[str, int]]:
@@ -170,6 +224,6 @@ def _options(api: Api) -> list[tuple[str, int]]:
         "max_connection_idle_ms": int(1000 * limits.idle_timeout) + 1,
         # Beyond these it would cancel calls that the dispatcher has yet to see.
         "server.max_pending_requests": limits.max_connections,
-        "server.max_pending_requests_hard_limit": limits.max_connections + SPARE_STREAMS,
+        "server.max_pending_requests_hard_limit": limits.max_connections + _SPARE_STREAMS,
     }
     return [(f"grpc.{key}", min(value, _MAX_INT32)) for key, value in options.items()]
