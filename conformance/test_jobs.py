@@ -49,7 +49,7 @@ def test_own_fifo_queue_carries_large_rows_and_is_removed(works, sqs):
     rows[1] = json.dumps(rows[1], ensure_ascii=False)
     job = works.spec(queue="fifo: true").submit(rows, "--batch-size", 1)
     job.expect("at the gate: 2")
-    url = works.stored().latest().open_queue().place
+    url = works.stored().latest().queue.open().url
     assert url.endswith(".fifo")
     works.open_gate()
     assert (job.wait(), works.results()) == (0, doubled(3))
@@ -94,7 +94,7 @@ def test_full_disk_pauses_work(works, launch, tmp_path):
 
 def test_batches_that_the_queue_loses_are_sent_again(works):
     job = works.submit(counted(3), "--batch-size", 1, "--workers", 0)
-    queue = works.stored().latest().open_queue()
+    queue = works.stored().latest().queue.open()
     queue.delete(queue.receive(60, TIMEOUT))
     works.worker()
     assert (job.wait(), works.results()) == (0, doubled(3)), job.log

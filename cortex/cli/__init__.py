@@ -8,12 +8,11 @@ from cortex.cli.check import check
 from cortex.cli.download import download
 from cortex.cli.image import image
 from cortex.cli.init import init, schema
-from cortex.cli.job import job
+from cortex.cli.job import job, worker
 from cortex.cli.manifests import manifests
 from cortex.cli.push import push
 from cortex.cli.replay import replay
 from cortex.cli.serve import serve
-from cortex.cli.worker import worker
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

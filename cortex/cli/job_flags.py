@@ -1,17 +1,17 @@
-"""The flags that say what a job is to do."""
+"""Defines and parses the flags of `cortex job` and `cortex worker`."""
 
 import codecs
 import json
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, get_args
 
 import click
 
-from cortex.cli.options import F, stacked
-
-if TYPE_CHECKING:
-    from cortex.jobs.state.records import JobOptions
+from cortex.cli.options import F, option, stacked
+from cortex.config.keys import Duration
+from cortex.jobs.state.records import MAX_BATCH_ROWS, JobOptions, Orient, ReadOptions
+from cortex.lib.storage import urls
 
 _TYPES = {
     **dict.fromkeys(("text", "str", "string"), "text"),
@@ -21,29 +21,145 @@ _TYPES = {
 }
 
 
-def _parsed(parse: Callable[[Any], object]) -> Callable[..., object]:
+def job_options_of(flags: dict[str, Any]) -> JobOptions:
+    """Return the options that the values of `job_flags` give."""
+    reading = ReadOptions(
+        format=flags["input_format"],
+        has_header=flags["header"],
+        has_quotes=not flags["no_quotes"],
+        **{name: flags[name] for name in ("encoding", "delimiter", "decimal", "types", "orient")},
+    )
+    names = ("columns", "keep", "model", "output", "output_format", "batch_size")
+    return JobOptions(flags["config"] or {}, reading, **{name: flags[name] for name in names})
+
+
+def job_flags(command: F) -> F:
+    """Add the flags that say what a job reads and writes."""
+    formats = _choice("jsonl", "json", "csv", "parquet")
+    flags = [
+        _parsed_flag(
+            "--input inputs",
+            "FILE_OR_S3",
+            lambda given: list(map(_url, given)),
+            "JSON lines, JSON, CSV or Parquet, or a folder of them. May be repeated.",
+            multiple=True,
+        ),
+        _parsed_flag("--output", "DIR_OR_S3", _output, "For the results."),
+        click.option(
+            "--output-format",
+            "--format",
+            type=_choice("jsonl", "csv"),
+            default="jsonl",
+            help="Default: jsonl.",
+        ),
+        _parsed_flag("--keep", "COLUMNS", _names, "Copy these into the results.", multiple=True),
+        _parsed_flag(
+            "--columns", "COLUMNS", _names, "Use only these, in this order.", multiple=True
+        ),
+        _parsed_flag(
+            "--type types",
+            "COLUMN=TYPE",
+            _types,
+            "For a predictor: text, integer, number or boolean. Default: inferred.",
+            multiple=True,
+        ),
+        _parsed_flag("--config", "JSON", _config, "Merged over predictor.config."),
+        click.option("--model", metavar="NAME", help="Which model, if the API has several."),
+        click.option(
+            "--batch-size",
+            type=click.IntRange(1, MAX_BATCH_ROWS),
+            metavar="ROWS",
+            help="Default: by the size of the input.",
+        ),
+        click.option("--input-format", type=formats, help="Default: by each file's name."),
+        click.option(
+            "--orient",
+            type=_choice(*get_args(Orient)),
+            help="Of JSON that pandas' to_json wrote. Default: records or values.",
+        ),
+        _parsed_flag("--encoding", "NAME", _encoding, "Default: Unicode."),
+        _parsed_flag("--delimiter", "CHARACTER", _delimiter, "Of CSV. Default: detected."),
+        click.option("--decimal", type=_choice(".", ","), help="Of CSV. Default: detected."),
+        click.option(
+            "--header/--no-header", default=None, help="Whether a CSV file's first row has names."
+        ),
+        click.option("--no-quotes", is_flag=True, help='A " in CSV is text like any other.'),
+    ]
+    return stacked(flags, command)
+
+
+def round_flags(command: F) -> F:
+    """Add the flags that say how a job is run, which `submit` and `retry` share."""
+    flags = [
+        click.option(
+            "--workers",
+            type=click.IntRange(0, 100),
+            default=1,
+            metavar="N",
+            help="Processes on this machine. 0 leaves the work to `cortex worker`. Default: 1.",
+        ),
+        _parsed_flag("--timeout", "DURATION", _seconds, "End the job after so long, such as 8h."),
+        click.option(
+            "--detach", is_flag=True, help="Print the job's id, and go on in the background."
+        ),
+        click.option("--json", "as_json", is_flag=True, help="Print the status as JSON."),
+    ]
+    return stacked(flags, command)
+
+
+def worker_flags(command: F) -> F:
+    """Add the flags of `cortex worker`."""
+    flags: list[Callable[[Any], Any]] = [
+        option(
+            "--workers",
+            "CORTEX_JOB_WORKERS",
+            "How many batches or requests it works on at once, each in a process. Default: 1.",
+            type=click.IntRange(1, 100),
+            default=1,
+            metavar="N",
+        ),
+        option(
+            "--metrics-port",
+            "CORTEX_METRICS_PORT",
+            "Serve /metrics. With 0, the log gives the port.",
+            type=click.IntRange(0, 65535),
+            metavar="PORT",
+        ),
+        option("--host", "CORTEX_HOST", "For that port. Default: 127.0.0.1.", metavar="HOST"),
+        option("--readiness-file", "CORTEX_READINESS_FILE", "Exists while ready.", metavar="FILE"),
+    ]
+    return stacked(flags, command)
+
+
+def _parsed_flag(
+    names: str, metavar: str, parse: Callable[[Any], object], help: str, *, multiple: bool = False
+) -> Callable[[Any], Any]:
+    """Return an option whose value goes through `parse`, which raises ValueError for a bad one."""
+
     def callback(context: click.Context, parameter: click.Parameter, given: Any) -> object:
         try:
             return None if given is None else parse(given)
         except (ValueError, LookupError, RecursionError) as error:
             raise click.BadParameter(str(error)) from None
 
-    return callback
+    return click.option(
+        *names.split(), metavar=metavar, callback=callback, help=help, multiple=multiple
+    )
 
 
-def _place(given: str) -> str:
-    from cortex.lib.storage import urls
+def _choice(*words: str) -> click.Choice:  # type: ignore[type-arg]
+    return click.Choice(words, case_sensitive=False)
 
+
+def _url(given: str) -> str:
     if problem := urls.problem(given):
         raise ValueError(problem)
-    given.encode()  # it is stored as JSON
+    given.encode()  # it must be valid UTF-8, as it is stored in JSON
     return urls.resolve(os.getcwd(), given)
 
 
 def _output(given: str) -> str:
-    from cortex.lib.storage import urls
-
-    if urls.is_remote(url := _place(given)) and not urls.is_s3(url):
+    if urls.is_remote(url := _url(given)) and not urls.is_s3(url):
         raise ValueError("expected a local folder or s3://bucket/prefix")
     if os.path.isfile(url):
         raise ValueError(f"{url} is a file; results go in a folder")
@@ -79,129 +195,4 @@ def _encoding(given: str) -> str:
 
 
 def _seconds(given: str) -> float | None:
-    from cortex.config.keys import Duration
-
     return float(Duration.parse(f"{given}s" if given.isdecimal() else given)) or None
-
-
-def _choice(*words: str) -> click.Choice:  # type: ignore[type-arg]
-    return click.Choice(words, case_sensitive=False)
-
-
-def order_of(flags: dict[str, Any]) -> "JobOptions":
-    from cortex.jobs.state.records import JobOptions, ReadOptions
-
-    return JobOptions(
-        config=flags["config"] or {},
-        reading=ReadOptions(
-            format=flags["input_format"],
-            has_header=flags["header"],
-            has_quotes=not flags["no_quotes"],
-            **{x: flags[x] for x in ("encoding", "delimiter", "decimal", "types", "orient")},
-        ),
-        **{name: flags[name] for name in ("columns", "keep", "model", "output", "output_format")},
-        batch_size=flags["batch_size"],
-    )
-
-
-def order_options(command: F) -> F:
-    return stacked(_ORDER, command)
-
-
-def round_options(command: F) -> F:
-    return stacked(_ROUND, command)
-
-
-_ORDER: list[Callable[[Any], Any]] = [
-    click.option(
-        "--input",
-        "inputs",
-        multiple=True,
-        callback=_parsed(lambda given: list(map(_place, given))),
-        metavar="FILE_OR_S3",
-        help="JSON lines, JSON, CSV or Parquet, or a folder of them. May be repeated.",
-    ),
-    click.option(
-        "--output", callback=_parsed(_output), metavar="DIR_OR_S3", help="For the results."
-    ),
-    click.option(
-        "--output-format",
-        "--format",
-        type=_choice("jsonl", "csv"),
-        default="jsonl",
-        help="Default: jsonl.",
-    ),
-    click.option(
-        "--keep",
-        multiple=True,
-        callback=_parsed(_names),
-        metavar="COLUMNS",
-        help="Copy these into the results.",
-    ),
-    click.option(
-        "--columns",
-        multiple=True,
-        callback=_parsed(_names),
-        metavar="COLUMNS",
-        help="Use only these, in this order.",
-    ),
-    click.option(
-        "--type",
-        "types",
-        multiple=True,
-        callback=_parsed(_types),
-        metavar="COLUMN=TYPE",
-        help="For a predictor: text, integer, number or boolean. Default: inferred.",
-    ),
-    click.option(
-        "--config", callback=_parsed(_config), metavar="JSON", help="Merged over predictor.config."
-    ),
-    click.option("--model", metavar="NAME", help="Which model, if the API has several."),
-    click.option(
-        "--batch-size",
-        type=click.IntRange(1, 100_000),
-        metavar="ROWS",
-        help="Default: by the size of the input.",
-    ),
-    click.option(
-        "--input-format",
-        type=_choice("jsonl", "json", "csv", "parquet"),
-        help="Default: by each file's name.",
-    ),
-    click.option(
-        "--orient",
-        type=_choice("records", "values", "columns", "index", "split", "table"),
-        help="Of JSON that pandas' to_json wrote. Default: records or values.",
-    ),
-    click.option(
-        "--encoding", callback=_parsed(_encoding), metavar="NAME", help="Default: Unicode."
-    ),
-    click.option(
-        "--delimiter",
-        callback=_parsed(_delimiter),
-        metavar="CHARACTER",
-        help="Of CSV. Default: told from the file.",
-    ),
-    click.option("--decimal", type=_choice(".", ","), help="Default: told from the file."),
-    click.option(
-        "--header/--no-header", default=None, help="Whether a CSV file's first row has names."
-    ),
-    click.option("--no-quotes", is_flag=True, help='A " in CSV is text like any other.'),
-]
-_ROUND: list[Callable[[Any], Any]] = [
-    click.option(
-        "--workers",
-        type=click.IntRange(0, 100),
-        default=1,
-        metavar="N",
-        help="Processes on this machine. 0 leaves the work to `cortex worker`. Default: 1.",
-    ),
-    click.option(
-        "--timeout",
-        callback=_parsed(_seconds),
-        metavar="DURATION",
-        help="End the job after so long, such as 8h.",
-    ),
-    click.option("--detach", is_flag=True, help="Print the job's id, and go on in the background."),
-    click.option("--json", "as_json", is_flag=True, help="Print the status as JSON."),
-]

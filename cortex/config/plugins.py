@@ -14,6 +14,11 @@ FIND_MODEL_LIST = "cortex.compat.tf_serving:find"
 # (source, path) -> Document | None: that list as a spec, or None if the file is not a list.
 READ_MODEL_LIST = "cortex.compat.tf_serving:read"
 
+# Jobs
+
+# By `predictor.type`: (request, is_table_row, spec) -> a row's request, as such code takes it.
+JOB_ROW_ADAPTERS = {"seldon": "cortex.compat.seldon.job_rows:row_request"}
+
 # Predictors that are written for another server, by `predictor.type`
 
 # (url, class_name, environ) -> (folder, Document) | None: the spec that a target implies.

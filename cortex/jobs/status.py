@@ -1,30 +1,30 @@
-"""What is said of a job, in Cortex's words and a few more."""
+"""Reports a job's spec, status and failed rows. Each function raises StorageError."""
 
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any
 
-from cortex.jobs.state.jobs import Job, Round, part_name
-from cortex.jobs.state.records import BatchHeader, JobBatch, PinnedModels, decode_message
-from cortex.jobs.state.requests import RequestStore
-from cortex.jobs.state.results import errors_in
+from cortex.jobs.state.jobs import Job, Round
+from cortex.jobs.state.records import PinnedModels
+from cortex.jobs.state.results import errors_in, part_name
 from cortex.lib.wording import one_line, redact
 
 
 def timestamp(seconds: float) -> str:
+    """Format a time since 1970 as ISO 8601 in UTC, with milliseconds."""
     time = datetime.fromtimestamp(seconds, timezone.utc)
     return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def job_spec(round: Round) -> dict[str, Any]:
-    """As a predictor's constructor gets it. Raises StorageError."""
+    """Return the `job_spec` that a predictor's constructor and the job's submitter get."""
     record, start = round.job.record, round.start
     spec = {
         "job_id": record.id,
         "api_name": record.api_name,
         "kind": "TaskAPI" if record.is_task else "BatchAPI",
         "workers": start.workers,
-        "config": record.order.config,
+        "config": record.options.config,
         "timeout": start.timeout,
         **dict.fromkeys(("api_id", "spec_id", "predictor_id"), record.api_id),
         "start_time": timestamp(start.time),
@@ -41,22 +41,19 @@ def job_spec(round: Round) -> dict[str, Any]:
 
 
 def job_status(round: Round) -> dict[str, Any]:
-    """Raises StorageError."""
-    job, ending = round.job, round.ending()
-    if ending is None and round.is_overdue():  # no worker may be there to see it
-        round.end("timed_out")
-        ending = round.ending()
-    sent = round.sent()
-    state = ending.outcome if ending else "running" if sent.is_done else "enqueuing"
+    """Return a job's spec with its state and its counts of workers, batches and rows."""
+    round.end_if_overdue()  # there may be no worker to do so
+    job, end, sent = round.job, round.ended(), round.sent()
+    state = end.outcome if end else "running" if sent.is_done else "enqueuing"
     status = job_spec(round) | {
         "status": f"status_{state}",
-        "end_time": ending and timestamp(ending.time),
-        "error": ending and ending.error,
+        "end_time": end and timestamp(end.time),
+        "error": end and end.error,
     }
-    if ending is None:
-        present = round.presences()
-        running = sum(each.running for each in present)
-        initializing = sum(each.initializing for each in present)
+    if end is None:
+        workers = round.workers()
+        running = sum(each.running for each in workers)
+        initializing = sum(each.initializing for each in workers)
         status["worker_counts"] = {
             "pending": max(round.start.workers - running - initializing, 0),
             "initializing": initializing,
@@ -65,17 +62,14 @@ def job_status(round: Round) -> dict[str, Any]:
         }
     if job.record.is_task:
         return status
-    counts, total, pins = (
-        round.tally.count(),
-        job.total(),
-        job.folder.get("models.json", PinnedModels),
-    )
+    counts, total = round.progress.count(), job.total()
+    pins = job.folder.get("models.json", PinnedModels)
     good = counts.batches - counts.failed_batches
     average = counts.microseconds / good / 1e6 if good else None
     known = total.batches if total else sent.batches
     return status | {
         "total_batch_count": total.batches if total else 0,
-        "batches_in_queue": 0 if ending else max(known - counts.batches, 0),
+        "batches_in_queue": 0 if end else max(known - counts.batches, 0),
         "batch_metrics": {
             "succeeded": good,
             "failed": counts.failed_batches,
@@ -92,34 +86,21 @@ def job_status(round: Round) -> dict[str, Any]:
 
 
 def public_status(round: Round) -> dict[str, Any]:
-    """For callers, who are not to see a traceback. Raises StorageError."""
+    """Return a job's status for HTTP callers, with no traceback or server path in its error."""
     status = job_status(round)
     if error := status["error"]:
         place, _, frames = error.partition("\nTraceback")
-        status["error"] = one_line(redact(f"{place} {frames.rpartition(chr(10))[2]}"))
+        last_line = frames.rpartition("\n")[2]
+        status["error"] = one_line(redact(f"{place} {last_line}"))
     return status
 
 
-def stored_batch(job: Job, index: int) -> JobBatch | None:
-    if (data := job.batches.read(index)) is None:
-        return None
-    note, rows = decode_message(data, job.batches.place(index))
-    assert isinstance(note, BatchHeader)
-    return JobBatch(note, rows)
+def failed_rows(job: Job) -> Iterator[dict[str, Any]]:
+    """Yield the number, error and input of each row that has failed, in order."""
+    from cortex.jobs.inputs.rows import rows_of  # imports NumPy
 
-
-def failures(job: Job) -> Iterator[dict[str, Any]]:
-    """Each row that has failed, in order. Raises StorageError."""
-    from cortex.jobs.inputs.rows import rows_of  # needs NumPy
-
-    for mark in job.latest().tally.marks():
-        if mark.failed and (batch := stored_batch(job, mark.index)):
-            rows = rows_of(batch, job.record.order)
-            for at, error in errors_in(job.parts.read(part_name(mark.index)) or b"").items():
-                yield {"row": batch.note.first + at, "error": error, "input": rows.as_given(at)}
-
-
-def failed_requests(requests: RequestStore) -> Iterator[dict[str, Any]]:
-    for id, answer, stored in requests.failures():
-        body = stored.partition(b"\n")[2]
-        yield {"id": id, "error": answer.cause, "input": body.decode(errors="replace")}
+    for marker in job.latest().progress.markers():
+        if marker.failed and (batch := job.stored_batch(marker.index)):
+            rows = rows_of(batch, job.options)
+            for at, error in errors_in(job.parts.read(part_name(marker.index)) or b"").items():
+                yield {"row": batch.header.first + at, "error": error, "input": rows.as_given(at)}

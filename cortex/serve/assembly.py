@@ -17,7 +17,8 @@ def add_jobs_and_capture(api: Api, options: RunOptions, stores: Stores) -> None:
     if spec.has_queue:
         from cortex.jobs.service import JobService
 
-        api.desk = JobService(spec, options, stores)
+        api.desk = service = JobService(spec, options, stores)
+        service.check_storage()
     if spec.capture:
         segments = CaptureFiles(spec.capture, spec.name, stores.writable(spec.capture.to))
         api.capture = Capture(spec.capture, segments)

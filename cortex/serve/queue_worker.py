@@ -1,7 +1,9 @@
-"""Wires together a process that only takes work from queues."""
+"""Starts the workers that take jobs and async requests from queues, in a server or on their own."""
 
+import ipaddress
 import math
 import signal
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,97 +13,131 @@ from time import monotonic
 from cortex.compat.cortex.probes import Probes
 from cortex.config.options import RunOptions
 from cortex.config.spec import ApiSpec
-from cortex.jobs.work.staff import Member, for_worker
-from cortex.jobs.work.workplace import Workplace, workplace
+from cortex.jobs.async_requests import AsyncWorker, OnLoad
+from cortex.jobs.scheduler import JobScheduler
+from cortex.jobs.worker import BackgroundWorker, WorkerContext
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
+from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.processes import reap_all
+from cortex.serve.access import Access
+from cortex.serve.metrics_port import serve_metrics
 from cortex.serve.options import ProbeOptions
-from cortex.serve.queued import TRANSLATION
+from cortex.serve.ports import bind
 
 _TICK_SECONDS = 0.1
-_RESERVE_SECONDS = 2.0  # of the grace period, for handing work back
+_RELEASE_SECONDS = 2.0  # of the grace period, for giving unfinished work back to its queue
 
 
-def work(
+def server_queue_worker(
     spec: ApiSpec,
     options: RunOptions,
-    lanes: int,
+    runners: int | None,
+    runner_metrics: MetricsAggregator,
+    on_load: OnLoad,
+) -> BackgroundWorker:
+    """Return the worker for a server's supervisor. `runners` is `--job-workers`, if given."""
+    context = WorkerContext(spec, options, runner_metrics)
+    logger.info("accepted work is kept in %s", context.store.root.url)
+    if not spec.jobs.takes_requests:
+        runners = spec.jobs.max_workers if runners is None else runners
+        return JobScheduler(context, runners, is_server=True)
+    if spec.kind == "async":
+        return AsyncWorker(context, spec.predictor.workers if runners is None else runners, on_load)
+    return AsyncWorker(context, 1 if runners is None else runners, None)
+
+
+def run_queue_worker(
+    spec: ApiSpec,
+    options: RunOptions,
+    runners: int,
     probe_options: ProbeOptions,
-    metrics: tuple[str, int] | None = None,
+    metrics_address: tuple[str, int] | None = None,
 ) -> None:
-    """Returns once it has stopped. Raises StartError."""
-    place, probes = workplace(spec, options, TRANSLATION), Probes(probe_options, spec.probe_files)
-    events = SimpleQueue[Callable[[], None]]()
-    problems: list[str] = []
+    """Take work from queues, with no HTTP server, until it is stopped. Raises StartError."""
+    context = WorkerContext(spec, options)
+    process = _WorkerProcess(context, runners, Probes(probe_options, spec.probe_files))
+    if metrics_address:
+        _serve_metrics(context, *metrics_address)
+    process.run()
 
-    def loaded(problem: str | None) -> None:
+
+class _WorkerProcess:
+    """Is the main thread of a process with no HTTP server. It handles signals and readiness."""
+
+    def __init__(self, context: WorkerContext, runners: int, probes: Probes) -> None:
+        self._context, self._probes = context, probes
+        self._events = SimpleQueue[Callable[[], None]]()  # from signal handlers and other threads
+        self._problems: list[str] = []
+        self._abort_at = math.inf
+        self._workers = _create_workers(
+            context, runners, lambda problem: self._events.put(partial(self._on_load, problem))
+        )
+
+    def run(self) -> None:
+        spec = self._context.spec
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda n, _: self._events.put(partial(self._on_signal, n)))
+        logger.info("working for %s; its state is in %s", spec.name, self._context.store.root.url)
+        logger.setLevel(spec.log_level.upper())
+        for worker in self._workers:
+            worker.start()
+        self._probes.set_ready(not spec.jobs.takes_requests)
+        while not all(worker.done.is_set() for worker in self._workers):
+            if monotonic() > self._abort_at + _RELEASE_SECONDS:
+                break
+            for worker in self._workers if monotonic() >= self._abort_at else ():
+                worker.abort()
+            with suppress(Empty):
+                self._events.get(timeout=_TICK_SECONDS)()
+            reap_all()  # a container's first process inherits the orphans
+        self._probes.stopped()
+        if problems := self._problems + [x.problem for x in self._workers if x.problem]:
+            raise StartError(problems[0])
+        logger.info("stopped")
+
+    def _on_load(self, problem: str | None) -> None:
         if problem:
-            problems.append(problem)
-            stop.begin()
+            self._problems.append(problem)
+            self._stop()
         else:
-            probes.set_ready(True)
+            self._probes.set_ready(True)
 
-    members = for_worker(place, lanes, lambda problem: events.put(partial(loaded, problem)))
-    stop = _Stop(members, spec.limits.shutdown_grace)
-    if metrics:
-        _serve_metrics(place, *metrics)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda n, _: events.put(partial(stop.signalled, n)))
-    logger.info("working for %s; its state is in %s", spec.name, place.jobs.root.url)
-    logger.setLevel(spec.log_level.upper())
-    for member in members:
-        member.start()
-    probes.set_ready(not spec.jobs.takes_requests)
-    while not stop.is_over():
-        with suppress(Empty):
-            events.get(timeout=_TICK_SECONDS)()
-        reap_all()  # a container's first process inherits the orphans
-    probes.stopped()
-    problems += filter(None, (getattr(each, "problem", None) for each in members))
-    if problems:
-        raise StartError(problems[0])
-    logger.info("stopped")
-
-
-class _Stop:
-    def __init__(self, members: list[Member], grace: float) -> None:
-        self._members, self._grace = members, grace
-        self._abandon_at = math.inf
-
-    def signalled(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:
-            for member in self._members:
-                member.reload()
-        elif self._abandon_at == math.inf:
+            for worker in self._workers:
+                worker.reload()
+        elif self._abort_at == math.inf:
             logger.info("stopping: finishing the work in hand")
-            self.begin()
+            self._stop()
         elif number == signal.SIGINT:  # a second Ctrl-C does not wait
-            self._abandon_at = monotonic()
+            self._abort_at = monotonic()
 
-    def begin(self) -> None:
-        patience = self._grace - min(_RESERVE_SECONDS, self._grace / 2)
-        self._abandon_at = min(self._abandon_at, monotonic() + patience)
-        for member in self._members:
-            member.leave()
-
-    def is_over(self) -> bool:
-        late = monotonic() - self._abandon_at
-        for member in self._members if late >= 0 else ():
-            member.abandon()
-        return late > _RESERVE_SECONDS or all(each.done.is_set() for each in self._members)
+    def _stop(self) -> None:
+        grace = self._context.spec.limits.shutdown_grace
+        self._abort_at = min(self._abort_at, monotonic() + grace - min(_RELEASE_SECONDS, grace / 2))
+        for worker in self._workers:
+            worker.stop()
 
 
-def _serve_metrics(place: Workplace, host: str, number: int) -> None:
-    import ipaddress
-    import socket
+def _create_workers(
+    context: WorkerContext, runners: int, on_load: OnLoad
+) -> list[BackgroundWorker]:
+    if url := context.spec.jobs.operator:
+        from cortex.compat.cortex.operator import operator_worker  # imports boto3
 
-    from cortex.serve.access import Access
-    from cortex.serve.metrics_port import serve_metrics
-    from cortex.serve.ports import bind
+        return [operator_worker(context, url, on_load)]
+    context.store.active()  # report a wrong setting now
+    workers: list[BackgroundWorker] = [JobScheduler(context, runners, is_server=False)]
+    if context.spec.jobs.takes_requests:
+        workers.append(AsyncWorker(context, runners, on_load))
+    return workers
 
-    listener = bind(host, number, "port for metrics", backlog=socket.SOMAXCONN)
-    host, number = listener.getsockname()[:2]
+
+def _serve_metrics(context: WorkerContext, host: str, port: int) -> None:
+    listener = bind(host, port, "port for metrics", backlog=socket.SOMAXCONN)
+    host, port = listener.getsockname()[:2]
     access = Access({}, ipaddress.ip_address(host).is_loopback, ())
-    serve_metrics(listener, "/metrics", access, lambda: place.ledger.text(place.metrics.snapshot()))
-    logger.info("the port for metrics is %s:%d", f"[{host}]" if ":" in host else host, number)
+    runners, jobs = context.runner_metrics, context.metrics
+    serve_metrics(listener, "/metrics", access, lambda: runners.text(jobs.snapshot()))
+    logger.info("the port for metrics is %s:%d", f"[{host}]" if ":" in host else host, port)

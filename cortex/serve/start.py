@@ -36,10 +36,10 @@ def start(options: ServeOptions) -> None:
     spec = load_spec(options.target, cache, options.variables, options.api)
     _log_spec(spec)
     if spec.jobs.operator:
-        from cortex.serve.queue_worker import work
+        from cortex.serve.queue_worker import run_queue_worker
 
         gc.enable()
-        work(spec, options, 1, options.probes)
+        run_queue_worker(spec, options, 1, options.probes)
         return
     waitress_options(spec)
     if options.engine == "fast":

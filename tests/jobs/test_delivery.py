@@ -20,7 +20,7 @@ def test_dead_workers_batch_is_taken_over_and_the_job_waits_for_it(works):
     job = works.submit([{"n": 0, "wait": 1}, {"n": 1}], "--batch-size", 1, "--workers", 0)
     first.expect("at the gate: 0")
     second, round = works.worker(), works.stored().latest()
-    eventually(lambda: round.tally.count().batches == 1)
+    eventually(lambda: round.progress.count().batches == 1)
     first.popen.kill()
     second.expect("at the gate: 0")
     assert (job_status(round)["status"], works.notes()) == ("status_running", [0, 1, 0])
@@ -34,7 +34,7 @@ def test_dead_workers_batch_is_taken_over_and_the_job_waits_for_it(works):
 def test_duplicate_leaves_one_result_and_counts_once(works, statsd):
     job = works.submit([{"n": 0, "wait": 1}], "--workers", 0)
     round = works.stored().latest()
-    message = (queue := round.open_queue()).receive(60, 20)
+    message = (queue := round.queue.open()).receive(60, 20)
     queue.send([message.body])
     queue.hide(message, 0)
     worker = works.worker("--workers", 2)

@@ -1,4 +1,4 @@
-"""What every Queue does."""
+"""Tests what each kind of Queue must do."""
 
 import sqlite3
 import uuid
@@ -9,12 +9,10 @@ import pytest
 from msgspec.structs import replace
 
 from cortex.config.spec import QueueSpec
+from cortex.jobs.queues import QueueLocation
 from cortex.jobs.queues.sqlite import SqliteQueue
 from cortex.jobs.queues.sqs import SqsQueue
-from cortex.jobs.state.folder import StateFolder
-from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.lib.errors import StorageError
-from cortex.lib.storage.stores import Stores
 from tests.support.process import TIMEOUT
 
 LONG = 600
@@ -75,30 +73,30 @@ def test_each_message_goes_to_one_receiver(connect):
 @pytest.mark.parametrize("body", [b"\0", b"\xff", "\uffff".encode(), b"x" * 250_000], ids=len)
 def test_what_it_says_it_carries_arrives_unchanged(connect, body):
     queue = connect()
-    assert queue.carries(body) == (len(body) > 3 or isinstance(queue, SqliteQueue))
-    assert not queue.carries(b"x" * 5 * 1024**2)
-    if queue.carries(body):
+    assert queue.can_carry(body) == (len(body) > 3 or isinstance(queue, SqliteQueue))
+    assert not queue.can_carry(b"x" * 5 * 1024**2)
+    if queue.can_carry(body):
         queue.send([body])
         assert queue.receive(LONG, 0).body == body
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "sqs"])
 def test_removed_queue_opens_empty_and_removing_creates_nothing(kind, sqs, tmp_path):
-    folder = StateFolder(Stores(), str(tmp_path / "round"))
-    place = QueueSpec(kind, None, False, LONG), "api", folder, tmp_path
+    folder = str(tmp_path / "round")
+    location = QueueLocation(QueueSpec(kind, None, False, LONG), "api", folder, tmp_path)
     before = list(sqs.rules.created)
-    remove_queue(*place)
+    location.delete()
     assert (sqs.rules.created, list(tmp_path.iterdir())) == (before, [])
-    open_queue(*place).send([b"a"])
-    remove_queue(*place)
-    remove_queue(*place)
+    location.open().send([b"a"])
+    location.delete()
+    location.delete()
     sqs.rules.skip(60)
-    assert open_queue(*place).depth() == 0
+    assert location.open().depth() == 0
 
 
 def test_users_own_queue_is_never_made_or_removed(sqs, tmp_path):
     spec = QueueSpec("sqs", sqs.new_queue(), False, LONG)
-    remove_queue(spec, "api", StateFolder(Stores(), str(tmp_path)), tmp_path)
+    QueueLocation(spec, "api", str(tmp_path), tmp_path).delete()
     assert SqsQueue(spec.url).depth() == 0
     with pytest.raises(StorageError, match="there is no such queue at"):
         SqsQueue(spec.url + "-typo")

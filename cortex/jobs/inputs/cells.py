@@ -31,12 +31,23 @@ _DIGITS, _DECIMALS = re.compile(r"[0-9-]*"), re.compile(r"[0-9.eE+-]*")
 _NOT_PLAIN = re.compile(r"\n(-?[0+][0-9]|-?[0-9]{16}|[0-9]+[eE][0-9])")
 _EXACT_FLOATS = 2**53
 _ROUNDED = 10**11  # from here up a spreadsheet writes an exponent, and drops digits
+_TYPE_NAMES: list[tuple[tuple[str, ...], CellType]] = [
+    (("str", "unicode"), "text"),
+    (("int", "uint"), "integer"),
+    (("float", "bfloat", "number"), "number"),
+    (("bool",), "boolean"),
+]
 _EXPECTED = {
     "integer": "a whole number",
     "number": "a number",
     "boolean": "true or false",
     "list": "a list as in JSON, such as [1.5, 2]",
 }
+
+
+def cell_type_of(type_name: str) -> CellType | None:
+    """Return the cell type for a type's name in NumPy, pandas or JSON Schema, if it has one."""
+    return next((kind for prefixes, kind in _TYPE_NAMES if type_name.startswith(prefixes)), None)
 
 
 class BadCell:

@@ -63,7 +63,7 @@ class InputReader:
         stores: Stores,
         files: Sequence[InputFile],
         order: JobOptions,
-        attempt: Attempt,
+        attempt: Attempt = lambda read: read(),
         stops_on_doubt: bool = True,
     ) -> None:
         self._stores, self._files, self._order, self._attempt = stores, files, order, attempt
@@ -100,7 +100,7 @@ class InputReader:
         if batch.rows:
             yield batch
 
-    def first_look(self) -> float:
+    def check_start(self) -> float:
         """Finds the faults that show at the start. Gives the bytes of a usual row."""
         for file in self._files:
             with _named(file):

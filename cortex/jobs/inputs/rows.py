@@ -1,4 +1,4 @@
-"""A batch's rows as payloads, and their outcomes as lines."""
+"""A batch's rows as payloads, and their results as lines."""
 
 import json
 from abc import ABC, abstractmethod
@@ -47,8 +47,8 @@ def _kept_constant(word: str) -> str | None:
 class Rows(ABC):
     """Each method goes by a row's place in the batch."""
 
-    def __init__(self, batch: JobBatch, order: JobOptions) -> None:
-        self.note, self.order = batch.note, order
+    def __init__(self, batch: JobBatch, options: JobOptions) -> None:
+        self.header, self.options = batch.header, options
 
     @abstractmethod
     def payload(self, at: int) -> Any:
@@ -61,25 +61,29 @@ class Rows(ABC):
     @abstractmethod
     def kept(self, at: int) -> list[Any]: ...
 
-    def lines(self, places: Sequence[int], outcomes: Sequence[RowResult]) -> bytes:
-        first, keep = self.note.first, self.order.keep
-        kept = [b""] * len(places)
+    def request_id(self, at: int) -> str:
+        """Return the id under which a row is submitted and logged."""
+        return f"{self.header.job}-row-{self.header.first + at}"
+
+    def lines(self, positions: Sequence[int], results: Sequence[RowResult]) -> bytes:
+        first, keep = self.header.first, self.options.keep
+        kept = [b""] * len(positions)
         if keep:
-            objects = write_each(dict(zip(keep, self.kept(at), strict=True)) for at in places)
+            objects = write_each(dict(zip(keep, self.kept(at), strict=True)) for at in positions)
             kept = [b"," + each[1:-1] for each in objects]
         return b"".join(
             [
-                result_line(first + at, members, outcome)
-                if isinstance(outcome, bytes)
-                else error_line(first + at, members, outcome.error)
-                for at, members, outcome in zip(places, kept, outcomes, strict=True)
+                result_line(first + at, members, result)
+                if isinstance(result, bytes)
+                else error_line(first + at, members, result.error)
+                for at, members, result in zip(positions, kept, results, strict=True)
             ]
         )
 
 
 class JsonRows(Rows):
-    def __init__(self, batch: JobBatch, order: JobOptions) -> None:
-        super().__init__(batch, order)
+    def __init__(self, batch: JobBatch, options: JobOptions) -> None:
+        super().__init__(batch, options)
         self._lines = batch.rows.split(b"\n")
 
     def payload(self, at: int) -> Any:
@@ -87,7 +91,7 @@ class JsonRows(Rows):
             value = read_json(self._lines[at])
         except MalformedJson as error:  # the row says which line it is
             raise MalformedJson(error.message.replace("line 1, ", "", 1)) from None
-        if not (names := self.order.columns):
+        if not (names := self.options.columns):
             return value
         if missing := [x for x in names if not isinstance(value, dict) or x not in value]:
             raise InputError(f"missing key {listing(missing)}")
@@ -101,7 +105,7 @@ class JsonRows(Rows):
             return self._lines[at].decode(errors="replace")
 
     def kept(self, at: int) -> list[Any]:
-        line, keep = self._lines[at], self.order.keep
+        line, keep = self._lines[at], self.options.keep
         with suppress(InputError):
             if isinstance(value := read_json(line), dict):
                 if not _UNALTERED.issuperset(type(value.get(name)) for name in keep):
@@ -112,38 +116,44 @@ class JsonRows(Rows):
 
 class TableRows(Rows):
     def __init__(
-        self, batch: JobBatch, order: JobOptions, table: TableSchema, as_text: Set[str]
+        self, batch: JobBatch, options: JobOptions, table: TableSchema, as_text: Set[str]
     ) -> None:
-        super().__init__(batch, order)
+        super().__init__(batch, options)
         self._as_text = as_text
         self.table, self._data = table, batch.rows
         self.cells: list[list[Any]] = (msgspec.json.decode if table.is_text else read_json)(
             batch.rows
         )
-        self.places = {name: at for at, name in enumerate(table.columns)}
-        self._kept = [self.places[name] for name in order.keep]
+        self.column_index = {name: at for at, name in enumerate(table.columns)}
+        self._kept = [self.column_index[name] for name in options.keep]
         # One with no name holds the numbers that pandas or R gave the rows.
-        self.names = order.columns or tuple(filter(None, table.columns))
-        # These have no place among the file's columns, so what goes by places leaves them out.
-        implied = set() if order.columns else {name.casefold() for name in table.implied}
+        self.names = options.columns or tuple(filter(None, table.columns))
+        # These have no place among the file's columns, so what goes by positions leaves them out.
+        implied = set() if options.columns else {name.casefold() for name in table.implied}
         self.implied = {name for name in self.names if name.casefold() in implied}
         if not table.has_header:
             self.names = tuple(name for name in self.names if name not in self.implied)
 
-    def check(self, at: int) -> None:
+    def check_widths(self, positions: Sequence[int]) -> None:
+        """Raise InputError if one of these rows has too few or too many cells."""
+        if set(map(len, map(self.cells.__getitem__, positions))) != {len(self.table.columns)}:
+            for at in positions:
+                self._check_width(at)
+
+    def _check_width(self, at: int) -> None:
         if (count := len(self.cells[at])) != (width := len(self.table.columns)):
             raise InputError(f"the row has {count} cells, and the table has {width} columns")
 
-    def column(self, name: str, places: Sequence[int]) -> list[Any]:
-        cells, at = self.cells, self.places[name]
-        return [cells[place][at] for place in places]
+    def column(self, name: str, positions: Sequence[int]) -> list[Any]:
+        cells, at = self.cells, self.column_index[name]
+        return [cells[place][at] for place in positions]
 
     @cached_property
     def _typed(self) -> dict[int, tuple[Any, ...]]:
         table, width = self.table, len(self.table.columns)
         whole = [at for at, row in enumerate(self.cells) if len(row) == width]
         columns = (
-            read_column(self.column(x, whole), table.types[self.places[x]], table.decimal)
+            read_column(self.column(x, whole), table.types[self.column_index[x]], table.decimal)
             for x in self.names
         )
         return dict(zip(whole, zip(*columns, strict=True), strict=True))
@@ -167,11 +177,11 @@ class TableRows(Rows):
         return self._digits[at][place] if is_text and type(cell) in (int, float) else cell
 
     def payload(self, at: int) -> Any:
-        self.check(at)
+        self._check_width(at)
         if self.table.is_text:
             values = self._typed[at]
         else:
-            cells = (self._cell(at, self.places[name]) for name in self.names)
+            cells = (self._cell(at, self.column_index[name]) for name in self.names)
             values = tuple(deepcopy(x) if isinstance(x, list | dict) else x for x in cells)
         if BadCell in map(type, values):
             name, cell = next(
@@ -192,12 +202,12 @@ class TableRows(Rows):
         return [row[each] if each < len(row) else None for each in self._kept]
 
 
-def rows_of(batch: JobBatch, order: JobOptions, annotated: Mapping[str, CellType] = {}) -> Rows:
+def rows_of(batch: JobBatch, options: JobOptions, annotated: Mapping[str, CellType] = {}) -> Rows:
     """The predictor's annotations beat what the cells were taken for."""
-    if (table := batch.note.table) is None:
-        return JsonRows(batch, order)
+    if (table := batch.header.table) is None:
+        return JsonRows(batch, options)
     if table.types:
         types = tuple(map(annotated.get, table.columns, table.types))
         table = replace(table, types=types)
-    as_text = {name for name, x in {**annotated, **order.reading.types}.items() if x == "text"}
-    return TableRows(batch, order, table, as_text)
+    as_text = {name for name, x in {**annotated, **options.reading.types}.items() if x == "text"}
+    return TableRows(batch, options, table, as_text)

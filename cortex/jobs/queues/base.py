@@ -1,4 +1,4 @@
-"""The seam between Cortex Serve and a queue."""
+"""Defines the interface that each kind of queue implements."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -7,40 +7,42 @@ from msgspec import Struct
 
 
 class QueueMessage(Struct, frozen=True):
+    """Is one delivery of a message."""
+
     id: str  # the same in each delivery
     body: bytes
-    receipt: str  # of this delivery
+    receipt: str  # identifies this delivery
     deliveries: int  # this one included
     attributes: Mapping[str, str] = {}
 
 
 class Queue(Protocol):
-    """Each message comes at least once, in about the order sent. For any thread.
+    """Delivers each message at least once, in about the order sent.
 
-    Each method raises StorageError.
+    It is thread-safe, and each method raises StorageError.
     """
 
-    place: str  # its file or URL
-    poll_seconds: float  # a wait that is worth a `receive`
+    url: str  # or its file's path
+    poll_seconds: float  # how long `receive` should wait on an empty queue
     lag_seconds: float  # how long `depth` may stay wrong
 
-    def carries(self, body: bytes) -> bool:
-        """Whether it would arrive as it is."""
+    def can_carry(self, body: bytes) -> bool:
+        """Tell whether a body is small enough to send, and would arrive unchanged."""
 
     def send(self, bodies: Sequence[bytes], attributes: Mapping[str, str] = {}) -> None:
-        """They are durable once it returns. After an error, some may have been sent."""
+        """Send messages, which are durable once this returns. After an error, some may be sent."""
 
     def receive(self, lease: float, wait: float) -> QueueMessage | None:
-        """Hides it from others for `lease` seconds."""
+        """Wait up to `wait` seconds for a message, and hide it from others for `lease` seconds."""
 
     def hide(self, message: QueueMessage, seconds: float) -> None:
-        """Counted from now: it renews a lease, or with 0 gives it up. A lost lease is no error."""
+        """Renew a message's lease from now, or with 0 release it. A lost lease is no error."""
 
     def delete(self, message: QueueMessage) -> None:
-        """After a lost lease it may come again all the same."""
+        """Acknowledge a message. If its lease was lost, it may still be delivered again."""
 
     def depth(self) -> int:
-        """About how many messages there are, hidden and delayed ones included."""
+        """Return about how many messages there are, hidden and delayed ones included."""
 
     def close(self) -> None:
-        """Close its file or its connections. The messages stay."""
+        """Close the queue's file or connections. The messages stay."""

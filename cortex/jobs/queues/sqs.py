@@ -1,4 +1,7 @@
-"""A queue in SQS, standard or FIFO."""
+"""Implements a queue in SQS, standard or FIFO.
+
+Only the region is taken from a queue's URL. The endpoint comes from the AWS settings.
+"""
 
 import math
 import re
@@ -24,13 +27,13 @@ from cortex.lib.storage.aws import (
 if TYPE_CHECKING:
     from mypy_boto3_sqs import SQSClient
 
-# Of a message, and of all in one call. Older queues, and other servers, stop at 256 KiB.
+# The limit for a message, and for all in one call. Older queues and emulators stop at 256 KiB.
 MAX_BODY_BYTES = 250_000
 _MAX_IN_CALL = 10
-_RETENTION_SECONDS = 14 * 24 * 3600  # the most
-# SQS replaces these, or refuses the message.
+_RETENTION_SECONDS = 14 * 24 * 3600  # the longest that SQS allows
+# SQS replaces these characters, or refuses the message.
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-# The public, FIPS, dual-stack and VPC endpoints, and then the legacy ones.
+# Finds the region in the public, FIPS, dual-stack and VPC endpoints, or in the legacy ones.
 _REGION = re.compile(
     r"https://(?:(?:[\w-]+\.)?sqs(?:-fips)?\.([a-z-]+-\d+)\.|(?:([\w-]+)\.)?queue\.amazonaws\.com)"
 )
@@ -42,7 +45,7 @@ _NEW_QUEUE_TRIES, _NEW_QUEUE_PAUSE = 50, 0.1
 
 
 class SqsQueue:
-    """`where` is a queue's URL, or the name of one that is to be made if need be."""
+    """Is a `Queue` in SQS. `where` is its URL, or the name of one to create if need be."""
 
     poll_seconds = 1.0
     lag_seconds = 60.0
@@ -53,26 +56,26 @@ class SqsQueue:
         self._client: SQSClient = session_client("sqs", region)
         self._is_fifo = where.endswith(".fifo")
         self._replaced: set[str] = set()  # receipts; only the thread that renews one adds it
-        self.place = where
+        self.url = where
         if "/" in where:
-            self.depth()  # a wrong URL is told now
+            self.depth()  # report a wrong URL now
         else:
-            self.place = _find(self._client, where) or self._create(where)
+            self.url = _find(self._client, where) or self._create(where)
 
     def _create(self, name: str) -> str:
         """Create the queue, wait until SQS lets it be used, and return its URL."""
         settings: Any = {"MessageRetentionPeriod": str(_RETENTION_SECONDS)}
         settings |= {"FifoQueue": "true"} if self._is_fifo else {}
-        with self._explained("CreateQueue"):
+        with self._storage_errors("CreateQueue"):
             url = self._client.create_queue(QueueName=name, Attributes=settings)["QueueUrl"]
         for _ in range(_NEW_QUEUE_TRIES):
-            with self._explained("GetQueueAttributes", _ABSENT):
+            with self._storage_errors("GetQueueAttributes", _ABSENT):
                 self._client.get_queue_attributes(QueueUrl=url, AttributeNames=_COUNTS)
                 return url
             time.sleep(_NEW_QUEUE_PAUSE)
         raise StorageUnavailable(f"{url}: SQS has not finished creating it; try later")
 
-    def carries(self, body: bytes) -> bool:
+    def can_carry(self, body: bytes) -> bool:
         try:
             return 0 < len(body) <= MAX_BODY_BYTES and not _NOT_XML.search(body.decode())
         except UnicodeDecodeError:
@@ -82,11 +85,11 @@ class SqsQueue:
         typed = {key: {"DataType": "String", "StringValue": x} for key, x in attributes.items()}
         for group in _groups(bodies):
             entries: list[Any] = [self._entry(at, body, typed) for at, body in enumerate(group)]
-            with self._explained("SendMessage"):
-                reply = self._client.send_message_batch(QueueUrl=self.place, Entries=entries)
+            with self._storage_errors("SendMessage"):
+                reply = self._client.send_message_batch(QueueUrl=self.url, Entries=entries)
             for failure in reply.get("Failed", ()):
                 kind = StorageError if failure["SenderFault"] else StorageUnavailable
-                raise kind(f"{self.place}: SQS refused a message: {failure['Code']}")
+                raise kind(f"{self.url}: SQS refused a message: {failure['Code']}")
 
     def _entry(self, at: int, body: bytes, attributes: Mapping[str, object]) -> dict[str, object]:
         entry: dict[str, object] = {"Id": str(at), "MessageBody": body.decode()}
@@ -97,9 +100,9 @@ class SqsQueue:
         return entry
 
     def receive(self, lease: float, wait: float) -> QueueMessage | None:
-        with self._explained("ReceiveMessage"):
+        with self._storage_errors("ReceiveMessage"):
             reply = self._client.receive_message(
-                QueueUrl=self.place,
+                QueueUrl=self.url,
                 VisibilityTimeout=math.ceil(lease),
                 WaitTimeSeconds=math.ceil(wait),
                 MessageAttributeNames=["All"],
@@ -120,10 +123,10 @@ class SqsQueue:
     def hide(self, message: QueueMessage, seconds: float) -> None:
         if message.receipt in self._replaced:
             return
-        with self._explained("ChangeMessageVisibility", _LOST_LEASE):
+        with self._storage_errors("ChangeMessageVisibility", _LOST_LEASE):
             try:
                 self._client.change_message_visibility(
-                    QueueUrl=self.place,
+                    QueueUrl=self.url,
                     ReceiptHandle=message.receipt,
                     VisibilityTimeout=math.ceil(seconds),
                 )
@@ -142,39 +145,39 @@ class SqsQueue:
         self.delete(message)
 
     def delete(self, message: QueueMessage) -> None:
-        with self._explained("DeleteMessage", _LOST_LEASE):
-            self._client.delete_message(QueueUrl=self.place, ReceiptHandle=message.receipt)
+        with self._storage_errors("DeleteMessage", _LOST_LEASE):
+            self._client.delete_message(QueueUrl=self.url, ReceiptHandle=message.receipt)
 
     def depth(self) -> int:
-        with self._explained("GetQueueAttributes"):
-            reply = self._client.get_queue_attributes(QueueUrl=self.place, AttributeNames=_COUNTS)
+        with self._storage_errors("GetQueueAttributes"):
+            reply = self._client.get_queue_attributes(QueueUrl=self.url, AttributeNames=_COUNTS)
         return sum(int(reply["Attributes"].get(name, 0)) for name in _COUNTS)
 
     def close(self) -> None:
         self._client.close()
 
-    def _explained(
+    def _storage_errors(
         self, action: str, harmless: tuple[str, ...] = ()
     ) -> AbstractContextManager[None]:
-        return _explained(self._client, self.place, action, harmless)
+        return _storage_errors(self._client, self.url, action, harmless)
 
 
 def delete_sqs_queue(name: str) -> None:
     """Delete the queue of that name, if there is one. Raises StorageError."""
     client: SQSClient = session_client("sqs")
-    with closing(client), _explained(client, name, "DeleteQueue", _ABSENT):
+    with closing(client), _storage_errors(client, name, "DeleteQueue", _ABSENT):
         if url := _find(client, name):
             client.delete_queue(QueueUrl=url)
 
 
 def _find(client: "SQSClient", name: str) -> str | None:
-    with _explained(client, name, "GetQueueUrl", _ABSENT):
+    with _storage_errors(client, name, "GetQueueUrl", _ABSENT):
         return client.get_queue_url(QueueName=name)["QueueUrl"]
     return None
 
 
 @contextmanager
-def _explained(
+def _storage_errors(
     client: "SQSClient", place: str, action: str, harmless: tuple[str, ...]
 ) -> Iterator[None]:
     """Ignore the `harmless` error codes, and turn any other into a StorageError."""
@@ -199,7 +202,7 @@ def _explained(
 
 
 def _groups(bodies: Sequence[bytes]) -> Iterator[list[bytes]]:
-    """As many as one call takes."""
+    """Split bodies into groups that each fit one SendMessageBatch call."""
     group: list[bytes] = []
     for body in bodies:
         if len(group) == _MAX_IN_CALL or (group and sum(map(len, [*group, body])) > MAX_BODY_BYTES):

@@ -1,1 +1,1 @@
-"""The process that runs user code for a worker, so that its end takes no lease with it."""
+"""Runs the predictor in a child process, so that a crash or a hang costs no lease on a queue."""

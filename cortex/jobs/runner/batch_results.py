@@ -14,26 +14,26 @@ MAX_SHARED_BYTES = 4096  # of a value that is copied into the result of every ro
 _ADVICE = "return a list with one item for each row, a dict of such lists, or None"
 
 
-class _NotByRow(Exception):
+class _CannotSplit(Exception):
     """The value cannot be divided among the rows."""
 
 
 def row_results(value: Any, count: int, *, is_model_outputs: bool = False) -> list[RowResult]:
-    """Return the outcome of each of `count` rows. A value that does not fit fails those rows.
+    """Return the result of each of `count` rows. A value that does not fit fails those rows.
 
     Raises UnwritableResult if rows cannot be told from columns, so that the batch is halved.
     """
     try:
         if is_model_outputs or _is_tuple_of_columns(value, count):
-            columns = [_column(x, count, f"result[{at}]", 1) for at, x in enumerate(value)]
+            columns = [_split_by_row(x, count, f"result[{at}]", 1) for at, x in enumerate(value)]
             rows: Sequence[Any] = list(zip(*columns, strict=True))
         else:
-            rows = _column(value, count, "result", 0)
-    except _NotByRow as error:
+            rows = _split_by_row(value, count, "result", 0)
+    except _CannotSplit as error:
         return [RowError(f"{error}; {_ADVICE}")] * count
     with suppress(UnwritableResult):
         return [*write_each(rows)]
-    return list(map(_written, rows))
+    return list(map(_write_row, rows))
 
 
 def _is_tuple_of_columns(value: Any, count: int) -> bool:
@@ -54,20 +54,22 @@ def _length(value: Any) -> int | None:
     return len(value) if isinstance(value, Sequence | ValuesView) else None
 
 
-def _column(value: Any, count: int, place: str, depth: int) -> Sequence[Any]:
+def _split_by_row(value: Any, count: int, place: str, depth: int) -> Sequence[Any]:
     """Return each row's part of the value. A single value is shared by all rows."""
     length, fields = _length(value), as_mapping(value)
     if length == count:
         return _items(value, place)
     if length or (length == 0 and not depth):
-        raise _NotByRow(f"{place} has {length} items, and the batch has {count} rows")
+        raise _CannotSplit(f"{place} has {length} items, and the batch has {count} rows")
     if isinstance(fields, Mapping) and depth < MAX_DEPTH and _has_list(fields, depth):
-        columns = (_column(x, count, f"{place}[{quote(k)}]", depth + 1) for k, x in fields.items())
+        columns = (
+            _split_by_row(x, count, f"{place}[{quote(k)}]", depth + 1) for k, x in fields.items()
+        )
         return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-    if isinstance(text := _written(value), RowError):
-        raise _NotByRow(text.error.replace("result", place, 1))
+    if isinstance(text := _write_row(value), RowError):
+        raise _CannotSplit(text.error.replace("result", place, 1))
     if len(text) > MAX_SHARED_BYTES and count > 1:
-        raise _NotByRow(f"{place} is one value of over 4 KiB for a batch of {count} rows")
+        raise _CannotSplit(f"{place} is one value of over 4 KiB for a batch of {count} rows")
     return [value] * count
 
 
@@ -81,7 +83,7 @@ def _items(value: Any, place: str) -> list[Any]:
     """Return the items of a list or array, or the records of a pandas, Arrow or Polars table."""
     if hasattr(value, "iterrows"):
         if not value.columns.is_unique:
-            raise _NotByRow(f"{place} has two columns of one name")
+            raise _CannotSplit(f"{place} has two columns of one name")
         index = [x for x in value.index.names if x is not None and x not in value.columns]
         return list((value.reset_index(index) if index else value).to_dict("records"))
     for method in ("to_pylist", "to_dicts"):
@@ -90,7 +92,7 @@ def _items(value: Any, place: str) -> list[Any]:
     return list(value)
 
 
-def _written(row: Any) -> RowResult:
+def _write_row(row: Any) -> RowResult:
     try:
         return write_json(row)
     except UnwritableResult as error:

@@ -1,136 +1,192 @@
-"""Wires a runner together: it loads the API, and then does as it is told."""
+"""Is the entry point of a runner process: it loads the API, and then answers its worker.
+
+Nothing at the top of this file may import NumPy, which sizes its thread pool when it is imported.
+"""
 
 import faulthandler
 import gc
 import os
-import pickle
 import signal
-import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from cortex.config.spec import ApiSpec
+from cortex.config.options import RunOptions
+from cortex.config.spec import ApiSpec, Choice
 from cortex.config.target import load_spec
 from cortex.core.startup import start_api
-from cortex.jobs.runner.orders import Assignment, Loaded, Reply, Trouble
-from cortex.jobs.runner.pins import confirmed, pinned_spec
-from cortex.lib.errors import HTTPError, StartError, TemporaryError
+from cortex.jobs.runner.process import RunCall, RunnerSetup
+from cortex.jobs.state.records import PinnedModels, PinnedVersion
+from cortex.lib.errors import (
+    HTTPError,
+    JobError,
+    ModelError,
+    StartError,
+    StorageUnavailable,
+    TemporaryError,
+)
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.processes import end_with_parent
+from cortex.lib.storage.artifact import content_digest, has_changed
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
+from cortex.lib.wording import quote
+from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
     from cortex.lib.metrics.recorder import Recorder
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-
 
 def main() -> None:
-    gc.disable()
+    """Serve the pipe that the command line names, until the worker closes it."""
+    gc.disable()  # imports make next to no garbage
     descriptor, parent = map(int, sys.argv[1].split(","))
     del sys.argv[1:]
     end_with_parent(parent)
     os.set_inheritable(descriptor, False)
-    for each in _SIGNALS:  # systemd signals every process, but only the worker decides on a stop
-        signal.signal(each, lambda *_: None)
+    # systemd signals every process, but only the worker decides on a stop.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    with socket.socket(fileno=descriptor) as end, end.makefile("rb") as orders:
-        try:
-            _run(lambda: pickle.load(orders), lambda reply: end.sendall(pickle.dumps(reply)))
-        except (EOFError, ConnectionError):
-            return
+    with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+        _serve(pipe, *pipe.recv())
 
 
-def _run(receive: Callable[[], Any], send: Callable[[Reply], None]) -> None:
-    assignment: Assignment = receive()
-    configure_logging(assignment.options.json_log)
+def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
+    configure_logging(options.json_log)
     try:
-        api, recorder = _load(assignment)
-        pins = confirmed(api, assignment.pins, is_needed=assignment.job_spec is not None)
+        api, recorder = _load(options, setup)
+        pins = PinnedModels({}) if setup.job_spec is None else _check_pins(api, setup.pins)
     except (StartError, HTTPError) as error:
-        send(Reply(_trouble(error), {}))
+        pipe.send((_for_worker(error), {}))
         return
 
-    from cortex.jobs.runner.duties import Duties
+    from cortex.jobs.runner.calls import run_call  # these import NumPy
+    from cortex.jobs.runner.scoring import BatchScorer
 
-    duties = Duties(api, assignment, pins)
+    scorer = BatchScorer(api, setup, pins)
     if (seconds := api.spec.jobs.call_timeout) and api.spec.kind != "task":
-        threading.Thread(None, _bound_calls, "cortex-watch", (api, seconds), daemon=True).start()
+        threading.Thread(None, _time_calls, "cortex-watch", (api, seconds), daemon=True).start()
     try:
-        send(Reply(Loaded(pins), {}))
+        pipe.send((pins, {}))
         while True:
-            order = receive()
+            message, reply = pipe.recv(), object()
             try:
-                content = duties.do(order)
+                if isinstance(message, RunCall):
+                    reply = run_call(api, message, setup.max_tries)
+                else:
+                    reply = scorer.run(message)
             except StartError as error:
-                content = _trouble(error)
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
-            send(Reply(content, recorder.snapshot()))
+                reply = _for_worker(error)
+            api.executor.background.wait()  # for post_predict
+            sys.stdout.flush()
+            sys.stderr.flush()
+            pipe.send((reply, recorder.snapshot()))
     finally:
         api.close()
         recorder.close(1.0)
 
 
-def _trouble(error: Exception) -> Trouble:
-    return Trouble(str(error), isinstance(error, TemporaryError))
+def _for_worker(error: Exception) -> StartError:
+    """Return an error for the worker to raise: one to wait out, or one that ends the job."""
+    return (StorageUnavailable if isinstance(error, TemporaryError) else JobError)(str(error))
 
 
-def _load(assignment: Assignment) -> tuple["Api", "Recorder"]:
-    options = assignment.options
+def _load(options: RunOptions, setup: RunnerSetup) -> tuple["Api", "Recorder"]:
     cache = DownloadCache(options.cache_dir, Stores())
-    spec = _adjusted(load_spec(options.target, cache, options.variables, options.api), assignment)
+    spec = load_spec(options.target, cache, options.variables, options.api)
+    spec = replace(spec, limits=replace(spec.limits, timeout=None))  # no caller is waiting
+    if setup.job_spec is not None:
+        config = _merge(spec.predictor.config, setup.job_spec.get("config") or {})
+        spec = replace(spec, predictor=replace(spec.predictor, config=config), tracker=None)
+        spec = _pin_versions(spec, setup.pins)
     logger.setLevel(spec.log_level.upper())
     api, recorder = start_api(
-        *(spec, cache, options),
+        spec,
+        cache,
+        options,
         # A BatchAPI's predictor would take an example for a batch, and act on it.
-        rehearsal=None if spec.runs_only_in_jobs else assignment.translation.rehearse,
-        processes=assignment.seats,
-        before_loading=_collect_garbage_again,
-        job_spec=assignment.job_spec,
+        rehearsal=None if spec.runs_only_in_jobs else rehearse,
+        processes=setup.processes,
+        before_loading=_enable_garbage_collection,
+        job_spec=setup.job_spec,
     )
-    if api.supply and assignment.job_spec is None:  # a job keeps to its versions
+    if api.supply and setup.job_spec is None:  # a job keeps to its versions
         api.supply.follow()
     return api, recorder
 
 
-def _collect_garbage_again() -> None:
+def _enable_garbage_collection() -> None:
     gc.freeze()
     gc.set_threshold(50_000)  # a batch's rows are many, and none is garbage until its end
     gc.enable()
 
 
-def _adjusted(spec: ApiSpec, assignment: Assignment) -> ApiSpec:
-    """No caller waits, so no timeout of theirs applies."""
-    spec = replace(spec, limits=replace(spec.limits, timeout=None))
-    if assignment.job_spec is None:
-        return spec
-    config = merged(spec.predictor.config, assignment.job_spec.get("config") or {})
-    spec = replace(spec, predictor=replace(spec.predictor, config=config), tracker=None)
-    return pinned_spec(spec, assignment.pins)
-
-
-def merged(base: Mapping[Any, Any], over: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Maps merge at every depth. Anything else is replaced."""
+def _merge(base: Mapping[Any, Any], over: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Merge two configs: maps at every depth, while anything else is replaced."""
     both = {key for key, x in over.items() if isinstance(x, dict) and type(base.get(key)) is dict}
-    return {**base, **over, **{key: merged(base[key], over[key]) for key in both}}
+    return {**base, **over, **{key: _merge(base[key], over[key]) for key in both}}
 
 
-def _bound_calls(api: "Api", seconds: float) -> None:
-    """The fault handler needs no turn at the GIL to print the stacks and end the process."""
+def _pin_versions(spec: ApiSpec, pins: PinnedModels | None) -> ApiSpec:
+    """Return a spec that lists its models only once, and with `pins` loads only those versions."""
+    if (models := spec.predictor.models) is None:
+        return spec
+    named = {each.name: each for each in models.named}
+    for name, versions in pins.models.items() if pins else ():
+        if (name in named or models.folder) and (model := models.of(name)).path:
+            listed = tuple(each.version for each in versions)
+            named[name] = replace(model, choice=Choice(None, listed, model.choice.labels))
+    models = replace(models, named=tuple(named.values()), poll_interval=None)
+    predictor = replace(spec.predictor, models=models)
+    return replace(spec, predictor=predictor, rollout=None if pins else spec.rollout)
+
+
+def _check_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
+    """Return the versions that are loaded. Raises ModelError if they differ from `pins`."""
+    models = api.spec.predictor.models
+    if not (api.supply and models):
+        return PinnedModels({})
+    loaded: dict[str, list[PinnedVersion]] = {}
+    for revision in api.supply.editions():
+        if has_changed(revision.bundle):  # other machines could not load what this one has
+            raise ModelError(
+                f"version {revision.version} of {quote(api.spec.shown(revision.model))} has been "
+                "overwritten with files that have not passed the gate; put its files back, "
+                "or let the new ones in"
+            )
+        digest = revision.key
+        if revision.is_local:  # its key would differ from one machine to the next
+            digest = content_digest(revision.bundle.entries, reads_files=not models.folder)
+        loaded.setdefault(revision.model, []).append(PinnedVersion(revision.version, digest))
+    for name in (each.name for each in models.named if each.path is None):  # TF Serving has it
+        versions = [PinnedVersion(x, "") for x, _ in reversed(api.catalogue.of(name).listed())]
+        loaded[name] = pins.models.get(name, versions) if pins else versions
+    for name, versions in pins.models.items() if pins else ():
+        if loaded.get(name) != versions:
+            raise ModelError(
+                f"version {versions[0].version} of {quote(api.spec.shown(name))} has changed since "
+                "the job began; put its files back, or submit a new job"
+            )
+    return pins or PinnedModels({name: versions for name, versions in loaded.items() if versions})
+
+
+def _time_calls(api: "Api", seconds: float) -> None:
+    """End this process with status 1 when a call has run for `seconds`.
+
+    The fault handler prints the stacks and exits even if user code holds the GIL.
+    """
     pause = min(seconds / 4, 1.0)
     while True:
-        now = time.monotonic()
-        began = min(
-            (began for began, _ in api.executor.activity.running().values()), default=now + pause
-        )
+        now, running = time.monotonic(), api.executor.activity.running()
+        began = min((began for began, _ in running.values()), default=now + pause)
         faulthandler.dump_traceback_later(max(began + seconds - now, 0.001), file=2, exit=True)
         time.sleep(pause)

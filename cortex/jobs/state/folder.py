@@ -1,4 +1,4 @@
-"""Small JSON records under one place in storage."""
+"""Reads and writes small records in a local folder or in S3, and builds a lock out of them."""
 
 import threading
 import uuid
@@ -11,99 +11,83 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.lib.errors import JobError, NotInStorage, StorageError
+from cortex.jobs.state.records import decode_record
+from cortex.lib.errors import NotInStorage, StorageError
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry, is_junk_file
 from cortex.lib.storage.stores import Stores
 
-FORMAT = 1  # of all that jobs and async requests store and send
-
 T = TypeVar("T")
 
-
-class _Versioned(Struct):
-    format: int = FORMAT
-
-
-def decode_record(data: bytes, kind: type[T], place: str) -> T:
-    """Raises JobError."""
-    try:
-        if (found := msgspec.json.decode(data, type=_Versioned).format) <= FORMAT:
-            return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise JobError(f"{place} cannot be read: {error}") from None
-    raise NewerFormat(
-        f"{place} has format {found}, and this Cortex Serve reads {FORMAT}; upgrade it"
-    )
-
-
-class NewerFormat(JobError):
-    """A later release has written it."""
+_RENEWALS_PER_LEASE = 4
 
 
 class StateFolder:
-    """Each method raises StorageError."""
+    """Is a folder in storage; `folder / name` is one inside it. Methods raise StorageError."""
 
     def __init__(self, stores: Stores, url: str) -> None:
         self.stores, self.url = stores, url
 
     def __truediv__(self, name: object) -> "StateFolder":
-        return StateFolder(self.stores, self.place(name))
+        return StateFolder(self.stores, self.url_of(name))
 
-    def place(self, name: object) -> str:
+    def url_of(self, name: object) -> str:
+        """Return the path or URL of a file in this folder."""
         return urls.join(self.url, str(name))
 
     def read(self, name: object) -> bytes | None:
-        return self.stores.writable(self.url).fetch(self.place(name))
+        """Return a file's content, or None if there is no such file."""
+        return self.stores.writable(self.url).fetch(self.url_of(name))
 
     def get(self, name: object, kind: type[T]) -> T | None:
+        """Return the record in a file, or None if there is no such file. Raises JobError."""
         data = self.read(name)
-        return None if data is None else decode_record(data, kind, self.place(name))
+        return None if data is None else decode_record(data, kind, self.url_of(name))
 
     def has(self, name: object) -> bool:
+        """Tell whether a file exists."""
         try:
-            self.stores.of(self.url).stat(self.place(name))
+            self.stores.of(self.url).stat(self.url_of(name))
         except NotInStorage:
             return False
         return True
 
-    def put(self, name: object, value: bytes | Struct) -> None:
-        self.stores.writable(self.url).write(self.place(name), _bytes(value))
+    def put(self, name: object, value: bytes | Struct = b"") -> None:
+        """Write a file, replacing any that exists."""
+        self.stores.writable(self.url).write(self.url_of(name), _encoded(value))
 
-    def create(self, name: object, value: bytes | Struct) -> bool:
-        """False if it is there already. The first stands."""
-        return self.stores.writable(self.url).create(self.place(name), _bytes(value))
+    def create(self, name: object, value: bytes | Struct = b"") -> bool:
+        """Write a file atomically unless it exists, and tell whether it was written."""
+        return self.stores.writable(self.url).create(self.url_of(name), _encoded(value))
 
     def remove(self, name: object) -> None:
-        self.stores.writable(self.url).remove(self.place(name))
+        """Delete a file, if it exists."""
+        self.stores.writable(self.url).remove(self.url_of(name))
 
     def entries(self) -> list[Entry]:
+        """List the files at any depth, without temporary ones."""
         return [x for x in self.stores.of(self.url).walk(self.url) if not is_junk_file(x.name)]
 
     def names(self) -> list[str]:
+        """Return the sorted names of the files."""
         return sorted(each.name for each in self.entries())
 
 
-def _bytes(value: bytes | Struct) -> bytes:
+def _encoded(value: bytes | Struct) -> bytes:
     return value if isinstance(value, bytes) else msgspec.json.encode(value)
-
-
-# Lets one process at a time take a step, and another when that one has died.
-
-_BEATS = 4  # in a lease
 
 
 @contextmanager
 def renewing(lease: float, renew: Callable[[], object]) -> Iterator[None]:
-    """From a thread of its own. A renewal that fails is left to the next."""
+    """Call `renew` from a new thread, four times in each lease, until the block ends."""
     done = threading.Event()
 
-    def beat() -> None:
-        while not done.wait(lease / _BEATS):
-            with suppress(StorageError):
+    def run() -> None:
+        while not done.wait(lease / _RENEWALS_PER_LEASE):
+            with suppress(StorageError):  # the next renewal is still in time
                 renew()
 
-    thread = threading.Thread(target=beat, name="cortex-lease", daemon=True)
+    thread = threading.Thread(target=run, name="cortex-lease", daemon=True)
     thread.start()
     try:
         yield
@@ -112,32 +96,38 @@ def renewing(lease: float, renew: Callable[[], object]) -> Iterator[None]:
         thread.join()
 
 
-class _Hold(Struct, frozen=True):
+class _LockRecord(Struct, frozen=True):
+    """Is the file of one holder of a `StorageLock`."""
+
     holder: str
     deaths: int  # of earlier holders
     beat: int = 0
     is_released: bool = False
 
 
-class Claim:
-    """Each holder creates the next numbered file, and keeps changing it. One that has been seen
-    not to change for a whole lease is dead, so no two clocks are compared. For one thread.
+class StorageLock:
+    """Lets one process at a time take a step, and another take over when that one has died.
+
+    Each holder creates the next numbered file in the folder, and keeps changing it. A holder whose
+    file is seen not to change for a whole lease is dead, so no two machines' clocks are compared.
+    One thread at a time may use an instance.
     """
 
     def __init__(self, folder: StateFolder, lease: float) -> None:
         self._folder, self._lease = folder, lease
-        self._number, self._hold = 0, _Hold("", 0)
-        self._seen: tuple[_Hold, float] | None = None  # and since when
+        self._number, self._record = 0, _LockRecord("", 0)
+        self._seen: tuple[_LockRecord, float] | None = None  # another's record, and since when
 
     @property
     def deaths(self) -> int:
-        return self._hold.deaths
+        """Return how many earlier holders have died with the lock."""
+        return self._record.deaths
 
-    def take(self) -> bool:
-        """Raises StorageError."""
+    def try_acquire(self) -> bool:
+        """Take the lock if it is free or its holder is dead. Raises StorageError."""
         seen, self._seen = self._seen, None  # an outage says nothing of the holder
         last = max((int(x) for x in self._folder.names() if x.isdecimal()), default=-1)
-        found = self._folder.get(last, _Hold) if last >= 0 else None
+        found = self._folder.get(last, _LockRecord) if last >= 0 else None
         deaths = found.deaths if found else 0
         if found and not found.is_released:
             since = seen[1] if seen and seen[0] == found else monotonic()
@@ -145,15 +135,18 @@ class Claim:
                 self._seen = found, since
                 return False
             deaths += 1
-        self._number, self._hold = last + 1, _Hold(uuid.uuid4().hex, deaths)
-        self._folder.create(self._number, self._hold)
-        return self._folder.get(self._number, _Hold) == self._hold  # a repeated PUT says False
+        self._number, self._record = last + 1, _LockRecord(uuid.uuid4().hex, deaths)
+        self._folder.create(self._number, self._record)
+        # Read it back, as a PUT that the S3 client has repeated fails against its own first try.
+        return self._folder.get(self._number, _LockRecord) == self._record
 
     @contextmanager
     def held(self, on_loss: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Keep an acquired lock until the block ends. Call `on_loss` if another takes it over."""
+
         def renew() -> None:
-            self._hold = replace(self._hold, beat=self._hold.beat + 1)
-            self._folder.put(self._number, self._hold)
+            self._record = replace(self._record, beat=self._record.beat + 1)
+            self._folder.put(self._number, self._record)
             if self._folder.has(self._number + 1):
                 on_loss()
 
@@ -162,4 +155,4 @@ class Claim:
                 yield
         finally:
             with suppress(StorageError):
-                self._folder.put(self._number, replace(self._hold, is_released=True))
+                self._folder.put(self._number, replace(self._record, is_released=True))

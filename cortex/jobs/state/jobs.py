@@ -1,4 +1,25 @@
-"""Which batches are done. Each leaves an empty file, whose name says how it went."""
+"""Stores an API's batch jobs and tasks. A job runs in rounds: round 0, and one for each retry.
+
+    active/<id>.<round>       an empty file, until the round has ended
+    recent/<id>               an empty file for each of the newest 20 jobs that have ended
+    jobs/<id>/
+      job.json                JobRecord
+      inputs.json             InputList; items that came over HTTP are in items.jsonl
+      total.json              InputSize
+      models.json             PinnedModels
+      done/<batch // 1000>/   an empty file for each finished batch, named by its BatchMarker
+      batches/<batch>         the message of a batch that has failures, or was too large to send
+      results/, parts/        results that have no output folder; those to be joined as CSV
+      rounds/<n>/
+        start.json, sent.json, end.json    RoundStart, EnqueueState, RoundEnd
+        reading/, finishing/  a StorageLock for reading the input, and one for the last step
+        workers/              a WorkerStatus for each worker
+        results/              a retry's results, on their way to the output
+        queue.sqlite          the round's queue, if that is local
+
+An output folder holds `_job.json` (OutputOwner) and the files that `results` describes. Nothing
+removes an ended job's state. Every method here raises StorageError or JobError.
+"""
 
 import hashlib
 import itertools
@@ -7,6 +28,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from copy import copy
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,114 +36,42 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from cortex.config.spec import ApiSpec
-from cortex.jobs.queues.base import Queue
+from cortex.jobs.queues import QueueLocation
 from cortex.jobs.state.folder import StateFolder
-from cortex.jobs.state.queues import open_queue, remove_queue
 from cortex.jobs.state.records import (
+    OWNER_FILE,
+    BatchHeader,
     EnqueueState,
     InputSize,
+    JobBatch,
     JobOutcome,
     JobRecord,
     OutputOwner,
     RoundEnd,
     RoundStart,
     WorkerStatus,
+    decode_message,
+    storable,
 )
-from cortex.jobs.state.results import storable
 from cortex.lib.errors import JobError
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import remove_partial_files, translate_os_errors
 from cortex.lib.storage.stores import Stores
 
-_SHARD = 1000  # batches in a folder, which is one page of an S3 listing
-_NAME = re.compile(r"[0-9]+(-[0-9]+){4}")
-
-
-class BatchMarker(Struct, frozen=True, order=True):
-    index: int
-    round: int
-    microseconds: int
-    rows: int
-    failed: int
-
-
-class BatchCounts(Struct, frozen=True):
-    batches: int = 0
-    failed_batches: int = 0
-    rows: int = 0
-    failed_rows: int = 0
-    microseconds: int = 0  # of the batches that succeeded
-
-    def __add__(self, other: "BatchCounts") -> "BatchCounts":
-        return BatchCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-
-class Progress:
-    """As one round sees it: a batch that failed in an earlier round is not done. For any thread."""
-
-    def __init__(self, folder: StateFolder, round: int) -> None:
-        self._folder, self._round = folder, round
-        self._lock = threading.Lock()  # guards the two below
-        self._whole_shards, self._in_them = 0, BatchCounts()
-
-    def add(self, mark: BatchMarker) -> None:
-        name = "-".join(map(str, astuple(mark)))
-        (self._folder / (mark.index // _SHARD)).put(name, b"")
-
-    def is_done(self, mark: BatchMarker | None) -> bool:
-        return mark is not None and (not mark.failed or mark.round == self._round)
-
-    def around(self, index: int) -> tuple[range, dict[int, BatchMarker]]:
-        """Some batches, that one among them, and the latest mark of each that has any."""
-        shard = index // _SHARD
-        names = filter(_NAME.fullmatch, (self._folder / shard).names())
-        marks = sorted(BatchMarker(*map(int, name.split("-"))) for name in names)
-        return range(shard * _SHARD, (shard + 1) * _SHARD), {each.index: each for each in marks}
-
-    def marks(self) -> Iterator[BatchMarker]:
-        for shard in itertools.count():
-            if not (marks := self.around(shard * _SHARD)[1]):
-                return
-            yield from marks.values()
-
-    def count(self) -> BatchCounts:
-        """It lists only the folders that can still change."""
-        with self._lock:
-            total = self._in_them
-            for shard in itertools.count(self._whole_shards):
-                if not (marks := self.around(shard * _SHARD)[1]):
-                    break
-                total += _counted(list(filter(self.is_done, marks.values())))
-                if total.batches == (shard + 1) * _SHARD:
-                    self._whole_shards, self._in_them = shard + 1, total
-            return total
-
-
-def _counted(marks: list[BatchMarker]) -> BatchCounts:
-    return BatchCounts(
-        len(marks),
-        sum(each.failed > 0 for each in marks),
-        sum(each.rows for each in marks),
-        sum(each.failed for each in marks),
-        sum(each.microseconds for each in marks if not each.failed),
-    )
-
-
-# An API's jobs in storage. A job runs in rounds: its first, and one for each retry.
-
 JOB_ID = re.compile(r"[0-9a-f]{20}")
 MAX_RECENT = 20
-OWNER_FILE = "_job.json"
-_PART = re.compile(r"results-[0-9]{9}\.jsonl")
 _ACTIVE = re.compile(rf"({JOB_ID.pattern})\.([0-9]+)")
+_MARKER = re.compile(r"[0-9]+(-[0-9]+){4}")
+_SHARD_SIZE = 1000  # markers in a folder, which is one page of an S3 listing
 
 
 def state_root(spec: ApiSpec, state_dir: Path) -> str:
-    """Two projects of one name on one machine must not take each other's work."""
+    """Return the path or URL of an API's state folder."""
     if spec.jobs.state:
         return urls.join(spec.jobs.state, spec.name)
     if spec.metadata_root:
         return urls.join(spec.metadata_root, "cortex-serve")
+    # Two projects of one name on one machine must not take each other's work.
     code, models = spec.predictor.code, spec.predictor.models
     origin = spec.home
     if origin is None and code:
@@ -133,146 +83,220 @@ def state_root(spec: ApiSpec, state_dir: Path) -> str:
 
 
 class JobStore:
-    """Here and below, each method raises StorageError or JobError."""
+    """Finds and lists the jobs in an API's state folder."""
 
     def __init__(self, stores: Stores, root: str, state_dir: Path) -> None:
         self.root = StateFolder(stores, root)
         self.state_dir = state_dir
         self.is_local = not urls.is_remote(root)
-        self.look_seconds = 0.1 if self.is_local else 1.0  # between looks for a change
+        self.poll_seconds = 0.1 if self.is_local else 1.0
+        # Reusing a round's Progress saves listing all its markers for each status request.
+        self.progress_of = lru_cache(maxsize=64)(
+            lambda id, round: Progress(self.root / "jobs" / id / "done", round)
+        )
 
     def make_private(self) -> None:
-        """It will hold users' inputs."""
+        """Create a local state folder that only this user can read, as it will hold inputs."""
         if self.is_local:
             with translate_os_errors(self.root.url):
                 Path(self.root.url).mkdir(0o700, parents=True, exist_ok=True)
 
     def find(self, id: str) -> "Job | None":
+        """Return the job with this id, or None."""
         folder = self.root / "jobs" / id
         record = folder.get("job.json", JobRecord) if JOB_ID.fullmatch(id) else None
         return Job(self, record) if record else None
 
     def active(self) -> list[tuple[str, int]]:
-        """Each one's id and round, the oldest first."""
+        """Return the id and round of each job that has not ended, the oldest first."""
         matches = map(_ACTIVE.fullmatch, (self.root / "active").names())
         return [(each[1], int(each[2])) for each in matches if each]
 
     def recent(self) -> list[str]:
-        """The ids of those that are active or have lately ended, the newest first."""
+        """Return the ids of the jobs that are active or have lately ended, the newest first."""
         ids = {*(self.root / "recent").names(), *(id for id, _ in self.active())}
         return sorted(ids, reverse=True)[:MAX_RECENT]
 
 
 class Job:
-    def __init__(self, jobs: JobStore, record: JobRecord) -> None:
-        self.jobs, self.record, self.id = jobs, record, record.id
-        self.folder = folder = jobs.root / "jobs" / record.id
-        self.batches = folder / "batches"  # that are too large for a message, or have failures
-        self.output = StateFolder(folder.stores, record.order.output or folder.place("results"))
-        self.parts = self.output if record.order.output_format == "jsonl" else folder / "parts"
+    """Gives access to one job's folders and rounds."""
+
+    def __init__(self, store: JobStore, record: JobRecord) -> None:
+        self.store, self.record, self.id = store, record, record.id
+        self.options = options = record.options
+        self.folder = folder = store.root / "jobs" / record.id
+        self.batches = folder / "batches"
+        self.output = StateFolder(folder.stores, options.output or folder.url_of("results"))
+        # Each batch's results, as JSON lines.
+        self.parts = self.output if options.output_format == "jsonl" else folder / "parts"
 
     def total(self) -> InputSize | None:
-        """Once the input has been read to its end."""
+        """Return the size of the input, or None until it has been read to its end."""
         return InputSize(0, 0) if self.record.is_task else self.folder.get("total.json", InputSize)
 
-    def part_names(self) -> list[str]:
-        """Return the names of the files in `parts` that hold a batch's results."""
-        return list(filter(_PART.fullmatch, self.parts.names()))
+    def stored_batch(self, index: int) -> JobBatch | None:
+        """Return a batch that has failures or was too large to send, or None for any other."""
+        if (data := self.batches.read(index)) is None:
+            return None
+        header, rows = decode_message(data, self.batches.url_of(index))
+        assert isinstance(header, BatchHeader)
+        return JobBatch(header, rows)
 
-    def has_its_output(self) -> bool:
-        """Not if that has been removed, or is on another machine."""
+    def owns_output(self) -> bool:
+        """Tell whether the output folder is this job's, and not removed or on another machine."""
         if self.record.is_task:
             return True
         owner = self.output.get(OWNER_FILE, OutputOwner)
         return owner is not None and owner.job_id == self.id
 
     def round(self, number: int) -> "Round | None":
+        """Return a round, or None if it has not begun."""
         start = (self.folder / "rounds" / number).get("start.json", RoundStart)
         return Round(self, number, start) if start else None
 
     def latest(self) -> "Round":
+        """Return the latest round."""
         if (latest := self.round(0)) is None:
             raise JobError(f"job {self.id} was never wholly submitted")
-        while later := self.round(latest.number + 1):
-            latest = later
+        while following := self.round(latest.number + 1):
+            latest = following
         return latest
 
     def begin(self, number: int, start: RoundStart) -> "Round":
-        """Of two that begin it at once, the first one's `start` stands."""
+        """Begin a round. If two processes begin it at once, the first one's `start` is kept."""
         (self.folder / "rounds" / number).create("start.json", start)
         return self.latest()
 
 
-def part_name(index: int) -> str:
-    return f"results-{index:09d}.jsonl"
-
-
 class Round:
+    """Is one attempt at a job, with its own queue, workers and outcome."""
+
     def __init__(self, job: Job, number: int, start: RoundStart) -> None:
         self.job, self.number, self.start = job, number, start
-        self.folder = job.folder / "rounds" / number
-        self.tally = Progress(job.folder / "done", number)
-        # The first copy of a batch's results to arrive here stands.
-        self.results = self.folder / "results" if number else job.parts
+        self.folder = folder = job.folder / "rounds" / number
+        self.progress = job.store.progress_of(job.id, number)
+        self.queue = QueueLocation(
+            job.record.queue, job.record.api_name, folder.url, job.store.state_dir
+        )
+        # A batch's results are created here only if absent, so the first copy is the one kept.
+        self.results = folder / "results" if number else job.parts
 
     def activate(self) -> None:
-        (self.job.jobs.root / "active").put(f"{self.job.id}.{self.number}", b"")
-
-    def open_queue(self) -> Queue:
-        record = self.job.record
-        return open_queue(record.queue, record.api_name, self.folder, self.job.jobs.state_dir)
+        """Make the round visible to workers."""
+        (self.job.store.root / "active").put(f"{self.job.id}.{self.number}")
 
     def sent(self) -> EnqueueState:
+        """Return how far the round's batches have been queued."""
         if self.job.record.is_task:
             return EnqueueState(is_done=True)
         return self.folder.get("sent.json", EnqueueState) or EnqueueState()
 
-    def batches_left(self) -> int:
-        """At least 1, as a task or `on_job_complete` needs a worker too."""
-        return max(self.sent().batches - self.tally.count().batches, 1)
-
-    def presences(self) -> list[WorkerStatus]:
+    def workers(self) -> list[WorkerStatus]:
+        """Return the status of each worker that has reported lately."""
         folder = self.folder / "workers"
         every = (folder.get(name, WorkerStatus) for name in folder.names())
         return [each for each in every if each and each.until > time.time()]
 
-    def ending(self) -> RoundEnd | None:
+    def ended(self) -> RoundEnd | None:
+        """Return how the round ended, or None if it has not."""
         return self.folder.get("end.json", RoundEnd)
 
-    def is_overdue(self) -> bool:
-        return bool(self.start.timeout and time.time() > self.start.time + self.start.timeout)
-
     def end(self, outcome: JobOutcome, error: str | None = None) -> bool:
-        """False if it has ended already."""
-        return self.folder.create(
-            "end.json", RoundEnd(outcome, time.time(), error and storable(error))
-        )
+        """End the round. Return False if it had ended already."""
+        end = RoundEnd(outcome, time.time(), error and storable(error))
+        return self.folder.create("end.json", end)
 
-    def tidy(self) -> None:
-        """After its end. It may be repeated."""
+    def end_if_overdue(self) -> bool:
+        """End the round if it has passed its timeout, and tell whether this call ended it."""
+        timeout = self.start.timeout
+        if not timeout or time.time() <= self.start.time + timeout:
+            return False
+        return self.ended() is None and self.end("timed_out")
+
+    def clean_up(self) -> None:
+        """Remove an ended round's queue and temporary files. It is safe to repeat."""
         job = self.job
         if not job.record.is_task:
-            remove_queue(job.record.queue, job.record.api_name, self.folder, job.jobs.state_dir)
+            self.queue.delete()
         for name in self.results.names() if self.number else ():
             self.results.remove(name)
         if not urls.is_remote(job.output.url) and job.latest().number == self.number:
             remove_partial_files(job.output.url)
-        (recent := job.jobs.root / "recent").put(job.id, b"")  # to list `jobs` is to list all rows
+        recent = job.store.root / "recent"  # listing `jobs/` would list every job's markers
+        recent.put(job.id)
         for name in recent.names()[:-MAX_RECENT]:
             recent.remove(name)
-        (job.jobs.root / "active").remove(f"{job.id}.{self.number}")
+        (job.store.root / "active").remove(f"{job.id}.{self.number}")
 
 
-class LatestRounds:
-    """Gives the same one again while that is the latest, as it remembers what it has counted."""
+class BatchMarker(Struct, frozen=True, order=True):
+    """Records that a batch is finished. Its fields, joined by "-", are an empty file's name."""
 
-    def __init__(self, jobs: JobStore) -> None:
-        self._jobs = jobs
-        self._kept = lru_cache(maxsize=64)(lambda id, number: list[Round]())
+    index: int
+    round: int
+    microseconds: int
+    rows: int
+    failed: int
 
-    def of(self, id: str) -> Round | None:
-        if (job := self._jobs.find(id)) is None:
-            return None
-        kept = self._kept(id, (latest := job.latest()).number)
-        kept[:] = kept or [latest]
-        return kept[0]
+
+class BatchCounts(Struct):
+    """Sums the markers of finished batches."""
+
+    batches: int = 0
+    failed_batches: int = 0
+    rows: int = 0
+    failed_rows: int = 0
+    microseconds: int = 0  # of the batches that succeeded
+
+    def add(self, marker: BatchMarker) -> None:
+        """Count one more batch."""
+        self.batches += 1
+        self.failed_batches += marker.failed > 0
+        self.rows += marker.rows
+        self.failed_rows += marker.failed
+        self.microseconds += 0 if marker.failed else marker.microseconds
+
+
+class Progress:
+    """Tracks which of a job's batches are done, as one round sees it. It is thread-safe.
+
+    A job is complete when each batch has a marker. The queue's counts play no part in that.
+    """
+
+    def __init__(self, folder: StateFolder, round: int) -> None:
+        self._folder, self._round = folder, round
+        self._lock = threading.Lock()  # guards _full_shards
+        self._full_shards = BatchCounts()  # of the leading shards in which every batch is done
+
+    def add(self, marker: BatchMarker) -> None:
+        """Store a batch's marker."""
+        (self._folder / (marker.index // _SHARD_SIZE)).put("-".join(map(str, astuple(marker))))
+
+    def is_done(self, marker: BatchMarker | None) -> bool:
+        """Tell whether a batch needs no more work. One that failed in an earlier round does."""
+        return marker is not None and (not marker.failed or marker.round == self._round)
+
+    def shard_of(self, index: int) -> tuple[range, dict[int, BatchMarker]]:
+        """Return the indexes of the batches that are listed with this one, and their markers."""
+        shard = index // _SHARD_SIZE
+        names = filter(_MARKER.fullmatch, (self._folder / shard).names())
+        markers = sorted(BatchMarker(*map(int, name.split("-"))) for name in names)
+        latest = {each.index: each for each in markers}
+        return range(shard * _SHARD_SIZE, (shard + 1) * _SHARD_SIZE), latest
+
+    def markers(self, start: int = 0) -> Iterator[BatchMarker]:
+        """Yield each batch's latest marker in order, from the shard that has batch `start`."""
+        for index in itertools.count(start, _SHARD_SIZE):
+            if not (markers := self.shard_of(index)[1]):
+                return
+            yield from markers.values()
+
+    def count(self) -> BatchCounts:
+        """Count the batches and rows that are done. It lists only shards that can still change."""
+        with self._lock:
+            counts = copy(self._full_shards)
+            for marker in filter(self.is_done, self.markers(counts.batches)):
+                counts.add(marker)
+                if counts.batches == marker.index + 1 and counts.batches % _SHARD_SIZE == 0:
+                    self._full_shards = copy(counts)
+            return counts

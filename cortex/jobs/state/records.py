@@ -1,17 +1,32 @@
-"""A job's records. docs/job-formats.md says where each lies."""
+"""Defines the JSON records that jobs and async requests store, and their queue messages.
 
-from typing import Any, Literal, cast
+A record with no `format` field has the format of its job. Field names must not change, and a new
+field needs a default under which a job that is half done resumes with the same rows.
+
+A message's body is a header, as one line of JSON, and then any rows:
+
+    {"type":"batch","api":"iris","job":"01a2...","round":0,"index":2,"first":200,"count":100,...}
+    {"type":"request","api":"iris","id":"5b0c...","format":1}
+"""
+
+import time
+from typing import Any, Literal, TypeVar, cast
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct, field
 
 from cortex.config.spec import QueueSpec
-from cortex.jobs.state.folder import FORMAT, decode_record
+from cortex.lib.errors import JobError
 
+FORMAT = 1
 MAX_BATCH_ROWS = 100_000
 MAX_TIMEOUT = 365 * 24 * 3600
+OWNER_FILE = "_job.json"
+_MAX_ERROR_LENGTH = 20_000  # enough for a traceback
 
-# "values" is Cortex's way with JSON: one value after another, of which an array is just one.
+T = TypeVar("T")
+
+# "values" is JSON values one after another, where an array is one row, as in `delimited_files`.
 InputFormat = Literal["jsonl", "json", "values", "csv", "parquet"]
 Orient = Literal["records", "values", "columns", "index", "split", "table"]  # as in pandas
 CellType = Literal["text", "integer", "number", "boolean"]
@@ -24,28 +39,13 @@ JobOutcome = Literal[
     "timed_out",
     "stopped",
 ]
-COMPLETE = ("succeeded", "completed_with_failures")
-
-
-class InputFile(Struct, frozen=True):
-    url: str
-    size: int
-    tag: str
-    partition: dict[str, str | None] = {}  # from the names of its folders
-
-
-class InputList(Struct, frozen=True):
-    files: list[InputFile]
-    # Without it, an unclear header, type or orient is taken in the likeliest way. A job keeps
-    # the rule that it was submitted under, as it cannot be given a flag when it resumes.
-    stops_on_doubt: bool = False
 
 
 class ReadOptions(Struct, frozen=True):
-    """None is told from each file."""
+    """Says how to read a job's files. What is None is detected from each file."""
 
     format: InputFormat | None = None
-    usual_format: InputFormat | None = None  # of a file whose name does not tell
+    usual_format: InputFormat | None = None  # for a file whose name gives no format
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -56,59 +56,113 @@ class ReadOptions(Struct, frozen=True):
 
 
 class JobOptions(Struct, frozen=True):
-    """What is asked for, beside the input."""
+    """Holds all that a job is submitted with, apart from its input."""
 
     config: dict[str, Any] = {}
     reading: ReadOptions = ReadOptions()
     columns: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     model: str | None = None
-    output: str | None = None  # None: in the job's own folder
+    output: str | None = None  # None: in the job's state folder
     output_format: Literal["jsonl", "csv"] = "jsonl"
     batch_size: int | None = None
     max_tries: int | None = None
 
 
-class JobRecord(Struct, frozen=True):
+class JobRecord(Struct, frozen=True, rename={"options": "order", "input_digest": "inputs"}):
+    """Describes a job. It is written once, as `job.json`."""
+
     id: str
     api_name: str
     api_id: str
     is_task: bool
-    target: str  # and `api`: where `cortex job retry` finds the predictor
+    target: str  # with `api`, where `cortex job retry` finds the predictor
     api: str | None
     queue: QueueSpec
-    order: JobOptions
-    inputs: str  # a digest of the files' names and versions
+    options: JobOptions
+    input_digest: str  # of the files' names and versions
     batch_size: int
     max_tries: int
     format: int = FORMAT
 
 
+class InputFile(Struct, frozen=True):
+    """Identifies one version of an input file."""
+
+    url: str
+    size: int
+    tag: str
+    partition: dict[str, str | None] = {}  # the columns that its folders' names give
+
+
+class InputList(Struct, frozen=True):
+    """Lists a job's input files."""
+
+    files: list[InputFile]
+    # If false, an unclear header, type or orient is read in the likeliest way. A job keeps the
+    # rule that it was submitted under, as it cannot be given a flag when it resumes.
+    stops_on_doubt: bool = False
+
+
+class InputSize(Struct, frozen=True):
+    """Counts a job's batches and rows, once its input has been read to the end."""
+
+    batches: int
+    rows: int
+
+
+class PinnedVersion(Struct, frozen=True):
+    """Identifies a model version and the content of its files."""
+
+    version: str
+    digest: str
+
+
+class PinnedModels(Struct, frozen=True):
+    """Lists the model versions that every worker of a job must use."""
+
+    models: dict[str, list[PinnedVersion]]  # by model, the latest first
+
+
+class OutputOwner(Struct, frozen=True):
+    """Names the job that an output folder belongs to, and that job's state folder."""
+
+    job_id: str
+    state: str
+    format: int = FORMAT
+
+
 class RoundStart(Struct, frozen=True):
+    """Says when a round of a job began, and with what workers and timeout."""
+
     time: float
     workers: int
     timeout: float | None
 
 
-class EnqueueState(Struct, frozen=True):
-    batches: int = 0  # all before this one have been sent, or need not be
-    is_done: bool = False
-    repeats: int = 0  # how often the queue has lost some
-
-
-class InputSize(Struct, frozen=True):
-    batches: int
-    rows: int
-
-
 class RoundEnd(Struct, frozen=True):
+    """Says how and when a round of a job ended."""
+
     outcome: JobOutcome
     time: float
     error: str | None = None
 
+    @property
+    def is_complete(self) -> bool:
+        """Tell whether every row has a result or an error."""
+        return self.outcome in ("succeeded", "completed_with_failures")
+
+
+class EnqueueState(Struct, frozen=True):
+    """Says how many of a round's batches have been queued."""
+
+    batches: int = 0  # all before this index have been sent, or need not be
+    is_done: bool = False
+    repeats: int = 0  # how often the queue has lost some
+
 
 class WorkerStatus(Struct, frozen=True):
-    """Of one worker in one round."""
+    """Counts one worker's runner processes in a round. It is valid until the time `until`."""
 
     initializing: int
     running: int
@@ -116,51 +170,63 @@ class WorkerStatus(Struct, frozen=True):
     until: float = 0.0
 
 
-class PinnedVersion(Struct, frozen=True):
-    version: str
-    digest: str
+class RequestMetadata(Struct, frozen=True):
+    """Holds an async request's headers and query. It is stored as the line before the body."""
 
-
-class PinnedModels(Struct, frozen=True):
-    models: dict[str, list[PinnedVersion]]  # each one's latest first
-
-
-class OutputOwner(Struct, frozen=True):
-    """In an output folder."""
-
-    job_id: str
-    state: str
+    headers: dict[str, str]
+    query: list[tuple[str, str]] = []
     format: int = FORMAT
 
 
-# The bodies of messages: a line of JSON, and after a batch's, its rows.
+class CallResult(Struct, frozen=True):
+    """Holds the JSON result or the error of one call, such as an async request."""
+
+    time: float = field(default_factory=time.time)
+    result: Raw = Raw(b"null")
+    version: str | None = None
+    error: str | None = None  # as /predict would tell its caller
+    cause: str | None = None  # the real cause, for the API's owner
+    format: int = FORMAT
+
+
+class FailedMessage(Struct, frozen=True):
+    """Holds a copy of a queue message that could not be processed."""
+
+    id: str
+    error: str
+    body: str
+    format: int = FORMAT
 
 
 class TableSchema(Struct, frozen=True):
-    """Its rows are one JSON array of arrays of cells."""
+    """Describes the columns of a batch whose rows are one JSON array of arrays of cells."""
 
     columns: tuple[str, ...]
     has_header: bool = True
-    is_text: bool = True  # each cell, as in CSV
+    is_text: bool = True  # every cell is a string, as in CSV
     decimal: str = "."
-    types: tuple[CellType, ...] = ()  # for a predictor
-    doubts: dict[str, str] = {}  # why a column's type is unclear, unless the predictor declares it
-    is_header_assumed: bool = False  # nothing in the file shows that its first row is no data
+    types: tuple[CellType, ...] = ()  # empty for a model with no code, whose signature has them
+    doubts: dict[str, str] = {}  # by column, why its type is unclear
+    is_header_assumed: bool = False  # nothing in the file shows that its first row is not data
     implied: tuple[str, ...] = ()  # columns that the file does not store, such as partitions
 
 
 class BatchHeader(Struct, frozen=True, tag="batch"):
+    """Is the first line of the message that carries a batch of rows."""
+
     api: str
     job: str
     round: int
     index: int
     first: int = 0  # the number of its first row
-    count: int = 0  # 0: it is in storage
+    count: int = 0  # 0: the whole message is in the job's `batches/` folder
     table: TableSchema | None = None  # None: each row is a line of JSON
     format: int = FORMAT
 
 
 class RequestHeader(Struct, frozen=True, tag="request"):
+    """Is the whole message for an async request, whose body is in storage."""
+
     api: str
     id: str
     format: int = FORMAT
@@ -170,15 +236,45 @@ MessageHeader = BatchHeader | RequestHeader
 
 
 class JobBatch(Struct, frozen=True):
-    note: BatchHeader
+    """Holds a batch's header and its encoded rows."""
+
+    header: BatchHeader
     rows: bytes
 
 
-def encode_message(note: Struct, rest: bytes = b"") -> bytes:
-    return b"%b\n%b" % (msgspec.json.encode(note), rest)
+class NewerFormat(JobError):
+    """A record or message was written by a later release."""
+
+
+class _Versioned(Struct):
+    """Reads only the format of a record."""
+
+    format: int = FORMAT
+
+
+def decode_record(data: bytes, kind: type[T], place: str) -> T:
+    """Decode a record. Raises JobError, whose message names `place`."""
+    try:
+        if (found := msgspec.json.decode(data, type=_Versioned).format) <= FORMAT:
+            return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise JobError(f"{place} cannot be read: {error}") from None
+    raise NewerFormat(
+        f"{place} has format {found}, and this Cortex Serve reads {FORMAT}; upgrade it"
+    )
+
+
+def encode_message(header: Struct, rest: bytes = b"") -> bytes:
+    """Return the header as a line of JSON, followed by `rest`."""
+    return b"%b\n%b" % (msgspec.json.encode(header), rest)
 
 
 def decode_message(body: bytes, place: str) -> tuple[MessageHeader, bytes]:
-    """Raises JobError."""
+    """Return a message's header and what follows it. Raises JobError."""
     line, _, rest = body.partition(b"\n")
     return decode_record(line, cast(type[MessageHeader], MessageHeader), place), rest
+
+
+def storable(error: str) -> str:
+    """Shorten an error's text, and replace the unpaired surrogates that UTF-8 cannot hold."""
+    return error[:_MAX_ERROR_LENGTH].encode(errors="replace").decode()

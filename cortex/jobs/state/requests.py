@@ -1,4 +1,11 @@
-"""Async requests in storage, from their arrival until their answers expire."""
+"""Stores async requests, from their arrival until their results expire.
+
+requests/waiting/<id>    a line of RequestMetadata, and then the body
+requests/begun/<id>      an empty file, while a worker has the request
+requests/answers/<id>    CallResult
+requests/failed/<id>     what was in waiting/, for `cortex job retry async`
+requests/queue.sqlite    their queue, if that is local
+"""
 
 import re
 import secrets
@@ -8,63 +15,50 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from msgspec import Raw, Struct
-
 from cortex.config.spec import ApiSpec
+from cortex.jobs.queues import QueueLocation
 from cortex.jobs.queues.base import Queue
-from cortex.jobs.state.folder import FORMAT, decode_record
 from cortex.jobs.state.jobs import JobStore
-from cortex.jobs.state.queues import open_queue
-from cortex.jobs.state.records import RequestHeader, encode_message
+from cortex.jobs.state.records import (
+    CallResult,
+    RequestHeader,
+    RequestMetadata,
+    decode_record,
+    encode_message,
+)
 from cortex.lib.errors import StorageError, Unavailable
 
-REQUEST_ID = re.compile(r"[0-9a-f]{32}")
-_NOT_STORED = {"authorization", "proxy-authorization", "x-api-key", "cookie"}
-_DEPTH_SECONDS = 1.0  # for which a count that lags anyway is reused
-_LOST_SECONDS = 300.0
-
-
-class RequestMetadata(Struct, frozen=True):
-    """The line before a request's body."""
-
-    headers: dict[str, str]
-    query: list[tuple[str, str]] = []
-    format: int = FORMAT
-
-
-class AsyncResult(Struct, frozen=True):
-    time: float
-    result: Raw = Raw(b"null")
-    version: str | None = None
-    error: str | None = None  # as /predict would tell its caller
-    cause: str | None = None  # for the API's owner
-    format: int = FORMAT
+_REQUEST_ID = re.compile(r"[0-9a-f]{32}")
+_SECRET_HEADERS = {"authorization", "proxy-authorization", "x-api-key", "cookie"}
+_DEPTH_SECONDS = 1.0  # for which SQS's count, which lags anyway, is reused
+_LOST_SECONDS = 300.0  # after which a waiting request with an empty queue is sent again
 
 
 class RequestStore:
-    """For any thread. Each method raises StorageError."""
+    """Holds an API's async requests and results. It is thread-safe, and raises StorageError."""
 
     def __init__(self, jobs: JobStore, spec: ApiSpec) -> None:
         self._jobs, self._spec = jobs, spec
         self._folder = folder = jobs.root / "requests"
         self._waiting, self._begun = folder / "waiting", folder / "begun"
-        self._answers, self._failed = folder / "answers", folder / "failed"
+        self._results, self._failed = folder / "answers", folder / "failed"
         self._lock = threading.Lock()  # guards the three below
         self._depth, self._counted_at, self._arriving = 0, float("-inf"), 0
 
     @cached_property
     def queue(self) -> Queue:
+        """Open the requests' queue."""
         self._jobs.make_private()
-        spec = self._spec
-        return open_queue(spec.jobs.queue, spec.name, self._folder, self._jobs.state_dir)
+        spec, url = self._spec, self._folder.url
+        return QueueLocation(spec.jobs.queue, spec.name, url, self._jobs.state_dir).open()
 
-    def accept(self, envelope: RequestMetadata, body: bytes) -> str:
-        """Its id, once it is durable. Raises Unavailable if the backlog is full."""
+    def accept(self, metadata: RequestMetadata, body: bytes) -> str:
+        """Store and queue a request, and return its id. Raises Unavailable if too many wait."""
         id = secrets.token_hex(16)
-        headers = {name: x for name, x in envelope.headers.items() if name not in _NOT_STORED}
-        self._take_a_place()
+        headers = {name: x for name, x in metadata.headers.items() if name not in _SECRET_HEADERS}
+        self._reserve()
         try:
-            self._waiting.create(id, encode_message(RequestMetadata(headers, envelope.query), body))
+            self._waiting.create(id, encode_message(RequestMetadata(headers, metadata.query), body))
             self._send(id)
         except StorageError:
             with suppress(StorageError):
@@ -76,7 +70,8 @@ class RequestStore:
                 self._depth += 1
         return id
 
-    def _take_a_place(self) -> None:
+    def _reserve(self) -> None:
+        """Count one more request against `jobs.max_backlog`."""
         with self._lock:
             now = time.monotonic()
             if not self.queue.lag_seconds or now > self._counted_at + _DEPTH_SECONDS:
@@ -88,34 +83,34 @@ class RequestStore:
     def _send(self, id: str) -> None:
         self.queue.send([encode_message(RequestHeader(self._spec.name, id))])
 
-    def look_up(self, id: str) -> AsyncResult | str | None:
-        """Its answer, or else its status. None if there is no such request any more."""
-        if not REQUEST_ID.fullmatch(id):
+    def look_up(self, id: str) -> CallResult | str | None:
+        """Return a request's result, or else its status, or None if it is unknown or expired."""
+        if not _REQUEST_ID.fullmatch(id):
             return None
-        if (answer := self._answers.get(id, AsyncResult)) is None:
+        if (result := self._results.get(id, CallResult)) is None:
             if self._begun.has(id):
                 return "in_progress"
             if self._waiting.has(id):
                 return "in_queue"
-            answer = self._answers.get(id, AsyncResult)  # it may have come just now
-        return answer if answer and not self._has_expired(answer.time) else None
+            result = self._results.get(id, CallResult)  # it may have finished just now
+        return result if result and not self._has_expired(result.time) else None
 
     def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None:
-        """None if it needs no work."""
-        if not REQUEST_ID.fullmatch(id):
+        """Mark a request as in progress and return it, or return None if it needs no work."""
+        if not _REQUEST_ID.fullmatch(id):
             return None
-        if self._answers.has(id) or (data := self._waiting.read(id)) is None:
+        if self._results.has(id) or (data := self._waiting.read(id)) is None:
             self._forget(id)
             return None
-        self._begun.put(id, b"")
+        self._begun.put(id)
         line, _, body = data.partition(b"\n")
-        return decode_record(line, RequestMetadata, self._waiting.place(id)), body
+        return decode_record(line, RequestMetadata, self._waiting.url_of(id)), body
 
-    def finish(self, id: str, answer: AsyncResult) -> bool:
-        """False if it had an answer already, which stands."""
-        if answer.error is not None and (data := self._waiting.read(id)) is not None:
+    def finish(self, id: str, result: CallResult) -> bool:
+        """Store a request's result. Return False if it had one already, which is kept."""
+        if result.error is not None and (data := self._waiting.read(id)) is not None:
             self._failed.put(id, data)
-        is_first = self._answers.create(id, answer)
+        is_first = self._results.create(id, result)
         self._forget(id)
         return is_first
 
@@ -123,27 +118,33 @@ class RequestStore:
         self._begun.remove(id)
         self._waiting.remove(id)
 
-    def failures(self) -> Iterator[tuple[str, AsyncResult, bytes]]:
-        """Each with its request as it is stored."""
+    def failures(self) -> Iterator[dict[str, object]]:
+        """Yield the id, real cause and body of each request that has failed."""
+        for id, result, data in self._failures():
+            body = data.partition(b"\n")[2]
+            yield {"id": id, "error": result.cause, "input": body.decode(errors="replace")}
+
+    def _failures(self) -> Iterator[tuple[str, CallResult, bytes]]:
+        """Yield the id, result and stored form of each request that has failed."""
         for id in self._failed.names():
-            answer, data = self.look_up(id), self._failed.read(id)
-            if isinstance(answer, AsyncResult) and answer.error is not None and data is not None:
-                yield id, answer, data
+            result, data = self.look_up(id), self._failed.read(id)
+            if isinstance(result, CallResult) and result.error is not None and data is not None:
+                yield id, result, data
 
     def retry(self) -> int:
-        """Queues those that have failed again, under their ids. Gives how many."""
+        """Queue the failed requests again under their ids, and return how many there were."""
         count = 0
-        for id, _, data in self.failures():
+        for id, _, data in self._failures():
             self._waiting.put(id, data)
-            self._answers.remove(id)
+            self._results.remove(id)
             self._failed.remove(id)
             self._send(id)
             count += 1
         return count
 
     def sweep(self) -> None:
-        """Removes what has expired, and queues again what the queue has lost."""
-        for folder in (self._answers, self._failed):
+        """Remove the results that have expired, and queue again what the queue has lost."""
+        for folder in (self._results, self._failed):
             for entry in folder.entries():
                 if self._has_expired(entry.modified + 1):  # S3 counts in whole seconds
                     folder.remove(entry.name)

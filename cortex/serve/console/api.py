@@ -21,8 +21,8 @@ from cortex.core.api import Api
 from cortex.core.http import JSON
 from cortex.core.open_inference import BY_TYPE
 from cortex.core.payloads.annotations import is_image
-from cortex.jobs.state.jobs import JobStore, LatestRounds, state_root
-from cortex.jobs.status import failures, public_status
+from cortex.jobs.state.jobs import JobStore, state_root
+from cortex.jobs.status import failed_rows, public_status
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.arrays import ConversionError, inferred_array
@@ -40,18 +40,18 @@ class JobBoard:
 
     def __init__(self, spec: ApiSpec, state_dir: Path) -> None:
         self._jobs = JobStore(Stores(), state_root(spec, state_dir), state_dir)
-        self._rounds = LatestRounds(self._jobs)
 
     def recent(self) -> list[dict[str, object]]:
         with storage_errors():
-            every = map(public_status, filter(None, map(self._rounds.of, self._jobs.recent())))
+            jobs = filter(None, map(self._jobs.find, self._jobs.recent()))
+            every = (public_status(job.latest()) for job in jobs)
             return [{key: status.get(key) for key in _SHOWN} for status in every]
 
     def failures(self, id: str) -> list[dict[str, object]]:
         with storage_errors():
             if (job := self._jobs.find(id)) is None:
                 raise HTTPError(404, f"there is no job {quote(id)}")
-            first = islice(failures(job), MAX_FAILURES)
+            first = islice(failed_rows(job), MAX_FAILURES)
             return [{"row": x["row"], "error": one_line(redact(x["error"]))} for x in first]
 
 

@@ -16,19 +16,20 @@ from cortex.core.api import Api
 from cortex.core.bodies import bounded_json, inflated
 from cortex.core.http import JSON, HttpRequest, Reply, error_reply, parse_fields
 from cortex.jobs.inputs.listing import Glob, as_inputs
-from cortex.jobs.service import JobService, OutputTaken, stop
+from cortex.jobs.service import JobService, OutputTaken, stop_job
 from cortex.jobs.state.jobs import Round
 from cortex.jobs.state.records import (
     MAX_BATCH_ROWS,
     MAX_TIMEOUT,
+    CallResult,
     CellType,
     InputFile,
     JobOptions,
     Orient,
     ReadOptions,
+    RequestMetadata,
     RoundStart,
 )
-from cortex.jobs.state.requests import AsyncResult, RequestMetadata
 from cortex.jobs.status import job_spec, public_status, timestamp
 from cortex.lib.errors import (
     Conflict,
@@ -125,12 +126,12 @@ def answer_async(http: HttpRequest, api: Api) -> Reply:
     return Reply(202, write_json({"id": id}), JSON, headers)
 
 
-def _request_status(id: str, found: AsyncResult | str | None) -> Reply:
+def _request_status(id: str, found: CallResult | str | None) -> Reply:
     if found is None:
         raise HTTPError(404, "there is no such request, or its result has expired")
     body: dict[str, object] = {"id": id, "status": found}
     headers = [("Cache-Control", "no-store")]
-    if isinstance(found, AsyncResult):
+    if isinstance(found, CallResult):
         if found.error is None:
             body |= {"status": "completed", "result": orjson.Fragment(bytes(found.result))}
         else:
@@ -176,11 +177,12 @@ def answer(http: HttpRequest, api: Api) -> Reply:
             if method == "DELETE":
                 raise InputError("say which job to stop, with ?jobID=")
             return Reply(200, write_json(_summary(spec, desk)))
-        if (round := desk.rounds.of(id.strip().lower())) is None:
+        if (job := desk.jobs.find(id.strip().lower())) is None:
             raise HTTPError(404, f"there is no job {quote(id)}")
+        round = job.latest()
         if method != "DELETE":
             return Reply(200, write_json(_status(round, spec, http)))
-        if not stop(round):
+        if not stop_job(round):
             raise InputError(f"job {round.job.id} has ended already")
         return Reply(200, write_json({"message": f"stopped job {round.job.id}"}))
 
@@ -215,7 +217,7 @@ def _submit(data: bytes, spec: ApiSpec, desk: JobService, is_dry: bool) -> Reply
         return _submit_batch(given, start, desk, is_dry)
     if is_dry:
         return Reply(200, b"validations passed\n", _TEXT)
-    begun = desk.submission.of_task(JobOptions(given.config or {}), start)
+    begun = desk.submit_task(JobOptions(given.config or {}), start)
     return Reply(200, write_json(job_spec(begun)))
 
 
@@ -234,7 +236,7 @@ def _submit_batch(
         columns=given.columns,
         keep=given.keep,
         model=given.model,
-        output=desk.fence.admit(given.output).rstrip("/") if given.output else None,
+        output=desk.allowed_prefixes.admit(given.output).rstrip("/") if given.output else None,
         output_format=given.output_format,
         batch_size=source.batch_size,
         max_tries=redrive.max_receive_count if redrive else None,
@@ -246,7 +248,7 @@ def _submit_batch(
         elif source is given.delimited_files:
             files = as_inputs(_found(source, desk))
             items, paths = [], [each.url for each in files]
-            desk.submission.check(files, order)
+            desk.check_input(files, order)
         else:
             items = paths = [each.url for each in _found(source, desk)]
     if is_dry:
@@ -254,9 +256,9 @@ def _submit_batch(
         return Reply(200, text.encode(errors="replace"), _TEXT)
     try:
         if files:
-            begun = desk.submission.of_files(files, order, start)
+            begun = desk.submit_files(files, order, start)
         else:
-            begun = desk.submission.of_items(_lines(items), order, start)
+            begun = desk.submit_items(_lines(items), order, start)
     except JobError as error:
         raise (Conflict if isinstance(error, OutputTaken) else InputError)(
             redact(str(error))
@@ -269,7 +271,7 @@ def _found(source: Files, desk: JobService) -> list[Entry]:
         globs = [list(map(Glob, each or ())) for each in (source.includes, source.excludes)]
     except ValueError as error:
         raise InputError(str(error)) from None
-    every = desk.fence.files(desk.jobs.root.stores, source.s3_paths, *globs)
+    every = desk.allowed_prefixes.files(desk.jobs.root.stores, source.s3_paths, *globs)
     if not (found := list(islice(every, MAX_PATHS + 1))):
         raise InputError("no file matches s3_paths, includes and excludes")
     if len(found) > MAX_PATHS:

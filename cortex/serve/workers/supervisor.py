@@ -42,7 +42,7 @@ from cortex.serve.workers.reload import FileWatcher, fixed_settings
 from cortex.serve.workers.worker import SIGNALS
 
 if TYPE_CHECKING:
-    from cortex.serve.workers.back_office import BackOffice
+    from cortex.jobs.worker import BackgroundWorker
 
 _MAX_RESTARTS = 5
 _STABLE_SECONDS = 10.0  # a crash after serving for this long starts a new count of failures
@@ -102,12 +102,14 @@ class Supervisor:
         self._failure: StartError | None = None
 
         aggregator = MetricsAggregator(spec.name, spec.tracker.max_classes if spec.tracker else 100)
-        self._jobs: BackOffice | None = None
+        self._jobs: BackgroundWorker | None = None
         if spec.has_queue:
-            from cortex.serve.workers import back_office  # most servers need none of its imports
+            from cortex.serve.queue_worker import server_queue_worker  # most servers need no jobs
 
             on_loaded = partial(self._post, self._on_runner_loaded)
-            self._jobs = back_office.BackOffice(spec, options, aggregator, on_loaded)
+            self._jobs = server_queue_worker(
+                spec, options, options.job_workers, aggregator, on_loaded
+            )
         self.ipc = IpcServer(aggregator, self._own_metrics, self._reconfigure)
         self._fallback = FallbackServer(spec, access, port, self._table, self.ipc.scrape)
         on_message = partial(self._post, self._on_message)
@@ -121,7 +123,7 @@ class Supervisor:
             signal.signal(number, lambda number, _: self._post(self._on_signal, number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         if self._jobs:
-            self._jobs.staff.start()
+            self._jobs.start()
         while self._pool.workers or not self._table.is_stopping() or self._has_running_jobs():
             with suppress(Empty):
                 self._events.get(timeout=_TICK_SECONDS)()
@@ -143,13 +145,11 @@ class Supervisor:
         self._events.put(partial(handle, *arguments))
 
     def _has_running_jobs(self) -> bool:
-        return bool(
-            self._jobs and not self._jobs.staff.done.is_set() and monotonic() < self._stop_by
-        )
+        return bool(self._jobs and not self._jobs.done.is_set() and monotonic() < self._stop_by)
 
     def _own_metrics(self) -> Snapshot:
         is_ready = self._table.why_not_ready() is None
-        return (self._jobs.snapshot() if self._jobs else {}) | {
+        return (self._jobs.context.metrics.snapshot() if self._jobs else {}) | {
             "cortex_ready": gauge("1 while /readyz says so.", is_ready),
             "cortex_workers": gauge("Workers that take requests.", len(self._table.accepting())),
             "cortex_worker_replacements": counter(
@@ -167,7 +167,7 @@ class Supervisor:
                 self._pool.drain(worker, self._stop_by)
         self._pool.kill_overdue(now)
         if self._jobs and now > self._stop_by - min(_REQUEUE_SECONDS, self._grace / 4):
-            self._jobs.staff.abandon()
+            self._jobs.abort()
         self._probes.set_ready(self._table.why_not_ready() is None)
         if now >= self._metrics_at:
             self._metrics_at = now + _METRICS_SECONDS
@@ -235,7 +235,7 @@ class Supervisor:
         self._end_reconfiguring(Unavailable("the server is stopping"))
         self._probes.set_ready(False)
         if self._jobs:
-            self._jobs.staff.leave()
+            self._jobs.stop()
         self._drain_at = monotonic() + delay
         self._stop_by = monotonic() + self._grace - min(_EXIT_SECONDS, (self._grace - delay) / 4)
         self._pool.drain_starting(self._stop_by)
@@ -249,7 +249,7 @@ class Supervisor:
         self._wanted = self._newest = self._newest + 1
         self._backoffs = [Backoff() for _ in self._backoffs]
         if self._jobs:
-            self._jobs.staff.reload()
+            self._jobs.reload()
         self._pool.drain_starting()
 
     def _reconfigure(self, model_list: bytes) -> None:
@@ -308,14 +308,14 @@ class Supervisor:
     def _on_runner_loaded(self, problem: str | None) -> None:
         assert self._jobs is not None
         if problem is None:
-            self._jobs.loads -= 1
+            self._jobs.loads_awaited -= 1
             self._serve_once_all_loaded()
         elif not self._table.is_stopping():
             self._stop(failure=StartError(problem))
 
     def _serve_once_all_loaded(self) -> None:
         loaded = self._pool.in_state(LOADED)
-        if len(loaded) < len(self._backoffs) or (self._jobs and self._jobs.loads):
+        if len(loaded) < len(self._backoffs) or (self._jobs and self._jobs.loads_awaited):
             return
         for worker in loaded:
             self._pool.serve(worker, 0)

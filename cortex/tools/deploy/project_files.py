@@ -10,7 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from cortex.core.capture import CAPTURE_FILE_SUFFIX
-from cortex.jobs.state.jobs import OWNER_FILE
+from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import SpecError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls

@@ -36,11 +36,11 @@ class Files:
             replace(stores.of(url).stat(url), name=name)
             for name, url in zip(named, urls, strict=True)
         )
-        self.input = InputReader(stores, entries, self.order, lambda read: read())
+        self.input = InputReader(stores, entries, self.order)
 
     def batches(self, size=100, is_bare=False):
         """Each as a worker has it, with the places of its rows."""
-        self.input.first_look()
+        self.input.check_start()
         for batch in self.input.batches(size, None if is_bare else self.input.column_types()):
             note = BatchHeader("api", "job", 0, 0, table=batch.table)
             yield rows_of(JobBatch(note, batch.encoded()), self.order), range(len(batch.rows))

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 from cortex.jobs.inputs.rows import RowError
-from cortex.jobs.runner.model_rows import ModelScorer
+from cortex.jobs.runner.model import ModelScorer
 from cortex.lib.errors import JobError
 from tests.jobs.inputs.reading import parquet_of
 from tests.support.models import echo, graph, identity, tensor
@@ -19,9 +19,9 @@ def score(bare, files):
 
     def score(model, data, name="a.csv", predictor="", **order):
         api = bare(model, predictor).api
-        way = ModelScorer(api, next(iter(api.directory.entries())).name, None, 1)
+        scorer = ModelScorer(api, next(iter(api.directory.entries())).name, None, 1)
         batches = files({name: data}, **order).batches(is_bare=True)
-        outcomes = [each for rows, places in batches for each in way.run(rows, places)]
+        outcomes = [each for rows, places in batches for each in scorer.score(rows, places)]
         return [x.error if isinstance(x, RowError) else json.loads(x) for x in outcomes]
 
     return score

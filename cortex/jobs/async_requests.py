@@ -1,0 +1,128 @@
+"""Answers async requests from their queue."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from cortex.jobs.consumer import DELIVERED_TOO_OFTEN, MAX_DELIVERIES, Consumer
+from cortex.jobs.queues.base import Queue, QueueMessage
+from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
+from cortex.jobs.state.records import CallResult, RequestHeader, RequestMetadata, decode_message
+from cortex.jobs.state.requests import RequestStore
+from cortex.jobs.worker import BackgroundWorker, Stopped, WorkerContext, start_thread
+from cortex.lib.errors import StorageError, StorageUnavailable
+from cortex.lib.log import logger
+
+_SWEEP_SECONDS = 600.0
+_BACKLOG_SECONDS = 5.0  # between updates of the backlog's gauge
+
+OnLoad = Callable[[str | None], None]  # gets None, or why the predictor has failed to load
+
+
+class RequestSource(Protocol):
+    """Holds async requests and their results. `RequestStore` documents the methods."""
+
+    @property
+    def queue(self) -> Queue: ...
+
+    def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None: ...
+
+    def finish(self, id: str, result: CallResult) -> bool: ...
+
+    def sweep(self) -> None: ...
+
+
+class AsyncWorker(BackgroundWorker):
+    """Runs some consumers of async requests, and removes the results that have expired."""
+
+    def __init__(self, context: WorkerContext, consumers: int, on_load: OnLoad | None) -> None:
+        """Each consumer loads at once and calls `on_load`. With None, it waits for a request."""
+        super().__init__(context)
+        self.requests: RequestSource = RequestStore(context.store, context.spec)
+        self.loads_awaited = consumers if on_load else 0
+        self._on_load = on_load
+        setup = RunnerSetup(consumers, context.spec.jobs.max_tries)
+        self._runners = [RunnerProcess(self, number, lambda: setup) for number in range(consumers)]
+
+    def reload(self) -> None:
+        for runner in self._runners:
+            runner.is_stale = True
+
+    def run(self) -> None:
+        threads = [start_thread(self._consume, runner) for runner in self._runners]
+        interval, sweep_at = min(self.context.spec.jobs.result_ttl, _SWEEP_SECONDS), 0.0
+        while not self.stopping.is_set():
+            with suppress(StorageError):
+                self.context.metrics.backlog = self.requests.queue.depth()
+                if time.monotonic() > sweep_at:
+                    self.requests.sweep()
+                    sweep_at = time.monotonic() + interval
+            self.stopping.wait(min(max(interval, 1.0), _BACKLOG_SECONDS))
+        for thread in threads:
+            thread.join()
+
+    def new_consumer(self, runner: RunnerProcess) -> "AsyncConsumer":
+        """Return the consumer for one thread."""
+        return AsyncConsumer(runner, self.requests)
+
+    def _consume(self, runner: RunnerProcess) -> None:
+        with suppress(Stopped), runner:
+            if self._on_load:
+                try:
+                    runner.load()
+                except CannotLoad as error:
+                    self._on_load(str(error))
+                    return
+                self._on_load(None)
+            self.new_consumer(runner).run()
+
+
+class AsyncConsumer(Consumer[str]):
+    """Answers one async request at a time. A message's work is its request's id."""
+
+    def __init__(self, runner: RunnerProcess, requests: RequestSource) -> None:
+        queue = runner.worker.retry(lambda: requests.queue)
+        super().__init__(runner, queue, runner.worker.context.spec.jobs.queue.lease)
+        self._requests = requests
+
+    def receive(self) -> QueueMessage | None:
+        try:
+            self.runner.reload_if_stale()
+        except CannotLoad as error:
+            logger.error("async requests stay with the old predictor: %s", error)
+        return super().receive()
+
+    def parse(self, message: QueueMessage) -> str | None:
+        header, _ = decode_message(message.body, "it")
+        if isinstance(header, RequestHeader) and header.api == self.context.spec.name:
+            return header.id
+        return None
+
+    def process(self, id: str, message: QueueMessage) -> bool:
+        try:
+            self._answer(id, message.deliveries)
+        except Stopped:
+            raise
+        except Exception:
+            logger.exception("request %s goes back to the queue", id)
+            self.worker.stopping.wait(1.0)
+            return False
+        return True
+
+    def _answer(self, id: str, deliveries: int) -> None:
+        if (request := self.retry(self._requests.begin, id)) is None:
+            return
+        metadata, body = request
+        if deliveries > MAX_DELIVERIES:
+            result = CallResult(error=DELIVERED_TOO_OFTEN, cause=DELIVERED_TOO_OFTEN)
+        else:
+            result = self.retry(self._call, RunCall(id, body, metadata))
+        if self.retry(self._requests.finish, id, result):
+            self.context.metrics.request(has_failed=result.error is not None)
+
+    def _call(self, call: RunCall) -> CallResult:
+        try:
+            return self.runner.call(call)
+        except CannotLoad as error:  # the request is not to blame, so wait as in an outage
+            raise StorageUnavailable(str(error)) from None

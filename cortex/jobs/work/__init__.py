@@ -1,1 +1,0 @@
-"""A worker: it takes messages, holds their leases, and stores what its runners give."""
