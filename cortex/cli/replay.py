@@ -38,7 +38,7 @@ def replay(file: str, target: str | None, as_json: bool, **flags: Any) -> None:
     FILE is a capture or an examples.jsonl, or a folder of them; local or s3://. TARGET is as for
     `cortex serve`. The exit status is 0 if nothing has changed, and otherwise 1.
     """
-    from cortex.tools.check import replay_file
+    from cortex.tools.replay import replay_file
 
     with exit_on_error():
         options = load_options(target, flags)

@@ -37,6 +37,7 @@ class Api:
         self.capture: Capture | None = None
         self.desk: object | None = None  # takes work for later, in a server that offers that
         self.catalogue = catalogue
+        self.recorder = recorder
         self.record = recorder.record
         self.ready = True
         self.directory: ModelRepository = predictor.directory or OwnDirectory(

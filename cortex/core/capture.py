@@ -1,4 +1,7 @@
-"""Takes secrets out of a captured request, its query and its reply."""
+"""Captures a sample of requests and their replies, masked, as lines of examples.
+
+A thread does the writing. If storage fails or falls behind, lines are dropped and no request waits.
+"""
 
 import base64
 import json
@@ -30,121 +33,59 @@ _CREDENTIAL = re.compile(
     r"|.*(apikey|token|secret|password|passwd|signature|credentials?)"
 )
 
-
-def is_credential(parameter: str) -> bool:
-    """Says whether a query parameter has a name that credentials usually go by."""
-    return _CREDENTIAL.fullmatch(parameter.strip()) is not None
-
-
-class Masks:
-    """Masks the values of the keys that `capture.mask` names, and any repeats of those values."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._paths = [name.strip().casefold().split(".") for name in names]
-        self._paths += [[".".join(path)] for path in self._paths if len(path) > 1]
-
-    def apply(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """Returns a line's `request`, `query` and `response`, masked.
-
-        Raises ValueError if there is too much to search for repeats.
-        """
-        hidden = [value for key, value in parts.get("query", {}).items() if is_credential(key)]
-        if not (hidden or self._paths):
-            return parts
-        parts = {name: self._by_key(part, [], hidden) for name, part in parts.items()}
-        if query := parts.get("query"):
-            parts["query"] = {key: MASKED if is_credential(key) else x for key, x in query.items()}
-        secrets = {text for text in _texts(hidden, with_keys=False) if len(text) >= MIN_REPEAT}
-        rest = "\0".join(_texts(list(parts.values()), with_keys=True)) if secrets else ""
-        if len(secrets) * len(rest) > MAX_SEARCHED:
-            raise ValueError("too much to search")
-        if repeated := [secret for secret in secrets if secret in rest]:
-            parts = {name: _without(part, repeated) for name, part in parts.items()}
-        if parts.get("query") == MASKED:  # a line's query has to be a map
-            del parts["query"]
-        return parts
-
-    def _by_key(self, value: Any, above: list[str], hidden: list[Any]) -> Any:
-        """Masks a name at any depth, and `a.b` as `b` inside `a`. The values go to `hidden`."""
-        if isinstance(value, list):
-            return [
-                self._by_key(x, above, hidden) if isinstance(x, dict | list) else x for x in value
-            ]
-        if not isinstance(value, dict):
-            return value
-        masked: dict[str, Any] = {}
-        for key, item in value.items():
-            path = [*above, key.strip().casefold()]
-            if any(path[-len(mask) :] == mask for mask in self._paths):
-                hidden.append(item)
-                masked[key] = MASKED
-            else:
-                masked[key] = self._by_key(item, path, hidden)
-        return masked
-
-
-def _texts(value: Any, *, with_keys: bool) -> Iterator[str]:
-    """Yields each text and number in a JSON value, as it is compared."""
-    if isinstance(value, dict):
-        value = [*(value if with_keys else ()), *value.values()]
-    if isinstance(value, list):
-        for item in value:
-            yield from _texts(item, with_keys=with_keys)
-    elif type(value) in (str, int, float):
-        yield _text(value)
-
-
-def _text(value: object) -> str:
-    return value.strip().casefold() if isinstance(value, str) else str(value).removesuffix(".0")
-
-
-def _without(value: Any, secrets: list[str]) -> Any:
-    """Masks each text that holds a secret, each number that is one, and each map keyed by one."""
-    if isinstance(value, list):
-        return [_without(item, secrets) for item in value]
-    if isinstance(value, dict):
-        if any(_text(key) in secrets for key in value):
-            return MASKED
-        return {key: _without(item, secrets) for key, item in value.items()}
-    text = _text(value)
-    is_repeat = any(x in text for x in secrets) if isinstance(value, str) else text in secrets
-    return MASKED if is_repeat else value
-
-
-# The files of a capture: each written in one step, and the oldest removed to keep the bounds.
-
 MAX_FILE_BYTES = 1024**2  # of a file, unless one line is more
 CAPTURE_FILE_SUFFIX = r"-\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{8}\.jsonl"  # after the API's name
 _PARTS = 16  # a file has at most this part of the size, and of the age
 _SWEEP_SECONDS = 60.0
 _GROWING_SECONDS = 3600.0  # a file is written again as it grows, or there would be too many to list
+MAX_EXCHANGE_BYTES = 4 * 1024**2  # of a request and its reply together
+MAX_QUEUED_BYTES = 32 * 1024**2
+NOT_JSON: Any = object()
+_OVERHEAD_BYTES = 256
+
+
+class Exchange(Struct, frozen=True):
+    """Holds one request and its reply. Its functions parse them, and return JSON or NOT_JSON."""
+
+    id: str
+    body: bytes
+    content_type: str
+    request: Callable[[], Any]
+    query: Sequence[tuple[str, str]]
+    status: int
+    response: Callable[[], Any]
+    version: str | None
+    size: int
 
 
 class CaptureFiles:
-    """For one thread. Every worker and replica writes files of its own, and sweeps them all."""
+    """Writes a capture's files, and removes the oldest to keep within its size and age.
+
+    It is for one thread. Every worker and replica writes files of its own, and sweeps them all.
+    """
 
     def __init__(
         self, spec: CaptureSpec, api: str, storage: Writable, clock: Callable[[], float] = time
     ) -> None:
-        self.pause = 5.0 if urls.is_remote(spec.to) else 0.5
+        self.pause = 5.0 if urls.is_remote(spec.to) else 0.5  # seconds between writes
         self._spec = spec
         self._api = api
         self._storage = storage
         self._clock = clock
-        self._ours = re.compile(re.escape(api) + CAPTURE_FILE_SUFFIX)
-        self._most_bytes = min(MAX_FILE_BYTES, spec.max_size // _PARTS)
+        self._own_names = re.compile(re.escape(api) + CAPTURE_FILE_SUFFIX)
+        self._max_bytes = min(MAX_FILE_BYTES, spec.max_size // _PARTS)
         self._url, self._data, self._began = "", b"", 0.0
-        self._swept_at = self._unswept = self._free = 0.0
+        self._swept_at = self._bytes_since_sweep = self._free = 0.0
         self._warnings = RateLimit(1, 60.0)
 
     def write(self, lines: Sequence[bytes]) -> int:
-        """Gives how many were written. With none, it still sweeps when that is due."""
+        """Store lines, and return how many were written. With none, it still sweeps if due."""
         written, pending, size = 0, list[bytes](), 0
         try:
             if self._clock() > self._began + min(self._spec.max_age / _PARTS, _GROWING_SECONDS):
                 self._data = b""
             for line in (each for each in lines if len(each) <= self._spec.max_size):
-                if len(self._data) + size + len(line) > self._most_bytes:
+                if len(self._data) + size + len(line) > self._max_bytes:
                     written += self._flush(pending)
                     self._data, pending, size = b"", [], 0
                 pending.append(line)
@@ -168,16 +109,18 @@ class CaptureFiles:
             self._url = urls.join(self._spec.to, f"{self._api}-{when}-{uuid.uuid4().hex[:8]}.jsonl")
         self._storage.write_private(self._url, self._data + added)
         self._data += added
-        self._unswept += len(added)
+        self._bytes_since_sweep += len(added)
         return len(lines)
 
     def _sweep_if_due(self, coming: int) -> None:
-        """It fails the write if it cannot be done, or the capture would have no bound."""
+        """Remove old files. A failure fails the write too, or the capture would have no bound."""
         now, spec = self._clock(), self._spec
         is_due = now >= self._swept_at + min(_SWEEP_SECONDS, spec.max_age / _PARTS)
-        if not is_due and self._unswept + coming <= min(self._free, spec.max_size / _PARTS):
+        if not is_due and self._bytes_since_sweep + coming <= min(
+            self._free, spec.max_size / _PARTS
+        ):
             return
-        files = [x for x in self._storage.walk(spec.to) if self._ours.fullmatch(x.name)]
+        files = [x for x in self._storage.walk(spec.to) if self._own_names.fullmatch(x.name)]
         size, kept = sum(each.size for each in files), set()
         for entry in sorted(files, key=lambda each: each.name):
             if size + coming > spec.max_size or entry.modified < now - spec.max_age:
@@ -187,35 +130,15 @@ class CaptureFiles:
                 kept.add(entry.url)
         if self._url not in kept:
             self._data = b""
-        self._swept_at, self._unswept, self._free = now, 0, spec.max_size - size
-
-
-# Takes a sample of requests and replies, masks it, and leaves the writing to a thread.
-
-MAX_EXCHANGE_BYTES = 4 * 1024**2  # of a request and its reply together
-MAX_QUEUED_BYTES = 32 * 1024**2
-NOT_JSON: Any = object()
-_OVERHEAD_BYTES = 256
-
-
-class Exchange(Struct, frozen=True):
-    """One request and its reply. The functions give a JSON value or NOT_JSON, and may be slow."""
-
-    id: str
-    body: bytes
-    content_type: str
-    request: Callable[[], Any]
-    query: Sequence[tuple[str, str]]
-    status: int
-    response: Callable[[], Any]
-    version: str | None
-    size: int
+        self._swept_at, self._bytes_since_sweep, self._free = now, 0, spec.max_size - size
 
 
 class Capture:
-    def __init__(self, spec: CaptureSpec, segments: CaptureFiles) -> None:
+    """Queues sampled requests, and writes them on a thread of its own."""
+
+    def __init__(self, spec: CaptureSpec, files: CaptureFiles) -> None:
         self._spec = spec
-        self._segments = segments
+        self._files = files
         self._masks = Masks(spec.mask)
         self._random = random.Random()  # user code may seed the shared one
         self._wake, self._is_closing = threading.Event(), False
@@ -227,10 +150,11 @@ class Capture:
         self._writer.start()
 
     def is_drawn(self) -> bool:
+        """Decide at random whether a request is to be captured."""
         return self._random.random() < self._spec.share
 
     def add(self, exchange: Exchange) -> None:
-        """Never waits for storage, and never raises. What is to be masked is never queued."""
+        """Queue a request, masking it first if need be. It never waits for storage or raises."""
         size = exchange.size + _OVERHEAD_BYTES
         if exchange.size > MAX_EXCHANGE_BYTES:
             return self._count("skipped")
@@ -249,17 +173,19 @@ class Capture:
         return None
 
     def snapshot(self) -> Snapshot:
+        """Return the capture's metrics."""
         with self._lock:
             text = "Requests drawn for capture, by what became of them."
             return {"cortex_captures": counter(text, "result", self._counts)}
 
     def close(self, timeout: float) -> None:
+        """Write what is queued, waiting for up to `timeout` seconds."""
         self._is_closing = True
         self._wake.set()
         self._writer.join(timeout)
 
     def _line(self, exchange: Exchange, at: float) -> bytes | None:
-        """None if it cannot be masked."""
+        """Return the line for a request, or None if it cannot be masked."""
         when = datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="milliseconds")
         fields: dict[str, object] = {}
         parts: dict[str, Any] = {}
@@ -295,14 +221,94 @@ class Capture:
     def _run(self) -> None:
         is_last = False
         while not is_last:
-            self._wake.wait(self._segments.pause)
+            self._wake.wait(self._files.pause)
             self._wake.clear()
             is_last = self._is_closing
             with self._lock:
                 queued, self._queue, self._bytes = self._queue, deque(), 0
             count = len(queued)
             lines = list(filter(None, (queued.popleft()() for _ in range(count))))
-            written = self._segments.write(lines)
+            written = self._files.write(lines)
             self._count("skipped", count - len(lines))
             self._count("written", written)
             self._count("dropped", len(lines) - written)
+
+
+class Masks:
+    """Masks the values of the keys that `capture.mask` names, and any repeats of those values."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._paths = [name.strip().casefold().split(".") for name in names]
+        self._paths += [[".".join(path)] for path in self._paths if len(path) > 1]
+
+    def apply(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """Return a line's `request`, `query` and `response`, masked.
+
+        Raises ValueError if there is too much to search for repeats.
+        """
+        hidden = [value for key, value in parts.get("query", {}).items() if is_credential(key)]
+        if not (hidden or self._paths):
+            return parts
+        parts = {name: self._by_key(part, [], hidden) for name, part in parts.items()}
+        if query := parts.get("query"):
+            parts["query"] = {key: MASKED if is_credential(key) else x for key, x in query.items()}
+        secrets = {text for text in _texts(hidden, with_keys=False) if len(text) >= MIN_REPEAT}
+        rest = "\0".join(_texts(list(parts.values()), with_keys=True)) if secrets else ""
+        if len(secrets) * len(rest) > MAX_SEARCHED:
+            raise ValueError("too much to search")
+        if repeated := [secret for secret in secrets if secret in rest]:
+            parts = {name: _without(part, repeated) for name, part in parts.items()}
+        if parts.get("query") == MASKED:  # a line's query has to be a map
+            del parts["query"]
+        return parts
+
+    def _by_key(self, value: Any, above: list[str], hidden: list[Any]) -> Any:
+        """Mask a name at any depth, and `a.b` as `b` inside `a`. Add the values to `hidden`."""
+        if isinstance(value, list):
+            return [
+                self._by_key(x, above, hidden) if isinstance(x, dict | list) else x for x in value
+            ]
+        if not isinstance(value, dict):
+            return value
+        masked: dict[str, Any] = {}
+        for key, item in value.items():
+            path = [*above, key.strip().casefold()]
+            if any(path[-len(mask) :] == mask for mask in self._paths):
+                hidden.append(item)
+                masked[key] = MASKED
+            else:
+                masked[key] = self._by_key(item, path, hidden)
+        return masked
+
+
+def is_credential(parameter: str) -> bool:
+    """Tell whether a query parameter has a name that credentials usually go by."""
+    return _CREDENTIAL.fullmatch(parameter.strip()) is not None
+
+
+def _texts(value: Any, *, with_keys: bool) -> Iterator[str]:
+    """Yield each text and number in a JSON value, in the form in which it is compared."""
+    if isinstance(value, dict):
+        value = [*(value if with_keys else ()), *value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item, with_keys=with_keys)
+    elif type(value) in (str, int, float):
+        yield _text(value)
+
+
+def _text(value: object) -> str:
+    return value.strip().casefold() if isinstance(value, str) else str(value).removesuffix(".0")
+
+
+def _without(value: Any, secrets: list[str]) -> Any:
+    """Mask each text that holds a secret, each number that is one, and each map keyed by one."""
+    if isinstance(value, list):
+        return [_without(item, secrets) for item in value]
+    if isinstance(value, dict):
+        if any(_text(key) in secrets for key in value):
+            return MASKED
+        return {key: _without(item, secrets) for key, item in value.items()}
+    text = _text(value)
+    is_repeat = any(x in text for x in secrets) if isinstance(value, str) else text in secrets
+    return MASKED if is_repeat else value

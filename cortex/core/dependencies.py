@@ -1,8 +1,13 @@
-"""Where a project's own modules and packages go on the import path."""
+"""Runs a project's shell script and installs its requirements, in an environment of their own.
+
+    installs/<hash>/        a virtual environment that also sees the server's packages
+    installs/<hash>/done    an InstallRecord, which is written last
+
+The hash covers all that the result depends on, so an unchanged project installs nothing.
+"""
 
 import hashlib
 import importlib
-import importlib.metadata
 import os
 import re
 import shutil
@@ -17,7 +22,6 @@ from itertools import islice
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock
 
 from cortex.config.spec import Dependencies, PredictorType
 from cortex.lib.errors import UserCodeError
@@ -25,23 +29,8 @@ from cortex.lib.log import logger
 from cortex.lib.storage import base
 from cortex.lib.storage.local import translate_os_errors
 
-
-def first_package_folder(path: Sequence[str]) -> int:
-    """Nothing goes before this, since the server goes on importing from the standard library."""
-    names = map(os.path.basename, path)
-    return next((at for at, x in enumerate(names) if x.endswith("-packages")), len(path))
-
-
-# Runs a project's shell script and installs its requirements, in an environment of their own.
-#
-#     installs/<hash>/        a virtual environment that also sees the server's packages
-#     installs/<hash>/done    written last: a Record
-#
-# The hash covers all that the result depends on, so an unchanged project installs nothing.
-
 FORMAT_VERSION = 1
 MAX_FILES = 1000
-
 # What the server imports after the project's packages have come into reach, by predictor type.
 _ALWAYS_SHARED = {"boto3", "datadog", "flask", "numpy", "orjson", "pysimdjson", "waitress"}
 _SHARED = {
@@ -53,13 +42,16 @@ _SHARED = {
 
 
 class InstallRecord(msgspec.Struct, frozen=True):
+    """Marks an installation as finished."""
+
     format: int
-    made: list[bytes]  # paths in the project; a fresh clone lacks them
+    made: list[bytes]  # paths that the script made in the project; a fresh clone lacks them
 
 
 def install_dependencies(
     project: Path, files: Dependencies, kind: PredictorType | None, cache: Path
 ) -> None:
+    """Install a project's dependencies unless that is done, and put them on the import path."""
     if (project / files.conda).is_file():
         logger.warning("%s is not installed; put those packages in the image", files.conda)
     script, requirements = (
@@ -68,6 +60,8 @@ def install_dependencies(
     if script is None and requirements is None:
         logger.info("nothing to install: there is no %s and no %s", files.shell, files.pip)
         return
+    from filelock import FileLock  # heavy: it imports asyncio
+
     needs = server_needs(kind)
     with translate_os_errors(cache):
         home = cache / "installs" / _key(project, script, requirements, needs)
@@ -85,18 +79,6 @@ def install_dependencies(
     _activate(home)
 
 
-def _is_done(home: Path) -> bool:
-    with suppress(OSError, msgspec.DecodeError):
-        record = msgspec.json.decode((home / "done").read_bytes(), type=InstallRecord)
-        return record.format == FORMAT_VERSION and all(map(os.path.lexists, record.made))
-    return False
-
-
-def _paths_in(project: Path) -> set[bytes]:
-    paths = map(os.fsencode, islice(project.rglob("*"), base.MAX_FILES))
-    return {path for path in paths if b"/__pycache__" not in path and b"/.git/" not in path}
-
-
 def _key(project: Path, script: Path | None, requirements: Path | None, needs: str) -> str:
     digest = hashlib.sha256(os.fsencode(f"{sys.prefix} {sys.version} {needs}"))
     if script:  # it may write to the project's folder
@@ -110,7 +92,7 @@ def _key(project: Path, script: Path | None, requirements: Path | None, needs: s
 
 
 def named_files(requirements: Path, project: Path) -> Iterator[Path]:
-    """It, and the local files that it names: further lists, wheels and packages' sources."""
+    """Yield a requirements file, and the local lists, wheels and sources that it names."""
     found = [requirements]
     for path in found:
         yield path
@@ -131,6 +113,18 @@ def _sources(package: Path) -> Iterator[Path]:
     for folder, inner, names in os.walk(package):
         inner[:] = [name for name in inner if name != "build" and not name.startswith(".")]
         yield from (Path(folder, name) for name in names if name.endswith((".py", ".toml", ".cfg")))
+
+
+def _is_done(home: Path) -> bool:
+    with suppress(OSError, msgspec.DecodeError):
+        record = msgspec.json.decode((home / "done").read_bytes(), type=InstallRecord)
+        return record.format == FORMAT_VERSION and all(map(os.path.lexists, record.made))
+    return False
+
+
+def _paths_in(project: Path) -> set[bytes]:
+    paths = map(os.fsencode, islice(project.rglob("*"), base.MAX_FILES))
+    return {path for path in paths if b"/__pycache__" not in path and b"/.git/" not in path}
 
 
 def _install(
@@ -162,12 +156,12 @@ def _install(
 
 
 def tidy_script(text: bytes) -> bytes:
-    """A carriage return would become part of each line's last word."""
+    """Remove a script's byte order mark and carriage returns, which the shell takes for text."""
     return text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
 
 
 def _run(command: list[str], doing: str, project: Path, environ: Mapping[str, str]) -> None:
-    """Its output goes to our log's stream."""
+    """Run a command in the project, with its output on standard error."""
     logger.info("%s", doing)
     process = subprocess.Popen(
         command,
@@ -190,9 +184,11 @@ def _run(command: list[str], doing: str, project: Path, environ: Mapping[str, st
 
 
 def server_needs(kind: PredictorType | None) -> str:
-    """As pip's constraints."""
+    """Return the server's own requirements, as constraints for pip."""
+    from importlib.metadata import requires  # slow to import
+
     shared = _ALWAYS_SHARED.union(*([_SHARED[kind]] if kind else _SHARED.values()))
-    listed = importlib.metadata.requires("cortex-serve") or ()
+    listed = requires("cortex-serve") or ()
     return "\n".join(line for line in listed if re.split(r"[^\w-]", line)[0] in shared)
 
 
@@ -206,7 +202,7 @@ def _path_with(home: Path) -> str:
 
 
 def _activate(home: Path) -> None:
-    """Its packages come after the standard library, and before the server's."""
+    """Put an environment's packages after the standard library, and before the server's."""
     before = list(sys.path)
     site.addsitedir(str(_packages(home)))
     added = [entry for entry in sys.path if entry not in before]
@@ -214,3 +210,13 @@ def _activate(home: Path) -> None:
     sys.path[:] = [*before[:first], *added, *before[first:]]
     importlib.invalidate_caches()
     os.environ["PATH"] = _path_with(home)
+
+
+def first_package_folder(path: Sequence[str]) -> int:
+    """Return the index of the first site-packages folder on an import path.
+
+    A project's folders never go before it, as the server goes on importing from the standard
+    library.
+    """
+    names = map(os.path.basename, path)
+    return next((at for at, x in enumerate(names) if x.endswith("-packages")), len(path))

@@ -14,9 +14,9 @@ from cortex.config import plugins
 from cortex.config.spec import CLASS_NAMES, ApiSpec
 from cortex.core.api import Api
 from cortex.core.context import PREDICT, Handler
+from cortex.core.dry_run import dry_run
 from cortex.core.executor import Executor
-from cortex.core.payloads.annotations import has_validators
-from cortex.core.predictor.annotations import declared_signature
+from cortex.core.payloads.annotations import declared_signature, has_validators
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import OnThread
 from cortex.core.predictor.classes import Instances, PredictorClass, TaskClass
@@ -25,65 +25,42 @@ from cortex.core.predictor.model import model_predictor, require_json_form
 from cortex.core.project import Project
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import SpecError
-from cortex.lib.examples import Example, ExampleResult, examples_in, first_example, read_examples
+from cortex.lib.examples import (
+    EXAMPLES,
+    examples_in,
+    first_example,
+    read_examples,
+)
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
-from cortex.lib.model.layout import EXAMPLES
-from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import file_or_folder
 from cortex.models.gate import Gate
-from cortex.models.protocol import ApplyPlans, ControllerClient, ProjectStamp
+from cortex.models.protocol import ProjectStamp
 from cortex.models.records import stamp_project
 from cortex.models.registry import Setting, Supply
-from cortex.models.version import Catalogue, Revision
-
-# A protocol's way to put an example to an API, with "latest" meaning that edition.
-Rehearsal = Callable[[Api, Example, Revision | None], ExampleResult]
+from cortex.models.version import Catalogue
 
 
 def load_api(
     spec: ApiSpec,
-    cache: DownloadCache,
-    recorder: Recorder,
-    compute_threads: int,
-    project: Project | None = None,
-    model_dir: Path | None = None,
-    *,
-    rehearsal: Rehearsal | None = None,
-    state_dir: Path | None = None,
-    connect: Callable[[ApplyPlans], ControllerClient] | None = None,
-    is_thorough: bool = False,
-    allow_pickle: bool = False,
-    owns_tf_serving: bool = True,
-    job_spec: Mapping[str, object] | None = None,
-) -> Api:
-    """With no `rehearsal`, no example is run. With no `connect`, this process polls for itself.
-
-    With no `state_dir`, no verdict is read or kept. Its models do not change until
-    `api.supply.follow` is called.
-    """
-    setting = Setting(
-        cache, compute_threads, model_dir, state_dir, connect, allow_pickle, owns_tf_serving
-    )
-    return _Loader(spec, setting, recorder, project, rehearsal, job_spec).load(is_thorough)
-
-
-def inspect_api(
-    spec: ApiSpec,
-    cache: DownloadCache,
-    recorder: Recorder,
-    compute_threads: int,
     project: Project | None,
-    model_dir: Path | None,
-) -> None:
-    """Fetches and imports, but builds no predictor: for one that needs a job. Raises StartError."""
-    # It loads no model, so it may act as TF Serving's owner, which needs no TensorFlow here.
-    setting = Setting(cache, compute_threads, model_dir, None, None, False, owns_tf_serving=True)
-    _Loader(spec, setting, recorder, project, None, None).inspect()
+    recorder: Recorder,
+    setting: Setting,
+    job_spec: Mapping[str, object] | None = None,
+    *,
+    is_gated: bool = True,
+    is_thorough: bool = False,
+) -> Api:
+    """Load the models and the predictor, and run the examples. Raises StartError."""
+    loader = _Loader(spec, setting, recorder, project, is_gated, job_spec)
+    if spec.runs_only_in_jobs and job_spec is None:
+        loader.inspect()
+        return api_without_predictor(spec, recorder)
+    return loader.load(is_thorough)
 
 
-def hollow_api(spec: ApiSpec, recorder: Recorder) -> Api:
-    """For a server that only accepts work. Other processes load the predictor."""
+def api_without_predictor(spec: ApiSpec, recorder: Recorder) -> Api:
+    """Return an API that only accepts work, which other processes then run."""
     nothing = Predictor({}, None, None, lambda: None, has_code=False)
     return Api(spec, nothing, Executor(spec, recorder, has_code=False), Catalogue({}), recorder)
 
@@ -95,7 +72,7 @@ class _Loader:
         setting: Setting,
         recorder: Recorder,
         project: Project | None,
-        rehearsal: Rehearsal | None,
+        is_gated: bool,
         job_spec: Mapping[str, object] | None,
     ) -> None:
         self._job_spec = job_spec
@@ -103,7 +80,7 @@ class _Loader:
         self._setting = setting
         self._recorder = recorder
         self._project = project
-        self._rehearsal = rehearsal
+        self._is_gated = is_gated
         self._config = copy.deepcopy(dict(spec.predictor.config))
         self._supply: Supply | None = None
         self._api: Api | None = None
@@ -150,11 +127,11 @@ class _Loader:
         self._api = api = Api(spec, predictor, self._executor, catalogue, self._recorder, supply)
         if supply:
             supply.is_spare = api.executor.is_spare
-        if self._rehearsal is None:
+        if not self._is_gated:
             return None
         path = examples_in(self._home) if self._home else None
         examples = read_examples(path, EXAMPLES) if path else []
-        return Gate(partial(self._rehearsal, api), examples, predictor.model is not None)
+        return Gate(partial(dry_run, api), examples, predictor.model is not None)
 
     def _blueprint(self) -> tuple[Callable[[], Predictor], bool]:
         """What builds the predictor, and whether no version can be loaded before that."""

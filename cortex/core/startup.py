@@ -1,32 +1,189 @@
-"""Says what a slow start is waiting for, and ends the start at `limits.load_timeout`."""
+"""Starts an API in this process: for a worker, a job's runner, a WSGI server or a command.
+
+NumPy sizes its thread pool when it is imported. So this module imports nothing that needs it until
+the project's variables are exported and the number of compute threads is set.
+"""
 
 import math
+import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from cortex.config.document import Document
-from cortex.config.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, RunOptions
+from cortex.config.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, LoadOptions, RunOptions
 from cortex.config.spec import ApiSpec
-from cortex.core.project import Project, export_variables, prepare_process
+from cortex.core.project import Project, export_variables, prepare_project
+from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.protocol import ApplyPlans, ControllerClient
 from cortex.models.records import needs_durable_state
 
+if TYPE_CHECKING:
+    from cortex.core.api import Api
+
 _REPORT_SECONDS = 30.0
 _INTERRUPT = signal.SIGUSR2
+_DISCARD = "127.0.0.1", 9  # the port of the discard service, for metrics that nobody wants
+
+
+def start_api(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    options: RunOptions,
+    *,
+    queue_only: bool = False,
+    processes: int = 1,
+    before_loading: Callable[[], None] | None = None,
+    connect: Callable[[ApplyPlans], ControllerClient] | None = None,
+    job_spec: Mapping[str, object] | None = None,
+) -> "Api":
+    """Load an API that is to serve, and start sending its metrics. Raises StartError.
+
+    With `queue_only` it has no predictor, as other processes run the work that it accepts.
+    `processes` share the machine's cores. `before_loading` is called as soon as NumPy may be
+    imported. `connect` reaches the supervisor; without it this process polls for its own models.
+    """
+    if job_spec is None:  # a job holds no rollout
+        _require_place_for_verdicts(spec, options)
+    with LoadWatch(spec.limits.load_timeout).watching() as watch:
+        if queue_only:
+            export_variables(spec.predictor)
+        else:
+            project = prepare_project(spec, cache, options)
+            watch.project_is_ready(project)
+            threads = _limit_compute_threads(spec, processes)
+
+        from cortex.core.loading import api_without_predictor, load_api  # imports NumPy
+        from cortex.lib.metrics.recorder import start_recorder
+        from cortex.models.registry import Setting
+
+        if before_loading:
+            before_loading()
+        if options.log_config:
+            apply_log_config(options.log_config)
+        statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
+        recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
+        if queue_only:
+            return api_without_predictor(spec, recorder)
+        setting = Setting(
+            cache,
+            threads,
+            options.model_dir,
+            options.state_dir,
+            connect,
+            options.allow_pickle,
+            options.owns_tf_serving,
+        )
+        # A BatchAPI's predictor would take an example for a batch, and act on it.
+        is_gated = not spec.runs_only_in_jobs
+        return load_api(spec, project, recorder, setting, job_spec, is_gated=is_gated)
+
+
+@contextmanager
+def open_api(
+    spec: ApiSpec,
+    cache: DownloadCache,
+    options: LoadOptions,
+    *,
+    is_gated: bool = True,
+    is_thorough: bool = False,
+    state_dir: Path | None = None,
+) -> Iterator["Api"]:
+    """Load an API for this process's own use, and unload it afterwards. Raises StartError.
+
+    It looks for no new versions, and leaves no metrics, captures or verdicts. With a `state_dir`,
+    it heeds the verdicts that a server has stored there. The predictor of an API that runs only in
+    jobs is imported but not built.
+    """
+    models = spec.predictor.models and replace(spec.predictor.models, poll_interval=None)
+    predictor = replace(spec.predictor, models=models)
+    spec = replace(spec, predictor=predictor, rollout=spec.rollout if state_dir else None)
+    with ExitStack() as stack:
+        with LoadWatch(spec.limits.load_timeout).watching() as watch:
+            project = prepare_project(spec, cache, options)
+            watch.project_is_ready(project)
+            threads = _limit_compute_threads(spec, processes=1)
+
+            from cortex.core.loading import load_api  # imports NumPy
+            from cortex.lib.metrics.client import MetricsClient
+            from cortex.lib.metrics.recorder import Recorder
+            from cortex.lib.metrics.statsd import Statsd
+            from cortex.models.registry import Setting
+
+            recorder = Recorder(
+                spec, Statsd(*_DISCARD, spec.statsd), None, MetricsClient(*_DISCARD)
+            )
+            stack.callback(recorder.close)
+            # A job's API loads no model here, so it can own TF Serving and needs no TensorFlow.
+            owns_tf_serving = options.owns_tf_serving or spec.runs_only_in_jobs
+            setting = Setting(
+                cache,
+                threads,
+                options.model_dir,
+                state_dir,
+                None,
+                options.allow_pickle,
+                owns_tf_serving,
+            )
+            api = load_api(
+                spec, project, recorder, setting, is_gated=is_gated, is_thorough=is_thorough
+            )
+            stack.callback(api.close)
+            stack.callback(api.executor.close)
+        yield api
+
+
+def _limit_compute_threads(spec: ApiSpec, processes: int) -> int:
+    """Set the variables that the numeric libraries read on import, and return their threads."""
+    for name in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
+        os.environ.setdefault(name, "1")  # for user code that imports the runtime itself
+    cpus = usable_cpus()
+    threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus, processes)
+    logger.info("compute threads: %d (usable CPUs: %g)", threads, cpus)
+    return threads
+
+
+def _require_place_for_verdicts(spec: ApiSpec, options: RunOptions) -> None:
+    is_named = options.variables.get(STATE_DIR_VARIABLE, "") not in ("", CONTAINER_STATE_DIR)
+    if needs_durable_state(spec) and not (spec.metadata_root or is_named):
+        raise SpecError(
+            "rollout: with remote models it needs a lasting place for its verdicts, or a new "
+            f"machine or container would serve a rejected version; {options.state_dir} is only a "
+            "default. Set metadata_root to an s3:// prefix, or --state-dir to a folder that lasts"
+        )
+
+
+def apply_log_config(path: Path) -> None:
+    """Apply `CORTEX_LOG_CONFIG_FILE`, which is the `logging` module's dictConfig as YAML."""
+    from logging.config import dictConfig  # slow to import, and seldom needed
+
+    if not path.is_file():  # Cortex always set the variable, to a file in its own images
+        logger.warning("CORTEX_LOG_CONFIG_FILE: there is no %s, so logging stays as it is", path)
+        return
+    document = Document.read(str(path), path)
+    try:
+        dictConfig({**document.value, "disable_existing_loggers": False})
+    except (ValueError, TypeError, AttributeError, ImportError) as error:
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        raise document.error((), f"not a logging configuration: {error}{cause}") from None
 
 
 class LoadWatch:
-    """Watches the thread that creates it while that thread loads an API."""
+    """Reports what a slow start is waiting for, and ends it at `limits.load_timeout`.
+
+    It watches the thread that creates it.
+    """
 
     def __init__(self, limit: float | None) -> None:
         self._step = "the project and its dependencies"
@@ -38,13 +195,13 @@ class LoadWatch:
         self._problem: str | None = None
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> Iterator["LoadWatch"]:
         """Log every 30 s until the block ends. Raise StartError from it once the limit passes."""
         before = signal.signal(_INTERRUPT, signal.default_int_handler) if self._limit else None
         reporter = threading.Thread(target=self._report, name="load-watch", daemon=True)
         reporter.start()
         try:
-            yield
+            yield self
         except KeyboardInterrupt:
             if self._problem is None:
                 raise
@@ -86,92 +243,3 @@ class LoadWatch:
         ]
         line = (own or stacks[0])[-1]
         return f"at {line.filename}:{line.lineno} in {line.name}"
-
-
-# Applies `CORTEX_LOG_CONFIG_FILE`: the `logging` module's dictConfig, as YAML.
-
-
-def apply_log_config(path: Path) -> None:
-    from logging.config import dictConfig
-
-    if not path.is_file():  # Cortex always set the variable, to a file in its own images
-        logger.warning("CORTEX_LOG_CONFIG_FILE: there is no %s, so logging stays as it is", path)
-        return
-    document = Document.read(str(path), path)
-    try:
-        dictConfig({**document.value, "disable_existing_loggers": False})
-    except (ValueError, TypeError, AttributeError, ImportError) as error:
-        cause = f": {error.__cause__}" if error.__cause__ else ""
-        raise document.error((), f"not a logging configuration: {error}{cause}") from None
-
-
-# Starts an API in a process that is to run it: a worker, a job's runner or someone's server.
-
-if TYPE_CHECKING:
-    from cortex.core.api import Api
-    from cortex.core.loading import Rehearsal
-    from cortex.lib.metrics.recorder import Recorder
-
-
-def _require_place_for_verdicts(spec: ApiSpec, options: RunOptions) -> None:
-    is_named = options.variables.get(STATE_DIR_VARIABLE, "") not in ("", CONTAINER_STATE_DIR)
-    if needs_durable_state(spec) and not (spec.metadata_root or is_named):
-        raise SpecError(
-            "rollout: with remote models it needs a lasting place for its verdicts, or a new "
-            f"machine or container would serve a rejected version; {options.state_dir} is only a "
-            "default. Set metadata_root to an s3:// prefix, or --state-dir to a folder that lasts"
-        )
-
-
-def start_api(
-    spec: ApiSpec,
-    cache: DownloadCache,
-    options: RunOptions,
-    *,
-    rehearsal: "Rehearsal | None",
-    is_hollow: bool = False,
-    processes: int = 1,
-    before_loading: Callable[[], None] | None = None,
-    connect: Callable[[ApplyPlans], ControllerClient] | None = None,
-    job_spec: Mapping[str, object] | None = None,
-) -> tuple["Api", "Recorder"]:
-    """One that `is_hollow` only accepts work, and runs no user code. Raises StartError.
-
-    `before_loading` is the first place at which the caller may import NumPy.
-    """
-    if job_spec is None:  # a job holds no rollout
-        _require_place_for_verdicts(spec, options)
-    watch = LoadWatch(spec.limits.load_timeout)
-    with watch.watching():
-        if is_hollow:
-            export_variables(spec.predictor)
-        else:
-            project, threads = prepare_process(
-                *(spec, cache, options.project_dir, processes),
-                install=options.install,
-                allow_pickle=options.allow_pickle,
-            )
-
-        # NumPy sizes its thread pool when it is imported, so all that imports it comes only now.
-        from cortex.core.loading import hollow_api, load_api
-        from cortex.lib.metrics.recorder import start_recorder
-
-        if before_loading:
-            before_loading()
-        if options.log_config:
-            apply_log_config(options.log_config)
-        statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
-        recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
-        if is_hollow:
-            return hollow_api(spec, recorder), recorder
-        watch.project_is_ready(project)
-        api = load_api(
-            *(spec, cache, recorder, threads, project, options.model_dir),
-            rehearsal=rehearsal,
-            state_dir=options.state_dir,
-            allow_pickle=options.allow_pickle,
-            owns_tf_serving=options.owns_tf_serving,
-            connect=connect,
-            job_spec=job_spec,
-        )
-        return api, recorder

@@ -1,4 +1,8 @@
-"""Reads examples. A capture has the same lines, with a few keys that say where each is from."""
+"""Reads `examples.jsonl`, and compares a predictor's replies with the expected ones.
+
+A capture has the same lines, with a few more keys that say where each is from. The readers raise
+SpecError or StorageError.
+"""
 
 import base64
 import io
@@ -12,12 +16,11 @@ from unicodedata import normalize
 from msgspec import Struct
 
 from cortex.lib.errors import InputError, SpecError, StorageError
-from cortex.lib.model.layout import EXAMPLES
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import translate_os_errors
-from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import quote, suggest
 
+EXAMPLES = "examples.jsonl"
 FORMAT_VERSION = 1
 TOLERANCE = 1e-5
 MASKED = "[masked]"
@@ -25,34 +28,79 @@ INLINE = "data:;base64,"  # a `file` that is in the line itself
 JSON = "application/json"
 MAX_EXAMPLES, MAX_BYTES = 10_000, 256 * 1024**2  # of one gate's file, with the files that it names
 MAX_LINE = 64 * 1024**2
-MAX_OFFERED_BYTES = 4096
+MAX_OFFERED_BYTES = 4096  # of a line whose request is shown to callers as an example
 
 _KEYS = ("request", "file", "content_type", "query", "response", "status", "tolerance")
 _NOTES = {"format", "time", "id", "version", "name", "note", "comment", "description"}
 _SEARCHED_BYTES = 1024**2
 
+_ABSENT: Any = object()
+
 
 class Example(Struct, frozen=True):
-    place: str
+    """Holds one request, and what its reply has to be."""
+
+    place: str  # its file and line
     body: bytes
     content_type: str = JSON
     query: tuple[tuple[str, str], ...] = ()
-    has_response: bool = False  # or it is a warm-up
+    has_response: bool = False  # without one it is a warm-up, which only has to succeed
     response: Any = None
     status: int | None = None  # None: any success
     tolerance: float = TOLERANCE
-    is_own: bool = False  # a version's, and not the project's
+    is_own: bool = False  # it lies in a version's folder, and not in the project's
+
+
+class ExampleResult(Struct, frozen=True):
+    """Holds what the predictor answered to an example."""
+
+    status: int
+    value: Any = None  # JSON's values, text, or for a stream a list of them
+    problem: str | None = None
+    is_inconclusive: bool = False  # it failed for lack of room or time, or in an outage
+    version: str | None = None
+    models: frozenset[str] = frozenset()  # that it asked for, of those whose versions are gated
+    keys: frozenset[str] = frozenset()  # of the revisions that it used
+
+
+class Difference(Struct, frozen=True):
+    """Describes one place at which a reply differs from the expected one."""
+
+    path: tuple[str | int, ...]
+    expected: Any
+    got: Any
+    remark: str = ""
+
+    @property
+    def size(self) -> float | None:
+        """Return how far apart the values are, if both are numbers."""
+        return _distance(self.expected, self.got)
+
+    def field(self, *, any_index: bool = False) -> str:
+        """Return the path as text, such as `response.rows[2]`, or with `any_index` `rows[]`."""
+        text = str(self.path[0])
+        for step in self.path[1:]:
+            if isinstance(step, int):
+                text += "[]" if any_index else f"[{step}]"
+            else:
+                is_plain = step.isidentifier() and len(step) < 100
+                text += f".{step}" if is_plain else f"[{quote(step)}]"
+        return text
+
+    def __str__(self) -> str:
+        expected, got = ("nothing" if x is _ABSENT else quote(x) for x in (self.expected, self.got))
+        return f"{self.field()}: expected {expected}, got {got}{self.remark}"
 
 
 def examples_in(folder: Path) -> Path | None:
-    """In any letter case."""
+    """Return a folder's examples file, whose name may be in any letter case, or None."""
     with translate_os_errors(folder):
         found = (path for path in sorted(folder.iterdir()) if path.name.lower() == EXAMPLES)
         return next((path for path in found if path.is_file()), None)
 
 
 def read_examples(path: Path, shown: str) -> list[Example]:
-    """Raises SpecError or StorageError, as those below do."""
+    """Return all examples of a file. `shown` is its name in error messages."""
     examples, size = [], 0
     with translate_os_errors(path), path.open("rb") as file:
         for example in each_example(file, shown, path.parent):
@@ -69,13 +117,13 @@ def read_examples(path: Path, shown: str) -> list[Example]:
 
 
 def each_example(file: BinaryIO, shown: str, folder: Path | None) -> Iterator[Example]:
-    """`folder` has the files that lines name."""
+    """Yield a file's examples one by one. `folder` holds the files that its lines name."""
     for place, line in _lines(file, shown):
         yield _example(_parse(line, place), place, folder)
 
 
 def first_example(folder: Path) -> object | None:
-    """The `request` of the first small line that has one, to offer to newcomers."""
+    """Return the first small request in a folder's examples, to show to callers, or None."""
     if (path := examples_in(folder)) is None:
         return None
     with translate_os_errors(path), path.open("rb") as file:
@@ -108,6 +156,8 @@ def _lines(file: BinaryIO, shown: str) -> Iterator[tuple[str, str]]:
 
 
 def _parse(line: str, place: str) -> dict[str, Any]:
+    from cortex.lib.tensor.json_codec import read_json  # heavy: it imports NumPy
+
     try:
         fields = read_json(line.strip().removeprefix("\ufeff").encode())
     except UnicodeError:
@@ -176,61 +226,18 @@ def _file(name: str, place: str, folder: Path | None) -> bytes:
         raise SpecError(f"{place}: {error}") from None
 
 
-# Where a reply departs from an example's.
-
-_ABSENT: Any = object()
-
-
-class ExampleResult(Struct, frozen=True):
-    """What came of putting an example to the predictor."""
-
-    status: int
-    value: Any = None  # JSON's values, text, or for a stream a list of them
-    problem: str | None = None
-    is_inconclusive: bool = False  # it failed for lack of room or time, or in an outage
-    version: str | None = None
-    models: frozenset[str] = frozenset()  # that it asked for, of those whose versions are gated
-    keys: frozenset[str] = frozenset()  # of the editions that it used
-
-
-class Difference(Struct, frozen=True):
-    path: tuple[str | int, ...]
-    expected: Any
-    got: Any
-    remark: str = ""
-
-    @property
-    def size(self) -> float | None:
-        """Between two numbers."""
-        return _distance(self.expected, self.got)
-
-    def field(self, *, any_index: bool = False) -> str:
-        text = str(self.path[0])
-        for step in self.path[1:]:
-            if isinstance(step, int):
-                text += "[]" if any_index else f"[{step}]"
-            else:
-                is_plain = step.isidentifier() and len(step) < 100
-                text += f".{step}" if is_plain else f"[{quote(step)}]"
-        return text
-
-    def __str__(self) -> str:
-        expected, got = ("nothing" if x is _ABSENT else quote(x) for x in (self.expected, self.got))
-        return f"{self.field()}: expected {expected}, got {got}{self.remark}"
-
-
-def differences(example: Example, heard: ExampleResult) -> Iterator[Difference]:
-    """Of two failures, only the status counts."""
-    is_success = heard.status < 400
-    if heard.status != example.status and (example.status or not is_success):
-        remark = f" ({heard.problem})" if heard.problem else ""
-        yield Difference(("status",), example.status or 200, heard.status, remark)
+def differences(example: Example, result: ExampleResult) -> Iterator[Difference]:
+    """Yield each way in which a reply differs. Of two failures, only the statuses count."""
+    is_success = result.status < 400
+    if result.status != example.status and (example.status or not is_success):
+        remark = f" ({result.problem})" if result.problem else ""
+        yield Difference(("status",), example.status or 200, result.status, remark)
     elif example.has_response and is_success:
-        yield from _walk(example.response, heard.value, example.tolerance)
+        yield from _walk(example.response, result.value, example.tolerance)
 
 
 def _walk(expected: Any, got: Any, tolerance: float) -> Iterator[Difference]:
-    """With a stack of its own, as JSON may be deeper than Python's."""
+    """Compare two JSON values without recursion, as JSON may be deeper than Python's stack."""
     stack: list[tuple[tuple[str | int, ...], Any, Any]] = [(("response",), expected, got)]
     while stack:
         path, one, other = stack.pop()

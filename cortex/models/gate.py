@@ -8,8 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.lib.errors import FailedExamples, Inconclusive, ModelError, Refused, SpecError
-from cortex.lib.examples import Example, ExampleResult, differences, read_examples
-from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.examples import EXAMPLES, Example, ExampleResult, differences, read_examples
 from cortex.lib.tensor.signature import Dimension, Field, Signature, TensorType, ValueType
 from cortex.lib.wording import quote
 from cortex.models.version import Revision

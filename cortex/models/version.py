@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.lib.errors import HTTPError, UnknownModel
-from cortex.lib.model.layout import EXAMPLES
+from cortex.lib.examples import EXAMPLES
 from cortex.lib.storage import urls
 from cortex.lib.storage.artifact import Artifact, ctimes_of, digest, has_same_tags
 from cortex.lib.wording import quote, suggest

@@ -1,4 +1,4 @@
-"""Tells whether someone else's WSGI server is open to this machine alone."""
+"""Serves an API under someone else's WSGI server, whose thread waits for each request."""
 
 import ipaddress
 import os
@@ -23,7 +23,6 @@ from cortex.core.http import (
 )
 from cortex.lib.errors import CallerGone, HTTPError, ServerFault
 from cortex.lib.metrics.ledger import MetricsAggregator
-from cortex.lib.metrics.recorder import Recorder
 from cortex.serve.about import About
 from cortex.serve.access import Access
 from cortex.serve.app import VIEW, Environ, Response, create_app
@@ -33,32 +32,6 @@ from cortex.serve.engines.sockets import listening_addresses
 from cortex.serve.tracing import start_tracing
 from cortex.serve.workers.status import TF_SERVING_DOWN
 
-
-def is_on_loopback(environ: Mapping[str, Any]) -> bool:
-    """Tell whether the caller is on this machine, and the port is closed to other machines.
-
-    WSGI does not give the address that the server has bound, so its sockets are looked at.
-    """
-    return _is_loopback(environ.get("REMOTE_ADDR", "")) and not _is_public(environ["SERVER_PORT"])
-
-
-@lru_cache(maxsize=64)
-def _is_public(port: str) -> bool:
-    addresses = listening_addresses(int(port)) if port.isdecimal() else []
-    return not all(map(_is_loopback, addresses))
-
-
-@lru_cache(maxsize=64)
-def _is_loopback(text_or_packed: str | bytes) -> bool:
-    try:
-        address = ipaddress.ip_address(text_or_packed)
-    except ValueError:  # a caller on a Unix socket has none
-        return False
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-# Serves an API under someone else's WSGI server, whose thread waits for each request.
-
 _ADDED_ROUTE = Route("", "", "query", has_cors=False)
 _FLUSH_SECONDS = 3.0
 _FORKED = (
@@ -67,18 +40,18 @@ _FORKED = (
 
 
 class WsgiMiddleware:
-    """Holds the app, and is its dispatcher's `Host`. `local` is the access on loopback."""
+    """Puts the dispatcher's keys, limits and metrics around the Flask app, which is `app`.
 
-    def __init__(
-        self, api: Api, recorder: Recorder, public: Access, local: Access, state_dir: Path | None
-    ) -> None:
+    `local` is the access for a server that listens only on loopback, and `public` for any other.
+    """
+
+    def __init__(self, api: Api, public: Access, local: Access, state_dir: Path | None) -> None:
         spec, about = api.spec, About(api, public.keys is not None, state_dir)
         self.record = api.record
         self._api = api
-        self._recorder = recorder
         self._public, self._local = public, local
         self._pid = os.getpid()
-        self._ledger = MetricsAggregator(
+        self._metrics = MetricsAggregator(
             spec.name, spec.tracker.max_classes if spec.tracker else 100
         )
         self._dispatcher = Dispatcher(spec, public, self, api, about, start_tracing(spec.name))
@@ -90,19 +63,19 @@ class WsgiMiddleware:
         return None if self._api.ready else TF_SERVING_DOWN
 
     def scrape(self) -> bytes:
-        figures = process_metrics(self._api, self._recorder, self._dispatcher.admission)
-        self._ledger.update(self._pid, 0, figures)
-        return self._ledger.text({})
+        figures = process_metrics(self._api, self._api.recorder, self._dispatcher.admission)
+        self._metrics.update(self._pid, 0, figures)
+        return self._metrics.text({})
 
     def close(self) -> None:
         """Send the last metrics and captures."""
         if os.getpid() == self._pid:
             self._api.close(_FLUSH_SECONDS)
-            self._recorder.close(_FLUSH_SECONDS)
+            self._api.recorder.close(_FLUSH_SECONDS)
 
     def _serve(self, environ: Environ) -> HttpRequest:
         request = environ[ENVIRON_KEY] = _request_of(environ)
-        if os.getpid() != self._pid:  # the predictor's threads have not come along
+        if os.getpid() != self._pid:  # a fork has none of the predictor's threads
             self._dispatcher.refuse(request, ServerFault(_FORKED))
         else:
             access = self._access_for(environ)
@@ -128,7 +101,7 @@ class WsgiMiddleware:
             self._dispatcher.release(request)
 
     def _access_for(self, environ: Environ) -> Access:
-        return self._local if is_on_loopback(environ) else self._public
+        return self._local if _is_on_loopback(environ) else self._public
 
     def _body(self, environ: Environ) -> bytes:
         limit = self._api.spec.limits.max_body_size
@@ -153,3 +126,26 @@ def _request_of(environ: Environ) -> HttpRequest:
         id=request_id(headers.get("x-request-id")),
         headers=headers,
     )
+
+
+def _is_on_loopback(environ: Mapping[str, Any]) -> bool:
+    """Tell whether the caller is on this machine, and the port is closed to other machines.
+
+    WSGI does not give the address that the server has bound, so its sockets are looked at.
+    """
+    return _is_loopback(environ.get("REMOTE_ADDR", "")) and not _is_public(environ["SERVER_PORT"])
+
+
+@lru_cache(maxsize=64)
+def _is_public(port: str) -> bool:
+    addresses = listening_addresses(int(port)) if port.isdecimal() else []
+    return not all(map(_is_loopback, addresses))
+
+
+@lru_cache(maxsize=64)
+def _is_loopback(text_or_packed: str | bytes) -> bool:
+    try:
+        address = ipaddress.ip_address(text_or_packed)
+    except ValueError:  # a caller on a Unix socket has none
+        return False
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from cortex.config.resolution import MAX_FIELDS, plain_name
 from cortex.config.spec import CLASS_NAMES, PredictorType
 from cortex.config.target import locate, project_file
 from cortex.core.dry_run import dry_run
+from cortex.core.startup import open_api
 from cortex.lib.errors import SpecError, StorageError
 from cortex.lib.examples import MAX_OFFERED_BYTES, Example
 from cortex.lib.log import logger
@@ -22,7 +22,6 @@ from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
 from cortex.lib.wording import listing
-from cortex.tools.check import loaded
 from cortex.tools.json_schema import json_schema
 
 SCHEMA_FILE = ".cortex.schema.json"
@@ -106,7 +105,7 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
     models = spec.predictor.models
     if target.is_written or spec.predictor.code or not models or not models.lone:
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
-    with loaded(spec, cache, options) as api, closing(api):
+    with open_api(spec, cache, options) as api:
         assert api.supply is not None
         kind, (model,) = api.supply.kind, api.catalogue.loaded().values()
         example = api.predictor().example()

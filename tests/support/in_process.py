@@ -3,11 +3,11 @@
 from contextlib import closing, contextmanager
 
 from cortex.config.target import load_spec
-from cortex.core.dry_run import dry_run
 from cortex.core.loading import load_api
 from cortex.lib.metrics.recorder import start_recorder
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
+from cortex.models.registry import Setting
 from cortex.serve.access import Access
 from cortex.serve.wsgi import WsgiMiddleware
 
@@ -20,9 +20,9 @@ def app_client(target, scratch, statsd):
     spec = load_spec(str(target), cache, {})
     recorder = start_recorder(spec, ("127.0.0.1", statsd.port), stores, scratch / "state")
     try:
-        api = load_api(spec, cache, recorder, compute_threads=1, rehearsal=dry_run)
+        api = load_api(spec, None, recorder, Setting(cache, 1, None, None, None, False, True))
         access = Access({}, False, ())
-        client = WsgiMiddleware(api, recorder, access, access, None).app.test_client()
+        client = WsgiMiddleware(api, access, access, None).app.test_client()
         client.api = api
         with closing(api), closing(api.executor):
             yield client

@@ -1,4 +1,4 @@
-"""Payloads that are images."""
+"""Reads payloads that are annotated as Pillow images."""
 
 import base64
 import binascii
@@ -20,14 +20,17 @@ from cortex.lib.wording import listing, quote
 # Not all that Pillow reads: it would run Ghostscript for EPS.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _HOW = "send a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF: raw, as an upload, or in base64"
-_LEAD = re.compile(rb"(\xef\xbb\xbf)?\s*(data:[^,]{0,100};base64,)?", re.IGNORECASE)
+_PREFIX = re.compile(rb"(\xef\xbb\xbf)?\s*(data:[^,]{0,100};base64,)?", re.IGNORECASE)
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_\s-]+[=\s]*")
-_STANDARD = bytes.maketrans(b"-_", b"+/")
+_URLSAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _EXAMPLE_SIZE = 32, 32
 
 
 class ImagePayload:
-    """A small file may hold a large image, so only its header is read before its call."""
+    """Finds the image in a request, and decodes it to upright RGB.
+
+    A small file may hold a large image, so only its header is read before the request is queued.
+    """
 
     def __init__(self, max_pixels: int) -> None:
         self.columns: dict[str, Column] = {}
@@ -39,7 +42,7 @@ class ImagePayload:
         # Whatever the content type: `curl --data-binary` calls a file a form.
         raw: bytes = getattr(body, "raw", b"")
         if (data := self._image_in(raw)) is None:
-            value = _lone_value(body.payload())
+            value = _single_value(body.payload())
             given = value.encode(errors="replace") if isinstance(value, str) else value
             if not isinstance(given, bytes) or (data := self._image_in(given)) is None:
                 raise InputError(f"expected an image, got {quote(value)}; {_HOW}")
@@ -48,7 +51,7 @@ class ImagePayload:
     def finish(self, read: Any) -> Image.Image:
         if isinstance(read, Image.Image):
             return read
-        with self._explained():
+        with self._translate_errors():
             image: Image.Image = Image.open(io.BytesIO(read), formats=self._formats)
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PNG"):
@@ -68,20 +71,21 @@ class ImagePayload:
         return {"image": base64.b64encode(file.getvalue()).decode()}
 
     def _image_in(self, data: bytes) -> bytes | None:
+        """Return the image file that the bytes hold, as it is or in base64, or None."""
         if self._is_image(data):
             return data
-        lead = _LEAD.match(data)
-        assert lead is not None
-        if not _is_base64(data, lead.end()):
+        prefix = _PREFIX.match(data)
+        assert prefix is not None
+        if not _is_base64(data, prefix.end()):
             return None
         try:
-            data = base64.b64decode(data[lead.end() :].translate(_STANDARD) + b"==")
+            data = base64.b64decode(data[prefix.end() :].translate(_URLSAFE_TO_STANDARD) + b"==")
         except binascii.Error:
             return None
         return data if self._is_image(data) else None
 
     def _is_image(self, data: bytes) -> bool:
-        with self._explained():
+        with self._translate_errors():
             try:
                 width, height = Image.open(io.BytesIO(data), formats=self._formats).size
             except UnidentifiedImageError:
@@ -95,14 +99,14 @@ class ImagePayload:
         return True
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise self._too_large("") from None
         except (HTTPError, MemoryError):
             raise
-        except Exception:  # each decoder has its own
+        except Exception:  # each decoder raises errors of its own
             raise InputError("the image is cut short or damaged") from None
 
     def _too_large(self, size: str) -> TooLarge:
@@ -115,8 +119,8 @@ def _is_base64(data: bytes, start: int) -> bool:
     return match is not None and match.end() == len(data)
 
 
-def _lone_value(payload: Any) -> Any:
-    """From within a form, an object, a list or a tensor that holds just the one, or an `image`."""
+def _single_value(payload: Any) -> Any:
+    """Return the only value, or the one named `image`, of a form, object, list or tensor."""
     while True:
         if type(payload) is MultiValues:
             values = [value for _, value in payload.multi_items()]

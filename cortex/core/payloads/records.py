@@ -1,4 +1,7 @@
-"""Finds NaN and infinity in a typed payload, where they would slip through every comparison."""
+"""Reads payloads that are annotated as dataclasses or Pydantic models.
+
+NaN and infinity are refused, since they would slip through every comparison in the user's code.
+"""
 
 import dataclasses
 import json
@@ -14,7 +17,12 @@ import msgspec
 import numpy as np
 
 from cortex.core.context import Body
-from cortex.core.payloads.annotations import Column, is_pydantic_1, needs_pydantic
+from cortex.core.payloads.annotations import (
+    Column,
+    is_pydantic_1,
+    needs_pydantic,
+    non_finite_problem,
+)
 from cortex.core.payloads.schemas import Schema, sample_value, schema_of
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.mappings import MultiValues
@@ -23,11 +31,173 @@ from cortex.lib.wording import listing, one_line, quote, redact
 
 Steps = tuple[object, ...]  # the fields, keys and indexes that lead to a value
 
-SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
+_SCALARS = frozenset((bool, int, float, str, bytes, type(None)))
 _DECIMAL_NAN = re.compile(r"(?i)\s*[-+]?s?nan\d*\s*")
 
+_MAX_PROBLEMS = 10  # in one message
+_MSGSPEC_PLACE = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
+_MSGSPEC_MISSING = re.compile(r"Object missing required field `(.*)`")
 
-def find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, float] | None:
+
+class RecordPayload:
+    """Validates requests against an annotation. Raises UserCodeError if none could ever fit."""
+
+    def __init__(self, annotation: Any, place: str, *, allows_nan: bool = False) -> None:
+        self._allows_nan = allows_nan
+        self._place = f"{place}: checking the payload"
+        self._schema = schema = schema_of(annotation) or Schema({})
+        self._takes_rows, self.columns = schema.is_list(), schema.columns()
+        self._lists = {name for name, x in self.columns.items() if x.types & {"array", "any"}}
+        try:
+            self._validate = _validator(annotation, self.columns)
+        except Exception as error:
+            problem = f"{place}: the annotation of the payload cannot be read from JSON: {error}"
+            raise UserCodeError(problem) from None
+
+    def read(self, body: Body) -> Any:
+        return self._checked(self._as_json(body.payload()))
+
+    def finish(self, read: Any) -> Any:
+        return read
+
+    def example(self) -> object | None:
+        with suppress(HTTPError, TypeError, ValueError):
+            text = json.dumps(sample_value(self._schema, self._schema.root))
+            if text.count(",") < MAX_VALUES:
+                self._checked(json.loads(text))
+                return json.loads(text)  # type: ignore[no-any-return]
+        return None
+
+    def _checked(self, value: Any) -> Any:
+        try:
+            made = self._validate(value)
+            found = _find_non_finite(made, value, allows_nan=self._allows_nan)
+        except HTTPError:
+            raise
+        except RecursionError:
+            raise InputError("the payload is nested too deeply") from None
+        except Exception as error:  # raised by the user's validator
+            raise PredictorError(self._place, error) from None
+        if found:
+            raise InputError(_field_error(_path(found[0]), non_finite_problem(found[1])))
+        return made
+
+    def _as_json(self, payload: Any) -> Any:
+        """Convert a form, or a protocol's tensors, to the values that JSON would have given."""
+        if type(payload) is MultiValues:
+            return {name: self._field(name, _form_values(payload, name)) for name in payload}
+        if isinstance(payload, np.ndarray):
+            return payload.tolist()
+        if type(payload) is not dict or not isinstance(next(iter(payload.values()), 0), np.ndarray):
+            return payload
+        if not self._takes_rows:
+            return {name: self._cell(name, array) for name, array in payload.items()}
+        if len(counts := {x.shape[:1] for x in payload.values()}) > 1 or () in counts:
+            raise InputError("the inputs are columns, and must all have the same number of rows")
+        return [
+            {name: self._cell(name, array[row, ...]) for name, array in payload.items()}
+            for row in range(*counts.pop())
+        ]
+
+    def _cell(self, name: str, array: Any) -> Any:
+        return array.item() if array.size == 1 and name not in self._lists else array.tolist()
+
+    def _field(self, name: str, values: list[Any]) -> Any:
+        if len(values) != 1 or name in self._lists:
+            return values
+        is_blank = values == [""] and name in self.columns
+        return None if is_blank and "string" not in self.columns[name].types else values[0]
+
+
+def _form_values(form: MultiValues[Any], name: str) -> list[Any]:
+    return [each if isinstance(each, str) else each.file.getvalue() for each in form.getlist(name)]
+
+
+def _validator(annotation: Any, columns: Mapping[str, Column]) -> Callable[[Any], Any]:
+    if is_pydantic_1(annotation):
+        from pydantic import v1  # optional
+
+        return partial(_validate_pydantic, partial(v1.parse_obj_as, annotation), v1.ValidationError)
+    if needs_pydantic(annotation):
+        from pydantic import TypeAdapter, ValidationError  # optional
+
+        return partial(_validate_pydantic, TypeAdapter(annotation).validate_python, ValidationError)
+    msgspec.json.schema(annotation, schema_hook=_no_json_form)
+    return partial(_validate_msgspec, annotation, columns)
+
+
+def _no_json_form(cls: Any) -> dict[str, Any]:
+    raise TypeError(f"it holds {getattr(cls, '__name__', cls)}; use lists, numbers and text")
+
+
+def _validate_msgspec(annotation: Any, columns: Mapping[str, Column], value: Any) -> Any:
+    try:
+        made = msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        match = _MSGSPEC_PLACE.fullmatch(str(error))
+        problem, field = match.groups() if match else (str(error), "")
+        if missing := _MSGSPEC_MISSING.fullmatch(problem):
+            problem, field = "it is required", f"{field}.{missing[1]}".lstrip(".")
+        if problem.startswith("Invalid enum") and (column := columns.get(field.split("].")[-1])):
+            problem += f"; expected one of {listing(column.choices)}" * bool(column.choices)
+        raise InputError(_field_error(field, problem.replace("`", ""))) from None
+    _order_fields((made,))
+    return made
+
+
+def _order_fields(values: Collection[Any]) -> None:
+    """Put each dataclass's attributes in the order of its fields, defaults included.
+
+    msgspec sets them in the request's order, so a row that is made from `vars(payload)` would have
+    its columns mixed up.
+    """
+    for value in values:
+        kind: Any = type(value)
+        if names := _field_names(kind):
+            fields = getattr(value, "__dict__", None)
+            if fields is None or tuple(fields) != names:
+                known = {name: getattr(value, name) for name in names if hasattr(value, name)}
+                if fields is not None:
+                    object.__setattr__(value, "__dict__", known | fields)
+                fields = known
+            members: Collection[Any] = fields.values()
+        elif issubclass(kind, list | tuple | set | frozenset | dict):
+            members = value.values() if isinstance(value, dict) else value
+        else:
+            continue
+        if not _SCALARS.issuperset(map(type, members)):
+            _order_fields(members)
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    """Return the names of a dataclass's fields. Any other type has none."""
+    is_dataclass = dataclasses.is_dataclass(kind)
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_dataclass else ()
+
+
+def _validate_pydantic(validate: Callable[[Any], Any], failure: Any, value: Any) -> Any:
+    try:
+        return validate(value)
+    except failure as error:
+        found: Sequence[Mapping[str, Any]] = error.errors()
+        problems = [_field_error(_path(each["loc"]), each["msg"]) for each in found[:_MAX_PROBLEMS]]
+        more = [f"and {len(found) - _MAX_PROBLEMS:,} more"] * (len(found) > _MAX_PROBLEMS)
+        raise InputError("; ".join(problems + more)) from None
+
+
+def _path(steps: Sequence[object]) -> str:
+    written = (f"[{x}]" if isinstance(x, int) else f".{x}" for x in steps if x != "__root__")
+    return "".join(written).removeprefix(".")
+
+
+def _field_error(field: str, problem: str) -> str:
+    problem = one_line(redact(problem)).removeprefix("Value error, ")
+    problem = problem[:1].lower() + problem[1:] if problem[1:2].islower() else problem
+    return f"{f'field {quote(field)}' if field else 'the payload'}: {problem}"
+
+
+def _find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, float] | None:
     """Return where the caller put a number that is not finite, and that number, or None.
 
     `made` is the typed payload that was made from `sent`, which is plain JSON.
@@ -37,10 +207,7 @@ def find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, f
             return None
     except (TypeError, OverflowError):
         pass
-    return _search(made, sent, allows_nan)
 
-
-def _search(made: Any, sent: Any, allows_nan: bool) -> tuple[Steps, float] | None:
     def is_refused(value: object) -> bool:
         if isinstance(value, Decimal):
             return value.is_infinite() or (value.is_nan() and not allows_nan)
@@ -67,13 +234,6 @@ def _source_of(sent: Any, steps: Steps) -> Any:
     return sent
 
 
-def problem_with(number: float) -> str:
-    """Say why a number that is not finite is refused, and how a NaN could be let in."""
-    if Decimal(number).is_nan():
-        return "expected a finite number, got NaN; send one, or set predictor.missing_values to nan"
-    return "expected a finite number, got infinity"
-
-
 def _reads_as_non_finite(value: Any) -> bool:
     try:
         return not math.isfinite(float(value))
@@ -85,7 +245,7 @@ def _reads_as_non_finite(value: Any) -> bool:
 
 def _find(value: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Steps, Any]]:
     """Yield each wanted scalar in a value, with the steps that lead to it."""
-    if type(value) in SCALARS or (members := _members(value)) is None:
+    if type(value) in _SCALARS or (members := _members(value)) is None:
         if is_wanted(value):
             yield (), value
         return
@@ -118,168 +278,3 @@ def _allows_inf_nan(model: Any, name: str) -> bool:
     rules = getattr(model.model_fields.get(name), "metadata", ())
     said = (getattr(rule, "allow_inf_nan", False) for rule in rules)
     return bool(model.model_config.get("allow_inf_nan")) or any(said)
-
-
-# Payloads that are dataclasses or Pydantic models.
-
-MAX_PROBLEMS = 10  # in one message
-
-_AT = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
-_MISSING = re.compile(r"Object missing required field `(.*)`")
-
-
-class RecordPayload:
-    """Raises UserCodeError if no request could be read into the annotation."""
-
-    def __init__(self, annotation: Any, place: str, *, allows_nan: bool = False) -> None:
-        self._allows_nan = allows_nan
-        self._place = f"{place}: checking the payload"
-        self._schema = schema = schema_of(annotation) or Schema({})
-        self._takes_rows, self.columns = schema.is_list(), schema.columns()
-        self._lists = {name for name, x in self.columns.items() if x.types & {"array", "any"}}
-        try:
-            self._validate = _validator(annotation, self.columns)
-        except Exception as error:
-            problem = f"{place}: the annotation of the payload cannot be read from JSON: {error}"
-            raise UserCodeError(problem) from None
-
-    def read(self, body: Body) -> Any:
-        return self._checked(self._plain(body.payload()))
-
-    def finish(self, read: Any) -> Any:
-        return read
-
-    def example(self) -> object | None:
-        with suppress(HTTPError, TypeError, ValueError):
-            text = json.dumps(sample_value(self._schema, self._schema.root))
-            if text.count(",") < MAX_VALUES:
-                self._checked(json.loads(text))
-                return json.loads(text)  # type: ignore[no-any-return]
-        return None
-
-    def _checked(self, value: Any) -> Any:
-        try:
-            made = self._validate(value)
-            found = find_non_finite(made, value, allows_nan=self._allows_nan)
-        except HTTPError:
-            raise
-        except RecursionError:
-            raise InputError("the payload is nested too deeply") from None
-        except Exception as error:  # a validator's
-            raise PredictorError(self._place, error) from None
-        if found:
-            raise InputError(_about(_path(found[0]), problem_with(found[1])))
-        return made
-
-    def _plain(self, payload: Any) -> Any:
-        """A form, or a protocol's tensors, as JSON would have had them."""
-        if type(payload) is MultiValues:
-            return {name: self._field(name, _form_values(payload, name)) for name in payload}
-        if isinstance(payload, np.ndarray):
-            return payload.tolist()
-        if type(payload) is not dict or not isinstance(next(iter(payload.values()), 0), np.ndarray):
-            return payload
-        if not self._takes_rows:
-            return {name: self._cell(name, array) for name, array in payload.items()}
-        if len(counts := {x.shape[:1] for x in payload.values()}) > 1 or () in counts:
-            raise InputError("the inputs are columns, and must all have the same number of rows")
-        return [
-            {name: self._cell(name, array[row, ...]) for name, array in payload.items()}
-            for row in range(*counts.pop())
-        ]
-
-    def _cell(self, name: str, array: Any) -> Any:
-        return array.item() if array.size == 1 and name not in self._lists else array.tolist()
-
-    def _field(self, name: str, values: list[Any]) -> Any:
-        if len(values) != 1 or name in self._lists:
-            return values
-        is_blank = values == [""] and name in self.columns
-        return None if is_blank and "string" not in self.columns[name].types else values[0]
-
-
-def _form_values(form: MultiValues[Any], name: str) -> list[Any]:
-    return [each if isinstance(each, str) else each.file.getvalue() for each in form.getlist(name)]
-
-
-def _validator(annotation: Any, columns: Mapping[str, Column]) -> Callable[[Any], Any]:
-    if is_pydantic_1(annotation):
-        from pydantic import v1
-
-        return partial(_by_pydantic, partial(v1.parse_obj_as, annotation), v1.ValidationError)
-    if needs_pydantic(annotation):
-        from pydantic import TypeAdapter, ValidationError
-
-        return partial(_by_pydantic, TypeAdapter(annotation).validate_python, ValidationError)
-    msgspec.json.schema(annotation, schema_hook=_no_json_form)
-    return partial(_by_msgspec, annotation, columns)
-
-
-def _no_json_form(cls: Any) -> dict[str, Any]:
-    raise TypeError(f"it holds {getattr(cls, '__name__', cls)}; use lists, numbers and text")
-
-
-def _by_msgspec(annotation: Any, columns: Mapping[str, Column], value: Any) -> Any:
-    try:
-        made = msgspec.convert(value, annotation, strict=False)
-    except msgspec.ValidationError as error:
-        match = _AT.fullmatch(str(error))
-        problem, field = match.groups() if match else (str(error), "")
-        if missing := _MISSING.fullmatch(problem):
-            problem, field = "it is required", f"{field}.{missing[1]}".lstrip(".")
-        if problem.startswith("Invalid enum") and (column := columns.get(field.split("].")[-1])):
-            problem += f"; expected one of {listing(column.choices)}" * bool(column.choices)
-        raise InputError(_about(field, problem.replace("`", ""))) from None
-    _put_in_order((made,))
-    return made
-
-
-def _put_in_order(values: Collection[Any]) -> None:
-    """msgspec sets a dataclass's fields in the request's order, and leaves defaults unset.
-
-    A row that is made from `vars(payload)` would have its columns mixed up.
-    """
-    for value in values:
-        kind: Any = type(value)
-        if names := _field_names(kind):
-            fields = getattr(value, "__dict__", None)
-            if fields is None or tuple(fields) != names:
-                known = {name: getattr(value, name) for name in names if hasattr(value, name)}
-                if fields is not None:
-                    object.__setattr__(value, "__dict__", known | fields)
-                fields = known
-            members: Collection[Any] = fields.values()
-        elif issubclass(kind, list | tuple | set | frozenset | dict):
-            members = value.values() if isinstance(value, dict) else value
-        else:
-            continue
-        if not SCALARS.issuperset(map(type, members)):
-            _put_in_order(members)
-
-
-@cache
-def _field_names(kind: Any) -> tuple[str, ...]:
-    """Return the names of a dataclass's fields. Any other type has none."""
-    is_dataclass = dataclasses.is_dataclass(kind)
-    return tuple(field.name for field in dataclasses.fields(kind)) if is_dataclass else ()
-
-
-def _by_pydantic(validate: Callable[[Any], Any], failure: Any, value: Any) -> Any:
-    try:
-        return validate(value)
-    except failure as error:
-        found: Sequence[Mapping[str, Any]] = error.errors()
-        problems = [_about(_path(each["loc"]), each["msg"]) for each in found[:MAX_PROBLEMS]]
-        more = [f"and {len(found) - MAX_PROBLEMS:,} more"] * (len(found) > MAX_PROBLEMS)
-        raise InputError("; ".join(problems + more)) from None
-
-
-def _path(steps: Sequence[object]) -> str:
-    written = (f"[{x}]" if isinstance(x, int) else f".{x}" for x in steps if x != "__root__")
-    return "".join(written).removeprefix(".")
-
-
-def _about(field: str, problem: str) -> str:
-    problem = one_line(redact(problem)).removeprefix("Value error, ")
-    problem = problem[:1].lower() + problem[1:] if problem[1:2].islower() else problem
-    return f"{f'field {quote(field)}' if field else 'the payload'}: {problem}"

@@ -1,4 +1,4 @@
-"""JSON Schemas of annotations and of signatures, and a value that fits one."""
+"""Writes JSON Schemas for annotations and signatures, and sample values that fit a schema."""
 
 import math
 import typing
@@ -26,32 +26,35 @@ _FORMATS = {
     "uuid": "00000000-0000-4000-8000-000000000000",
     "decimal": "0",
 }
-_MAX_DEPTH, _MAX_LENGTH = 6, 64  # of what is made up
+_MAX_DEPTH, _MAX_LENGTH = 6, 64  # of a sample value
 
 
 class Schema(Struct, frozen=True):
+    """Holds a JSON Schema, with the named schemas that it refers to."""
+
     root: Json
-    named: dict[str, Json] = {}  # what it refers to, below COMPONENTS
+    named: dict[str, Json] = {}  # the schemas that it refers to, by name
 
     def resolved(self, node: Json) -> Json:
-        """With its own keys over those of what it refers to."""
+        """Return a node with its `$ref` followed. Its own keys take precedence."""
         while "$ref" in node:
             own = {key: value for key, value in node.items() if key != "$ref"}
             node = self.named[node["$ref"].removeprefix(COMPONENTS)] | own
         return node
 
     def forms(self, node: Json) -> list[Json]:
-        """Those that a value may have, but for null."""
+        """Return the alternatives that a node allows, other than null."""
         node = self.resolved(node)
         if choices := node.get("anyOf") or node.get("oneOf") or node.get("allOf"):
             return [form for each in choices for form in self.forms(each)]
         return [] if node.get("type") == "null" else [node]
 
     def is_list(self) -> bool:
+        """Tell whether every value that fits is a list."""
         return {each.get("type") for each in self.forms(self.root)} == {"array"}
 
     def columns(self) -> dict[str, Column]:
-        """The fields of a record, or of each record in a list."""
+        """Return the fields of a record, or of each record in a list."""
         records = self.forms(self.root)
         if self.is_list():
             items = (each.get("items") for each in records)
@@ -68,16 +71,16 @@ class Schema(Struct, frozen=True):
 
 
 def schema_of(annotation: Any, *, is_result: bool = False, prefix: str = "") -> Schema | None:
-    """None if JSON Schema has no words for it."""
+    """Return an annotation's schema, or None if JSON Schema cannot describe it."""
     template = COMPONENTS + prefix
     try:
         if is_pydantic_1(annotation):
-            from pydantic.v1 import schema_of as write
+            from pydantic.v1 import schema_of as write  # optional
 
             root = write(annotation, by_alias=not is_result, ref_template=template + "{model}")
             named = root.pop("definitions", {})
         elif needs_pydantic(annotation):
-            from pydantic import TypeAdapter
+            from pydantic import TypeAdapter  # optional
 
             root = TypeAdapter(annotation).json_schema(
                 by_alias=not is_result,
@@ -101,7 +104,7 @@ def _of_array(cls: Any) -> Json:
 
 
 def value_schema(kind: ValueType, *, is_result: bool = False) -> Json:
-    """In a result, a number that is not finite is null."""
+    """Return the schema of a model's input or output. In a result, NaN is written as null."""
     if isinstance(kind, SequenceType):
         return {"type": "array", "items": value_schema(kind.item, is_result=is_result)}
     if isinstance(kind, MapType):
@@ -114,7 +117,7 @@ def value_schema(kind: ValueType, *, is_result: bool = False) -> Json:
 
 
 def row_schema(kind: ValueType, *, is_result: bool = False) -> Json:
-    """Of one row, which has no batch dimension, and with one element is a scalar."""
+    """Return the schema of one row of a value. A row with one element may be a scalar."""
     if isinstance(kind, SequenceType):
         return value_schema(kind.item, is_result=is_result)
     if not isinstance(kind, TensorType) or not kind.shape:
@@ -139,7 +142,10 @@ def _nested(cell: Json, shape: Shape) -> Json:
 
 
 def sample_value(schema: Schema, node: Json, depth: int = 0) -> Any:
-    """The author's own examples come first. It may break a rule, such as a pattern."""
+    """Return a value for a schema's node: the author's example or default, or a made-up one.
+
+    It may break a rule of the schema, such as a pattern.
+    """
     for each in (schema.resolved(node), *schema.forms(node)[:1]):
         if given := each.get("examples") or [each[x] for x in ("example", "const") if x in each]:
             return given[0]

@@ -11,8 +11,14 @@ from msgspec.structs import replace
 
 from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec, PredictorType
 from cortex.core.context import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE, Handler, RequestContext
-from cortex.core.payloads.annotations import PayloadType
-from cortex.core.predictor.annotations import declared_signature, payload_type, read_annotations
+from cortex.core.payloads.annotations import (
+    PayloadType,
+    declared_signature,
+    is_image,
+    is_record,
+    read_annotations,
+)
+from cortex.core.payloads.records import RecordPayload
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import (
     OnThread,
@@ -77,7 +83,7 @@ class PredictorClass:
         self.declared = declared_signature(
             spec.predictor, None if self.takes_batches else annotations
         )
-        self.payload_type = payload_type(annotations.payload, spec, method)
+        self.payload_type = _payload_type(annotations.payload, spec, method)
         self.columns = self.payload_type.columns if self.payload_type else {}
         inputs = [field.name for field in self.declared.signature.inputs]
         if inputs and self.columns and self.columns.keys().isdisjoint(inputs):
@@ -149,6 +155,17 @@ class PredictorClass:
             return call(**{name: values[name] for name in takes})
 
         return Handler(read, run, after)
+
+
+def _payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | None:
+    """Return the reader for an annotated payload, or None to leave the payload as it came."""
+    if is_image(annotation):
+        from cortex.core.payloads.images import ImagePayload  # Pillow is optional
+
+        return ImagePayload(spec.limits.max_image_pixels)
+    if is_record(annotation):
+        return RecordPayload(annotation, place, allows_nan=spec.predictor.missing_values == "nan")
+    return None
 
 
 def _versions_asked_for(context: RequestContext, most: int) -> tuple[Hashable, int]:

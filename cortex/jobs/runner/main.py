@@ -37,7 +37,6 @@ from cortex.lib.storage.artifact import content_digest, has_changed
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote
-from cortex.serve.rehearsal import rehearse
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
@@ -109,19 +108,17 @@ def _load(options: RunOptions, setup: RunnerSetup) -> tuple["Api", "Recorder"]:
         spec = replace(spec, predictor=replace(spec.predictor, config=config), tracker=None)
         spec = _pin_versions(spec, setup.pins)
     logger.setLevel(spec.log_level.upper())
-    api, recorder = start_api(
+    api = start_api(
         spec,
         cache,
         options,
-        # A BatchAPI's predictor would take an example for a batch, and act on it.
-        rehearsal=None if spec.runs_only_in_jobs else rehearse,
         processes=setup.processes,
         before_loading=_enable_garbage_collection,
         job_spec=setup.job_spec,
     )
     if api.supply and setup.job_spec is None:  # a job keeps to its versions
         api.supply.follow()
-    return api, recorder
+    return api, api.recorder
 
 
 def _enable_garbage_collection() -> None:

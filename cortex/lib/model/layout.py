@@ -11,7 +11,6 @@ from cortex.lib.wording import listing, quote
 
 SAVED_MODEL = "saved_model.pb"
 MLMODEL = "MLmodel"
-EXAMPLES = "examples.jsonl"
 MAPPING = "mapping_config.json"
 _NUMBER = re.compile(r"[0-9]{1,19}")
 _PICKLE = re.compile(r"(?is).+\.(joblib|pkl|pickle)(\.(gz|bz2|xz|z))?")

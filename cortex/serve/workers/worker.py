@@ -25,7 +25,6 @@ from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY
 from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
-from cortex.serve.rehearsal import rehearse
 from cortex.serve.workers.ipc import IpcClient, LoadFailed
 from cortex.serve.workers.status import WorkerStatus
 
@@ -96,10 +95,9 @@ def _load_and_serve(
 
     if limit := spec.limits.load_timeout:  # in case native code never lets Python interrupt it
         status.heartbeat(None, monotonic() + limit + _INTERRUPT_SECONDS)
-    api, recorder = start_api(
+    api = start_api(
         *(spec, cache, options),
-        rehearsal=rehearse,
-        is_hollow=spec.kind != "realtime",
+        queue_only=spec.kind != "realtime",
         processes=arguments.worker_count,
         before_loading=lambda: _finish_importing(options.engine),
         connect=ipc.connect_controller,
@@ -108,7 +106,7 @@ def _load_and_serve(
 
     if ADMIN_KEY in options.variables:
         ipc.administer(api)
-    service = WorkerService(api, recorder, stores, options, port, ipc, status)
+    service = WorkerService(api, api.recorder, stores, options, port, ipc, status)
     service.run({**arguments.pins, **cache.used})
 
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.typing import NDArray
 
 from cortex.config.target import load_spec
-from cortex.core.predictor.annotations import declared_signature, read_annotations
+from cortex.core.payloads.annotations import declared_signature, read_annotations
 from cortex.lib.errors import InputError, SpecError, UnwritableResult
 from cortex.lib.tensor.results import to_tensors
 from cortex.lib.tensor.signature import describe
