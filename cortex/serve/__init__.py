@@ -1,1 +1,1 @@
-"""The server process."""
+"""The server: its processes, network engines, routes and protocols."""

@@ -1,7 +1,4 @@
-"""Answers the routes that describe the server: its summary, its models, OpenAPI and the console.
-
-Each one's code is imported when it is first asked for.
-"""
+"""Answers the routes that describe the server: its summary, models, OpenAPI and console."""
 
 from functools import cached_property
 from itertools import groupby
@@ -11,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from cortex.core import predict
 from cortex.core.api import Api
-from cortex.core.http import JSON, HttpRequest, Reply, body_too_large
+from cortex.core.http import JSON, HttpRequest, Reply
 from cortex.lib.errors import HTTPError, UnknownModel
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
-    from cortex.serve.console.api import JobBoard
+    from cortex.serve.console.api import JobSummaries
+
+_STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
 
 
 class About:
-    """The `Translator` of those routes. It is a class, as they need settings of the server's."""
+    """The `Translator` of those routes. It is a class because they need the server's settings."""
 
     encode_error = staticmethod(predict.encode_error)
 
@@ -30,80 +29,68 @@ class About:
         self._needs_key = needs_key
         self._state_dir = state_dir
 
-    def answer(self, http: HttpRequest, api: Api) -> Reply:
-        match action := http.route.action:
+    def answer(self, request: HttpRequest, api: Api) -> Reply:
+        match action := request.route.action:
             case "summary":
-                return summary(api, http.trimmed_path() == "/")
+                summary = _summary(api, request.trimmed_path() == "/")
+                return Reply(200, write_json(summary, sort=api.spec.http.sorted_json))
             case "signature":
-                return signature(api)
+                inputs = getattr(api.predictor().client, "input_signature", None)
+                return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
             case "models":
-                return models(api)
+                return Reply(200, write_json({"models": _list_models(api)}))
             case "promote" | "reject":
-                return verdict(api, http.route.model or "", action == "promote")
+                model = request.route.model or ""
+                if api.supply is None:
+                    raise UnknownModel(f"no model named {quote(model)}; the API has none")
+                return Reply(200, write_json(api.supply.decide(model, action == "promote")))
             case "openapi":
-                from cortex.serve.openapi import describe_api
+                from cortex.serve.openapi import describe_api  # it imports the job service
 
-                return describe_api(api, self._needs_key)
-        return Reply(
-            200, write_json(self._for_console(http)), JSON, [("Cache-Control", "no-store")]
-        )
+                return Reply(200, write_json(describe_api(api, self._needs_key)))
+        body = write_json(self._console_data(request))
+        return Reply(200, body, JSON, [("Cache-Control", "no-store")])
 
-    def _for_console(self, http: HttpRequest) -> object:
-        from cortex.serve.console.api import MAX_BYTES, overview, snippets
+    def _console_data(self, request: HttpRequest) -> object:
+        from cortex.serve.console.api import overview, snippets  # it imports the job service
 
-        match http.route.action:
+        match request.route.action:
             case "overview":
-                return overview(self._api, list_models(self._api))
+                return overview(self._api, _list_models(self._api))
             case "snippets":
-                if len(http.data) > MAX_BYTES:
-                    raise body_too_large(MAX_BYTES)
-                return snippets(self._api, http.data)
+                return snippets(self._api, request.data)
             case "jobs":
                 return self._jobs.recent()
-        return self._jobs.failures(http.route.label or "")
+        return self._jobs.failures(request.route.label or "")
 
     @cached_property
-    def _jobs(self) -> "JobBoard":
-        from cortex.serve.console.api import JobBoard
+    def _jobs(self) -> "JobSummaries":
+        from cortex.serve.console.api import JobSummaries  # it imports the job service
 
         if self._state_dir is None:
             raise HTTPError(404, "not found; the server has no state folder")
-        return JobBoard(self._api.spec, self._state_dir)
+        return JobSummaries(self._api.spec, self._state_dir)
 
 
-_STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
-
-
-def summary(api: Api, is_root: bool) -> Reply:
-    """The answer to `GET /predict`. KServe's client asks the root whether it is alive."""
+def _summary(api: Api, is_root: bool) -> dict[str, object]:
+    """Return the body of `GET /predict`."""
     spec, predictor = api.spec, api.predictor()
     loaded = api.catalogue.loaded().items()
-    signatures = {spec.shown(name): model.signature.described() for name, model in loaded}
-    body = {
+    body: dict[str, object] = {
         "name": spec.name,
         "message": spec.http.message,
-        "signatures": signatures,
+        "signatures": {spec.shown(name): model.signature.described() for name, model in loaded},
         "example": predictor.example(),
     }
-    if is_root:
+    if is_root:  # KServe's client asks the root whether the server is alive
         body["status"] = "alive"
     if spec.http.summary_has_client and predictor.client:
         body |= predictor.client.summary()
-    return Reply(200, write_json(body, sort=spec.http.sorted_json))
+    return body
 
 
-def signature(api: Api) -> Reply:
-    """The answer to `GET /predict/signature`, in the releases that had it."""
-    inputs = getattr(api.predictor().client, "input_signature", None)
-    return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
-
-
-def models(api: Api) -> Reply:
-    """The answer to `GET /models`."""
-    return Reply(200, write_json({"models": list_models(api)}))
-
-
-def list_models(api: Api) -> list[Any]:
+def _list_models(api: Api) -> list[Any]:
+    """Return the state of each model's versions, whether the server or the predictor loads them."""
     listed: list[Any] = api.supply.status() if api.supply else []
     entries = api.directory.entries() if api.predictor().directory else []
     for name, group in groupby(entries, attrgetter("name")):
@@ -113,10 +100,3 @@ def list_models(api: Api) -> list[Any]:
         ]
         listed.append({"name": name, "versions": versions, "rollout": None})
     return listed
-
-
-def verdict(api: Api, model: str, promote: bool) -> Reply:
-    """The answer to `POST /admin/models/NAME/promote`, and to `reject`."""
-    if api.supply is None:
-        raise UnknownModel(f"no model named {quote(model)}; the API has none")
-    return Reply(200, write_json(api.supply.decide(model, promote)))

@@ -1,4 +1,4 @@
-"""Which pages may call the prediction routes, said in headers."""
+"""Decides who may call the server: API keys, allowed hosts, and CORS."""
 
 import hashlib
 import hmac
@@ -13,70 +13,87 @@ from cortex.core.http import HttpRequest
 from cortex.lib.errors import Forbidden, SpecError, Unauthorised
 from cortex.lib.wording import quote
 
-_HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")
-_METHODS = "GET, POST, OPTIONS"
-_EXPOSED = (
-    "Content-Length, Content-Range, Retry-After, Server-Timing, X-Model-Version, X-Request-Id"
-)
-
-
-def allowed_origins(spec: ApiSpec, request: HttpRequest) -> tuple[str, ...]:
-    """Return the origins whose pages may make this request.
-
-    Other servers' projects allow all by default. That holds for a deployment, but on loopback it would
-    let any site that a developer visits call the model on their machine.
-    """
-    return spec.cors_origins if spec.has_listed_origins or not request.is_local else ()
-
-
-def cors_headers(spec: ApiSpec, request: HttpRequest) -> list[tuple[str, str]]:
-    """Return the CORS headers for any answer, a preflight's or an error's too."""
-    if not (origins := allowed_origins(spec, request)):
-        return []
-    origin = request.headers.get("origin", "")
-    asked_headers = request.headers.get("access-control-request-headers", "")
-    if "*" in origins:
-        headers = [("Access-Control-Allow-Origin", "*")]
-    elif origin.lower() in origins:
-        headers = [("Access-Control-Allow-Origin", origin), ("Vary", "Origin")]
-    else:
-        return [("Vary", "Origin")]
-    allowed = asked_headers if _HEADER_NAMES.fullmatch(asked_headers) else "*"
-    headers += [
-        ("Access-Control-Allow-Headers", allowed),
-        ("Access-Control-Allow-Methods", _METHODS + ", DELETE" * (spec.kind in ("batch", "task"))),
-        ("Access-Control-Expose-Headers", _EXPOSED),
-        ("Access-Control-Max-Age", str(spec.http.cors_max_age)),
-    ]
-    if spec.http.cors_credentials:
-        headers.append(("Access-Control-Allow-Credentials", "true"))
-    return headers
-
-
-# Who may do what.
-
 API_KEYS, ADMIN_KEY = "CORTEX_API_KEYS", "CORTEX_ADMIN_KEY"
 ALLOWED_HOSTS = "CORTEX_ALLOWED_HOSTS"
-MAX_KEYS = 100
+_MAX_KEYS = 100
 
-_KEYLESS = ("probe", "metrics", "page")
+_KEYLESS_KINDS = ("probe", "metrics", "page")
 _NO_HOSTS: frozenset[str] = frozenset()
 _MAX_HOST = 300
 _HOST = re.compile(r"(\[.*\]|.*?)\.?(:[0-9]*)?", re.DOTALL)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")
+_CORS_METHODS = "GET, POST, OPTIONS"
+_EXPOSED_HEADERS = (
+    "Content-Length, Content-Range, Retry-After, Server-Timing, X-Model-Version, X-Request-Id"
+)
+
+
+class Access:
+    """Checks a request's keys, host and origin. Each check raises HTTPError."""
+
+    def __init__(
+        self, environ: Mapping[str, str], on_loopback: bool, hosts: Collection[str]
+    ) -> None:
+        self.keys = self._admin = None
+        if API_KEYS in environ:
+            listed = (key.strip() for key in re.split(r"[,\r\n]", _strip_secret(environ[API_KEYS])))
+            self.keys = Keys(API_KEYS, list(filter(None, listed)))
+        if ADMIN_KEY in environ:
+            key = _strip_secret(environ[ADMIN_KEY])
+            self._admin = Keys(ADMIN_KEY, [key] if key else [])
+        self._on_loopback = on_loopback
+        self._hosts = frozenset(map(_host_name, hosts))
+
+    def check(self, request: HttpRequest, spec: ApiSpec) -> None:
+        """Refuse a request whose caller may not use its route. A probe is open to all."""
+        kind, headers = request.route.kind, request.headers
+        if self._on_loopback:
+            host = (headers.get("host") or "localhost")[:_MAX_HOST]
+            if _is_allowed_host(host, _NO_HOSTS):
+                request.is_local = True
+            else:
+                request.is_local = not _is_allowed_host(host, self._hosts)
+                if kind != "probe":
+                    self.check_host(request)
+            if kind not in _KEYLESS_KINDS and ("origin" in headers or "sec-fetch-site" in headers):
+                _check_origin(request, _allowed_origins(spec, request))
+        if kind == "admin":
+            self._check_admin(request)
+        elif self.keys and kind not in _KEYLESS_KINDS and request.method != "OPTIONS":
+            self.keys.check(request)  # a browser sends no key with its preflight
+
+    def check_host(self, request: HttpRequest) -> None:
+        """On loopback, refuse a name that a web page may have pointed at this machine."""
+        host = request.headers.get("host") if self._on_loopback else None
+        is_foreign = host and not _is_allowed_host(host[:_MAX_HOST], self._hosts)
+        if is_foreign and not _is_proxied_program(request):
+            raise Forbidden(
+                f"the Host {quote(host)} is not this machine; behind a proxy, "
+                f"give that name in {ALLOWED_HOSTS} or with --allow-host"
+            )
+
+    def _check_admin(self, request: HttpRequest) -> None:
+        if self._admin is None:
+            raise Forbidden(f"routes that change the server are off; {ADMIN_KEY} turns them on")
+        origin = request.headers.get("origin")
+        if origin and not _is_same_origin(origin.lower(), request.headers.get("host")):
+            raise Forbidden("no other site's page may change the server")
+        self._admin.check(request)
 
 
 class Keys:
-    """Held and compared as digests, so that time tells nothing of a key, not even its length."""
+    """Holds secret keys as digests, so that timing reveals nothing, not even a key's length."""
 
     def __init__(self, variable: str, keys: Collection[str]) -> None:
         if not keys:
             raise SpecError(f"{variable} is set but empty; put a key in it, or unset it")
-        if len(keys) > MAX_KEYS:
-            raise SpecError(f"{variable} has more than {MAX_KEYS} keys")
+        if len(keys) > _MAX_KEYS:
+            raise SpecError(f"{variable} has more than {_MAX_KEYS} keys")
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     def check(self, request: HttpRequest) -> None:
+        """Raise Unauthorised unless the request has one of the keys."""
         scheme, _, token = (request.headers.get("authorization") or "").partition(" ")
         bearer = token.strip() if scheme.lower() == "bearer" else None
         given = [key for key in (bearer, request.headers.get("x-api-key")) if key]
@@ -89,57 +106,40 @@ class Keys:
             raise Unauthorised("the key is wrong")
 
 
-class Access:
-    """Checks a request's keys, host and origin. Each check raises HTTPError."""
+def _allowed_origins(spec: ApiSpec, request: HttpRequest) -> tuple[str, ...]:
+    """Return the origins whose pages may make this request.
 
-    def __init__(
-        self, environ: Mapping[str, str], on_loopback: bool, hosts: Collection[str]
-    ) -> None:
-        self.keys = self._admin = None
-        if API_KEYS in environ:
-            listed = (key.strip() for key in re.split(r"[,\r\n]", _tidy(environ[API_KEYS])))
-            self.keys = Keys(API_KEYS, list(filter(None, listed)))
-        if ADMIN_KEY in environ:
-            key = _tidy(environ[ADMIN_KEY])
-            self._admin = Keys(ADMIN_KEY, [key] if key else [])
-        self._on_loopback = on_loopback
-        self._hosts = frozenset(map(_host_name, hosts))
+    Other servers' projects allow all by default. That holds for a deployment, but on loopback it
+    would let any site that a developer visits call the model on their machine.
+    """
+    return spec.cors_origins if spec.has_listed_origins or not request.is_local else ()
 
-    def check(self, request: HttpRequest, spec: ApiSpec) -> None:
-        """Refuse a request whose caller may not use its route. A probe is open to all."""
-        kind, headers = request.route.kind, request.headers
-        if self._on_loopback:
-            host = (headers.get("host") or "localhost")[:_MAX_HOST]
-            if _is_served(host, _NO_HOSTS):
-                request.is_local = True
-            else:
-                request.is_local = not _is_served(host, self._hosts)
-                if kind != "probe":
-                    self.check_host(request)
-            if kind not in _KEYLESS and ("origin" in headers or "sec-fetch-site" in headers):
-                _check_origin(request, allowed_origins(spec, request))
-        if kind == "admin":
-            self._check_admin(request)
-        elif self.keys and kind not in _KEYLESS and request.method != "OPTIONS":
-            self.keys.check(request)  # a browser sends no key with its preflight
 
-    def check_host(self, request: HttpRequest) -> None:
-        """On loopback, refuse a name that a web page may have pointed at this machine."""
-        host = request.headers.get("host") if self._on_loopback else None
-        is_foreign = host and not _is_served(host[:_MAX_HOST], self._hosts)
-        if is_foreign and not _is_proxied_program(request):
-            raise Forbidden(
-                f"the Host {quote(host)} is not this machine; behind a proxy, "
-                f"give that name in {ALLOWED_HOSTS} or with --allow-host"
-            )
-
-    def _check_admin(self, request: HttpRequest) -> None:
-        if self._admin is None:
-            raise Forbidden(f"routes that change the server are off; {ADMIN_KEY} turns them on")
-        origin = request.headers.get("origin")
-        if origin and not _is_own(origin.lower(), request.headers.get("host")):
-            raise Forbidden("no other site's page may change the server")
-        self._admin.check(request)
+def cors_headers(spec: ApiSpec, request: HttpRequest) -> list[tuple[str, str]]:
+    """Return the CORS headers for any reply, including a preflight's and an error's."""
+    if not (origins := _allowed_origins(spec, request)):
+        return []
+    origin = request.headers.get("origin", "")
+    asked_headers = request.headers.get("access-control-request-headers", "")
+    if "*" in origins:
+        headers = [("Access-Control-Allow-Origin", "*")]
+    elif origin.lower() in origins:
+        headers = [("Access-Control-Allow-Origin", origin), ("Vary", "Origin")]
+    else:
+        return [("Vary", "Origin")]
+    allowed = asked_headers if _HEADER_NAMES.fullmatch(asked_headers) else "*"
+    headers += [
+        ("Access-Control-Allow-Headers", allowed),
+        (
+            "Access-Control-Allow-Methods",
+            _CORS_METHODS + ", DELETE" * (spec.kind in ("batch", "task")),
+        ),
+        ("Access-Control-Expose-Headers", _EXPOSED_HEADERS),
+        ("Access-Control-Max-Age", str(spec.http.cors_max_age)),
+    ]
+    if spec.http.cors_credentials:
+        headers.append(("Access-Control-Allow-Credentials", "true"))
+    return headers
 
 
 def _check_origin(request: HttpRequest, allowed: Collection[str]) -> None:
@@ -153,12 +153,12 @@ def _check_origin(request: HttpRequest, allowed: Collection[str]) -> None:
             origin = "null"  # an <img> or a link names none
     if not origin or "*" in allowed or origin.lower() in allowed:
         return
-    if not _is_own(origin.lower(), headers.get("host")):
+    if not _is_same_origin(origin.lower(), headers.get("host")):
         raise Forbidden(f"pages of {quote(origin)} may not call this API; see cors.origins")
 
 
-def _tidy(value: str) -> str:
-    """A secret that is mounted from a file keeps that file's byte order mark and line end."""
+def _strip_secret(value: str) -> str:
+    """Remove the byte order mark and line end that a secret mounted from a file may have."""
     return value.removeprefix("\ufeff").strip()
 
 
@@ -171,7 +171,7 @@ def _is_proxied_program(request: HttpRequest) -> bool:
     return bool(is_forwarded) and request.method == "POST" and "origin" not in request.headers
 
 
-def _is_own(origin: str, host: str | None) -> bool:
+def _is_same_origin(origin: str, host: str | None) -> bool:
     return host is not None and origin in (f"http://{host.lower()}", f"https://{host.lower()}")
 
 
@@ -182,8 +182,11 @@ def _host_name(host: str) -> str:
 
 
 @lru_cache(maxsize=64)
-def _is_served(host: str, allowed: frozenset[str]) -> bool:
-    """A page can point a name of its own at this machine, but not an address or localhost."""
+def _is_allowed_host(host: str, allowed: frozenset[str]) -> bool:
+    """Tell whether a Host header is allowed on loopback.
+
+    A page can point a DNS name of its own at this machine, but not an address or localhost.
+    """
     name = _host_name(host)
     if name in allowed or "*" in allowed or name == "localhost" or name.endswith(".localhost"):
         return True

@@ -1,4 +1,4 @@
-"""Bounds the requests that a worker has taken on, in number and in bytes."""
+"""Bounds the requests that a worker has admitted, in number and in bytes."""
 
 import threading
 from collections.abc import Sequence
@@ -18,9 +18,11 @@ _TOO_MANY_UPLOADS = "too many requests are still being sent (limits.max_connecti
 
 
 class Admission:
-    """Limits a worker's requests. A request is an upload until its body is whole, and only then
-    takes a place in the queue. Uploads count by the bytes that have arrived, so a caller cannot
-    keep others out by declaring a body and not sending it.
+    """Counts a worker's requests and their bytes against its limits.
+
+    A request is an "upload" until its body is whole, and only then takes a place in the queue.
+    Uploads count by the bytes that have arrived, so a caller cannot keep others out by declaring
+    a body and not sending it.
     """
 
     def __init__(self, threads: int, limits: Limits) -> None:
@@ -28,11 +30,11 @@ class Admission:
         self._limits = limits
         # It guards all below, and each request's size. An evicted request is released under it.
         self._lock = threading.RLock()
-        self.requests: set[HttpRequest] = set()  # whose bodies are whole
-        self.uploads: dict[HttpRequest, float] = {}  # oldest first, with their last progress
-        self.bytes = 0  # of both
+        self.requests: set[HttpRequest] = set()  # those whose bodies are whole
+        self.uploads: dict[HttpRequest, float] = {}  # oldest first, with times of last progress
+        self.bytes = 0  # of requests and uploads together
         self._upload_bytes = 0
-        self.admitted = 0
+        self.admitted = 0  # since the worker started
 
     def admit(self, request: HttpRequest) -> None:
         """Start an upload, unless the body is whole. Raise Unavailable if the queue is full."""
@@ -104,7 +106,7 @@ class Admission:
             request.size = 0
 
     def _is_over(self, others: int, size: int) -> bool:
-        """Tell whether a body passes the byte limit. One that is alone always fits."""
+        """Tell whether a body passes the byte limit. It always fits if there is no other."""
         return others + size > self._limits.max_queued_bytes and size > 0 and others > 0
 
     def _resize(self, request: HttpRequest, size: int) -> None:

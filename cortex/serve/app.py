@@ -1,4 +1,4 @@
-"""The Flask app: the view that replies leave through, and the hook that reports them."""
+"""Creates the Flask app, with the view that returns replies and the hook that reports them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,13 +30,13 @@ def create_app(dispatcher: Dispatcher, serve: Callable[[Environ], HttpRequest]) 
         return Response(serve(flask.request.environ))
 
     # The dispatcher's table tells the other paths, and the methods, apart.
-    for path in (*dispatcher.routes.predictions, "/<path:rest>"):
+    for path in (*dispatcher.routes.endpoints, "/<path:rest>"):
         app.url_map.add(Rule(path, endpoint=VIEW))
     app.view_functions[VIEW] = answer
 
     @app.errorhandler(HTTPException)
     def answer_unmatched(error: HTTPException) -> Response | HTTPException:
-        """Answer a path that no rule matches. An error from a user's own hook stands."""
+        """Answer a path that no rule matches. An error from a user's own hook is left as it is."""
         return answer() if error is flask.request.routing_exception else error
 
     @app.after_request
@@ -50,7 +50,7 @@ def create_app(dispatcher: Dispatcher, serve: Callable[[Environ], HttpRequest]) 
 
 
 class Response(flask.Response):
-    """A finished reply. It skips the header checks and rewrites that Werkzeug makes for pages."""
+    """Sends a finished reply, without the header checks and rewrites that Werkzeug would make."""
 
     def __init__(self, request: HttpRequest) -> None:
         self.request = request
@@ -73,4 +73,4 @@ class _NoSessions(SessionInterface):
         return self._SESSION
 
     def save_session(self, app: flask.Flask, session: Any, response: flask.Response) -> None:
-        """There is nothing to save."""
+        """Do nothing, as there is no session to save."""

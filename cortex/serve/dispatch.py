@@ -3,6 +3,9 @@
 An engine calls `admit` on the headers, `receive` as the body arrives, and `dispatch` once that is
 whole. None of them blocks. The request's `respond` is called once, and the engine then calls
 `conclude` and sends the reply.
+
+A small prediction is decoded and queued on the engine's thread, which never waits for a model or
+for user code. Thread pools take large or compressed bodies, streams, and all other routes.
 """
 
 import logging
@@ -44,12 +47,12 @@ PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 _SMALL_BYTES = 16 * 1024  # a larger body is decoded off the engine's thread
 _DECODING_THREADS, _QUERY_THREADS = 4, 8
-_DEEP_QUEUE = 256
+_DEEP_QUEUE = 256  # waiting requests, from which the engine may sleep between loop iterations
 _WARNING_SECONDS = 10.0
 
 
 class Host(Protocol):
-    """The process that a dispatcher works in."""
+    """Gives a dispatcher the readiness and the metrics of the server that it is part of."""
 
     def why_not_ready(self) -> str | None:
         """Return why the server as a whole is not ready, if it is not."""
@@ -58,7 +61,7 @@ class Host(Protocol):
         """Add an answered request to the metrics."""
 
     def scrape(self) -> bytes:
-        """Return all workers' metrics. It waits for them, and may raise Unavailable."""
+        """Return the Prometheus text of all workers. It waits, and may raise Unavailable."""
 
 
 class Dispatcher:
@@ -72,7 +75,7 @@ class Dispatcher:
         api: "Api | None" = None,
         about: "About | None" = None,
         tracing: Tracing | None = None,
-        files: "InFlight | None" = None,
+        in_flight_files: "InFlight | None" = None,
     ) -> None:
         self.routes = Routes(spec)
         self.limits = spec.limits
@@ -84,17 +87,17 @@ class Dispatcher:
         self._host = host
         self._api: Any = api
         self._tracing = tracing
-        self._files = files
+        self._in_flight_files = in_flight_files
         self._translators = Translators({ABOUT: about})
         self._scrapes = ThreadPool("cortex-scrape", 1)
         self._queries = ThreadPool("cortex-query", _QUERY_THREADS)
         self._decoders = ThreadPool("cortex-decode", _DECODING_THREADS)
         # A decoded body is many times its bytes. So a large one needs a permit to be decoded, and
         # there are only as many permits as keep the executor busy.
-        self._permits = threading.Semaphore(_most_decoded(api) if api else 0)
-        self._permit_holders: set[HttpRequest] = set()  # each use is one step under the GIL
+        self._permits = threading.Semaphore(_max_decoded(api) if api else 0)
+        self._permit_holders: set[HttpRequest] = set()  # each use is atomic under the GIL
         self._warnings = RateLimit(3 if api else 0, _WARNING_SECONDS)
-        self._outage_lines = RateLimit(10, 1.0)
+        self._outage_logs = RateLimit(10, 1.0)
 
     def admit(self, request: HttpRequest, access: Access | None = None) -> bool:
         """Decide on a request by its headers. Return whether its body is wanted."""
@@ -106,10 +109,9 @@ class Dispatcher:
             if request.length > self.limits.max_body_size:
                 raise body_too_large(self.limits.max_body_size)
             if self._api is None:
-                raise Unavailable(
-                    f"{self._host.why_not_ready() or 'the server is starting'}; try again"
-                )
-            request.on_done.append(self._done)
+                problem = self._host.why_not_ready() or "the server is starting"
+                raise Unavailable(f"{problem}; try again")
+            request.on_done.append(self._on_outcome)
             self.admission.admit(request)
         except HTTPError as error:
             self.refuse(request, error)
@@ -117,8 +119,8 @@ class Dispatcher:
         request.is_admitted = True
         if self.limits.timeout and route.kind != "admin":  # a load takes as long as it does
             request.deadline = request.arrived + self.limits.timeout
-        if self._files and (route.kind == "call" or route.is_counted):
-            request.on_release = self._files.begin(request.id)
+        if self._in_flight_files and (route.kind == "call" or route.is_counted):
+            request.on_release = self._in_flight_files.begin(request.id)
         return True
 
     def check_access(self, request: HttpRequest, access: Access | None = None) -> None:
@@ -142,8 +144,9 @@ class Dispatcher:
             request.cancel(error)
 
     def dispatch(self, requests: Sequence[HttpRequest]) -> None:
-        """Start on admitted requests, whose `data` is now whole. Those given together are
-        decoded before any is queued, so that they can make one batch.
+        """Start on admitted requests, whose `data` is now whole.
+
+        All are decoded before any is queued, so that they can make one batch.
         """
         now, quick = monotonic(), []
         for request in self.admission.enqueue(requests):
@@ -165,7 +168,7 @@ class Dispatcher:
         self._submit(quick)
 
     def release(self, request: HttpRequest) -> None:
-        """Free all that an answered request holds. `conclude` does so; it may be done again."""
+        """Free all that an answered request holds. `conclude` calls it; a second call is safe."""
         request.is_gone, request.data = True, b""
         self.admission.release(request)
         if (on_release := request.on_release) is not None:
@@ -173,14 +176,14 @@ class Dispatcher:
             on_release()
 
     def check_timeouts(self, now: float) -> None:
-        """Cancel the requests that have passed a time limit. It is to be called now and then."""
+        """Cancel the requests that have passed a time limit. The engine calls it periodically."""
         for request, progress_at in self.admission.uploads.copy().items():
             is_late = request.deadline is not None and now > request.deadline
             if is_late or now > progress_at + self.limits.read_timeout:
                 key = "timeout" if is_late else "read_timeout"
                 request.cancel(TooSlow(f"the request came too slowly (limits.{key})"))
         for request in self.admission.requests.copy():
-            # A stream has had its outcome, and keeps its own time.
+            # A stream has no `on_done` left, and times its chunks itself.
             if request.on_done and request.deadline is not None and now > request.deadline:
                 request.cancel(TimedOut())
 
@@ -235,9 +238,8 @@ class Dispatcher:
         api, decoded = self._api, []
         for request in requests:
             try:
-                if (
-                    reply := self._translators[request.route.protocol].decode(request, api)
-                ) is None:
+                reply = self._translators[request.route.protocol].decode(request, api)
+                if reply is None:
                     decoded.append(request)
                 else:  # the protocol has answered without the predictor
                     request.complete(Result(reply, None))
@@ -277,7 +279,7 @@ class Dispatcher:
             return
         self._permits.release()
 
-    def _done(self, request: HttpRequest, outcome: Result | BaseException) -> None:
+    def _on_outcome(self, request: HttpRequest, outcome: Result | BaseException) -> None:
         """Make the reply for an admitted request's outcome. Any thread may call this."""
         if self._permit_holders:
             self._return_permit(request)
@@ -293,15 +295,15 @@ class Dispatcher:
             self.refuse(request, request.failure)
         else:
             assert isinstance(outcome, BaseException)
-            self._respond(request, self._explain(outcome, request))
+            self._respond(request, self._failure_reply(outcome, request))
 
-    def _explain(self, error: BaseException, request: HttpRequest) -> Reply:
+    def _failure_reply(self, error: BaseException, request: HttpRequest) -> Reply:
         """Return the reply for a failure, and log the failure unless it is the caller's."""
         if isinstance(error, HTTPError):
             try:
                 reply = self.encode_error(error, request)
                 is_ours = max(error.status, reply.status) >= 500
-                if is_ours and (not isinstance(error, Unavailable) or self._outage_lines.allows()):
+                if is_ours and (not isinstance(error, Unavailable) or self._outage_logs.allows()):
                     log_failure(error, request.id)
                 return reply
             except Exception as second:  # it may quote user code's error, whose __str__ may fail
@@ -315,7 +317,7 @@ class Dispatcher:
         try:
             reply.body = next(reply.rest, b"")
         except BaseException as error:
-            reply = self._explain(error, request)
+            reply = self._failure_reply(error, request)
         self._respond(request, reply)
 
     def _respond(self, request: HttpRequest, reply: Reply) -> None:
@@ -323,7 +325,7 @@ class Dispatcher:
         request.respond(request)
 
 
-def _most_decoded(api: "Api") -> int:
+def _max_decoded(api: "Api") -> int:
     """Return how many large requests may be decoded and unanswered at once.
 
     That is what the executor's threads can run, one batch more that fills meanwhile, and those
@@ -335,9 +337,6 @@ def _most_decoded(api: "Api") -> int:
     return (api.spec.predictor.threads + 1) * each + _DECODING_THREADS
 
 
-# Serves a request on a thread that waits for it: a gRPC stream's, FlatBuffers' or WSGI's.
-
-
 def serve_and_wait(
     dispatcher: Dispatcher,
     request: HttpRequest,
@@ -345,8 +344,9 @@ def serve_and_wait(
     interrupt: Callable[[], object] | None = None,
     access: Access | None = None,
 ) -> None:
-    """Return once the request has its reply, which the caller is to conclude and send.
+    """Serve a request on a thread that waits for it: a gRPC stream's, FlatBuffers' or WSGI's.
 
+    It returns once the request has its reply, which the caller must conclude and send.
     `read` gives the body or raises HTTPError, and is called only if the request is admitted.
     `interrupt` ends its wait, if another thread cancels the request meanwhile.
     """
@@ -372,6 +372,6 @@ def serve_and_wait(
     try:
         answered.get(timeout=request.deadline and max(request.deadline - monotonic(), 0))
     except Empty:
-        if request.on_done:  # a stream has had its outcome, and keeps its own time
+        if request.on_done:  # a stream has none left, and times its chunks itself
             request.cancel(TimedOut())
         answered.get()

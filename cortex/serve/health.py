@@ -1,4 +1,4 @@
-"""An image's health check: exits 0 if this container's server or worker is ready."""
+"""Runs an image's health check: exits 0 if this container's server or queue worker is ready."""
 
 import http.client
 import os
@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 
 def is_ready() -> bool:
+    """Tell whether the readiness file exists, or else whether /readyz answers 200."""
     if file := os.environ.get("CORTEX_READINESS_FILE"):  # `cortex worker` has no port
         return os.path.exists(file)
     host = os.environ.get("CORTEX_HOST", "")

@@ -1,42 +1,47 @@
-"""A port for /metrics alone, where Prometheus has been set to find another server's."""
+"""Serves the metrics on a port of their own, for a Prometheus that is set to look there."""
 
 import socket
 import threading
 from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from socketserver import ThreadingMixIn
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 from cortex.core.http import HttpRequest, Reply, error_reply
 from cortex.lib.errors import HTTPError
 from cortex.serve.access import Access
 from cortex.serve.dispatch import PROMETHEUS
 
-MAX_CONNECTIONS = 64
-_SECONDS = 5.0
+_MAX_CONNECTIONS = 64
+_TIMEOUT_SECONDS = 5.0
 
 
 def serve_metrics(
-    listener: socket.socket, path: str, access: Access, metrics: Callable[[], bytes]
+    listener: socket.socket, path: str, access: Access, scrape: Callable[[], bytes]
 ) -> None:
-    """From threads of the supervisor, until it ends."""
-    room = threading.Semaphore(MAX_CONNECTIONS)
+    """Answer GET requests for `path` with `scrape()`, on daemon threads."""
+    slots = threading.Semaphore(_MAX_CONNECTIONS)
 
-    def reply_to(asked: str, host: str | None) -> Reply:
+    def reply_to(target: str, host: str) -> Reply:
         try:
-            access.check_host(
-                HttpRequest("GET", asked, "", "", 0, 0.0, headers={"host": host or ""})
-            )
-            if asked.partition("?")[0].rstrip("/") != path.rstrip("/"):
+            access.check_host(HttpRequest("GET", target, "", "", 0, 0.0, headers={"host": host}))
+            if target.partition("?")[0].rstrip("/") != path.rstrip("/"):
                 raise HTTPError(404, f"not found; this port has only {path}")
         except HTTPError as error:
             return error_reply(error)
-        return Reply(200, metrics(), PROMETHEUS)
+        return Reply(200, scrape(), PROMETHEUS)
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = _SECONDS
+    class ScrapeHandler(BaseHTTPRequestHandler):
+        """Answers one connection."""
+
+        timeout = _TIMEOUT_SECONDS
+
+        def handle(self) -> None:
+            with suppress(OSError):  # the client has left
+                super().handle()
 
         def do_GET(self) -> None:
-            reply = reply_to(self.path, self.headers.get("Host"))
+            reply = reply_to(self.path, self.headers.get("Host", ""))
             self.send_response(reply.status)
             self.send_header("Content-Type", str(reply.content_type))
             self.send_header("Content-Length", str(len(reply.body)))
@@ -44,23 +49,21 @@ def serve_metrics(
             self.wfile.write(reply.body)
 
         def log_message(self, format: str, *args: object) -> None:
-            """As /metrics on the main port, it leaves no line."""
+            """Log nothing, as for /metrics on the main port."""
 
-    class Server(ThreadingMixIn, HTTPServer):
-        daemon_threads = True
+    class ScrapeServer(ThreadingHTTPServer):
+        """Closes the connections that are beyond the limit."""
 
-        def verify_request(self, request: object, client_address: object) -> bool:
-            return room.acquire(False)
+        def verify_request(self, request: Any, client_address: Any) -> bool:
+            return slots.acquire(blocking=False)
 
-        def finish_request(self, request: socket.socket, client_address: object) -> None:  # type: ignore[override]
+        def process_request_thread(self, request: Any, client_address: Any) -> None:
             try:
-                Handler(request, client_address, self)
-            except OSError:
-                pass
+                super().process_request_thread(request, client_address)
             finally:
-                room.release()
+                slots.release()
 
-    server = Server(("", 0), Handler, bind_and_activate=False)
+    server = ScrapeServer(("", 0), ScrapeHandler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, name="cortex-metrics-port", daemon=True).start()

@@ -1,4 +1,4 @@
-"""`/openapi.json`: the API's own routes in OpenAPI 3.1, from annotations or else a signature."""
+"""Describes an API's own routes in OpenAPI 3.1, from its annotations or else its signature."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import cortex
 from cortex.config import plugins
 from cortex.core.api import Api
 from cortex.core.bodies import NPY
-from cortex.core.http import JSON, Reply
+from cortex.core.http import JSON
 from cortex.core.payloads.annotations import is_image
 from cortex.core.payloads.schemas import (
     COMPONENTS,
@@ -16,11 +16,10 @@ from cortex.core.payloads.schemas import (
     schema_of,
     value_schema,
 )
-from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.signature import Field, Signature, TensorType
 from cortex.serve.protocols.jobs import BatchSubmission, TaskSubmission
 
-MAX_MODELS = 100
+_MAX_MODELS = 100
 
 _TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
 _ERROR = {"type": "object", "properties": {"error": _TEXT, "example": {}}, "required": ["error"]}
@@ -38,100 +37,105 @@ _KEYS = {
 }
 
 
-def describe_api(api: Api, needs_key: bool) -> Reply:
-    spec, writer = api.spec, _Writer(api)
-    paths: Json = {"/predict": writer.jobs() if spec.kind in ("batch", "task") else writer.calls()}
+def describe_api(api: Api, needs_key: bool) -> Json:
+    """Return the document at `/openapi.json`."""
+    spec, build = api.spec, _Operations(api)
+    takes_jobs = spec.kind in ("batch", "task")
+    paths: Json = {"/predict": build.jobs() if takes_jobs else build.predictions()}
     if spec.jobs.takes_requests:
         id = {"name": "id", "in": "path", "required": True, "schema": _TEXT}
-        result = writer.operation("result", "An async request's status and result", _json(_OBJECT))
+        result = build.operation("result", "An async request's status and result", _json(_OBJECT))
         paths["/predict/{id}"] = {"get": result | {"parameters": [id]}}
-    paths["/models"] = {"get": writer.operation("models", "Each version's state", _json(_OBJECT))}
+    paths["/models"] = {"get": build.operation("models", "Each version's state", _json(_OBJECT))}
     for route, name in (("/healthz", "alive"), ("/readyz", "ready")):
-        probe = writer.operation(name, f"Whether the server is {name}", _json(_OBJECT))
+        probe = build.operation(name, f"Whether the server is {name}", _json(_OBJECT))
         paths[route] = {"get": probe | {"security": []}}
     document: Json = {
         "openapi": "3.1.0",
         "info": {"title": spec.name, "version": spec.id, "x-cortex-serve": cortex.__version__},
         "servers": [{"url": "."}],
         "paths": paths,
-        "components": {"schemas": writer.named},
+        "components": {"schemas": build.named},
     }
     if needs_key:
         document["components"]["securitySchemes"] = _KEYS
         document["security"] = [{name: []} for name in _KEYS]
-    return Reply(200, write_json(document))
+    return document
 
 
-class _Writer:
+class _Operations:
+    """Builds an API's operations, and collects in `named` the schemas that they refer to."""
+
     def __init__(self, api: Api) -> None:
         self.named: dict[str, Json] = {}
         self._api, self._spec, self._predictor = api, api.spec, api.predictor()
 
     def operation(self, name: str, summary: str, content: Json) -> Json:
+        """Return an operation whose successful response has that content."""
         is_ours = self._spec.protocols.predict == "cortex" and self._spec.http.json_errors
         failure = {"description": "A failure"} | ({"content": _json(_ERROR)} if is_ours else {})
         responses = {"200": {"description": summary, "content": content}, "default": failure}
         return {"operationId": name, "summary": summary, "responses": responses}
 
     def jobs(self) -> Json:
-        order = (
-            self._annotated(TaskSubmission if self._spec.kind == "task" else BatchSubmission) or {}
-        )
+        """Return the operations on the endpoint of a batch or task API."""
+        body = self._annotated(TaskSubmission if self._spec.kind == "task" else BatchSubmission)
         submit = self.operation("submit", "Submits a job", _json(_OBJECT))
         status = self.operation("status", "A job's status, or the active jobs", _json(_OBJECT))
         stop = self.operation("stop", "Stops a job", _json(_OBJECT))
         return {
-            "post": submit | {"requestBody": {"content": _json(order)}},
+            "post": submit | {"requestBody": {"content": _json(body or {})}},
             "get": status | {"parameters": [_query("jobID", _TEXT)]},
             "delete": stop | {"parameters": [_query("jobID", _TEXT) | {"required": True}]},
         }
 
-    def calls(self) -> Json:
-        spec, (takes, gives) = self._spec, self._contents()
+    def predictions(self) -> Json:
+        """Return the operations on the endpoint of a realtime or async API."""
+        spec, (request, response) = self._spec, self._contents()
         if (example := self._predictor.example()) is not None:
-            takes |= {JSON: takes[JSON] | {"example": example}}
+            request |= {JSON: request[JSON] | {"example": example}}
         if spec.kind == "async":
             post = self.operation("predict", "Accepts a request, to answer it later", _json(_ID))
         else:
-            post = self.operation("predict", "A prediction", gives)
+            post = self.operation("predict", "A prediction", response)
         if spec.kind == "realtime" and spec.jobs.takes_requests:
             accepted = "Accepted, under Prefer: respond-async"
             post["responses"]["202"] = {"description": accepted, "content": _json(_ID)}
         parameters = [_query("debug", {"type": "boolean"})] * spec.debug
         if (models := spec.predictor.models) and spec.http.query_chooses_model:
             parameters += [_query("model", _TEXT)] * (not models.lone) + [_query("version", _TEXT)]
-        post |= {"parameters": parameters, "requestBody": {"required": True, "content": takes}}
+        post |= {"parameters": parameters, "requestBody": {"required": True, "content": request}}
         if spec.protocols.predict != "cortex" or spec.kind == "async":
             return {"post": post}
         summary = self.operation("summary", "The signatures, and an example", _json(_OBJECT))
         return {"post": post, "get": summary}
 
     def _contents(self) -> tuple[Json, Json]:
-        """Of the request, and of the reply."""
+        """Return the schemas of a prediction's request and response, by content type."""
         predictor = self._predictor
         if plugin := plugins.PREDICT_SCHEMAS.get(self._spec.protocols.predict):
             self.named |= (schemas := plugins.load(plugin))
             return (_json({"$ref": COMPONENTS + next(iter(schemas))}),) * 2
         if not predictor.has_code:
-            loaded = list(self._api.catalogue.loaded().values())[:MAX_MODELS]
-            return _of_models([model.signature for model in loaded])
+            loaded = list(self._api.catalogue.loaded().values())[:_MAX_MODELS]
+            return _model_contents([model.signature for model in loaded])
         annotations, declared = predictor.annotations, predictor.declared.signature
         if is_image(annotations.payload):
-            takes = dict(_IMAGE)
+            request = dict(_IMAGE)
         else:
-            takes = _json(self._annotated(annotations.payload) or _by_name(declared.inputs))
-        gives = self._annotated(annotations.result, is_result=True)
+            request = _json(self._annotated(annotations.payload) or _by_name(declared.inputs))
+        response = self._annotated(annotations.result, is_result=True)
         if annotations.is_stream:
-            chunks = {"schema": _TEXT, "x-itemSchema": gives or {}}
-            return takes, dict.fromkeys(("application/x-ndjson", "text/event-stream"), chunks)
+            chunks = {"schema": _TEXT, "x-itemSchema": response or {}}
+            return request, dict.fromkeys(("application/x-ndjson", "text/event-stream"), chunks)
         if annotations.result is bytes:
-            return takes, {"application/octet-stream": {}}
+            return request, {"application/octet-stream": {}}
         if annotations.result is str and self._spec.http.str_is_text:
-            return takes, {"text/plain": {"schema": _TEXT}}
-        return takes, _json(gives or _by_name(declared.outputs, is_result=True))
+            return request, {"text/plain": {"schema": _TEXT}}
+        return request, _json(response or _by_name(declared.outputs, is_result=True))
 
     def _annotated(self, annotation: Any, *, is_result: bool = False) -> Json | None:
-        """A class may have one form in a request, and another in a result."""
+        """Return an annotation's schema. A class whose form differs in a result gets a prefix."""
         schema: Schema | None = None
         for prefix in ("", "Result") if annotation is not None else ():
             schema = schema_of(annotation, is_result=is_result, prefix=prefix)
@@ -143,7 +147,8 @@ class _Writer:
         return schema.root
 
 
-def _of_models(signatures: list[Signature]) -> tuple[Json, Json]:
+def _model_contents(signatures: list[Signature]) -> tuple[Json, Json]:
+    """Return every form of request and response that models with no code have."""
     requests, replies, takes_an_array = [], [], False
     for inputs, outputs in ((each.inputs, each.outputs) for each in signatures):
         whole = {x.name: {"anyOf": [value_schema(x.type), row_schema(x.type)]} for x in inputs}
@@ -156,8 +161,8 @@ def _of_models(signatures: list[Signature]) -> tuple[Json, Json]:
             takes_an_array |= len(needed) == 1
         if len(needed) == 1:
             requests.append(whole[needed[0].name])
-    takes, gives = (_json({"anyOf": forms} if forms else {}) for forms in (requests, replies))
-    return takes | ({NPY: {}} if takes_an_array else {}), gives
+    request, response = (_json({"anyOf": forms} if forms else {}) for forms in (requests, replies))
+    return request | ({NPY: {}} if takes_an_array else {}), response
 
 
 def _by_name(fields: tuple[Field, ...], *, is_result: bool = False) -> Json:

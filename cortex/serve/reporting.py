@@ -1,4 +1,4 @@
-"""What happens to every reply on its way out: its headers, its metrics, its span and its log."""
+"""Adds the common headers to each reply, and reports it to metrics, tracing, capture and log."""
 
 import logging
 from collections.abc import Callable, Generator
@@ -16,10 +16,10 @@ from cortex.lib.metrics.prometheus import Outcome
 from cortex.serve.access import cors_headers
 from cortex.serve.tracing import Tracing
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the supervisor has a reporter too, and must not import NumPy
     from cortex.core.api import Api
 
-_MAX_LOGGED = 200
+_MAX_LOGGED = 200  # characters of a method or a path
 
 
 class Reporter:
@@ -48,7 +48,9 @@ class Reporter:
         ours = [("X-Request-Id", request.id)]
         if self._spec.cors_origins and route.has_cors and route.kind != "admin":
             ours += cors_headers(self._spec, request) if reply.content_type != GRPC else []
-        if reply.content_type is None:  # the predictor's own response, whose headers stand
+        if (
+            reply.content_type is None
+        ):  # the predictor's own response, whose headers take precedence
             theirs = {name for name, _ in reply.headers} - {"vary"}
             ours = [header for header in ours if header[0].lower() not in theirs]
         reply.headers += ours
@@ -90,12 +92,12 @@ class Reporter:
             del failure  # its traceback refers to this frame
 
     def _add_to_capture(self, request: HttpRequest) -> None:
-        """Capture a share of the exchanges, but none that says more of the server's state."""
-        from cortex.core.dry_run import exchange
-
+        """Capture a sample of predictions, but none whose status reflects the server's state."""
         status = request.reply.status
         is_about_server = status in (499, 503, 504) or (status == 404 and request.version)
         if self._capture and not is_about_server and self._capture.is_drawn():
+            from cortex.core.dry_run import exchange  # it imports NumPy
+
             self._capture.add(exchange(request))
 
     def _report(self, request: HttpRequest, outcome: Outcome) -> None:

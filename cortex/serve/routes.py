@@ -1,171 +1,232 @@
-"""The route table: which protocol answers each HTTP path and each gRPC method.
+"""The route table: says which protocol answers each HTTP path and each gRPC method.
 
-The supervisor reads it too, so a protocol's code is imported only when it is first used.
+The supervisor reads it too. So routes name their protocols' modules, which are imported on first
+use. This module is itself the protocol of the requests that match nothing.
 """
 
 import re
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from cortex.config import plugins
 from cortex.config.spec import ApiSpec
+from cortex.core.grpc import GrpcMethod
 from cortex.core.http import (
+    JSON,
     PREDICT_ROUTE,
     HttpRequest,
     Kind,
     Path,
+    Reply,
     Route,
+    error_headers,
     predict_route,
     probe_reply,
+    refusal,
 )
+from cortex.lib.errors import HTTPError, Unavailable
 from cortex.serve.console.page import PAGE_ROUTES
-from cortex.serve.protocols.paths import OPEN_INFERENCE_PATHS, TF_SERVING_PATHS
-
-if TYPE_CHECKING:
-    from cortex.core.grpc import GrpcMethod
 
 ABOUT = "about"  # the protocol of the routes that describe the server
 SERVER_PROBE = "server"  # the action of a probe that does not ask whether each model is ready
 
-_UNMATCHED = "cortex.serve.protocols.methods"  # answers 404, 405 and CORS preflights
-_GET, _POST = ("GET",), ("POST",)
+_V2 = "cortex.serve.protocols.open_inference"
+_TF_SERVING = "cortex.serve.protocols.tf_serving"
+_JOBS = "cortex.serve.protocols.jobs"
 
-
-def _about(pattern: str, methods: tuple[str, ...], action: str, kind: Kind = "query") -> Path:
-    return Path(pattern, methods, Route(ABOUT, action, kind, has_cors=False))
-
-
-_SERVER = {
-    "/healthz": Route("", SERVER_PROBE, "probe", probe=lambda _: probe_reply(None), has_cors=False),
-    "/readyz": Route("", SERVER_PROBE, "probe", probe=probe_reply, has_cors=False),
-    "/metrics": Route("", "", "metrics", has_cors=False),
-}
-_PROTOCOL_PATHS = (*OPEN_INFERENCE_PATHS, *TF_SERVING_PATHS, *plugins.load(plugins.HTTP_PATHS))
-_PATHS = (
-    *(Path(path, _GET, route) for path, route in _SERVER.items()),
-    _about("/models", _GET, "models"),
-    _about("/openapi.json", _GET, "openapi"),
-    _about("/admin/models/{model}/promote", _POST, "promote", "admin"),
-    _about("/admin/models/{model}/reject", _POST, "reject", "admin"),
-)
-_CONSOLE_PATHS = (
-    *(Path(path, _GET, Route("", "", "page", has_cors=False)) for path in PAGE_ROUTES),
-    _about("/console/api", _GET, "overview"),
-    _about("/console/snippets", _POST, "snippets"),
-    _about("/console/jobs", _GET, "jobs"),
-    _about("/console/jobs/{label}", _GET, "failures"),
-)
-
-_JOBS = Route("cortex.serve.protocols.jobs", "job", "query")
-_ACCEPT, _RESULT = (
-    Route("cortex.serve.protocols.jobs", "accept", "query"),
-    Route("cortex.serve.protocols.jobs", "get", "query"),
-)
-_NOT_FOUND = Route(_UNMATCHED, "", "query", has_cors=False)
-_OPERATOR_PATHS = {"batch": "/batch/{}", "task": "/tasks/{}"}
 _PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
-_ID = re.compile(r"[0-9A-Fa-f]{32}")
+_ASYNC_ID = re.compile(r"[0-9A-Fa-f]{32}")
 _VARIABLE = re.compile(r"\{(\w+)\}")
 _MAX_PATH = 1024
 
 
+def _path(methods: str, pattern: str, protocol: str, action: str, kind: Kind = "query") -> Path:
+    route = Route(protocol, action, kind, has_cors=protocol != ABOUT)
+    return Path(pattern, tuple(methods.split()), route)
+
+
+def _v2_live(problem: str | None) -> Reply:
+    return Reply(200, b'{"live":true}')
+
+
+def _v2_ready(problem: str | None) -> Reply:
+    if problem is None:
+        return Reply(200, b'{"ready":true}')
+    return Reply(503, b'{"ready":false}', JSON, error_headers(Unavailable(problem)))
+
+
+_V2_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+_TF_MODELS = (
+    "/v1/models/{model}/versions/{version}",
+    "/v1/models/{model}/labels/{label}",
+    "/v1/models/{model}",
+)
+# The first pattern that matches wins. Only a realtime API has these.
+_PROTOCOL_PATHS = (
+    *(_path("POST", f"{x}/infer", _V2, "infer", "call") for x in _V2_MODELS),
+    *(_path("POST", f"{x}/generate", _V2, "infer", "call") for x in _V2_MODELS),
+    *(_path("POST", f"{x}/infer_stream", _V2, "stream", "call") for x in _V2_MODELS),
+    *(_path("POST", f"{x}/generate_stream", _V2, "stream", "call") for x in _V2_MODELS),
+    *(_path("GET", f"{x}/ready", _V2, "ready") for x in _V2_MODELS),
+    *(_path("GET", x, _V2, "metadata") for x in _V2_MODELS),
+    _path("GET", "/v2", _V2, "server"),
+    Path("/v2/health/live", ("GET",), Route("", "", "probe", probe=_v2_live)),
+    Path("/v2/health/ready", ("GET",), Route("", "", "probe", probe=_v2_ready)),
+    _path("POST", "/v2/repository/index", _V2, "index"),
+    _path("POST", "/v2/repository/models/{model}/load", _V2, "load", "admin"),
+    _path("POST", "/v2/repository/models/{model}/unload", _V2, "unload", "admin"),
+    *(_path("POST", f"{x}:predict", _TF_SERVING, "predict", "call") for x in _TF_MODELS),
+    *(_path("POST", f"{x}:classify", _TF_SERVING, "classify", "call") for x in _TF_MODELS),
+    *(_path("POST", f"{x}:regress", _TF_SERVING, "regress", "call") for x in _TF_MODELS),
+    _path("POST", "/v1/models/{model}:explain", _TF_SERVING, "explain"),
+    *(_path("GET", f"{x}/metadata", _TF_SERVING, "metadata") for x in _TF_MODELS),
+    _path("GET", "/v1/models", _TF_SERVING, "names"),
+    # A POST to these has no verb, or an unknown one.
+    *(_path("GET POST", x, _TF_SERVING, "status") for x in _TF_MODELS),
+    _path("GET POST", "/v1/models/{rest}", _TF_SERVING, "malformed"),
+    *plugins.load(plugins.HTTP_PATHS),
+)
+_MONITORING = {
+    "/healthz": Route("", SERVER_PROBE, "probe", probe=lambda _: probe_reply(None), has_cors=False),
+    "/readyz": Route("", SERVER_PROBE, "probe", probe=probe_reply, has_cors=False),
+    "/metrics": Route("", "", "metrics", has_cors=False),
+}
+_SERVER_PATHS = (
+    *(Path(path, ("GET",), route) for path, route in _MONITORING.items()),
+    _path("GET", "/models", ABOUT, "models"),
+    _path("GET", "/openapi.json", ABOUT, "openapi"),
+    _path("POST", "/admin/models/{model}/promote", ABOUT, "promote", "admin"),
+    _path("POST", "/admin/models/{model}/reject", ABOUT, "reject", "admin"),
+)
+_CONSOLE_PATHS = (
+    *(Path(path, ("GET",), Route("", "", "page", has_cors=False)) for path in PAGE_ROUTES),
+    _path("GET", "/console/api", ABOUT, "overview"),
+    _path("POST", "/console/snippets", ABOUT, "snippets"),
+    _path("GET", "/console/jobs", ABOUT, "jobs"),
+    _path("GET", "/console/jobs/{label}", ABOUT, "failures"),
+)
+_JOB_ENDPOINTS = {"batch": "/batch/{}", "task": "/tasks/{}"}  # by the API's kind
+_ASYNC_SUBMIT, _ASYNC_RESULT = Route(_JOBS, "accept", "query"), Route(_JOBS, "get", "query")
+_NOT_FOUND = Route(__name__, "", "query", has_cors=False)
+
+
 class Routes:
-    """The routes of one API. Its own endpoint comes before any protocol's paths."""
+    """Finds the route of each request to one API. Its own endpoint comes before other paths."""
 
     def __init__(self, spec: ApiSpec) -> None:
-        operators = _OPERATOR_PATHS.get(spec.kind, "/").format(spec.name)
-        self.predictions = frozenset({"/predict", "/", spec.endpoint or "/", operators})
-        self._takes_requests = spec.jobs.takes_requests
+        job_endpoint = _JOB_ENDPOINTS.get(spec.kind, "/").format(spec.name)
+        self.endpoints = frozenset({"/predict", "/", spec.endpoint or "/", job_endpoint})
+        self._takes_async = spec.jobs.takes_requests
         self._is_realtime = spec.kind == "realtime"
-        self._own = {path: _prediction_methods(spec, path) for path in self.predictions}
-        if spec.dialect.signature_route:
-            for path in {f"{x}/signature" for x in self.predictions - {"/"}} - self.predictions:
+        self._own = {path: _endpoint_routes(spec, path) for path in self.endpoints}
+        if spec.http.signature_route:
+            for path in {f"{x}/signature" for x in self.endpoints - {"/"}} - self.endpoints:
                 self._own[path] = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "signature", "query"))
-        for path in _SERVER.keys() & self._own.keys():  # an endpoint cannot hide the probes
-            self._own[path] |= dict.fromkeys(("GET", "HEAD"), _SERVER[path])
-        tops = {path.split("/")[1] for path in self.predictions}
-        self.has_console = spec.console and "console" not in tops
+        for path in _MONITORING.keys() & self._own.keys():  # an endpoint cannot hide the probes
+            self._own[path] |= dict.fromkeys(("GET", "HEAD"), _MONITORING[path])
+        first_segments = {path.split("/")[1] for path in self.endpoints}
+        self.has_console = spec.console and "console" not in first_segments
 
     def find(self, request: HttpRequest) -> Route:
-        """Return a request's route. One that matches nothing gets a route that says so."""
+        """Return a request's route. One that matches nothing gets a route to a 404 or a 405."""
         path, method = request.trimmed_path(), request.method
-        if self._takes_requests and (later := self._later(request, path)):
-            return later
+        if self._takes_async and (route := self._find_async(request, path)):
+            return route
         if (methods := self._own.get(path)) is not None:
-            return methods.get(method) or Route(_UNMATCHED, ", ".join(sorted(methods)), "query")
+            return methods.get(method) or Route(__name__, ", ".join(sorted(methods)), "query")
         is_short = len(path) <= _MAX_PATH
-        found = _find(method, path, self._is_realtime, self.has_console) if is_short else None
+        found = _match(method, path, self._is_realtime, self.has_console) if is_short else None
         if found is None:
             return replace(_NOT_FOUND, kind="admin") if path.startswith("/admin/") else _NOT_FOUND
         return found
 
-    def _later(self, request: HttpRequest, path: str) -> Route | None:
+    def _find_async(self, request: HttpRequest, path: str) -> Route | None:
         """Return the route of an async request, or of its result, if this is one."""
-        if path in self.predictions:
-            prefers_it = _PREFERS_ASYNC.search(request.headers.get("prefer", ""))
-            is_wanted = not self._is_realtime or prefers_it
-            return _ACCEPT if request.method == "POST" and is_wanted else None
-        above, _, id = path.rpartition("/")
-        if path in self._own or not (above in self.predictions if above else _ID.fullmatch(id)):
+        if path in self.endpoints:
+            is_async = not self._is_realtime or _PREFERS_ASYNC.search(
+                request.headers.get("prefer", "")
+            )
+            return _ASYNC_SUBMIT if request.method == "POST" and is_async else None
+        parent, _, id = path.rpartition("/")
+        names_a_result = parent in self.endpoints if parent else _ASYNC_ID.fullmatch(id)
+        if path in self._own or not names_a_result:
             return None
-        return _RESULT if request.method in ("GET", "HEAD") else Route(_UNMATCHED, "GET", "query")
+        is_get = request.method in ("GET", "HEAD")
+        return _ASYNC_RESULT if is_get else Route(__name__, "GET", "query")
 
 
-def grpc_methods(proto_module: Any) -> dict[str, "GrpcMethod"]:
+def grpc_methods(proto_module: Any) -> dict[str, GrpcMethod]:
     """Return the gRPC methods by their paths, with those of the predictor's own service."""
-    from cortex.serve.protocols import open_inference_grpc as open_inference
-    from cortex.serve.protocols import project_grpc as own
-    from cortex.serve.protocols import tf_serving_grpc as tf_serving
+    # These need NumPy and protobuf, which the supervisor must not import.
+    from cortex.serve.protocols import open_inference_grpc, project_grpc, tf_serving_grpc
 
-    methods = {**open_inference.METHODS, **tf_serving.METHODS, **plugins.load(plugins.GRPC_METHODS)}
-    return methods | (own.methods(proto_module) if proto_module else {})
+    methods = open_inference_grpc.METHODS | tf_serving_grpc.METHODS
+    methods |= plugins.load(plugins.GRPC_METHODS)
+    return methods | (project_grpc.methods(proto_module) if proto_module else {})
 
 
-def _prediction_methods(spec: ApiSpec, path: str) -> dict[str, Route]:
-    """Return the route of each method on one of the API's own paths."""
-    methods = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "summary", "query"))
-    methods["OPTIONS"] = Route(_UNMATCHED, "GET, HEAD, POST", "query")
-    if spec.kind in _OPERATOR_PATHS:
-        return methods | dict.fromkeys(("GET", "HEAD", "POST", "DELETE"), _JOBS)
+def answer(request: HttpRequest, api: Any) -> Reply:
+    """Answer an unknown path, a method that the path does not take, or a CORS preflight.
+
+    The route's action lists the methods that the path takes. It is empty for an unknown path.
+    """
+    route = request.route
+    if not (allowed := route.action):
+        raise HTTPError(404, "not found; POST to /predict")
+    reply = Reply(api.spec.http.preflight_status, b"", "text/plain")
+    if request.method != "OPTIONS" or not route.has_cors:
+        reply = refusal(HTTPError(405, f"method not allowed; use {allowed}"), request)
+    adds_options = route.has_cors and "OPTIONS" not in allowed
+    reply.headers.append(("Allow", f"{allowed}, OPTIONS" if adds_options else allowed))
+    return reply
+
+
+def encode_error(error: HTTPError, request: HttpRequest, api: Any) -> Reply:
+    """Return the reply for an error that `answer` has raised."""
+    return refusal(error, request)
+
+
+def _endpoint_routes(spec: ApiSpec, path: str) -> dict[str, Route]:
+    """Return the route of each method on one of the API's own endpoints."""
+    routes = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "summary", "query"))
+    routes["OPTIONS"] = Route(__name__, "GET, HEAD, POST", "query")
+    if spec.kind in _JOB_ENDPOINTS:
+        job = Route(_JOBS, "job", "query")
+        return routes | dict.fromkeys(("GET", "HEAD", "POST", "DELETE"), job)
     if spec.kind != "realtime":
-        return methods | {"POST": _ACCEPT}
-    methods["POST"] = route = predict_route(spec)
+        return routes | {"POST": _ASYNC_SUBMIT}
+    routes["POST"] = route = predict_route(spec)
     if route is not PREDICT_ROUTE and path == "/predict":
-        methods["GET"] = route  # a plug-in's protocol takes its message in the query too
-    return methods
+        routes["GET"] = route  # a plug-in's protocol takes its message in the query too
+    return routes
 
 
 @lru_cache(maxsize=1024)
-def _find(method: str, path: str, is_realtime: bool, has_console: bool) -> Route | None:
+def _match(method: str, path: str, is_realtime: bool, has_console: bool) -> Route | None:
     protocols = _PROTOCOL_PATHS if is_realtime else ()
     console = _CONSOLE_PATHS if has_console else ()
-    for each in (*protocols, *_PATHS, *console):
-        if match := _expression(each.pattern).fullmatch(path):
+    for each in (*protocols, *_SERVER_PATHS, *console):
+        if match := _compile(each.pattern).fullmatch(path):
             route = each.route
             if method in each.methods or (method == "HEAD" and "GET" in each.methods):
-                named = {key: _text(value) for key, value in match.groupdict().items()}
+                named = {key: _decode(value) for key, value in match.groupdict().items()}
                 return replace(route, pattern=each.pattern, **named)
             kind: Kind = "admin" if route.kind == "admin" else "query"
             allowed = ", ".join(each.methods)
-            return Route(
-                _UNMATCHED,
-                allowed,
-                kind,
-                route.refusal,
-                has_cors=route.has_cors,
-            )
+            return Route(__name__, allowed, kind, route.refusal, has_cors=route.has_cors)
     return None
 
 
 @cache
-def _expression(pattern: str) -> re.Pattern[str]:
+def _compile(pattern: str) -> re.Pattern[str]:
     def group(variable: re.Match[str]) -> str:
         return ".*" if variable[1] == "rest" else f"(?P<{variable[1]}>[^/]+)"
 
     return re.compile(_VARIABLE.sub(group, pattern.replace(".", r"\.")), re.DOTALL)
 
 
-def _text(wsgi: str) -> str:
-    return wsgi.encode("latin-1", "replace").decode(errors="replace")
+def _decode(segment: str) -> str:
+    """Return the text of a path segment, which has one character for each byte, as in WSGI."""
+    return segment.encode("latin-1", "replace").decode(errors="replace")

@@ -1,10 +1,11 @@
-"""A span for each prediction, sent wherever OpenTelemetry's own variables say."""
+"""Records an OpenTelemetry span for each prediction, as the OTEL_ variables configure."""
 
 import os
 import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from importlib import import_module
 from time import monotonic, time_ns
 from typing import Any
 from urllib.parse import quote, unquote
@@ -32,7 +33,10 @@ _TAGS: dict[str, Callable[[HttpRequest, Mapping[str, str]], object]] = {
 
 
 def start_tracing(name: str) -> "Tracing | None":
-    """After user code has loaded, so that a tracer provider which it has set is the one used."""
+    """Return the tracing of the API of that name, or None if it is off.
+
+    Call it after user code has loaded, so that a tracer provider which that has set is used.
+    """
     get = os.environ.get
     if (
         not (get("OTEL_EXPORTER_OTLP_ENDPOINT") or get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"))
@@ -50,8 +54,10 @@ def start_tracing(name: str) -> "Tracing | None":
 
 
 class Tracing:
+    """Starts and ends the spans of requests. Creating it raises ImportError with no [otel]."""
+
     def __init__(self, name: str) -> None:
-        from opentelemetry import propagate, trace
+        from opentelemetry import propagate, trace  # an extra, and slow to import
 
         self._trace, self._extract = trace, propagate.extract
         self._provider: Any = trace.get_tracer_provider()
@@ -88,10 +94,11 @@ class Tracing:
         )
 
     def scope(self, span: Any) -> AbstractContextManager[object]:
-        """In it, the spans that user code starts are this one's children."""
+        """Return a context in which the spans that user code starts are this span's children."""
         return self._trace.use_span(span, record_exception=False, set_status_on_exception=False)
 
     def end(self, span: Any, outcome: Outcome) -> None:
+        """End a span, with its request's status and the time that each stage took."""
         span.set_attribute("http.response.status_code", outcome.status)
         for stage, seconds in zip(STAGES, outcome.stages, strict=False):
             span.set_attribute(f"cortex.{stage}_seconds", seconds)
@@ -101,6 +108,7 @@ class Tracing:
         span.end()
 
     def flush(self, seconds: float) -> None:
+        """Send the remaining spans, waiting for at most that long."""
         if flush := getattr(self._provider, "force_flush", None):
             flushing = threading.Thread(target=flush, daemon=True)  # it ignores its own timeout
             flushing.start()
@@ -108,7 +116,7 @@ class Tracing:
 
 
 def _jaeger_parent(headers: Mapping[str, str]) -> dict[str, str] | None:
-    """`uber-trace-id` as a `traceparent`, unless the request has both."""
+    """Return Jaeger's `uber-trace-id` as a `traceparent` header, unless the request has one."""
     if not (given := headers.get("uber-trace-id")) or headers.get("traceparent"):
         return None
     if (match := _JAEGER.fullmatch(unquote(given[:_MAX_TAG]).strip().lower())) is None:
@@ -117,8 +125,8 @@ def _jaeger_parent(headers: Mapping[str, str]) -> dict[str, str] | None:
 
 
 def _provider(name: str) -> Any:
-    from importlib import import_module
-
+    """Return a tracer provider that exports by OTLP."""
+    # These are an extra, and slow to import.
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.server import Server, reply_on
-from tests.support.statsd import StatsdSink
+from tests.support.server import reply_on
+from tests.support.shared_server import shared_server
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -62,12 +62,8 @@ RAW = {"Content-Type": "application/octet-stream"}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, engine):
     files = {"cortex.yaml": SPEC, "predictor.py": PREDICTOR, "m.onnx": models.times(2)}
-    folder = models.write_files(tmp_path_factory.mktemp("demo"), files)
-    with (
-        StatsdSink() as sink,
-        Server([folder, "--port", "0", "--statsd", sink.address], {}) as server,
-    ):
-        yield server.ready()
+    with shared_server(tmp_path_factory, files, "--engine", engine, grpc=False) as server:
+        yield server
 
 
 def error_of(response, status):

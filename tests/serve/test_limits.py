@@ -10,9 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import models
-from tests.support.server import Server, reply_on
-from tests.support.statsd import StatsdSink
+from tests.support.server import reply_on
+from tests.support.shared_server import shared_server
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -32,12 +31,8 @@ PREDICTOR = "class PythonPredictor:\n  def predict(self, payload): return 'taken
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, engine):
     files = {"cortex.yaml": SPEC, "predictor.py": PREDICTOR}
-    folder = models.write_files(tmp_path_factory.mktemp("limits"), files)
-    with (
-        StatsdSink() as sink,
-        Server([folder, "--port", "0", "--statsd", sink.address], {}) as server,
-    ):
-        yield server.ready()
+    with shared_server(tmp_path_factory, files, "--engine", engine, grpc=False) as server:
+        yield server
 
 
 def npy(count):

@@ -1,1 +1,1 @@
-"""`/console`: a page that shows the API, and tries it."""
+"""The web page at `/console`, which shows an API and lets its user try it."""

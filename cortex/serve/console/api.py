@@ -1,4 +1,4 @@
-"""What the page shows of jobs, whether they came over HTTP or from `cortex job submit`."""
+"""Provides the data that the console's page asks for: an overview, jobs and code snippets."""
 
 import json
 import shlex
@@ -18,7 +18,7 @@ from msgspec import Struct
 from cortex.config import plugins
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
-from cortex.core.http import JSON
+from cortex.core.http import JSON, body_too_large
 from cortex.core.open_inference import BY_TYPE
 from cortex.core.payloads.annotations import is_image
 from cortex.jobs.state.jobs import JobStore, state_root
@@ -31,106 +31,112 @@ from cortex.lib.tensor.signature import Array, Signature, TensorType, example_re
 from cortex.lib.wording import one_line, quote, redact
 from cortex.serve.protocols.jobs import storage_errors
 
-MAX_FAILURES = 20
-_SHOWN = ("job_id", "status", "start_time", "end_time", "error", "rows")
-
-
-class JobBoard:
-    """Each method raises HTTPError. No row's input or result is given, nor a job's config."""
-
-    def __init__(self, spec: ApiSpec, state_dir: Path) -> None:
-        self._jobs = JobStore(Stores(), state_root(spec, state_dir), state_dir)
-
-    def recent(self) -> list[dict[str, object]]:
-        with storage_errors():
-            jobs = filter(None, map(self._jobs.find, self._jobs.recent()))
-            every = (public_status(job.latest()) for job in jobs)
-            return [{key: status.get(key) for key in _SHOWN} for status in every]
-
-    def failures(self, id: str) -> list[dict[str, object]]:
-        with storage_errors():
-            if (job := self._jobs.find(id)) is None:
-                raise HTTPError(404, f"there is no job {quote(id)}")
-            first = islice(failed_rows(job), MAX_FAILURES)
-            return [{"row": x["row"], "error": one_line(redact(x["error"]))} for x in first]
-
-
-# What the page shows of the API and its models.
-
-MAX_MODELS = 100
-
-_ORDERS = {
+_MAX_MODELS = 100
+_MAX_FAILURES = 20
+_MAX_DRAFT_BYTES = 256 * 1024
+_JOB_FIELDS = ("job_id", "status", "start_time", "end_time", "error", "rows")
+_EXAMPLE_JOBS = {
     "batch": {"workers": 1, "item_list": {"items": [{}], "batch_size": 1}},
     "task": {"config": {}},
 }
 
 
 def overview(api: Api, listed: list[Any]) -> dict[str, object]:
+    """Return what the page shows of an API. `listed` holds its models, as `/models` has them."""
     spec, predictor = api.spec, api.predictor()
     loaded = {spec.shown(name): model.signature for name, model in api.catalogue.loaded().items()}
     declared, models = predictor.declared.signature, spec.predictor.models
-    example = _ORDERS.get(spec.kind, predictor.example())
+    example = _EXAMPLE_JOBS.get(spec.kind, predictor.example())
     if example is None and declared.inputs:
         example = example_request(declared.inputs)
     return {
         "name": spec.name,
         "kind": spec.kind,
-        "example": _text(example),
+        "example": _json_text(example),
         "takes_image": is_image(predictor.annotations.payload),
         "can_time": spec.debug and spec.kind == "realtime",
         "can_choose": bool(spec.kind == "realtime" and models and spec.http.query_chooses_model),
-        "is_lone": bool(models and models.lone),
+        "has_single_model": bool(models and models.lone),
         "has_predictor": predictor.has_code,
         "signature": declared.described() if declared.inputs or declared.outputs else None,
-        "models": [_model(api, each, loaded.get(each["name"])) for each in listed[:MAX_MODELS]],
+        "models": [
+            _describe_model(api, each, loaded.get(each["name"])) for each in listed[:_MAX_MODELS]
+        ],
         "model_count": len(listed),
     }
 
 
-def _model(api: Api, listed: dict[str, Any], signature: Signature | None) -> dict[str, Any]:
+def _describe_model(
+    api: Api, listed: dict[str, Any], signature: Signature | None
+) -> dict[str, Any]:
     predictor = api.predictor()
     if predictor.directory:
         with suppress(HTTPError):
             signature = predictor.directory.describe(listed["name"], None).signature
     is_one_of_several = signature and not predictor.has_code and not predictor.model
     example = example_request(signature.inputs) if signature and is_one_of_several else None
-    return listed | {"signature": signature and signature.described(), "example": _text(example)}
+    return listed | {
+        "signature": signature and signature.described(),
+        "example": _json_text(example),
+    }
 
 
-def _text(example: object) -> str | None:
-    """JavaScript would round a large whole number as it parsed it."""
+def _json_text(example: object) -> str | None:
+    """Return an example as JSON text, since JavaScript's parser would round large integers."""
     return None if example is None else write_json(example).decode()
 
 
-# The editor's request, written out for curl, Python and each protocol.
+class JobSummaries:
+    """Describes an API's jobs, with no row's input or result and no job's config."""
 
-MAX_BYTES = 256 * 1024
+    def __init__(self, spec: ApiSpec, state_dir: Path) -> None:
+        self._jobs = JobStore(Stores(), state_root(spec, state_dir), state_dir)
 
-Tensors = dict[str, tuple[str, Array]]  # by name, with its type. "" is no name
+    def recent(self) -> list[dict[str, object]]:
+        """Return the status of the running and the newest jobs. Raises HTTPError."""
+        with storage_errors():
+            jobs = filter(None, map(self._jobs.find, self._jobs.recent()))
+            every = (public_status(job.latest()) for job in jobs)
+            return [{key: status.get(key) for key in _JOB_FIELDS} for status in every]
+
+    def failures(self, id: str) -> list[dict[str, object]]:
+        """Return the number and the error of a job's first failed rows. Raises HTTPError."""
+        with storage_errors():
+            if (job := self._jobs.find(id)) is None:
+                raise HTTPError(404, f"there is no job {quote(id)}")
+            first = islice(failed_rows(job), _MAX_FAILURES)
+            return [{"row": x["row"], "error": one_line(redact(x["error"]))} for x in first]
 
 
-class File(Struct, frozen=True):
+class DraftFile(Struct, frozen=True):
+    """Describes the file that the user has chosen to send."""
+
     name: str
     type: str
     field: str | None = None  # of the form that it is sent in
 
 
 class Draft(Struct, frozen=True):
+    """Holds the request that is in the page's editor."""
+
     url: str  # the server's, as the browser knows it
     needs_key: bool = False
     body: str = ""
-    file: File | None = None
+    file: DraftFile | None = None
     model: str | None = None
     version: str | None = None
 
     @property
     def query(self) -> str:
+        """Return the query string that chooses the model and the version."""
         chosen = {k: x for k, x in (("model", self.model), ("version", self.version)) if x}
         return f"?{urlencode(chosen)}" if chosen else ""
 
 
 def snippets(api: Api, data: bytes) -> dict[str, str]:
-    """Raises InputError. Each is for a shell, but for Python's."""
+    """Return code that sends a `Draft` with curl, Python and each protocol. Raises HTTPError."""
+    if len(data) > _MAX_DRAFT_BYTES:
+        raise body_too_large(_MAX_DRAFT_BYTES)
     try:
         draft = msgspec.json.decode(data, type=Draft)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -140,7 +146,9 @@ def snippets(api: Api, data: bytes) -> dict[str, str]:
     if api.spec.kind != "realtime" or api.spec.protocols.predict != "cortex":
         return written
     writers = {"TF Serving": _tf_serving, "V2": _v2}
-    writers |= {name: partial(_wrapped, *each) for name, each in plugins.JSON_ENDPOINTS.items()}
+    writers |= {
+        name: partial(_wrapped_json, *each) for name, each in plugins.JSON_ENDPOINTS.items()
+    }
     for name, write in writers.items():
         try:
             path, body = write(api, draft, read_json(draft.body.encode()))
@@ -151,7 +159,7 @@ def snippets(api: Api, data: bytes) -> dict[str, str]:
     return written
 
 
-def _curl(draft: Draft, url: str, body: str, file: File | None) -> str:
+def _curl(draft: Draft, url: str, body: str, file: DraftFile | None) -> str:
     lines = [shlex.join(["curl", url])]
     lines += ['-H "Authorization: Bearer $API_KEY"'] * draft.needs_key
     if file and file.field:
@@ -187,7 +195,7 @@ def _python(draft: Draft, url: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """Raises ValueError for NaN, which `requests` would not send."""
+    """Return a JSON value as Python code. NaN, which `requests` refuses, raises ValueError."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(k)}: {_literal(x)}" for k, x in value.items()) + "}"
     if isinstance(value, list):
@@ -198,7 +206,7 @@ def _literal(value: Any) -> str:
 
 
 def _tf_serving(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
-    inputs = {name: _cells(name, x) for name, (_, x) in _tensors(api, draft, payload).items()}
+    inputs = {name: _json_values(name, x) for name, (_, x) in _tensors(api, draft, payload).items()}
     return f"/v1/models/{_model_path(api, draft)}:predict", {"inputs": inputs.get("", inputs)}
 
 
@@ -212,11 +220,11 @@ def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
         if kind not in BY_TYPE or (array.size and isinstance(array.flat[0], bytes)):
             raise InputError(f"its JSON cannot carry {name}; use gRPC")
         about = {"name": name or "image", "datatype": BY_TYPE[kind].name, "shape": array.shape}
-        inputs.append(about | {"data": _cells(name, array.ravel())})
+        inputs.append(about | {"data": _json_values(name, array.ravel())})
     return f"/v2/models/{_model_path(api, draft)}/infer", {"inputs": inputs}
 
 
-def _wrapped(path: str, key: str, api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
+def _wrapped_json(path: str, key: str, api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
     compact = json.dumps(payload, separators=(",", ":"))  # which keeps NaN
     return path + draft.query, {key: orjson.Fragment(compact)}
 
@@ -226,8 +234,11 @@ def _model_path(api: Api, draft: Draft) -> str:
     return in_path(draft.model or api.spec.name, safe="") + version
 
 
-def _tensors(api: Api, draft: Draft, payload: Any) -> Tensors:
-    """For a bare model they have its types, and otherwise those that the values show."""
+def _tensors(api: Api, draft: Draft, payload: Any) -> dict[str, tuple[str, Array]]:
+    """Return a payload's tensors by name ("" if it has none), each with the name of its type.
+
+    The types are the model's if it has no code, and are otherwise inferred from the values.
+    """
     predictor = api.predictor()
     if not predictor.has_code:
         if (model := api.catalogue.loaded().get(predictor.model or draft.model or "")) is None:
@@ -243,5 +254,5 @@ def _tensors(api: Api, draft: Draft, payload: Any) -> Tensors:
     return {k: ("string" if x.dtype == object else x.dtype.name, x) for k, x in arrays.items()}
 
 
-def _cells(name: str, array: Array) -> object:
+def _json_values(name: str, array: Array) -> object:
     return text_or_base64(name, array).tolist() if array.dtype == object else exact_numbers(array)

@@ -1,4 +1,4 @@
-"""The page's files. They say nothing of the API, so they are handed out with no key."""
+"""Serves the console's static files. They say nothing about the API, so they need no key."""
 
 from functools import cache
 from pathlib import Path
@@ -18,7 +18,10 @@ _POLICY = (
 
 
 def page_reply(path: str) -> Reply:
-    """Every link is relative, so that the page works below a proxy's prefix."""
+    """Return the file at a path, or a redirect that removes the path's trailing slashes.
+
+    Every link is relative, so that the page works below a proxy's prefix.
+    """
     route = path.rstrip("/")
     if slashes := len(path) - len(route):
         above = "../" * min(slashes, 10) + route.rpartition("/")[2]

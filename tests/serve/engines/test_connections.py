@@ -5,9 +5,8 @@ import re
 
 import pytest
 
-from tests.support import models
-from tests.support.server import Server, reply_on
-from tests.support.statsd import StatsdSink
+from tests.support.server import reply_on
+from tests.support.shared_server import shared_server
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -25,12 +24,8 @@ PREDICTOR = """
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, engine):
     files = {"cortex.yaml": "predictor: {path: predictor.py}", "predictor.py": PREDICTOR}
-    folder = models.write_files(tmp_path_factory.mktemp("connections"), files)
-    with (
-        StatsdSink() as sink,
-        Server([folder, "--port", "0", "--statsd", sink.address], {}) as server,
-    ):
-        yield server.ready()
+    with shared_server(tmp_path_factory, files, "--engine", engine, grpc=False) as server:
+        yield server
 
 
 def post(body, headers=b"", version=b"1.1"):

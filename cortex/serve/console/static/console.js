@@ -1,15 +1,15 @@
-// Wires the page together: the key, and what is polled.
+// Starts the page: asks for the API key if one is needed, and polls the server.
 
 import { $, count, h, show } from "./dom.js";
 import { showAsync, showJobs } from "./jobs.js";
 import { showModels } from "./models.js";
 import { readMetrics, showTraffic } from "./plots.js";
-import { offer } from "./request.js";
-import { ask, call, key, pause } from "./server.js";
+import { updateEditor } from "./request.js";
+import { fetchJson, call, key, pause } from "./server.js";
 
 let isLocked = false;
 
-function health(text, tone) {
+function showHealth(text, tone) {
   $("health").className = `pill ${tone}`;
   show($("health"), text, String);
 }
@@ -21,18 +21,18 @@ function lock() {
   $("page").hidden = $("forget").hidden = $("openapi").hidden = true;
   $("lock").hidden = false;
   $("workers").textContent = "";
-  health("locked", "warn");
+  showHealth("locked", "warn");
   $("key").select();
   $("key").focus();
 }
 
-async function lookAtApi() {
+async function refreshApi() {
   let api;
   try {
-    api = await ask("/console/api");
+    api = await fetchJson("/console/api");
   } catch (error) {
     if (error.status === 401) lock();
-    else health(error.status ? error.message : "no answer", error.status ? "warn" : "bad");
+    else showHealth(error.status ? error.message : "no answer", error.status ? "warn" : "bad");
     return;
   }
   const isOpening = $("page").hidden, wasLocked = !$("lock").hidden;
@@ -42,15 +42,15 @@ async function lookAtApi() {
   $("page").hidden = $("openapi").hidden = false;
   $("forget").hidden = !key.get();
   $("key").value = "";
-  offer(api);
+  updateEditor(api);
   showModels(api);
   if (wasLocked) $("body").focus();
-  if (isOpening) await Promise.all([lookAtTraffic(), showJobs()]);
-  const problem = await ask("/readyz").then(() => null, (error) => error.message);
-  health(problem ?? "ready", problem ? "warn" : "good");
+  if (isOpening) await Promise.all([refreshTraffic(), showJobs()]);
+  const problem = await fetchJson("/readyz").then(() => null, (error) => error.message);
+  showHealth(problem ?? "ready", problem ? "warn" : "good");
 }
 
-async function lookAtTraffic() {
+async function refreshTraffic() {
   const metrics = await readMetrics();
   showTraffic(metrics);
   if (!metrics) return;
@@ -59,11 +59,11 @@ async function lookAtTraffic() {
   showAsync(metrics);
 }
 
-/** Each has a loop of its own, so that the plots go on while the others wait in a full queue. */
-async function every(seconds, look, isWanted) {
+/** Calls `refresh` periodically. Each has its own loop, so the plots go on while others wait in a full queue. */
+async function every(seconds, refresh, isWanted) {
   for (;;) {
     await pause(seconds);
-    if (!document.hidden && isWanted()) await look().catch(reportError);
+    if (!document.hidden && isWanted()) await refresh().catch(reportError);
   }
 }
 
@@ -71,7 +71,7 @@ $("lock").addEventListener("submit", (event) => {
   event.preventDefault();
   key.set($("key").value.trim());
   isLocked = false;
-  lookAtApi();
+  refreshApi();
 });
 $("forget").addEventListener("click", () => {
   key.forget();
@@ -85,7 +85,7 @@ $("openapi").addEventListener("click", async (event) => {
   URL.revokeObjectURL(href);
 });
 
-lookAtApi();
-every(2, lookAtApi, () => !isLocked);
-every(1, lookAtTraffic, () => !$("page").hidden);
+refreshApi();
+every(2, refreshApi, () => !isLocked);
+every(1, refreshTraffic, () => !$("page").hidden);
 every(5, showJobs, () => !$("page").hidden);

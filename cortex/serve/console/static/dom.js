@@ -13,7 +13,7 @@ export function h(tag, attributes = {}, ...children) {
 
 const drawn = new WeakMap();
 
-/** Draws only what has changed, so that focus and a selection outlast a poll. */
+/** Redraws a node only if its data has changed, so that focus and a selection survive a poll. */
 export function show(node, data, draw) {
   const key = JSON.stringify(data);
   if (drawn.get(node) === key) return;
@@ -28,7 +28,7 @@ export const table = (heads, rows) =>
     h("thead", {}, h("tr", {}, heads.map((head) => h("th", { scope: "col" }, head)))),
     h("tbody", {}, rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell))))));
 
-/** Each row is a name, an amount, and that amount in words. */
+/** Returns a bar chart. Each row is a name, an amount, and a label for that amount. */
 export function bars(rows) {
   const most = Math.max(...rows.map(([, amount]) => amount)) || 1;
   return h("div", { class: "bars" }, rows.flatMap(([name, amount, words]) => {

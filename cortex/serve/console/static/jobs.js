@@ -1,7 +1,7 @@
-// Jobs and their failures.
+// Shows jobs and their failed rows.
 
 import { $, count, h, pill, show, table } from "./dom.js";
-import { ask } from "./server.js";
+import { fetchJson } from "./server.js";
 
 const TONES = { succeeded: "good", running: "quiet", enqueuing: "quiet", stopped: "warn", completed_with_failures: "warn" };
 
@@ -10,7 +10,7 @@ const cards = new Map();
 export async function showJobs() {
   let jobs;
   try {
-    jobs = await ask("/console/jobs");
+    jobs = await fetchJson("/console/jobs");
   } catch (error) {
     $("jobs-note").textContent = `Jobs cannot be listed just now: ${error.message}`;
     return;
@@ -58,7 +58,7 @@ async function failures(id, details) {
   const { failed, shown } = details.dataset;
   if (failed === shown) return;
   try {
-    const rows = await ask(`/console/jobs/${id}`);
+    const rows = await fetchJson(`/console/jobs/${id}`);
     details.dataset.shown = failed;
     details.lastChild.replaceChildren(
       table(["Row", "Error"], rows.map(({ row, error }) => [String(row), error])),

@@ -1,4 +1,4 @@
-// Models: their versions, signatures and rollouts.
+// Shows the models, with their versions, signatures and rollouts.
 
 import { $, count, h, number, pill, show, table } from "./dom.js";
 
@@ -29,8 +29,8 @@ export function showModels(api) {
 function versions(model) {
   const labels = (version) => Object.entries(model.labels ?? {}).filter(([, of]) => of === version).map(([name]) => name);
   const title = ({ version, state }) => [version ? `version ${version}: ${state}` : state, ...labels(version)].join(", ");
-  const isOnShow = (error) => model.rollout?.reason && error.includes(model.rollout.reason);
-  const errors = [model.error, ...model.versions.map((each) => each.error)].filter((each) => each && !isOnShow(each));
+  const isShownByRollout = (error) => model.rollout?.reason && error.includes(model.rollout.reason);
+  const errors = [model.error, ...model.versions.map((each) => each.error)].filter((each) => each && !isShownByRollout(each));
   return h("div", { class: "stack" },
     h("div", { class: "row" }, h("h3", {}, h("bdi", {}, model.name)), model.versions.map((each) => pill(title(each), TONES[each.state]))),
     errors.map((error) => h("p", { class: "bad" }, error)));

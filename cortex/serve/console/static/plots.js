@@ -1,4 +1,4 @@
-// Live plots, from /metrics: that adds up all workers, and answers even when the queue is full.
+// Draws live plots from /metrics, which adds up all workers, and answers even when the queue is full.
 
 import { $, bars, count, h, number, show } from "./dom.js";
 import { call } from "./server.js";
@@ -13,14 +13,14 @@ const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
 const PLOTS = [
   ["Requests a second", [["", "rate"]]],
   ["Latency, ms", [["mean", "mean"], ["p99 ≤", "p99"]]],
-  ["Errors a second", [["5xx", "faults"], ["4xx", "refusals"]]],
+  ["Errors a second", [["5xx", "serverErrors"], ["4xx", "clientErrors"]]],
   ["Queue depth", [["", "queue"]]],
 ];
 
 let last = null;
 let points = [];
 
-/** Null if the server does not answer. */
+/** Fetches and parses /metrics. Returns null if the server does not answer. */
 export async function readMetrics() {
   const text = await call("/metrics", { signal: AbortSignal.timeout(5000) })
     .then((reply) => (reply.ok ? reply.text() : null))
@@ -39,16 +39,16 @@ function sample([, name, written = "", value]) {
   return { name, labels, value: Number(value) };
 }
 
-/** What has happened between two readings. After a restart, nothing is known. */
+/** Returns the rates and latencies between two readings, or nothing if the server has restarted. */
 function between(before, now) {
-  const rise = (name, fits) => now.sum(name, fits) - before.sum(name, fits);
-  const each = (digit) => rise("cortex_requests_total", ({ code }) => code.startsWith(digit)) / (now.time - before.time);
+  const increase = (name, fits) => now.sum(name, fits) - before.sum(name, fits);
+  const each = (digit) => increase("cortex_requests_total", ({ code }) => code.startsWith(digit)) / (now.time - before.time);
   if (each("") < 0) return {};
-  const answered = rise(`${LATENCY}_count`);
+  const answered = increase(`${LATENCY}_count`);
   const bound = now.all(`${LATENCY}_bucket`).map(({ labels }) => labels.le)
-    .find((edge) => rise(`${LATENCY}_bucket`, ({ le }) => le === edge) >= 0.99 * answered);
-  const latency = answered > 0 && { mean: (1000 * rise(`${LATENCY}_sum`)) / answered, p99: 1000 * Number(bound) };
-  return { rate: each(""), faults: each("5"), refusals: each("4"), ...latency };
+    .find((edge) => increase(`${LATENCY}_bucket`, ({ le }) => le === edge) >= 0.99 * answered);
+  const latency = answered > 0 && { mean: (1000 * increase(`${LATENCY}_sum`)) / answered, p99: 1000 * Number(bound) };
+  return { rate: each(""), serverErrors: each("5"), clientErrors: each("4"), ...latency };
 }
 
 export function showTraffic(metrics) {

@@ -34,7 +34,7 @@ export function showWaiting() {
 
 export const showFailure = (words) => $("outcome").replaceChildren(pill(words, "bad"));
 
-/** Gives its text. Throws if it is cut short. */
+/** Shows a reply as it arrives, and returns its text. Throws if it is cut short. */
 export async function showReply(reply, began) {
   const type = reply.headers.get("content-type") ?? "";
   const isText = TEXT.test(type), decoder = new TextDecoder(), parts = [];

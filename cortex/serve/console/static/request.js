@@ -1,28 +1,28 @@
-// The editor: sends its request, and shows the same for other callers.
+// Runs the request editor: sends its request, and shows code snippets that send the same.
 
 import { $, h, show } from "./dom.js";
 import { showJobs } from "./jobs.js";
 import { indented, showFailure, showReply, showWaiting } from "./reply.js";
-import { ask, call, key, pause, root } from "./server.js";
+import { fetchJson, call, key, pause, root } from "./server.js";
 
 const MAX_IN_SNIPPET = 32_000; // characters
 
 let api = null;
-let offered = ""; // the example that was last put in the editor
+let shownExample = ""; // the example that was last put in the editor
 let sending = null;
-let snippets = {}, tab = "curl", asked = 0, typing;
+let snippets = {}, tab = "curl", snippetRequests = 0, typingTimer;
 
-/** At each poll. It leaves alone what the user has typed or chosen. */
-export function offer(latest) {
+/** Updates the editor for the API's latest state, and keeps what the user has typed or chosen. */
+export function updateEditor(latest) {
   const before = JSON.stringify(draft());
   api = latest;
-  options($("model"), api.can_choose && !api.is_lone ? [...(api.has_predictor ? [""] : []), ...api.models.map(({ name }) => name)] : [], "the predictor's choice");
-  const model = api.models.find(({ name }) => api.is_lone || name === $("model").value);
+  options($("model"), api.can_choose && !api.has_single_model ? [...(api.has_predictor ? [""] : []), ...api.models.map(({ name }) => name)] : [], "the predictor's choice");
+  const model = api.models.find(({ name }) => api.has_single_model || name === $("model").value);
   const versions = (model?.versions ?? []).filter(({ state }) => state === "serving");
   options($("version"), api.can_choose && versions.length > 1 ? ["", ...versions.map(({ version }) => version)] : [], "latest");
   const example = indented(model?.example ?? api.example ?? "");
-  if ($("body").value === offered && example !== offered) $("body").value = example;
-  offered = example;
+  if ($("body").value === shownExample && example !== shownExample) $("body").value = example;
+  shownExample = example;
   $("reset").hidden = !example;
   $("timed").parentNode.hidden = !api.can_time;
   $("hint").textContent = api.takes_image ? "It takes an image: choose a file, or send this one in base64."
@@ -82,13 +82,13 @@ async function send() {
 }
 
 async function writeSnippets() {
-  const turn = ++asked, request = draft();
+  const requestNumber = ++snippetRequests, request = draft();
   if (request.body.length > MAX_IN_SNIPPET) {
     request.file ??= { name: "request.json", type: "application/json" };
     request.body = "";
   }
-  const written = await ask("/console/snippets", request).catch(() => ({}));
-  if (turn !== asked) return;
+  const written = await fetchJson("/console/snippets", request).catch(() => ({}));
+  if (requestNumber !== snippetRequests) return;
   snippets = written;
   showSnippet();
 }
@@ -137,9 +137,9 @@ $("request").addEventListener("keydown", (event) => {
   send();
 });
 $("request").addEventListener("input", () => {
-  offer(api);
-  clearTimeout(typing);
-  typing = setTimeout(writeSnippets, 200);
+  updateEditor(api);
+  clearTimeout(typingTimer);
+  typingTimer = setTimeout(writeSnippets, 200);
 });
 $("file").addEventListener("change", fileChanged);
 $("clear").addEventListener("click", () => {
@@ -148,7 +148,7 @@ $("clear").addEventListener("click", () => {
   $("file").focus();
 });
 $("reset").addEventListener("click", () => {
-  $("body").value = offered;
+  $("body").value = shownExample;
   $("file").value = "";
   fileChanged();
 });

@@ -2,12 +2,12 @@
 
 export const root = location.origin + location.pathname.replace(/\/console$/, "");
 
-const SLOT = `cortex key ${root}`;
+const STORAGE_KEY = `cortex key ${root}`;
 
 export const key = {
-  get: () => sessionStorage.getItem(SLOT),
-  set: (value) => sessionStorage.setItem(SLOT, value),
-  forget: () => sessionStorage.removeItem(SLOT),
+  get: () => sessionStorage.getItem(STORAGE_KEY),
+  set: (value) => sessionStorage.setItem(STORAGE_KEY, value),
+  forget: () => sessionStorage.removeItem(STORAGE_KEY),
 };
 
 export function call(path, options = {}) {
@@ -17,13 +17,13 @@ export function call(path, options = {}) {
   return fetch(root + path, { cache: "no-store", ...options, headers });
 }
 
-/** Throws an error that has the `status`, if there was an answer. */
-export async function ask(path, body) {
+/** Returns a route's JSON. A failure throws an error, which has the `status` if the server answered. */
+export async function fetchJson(path, body) {
   const sent = body && { method: "POST", body: JSON.stringify(body) };
   const reply = await call(path, { ...sent, signal: AbortSignal.timeout(30_000) });
   if (reply.ok) return reply.json();
-  const said = await reply.json().catch(() => ({}));
-  throw Object.assign(new Error(said.error ?? `status ${reply.status}`), { status: reply.status });
+  const failure = await reply.json().catch(() => ({}));
+  throw Object.assign(new Error(failure.error ?? `status ${reply.status}`), { status: reply.status });
 }
 
 export const pause = (seconds) => new Promise((wake) => setTimeout(wake, 1000 * seconds));
