@@ -20,8 +20,8 @@ OWN = [
 
 
 @pytest.fixture
-def busy(obliging, serve):
-    server = serve(obliging(TRACKER, "models: {path: predictor.py}"), "--workers", 2)
+def busy(scripted, serve):
+    server = serve(scripted(TRACKER, "models: {path: predictor.py}"), "--workers", 2)
     for label in ("plain", 'a"\\\n{é}') * 5:
         server.predict({"label": label, "metrics": OWN})
     return server
@@ -53,8 +53,8 @@ def test_prometheus_scrapes_it_and_answers_every_query_of_the_dashboard(busy, tm
                 assert query(target["expr"]), target
 
 
-def test_connection_outlasts_a_balancers_idle_minute(obliging, serve):
-    connection = serve(obliging()).send({})
+def test_connection_outlasts_a_balancers_idle_minute(scripted, serve):
+    connection = serve(scripted()).send({})
     assert reply_on(connection).status == 200
     time.sleep(65)  # the wait is what is tested
     connection.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}")

@@ -14,9 +14,9 @@ pytestmark = on_sqs
 
 
 class Operator:
-    def __init__(self, works, sqs, launch):
-        self._works, self._sqs, self._launch = works, sqs.client, launch
-        self._env = {"CORTEX_VERSION": "0.31.0", "CORTEX_PROJECT_DIR": works.folder}
+    def __init__(self, job_project, sqs, launch):
+        self._works, self._sqs, self._launch = job_project, sqs.client, launch
+        self._env = {"CORTEX_VERSION": "0.31.0", "CORTEX_PROJECT_DIR": job_project.folder}
         self.url = sqs.new_queue(".fifo")
 
     def deploy(self, kind, **keys):
@@ -55,41 +55,41 @@ class Operator:
 
 
 @pytest.fixture
-def operator(works, sqs, launch):
-    return Operator(works, sqs, launch)
+def operator(job_project, sqs, launch):
+    return Operator(job_project, sqs, launch)
 
 
-def test_batches_then_the_hook_once(operator, works, statsd):
-    works.edit("(self, payload):", "(self, payload, batch_id):\n        assert batch_id")
+def test_batches_then_the_hook_once(operator, job_project, statsd):
+    job_project.edit("(self, payload):", "(self, payload, batch_id):\n        assert batch_id")
     operator.submit([[{"n": 0, "takes": 5}, {"n": 1}], [{"n": 2, "raise": "no"}], [{"n": 3}]])
     workers = [operator.worker(), operator.worker()]
     assert [each.wait() for each in workers] == [0, 0], workers[0].log + workers[1].log
-    *rows, last = works.notes()
+    *rows, last = job_project.notes()
     assert (sorted(rows), last, operator.depth()) == ([0, 1, 2, 3], "complete", 0)
     counts = sorted(line.partition("|")[0] for line in statsd.rest() if "|c" in line)
     assert counts == ["cortex_batch_failed:1", *["cortex_batch_succeeded:1"] * 2]
-    (kept,) = works.bucket.objects(
+    (kept,) = job_project.bucket.objects(
         "jobs/BatchAPI/0.31.0/api/1/cortex-serve/69d6faf82e4660d3/fail"
     ).values()
     assert json.loads(kept)["error"] == "ValueError: no"
 
     assert operator.worker().wait() == 0  # a pod that comes late
-    assert works.notes().count("complete") == 1
+    assert job_project.notes().count("complete") == 1
 
 
-def test_marker_waits_for_a_dead_workers_batch(operator, works):
+def test_marker_waits_for_a_dead_workers_batch(operator, job_project):
     operator.submit([[{"n": 0, "wait": 1}], [{"n": 1}]])
     first = operator.worker()
     first.expect("at the gate: 0")
     second = operator.worker()
-    eventually(lambda: works.notes() == [0, 1])
+    eventually(lambda: job_project.notes() == [0, 1])
     first.popen.kill()
     second.expect("at the gate: 0")
-    works.open_gate()
-    assert (second.wait(), works.notes()) == (0, [0, 1, 0, "complete"])
+    job_project.open_gate()
+    assert (second.wait(), job_project.notes()) == (0, [0, 1, 0, "complete"])
 
 
-def test_failed_batch_goes_to_the_dead_letter_queue(operator, works, sqs):
+def test_failed_batch_goes_to_the_dead_letter_queue(operator, job_project, sqs):
     dead = sqs.new_queue(".fifo")
     arn = operator.attributes(dead)["QueueArn"]
     policy = json.dumps({"deadLetterTargetArn": arn, "maxReceiveCount": 2})
@@ -98,13 +98,13 @@ def test_failed_batch_goes_to_the_dead_letter_queue(operator, works, sqs):
     operator.submit([bad, [{"n": 1}]], sqs_dead_letter_queue={"arn": arn, "max_receive_count": 2})
     worker = operator.worker()
     assert worker.wait() == 0, worker.log
-    assert sorted(works.notes()[:-1]) == [0, 0, 1] and works.notes()[-1] == "complete"
+    assert sorted(job_project.notes()[:-1]) == [0, 0, 1] and job_project.notes()[-1] == "complete"
     letters = sqs.client.receive_message(QueueUrl=dead, MaxNumberOfMessages=10)["Messages"]
     assert [json.loads(each["Body"]) for each in letters] == [bad]
 
 
-def test_hook_that_raises_fails_the_worker(operator, works):
-    works.edit('note("complete")', 'raise ValueError("no")')
+def test_hook_that_raises_fails_the_worker(operator, job_project):
+    job_project.edit('note("complete")', 'raise ValueError("no")')
     operator.submit([[{"n": 0}]])
     worker = operator.worker()
     assert (worker.wait(), operator.depth()) == (1, 0)
@@ -112,18 +112,18 @@ def test_hook_that_raises_fails_the_worker(operator, works):
 
 
 @pytest.mark.parametrize(("more", "status"), [({}, 0), ({"raise": "no"}, 1)])
-def test_task(operator, works, more, status):
+def test_task(operator, job_project, more, status):
     operator.deploy("TaskAPI", definition={"path": "predictor.py", "config": {"n": 1, "m": 1}})
     spec = json.dumps({"job_id": "1", "config": {"n": 2} | more}).encode()
-    worker = operator.worker(CORTEX_TASK_SPEC=works.bucket.put("jobs/spec.json", spec))
+    worker = operator.worker(CORTEX_TASK_SPEC=job_project.bucket.put("jobs/spec.json", spec))
     assert worker.wait() == status, worker.log
-    assert works.notes() == [{"n": 2, "m": 1} | more, 2]
+    assert job_project.notes() == [{"n": 2, "m": 1} | more, 2]
 
 
-def test_async_worker(operator, works, tmp_path):
-    works.edit("return list(", "return {'got': repr(payload)} if payload else 1 / 0  # ")
+def test_async_worker(operator, job_project, tmp_path):
+    job_project.edit("return list(", "return {'got': repr(payload)} if payload else 1 / 0  # ")
     operator.deploy("AsyncAPI", predictor={"type": "python", "path": "predictor.py"})
-    bucket, home = works.bucket, "cluster/apis/api/workloads"
+    bucket, home = job_project.bucket, "cluster/apis/api/workloads"
     payloads = {
         "a": ("application/json", b'{"n": 1}', "{'n': 1}"),
         "b": ("text/plain", "é".encode(), "'é'"),

@@ -130,8 +130,8 @@ def test_choice_between_the_two_methods(project, serve, arguments, top, answer):
     )
 
 
-def test_half_that_succeeds_is_answered_while_the_other_still_runs(obliging, serve):
-    project = obliging("batching: {max_batch_size: 2, max_wait: 60s}")
+def test_half_that_succeeds_is_answered_while_the_other_still_runs(scripted, serve):
+    project = scripted("batching: {max_batch_size: 2, max_wait: 60s}")
     project.edit(
         "    def predict(self",
         "    def predict_batch(self, payloads):\n"

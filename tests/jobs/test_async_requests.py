@@ -21,8 +21,8 @@ def answer(server, id):
 
 
 @both_queues
-def test_accepted_requests_outlast_the_server(works, serve):
-    server = serve(works.spec("kind: AsyncAPI"))
+def test_accepted_requests_outlast_the_server(job_project, serve):
+    server = serve(job_project.spec("kind: AsyncAPI"))
     held = server.predict({"n": 1, "wait": 1})["id"]
     server.expect("at the gate: 1")
     large = server.predict({"n": 2, "padding": "x" * 2_000_000})["id"]
@@ -31,16 +31,16 @@ def test_accepted_requests_outlast_the_server(works, serve):
     assert [look(server, x)["status"] for x in (held, large)] == ["in_progress", "in_queue"]
     server.popen.kill()
     server.wait()
-    works.open_gate()
+    job_project.open_gate()
 
-    server = serve(works)
+    server = serve(job_project)
     assert [answer(server, x)["result"] for x in (held, large)] == [2, 4]
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]+Z", look(server, held)["timestamp"])
-    assert (answer(server, bad)["status"], works.notes().count(3)) == ("failed", 3)
-    (failure,) = json_lines(works.job("failures", "async", works))
+    assert (answer(server, bad)["status"], job_project.notes().count(3)) == ("failed", 3)
+    (failure,) = json_lines(job_project.job("failures", "async", job_project))
     assert (failure["id"], failure["error"]) == (bad, "ValueError: a secret")
-    works.mend()
-    assert works.job("retry", "async", works).wait() == 0
+    job_project.stop_failing()
+    assert job_project.job("retry", "async", job_project).wait() == 0
     assert answer(server, bad)["result"] == 6
     assert [server.status(f"/predict/{x}") for x in ("0" * 32, "..%2f..%2fx")] == [404, 404]
     assert server.stop() == 0
@@ -61,9 +61,11 @@ def test_realtime_api_answers_later_if_asked(project, serve, tmp_path):
     eventually(lambda: not list((tmp_path / "state").rglob(id)))
 
 
-def test_backlog_is_bounded_and_keys_are_not_stored(works, serve, tmp_path):
-    works.spec("async: true", jobs="max_backlog: 2")
-    server = serve(works, "--job-workers", 0, env={"CORTEX_API_KEYS": "open-sesame-0123456789"})
+def test_backlog_is_bounded_and_keys_are_not_stored(job_project, serve, tmp_path):
+    job_project.spec("async: true", jobs="max_backlog: 2")
+    server = serve(
+        job_project, "--job-workers", 0, env={"CORTEX_API_KEYS": "open-sesame-0123456789"}
+    )
     headers = LATER | {"Authorization": "Bearer open-sesame-0123456789"}
     assert server.post(json={"n": 1}, headers=LATER).status_code == 401
     replies = [server.post(json={"n": 1}, headers=headers) for _ in range(3)]

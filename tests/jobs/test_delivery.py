@@ -8,40 +8,40 @@ from tests.support.process import eventually
 
 
 @both_queues
-def test_work_that_outlasts_its_lease_is_done_once(works):
-    job = works.submit([{"n": 0, "takes": 6}], "--workers", 2)
+def test_work_that_outlasts_its_lease_is_done_once(job_project):
+    job = job_project.submit([{"n": 0, "takes": 6}], "--workers", 2)
     assert job.wait() == 0, job.log
-    assert (works.notes(), works.results()) == ([0, "complete"], doubled(1))
+    assert (job_project.notes(), job_project.results()) == ([0, "complete"], doubled(1))
 
 
 @both_queues
-def test_dead_workers_batch_is_taken_over_and_the_job_waits_for_it(works):
-    first = works.worker()
-    job = works.submit([{"n": 0, "wait": 1}, {"n": 1}], "--batch-size", 1, "--workers", 0)
+def test_dead_workers_batch_is_taken_over_and_the_job_waits_for_it(job_project):
+    first = job_project.worker()
+    job = job_project.submit([{"n": 0, "wait": 1}, {"n": 1}], "--batch-size", 1, "--workers", 0)
     first.expect("at the gate: 0")
-    second, round = works.worker(), works.stored().latest()
+    second, round = job_project.worker(), job_project.stored().latest()
     eventually(lambda: round.progress.count().batches == 1)
     first.popen.kill()
     second.expect("at the gate: 0")
-    assert (job_status(round)["status"], works.notes()) == ("status_running", [0, 1, 0])
-    works.open_gate()
+    assert (job_status(round)["status"], job_project.notes()) == ("status_running", [0, 1, 0])
+    job_project.open_gate()
     assert job.wait() == 0, job.log
-    assert (works.notes(), works.results()) == ([0, 1, 0, "complete"], doubled(2))
+    assert (job_project.notes(), job_project.results()) == ([0, 1, 0, "complete"], doubled(2))
     assert second.stop() == 0
 
 
 @both_queues
-def test_duplicate_leaves_one_result_and_counts_once(works, statsd):
-    job = works.submit([{"n": 0, "wait": 1}], "--workers", 0)
-    round = works.stored().latest()
+def test_duplicate_leaves_one_result_and_counts_once(job_project, statsd):
+    job = job_project.submit([{"n": 0, "wait": 1}], "--workers", 0)
+    round = job_project.stored().latest()
     message = (queue := round.queue.open()).receive(60, 20)
     queue.send([message.body])
     queue.hide(message, 0)
-    worker = works.worker("--workers", 2)
-    eventually(lambda: works.notes() == [0, 0])
-    works.open_gate()
+    worker = job_project.worker("--workers", 2)
+    eventually(lambda: job_project.notes() == [0, 0])
+    job_project.open_gate()
     assert (job.wait(), worker.stop()) == (0, 0), job.log
-    assert (works.notes(), works.results()) == ([0, 0, "complete"], doubled(1))
+    assert (job_project.notes(), job_project.results()) == ([0, 0, "complete"], doubled(1))
     assert job_status(round)["batch_metrics"]["succeeded"] == 1
     tags = f"|c|#APIName:api,JobID:{round.job.id}"
     counts = [line for line in statsd.rest() if "|c" in line]
@@ -49,51 +49,51 @@ def test_duplicate_leaves_one_result_and_counts_once(works, statsd):
 
 
 @both_queues
-def test_failures_are_bounded_kept_and_can_be_retried(works):
+def test_failures_are_bounded_kept_and_can_be_retried(job_project):
     rows = [{"n": 0}, "{not json", {"n": 2, "raise": "no good"}, {"n": 3}]
-    job = works.submit(rows, "--batch-size", 1)
+    job = job_project.submit(rows, "--batch-size", 1)
     assert job.wait() == 1, job.log
     assert "rows: 2 of 4 succeeded, 2 failed" in job.log
-    assert works.notes() == [0, 2, 2, 2, 3, "complete"]
-    unread, raised = json_lines(works.job("failures", works.output))
+    assert job_project.notes() == [0, 2, 2, 2, 3, "complete"]
+    unread, raised = json_lines(job_project.job("failures", job_project.output))
     assert (unread["row"], unread["input"], "JSON" in unread["error"]) == (1, "{not json", True)
     assert raised == {"row": 2, "error": "ValueError: no good", "input": rows[2]}
 
-    works.mend()
-    retry = works.job("retry", works.output)
+    job_project.stop_failing()
+    retry = job_project.job("retry", job_project.output)
     assert retry.wait() == 1, retry.log
     assert "rows: 3 of 4 succeeded, 1 failed" in retry.log
-    assert works.notes()[6:] == [2, "complete"]
-    assert [each.get("result") for each in works.results()] == [0, None, 4, 6]
+    assert job_project.notes()[6:] == [2, "complete"]
+    assert [each.get("result") for each in job_project.results()] == [0, None, 4, 6]
 
 
-def test_row_that_kills_the_predictor_fails_alone(works):
-    job = works.submit([{"n": 0}, {"n": 1, "exit": 9}, {"n": 2}])
+def test_row_that_kills_the_predictor_fails_alone(job_project):
+    job = job_project.submit([{"n": 0}, {"n": 1, "exit": 9}, {"n": 2}])
     assert job.wait() == 1, job.log
-    good, bad, last = works.results()
+    good, bad, last = job_project.results()
     assert [good, last] == doubled(3)[::2]
     assert bad["error"].startswith("the predictor's process") and "9" in bad["error"]
 
 
-def test_interrupted_job_goes_on_with_the_same_command(works):
+def test_interrupted_job_goes_on_with_the_same_command(job_project):
     rows = [*counted(2), {"n": 2, "wait": 1}, {"n": 3}]
-    job = works.submit(rows, "--batch-size", 1)
+    job = job_project.submit(rows, "--batch-size", 1)
     job.expect("at the gate: 2")
     job.popen.send_signal(signal.SIGINT)
     assert job.wait() == 130, job.log
-    works.open_gate()
-    again = works.submit(None, "--batch-size", 1)
+    job_project.open_gate()
+    again = job_project.submit(None, "--batch-size", 1)
     assert again.wait() == 0, again.log
-    assert (works.notes(), works.results()) == ([0, 1, 2, 2, 3, "complete"], doubled(4))
+    assert (job_project.notes(), job_project.results()) == ([0, 1, 2, 2, 3, "complete"], doubled(4))
 
-    other = works.submit(counted(1))
+    other = job_project.submit(counted(1))
     assert other.wait() == 1
     assert "which had other input or options" in other.log
-    assert works.results() == doubled(4)
+    assert job_project.results() == doubled(4)
 
 
-def test_predictor_that_finds_the_disk_full_uses_up_no_try(works):
-    job = works.spec(jobs="max_tries: 1").submit([{"n": 0, "fill": 1}])
+def test_predictor_that_finds_the_disk_full_uses_up_no_try(job_project):
+    job = job_project.spec(jobs="max_tries: 1").submit([{"n": 0, "fill": 1}])
     job.expect("work is paused: the predictor has found a disk full")
-    works.mend()
-    assert (job.wait(), works.results()) == (0, doubled(1))
+    job_project.stop_failing()
+    assert (job.wait(), job_project.results()) == (0, doubled(1))

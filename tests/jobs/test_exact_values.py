@@ -17,12 +17,14 @@ LONG = "12345678901234567.89"
 
 
 @pytest.fixture
-def submit(works, tmp_path):
+def submit(job_project, tmp_path):
     """Run a job over the folder `in`, with a predictor that gives each row back."""
-    (works.folder / "predictor.py").write_text(ECHO)
+    (job_project.folder / "predictor.py").write_text(ECHO)
 
-    def submit(*flags, target=works, source=tmp_path / "in"):
-        job = works.job("submit", target, "--input", source, "--output", works.output, *flags)
+    def submit(*flags, target=job_project, source=tmp_path / "in"):
+        job = job_project.job(
+            "submit", target, "--input", source, "--output", job_project.output, *flags
+        )
         return job.wait(), job.log
 
     return submit
@@ -59,16 +61,16 @@ def test_kept_json_numbers_reach_csv_results_with_their_digits(submit, tmp_path)
         assert [row["id"] for row in csv.DictReader(file)] == values
 
 
-def test_failed_rows_are_shown_with_their_digits(works, submit, tmp_path):
-    (works.folder / "predictor.py").write_text(ECHO.replace("return payload", "1 / 0"))
+def test_failed_rows_are_shown_with_their_digits(job_project, submit, tmp_path):
+    (job_project.folder / "predictor.py").write_text(ECHO.replace("return payload", "1 / 0"))
     table = pd.DataFrame({"x": [Decimal(LONG)]}).to_parquet()
     write_files(tmp_path, {"in/a.jsonl": f'{{"x":{LONG}}}', "in/b.parquet": table})
     assert submit()[0] == 1
-    shown = works.job("failures", works.output)
+    shown = job_project.job("failures", job_project.output)
     assert (shown.wait(), shown.log.count(f'"input":{{"x":{LONG}}}')) == (0, 2)
 
 
-def test_codes_stay_text_and_an_unclear_column_stops_the_job(works, submit, tmp_path):
+def test_codes_stay_text_and_an_unclear_column_stops_the_job(job_project, submit, tmp_path):
     rows = [
         {"icd": "008.45", "well": "12E3", "ticket": "AB 1000", "age": "unknown"},
         {"icd": "250.1", "well": "15", "ticket": "1003", "age": "31"},
@@ -76,21 +78,21 @@ def test_codes_stay_text_and_an_unclear_column_stops_the_job(works, submit, tmp_
     rows = [rows[0]] * 30 + [rows[1]] * 70
     write_files(tmp_path, {"in/a.csv": pd.DataFrame(rows).to_csv(index=False)})
     status, log = submit()
-    assert (status, works.results()) == (1, [])
+    assert (status, job_project.results()) == (1, [])
     assert 'say --type "age=text" or --type "age=integer"' in log
     assert submit("--type", "age=text")[0] == 0
-    assert [line["result"] for line in works.results()] == rows
+    assert [line["result"] for line in job_project.results()] == rows
 
 
-def test_typo_among_numbers_fails_its_row_alone(works, submit, tmp_path):
+def test_typo_among_numbers_fails_its_row_alone(job_project, submit, tmp_path):
     write_files(tmp_path, {"in/a.csv": "qty\n" + "5\n" * 59 + "12x\n"})
     assert submit("--header")[0] == 1
-    *good, bad = works.results()
+    *good, bad = job_project.results()
     assert [line["result"] for line in good] == [{"qty": 5}] * 59
     assert 'expected a whole number, got "12x"' in bad["error"]
 
 
-def test_partition_of_digits_feeds_a_text_input(works, submit, tmp_path):
+def test_partition_of_digits_feeds_a_text_input(job_project, submit, tmp_path):
     table = pa.table({"x": [1.5], "zip": ["10115"], "version": ["2.0"]})
     parquet.write_to_dataset(table, tmp_path / "in", partition_cols=["zip", "version"])
     texts = (tensor(name, "object", ["N"]) for name in ("zip", "version"))
@@ -99,57 +101,61 @@ def test_partition_of_digits_feeds_a_text_input(works, submit, tmp_path):
     assert (status, "signature gives the type" in log) == (1, True)
     status, log = submit("--type", "version=text", target=tmp_path / "m.onnx")
     assert status == 0, log
-    assert works.results()[0]["result"] == {"x_out": 1.5, "zip_out": "10115", "version_out": "2.0"}
+    assert job_project.results()[0]["result"] == {
+        "x_out": 1.5,
+        "zip_out": "10115",
+        "version_out": "2.0",
+    }
 
 
-def test_flag_may_be_added_after_some_results_are_written(works, submit, tmp_path):
+def test_flag_may_be_added_after_some_results_are_written(job_project, submit, tmp_path):
     files = {"in/a.csv": "text\none\ntwo\n", "in/b.csv": "text\n" + "so so\n" * 3}
     write_files(tmp_path, files | {"in/c.csv": "Opinion\nfine\n"})
     status, log = submit("--batch-size", 1, "--workers", 1)
-    assert (status, "say --header" in log, bool(works.results())) == (1, True, True), log
+    assert (status, "say --header" in log, bool(job_project.results())) == (1, True, True), log
     status, log = submit("--batch-size", 1, "--header", "--config", '{"other": 1}')
     assert (status, "had other input or options" in log) == (1, True)
     status, log = submit("--batch-size", 1, "--header")
     assert status == 0, log
-    assert [line["row"] for line in works.results()] == list(range(6))
+    assert [line["row"] for line in job_project.results()] == list(range(6))
 
 
-def test_results_of_every_row_are_never_replaced(works, submit, tmp_path):
+def test_results_of_every_row_are_never_replaced(job_project, submit, tmp_path):
     failing = f"{ECHO}\n    def on_job_complete(self): 1 / 0"
     write_files(tmp_path, {"in/a.csv": "n\n1\n"})
-    (works.folder / "predictor.py").write_text(failing)
+    (job_project.folder / "predictor.py").write_text(failing)
     assert submit()[0] == 1
     assert "had other input or options" in submit("--type", "n=text")[1]
-    assert works.results() == [{"row": 0, "result": {"n": 1}}]
+    assert job_project.results() == [{"row": 0, "result": {"n": 1}}]
 
 
-def test_first_row_of_text_is_not_lost(works, submit, tmp_path):
+def test_first_row_of_text_is_not_lost(job_project, submit, tmp_path):
     texts = ["Great", "10/10", "9/10", "Loved it"]
     write_files(tmp_path, {"in/a.csv": "\n".join(texts), "m.onnx": identity("object", ["N"])})
-    for target in (works, tmp_path / "m.onnx"):
-        status, log = submit("--output", tmp_path / f"out-{target is works}", target=target)
+    for target in (job_project, tmp_path / "m.onnx"):
+        status, log = submit("--output", tmp_path / f"out-{target is job_project}", target=target)
         assert (status, "say --header or --no-header" in log) == (1, True)
     assert submit("--no-header", target=tmp_path / "m.onnx")[0] == 0
-    assert [line["result"]["y"] for line in works.results()] == texts
+    assert [line["result"]["y"] for line in job_project.results()] == texts
 
 
-def test_pandas_json_is_not_taken_for_one_row(works, submit, tmp_path):
+def test_pandas_json_is_not_taken_for_one_row(job_project, submit, tmp_path):
     rows = [{"a": 1, "b": "x"}, {"a": 2, "b": "y"}]
     write_files(tmp_path, {"in/a.json": pd.DataFrame(rows).to_json()})
     status, log = submit()
     assert (status, "--orient columns" in log) == (1, True)
     assert submit("--orient", "columns")[0] == 0
-    assert [line["result"] for line in works.results()] == rows
+    assert [line["result"] for line in job_project.results()] == rows
 
 
-def test_ordinary_json_is_not_taken_for_a_table(works, submit, tmp_path):
+def test_ordinary_json_is_not_taken_for_a_table(job_project, submit, tmp_path):
     message, user = {"data": {"ndarray": [[1, 2]]}}, {"user": {"id": 1, "age": 3}}
     line = json.dumps(user) + "\n"
     files = {"a.json": json.dumps([message]), "b.jsonl": line, "c.jsonl": line * 3}
     write_files(tmp_path / "in", files)
     status, log = submit()
     assert status == 0, log
-    assert [line["result"] for line in works.results()] == [message, *[user] * 4]
+    assert [line["result"] for line in job_project.results()] == [message, *[user] * 4]
 
 
 RETURNING = """
@@ -186,12 +192,16 @@ SHAPES = {  # what is returned for the rows 1 and 2, and the result or error of 
 }
 
 
-def test_whatever_a_batch_api_returns_is_in_its_results_or_fails_its_rows(works):
-    write_files(works.folder, {"predictor.py": RETURNING, "m.onnx": identity(shape=["N"])})
-    works.spec("kind: BatchAPI", code="predictor: {path: predictor.py, models: {path: m.onnx}}")
-    job = works.submit([{"code": x, "n": n} for x in SHAPES for n in (1, 2)], "--batch-size", 2)
+def test_whatever_a_batch_api_returns_is_in_its_results_or_fails_its_rows(job_project):
+    write_files(job_project.folder, {"predictor.py": RETURNING, "m.onnx": identity(shape=["N"])})
+    job_project.spec(
+        "kind: BatchAPI", code="predictor: {path: predictor.py, models: {path: m.onnx}}"
+    )
+    job = job_project.submit(
+        [{"code": x, "n": n} for x in SHAPES for n in (1, 2)], "--batch-size", 2
+    )
     assert job.wait() == 1
-    found = [line.get("result", line.get("error")) for line in works.results()]
+    found = [line.get("result", line.get("error")) for line in job_project.results()]
     assert {code: found[2 * at : 2 * at + 2] for at, code in enumerate(SHAPES)} == SHAPES, job.log
 
 

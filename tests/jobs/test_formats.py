@@ -36,10 +36,10 @@ def write_queue(folder, body):
         database.execute("INSERT INTO bodies VALUES (1, '{}', ?)", [body.encode()])
 
 
-def write_job(works, tmp_path):
+def write_job(job_project, tmp_path):
     """One batch has succeeded, one has failed, and one is in the queue."""
     job = {
-        "job.json": JOB % (ID, works, works.output),
+        "job.json": JOB % (ID, job_project, job_project.output),
         "inputs.json": '{"files":[]}',
         "total.json": '{"batches":3,"rows":3}',
         "models.json": '{"models":{}}',
@@ -62,26 +62,29 @@ def write_job(works, tmp_path):
     return folder
 
 
-def test_job_goes_on(works, tmp_path):
-    write_job(works, tmp_path)
+def test_job_goes_on(job_project, tmp_path):
+    write_job(job_project, tmp_path)
     failure = {"row": 1, "error": "ValueError: no", "input": {"n": 1}}
-    assert json_lines(works.job("failures", works.output)) == [failure]
-    assert works.job("retry", works.output).wait() == 1  # the round that was under way
-    assert works.job("retry", works.output).wait() == 0
-    assert (works.results(), works.notes()) == (doubled(3), [2, "complete", 1, "complete"])
+    assert json_lines(job_project.job("failures", job_project.output)) == [failure]
+    assert job_project.job("retry", job_project.output).wait() == 1  # the round that was under way
+    assert job_project.job("retry", job_project.output).wait() == 0
+    assert (job_project.results(), job_project.notes()) == (
+        doubled(3),
+        [2, "complete", 1, "complete"],
+    )
 
 
-def test_job_that_has_not_read_its_input_keeps_to_its_rows(works, tmp_path):
+def test_job_that_has_not_read_its_input_keeps_to_its_rows(job_project, tmp_path):
     """A new job would stop at this header, and would add the partition column."""
-    (works.folder / "predictor.py").write_text(
+    (job_project.folder / "predictor.py").write_text(
         "class PythonPredictor:\n    def predict(self, payload): return payload"
     )
-    url = works.put("in/city=Rome/a.csv", ["How was it?", "Good.", "Bad."])
+    url = job_project.put("in/city=Rome/a.csv", ["How was it?", "Good.", "Bad."])
     entry = Stores().of(url).stat(url)
     files = f'[{{"url":"{url}","size":{entry.size},"tag":"{entry.tag}"}}]'
     digest = hashlib.sha256(files.encode()).hexdigest()
     job = {
-        "job.json": (JOB % (ID, works, works.output)).replace("4911c5", digest),
+        "job.json": (JOB % (ID, job_project, job_project.output)).replace("4911c5", digest),
         "inputs.json": f'{{"files":{files}}}',
         "done/0/0-0-1318-1-0": "",
         "rounds/0/start.json": '{"time":1798312669.8,"workers":1,"timeout":null}',
@@ -92,12 +95,12 @@ def test_job_that_has_not_read_its_input_keeps_to_its_rows(works, tmp_path):
     }
     models.write_files(tmp_path / "out", output)
     models.write_files(tmp_path / "kept/api/jobs" / ID, job)
-    flags = "--input", tmp_path / "in", "--output", works.output, "--batch-size", 1
-    assert works.job("submit", works, *flags).wait() == 0
-    assert [x["result"] for x in works.results()] == ["stored", {"How was it?": "Bad."}]
+    flags = "--input", tmp_path / "in", "--output", job_project.output, "--batch-size", 1
+    assert job_project.job("submit", job_project, *flags).wait() == 0
+    assert [x["result"] for x in job_project.results()] == ["stored", {"How was it?": "Bad."}]
 
 
-def test_requests_are_answered(works, serve, tmp_path):
+def test_requests_are_answered(job_project, serve, tmp_path):
     stored = {
         f"waiting/{WAITING}": '{"headers":{"content-type":"application/json"},"query":[],'
         '"format":1}\n{"n":4}',
@@ -106,13 +109,13 @@ def test_requests_are_answered(works, serve, tmp_path):
     }
     folder = models.write_files(tmp_path / "kept/api/requests", stored)
     write_queue(folder, f'{{"type":"request","api":"api","id":"{WAITING}","format":1}}\n')
-    server = serve(works.spec("kind: AsyncAPI"))
+    server = serve(job_project.spec("kind: AsyncAPI"))
     assert server.request("GET", f"/predict/{ANSWERED}").json()["result"] == [1]
     eventually(lambda: server.request("GET", f"/predict/{WAITING}").json().get("result") == 8)
 
 
-def test_later_format_is_refused_by_name(works, tmp_path):
-    (write_job(works, tmp_path) / "job.json").write_text('{"format":2}')
-    status = works.job("status", works.output)
+def test_later_format_is_refused_by_name(job_project, tmp_path):
+    (write_job(job_project, tmp_path) / "job.json").write_text('{"format":2}')
+    status = job_project.job("status", job_project.output)
     assert status.wait() == 1
     assert "job.json has format 2, and this Cortex Serve reads 1; upgrade it" in status.log

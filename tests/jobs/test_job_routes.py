@@ -20,20 +20,22 @@ def ended(server, order):
     return status(server, id)
 
 
-def test_batch_api(works, serve):
-    server = serve(works.spec("kind: BatchAPI", jobs=f"allowed_prefixes: ['{works.home}/out']"))
+def test_batch_api(job_project, serve):
+    server = serve(
+        job_project.spec("kind: BatchAPI", jobs=f"allowed_prefixes: ['{job_project.home}/out']")
+    )
     items = [*counted(4), {"n": 4, "raise": "no good"}, {"n": 5}]
     source = {"items": items, "batch_size": 3}
-    found = ended(server, {"workers": 2, "item_list": source, "output": works.output})
+    found = ended(server, {"workers": 2, "item_list": source, "output": job_project.output})
     assert found["status"] == "status_completed_with_failures"
     assert (found["total_batch_count"], found["batches_in_queue"]) == (2, 0)
     assert (found["batch_metrics"]["succeeded"], found["batch_metrics"]["failed"]) == (1, 1)
-    assert works.results() == [
+    assert job_project.results() == [
         *doubled(4),
         {"row": 4, "error": "ValueError: no good"},
         doubled(6)[5],
     ]
-    assert works.notes().count("complete") == 1 and works.notes()[-1] == "complete"
+    assert job_project.notes().count("complete") == 1 and job_project.notes()[-1] == "complete"
     server.until('cortex_jobs_total{status="completed_with_failures"}', 1)
     assert server.metrics()['cortex_job_rows_total{result="succeeded"}'] == 5
 
@@ -58,13 +60,15 @@ class PythonPredictor:
 """
 
 
-def test_files_as_sources(works, serve, bucket, tmp_path):
+def test_files_as_sources(job_project, serve, bucket, tmp_path):
     code = "predictor: {path: predictor.py, config: {a: 1, b: 1}}"
-    works.spec("kind: BatchAPI", f"allowed_prefixes: ['{bucket.url}/in', {tmp_path}]", code=code)
-    (works.folder / "predictor.py").write_text(LISTING)
+    job_project.spec(
+        "kind: BatchAPI", f"allowed_prefixes: ['{bucket.url}/in', {tmp_path}]", code=code
+    )
+    (job_project.folder / "predictor.py").write_text(LISTING)
     files = {"in/a.json": b'1 [2]\n{\n"x": 3}', "in/deep/b.json": b"4", "in/c.txt": b"5"}
     a, b, _ = map(bucket.put, files, files.values())
-    server = serve(works)
+    server = serve(job_project)
     source = {"s3_paths": [f"{bucket.url}/in"], "includes": ["**.json"], "batch_size": 4}
     order = {"workers": 1, "config": {"b": 2}}
     for name, values in {
@@ -76,13 +80,13 @@ def test_files_as_sources(works, serve, bucket, tmp_path):
         found = ended(server, order | {name: source, "output": str(tmp_path / name)})
         assert found["status"] == "status_succeeded"
         expected = [[each, len(values), {"a": 1, "b": 2}, 1] for each in values]
-        assert [each["result"] for each in works.results(name)] == expected
+        assert [each["result"] for each in job_project.results(name)] == expected
 
     bucket.put("in/set/city=Rome/a.json", b'{"n": {"0": 1, "1": 2}}')
     order |= {"delimited_files": {"s3_paths": [f"{bucket.url}/in/set/ci"]}}
     assert "--orient columns" in server.post(json=order).json()["error"]
     ended(server, order | {"orient": "columns", "output": str(tmp_path / "set")})
-    rows = [each["result"][0] for each in works.results("set")]
+    rows = [each["result"][0] for each in job_project.results("set")]
     assert rows == [{"n": 1, "city": "Rome"}, {"n": 2, "city": "Rome"}]
 
     bucket.put("in/delta/0.json", b"1")
@@ -93,12 +97,12 @@ def test_files_as_sources(works, serve, bucket, tmp_path):
         assert (reply.status_code, "export the table" in reply.text) == (400, True)
 
 
-def test_what_a_caller_may_not_ask_for(works, serve, tmp_path):
-    allowed = works.put("data/a.json", [1]).removesuffix("/a.json")
-    secret = works.put("data-secret/b.json", [2])
+def test_what_a_caller_may_not_ask_for(job_project, serve, tmp_path):
+    allowed = job_project.put("data/a.json", [1]).removesuffix("/a.json")
+    secret = job_project.put("data-secret/b.json", [2])
     (tmp_path / "data/link.json").symlink_to(secret)
     server = serve(
-        works.spec(
+        job_project.spec(
             "kind: BatchAPI", f"allowed_prefixes: [{allowed}, 's3://b/data'], max_workers: 2"
         )
     )
@@ -128,13 +132,13 @@ def test_what_a_caller_may_not_ask_for(works, serve, tmp_path):
     assert server.request("GET", "/predict").json()["jobs"] == []
 
 
-def test_task_api(works, serve):
-    server = serve(works.spec("kind: TaskAPI", code=TASK))
+def test_task_api(job_project, serve):
+    server = serve(job_project.spec("kind: TaskAPI", code=TASK))
     assert ended(server, {"config": {"deep": {"b": [2]}}})["status"] == "status_succeeded"
-    assert works.notes() == [{"n": 1, "deep": {"a": 1, "b": [2]}}, 1]
+    assert job_project.notes() == [{"n": 1, "deep": {"a": 1, "b": [2]}}, 1]
 
     failed = ended(server, {"config": {"n": 2, "raise": "no good"}})
-    assert (failed["status"], works.notes().count(2)) == ("status_worker_error", 1)
+    assert (failed["status"], job_project.notes().count(2)) == ("status_worker_error", 1)
     assert failed["error"].endswith("ValueError: no good") and "Traceback" not in failed["error"]
 
     assert ended(server, {"timeout": 1, "config": {"wait": 1}})["status"] == "status_timed_out"

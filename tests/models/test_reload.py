@@ -325,7 +325,7 @@ def test_tf_serving_follows_and_keeps_what_works(tf_serving, bucket, project, se
             put(bucket, "m/2", export(factor))
             eventually(lambda n=factor: (200, "2", f'{{"y":[{n}.0]}}') in seen)
     assert {status for status, _, _ in seen} == {200}
-    eventually(lambda: len(tf_serving.settled()["m"]) == 1)
+    eventually(lambda: len(tf_serving.finish_loading()["m"]) == 1)
     assert [] not in tf_serving.reloads
 
 

@@ -10,13 +10,13 @@ KEYS = {"CORTEX_API_KEYS": "\ufeffsecret-one, secret-two ,\r\n", "CORTEX_ADMIN_K
 PAGE = "https://app.example"
 
 
-def test_key_beyond_ascii_works(obliging, serve):
-    server = serve(obliging(), env={"CORTEX_API_KEYS": "twø"})
+def test_key_beyond_ascii_works(scripted, serve):
+    server = serve(scripted(), env={"CORTEX_API_KEYS": "twø"})
     assert server.post(json={}, headers={"X-API-Key": "twø".encode()}).ok
 
 
-def test_all_but_probes_and_metrics_needs_a_key(obliging, serve):
-    server = serve(obliging(f"cors: {{origins: ['{PAGE}']}}"), "--access-log", env=KEYS)
+def test_all_but_probes_and_metrics_needs_a_key(scripted, serve):
+    server = serve(scripted(f"cors: {{origins: ['{PAGE}']}}"), "--access-log", env=KEYS)
     for headers in (
         {"Authorization": "Bearer secret-one"},
         {"authorization": "bearer  secret-one"},
@@ -43,17 +43,17 @@ def test_all_but_probes_and_metrics_needs_a_key(obliging, serve):
 @pytest.mark.parametrize(
     ("variable", "value"), [("CORTEX_API_KEYS", " ,"), ("CORTEX_ADMIN_KEY", "")]
 )
-def test_empty_keys_fail_the_start(obliging, refused, variable, value):
-    assert f"{variable} is set but empty" in refused(obliging(), env={variable: value})
+def test_empty_keys_fail_the_start(scripted, refused, variable, value):
+    assert f"{variable} is set but empty" in refused(scripted(), env={variable: value})
 
 
-def test_admin_routes_need_their_own_key_and_no_other_sites_page(obliging, serve):
+def test_admin_routes_need_their_own_key_and_no_other_sites_page(scripted, serve):
     def status(server, **headers):
         response = server.post("//admin/absent", headers=headers)
         assert "Access-Control-Allow-Origin" not in response.headers
         return response.status_code
 
-    project, root = obliging("cors: {origins: ['*']}"), "Bearer secret-root"
+    project, root = scripted("cors: {origins: ['*']}"), "Bearer secret-root"
     assert status(serve(project), Authorization=root) == 403
     server = serve(project, env=KEYS)
     assert status(server) == status(server, Authorization="Bearer secret-one") == 401
@@ -61,8 +61,8 @@ def test_admin_routes_need_their_own_key_and_no_other_sites_page(obliging, serve
     assert status(server, Authorization=root) == 404
 
 
-def test_web_page_cannot_drive_a_server_on_loopback(obliging, serve):
-    server = serve(obliging(f"cors: {{origins: ['{PAGE}']}}"), "--allow-host", "API.internal")
+def test_web_page_cannot_drive_a_server_on_loopback(scripted, serve):
+    server = serve(scripted(f"cors: {{origins: ['{PAGE}']}}"), "--allow-host", "API.internal")
     own = f"127.0.0.1:{server.port}"
     for status, headers in [
         *(
@@ -99,8 +99,8 @@ def test_cortex_project_allows_every_page_only_by_a_proxys_name(project, serve):
     assert proxied.headers["Access-Control-Max-Age"] == "1728000"
 
 
-def test_debug_lines_are_rate_limited(obliging, serve):
-    server = serve(obliging())
+def test_debug_lines_are_rate_limited(scripted, serve):
+    server = serve(scripted())
     asked = 0
     while "too many requests ask for debug" not in server.log:
         assert "Server-Timing" in server.post("/predict?debug=true", json={}).headers

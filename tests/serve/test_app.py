@@ -38,8 +38,8 @@ PIECES = [
 ]
 
 
-def test_no_body_gives_a_500(bare):
-    client = bare(models.identity(shape=["N"]))
+def test_no_body_gives_a_500(model_app):
+    client = model_app(models.identity(shape=["N"]))
 
     @given(st.sampled_from(TYPES), st.lists(st.sampled_from(PIECES), max_size=12).map(b"".join))
     def check(content_type, body):
@@ -49,8 +49,8 @@ def test_no_body_gives_a_500(bare):
     check()
 
 
-def test_no_damage_to_a_body_gives_a_500(bare):
-    client = bare(models.identity(shape=["N"]), top="limits: {max_json_depth: 4}")
+def test_no_damage_to_a_body_gives_a_500(model_app):
+    client = model_app(models.identity(shape=["N"]), top="limits: {max_json_depth: 4}")
     np.save(npy := io.BytesIO(), np.float32([1, 2]))
     form = b'--b\r\nContent-Disposition: form-data; name="x"; filename="f"\r\n\r\n1\r\n--b--\r\n'
     text = '{"x": [1.5, "2"], "y": "\\""}'
@@ -76,27 +76,29 @@ def test_no_damage_to_a_body_gives_a_500(bare):
     check()
 
 
-def test_debug_can_be_turned_off(bare):
+def test_debug_can_be_turned_off(model_app):
     for setting, shown in (("true", True), ("false", False)):
-        response = bare(models.times(2), top=f"debug: {setting}").post(
+        response = model_app(models.times(2), top=f"debug: {setting}").post(
             "/predict?debug=true", json=[1]
         )
         assert ("Server-Timing" in response.headers) == shown
 
 
-def test_no_cors_unless_configured(bare):
-    response = bare(models.times(2)).options("/predict", headers={"Origin": "https://app.example"})
+def test_no_cors_unless_configured(model_app):
+    response = model_app(models.times(2)).options(
+        "/predict", headers={"Origin": "https://app.example"}
+    )
     assert "Access-Control-Allow-Origin" not in response.headers
 
 
-def test_readiness_follows_the_api(bare):
-    client = bare(models.times(2))
+def test_readiness_follows_the_api(model_app):
+    client = model_app(models.times(2))
     client.api.ready = False
     assert [client.get(probe).status_code for probe in ("/healthz", "/readyz")] == [200, 503]
 
 
-def test_request_is_freed_without_waiting_for_the_collector(bare):
-    client = bare(models.times(2))
+def test_request_is_freed_without_waiting_for_the_collector(model_app):
+    client = model_app(models.times(2))
     gc.collect()
     gc.disable()
     try:

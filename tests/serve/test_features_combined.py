@@ -5,8 +5,7 @@ import signal
 
 import numpy as np
 
-from tests.support import concurrent_requests as crowd
-from tests.support import publishing
+from tests.support import concurrent_requests, publishing
 from tests.support.grpc_caller import V2
 from tests.support.server import reply_on
 
@@ -15,7 +14,11 @@ TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 1], "contents": {"fp32_c
 
 
 def version(factor):
-    return {"model.onnx": crowd.after_slow("Mul", "k", constants={"k": np.float32([factor])})}
+    return {
+        "model.onnx": concurrent_requests.after_slow(
+            "Mul", "k", constants={"k": np.float32([factor])}
+        )
+    }
 
 
 def test_batches_keys_grpc_workers_a_canary_and_a_drain(engine, serve, project):
@@ -48,21 +51,21 @@ limits: {drain_delay: 1s}
         assert list(values) == [int(reply.model_version)]
 
     def until(is_so):
-        crowd.repeat_until(is_so, lambda: finish(*begin()))
+        concurrent_requests.repeat_until(is_so, lambda: finish(*begin()))
 
     def states():
         (model,) = server.request("GET", "/models", headers=KEY).json()["models"]
         return {each["version"]: each["state"] for each in model["versions"]}
 
     assert server.grpc.refusal(V2, "ModelInfer", request)[0] == "UNAUTHENTICATED"
-    until(lambda: crowd.count_batched(server))
+    until(lambda: concurrent_requests.count_batched(server))
     publishing.publish(folder / "m/2", version(2))
     until(lambda: versions == {1, 2})
     assert server.post("/admin/models/m/promote", headers=KEY).status_code == 401
     assert server.post("/admin/models/m/promote", headers=publishing.ADMIN).status_code == 200
     until(lambda: states() == {"2": "serving"})
-    batched = crowd.count_batched(server)
-    until(lambda: crowd.count_batched(server) > batched)
+    batched = concurrent_requests.count_batched(server)
+    until(lambda: concurrent_requests.count_batched(server) > batched)
 
     callers, call = begin(30)
     call.result()

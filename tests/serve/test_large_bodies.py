@@ -87,8 +87,8 @@ def test_part_of_a_form_with_endless_headers_is_refused(server):
     assert (response.status_code, "4096 bytes of headers" in response.text) == (413, True)
 
 
-def test_compressed_body_counts_at_its_inflated_size(obliging, serve):
-    project = obliging("limits: {max_queued_bytes: 1Mi}")
+def test_compressed_body_counts_at_its_inflated_size(scripted, serve):
+    project = scripted("limits: {max_queued_bytes: 1Mi}")
     server = serve(project)
     held = server.send({"wait": 1})
     server.expect("at the gate")

@@ -19,8 +19,8 @@ TRACKER = "tracker: {model_type: classification, key: label, max_classes: 3}"
 OK = 'cortex_requests_total{code="200"}'
 
 
-def test_counts_are_right_across_workers_and_outlast_them(obliging, serve):
-    server = serve(obliging(TRACKER), "--workers", 2)
+def test_counts_are_right_across_workers_and_outlast_them(scripted, serve):
+    server = serve(scripted(TRACKER), "--workers", 2)
     own = [
         ["increment", "cache.hitCount", 2, {"Tier": 'a"\n'}],
         ["increment", "cache.hitCount", -1, {"Tier": 'a"\n'}],
@@ -54,8 +54,8 @@ def test_counts_are_right_across_workers_and_outlast_them(obliging, serve):
     assert server.metrics().items() >= counts.items()
 
 
-def test_callers_cannot_add_series(obliging, serve):
-    server = serve(obliging(TRACKER), "--workers", 2)
+def test_callers_cannot_add_series(scripted, serve):
+    server = serve(scripted(TRACKER), "--workers", 2)
     for at in range(30):
         headers = {"X-Request-Id": f"mint{at}", "User-Agent": "mint"}
         server.post(f"/predict?model=mint{at}", json={}, headers=headers)
@@ -124,8 +124,8 @@ def test_dashboard_asks_only_for_metrics_that_exist(serve):
     assert set(re.findall(r"cortex_\w+", dashboard)) <= served
 
 
-def test_log_is_json_lines_off_a_terminal(obliging, serve):
-    server = serve(obliging(), "--workers", 2, "--access-log", env={"CORTEX_LOG_FORMAT": None})
+def test_log_is_json_lines_off_a_terminal(scripted, serve):
+    server = serve(scripted(), "--workers", 2, "--access-log", env={"CORTEX_LOG_FORMAT": None})
     server.post(json={"warn": "odd\nline \x1b"}, headers={"X-Request-Id": "r1"})
     server.post("/predict?q=hidden", json=[], headers={"X-Request-Id": "r2"})
     server.request("GET", "/é%0a", headers={"X-Request-Id": "r3"})
@@ -146,8 +146,8 @@ def test_log_is_json_lines_off_a_terminal(obliging, serve):
     assert [line["path"] for line in about if "path" in line] == ["/predict"] * 2 + ["/é\\n"]
 
 
-def test_log_that_is_not_read_stops_nothing(obliging, serve):
-    server = serve(obliging(), "--access-log")
+def test_log_that_is_not_read_stops_nothing(scripted, serve):
+    server = serve(scripted(), "--access-log")
     with server.not_reading():
         assert {server.status("/" + "x" * 200) for _ in range(500)} == {404}
     eventually(lambda: server.predict({}) and "lines dropped while the log" in server.log)

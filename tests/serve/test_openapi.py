@@ -54,8 +54,8 @@ def test_annotations_describe_the_request_and_the_reply(serve, project):
     assert api.document["security"] == [{"bearer": []}, {"header": []}]
 
 
-def test_signature_describes_a_bare_model(bare):
-    client = bare((ROOT / "examples/iris/model.onnx").read_bytes())
+def test_signature_describes_a_bare_model(model_app):
+    client = model_app((ROOT / "examples/iris/model.onnx").read_bytes())
     api, row = Described(client.get("/openapi.json").json), [5.1, 3.5, 1.4, 0.2]
     for request in (
         row,
@@ -70,9 +70,9 @@ def test_signature_describes_a_bare_model(bare):
     assert not api.gives({"output_label": [1], "output_probability": []})
 
 
-def test_columns_and_what_is_not_finite(bare):
+def test_columns_and_what_is_not_finite(model_app):
     columns = models.tensor("age", shape=["N", 1]), models.tensor("city", "O", ["N", 1])
-    client = bare(models.echo(*columns))
+    client = model_app(models.echo(*columns))
     api = Described(client.get("/openapi.json").json)
     for request in ({"age": float("inf"), "city": "Oslo"}, [{"age": 3, "city": "Bern"}]):
         assert api.takes(request) and api.gives(client.post("/predict", json=request).json)

@@ -36,8 +36,8 @@ def many_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
 
 
-def test_probes_and_refusals_wait_for_no_thread(obliging, serve, many_files, statsd):
-    project = obliging("limits: {max_queue: 20, read_timeout: 1h}")
+def test_probes_and_refusals_wait_for_no_thread(scripted, serve, many_files, statsd):
+    project = scripted("limits: {max_queue: 20, read_timeout: 1h}")
     few_files = ["sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh", *Server.COMMAND]
     server = serve(project, "--threads", 2, command=few_files)
     crowd = [server.connect() for _ in range(1000)]
@@ -62,15 +62,15 @@ def test_probes_and_refusals_wait_for_no_thread(obliging, serve, many_files, sta
     assert reply_on(extra).status == 200
 
 
-def test_cortexs_concurrency_with_the_most_threads(obliging, serve):
-    server = serve(obliging(), "--threads", 1024, env={"CORTEX_MAX_REPLICA_CONCURRENCY": 2})
+def test_cortexs_concurrency_with_the_most_threads(scripted, serve):
+    server = serve(scripted(), "--threads", 1024, env={"CORTEX_MAX_REPLICA_CONCURRENCY": 2})
     held = [server.send({"wait": at}) for at in range(2)]
     server.until("cortex_calls_running", len(held))
     assert (server.status("/healthz"), server.post(json={}).status_code) == (200, 503)
 
 
-def test_queue_is_bounded_in_bytes_before_they_are_sent(obliging, serve):
-    project = obliging("limits: {max_queued_bytes: 1Mi}")
+def test_queue_is_bounded_in_bytes_before_they_are_sent(scripted, serve):
+    project = scripted("limits: {max_queued_bytes: 1Mi}")
     server = serve(project)
     large = {"padding": "x" * 2**21}
     assert server.predict(large)  # alone, it has to fit
@@ -92,9 +92,9 @@ def stall(server, declared, sent):
     return connection
 
 
-def test_stalled_uploads_keep_nobody_out(obliging, serve, many_files):
+def test_stalled_uploads_keep_nobody_out(scripted, serve, many_files):
     limits = "max_queued_bytes: 1Mi, max_connections: 1200, read_timeout: 1h, timeout: 0"
-    project = obliging(f"limits: {{{limits}}}")
+    project = scripted(f"limits: {{{limits}}}")
     server = serve(project)
     crowd = [stall(server, 2**26, 1) for _ in range(8)]
     crowd += [stall(server, 100, 1) for _ in range(1100)]
@@ -117,16 +117,16 @@ def test_stalled_uploads_keep_nobody_out(obliging, serve, many_files):
     assert server.metrics()["cortex_queued_bytes"] == 0
 
 
-def test_upload_that_ends_when_the_queue_is_full_gets_503(obliging, serve):
-    server = serve(obliging("limits: {max_queue: 0}"))
+def test_upload_that_ends_when_the_queue_is_full_gets_503(scripted, serve):
+    server = serve(scripted("limits: {max_queue: 0}"))
     with stall(server, 2, 1) as late, server.send({"wait": 1}):
         server.expect("at the gate")
         late.sendall(b"1")
         assert "limits.max_queue" in reply_on(late).text
 
 
-def test_work_is_not_started_for_a_caller_who_has_gone(obliging, serve):
-    project = obliging()
+def test_work_is_not_started_for_a_caller_who_has_gone(scripted, serve):
+    project = scripted()
     server = serve(project)
     busy = server.send({"wait": 1, "name": "busy"})
     server.expect("at the gate")
@@ -141,14 +141,14 @@ def test_work_is_not_started_for_a_caller_who_has_gone(obliging, serve):
     server.until('cortex_requests_total{code="499"}', 10)
 
 
-def test_caller_that_only_stops_sending_is_answered(obliging, serve):
-    connection = serve(obliging()).send({})
+def test_caller_that_only_stops_sending_is_answered(scripted, serve):
+    connection = serve(scripted()).send({})
     connection.shutdown(socket.SHUT_WR)
     assert reply_on(connection).status == 200
 
 
-def test_work_is_not_started_after_its_deadline(obliging, serve):
-    project = obliging("limits: {timeout: 1s}")
+def test_work_is_not_started_after_its_deadline(scripted, serve):
+    project = scripted("limits: {timeout: 1s}")
     server = serve(project)
     busy = server.send({"wait": 1, "name": "busy"})
     server.expect("at the gate")
@@ -172,8 +172,8 @@ def test_bare_model_that_runs_too_long_gets_504_once(project, serve):
 
 
 @pytest.mark.parametrize("start", [b"POST /pre", HEAD % 100 + b"{", HEAD % 2**20 + bytes(2**17)])
-def test_slow_sender_gets_408(obliging, serve, start):
-    server = serve(obliging("limits: {read_timeout: 200ms, idle_timeout: 2s, shutdown_grace: 1h}"))
+def test_slow_sender_gets_408(scripted, serve, start):
+    server = serve(scripted("limits: {read_timeout: 200ms, idle_timeout: 2s, shutdown_grace: 1h}"))
     with server.connect() as connection:
         connection.sendall(start)
         reply = reply_on(connection)
@@ -182,8 +182,8 @@ def test_slow_sender_gets_408(obliging, serve, start):
     assert server.stop() == 0
 
 
-def test_idle_limit_can_be_set_and_ends_a_reply_that_is_not_read(obliging, serve):
-    server = serve(obliging("limits: {idle_timeout: 500ms}"))
+def test_idle_limit_can_be_set_and_ends_a_reply_that_is_not_read(scripted, serve):
+    server = serve(scripted("limits: {idle_timeout: 500ms}"))
     deaf = server.send({"label": "x" * 2**25})
     connection = server.send({})
     assert reply_on(connection).status == 200
@@ -192,8 +192,8 @@ def test_idle_limit_can_be_set_and_ends_a_reply_that_is_not_read(obliging, serve
     deaf.close()
 
 
-def test_slow_reader_is_not_taken_for_an_idle_one(obliging, serve):
-    server = serve(obliging("limits: {idle_timeout: 1s}"))
+def test_slow_reader_is_not_taken_for_an_idle_one(scripted, serve):
+    server = serve(scripted("limits: {idle_timeout: 1s}"))
     reply = http.client.HTTPResponse(server.send({"label": "x" * 2**23}))
     reply.begin()
     read = 0
@@ -204,8 +204,8 @@ def test_slow_reader_is_not_taken_for_an_idle_one(obliging, serve):
     assert read + len(reply.read()) > 2**23
 
 
-def test_callers_beyond_the_file_limit_cost_no_answer(obliging, serve, many_files):
-    project = obliging()
+def test_callers_beyond_the_file_limit_cost_no_answer(scripted, serve, many_files):
+    project = scripted()
     server = serve(project, command=["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *Server.COMMAND])
     busy = server.send({"wait": 1})
     server.expect("at the gate")
@@ -218,8 +218,8 @@ def test_callers_beyond_the_file_limit_cost_no_answer(obliging, serve, many_file
     assert server.status("/readyz") == 200
 
 
-def test_idle_connections_make_room_at_the_limit(obliging, serve):
-    project = obliging("limits: {max_connections: 4}")
+def test_idle_connections_make_room_at_the_limit(scripted, serve):
+    project = scripted("limits: {max_connections: 4}")
     server = serve(project)
     busy = server.send({"wait": 1})
     server.expect("at the gate")

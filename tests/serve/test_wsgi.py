@@ -59,14 +59,14 @@ print("statuses:", *(each.status_code for each in replies))
 """
 
 
-def test_routes_and_hooks_that_are_added_to_the_app_are_heeded(obliging):
-    command = [sys.executable, "-c", EXTENDING, obliging("limits: {max_queue: 0}")]
+def test_routes_and_hooks_that_are_added_to_the_app_are_heeded(scripted):
+    command = [sys.executable, "-c", EXTENDING, scripted("limits: {max_queue: 0}")]
     with Process(command, {"CORTEX_API_KEYS": "k"}) as process:
         assert (process.wait(), process.expect("statuses: (.*)")[1]) == (0, "401 200 403 500 200")
 
 
-def test_web_page_cannot_drive_the_app_on_loopback(gunicorn, obliging):
-    server = gunicorn(obliging(), env={"CORTEX_ALLOWED_HOSTS": "a.example, b.example"})
+def test_web_page_cannot_drive_the_app_on_loopback(gunicorn, scripted):
+    server = gunicorn(scripted(), env={"CORTEX_ALLOWED_HOSTS": "a.example, b.example"})
     forwarded = {"Host": "c.example", "X-Forwarded-For": "192.0.2.1"}
     for status, headers in [
         (403, {"Origin": "https://other.example"}),
@@ -81,8 +81,8 @@ def test_web_page_cannot_drive_the_app_on_loopback(gunicorn, obliging):
     assert server.stop() == 0
 
 
-def test_full_queue_is_a_503(gunicorn, obliging):
-    folder = obliging("limits: {max_queue: 0}")
+def test_full_queue_is_a_503(gunicorn, scripted):
+    folder = scripted("limits: {max_queue: 0}")
     server = gunicorn(folder)
     with server.send({"wait": "first"}) as first:
         server.expect("at the gate: first")
@@ -103,8 +103,8 @@ def test_stream_is_sent_and_gives_up_its_place(gunicorn, project):
     assert server.stop() == 0
 
 
-def test_app_that_was_forked_says_so_and_does_not_hang(gunicorn, obliging):
-    server = gunicorn(obliging(), "--preload")
+def test_app_that_was_forked_says_so_and_does_not_hang(gunicorn, scripted):
+    server = gunicorn(scripted(), "--preload")
     reply = server.post(json={})
     assert reply.status_code == 500 and "call it in each worker" in reply.text
     assert server.stop() == 0

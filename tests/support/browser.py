@@ -1,4 +1,4 @@
-"""Chromium, from PATH or as Playwright has installed it."""
+"""Starts Chromium, from PATH or as Playwright has installed it."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ expect.set_options(timeout=TIMEOUT * 1000 / 2)
 
 @contextmanager
 def chromium():
-    """None if there is none."""
+    """Yield a browser, or None if Chromium is not installed."""
     with sync_playwright() as playwright:
         path = shutil.which("chromium") or playwright.chromium.executable_path
         if not os.path.exists(path):

@@ -1,4 +1,4 @@
-"""Many callers at once, and models that gain from being batched."""
+"""Sends many requests at once, and builds models that are slow enough to be batched."""
 
 import json
 from contextlib import ExitStack
@@ -12,24 +12,25 @@ from tests.support.server import reply_on
 
 
 def ask_together(server, payloads):
-    """Each one's status, and its answer or error text. All are sent before any reply is read."""
+    """Send all payloads before reading any reply. Return each one's status and JSON or text."""
     with ExitStack() as stack:
         replies = map(reply_on, [stack.enter_context(server.send(each)) for each in payloads])
         return [(x.status, json.loads(x.text) if x.status == 200 else x.text) for x in replies]
 
 
 def count_batched(server):
-    """Requests that have shared a run with another, counting one fewer for each run."""
+    """Return how many runs of the model have been saved by batching."""
     metrics = server.metrics()
     return metrics["cortex_batch_size_sum"] - metrics["cortex_batch_size_count"]
 
 
-def repeat_until(is_so, step):
-    eventually(lambda: (step(), is_so())[1])
+def repeat_until(condition, step):
+    """Call `step` again and again until the condition holds."""
+    eventually(lambda: (step(), condition())[1])
 
 
 def slow(nodes, outputs, inputs=None, **constants):
-    """The nodes read `z`, which is `x` after a product with large weights that changes nothing."""
+    """Return a slow model. Its nodes read `z`, which equals `x` after a large matrix product."""
     work = [
         helper.make_node("ConstantOfShape", ["size"], ["zeros"]),
         helper.make_node("ReduceMax", ["x", "across"], ["most"]),
@@ -44,6 +45,6 @@ def slow(nodes, outputs, inputs=None, **constants):
 
 
 def after_slow(operator, *arguments, constants=None, **attributes):
-    """y = operator(x, *arguments)."""
+    """Return a slow model that computes y = operator(x, *arguments)."""
     node = helper.make_node(operator, ["z", *arguments], ["y"], **attributes)
     return slow([node], [models.tensor("y")], **constants or {})

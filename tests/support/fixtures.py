@@ -1,4 +1,10 @@
-"""Fixtures for the tests and the conformance runs. Importing this cuts them off from the cloud."""
+"""Defines the fixtures of the tests and the conformance runs.
+
+Importing this module points every AWS client at a closed port on loopback.
+"""
+
+# The environment is set before the libraries that read it are imported.
+# ruff: noqa: E402
 
 import os
 import uuid
@@ -38,26 +44,26 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-from cortex.lib.storage.cache import DownloadCache  # noqa: E402
-from cortex.lib.storage.stores import Stores  # noqa: E402
-from tests.support import models  # noqa: E402
-from tests.support.in_process import app_client  # noqa: E402
-from tests.support.jobs import works  # noqa: E402, F401
-from tests.support.proxy import FaultyProxy  # noqa: E402
-from tests.support.s3 import Bucket, S3Server  # noqa: E402
-from tests.support.scripted_project import (  # noqa: E402
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.stores import Stores
+from tests.support import models
+from tests.support.in_process import app_client
+from tests.support.jobs import job_project  # noqa: F401
+from tests.support.proxy import FaultyProxy
+from tests.support.s3 import Bucket, S3Server
+from tests.support.scripted_project import (
     SCRIPTED_PREDICTOR,
     ScriptedProject,
 )
-from tests.support.server import Server  # noqa: E402
-from tests.support.sqs import SqsServer  # noqa: E402
-from tests.support.statsd import StatsdSink  # noqa: E402
-from tests.support.tf_serving import TfServing  # noqa: E402
+from tests.support.server import Server
+from tests.support.sqs import SqsServer
+from tests.support.statsd import StatsdSink
+from tests.support.tf_serving import TfServing
 
 
 @pytest.fixture(scope="module", params=["waitress", "fast"])
 def engine(request):
-    """Runs a module's tests once with each. Servers take it from the environment."""
+    """Run a module's tests once with each engine. Servers take it from the environment."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CORTEX_ENGINE", request.param)
         yield request.param
@@ -65,13 +71,14 @@ def engine(request):
 
 @pytest.fixture
 def statsd():
+    """Yield a UDP socket that collects what a server sends to statsd."""
     with StatsdSink() as sink:
         yield sink
 
 
 @pytest.fixture
 def tf_serving():
-    """It has its address, and is not started."""
+    """Yield a fake TF Serving, which has an address but is not started."""
     server = TfServing()
     yield server
     server.stop()
@@ -79,7 +86,7 @@ def tf_serving():
 
 @pytest.fixture
 def launch(request, tmp_path, statsd):
-    """Starts `cortex serve ARGS` as a process, from a folder that has nothing to do with it."""
+    """Return a function that starts `cortex serve ARGS` as a process, in an unrelated folder."""
     with ExitStack() as stack:
 
         def launch(*arguments, env=None, **options):
@@ -102,13 +109,13 @@ def launch(request, tmp_path, statsd):
 
 @pytest.fixture
 def serve(launch):
-    """The same, once it is serving."""
+    """Return a function that launches a server and waits until it is serving."""
     return lambda *arguments, **options: launch(*arguments, **options).ready()
 
 
 @pytest.fixture
 def refused(launch):
-    """The log of a start that must fail."""
+    """Return a function that launches a server that must fail to start, and returns its log."""
 
     def refused(*arguments, status=1, **options):
         server = launch(*arguments, **options)
@@ -120,7 +127,7 @@ def refused(launch):
 
 @pytest.fixture
 def project(tmp_path):
-    """Writes a project folder from its cortex.yaml, its predictor.py and any other files."""
+    """Return a function that writes a project from its cortex.yaml, predictor and other files."""
 
     def project(spec, predictor=None, files=None):
         named = {"cortex.yaml": spec} | ({"predictor.py": predictor} if predictor else {})
@@ -130,50 +137,53 @@ def project(tmp_path):
 
 
 @pytest.fixture
-def obliging(project):
-    """Writes a project whose predictor does as it is told. Its `gate` is shut."""
+def scripted(project):
+    """Return a function that writes a `ScriptedProject`."""
     with ExitStack() as stack:
 
-        def obliging(top="", predictor=""):
+        def scripted(top="", predictor=""):
             spec = f"predictor: {{path: predictor.py, {predictor}}}\n{top}"
             return stack.enter_context(ScriptedProject(project(spec, SCRIPTED_PREDICTOR)))
 
-        yield obliging
+        yield scripted
 
 
 @pytest.fixture
-def bare(project, tmp_path, statsd):
-    """A client of the app, in this process, for a model with no predictor."""
+def model_app(project, tmp_path, statsd):
+    """Return a function that serves a model with no code in this process, and returns a client."""
     with ExitStack() as stack:
 
-        def bare(model, predictor="", top=""):
+        def model_app(model, predictor="", top=""):
             spec = f"predictor:\n  models: {{path: m.onnx}}\n  {predictor}\n{top}"
             folder = project(spec, files={"m.onnx": model})
             return stack.enter_context(app_client(folder, tmp_path, statsd))
 
-        yield bare
+        yield model_app
 
 
 @pytest.fixture
 def cache(tmp_path):
+    """Return an empty download cache."""
     return DownloadCache(tmp_path / "cache", Stores())
 
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
+    """Yield the session's S3 server."""
     with S3Server(tmp_path_factory.mktemp("s3")) as server:
         yield server
 
 
 @pytest.fixture
 def bucket(s3_server, monkeypatch):
+    """Return a new bucket, and point AWS clients at its server."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
     return Bucket(s3_server, f"b{uuid.uuid4().hex}")
 
 
 @pytest.fixture
 def proxy(bucket, s3_server, monkeypatch):
-    """Stands between the product and S3, to count requests and to break them."""
+    """Yield a proxy between the product and S3, to count requests and to break them."""
     with FaultyProxy(s3_server.port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield proxy
@@ -181,17 +191,20 @@ def proxy(bucket, s3_server, monkeypatch):
 
 @pytest.fixture(scope="session")
 def sqs_server(tmp_path_factory):
+    """Yield the session's SQS server."""
     with SqsServer(tmp_path_factory.mktemp("sqs")) as server:
         yield server
 
 
 @pytest.fixture
 def sqs(sqs_server, monkeypatch):
+    """Return the SQS server, and point AWS clients at it."""
     monkeypatch.setenv("AWS_ENDPOINT_URL_SQS", sqs_server.url)
     return sqs_server
 
 
 @pytest.fixture
 def real_auth(s3_server):
+    """Skip the test unless the S3 server checks credentials."""
     if not s3_server.is_minio:
         pytest.skip("needs MinIO: moto does not check credentials")

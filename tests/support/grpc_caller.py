@@ -17,11 +17,13 @@ _OPTIONS = (
 
 
 class GrpcCaller:
+    """A gRPC client for a server on loopback."""
+
     def __init__(self, port):
         self.channel = grpc.insecure_channel(f"127.0.0.1:{port}", _OPTIONS)
 
     def method(self, service, name, reply=None):
-        """It takes messages or dicts. `reply` names another message than the declared one."""
+        """Return a stub that takes messages or dicts. `reply` overrides the reply's type."""
         declared = POOL.FindServiceByName(service).methods_by_name[name]
         kind = message(declared.input_type.full_name)
         forms = (
@@ -35,11 +37,12 @@ class GrpcCaller:
         )
 
     def call(self, service, name, request=None, **options):
+        """Call a method, and return its reply."""
         request = {} if request is None else request
         return self.method(service, name)(request, **{"timeout": TIMEOUT} | options)
 
     def refusal(self, service, name, request=None, **options):
-        """The code's name and the details."""
+        """Make a call that must fail, and return its code's name and its details."""
         with pytest.raises(grpc.RpcError) as raised:
             self.call(service, name, request, **options)
         return raised.value.code().name, raised.value.details()

@@ -1,4 +1,4 @@
-"""The app inside the test's process, for the many cases that need no socket."""
+"""Serves the app inside the test's process, for the many cases that need no socket."""
 
 from contextlib import closing, contextmanager
 
@@ -14,7 +14,7 @@ from cortex.serve.wsgi import WsgiMiddleware
 
 @contextmanager
 def app_client(target, scratch, statsd):
-    """For bare models only: importing a predictor would change this process."""
+    """Yield a test client for a model with no code. A predictor would change this process."""
     stores = Stores()
     cache = DownloadCache(scratch / "cache", stores)
     spec = load_spec(str(target), cache, {})
@@ -31,12 +31,14 @@ def app_client(target, scratch, statsd):
 
 
 def answer(client, payload):
+    """Post a payload that must succeed, and return the reply's JSON."""
     response = client.post("/predict", json=payload)
     assert response.status_code == 200, response.text
     return response.json
 
 
 def refusal(client, payload):
+    """Post a payload that must get a 400, and return the error's message."""
     response = client.post("/predict", json=payload)
     assert response.status_code == 400, response.text
     return response.json["error"]

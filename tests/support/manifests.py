@@ -1,4 +1,4 @@
-"""A project with one of everything that `cortex manifests` prints, and ways to read that."""
+"""Runs `cortex manifests` on a project with every kind of API, and reads what it prints."""
 
 import io
 import logging
@@ -63,8 +63,10 @@ EVERYTHING = """
 
 
 class Manifests:
+    """Holds the output of one run of `cortex manifests`."""
+
     def __init__(self, *arguments, status=0):
-        """In this process, whose own log is left as it is."""
+        """Run the command in this process, without changing this process's log."""
         notes, own = io.StringIO(), logging.Logger("notes")
         own.addHandler(logging.StreamHandler(notes))
         with (
@@ -91,6 +93,6 @@ class Manifests:
 
 
 def variables(pod):
-    """Of its first container, as that gets them."""
+    """Return the environment of a pod's first container."""
     listed = pod["containers"][0]["env"]
     return {each["name"]: each["value"].replace("$$", "$") for each in listed if "value" in each}

@@ -1,4 +1,4 @@
-"""Small ONNX models and archives, as bytes."""
+"""Builds small ONNX models and archives, as bytes."""
 
 import io
 import tarfile
@@ -11,11 +11,13 @@ from onnx import helper, numpy_helper
 
 
 def tensor(name, dtype="float32", shape=None):
+    """Return the declaration of an input or output."""
     element = dtype if isinstance(dtype, int) else helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, element, shape)
 
 
 def graph(nodes, inputs, outputs, **constants):
+    """Return a model made of these nodes. Keyword arguments are its weights."""
     weights = [numpy_helper.from_array(value, name) for name, value in constants.items()]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.onnx.ml", 3)]
     built = helper.make_graph(nodes, "test", inputs, outputs, weights)
@@ -23,25 +25,26 @@ def graph(nodes, inputs, outputs, **constants):
 
 
 def identity(dtype="float32", shape=None):
+    """Return a model that computes y = x."""
     node = helper.make_node("Identity", ["x"], ["y"])
     return graph([node], [tensor("x", dtype, shape)], [tensor("y", dtype, shape)])
 
 
 def echo(*inputs):
-    """Gives each input back, as `<name>_out`."""
+    """Return a model that gives each input back, as `<name>_out`."""
     nodes = [helper.make_node("Identity", [each.name], [each.name + "_out"]) for each in inputs]
     outputs = [helper.make_value_info(each.name + "_out", each.type) for each in inputs]
     return graph(nodes, inputs, outputs)
 
 
 def times(factor):
-    """y = x * factor."""
+    """Return a model that computes y = x * factor."""
     node = helper.make_node("Mul", ["x", "k"], ["y"])
     return graph([node], [tensor("x", shape=["N"])], [tensor("y")], k=np.float32([factor]))
 
 
 def with_external_weights(factor, location="weights.bin"):
-    """The files of `times(factor)`, with its weight in a second one."""
+    """Return the files of `times(factor)`, with its weight in a second file."""
     model = onnx.load_from_string(times(factor))
     weight = model.graph.initializer[0]
     data = weight.raw_data
@@ -55,6 +58,7 @@ def _bytes(content):
 
 
 def write_files(folder, files):
+    """Write files by their relative names, with texts dedented. Return the folder."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(_bytes(content))
@@ -62,6 +66,7 @@ def write_files(folder, files):
 
 
 def read_files(folder):
+    """Return every file under a folder, by its relative name."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 

@@ -1,4 +1,4 @@
-"""A child process whose output can be waited for."""
+"""Runs child processes whose output a test can wait for."""
 
 import os
 import re
@@ -7,25 +7,28 @@ import subprocess
 import threading
 import time
 
-TIMEOUT = 120
+TIMEOUT = 120  # seconds; long, so that a loaded machine fails no test
 
 
 def free_port(kind=socket.SOCK_STREAM):
+    """Return a port on loopback that is free now."""
     with socket.socket(type=kind) as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def eventually(is_so):
-    """For a state of another process that it does not announce. Each look is a round trip."""
+def eventually(condition):
+    """Poll until the condition holds. It does not sleep, so each check must take a round trip."""
     deadline = time.monotonic() + TIMEOUT
-    while not is_so():
-        assert time.monotonic() < deadline, "it did not come about"
+    while not condition():
+        assert time.monotonic() < deadline, "the condition did not come true in time"
 
 
 class Process:
+    """A child process, whose output collects in `log`. It is killed when its block ends."""
+
     def __init__(self, command, env=None, **options):
-        """A variable set to None is removed."""
+        """Start the command. A variable in `env` that is None is removed."""
         merged = {k: str(v) for k, v in (os.environ | (env or {})).items() if v is not None}
         self.popen = subprocess.Popen(
             list(map(str, command)),
@@ -51,6 +54,7 @@ class Process:
             self._changed.notify_all()
 
     def expect(self, pattern):
+        """Wait until the output matches a pattern, and return the match."""
         with self._changed:
             self._changed.wait_for(lambda: self._ended or re.search(pattern, self.log), TIMEOUT)
             match = re.search(pattern, self.log)
@@ -58,19 +62,21 @@ class Process:
         return match
 
     def wait(self):
+        """Wait for the process and its output to end, and return its exit status."""
         status = self.popen.wait(TIMEOUT)
         self._reader.join(TIMEOUT)
         return status
 
     def not_reading(self):
-        """A context in which its output piles up."""
+        """Return a context in which nobody reads the output."""
         return self._changed
 
     def has_no_writers(self):
-        """After `wait`: whether its children have ended too."""
+        """Tell, after `wait`, whether the process's children have ended too."""
         return self._ended
 
     def stop(self):
+        """Send SIGTERM, and return the exit status."""
         self.popen.terminate()
         return self.wait()
 

@@ -1,4 +1,4 @@
-"""An HTTP proxy in front of the tests' own S3 server, which records requests and can fail them."""
+"""Puts an HTTP proxy in front of the tests' S3 server, to record requests and fail them."""
 
 import http.client
 import threading
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Seen(NamedTuple):
+    """Describes one request that the proxy has had."""
+
     method: str
     path: str
     headers: dict
@@ -17,9 +19,10 @@ class Seen(NamedTuple):
 
 
 class FaultyProxy:
-    """`fault(request)` gives None, a status to answer with, "drop", "cut" or "stall".
+    """A proxy that asks `fault(request)` what to do with each request.
 
-    The last two send half of the body, and then close or wait for `resume`.
+    That returns None to pass it on, a status to answer with, "drop", "cut" or "stall". The last two
+    send half of the body, and then close or wait for `resume`.
     """
 
     def __init__(self, upstream_port):
@@ -35,7 +38,7 @@ class FaultyProxy:
 
     @property
     def downloads(self):
-        """The keys whose content was asked for."""
+        """List the keys whose content was asked for."""
         return [each.path.split("/", 2)[2] for each in self.seen if each.is_download]
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""Versions that appear under a running server, and callers that never pause meanwhile."""
+"""Publishes model versions under a running server, and keeps requests coming meanwhile."""
 
 import json
 import os
@@ -17,28 +17,33 @@ WITH_ADMIN = {"CORTEX_ADMIN_KEY": "root"}
 
 
 def spec(keys="path: m", top="", predictor=""):
+    """Return a cortex.yaml that polls for versions every 20 ms."""
     return f"name: m\npredictor: {{models: {{{keys}, poll_interval: 20ms}}, {predictor}}}\n{top}"
 
 
 def version(factor, *examples):
+    """Return the files of a version that multiplies by `factor`, with its examples."""
     files = {"model.onnx": models.times(factor)}
     return files | ({"examples.jsonl": lines(*examples)} if examples else {})
 
 
 def inside(folder, files):
+    """Return the files with a folder before each name."""
     return {f"{folder}/{name}": content for name, content in files.items()}
 
 
 def lines(*examples):
+    """Return examples as JSON lines."""
     return "".join(json.dumps(each) + "\n" for each in examples)
 
 
 def doubling(factor=2, **more):
+    """Return an example that a model passes if it multiplies by `factor`."""
     return {"request": [1, 2], "response": {"y": [factor, 2 * factor]}, **more}
 
 
 def publish(folder, files):
-    """Each file in one step, as in S3. A new folder comes whole."""
+    """Write each file atomically, as S3 does. A new folder appears whole."""
     staged = models.write_files(folder.parents[1] / f".{uuid.uuid4().hex}", files)
     folder.parent.mkdir(exist_ok=True)
     if not folder.exists():
@@ -50,12 +55,13 @@ def publish(folder, files):
 
 
 def remove(folder):
+    """Remove a folder atomically."""
     shutil.rmtree(folder.rename(folder.parents[1] / f".{uuid.uuid4().hex}"))
 
 
 @contextmanager
 def traffic(server, payload, callers=2, path="/predict"):
-    """Gives the set of (status, version, body) that have been seen so far."""
+    """Send requests until the block ends. Yield the set of (status, version, body) seen."""
     seen, done = set(), threading.Event()
 
     def call():

@@ -1,4 +1,4 @@
-"""A real S3 server on loopback: MinIO, or moto where MinIO is not to be had."""
+"""Runs a real S3 server on loopback: MinIO, or moto where MinIO is not installed."""
 
 import os
 import shutil
@@ -12,6 +12,8 @@ from tests.support.server import ROOT
 
 
 class S3Server(Process):
+    """The S3 server's process, with a `client` for a test's own calls."""
+
     def __init__(self, folder):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -43,6 +45,8 @@ class S3Server(Process):
 
 
 class Bucket:
+    """A new bucket on the S3 server."""
+
     def __init__(self, server, name):
         self.client = server.client
         self.name = name

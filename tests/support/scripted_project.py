@@ -1,4 +1,4 @@
-"""A predictor that waits, crashes or hogs when it is told to."""
+"""Provides a predictor that waits, crashes or uses up memory when its payload says so."""
 
 import fcntl
 
@@ -43,15 +43,19 @@ class PythonPredictor:
 
 
 class ScriptedProject:
+    """A project with that predictor. A call that is told to wait blocks until `open_gate`."""
+
     def __init__(self, folder):
         self.folder = folder
         self._gate = (folder / "gate").open("w")
         fcntl.flock(self._gate, fcntl.LOCK_EX)
 
     def open_gate(self):
+        """Let every waiting call, and every later one, go on."""
         fcntl.flock(self._gate, fcntl.LOCK_UN)
 
     def edit(self, old, new):
+        """Replace a text in the predictor's file."""
         path = self.folder / "predictor.py"
         path.write_text(path.read_text().replace(old, new))
 

@@ -1,4 +1,4 @@
-"""`cortex serve` as a real process."""
+"""Runs `cortex serve` as a real process, and talks to it."""
 
 import http.client
 import json
@@ -19,7 +19,7 @@ CORTEX = Path(sys.executable).with_name("cortex")
 
 
 def reply_on(connection):
-    """With its body in `text`."""
+    """Read one HTTP reply from a socket, with its body in `text`."""
     reply = http.client.HTTPResponse(connection)
     reply.begin()
     reply.text = reply.read().decode()
@@ -27,21 +27,25 @@ def reply_on(connection):
 
 
 class Server(Process):
+    """A `cortex serve` process on loopback."""
+
     COMMAND = (CORTEX, "serve")
 
     def __init__(self, arguments, env, command=COMMAND, **options):
         super().__init__([*command, *arguments], env, **options)
 
     def ready(self):
+        """Wait until it serves, and return it."""
         self.port = int(self.expect(r"serving \S+ at http://127\.0\.0\.1:(\d+)/predict")[1])
         return self
 
     def listening(self):
+        """Wait until its port is open, and return it."""
         self.port = int(self.expect(r"listening on http://127\.0\.0\.1:(\d+)")[1])
         return self
 
     def side_port(self, name):
-        """That for "gRPC", "FlatBuffers" or "metrics"."""
+        """Return the port for "gRPC", "FlatBuffers" or "metrics"."""
         return int(self.expect(rf"the port for {name} is 127\.0\.0\.1:(\d+)")[1])
 
     @cached_property
@@ -56,12 +60,13 @@ class Server(Process):
         return self.request("POST", path, **options)
 
     def predict(self, payload, path="/predict"):
+        """Post a payload that must succeed, and return the reply's JSON."""
         response = self.post(path, json=payload)
         assert response.status_code == 200, f"{response.text}\n{self.log}"
         return response.json()
 
     def send(self, payload, headers=""):
-        """A request whose reply is read later, with `reply_on`."""
+        """Post a payload, and return the socket from which `reply_on` can read the reply."""
         body, connection = json.dumps(payload), self.connect()
         headers += "Content-Type: application/json\r\n"
         head = f"POST /predict HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
@@ -72,12 +77,13 @@ class Server(Process):
         return self.request("GET", path).status_code
 
     def metrics(self):
-        """By series, without the label that names the API."""
+        """Return each series' value, without the label that names the API."""
         text = re.sub(r'api="[^"]*",?', "", self.request("GET", "/metrics").text).replace("{}", "")
         lines = (line.rpartition(" ") for line in text.splitlines() if not line.startswith("#"))
         return {series: float(value) for series, _, value in lines}
 
     def until(self, series, value):
+        """Wait until a series has this value."""
         eventually(lambda: self.metrics().get(series) == value)
 
     def until_worker_ends(self, pid):
@@ -93,18 +99,19 @@ class Server(Process):
         eventually(has_ended)
 
     def model(self, name=None):
-        """What `GET /models` says of it."""
+        """Return what `GET /models` says of a model, or of the first one."""
         listed = self.request("GET", "/models").json()["models"]
         return next((each for each in listed if name in (None, each["name"])), {"versions": []})
 
     def states(self, name=None):
+        """Return the state of each version of a model."""
         return {each["version"]: each["state"] for each in self.model(name)["versions"]}
 
     def until_states(self, states, name=None):
         eventually(lambda: self.states(name) == states)
 
     def error_of(self, version, name=None):
-        """Waits for it."""
+        """Wait until a version has an error, and return it."""
         errors = {}
 
         def has_one():
@@ -115,7 +122,7 @@ class Server(Process):
         return errors[version]
 
     def polls(self, count=2, result="good"):
-        """Waits for so many more."""
+        """Wait until the server has polled storage so many more times."""
         series = f'cortex_model_polls_total{{result="{result}"}}'
         target = self.metrics()[series] + count
         eventually(lambda: self.metrics()[series] >= target)

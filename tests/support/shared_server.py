@@ -1,4 +1,4 @@
-"""One server for all of a module's tests, as each start takes a second or two."""
+"""Starts one server for all of a module's tests, as each start takes a second or two."""
 
 from contextlib import contextmanager
 
@@ -9,6 +9,7 @@ from tests.support.statsd import StatsdSink
 
 @contextmanager
 def shared_server(tmp_path_factory, files, *arguments, env=None, grpc=True):
+    """Yield a server for a project made of these files."""
     folder = tmp_path_factory.mktemp("shared")
     project = models.write_files(folder / "project", files)
     with StatsdSink() as statsd:

@@ -1,4 +1,4 @@
-"""An SQS server on loopback: MiniStack, behind a proxy that adds the rules that it lacks."""
+"""Runs an SQS server on loopback: MiniStack, behind a proxy that adds the rules it lacks."""
 
 import os
 import uuid
@@ -13,6 +13,8 @@ from tests.support.sqs_rules import SqsRules
 
 
 class SqsServer(Process):
+    """The SQS server's process."""
+
     def __init__(self, folder):
         if not (command := ROOT / ".tools/ministack/bin/ministack").exists():
             pytest.fail("no SQS server is installed; `make test` installs one")

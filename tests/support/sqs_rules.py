@@ -24,6 +24,8 @@ class SqsError(Exception):
 
 
 class SqsRules(ThreadingHTTPServer):
+    """The proxy, with the state that its rules need."""
+
     def __init__(self, upstream_port):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream_port = upstream_port

@@ -1,4 +1,4 @@
-"""A UDP socket in a statsd daemon's place, to see the exact lines."""
+"""Collects the exact lines that a server sends to statsd."""
 
 import re
 import socket
@@ -8,6 +8,8 @@ from tests.support.process import TIMEOUT
 
 
 class StatsdSink:
+    """A UDP socket on loopback, in the statsd daemon's place."""
+
     def __init__(self):
         self._socket = socket.socket(type=socket.SOCK_DGRAM)
         self._socket.bind(("127.0.0.1", 0))
@@ -18,14 +20,14 @@ class StatsdSink:
         self.datagrams = 0
 
     def expect(self, metric, count=1):
-        """The first `count` lines of the metric, once they have come."""
+        """Wait for the first `count` lines of a metric, and return them."""
         while len(found := [x for x in self.lines if x.startswith(metric + ":")]) < count:
             self.lines += self._socket.recv(65536).decode().removesuffix("\n").split("\n")
             self.datagrams += 1
         return found[:count]
 
     def rest(self):
-        """Every line, once the sender has exited. A latency reads `MS`, as it varies."""
+        """Return every line, once the sender has exited. A latency reads `MS`, as it varies."""
         self._socket.setblocking(False)
         with suppress(BlockingIOError):
             self.expect("no metric")

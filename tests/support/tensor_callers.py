@@ -1,4 +1,7 @@
-"""Each wire form as a function from an input `x` to the outputs by name, with no codec of ours."""
+"""Sends one input `x` in each protocol's tensor format, and returns the outputs by name.
+
+None of the product's codecs is used, so these check them independently.
+"""
 
 import base64
 import json
@@ -34,7 +37,7 @@ _BY_NUMBER = {row[2]: np.dtype(name) for name, row in TYPES.items()}
 
 
 class Refused(Exception):
-    pass
+    """The server has refused the request as invalid."""
 
 
 def _raw(x):
@@ -177,7 +180,7 @@ def seldon_tftensor(server, model, x):
 
 
 def seldon_json(server, model, x, form):
-    """It has no types, so what comes back is read as that of `x`."""
+    """Send Seldon's JSON. It has no types, so the reply is read in the type of `x`."""
     value = _plain(x.ravel() if form == "tensor" else x, bytes.decode)
     given = {"shape": x.shape, "values": value} if form == "tensor" else value
     body = json.dumps({"data": {form: given}})

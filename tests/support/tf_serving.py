@@ -1,6 +1,6 @@
-"""A gRPC server in TF Serving's place, whose models are Python functions.
+"""Provides a fake TF Serving, whose models are Python functions.
 
-The conformance runs hold the same client to TensorFlow itself.
+The conformance runs test the same client against TensorFlow itself.
 """
 
 import json
@@ -26,7 +26,7 @@ def info(dtype="float32", shape=(-1,)):
 
 
 class Model:
-    """`run` takes the inputs by name, and gives the outputs by name."""
+    """A fake model. `run` takes the inputs by name, and returns the outputs by name."""
 
     def __init__(self, run, inputs=None, outputs=None, keys=("serving_default",)):
         self.run = run
@@ -41,7 +41,7 @@ def times(factor, **options):
 
 
 def export(factor, folder=""):
-    """The files that this server loads as `times(factor)`."""
+    """Return the files that the fake server loads as `times(factor)`."""
     return {f"{folder}saved_model.pb": json.dumps(factor), f"{folder}variables/index": "i"}
 
 
@@ -52,6 +52,8 @@ def _load(folder):
 
 
 class TfServing:
+    """A gRPC server on loopback with TF Serving's prediction and model services."""
+
     def __init__(self, port=None):
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
@@ -63,14 +65,14 @@ class TfServing:
 
     @property
     def models(self):
-        """The versions that are available now, as {name: {version: Model}}."""
+        """Return the versions that are available now, as {name: {version: Model}}."""
         return self._servables.models
 
     @models.setter
     def models(self, models):
         self._servables.models = models
 
-    def settled(self):
+    def finish_loading(self):
         """Finish every load and unload, and return the version numbers of each name."""
         while self._servables.step():
             pass

@@ -1,4 +1,4 @@
-"""A web server on loopback, with the habits of real ones to switch on and off."""
+"""Runs a web server on loopback, with real servers' habits to switch on and off."""
 
 import gzip
 import hashlib
@@ -13,7 +13,7 @@ import trustme
 
 
 class Site(ThreadingHTTPServer):
-    """Its files are given only to GET, as a presigned URL's are."""
+    """The server. Like a presigned URL, it gives its files only to GET."""
 
     def __init__(self, tls=True):
         super().__init__(("127.0.0.1", 0), _Handler)

@@ -14,11 +14,11 @@ from tests.support.models import echo, graph, identity, tensor
 
 
 @pytest.fixture
-def score(bare, files):
+def score(model_app, files):
     """Each row's outputs, or its error."""
 
     def score(model, data, name="a.csv", predictor="", **order):
-        api = bare(model, predictor).api
+        api = model_app(model, predictor).api
         scorer = ModelScorer(api, next(iter(api.directory.entries())).name, None, 1)
         batches = files({name: data}, **order).batches(is_bare=True)
         outcomes = [each for rows, places in batches for each in scorer.score(rows, places)]

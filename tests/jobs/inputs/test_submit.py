@@ -20,20 +20,20 @@ class PythonPredictor:
 
 
 @pytest.fixture
-def submit(works, tmp_path):
+def submit(job_project, tmp_path):
     """With no `model`, the predictor gives each row back. Gives the exit status."""
 
     def submit(name, data, *flags, model=None):
-        (works.folder / "predictor.py").write_text(ECHO)
+        (job_project.folder / "predictor.py").write_text(ECHO)
         write_files(tmp_path, {name: data, "m.onnx": model or b""})
-        target = tmp_path / "m.onnx" if model else works
-        places = "--input", tmp_path / name, "--output", works.output
-        return works.job("submit", target, *places, *flags).wait()
+        target = tmp_path / "m.onnx" if model else job_project
+        places = "--input", tmp_path / name, "--output", job_project.output
+        return job_project.job("submit", target, *places, *flags).wait()
 
     return submit
 
 
-def test_signature_types_the_cells_and_bad_rows_fail_alone(works, submit):
+def test_signature_types_the_cells_and_bad_rows_fail_alone(job_project, submit):
     nodes = [
         helper.make_node("Identity", ["code"], ["same"]),
         helper.make_node("Gather", ["prices", "item"], ["price"]),
@@ -43,7 +43,7 @@ def test_signature_types_the_cells_and_bad_rows_fail_alone(works, submit):
     model = graph(nodes, inputs, outputs, prices=np.float32([0.5, 1.5]))
     text = "ID,Code,item\r\n01,00123,0\r\n02,x,\r\n03,x,one\r\n04,x,9\r\n05,NA,1.0\r\n"
     assert submit("a.csv", text.encode("utf-8-sig"), "--keep", "id", model=model) == 1
-    first, empty, word, beyond, last = works.results()
+    first, empty, word, beyond, last = job_project.results()
     assert first == {"row": 0, "id": "01", "result": {"same": "00123", "price": 0.5}}
     assert last == {"row": 4, "id": "05", "result": {"same": "NA", "price": 1.5}}
     assert empty["error"].startswith('column "item": is null; ')
@@ -55,20 +55,20 @@ def test_signature_types_the_cells_and_bad_rows_fail_alone(works, submit):
     assert (beyond["id"], "out of data bounds" in beyond["error"]) == ("04", True)
 
 
-def test_parquet_through_a_model_that_takes_one_row_at_a_time(works, submit):
+def test_parquet_through_a_model_that_takes_one_row_at_a_time(job_project, submit):
     data = parquet_of({"a": [1.5, 3.0], "id": [2**62 + 1, None], "b": [2, 4]})
     assert submit("a.parquet", data, "--keep", "id", model=identity(shape=[1, 2])) == 0
-    assert works.results() == [
+    assert job_project.results() == [
         {"row": 0, "id": 2**62 + 1, "result": {"y": [1.5, 2]}},
         {"row": 1, "id": None, "result": {"y": [3, 4]}},
     ]
 
 
-def test_predictor_gets_inferred_types_and_those_that_are_set(works, submit):
+def test_predictor_gets_inferred_types_and_those_that_are_set(job_project, submit):
     text = "zip;n;price;ok;year;land\n10115;1;1,5;TRUE;2024;NA\n01067;;2;false;2025;DE\n"
     assert submit("a.csv", text, "--type", "year=text") == 0
     exactly(
-        [line["result"] for line in works.results()],
+        [line["result"] for line in job_project.results()],
         [
             {"zip": "10115", "n": 1, "price": 1.5, "ok": True, "year": "2024", "land": "NA"},
             {"zip": "01067", "n": None, "price": 2.0, "ok": False, "year": "2025", "land": "DE"},
@@ -101,9 +101,9 @@ def test_results_as_csv(submit, tmp_path):
     ]
 
 
-def test_results_too_wide_for_csv_stay_json_lines(works, tmp_path):
-    (works.folder / "predictor.py").write_text(ECHO)
-    job = works.submit([[[[0] * 100] * 100] * 2], "--format", "csv")
+def test_results_too_wide_for_csv_stay_json_lines(job_project, tmp_path):
+    (job_project.folder / "predictor.py").write_text(ECHO)
+    job = job_project.submit([[[[0] * 100] * 100] * 2], "--format", "csv")
     assert job.wait() == 1
     parts = job.expect("more than 10,000 columns; they are in (.*), as JSON lines")[1]
     assert [path.read_text().count("[0,") for path in (tmp_path / parts).glob("*.jsonl")] == [200]

@@ -56,10 +56,10 @@ def test_threads_do_not_grow_with_the_number_of_models(serve, project, code):
     assert len(list(Path(f"/proc/{worker}/task").iterdir())) < 40
 
 
-def test_providers_are_a_setting(bare):
-    assert answer(bare(models.times(2), "providers: cpu"), [1]) == {"y": [2]}
+def test_providers_are_a_setting(model_app):
+    assert answer(model_app(models.times(2), "providers: cpu"), [1]) == {"y": [2]}
     with pytest.raises(ModelError, match=r'has no "abacus", only .*"CPUExecutionProvider"'):
-        bare(models.times(2), "providers: [abacus]")
+        model_app(models.times(2), "providers: [abacus]")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,6 @@ def test_providers_are_a_setting(bare):
     ],
     ids=["empty", "cut", "pointer"],
 )
-def test_file_that_is_no_model(bare, content, problem):
+def test_file_that_is_no_model(model_app, content, problem):
     with pytest.raises(ModelError, match=problem):
-        bare(content)
+        model_app(content)

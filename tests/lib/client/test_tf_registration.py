@@ -26,7 +26,7 @@ def test_processes_that_share_a_tf_serving_keep_each_others_models(
         job = launch(target, flag, "--own-tf-serving", *places, command=(CORTEX, "job", "submit"))
         assert job.wait() == 0, job.log
         assert '"y":3.0' in next(output.glob("*.jsonl")).read_text()
-        assert 1 in tf_serving.settled()["m"]
+        assert 1 in tf_serving.finish_loading()["m"]
         assert live.predict([1]) == {"y": [2]}
     assert live.log.count("asking TF Serving") == 1
 
@@ -50,7 +50,7 @@ def test_commands_that_serve_nothing_leave_tf_serving_alone(
     for process in [launch(command=each, cwd=folder, env=environment) for each in commands]:
         process.expect(f"leaves TF Serving at {tf_serving.address} alone")
         assert process.wait() == 1
-    assert (tf_serving.reloads, tf_serving.settled()) == ([], {"m": [1], "other": [4]})
+    assert (tf_serving.reloads, tf_serving.finish_loading()) == ([], {"m": [1], "other": [4]})
 
 
 def test_registering_may_not_unload_a_model_that_the_api_needs(tf_serving, project, refused):

@@ -275,7 +275,9 @@ def test_downloaded_model_is_registered_and_again_after_a_restart(tf_serving, bu
         bucket.put(f"churn/{name}", content.encode())
     server = serve(f"{bucket.url}/churn", "--tf-serve-port", tf_serving.start().port)
     assert server.predict([1]) == {"y": [10]}
-    eventually(lambda: tf_serving.settled() == {"churn": [10]})  # 9 was loaded for its signature
+    eventually(
+        lambda: tf_serving.finish_loading() == {"churn": [10]}
+    )  # 9 was loaded for its signature
     tf_serving.stop()
     tf_serving.reloads.clear()
     assert server.post(json=[1]).status_code == 503
@@ -335,7 +337,7 @@ def test_only_versions_that_load_and_pass_answer(tf_serving, project, serve):
     server.expect('version 1 of "m" does not serve: .* got 8.0')
     tf_serving.stop()
     tf_serving.start()
-    eventually(lambda: 1 in tf_serving.settled().get("m", ()))
+    eventually(lambda: 1 in tf_serving.finish_loading().get("m", ()))
     assert server.predict([1]) == {"y": [1]}
 
 

@@ -125,8 +125,8 @@ def test_failed_upload_is_tried_again(bucket, proxy):
     assert list(bucket.objects("c/")) == ["c/YQ=="]
 
 
-def test_each_row_of_a_bare_model_is_counted(bare, statsd):
-    client = bare(
+def test_each_row_of_a_bare_model_is_counted(model_app, statsd):
+    client = model_app(
         models.identity("int64", ["N"]), top="tracker: {model_type: classification, key: y}"
     )
     client.post("/predict", json=[1, 2, 1])
@@ -135,9 +135,9 @@ def test_each_row_of_a_bare_model_is_counted(bare, statsd):
     assert counts == ["Prediction:2 Class:1", "Prediction:1 Class:2", "Prediction:2 Class:2"]
 
 
-def test_key_that_a_bare_model_lacks_stops_the_start(bare):
+def test_key_that_a_bare_model_lacks_stops_the_start(model_app):
     with pytest.raises(SpecError, match='no output "yy"; did you mean "y"'):
-        bare(models.times(1), top="tracker: {model_type: regression, key: yy}")
+        model_app(models.times(1), top="tracker: {model_type: regression, key: yy}")
 
 
 def test_numpy_values_are_tracked_and_a_row_of_scores_is_not():

@@ -102,8 +102,8 @@ def test_example_is_sent_by_keyboard_and_every_snippet_works(serve, visit):
     expect(page.get_by_label("API key")).to_be_visible()
 
 
-def test_plots_add_up_all_workers_and_go_on_while_the_queue_is_full(serve, visit, obliging):
-    folder = obliging("tracker: {model_type: classification, key: label}\nlimits: {max_queue: 2}")
+def test_plots_add_up_all_workers_and_go_on_while_the_queue_is_full(serve, visit, scripted):
+    folder = scripted("tracker: {model_type: classification, key: label}\nlimits: {max_queue: 2}")
     server = serve(folder, "--workers=2")
     page = visit(server, color_scheme="dark")
     expect(page.locator("#workers")).to_have_text("2 workers")

@@ -26,8 +26,8 @@ def test_only_the_empty_page_needs_no_key(engine, serve):
     assert server.post("/console/snippets", data=" " * 300_000, **with_key).status_code == 413
 
 
-def test_console_can_be_turned_off_and_gives_way_to_an_endpoint(serve, obliging):
-    folder = obliging("console: false")
+def test_console_can_be_turned_off_and_gives_way_to_an_endpoint(serve, scripted):
+    folder = scripted("console: false")
     server = serve(folder)
     assert {server.status(route) for route in ("/console", *DATA)} == {404}
     (folder.folder / "cortex.yaml").write_text(

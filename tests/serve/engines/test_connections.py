@@ -125,8 +125,8 @@ def test_target_with_no_path_is_the_root(server):
     ["def __post_init__(self): wait()", "x: int = dataclasses.field(default_factory=wait)"],
     ids=["validator", "default"],
 )
-def test_slow_code_in_a_payload_holds_up_no_probe(obliging, serve, member):
-    project = obliging()
+def test_slow_code_in_a_payload_holds_up_no_probe(scripted, serve, member):
+    project = scripted()
     project.edit("def predict(self, payload)", "def predict(self, payload: Slow)")
     project.edit('        self.calls.append(payload.get("name"))', "        return 1")
     project.edit(

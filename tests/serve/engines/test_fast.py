@@ -5,10 +5,10 @@ from tests.support import models
 FAST = ("--engine", "Fast")
 
 
-def test_start_names_the_extra_that_is_missing(obliging, refused, tmp_path):
+def test_start_names_the_extra_that_is_missing(scripted, refused, tmp_path):
     hiding = {"sitecustomize.py": "import sys; sys.modules['uvloop'] = None"}
     env = {"PYTHONPATH": models.write_files(tmp_path / "site", hiding)}
-    assert "install cortex-serve[fast]" in refused(obliging(), *FAST, env=env)
+    assert "install cortex-serve[fast]" in refused(scripted(), *FAST, env=env)
 
 
 def test_it_loads_no_flask_and_names_the_keys_that_are_for_waitress(project, serve):

@@ -25,8 +25,8 @@ def request(name="x", model="project"):
     return {"model_name": model, "inputs": [given]}
 
 
-def waiting(obliging, top):
-    folder = obliging(top)
+def waiting(scripted, top):
+    folder = scripted(top)
     folder.edit("calls = list(filter(None, self.calls))", "calls = 0")
     return folder
 
@@ -61,8 +61,8 @@ def test_keys_metrics_and_the_standard_services(serve, project, statsd, refused)
     assert "FlatBuffers cannot carry a key" in log
 
 
-def test_grpc_and_http_share_one_queue_and_a_stop_answers_all_in_it(serve, obliging):
-    folder = waiting(obliging, "limits: {max_queue: 2}")
+def test_grpc_and_http_share_one_queue_and_a_stop_answers_all_in_it(serve, scripted):
+    folder = waiting(scripted, "limits: {max_queue: 2}")
     server = serve(folder, "--grpc-port", 0)
     caller, infer = server.grpc, server.grpc.method(V2, "ModelInfer")
     watch = caller.call(HEALTH, "Watch")
@@ -85,9 +85,9 @@ def test_grpc_and_http_share_one_queue_and_a_stop_answers_all_in_it(serve, oblig
     assert server.wait() == 0
 
 
-def test_time_limits_end_a_slow_call_a_slow_caller_and_an_idle_stream(serve, obliging):
+def test_time_limits_end_a_slow_call_a_slow_caller_and_an_idle_stream(serve, scripted):
     limits = "limits: {timeout: 300ms, read_timeout: 200ms, idle_timeout: 300ms}"
-    server, silence = serve(waiting(obliging, limits), "--grpc-port", 0), SimpleQueue()
+    server, silence = serve(waiting(scripted, limits), "--grpc-port", 0), SimpleQueue()
     slow = server.grpc.channel.stream_unary(f"/{V2}/ModelInfer").future(iter(silence.get, None))
     idle = server.grpc.call(V2, "ModelStreamInfer", iter(silence.get, None))
     assert server.grpc.refusal(V2, "ModelInfer", request("wait"))[0] == "DEADLINE_EXCEEDED"
@@ -135,8 +135,8 @@ def test_stalled_calls_streams_and_frames_keep_nobody_out(serve, project):
         eventually(is_served)
 
 
-def test_callers_move_off_an_old_connection_and_lose_no_call(serve, obliging):
-    folder = waiting(obliging, "limits: {max_connection_age: 100ms}")
+def test_callers_move_off_an_old_connection_and_lose_no_call(serve, scripted):
+    folder = waiting(scripted, "limits: {max_connection_age: 100ms}")
     server = serve(folder, "--grpc-port", 0, "--workers", 2, "--threads", 2)
     infer, pids = server.grpc.method(V2, "ModelInfer"), set()
     held = infer.future(request("wait"), timeout=TIMEOUT)

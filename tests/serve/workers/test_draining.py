@@ -15,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("engine")
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_signal_to_every_process_finishes_all_that_was_accepted(obliging, serve, statsd, how):
-    project = obliging()
+def test_signal_to_every_process_finishes_all_that_was_accepted(scripted, serve, statsd, how):
+    project = scripted()
     server = serve(project, "--workers", 2, start_new_session=True)
     idle, accepted = server.connect(), [server.send({"wait": at}) for at in range(12)]
     server.until("cortex_requests_in_flight", 12)
@@ -35,8 +35,8 @@ def test_signal_to_every_process_finishes_all_that_was_accepted(obliging, serve,
     assert "Traceback" not in server.log
 
 
-def test_requests_are_taken_during_the_drain_delay(obliging, serve, tmp_path):
-    server = serve(obliging("limits: {drain_delay: 1h}"))
+def test_requests_are_taken_during_the_drain_delay(scripted, serve, tmp_path):
+    server = serve(scripted("limits: {drain_delay: 1h}"))
     server.popen.terminate()
     server.expect("stopping: taking requests for 3600 s more")
     assert (server.status("/readyz"), (tmp_path / "probes/ready").exists()) == (503, False)
@@ -47,8 +47,8 @@ def test_requests_are_taken_during_the_drain_delay(obliging, serve, tmp_path):
     assert server.has_no_writers()
 
 
-def test_grace_period_ends_with_errors_and_not_silence(obliging, serve, statsd):
-    server = serve(obliging("limits: {drain_delay: 100ms, shutdown_grace: 2s}"))
+def test_grace_period_ends_with_errors_and_not_silence(scripted, serve, statsd):
+    server = serve(scripted("limits: {drain_delay: 100ms, shutdown_grace: 2s}"))
     accepted = [server.send({"wait": at}) for at in range(8)]
     server.until("cortex_requests_in_flight", 8)
     assert server.stop() == 0
@@ -56,8 +56,8 @@ def test_grace_period_ends_with_errors_and_not_silence(obliging, serve, statsd):
     assert sum(line.endswith("Code:5XX") for line in statsd.rest()) == 8
 
 
-def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(obliging, serve):
-    server = serve(obliging("limits: {shutdown_grace: 1h, read_timeout: 1h}"))
+def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(scripted, serve):
+    server = serve(scripted("limits: {shutdown_grace: 1h, read_timeout: 1h}"))
     dawdler, uploader = server.connect(), server.connect()
     dawdler.sendall(b"POST /predict HT")
     uploader.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 2\r\n\r\n{")
@@ -70,8 +70,8 @@ def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(obliging
     assert (server.wait(), dawdler.recv(1)) == (0, b"")
 
 
-def test_stop_while_loading_is_quick_and_clean(obliging, launch):
-    project = obliging("limits: {drain_delay: 1h}")
+def test_stop_while_loading_is_quick_and_clean(scripted, launch):
+    project = scripted("limits: {drain_delay: 1h}")
     (project.folder / "slow").touch()
     server = launch(project, "--workers", 2)
     server.expect("at the gate: loading")
@@ -80,8 +80,8 @@ def test_stop_while_loading_is_quick_and_clean(obliging, launch):
     assert "Traceback" not in server.log
 
 
-def test_sighup_fails_no_request(obliging, serve, engine):
-    project = obliging()
+def test_sighup_fails_no_request(scripted, serve, engine):
+    project = scripted()
     server = serve(project, "--workers", 2)
     done = threading.Event()
 
@@ -116,8 +116,8 @@ def test_sighup_fails_no_request(obliging, serve, engine):
     )
 
 
-def test_replaced_worker_may_outlast_the_grace_period(obliging, serve):
-    project = obliging("limits: {shutdown_grace: 10ms}")
+def test_replaced_worker_may_outlast_the_grace_period(scripted, serve):
+    project = scripted("limits: {shutdown_grace: 10ms}")
     server = serve(project, "--workers", 2)
     slow = [server.send({"wait": at}) for at in range(2)]
     server.until("cortex_requests_in_flight", 2)
@@ -127,8 +127,8 @@ def test_replaced_worker_may_outlast_the_grace_period(obliging, serve):
     assert [reply_on(connection).status for connection in slow] == [200, 200]
 
 
-def test_reload_that_fails_keeps_the_workers(obliging, serve):
-    project = obliging()
+def test_reload_that_fails_keeps_the_workers(scripted, serve):
+    project = scripted()
     server = serve(project)
     before = server.predict({})["pid"]
     (project.folder / "cortex.yaml").write_text("predictr: {}")

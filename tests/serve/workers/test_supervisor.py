@@ -29,8 +29,8 @@ def ask_again(connection):
     return pid_on(connection)
 
 
-def test_kept_connections_are_spread_evenly_and_again_after_a_kill(obliging, serve):
-    server = serve(obliging(), "--workers", 3)
+def test_kept_connections_are_spread_evenly_and_again_after_a_kill(scripted, serve):
+    server = serve(scripted(), "--workers", 3)
     owners = {connection: pid_on(connection) for connection in [server.send({}) for _ in range(18)]}
     counts = Counter(owners.values())
     assert len(counts) == 3 and min(counts.values()) >= 4, counts
@@ -74,8 +74,8 @@ def test_each_worker_builds_its_own_model_with_all_its_threads(project, serve):
 
 
 @pytest.mark.usefixtures("engine")
-def test_port_answers_while_the_model_loads(obliging, launch):
-    project = obliging()
+def test_port_answers_while_the_model_loads(scripted, launch):
+    project = scripted()
     (project.folder / "slow").touch()
     server = launch(project).listening()
     server.expect("at the gate: loading")
@@ -91,8 +91,8 @@ def test_port_answers_while_the_model_loads(obliging, launch):
     assert server.status("/readyz") == 200
 
 
-def test_failed_start_is_reported_once(obliging, refused):
-    project = obliging()
+def test_failed_start_is_reported_once(scripted, refused):
+    project = scripted()
     (project.folder / "broken").touch()
     assert refused(project, "--workers", 3).count("ValueError: it is broken") == 1
 
@@ -103,8 +103,8 @@ def test_failed_start_does_not_wait_for_the_users_threads(project, refused):
     assert "ZeroDivisionError" in refused(folder)
 
 
-def test_start_that_never_ends_says_where_it_is_and_is_given_up(obliging, launch):
-    folder = obliging("limits: {load_timeout: 4s}")
+def test_start_that_never_ends_says_where_it_is_and_is_given_up(scripted, launch):
+    folder = scripted("limits: {load_timeout: 4s}")
     (folder.folder / "slow").touch()
     frozen = {
         "frozen.yaml": "predictor: {path: frozen.py}\nlimits: {load_timeout: 3s}",
@@ -119,8 +119,8 @@ def test_start_that_never_ends_says_where_it_is_and_is_given_up(obliging, launch
     assert "limits.load_timeout" in computing.log and "limits.load_timeout" in check.log
 
 
-def test_reload_names_each_setting_that_needs_a_restart(obliging, serve):
-    folder = obliging("limits: {drain_delay: 1s, shutdown_grace: 9s}")
+def test_reload_names_each_setting_that_needs_a_restart(scripted, serve):
+    folder = scripted("limits: {drain_delay: 1s, shutdown_grace: 9s}")
     server = serve(folder)
     (folder.folder / "cortex.yaml").write_text(
         "predictor: {path: predictor.py, processes_per_replica: 2}\n"
@@ -138,8 +138,8 @@ def test_worker_that_dies_as_it_loads_fails_the_start(project, refused):
     assert "was ended by signal 9" in refused(folder)
 
 
-def test_timeout_keeps_the_thread_and_hang_timeout_replaces_the_worker(obliging, serve):
-    server = serve(obliging("limits: {timeout: 300ms, hang_timeout: 3s}"))
+def test_timeout_keeps_the_thread_and_hang_timeout_replaces_the_worker(scripted, serve):
+    server = serve(scripted("limits: {timeout: 300ms, hang_timeout: 3s}"))
     stuck = server.send({"wait": 1})
     assert reply_on(stuck).status == 504
     behind = server.post(json={"name": "behind"})
@@ -151,8 +151,8 @@ def test_timeout_keeps_the_thread_and_hang_timeout_replaces_the_worker(obliging,
 
 
 @pytest.mark.usefixtures("engine")
-def test_worker_whose_threads_are_stuck_is_passed_over_and_not_ready(obliging, serve):
-    project = obliging("limits: {timeout: 1s}")
+def test_worker_whose_threads_are_stuck_is_passed_over_and_not_ready(scripted, serve):
+    project = scripted("limits: {timeout: 1s}")
     server = serve(project, "--workers", 2)
     assert server.post(json={"wait": 1}).status_code == 504
     server.expect("not ready: every thread is held")
@@ -164,8 +164,8 @@ def test_worker_whose_threads_are_stuck_is_passed_over_and_not_ready(obliging, s
 
 
 @pytest.mark.usefixtures("engine")
-def test_hung_worker_answers_all_who_wait_for_it(obliging, serve):
-    server = serve(obliging("limits: {timeout: 0, hang_timeout: 2s}"))
+def test_hung_worker_answers_all_who_wait_for_it(scripted, serve):
+    server = serve(scripted("limits: {timeout: 0, hang_timeout: 2s}"))
     hung = server.send({"wait": 1})
     server.expect("at the gate")
     waiting = [server.send({}) for _ in range(8)]
@@ -173,8 +173,8 @@ def test_hung_worker_answers_all_who_wait_for_it(obliging, serve):
     assert {reply_on(connection).status for connection in waiting} == {503}
 
 
-def test_hung_worker_still_serves_what_it_can(obliging, serve):
-    server = serve(obliging("limits: {timeout: 0, hang_timeout: 1s}"), "--threads", 2)
+def test_hung_worker_still_serves_what_it_can(scripted, serve):
+    server = serve(scripted("limits: {timeout: 0, hang_timeout: 1s}"), "--threads", 2)
     uploader = server.connect()
     uploader.sendall(AGAIN[:-1])
     hung = server.send({"wait": 1})
@@ -186,16 +186,16 @@ def test_hung_worker_still_serves_what_it_can(obliging, serve):
     assert pid_on(uploader) != successor
 
 
-def test_worker_that_keeps_the_gil_is_replaced_and_killed(obliging, serve):
-    server = serve(obliging("limits: {hang_timeout: 1s, shutdown_grace: 1s}"))
+def test_worker_that_keeps_the_gil_is_replaced_and_killed(scripted, serve):
+    server = serve(scripted("limits: {hang_timeout: 1s, shutdown_grace: 1s}"))
     frozen = server.send({"freeze": 1})
     successor = int(server.expect(NEW_WORKER)[1])
     assert server.predict({})["pid"] == successor
     assert frozen.recv(1) == b""
 
 
-def test_frozen_worker_takes_no_turns_and_holds_up_no_scrape(obliging, serve):
-    server = serve(obliging(), "--workers", 2)
+def test_frozen_worker_takes_no_turns_and_holds_up_no_scrape(scripted, serve):
+    server = serve(scripted(), "--workers", 2)
     frozen = server.send({"freeze": 1})
     server.expect("freezing")
     kept = [server.send({}) for _ in range(5)]
@@ -204,8 +204,8 @@ def test_frozen_worker_takes_no_turns_and_holds_up_no_scrape(obliging, serve):
     frozen.close()
 
 
-def test_crash_loop_backs_off_and_exits_1(obliging, serve, tmp_path):
-    project = obliging()
+def test_crash_loop_backs_off_and_exits_1(scripted, serve, tmp_path):
+    project = scripted()
     server = serve(project)
     (project.folder / "broken").touch()
     assert server.send({"exit": 7}).recv(1) == b""
@@ -218,8 +218,8 @@ def test_crash_loop_backs_off_and_exits_1(obliging, serve, tmp_path):
     assert "error: worker 0 failed 6 times in a row" in server.log
 
 
-def test_refusals_between_two_workers_are_counted(obliging, serve, statsd):
-    project = obliging()
+def test_refusals_between_two_workers_are_counted(scripted, serve, statsd):
+    project = scripted()
     server = serve(project)
     (project.folder / "slow").touch()
     server.send({"exit": 1})
@@ -230,10 +230,10 @@ def test_refusals_between_two_workers_are_counted(obliging, serve, statsd):
 
 
 @pytest.mark.parametrize("order", [{}, {"freeze": 1}])
-def test_killing_the_supervisor_leaves_no_orphan(obliging, serve, order):
+def test_killing_the_supervisor_leaves_no_orphan(scripted, serve, order):
     if order and sys.platform != "linux":
         pytest.skip("only Linux ends a process that cannot get the GIL with its parent")
-    server = serve(obliging(), "--workers", 2)
+    server = serve(scripted(), "--workers", 2)
     connection = server.send(order)
     server.expect("freezing" if order else "")
     server.popen.kill()
@@ -244,7 +244,7 @@ def test_killing_the_supervisor_leaves_no_orphan(obliging, serve, order):
     connection.close()
 
 
-def test_nothing_needs_linux(obliging, serve, tmp_path):
+def test_nothing_needs_linux(scripted, serve, tmp_path):
     """As on macOS: no fork, no memfd, no epoll, and no signal when the parent dies."""
     disguise = """
         import os, selectors, sys, sysconfig
@@ -254,7 +254,7 @@ def test_nothing_needs_linux(obliging, serve, tmp_path):
         os.fork = None
     """
     folder = models.write_files(tmp_path / "site", {"sitecustomize.py": disguise})
-    server = serve(obliging(), "--workers", 2, env={"PYTHONPATH": folder})
+    server = serve(scripted(), "--workers", 2, env={"PYTHONPATH": folder})
     before = pid_on(connection := server.send({}))
     server.popen.send_signal(signal.SIGHUP)
     server.expect("all workers have been replaced")
@@ -271,8 +271,8 @@ def test_nothing_needs_linux(obliging, serve, tmp_path):
         ("max_worker_memory: 200Mi", {"hoard": 200 * 2**20}, "memory"),
     ],
 )
-def test_worker_is_recycled(obliging, serve, limit, order, reason):
-    server = serve(obliging(f"limits: {{{limit}}}"))
+def test_worker_is_recycled(scripted, serve, limit, order, reason):
+    server = serve(scripted(f"limits: {{{limit}}}"))
     first = pid_on(connection := server.send(order))
     successor = int(server.expect(NEW_WORKER + f"; the last .* limits.max_worker_{reason}")[1])
     assert server.metrics()[f'cortex_worker_replacements_total{{reason="{reason}"}}'] == 1
@@ -280,8 +280,8 @@ def test_worker_is_recycled(obliging, serve, limit, order, reason):
     assert ask_again(connection) == successor != first
 
 
-def test_memory_limit_that_no_worker_could_meet_is_turned_off(obliging, serve):
-    assert "less than a new worker needs" in serve(obliging("limits: {max_worker_memory: 1Mi}")).log
+def test_memory_limit_that_no_worker_could_meet_is_turned_off(scripted, serve):
+    assert "less than a new worker needs" in serve(scripted("limits: {max_worker_memory: 1Mi}")).log
 
 
 def test_replacement_runs_the_same_download_until_sighup(bucket, project, serve):
@@ -301,8 +301,8 @@ def test_replacement_runs_the_same_download_until_sighup(bucket, project, serve)
     assert server.predict([1]) == {"y": [3]}
 
 
-def test_reload_follows_the_files(obliging, launch):
-    project = obliging()
+def test_reload_follows_the_files(scripted, launch):
+    project = scripted()
     project.edit('"first"', "((")
     server = launch(project, "--reload")
     server.expect("(?s)SyntaxError.*waiting for a file to change")
