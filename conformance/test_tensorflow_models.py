@@ -11,7 +11,7 @@ import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 
 from conformance.tf_stand_in import StandIn, in_typed_fields
-from cortex.lib.client.tensorflow.flat import flat_list
+from cortex.lib.client.tensorflow import flat_list
 from tests.support import models
 from tests.support.publishing import doubling, lines, publish, spec, traffic
 from tests.support.server import ROOT

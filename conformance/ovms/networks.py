@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cortex.lib.client.openvino.runtime import ov
+from cortex.lib.client.openvino import ov
 
 ops = ov.opset13
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 8), np.float32)

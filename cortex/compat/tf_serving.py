@@ -18,8 +18,8 @@ from cortex.config.model_spec import read_choice
 from cortex.config.openvino import as_mapping, read_settings
 from cortex.config.spec import ApiSpec, ModelSpec, ModelsSpec
 from cortex.config.validation import normal_keys
+from cortex.lib.client.runtimes import holds_a_model
 from cortex.lib.errors import SpecError
-from cortex.lib.model.layout import holds_a_model
 from cortex.lib.storage import urls
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.wording import listing, quote, suggest

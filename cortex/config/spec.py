@@ -19,7 +19,7 @@ from cortex.config.behaviour import (
 
 PredictorType = Literal["python", "onnx", "tensorflow", "openvino"]
 Kind = Literal["realtime", "batch", "async", "task"]
-CLASS_NAMES: Mapping[PredictorType, str] = {
+CLASS_NAMES: Mapping[str, str] = {
     "python": "PythonPredictor",
     "onnx": "ONNXPredictor",
     "tensorflow": "TensorFlowPredictor",

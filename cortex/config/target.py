@@ -11,9 +11,9 @@ from cortex.config import plugins
 from cortex.config.document import MAX_BYTES, Document
 from cortex.config.resolution import Resolver, plain_name
 from cortex.config.spec import ApiSpec
-from cortex.lib.client.files import is_network
+from cortex.lib.client.files import MLMODEL, SAVED_MODEL
+from cortex.lib.client.runtimes import may_hold_a_model, model_suffixes, strip_model_suffix
 from cortex.lib.errors import SpecError
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, holds_a_model, is_pickle
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.base import WRONG_GUESS
@@ -22,18 +22,9 @@ from cortex.lib.storage.local import translate_os_errors
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")
-# Most of these need a predictor, and are told so instead of being misread as a spec.
-_MODEL_SUFFIXES = (
-    ".onnx",
-    ".xml",
-    ".h5",
-    ".keras",
-    ".pb",
-    ".pt",
-    ".pth",
-    ".safetensors",
-)
-_ENDING = re.compile(r"(?i)\.(onnx|xml|py|zip|tgz|(tar|joblib|pkl|pickle)(\.\w+)?)$")
+# These need a predictor, and are told so instead of being misread as a spec.
+_OTHER_MODEL_SUFFIXES = (".h5", ".keras", ".pt", ".pth", ".safetensors")
+_ENDING = re.compile(r"(?i)\.(py|zip|tgz|tar(\.\w+)?)$")
 _CLASS = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
@@ -106,7 +97,7 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
         if (file := project_file(Path(url))) is None:
             _require_a_model(Path(url))
         return file
-    if url.lower().endswith((*_MODEL_SUFFIXES, "/")) or is_pickle(url) or is_archive(url):
+    if url.lower().endswith((*model_suffixes(), *_OTHER_MODEL_SUFFIXES, "/")) or is_archive(url):
         return None
     try:
         return cache.fetch_file(url, max_size=MAX_BYTES)
@@ -124,11 +115,7 @@ def project_file(folder: Path) -> Path | None:
 
 def _require_a_model(folder: Path) -> None:
     with translate_os_errors(folder):
-        graphs = (x for depth in range(3) for x in folder.glob("*/" * depth + "*.[xX][mM][lL]"))
-        if holds_a_model(folder) or any(map(is_network, graphs)):
-            return
-        files = (x.name for depth in range(3) for x in folder.glob("*/" * depth + "*.*"))
-        if not any(folder.glob("*.py")) and any(map(is_pickle, files)):  # or it may be any data
+        if may_hold_a_model(folder):
             return
     raise SpecError(
         f"{folder} holds no cortex.yaml and no .onnx file, OpenVINO IR or {SAVED_MODEL}; "
@@ -140,7 +127,8 @@ def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
     """The spec that a bare model or class stands for, named after its file or folder."""
     if urls.basename(url).isdecimal():
         url = urls.parent(url)
-    stem = _ENDING.sub("", urls.basename(url))
+    name = urls.basename(url)
+    stem = _ENDING.sub("", name) if _ENDING.search(name) else strip_model_suffix(name)
     return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})
 
 

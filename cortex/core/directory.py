@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from cortex.config.spec import ApiSpec
 from cortex.core.open_inference import tensor_metadata
+from cortex.lib.client.model import Model
 from cortex.lib.errors import HTTPError, UnknownModel, UnknownOperation
 from cortex.lib.tensor.signature import Signature
 from cortex.lib.wording import quote, suggest
 from cortex.models.context import ModelContext
-from cortex.models.version import LATEST, Catalogue, Runnable
+from cortex.models.version import LATEST, Catalogue
 
 if TYPE_CHECKING:
     from cortex.core.predictor.base import Predictor
@@ -24,8 +25,6 @@ _STATES: dict[str, IndexState] = {
     "failed": "unavailable",
     "rejected": "unavailable",
 }
-_PLATFORMS = {"onnx": "onnx_onnxv1", "tensorflow": "tensorflow_savedmodel", "openvino": "OpenVINO"}
-_PLATFORMS["python"] = "python"
 
 
 class IndexEntry(Struct, frozen=True):
@@ -41,7 +40,7 @@ class ModelDescription(Struct, frozen=True):
     versions: list[str]  # that serve
     platform: str
     signature: Signature
-    model: Runnable | None = None  # if no code stands before it
+    model: Model | None = None  # if no code stands before it
     message: dict[str, Any] | None = None  # its V2 metadata, if it writes its own
 
     def metadata(self) -> dict[str, Any]:
@@ -157,7 +156,7 @@ class OwnDirectory:
             return ModelDescription(name, number, versions, "python", declared)
         assert self._supply is not None
         leased = ModelContext(is_live=False).lease(self._catalogue, model, number or LATEST)
-        platform, loaded = _PLATFORMS[self._supply.kind], leased.model
+        platform, loaded = leased.model.platform, leased.model
         return ModelDescription(name, leased.version, versions, platform, loaded.signature, loaded)
 
     def is_ready(self) -> bool:

@@ -25,19 +25,15 @@ from cortex.core.predictor.model import model_predictor, require_json_form
 from cortex.core.project import Project
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import SpecError
-from cortex.lib.examples import (
-    EXAMPLES,
-    examples_in,
-    first_example,
-    read_examples,
-)
+from cortex.lib.examples import EXAMPLES, examples_in, first_example, read_examples
 from cortex.lib.log import logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.models.discovery import file_or_folder
 from cortex.models.gate import Gate
+from cortex.models.loader import LoadOptions
 from cortex.models.protocol import ProjectStamp
 from cortex.models.records import stamp_project
-from cortex.models.registry import Setting, Supply
+from cortex.models.registry import Supply
 from cortex.models.version import Catalogue
 
 
@@ -45,7 +41,7 @@ def load_api(
     spec: ApiSpec,
     project: Project | None,
     recorder: Recorder,
-    setting: Setting,
+    setting: LoadOptions,
     job_spec: Mapping[str, object] | None = None,
     *,
     is_gated: bool = True,
@@ -69,7 +65,7 @@ class _Loader:
     def __init__(
         self,
         spec: ApiSpec,
-        setting: Setting,
+        setting: LoadOptions,
         recorder: Recorder,
         project: Project | None,
         is_gated: bool,

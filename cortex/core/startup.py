@@ -66,7 +66,7 @@ def start_api(
 
         from cortex.core.loading import api_without_predictor, load_api  # imports NumPy
         from cortex.lib.metrics.recorder import start_recorder
-        from cortex.models.registry import Setting
+        from cortex.models.loader import LoadOptions
 
         if before_loading:
             before_loading()
@@ -76,7 +76,7 @@ def start_api(
         recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
         if queue_only:
             return api_without_predictor(spec, recorder)
-        setting = Setting(
+        setting = LoadOptions(
             cache,
             threads,
             options.model_dir,
@@ -119,7 +119,7 @@ def open_api(
             from cortex.lib.metrics.client import MetricsClient
             from cortex.lib.metrics.recorder import Recorder
             from cortex.lib.metrics.statsd import Statsd
-            from cortex.models.registry import Setting
+            from cortex.models.loader import LoadOptions
 
             recorder = Recorder(
                 spec, Statsd(*_DISCARD, spec.statsd), None, MetricsClient(*_DISCARD)
@@ -127,7 +127,7 @@ def open_api(
             stack.callback(recorder.close)
             # A job's API loads no model here, so it can own TF Serving and needs no TensorFlow.
             owns_tf_serving = options.owns_tf_serving or spec.runs_only_in_jobs
-            setting = Setting(
+            setting = LoadOptions(
                 cache,
                 threads,
                 options.model_dir,

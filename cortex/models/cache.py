@@ -61,7 +61,9 @@ class Janitor:
         version = box.pop()
         assert version.edition is not None
         key, remains = version.edition.key, [weakref.ref(version)]
-        may_have_cycles = version.predictor is not None or hasattr(version.loaded, "has_cycles")
+        may_have_cycles = version.predictor is not None or bool(
+            version.loaded and version.loaded.has_cycles
+        )
         with suppress(TypeError):
             remains.append(weakref.ref(version.own))
         try:
@@ -110,12 +112,6 @@ class Opener(Protocol):
 
     def close(self, version: ModelVersion) -> None:
         """After its last lease."""
-
-    def is_available(self, version: ModelVersion) -> bool:
-        """A runtime that is another server may be away, or have lost what it had loaded."""
-
-    def recover(self, version: ModelVersion, error: HTTPError) -> bool:
-        """Gives whether a run that failed so may now be repeated. Raises HTTPError."""
 
 
 class Withdrawn(Exception):

@@ -27,7 +27,7 @@ from cortex.lib.wording import quote, redact, suggest
 from cortex.models.discovery import Listing
 from cortex.models.policy import Score, Verdict, judge
 from cortex.models.poller import Poller
-from cortex.models.protocol import ApplyPlans, Baseline, ControllerConfig, Export, Plan
+from cortex.models.protocol import ApplyPlans, Baseline, ControllerConfig, Plan
 from cortex.models.records import Record, Records, merged
 from cortex.models.state import ModelState
 from cortex.models.version import Revision
@@ -537,7 +537,7 @@ def figures(keeper: VersionController, events: Counter[tuple[str, str]]) -> Snap
 # The supervisor's side of the lifecycle: a keeper for each generation of workers.
 
 if TYPE_CHECKING:
-    from cortex.lib.client.tf_registration import Registrar
+    from cortex.lib.client.tf_registration import Export, Registrar
 
 
 class ControllerPool:
@@ -565,7 +565,7 @@ class ControllerPool:
                 self._keepers[key] = VersionController(terms, self._events, inherited)
             return self._keepers[key]
 
-    def registrar(self, export: Export) -> "Registrar":
+    def registrar(self, export: "Export") -> "Registrar":
         from cortex.lib.client.tf_registration import Registrar  # it needs gRPC
 
         with self._lock:
@@ -695,17 +695,17 @@ class Member:
     def refresh(self) -> None:
         self._joined().poller.poll(is_settled=True)
 
-    def register(self, export: Export) -> int:
+    def register(self, export: "Export") -> int:
         try:
             return self._stewardship.registrar(export).register(self, export)
         finally:
             if self._has_left:
                 self._stewardship.departed(self)
 
-    def unregister(self, export: Export) -> None:
+    def unregister(self, export: "Export") -> None:
         self._stewardship.registrar(export).unregister(self, export)
 
-    def renew(self, export: Export, number: int, timeout: float) -> None:
+    def renew(self, export: "Export", number: int, timeout: float) -> None:
         self._stewardship.registrar(export).renew(export.name, number, timeout)
 
     def _joined(self) -> VersionController:

@@ -14,10 +14,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.lib.client.files import external_files
+from cortex.lib.client.layout import find_versions, numbered_folders
 from cortex.lib.errors import ModelError, NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.examples import EXAMPLES
 from cortex.lib.log import logger
-from cortex.lib.model.layout import find_versions, numbered_folders
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.artifact import Artifact, ctimes_of, digest

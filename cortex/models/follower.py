@@ -117,10 +117,12 @@ class Routes:
 
     def is_available(self) -> bool:
         version = self.latest()
-        return self._shelf.opener.is_available(version) if version else bool(self._table)
+        return (
+            (not version.loaded or version.loaded.is_available()) if version else bool(self._table)
+        )
 
     def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
-        return used if self._shelf.opener.recover(used, error) else None
+        return used if used.model.recover(error) else None
 
     def _means(self, asked: str, candidate: Revision) -> bool:
         return candidate.model == self._model and self._spelt(asked) in (LATEST, candidate.version)

@@ -1,44 +1,107 @@
-"""Joins requests' inputs along their first axis, and splits the outputs again."""
+"""Runs a model version for a request, alone or in a batch, and gives the clients their versions."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cortex.config.spec import BatchingSpec
-from cortex.lib.errors import InputError, Superseded
+from cortex.config.spec import BatchingSpec, ModelsSpec
+from cortex.lib.client.clients import Shaper, too_early_error
+from cortex.lib.client.model import Model, NotByRow, require_rows, row_inputs, why_unbatched
+from cortex.lib.errors import InputError, Superseded, UnknownModel
 from cortex.lib.log import logger
+from cortex.lib.storage import urls
 from cortex.lib.tensor.binding import Feed
-from cortex.lib.tensor.results import has_rows_first
-from cortex.lib.tensor.signature import Signature, TensorType
-from cortex.lib.wording import quote
+from cortex.lib.wording import listing, quote
 from cortex.models.context import ModelContext, current_context
-from cortex.models.version import Catalogue, ModelVersion, Runnable
+from cortex.models.version import NOT_LOADED, Catalogue, ModelVersion
 
+A = TypeVar("A")
+T = TypeVar("T")
 Inputs = Mapping[str, Any]
-Outputs = list[Any]
 
 MAX_BATCH_BYTES = 32 * 1024**2
+# How often one use of a model starts again because TF Serving has moved to another version.
+MAX_SUCCESSORS = 3
 
 
 class RunAlone(Exception):
     """The requests of a batch have to be run one by one."""
 
 
-class NotByRow(Exception):
-    """The outputs of a batch do not have a row for each row of its inputs."""
+def using_model(
+    catalogue: Catalogue,
+    name: str,
+    version: str,
+    context: ModelContext,
+    use: Callable[[ModelVersion, A], T],
+    argument: A,
+) -> T:
+    """Lease a version, and return `use(version, argument)`.
+
+    If TF Serving turns out to have changed the version, `use` is called again with the new one.
+    """
+    leased = context.leases.get((name, version)) or context.lease(catalogue, name, version)
+    successors = 0
+    while True:
+        try:
+            result = use(leased, argument)
+        except (InputError, Superseded) as error:
+            successors += 1
+            versions = catalogue.models.get(name) if successors <= MAX_SUCCESSORS else None
+            newer = versions.successor(leased, error) if versions else None
+            if newer is None:
+                raise
+            leased = context.renew(version, newer)
+        else:
+            context.used.add(context.overruled.pop(leased.loaded, leased))
+            return result
 
 
-def row_inputs(signature: Signature) -> frozenset[str]:
-    """Those whose first axis may have any length."""
-    return frozenset(
-        field.name
-        for field in signature.inputs
-        if isinstance(kind := field.type, TensorType)
-        and (kind.shape is None or (kind.shape and not isinstance(kind.shape[0], int)))
-    )
+def run_model(
+    version: ModelVersion, feed: Feed, context: ModelContext, model: Model | None = None
+) -> list[Any]:
+    """Run a version for one request, and time it. Call this inside `using_model`.
+
+    `model` is the version under another signature, if the caller has named one. It runs alone.
+    """
+    inputs, model, outputs = feed.values, model or version.model, None
+    has_usual_signature = model is version.loaded
+    if context.debug:
+        context.show("model input", inputs)
+    if context.watches and has_usual_signature:
+        context.mirror(version, inputs)
+    if has_usual_signature and context.batcher is not None:
+        outputs = context.batcher.run_in_batch(version, inputs, context)
+    if outputs is None:
+        started = perf_counter()
+        try:
+            outputs = model.run(inputs)
+        finally:
+            context.timings.model += (seconds := perf_counter() - started)
+        version.pace = min(seconds, 1.05 * version.pace)  # a slow run may have waited for the GIL
+    if context.debug:
+        show_outputs(model, outputs, context)
+    return outputs
+
+
+def show_outputs(model: Model, outputs: list[Any], context: ModelContext) -> None:
+    """Log a model's outputs by name, for a request that has asked for `debug`."""
+    names = (field.name for field in model.signature.outputs)
+    context.show("model output", dict(zip(names, outputs, strict=True)))
+
+
+def decide_batching(version: ModelVersion, spec: BatchingSpec | None) -> None:
+    """Mark a version that has just been loaded as batched, or log why it is not."""
+    if spec and version.loaded:
+        if reason := why_unbatched(version.loaded, needs_proof=spec.is_auto):
+            logger.info("batching is off for %s: %s", _label(version), reason)
+        else:
+            version.row_inputs = row_inputs(version.loaded.signature)
 
 
 def batch_key(version: ModelVersion, inputs: Inputs, most: int) -> tuple[Hashable | None, int]:
@@ -58,7 +121,7 @@ def batch_key(version: ModelVersion, inputs: Inputs, most: int) -> tuple[Hashabl
     return (key, max(rows, -(-size * most // MAX_BATCH_BYTES))) if rows else (None, 1)
 
 
-def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[Outputs]:
+def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any]]:
     """Run a model once on inputs that have one batch key, and return each one's outputs.
 
     Raises RunAlone, or whatever the model raises.
@@ -77,113 +140,81 @@ def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[Outputs]
         require_rows(outputs, version.model.signature, ends[-1])
     except NotByRow as reason:
         version.row_inputs = frozenset()
-        logger.warning("batching is off for %s: %s", label(version), reason)
+        logger.warning("batching is off for %s: %s", _label(version), reason)
         raise RunAlone from None
     context.used.add(version)
     return [[value[start:end].copy() for value in outputs] for start, end in pairwise(ends)]
 
 
-def require_rows(outputs: Outputs, signature: Signature, count: int) -> None:
-    """Raise NotByRow unless every output has that many rows, on its first axis."""
-    for field, value in zip(signature.outputs, outputs, strict=True):
-        if not has_rows_first(field.name, value, signature, count):
-            raise NotByRow(f"the output {quote(field.name)} has no row for each row of input")
-
-
-def label(version: ModelVersion) -> str:
-    """Name a version in the log."""
+def _label(version: ModelVersion) -> str:
     return f"{quote(version.name)}, version {version.version}"
 
 
-# Decides whether a model's requests may run together, in the server and in jobs alike.
+class LeasingSource:
+    """The `VersionSource` of an API's client. It leases versions for the request that is running."""
 
-_WAY_OUT = "if no row can affect another's answer, set `batching: on` or pass --batching on"
+    def __init__(self, catalogue: Catalogue, models: ModelsSpec) -> None:
+        self._catalogue, self._models = catalogue, models
+        self.is_single, self.caching = models.lone, models.caching
+        self.loaded = catalogue.loaded
 
+    def names(self) -> tuple[str, ...]:
+        return self._catalogue.names
 
-def why_unbatched(model: Runnable, spec: BatchingSpec) -> str | None:
-    """Return why the model's requests must run one by one, or None if they may be batched."""
-    by_row = row_inputs(model.signature)
-    for field in model.signature.inputs:
-        if field.required and field.name not in by_row:
-            return f"the input {quote(field.name)} has no open first axis"
-    if not spec.is_auto:  # The owner has said that its rows are independent.
-        return None
-    optional = (
-        f"the input {quote(x.name)} is optional" for x in model.signature.inputs if not x.required
-    )
-    obstacle = model.batching_obstacle or next(optional, None)
-    return obstacle and f"{obstacle}; {_WAY_OUT}"
+    def metadata(self) -> dict[str, dict[str, Any]]:
+        metadata: dict[str, dict[str, Any]] = {}
+        for name in self.names():
+            listed = self._catalogue.of(name).listed()
+            metadata[name] = {
+                "versions": [version for version, _ in listed],
+                "timestamps": [timestamp for _, timestamp in listed],
+            }
+            if self.caching:
+                path = self._models.of(name).path or ""
+                metadata[name]["provider"] = urls.scheme(path) if urls.is_remote(path) else "local"
+        return metadata
 
+    def all_versions(self) -> Iterator[tuple[str, str, Path | None, Model]]:
+        context = ModelContext(is_live=False)
+        for name in self.names():
+            for number, _ in self._catalogue.of(name).listed():
+                with suppress(UnknownModel):  # it has just been retired
+                    version = context.lease(self._catalogue, name, number)
+                    yield name, number, version.folder, version.model
 
-def decide_batching(version: ModelVersion, spec: BatchingSpec | None) -> None:
-    """Mark a version that has just been loaded as batched, or log why it is not."""
-    if spec and version.loaded:
-        if reason := why_unbatched(version.loaded, spec):
-            logger.info("batching is off for %s: %s", label(version), reason)
-        else:
-            version.row_inputs = row_inputs(version.loaded.signature)
+    def inspect(self, name: str | None) -> Model:
+        return current_context().lease(self._catalogue, self._resolve(name)).model
 
+    def acquire(self, name: str | None, version: str) -> Any:
+        context = current_context()
+        leased = context.lease(self._catalogue, self._resolve(name), str(version))
+        context.used.add(leased)  # so that it counts as the version that answered
+        context.is_exposed = True
+        if leased.loaded is None and leased.own is NOT_LOADED:
+            raise too_early_error()
+        return leased.loaded or leased.own
 
-# Runs a model for one request, times the run, and shows it to a caller that asks for debug.
+    def predict(self, name: str | None, version: str, value: Any, shape: Shaper) -> Any:
+        context = current_context()
 
-A = TypeVar("A")
-T = TypeVar("T")
+        def use(leased: ModelVersion, value: Any) -> Any:
+            model = leased.model
+            return shape(model, run_model(leased, model.binder.bind(value), context))
 
-# How often one use of a model starts again because TF Serving has moved to another version.
-MAX_SUCCESSORS = 3
+        name = self._resolve(name)
+        context.outputs = result = using_model(
+            self._catalogue, name, str(version), context, use, value
+        )
+        return result
 
+    def registered_name(self, served_as: str) -> str | None:
+        model = self._models.named[0] if self.is_single else self._models.of(served_as)
+        is_ours = model.path and model.served_as == served_as
+        return model.name if is_ours and model.name in self._catalogue.models else None
 
-def using_model(
-    catalogue: Catalogue,
-    name: str,
-    version: str,
-    context: ModelContext,
-    use: Callable[[ModelVersion, A], T],
-    argument: A,
-) -> T:
-    """`use` is repeated, with the new signature, if the version turns out to have changed."""
-    leased = context.leases.get((name, version)) or context.lease(catalogue, name, version)
-    successors = 0
-    while True:
-        try:
-            result = use(leased, argument)
-        except (InputError, Superseded) as error:
-            successors += 1
-            versions = catalogue.models.get(name) if successors <= MAX_SUCCESSORS else None
-            newer = versions.successor(leased, error) if versions else None
-            if newer is None:
-                raise
-            leased = context.renew(version, newer)
-        else:
-            context.used.add(context.overruled.pop(leased.loaded, leased))
-            return result
-
-
-def run_model(
-    version: ModelVersion, feed: Feed, context: ModelContext, model: Runnable | None = None
-) -> list[Any]:
-    """Inside `using_model`. As `model` the version may run under another signature, alone."""
-    inputs, model, outputs = feed.values, model or version.model, None
-    is_usual = model is version.loaded
-    if context.debug:
-        context.show("model input", inputs)
-    if context.watches and is_usual:
-        context.mirror(version, inputs)
-    if is_usual and context.batcher is not None:
-        outputs = context.batcher.run_in_batch(version, inputs, context)
-    if outputs is None:
-        started = perf_counter()
-        try:
-            outputs = model.run(inputs)
-        finally:
-            context.timings.model += (seconds := perf_counter() - started)
-        version.pace = min(seconds, 1.05 * version.pace)  # a slow run may have waited for the GIL
-    if context.debug:
-        show_outputs(model, outputs, context)
-    return outputs
-
-
-def show_outputs(model: Runnable, outputs: list[Any], context: ModelContext) -> None:
-    """Log a model's outputs by name, for a request that has asked for `debug`."""
-    names = (field.name for field in model.signature.outputs)
-    context.show("model output", dict(zip(names, outputs, strict=True)))
+    def _resolve(self, name: str | None) -> str:
+        if self.is_single:
+            return self._models.named[0].name
+        if name is None and (name := current_context().chosen_model) is None:
+            raise UnknownModel(f"the API has the models {listing(self.names())}; give a model_name")
+        return name if isinstance(name, str) else quote(name)

@@ -1,153 +1,196 @@
-"""Opens versions for the shelf. Each runtime is imported only if it is used."""
+"""Chooses the runtime for each model version, loads the version with it, and builds the client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, cast
 
-from cortex.config.spec import ApiSpec, BatchingSpec, ModelSpec, ModelsSpec
-from cortex.lib.errors import HTTPError, ModelError
+from msgspec import Struct
+
+from cortex.config.spec import ApiSpec, ModelsSpec
+from cortex.lib.client.clients import Client
+from cortex.lib.client.files import MLMODEL, ModelFiles
+from cortex.lib.client.model import Model
+from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES, Runtime, detect_runtime
+from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
-from cortex.lib.model.contents import find_graph, find_network, find_saved_model
-from cortex.lib.model.layout import MAPPING, MLMODEL, mapping_file, networks
 from cortex.lib.storage import urls
-from cortex.models.inference import decide_batching
-from cortex.models.version import ModelVersion, Revision, Runnable
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.wording import quote
+from cortex.models.inference import LeasingSource, decide_batching
+from cortex.models.protocol import ApplyPlans, ControllerClient
+from cortex.models.version import Catalogue, ModelVersion, Revision, Versions
 
-OPENVINO_EXTRA = "the [openvino] extra: install cortex-serve[openvino]"
+if TYPE_CHECKING:  # it imports gRPC
+    from cortex.models.tf_serving import TfServingLoader
 
-
-class Runtime:
-    """As it stands, that of a Python predictor: the server itself loads nothing."""
-
-    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
-        """Whether the files' names are those of a model. Raises ModelError."""
-
-    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable | None:
-        return None
-
-    def unload(self, loaded: Runnable) -> None:
-        """Beyond dropping it."""
-
-    def is_available(self, version: ModelVersion) -> bool:
-        return True
-
-    def recover(self, version: ModelVersion, error: HTTPError) -> bool:
-        return False
+_PYTHON, _TENSORFLOW = RUNTIMES["python"], RUNTIMES["tensorflow"]
 
 
-class OnnxRuntime(Runtime):
-    def __init__(self, spec: ApiSpec, threads: int, *, is_worker: bool) -> None:
-        """Set up the models' threads. `is_worker` is false inside someone else's program."""
-        from cortex.lib.client.onnx.threads import ThreadPools
+class LoadOptions(Struct, frozen=True):
+    """Holds what the process, and not the API's configuration, decides about loading models."""
 
-        self._spec = spec
-        self._pools = ThreadPools(threads, may_share=is_worker and spec.predictor.code is None)
-
-    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
-        find_graph(edition, folder, model)
-
-    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
-        from cortex.lib.client.onnx.model import OnnxModel
-
-        graph, source = find_graph(edition, folder, model), urls.shown(str(model.path))
-        loaded = OnnxModel(folder / graph, source, self._spec, self._pools)
-        _log_load(self._spec, edition, graph, loaded.provider)
-        return loaded
+    cache: DownloadCache
+    threads: int
+    model_dir: Path | None
+    state_dir: Path | None  # None: no verdict is read or kept
+    connect: Callable[[ApplyPlans], ControllerClient] | None  # None: there is no supervisor
+    allow_pickle: bool
+    owns_tf_serving: bool
 
 
-class OpenVinoRuntime(Runtime):
-    def __init__(self, spec: ApiSpec, threads: int) -> None:
-        self._spec, self._threads = spec, threads
+class ModelLoader:
+    """Loads the versions of one API's models.
 
-    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
-        find_network(edition, model)
+    `runtime` is the API's own: the configured type, or else what its versions' files show. It
+    decides the predictor's class and client, so user code runs every version with it. With no code
+    and no type, a version that it cannot run gets the runtime that its own files show.
+    """
 
-    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
-        from cortex.lib.client.openvino.model import OpenVinoModel
-
-        graph, mapping = find_network(edition, model), mapping_file(edition.names)
-        files, settings = (folder / graph, folder / mapping if mapping else None), model.openvino
-        try:
-            loaded = OpenVinoModel(*files, settings, self._spec, self._threads)
-        except ModelError as error:
-            raise ModelError(f"{urls.shown(str(model.path))}: {error}") from None
-        _log_load(self._spec, edition, graph, loaded.provider)
-        return loaded
-
-
-class OpenVinoStandIn(OnnxRuntime):
-    """Where OpenVINO is not installed, for the models of an OVMS config that can do without it."""
-
-    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
-        settings = model.openvino
-        needs = {
-            "an IR": networks(edition.names),
-            MAPPING: mapping_file(edition.names),
-            "batch_size": settings.batch_size,
-            "shape": settings.shape,
-            "layout": settings.layout,
-            "target_device": settings.target_device != "CPU",
-        }
-        if need := next((name for name, is_needed in needs.items() if is_needed), None):
-            raise ModelError(f"{urls.shown(str(model.path))}: {need} needs {OPENVINO_EXTRA}")
-        super().check(edition, folder, model)
-
-    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
-        self.check(edition, folder, model)  # an archive has had no check
-        return super().load(edition, folder, model)
-
-
-class TensorFlowRuntime(Runtime):
-    def __init__(self, spec: ApiSpec, threads: int) -> None:
-        self._spec, self._threads = spec, threads
-
-    def check(self, edition: Revision, folder: Path, model: ModelSpec) -> None:
-        find_saved_model(edition, folder)
-
-    def load(self, edition: Revision, folder: Path, model: ModelSpec) -> Runnable:
-        from cortex.lib.client.tensorflow.saved_model import SavedModel
-
-        prefix, key = find_saved_model(edition, folder)
-        source, key = urls.shown(str(model.path)), model.signature_key or key
-        loaded = SavedModel(folder / prefix, source, key, self._spec, self._threads)
-        logger.info("loaded version %s in TensorFlow; signature: %s", edition.version, loaded.key)
-        return loaded
-
-
-def _log_load(spec: ApiSpec, edition: Revision, graph: str, provider: str) -> None:
-    name = spec.shown(edition.model)
-    logger.info("loaded %s, version %s, on %s, for %s", graph, edition.version, provider, name)
-
-
-class VersionOpener:
-    """The shelf's `Opener`."""
-
-    def __init__(self, runtime: Runtime, models: ModelsSpec, batching: BatchingSpec | None) -> None:
-        self.has_signatures = type(runtime) is not Runtime
-        self.is_available, self.recover = runtime.is_available, runtime.recover
+    def __init__(
+        self,
+        spec: ApiSpec,
+        models: ModelsSpec,
+        options: LoadOptions,
+        catalogue: Catalogue,
+        controller: ControllerClient,
+        serving: list[Revision],
+        code: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """`code` imports the user's file, and returns what it defines. Raises StartError."""
+        self._spec, self._models, self._options = spec, models, options
+        self._controller, self._code = controller, code
+        self._settings = _runtime_settings(spec, options)
+        self._has_code = spec.predictor.code is not None or spec.predictor.has_handlers
         # The predictor's part in loading a version. It raises StartError.
         self.finish: Callable[[ModelVersion], None] = lambda version: None
-        self._runtime = runtime
-        self._models = models
-        self._batching = batching
+        self.external: Mapping[str, Versions] = {}  # the models that TF Serving has already
 
-    def check(self, edition: Revision) -> None:
-        """Before it is fetched, where the names of its files say enough."""
-        if MLMODEL not in edition.names and not edition.bundle.is_archive:
-            self._runtime.check(edition, Path(), self._models.of(edition.model))
+        runtime = RUNTIMES[spec.predictor.type] if spec.predictor.type else self._detect(serving)
+        self.has_signatures = runtime is not _PYTHON or spec.predictor.code is None
+        self._external_models = [each for each in models.named if each.path is None]
+        if self._external_models and (models.folder or any(x.path for x in models.named)):
+            raise SpecError(
+                "predictor.models: loading a model into TF Serving would unload "
+                f"{quote(self._external_models[0].name)}, which has no path; "
+                "give all models a path, or none"
+            )
+        source = models.folder or str(models.named[0].path)
+        self.runtime = self._require(runtime, source) if self.has_signatures else runtime
+        if self._is_in_tf_serving(self.runtime):
+            self.external = self._tf_serving.wait_for(self._external_models)
+        elif self.runtime is _TENSORFLOW:
+            code()  # its imports may register operations that the graph needs
+        new_client = resolve_name(self.runtime.client)
+        self.client: Client = new_client(LeasingSource(catalogue, models), self._settings)
+        self.outputs_by_position = self.client.outputs_by_position and bool(spec.predictor.code)
 
-    def open(self, edition: Revision, folder: Path) -> ModelVersion:
-        loaded = self._runtime.load(edition, folder, self._models.of(edition.model))
-        version = ModelVersion(edition.model, edition.version, folder, loaded, edition)
+    def check(self, revision: Revision) -> None:
+        """Raise ModelError if the names of a version's files show, before a download, no model."""
+        if self.has_signatures and MLMODEL not in revision.names and not revision.bundle.is_archive:
+            self._runtime_for(revision).locate(self._files(revision, Path()))
+
+    def open(self, revision: Revision, folder: Path) -> ModelVersion:
+        """Load a version whose files are in `folder`. Raises StartError."""
+        model = self._load(revision, self._files(revision, folder)) if self.has_signatures else None
+        version = ModelVersion(revision.model, revision.version, folder, model, revision)
         try:
             self.finish(version)
         except BaseException:
             self.close(version)
             raise
-        decide_batching(version, self._batching)
+        decide_batching(version, self._spec.batching)
         return version
 
     def close(self, version: ModelVersion) -> None:
+        """Release what a version holds besides memory."""
         if version.predictor is not None and version.predictor.thread is not None:
             version.predictor.thread.close()
         if version.loaded is not None:
-            self._runtime.unload(version.loaded)
+            version.loaded.close()
+
+    def _load(self, revision: Revision, files: ModelFiles) -> Model:
+        runtime = self._runtime_for(revision)
+        file = runtime.locate(files)
+        if self._is_in_tf_serving(runtime):
+            served_as = self._models.of(revision.model).served_as
+            return self._tf_serving.load(revision, served_as, files, file)
+        model = runtime.load(files, self._settings)
+        logger.info(
+            "loaded %s, version %s, on %s, for %s",
+            *(file, revision.version, model.provider or runtime.title),
+            self._spec.shown(revision.model),
+        )
+        return model
+
+    def _detect(self, serving: list[Revision]) -> Runtime:
+        """Return the runtime that the files of the serving versions show."""
+        first = serving and detect_runtime([serving[0].names])
+        if serving and (not first or first.is_pickle):
+            # It may be half uploaded, so it must not decide alone.
+            serving = [*serving, *filter(None, [self._controller.before(serving[0])])]
+        found = detect_runtime([x.names for x in serving], self._models.file, self._suits_the_code)
+        return found or (_PYTHON if self._spec.predictor.code else DEFAULT_RUNTIME)
+
+    def _suits_the_code(self, runtime: Runtime) -> bool:
+        """Return whether the server may run such a model, which user code might load itself."""
+        if runtime.is_pickle:
+            return not self._has_code
+        is_chosen = self._spec.predictor.code is None or runtime is DEFAULT_RUNTIME
+        return is_chosen or runtime.predictor_class in self._code()
+
+    def _runtime_for(self, revision: Revision) -> Runtime:
+        runtime, names = self.runtime, revision.names
+        is_fixed = self._has_code or self._spec.predictor.type
+        if is_fixed or (runtime.detect(names) and not runtime.is_pickle):
+            return runtime
+        found = detect_runtime([names], self._models.file) or runtime
+        return self._require(found, str(self._models.of(revision.model).path))
+
+    def _require(self, runtime: Runtime, source: str) -> Runtime:
+        if self._is_in_tf_serving(runtime):
+            return runtime
+        return runtime.require(self._settings, urls.shown(source))
+
+    def _is_in_tf_serving(self, runtime: Runtime) -> bool:
+        may_use = self._options.owns_tf_serving or bool(self._external_models)
+        return runtime is _TENSORFLOW and self._spec.predictor.tf_serving is not None and may_use
+
+    @cached_property
+    def _tf_serving(self) -> "TfServingLoader":
+        from cortex.models.tf_serving import TfServingLoader  # lazy: it imports gRPC
+
+        folder = self._options.model_dir or self._options.cache.root
+        return TfServingLoader(self._spec, self._settings, self._controller, folder)
+
+    def _files(self, revision: Revision, folder: Path) -> ModelFiles:
+        model = self._models.of(revision.model)
+        return ModelFiles(
+            revision.names,
+            folder,
+            source=urls.shown(str(model.path)),
+            place=f"{urls.shown(revision.bundle.url)}: version {revision.version}",
+            file=model.file,
+            signature_key=model.signature_key,
+            openvino=cast(Any, model.openvino),
+        )
+
+
+def _runtime_settings(spec: ApiSpec, options: LoadOptions) -> RuntimeSettings:
+    predictor, tensors = spec.predictor, spec.tensors
+    return RuntimeSettings(
+        threads=options.threads,
+        may_share_threads=options.connect is not None and predictor.code is None,
+        allow_pickle=options.allow_pickle,
+        providers=predictor.providers,
+        may_replace_openvino=spec.protocols.ovms and predictor.code is None,
+        foreign_tf_serving=predictor.tf_serving.address if predictor.tf_serving else None,
+        any_signature=spec.protocols.any_signature,
+        missing_values=predictor.missing_values,
+        folds_flat_lists=tensors.folds_flat_lists,
+        null_input_is_absent=tensors.null_input_is_absent,
+        plain_tf_inputs=tensors.plain_tf_inputs,
+        flat_tf_outputs=tensors.flat_tf_outputs,
+    )

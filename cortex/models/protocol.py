@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.config.spec import ModelsSpec, RolloutSpec, TfServingSpec
+from cortex.config.spec import ModelsSpec, RolloutSpec
 from cortex.lib.errors import StartError
 from cortex.models.policy import Score
 from cortex.models.version import Revision
+
+if TYPE_CHECKING:  # it imports gRPC
+    from cortex.lib.client.tf_registration import Export
 
 
 class ProjectStamp(Struct, frozen=True):
@@ -61,19 +64,6 @@ Plans = Mapping[str, Plan | None]
 ApplyPlans = Callable[[Plans], None]
 
 
-class Export(Struct, frozen=True):
-    """A SavedModel on disk, for a TF Serving to load."""
-
-    server: TfServingSpec
-    name: str
-    version: int
-    key: str
-    folder: Path
-    files: tuple[str, ...]
-    cache_dir: Path
-    shared_dir: Path | None  # where TF Serving sees it at the same path; None: it sees all we do
-
-
 class ControllerClient(Protocol):
     """One worker's way to the keeper. Each call waits for its answer, and any thread may call."""
 
@@ -115,10 +105,10 @@ class ControllerClient(Protocol):
     def refresh(self) -> None:
         """Lists storage now. The new plans have been followed when it returns."""
 
-    def register(self, export: Export) -> int:
+    def register(self, export: "Export") -> int:
         """Gives its number in TF Serving. Raises StartError."""
 
-    def unregister(self, export: Export) -> None: ...
+    def unregister(self, export: "Export") -> None: ...
 
-    def renew(self, export: Export, number: int, timeout: float) -> None:
+    def renew(self, export: "Export", number: int, timeout: float) -> None:
         """TF Serving has lost it, as after a restart."""

@@ -5,35 +5,19 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-
-from cortex.compat.cortex.handover import handed_over, may_be_tensorflow
-from cortex.config.spec import CLASS_NAMES, ApiSpec, PredictorType
-from cortex.lib.client.clients import Client, PythonClient
-from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError, StartError, StorageError
-from cortex.lib.log import logger
+from cortex.compat.cortex.handover import handed_over
+from cortex.config.spec import ApiSpec
+from cortex.lib.errors import SpecError, StartError, StorageError
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.storage import urls
 from cortex.lib.storage.artifact import has_changed
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.wording import quote
 from cortex.models.context import ModelContext
 from cortex.models.follower import Follower
 from cortex.models.gate import Gate
-from cortex.models.loader import (
-    OPENVINO_EXTRA,
-    OnnxRuntime,
-    OpenVinoRuntime,
-    OpenVinoStandIn,
-    Runtime,
-    TensorFlowRuntime,
-    VersionOpener,
-)
+from cortex.models.loader import LoadOptions, ModelLoader
 from cortex.models.protocol import ApplyPlans, ControllerClient, ControllerConfig, ProjectStamp
 from cortex.models.rollout import Shadow
 from cortex.models.validation import Validator
@@ -44,23 +28,13 @@ _PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCS", "GOOGLE_", "HF_", "SSL_CERT_", 
 _SUFFIXES = ("_PROXY", "_CA_BUNDLE")
 
 
-class Setting(Struct, frozen=True):
-    cache: DownloadCache
-    threads: int
-    model_dir: Path | None
-    state_dir: Path | None  # None: no verdict is read or kept
-    connect: Callable[[ApplyPlans], ControllerClient] | None
-    allow_pickle: bool
-    owns_tf_serving: bool
-
-
 class Supply:
     """It has the models' files when it is made. `names` imports the user's code."""
 
     def __init__(
         self,
         spec: ApiSpec,
-        setting: Setting,
+        setting: LoadOptions,
         names: Callable[[], Mapping[str, Any]],
         project: ProjectStamp | None,
         is_thorough: bool,
@@ -73,7 +47,6 @@ class Supply:
         self._follower = follower = Follower(spec, models, self._bundles, setting.connect or _alone)
         self._prover = Validator(spec, models, follower, is_thorough=is_thorough, is_job=is_job)
         follower.check_first_use = self._prover.check_first_use
-        self._served: list[str] = []  # the models that TF Serving has already
         self.catalogue, self.decide = follower.catalogue, follower.steward.decide
         self.lone = models.named[0].name if models.lone else None
         self.has_folder = bool(models.lone and models.named[0].path)
@@ -83,15 +56,18 @@ class Supply:
         self._drop_copies = weakref.finalize(self, follower.shelf.drop_own_copies)
 
         follower.steward.join(self._terms(project))
-        self.kind = spec.predictor.type or self._kind(names)
-        runtime, self.client = self._runtime(names)
-        follower.shelf.opener = self._opener = VersionOpener(runtime, models, spec.batching)
+        self._opener = loader = ModelLoader(
+            spec, models, setting, self.catalogue, follower.steward, follower.serving(), names
+        )
+        follower.shelf.opener, self.client, self.kind = loader, loader.client, loader.runtime.name
+        self.catalogue.models.update(loader.external)
+        self._served = list(loader.external)  # the models that TF Serving has already
         if spec.rollout and spec.rollout.mode == "shadow" and not self._opener.has_signatures:
             raise SpecError(
                 "rollout.mode: a shadow repeats what a client gave an ONNX or TensorFlow model, "
                 'and a Python predictor runs its models itself; use "canary"'
             )
-        self._prover.outputs_by_place = self.kind == "onnx" and spec.predictor.code is not None
+        self._prover.outputs_by_place = loader.outputs_by_position
         self._prover.fetch(self._opener.check)
 
     def finish_with(self, finish: Callable[[ModelVersion], None]) -> None:
@@ -221,7 +197,7 @@ class Supply:
             models=self._models,
             lone_name=spec.name if self.lone else None,
             rollout=spec.rollout,
-            tensorflow=may_be_tensorflow(spec) or spec.predictor.type == "openvino",
+            tensorflow=spec.predictor.code is None or spec.predictor.type not in (None, "python"),
             cache_dir=setting.cache.root,
             has_code=spec.predictor.code is not None,
             records=urls.join(spec.state_root(state_dir), "rollouts") if state_dir else None,
@@ -229,110 +205,6 @@ class Supply:
             project=project,
             variables=variables,
         )
-
-    def _kind(self, code: Callable[[], Mapping[str, Any]]) -> PredictorType:
-        """A version that is half uploaded, or broken, must not decide it."""
-        editions, is_bare = self._follower.serving(), self._spec.predictor.code is None
-        if editions and not (_shows_its_kind(editions[0]) or networks(editions[0].names)):
-            editions += filter(None, [self._follower.steward.before(editions[0])])
-        names = {name for edition in editions for name in edition.names}
-        if self._has_network(editions) and (is_bare or CLASS_NAMES["openvino"] in code()):
-            return "openvino"
-        may_be_pickled = is_bare and not self._spec.predictor.has_handlers
-        if may_be_pickled and is_pickle(self._models.file or ""):
-            return "python"
-        if any(map(is_onnx, names)) or self._models.file:
-            return "onnx"
-        is_saved_model = SAVED_MODEL in names or (
-            MLMODEL in names and any(name.endswith("/" + SAVED_MODEL) for name in names)
-        )
-        if is_saved_model and (is_bare or CLASS_NAMES["tensorflow"] in code()):
-            return "tensorflow"
-        is_pickled = may_be_pickled and (MLMODEL in names or any(map(is_pickle, names)))
-        return "onnx" if is_bare and not is_pickled else "python"
-
-    def _has_network(self, editions: list[Revision]) -> bool:
-        """One that lies beside an ONNX graph or a SavedModel runs only if it is asked for.
-
-        A lone .xml file counts, so that the error says that its weights are missing.
-        """
-        if self._models.file:
-            return self._models.file.lower().endswith(".xml")
-        return any(
-            networks(each.names) or all(name.lower().endswith(".xml") for name in each.names)
-            for each in editions
-            if not _shows_its_kind(each)
-        )
-
-    def _openvino(self) -> tuple[Runtime, Client]:
-        spec, threads = self._spec, self._setting.threads
-        if find_spec("openvino"):
-            from cortex.lib.client.openvino.client import OpenVinoClient
-
-            return OpenVinoRuntime(spec, threads), OpenVinoClient(self.catalogue, spec)
-        if spec.predictor.code or not spec.protocols.ovms:
-            raise ModelError(f"an OpenVINO model needs {OPENVINO_EXTRA}")
-        from cortex.lib.client.onnx.client import OnnxClient
-
-        logger.warning("OpenVINO is not installed, so ONNX Runtime runs the .onnx models")
-        self.kind, is_worker = "onnx", self._setting.connect is not None
-        return OpenVinoStandIn(spec, threads, is_worker=is_worker), OnnxClient(self.catalogue, spec)
-
-    def _pickled(self) -> Runtime:
-        if not self._setting.allow_pickle:
-            path = urls.shown(self._models.folder or str(self._models.named[0].path))
-            raise ModelError(f"{path} {PICKLE_WARNING}")
-        from cortex.lib.client.pickled.runtime import PickleRuntime
-
-        return PickleRuntime(self._spec)
-
-    def _runtime(self, code: Callable[[], object]) -> tuple[Runtime, Client]:
-        spec, setting, catalogue = self._spec, self._setting, self.catalogue
-        if self.kind == "python":
-            runtime = Runtime() if spec.predictor.code else self._pickled()
-            return runtime, PythonClient(catalogue, spec)
-        if self.kind == "openvino":
-            return self._openvino()
-        if self.kind == "onnx":
-            from cortex.lib.client.onnx.client import OnnxClient
-
-            runtime = OnnxRuntime(spec, setting.threads, is_worker=setting.connect is not None)
-            return runtime, OnnxClient(catalogue, spec)
-
-        from cortex.lib.client.tensorflow.client import TensorFlowClient
-
-        server = spec.predictor.tf_serving
-        theirs = [each for each in self._models.named if each.path is None]
-        has_paths = bool(self._models.folder) or len(theirs) < len(self._models.named)
-        if has_paths and theirs:
-            raise SpecError(
-                "predictor.models: loading a model into TF Serving would unload "
-                f"{quote(theirs[0].name)}, which has no path; give all models a path, or none"
-            )
-        if server is None or (has_paths and not setting.owns_tf_serving):
-            from cortex.lib.client.tensorflow.saved_model import require_tensorflow
-
-            require_tensorflow(server)
-            code()  # its imports may register operations that the graph needs
-            return TensorFlowRuntime(spec, setting.threads), TensorFlowClient(catalogue, spec)
-
-        from cortex.lib.client.tensorflow.connection import Connection
-        from cortex.lib.client.tensorflow.registered import TfServingRuntime
-        from cortex.lib.client.tensorflow.waiting import Patience
-        from cortex.models.tf_serving import ServedModel
-
-        connection, patience = Connection(server), Patience(server)
-        for model in theirs:
-            catalogue.models[model.name] = served = ServedModel(connection, model, spec)
-            self._served.append(model.name)
-            served.wait(patience)
-        folders = setting.cache.root, setting.model_dir
-        runtime = TfServingRuntime(spec, connection, self._follower.steward, *folders)
-        return runtime, TensorFlowClient(catalogue, spec)
-
-
-def _shows_its_kind(edition: Revision) -> bool:
-    return any(is_onnx(name) or name.endswith(SAVED_MODEL) for name in edition.names)
 
 
 def _alone(follow: ApplyPlans) -> ControllerClient:

@@ -86,23 +86,11 @@ def revision_of(
 # The models that an API serves, by name and version.
 
 if TYPE_CHECKING:  # the supervisor imports this module, and must not import NumPy
-    from cortex.lib.tensor.binding import Binder
-    from cortex.lib.tensor.signature import Signature
+    from cortex.lib.client.model import Model
 
 LATEST = "latest"
 NOT_LOADED: Any = object()
 _NUMBER = re.compile(r"0*[0-9]{1,18}")
-
-
-class Runnable(Protocol):
-    """A loaded model that the server itself can run."""
-
-    signature: "Signature"
-    binder: "Binder"
-    batching_obstacle: str | None  # why one row might affect another's answer; None if none can
-
-    def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        """The outputs, in the signature's order."""
 
 
 class Lease:
@@ -121,7 +109,7 @@ class ModelVersion:
         name: str,
         version: str,
         folder: Path | None,
-        loaded: Runnable | None = None,
+        loaded: "Model | None" = None,
         edition: Revision | None = None,
     ) -> None:
         self.name = name
@@ -137,7 +125,7 @@ class ModelVersion:
         self.used_at = 0  # in the order of all uses
 
     @property
-    def model(self) -> Runnable:
+    def model(self) -> "Model":
         assert self.loaded is not None
         return self.loaded
 
@@ -206,7 +194,7 @@ class Catalogue:
             raise UnknownModel(f"no model named {quote(name)}; {suggest(name, self.names)}")
         return versions
 
-    def loaded(self) -> dict[str, Runnable]:
+    def loaded(self) -> dict[str, "Model"]:
         """Each model's latest, of those that are loaded."""
         latest = {name: versions.latest() for name, versions in self.models.copy().items()}
         return {name: each.loaded for name, each in latest.items() if each and each.loaded}

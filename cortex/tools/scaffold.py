@@ -9,7 +9,7 @@ import yaml
 
 from cortex.config.options import LoadOptions
 from cortex.config.resolution import MAX_FIELDS, plain_name
-from cortex.config.spec import CLASS_NAMES, PredictorType
+from cortex.config.spec import CLASS_NAMES
 from cortex.config.target import locate, project_file
 from cortex.core.dry_run import dry_run
 from cortex.core.startup import open_api
@@ -139,7 +139,7 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
     return {"cortex.yaml": text, **files}
 
 
-def _code(kind: PredictorType, signature: Signature) -> str:
+def _code(kind: str, signature: Signature) -> str:
     top, outputs = "", "self.client.predict(payload)"
     if kind == "onnx":  # whose client gives a list
         names = "".join(f"    {_quoted(field.name)},\n" for field in signature.outputs)

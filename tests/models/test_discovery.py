@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cortex.lib.client.files import READ_BYTES, external_files
-from cortex.lib.model.layout import Layout, find_versions
+from cortex.lib.client.layout import Layout, find_versions
 from tests.support import models
 
 

@@ -10,9 +10,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.lib.client.files import SAVED_MODEL
+from cortex.lib.client.layout import find_versions
 from cortex.lib.errors import SpecError, StorageError, StorageUnavailable
 from cortex.lib.log import logger
-from cortex.lib.model.layout import SAVED_MODEL, find_versions
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
 from cortex.lib.storage.base import WRONG_GUESS, Entry, Storage, list_folder

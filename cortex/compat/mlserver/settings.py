@@ -20,10 +20,10 @@ from cortex.config.selection import Selection
 from cortex.config.spec import ApiSpec, Convention, Listeners, PredictorSpec, SidePort
 from cortex.config.validation import Validator, normal_key, normal_keys
 from cortex.core.project import export_dotenv
+from cortex.lib.client.runtimes import holds_a_model
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
-from cortex.lib.model.layout import holds_a_model
 from cortex.lib.storage import urls
 from cortex.lib.wording import quote
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec, PredictorType
+from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec
 from cortex.core.context import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE, Handler, RequestContext
 from cortex.core.payloads.annotations import (
     PayloadType,
@@ -64,7 +64,7 @@ class PredictorClass:
     """It is built from those of the offered arguments that it declares."""
 
     def __init__(
-        self, names: Mapping[str, Any], spec: ApiSpec, kind: PredictorType, offered: Collection[str]
+        self, names: Mapping[str, Any], spec: ApiSpec, kind: str, offered: Collection[str]
     ) -> None:
         code = spec.predictor.code
         assert code is not None
@@ -241,7 +241,7 @@ def _reader(
     return lambda context: {name: reader(context) for name, reader in chosen}
 
 
-def _find_class(names: Mapping[str, Any], code: CodeSpec, kind: PredictorType) -> Any:
+def _find_class(names: Mapping[str, Any], code: CodeSpec, kind: str) -> Any:
     name = code.class_name or CLASS_NAMES[kind]
     classes = {key: value for key, value in names.items() if inspect.isclass(value)}
     if name in classes:

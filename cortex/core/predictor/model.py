@@ -1,6 +1,6 @@
 """The predictor of a model with no code: it takes inputs by name, and gives outputs by name."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -9,11 +9,11 @@ from msgspec import Struct
 from cortex.core.context import PREDICT, Handler, RequestContext
 from cortex.core.predictor.base import Predictor
 from cortex.lib.client.clients import Client
+from cortex.lib.client.model import Model
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples import first_example
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.binding import Feed
-from cortex.lib.tensor.declared import require_default_signature
 from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.json_codec import text_or_base64
 from cortex.lib.tensor.results import ModelOutputs, to_records
@@ -21,7 +21,7 @@ from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import current_context
 from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
-from cortex.models.version import LATEST, Catalogue, ModelVersion, Runnable
+from cortex.models.version import LATEST, Catalogue, ModelVersion
 
 
 class Bound(Struct):
@@ -29,7 +29,7 @@ class Bound(Struct):
 
     version: ModelVersion
     feed: Feed
-    model: Runnable  # the version's own, or the same under the signature that was asked for
+    model: Model  # the version's own, or the same under the signature that was asked for
 
 
 def model_predictor(catalogue: Catalogue, client: Client, lone: str | None) -> Predictor:
@@ -76,15 +76,9 @@ def _bind(version: ModelVersion, context: RequestContext) -> Bound:
     body, model = context.body, version.model
     payload = body.tensors(model.binder.reader)
     if type(payload) is RequestTensors:
-        if payload.signature and not hasattr(model, "under"):
-            require_default_signature(payload)
-        elif payload.signature and (chosen := cast(Any, model).under(payload.signature)) != model:
+        if payload.signature and (chosen := model.under(payload.signature)) is not model:
             model, payload = chosen, body.tensors(chosen.binder.reader)
-        if (
-            type(payload) is RequestTensors
-            and not payload.values
-            and hasattr(model, "for_examples")
-        ):
+        if type(payload) is RequestTensors and not payload.values:
             model = model.for_examples()  # no feature has an input's name
             payload = body.tensors(model.binder.reader)
     if context.debug and type(payload) is not RequestTensors:
@@ -141,10 +135,10 @@ def _given_example(version: ModelVersion) -> object | None:
     return given
 
 
-def _made_up_example(model: Runnable) -> object | None:
+def _made_up_example(model: Model) -> object | None:
     """Made-up text is tried first, since a model may take only the categories that it knows."""
-    example = example_request(model.signature.inputs)
-    own = example and getattr(model, "example", None)
+    example: Mapping[str, object] | None = example_request(model.signature.inputs)
+    own = example and model.example
     example = own or example
     if own or (example and any(field.type.name == "string" for field in model.signature.inputs)):
         try:

@@ -21,6 +21,7 @@ from cortex.jobs.runner.calls import (
     with_tries,
 )
 from cortex.jobs.state.records import CellType, JobOptions, TableSchema
+from cortex.lib.client.model import NotByRow, require_rows, why_unbatched
 from cortex.lib.errors import HTTPError, InputError, JobError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import BYTES, ConversionError, to_array
@@ -30,7 +31,6 @@ from cortex.lib.tensor.json_codec import read_json, text_or_base64, write_each, 
 from cortex.lib.tensor.results import ModelOutputs
 from cortex.lib.tensor.signature import Array, Shape, Signature, TensorType, fit_shape, format_shape
 from cortex.lib.wording import listing, quote
-from cortex.models.inference import NotByRow, require_rows, why_unbatched
 
 _FIRST_SIZE, _GROWTH = 32, 4  # of the rows in one run of the model
 _QUICK_SECONDS = 0.025  # a run that is slower gains nothing from more rows, and needs more memory
@@ -49,7 +49,11 @@ class ModelScorer:
         described, batching = api.directory.describe(model, version), api.spec.batching
         self._inputs = InputBuilder(described.signature)
         self._size, self._max_size = _FIRST_SIZE, 1
-        if batching and described.model and not why_unbatched(described.model, batching):
+        if (
+            batching
+            and described.model
+            and not why_unbatched(described.model, needs_proof=batching.is_auto)
+        ):
             self._max_size = 2**30 if batching.is_auto else batching.max_batch_size
 
     def score(self, rows: Rows, positions: Sequence[int]) -> list[RowResult]:

@@ -1,69 +1,105 @@
-"""What the clients that predictors are given have in common."""
+"""The clients that predictors are given, such as `python_client`, and what they have in common.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+A runtime whose client has more members subclasses `ModelClient` in its own file.
+"""
 
-from cortex.config.spec import ApiSpec
-from cortex.lib.errors import UnknownModel
-from cortex.lib.storage import urls
-from cortex.lib.wording import listing, quote
-from cortex.models.context import current_context
-from cortex.models.inference import run_model, using_model
-from cortex.models.version import LATEST, NOT_LOADED, Catalogue, ModelVersion, Runnable
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from cortex.lib.client.model import Model
+from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.tensor.signature import describe
+
+LATEST = "latest"
+
+Described = dict[str, dict[str, object]]
+
+
+class VersionSource(Protocol):
+    """Gives a client the versions of an API's models, on behalf of the request that is running.
+
+    A name of None means the model that the request has chosen. An API's only model answers to any
+    name. A version that has been returned stays loaded until the request ends.
+    """
+
+    is_single: bool  # the API has one model
+    caching: bool  # models are loaded on demand, into a cache
+
+    def names(self) -> tuple[str, ...]:
+        """Return the names of the models that have a version."""
+
+    def metadata(self) -> dict[str, dict[str, Any]]:
+        """Return each model's version numbers and timestamps, by name."""
+
+    def loaded(self) -> dict[str, Model]:
+        """Return the latest version of each model, of those that are loaded already."""
+
+    def all_versions(self) -> Iterator[tuple[str, str, Path | None, Model]]:
+        """Load each version of each model, and yield its name, number, folder and model."""
+
+    def inspect(self, name: str | None) -> Model:
+        """Return a model's latest version, to be looked at and not run."""
+
+    def acquire(self, name: str | None, version: str) -> Any:
+        """Return a version for user code to run: a `Model`, or what `load_model` returned."""
+
+    def predict(self, name: str | None, version: str, value: Any, shape: "Shaper") -> Any:
+        """Run a version on a value, perhaps in a batch, and return what `shape` makes of it."""
+
+    def registered_name(self, served_as: str) -> str | None:
+        """Return our name for a model that we have loaded into TF Serving, given its name there."""
+
+
+Shaper = Callable[[Model, list[Any]], Any]  # from a model and its outputs to a client's result
 
 
 class Client:
-    def __init__(self, catalogue: Catalogue, spec: ApiSpec) -> None:
-        assert spec.predictor.models is not None
-        self._catalogue = catalogue
-        self._spec = spec
-        self._models = spec.predictor.models
-        self.caching = self._models.caching
+    """Tells a predictor which models and versions its API has."""
+
+    outputs_by_position = False  # true if `predict` returns a list, so that their order matters
+
+    def __init__(self, source: VersionSource, settings: RuntimeSettings) -> None:
+        self._source = source
+        self._settings = settings
+        self.caching = source.caching
 
     @property
     def metadata(self) -> dict[str, dict[str, Any]]:
-        metadata: dict[str, dict[str, Any]] = {}
-        paths = {model.name: model.path for model in self._models.named}
-        for name in self._catalogue.names:
-            listed = self._catalogue.of(name).listed()
-            metadata[name] = {
-                "versions": [version for version, _ in listed],
-                "timestamps": [timestamp for _, timestamp in listed],
-            }
-            if self.caching:
-                path = paths.get(name) or self._models.folder or ""
-                metadata[name]["provider"] = urls.scheme(path) if urls.is_remote(path) else "local"
-        return metadata
+        return self._source.metadata()
 
     def summary(self) -> dict[str, object]:
-        """What Cortex told callers about the models, less the server's paths."""
+        """Return what callers may know about the models, which excludes the server's paths."""
         shown = {
             name: {key: value for key, value in facts.items() if key != "disk_path"}
             for name, facts in self.metadata.items()
         }
         return {"model_metadata": shown}
 
-    def _use(self, name: str | None = None, version: str = LATEST) -> ModelVersion:
-        """Leases it for user code to run, so that it counts as the version that answered."""
-        context = current_context()
-        leased = context.lease(self._catalogue, self._name(name), str(version))
-        context.used.add(leased)
-        context.is_exposed = True
-        return leased
 
-    def _name(self, name: str | None) -> str:
-        """A lone model answers to any. With none, it is the one that the request has chosen."""
-        if self._models.lone:
-            return self._models.named[0].name
-        if name is None and (name := current_context().chosen_model) is None:
-            names = listing(self._catalogue.names)
-            raise UnknownModel(f"the API has the models {names}; give a model_name")
-        return name if isinstance(name, str) else quote(name)
+class PythonClient(Client):
+    """The `python_client` of a predictor that loads its models itself, in `load_model`."""
+
+    load: Callable[[str], Any] | None = None
+
+    def set_load_method(self, load: Callable[[str], Any]) -> None:
+        """Set the function that loads a version from the path of its folder."""
+        self.load = load
+
+    def get_model(self, model_name: str | None = None, model_version: str = LATEST) -> Any:
+        """Return what `load_model` returned for that version."""
+        if self.load is None:
+            raise too_early_error()
+        return self._source.acquire(model_name, model_version)
 
 
-class ModelClient(Client, ABC):
-    """Of models that the server runs."""
+def too_early_error() -> RuntimeError:
+    """Return the error for a call of `get_model` before `load_model` can have run."""
+    return RuntimeError("get_model cannot load in __init__; call it in predict")
+
+
+class ModelClient(Client):
+    """The client of models that the server runs. `predict` returns their outputs by name."""
 
     def predict(
         self,
@@ -73,56 +109,29 @@ class ModelClient(Client, ABC):
         *,
         payload: Any = None,
     ) -> Any:
-        """`payload` is Cortex 0.13's name for the input."""
-        context, value = current_context(), payload if model_input is None else model_input
-
-        def use(version: ModelVersion, value: Any) -> Any:
-            model = version.model
-            return self._result(model, run_model(version, model.binder.bind(value), context))
-
-        name, version = self._name(model_name), str(model_version)
-        context.outputs = outputs = using_model(self._catalogue, name, version, context, use, value)
-        return outputs
+        """Check and cast the input, and run the model. `payload` is another name for the input."""
+        value = payload if model_input is None else model_input
+        return self._source.predict(model_name, model_version, value, self._result)
 
     @property
-    def input_signature(self) -> dict[str, dict[str, object]]:
-        return self._describe(self._model())
+    def input_signature(self) -> Described:
+        return self._source.inspect(None).describe_inputs()
 
     @property
-    def input_signatures(self) -> dict[str, dict[str, dict[str, object]]]:
-        return {name: self._describe(self._model(name)) for name in self._catalogue.names}
+    def input_signatures(self) -> dict[str, Described]:
+        return {name: self._source.inspect(name).describe_inputs() for name in self._source.names()}
 
     def summary(self) -> dict[str, object]:
-        """It loads nothing that is not loaded yet."""
-        signatures = {name: self._describe(x) for name, x in self._catalogue.loaded().items()}
-        lone = {"model_signature": next(iter(signatures.values()), {})} if self._models.lone else {}
-        return {**lone, "model_signatures": signatures, **super().summary()}
+        signatures = {name: x.describe_inputs() for name, x in self._source.loaded().items()}
+        summary = {"model_signatures": signatures, **super().summary()}
+        if self._source.is_single:
+            return {"model_signature": next(iter(signatures.values()), {}), **summary}
+        return summary
 
-    @abstractmethod
     def handler_signatures(self) -> tuple[object, object]:
-        """What `pre_inference` and `post_inference` are given."""
+        """Return the signatures that `pre_inference` and `post_inference` are given."""
+        signature = self._source.inspect(None).signature
+        return describe(signature.inputs), describe(signature.outputs)
 
-    @abstractmethod
-    def _result(self, model: Runnable, outputs: list[Any]) -> Any: ...
-
-    @abstractmethod
-    def _describe(self, model: Runnable) -> dict[str, dict[str, object]]: ...
-
-    def _model(self, name: str | None = None) -> Runnable:
-        return current_context().lease(self._catalogue, self._name(name)).model
-
-
-# The `python_client` that a predictor is given: its own `load_model` does the loading.
-
-
-class PythonClient(Client):
-    load: Callable[[str], Any] | None = None
-
-    def set_load_method(self, load: Callable[[str], Any]) -> None:
-        self.load = load
-
-    def get_model(self, model_name: str | None = None, model_version: str = LATEST) -> Any:
-        """What `load_model` returned for that version."""
-        if self.load is None or (model := self._use(model_name, model_version).own) is NOT_LOADED:
-            raise RuntimeError("get_model cannot load in __init__; call it in predict")
-        return model
+    def _result(self, model: Model, outputs: list[Any]) -> Any:
+        return {x.name: each for x, each in zip(model.signature.outputs, outputs, strict=True)}

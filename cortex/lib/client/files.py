@@ -1,48 +1,121 @@
-"""Finds the files in which an ONNX graph or an OpenVINO IR keeps its weights, with no runtime."""
+"""Describes the files of a model version, and reads what they say without loading a runtime."""
 
+import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from msgspec import Struct
+
+from cortex.lib.client.settings import OpenVinoSpec
+from cortex.lib.errors import ModelError
+from cortex.lib.wording import listing, one_line, quote
+
+MLMODEL = "MLmodel"  # the file that describes an MLflow model
+SAVED_MODEL = "saved_model.pb"
 READ_BYTES = 1024**2
 
-_MAX_ENTRY_BYTES = 33 * 1024
-# A tensor names its file in field 13, `external_data`, as the pair ("location", name).
+# An ONNX tensor names its file in field 13, `external_data`, as the pair ("location", name).
 _ENTRY_TAG = 13 << 3 | 2
-_KEY = b"\x0a\x08location\x12"
-_NETWORK = re.compile(rb"<net\s")
-_HEAD_BYTES = 4096
+_LOCATION_KEY = b"\x0a\x08location\x12"
+_MAX_ENTRY_BYTES = 33 * 1024
+_IR_ROOT = re.compile(rb"<net\s")
+_IR_HEAD_BYTES = 4096
 
 
-def is_network(path: Path) -> bool:
-    """Whether it is the .xml file of an IR, and not any other."""
+class ModelFiles(Struct, frozen=True):
+    """Holds the files of one model version, and the settings that belong to its model."""
+
+    names: tuple[str, ...]  # relative to `folder`
+    folder: Path
+    source: str  # the model's path in the configuration, for messages
+    place: str  # where this version is stored, for messages
+    file: str | None = None  # predictor.models.file
+    signature_key: str | None = None
+    openvino: OpenVinoSpec = OpenVinoSpec()
+
+    def read_settings_file(self, name: str) -> bytes:
+        """Return the content of a small file of settings. Raises ModelError."""
+        try:
+            with (self.folder / name).open("rb") as file:
+                data = file.read(READ_BYTES + 1)
+        except OSError as error:
+            raise ModelError(f"{self.place}: cannot read {name}: {error.strerror}") from None
+        if len(data) > READ_BYTES:
+            raise ModelError(f"{self.place}: {name} is over 1 MiB; is this the right file?")
+        return data
+
+    def mlflow_flavour(self, *wanted: str, is_required: bool) -> dict[str, Any] | None:
+        """Return the settings of the first wanted flavour that the MLmodel file lists.
+
+        Return None if there is no such file, or if it lists none and none `is_required`.
+        """
+        if MLMODEL not in self.names:
+            return None
+        import yaml  # lazy: most models start without PyYAML
+
+        try:
+            content = yaml.safe_load(self.read_settings_file(MLMODEL))
+        # PyYAML lets the built-in errors out of a value with a wrong explicit tag.
+        except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
+            raise ModelError(f"{self.place}: {MLMODEL}: {one_line(str(error))}") from None
+        flavours = content.get("flavors") if isinstance(content, dict) else None
+        flavours = flavours if isinstance(flavours, dict) else {}
+        for name in wanted:
+            if isinstance(flavours.get(name), dict):
+                return dict(flavours[name])
+        if not is_required:
+            return None
+        raise ModelError(
+            f"{self.place} is an MLflow model with the flavours {listing(flavours)}; log it with "
+            "mlflow.onnx or mlflow.tensorflow, or load it in a PythonPredictor with mlflow.pyfunc"
+        )
+
+    def mlflow_path(self, *parts: object) -> str:
+        """Return the file at a path that the MLmodel file gives. It must be one of `names`."""
+        # Anything but text is quoted, because a YAML alias may stand for a huge value.
+        path = "/".join(part if isinstance(part, str) else quote(part) for part in parts)
+        if (name := posixpath.normpath(path)) not in self.names:
+            raise ModelError(f"{self.place} has no file {quote(name)}, which its {MLMODEL} names")
+        return name
+
+
+def visible(names: Collection[str]) -> list[str]:
+    """Return the paths that are neither hidden nor inside a hidden folder."""
+    return [name for name in names if not any(part[0] == "." for part in name.split("/"))]
+
+
+def is_openvino_ir(path: Path) -> bool:
+    """Return whether a local file is the .xml file of an OpenVINO model, and not other XML."""
     with suppress(OSError):
         if path.suffix.lower() == ".xml" and path.is_file():
             with path.open("rb") as file:
-                return bool(_NETWORK.search(file.read(_HEAD_BYTES)))
+                return bool(_IR_ROOT.search(file.read(_IR_HEAD_BYTES)))
     return False
 
 
 def external_files(graph: Path) -> set[str]:
-    """Names relative to the graph's folder."""
-    if is_network(graph):
+    """Return the files in which an ONNX graph or an IR keeps weights, relative to its folder."""
+    if is_openvino_ir(graph):
         return {graph.stem + (".BIN" if graph.suffix == ".XML" else ".bin")}
     if graph.suffix.lower() != ".onnx":
         return set()
     names, data = set[str](), b""
-    # Not mapped: if the file were overwritten meanwhile, SIGBUS would end the process.
+    # The file is not mapped: if it were overwritten meanwhile, SIGBUS would end the process.
     with graph.open("rb") as file:
         while more := file.read(READ_BYTES):
-            names.update(_locations(data := data[-_MAX_ENTRY_BYTES:] + more))
+            data = data[-_MAX_ENTRY_BYTES:] + more
+            names.update(_locations(data))
     return names
 
 
 def _locations(data: bytes) -> Iterator[str]:
-    """Of the entries that lie wholly in it."""
+    """Yield the file name in each `external_data` entry that lies wholly within the bytes."""
     at = 0
-    while (at := data.find(_KEY, at + 1)) >= 0:
-        after = at + len(_KEY)
+    while (at := data.find(_LOCATION_KEY, at + 1)) >= 0:
+        after = at + len(_LOCATION_KEY)
         low, high = data[after : after + 2].ljust(2, b"\0")
         length = low if low < 0x80 else low & 0x7F | high << 7
         start = after + len(_varint(length))
@@ -52,6 +125,6 @@ def _locations(data: bytes) -> Iterator[str]:
 
 
 def _varint(number: int) -> bytes:
-    return (
-        bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-    )
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -1,9 +1,9 @@
-"""The folder from which a TF Serving reads our models, and the record of which are in use.
+"""Loads our SavedModels into a TF Serving, and unloads them when no worker holds them any more.
 
 TF Serving cannot be asked for its list of models, and each reload replaces that whole list. So
-every process that registers models builds the list from this folder. A version is `NAME/NUMBER/`.
-It is in use while any process has a shared lock on `NAME/.NUMBER.json`, so a crash leaves no
-version in use.
+every process that registers models builds the list from one shared folder. A version's files are in
+`NAME/NUMBER/`. It is in use while any process has a shared lock on `NAME/.NUMBER.json`, so a crash
+leaves no version in use.
 """
 
 import fcntl
@@ -23,166 +23,96 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec import Struct
 
-from cortex.lib.client.tensorflow.connection import CallFailed, Connection, VersionStatus
-from cortex.lib.client.tensorflow.waiting import FIRST_PAUSE, Patience
+from cortex.lib.client.tf_connection import (
+    FIRST_PAUSE,
+    CallFailed,
+    ServableStatus,
+    StartupRetry,
+    TfConnection,
+    TfServer,
+)
 from cortex.lib.errors import Inconclusive, ModelError, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage.local import link_or_copy, translate_os_errors
 from cortex.lib.wording import quote
-from cortex.models.protocol import Export
 
 FORMAT = 1
+# TF Serving looks for new versions once a second. After this long it has lost the request.
+RESEND_SECONDS = 10.0
+
 _RECORDS = "*/.*.json"
+_UNLOADED = ServableStatus("END", None)
+_TEMPORARY_FAULTS = ("CANCELLED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")  # no fault of the files
+
+
+class Export(Struct, frozen=True):
+    """Describes a SavedModel on disk that a TF Serving is to load."""
+
+    server: TfServer
+    name: str  # in TF Serving
+    version: int
+    key: str  # identifies its files
+    folder: Path
+    files: tuple[str, ...]
+    shared_dir: Path  # a folder that TF Serving sees at the same path
 
 
 class StoredVersion(Struct, frozen=True):
-    """One version in the folder. `number` is what TF Serving calls it."""
+    """The record of one version in the shared folder. `number` is what TF Serving calls it."""
 
     name: str
     number: int
-    key: str  # of the edition whose files it has
+    key: str  # of its Export
     format: int = FORMAT
 
 
-class ModelFolder:
-    """Call every method inside `locked`, which excludes other threads and other processes."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._lock = FileLock(root / ".lock")
-        self._descriptors: dict[StoredVersion, int] = {}  # with this process's shared locks
-
-    @contextmanager
-    def locked(self, timeout: float = -1) -> Iterator[None]:
-        """Hold the folder's lock. Raises StorageError, or CallFailed after `timeout` seconds."""
-        with translate_os_errors(self.root):
-            self.root.mkdir(parents=True, exist_ok=True)
-            try:
-                lock = self._lock.acquire(timeout)
-            except Timeout:
-                raise CallFailed("DEADLINE_EXCEEDED", "it is busy with another load") from None
-            with lock:
-                yield
-
-    def base_path(self, name: str) -> Path:
-        """Return the folder that holds a model's numbered versions."""
-        return self.root / (name.replace(os.sep, "_").lstrip(".") or "model")
-
-    def has(self, name: str, number: int) -> bool:
-        """Return whether there are files under that number, in use or not."""
-        return (self.base_path(name) / str(number)).exists()
-
-    def in_use(self) -> list[StoredVersion]:
-        """Return the versions that any live process uses."""
-        return [_read(path) for path in sorted(self.root.glob(_RECORDS)) if _is_locked(path)]
-
-    def add(self, export: Export, number: int) -> StoredVersion:
-        """Put an export's files under a number that has none.
-
-        No symbolic link is made, as TF Serving's container may lack its target.
-        """
-        version = StoredVersion(export.name, number, export.key)
-        self.base_path(export.name).mkdir(exist_ok=True)
-        self._record(version).write_bytes(msgspec.json.encode(version))
-        folder = self._files(version)
-        for name in export.files:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            link_or_copy(export.folder / name, folder / name)
-        return version
-
-    def use(self, version: StoredVersion) -> None:
-        """Mark a version as in use until `release`, or until this process ends."""
-        self._descriptors[version] = descriptor = os.open(self._record(version), os.O_RDWR)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-
-    def release(self, version: StoredVersion) -> None:
-        descriptor = self._descriptors.pop(version)
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may have a copy, which stays open
-        os.close(descriptor)
-
-    def remove_all_but(self, listed: list[StoredVersion]) -> None:
-        """Delete the other versions' files.
-
-        Base paths stay: while one that it has been given is missing, TF Serving loads nothing.
-        """
-        for folder in {*self.root.glob("*/[0-9]*")} - {*map(self._files, listed)}:
-            shutil.rmtree(folder, ignore_errors=True)
-        for record in {*self.root.glob(_RECORDS)} - {*map(self._record, listed)}:
-            record.unlink()
-
-    def _files(self, version: StoredVersion) -> Path:
-        return self.base_path(version.name) / str(version.number)
-
-    def _record(self, version: StoredVersion) -> Path:
-        return self.base_path(version.name) / f".{version.number}.json"
-
-
-def _is_locked(record: Path) -> bool:
-    with record.open("r+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        fcntl.flock(file, fcntl.LOCK_UN)
-    return False
-
-
-def _read(record: Path) -> StoredVersion:
-    version = msgspec.json.decode(record.read_bytes(), type=StoredVersion)
-    if version.format > FORMAT:
-        raise ModelError(
-            f"{record} has format {version.format}, and this Cortex Serve reads {FORMAT}; "
-            "upgrade it, or give it a TF Serving of its own"
-        )
-    return version
-
-
-# Keeps a TF Serving of our own loaded with the versions that workers hold.
-
-# TF Serving looks for new versions once a second. After this long it has lost the request.
-RESEND_SECONDS = 10.0
-_UNLOADED = VersionStatus("END", None)
-_PASSING_FAULTS = ("CANCELLED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")  # no fault of the files
-
-
 class _Entry(Struct):
+    """A version that this process has registered, and the workers that hold it."""
+
     version: StoredVersion
     holders: set[object]
     asked_at: float = -math.inf  # when TF Serving was asked for it, until it has been loaded
 
 
 class Registrar:
-    """Any thread may call it. Other processes may register models through the same folder."""
+    """Keeps one TF Serving loaded with the versions that their holders, the workers, need.
+
+    Any thread may call it. Other processes may register models through the same folder.
+    """
 
     def __init__(self, first: Export) -> None:
-        self._connection = Connection(first.server)
+        self._connection = TfConnection(first.server)
         server = "tf-serving-" + hashlib.sha256(first.server.address.encode()).hexdigest()[:12]
-        self._folder = ModelFolder((first.shared_dir or first.cache_dir) / server)
-        self._entries: dict[str, _Entry] = {}  # by edition key; the folder's lock guards changes
+        self._folder = ModelFolder(first.shared_dir / server)
+        self._entries: dict[
+            str, _Entry
+        ] = {}  # by the key of the export; the folder's lock guards changes
         self._renewing = threading.Lock()  # held by the one thread that waits for a lost version
 
     def register(self, holder: object, export: Export) -> int:
         """Wait until TF Serving serves the export, and return its number. Raises StartError."""
-        patience = Patience(export.server)
-        entry = patience.until(partial(self._hold, holder, export), export.name)
+        retry = StartupRetry(export.server)
+        entry = retry.run(partial(self._hold, holder, export), export.name)
         advice = (
             f"check its log. It must see {self._folder.root} at that path: share a folder with it, "
             "and name that with --model-dir. Start it with --max_num_load_retries=0"
         )
         try:
-            patience.until(partial(self._require, entry), export.name, advice)
+            retry.run(partial(self._require, entry), export.name, advice)
         except StartError:
             self.unregister(holder, export)
             raise
         return entry.version.number
 
     def unregister(self, holder: object, export: Export) -> None:
+        """End one holder's use of an export, and unload it if no other holds it."""
         with self._folder.locked():
             if entry := self._entries.get(export.key):
                 entry.holders.discard(holder)
             self._drop_unheld()
 
     def forget(self, holders: Collection[object]) -> None:
+        """Unload the versions that only these holders, which have ended, were using."""
         with self._folder.locked():
             for entry in self._entries.values():
                 entry.holders.difference_update(holders)
@@ -242,8 +172,8 @@ class Registrar:
         with self._folder.locked(timeout):
             status = self._connection.statuses(name, timeout).get(number, _UNLOADED)
             if error := status.error:
-                address = self._connection.spec.address
-                kind = Inconclusive if error.code in _PASSING_FAULTS else ModelError
+                address = self._connection.server.address
+                kind = Inconclusive if error.code in _TEMPORARY_FAULTS else ModelError
                 raise kind(f"TF Serving at {address} cannot load {quote(name)} ({error})")
             if status == _UNLOADED and time.monotonic() > entry.asked_at + RESEND_SECONDS:
                 logger.info("asking TF Serving to load %s, as its version %d", quote(name), number)
@@ -281,3 +211,100 @@ class Registrar:
                 raise
         else:
             self._folder.remove_all_but(listed)
+
+
+class ModelFolder:
+    """The folder from which TF Serving reads our models, with the record of those in use.
+
+    Call every method inside `locked`, which excludes other threads and other processes.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._lock = FileLock(root / ".lock")
+        self._descriptors: dict[StoredVersion, int] = {}  # with this process's shared locks
+
+    @contextmanager
+    def locked(self, timeout: float = -1) -> Iterator[None]:
+        """Hold the folder's lock. Raises StorageError, or CallFailed after `timeout` seconds."""
+        with translate_os_errors(self.root):
+            self.root.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = self._lock.acquire(timeout)
+            except Timeout:
+                raise CallFailed("DEADLINE_EXCEEDED", "it is busy with another load") from None
+            with lock:
+                yield
+
+    def base_path(self, name: str) -> Path:
+        """Return the folder that holds a model's numbered versions."""
+        return self.root / (name.replace(os.sep, "_").lstrip(".") or "model")
+
+    def has(self, name: str, number: int) -> bool:
+        """Return whether there are files under that number, in use or not."""
+        return (self.base_path(name) / str(number)).exists()
+
+    def in_use(self) -> list[StoredVersion]:
+        """Return the versions that any live process uses."""
+        return [_read(path) for path in sorted(self.root.glob(_RECORDS)) if _is_locked(path)]
+
+    def add(self, export: Export, number: int) -> StoredVersion:
+        """Put an export's files under a number that has none.
+
+        No symbolic link is made, as TF Serving's container may lack its target.
+        """
+        version = StoredVersion(export.name, number, export.key)
+        self.base_path(export.name).mkdir(exist_ok=True)
+        self._record(version).write_bytes(msgspec.json.encode(version))
+        folder = self._files(version)
+        for name in export.files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(export.folder / name, folder / name)
+        return version
+
+    def use(self, version: StoredVersion) -> None:
+        """Mark a version as in use until `release`, or until this process ends."""
+        self._descriptors[version] = descriptor = os.open(self._record(version), os.O_RDWR)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+    def release(self, version: StoredVersion) -> None:
+        """End this process's use of a version."""
+        descriptor = self._descriptors.pop(version)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may have a copy, which stays open
+        os.close(descriptor)
+
+    def remove_all_but(self, listed: list[StoredVersion]) -> None:
+        """Delete the other versions' files.
+
+        Base paths stay: while one that it has been given is missing, TF Serving loads nothing.
+        """
+        for folder in {*self.root.glob("*/[0-9]*")} - {*map(self._files, listed)}:
+            shutil.rmtree(folder, ignore_errors=True)
+        for record in {*self.root.glob(_RECORDS)} - {*map(self._record, listed)}:
+            record.unlink()
+
+    def _files(self, version: StoredVersion) -> Path:
+        return self.base_path(version.name) / str(version.number)
+
+    def _record(self, version: StoredVersion) -> Path:
+        return self.base_path(version.name) / f".{version.number}.json"
+
+
+def _is_locked(record: Path) -> bool:
+    with record.open("r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(file, fcntl.LOCK_UN)
+    return False
+
+
+def _read(record: Path) -> StoredVersion:
+    version = msgspec.json.decode(record.read_bytes(), type=StoredVersion)
+    if version.format > FORMAT:
+        raise ModelError(
+            f"{record} has format {version.format}, and this Cortex Serve reads {FORMAT}; "
+            "upgrade it, or give it a TF Serving of its own"
+        )
+    return version

@@ -8,8 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.config.behaviour import TensorOptions
-from cortex.config.spec import MissingValues
+from cortex.lib.client.settings import MissingValues
 from cortex.lib.errors import InputError, SpecError
 from cortex.lib.mappings import MultiValues
 from cortex.lib.tensor import signature as shapes
@@ -181,9 +180,10 @@ class Binder:
     def __init__(
         self,
         inputs: tuple[Field, ...],
-        missing: MissingValues,
-        options: TensorOptions,
+        missing: MissingValues = "refuse",
         *,
+        folds_flat_lists: bool = False,
+        null_is_absent: bool = False,
         plain: bool = False,
         checks_shapes: bool = False,
     ) -> None:
@@ -196,7 +196,7 @@ class Binder:
             inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
         self.reader = TensorReader(inputs)
         self._plain = plain
-        fills, fold = _fills(inputs, missing), options.folds_flat_lists
+        fills, fold = _fills(inputs, missing), folds_flat_lists
         self._convert = {f.name: converter(f.type, fills[f.name], fold=fold) for f in inputs}
         self._convert_rows = {f.name: converter(f.type, fills[f.name], rows=True) for f in inputs}
         self._as_they_are: dict[str, Converter] = {
@@ -207,7 +207,7 @@ class Binder:
         required = [field for field in inputs if field.required]
         self._required = tuple(field.name for field in required)
         self._null_is_absent = {
-            field.name for field in inputs if options.null_input_is_absent or not field.required
+            field.name for field in inputs if null_is_absent or not field.required
         }
         lone = required or inputs
         self._lone = lone[0] if len(lone) == 1 else None

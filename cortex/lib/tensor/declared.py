@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cortex.config.behaviour import TensorOptions
 from cortex.config.spec import FieldSpec, MissingValues
-from cortex.lib.errors import UnknownSignature
 from cortex.lib.tensor.arrays import BYTES, as_text
 from cortex.lib.tensor.binding import Binder
-from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors, writable
+from cortex.lib.tensor.inputs import (
+    RequestTensors,
+    require_default_signature,
+    writable,
+)
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
-from cortex.lib.wording import quote
 
 _HELD_AS = {"string": np.dtype(object), "bytes": BYTES, "bfloat16": np.dtype(np.float32)}
 
@@ -38,14 +39,12 @@ class DeclaredSignature:
         self.signature = signature
         self.outputs = signature.outputs
         self._form = form
-        self._binder = (
-            Binder(signature.inputs, missing, TensorOptions()) if signature.inputs else None
-        )
+        self._binder = Binder(signature.inputs, missing) if signature.inputs else None
         self.reader = TensorReader(signature.inputs)
 
     def arrays(self, given: RequestTensors) -> dict[str, Array]:
         """They may be written to."""
-        require_default_signature(given)
+        require_default_signature(given.signature)
         if self._binder:
             arrays = self._binder.bind(given).values
         else:
@@ -79,10 +78,3 @@ class TensorBody(ABC):
     def arrays(self) -> dict[str, Array]:
         """By name, for a predictor of another convention. An input with no name has ""."""
         return self.declared.arrays(self.tensors(self.declared.reader))
-
-
-def require_default_signature(given: RequestTensors) -> None:
-    if given.signature not in ("", DEFAULT_SIGNATURE):
-        raise UnknownSignature(
-            f"no signature {quote(given.signature)}; there is only {quote(DEFAULT_SIGNATURE)}"
-        )

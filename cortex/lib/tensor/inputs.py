@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.config.spec import Limits
-from cortex.lib.errors import InputError, TooLarge
+from cortex.lib.errors import InputError, TooLarge, UnknownSignature
 from cortex.lib.tensor.arrays import MAX_RANK, ConversionError
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wording import quote
@@ -138,3 +138,11 @@ def writable(array: Array) -> Array:
     if array.flags.writeable:
         return array
     return array.copy() if array.nbytes < 4096 else np.asarray(_Writable(array))
+
+
+def require_default_signature(key: str) -> None:
+    """Raise UnknownSignature if a caller names a signature of a model that has only one."""
+    if key not in ("", DEFAULT_SIGNATURE):
+        raise UnknownSignature(
+            f"no signature {quote(key)}; there is only {quote(DEFAULT_SIGNATURE)}"
+        )

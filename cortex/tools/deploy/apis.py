@@ -7,20 +7,18 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cortex.compat.cortex.handover import may_be_tensorflow
 from cortex.config import plugins
 from cortex.config.resolution import WORKERS_VARIABLE
 from cortex.config.selection import Selection, api_names, select_api
-from cortex.config.spec import CLASS_NAMES, ApiSpec, ModelSpec, PredictorType
+from cortex.config.spec import ApiSpec, ModelSpec
 from cortex.config.target import Target
+from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES, Runtime, detect_runtime
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
-from cortex.lib.model.layout import MLMODEL, SAVED_MODEL, is_onnx, is_pickle, networks
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import Listing, ModelSource
-from cortex.models.version import Revision
 
 # Any other variable describes this machine, and not the API.
 _PART_OF_THE_API = ("CORTEX_VERSION", *plugins.API_VARIABLES)
@@ -59,38 +57,30 @@ def list_versions(
 ) -> Listing:
     """As a server would find them. Raises StorageError or ModelError."""
     name, sha256 = (model.name, model.sha256) if model else (None, None)
-    has_graphs = may_be_tensorflow(spec) or spec.predictor.type == "openvino"
+    has_graphs = spec.predictor.code is None or spec.predictor.type not in (None, "python")
     with closing(ModelSource(name, url, sha256, has_graphs, False, cache.stores, cache)) as source:
         return source.look()
 
 
-def runtime_of(spec: ApiSpec, cache: DownloadCache) -> PredictorType:
-    """Without running the project's code. In doubt it is onnx, as the core install has that."""
+def runtime_of(spec: ApiSpec, cache: DownloadCache) -> Runtime:
+    """Return an API's runtime, without running its code. In doubt, that is the default one."""
     code = spec.predictor.code
     if spec.predictor.type or not (sources := model_sources(spec)):
-        return spec.predictor.type or "python"
+        return RUNTIMES[spec.predictor.type or "python"]
     if code:
         is_pushed = urls.is_remote(code.project) and is_archive(code.project)
         project = cache.fetch_archive(code.project) if is_pushed else code.project
         with suppress(OSError):
-            text = Path(project, code.path).read_text(errors="replace")
-            return next((k for k, x in CLASS_NAMES.items() if re.search(rf"\b{x}\b", text)), "onnx")
-    if is_onnx(sources[0][0]):
-        return "onnx"
+            words = set(re.findall(r"\w+", Path(project, code.path).read_text(errors="replace")))
+            named = [each for each in RUNTIMES.values() if each.predictor_class in words]
+            # A file that has a PythonPredictor may mention other classes.
+            return max(named, key=lambda each: each.is_pickle, default=DEFAULT_RUNTIME)
+    if DEFAULT_RUNTIME.has_suffix(sources[0][0]):
+        return DEFAULT_RUNTIME
     try:
-        return _shown_by(next(iter(list_versions(spec, *sources[0], cache).values()))[-1])
+        versions = next(iter(list_versions(spec, *sources[0], cache).values()))
     except StorageError as error:
-        logger.warning(
-            "%s is taken for ONNX; if it is not, set predictor.type: %s", spec.name, error
-        )
-        return "onnx"
-
-
-def _shown_by(edition: Revision) -> PredictorType:
-    if any(map(is_onnx, edition.names)):
-        return "onnx"
-    if any(name.endswith(SAVED_MODEL) for name in edition.names):
-        return "tensorflow"
-    if MLMODEL in edition.names or any(map(is_pickle, edition.names)):
-        return "python"
-    return "openvino" if networks(edition.names) else "onnx"
+        text = "%s is taken for %s; if it is not, set predictor.type: %s"
+        logger.warning(text, spec.name, DEFAULT_RUNTIME.title, error)
+        return DEFAULT_RUNTIME
+    return detect_runtime([versions[-1].names]) or DEFAULT_RUNTIME

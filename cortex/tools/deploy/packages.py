@@ -6,7 +6,6 @@ from contextlib import suppress
 from importlib import metadata
 
 from cortex.lib.log import logger
-from cortex.lib.model.layout import MLMODEL
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.tools.deploy.apis import list_versions, model_sources, runtime_of
@@ -19,28 +18,28 @@ def needs_of(shipment: Shipment, cache: DownloadCache) -> tuple[list[str], set[s
     variants, extras = set(), set()
     for api in shipment.apis:
         predictor, runtime = api.spec.predictor, runtime_of(api.spec, cache)
-        if runtime == "tensorflow" and not predictor.tf_serving:
+        if runtime.name == "tensorflow" and not predictor.tf_serving:
             variants.add("tensorflow")
-        elif runtime == "onnx" and read_cluster_keys(api).compute.gpu:
+        elif runtime.name == "onnx" and read_cluster_keys(api).compute.gpu:
             variants.add("onnx-gpu")
-        elif runtime != "tensorflow":
+        elif runtime.name != "tensorflow":
             variants.add("onnx-cpu")
         fetched = [url for url, _ in model_sources(api.spec) if url not in shipment.models]
         needs = {
             "fsspec": any(urls.scheme(url) in ("gs", "az", "hf") for url in fetched),
-            "openvino": runtime == "openvino",
             "protoc": predictor.code and predictor.code.protobuf_path,
         }
         extras |= {name for name, is_needed in needs.items() if is_needed}
         if predictor.convention and predictor.convention.extra:
             extras.add(predictor.convention.extra)
-        if runtime == "python" and not predictor.code:
+        if runtime.name not in ("python", "tensorflow"):  # TensorFlow has an image of its own
+            extras |= runtime.extras(())
+        if runtime.is_pickle and not predictor.code:
             logger.warning(
                 "%s is a pickle: run the image with CORTEX_ALLOW_PICKLE=true", api.spec.name
             )
             listed = list_versions(api.spec, *model_sources(api.spec)[0], cache)
-            extras.add("sklearn")
-            extras |= {"mlflow" for each in listed.values() if MLMODEL in each[-1].names}
+            extras.update(*(runtime.extras(each[-1].names) for each in listed.values()))
     if "onnx-gpu" in variants:
         variants.discard("onnx-cpu")
     return sorted(variants) or ["onnx-cpu"], extras

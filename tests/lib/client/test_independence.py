@@ -20,8 +20,8 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from xgboost import XGBClassifier
 
-from cortex.lib.client.onnx.independence import graph
-from cortex.lib.client.pickled import independence as pickled
+from cortex.lib.client import onnx_independence as graph
+from cortex.lib.client import sklearn as pickled
 from tests.support import models
 from tests.support.random_graphs import RandomGraph, session_of
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from cortex.lib.client.onnx.providers import CPU, CUDA, choose_providers
+from cortex.lib.client.onnx import CPU, CUDA, choose_providers
 from cortex.lib.errors import ModelError
 from tests.support import models
 from tests.support.in_process import answer

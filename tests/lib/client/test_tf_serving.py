@@ -10,9 +10,7 @@ import numpy as np
 import pytest
 import trustme
 
-from cortex.config.spec import TfServingSpec
-from cortex.lib.client.tensorflow.connection import CallFailed
-from cortex.lib.client.tensorflow.waiting import Patience
+from cortex.lib.client.tf_connection import CallFailed, StartupRetry, TfServer
 from cortex.lib.errors import ModelError
 from cortex.lib.protos.messages import message
 from tests.support import models
@@ -101,9 +99,9 @@ def test_tries_are_quick_at_first_and_end_after_five_minutes():
     def attempt(timeout):
         raise CallFailed("UNAVAILABLE", "refused")
 
-    patience = Patience(TfServingSpec("a:1", 1, 300, None), lambda: sum(pauses), pauses.append)
+    retry = StartupRetry(TfServer("a:1", 1, 300, None), lambda: sum(pauses), pauses.append)
     with pytest.raises(ModelError, match="waited 300 s"):
-        patience.until(attempt, "m")
+        retry.run(attempt, "m")
     assert pauses[:8] == [0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 2, 2]
     assert sum(pauses) == pytest.approx(300)
 

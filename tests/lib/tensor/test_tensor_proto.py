@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from cortex.lib.client.tensorflow.flat import flat_list
+from cortex.lib.client.tensorflow import flat_list
 from cortex.lib.protos.messages import message
 from cortex.lib.tensor.arrays import ConversionError, to_array
 from cortex.lib.tensor.binary import (

@@ -24,7 +24,7 @@ REQUEST = message("inference.ModelInferRequest")
 
 def test_no_binary_form_is_copied_for_a_model_or_for_user_code(project, cache):
     spec = load_spec(str(project("predictor: {path: p.py}")), cache, {})
-    binder = Binder((Field("x", TensorType("float32", X.dtype, ("N",))),), "refuse", spec.tensors)
+    binder = Binder((Field("x", TensorType("float32", X.dtype, ("N",))),))
     head = json.dumps({"inputs": [V2_INPUT | {"parameters": {"binary_data_size": X.nbytes}}]})
     rest = head.encode() + X.tobytes()
     v2 = REQUEST(inputs=[V2_INPUT], raw_input_contents=[X.tobytes()]).SerializeToString()

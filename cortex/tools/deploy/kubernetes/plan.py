@@ -5,9 +5,9 @@ import math
 from msgspec import Struct
 
 from cortex.config.resolution import GRACE_VARIABLE
-from cortex.config.spec import ApiSpec, PredictorType, SidePort
+from cortex.config.spec import ApiSpec, SidePort
+from cortex.lib.client.runtimes import is_pickle
 from cortex.lib.errors import SpecError
-from cortex.lib.model.layout import is_pickle
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
@@ -67,7 +67,7 @@ class Plan(Struct, frozen=True):
 
 def plan_of(api: WrittenApi, options: ClusterOptions, cache: DownloadCache) -> Plan:
     """Raises StartError."""
-    runtime, code = runtime_of(api.spec, cache), api.spec.predictor.code
+    runtime, code = runtime_of(api.spec, cache).name, api.spec.predictor.code
     plan = Plan(
         api=api,
         keys=read_cluster_keys(api),
@@ -120,7 +120,7 @@ def _drain(api: WrittenApi, options: ClusterOptions) -> Drain:
     return Drain(delay or _DELAY_SECONDS, (delay or _DELAY_SECONDS) + finishing)
 
 
-def _sidecar_port(spec: ApiSpec, runtime: PredictorType) -> int | None:
+def _sidecar_port(spec: ApiSpec, runtime: str) -> int | None:
     if not model_sources(spec):
         return None
     if server := spec.predictor.tf_serving:

@@ -1,4 +1,7 @@
-"""Follows the rows from a graph's inputs, through each of its operators, to its outputs."""
+"""Works out whether each row of an ONNX model's output depends on one row of its input alone.
+
+It follows the rows from the graph's inputs, through each operator, to its outputs.
+"""
 
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -6,8 +9,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from cortex.lib.client.onnx.independence.operators import RULES_BY_DOMAIN
-from cortex.lib.client.onnx.independence.values import (
+from cortex.lib.client.onnx_operators import RULES_BY_DOMAIN
+from cortex.lib.client.onnx_values import (
     ROWS,
     Node,
     Unproven,

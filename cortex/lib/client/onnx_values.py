@@ -1,4 +1,4 @@
-"""Describes what is known of a graph's tensors before it runs, and where their rows lie.
+"""Describes what is known of an ONNX graph's tensors before it runs, and where their rows lie.
 
 The requests of one batch have the same shape after the first axis. So a tensor either has one axis
 that holds the rows, each computed from its own row of input, or is the same for every request.

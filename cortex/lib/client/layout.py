@@ -1,0 +1,70 @@
+"""Works out, from names alone, which of a model folder's files make up each version."""
+
+import re
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from cortex.lib.client.files import MLMODEL, visible
+from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES
+from cortex.lib.errors import ModelError
+from cortex.lib.wording import quote
+
+_NUMBER = re.compile(r"[0-9]{1,19}")
+_NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?|examples\.jsonl")
+
+
+class Layout(Struct, frozen=True):
+    """Says where the files of one version lie."""
+
+    version: str
+    prefix: str  # "", or a folder and "/"
+
+
+def find_versions(
+    names: Collection[str], *, wrapped: bool = False, tensorflow: bool = False
+) -> list[Layout]:
+    """Return the numbered folders, lowest first, or else the whole folder as version 1.
+
+    `wrapped` looks inside the single top folder that archives often have. `tensorflow` says that a
+    runtime loads the model, and not the user's code. Raises ModelError.
+    """
+    names = visible(names)
+    folders = _top_folders(names)
+    top_files = [name for name in names if "/" not in name]
+    numbers = numbered_folders(names)
+    if wrapped and len(folders) == 1 and not top_files and not numbers:
+        wrapper = folders.pop() + "/"
+        inside = [name.removeprefix(wrapper) for name in names]
+        found = find_versions(inside, wrapped=True, tensorflow=tensorflow)
+        return [Layout(inner.version, wrapper + inner.prefix) for inner in found]
+    if not numbers or _is_model_on_top(names, top_files, tensorflow):
+        return [Layout("1", "")]
+    by_number: dict[int, str] = {}
+    for folder in sorted(numbers):
+        if (other := by_number.setdefault(int(folder), folder)) != folder:
+            raise ModelError(
+                f"the folders {quote(other)} and {quote(folder)} are both version {int(folder)}; "
+                "remove or rename one"
+            )
+    return [Layout(str(number), by_number[number] + "/") for number in sorted(by_number)]
+
+
+def numbered_folders(names: Collection[str]) -> list[str]:
+    """Return the top folders that are named like versions."""
+    return list(filter(_NUMBER.fullmatch, _top_folders(names)))
+
+
+def _top_folders(names: Collection[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names if "/" in name}
+
+
+def _is_model_on_top(names: list[str], top_files: list[str], for_runtime: bool) -> bool:
+    """Return whether the top folder is the model, so that numbered folders are parts of it."""
+    if MLMODEL in top_files:
+        return True
+    if DEFAULT_RUNTIME.detect(names):
+        return DEFAULT_RUNTIME.detect(top_files)
+    if for_runtime:  # A pickle beside numbered folders is taken for data.
+        return any(each.detect(top_files) for each in RUNTIMES.values() if not each.is_pickle)
+    return not all(map(_NOTES.fullmatch, top_files))

@@ -1,0 +1,115 @@
+"""The interface of a loaded model, and the rules for running several requests as one batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.tensor.binding import Binder
+from cortex.lib.tensor.inputs import require_default_signature
+from cortex.lib.tensor.results import has_rows_first
+from cortex.lib.tensor.signature import Signature, TensorType, describe
+from cortex.lib.wording import quote
+from cortex.lib.wording import redact as discreet
+
+_HOW_TO_BATCH = "if no row can affect another's answer, set `batching: on` or pass --batching on"
+
+
+class NotByRow(Exception):
+    """The outputs of a batch do not have a row for each row of its inputs."""
+
+
+class Model(ABC):
+    """One loaded version of a model. Any number of threads may run it at once.
+
+    A subclass gives its signature to `__init__` and implements `run`. The rest is optional.
+    """
+
+    platform = "python"  # in the metadata of the Open Inference Protocol
+    provider: str | None = None  # what it runs on, such as an execution provider
+    # Why one row might affect another's answer. None if that cannot happen.
+    batching_obstacle: str | None = "its rows are not known to be independent"
+    example: Mapping[str, object] | None = None  # a request that it is likely to accept
+    has_cycles = False  # true if only a garbage collection frees its memory
+
+    def __init__(self, signature: Signature, settings: RuntimeSettings, **binding: bool) -> None:
+        self.signature = signature
+        self.binder = Binder(
+            signature.inputs,
+            settings.missing_values,
+            folds_flat_lists=settings.folds_flat_lists,
+            null_is_absent=settings.null_input_is_absent,
+            **binding,
+        )
+
+    @abstractmethod
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        """Return the outputs, in the signature's order, for inputs that `binder` has checked.
+
+        Raises InputError if the inputs are at fault.
+        """
+
+    def under(self, key: str) -> "Model":
+        """Return the model under the signature that a caller names. Raises UnknownSignature."""
+        require_default_signature(key)
+        return self
+
+    def for_examples(self) -> "Model":
+        """Return the model as it is to be called with serialised tf.Example messages."""
+        return self
+
+    def describe_inputs(self) -> dict[str, dict[str, object]]:
+        """Return the inputs as a client's `input_signature` shows them."""
+        return describe(self.signature.inputs)
+
+    def is_available(self) -> bool:
+        """Return whether it can run now. One that runs in another server may have to wait."""
+        return True
+
+    def recover(self, error: HTTPError) -> bool:
+        """Try to undo the cause of a failed run, and return whether to run again."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever dropping the last reference would not."""
+
+
+def refused_input(reason: str) -> InputError:
+    """Return the error for an input that a model's own library has refused."""
+    return InputError(f"the model refused the input: {discreet(reason)}")
+
+
+def why_unbatched(model: Model, *, needs_proof: bool) -> str | None:
+    """Return why a model's requests must run one by one, or None if they may be batched.
+
+    Without `needs_proof`, the owner has said that its rows are independent.
+    """
+    by_row = row_inputs(model.signature)
+    for field in model.signature.inputs:
+        if field.required and field.name not in by_row:
+            return f"the input {quote(field.name)} has no open first axis"
+    if not needs_proof:
+        return None
+    optional = (
+        f"the input {quote(x.name)} is optional" for x in model.signature.inputs if not x.required
+    )
+    obstacle = model.batching_obstacle or next(optional, None)
+    return obstacle and f"{obstacle}; {_HOW_TO_BATCH}"
+
+
+def row_inputs(signature: Signature) -> frozenset[str]:
+    """Return the names of the inputs whose first axis may have any length."""
+    return frozenset(
+        field.name
+        for field in signature.inputs
+        if isinstance(kind := field.type, TensorType)
+        and (kind.shape is None or (kind.shape and not isinstance(kind.shape[0], int)))
+    )
+
+
+def require_rows(outputs: list[Any], signature: Signature, count: int) -> None:
+    """Raise NotByRow unless every output has that many rows, on its first axis."""
+    for field, value in zip(signature.outputs, outputs, strict=True):
+        if not has_rows_first(field.name, value, signature, count):
+            raise NotByRow(f"the output {quote(field.name)} has no row for each row of input")

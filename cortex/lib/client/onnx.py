@@ -1,0 +1,334 @@
+"""Runs ONNX models in ONNX Runtime, and holds the `onnx_client` that predictors are given."""
+
+import ctypes
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+from weakref import WeakSet
+
+import numpy as np
+
+from cortex.lib.client.clients import LATEST, ModelClient
+from cortex.lib.client.files import ModelFiles, external_files
+from cortex.lib.client.model import Model, refused_input
+from cortex.lib.client.onnx_independence import find_obstacle
+from cortex.lib.client.runtimes import RUNTIMES
+from cortex.lib.client.settings import Provider, RuntimeSettings
+from cortex.lib.errors import InputError, ModelError
+from cortex.lib.log import logger
+from cortex.lib.tensor.arrays import from_bfloat16_bits, to_bfloat16_bits
+from cortex.lib.tensor.signature import (
+    Array,
+    Field,
+    MapType,
+    OpaqueType,
+    SequenceType,
+    Shape,
+    Signature,
+    TensorType,
+    ValueType,
+)
+from cortex.lib.wording import listing, one_line, quote
+
+ort = RUNTIMES["onnx"].import_library()
+ort.disable_telemetry_events()
+
+_PROVIDER = "ExecutionProvider"
+CPU, CUDA = "CPU" + _PROVIDER, "CUDA" + _PROVIDER
+# TensorRT and CoreML must be asked for: the first takes minutes to start, and the second may round.
+_GPUS = (CUDA, "ROCM" + _PROVIDER, "MIGraphX" + _PROVIDER, "Dml" + _PROVIDER)
+
+_OWN_POOLS = 4  # the open sessions that have a thread pool of their own, whatever their size
+_LARGE_BYTES = 8 * 2**20  # beside a model of this size, a pool costs little
+_LOG_FATAL_ONLY = 4
+
+# ONNX Runtime's status prefix, and the C++ file, line and function that it names.
+_INTERNALS = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*?\) (const )?)?"
+)
+_InvalidArgument = ort.capi.onnxruntime_pybind11_state.InvalidArgument
+# Faults of the input that ONNX Runtime reports under the same status as running out of memory.
+_CAUSED_BY_INPUT = re.compile(
+    "(?i)unknown category|broadcast|cannot be reshaped|dimension mismatch|division by zero"
+)
+
+_RENAMED_TYPES = {"float": "float32", "double": "float64"}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES = {name: name for name in ("bool", "float16", "float32", "float64", *_INTEGERS)}
+_DTYPES["string"] = "object"
+# NumPy lacks these types, so callers see them as float32.
+_NARROW_INPUTS, _NARROW_OUTPUTS = ("bfloat16",), ("bfloat16", "float8e4m3fn")
+_BFLOAT16 = 16  # TensorProto.BFLOAT16
+
+
+class OnnxModel(Model):
+    """An ONNX graph in an ONNX Runtime session."""
+
+    platform = "onnx_onnxv1"
+
+    def __init__(self, path: Path, files: ModelFiles, settings: RuntimeSettings) -> None:
+        # This comes first, so that two copies of the weights are never in memory at once.
+        self.batching_obstacle = find_obstacle(path)
+        self.session = session = _open_session(path, files.source, settings)
+        self.provider = session.get_providers()[0]
+        signature = _read_signature(session, has_rows_first=self.batching_obstacle is None)
+        super().__init__(signature, settings)
+        self._run: Callable[[Mapping[str, Any]], list[Any]]
+        if any(x.type.name in _NARROW_OUTPUTS for x in (*signature.inputs, *signature.outputs)):
+            self._run = partial(_run_with_narrow_floats, session, signature)
+        else:
+            # The session's Python wrapper repeats the binder's checks, and takes as long as a
+            # small model does. So the private session inside it is called, where there is one.
+            names = [field.name for field in signature.outputs]
+            self._run = lambda feed: getattr(session, "_sess", session).run(names, feed, None)
+
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        try:
+            return self._run(feed)
+        except Exception as error:
+            if conflict := self._dimension_conflict(feed):
+                raise InputError(conflict) from None
+            if isinstance(error, _InvalidArgument) or _CAUSED_BY_INPUT.search(str(error)):
+                raise refused_input(_reason(error)) from None
+            raise
+
+    def _dimension_conflict(self, feed: Mapping[str, Any]) -> str | None:
+        """Describe two dimensions of one name that differ in size, if the inputs have any.
+
+        This is asked only after a failure, as exporters also give one name to unrelated dimensions.
+        """
+        seen: dict[str, tuple[str, int]] = {}
+        for field in self.signature.inputs:
+            if field.name not in feed or not isinstance(field.type, TensorType):
+                continue
+            for label, size in zip(field.type.shape or (), feed[field.name].shape, strict=False):
+                if isinstance(label, str):
+                    first, first_size = seen.setdefault(label, (field.name, size))
+                    if size != first_size:
+                        return (
+                            f"input {quote(field.name)}: the dimension {quote(label)} is "
+                            f"{size} here and {first_size} in {quote(first)}; they must agree"
+                        )
+        return None
+
+
+class OnnxClient(ModelClient):
+    """The `onnx_client` of a predictor. `predict` returns a list of the outputs, in order."""
+
+    outputs_by_position = True
+
+    @property
+    def session(self) -> Any:
+        """Return the `onnxruntime.InferenceSession` of the request's model."""
+        return self._source.acquire(None, LATEST).session
+
+    @property
+    def sessions(self) -> dict[str, Any]:
+        return {name: self._source.acquire(name, LATEST).session for name in self._source.names()}
+
+    def get_model(
+        self, model_name: str | None = None, model_version: str = LATEST
+    ) -> dict[str, Any]:
+        """Return a version's session and the descriptions of its inputs."""
+        model: OnnxModel = self._source.acquire(model_name, model_version)
+        return {
+            "session": model.session,
+            "signatures": model.session.get_inputs(),
+            "input_signatures": model.describe_inputs(),
+        }
+
+    def handler_signatures(self) -> tuple[object, object]:
+        session = cast(OnnxModel, self._source.inspect(None)).session
+        return session.get_inputs(), session.get_outputs()
+
+    def _result(self, model: Model, outputs: list[Any]) -> list[Any]:
+        return outputs
+
+
+def choose_providers(configured: Sequence[Provider], available: Sequence[str]) -> list[Provider]:
+    """Return the configured execution providers, or else the first GPU followed by the CPU."""
+    if not configured:
+        gpus = [name for name in _GPUS if name in available]
+        return [(name, {}) for name in (*gpus[:1], CPU)]
+    by_short_name = {_short_name(name): name for name in available}
+    for name, _ in configured:
+        if _short_name(name) not in by_short_name:
+            raise ModelError(
+                f"predictor.providers: the installed ONNX Runtime has no {quote(name)}, only "
+                f"{listing(available)}; for CUDA, replace onnxruntime with onnxruntime-gpu"
+            )
+    return [(by_short_name[_short_name(name)], options) for name, options in configured]
+
+
+def _short_name(provider: str) -> str:
+    return provider.strip().lower().removesuffix(_PROVIDER.lower())
+
+
+def _open_session(path: Path, source: str, settings: RuntimeSettings) -> Any:
+    providers = choose_providers(settings.providers, ort.get_available_providers())
+    names = [name for name, _ in providers]
+    if CUDA in names:
+        ort.preload_dlls()  # finds CUDA and cuDNN when pip installed them
+    try:
+        session = _THREAD_POOLS.open_session(path, providers, settings)
+    except Exception as error:
+        raise ModelError(f"{source}: {_load_problem(path, error)}") from None
+    session.disable_fallback()  # it would swap the session under running requests
+    if failed := [name for name in names if name not in session.get_providers()]:
+        problem = f"{listing(failed)} did not start; check the driver and its libraries"
+        if settings.providers:
+            raise ModelError(f"predictor.providers: {problem}")
+        logger.warning("%s runs on the CPU: %s", source, problem)
+    return session
+
+
+class _ThreadPools:
+    """Opens the sessions of this process so that its threads do not grow with their number.
+
+    ONNX Runtime has one pool for the whole process, but that has two costs. Its threads spin for
+    tens of milliseconds after each run. And once it exists, a session with the default options
+    fails to open, which would break users' code. So the first few sessions have pools of their own.
+    Later ones use the shared pool if no user code runs here. Otherwise, a small model runs on the
+    thread that calls it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # guards the three below
+        self._with_own_pool = WeakSet[Any]()
+        self._opening = 0  # sessions that would fail if the shared pool started meanwhile
+        self._is_shared = False
+
+    def open_session(self, path: Path, providers: list[Provider], settings: RuntimeSettings) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = _LOG_FATAL_ONLY  # its error lines would quote callers' data
+        options.inter_op_num_threads = 1
+        # Threads may spin between the steps of a run, but not after it, when ours need the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # It is opened by path and not from bytes, so that external weights are found.
+        start = partial(
+            ort.InferenceSession, str(path), options, [(name, dict(x)) for name, x in providers]
+        )
+        with self._lock:
+            is_early = len(self._with_own_pool) + self._opening < _OWN_POOLS
+            if settings.may_share_threads and not (is_early or self._opening or self._is_shared):
+                ort.set_global_thread_pool_sizes(settings.threads, 1)
+                self._is_shared = True
+            is_shared = self._is_shared
+            if not is_shared:
+                self._opening += 1
+        if is_shared:
+            options.use_per_session_threads = False
+            return start()
+        try:
+            has_pool = is_early or _size_with_weights(path) >= _LARGE_BYTES
+            options.intra_op_num_threads = settings.threads if has_pool else 1
+            session = start()
+            if has_pool:
+                with self._lock:
+                    self._with_own_pool.add(session)
+            return session
+        finally:
+            with self._lock:
+                self._opening -= 1
+
+
+_THREAD_POOLS = _ThreadPools()
+
+
+def _size_with_weights(graph: Path) -> int:
+    files = (graph, *(graph.parent / name for name in external_files(graph)))
+    return sum(file.stat().st_size for file in files)
+
+
+def _load_problem(path: Path, error: Exception) -> str:
+    """Return the likeliest reason why a graph has failed to load."""
+    try:
+        absent = sorted(name for name in external_files(path) if not (path.parent / name).exists())
+        with path.open("rb") as file:
+            is_pointer = file.read(64).startswith(b"version https://git-lfs")
+    except OSError as unreadable:
+        return f"cannot read {path.name}: {unreadable.strerror}"
+    if absent:
+        return f"{path.name} keeps weights in {listing(absent)}, which must lie beside it"
+    if is_pointer:
+        return f"{path.name} is a Git LFS pointer; fetch the model with `git lfs pull`"
+    return f"ONNX Runtime cannot load {path.name}: {_reason(error)}"
+
+
+def _reason(error: Exception) -> str:
+    return one_line(_INTERNALS.sub("", str(error)))
+
+
+def _read_signature(session: Any, *, has_rows_first: bool) -> Signature:
+    def fields(nodes: list[Any], narrow: tuple[str, ...], required: bool = True) -> list[Field]:
+        return [
+            Field(
+                node.name,
+                # ONNX Runtime gives [] for a scalar and for an unknown rank, and checks neither.
+                _parse_type(node.type, tuple(node.shape) or None, narrow),
+                required and not node.type.startswith("optional("),
+            )
+            for node in nodes
+        ]
+
+    inputs = fields(session.get_inputs(), _NARROW_INPUTS)
+    defaults = fields(session.get_overridable_initializers(), _NARROW_INPUTS, required=False)
+    outputs = fields(session.get_outputs(), _NARROW_OUTPUTS)
+    return Signature((*inputs, *defaults), tuple(outputs), has_rows_first)
+
+
+def _parse_type(text: str, shape: Shape | None = None, narrow: tuple[str, ...] = ()) -> ValueType:
+    """Read one of ONNX Runtime's type strings, such as "seq(map(int64,tensor(float)))"."""
+    outer, _, inner = text.removesuffix(")").partition("(")
+    if outer == "optional":
+        return _parse_type(inner, shape, narrow)
+    if outer == "tensor":
+        name = _RENAMED_TYPES.get(inner, inner)
+        if dtype := "float32" if name in narrow else _DTYPES.get(name):
+            return TensorType(name, np.dtype(dtype), shape)
+    elif outer == "seq":
+        if not isinstance(item := _parse_type(inner), OpaqueType):
+            return SequenceType(text, item)
+    elif outer == "map":
+        key_text, _, value_text = inner.partition(",")
+        key, value = _parse_type(f"tensor({key_text})"), _parse_type(value_text)
+        if isinstance(key, TensorType) and isinstance(value, TensorType):
+            return MapType(text, key, value)
+    return OpaqueType(text)
+
+
+def _run_with_narrow_floats(
+    session: Any, signature: Signature, feed: Mapping[str, Any]
+) -> list[Any]:
+    """Run a session that has float types that NumPy lacks, converting from and to float32."""
+    values = dict(feed)
+    for name in (x.name for x in signature.inputs if x.type.name == "bfloat16" and x.name in feed):
+        bits = to_bfloat16_bits(name, feed[name])
+        values[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _BFLOAT16)
+    if not any(field.type.name in _NARROW_OUTPUTS for field in signature.outputs):
+        return list(session.run(None, values))
+    for name, value in values.items():
+        if isinstance(value, np.ndarray):
+            values[name] = ort.OrtValue.ortvalue_from_numpy(np.asarray(value, order="C"))
+    return list(map(_from_ort_value, signature.outputs, session.run_with_ort_values(None, values)))
+
+
+def _from_ort_value(field: Field, value: Any) -> Any:
+    if field.type.name not in _NARROW_OUTPUTS:
+        return value.numpy()
+    size = value.tensor_size_in_bytes()
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    if field.type.name == "bfloat16":
+        return from_bfloat16_bits(np.frombuffer(data, np.uint16)).reshape(value.shape())
+    return _from_float8_bits(np.frombuffer(data, np.uint8)).reshape(value.shape())
+
+
+def _from_float8_bits(bits: Array) -> Array:
+    """Decode float8e4m3fn: a sign, 4 bits of exponent and 3 of fraction, with no infinity."""
+    exponent, fraction = (bits >> 3 & 15).astype(np.int32), (bits & 7) / 8
+    size = np.ldexp(fraction + (exponent > 0), np.maximum(exponent, 1) - 7)
+    size = np.where(bits & 0x7F == 0x7F, np.nan, size)
+    return np.where(bits >> 7, -size, size).astype(np.float32)

@@ -1,1 +1,0 @@
-"""ONNX Runtime as a client."""

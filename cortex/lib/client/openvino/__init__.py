@@ -1,1 +1,0 @@
-"""OpenVINO as a client."""

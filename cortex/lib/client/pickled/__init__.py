@@ -1,1 +1,0 @@
-"""Bare models that are Python objects: scikit-learn estimators and MLflow pyfunc models."""

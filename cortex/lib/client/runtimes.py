@@ -1,0 +1,416 @@
+"""The table of the kinds of model that the server can run, and how a model's files choose one.
+
+To add a kind, write a file with a subclass of `Model`, and add a row to `RUNTIMES`:
+
+    Runtime("toy", "Toy", "cortex.lib.client.toy:ToyModel", (".toy",), library="toylib")
+
+A kind that takes more than a suffix to recognise overrides `candidates` or `locate`, as those
+below do. The table names code by strings, so importing it loads no model library, nor NumPy.
+"""
+
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from cortex.lib.client.files import MLMODEL, SAVED_MODEL, ModelFiles, is_openvino_ir, visible
+from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.errors import PICKLE_WARNING, ModelError
+from cortex.lib.log import logger
+from cortex.lib.processes import limit_malloc_arenas as make_no_more_heaps
+from cortex.lib.wording import listing, quote
+
+if TYPE_CHECKING:  # it imports NumPy
+    from cortex.lib.client.model import Model
+
+MAPPING_FILE = "mapping_config.json"  # renames the tensors of an OpenVINO model
+_KERAS_SUFFIXES = (".keras", ".h5")
+_VARIABLES_SHARD = re.compile(r"variables/variables\.data-[0-9]{5}-of-([0-9]{5})")
+_VARIABLES_INDEX = "variables/variables.index"
+
+
+class Runtime(Struct, frozen=True):
+    """Describes one kind of model: how to recognise its files, and what loads them."""
+
+    name: str  # the value of predictor.type
+    title: str  # in messages, and in the name of its predictor class
+    loader: str  # "module:callable", which takes (path, ModelFiles, RuntimeSettings)
+    suffixes: tuple[str, ...]  # of the file that is the model, in lower case
+    library: str | None = None  # the module that must be installed
+    extra: str | None = None  # the extra of cortex-serve that installs it
+    client: str = "cortex.lib.client.clients:ModelClient"  # what a predictor is given
+    shared_packages: tuple[str, ...] = ()  # which a project's own requirements must not break
+    telemetry_opt_out: str | None = None  # an environment variable, to be set to 1
+    has_distinctive_files: bool = True  # false if data that is no model has the same suffixes
+    is_pickle: bool = False  # loading it runs code, so it needs --allow-pickle
+    description: str = "its model"  # These three go into error messages.
+    expected: str | None = None
+    advice: str = "convert the model"
+
+    @property
+    def predictor_class(self) -> str:
+        return f"{self.title}Predictor"
+
+    @property
+    def client_argument(self) -> str:
+        return f"{self.name}_client"
+
+    @property
+    def how_to_choose(self) -> str:
+        """Return what to put in the configuration to get this runtime's class and client."""
+        return f"give {self.description} in predictor.models.path, and type: {self.name}"
+
+    def has_suffix(self, name: str) -> bool:
+        """Return whether a file's name ends as this runtime's models do."""
+        return name.lower().endswith(self.suffixes)
+
+    def is_model_file(self, path: Path) -> bool:
+        """Return whether a file on this machine is a model for this runtime."""
+        return self.has_suffix(path.name)
+
+    def candidates(self, names: Collection[str]) -> list[str]:
+        """Return those of a version's files that could each be the model."""
+        return sorted(filter(self.has_suffix, visible(names)))
+
+    def detect(self, names: Collection[str]) -> bool:
+        """Return whether the names of a version's files show a model that this runtime runs."""
+        return bool(self.candidates(names))
+
+    def extras(self, names: Collection[str]) -> set[str]:
+        """Return the extras of cortex-serve that a version with these files needs."""
+        return {self.extra} if self.extra else set()
+
+    def locate(self, files: ModelFiles) -> str:
+        """Return the name of the file that is the model. Raises ModelError.
+
+        It reads no file but MLmodel, so that most versions can be checked before a download.
+        """
+        return self._select(files, self.candidates(files.names))
+
+    def require(self, settings: RuntimeSettings, source: str) -> "Runtime":
+        """Return the runtime to use for the model at `source`, or raise ModelError if none can be.
+
+        That is this runtime, unless it is not installed and another may take its place.
+        """
+        if self.is_pickle and not settings.allow_pickle:
+            raise ModelError(f"{source} {PICKLE_WARNING}")
+        if self.library and not find_spec(self.library):
+            raise ModelError(f"{self.description} needs {self._how_to_install}")
+        return self
+
+    def load(self, files: ModelFiles, settings: RuntimeSettings) -> "Model":
+        """Load a version whose files are on disk. Raises ModelError."""
+        load: Callable[[Path, ModelFiles, RuntimeSettings], Model] = resolve_name(self.loader)
+        return load(files.folder / self.locate(files), files, settings)
+
+    def import_library(self) -> Any:
+        """Import and return the runtime's library, with its telemetry turned off first."""
+        if self.telemetry_opt_out:
+            os.environ.setdefault(self.telemetry_opt_out, "1")
+        return import_module(str(self.library))
+
+    @property
+    def _how_to_install(self) -> str:
+        if self.extra is None:
+            return f"{self.library}: install it"
+        return f"the [{self.extra}] extra: install cortex-serve[{self.extra}]"
+
+    def _select(self, files: ModelFiles, candidates: list[str]) -> str:
+        """Return the file that `predictor.models.file` names, or else the only candidate."""
+        if files.file in files.names:
+            return files.file
+        matches = [x for x in candidates if files.file is None or x.endswith(f"/{files.file}")]
+        if len(matches) > 1:
+            raise ModelError(
+                f"{files.source} holds several models: {listing(matches)}; "
+                "choose one with predictor.models.file"
+            )
+        if matches:
+            return matches[0]
+        if files.file is None:
+            raise self._no_model_error(files)
+        raise ModelError(
+            f"{files.source} has no file {quote(files.file)} (predictor.models.file); "
+            f"its {self.title} files: {listing(candidates)}"
+        )
+
+    def _no_model_error(self, files: ModelFiles) -> ModelError:
+        advice, other = self.advice, detect_runtime([files.names])
+        if any(name.lower().endswith(_KERAS_SUFFIXES) for name in files.names):
+            advice = 'write a SavedModel with Keras\'s model.export("folder")'
+        elif other and other.extra and other.name != self.name and not other.is_pickle:
+            advice = f"serve it with the [{other.extra}] extra and type: {other.name}"
+        elif any(name.endswith(f"/{SAVED_MODEL}") for name in files.names):
+            advice = "name the folder of one SavedModel, give several with predictor.models.dir"
+        expected = self.expected or f"{' or '.join(self.suffixes)} file"
+        return ModelError(
+            f"{files.place} has no {expected}, only {listing(files.names)}; "
+            f"{advice}, or load it in a PythonPredictor"
+        )
+
+
+class _Onnx(Runtime, frozen=True):
+    """An ONNX graph, which may be the `onnx` flavour of an MLflow model."""
+
+    def locate(self, files: ModelFiles) -> str:
+        is_required = not (self.detect(files.names) or SAVED_MODEL in files.names)
+        flavour = None if files.file else files.mlflow_flavour("onnx", is_required=is_required)
+        if flavour is None:
+            return super().locate(files)
+        return files.mlflow_path(flavour.get("data", "model.onnx"))
+
+
+class _TensorFlow(Runtime, frozen=True):
+    """A SavedModel, which may be the `tensorflow` or `keras` flavour of an MLflow model."""
+
+    @property
+    def how_to_choose(self) -> str:
+        return f"{super().how_to_choose}; or give predictor.tf_serving.address"
+
+    def has_suffix(self, name: str) -> bool:
+        return posixpath.basename(name) == SAVED_MODEL
+
+    def candidates(self, names: Collection[str]) -> list[str]:
+        return [x for x in super().candidates(names) if x == SAVED_MODEL or MLMODEL in names]
+
+    def locate(self, files: ModelFiles) -> str:
+        name, flavour = SAVED_MODEL, saved_model_flavour(files)
+        is_keras_file = any(each.lower().endswith(_KERAS_SUFFIXES) for each in files.names)
+        if flavour is not None and not is_keras_file:
+            inner = flavour.get("saved_model_dir")
+            parts = [inner] if inner else [flavour.get("data", "data"), "model"]
+            name = files.mlflow_path(*parts, SAVED_MODEL)
+        elif flavour is not None or SAVED_MODEL not in files.names:
+            raise self._no_model_error(files)
+        inside = [each.removeprefix(name.removesuffix(SAVED_MODEL)) for each in files.names]
+        shards = [int(match[1]) for match in map(_VARIABLES_SHARD.fullmatch, inside) if match]
+        if (_VARIABLES_INDEX in inside) != bool(shards) or len(shards) < min(shards, default=0):
+            raise ModelError(f"{files.place} has only a part of its variables; upload the rest")
+        return name
+
+    def require(self, settings: RuntimeSettings, source: str) -> Runtime:
+        if find_spec("tensorflow"):
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+            make_no_more_heaps()  # or each new version would leave the old weights in another heap
+            return self
+        install = f"{sys.executable} -m pip install 'cortex-serve[tensorflow]'"
+        if address := settings.foreign_tf_serving:
+            raise ModelError(
+                f"this command leaves TF Serving at {address} alone, as loading a model "
+                f"there would unload its others. To run the model here: {install}. If nothing else "
+                "uses that TF Serving, `cortex check`, `replay` and `job` take --own-tf-serving"
+            )
+        raise ModelError(
+            f"a SavedModel needs TensorFlow or TF Serving. To run it here: {install}. To use a TF "
+            "Serving, give --tf-serve-port or predictor.tf_serving.address; this model then "
+            "replaces its own"
+        )
+
+
+def saved_model_flavour(files: ModelFiles) -> dict[str, Any] | None:
+    """Return what MLflow has recorded about a SavedModel, or None if MLflow did not save it."""
+    return files.mlflow_flavour("tensorflow", "keras", is_required=SAVED_MODEL not in files.names)
+
+
+class _OpenVino(Runtime, frozen=True):
+    """An OpenVINO IR, which is an .xml file with a .bin file of the same name, or an ONNX graph."""
+
+    def is_model_file(self, path: Path) -> bool:
+        return is_openvino_ir(path)
+
+    def candidates(self, names: Collection[str]) -> list[str]:
+        stems = {name[:-4] for name in names if name.lower().endswith(".bin")}
+        pairs = [name for name in super().candidates(names) if name[:-4] in stems]
+        return pairs or RUNTIMES["onnx"].candidates(names)  # an IR wins over its source graph
+
+    def locate(self, files: ModelFiles) -> str:
+        # An .xml file with no weights is chosen too, so that the error can say what it lacks.
+        return self._select(files, self.candidates(files.names) or super().candidates(files.names))
+
+    def require(self, settings: RuntimeSettings, source: str) -> Runtime:
+        if settings.may_replace_openvino and not find_spec("openvino"):
+            logger.warning("OpenVINO is not installed, so ONNX Runtime runs the .onnx models")
+            return _OnnxForOpenVino(**asdict(RUNTIMES["onnx"]))
+        return super().require(settings, source)
+
+
+class _OnnxForOpenVino(_Onnx, frozen=True):
+    """ONNX Runtime in the place of OpenVINO. It refuses a model that needs the real one."""
+
+    def locate(self, files: ModelFiles) -> str:
+        openvino, settings = RUNTIMES["openvino"], files.openvino
+        needs = {
+            "an IR": any(map(openvino.has_suffix, openvino.candidates(files.names))),
+            MAPPING_FILE: MAPPING_FILE in map(str.lower, files.names),
+            "batch_size": settings.batch_size,
+            "shape": settings.shape,
+            "layout": settings.layout,
+            "target_device": settings.target_device != "CPU",
+        }
+        if need := next((name for name, is_needed in needs.items() if is_needed), None):
+            raise ModelError(f"{files.source}: {need} needs {openvino._how_to_install}")
+        return super().locate(files)
+
+
+class _Python(Runtime, frozen=True):
+    """A pickled estimator or an MLflow pyfunc model. A PythonPredictor loads its models itself."""
+
+    @property
+    def how_to_choose(self) -> str:
+        return "set predictor.type to python"
+
+    def detect(self, names: Collection[str]) -> bool:
+        return MLMODEL in names or super().detect(names)
+
+    def extras(self, names: Collection[str]) -> set[str]:
+        return super().extras(names) | ({"mlflow"} if MLMODEL in names else set())
+
+    def locate(self, files: ModelFiles) -> str:
+        return MLMODEL if MLMODEL in files.names and not files.file else super().locate(files)
+
+
+# Where a version has the files of several runtimes, the earlier row wins.
+_TABLE = (
+    _Onnx(
+        "onnx",
+        "ONNX",
+        "cortex.lib.client.onnx:OnnxModel",
+        (".onnx",),
+        library="onnxruntime",
+        client="cortex.lib.client.onnx:OnnxClient",
+        shared_packages=("onnxruntime",),
+        telemetry_opt_out="ORT_DISABLE_TELEMETRY",
+        description="an ONNX model",
+        advice="export the model to ONNX",
+    ),
+    _TensorFlow(
+        "tensorflow",
+        "TensorFlow",
+        "cortex.lib.client.tensorflow:SavedModel",
+        (".pb",),
+        library="tensorflow",
+        extra="tensorflow",
+        client="cortex.lib.client.tensorflow:TensorFlowClient",
+        shared_packages=("grpcio", "protobuf"),
+        description="a SavedModel",
+        expected=SAVED_MODEL,
+        advice="export the model as a SavedModel",
+    ),
+    _OpenVino(
+        "openvino",
+        "OpenVINO",
+        "cortex.lib.client.openvino:OpenVinoModel",
+        (".xml",),
+        library="openvino",
+        extra="openvino",
+        client="cortex.lib.client.openvino:OpenVinoClient",
+        telemetry_opt_out="OPENVINO_TELEMETRY_OPTOUT",
+        has_distinctive_files=False,
+        description="an OpenVINO model",
+        expected=".xml and .bin pair or .onnx file",
+        advice="convert the model with ovc",
+    ),
+    _Python(
+        "python",
+        "Python",
+        "cortex.lib.client.pickles:load_pickle",
+        tuple(
+            suffix + compression
+            for suffix in (".joblib", ".pkl", ".pickle")
+            for compression in ("", ".gz", ".bz2", ".xz", ".z")
+        ),
+        extra="sklearn",
+        client="cortex.lib.client.clients:PythonClient",
+        has_distinctive_files=False,
+        is_pickle=True,
+        description="a pickled estimator",
+        expected=f".joblib or .pkl file, or {MLMODEL}",
+        advice="save it with joblib.dump",
+    ),
+)
+RUNTIMES: dict[str, Runtime] = {runtime.name: runtime for runtime in _TABLE}
+DEFAULT_RUNTIME = RUNTIMES["onnx"]  # it needs no extra
+
+
+def detect_runtime(
+    versions: Iterable[Collection[str]],
+    file: str | None = None,
+    is_allowed: Callable[[Runtime], bool] = lambda runtime: True,
+) -> Runtime | None:
+    """Return the runtime for model versions, each given as its files' names, or None if none fits.
+
+    `file` is predictor.models.file, which decides if it is given. `is_allowed` is asked only about
+    runtimes whose files have been found.
+    """
+    runtimes = RUNTIMES.values()
+    if file:
+        return next((x for x in runtimes if x.has_suffix(file) and is_allowed(x)), DEFAULT_RUNTIME)
+    found: set[Runtime] = set()
+    recognised = []
+    for names in versions:
+        matches = [x for x in runtimes if x.detect(names)]
+        # A model that lacks only its other files counts, so that the error says what is missing.
+        if not matches and names:
+            unclear = (x for x in runtimes if not x.has_distinctive_files)
+            matches = [x for x in unclear if all(map(x.has_suffix, names))]
+        if runtime := next(filter(is_allowed, matches), None):
+            found.add(runtime)
+            recognised.append(names)
+    # Prefer a runtime that can run them all. A pickle beside another model is only its data.
+    ordered = [x for x in runtimes if x in found]
+    universal = [x for x in ordered if not x.is_pickle and all(map(x.detect, recognised))]
+    return next(iter(universal or ordered), None)
+
+
+def model_suffixes() -> tuple[str, ...]:
+    """Return the suffixes, in lower case, of the files that some runtime loads."""
+    return tuple(suffix for runtime in RUNTIMES.values() for suffix in runtime.suffixes)
+
+
+def strip_model_suffix(name: str) -> str:
+    """Return a file's name without the suffix that shows it to be a model."""
+    suffixes = (x for each in RUNTIMES.values() if each.has_suffix(name) for x in each.suffixes)
+    return next((name[: -len(x)] for x in suffixes if name.lower().endswith(x)), name)
+
+
+def is_pickle(name: str) -> bool:
+    """Return whether a file's name shows that loading it would run code."""
+    return any(runtime.is_pickle and runtime.has_suffix(name) for runtime in RUNTIMES.values())
+
+
+def holds_a_model(folder: Path, depth: int = 2) -> bool:
+    """Return whether a local folder has a file, `depth` folders down at most, that must be a model.
+
+    Such a folder is a model even if another server's configuration lies in it.
+    """
+    runtimes = [each for each in RUNTIMES.values() if each.has_distinctive_files]
+    return _has_model_file(folder, depth, runtimes)
+
+
+def may_hold_a_model(folder: Path) -> bool:
+    """Return whether a local folder has a file that some runtime could load."""
+    has_code = any(folder.glob("*.py"))  # beside code, a pickle may be any data
+    return _has_model_file(
+        folder, 2, [x for x in RUNTIMES.values() if not (x.is_pickle and has_code)]
+    )
+
+
+def _has_model_file(folder: Path, depth: int, runtimes: list[Runtime]) -> bool:
+    return any(
+        path.name == MLMODEL or any(runtime.is_model_file(path) for runtime in runtimes)
+        for path in _walk(folder, depth)
+    )
+
+
+def _walk(folder: Path, depth: int) -> Iterator[Path]:
+    for level in range(depth + 1):
+        yield from folder.glob("*/" * level + "*")

@@ -1,1 +1,0 @@
-"""TensorFlow models as a client: in TF Serving over gRPC, or in this process."""
