@@ -17,7 +17,7 @@ READ_MODEL_LIST = "cortex.compat.tf_serving:read"
 # Jobs
 
 # By `predictor.type`: (request, is_table_row, spec) -> a row's request, as such code takes it.
-JOB_ROW_ADAPTERS = {"seldon": "cortex.compat.seldon.job_rows:row_request"}
+JOB_ROW_ADAPTERS = {"seldon": "cortex.compat.seldon.rest:row_request"}
 
 # Predictors that are written for another server, by `predictor.type`
 
@@ -44,10 +44,10 @@ TARGETS_HELP = "TARGET may also be a Seldon class or an MLServer folder."
 HTTP_PATHS = "cortex.compat.seldon.routes:PATHS"
 GRPC_METHODS = "cortex.compat.seldon.grpc:METHODS"
 # The `Route` of each frame that comes to --flatbuffers-port.
-FRAME_ROUTE = "cortex.compat.seldon.routes:FLATBUFFERS"
+FRAME_ROUTE = "cortex.compat.seldon.flatbuffers:FRAME_ROUTE"
 # By `protocols.predict`: the `Route` of /predict, and its OpenAPI schemas with the body's first.
 PREDICT_ROUTES = {"seldon": "cortex.compat.seldon.routes:PREDICT"}
-PREDICT_SCHEMAS = {"seldon": "cortex.compat.seldon.openapi:SCHEMAS"}
+PREDICT_SCHEMAS = {"seldon": "cortex.compat.seldon.routes:SCHEMAS"}
 # For the console's snippets: a path, and the key under which it takes a /predict body.
 JSON_ENDPOINTS = {"Seldon": ("/api/v1.0/predictions", "jsonData")}
 

@@ -1,7 +1,5 @@
-"""Seldon Core over REST, gRPC and FlatBuffers."""
+"""Runs classes that were written for Seldon Core, and answers Seldon's callers.
 
-
-# Runs a Seldon class of either generation.
-
-
-# Seldon.
+`target` and `settings` read the configuration. `predictor`, `operations` and `hooks` run a class.
+`rest`, `grpc` and `flatbuffers` translate requests for any predictor, by way of `protocol`.
+"""

@@ -1,15 +1,19 @@
-"""What an exception of the class's becomes."""
+"""Calls the methods of a Seldon class, and handles the exceptions and metrics that they give.
+
+A hook is a method that Seldon's server calls by name, such as `predict` or `tags`.
+"""
 
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
-from cortex.compat.seldon.messages import AGGREGATE, FEEDBACK, HEALTH, ROUTE, SeldonError
+from cortex.compat.seldon.messages import FEEDBACK, HEALTH, ROUTE, TRANSFORMS, SeldonError
 from cortex.compat.seldon.seldon_core import (
-    HOME,
-    KINDS,
+    METRIC_TYPES,
+    USER_MODEL,
     SeldonMicroserviceException,
     SeldonNotImplementedError,
     is_a,
@@ -22,114 +26,68 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.wording import quote
 
-_MAX_TEXT = 2000
+ABSENT: Any = object()  # the result of a hook that is missing, or says that it is not implemented
+MAX_METRICS = 1000  # in one list
 
+Hook = Callable[..., Any]
 
-class _Unhandled(Exception):
-    pass
-
-
-class Failures:
-    def __init__(self, blueprint: Any, is_old: bool) -> None:
-        self._is_old = is_old
-        self._app: Any = None if blueprint is None else _app_with(blueprint)
-
-    def translate(self, error: PredictorError) -> HTTPError:
-        cause: Any = error.cause
-        if self._app and (response := guarded(self._handle, "model_error_handler")(cause)):
-            text = response.body[:_MAX_TEXT].decode(errors="replace").strip()
-            return SeldonError(response.status, text, response=response)
-        if not is_a(cause, SeldonMicroserviceException):
-            return error
-        status = 400 if self._is_old else cause.status_code
-        return SeldonError(
-            status, getattr(cause, "message", cause), str(getattr(cause, "reason", ""))
-        )
-
-    def _handle(self, error: BaseException) -> RawResponse | None:
-        if not isinstance(error, Exception):
-            return None
-        with self._app.test_request_context():
-            try:
-                response = self._app.make_response(self._app.handle_user_exception(error))
-            except _Unhandled:
-                return None
-            headers = [(name.lower(), value) for name, value in response.headers]
-            return RawResponse(response.status_code, headers, response.get_data())
-
-
-def _app_with(blueprint: Any) -> Any:
-    """It only finds handlers. As under Seldon, those for these two classes are not the user's."""
-    app = sys.modules["flask"].Flask("seldon", static_folder=None)
-    app.register_blueprint(blueprint)
-    if any(app.url_map.iter_rules()):
-        logger.warning("the routes of model_error_handler are not served; its handlers are used")
-    theirs = getattr(
-        sys.modules.get("seldon_core.flask_utils"), "SeldonMicroserviceException", None
-    )
-    for kind in filter(None, (Exception, theirs)):
-        app.register_error_handler(kind, _decline)
-    return app
-
-
-def _decline(error: Exception) -> None:
-    raise _Unhandled
-
-
-# Finds an instance's hooks, and how each takes its arguments.
-
-ABSENT: Any = object()  # the result of a hook that is not there, or says that it is not
-
-Call = Callable[..., Any]
+_MAX_TEXT = 2000  # bytes of an error handler's response that gRPC gets as the error's text
+# Seldon's `method` label, where it is not the operation's name.
+_METHOD_LABELS = {
+    FEEDBACK: "feedback",
+    "transform_input": "inputtransform",
+    "transform_output": "outputtransform",
+    ROUTE: "router",
+    HEALTH: "health",
+}
 
 
 class Hooks:
-    """What they give raises only HTTPError."""
+    """Finds an instance's hooks, and wraps each so that it raises only HTTPError."""
 
-    def __init__(self, instance: object, path: str, failures: Failures, is_old: bool) -> None:
+    def __init__(self, instance: object, path: str, is_old: bool) -> None:
         self._instance = instance
         self._path = path
-        self._failures = failures
         self._is_old = is_old
+        handlers = getattr(instance, "model_error_handler", None)
+        self._error_app: Any = None if handlers is None else _error_app(handlers)
 
     def has(self, name: str) -> bool:
-        return self._function(name) is not None
+        """Tell whether the instance has a hook."""
+        return self._method(name) is not None
 
-    def get(self, name: str) -> Call:
-        function = self._function(name)
-        return self._guarded(name, function) if function else _absent
+    def get(self, name: str) -> Hook:
+        """Return a hook, or a function that returns ABSENT.
 
-    def names(self, name: str) -> Call:
-        """`class_names` or `feature_names`: a method, or an attribute that may be set later."""
+        `send_feedback` takes the value, its names, the reward, the truth and the routing.
+        `predict`, `route` and the transforms take the value, its names and `meta`.
+        """
+        if (method := self._method(name)) is None:
+            return lambda *arguments: ABSENT
+        if name == FEEDBACK and list(_parameters(method))[2:3] == ["routing"]:  # as in Seldon 0.2
+            return self._guard(name, lambda *given: method(*given[:2], given[4], *given[2:4]))
+        if name == FEEDBACK:
+            return self._guard(name, _with_optional(method, "routing", 4, True))
+        if name in (PREDICT, ROUTE, *TRANSFORMS):
+            return self._guard(name, _with_optional(method, "meta", 2, not self._is_old))
+        return self._guard(name, method)
+
+    def names(self, name: str) -> Hook:
+        """Return a reader of `class_names` or `feature_names`, a method or else an attribute."""
 
         def read() -> Any:
-            if (value := getattr(self._instance, name, None)) is None:
-                return ABSENT
+            value = getattr(self._instance, name, None)
             value = value() if callable(value) else value
             return ABSENT if value is None else list(value)
 
-        return self._guarded(name, read)
+        return self._guard(name, read)
 
-    def with_meta(self, name: str) -> Call:
-        """It takes the value, the names and `meta`."""
-        if (function := self._function(name)) is None:
-            return _absent
-        return self._guarded(name, _offering(function, "meta", 2, not self._is_old))
+    def _method(self, name: str) -> Hook | None:
+        method = getattr(self._instance, name, None)
+        is_inherited_stub = getattr(method, "__module__", None) == USER_MODEL
+        return method if callable(method) and not is_inherited_stub else None
 
-    def feedback(self, name: str) -> Call:
-        """It takes the value, the names, the reward, the truth and the routing."""
-        if (function := self._function(name)) is None:
-            return _absent
-        if list(_parameters(function))[2:3] == ["routing"]:  # an old router's order
-            return self._guarded(name, lambda *given: function(*given[:2], given[4], *given[2:4]))
-        return self._guarded(name, _offering(function, "routing", 4, True))
-
-    def _function(self, name: str) -> Call | None:
-        function = getattr(self._instance, name, None)
-        is_stub = getattr(function, "__module__", None) == HOME
-        return function if callable(function) and not is_stub else None
-
-    def _guarded(self, name: str, function: Call) -> Call:
+    def _guard(self, name: str, function: Hook) -> Hook:
         safe = guarded(function, f"{self._path}: {name}")
 
         def call(*arguments: Any) -> Any:
@@ -138,34 +96,70 @@ class Hooks:
             except PredictorError as error:
                 if is_a(error.cause, SeldonNotImplementedError):
                     return ABSENT
-                raise self._failures.translate(error) from None
+                raise self._translate(error) from None
 
         return call
 
+    def _translate(self, error: PredictorError) -> HTTPError:
+        cause: Any = error.cause
+        may_be_handled = self._error_app and isinstance(cause, Exception)
+        if may_be_handled and (response := guarded(self._handle, "model_error_handler")(cause)):
+            text = response.body[:_MAX_TEXT].decode(errors="replace").strip()
+            return SeldonError(response.status, text, response=response)
+        if not is_a(cause, SeldonMicroserviceException):
+            return error
+        message, reason = getattr(cause, "message", cause), str(getattr(cause, "reason", ""))
+        return SeldonError(400 if self._is_old else cause.status_code, message, reason)
 
-def _absent(*arguments: Any) -> Any:
-    return ABSENT
+    def _handle(self, error: Exception) -> RawResponse | None:
+        """Return the response of the class's handler for an error, or None if it has none."""
+        with self._error_app.test_request_context(), suppress(_NoHandler):
+            response = self._error_app.make_response(self._error_app.handle_user_exception(error))
+            headers = [(name.lower(), value) for name, value in response.headers]
+            return RawResponse(response.status_code, headers, response.get_data())
+        return None
 
 
-def _parameters(function: Call) -> Mapping[str, inspect.Parameter]:
+class _NoHandler(Exception):
+    """Says that `model_error_handler` has no handler for an exception."""
+
+
+def _error_app(handlers: Any) -> Any:
+    """Return a Flask app that serves only to look up the error handlers of a flask.Blueprint."""
+
+    def decline(error: Exception) -> None:
+        raise _NoHandler
+
+    app = sys.modules["flask"].Flask("seldon", static_folder=None)  # the class has imported it
+    app.register_blueprint(handlers)
+    if any(app.url_map.iter_rules()):
+        logger.warning("the routes of model_error_handler are not served; its handlers are used")
+    # As under Seldon, a class cannot replace the handlers of these two.
+    app.register_error_handler(Exception, decline)
+    if module := sys.modules.get("seldon_core.flask_utils"):
+        app.register_error_handler(module.SeldonMicroserviceException, decline)
+    return app
+
+
+def _parameters(function: Hook) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):  # it is not written in Python
         return {}
 
 
-def _offering(function: Call, keyword: str, count: int, is_offered: bool) -> Call:
-    """The argument after the first `count` goes by that keyword, if the function takes it."""
+def _with_optional(function: Hook, keyword: str, count: int, is_passed: bool) -> Hook:
+    """Return a wrapper that passes `count` arguments, and the next by keyword if it is accepted."""
     parameters = _parameters(function)
     is_named = keyword in list(parameters)[count:]
-    is_open = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def call(*arguments: Any) -> Any:
-        if is_offered and (is_named or is_open):
+        if is_passed and (is_named or takes_any):
             try:
                 return function(*arguments[:count], **{keyword: arguments[count]})
             except TypeError as error:
-                # A decorator hides the signature. The function inside it has not begun.
+                # A decorator may hide the signature. The function inside it has then not begun.
                 if is_named or f"unexpected keyword argument '{keyword}'" not in str(error):
                     raise
         return function(*arguments[:count])
@@ -173,75 +167,59 @@ def _offering(function: Call, keyword: str, count: int, is_offered: bool) -> Cal
     return call
 
 
-# The metrics that a class reports.
+class CustomMetrics:
+    """Checks the metrics that a class reports for one operation, and records them."""
 
-MAX_METRICS = 1000  # in one list
-
-_METHODS = {
-    PREDICT: "predict",
-    FEEDBACK: "feedback",
-    "transform_input": "inputtransform",
-    "transform_output": "outputtransform",
-    ROUTE: "router",
-    AGGREGATE: "aggregate",
-    HEALTH: "health",
-}
-
-
-class Metrics:
-    def __init__(self, client: MetricsClient, settings: SeldonSettings) -> None:
+    def __init__(self, client: MetricsClient, settings: SeldonSettings, operation: str) -> None:
         self._client = client
         self._settings = settings
+        self._method = {"method": _METHOD_LABELS.get(operation, operation)}
 
-    def record(self, operation: str, metrics: Any) -> list[dict[str, Any]]:
-        """Gives them as a reply is to have them. Raises SeldonError."""
-        if not isinstance(metrics, list | tuple) or len(metrics) > MAX_METRICS:
-            raise self._bad(
-                f"expected a list of at most {MAX_METRICS} metrics, got {quote(metrics)}"
-            )
-        for metric in metrics:
-            if not _is_metric(metric):
-                raise self._bad(
-                    'expected a metric with a "key", a number as its "value", and the "type" '
-                    f"COUNTER, GAUGE or TIMER, got {quote(metric)}"
-                )
-        return [self._record(each, {"method": _METHODS[operation]}) for each in metrics]
+    def record(self, metrics: Any) -> list[dict[str, Any]]:
+        """Record a list of metrics, and return those that the reply shows. Raises SeldonError."""
+        try:
+            _check_metrics(metrics)
+            recorded = list(map(self._record, metrics))
+        except (ValueError, OverflowError) as error:
+            status = 400 if self._settings.is_old else 500
+            raise SeldonError(status, str(error), "MICROSERVICE_BAD_METRIC") from None
+        return recorded if self._settings.includes_metrics else []
 
-    def reward(self, reward: float) -> None:
+    def record_reward(self, reward: float) -> None:
+        """Count a feedback and its reward."""
         if reward:
-            tags = {"method": _METHODS[FEEDBACK], **self._settings.labels}
+            tags = {**self._method, **self._settings.labels}
             self._client.increment("seldon_api_model_feedback", 1, tags)
             self._client.increment("seldon_api_model_feedback_reward", reward, tags)
 
-    def _record(self, metric: Mapping[str, Any], method: dict[str, str]) -> dict[str, Any]:
+    def _record(self, metric: Mapping[str, Any]) -> dict[str, Any]:
         key, kind, value = metric["key"], metric["type"], metric["value"]
         own = {str(name): str(text) for name, text in (metric.get("tags") or {}).items()}
-        tags = {**own, **method, **self._settings.labels}
-        try:
-            if kind == "COUNTER":
-                self._client.increment(key, value, tags)
-            elif kind == "GAUGE":
-                self._client.gauge(key, value, tags)
-            else:
-                self._client.histogram(key, float(value) / 1000, tags)
-        except (ValueError, OverflowError) as error:
-            raise self._bad(str(error)) from None
+        tags = {**own, **self._method, **self._settings.labels}
+        if kind == "COUNTER":
+            self._client.increment(key, value, tags)
+        elif kind == "GAUGE":
+            self._client.gauge(key, value, tags)
+        else:  # a timer, in milliseconds
+            self._client.histogram(key, float(value) / 1000, tags)
         if "tags" not in metric:
             return dict(metric)
-        return {**metric, "tags": own if self._settings.is_old else own | method}
-
-    def _bad(self, problem: str) -> SeldonError:
-        return SeldonError(
-            400 if self._settings.is_old else 500, problem, "MICROSERVICE_BAD_METRIC"
-        )
+        return {**metric, "tags": own if self._settings.is_old else own | self._method}
 
 
-def _is_metric(metric: Any) -> bool:
-    return (
-        isinstance(metric, Mapping)
-        and isinstance(metric.get("key"), str)
-        and isinstance(metric.get("type"), str)
-        and metric["type"] in KINDS
-        and (isinstance(value := metric.get("value"), Real) or getattr(value, "shape", None) == ())
-        and isinstance(metric.get("tags") or {}, Mapping)
-    )
+def _check_metrics(metrics: Any) -> None:
+    if not isinstance(metrics, list | tuple) or len(metrics) > MAX_METRICS:
+        raise ValueError(f"expected a list of at most {MAX_METRICS} metrics, got {quote(metrics)}")
+    for each in metrics:
+        if not (
+            isinstance(each, Mapping)
+            and isinstance(each.get("key"), str)
+            and isinstance(each.get("type"), str)
+            and each["type"] in METRIC_TYPES
+            and (isinstance(x := each.get("value"), Real) or getattr(x, "shape", None) == ())
+            and isinstance(each.get("tags") or {}, Mapping)
+        ):
+            raise ValueError(
+                'expected a metric with a "key", a number as its "value", and the "type" '
+                f"COUNTER, GAUGE or TIMER, got {quote(each)}"
+            )

@@ -1,15 +1,16 @@
-"""Seldon's messages, whichever transport carries them."""
+"""Defines Seldon's messages apart from any transport, and builds the ones for replies."""
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
 from cortex.config.spec import Limits
-from cortex.core.context import RawResponse
+from cortex.core.context import PREDICT, RawResponse
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
 from cortex.lib.tensor.arrays import ConversionError, as_array, flatten, inferred_array
 from cortex.lib.tensor.binary import read_tensor, require_within
@@ -19,24 +20,30 @@ from cortex.lib.tensor.results import by_name
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
-# The operations beside predict.
+# Each operation has the name of a method of a Seldon class.
 FEEDBACK, ROUTE, AGGREGATE = "send_feedback", "route", "aggregate"
 TRANSFORMS = ("transform_input", "transform_output")
 HEALTH, METADATA = "health_status", "metadata"
+OPERATIONS = (PREDICT, FEEDBACK, *TRANSFORMS, ROUTE, AGGREGATE, HEALTH)
 
 ARRAY_FORMS = ("tensor", "ndarray", "tftensor")
-MAX_MESSAGES = 1000
+MAX_MESSAGES = 1000  # in one request to aggregate
+MAX_DEFAULT_NAMES = 100_000
+EXACT_DOUBLES = 2**53  # a double holds every whole number below this
 
-Transport = Literal["rest", "grpc", "flatbuffers"]
+NO_PAYLOAD = 'the message has no payload; send "data", "strData", "binData" or "jsonData"'
+NO_ARRAY = '"data" has no array; send "ndarray", "tensor" or "tftensor" in it'
+
+_VALUE_FORMS = ((str, "strData"), ((bytes, bytearray), "binData"), (Mapping, "jsonData"))
 
 
-class Message(Struct):
-    """In a request, the value of an array form is an array: of numbers, or else of objects."""
+class SeldonMessage(Struct):
+    """Holds one value, with the names of its columns and its `meta`."""
 
     form: str = ""  # the field that holds the value, if there is one
-    value: Any = None
+    value: Any = None  # for an array form, an array of numbers or else of objects
     names: list[str] | None = None
-    meta: dict[str, Any] | None = None  # as JSON has it
+    meta: dict[str, Any] | None = None  # in JSON's types
 
     @property
     def has_array(self) -> bool:
@@ -44,72 +51,79 @@ class Message(Struct):
 
 
 class Feedback(Struct):
-    request: Message
-    truth: Message
+    """Holds the reward for an earlier request."""
+
+    request: SeldonMessage
+    truth: SeldonMessage
     reward: float
     routing: dict[str, Any]
 
 
-class Whole(Struct):
-    """A reply that a hook has made itself: JSON's values, or a protobuf of any pool."""
+class RawMessage(Struct):
+    """Holds a reply that a hook has built itself, as JSON's values or as a protobuf."""
 
     message: Any
     status: int = 200
 
 
-class Envelope(Struct):
-    """A request's `Body`. A hook may take it whole, and then it need not be well formed."""
+class SeldonBody(Struct):
+    """Holds a request unparsed, since a raw hook accepts even one that is malformed."""
 
-    transport: Transport
-    whole: Any
-    open: Callable[[], Any]  # gives a Message, a list of them or a Feedback. Raises HTTPError
+    transport: Literal["rest", "grpc", "flatbuffers"]
+    unparsed: Any
+    parse: Callable[[], Any]  # returns a message, a list of them or a Feedback; raises HTTPError
 
     def payload(self) -> Any:
-        return self.whole
+        return self.unparsed
 
     def tensors(self, reader: TensorReader) -> Any:
-        return self.whole
+        return self.unparsed
 
 
 class SeldonError(HTTPError):
-    """It names its `reason`, or comes with the `response` that the class's own handler made."""
+    """Reports a failure with Seldon's `reason`, or with the response of a class's own handler."""
 
     def __init__(
         self, status: object, message: str, reason: str = "", response: RawResponse | None = None
     ) -> None:
-        is_failure = isinstance(status, int) and 400 <= status <= 599
-        super().__init__(status if is_failure else 500, message)  # type: ignore[arg-type]
+        super().__init__(
+            status if isinstance(status, int) and 400 <= status < 600 else 500, message
+        )
         self.reason, self.response = reason, response
 
 
-class Allowance:
-    """Holds all the messages of one request to the limits together. Raises Misfit or TooLarge."""
+class TensorBudget:
+    """Builds the tensors of one request, and holds them to the limits all together.
+
+    Each method raises ConversionError or TooLarge.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._elements = self._bytes = 0
 
-    def take(self, count: int) -> None:
+    def spend(self, count: int) -> None:
+        """Count elements against `limits.max_tensor_elements`."""
         self._elements += count
         if self._elements > self._limits.max_tensor_elements:
             raise too_many_elements(self._limits.max_tensor_elements)
 
-    def shaped(self, values: Array, shape: Sequence[int]) -> Array:
-        """As in NumPy, one size may be -1."""
+    def reshape(self, values: Array, shape: Sequence[int]) -> Array:
+        """Return the values in a shape. As in NumPy, one size may be -1."""
         shape, limit = list(shape), self._limits.max_tensor_elements
         if shape.count(-1) == 1:
             others = count_elements([size for size in shape if size != -1], limit)
             shape[shape.index(-1)] = values.size // (others or 1)
-        if (count := self._declare(shape)) != values.size:
-            raise ConversionError(
-                f"its shape {quote(shape)} holds {count} values, and it has {values.size}"
-            )
+        if (count := self._spend_shape(shape)) != values.size:
+            problem = f"its shape {quote(shape)} holds {count} values, and it has {values.size}"
+            raise ConversionError(problem)
         return values.reshape(shape)
 
     def tftensor(self, proto: Any) -> Array:
+        """Return the array in a TensorProto, whose last value may be repeated to fill it."""
         if self._bytes > (limit := self._limits.max_body_size):
             raise TooLarge(f"the shapes ask for over {limit} bytes (limits.max_body_size)")
-        count = self._declare([each.size for each in proto.tensor_shape.dim])
+        count = self._spend_shape([each.size for each in proto.tensor_shape.dim])
         require_within({"": proto}, self._limits)
         try:
             array = read_tensor(proto)
@@ -118,73 +132,59 @@ class Allowance:
         self._bytes += array.nbytes + sum(count * len(last) for last in proto.string_val[-1:])
         return array
 
-    def _declare(self, shape: list[int]) -> int:
+    def _spend_shape(self, shape: list[int]) -> int:
         count = count_elements(shape, self._limits.max_tensor_elements)
-        self.take(math.prod(filter(None, shape)))
+        self.spend(math.prod(filter(None, shape)))
         return count
 
 
-def exact_array(values: Any) -> Array:
-    """Of objects, unless one NumPy type holds every cell as it is. Raises Misfit if ragged."""
-    try:
-        array = inferred_array(values)
-        if array.dtype != object:
-            return array
-    except ConversionError:
-        pass
-    shape, cells, _ = flatten(values)
-    return np.fromiter(cells, object, len(cells)).reshape(shape)
-
-
-def no_payload() -> InputError:
-    return InputError('the message has no payload; send "data", "strData", "binData" or "jsonData"')
-
-
-def no_array() -> InputError:
-    return InputError('"data" has no array; send "ndarray", "tensor" or "tftensor" in it')
-
-
-def require_count(messages: Sequence[object]) -> None:
+def check_message_count(messages: Sequence[object]) -> None:
+    """Raise InputError if a request to aggregate has no messages, or too many."""
     if not 1 <= len(messages) <= MAX_MESSAGES:
         raise InputError(f"expected 1 to {MAX_MESSAGES} seldonMessages, got {len(messages)}")
 
 
-# What a reply to a Seldon caller holds.
+def exact_array(values: Any) -> Array:
+    """Return an array of the type that changes no cell, or else an array of objects.
 
-MAX_MADE_UP_NAMES = 100_000
-EXACT_DOUBLES = 2**53
+    Raises ConversionError if the rows differ in length.
+    """
+    with suppress(ConversionError):
+        if (array := inferred_array(values)).dtype != object:
+            return array
+    shape, cells, _ = flatten(values)
+    return np.fromiter(cells, object, len(cells)).reshape(shape)
 
-_VALUE_FORMS = ((str, "strData"), ((bytes, bytearray), "binData"), (Mapping, "jsonData"))
 
-
-def value_message(value: object) -> Message | None:
-    """None if it has no field of its own."""
-    for kinds, form in _VALUE_FORMS:
-        if isinstance(value, kinds):
-            return Message(form, value)
+def value_message(value: object) -> SeldonMessage | None:
+    """Return a reply for text, bytes, a mapping or a protobuf Any, and None for anything else."""
+    for types, form in _VALUE_FORMS:
+        if isinstance(value, types):
+            return SeldonMessage(form, value)
     is_any = getattr(getattr(value, "DESCRIPTOR", None), "full_name", "") == "google.protobuf.Any"
-    return Message("customData", value) if is_any else None
+    return SeldonMessage("customData", value) if is_any else None
 
 
-def array_message(value: Any, asked: Message) -> Message:
-    """Numbers go back in the form that the request has. The caller gives it its names."""
+def array_message(value: Any, request: SeldonMessage) -> SeldonMessage:
+    """Return a reply for an array, with no names. Numbers go back in the request's form."""
     try:
         array = as_array(value) if hasattr(value, "__array__") else exact_array(value)
-    except ConversionError:  # ragged
+    except ConversionError:  # its rows differ in length
         array = np.fromiter(value, object)
     if array.dtype.kind not in "iufc":
-        return Message("ndarray", array, [])
-    return Message(asked.form if asked.has_array else "tensor", array, [])
+        return SeldonMessage("ndarray", array, [])
+    return SeldonMessage(request.form if request.has_array else "tensor", array, [])
 
 
-def made_up_names(array: Array) -> list[str]:
+def default_names(array: Array) -> list[str]:
+    """Return the names that Seldon gives to unnamed columns: t:0, t:1 and so on."""
     columns = array.shape[1] if array.ndim > 1 else 0
-    return [f"t:{at}" for at in range(columns)] if columns <= MAX_MADE_UP_NAMES else []
+    return [f"t:{at}" for at in range(columns)] if columns <= MAX_DEFAULT_NAMES else []
 
 
-def merged_meta(asked: Message, parts: Iterable[Mapping[str, Any] | None]) -> dict[str, Any]:
-    """Later parts win. What is empty is left out."""
-    puid = (asked.meta or {}).get("puid")
+def merged_meta(request: SeldonMessage, *parts: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return a reply's `meta`, with the request's id. The last part wins a conflict."""
+    puid = (request.meta or {}).get("puid")
     meta: dict[str, Any] = {"puid": puid, "tags": {}, "metrics": [], "requestPath": {}}
     for part in filter(None, parts):
         meta["tags"].update(part.get("tags") or {})
@@ -194,6 +194,7 @@ def merged_meta(asked: Message, parts: Iterable[Mapping[str, Any] | None]) -> di
 
 
 def as_double(number: int) -> float:
+    """Return a whole number as a double. Raise UnwritableResult if that would round it."""
     if number.bit_length() > 1023 or int(double := float(number)) != number:
         shown = number if number.bit_length() <= 128 else "a whole number"
         raise UnwritableResult(
@@ -203,7 +204,7 @@ def as_double(number: int) -> float:
 
 
 def as_doubles(array: Array) -> Array:
-    """Raises UnwritableResult rather than round a whole number."""
+    """Return an array as doubles. Raise UnwritableResult if that would round a whole number."""
     if array.dtype.kind not in "biuf":
         raise UnwritableResult(f"the result is of type {array.dtype}, and not of real numbers")
     doubles = array.astype("<f8", copy=False)
@@ -214,22 +215,22 @@ def as_doubles(array: Array) -> Array:
 
 
 def lenient_json(value: object) -> bytes:
-    """With the bare NaN and Infinity that Seldon's callers read. Raises UnwritableResult."""
+    """Return JSON with NaN and Infinity unquoted, as Seldon wrote it. Raises UnwritableResult."""
     try:
-        text = json.dumps(value, separators=(",", ":"), default=_simpler).encode()
+        text = json.dumps(value, separators=(",", ":"), default=_simplified).encode()
         if not has_keys_of_one_type(value):
-            json.loads(text, object_pairs_hook=by_name)  # which refuses keys that are written alike
+            json.loads(text, object_pairs_hook=by_name)  # refuses keys such as 1 and "1" together
     except (TypeError, ValueError, RecursionError, UnwritableResult):
-        return write_json(value)  # which takes NumPy's keys, and says where it fails
+        return write_json(value)  # accepts NumPy's keys, or says where the fault is
     return text
 
 
-def plain(value: object) -> Any:
-    """In JSON's own types."""
+def in_json_types(value: object) -> Any:
+    """Return a copy that has only dicts, lists, text, numbers, booleans and None."""
     return json.loads(lenient_json(value))
 
 
-def _simpler(value: Any) -> object:
+def _simplified(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "__array__") and (array := as_array(value)).dtype.kind in "biufOU":

@@ -1,4 +1,8 @@
-"""The `X` and `names` of a hook, from Seldon's messages and from other protocols' bodies."""
+"""Runs one operation of a Seldon class: from a request, through its hooks, to a reply.
+
+A raw hook, such as `predict_raw`, takes and returns a whole message. It is tried first. A plain
+hook, such as `predict`, takes the message's value and returns a value.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from cortex.compat.seldon.hooks import ABSENT, Hooks, Metrics
+from cortex.compat.seldon.hooks import ABSENT, CustomMetrics, Hooks
 from cortex.compat.seldon.messages import (
     AGGREGATE,
     EXACT_DOUBLES,
@@ -14,73 +18,254 @@ from cortex.compat.seldon.messages import (
     HEALTH,
     ROUTE,
     TRANSFORMS,
-    Envelope,
     Feedback,
-    Message,
-    Transport,
-    Whole,
+    RawMessage,
+    SeldonBody,
+    SeldonMessage,
     array_message,
+    default_names,
     exact_array,
-    made_up_names,
     merged_meta,
     value_message,
 )
 from cortex.compat.seldon.seldon_core import SeldonResponse, is_a
 from cortex.compat.seldon.settings import SeldonSettings
+from cortex.config.spec import ApiSpec
 from cortex.core.context import PREDICT, Body, Native, RequestContext
 from cortex.lib.errors import InputError, TooLarge, UnknownOperation, UnwritableResult
+from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.declared import TensorBody
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import listing, quote
 from cortex.models.context import ModelContext, current_context
 
-_NUMBER_LETTERS = 32  # NumPy leaves room for so many where a number lies among text
+_RAW_SUFFIXES = {"rest": ("_rest", "_raw"), "grpc": ("_grpc", "_raw"), "flatbuffers": ()}
+_NO_IMAGE = "NOT_IMPLEMENTED:NOT_IMPLEMENTED"  # what Seldon puts in requestPath
+_NUMBER_WIDTH = 32  # the characters that NumPy allows for a number in an array of text
 
 
-def as_message(body: Body) -> Message:
-    """Of another protocol. Several inputs are the columns of one table."""
+class _PlainCall(Struct):
+    """Holds the arguments of a plain hook, and what its reply takes from the request."""
+
+    arguments: tuple[Any, ...]
+    request: SeldonMessage  # whose form and id the reply has
+    merged: list[SeldonMessage]  # whose `meta` the reply carries on
+
+
+class Operation:
+    """Handles the requests for one operation of a class, such as predict or route."""
+
+    def __init__(self, name: str, hooks: Hooks, client: MetricsClient, spec: ApiSpec) -> None:
+        settings = spec.predictor.convention
+        assert isinstance(settings, SeldonSettings)
+        self._name = name
+        self._settings = settings
+        self._max_elements = spec.limits.max_tensor_elements
+        self._metrics = CustomMetrics(client, settings, name)
+        self._raw_hooks = {
+            transport: {x: hooks.get(name + x) for x in suffixes if hooks.has(name + x)}
+            for transport, suffixes in _RAW_SUFFIXES.items()
+        }
+        self._plain_hook = hooks.get(name)
+        self._tags_hook, self._metrics_hook = hooks.get("tags"), hooks.get("metrics")
+        names_input = settings.is_old and name == "transform_input"
+        self._names_hook = hooks.names("feature_names" if names_input else "class_names")
+
+    def prepare(self, context: RequestContext) -> tuple[SeldonBody | None, _PlainCall | None]:
+        """Parse a request, unless a raw hook may take it. Another protocol's has no SeldonBody."""
+        body = context.body
+        if not isinstance(body, SeldonBody):
+            return None, self._plain_call(_as_message(body), context)
+        if self._raw_hooks[body.transport] and self._name != FEEDBACK:
+            context.show("payload", body.unparsed)
+            return body, None
+        return body, self._plain_call(body.parse(), context)
+
+    def run(self, item: tuple[SeldonBody | None, _PlainCall | None]) -> Any:
+        """Call the hooks. Return a message, or for another protocol the plain hook's value."""
+        body, call = item
+        if call and self._name == FEEDBACK:
+            self._metrics.record_reward(call.arguments[2])
+        if body and (raw := self._call_raw_hooks(body)):
+            return Native(raw)
+        if call is None:
+            assert body is not None
+            call = self._plain_call(body.parse(), current_context())
+        if (result := self._plain_hook(*call.arguments)) is ABSENT:
+            result = self._default_result(call, body)
+        if self._settings.is_old and self._name == FEEDBACK:
+            return Native(SeldonMessage())
+        response = result if is_a(result, SeldonResponse) else SeldonResponse(result)
+        metrics = self._metrics.record(response.metrics) if response.metrics else []
+        if (own := self._metrics_hook()) is not ABSENT:
+            metrics = self._metrics.record(own) + metrics
+        if body is None:
+            return response.data
+        reply = self._reply(response.data, call.request, body.transport)
+        reply.meta = self._meta(call, response.tags, metrics)
+        return Native(reply, response.data)
+
+    def _call_raw_hooks(self, body: SeldonBody) -> RawMessage | None:
+        """Return the reply of the first raw hook that is implemented, if any is."""
+        for suffix, hook in self._raw_hooks[body.transport].items():
+            if self._name == HEALTH:
+                result = hook()
+            elif body.transport == "rest" and (self._name, suffix) != (FEEDBACK, "_raw"):
+                result = hook(body.unparsed)
+            else:
+                from cortex.compat.seldon.grpc import request_for_hook  # loads protobuf
+
+                result = hook(request_for_hook(body, self._name))
+            if result is ABSENT:
+                continue
+            if result is None and self._name == FEEDBACK:
+                return RawMessage({})
+            is_proto = hasattr(result, "SerializeToString")
+            if body.transport == "grpc" and not (is_proto or isinstance(result, Mapping)):
+                kind = type(result).__name__
+                raise UnwritableResult(f"{self._name}{suffix} gave a {kind}, not a message")
+            if suffix == "_raw":
+                result = self._record_proto(result) if is_proto else self._record_json(result)
+            return RawMessage(result, _http_status(result) if self._name == PREDICT else 200)
+        return None
+
+    def _record_json(self, result: Any) -> Any:
+        """Record the metrics in a raw hook's JSON, and return it as the caller is to get it."""
+        meta = result.get("meta") if isinstance(result, Mapping) else None
+        if not isinstance(meta, Mapping) or not (metrics := meta.get("metrics")):
+            return result
+        if isinstance(metrics, list):  # protobuf's JSON leaves out a field that has its default
+            defaults = {"type": "COUNTER", "value": 0}
+            metrics = [defaults | x if isinstance(x, dict) else x for x in metrics]
+        meta = {**meta, "metrics": self._metrics.record(metrics)}
+        if not meta["metrics"]:
+            del meta["metrics"]
+        return {**result, "meta": meta}
+
+    def _record_proto(self, result: Any) -> Any:
+        """Do the same for a raw hook's protobuf."""
+        if metrics := getattr(getattr(result, "meta", None), "metrics", None):
+            listed = [
+                {"key": x.key, "type": x.MetricType.Name(x.type), "value": x.value, "tags": x.tags}
+                for x in metrics
+            ]
+            if not self._metrics.record(listed):
+                del metrics[:]
+        return result
+
+    def _plain_call(self, given: Any, context: ModelContext) -> _PlainCall:
+        if isinstance(given, Feedback):
+            _use_numpy_text(messages := [given.request, given.truth], self._max_elements)
+            value, truth = (_feedback_array(x, not self._settings.is_old) for x in messages)
+            names, routing = (
+                self._names(given.request),
+                given.routing.get(self._settings.unit or "0"),
+            )
+            call = _PlainCall((value, names, given.reward, truth, routing), given.request, [])
+        elif isinstance(given, list):
+            _use_numpy_text(given, self._max_elements)
+            arguments = [x.value for x in given], list(map(self._names, given))
+            call = _PlainCall(arguments, given[0], given)
+        elif self._name == HEALTH:
+            call = _PlainCall((), given, [])
+        else:
+            _use_numpy_text([given], self._max_elements)
+            merged = [] if self._name == ROUTE else [given]
+            call = _PlainCall((given.value, self._names(given), given.meta), given, merged)
+        context.show("payload", call.arguments)
+        return call
+
+    def _names(self, message: SeldonMessage) -> list[str] | None:
+        return message.names if self._settings.is_old else message.names or []
+
+    def _default_result(self, call: _PlainCall, body: SeldonBody | None) -> Any:
+        """Return what Seldon answered for a class without the plain hook."""
+        if body is None or body.transport == "flatbuffers":
+            raise UnknownOperation(
+                "the class has no plain predict, and its other hooks take only Seldon's messages, "
+                "over REST or gRPC"
+            )
+        if self._name in (ROUTE, AGGREGATE):
+            raise InputError(f"the class has no {self._name} method")
+        if self._name in TRANSFORMS:
+            return call.request.value
+        return "healthy" if self._name == HEALTH else []
+
+    def _reply(self, value: Any, request: SeldonMessage, transport: str) -> SeldonMessage:
+        is_old = self._settings.is_old
+        if self._name == ROUTE:
+            if not isinstance(value, int | np.integer if is_old else int):
+                raise InputError(f"route must return an int, and it returned {_shown(value)}")
+            value = [[int(value)]]
+        elif self._name == FEEDBACK and value is None:
+            value = []
+        if is_old and self._name != HEALTH:
+            return self._old_reply(value, request, transport)
+        if reply := value_message(value):
+            return reply
+        # Only Seldon 0.2 had FlatBuffers, and it took a single number for an array.
+        if not isinstance(value, np.ndarray | list) and transport != "flatbuffers":
+            raise InputError(
+                f"{self._name} must return an array, a list, a dict, text or bytes, "
+                f"and it returned {_shown(value)}"
+            )
+        return self._with_class_names(array_message(value, request))
+
+    def _old_reply(self, value: Any, request: SeldonMessage, transport: str) -> SeldonMessage:
+        """Return a reply by the rules of Seldon 0.2."""
+        if not request.has_array and not isinstance(value, np.ndarray) and self._name != ROUTE:
+            return SeldonMessage("binData", value)
+        reply = array_message(value, request)
+        if not request.has_array and transport == "rest":
+            reply.form = "ndarray"
+        if self._name in TRANSFORMS:
+            reply.names = request.names if (names := self._names_hook()) is ABSENT else names
+        return self._with_class_names(reply) if self._name in (PREDICT, AGGREGATE) else reply
+
+    def _with_class_names(self, reply: SeldonMessage) -> SeldonMessage:
+        if reply.value.ndim > 1:
+            names = self._names_hook()
+            reply.names = default_names(reply.value) if names is ABSENT else names
+        return reply
+
+    def _meta(self, call: _PlainCall, response_tags: Any, metrics: list[Any]) -> dict[str, Any]:
+        settings, own = self._settings, list[dict[str, Any]]([{"metrics": metrics}])
+        for tags in (self._tags_hook(), response_tags):
+            if tags is not ABSENT:
+                if not isinstance(tags, Mapping | None):
+                    raise UnwritableResult(f"tags must be a dict, and they are {_shown(tags)}")
+                own.append({"tags": tags})
+        if settings.is_old:
+            return merged_meta(SeldonMessage(), *own)
+        path = {settings.unit: settings.image or _NO_IMAGE} if settings.unit else {}
+        incoming = (each.meta for each in call.merged)
+        return merged_meta(call.request, {"requestPath": path}, *incoming, *own)
+
+
+def _http_status(result: Any) -> int:
+    status = result.get("status") if isinstance(result, Mapping) else None
+    if not isinstance(status, Mapping):
+        return 200
+    if isinstance(code := status.get("code"), int) and 200 <= code <= 599:
+        return int(code)
+    return 500 if code and status.get("status") in (1, "FAILURE") else 200
+
+
+def _as_message(body: Body) -> SeldonMessage:
+    """Convert another protocol's body. Several inputs become the columns of one table."""
     if isinstance(body, TensorBody):
         arrays = body.arrays()
         if len(arrays) == 1:
-            return Message("ndarray", next(iter(arrays.values())), [])
-        return Message("ndarray", _table(arrays), list(arrays))
+            return SeldonMessage("ndarray", next(iter(arrays.values())), [])
+        return SeldonMessage("ndarray", _table(arrays), list(arrays))
     payload = body.payload()
     if not isinstance(payload, list | np.ndarray):
-        return Message("jsonData", payload, [])
+        return SeldonMessage("jsonData", payload, [])
     try:
-        return Message("ndarray", exact_array(payload), [])
-    except ConversionError as misfit:
-        raise misfit.in_input("") from None
-
-
-def widen_text(messages: list[Message], limit: int) -> None:
-    """An array with text becomes NumPy's strings, in which each is as wide as the widest."""
-    room = limit
-    for message in messages:
-        if message.form not in ("ndarray", "tensor") or message.value.dtype != object:
-            continue
-        cells = message.value.ravel().tolist()
-        kinds = set(map(type, cells))
-        if str in kinds and kinds <= {str, int, float, bool}:
-            width = max(len(x) if type(x) is str else _NUMBER_LETTERS for x in cells)
-            if (room := room - width * len(cells)) < 0:
-                raise TooLarge(
-                    f"with each cell as wide as the widest, the array is over {limit} characters "
-                    "(limits.max_tensor_elements); send it as jsonData"
-                )
-            message.value = np.array(cells).reshape(message.value.shape)
-
-
-def feedback_array(message: Message, as_doubles: bool) -> Array:
-    """Seldon 1 read all feedback through protobuf, so whole numbers came as floats."""
-    if not message.has_array:
-        return np.array([])
-    array: Array = message.value
-    if as_doubles and array.dtype.kind == "i" and message.form != "tftensor":
-        doubles = array.astype(np.float64)
-        return doubles if (np.abs(doubles) < EXACT_DOUBLES).all() else array
-    return array
+        return SeldonMessage("ndarray", exact_array(payload), [])
+    except ConversionError as error:
+        raise error.in_input("") from None
 
 
 def _table(arrays: dict[str, Array]) -> Array:
@@ -95,242 +280,31 @@ def _table(arrays: dict[str, Array]) -> Array:
     return exact_array(np.column_stack([each.astype(object) for each in columns]))
 
 
-# The hooks that take a whole message, and give one.
-
-_ENDINGS: dict[Transport, tuple[str, ...]] = {
-    "rest": ("_rest", "_raw"),
-    "grpc": ("_grpc", "_raw"),
-    "flatbuffers": (),
-}
-
-
-class WholeHooks:
-    """Those of one operation."""
-
-    def __init__(
-        self, operation: str, hooks: Hooks, metrics: Metrics, includes_metrics: bool
-    ) -> None:
-        self._operation = operation
-        self._metrics = metrics
-        self._includes_metrics = includes_metrics
-        self._calls = {
-            transport: [(x, hooks.get(operation + x)) for x in endings if hooks.has(operation + x)]
-            for transport, endings in _ENDINGS.items()
-        }
-
-    def take(self, transport: Transport) -> bool:
-        return bool(self._calls[transport])
-
-    def answer(self, envelope: Envelope) -> Whole | None:
-        """None leaves it to the plain hook."""
-        for ending, call in self._calls[envelope.transport]:
-            result = call() if self._operation == HEALTH else call(self._given(envelope, ending))
-            if result is ABSENT:
-                continue
-            if result is None and self._operation == FEEDBACK:
-                return Whole({})
-            is_built = hasattr(result, "SerializeToString")
-            if envelope.transport == "grpc" and not (is_built or isinstance(result, Mapping)):
-                kind = type(result).__name__
-                raise UnwritableResult(f"{self._operation}{ending} gave a {kind}, not a message")
-            if ending == "_raw":
-                result = self._built_metrics(result) if is_built else self._json_metrics(result)
-            return Whole(result, _status_of(result) if self._operation == PREDICT else 200)
-        return None
-
-    def _given(self, envelope: Envelope, ending: str) -> Any:
-        given = envelope.whole
-        if envelope.transport == "rest" and (self._operation, ending) != (FEEDBACK, "_raw"):
-            return given
-        from cortex.compat.seldon.proto_codec import from_json, public, request_type
-
-        name = request_type(self._operation)
-        given = from_json(name, given) if envelope.transport == "rest" else given
-        return public(name).FromString(given.SerializeToString())
-
-    def _json_metrics(self, result: Any) -> Any:
-        meta = result.get("meta") if isinstance(result, Mapping) else None
-        if not isinstance(meta, Mapping) or not (metrics := meta.get("metrics")):
-            return result
-        if isinstance(metrics, list):  # protobuf's JSON leaves out a field that has its default
-            usual = {"type": "COUNTER", "value": 0}
-            metrics = [usual | x if isinstance(x, dict) else x for x in metrics]
-        meta = {**meta, "metrics": self._metrics.record(self._operation, metrics)}
-        if not self._includes_metrics:
-            del meta["metrics"]
-        return {**result, "meta": meta}
-
-    def _built_metrics(self, result: Any) -> Any:
-        if metrics := getattr(getattr(result, "meta", None), "metrics", None):
-            listed = [
-                {"key": x.key, "type": x.MetricType.Name(x.type), "value": x.value, "tags": x.tags}
-                for x in metrics
-            ]
-            self._metrics.record(self._operation, listed)
-            if not self._includes_metrics:
-                del metrics[:]
-        return result
+def _use_numpy_text(messages: list[SeldonMessage], limit: int) -> None:
+    """Give arrays with text NumPy's string type, as Seldon did. Each cell is then equally wide."""
+    room = limit
+    for message in messages:
+        if message.form not in ("ndarray", "tensor") or message.value.dtype != object:
+            continue
+        cells = message.value.ravel().tolist()
+        kinds = set(map(type, cells))
+        if str in kinds and kinds <= {str, int, float, bool}:
+            width = max(len(x) if type(x) is str else _NUMBER_WIDTH for x in cells)
+            if (room := room - width * len(cells)) < 0:
+                raise TooLarge(
+                    f"with each cell as wide as the widest, the array is over {limit} characters "
+                    "(limits.max_tensor_elements); send it as jsonData"
+                )
+            message.value = np.array(cells).reshape(message.value.shape)
 
 
-def _status_of(result: Any) -> int:
-    status = result.get("status") if isinstance(result, Mapping) else None
-    if not isinstance(status, Mapping):
-        return 200
-    if isinstance(code := status.get("code"), int) and 200 <= code <= 599:
-        return int(code)
-    return 500 if code and status.get("status") in (1, "FAILURE") else 200
-
-
-# One operation of a class: from a request, through its hooks, to a reply.
-
-_NO_IMAGE = "NOT_IMPLEMENTED:NOT_IMPLEMENTED"  # as Seldon has it in requestPath
-
-
-class _Asked(Struct):
-    arguments: tuple[Any, ...]  # of the plain hook
-    first: Message  # whose form and id the reply has
-    carried: list[Message]  # whose `meta` the reply takes on
-
-
-class Operation:
-    """One method of a Seldon class, as a request calls it."""
-
-    def __init__(
-        self, name: str, hooks: Hooks, metrics: Metrics, settings: SeldonSettings, max_elements: int
-    ) -> None:
-        self._name = name
-        self._metrics = metrics
-        self._settings = settings
-        self._max_elements = max_elements
-        self._whole = WholeHooks(name, hooks, metrics, settings.includes_metrics)
-        finders = {FEEDBACK: hooks.feedback, AGGREGATE: hooks.get, HEALTH: hooks.get}
-        self._plain = finders.get(name, hooks.with_meta)(name)
-        self._own_tags, self._own_metrics = hooks.get("tags"), hooks.get("metrics")
-        is_input = settings.is_old and name == "transform_input"
-        self._own_names = hooks.names("feature_names" if is_input else "class_names")
-
-    def prepare(self, context: RequestContext) -> tuple[Envelope | None, _Asked | None]:
-        body = context.body
-        if not isinstance(body, Envelope):
-            return None, self._asked(as_message(body), context)
-        if self._whole.take(body.transport) and self._name != FEEDBACK:
-            context.show("payload", body.whole)
-            return body, None
-        return body, self._asked(body.open(), context)
-
-    def run(self, read: tuple[Envelope | None, _Asked | None]) -> Any:
-        envelope, asked = read
-        if asked and self._name == FEEDBACK:
-            self._metrics.reward(asked.arguments[2])
-        if envelope and (whole := self._whole.answer(envelope)):
-            return Native(whole)
-        if asked is None:
-            assert envelope is not None
-            asked = self._asked(envelope.open(), current_context())
-        if (result := self._plain(*asked.arguments)) is ABSENT:
-            result = self._without_hook(asked, envelope)
-        if self._settings.is_old and self._name == FEEDBACK:
-            return Native(Message())
-        response = result if is_a(result, SeldonResponse) else SeldonResponse(result)
-        metrics = self._recorded(response.metrics)
-        if envelope is None:
-            return response.data
-        reply = self._payload(response.data, asked.first, envelope)
-        reply.meta = self._meta(asked, response.tags, metrics)
-        return Native(reply, response.data)
-
-    def _asked(self, given: Message | list[Message] | Feedback, context: ModelContext) -> _Asked:
-        if isinstance(given, Feedback):
-            widen_text(messages := [given.request, given.truth], self._max_elements)
-            value, truth = (feedback_array(x, not self._settings.is_old) for x in messages)
-            routing = given.routing.get(self._settings.unit or "0")
-            names = self._names(given.request)
-            asked = _Asked((value, names, given.reward, truth, routing), given.request, [])
-        elif isinstance(given, list):
-            widen_text(given, self._max_elements)
-            arguments = [x.value for x in given], list(map(self._names, given))
-            asked = _Asked(arguments, given[0], given)
-        elif self._name == HEALTH:
-            asked = _Asked((), given, [])
-        else:
-            widen_text([given], self._max_elements)
-            carried = [] if self._name == ROUTE else [given]
-            asked = _Asked((given.value, self._names(given), given.meta), given, carried)
-        context.show("payload", asked.arguments)
-        return asked
-
-    def _names(self, message: Message) -> list[str] | None:
-        return message.names if self._settings.is_old else message.names or []
-
-    def _without_hook(self, asked: _Asked, envelope: Envelope | None) -> Any:
-        if envelope is None or envelope.transport == "flatbuffers":
-            raise UnknownOperation(
-                "the class has no plain predict, and its other hooks take only Seldon's messages, "
-                "over REST or gRPC"
-            )
-        if self._name in (ROUTE, AGGREGATE):
-            raise InputError(f"the class has no {self._name} method")
-        if self._name in TRANSFORMS:
-            return asked.first.value
-        return "healthy" if self._name == HEALTH else []
-
-    def _recorded(self, of_response: Any) -> list[dict[str, Any]]:
-        metrics = self._metrics.record(self._name, of_response) if of_response else []
-        if (own := self._own_metrics()) is not ABSENT:
-            metrics = self._metrics.record(self._name, own) + metrics
-        return metrics if self._settings.includes_metrics else []
-
-    def _payload(self, value: Any, asked: Message, envelope: Envelope) -> Message:
-        is_old = self._settings.is_old
-        if self._name == ROUTE:
-            if not isinstance(value, int | np.integer if is_old else int):
-                raise InputError(f"route must return an int, and it returned {_shown(value)}")
-            value = [[int(value)]]
-        elif self._name == FEEDBACK and value is None:
-            value = []
-        if is_old and self._name != HEALTH:
-            return self._old_payload(value, asked, envelope)
-        if reply := value_message(value):
-            return reply
-        # FlatBuffers has only the old server's rules, by which a bare number is an array.
-        if not isinstance(value, np.ndarray | list) and envelope.transport != "flatbuffers":
-            raise InputError(
-                f"{self._name} must return an array, a list, a dict, text or bytes, "
-                f"and it returned {_shown(value)}"
-            )
-        return self._with_class_names(array_message(value, asked))
-
-    def _old_payload(self, value: Any, asked: Message, envelope: Envelope) -> Message:
-        if not asked.has_array and not isinstance(value, np.ndarray) and self._name != ROUTE:
-            return Message("binData", value)
-        reply = array_message(value, asked)
-        if not asked.has_array and envelope.transport == "rest":
-            reply.form = "ndarray"
-        if self._name in TRANSFORMS:
-            reply.names = asked.names if (names := self._own_names()) is ABSENT else names
-        return self._with_class_names(reply) if self._name in (PREDICT, AGGREGATE) else reply
-
-    def _with_class_names(self, reply: Message) -> Message:
-        if reply.value.ndim > 1:
-            names = self._own_names()
-            reply.names = made_up_names(reply.value) if names is ABSENT else names
-        return reply
-
-    def _meta(self, asked: _Asked, of_response: Any, metrics: list[Any]) -> dict[str, Any]:
-        settings, tags = self._settings, self._own_tags()
-        own = [{"tags": _tags(None if tags is ABSENT else tags)}]
-        own.append({"tags": _tags(of_response), "metrics": metrics})
-        if settings.is_old:
-            return merged_meta(Message(), own)
-        path = {settings.unit: settings.image or _NO_IMAGE} if settings.unit else {}
-        carried = (each.meta for each in asked.carried)
-        return merged_meta(asked.first, [{"requestPath": path}, *carried, *own])
-
-
-def _tags(tags: Any) -> Any:
-    if not isinstance(tags, Mapping | None):
-        raise UnwritableResult(f"tags must be a dict, and they are {_shown(tags)}")
-    return tags
+def _feedback_array(message: SeldonMessage, prefers_doubles: bool) -> Array:
+    """Return a feedback's array. Seldon 1 read it through protobuf, which made integers floats."""
+    array: Array = message.value if message.has_array else np.array([])
+    if prefers_doubles and array.dtype.kind == "i" and message.form != "tftensor":
+        doubles = array.astype(np.float64)
+        return doubles if (np.abs(doubles) < EXACT_DOUBLES).all() else array
+    return array
 
 
 def _shown(value: object) -> str:

@@ -1,4 +1,8 @@
-"""A message as the body of a predictor that is not written for Seldon."""
+"""Turns a Seldon request of any transport into a call, and the call's result into a reply.
+
+A Seldon class reads the request and builds the reply itself. For any other predictor, both are
+converted here.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,16 +15,17 @@ from cortex.compat.seldon.messages import (
     FEEDBACK,
     HEALTH,
     TRANSFORMS,
-    Envelope,
-    Message,
+    SeldonBody,
+    SeldonMessage,
     array_message,
-    made_up_names,
+    default_names,
     merged_meta,
     value_message,
 )
 from cortex.compat.seldon.settings import SeldonSettings
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
-from cortex.core.context import PREDICT, Body, Native, RawResponse, call
+from cortex.core.context import PREDICT, RawResponse, call
 from cortex.core.http import HttpRequest, Reply, set_call
 from cortex.lib.errors import (
     HTTPError,
@@ -38,12 +43,79 @@ from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensor
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.wording import listing, redact
 
+_MAX_INFO = 2000  # characters of an exception's text
 
-def body_of(message: Message, declared: DeclaredSignature) -> Body:
-    return _ArrayBody(message, declared) if message.has_array else _ValueBody(message.value)
+Write = Callable[[Any], Reply]  # from a SeldonMessage or a RawMessage
+
+
+def settings_of(spec: ApiSpec) -> SeldonSettings | None:
+    """Return the settings of the API's Seldon class, or None if its predictor is not one."""
+    convention = spec.predictor.convention
+    return convention if isinstance(convention, SeldonSettings) else None
+
+
+def prepare_call(
+    http: HttpRequest,
+    api: Api,
+    body: SeldonBody,
+    write: Write,
+    model: str | None = None,
+    version: str | None = None,
+) -> Reply | None:
+    """Prepare a request for `Api.submit`, or return its reply if it needs no predictor."""
+    operation, declared = http.route.action, api.directory.predictor(model, version).declared
+    if settings_of(api.spec):
+        set_call(
+            http, api.spec, body, lambda x: write(x.message), model, version, operation=operation
+        )
+        return None
+    if operation != PREDICT:
+        return write(_default_reply(operation, body))
+    request = body.parse()
+
+    def serialise(value: Any) -> Reply:
+        if body.transport == "flatbuffers" and isinstance(value, Mapping) and len(value) > 1:
+            return write(_result_message(_rows_first(value, declared.signature), request, ()))
+        return write(_result_message(value, request, declared.outputs))
+
+    given = _ArrayBody(request, declared) if request.has_array else _ValueBody(request.value)
+    set_call(http, api.spec, given, serialise, model, version)
+    return None
+
+
+def answer_query(
+    http: HttpRequest, api: Api, write: Write, model: str | None, version: str | None
+) -> Reply:
+    """Answer a request for health, where `write` gets a message, or metadata, a dict."""
+    if settings_of(api.spec):
+        body = SeldonBody("rest", {}, SeldonMessage)
+        prepare_call(child := http.child(), api, body, write, model, version)
+        reply: Reply = call(api.submit, child).value
+        return reply
+    if http.route.action == HEALTH:
+        return write(SeldonMessage("strData", "healthy", None, {}))
+    if not model:
+        names = {each.name for each in api.directory.entries()}
+        model = names.pop() if len(names) == 1 else api.spec.name
+    described = api.directory.describe(model, version).metadata()
+    metadata = {key: described.get(key) or "" for key in ("name", "platform")}
+    for side in ("inputs", "outputs"):
+        tensors = described.get(side) or ()
+        metadata[side] = [{x: each[x] for x in ("name", "datatype", "shape")} for each in tensors]
+    return write(metadata | {"versions": described.get("versions") or [""], "custom": {}})
+
+
+def with_cause(error: HTTPError, api: Api) -> HTTPError:
+    """Return the error with the text of what a Seldon class raised, which Seldon showed."""
+    if not (isinstance(error, PredictorError) and settings_of(api.spec)):
+        return error
+    text = redact(str(error.cause)[:_MAX_INFO])
+    return HTTPError(error.status, text or type(error.cause).__name__)
 
 
 class _ValueBody(Struct):
+    """Gives a predictor the `strData`, `binData` or `jsonData` of a message."""
+
     value: Any
 
     def payload(self) -> Any:
@@ -54,24 +126,24 @@ class _ValueBody(Struct):
 
 
 class _ArrayBody(TensorBody):
+    """Gives a predictor the array of a message, or a column of it for each of several inputs."""
+
     __slots__ = ("_message", "declared")
 
-    def __init__(self, message: Message, declared: DeclaredSignature) -> None:
+    def __init__(self, message: SeldonMessage, declared: DeclaredSignature) -> None:
         self._message, self.declared = message, declared
 
     def tensors(self, reader: TensorReader) -> RequestTensors:
         message, inputs = self._message, reader.inputs
         if len([each for each in inputs if each.required] or inputs) > 1:
-            return RequestTensors(
-                _columns(message, [each.name for each in inputs]), _read, "", True
-            )
+            return RequestTensors(_columns(message, [x.name for x in inputs]), _cast, "", True)
         array = message.value
         if message.form == "tftensor" and array.dtype == object and not inputs:
             array = as_text(array)
-        return RequestTensors({"": array}, _read, keeps_bytes=True)  # text may lie beside numbers
+        return RequestTensors({"": array}, _cast, keeps_bytes=True)  # it may mix text and numbers
 
 
-def _columns(message: Message, inputs: list[str]) -> dict[str, Array]:
+def _columns(message: SeldonMessage, inputs: list[str]) -> dict[str, Array]:
     table, names = np.atleast_2d(message.value), list(map(str, message.names or ()))
     if not names or table.shape[1] != len(names):
         raise InputError(
@@ -81,113 +153,36 @@ def _columns(message: Message, inputs: list[str]) -> dict[str, Array]:
     require_distinct(names, "column")
     try:
         renamed = {key: name for name, key in match_keys(names, inputs).items()}
-    except ConversionError as misfit:
-        raise InputError(f"data.names: {misfit.problem}") from None
+    except ConversionError as error:
+        raise InputError(f"data.names: {error.problem}") from None
     return {renamed.get(key, key): table[:, at] for at, key in enumerate(names)}
 
 
-def _read(array: Array, kind: TensorType | None, fill: object) -> Array:
+def _cast(array: Array, kind: TensorType | None, fill: object) -> Array:
     if kind is None:
         return array
     is_narrowed = kind.dtype.kind in "iu" and array.dtype.kind == "f"
     if is_narrowed and (np.abs(array) >= np.float64(EXACT_DOUBLES)).any():
-        return to_array(array.tolist(), kind.dtype)  # which refuses what may have lost digits
+        return to_array(array.tolist(), kind.dtype)  # refuses what may have lost digits
     return to_array(array, kind.dtype, fill)
 
 
-# What the three transports do alike. Only a Seldon class makes its own replies.
-
-_MAX_INFO = 2000
-
-Write = Callable[[Any], Reply]  # from a Message or a Whole
-
-
-class Chosen(Struct, frozen=True):
-    model: str | None = None
-    version: str | None = None
-
-
-def settings_of(api: Api) -> SeldonSettings | None:
-    convention = api.spec.predictor.convention
-    return convention if isinstance(convention, SeldonSettings) else None
-
-
-def decode(
-    http: HttpRequest, api: Api, envelope: Envelope, write: Write, chosen: Chosen
-) -> Reply | None:
-    operation, predictor = http.route.action, api.directory.predictor(chosen.model, chosen.version)
-    body: Body = envelope
-    if settings_of(api):
-
-        def serialise(value: Any) -> Reply:
-            assert type(value) is Native
-            return write(value.message)
-
-    elif operation == PREDICT:
-        asked = envelope.open()
-        body = body_of(asked, predictor.declared)
-
-        def serialise(value: Any) -> Reply:
-            declared = predictor.declared.signature
-            if (
-                envelope.transport == "flatbuffers"
-                and isinstance(value, Mapping)
-                and len(value) > 1
-            ):
-                return write(_reply_message(_table_columns(value, declared), asked, ()))
-            return write(_reply_message(value, asked, declared.outputs))
-
-    else:
-        return write(_without_hook(operation, envelope))
-    set_call(http, api.spec, body, serialise, chosen.model, chosen.version, operation=operation)
-    return None
-
-
-def look_up(http: HttpRequest, api: Api, write: Write, chosen: Chosen) -> Reply:
-    """Health is written as a message, and metadata as a dict."""
-    if settings_of(api):
-        decode(child := http.child(), api, Envelope("rest", {}, Message), write, chosen)
-        reply: Reply = call(api.submit, child).value
-        return reply
-    if http.route.action == HEALTH:
-        return write(Message("strData", "healthy", None, {}))
-    found = api.directory.describe(chosen.model or _only_model(api), chosen.version)
-    described = found.metadata()
-    metadata = {key: described.get(key) or "" for key in ("name", "platform")}
-    for side in ("inputs", "outputs"):
-        tensors = described.get(side) or ()
-        metadata[side] = [{x: each[x] for x in ("name", "datatype", "shape")} for each in tensors]
-    return write(metadata | {"versions": described.get("versions") or [""], "custom": {}})
-
-
-def explained(error: HTTPError, api: Api, refuse: Callable[[HTTPError], Reply]) -> Reply:
-    """The callers of a Seldon class are told what it raised, as they were by Seldon."""
-    if isinstance(error, PredictorError) and settings_of(api):
-        text = redact(str(error.cause)[:_MAX_INFO])
-        error = HTTPError(error.status, text or type(error.cause).__name__)
-    return refuse(error)
-
-
-def _only_model(api: Api) -> str:
-    names = {each.name for each in api.directory.entries()}
-    return names.pop() if len(names) == 1 else api.spec.name
-
-
-def _without_hook(operation: str, envelope: Envelope) -> Message:
+def _default_reply(operation: str, body: SeldonBody) -> SeldonMessage:
+    """Drop feedback, and give back the input of a transform."""
     if operation == FEEDBACK:
-        asked = envelope.open().request
-        reply = array_message([], asked)
-        reply.meta = merged_meta(asked, ())
+        request = body.parse().request
+        reply = array_message([], request)
+        reply.meta = merged_meta(request)
         return reply
     if operation not in TRANSFORMS:
         raise UnknownOperation(f"the predictor cannot {operation}: only a Seldon class can")
-    asked = envelope.open()
-    reply = array_message(asked.value, asked) if asked.has_array else asked
-    reply.names, reply.meta = asked.names or [], merged_meta(asked, [asked.meta])
+    request = body.parse()
+    reply = array_message(request.value, request) if request.has_array else request
+    reply.names, reply.meta = request.names or [], merged_meta(request, request.meta)
     return reply
 
 
-def _table_columns(result: Mapping[str, Any], declared: Signature) -> dict[str, Any]:
+def _rows_first(result: Mapping[str, Any], declared: Signature) -> dict[str, Any]:
     """Return outputs with their rows first, since FlatBuffers lays them side by side."""
     numbers = [x.array for x in to_tensors(result, declared.outputs) if x.type != "string"]
     count = len(np.atleast_1d(numbers[0])) if numbers else 0
@@ -198,23 +193,25 @@ def _table_columns(result: Mapping[str, Any], declared: Signature) -> dict[str, 
     return {each.name: each.array for each in tensors}
 
 
-def _reply_message(value: Any, asked: Message, declared: tuple[Field, ...]) -> Message:
+def _result_message(
+    value: Any, request: SeldonMessage, outputs: tuple[Field, ...]
+) -> SeldonMessage:
     if type(value) is RawResponse:
         raise UnwritableResult("the predictor's own HTTP response has no form in Seldon's protocol")
-    if type(value) is ModelOutputs or (declared and not isinstance(value, str | bytes)):
+    if type(value) is ModelOutputs or (outputs and not isinstance(value, str | bytes)):
         value = {
             x.name: text_or_base64(x.name, x.array) if x.type == "string" else x.array
-            for x in to_tensors(value, declared)
+            for x in to_tensors(value, outputs)
         }
     if isinstance(value, Mapping) and len(value) == 1:
         (only,) = value.values()
         value = only if isinstance(only, np.ndarray) else value
     if (reply := value_message(value)) is None:
         if isinstance(value, list | tuple | int | float) or hasattr(value, "__array__"):
-            reply = array_message(value, asked)
+            reply = array_message(value, request)
             reply.value = np.atleast_1d(reply.value)
-            reply.names = made_up_names(reply.value)
+            reply.names = default_names(reply.value)
         else:
-            reply = Message("jsonData", value)
-    reply.meta = merged_meta(asked, [asked.meta])
+            reply = SeldonMessage("jsonData", value)
+    reply.meta = merged_meta(request, request.meta)
     return reply

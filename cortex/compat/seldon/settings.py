@@ -10,6 +10,7 @@ from urllib.parse import quote as escaped
 
 from msgspec.structs import replace
 
+from cortex.compat.seldon.target import looks_old
 from cortex.config import schema
 from cortex.config.document import Document
 from cortex.config.resolution import THREADS_VARIABLE, WORKERS_VARIABLE
@@ -66,8 +67,6 @@ def split_image(image: str | None) -> tuple[str, str]:
 
 
 def _is_old(predictor: PredictorSpec, variables: Mapping[str, str]) -> bool:
-    from cortex.compat.seldon.target import looks_old
-
     if (stated := variables.get(GENERATION)) is not None:
         if stated.lower() not in ("old", "new"):
             raise SpecError(f'{GENERATION}: expected "old" or "new", got {quote(stated)}')

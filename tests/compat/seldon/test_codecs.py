@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from msgspec.structs import replace
 
-from cortex.compat.seldon import json_codec as seldon_json
-from cortex.compat.seldon import proto_codec as seldon_proto
+from cortex.compat.seldon import grpc, rest
 from cortex.compat.seldon.flatbuffers import read_request, write_result
-from cortex.compat.seldon.messages import AGGREGATE, FEEDBACK, Message, as_doubles
+from cortex.compat.seldon.messages import AGGREGATE, FEEDBACK, SeldonMessage, as_doubles
 from cortex.config.spec import Limits
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
 from cortex.lib.tensor.json_codec import read_json
@@ -37,14 +36,14 @@ def values(leaves, keys):
 
 
 def through_json(message):
-    given = read_json(seldon_json.write_message(message))
-    return seldon_json.JsonReader(LIMITS).read("predict", given)
+    given = read_json(rest.write_message(message))
+    return rest.JsonMessageReader(LIMITS).read("predict", given)
 
 
 def through_protobuf(message):
-    written = seldon_proto.write_message(message)
+    written = grpc.write_proto(message)
     given = type(written).FromString(written.SerializeToString())
-    return seldon_proto.ProtoReader(LIMITS).read("predict", given)
+    return grpc.ProtoMessageReader(LIMITS).read("predict", given)
 
 
 def request_frame(array, names):
@@ -64,20 +63,20 @@ class TestRoundTrips:
     @quick
     @given(DOUBLES, st.sampled_from(["tensor", "ndarray", "tftensor"]), st.lists(st.text()))
     def test_doubles(self, through, array, form, names):
-        back = through(Message(form, array, names))
+        back = through(SeldonMessage(form, array, names))
         assert (back.form, back.names, back.value.shape) == (form, names, array.shape)
         np.testing.assert_array_equal(back.value, array)
 
     @quick
     @given(arrays.arrays(st.sampled_from(["i1", "u2", "i8", "u8", "f2", "f4"]), SHAPES))
     def test_a_tftensor_keeps_its_type(self, through, array):
-        back = through(Message("tftensor", array, [])).value
+        back = through(SeldonMessage("tftensor", array, [])).value
         np.testing.assert_array_equal(back, array, strict=True)
 
     @quick
     @given(values(st.floats() | st.integers(-(2**53), 2**53).map(float), st.text(max_size=3)))
     def test_json_data_and_tags(self, through, value):
-        back = through(Message("jsonData", value, None, {"tags": {"t": value}}))
+        back = through(SeldonMessage("jsonData", value, None, {"tags": {"t": value}}))
         texts = {json.dumps(x, sort_keys=True) for x in (value, back.value, back.meta["tags"]["t"])}
         assert len(texts) == 1
 
@@ -85,7 +84,7 @@ class TestRoundTrips:
 @given(st.integers(-(2**63), 2**63 - 1) | st.integers(2**53 - 2, 2**53 + 4))
 def test_an_integer_is_exact_or_refused(number):
     array = np.array([number])
-    assert through_json(Message("tensor", array, [])).value.tolist() == [number]
+    assert through_json(SeldonMessage("tensor", array, [])).value.tolist() == [number]
     if float(number) == number:
         assert as_doubles(array).tolist() == [number]
     else:
@@ -100,7 +99,7 @@ def test_an_integer_is_exact_or_refused(number):
 )
 def test_any_json_is_read_or_refused_as_the_callers_fault(operation, value, form):
     try:
-        read = seldon_json.JsonReader(LIMITS).read(
+        read = rest.JsonMessageReader(LIMITS).read(
             operation, {"data": {form: value}} if form else value
         )
     except HTTPError as error:
@@ -130,6 +129,6 @@ def test_a_damaged_frame_is_read_or_refused():
 
 @pytest.mark.parametrize("form", ["ndarray", "tensor", "tftensor", "jsonData"])
 def test_protobuf_is_held_to_the_count_of_values(form):
-    through_protobuf(Message(form, np.ones((10, 100)), []))
+    through_protobuf(SeldonMessage(form, np.ones((10, 100)), []))
     with pytest.raises(TooLarge):
-        through_protobuf(Message(form, np.ones((10, 101)), []))
+        through_protobuf(SeldonMessage(form, np.ones((10, 101)), []))
