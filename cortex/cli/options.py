@@ -85,7 +85,7 @@ def image_name(context: click.Context, parameter: click.Parameter, text: str | N
 
 def load_options(target: str | None, flags: dict[str, Any], **variables: object) -> LoadOptions:
     """`variables` are the command's own flags that bear on the spec."""
-    from cortex.config.models import TF_PORT_VARIABLE  # not for --help
+    from cortex.config.predictor import TF_PORT_VARIABLE  # not for --help
 
     project_dir = path(flags["project_dir"])
     variables |= {TF_PORT_VARIABLE: flags["tf_serve_port"], "CORTEX_PROJECT_DIR": project_dir}

@@ -1,4 +1,4 @@
-"""A YAML, JSON or msgpack file, parsed, that can say on which line a value stands."""
+"""Parses a YAML, JSON or msgpack file, and makes errors that name a value's line in it."""
 
 import json
 from collections.abc import Hashable
@@ -21,18 +21,23 @@ _MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
 
 
 class Document(Struct, frozen=True):
-    source: str
+    """Holds a parsed file, or the keys that a target with no such file implies."""
+
+    source: str  # its name in errors
     value: Any
     text: str = ""
+    is_model_list: bool = False  # made from another server's list of models, which may be empty
+    ignored_keys: tuple[str, ...] = ()  # of that list, which were left out of `value`
 
     @classmethod
     def read(cls, source: str, path: Path) -> "Document":
+        """Read and parse a local file. Raises StartError."""
         with translate_os_errors(path), path.open("rb") as file:
             return cls.parse(source, file.read(MAX_BYTES + 1))
 
     @classmethod
     def parse(cls, source: str, data: bytes) -> "Document":
-        """The format is told from the content, since stored specs have all sorts of names."""
+        """Parse a file, whose format is told from its content: stored specs have any name."""
         if len(data) > MAX_BYTES:
             raise SpecError(f"{source}: a spec is at most 1 MiB; is this the right file?")
         try:
@@ -53,15 +58,16 @@ class Document(Struct, frozen=True):
         return document
 
     def error(self, path: KeyPath, message: str) -> SpecError:
+        """Return an error that starts with the file's name and the line of the value at `path`."""
         line, _ = self._locate(path)
         return SpecError(f"{self.source}{f':{line}' if line else ''}: {message}")
 
     def spelling(self, path: KeyPath) -> str | None:
-        """A scalar as it was typed: `1.10`, which parses as 1.1."""
+        """Return a scalar as it was typed, such as `1.10`, which parses as 1.1."""
         return self._locate(path)[1]
 
     def _locate(self, path: KeyPath) -> tuple[int | None, str | None]:
-        from cortex.config.yaml_text import locate
+        from cortex.config.yaml_text import locate  # PyYAML is slow to import
 
         return locate(self.text, path)
 
@@ -74,13 +80,13 @@ def _parse_text(source: str, text: str) -> object:
         except json.JSONDecodeError as error:
             if named_json:
                 raise SpecError(f"{source}:{error.lineno}: malformed JSON: {error.msg}") from None
-    from cortex.config.yaml_text import read_yaml  # a bare model starts without PyYAML
+    from cortex.config.yaml_text import read_yaml  # PyYAML is slow to import
 
     return read_yaml(source, text)
 
 
 def _check_bounds(source: str, value: object) -> None:
-    """Aliases let a small file stand for a huge or endless value."""
+    """Refuse a huge or endless value, which YAML's aliases let a small file stand for."""
     pending, count = [(value, 0)], 0
     while pending:
         item, depth = pending.pop()

@@ -1,237 +1,238 @@
-"""Reads which models an API has, and which TF Serving runs them."""
+"""Turns each way to write `predictor.models` into one `ModelsSpec`."""
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.compat.cortex.releases import DEFAULT_MODEL
-from cortex.compat.tf_serving import ModelList
-from cortex.config import schema
-from cortex.config.model_spec import read_choice
+from cortex.config.keys import BadKey
 from cortex.config.openvino import read_settings
-from cortex.config.selection import Selection
-from cortex.config.spec import (
-    ApiSpec,
+from cortex.config.predictor_spec import (
+    DEFAULT_MODEL,
     Choice,
+    ModelKeys,
     ModelSpec,
     ModelsSpec,
-    OpenVinoSpec,
-    TfServingSpec,
-    TlsSpec,
+    NamedModelKeys,
+    OpenVinoKeys,
 )
-from cortex.lib.errors import SpecError
+from cortex.config.selection import Selection
+from cortex.config.spec import ApiSpec, may_be_tensorflow
 from cortex.lib.storage import urls
 from cortex.lib.wording import quote
 
-TF_PORT_VARIABLE = "CORTEX_TF_BASE_SERVING_PORT"
+MAX_LISTED = 1000
 MIN_POLL_SECONDS = 0.01
-_HUB_POLL_SECONDS = 300.0  # the Hub allows an address 500 calls in that time, with no token
-_ADDRESS = re.compile(
-    r"(?:\[[0-9a-fA-F:.]+\]|[A-Za-z_][\w.-]*|[0-9][\w-]*\.[\w.-]+)(?::([0-9]{1,5}))?"
-)
-_NOT_TENSORFLOW = ("python", "onnx", "openvino")
-_ADDRESS_FORM = "expected the host and gRPC port, such as localhost:8500"
+_HUB_POLL_SECONDS = 300.0  # with no token, the Hub allows an address 500 calls in that time
+
+_NEWEST = re.compile(r"latest(?:[\s:]+([1-9][0-9]{0,5}))?")
+_LABEL = re.compile(r"[a-z][a-z0-9_.-]{0,63}")
 
 
-class ModelKeys:
-    def __init__(
-        self, selection: Selection, api: str, folder: str, environ: Mapping[str, str]
-    ) -> None:
-        assert selection.entry.predictor is not None
-        self._given = selection.entry.predictor
-        self._error = selection.error
-        self._key = selection.spelt.get("predictor.models", "predictor.models")
-        self._dialect = selection.dialect
-        self._api = api
-        self._folder = folder
-        self._environ = environ
-        self._may_be_empty = isinstance(selection.document, ModelList)
-        self.are_for_openvino = False  # known after `models`
+def resolve_models(source: Selection, has_tf_serving: bool) -> tuple[ModelsSpec | None, bool]:
+    """Return the API's models, and whether they have keys of OpenVINO's. Raises SpecError.
 
-    def models(self) -> ModelsSpec | None:
-        given = self._given
-        models = given.models or schema.Models()
-        if isinstance(models, list):
-            models = schema.Models(paths=models)
-        named = models.paths
-        lone = given.model or models.path
-        lone_key = "predictor.model" if given.model else f"{self._key}.path"
-        signature_key = models.signature_key or given.signature_key
-        if len(named) == 1 and named[0].name == DEFAULT_MODEL:  # as stored specs say it
-            lone = lone or named[0].path or named[0].model_path
-            signature_key, named = named[0].signature_key or signature_key, []
+    With `has_tf_serving`, a model needs no path.
+    """
+    written: Any = source.entry.predictor.models
+    keys = ModelKeys(paths=written) if isinstance(written, list) else written or ModelKeys()
+    section = source.older_names.get("predictor.models", "predictor.models")
+    try:
+        models = _models(source, keys, section, has_tf_serving)
+    except BadKey as error:
+        key = f"{section}.{error.key}" if error.key else section
+        raise source.error(key, error.problem) from None
+    if models is None and written:
+        raise source.error(section, 'one of "path", "paths" and "dir" is required')
+    return models, bool(_openvino_keys(keys, *keys.paths))
 
-        ways = sum(map(bool, (lone, named, models.dir, given.model and models.path)))
-        if ways > 1:
-            raise self._error(self._key, 'give one of "model", "path", "paths" and "dir"')
-        self._check_cache(models)
-        if models.sha256 and not lone:
-            raise self._error(f"{self._key}.sha256", 'give it beside the "path" of one file')
-        choice = self._choice(models.versions, models.labels)
-        if lone:
-            specs = [self._lone(self._url(lone_key, lone), models, signature_key, choice)]
-        elif named or models.dir or self._may_be_empty:
-            specs = self._named(named, models, signature_key)
-        elif given.type not in _NOT_TENSORFLOW and self._has_tf_serving():
-            specs = [self._lone(None, models, signature_key, choice)]
-        elif given.models:
-            raise self._error(self._key, 'one of "path", "paths" and "dir" is required')
-        else:
-            return None
-        folder = models.dir and self._url(f"{self._key}.dir", models.dir)
-        places = [x for x in (folder, *(each.path for each in specs)) if x]
-        return ModelsSpec(
-            named=tuple(specs),
-            lone=not (named or models.dir or self._may_be_empty),
-            folder=folder,
-            file=models.file,
-            signature_key=signature_key,
-            choice=choice,
-            poll_interval=self._poll_interval(models.poll_interval, places),
-            cache_size=models.cache_size,
-            disk_cache_size=models.disk_cache_size,
-            allow_signature_change=models.allow_signature_change,
-            openvino=self._openvino(models),
+
+def resolve_url(source: Selection, key: str, path: str) -> str:
+    """Return the path that a key gives, made absolute if it is no URL. Raises SpecError."""
+    if problem := urls.problem(path):
+        raise source.error(key, problem)
+    return urls.resolve(source.folder, path)
+
+
+def _models(
+    source: Selection, keys: ModelKeys, section: str, has_tf_serving: bool
+) -> ModelsSpec | None:
+    entry, predictor, defaults = source.entry, source.entry.predictor, source.entry.defaults
+    items, path = keys.paths, predictor.model or keys.path
+    signature_key = keys.signature_key or predictor.signature_key
+    if len(items) == 1 and items[0].name == DEFAULT_MODEL:  # a stored spec's way to give one model
+        path = path or items[0].path or items[0].model_path
+        signature_key, items = items[0].signature_key or signature_key, []
+    if sum(map(bool, (path, items, keys.dir, predictor.model and keys.path))) > 1:
+        raise BadKey("", 'give one of "model", "path", "paths" and "dir"')
+    memory, disk = keys.cache_size, keys.disk_cache_size
+    if (memory is None) != (disk is None) or (memory or 0) > (disk or 0):
+        raise BadKey("", 'give "cache_size" with a "disk_cache_size" that is at least as large')
+    if keys.sha256 and not path:
+        raise BadKey("sha256", 'give it beside the "path" of one file')
+    if (given := _openvino_keys(keys, *items)) and (
+        predictor.type not in (None, "openvino") or predictor.tf_serving
+    ):
+        raise BadKey(next(iter(given)), 'it needs "type: openvino"')
+
+    versions = defaults.versions if keys.versions is None else keys.versions
+    choice, openvino = read_choice(versions, keys.labels), read_settings(_openvino_keys(keys))
+    tf_name = predictor.tf_serving and predictor.tf_serving.model_name
+    is_single = bool(path) or not (items or keys.dir or source.document.is_model_list)
+
+    def named(item: NamedModelKeys) -> ModelSpec:
+        own_path = item.path or item.model_path
+        if own_path is None and not has_tf_serving:
+            raise BadKey("", f'{quote(item.name)} needs a "path"')
+        own_versions = versions if item.versions is None else item.versions
+        return ModelSpec(
+            name=item.name,
+            path=own_path and resolve_url(source, section, own_path),
+            file=keys.file,
+            signature_key=item.signature_key or signature_key,
+            served_as=item.name,
+            choice=read_choice(own_versions, keys.labels | item.labels),
+            sha256=item.sha256,
+            openvino=read_settings(_openvino_keys(keys, item)),
         )
 
-    def _lone(
-        self, path: str | None, models: schema.Models, signature_key: str | None, choice: Choice
-    ) -> ModelSpec:
-        name = self._dialect.lone_model.format(name=self._api)
-        served_as = self._given.tf_serving and self._given.tf_serving.model_name
-        served_as = served_as or self._dialect.lone_tf_model.format(name=self._api)
-        own = models.sha256, self._openvino(models)
-        return ModelSpec(name, path, models.file, signature_key, served_as, choice, *own)
-
-    def _named(
-        self, named: list[schema.NamedModel], models: schema.Models, signature_key: str | None
-    ) -> list[ModelSpec]:
-        if self._given.tf_serving and self._given.tf_serving.model_name:
-            raise self._error(
-                "predictor.tf_serving.model_name", "several models go by their own names; remove it"
-            )
-        specs: dict[str, ModelSpec] = {}
-        for model in named:
-            name, path = model.name, model.path or model.model_path
-            if name in specs or name == DEFAULT_MODEL:
-                problem = "is given twice" if name in specs else "is reserved"
-                raise self._error(self._key, f"the name {quote(name)} {problem}")
-            if path is None and not self._has_tf_serving():
-                raise self._error(self._key, f'{quote(name)} needs a "path"')
-            url = path and self._url(self._key, path)
-            versions = models.versions if model.versions is None else model.versions
-            choice = self._choice(versions, models.labels | model.labels)
-            key = model.signature_key or signature_key
-            own = model.sha256, self._openvino(models, model)
-            specs[name] = ModelSpec(name, url, models.file, key, name, choice, *own)
-        return list(specs.values())
-
-    def _openvino(self, *sections: schema.OpenVino) -> OpenVinoSpec:
-        """A key of a later section beats that of an earlier one."""
-        keys = schema.OpenVino.__struct_fields__
-        given = {k: x for each in sections for k in keys if (x := getattr(each, k)) is not None}
-        if given and (self._given.type not in (None, "openvino") or self._given.tf_serving):
-            raise self._error(f"{self._key}.{next(iter(given))}", 'it needs "type: openvino"')
-        self.are_for_openvino |= bool(given)
-        try:
-            return read_settings(given)
-        except ValueError as error:
-            raise self._error(f"{self._key}.{error.args[0]}", error.args[1]) from None
-
-    def _choice(self, versions: object, labels: Mapping[str, str]) -> Choice:
-        default = "all" if self._dialect.all_versions else "latest"
-        try:
-            return read_choice(default if versions is None else versions, labels)
-        except ValueError as error:
-            raise self._error(f"{self._key}.{error.args[0]}", error.args[1]) from None
-
-    def _poll_interval(self, given: float | None, places: list[str]) -> float | None:
-        if given is None:
-            usual = self._dialect.poll_interval
-            return _HUB_POLL_SECONDS if usual and "hf" in map(urls.scheme, places) else usual
-        if 0 < given < MIN_POLL_SECONDS:
-            raise self._error(f"{self._key}.poll_interval", "expected 10ms or more, or 0 for never")
-        return float(given) or None
-
-    def _check_cache(self, models: schema.Models) -> None:
-        memory, disk = models.cache_size, models.disk_cache_size
-        if (memory is None) != (disk is None) or (memory or 0) > (disk or 0):
-            raise self._error(
-                self._key, 'give "cache_size" with a "disk_cache_size" that is at least as large'
-            )
-
-    def _url(self, key: str, path: str) -> str:
-        if problem := urls.problem(path):
-            raise self._error(key, problem)
-        return urls.resolve(self._folder, path)
-
-    def _has_tf_serving(self) -> bool:
-        """Variables alone do not make a predictor with no model TensorFlow's."""
-        given = self._given
-        return bool((given.tf_serving or given.type == "tensorflow") and self.tf_serving())
-
-    def tf_serving(self) -> TfServingSpec | None:
-        given = self._given.tf_serving or schema.TfServing()
-        if self._given.type in _NOT_TENSORFLOW:
-            if self._given.tf_serving:
-                raise self._error("predictor.tf_serving", 'it needs "type: tensorflow"')
-            return None
-        address = self._address_in_variables()
-        if address is None and given.address:
-            address = _address(given.address.strip().removeprefix("grpc://"))
-            if address is None:
-                problem = f"{_ADDRESS_FORM}, got {quote(given.address)}"
-                raise self._error("predictor.tf_serving.address", problem)
-        if address is None:
-            if self._given.tf_serving:
-                raise self._error(
-                    "predictor.tf_serving", '"address" or --tf-serve-port is required'
-                )
-            return None
-        if not given.timeout:
-            raise self._error("predictor.tf_serving.timeout", "expected a duration above zero")
-        at_start = given.timeout if given.startup_timeout is None else given.startup_timeout
-        one_each = "CORTEX_MULTIPLE_TF_SERVERS" in self._environ
-        return TfServingSpec(address, given.timeout, at_start, self._tls(given.tls), one_each)
-
-    def _address_in_variables(self) -> str | None:
-        get = self._environ.get
-        host = get("CORTEX_TF_SERVING_HOST", "").strip()
-        port = (get(TF_PORT_VARIABLE) or get("CORTEX_TF_SERVING_PORT") or "").strip()
-        if not host and not port:
-            return None
-        if host.count(":") > 1 and not host.startswith("["):
-            host = f"[{host}]"
-        text = f"{host or 'localhost'}:{port or 9000}"
-        if _address(text) is None:
-            raise SpecError(
-                f"CORTEX_TF_SERVING_HOST and {TF_PORT_VARIABLE}: {_ADDRESS_FORM}, got {quote(text)}"
-            )
-        return text
-
-    def _tls(self, given: bool | schema.Tls) -> TlsSpec | None:
-        if isinstance(given, bool):
-            return TlsSpec() if given else None
-        if (given.cert_file is None) != (given.key_file is None):
-            raise self._error("predictor.tf_serving.tls", 'give "cert_file" with "key_file"')
-        files = (given.ca_file, given.cert_file, given.key_file)
-        return TlsSpec(*(file and self._url("predictor.tf_serving.tls", file) for file in files))
-
-
-def for_worker(spec: ApiSpec, index: int) -> ApiSpec:
-    """With that worker's own TF Serving, if each has one."""
-    server = spec.predictor.tf_serving
-    if server is None or not server.one_per_worker:
-        return spec
-    host, _, port = server.address.rpartition(":")
-    server = replace(server, address=f"{host}:{int(port) + index}")
-    return replace(spec, predictor=replace(spec.predictor, tf_serving=server))
-
-
-def _address(text: str) -> str | None:
-    """With TF Serving's customary port, if it has none."""
-    match = _ADDRESS.fullmatch(text)
-    if not match or not 0 < int(match[1] or 1) < 65536:
+    if not is_single:
+        if tf_name:
+            problem = "several models go by their own names; remove it"
+            raise source.error("predictor.tf_serving.model_name", problem)
+        _check_names(items)
+        models = tuple(map(named, items))
+    elif path or has_tf_serving:
+        path_key = "predictor.model" if predictor.model else f"{section}.path"
+        model = ModelSpec(
+            name=defaults.model_name.format(name=entry.name),
+            path=path and resolve_url(source, path_key, path),
+            file=keys.file,
+            signature_key=signature_key,
+            served_as=tf_name or defaults.tf_model_name.format(name=entry.name),
+            choice=choice,
+            sha256=keys.sha256,
+            openvino=openvino,
+        )
+        models = (model,)
+    else:
         return None
-    return text if match[1] else f"{text}:8500"
+
+    folder = keys.dir and resolve_url(source, f"{section}.dir", keys.dir)
+    places = [place for place in (folder, *(each.path for each in models)) if place]
+    return ModelsSpec(
+        named=models,
+        is_single=is_single,
+        folder=folder,
+        file=keys.file,
+        signature_key=signature_key,
+        choice=choice,
+        poll_interval=_poll_interval(keys.poll_interval, defaults.poll_interval, places),
+        cache_size=memory,
+        disk_cache_size=disk,
+        allow_signature_change=keys.allow_signature_change,
+        openvino=openvino,
+    )
+
+
+def _check_names(items: list[NamedModelKeys]) -> None:
+    seen = set()
+    for item in items:
+        if item.name in seen or item.name == DEFAULT_MODEL:
+            problem = "is given twice" if item.name in seen else "is reserved"
+            raise BadKey("", f"the name {quote(item.name)} {problem}")
+        seen.add(item.name)
+
+
+def _openvino_keys(*sections: OpenVinoKeys) -> dict[str, object]:
+    """Return the keys for OpenVINO that are set. A later section overrides an earlier one."""
+    return {
+        key: value
+        for section in sections
+        for key in OpenVinoKeys.__struct_fields__
+        if (value := getattr(section, key)) is not None
+    }
+
+
+def _poll_interval(given: float | None, default: float | None, places: list[str]) -> float | None:
+    if given is None:
+        return _HUB_POLL_SECONDS if default and "hf" in map(urls.scheme, places) else default
+    if 0 < given < MIN_POLL_SECONDS:
+        raise BadKey("poll_interval", "expected 10ms or more, or 0 for never")
+    return float(given) or None
+
+
+def read_choice(versions: object, labels: Mapping[str, str]) -> Choice:
+    """Read the keys `versions` and `labels`. Raises BadKey."""
+    named = _labels(labels)
+    text = versions
+    if isinstance(versions, dict) and len(versions) == 1:  # {latest: 2}
+        text = " ".join(map(str, *versions.items()))
+    if isinstance(text, str):
+        if (text := text.strip().lower()) == "all":
+            return Choice(None, (), named)
+        if match := _NEWEST.fullmatch(text):
+            return Choice(int(match[1] or 1), (), named)
+    numbers = list(map(_version_number, versions if isinstance(versions, list) else [versions]))
+    if not numbers or None in numbers:
+        expected = 'expected "latest", "latest 2", "all", or a list of numbers such as [3, 4]'
+        raise BadKey("versions", f"{expected}, got {quote(versions)}")
+    if len(numbers) > MAX_LISTED:
+        raise BadKey("versions", f'a list has at most {MAX_LISTED:,}; use "all"')
+    for name, version in named:
+        if version not in numbers:
+            raise BadKey("labels", f'{quote(name)} is {version}, which "versions" leaves out')
+    return Choice(None, tuple(filter(None, numbers)), named)
+
+
+def _labels(labels: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    named: dict[str, str] = {}
+    for given, version in labels.items():
+        name, number = given.strip().lower(), _version_number(version)
+        if name == "latest" or name in named:
+            problem = "is given twice" if name in named else "is reserved"
+            raise BadKey("labels", f"{quote(given)} {problem}")
+        if not _LABEL.fullmatch(name):
+            form = 'up to 64 letters, digits, "-", "_" and ".", the first a letter'
+            raise BadKey("labels", f"expected a name of {form}, got {quote(given)}")
+        if number is None:
+            raise BadKey("labels", f"{quote(given)}: expected a number, got {quote(version)}")
+        named[name] = number
+    return tuple(named.items())
+
+
+def _version_number(value: object) -> str | None:
+    text = str(value).strip()
+    return str(int(text)) if re.fullmatch(r"[0-9]{1,19}", text) else None
+
+
+def handed_over(spec: ApiSpec, models: ModelsSpec, model_dir: Path | None) -> ModelsSpec:
+    """Return the models, with the paths of those that an init container has put in `model_dir`.
+
+    Such a model gets no path if TF Serving reads that folder itself.
+    """
+    if model_dir is None or spec.loading.use_model_dir == "never":
+        return models
+    is_loaded = spec.predictor.tf_serving and spec.loading.tf_serving_reads_model_dir
+    named = []
+    for model in models.named:
+        if path := _path_in(model_dir, spec, model):
+            model = replace(model, path=None if is_loaded and may_be_tensorflow(spec) else path)
+        named.append(model)
+    return replace(models, named=tuple(named))
+
+
+def _path_in(model_dir: Path, spec: ApiSpec, model: ModelSpec) -> str | None:
+    if model.path is None:
+        return None
+    is_missing = not urls.is_remote(model.path) and not os.path.exists(model.path)
+    if spec.loading.use_model_dir == "if_path_is_missing" and not is_missing:
+        return None
+    last = urls.basename(model.path)
+    places = [f"{model.name}/{last}", model.name]
+    if spec.predictor.models and spec.predictor.models.is_single:
+        places += [last, "1"]
+    return next((str(model_dir / x) for x in places if os.path.exists(model_dir / x)), None)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from cortex.config.document import Document
-from cortex.config.spec import AUTO, Extent, Extents, OpenVinoSpec
+from cortex.config.keys import BadKey
+from cortex.config.predictor_spec import AUTO, Extent, Extents, OpenVinoSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import quote
 
@@ -30,14 +31,14 @@ _AUTO_STREAMS = ("CPU_THROUGHPUT_AUTO", "GPU_THROUGHPUT_AUTO")
 
 
 def read_settings(given: Mapping[str, object]) -> OpenVinoSpec:
-    """Other keys are passed over. Raises ValueError(key, problem)."""
+    """Read the keys of `OpenVinoKeys`, and pass over any other. Raises BadKey."""
     settings: dict[str, Any] = {}
     for key, read in _READERS.items():
         try:
             if given.get(key) not in (None, ""):
                 settings[key] = read(given[key])
         except ValueError as error:
-            raise ValueError(key, str(error)) from None
+            raise BadKey(key, str(error)) from None
     return OpenVinoSpec(**settings)
 
 
@@ -78,6 +79,8 @@ def _layout(value: object) -> tuple[str, str]:
 
 
 def _by_name(read: Callable[[object], T]) -> Callable[[object], tuple[tuple[str, T], ...]]:
+    """Extend a reader of one tensor's value to a mapping of them by the tensors' names."""
+
     def by_name(value: object) -> tuple[tuple[str, T], ...]:
         if (given := as_mapping(value)) is None:
             return (("", read(value)),)
@@ -121,7 +124,7 @@ def _properties(given: Mapping[object, object]) -> dict[str, object]:
 
 
 def as_mapping(value: object) -> Mapping[object, object] | None:
-    """OVMS's flags take JSON as text, and its files are often copied from those."""
+    """Return a mapping, which may be JSON in a string as in OVMS's flags, or else None."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(SpecError):
             value = Document.parse(".json", value.encode(errors="replace")).value

@@ -1,4 +1,4 @@
-"""What the command line and the environment say about loading an API, and about running it."""
+"""Holds what the command line and the environment say about loading and running an API."""
 
 import os
 import re
@@ -14,6 +14,8 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 
 
 class LoadOptions(Struct, frozen=True):
+    """Says which API to load, where its files go, and what it may do."""
+
     target: str
     api: str | None
     cache_dir: Path
@@ -26,30 +28,34 @@ class LoadOptions(Struct, frozen=True):
 
 
 class RunOptions(LoadOptions, frozen=True):
+    """Adds where a running API sends its metrics and logs, and keeps its state."""
+
     statsd_host: str
-    statsd_port: int | None  # None: the release's
+    statsd_port: int | None  # None: that of `ApiSpec.metrics`
     state_dir: Path
     json_log: bool
     log_config: Path | None
-    keeps_stdout: bool  # for its own report, so what user code prints goes to standard error
+    keeps_stdout: bool  # the command prints a report, so user code's output goes to standard error
 
 
 def cache_folder(given: str | os.PathLike[str] | None) -> Path:
+    """Return the folder for downloads: the one that is given, or else the user's own."""
     return _folder(given, "XDG_CACHE_HOME", "~/.cache")
 
 
 def state_folder(given: str | os.PathLike[str] | None) -> Path:
+    """Return the folder for state: the one that is given, or else the user's own."""
     return _folder(given, "XDG_STATE_HOME", "~/.local/state")
 
 
 def _folder(given: str | os.PathLike[str] | None, xdg_variable: str, fallback: str) -> Path:
-    """Absolute, as the project becomes the working directory."""
+    """Return an absolute path, as the project later becomes the working directory."""
     default = os.path.join(os.environ.get(xdg_variable) or fallback, "cortex")
     return Path(os.path.abspath(os.path.expanduser(given or default)))
 
 
 def statsd_address(text: str | None) -> tuple[str, int | None]:
-    """What it leaves out comes from the environment. Raises ValueError."""
+    """Read HOST:PORT, taking a missing part from the environment. Raises ValueError."""
     host = os.environ.get("HOST_IP") or os.environ.get("DD_AGENT_HOST") or "127.0.0.1"
     match = _ADDRESS.fullmatch((text or "").strip().removeprefix("udp://"))
     if not match or (match[2] or "").isdecimal() or not 0 < int(match[3] or 1) < 65536:

@@ -7,6 +7,13 @@ it is first loaded, so an API pays only for what it uses.
 import pkgutil
 from typing import Any
 
+# Cortex's releases
+
+# (document, path, keys): raises SpecError for an entry that is for a release that is not served.
+CHECK_RELEASE = "cortex.compat.cortex.releases:check_release"
+# (selection) -> Selection: the API under today's keys, with its release's options.
+APPLY_RELEASE = "cortex.compat.cortex.releases:apply_release"
+
 # Lists of models, as TF Serving and OVMS write them
 
 # (folder) -> Path | None: the list that a folder holds.

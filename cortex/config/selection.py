@@ -1,7 +1,4 @@
-"""The id of an API whose spec gives none.
-
-Dashboards and stored classes are filed under it, so it must outlast additions to the schema.
-"""
+"""Picks one API out of a configuration file, and checks its keys."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,114 +7,115 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.compat.cortex import releases as release
-from cortex.compat.cortex.releases import OWN, Dialect
-from cortex.config import schema
+from cortex.config import plugins
 from cortex.config.document import Document, KeyPath
+from cortex.config.keys import Section, given_keys, keys_of
+from cortex.config.spec import SPEC_VERSION, ApiSpec, Autoscaling
 from cortex.config.validation import Validator, normal_key, normal_keys
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote, suggest
-
-# These count whatever their values. Any other key counts only when it is set.
-_ALWAYS: dict[type[schema.Section], str] = {
-    schema.Entry: "predictor name kind compat tracker limits cors debug endpoint networking "
-    "spec_version id key project_key metadata_root",
-    schema.Predictor: "type path model models config env python_path threads_per_process "
-    "compute_threads providers missing_values log_level",
-    schema.Models: "path file",
-    schema.Tracker: "model_type key max_classes",
-    schema.Limits: "max_body_size timeout",
-    schema.Networking: "endpoint local_port",
-}
-
-
-def fingerprint(entry: schema.Entry) -> str:
-    """How many workers there are, and how much they take on, does not count."""
-    entry = replace(
-        entry,
-        predictor=entry.predictor and replace(entry.predictor, processes_per_replica=None),
-        autoscaling=schema.Autoscaling(threads_per_worker=entry.autoscaling.threads_per_worker),
-    )
-    return hashlib.sha256(_text(entry).encode()).hexdigest()[:16]
-
-
-def _text(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_text, value))}]"
-    if not isinstance(value, schema.Section):
-        return ascii(value)
-    names = _ALWAYS.get(type(value), "").split()
-    names += sorted(set(schema.keys_set(value)) - set(names))
-    return f"{type(value).__name__}({', '.join(f'{n}={_text(getattr(value, n))}' for n in names)})"
-
-
-# Picks one API out of a document, and the dialect that it is written in.
 
 Keys = dict[str, Any]
 
 _SPLITTERS = ("trafficsplitter", "apisplitter")
 _NOT_APIS = ("deployment", *_SPLITTERS)
+# A context is a stored spec of several APIs. It gives these keys once, for all of them.
+_CONTEXT_KEYS = ("key", "project_key", "metadata_root")
 
 
 class Selection(Struct, frozen=True):
+    """Holds one API as its file wrote it, with what is needed to load it and to report errors."""
+
     document: Document
-    entry: schema.Entry
-    path: KeyPath
-    dialect: Dialect
-    app_name: str | None
-    ignored_keys: tuple[str, ...]
-    given: Keys = {}  # the entry before it was validated, with the keys that no server acts on
+    entry: ApiSpec  # not yet resolved: a key that is left out may be None
+    environ: Mapping[str, str]
+    path: KeyPath = ()  # of the entry in the document
+    given: Keys = {}  # the entry before validation, with the keys that only a cluster acts on
     is_stored_by_cortex: bool = False
-    spelt: Mapping[str, str] = {}  # keys that the file has under an older name
+    folder: str = ""  # that relative paths count from, on disk or in S3
+    older_names: Mapping[str, str] = {}  # for each key that the file gives under an older name
 
     def error(self, key: str, problem: str) -> SpecError:
-        key = self.spelt.get(key, key)
+        """Return an error that names the file, the line and the dotted key as the file has it."""
+        key = self.older_names.get(key, key)
         return self.document.error((*self.path, *key.split(".")), f"{key}: {problem}")
 
 
 def select_api(document: Document, name: str | None, environ: Mapping[str, str]) -> Selection:
+    """Validate the API with that name or id, or the file's only API. Raises SpecError."""
     value = document.value
     if not isinstance(value, dict | list) or not value:
         got = quote(value) if value else "nothing"
         raise document.error((), f'expected keys such as "name" and "predictor", got {got}')
-
-    top, stored_by_cortex = normal_keys(value), _is_stored_by_cortex(value)
-    given, app_name = _entries(value)
-    entries = {path: normal_keys(each) for path, each in given.items()}
-    path = _choose(document, entries, name)
-    keys = entries[path]
-    _check_generation(document, path, keys)
-
-    if "compat" in keys:
-        dialect = _named_dialect(document, (*path, "compat"), keys["compat"])
-    elif path or stored_by_cortex:
-        dialect = (
-            release.stated_dialect(environ.get("CORTEX_VERSION"))
-            or release.recorded_dialect(top)
-            or release.inferred_dialect(list(entries.values()), app_name is not None)
+    written = entries_of(document)
+    path = _choose(document, name)
+    keys = normal_keys(written[path])
+    if (version := keys.get("spec_version")) not in (None, SPEC_VERSION):
+        raise document.error(
+            (*path, "spec_version"),
+            f"spec_version is {quote(version)}, and this Cortex Serve reads {SPEC_VERSION}; "
+            "upgrade it",
         )
-    else:
-        dialect = OWN
+    plugins.load(plugins.CHECK_RELEASE)(document, path, keys)
 
-    validator = Validator(document, lenient=stored_by_cortex)
-    entry = validator.section(schema.Entry, given[path], path)
-    if path and stored_by_cortex:  # a context says once, for all of its APIs, where things are
-        shared = {key: top.get(key) for key in ("key", "project_key", "metadata_root")}
-        context = validator.section(schema.Entry, shared, ())
+    is_stored = _is_stored_by_cortex(value)
+    validator = Validator(document, lenient=is_stored)
+    entry = validator.section(ApiSpec, written[path], path)
+    if path and is_stored:
+        shared = {key: normal_keys(value).get(key) for key in _CONTEXT_KEYS}
+        context = validator.section(ApiSpec, shared, ())
         entry = replace(entry, **{key: getattr(context, key) for key in shared})
-    ignored = tuple(validator.ignored_keys)
-    return Selection(document, entry, path, dialect, app_name, ignored, keys, stored_by_cortex)
+    ignored = (*validator.ignored_keys, *document.ignored_keys)
+    entry = replace(entry, app_name=_app_name(value), ignored_keys=ignored)
+    return Selection(document, entry, environ, path, keys, is_stored)
+
+
+def entries_of(document: Document) -> dict[KeyPath, Any]:
+    """Return each entry of a list or a context, or else the whole file, by its place."""
+    value = document.value
+    if isinstance(value, list):
+        return {(index,): each for index, each in enumerate(value)}
+    if _is_context(value):
+        return {
+            ("apis", name): {"name": name} | each if isinstance(each, dict) else each
+            for name, each in value["apis"].items()
+        }
+    return {(): value}
 
 
 def api_names(document: Document) -> list[str]:
-    """As `select_api` takes them."""
-    entries = map(normal_keys, _entries(document.value)[0].values())
+    """Return the names of a file's APIs, as `select_api` takes them."""
+    entries = map(normal_keys, entries_of(document).values())
     return [str(keys.get("name", "")) for keys in entries if _kind(keys) not in _NOT_APIS]
 
 
 def traffic_splitters(document: Document) -> dict[KeyPath, Any]:
-    entries = _entries(document.value)[0].items()
+    """Return a file's TrafficSplitter entries, by their places."""
+    entries = entries_of(document).items()
     return {path: each for path, each in entries if _kind(normal_keys(each)) in _SPLITTERS}
+
+
+def _choose(document: Document, wanted: str | None) -> KeyPath:
+    by_name: dict[str, KeyPath] = {}
+    by_id: dict[str, KeyPath] = {}
+    for path, entry in entries_of(document).items():
+        if _kind(keys := normal_keys(entry)) in _NOT_APIS:
+            continue
+        if (name := str(keys.get("name", ""))) in by_name:
+            raise document.error(path, f"two APIs are named {quote(name)}")
+        by_name[name] = path
+        if "id" in keys:
+            by_id[str(keys["id"])] = path
+    if not by_name:
+        raise document.error((), 'holds no API; add an entry with a "predictor"')
+    if wanted is None:
+        if len(by_name) > 1:
+            problem = f"holds the APIs {listing(by_name)}; choose one with --api NAME"
+            raise document.error((), problem)
+        return next(iter(by_name.values()))
+    if (chosen := (by_id | by_name).get(wanted)) is None:
+        raise document.error((), f"has no API named {quote(wanted)}; {suggest(wanted, by_name)}")
+    return chosen
 
 
 def _is_stored_by_cortex(value: Any) -> bool:
@@ -125,61 +123,65 @@ def _is_stored_by_cortex(value: Any) -> bool:
     return "spec_version" not in top and {"id", "project_key"} <= top.keys()
 
 
-def _entries(value: Any) -> tuple[dict[KeyPath, Any], str | None]:
-    """Each entry by its place, and the name of the app that they make up."""
+def _is_context(value: Any) -> bool:
+    return _is_stored_by_cortex(value) and isinstance(value.get("apis"), dict)
+
+
+def _app_name(value: Any) -> str | None:
     if isinstance(value, list):
         apps = (keys for keys in map(normal_keys, value) if _kind(keys) == "deployment")
-        app = next((str(keys.get("name")) for keys in apps), None)
-        return {(index,): each for index, each in enumerate(value)}, app
-    if _is_stored_by_cortex(value) and isinstance(apis := value.get("apis"), dict):
-        return {
-            ("apis", name): {"name": name} | each if isinstance(each, dict) else each
-            for name, each in apis.items()
-        }, str(normal_keys(value.get("app")).get("name", ""))
-    return {(): value}, None
+        return next((str(keys.get("name")) for keys in apps), None)
+    return str(normal_keys(value.get("app")).get("name", "")) if _is_context(value) else None
 
 
 def _kind(keys: Keys) -> str:
     return normal_key(keys.get("kind"))
 
 
-def _choose(document: Document, entries: Mapping[KeyPath, Keys], wanted: str | None) -> KeyPath:
-    """By name, or as Cortex's own --api does, by id."""
-    apis: dict[str, KeyPath] = {}
-    for path, keys in entries.items():
-        if _kind(keys) not in _NOT_APIS:
-            name = str(keys.get("name", ""))
-            if name in apis:
-                raise document.error(path, f"two APIs are named {quote(name)}")
-            apis[name] = path
-    if not apis:
-        raise document.error((), 'holds no API; add an entry with a "predictor"')
-    if wanted is None:
-        if len(apis) > 1:
-            raise document.error((), f"holds the APIs {listing(apis)}; choose one with --api NAME")
-        return next(iter(apis.values()))
-    known = {str(entries[path]["id"]): path for path in apis.values() if "id" in entries[path]}
-    if (chosen := (known | apis).get(wanted)) is None:
-        raise document.error((), f"has no API named {quote(wanted)}; {suggest(wanted, apis)}")
-    return chosen
+# Dashboards and stored classes are filed under an API's id, so the text that is hashed for it must
+# never change. A section goes by its class's name without "Spec", or else by this name:
+_HASHED_NAMES = {
+    "ApiSpec": "Entry",
+    "ModelKeys": "Models",
+    "NamedModelKeys": "NamedModel",
+    "HandlerBlock": "Handled",
+}
+# These keys are hashed whatever their values. Any other counts only when it is set, so that adding
+# a key to the tree changes no id.
+_ALWAYS_HASHED = {
+    "Entry": "predictor name kind compat tracker limits cors debug endpoint networking "
+    "spec_version id key project_key metadata_root",
+    "Predictor": "type path model models config env python_path threads_per_process "
+    "compute_threads providers missing_values log_level",
+    "Models": "path file",
+    "Tracker": "model_type key max_classes",
+    "Limits": "max_body_size timeout",
+    "Networking": "endpoint local_port",
+}
 
 
-def _check_generation(document: Document, path: KeyPath, keys: Keys) -> None:
-    if (version := keys.get("spec_version")) not in (None, schema.SPEC_VERSION):
-        raise document.error(
-            (*path, "spec_version"),
-            f"spec_version is {quote(version)}, and this Cortex Serve reads {schema.SPEC_VERSION}; "
-            "upgrade it",
-        )
-    for key, advice in (("handler", release.AFTER_0_33), ("pod", release.AFTER_0_35)):
-        if key in keys:
-            raise document.error((*path, key), advice)
+def fingerprint(entry: ApiSpec) -> str:
+    """Return the id of an API whose file gives none: a hash of its keys as they were written.
+
+    The number of workers, and how many requests they take, do not count.
+    """
+    entry = replace(
+        entry,
+        predictor=entry.predictor and replace(entry.predictor, workers=None),
+        autoscaling=Autoscaling(threads_per_worker=entry.autoscaling.threads_per_worker),
+    )
+    return hashlib.sha256(_hashed_text(entry).encode()).hexdigest()[:16]
 
 
-def _named_dialect(document: Document, path: KeyPath, value: object) -> Dialect:
-    dialect = release.stated_dialect(document.spelling(path) or value)
-    if dialect is None:
-        raise document.error(
-            path, f'compat: expected a release of Cortex from "0.9" to "0.33", got {quote(value)}'
-        )
-    return dialect
+def _hashed_text(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_hashed_text, value))}]"
+    if not isinstance(value, Section):
+        return ascii(value)
+    section = _HASHED_NAMES.get(name := type(value).__name__, name.removesuffix("Spec"))
+    always = _ALWAYS_HASHED.get(section, "").split()
+    pairs = []
+    for key in (*always, *sorted(given_keys(value).keys() - always)):
+        item = getattr(value, keys_of(type(value))[key].attribute)
+        pairs.append(f"{'async_' if key == 'async' else key}={_hashed_text(item)}")
+    return f"{section}({', '.join(pairs)})"

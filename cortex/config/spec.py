@@ -1,14 +1,22 @@
-"""The one value that says what to serve. Every path in it is absolute or a URL."""
+"""Defines `ApiSpec`, the root of the configuration tree, and its sections but for `predictor`.
 
-from collections.abc import Mapping
+The same classes say which keys a file may have and hold the loaded values. The validator fills
+them with what the file says; `cortex.config.resolution` then adds defaults and makes every path
+absolute or a URL. `cortex.config.keys` says how to read them.
+
+The order of keys is part of the id that `cortex push` stores, so do not reorder them.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 
-from cortex.compat.cortex.releases import Dialect
+from cortex.config import plugins
 from cortex.config.behaviour import (
     HttpOptions,
+    KeyDefaults,
     LoadingOptions,
     MetricNames,
     MetricOptions,
@@ -16,231 +24,301 @@ from cortex.config.behaviour import (
     Tags,
     TensorOptions,
 )
+from cortex.config.keys import (
+    AT_LOAD,
+    MAX_BATCH_SIZE,
+    Amount,
+    Bytes,
+    Count,
+    Derived,
+    Endpoint,
+    Fraction,
+    MetricName,
+    Name,
+    OptionalSeconds,
+    Port,
+    Rate,
+    Seconds,
+    Section,
+    Size,
+    Text,
+    Threads,
+    Workers,
+    WrittenAs,
+    one_of,
+    whole_number,
+)
+from cortex.config.predictor_spec import PredictorSpec
 
-PredictorType = Literal["python", "onnx", "tensorflow", "openvino"]
+SPEC_VERSION = 1
 Kind = Literal["realtime", "batch", "async", "task"]
-CLASS_NAMES: Mapping[str, str] = {
-    "python": "PythonPredictor",
-    "onnx": "ONNXPredictor",
-    "tensorflow": "TensorFlowPredictor",
-    "openvino": "OpenVINOPredictor",
-}
-MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
-Provider = tuple[str, Mapping[str, str]]
-Extent = tuple[int, int]  # the least and the most that an axis may have; -1 is no bound
-Extents = tuple[Extent, ...]
-AUTO = "auto"
 
 
-class Choice(Struct, frozen=True):
-    """Which of a model's versions to serve. With neither `newest` nor `listed`, all."""
+class Limits(Section, frozen=True):
+    """Bounds the size, number and duration of requests. Each limit holds in one worker."""
 
-    newest: int | None = 1
-    listed: tuple[str, ...] = ()
-    labels: tuple[tuple[str, str], ...] = ()  # each name, in lower case, and its version
+    max_body_size: Bytes = 64 * 1024**2
+    """The largest body, before and after inflating, or gRPC message; a larger one gets 413."""
+    max_header_size: Bytes = 64 * 1024
+    """The largest request line and headers; more gets 431."""
+    max_json_depth: Annotated[int, whole_number(1, 1024)] = 1024
+    """How deep lists and objects may nest in JSON; deeper gets 400."""
+    max_json_objects: Count = AT_LOAD
+    """How many lists, objects, keys and strings a JSON body may hold; more gets 413.
+    Default: 6,000,000, or one for each 12 bytes of a larger `max_body_size`."""
+    max_tensor_elements: Count = AT_LOAD
+    """How many values a body or its declared shapes may hold; more gets 413.
+    Default: one for each byte of `max_body_size`."""
+    max_uploads: Annotated[int, whole_number(0, 100_000)] = 1000
+    """How many files a form may hold; more gets 413."""
+    max_image_pixels: Count = 64_000_000
+    """How many pixels a payload that is an image may have; more gets 413."""
+    max_queue: Annotated[int, whole_number(0, 100_000)] = 1024
+    """How many requests may wait, beyond `threads_per_process`; the next gets 503."""
+    max_queued_bytes: Bytes = 512 * 1024**2
+    """The memory that all bodies may take together; beyond it a request gets 503, unless it is
+    the only one."""
+    max_connections: Annotated[int, whole_number(1, 100_000)] = AT_LOAD
+    """How many connections may be open; beyond it idle ones are closed, or new ones wait.
+    Default: 3,072 more than the requests that may run or wait."""
+    max_worker_requests: Count | None = None
+    """The worker is replaced after this many requests."""
+    max_worker_memory: Size | None = None
+    """The worker is replaced when its resident size (on macOS, its peak) passes this."""
+    timeout: OptionalSeconds = AT_LOAD
+    """The time from a request's headers to its answer, and between a stream's chunks; later gets
+    504, and `0` is no limit. Default: `60s`."""
+    hang_timeout: OptionalSeconds = AT_LOAD
+    """The worker is replaced when one call takes this long; `0` is no limit.
+    Default: `5m`, or twice a longer `timeout`, or no limit if `timeout` has none."""
+    read_timeout: Seconds = 30.0
+    """The time to send the headers, and then each 64 KiB of the body; slower gets 408."""
+    idle_timeout: Seconds = 120.0
+    """A connection is closed after being idle, or not reading its reply, for this long."""
+    max_connection_age: OptionalSeconds = 300.0
+    """A gRPC caller is told to reconnect after this long, so that it finds new workers and
+    replicas; `0` is never."""
+    load_timeout: OptionalSeconds = 3600.0
+    """The start fails if loading takes this long; `0` is no limit."""
+    drain_delay: Seconds = 0.0
+    """After SIGTERM, how long to go on taking requests while `/readyz` says no, so that load
+    balancers can notice."""
+    shutdown_grace: Seconds = AT_LOAD
+    """How long after SIGTERM requests may still finish; it must be more than `drain_delay`.
+    Default: `30s` more than `drain_delay`."""
+
+    max_in_flight: Derived[int] = AT_LOAD  # requests that are running or waiting
 
 
-class OpenVinoSpec(Struct, frozen=True):
-    """`shape` and `layout` go by tensor, and the name "" is that of a model's only input."""
+class BatchingSpec(Section, frozen=True):
+    """Says how waiting requests are joined into one call."""
 
-    batch_size: Extent | str | None = None  # text is AUTO, here and in a shape
-    shape: tuple[tuple[str, Extents | str], ...] = ()
-    layout: tuple[tuple[str, tuple[str, str]], ...] = ()  # the caller's, and the model's
-    nireq: int | None = None
-    target_device: str = "CPU"
-    plugin_config: str = "{}"  # JSON, as it may be nested and must be hashable
+    max_batch_size: Annotated[int, whole_number(1, MAX_BATCH_SIZE)] = 32
+    """The most rows in a model's batch, or requests for `predict_batch`; a larger request runs
+    alone."""
+    max_wait: Seconds = 0.0
+    """How long a batch that is not full waits for more, up to `60s`."""
 
-
-class ModelSpec(Struct, frozen=True):
-    name: str
-    path: str | None  # None: TF Serving has it already
-    file: str | None
-    signature_key: str | None
-    served_as: str  # its name in TF Serving
-    choice: Choice = Choice()
-    sha256: str | None = None
-    openvino: OpenVinoSpec = OpenVinoSpec()
+    is_auto: Derived[bool] = False  # a model is batched only if its rows are known independent
+    through_predict: Derived[bool] = False  # each argument of `predict` is a list
 
 
-class ModelsSpec(Struct, frozen=True):
-    named: tuple[ModelSpec, ...]
-    lone: bool  # one model, which answers to any name
-    folder: str | None  # each folder in it is a model, with the three values below, and `openvino`
-    file: str | None
-    signature_key: str | None
-    choice: Choice
-    poll_interval: float | None  # None: storage is listed once
-    cache_size: int | None
-    disk_cache_size: int | None
-    allow_signature_change: bool
-    openvino: OpenVinoSpec = OpenVinoSpec()
+class RolloutSpec(Section, frozen=True):
+    """Says how a new model version is tried on live traffic before it takes over."""
 
-    @property
-    def caching(self) -> bool:
-        return self.cache_size is not None
-
-    def of(self, name: str) -> ModelSpec:
-        """An entry in `named` beats the folder of that name."""
-        if model := next((each for each in self.named if each.name == name), None):
-            return model
-        path = f"{str(self.folder).rstrip('/')}/{name}"
-        return ModelSpec(
-            name, path, self.file, self.signature_key, name, self.choice, None, self.openvino
-        )
-
-
-class RolloutSpec(Struct, frozen=True):
     mode: Literal["shadow", "canary"]
-    share: float
-    min_requests: int
-    min_agreement: float
-    max_error_rate: float
-    max_latency_ratio: float | None
-    tolerance: float
-    compare: Literal["auto", "values", "classes"]
-    automatic: bool
+    """A `shadow` gets a copy of the model's inputs and answers nobody; a `canary` answers its
+    share."""
+    share: Fraction = 0.1
+    """The share of requests for `latest` that the new version gets, drawn at random."""
+    min_requests: Count = 200
+    """How many requests are compared, in all workers together, before a verdict."""
+    min_agreement: Rate = 0.99
+    """The share of those on which both versions must agree."""
+    max_error_rate: Rate = 0.01
+    """By how much the new version's share of failures may pass the current version's."""
+    max_latency_ratio: Amount | None = None
+    """The most that its mean time may be, as a multiple of the current version's."""
+    tolerance: Amount = 1e-5
+    """How far apart two numbers may be and still agree."""
+    compare: Literal["auto", "values", "classes"] = "auto"
+    """`auto` compares probabilities by their likeliest class and other floats by `tolerance`;
+    `values` always uses `tolerance`; `classes` also accepts the same largest value in each row."""
+    automatic: bool = True
+    """`false` leaves the verdict to you."""
 
 
-class CaptureSpec(Struct, frozen=True):
-    to: str
-    share: float
-    mask: tuple[str, ...]
-    max_size: int
-    max_age: float
+class CaptureSpec(Section, frozen=True):
+    """Says which requests and replies are recorded, and where."""
+
+    to: Text
+    """A local folder, or a prefix in S3."""
+    share: Fraction = 0.01
+    """The share of requests to `/predict` that are recorded, drawn at random."""
+    mask: Annotated[Sequence[Text], Meta(max_length=100)] = []
+    """Up to 100 keys whose values become `"[masked]"`, at any depth and in any letter case; `a.b`
+    is `b` inside `a`."""
+    max_size: Bytes = 1024**3
+    """The most that this API's files there may take; the oldest are removed."""
+    max_age: Seconds = 7 * 24 * 3600.0
+    """Files that are older than this are removed, for as long as a server runs."""
 
 
-class TlsSpec(Struct, frozen=True):
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
+class TrackerSpec(Section, frozen=True):
+    """Says which value of each result is sent as a metric."""
 
-
-class TfServingSpec(Struct, frozen=True):
-    address: str
-    timeout: float
-    startup_timeout: float
-    tls: TlsSpec | None
-    one_per_worker: bool = False  # on the ports from that of `address` upward
-
-
-class Dependencies(Struct, frozen=True):
-    pip: str
-    conda: str
-    shell: str
-
-
-class CodeSpec(Struct, frozen=True):
-    project: str  # a folder, or an archive of one
-    path: str  # relative to the project, as those below may be
-    python_path: str | None
-    class_name: str | None
-    dependencies: Dependencies
-    protobuf_path: str | None = None
-
-
-class FieldSpec(Struct, frozen=True):
-    name: str
-    type: str  # "float32", "string", "bytes" ...
-    shape: tuple[int | str | None, ...] | None
-
-
-class SignatureSpec(Struct, frozen=True):
-    inputs: tuple[FieldSpec, ...]
-    outputs: tuple[FieldSpec, ...]
-
-
-class Convention(Struct, frozen=True):
-    """The settings of code that was written for another server. Each has a subclass."""
-
-    name: str  # its `predictor.type`
-
-    extra: ClassVar[str | None] = None  # of this package, which it needs
-    reads_columns_by_position: ClassVar[bool] = False
-
-    def deployment_keys(self, predictor: "PredictorSpec") -> dict[str, Any]:
-        """Return the predictor's keys for a server that reads the spec before it has the files."""
-        return {}
-
-
-class PredictorSpec(Struct, frozen=True):
-    type: PredictorType | None  # None: the model's files decide
-    code: CodeSpec | None  # None: a bare model
-    has_handlers: bool  # the code, if any, is functions around the model
-    models: ModelsSpec | None
-    tf_serving: TfServingSpec | None
-    config: Mapping[object, object]
-    env: Mapping[str, str]
-    workers: int
-    threads: int
-    compute_threads: int | None
-    providers: tuple[Provider, ...]
-    missing_values: MissingValues
-    signature: SignatureSpec | None = None
-    convention: Convention | None = None  # None: Cortex's
-
-
-class TrackerSpec(Struct, frozen=True):
     model_type: Literal["classification", "regression"]
-    key: str | None
-    max_classes: int
+    """`classification` counts each class, and `regression` makes a histogram of a number."""
+    key: Text | None = None
+    """The entry of the result, or the model's output, to read. Default: the whole result."""
+    max_classes: Annotated[int, whole_number(1, 10_000)] = 100
+    """How many different classes are counted by name; later ones count as `_other`."""
 
 
-class StatsdSpec(Struct, frozen=True):
-    names: MetricNames
-    tag_sets: tuple[Tags, ...]
+class StatsdSpec(Section, frozen=True):
+    """Names and tags the metrics that are sent to statsd."""
+
+    status: MetricName | None = None
+    """The name of the counter of replies. Default: `StatusCode`."""
+    latency: MetricName | None = None
+    """The name of the histogram of their times. Default: `Latency`."""
+    prediction: MetricName | None = None
+    """The name of the tracker's metric. Default: `Prediction`."""
+    code_tag: MetricName | None = None
+    """The name of the tag that holds `2XX`. Default: `Code`."""
+    tags: Annotated[list[dict[str, str]], Meta(max_length=8)] = []
+    """Up to 8 mappings of tags, with each line sent once for each; a value may hold `{name}`,
+    `{id}`, `{app}`, `{predictor_id}` or `{deployment_id}`.
+    Default: `[{APIName: "{name}", APIID: "{id}"}]`."""
+
+    # The keys above, with defaults and placeholders filled in.
+    names: Derived[MetricNames] = MetricNames()
+    tag_sets: Derived[tuple[Tags, ...]] = ()
 
 
-class Limits(Struct, frozen=True):
-    """Each holds in one worker. None is no limit."""
+class ProtocolsSpec(Section, frozen=True):
+    """Holds the settings of the protocols."""
 
-    max_body_size: int
-    max_header_size: int
-    max_json_depth: int
-    max_json_objects: int  # lists, objects, keys and strings
-    max_tensor_elements: int
-    max_uploads: int
-    max_image_pixels: int
-    max_in_flight: int  # requests that are running or waiting
-    max_queued_bytes: int
-    max_connections: int
-    max_worker_requests: int | None
-    max_worker_memory: int | None
-    timeout: float | None
-    hang_timeout: float | None
-    read_timeout: float
-    idle_timeout: float
-    max_connection_age: float | None  # of gRPC
-    load_timeout: float | None
-    drain_delay: float
-    shutdown_grace: float
+    predict: Annotated[str, WrittenAs(one_of("cortex", *plugins.PREDICT_ROUTES))] = AT_LOAD
+    """Whose bodies `/predict` takes and gives.
+    Default: `predictor.type` if that is one of the choices, else `cortex`."""
+    tensor_content: bool = False
+    """TF Serving's gRPC replies use `tensor_content`, and not the typed fields."""
+    stream_replies: Literal["bare", "wrapped"] = AT_LOAD
+    """Each reply of V2's `ModelStreamInfer` is a `ModelStreamInferResponse` (`wrapped`, as in
+    Triton) or a `ModelInferResponse` (`bare`).
+    Default: `wrapped`, unless `predictor.type` names a server whose callers expect `bare`."""
+    ovms: bool = False
+    """TF Serving's REST metadata is in camelCase, as OVMS writes it.
+    Default: `true` only when the target is OVMS's `config.json`."""
+    any_signature: bool = False
+    """A SavedModel loads even if none of its signatures is the default, as callers name theirs.
+    Default: `true` only when the target is TF Serving's `models.config`."""
 
-
-class BatchingSpec(Struct, frozen=True):
-    max_batch_size: int  # rows for a model; requests for a predictor's own method
-    max_wait: float
-    is_auto: bool = False  # so a model is batched only if its rows are known to be independent
-    through_predict: bool = False  # Cortex's way: each argument of `predict` is a list
+    compresses: Derived[bool] = True  # V2's replies, for a caller that accepts it
+    server_name: Derived[str] = "cortex-serve"
+    server_version: Derived[str | None] = None  # None: ours
+    extensions: Derived[tuple[str, ...]] = ()  # of V2, beyond ours
 
 
-class ProtocolsSpec(Struct, frozen=True):
-    predict: str = "cortex"  # what /predict speaks
-    tensor_content: bool = False  # in TF Serving's replies, in place of typed fields
-    stream_replies: Literal["bare", "wrapped"] = "wrapped"
-    ovms: bool = False  # REST metadata is in camelCase
-    any_signature: bool = False  # callers name theirs, so a model needs no default one
-    compresses: bool = True  # V2's replies, for a caller that accepts it
-    server_name: str = "cortex-serve"
-    server_version: str | None = None  # None: ours
-    extensions: tuple[str, ...] = ()  # of V2, beyond ours
+class QueueSpec(Section, frozen=True):
+    """Says which queue carries jobs and async requests. A job's record stores it."""
+
+    type: Literal["sqlite", "sqs"] = AT_LOAD
+    """The kind of queue; with `sqs` and no `url`, queues are made and removed as they are needed.
+    Default: `sqlite`, or `sqs` if `url` or `fifo` is set."""
+    url: Text | None = None
+    """One SQS queue, standard or FIFO, for all of this API's work."""
+    fifo: bool = False
+    """The SQS queues that are made are FIFO queues."""
+    lease: Seconds = 10.0
+    """How soon a dead worker's batch is taken over, from `1s` to `1h`; it does not bound the
+    work."""
+
+
+class JobsSpec(Section, frozen=True):
+    """Bounds jobs and async requests, and says where their state is kept."""
+
+    state: Text | None = None
+    """A folder or `s3://` prefix for their state and results.
+    Default: under `metadata_root`, else under `--state-dir`."""
+    allowed_prefixes: Annotated[Sequence[Text], Meta(max_length=100)] = []
+    """Up to 100 folders or `s3://` prefixes that a job sent over HTTP may read and write."""
+    max_workers: Workers = 16
+    """How many workers such a job may ask for, and a server runs for all jobs together."""
+    max_active: Annotated[int, whole_number(1, 10_000)] = 100
+    """How many jobs may be unfinished; the next gets 503."""
+    max_tries: Annotated[int, whole_number(1, 100)] = AT_LOAD
+    """How often a row or an async request that fails is tried. Default: 3."""
+    call_timeout: OptionalSeconds = AT_LOAD
+    """A call that takes longer counts as a crash, except in a task; `0` is no limit.
+    Default: `1h`."""
+    max_backlog: Count = 10_000
+    """How many async requests may wait."""
+    result_ttl: Seconds = 24 * 3600.0
+    """How long an async request's result is kept."""
+
+    queue: Derived[QueueSpec] = AT_LOAD
+    takes_requests: Derived[bool] = False  # async ones
+    # The job's spec, or the queue, that a cluster's operator has started this process for.
+    operator: Derived[str | None] = None
+
+
+class Cors(Section, frozen=True):
+    """Says which web pages may call the API."""
+
+    origins: list[str]
+    """Origins such as `https://app.example`, or `"*"`."""
+
+
+class Networking(Section, frozen=True):
+    """Says where the API listens."""
+
+    CLUSTER_KEYS = ("api_gateway",)
+
+    endpoint: Endpoint | None = None
+    """One more path for `/predict`."""
+    local_port: Port = 8888
+    """The HTTP port, unless `--port` gives one."""
+
+
+class Autoscaling(Section, frozen=True):
+    """Holds the keys under `autoscaling` that a server acts on. The rest are for a cluster."""
+
+    ACCEPTS_ANY_KEY = True
+
+    workers_per_replica: Workers | None = None
+    """An older name for `predictor.processes_per_replica`."""
+    threads_per_worker: Threads | None = None
+    """An older name for `predictor.threads_per_process`."""
+    max_replica_concurrency: Annotated[int, whole_number(1, 100_000)] | None = None
+    """How many requests may run or wait in all workers together, in place of `limits.max_queue`."""
+
+
+class HandlerBlock(Section, frozen=True):
+    """Holds a model and its request handlers, in an older form of `predictor`."""
+
+    model: Text
+    """An older name for `predictor.models.path`."""
+    request_handler: Text | None = None
+    """The Python file with `pre_inference` and `post_inference`."""
+    signature_key: Text | None = None
+    """An older name for `predictor.signature_key`."""
+    python_path: Text | None = None
+    """An older name for `predictor.python_path`."""
+    metadata: dict[Any, Any] = {}
+    """Any values, which the handlers get as `metadata`."""
 
 
 class SidePort(Struct, frozen=True):
+    """Holds the number of a port beside the HTTP port."""
+
     number: int
-    is_customary: bool = False  # nobody has asked for it, so the server can do without it
+    is_customary: bool = False  # nobody asked for it, so the server can start without it
 
 
 class Listeners(Struct, frozen=True):
-    """Beside the HTTP port. Flags beat them all."""
+    """Says where else the server listens. Flags override all of it."""
 
     host: str | None = None
     grpc: SidePort | None = None
@@ -250,75 +328,135 @@ class Listeners(Struct, frozen=True):
     max_message_size: int | None = None  # of gRPC, both ways. None: in, limits.max_body_size
 
 
-class QueueSpec(Struct, frozen=True):
-    type: Literal["sqlite", "sqs"]
-    url: str | None  # None: queues are made as they are needed
-    fifo: bool
-    lease: float
+_KindKey = Literal["api", "RealtimeAPI", "SyncAPI", "BatchAPI", "AsyncAPI", "TaskAPI"]
+_BatchingKey = bool | Literal["auto", "on", "off"] | BatchingSpec  # in YAML, `on` is true
 
 
-class JobsSpec(Struct, frozen=True):
-    queue: QueueSpec
-    takes_requests: bool  # to be answered later
-    state: str | None
-    allowed_prefixes: tuple[str, ...]
-    max_workers: int
-    max_active: int
-    max_tries: int
-    call_timeout: float | None
-    max_backlog: int
-    result_ttl: float
-    operator: str | None  # the job's spec, or the queue, that Cortex's operator has started it for
+class ApiSpec(Section, frozen=True):
+    """Says everything about one API: what it serves, and how."""
 
+    CLUSTER_KEYS = ("compute", "update_strategy")
 
-class ApiSpec(Struct, frozen=True):
-    name: str
-    id: str
-    app_name: str | None
-    dialect: Dialect
-    predictor: PredictorSpec
-    tracker: TrackerSpec | None
-    statsd: StatsdSpec
-    metadata_root: str | None
-    endpoint: str | None
-    port: int
-    limits: Limits
-    batching: BatchingSpec | None
-    cors_origins: tuple[str, ...]
-    debug: bool
-    log_level: str
-    ignored_keys: tuple[str, ...]
-    rollout: RolloutSpec | None
-    capture: CaptureSpec | None
-    home: str | None  # the folder of its cortex.yaml, if it has one on this machine
-    kind: Kind
-    jobs: JobsSpec
-    protocols: ProtocolsSpec = ProtocolsSpec()
-    listeners: Listeners = Listeners()
+    predictor: PredictorSpec = AT_LOAD
+    """What answers a request: your code, a model, or both. Default: required."""
+    name: Name = AT_LOAD
+    """The API's name, in routes, logs and metrics. Default: the folder's name."""
+    kind: Annotated[Kind, WrittenAs(_KindKey)] = AT_LOAD
+    """Whether the API answers at once, takes batch jobs, takes async requests or runs tasks; `api`
+    and `SyncAPI` mean `RealtimeAPI`. Default: `RealtimeAPI`."""
+    compat: Text | None = None
+    """A release of Cortex whose defaults, replies and metrics the API is to have, such as
+    `"0.25"`. Default: none, but a file that is a list is always taken for Cortex's."""
+    tracker: TrackerSpec | None = None
+    """Sends each prediction as a metric."""
+    statsd: StatsdSpec = StatsdSpec()
+    """The names and tags of metrics."""
+    limits: Limits = Limits()
+    """Sizes, queues, timeouts and draining."""
+    batching: Annotated[BatchingSpec | None, WrittenAs(_BatchingKey)] = AT_LOAD
+    """`auto` batches only where that is known to be safe; `on`, or a mapping, is your word that
+    a model's rows are independent. Default: `auto`."""
+    rollout: RolloutSpec | None = None
+    """Tries each new model version as a shadow or a canary."""
+    capture: CaptureSpec | None = None
+    """Records a share of requests and their replies."""
+    cors: Cors | None = None
+    """Lets web pages on other sites call the API."""
+    debug: bool = True
+    """`false` ignores `?debug=true`, which logs a request's payload."""
     console: bool = True
-    compat: str | None = None
-    emulates: str | None = None  # the other server that it behaves as, for the log
-    notes: tuple[str, ...] = ()  # to log at the start
-    http: HttpOptions = HttpOptions()
-    tensors: TensorOptions = TensorOptions()
-    loading: LoadingOptions = LoadingOptions()
-    metrics: MetricOptions = MetricOptions()
-    probe_files: ProbeFiles = ProbeFiles()
-    has_listed_origins: bool = True  # or cors_origins is only another server's default
+    """`false` removes the web console."""
+    networking: Networking = Networking()
+    """The port, and one more path for `/predict`."""
+    protocols: ProtocolsSpec = ProtocolsSpec()
+    """Settings of TF Serving's protocol, V2 and the others."""
+    definition: PredictorSpec | None = None
+    """Takes the place of `predictor` in a `TaskAPI`."""
+    async_: bool = field(name="async", default=False)
+    """`true` lets a realtime API take async requests too."""
+    queue: QueueSpec = QueueSpec()
+    """The queue for jobs and async requests."""
+    jobs: JobsSpec = JobsSpec()
+    """Their limits, and where their state is kept."""
+
+    # Older spellings. `cortex.compat` moves their values to the keys above.
+    model: Text | None = None
+    """An older name for `predictor.models.path`."""
+    model_format: Literal["onnx", "tensorflow"] | None = None
+    """An older name for `predictor.type`."""
+    request_handler: Text | None = None
+    """An older key: the Python file with `pre_inference` and `post_inference` for `model`."""
+    tf_signature_key: Text | None = None
+    """An older name for `predictor.signature_key`."""
+    tensorflow: HandlerBlock | None = None
+    """An older form of `predictor`, for a SavedModel and its request handlers."""
+    onnx: HandlerBlock | None = None
+    """An older form of `predictor`, for an ONNX model and its request handlers."""
+    monitoring: TrackerSpec | None = None
+    """An older name for `tracker`."""
+
+    # Once loaded, these two hold the values in force, wherever the file gave them.
+    endpoint: Endpoint | None = None
+    """A shorter way to write `networking.endpoint`."""
+    port: Port = field(name="local_port", default=AT_LOAD)
+    """A shorter way to write `networking.local_port`."""
+    autoscaling: Autoscaling = Autoscaling()
+    """How many replicas there are, and how many requests each takes."""
+
+    spec_version: int | None = None
+    """In a stored spec: the format's version, which is 1. Without it, a spec with `id` and
+    `project_key` is taken for one that Cortex stored."""
+    id: Name = AT_LOAD
+    """In a stored spec: the `APIID` tag of its metrics. Default: a hash of the spec."""
+    predictor_id: Name | None = None
+    """In a stored spec: the value of `{predictor_id}` in `statsd.tags`. Default: `id`."""
+    deployment_id: Name | None = None
+    """In a stored spec: the value of `{deployment_id}` in `statsd.tags`. Default: `id`."""
+    key: Text | None = None
+    """In a stored spec: its own key in its bucket."""
+    project_key: Text | None = None
+    """In a stored spec: the project's archive or folder, as an `s3://` URL or a key in the spec's
+    bucket."""
+    metadata_root: Text | None = None
+    """In a stored spec: where tracked classes, verdicts on versions and jobs are kept, as an
+    `s3://` URL or a key. Default: below `--state-dir`."""
+
+    app_name: Derived[str | None] = None  # of the `kind: deployment` entry in its file
+    home: Derived[str | None] = None  # the folder of its cortex.yaml, if that is on this machine
+    log_level: Derived[str] = "info"
+    cors_origins: Derived[tuple[str, ...]] = ()
+    has_listed_origins: Derived[bool] = False  # otherwise `cors_origins` is only a default
+    listeners: Derived[Listeners] = Listeners()
+    ignored_keys: Derived[tuple[str, ...]] = ()  # that the file sets, and a server does not act on
+
+    emulates: Derived[str | None] = None  # the other server that it behaves as, for the log
+    notes: Derived[tuple[str, ...]] = ()  # to log at the start
+    defaults: Derived[KeyDefaults] = KeyDefaults()
+    http: Derived[HttpOptions] = HttpOptions()
+    tensors: Derived[TensorOptions] = TensorOptions()
+    loading: Derived[LoadingOptions] = LoadingOptions()
+    metrics: Derived[MetricOptions] = MetricOptions()
+    probe_files: Derived[ProbeFiles] = ProbeFiles()
 
     @property
     def has_queue(self) -> bool:
-        """Whether its server takes work for later."""
+        """Return whether the API takes jobs or async requests."""
         return self.kind != "realtime" or self.jobs.takes_requests
 
     @property
     def runs_only_in_jobs(self) -> bool:
-        """Its class takes a job's config, and a list of rows or nothing."""
+        """Return whether the API's class takes a job's config, and a list of rows or nothing."""
         return self.kind in ("batch", "task") and self.predictor.code is not None
 
     def state_root(self, state_dir: Path) -> str:
+        """Return the folder or URL below which this API's state is kept."""
         return self.metadata_root or str(state_dir / "apis" / self.name)
 
     def shown(self, model: str) -> str:
-        """A lone model goes by the API's name."""
-        return self.name if self.predictor.models and self.predictor.models.lone else model
+        """Return the name that callers know a model by. An API's only model has the API's name."""
+        return self.name if self.predictor.models and self.predictor.models.is_single else model
+
+
+def may_be_tensorflow(spec: ApiSpec) -> bool:
+    """Return whether the API's models may be SavedModels, as far as the spec tells."""
+    return spec.predictor.type == "tensorflow" or spec.predictor.code is None

@@ -1,4 +1,4 @@
-"""From what the user pointed at (a project, a spec, a model, a class) to an `ApiSpec`."""
+"""Loads the spec of a target, which is what a user names: a project, spec, model or class."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from cortex.config import plugins
 from cortex.config.document import MAX_BYTES, Document
-from cortex.config.resolution import Resolver, plain_name
+from cortex.config.resolution import plain_name, resolve
+from cortex.config.selection import select_api
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import MLMODEL, SAVED_MODEL
 from cortex.lib.client.runtimes import may_hold_a_model, model_suffixes, strip_model_suffix
@@ -29,29 +30,28 @@ _CLASS = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
 class Target(Struct, frozen=True):
-    """Found and parsed. It may hold several APIs."""
+    """Holds a target that has been found and parsed. It may have several APIs."""
 
     document: Document
     folder: str  # that its paths count from
     class_name: str | None
-    is_written: bool  # in our keys or Cortex's, and not implied
+    is_written: bool  # as a cortex.yaml or a stored spec, and not implied by other files
 
     def spec(self, environ: Mapping[str, str], api: str | None) -> ApiSpec:
-        resolver = Resolver(self.document, self.folder, api, environ)
-        spec = resolver.spec(self.class_name, is_written=self.is_written)
-        if convention := spec.predictor.convention:
-            apply_settings = plugins.load(plugins.APPLY_SETTINGS[convention.name])
-            spec = apply_settings(spec, resolver.entry, environ)
-        return spec
+        """Return the spec of the API with that name, or of the only API. Raises SpecError."""
+        home = self.folder if self.is_written and not urls.is_remote(self.folder) else None
+        return resolve(select_api(self.document, api, environ), self.folder, self.class_name, home)
 
 
 def load_spec(
     target: str, cache: DownloadCache, environ: Mapping[str, str], api: str | None = None
 ) -> ApiSpec:
+    """Find a target, and return the spec of one of its APIs. Raises StartError."""
     return locate(target, cache, environ).spec(environ, api)
 
 
 def locate(target: str, cache: DownloadCache, environ: Mapping[str, str]) -> Target:
+    """Tell what kind of target a path or URL is, and read or imply its spec. Raises StartError."""
     if problem := urls.problem(target):
         raise SpecError(problem)
     url = urls.resolve(os.getcwd(), target)
@@ -74,13 +74,13 @@ def locate(target: str, cache: DownloadCache, environ: Mapping[str, str]) -> Tar
         folder = urls.parent(url)
         model_list = plugins.load(plugins.READ_MODEL_LIST)(_shown(url), path)
         document = model_list or Document.read(_shown(url), path)
-    return Target(document, folder, class_name, path is not None and type(document) is Document)
+    return Target(document, folder, class_name, path is not None and not document.is_model_list)
 
 
 def _written_for_another_server(
     url: str, class_name: str | None, environ: Mapping[str, str]
 ) -> tuple[str, Document] | None:
-    """The folder that its paths count from, and what its cortex.yaml would say."""
+    """Return the project's folder and its implied spec, if the code is for another server."""
     if os.path.isdir(url) and project_file(Path(url)):
         return None
     found = (plugins.load(find)(url, class_name, environ) for find in plugins.FIND_PREDICTORS)
@@ -88,7 +88,7 @@ def _written_for_another_server(
 
 
 def _spec_file(url: str, cache: DownloadCache) -> Path | None:
-    """The target's spec as a local file, or None if the target is a model."""
+    """Return the target's spec as a local file, or None if the target is a model."""
     if not urls.is_remote(url) and not os.path.exists(url):
         raise SpecError(f"{url} does not exist; give a project folder, a spec or a model")
     if urls.is_remote(url) and not urls.is_s3(url):  # specs are local or in S3
@@ -108,6 +108,7 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
 
 
 def project_file(folder: Path) -> Path | None:
+    """Return a folder's cortex.yaml, in any letter case, if it has one."""
     with translate_os_errors(folder):
         files = {path.name.lower(): path for path in folder.iterdir()}
     return next((files[name] for name in _PROJECT_FILES if name in files), None)
@@ -124,7 +125,7 @@ def _require_a_model(folder: Path) -> None:
 
 
 def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
-    """The spec that a bare model or class stands for, named after its file or folder."""
+    """Return the spec that a model or a class stands for, named after its file or folder."""
     if urls.basename(url).isdecimal():
         url = urls.parent(url)
     name = urls.basename(url)

@@ -1,19 +1,22 @@
-"""Checks a document against the schema, and says where and how it departs from it."""
+"""Reads a parsed file into the sections of the configuration tree, and explains any mistake."""
 
-from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from cortex.config import schema
 from cortex.config.document import Document, KeyPath
+from cortex.config.keys import Section, keys_of
+from cortex.config.predictor_spec import PredictorSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote, suggest
 
-S = TypeVar("S", bound=schema.Section)
+S = TypeVar("S", bound=Section)
 
-_KINDS: dict[type[inspect.Type], str] = {
+# Cortex records these at the top of a stored spec, and no server reads them.
+_RECORD_KEYS = ("last_updated", "project_id", "spec_id", "predictor_key")
+_TYPE_NAMES: dict[type[inspect.Type], str] = {
     inspect.BoolType: "true or false",
     inspect.IntType: "a whole number",
     inspect.StrType: "text",
@@ -24,60 +27,65 @@ _KINDS: dict[type[inspect.Type], str] = {
 
 
 def normal_key(key: object) -> str:
+    """Return a key in lower case, with "_" for "-"."""
     return str(key).strip().lower().replace("-", "_")
 
 
 def normal_keys(value: object) -> dict[str, Any]:
-    """The entries that are set, if this is a mapping."""
+    """Return a mapping's entries that are not null, by `normal_key`. Any other value has none."""
     items = value.items() if isinstance(value, dict) else ()
     return {normal_key(key): item for key, item in items if item is not None}
 
 
 class Validator:
-    """Reads one API's entry. `lenient` passes over unknown keys, for specs that Cortex stored."""
+    """Reads sections from one document. With `lenient`, unknown keys and "" are passed over."""
 
     def __init__(self, document: Document, *, lenient: bool) -> None:
         self._document = document
         self._lenient = lenient
-        self.ignored_keys: list[str] = []
+        self.ignored_keys: list[str] = []  # those seen so far that only a cluster acts on
 
     def section(self, cls: type[S], value: object, path: KeyPath) -> S:
+        """Return the mapping at `path` as an instance of `cls`. Raises SpecError."""
         if not isinstance(value, dict):
             raise self._error(path, f"expected a mapping of keys, got {quote(value)}")
-        fields = {field.encode_name: field for field in msgspec.structs.fields(cls)}
+        keys = keys_of(cls)
         found: dict[str, object] = {}
-        for key, item in value.items():
-            name = normal_key(key)
+        for written, item in value.items():
+            name, place = normal_key(written), (*path, written)
             if name in found:
-                raise self._document.error((*path, key), f"the key {quote(name)} is given twice")
-            if name not in fields:
-                self._other_key(cls, fields, (*path, key), item)
+                raise self._document.error(place, f"the key {quote(name)} is given twice")
+            if name not in keys:
+                self._unknown_key(cls, place, item)
             elif item is not None and not (self._lenient and item == ""):
-                found[name] = self._value(fields[name].type, item, (*path, key))
-        for name, field in fields.items():
-            if field.required and name not in found:
+                found[name] = self._value(keys[name].type, item, place)
+        for name, key in keys.items():
+            if key.required and name not in found:
                 raise self._error(path, f"the key {quote(name)} is required")
-        return cls(**{fields[name].name: item for name, item in found.items()})
+        return cls(**{keys[name].attribute: item for name, item in found.items()})
 
-    def _other_key(
-        self, cls: type[schema.Section], known: Collection[str], path: KeyPath, value: object
-    ) -> None:
+    def _unknown_key(self, cls: type[Section], path: KeyPath, value: object) -> None:
         name, parent = normal_key(path[-1]), self._dotted(path[:-1])
-        ignored = schema.IGNORED_KEYS.get(cls, set())
-        if name in ignored or cls in schema.CLUSTER_SECTIONS:
+        if name in cls.CLUSTER_KEYS or cls.ACCEPTS_ANY_KEY:
             if value:
                 self.ignored_keys.append(f"{parent}.{name}" if parent else name)
-        elif not self._lenient and name not in schema.RECORD_KEYS.get(cls, ()):
-            hint = suggest(name, [*known, *sorted(ignored)])
-            if cls is schema.Entry and name in schema.Predictor.__struct_fields__:
-                hint = 'it belongs under "predictor"'
-            elif cls is schema.Predictor and name in schema.Entry.__struct_fields__:
-                hint = "it belongs at the top level"
-            where = f" in {parent}" if parent else ""
-            raise self._document.error(path, f"unknown key {quote(path[-1])}{where}; {hint}")
+            return
+        if self._lenient or (cls is ApiSpec and name in _RECORD_KEYS):
+            return
+        if cls is ApiSpec and name in keys_of(PredictorSpec):
+            hint = 'it belongs under "predictor"'
+        elif cls is PredictorSpec and name in keys_of(ApiSpec):
+            hint = "it belongs at the top level"
+        else:
+            hint = suggest(name, [*keys_of(cls), *cls.CLUSTER_KEYS])
+        where = f" in {parent}" if parent else ""
+        raise self._document.error(path, f"unknown key {quote(path[-1])}{where}; {hint}")
 
     def _value(self, annotation: Any, value: object, path: KeyPath) -> object:
-        forms = _forms(inspect.type_info(annotation))
+        """Convert a value. Sections are read here, so that errors name their lines."""
+        info = inspect.type_info(annotation)
+        forms = plain_types(info)
+        has_choices = any(isinstance(form, inspect.LiteralType) for form in forms)
         for form in forms:
             if isinstance(form, inspect.ListType) and isinstance(value, list):
                 if isinstance(inner := form.item_type, inspect.StructType):
@@ -85,8 +93,9 @@ class Validator:
             elif isinstance(form, inspect.BoolType) and isinstance(value, bool):
                 return value
         for form in forms:
-            has_words = any(isinstance(each, inspect.LiteralType) for each in forms)
-            if isinstance(form, inspect.StructType) and (isinstance(value, dict) or not has_words):
+            if isinstance(form, inspect.StructType) and (
+                isinstance(value, dict) or not has_choices
+            ):
                 return self.section(form.cls, value, path)  # type: ignore[type-var]
         try:
             return msgspec.convert(
@@ -96,8 +105,8 @@ class Validator:
                 dec_hook=lambda unit, text: unit.parse(text),
             )
         except msgspec.ValidationError as error:
-            expected = _expectation(inspect.type_info(annotation))
-            if expected is None or " - at `" in str(error):
+            expected = describe_type(info)
+            if expected is None or " - at `" in str(error):  # the fault is inside the value
                 problem = str(error).replace("`", "").replace("Expected", "expected")
             else:
                 problem = f"expected {expected}"
@@ -113,10 +122,10 @@ class Validator:
                 return spellings.get(value.strip().lower(), value)
             if isinstance(form, inspect.ListType) and isinstance(value, list | str | dict):
                 items = value if isinstance(value, list) else [value]
-                inner = _forms(form.item_type)
+                inner = plain_types(form.item_type)
                 return [self._tidy(inner, item, (*path, at)) for at, item in enumerate(items)]
             if isinstance(form, inspect.DictType) and isinstance(value, dict):
-                inner = _forms(form.value_type)
+                inner = plain_types(form.value_type)
                 if all(isinstance(each, inspect.StrType) for each in inner):
                     value = {key: item for key, item in value.items() if item is not None}
                 return {key: self._tidy(inner, item, (*path, key)) for key, item in value.items()}
@@ -127,30 +136,33 @@ class Validator:
         return self._document.error(path, f"{place}: {problem}" if place else problem)
 
     def _dotted(self, path: KeyPath) -> str:
-        steps = path[2:] if self._lenient and path[:1] == ("apis",) else path  # as in a context
+        """Return a path such as "predictor.models", counted from the API's entry."""
+        steps = path[2:] if self._lenient and path[:1] == ("apis",) else path
         return ".".join(normal_key(step) for step in steps if isinstance(step, str))
 
 
-def _forms(info: inspect.Type) -> list[inspect.Type]:
-    """The plain types that a value may have."""
+def plain_types(info: inspect.Type) -> list[inspect.Type]:
+    """Return the types that a value may have, with unions and metadata unwrapped."""
     if isinstance(info, inspect.Metadata):
-        return _forms(info.type)
+        return plain_types(info.type)
     if isinstance(info, inspect.UnionType):
-        return [form for each in info.types for form in _forms(each)]
+        return [form for each in info.types for form in plain_types(each)]
     return [info]
 
 
-def _expectation(info: inspect.Type) -> str | None:
+def describe_type(info: inspect.Type) -> str | None:
+    """Return the words for a type that complete "expected ...", if it has any."""
     if isinstance(info, inspect.Metadata) and info.extra_json_schema:
         return str(info.extra_json_schema["description"])
     if isinstance(info, inspect.UnionType):
-        return " or ".join(filter(None, map(_expectation, info.types))) or None
+        return " or ".join(filter(None, map(describe_type, info.types))) or None
     if isinstance(info, inspect.LiteralType):
         return f"one of {listing(info.values)}"
-    return _KINDS.get(type(info))
+    return _TYPE_NAMES.get(type(info))
 
 
 def _hint(forms: list[inspect.Type], value: object) -> str:
+    """Return "; did you mean ...?" for a value that is close to one of the choices."""
     for form in forms:
         if isinstance(form, inspect.LiteralType):
             hint = suggest(value, [str(each) for each in form.values])

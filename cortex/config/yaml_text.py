@@ -17,6 +17,7 @@ class _Loader(yaml.SafeLoader):
     """Reads `1e-5` as a number, and `12:30`, `0123` and dates as the text that they are."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Read a mapping, and refuse a key that is given twice."""
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
@@ -28,6 +29,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        """Return the tag that gives a node its type."""
         tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
         if kind is yaml.ScalarNode and implicit[0]:
             if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value):
@@ -38,6 +40,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(source: str, text: str) -> object:
+    """Parse text that holds one YAML document. Raises SpecError."""
     try:
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
@@ -64,7 +67,7 @@ def _nodes(text: str) -> yaml.Node | None:
 
 
 def locate(text: str, path: Iterable[Hashable]) -> tuple[int | None, str | None]:
-    """The line of the value, or else of its nearest parent; and a scalar's own spelling."""
+    """Return the line of a value or of its nearest parent, and a scalar's spelling."""
     node = _nodes(text)
     line = node.start_mark.line + 1 if node else None
     for step in path:

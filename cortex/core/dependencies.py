@@ -23,7 +23,7 @@ from pathlib import Path
 
 import msgspec
 
-from cortex.config.spec import Dependencies, PredictorType
+from cortex.config.predictor_spec import Dependencies, PredictorType
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.storage import base

@@ -43,7 +43,7 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
     predictor, pairs, chosen = api.predictor(), list(example.query), None
     if candidate and example.is_own and not predictor.model:  # it need not name its own model
         chosen = candidate.model
-        if spec.dialect.query_chooses_model and "model" not in dict(pairs):
+        if spec.http.query_chooses_model and "model" not in dict(pairs):
             pairs.append(("model", candidate.model))
     headers = {"content-type": example.content_type}
     http, protocol = predict_request(spec, "example", example.body, headers, pairs)

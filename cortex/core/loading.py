@@ -9,9 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from cortex.compat.cortex.functions import adapt_handlers, adapt_module
-from cortex.compat.cortex.handover import handed_over
 from cortex.config import plugins
-from cortex.config.spec import CLASS_NAMES, ApiSpec
+from cortex.config.models import handed_over
+from cortex.config.predictor_spec import CLASS_NAMES
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.context import PREDICT, Handler
 from cortex.core.dry_run import dry_run
@@ -229,12 +230,12 @@ class _Loader:
 
     def _is_module(self) -> bool:
         predictor = self._spec.predictor
-        if not self._spec.dialect.module_functions or predictor.type not in (None, "python"):
+        if not self._spec.loading.module_functions or predictor.type not in (None, "python"):
             return False
         return "predict" in self._names and self._names.keys().isdisjoint(CLASS_NAMES.values())
 
     def _handlers(self) -> Handler:
-        code, label = self._spec.predictor.code, self._spec.dialect.payload_label
+        code, label = self._spec.predictor.code, self._spec.loading.payload_label
         client = self._supply and self._supply.client
         assert isinstance(client, ModelClient)
         return adapt_handlers(self._names, code.path if code else "", client, self._config, label)
@@ -247,5 +248,5 @@ class _Loader:
         if models and models.named:
             url = str(handed_over(spec, models, self._setting.model_dir).named[0].path)
             path = str(file_or_folder(url, cache.fetch_file, cache.fetch_folder))
-        label = spec.dialect.payload_label
+        label = spec.loading.payload_label
         return adapt_module(self._names, code.path, path, self._config, label, self._on_thread)

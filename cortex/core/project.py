@@ -11,7 +11,8 @@ from dotenv.parser import parse_stream
 from msgspec import Struct
 
 from cortex.config.options import LoadOptions
-from cortex.config.spec import ApiSpec, CodeSpec, PredictorSpec
+from cortex.config.predictor_spec import CodeSpec, PredictorSpec
+from cortex.config.spec import ApiSpec
 from cortex.core.dependencies import install_dependencies
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger

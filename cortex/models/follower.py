@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from cortex.config.spec import ApiSpec, ModelSpec, ModelsSpec
+from cortex.config.predictor_spec import ModelSpec, ModelsSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cortex.config.spec import BatchingSpec, ModelsSpec
+from cortex.config.predictor_spec import ModelsSpec
+from cortex.config.spec import BatchingSpec
 from cortex.lib.client.clients import Shaper, too_early_error
 from cortex.lib.client.model import Model, NotByRow, require_rows, row_inputs, why_unbatched
 from cortex.lib.errors import InputError, Superseded, UnknownModel

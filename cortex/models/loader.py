@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import Struct
 
-from cortex.config.spec import ApiSpec, ModelsSpec
+from cortex.config.predictor_spec import ModelsSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.clients import Client
 from cortex.lib.client.files import MLMODEL, ModelFiles
 from cortex.lib.client.model import Model

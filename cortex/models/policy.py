@@ -6,7 +6,8 @@ from operator import attrgetter
 
 from msgspec import Struct, field
 
-from cortex.config.spec import Choice, RolloutSpec
+from cortex.config.predictor_spec import Choice
+from cortex.config.spec import RolloutSpec
 from cortex.models.version import Revision
 
 MAX_FALLBACKS = 10

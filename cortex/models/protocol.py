@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.config.spec import ModelsSpec, RolloutSpec
+from cortex.config.predictor_spec import ModelsSpec
+from cortex.config.spec import RolloutSpec
 from cortex.lib.errors import StartError
 from cortex.models.policy import Score
 from cortex.models.version import Revision

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from cortex.compat.cortex.handover import handed_over
+from cortex.config.models import handed_over
 from cortex.config.spec import ApiSpec
 from cortex.lib.errors import SpecError, StartError, StorageError
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge

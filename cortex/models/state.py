@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.config.spec import Choice, RolloutSpec
+from cortex.config.predictor_spec import Choice
+from cortex.config.spec import RolloutSpec
 from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused
 from cortex.lib.wording import one_line, redact
 from cortex.models.policy import (

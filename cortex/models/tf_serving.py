@@ -8,7 +8,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, cast
 
-from cortex.config.spec import ApiSpec, ModelSpec
+from cortex.config.predictor_spec import ModelSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import ModelFiles
 from cortex.lib.client.model import refused_input
 from cortex.lib.client.settings import RuntimeSettings

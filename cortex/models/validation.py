@@ -7,7 +7,8 @@ from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
-from cortex.config.spec import ApiSpec, ModelsSpec
+from cortex.config.predictor_spec import ModelsSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,

@@ -1,18 +1,52 @@
-"""The JSON Schema of cortex.yaml, made from the classes that validate it."""
+"""Describes the keys of cortex.yaml, from the classes that validate it, as a JSON Schema."""
 
+import ast
 import json
-from typing import Any
+from inspect import getsource
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from msgspec import inspect
 
-from cortex.config import schema
-from cortex.config.keys import Duration, Size
-from cortex.tools.deploy import cluster_keys
+from cortex.config.keys import Duration, Section, Size, keys_of
+from cortex.config.predictor_spec import PredictorSpec
+from cortex.config.spec import ApiSpec, Networking
+from cortex.tools.deploy.cluster_keys import (
+    Compute,
+    Containers,
+    Millicores,
+    Scaling,
+    UpdateStrategy,
+)
 from cortex.tools.deploy.kubernetes.routes import Splitter
 
 Json = dict[str, Any]
 
-_UNITS: dict[type, Json] = {
+
+class _ApiClusterKeys(Section, frozen=True):
+    """Describes the top-level keys that `cortex manifests` reads."""
+
+    compute: Compute | None = None
+    """For `cortex manifests`: the resources of each pod."""
+    autoscaling: Scaling | None = None
+    """How many replicas `cortex manifests` asks for, and how many requests each takes."""
+    update_strategy: UpdateStrategy | None = None
+    """For `cortex manifests`: how pods are replaced."""
+
+
+class _NetworkingClusterKeys(Section, frozen=True):
+    """Describes the key under `networking` that nothing reads."""
+
+    api_gateway: Any = None
+    """Accepted and not acted on."""
+
+
+_CLUSTER_KEYS: dict[type[Section], type[Section]] = {
+    ApiSpec: _ApiClusterKeys,
+    PredictorSpec: Containers,
+    Networking: _NetworkingClusterKeys,
+}
+UNITS: dict[type, Json] = {
     Duration: {
         "description": "a duration with its unit, such as 500ms, 60s or 1m30s",
         "anyOf": [
@@ -25,10 +59,7 @@ _UNITS: dict[type, Json] = {
         "type": ["string", "number"],
         "pattern": "^[0-9.]+ *([KMGTkmgt]i?)?[Bb]?$",
     },
-    cluster_keys.Millicores: {
-        "description": "cores, such as 2 or 500m",
-        "type": ["string", "number"],
-    },
+    Millicores: {"description": "cores, such as 2 or 500m", "type": ["string", "number"]},
 }
 _PLAIN: dict[type[inspect.Type], object] = {
     inspect.BoolType: "boolean",
@@ -41,61 +72,102 @@ _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "ex
 _OTHER_ENTRIES = {"deployment": None, "TrafficSplitter": Splitter, "APISplitter": Splitter}
 
 
-def json_schema() -> str:
-    """Draft 7, which editors know best. A server also forgives letter case, and this does not."""
-    named: dict[str, Json] = {}
-    entry = _of(inspect.type_info(schema.Entry), named)
-    named["Entry"]["properties"] |= {
-        "compute": _of(inspect.type_info(cluster_keys.Compute), named),
-        "autoscaling": _of(inspect.type_info(cluster_keys.Scaling), named),
-        "update_strategy": _of(inspect.type_info(cluster_keys.UpdateStrategy), named),
+class KeyDescription(NamedTuple):
+    """Holds what the schema and the reference say about one key."""
+
+    type: inspect.Type
+    text: str  # its docstring, which may end with "Default: ..."
+    required: bool
+    default: bool | float | str | None  # as a file would write it, if it is a fixed plain value
+
+
+def describe_keys(section: type[Section]) -> dict[str, KeyDescription]:
+    """Return every key that a file may have in a section, those for a cluster included."""
+    docstrings = _field_docstrings(section)
+    keys = {
+        name: KeyDescription(
+            inspect.type_info(key.type),
+            docstrings[key.attribute],
+            key.required,
+            _written(key.default, key.type),
+        )
+        for name, key in keys_of(section).items()
     }
-    _of(inspect.type_info(cluster_keys.Containers), named)
-    named["Predictor"]["properties"] |= named.pop("Containers")["properties"]
-    del named["Autoscaling"]
-    listed: Json = entry
+    return keys | describe_keys(_CLUSTER_KEYS[section]) if section in _CLUSTER_KEYS else keys
+
+
+def json_schema() -> str:
+    """Return the schema in draft 7, which editors know best. Unlike a server, it minds case."""
+    definitions: dict[str, Json] = {}
+    api = list_item = _schema(inspect.type_info(ApiSpec), definitions)
     for kind, cls in _OTHER_ENTRIES.items():
-        is_one = {"properties": {"kind": {"const": kind}}, "required": ["kind"]}
-        listed = {
-            "if": is_one,
-            "then": _of(inspect.type_info(cls), named) if cls else {},
-            "else": listed,
+        list_item = {
+            "if": {"properties": {"kind": {"const": kind}}, "required": ["kind"]},
+            "then": _schema(inspect.type_info(cls), definitions) if cls else {},
+            "else": list_item,
         }
     document = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "cortex.yaml",
         "if": {"type": "array"},
-        "then": {"items": listed},
-        "else": entry,
-        "definitions": named,
+        "then": {"items": list_item},
+        "else": api,
+        "definitions": definitions,
     }
     return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
 
 
-def _of(kind: inspect.Type, named: dict[str, Json]) -> Json:
+def _field_docstrings(section: type[Section]) -> dict[str, str]:
+    """Return the string below each field. Python does not keep these, so the source is read."""
+    docstrings = {}
+    for cls in reversed(section.__mro__[: section.__mro__.index(Section)]):
+        definition: Any = ast.parse(getsource(cls)).body[0]
+        for pair in pairwise(definition.body):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docstrings[name] = " ".join(text.split())
+    return docstrings
+
+
+def _written(default: Any, kind: object) -> bool | float | str | None:
+    """Return a default as a file would write it, in the largest unit that leaves a whole number."""
+    if not isinstance(default, int | float | str):
+        return None
+    if kind is Millicores:
+        return f"{default}m"
+    if kind is Duration:
+        units = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+    elif kind is Size:
+        units = {"Gi": 1024**3, "Mi": 1024**2, "Ki": 1024, "": 1}
+    else:
+        return default
+    number = float(default)
+    fits = (f"{number / size:g}{unit}" for unit, size in units.items() if number % size == 0)
+    return next(fits) if number else 0
+
+
+def _schema(kind: inspect.Type, definitions: dict[str, Json]) -> Json:
+    """Return the schema of a type, and add any section in it to `definitions`."""
     if isinstance(kind, inspect.Metadata):
-        return _of(kind.type, named) | (kind.extra_json_schema or {})
+        return _schema(kind.type, definitions) | (kind.extra_json_schema or {})
     if isinstance(kind, inspect.UnionType):
-        forms = [_of(each, named) for each in kind.types if not isinstance(each, inspect.NoneType)]
+        forms = [_schema(x, definitions) for x in kind.types if not isinstance(x, inspect.NoneType)]
         return {"anyOf": forms} if len(forms) > 1 else forms[0]
     if isinstance(kind, inspect.StructType):
-        if (name := kind.cls.__name__) not in named:
-            named[name] = _section(kind, named)
+        if (name := kind.cls.__name__) not in definitions:
+            definitions[name] = _section_schema(kind.cls, definitions)
         return {"$ref": f"#/definitions/{name}"}
     if isinstance(kind, inspect.ListType):
-        item = _of(kind.item_type, named)
-        several = {"type": "array", "items": item}
-        return (
-            several
-            if isinstance(kind.item_type, inspect.StructType)
-            else {"anyOf": [several, item]}
-        )
+        item = _schema(kind.item_type, definitions)
+        array = {"type": "array", "items": item}
+        return array if isinstance(kind.item_type, inspect.StructType) else {"anyOf": [array, item]}
     if isinstance(kind, inspect.DictType):
-        return {"type": "object", "additionalProperties": _or_null(_of(kind.value_type, named))}
+        values = _or_null(_schema(kind.value_type, definitions))
+        return {"type": "object", "additionalProperties": values}
     if isinstance(kind, inspect.LiteralType):
         return {"enum": list(kind.values)}
     if isinstance(kind, inspect.CustomType):
-        return _UNITS[kind.cls]
+        return UNITS[kind.cls]
     if type(kind) not in _PLAIN:
         return {}
     rules = {
@@ -106,32 +178,24 @@ def _of(kind: inspect.Type, named: dict[str, Json]) -> Json:
     return {"type": _PLAIN[type(kind)], **rules}
 
 
-def _section(kind: inspect.StructType, named: dict[str, Json]) -> Json:
-    cls: Any = kind.cls
-    keys: Json = {name: {} for name in sorted(schema.IGNORED_KEYS.get(cls, ()))}
-    for field in kind.fields:
-        value = _of(field.type, named)
-        keys[field.encode_name] = value if field.required else _or_null(value) | _default(field)
-    required = [field.encode_name for field in kind.fields if field.required]
+def _section_schema(section: Any, definitions: dict[str, Json]) -> Json:
+    keys = describe_keys(section)
+    properties: dict[str, Json] = {}
+    for name, key in keys.items():
+        value = _schema(key.type, definitions)
+        properties[name] = {"description": key.text} | (
+            {"allOf": [value]} if key.required else _or_null(value)
+        )
+        if key.default is not None:
+            properties[name]["default"] = key.default
     return {
         "type": "object",
-        "properties": keys,
-        "required": required,
+        "properties": properties,
+        "required": [name for name, key in keys.items() if key.required],
         "additionalProperties": False,
     }
 
 
 def _or_null(value: Json) -> Json:
-    """Null counts as left out."""
-    if not value:
-        return value
-    about = {"description": value["description"]} if "description" in value else {}
-    bare = {key: each for key, each in value.items() if key != "description"}
-    return about | {"anyOf": [*bare.get("anyOf", [bare]), {"type": "null"}]}
-
-
-def _default(field: inspect.Field) -> Json:
-    default = field.default.written() if isinstance(field.default, Duration) else field.default
-    is_plain = isinstance(default, bool | int | float | str)
-    is_cpu = isinstance(default, cluster_keys.Millicores)
-    return {"default": f"{default}m" if is_cpu else default} if is_plain else {}
+    """Return a schema that also allows null, which counts as left out."""
+    return value and {"anyOf": [*value.get("anyOf", [value]), {"type": "null"}]}

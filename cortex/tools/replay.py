@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from tqdm import tqdm
 
 from cortex.config.options import LoadOptions
-from cortex.config.spec import ApiSpec, Choice
+from cortex.config.predictor_spec import Choice
+from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import open_api
 from cortex.lib.errors import NotInStorage, ObjectChanged, SpecError

@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 
 from cortex.config.options import LoadOptions
-from cortex.config.resolution import MAX_FIELDS, plain_name
-from cortex.config.spec import CLASS_NAMES
+from cortex.config.predictor import MAX_FIELDS
+from cortex.config.predictor_spec import CLASS_NAMES
+from cortex.config.resolution import plain_name
 from cortex.config.target import locate, project_file
 from cortex.core.dry_run import dry_run
 from cortex.core.startup import open_api

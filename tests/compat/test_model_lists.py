@@ -9,8 +9,9 @@ from google.protobuf.text_format import MessageToString
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortex.compat.tf_serving import read_text_format, with_model_list
-from cortex.config.spec import Choice, OpenVinoSpec
+from cortex.compat.text_format import read_text_format
+from cortex.compat.tf_serving import with_model_list
+from cortex.config.predictor_spec import Choice, OpenVinoSpec
 from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
 from cortex.lib.protos.messages import message
@@ -154,7 +155,7 @@ def test_a_mistake_is_named(load, content, expected):
 def test_a_folder_stands_for_its_list_unless_it_is_a_model(tmp_path, cache):
     def is_a_list(files):
         spec = load_spec(str(write_files(tmp_path / "site", files)), cache, {})
-        return not spec.predictor.models.lone
+        return not spec.predictor.models.is_single
 
     others = {"batching.config": "max_batch_size { value: 8 }", "config.json": '{"layers": 6}'}
     assert not is_a_list({"m/1/model.onnx": "", **others})
@@ -174,7 +175,7 @@ def test_reading_a_list_imports_nothing_heavy(tmp_path):
     write_files(tmp_path, {"models.config": MODELS_CONFIG, "config.json": ovms()})
     script = """if True:
         import pathlib, sys, threading
-        from cortex.lib.spec.target import DownloadCache, load_spec
+        from cortex.config.target import DownloadCache, load_spec
         from cortex.lib.storage.stores import Stores
         for name in ("models.config", "config.json"):
             load_spec(name, DownloadCache(pathlib.Path("cache"), Stores()), {})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cortex.config.spec import Choice
+from cortex.config.predictor_spec import Choice
 from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
 

@@ -1,5 +1,4 @@
 import json
-import textwrap
 
 import msgspec
 import pytest
@@ -7,12 +6,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.config import schema
-from cortex.config.document import Document
-from cortex.config.keys import Duration, Size
-from cortex.config.resolution import Resolver
+from cortex.config.keys import Duration, Section, Size, keys_of
+from cortex.config.predictor_spec import ModelKeys, NamedModelKeys
+from cortex.config.spec import Limits
 from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError, StorageError
+from tests.support.specs import error_of, read
 
 OWN = """\
 name: iris
@@ -46,20 +45,9 @@ STORED = {
 }
 
 
-def read(text, api=None, folder="/project", source="cortex.yaml", **environ):
-    data = text if isinstance(text, bytes) else textwrap.dedent(text).encode()
-    return Resolver(Document.parse(source, data), folder, api, environ).spec()
-
-
-def error_of(text, **options):
-    with pytest.raises(SpecError) as caught:
-        read(text, **options)
-    return str(caught.value)
-
-
 def test_own_spec_gets_our_defaults_and_is_frozen():
     spec = read(OWN)
-    assert (spec.name, spec.dialect.release, spec.port, spec.debug) == ("iris", None, 8888, True)
+    assert (spec.name, spec.compat, spec.port, spec.debug) == ("iris", None, 8888, True)
     assert (spec.limits.max_body_size, spec.limits.timeout) == (64 * 2**20, 60)
     assert (spec.predictor.threads, spec.predictor.missing_values) == (1, "refuse")
     assert (spec.predictor.code.project, spec.cors_origins) == ("/project", ())
@@ -216,11 +204,11 @@ def test_list_is_a_cortex_file():
         - {name: b, predictor: {type: python, path: b.py, config: {waitress_threads: 1}}}
     """
     spec = read(text, api="a")
-    assert (spec.dialect.release, spec.endpoint, spec.ignored_keys) == ("0.13", "/a", ("compute",))
+    assert (spec.compat, spec.endpoint, spec.ignored_keys) == ("0.13", "/a", ("compute",))
     assert (spec.predictor.threads, spec.predictor.missing_values) == (4, "nan")
     assert (spec.limits.timeout, spec.cors_origins) == (None, ("*",))
     assert read(text, api="b").predictor.threads == 1
-    assert read(text, api="a", CORTEX_VERSION="0.12.0").dialect.release == "0.12"
+    assert read(text, api="a", CORTEX_VERSION="0.12.0").compat == "0.12"
     assert 'holds the APIs "a", "b"; choose one with --api' in error_of(text)
     assert 'no API named "c"' in error_of(text, api="c")
 
@@ -230,7 +218,7 @@ def test_deployment_entry_means_0_12():
         - {kind: deployment, name: shop}
         - {kind: api, name: a, predictor: {type: python, path: a.py}}
     """)
-    assert (spec.dialect.release, spec.app_name, spec.endpoint) == ("0.12", "shop", "/shop/a")
+    assert (spec.compat, spec.app_name, spec.endpoint) == ("0.12", "shop", "/shop/a")
 
 
 def test_workers_and_their_share_of_cortexs_concurrency():
@@ -275,7 +263,7 @@ def test_default_id_outlasts_additions_to_the_schema():
 @pytest.mark.parametrize("encode", [msgspec.msgpack.encode, msgspec.json.encode])
 def test_stored_spec_is_told_by_content_and_follows_its_keys(encode, bucket, cache):
     spec = load_spec(bucket.put("apis/iris/a1/spec", encode(STORED)), cache, {})
-    assert (spec.dialect.release, spec.id) == ("0.13", "a1")
+    assert (spec.compat, spec.id) == ("0.13", "a1")
     assert spec.predictor.code.project == f"{bucket.url}/projects/p1.zip"
     assert spec.metadata_root == f"{bucket.url}/apis/iris/a1/metadata"
 
@@ -287,7 +275,7 @@ def test_stored_spec_in_a_local_copy_of_the_bucket():
 
 def test_spec_version_makes_a_stored_spec_ours():
     stored = {key: value for key, value in STORED.items() if key != "file_path"}
-    assert read(json.dumps(stored | {"spec_version": 1})).dialect.release is None
+    assert read(json.dumps(stored | {"spec_version": 1})).compat is None
     assert 'unknown key "file_path"' in error_of(json.dumps(STORED | {"spec_version": 1}))
 
 
@@ -296,7 +284,7 @@ def test_large_object_is_not_downloaded_as_a_spec(bucket, cache):
         load_spec(bucket.put("model", bytes(2**20 + 1)), cache, {})
 
 
-def test_bare_targets_are_named_after_their_files(tmp_path, cache):
+def test_models_and_classes_are_named_after_their_files(tmp_path, cache):
     (tmp_path / "churn/3").mkdir(parents=True)
     for name in ("churn/3/model.onnx", "My Model.ONNX", "app.py"):
         (tmp_path / name).touch()
@@ -320,22 +308,11 @@ def test_units():
     assert [Size.parse(x) for x in (10, "1k", "64Mi", "1.5 GB")] == [10, 1000, 2**26, 1.5e9]
 
 
-SECTIONS = (
-    schema.Entry,
-    schema.Predictor,
-    schema.Models,
-    schema.Tracker,
-    schema.Limits,
-    schema.Cors,
-    schema.NamedModel,
-    schema.TfServing,
-    schema.Tls,
-    schema.Handled,
-    schema.Statsd,
-    schema.Dependencies,
-    schema.Autoscaling,
-)
-KEYS = st.sampled_from(sorted({key for each in SECTIONS for key in each.__struct_fields__}))
+SECTIONS = [
+    each for each in Section.__subclasses__() if each.__module__.startswith("cortex.config")
+]
+SECTIONS += [ModelKeys, NamedModelKeys]
+KEYS = st.sampled_from(sorted({key for each in SECTIONS for key in keys_of(each)}))
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
@@ -359,7 +336,7 @@ def test_any_value_under_any_key_loads_or_is_refused(key, value, in_predictor, a
 
 @given(
     st.dictionaries(
-        st.sampled_from(schema.Limits.__struct_fields__),
+        st.sampled_from(list(keys_of(Limits))),
         st.sampled_from([0, 1, -1, 10**30, "0s", "1ns", "1h", "1Ki", "0.1", "9" * 15 + "Ti"])
         | VALUES,
         max_size=2,

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.config.spec import Choice
+from cortex.config.predictor_spec import Choice
 from cortex.models.policy import chosen, first_step, next_step
 from cortex.models.protocol import Plan
 from cortex.models.records import Record

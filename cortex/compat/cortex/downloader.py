@@ -1,4 +1,4 @@
-"""Cortex's init container: puts projects and models at the paths where a server will look."""
+"""Does the work of Cortex's init container: puts projects and models where a server will look."""
 
 import base64
 import json
@@ -24,6 +24,8 @@ from cortex.lib.wording import listing
 
 
 class Item(Struct, frozen=True, rename={"source": "from"}):
+    """Says what to download, where to put it, and what to log."""
+
     source: str
     to: str
     unzip: bool | None = None
@@ -34,11 +36,14 @@ class Item(Struct, frozen=True, rename={"source": "from"}):
 
 
 class Downloads(Struct, frozen=True):
+    """Holds the argument of `cortex download`."""
+
     download_args: list[Item] | None
     last_log: str | None = None
 
 
 def read_downloads(text: str) -> Downloads:
+    """Decode the argument, which is JSON in URL-safe base64. Raises SpecError."""
     try:
         letters = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
         value = json.loads(base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True))
@@ -59,6 +64,7 @@ def read_downloads(text: str) -> Downloads:
 
 
 def run_downloads(downloads: Downloads, stores: Stores) -> None:
+    """Download each item in turn. Raises StorageError."""
     for item in downloads.download_args or ():
         to = Path(item.to).absolute()
         if item.item_name:
@@ -68,12 +74,13 @@ def run_downloads(downloads: Downloads, stores: Stores) -> None:
             to.mkdir(parents=True, exist_ok=True)
             # Inside `to`, which may be a mount: only there is a rename one step.
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=to) as scratch:
-                _bring(item, stores.of(item.source), to, Path(scratch))
+                _download_item(item, stores.of(item.source), to, Path(scratch))
     if downloads.last_log:
         logger.info("%s", downloads.last_log)
 
 
-def _bring(item: Item, storage: Storage, to: Path, scratch: Path) -> None:
+def _download_item(item: Item, storage: Storage, to: Path, scratch: Path) -> None:
+    """Download and unpack in `scratch`, and then move the result into place."""
     source = urls.shown(item.source)
     folder = scratch / "downloaded"
     folder.mkdir()
@@ -103,7 +110,7 @@ def _bring(item: Item, storage: Storage, to: Path, scratch: Path) -> None:
 
 
 def _entries(storage: Storage, url: str) -> list[Entry]:
-    """A folder's files under its name, or else the one file."""
+    """List a folder's files below the folder's name, or else the one file at that URL."""
     name = urls.confined(urls.basename(url), url)
     if urls.is_web(url):
         return [replace(storage.stat(url), name=name)]
@@ -119,7 +126,7 @@ def _entries(storage: Storage, url: str) -> list[Entry]:
 
 
 def _export_in(folder: Path, source: str) -> Path:
-    """However it is wrapped; of several, the highest-numbered."""
+    """Return the SavedModel in a folder, however it is nested; of several, the highest-numbered."""
     names = [entry.name for entry in list_folder(LocalStorage(), str(folder))]
     prefix = find_versions(names, wrapped=True, tensorflow=True)[-1].prefix
     if prefix + SAVED_MODEL in names:
@@ -133,7 +140,7 @@ def _export_in(folder: Path, source: str) -> Path:
 
 
 def _publish(source: Path, target: Path, scratch: Path) -> None:
-    """Replaces what an earlier run left, and never mixes with it."""
+    """Move a file or a folder to `target`, replacing whatever an earlier run left there."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.is_dir() or (source.is_dir() and target.exists()):
         shutil.move(target, tempfile.mkdtemp(dir=scratch))

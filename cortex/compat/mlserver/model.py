@@ -28,7 +28,8 @@ from cortex.compat.mlserver.messages import arrays_of, our_reply, request_from, 
 from cortex.compat.mlserver.metrics import Meter
 from cortex.compat.mlserver.modules import Modules
 from cortex.compat.mlserver.repository import label
-from cortex.config.spec import ApiSpec, BatchingSpec, FieldSpec
+from cortex.config.predictor_spec import FieldSpec
+from cortex.config.spec import ApiSpec, BatchingSpec
 from cortex.core.context import PREDICT, PREDICT_STREAM, Handler, Native, RequestContext
 from cortex.core.open_inference import DATATYPES, InferBody, InferReply
 from cortex.core.predictor.calling import guarded

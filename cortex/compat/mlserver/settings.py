@@ -12,12 +12,12 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, to_builtins
 from msgspec.structs import replace
 
-from cortex.config import schema
 from cortex.config.document import Document
-from cortex.config.keys import Size
-from cortex.config.resolution import CapacityKeys, plain_name
+from cortex.config.keys import Endpoint, Port, Section, Size, Text, given_keys
+from cortex.config.predictor_spec import Convention, PredictorSpec
+from cortex.config.resolution import plain_name, resolve_capacity
 from cortex.config.selection import Selection
-from cortex.config.spec import ApiSpec, Convention, Listeners, PredictorSpec, SidePort
+from cortex.config.spec import ApiSpec, Listeners, SidePort
 from cortex.config.validation import Validator, normal_key, normal_keys
 from cortex.core.project import export_dotenv
 from cortex.lib.client.runtimes import holds_a_model
@@ -51,20 +51,20 @@ class MlServer(Convention, frozen=True):
         return {"env": variables, "threads_per_process": predictor.threads}
 
 
-class _Cors(schema.Section, frozen=True):
+class _Cors(Section, frozen=True):
     allow_origins: list[str] = []
 
 
-class _Settings(schema.Section, frozen=True):
-    host: schema.Text | None = None
-    http_port: schema.Port = _HTTP_PORT
-    grpc_port: schema.Port | None = None
-    metrics_port: schema.Port | None = None
-    metrics_endpoint: schema.Endpoint | None = "/metrics"
+class _Settings(Section, frozen=True):
+    host: Text | None = None
+    http_port: Port = _HTTP_PORT
+    grpc_port: Port | None = None
+    metrics_port: Port | None = None
+    metrics_endpoint: Endpoint | None = "/metrics"
     grpc_max_message_length: int = 0
-    server_name: schema.Text | None = None
-    server_version: schema.Text | None = None
-    extensions: list[schema.Text] = []
+    server_name: Text | None = None
+    server_version: Text | None = None
+    extensions: list[Text] = []
     load_models_at_startup: bool = True
     gzip_enabled: bool = True
     cors_settings: _Cors | None = None
@@ -94,7 +94,7 @@ def find(
     return str(folder), Document(url, {"name": name, "predictor": predictor})
 
 
-def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
+def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) -> ApiSpec:
     code, given = spec.predictor.code, entry.predictor
     assert code is not None and given is not None
     project = Path(code.project)  # a remote one has no files yet, so only the variables count
@@ -103,18 +103,19 @@ def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str
     settings, ignored = _settings(target.parent if target.is_file() else target, variables)
 
     limits, message_size = entry.limits, max(settings.grpc_max_message_length, 0)
-    if "max_body_size" in schema.keys_set(limits):
+    if "max_body_size" in given_keys(limits):
         message_size = 0
     elif message_size > limits.max_body_size:
         limits = replace(limits, max_body_size=Size(message_size))
     given = replace(
         given,
-        processes_per_replica=given.processes_per_replica or settings.parallel_workers or 1,
-        threads_per_process=given.threads_per_process or _threads(spec, target, variables),
+        workers=given.workers or settings.parallel_workers or 1,
+        threads=given.threads or _threads(spec, target, variables),
     )
     filled = replace(entry, predictor=given, limits=limits)
-    selection = Selection(Document(str(target), {}), filled, (), spec.dialect, None, ())
-    capacity = CapacityKeys(selection, {name: value for name, value in environ.items() if value})
+    not_empty = {name: value for name, value in environ.items() if value}
+    source = Selection(Document(str(target), {}), filled, not_empty)
+    workers, threads, limits = resolve_capacity(source)
 
     convention = MlServer(
         "mlserver", settings.load_models_at_startup, settings.server_name or "mlserver"
@@ -126,12 +127,12 @@ def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str
         spec,
         predictor=replace(
             spec.predictor,
-            workers=capacity.workers,
-            threads=capacity.threads,
+            workers=workers,
+            threads=threads,
             convention=convention,
         ),
-        limits=capacity.limits(),
-        port=spec.port if "local_port" in schema.keys_set(entry.networking) else settings.http_port,
+        limits=limits,
+        port=spec.port if "local_port" in given_keys(entry.networking) else settings.http_port,
         listeners=_listeners(settings, message_size),
         protocols=replace(
             spec.protocols,
@@ -150,7 +151,7 @@ def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str
 def as_variables(target: Path) -> dict[str, str]:
     """What `settings.json` says, for a server that must know it before it has the project."""
     settings, _ = _settings(target.parent if target.is_file() else target, {})
-    given = {key: to_builtins(getattr(settings, key)) for key in schema.keys_set(settings)}
+    given = {key: to_builtins(getattr(settings, key)) for key in given_keys(settings)}
     return {
         _PREFIX + key.upper(): (x or "") if x is None or isinstance(x, str) else json.dumps(x)
         for key, x in given.items()

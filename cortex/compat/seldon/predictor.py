@@ -22,7 +22,8 @@ from cortex.compat.seldon.operations import Operation
 from cortex.compat.seldon.seldon_core import SeldonNotImplementedError, install_seldon_core, is_a
 from cortex.compat.seldon.settings import SeldonSettings, split_image
 from cortex.config.document import Document
-from cortex.config.spec import ApiSpec, CodeSpec
+from cortex.config.predictor_spec import CodeSpec
+from cortex.config.spec import ApiSpec
 from cortex.core.context import Handler, Native
 from cortex.core.open_inference import DATATYPES
 from cortex.core.predictor.base import Predictor

@@ -11,10 +11,11 @@ from urllib.parse import quote as escaped
 from msgspec.structs import replace
 
 from cortex.compat.seldon.target import looks_old
-from cortex.config import schema
 from cortex.config.document import Document
+from cortex.config.keys import given_keys
+from cortex.config.predictor_spec import Convention, PredictorSpec
 from cortex.config.resolution import THREADS_VARIABLE, WORKERS_VARIABLE
-from cortex.config.spec import ApiSpec, Convention, Limits, Listeners, PredictorSpec, SidePort
+from cortex.config.spec import ApiSpec, Limits, Listeners, SidePort
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote
@@ -193,7 +194,7 @@ _LEVELS |= {"warn": "warning", "critical": "error", "fatal": "error"}
 _NOT_ACTED_ON = ("PAYLOAD_PASSTHROUGH", "PERSISTENCE", "SELDON_DEBUG", "JAEGER_AGENT_PORT")
 
 
-def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str]) -> ApiSpec:
+def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) -> ApiSpec:
     assert entry.predictor is not None
     given = {**environ, **spec.predictor.env}
     variables = {name: text for name, x in given.items() if (text := x.lstrip("\ufeff").strip())}
@@ -204,7 +205,7 @@ def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str
     return replace(
         spec,
         predictor=_predictor(spec.predictor, entry.predictor, variables),
-        port=spec.port if "local_port" in schema.keys_set(entry.networking) else port,
+        port=spec.port if "local_port" in given_keys(entry.networking) else port,
         listeners=replace(listeners, max_message_size=size),
         limits=_limits(
             spec.limits, entry.limits, size, _number(annotations, _TIMEOUT, 1, _MAX_INT32)
@@ -217,16 +218,16 @@ def apply_settings(spec: ApiSpec, entry: schema.Entry, environ: Mapping[str, str
 
 
 def _predictor(
-    predictor: PredictorSpec, given: schema.Predictor, variables: Mapping[str, str]
+    predictor: PredictorSpec, given: PredictorSpec, variables: Mapping[str, str]
 ) -> PredictorSpec:
     code = predictor.code
     assert code is not None
     path = Path(code.path)
     name = code.class_name or (path.parent.name if path.stem == "__init__" else path.stem)
     workers = threads = None
-    if not given.processes_per_replica and WORKERS_VARIABLE not in variables:
+    if not given.workers and WORKERS_VARIABLE not in variables:
         workers = _number(variables, "GUNICORN_WORKERS", 1, 100)
-    if not given.threads_per_process and THREADS_VARIABLE not in variables:
+    if not given.threads and THREADS_VARIABLE not in variables:
         threads = _number(variables, "GUNICORN_THREADS", 1, MAX_THREADS)
     tracing = otel_variables(name, variables) if is_on(variables, "TRACING") else {}
     return replace(
@@ -269,8 +270,8 @@ def _ports(variables: Mapping[str, str]) -> tuple[int, Listeners]:
     )
 
 
-def _limits(limits: Limits, given: schema.Limits, size: int | None, timeout: int | None) -> Limits:
-    if size and "max_body_size" not in schema.keys_set(given):
+def _limits(limits: Limits, given: Limits, size: int | None, timeout: int | None) -> Limits:
+    if size and "max_body_size" not in given_keys(given):
         limits = replace(limits, max_body_size=max(size, limits.max_body_size))
     if timeout and given.timeout is None:
         seconds, hang = timeout / 1000, limits.hang_timeout
@@ -280,9 +281,9 @@ def _limits(limits: Limits, given: schema.Limits, size: int | None, timeout: int
     return limits
 
 
-def _log_level(given: schema.Predictor, variables: Mapping[str, str]) -> str | None:
+def _log_level(given: PredictorSpec, variables: Mapping[str, str]) -> str | None:
     text = variables.get("SELDON_LOG_LEVEL")
-    if text is None or "CORTEX_LOG_LEVEL" in variables or "log_level" in schema.keys_set(given):
+    if text is None or "CORTEX_LOG_LEVEL" in variables or "log_level" in given_keys(given):
         return None
     if text.lower() not in _LEVELS:
         raise SpecError(f"SELDON_LOG_LEVEL: expected one of {listing(_LEVELS)}, got {quote(text)}")

@@ -24,7 +24,7 @@ from typing import Annotated, Any, Protocol
 import numpy as np
 from msgspec import Struct
 
-from cortex.config.spec import FieldSpec, PredictorSpec
+from cortex.config.predictor_spec import FieldSpec, PredictorSpec
 from cortex.core.context import Body
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import ConversionError

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec
+from cortex.config.predictor_spec import CLASS_NAMES, CodeSpec
+from cortex.config.spec import ApiSpec
 from cortex.core.context import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE, Handler, RequestContext
 from cortex.core.payloads.annotations import (
     PayloadType,

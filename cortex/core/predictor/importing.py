@@ -14,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cortex.config.spec import CLASS_NAMES, ApiSpec, CodeSpec
+from cortex.config.predictor_spec import CLASS_NAMES, CodeSpec
+from cortex.config.spec import ApiSpec
 from cortex.core.dependencies import first_package_folder
 from cortex.core.project import Project
 from cortex.lib.errors import PICKLE_WARNING, UserCodeError

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from cortex.config.options import RunOptions
-from cortex.config.spec import ApiSpec, Choice
+from cortex.config.predictor_spec import Choice
+from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import start_api
 from cortex.jobs.runner.process import RunCall, RunnerSetup

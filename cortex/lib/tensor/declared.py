@@ -6,14 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cortex.config.spec import FieldSpec, MissingValues
+from cortex.config.predictor_spec import FieldSpec, MissingValues
 from cortex.lib.tensor.arrays import BYTES, as_text
 from cortex.lib.tensor.binding import Binder
-from cortex.lib.tensor.inputs import (
-    RequestTensors,
-    require_default_signature,
-    writable,
-)
+from cortex.lib.tensor.inputs import RequestTensors, require_default_signature, writable
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from cortex.compat.tf_serving import with_model_list
-from cortex.config.models import for_worker
+from cortex.config.predictor import for_worker
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import start_api

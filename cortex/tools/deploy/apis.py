@@ -8,9 +8,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from cortex.config import plugins
+from cortex.config.predictor_spec import ModelSpec
 from cortex.config.resolution import WORKERS_VARIABLE
 from cortex.config.selection import Selection, api_names, select_api
-from cortex.config.spec import ApiSpec, ModelSpec
+from cortex.config.spec import ApiSpec
 from cortex.config.target import Target
 from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES, Runtime, detect_runtime
 from cortex.lib.errors import StorageError

@@ -7,9 +7,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from cortex.config import schema
-from cortex.config.keys import Duration, Size
+from cortex.config.keys import Amount, Duration, Section, Size, given_keys
 from cortex.config.selection import Selection
+from cortex.config.spec import Autoscaling
 from cortex.config.validation import S, Validator, normal_key, normal_keys
 from cortex.lib.errors import SpecError
 from cortex.tools.deploy import IMAGE_NAME
@@ -43,45 +43,75 @@ class Millicores(int):
         raise ValueError("expected 1m to 1024 cores, such as 2, 0.5 or 500m")
 
 
-class UpdateStrategy(schema.Section, frozen=True):
+class UpdateStrategy(Section, frozen=True):
+    """Says how `cortex manifests` has pods replaced in a rolling update."""
+
     max_surge: Pods = "25%"
+    """How many pods may be added during an update."""
     max_unavailable: Pods = "25%"
+    """How many pods may be missing during an update."""
 
 
 class Compute(UpdateStrategy, frozen=True):
+    """Says what `cortex manifests` requests for each pod. Older files also scale it here."""
+
     cpu: Millicores = Millicores(200)
+    """The CPU to request, with no limit; it also sets the compute threads."""
     mem: Size | None = None
+    """The memory to request, with no limit."""
     gpu: Devices = 0
+    """How many `nvidia.com/gpu` devices to request, with a toleration."""
     inf: Devices = 0
-
-    # These, and the update strategy, stood here up to Cortex 0.13.
+    """How many `aws.amazon.com/neuron` devices to request, with a toleration."""
     min_replicas: Replicas | None = None
+    """An older name for `autoscaling.min_replicas`."""
     max_replicas: Replicas | None = None
+    """An older name for `autoscaling.max_replicas`."""
     init_replicas: Replicas | None = None
+    """An older name for `autoscaling.init_replicas`."""
     target_cpu_utilization: Utilization | None = None
+    """An older name for `autoscaling.target_cpu_utilization`."""
 
 
-class Scaling(schema.Autoscaling, frozen=True):
+class Scaling(Autoscaling, frozen=True):
+    """Says how many replicas `cortex manifests` asks for, and how many requests each takes."""
+
     min_replicas: Replicas = 1
+    """The autoscaler's lower bound; if it equals `max_replicas`, there is no autoscaler."""
     max_replicas: Replicas | None = None
+    """The autoscaler's upper bound. Default: 100; for jobs, `jobs.max_workers` processes."""
     init_replicas: Replicas | None = None
+    """The Deployment's count at every apply; without it, an apply leaves the count alone."""
     target_cpu_utilization: Utilization = 80
+    """The CPU use to scale to, as a percentage of `compute.cpu`."""
     target_replica_concurrency: Target | None = None
+    """With `--keda`, the requests in flight to aim at for each replica.
+    Default: processes times threads; for a queue's worker, its processes."""
     window: Duration = Duration(60)
+    """With `--keda`, the time that requests in flight are averaged over, up to `1h`."""
     downscale_stabilization_period: Duration = Duration(300)
+    """The autoscaler's stabilisation window for scaling down, up to `1h`."""
     upscale_stabilization_period: Duration = Duration(60)
+    """The autoscaler's stabilisation window for scaling up, up to `1h`."""
     max_downscale_factor: Downward = 0.75
+    """The largest step down in 15 s, as a multiple of the current count."""
     max_upscale_factor: Upward = 1.5
-    downscale_tolerance: schema.Amount | None = None
-    upscale_tolerance: schema.Amount | None = None
+    """The largest step up in 15 s, as a multiple of the current count."""
+    downscale_tolerance: Amount | None = None
+    """Accepted and not acted on, as the cluster has its own tolerance."""
+    upscale_tolerance: Amount | None = None
+    """Accepted and not acted on, as the cluster has its own tolerance."""
 
 
-class Containers(schema.Section, frozen=True):
-    """The keys of that kind under `predictor`."""
+class Containers(Section, frozen=True):
+    """Holds the keys under `predictor` that only `cortex manifests` reads."""
 
     image: Image | None = None
+    """For `cortex manifests`: accepted, but the pods run `--image`."""
     tensorflow_serving_image: Image | None = None
+    """For `cortex manifests`: the image of the TF Serving in each pod."""
     shm_size: Size | None = None
+    """For `cortex manifests`: the size of `/dev/shm`."""
 
 
 class ClusterKeys(Struct, frozen=True):
@@ -124,8 +154,8 @@ def _with_units(selection: Selection, keys: object) -> object:
 
 def _over(section: S, compute: Compute) -> S:
     """A key in its own section beats the same under `compute`."""
-    older = {*schema.keys_set(compute)} & {*section.__struct_fields__}
-    return replace(section, **{x: getattr(compute, x) for x in older - {*schema.keys_set(section)}})
+    older = {*given_keys(compute)} & {*section.__struct_fields__}
+    return replace(section, **{x: getattr(compute, x) for x in older - {*given_keys(section)}})
 
 
 def _check(selection: Selection, keys: ClusterKeys) -> None:

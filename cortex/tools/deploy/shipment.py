@@ -8,7 +8,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.config.spec import ApiSpec, ModelSpec
+from cortex.config.predictor_spec import ModelSpec
+from cortex.config.spec import ApiSpec
 from cortex.config.target import Target
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.log import logger

@@ -7,25 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from cortex.config import schema
 from cortex.config.document import Document
-from cortex.config.keys import Duration, Size
+from cortex.config.keys import Duration, Section, Size, given_keys
+from cortex.config.predictor_spec import ModelKeys, NamedModelKeys, PredictorSpec
 from cortex.config.selection import Keys, api_names, traffic_splitters
-from cortex.config.spec import ApiSpec
+from cortex.config.spec import SPEC_VERSION, ApiSpec, HandlerBlock
 from cortex.config.validation import normal_keys
 from cortex.lib.storage import urls
 from cortex.tools.deploy.apis import WrittenApi, model_sources
 from cortex.tools.deploy.cluster_keys import SECTIONS
 from cortex.tools.deploy.shipment import Shipment, digest_of
 
-_MODEL_KEYS: dict[type[schema.Section], tuple[str, ...]] = {
-    schema.Entry: ("model",),
-    schema.Handled: ("model",),
-    schema.Predictor: ("model", "model_path"),
-    schema.Models: ("path", "dir"),
-    schema.NamedModel: ("path", "model_path"),
+_MODEL_KEYS: dict[type[Section], tuple[str, ...]] = {
+    ApiSpec: ("model",),
+    HandlerBlock: ("model",),
+    PredictorSpec: ("model", "model_path"),
+    ModelKeys: ("path", "dir"),
+    NamedModelKeys: ("path", "model_path"),
 }
 
 
@@ -81,7 +81,7 @@ class _Writer:
 
     def entry(self) -> Keys:
         spec, places = self._spec, self._places
-        keys: Keys = {"spec_version": schema.SPEC_VERSION, "name": spec.name}
+        keys: Keys = {"spec_version": SPEC_VERSION, "name": spec.name}
         keys |= self._written(self._selection.entry)
         if spec.compat:
             keys["compat"] = spec.compat
@@ -96,9 +96,8 @@ class _Writer:
         return keys
 
     def _written(self, value: Any) -> Any:
-        if isinstance(value, schema.Section):
-            names = {each.name: each.encode_name for each in structs.fields(value)}
-            keys = {names[x]: self._written(getattr(value, x)) for x in schema.keys_set(value)}
+        if isinstance(value, Section):
+            keys = {name: self._written(item) for name, item in given_keys(value).items()}
             paths = _MODEL_KEYS.get(type(value), ())
             return keys | {key: self._model_path(keys[key]) for key in paths if key in keys}
         if isinstance(value, list):
@@ -119,9 +118,7 @@ class _Writer:
         keys |= {x: given[x] for x in SECTIONS if x in given}
         for section in {"predictor", "definition"} & keys.keys():
             inner = normal_keys(given[section])
-            keys[section] |= {
-                x: inner[x] for x in inner if x in schema.IGNORED_KEYS[schema.Predictor]
-            }
+            keys[section] |= {x: inner[x] for x in inner if x in PredictorSpec.CLUSTER_KEYS}
 
     def _complete(self, predictor: Keys) -> None:
         """With what this machine knows from the command line, or from the project's files."""

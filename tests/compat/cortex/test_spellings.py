@@ -7,19 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.config.document import Document
-from cortex.config.resolution import Resolver
 from cortex.lib.errors import SpecError
+from tests.support.specs import read
 
 APP = "- {kind: deployment, name: shop}\n- {kind: api, name: a, "
 
 
-def read(text, api=None, **environ):
-    data = text if isinstance(text, bytes) else text.encode()
-    return Resolver(Document.parse("cortex.yaml", data), "/p", api, environ).spec()
-
-
-def later(keys, top=""):
+def listed(keys, top=""):
     return f"- {{name: a, {top} predictor: {{path: p.py, {keys}}}}}"
 
 
@@ -32,21 +26,21 @@ def later(keys, top=""):
             APP + "predictor: {type: tensorflow, path: p.py, model: s3://b/m, signature_key: k}}",
             "0.12",
         ),
-        (later("type: tensorflow, model: s3://b/m, signature_key: k"), "0.13"),
-        (later("type: tensorflow, model_path: s3://b/m, signature_key: k"), "0.18"),
+        (listed("type: tensorflow, model: s3://b/m, signature_key: k"), "0.13"),
+        (listed("type: tensorflow, model_path: s3://b/m, signature_key: k"), "0.18"),
         (
-            later("type: tensorflow, models: [{name: n, model_path: s3://b/m, signature_key: k}]"),
+            listed("type: tensorflow, models: [{name: n, model_path: s3://b/m, signature_key: k}]"),
             "0.18",
         ),
         (
-            later(
+            listed(
                 "type: tensorflow, models: {signature_key: k, paths: [{name: n, model_path: s3://b/m}]}",
                 "kind: RealtimeAPI,",
             ),
             "0.33",
         ),
         (
-            later(
+            listed(
                 "type: TensorFlow, models: {signature_key: j, "
                 "paths: [{name: n, path: s3://b/m, signature_key: k}]}",
                 "Kind: realtimeapi,",
@@ -54,7 +48,9 @@ def later(keys, top=""):
             "0.33",
         ),
         (
-            later("type: tensorflow, models: {path: s3://b/m, signature_key: k}", "kind: SyncAPI,"),
+            listed(
+                "type: tensorflow, models: {path: s3://b/m, signature_key: k}", "kind: SyncAPI,"
+            ),
             "0.33",
         ),
     ],
@@ -62,18 +58,18 @@ def later(keys, top=""):
 def test_every_spelling_names_the_same_model(text, release):
     spec = read(text)
     (model,) = spec.predictor.models.named
-    assert (spec.dialect.release, spec.predictor.type) == (release, "tensorflow")
+    assert (spec.emulates, spec.predictor.type) == (f"Cortex {release}", "tensorflow")
     assert (spec.predictor.code.path, model.path, model.signature_key) == ("p.py", "s3://b/m", "k")
 
 
 def test_keys_that_moved():
     top = "endpoint: /e, local_port: 1, monitoring: {model_type: regression},"
-    spec = read(later("type: python", top + "autoscaling: {threads_per_worker: 3, window: 60s},"))
+    spec = read(listed("type: python", top + "autoscaling: {threads_per_worker: 3, window: 60s},"))
     assert (spec.endpoint, spec.port, spec.tracker.model_type) == ("/e", 1, "regression")
     assert (spec.predictor.threads, spec.ignored_keys) == (3, ("autoscaling.window",))
-    assert read(later("config: {waitress_max_request_body_size: 9}")).limits.max_body_size == 9
+    assert read(listed("config: {waitress_max_request_body_size: 9}")).limits.max_body_size == 9
     assert read(APP + "model: m.ONNX}").predictor.type == "onnx"
-    assert read(later("multi_model_reloading: {dir: m}")).predictor.models.folder == "/p/m"
+    assert read(listed("multi_model_reloading: {dir: m}")).predictor.models.folder == "/project/m"
 
 
 def test_mistake_is_reported_under_the_files_own_key():
@@ -92,17 +88,17 @@ def test_mistake_is_reported_under_the_files_own_key():
     ],
 )
 def test_no_release_is_refused(stated, release):
-    assert read(later(""), CORTEX_VERSION=stated).dialect.release == release
+    assert read(listed(""), CORTEX_VERSION=stated).compat == release
 
 
 def test_compat_beats_the_variable_and_keeps_its_zero():
-    assert read(later("", "compat: 0.20,"), CORTEX_VERSION="0.33.0").dialect.release == "0.20"
+    assert read(listed("", "compat: 0.20,"), CORTEX_VERSION="0.33.0").compat == "0.20"
 
 
 def test_the_whole_file_decides_and_a_splitter_is_no_api():
-    spec = read(later("") + "\n- {name: s, kind: TrafficSplitter, apis: [{name: a, weight: 100}]}")
-    assert (spec.name, spec.dialect.release, spec.predictor.threads) == ("a", "0.33", 1)
-    assert (spec.dialect.statsd_port, read(later("image: i")).dialect.statsd_port) == (9125, 8125)
+    spec = read(listed("") + "\n- {name: s, kind: TrafficSplitter, apis: [{name: a, weight: 100}]}")
+    assert (spec.name, spec.compat, spec.predictor.threads) == ("a", "0.33", 1)
+    assert (spec.metrics.statsd_port, read(listed("image: i")).metrics.statsd_port) == (9125, 8125)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +118,7 @@ def test_file_that_cannot_be_served_says_why(text, advice):
 
 def test_variables_beat_the_file():
     spec = read(
-        later("type: tensorflow, python_path: lib, log_level: error, tf_serving: {address: far}"),
+        listed("type: tensorflow, python_path: lib, log_level: error, tf_serving: {address: far}"),
         CORTEX_TF_SERVING_HOST="::1",
         CORTEX_PYTHON_PATH="/mnt/project/src",
         CORTEX_LOG_LEVEL="DEBUG",
@@ -133,11 +129,11 @@ def test_variables_beat_the_file():
     assert (spec.predictor.tf_serving.address, spec.log_level) == ("[::1]:9000", "debug")
     assert (code.python_path, code.dependencies.pip) == ("/mnt/project/src", "more.txt")
     assert (spec.predictor.workers, spec.ignored_keys) == (2, ())
-    assert read(later("tf_serving: {address: far}")).predictor.tf_serving.address == "far:8500"
+    assert read(listed("tf_serving: {address: far}")).predictor.tf_serving.address == "far:8500"
 
 
 def test_metric_names_and_tags_can_be_set():
-    statsd = read(later("", "statsd: {latency: api.ms, tags: {api: '{name}', team: 7}},")).statsd
+    statsd = read(listed("", "statsd: {latency: api.ms, tags: {api: '{name}', team: 7}},")).statsd
     assert (statsd.names.latency, statsd.names.status) == ("api.ms", "StatusCode")
     assert statsd.tag_sets == (("api:a", "team:7"),)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cortex.config import schema
+from cortex.config.keys import given_keys
 from cortex.lib.wording import listing
 from cortex.tools.deploy.kubernetes.plan import Plan
 
@@ -12,7 +12,7 @@ _UNUSED = ("downscale_tolerance", "upscale_tolerance")
 
 def notes(plan: Plan) -> Iterator[str]:
     scaling, has_keda = plan.keys.scaling, bool(plan.options.prometheus)
-    given = set(schema.keys_set(scaling))
+    given = set(given_keys(scaling))
     if plan.keys.containers.image not in (None, plan.options.image):
         yield "--image is used, and not predictor.image"
     if plan.is_pickled and "CORTEX_ALLOW_PICKLE" not in plan.options.variables:

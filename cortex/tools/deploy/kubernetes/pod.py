@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from cortex.config.keys import Duration
-from cortex.config.models import TF_PORT_VARIABLE
 from cortex.config.options import CONTAINER_STATE_DIR
+from cortex.config.predictor import TF_PORT_VARIABLE
 from cortex.config.resolution import DELAY_VARIABLE, GRACE_VARIABLE
 from cortex.lib.cpu import threads_per_worker
 from cortex.tools.deploy.kubernetes.objects import Object, literal, quantity, selector

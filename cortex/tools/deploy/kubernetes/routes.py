@@ -5,9 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from cortex.config import schema
 from cortex.config.document import Document, KeyPath
-from cortex.config.spec import Kind
+from cortex.config.keys import Name, Section
+from cortex.config.spec import Kind, Networking
 from cortex.config.validation import Validator
 from cortex.lib.log import logger
 from cortex.lib.wording import quote
@@ -20,17 +20,28 @@ _USUAL_GATEWAY = "gateway"
 Weight = Annotated[int, Meta(ge=0, le=100, description="a whole number from 0 to 100")]
 
 
-class Share(schema.Section, frozen=True):
-    name: schema.Name
+class Share(Section, frozen=True):
+    """Gives one API its share of a TrafficSplitter's requests."""
+
+    name: Name
+    """The name of a realtime API in the same file."""
     weight: Weight
+    """Its percentage of requests; up to 16 weights, not counting a shadow's, add up to 100."""
     shadow: bool = False
+    """The API gets a copy of its share of requests, and answers nobody."""
 
 
-class Splitter(schema.Section, frozen=True):
-    name: schema.Name
+class Splitter(Section, frozen=True):
+    """Divides one endpoint's requests among APIs. Only `cortex manifests` acts on it."""
+
+    name: Name
+    """The route's name."""
     kind: str
+    """`TrafficSplitter`, or its older name `APISplitter`."""
     apis: list[Share]
-    networking: schema.Networking = schema.Networking()
+    """The APIs and their weights."""
+    networking: Networking = Networking()
+    """The route's `endpoint`. Default: its name."""
 
 
 def read_splitter(
