@@ -26,7 +26,7 @@ from cortex.cli.options import (
     run_options,
     running_options,
 )
-from cortex.config.options import RunOptions
+from cortex.config.options import ProbeOptions, RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.jobs.inputs.listing import named_files
@@ -46,7 +46,6 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote
-from cortex.serve.options import ProbeOptions
 from cortex.serve.queue_worker import run_queue_worker
 
 _ASYNC = "async"  # in place of JOB, it means the API's async requests

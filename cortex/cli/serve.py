@@ -15,8 +15,8 @@ from cortex.cli.options import (
     running_options,
 )
 from cortex.config import plugins
+from cortex.config.options import ProbeOptions, ServeOptions
 from cortex.lib.log import logger
-from cortex.serve.options import ProbeOptions, ServeOptions
 
 
 @click.command(context_settings=SERVER_DEFAULTS, epilog=plugins.TARGETS_HELP)

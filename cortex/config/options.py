@@ -62,3 +62,27 @@ def statsd_address(text: str | None) -> tuple[str, int | None]:
         raise ValueError(f"expected HOST:PORT, such as 127.0.0.1:8125, got {text!r}")
     port = match[3] or os.environ.get("CORTEX_STATSD_PORT", "").strip()[:6]
     return match[1] or match[2] or host, int(port) if port.isdecimal() else None
+
+
+# What the command line and the environment say about a server process.
+
+
+class ProbeOptions(Struct, frozen=True):
+    readiness_file: Path | None
+    liveness_file: Path | None
+    requests_dir: Path | None
+
+
+class ServeOptions(RunOptions, frozen=True):
+    host: str
+    port: int | None  # None: the spec's
+    backlog: int
+    engine: str
+    allowed_hosts: tuple[str, ...]
+    reload: bool
+    access_log: bool
+    probes: ProbeOptions
+    is_host_given: bool = True  # or the spec's comes first
+    grpc_port: int | None = None
+    flatbuffers_port: int | None = None
+    job_workers: int | None = None  # None: as the spec has it

@@ -35,7 +35,7 @@ from cortex.serve.access import Access
 from cortex.serve.admission import Admission
 from cortex.serve.console.page import page_reply
 from cortex.serve.reporting import Reporter
-from cortex.serve.routes import ABOUT, SERVER_PROBE, Routes
+from cortex.serve.routes import ABOUT, SERVER_PROBE, RouteTable
 from cortex.serve.tracing import Tracing
 
 if TYPE_CHECKING:  # the supervisor has a dispatcher too, and must not import NumPy
@@ -77,7 +77,7 @@ class Dispatcher:
         tracing: Tracing | None = None,
         in_flight_files: "InFlight | None" = None,
     ) -> None:
-        self.routes = Routes(spec)
+        self.routes = RouteTable(spec)
         self.limits = spec.limits
         self.admission = Admission(spec.predictor.threads, spec.limits)
         self.conclude = Reporter(spec, host.record, self.release, api, tracing).conclude

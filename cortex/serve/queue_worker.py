@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 
 from cortex.compat.cortex.probes import Probes
-from cortex.config.options import RunOptions
+from cortex.config.options import ProbeOptions, RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.jobs.async_requests import AsyncWorker, OnLoad
 from cortex.jobs.scheduler import JobScheduler
@@ -21,9 +21,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.processes import reap_all
 from cortex.serve.access import Access
-from cortex.serve.metrics_port import serve_metrics
-from cortex.serve.options import ProbeOptions
-from cortex.serve.ports import bind
+from cortex.serve.ports import bind, serve_metrics
 
 _TICK_SECONDS = 0.1
 _RELEASE_SECONDS = 2.0  # of the grace period, for giving unfinished work back to its queue

@@ -112,7 +112,7 @@ _ASYNC_SUBMIT, _ASYNC_RESULT = Route(_JOBS, "accept", "query"), Route(_JOBS, "ge
 _NOT_FOUND = Route(__name__, "", "query", has_cors=False)
 
 
-class Routes:
+class RouteTable:
     """Finds the route of each request to one API. Its own endpoint comes before other paths."""
 
     def __init__(self, spec: ApiSpec) -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 from cortex.compat.cortex.probes import Probes
+from cortex.config.options import ServeOptions
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import apply_log_config
@@ -20,7 +21,6 @@ from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 from cortex.serve.access import Access
 from cortex.serve.engines.waitress import configured_options, waitress_options
-from cortex.serve.options import ServeOptions
 from cortex.serve.ports import open_ports
 from cortex.serve.workers.pool import Launcher
 from cortex.serve.workers.reload import FileWatcher
@@ -60,7 +60,7 @@ def start(options: ServeOptions) -> None:
             apply_log_config(options.log_config)
     supervisor = Supervisor(spec, options, access, port, launcher, probes, watcher)
     if ports.metrics:
-        from cortex.serve.metrics_port import serve_metrics  # http.server is slow to import
+        from cortex.serve.ports import serve_metrics  # http.server is slow to import
 
         serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.ipc.scrape)
     supervisor.run(first_workers)

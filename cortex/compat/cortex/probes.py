@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from cortex.config.behaviour import ProbeFiles
+from cortex.config.options import ProbeOptions
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
-from cortex.serve.options import ProbeOptions
 
 LIVENESS_SECONDS = 5.0
 _IN_FLIGHT = ".request"

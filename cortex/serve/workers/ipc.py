@@ -47,11 +47,11 @@ _CLOSE_SECONDS = 1.0
 _LAST_ROUND = 2**62
 
 
-class Message(Struct, frozen=True):
+class IpcMessage(Struct, frozen=True):
     """Anything that is sent on a channel."""
 
 
-class Loaded(Message, frozen=True):
+class Loaded(IpcMessage, frozen=True):
     """Tells the supervisor that a worker is ready to serve."""
 
     example: str | None  # a request to print in the start-up log
@@ -59,60 +59,60 @@ class Loaded(Message, frozen=True):
     fixed_settings: dict[str, object]  # as its spec has them
 
 
-class LoadFailed(Message, frozen=True):
+class LoadFailed(IpcMessage, frozen=True):
     """Tells the supervisor why a worker could not start."""
 
     error: StartError
 
 
-class Recycle(Message, frozen=True):
+class Recycle(IpcMessage, frozen=True):
     """Asks the supervisor to replace a worker, which serves until its successor has loaded."""
 
     reason: str
 
 
-class Drained(Message, frozen=True):
+class Drained(IpcMessage, frozen=True):
     """Tells the supervisor that a worker has answered its last request."""
 
 
-class Metrics(Message, frozen=True):
+class MetricsReport(IpcMessage, frozen=True):
     """Gives the supervisor a worker's metrics, in answer to `ReportMetrics`."""
 
     round: int
     snapshot: Snapshot
 
 
-class Serve(Message, frozen=True):
+class StartServing(IpcMessage, frozen=True):
     """Tells a worker to start accepting connections."""
 
     refused: int  # predictions that got 503 while no worker served, for it to report
 
 
-class LimitConnections(Message, frozen=True):
+class LimitConnections(IpcMessage, frozen=True):
     """Tells a worker to pass its connections beyond `count` to the other workers."""
 
     count: int
 
 
-class Drain(Message, frozen=True):
+class StartDraining(IpcMessage, frozen=True):
     """Tells a worker to finish its requests and exit."""
 
     deadline: float  # on the clock of time.monotonic, which processes share
 
 
-class ReportMetrics(Message, frozen=True):
+class ReportMetrics(IpcMessage, frozen=True):
     """Asks a worker for its metrics. Each round has a higher number."""
 
     round: int
 
 
-class NewPlans(Message, frozen=True):
+class NewPlans(IpcMessage, frozen=True):
     """Tells a worker which model versions to serve."""
 
     plans: Any
 
 
-class Call(Message, frozen=True):
+class Call(IpcMessage, frozen=True):
     """Asks the other process to run a method, and to send a `Return` with the same number."""
 
     number: int
@@ -120,7 +120,7 @@ class Call(Message, frozen=True):
     arguments: tuple[Any, ...]
 
 
-class Return(Message, frozen=True):
+class Return(IpcMessage, frozen=True):
     """Holds the result of a `Call`, or the error that it raised."""
 
     number: int
@@ -134,17 +134,17 @@ class Channel:
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
-        self._outbox: SimpleQueue[Message | None] = SimpleQueue()
+        self._outbox: SimpleQueue[IpcMessage | None] = SimpleQueue()
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}  # each use is atomic under the GIL
         self._is_closed = False
 
-    def start(self, receive: Callable[[Message | None], None]) -> None:
+    def start(self, receive: Callable[[IpcMessage | None], None]) -> None:
         """Pass each message to `receive` on a new thread, and None once the other end closes."""
         self._reader = _start_thread("cortex-ipc-read", self._read, receive)
         self._writer = _start_thread("cortex-ipc-write", self._write)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: IpcMessage) -> None:
         """Queue a message. This never blocks, and is safe in a signal handler."""
         self._outbox.put(message)
 
@@ -177,7 +177,7 @@ class Channel:
         for number in self._pending.copy():
             self._resolve(Return(number))
 
-    def _read(self, receive: Callable[[Message | None], None]) -> None:
+    def _read(self, receive: Callable[[IpcMessage | None], None]) -> None:
         with (
             suppress(EOFError, OSError, pickle.UnpicklingError),
             self.socket.makefile("rb") as file,
@@ -241,7 +241,7 @@ class IpcServer:
         worker_id: int,
         generation: int,
         channel: Channel,
-        on_event: Callable[[Message], None],
+        on_event: Callable[[IpcMessage], None],
     ) -> None:
         """Start serving a new worker. `on_event` gets the messages about its life cycle."""
         controller = self.controllers.member(lambda x: channel.send(NewPlans(x)), generation)
@@ -252,7 +252,7 @@ class IpcServer:
     def drain(self, pid: int, deadline: float) -> None:
         """Tell a worker to drain. New model versions no longer wait for it to validate them."""
         self._peers[pid].controller.excuse()
-        self._peers[pid].channel.send(Drain(deadline))
+        self._peers[pid].channel.send(StartDraining(deadline))
 
     def disconnect(self, pid: int, crash: str | None) -> None:
         """Forget a worker that has ended. `crash` says how, unless it exited as it was told to."""
@@ -281,9 +281,9 @@ class IpcServer:
         return self._aggregator.text(self.controllers.metrics() | self._own_metrics())
 
     def _receive(
-        self, peer: _Peer, on_event: Callable[[Message], None], message: Message | None
+        self, peer: _Peer, on_event: Callable[[IpcMessage], None], message: IpcMessage | None
     ) -> None:
-        if isinstance(message, Metrics):
+        if isinstance(message, MetricsReport):
             with self._changed:
                 if peer.pid in self._peers:
                     self._aggregator.update(peer.pid, peer.worker_id, message.snapshot)
@@ -384,7 +384,7 @@ class IpcClient:
         except futures.TimeoutError:
             raise Unavailable("the supervisor did not answer") from None
 
-    def _receive(self, message: Message | None) -> None:
+    def _receive(self, message: IpcMessage | None) -> None:
         match message:
             case None:  # the supervisor was killed
                 os._exit(1)
@@ -394,13 +394,13 @@ class IpcClient:
                 self._apply_plans(plans)
             case Call(method="switch"):
                 self.channel.answer(message, self._switch_here)
-            case Serve(refused):
+            case StartServing(refused):
                 self.refused = refused
             case LimitConnections(count):
                 self.connection_limit = count
-            case Drain(deadline):
+            case StartDraining(deadline):
                 self.drain_deadline = min(deadline, self.drain_deadline or math.inf)
-        if isinstance(message, Serve | LimitConnections | Drain):
+        if isinstance(message, StartServing | LimitConnections | StartDraining):
             self.has_instruction.set()
             self.on_instruction()
 
@@ -411,7 +411,7 @@ class IpcClient:
             latest = self._rounds.get()
             while not self._rounds.empty():
                 latest = max(latest, self._rounds.get())
-            self.channel.send(Metrics(latest, self.collect_metrics()))
+            self.channel.send(MetricsReport(latest, self.collect_metrics()))
 
     def _switch_here(self, name: str, is_on: bool, reloads: bool) -> None:
         try:

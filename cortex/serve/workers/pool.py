@@ -17,14 +17,14 @@ from time import monotonic
 from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
+from cortex.config.options import ServeOptions
 from cortex.config.spec import ApiSpec
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
 from cortex.lib.processes import describe_exit, python_command, reap_all
-from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
-from cortex.serve.workers.ipc import Channel, IpcServer, LimitConnections, Message, Serve
-from cortex.serve.workers.status import StatusTable, WorkerStatus, memory_file
+from cortex.serve.workers.ipc import Channel, IpcMessage, IpcServer, LimitConnections, StartServing
+from cortex.serve.workers.status import StatusRow, StatusTable, memory_file
 from cortex.serve.workers.worker import SIGNALS, WorkerArguments, run_worker
 
 # The end of a grace period is kept for sending errors to waiting clients, and the last metrics.
@@ -51,7 +51,7 @@ class WorkerProcess(Struct, eq=False):
     pid: int
     worker_id: int  # from 0; the worker that replaces it has the same
     generation: int  # each reload begins a new one
-    status: WorkerStatus
+    status: StatusRow
     channel: Channel
     state: WorkerState = LOADING
     since: float = field(default_factory=monotonic)  # when it entered that state
@@ -151,7 +151,7 @@ class WorkerPool:
         self,
         launcher: Launcher,
         ipc: IpcServer,
-        on_message: Callable[[WorkerProcess, Message], None],
+        on_message: Callable[[WorkerProcess, IpcMessage], None],
         on_accepting_change: Callable[[], None],
     ) -> None:
         self.workers: list[WorkerProcess] = []
@@ -185,7 +185,7 @@ class WorkerPool:
         # This must come before Serve. Otherwise a client could see that the server is ready, and
         # then get 503 on a connection that the supervisor still holds.
         self._on_accepting_change()
-        worker.channel.send(Serve(refused))
+        worker.channel.send(StartServing(refused))
 
     def rebalance(self) -> None:
         """Even out the open connections, or keep-alive clients would never reach a new worker."""

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Protocol
 
 from cortex.compat.cortex.probes import in_flight_files
+from cortex.config.options import ServeOptions
 from cortex.core.api import Api
 from cortex.core.http import ENVIRON_KEY
 from cortex.lib.cpu import use_batch_scheduling
@@ -28,12 +29,11 @@ from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine
 from cortex.serve.engines.server import HttpServer
 from cortex.serve.engines.waitress import WaitressEngine
-from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
 from cortex.serve.tracing import start_tracing
 from cortex.serve.workers.ipc import Drained, IpcClient, Loaded, Recycle
 from cortex.serve.workers.reload import fixed_settings
-from cortex.serve.workers.status import TF_SERVING_DOWN, THREADS_STUCK, WorkerStatus
+from cortex.serve.workers.status import TF_SERVING_DOWN, THREADS_STUCK, StatusRow
 
 _TF_SERVING_POLL_SECONDS = 1.0
 # Each system call gives the GIL to user code that computes, which Python lets keep it for so long.
@@ -72,7 +72,7 @@ class WorkerService:
         options: ServeOptions,
         port: SharedPort,
         ipc: IpcClient,
-        status: WorkerStatus,
+        status: StatusRow,
     ) -> None:
         spec, table = api.spec, status.table
         self.why_not_ready, self.record, self.scrape = table.why_not_ready, api.record, ipc.scrape

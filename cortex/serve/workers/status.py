@@ -40,7 +40,7 @@ class StatusTable:
         cells = memoryview(mmap.mmap(descriptor, 0)).cast("d")
         self._stopping = cells[:1]
         starts = range(1, len(cells), _ROW_CELLS)
-        self.rows = [WorkerStatus(self, cells[at : at + _ROW_CELLS]) for at in starts]
+        self.rows = [StatusRow(self, cells[at : at + _ROW_CELLS]) for at in starts]
 
     @classmethod
     def create(cls, rows: int) -> "StatusTable":
@@ -57,7 +57,7 @@ class StatusTable:
         """Tell whether the server is stopping."""
         return bool(self._stopping[0])
 
-    def accepting(self) -> list["WorkerStatus"]:
+    def accepting(self) -> list["StatusRow"]:
         """Return the rows of the workers that accept connections."""
         return [row for row in self.rows if row.cells[_ACCEPTING]]
 
@@ -70,14 +70,14 @@ class StatusTable:
         return _PROBLEMS[int(min(row.cells[_PROBLEM] for row in accepting))]
 
 
-class WorkerStatus:
+class StatusRow:
     """One worker's row. As its `AcceptPolicy`, it lets the least loaded worker accept next."""
 
     def __init__(self, table: StatusTable, cells: "memoryview[float]") -> None:
         self.table = table
         self.cells = cells
         # The worker that this one is giving way to, with the time of that worker's last accept.
-        self._awaited: tuple[WorkerStatus, float] | None = None
+        self._awaited: tuple[StatusRow, float] | None = None
         self._awaited_since = self._asked_at = 0.0
 
     def clear(self) -> None:
@@ -107,7 +107,7 @@ class WorkerStatus:
 
     def accept_delay(self) -> float:
         self.cells[_STALLED] = 0
-        best = min(self.table.accepting(), key=WorkerStatus._rank, default=self)
+        best = min(self.table.accepting(), key=StatusRow._rank, default=self)
         # With no slack, a burst would be accepted only as fast as processes can alternate.
         slack = best.cells[_CONNECTIONS] // _SLACK
         if best is self or (slack and self._rank() <= best._rank(slack)):

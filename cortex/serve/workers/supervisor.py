@@ -15,6 +15,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from cortex.compat.cortex.probes import Probes
+from cortex.config.options import ServeOptions
 from cortex.config.spec import ApiSpec
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
@@ -22,11 +23,10 @@ from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.metrics.prometheus import Snapshot, counter, gauge
 from cortex.lib.wording import one_line, redact
 from cortex.serve.access import Access
-from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
-from cortex.serve.routes import Routes
+from cortex.serve.routes import RouteTable
 from cortex.serve.workers.fallback import FallbackServer
-from cortex.serve.workers.ipc import Drained, IpcServer, Loaded, LoadFailed, Message, Recycle
+from cortex.serve.workers.ipc import Drained, IpcMessage, IpcServer, Loaded, LoadFailed, Recycle
 from cortex.serve.workers.pool import (
     DRAINING,
     LOADED,
@@ -275,7 +275,7 @@ class Supervisor:
 
     # Workers that load.
 
-    def _on_message(self, worker: WorkerProcess, message: Message) -> None:
+    def _on_message(self, worker: WorkerProcess, message: IpcMessage) -> None:
         if worker not in self._pool.workers:  # it has exited, and `_on_exit` comes next
             worker.load_error = message.error if isinstance(message, LoadFailed) else None
             return
@@ -417,5 +417,5 @@ def _log_usage(spec: ApiSpec, base_url: str, needs_key: bool, example: str | Non
     if example is not None:
         command += ["-H", "Content-Type: application/json", "-d", example]
     always.info("serving %s at %s/predict; try:\n%s", spec.name, base_url, shlex.join(command))
-    if Routes(spec).has_console:
+    if RouteTable(spec).has_console:
         always.info("or open %s/console", local_url)

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from cortex.compat.tf_serving import with_model_list
+from cortex.config.options import ServeOptions
 from cortex.config.predictor import for_worker
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
@@ -23,10 +24,9 @@ from cortex.lib.processes import end_with_parent
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY
-from cortex.serve.options import ServeOptions
 from cortex.serve.ports import SharedPort
 from cortex.serve.workers.ipc import IpcClient, LoadFailed
-from cortex.serve.workers.status import WorkerStatus
+from cortex.serve.workers.status import StatusRow
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 _INTERRUPT_SECONDS = 2.0  # for Python to act on limits.load_timeout, before the supervisor does
@@ -48,7 +48,7 @@ def run_worker(
     arguments: WorkerArguments,
     ipc_socket: socket.socket,
     port: SharedPort,
-    status: WorkerStatus,
+    status: StatusRow,
     spec: ApiSpec | None,
 ) -> NoReturn:
     """Load the API, serve it until told to drain, and exit. With no `spec`, read it again."""
@@ -78,7 +78,7 @@ def _load_and_serve(
     arguments: WorkerArguments,
     ipc: IpcClient,
     port: SharedPort,
-    status: WorkerStatus,
+    status: StatusRow,
     spec: ApiSpec | None,
 ) -> None:
     options, stores = arguments.options, Stores()

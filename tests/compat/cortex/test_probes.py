@@ -6,7 +6,7 @@ import pytest
 
 from cortex.compat.cortex.probes import Probes
 from cortex.config.behaviour import ProbeFiles
-from cortex.serve.options import ProbeOptions
+from cortex.config.options import ProbeOptions
 
 PREDICTOR = """
     class PythonPredictor:
