@@ -68,8 +68,7 @@ def create_app(
     from cortex.serve.wsgi import WsgiMiddleware
 
     add_jobs_and_capture(served, options, cache.stores)
-    if served.supply:
-        served.supply.follow()
+    served.models.follow(served.executor.is_spare)
     middleware = WsgiMiddleware(served, public, local, options.state_dir)
     atexit.register(middleware.close)
     return middleware.app

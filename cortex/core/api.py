@@ -1,22 +1,48 @@
 """One served API. `Api.submit` is the only way for a request to reach its predictor."""
 
 from time import monotonic
+from typing import Protocol
 
 from cortex.config.spec import ApiSpec
 from cortex.core.capture import Capture
 from cortex.core.context import RequestContext
-from cortex.core.directory import Admin, Alone, ModelRepository, OwnDirectory
 from cortex.core.executor import Executor
 from cortex.core.predictor.base import Predictor
 from cortex.lib.errors import UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.wording import quote
-from cortex.models.registry import Supply
-from cortex.models.version import LATEST, Catalogue
+from cortex.models.registry import ModelRegistry, ModelRepository
+from cortex.models.version import LATEST
 
 # `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
+
+
+class Admin(Protocol):
+    """Changes what all of a server's workers serve. Each returns once that is done."""
+
+    def switch(self, name: str, is_on: bool) -> None:
+        """Loads or unloads a model. Raises HTTPError."""
+
+    def reconfigure(self, model_list: bytes) -> None:
+        """Replaces the models with those of a ModelServerConfig. Raises HTTPError."""
+
+
+class LocalAdmin:
+    """The `Admin` of a process with no supervisor."""
+
+    def __init__(self, repository: ModelRepository) -> None:
+        self._repository = repository
+
+    def switch(self, name: str, is_on: bool) -> None:
+        if is_on:
+            self._repository.load(name, True)
+        else:
+            self._repository.unload(name)
+
+    def reconfigure(self, model_list: bytes) -> None:
+        raise UnknownOperation("only `cortex serve` can replace its list of models")
 
 
 class Api:
@@ -27,32 +53,29 @@ class Api:
         spec: ApiSpec,
         predictor: Predictor,
         executor: Executor,
-        catalogue: Catalogue,
+        models: ModelRegistry,
         recorder: Recorder,
-        supply: Supply | None = None,
     ) -> None:
         self.spec = spec
         self.executor = executor
-        self.supply = supply  # None: it has no models
         self.capture: Capture | None = None
         self.desk: object | None = None  # takes work for later, in a server that offers that
-        self.catalogue = catalogue
+        self.models = models
+        models.code_signature = predictor.declared.signature if predictor.has_code else None
         self.recorder = recorder
         self.record = recorder.record
         self.ready = True
-        self.directory: ModelRepository = predictor.directory or OwnDirectory(
-            spec, predictor, catalogue, supply
-        )
-        self.admin: Admin = Alone(self.directory)
+        self.repository: ModelRepository = predictor.repository or models
+        self.admin: Admin = LocalAdmin(self.repository)
         # A user's validator may take any time, and so may a question to TF Serving.
         self.prepares_quickly = not (predictor.has_validators or spec.predictor.tf_serving)
         self._own = predictor
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
-        models = spec.predictor.models
-        self._is_caching = bool(models and models.caching)
-        is_single = models and len(models.named) == 1 and not (models.folder or spec.predictor.code)
-        self._only = models.named[0].name if models and is_single else None  # so none need be named
+        given = spec.predictor.models
+        self._is_caching = bool(given and given.caching)
+        is_single = given and len(given.named) == 1 and not (given.folder or spec.predictor.code)
+        self._only = given.named[0].name if given and is_single else None  # so none need be named
 
     def submit(self, context: RequestContext) -> None:
         """Check a request on this thread, and queue it. Its outcome goes to `context.on_done`.
@@ -81,34 +104,40 @@ class Api:
 
     def predictor(self, model: str | None = None, version: str | None = None) -> Predictor:
         """Return a model's predictor, or with no `model` the API's own. Raises HTTPError."""
-        return self._own if model is None else self.directory.predictor(model, version)
+        return self._own if model is None else self.predictor_for(model, version)
+
+    def predictor_for(self, model: str | None, version: str | None) -> Predictor:
+        """Return the predictor that answers a request for this model. Raises HTTPError."""
+        if repository := self._own.repository:
+            return repository.predictor(model, version)
+        self.models.require(model)
+        return self._own
 
     def close(self, flush_seconds: float = 0.0) -> None:
         """Stop following the models, and write the captured requests that are left."""
-        if self.supply:
-            self.supply.close()
+        self.models.close()
         if self.capture:
             self.capture.close(flush_seconds)
 
     def _choose(self, context: RequestContext) -> Predictor:
         """Return the predictor that is to answer, and lease the version that is asked for."""
-        predictor = self.directory.predictor(context.model, context.version)
+        predictor = self.predictor_for(context.model, context.version)
         name, version = predictor.model, context.version or LATEST
-        if name is None and (asked := context.model or self._only) in self.catalogue.models:
+        if name is None and (asked := context.model or self._only) in self.models.models:
             name = context.chosen_model = asked
         if name is None:
-            if version != LATEST and self._own.directory is None:
-                has_models = self.catalogue.models
+            if version != LATEST and self._own.repository is None:
+                has_models = self.models.models
                 advice = "choose a model with ?model=" if has_models else "there is no model"
                 raise UnknownModel(f"no version {quote(version)}: {advice}")
             return predictor
         context.pins[name] = version
         if not predictor.has_code or predictor.is_per_version:
-            return context.lease(self.catalogue, name).predictor or predictor
+            return context.lease(self.models, name).predictor or predictor
         # Lease it before the request is queued, so that no other waits while the model loads.
         # A lone model's first `load_model` is left to the call, whose thread it may need.
-        if self._is_caching or context.chosen_model or self.catalogue.of(name).is_loaded(version):
-            context.lease(self.catalogue, name)
+        if self._is_caching or context.chosen_model or self.models.of(name).is_loaded(version):
+            context.lease(self.models, name)
         if self._is_caching:  # the call that is running may need the room
             context.let_go()
         return predictor

@@ -64,11 +64,11 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
         status, problem = 500, one_line(ascii(error))
     finally:
         http.is_gone = True
-    editions = [each.edition for each in list(http.used) if each.edition]
+    editions = [each.revision for each in list(http.used) if each.revision]
     # It runs the model that its constructor has, and the client does not see that.
     if predictor.is_per_version and candidate and http.has_begun and not editions:
         editions.append(candidate)
-    models = {name for name in models if api.supply and api.supply.has_versions(name)}
+    models = {name for name in models if api.models.has_revisions(name)}
     keys = frozenset(each.key for each in editions)
     return ExampleResult(status, value, problem, is_inconclusive, version, frozenset(models), keys)
 

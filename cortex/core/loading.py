@@ -32,10 +32,8 @@ from cortex.lib.metrics.recorder import Recorder
 from cortex.models.discovery import file_or_folder
 from cortex.models.gate import Gate
 from cortex.models.loader import LoadOptions
-from cortex.models.protocol import ProjectStamp
-from cortex.models.records import stamp_project
-from cortex.models.registry import Supply
-from cortex.models.version import Catalogue
+from cortex.models.records import ProjectDigest, digest_project
+from cortex.models.registry import ModelRegistry
 
 
 def load_api(
@@ -59,7 +57,9 @@ def load_api(
 def api_without_predictor(spec: ApiSpec, recorder: Recorder) -> Api:
     """Return an API that only accepts work, which other processes then run."""
     nothing = Predictor({}, None, None, lambda: None, has_code=False)
-    return Api(spec, nothing, Executor(spec, recorder, has_code=False), Catalogue({}), recorder)
+    return Api(
+        spec, nothing, Executor(spec, recorder, has_code=False), ModelRegistry(spec), recorder
+    )
 
 
 class _Loader:
@@ -79,7 +79,7 @@ class _Loader:
         self._project = project
         self._is_gated = is_gated
         self._config = copy.deepcopy(dict(spec.predictor.config))
-        self._supply: Supply | None = None
+        self._models = ModelRegistry(spec)
         self._api: Api | None = None
         has_code = spec.predictor.code is not None or spec.predictor.has_handlers
         self._has_code = has_code or spec.predictor.models is None
@@ -90,25 +90,24 @@ class _Loader:
         spec = self._spec
         if spec.predictor.models is None or self._is_module():
             if gate := self._assemble(self._blueprint()[0]):
-                gate.models_used()
-                if gate.project:
-                    logger.info("%d of %d examples have passed", *[len(gate.project)] * 2)
+                gate.check_project()
+                if gate.examples:
+                    logger.info("%d of %d examples have passed", *[len(gate.examples)] * 2)
         else:
             is_job = self._job_spec is not None
-            self._supply = supply = Supply(
-                spec, self._setting, lambda: self._names, self._stamp(), is_thorough, is_job
-            )
+            options = replace(self._setting, is_thorough=is_thorough, is_job=is_job)
+            self._models.open(options, lambda: self._names, self._stamp())
             build, is_lazy = self._blueprint()
-            supply.start(partial(self._assemble, build), is_lazy=is_lazy)
+            self._models.start(partial(self._assemble, build), is_lazy=is_lazy)
         assert self._api is not None
         return self._api
 
     def inspect(self) -> None:
         if self._spec.predictor.models:
-            self._supply = Supply(self._spec, self._setting, lambda: self._names, None, True)
+            self._models.open(self._setting, lambda: self._names)
         self._blueprint()
 
-    def _stamp(self) -> ProjectStamp | None:
+    def _stamp(self) -> ProjectDigest | None:
         """Return what identifies this project in a record of refusals, or None to heed them all.
 
         A job's own config is no change to the project, so such a job heeds every refusal.
@@ -116,14 +115,11 @@ class _Loader:
         state_dir = self._setting.state_dir
         if state_dir is None or (self._job_spec and self._job_spec.get("config")):
             return None
-        return stamp_project(self._spec, self._home, self._setting.cache.root, state_dir)
+        return digest_project(self._spec, self._home, self._setting.cache.root, state_dir)
 
     def _assemble(self, build: Callable[[], Predictor]) -> Gate | None:
-        spec, supply, predictor = self._spec, self._supply, build()
-        catalogue = supply.catalogue if supply else Catalogue({})
-        self._api = api = Api(spec, predictor, self._executor, catalogue, self._recorder, supply)
-        if supply:
-            supply.is_spare = api.executor.is_spare
+        predictor = build()
+        self._api = api = Api(self._spec, predictor, self._executor, self._models, self._recorder)
         if not self._is_gated:
             return None
         path = examples_in(self._home) if self._home else None
@@ -132,12 +128,12 @@ class _Loader:
 
     def _blueprint(self) -> tuple[Callable[[], Predictor], bool]:
         """What builds the predictor, and whether no version can be loaded before that."""
-        spec, supply, code = self._spec, self._supply, self._spec.predictor.code
-        lone, client = (supply.lone, supply.client) if supply else (None, None)
-        if supply and client and not self._has_code:
+        spec, models, code = self._spec, self._models, self._spec.predictor.code
+        lone, client = models.single, models.loader.client if models.is_open else None
+        if client and not self._has_code:
             tracked = spec.tracker.key if spec.tracker else None
-            supply.finish_with(partial(require_json_form, tracked))
-            bare = model_predictor(supply.catalogue, client, lone)
+            models.on_load(partial(require_json_form, tracked))
+            bare = model_predictor(models, client, lone)
             given = self._example()
             return lambda: replace(bare, example=lambda: given or bare.example()), False
 
@@ -158,10 +154,14 @@ class _Loader:
         if spec.kind == "task" and code:
             task = TaskClass(self._names, code, {"job_spec": None} | offered)
             return lambda: replace(plain, handlers={PREDICT: task.build(self._on_thread)}), False
-        kind = supply.kind if supply else "python"
+        kind = models.loader.runtime.name if models.is_open else "python"
         if client:
             offered[f"{kind}_client"] = client
-        names = [*offered, "model_path"] if supply and supply.has_folder else list(offered)
+        names = (
+            [*offered, "model_path"]
+            if lone and lone not in models.loader.external
+            else list(offered)
+        )
         if self._proto_module:
             offered["proto_module_pb2"] = self._proto_module
         cls = PredictorClass(self._names, spec, kind, names)
@@ -176,8 +176,8 @@ class _Loader:
             proto_module=self._proto_module,
         )
         instances = Instances(cls, plain, offered, self._on_thread)
-        if supply:
-            supply.finish_with(instances.finish)
+        if models.is_open:
+            models.on_load(instances.finish)
         return lambda: self._announce(instances.build()), instances.loads_models
 
     @cached_property
@@ -236,7 +236,7 @@ class _Loader:
 
     def _handlers(self) -> Handler:
         code, label = self._spec.predictor.code, self._spec.loading.payload_label
-        client = self._supply and self._supply.client
+        client = self._models.loader.client
         assert isinstance(client, ModelClient)
         return adapt_handlers(self._names, code.path if code else "", client, self._config, label)
 

@@ -23,6 +23,7 @@ from cortex.lib.tensor.json_codec import TensorReader, read_array, read_json
 from cortex.lib.tensor.results import Tensor, as_tensor_fields
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import quote, suggest
+from cortex.models.registry import ModelDescription
 
 MAX_TENSORS = 10_000
 Parameters = dict[str, Any]
@@ -199,6 +200,17 @@ def output_of(tensor: Tensor) -> Output:
         problem = f"the output {quote(tensor.name)} is {tensor.type}, which V2 cannot carry"
         raise UnwritableResult(problem)
     return Output(tensor.name, kind.name, list(tensor.array.shape), tensor.array)
+
+
+def model_metadata(model: ModelDescription) -> dict[str, Any]:
+    """Return a model's metadata as the Open Inference Protocol has it."""
+    return model.message or {
+        "name": model.name,
+        "versions": model.versions,
+        "platform": model.platform,
+        "inputs": tensor_metadata(model.signature.inputs, outputs=False),
+        "outputs": tensor_metadata(model.signature.outputs, outputs=True),
+    }
 
 
 def tensor_metadata(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:

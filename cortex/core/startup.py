@@ -26,7 +26,8 @@ from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage.cache import DownloadCache
-from cortex.models.protocol import ApplyPlans, ControllerClient
+from cortex.models.controller_pool import ControllerClient
+from cortex.models.policy import ApplyPlans
 from cortex.models.records import needs_durable_state
 
 if TYPE_CHECKING:

@@ -1,356 +1,346 @@
-"""Unloads each version once its last lease has ended, on a thread that no caller waits for."""
+"""Holds one worker's model versions in memory and on disk, within the cache's limits."""
 
 import gc
 import itertools
 import math
 import sys
 import threading
-import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from time import monotonic
-from typing import Protocol
+from time import monotonic, sleep
 
 from cortex.lib.client.files import external_files
 from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unavailable, WouldBlock
 from cortex.lib.log import logger
+from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.processes import release_freed_memory
 from cortex.lib.storage.artifact import has_changed
 from cortex.lib.storage.cache import CachedCopy, DownloadCache
 from cortex.lib.tensor.signature import Signature
-from cortex.models.version import Holder, Lease, ModelVersion, Revision
+from cortex.models.context import ModelContext
+from cortex.models.loader import ModelLoader
+from cortex.models.version import Lease, ModelVersion, Revision
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
-_MOMENTS = (0.0, 0.001, 0.004, 0.015)  # for the call that had the last lease to be on its way
-
-
-class Janitor:
-    """`freed` gets the edition's key."""
-
-    def __init__(self, freed: Callable[[str], None]) -> None:
-        self._freed = freed
-        # A lease may end on any thread and under any lock, and only this kind of queue allows that.
-        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._awaited = 0  # versions that are retired and still leased; for the thread alone
-        self._has_freed = False
-        threading.Thread(target=self._run, name="cortex-unload", daemon=True).start()
-
-    def after(
-        self, lease: Lease, version: ModelVersion, close: Callable[[ModelVersion], None]
-    ) -> None:
-        chore = partial(self._unload, [version], close)
-        weakref.finalize(lease, self._chores.put, chore).atexit = False
-
-    def expect(self) -> None:
-        """A version has been retired."""
-        self._chores.put(self._await_one)
-
-    def soon(self, chore: Callable[[], None]) -> None:
-        self._chores.put(chore)
-
-    def _await_one(self) -> None:
-        self._awaited += 1
-
-    def _unload(self, box: list[ModelVersion], close: Callable[[ModelVersion], None]) -> None:
-        version = box.pop()
-        assert version.edition is not None
-        key, remains = version.edition.key, [weakref.ref(version)]
-        may_have_cycles = version.predictor is not None or bool(
-            version.loaded and version.loaded.has_cycles
-        )
-        with suppress(TypeError):
-            remains.append(weakref.ref(version.own))
-        try:
-            close(version)
-        finally:
-            del version
-            for moment in _MOMENTS:
-                if remains[0]() is not None:
-                    time.sleep(moment)
-            if may_have_cycles or any(each() is not None for each in remains):
-                gc.collect()
-            self._awaited, self._has_freed = self._awaited - 1, True
-            self._freed(key)
-
-    def _run(self) -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                is_due = self._awaited > 0 or self._has_freed
-                self._chores.get(timeout=pause if is_due else None)()
-                pause = _FIRST_PAUSE
-            except Empty:
-                if self._awaited > 0:  # a failed call's traceback may be all that has the lease
-                    gc.collect()
-                    pause = min(2 * pause, _LONGEST_PAUSE)
-                if self._has_freed:
-                    self._has_freed = False
-                    release_freed_memory()
-            except Exception as error:
-                logger.error("a version was not unloaded cleanly: %a", error)
-
-
-# The versions that one worker has in memory and on disk, within the cache's limits.
-
-# Calls that each hold one version and want another could wait for each other for ever.
+# The longest wait for room. Requests that each hold one version and want another could deadlock.
 ROOM_SECONDS = 30.0
-_BLOCKED_SECONDS = 0.02
-_LEAVING_SECONDS = 0.25  # then a long call may have the one that was to make room
-
-
-class Opener(Protocol):
-    has_signatures: bool
-
-    def open(self, edition: Revision, folder: Path) -> ModelVersion:
-        """Raises StartError."""
-
-    def close(self, version: ModelVersion) -> None:
-        """After its last lease."""
+_UNLOAD_SECONDS = 0.25  # After this, a long request must be holding the version that was evicted.
+_BLOCKED_LOOP_SECONDS = 0.02  # the same, while an event loop is waiting
+_FIRST_GC_PAUSE, _LONGEST_GC_PAUSE = 0.25, 30.0
+_RETURN_PAUSES = (0.0, 0.001, 0.004, 0.015)  # for the request that had the last lease to return
 
 
 class Withdrawn(Exception):
-    """The plan has moved on since the caller read it."""
+    """The revision has left the plan since the caller chose it."""
 
 
 class ModelCache:
-    """For any thread. A version counts against the limits from before it is fetched until after
-    its last lease, so they are passed only where waiting would block an event loop for ever.
+    """Loads versions on demand, evicts the least recently used, and unloads them on its own thread.
+
+    Any thread may call it. A version counts against the limits from before it is fetched until
+    after its last lease ends. They are exceeded only where waiting would deadlock an event loop.
     """
 
-    opener: Opener  # once the runtime is known, which takes the first plans
+    loader: ModelLoader  # set once the first plans have shown which runtime the models need
 
-    def __init__(self, bundles: DownloadCache, in_memory: int | None, on_disk: int | None) -> None:
-        self.warm: dict[str, ModelVersion] = {}  # by key, as all below are. Read without the lock
-        self.signatures: dict[str, Signature | None] = {}  # of all that have been loaded
-        self.loads = 0
-        self.bundles = bundles
-        self._most_in_memory, self._most_on_disk = in_memory or math.inf, on_disk or math.inf
-        self._kept_warm = (in_memory or 0) // 2
+    def __init__(
+        self, downloads: DownloadCache, max_in_memory: int | None, max_on_disk: int | None
+    ) -> None:
+        self.downloads = downloads
+        self._max_in_memory, self._max_on_disk = max_in_memory or math.inf, max_on_disk or math.inf
+        self._min_loaded = (max_in_memory or 0) // 2  # so that a burst of loads cannot evict all
         self._uses = itertools.count(1)
-        self._janitor = Janitor(self._freed)
-        self._changed = threading.Condition()  # guards all below, and changes to those above
+        # A lease may end on any thread and under any lock, and only a SimpleQueue allows that.
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._has_freed = False  # for the unloading thread alone
+        # This guards changes to all below. The mappings go by the revision's key.
+        self._changed = threading.Condition()
+        self.loaded: dict[str, ModelVersion] = {}  # read without the lock
+        self.signatures: dict[str, Signature | None] = {}  # of all that have been loaded
         self._wanted: Counter[str] = Counter()
         self._loading: dict[str, futures.Future[tuple[ModelVersion, Lease]]] = {}
-        self._in_memory: Counter[str] = Counter()  # loading, warm or leaving
-        self._leaving = self._in_need = self._blocked_loops = 0
-        self._files: dict[
-            str, CachedCopy | None
-        ] = {}  # the least recently used first; None: coming
+        self._in_memory: Counter[str] = Counter()  # loading, loaded, or evicted and still leased
+        self._files: dict[str, CachedCopy | None] = {}  # the oldest first; None while fetched
+        self._evicted = self._waiting_for_room = self._blocked_loops = self._loads = 0
+        threading.Thread(target=self._run_tasks, name="cortex-unload", daemon=True).start()
 
-    def want(self, editions: Iterable[Revision]) -> None:
+    def want(self, revisions: Iterable[Revision]) -> None:
+        """Allow these revisions to be loaded, until a matching call of `unwant`."""
         with self._changed:
-            self._wanted.update(each.key for each in editions)
+            self._wanted.update(each.key for each in revisions)
 
-    def unwant(self, editions: Iterable[Revision]) -> None:
-        """Undoes one `want`. Calls that have such a version keep it to their end."""
+    def unwant(self, revisions: Iterable[Revision]) -> None:
+        """Undo one `want`. A request that has one of these versions keeps it to its end."""
         with self._changed:
-            for key in (each.key for each in editions):
+            for key in (each.key for each in revisions):
                 self._wanted[key] -= 1
                 if not self._wanted[key]:
                     del self._wanted[key]
                     self.signatures.pop(key, None)
-                    if key in self.warm:
-                        self._retire(key)
+                    if key in self.loaded:
+                        self._evict(key)
                     if key in self._files:
-                        self._janitor.soon(self._drop_unwanted_files)
+                        self._tasks.put(self._drop_unwanted_files)
 
-    def fetch(self, edition: Revision) -> None:
-        """Where there is no cache. Raises StartError."""
-        self._folder(edition)
-        if edition.key not in self._wanted:
-            self._drop_unwanted_files()
-
-    def take(
-        self, edition: Revision, holder: Holder, loaded: Callable[[Revision], None] | None = None
+    def lease(
+        self,
+        revision: Revision,
+        context: ModelContext,
+        on_load: Callable[[Revision], None] | None = None,
     ) -> ModelVersion:
-        """The first caller loads it, and the others wait. Raises StartError or HTTPError."""
-        version = self.warm.get(edition.key)
+        """Return a version that is leased to the context, and load it first if need be.
+
+        Callers share a load, and the first one's `on_load` is called after it. Raises Withdrawn,
+        StartError or HTTPError.
+        """
+        version = self.loaded.get(revision.key)
         if version is None or (lease := version.lease) is None:
-            if not holder.may_block:
+            if not context.may_block:
                 raise WouldBlock
-            with self._noting_a_blocked_loop():
-                version, lease = self._take_cold(edition, holder, loaded)
+            # While an async predictor waits here, its other requests cannot end their leases.
+            is_on_loop = _is_on_event_loop()
+            with self._changed:
+                self._blocked_loops += is_on_loop
+            try:
+                version, lease = self._load_once(revision, context, on_load)
+            finally:
+                with self._changed:
+                    self._blocked_loops -= is_on_loop
         version.used_at = next(self._uses)
-        holder.held.append(lease)
+        context.held.append(lease)
         return version
 
-    def drop_own_copies(self) -> None:
-        """Removes the copies of local files that this process has made, unless another has them."""
-        with self._changed:
-            copies = [held for held in self._files.values() if held and held.is_new]
-        for held in copies:
-            if held.artifact.folder is not None:
-                held.release()
+    def fetch(self, revision: Revision) -> None:
+        """Download a revision without loading it. Raises StartError."""
+        self._folder(revision)
+        if revision.key not in self._wanted:
+            self._drop_unwanted_files()
 
-    def counts(self) -> tuple[int, int]:
-        """In memory, and on disk."""
+    def drop_local_copies(self) -> None:
+        """Remove the copies of local files that this process has made, unless another uses them."""
         with self._changed:
-            return self._in_memory.total(), len(self._files)
+            copies = [each for each in self._files.values() if each and each.is_new]
+        for copy in copies:
+            if copy.artifact.folder is not None:
+                copy.release()
 
-    @contextmanager
-    def _noting_a_blocked_loop(self) -> Iterator[None]:
-        """An async predictor's calls cannot end, and give up their leases, while one is here."""
-        asyncio = sys.modules.get("asyncio")
-        is_on_a_loop = bool(asyncio and asyncio._get_running_loop())
+    def metrics(self) -> Snapshot:
+        """Return the cache's size, and how many versions it has loaded."""
         with self._changed:
-            self._blocked_loops += is_on_a_loop
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._blocked_loops -= is_on_a_loop
+            in_memory, on_disk = self._in_memory.total(), len(self._files)
+        return {
+            "cortex_models_in_memory": gauge("Versions loaded, loading or leaving.", in_memory),
+            "cortex_models_on_disk": gauge("Versions whose files are held.", on_disk),
+            "cortex_model_loads": Family(
+                "counter", "Versions that have been loaded.", {("_total", ()): self._loads}
+            ),
+        }
 
-    def _take_cold(
-        self, edition: Revision, holder: Holder, loaded: Callable[[Revision], None] | None
+    # Loading.
+
+    def _load_once(
+        self, revision: Revision, context: ModelContext, on_load: Callable[[Revision], None] | None
     ) -> tuple[ModelVersion, Lease]:
-        key = edition.key
+        """Load a revision, or wait for the caller that is loading it."""
+        key = revision.key
         while True:
             with self._changed:
-                if (version := self.warm.get(key)) and version.lease:
+                if (version := self.loaded.get(key)) and version.lease:
                     return version, version.lease
                 if key not in self._wanted:
                     raise Withdrawn
                 if (load := self._loading.get(key)) is None:
                     load = self._loading[key] = futures.Future()
                     break
-            if self._most_in_memory < math.inf:  # its leader may be waiting for our room
-                holder.let_go()
+            if self._max_in_memory < math.inf:  # That caller may be waiting for the room we hold.
+                context.let_go()
             try:
-                problem = load.exception(holder.deadline and holder.deadline - monotonic())
+                problem = load.exception(context.deadline and context.deadline - monotonic())
             except futures.TimeoutError:
                 raise TimedOut from None
-            if not isinstance(problem, HTTPError):  # which would be the leader's own affair
+            if not isinstance(problem, HTTPError):  # One such as a timeout is only that caller's.
                 return load.result()
         try:
-            load.set_result(self._load(edition, holder))
+            load.set_result(self._load(revision, context))
         except BaseException as error:
             load.set_exception(error)
             raise
         finally:
             with self._changed:
                 del self._loading[key]
-        if loaded:
-            loaded(edition)
+        if on_load:
+            on_load(revision)
         return load.result()
 
-    def _load(self, edition: Revision, holder: Holder) -> tuple[ModelVersion, Lease]:
-        key = edition.key
-        self._make_room(key, holder)
+    def _load(self, revision: Revision, context: ModelContext) -> tuple[ModelVersion, Lease]:
+        key = revision.key
+        self._make_room(key, context)
         try:
-            version = self.opener.open(edition, self._folder(edition))
+            version = self.loader.open(revision, self._folder(revision))
         except BaseException as error:
-            self._freed(key, was_leaving=False)
+            self._free_room(key, was_evicted=False)
             if isinstance(error, StartError) or not isinstance(error, Exception):
                 raise
-            raise ModelError(f"version {edition.version} did not load: {error!a}") from None
+            raise ModelError(f"version {revision.version} did not load: {error!a}") from None
         lease = version.lease
         assert lease is not None
-        self._janitor.after(lease, version, self.opener.close)
+        unload = partial(self._unload, key, [version])
+        weakref.finalize(lease, self._tasks.put, unload).atexit = False
         with self._changed:
-            version.used_at, self.warm[key] = next(self._uses), version
-            self.loads += 1
-            if key not in self._wanted:
-                self._retire(key)
-            else:
+            version.used_at, self.loaded[key] = next(self._uses), version
+            self._loads += 1
+            if key in self._wanted:
                 self.signatures[key] = version.loaded.signature if version.loaded else None
-            if len(self.warm) > self._most_in_memory:  # an event loop could not wait
-                self._retire(self._by_use()[0])
+            else:
+                self._evict(key)
+            if len(self.loaded) > self._max_in_memory:  # An event loop could not wait for room.
+                self._evict(self._oldest_first()[0])
             self._changed.notify_all()
         return version, lease
 
-    def _make_room(self, key: str, holder: Holder) -> None:
-        deadline = min(holder.deadline or math.inf, monotonic() + ROOM_SECONDS)
+    def _make_room(self, key: str, context: ModelContext) -> None:
+        """Wait until one more version fits in memory, and reserve its place."""
+        deadline = min(context.deadline or math.inf, monotonic() + ROOM_SECONDS)
         with self._changed:
-            self._in_need += 1
+            self._waiting_for_room += 1
             try:
-                is_overdue = False
-                while self._in_memory.total() >= self._most_in_memory:
-                    if is_overdue and self._blocked_loops:
+                is_stalled = False
+                while self._in_memory.total() >= self._max_in_memory:
+                    if is_stalled and self._blocked_loops:
                         break
                     if monotonic() >= deadline:
                         raise Unavailable(
                             "every model in the cache is in use (models.cache_size); try again"
                         )
-                    # A crowd of cold callers is not to turn out every warm model at once.
-                    is_short = self._leaving < self._in_need and len(self.warm) > self._kept_warm
-                    if not ((is_short or (is_overdue and self._leaving)) and self._evict_idle()):
-                        holder.let_go()
-                        if is_short:  # or constant use would never leave room
-                            self._retire(self._by_use()[0])
-                    patience = _BLOCKED_SECONDS if self._blocked_loops else _LEAVING_SECONDS
-                    is_overdue = not self._changed.wait(min(deadline - monotonic(), patience))
+                    must_evict = (
+                        self._evicted < self._waiting_for_room
+                        and len(self.loaded) > self._min_loaded
+                    )
+                    may_evict = must_evict or (is_stalled and self._evicted)
+                    if not (may_evict and self._evict_idle()):
+                        context.let_go()
+                        if must_evict:  # or versions in constant use would never leave room
+                            self._evict(self._oldest_first()[0])
+                    pause = _BLOCKED_LOOP_SECONDS if self._blocked_loops else _UNLOAD_SECONDS
+                    is_stalled = not self._changed.wait(min(deadline - monotonic(), pause))
             finally:
-                self._in_need -= 1
+                self._waiting_for_room -= 1
             self._in_memory[key] += 1
 
-    def _evict_idle(self) -> bool:
-        if idle := next((key for key in self._by_use() if _end_if_idle(self.warm[key])), None):
-            self._retire(idle)
-        return idle is not None
-
-    def _by_use(self) -> list[str]:
-        """The least recently used first."""
-        return sorted(self.warm, key=lambda key: self.warm[key].used_at)
-
-    def _retire(self, key: str) -> None:
-        self.warm.pop(key).lease = None
-        self._leaving += 1
-        if key in self._files:
-            self._files[key] = self._files.pop(key)
-        self._janitor.expect()
-
-    def _freed(self, key: str, *, was_leaving: bool = True) -> None:
+    def _free_room(self, key: str, *, was_evicted: bool) -> None:
         with self._changed:
-            self._in_memory[key] -= 1
-            if not self._in_memory[key]:
-                del self._in_memory[key]
-            self._leaving -= was_leaving
+            self._in_memory -= Counter([key])
+            self._evicted -= was_evicted
             self._changed.notify_all()
         if key not in self._wanted:
             self._drop_unwanted_files()
 
-    def _folder(self, edition: Revision) -> Path:
-        """Fetches it, after making room. A copy whose original has been overwritten has to stay."""
-        key, oldest = edition.key, []
-        with self._changed:
-            if (held := self._files.get(key)) is None:
-                unloaded = (
-                    each
-                    for each, copy in list(self._files.items())
-                    if each not in self._in_memory and copy and not has_changed(copy.artifact)
-                )
-                while len(self._files) >= self._most_on_disk and (each := next(unloaded, None)):
-                    oldest.append(self._files.pop(each))
-                self._files[key] = None
-        for gone in filter(None, oldest):
-            gone.release()
-        if held is None:
+    # Evicting, under the lock.
+
+    def _oldest_first(self) -> list[str]:
+        return sorted(self.loaded, key=lambda key: self.loaded[key].used_at)
+
+    def _evict_idle(self) -> bool:
+        """Evict the least recently used version that no request has, and return if there is one."""
+        for key in self._oldest_first():
+            # Drop our own reference to the lease, and take it back if it survives. A request that
+            # comes in between finds no lease, and waits for the lock.
+            version = self.loaded[key]
+            lease, version.lease = weakref.ref(version.lease), None
+            version.lease = lease()
+            if version.lease is None:
+                self._evict(key)
+                return True
+        return False
+
+    def _evict(self, key: str) -> None:
+        """Give a version to no new request. It is unloaded when its last lease ends."""
+        self.loaded.pop(key).lease = None
+        self._evicted += 1
+        if key in self._files:
+            self._files[key] = self._files.pop(key)  # They are now the most recently used.
+        self._tasks.put(lambda: None)  # Wake the thread, so that it starts its timer.
+
+    # Unloading, on a thread that no request waits for.
+
+    def _run_tasks(self) -> None:
+        pause = _FIRST_GC_PAUSE
+        while True:
             try:
-                held = self.bundles.fetch(edition.bundle, external_files)
+                self._tasks.get(timeout=pause if self._evicted or self._has_freed else None)()
+                pause = _FIRST_GC_PAUSE
+            except Empty:
+                if self._evicted:  # A failed request's traceback may be all that has the lease.
+                    gc.collect()
+                    pause = min(2 * pause, _LONGEST_GC_PAUSE)
+                if self._has_freed:
+                    self._has_freed = False
+                    release_freed_memory()
+            except Exception as error:
+                logger.error("a version was not unloaded cleanly: %a", error)
+
+    def _unload(self, key: str, box: list[ModelVersion]) -> None:
+        """Close a version and see that it is freed. It comes in a list so the task can drop it."""
+        version = box.pop()
+        references = [weakref.ref(version)]
+        with suppress(TypeError):
+            references.append(weakref.ref(version.own))
+        has_cycles = version.predictor is not None or bool(
+            version.loaded and version.loaded.has_cycles
+        )
+        try:
+            self.loader.close(version)
+        finally:
+            del version
+            for pause in _RETURN_PAUSES:
+                if references[0]() is not None:
+                    sleep(pause)
+            if has_cycles or any(each() is not None for each in references):
+                gc.collect()
+            self._has_freed = True
+            self._free_room(key, was_evicted=True)
+
+    # Files.
+
+    def _folder(self, revision: Revision) -> Path:
+        """Return the folder of a revision's files, after making room and fetching them."""
+        key, dropped = revision.key, []
+        with self._changed:
+            if (copy := self._files.get(key)) is None:
+                droppable = (  # A copy whose original has been overwritten cannot be made again.
+                    other
+                    for other, each in list(self._files.items())
+                    if other not in self._in_memory and each and not has_changed(each.artifact)
+                )
+                while len(self._files) >= self._max_on_disk and (other := next(droppable, None)):
+                    dropped.append(self._files.pop(other))
+                self._files[key] = None
+        for each in filter(None, dropped):
+            each.release()
+        if copy is None:
+            try:
+                copy = self.downloads.fetch(revision.artifact, external_files)
             finally:
                 with self._changed:
-                    self._files[key] = held
-                    if held is None:
+                    self._files[key] = copy
+                    if copy is None:
                         del self._files[key]
-        return held.folder / edition.prefix
+        return copy.folder / revision.prefix
 
     def _drop_unwanted_files(self) -> None:
         with self._changed:
             keys = self._files.keys() - self._wanted.keys() - self._in_memory.keys()
             dropped = [self._files.pop(key) for key in keys if self._files[key]]
-        for held in filter(None, dropped):
-            held.release()
+        for each in filter(None, dropped):
+            each.release()
 
 
-def _end_if_idle(version: ModelVersion) -> bool:
-    """Under the lock, for which a call that comes in between will wait."""
-    assert version.lease is not None
-    lease, version.lease = weakref.ref(version.lease), None
-    version.lease = lease()
-    return version.lease is None
+def _is_on_event_loop() -> bool:
+    with suppress(KeyError, RuntimeError):  # asyncio is slow to import, and most APIs never do.
+        return bool(sys.modules["asyncio"].get_running_loop())
+    return False

@@ -1,4 +1,7 @@
-"""The models that the running call uses. Clients find them without user code handing them on."""
+"""The model versions that the running request uses, and the interfaces by which it gets them.
+
+The context is in a `ContextVar`, so that clients find it without user code passing it on.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -7,10 +10,11 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, field
 
-from cortex.lib.errors import Unavailable
+from cortex.lib.client.model import Model
+from cortex.lib.errors import HTTPError, Unavailable
 from cortex.lib.log import REQUEST_ID, debug_logger, log_request
 from cortex.lib.wording import preview
-from cortex.models.version import LATEST, Catalogue, Lease, ModelVersion, Revision, Watch
+from cortex.models.version import LATEST, Lease, ModelVersion, Revision
 
 T = TypeVar("T")
 
@@ -25,6 +29,50 @@ class Timings(Struct):
     encode: float = 0.0
 
 
+class Versions(Protocol):
+    """The versions of one model. `asked` is "latest", a number or a label."""
+
+    def lease(self, asked: str, context: "ModelContext", chosen: Revision | None) -> ModelVersion:
+        """Return a version, loaded and leased to the context. Raises HTTPError.
+
+        `chosen` is the revision that the context had before it released its leases.
+        """
+
+    def resolve(self, asked: str) -> str:
+        """Return a version's number. Raises HTTPError if there is no such version."""
+
+    def is_loaded(self, asked: str) -> bool:
+        """Return, without blocking, whether a version is in memory. Raises HTTPError as above."""
+
+    def latest(self) -> ModelVersion | None:
+        """Return the latest version if it is loaded. It is not leased, so it must not be run."""
+
+    def listed(self) -> list[tuple[str, int]]:
+        """Return the number and timestamp of each version that serves, the lowest first."""
+
+    def is_available(self) -> bool:
+        """Return whether the model can answer now. This may wait for another server."""
+
+    def successor(self, used: ModelVersion, error: HTTPError) -> ModelVersion | None:
+        """Return the version to run again on, if another server's change may explain the error."""
+
+
+class ModelLookup(Protocol):
+    """The part of the `ModelRegistry` that requests and clients use."""
+
+    models: dict[str, Versions]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Return the names of the models that have a version."""
+
+    def of(self, name: str) -> Versions:
+        """Return a model's versions. Raises UnknownModel."""
+
+    def loaded(self) -> dict[str, Model]:
+        """Return each model's latest version, for those that a runtime has loaded."""
+
+
 class Batcher(Protocol):
     """Runs the calls that several requests make to one model as a batch."""
 
@@ -34,32 +82,46 @@ class Batcher(Protocol):
         """Return the caller's outputs, or None if its call is to run alone."""
 
 
-class ModelContext(Struct, eq=False, kw_only=True):
-    """The model versions that one piece of work has leased, and what their clients need to know.
+class RolloutSample(Struct):
+    """Holds the callbacks by which a rollout measures one request."""
 
-    It is the catalogue's `Holder`. Several threads may use one, each for another model.
+    key: str  # of the revision that the request was given
+    mirror: Callable[[Mapping[str, Any]], None] | None  # gets the inputs of its first run
+    count: Callable[[float | None], None] | None  # gets its seconds, or None if it failed
+
+
+class ModelContext(Struct, eq=False, kw_only=True):
+    """Holds the model versions that one request has leased, and what their clients need to know.
+
+    Several threads may use one context, each for a different model.
     """
 
-    id: str = ""  # of its request
+    id: str = ""  # the request's
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
     deadline: float | None = None  # on the clock of time.monotonic
-    may_block: bool = True  # or a lease that would have to wait raises WouldBlock
+    may_block: bool = True  # if false, a lease that would have to wait raises WouldBlock
+    is_live: bool = True  # false for an example, a replay or a shadow
     batcher: Batcher | None = None
-    waited: float = 0.0  # seconds of the call that went on waiting for batches
-    outputs: object = None  # what a client last gave its predictor
-    is_live: bool = True  # and not an example, a replay or a shadow
-    is_exposed: bool = False  # user code has been given a model to run itself
+    waited: float = 0.0  # the seconds that its calls have waited for batches
+    outputs: object = None  # what a client last returned to the predictor
+
+    # Which version it gets.
     chosen_model: str | None = None  # by the request, for a client that is given no name
-    candidate: Revision | None = None  # what the gate makes "latest" mean
     pins: dict[str, str] = {}  # what "latest" means, by model
-    asked_for: set[str] | None = None  # the models, if the gate wants to know
+    candidate: Revision | None = None  # what "latest" means for an example; it may not serve yet
+
+    # What it holds. The keys are the model, and the version as it was asked for.
+    leases: dict[tuple[str, str], ModelVersion] = {}
     held: list[Lease] = []
-    watches: list[Watch] | None = None
-    given_up: dict[tuple[str, str], Revision | None] | None = None  # to get the same again
-    leases: dict[tuple[str, str], ModelVersion] = {}  # by model, and the version asked for
+    released: dict[tuple[str, str], Revision | None] | None = None
+    watches: list[RolloutSample] | None = None
+
+    # What it has used.
     used: set[ModelVersion] = set()
-    # The version that TF Serving answered with, by the leased model that it overruled.
+    asked_for: set[str] | None = None  # the models' names, if the gate wants to know them
+    is_exposed: bool = False  # user code has been given a model to run itself
+    # The version with which another server answered, by the leased model that was asked for.
     overruled: dict[object, ModelVersion] = {}
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -71,59 +133,61 @@ class ModelContext(Struct, eq=False, kw_only=True):
             CURRENT.reset(current)
             REQUEST_ID.reset(id)
 
-    def lease(self, catalogue: Catalogue, name: str, version: str = LATEST) -> ModelVersion:
-        """A version that stays loaded, and stays this call's "latest", until the call ends."""
+    def lease(self, models: ModelLookup, name: str, version: str = LATEST) -> ModelVersion:
+        """Return a version, which stays loaded and keeps its meaning until the request ends."""
         leased = self.leases.get((name, version))
         if leased is None:
             if self.asked_for is not None:
                 self.asked_for.add(name)
             wanted = self.pins.get(name, LATEST) if version == LATEST else version
-            before = self.given_up.get((name, version)) if self.given_up else None
-            leased = catalogue.of(name).lease(wanted, self, before)
-            if before and before != leased.edition and before in {x.edition for x in self.used}:
+            before = self.released.get((name, version)) if self.released else None
+            leased = models.of(name).lease(wanted, self, before)
+            if before and before != leased.revision and before in {x.revision for x in self.used}:
                 raise Unavailable("the model has changed during the call; try again")
             self.leases[name, version] = leased
         return leased
 
     def let_go(self) -> None:
-        """Give up its leases, so that the cache has room. It gets the same versions again later."""
-        editions = {key: each.edition for key, each in self.leases.copy().items()}
-        self.given_up = (self.given_up or {}) | editions
+        """Release the leases, so that the cache has room. Later it gets the same versions again."""
+        revisions = {key: each.revision for key, each in self.leases.copy().items()}
+        self.released = (self.released or {}) | revisions
         self.leases.clear()
         self.held.clear()
 
     def end(self, seconds: float | None = None, *, has_failed: bool = False) -> None:
-        """End its leases, and tell a rollout how the call went."""
+        """End the leases, and tell any rollout how the request went."""
         self.leases.clear()
         self.held.clear()
         if self.watches and (has_failed or seconds is not None):
             self.count(None if has_failed else seconds)
 
     def count(self, seconds: float | None) -> None:
-        """Tell the rollouts, once, how long the call took. None means that it failed."""
-        watches, self.watches = self.watches or (), None
-        for watch in watches:
-            if watch.count:
-                watch.count(seconds)
+        """Tell the rollouts, once, how long the request took. None means that it failed."""
+        samples, self.watches = self.watches or (), None
+        for sample in samples:
+            if sample.count:
+                sample.count(seconds)
 
     def mirror(self, version: ModelVersion, inputs: Mapping[str, Any]) -> None:
-        """Give a rollout that shadows this version a copy of the call's first inputs."""
-        for watch in self.watches or ():
-            if watch.mirror and version.edition and version.edition.key == watch.key:
-                mirror, watch.mirror = watch.mirror, None
+        """Give a rollout that samples this request a copy of its first inputs to this version."""
+        for sample in self.watches or ():
+            if sample.mirror and version.revision and version.revision.key == sample.key:
+                mirror, sample.mirror = sample.mirror, None
                 mirror(inputs)
 
     def renew(self, asked: str, successor: ModelVersion) -> ModelVersion:
-        """Replace a lease with the version that TF Serving has moved to, and return that."""
+        """Replace a lease with the version that another server has moved to, and return that."""
         self.leases[successor.name, asked] = successor
         return successor
 
-    def version_used(self, lone: str | None, kept: Revision | None = None) -> str | None:
-        """None if the call used several. If it used none, the one that the predictor has `kept`
-        since its constructor, or else that of the `lone` model.
+    def version_used(self, single: str | None, kept: Revision | None = None) -> str | None:
+        """Return the number of the version that answered, or None if the request used several.
+
+        If it used none, that is the one that the predictor has `kept` from its constructor, or
+        else the one that it leased of the API's `single` model.
         """
         if not self.used:
-            known = kept or self.leases.get((lone or "", LATEST))
+            known = kept or self.leases.get((single or "", LATEST))
             return known.version if known else None
         if len(self.used) == 1:
             return next(iter(self.used)).version
@@ -131,7 +195,7 @@ class ModelContext(Struct, eq=False, kw_only=True):
         return versions.pop()[1] if len(versions) == 1 else None
 
     def show(self, stage: str, value: object) -> None:
-        """Log what the stage saw, if the caller asked for `debug`."""
+        """Log the value that a stage saw, if the caller asked for `debug`."""
         if self.debug:
             log_request(debug_logger, logging.INFO, self.id, "%s: %s", stage, preview(value))
 
@@ -145,5 +209,5 @@ def latest_of(deadlines: list[float | None]) -> float | None:
 
 
 def current_context() -> ModelContext:
-    """Return the running call's context. Outside a call, each use gets a new one."""
+    """Return the running request's context. Outside a request, each call gets a new one."""
     return CURRENT.get(None) or ModelContext()

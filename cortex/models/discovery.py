@@ -1,21 +1,27 @@
-"""Lists the versions that a path in the spec holds."""
+"""Finds the revisions that an API's paths hold in storage, and polls for changes to them."""
 
 import os
 import re
 import stat
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from time import monotonic, sleep
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.config.predictor_spec import ModelSpec, ModelsSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import external_files
 from cortex.lib.client.layout import find_versions, numbered_folders
-from cortex.lib.errors import ModelError, NotInStorage, StorageError, StorageUnavailable
+from cortex.lib.client.runtimes import RUNTIMES
+from cortex.lib.errors import ModelError, NotInStorage, StartError, StorageError, StorageUnavailable
 from cortex.lib.examples import EXAMPLES
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
@@ -24,302 +30,407 @@ from cortex.lib.storage.artifact import Artifact, ctimes_of, digest
 from cortex.lib.storage.base import WRONG_GUESS, Entry, list_folder
 from cortex.lib.storage.cache import CachedCopy, DownloadCache
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
-from cortex.lib.storage.stores import Stores
-from cortex.models.version import Revision, revision_of
+from cortex.models.policy import Revisions
+from cortex.models.version import Revision
 
 T = TypeVar("T")
-# By model, the lowest version first.
-Listing = dict[str, tuple[Revision, ...]]
+Listing = dict[str, Revisions]  # by model
 
 FORMAT_VERSION = 1
-# Tools write these beside a local model, and each time would make it a new edition.
-_BY_PRODUCT = re.compile(r"(?s)(.*?/)??(\.[^/]*|__pycache__(?=/)|[^/]*\.log$)")
-_ENVIRONMENT = "pyvenv.cfg"  # marks the folder of a Python environment
-_UNREAD = re.compile(r"(?i)examples\.jsonl|([0-9]+/)?(examples\.json|example\.jsonl)")
-_NOT_A_MODELS_OWN_FOLDER = (".py", ".yaml", ".yml", ".onnx", ".xml")
+_CONFIRM_SECONDS = 2.0  # the longest wait for the second listing, which shows if an upload is over
+_CLOSE_SECONDS = 1.0
+# Hidden files, bytecode and logs. Each write to one would otherwise make a new revision.
+_IGNORED = re.compile(r"(?s)(.*?/)??(\.[^/]*|__pycache__(?=/)|[^/]*\.log$)")
+_PYTHON_ENVIRONMENT = "pyvenv.cfg"
+_MISPLACED_EXAMPLES = re.compile(r"(?i)examples\.jsonl|([0-9]+/)?(examples\.json|example\.jsonl)")
+_MODEL_SUFFIXES = [x for each in RUNTIMES.values() if not each.is_pickle for x in each.suffixes]
+_CODE_SPEC_OR_MODEL = (".py", ".yaml", ".yml", *_MODEL_SUFFIXES)
 
 
-class _Kept(Struct, frozen=True):
+class SearchOptions(Struct, frozen=True):
+    """Says what counts as a model's files."""
+
+    for_runtime: bool  # a runtime loads the models, so their files have names that it knows
+    has_code: bool = False  # user code may read the files beside a model that is one file
+    is_lazy: bool = False  # nothing is to stay on disk before its first use
+    excluded: tuple[str, ...] = ()  # the server's own folders, which may lie inside a model's
+
+
+class _SavedListing(Struct, frozen=True):
+    """The last listing of a remote path, as it is stored in the download cache."""
+
     format: int
     listing: Listing
 
 
-class ModelSource:
-    """For one thread at a time. With no `model`, each folder in `url` is one."""
+class Poller:
+    """Lists all of an API's models, on a thread of its own. A listing that fails changes nothing.
+
+    `on_listing(listing, is_complete, is_confirmed)` returns whether to list again soon. A listing
+    is complete if a model that it lacks is gone.
+    """
 
     def __init__(
         self,
-        model: str | None,
-        url: str,
-        sha256: str | None,
-        tensorflow: bool,
-        is_cached: bool,
-        stores: Stores,
-        bundles: DownloadCache,
-        *,
-        has_code: bool = False,
-        records: str | None = None,
+        models: ModelsSpec,
+        downloads: DownloadCache,
+        options: SearchOptions,
+        on_listing: Callable[[Listing, bool, bool], bool],
     ) -> None:
-        self.url = url
-        self.problems: dict[str, str] = {}  # of the last look, by model; these stay as they were
-        self._has_code = has_code  # which may read the files beside a lone model file
-        # The server's own files are no part of a model whose folder they lie in.
-        self._own = tuple(
-            f"{x}/" for x in (bundles.root, records) if str(x).startswith(url.rstrip("/") + "/")
+        finder = partial(RevisionFinder, downloads=downloads, options=options)
+        self._finders: dict[str | None, RevisionFinder] = (  # by model; None for a folder of them
+            {None: finder(models.folder, None)}
+            if models.folder
+            else {each.name: finder(each.path, each) for each in models.named if each.path}
         )
-        self._model = model
-        self._sha256 = sha256
-        self._tensorflow = tensorflow  # whether a SavedModel or an IR is what to look for
-        self._is_cached = is_cached  # so nothing is to be fetched before its first use
-        self._stores = stores
-        self._bundles = bundles
-        self._list: Callable[[str], Listing] | None = None if model else self._models
-        self._last: Listing = {}
-        self._folders: dict[str, tuple[object, tuple[Revision, ...]]] = {}  # as last listed
-        # A graph or an archive is read for what it names, once for each time that it changes.
-        self._opened: tuple[Artifact, CachedCopy | None, list[str]] | None = None
+        self.has_started = False
+        self.is_polling = bool(models.poll_interval and self._finders)
+        self.errors: dict[str | None, str] = {}  # of the last poll, with the same keys
+        self.results = {"good": 0, "failed": 0}
+        self.seconds = 0.0  # that the last poll took
+        self.succeeded_at = monotonic()
+        self._interval = models.poll_interval or 0.0
+        self._downloads = downloads
+        self._on_listing = on_listing
+        self._lock = threading.Lock()  # guards the finders
+        self._wake = threading.Event()
+        self._is_closed = False
 
-    def look(self) -> Listing:
-        """Raises StorageError, also if there is nothing, or ModelError."""
+    def start(self) -> None:
+        """Make the first listing, and then start polling. Raises StartError."""
+        with self._lock:
+            found = {name: finder.find_or_recall() for name, finder in self._finders.items()}
+            for name, listing in found.items():
+                self._on_listing(listing, name is None, True)
+        self.has_started = True
+        if self.is_polling:
+            threading.Thread(target=self._run, name="cortex-poll", daemon=True).start()
+
+    def poll(self, *, is_confirmed: bool = False) -> bool:
+        """List every model now, and return whether to do so again soon."""
+        with self._lock:
+            started, soon = monotonic(), False
+            errors: dict[str | None, str] = {}
+            for name, finder in self._finders.items():
+                try:
+                    listing = finder.find()
+                except Exception as error:  # It may be a storage library's own.
+                    errors[name] = str(error) if isinstance(error, StartError) else ascii(error)
+                else:
+                    soon |= self._on_listing(listing, name is None, is_confirmed)
+                    errors.update(finder.problems)
+            for name, problem in errors.items():
+                if problem != self.errors.get(name) and not self._is_closed:
+                    logger.warning("the models stay as they are: %s", problem)
+            if not errors:
+                if self.errors:
+                    logger.info("the models can be listed again")
+                self.succeeded_at = started
+            self.errors, self.seconds = errors, monotonic() - started
+            self.results["failed" if errors else "good"] += 1
+            return soon
+
+    def wake(self) -> None:
+        """Have the next poll start early."""
+        self._wake.set()
+
+    def close(self, *, remove_downloads: bool) -> None:
+        """Stop polling. What it has downloaded may stay in the cache for the next start."""
+        self._is_closed = True
+        self._downloads.close()
+        self._wake.set()
+        if self._lock.acquire(timeout=_CLOSE_SECONDS):  # A download removes its partial files.
+            for finder in self._finders.values() if remove_downloads else ():
+                finder.close()
+            self._lock.release()
+
+    def _run(self) -> None:
+        soon, gap = False, min(self._interval, _CONFIRM_SECONDS)
+        while True:
+            sleep(gap)  # Two listings are always this far apart, however often it is woken.
+            self._wake.wait(0 if soon else self._interval - gap)
+            self._wake.clear()
+            if self._is_closed:
+                return
+            soon = self.poll()
+
+
+class RevisionFinder:
+    """Lists the revisions at one path, for one thread at a time.
+
+    The path is a model's file, archive or folder. With no `model`, each folder in it is a model.
+    """
+
+    def __init__(
+        self, url: str, model: ModelSpec | None, downloads: DownloadCache, options: SearchOptions
+    ) -> None:
+        self.problems: dict[str, str] = {}  # by model. These are listed as they were before
+        self._url = url
+        self._name, self._sha256 = (model.name, model.sha256) if model else ("", None)
+        self._downloads = downloads
+        self._options = options
+        self._excluded = tuple(
+            f"{x}/" for x in options.excluded if x.startswith(url.rstrip("/") + "/")
+        )
+        # Once it is known whether a model is a file or a folder, only that is looked for.
+        self._list: Callable[[str], Listing] | None = None if model else self._list_models
+        self._last: Listing = {}
+        self._folders: dict[str, tuple[object, Revisions]] = {}  # each model's files and revisions
+        self._opened: tuple[Artifact, CachedCopy | None, list[str]] | None = None  # see `_open`
+
+    def find(self) -> Listing:
+        """Return what the path holds. Raises ModelError, or StorageError even if it is empty."""
         if self._list is None:
-            listing = file_or_folder(self.url, self._file, self._folder)
+            listing = file_or_folder(self._url, self._list_file, self._list_folder)
         else:
-            listing = self._list(self.url)
-        if listing != self._last and urls.is_remote(self.url):
+            listing = self._list(self._url)
+        if listing != self._last and urls.is_remote(self._url):
             with suppress(StorageError, UnicodeError):
-                kept = msgspec.json.encode(_Kept(FORMAT_VERSION, listing))
-                LocalStorage().write_private(str(self._record()), kept)
+                saved = msgspec.json.encode(_SavedListing(FORMAT_VERSION, listing))
+                LocalStorage().write_private(str(self._saved_path()), saved)
         self._last = listing
         return listing
 
-    def look_or_recall(self) -> Listing:
-        """For a start during an outage, when the download cache may have all that is needed."""
+    def find_or_recall(self) -> Listing:
+        """Return what the path holds, or during an outage the last listing in the cache."""
         try:
-            return self.look()
+            return self.find()
         except StorageUnavailable as error:
             with suppress(OSError, msgspec.DecodeError):
-                kept = msgspec.json.decode(self._record().read_bytes(), type=_Kept)
-                if kept.format == FORMAT_VERSION:
+                saved = msgspec.json.decode(self._saved_path().read_bytes(), type=_SavedListing)
+                if saved.format == FORMAT_VERSION:
                     logger.warning("using a cached copy, which may be out of date: %s", error)
-                    return kept.listing
+                    return saved.listing
             raise
 
     def close(self) -> None:
+        """Release the file that was downloaded to be listed, if there is one."""
         if self._opened and self._opened[1]:
             self._opened[1].release()
         self._opened = None
 
-    def _record(self) -> Path:
-        return self._bundles.home(self.url) / f"{digest(self._model, self._sha256)}.json"
+    def _saved_path(self) -> Path:
+        return self._downloads.home(self._url) / f"{digest(self._name or None, self._sha256)}.json"
 
-    def _models(self, url: str) -> Listing:
-        by_model: dict[str, list[Entry]] = {}
-        entries, others = self._entries(url)
+    # A folder of models, and a model that is a folder.
+
+    def _list_models(self, url: str) -> Listing:
+        by_model: defaultdict[str, list[Entry]] = defaultdict(list)
+        entries, ignored = self._list_files(url)
         for entry in entries:
             name, _, rest = entry.name.partition("/")
             if rest and not name.startswith(".") and name.isprintable():
-                by_model.setdefault(name, []).append(replace(entry, name=rest))
+                by_model[name].append(replace(entry, name=rest))
         if not by_model:
             raise NotInStorage(f"{url} holds no model; put each in a folder of its own")
-        for gone in self._folders.keys() - by_model.keys():
-            del self._folders[gone]
-        listing, linked, self.problems = {}, _by_top_folder(others), {}
-        for name, inside in by_model.items():
+        self._folders = {name: x for name, x in self._folders.items() if name in by_model}
+        listing, linked, self.problems = {}, _by_top_folder(ignored), {}
+        for name, files in by_model.items():
             try:
-                listing[name] = self._versions(
-                    name, urls.join(url, name), inside, linked[f"{name}/"]
+                listing[name] = self._revisions(
+                    name, urls.join(url, name), files, linked[f"{name}/"]
                 )
             except ModelError as error:
                 if not self._last:
                     raise
                 self.problems[name] = str(error)
-                listing |= {name: self._last[name]} if name in self._last else {}
+                if name in self._last:
+                    listing[name] = self._last[name]
         return listing
 
-    def _folder(self, url: str) -> Listing:
-        assert self._model is not None
-        entries, others = self._entries(url)
+    def _list_folder(self, url: str) -> Listing:
+        entries, ignored = self._list_files(url)
         if self._sha256:
             raise ModelError(f"{url} is a folder, and sha256 is for one file or an archive")
-        self._list = self._folder
-        return {self._model: self._versions(self._model, url, entries, others)}
+        self._list = self._list_folder
+        return {self._name: self._revisions(self._name, url, entries, ignored)}
 
-    def _entries(self, url: str) -> tuple[list[Entry], list[str]]:
-        """Gives the model files in a folder, and the names of what else a local one holds."""
+    def _list_files(self, url: str) -> tuple[list[Entry], list[str]]:
+        """Return the model files in a folder, and the names of a local one's ignored files."""
         if urls.is_remote(url):
-            return list_folder(self._stores.of(url), url.rstrip("/")), []
+            return list_folder(self._downloads.stores.of(url), url.rstrip("/")), []
         if not os.path.isdir(url):
             raise NotInStorage(f"there is no folder {url}; check the path")
-        logs = tuple(f"{inode}-" for inode in output_inodes())
-        entries, kept, others = list_folder(LocalStorage(), url), [], set()
-        ours = self._own + tuple(
-            x.url.removesuffix(_ENVIRONMENT) for x in entries if x.name.endswith("/" + _ENVIRONMENT)
+        entries, files, ignored = list_folder(LocalStorage(), url), [], set()
+        logs = tuple(f"{inode}-" for inode in log_inodes())  # A local file's tag starts so.
+        excluded = self._excluded + tuple(
+            each.url.removesuffix(_PYTHON_ENVIRONMENT)
+            for each in entries
+            if each.name.endswith("/" + _PYTHON_ENVIRONMENT)
         )
         for entry in entries:
-            if entry.url.startswith(ours) or entry.tag.startswith(logs):
+            if entry.url.startswith(excluded) or entry.tag.startswith(logs):
                 continue
-            if by_product := _BY_PRODUCT.match(entry.name):
-                others.add(by_product[0])
+            if match := _IGNORED.match(entry.name):
+                ignored.add(match[0])
             else:
-                kept.append(entry)
-        if not kept:
+                files.append(entry)
+        if not files:
             raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
-        return kept, sorted(name for name in others if not name.endswith("__pycache__"))
+        return files, sorted(name for name in ignored if not name.endswith("__pycache__"))
 
-    def _versions(
-        self, model: str, url: str, entries: list[Entry], others: list[str]
-    ) -> tuple[Revision, ...]:
+    def _revisions(self, model: str, url: str, files: list[Entry], ignored: list[str]) -> Revisions:
+        """Return the revisions in a model's folder: the same tuple, if nothing has changed."""
         is_local = not urls.is_remote(url)
-        ctimes = (
-            dict(zip((x.url for x in entries), ctimes_of(entries), strict=True)) if is_local else {}
-        )
-        if (known := self._folders.get(model)) and known[0] == (entries, ctimes):
-            return known[1]
-        names = [entry.name for entry in entries]
+        ctimes = ctimes_of(files) if is_local else ()
+        known_files, known = self._folders.get(model, (None, ()))
+        if known_files == (files, ctimes):
+            return known
+        had_versions = bool(known) and known[0].artifact.url != url.rstrip("/")
+        places = self._version_folders(url, [each.name for each in files], had_versions)
+        by_prefix, linked = defaultdict(list, {"": files}), _by_top_folder(ignored)
+        for entry in files:
+            top, slash, rest = entry.name.partition("/")
+            if slash:
+                by_prefix[top + slash].append(replace(entry, name=rest))
+        ctime_of = dict(zip((each.url for each in files), ctimes, strict=False))
+        revisions = []
+        for version, prefix in places.items():
+            place = urls.join(url, prefix).rstrip("/")
+            artifact = Artifact(self._url, place, tuple(by_prefix[prefix]))
+            if is_local:
+                times = tuple(ctime_of[entry.url] for entry in artifact.entries)
+                artifact = replace(artifact, folder=place, ctimes=times, linked=(*linked[prefix],))
+            revisions.append(Revision.of(model, version, artifact))
+        self._folders[model] = (files, ctimes), tuple(revisions)
+        return self._folders[model][1]
+
+    def _version_folders(self, url: str, names: list[str], had_versions: bool) -> dict[str, str]:
+        """Return the prefix of each version's files, and warn of files that seem misplaced."""
+        find = partial(find_versions, for_runtime=self._options.for_runtime)
         try:
-            layouts = find_versions(names, tensorflow=self._tensorflow)
+            layouts = find(names)
         except ModelError as error:
             raise ModelError(f"{url}: {error}") from None
-        if not layouts[0].prefix and known and known[1][0].bundle.url != url.rstrip("/"):
-            # A file that strays in beside the versions must not pass for the model.
-            inside = find_versions([x for x in names if "/" in x], tensorflow=self._tensorflow)
+        # A stray file beside the versions must not be taken for the model.
+        if had_versions and not layouts[0].prefix:
+            inside = find([name for name in names if "/" in name])
             if inside[0].prefix:
                 logger.warning("%s: after a restart, the files on top would hide its versions", url)
                 layouts = inside
-        for name in names:
-            if _UNREAD.fullmatch(name) and (layouts[0].prefix or name.lower() != EXAMPLES):
-                logger.warning(
-                    "%s is not read: examples go in a version's %s", urls.join(url, name), EXAMPLES
-                )
-        by_prefix = {"": entries}
-        if layouts[0].prefix:
-            for entry in entries:
-                top, slash, rest = entry.name.partition("/")
-                by_prefix.setdefault(top + slash, []).append(replace(entry, name=rest))
-        elif numbered_folders(names):
+        for name in filter(_MISPLACED_EXAMPLES.fullmatch, names):
+            if layouts[0].prefix or name.lower() != EXAMPLES:
+                path = urls.join(url, name)
+                logger.warning("%s is not read: examples go in a version's %s", path, EXAMPLES)
+        if not layouts[0].prefix and numbered_folders(names):
             logger.warning(
                 "%s: its numbered folders are not taken for versions, "
                 "as other files lie beside them",
                 url,
             )
-        editions, linked = [], _by_top_folder(others)
-        for layout in layouts:
-            place = urls.join(url, layout.prefix).rstrip("/")
-            bundle = Artifact(self.url, place, tuple(by_prefix[layout.prefix]))
-            if is_local:
-                times = tuple(ctimes[entry.url] for entry in bundle.entries)
-                links = tuple(linked[layout.prefix])
-                bundle = replace(bundle, folder=place, ctimes=times, linked=links)
-            editions.append(revision_of(model, layout.version, bundle))
-        self._folders[model] = (entries, ctimes), tuple(editions)
-        return tuple(editions)
+        return {each.version: each.prefix for each in layouts}
 
-    def _file(self, url: str) -> Listing:
-        assert self._model is not None
-        storage = self._stores.of(url)
-        entry = storage.stat(url)
+    # A model that is one file, or an archive.
+
+    def _list_file(self, url: str) -> Listing:
+        entry = self._downloads.stores.of(url).stat(url)
         entry = replace(entry, name=urls.confined(entry.name, urls.shown(url)))
         folder = None if urls.is_remote(url) or is_archive(url) else urls.parent(url)
-        bundle = Artifact(self.url, url, (entry,), folder, is_archive(url), self._sha256)
-        if self._is_cached and folder is None and not bundle.is_archive:
-            self._list = self._file
-            return {
-                self._model: (revision_of(self._model, "1", replace(bundle, is_unopened=True)),)
-            }
+        artifact = Artifact(self._url, url, (entry,), folder, is_archive(url), self._sha256)
         if folder is not None:
-            bundle = replace(bundle, ctimes=ctimes_of([entry]))
-        names = named = self._open(bundle)
-        self._list = self._file
-        if bundle.is_archive:
-            return {self._model: self._unpacked(self._model, bundle, names)}
-        if folder is not None:  # the runtime says what is missing
-            names = [name for name in names if os.path.exists(urls.join(folder, name))]
-            names += [EXAMPLES] if _has_own_examples(folder, entry.name) else []
-        beside = self._bundles.beside(entry, names)
-        bundle = replace(bundle, entries=(entry, *beside))
+            artifact = replace(artifact, ctimes=ctimes_of([entry]))
+        is_unopened = self._options.is_lazy and folder is None and not artifact.is_archive
+        names = [] if is_unopened else self._open(artifact)
+        self._list = self._list_file
+        if artifact.is_archive:
+            return {self._name: tuple(self._archived_revisions(artifact, names))}
         if folder is not None:
-            is_needed = self._has_code or EXAMPLES in names  # which may name files
-            others = _neighbours(folder, {*named, *names, entry.name}) if is_needed else ()
-            bundle = replace(bundle, ctimes=bundle.ctimes + ctimes_of(beside), linked=others)
-        return {self._model: (revision_of(self._model, "1", bundle),)}
+            artifact = self._with_local_files(artifact, folder, names)
+        else:
+            weights = self._downloads.beside(entry, names)
+            artifact = replace(artifact, entries=(entry, *weights), is_unopened=is_unopened)
+        return {self._name: (Revision.of(self._name, "1", artifact),)}
 
-    def _open(self, bundle: Artifact) -> list[str]:
-        """The files in an archive, or those in which a graph keeps its weights."""
-        (entry,) = bundle.entries
-        if self._opened is None or self._opened[0] != bundle:
-            held, names = None, []
-            try:
-                held = None if bundle.folder else self._bundles.fetch(bundle, external_files)
-                folder = held.folder if held else Path(str(bundle.folder))
-                if bundle.is_archive:
-                    names = [x.name for x in list_folder(LocalStorage(), str(folder))]
-                else:
-                    with translate_os_errors(folder):
-                        names = sorted(external_files(folder / entry.name))
-            except ModelError:
-                pass  # it is listed all the same, and fails as any broken version does
-            except BaseException:
-                if held:
-                    held.release()
-                raise
-            self.close()
-            self._opened = bundle, held, names
-            if held and self._is_cached:  # it would count against no limit
-                held.release()
-        return self._opened[2]
+    def _with_local_files(self, artifact: Artifact, folder: str, weights: list[str]) -> Artifact:
+        """Add to a local model file its weights and examples, and links to what lies beside it."""
+        (entry,) = artifact.entries
+        # A missing file is left for the runtime to report.
+        names = [name for name in weights if os.path.exists(urls.join(folder, name))]
+        has_examples = os.path.isfile(urls.join(folder, EXAMPLES))
+        others: set[str] = set()
+        if has_examples or self._options.has_code:
+            with translate_os_errors(folder):
+                others = set(os.listdir(folder)) - {entry.name, "__pycache__"}
+        # Examples that lie beside code, a spec or another model may be meant for that.
+        if has_examples and not any(x.lower().endswith(_CODE_SPEC_OR_MODEL) for x in others):
+            names.append(EXAMPLES)
+        reads_others = self._options.has_code or EXAMPLES in names  # Examples may name files.
+        files = self._downloads.beside(entry, names)
+        return replace(
+            artifact,
+            entries=(entry, *files),
+            ctimes=artifact.ctimes + ctimes_of(files),
+            linked=tuple(sorted(others - {*weights, *names})) if reads_others else (),
+        )
 
-    def _unpacked(self, model: str, bundle: Artifact, names: Sequence[str]) -> tuple[Revision, ...]:
-        editions = []
-        for layout in find_versions(names, wrapped=True, tensorflow=self._tensorflow):
+    def _archived_revisions(self, artifact: Artifact, names: list[str]) -> Iterator[Revision]:
+        for layout in find_versions(names, wrapped=True, for_runtime=self._options.for_runtime):
             inside = (x.removeprefix(layout.prefix) for x in names if x.startswith(layout.prefix))
-            editions.append(revision_of(model, layout.version, bundle, layout.prefix, (*inside,)))
-        return tuple(editions)
+            yield Revision.of(self._name, layout.version, artifact, layout.prefix, tuple(inside))
+
+    def _open(self, artifact: Artifact) -> list[str]:
+        """Return the names of an archive's files, or of those in which a model keeps its weights.
+
+        That takes a download, so it is done once for each time that the file changes.
+        """
+        if self._opened and self._opened[0] == artifact:
+            return self._opened[2]
+        copy, names = None, []
+        try:
+            copy = None if artifact.folder else self._downloads.fetch(artifact, external_files)
+            folder = copy.folder if copy else Path(str(artifact.folder))
+            if artifact.is_archive:
+                names = [each.name for each in list_folder(LocalStorage(), str(folder))]
+            else:
+                with translate_os_errors(folder):
+                    names = sorted(external_files(folder / artifact.entries[0].name))
+        except ModelError:
+            pass  # It is listed all the same, and then fails as any broken version does.
+        except BaseException:
+            if copy:
+                copy.release()
+            raise
+        self.close()
+        self._opened = artifact, copy, names
+        if copy and self._options.is_lazy:  # It would not count against `disk_cache_size`.
+            copy.release()
+        return names
+
+
+def is_for_runtime(spec: ApiSpec) -> bool:
+    """Return whether the spec shows that a runtime loads the models, and not the user's code."""
+    return spec.predictor.code is None or spec.predictor.type not in (None, "python")
 
 
 def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[str], T]) -> T:
-    """The name says which to try first."""
+    """Call `as_file` or `as_folder`, whichever works. The URL's name says which to try first."""
     if urls.is_web(url):
         return as_file(url)
-    named_as_file = "." in url.rpartition("/")[2]
-    first, second = (as_file, as_folder) if named_as_file else (as_folder, as_file)
+    has_suffix = "." in url.rpartition("/")[2]
+    first, second = (as_file, as_folder) if has_suffix else (as_folder, as_file)
     try:
         return first(url)
     except WRONG_GUESS as error:
         try:
             return second(url)
-        except StorageUnavailable:  # so it is not known that there is nothing
+        except StorageUnavailable:  # So it is not known that there is nothing.
             raise
         except WRONG_GUESS:
             raise error from None
 
 
-def _by_top_folder(names: list[str]) -> defaultdict[str, list[str]]:
-    """Groups names by their first folder and its "/", which they lose. All of them are under ""."""
-    grouped = defaultdict(list, {"": names})
-    for top, slash, rest in (name.partition("/") for name in names):
-        if slash:
-            grouped[top + slash].append(rest)
-    return grouped
-
-
-def _neighbours(folder: str, own: set[str]) -> tuple[str, ...]:
-    """Gives the names in a lone model file's folder that are not the model's."""
-    with translate_os_errors(folder):
-        return tuple(sorted(set(os.listdir(folder)) - own - {"__pycache__"}))
-
-
-def output_inodes() -> Iterator[int]:
-    """Yields the inodes of the files, if any, to which this process's log is sent."""
+def log_inodes() -> Iterator[int]:
+    """Yield the inodes of the files, if any, to which this process's output is sent."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                 yield status.st_ino
 
 
-def _has_own_examples(folder: str, model: str) -> bool:
-    """Beside code, a spec or another model, they may be meant for that."""
-    if not os.path.isfile(urls.join(folder, EXAMPLES)):
-        return False
-    with translate_os_errors(folder):
-        others = (name.lower() for name in os.listdir(folder) if name != model)
-        return not any(name.endswith(_NOT_A_MODELS_OWN_FOLDER) for name in others)
+def _by_top_folder(names: list[str]) -> defaultdict[str, list[str]]:
+    """Group names by their first folder, such as "2/", which they lose. "" has all of them."""
+    grouped = defaultdict(list, {"": names})
+    for top, slash, rest in (name.partition("/") for name in names):
+        if slash:
+            grouped[top + slash].append(rest)
+    return grouped

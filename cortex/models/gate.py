@@ -1,4 +1,4 @@
-"""Holds a version to its own examples and the project's, through the predictor."""
+"""The gate's two checks on a new version: its answers to examples, and its signature."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,119 +9,112 @@ from msgspec.structs import replace
 
 from cortex.lib.errors import FailedExamples, Inconclusive, ModelError, Refused, SpecError
 from cortex.lib.examples import EXAMPLES, Example, ExampleResult, differences, read_examples
-from cortex.lib.tensor.signature import Dimension, Field, Signature, TensorType, ValueType
+from cortex.lib.tensor.signature import Field, Signature, TensorType, ValueType
 from cortex.lib.wording import quote
 from cortex.models.version import Revision
 
-# Puts an example to the predictor, with "latest" meaning that edition.
-Rehearse = Callable[[Example, Revision | None], ExampleResult]
-
-MAX_REPORTED = 3  # mismatches; the rest are counted
+_MAX_LISTED = 3  # mismatches in an error; the rest are only counted
 
 
 class Gate(Struct):
-    """Each check raises ModelError."""
+    """Runs examples through the predictor and compares its replies. A check raises ModelError."""
 
-    rehearse: Rehearse
-    project: Sequence[Example]
-    is_lone: bool
+    # Sends an example to the predictor, with "latest" meaning that revision.
+    dry_run: Callable[[Example, Revision | None], ExampleResult]
+    examples: Sequence[Example]  # the project's
+    has_single_model: bool  # so every one of those is about it
 
-    def models_used(self) -> set[str]:
-        """By the project's examples. Those that use none are checked here, and the others later."""
-        used: set[str] = set()
+    def check_project(self) -> set[str]:
+        """Check the project's examples that use no model. Return the models that the rest use."""
+        models: set[str] = set()
         failures = []
-        for example in self.project:
-            heard = self._hear(example, None)
-            used |= heard.models
-            if not heard.models:
-                failures += _failure(example, heard)
-        _refuse(failures, len(self.project))
-        return used
+        for example in self.examples:
+            result = self._run(example, None)
+            models |= result.models
+            if not result.models:
+                failures += _failure(example, result)
+        _raise_failures(failures, len(self.examples))
+        return models
 
-    def examine(self, edition: Revision, own: Sequence[Example]) -> int:
-        """Gives how many examples it has passed."""
+    def check(self, revision: Revision, own_examples: Sequence[Example]) -> int:
+        """Check a revision against its own examples and the project's, and return their number."""
         failures, count = [], 0
-        for examples, are_own in ((own, True), (self.project, False)):
-            is_claimed = is_touched = False
+        for examples, are_own in ((own_examples, True), (self.examples, False)):
+            must_use_it = has_used_it = False
             for example in examples:
-                heard = self._hear(example, edition)
-                if are_own or self.is_lone or edition.model in heard.models:
+                result = self._run(example, revision)
+                if are_own or self.has_single_model or revision.model in result.models:
                     count += 1
-                    failures += _failure(example, heard)
-                    is_claimed |= are_own or example.has_response
-                    is_touched |= edition.key in heard.keys and (are_own or example.has_response)
-            if is_claimed and not is_touched and not failures:
+                    failures += _failure(example, result)
+                    if are_own or example.has_response:  # The project's may be only a warm-up.
+                        must_use_it = True
+                        has_used_it |= revision.key in result.keys
+            if must_use_it and not has_used_it and not failures:
                 whose = "its examples" if are_own else "the project's examples"
                 raise ModelError(
-                    f"none of {whose} used version {edition.version}, so they prove nothing; the "
+                    f"none of {whose} used version {revision.version}, so they prove nothing; the "
                     'predictor must ask its client for "latest" in each call, or take model_path'
                 )
-        _refuse(failures, count)
+        _raise_failures(failures, count)
         return count
 
-    def _hear(self, example: Example, edition: Revision | None) -> ExampleResult:
-        heard = self.rehearse(example, edition)
-        if heard.is_inconclusive:
-            raise Inconclusive(f"{example.place} could not be run: {heard.problem}")
-        return heard
+    def _run(self, example: Example, revision: Revision | None) -> ExampleResult:
+        result = self.dry_run(example, revision)
+        if result.is_inconclusive:
+            raise Inconclusive(f"{example.place} could not be run: {result.problem}")
+        return result
 
 
-def own_examples(edition: Revision, folder: Path | None) -> list[Example]:
-    """Raises StartError."""
-    if edition.examples is None or folder is None:
+def read_own_examples(revision: Revision, folder: Path | None) -> list[Example]:
+    """Return the examples among a revision's files. Raises Refused if they are malformed."""
+    if revision.examples is None or folder is None:
         return []
-    shown = f"version {edition.version}'s {EXAMPLES}"
     try:
-        examples = read_examples(folder / edition.examples, shown)
+        shown = f"version {revision.version}'s {EXAMPLES}"
+        return [replace(x, is_own=True) for x in read_examples(folder / revision.examples, shown)]
     except SpecError as error:
         raise Refused(str(error)) from None
-    return [replace(example, is_own=True) for example in examples]
 
 
-def _failure(example: Example, heard: ExampleResult) -> list[str]:
-    first = next(differences(example, heard), None)
+def _failure(example: Example, result: ExampleResult) -> list[str]:
+    first = next(differences(example, result), None)
     return [f"{example.place}: {first}"] if first else []
 
 
-def _refuse(failures: list[str], count: int) -> None:
+def _raise_failures(failures: list[str], count: int) -> None:
     if failures:
-        more = "; ..." if len(failures) > MAX_REPORTED else ""
-        shown = "; ".join(failures[:MAX_REPORTED])
-        raise FailedExamples(f"{len(failures)} of {count} examples failed: {shown}{more}")
+        more = "; ..." if len(failures) > _MAX_LISTED else ""
+        listed = "; ".join(failures[:_MAX_LISTED])
+        raise FailedExamples(f"{len(failures)} of {count} examples failed: {listed}{more}")
 
 
-# What in a new signature would break those who call the old one.
+def breaking_changes(old: Signature, new: Signature, *, outputs_by_position: bool) -> Iterator[str]:
+    """Yield each difference in a new signature that would break the callers of the old one.
 
-
-def breaks(old: Signature, new: Signature, *, outputs_by_place: bool) -> list[str]:
-    """`outputs_by_place`: user code gets them as a list."""
-    return [*_inputs(old.inputs, new.inputs), *_outputs(old, new, outputs_by_place)]
-
-
-def _inputs(old: tuple[Field, ...], new: tuple[Field, ...]) -> Iterator[str]:
-    before, after = {x.name: x for x in old}, {x.name: x for x in new}
+    With `outputs_by_position`, user code gets the outputs as a list, so their order counts.
+    """
+    before, after = {x.name: x for x in old.inputs}, {x.name: x for x in new.inputs}
     for name, field in before.items():
         if name not in after:
             yield f"the input {quote(name)} is gone"
-        elif not _takes_all(after[name].type, field.type):
+        elif not _accepts_all(after[name].type, field.type):
             yield _changed("input", field, after[name])
     for name, field in after.items():
         if field.required and not (name in before and before[name].required):
             yield f"the input {quote(name)} is newly required"
 
-
-def _outputs(old: Signature, new: Signature, by_place: bool) -> Iterator[str]:
-    after = {field.name: (at, field) for at, field in enumerate(new.outputs)}
-    for at, field in enumerate(old.outputs):
-        if field.name not in after:
+    positions = {field.name: at for at, field in enumerate(new.outputs)}
+    for old_at, field in enumerate(old.outputs):
+        if (at := positions.get(field.name)) is None:
             yield f"the output {quote(field.name)} is gone"
-        elif not _gives_alike(after[field.name][1].type, field.type):
-            yield _changed("output", field, after[field.name][1])
-        elif by_place and after[field.name][0] != at:
+        elif not _is_alike(new.outputs[at].type, field.type):
+            yield _changed("output", field, new.outputs[at])
+        elif outputs_by_position and at != old_at:
             yield f"the output {quote(field.name)} has moved in the list of outputs"
 
 
-def _takes_all(new: ValueType, old: ValueType) -> bool:
+def _accepts_all(new: ValueType, old: ValueType) -> bool:
+    """Return whether an input of the new type takes every value that the old type did."""
     if not isinstance(new, TensorType) or not isinstance(old, TensorType):
         return new.name == old.name
     are_numbers = old.dtype.kind in "iuf" and new.dtype.kind in "iuf"
@@ -129,31 +122,29 @@ def _takes_all(new: ValueType, old: ValueType) -> bool:
         return False
     if new.shape is None or old.shape is None:
         return new.shape is None
-    pairs = zip(map(_size, new.shape), map(_size, old.shape), strict=False)
-    return len(new.shape) == len(old.shape) and all(x is None or x == y for x, y in pairs)
+    pairs = zip(new.shape, old.shape, strict=False)
+    return len(new.shape) == len(old.shape) and all(x == y for x, y in pairs if isinstance(x, int))
 
 
-def _gives_alike(new: ValueType, old: ValueType) -> bool:
-    """A size that either leaves open says nothing: exporters often cannot work it out."""
+def _is_alike(new: ValueType, old: ValueType) -> bool:
+    """Return whether two outputs have the same kind of type, rank and fixed sizes."""
     if not isinstance(new, TensorType) or not isinstance(old, TensorType):
         return new.name == old.name
     if new.dtype.kind.replace("u", "i") != old.dtype.kind.replace("u", "i"):
         return False
+    # What either leaves open does not count, as exporters often cannot work it out.
     if not new.shape or not old.shape:
         return True
-    pairs = zip(map(_size, new.shape), map(_size, old.shape), strict=False)
-    return len(new.shape) == len(old.shape) and all(x == y or None in (x, y) for x, y in pairs)
-
-
-def _size(dimension: Dimension) -> int | None:
-    return dimension if isinstance(dimension, int) else None
+    pairs = zip(new.shape, old.shape, strict=False)
+    fixed = [(x, y) for x, y in pairs if isinstance(x, int) and isinstance(y, int)]
+    return len(new.shape) == len(old.shape) and all(x == y for x, y in fixed)
 
 
 def _changed(role: str, old: Field, new: Field) -> str:
-    return f"the {role} {quote(old.name)} was {_form(old.type)} and is now {_form(new.type)}"
+    return f"the {role} {quote(old.name)} was {_format(old.type)} and is now {_format(new.type)}"
 
 
-def _form(kind: ValueType) -> str:
+def _format(kind: ValueType) -> str:
     if not isinstance(kind, TensorType) or kind.shape is None:
         return kind.name
     return f"{kind.name}[{', '.join('?' if x is None else str(x) for x in kind.shape)}]"

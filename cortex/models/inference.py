@@ -18,8 +18,8 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.wording import listing, quote
-from cortex.models.context import ModelContext, current_context
-from cortex.models.version import NOT_LOADED, Catalogue, ModelVersion
+from cortex.models.context import ModelContext, ModelLookup, current_context
+from cortex.models.version import NOT_LOADED, ModelVersion
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class RunAlone(Exception):
 
 
 def using_model(
-    catalogue: Catalogue,
+    catalogue: ModelLookup,
     name: str,
     version: str,
     context: ModelContext,
@@ -154,7 +154,7 @@ def _label(version: ModelVersion) -> str:
 class LeasingSource:
     """The `VersionSource` of an API's client. It leases versions for the request that is running."""
 
-    def __init__(self, catalogue: Catalogue, models: ModelsSpec) -> None:
+    def __init__(self, catalogue: ModelLookup, models: ModelsSpec) -> None:
         self._catalogue, self._models = catalogue, models
         self.is_single, self.caching = models.lone, models.caching
         self.loaded = catalogue.loaded

@@ -20,9 +20,11 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import quote
+from cortex.models.context import ModelLookup, Versions
+from cortex.models.controller_pool import ControllerClient
 from cortex.models.inference import LeasingSource, decide_batching
-from cortex.models.protocol import ApplyPlans, ControllerClient
-from cortex.models.version import Catalogue, ModelVersion, Revision, Versions
+from cortex.models.policy import ApplyPlans
+from cortex.models.version import ModelVersion, Revision
 
 if TYPE_CHECKING:  # it imports gRPC
     from cortex.models.tf_serving import TfServingLoader
@@ -40,6 +42,8 @@ class LoadOptions(Struct, frozen=True):
     connect: Callable[[ApplyPlans], ControllerClient] | None  # None: there is no supervisor
     allow_pickle: bool
     owns_tf_serving: bool
+    is_thorough: bool = False  # nothing is left until its first use, as for `cortex check`
+    is_job: bool = False
 
 
 class ModelLoader:
@@ -55,7 +59,7 @@ class ModelLoader:
         spec: ApiSpec,
         models: ModelsSpec,
         options: LoadOptions,
-        catalogue: Catalogue,
+        registry: ModelLookup,
         controller: ControllerClient,
         serving: list[Revision],
         code: Callable[[], Mapping[str, Any]],
@@ -85,12 +89,17 @@ class ModelLoader:
         elif self.runtime is _TENSORFLOW:
             code()  # its imports may register operations that the graph needs
         new_client = resolve_name(self.runtime.client)
-        self.client: Client = new_client(LeasingSource(catalogue, models), self._settings)
+        self.client: Client = new_client(LeasingSource(registry, models), self._settings)
+        self.loads_all_at_start = self.runtime is _TENSORFLOW
         self.outputs_by_position = self.client.outputs_by_position and bool(spec.predictor.code)
 
     def check(self, revision: Revision) -> None:
         """Raise ModelError if the names of a version's files show, before a download, no model."""
-        if self.has_signatures and MLMODEL not in revision.names and not revision.bundle.is_archive:
+        if (
+            self.has_signatures
+            and MLMODEL not in revision.names
+            and not revision.artifact.is_archive
+        ):
             self._runtime_for(revision).locate(self._files(revision, Path()))
 
     def open(self, revision: Revision, folder: Path) -> ModelVersion:
@@ -131,7 +140,7 @@ class ModelLoader:
         first = serving and detect_runtime([serving[0].names])
         if serving and (not first or first.is_pickle):
             # It may be half uploaded, so it must not decide alone.
-            serving = [*serving, *filter(None, [self._controller.before(serving[0])])]
+            serving = [*serving, *filter(None, [self._controller.previous(serving[0])])]
         found = detect_runtime([x.names for x in serving], self._models.file, self._suits_the_code)
         return found or (_PYTHON if self._spec.predictor.code else DEFAULT_RUNTIME)
 
@@ -172,7 +181,7 @@ class ModelLoader:
             revision.names,
             folder,
             source=urls.shown(str(model.path)),
-            place=f"{urls.shown(revision.bundle.url)}: version {revision.version}",
+            place=f"{urls.shown(revision.artifact.url)}: version {revision.version}",
             file=model.file,
             signature_key=model.signature_key,
             openvino=cast(Any, model.openvino),

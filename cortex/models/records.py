@@ -1,4 +1,8 @@
-"""Keeps what has been decided about each model's versions, so that a restart does not undo it."""
+"""Keeps what has been decided about each model's versions, so that a restart does not undo it.
+
+A model's record is one JSON file. The field names of `ModelRecord`, and of the structs in it, are
+a stored format.
+"""
 
 import hashlib
 import math
@@ -8,128 +12,306 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.config.spec import ApiSpec
-from cortex.lib.errors import StorageError
+from cortex.config.predictor_spec import Choice, ModelsSpec
+from cortex.config.spec import ApiSpec, RolloutSpec
+from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused, StorageError
 from cortex.lib.examples import examples_in
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.artifact import digest
 from cortex.lib.storage.stores import Stores
-from cortex.models.discovery import output_inodes
-from cortex.models.policy import Score, Verdict
-from cortex.models.protocol import ControllerConfig, ProjectStamp
+from cortex.models.discovery import log_inodes
+from cortex.models.policy import Revisions, Score, Verdict
 from cortex.models.version import Revision
 
 FORMAT_VERSION = 1
-MAX_RULINGS = 100  # for one model, and as many refusals; the oldest is forgotten
-_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\.json")
+MAX_DECISIONS = 100  # of each kind for one model; the oldest is forgotten
+_FILE_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\.json")
+
+# Limits on the work of digesting a project.
+MAX_FOLDERS = 10_000
+MAX_DATA_FILES = 10_000
+MAX_DATA_BYTES = 64 * 1024  # a larger data file is identified by its size and time
+_PYTHON_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
 class Decision(Struct, frozen=True, kw_only=True):
-    """Names the files that a decision was about, and the project under which it was made."""
+    """Identifies the files that a decision was about, and the project under which it was made."""
 
-    key: str  # the edition's
+    key: str  # the revision's
     version: str
-    content: str = ""  # the digest of local files, which a copy of them has too
-    project: str = ""  # with none, it holds under any project
-    is_lifted: bool = False  # the version has served since. A merge would undo a deletion
+    content: str = ""  # the digest of local files, which is the same for a copy of them
+    project: str = ""  # one of the `ProjectDigest`s. If empty, it holds under any project
+    # The version has served since. It is not deleted, as a merge would bring it back.
+    is_lifted: bool = False
 
 
 class Ruling(Decision, frozen=True, kw_only=True):
     """The outcome of a rollout."""
 
-    against: str
+    against: str  # the version that was the latest
     verdict: Verdict
     score: Score
 
 
 class Refusal(Decision, frozen=True, kw_only=True):
-    """A version has failed its examples or the signature check, or has killed a worker."""
+    """Says that a revision failed its examples or the signature check, or killed a worker."""
 
     reason: str
-    covers_version: bool = False  # it holds for the files that served under this number too
+    covers_version: bool = False  # it also holds for the files that served under this number
     is_overruled: bool = False  # by the administrator
 
 
-class Record(Struct, frozen=True):
+class ModelRecord(Struct, frozen=True):
+    """What is stored about one model."""
+
     format: int = FORMAT_VERSION
     model: str = ""
-    current: Revision | None = None
+    current: Revision | None = None  # the latest that has served
     content: str = ""  # the digest of its files, if they are local
     is_unchecked: bool = False  # its signature check waits for its first use
-    code: str = ""  # the digest of the predictor's file, as it was when that served
-    former: tuple[str, ...] = ()  # the versions that have been current in a rollout, that one too
-    rulings: tuple[Ruling, ...] = ()  # the latest last, here and below
-    refusals: tuple[Refusal, ...] = ()
+    code: str = ""  # the digest of the predictor's file when it served
+    former: tuple[str, ...] = ()  # the versions that have been current under a rollout, it too
+    rulings: tuple[Ruling, ...] = ()  # the newest last
+    refusals: tuple[Refusal, ...] = ()  # the newest last
+
+
+class ProjectDigest(Struct, frozen=True):
+    """Digests of a project, to tell whether it has changed since a decision was made."""
+
+    predictor: str  # of the file at `predictor.path`; empty for a model with no code
+    code: str  # of the Python files, the examples and the settings that can change a verdict
+    files: str  # of all that, the project's other files and its variables
 
 
 D = TypeVar("D", bound=Decision)
 
 
-def needs_durable_state(spec: ApiSpec) -> bool:
-    """Says whether the API has a rollout whose verdicts cannot be kept beside its models."""
-    models = spec.predictor.models
-    paths = [models.folder, *(each.path for each in models.named)] if models else []
-    return spec.rollout is not None and any(path and urls.is_remote(path) for path in paths)
+class ModelHistory:
+    """Answers questions from one model's record, and adds decisions to it. It does no I/O.
+
+    With no `project`, every decision holds, whichever project it was made under.
+    """
+
+    def __init__(self, record: ModelRecord, project: ProjectDigest | None) -> None:
+        self.record = record
+        self.contents: dict[str, str] = {}  # by key, the digests of the local files that were read
+        self._project = project
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [*self.record.rulings, *self.record.refusals]
+
+    def current(self, stored: Revisions) -> Revision | None:
+        """Return the revision that served last, or the one in `stored` that has the same files."""
+        if (current := self.record.current) is None:
+            return None
+        noted = Decision(key=current.key, version=current.version, content=self.record.content)
+        return next((each for each in stored if self._is_about(noted, each)), current)
+
+    def ruling(self, revision: Revision) -> Ruling | None:
+        """Return the outcome of the revision's rollout. A rejection ends if the project changes."""
+        about = (each for each in reversed(self.record.rulings) if self._is_about(each, revision))
+        return next((x for x in about if x.verdict.is_promoted or self._holds(x)), None)
+
+    def refusal(self, revision: Revision) -> Refusal | None:
+        """Return the revision's last refusal that still holds, even if it has been overruled."""
+        about = (each for each in reversed(self.record.refusals) if self._is_about(each, revision))
+        return next(filter(self._holds, about), None)
+
+    def is_promoted(self, revision: Revision) -> bool:
+        """Return whether the revision has won its rollout."""
+        return bool((ruling := self.ruling(revision)) and ruling.verdict.is_promoted)
+
+    def is_rejected(self, revision: Revision) -> bool:
+        """Return whether the revision has lost its rollout."""
+        return bool((ruling := self.ruling(revision)) and not ruling.verdict.is_promoted)
+
+    def is_refused(self, revision: Revision) -> bool:
+        """Return whether the revision has been refused, and has not been let in since."""
+        return bool((refusal := self.refusal(revision)) and not refusal.is_overruled)
+
+    def has_new_predictor(self) -> bool:
+        """Return whether the predictor's file has changed since the current revision served."""
+        before, now = self.record.code, self._project and self._project.predictor
+        return bool(before and now and before != now)
+
+    def add_ruling(self, revision: Revision, against: str, verdict: Verdict, score: Score) -> None:
+        """Record a rollout's verdict. If it replaces an earlier one, it keeps that one's score."""
+        earlier = self.ruling(revision)
+        score = earlier.score if earlier else score
+        ruling = Ruling(**self._about(revision), against=against, verdict=verdict, score=score)
+        others = [each for each in self.record.rulings if each is not earlier]
+        self.record = replace(self.record, rulings=_newest([*others, ruling]))
+
+    def refuse(self, revision: Revision, problem: Refused) -> None:
+        """Record a refusal. One for failed examples ends when any file of the project changes."""
+        about, covers_version = self._about(revision), isinstance(problem, LiveModelRefused)
+        if self._project and isinstance(problem, FailedExamples):
+            about["project"] = self._project.files
+        self._add_refusal(Refusal(**about, reason=str(problem), covers_version=covers_version))
+
+    def overrule(self, revision: Revision) -> None:
+        """Record that a refused revision is to be tried again, whatever its signature."""
+        self._add_refusal(Refusal(**self._about(revision), reason="", is_overruled=True))
+
+    def set_current(self, latest: Revision, *, is_unchecked: bool, has_rollout: bool) -> None:
+        """Record the revision that is now the latest."""
+        if latest != self.record.current:
+            self._update(current=latest, content=self.contents.get(latest.key, ""))
+            # Otherwise, going back to the project that refused it would take it out of service.
+            self._update_decisions(latest, is_lifted=True)
+        self._update(is_unchecked=is_unchecked)
+        if has_rollout:
+            former = [*(x for x in self.record.former if x != latest.version), latest.version]
+            self._update(former=tuple(former[-MAX_DECISIONS:]))
+        if self._project:
+            self._update(code=self._project.predictor)
+
+    def possible_copies(self, stored: Iterable[Revision]) -> list[Revision]:
+        """Return the local revisions that must be read to tell whether the record is about them.
+
+        A copy of a local file has a new key, as in a new container, but the same content.
+        """
+        named = [(x.version, x.key) for x in self.decisions if x.content]
+        if self.record.current and self.record.content:
+            named.append((self.record.current.version, self.record.current.key))
+        return [
+            each
+            for each in stored
+            if any(version == each.version and key != each.key for version, key in named)
+            and each.is_local
+            and each.key not in self.contents
+        ]
+
+    def lacking_content(self, stored: Revisions) -> list[Revision]:
+        """Return the local revisions that the record names without the digest of their files."""
+        lacking = [each for each in self.decisions if not each.content]
+        return [
+            each
+            for each in stored
+            if each.is_local
+            and (
+                any(self._is_about(decision, each) for decision in lacking)
+                or (each == self.record.current and not self.record.content)
+            )
+        ]
+
+    def set_content(self, revision: Revision, content: str) -> None:
+        """Remember the digest of a revision's files, and add it wherever the record names them."""
+        self.contents[revision.key] = content
+        self._update_decisions(revision, content=content)
+        if revision == self.record.current:
+            self._update(content=content)
+
+    def _update(self, **fields: object) -> None:
+        """Change fields of the record. It stays the same object if their values are the same."""
+        if (record := replace(self.record, **fields)) != self.record:
+            self.record = record
+
+    def _update_decisions(self, revision: Revision, **fields: object) -> None:
+        def updated(decisions: tuple[D, ...]) -> tuple[D, ...]:
+            return tuple(
+                replace(x, **fields) if self._is_about(x, revision) else x for x in decisions
+            )
+
+        self._update(rulings=updated(self.record.rulings), refusals=updated(self.record.refusals))
+
+    def _add_refusal(self, refusal: Refusal) -> None:
+        self.record = replace(self.record, refusals=_newest([*self.record.refusals, refusal]))
+
+    def _about(self, revision: Revision) -> dict[str, Any]:
+        """Return the fields of a new `Decision` about the revision."""
+        return {
+            "key": revision.key,
+            "version": revision.version,
+            "content": self.contents.get(revision.key, ""),
+            "project": self._project.code if self._project else "",
+        }
+
+    def _is_about(self, decision: Decision, revision: Revision) -> bool:
+        if decision.version != revision.version:
+            return False
+        if decision.key == revision.key:
+            return True
+        if decision.content:
+            return decision.content == self.contents.get(revision.key)
+        return decision.key == revision.key_without_ctimes
+
+    def _holds(self, decision: Decision) -> bool:
+        project = self._project
+        is_same_project = project is None or decision.project in ("", project.code, project.files)
+        return is_same_project and not decision.is_lifted
 
 
-def merged(ours: Record, theirs: Record, seen: Record | None = None) -> Record:
-    """Adds another process's decisions to ours. Theirs replace those that we had `seen` stored."""
-    seen = seen or Record()
+def merge_records(
+    ours: ModelRecord, theirs: ModelRecord, seen: ModelRecord | None = None
+) -> ModelRecord:
+    """Add another process's decisions to ours. Theirs replace any that we had `seen` stored."""
+
+    def merge(ours: Sequence[D], theirs: Sequence[D], seen: Sequence[D]) -> tuple[D, ...]:
+        return _newest([*ours, *theirs, *(each for each in ours if each not in seen)])
+
+    seen = seen or ModelRecord()
     return replace(
         ours if ours.current else theirs,
-        rulings=_merged(ours.rulings, theirs.rulings, seen.rulings),
-        refusals=_merged(ours.refusals, theirs.refusals, seen.refusals),
+        rulings=merge(ours.rulings, theirs.rulings, seen.rulings),
+        refusals=merge(ours.refusals, theirs.refusals, seen.refusals),
     )
 
 
-def _merged(ours: Sequence[D], theirs: Sequence[D], seen: Sequence[D]) -> tuple[D, ...]:
-    return latest_of([*ours, *theirs, *(each for each in ours if each not in seen)])
-
-
-def latest_of(decisions: Sequence[D]) -> tuple[D, ...]:
-    """Keeps the last decision about each edition under each project, up to the limit."""
+def _newest(decisions: Sequence[D]) -> tuple[D, ...]:
+    """Keep the last decision about each revision under each project, up to the limit."""
     last: dict[tuple[str, str], D] = {}
     for each in reversed(decisions):
         last.setdefault((each.key, each.project), each)
-    return tuple(reversed(last.values()))[-MAX_RULINGS:]
+    return tuple(reversed(last.values()))[-MAX_DECISIONS:]
 
 
-class Records:
-    """Reads and writes records. Each method raises StorageError.
+class RecordStore:
+    """Reads and writes the records in `folder`. Each method raises StorageError.
 
-    A local model with a rollout has a second copy in its own folder, which a new container finds.
+    With `backup_name`, a local model also has a copy of its record beside its files, which a new
+    container finds though it has lost `folder`.
     """
 
-    def __init__(self, stores: Stores, terms: ControllerConfig) -> None:
+    def __init__(
+        self, stores: Stores, folder: str | None, models: ModelsSpec, backup_name: str | None
+    ) -> None:
         self._stores = stores
-        self._terms = terms
+        self._folder = folder
+        self._models = models
+        self._backup_name = backup_name
         self._has_warned = False
 
-    def read_all(self) -> dict[str, Record]:
-        """Reads the main copy of every model's record."""
-        if (folder := self._terms.records) is None:
+    def read_all(self) -> dict[str, ModelRecord]:
+        """Return every model's record, without looking at the backups."""
+        if (folder := self._folder) is None:
             return {}
-        files = [x.url for x in self._stores.of(folder).walk(folder) if _NAME.fullmatch(x.name)]
-        return {record.model: record for record in map(self._read, files)}
+        entries = self._stores.of(folder).walk(folder)
+        records = [self._read(each.url) for each in entries if _FILE_NAME.fullmatch(each.name)]
+        return {record.model: record for record in records}
 
-    def read(self, model: str) -> Record:
-        return merged(self._read(self._url(model)), self.read_second_copy(model))
+    def read(self, model: str) -> ModelRecord:
+        """Return a model's record, merged with its backup."""
+        return merge_records(self._read(self._url(model)), self.read_backup(model))
 
-    def read_second_copy(self, model: str) -> Record:
-        path = self._second_path(model)
-        return self._read(path) if path else Record()
+    def read_backup(self, model: str) -> ModelRecord:
+        """Return the record that lies beside a model, or an empty one."""
+        path = self._backup_path(model)
+        return self._read(path) if path else ModelRecord()
 
-    def write(self, model: str, record: Record) -> None:
+    def write(self, model: str, record: ModelRecord) -> None:
+        """Write a model's record. A backup that cannot be written is only warned of."""
         data, url = msgspec.json.encode(replace(record, model=model)), self._url(model)
         try:
-            if path := self._second_path(model):
+            if path := self._backup_path(model):
                 self._stores.of(path).write(path, data)
         except StorageError as error:
             if not self._has_warned:
@@ -138,25 +320,25 @@ class Records:
         self._stores.writable(url).write_private(url, data)
 
     def places(self, model: str) -> str:
-        """Names the files that hold a model's record, for a message."""
-        return " and ".join(filter(None, [self._url(model), self._second_path(model)]))
+        """Return the paths of a model's record, for a message."""
+        return " and ".join(filter(None, [self._url(model), self._backup_path(model)]))
 
     def _url(self, model: str) -> str:
-        name = model if _NAME.fullmatch(f"{model}.json") else digest(model)
-        return urls.join(self._terms.records or "", f"{name}.json")
+        name = model if _FILE_NAME.fullmatch(f"{model}.json") else digest(model)
+        return urls.join(self._folder or "", f"{name}.json")
 
-    def _second_path(self, model: str) -> str | None:
-        api, path = self._terms.second_copy, self._terms.models.of(model).path
+    def _backup_path(self, model: str) -> str | None:
+        api, path = self._backup_name, self._models.of(model).path
         if api is None or path is None or urls.is_remote(path):
             return None
         if os.path.isfile(path):
             return urls.join(urls.parent(path), f".verdicts-{api}-{urls.basename(path)}.json")
         return urls.join(path, f".verdicts-{api}.json") if os.path.isdir(path) else None
 
-    def _read(self, url: str) -> Record:
+    def _read(self, url: str) -> ModelRecord:
         try:
             data = self._stores.writable(url).fetch(url)
-            record = Record() if data is None else msgspec.json.decode(data, type=Record)
+            record = ModelRecord() if data is None else msgspec.json.decode(data, type=ModelRecord)
         except msgspec.DecodeError as error:
             problem = f"it is damaged ({error})"
         else:
@@ -166,48 +348,74 @@ class Records:
         raise StorageError(f"{url}: {problem}; remove it to forget this model's verdicts")
 
 
-# Tells whether a project has changed in a way that could change a verdict on its models.
+def needs_durable_state(spec: ApiSpec) -> bool:
+    """Return whether the API has a rollout whose records cannot be kept beside its models."""
+    models = spec.predictor.models
+    paths = [models.folder, *(each.path for each in models.named)] if models else []
+    return spec.rollout is not None and any(path and urls.is_remote(path) for path in paths)
 
-MAX_FOLDERS = 10_000  # that are searched
-MAX_DATA_FILES = 10_000  # that count, beside the code
-MAX_DATA_BYTES = 64 * 1024  # a larger data file is known by its size and time, and is not read
-_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 
-
-def stamp_project(
+def digest_project(
     spec: ApiSpec, home: Path | None, cache_dir: Path, state_dir: Path
-) -> ProjectStamp:
-    """Digests the project in `home`, without its models and what the server writes there."""
+) -> ProjectDigest:
+    """Digest the project in `home`, leaving out its models and what the server writes there."""
     predictor, models, entry = spec.predictor, spec.predictor.models, spec.predictor.code
     assert models is not None
     written = cache_dir, state_dir, spec.metadata_root, spec.capture and spec.capture.to
-    left_out = [*written, models.folder, *(model.path for model in models.named)]
-    paths = list(_own_files(home, {os.path.realpath(x) for x in left_out if x})) if home else []
+    excluded = [*written, models.folder, *(model.path for model in models.named)]
+    paths = list(_project_files(home, {os.path.realpath(x) for x in excluded if x})) if home else []
     sources = [path for path in paths if entry and path.suffix == ".py"]
     data = islice((path for path in paths if path.suffix != ".py"), MAX_DATA_FILES)
     examples = examples_in(home) if home else None
 
-    def contents(files: Iterable[Path], max_bytes: float = math.inf) -> list[tuple[str, str]]:
-        return [(str(path.relative_to(str(home))), _content(path, max_bytes)) for path in files]
+    def digests(files: Iterable[Path], max_bytes: float = math.inf) -> list[tuple[str, str]]:
+        return [(str(x.relative_to(str(home))), _digest_file(x, max_bytes)) for x in files]
 
-    choices = [(model.name, model.choice, model.file) for model in models.named]
-    config = dict(predictor.config)  # A job has another type of mapping than a server.
-    settings = config, spec.rollout, models.allow_signature_change, models.choice, choices
+    choices = [(model.name, _choice_text(model.choice), model.file) for model in models.named]
+    settings = (
+        dict(predictor.config),  # A job has another type of mapping than a server.
+        spec.rollout and _rollout_text(spec.rollout),
+        models.allow_signature_change,
+        _choice_text(models.choice),
+        choices,
+    )
     code = digest(
         entry and (entry.path, entry.class_name),
-        contents([*sources, examples] if examples else sources),
+        digests([*sources, examples] if examples else sources),
         settings,
     )
     variables = sorted(predictor.env.items())
-    return ProjectStamp(
-        predictor=_content(home / entry.path) if home and entry else "",
+    return ProjectDigest(
+        predictor=_digest_file(home / entry.path) if home and entry else "",
         code=code,
-        files=digest(code, contents(data, MAX_DATA_BYTES), variables, predictor.missing_values),
+        files=digest(code, digests(data, MAX_DATA_BYTES), variables, predictor.missing_values),
     )
 
 
-def _content(path: Path, max_bytes: float = math.inf) -> str:
-    """Digests a file. One that has gone, or cannot be read, gives an empty text."""
+class _Text(str):
+    """A text that goes into a digest without quotes.
+
+    Records hold the project's digest, and a change to it lifts every refusal. So the settings in it
+    are spelt out here, where renaming a class or a field cannot change them.
+    """
+
+    __repr__ = str.__str__
+
+
+def _choice_text(x: Choice) -> _Text:
+    return _Text(f"Choice(newest={x.newest}, listed={x.listed!r}, labels={x.labels!r})")
+
+
+def _rollout_text(x: RolloutSpec) -> _Text:
+    return _Text(
+        f"RolloutSpec(mode={x.mode!r}, share={x.share}, min_requests={x.min_requests}, "
+        f"min_agreement={x.min_agreement}, max_error_rate={x.max_error_rate}, "
+        f"max_latency_ratio={x.max_latency_ratio}, tolerance={x.tolerance}, "
+        f"compare={x.compare!r}, automatic={x.automatic})"
+    )
+
+
+def _digest_file(path: Path, max_bytes: float = math.inf) -> str:
     with suppress(OSError):
         if (status := path.stat()).st_size > max_bytes:
             return digest(status.st_size, status.st_mtime_ns)
@@ -215,23 +423,23 @@ def _content(path: Path, max_bytes: float = math.inf) -> str:
     return ""
 
 
-def _own_files(top: Path, left_out: set[str]) -> Iterator[Path]:
-    """Yields all but logs, Python environments, versions and what is hidden. `.env` counts."""
-    logs = set(output_inodes())
+def _project_files(top: Path, excluded: set[str]) -> Iterator[Path]:
+    """Yield all files but logs, Python environments, versions and hidden ones other than `.env`."""
+    logs = set(log_inodes())
     for folder, inner, names in islice(os.walk(top, followlinks=True), MAX_FOLDERS):
-        if folder != str(top) and not _ENVIRONMENT_MARKS.isdisjoint([*names, *inner]):
+        if folder != str(top) and not _PYTHON_ENVIRONMENT.isdisjoint([*names, *inner]):
             inner.clear()
             continue
         inner[:] = [
             name
             for name in sorted(inner)
             if not (name.startswith(".") or name.isdecimal() or name == "__pycache__")
-            and os.path.realpath(os.path.join(folder, name)) not in left_out
+            and os.path.realpath(os.path.join(folder, name)) not in excluded
         ]
         real_folder = os.path.realpath(folder)
         for name in sorted(names):
             is_ignored = (name.startswith(".") and name != ".env") or name.endswith(".log")
-            if is_ignored or os.path.join(real_folder, name) in left_out:
+            if is_ignored or os.path.join(real_folder, name) in excluded:
                 continue
             with suppress(OSError):
                 if (path := Path(folder, name)).is_file() and path.stat().st_ino not in logs:

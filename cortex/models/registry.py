@@ -1,213 +1,427 @@
-"""Wires an API's models together: the keeper's plans, the shelf, a runtime and its client."""
+"""Holds an API's models in one worker, and keeps them as the controller's plans say."""
 
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
 
 from cortex.config.models import handed_over
+from cortex.config.predictor_spec import ModelsSpec
 from cortex.config.spec import ApiSpec
-from cortex.lib.errors import SpecError, StartError, StorageError
-from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
+from cortex.lib.client.model import Model
+from cortex.lib.errors import SpecError, StartError, StorageError, UnknownModel
+from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.storage import urls
 from cortex.lib.storage.artifact import has_changed
 from cortex.lib.storage.cache import DownloadCache
-from cortex.models.context import ModelContext
-from cortex.models.follower import Follower
+from cortex.lib.tensor.signature import Signature
+from cortex.lib.wording import quote, suggest
+from cortex.models.cache import ModelCache
+from cortex.models.context import ModelContext, Versions
+from cortex.models.controller import ControllerConfig
+from cortex.models.controller_pool import ControllerClient, ControllerPool
+from cortex.models.discovery import SearchOptions, is_for_runtime
 from cortex.models.gate import Gate
 from cortex.models.loader import LoadOptions, ModelLoader
-from cortex.models.protocol import ApplyPlans, ControllerClient, ControllerConfig, ProjectStamp
-from cortex.models.rollout import Shadow
+from cortex.models.policy import Plan
+from cortex.models.records import ProjectDigest
+from cortex.models.rollout import ShadowRunner
+from cortex.models.routing import VersionTable
 from cortex.models.validation import Validator
 from cortex.models.version import LATEST, ModelVersion, Revision
 
-# Of the variables that the libraries for storage read.
-_PREFIXES = ("AWS_", "AZURE_", "FSSPEC_", "GCS", "GOOGLE_", "HF_", "SSL_CERT_", "STORAGE_EMULATOR")
-_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
+IndexState = Literal["ready", "loading", "unavailable"]
+
+_INDEX_STATES: dict[str, IndexState] = {
+    "serving": "ready",
+    "failed": "unavailable",
+    "rejected": "unavailable",
+}
+# The names of the environment variables that storage libraries read.
+_STORAGE_PREFIXES = (
+    *("AWS_", "AZURE_", "FSSPEC_", "GCS", "GOOGLE_", "HF_"),
+    *("SSL_CERT_", "STORAGE_EMULATOR"),
+)
+_STORAGE_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
 
 
-class Supply:
-    """It has the models' files when it is made. `names` imports the user's code."""
+class IndexEntry(Struct, frozen=True):
+    """One version in a list of a server's models."""
 
-    def __init__(
+    name: str
+    version: str | None  # None if the model has no versions
+    state: IndexState
+    reason: str = ""  # why it failed
+
+
+class ModelDescription(Struct, frozen=True):
+    """What a protocol needs to give a model's metadata."""
+
+    name: str
+    version: str | None  # the one that is described
+    versions: list[str]  # those that serve
+    platform: str
+    signature: Signature
+    model: Model | None = None  # for a model with no code
+    message: dict[str, Any] | None = None  # its Open Inference metadata, if it writes its own
+
+
+class ModelRepository(Protocol):
+    """An API's models as protocols show them. Any thread may call it, and it raises HTTPError.
+
+    A version of None means the default one.
+    """
+
+    def entries(self, name: str | None = None) -> list[IndexEntry]:
+        """Return the versions of one model or of all, with each model's lowest first."""
+
+    def resolve(self, name: str, version: str | None) -> str | None:
+        """Return the version that would answer, without loading it."""
+
+    def describe(self, name: str, version: str | None) -> ModelDescription:
+        """Return a version's description, loading it if need be."""
+
+    def is_ready(self) -> bool:
+        """Return, without blocking, whether every model that has been loaded is ready."""
+
+    def load(self, name: str, anew: bool) -> None:
+        """Load a model in this worker. With `anew`, look in storage for a new version first."""
+
+    def unload(self, name: str) -> None:
+        """Stop serving a model in this worker, and try no new version of it, until `load`."""
+
+
+class ModelRegistry:
+    """Holds an API's models by name and version, as a `ModelLookup` and a `ModelRepository`.
+
+    A new registry is empty, and stays so for an API with no models. Otherwise a start calls `open`
+    to fetch the models and `start` to validate them, and a server then calls `follow`.
+    """
+
+    loader: ModelLoader  # `open` sets these four
+    _cache: ModelCache
+    _controller: ControllerClient
+    _validator: Validator
+
+    def __init__(self, spec: ApiSpec) -> None:
+        self.is_open = False
+        self.single: str | None = None  # the API's single model, which goes by the API's name
+        self.code_signature: Signature | None = None  # the predictor's; None if there is no code
+        self._spec = spec
+        self._shadow: ShadowRunner | None = None
+        self._is_unloaded = False  # The administrator has unloaded the API itself.
+        # This guards changes to the three below. Requests read them without it.
+        self._lock = threading.RLock()
+        self.models: dict[str, Versions] = {}
+        self._tables: dict[str, VersionTable] = {}  # those of `models` that are in storage
+        self._unloaded: dict[str, Plan | None] = {}  # the plans of models that are unloaded
+
+    # Starting and stopping.
+
+    def open(
         self,
-        spec: ApiSpec,
-        setting: LoadOptions,
-        names: Callable[[], Mapping[str, Any]],
-        project: ProjectStamp | None,
-        is_thorough: bool,
-        is_job: bool = False,
+        options: LoadOptions,
+        code: Callable[[], Mapping[str, Any]],
+        project: ProjectDigest | None = None,
     ) -> None:
+        """List the models, choose their runtime and fetch their files. Raises StartError.
+
+        `code` imports the predictor's file, and is called only if the runtime depends on it.
+        """
+        spec = self._spec
         assert spec.predictor.models is not None
-        self._spec, self._setting = spec, setting
-        self._models = models = handed_over(spec, spec.predictor.models, setting.model_dir)
-        self._bundles = DownloadCache(setting.cache.root, setting.cache.stores)
-        self._follower = follower = Follower(spec, models, self._bundles, setting.connect or _alone)
-        self._prover = Validator(spec, models, follower, is_thorough=is_thorough, is_job=is_job)
-        follower.check_first_use = self._prover.check_first_use
-        self.catalogue, self.decide = follower.catalogue, follower.steward.decide
-        self.lone = models.named[0].name if models.lone else None
-        self.has_folder = bool(models.lone and models.named[0].path)
-        self.is_spare: Callable[[], bool] = lambda: False
-
-        # A server leaves its copies for the next start, which may find the originals overwritten.
-        self._drop_copies = weakref.finalize(self, follower.shelf.drop_own_copies)
-
-        follower.steward.join(self._terms(project))
-        self._opener = loader = ModelLoader(
-            spec, models, setting, self.catalogue, follower.steward, follower.serving(), names
+        self._models_spec = models = handed_over(spec, spec.predictor.models, options.model_dir)
+        self.single = models.named[0].name if models.lone else None
+        downloads = DownloadCache(options.cache.root, options.cache.stores)
+        self._cache = cache = ModelCache(downloads, models.cache_size, models.disk_cache_size)
+        # A server leaves its copies for its next start, which may find the originals overwritten.
+        self._drop_copies = weakref.finalize(self, cache.drop_local_copies)
+        connect = options.connect or partial(ControllerClient, ControllerPool())
+        self._controller = controller = connect(self._apply_plans)
+        self._validator = Validator(
+            spec, models, cache, controller, is_thorough=options.is_thorough, is_job=options.is_job
         )
-        follower.shelf.opener, self.client, self.kind = loader, loader.client, loader.runtime.name
-        self.catalogue.models.update(loader.external)
-        self._served = list(loader.external)  # the models that TF Serving has already
-        if spec.rollout and spec.rollout.mode == "shadow" and not self._opener.has_signatures:
+        self._shadow = ShadowRunner(spec.rollout, cache, controller) if spec.rollout else None
+        self.is_open = True
+        controller.join(_controller_config(spec, models, options, project))
+
+        self.loader = ModelLoader(spec, models, options, self, controller, self.serving(), code)
+        cache.loader = self.loader
+        self.models.update(self.loader.external)
+        if spec.rollout and spec.rollout.mode == "shadow" and not self.loader.has_signatures:
             raise SpecError(
                 "rollout.mode: a shadow repeats what a client gave an ONNX or TensorFlow model, "
                 'and a Python predictor runs its models itself; use "canary"'
             )
-        self._prover.outputs_by_place = loader.outputs_by_position
-        self._prover.fetch(self._opener.check)
+        self._validator.fetch_all(self.serving)
 
-    def finish_with(self, finish: Callable[[ModelVersion], None]) -> None:
-        """The predictor's part in loading each version."""
-        self._opener.finish = finish
-        for name in self._served:
-            if latest := self.catalogue.of(name).latest():
+    def on_load(self, finish: Callable[[ModelVersion], None]) -> None:
+        """Set the predictor's part in loading each version. It may raise StartError."""
+        self.loader.finish = finish
+        for name in self.loader.external:
+            if latest := self.models[name].latest():
                 finish(latest)
 
     def start(self, build: Callable[[], Gate | None], *, is_lazy: bool) -> None:
-        is_bare, plan = self._spec.predictor.code is None, self._follower.plan
+        """Load and validate the first versions. Raises StartError.
 
-        def is_eager(edition: Revision) -> bool:
-            is_latest = edition in plan(edition.model).serving[-1:]
-            is_due = is_latest and (is_bare or not self._models.folder)
-            return not is_lazy and (is_due or self.kind == "tensorflow")
+        `build` builds the predictor, and is called again if a version fails. With `is_lazy`, no
+        version can be loaded before it.
+        """
+        loads_latest = self._spec.predictor.code is None or not self._models_spec.folder
 
-        self._prover.start(is_eager, build)
+        def is_eager(revision: Revision) -> bool:
+            is_latest = revision == self._plan(revision.model).latest
+            return not is_lazy and ((is_latest and loads_latest) or self.loader.loads_all_at_start)
 
-    def follow(self) -> None:
-        """From now on its models change as storage does."""
-        follower, rollout = self._follower, self._spec.rollout
-        self._drop_copies.detach()
-        if rollout:
-            follower.shadow = Shadow(
-                rollout, follower.shelf, follower.steward, lambda: self.is_spare()
-            )
-            follower.shadow.can_compare = self._opener.has_signatures
-        threading.Thread(target=self._follow, name="cortex-trials", daemon=True).start()
+        self._validator.validate_all(self.serving, is_eager, build)
+
+    def follow(self, is_spare: Callable[[], bool]) -> None:
+        """Start trying new versions. `is_spare` says whether there is capacity for a shadow."""
+        if self.is_open:
+            self._drop_copies.detach()
+            if self._shadow:
+                self._shadow.start(is_spare)
+            threading.Thread(target=self._follow, name="cortex-trials", daemon=True).start()
+
+    def close(self) -> None:
+        """Cancel downloads and shadow runs, and remove copies that no later start needs."""
+        if self.is_open:
+            self._cache.downloads.close()
+            self._drop_copies()
+            if self._shadow:
+                self._shadow.stop()
 
     def _follow(self) -> None:
-        for edition in self.editions():
+        for revision in self.serving():
             with suppress(StartError):
-                if has_changed(edition.bundle):  # so its copy is all that is left of it
-                    self._follower.shelf.fetch(edition)
-        for source in filter(None, [self._models.folder, *(x.path for x in self._models.named)]):
+                if has_changed(revision.artifact):  # Its copy is all that is left, so hold that.
+                    self._cache.fetch(revision)
+        for path in filter(
+            None, [self._models_spec.folder, *(x.path for x in self._models_spec.named)]
+        ):
             with suppress(StorageError):
-                self._bundles.sweep(source)
-        self._bundles.sweep_orphans()
-        self._prover.follow()
+                self._cache.downloads.sweep(path)
+        self._cache.downloads.sweep_orphans()
+        self._validator.run_trials()
 
-    def is_stored(self, model: str) -> bool:
-        return self._follower.knows(model)
+    def _apply_plans(self, plans: Mapping[str, Plan | None]) -> None:
+        with self._lock:
+            for name, plan in plans.items():
+                if name in self._unloaded:
+                    self._unloaded[name] = plan
+                    continue
+                table = self._tables.get(name) or self._add_table(name)
+                trial = table.plan.trial
+                table.apply(plan or Plan())
+                if plan is None:
+                    del self._tables[name], self.models[name]
+                elif plan.trial and plan.trial != trial:
+                    self._validator.trials.put((table, plan.trial))
 
-    def load(self, model: str, anew: bool) -> None:
-        """Returns once its latest version is in memory. Raises HTTPError."""
-        follower = self._follower
-        follower.restore(model)
-        if anew:
-            follower.steward.refresh()
-        versions = self.catalogue.of(model)
-        while anew and (plan := follower.plan(model)).trial and not plan.is_rolling:
-            follower.wait_for_change(model, plan)
-        versions.lease(LATEST, ModelContext(is_live=False), None)
+    def _add_table(self, name: str) -> VersionTable:
+        self._tables[name] = self.models[name] = table = VersionTable(
+            self._models_spec.of(name),
+            self._spec.shown(name),
+            self._cache,
+            self._controller,
+            self._shadow,
+            self._validator.check_first_use,
+        )
+        return table
 
-    def unload(self, model: str) -> None:
-        self._follower.withhold(model)
+    def _plan(self, name: str) -> Plan:
+        table = self._tables.get(name)
+        return table.plan if table else Plan()
 
-    def editions(self) -> list[Revision]:
-        """Those that serve."""
-        return self._follower.serving()
+    # Lookup, by a model's name in the spec or in storage.
 
-    def has_versions(self, model: str) -> bool:
-        """Of our own, and not as TF Serving chooses."""
-        return bool(self._follower.plan(model).serving or self._follower.plan(model).trial)
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, versions in self.models.copy().items() if versions.listed())
 
-    def status(self, *, for_callers: bool = True) -> list[dict[str, object]]:
-        """For `GET /models`."""
-        theirs: list[dict[str, object]] = [
+    def of(self, name: str) -> Versions:
+        if (versions := self.models.get(name)) is None:
+            raise _unknown(name, self.names)
+        return versions
+
+    def loaded(self) -> dict[str, Model]:
+        latest = {name: versions.latest() for name, versions in self.models.copy().items()}
+        return {name: each.loaded for name, each in latest.items() if each and each.loaded}
+
+    def serving(self) -> list[Revision]:
+        """Return the revisions that serve, with each model's newest first."""
+        with self._lock:
+            return [each for x in self._tables.values() for each in reversed(x.plan.serving)]
+
+    def has_revisions(self, name: str) -> bool:
+        """Return whether a model has versions from storage, which the gate checks."""
+        return bool(self._plan(name).revisions)
+
+    def any_available(self) -> bool:
+        """Return whether some model can answer now. This may wait for another server."""
+        return any(versions.is_available() for versions in self.models.copy().values())
+
+    # The repository, by the names that callers use.
+
+    def require(self, name: str | None) -> None:
+        """Raise UnknownModel unless this names the API, or one of its several models."""
+        if name is None or name == self._spec.name:
+            if self._is_unloaded:
+                raise UnknownModel(f"{quote(self._spec.name)} has been unloaded")
+        elif self.single or name not in self.models:
+            raise _unknown(name, [self._spec.name, *(() if self.single else self.names)])
+
+    def entries(self, name: str | None = None) -> list[IndexEntry]:
+        def entry(model: str, version: str | None, state: str, error: str | None) -> IndexEntry:
+            try:
+                self.require(model)
+            except UnknownModel:
+                state = "failed"
+            return IndexEntry(model, version, _INDEX_STATES.get(state, "loading"), error or "")
+
+        found = [
+            entry(model["name"], each["version"], each["state"], each["error"])
+            for model in self.status()
+            for each in model["versions"]
+        ]
+        names = {each.name for each in found}
+        if self.code_signature and self._spec.name not in names:
+            found.append(entry(self._spec.name, None, "serving", None))
+            names.add(self._spec.name)
+        if name is not None and name not in names:
+            raise _unknown(name, names)
+        return [each for each in found if name in (None, each.name)]
+
+    def resolve(self, name: str, version: str | None) -> str | None:
+        model = self._model_named(name, version)
+        return model and self.of(model).resolve(version or LATEST)
+
+    def describe(self, name: str, version: str | None) -> ModelDescription:
+        model, number = self._model_named(name, version), self.resolve(name, version)
+        numbers = [each for each, _ in self.of(model).listed()] if model else []
+        if self.code_signature:
+            return ModelDescription(name, number, numbers, "python", self.code_signature)
+        assert model and number
+        leased = ModelContext(is_live=False).lease(self, model, number)
+        loaded, number = leased.model, leased.version
+        return ModelDescription(name, number, numbers, loaded.platform, loaded.signature, loaded)
+
+    def is_ready(self) -> bool:
+        return True
+
+    def load(self, name: str, anew: bool) -> None:
+        is_api = name == self._spec.name
+        model = (self.single if is_api else None) or name
+        is_stored = model in self._tables or model in self._unloaded
+        if is_stored or not (is_api and self.code_signature):
+            if not self.is_open or (self.single and not is_api):
+                raise UnknownModel(f"no model named {quote(name)}; the API has only its own")
+            with self._lock:
+                if model in self._unloaded:
+                    self._apply_plans({model: self._unloaded.pop(model)})
+            if anew:
+                self._controller.refresh()
+                if table := self._tables.get(model):
+                    table.wait_for_trial()
+            self.of(model).lease(LATEST, ModelContext(is_live=False), None)
+        self._is_unloaded &= not is_api
+
+    def unload(self, name: str) -> None:
+        self.entries(name)
+        self._is_unloaded |= name == self._spec.name
+        with self._lock:
+            if table := self._tables.get(model := self.single or name):
+                plan = table.plan
+                self._apply_plans({model: None})
+                self._unloaded[model] = plan
+
+    def _model_named(self, name: str, version: str | None) -> str | None:
+        """Return the model that callers know by this name, or None if it means the predictor."""
+        self.require(name)
+        if self.single or name in self.models:
+            return self.single or name
+        if not self.code_signature:
+            raise _unknown(name, self.names)
+        if version not in (None, LATEST):
+            raise UnknownModel(f"{quote(name)} has no version {quote(version)}, nor any other")
+        return None
+
+    # For operators.
+
+    def status(self, *, for_callers: bool = True) -> list[dict[str, Any]]:
+        """Return each model's entry in `GET /models`. Callers are not shown the server's paths."""
+        if not self.is_open:
+            return []
+        models = self._controller.status(for_callers)
+        loaded = {
+            (self._spec.shown(each.name), each.version): each.loaded
+            for each in self._cache.loaded.copy().values()
+        }
+        for model in models:
+            for each in model["versions"]:
+                if provider := getattr(
+                    loaded.get((model["name"], each["version"])), "provider", ""
+                ):
+                    each["provider"] = provider
+        models += [
             {
                 "name": self._spec.shown(name),
                 "versions": [
                     {"version": version, "state": "serving", "error": None}
-                    for version, _ in self.catalogue.of(name).listed()
+                    for version, _ in self.models[name].listed()
                 ],
-                "labels": dict(self._models.of(name).choice.labels),
+                "labels": dict(self._models_spec.of(name).choice.labels),
                 "rollout": None,
                 "error": None,
             }
-            for name in self._served
+            for name in self.loader.external
         ]
-        ours = self._with_providers(self._follower.steward.status(for_callers))
-        return sorted(ours + theirs, key=lambda x: str(x["name"]))
+        return sorted(models, key=lambda model: model["name"])
 
-    def _with_providers(self, models: list[Any]) -> list[dict[str, object]]:
-        """Add what each version runs on, for those that this process has loaded."""
-        found = {
-            (self._spec.shown(each.name), each.version): {"provider": provider}
-            for each in self._follower.shelf.warm.copy().values()
-            if (provider := getattr(each.loaded, "provider", None))
-        }
-        return [
-            model
-            | {
-                "versions": [
-                    x | found.get((model["name"], x["version"]), {}) for x in model["versions"]
-                ]
-            }
-            for model in models
-        ]
+    def decide(self, name: str, promote: bool) -> dict[str, Any]:
+        """Promote or reject a model's candidate, and return its new status. Raises HTTPError."""
+        if not self.is_open:
+            raise UnknownModel(f"no model named {quote(name)}; the API has none")
+        return self._controller.decide(name, promote)
 
     def snapshot(self) -> Snapshot:
-        shelf = self._follower.shelf
-        in_memory, on_disk = shelf.counts()
-        return {
-            "cortex_models_in_memory": gauge("Versions loaded, loading or leaving.", in_memory),
-            "cortex_models_on_disk": gauge("Versions whose files are held.", on_disk),
-            "cortex_model_loads": Family(
-                "counter", "Versions that have been loaded.", {("_total", ()): shelf.loads}
-            ),
-        }
+        """Return this worker's metrics of its models."""
+        return self._cache.metrics() if self.is_open else {}
 
-    def close(self) -> None:
-        self._bundles.close()
-        self._drop_copies()
-        self.is_spare = lambda: False  # Python's exit aborts under a thread that is in a model
 
-    def _terms(self, project: ProjectStamp | None) -> ControllerConfig:
-        spec, setting = self._spec, self._setting
-        variables = tuple(
+def _controller_config(
+    spec: ApiSpec, models: ModelsSpec, options: LoadOptions, project: ProjectDigest | None
+) -> ControllerConfig:
+    cache_dir, state_dir = options.cache.root, options.state_dir
+    records_dir = urls.join(spec.state_root(state_dir), "rollouts") if state_dir else None
+    return ControllerConfig(
+        models=models,
+        single_name=spec.name if models.lone else None,
+        rollout=spec.rollout,
+        cache_dir=cache_dir,
+        search=SearchOptions(
+            for_runtime=is_for_runtime(spec),
+            has_code=spec.predictor.code is not None,
+            is_lazy=models.caching,
+            excluded=tuple(str(folder) for folder in (cache_dir, records_dir) if folder),
+        ),
+        records_dir=records_dir,
+        backup_name=spec.name if spec.rollout and not spec.metadata_root else None,
+        project=project,
+        variables=tuple(
             (name, value)
             for name, value in sorted(os.environ.items())
-            if name.upper().startswith(_PREFIXES) or name.upper().endswith(_SUFFIXES)
-        )
-        state_dir = setting.state_dir
-        return ControllerConfig(
-            models=self._models,
-            lone_name=spec.name if self.lone else None,
-            rollout=spec.rollout,
-            tensorflow=spec.predictor.code is None or spec.predictor.type not in (None, "python"),
-            cache_dir=setting.cache.root,
-            has_code=spec.predictor.code is not None,
-            records=urls.join(spec.state_root(state_dir), "rollouts") if state_dir else None,
-            second_copy=spec.name if spec.rollout and not spec.metadata_root else None,
-            project=project,
-            variables=variables,
-        )
+            if name.upper().startswith(_STORAGE_PREFIXES)
+            or name.upper().endswith(_STORAGE_SUFFIXES)
+        ),
+    )
 
 
-def _alone(follow: ApplyPlans) -> ControllerClient:
-    from cortex.models.controller import ControllerPool
-
-    return ControllerPool().member(follow)
+def _unknown(name: str, known: Collection[str]) -> UnknownModel:
+    return UnknownModel(f"no model named {quote(name)}; {suggest(name, known)}")

@@ -1,335 +1,242 @@
-"""All that the keeper knows of one model. It does no input or output, and has no lock."""
+"""One model as the controller sees it: what storage holds, what has failed, and the plan."""
 
 import re
 from collections.abc import Collection
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.config.predictor_spec import Choice
 from cortex.config.spec import RolloutSpec
-from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused
-from cortex.lib.wording import one_line, redact
+from cortex.lib.wording import one_line, quote, redact
 from cortex.models.policy import (
     MAX_FALLBACKS,
-    Editions,
+    Plan,
+    Revisions,
     Score,
     Verdict,
-    chosen,
     first_step,
-    leapt_over,
+    in_order,
     needs_rollout,
     next_step,
+    select,
+    skipped_by_rollback,
 )
-from cortex.models.protocol import Baseline, Plan, ProjectStamp
-from cortex.models.records import MAX_RULINGS, D, Decision, Record, Refusal, Ruling, latest_of
+from cortex.models.records import ModelHistory
 from cortex.models.version import Revision
 
-_RAISED = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S[^\n]*)')
+_LAST_LINE_OF_TRACEBACK = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S[^\n]*)')
+
+
+class Baseline(Struct, frozen=True):
+    """The versions whose callers a new latest version must not break."""
+
+    served: Revision | None = None  # the one that served last, if the record says
+    earlier: tuple[Revision, ...] = ()  # those that callers may know, the likeliest first
 
 
 class ModelState:
+    """Holds one model's state and works out its next plan. It does no I/O, and has no lock."""
+
     def __init__(
         self,
         name: str,
         choice: Choice,
         rollout: RolloutSpec | None,
-        record: Record,
-        project: ProjectStamp | None = None,
+        history: ModelHistory,
         is_reload: bool = False,  # an earlier generation of workers is serving this model
     ) -> None:
-        self.name = name  # as reports give it
-        self.record = record
+        self.name = name  # as callers know it
+        self.history = history
         self.plan = Plan()
-        self.offered: Editions = ()
-        self.contents: dict[str, str] = {}  # by key, the digests of local files that have been read
-        self.unsettled: set[str] = set()  # keys on which the last two listings differ
-        self.errors: dict[str, str] = {}  # by key
+        self.stored: Revisions = ()  # as of the last listing
+        # These five go by the revision's key.
+        self.unconfirmed: set[str] = set()  # the last two listings differ on them
+        self.errors: dict[str, str] = {}
         self.failed: set[str] = set()  # not tried again until their files change
-        self.postponed: set[str] = set()  # until the next poll
-        self.proven: set[str] = set()  # some worker has loaded them
-        self.passed: set[object] = set()  # the workers that have passed the trial
+        self.postponed: set[str] = set()  # not tried again until the next poll
+        self.validated: set[str] = set()  # some worker has loaded them
+        # These three start afresh with each trial.
+        self.passed: set[object] = set()  # workers
         self.score = Score()
         self.crashes = 0  # of workers, during the rollout
-        self._leaving: set[Revision] = set()
+        self._missing: set[Revision] = set()  # absent from one listing so far
         self._choice = choice
         self._rollout = rollout
-        self._project = project
         self._is_reload = is_reload
 
-    def offer(self, offered: Editions, *, is_settled: bool = False) -> None:
-        """An upload or a move may be under way, so a change waits until two listings agree."""
-        listed, before = {each.version for each in offered}, {each.key for each in self.offered}
-        gone = {each for each in self.offered if each.version not in listed}
-        self._leaving = set() if is_settled else gone - self._leaving
-        if self._leaving:
-            offered = tuple(sorted([*offered, *self._leaving], key=lambda each: each.number))
-        self.offered, keys = offered, {each.key for each in offered}
-        self.unsettled = set() if is_settled else keys - before | {x.key for x in self._leaving}
+    def set_stored(self, listed: Revisions, *, is_confirmed: bool = False) -> None:
+        """Take a new listing. An upload may be under way, so a change waits for a second one."""
+        versions, before = {each.version for each in listed}, {each.key for each in self.stored}
+        gone = {each for each in self.stored if each.version not in versions}
+        self._missing = set() if is_confirmed else gone - self._missing
+        self.stored = in_order([*listed, *self._missing]) if self._missing else listed
+        keys = {each.key for each in self.stored}
+        changed = keys - before | {each.key for each in self._missing}
+        self.unconfirmed = set() if is_confirmed else changed
         self.postponed = set()
         keys |= {each.key for each in self.plan.serving}
-        self.errors = {key: error for key, error in self.errors.items() if key in keys}
-        self.contents = {key: content for key, content in self.contents.items() if key in keys}
+        self.errors = {key: x for key, x in self.errors.items() if key in keys}
+        self.history.contents = {key: x for key, x in self.history.contents.items() if key in keys}
         self.failed &= keys
-        self.proven &= keys
+        self.validated &= keys
 
-    def renew(self, old: Revision, new: Revision) -> None:
-        """Puts `new` in the place of `old` in the last listing, so that it is tried at once."""
-        self.offered = tuple(new if each == old else each for each in self.offered)
-        self.unsettled.discard(new.key)
+    def replace_stored(self, old: Revision, new: Revision) -> None:
+        """Put `new` in the place of `old` in the last listing, so that it is tried at once."""
+        self.stored = tuple(new if each == old else each for each in self.stored)
+        self.unconfirmed.discard(new.key)
 
     def start(self) -> None:
-        """Chooses what to serve when no worker can hold a trial. Starting workers gate it."""
-        skipped = self._unusable_keys()
-        if self._rollout:
-            current = self._current()
-            if current and current.version not in {each.version for each in self._candidates()}:
-                skipped |= self._leapt_over(current.number)
-            self.plan = Plan(first_step(self._choice, self.offered, skipped, current))
-        else:
-            self.plan = Plan(first_step(self._choice, self._offered_with_copy(), skipped, None))
+        """Choose what to serve while no worker is ready for a trial. Each validates it itself."""
+        skipped, current = self._unusable_keys(), self._current()
+        if not self._rollout:
+            self.plan = Plan(first_step(self._choice, self._stored_or_copy(), skipped, None))
+            return
+        if current and current.version not in {each.version for each in self._eligible()}:
+            skipped |= self._skipped_by_rollback(current)
+        self.plan = Plan(first_step(self._choice, self.stored, skipped, current))
 
-    def _offered_with_copy(self) -> Editions:
-        """Gives what is offered, with the current version's copy in place of its refused files."""
-        current, unusable = self._current(), self._unusable_keys()
-        if current is None or current.key in unusable:
-            return self.offered
-        # A reload keeps the copy for broken files too, where it would otherwise go back a version.
-        bad = unusable if self._is_reload and len(self.offered) > 1 else self._refused_keys()
-        offered = tuple(
-            current if each.version == current.version and each.key in bad else each
-            for each in self.offered
-        )
-        return (current,) if all(each.key in bad for each in offered) else offered
+    def advance(self, workers: Collection[object]) -> None:
+        """Move the plan on as far as it can go. A trial serves once all `workers` have passed."""
+        while True:
+            plan, eligible = self.plan, self._eligible()
+            skipped = self._unusable_keys() | self.unconfirmed
+            if not plan.latest or plan.latest.version not in {x.version for x in eligible}:
+                skipped |= self._skipped_by_rollback(plan.latest)
+            step = next_step(self._choice, eligible, plan.serving, skipped)
+            if step.serving != plan.serving:  # What has left may have held another back.
+                self.plan = replace(plan, serving=step.serving)
+                continue
+            if (trial := step.trial) is None or trial != plan.trial:
+                self.plan, self.passed, self.score, self.crashes = step, set(), Score(), 0
+                if trial and self.history.refusal(trial):  # It has been overruled.
+                    self.errors.pop(trial.key, None)
+                break
+            has_passed = bool(workers) and self.passed.issuperset(workers)
+            if self._awaits_rollout(trial):
+                self.plan = replace(step, is_rolling=plan.is_rolling or has_passed)
+                break
+            if not has_passed:
+                self.plan = step
+                break
+            self.plan = Plan(in_order([*step.serving, trial]))
+        # Without a rollout, a version is not recorded as current until it has been loaded.
+        if (latest := self.plan.latest) and (self._rollout or latest.key in self.validated):
+            is_unchecked, has_rollout = self.baseline(latest) is not None, bool(self._rollout)
+            self.history.set_current(latest, is_unchecked=is_unchecked, has_rollout=has_rollout)
 
-    def baseline(self, edition: Revision) -> Baseline | None:
-        """Gives what the edition is to be compared with, if it is new and is or would be latest."""
-        served = None if self.record.is_unchecked else self._current()
-        has_served = edition == served or (
-            edition.key in self.proven and edition != self.plan.trial
-        )
-        is_below_latest = any(edition.number < each.number for each in self.plan.serving[-1:])
-        is_rollback = served is not None and edition.number < served.number
-        if has_served or is_below_latest or is_rollback:
+    def withdraw(self, revision: Revision) -> None:
+        """Stop serving a revision that was admitted without a trial, and failed on first use."""
+        self.plan = replace(self.plan, serving=tuple(x for x in self.plan.serving if x != revision))
+
+    def end_rollout(self, revision: Revision, verdict: Verdict) -> None:
+        """Record the verdict on a revision, with the score that it has so far."""
+        against = self.plan.latest.version if self.plan.latest else ""
+        self.history.add_ruling(revision, against, verdict, self.score)
+
+    def baseline(self, revision: Revision) -> Baseline | None:
+        """Return what to compare a signature with, if the revision is new and would be latest."""
+        plan = self.plan
+        served = None if self.history.record.is_unchecked else self._current()
+        if revision == served or (revision.key in self.validated and revision != plan.trial):
             return None
-        refused = self._refused_keys()
+        if any(newer and revision.number < newer.number for newer in (plan.latest, served)):
+            return None
+        kept_out = self._kept_out_keys()
         earlier = [
             each
-            for each in reversed(self.offered)
-            if each.number < edition.number and each.key not in refused
+            for each in reversed(self.stored)
+            if each.number < revision.number and each.key not in kept_out
         ]
         if served is None:
             return Baseline(None, tuple(earlier[:MAX_FALLBACKS])) if earlier else None
         earlier = [each for each in earlier if each.number <= served.number and each != served]
         # A model's only version, replaced while no server ran, has no callers to break.
-        if edition.number == served.number and not (earlier or self._is_reload):
-            return Baseline(served, ())
+        if revision.number == served.number and not (earlier or self._is_reload):
+            return Baseline(served)
         return Baseline(served, (served, *earlier)[:MAX_FALLBACKS])
 
-    def why_signature_may_change(self, edition: Revision) -> str | None:
-        if (refusal := self._refusal(edition)) and refusal.is_overruled:
+    def why_signature_may_change(self, revision: Revision) -> str | None:
+        """Return the reason, if any, why the revision may serve though it would break callers."""
+        if (refusal := self.history.refusal(revision)) and refusal.is_overruled:
             return "the administrator has let it in"
-        if edition not in self.plan.serving:
+        if revision not in self.plan.serving:
             return None
-        if edition.key in self.proven:
+        if revision.key in self.validated:
             return "another worker has admitted it"
-        before, now = self.record.code, self._project and self._project.predictor
-        if before and now and before != now:
-            return "the predictor's code has changed too"
-        return None
+        return "the predictor's code has changed too" if self.history.has_new_predictor() else None
 
-    def note_current(self) -> None:
-        """Records the latest version. Without a rollout, that waits until it has been loaded."""
-        latest, record = self.plan.serving[-1], self.record
-        if not (self._rollout or latest.key in self.proven):
-            return
-        is_unchecked = self.baseline(latest) is not None
-        if latest != record.current:
-            record = replace(record, current=latest, content=self.contents.get(latest.key, ""))
-            # Or going back to the project that refused it would take it out of service.
-            rulings = self._lifted(record.rulings, latest)
-            record = replace(
-                record, rulings=rulings, refusals=self._lifted(record.refusals, latest)
-            )
-        if record.is_unchecked != is_unchecked:
-            record = replace(record, is_unchecked=is_unchecked)
-        if self._rollout and record.former[-1:] != (latest.version,):
-            former = [*(each for each in record.former if each != latest.version), latest.version]
-            record = replace(record, former=tuple(former[-MAX_RULINGS:]))
-        if self._project and record.code != self._project.predictor:
-            record = replace(record, code=self._project.predictor)
-        self.record = record
-
-    def _lifted(self, decisions: tuple[D, ...], edition: Revision) -> tuple[D, ...]:
-        return tuple(
-            replace(x, is_lifted=True) if self._is_about(x, edition) else x for x in decisions
-        )
-
-    def to_identify(self, offered: Editions) -> list[Revision]:
-        """Gives the local editions that may be copies of files that the record names."""
-        named = [(x.version, x.key) for x in self._decisions() if x.content]
-        if self.record.current and self.record.content:
-            named.append((self.record.current.version, self.record.current.key))
-        return [
-            each
-            for each in offered
-            if any(version == each.version and key != each.key for version, key in named)
-            and each.is_local
-            and each.key not in self.contents
-        ]
-
-    def to_digest(self) -> list[Revision]:
-        """Gives the local editions that the record names, and whose digest it lacks."""
-        lacking = [each for each in self._decisions() if not each.content]
-        return [
-            each
-            for each in self.offered
-            if each.is_local
-            and (
-                any(self._is_about(decision, each) for decision in lacking)
-                or (each == self.record.current and not self.record.content)
-            )
-        ]
-
-    def note_content(self, edition: Revision, content: str) -> None:
-        """Takes the digest of an edition's files, and adds it where the record lacks it."""
-        self.contents[edition.key], record = content, self.record
-
-        def filled(decisions: tuple[D, ...]) -> tuple[D, ...]:
-            return tuple(
-                replace(x, content=content) if self._is_about(x, edition) else x for x in decisions
-            )
-
-        record = replace(record, rulings=filled(record.rulings), refusals=filled(record.refusals))
-        record = replace(record, content=content) if edition == record.current else record
-        if record != self.record:
-            self.record = record
-
-    def advance(self, quorum: Collection[object]) -> None:
-        """Takes the plan as far as it can go."""
-        while True:
-            plan, offered = self.plan, self._candidates()
-            skipped = self._unusable_keys() | self.unsettled
-            if not plan.serving or plan.serving[-1].version not in {x.version for x in offered}:
-                skipped |= self._leapt_over(plan.serving[-1].number if plan.serving else None)
-            step = next_step(self._choice, offered, plan.serving, skipped)
-            if step.serving != plan.serving:  # what has left may have held another back
-                self.plan = replace(plan, serving=step.serving)
-                continue
-            if (trial := step.trial) is None or trial != plan.trial:
-                self.plan, self.passed, self.score = Plan(step.serving, trial), set(), Score()
-                self.crashes = 0
-                if trial and self._refusal(trial):  # it has been overruled
-                    self.errors.pop(trial.key, None)
-                return
-            has_passed = bool(quorum) and self.passed.issuperset(quorum)
-            if (
-                self._rollout
-                and needs_rollout(trial, step.serving)
-                and not self._is_promoted(trial)
-                and trial != self._current()
-            ):
-                self.plan = Plan(step.serving, trial, plan.is_rolling or has_passed)
-                return
-            if not has_passed:
-                self.plan = Plan(step.serving, trial)
-                return
-            others = [each for each in step.serving if each.version != trial.version]
-            self.plan = Plan(tuple(sorted([*others, trial], key=lambda each: each.number)))
-
-    def has_fallback(self, edition: Revision) -> bool:
-        unusable = self._unusable_keys() | {edition.key}
-        return bool(chosen(self._choice, (x for x in self.offered if x.key not in unusable)))
-
-    def withdraw(self, edition: Revision) -> None:
-        """One that was admitted untried, and has failed on its first use."""
-        serving = tuple(each for each in self.plan.serving if each != edition)
-        self.plan = replace(self.plan, serving=serving)
-
-    def rule(self, edition: Revision, verdict: Verdict) -> None:
-        earlier = self.ruling(edition)
-        ruling = Ruling(
-            **self._about(edition),
-            against=self.plan.serving[-1].version if self.plan.serving else "",
-            verdict=verdict,
-            score=earlier.score if earlier else self.score,
-        )
-        others = [each for each in self.record.rulings if each is not earlier]
-        self.record = replace(self.record, rulings=latest_of([*others, ruling]))
-
-    def refuse(self, edition: Revision, problem: Refused) -> None:
-        """Records a refusal. One for failed examples ends when any file of the project changes."""
-        about, covers_version = self._about(edition), isinstance(problem, LiveModelRefused)
-        if self._project and isinstance(problem, FailedExamples):
-            about["project"] = self._project.files
-        self._add(Refusal(**about, reason=str(problem), covers_version=covers_version))
-
-    def overrule(self, edition: Revision) -> None:
-        """Lets a refused edition be tried again, whatever its signature."""
-        self._add(Refusal(**self._about(edition), reason="", is_overruled=True))
-
-    def ruling(self, edition: Revision) -> Ruling | None:
-        """Gives the rollout's verdict that holds. A rejection ends when the project changes."""
-        about = (each for each in reversed(self.record.rulings) if self._is_about(each, edition))
-        return next((x for x in about if x.verdict.is_promoted or self._holds(x)), None)
-
-    def is_refused(self, edition: Revision) -> bool:
-        return bool((refusal := self._refusal(edition)) and not refusal.is_overruled)
+    def has_fallback(self, revision: Revision) -> bool:
+        """Return whether another revision could serve in this one's place."""
+        unusable = self._unusable_keys() | {revision.key}
+        return bool(select(self._choice, (x for x in self.stored if x.key not in unusable)))
 
     def promotable(self) -> list[Revision]:
-        """Gives the refused and rejected editions that could be the latest, the highest first."""
-        refused = self._refused_keys()
+        """Return the refused and rejected revisions that could be the latest, the highest first."""
+        kept_out = self._kept_out_keys()
         return [
             each
-            for each in reversed(self.offered)
-            if each.key in refused and needs_rollout(each, self.plan.serving)
+            for each in reversed(self.stored)
+            if each.key in kept_out and needs_rollout(each, self.plan.serving)
         ]
 
-    def why_nothing_serves(self, record: str) -> str:
-        for edition in reversed(self.offered):
-            if error := self.errors.get(edition.key):
+    def title(self, revision: Revision) -> str:
+        """Return the revision's name for the log."""
+        return f"version {revision.version} of {quote(self.name)}"
+
+    def error(self, revision: Revision) -> str | None:
+        """Return why the revision does not serve, if it has failed or been rejected."""
+        if (ruling := self.history.ruling(revision)) and not ruling.verdict.is_promoted:
+            return f"version {revision.version} was rejected: {ruling.verdict.reason}"
+        refusal = self.history.refusal(revision)
+        return self.errors.get(revision.key) or (refusal and refusal.reason) or None
+
+    def why_nothing_serves(self, record_path: str) -> str:
+        """Return the message for a start that has found no version of this model to serve."""
+        for revision in reversed(self.stored):
+            if error := self.errors.get(revision.key):
                 return error
-            if error := self.error(edition):
-                return f"{error}; upload another, or remove {record} to forget that"
-        versions = ", ".join(each.version for each in self.offered[-20:])
+            if error := self.error(revision):
+                return f"{error}; upload another, or remove {record_path} to forget that"
+        versions = ", ".join(each.version for each in self.stored[-20:])
         return f"{self.name} has none of the versions that are asked for, only {versions}"
 
-    def error(self, edition: Revision) -> str | None:
-        if self._is_rejected(edition) and (ruling := self.ruling(edition)):
-            return f"version {edition.version} was rejected: {ruling.verdict.reason}"
-        refusal = self._refusal(edition)
-        return self.errors.get(edition.key) or (refusal and refusal.reason) or None
-
-    def states(self) -> list[tuple[str, str, str | None]]:
-        """Each version that serves or was meant to, its state, and its error."""
+    def versions(self) -> list[dict[str, Any]]:
+        """Return the number, state and error of each version that serves or was meant to."""
         plan, found = self.plan, {}
-        wanted = {each.key for each in chosen(self._choice, self.offered)}
+        wanted = set(select(self._choice, self.stored))
         state: str
-        for edition in self.offered:
-            if edition == plan.trial:
+        for revision in self.stored:
+            if revision == plan.trial:
                 state = self._rollout.mode if self._rollout and plan.is_rolling else "loading"
-            elif edition.key in self.errors or self.is_refused(edition):
+            elif revision.key in self.errors or self.history.is_refused(revision):
                 state = "failed"
-            elif self._is_rejected(edition):
+            elif self.history.is_rejected(revision):
                 state = "rejected"
-            elif edition.key in wanted:
+            elif revision in wanted:
                 state = "waiting"
             else:
                 continue
-            found[edition.number] = edition.version, state, self.error(edition)
-        for edition in plan.serving:
-            error = found[edition.number][2] if edition.number in found else None
-            state = "failed" if edition.key in self.errors.keys() - self.proven else "serving"
-            found[edition.number] = edition.version, state, error
-        return [found[number] for number in sorted(found)]
-
-    def status(self, *, for_callers: bool = True) -> dict[str, object]:
-        """They are not to see the server's paths."""
-        shown = _for_callers if for_callers else str
-        versions = [
-            {"version": version, "state": state, "error": error and shown(error)}
-            for version, state, error in self.states()
+            found[revision.number] = state, self.error(revision)
+        for revision in plan.serving:
+            _, error = found.get(revision.number, (None, None))  # of newer files under its number
+            has_failed = revision.key in self.errors and revision.key not in self.validated
+            found[revision.number] = "failed" if has_failed else "serving", error
+        return [
+            {"version": str(number), "state": state, "error": error}
+            for number, (state, error) in sorted(found.items())
         ]
+
+    def status(self, *, for_callers: bool = True) -> dict[str, Any]:
+        """Return the model's entry in `GET /models`. Callers are not shown the server's paths."""
+        versions = self.versions()
+        for each in versions:
+            if for_callers and each["error"]:
+                last = _LAST_LINE_OF_TRACEBACK.match(each["error"])
+                each["error"] = one_line(
+                    f"{redact(each['error'])} {redact(last[1]) if last else ''}"
+                )
         return {
             "name": self.name,
             "versions": versions,
@@ -338,7 +245,7 @@ class ModelState:
         }
 
     def _rollout_status(self) -> dict[str, object] | None:
-        plan, rulings = self.plan, self.record.rulings
+        plan, rulings = self.plan, self.history.record.rulings
         if self._rollout and plan.trial and plan.is_rolling:
             version, against, score = plan.trial.version, plan.serving[-1].version, self.score
             state, reason = "running", None
@@ -352,82 +259,56 @@ class ModelState:
         facts = {"version": version, "against": against, "state": state, "reason": reason}
         return {"mode": self._rollout.mode, **facts, **score.report()}
 
-    def _leapt_over(self, below: int | None) -> set[str]:
-        unusable = self._unusable_keys()
-        return leapt_over(
-            [x for x in self.offered if x.key not in unusable], self.record.former, below
+    def _current(self) -> Revision | None:
+        return self.history.current(self.stored)
+
+    def _awaits_rollout(self, trial: Revision) -> bool:
+        return (
+            self._rollout is not None
+            and needs_rollout(trial, self.plan.serving)
+            and not self.history.is_promoted(trial)
+            and trial != self._current()
         )
 
-    def _is_promoted(self, edition: Revision) -> bool:
-        return bool((ruling := self.ruling(edition)) and ruling.verdict.is_promoted)
+    def _stored_or_copy(self) -> Revisions:
+        """Return what is stored, but with the current version's copy if its new files are bad."""
+        current, unusable = self._current(), self._unusable_keys()
+        if current is None or current.key in unusable:
+            return self.stored
+        # A reload keeps the copy for broken files too, or it would go back a version.
+        bad = unusable if self._is_reload and len(self.stored) > 1 else self._kept_out_keys()
+        stored = tuple(
+            current if each.version == current.version and each.key in bad else each
+            for each in self.stored
+        )
+        return (current,) if all(each.key in bad for each in stored) else stored
 
-    def _is_rejected(self, edition: Revision) -> bool:
-        return bool((ruling := self.ruling(edition)) and not ruling.verdict.is_promoted)
+    def _skipped_by_rollback(self, removed: Revision | None) -> set[str]:
+        unusable = self._unusable_keys()
+        usable = [each for each in self.stored if each.key not in unusable]
+        below = removed.number if removed else None
+        return skipped_by_rollback(usable, self.history.record.former, below)
 
-    def _refusal(self, edition: Revision) -> Refusal | None:
-        about = (each for each in reversed(self.record.refusals) if self._is_about(each, edition))
-        return next(filter(self._holds, about), None)
-
-    def _add(self, refusal: Refusal) -> None:
-        self.record = replace(self.record, refusals=latest_of([*self.record.refusals, refusal]))
-
-    def _decisions(self) -> list[Decision]:
-        return [*self.record.rulings, *self.record.refusals]
-
-    def _about(self, edition: Revision) -> dict[str, Any]:
-        """Gives the fields that every decision about the edition has."""
-        return {
-            "key": edition.key,
-            "version": edition.version,
-            "content": self.contents.get(edition.key, ""),
-            "project": self._project.code if self._project else "",
-        }
-
-    def _is_about(self, decision: Decision, edition: Revision) -> bool:
-        if decision.version != edition.version:
-            return False
-        if decision.content:
-            return decision.key == edition.key or decision.content == self.contents.get(edition.key)
-        return decision.key in (edition.key, edition.key_by_tags)
-
-    def _holds(self, decision: Decision) -> bool:
-        if decision.is_lifted:
-            return False
-        project = self._project
-        return project is None or decision.project in ("", project.code, project.files)
-
-    def _current(self) -> Revision | None:
-        """Gives the record's current edition, or the one in storage that has the same files."""
-        if (current := self.record.current) is None:
-            return None
-        noted = Decision(key=current.key, version=current.version, content=self.record.content)
-        return next((each for each in self.offered if self._is_about(noted, each)), current)
-
-    def _candidates(self) -> Editions:
-        """Gives what is offered, less the versions whose very model has failed new examples."""
+    def _eligible(self) -> Revisions:
+        """Return what is stored, less the versions whose serving model has failed new examples."""
         return tuple(
             each
-            for each in self.offered
-            if not ((refusal := self._refusal(each)) and refusal.covers_version)
+            for each in self.stored
+            if not ((refusal := self.history.refusal(each)) and refusal.covers_version)
         )
 
-    def _refused_keys(self) -> set[str]:
-        """Gives the keys of the editions that the record says are refused or rejected."""
-        if not self._decisions():
+    def _kept_out_keys(self) -> set[str]:
+        """Return the keys of the revisions that the record says are refused or rejected."""
+        history = self.history
+        if not history.decisions:
             return set()
-        covered = {each.version for each in set(self.offered) - set(self._candidates())}
+        ineligible = {each.version for each in set(self.stored) - set(self._eligible())}
         return {
             each.key
-            for each in filter(None, [*self.offered, self.record.current])
-            if each.version in covered or self.is_refused(each) or self._is_rejected(each)
+            for each in filter(None, [*self.stored, history.record.current])
+            if each.version in ineligible or history.is_refused(each) or history.is_rejected(each)
         }
 
     def _unusable_keys(self) -> set[str]:
-        """Gives the keys of the editions that are refused, broken or cannot be fetched now."""
-        return self.failed | self.postponed | self._refused_keys()
-
-
-def _for_callers(error: str) -> str:
-    """Of a traceback, only what was raised."""
-    raised = _RAISED.match(error)
-    return one_line(f"{redact(error)} {redact(raised[1]) if raised else ''}")
+        """Return the keys of the revisions that are kept out, broken or cannot be fetched now."""
+        return self.failed | self.postponed | self._kept_out_keys()

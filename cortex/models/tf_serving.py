@@ -37,10 +37,10 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.tensor.binary import MAX_BYTES, read_tensor, write_tensor
 from cortex.lib.wording import listing, quote
-from cortex.models.context import current_context
+from cortex.models.context import ModelContext, current_context
+from cortex.models.controller_pool import ControllerClient
 from cortex.models.inference import decide_batching
-from cortex.models.protocol import ControllerClient
-from cortex.models.version import LATEST, Holder, ModelVersion, Revision, version_number
+from cortex.models.version import LATEST, ModelVersion, Revision, version_number
 
 NOT_SERVING = "TF Serving is not serving the model at the moment; try again"
 MAX_KNOWN_VERSIONS = 256  # the signatures of older ones are asked for again
@@ -60,7 +60,9 @@ class TfServingLoader:
         tls = (given.tls.ca_file, given.tls.key_file, given.tls.cert_file) if given.tls else None
         server = TfServer(given.address, given.timeout, given.startup_timeout, tls)
         self.connection = TfConnection(server)
-        self.spec, self.settings, self.controller = spec, settings, controller
+        self.spec, self.settings = spec, settings
+        registrar = "cortex.lib.client.tf_registration:Registrar"  # one for all workers
+        self.call_registrar = partial(controller.call_shared, registrar, server.address)
         self._folder = folder
         self._open: list[RegisteredModel] = []  # append and remove need no lock
 
@@ -80,7 +82,7 @@ class TfServingLoader:
         export = Export(
             server, served_as, revision.number, revision.key, folder, names, self._folder
         )
-        number = self.controller.register(export)
+        number = self.call_registrar("register", export)
         try:
             connect = partial(RegisteredModel, self, export, key, number)
             model = StartupRetry(server).run(connect, served_as)
@@ -104,7 +106,7 @@ class TfServingLoader:
     def _unregister(self, export: Export) -> None:
         # The cache may have loaded the same files again while the last requests were ending.
         if all(each.export.key != export.key for each in self._open.copy()):
-            self.controller.unregister(export)
+            self.call_registrar("unregister", export)
 
 
 class RemoteModel(TensorFlowModel):
@@ -194,7 +196,9 @@ class RegisteredModel(RemoteModel):
             except CallFailed as failure:
                 if failure.code != "NOT_FOUND":
                     raise
-                self._loader.controller.renew(self.export, self._number, self._loader.time_left())
+                self._loader.call_registrar(
+                    "renew", self.export, self._number, self._loader.time_left()
+                )
                 self.connection.metadata(self._name, self._number, timeout)
         except (CallFailed, StartError) as failure:
             raise Unavailable(NOT_SERVING, str(failure)) from None
@@ -211,7 +215,9 @@ class ExternalVersions:
         self._known: dict[int | None, ModelVersion] = {}
         self._remember(retry.run(partial(self._read, None), model.served_as))
 
-    def lease(self, asked: str, holder: Holder, chosen: Revision | None = None) -> ModelVersion:
+    def lease(
+        self, asked: str, context: ModelContext, chosen: Revision | None = None
+    ) -> ModelVersion:
         return self._find(asked)  # No lease can keep a version loaded in another server.
 
     def resolve(self, asked: str) -> str:

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from cortex.core import predict
 from cortex.core.api import Api
 from cortex.core.http import JSON, HttpRequest, Reply
-from cortex.lib.errors import HTTPError, UnknownModel
+from cortex.lib.errors import HTTPError
 from cortex.lib.tensor.json_codec import write_json
-from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
     from cortex.serve.console.api import JobSummaries
@@ -41,9 +40,7 @@ class About:
                 return Reply(200, write_json({"models": _list_models(api)}))
             case "promote" | "reject":
                 model = request.route.model or ""
-                if api.supply is None:
-                    raise UnknownModel(f"no model named {quote(model)}; the API has none")
-                return Reply(200, write_json(api.supply.decide(model, action == "promote")))
+                return Reply(200, write_json(api.models.decide(model, action == "promote")))
             case "openapi":
                 from cortex.serve.openapi import describe_api  # it imports the job service
 
@@ -75,7 +72,7 @@ class About:
 def _summary(api: Api, is_root: bool) -> dict[str, object]:
     """Return the body of `GET /predict`."""
     spec, predictor = api.spec, api.predictor()
-    loaded = api.catalogue.loaded().items()
+    loaded = api.models.loaded().items()
     body: dict[str, object] = {
         "name": spec.name,
         "message": spec.http.message,
@@ -91,8 +88,8 @@ def _summary(api: Api, is_root: bool) -> dict[str, object]:
 
 def _list_models(api: Api) -> list[Any]:
     """Return the state of each model's versions, whether the server or the predictor loads them."""
-    listed: list[Any] = api.supply.status() if api.supply else []
-    entries = api.directory.entries() if api.predictor().directory else []
+    listed: list[Any] = api.models.status()
+    entries = api.repository.entries() if api.predictor().repository else []
     for name, group in groupby(entries, attrgetter("name")):
         versions = [
             {"version": x.version, "state": _STATES[x.state], "error": x.reason or None}

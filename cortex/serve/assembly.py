@@ -33,7 +33,7 @@ def process_metrics(api: Api, recorder: Recorder, admission: Admission) -> Snaps
     waiting = sum(each.route.kind == "call" and not each.has_begun for each in requests)
     in_flight = len(requests) + len(admission.uploads)
     snapshot = recorder.snapshot()
-    for part in (api.supply, api.capture):
+    for part in (api.models, api.capture):
         snapshot |= part.snapshot() if part else {}
     return snapshot | {
         "cortex_requests_in_flight": gauge("Requests admitted and not yet answered.", in_flight),

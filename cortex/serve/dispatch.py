@@ -208,7 +208,7 @@ class Dispatcher:
         route = request.route
         if route.probe is not None:
             problem = self._host.why_not_ready()
-            if route.action != SERVER_PROBE and self._api and not self._api.directory.is_ready():
+            if route.action != SERVER_PROBE and self._api and not self._api.repository.is_ready():
                 problem = problem or "a model is not ready"
             self._respond(request, route.probe(problem))
         elif route.kind == "page":

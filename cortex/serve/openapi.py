@@ -117,7 +117,7 @@ class _Operations:
             self.named |= (schemas := plugins.load(plugin))
             return (_json({"$ref": COMPONENTS + next(iter(schemas))}),) * 2
         if not predictor.has_code:
-            loaded = list(self._api.catalogue.loaded().values())[:_MAX_MODELS]
+            loaded = list(self._api.models.loaded().values())[:_MAX_MODELS]
             return _model_contents([model.signature for model in loaded])
         annotations, declared = predictor.annotations, predictor.declared.signature
         if is_image(annotations.payload):

@@ -36,7 +36,7 @@ def require_all_versions(api: "Api", only: str | None) -> list[dict[str, Any]]:
 
     A server would make do with the versions that work.
     """
-    models: list[dict[str, Any]] = api.supply.status(for_callers=False) if api.supply else []
+    models: list[dict[str, Any]] = api.models.status(for_callers=False)
     if only is not None:
         names = [model["name"] for model in models]
         if not (models := [model for model in models if model["name"] == only]):

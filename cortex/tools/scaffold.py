@@ -107,8 +107,7 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
     if target.is_written or spec.predictor.code or not models or not models.lone:
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
     with open_api(spec, cache, options) as api:
-        assert api.supply is not None
-        kind, (model,) = api.supply.kind, api.catalogue.loaded().values()
+        kind, (model,) = api.models.loader.runtime.name, api.models.loaded().values()
         example = api.predictor().example()
         example = example or example_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
         body = json.dumps(example)

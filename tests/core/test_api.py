@@ -13,7 +13,8 @@ from cortex.core.executor import Executor
 from cortex.core.predictor.base import Predictor
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
 from cortex.models.context import current_context
-from cortex.models.version import Catalogue, ModelVersion
+from cortex.models.registry import ModelRegistry
+from cortex.models.version import ModelVersion
 
 
 class NineAndTen:
@@ -26,7 +27,8 @@ class NineAndTen:
         return True
 
 
-CATALOGUE = Catalogue({"m": NineAndTen()})
+MODELS = ModelRegistry(SimpleNamespace(name="m"))
+MODELS.single, MODELS.models["m"] = "m", NineAndTen()
 
 
 def api_of(run, has_code=True):
@@ -40,13 +42,13 @@ def api_of(run, has_code=True):
         predictor=SimpleNamespace(threads=1, models=None, tf_serving=None),
     )
     recorder = SimpleNamespace(record=None, record_batch=None, track=None)
-    return Api(spec, predictor, Executor(spec, recorder, has_code=has_code), CATALOGUE, recorder)
+    return Api(spec, predictor, Executor(spec, recorder, has_code=has_code), MODELS, recorder)
 
 
 @pytest.mark.parametrize("has_code", [False, True])
 @pytest.mark.parametrize(("asked", "used"), [(None, "10"), ("9", "9"), ("LATEST", "10")])
 def test_latest_means_the_version_that_the_call_is_pinned_to(has_code, asked, used):
-    api = api_of(lambda _: current_context().lease(CATALOGUE, "m").version, has_code)
+    api = api_of(lambda _: current_context().lease(MODELS, "m").version, has_code)
     result = call(api.submit, RequestContext(version=asked))
     assert (result.value, result.version) == (used, used)
     assert current_context().pins == {}

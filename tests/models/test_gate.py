@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from cortex.lib.tensor.signature import Field, Signature, TensorType
+from cortex.models.gate import breaking_changes
 from tests.support import models
 from tests.support.publishing import doubling, inside, lines, publish, spec, traffic, version
 from tests.support.server import CORTEX
@@ -139,3 +141,28 @@ def test_check_compares_with_the_last_version_that_loads(project, check):
     later = {"m/2/model.onnx": b"junk", "m/3/model.onnx": models.identity("int64", ["N", 2])}
     status, log = check(project(spec(), files=inside("m/1", version(2)) | later))
     assert status == 1 and "version 3 would break the callers of version 1" in log
+
+
+def field(name, dtype="float32", shape=("N", 2), required=True):
+    return Field(name, TensorType(dtype, np.dtype(dtype), shape), required)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "problem"),
+    [
+        ([field("x", "float64", (None, None)), field("k", required=False)], "yzw", None),
+        ([field("v")], "yz", 'the input "x" is gone'),
+        ([field("x"), field("k")], "yz", 'the input "k" is newly required'),
+        ([field("x", shape=(1, 2))], "yz", 'the input "x" was float32[N, 2] and is now'),
+        ([field("x", "int64")], "yz", "is now int64[N, 2]"),
+        ([field("x")], "y", 'the output "z" is gone'),
+        ([field("x")], "zy", 'the output "y" has moved'),
+        ([field("x")], [field("y", shape=("N", 3)), field("z")], "is now float32[N, 3]"),
+        ([field("x")], [field("y", "int64"), field("z")], "is now int64[N, 2]"),
+    ],
+)
+def test_signature_changes(inputs, outputs, problem):
+    old = Signature((field("x"),), (field("y"), field("z")))
+    outputs = tuple(field(each) if isinstance(each, str) else each for each in outputs)
+    found = list(breaking_changes(old, Signature(tuple(inputs), outputs), outputs_by_position=True))
+    assert (problem in found[0]) if problem else found == []

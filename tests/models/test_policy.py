@@ -1,19 +1,21 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from cortex.config.predictor_spec import Choice
-from cortex.models.policy import chosen, first_step, next_step
-from cortex.models.protocol import Plan
-from cortex.models.records import Record
+from cortex.config.spec import RolloutSpec
+from cortex.models.policy import Plan, Score, first_step, judge, next_step, select
+from cortex.models.policy import RunCounts as Runs
+from cortex.models.records import ModelHistory, ModelRecord
 from cortex.models.state import ModelState
 from cortex.models.version import Revision
 
 LATEST, TWO, ALL = Choice(), Choice(2), Choice(None)
 
 
-def editions(text):
-    """Each is its number, and a letter for new files under that number."""
+def revisions(text):
+    """Return a revision for each word: a number, and a letter for new files under it."""
     return tuple(Revision("m", key.rstrip("ab"), key, None, "", (), 0) for key in text.split())
 
 
@@ -22,7 +24,7 @@ def keys(found):
 
 
 @pytest.mark.parametrize(
-    ("choice", "offered", "serving", "barred", "kept", "trial"),
+    ("choice", "stored", "serving", "skipped", "kept", "trial"),
     [
         (LATEST, "9 10", "9", "", "9", "10"),
         (LATEST, "9 10", "9 10", "", "10", None),
@@ -44,13 +46,13 @@ def keys(found):
         (Choice(1, (), (("old", "1"),)), "1 2 3", "1 2 3", "", "1 3", None),
     ],
 )
-def test_next_step(choice, offered, serving, barred, kept, trial):
-    step = next_step(choice, editions(offered), editions(serving), barred.split())
+def test_next_step(choice, stored, serving, skipped, kept, trial):
+    step = next_step(choice, revisions(stored), revisions(serving), skipped.split())
     assert (keys(step.serving), step.trial and step.trial.key) == (kept, trial)
 
 
 @pytest.mark.parametrize(
-    ("offered", "barred", "resumed", "expected"),
+    ("stored", "skipped", "resumed", "expected"),
     [
         ("1 2 3", "", "", "3"),
         ("1 2 3", "3", "", "2"),
@@ -64,50 +66,83 @@ def test_next_step(choice, offered, serving, barred, kept, trial):
         ("1 2 3 4 5 6 7 8 9 10 11 12", "2 3 4 5 6 7 8 9 10 11 12", "", ""),
     ],
 )
-def test_first_step(offered, barred, resumed, expected):
-    before = next(iter(editions(resumed)), None)
-    assert keys(first_step(LATEST, editions(offered), barred.split(), before)) == expected
+def test_first_step(stored, skipped, resumed, expected):
+    before = next(iter(revisions(resumed)), None)
+    assert keys(first_step(LATEST, revisions(stored), skipped.split(), before)) == expected
 
 
 SOME = st.dictionaries(st.integers(1, 6), st.sampled_from("ab"), min_size=1).map(
-    lambda found: editions(" ".join(f"{n}{found[n]}" for n in sorted(found)))
+    lambda found: revisions(" ".join(f"{n}{found[n]}" for n in sorted(found)))
 )
 
 
 @given(st.sampled_from([LATEST, TWO, ALL, Choice(1, (), (("old", "2"),))]), SOME, SOME, SOME)
-def test_it_comes_to_rest_and_is_never_without_a_version(choice, offered, serving, broken):
-    barred, before = {each.key for each in broken}, set(serving)
+def test_it_converges_and_is_never_without_a_version(choice, stored, serving, broken):
+    skipped, before = {each.key for each in broken}, set(serving)
     for _ in range(10):
-        step = next_step(choice, offered, serving, barred)
+        step = next_step(choice, stored, serving, skipped)
         assert step.serving
-        assert all(each in before or each.key not in barred for each in step.serving)
+        assert all(each in before or each.key not in skipped for each in step.serving)
         if step.trial is None:
             break
-        serving = chosen(ALL, [*step.serving, step.trial])
+        serving = select(ALL, [*step.serving, step.trial])
     assert step.trial is None
-    if barred.isdisjoint(each.key for each in offered):
-        assert step.serving == chosen(choice, offered)
+    if skipped.isdisjoint(each.key for each in stored):
+        assert step.serving == select(choice, stored)
 
 
 def test_change_waits_for_a_second_listing():
-    track = ModelState("m", LATEST, None, Record())
-    track.offer(editions("1 2"), is_settled=True)
-    track.start()
+    model = ModelState("m", LATEST, None, ModelHistory(ModelRecord(), None))
+    model.set_stored(revisions("1 2"), is_confirmed=True)
+    model.start()
     trials = []
     for listed in ("1 2 3a", "1 2 3b", "1 2 3b", "1", "1 2", "1", "1"):
-        track.offer(editions(listed))
-        track.advance(["worker"])
-        trials.append(track.plan.trial and track.plan.trial.key)
+        model.set_stored(revisions(listed))
+        model.advance(["worker"])
+        trials.append(model.plan.trial and model.plan.trial.key)
     assert trials == [None, None, "3b", None, None, None, "1"]
 
 
 @pytest.mark.parametrize("serving", ["3", ""])
 def test_rollback_returns_to_a_version_that_has_been_current(serving):
-    track = ModelState("m", LATEST, None, Record(former=("1", "3")))
-    track.plan = Plan(editions(serving))
-    track.offer(editions("1 2"), is_settled=True)
-    track.advance(["worker"])
-    assert track.plan.trial.key == "1"
-    track.passed.add("worker")
-    track.advance(["worker"])
-    assert (keys(track.plan.serving), track.plan.trial.key) == ("1", "2")
+    model = ModelState("m", LATEST, None, ModelHistory(ModelRecord(former=("1", "3")), None))
+    model.plan = Plan(revisions(serving))
+    model.set_stored(revisions("1 2"), is_confirmed=True)
+    model.advance(["worker"])
+    assert model.plan.trial.key == "1"
+    model.passed.add("worker")
+    model.advance(["worker"])
+    assert (keys(model.plan.serving), model.plan.trial.key) == ("1", "2")
+
+
+SHADOW = RolloutSpec("shadow", 1, 100, 0.99, 0.01, None, 1e-5, "auto", True)
+CANARY = replace(SHADOW, mode="canary")
+
+
+@pytest.mark.parametrize(
+    ("spec", "new", "old", "agreed", "expected"),
+    [
+        (SHADOW, Runs(99), Runs(99), 0, None),
+        (SHADOW, Runs(100), Runs(100), 99, True),
+        (SHADOW, Runs(100), Runs(100), 98, False),
+        (SHADOW, Runs(100, 2), Runs(100), 100, False),
+        (SHADOW, Runs(100, 5), Runs(100, 5), 100, True),
+        (CANARY, Runs(1, 1), Runs(9), 0, None),
+        (CANARY, Runs(2, 2), Runs(18), 0, False),
+        (CANARY, Runs(8, 3), Runs(8), 0, None),
+        (CANARY, Runs(100, 24), Runs(900, 180), 100, True),
+        (CANARY, Runs(100, 40), Runs(900, 180), 100, False),
+        (CANARY, Runs(100, 2), Runs(100), 100, False),
+        (replace(SHADOW, max_latency_ratio=2), Runs(100, 0, 3), Runs(100, 0, 1), 100, False),
+        (replace(SHADOW, max_latency_ratio=2), Runs(100, 0, 3), Runs(100, 0, 2), 100, True),
+    ],
+)
+def test_verdict(spec, new, old, agreed, expected):
+    verdict = judge(spec, Score(new, old, new.requests, agreed), can_compare=True)
+    assert (verdict and verdict.is_promoted) == expected
+
+
+def test_canary_waits_for_its_comparisons_if_there_can_be_any():
+    score = Score(Runs(500), Runs(5000), 99, 99)
+    assert judge(CANARY, score, can_compare=True) is None
+    assert judge(CANARY, score, can_compare=False).is_promoted

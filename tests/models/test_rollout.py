@@ -4,8 +4,12 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
+from msgspec.structs import replace
 
+from cortex.config.spec import RolloutSpec
+from cortex.models.rollout import compare
 from tests.support.process import eventually
 from tests.support.publishing import (
     ADMIN,
@@ -193,3 +197,36 @@ def test_replicas_that_share_their_records_share_a_verdict(bucket, project, serv
     assert (record["format"], record["rulings"][0]["version"]) == (1, "2")
     bucket.put("meta/rollouts/m.json", json.dumps(record | {"format": 2}).encode())
     assert "its format is 2, and this release reads 1" in refused(folder)
+
+
+SETTINGS = RolloutSpec("shadow", 1, 100, 0.99, 0.01, None, 1e-5, "auto", True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options", "agrees", "largest"),
+    [
+        ([1.0, 2.0], [1.0, 2.000001], {}, True, 1e-6),
+        ([1.0, 2.0], [2.0, 4.0], {}, False, 2),
+        ([1.0, 2.0], [2.0, 4.0], {"compare": "classes"}, True, 2),
+        ([1.0, 2.0], [1.0, 2.5], {"tolerance": 0.5}, True, 0.5),
+        ([[0.2, 0.8]], [[0.4, 0.6]], {}, True, 0.2),
+        ([[0.2, 0.8]], [[0.4, 0.6]], {"compare": "values"}, False, 0.2),
+        ([[0.2, 0.8], [0.4, 0.6]], [[0.2, 0.8], [0.6, 0.4]], {}, False, 0.2),
+        ([1.0, 2.0], [1.0, np.nan], {"compare": "classes"}, False, 0),
+        ([np.nan, np.inf], [np.nan, np.inf], {}, True, 0),
+        ([2**60], [2**60 + 1], {}, False, 0),
+        (["a"], ["b"], {}, False, 0),
+        ([1.0], [1.0, 1.0], {}, False, 0),
+    ],
+)
+def test_agreement(old, new, options, agrees, largest):
+    found = compare({"y": np.array(old)}, {"y": np.array(new)}, replace(SETTINGS, **options))
+    assert found == (agrees, pytest.approx(largest))
+
+
+def test_maps_are_compared_by_their_keys():
+    old = {"p": [{"a": 0.9, "b": 0.1}]}
+    assert compare(old, {"p": [{"b": 0.2, "a": 0.8}], "new": 1}, SETTINGS)[0]
+    assert not compare(old, {"p": [{"b": 0.9, "a": 0.1}]}, SETTINGS)[0]
+    assert not compare(old, {"p": [{"a": 0.9, "c": 0.1}]}, SETTINGS)[0]
+    assert not compare(old, {}, SETTINGS)[0]

@@ -128,7 +128,7 @@ def _entries(storage: Storage, url: str) -> list[Entry]:
 def _export_in(folder: Path, source: str) -> Path:
     """Return the SavedModel in a folder, however it is nested; of several, the highest-numbered."""
     names = [entry.name for entry in list_folder(LocalStorage(), str(folder))]
-    prefix = find_versions(names, wrapped=True, tensorflow=True)[-1].prefix
+    prefix = find_versions(names, wrapped=True, for_runtime=True)[-1].prefix
     if prefix + SAVED_MODEL in names:
         return folder / prefix
     children = list(folder.iterdir())

@@ -48,7 +48,7 @@ def build_predictor(
     models = Models(spec, plain, repository, convention.server_name)
     if convention.loads_at_start:
         models.load_all()
-    return replace(plain, directory=models)
+    return replace(plain, repository=models)
 
 
 def _share_log() -> None:

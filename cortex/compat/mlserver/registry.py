@@ -18,7 +18,6 @@ from cortex.compat.mlserver.model import Calls, Hosted, signature_of, status_of
 from cortex.compat.mlserver.repository import Repository, label
 from cortex.compat.mlserver.settings import IMPLEMENTATION, MODEL_SETTINGS
 from cortex.config.spec import ApiSpec
-from cortex.core.directory import IndexEntry, IndexState, ModelDescription
 from cortex.core.predictor.async_code import TaskRunner
 from cortex.core.predictor.base import Predictor
 from cortex.core.predictor.calling import guarded
@@ -34,6 +33,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.wording import listing, quote, redact, suggest
+from cortex.models.registry import IndexEntry, IndexState, ModelDescription
 from cortex.models.version import LATEST
 
 DRAIN_SECONDS = 30.0  # that a replaced model's requests get, before it is unloaded under them

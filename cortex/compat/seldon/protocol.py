@@ -27,6 +27,7 @@ from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.context import PREDICT, RawResponse, call
 from cortex.core.http import HttpRequest, Reply, set_call
+from cortex.core.open_inference import model_metadata
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -63,7 +64,7 @@ def prepare_call(
     version: str | None = None,
 ) -> Reply | None:
     """Prepare a request for `Api.submit`, or return its reply if it needs no predictor."""
-    operation, declared = http.route.action, api.directory.predictor(model, version).declared
+    operation, declared = http.route.action, api.predictor_for(model, version).declared
     if settings_of(api.spec):
         set_call(
             http, api.spec, body, lambda x: write(x.message), model, version, operation=operation
@@ -95,9 +96,9 @@ def answer_query(
     if http.route.action == HEALTH:
         return write(SeldonMessage("strData", "healthy", None, {}))
     if not model:
-        names = {each.name for each in api.directory.entries()}
+        names = {each.name for each in api.repository.entries()}
         model = names.pop() if len(names) == 1 else api.spec.name
-    described = api.directory.describe(model, version).metadata()
+    described = model_metadata(api.repository.describe(model, version))
     metadata = {key: described.get(key) or "" for key in ("name", "platform")}
     for side in ("inputs", "outputs"):
         tensors = described.get(side) or ()

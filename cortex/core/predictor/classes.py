@@ -171,8 +171,8 @@ def _payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | N
 
 def _versions_asked_for(context: RequestContext, most: int) -> tuple[Hashable, int]:
     """Return the batch key of a predictor's own batch method: one call sees one set of versions."""
-    given_up = context.given_up.values() if context.given_up else ()
-    return (*context.pins.items(), *context.leases.values(), *given_up), 1
+    released = context.released.values() if context.released else ()
+    return (*context.pins.items(), *context.leases.values(), *released), 1
 
 
 def _finish_payload(kind: PayloadType, values: dict[str, object]) -> None:
@@ -314,7 +314,7 @@ class Instances:
         predictor, instance = self._build(self._plain, self._offered, context)
         if self._client:
             self._client.set_load_method(instance.load_model)
-        kept = next((each.edition for each in context.used if context.is_exposed), None)
+        kept = next((each.revision for each in context.used if context.is_exposed), None)
         if not (kept and predictor.model):
             return predictor
         # This instance serves the version that is loaded, and each later one gets its own.

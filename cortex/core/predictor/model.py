@@ -19,9 +19,9 @@ from cortex.lib.tensor.json_codec import text_or_base64
 from cortex.lib.tensor.results import ModelOutputs, to_records
 from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
-from cortex.models.context import current_context
+from cortex.models.context import ModelLookup, current_context
 from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
-from cortex.models.version import LATEST, Catalogue, ModelVersion
+from cortex.models.version import LATEST, ModelVersion
 
 
 class Bound(Struct):
@@ -32,7 +32,7 @@ class Bound(Struct):
     model: Model  # the version's own, or the same under the signature that was asked for
 
 
-def model_predictor(catalogue: Catalogue, client: Client, lone: str | None) -> Predictor:
+def model_predictor(catalogue: ModelLookup, client: Client, lone: str | None) -> Predictor:
     """Return the predictor. If there is no `lone` model, each request chooses one."""
 
     def prepare(context: RequestContext) -> Bound:

@@ -117,8 +117,8 @@ def _load(options: RunOptions, setup: RunnerSetup) -> tuple["Api", "Recorder"]:
         before_loading=_enable_garbage_collection,
         job_spec=setup.job_spec,
     )
-    if api.supply and setup.job_spec is None:  # a job keeps to its versions
-        api.supply.follow()
+    if setup.job_spec is None:  # a job keeps to its versions
+        api.models.follow(api.executor.is_spare)
     return api, api.recorder
 
 
@@ -151,11 +151,11 @@ def _pin_versions(spec: ApiSpec, pins: PinnedModels | None) -> ApiSpec:
 def _check_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
     """Return the versions that are loaded. Raises ModelError if they differ from `pins`."""
     models = api.spec.predictor.models
-    if not (api.supply and models):
+    if not (api.models.is_open and models):
         return PinnedModels({})
     loaded: dict[str, list[PinnedVersion]] = {}
-    for revision in api.supply.editions():
-        if has_changed(revision.bundle):  # other machines could not load what this one has
+    for revision in api.models.serving():
+        if has_changed(revision.artifact):  # other machines could not load what this one has
             raise ModelError(
                 f"version {revision.version} of {quote(api.spec.shown(revision.model))} has been "
                 "overwritten with files that have not passed the gate; put its files back, "
@@ -163,10 +163,10 @@ def _check_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
             )
         digest = revision.key
         if revision.is_local:  # its key would differ from one machine to the next
-            digest = content_digest(revision.bundle.entries, reads_files=not models.folder)
+            digest = content_digest(revision.artifact.entries, reads_files=not models.folder)
         loaded.setdefault(revision.model, []).append(PinnedVersion(revision.version, digest))
     for name in (each.name for each in models.named if each.path is None):  # TF Serving has it
-        versions = [PinnedVersion(x, "") for x, _ in reversed(api.catalogue.of(name).listed())]
+        versions = [PinnedVersion(x, "") for x, _ in reversed(api.models.of(name).listed())]
         loaded[name] = pins.models.get(name, versions) if pins else versions
     for name, versions in pins.models.items() if pins else ():
         if loaded.get(name) != versions:

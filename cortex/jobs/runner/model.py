@@ -46,7 +46,7 @@ class ModelScorer:
     def __init__(self, api: Api, model: str, version: str | None, tries: int) -> None:
         """Raises HTTPError if the model cannot be loaded."""
         self._api, self._model, self._version, self._tries = api, model, version, tries
-        described, batching = api.directory.describe(model, version), api.spec.batching
+        described, batching = api.repository.describe(model, version), api.spec.batching
         self._inputs = InputBuilder(described.signature)
         self._size, self._max_size = _FIRST_SIZE, 1
         if (

@@ -64,7 +64,7 @@ class BatchScorer:
     def _score(self) -> Callable[[Rows, Sequence[int]], Sequence[RowResult]]:
         """Choose the model and its version, and return the function that scores rows."""
         api, predictor = self._api, self._api.predictor()
-        names = sorted({each.name for each in api.directory.entries()})
+        names = sorted({each.name for each in api.repository.entries()})
         if (model := self._model) is not None and model not in names:
             raise JobError(f"--model: no model named {quote(model)}; {suggest(model, names)}")
         if model is None and not predictor.has_code:

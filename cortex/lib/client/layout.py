@@ -22,11 +22,11 @@ class Layout(Struct, frozen=True):
 
 
 def find_versions(
-    names: Collection[str], *, wrapped: bool = False, tensorflow: bool = False
+    names: Collection[str], *, wrapped: bool = False, for_runtime: bool = False
 ) -> list[Layout]:
     """Return the numbered folders, lowest first, or else the whole folder as version 1.
 
-    `wrapped` looks inside the single top folder that archives often have. `tensorflow` says that a
+    `wrapped` looks inside the single top folder that archives often have. `for_runtime` says that a
     runtime loads the model, and not the user's code. Raises ModelError.
     """
     names = visible(names)
@@ -36,9 +36,9 @@ def find_versions(
     if wrapped and len(folders) == 1 and not top_files and not numbers:
         wrapper = folders.pop() + "/"
         inside = [name.removeprefix(wrapper) for name in names]
-        found = find_versions(inside, wrapped=True, tensorflow=tensorflow)
+        found = find_versions(inside, wrapped=True, for_runtime=for_runtime)
         return [Layout(inner.version, wrapper + inner.prefix) for inner in found]
-    if not numbers or _is_model_on_top(names, top_files, tensorflow):
+    if not numbers or _is_model_on_top(names, top_files, for_runtime):
         return [Layout("1", "")]
     by_number: dict[int, str] = {}
     for folder in sorted(numbers):

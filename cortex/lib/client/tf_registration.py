@@ -118,13 +118,15 @@ class Registrar:
                 entry.holders.difference_update(holders)
             self._drop_unheld()
 
-    def renew(self, name: str, number: int, timeout: float) -> None:
+    def renew(self, holder: object, export: Export, number: int, timeout: float) -> None:
         """Load again a version that a restart has lost. Only one caller at a time waits for it.
 
         Raises StartError if TF Serving cannot load it.
         """
         by_number = {(x.version.name, x.version.number): x for x in self._entries.copy().values()}
-        if (entry := by_number.get((name, number))) and self._renewing.acquire(blocking=False):
+        if (entry := by_number.get((export.name, number))) and self._renewing.acquire(
+            blocking=False
+        ):
             deadline = time.monotonic() + min(timeout, RESEND_SECONDS)
             try:
                 while (left := deadline - time.monotonic()) > 0:

@@ -44,7 +44,7 @@ _EXAMPLE_JOBS = {
 def overview(api: Api, listed: list[Any]) -> dict[str, object]:
     """Return what the page shows of an API. `listed` holds its models, as `/models` has them."""
     spec, predictor = api.spec, api.predictor()
-    loaded = {spec.shown(name): model.signature for name, model in api.catalogue.loaded().items()}
+    loaded = {spec.shown(name): model.signature for name, model in api.models.loaded().items()}
     declared, models = predictor.declared.signature, spec.predictor.models
     example = _EXAMPLE_JOBS.get(spec.kind, predictor.example())
     if example is None and declared.inputs:
@@ -70,9 +70,9 @@ def _describe_model(
     api: Api, listed: dict[str, Any], signature: Signature | None
 ) -> dict[str, Any]:
     predictor = api.predictor()
-    if predictor.directory:
+    if predictor.repository:
         with suppress(HTTPError):
-            signature = predictor.directory.describe(listed["name"], None).signature
+            signature = predictor.repository.describe(listed["name"], None).signature
     is_one_of_several = signature and not predictor.has_code and not predictor.model
     example = example_request(signature.inputs) if signature and is_one_of_several else None
     return listed | {
@@ -241,7 +241,7 @@ def _tensors(api: Api, draft: Draft, payload: Any) -> dict[str, tuple[str, Array
     """
     predictor = api.predictor()
     if not predictor.has_code:
-        if (model := api.catalogue.loaded().get(predictor.model or draft.model or "")) is None:
+        if (model := api.models.loaded().get(predictor.model or draft.model or "")) is None:
             raise InputError("send it once, so that its model is loaded")
         arrays, fields = model.binder.bind(payload).values, model.signature.inputs
         if not all(isinstance(x.type, TensorType) for x in fields if x.name in arrays):

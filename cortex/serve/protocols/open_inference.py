@@ -35,6 +35,7 @@ from cortex.core.open_inference import (
     Input,
     Output,
     Parameters,
+    model_metadata,
     output_of,
 )
 from cortex.core.predictor.base import Predictor
@@ -103,9 +104,9 @@ def server_metadata(api: Api) -> dict[str, Any]:
 def is_ready(api: Api, name: str, version: str | None) -> bool:
     """Raises UnknownModel."""
     try:
-        api.directory.resolve(name, version)
+        api.repository.resolve(name, version)
     except UnknownModel:
-        if not any(version in (None, each.version) for each in api.directory.entries(name)):
+        if not any(version in (None, each.version) for each in api.repository.entries(name)):
             raise
         return False
     return api.ready
@@ -116,7 +117,7 @@ def index(api: Api, only_ready: bool) -> list[dict[str, str]]:
         {"name": x.name}
         | ({} if x.version is None else {"version": x.version})
         | {"state": x.state.upper(), "reason": x.reason}
-        for x in api.directory.entries()
+        for x in api.repository.entries()
         if x.state == "ready" or not only_ready
     ]
 
@@ -370,7 +371,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         ready = is_ready(api, name, route.version)
         return Reply(200 if ready else 400, write_json({"name": name, "ready": ready}))
     if route.action == "metadata":
-        return Reply(200, write_json(api.directory.describe(name, route.version).metadata()))
+        return Reply(200, write_json(model_metadata(api.repository.describe(name, route.version))))
     if route.action == "server":
         return Reply(200, write_json(server_metadata(api)))
     data = bounded_json(inflated(http, api.spec), api.spec)

@@ -28,6 +28,7 @@ from cortex.core.open_inference import (
     Input,
     Parameters,
     Wanted,
+    model_metadata,
 )
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.protos import messages as fields
@@ -218,7 +219,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     name, version = _choose(http, given.name, given.version)
     if action == "ModelReady":
         return message_reply(reply(ready=is_ready(api, name, version)))
-    return message_reply(_metadata(reply, api.directory.describe(name, version).metadata()))
+    return message_reply(_metadata(reply, model_metadata(api.repository.describe(name, version))))
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:

@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from cortex.core.api import Api
 from cortex.core.bodies import bounded_json, inflated
-from cortex.core.directory import IndexEntry
 from cortex.core.http import HttpRequest, Reply, Route, error_reply, set_call
 from cortex.lib.errors import HTTPError, InputError, UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.tensor.arrays import BYTES, ConversionError, flatten, inferred_array, to_array
@@ -26,6 +25,7 @@ from cortex.lib.tensor.json_codec import (
 from cortex.lib.tensor.results import Tensor, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import listing, quote
+from cortex.models.registry import IndexEntry
 from cortex.models.version import LATEST, version_number
 
 # Models and versions in TF Serving's terms, for REST and gRPC alike.
@@ -46,7 +46,7 @@ def number_of(version: str | None) -> int:
 
 def chosen_version(api: Api, route: Route, may_block: bool = True) -> str | None:
     """As the directory knows it. OVMS's clients send 0 for none. Raises HTTPError."""
-    name, version, label, directory = route.model or "", route.version, route.label, api.directory
+    name, version, label, directory = route.model or "", route.version, route.label, api.repository
     if not may_block and (label is not None or version_number(version or "") in (0, _ONLY)):
         raise WouldBlock  # the directory may wait for a model's first version
     if label is not None:
@@ -73,7 +73,7 @@ def chosen_version(api: Api, route: Route, may_block: bool = True) -> str | None
 
 def statuses(api: Api, route: Route) -> list[Status]:
     """The highest version first."""
-    entries, version = api.directory.entries(route.model), chosen_version(api, route)
+    entries, version = api.repository.entries(route.model), chosen_version(api, route)
     found = [_status_of(api, x) for x in entries if version in (None, x.version)]
     if not found:
         raise UnknownModel(f"no version {version}")
@@ -239,7 +239,7 @@ def decode(http: HttpRequest, api: Api) -> None:
 def answer(http: HttpRequest, api: Api) -> Reply:
     route = http.route
     if route.action == "names":
-        names = dict.fromkeys(each.name for each in api.directory.entries())
+        names = dict.fromkeys(each.name for each in api.repository.entries())
         return Reply(200, write_json({"models": list(names)}))
     if route.action == "explain":
         raise UnknownOperation("there is no explainer; use :predict")
@@ -312,6 +312,6 @@ def _metadata(api: Api, route: Route) -> Reply:
     from cortex.serve.protocols.tf_serving_metadata import as_json
 
     version = chosen_version(api, route)
-    found = api.directory.describe(route.model or "", version)
+    found = api.repository.describe(route.model or "", version)
     is_ovms = api.spec.protocols.ovms or (not version and version_number(route.version or "") == 0)
     return Reply(200, write_json(as_json(found, camel_case=is_ovms)))

@@ -145,7 +145,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         if set(given.metadata_field) != {"signature_def"}:
             got = listing(given.metadata_field)
             raise InputError(f'metadata_field: expected "signature_def", got {got}')
-        found = api.directory.describe(*_choose(http, api, given.model_spec)[:2])
+        found = api.repository.describe(*_choose(http, api, given.model_spec)[:2])
         reply.metadata["signature_def"].Pack(signature_map(found))
         reply.model_spec.name = found.name
         reply.model_spec.version.value = number_of(found.version)

@@ -4,11 +4,11 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from cortex.core.directory import ModelDescription
 from cortex.lib.protos.messages import POOL, message
 from cortex.lib.tensor.binary import BY_NAME
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE
 from cortex.lib.tensor.results import as_tensor_fields
+from cortex.models.registry import ModelDescription
 from cortex.serve.protocols.tf_serving import number_of
 
 _SIGNATURE_MAP = "tensorflow.serving.SignatureDefMap"

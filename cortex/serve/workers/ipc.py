@@ -35,7 +35,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.wording import quote
-from cortex.models.controller import ControllerPool, Member
+from cortex.models.controller_pool import ControllerClient, ControllerPool
 
 if TYPE_CHECKING:  # the supervisor must not import NumPy
     from cortex.core.api import Api
@@ -207,7 +207,7 @@ class _Peer(Struct, eq=False):
     pid: int
     worker_id: int
     channel: Channel
-    controller: Member
+    controller: ControllerClient
     metrics_round: int  # the latest that it has answered
     follows_switches: bool = False
 
@@ -244,14 +244,16 @@ class IpcServer:
         on_event: Callable[[IpcMessage], None],
     ) -> None:
         """Start serving a new worker. `on_event` gets the messages about its life cycle."""
-        controller = self.controllers.member(lambda x: channel.send(NewPlans(x)), generation)
+        controller = ControllerClient(
+            self.controllers, lambda x: channel.send(NewPlans(x)), generation
+        )
         with self._changed:
             self._peers[pid] = peer = _Peer(pid, worker_id, channel, controller, self._round)
         channel.start(partial(self._receive, peer, on_event))
 
     def drain(self, pid: int, deadline: float) -> None:
         """Tell a worker to drain. New model versions no longer wait for it to validate them."""
-        self._peers[pid].controller.excuse()
+        self._peers[pid].controller.drain()
         self._peers[pid].channel.send(StartDraining(deadline))
 
     def disconnect(self, pid: int, crash: str | None) -> None:
@@ -345,7 +347,7 @@ class IpcClient:
         Plans and results arrive in order, so a call's plans are applied by the time it returns.
         """
         self._apply_plans = apply_plans
-        methods = (name for name in dir(Member) if not name.startswith("_"))
+        methods = (name for name in dir(ControllerClient) if not name.startswith("_"))
         return SimpleNamespace(**{name: partial(self._call, name) for name in methods})
 
     def administer(self, api: "Api") -> None:
@@ -416,9 +418,9 @@ class IpcClient:
     def _switch_here(self, name: str, is_on: bool, reloads: bool) -> None:
         try:
             if is_on:
-                self._api.directory.load(name, reloads)
+                self._api.repository.load(name, reloads)
             else:
-                self._api.directory.unload(name)
+                self._api.repository.unload(name)
         except BaseException as error:  # user code may raise anything
             if not isinstance(error, HTTPError) or error.status >= 500:
                 logger.error("%s could not be changed: %s", quote(name), error)

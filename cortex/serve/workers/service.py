@@ -117,8 +117,8 @@ class WorkerService:
         self._on_instruction()
         for _ in range(min(ipc.refused, MAX_BACKLOG // 2)):
             self.record(Outcome(503, 0.0, was_admitted=False))
-        if api.supply and ipc.drain_deadline is None:
-            api.supply.follow()
+        if ipc.drain_deadline is None:
+            api.models.follow(api.executor.is_spare)
         use_batch_scheduling()
         api.executor.run_task(use_batch_scheduling)  # its first thread has built the predictor
         keep_freed_blocks()
@@ -240,7 +240,7 @@ class WorkerService:
     def _poll_tf_serving(self) -> None:
         while True:
             time.sleep(_TF_SERVING_POLL_SECONDS)
-            self._api.ready = self._api.catalogue.any_available()
+            self._api.ready = self._api.models.any_available()
 
     def _collect_metrics(self) -> Snapshot:
         connections = gauge("Open connections.", len(self._server.connections))

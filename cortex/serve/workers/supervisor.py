@@ -196,7 +196,7 @@ class Supervisor:
         is_steady = len(self._pool.in_state(SERVING)) == len(self._pool.workers) > 0
         if self._may_have_unused_models and is_steady:
             self._may_have_unused_models = False
-            release = partial(self.ipc.controllers.tidy, {self._wanted, self._proven})
+            release = partial(self.ipc.controllers.release_unused, {self._wanted, self._proven})
             threading.Thread(target=release, name="cortex-release", daemon=True).start()
 
     def _start_next_worker(self, now: float) -> None:

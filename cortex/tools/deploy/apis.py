@@ -19,7 +19,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
-from cortex.models.discovery import Listing, ModelSource
+from cortex.models.discovery import Listing, RevisionFinder, SearchOptions, is_for_runtime
 
 # Any other variable describes this machine, and not the API.
 _PART_OF_THE_API = ("CORTEX_VERSION", *plugins.API_VARIABLES)
@@ -57,10 +57,8 @@ def list_versions(
     spec: ApiSpec, url: str, model: ModelSpec | None, cache: DownloadCache
 ) -> Listing:
     """As a server would find them. Raises StorageError or ModelError."""
-    name, sha256 = (model.name, model.sha256) if model else (None, None)
-    has_graphs = spec.predictor.code is None or spec.predictor.type not in (None, "python")
-    with closing(ModelSource(name, url, sha256, has_graphs, False, cache.stores, cache)) as source:
-        return source.look()
+    with closing(RevisionFinder(url, model, cache, SearchOptions(is_for_runtime(spec)))) as finder:
+        return finder.find()
 
 
 def runtime_of(spec: ApiSpec, cache: DownloadCache) -> Runtime:

@@ -18,7 +18,7 @@ from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import LocalStorage
 from cortex.lib.wording import listing, quote
-from cortex.models.policy import chosen
+from cortex.models.policy import select
 from cortex.models.version import Revision
 from cortex.tools.deploy.apis import WrittenApi, list_versions, model_sources
 from cortex.tools.deploy.project_files import IGNORE_FILE, holds_a_secret, project_files
@@ -76,7 +76,7 @@ def _served(
     for name, listed in list_versions(spec, url, model, cache).items():
         if spec.loading.module_functions:  # its `init` may get the whole folder
             yield from listed
-        elif served := chosen((model or spec.predictor.models).choice, listed):
+        elif served := select((model or spec.predictor.models).choice, listed):
             yield from served
         elif model:
             raise ModelError(f"{urls.shown(url)} has none of the versions of {quote(name)}")
@@ -91,7 +91,7 @@ def _project(
         return []
     needed = [Path(target.folder, code.path) for code in codes]
     alone = [url for url in models if not any(x.is_relative_to(url) for x in needed)]
-    weights = [x.url for url in alone for each in models[url] for x in each.bundle.entries]
+    weights = [x.url for url in alone for each in models[url] for x in each.artifact.entries]
     written = [x for spec in specs for x in (spec.jobs.state, spec.metadata_root)]
     written += [spec.capture.to for spec in specs if spec.capture]
     files = project_files(Path(target.folder), [*alone, *weights, *filter(None, written)])
@@ -106,7 +106,7 @@ def _project(
 def _model(url: str, editions: Sequence[Revision], home: str, project: Sequence[Entry]) -> Parcel:
     files: dict[str, Entry] = {}
     for edition in editions:
-        bundle = edition.bundle
+        bundle = edition.artifact
         if bundle.entries[0].url == url:
             return replace(_parcel(bundle.entries), inner=bundle.entries[0].name)
         folder = bundle.url.removeprefix(url.rstrip("/")).strip("/")

@@ -19,7 +19,7 @@ def score(model_app, files):
 
     def score(model, data, name="a.csv", predictor="", **order):
         api = model_app(model, predictor).api
-        scorer = ModelScorer(api, next(iter(api.directory.entries())).name, None, 1)
+        scorer = ModelScorer(api, next(iter(api.repository.entries())).name, None, 1)
         batches = files({name: data}, **order).batches(is_bare=True)
         outcomes = [each for rows, places in batches for each in scorer.score(rows, places)]
         return [x.error if isinstance(x, RowError) else json.loads(x) for x in outcomes]
