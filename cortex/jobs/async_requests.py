@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from cortex.jobs.consumer import DELIVERED_TOO_OFTEN, MAX_DELIVERIES, Consumer
-from cortex.jobs.queues.base import Queue, QueueMessage
+from cortex.jobs.consumer import Consumer
+from cortex.jobs.queues.base import MessageQueue, QueueMessage
 from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.records import CallResult, RequestHeader, RequestMetadata, decode_message
 from cortex.jobs.state.requests import RequestStore
@@ -24,7 +24,7 @@ class RequestSource(Protocol):
     """Holds async requests and their results. `RequestStore` documents the methods."""
 
     @property
-    def queue(self) -> Queue: ...
+    def queue(self) -> MessageQueue: ...
 
     def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None: ...
 
@@ -101,7 +101,7 @@ class AsyncConsumer(Consumer[str]):
 
     def process(self, id: str, message: QueueMessage) -> bool:
         try:
-            self._answer(id, message.deliveries)
+            self._answer(id, message)
         except Stopped:
             raise
         except Exception:
@@ -110,19 +110,16 @@ class AsyncConsumer(Consumer[str]):
             return False
         return True
 
-    def _answer(self, id: str, deliveries: int) -> None:
+    def _answer(self, id: str, message: QueueMessage) -> None:
         if (request := self.retry(self._requests.begin, id)) is None:
             return
         metadata, body = request
-        if deliveries > MAX_DELIVERIES:
-            result = CallResult(error=DELIVERED_TOO_OFTEN, cause=DELIVERED_TOO_OFTEN)
-        else:
-            result = self.retry(self._call, RunCall(id, body, metadata))
+        result = self.retry(self._call_or_wait, RunCall(id, body, metadata), message)
         if self.retry(self._requests.finish, id, result):
             self.context.metrics.request(has_failed=result.error is not None)
 
-    def _call(self, call: RunCall) -> CallResult:
+    def _call_or_wait(self, call: RunCall, message: QueueMessage) -> CallResult:
         try:
-            return self.runner.call(call)
+            return self.call(call, message)
         except CannotLoad as error:  # the request is not to blame, so wait as in an outage
             raise StorageUnavailable(str(error)) from None

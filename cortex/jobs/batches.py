@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from cortex.jobs.consumer import DELIVERED_TOO_OFTEN, MAX_DELIVERIES, Consumer
-from cortex.jobs.queues.base import Queue, QueueMessage
+from cortex.jobs.queues.base import MessageQueue, QueueMessage
 from cortex.jobs.runner.process import MAX_CRASHES, ResultLines, RunnerDied, RunnerProcess
 from cortex.jobs.state.jobs import BatchMarker, Round
 from cortex.jobs.state.records import BatchHeader, JobBatch, decode_message, encode_message
@@ -22,7 +22,11 @@ class BatchConsumer(Consumer[JobBatch]):
     """
 
     def __init__(
-        self, runner: RunnerProcess, queue: Queue, round: Round, try_finish: Callable[[bool], None]
+        self,
+        runner: RunnerProcess,
+        queue: MessageQueue,
+        round: Round,
+        try_finish: Callable[[bool], None],
     ) -> None:
         """`try_finish` is called when the queue is empty, with True the first time after work."""
         super().__init__(runner, queue, round.job.record.queue.lease)

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from cortex.jobs.queues.base import Queue, QueueMessage
-from cortex.jobs.runner.process import RunnerProcess
+from cortex.jobs.queues.base import MessageQueue, QueueMessage
+from cortex.jobs.runner.process import RunCall, RunnerProcess
 from cortex.jobs.state.folder import StateFolder, renewing
 from cortex.jobs.state.records import (
     BatchHeader,
+    CallResult,
     FailedMessage,
     NewerFormat,
     decode_message,
@@ -34,7 +35,7 @@ class Consumer(ABC, Generic[Work]):
     process, so the lease is renewed even while it holds the GIL.
     """
 
-    def __init__(self, runner: RunnerProcess, queue: Queue, lease: float) -> None:
+    def __init__(self, runner: RunnerProcess, queue: MessageQueue, lease: float) -> None:
         self.runner, self.queue, self.lease = runner, queue, lease
         self.worker, self.context = runner.worker, runner.worker.context
         self.retry = runner.worker.retry
@@ -70,6 +71,12 @@ class Consumer(ABC, Generic[Work]):
     def renew(self, message: QueueMessage) -> None:
         """Extend the lease of the message in hand. It is called from another thread."""
         self.queue.hide(message, self.lease)
+
+    def call(self, call: RunCall, message: QueueMessage, max_deliveries: int = 0) -> CallResult:
+        """Make a message's call in the runner, or fail it if it has been delivered too often."""
+        if message.deliveries > max(MAX_DELIVERIES, max_deliveries):
+            return CallResult(error=DELIVERED_TOO_OFTEN, cause=DELIVERED_TOO_OFTEN)
+        return self.runner.call(call)
 
     def _process_with_lease(self, work: Work, message: QueueMessage) -> None:
         try:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cortex.jobs.inputs.cells import cell_type_of
 from cortex.jobs.inputs.reader import ColumnTypes, InputReader
-from cortex.jobs.queues.base import Queue
+from cortex.jobs.queues.base import MessageQueue
 from cortex.jobs.state.jobs import BatchMarker, Round
 from cortex.jobs.state.records import BatchHeader, InputList, InputSize, encode_message
 from cortex.jobs.worker import BackgroundWorker, Stopped
@@ -36,7 +36,7 @@ def can_read_input(round: Round) -> bool:
 class BatchProducer:
     """Queues a round's batches, from where the last producer stopped."""
 
-    def __init__(self, worker: BackgroundWorker, round: Round, queue: Queue) -> None:
+    def __init__(self, worker: BackgroundWorker, round: Round, queue: MessageQueue) -> None:
         self._worker, self._retry = worker, worker.retry
         self._round, self._job, self._queue = round, round.job, queue
         self._sent = worker.retry(round.sent)

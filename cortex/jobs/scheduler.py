@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from cortex.jobs.batches import BatchConsumer
 from cortex.jobs.producer import BatchProducer, can_read_input
-from cortex.jobs.queues.base import Queue
+from cortex.jobs.queues.base import MessageQueue
 from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StorageLock
 from cortex.jobs.state.jobs import Round
-from cortex.jobs.state.records import EnqueueState, JobOutcome, WorkerStatus
+from cortex.jobs.state.records import EnqueueState, JobOutcome, RunnerCounts
 from cortex.jobs.state.results import write_csv
 from cortex.jobs.status import job_spec
 from cortex.jobs.worker import BackgroundWorker, Stopped, WorkerContext, start_thread
@@ -134,7 +134,7 @@ class JobRun(BackgroundWorker):
         self.runners: dict[threading.Thread, RunnerProcess] = {}
         self._failed_loads = 0
         self._queue_lock = threading.Lock()  # guards _queue
-        self._queue: Queue | None = None
+        self._queue: MessageQueue | None = None
         self._finish_lock = threading.Lock()  # guards the two below
         self._finishing = StorageLock(round.folder / "finishing", lease)
         self._check_finished_at = 0.0
@@ -142,7 +142,7 @@ class JobRun(BackgroundWorker):
         self._reading = StorageLock(round.folder / "reading", lease)
         self._producer: threading.Thread | None = None
         self._can_read: bool | None = None
-        self._name, self._status = uuid.uuid4().hex, WorkerStatus(0, 0, False)
+        self._name, self._status = uuid.uuid4().hex, RunnerCounts(0, 0, False)
         self._stalled: tuple[int, float] | None = None  # the count of done batches, and since when
         self._check_losses_at = 0.0
 
@@ -214,7 +214,7 @@ class JobRun(BackgroundWorker):
         if self.retry(self.round.end, outcome, error):
             self.context.metrics.ended(outcome)
 
-    def _open_queue(self) -> Queue:
+    def _open_queue(self) -> MessageQueue:
         with self._queue_lock:
             self._queue = self._queue or self.retry(self.round.queue.open)
             return self._queue
@@ -279,7 +279,7 @@ class JobRun(BackgroundWorker):
         with self._lock:
             alive = [runner for thread, runner in self.runners.items() if thread.is_alive()]
         running, is_busy = sum(x.is_loaded for x in alive), any(x.is_busy for x in alive)
-        self._report(WorkerStatus(len(alive) - running, running, is_busy))
+        self._report(RunnerCounts(len(alive) - running, running, is_busy))
         if self._producer and self._producer.is_alive():
             return
         if not (sent := self.round.sent()).is_done:
@@ -307,7 +307,7 @@ class JobRun(BackgroundWorker):
         with self._reading.held():
             BatchProducer(self, self.round, self._open_queue()).run()
 
-    def _report(self, status: WorkerStatus) -> None:
+    def _report(self, status: RunnerCounts) -> None:
         """Store this worker's status, if its counts have changed or it is about to expire."""
         last, now = self._status, time.time()
         is_same = (status.initializing, status.running) == (last.initializing, last.running)

@@ -19,12 +19,10 @@ from msgspec import Struct
 from cortex.config.document import Document
 from cortex.jobs.async_requests import AsyncConsumer, AsyncWorker, OnLoad
 from cortex.jobs.consumer import (
-    DELIVERED_TOO_OFTEN,
-    MAX_DELIVERIES,
     Consumer,
     store_failed_message,
 )
-from cortex.jobs.queues.base import Queue, QueueMessage
+from cortex.jobs.queues.base import MessageQueue, QueueMessage
 from cortex.jobs.queues.sqs import SqsQueue
 from cortex.jobs.runner.process import RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StateFolder, StorageLock
@@ -137,7 +135,7 @@ class OperatorConsumer(Consumer[QueueMessage]):
     """
 
     def __init__(
-        self, runner: RunnerProcess, queue: Queue, spec: _BatchSpec, folder: StateFolder
+        self, runner: RunnerProcess, queue: MessageQueue, spec: _BatchSpec, folder: StateFolder
     ) -> None:
         super().__init__(runner, queue, runner.worker.context.spec.jobs.queue.lease)
         self._spec, self._folder = spec, folder
@@ -183,10 +181,7 @@ class OperatorConsumer(Consumer[QueueMessage]):
         dead_letters = self._spec.sqs_dead_letter_queue
         max_receives = (dead_letters.max_receive_count or 1) if dead_letters else 0
         began = time.perf_counter()
-        if message.deliveries > max(MAX_DELIVERIES, max_receives):
-            result = CallResult(error=DELIVERED_TOO_OFTEN, cause=DELIVERED_TOO_OFTEN)
-        else:
-            result = self.runner.call(RunCall(message.id, message.body))
+        result = self.call(RunCall(message.id, message.body), message, max_receives)
         if has_failed := result.error is not None:
             if message.deliveries < max_receives:
                 return False
@@ -209,7 +204,7 @@ class OperatorConsumer(Consumer[QueueMessage]):
         return True
 
     def _are_batches_done(self) -> bool:
-        """Tell whether each batch has a marker, or else all has long been idle, as after a purge."""
+        """Tell whether each batch has a marker, or all has long been idle, as after a purge."""
         done, total = len((self._folder / "done").names()), self._spec.total_batch_count
         if total and done >= total:
             return True
@@ -256,13 +251,13 @@ class GatewayConsumer(AsyncConsumer):
 
 
 class GatewayRequests:
-    """Is a `RequestSource` in which each request is a folder: `payload`, `status`, `result.json`."""
+    """Keeps each request in a folder, with its `payload`, `status` and `result.json`."""
 
     def __init__(self, workloads: StateFolder, queue_url: str) -> None:
         self._workloads, self._queue_url = workloads, queue_url
 
     @cached_property
-    def queue(self) -> Queue:
+    def queue(self) -> MessageQueue:
         return SqsQueue(self._queue_url)
 
     def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None:

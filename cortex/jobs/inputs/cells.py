@@ -1,18 +1,18 @@
-"""What the text of a CSV cell stands for."""
+"""Converts the text of CSV cells to values, and infers columns' types and the decimal mark."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Literal
 
-from cortex.jobs.inputs import decimals
 from cortex.jobs.state.records import CellType
+from cortex.lib.errors import BadInput
 from cortex.lib.wording import quote
 
-# In a column that is not text.
+# These mean a missing value, in a column that is not text.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"})
 _TRUTHS = {"true": True, "false": False}
 _BOOLEANS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False}
@@ -20,14 +20,15 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,4})?|nan|inf|infinity)")
 # As numbers, 007, 008.45, +4930123456, 12E3 and 101 digits would lose their spelling.
 _CODE = re.compile(r"-?0[0-9]+(\.[0-9]*)?|\+[0-9]{7,}|[0-9]{2,}e[0-9]+|-?[0-9]{101,}")
-_BARE_EXPONENT = re.compile(r"[0-9]e[0-9]+")
-# Such as V58.6, AB 1000 and 12A, but not "about 5" or "12 kg".
+_SHORT_EXPONENT = re.compile(r"[0-9]e[0-9]+")
+# A label is like V58.6, AB 1000 and 12A, but not "about 5" or "12 kg".
 _LABEL = re.compile(r"[^\W\d][^\s\d]*\d|[A-Z][^a-z\d]*\d+$|\d+[-/_]?[^\W\d]")
 _PLACEHOLDER = re.compile(r"[-?.*\u2013\u2014]+|#[a-z/0]+[!?]")  # for a gap, or a formula's error
 _NUMERIC = ("integer", "long", "number", "exponent")
 _STRAY_SHARE = 0.01
 _LABEL_SHARE = 0.2  # fewer labels among numbers may be typos
 _DIGITS, _DECIMALS = re.compile(r"[0-9-]*"), re.compile(r"[0-9.eE+-]*")
+# These need a closer look than int() and float() give: leading zeros, long numbers and 1E5.
 _NOT_PLAIN = re.compile(r"\n(-?[0+][0-9]|-?[0-9]{16}|[0-9]+[eE][0-9])")
 _EXACT_FLOATS = 2**53
 _ROUNDED = 10**11  # from here up a spreadsheet writes an exponent, and drops digits
@@ -44,33 +45,50 @@ _EXPECTED = {
     "list": "a list as in JSON, such as [1.5, 2]",
 }
 
+# A file's decimal mark is "." or "," if that is given or proven, and otherwise one of these two.
+# Both read 1.5, and neither reads 1,5 or 1,234.
+_POINT_ASSUMED = ""  # 1.234 is a fraction
+_MARK_UNKNOWN = "?"  # 1.234 fails its row
+_MARK_ADVICE = "say --decimal . or --decimal ,"
+
+_AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_FRACTION = re.compile(r"[-+]?[0-9]*([.,])[0-9]+([eE][-+]?[0-9]+)?")
+_GROUPED = {
+    mark: re.compile(
+        rf"[-+]?[1-9][0-9]{{0,2}}([{other} '\u2019\xa0\u202f])[0-9]{{3}}(?:\1[0-9]{{3}})*"
+        rf"([{mark}][0-9]+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+def read_column(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any]:
+    """Return each cell as a value of this type, None if it is missing, or else a BadCell."""
+    if kind == "text":
+        return [cell or None for cell in cells]
+    if kind != "boolean" and (numbers := _read_plain_numbers(cells, kind, decimal)):
+        return numbers
+    return [_read_cell(cell, kind, decimal) for cell in cells]
+
+
+class BadCell:
+    """Takes the place of a cell that is not of its column's type, and says what is wrong."""
+
+    def __init__(self, cell: str, kind: CellType | Literal["list"]) -> None:
+        self.problem = f"expected {_EXPECTED[kind]}, got {quote(cell)}"
+        if kind == "number" and _proven_mark(cell.strip()):
+            self.problem += f"; {_MARK_ADVICE}"
+
 
 def cell_type_of(type_name: str) -> CellType | None:
     """Return the cell type for a type's name in NumPy, pandas or JSON Schema, if it has one."""
     return next((kind for prefixes, kind in _TYPE_NAMES if type_name.startswith(prefixes)), None)
 
 
-class BadCell:
-    """Stands in for a cell that is not of its column's type."""
-
-    def __init__(self, cell: str, kind: CellType | Literal["list"]) -> None:
-        self.problem = f"expected {_EXPECTED[kind]}, got {quote(cell)}"
-        if kind == "number" and decimals.depends_on_mark(cell.strip()):
-            self.problem += f"; {decimals.ADVICE}"
-
-
-def read_column(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any]:
-    """None is a missing value."""
-    if kind == "text":
-        return [cell or None for cell in cells]
-    if kind != "boolean" and (numbers := _all_at_once(cells, kind, decimal)):
-        return numbers
-    return [_read(cell, kind, decimal) for cell in cells]
-
-
-def _all_at_once(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any] | None:
+def _read_plain_numbers(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any] | None:
+    """Convert a whole column quickly, or return None if some cell is not a plain number."""
     text = "".join(cells)
-    if "." in text and decimal not in (".", decimals.ASSUMED):
+    if "." in text and decimal not in (".", _POINT_ASSUMED):
         return None
     with suppress(ValueError):
         if kind == "integer":
@@ -80,26 +98,26 @@ def _all_at_once(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any
     return None
 
 
-def _word(cell: str, decimal: str) -> str:
-    return decimals.with_point(cell.strip().lower().replace("\N{MINUS SIGN}", "-"), decimal)
-
-
-def _read(cell: str, kind: CellType, decimal: str) -> object:
-    if (word := _word(cell, decimal)) in MISSING or (word == "nan" and kind != "number"):
+def _read_cell(cell: str, kind: CellType, decimal: str) -> object:
+    if (word := _normalise(cell, decimal)) in MISSING or (word == "nan" and kind != "number"):
         return None
     if kind == "boolean":
         return _BOOLEANS[word] if word in _BOOLEANS else BadCell(cell, kind)
     if word in _TRUTHS:
         return int(_TRUTHS[word])
     if kind == "integer":
-        return BadCell(cell, kind) if (whole := _whole(word)) is None else whole
+        return BadCell(cell, kind) if (whole := _read_integer(word)) is None else whole
     if _NUMBER.fullmatch(word) and (math.isfinite(number := float(word)) or word[-1].isalpha()):
         return number
     return BadCell(cell, kind)
 
 
-def _whole(word: str) -> int | None:
-    """pandas writes 3.0 in a column that has gaps, and R writes 1e+05."""
+def _normalise(cell: str, decimal: str) -> str:
+    return _with_point(cell.strip().lower().replace("\N{MINUS SIGN}", "-"), decimal)
+
+
+def _read_integer(word: str) -> int | None:
+    """Return a whole number, which pandas may write as 3.0 and R as 1e+05, or else None."""
     whole, _, fraction = word.partition(".")
     if _INTEGER.fullmatch(whole) and not fraction.strip("0"):
         return int(whole)
@@ -116,9 +134,10 @@ class ColumnStats:
         self._examples: dict[str, str] = {}
 
     def add(self, cells: Sequence[str], decimal: str) -> None:
+        """Count some more of the column's cells."""
         if not _NOT_PLAIN.search("\n" + "\n".join(cells)):
             kinds: tuple[CellType, ...] = ("integer", "number")
-            if kind := next((x for x in kinds if _all_at_once(cells, x, decimal)), None):
+            if kind := next((x for x in kinds if _read_plain_numbers(cells, x, decimal)), None):
                 self._kinds[kind] += len(cells)
                 self._examples.setdefault(kind, cells[0])
                 return
@@ -126,15 +145,18 @@ class ColumnStats:
             self._kinds[found := _kind_of(cell, decimal)] += count
             self._examples.setdefault(found, cell)
 
-    def verdict(self) -> tuple[CellType, str | None]:
+    def infer_type(self) -> tuple[CellType, str | None]:
         """Return the likeliest type, and the reason if the cells leave it in doubt.
 
-        A few words among numbers leave no doubt. They fail their own rows, and do not turn
-        every other row's number into text.
+        Missing values and marks such as ? and #DIV/0! do not count. A column is text if one cell
+        is a code such as 00123, if a fifth and at least two are labels such as V58.6, or if half
+        are words or dates. Otherwise it is of numbers or booleans. One word among those, or up to
+        1%, fails its own row. More words leave the type in doubt, and so does 1E5 among whole
+        numbers, or an integer over 2^53 among mostly fractions.
         """
         kinds = self._kinds
         numbers = sum(kinds[x] for x in _NUMERIC)
-        typed, filled = max(numbers, kinds["boolean"]), kinds.total() - kinds["silent"]
+        typed, filled = max(numbers, kinds["boolean"]), kinds.total() - kinds["ignored"]
         if kinds["code"] or 2 * typed <= filled or kinds["label"] >= max(filled * _LABEL_SHARE, 2):
             return "text", None
         kind: CellType = "number" if kinds["number"] or kinds["exponent"] else "integer"
@@ -155,17 +177,62 @@ class ColumnStats:
 
 
 def _kind_of(cell: str, decimal: str) -> str:
-    word = _word(cell, decimal)
+    """Classify a cell for `ColumnStats`."""
+    word = _normalise(cell, decimal)
     if word in MISSING or _PLACEHOLDER.fullmatch(word):
-        return "silent"
-    if decimals.is_only_grouped(cell.strip(), decimal):
-        return "silent"
+        return "ignored"
+    if _is_only_grouped(cell.strip(), decimal):
+        return "ignored"
     if _CODE.fullmatch(word):
         return "code"
     if _INTEGER.fullmatch(word):
         return "long" if abs(int(word)) > _EXACT_FLOATS else "integer"
-    if _NUMBER.fullmatch(word) or (decimal == decimals.DOUBTED and decimals.is_ambiguous(cell)):
-        return "exponent" if _BARE_EXPONENT.fullmatch(word) else "number"
+    if _NUMBER.fullmatch(word) or (decimal == _MARK_UNKNOWN and _is_ambiguous(cell)):
+        return "exponent" if _SHORT_EXPONENT.fullmatch(word) else "number"
     if word in _TRUTHS:
         return "boolean"
     return "label" if _LABEL.match(cell.strip()) else "word"
+
+
+def decimal_mark(cells: Iterable[str], delimiter: str) -> str:
+    """Detect a file's decimal mark from some of its cells. Raises BadInput if it is unclear.
+
+    1,234 alone proves nothing. In a file of commas, "1,5" may as well be a list.
+    """
+    marked = [cell.strip() for cell in cells if "." in cell or "," in cell]
+    unsure = list(filter(_is_ambiguous, marked))
+    proven = {_proven_mark(cell) for cell in {*marked} - {*unsure}} - {None}
+    if proven == {"."} or ("." in proven and delimiter == ","):
+        return "."
+    if proven == {","} and delimiter != ",":
+        return ","
+    if not proven and delimiter != ";" and not any("," in cell for cell in unsure):
+        return _POINT_ASSUMED
+    if unsure:
+        raise BadInput(f"{quote(unsure[0])} may be thousands or a fraction; {_MARK_ADVICE}")
+    return _MARK_UNKNOWN
+
+
+def _proven_mark(cell: str) -> str | None:
+    """Return the character that acts as the decimal mark in a number, if one does."""
+    if found := _FRACTION.fullmatch(cell):
+        return found[1]
+    return next((mark for mark, x in _GROUPED.items() if (y := x.fullmatch(cell)) and y[2]), None)
+
+
+def _with_point(word: str, decimal: str) -> str:
+    """Rewrite a number as Python reads it. One that does not fit the mark becomes unreadable."""
+    if decimal in _GROUPED and (found := _GROUPED[decimal].fullmatch(word)):
+        word = word.replace(found[1], "")
+    if decimal == ",":
+        return word.replace(".", "'").replace(",", ".")
+    return "?" if decimal == _MARK_UNKNOWN and _is_ambiguous(word) else word
+
+
+def _is_ambiguous(cell: str) -> bool:
+    return bool(_AMBIGUOUS.fullmatch(cell.strip()))
+
+
+def _is_only_grouped(cell: str, decimal: str) -> bool:
+    """Tell whether a cell is like 100,200 or 192.168.100.200, which may be a list or an address."""
+    return bool(decimal in _GROUPED and (x := _GROUPED[decimal].fullmatch(cell)) and not x[2])

@@ -1,4 +1,9 @@
-"""Judges whether the first row of a CSV file holds the columns' names or a row of data."""
+"""Splits CSV into rows of text, and detects its delimiter, header and decimal mark.
+
+The delimiter is a comma, semicolon, tab or |, or the one in Excel's `sep=` line. Quotes are as in
+RFC 4180. The header is the first row below any titles and # lines. `csv.Sniffer` is not used, as it
+guesses where a wrong guess would give wrong results with no error.
+"""
 
 import csv
 import io
@@ -11,16 +16,15 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from cortex.jobs.inputs.cells import MISSING
-from cortex.jobs.inputs.decimals import decimal_mark
+from cortex.jobs.inputs.cells import MISSING, decimal_mark
 from cortex.jobs.inputs.files import MAX_ROW_BYTES, OpenFile, lines_of
 from cortex.jobs.state.records import ReadOptions, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.wording import listing
 
-NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DATE = r"([0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{2,4})([T ][0-9]+:.*)?"
-_TYPED = re.compile(rf"{NUMBER.pattern}|{_DATE}|true|false|nan|\[[-+0-9.e,\s\[\]]*\]", re.I)
+_TYPED = re.compile(rf"{_NUMBER.pattern}|{_DATE}|true|false|nan|\[[-+0-9.e,\s\[\]]*\]", re.I)
 _HEADER_SAMPLE_ROWS = 100
 _LONG_COUNT = 4  # so many numbers that count up are no accident
 _NOT_IN_A_NAME = re.compile(r"[.!?]$|[@,]|://|(\s+\S+){3}")
@@ -29,85 +33,6 @@ _USUAL_WORD = re.compile(
     "|prompt|question|query|document|tweet|label|category|url|path|file|code|email)s?)|[a-z]"
 )
 
-
-def unclear_header(names: Sequence[str]) -> BadInput:
-    """Return the error for a first row that may be names or data."""
-    row = listing(filter(None, names))
-    return BadInput(f"its first row, {row}, may be names or data; say --header or --no-header")
-
-
-def has_stray_numbers(names: Sequence[str]) -> bool:
-    """Tell whether names hold numbers that do not count up from 0, or after a word as years do."""
-    names = list(filter(None, names))
-    numbers = list(filter(NUMBER.fullmatch, names))
-    if len(numbers) < 2 or not re.fullmatch("[0-9]{1,4}", numbers[0]):
-        return bool(numbers)
-    start = int(numbers[0])
-    is_counting = numbers == list(map(str, range(start, start + len(numbers))))
-    return not (is_counting and (start == 0 or names[0] != numbers[0]))
-
-
-def is_proven(names: Sequence[str], rows: Sequence[Sequence[str]], known: Collection[str]) -> bool:
-    """Tell whether the first row is shown to be a header, and is not merely fit to be one.
-
-    `known` has the names that the job expects, in lower case. Raises BadInput if the row
-    looks like the rows below it.
-    """
-    if any(name.casefold() in known for name in names if name):
-        return True
-    sample = [row for row in rows[:_HEADER_SAMPLE_ROWS] if len(row) >= len(names)]
-    columns = [(name, [row[at].strip() for row in sample]) for at, name in enumerate(names)]
-    numbered = [each for each in columns if each[0].isdecimal()]
-    # A lone column is often free text, where "10/10" or "5 stars" may follow "Great".
-    telling = columns if len(columns) > 1 else [x for x in columns if _are_typed(x[1])]
-    if len(numbered) >= _LONG_COUNT or any(_stands_out(*each) for each in telling):
-        return True
-    if any(_is_like_data(*each) for each in columns):
-        raise unclear_header(names)
-    return bool(numbered) or any(map(_is_usual_name, names))
-
-
-def _are_typed(cells: Sequence[str]) -> bool:
-    """Tell whether each filled cell is a number, a list of numbers, a date or a boolean."""
-    return all(cell.lower() in MISSING or _TYPED.fullmatch(cell) for cell in cells)
-
-
-def _cell_kind(cell: str) -> Literal["number", "boolean", "code", "text"]:
-    """Classify a cell. Dates and lists count as numbers, and `AB 12` is a code."""
-    if cell.lower() in ("true", "false"):
-        return "boolean"
-    if not re.search("[0-9]", cell) or len(re.findall(r"[^\W\d]\S*", cell)) > 1:
-        return "text"
-    return "number" if NUMBER.fullmatch(cell) or not re.search(r"[^\W\d]", cell) else "code"
-
-
-def _usual_form(cells: Sequence[str]) -> str:
-    forms = Counter(_cell_kind(cell) for cell in cells if cell.lower() not in MISSING)
-    return forms.most_common(1)[0][0] if forms else "text"
-
-
-def _stands_out(name: str, cells: Sequence[str]) -> bool:
-    """Tell whether a name is a word above numbers, dates, codes or booleans."""
-    if name and name.lower() in MISSING:
-        return False
-    form, below = _cell_kind(name), _usual_form(cells)
-    return (form == "text" and below != "text") or (form, below) == ("code", "number")
-
-
-def _is_like_data(name: str, cells: Sequence[str]) -> bool:
-    if name.isdecimal():
-        return any(cell.isdecimal() and len(cell) == len(name) for cell in cells)
-    is_same_form = _cell_kind(name) == _usual_form(cells) != "text"
-    return bool(name) and (is_same_form or name in cells or bool(_NOT_IN_A_NAME.search(name)))
-
-
-def _is_usual_name(name: str) -> bool:
-    """Tell whether a name is like `text`, `Review Text`, `sentence1` or `user_id`."""
-    words = re.split("[ _]+", name.rstrip("0123456789_ "))
-    return all(map(_USUAL_WORD.fullmatch, words if " " in name else words[-1:]))
-
-
-# Splits CSV into rows of text, and tells its delimiter, header and decimal mark.
 
 MAX_COLUMNS = 100_000
 _SAMPLE_ROWS = 1000
@@ -118,50 +43,36 @@ _SAYS_DELIMITER = re.compile(r'"?sep=(.)"?[\r\n]', re.IGNORECASE)  # as Excel re
 Row = list[str]
 
 
-class _Form(Struct):
-    delimiter: str
-    is_spaced: bool  # a space follows each delimiter
-    before: int  # rows above the table
-    rows: list[Row]  # its first few, with no blank ones
-
-    def fit(self) -> float:
-        """The share of its rows that are as wide as the first."""
-        width = len(self.rows[0])
-        same = sum(len(_trimmed(x)) <= width <= len(x) for x in self.rows)
-        return same / len(self.rows) if width > 1 else 0.0
-
-    def padding(self) -> set[int]:
-        """The widths that rows may reach with empty cells. At others, a cell may have split."""
-        usual = Counter(map(len, self.rows[1:])).most_common(1)
-        return {len(self.rows[0]), *(width for width, _ in usual)}
-
-
 def csv_rows(
-    source: OpenFile, reading: ReadOptions, known: Collection[str] | None
+    file: OpenFile, reading: ReadOptions, known: Collection[str] | None
 ) -> tuple[TableSchema, Iterator[Row]]:
-    """Return the table and its rows. `known` has the column names that the job expects.
+    """Return a file's columns and its rows. Without a header, the columns are "0", "1" and so on.
 
-    With None for `known`, any first row of words is taken for the header.
+    `known` has the column names that the job expects, in lower case. With None, any first row of
+    words is taken for the header.
     """
     csv.field_size_limit(MAX_ROW_BYTES)
-    said = _SAYS_DELIMITER.match(source.head)
-    last = "\t" if ".tsv" in source.name.lower() else ","
-    delimiters = reading.delimiter or (said and said[1]) or _DELIMITERS.replace(last, "") + last
-    forms = [_form(source, each, bool(said), reading) for each in delimiters]
-    if not all(each.rows for each in forms):
-        if source.is_short and len(source.head.splitlines()) < _SAMPLE_ROWS:
+    sep_line = _SAYS_DELIMITER.match(file.head)
+    usual = "\t" if ".tsv" in file.name.lower() else ","
+    delimiters = (
+        reading.delimiter or (sep_line and sep_line[1]) or _DELIMITERS.replace(usual, "") + usual
+    )
+    layouts = [_try_layout(file, each, bool(sep_line), reading) for each in delimiters]
+    if not all(each.rows for each in layouts):
+        if file.is_all_in_head and len(file.head.splitlines()) < _SAMPLE_ROWS:
             return TableSchema(()), iter(())
         raise BadInput(f"its first row must end within {_SAMPLE_ROWS:,} lines and 1 MiB")
-    form = max(forms, key=lambda x: (x.fit(), x is forms[-1] and not x.fit(), -x.before))
-    columns = _columns(form, reading.has_header, source.head.startswith('"'))
+    # The best fit wins. If no delimiter splits the first row, the file has one column.
+    layout = max(layouts, key=lambda x: (x.fit(), x is layouts[-1] and not x.fit(), -x.before))
+    columns = _column_names(layout, reading.has_header, file.head.startswith('"'))
     has_header = reading.has_header is not False
     is_assumed = False
     if reading.has_header is None and known is not None:
-        is_assumed = not is_proven(columns, form.rows[1:], known)
-    decimal = reading.decimal or decimal_mark(chain(*form.rows[has_header:]), form.delimiter)
-    lines = lines_of(source.text("strict", ""))
-    reader = _reader(lines, form.delimiter, form.is_spaced, reading, is_strict=True)
-    rows = _rows(reader, form.before + has_header, len(columns), form.padding(), source.encoding)
+        is_assumed = not _is_proven_header(columns, layout.rows[1:], known)
+    decimal = reading.decimal or decimal_mark(chain(*layout.rows[has_header:]), layout.delimiter)
+    lines = lines_of(file.text("strict", ""))
+    reader = _reader(lines, layout.delimiter, layout.is_spaced, reading, is_strict=True)
+    rows = _rows(reader, layout.before + has_header, len(columns), layout.padding(), file.encoding)
     return TableSchema(columns, has_header, decimal=decimal, is_header_assumed=is_assumed), rows
 
 
@@ -174,70 +85,12 @@ def _reader(
     )
 
 
-def _form(source: OpenFile, delimiter: str, has_sep_line: bool, reading: ReadOptions) -> _Form:
-    def sample(is_spaced: bool) -> list[Row]:
-        rows: list[Row] = []
-        lines = io.StringIO(source.head, newline="")
-        reader = _reader(lines, delimiter, is_spaced, reading, is_strict=False)
-        with suppress(csv.Error):
-            rows.extend(islice(reader, has_sep_line, _SAMPLE_ROWS))
-        return rows if source.is_short else rows[:-1]
-
-    rows = sample(False)
-    before = _titles(rows) if reading.has_header is not False else 0
-    before += next((at for at, row in enumerate(rows[before:]) if _trimmed(row)), len(rows))
-    later = rows[before][1:] if before < len(rows) else []
-    if is_spaced := bool(later) and all(cell.startswith(" ") for cell in later):
-        rows = sample(True)
-    rows = [row for row in rows[before:] if _trimmed(row)]
-    return _Form(delimiter, is_spaced, before + has_sep_line, rows)
-
-
-def _trimmed(row: Row) -> Row:
-    """Without the empty cells at its end."""
-    end = len(row)
-    while end and not row[end - 1].strip(" \t\x1a"):
-        end -= 1
-    return row[:end]
-
-
-def _titles(rows: list[Row]) -> int:
-    """How many rows stand above the header. A table of one column must not lose its own."""
-    wide = (at for at, row in enumerate(rows[:_MAX_TITLES]) if len(_trimmed(row)) > 1)
-    above = rows[: next(wide, 0)]
-    if any(row and NUMBER.fullmatch(row[0].strip()) for row in above):
-        return 0
-    are_wide = [len(row) > 1 for row in rows[len(above) + 1 :] if row]
-    is_set_off = bool(above) and not _trimmed(above[-1]) and 2 * sum(are_wide) > len(are_wide)
-    are_marked = all(len(row) != 1 or row[0].startswith("#") for row in above)
-    return len(above) if is_set_off or are_marked else 0
-
-
-def _columns(form: _Form, has_header: bool | None, is_quoted: bool) -> tuple[str, ...]:
-    first, others = [cell.strip() for cell in _trimmed(form.rows[0])], form.rows[1:]
-    if len(form.rows[0]) > MAX_COLUMNS:
-        raise BadInput(f"it has more than {MAX_COLUMNS:,} columns")
-    if has_header is False:
-        is_padded = all(len(_trimmed(row)) <= len(first) for row in others)
-        return tuple(map(str, range(len(first if is_padded else form.rows[0]))))
-    if has_header is None and has_stray_numbers(first):
-        raise unclear_header(first)
-    width = len(form.rows[0])
-    is_one_short = width == len(first) and all(len(x) == width + 1 and x[-1] for x in others)
-    # Among bare commas, one cell too many is more often a number or a sentence that has split.
-    if others and is_one_short and len(first) > 1 and (is_quoted or form.delimiter != ","):
-        first.insert(0, "")  # R writes no name above the rows' own names
-    elif 2 * sum(len(_trimmed(row)) > len(first) for row in others) > len(others) > 1:
-        raise BadInput(
-            f"its header is {listing(first)}, and most rows have more cells; "
-            "name each column, remove what stands above the header, quote cells with commas, "
-            "or give --delimiter"
-        )
-    return tuple(first)
-
-
 def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str) -> Iterator[Row]:
-    """A row of empty cells is one with all values missing, unless only such rows follow it."""
+    """Yield the rows below the header. One of another width is yielded too, and fails by itself.
+
+    Blank lines are skipped, but in a file of one column they are missing values. A row of empty
+    cells has all values missing, unless only such rows follow it.
+    """
     empty, line = 0, 0
     try:
         for _ in islice(reader, before):
@@ -245,7 +98,7 @@ def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str
         for row in reader:
             line = reader.line_num
             if len(row) != width or not row[0]:
-                if not (cells := _trimmed(row)):
+                if not (cells := _trim(row)):
                     empty += len(row) >= width or width == 1
                     continue
                 if len(cells) <= width and len(row) in padding:
@@ -265,3 +118,172 @@ def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str
             f"line {reader.line_num + len(ahead)} is not {encoding.upper()}; save it as UTF-8, "
             "or give --encoding, such as cp1252"
         ) from None
+
+
+def _trim(row: Row) -> Row:
+    """Return a row without the empty cells at its end."""
+    end = len(row)
+    while end and not row[end - 1].strip(" \t\x1a"):
+        end -= 1
+    return row[:end]
+
+
+class _Layout(Struct):
+    """Holds the start of a file as one delimiter splits it."""
+
+    delimiter: str
+    is_spaced: bool  # a space follows each delimiter
+    before: int  # rows above the table
+    rows: list[Row]  # its first few, with no blank ones
+
+    def fit(self) -> float:
+        """Return the share of the rows that are as wide as the first, or 0 for a single column."""
+        width = len(self.rows[0])
+        same = sum(len(_trim(x)) <= width <= len(x) for x in self.rows)
+        return same / len(self.rows) if width > 1 else 0.0
+
+    def padding(self) -> set[int]:
+        """Return the widths that rows may reach with empty cells. At others, a cell has split."""
+        usual = Counter(map(len, self.rows[1:])).most_common(1)
+        return {len(self.rows[0]), *(width for width, _ in usual)}
+
+
+def _try_layout(
+    file: OpenFile, delimiter: str, has_sep_line: bool, reading: ReadOptions
+) -> _Layout:
+    """Split the start of a file by one delimiter."""
+
+    def sample(is_spaced: bool) -> list[Row]:
+        rows: list[Row] = []
+        lines = io.StringIO(file.head, newline="")
+        reader = _reader(lines, delimiter, is_spaced, reading, is_strict=False)
+        with suppress(csv.Error):
+            rows.extend(islice(reader, has_sep_line, _SAMPLE_ROWS))
+        return rows if file.is_all_in_head else rows[:-1]
+
+    rows = sample(False)
+    before = _count_titles(rows) if reading.has_header is not False else 0
+    before += next((at for at, row in enumerate(rows[before:]) if _trim(row)), len(rows))
+    rest = rows[before][1:] if before < len(rows) else []
+    if is_spaced := bool(rest) and all(cell.startswith(" ") for cell in rest):
+        rows = sample(True)
+    rows = [row for row in rows[before:] if _trim(row)]
+    return _Layout(delimiter, is_spaced, before + has_sep_line, rows)
+
+
+def _count_titles(rows: list[Row]) -> int:
+    """Count the rows above the header. A table of one column must not lose its own rows."""
+    wide = (at for at, row in enumerate(rows[:_MAX_TITLES]) if len(_trim(row)) > 1)
+    above = rows[: next(wide, 0)]
+    if any(row and _NUMBER.fullmatch(row[0].strip()) for row in above):
+        return 0
+    are_wide = [len(row) > 1 for row in rows[len(above) + 1 :] if row]
+    is_set_off = bool(above) and not _trim(above[-1]) and 2 * sum(are_wide) > len(are_wide)
+    are_marked = all(len(row) != 1 or row[0].startswith("#") for row in above)
+    return len(above) if is_set_off or are_marked else 0
+
+
+def _column_names(layout: _Layout, has_header: bool | None, is_quoted: bool) -> tuple[str, ...]:
+    """Return the columns' names. Raises BadInput if the first row cannot be a header."""
+    first, others = [cell.strip() for cell in _trim(layout.rows[0])], layout.rows[1:]
+    if len(layout.rows[0]) > MAX_COLUMNS:
+        raise BadInput(f"it has more than {MAX_COLUMNS:,} columns")
+    if has_header is False:
+        is_padded = all(len(_trim(row)) <= len(first) for row in others)
+        return tuple(map(str, range(len(first if is_padded else layout.rows[0]))))
+    if has_header is None and _has_stray_numbers(first):
+        raise unclear_header(first)
+    width = len(layout.rows[0])
+    is_one_short = width == len(first) and all(len(x) == width + 1 and x[-1] for x in others)
+    # Among unquoted commas, one cell too many is more often a number or a sentence that has split.
+    if others and is_one_short and len(first) > 1 and (is_quoted or layout.delimiter != ","):
+        first.insert(0, "")  # R writes no name above the rows' own names
+    elif 2 * sum(len(_trim(row)) > len(first) for row in others) > len(others) > 1:
+        raise BadInput(
+            f"its header is {listing(first)}, and most rows have more cells; "
+            "name each column, remove what stands above the header, quote cells with commas, "
+            "or give --delimiter"
+        )
+    return tuple(first)
+
+
+def unclear_header(names: Sequence[str]) -> BadInput:
+    """Return the error for a first row that may be names or data."""
+    row = listing(filter(None, names))
+    return BadInput(f"its first row, {row}, may be names or data; say --header or --no-header")
+
+
+def _has_stray_numbers(names: Sequence[str]) -> bool:
+    """Tell whether names hold numbers that do not count up from 0, or after a word as years do."""
+    names = list(filter(None, names))
+    numbers = list(filter(_NUMBER.fullmatch, names))
+    if len(numbers) < 2 or not re.fullmatch("[0-9]{1,4}", numbers[0]):
+        return bool(numbers)
+    start = int(numbers[0])
+    is_counting = numbers == list(map(str, range(start, start + len(numbers))))
+    return not (is_counting and (start == 0 or names[0] != numbers[0]))
+
+
+def _is_proven_header(
+    names: Sequence[str], rows: Sequence[Sequence[str]], known: Collection[str]
+) -> bool:
+    """Tell whether something shows that the first row is a header.
+
+    It is one if it has a name that the job expects, a word above numbers, dates, codes or
+    booleans, or at least four numbers that count up. Otherwise a cell that looks like data, such
+    as a sentence or a value that comes again below, raises BadInput. That leaves plain words
+    above text, which are a header if one is a usual name. If not, the runner decides: it stops
+    the job if the columns are taken by position, and otherwise uses the words as keys.
+    """
+    if any(name.casefold() in known for name in names if name):
+        return True
+    sample = [row for row in rows[:_HEADER_SAMPLE_ROWS] if len(row) >= len(names)]
+    columns = [(name, [row[at].strip() for row in sample]) for at, name in enumerate(names)]
+    numbered = [each for each in columns if each[0].isdecimal()]
+    # A single column is often free text, where "10/10" or "5 stars" may follow "Great".
+    telling = columns if len(columns) > 1 else [x for x in columns if _are_typed(x[1])]
+    if len(numbered) >= _LONG_COUNT or any(_stands_out(*each) for each in telling):
+        return True
+    if any(_is_like_data(*each) for each in columns):
+        raise unclear_header(names)
+    return bool(numbered) or any(map(_is_usual_name, names))
+
+
+def _are_typed(cells: Sequence[str]) -> bool:
+    """Tell whether each filled cell is a number, a list of numbers, a date or a boolean."""
+    return all(cell.lower() in MISSING or _TYPED.fullmatch(cell) for cell in cells)
+
+
+def _cell_kind(cell: str) -> Literal["number", "boolean", "code", "text"]:
+    """Classify a cell. Dates and lists count as numbers, and `AB 12` is a code."""
+    if cell.lower() in ("true", "false"):
+        return "boolean"
+    if not re.search("[0-9]", cell) or len(re.findall(r"[^\W\d]\S*", cell)) > 1:
+        return "text"
+    return "number" if _NUMBER.fullmatch(cell) or not re.search(r"[^\W\d]", cell) else "code"
+
+
+def _usual_kind(cells: Sequence[str]) -> str:
+    kinds = Counter(_cell_kind(cell) for cell in cells if cell.lower() not in MISSING)
+    return kinds.most_common(1)[0][0] if kinds else "text"
+
+
+def _stands_out(name: str, cells: Sequence[str]) -> bool:
+    """Tell whether a name is a word above numbers, dates, codes or booleans."""
+    if name and name.lower() in MISSING:
+        return False
+    kind, below = _cell_kind(name), _usual_kind(cells)
+    return (kind == "text" and below != "text") or (kind, below) == ("code", "number")
+
+
+def _is_like_data(name: str, cells: Sequence[str]) -> bool:
+    if name.isdecimal():
+        return any(cell.isdecimal() and len(cell) == len(name) for cell in cells)
+    is_same_kind = _cell_kind(name) == _usual_kind(cells) != "text"
+    return bool(name) and (is_same_kind or name in cells or bool(_NOT_IN_A_NAME.search(name)))
+
+
+def _is_usual_name(name: str) -> bool:
+    """Tell whether a name is like `text`, `Review Text`, `sentence1` or `user_id`."""
+    words = re.split("[ _]+", name.rstrip("0123456789_ "))
+    return all(map(_USUAL_WORD.fullmatch, words if " " in name else words[-1:]))

@@ -1,4 +1,4 @@
-"""Opens an input file as a stream, wherever it is, and tells its format."""
+"""Opens an input file as a stream, and detects its compression, encoding and format."""
 
 import gzip
 import io
@@ -14,7 +14,7 @@ from cortex.lib.storage.base import Entry
 from cortex.lib.storage.stores import Stores
 
 MAX_ROW_BYTES = 64 * 1024**2
-HEAD_BYTES = 1024**2  # from which a file's form is told
+HEAD_BYTES = 1024**2  # of a file's start, from which its format and layout are detected
 _BLOCK_BYTES = 4 * 1024**2
 _SUFFIXES: dict[str, InputFormat] = {
     "jsonl": "jsonl",
@@ -28,20 +28,80 @@ _SUFFIXES: dict[str, InputFormat] = {
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _COMPRESSED = re.compile(rb"BZh[1-9]1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd")
 
-# Takes a step that reads storage, and may take it again after an outage.
+# Calls a function that reads from storage, and may call it again after an outage.
 Attempt = Callable[[Callable[[], bytes]], bytes]
+
+
+class OpenFile:
+    """Is an input file that is open for reading. Its errors are BadInput, and do not name it.
+
+    Any file may be gzipped. Text is UTF-8, UTF-16 or UTF-32, unless the job gives an encoding.
+    The job's `--input-format` beats the suffix, and with neither the content decides.
+    """
+
+    def __init__(
+        self, stores: Stores, file: InputFile, reading: ReadOptions, attempt: Attempt
+    ) -> None:
+        self.name = urls.basename(file.url)
+        self.stream: IO[bytes] = io.BufferedReader(_BlockStream(stores, file, attempt))
+        if self._peek(2) == b"\x1f\x8b":
+            self.stream = cast(IO[bytes], gzip.GzipFile(fileobj=self.stream))
+        head = self._peek(HEAD_BYTES)
+        if head.startswith(_WORKBOOKS):
+            raise BadInput("this is a workbook or an archive; save it as CSV, or unpack it")
+        if _COMPRESSED.match(head):
+            raise BadInput("it is compressed with bzip2, xz or zstd; unpack it, or use gzip")
+        self.encoding = reading.encoding or json.detect_encoding(head)
+        self.is_all_in_head = len(head) < HEAD_BYTES
+        start = head.decode(self.encoding, "replace")
+        self.head, self._has_bom = start.removeprefix("\ufeff"), start.startswith("\ufeff")
+        named = format_by_name(file.url)
+        if reading.usual_format and named in ("json", "jsonl"):
+            named = None
+        if reading.orient and (named or reading.usual_format) in ("jsonl", "values"):
+            named = "json"
+        self.format = reading.format or named or reading.usual_format or self._guess(head)
+
+    def _peek(self, size: int) -> bytes:
+        data = self.stream.read(size)
+        self.stream.seek(0)
+        return data
+
+    def _guess(self, head: bytes) -> InputFormat:
+        if head.startswith(b"PAR1"):
+            return "parquet"
+        return "json" if self.head.lstrip().startswith(("{", "[")) else "csv"
+
+    def text(self, errors: str, newline: str | None) -> IO[str]:
+        """Return the file as a text stream, past any byte order mark."""
+        text = io.TextIOWrapper(self.stream, self.encoding, errors, newline)
+        text.read(self._has_bom)
+        return text
+
+
+def format_by_name(url: str) -> InputFormat | None:
+    """Return the format that a file's suffix gives, if any."""
+    return _SUFFIXES.get(urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2])
+
+
+def lines_of(text: IO[str]) -> Iterator[str]:
+    """Yield a stream's lines. Raises RowTooLarge."""
+    read = text.readline
+    while line := read(MAX_ROW_BYTES):
+        if len(line) == MAX_ROW_BYTES:
+            raise RowTooLarge("a line is over the limit of 64 MiB; is --input-format right?")
+        yield line
 
 
 class RowTooLarge(BadInput):
     """A line or a JSON value is longer than MAX_ROW_BYTES."""
 
 
-def format_by_name(url: str) -> InputFormat | None:
-    return _SUFFIXES.get(urls.basename(url).lower().removesuffix(".gz").rpartition(".")[2])
+class _BlockStream(io.RawIOBase):
+    """Is a seekable stream over one version of a stored file.
 
-
-class _Blocks(io.RawIOBase):
-    """Each is a read of its own, so a slow job holds no connection, and sees any change."""
+    Each block is a request of its own, so a slow job holds no connection, and sees any change.
+    """
 
     def __init__(self, stores: Stores, file: InputFile, attempt: Attempt) -> None:
         self._storage, self._attempt = stores.of(file.url), attempt
@@ -74,53 +134,3 @@ class _Blocks(io.RawIOBase):
     def _read(self) -> bytes:
         stop = min(self._at + _BLOCK_BYTES, self._entry.size)
         return b"".join(self._storage.read(self._entry, self._at, stop))
-
-
-class OpenFile:
-    """One file. Whatever reads it raises BadInput, with no need to name it."""
-
-    def __init__(
-        self, stores: Stores, file: InputFile, reading: ReadOptions, attempt: Attempt
-    ) -> None:
-        self.name = urls.basename(file.url)
-        self.stream: IO[bytes] = io.BufferedReader(_Blocks(stores, file, attempt))
-        if self._peek(2) == b"\x1f\x8b":
-            self.stream = cast(IO[bytes], gzip.GzipFile(fileobj=self.stream))
-        head = self._peek(HEAD_BYTES)
-        if head.startswith(_WORKBOOKS):
-            raise BadInput("this is a workbook or an archive; save it as CSV, or unpack it")
-        if _COMPRESSED.match(head):
-            raise BadInput("it is compressed with bzip2, xz or zstd; unpack it, or use gzip")
-        self.encoding = reading.encoding or json.detect_encoding(head)
-        self.is_short = len(head) < HEAD_BYTES  # so `head` is all of it
-        start = head.decode(self.encoding, "replace")
-        self.head, self._has_mark = start.removeprefix("\ufeff"), start.startswith("\ufeff")
-        named = format_by_name(file.url)
-        if reading.usual_format and named in ("json", "jsonl"):
-            named = None
-        if reading.orient and (named or reading.usual_format) in ("jsonl", "values"):
-            named = "json"
-        self.format = reading.format or named or reading.usual_format or self._guess(head)
-
-    def _peek(self, size: int) -> bytes:
-        data = self.stream.read(size)
-        self.stream.seek(0)
-        return data
-
-    def _guess(self, head: bytes) -> InputFormat:
-        if head.startswith(b"PAR1"):
-            return "parquet"
-        return "json" if self.head.lstrip().startswith(("{", "[")) else "csv"
-
-    def text(self, errors: str, newline: str | None) -> IO[str]:
-        text = io.TextIOWrapper(self.stream, self.encoding, errors, newline)
-        text.read(self._has_mark)
-        return text
-
-
-def lines_of(text: IO[str]) -> Iterator[str]:
-    read = text.readline
-    while line := read(MAX_ROW_BYTES):
-        if len(line) == MAX_ROW_BYTES:
-            raise RowTooLarge("a line is over the limit of 64 MiB; is --input-format right?")
-        yield line

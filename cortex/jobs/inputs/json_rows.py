@@ -1,6 +1,6 @@
-"""Splits JSON into rows: lines, an array's items, or values that follow one another.
+"""Splits JSON into rows: lines, an array's items, values in sequence, or a table from pandas.
 
-A row stays text here. So a line that is not JSON fails later, and alone.
+A row stays text here, so a line that is not JSON fails in the runner, and by itself.
 """
 
 import io
@@ -19,18 +19,31 @@ _BLANK = " \t\r\n\ufeff\x1a"  # files that were joined may have the last two in 
 _SPACE = re.compile(f"[{_BLANK}]*")
 _RUNS_ON = re.compile("[0-9-]")  # or 007 would be three rows
 _MARGIN = 16  # a value that is cut short fails, or ends early, this near to the cut
+# It only finds where a value ends, so numbers need not be converted.
 _decode = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
 
 
-def json_rows(source: OpenFile) -> Iterator[str]:
-    first, rest = [*re.split("[\r\n]", source.head.lstrip(_BLANK), maxsplit=1), ""][:2]
+_LIKE_A_TABLE = re.compile(r'\s*\{\s*("(columns|schema)"|"[^"]*"\s*:\s*\{)')
+_EXPECTED = {
+    "columns": '{"column": {"label": value}} or {"column": [value]}',
+    "index": '{"label": {"column": value}}',
+    "split": '{"columns": [...], "data": [[...]]}',
+    "table": '{"schema": {...}, "data": [{...}]}',
+}
+
+TableParts = tuple[list[str], Sequence[Any], list[list[Any]]]  # column names, row labels and rows
+
+
+def json_rows(file: OpenFile) -> Iterator[str]:
+    """Yield each row's text. The file's first line shows whether it has a row on each line."""
+    first, rest = [*re.split("[\r\n]", file.head.lstrip(_BLANK), maxsplit=1), ""][:2]
     first, has_more = first.rstrip(_BLANK), bool(rest.strip(_BLANK))
-    text, is_value = source.text("surrogateescape", None), _is_value(first)
-    if source.format == "values":
+    text, is_value = file.text("surrogateescape", None), _is_value(first)
+    if file.format == "values":
         if is_value:
             return chain.from_iterable(map(_values_in, _lines(text)))
         return _Scanner(text).values()
-    if source.format == "jsonl":
+    if file.format == "jsonl":
         is_lines = not (first in ("[", "{") or (first[:1] == "[" and first[-1] == ","))
     else:
         is_lines = is_value and (has_more or first[0] != "[")
@@ -51,6 +64,7 @@ def _lines(text: IO[str]) -> Iterator[str]:
 
 
 def _values_in(line: str) -> list[str]:
+    """Return the values on a line, or the line itself if it is malformed."""
     try:
         return [line] if _is_value(line) else list(_Scanner(io.StringIO(line)).values())
     except BadInput:
@@ -58,34 +72,39 @@ def _values_in(line: str) -> list[str]:
 
 
 class _Scanner:
-    """Past a fault in a value of several lines, nothing tells where the next one starts."""
+    """Reads JSON values that may span lines from a stream.
+
+    A syntax error raises BadInput, as nothing then shows where the next value starts.
+    """
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self._text, self._at, self._line, self._is_at_end = "", 0, 1, False
 
     def values(self) -> Iterator[str]:
-        while self._next():
+        """Yield the values that follow one another."""
+        while self._peek():
             value = self._value()
             if value[-1].isdigit() and _RUNS_ON.match(self._text, self._at):
                 raise self._error("it is no number; text needs double quotes")
             yield value
 
     def items(self) -> Iterator[str]:
-        self._next()
+        """Yield the items of the array that is the stream's only value."""
+        self._peek()
         self._at += 1
-        while self._next() != "]":
+        while self._peek() != "]":
             yield self._value()
-            if (mark := self._next()) == ",":
+            if (mark := self._peek()) == ",":
                 self._at += 1
             elif mark != "]":
                 raise self._error("expected , or ]" if mark else "the array is not closed")
         self._at += 1
-        if self._next():
+        if self._peek():
             raise self._error("more follows the array; for a row on each line, name it .jsonl")
 
-    def _next(self) -> str:
-        """The first character that is no space."""
+    def _peek(self) -> str:
+        """Skip any space, and return the next character, or "" at the end."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or self._is_at_end:
@@ -93,6 +112,7 @@ class _Scanner:
             self._read()
 
     def _value(self) -> str:
+        """Return the next value's text, reading on until it is known to be whole."""
         while True:
             sure = len(self._text) + (1 if self._is_at_end else -_MARGIN)
             try:
@@ -122,27 +142,14 @@ class _Scanner:
         return kind(f"malformed JSON at line {line}: {problem}")
 
 
-# Reads the JSON documents in which pandas' `to_json` writes a whole table.
-
-_LIKE_A_TABLE = re.compile(r'\s*\{\s*("(columns|schema)"|"[^"]*"\s*:\s*\{)')
-_EXPECTED = {
-    "columns": '{"column": {"label": value}} or {"column": [value]}',
-    "index": '{"label": {"column": value}}',
-    "split": '{"columns": [...], "data": [[...]]}',
-    "table": '{"schema": {...}, "data": [{...}]}',
-}
-
-Parts = tuple[list[str], Sequence[Any], list[list[Any]]]  # column names, row labels and rows
-
-
-def has_several_values(source: OpenFile) -> bool:
+def has_several_values(file: OpenFile) -> bool:
     """Tell whether a JSON file holds values one after another, and not one array or object."""
-    is_array = source.format == "json" and source.head.lstrip().startswith("[")
-    return not is_array and len(list(islice(json_rows(source), 2))) == 2
+    is_array = file.format == "json" and file.head.lstrip().startswith("[")
+    return not is_array and len(list(islice(json_rows(file), 2))) == 2
 
 
 def refuse_whole_table(
-    source: OpenFile, rows: Iterator[str], is_shard: Callable[[], bool]
+    file: OpenFile, rows: Iterator[str], is_shard: Callable[[], bool]
 ) -> Iterator[str]:
     """Return the rows, unless the file's only value looks like a table. Raises BadInput.
 
@@ -151,18 +158,18 @@ def refuse_whole_table(
     try:
         first = list(islice(rows, 2))
     except RowTooLarge as error:
-        if _LIKE_A_TABLE.match(source.head):
+        if _LIKE_A_TABLE.match(file.head):
             raise BadInput(f'{error}; write a table with to_json(orient="records")') from None
         raise
     value: Any = _parsed(first[0]) if len(first) == 1 else None
-    is_object = isinstance(value, dict) and source.head.lstrip().startswith("{")  # in no array
+    is_object = isinstance(value, dict) and file.head.lstrip().startswith("{")  # in no array
     if is_object and (flags := _flags_for(value)) and not is_shard():
         raise BadInput(
             f"it is one object that looks like a table from pandas; say {flags}, "
             "or --orient records if it is one row"
         )
     is_records = isinstance(value, list) and value and type(value[0]) is dict
-    if source.format == "jsonl" and is_records and not is_shard():
+    if file.format == "jsonl" and is_records and not is_shard():
         raise BadInput(
             "its only line is an array of objects; say --orient records if they are the rows, "
             "or --input-format jsonl if it is one row"
@@ -173,8 +180,11 @@ def refuse_whole_table(
 def table_rows(
     values: Iterator[str], orient: Orient, wanted: Collection[str]
 ) -> tuple[TableSchema, Iterator[Sequence[Any]]]:
-    """Return the table in a file's only JSON value. Its labels are a column `index`, if wanted."""
-    from cortex.lib.tensor.json_codec import read_json  # needs NumPy
+    """Return the table that pandas' `to_json` has written as a file's only value.
+
+    The row labels become a column `index` if `wanted` has that name. Raises BadInput.
+    """
+    from cortex.lib.tensor.json_codec import read_json  # imports NumPy
 
     texts = list(islice(values, 2))
     readers = {"columns": _by_column, "index": _by_label, "split": _split, "table": _with_schema}
@@ -212,19 +222,19 @@ def _flags_for(value: dict[str, Any]) -> str | None:
     return "--orient columns, which is its default, or --orient index" if is_grid else None
 
 
-def _by_column(document: dict[str, Any]) -> Parts:
+def _by_column(document: dict[str, Any]) -> TableParts:
     columns = [dict(enumerate(x)) if isinstance(x, list) else x for x in document.values()]
     labels = list(dict.fromkeys(chain.from_iterable(x.keys() for x in columns)))
     return list(document), labels, [[x[label] for x in columns] for label in labels]
 
 
-def _by_label(document: dict[str, Any]) -> Parts:
+def _by_label(document: dict[str, Any]) -> TableParts:
     records = [x if isinstance(x, dict) else {"0": x} for x in document.values()]
     names = list(dict.fromkeys(chain.from_iterable(records)))
     return names, list(document), [list(map(x.get, names)) for x in records]
 
 
-def _split(document: dict[str, Any]) -> Parts:
+def _split(document: dict[str, Any]) -> TableParts:
     rows = document["data"]
     labels = document.get("index", range(len(rows)))
     if "columns" not in document:  # a Series
@@ -234,7 +244,7 @@ def _split(document: dict[str, Any]) -> Parts:
     return list(map(str, document["columns"])), labels, rows
 
 
-def _with_schema(document: dict[str, Any]) -> Parts:
+def _with_schema(document: dict[str, Any]) -> TableParts:
     """Read `orient="table"`, where an index with no name is a field called `index`."""
     names, records = [str(x["name"]) for x in document["schema"]["fields"]], document["data"]
     if document["schema"].get("primaryKey") == ["index"]:

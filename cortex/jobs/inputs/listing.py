@@ -1,4 +1,4 @@
-"""Cortex's globs. Callers write them, so matching takes time in step with their length."""
+"""Finds a job's files: those named on the command line, or those that an HTTP caller may read."""
 
 import os
 import re
@@ -18,80 +18,22 @@ from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote
 from cortex.models.discovery import file_or_folder
 
-MAX_LENGTH = 256
+MAX_GLOB_LENGTH = 256
 _TOKEN = re.compile(r"\*\*+|[*?]|\[!?\]?[^]]*\]|\{[^{}]*\}|\\.|[^*?[{\\]+", re.DOTALL)
 
-
-class Glob:
-    """`*` and `?` stop at a slash, and `**` does not. It also has [a-z], [!a-z] and {a,b}."""
-
-    def __init__(self, pattern: str) -> None:
-        """Raises ValueError."""
-        self._tokens: list[str] = _TOKEN.findall(pattern[:MAX_LENGTH])
-        if "".join(self._tokens) != pattern:
-            raise ValueError(f"{quote(pattern)} is no glob of up to {MAX_LENGTH} characters")
-        self._choices = {
-            token: list(map(Glob, token[1:-1].split(",")))
-            for token in self._tokens
-            if token[0] == "{"
-        }
-
-    def matches(self, text: str) -> bool:
-        return len(text) in self._ends(text, {0})
-
-    def _ends(self, text: str, places: set[int]) -> set[int]:
-        """Where it may end, if it starts at any of those places."""
-        for token in self._tokens:
-            if not places:
-                break
-            if token[0] == "{":
-                places = {at for each in self._choices[token] for at in each._ends(text, places)}
-            else:
-                places = _after(token, text, places)
-        return places
-
-
-def _after(token: str, text: str, places: set[int]) -> set[int]:
-    if token.startswith("**"):
-        return set(range(min(places), len(text) + 1))
-    if token == "*":
-        reached = set(places)
-        for at in range(min(places), len(text)):
-            if at in reached and text[at] != "/":
-                reached.add(at + 1)
-        return reached
-    if token == "?" or token[0] == "[":
-        return {at + 1 for at in places if at < len(text) and _admits(token, text[at])}
-    word = token.removeprefix("\\")
-    return {at + len(word) for at in places if text.startswith(word, at)}
-
-
-def _admits(token: str, letter: str) -> bool:
-    if token == "?":
-        return letter != "/"
-    ranges = re.findall(r"(.)(?:-(.))?", token[1:-1].removeprefix("!"), re.DOTALL)
-    return any(low <= letter <= (high or low) for low, high in ranges) != (token[1] == "!")
-
-
-# Finds a job's files: those that its owner names, or those that a caller may reach.
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|_(?![^/]*=[^/]*/))")  # _year=2024/ is a partition
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
 
 
-def as_inputs(entries: Iterable[Entry]) -> list[InputFile]:
-    """Return the job's records of these files. Each entry is named from the input folder down."""
-    some = islice(entries, MAX_FILES + 1)
-    files = [InputFile(x.url, x.size, x.tag, partition_of(x.name)) for x in some]
-    if len(files) > MAX_FILES:
-        raise BadInput(f"a job reads at most {MAX_FILES:,} files")
-    return files
-
-
 def named_files(
     stores: Stores, places: Sequence[str], output: str | None, *, takes_any: bool
 ) -> list[InputFile]:
-    """Each place is a file, or a folder whose files count in the order of their names."""
+    """List the files at these paths or URLs, with a folder's in the order of their names.
+
+    In a folder it skips `output`, names that start with ".", "_" or "~$", and unless `takes_any`,
+    names that give no format.
+    """
 
     def in_folder(url: str) -> list[Entry]:
         entries = list(stores.of(url).walk(url))
@@ -110,8 +52,17 @@ def named_files(
     return as_inputs(entry for entries in found for entry in entries)
 
 
+def as_inputs(entries: Iterable[Entry]) -> list[InputFile]:
+    """Return the job's records of these files. Each entry is named from the input folder down."""
+    some = islice(entries, MAX_FILES + 1)
+    files = [InputFile(x.url, x.size, x.tag, partition_of(x.name)) for x in some]
+    if len(files) > MAX_FILES:
+        raise BadInput(f"a job reads at most {MAX_FILES:,} files")
+    return files
+
+
 def _refuse_table_log(place: str, name: str) -> None:
-    """Raise BadInput if a file found at this place is in the log of a table."""
+    """Raise BadInput if a file belongs to the log of a Delta, Hudi or Iceberg table."""
     if _TABLE_LOG.search(name):
         raise BadInput(
             f"{urls.shown(place)} holds a Delta, Hudi or Iceberg table, whose files keep rows "
@@ -129,14 +80,73 @@ def _is_under(url: str, folder: str) -> bool:
     return url.startswith(folder.rstrip("/") + "/")
 
 
+class Glob:
+    """Matches whole URLs. `*` and `?` stop at a slash, and `**` does not; [a-z] and {a,b} work too.
+
+    `fnmatch` has no `**` or braces. Callers write these patterns, so they are not turned into
+    regular expressions, with which a crafted one could take exponential time.
+    """
+
+    def __init__(self, pattern: str) -> None:
+        """Raises ValueError if the pattern is malformed or too long."""
+        self._tokens: list[str] = _TOKEN.findall(pattern[:MAX_GLOB_LENGTH])
+        if "".join(self._tokens) != pattern:
+            raise ValueError(f"{quote(pattern)} is no glob of up to {MAX_GLOB_LENGTH} characters")
+        self._choices = {
+            token: list(map(Glob, token[1:-1].split(",")))
+            for token in self._tokens
+            if token[0] == "{"
+        }
+
+    def matches(self, text: str) -> bool:
+        """Tell whether the pattern matches all of the text."""
+        return len(text) in self._ends(text, {0})
+
+    def _ends(self, text: str, starts: set[int]) -> set[int]:
+        """Return the offsets at which a match may end, if it starts at one of `starts`."""
+        for token in self._tokens:
+            if not starts:
+                break
+            if token[0] == "{":
+                starts = {at for each in self._choices[token] for at in each._ends(text, starts)}
+            else:
+                starts = _match_token(token, text, starts)
+        return starts
+
+
+def _match_token(token: str, text: str, starts: set[int]) -> set[int]:
+    if token.startswith("**"):
+        return set(range(min(starts), len(text) + 1))
+    if token == "*":
+        reached = set(starts)
+        for at in range(min(starts), len(text)):
+            if at in reached and text[at] != "/":
+                reached.add(at + 1)
+        return reached
+    if token == "?" or token[0] == "[":
+        return {at + 1 for at in starts if at < len(text) and _matches_character(token, text[at])}
+    word = token.removeprefix("\\")
+    return {at + len(word) for at in starts if text.startswith(word, at)}
+
+
+def _matches_character(token: str, letter: str) -> bool:
+    if token == "?":
+        return letter != "/"
+    ranges = re.findall(r"(.)(?:-(.))?", token[1:-1].removeprefix("!"), re.DOTALL)
+    return any(low <= letter <= (high or low) for low, high in ranges) != (token[1] == "!")
+
+
 class AllowedPrefixes:
-    """`jobs.allowed_prefixes`. Each is a folder, so data does not open data-secret."""
+    """Keeps a job that is sent over HTTP inside `jobs.allowed_prefixes`.
+
+    Each prefix is a folder, so `data` does not allow `data-secret`.
+    """
 
     def __init__(self, folders: Sequence[str]) -> None:
         self._folders = [x if urls.is_remote(x) else os.path.realpath(x) for x in folders]
 
     def admit(self, place: str) -> str:
-        """The place as it is to be used. Raises HTTPError."""
+        """Return a path or URL with its links resolved. Raises HTTPError if it is not allowed."""
         if not (urls.is_s3(place) or os.path.isabs(place)) or not place.isprintable():
             raise InputError(f"expected s3://bucket/prefix or an absolute path, got {quote(place)}")
         if (real := self._real(place)) is None:
@@ -144,6 +154,7 @@ class AllowedPrefixes:
         return real
 
     def _real(self, place: str) -> str | None:
+        """Return a path or URL with its links resolved, or None if it is not allowed."""
         if urls.is_s3(place):
             real = urls.resolve("", place)
             if {".", ".."} & {*real.replace("\\", "/").split("/")}:  # some servers resolve them
@@ -171,8 +182,7 @@ class AllowedPrefixes:
                 _refuse_table_log(prefix, name)  # before the globs, which may hide the log
                 if includes and not any(each.matches(entry.url) for each in includes):
                     continue
-                is_excluded = is_junk_file(entry.name) or any(
-                    x.matches(entry.url) for x in excludes
-                )
-                if not is_excluded and self._real(entry.url):  # no link leads out
+                if is_junk_file(entry.name) or any(each.matches(entry.url) for each in excludes):
+                    continue
+                if self._real(entry.url):  # a link must not lead outside
                     yield replace(entry, name=name)

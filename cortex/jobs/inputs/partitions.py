@@ -1,4 +1,9 @@
-"""Adds columns to rows from the names of the folders that they lie in, such as `city=Paris`."""
+"""Adds columns to rows from the names of the folders that they lie in, such as `city=Paris`.
+
+A file's own column of that name wins. The type is that of `--type`, else the one that pandas noted
+in a Parquet file, else a number or boolean only if all values are plainly so. In CSV, the values
+are cells like any other.
+"""
 
 import json
 import re
@@ -32,7 +37,7 @@ def partition_of(name: str) -> dict[str, str | None]:
 
 
 class Partitions:
-    """The partition columns of all files of a job. Each method raises BadInput."""
+    """Holds the partition columns of all files of a job. Each method raises BadInput."""
 
     def __init__(self, files: Sequence[InputFile], given: Mapping[str, CellType]) -> None:
         texts: dict[str, set[str | None]] = {}
@@ -61,7 +66,7 @@ class Partitions:
         return table, ([*row, *cells] if len(row) >= width else row for row in rows)
 
     def in_objects(self, file: InputFile, rows: Iterator[str]) -> Iterator[str]:
-        """Add the keys to each row that is a JSON object. A key of its own comes later and wins."""
+        """Add the keys to each row that is a JSON object. Its own key comes last, and wins."""
         if not self.types:
             return rows
         start = json.dumps({name: self._value(file, name, {}) for name in self.types})[:-1]

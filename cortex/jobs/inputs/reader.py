@@ -1,4 +1,4 @@
-"""Cuts a job's files into batches. The same files always give the same batches."""
+"""Cuts a job's files into batches. The same files give the same batches, so a job can resume."""
 
 import json
 import zlib
@@ -23,7 +23,6 @@ from cortex.jobs.inputs.json_rows import (
     refuse_whole_table,
     table_rows,
 )
-from cortex.jobs.inputs.parquet_rows import parquet_rows
 from cortex.jobs.inputs.partitions import Partitions
 from cortex.jobs.state.records import CellType, InputFile, InputFormat, JobOptions, TableSchema
 from cortex.lib.errors import BadInput
@@ -37,10 +36,13 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class InputBatch(Struct, frozen=True):
+    """Holds the rows of one batch, and their columns if they are from a table."""
+
     table: TableSchema | None
     rows: list[Any]  # each is JSON text, or the cells of a row of CSV
 
     def encoded(self) -> bytes:
+        """Return the rows as a message carries them: JSON lines, or a table's array of arrays."""
         if self.table is None:
             return "\n".join(self.rows).encode(errors="surrogateescape")
         if self.table.is_text:
@@ -49,38 +51,41 @@ class InputBatch(Struct, frozen=True):
 
 
 class ColumnTypes(Struct, frozen=True):
-    """The type of each CSV column, and the reason for each type that is unclear."""
+    """Holds the type of each CSV column, and the reason for each type that is unclear."""
 
     types: dict[str, CellType]
     doubts: dict[str, str]
 
 
 class InputReader:
-    """Each method raises BadInput or StorageError."""
+    """Reads all of a job's files, in order. Each method raises BadInput or StorageError."""
 
     def __init__(
         self,
         stores: Stores,
         files: Sequence[InputFile],
-        order: JobOptions,
+        options: JobOptions,
         attempt: Attempt = lambda read: read(),
         stops_on_doubt: bool = True,
     ) -> None:
-        self._stores, self._files, self._order, self._attempt = stores, files, order, attempt
+        self._stores, self._files, self._options, self._attempt = stores, files, options, attempt
         self._stops_on_doubt = stops_on_doubt
-        self._wanted = (*order.keep, *order.columns, *order.reading.types)
-        self._partitions = Partitions(files, order.reading.types)
+        self._wanted = (*options.keep, *options.columns, *options.reading.types)
+        self._partitions = Partitions(files, options.reading.types)
 
     def batches(self, size: int, columns: ColumnTypes | None = None) -> Iterator[InputBatch]:
-        """Yield batches, which may span files of the same columns. A bare model gives no types."""
-        batch, weight = InputBatch(None, []), 0
+        """Yield batches of `size` rows, which may span files that have the same columns.
+
+        `columns` is None for a model with no code, whose signature gives the types.
+        """
+        batch, size_in_bytes = InputBatch(None, []), 0
         first: tuple[str, ...] = ()
         for file in self._files:
-            with _named(file):
+            with _errors_naming(file):
                 table, rows = self._open(file, first)
                 if table:
-                    table, rows = _in_order(table, rows, first := first or table.columns)
-                    if columns is None and not self._order.columns:
+                    table, rows = _in_first_order(table, rows, first := first or table.columns)
+                    if columns is None and not self._options.columns:
                         _require_alike(table.columns, first)
                     if not table.is_text:
                         rows = map(_json_of, rows)
@@ -89,21 +94,21 @@ class InputReader:
                     table = replace(table, types=kinds, doubts=columns.doubts)
                 if table != batch.table:
                     yield from [batch] if batch.rows else ()
-                    batch, weight = InputBatch(table, []), 0
+                    batch, size_in_bytes = InputBatch(table, []), 0
                 is_cells, gathered = bool(table and table.is_text), batch.rows
                 for row in rows:
                     gathered.append(row)
-                    weight += len("".join(row) if is_cells else row)
-                    if len(gathered) == size or weight > MAX_BATCH_BYTES:
+                    size_in_bytes += len("".join(row) if is_cells else row)
+                    if len(gathered) == size or size_in_bytes > MAX_BATCH_BYTES:
                         yield batch
-                        batch, weight = InputBatch(table, gathered := []), 0
+                        batch, size_in_bytes = InputBatch(table, gathered := []), 0
         if batch.rows:
             yield batch
 
     def check_start(self) -> float:
-        """Finds the faults that show at the start. Gives the bytes of a usual row."""
+        """Check the options against the first rows, and return a row's average bytes."""
         for file in self._files:
-            with _named(file):
+            with _errors_naming(file):
                 table, rows = self._open(file)
                 if not (sample := list(islice(rows, _SAMPLE_ROWS))):
                     continue
@@ -118,23 +123,23 @@ class InputReader:
         raise BadInput(f"{what} has no rows")
 
     def column_types(self) -> ColumnTypes:
-        """From every row of CSV, as the last may be the first to start with a zero."""
-        evidence, given = defaultdict[str, ColumnStats](ColumnStats), self._order.reading.types
+        """Infer the CSV columns' types from every row, as the last may be the first like 007."""
+        stats, given = defaultdict[str, ColumnStats](ColumnStats), self._options.reading.types
         first: tuple[str, ...] = ()
         for file in self._files:
-            with _named(file):
+            with _errors_naming(file):
                 table, rows = self._open(file, first)
                 first = first or (table.columns if table else ())
                 if table is None or not table.is_text:
                     continue
-                header, seen = list(table.columns), [evidence[name] for name in table.columns]
+                header, seen = list(table.columns), [stats[name] for name in table.columns]
                 while some := list(islice(rows, 1 + 20_000 // (len(header) or 1))):
                     whole = (row for row in some if len(row) == len(header) and row != header)
                     for each, cells in zip(seen, zip(*whole, strict=True), strict=False):
                         each.add(cells, table.decimal)
         types, doubts = {}, {}
-        for name, each in evidence.items():
-            types[name], doubt = (given[name], None) if name in given else each.verdict()
+        for name, each in stats.items():
+            types[name], doubt = (given[name], None) if name in given else each.infer_type()
             if doubt and self._stops_on_doubt:
                 doubts[name] = doubt
         return ColumnTypes(types, doubts)
@@ -146,12 +151,12 @@ class InputReader:
 
         `first` has the columns of the first file that has any.
         """
-        reading, wanted = self._order.reading, self._wanted
+        reading, wanted = self._options.reading, self._wanted
         source = OpenFile(self._stores, file, reading, self._attempt)
         rows: Iterator[Any]
         noted: dict[str, CellType] = {}
         if source.format == "parquet":
-            table, rows, noted = parquet_rows(source)
+            table, rows, noted = _parquet_rows(source)
         elif source.format == "csv":
             known = {x.casefold() for x in (*wanted, *first)} if self._stops_on_doubt else None
             table, rows = csv_rows(source, reading, known)
@@ -169,7 +174,7 @@ class InputReader:
             if not any(table.columns):
                 raise BadInput("none of its columns has a name")
             table, rows = self._partitions.in_table(file, table, rows, noted)
-            table = replace(table, columns=_spelled(table.columns, wanted))
+            table = replace(table, columns=_match_case(table.columns, wanted))
             _require(wanted, table.columns, "column")
         return table, rows
 
@@ -177,8 +182,11 @@ class InputReader:
     def _lines_format(self) -> InputFormat | None:
         """Return the format of the largest file, if that file has several JSON values."""
         file = max(self._files, key=lambda each: each.size)
-        with suppress(BadInput), _named(file):  # its fault is reported when it is read in turn
-            source = OpenFile(self._stores, file, self._order.reading, self._attempt)
+        with (
+            suppress(BadInput),
+            _errors_naming(file),
+        ):  # its fault is reported when it is read in turn
+            source = OpenFile(self._stores, file, self._options.reading, self._attempt)
             if source.format not in ("csv", "parquet") and has_several_values(source):
                 return source.format
         return None
@@ -186,34 +194,43 @@ class InputReader:
     def _check_types(self, table: TableSchema | None) -> None:
         """Refuse a `--type` that would do nothing."""
         partitions = {name.casefold() for name in self._partitions.types}
-        for name, kind in self._order.reading.types.items():
+        for name, kind in self._options.reading.types.items():
             is_for_cells = table is not None and (table.is_text or kind == "text")
             if not (is_for_cells or name.casefold() in partitions):
                 raise BadInput("its values have their own types; --type is for CSV")
 
     def _check_keys(self, sample: list[str]) -> None:
+        """Refuse a name in `--keep` or `--columns` that none of these JSON rows has."""
         keys: set[str] = set()
-        for row in sample if self._order.keep or self._order.columns else ():
+        for row in sample if self._options.keep or self._options.columns else ():
             try:
                 keys |= value.keys() if isinstance(value := json.loads(row), dict) else set()
             except (ValueError, RecursionError):
                 continue
-        _require((*self._order.keep, *self._order.columns), sorted(keys), "key")
+        _require((*self._options.keep, *self._options.columns), sorted(keys), "key")
 
 
-def _spelled(columns: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:
-    """A column takes the name that differs from it, and from no other, in letter case alone."""
+def _parquet_rows(file: OpenFile) -> tuple[TableSchema, Iterator[Any], dict[str, CellType]]:
+    try:
+        from cortex.jobs.inputs.parquet import parquet_rows  # imports pyarrow
+    except ImportError:
+        raise BadInput("Parquet needs an extra; run pip install 'cortex-serve[parquet]'") from None
+    return parquet_rows(file)
+
+
+def _match_case(columns: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:
+    """Respell each column as the name that differs from it, and from no other, only in case."""
     counts, present = Counter(map(str.casefold, columns)), set(columns)
     absent = {x.casefold(): x for x in names if x not in present and counts[x.casefold()] == 1}
     return tuple(absent.get(x.casefold(), x) for x in columns)
 
 
-def _in_order(
+def _in_first_order(
     table: TableSchema, rows: Iterator[Any], first: Sequence[str]
 ) -> tuple[TableSchema, Iterator[Any]]:
-    """That of the first file's columns, as a model with one input takes them by their places."""
+    """Put the columns in the first file's order, as a model may take them by position."""
     ranks = {name: at for at, name in enumerate(first) if name}
-    names = _spelled(table.columns, ranks)
+    names = _match_case(table.columns, ranks)
     if (known := [ranks[x] for x in names if x in ranks]) == sorted(known):
         return table, rows
     places = sorted(range(len(names)), key=lambda at: ranks.get(names[at], len(first)))
@@ -237,7 +254,7 @@ def _json_of(value: Any) -> str:
 
 
 def _require_alike(columns: Sequence[str], first: Sequence[str]) -> None:
-    """A model that takes columns by their places would see no difference."""
+    """Refuse columns with other names than the first file's, which a model would not notice."""
     known, names = {x.casefold() for x in first if x}, list(filter(None, columns))
     if len(names) == len(known) and (odd := [x for x in names if x.casefold() not in known]):
         raise BadInput(
@@ -254,12 +271,13 @@ def _require(wanted: Iterable[str], present: Sequence[str], noun: str) -> None:
 
 
 @contextmanager
-def _named(file: InputFile) -> Iterator[None]:
+def _errors_naming(file: InputFile) -> Iterator[None]:
+    """Turn any error in reading a file into a BadInput that names the file."""
     try:
         yield
     except BadInput as error:
         raise BadInput(f"{urls.shown(file.url)}: {error}") from None
-    except (OSError, EOFError, zlib.error) as error:  # storage's own are StorageErrors by now
+    except (OSError, EOFError, zlib.error) as error:  # errors of storage are StorageErrors
         raise BadInput(f"{urls.shown(file.url)}: it is not whole gzip data: {error}") from None
     except RecursionError:
         raise BadInput(f"{urls.shown(file.url)}: a value is nested too deeply") from None

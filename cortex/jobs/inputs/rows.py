@@ -1,4 +1,4 @@
-"""A batch's rows as payloads, and their results as lines."""
+"""Decodes a batch's rows into payloads, and writes their results as lines of JSON."""
 
 import json
 from abc import ABC, abstractmethod
@@ -22,13 +22,15 @@ from cortex.lib.wording import listing, quote
 
 
 class RowError(Struct, frozen=True):
+    """Says why a row has failed."""
+
     error: str
 
 
-RowResult = bytes | RowError  # the first is JSON
+_UNALTERED = frozenset({str, int, bool, type(None)})  # types that `read_json` reads exactly
 
 
-_UNALTERED = frozenset({str, int, bool, type(None)})  # by `read_json`
+RowResult = bytes | RowError  # bytes are JSON
 
 
 def read_exact(data: bytes, constant: Callable[[str], object] = orjson.Fragment) -> Any:
@@ -45,27 +47,29 @@ def _kept_constant(word: str) -> str | None:
 
 
 class Rows(ABC):
-    """Each method goes by a row's place in the batch."""
+    """Holds the rows of one batch. `at` is a row's position in the batch."""
 
     def __init__(self, batch: JobBatch, options: JobOptions) -> None:
         self.header, self.options = batch.header, options
 
     @abstractmethod
     def payload(self, at: int) -> Any:
-        """Made anew each time, as a try that fails may have changed it. Raises InputError."""
+        """Return a new copy of a row, as a failed try may have changed it. Raises InputError."""
 
     @abstractmethod
     def as_given(self, at: int) -> Any:
         """Return the row as the input has it, for `write_json`."""
 
     @abstractmethod
-    def kept(self, at: int) -> list[Any]: ...
+    def kept(self, at: int) -> list[Any]:
+        """Return a row's values for the columns of `--keep`, with every digit."""
 
     def request_id(self, at: int) -> str:
         """Return the id under which a row is submitted and logged."""
         return f"{self.header.job}-row-{self.header.first + at}"
 
     def lines(self, positions: Sequence[int], results: Sequence[RowResult]) -> bytes:
+        """Return the lines of the results file for these rows."""
         first, keep = self.header.first, self.options.keep
         kept = [b""] * len(positions)
         if keep:
@@ -82,6 +86,8 @@ class Rows(ABC):
 
 
 class JsonRows(Rows):
+    """Holds rows that are each a line of JSON."""
+
     def __init__(self, batch: JobBatch, options: JobOptions) -> None:
         super().__init__(batch, options)
         self._lines = batch.rows.split(b"\n")
@@ -115,20 +121,21 @@ class JsonRows(Rows):
 
 
 class TableRows(Rows):
+    """Holds rows of cells, from CSV, Parquet or a table from pandas."""
+
     def __init__(
         self, batch: JobBatch, options: JobOptions, table: TableSchema, as_text: Set[str]
     ) -> None:
         super().__init__(batch, options)
         self._as_text = as_text
         self.table, self._data = table, batch.rows
-        self.cells: list[list[Any]] = (msgspec.json.decode if table.is_text else read_json)(
-            batch.rows
-        )
+        decode = msgspec.json.decode if table.is_text else read_json
+        self.cells: list[list[Any]] = decode(batch.rows)
         self.column_index = {name: at for at, name in enumerate(table.columns)}
         self._kept = [self.column_index[name] for name in options.keep]
-        # One with no name holds the numbers that pandas or R gave the rows.
+        # The columns of a payload. One with no name holds the numbers that pandas or R gave the rows.
         self.names = options.columns or tuple(filter(None, table.columns))
-        # These have no place among the file's columns, so what goes by positions leaves them out.
+        # Partition columns have no position in the file, so matching by position skips them.
         implied = set() if options.columns else {name.casefold() for name in table.implied}
         self.implied = {name for name in self.names if name.casefold() in implied}
         if not table.has_header:
@@ -145,11 +152,13 @@ class TableRows(Rows):
             raise InputError(f"the row has {count} cells, and the table has {width} columns")
 
     def column(self, name: str, positions: Sequence[int]) -> list[Any]:
-        cells, at = self.cells, self.column_index[name]
-        return [cells[place][at] for place in positions]
+        """Return a column's cells in these rows, as they were sent."""
+        cells, index = self.cells, self.column_index[name]
+        return [cells[at][index] for at in positions]
 
     @cached_property
     def _typed(self) -> dict[int, tuple[Any, ...]]:
+        """Convert all rows of CSV that have the right width. Whole columns convert faster."""
         table, width = self.table, len(self.table.columns)
         whole = [at for at, row in enumerate(self.cells) if len(row) == width]
         columns = (
@@ -170,11 +179,11 @@ class TableRows(Rows):
     def _exact_to_keep(self) -> Any:
         return read_exact(self._data, _kept_constant)
 
-    def _cell(self, at: int, place: int) -> Any:
+    def _cell(self, at: int, index: int) -> Any:
         """Return a cell that has its own type. A number in a column of text becomes its digits."""
-        cell = self.cells[at][place]
-        is_text = self.table.columns[place] in self._as_text
-        return self._digits[at][place] if is_text and type(cell) in (int, float) else cell
+        cell = self.cells[at][index]
+        is_text = self.table.columns[index] in self._as_text
+        return self._digits[at][index] if is_text and type(cell) in (int, float) else cell
 
     def payload(self, at: int) -> Any:
         self._check_width(at)
@@ -184,10 +193,9 @@ class TableRows(Rows):
             cells = (self._cell(at, self.column_index[name]) for name in self.names)
             values = tuple(deepcopy(x) if isinstance(x, list | dict) else x for x in cells)
         if BadCell in map(type, values):
-            name, cell = next(
-                x for x in zip(self.names, values, strict=True) if type(x[1]) is BadCell
-            )
-            raise InputError(f"column {quote(name)}: {cell.problem}; or set its type with --type")
+            bad = list(map(type, values)).index(BadCell)
+            name, problem = quote(self.names[bad]), values[bad].problem
+            raise InputError(f"column {name}: {problem}; or set its type with --type")
         return dict(zip(self.names, values, strict=True)) if self.table.has_header else list(values)
 
     def as_given(self, at: int) -> Any:
@@ -203,7 +211,7 @@ class TableRows(Rows):
 
 
 def rows_of(batch: JobBatch, options: JobOptions, annotated: Mapping[str, CellType] = {}) -> Rows:
-    """The predictor's annotations beat what the cells were taken for."""
+    """Decode a batch. `annotated` has a typed payload's types, which beat the inferred ones."""
     if (table := batch.header.table) is None:
         return JsonRows(batch, options)
     if table.types:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from cortex.config.spec import QueueSpec
-from cortex.jobs.queues.base import Queue
+from cortex.jobs.queues.base import MessageQueue
 from cortex.jobs.queues.sqlite import SqliteQueue, delete_sqlite_queue
 from cortex.lib.storage import urls
 
@@ -26,7 +26,7 @@ class QueueLocation:
         else:
             self._path = Path(folder, "queue.sqlite")
 
-    def open(self) -> Queue:
+    def open(self) -> MessageQueue:
         """Open the queue, and create it if it does not exist."""
         if self._spec.type == "sqlite":
             return SqliteQueue(self._path)

@@ -16,7 +16,7 @@ class QueueMessage(Struct, frozen=True):
     attributes: Mapping[str, str] = {}
 
 
-class Queue(Protocol):
+class MessageQueue(Protocol):
     """Delivers each message at least once, in about the order sent.
 
     It is thread-safe, and each method raises StorageError.

@@ -33,7 +33,7 @@ _TABLES = (
 
 
 class SqliteQueue:
-    """Is a `Queue` in a SQLite file, which it creates if need be."""
+    """Is a `MessageQueue` in a SQLite file, which it creates if need be."""
 
     poll_seconds = 0.05
     lag_seconds = 0.0

@@ -45,7 +45,7 @@ _NEW_QUEUE_TRIES, _NEW_QUEUE_PAUSE = 50, 0.1
 
 
 class SqsQueue:
-    """Is a `Queue` in SQS. `where` is its URL, or the name of one to create if need be."""
+    """Is a `MessageQueue` in SQS. `where` is its URL, or the name of one to create if need be."""
 
     poll_seconds = 1.0
     lag_seconds = 60.0

@@ -4,7 +4,8 @@ A model with no code gets many rows at once, a BatchAPI's predictor gets a list 
 other predictor gets one at a time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, ValuesView
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +15,6 @@ from cortex.core.context import RawResponse, RequestContext, Streamed, call, cal
 from cortex.jobs.inputs.cells import cell_type_of
 from cortex.jobs.inputs.csv_rows import unclear_header
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows, TableRows, read_exact, rows_of
-from cortex.jobs.runner.batch_results import row_results
 from cortex.jobs.runner.calls import (
     LazyBody,
     is_retryable,
@@ -28,10 +28,14 @@ from cortex.jobs.runner.calls import (
 from cortex.jobs.runner.model import ModelScorer
 from cortex.jobs.runner.process import ResultLines, RunnerSetup, RunRows
 from cortex.jobs.state.records import CellType, PinnedModels
-from cortex.lib.errors import HTTPError, InputError, JobError
+from cortex.lib.errors import HTTPError, InputError, JobError, UnwritableResult
 from cortex.lib.log import logger
-from cortex.lib.tensor.json_codec import write_json
+from cortex.lib.tensor.json_codec import MAX_DEPTH, write_each, write_json
+from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import listing, quote, suggest
+
+MAX_SHARED_BYTES = 4096  # of a value that is copied into the result of every row
+_ADVICE = "return a list with one item for each row, a dict of such lists, or None"
 
 
 class BatchScorer:
@@ -146,7 +150,7 @@ class BatchScorer:
         return request
 
     def _score_as_list(self, rows: Rows, positions: Sequence[int]) -> list[RowResult]:
-        """Give the readable rows to a BatchAPI, and halve a list that fails to find its bad rows."""
+        """Give the readable rows to a BatchAPI. A list that fails is halved to find bad rows."""
         results: dict[int, RowResult] = {}
         for at in positions:
             try:
@@ -173,7 +177,7 @@ class BatchScorer:
             if type(value) is RawResponse or type(value) is Streamed:  # it has to be read first
                 return value
             is_model_outputs = isinstance(value, list) and value is request.outputs
-            return row_results(value, len(positions), is_model_outputs=is_model_outputs)
+            return split_result(value, len(positions), is_model_outputs=is_model_outputs)
 
         body = LazyBody(lambda: list(map(rows.payload, positions)))
         request = RequestContext(
@@ -183,6 +187,93 @@ class BatchScorer:
             result = call(self._api.submit, request)
             if type(result.value) is list:
                 return result.value
-            return row_results(read_exact(json_of(result)), len(positions))
+            return split_result(read_exact(json_of(result)), len(positions))
         finally:
             request.serialise = None  # break the cycle, which would keep the whole batch alive
+
+
+def split_result(value: Any, count: int, *, is_model_outputs: bool = False) -> list[RowResult]:
+    """Divide what a BatchAPI's `predict` has returned among `count` rows.
+
+    A list, array or table gives each row its item, and so does each list in a dict or tuple. A
+    single value goes to every row. A value that does not fit fails all of them. Raises
+    UnwritableResult if rows cannot be told from columns, so that the batch is halved.
+    """
+    try:
+        if is_model_outputs or _is_tuple_of_columns(value, count):
+            columns = [_split_by_row(x, count, f"result[{at}]", 1) for at, x in enumerate(value)]
+            rows: Sequence[Any] = list(zip(*columns, strict=True))
+        else:
+            rows = _split_by_row(value, count, "result", 0)
+    except _CannotSplit as error:
+        return [RowError(f"{error}; {_ADVICE}")] * count
+    with suppress(UnwritableResult):
+        return [*write_each(rows)]
+    return list(map(_write_row, rows))
+
+
+class _CannotSplit(Exception):
+    """The value cannot be divided among the rows."""
+
+
+def _is_tuple_of_columns(value: Any, count: int) -> bool:
+    """Tell `return labels, scores` from a tuple that has an item for each row."""
+    if not (isinstance(value, tuple) and value and all(_length(x) == count for x in value)):
+        return False
+    if len(value) == count > 1:
+        raise UnwritableResult("the tuple may hold rows or columns")
+    return len(value) != count
+
+
+def _length(value: Any) -> int | None:
+    """Return the number of items in a list, array or table, and None for any other value."""
+    if isinstance(shape := getattr(value, "shape", None), Sequence):
+        return int(shape[0]) if shape else None
+    if isinstance(value, str | bytes | bytearray):
+        return None
+    return len(value) if isinstance(value, Sequence | ValuesView) else None
+
+
+def _split_by_row(value: Any, count: int, place: str, depth: int) -> Sequence[Any]:
+    """Return each row's part of the value. A single value is shared by all rows."""
+    length, fields = _length(value), as_mapping(value)
+    if length == count:
+        return _items(value, place)
+    if length or (length == 0 and not depth):
+        raise _CannotSplit(f"{place} has {length} items, and the batch has {count} rows")
+    if isinstance(fields, Mapping) and depth < MAX_DEPTH and _has_list(fields, depth):
+        columns = (
+            _split_by_row(x, count, f"{place}[{quote(k)}]", depth + 1) for k, x in fields.items()
+        )
+        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
+    if isinstance(text := _write_row(value), RowError):
+        raise _CannotSplit(text.error.replace("result", place, 1))
+    if len(text) > MAX_SHARED_BYTES and count > 1:
+        raise _CannotSplit(f"{place} is one value of over 4 KiB for a batch of {count} rows")
+    return [value] * count
+
+
+def _has_list(fields: Mapping[Any, Any], depth: int) -> bool:
+    inner = (x for x in map(as_mapping, fields.values()) if isinstance(x, Mapping))
+    is_here = any(map(_length, fields.values()))
+    return is_here or (depth < MAX_DEPTH and any(_has_list(x, depth + 1) for x in inner))
+
+
+def _items(value: Any, place: str) -> list[Any]:
+    """Return the items of a list or array, or the records of a pandas, Arrow or Polars table."""
+    if hasattr(value, "iterrows"):
+        if not value.columns.is_unique:
+            raise _CannotSplit(f"{place} has two columns of one name")
+        index = [x for x in value.index.names if x is not None and x not in value.columns]
+        return list((value.reset_index(index) if index else value).to_dict("records"))
+    for method in ("to_pylist", "to_dicts"):
+        if hasattr(value, method):
+            return list(getattr(value, method)())
+    return list(value)
+
+
+def _write_row(row: Any) -> RowResult:
+    try:
+        return write_json(row)
+    except UnwritableResult as error:
+        return RowError(error.message)

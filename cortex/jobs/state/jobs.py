@@ -13,7 +13,7 @@
       rounds/<n>/
         start.json, sent.json, end.json    RoundStart, EnqueueState, RoundEnd
         reading/, finishing/  a StorageLock for reading the input, and one for the last step
-        workers/              a WorkerStatus for each worker
+        workers/              each worker's RunnerCounts
         results/              a retry's results, on their way to the output
         queue.sqlite          the round's queue, if that is local
 
@@ -49,7 +49,7 @@ from cortex.jobs.state.records import (
     OutputOwner,
     RoundEnd,
     RoundStart,
-    WorkerStatus,
+    RunnerCounts,
     decode_message,
     storable,
 )
@@ -191,10 +191,10 @@ class Round:
             return EnqueueState(is_done=True)
         return self.folder.get("sent.json", EnqueueState) or EnqueueState()
 
-    def workers(self) -> list[WorkerStatus]:
+    def workers(self) -> list[RunnerCounts]:
         """Return the status of each worker that has reported lately."""
         folder = self.folder / "workers"
-        every = (folder.get(name, WorkerStatus) for name in folder.names())
+        every = (folder.get(name, RunnerCounts) for name in folder.names())
         return [each for each in every if each and each.until > time.time()]
 
     def ended(self) -> RoundEnd | None:

@@ -161,7 +161,7 @@ class EnqueueState(Struct, frozen=True):
     repeats: int = 0  # how often the queue has lost some
 
 
-class WorkerStatus(Struct, frozen=True):
+class RunnerCounts(Struct, frozen=True):
     """Counts one worker's runner processes in a round. It is valid until the time `until`."""
 
     initializing: int

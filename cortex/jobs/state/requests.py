@@ -17,7 +17,7 @@ from functools import cached_property
 
 from cortex.config.spec import ApiSpec
 from cortex.jobs.queues import QueueLocation
-from cortex.jobs.queues.base import Queue
+from cortex.jobs.queues.base import MessageQueue
 from cortex.jobs.state.jobs import JobStore
 from cortex.jobs.state.records import (
     CallResult,
@@ -46,7 +46,7 @@ class RequestStore:
         self._depth, self._counted_at, self._arriving = 0, float("-inf"), 0
 
     @cached_property
-    def queue(self) -> Queue:
+    def queue(self) -> MessageQueue:
         """Open the requests' queue."""
         self._jobs.make_private()
         spec, url = self._spec, self._folder.url

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.jobs.inputs.listing import MAX_LENGTH, Glob
+from cortex.jobs.inputs.listing import MAX_GLOB_LENGTH, Glob
 
 AS_REGEX = {
     "a": "a",
@@ -45,7 +45,7 @@ def test_glob(pattern, text, matches):
     assert Glob(pattern).matches(text) == matches
 
 
-@pytest.mark.parametrize("pattern", ["[a", "{a", "{a,{b}}", "a\\", "a" * (MAX_LENGTH + 1)])
+@pytest.mark.parametrize("pattern", ["[a", "{a", "{a,{b}}", "a\\", "a" * (MAX_GLOB_LENGTH + 1)])
 def test_malformed_glob_is_refused(pattern):
     with pytest.raises(ValueError, match="is no glob of up to 256 characters"):
         Glob(pattern)

@@ -83,6 +83,7 @@ def test_parquet_keeps_its_own_types(read):
 
 def test_parquet_without_its_extra(fault, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.delitem(sys.modules, "cortex.jobs.inputs.parquet", raising=False)
     message = fault(FORMATS["parquet"], "a.parquet")
     assert message == "Parquet needs an extra; run pip install 'cortex-serve[parquet]'"
 

@@ -1,21 +1,114 @@
-"""Converts Arrow arrays to plain values, with every digit of each time and decimal."""
+"""Splits Parquet into rows of plain values, with every digit of each time and decimal.
+
+timestamp, in any unit or INT96   ISO 8601 text, with the offset if it has a zone
+date, time, duration, period      2024-01-31, 10:00:00, P1DT2H0M0S, 2024Q1
+decimal                           a number
+binary                            {"b64": "..."}
+list, struct, map                 a list, an object, a list of pairs
+an index of pandas                a column if it has a name, and otherwise left out
+"""
 
 import base64
 import json
+import re
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
+from itertools import chain, tee
 from typing import Any
 
 import pyarrow
-from pyarrow import types
+from pyarrow import parquet, types
 
+from cortex.jobs.inputs.cells import cell_type_of
+from cortex.jobs.inputs.files import OpenFile
+from cortex.jobs.state.records import CellType, TableSchema
 from cortex.lib.errors import BadInput
+
+_READ_ERRORS = (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError, TypeError)
+_CELLS_AT_ONCE = 50_000
+_PANDAS_INDEX = re.compile("__index_level_[0-9]+__")
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _EPOCH = datetime(1970, 1, 1)
 _DAY = 86_400
 _CYCLE = 146_097 * _DAY  # 400 years, after which the calendar repeats
 _FIRST, _LAST = -719_161 * _DAY, 2_932_895 * _DAY  # a day inside the years that Python has
+
+
+def parquet_rows(
+    source: OpenFile,
+) -> tuple[TableSchema, Iterator[Sequence[Any]], dict[str, CellType]]:
+    """Return the table, its rows, and the types that pandas noted, also for partition columns."""
+
+    def opened(unit: str) -> Any:
+        return parquet.ParquetFile(
+            source.stream, buffer_size=1024**2, coerce_int96_timestamp_unit=unit
+        )
+
+    def rows() -> Iterator[Sequence[Any]]:
+        try:
+            yield from _rows(file, opened("ms"), list(indexes.values()))
+        except _READ_ERRORS as error:
+            raise BadInput(f"malformed Parquet: {error}") from None
+
+    try:
+        file = opened("ns")
+        names = ["" if _PANDAS_INDEX.fullmatch(x) else x for x in file.schema_arrow.names]
+        pandas = file.schema_arrow.pandas_metadata or {}
+        indexes = _range_indexes(pandas, file.metadata.num_rows, names)
+        noted = _pandas_types(pandas)
+    except _READ_ERRORS as error:
+        raise BadInput(f"malformed Parquet: {error}") from None
+    return TableSchema((*names, *indexes), is_text=False, implied=tuple(indexes)), rows(), noted
+
+
+def _rows(file: Any, coarse: Any, indexes: list[range]) -> Iterator[Sequence[Any]]:
+    """Yield the rows. If `coarse` differs, it has INT96 timestamps, and both files are read."""
+    size, at = max(_CELLS_AT_ONCE // max(len(file.schema_arrow), 1), 1), 0
+
+    def batches(of: Any) -> Iterator[Any]:
+        groups = range(of.num_row_groups)  # one at a time, or it would read ahead of the job
+        return chain.from_iterable(of.iter_batches(size, [x], use_threads=False) for x in groups)
+
+    is_same = file.schema_arrow == coarse.schema_arrow
+    both = tee(batches(file)) if is_same else (batches(file), batches(coarse))
+    for batch, twin in zip(*both, strict=True):
+        columns = list(map(values_of, batch.columns, twin.columns))
+        for place, field in enumerate(batch.schema):
+            name, metadata = _extension(field)
+            if name == b"pandas.period":
+                columns[place] = _periods(columns[place], metadata)
+        numbers = (index[at : at + len(batch)] for index in indexes)
+        yield from zip(*columns, *numbers, strict=True)
+        at += len(batch)
+
+
+def _extension(field: Any) -> tuple[bytes, bytes]:
+    """Return the name and metadata of a field's extension type, whether or not it is registered."""
+    if hasattr(kind := field.type, "__arrow_ext_serialize__"):
+        return kind.extension_name.encode(), kind.__arrow_ext_serialize__()
+    noted = field.metadata or {}
+    return noted.get(b"ARROW:extension:name", b""), noted.get(b"ARROW:extension:metadata", b"")
+
+
+def _range_indexes(pandas: dict[str, Any], count: int, names: list[str]) -> dict[str, range]:
+    """Return each named index that counts up evenly, which pandas stores only as its bounds."""
+    found = {}
+    for index in pandas.get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] and str(index["name"]) not in names:
+            found[str(index["name"])] = range(index["start"], index["stop"], index["step"])
+    return {name: numbers for name, numbers in found.items() if len(numbers) == count}
+
+
+def _pandas_types(pandas: dict[str, Any]) -> dict[str, CellType]:
+    """Return the column types that pandas has noted in the file."""
+    found_types = {}
+    for column in pandas.get("columns", ()):
+        kind = column["pandas_type"]
+        if found := cell_type_of(column["numpy_type"] if kind == "object" else kind):
+            found_types[column["name"]] = found
+    return found_types
 
 
 def values_of(array: Any, coarse: Any) -> list[Any]:
@@ -50,10 +143,10 @@ def values_of(array: Any, coarse: Any) -> list[Any]:
     return [None if x is None else _scalar(x) for x in array.to_pylist()]
 
 
-def periods_of(ordinals: list[int | None], metadata: bytes) -> list[str | None]:
+def _periods(ordinals: list[int | None], metadata: bytes) -> list[str | None]:
     """Return pandas periods as text, such as 2024-01. The file holds only their serial numbers."""
     try:
-        from pandas import Period
+        from pandas import Period  # heavy, and only such a column needs it
     except ImportError:
         raise BadInput("it has a column of pandas periods; run pip install pandas") from None
     unit = json.loads(metadata)["freq"]
