@@ -64,16 +64,17 @@ def statsd_address(text: str | None) -> tuple[str, int | None]:
     return match[1] or match[2] or host, int(port) if port.isdecimal() else None
 
 
-# What the command line and the environment say about a server process.
-
-
 class ProbeOptions(Struct, frozen=True):
+    """Holds the paths of the files that probes and autoscalers read, where flags give them."""
+
     readiness_file: Path | None
     liveness_file: Path | None
     requests_dir: Path | None
 
 
 class ServeOptions(RunOptions, frozen=True):
+    """Holds the options of `cortex serve`."""
+
     host: str
     port: int | None  # None: the spec's
     backlog: int
@@ -82,7 +83,7 @@ class ServeOptions(RunOptions, frozen=True):
     reload: bool
     access_log: bool
     probes: ProbeOptions
-    is_host_given: bool = True  # or the spec's comes first
+    is_host_given: bool = True  # if not, the spec's host takes precedence
     grpc_port: int | None = None
     flatbuffers_port: int | None = None
     job_workers: int | None = None  # None: as the spec has it

@@ -1,4 +1,4 @@
-"""Binds the server's ports: HTTP's, and those for gRPC, FlatBuffers and metrics."""
+"""Binds the server's ports for HTTP, gRPC and FlatBuffers, and serves the one for metrics."""
 
 import errno
 import ipaddress
@@ -6,21 +6,29 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
+from waitress.server import create_server
 
 from cortex.config.options import ServeOptions
 from cortex.config.spec import ApiSpec, SidePort
-from cortex.core.http import HttpRequest, Reply, error_reply
+from cortex.core.http import HttpRequest, Reply, error_reply, status_line
 from cortex.lib.errors import HTTPError, SpecError, StartError
 from cortex.lib.log import logger
 from cortex.serve.access import API_KEYS, Access
 from cortex.serve.dispatch import PROMETHEUS
 
 _LAST_PORT = 65535
+_METRICS_SERVER: dict[str, Any] = {
+    "ident": "cortex",
+    "connection_limit": 64,
+    "channel_timeout": 5,  # seconds for which a connection may be idle
+    "cleanup_interval": 1,
+    "max_request_body_size": 1024,
+    "asyncore_use_poll": True,  # select() fails on high descriptors
+}
 
 
 class SharedPort(Struct, frozen=True):
@@ -115,6 +123,27 @@ def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
     return Ports(http, metrics, list(filter(None, reserved)), options)
 
 
+def serve_metrics(
+    listener: socket.socket, path: str, access: Access, scrape: Callable[[], bytes]
+) -> None:
+    """Answer requests for `path` with `scrape()`, on daemon threads of a stock Waitress server."""
+
+    def app(environ: dict[str, Any], start_response: Any) -> list[bytes]:
+        headers = {"host": environ.get("HTTP_HOST", "")}
+        try:
+            access.check_host(HttpRequest("GET", path, "", "", 0, 0.0, headers=headers))
+            if environ["PATH_INFO"].rstrip("/") != path.rstrip("/"):
+                raise HTTPError(404, f"not found; this port has only {path}")
+            reply = Reply(200, scrape(), PROMETHEUS)
+        except HTTPError as error:
+            reply = error_reply(error)
+        start_response(status_line(reply.status), [("Content-Type", reply.content_type)])
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [reply.body]
+
+    server = create_server(app, sockets=[listener], **_METRICS_SERVER)
+    threading.Thread(target=server.run, name="cortex-metrics-port", daemon=True).start()
+
+
 def share_port(host: str, port: int) -> socket.socket:
     """Listen, in a worker, on a port that the supervisor has reserved."""
     return bind(host, port, "port", backlog=socket.SOMAXCONN, is_shared=True)
@@ -189,62 +218,3 @@ def _open_side_port(
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     logger.info("the port for %s is %s", name, format_address(bound.getsockname()))
     return bound
-
-
-# Serves the metrics on a port of their own, for a Prometheus that is set to look there.
-
-_MAX_CONNECTIONS = 64
-_TIMEOUT_SECONDS = 5.0
-
-
-def serve_metrics(
-    listener: socket.socket, path: str, access: Access, scrape: Callable[[], bytes]
-) -> None:
-    """Answer GET requests for `path` with `scrape()`, on daemon threads."""
-    slots = threading.Semaphore(_MAX_CONNECTIONS)
-
-    def reply_to(target: str, host: str) -> Reply:
-        try:
-            access.check_host(HttpRequest("GET", target, "", "", 0, 0.0, headers={"host": host}))
-            if target.partition("?")[0].rstrip("/") != path.rstrip("/"):
-                raise HTTPError(404, f"not found; this port has only {path}")
-        except HTTPError as error:
-            return error_reply(error)
-        return Reply(200, scrape(), PROMETHEUS)
-
-    class ScrapeHandler(BaseHTTPRequestHandler):
-        """Answers one connection."""
-
-        timeout = _TIMEOUT_SECONDS
-
-        def handle(self) -> None:
-            with suppress(OSError):  # the client has left
-                super().handle()
-
-        def do_GET(self) -> None:
-            reply = reply_to(self.path, self.headers.get("Host", ""))
-            self.send_response(reply.status)
-            self.send_header("Content-Type", str(reply.content_type))
-            self.send_header("Content-Length", str(len(reply.body)))
-            self.end_headers()
-            self.wfile.write(reply.body)
-
-        def log_message(self, format: str, *args: object) -> None:
-            """Log nothing, as for /metrics on the main port."""
-
-    class ScrapeServer(ThreadingHTTPServer):
-        """Closes the connections that are beyond the limit."""
-
-        def verify_request(self, request: Any, client_address: Any) -> bool:
-            return slots.acquire(blocking=False)
-
-        def process_request_thread(self, request: Any, client_address: Any) -> None:
-            try:
-                super().process_request_thread(request, client_address)
-            finally:
-                slots.release()
-
-    server = ScrapeServer(("", 0), ScrapeHandler, bind_and_activate=False)
-    server.socket.close()
-    server.socket = listener
-    threading.Thread(target=server.serve_forever, name="cortex-metrics-port", daemon=True).start()

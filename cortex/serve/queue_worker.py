@@ -21,7 +21,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.ledger import MetricsAggregator
 from cortex.lib.processes import reap_all
 from cortex.serve.access import Access
-from cortex.serve.ports import bind, serve_metrics
+from cortex.serve.ports import bind, format_address, serve_metrics
 
 _TICK_SECONDS = 0.1
 _RELEASE_SECONDS = 2.0  # of the grace period, for giving unfinished work back to its queue
@@ -138,4 +138,4 @@ def _serve_metrics(context: WorkerContext, host: str, port: int) -> None:
     access = Access({}, ipaddress.ip_address(host).is_loopback, ())
     runners, jobs = context.runner_metrics, context.metrics
     serve_metrics(listener, "/metrics", access, lambda: runners.text(jobs.snapshot()))
-    logger.info("the port for metrics is %s:%d", f"[{host}]" if ":" in host else host, port)
+    logger.info("the port for metrics is %s", format_address((host, port)))

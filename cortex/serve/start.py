@@ -21,7 +21,7 @@ from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 from cortex.serve.access import Access
 from cortex.serve.engines.waitress import configured_options, waitress_options
-from cortex.serve.ports import open_ports
+from cortex.serve.ports import open_ports, serve_metrics
 from cortex.serve.workers.pool import Launcher
 from cortex.serve.workers.reload import FileWatcher
 from cortex.serve.workers.supervisor import Supervisor
@@ -36,12 +36,12 @@ def start(options: ServeOptions) -> None:
     spec = load_spec(options.target, cache, options.variables, options.api)
     _log_spec(spec)
     if spec.jobs.operator:
-        from cortex.serve.queue_worker import run_queue_worker
+        from cortex.serve.queue_worker import run_queue_worker  # jobs are slow to import
 
         gc.enable()
         run_queue_worker(spec, options, 1, options.probes)
         return
-    waitress_options(spec)
+    waitress_options(spec)  # so that a wrong key fails the start before a port is bound
     if options.engine == "fast":
         _check_fast_engine(options, spec)
     ports = open_ports(options, spec)
@@ -60,8 +60,6 @@ def start(options: ServeOptions) -> None:
             apply_log_config(options.log_config)
     supervisor = Supervisor(spec, options, access, port, launcher, probes, watcher)
     if ports.metrics:
-        from cortex.serve.ports import serve_metrics  # http.server is slow to import
-
         serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.ipc.scrape)
     supervisor.run(first_workers)
 

@@ -63,7 +63,7 @@ class WsgiMiddleware:
         return None if self._api.ready else TF_SERVING_DOWN
 
     def scrape(self) -> bytes:
-        figures = process_metrics(self._api, self._api.recorder, self._dispatcher.admission)
+        figures = process_metrics(self._api, self._dispatcher.admission)
         self._metrics.update(self._pid, 0, figures)
         return self._metrics.text({})
 

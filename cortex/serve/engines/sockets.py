@@ -8,7 +8,7 @@ import os
 import resource
 import select
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 Peer = tuple[bytes, int]  # a packed address, and a port
@@ -18,31 +18,22 @@ _LIBC = ctypes.PyDLL(None)  # keeps the GIL, which a computing thread would be s
 
 def connections(port: int) -> dict[Peer, int]:
     """Return the descriptor of each open connection to a port, by its peer."""
-    found = {}
-    for descriptor in _descriptors():
-        own = _address(_LIBC.getsockname, descriptor)
-        if own and own[1] == port and (peer := _address(_LIBC.getpeername, descriptor)):
-            found[peer] = descriptor
-    return found
+    return {peer: descriptor for descriptor, _, peer in _sockets_on(port) if peer}
 
 
 def listening_addresses(port: int) -> list[bytes]:
     """Return the packed addresses on which this process has bound a port."""
-    unconnected = (x for x in _descriptors() if not _address(_LIBC.getpeername, x))
-    bound = (_address(_LIBC.getsockname, descriptor) for descriptor in unconnected)
-    return [own[0] for own in bound if own and own[1] == port]
+    return [host for _, host, peer in _sockets_on(port) if not peer]
 
 
 def close_listeners(port: int) -> None:
     """Stop listening on a port. Its owner's descriptors stay valid, but get no connections."""
-    for descriptor in list(_descriptors()):
-        own = _address(_LIBC.getsockname, descriptor)
-        if own and own[1] == port and not _address(_LIBC.getpeername, descriptor):
-            with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as listener:
-                if listener.type == socket.SOCK_STREAM and _is_listening(listener):
-                    with socket.create_server(("127.0.0.1", 0)) as unused:
-                        unused.setblocking(False)
-                        os.dup2(unused.fileno(), descriptor, inheritable=False)
+    for descriptor in [each for each, _, peer in _sockets_on(port) if not peer]:
+        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as listener:
+            if listener.type == socket.SOCK_STREAM and _is_listening(listener):
+                with socket.create_server(("127.0.0.1", 0)) as unused:
+                    unused.setblocking(False)
+                    os.dup2(unused.fileno(), descriptor, inheritable=False)
 
 
 def duplicate(peer: Peer, descriptor: int) -> socket.socket | None:
@@ -72,14 +63,19 @@ def _is_listening(bound: socket.socket) -> bool:
         return True
 
 
-def _descriptors() -> Iterable[int]:
+def _sockets_on(port: int) -> Iterator[tuple[int, bytes, Peer | None]]:
+    """Yield the descriptor, the packed address and any peer of each socket on a local port."""
     try:
-        return map(int, os.listdir("/dev/fd"))
+        descriptors: Iterable[int] = map(int, os.listdir("/dev/fd"))
     except OSError:  # there is no free descriptor to list them with
-        return range(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        descriptors = range(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    for descriptor in descriptors:
+        if (own := _address(_LIBC.getsockname, descriptor)) and own[1] == port:
+            yield descriptor, own[0], _address(_LIBC.getpeername, descriptor)
 
 
 def _address(function: "ctypes._NamedFuncPointer", descriptor: int) -> Peer | None:
+    """Call getsockname or getpeername, and return None unless the address is IPv4 or IPv6."""
     raw, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
     if function(descriptor, raw, ctypes.byref(size)) or size.value not in (16, 28):
         return None

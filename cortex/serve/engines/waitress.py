@@ -113,7 +113,10 @@ class WaitressEngine(Engine):
 
 
 class _TaskOutput:
-    """Receives the output of a Waitress task. With `joins`, `flush` sends it in one write."""
+    """Implements the part of Waitress's `HTTPChannel` that its tasks write to.
+
+    With `joins`, the output is held until `flush`, and so sent in one write.
+    """
 
     def __init__(self, server: WaitressEngine, client: str, write: Write, joins: bool) -> None:
         self.server, self.adj, self.addr = server, server.adj, (client, 0)

@@ -76,7 +76,7 @@ class Drained(IpcMessage, frozen=True):
 
 
 class MetricsReport(IpcMessage, frozen=True):
-    """Gives the supervisor a worker's metrics, in answer to `ReportMetrics`."""
+    """Gives the supervisor a worker's metrics, in answer to `MetricsRequest`."""
 
     round: int
     snapshot: Snapshot
@@ -100,7 +100,7 @@ class StartDraining(IpcMessage, frozen=True):
     deadline: float  # on the clock of time.monotonic, which processes share
 
 
-class ReportMetrics(IpcMessage, frozen=True):
+class MetricsRequest(IpcMessage, frozen=True):
     """Asks a worker for its metrics. Each round has a higher number."""
 
     round: int
@@ -270,7 +270,7 @@ class IpcServer:
         with self._changed:
             self._round += 1
             for peer in self._peers.values():
-                peer.channel.send(ReportMetrics(self._round))
+                peer.channel.send(MetricsRequest(self._round))
             return self._round
 
     def scrape(self) -> bytes:
@@ -330,9 +330,9 @@ class IpcClient:
 
     def __init__(self, end: socket.socket) -> None:
         self.has_instruction = threading.Event()
-        self.refused = 0  # from Serve
+        self.refused = 0  # from StartServing
         self.connection_limit: int | None = None  # from LimitConnections
-        self.drain_deadline: float | None = None  # from Drain
+        self.drain_deadline: float | None = None  # from StartDraining
         self.on_instruction: Callable[[], None] = lambda: None
         self.collect_metrics: Callable[[], Snapshot] = dict
         self._apply_plans: Callable[[Any], None] = lambda plans: None
@@ -390,7 +390,7 @@ class IpcClient:
         match message:
             case None:  # the supervisor was killed
                 os._exit(1)
-            case ReportMetrics(round):
+            case MetricsRequest(round):
                 self._rounds.put(round)
             case NewPlans(plans):
                 self._apply_plans(plans)
@@ -407,7 +407,7 @@ class IpcClient:
             self.on_instruction()
 
     def _report_metrics(self) -> None:
-        """Answer ReportMetrics. It has its own thread, as a user's collector may be stuck."""
+        """Answer requests for metrics, off the channel's thread: a user's collector may hang."""
         latest = 0
         while latest != _LAST_ROUND:
             latest = self._rounds.get()

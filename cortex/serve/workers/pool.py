@@ -182,8 +182,8 @@ class WorkerPool:
         """Have a loaded worker accept connections, and report `refused` earlier 503s."""
         worker.state, worker.since = SERVING, monotonic()
         worker.status.set_accepting(True)
-        # This must come before Serve. Otherwise a client could see that the server is ready, and
-        # then get 503 on a connection that the supervisor still holds.
+        # This must come before the message. Otherwise a client could see that the server is ready,
+        # and then get 503 on a connection that the supervisor still holds.
         self._on_accepting_change()
         worker.channel.send(StartServing(refused))
 

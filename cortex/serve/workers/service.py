@@ -244,5 +244,5 @@ class WorkerService:
 
     def _collect_metrics(self) -> Snapshot:
         connections = gauge("Open connections.", len(self._server.connections))
-        metrics = process_metrics(self._api, self._recorder, self._dispatcher.admission)
+        metrics = process_metrics(self._api, self._dispatcher.admission)
         return metrics | {"cortex_connections": connections}
