@@ -15,14 +15,14 @@ pytestmark = on_sqs
 
 class Operator:
     def __init__(self, job_project, sqs, launch):
-        self._works, self._sqs, self._launch = job_project, sqs.client, launch
+        self._project, self._sqs, self._launch = job_project, sqs.client, launch
         self._env = {"CORTEX_VERSION": "0.31.0", "CORTEX_PROJECT_DIR": job_project.folder}
         self.url = sqs.new_queue(".fifo")
 
     def deploy(self, kind, **keys):
         spec = {"name": "api", "kind": kind, "id": "a1", "project_key": "p.zip"}
         spec |= {"queue": {"lease": "2s"}} | keys
-        self._works.bucket.put("p.zip", models.zipped({"predictor.py": JOB_PREDICTOR}))
+        self._project.bucket.put("p.zip", models.zipped({"predictor.py": JOB_PREDICTOR}))
         self._env["CORTEX_API_SPEC"] = self._put("apis/api/0.31.0-spec.json", spec)
 
     def submit(self, batches, **keys):
@@ -51,7 +51,7 @@ class Operator:
         return int(found[name]) + int(found[f"{name}NotVisible"])
 
     def _put(self, key, value):
-        return self._works.bucket.put(key, json.dumps(value).encode())
+        return self._project.bucket.put(key, json.dumps(value).encode())
 
 
 @pytest.fixture

@@ -1,35 +1,45 @@
-"""The `cortex` command. Each subcommand parses and prints, and decides nothing."""
+"""Defines the `cortex` command. Each subcommand parses and prints, and decides nothing."""
+
+import pkgutil
 
 import click
 
 from cortex import __version__
-from cortex.cli.bench import bench
-from cortex.cli.check import check
-from cortex.cli.download import download
-from cortex.cli.image import image
-from cortex.cli.init import init, schema
-from cortex.cli.job import job, worker
-from cortex.cli.manifests import manifests
-from cortex.cli.push import push
-from cortex.cli.replay import replay
-from cortex.cli.serve import serve
+
+# The module in this package that defines each subcommand, under the subcommand's name.
+_COMMANDS = {
+    "bench": "bench",
+    "check": "check",
+    "download": "download",
+    "image": "image",
+    "init": "init",
+    "job": "job",
+    "manifests": "manifests",
+    "push": "push",
+    "replay": "replay",
+    "schema": "init",
+    "serve": "serve",
+    "worker": "job",
+}
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _LazyGroup(click.Group):
+    """Imports a subcommand only when it is used, so that none pays for the others' imports."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """Return the subcommands' names."""
+        return sorted(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        """Import and return a subcommand, or return None if there is no such one."""
+        module = _COMMANDS.get(name)
+        return pkgutil.resolve_name(f"cortex.cli.{module}:{name}") if module else None
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="cortex")
 def main() -> None:
     """Serve a model, and the Python around it, over HTTP."""
-
-
-main.add_command(init)
-main.add_command(serve)
-main.add_command(check)
-main.add_command(job)
-main.add_command(worker)
-main.add_command(replay)
-main.add_command(bench)
-main.add_command(push)
-main.add_command(image)
-main.add_command(manifests)
-main.add_command(download)
-main.add_command(schema)

@@ -46,7 +46,6 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote
-from cortex.serve.queue_worker import run_queue_worker
 
 _ASYNC = "async"  # in place of JOB, it means the API's async requests
 _PROGRESS_LINE_SECONDS = 10.0
@@ -178,6 +177,8 @@ def worker(target: str | None, **flags: Any) -> None:
     share the work.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or as process 1 it is ignored
+    from cortex.serve.queue_worker import run_queue_worker  # imports an HTTP server, for metrics
+
     options, port = run_options(target, flags), flags["metrics_port"]
     probes = ProbeOptions(path(flags["readiness_file"]), None, None)
     metrics = None if port is None else (flags["host"] or "127.0.0.1", port)

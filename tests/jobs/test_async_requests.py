@@ -8,7 +8,7 @@ from tests.support import models
 from tests.support.jobs import both_queues, json_lines
 from tests.support.process import eventually
 
-LATER = {"Prefer": "respond-async"}
+ASYNC = {"Prefer": "respond-async"}
 
 
 def look(server, id):
@@ -51,11 +51,11 @@ def test_realtime_api_answers_later_if_asked(project, serve, tmp_path):
     spec = "predictor: {models: {path: m.onnx}}\nasync: true\njobs: {result_ttl: 2s}"
     server = serve(project(spec, files={"m.onnx": models.times(3)}))
     now = server.predict([1, 2])
-    accepted = server.post(json=[1, 2], headers=LATER)
+    accepted = server.post(json=[1, 2], headers=ASYNC)
     id = accepted.json()["id"]
     assert (accepted.status_code, accepted.headers["Location"]) == (202, f"/predict/{id}")
     assert answer(server, id)["result"] == now == {"y": [3, 6]}
-    wrong = server.post(json=["a"], headers=LATER).json()["id"]
+    wrong = server.post(json=["a"], headers=ASYNC).json()["id"]
     assert answer(server, wrong)["error"] == server.post(json=["a"]).json()["error"]
     eventually(lambda: server.status(f"/predict/{id}") == 404)
     eventually(lambda: not list((tmp_path / "state").rglob(id)))
@@ -66,8 +66,8 @@ def test_backlog_is_bounded_and_keys_are_not_stored(job_project, serve, tmp_path
     server = serve(
         job_project, "--job-workers", 0, env={"CORTEX_API_KEYS": "open-sesame-0123456789"}
     )
-    headers = LATER | {"Authorization": "Bearer open-sesame-0123456789"}
-    assert server.post(json={"n": 1}, headers=LATER).status_code == 401
+    headers = ASYNC | {"Authorization": "Bearer open-sesame-0123456789"}
+    assert server.post(json={"n": 1}, headers=ASYNC).status_code == 401
     replies = [server.post(json={"n": 1}, headers=headers) for _ in range(3)]
     assert [each.status_code for each in replies] == [202, 202, 503]
     assert "max_backlog" in replies[2].text and "Retry-After" in replies[2].headers

@@ -1,4 +1,4 @@
-"""A job keeps every value, or stops and names the flag that settles what is unclear."""
+"""A job keeps every value, or stops and names the flag that decides what is unclear."""
 
 import csv
 import json

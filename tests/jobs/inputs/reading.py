@@ -38,19 +38,19 @@ class Files:
         )
         self.input = InputReader(stores, entries, self.order)
 
-    def batches(self, size=100, is_bare=False):
+    def batches(self, size=100, has_code=True):
         """Each as a worker has it, with the places of its rows."""
         self.input.check_start()
-        for batch in self.input.batches(size, None if is_bare else self.input.column_types()):
+        for batch in self.input.batches(size, self.input.column_types() if has_code else None):
             note = BatchHeader("api", "job", 0, 0, table=batch.table)
             yield rows_of(JobBatch(note, batch.encoded()), self.order), range(len(batch.rows))
 
     def payloads(self):
         return [_payload(rows, at) for rows, places in self.batches() for at in places]
 
-    def fault(self, name, is_bare=False):
+    def fault(self, name, has_code=True):
         with pytest.raises(BadInput) as caught:
-            list(self.batches(is_bare=is_bare))
+            list(self.batches(has_code=has_code))
         place, message = str(self.folder / name), str(caught.value)
         assert message.startswith(place), message
         return message.removeprefix(place).lstrip(": ")

@@ -1,4 +1,4 @@
-"""CSV's dialects, headers and encodings."""
+"""CSV's delimiters, headers and encodings."""
 
 import codecs
 import csv

@@ -1,4 +1,4 @@
-"""How columns and rows become a bare model's inputs."""
+"""How columns and rows become the inputs of a model with no code."""
 
 import json
 
@@ -20,7 +20,7 @@ def score(model_app, files):
     def score(model, data, name="a.csv", predictor="", **order):
         api = model_app(model, predictor).api
         scorer = ModelScorer(api, next(iter(api.repository.entries())).name, None, 1)
-        batches = files({name: data}, **order).batches(is_bare=True)
+        batches = files({name: data}, **order).batches(has_code=False)
         outcomes = [each for rows, places in batches for each in scorer.score(rows, places)]
         return [x.error if isinstance(x, RowError) else json.loads(x) for x in outcomes]
 
@@ -56,7 +56,7 @@ def score(model_app, files):
         ),
     ],
 )
-def test_lone_input(score, shape, data, order, rows):
+def test_single_input(score, shape, data, order, rows):
     assert score(identity(shape=shape), data, **order) == [{"y": row} for row in rows]
 
 
@@ -65,7 +65,7 @@ def test_header_above_text_is_known_by_its_name(score, name):
     assert score(identity("object", ["N"]), f"{name}\ngood\n") == [{"y": "good"}]
 
 
-def test_lone_input_takes_a_partition_column_only_where_it_is_put(score):
+def test_single_input_takes_a_partition_column_only_where_it_is_put(score):
     model, data = identity(shape=["N", "M"]), parquet_of({"a": [1], "b": [3]})
     assert score(model, data, "k=2/a.parquet") == [{"y": [1, 3]}]
     assert score(model, data, "k=2/a.parquet", columns=("a", "k", "b")) == [{"y": [1, 2, 3]}]

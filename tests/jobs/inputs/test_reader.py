@@ -99,7 +99,7 @@ def test_batch_spans_files_of_one_form(files):
     exactly(made.payloads(), ROWS * 3)
 
 
-def test_each_file_has_its_own_dialect(files):
+def test_each_file_has_its_own_delimiter(files):
     made = files({"a.csv": "", "b.csv": "a,b\n1.5,2\n", "c.csv": "a;b\n2,5;3\n".encode("utf-16")})
     exactly(made.payloads(), [{"a": 1.5, "b": 2}, {"a": 2.5, "b": 3}])
 
@@ -114,13 +114,13 @@ def test_columns_come_in_the_first_files_order(files):
     exactly(files(named).payloads(), [{"a": 1, "b": 2}, upper, short, upper, {"a": 1, "b": 2}])
 
 
-def test_bare_model_is_not_given_one_column_in_place_of_another(files):
+def test_model_with_no_code_is_not_given_one_column_in_place_of_another(files):
     named = {"a.csv": "age,kg\n1,2\n", "b.csv": "age,cm\n1,2\n"}
-    assert files(named).fault("b.csv", is_bare=True) == (
+    assert files(named).fault("b.csv", has_code=False) == (
         'its columns differ from the first file\'s, which has no "cm"; '
         "give them the same names, or name those that the model takes with --columns"
     )
-    assert len(list(files(named, columns=("age",)).batches(is_bare=True))) == 2
+    assert len(list(files(named, columns=("age",)).batches(has_code=False))) == 2
     assert files(named).payloads() == [{"age": 1, "kg": 2}, {"age": 1, "cm": 2}]
 
 
