@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 _REPORT_SECONDS = 30.0
 _INTERRUPT = signal.SIGUSR2
-_DISCARD = "127.0.0.1", 9  # the port of the discard service, for metrics that nobody wants
 
 
 def start_api(
@@ -66,7 +65,7 @@ def start_api(
             threads = _limit_compute_threads(spec, processes)
 
         from cortex.core.loading import api_without_predictor, load_api  # imports NumPy
-        from cortex.lib.metrics.recorder import start_recorder
+        from cortex.core.metrics import start_recorder
         from cortex.models.loader import LoadOptions
 
         if before_loading:
@@ -117,14 +116,10 @@ def open_api(
             threads = _limit_compute_threads(spec, processes=1)
 
             from cortex.core.loading import load_api  # imports NumPy
-            from cortex.lib.metrics.client import MetricsClient
-            from cortex.lib.metrics.recorder import Recorder
-            from cortex.lib.metrics.statsd import Statsd
+            from cortex.core.metrics import silent_recorder
             from cortex.models.loader import LoadOptions
 
-            recorder = Recorder(
-                spec, Statsd(*_DISCARD, spec.statsd), None, MetricsClient(*_DISCARD)
-            )
+            recorder = silent_recorder(spec)
             stack.callback(recorder.close)
             # A job's API loads no model here, so it can own TF Serving and needs no TensorFlow.
             owns_tf_serving = options.owns_tf_serving or spec.runs_only_in_jobs

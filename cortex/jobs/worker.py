@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from cortex.config.options import RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.core.project import export_variables
+from cortex.jobs.metrics import JobMetrics
 from cortex.jobs.state.jobs import JobStore, state_root
 from cortex.lib.errors import ObjectChanged, StorageError
 from cortex.lib.log import RateLimit, logger
-from cortex.lib.metrics.jobs import JobMetrics
-from cortex.lib.metrics.ledger import MetricsAggregator
+from cortex.lib.metrics.prometheus import MetricsAggregator
 from cortex.lib.storage.stores import Stores
 
 T = TypeVar("T")

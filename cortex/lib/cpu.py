@@ -1,4 +1,4 @@
-"""How many compute threads this process should use."""
+"""Decides how many compute threads a process uses, and how its threads are scheduled."""
 
 import os
 import sys
@@ -14,21 +14,24 @@ MAX_THREADS = 1024
 
 
 def usable_cpus(root: Path = Path("/")) -> float:
-    """The cores that this process may run on, or its cgroup's quota if that is less."""
+    """Return the cores that this process may run on, or its cgroup's quota if that is less."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return min([cores, *_quotas(root)])
 
 
 def threads_per_worker(cpus: float, workers: int = 1) -> int:
-    """Rounds down: threads beyond a quota are throttled together, and all of them wait."""
+    """Return each worker's share of the CPUs, rounded down.
+
+    Threads beyond a quota would be throttled together, and all of them would wait.
+    """
     return max(1, int(cpus / workers))
 
 
 def limit_threads(
     environ: MutableMapping[str, str], configured: int | None, cpus: float, workers: int = 1
 ) -> int:
-    """Settle on a thread count, and tell the libraries that read one when they are imported."""
+    """Choose a thread count, and set the variables that libraries read when they are imported."""
     given = environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if not given:
         count = configured or threads_per_worker(cpus, workers)
@@ -43,9 +46,9 @@ def limit_threads(
 
 
 def use_batch_scheduling() -> None:
-    """This thread, and those that it starts, will not take a core from another on waking.
+    """Set SCHED_BATCH, so that a waking thread does not preempt a running one.
 
-    On a busy core each then works through all that has gathered, and not one request at a time.
+    This cuts context switches under load. Threads that this one starts inherit it.
     """
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with suppress(OSError):  # a sandbox may forbid it
@@ -53,7 +56,7 @@ def use_batch_scheduling() -> None:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Every quota from this process's cgroup up to the root, in cgroup v2 and v1."""
+    """Yield every quota from this process's cgroup up to the root, in cgroup v2 and v1."""
     groups = {Path()}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

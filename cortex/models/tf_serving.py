@@ -286,7 +286,7 @@ class ExternalVersions:
         return version
 
     def _follow_latest(self, old: RemoteModel, number: str) -> bool:
-        """Make the version that has answered the latest, and return True, if its signature is alike."""
+        """If the version that answered has the same signature, make it latest and return True."""
         with suppress(HTTPError):
             answered = self._find(number)
             new = cast(RemoteModel, answered.model)

@@ -18,7 +18,7 @@ from cortex.jobs.scheduler import JobScheduler
 from cortex.jobs.worker import BackgroundWorker, WorkerContext
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.metrics.ledger import MetricsAggregator
+from cortex.lib.metrics.prometheus import MetricsAggregator
 from cortex.lib.processes import reap_all
 from cortex.serve.access import Access
 from cortex.serve.ports import bind, format_address, serve_metrics

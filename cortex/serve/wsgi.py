@@ -22,7 +22,7 @@ from cortex.core.http import (
     request_id,
 )
 from cortex.lib.errors import CallerGone, HTTPError, ServerFault
-from cortex.lib.metrics.ledger import MetricsAggregator
+from cortex.lib.metrics.prometheus import MetricsAggregator
 from cortex.serve.about import About
 from cortex.serve.access import Access
 from cortex.serve.app import VIEW, Environ, Response, create_app

@@ -28,7 +28,6 @@ from cortex.compat.mlserver.messages import arrays_of, our_reply, request_from, 
 from cortex.compat.mlserver.metrics import Meter
 from cortex.compat.mlserver.modules import Modules
 from cortex.compat.mlserver.repository import label
-from cortex.config.predictor_spec import FieldSpec
 from cortex.config.spec import ApiSpec, BatchingSpec
 from cortex.core.context import PREDICT, PREDICT_STREAM, Handler, Native, RequestContext
 from cortex.core.open_inference import DATATYPES, InferBody, InferReply
@@ -220,11 +219,9 @@ def signature_of(metadata: Mapping[str, Any]) -> Signature:
 def _fields(tensors: Iterable[dict[str, Any]]) -> tuple[Field, ...]:
     return tuple(
         declared_field(
-            FieldSpec(
-                x["name"],
-                DATATYPES[x["datatype"]].type,
-                tuple(None if n < 0 else n for n in x["shape"]),
-            )
+            x["name"],
+            DATATYPES[x["datatype"]].type,
+            tuple(None if n < 0 else n for n in x["shape"]),
         )
         for x in tensors
     )

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import orjson
 from werkzeug.http import parse_options_header
 
 from cortex.compat.seldon.messages import (
@@ -40,7 +39,13 @@ from cortex.core.context import Native, RequestContext
 from cortex.core.http import HttpRequest, Reply, parse_fields, sendable
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.arrays import ConversionError, at_index, to_array
-from cortex.lib.tensor.json_codec import MalformedJson, exact_numbers, read_json, write_json
+from cortex.lib.tensor.json_codec import (
+    MalformedJson,
+    RawJson,
+    exact_numbers,
+    read_json,
+    write_json,
+)
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import one_line, quote, suggest
 
@@ -305,7 +310,7 @@ def write_message(message: SeldonMessage | RawMessage) -> bytes:
         written[form] = _fragment(value)
     if message.meta is not None:
         written["meta"] = _fragment(message.meta) if message.meta else {}
-    return orjson.dumps(written)
+    return write_json(written)
 
 
 def _array_json(form: str, array: Array) -> object:
@@ -320,5 +325,5 @@ def _array_json(form: str, array: Array) -> object:
     return exact_numbers(array) if array.dtype.kind in "biuf" else _fragment(array)
 
 
-def _fragment(value: object) -> orjson.Fragment:
-    return orjson.Fragment(lenient_json(value))
+def _fragment(value: object) -> RawJson:
+    return RawJson(lenient_json(value))

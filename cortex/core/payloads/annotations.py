@@ -188,7 +188,10 @@ def declared_signature(
             inputs, typing.is_typeddict(_without_metadata(takes)), spec.missing_values == "nan"
         )
     outputs = (given and given.outputs) or _fields(gives, UNNAMED)
-    signature = Signature(tuple(map(declared_field, inputs)), tuple(map(declared_field, outputs)))
+    signature = Signature(
+        tuple(declared_field(x.name, x.type, x.shape) for x in inputs),
+        tuple(declared_field(x.name, x.type, x.shape) for x in outputs),
+    )
     missing = spec.missing_values if isinstance(spec.missing_values, str) else "refuse"
     return DeclaredSignature(signature, missing, form)
 

@@ -58,7 +58,7 @@ _INTERNALS = re.compile(
 
 
 class OpenVinoModel(Model):
-    """An IR or an ONNX graph, compiled by OpenVINO. Under `auto` it compiles again for new shapes."""
+    """An IR or an ONNX graph, compiled by OpenVINO. Under `auto`, new shapes compile it again."""
 
     platform = "OpenVINO"
     batching_obstacle = "OpenVINO's operators are not known to keep rows apart"

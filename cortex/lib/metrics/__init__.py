@@ -1,1 +1,1 @@
-"""What is reported about each prediction."""
+"""Reports requests and predictions to statsd and to Prometheus."""

@@ -1,4 +1,4 @@
-"""The predictor's own metrics."""
+"""Collects the metrics that a predictor reports, for statsd and for Prometheus."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from cortex.lib.metrics.prometheus import (
     Snapshot,
     steps,
 )
-from cortex.lib.metrics.statsd import connect
+from cortex.lib.metrics.statsd import Address, connect
 from cortex.lib.wording import quote
 
 MAX_NAME = 200  # of a metric or a tag, as in DogStatsD
@@ -35,23 +35,27 @@ _BUILT_IN = re.compile(r"python_(gc_.*|info)|process_(.*_(bytes|seconds|fds))")
 class MetricsClient:
     """The `metrics_client` that a predictor is given. Each call sends one datagram."""
 
-    def __init__(self, host: str, port: int) -> None:
-        self._address = host, port
+    def __init__(self, address: Address | None) -> None:
+        self._address = address  # None: the metrics go only to Prometheus
         self._lock = threading.Lock()  # guards the three below
         self._kinds: dict[str, str] = {}
         self._series: dict[tuple[str, Labels], Any] = {}
         self._room = MAX_OWN_SERIES
 
     def increment(self, metric: str, value: Any = 1, tags: Mapping[Any, Any] | None = None) -> None:
+        """Add to a counter."""
         self._send("increment", metric, value, tags or {})
 
     def gauge(self, metric: str, value: Any, tags: Mapping[Any, Any] | None = None) -> None:
+        """Set a gauge."""
         self._send("gauge", metric, value, tags or {})
 
     def histogram(self, metric: str, value: Any, tags: Mapping[Any, Any] | None = None) -> None:
+        """Count a value in a histogram."""
         self._send("histogram", metric, value, tags or {})
 
     def snapshot(self) -> Snapshot:
+        """Return all that has been reported, for Prometheus."""
         with self._lock:
             help = "Reported by the predictor."
             families = {name: Family(kind, help) for name, kind in self._kinds.items()}
@@ -64,27 +68,30 @@ class MetricsClient:
         return families
 
     @cached_property
-    def _client(self) -> DogStatsd:
-        return connect(*self._address)
+    def _client(self) -> DogStatsd | None:
+        return connect(*self._address) if self._address else None
 
     def _send(self, kind: str, metric: str, value: Any, tags: Mapping[Any, Any]) -> None:
         if not metric or metric.startswith((OURS, "istio_")):
             raise ValueError(f"{quote(metric)}: a metric's name cannot start cortex_ or istio_")
         if len(tags) > MAX_TAGS:
             raise ValueError(f"the metric {quote(metric)} has more than {MAX_TAGS} tags")
-        if math.isfinite(number := float(value)):
+        if not math.isfinite(number := float(value)):
+            return
+        if self._client:
             getattr(self._client, kind)(
                 re.sub(r"[^\w.-]", "_", metric[:MAX_NAME]),
                 int(number) if number.is_integer() and abs(number) < 2**53 else number,
                 tags=[f"{key}:{item}"[:MAX_NAME] for key, item in tags.items()],
             )
-            if kind != "increment":
-                self._keep(kind, _name(metric[:MAX_NAME]), _labels(tags), number)
-            elif number >= 0:  # Prometheus would take a fall for a restart
-                name = _name(metric[:MAX_NAME]).removesuffix("_total")
-                self._keep("counter", name, _labels(tags), number)
+        name = _name(metric[:MAX_NAME])
+        if kind != "increment":
+            self._keep(kind, name, _labels(tags), number)
+        elif number >= 0:  # Prometheus would take a fall for a restart
+            self._keep("counter", name.removesuffix("_total"), _labels(tags), number)
 
     def _keep(self, kind: str, name: str, labels: Labels, value: float) -> None:
+        """Record a value for Prometheus, unless its name is of another kind or there is no room."""
         key = name, labels
         with self._lock:
             if self._kinds.get(name, kind) != kind:
@@ -108,7 +115,7 @@ class MetricsClient:
 
 
 def registered_families() -> Snapshot:
-    """What user code keeps in prometheus_client's default registry."""
+    """Return the metrics that user code keeps in prometheus_client's default registry."""
     registry = getattr(sys.modules.get("prometheus_client"), "REGISTRY", None)
     families: Snapshot = {}
     room = MAX_OWN_SERIES
@@ -126,7 +133,7 @@ def registered_families() -> Snapshot:
 
 @lru_cache(maxsize=1024)
 def _name(text: str) -> str:
-    """As Prometheus wants names: `api.cacheHits` is `api_cache_hits`."""
+    """Return a name as Prometheus wants it: `api.cacheHits` becomes `api_cache_hits`."""
     name = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", text).lower())
     return name if name[:1].isalpha() and not name.startswith(OURS) else f"own_{name.lstrip('_')}"
 
@@ -137,11 +144,11 @@ def _labels(tags: Mapping[Any, Any]) -> Labels:
 
 
 def _pairs(labels: Mapping[str, object]) -> Labels:
-    """To Prometheus, an empty label is an absent one. `worker` is the supervisor's to add."""
+    """Return sorted labels without the empty ones, leaving `worker` for the supervisor to add."""
     named = {"own_worker" if key == "worker" else key: x for key, x in labels.items() if x != ""}
     return tuple(sorted((_text(key), _text(value)) for key, value in named.items()))
 
 
 def _text(value: object) -> str:
-    """A plain str: the supervisor must not need user code to read it."""
+    """Return a plain str, which the supervisor can read without importing user code."""
     return str(value).encode(errors="replace").decode()

@@ -1,21 +1,43 @@
-"""Prometheus's metrics as plain values, which pass between processes and can be added up."""
+"""Holds Prometheus metrics as plain values, which pass between processes and are added up there.
+
+The supervisor imports this module, so it must not import NumPy.
+"""
 
 import math
+import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
 
-OURS = "cortex_"
-# Of the predictor's own metrics, in one worker and in all together. A bucket is a series.
+OURS = "cortex_"  # the prefix of the server's own metrics
+CLASSES = "cortex_predictions"
+OTHER = "_other"  # the class that counts the predictions beyond tracker.max_classes
+# The most series of the predictor's metrics, in one worker and in all. A bucket is a series.
 MAX_OWN_SERIES = 10_000
 
 Labels = tuple[tuple[str, str], ...]
 Series = tuple[str, Labels]  # what follows the family's name, such as "_sum", and the labels
 
+STAGES = ("decode", "queue", "predict", "model", "encode")
+
+_ADDITIVE = ("counter", "histogram", "summary")
+
+
+class Outcome(Struct, frozen=True):
+    """Says how one request ended."""
+
+    status: int
+    seconds: float
+    tracked: Sequence[Any] = ()
+    stages: Sequence[float] = ()  # seconds for each of STAGES, if it reached the predictor
+    was_admitted: bool = True
+
 
 class Family(Struct):
+    """One metric, with a value for each of its series."""
+
     kind: str
     help: str
     samples: dict[Series, float] = {}
@@ -24,7 +46,19 @@ class Family(Struct):
 Snapshot = dict[str, Family]
 
 
+def gauge(help: str, value: float) -> Family:
+    """Return a gauge that has one value and no labels."""
+    return Family("gauge", help, {("", ()): value})
+
+
+def counter(help: str, label: str, counts: dict[str, int]) -> Family:
+    """Return a counter that has a series for each value of one label."""
+    return Family("counter", help, {("_total", ((label, key),)): n for key, n in counts.items()})
+
+
 class Histogram:
+    """Counts values in buckets. It is for one thread at a time."""
+
     __slots__ = ("_bounds", "_counts", "_sum")
 
     def __init__(self, bounds: Sequence[float]) -> None:
@@ -33,10 +67,12 @@ class Histogram:
         self._sum = 0.0
 
     def observe(self, value: float) -> None:
+        """Count one value."""
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
     def observe_all(self, values: Sequence[float]) -> None:
+        """Count many values, with one search for each bucket and not for each value."""
         ordered, below = sorted(values), 0
         while below < len(ordered):
             bucket = bisect_left(self._bounds, ordered[below])
@@ -46,6 +82,7 @@ class Histogram:
         self._sum += sum(ordered)
 
     def samples(self, labels: Labels = ()) -> dict[Series, float]:
+        """Return the cumulative buckets, the count and the sum, each with those labels."""
         samples: dict[Series, float] = {}
         total = 0
         for bound, count in zip([*map(str, self._bounds), "+Inf"], self._counts, strict=True):
@@ -55,26 +92,101 @@ class Histogram:
 
 
 def steps(low: int, high: int) -> list[float]:
-    """1, 2.5 and 5 times each power of ten from `low`, up to 10**`high`."""
+    """Return bucket bounds: 1, 2.5 and 5 times each power of ten from 10**low, up to 10**high."""
     return [float(f"{x}e{power}") for power in range(low, high + 1) for x in (1, 2.5, 5)][:-2]
 
 
-def gauge(help: str, value: float) -> Family:
-    return Family("gauge", help, {("", ()): value})
+class MetricsAggregator:
+    """Adds up the metrics of all of a server's processes. Any thread may call it.
+
+    A counter never falls, because the last counts of a process are kept when it ends.
+    """
+
+    def __init__(self, api: str, max_classes: int) -> None:
+        self._api = api
+        self._max_classes = max_classes
+        self._lock = threading.Lock()  # guards the four below
+        self._live: dict[int, Snapshot] = {}
+        self._ended: Snapshot = {}
+        self._classes: set[Series] = set()
+        self._own: set[tuple[str, Series]] = set()
+
+    def update(self, process: int, worker: int, snapshot: Snapshot) -> None:
+        """Replace the metrics of a process. `worker` becomes a label of its predictor's gauges."""
+        with self._lock:
+            self._live[process] = {
+                name: self._bounded(name, family, worker) for name, family in snapshot.items()
+            }
+
+    def end(self, process: int) -> None:
+        """Keep the counters and histograms of a process that has ended, and drop its gauges."""
+        with self._lock:
+            last = self._live.pop(process, {})
+            kept = {name: family for name, family in last.items() if family.kind in _ADDITIVE}
+            self._ended = _total([self._ended, kept])
+
+    def text(self, own: Snapshot) -> bytes:
+        """Return the totals, with the calling process's `own` metrics, in Prometheus's format."""
+        from prometheus_client import generate_latest  # lazy: it is needed only by a scrape
+
+        with self._lock:
+            total = _total([own, *self._live.values(), self._ended])
+        return generate_latest(_Collector(self._api, total))
+
+    def _bounded(self, name: str, family: Family, worker: int) -> Family:
+        """Apply the limits on series to all workers together, as each may have other labels."""
+        if name.startswith(OURS) and name != CLASSES:
+            return family
+        samples: dict[Series, float] = {}
+        for series, value in family.samples.items():
+            suffix, labels = series
+            if name == CLASSES:
+                if not _admit(self._classes, series, self._max_classes):
+                    labels = (("class", OTHER),)
+            elif not _admit(self._own, (name, series), MAX_OWN_SERIES):
+                continue
+            elif family.kind not in _ADDITIVE:
+                labels = (*labels, ("worker", str(worker)))
+            samples[suffix, labels] = samples.get((suffix, labels), 0) + value
+        return Family(family.kind, family.help, samples)
 
 
-def counter(help: str, label: str, counts: dict[str, int]) -> Family:
-    return Family("counter", help, {("_total", ((label, key),)): n for key, n in counts.items()})
+def _admit(known: set[Any], key: Any, limit: int) -> bool:
+    """Return whether a key is known, after adding it if there is room."""
+    if len(known) < limit:
+        known.add(key)
+    return key in known
 
 
-# How one request ended.
+def _total(snapshots: Iterable[Snapshot]) -> Snapshot:
+    total: Snapshot = {}
+    for snapshot in snapshots:
+        for name, family in snapshot.items():
+            sums = total.setdefault(name, Family(family.kind, family.help))
+            if sums.kind != family.kind:  # new code uses the name in another way
+                continue
+            adds = family.kind in _ADDITIVE or name.startswith(OURS)
+            for series, value in family.samples.items():
+                sums.samples[series] = value + (sums.samples.get(series, 0) if adds else 0)
+    return total
 
-STAGES = ("decode", "queue", "predict", "model", "encode")
 
+class _Collector(Struct):
+    """Presents a snapshot to prometheus_client, which writes it as text."""
 
-class Outcome(Struct, frozen=True):
-    status: int
-    seconds: float
-    tracked: Sequence[Any] = ()
-    stages: Sequence[float] = ()  # seconds for each of STAGES, if it reached the predictor
-    was_admitted: bool = True
+    api: str
+    snapshot: Snapshot
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client import Metric  # lazy, as above
+
+        taken: set[str] = set()
+        for name, family in sorted(self.snapshot.items()):
+            names = {name, *(name + suffix for suffix, _ in family.samples)}
+            if family.samples and taken.isdisjoint(names):  # a gauge may be called x_count
+                taken |= names
+                api: Labels = (("api", self.api),) if name.startswith(OURS) else ()
+                metric = Metric(name, family.help, family.kind)
+                for (suffix, labels), value in family.samples.items():
+                    metric.add_sample(name + suffix, dict(api + labels), value)
+                yield metric

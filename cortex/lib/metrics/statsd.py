@@ -1,19 +1,18 @@
-"""The server's three metrics, sent through DogStatsD.
-
-Its client replaces whatever in a tag could break the line.
-"""
+"""Sends the server's three metrics (status, latency and prediction) in DogStatsD's format."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
 
 from datadog.dogstatsd.base import UDP_OPTIMAL_PAYLOAD_LENGTH, DogStatsd
+from datadog.util.format import normalize_tags
 
-from cortex.config.spec import StatsdSpec
-
-_Form = tuple[str, str]  # of a line: what stands before its number, and after
+Address = tuple[str, int]
+_Template = tuple[str, str]  # the parts of a line before and after its number
 
 
 def connect(host: str, port: int) -> DogStatsd:
+    """Return a DogStatsD client that sends each metric at once, and nothing about itself."""
     # It would warn of each datagram, on every laptop that runs no daemon.
     logging.getLogger("datadog.dogstatsd").setLevel(logging.ERROR)
     return DogStatsd(
@@ -25,51 +24,57 @@ def connect(host: str, port: int) -> DogStatsd:
     )
 
 
-class Statsd:
-    """Lines gather into full datagrams until `flush`. Used by one thread.
+class StatsdWriter:
+    """Gathers the lines of many requests, and sends them in full datagrams. It is for one thread.
 
-    The client takes longer over a line than a small model over a request. So it writes each kind
-    of line once, and we fill in the numbers.
+    DogStatsd's own methods take 15 times as long over a line as filling in a template does. So the
+    client gives only its socket and the tags from the environment, such as DD_ENV.
     """
 
-    def __init__(self, host: str, port: int, spec: StatsdSpec) -> None:
-        self._client = connect(host, port)
-        self._scribe, self._page = connect(host, port), _Page()
-        self._scribe.socket = self._page  # type: ignore[assignment]
-        self._names = names = spec.names
-        self._tag_sets = spec.tag_sets
-        self._statuses = [
-            self._forms(self._scribe.increment, names.status, f"{names.code_tag}:{family}XX")
-            for family in range(6)
-        ]
-        self._latency = self._forms(self._scribe.histogram, names.latency)
-        self._value = self._forms(self._scribe.histogram, names.prediction)
-        self._classes: dict[str, list[_Form]] = {}  # as many as tracker.max_classes
+    def __init__(
+        self,
+        address: Address | None,
+        tag_sets: Sequence[Sequence[str]],
+        *,
+        status: str,
+        latency: str,
+        prediction: str,
+        code_tag: str,
+    ) -> None:
+        """Each line is sent once for each of `tag_sets`. With no address, none is sent."""
+        self._client = connect(*address) if address else None
+        is_disabled = os.environ.get("DD_DOGSTATSD_DISABLE") in ("True", "true", "yes", "1")
+        self._tag_sets = () if is_disabled else tag_sets
+        self._prediction = prediction
+        self._statuses = [self._templates(status, "c", f"{code_tag}:{x}XX") for x in range(6)]
+        self._latency = self._templates(latency, "h")
+        self._value = self._templates(prediction, "h")
+        self._classes: dict[str, list[_Template]] = {}  # as many as tracker.max_classes
         self._lines: list[str] = []
 
     def requests(self, statuses: Mapping[int, int], seconds: Sequence[float]) -> None:
         """Add the lines of many requests, given how many had each status, and their latencies."""
         for status, count in statuses.items():
-            self._lines += [
-                f"{start}1{end}" * count for start, end in self._statuses[status // 100]
-            ]
+            templates = self._statuses[status // 100]
+            self._lines += [f"{start}1{end}" * count for start, end in templates]
         for start, end in self._latency:
             self._lines += [f"{start}{each * 1000:.3f}{end}" for each in seconds]
 
     def predicted_class(self, name: str, rows: int, requests: int) -> None:
         """Add a line for each of so many requests, in which so many rows got the class."""
         if name not in self._classes:
-            write, metric = self._scribe.increment, self._names.prediction
-            self._classes[name] = self._forms(write, metric, f"Class:{name}")
+            self._classes[name] = self._templates(self._prediction, "c", f"Class:{name}")
         self._lines += [f"{start}{rows}{end}" * requests for start, end in self._classes[name]]
 
     def predicted_value(self, value: float) -> None:
+        """Add a line for the value of one row."""
         self._lines += [f"{start}{value}{end}" for start, end in self._value]
 
     def flush(self) -> None:
+        """Send the lines that have been added. They are lost if nothing listens."""
         text, start = "".join(self._lines).encode(), 0
         self._lines.clear()
-        while start < len(text):
+        while self._client and start < len(text):
             last = text.rfind(b"\n", start, start + UDP_OPTIMAL_PAYLOAD_LENGTH)
             end = (last if last >= 0 else text.index(b"\n", start)) + 1
             try:
@@ -81,23 +86,10 @@ class Statsd:
                 return
             start = end
 
-    def _forms(self, write: Callable[..., object], metric: str, *more: str) -> list[_Form]:
+    def _templates(self, metric: str, kind: str, *more_tags: str) -> list[_Template]:
+        """Return a metric's line for each set of tags. Characters that would break it become _."""
+        templates, constant_tags = [], self._client.constant_tags if self._client else ()
         for tags in self._tag_sets:
-            write(metric, 1, tags=[*tags, *more])
-        lines = (line.decode().removesuffix("\n").partition(":1") for line in self._page.take())
-        return [(f"{name}:", f"{end}\n") for name, _, end in lines]
-
-
-class _Page:
-    """Takes the place of a client's socket."""
-
-    def __init__(self) -> None:
-        self._lines: list[bytes] = []
-        self.send = self._lines.append
-
-    def take(self) -> list[bytes]:
-        lines, self._lines[:] = self._lines.copy(), []
-        return lines
-
-    def close(self) -> None:
-        """There is nothing to close."""
+            joined = ",".join(normalize_tags([*tags, *more_tags, *constant_tags]))
+            templates.append((f"{metric}:", f"|{kind}|#{joined}\n" if joined else f"|{kind}\n"))
+        return templates

@@ -1,4 +1,9 @@
-"""Protobuf's wire format, for the large fields that its parser would copy twice."""
+"""Gives the message classes of the .proto files here, and reads and writes large fields directly.
+
+The classes stay out of protobuf's default pool, where a predictor that imports TensorFlow would
+find their names taken. Messages cross between pools as bytes. `make descriptors` compiles the
+files.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -18,17 +23,56 @@ from google.protobuf.message import DecodeError
 
 from cortex.lib.errors import InputError, TooLarge
 
-# A message with less gains nothing, and one with more fields is left to the parser.
+# `split` gains nothing on a smaller message, and leaves one with more fields to the parser.
 LEAST_BYTES, _MOST_FIELDS = 16 * 1024, 4096
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 
+DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")
+# A field of two bytes may take a hundred once it is parsed.
+MAX_FIELDS = 4_000_000
+
+POOL: Any = descriptor_pool.DescriptorPool()
+
 
 class UnsupportedEncoding(Exception):
-    """The message is for the parser to read, or to refuse."""
+    """A message cannot be taken apart here, and is left for the parser to read or refuse."""
+
+
+def add_descriptors(path: Path) -> None:
+    """Make the messages of a compiled descriptor set available to `message`."""
+    for file in descriptor_pb2.FileDescriptorSet.FromString(path.read_bytes()).file:
+        POOL.AddSerializedFile(file.SerializeToString())
+
+
+for _well_known in (any_pb2, empty_pb2, struct_pb2, wrappers_pb2):
+    POOL.AddSerializedFile(_well_known.DESCRIPTOR.serialized_pb)
+add_descriptors(DESCRIPTORS)
+
+
+@cache
+def message(full_name: str) -> Any:
+    """Return the class of a message, such as "tensorflow.TensorProto"."""
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    """Return a caller's message, of the class `kind`. Raises InputError or TooLarge."""
+    try:
+        if len(data) > 2 * MAX_FIELDS and has_more_fields(data, kind.DESCRIPTOR, MAX_FIELDS):
+            raise TooLarge(
+                f"the message has more than {MAX_FIELDS:,} fields; "
+                "send fewer rows, or numbers as a tensor"
+            )
+        return kind.FromString(data)
+    except (DecodeError, UnsupportedEncoding):
+        raise InputError(f"the message cannot be read as {kind.DESCRIPTOR.full_name}") from None
 
 
 def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
-    """The message without that field, and a view of each of the field's values."""
+    """Return a message without one field, and a view of each value of that field.
+
+    The parser would copy a large field twice. Raises UnsupportedEncoding.
+    """
     rest, values = [], []
     for key, whole, value in _fields(data):
         if key == number << 3 | _SIZED:
@@ -38,10 +82,26 @@ def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
     return b"".join(rest), values
 
 
-def has_more_fields(data: bytes, descriptor: Any, most: int) -> bool:
-    """Tell whether a message has over `most` fields at all depths. Packed numbers count as one.
+def sized(number: int, value: bytes | memoryview) -> bytes:
+    """Return the encoding of a field that holds bytes, a message or packed numbers."""
+    return opening(number, len(value)) + value
 
-    Raise Unsplit if it is malformed.
+
+def opening(number: int, size: int) -> bytes:
+    """Return the tag and the length that come before such a field's value of `size` bytes."""
+    head = bytearray()
+    for each in (number << 3 | _SIZED, size):
+        while each > 0x7F:
+            head.append(each & 0x7F | 0x80)
+            each >>= 7
+        head.append(each)
+    return bytes(head)
+
+
+def has_more_fields(data: bytes, descriptor: Any, most: int) -> bool:
+    """Return whether a message has over `most` fields at all depths.
+
+    Packed numbers count as one. Raises UnsupportedEncoding if the message is malformed.
     """
     count, messages = 0, [(0, len(data), descriptor)]
     while messages:
@@ -72,23 +132,8 @@ def _message_fields(descriptor: Any) -> dict[int, Any]:
     return {each.number: each.message_type for each in descriptor.fields if each.message_type}
 
 
-def sized(number: int, value: bytes | memoryview) -> bytes:
-    """A field that holds bytes, a message or packed numbers."""
-    return opening(number, len(value)) + value
-
-
-def opening(number: int, size: int) -> bytes:
-    """What comes before such a field's value."""
-    head = bytearray()
-    for each in (number << 3 | _SIZED, size):
-        while each > 0x7F:
-            head.append(each & 0x7F | 0x80)
-            each >>= 7
-        head.append(each)
-    return bytes(head)
-
-
 def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Yield each field's key, its whole encoding, and its value."""
     at = 0
     for _ in range(_MOST_FIELDS):
         if at == len(data):
@@ -110,43 +155,10 @@ def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
 
 
 def _varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
+    """Return the number that starts at `start`, and the position after it."""
     value = 0
     for index, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, start + index + 1
     raise UnsupportedEncoding
-
-
-# Message classes for the `.proto` files here.
-#
-# They stay out of protobuf's default pool, where a predictor that imports TensorFlow would find
-# their names taken. Messages cross between pools as bytes.
-
-DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")
-# A field of two bytes may take a hundred once it is parsed.
-MAX_FIELDS = 4_000_000
-
-POOL: Any = descriptor_pool.DescriptorPool()
-for _known in (any_pb2, empty_pb2, struct_pb2, wrappers_pb2):
-    POOL.AddSerializedFile(_known.DESCRIPTOR.serialized_pb)
-for _file in descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes()).file:
-    POOL.AddSerializedFile(_file.SerializeToString())
-
-
-@cache
-def message(full_name: str) -> Any:
-    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
-
-
-def parse(kind: Any, data: bytes) -> Any:
-    """A caller's message, of the class `kind`."""
-    try:
-        if len(data) > 2 * MAX_FIELDS and has_more_fields(data, kind.DESCRIPTOR, MAX_FIELDS):
-            raise TooLarge(
-                f"the message has more than {MAX_FIELDS:,} fields; "
-                "send fewer rows, or numbers as a tensor"
-            )
-        return kind.FromString(data)
-    except (DecodeError, UnsupportedEncoding):
-        raise InputError(f"the message cannot be read as {kind.DESCRIPTOR.full_name}") from None

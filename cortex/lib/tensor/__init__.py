@@ -1,1 +1,1 @@
-"""Signatures, and the conversions between what callers send and what models take."""
+"""Signatures, and the conversions between payloads, arrays, results and their wire formats."""

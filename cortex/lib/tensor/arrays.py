@@ -1,4 +1,8 @@
-"""Other libraries' arrays as NumPy's, without importing those libraries."""
+"""Converts values to NumPy arrays, of a declared type or of an inferred one.
+
+No conversion loses anything but the precision of a float. A value that would be altered raises
+ConversionError instead.
+"""
 
 import base64
 import math
@@ -15,82 +19,54 @@ from cortex.lib.errors import InputError
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
-
-def as_array(value: Any) -> Array:
-    """Where one NumPy type would alter some cell, an array of objects, with None for a gap."""
-    if type(value) is np.ndarray:
-        return value
-    if isinstance(value, np.ma.MaskedArray):
-        if not np.ma.is_masked(value):
-            return np.asarray(value)
-        cells = _with_gaps(np.asarray(value).flat, np.ma.getmaskarray(value).flat)
-        return cells.reshape(value.shape)
-    if hasattr(value, "isna"):
-        return _from_pandas(value)
-    if hasattr(value, "detach"):  # PyTorch
-        value = value.detach().cpu()
-        value = (value.float() if str(value.dtype).endswith("bfloat16") else value).numpy()
-    return np.asarray(value)
-
-
-def _from_pandas(value: Any) -> Array:
-    """pandas itself makes floats of integers that lie beside a float or a gap."""
-    if value.ndim == 1:
-        if isinstance(value.dtype, np.dtype):
-            return np.asarray(value)
-        return _with_gaps(getattr(value, "array", value), value.isna())
-    columns = [_from_pandas(column) for _, column in value.items()]
-    if len({column.dtype for column in columns}) > 1:
-        columns = [np.fromiter(column, object) for column in columns]
-    return np.stack(columns, axis=1) if columns else np.asarray(value)
-
-
-def _with_gaps(cells: Iterable[object], gaps: Iterable[object]) -> Array:
-    return np.fromiter((None if gap else x for x, gap in zip(cells, gaps, strict=True)), object)
-
-
-# Values to arrays of a declared type. Nothing but float precision is ever lost.
-
 MAX_RANK = 32
-# Declares strings of any bytes, where `object` declares text. Both are held as objects.
+# The dtype that declares strings of any bytes. `object` declares text. Both are held as objects.
 BYTES = np.dtype("S")
 # From here up a float no longer tells which whole number was written.
 _EXACT_FLOATS = 2**53
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
 _NON_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity)")
 _MAX_NUMBER_LENGTH = 100
-_PIECE = 65_536
+_CHUNK_SIZE = 65_536
 _NO_SPACES = str.maketrans("", "", " \t\n\r\f\v")
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_SHORT, _LARGE = 256, 1e38
+_SHORT_ROW, _NEAR_FLOAT32_MAX = 256, 1e38
 _LISTS = frozenset({list, tuple})
 _NUMBERS = frozenset({float, int, bool})
 _SCALARS = _NUMBERS | {str, type(None)}
 
+TEXT = np.dtype(object)
+_PYTHON_SCALARS = frozenset({float, int, bool, str, bytes})
+
 
 class ConversionError(Exception):
-    """A value does not fit. `index` says where in the input, if at one place."""
+    """A value does not fit its type. `index` says where in the input, if at one place."""
 
     def __init__(self, problem: str, index: tuple[object, ...] = ()) -> None:
         self.problem = problem
         self.index = index
 
     def in_input(self, name: str) -> InputError:
+        """Return the error to give the caller, naming the input."""
         label = f"input {quote(name)}" if name else "the input"
         return InputError(f"{label}{at_index(self.index)}: {self.problem}")
 
 
 def at_index(index: tuple[object, ...]) -> str:
+    """Return a position as a part of a message, such as " at [0, 2]"."""
     return f" at [{', '.join(map(quote, index))}]" if index else ""
 
 
 def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
-    """The value in its own shape. `fill` stands in for None, which is refused without one."""
+    """Return a value as an array of that type, in its own shape.
+
+    `fill` replaces None, which is refused if there is no fill.
+    """
     if type(value) is list and dtype is _FLOAT32 and (row := _short_row(value)) is not None:
         return row
     if type(value) is np.ndarray and dtype is _FLOAT32 and value.dtype is _FLOAT64:
-        if (cast := _narrow(value, dtype)) is not None:
+        if (cast := _cast_floats(value, dtype)) is not None:
             return cast
     elif type(value) is not list and hasattr(value, "__array__"):
         value = as_array(value)
@@ -100,9 +76,9 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
         if (cast := _cast(value, dtype)) is not None:
             return cast
         if not value.size:
-            return np.empty(value.shape, _holder(dtype))
-        if value.size > _PIECE and value.dtype.kind in "biufUS":
-            return _in_pieces(value, dtype, fill)
+            return np.empty(value.shape, _storage_dtype(dtype))
+        if value.size > _CHUNK_SIZE and value.dtype.kind in "biufUS":
+            return _convert_in_chunks(value, dtype, fill)
     shape, cells, kinds = flatten(value)
     array = _from_plain_cells(cells, kinds, dtype)
     if array is None:
@@ -110,30 +86,139 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     return array.reshape(shape)
 
 
-def _in_pieces(value: Array, dtype: np.dtype[Any], fill: object) -> Array:
+def inferred_array(value: Any) -> Array:
+    """Return a value as an array, when nothing declares its type.
+
+    Whole numbers become int64 and other numbers float64. Strings become objects.
+    """
+    if hasattr(value, "__array__"):
+        array = as_array(value)
+        if array.dtype.kind in "biufc":
+            return array
+        if array.dtype.name.startswith(("bfloat", "float8")):
+            return array.astype(np.float32)
+        if not array.size:
+            return np.empty(array.shape, TEXT)
+        value = array
+    elif isinstance(value, list | tuple) and (dtype := _shared_dtype(value)) is not None:
+        return to_array(value, dtype)
+    shape, cells, kinds = flatten(value)
+    return to_array(cells, _infer_dtype(cells, kinds)).reshape(shape)
+
+
+def as_text(strings: Array) -> Array:
+    """Return an array of strings with `str` elements if all are UTF-8, and otherwise `bytes`."""
+    try:
+        return to_array(strings, TEXT)
+    except ConversionError:
+        return to_array(strings, BYTES)
+
+
+def as_array(value: Any) -> Array:
+    """Return a pandas, PyTorch or masked array as a NumPy array, without importing its library.
+
+    Where one NumPy type would alter some cell, the array holds objects, with None for a missing
+    value.
+    """
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        if not np.ma.is_masked(value):
+            return np.asarray(value)
+        cells = _with_nulls(np.asarray(value).flat, np.ma.getmaskarray(value).flat)
+        return cells.reshape(value.shape)
+    if hasattr(value, "isna"):
+        return _from_pandas(value)
+    if hasattr(value, "detach"):  # PyTorch
+        value = value.detach().cpu()
+        value = (value.float() if str(value.dtype).endswith("bfloat16") else value).numpy()
+    return np.asarray(value)
+
+
+def flatten(value: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
+    """Return the shape of nested lists, their cells in row order, and the cells' types."""
+    shape: tuple[int, ...] = ()
+    level: list[Any] = [value]
+    while True:
+        kinds = set(map(type, level))
+        if kinds <= _SCALARS:
+            return shape, level, kinds
+        if not kinds <= _LISTS:
+            level = [_to_python(item) for item in level]
+            kinds = set(map(type, level))
+            if kinds.isdisjoint(_LISTS):
+                return shape, level, kinds
+        if not kinds <= _LISTS or len(set(map(len, level))) > 1:
+            raise _ragged_error(level, shape)
+        shape += (len(level[0]),)
+        if len(shape) > MAX_RANK:
+            raise ConversionError(f"has more than {MAX_RANK} dimensions")
+        level = list(chain.from_iterable(level))
+
+
+def to_bfloat16_bits(name: str, array: Array) -> Array:
+    """Round the float32 input `name` to bfloat16, ties to even, and return the bits as uint16.
+
+    NumPy lacks bfloat16. Its bits are the upper half of a float32's.
+    """
+    bits = array.ravel().view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    halves = np.where(np.isnan(array).ravel(), 0x7FC0, rounded).astype(np.uint16)
+    if ((halves & 0x7FFF == 0x7F80) & np.isfinite(array).ravel()).any():
+        raise InputError(f"input {quote(name)}: a value is too large for bfloat16")
+    return halves.reshape(array.shape)
+
+
+def from_bfloat16_bits(bits: Array) -> Array:
+    """Return the float32 values of bfloat16 bits."""
+    return (bits.ravel().astype(np.uint32) << 16).view(np.float32).reshape(bits.shape)
+
+
+def _from_pandas(value: Any) -> Array:
+    """Convert a series or a frame. pandas would make floats of integers beside a float or a gap."""
+    if value.ndim == 1:
+        if isinstance(value.dtype, np.dtype):
+            return np.asarray(value)
+        return _with_nulls(getattr(value, "array", value), value.isna())
+    columns = [_from_pandas(column) for _, column in value.items()]
+    if len({column.dtype for column in columns}) > 1:
+        columns = [np.fromiter(column, object) for column in columns]
+    return np.stack(columns, axis=1) if columns else np.asarray(value)
+
+
+def _with_nulls(cells: Iterable[object], gaps: Iterable[object]) -> Array:
+    return np.fromiter((None if gap else x for x, gap in zip(cells, gaps, strict=True)), object)
+
+
+def _convert_in_chunks(value: Array, dtype: np.dtype[Any], fill: object) -> Array:
     """Convert a large array a piece at a time, as Python's lists take many times its memory."""
-    flat, array = value.ravel(), np.empty(value.size, _holder(dtype))
-    for start in range(0, value.size, _PIECE):
+    flat, array = value.ravel(), np.empty(value.size, _storage_dtype(dtype))
+    for start in range(0, value.size, _CHUNK_SIZE):
         try:
-            array[start : start + _PIECE] = to_array(flat[start : start + _PIECE], dtype, fill)
-        except ConversionError as misfit:
-            at = start + typing.cast(int, misfit.index[0])
-            raise ConversionError(misfit.problem, _index(at, value.shape)) from None
+            array[start : start + _CHUNK_SIZE] = to_array(
+                flat[start : start + _CHUNK_SIZE], dtype, fill
+            )
+        except ConversionError as error:
+            at = start + typing.cast(int, error.index[0])
+            raise ConversionError(error.problem, _index(at, value.shape)) from None
     return array.reshape(value.shape)
 
 
 def _short_row(value: list[Any]) -> Array | None:
-    """The commonest request, for which the general way would take longer than a small model."""
+    """Convert one short row of numbers to float32 quickly, or return None.
+
+    This is the commonest request, and the general way takes longer than a small model does.
+    """
     cells = value[0] if len(value) == 1 and type(value[0]) is list else value
-    if len(cells) > _SHORT or not _NUMBERS.issuperset(map(type, cells)):
+    if len(cells) > _SHORT_ROW or not _NUMBERS.issuperset(map(type, cells)):
         return None
     try:
-        return np.array(value, _FLOAT32) if math.hypot(*cells) < _LARGE else None
+        return np.array(value, _FLOAT32) if math.hypot(*cells) < _NEAR_FLOAT32_MAX else None
     except (FloatingPointError, OverflowError):
         return None
 
 
-def _holder(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _storage_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(object) if dtype.kind == "S" else dtype
 
 
@@ -146,13 +231,13 @@ def _are_alike(arrays: list[Any]) -> bool:
 
 
 def _cast(array: Array, dtype: np.dtype[Any]) -> Array | None:
-    """A whole array of numbers at once; None leaves it to be read cell by cell."""
+    """Cast an array of numbers as a whole, or return None if it must be read cell by cell."""
     if array.dtype.kind not in ("biufc" if dtype.kind == "c" else "biuf") or dtype.kind in "OS":
         return None
     if array.dtype == dtype:
         return array
     if dtype.kind in "fc":
-        return _narrow(array, dtype)
+        return _cast_floats(array, dtype)
     if array.size:
         low, high = _bounds(dtype)
         if not low <= array.min().item() <= array.max().item() <= high:
@@ -162,7 +247,8 @@ def _cast(array: Array, dtype: np.dtype[Any]) -> Array | None:
     return array.astype(dtype)
 
 
-def _narrow(values: object, dtype: np.dtype[Any]) -> Array | None:
+def _cast_floats(values: object, dtype: np.dtype[Any]) -> Array | None:
+    """Return the values in a float type, or None if one is too large for it."""
     try:
         with np.errstate(over="raise", under="ignore", invalid="ignore"):
             return np.array(values, dtype)
@@ -174,31 +260,10 @@ def _bounds(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def flatten(value: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
-    """The shape, the cells in row order, and their types. Takes a level at a time."""
-    shape: tuple[int, ...] = ()
-    level: list[Any] = [value]
-    while True:
-        kinds = set(map(type, level))
-        if kinds <= _SCALARS:
-            return shape, level, kinds
-        if not kinds <= _LISTS:
-            level = [_plain(item) for item in level]
-            kinds = set(map(type, level))
-            if kinds.isdisjoint(_LISTS):
-                return shape, level, kinds
-        if not kinds <= _LISTS or len(set(map(len, level))) > 1:
-            raise _ragged(level, shape)
-        shape += (len(level[0]),)
-        if len(shape) > MAX_RANK:
-            raise ConversionError(f"has more than {MAX_RANK} dimensions")
-        level = list(chain.from_iterable(level))
-
-
-def _plain(item: Any) -> object:
+def _to_python(item: Any) -> object:
     if hasattr(item, "__array__"):
         array = as_array(item)
-        if array.dtype.kind in "mMV":  # tolist() would give bare counts of nanoseconds
+        if array.dtype.kind in "mMV":  # tolist() would give plain counts of nanoseconds
             raise ConversionError(f"expected numbers or text, got values of type {array.dtype}")
         return array.tolist()
     if isinstance(item, Sequence) and not isinstance(item, str | bytes | bytearray):
@@ -206,7 +271,7 @@ def _plain(item: Any) -> object:
     return item
 
 
-def _ragged(level: list[Any], shape: tuple[int, ...]) -> ConversionError:
+def _ragged_error(level: list[Any], shape: tuple[int, ...]) -> ConversionError:
     forms = [f"a list of {len(x)}" if type(x) in _LISTS else "a single value" for x in level]
     at = next(index for index, form in enumerate(forms) if form != forms[0])
     problem = f"is {forms[at]} where the first is {forms[0]}; all rows must be of one length"
@@ -218,9 +283,9 @@ def _index(at: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _from_plain_cells(cells: list[Any], kinds: set[type], dtype: np.dtype[Any]) -> Array | None:
-    """The usual case, in which no cell needs a look of its own."""
+    """Convert all cells at once, or return None if some need a check of their own."""
     if dtype.kind == "f":
-        return _narrow(cells, dtype) if kinds <= _NUMBERS else None
+        return _cast_floats(cells, dtype) if kinds <= _NUMBERS else None
     if dtype.kind == "O":
         return np.array(cells, dtype) if kinds == {str} else None
     if dtype.kind in "Sc":
@@ -235,9 +300,10 @@ def _from_plain_cells(cells: list[Any], kinds: set[type], dtype: np.dtype[Any]) 
 def _from_each_cell(
     cells: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any], fill: object
 ) -> Array:
+    """Convert the cells one by one, so that an error can say which does not fit."""
     readers = {"f": _float, "c": _complex, "O": _text, "S": _bytes, "b": _boolean}
     read = readers.get(dtype.kind, _integer)
-    array = np.empty(len(cells), _holder(dtype))
+    array = np.empty(len(cells), _storage_dtype(dtype))
     with np.errstate(over="raise", under="ignore"):
         for at, cell in enumerate(cells):
             try:
@@ -248,8 +314,8 @@ def _from_each_cell(
                 raise ConversionError(
                     f"{quote(cell)} is too large for {dtype}", _index(at, shape)
                 ) from None
-            except ConversionError as misfit:
-                raise ConversionError(misfit.problem, _index(at, shape)) from None
+            except ConversionError as error:
+                raise ConversionError(error.problem, _index(at, shape)) from None
     return array
 
 
@@ -326,39 +392,8 @@ def _bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
     raise ConversionError(f'expected text, bytes or {{"b64": base64 text}}, got {quote(cell)}')
 
 
-# Arrays from values that nothing declares a type for. No value is altered on the way.
-
-TEXT = np.dtype(object)
-_PYTHON_SCALARS = frozenset({float, int, bool, str, bytes})
-
-
-def inferred_array(value: Any) -> Array:
-    """Whole numbers are int64, and others float64. Strings are objects. Raises Misfit."""
-    if hasattr(value, "__array__"):
-        array = as_array(value)
-        if array.dtype.kind in "biufc":
-            return array
-        if array.dtype.name.startswith(("bfloat", "float8")):
-            return array.astype(np.float32)
-        if not array.size:
-            return np.empty(array.shape, TEXT)
-        value = array
-    elif isinstance(value, list | tuple) and (dtype := _shared_dtype(value)) is not None:
-        return to_array(value, dtype)
-    shape, cells, kinds = flatten(value)
-    return to_array(cells, _dtype(cells, kinds)).reshape(shape)
-
-
-def as_text(strings: Array) -> Array:
-    """With `str` elements if all are UTF-8, so that every wire form gives user code the same."""
-    try:
-        return to_array(strings, TEXT)
-    except ConversionError:
-        return to_array(strings, BYTES)
-
-
 def _shared_dtype(level: Any) -> np.dtype[Any] | None:
-    """That of NumPy's scalars or arrays in nested lists, if they all have the same."""
+    """Return the numeric dtype of the NumPy values in nested lists, if all have the same."""
     for _ in range(MAX_RANK):
         if not level or not isinstance(level[0], list | tuple):
             break
@@ -369,7 +404,7 @@ def _shared_dtype(level: Any) -> np.dtype[Any] | None:
     return dtypes.pop() if len(dtypes) == 1 and next(iter(dtypes)).kind in "biufc" else None
 
 
-def _dtype(cells: list[Any], kinds: set[type]) -> np.dtype[Any]:
+def _infer_dtype(cells: list[Any], kinds: set[type]) -> np.dtype[Any]:
     def are(*bases: type) -> bool:
         return all(issubclass(kind, bases) for kind in kinds)
 
@@ -397,20 +432,3 @@ def _dtype(cells: list[Any], kinds: set[type]) -> np.dtype[Any]:
 
 def _is_string(cell: object) -> bool:
     return cell.keys() == {"b64"} if isinstance(cell, dict) else isinstance(cell, str | bytes)
-
-
-# bfloat16, which NumPy lacks, travels as float32. Its bits are a float32's upper half.
-
-
-def to_bfloat16_bits(name: str, array: Array) -> Array:
-    """Rounds the float32 input `name` to the nearest, ties to even."""
-    bits = array.ravel().view(np.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    halves = np.where(np.isnan(array).ravel(), 0x7FC0, rounded).astype(np.uint16)
-    if ((halves & 0x7FFF == 0x7F80) & np.isfinite(array).ravel()).any():
-        raise InputError(f"input {quote(name)}: a value is too large for bfloat16")
-    return halves.reshape(array.shape)
-
-
-def from_bfloat16_bits(bits: Array) -> Array:
-    return (bits.ravel().astype(np.uint32) << 16).view(np.float32).reshape(bits.shape)

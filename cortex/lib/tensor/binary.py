@@ -1,4 +1,4 @@
-"""One array in NumPy's `.npy` format."""
+"""Reads and writes arrays in two binary formats: NumPy's .npy, and TensorFlow's TensorProto."""
 
 import io
 import math
@@ -10,26 +10,33 @@ import numpy as np
 from msgspec import Struct
 from numpy.lib import format as npy
 
-from cortex.config.spec import Limits
 from cortex.lib.errors import InputError, NotAcceptable, TooLarge, UnwritableResult
 from cortex.lib.protos.messages import sized
 from cortex.lib.tensor import arrays as bfloat16
 from cortex.lib.tensor.arrays import BYTES, MAX_RANK, ConversionError, as_array, to_array
-from cortex.lib.tensor.inputs import count_elements, require_few_strings, too_many_elements
+from cortex.lib.tensor.inputs import (
+    BodyLimits,
+    count_elements,
+    require_few_strings,
+    too_many_elements,
+)
 from cortex.lib.tensor.results import Tensor
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import listing, quote
 
-_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 # No body bounds the other sizes of an empty array, and writing it as JSON would take memory.
 _MAX_EMPTY_LISTS = 65_536
 
+MAX_BYTES = 2**31 - 1  # a message's limit; a few values may stand for a tensor of any size
+_FLOAT_FIELDS = ("float_val", "double_val", "scomplex_val", "dcomplex_val")
+
 
 def read_npy(data: bytes, max_elements: int | None = None) -> Array:
-    """A read-only view of `data`. The header is held to the body's length before it is used."""
+    """Return the array in a .npy body, as a read-only view of it. Raises InputError or TooLarge."""
     file = io.BytesIO(data)
     try:
-        shape, fortran, dtype = _HEADERS[npy.read_magic(file)](file)
+        shape, fortran, dtype = _NPY_HEADERS[npy.read_magic(file)](file)
     except (ValueError, LookupError, TypeError, SyntaxError, TokenError, RecursionError):
         raise InputError("the body is not a .npy file; write it with numpy.save") from None
     if dtype.kind not in "biufUS" or not dtype.itemsize:
@@ -53,6 +60,7 @@ def read_npy(data: bytes, max_elements: int | None = None) -> Array:
 
 
 def write_npy(value: object) -> bytes:
+    """Return a result that is one array as a .npy file. Raises NotAcceptable."""
     if isinstance(value, Mapping):
         if len(value) != 1:
             raise NotAcceptable(f".npy holds one array, and the result has {listing(value)}")
@@ -68,12 +76,9 @@ def write_npy(value: object) -> bytes:
     return file.getvalue()
 
 
-# Arrays to and from TensorProto.
-
-MAX_BYTES = 2**31 - 1  # a message's limit; a few values may stand for a tensor of any size
-
-
 class DataType(Struct, frozen=True):
+    """Describes one of TensorFlow's types, and how a TensorProto holds it."""
+
     number: int
     name: str
     dtype: np.dtype[Any]  # as predictors see it
@@ -115,61 +120,21 @@ DATA_TYPES = {
     )
 }
 BY_NAME = {each.name: each for each in DATA_TYPES.values()}
-_FLOAT_FIELDS = ("float_val", "double_val", "scomplex_val", "dcomplex_val")
 
 
-def pack(name: str, array: Array, kind: DataType) -> Array:
-    """The input `name`, already of `kind.dtype`, as TensorFlow holds it."""
-    return (
-        bfloat16.to_bfloat16_bits(name, array)
-        if kind is BFLOAT16
-        else np.asarray(array, kind.packed)
-    )
+def require_within(protos: Mapping[str, Any], limits: BodyLimits) -> None:
+    """Raise TooLarge if a caller's TensorProtos, by name, would be over the limits once read.
 
-
-def unpack(packed: Array, kind: DataType) -> Array:
-    return bfloat16.from_bfloat16_bits(packed) if kind is BFLOAT16 else packed
-
-
-def write_tensor(proto: Any, packed: Array, kind: DataType) -> None:
-    _describe(proto, packed, kind)
-    if kind is STRING:
-        proto.string_val.extend(packed.flat)
-    else:
-        proto.tensor_content = packed.tobytes()
-
-
-def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
-    """For a caller. Many read only the typed fields."""
-    kind = BY_NAME.get(tensor.type) or BY_NAME.get(tensor.array.dtype.name)
-    if kind is None:
-        raise UnwritableResult(f"TensorFlow has no type for the output {quote(tensor.name)}")
-    array = to_array(tensor.array, BYTES) if kind is STRING else tensor.array
-    packed = pack(tensor.name, array, kind)
-    if as_content or kind is STRING:
-        write_tensor(proto, packed, kind)
-        return
-    _describe(proto, packed, kind)
-    if kind.field in _FLOAT_FIELDS:  # on the wire, these are the same bytes
-        number = proto.DESCRIPTOR.fields_by_name[kind.field].number
-        proto.MergeFromString(sized(number, packed.tobytes()))
-    else:
-        flat = packed.ravel()
-        getattr(proto, kind.field).extend(
-            (flat.view("<u2") if kind.field == "half_val" else flat).tolist()
-        )
-
-
-def require_within(protos: Mapping[str, Any], limits: Limits) -> None:
-    """A caller's, by name, before they are padded: a few values may stand for any number."""
+    A few values may stand for a tensor of any size, so call this before `read_tensor`.
+    """
     elements = size = texts = 0
     for name, proto in protos.items():
         try:
             count = count_elements(
                 [x.size for x in proto.tensor_shape.dim], limits.max_tensor_elements
             )
-        except ConversionError as misfit:
-            raise misfit.in_input(name) from None
+        except ConversionError as error:
+            raise error.in_input(name) from None
         elements += count
         if (kind := DATA_TYPES.get(proto.dtype)) is STRING:
             strings, texts = proto.string_val, texts + count
@@ -187,8 +152,9 @@ def require_within(protos: Mapping[str, Any], limits: Limits) -> None:
 
 
 def read_tensor(proto: Any, view: memoryview | None = None) -> Array:
-    """An array that may be written to, unless it is of `view`, which then stands for
-    `tensor_content` and is not copied. Raises ValueError.
+    """Return a TensorProto as a writable array. Raises ValueError.
+
+    A `view` replaces `tensor_content`. It is not copied, so the array may then be read-only.
     """
     kind = DATA_TYPES.get(proto.dtype)
     if kind is None:
@@ -211,7 +177,51 @@ def read_tensor(proto: Any, view: memoryview | None = None) -> Array:
     return unpack(values.reshape(shape), kind)
 
 
-def _describe(proto: Any, packed: Array, kind: DataType) -> None:
+def write_tensor(proto: Any, packed: Array, kind: DataType) -> None:
+    """Fill a TensorProto with packed values, in the form that is quickest to write."""
+    _set_type_and_shape(proto, packed, kind)
+    if kind is STRING:
+        proto.string_val.extend(packed.flat)
+    else:
+        proto.tensor_content = packed.tobytes()
+
+
+def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
+    """Fill a TensorProto for a caller: in typed fields, which all clients read, or `as_content`."""
+    kind = BY_NAME.get(tensor.type) or BY_NAME.get(tensor.array.dtype.name)
+    if kind is None:
+        raise UnwritableResult(f"TensorFlow has no type for the output {quote(tensor.name)}")
+    array = to_array(tensor.array, BYTES) if kind is STRING else tensor.array
+    packed = pack(tensor.name, array, kind)
+    if as_content or kind is STRING:
+        write_tensor(proto, packed, kind)
+        return
+    _set_type_and_shape(proto, packed, kind)
+    if kind.field in _FLOAT_FIELDS:  # on the wire, these are the same bytes
+        number = proto.DESCRIPTOR.fields_by_name[kind.field].number
+        proto.MergeFromString(sized(number, packed.tobytes()))
+    else:
+        flat = packed.ravel()
+        getattr(proto, kind.field).extend(
+            (flat.view("<u2") if kind.field == "half_val" else flat).tolist()
+        )
+
+
+def pack(name: str, array: Array, kind: DataType) -> Array:
+    """Return the input `name`, which is of `kind.dtype` already, as TensorFlow holds it."""
+    return (
+        bfloat16.to_bfloat16_bits(name, array)
+        if kind is BFLOAT16
+        else np.asarray(array, kind.packed)
+    )
+
+
+def unpack(packed: Array, kind: DataType) -> Array:
+    """Return values that TensorFlow holds as an array of `kind.dtype`."""
+    return bfloat16.from_bfloat16_bits(packed) if kind is BFLOAT16 else packed
+
+
+def _set_type_and_shape(proto: Any, packed: Array, kind: DataType) -> None:
     proto.dtype = kind.number
     proto.tensor_shape.SetInParent()
     for size in packed.shape:
@@ -235,7 +245,7 @@ def _typed_values(field: Any, kind: DataType) -> Array:
 
 
 def _padded(values: Array, count: int) -> Array:
-    """A short list repeats its last value, and an empty one stands for zeros."""
+    """Return `count` values. A short list repeats its last value, and an empty one means zeros."""
     if len(values) > count:
         raise ValueError(f"it has {len(values)} values for a shape that holds {count}")
     if len(values) == count:

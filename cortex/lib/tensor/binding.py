@@ -1,4 +1,7 @@
-"""Matches a caller's keys to a model's input names."""
+"""Binds a payload to a model's inputs: matches its keys, casts its values and fits their shapes.
+
+A payload may be one value, an object of columns, one record, a list of records, or tensors.
+"""
 
 import math
 import re
@@ -11,25 +14,225 @@ from msgspec.structs import replace
 from cortex.lib.client.settings import MissingValues
 from cortex.lib.errors import InputError, SpecError
 from cortex.lib.mappings import MultiValues
-from cortex.lib.tensor import signature as shapes
 from cortex.lib.tensor.arrays import BYTES, ConversionError, at_index, to_array
 from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.json_codec import TensorReader
-from cortex.lib.tensor.signature import Field, MapType, SequenceType, Shape, TensorType, ValueType
+from cortex.lib.tensor.signature import (
+    Field,
+    MapType,
+    SequenceType,
+    Shape,
+    Sizes,
+    TensorType,
+    ValueType,
+    fit_shape,
+    shape_mismatch,
+)
 from cortex.lib.wording import listing, quote, suggest
 
 # skl2onnx and onnxmltools replace these characters with "_", and put "_" before a first digit.
-_REPLACED = (re.compile(r"[^\w+]"), re.compile(r"[^0-9a-zA-Z]"))
+_REPLACED_CHARACTERS = (re.compile(r"[^\w+]"), re.compile(r"[^0-9a-zA-Z]"))
+
+MAX_ORDERS = 1024  # sets of column names that are remembered for one input
+
+Converter = Callable[[Any], Any]
 
 
-def _spellings(key: str) -> set[str]:
-    forms = {pattern.sub("_", each) for each in (key, key.strip()) for pattern in _REPLACED}
-    forms |= {"_" + form for form in forms if form[:1].isdigit()}
-    return {form.casefold() for form in (key, *forms)}
+class Feed(Struct):
+    """Holds the checked inputs for one run of a model, by name."""
+
+    values: dict[str, Any]
+    records: int | None = None  # how many, if the payload was a list of records
+
+
+class Binder:
+    """Turns payloads into feeds for one signature. Any number of threads may use it at once."""
+
+    def __init__(
+        self,
+        inputs: tuple[Field, ...],
+        missing: MissingValues = "refuse",
+        *,
+        folds_flat_lists: bool = False,
+        null_is_absent: bool = False,
+        plain: bool = False,
+        checks_shapes: bool = False,
+    ) -> None:
+        """Prepare a converter for each input. Raises SpecError if `missing` does not fit them.
+
+        `plain` keeps each value in its own shape, and refuses a key that is no input. A model that
+        `checks_shapes` itself may be given any shape, by a protocol that promises so.
+        """
+        unshaped = [replace(f, type=replace(f.type, shape=None)) for f in inputs if checks_shapes]
+        if plain:
+            inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
+        self.reader = TensorReader(inputs)
+        self._plain = plain
+        fills, fold = _fills(inputs, missing), folds_flat_lists
+        self._convert = {f.name: _converter(f.type, fills[f.name], fold=fold) for f in inputs}
+        self._convert_rows = {f.name: _converter(f.type, fills[f.name], rows=True) for f in inputs}
+        self._convert_unshaped: dict[str, Converter] = {
+            f.name: _converter(f.type, fills[f.name]) for f in unshaped
+        }
+        self._fills, self._cells = fills, {f.name: _cell_type(f.type) for f in inputs}
+        self._names = self._convert.keys()
+        required = [field for field in inputs if field.required]
+        self._required = tuple(field.name for field in required)
+        self._null_is_absent = {
+            field.name for field in inputs if null_is_absent or not field.required
+        }
+        sole = required or inputs
+        self._sole_input = sole[0] if len(sole) == 1 else None
+        cell = _cell_type(self._sole_input.type) if self._sole_input else None
+        self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
+        self._takes_records = all(isinstance(field.type, TensorType) for field in required)
+        self._own_keys = {name: name for name in self._names}
+        self._has_no_map = not (self._sole_input and isinstance(self._sole_input.type, MapType))
+        self._is_table = _is_table(required)
+
+    def bind(self, payload: Any) -> Feed:
+        """Return the feed for a payload. Raises InputError."""
+        kind = type(payload)
+        if kind is dict and self._has_no_map and payload.keys() == self._names:
+            return self._bind_columns(payload, self._own_keys)
+        if kind is RequestTensors:
+            return self._bind_tensors(payload)
+        if kind is list:
+            if self._takes_records and (self._is_record(payload[0]) if payload else self._is_table):
+                return self._bind_records(payload)
+        elif kind is dict or isinstance(payload, Mapping):
+            if kind is MultiValues and (key := payload.repeated_key()):
+                # A client that is given lists for a form sends them so, with their shape lost.
+                raise InputError(f"the form repeats {quote(key)}; send arrays as JSON")
+            if not self._is_sole_value(payload):
+                return self._bind_columns(payload)
+        elif self._sole_input is None and hasattr(
+            payload, "keys"
+        ):  # a pandas frame, or one row of it
+            return self._bind_columns(dict(payload.items()))
+        if self._sole_input is None:
+            raise InputError(
+                f"expected an object with the inputs {listing(self._names)}, got {quote(payload)}"
+            )
+        return self._bind_columns({self._sole_input.name: payload})
+
+    def _is_record(self, item: object) -> bool:
+        return isinstance(item, Mapping) and not self._is_sole_value(item)
+
+    def _is_sole_value(self, payload: Mapping[Any, Any]) -> bool:
+        """Return whether a mapping is the value of the only input, and not inputs by name."""
+        sole = self._sole_input
+        if self._takes_bytes and "b64" in payload:
+            return len(payload) == 1
+        if sole is None or not isinstance(sole.type, MapType):
+            return False
+        return not isinstance(payload.get(sole.name), Mapping)
+
+    def _bind_columns(
+        self, given: Mapping[Any, Any], keys: Mapping[str, str] | None = None
+    ) -> Feed:
+        values = {}
+        for name, key in (keys or self._keys(given, "")).items():
+            value = given[key]
+            if value is None and name in self._null_is_absent:
+                if name in self._required:
+                    raise InputError(f"input {quote(key)} is null; send a value")
+                continue
+            try:
+                values[name] = self._convert[name](value)
+            except ConversionError as error:
+                raise error.in_input(key) from None
+        return self._checked_feed(values)
+
+    def _bind_tensors(self, given: RequestTensors) -> Feed:
+        keys: Mapping[str, str] = self._own_keys
+        if not given.is_named:
+            if self._sole_input is None:
+                raise InputError(f"there are the inputs {listing(self._names)}; send each by name")
+            keys = {self._sole_input.name: ""}
+        elif given.values.keys() != self._names:
+            keys = {name: name for name in self._names if name in given.values}
+            if missing := [name for name in self._required if name not in keys]:
+                raise InputError(f"missing input {listing(missing)}; got {listing(given.values)}")
+            for extra in () if given.ignores_extras else given.values.keys() - keys.keys():
+                raise InputError(f"no input {quote(extra)}; {suggest(extra, self._names)}")
+        values = {}
+        unshaped = self._convert_unshaped if given.keeps_shapes else None
+        for name, key in keys.items():
+            array = given.array(key, self._cells[name], self._fills[name])
+            convert = unshaped or (self._convert_rows if array.ndim else self._convert)
+            try:
+                values[name] = convert[name](array)
+            except ConversionError as error:
+                raise error.in_input(name) from None
+        return Feed(values) if unshaped else self._checked_feed(values)
+
+    def _checked_feed(self, values: dict[str, Any]) -> Feed:
+        """Return the feed, unless its inputs are the columns of a table and differ in length."""
+        if self._is_table and len({len(values[name]) for name in self._required}) > 1:
+            first = self._required[0]
+            other = next(name for name in self._required if len(values[name]) != len(values[first]))
+            raise InputError(
+                f"column {quote(other)} has {len(values[other])} rows and column {quote(first)} "
+                f"has {len(values[first])}; all must have the same number"
+            )
+        return Feed(values)
+
+    def _bind_records(self, records: list[Any]) -> Feed:
+        columns: dict[str, list[object]] = {name: [] for name in self._required}
+        layout, keys = None, {}
+        for row, record in enumerate(records):
+            if not isinstance(record, Mapping):
+                raise InputError(f"row {row}: expected a record like row 0, got {quote(record)}")
+            if record.keys() != layout:
+                layout, keys = record.keys(), self._keys(record, f"row {row}: ")
+            for name, key in keys.items():
+                columns.setdefault(name, []).append(record[key])
+        values = {}
+        for name, column in columns.items():
+            label = f"column {quote(keys.get(name, name))}"
+            if len(column) != len(records):
+                raise InputError(f"{label} is in some records only; send it in all or in none")
+            try:
+                values[name] = self._convert_rows[name](column)
+            except ConversionError as error:
+                if error.index:
+                    label = f"row {error.index[0]}, {label}{at_index(error.index[1:])}"
+                raise InputError(f"{label}: {error.problem}") from None
+        return Feed(values, len(records))
+
+    def _keys(self, given: Mapping[Any, Any], place: str) -> dict[str, str]:
+        """Return the key that holds each input, by the input's name."""
+        if given.keys() == self._names:
+            return self._own_keys
+        try:
+            keys = match_keys(given, self._names)
+        except ConversionError as error:
+            raise InputError(place + error.problem) from None
+        # Where all inputs have defaults, a misspelt key must not pass for a wish to use them.
+        needed = self._required or (self._names if given and not keys else ())
+        if missing := [name for name in needed if name not in keys]:
+            noun = ("column" if place else "input") + "s" * (len(missing) > 1)
+            problem = f"{place}missing {noun} {listing(missing)}; got {listing(given)}"
+            raise InputError(problem + self._advice(given))
+        if self._plain and len(given) > len(keys):
+            extra = next(key for key in given if key not in keys.values())
+            raise InputError(f"{place}no input {quote(extra)}; {suggest(extra, self._names)}")
+        return keys
+
+    def _advice(self, given: Mapping[Any, Any]) -> str:
+        if given.keys() >= {"columns", "data"}:
+            return '; write a data frame with orient="records"'
+        if self._sole_input and len(given) > 1 and {*map(type, given.values())} <= {int, float}:
+            return "; send the values as a list, in the model's order (in a job: --columns)"
+        return ""
 
 
 def match_keys(keys: Iterable[object], names: Collection[str]) -> dict[str, str]:
-    """For each name with a key: itself, or else the one key that an exporter would turn into it."""
+    """Return the caller's key for each input name that has one. Raises ConversionError.
+
+    A key matches its own name, or else the name into which an exporter would turn it.
+    """
     given = [key for key in keys if isinstance(key, str)]
     matches = {key: key for key in given if key in names}
     wanted: dict[str, list[str]] = {}
@@ -51,12 +254,142 @@ def match_keys(keys: Iterable[object], names: Collection[str]) -> dict[str, str]
     return matches
 
 
-# Holds the data frames that feed one input to one order of their columns.
+def _spellings(key: str) -> set[str]:
+    forms = {
+        pattern.sub("_", each) for each in (key, key.strip()) for pattern in _REPLACED_CHARACTERS
+    }
+    forms |= {"_" + form for form in forms if form[:1].isdigit()}
+    return {form.casefold() for form in (key, *forms)}
 
-MAX_ORDERS = 1024  # sets of column names that are remembered for one input
+
+def _is_table(fields: list[Field]) -> bool:
+    """Return whether the inputs are columns of one table. A model might broadcast a short one."""
+    shapes = {field.type.shape if isinstance(field.type, TensorType) else None for field in fields}
+    if len(fields) < 2 or len(shapes) != 1 or not (shape := shapes.pop()):
+        return False
+    if len(shape) == 1:
+        return isinstance(shape[0], str)
+    return shape[1:] == (1,) and not isinstance(shape[0], int)
 
 
-class ColumnOrder:
+def _cell_type(kind: ValueType) -> TensorType | None:
+    if isinstance(kind, SequenceType):
+        return _cell_type(kind.item)
+    if isinstance(kind, MapType):
+        return kind.value
+    return kind if isinstance(kind, TensorType) else None
+
+
+def _fills(inputs: tuple[Field, ...], missing: MissingValues) -> dict[str, object]:
+    """Return what null means in each input, with None where it is refused."""
+    cells = {field.name: _cell_type(field.type) for field in inputs}
+    fills: dict[str, object] = dict.fromkeys(cells)
+    if missing == "nan":
+        fills |= {name: math.nan for name, cell in cells.items() if cell and cell.dtype.kind == "f"}
+    if not isinstance(missing, Mapping):
+        return fills
+    try:
+        names = {key: name for name, key in match_keys(missing, cells).items()}
+        for key, fill in missing.items():
+            if key not in names:
+                raise ConversionError(f"the model has no input {quote(key)}; {suggest(key, cells)}")
+            fills[names[key]] = _checked_fill(key, fill, cells[names[key]])
+    except ConversionError as error:
+        raise SpecError(f"predictor.missing_values: {error.problem}") from None
+    return fills
+
+
+def _checked_fill(key: str, fill: object, cell: TensorType | None) -> object:
+    try:
+        if cell is None or fill is None or to_array(fill, cell.dtype).ndim:
+            raise ConversionError(f"expected a single value of the input's type, got {quote(fill)}")
+    except ConversionError as error:
+        raise ConversionError(f"the fill for {quote(key)}: {error.problem}") from None
+    return fill
+
+
+def _converter(
+    kind: ValueType, fill: object, *, rows: bool = False, fold: bool = False
+) -> Converter:
+    """Return the function that turns a caller's value into one of that type.
+
+    The function raises ConversionError. `rows` and `fold` are as in `fit_shape`.
+    """
+    if isinstance(kind, TensorType):
+        return _tensor_converter(kind, fill, rows, fold)
+    if isinstance(kind, SequenceType):
+        return _sequence_converter(_converter(kind.item, fill))
+    if isinstance(kind, MapType):
+        return _map_converter(kind, fill)
+    return lambda value: value
+
+
+def _tensor_converter(kind: TensorType, fill: object, rows: bool, fold: bool) -> Converter:
+    dtype, declared, order = kind.dtype, kind.shape, _ColumnOrder(kind.shape)
+    last_fitting: Sizes | None = None  # the last shape that needed no change
+
+    def convert(value: object) -> object:
+        array = to_array(value, dtype, fill)
+        if hasattr(value[0] if type(value) is list and value else value, "iloc"):  # pandas
+            order.check(value)
+        nonlocal last_fitting
+        if declared is None or (given := array.shape) == last_fitting:
+            return array
+        shape = fit_shape(given, declared, rows=rows, fold=fold)
+        if shape is None:
+            raise ConversionError(shape_mismatch(array.shape, declared))
+        if shape == given:
+            last_fitting = given
+        return array.reshape(shape)
+
+    return convert
+
+
+def _sequence_converter(item: Converter) -> Converter:
+    def convert(value: Any) -> object:
+        if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
+            raise ConversionError(f"expected a list, got {quote(value)}")
+        return [_convert_at(index, item, each) for index, each in enumerate(value)]
+
+    return convert
+
+
+def _map_converter(kind: MapType, fill: object) -> Converter:
+    def scalar(of: TensorType, fill: object) -> Converter:
+        def convert(value: object) -> object:
+            array = to_array(value, of.dtype, fill)
+            if array.ndim:
+                raise ConversionError(f"expected a single value, got {quote(value)}")
+            return array.item()
+
+        return convert
+
+    read_key, read_value = scalar(kind.key, None), scalar(kind.value, fill)
+
+    def convert(value: object) -> object:
+        if not isinstance(value, Mapping) or not value:  # ONNX Runtime takes no empty map
+            raise ConversionError(
+                f"expected one object with at least one entry, got {quote(value)}"
+            )
+        read = {
+            _convert_at(key, read_key, key): _convert_at(key, read_value, item)
+            for key, item in value.items()
+        }
+        if len(read) < len(value):
+            raise ConversionError("has two keys that are the same number")
+        return read
+
+    return convert
+
+
+def _convert_at(place: object, convert: Converter, value: object) -> Any:
+    try:
+        return convert(value)
+    except ConversionError as error:
+        raise ConversionError(error.problem, (place, *error.index)) from None
+
+
+class _ColumnOrder:
     """Remembers the order in which named columns first came, and refuses any other.
 
     A tensor has no names, so a frame feeds it by position. One that is made from a request has its
@@ -65,7 +398,7 @@ class ColumnOrder:
 
     def __init__(self, shape: Shape | None) -> None:
         self._width = shape[-1] if shape else None
-        self._orders: dict[frozenset[str], tuple[str, ...]] = {}  # setdefault is one step
+        self._orders: dict[frozenset[str], tuple[str, ...]] = {}  # setdefault needs no lock
 
     def check(self, value: Any) -> None:
         """Raise Misfit if a pandas value, or one in a list, has its names in a new order."""
@@ -86,310 +419,3 @@ class ColumnOrder:
             return ()
         names = tuple(value.keys())
         return names if all(isinstance(name, str) for name in names) else ()
-
-
-# One function per input, made at load, that turns a caller's value into the model's.
-
-Converter = Callable[[Any], Any]
-
-
-def converter(
-    kind: ValueType, fill: object, *, rows: bool = False, fold: bool = False
-) -> Converter:
-    """The function raises Misfit. `rows` and `fold` are as in `shapes.fit`."""
-    if isinstance(kind, TensorType):
-        return _tensor(kind, fill, rows, fold)
-    if isinstance(kind, SequenceType):
-        return _sequence(converter(kind.item, fill))
-    if isinstance(kind, MapType):
-        return _map(kind, fill)
-    return lambda value: value
-
-
-def _tensor(kind: TensorType, fill: object, rows: bool, fold: bool) -> Converter:
-    dtype, declared, order = kind.dtype, kind.shape, ColumnOrder(kind.shape)
-    as_it_is: shapes.Sizes | None = None  # the last that needed no change
-
-    def convert(value: object) -> object:
-        array = to_array(value, dtype, fill)
-        if hasattr(value[0] if type(value) is list and value else value, "iloc"):  # pandas
-            order.check(value)
-        nonlocal as_it_is
-        if declared is None or (given := array.shape) == as_it_is:
-            return array
-        shape = shapes.fit_shape(given, declared, rows=rows, fold=fold)
-        if shape is None:
-            raise ConversionError(shapes.shape_mismatch(array.shape, declared))
-        if shape == given:
-            as_it_is = given
-        return array.reshape(shape)
-
-    return convert
-
-
-def _at(place: object, convert: Converter, value: object) -> Any:
-    try:
-        return convert(value)
-    except ConversionError as misfit:
-        raise ConversionError(misfit.problem, (place, *misfit.index)) from None
-
-
-def _sequence(item: Converter) -> Converter:
-    def convert(value: Any) -> object:
-        if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
-            raise ConversionError(f"expected a list, got {quote(value)}")
-        return [_at(index, item, each) for index, each in enumerate(value)]
-
-    return convert
-
-
-def _map(kind: MapType, fill: object) -> Converter:
-    def scalar(of: TensorType, fill: object) -> Converter:
-        def convert(value: object) -> object:
-            array = to_array(value, of.dtype, fill)
-            if array.ndim:
-                raise ConversionError(f"expected a single value, got {quote(value)}")
-            return array.item()
-
-        return convert
-
-    read_key, read_value = scalar(kind.key, None), scalar(kind.value, fill)
-
-    def convert(value: object) -> object:
-        if not isinstance(value, Mapping) or not value:  # ONNX Runtime takes no empty map
-            raise ConversionError(
-                f"expected one object with at least one entry, got {quote(value)}"
-            )
-        read = {_at(key, read_key, key): _at(key, read_value, item) for key, item in value.items()}
-        if len(read) < len(value):
-            raise ConversionError("has two keys that are the same number")
-        return read
-
-    return convert
-
-
-# Binds a payload (a value, columns, a record or a list of records) to a model's inputs.
-
-
-class Feed(Struct):
-    values: dict[str, Any]
-    records: int | None = None  # how many, if the payload was a list of records
-
-
-class Binder:
-    def __init__(
-        self,
-        inputs: tuple[Field, ...],
-        missing: MissingValues = "refuse",
-        *,
-        folds_flat_lists: bool = False,
-        null_is_absent: bool = False,
-        plain: bool = False,
-        checks_shapes: bool = False,
-    ) -> None:
-        """`plain` keeps each value in its own shape, and refuses a key that is no input.
-
-        A model that `checks_shapes` itself can be given any, by a protocol that promises that.
-        """
-        unshaped = [replace(f, type=replace(f.type, shape=None)) for f in inputs if checks_shapes]
-        if plain:
-            inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
-        self.reader = TensorReader(inputs)
-        self._plain = plain
-        fills, fold = _fills(inputs, missing), folds_flat_lists
-        self._convert = {f.name: converter(f.type, fills[f.name], fold=fold) for f in inputs}
-        self._convert_rows = {f.name: converter(f.type, fills[f.name], rows=True) for f in inputs}
-        self._as_they_are: dict[str, Converter] = {
-            f.name: converter(f.type, fills[f.name]) for f in unshaped
-        }
-        self._fills, self._cells = fills, {f.name: _cell_type(f.type) for f in inputs}
-        self._names = self._convert.keys()
-        required = [field for field in inputs if field.required]
-        self._required = tuple(field.name for field in required)
-        self._null_is_absent = {
-            field.name for field in inputs if null_is_absent or not field.required
-        }
-        lone = required or inputs
-        self._lone = lone[0] if len(lone) == 1 else None
-        cell = _cell_type(self._lone.type) if self._lone else None
-        self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
-        self._takes_records = all(isinstance(field.type, TensorType) for field in required)
-        self._own_keys = {name: name for name in self._names}
-        self._has_no_map = not (self._lone and isinstance(self._lone.type, MapType))
-        self._is_table = _is_table(required)
-
-    def bind(self, payload: Any) -> Feed:
-        kind = type(payload)
-        if kind is dict and self._has_no_map and payload.keys() == self._names:
-            return self._columns(payload, self._own_keys)
-        if kind is RequestTensors:
-            return self._tensors(payload)
-        if kind is list:
-            if self._takes_records and (self._is_record(payload[0]) if payload else self._is_table):
-                return self._records(payload)
-        elif kind is dict or isinstance(payload, Mapping):
-            if kind is MultiValues and (key := payload.repeated_key()):
-                # A client that is given lists for a form sends them so, with their shape lost.
-                raise InputError(f"the form repeats {quote(key)}; send arrays as JSON")
-            if not self._is_lone_value(payload):
-                return self._columns(payload)
-        elif self._lone is None and hasattr(payload, "keys"):  # a pandas frame, or one row of it
-            return self._columns(dict(payload.items()))
-        if self._lone is None:
-            raise InputError(
-                f"expected an object with the inputs {listing(self._names)}, got {quote(payload)}"
-            )
-        return self._columns({self._lone.name: payload})
-
-    def _is_record(self, item: object) -> bool:
-        return isinstance(item, Mapping) and not self._is_lone_value(item)
-
-    def _is_lone_value(self, payload: Mapping[Any, Any]) -> bool:
-        lone = self._lone
-        if self._takes_bytes and "b64" in payload:
-            return len(payload) == 1
-        if lone is None or not isinstance(lone.type, MapType):
-            return False
-        return not isinstance(payload.get(lone.name), Mapping)
-
-    def _columns(self, given: Mapping[Any, Any], keys: Mapping[str, str] | None = None) -> Feed:
-        values = {}
-        for name, key in (keys or self._keys(given, "")).items():
-            value = given[key]
-            if value is None and name in self._null_is_absent:
-                if name in self._required:
-                    raise InputError(f"input {quote(key)} is null; send a value")
-                continue
-            try:
-                values[name] = self._convert[name](value)
-            except ConversionError as misfit:
-                raise misfit.in_input(key) from None
-        return self._of_one_length(values)
-
-    def _tensors(self, given: RequestTensors) -> Feed:
-        keys: Mapping[str, str] = self._own_keys
-        if not given.is_named:
-            if self._lone is None:
-                raise InputError(f"there are the inputs {listing(self._names)}; send each by name")
-            keys = {self._lone.name: ""}
-        elif given.values.keys() != self._names:
-            keys = {name: name for name in self._names if name in given.values}
-            if missing := [name for name in self._required if name not in keys]:
-                raise InputError(f"missing input {listing(missing)}; got {listing(given.values)}")
-            for extra in () if given.ignores_extras else given.values.keys() - keys.keys():
-                raise InputError(f"no input {quote(extra)}; {suggest(extra, self._names)}")
-        values = {}
-        as_they_are = self._as_they_are if given.keeps_shapes else None
-        for name, key in keys.items():
-            array = given.array(key, self._cells[name], self._fills[name])
-            convert = as_they_are or (self._convert_rows if array.ndim else self._convert)
-            try:
-                values[name] = convert[name](array)
-            except ConversionError as misfit:
-                raise misfit.in_input(name) from None
-        return Feed(values) if as_they_are else self._of_one_length(values)
-
-    def _of_one_length(self, values: dict[str, Any]) -> Feed:
-        if self._is_table and len({len(values[name]) for name in self._required}) > 1:
-            first = self._required[0]
-            other = next(name for name in self._required if len(values[name]) != len(values[first]))
-            raise InputError(
-                f"column {quote(other)} has {len(values[other])} rows and column {quote(first)} "
-                f"has {len(values[first])}; all must have the same number"
-            )
-        return Feed(values)
-
-    def _records(self, records: list[Any]) -> Feed:
-        columns: dict[str, list[object]] = {name: [] for name in self._required}
-        layout, keys = None, {}
-        for row, record in enumerate(records):
-            if not isinstance(record, Mapping):
-                raise InputError(f"row {row}: expected a record like row 0, got {quote(record)}")
-            if record.keys() != layout:
-                layout, keys = record.keys(), self._keys(record, f"row {row}: ")
-            for name, key in keys.items():
-                columns.setdefault(name, []).append(record[key])
-        values = {}
-        for name, column in columns.items():
-            label = f"column {quote(keys.get(name, name))}"
-            if len(column) != len(records):
-                raise InputError(f"{label} is in some records only; send it in all or in none")
-            try:
-                values[name] = self._convert_rows[name](column)
-            except ConversionError as misfit:
-                if misfit.index:
-                    label = f"row {misfit.index[0]}, {label}{at_index(misfit.index[1:])}"
-                raise InputError(f"{label}: {misfit.problem}") from None
-        return Feed(values, len(records))
-
-    def _keys(self, given: Mapping[Any, Any], place: str) -> dict[str, str]:
-        """The key that holds each input."""
-        if given.keys() == self._names:
-            return self._own_keys
-        try:
-            keys = match_keys(given, self._names)
-        except ConversionError as misfit:
-            raise InputError(place + misfit.problem) from None
-        # Where all inputs have defaults, a misspelt key must not pass for a wish to use them.
-        needed = self._required or (self._names if given and not keys else ())
-        if missing := [name for name in needed if name not in keys]:
-            noun = ("column" if place else "input") + "s" * (len(missing) > 1)
-            problem = f"{place}missing {noun} {listing(missing)}; got {listing(given)}"
-            raise InputError(problem + self._way_out(given))
-        if self._plain and len(given) > len(keys):
-            extra = next(key for key in given if key not in keys.values())
-            raise InputError(f"{place}no input {quote(extra)}; {suggest(extra, self._names)}")
-        return keys
-
-    def _way_out(self, given: Mapping[Any, Any]) -> str:
-        if given.keys() >= {"columns", "data"}:
-            return '; write a data frame with orient="records"'
-        if self._lone and len(given) > 1 and {*map(type, given.values())} <= {int, float}:
-            return "; send the values as a list, in the model's order (in a job: --columns)"
-        return ""
-
-
-def _is_table(fields: list[Field]) -> bool:
-    """Whether these are columns of one table. A model may broadcast a short one unnoticed."""
-    shapes = {field.type.shape if isinstance(field.type, TensorType) else None for field in fields}
-    if len(fields) < 2 or len(shapes) != 1 or not (shape := shapes.pop()):
-        return False
-    if len(shape) == 1:
-        return isinstance(shape[0], str)
-    return shape[1:] == (1,) and not isinstance(shape[0], int)
-
-
-def _cell_type(kind: ValueType) -> TensorType | None:
-    if isinstance(kind, SequenceType):
-        return _cell_type(kind.item)
-    if isinstance(kind, MapType):
-        return kind.value
-    return kind if isinstance(kind, TensorType) else None
-
-
-def _fills(inputs: tuple[Field, ...], missing: MissingValues) -> dict[str, object]:
-    """What null means in each input; None where it is refused."""
-    cells = {field.name: _cell_type(field.type) for field in inputs}
-    fills: dict[str, object] = dict.fromkeys(cells)
-    if missing == "nan":
-        fills |= {name: math.nan for name, cell in cells.items() if cell and cell.dtype.kind == "f"}
-    if not isinstance(missing, Mapping):
-        return fills
-    try:
-        names = {key: name for name, key in match_keys(missing, cells).items()}
-        for key, fill in missing.items():
-            if key not in names:
-                raise ConversionError(f"the model has no input {quote(key)}; {suggest(key, cells)}")
-            fills[names[key]] = _checked_fill(key, fill, cells[names[key]])
-    except ConversionError as misfit:
-        raise SpecError(f"predictor.missing_values: {misfit.problem}") from None
-    return fills
-
-
-def _checked_fill(key: str, fill: object, cell: TensorType | None) -> object:
-    try:
-        if cell is None or fill is None or to_array(fill, cell.dtype).ndim:
-            raise ConversionError(f"expected a single value of the input's type, got {quote(fill)}")
-    except ConversionError as misfit:
-        raise ConversionError(f"the fill for {quote(key)}: {misfit.problem}") from None
-    return fill

@@ -1,4 +1,4 @@
-"""A predictor's own signature, and the payload that it gets from a protocol's tensors."""
+"""Turns a protocol's tensors into the payload of user code, by the signature that it declares."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -6,25 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from cortex.config.predictor_spec import FieldSpec, MissingValues
+from cortex.lib.client.settings import MissingValues
 from cortex.lib.tensor.arrays import BYTES, as_text
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.inputs import RequestTensors, require_default_signature, writable
 from cortex.lib.tensor.json_codec import TensorReader
-from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
+from cortex.lib.tensor.signature import Array, Field, Shape, Signature, TensorType
 
 _HELD_AS = {"string": np.dtype(object), "bytes": BYTES, "bfloat16": np.dtype(np.float32)}
 
 
-def declared_field(spec: FieldSpec) -> Field:
-    dtype = _HELD_AS[spec.type] if spec.type in _HELD_AS else np.dtype(spec.type)
-    return Field(
-        spec.name, TensorType("string" if dtype is BYTES else spec.type, dtype, spec.shape)
-    )
+def declared_field(name: str, type_name: str, shape: Shape | None) -> Field:
+    """Return the field for an input or output that a configuration declares."""
+    dtype = _HELD_AS[type_name] if type_name in _HELD_AS else np.dtype(type_name)
+    return Field(name, TensorType("string" if dtype is BYTES else type_name, dtype, shape))
 
 
 class DeclaredSignature:
-    """With no inputs, types come from the request. `form` gives arrays the annotated form."""
+    """The signature of a predictor. If it has no inputs, types come from each request.
+
+    `form` turns arrays into the type with which the predictor has annotated its payload.
+    """
 
     def __init__(
         self,
@@ -39,7 +41,7 @@ class DeclaredSignature:
         self.reader = TensorReader(signature.inputs)
 
     def arrays(self, given: RequestTensors) -> dict[str, Array]:
-        """They may be written to."""
+        """Return a request's tensors by name, checked, cast and writable."""
         require_default_signature(given.signature)
         if self._binder:
             arrays = self._binder.bind(given).values
@@ -50,6 +52,7 @@ class DeclaredSignature:
         return {name: writable(array) for name, array in arrays.items()}
 
     def payload(self, given: RequestTensors) -> Any:
+        """Return a request's tensors in the form that `predict` takes."""
         arrays = self.arrays(given)
         if self._form:
             return self._form(arrays)
@@ -60,17 +63,19 @@ UNDECLARED = DeclaredSignature(Signature((), ()))
 
 
 class TensorBody(ABC):
-    """The `Body` of a protocol that carries tensors."""
+    """The base of the request bodies of protocols that carry tensors."""
 
     __slots__ = ()
     declared: DeclaredSignature
 
     @abstractmethod
-    def tensors(self, reader: TensorReader) -> RequestTensors: ...
+    def tensors(self, reader: TensorReader) -> RequestTensors:
+        """Return the request's tensors. `reader` knows the inputs that they are for."""
 
     def payload(self) -> Any:
+        """Return the tensors in the form that `predict` takes."""
         return self.declared.payload(self.tensors(self.declared.reader))
 
     def arrays(self) -> dict[str, Array]:
-        """By name, for a predictor of another convention. An input with no name has ""."""
+        """Return the tensors by name. An input with no name has the key ""."""
         return self.declared.arrays(self.tensors(self.declared.reader))

@@ -1,40 +1,112 @@
-"""Holds a body to its limits before anything is built from it."""
+"""Holds a request's tensors as a protocol hands them over, and checks bodies against limits.
+
+The checks come before anything is built from a body, as a small one can ask for much memory.
+"""
 
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import Struct
 
-from cortex.config.spec import Limits
 from cortex.lib.errors import InputError, TooLarge, UnknownSignature
 from cortex.lib.tensor.arrays import MAX_RANK, ConversionError
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wording import quote
 
 MAX_READ_DEPTH = 1024  # simdjson's own, which it enforces
-# In the tensors of a binary body. Each becomes a Python object, many times the size of a short one.
+# The most strings in a binary body. Each becomes a Python object, many times a short one's size.
 MAX_STRINGS = 4_000_000
 
-_PIECE = 1024**2
+_CHUNK_BYTES = 1024**2
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
-_STEPS = np.zeros(256, np.int8)
-_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_DEPTH_STEPS = np.zeros(256, np.int8)
+_DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
+
+DEFAULT_SIGNATURE = "serving_default"
+
+# Makes an array from a value, the wanted type if it is known, and the fill for null.
+Read = Callable[[Any, TensorType | None, object], Array]
 
 
-def too_many_elements(limit: int) -> TooLarge:
-    return TooLarge(f"the body holds more than {limit} values (limits.max_tensor_elements)")
+class RequestTensors(Struct):
+    """Holds the tensors of a request, before they are bound to a signature.
+
+    Their first axis counts the caller's rows, so binding never puts an axis in front of it.
+    """
+
+    values: Mapping[str, Any]  # with the one key "", if the caller has named no input
+    read: Read
+    signature: str = ""  # of a TensorFlow model; "" is the one that /predict uses
+    ignores_extras: bool = False
+    keeps_shapes: bool = False  # for a TensorFlow model, whose operations then check them
+    keeps_bytes: bool = False  # its strings are not text, even where they could be read so
+    parameters: Mapping[str, Any] | None = None  # of a V2 request, for a model that declares some
+
+    @property
+    def is_named(self) -> bool:
+        return "" not in self.values or len(self.values) > 1
+
+    def array(self, key: str, kind: TensorType | None = None, fill: object = None) -> Array:
+        """Return one tensor as an array, of that type if one is given. Raises InputError."""
+        try:
+            return self.read(self.values[key], kind, fill)
+        except ConversionError as error:
+            raise error.in_input(key) from None
 
 
-def require_few_strings(count: int) -> None:
-    """Raise TooLarge if a body's tensors have more strings than MAX_STRINGS."""
-    if count > MAX_STRINGS:
-        raise TooLarge(f"the tensors hold {count:,} strings; send at most {MAX_STRINGS:,} at once")
+def require_default_signature(key: str) -> None:
+    """Raise UnknownSignature if a caller names a signature of a model that has only one."""
+    if key not in ("", DEFAULT_SIGNATURE):
+        raise UnknownSignature(
+            f"no signature {quote(key)}; there is only {quote(DEFAULT_SIGNATURE)}"
+        )
 
 
-def check_json(data: bytes, limits: Limits) -> None:
+def require_distinct(names: Sequence[str], noun: str) -> None:
+    """Raise InputError if a name is given twice. `noun` says what the names are of."""
+    if len(names) > 1 and len(set(names)) < len(names):
+        seen: set[str] = set()
+        for name in names:
+            if name in seen:
+                raise InputError(f"the {noun} {quote(name)} is given twice")
+            seen.add(name)
+
+
+def writable(array: Array) -> Array:
+    """Return an array that user code may write to.
+
+    A large view of the body is not copied, because nothing else reads the body.
+    """
+    if array.flags.writeable:
+        return array
+    return array.copy() if array.nbytes < 4096 else np.asarray(_Writable(array))
+
+
+class _Writable:
+    """Presents the memory of a read-only array to NumPy as writable, and keeps it alive."""
+
+    def __init__(self, array: Array) -> None:
+        self.owner = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+class BodyLimits(Protocol):
+    """Holds the settings under `limits` that bound what a request's body may hold."""
+
+    @property
+    def max_body_size(self) -> int: ...
+    @property
+    def max_json_depth(self) -> int: ...
+    @property
+    def max_json_objects(self) -> int: ...
+    @property
+    def max_tensor_elements(self) -> int: ...
+
+
+def check_json(data: bytes, limits: BodyLimits) -> None:
     """Raise HTTPError if JSON text is too deep, or holds too many values or objects.
 
     An empty list or object counts as a value. What is not JSON is left for the parser.
@@ -53,11 +125,11 @@ def check_json(data: bytes, limits: Limits) -> None:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     ignored = _NOT_STRUCTURE if may_have_many else _NOT_STRUCTURE + b","
     quotes, depth, values, opened = 0, 0, 1, 0
-    for at in range(0, len(data), _PIECE):
-        marks = np.frombuffer(data[at : at + _PIECE].translate(None, ignored), np.uint8)
+    for at in range(0, len(data), _CHUNK_BYTES):
+        marks = np.frombuffer(data[at : at + _CHUNK_BYTES].translate(None, ignored), np.uint8)
         is_quote = marks == ord('"')
         outside = marks[(quotes + is_quote.cumsum()) % 2 == 0]
-        steps = _STEPS[outside]
+        steps = _DEPTH_STEPS[outside]
         depths = depth + steps.cumsum()
         opened += int((steps > 0).sum())
         quotes += int(is_quote.sum())
@@ -76,38 +148,8 @@ def check_json(data: bytes, limits: Limits) -> None:
         depth = int(depths[-1]) if depths.size else depth
 
 
-# A request's tensors as a protocol hands them over, before they meet a signature.
-
-DEFAULT_SIGNATURE = "serving_default"
-
-# From a value, the type that is wanted if that is known, and what null stands for. Raises Misfit.
-Read = Callable[[Any, TensorType | None, object], Array]
-
-
-class RequestTensors(Struct):
-    """No axis is put in front of these: their first counts the caller's rows."""
-
-    values: Mapping[str, Any]  # with the one key "", if the caller has named no input
-    read: Read
-    signature: str = ""  # of a TensorFlow model; "" is the one that /predict uses
-    ignores_extras: bool = False
-    keeps_shapes: bool = False  # for a TensorFlow model, whose operations then check them
-    keeps_bytes: bool = False  # its strings are not text, even where they could be read so
-    parameters: Mapping[str, Any] | None = None  # of a V2 request, for a model that declares some
-
-    @property
-    def is_named(self) -> bool:
-        return "" not in self.values or len(self.values) > 1
-
-    def array(self, key: str, kind: TensorType | None = None, fill: object = None) -> Array:
-        try:
-            return self.read(self.values[key], kind, fill)
-        except ConversionError as misfit:
-            raise misfit.in_input(key) from None
-
-
 def count_elements(shape: Sequence[int], limit: int) -> int:
-    """Of a declared shape, before anything is allocated for it. Raises Misfit or TooLarge."""
+    """Return how many elements a caller's shape has. Raises ConversionError or TooLarge."""
     if len(shape) > MAX_RANK:
         raise ConversionError(f"has more than {MAX_RANK} dimensions")
     if min(shape, default=0) < 0:
@@ -118,31 +160,12 @@ def count_elements(shape: Sequence[int], limit: int) -> int:
     return math.prod(shape)
 
 
-def require_distinct(names: Sequence[str], noun: str) -> None:
-    if len(names) > 1 and len(set(names)) < len(names):
-        seen: set[str] = set()
-        for name in names:
-            if name in seen:
-                raise InputError(f"the {noun} {quote(name)} is given twice")
-            seen.add(name)
+def require_few_strings(count: int) -> None:
+    """Raise TooLarge if a body's tensors have more strings than MAX_STRINGS."""
+    if count > MAX_STRINGS:
+        raise TooLarge(f"the tensors hold {count:,} strings; send at most {MAX_STRINGS:,} at once")
 
 
-class _Writable:
-    def __init__(self, array: Array) -> None:
-        self.owner = array
-        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-
-
-def writable(array: Array) -> Array:
-    """For user code. A large view of the body is not copied, as nothing else reads the body."""
-    if array.flags.writeable:
-        return array
-    return array.copy() if array.nbytes < 4096 else np.asarray(_Writable(array))
-
-
-def require_default_signature(key: str) -> None:
-    """Raise UnknownSignature if a caller names a signature of a model that has only one."""
-    if key not in ("", DEFAULT_SIGNATURE):
-        raise UnknownSignature(
-            f"no signature {quote(key)}; there is only {quote(DEFAULT_SIGNATURE)}"
-        )
+def too_many_elements(limit: int) -> TooLarge:
+    """Return the error for a body that is over limits.max_tensor_elements."""
+    return TooLarge(f"the body holds more than {limit} values (limits.max_tensor_elements)")

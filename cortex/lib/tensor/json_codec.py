@@ -1,4 +1,9 @@
-"""Reads JSON: into Python values, or with its tensors straight into arrays."""
+"""Reads and writes JSON, with arrays going straight to and from NumPy where that is safe.
+
+Three libraries each do the case at which they were measured fastest. simdjson reads small bodies
+and tensors, msgspec reads other large bodies, and orjson writes. The standard library reads what
+those refuse, and explains errors.
+"""
 
 import base64
 import datetime
@@ -25,29 +30,40 @@ from cortex.lib.tensor.results import as_mapping, repeated_key_error
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import quote
 
-# Below this, building lists costs less than proving that they are regular.
+# In a smaller body, building lists costs less than proving that they are regular.
 _MIN_BYTES_FOR_BUFFERS = 2048
-# simdjson makes Python's values of no more text than this. It holds 24 bytes of its own for each
-# meanwhile, and may crash the process if memory runs out then.
+# simdjson turns no more text than this into Python values. It holds 24 bytes of its own for each
+# value meanwhile, and may crash the process if memory runs out then.
 _LARGE_BYTES = 1024**2
-# It counts a list's items in 24 bits, and its Python binding cuts a longer list short.
+# simdjson counts a list's items in 24 bits, and its Python binding cuts a longer list short.
 _MOST_BUFFERED = 16_000_000
 _MOST_KEYS = 1000
 
+RawJson = orjson.Fragment  # text that is JSON already, which `write_json` copies as it is
 T = TypeVar("T")
 BufferType = Literal["d", "i", "u"]
 _BUFFER_TYPES: dict[str, BufferType] = {"f": "d", "i": "i", "u": "u"}
 _BUFFER_DTYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
+
+MAX_DEPTH = 254  # of what is written; it is orjson's own limit
+
+_NATIVE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
+_LINE_BREAK = orjson.Fragment(b"\n")  # which no JSON of ours holds
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None), orjson.Fragment})
+_KEY_TYPES: tuple[set[type], ...] = ({str}, {int}, set())
+_SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE
 
 
 class MalformedJson(InputError):
     """The body is not JSON."""
 
 
-class _Parsers:
-    """A parser reserves 14 bytes for each byte of text. A new one for every large body costs page
-    faults and leaves a copy in each thread's heap, so those bodies take turns at one. Parsing
-    holds the GIL, so the turns cost nothing.
+class _ParserPool:
+    """Reuses simdjson's parsers, each of which reserves 14 bytes for each byte of text.
+
+    A new parser for every large body would cost page faults, and leave a copy in each thread's
+    heap. So those bodies take turns at one parser. Parsing holds the GIL, so the turns cost
+    nothing.
     """
 
     _SHARED_SIZES = range(64 * 1024, 16 * 1024**2)
@@ -58,7 +74,7 @@ class _Parsers:
         self._shared: simdjson.Parser | None = None
 
     def run(self, data: bytes, read: Callable[[simdjson.Parser, bytes], T]) -> T:
-        """What `read` returns must not point into the parser."""
+        """Return `read(parser, data)`, which must not point into the parser's memory."""
         if len(data) < self._SHARED_SIZES.start:
             try:
                 spare = self._spare.pop()
@@ -77,10 +93,11 @@ class _Parsers:
             return value
 
 
-_parse = _Parsers().run
+_parse = _ParserPool().run
 
 
 def read_json(data: bytes) -> Any:
+    """Return the Python value of JSON text. Raises MalformedJson."""
     try:
         return _parse(data, _read_values) if len(data) < _LARGE_BYTES else msgspec.json.decode(data)
     except (ValueError, RuntimeError, msgspec.DecodeError):
@@ -88,15 +105,132 @@ def read_json(data: bytes) -> Any:
     return _read_leniently(data)
 
 
+class TensorReader:
+    """Reads JSON as `read_json` does, but gives arrays for a model's numeric inputs if it can."""
+
+    def __init__(self, inputs: tuple[Field, ...]) -> None:
+        self.inputs = inputs
+        self._types = {
+            field.name: _BUFFER_TYPES[field.type.dtype.kind]
+            for field in inputs
+            if isinstance(field.type, TensorType) and field.type.dtype.kind in _BUFFER_TYPES
+        }
+        required = [field.name for field in inputs if field.required]
+        self._sole_type = self._types.get(required[0]) if len(required) == 1 else None
+
+    def read(self, data: bytes) -> Any:
+        """Return the value of a request's body. Raises MalformedJson."""
+        if len(data) >= _MIN_BYTES_FOR_BUFFERS and self._types and not _has_too_many_items(data):
+            try:
+                return _parse(data, self._read_buffers)
+            except (ValueError, TypeError, RuntimeError):
+                pass  # nulls, text, ragged rows ...: the lists will be read, or refused by name
+        return read_json(data)
+
+    def _read_buffers(self, parser: simdjson.Parser, data: bytes) -> Any:
+        document = parser.parse(data)
+        if isinstance(document, simdjson.Object):
+            value, lists = _read_object(document, self._types, len(data) >= _LARGE_BYTES)
+        elif isinstance(document, simdjson.Array) and self._sole_type:
+            value, lists = _read_array(document, self._sole_type)
+        else:
+            raise TypeError
+        # A buffer flattens whatever is nested in it. If the text opens no more lists than the
+        # shapes account for, none is hidden among the numbers.
+        if _opens_more_lists(data, lists):
+            raise ValueError
+        return value
+
+
+def read_array(data: bytes, dtype: np.dtype[Any]) -> Any:
+    """Read JSON text that is the value of one input of that type."""
+    return _reader_of(dtype).read(data)
+
+
+def write_json(value: object, *, sort: bool = False) -> bytes:
+    """Return a value as strict JSON, with null for NaN and infinity. Raises UnwritableResult.
+
+    `sort` sorts the keys and ends the text with a newline, as Flask does.
+    """
+    options = _SORTED if sort else 0
+    try:
+        return orjson.dumps(value, _simplify, options)
+    except orjson.JSONEncodeError:
+        pass  # most often for a key that is not text
+    try:
+        text = orjson.dumps(value, _simplify, options | orjson.OPT_NON_STR_KEYS)
+        if has_keys_of_one_type(value):
+            return text
+    except orjson.JSONEncodeError:
+        pass
+    return orjson.dumps(_rebuild(value, "result", 0), option=options)
+
+
+def write_each(values: Iterable[object]) -> list[bytes]:
+    """Return the JSON of each value.
+
+    They are written in one call, because orjson gives each text a buffer of at least 4 KB.
+    """
+    spaced = [each for value in values for each in (value, _LINE_BREAK)]
+    return write_json(spaced)[1:].replace(b",\n]", b",\n,").split(b",\n,")[:-1]
+
+
+def exact_numbers(array: Array, nan: bytes = b"NaN") -> orjson.Fragment:
+    """Return an array for `write_json` to write with NaN and Infinity, which strict JSON lacks."""
+    text = write_json(array)
+    if array.dtype.kind == "f" and b"null" in text:
+        words = (
+            nan if x != x else b"Infinity" if x > 0 else b"-Infinity"
+            for x in array[~np.isfinite(array)].tolist()
+        )
+        first, *pieces = text.split(b"null")
+        text = first + b"".join(map(bytes.__add__, words, pieces))
+    return orjson.Fragment(text)
+
+
+def text_or_base64(name: str, strings: Array) -> Array:
+    """Return the output `name` as text, with {"b64": ...} for each string that is not text.
+
+    As in TF Serving's JSON, no string is text if the name ends in "_bytes".
+    """
+
+    def cell(data: bytes | str) -> object:
+        try:
+            if not name.endswith("_bytes"):
+                return data if isinstance(data, str) else data.decode()
+        except UnicodeDecodeError:
+            pass
+        return {"b64": base64.b64encode(data.encode() if isinstance(data, str) else data).decode()}
+
+    return np.fromiter(map(cell, strings.flat), object, strings.size).reshape(strings.shape)
+
+
+def has_keys_of_one_type(value: Any) -> bool:
+    """Return True if no two keys in a value can be written alike. False means "not sure"."""
+    kind = type(value)
+    if kind is dict:
+        if set(map(type, value)) not in _KEY_TYPES:
+            return False
+        value = value.values()
+    elif kind is list and len(value) > 1 and set(map(type, value)) == {dict}:
+        if set(map(type, chain.from_iterable(value))) in _KEY_TYPES:  # a classifier's rows, at once
+            value = list(chain.from_iterable(map(dict.values, value)))
+    elif kind is np.ndarray:
+        value = value.ravel() if value.dtype.hasobject else ()
+    elif kind is not list and kind is not tuple:
+        return kind in _SCALARS or isinstance(value, np.generic)
+    return _SCALARS.issuperset(map(type, value)) or all(map(has_keys_of_one_type, value))
+
+
 def _read_values(parser: simdjson.Parser, data: bytes) -> Any:
     return parser.parse(data, True)
 
 
 def _read_leniently(data: bytes) -> Any:
-    """What simdjson will not take: NaN, Infinity, integers beyond 64 bits and UTF-16."""
+    """Read what simdjson refuses: NaN, Infinity, integers beyond 64 bits, and UTF-16."""
     try:
-        value = json.loads(data, parse_float=_finite)
-        _check(value)
+        value = json.loads(data, parse_float=_finite_float)
+        _check_like_simdjson(value)
     except json.JSONDecodeError as error:
         raise MalformedJson(
             f"malformed JSON at line {error.lineno}, column {error.colno}: {error.msg.lower()}"
@@ -112,14 +246,14 @@ def _read_leniently(data: bytes) -> Any:
     return value
 
 
-def _finite(text: str) -> float:
+def _finite_float(text: str) -> float:
     if math.isinf(number := float(text)):
         raise ValueError
     return number
 
 
-def _check(value: object) -> None:
-    """Holds the standard library to simdjson's limits: depth, and no half of a surrogate pair."""
+def _check_like_simdjson(value: object) -> None:
+    """Raise an error if a value is too deep, or has half of a surrogate pair, as simdjson does."""
     level = [value]
     for _ in range(MAX_READ_DEPTH + 1):
         inner: list[object] = []
@@ -135,59 +269,19 @@ def _check(value: object) -> None:
     raise RecursionError
 
 
-class TensorReader:
-    """Gives what `read_json` would, but with arrays for the numeric inputs where it safely can."""
-
-    def __init__(self, inputs: tuple[Field, ...]) -> None:
-        self.inputs = inputs
-        self._types = {
-            field.name: _BUFFER_TYPES[field.type.dtype.kind]
-            for field in inputs
-            if isinstance(field.type, TensorType) and field.type.dtype.kind in _BUFFER_TYPES
-        }
-        required = [field.name for field in inputs if field.required]
-        self._lone_type = self._types.get(required[0]) if len(required) == 1 else None
-
-    def read(self, data: bytes) -> Any:
-        if len(data) >= _MIN_BYTES_FOR_BUFFERS and self._types and not _has_too_many(data):
-            try:
-                return _parse(data, self._read_buffers)
-            except (ValueError, TypeError, RuntimeError):
-                pass  # nulls, text, ragged rows ...: the lists will be read, or refused by name
-        return read_json(data)
-
-    def _read_buffers(self, parser: simdjson.Parser, data: bytes) -> Any:
-        document = parser.parse(data)
-        if isinstance(document, simdjson.Object):
-            value, lists = _read_object(document, self._types, len(data) >= _LARGE_BYTES)
-        elif isinstance(document, simdjson.Array) and self._lone_type:
-            value, lists = _read_array(document, self._lone_type)
-        else:
-            raise TypeError
-        # A buffer flattens whatever is nested in it. If the text opens no more lists than the
-        # shapes account for, none is hidden among the numbers.
-        if _opens_more_lists(data, lists):
-            raise ValueError
-        return value
-
-
-def read_array(data: bytes, dtype: np.dtype[Any]) -> Any:
-    """The value of one input of that type."""
-    return _reader_of(dtype).read(data)
-
-
 @cache
 def _reader_of(dtype: np.dtype[Any]) -> TensorReader:
     return TensorReader((Field("", TensorType(dtype.name, dtype, None)),))
 
 
-def _has_too_many(data: bytes) -> bool:
+def _has_too_many_items(data: bytes) -> bool:
     return len(data) > 2 * _MOST_BUFFERED and data.count(b",") > _MOST_BUFFERED
 
 
 def _read_object(
     document: simdjson.Object, types: Mapping[str, BufferType], is_large: bool
 ) -> tuple[Any, int]:
+    """Return an object's values, and the number of lists that their shapes account for."""
     values: dict[str, object] = {}
     total = other_bytes = 0
     if len(document) > _MOST_KEYS:  # each look-up goes through those before it
@@ -210,7 +304,7 @@ def _read_object(
 
 
 def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any, int]:
-    """The array, and the number of lists that its shape stands for."""
+    """Return an array's value, and the number of lists that its shape accounts for."""
     shape, lists = [len(array)], 1
     first: Any = array
     while shape[-1] and type(first := first[0]) is simdjson.Array:
@@ -231,90 +325,13 @@ def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any,
 
 
 def _opens_more_lists(data: bytes, count: int) -> bool:
-    """`find` skips from bracket to bracket much faster than `count` goes through the text."""
+    """Return whether the text has over `count` "[". Finding each is faster than `bytes.count`."""
     at = -1
     return all((at := data.find(b"[", at + 1)) >= 0 for _ in range(count + 1))
 
 
-# Writes a predictor's result as strict JSON.
-
-MAX_DEPTH = 254  # orjson's own
-
-_NATIVE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
-_BREAK = orjson.Fragment(b"\n")  # which no JSON of ours holds
-_SCALARS = frozenset({str, int, float, bool, bytes, type(None), orjson.Fragment})
-_KEY_TYPES: tuple[set[type], ...] = ({str}, {int}, set())
-_SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE
-
-
-def write_json(value: object, *, sort: bool = False) -> bytes:
-    """`sort` also ends the text with a newline: together, Flask's form."""
-    options = _SORTED if sort else 0
-    try:
-        return orjson.dumps(value, _simpler, options)
-    except orjson.JSONEncodeError:
-        pass  # most often for a key that is not text
-    try:
-        text = orjson.dumps(value, _simpler, options | orjson.OPT_NON_STR_KEYS)
-        if has_keys_of_one_type(value):
-            return text
-    except orjson.JSONEncodeError:
-        pass
-    return orjson.dumps(_rebuilt(value, "result", 0), option=options)
-
-
-def has_keys_of_one_type(value: Any) -> bool:
-    """Tell quickly that no two keys in a value can be written alike. False means "not sure"."""
-    kind = type(value)
-    if kind is dict:
-        if set(map(type, value)) not in _KEY_TYPES:
-            return False
-        value = value.values()
-    elif kind is list and len(value) > 1 and set(map(type, value)) == {dict}:
-        if set(map(type, chain.from_iterable(value))) in _KEY_TYPES:  # a classifier's rows, at once
-            value = list(chain.from_iterable(map(dict.values, value)))
-    elif kind is np.ndarray:
-        value = value.ravel() if value.dtype.hasobject else ()
-    elif kind is not list and kind is not tuple:
-        return kind in _SCALARS or isinstance(value, np.generic)
-    return _SCALARS.issuperset(map(type, value)) or all(map(has_keys_of_one_type, value))
-
-
-def write_each(values: Iterable[object]) -> list[bytes]:
-    """In one go: orjson leaves each text in a buffer of 4 KB, however short it is."""
-    spaced = [each for value in values for each in (value, _BREAK)]
-    return write_json(spaced)[1:].replace(b",\n]", b",\n,").split(b",\n,")[:-1]
-
-
-def exact_numbers(array: Array, nan: bytes = b"NaN") -> orjson.Fragment:
-    """For a protocol whose clients read the bare words that strict JSON lacks."""
-    text = write_json(array)
-    if array.dtype.kind == "f" and b"null" in text:
-        words = (
-            nan if x != x else b"Infinity" if x > 0 else b"-Infinity"
-            for x in array[~np.isfinite(array)].tolist()
-        )
-        first, *pieces = text.split(b"null")
-        text = first + b"".join(map(bytes.__add__, words, pieces))
-    return orjson.Fragment(text)
-
-
-def text_or_base64(name: str, strings: Array) -> Array:
-    """As in TF Serving's JSON, what is not text is marked, so that callers can tell."""
-
-    def cell(data: bytes | str) -> object:
-        try:
-            if not name.endswith("_bytes"):
-                return data if isinstance(data, str) else data.decode()
-        except UnicodeDecodeError:
-            pass
-        return {"b64": base64.b64encode(data.encode() if isinstance(data, str) else data).decode()}
-
-    return np.fromiter(map(cell, strings.flat), object, strings.size).reshape(strings.shape)
-
-
-def _simpler(value: Any) -> object:
-    """One step towards JSON, for a type that orjson does not know."""
+def _simplify(value: Any) -> object:
+    """Return a value that is one step nearer to JSON, for a type that orjson does not know."""
     if (
         type(value) is np.ndarray
         and value.dtype in _NATIVE
@@ -323,9 +340,9 @@ def _simpler(value: Any) -> object:
     ):
         return orjson.Fragment(orjson.dumps(value, None, orjson.OPT_SERIALIZE_NUMPY))
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        return _numpy(value)
+        return _simplify_numpy(value)
     if hasattr(value, "__array__"):
-        return _numpy(as_array(value))
+        return _simplify_numpy(as_array(value))
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas's missing values
         return None
     if isinstance(value, bytes | bytearray | memoryview):
@@ -347,16 +364,16 @@ def _simpler(value: Any) -> object:
     raise TypeError
 
 
-def _numpy(value: Any) -> object:
+def _simplify_numpy(value: Any) -> object:
     dtype = value.dtype
     if dtype.kind in "biuf" and dtype.itemsize <= 8:
         array = np.ascontiguousarray(value, None if dtype.isnative else dtype.newbyteorder("="))
         if array.dtype == np.float16:
-            array = _short_halves()[array.view(np.uint16)]
+            array = _shortest_float16s()[array.view(np.uint16)]
         text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
         return orjson.Fragment(text if value.ndim else text[1:-1])
     if dtype.kind == "f" or dtype.name.startswith(("bfloat", "float8")):
-        return _numpy(value.astype(np.float64 if dtype.itemsize > 4 else np.float32))
+        return _simplify_numpy(value.astype(np.float64 if dtype.itemsize > 4 else np.float32))
     if dtype.kind == "M":
         return np.where(np.isnat(value), np.array(None), np.datetime_as_string(value)).tolist()
     if dtype.kind in "OUST":
@@ -365,45 +382,48 @@ def _numpy(value: Any) -> object:
 
 
 @cache
-def _short_halves() -> Array:
-    """For each float16, the float32 that is written with the float16's shortest digits."""
+def _shortest_float16s() -> Array:
+    """Return, for each float16, the float32 that is written with the float16's shortest digits."""
     return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(str).astype(np.float32)
 
 
-def _rebuilt(value: Any, place: str, depth: int) -> object:
-    """The slow way, which takes NumPy keys and huge integers, and can say where it fails."""
+def _rebuild(value: Any, place: str, depth: int) -> object:
+    """Return a copy that orjson can write, or raise an error that says where it cannot.
+
+    This is the slow way, which also takes NumPy keys and huge integers.
+    """
     if depth > MAX_DEPTH:
         raise UnwritableResult(f"the result holds itself, or is more than {MAX_DEPTH} levels deep")
     if isinstance(value := as_mapping(value), dict):
         members = {}
         for key, item in value.items():
-            if (text := _key(key, place)) in members:
+            if (text := _key_text(key, place)) in members:
                 raise repeated_key_error(place, text)
-            members[text] = _rebuilt(item, f"{place}[{quote(key)}]", depth + 1)
+            members[text] = _rebuild(item, f"{place}[{quote(key)}]", depth + 1)
         return members
     if isinstance(value, list | tuple):
-        return [_rebuilt(item, f"{place}[{at}]", depth + 1) for at, item in enumerate(value)]
+        return [_rebuild(item, f"{place}[{at}]", depth + 1) for at, item in enumerate(value)]
     try:
         return orjson.Fragment(str(value) if type(value) is int else orjson.dumps(value))
     except (orjson.JSONEncodeError, ValueError):
         pass
     try:
-        simpler = _simpler(value)
+        simpler = _simplify(value)
     except (TypeError, ValueError, RuntimeError):
-        raise _no_form(place, "a value", value) from None
-    return _rebuilt(simpler, place, depth + 1)
+        raise _no_json_form_error(place, "a value", value) from None
+    return _rebuild(simpler, place, depth + 1)
 
 
-def _key(key: object, place: str) -> str:
+def _key_text(key: object, place: str) -> str:
     if isinstance(key, str) and not any("\ud800" <= letter <= "\udfff" for letter in key):
         return str.__str__(key)
-    text = orjson.dumps(_rebuilt(key, f"a key of {place}", 0))
+    text = orjson.dumps(_rebuild(key, f"a key of {place}", 0))
     if text.startswith((b"[", b"{")):
-        raise _no_form(place, "a key", key)
+        raise _no_json_form_error(place, "a key", key)
     return str(orjson.loads(text)) if text.startswith(b'"') else text.decode()
 
 
-def _no_form(place: str, what: str, value: object) -> UnwritableResult:
+def _no_json_form_error(place: str, what: str, value: object) -> UnwritableResult:
     if isinstance(value, str):
         return UnwritableResult(f"{place} has {what} that is not valid Unicode: {value[:50]!a}")
     kind = type(value).__name__

@@ -1,7 +1,4 @@
-"""Finds the axis on which an output has its rows, before it is cut into one record for each.
-
-An axis's length proves nothing: an output of [2 targets, 2 rows, 3 classes] has two such axes.
-"""
+"""Turns a result into the named tensors that protocols write, or into a record for each row."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,153 +21,18 @@ from cortex.lib.tensor.signature import (
     SequenceType,
     Shape,
     Signature,
+    Sizes,
     TensorType,
 )
 from cortex.lib.wording import listing, quote, suggest
-
-Sizes = tuple[int, ...]
-
-
-def rows_first(
-    name: str, value: Any, signature: Signature, count: int, inputs: Iterable[Any] = ()
-) -> Any | None:
-    """Return an output with its `count` rows on the first axis, or None if they cannot be found.
-
-    `inputs` are the values that the output was computed from.
-    """
-    sizes = sizes_of(value)
-    declared = _declared_shape(name, signature.outputs, sizes)
-    axis = _row_axis(sizes, declared, signature, count)
-    if axis is None:
-        # An output that nothing describes, of the very shape of an input, is laid out like it.
-        is_like_input = declared is None and sizes in map(sizes_of, inputs)
-        return value if is_like_input and sizes[:1] == (count,) else None
-    return np.moveaxis(value, axis, 0) if axis else value
-
-
-def has_rows_first(name: str, value: Any, signature: Signature, count: int) -> bool:
-    """Return whether a batch's output has its `count` rows first, as far as its shapes tell."""
-    sizes = sizes_of(value)
-    declared = _declared_shape(name, signature.outputs, sizes)
-    if sizes[:1] != (count,) or declared is None:
-        return sizes[:1] == (count,)
-    return _row_axis(sizes, declared, replace(signature, has_rows_first=True), count) == 0
-
-
-def no_rows_error(name: str, value: Any, count: int, way_out: str) -> InputError:
-    """Return the error for an output whose rows `rows_first` could not find."""
-    return InputError(
-        f"output {quote(name)} has the shape {list(sizes_of(value))}, and no axis of it is known "
-        f"to have one row for each of the {count} sent; {way_out}"
-    )
-
-
-def sizes_of(value: Any) -> Sizes:
-    """Return the shape of an array, or that of nested lists as their first items show it."""
-    if isinstance(value, list):
-        return (len(value), *sizes_of(value[0])) if value else (0,)
-    return getattr(value, "shape", ())
-
-
-def _declared_shape(name: str, fields: tuple[Field, ...], sizes: Sizes) -> Shape | None:
-    """Return an output's declared shape, unless its real shape shows that to be wrong."""
-    kind = next((field.type for field in fields if field.name == name), None)
-    if not isinstance(kind, TensorType) or kind.shape is None or len(kind.shape) != len(sizes):
-        return None
-    pairs = zip(kind.shape, sizes, strict=True)
-    return None if any(isinstance(x, int) and x != size for x, size in pairs) else kind.shape
-
-
-def _row_axis(sizes: Sizes, declared: Shape | None, signature: Signature, count: int) -> int | None:
-    shapes = [x.type.shape for x in signature.inputs if x.required and type(x.type) is TensorType]
-    of_rows = {shape[0] for shape in shapes if shape}
-    of_others = {each for shape in shapes if shape for each in shape[1:]}
-
-    def may_be_rows(dimension: Dimension) -> bool:
-        if dimension is None or dimension in of_rows:
-            return True
-        return isinstance(dimension, str) and dimension not in of_others
-
-    dimensions = declared or (None,) * len(sizes)
-    axes = [at for at, size in enumerate(sizes) if size == count and may_be_rows(dimensions[at])]
-    named = [at for at in axes if isinstance(dimensions[at], str) and dimensions[at] in of_rows]
-    if len(named) == 1:
-        return named[0]
-    if named[:1] == [0] or (count == 1 and sizes[:1] == (1,)):
-        return 0
-    if axes[:1] != [0]:
-        return None
-    if not signature.has_rows_first:
-        return 0 if len(axes) == 1 else None
-    # scikit-learn itself breaks the convention, with a matrix of probabilities for each target.
-    may_be_stacked = declared is None and len(sizes) > 2 and 1 in axes
-    return None if may_be_stacked else 0
-
-
-# Records: a model's outputs split into one for each row, and results that are objects.
-
-
-def as_mapping(value: Any) -> Any:
-    """The fields of a dataclass or a Pydantic model. Anything else stays as it is."""
-    if type(value) is dict or isinstance(value, type):
-        return value
-    if dataclasses.is_dataclass(value):
-        names = (field.name for field in dataclasses.fields(value))
-        fields = {name: getattr(value, name) for name in names if not name.startswith("_")}
-    elif hasattr(value, "model_dump"):
-        fields = value.model_dump()
-    elif hasattr(value, "__fields_set__"):  # Pydantic 1
-        fields = value.dict()
-    else:
-        return value
-    return (
-        {name: _json_form(x) for name, x in fields.items()} if isinstance(fields, dict) else fields
-    )
-
-
-def _json_form(value: Any) -> Any:
-    """As JSON has it."""
-    if isinstance(value, Enum):
-        return value.value
-    return value.isoformat() if isinstance(value, date | time) else value
-
-
-def by_name(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
-    """Return a result's values by their keys as text, or raise an error if two are alike."""
-    named: dict[str, Any] = {}
-    for key, value in pairs:
-        if (name := str(key)) in named:
-            raise repeated_key_error("the result", name)
-        named[name] = value
-    return named
-
-
-def repeated_key_error(place: str, key: object) -> UnwritableResult:
-    """Return the error for two keys of a result, such as 1 and "1", that are written alike."""
-    return UnwritableResult(f"{place} has two keys that are both written {quote(key)}; rename one")
-
-
-def to_records(
-    outputs: Mapping[str, Any], signature: Signature, count: int, inputs: Iterable[Any] = ()
-) -> list[dict[str, Any]]:
-    """Cut outputs into one record for each row. A row of one element becomes a scalar."""
-    columns = []
-    for name, output in outputs.items():
-        if (value := rows_first(name, output, signature, count, inputs)) is None:
-            way_out = "send an object of columns instead of a list of records"
-            raise no_rows_error(name, output, count, way_out)
-        is_column = isinstance(value, np.ndarray) and value.size == count
-        columns.append(value.reshape(count) if is_column else value)
-    return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
-
-
-# A predictor's result as named tensors: the one form that every tensor protocol writes.
 
 UNNAMED = "output"
 CLASSES = "_classes"  # ends the name of the tensor that has a map's keys
 
 
 class Tensor(Struct):
+    """One named output, ready for a protocol to write."""
+
     name: str
     type: str  # as in TensorType. bfloat16 is held as float32; strings as objects, str or bytes
     array: Array
@@ -178,7 +40,7 @@ class Tensor(Struct):
 
 
 class ModelOutputs(dict[str, Any]):
-    """A bare model's, as its runtime gave them."""
+    """Holds the outputs of a model with no code, by name, as its runtime returned them."""
 
     __slots__ = ("signature",)
     signature: Signature
@@ -189,10 +51,10 @@ class ModelOutputs(dict[str, Any]):
 
 
 def to_tensors(result: Any, declared: tuple[Field, ...] = ()) -> list[Tensor]:
-    """Raises UnwritableResult."""
+    """Return a result as tensors, of the declared types if any. Raises UnwritableResult."""
     if type(result) is ModelOutputs:
         return [each for field in result.fields for each in _from_field(field, result[field.name])]
-    named = _named(result, declared[0].name if len(declared) == 1 else UNNAMED)
+    named = _values_by_name(result, declared[0].name if len(declared) == 1 else UNNAMED)
     if missing := [field.name for field in declared if field.name not in named]:
         raise UnwritableResult(
             f"the result has {listing(named)}, and lacks its signature's {listing(missing)}"
@@ -227,7 +89,7 @@ def to_row_tensors(
 
 
 def select_outputs(tensors: list[Tensor], names: Sequence[str]) -> list[Tensor]:
-    """Those that the caller has asked for, in that order. With no names, all."""
+    """Return the tensors that the caller has named, in that order, or all if none is named."""
     if not names:
         return tensors
     require_distinct(names, "output")
@@ -239,7 +101,7 @@ def select_outputs(tensors: list[Tensor], names: Sequence[str]) -> list[Tensor]:
 
 
 def as_tensor_fields(fields: tuple[Field, ...], *, outputs: bool) -> list[tuple[str, TensorType]]:
-    """For metadata. What has no tensor form is left out."""
+    """Return the name and type of each tensor that fields become. Some have no tensor form."""
     found = []
     for field in fields:
         kind, rows = field.type, isinstance(field.type, SequenceType)
@@ -253,12 +115,143 @@ def as_tensor_fields(fields: tuple[Field, ...], *, outputs: bool) -> list[tuple[
     return found
 
 
-def _named(result: Any, unnamed: str) -> Mapping[str, Any]:
+def to_records(
+    outputs: Mapping[str, Any], signature: Signature, count: int, inputs: Iterable[Any] = ()
+) -> list[dict[str, Any]]:
+    """Cut outputs into one record for each row. A row of one element becomes a scalar."""
+    columns = []
+    for name, output in outputs.items():
+        if (value := rows_first(name, output, signature, count, inputs)) is None:
+            advice = "send an object of columns instead of a list of records"
+            raise no_rows_error(name, output, count, advice)
+        is_column = isinstance(value, np.ndarray) and value.size == count
+        columns.append(value.reshape(count) if is_column else value)
+    return [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def as_mapping(value: Any) -> Any:
+    """Return the fields of a dataclass or a Pydantic model, and any other value as it is."""
+    if type(value) is dict or isinstance(value, type):
+        return value
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        fields = {name: getattr(value, name) for name in names if not name.startswith("_")}
+    elif hasattr(value, "model_dump"):
+        fields = value.model_dump()
+    elif hasattr(value, "__fields_set__"):  # Pydantic 1
+        fields = value.dict()
+    else:
+        return value
+    return (
+        {name: _json_form(x) for name, x in fields.items()} if isinstance(fields, dict) else fields
+    )
+
+
+def by_name(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
+    """Return a result's values by their keys as text, or raise an error if two are alike."""
+    named: dict[str, Any] = {}
+    for key, value in pairs:
+        if (name := str(key)) in named:
+            raise repeated_key_error("the result", name)
+        named[name] = value
+    return named
+
+
+def repeated_key_error(place: str, key: object) -> UnwritableResult:
+    """Return the error for two keys of a result, such as 1 and "1", that are written alike."""
+    return UnwritableResult(f"{place} has two keys that are both written {quote(key)}; rename one")
+
+
+def rows_first(
+    name: str, value: Any, signature: Signature, count: int, inputs: Iterable[Any] = ()
+) -> Any | None:
+    """Return an output with its `count` rows on the first axis, or None if they cannot be found.
+
+    An axis's length proves nothing: an output of [2 targets, 2 rows, 3 classes] has two such axes.
+    `inputs` are the values that the output was computed from.
+    """
+    sizes = sizes_of(value)
+    declared = _declared_shape(name, signature.outputs, sizes)
+    axis = _row_axis(sizes, declared, signature, count)
+    if axis is None:
+        # An output that nothing describes, of the very shape of an input, is laid out like it.
+        is_like_input = declared is None and sizes in map(sizes_of, inputs)
+        return value if is_like_input and sizes[:1] == (count,) else None
+    return np.moveaxis(value, axis, 0) if axis else value
+
+
+def has_rows_first(name: str, value: Any, signature: Signature, count: int) -> bool:
+    """Return whether a batch's output has its `count` rows first, as far as its shapes tell."""
+    sizes = sizes_of(value)
+    declared = _declared_shape(name, signature.outputs, sizes)
+    if sizes[:1] != (count,) or declared is None:
+        return sizes[:1] == (count,)
+    return _row_axis(sizes, declared, replace(signature, has_rows_first=True), count) == 0
+
+
+def no_rows_error(name: str, value: Any, count: int, advice: str) -> InputError:
+    """Return the error for an output whose rows `rows_first` could not find."""
+    return InputError(
+        f"output {quote(name)} has the shape {list(sizes_of(value))}, and no axis of it is known "
+        f"to have one row for each of the {count} sent; {advice}"
+    )
+
+
+def sizes_of(value: Any) -> Sizes:
+    """Return the shape of an array, or that of nested lists as their first items show it."""
+    if isinstance(value, list):
+        return (len(value), *sizes_of(value[0])) if value else (0,)
+    return getattr(value, "shape", ())
+
+
+def _declared_shape(name: str, fields: tuple[Field, ...], sizes: Sizes) -> Shape | None:
+    """Return an output's declared shape, unless its real shape shows that to be wrong."""
+    kind = next((field.type for field in fields if field.name == name), None)
+    if not isinstance(kind, TensorType) or kind.shape is None or len(kind.shape) != len(sizes):
+        return None
+    pairs = zip(kind.shape, sizes, strict=True)
+    return None if any(isinstance(x, int) and x != size for x, size in pairs) else kind.shape
+
+
+def _row_axis(sizes: Sizes, declared: Shape | None, signature: Signature, count: int) -> int | None:
+    """Return the axis on which an output has its rows, if its shape and the signature show one."""
+    shapes = [x.type.shape for x in signature.inputs if x.required and type(x.type) is TensorType]
+    of_rows = {shape[0] for shape in shapes if shape}
+    of_others = {each for shape in shapes if shape for each in shape[1:]}
+
+    def may_be_rows(dimension: Dimension) -> bool:
+        if dimension is None or dimension in of_rows:
+            return True
+        return isinstance(dimension, str) and dimension not in of_others
+
+    dimensions = declared or (None,) * len(sizes)
+    axes = [at for at, size in enumerate(sizes) if size == count and may_be_rows(dimensions[at])]
+    named = [at for at in axes if isinstance(dimensions[at], str) and dimensions[at] in of_rows]
+    if len(named) == 1:
+        return named[0]
+    if named[:1] == [0] or (count == 1 and sizes[:1] == (1,)):
+        return 0
+    if axes[:1] != [0]:
+        return None
+    if not signature.has_rows_first:
+        return 0 if len(axes) == 1 else None
+    # scikit-learn itself breaks the convention, with a matrix of probabilities for each target.
+    may_be_stacked = declared is None and len(sizes) > 2 and 1 in axes
+    return None if may_be_stacked else 0
+
+
+def _json_form(value: Any) -> Any:
+    """Return an enum, a date or a time as JSON would have it."""
+    if isinstance(value, Enum):
+        return value.value
+    return value.isoformat() if isinstance(value, date | time) else value
+
+
+def _values_by_name(result: Any, unnamed: str) -> Mapping[str, Any]:
     if isinstance(result, list) and result and as_mapping(result[0]) is not result[0]:
         result = list(map(as_mapping, result))
-    if isinstance(result := as_mapping(result), Mapping) or hasattr(
-        result, "columns"
-    ):  # or a pandas frame
+    result = as_mapping(result)
+    if isinstance(result, Mapping) or hasattr(result, "columns"):  # or a pandas frame
         return by_name(result.items())
     if isinstance(result, list) and result and isinstance(first := result[0], Mapping):
         if not all(isinstance(row, Mapping) and row.keys() == first.keys() for row in result):
@@ -272,14 +265,14 @@ def _tensor(name: str, value: Any, kind: object) -> Tensor:
         if isinstance(kind, TensorType):
             return Tensor(name, kind.name, to_array(value, kind.dtype))
         array = inferred_array(value)
-    except ConversionError as misfit:
-        problem = f"the result {quote(name)} has no tensor form: {misfit.problem}"
+    except ConversionError as error:
+        problem = f"the result {quote(name)} has no tensor form: {error.problem}"
         raise UnwritableResult(problem) from None
     return Tensor(name, "string" if array.dtype == object else array.dtype.name, array)
 
 
 def _is_maps(value: Any) -> bool:
-    """Of numbers, as a classifier gives its probabilities."""
+    """Return whether a value is one or more maps of floats, like a classifier's probabilities."""
     rows = value if isinstance(value, list) else [value]
     return bool(rows) and all(
         isinstance(row, Mapping)
@@ -299,7 +292,7 @@ def _from_field(field: Field, value: Any) -> list[Tensor]:
 
 
 def _from_maps(name: str, value: Any, kind: MapType | None) -> list[Tensor]:
-    """A classifier's maps become a column for each key, in sorted order, and the keys likewise."""
+    """Return maps as two tensors, of their values and of their keys, in the keys' sorted order."""
     rows = [value] if isinstance(value, Mapping) else value
     keys = sorted(rows[0]) if rows else []
     if any(row.keys() != rows[0].keys() for row in rows):

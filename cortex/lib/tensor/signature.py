@@ -1,4 +1,4 @@
-"""What a model takes and gives."""
+"""Describes what a model takes and returns, fits shapes to that, and makes example requests."""
 
 import math
 from functools import lru_cache
@@ -13,26 +13,38 @@ Array = NDArray[Any]
 Dimension = int | str | None
 Shape = tuple[Dimension, ...]
 
+Sizes = tuple[int, ...]  # the shape of a real array
+
+MAX_VALUES = 256  # in an example request
+
+_EXAMPLE_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
+
 
 class TensorType(Struct, frozen=True):
+    """The type of an array."""
+
     name: str  # "float32", "string" ...
     dtype: np.dtype[Any]  # what holds it in NumPy: object for text; see arrays.BYTES
     shape: Shape | None  # None: any rank
 
 
 class SequenceType(Struct, frozen=True):
+    """The type of a list whose items all have one type."""
+
     name: str
     item: "ValueType"
 
 
 class MapType(Struct, frozen=True):
+    """The type of a mapping from scalars to scalars."""
+
     name: str
     key: TensorType
     value: TensorType
 
 
 class OpaqueType(Struct, frozen=True):
-    """A type with no form in NumPy or JSON."""
+    """A type that has no form in NumPy or JSON."""
 
     name: str
 
@@ -41,23 +53,28 @@ ValueType = TensorType | SequenceType | MapType | OpaqueType
 
 
 class Field(Struct, frozen=True):
+    """One input or output of a model."""
+
     name: str
     type: ValueType
     required: bool = True
 
 
 class Signature(Struct, frozen=True):
+    """The inputs and outputs of a model, in order."""
+
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
     # Whether convention puts rows on an output's first axis. A graph's may be on any.
     has_rows_first: bool = True
 
     def described(self) -> dict[str, object]:
+        """Return the signature as values that JSON can hold."""
         return {"inputs": describe(self.inputs), "outputs": describe(self.outputs)}
 
 
 def describe(fields: tuple[Field, ...]) -> dict[str, dict[str, object]]:
-    """`{"x": {"shape": ["N", 4], "type": "float32"}}`."""
+    """Return fields in the form `{"x": {"shape": ["N", 4], "type": "float32"}}`."""
     described: dict[str, dict[str, object]] = {}
     for field in fields:
         shape = field.type.shape if isinstance(field.type, TensorType) else None
@@ -67,27 +84,15 @@ def describe(fields: tuple[Field, ...]) -> dict[str, dict[str, object]]:
     return described
 
 
-# Which shape an input is given. Axes are added, but values never move between axes.
-
-
-Sizes = tuple[int, ...]
-
-
-def fits(got: Sizes, declared: Shape) -> bool:
-    return len(got) == len(declared) and all(
-        size == wanted or not isinstance(wanted, int)
-        for size, wanted in zip(got, declared, strict=True)
-    )
-
-
 @lru_cache(maxsize=1024)
 def fit_shape(
     got: Sizes, declared: Shape, *, rows: bool = False, fold: bool = False
 ) -> Sizes | None:
-    """The shape to feed, or None.
+    """Return the shape that makes an array fit a declared one, or None if none does.
 
-    `rows` says that the first axis counts records, so that it stays first. `fold` lets a flat
-    list fill a shape with at most one size left to infer, as Cortex did.
+    Axes of size 1 are added, but values never move between axes. `rows` says that the first axis
+    counts records, so it must stay first. `fold` lets a flat list fill a shape that has at most one
+    open size.
     """
     ones = (1,) * (len(declared) - len(got))
     candidates = [(got[0], *ones, *got[1:]) if rows else ones + got]
@@ -98,11 +103,20 @@ def fit_shape(
         inner = tuple(size if isinstance(size, int) else 0 for size in declared[len(got) :])
         candidates.insert(0, got + inner)
     if fold and len(got) == 1 and not rows:
-        candidates.extend(_folded(got[0], declared))
+        candidates.extend(_folded_shapes(got[0], declared))
     return next((shape for shape in candidates if fits(shape, declared)), None)
 
 
-def _folded(count: int, declared: Shape) -> list[Sizes]:
+def fits(got: Sizes, declared: Shape) -> bool:
+    """Return whether an array's shape has the declared rank and all the declared sizes."""
+    return len(got) == len(declared) and all(
+        size == wanted or not isinstance(wanted, int)
+        for size, wanted in zip(got, declared, strict=True)
+    )
+
+
+def _folded_shapes(count: int, declared: Shape) -> list[Sizes]:
+    """Return the shape, if there is one, in which so many values fill the declared one."""
     fixed = math.prod(size for size in declared if isinstance(size, int))
     if not fixed or count % fixed:
         return []
@@ -112,6 +126,7 @@ def _folded(count: int, declared: Shape) -> list[Sizes]:
 
 
 def shape_mismatch(got: Sizes, declared: Shape) -> str:
+    """Return the message for a wrong shape, with a hint if an image's channels seem misplaced."""
     hint = ""
     if len(got) >= 3:
         if fit_shape((*got[:-3], got[-1], *got[-3:-1]), declared):
@@ -122,50 +137,47 @@ def shape_mismatch(got: Sizes, declared: Shape) -> str:
 
 
 def format_shape(shape: Shape) -> str:
+    """Return a shape as messages show it: `[any, 4]`."""
     return f"[{', '.join('any' if size is None else str(size) for size in shape)}]"
 
 
-# A made-up request that fits a signature.
-
-
-MAX_VALUES = 256
-
-_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
-
-
 def example_request(inputs: tuple[Field, ...], limit: int = MAX_VALUES) -> dict[str, object] | None:
-    """None if it would have more values than that."""
+    """Return a request that fits the inputs, or None if it would have over `limit` values."""
     required = [field for field in inputs if field.required] or list(inputs)
-    if sum(_count(field.type) for field in required) > limit:
+    if sum(_count_values(field.type) for field in required) > limit:
         return None
     if len(required) > 1 and all(_is_column(field.type) for field in required):
-        return {field.name: _value(field.type, bare=True) for field in required}
-    return {field.name: _value(field.type) for field in required}
+        return {field.name: _example_value(field.type, as_scalar=True) for field in required}
+    return {field.name: _example_value(field.type) for field in required}
 
 
-def _sizes(kind: TensorType) -> list[int]:
+def _example_sizes(kind: TensorType) -> list[int]:
     return [size if isinstance(size, int) else 1 for size in kind.shape or ()]
 
 
-def _count(kind: ValueType) -> float:
+def _count_values(kind: ValueType) -> float:
     if isinstance(kind, TensorType):
-        return math.prod(max(size, 1) for size in _sizes(kind))
+        return math.prod(max(size, 1) for size in _example_sizes(kind))
     if isinstance(kind, SequenceType):
-        return _count(kind.item)
+        return _count_values(kind.item)
     return 1 if isinstance(kind, MapType) else math.inf
 
 
 def _is_column(kind: ValueType) -> bool:
-    return isinstance(kind, TensorType) and (kind.shape or ())[1:] == (1,) and _sizes(kind)[0] == 1
+    return (
+        isinstance(kind, TensorType)
+        and (kind.shape or ())[1:] == (1,)
+        and _example_sizes(kind)[0] == 1
+    )
 
 
-def _value(kind: ValueType, bare: bool = False) -> object:
+def _example_value(kind: ValueType, as_scalar: bool = False) -> object:
     if isinstance(kind, SequenceType):
-        return [_value(kind.item)]
+        return [_example_value(kind.item)]
     if isinstance(kind, MapType):
-        return {str(_value(kind.key)): _value(kind.value)}
+        return {str(_example_value(kind.key)): _example_value(kind.value)}
     assert isinstance(kind, TensorType)
-    value = _CELLS.get(kind.dtype.kind, 0)
-    for size in () if bare else reversed(_sizes(kind)):
+    value = _EXAMPLE_CELLS.get(kind.dtype.kind, 0)
+    for size in () if as_scalar else reversed(_example_sizes(kind)):
         value = [value] * size
     return value

@@ -12,7 +12,6 @@ from urllib.parse import quote as in_path
 from urllib.parse import urlencode
 
 import msgspec
-import orjson
 from msgspec import Struct
 
 from cortex.config import plugins
@@ -26,7 +25,13 @@ from cortex.jobs.status import failed_rows, public_status
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.arrays import ConversionError, inferred_array
-from cortex.lib.tensor.json_codec import exact_numbers, read_json, text_or_base64, write_json
+from cortex.lib.tensor.json_codec import (
+    RawJson,
+    exact_numbers,
+    read_json,
+    text_or_base64,
+    write_json,
+)
 from cortex.lib.tensor.signature import Array, Signature, TensorType, example_request
 from cortex.lib.wording import one_line, quote, redact
 from cortex.serve.protocols.jobs import storage_errors
@@ -226,7 +231,7 @@ def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
 
 def _wrapped_json(path: str, key: str, api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
     compact = json.dumps(payload, separators=(",", ":"))  # which keeps NaN
-    return path + draft.query, {key: orjson.Fragment(compact)}
+    return path + draft.query, {key: RawJson(compact)}
 
 
 def _model_path(api: Api, draft: Draft) -> str:

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-import orjson
 from msgspec import Meta, Struct
 
 from cortex.config.spec import ApiSpec
@@ -43,7 +42,7 @@ from cortex.lib.errors import (
     Unavailable,
 )
 from cortex.lib.storage.base import Entry
-from cortex.lib.tensor.json_codec import read_json, write_json
+from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import one_line, quote, redact, without_arns
 
 MAX_CONFIG_DEPTH = 64
@@ -133,7 +132,7 @@ def _request_status(id: str, found: CallResult | str | None) -> Reply:
     headers = [("Cache-Control", "no-store")]
     if isinstance(found, CallResult):
         if found.error is None:
-            body |= {"status": "completed", "result": orjson.Fragment(bytes(found.result))}
+            body |= {"status": "completed", "result": RawJson(bytes(found.result))}
         else:
             body |= {"status": "failed", "error": found.error}
         body["timestamp"] = timestamp(found.time)

@@ -32,8 +32,7 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.metrics.ledger import MetricsAggregator
-from cortex.lib.metrics.prometheus import Snapshot
+from cortex.lib.metrics.prometheus import MetricsAggregator, Snapshot
 from cortex.lib.wording import quote
 from cortex.models.controller_pool import ControllerClient, ControllerPool
 

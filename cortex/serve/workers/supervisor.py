@@ -19,8 +19,7 @@ from cortex.config.options import ServeOptions
 from cortex.config.spec import ApiSpec
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
-from cortex.lib.metrics.ledger import MetricsAggregator
-from cortex.lib.metrics.prometheus import Snapshot, counter, gauge
+from cortex.lib.metrics.prometheus import MetricsAggregator, Snapshot, counter, gauge
 from cortex.lib.wording import one_line, redact
 from cortex.serve.access import Access
 from cortex.serve.ports import SharedPort

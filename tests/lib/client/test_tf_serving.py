@@ -17,7 +17,8 @@ from tests.support import models
 from tests.support.in_process import answer, app_client, refusal
 from tests.support.process import TIMEOUT, eventually
 from tests.support.publishing import doubling, inside, lines, publish, spec
-from tests.support.tf_serving import Model, Refusal, export, info, times
+from tests.support.tf_servables import StatusError
+from tests.support.tf_serving import Model, export, info, times
 
 PREDICTOR = """
     class TensorFlowPredictor:
@@ -81,7 +82,7 @@ def test_server_that_lacks_the_model(tf_serving, project, refused):
 
 @pytest.mark.parametrize("code", ["PERMISSION_DENIED", "UNIMPLEMENTED", "INVALID_ARGUMENT"])
 def test_hopeless_error_is_not_waited_out(tf_serving, project, refused, code):
-    tf_serving.start().refusal = Refusal(code, "no")
+    tf_serving.start().refusal = StatusError(code, "no")
     log = refused(project(remote(tf_serving)))
     assert f"cannot be used ({code}: no)" in log
 
@@ -184,7 +185,7 @@ def test_strings_are_text_unless_marked(client_of):
 )
 def test_failure_gets_its_status(client_of, code, status):
     def fail(x):
-        raise Refusal(code, "at /srv/secret")
+        raise StatusError(code, "at /srv/secret")
 
     response = client_of(Model(fail)).post("/predict", json=[1])
     assert response.status_code == status

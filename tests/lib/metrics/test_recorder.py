@@ -6,10 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cortex.config.spec import TrackerSpec
 from cortex.lib.errors import SpecError
-from cortex.lib.metrics.classes import ClassRegistry
-from cortex.lib.metrics.tracker import Untrackable, tracked_values
+from cortex.lib.metrics.tracker import ClassRegistry, Tracker, Untrackable
 from cortex.lib.storage.local import LocalStorage
 from cortex.lib.storage.s3 import S3Storage
 from tests.support import models
@@ -125,7 +123,7 @@ def test_failed_upload_is_tried_again(bucket, proxy):
     assert list(bucket.objects("c/")) == ["c/YQ=="]
 
 
-def test_each_row_of_a_bare_model_is_counted(model_app, statsd):
+def test_each_row_of_a_model_with_no_code_is_counted(model_app, statsd):
     client = model_app(
         models.identity("int64", ["N"]), top="tracker: {model_type: classification, key: y}"
     )
@@ -135,20 +133,24 @@ def test_each_row_of_a_bare_model_is_counted(model_app, statsd):
     assert counts == ["Prediction:2 Class:1", "Prediction:1 Class:2", "Prediction:2 Class:2"]
 
 
-def test_key_that_a_bare_model_lacks_stops_the_start(model_app):
+def test_key_that_the_model_lacks_stops_the_start(model_app):
     with pytest.raises(SpecError, match='no output "yy"; did you mean "y"'):
         model_app(models.times(1), top="tracker: {model_type: regression, key: yy}")
 
 
 def test_numpy_values_are_tracked_and_a_row_of_scores_is_not():
-    classes, values = TrackerSpec("classification", None, 9), TrackerSpec("regression", None, 9)
-    assert tracked_values(np.int64(3), classes, rows=False) == ["3"]
-    assert tracked_values(pd.Series(["a", "b"]), classes, rows=True) == ["a", "b"]
-    assert tracked_values(np.float32([[0.1], [np.inf]]), values, rows=True) == [0.1]
-    for prediction, rows in [
+    assert Tracker(None, is_classifier=True, has_rows=False).read(np.int64(3)) == ["3"]
+    assert Tracker(None, is_classifier=True).read(pd.Series(["a", "b"])) == ["a", "b"]
+    assert Tracker(None, is_classifier=False).read(np.float32([[0.1], [np.inf]])) == [0.1]
+    for prediction, has_rows in [
         (np.float32([[0.1, 0.9]]), True),
         ([1.0, 2.0], False),
         ([[0.1, 0.9]], True),
     ]:
         with pytest.raises(Untrackable):
-            tracked_values(prediction, values, rows=rows)
+            Tracker(None, is_classifier=False, has_rows=has_rows).read(prediction)
+
+
+def test_tags_from_datadogs_variables_are_added(tracked, statsd):
+    tracked("null", env={"DD_ENV": "a b"}).predict(1)
+    assert statsd.expect("StatusCode") == [f"StatusCode:1|c|#{TAGS},Code:2XX,env:a_b"]

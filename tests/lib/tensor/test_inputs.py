@@ -37,7 +37,7 @@ def check(text, depth=1024, elements=10**6, objects=10**6):
 
 @given(st.lists(VALUES, max_size=3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.data())
 def test_limits_are_those_of_the_parsed_value(monkeypatch, value, encoding, data):
-    monkeypatch.setattr(bounds, "_PIECE", data.draw(st.integers(1, 50)))
+    monkeypatch.setattr(bounds, "_CHUNK_BYTES", data.draw(st.integers(1, 50)))
     text = json.dumps(value, ensure_ascii=False, separators=",:").encode(encoding)
     depth, count = measure(value)
     check(text, depth, count, count_objects(value))

@@ -1,4 +1,4 @@
-"""What a process has done for jobs and async requests, for statsd and Prometheus."""
+"""Counts the work that a process has done for jobs and async requests, for statsd and Prometheus."""
 
 import threading
 from collections import Counter
@@ -12,7 +12,7 @@ _RESULTS = ("succeeded", "failed")
 
 
 class JobMetrics:
-    """For any thread. No method raises."""
+    """Holds the counts of one process. Any thread may call it, and no method raises."""
 
     def __init__(self, spec: ApiSpec, address: tuple[str, int]) -> None:
         self._api, self._names = spec.name, spec.metrics.job_names
@@ -29,11 +29,12 @@ class JobMetrics:
 
     @cached_property
     def _statsd(self) -> Any:
-        from cortex.lib.metrics.statsd import connect
+        from cortex.lib.metrics.statsd import connect  # lazy: datadog is slow to import
 
         return connect(*self._address)
 
     def batch(self, job: str, rows: int, failed: int, seconds: float, *, has_failed: bool) -> None:
+        """Count a batch of a job that is done. `failed` is how many of its rows failed."""
         names = self._names
         tags = [f"{names.api_tag}:{self._api}", f"{names.job_tag}:{job}"]
         with self._lock:
@@ -49,23 +50,27 @@ class JobMetrics:
                 send.increment(name, count, tags)
 
     def request(self, *, has_failed: bool) -> None:
+        """Count an async request that has been answered."""
         with self._lock:
             self._requests[_RESULTS[has_failed]] += 1
 
     def ended(self, status: str) -> None:
+        """Count a job that has ended with that status."""
         with self._lock:
             self._endings[status] += 1
 
     def crashed(self) -> None:
+        """Count a predictor's process that has died at work."""
         with self._lock:
             self._crashes += 1
 
     def pause(self, is_on: bool) -> None:
-        """Of the thread that calls."""
+        """Note that the calling thread has begun, or ceased, to wait out a fault."""
         with self._lock:
             (self._paused.add if is_on else self._paused.discard)(threading.get_ident())
 
     def snapshot(self) -> Snapshot:
+        """Return the counts, for Prometheus."""
         with self._lock:
             return {
                 "cortex_jobs": counter("Jobs that have ended, by status.", "status", self._endings),
