@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark profile faults health models protocols jobs descriptors s3-server sqs-server prometheus browser kubernetes debian clean
+.PHONY: serve test lint conformance benchmark profile faults health models protocols jobs reference descriptors s3-server sqs-server prometheus browser kubernetes debian clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris --log-format text $(ARGS)
@@ -44,6 +44,10 @@ protocols: .venv/.with-benchmark .venv/.with-fast
 
 jobs: .venv/.with-benchmark s3-server sqs-server
 	$(BIN)/python -m benchmarks.jobs $(ARGS)
+
+# docs/reference.md and docs/cortex.schema.json, from the code.
+reference: .venv/.core
+	$(BIN)/python scripts/reference.py
 
 descriptors: .venv/.with-descriptors
 	cd cortex/lib/protos && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto

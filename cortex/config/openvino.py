@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from cortex.config.document import Document
 from cortex.config.keys import BadKey
-from cortex.config.predictor_spec import AUTO, Extent, Extents, OpenVinoSpec
+from cortex.lib.client.settings import AUTO, Extent, Extents, OpenVinoSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import quote
 

@@ -28,6 +28,7 @@ from cortex.config.predictor_spec import (
 from cortex.config.selection import Selection
 from cortex.config.spec import ApiSpec
 from cortex.config.validation import normal_keys
+from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote, suggest
@@ -80,11 +81,11 @@ def _check_parts(source: Selection, code: CodeSpec | None, models: ModelsSpec | 
     entry, kind = source.entry, source.entry.predictor.type
     if entry.kind == "task" and (code is None or models):
         raise source.error("predictor", 'a task has "path" (the Python file), and no models')
-    if models is None and kind in ("onnx", "openvino"):
-        raise source.error("predictor", f'an {kind} predictor needs "models: {{path: ...}}"')
     if models is None and kind == "tensorflow":
         problem = 'type tensorflow needs "models: {path: ...}" or "tf_serving: {address: ...}"'
         raise source.error("predictor", problem)
+    if models is None and kind in RUNTIMES and kind != "python":
+        raise source.error("predictor", f'an {kind} predictor needs "models: {{path: ...}}"')
     if code is None and (models is None or kind == "python"):
         raise source.error("predictor", '"path" (the Python file) or a model is required')
     if code is None and models and not models.is_single and not entry.http.query_chooses_model:
@@ -225,7 +226,7 @@ def for_worker(spec: ApiSpec, index: int) -> ApiSpec:
 
 def _tf_serving(source: Selection) -> TfServingSpec | None:
     predictor, key = source.entry.predictor, "predictor.tf_serving"
-    if predictor.type in ("python", "onnx", "openvino"):
+    if predictor.type in RUNTIMES and predictor.type != "tensorflow":
         if predictor.tf_serving:
             raise source.error(key, 'it needs "type: tensorflow"')
         return None

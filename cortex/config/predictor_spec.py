@@ -25,19 +25,10 @@ from cortex.config.keys import (
     WrittenAs,
     one_of,
 )
+from cortex.lib.client.runtimes import RUNTIMES
+from cortex.lib.client.settings import MissingValues, OpenVinoSpec, Provider
 
-PredictorType = Literal["python", "onnx", "tensorflow", "openvino"]
-CLASS_NAMES: Mapping[str, str] = {
-    "python": "PythonPredictor",
-    "onnx": "ONNXPredictor",
-    "tensorflow": "TensorFlowPredictor",
-    "openvino": "OpenVINOPredictor",
-}
-MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
-Provider = tuple[str, Mapping[str, str]]
-Extent = tuple[int, int]  # the least and the most that an axis may have; -1 is no bound
-Extents = tuple[Extent, ...]
-AUTO = "auto"
+CLASS_NAMES = {name: runtime.predictor_class for name, runtime in RUNTIMES.items()}
 DEFAULT_MODEL = "_cortex_default"  # the name that a stored spec may give to its only model
 
 
@@ -73,7 +64,7 @@ class NamedModelKeys(OpenVinoKeys, frozen=True):
     path: Text | None = None
     """The model's file, folder or archive; leave it out if TF Serving already has the model."""
     model_path: Text | None = None
-    """An older name for `path`."""
+    """An older name for that item's `path`."""
     signature_key: Text | None = None
     """The SavedModel signature to use for this model."""
     sha256: Digest | None = None
@@ -129,17 +120,6 @@ class Choice(Struct, frozen=True):
     labels: tuple[tuple[str, str], ...] = ()  # each name, in lower case, and its version
 
 
-class OpenVinoSpec(Struct, frozen=True):
-    """Holds a model's settings for OpenVINO. The tensor name "" means the model's only input."""
-
-    batch_size: Extent | str | None = None  # text is AUTO, here and in a shape
-    shape: tuple[tuple[str, Extents | str], ...] = ()
-    layout: tuple[tuple[str, tuple[str, str]], ...] = ()  # the caller's, and the model's
-    nireq: int | None = None
-    target_device: str = "CPU"
-    plugin_config: str = "{}"  # JSON, as it may be nested and must be hashable
-
-
 class ModelSpec(Struct, frozen=True):
     """Says where one model is, and how to load it."""
 
@@ -167,10 +147,6 @@ class ModelsSpec(Struct, frozen=True):
     disk_cache_size: int | None
     allow_signature_change: bool
     openvino: OpenVinoSpec = OpenVinoSpec()
-
-    @property
-    def lone(self) -> bool:
-        return self.is_single
 
     @property
     def caching(self) -> bool:
@@ -266,7 +242,7 @@ class Convention(Struct, frozen=True):
         return {}
 
 
-_TypeKey = one_of(*CLASS_NAMES, *plugins.APPLY_SETTINGS)
+_TypeKey = one_of(*RUNTIMES, *plugins.APPLY_SETTINGS)
 _ProvidersKey = list[str | dict[str, dict[str, str] | None]]
 _MissingValuesKey = Literal["refuse", "nan"] | dict[str, Any]
 
@@ -276,7 +252,7 @@ class PredictorSpec(Section, frozen=True):
 
     CLUSTER_KEYS = ("image", "shm_size", "tensorflow_serving_image")
 
-    type: Annotated[PredictorType | None, WrittenAs(_TypeKey)] = None
+    type: Annotated[str | None, WrittenAs(_TypeKey)] = None
     """The kind of model, or of code that was written for another server.
     Default: told from the model's files and the class."""
     path: Text | None = None
@@ -325,11 +301,11 @@ class PredictorSpec(Section, frozen=True):
     becomes a list."""
 
     metadata: dict[Any, Any] = {}
-    """An older name for `config`."""
+    """An older name for `predictor.config`."""
     model_path: Text | None = None
-    """An older name for `models.path`."""
+    """An older name for `predictor.models.path`."""
     multi_model_reloading: ModelKeys | None = None
-    """An older name for `models`."""
+    """An older name for `predictor.models`."""
 
     # Code reads this in place of `path`, `class_name`, `protobuf_path`, `python_path` and
     # `dependencies`, which stay as they were written. None: a model with no code.

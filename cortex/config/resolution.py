@@ -25,6 +25,7 @@ from cortex.config.spec import (
     StatsdSpec,
 )
 from cortex.config.validation import normal_keys
+from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
@@ -203,7 +204,7 @@ def _batching(source: Selection) -> BatchingSpec | None:
     if predictor.server_side_batching and predictor.type != "tensorflow":
         if given is not None:
             raise source.error("batching", f"it and {_SERVER_SIDE} are both set; keep one")
-        if predictor.type in ("onnx", "openvino") or predictor.path is None:
+        if (predictor.type in RUNTIMES and predictor.type != "python") or predictor.path is None:
             problem = "it is for a Python predictor; for a model, set `batching: auto` instead"
             raise source.error(_SERVER_SIDE, problem)
         if entry.kind != "realtime":

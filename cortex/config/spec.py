@@ -222,7 +222,10 @@ class ProtocolsSpec(Section, frozen=True):
 
 
 class QueueSpec(Section, frozen=True):
-    """Says which queue carries jobs and async requests. A job's record stores it."""
+    """Says which queue carries jobs and async requests.
+
+    A job's record stores it, so its fields are part of that format.
+    """
 
     type: Literal["sqlite", "sqs"] = AT_LOAD
     """The kind of queue; with `sqs` and no `url`, queues are made and removed as they are needed.
@@ -296,16 +299,16 @@ class Autoscaling(Section, frozen=True):
 
 
 class HandlerBlock(Section, frozen=True):
-    """Holds a model and its request handlers, in an older form of `predictor`."""
+    """Holds a model and its request handlers: `tensorflow` or `onnx`, in place of `predictor`."""
 
     model: Text
-    """An older name for `predictor.models.path`."""
+    """The same as `predictor.models.path`."""
     request_handler: Text | None = None
     """The Python file with `pre_inference` and `post_inference`."""
     signature_key: Text | None = None
-    """An older name for `predictor.signature_key`."""
+    """The same as `predictor.signature_key`."""
     python_path: Text | None = None
-    """An older name for `predictor.python_path`."""
+    """The same as `predictor.python_path`."""
     metadata: dict[Any, Any] = {}
     """Any values, which the handlers get as `metadata`."""
 
@@ -377,7 +380,7 @@ class ApiSpec(Section, frozen=True):
     queue: QueueSpec = QueueSpec()
     """The queue for jobs and async requests."""
     jobs: JobsSpec = JobsSpec()
-    """Their limits, and where their state is kept."""
+    """The limits of jobs and async requests, and where their state is kept."""
 
     # Older spellings. `cortex.compat` moves their values to the keys above.
     model: Text | None = None

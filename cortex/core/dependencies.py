@@ -23,7 +23,7 @@ from pathlib import Path
 
 import msgspec
 
-from cortex.config.predictor_spec import Dependencies, PredictorType
+from cortex.config.predictor_spec import Dependencies
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.storage import base
@@ -48,9 +48,7 @@ class InstallRecord(msgspec.Struct, frozen=True):
     made: list[bytes]  # paths that the script made in the project; a fresh clone lacks them
 
 
-def install_dependencies(
-    project: Path, files: Dependencies, kind: PredictorType | None, cache: Path
-) -> None:
+def install_dependencies(project: Path, files: Dependencies, kind: str | None, cache: Path) -> None:
     """Install a project's dependencies unless that is done, and put them on the import path."""
     if (project / files.conda).is_file():
         logger.warning("%s is not installed; put those packages in the image", files.conda)
@@ -183,7 +181,7 @@ def _run(command: list[str], doing: str, project: Path, environ: Mapping[str, st
         )
 
 
-def server_needs(kind: PredictorType | None) -> str:
+def server_needs(kind: str | None) -> str:
     """Return the server's own requirements, as constraints for pip."""
     from importlib.metadata import requires  # slow to import
 

@@ -156,7 +156,7 @@ class LeasingSource:
 
     def __init__(self, catalogue: ModelLookup, models: ModelsSpec) -> None:
         self._catalogue, self._models = catalogue, models
-        self.is_single, self.caching = models.lone, models.caching
+        self.is_single, self.caching = models.is_single, models.caching
         self.loaded = catalogue.loaded
 
     def names(self) -> tuple[str, ...]:

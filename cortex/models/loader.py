@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -184,7 +184,7 @@ class ModelLoader:
             place=f"{urls.shown(revision.artifact.url)}: version {revision.version}",
             file=model.file,
             signature_key=model.signature_key,
-            openvino=cast(Any, model.openvino),
+            openvino=model.openvino,
         )
 
 

@@ -136,7 +136,7 @@ class ModelRegistry:
         spec = self._spec
         assert spec.predictor.models is not None
         self._models_spec = models = handed_over(spec, spec.predictor.models, options.model_dir)
-        self.single = models.named[0].name if models.lone else None
+        self.single = models.named[0].name if models.is_single else None
         downloads = DownloadCache(options.cache.root, options.cache.stores)
         self._cache = cache = ModelCache(downloads, models.cache_size, models.disk_cache_size)
         # A server leaves its copies for its next start, which may find the originals overwritten.
@@ -402,7 +402,7 @@ def _controller_config(
     records_dir = urls.join(spec.state_root(state_dir), "rollouts") if state_dir else None
     return ControllerConfig(
         models=models,
-        single_name=spec.name if models.lone else None,
+        single_name=spec.name if models.is_single else None,
         rollout=spec.rollout,
         cache_dir=cache_dir,
         search=SearchOptions(

@@ -103,7 +103,9 @@ class _Operations:
             post["responses"]["202"] = {"description": accepted, "content": _json(_ID)}
         parameters = [_query("debug", {"type": "boolean"})] * spec.debug
         if (models := spec.predictor.models) and spec.http.query_chooses_model:
-            parameters += [_query("model", _TEXT)] * (not models.lone) + [_query("version", _TEXT)]
+            parameters += [_query("model", _TEXT)] * (not models.is_single) + [
+                _query("version", _TEXT)
+            ]
         post |= {"parameters": parameters, "requestBody": {"required": True, "content": request}}
         if spec.protocols.predict != "cortex" or spec.kind == "async":
             return {"post": post}

@@ -140,12 +140,12 @@ def _with_version(spec: ApiSpec, name: str | None, asked: str) -> ApiSpec:
     """Return the spec with only the asked version of a model, which is thus its latest."""
     if (models := spec.predictor.models) is None:
         raise SpecError("--version: the API has no model")
-    if name is None and not models.lone:
+    if name is None and not models.is_single:
         raise SpecError("--version: the API has several models; name one with --model")
     names = [spec.shown(each.name) for each in models.named]
     if name is not None and not models.folder and name not in names:
         raise SpecError(f"--model: no model named {quote(name)}; {suggest(name, names)}")
-    model = models.named[0] if name is None or models.lone else models.of(name)
+    model = models.named[0] if name is None or models.is_single else models.of(name)
     if model.path is None:
         raise SpecError("--version: TF Serving chooses this model's version; give it a path")
     labels = dict(model.choice.labels)

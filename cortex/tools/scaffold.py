@@ -104,7 +104,7 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
     target = locate(options.target, cache, options.variables)
     spec = target.spec(options.variables, None)
     models = spec.predictor.models
-    if target.is_written or spec.predictor.code or not models or not models.lone:
+    if target.is_written or spec.predictor.code or not models or not models.is_single:
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
     with open_api(spec, cache, options) as api:
         kind, (model,) = api.models.loader.runtime.name, api.models.loaded().values()

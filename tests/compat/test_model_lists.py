@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from cortex.compat.text_format import read_text_format
 from cortex.compat.tf_serving import with_model_list
-from cortex.config.predictor_spec import Choice, OpenVinoSpec
+from cortex.config.predictor_spec import Choice
 from cortex.config.target import load_spec
+from cortex.lib.client.settings import OpenVinoSpec
 from cortex.lib.errors import SpecError
 from cortex.lib.protos.messages import message
 from tests.support.models import write_files

@@ -61,7 +61,7 @@ def overview(api: Api, listed: list[Any]) -> dict[str, object]:
         "takes_image": is_image(predictor.annotations.payload),
         "can_time": spec.debug and spec.kind == "realtime",
         "can_choose": bool(spec.kind == "realtime" and models and spec.http.query_chooses_model),
-        "has_single_model": bool(models and models.lone),
+        "has_single_model": bool(models and models.is_single),
         "has_predictor": predictor.has_code,
         "signature": declared.described() if declared.inputs or declared.outputs else None,
         "models": [
