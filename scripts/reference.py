@@ -14,7 +14,7 @@ from msgspec import inspect
 from cortex.cli import main
 from cortex.config.keys import Duration, Size
 from cortex.config.spec import ApiSpec
-from cortex.tools.deploy.kubernetes.routes import Splitter
+from cortex.tools.deploy.cluster_keys import Splitter
 from cortex.tools.json_schema import KeyDescription, describe_keys, json_schema
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"

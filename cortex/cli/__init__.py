@@ -1,43 +1,49 @@
-"""Defines the `cortex` command. Each subcommand parses and prints, and decides nothing."""
+"""The `cortex` command. Its subcommands parse flags and print results, and do nothing else."""
 
 import pkgutil
+from collections import UserDict
+from typing import Any
 
 import click
 
 from cortex import __version__
 
-# The module in this package that defines each subcommand, under the subcommand's name.
+# Each subcommand's module in this package, and its line in `cortex --help`.
 _COMMANDS = {
-    "bench": "bench",
-    "check": "check",
-    "download": "download",
-    "image": "image",
-    "init": "init",
-    "job": "job",
-    "manifests": "manifests",
-    "push": "push",
-    "replay": "replay",
-    "schema": "init",
-    "serve": "serve",
-    "worker": "job",
+    "init": ("project", "Create a project that is ready to serve."),
+    "serve": ("serve", "Serve a model or a project over HTTP."),
+    "check": ("project", "Test that an API loads and passes its examples."),
+    "replay": ("project", "Run captured requests again, and compare the replies."),
+    "bench": ("bench", "Measure throughput and latency."),
+    "job": ("job", "Run a predictor over a file of rows, or run a task."),
+    "worker": ("job", "Work on queued jobs and async requests."),
+    "push": ("deploy", "Upload a project and its models to S3."),
+    "image": ("deploy", "Build a container image of a project."),
+    "manifests": ("deploy", "Print Kubernetes YAML for a project."),
+    "download": ("project", "Download a project and its models in an init container."),
+    "schema": ("project", "Print the JSON Schema of cortex.yaml."),
 }
 
 
-class _LazyGroup(click.Group):
-    """Imports a subcommand only when it is used, so that none pays for the others' imports."""
+class _LazyCommands(UserDict[str, Any]):
+    """Maps names to commands, and imports each when it is asked for, so that starts are quick."""
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        """Return the subcommands' names."""
-        return sorted(_COMMANDS)
+    def __getitem__(self, name: str) -> Any:
+        module, _ = self.data[name]
+        return pkgutil.resolve_name(f"cortex.cli.{module}:{name}")
 
-    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        """Import and return a subcommand, or return None if there is no such one."""
-        module = _COMMANDS.get(name)
-        return pkgutil.resolve_name(f"cortex.cli.{module}:{name}") if module else None
+
+class _RootGroup(click.Group):
+    """Lists its commands in `cortex --help` without importing them."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
 
 @click.group(
-    cls=_LazyGroup,
+    cls=_RootGroup,
+    commands=_LazyCommands(_COMMANDS),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="cortex")

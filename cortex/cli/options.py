@@ -1,7 +1,6 @@
-"""What the commands that load an API have in common."""
+"""The flags that several commands share, and the way in which a command exits on failure."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,185 +17,21 @@ from cortex.config.options import (
     state_folder,
     statsd_address,
 )
+from cortex.config.predictor import TF_PORT_VARIABLE
+from cortex.config.resolution import STATE_VARIABLE
 from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, indent, logger
-from cortex.tools.deploy import IMAGE_NAME
 
 F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
 
-
-def _statsd_address(
-    context: click.Context, parameter: click.Parameter, text: str | None
-) -> tuple[str, int | None]:
-    try:
-        return statsd_address(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
-def option(flag: str, variable: str | list[str], help: str, **settings: Any) -> Callable[[F], F]:
-    return click.option(flag, envvar=variable, show_envvar=True, help=help, **settings)
-
-
-def path(given: str | None) -> Path | None:
-    """Absolute, as the project becomes the working directory."""
-    return Path(os.path.abspath(os.path.expanduser(given))) if given else None
-
-
-def stacked(options: list[Callable[[Any], Any]], command: F) -> F:
-    for add in reversed(options):
-        command = add(command)
-    return command
-
-
-def loading_options(command: F) -> F:
-    return stacked(_LOADING, command)
-
-
-def target_options(command: F) -> F:
-    """For a command that reads a target, and does not load it."""
-    return stacked(_TARGET, command)
-
-
-def running_options(command: F) -> F:
-    return stacked(_RUNNING, command)
-
-
-def read_options(target: str | None, flags: dict[str, Any]) -> LoadOptions:
-    """Of a command with `target_options`."""
-    return LoadOptions(
-        target=target or ".",
-        api=flags["api"],
-        cache_dir=cache_folder(flags["cache_dir"]),
-        project_dir=None,
-        model_dir=None,
-        install=bool(flags.get("install")),
-        allow_pickle=bool(flags.get("allow_pickle")),
-        owns_tf_serving=False,
-        variables=dict(os.environ),
-    )
-
-
-def image_name(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    if text is not None and not re.match(IMAGE_NAME, text := text.strip()):
-        raise click.BadParameter(f"expected a name such as team/iris:3, got {text!r}")
-    return text
-
-
-def load_options(target: str | None, flags: dict[str, Any], **variables: object) -> LoadOptions:
-    """`variables` are the command's own flags that bear on the spec."""
-    from cortex.config.predictor import TF_PORT_VARIABLE  # not for --help
-
-    project_dir = path(flags["project_dir"])
-    variables |= {TF_PORT_VARIABLE: flags["tf_serve_port"], "CORTEX_PROJECT_DIR": project_dir}
-    variables |= {
-        "PREDICTIVE_UNIT_PARAMETERS": flags["parameters"],
-        "TRACING": flags["tracing"] and 1,
-    }
-    return LoadOptions(
-        target=target or flags["spec"] or str(project_dir or "."),
-        api=flags["api"],
-        cache_dir=cache_folder(flags["cache_dir"]),
-        project_dir=project_dir,
-        model_dir=path(flags["model_dir"]),
-        install=flags["install"],
-        allow_pickle=flags["allow_pickle"],
-        owns_tf_serving=flags["own_tf_serving"],
-        variables={**os.environ, **{name: str(x) for name, x in variables.items() if x}},
-    )
-
-
-def run_options(target: str | None, flags: dict[str, Any], **variables: object) -> RunOptions:
-    from cortex.config.resolution import STATE_VARIABLE
-
-    variables |= {STATE_VARIABLE: flags["job_state"], STATE_DIR_VARIABLE: flags["state_dir"]}
-    return RunOptions(
-        **asdict(load_options(target, flags, **variables)),
-        statsd_host=flags["statsd"][0],
-        statsd_port=flags["statsd"][1],
-        state_dir=state_folder(flags["state_dir"]),
-        json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
-        log_config=path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
-        keeps_stdout=False,
-    )
-
-
-# The `context_settings` of a command that is a server.
+# The `context_settings` of a command that runs as a server.
 SERVER_DEFAULTS = {"default_map": {"own_tf_serving": True}}
-_RUNNING: list[Callable[[Any], Any]] = [
-    option(
-        "--log-format",
-        "CORTEX_LOG_FORMAT",
-        "Default: text on a terminal, and JSON lines elsewhere.",
-        type=click.Choice(["text", "json"], case_sensitive=False),
-    ),
-    option(
-        "--statsd",
-        "CORTEX_STATSD",
-        "Default: $HOST_IP, else $DD_AGENT_HOST, else 127.0.0.1; "
-        "port 8125, or from Cortex 0.28, 9125.",
-        callback=_statsd_address,
-        metavar="HOST:PORT",
-    ),
-    option(
-        "--state-dir",
-        "CORTEX_STATE_DIR",
-        "For predicted classes, verdicts on versions and jobs. Default: ~/.local/state/cortex.",
-        metavar="DIR",
-    ),
-    option("--job-state", "CORTEX_JOB_STATE", "In place of jobs.state.", metavar="DIR_OR_S3"),
-]
-CACHE_DIR: Callable[[Any], Any] = option(
-    "--cache-dir", "CORTEX_CACHE_DIR", "For downloads. Default: ~/.cache/cortex.", metavar="DIR"
-)
-ALLOW_PICKLE: Callable[[Any], Any] = option(
-    "--allow-pickle", "CORTEX_ALLOW_PICKLE", "Load a pickled model or predictor.", is_flag=True
-)
-_TARGET: list[Callable[[Any], Any]] = [
-    click.option("--api", help="Only this API, if the file has several.", metavar="NAME"),
-    CACHE_DIR,
-]
-_LOADING: list[Callable[[Any], Any]] = [
-    option("--spec", "CORTEX_API_SPEC", "An API spec, in place of TARGET.", metavar="URL"),
-    option("--api", "CORTEX_API_NAME", "Which API, if the file has several.", metavar="NAME"),
-    CACHE_DIR,
-    click.option(
-        "--tf-serve-port",
-        type=click.IntRange(1, 65535),
-        metavar="PORT",
-        help="TF Serving's gRPC port, on $CORTEX_TF_SERVING_HOST or localhost.",
-    ),
-    click.option(
-        "--own-tf-serving/--no-own-tf-serving",
-        help="Load the models that have a path into TF Serving, in place of all that it has; or "
-        "run them in TensorFlow here. Default: on for `serve` and `worker` only.",
-    ),
-    option(
-        "--project-dir", "CORTEX_PROJECT_DIR", "Where the project is, or is to be.", metavar="DIR"
-    ),
-    option(
-        "--model-dir",
-        "CORTEX_MODEL_DIR",
-        "Where `cortex download` put the models, or where TF Serving can see them.",
-        metavar="DIR",
-    ),
-    option(
-        "--install",
-        "CORTEX_INSTALL",
-        "Run the project's dependencies.sh and install its requirements.txt.",
-        is_flag=True,
-    ),
-    ALLOW_PICKLE,
-    click.option("--parameters", help="The same as PREDICTIVE_UNIT_PARAMETERS.", metavar="JSON"),
-    click.option("--tracing", is_flag=True, help="The same as TRACING=1."),
-]
-
-
-# How a command ends when it cannot do its work.
 
 
 @contextmanager
 def exit_on_error(as_json: bool = False, access_log: bool = False) -> Iterator[None]:
+    """Set up logging. On an error, print it and exit with 75 if it is temporary, or else 1."""
     configure_logging(as_json, access=access_log)
     try:
         yield
@@ -216,3 +51,197 @@ def exit_on_interrupt() -> Iterator[None]:
     except KeyboardInterrupt:
         click.echo("interrupted", err=True)
         raise SystemExit(130) from None
+
+
+def option(flag: str, variable: str | list[str], help: str, **settings: Any) -> Callable[[F], F]:
+    """Return a click option that an environment variable can also set."""
+    return click.option(flag, envvar=variable, show_envvar=True, help=help, **settings)
+
+
+def parsed_by(parse: Callable[[Any], object]) -> Callable[..., object]:
+    """Return an option's callback, which parses a given value and reports any ValueError."""
+
+    def callback(context: click.Context, parameter: click.Parameter, given: Any) -> object:
+        try:
+            return None if given is None else parse(given)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def one_of(*choices: str) -> Any:
+    """Return the type of an option that takes one of these words, in any case."""
+    return click.Choice(choices, case_sensitive=False)
+
+
+def path(given: str | None) -> Path | None:
+    """Return a flag's path as an absolute one, since the project becomes the working directory."""
+    return Path(os.path.abspath(os.path.expanduser(given))) if given else None
+
+
+def stacked(options: list[Decorator], command: F) -> F:
+    """Add several options to a command, in the order in which its help is to list them."""
+    for add in reversed(options):
+        command = add(command)
+    return command
+
+
+cache_dir_option: Decorator = option(
+    "--cache-dir",
+    "CORTEX_CACHE_DIR",
+    "The folder for downloads, copies of models and installed packages. "
+    "Default: $XDG_CACHE_HOME/cortex, or else ~/.cache/cortex.",
+    metavar="DIR",
+)
+install_option: Decorator = option(
+    "--install",
+    "CORTEX_INSTALL",
+    "Before loading the project, run its dependencies.sh and install its requirements.txt, "
+    "into a virtual environment below --cache-dir.",
+    is_flag=True,
+)
+allow_pickle_option: Decorator = option(
+    "--allow-pickle",
+    "CORTEX_ALLOW_PICKLE",
+    "Allow a pickled model or predictor. Loading a pickle runs code, so use only one you trust.",
+    is_flag=True,
+)
+_LOADING: list[Decorator] = [
+    option(
+        "--spec",
+        "CORTEX_API_SPEC",
+        "The path or s3:// URL of an API spec, to use when there is no TARGET.",
+        metavar="URL",
+    ),
+    option(
+        "--api",
+        "CORTEX_API_NAME",
+        "The API to use, if the file has several. Default: the file's only API.",
+        metavar="NAME",
+    ),
+    cache_dir_option,
+    click.option(
+        "--tf-serve-port",
+        help="Run TensorFlow models in the TF Serving that has this gRPC port, on "
+        "$CORTEX_TF_SERVING_HOST or localhost. Default: $CORTEX_TF_BASE_SERVING_PORT, or else "
+        "$CORTEX_TF_SERVING_PORT, or else the spec's.",
+        type=click.IntRange(1, 65535),
+        metavar="PORT",
+    ),
+    click.option(
+        "--own-tf-serving/--no-own-tf-serving",
+        help="When on, the spec's models replace all the models in its TF Serving. When off, "
+        "TF Serving's models are left alone, and a model that has a path runs in TensorFlow in "
+        "this process. Default: on for `serve` and `worker`, and otherwise off.",
+    ),
+    option(
+        "--project-dir",
+        "CORTEX_PROJECT_DIR",
+        "The folder that holds the project, or in which a downloaded project is to appear.",
+        metavar="DIR",
+    ),
+    option(
+        "--model-dir",
+        "CORTEX_MODEL_DIR",
+        "The folder in which `cortex download` put the models, or one that is shared with "
+        "TF Serving.",
+        metavar="DIR",
+    ),
+    install_option,
+    allow_pickle_option,
+    option(
+        "--parameters",
+        "PREDICTIVE_UNIT_PARAMETERS",
+        "Constructor arguments for a class that was written for another server, as a JSON list "
+        'of {"name", "value", "type"}.',
+        metavar="JSON",
+    ),
+    click.option(
+        "--tracing",
+        help="Turn on tracing for a class that was written for another server, as TRACING=1 does.",
+        is_flag=True,
+    ),
+]
+_RUNNING: list[Decorator] = [
+    option(
+        "--log-format",
+        "CORTEX_LOG_FORMAT",
+        "Write the log as text or as JSON lines. Default: text on a terminal, and otherwise json.",
+        type=one_of("text", "json"),
+    ),
+    option(
+        "--statsd",
+        "CORTEX_STATSD",
+        "Where to send statsd metrics. The default host is $HOST_IP, or else $DD_AGENT_HOST, or "
+        "else 127.0.0.1. The default port is $CORTEX_STATSD_PORT, or else 8125; it is 9125 for a "
+        "spec from a Cortex release that used that port.",
+        default="",
+        callback=parsed_by(statsd_address),
+        metavar="HOST:PORT",
+    ),
+    option(
+        "--state-dir",
+        "CORTEX_STATE_DIR",
+        "The folder for what must outlast a restart: tracked classes, verdicts on model versions, "
+        "and jobs. Default: $XDG_STATE_HOME/cortex, or else ~/.local/state/cortex.",
+        metavar="DIR",
+    ),
+    option(
+        "--job-state",
+        "CORTEX_JOB_STATE",
+        "The folder or s3:// prefix for the state of jobs and async requests. "
+        "Default: the spec's jobs.state.",
+        metavar="DIR_OR_S3",
+    ),
+]
+
+
+def loading_options(command: F) -> F:
+    """Add the flags of a command that loads an API. `load_options` reads them."""
+    return stacked(_LOADING, command)
+
+
+def running_options(command: F) -> F:
+    """Add the further flags of a command that runs an API. `run_options` reads them."""
+    return stacked(_RUNNING, command)
+
+
+def load_options(target: str | None, flags: dict[str, Any], **variables: object) -> LoadOptions:
+    """Return what a command's flags say about loading an API. It need not have all the flags.
+
+    The spec is read with the environment's variables, and over them those of `variables` that have
+    a value. That is how a flag beats its variable, which beats the spec.
+    """
+    project_dir = path(flags.get("project_dir"))
+    variables |= {
+        TF_PORT_VARIABLE: flags.get("tf_serve_port"),
+        "CORTEX_PROJECT_DIR": project_dir,
+        "PREDICTIVE_UNIT_PARAMETERS": flags.get("parameters"),
+        "TRACING": flags.get("tracing") and 1,
+    }
+    return LoadOptions(
+        target=target or flags.get("spec") or str(project_dir or "."),
+        api=flags.get("api"),
+        cache_dir=cache_folder(flags["cache_dir"]),
+        project_dir=project_dir,
+        model_dir=path(flags.get("model_dir")),
+        install=bool(flags.get("install")),
+        allow_pickle=bool(flags.get("allow_pickle")),
+        owns_tf_serving=bool(flags.get("own_tf_serving")),
+        variables={**os.environ, **{name: str(x) for name, x in variables.items() if x}},
+    )
+
+
+def run_options(target: str | None, flags: dict[str, Any], **variables: object) -> RunOptions:
+    """Return what a command's flags say about loading an API and running it."""
+    variables |= {STATE_VARIABLE: flags["job_state"], STATE_DIR_VARIABLE: flags["state_dir"]}
+    return RunOptions(
+        **asdict(load_options(target, flags, **variables)),
+        statsd_host=flags["statsd"][0],
+        statsd_port=flags["statsd"][1],
+        state_dir=state_folder(flags["state_dir"]),
+        json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
+        log_config=path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
+        keeps_stdout=False,
+    )

@@ -1,4 +1,4 @@
-"""`cortex serve`."""
+"""Defines `cortex serve`."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from cortex.cli.options import (
     SERVER_DEFAULTS,
     exit_on_error,
     loading_options,
+    one_of,
     option,
     path,
     run_options,
@@ -16,115 +17,138 @@ from cortex.cli.options import (
 )
 from cortex.config import plugins
 from cortex.config.options import ProbeOptions, ServeOptions
+from cortex.config.resolution import BATCHING_VARIABLE, THREADS_VARIABLE, WORKERS_VARIABLE
 from cortex.lib.log import logger
+from cortex.serve.start import start
+
+_PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 
 
 @click.command(context_settings=SERVER_DEFAULTS, epilog=plugins.TARGETS_HELP)
 @click.argument("target", required=False)
-@loading_options
-@click.option("--context", help="--spec, as in Cortex 0.12 and earlier.", metavar="URL")
-@click.option("--workload-id", hidden=True, expose_value=False)
 @option(
     "--host",
     "CORTEX_HOST",
-    "'*' is every IPv4 and IPv6 address. Default: 127.0.0.1; with --spec, 0.0.0.0.",
+    "The address to listen on; '*' is every IPv4 and IPv6 address. "
+    "Default: 127.0.0.1, or 0.0.0.0 with --spec.",
     metavar="HOST",
 )
 @option(
     "--port",
     "CORTEX_SERVING_PORT",
-    "Default: 8888. With 0, the log gives the URL.",
-    type=click.IntRange(0, 65535),
-    metavar="PORT",
+    "The HTTP port. 0 picks a free one, which the log gives. Default: 8888.",
+    **_PORT,
 )
 @option(
     "--grpc-port",
     "CORTEX_GRPC_PORT",
-    "Also answer every protocol over gRPC. With 0, the log gives the port.",
-    type=click.IntRange(0, 65535),
-    metavar="PORT",
+    "Also answer gRPC, on this port. 0 picks a free one, which the log gives. Default: off.",
+    **_PORT,
 )
 @option(
     "--flatbuffers-port",
     "CORTEX_FLATBUFFERS_PORT",
-    "Also answer FlatBuffers frames over TCP.",
-    type=click.IntRange(0, 65535),
-    metavar="PORT",
+    "Also answer FlatBuffers messages over TCP, on this port. Default: off.",
+    **_PORT,
 )
 @option(
     "--allow-host",
     "CORTEX_ALLOWED_HOSTS",
-    "On loopback, a further name that callers may use, such as a proxy's. May be repeated.",
+    "A server on loopback refuses a Host header that names another machine. Accept this name too, "
+    "such as a proxy's, or '*' for any. May be repeated, or be a list with commas.",
     multiple=True,
     metavar="NAME",
 )
 @option(
     "--workers",
     ["CORTEX_WORKERS", "CORTEX_PROCESSES_PER_REPLICA", "CORTEX_WORKERS_PER_REPLICA"],
-    "How many processes serve, each with its own predictor. Default: 1.",
+    "The number of processes that serve, each with its own predictor and models. "
+    "Default: the spec's, or 1.",
     type=click.IntRange(1, 100),
     metavar="N",
 )
 @option(
     "--threads",
     ["CORTEX_THREADS_PER_PROCESS", "CORTEX_THREADS_PER_WORKER"],
-    "How many calls each predictor sees at once. Default: 1.",
+    "The number of calls that each process's predictor runs at once. Default: the spec's, or 1.",
     type=click.IntRange(1, 1024),
     metavar="N",
 )
 @option(
     "--engine",
     "CORTEX_ENGINE",
-    "Default: waitress. fast costs less for each request, and needs the [fast] extra.",
-    type=click.Choice(["waitress", "fast"], case_sensitive=False),
+    "The HTTP server. fast uses less CPU for each request, and needs the [fast] extra. "
+    "Default: waitress.",
+    type=one_of("waitress", "fast"),
     default="waitress",
 )
 @option(
     "--batching",
     "CORTEX_BATCHING",
-    "auto batches a model whose rows are known to be independent; on says that they are. "
-    "Default: the spec's, or auto.",
-    type=click.Choice(["auto", "on", "off"], case_sensitive=False),
+    "Whether requests that wait together run as one batch. auto batches only a model whose rows "
+    "are known to be independent; on is your promise that they are. Default: the spec's, or auto.",
+    type=one_of("auto", "on", "off"),
 )
-@click.option("--reload", is_flag=True, help="Replace the workers when the project's files change.")
+@click.option("--reload", is_flag=True, help="Restart the workers when the project's files change.")
 @option(
     "--job-workers",
     "CORTEX_JOB_WORKERS",
-    "The most processes for jobs or async requests. 0 leaves the work to `cortex worker`.",
+    "The most processes that work on jobs and async requests. 0 leaves that work to "
+    "`cortex worker`. Default: the spec's.",
     type=click.IntRange(0, 100),
     metavar="N",
 )
+@loading_options
+@click.option("--context", help="An older name for --spec.", metavar="URL")
 @running_options
 @option("--access-log", "CORTEX_ACCESS_LOG", "Log a line for each request.", is_flag=True)
-@option("--readiness-file", "CORTEX_READINESS_FILE", "Exists while ready.", metavar="FILE")
-@option("--liveness-file", "CORTEX_LIVENESS_FILE", "Gets the time every 5 s.", metavar="FILE")
-@option("--requests-dir", "CORTEX_REQUESTS_DIR", "Has a file per request in flight.", metavar="DIR")
 @option(
-    "--backlog", "CORTEX_SO_MAX_CONN", "", type=click.IntRange(1, 2**30), default=1024, hidden=True
+    "--readiness-file",
+    "CORTEX_READINESS_FILE",
+    "For a readiness probe: a file that exists only while the server is ready.",
+    metavar="FILE",
 )
+@option(
+    "--liveness-file",
+    "CORTEX_LIVENESS_FILE",
+    "For a liveness probe: a file that gets the time, in seconds since the epoch, every 5 s.",
+    metavar="FILE",
+)
+@option(
+    "--requests-dir",
+    "CORTEX_REQUESTS_DIR",
+    "For an autoscaler: a folder that has one file for each request in flight.",
+    metavar="DIR",
+)
+@option(
+    "--backlog",
+    "CORTEX_SO_MAX_CONN",
+    "The number of connections that may wait to be accepted. Default: 1024.",
+    type=click.IntRange(1, 2**30),
+    default=1024,
+    hidden=True,
+)
+@click.option("--workload-id", hidden=True, expose_value=False, help="Accepted and ignored.")
 def serve(target: str | None, **flags: Any) -> None:
-    """Serve one API.
+    """Serve a model or a project over HTTP.
 
-    TARGET is a project folder (default: this one), a cortex.yaml or API spec, a model (ONNX,
-    TensorFlow, OpenVINO, scikit-learn or MLflow: its file, folder or archive), file.py:Class,
-    a TF Serving models.config or an OVMS config.json. Specs may be s3:// URLs, and models also
-    https://, gs://, az:// or hf://.
+    TARGET is a project folder, a cortex.yaml or API spec, a model with no code (ONNX, TensorFlow,
+    OpenVINO, scikit-learn or MLflow: its file, folder or archive), file.py:Class, a TF Serving
+    models.config or an OVMS config.json. The default is --spec, or else --project-dir, or else
+    this folder. A spec may be an s3:// URL, and a model may also be at https://, gs://, az:// or
+    hf://.
+
+    A flag beats its environment variable, which beats the spec. The exit status is 75 if the start
+    may work later, as when storage does not answer, and 1 if it would fail again.
     """
-    from cortex.config.resolution import (
-        BATCHING_VARIABLE,  # not for --help
-        THREADS_VARIABLE,
-        WORKERS_VARIABLE,
-    )
-    from cortex.serve.start import start
-
     spec = flags["spec"] = flags["context"] or flags["spec"]
-    as_variables = {
+    variables = {
         WORKERS_VARIABLE: flags["workers"],
         THREADS_VARIABLE: flags["threads"],
         BATCHING_VARIABLE: flags["batching"],
     }
     options = ServeOptions(
-        **asdict(run_options(target, flags, **as_variables)),
+        **asdict(run_options(target, flags, **variables)),
         host=flags["host"] or ("0.0.0.0" if spec and not target else "127.0.0.1"),
         port=flags["port"],
         backlog=flags["backlog"],

@@ -42,6 +42,8 @@ BUILD_PREDICTOR = {
 }
 # Variables that describe the API and not the machine, so that they count when it is deployed.
 API_VARIABLES = ("SELDON_GENERATION", "MLSERVER_MODEL_IMPLEMENTATION")
+# The extras that these predictors need, which `cortex image --extra` offers.
+EXTRAS = ("mlserver",)
 # What `cortex serve --help` says of these targets.
 TARGETS_HELP = "TARGET may also be a Seldon class or an MLServer folder."
 

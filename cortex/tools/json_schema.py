@@ -16,9 +16,9 @@ from cortex.tools.deploy.cluster_keys import (
     Containers,
     Millicores,
     Scaling,
+    Splitter,
     UpdateStrategy,
 )
-from cortex.tools.deploy.kubernetes.routes import Splitter
 
 Json = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""Writes a new project."""
+"""Writes a new project, for `cortex init`."""
 
 import json
 import os
@@ -20,12 +20,12 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
-from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
 from cortex.lib.wording import listing
 from cortex.tools.json_schema import json_schema
 
 SCHEMA_FILE = ".cortex.schema.json"
+MAX_EXAMPLE_VALUES = 1_000_000
 
 _SPEC = """\
 predictor:
@@ -60,31 +60,6 @@ class PythonPredictor:
         return Answer("long" if words >= self.long_from else "short", words)
 '''
 _EXAMPLES = '{"request": {"text": "hello there"}, "response": {"label": "short", "words": 2}}\n'
-
-
-def write_project(folder: Path, model: LoadOptions | None) -> list[str]:
-    """Gives the files' names. It replaces no file but the schema. Raises StartError."""
-    if folder.exists() and (found := project_file(folder)):
-        raise StorageError(f"{found} exists already; name another folder")
-    if model:
-        files = fitted_files(folder, model)
-    else:
-        files = {"cortex.yaml": _SPEC, "predictor.py": _PREDICTOR, "examples.jsonl": _EXAMPLES}
-    if taken := [name for name in files if os.path.lexists(folder / name)]:
-        raise StorageError(f"{folder} holds {listing(taken)} already; name another folder")
-    top = f'# yaml-language-server: $schema={SCHEMA_FILE}\nname: "{plain_name(folder.name)}"\n'
-    files |= {"cortex.yaml": top + files["cortex.yaml"], SCHEMA_FILE: json_schema()}
-    with translate_os_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
-    return list(files)
-
-
-# The files of a project around a model, from its signature.
-
-MAX_EXAMPLE_VALUES = 1_000_000
-
 _MODEL_PREDICTOR = """\
 {top}class {name}:
     def __init__(self, {client}):
@@ -98,9 +73,31 @@ _MODEL_PREDICTOR = """\
 """
 
 
-def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
-    """The model stays where it is. Raises StartError."""
-    cache = DownloadCache(options.cache_dir, Stores())
+def write_project(folder: Path, model: LoadOptions | None) -> list[str]:
+    """Write a project, around a model if one is given, and return the names of its files.
+
+    No existing file is replaced, except the JSON Schema. Raises StartError.
+    """
+    if folder.exists() and (found := project_file(folder)):
+        raise StorageError(f"{found} exists already; name another folder")
+    if model:
+        files = _files_for_model(folder, model)
+    else:
+        files = {"cortex.yaml": _SPEC, "predictor.py": _PREDICTOR, "examples.jsonl": _EXAMPLES}
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
+        raise StorageError(f"{folder} holds {listing(taken)} already; name another folder")
+    top = f'# yaml-language-server: $schema={SCHEMA_FILE}\nname: "{plain_name(folder.name)}"\n'
+    files |= {"cortex.yaml": top + files["cortex.yaml"], SCHEMA_FILE: json_schema()}
+    with translate_os_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+    return list(files)
+
+
+def _files_for_model(folder: Path, options: LoadOptions) -> dict[str, str]:
+    """Load a model, and return the text of each file of a project that fits its signature."""
+    cache = DownloadCache(options.cache_dir)
     target = locate(options.target, cache, options.variables)
     spec = target.spec(options.variables, None)
     models = spec.predictor.models
@@ -118,14 +115,14 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
         path = os.path.relpath(os.path.realpath(path), folder.resolve())
     predictor: dict[str, Any] = {"models": {"path": path}}
     files = {}
-    if kind != "python":  # a pickle is served as it is, as no client runs one
+    if kind != "python":  # A pickle gets no predictor, as it has no client.
         predictor = {
             "type": kind,
             "path": "predictor.py",
             **predictor,
-            **_declared(model.signature),
+            **_signature_key(model.signature),
         }
-        files["predictor.py"] = _code(kind, model.signature)
+        files["predictor.py"] = _predictor_code(kind, model.signature)
     text = yaml.safe_dump(
         {"predictor": predictor}, sort_keys=False, default_flow_style=None, width=100
     )
@@ -139,28 +136,25 @@ def fitted_files(folder: Path, options: LoadOptions) -> dict[str, str]:
     return {"cortex.yaml": text, **files}
 
 
-def _code(kind: str, signature: Signature) -> str:
+def _predictor_code(kind: str, signature: Signature) -> str:
     top, outputs = "", "self.client.predict(payload)"
-    if kind == "onnx":  # whose client gives a list
-        names = "".join(f"    {_quoted(field.name)},\n" for field in signature.outputs)
+    if kind == "onnx":  # Its client returns a list.
+        quoted = (json.dumps(field.name, ensure_ascii=False) for field in signature.outputs)
+        names = "".join(f"    {name},\n" for name in quoted)
         top, outputs = f"OUTPUTS = [\n{names}]\n\n\n", f"dict(zip(OUTPUTS, {outputs}, strict=True))"
     client = f"{kind}_client"
     return _MODEL_PREDICTOR.format(top=top, name=CLASS_NAMES[kind], client=client, outputs=outputs)
 
 
-def _quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
-
-
-def _declared(signature: Signature) -> dict[str, object]:
-    """For callers that send tensors, and for /openapi.json."""
+def _signature_key(signature: Signature) -> dict[str, object]:
+    """Return the `signature` key, which serves callers that send tensors, and /openapi.json."""
     needed = tuple(field for field in signature.inputs if field.required)
-    sides = {"inputs": _tensors(needed), "outputs": _tensors(signature.outputs)}
+    sides = {"inputs": _declare_tensors(needed), "outputs": _declare_tensors(signature.outputs)}
     return {"signature": {k: x for k, x in sides.items() if x}} if any(sides.values()) else {}
 
 
-def _tensors(fields: tuple[Field, ...]) -> dict[str, object]:
-    """Nothing, unless a spec can declare them all."""
+def _declare_tensors(fields: tuple[Field, ...]) -> dict[str, object]:
+    """Return the fields as a spec declares them, or nothing unless it can declare them all."""
     found: dict[str, object] = {}
     for field in fields[:MAX_FIELDS]:
         kind = field.type

@@ -70,7 +70,7 @@ class Manifests:
         notes, own = io.StringIO(), logging.Logger("notes")
         own.addHandler(logging.StreamHandler(notes))
         with (
-            mock.patch("cortex.cli.failure.configure_logging"),
+            mock.patch("cortex.cli.options.configure_logging"),
             mock.patch.multiple(logger, info=own.info, warning=own.warning),
         ):
             command = ["manifests", "--image=team/api:3", *map(str, arguments)]

@@ -1,1 +1,1 @@
-"""The load test behind `cortex bench`. It knows a server only through HTTP."""
+"""The load test behind `cortex bench`. It talks to a server only through HTTP."""

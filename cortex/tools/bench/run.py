@@ -1,32 +1,49 @@
-"""One load test, in the order in which it happens."""
+"""Runs one load test: reads the bodies, starts a server if needed, warms up and measures."""
 
+import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import IO
 
+from cortex.lib.errors import StartError
 from cortex.lib.log import escape
-from cortex.tools.bench.bodies import Body, check_content_type, example_body, read_bodies
-from cortex.tools.bench.breakdown import Totals, read_totals
-from cortex.tools.bench.caller import Caller, Reply
-from cortex.tools.bench.child import serving
-from cortex.tools.bench.endpoint import Endpoint, is_url, read_headers, read_url
-from cortex.tools.bench.errors import BadArgument, BenchError
-from cortex.tools.bench.interruption import interruptible
-from cortex.tools.bench.load import Load
-from cortex.tools.bench.plan import Plan
-from cortex.tools.bench.report import Report, make_report
-from cortex.tools.bench.tally import Tally
+from cortex.tools.bench.client import BadArgument, Endpoint, ReplyParser, parse_headers
+from cortex.tools.bench.load import LoadGenerator, LoadSettings, defer_interrupt, on_stop_signals
+from cortex.tools.bench.report import Report, Totals, make_report, read_totals
+
+MAX_FILE_BYTES = 256 * 1024**2
+MAX_BODIES = 100_000
+JSON = "application/json"
 
 _SCRAPE_SECONDS = 5.0
+_STOP_SECONDS = 5.0
 _SHOWN_CHARACTERS = 500
 _SHORTEST_KEY = 4
-_ADDRESS = re.compile(r"[\w.-]+:\d+(/\S*)?")
+_JSON_ERRORS = (ValueError, LookupError, TypeError, RecursionError)
+_SERVING_LINE = re.compile(r"serving \S+ at (http://127\.0\.0\.1:\d+)/")
+# These name a real server's files and ports, or would redirect the log line that gives the port.
+_VARIABLES_NOT_INHERITED = (
+    "CORTEX_READINESS_FILE",
+    "CORTEX_LIVENESS_FILE",
+    "CORTEX_REQUESTS_DIR",
+    "CORTEX_LOG_CONFIG_FILE",
+    "CORTEX_GRPC_PORT",
+    "CORTEX_FLATBUFFERS_PORT",
+)
 
 
-def run(
-    target: str | None,
-    plan: Plan,
+def run_load_test(
+    target: str,
+    settings: LoadSettings,
     *,
     serve_flags: Mapping[str, object],
     data: str | None,
@@ -34,56 +51,61 @@ def run(
     header_lines: Sequence[str],
     progress: Callable[[str], None],
 ) -> Report:
-    """Raises BenchError, or KeyboardInterrupt for any signal to stop."""
-    headers = read_headers(header_lines)
-    check_content_type(content_type)
-    bodies = None if data is None else read_bodies(data, content_type)
-    with interruptible(), ExitStack() as stack:
-        if target and _ADDRESS.fullmatch(target) and not os.path.exists(target):
-            raise BadArgument(f"for a running server, write http://{target}")
-        if not target or not is_url(target):
+    """Test a URL, or anything that `cortex serve` takes, which is then served with `serve_flags`.
+
+    Raises StartError, or KeyboardInterrupt for any signal to stop.
+    """
+    headers = parse_headers(header_lines)
+    if content_type is not None and not re.fullmatch(r"[!-~]+/[ -~]+", content_type):
+        raise BadArgument(f"--content-type: expected a type such as {JSON}, got {content_type!r}")
+    bodies, content_type = ([], content_type or JSON) if data is None else _read(data, content_type)
+    if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", target) and not os.path.exists(target):
+        raise BadArgument(f"for a running server, write http://{target}")
+
+    with on_stop_signals(signal.default_int_handler), ExitStack() as stack:
+        if not target.lower().startswith(("http://", "https://")):
             progress("starting the server")
-            target = stack.enter_context(serving(target, serve_flags))
+            target = stack.enter_context(_temporary_server(target, serve_flags))
         elif serve_flags:
             raise BadArgument(f"--{min(serve_flags)} is for a server that is started, not a URL")
-        endpoint = read_url(target, headers)
-        caller = Caller(endpoint)
+        endpoint = Endpoint(target, headers)
 
         progress("trying one request")
-        bodies = bodies or [_example(caller, content_type, plan.timeout)]
-        requests = [endpoint.post(body) for body in bodies]
-        if (reply := caller.call(requests[0], plan.timeout)).status >= 300:
-            raise BenchError(f"the first request to {endpoint} got {_shown(reply, endpoint)}")
+        bodies = bodies or [_fetch_example(endpoint, settings.timeout)]
+        requests = [endpoint.post(body, content_type) for body in bodies]
+        if (reply := endpoint.call(requests[0], settings.timeout)).status >= 300:
+            raise StartError(f"the first request to {endpoint.url} got {_describe(reply, headers)}")
 
-        load = stack.enter_context(closing(Load(plan, caller, requests)))
-        if plan.warmup:
-            load.run(plan.warmup, _counting(progress, "warming up", plan.warmup))
-        before = _scrape(caller)
-        tally = load.run(plan.duration, _counting(progress, "measuring", plan.duration))
-        return make_report(str(endpoint), plan, tally, before, _scrape(caller))
-
-
-def _example(caller: Caller, content_type: str | None, timeout: float) -> Body:
-    endpoint = caller.endpoint
-    reply = caller.call(endpoint.get_summary(), timeout)
-    if reply.status == 200 and (body := example_body(reply.body, content_type)):
-        return body
-    found = "has no example" if reply.status == 200 else f"got {_shown(reply, endpoint)}"
-    way_out = "a key with --header" if reply.status == 401 else "one with --data TEXT or @FILE"
-    raise BenchError(f"no request to send: GET {endpoint} {found}\ngive {way_out}")
+        generator = stack.enter_context(closing(LoadGenerator(settings, endpoint, requests)))
+        if settings.warmup:
+            generator.run(settings.warmup, "warming up", progress)
+        before = _scrape(endpoint)
+        stats = generator.run(settings.duration, "measuring", progress)
+        return make_report(endpoint.url, settings, stats, before, _scrape(endpoint))
 
 
-def _scrape(caller: Caller) -> Totals:
+def _fetch_example(endpoint: Endpoint, timeout: float) -> bytes:
+    """Return the example request that a Cortex server gives in its reply to a GET."""
+    reply = endpoint.call(endpoint.get(), timeout)
+    with suppress(*_JSON_ERRORS):
+        if reply.status == 200 and (example := json.loads(reply.body)["example"]) is not None:
+            return _to_json(example)
+    found = "has no example" if reply.status == 200 else f"got {_describe(reply, endpoint.headers)}"
+    advice = "a key with --header" if reply.status == 401 else "one with --data TEXT or @FILE"
+    raise StartError(f"no request to send: GET {endpoint.url} {found}\ngive {advice}")
+
+
+def _scrape(endpoint: Endpoint) -> Totals:
     try:
-        return read_totals(caller.call(caller.endpoint.get_metrics(), _SCRAPE_SECONDS).body)
-    except BenchError:
+        return read_totals(bytes(endpoint.call(endpoint.get(metrics=True), _SCRAPE_SECONDS).body))
+    except StartError:
         return {}
 
 
-def _shown(reply: Reply, endpoint: Endpoint) -> str:
-    """Some servers repeat the key that they refuse."""
+def _describe(reply: ReplyParser, headers: Mapping[str, str]) -> str:
+    """Return a reply's status and the start of its body, without any key that it repeats."""
     text = reply.body.decode(errors="replace").strip()
-    for name, value in endpoint.headers:
+    for name, value in headers.items():
         key = value.rpartition(" ")[2]  # without a scheme, such as Bearer
         if len(key) >= _SHORTEST_KEY:
             text = text.replace(key, f"<{name}>")
@@ -91,9 +113,135 @@ def _shown(reply: Reply, endpoint: Endpoint) -> str:
     return f"{reply.status}: {cut}" if cut else str(reply.status)
 
 
-def _counting(
-    progress: Callable[[str], None], phase: str, seconds: float
-) -> Callable[[float, Tally], None]:
-    return lambda elapsed, tally: progress(
-        f"{phase}: {elapsed:.0f} of {seconds:g} s, {tally.successes:,} succeeded"
-    )
+def _read(data: str, content_type: str | None) -> tuple[list[bytes], str]:
+    """Return the bodies that `--data TEXT` or `--data @FILE` gives, and their content type."""
+    if not data.startswith("@"):
+        is_file = data.lower().endswith((".json", ".jsonl", ".npy")) and os.path.isfile(data)
+        if is_file and content_type is None:
+            raise BadArgument(
+                f"--data: write @{data} for the file; for that text, add --content-type"
+            )
+        text = os.fsencode(data)
+        # Broken JSON goes as JSON too, so that the server says what is wrong with it.
+        is_json = text.lstrip().startswith((b"{", b"[")) or _is_json(text)
+        return [text], content_type or (JSON if is_json else "text/plain")
+
+    try:
+        with open(path := os.path.expanduser(data[1:]), "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadArgument(f"--data: cannot read {path!r}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise BadArgument(f"--data: {path!r} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if path.lower().endswith(".jsonl"):
+        return _requests_in_lines(path, _as_utf8(content)), content_type or JSON
+    if content_type is None and content.startswith(b"\x93NUMPY"):
+        content_type = "application/x-npy"
+    elif content_type is None:
+        is_json = path.lower().endswith(".json") or _is_json(content)
+        content_type = JSON if is_json else "application/octet-stream"
+    return [_as_utf8(content) if content_type == JSON else content], content_type
+
+
+def _requests_in_lines(path: str, content: bytes) -> list[bytes]:
+    requests = []
+    for number, line in enumerate(content.splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            requests.append(_to_json(json.loads(line)["request"]))
+        except _JSON_ERRORS:
+            raise BadArgument(f'{path}:{number}: expected a line of {{"request": ...}}') from None
+        if len(requests) > MAX_BODIES:
+            raise BadArgument(f"--data: {path!r} is over the limit of {MAX_BODIES:,} requests")
+    if not requests:
+        raise BadArgument(f'--data: {path!r} is empty; expected lines of {{"request": ...}}')
+    return requests
+
+
+def _as_utf8(content: bytes) -> bytes:
+    """Return JSON text as UTF-8 with no byte order mark, which many servers refuse."""
+    try:
+        return content.decode(json.detect_encoding(content)).encode()
+    except UnicodeError:
+        return content
+
+
+def _is_json(content: bytes) -> bool:
+    try:
+        json.loads(content)
+    except _JSON_ERRORS:
+        return False
+    return True
+
+
+def _to_json(value: object) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")  # Half a surrogate pair stays a JSON escape.
+
+
+@contextmanager
+def _temporary_server(target: str, flags: Mapping[str, object]) -> Iterator[str]:
+    """Run `cortex serve` on a free port, and yield its URL once it is ready.
+
+    It leaves a real server's statsd, probe files, state folder and TF Serving alone.
+    """
+    with ExitStack() as stack:
+        with defer_interrupt():
+            state = stack.enter_context(tempfile.TemporaryDirectory(prefix="cortex-bench-"))
+            statsd = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            statsd.bind(("127.0.0.1", 0))  # It is never read: the kernel drops what does not fit.
+            # -m puts this folder first on the path, where a project's queue.py would hide Python's.
+            safe_path = (
+                ["-P"] if sys.version_info >= (3, 11) and os.getcwd() not in sys.path else []
+            )
+            command = [sys.executable, *safe_path, "-m", "cortex", "serve", "--no-own-tf-serving"]
+            command += (f"--{name}={value}" for name, value in flags.items())
+            command += ["--host=127.0.0.1", "--port=0", "--log-format=text", f"--state-dir={state}"]
+            command.append(f"--statsd=127.0.0.1:{statsd.getsockname()[1]}")
+            server = subprocess.Popen(
+                [*command, "--", target] if target else command,
+                env={k: v for k, v in os.environ.items() if k not in _VARIABLES_NOT_INHERITED},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            stack.callback(_stop, server)
+        assert server.stdout
+        log = _ServerLog(server.stdout)
+        while not log.has_url_or_ended.wait(0.1) and server.poll() is None:
+            pass  # Its own children may keep the pipe open after it has exited.
+        log.has_url_or_ended.wait(1)
+        if log.url is None:
+            raise StartError(f"the server did not start:\n{''.join(log.last_lines.copy())}")
+        yield log.url
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    try:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(_STOP_SECONDS)
+    finally:
+        server.kill()  # Its workers end with it.
+        server.wait()
+
+
+class _ServerLog:
+    """Finds the URL in a server's output, and reads the rest so that the pipe never fills."""
+
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self.url: str | None = None
+        self.has_url_or_ended = threading.Event()
+        self.last_lines: deque[str] = deque(maxlen=60)
+        threading.Thread(target=self._read, args=(pipe,), daemon=True).start()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            while self.url is None and (line := pipe.readline(8192).decode(errors="replace")):
+                self.last_lines.append(line)
+                if match := _SERVING_LINE.search(line):
+                    self.url = match[1]
+            self.has_url_or_ended.set()
+            while os.read(pipe.fileno(), 65536):
+                pass

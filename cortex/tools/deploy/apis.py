@@ -1,4 +1,4 @@
-"""A target's APIs, each as it was written and as a container will read it."""
+"""Reads the APIs in a target for deployment, and finds their models and runtimes."""
 
 import re
 from collections.abc import Mapping
@@ -21,32 +21,37 @@ from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import Listing, RevisionFinder, SearchOptions, is_for_runtime
 
-# Any other variable describes this machine, and not the API.
-_PART_OF_THE_API = ("CORTEX_VERSION", *plugins.API_VARIABLES)
+# Only these describe the API. Any other variable describes this machine, and is ignored.
+_API_VARIABLES = ("CORTEX_VERSION", *plugins.API_VARIABLES)
 
 
-class WrittenApi(Struct, frozen=True):
+class TargetApi(Struct, frozen=True):
+    """Holds one API as it was written, and as a container will resolve it."""
+
     selection: Selection
     spec: ApiSpec
 
 
 def read_apis(
     target: Target, only: str | None, environ: Mapping[str, str], given: Mapping[str, str] = {}
-) -> list[WrittenApi]:
-    """`given` are variables that the container will have. Raises SpecError."""
-    variables = {name: environ[name] for name in _PART_OF_THE_API if name in environ} | dict(given)
+) -> list[TargetApi]:
+    """Return the API named `only`, or else all of them. Raises SpecError.
+
+    `environ` is this machine's environment, and `given` are variables that the container will have.
+    """
+    variables = {name: environ[name] for name in _API_VARIABLES if name in environ} | dict(given)
     if workers := given.get("CORTEX_WORKERS"):  # as `cortex serve` passes it on
         variables[WORKERS_VARIABLE] = workers
     names = api_names(target.document)
     wanted: list[str | None] = [only] if only or len(names) < 2 else [*names]
     return [
-        WrittenApi(select_api(target.document, name, variables), target.spec(variables, name))
+        TargetApi(select_api(target.document, name, variables), target.spec(variables, name))
         for name in wanted
     ]
 
 
 def model_sources(spec: ApiSpec) -> list[tuple[str, ModelSpec | None]]:
-    """Each path in the spec, and its model. A folder of models has none."""
+    """Return each model path in a spec with its model, which is None for a folder of models."""
     if (models := spec.predictor.models) is None:
         return []
     named: list[tuple[str, ModelSpec | None]] = [(x.path, x) for x in models.named if x.path]
@@ -56,7 +61,7 @@ def model_sources(spec: ApiSpec) -> list[tuple[str, ModelSpec | None]]:
 def list_versions(
     spec: ApiSpec, url: str, model: ModelSpec | None, cache: DownloadCache
 ) -> Listing:
-    """As a server would find them. Raises StorageError or ModelError."""
+    """Return the versions at a path as a server would find them. Raises StartError."""
     with closing(RevisionFinder(url, model, cache, SearchOptions(is_for_runtime(spec)))) as finder:
         return finder.find()
 
@@ -71,9 +76,9 @@ def runtime_of(spec: ApiSpec, cache: DownloadCache) -> Runtime:
         project = cache.fetch_archive(code.project) if is_pushed else code.project
         with suppress(OSError):
             words = set(re.findall(r"\w+", Path(project, code.path).read_text(errors="replace")))
-            named = [each for each in RUNTIMES.values() if each.predictor_class in words]
+            named = [runtime for runtime in RUNTIMES.values() if runtime.predictor_class in words]
             # A file that has a PythonPredictor may mention other classes.
-            return max(named, key=lambda each: each.is_pickle, default=DEFAULT_RUNTIME)
+            return max(named, key=lambda runtime: runtime.is_pickle, default=DEFAULT_RUNTIME)
     if DEFAULT_RUNTIME.has_suffix(sources[0][0]):
         return DEFAULT_RUNTIME
     try:

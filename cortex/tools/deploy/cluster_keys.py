@@ -1,4 +1,4 @@
-"""Reads the keys that describe an API's replicas, which a server passes over."""
+"""Defines and reads the keys of cortex.yaml that describe a cluster, which a server ignores."""
 
 import math
 import re
@@ -7,24 +7,24 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from cortex.config.keys import Amount, Duration, Section, Size, given_keys
+from cortex.config.keys import Amount, Duration, Name, Section, Size, given_keys
 from cortex.config.selection import Selection
-from cortex.config.spec import Autoscaling
+from cortex.config.spec import Autoscaling, Networking
 from cortex.config.validation import S, Validator, normal_key, normal_keys
 from cortex.lib.errors import SpecError
-from cortex.tools.deploy import IMAGE_NAME
-from cortex.tools.deploy.apis import WrittenApi
 
-SECTIONS = ("compute", "autoscaling", "update_strategy")
+IMAGE_NAME = r"\A[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}\Z"
+CLUSTER_SECTIONS = ("compute", "autoscaling", "update_strategy")
 _LEAST_MEMORY = 4 * 1024**2
-_LONGEST_PERIOD = 3600.0  # an autoscaler's bound
+_LONGEST_PERIOD = 3600.0  # an autoscaler's limit
 
 Replicas = Annotated[int, Meta(ge=0, le=10_000, description="a whole number from 0 to 10000")]
 Devices = Annotated[int, Meta(ge=0, le=64, description="a whole number from 0 to 64")]
-Target = Annotated[float, Meta(ge=0.001, le=1e6, description="a number from 0.001 to 1000000")]
+Concurrency = Annotated[float, Meta(ge=0.001, le=1e6, description="a number from 0.001 to 1000000")]
 Utilization = Annotated[int, Meta(ge=1, le=10_000, description="a percentage from 1 to 10000")]
-Downward = Annotated[float, Meta(ge=0, lt=1, description="a number from 0 to below 1")]
-Upward = Annotated[float, Meta(gt=1, le=10_000, description="a number above 1, up to 10000")]
+DownscaleFactor = Annotated[float, Meta(ge=0, lt=1, description="a number from 0 to below 1")]
+UpscaleFactor = Annotated[float, Meta(gt=1, le=10_000, description="a number above 1, up to 10000")]
+Weight = Annotated[int, Meta(ge=0, le=100, description="a whole number from 0 to 100")]
 Image = Annotated[str, Meta(pattern=IMAGE_NAME, description="a name such as team/iris:3")]
 Pods = Annotated[
     str, Meta(pattern=r"\A([0-9]{1,4}|[0-9]{1,2}%|100%)\Z", description="a count or a percentage")
@@ -32,10 +32,11 @@ Pods = Annotated[
 
 
 class Millicores(int):
-    """Written as in Kubernetes: `2`, `0.5` or `500m`."""
+    """Holds thousandths of a CPU core, written as in Kubernetes: `2`, `0.5` or `500m`."""
 
     @classmethod
     def parse(cls, value: object) -> "Millicores":
+        """Return the amount that a number or a text gives. Raises ValueError."""
         if match := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]*)?|\.[0-9]+) *(m?)", str(value).strip()):
             count = math.ceil(round(float(match[1]) * (1 if match[2] else 1000), 6))
             if 0 < count <= 1024_000:
@@ -84,7 +85,7 @@ class Scaling(Autoscaling, frozen=True):
     """The Deployment's count at every apply; without it, an apply leaves the count alone."""
     target_cpu_utilization: Utilization = 80
     """The CPU use to scale to, as a percentage of `compute.cpu`."""
-    target_replica_concurrency: Target | None = None
+    target_replica_concurrency: Concurrency | None = None
     """With `--keda`, the requests in flight to aim at for each replica.
     Default: processes times threads; for a queue's worker, its processes."""
     window: Duration = Duration(60)
@@ -93,9 +94,9 @@ class Scaling(Autoscaling, frozen=True):
     """The autoscaler's stabilisation window for scaling down, up to `1h`."""
     upscale_stabilization_period: Duration = Duration(60)
     """The autoscaler's stabilisation window for scaling up, up to `1h`."""
-    max_downscale_factor: Downward = 0.75
+    max_downscale_factor: DownscaleFactor = 0.75
     """The largest step down in 15 s, as a multiple of the current count."""
-    max_upscale_factor: Upward = 1.5
+    max_upscale_factor: UpscaleFactor = 1.5
     """The largest step up in 15 s, as a multiple of the current count."""
     downscale_tolerance: Amount | None = None
     """Accepted and not acted on, as the cluster has its own tolerance."""
@@ -114,16 +115,42 @@ class Containers(Section, frozen=True):
     """For `cortex manifests`: the size of `/dev/shm`."""
 
 
+class Share(Section, frozen=True):
+    """Gives one API its share of a TrafficSplitter's requests."""
+
+    name: Name
+    """The name of a realtime API in the same file."""
+    weight: Weight
+    """Its percentage of requests; up to 16 weights, not counting a shadow's, add up to 100."""
+    shadow: bool = False
+    """The API gets a copy of its share of requests, and answers nobody."""
+
+
+class Splitter(Section, frozen=True):
+    """Divides one endpoint's requests among APIs. Only `cortex manifests` acts on it."""
+
+    name: Name
+    """The route's name."""
+    kind: str
+    """`TrafficSplitter`, or its older name `APISplitter`."""
+    apis: list[Share]
+    """The APIs and their weights."""
+    networking: Networking = Networking()
+    """The route's `endpoint`. Default: its name."""
+
+
 class ClusterKeys(Struct, frozen=True):
+    """Holds all of one API's keys that describe its pods."""
+
     compute: Compute
     scaling: Scaling
     update: UpdateStrategy
     containers: Containers
 
 
-def read_cluster_keys(api: WrittenApi) -> ClusterKeys:
-    """Raises SpecError."""
-    selection, given = api.selection, api.selection.given
+def read_cluster_keys(selection: Selection) -> ClusterKeys:
+    """Validate and return an API's cluster keys. Raises SpecError."""
+    given = selection.given
     validator = Validator(selection.document, lenient=selection.is_stored_by_cortex)
 
     def section(cls: type[S], key: str, value: object) -> S:
@@ -137,13 +164,15 @@ def read_cluster_keys(api: WrittenApi) -> ClusterKeys:
     containers = section(
         Containers, top, {k: x for k, x in inner if k in Containers.__struct_fields__}
     )
-    keys = ClusterKeys(compute, _over(scaling, compute), _over(update, compute), containers)
+    keys = ClusterKeys(
+        compute, _with_older_keys(scaling, compute), _with_older_keys(update, compute), containers
+    )
     _check(selection, keys)
     return keys
 
 
 def _with_units(selection: Selection, keys: object) -> object:
-    """Cortex stored a duration as Go does."""
+    """Add the unit to durations that Cortex stored as Go does, in nanoseconds."""
     if not selection.is_stored_by_cortex or not isinstance(keys, dict):
         return keys
     return {
@@ -152,8 +181,8 @@ def _with_units(selection: Selection, keys: object) -> object:
     }
 
 
-def _over(section: S, compute: Compute) -> S:
-    """A key in its own section beats the same under `compute`."""
+def _with_older_keys(section: S, compute: Compute) -> S:
+    """Fill in the keys that a section lacks from those of the same name under `compute`."""
     older = {*given_keys(compute)} & {*section.__struct_fields__}
     return replace(section, **{x: getattr(compute, x) for x in older - {*given_keys(section)}})
 
@@ -179,7 +208,7 @@ def _check(selection: Selection, keys: ClusterKeys) -> None:
 
 
 def key_error(selection: Selection, key: str, problem: str) -> SpecError:
-    """Under `compute`, if that is where the file has the key."""
+    """Return an error at a key, or at its older name under `compute` if the file uses that."""
     name = key.partition(".")[2]
     is_older = name in normal_keys(selection.given.get("compute"))
     return selection.error(f"compute.{name}" if is_older else key, problem)

@@ -1,165 +1,180 @@
-"""Uploads a shipment under keys that its content gives. No key ever gets another content.
+"""Checks a project and uploads it to S3, for `cortex push`.
 
-projects/<digest>.zip
-models/<digest>/...
-files/<sha256>                   the key of one object that has this content
-apis/<name>/<digest>/spec.json   written last, so a spec that exists is whole
+Each key is named after its content and never gets another, so deploying an older URL rolls back.
+
+    projects/<digest>.zip            the project, without its models
+    models/<digest>/                 a local model, in the versions that the spec serves
+    files/<sha256>                   the key of a model's file that has this content
+    apis/<name>/<digest>/spec.json   written last, so that a spec that exists is complete
+    apis/<name>/metadata/            the default metadata_root, which the servers write to
 """
 
 import os
+import subprocess
 import sys
 import tempfile
-import threading
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING
 
 from cortex.config.options import LoadOptions
 from cortex.config.target import locate
 from cortex.core.project import export_dotenv
-from cortex.lib.errors import NotInStorage, ObjectChanged
+from cortex.lib.errors import NotInStorage, ObjectChanged, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import ALWAYS_ALLOWED
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.storage.download import format_size
-from cortex.lib.storage.local import LocalStorage, translate_os_errors
-from cortex.lib.storage.s3 import S3Storage
-from cortex.lib.storage.stores import Stores
+from cortex.lib.storage.download import format_size, progress_bar
+from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
 from cortex.tools.deploy.apis import read_apis
-from cortex.tools.deploy.checking import check_shipment
-from cortex.tools.deploy.shipment import Parcel, Shipment, digest_of, gather, is_program
-from cortex.tools.deploy.stored_spec import Places, stored_spec
+from cortex.tools.deploy.package import FileSet, Package, digest_of, is_executable, make_package
+from cortex.tools.deploy.stored_spec import project_url, stored_spec
+
+if TYPE_CHECKING:
+    from cortex.lib.storage.s3 import S3Storage  # boto3 is slow to import
 
 _THREADS = 4
-_WORTH_A_NOTE = 64 * 1024  # a smaller file is sent again sooner than looked up
+_MIN_INDEXED_BYTES = 64 * 1024  # A smaller file is quicker to send again than to look up.
+# These would make `cortex check` load something other than the copy.
+_VARIABLES_NOT_INHERITED = (
+    "CORTEX_API_NAME",
+    "CORTEX_PROJECT_DIR",
+    "CORTEX_MODEL_DIR",
+    "CORTEX_PYTHON_PATH",
+)
 
-Sent = Callable[[int], None]
 
-
-def push(options: LoadOptions, root: str, *, checks: bool) -> str:
-    """The spec's URL. Raises StartError."""
-    cache = DownloadCache(options.cache_dir, Stores())
+def push_project(options: LoadOptions, root: str, *, checks: bool) -> str:
+    """Upload a target below the s3:// prefix `root`, and return its spec's URL."""
+    cache = DownloadCache(options.cache_dir)
     target = locate(options.target, cache, options.variables)
     apis = read_apis(target, options.api, options.variables)
-    export_dotenv(Path(target.folder, ".env"), os.environ)  # it may have the keys to storage
-    shipment = gather(target, apis, cache, with_remote_models=False)
-    upload = _Upload(shipment, cache.stores.s3(), root)
+    export_dotenv(Path(target.folder, ".env"), os.environ)  # It may have the keys to storage.
+    package = make_package(target, apis, cache, with_remote_models=False)
+
+    # This comes before the slow check, so that a wrong bucket or spec is reported at once.
+    s3, spec = cache.stores.s3(), stored_spec(package, root)
+    url = f"{root}/apis/{package.name}/{digest_of(spec.data)}/spec{spec.suffix}"
+    is_pushed = _exists(s3, url)
     if checks:
-        check_shipment(shipment, options)
-    return upload.run()
+        _check(package, options)
+
+    for warning in spec.warnings:
+        logger.warning("%s", warning)
+    if any(api.spec.predictor.code for api in apis):
+        _upload_project(s3, package.project, project_url(root, package))
+    for source, files in package.models.items():
+        _upload_model(s3, root, source, files)
+    if is_pushed:
+        logger.info("the spec is there already")
+    else:
+        s3.write(url, spec.data)
+    return url
 
 
-class _Upload:
-    """It is made before the check, so that a wrong bucket or spec is told at once."""
+def _check(package: Package, options: LoadOptions) -> None:
+    """Run `cortex check` on a copy of just what will be sent, so that a missing file shows."""
 
-    def __init__(self, shipment: Shipment, storage: S3Storage, root: str) -> None:
-        self._shipment, self._storage, self._root = shipment, storage, root
-        self._project = f"{root}/projects/{shipment.project.digest}.zip"
-        places = Places(f"{root}/models", urls.split(self._project)[1], f"{root}/apis")
-        self._spec = spec = stored_spec(shipment, places)
-        self._url = f"{root}/apis/{shipment.name}/{digest_of(spec.data)}/spec{spec.suffix}"
-        self._is_known = self._has(self._url)
+    def link(files: FileSet, folder: Path) -> None:
+        for entry in files.entries:
+            link_or_copy(Path(entry.url), folder / entry.name)
 
-    def run(self) -> str:
-        for note in self._spec.notes:
-            logger.warning("%s", note)
-        if self._shipment.has_code:
-            self._send_project(self._shipment.project)
-        for url, parcel in self._shipment.models.items():
-            self._send_model(url, parcel)
-        if self._is_known:
-            logger.info("the spec is there already")
-        else:
-            self._storage.write(self._url, self._spec.data)
-        return self._url
+    variables = {k: v for k, v in options.variables.items() if k not in _VARIABLES_NOT_INHERITED}
+    export_dotenv(Path(package.target.folder, ".env"), variables)
+    flags = [f"--cache-dir={options.cache_dir}"]
+    flags += ["--install"] * options.install + ["--allow-pickle"] * options.allow_pickle
+    with translate_os_errors(options.cache_dir):
+        options.cache_dir.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="push-", dir=options.cache_dir) as folder:
+            spec = stored_spec(package).write_beside_project(package.write(Path(folder), link))
+            for name in (api.spec.name for api in package.apis):
+                logger.info("checking %s", name)
+                command = [sys.executable, "-m", "cortex", "check", str(spec), f"--api={name}"]
+                if subprocess.call([*command, *flags], cwd=folder, env=variables, stdout=2):
+                    raise StartError(
+                        f"{name} has not passed, and nothing was uploaded. The check sees only the "
+                        "files that are sent, with local models outside the project; "
+                        "--no-check goes without it"
+                    )
 
-    def _has(self, url: str) -> bool:
-        return any(each.url == url for each in self._storage.starting_with(url))
 
-    def _send_project(self, parcel: Parcel) -> None:
-        if self._has(self._project):
-            logger.info("the project is there already")
-            return
-        with translate_os_errors(tempfile.gettempdir()), tempfile.NamedTemporaryFile() as file:
-            _pack(parcel, archive := Path(file.name))
-            with _progress("the project", len(parcel.files), archive.stat().st_size) as sent:
-                self._storage.upload(self._project, archive, sent)
+def _exists(s3: "S3Storage", url: str) -> bool:
+    """Return whether an object exists. A listing tells that apart from a denial; HEAD may not."""
+    return any(entry.url == url for entry in s3.starting_with(url))
 
-    def _send_model(self, source: str, parcel: Parcel) -> None:
-        folder = f"{self._root}/models/{parcel.digest}"
-        there = {each.name: each.size for each in self._storage.walk(folder)}
-        files = zip(parcel.files, parcel.hashes, strict=True)
-        missing = [
-            (x, f"{folder}/{x.name}", hash) for x, hash in files if there.get(x.name) != x.size
-        ]
-        if not missing:
-            logger.info("%s is there already", source)
-            return
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
-            copied = list(pool.map(lambda each: self._copy(*each), missing))
-            new = [each for each, is_done in zip(missing, copied, strict=True) if not is_done]
-            if any(copied):
-                logger.info("%s: unchanged files copied within S3: %d", source, sum(copied))
-            with _progress(source, len(new), sum(entry.size for entry, *_ in new)) as sent:
-                list(pool.map(lambda each: self._upload(sent, *each), new))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
-    def _copy(self, entry: Entry, url: str, sha256: str) -> bool:
-        """From an earlier push, unless that has been removed."""
-        if entry.size >= _WORTH_A_NOTE and (key := self._storage.fetch(self._note(sha256))):
-            earlier = urls.join(self._root, key.decode(errors="replace"))
+def _upload_project(s3: "S3Storage", project: FileSet, url: str) -> None:
+    if _exists(s3, url):
+        logger.info("the project is there already")
+        return
+    # A large project is not compressed, or a server might refuse it as a zip bomb.
+    is_large = sum(entry.size for entry in project.entries) > ALWAYS_ALLOWED
+    with translate_os_errors(tempfile.gettempdir()), tempfile.NamedTemporaryFile() as temporary:
+        with zipfile.ZipFile(path := Path(temporary.name), "w") as archive:
+            for entry in project.entries:
+                member = zipfile.ZipInfo(entry.name)
+                member.external_attr = (0o100755 if is_executable(entry) else 0o100644) << 16
+                member.compress_type = zipfile.ZIP_STORED if is_large else zipfile.ZIP_DEFLATED
+                member.file_size = entry.size
+                with archive.open(member, "w") as file:
+                    file.writelines(LocalStorage().read(entry, 0, entry.size))
+        with _progress("the project", len(project.entries), path.stat().st_size) as advance:
+            s3.upload(url, path, advance)
+
+
+def _upload_model(s3: "S3Storage", root: str, source: str, model: FileSet) -> None:
+    """Upload a model's missing files. One that an earlier push has is copied within S3."""
+    folder = f"{root}/models/{model.digest}"
+    index_urls = {
+        entry: f"{root}/files/{sha256}"
+        for entry, sha256 in zip(model.entries, model.hashes, strict=True)
+        if entry.size >= _MIN_INDEXED_BYTES
+    }
+
+    def copy(entry: Entry) -> bool:
+        if entry in index_urls and (key := s3.fetch(index_urls[entry])):
+            earlier = urls.join(root, key.decode(errors="replace"))
             with suppress(NotInStorage):
-                if self._storage.stat(earlier).size == entry.size:
-                    self._storage.copy(earlier, url)
+                if s3.stat(earlier).size == entry.size:
+                    s3.copy(earlier, f"{folder}/{entry.name}")
                     return True
         return False
 
-    def _upload(self, sent: Sent, entry: Entry, url: str, sha256: str) -> None:
-        def watched(count: int) -> None:
-            """Raising here calls the upload off, before its key has any content."""
+    def upload(advance: Callable[[int], None], entry: Entry) -> None:
+        def check_and_advance(count: int) -> None:
+            # Raising here cancels the upload, before its key has any content.
             if LocalStorage().stat(entry.url).tag != entry.tag:
                 raise ObjectChanged(f"{entry.url} has changed during the push; push again")
-            sent(count)
+            advance(count)
 
         with translate_os_errors(entry.url):
-            self._storage.upload(url, Path(entry.url), watched)
-        if entry.size >= _WORTH_A_NOTE:
-            self._storage.write(self._note(sha256), url.removeprefix(f"{self._root}/").encode())
+            s3.upload(f"{folder}/{entry.name}", Path(entry.url), check_and_advance)
+        if entry in index_urls:
+            s3.write(index_urls[entry], f"models/{model.digest}/{entry.name}".encode())
 
-    def _note(self, sha256: str) -> str:
-        return f"{self._root}/files/{sha256}"
+    sizes = {entry.name: entry.size for entry in s3.walk(folder)}
+    if not (missing := [entry for entry in model.entries if sizes.get(entry.name) != entry.size]):
+        logger.info("%s is there already", source)
+        return
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        copied = list(pool.map(copy, missing))
+        if any(copied):
+            logger.info("%s: unchanged files copied within S3: %d", source, sum(copied))
+        new = [entry for entry, is_copied in zip(missing, copied, strict=True) if not is_copied]
+        with _progress(source, len(new), sum(entry.size for entry in new)) as advance:
+            list(pool.map(partial(upload, advance), new))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _pack(parcel: Parcel, path: Path) -> None:
-    """A large one is not compressed, or a server might take it for a zip bomb."""
-    is_large = sum(each.size for each in parcel.files) > ALWAYS_ALLOWED
-    with zipfile.ZipFile(path, "w") as archive:
-        for entry in parcel.files:
-            member = zipfile.ZipInfo(entry.name)
-            member.external_attr = (0o100755 if is_program(entry) else 0o100644) << 16
-            member.compress_type = zipfile.ZIP_STORED if is_large else zipfile.ZIP_DEFLATED
-            member.file_size = entry.size
-            with archive.open(member, "w") as file:
-                file.writelines(LocalStorage().read(entry, 0, entry.size))
-
-
-@contextmanager
-def _progress(what: str, files: int, size: int) -> Iterator[Sent]:
+def _progress(what: str, files: int, size: int) -> AbstractContextManager[Callable[[int], None]]:
     if files:
         logger.info("uploading %s (files: %d, %s)", what, files, format_size(size))
-    lock, is_hidden = threading.Lock(), not sys.stderr.isatty()
-    with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=is_hidden) as bar:
-
-        def sent(count: int) -> None:
-            with lock:
-                bar.update(count)
-
-        yield sent
+    return progress_bar(size)

@@ -1,4 +1,4 @@
-"""Writes the spec that a container reads: every API as validated, with its paths moved."""
+"""Writes the spec that a container reads: every API as validated, with the container's paths."""
 
 import json
 import os
@@ -16,10 +16,11 @@ from cortex.config.selection import Keys, api_names, traffic_splitters
 from cortex.config.spec import SPEC_VERSION, ApiSpec, HandlerBlock
 from cortex.config.validation import normal_keys
 from cortex.lib.storage import urls
-from cortex.tools.deploy.apis import WrittenApi, model_sources
-from cortex.tools.deploy.cluster_keys import SECTIONS
-from cortex.tools.deploy.shipment import Shipment, digest_of
+from cortex.tools.deploy.apis import TargetApi, model_sources
+from cortex.tools.deploy.cluster_keys import CLUSTER_SECTIONS
+from cortex.tools.deploy.package import Package, digest_of
 
+# The keys that hold a model's path.
 _MODEL_KEYS: dict[type[Section], tuple[str, ...]] = {
     ApiSpec: ("model",),
     HandlerBlock: ("model",),
@@ -29,139 +30,129 @@ _MODEL_KEYS: dict[type[Section], tuple[str, ...]] = {
 }
 
 
-class Places(Struct, frozen=True):
-    """Where the container finds things. None: beside the spec, and in its state folder."""
-
-    models: str
-    project_key: str | None = None
-    apis: str | None = None  # for what each one records
-
-
-LAID_OUT = Places("../models")
-
-
 class StoredSpec(Struct, frozen=True):
+    """Holds the content of a stored spec's file."""
+
     data: bytes
     suffix: str
-    notes: tuple[str, ...]  # what will differ from a run on this machine
+    warnings: list[str]  # about what will differ from a run on this machine
 
-    def write_in(self, folder: Path) -> Path:
-        """That of `lay_out`. No file of a project's starts with a dot."""
-        path = folder / "project" / f".spec{self.suffix}"
+    def write_beside_project(self, project: Path) -> Path:
+        """Write it into a packaged project's folder, where no other name starts with a dot."""
+        path = project / f".spec{self.suffix}"
         path.write_bytes(self.data)
         return path
 
 
-def stored_spec(shipment: Shipment, places: Places) -> StoredSpec:
-    """Raises SpecError."""
-    writers = [_Writer(shipment, api, places) for api in shipment.apis]
-    entries = [each.entry() for each in writers]
-    if app := shipment.apis[0].spec.app_name:
+def stored_spec(package: Package, root: str | None = None) -> StoredSpec:
+    """Return the spec for a package that is pushed below `root`. Raises SpecError.
+
+    With no root, it is for the folders that `Package.write` makes. The bytes are a stored format:
+    the spec's URL and each API's id are digests of them, so even the order of keys must stay.
+    """
+    warnings: list[str] = []
+    entries = [_entry(package, api, root, warnings) for api in package.apis]
+    if app := package.apis[0].spec.app_name:
         entries.insert(0, {"kind": "deployment", "name": app})
-    if len(shipment.apis) == len(api_names(shipment.target.document)):
-        entries += traffic_splitters(shipment.target.document).values()
-    data, suffix = _encoded(entries if len(entries) > 1 else entries[0])
-    Document.parse(f"the stored spec{suffix}", data)  # it may have grown past a limit
-    return StoredSpec(data, suffix, tuple(note for each in writers for note in each.notes))
+    if len(package.apis) == len(api_names(package.target.document)):
+        entries += traffic_splitters(package.target.document).values()
+    data, suffix = _encode(entries if len(entries) > 1 else entries[0])
+    Document.parse(f"the stored spec{suffix}", data)  # It may have grown past a limit.
+    return StoredSpec(data, suffix, warnings)
 
 
-def _encoded(value: object) -> tuple[bytes, str]:
-    """JSON would turn the keys of `labels: {0: cat}` into text."""
+def project_url(root: str, package: Package) -> str:
+    """Return where a package's project is pushed."""
+    return f"{root}/projects/{package.project.digest}.zip"
+
+
+def _encode(value: object) -> tuple[bytes, str]:
+    """Return JSON and its suffix, or YAML if JSON would change it, as with `labels: {0: cat}`."""
     with suppress(TypeError):
         if ascii(json.loads(text := json.dumps(value, indent=2))) == ascii(value):
             return f"{text}\n".encode(), ".json"
     return yaml.safe_dump(value, default_style='"', sort_keys=False).encode(), ".yaml"
 
 
-class _Writer:
-    def __init__(self, shipment: Shipment, api: WrittenApi, places: Places) -> None:
-        self._shipment, self._places = shipment, places
-        self._selection, self._spec = api.selection, api.spec
-        self.notes: list[str] = []
+def _entry(package: Package, api: TargetApi, root: str | None, warnings: list[str]) -> Keys:
+    """Return the keys of one API."""
 
-    def entry(self) -> Keys:
-        spec, places = self._spec, self._places
-        keys: Keys = {"spec_version": SPEC_VERSION, "name": spec.name}
-        keys |= self._written(self._selection.entry)
-        if spec.compat:
-            keys["compat"] = spec.compat
-        self._add_cluster_keys(keys)
-        if predictor := keys.get("predictor") or keys.get("definition"):
-            self._complete(predictor)
-        self._move_outputs(keys)
-        if spec.predictor.code and places.project_key:
-            keys["project_key"] = places.project_key
-        content = self._shipment.project.digest if spec.predictor.code else None
-        keys.setdefault("id", digest_of(ascii((keys, content)).encode())[:16])
-        return keys
+    def model_path(path: str) -> str:
+        url = urls.resolve(package.target.folder, path)
+        files = package.models.get(url)
+        return f"{root or '..'}/models/{files.digest}/{files.main_file}" if files else url
 
-    def _written(self, value: Any) -> Any:
+    def written(value: Any) -> Any:
         if isinstance(value, Section):
-            keys = {name: self._written(item) for name, item in given_keys(value).items()}
+            keys = {name: written(item) for name, item in given_keys(value).items()}
             paths = _MODEL_KEYS.get(type(value), ())
-            return keys | {key: self._model_path(keys[key]) for key in paths if key in keys}
+            return keys | {key: model_path(keys[key]) for key in paths if key in keys}
         if isinstance(value, list):
-            return list(map(self._written, value))
+            return list(map(written, value))
         if isinstance(value, Duration):
             return value.written()
         return int(value) if isinstance(value, Size) else value
 
-    def _model_path(self, path: str) -> str:
-        url = urls.resolve(self._shipment.target.folder, path)
-        if (parcel := self._shipment.models.get(url)) is None:
-            return url
-        return f"{self._places.models}/{parcel.digest}/{parcel.inner}"
+    spec, given = api.spec, api.selection.given
+    keys: Keys = {"spec_version": SPEC_VERSION, "name": spec.name} | written(api.selection.entry)
+    if spec.compat:
+        keys["compat"] = spec.compat
+    # The cluster's keys are kept, so that `cortex manifests` can be given the stored spec.
+    keys |= {section: given[section] for section in CLUSTER_SECTIONS if section in given}
+    for section in {"predictor", "definition"} & keys.keys():
+        inner = normal_keys(given[section])
+        keys[section] |= {key: inner[key] for key in inner if key in PredictorSpec.CLUSTER_KEYS}
+    if predictor := keys.get("predictor") or keys.get("definition"):
+        _complete_predictor(predictor, package, api)
+    warnings += _move_outputs(keys, spec.name, root)
+    if spec.predictor.code and root:
+        keys["project_key"] = urls.split(project_url(root, package))[1]
+    content = package.project.digest if spec.predictor.code else None
+    keys.setdefault("id", digest_of(ascii((keys, content)).encode())[:16])
+    return keys
 
-    def _add_cluster_keys(self, keys: Keys) -> None:
-        """So that `cortex manifests` can be given the stored spec."""
-        given = self._selection.given
-        keys |= {x: given[x] for x in SECTIONS if x in given}
-        for section in {"predictor", "definition"} & keys.keys():
-            inner = normal_keys(given[section])
-            keys[section] |= {x: inner[x] for x in inner if x in PredictorSpec.CLUSTER_KEYS}
 
-    def _complete(self, predictor: Keys) -> None:
-        """With what this machine knows from the command line, or from the project's files."""
-        spec, target = self._spec, self._shipment.target
-        if target.class_name:
-            predictor["class_name"] = target.class_name
-        if convention := spec.predictor.convention:
-            keys = convention.deployment_keys(spec.predictor)
-            if variables := keys.pop("env", None):
-                predictor["env"] = predictor.get("env", {}) | variables
-            predictor |= keys
-        tls = predictor.get("tf_serving", {}).get("tls")
-        if isinstance(tls, dict) and any(map(_is_relative, tls.values())):
-            problem = "mount the files in the container, and give their absolute paths there"
-            raise self._selection.error("predictor.tf_serving.tls", problem)
-        if self._never_change(spec):
-            key = "multi_model_reloading" if "multi_model_reloading" in predictor else "models"
-            models = predictor.get(key, {})
-            models = {"paths": models} if isinstance(models, list) else models
-            predictor[key] = models | {"poll_interval": "0s"}
+def _complete_predictor(predictor: Keys, package: Package, api: TargetApi) -> None:
+    """Add what only this machine knows, from the command line or from the project's files."""
+    spec = api.spec
+    if package.target.class_name:
+        predictor["class_name"] = package.target.class_name
+    if convention := spec.predictor.convention:
+        keys = convention.deployment_keys(spec.predictor)
+        if variables := keys.pop("env", None):
+            predictor["env"] = predictor.get("env", {}) | variables
+        predictor |= keys
+    tls = predictor.get("tf_serving", {}).get("tls")
+    if isinstance(tls, dict) and any(map(_is_relative, tls.values())):
+        problem = "mount the files in the container, and give their absolute paths there"
+        raise api.selection.error("predictor.tf_serving.tls", problem)
 
-    def _never_change(self, spec: ApiSpec) -> bool:
-        """A poll of its models would be a request to storage for nothing."""
-        sources, models = model_sources(spec), spec.predictor.models
-        is_polled = models is not None and models.poll_interval and not spec.rollout
-        return bool(is_polled and sources) and all(x in self._shipment.models for x, _ in sources)
+    # Models that go with the package never change, so polling them would be wasted requests.
+    sources, models = model_sources(spec), spec.predictor.models
+    is_polled = models and models.poll_interval and not spec.rollout
+    if is_polled and sources and all(url in package.models for url, _ in sources):
+        key = "multi_model_reloading" if "multi_model_reloading" in predictor else "models"
+        section = predictor.get(key, {})
+        section = {"paths": section} if isinstance(section, list) else section
+        predictor[key] = section | {"poll_interval": "0s"}
 
-    def _move_outputs(self, keys: Keys) -> None:
-        """A relative path means a folder of the project's, and a container cannot write there."""
-        name, jobs = self._spec.name, keys.get("jobs", {})
-        home = f"{self._places.apis}/{name}" if self._places.apis else None
-        if _is_relative(keys.get("metadata_root", ".")):
-            keys.pop("metadata_root", None)
-            keys |= {"metadata_root": f"{home}/metadata"} if home else {}
-        if "capture" in keys and _is_relative(keys["capture"]["to"]):
-            keys["capture"]["to"] = to = f"{home or '/tmp'}/captures"
-            self.notes.append(f"{name}: capture.to is a local folder, so captures will go to {to}")
-        if _is_relative(jobs.get("state", "/")):
-            del jobs["state"]
-            self.notes.append(f"{name}: jobs.state is a local folder, so the default will be used")
-        if any(map(_is_relative, prefixes := jobs.get("allowed_prefixes", ()))):
-            jobs["allowed_prefixes"] = [each for each in prefixes if not _is_relative(each)]
-            self.notes.append(f"{name}: the relative paths in jobs.allowed_prefixes are left out")
+
+def _move_outputs(keys: Keys, name: str, root: str | None) -> list[str]:
+    """Replace relative paths, as a container cannot write in the project. Return the warnings."""
+    home, jobs, warnings = root and f"{root}/apis/{name}", keys.get("jobs", {}), []
+    if _is_relative(keys.get("metadata_root", ".")):
+        keys.pop("metadata_root", None)
+        keys |= {"metadata_root": f"{home}/metadata"} if home else {}
+    if "capture" in keys and _is_relative(keys["capture"]["to"]):
+        keys["capture"]["to"] = to = f"{home or '/tmp'}/captures"
+        warnings.append(f"{name}: capture.to is a local folder, so captures will go to {to}")
+    if _is_relative(jobs.get("state", "/")):
+        del jobs["state"]
+        warnings.append(f"{name}: jobs.state is a local folder, so the default will be used")
+    if any(map(_is_relative, prefixes := jobs.get("allowed_prefixes", ()))):
+        jobs["allowed_prefixes"] = [prefix for prefix in prefixes if not _is_relative(prefix)]
+        warnings.append(f"{name}: the relative paths in jobs.allowed_prefixes are left out")
+    return warnings
 
 
 def _is_relative(path: str) -> bool:

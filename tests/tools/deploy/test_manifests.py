@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from cortex.config.keys import Size
 from cortex.tools.deploy.cluster_keys import Millicores
-from cortex.tools.deploy.kubernetes.objects import as_yaml, dns_name, quantity
+from cortex.tools.deploy.manifests import as_yaml
+from cortex.tools.deploy.pods import quantity
+from cortex.tools.deploy.workload import dns_name
 from tests.support.manifests import EVERYTHING, Manifests, variables
 
 PLAIN = "name: api\npredictor: {path: predictor.py}\n"

@@ -1,11 +1,8 @@
 import pytest
 from msgspec.structs import astuple
 
-from cortex.tools.bench.breakdown import read_totals
-from cortex.tools.bench.plan import Plan
-from cortex.tools.bench.report import make_report
-from cortex.tools.bench.tally import Tally
-from cortex.tools.bench.text import as_text
+from cortex.tools.bench.load import LoadSettings, LoadStats
+from cortex.tools.bench.report import make_report, read_totals
 
 
 def metrics(count, model=3):
@@ -22,17 +19,17 @@ def metrics(count, model=3):
 
 
 def report(before, after, **facts):
-    tally = Tally()
+    stats = LoadStats()
     for _ in range(100):
-        tally.succeeded(0.010, delay=0)
-    vars(tally).update({"sent": 100, "seconds": 1} | facts)
-    return make_report("url", Plan(1, 0, 1), tally, before, after)
+        stats.add_success(0.010, delay=0)
+    vars(stats).update({"sent": 100, "seconds": 1} | facts)
+    return make_report("url", LoadSettings(1, 0, 1), stats, before, after)
 
 
 def test_parts_add_up_to_the_mean_latency():
     found = report(metrics(7), metrics(107))
     assert astuple(found.breakdown_ms) == (0, 1, 2, 1, 3, 0.5, 0.5, 2)
-    assert "batch size  4.0" in as_text(found)
+    assert "batch size  4.0" in found.as_text()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +47,7 @@ def test_parts_add_up_to_the_mean_latency():
 def test_misleading_metrics_are_not_shown(before, after, why):
     found = report(before, after, sent=110)
     assert found.breakdown_ms is None
-    assert why in as_text(found)
+    assert why in found.as_text()
 
 
 @pytest.mark.parametrize(
@@ -61,13 +58,13 @@ def test_misleading_metrics_are_not_shown(before, after, why):
         ({"late": 5}, "short of CPU"),
     ],
 )
-def test_generator_owns_up_to_its_limits(facts, warning):
+def test_generator_warns_when_it_is_the_bottleneck(facts, warning):
     assert not report({}, {}).warnings
-    assert warning in as_text(report({}, {}, **facts))
+    assert warning in report({}, {}, **facts).as_text()
 
 
 def test_percentiles_are_within_a_thousandth():
-    tally = Tally()
+    stats = LoadStats()
     for ms in range(1, 1001):
-        tally.succeeded(ms / 1000, delay=0)
-    assert list(map(tally.percentile, (50, 99, 100))) == pytest.approx([0.5, 0.99, 1], rel=1e-3)
+        stats.add_success(ms / 1000, delay=0)
+    assert list(map(stats.percentile, (50, 99, 100))) == pytest.approx([0.5, 0.99, 1], rel=1e-3)

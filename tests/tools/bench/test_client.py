@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.tools.bench.replies import MAX_HEAD_BYTES, MalformedReply, ReplyParser
+from cortex.tools.bench.client import MAX_HEAD_BYTES, MalformedReply, ReplyParser
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"

@@ -1,1 +1,0 @@
-"""`cortex manifests`: a project's APIs as Kubernetes objects."""
