@@ -26,6 +26,13 @@ READ_MODEL_LIST = "cortex.compat.tf_serving:read"
 # By `predictor.type`: (request, is_table_row, spec) -> a row's request, as such code takes it.
 JOB_ROW_ADAPTERS = {"seldon": "cortex.compat.seldon.rest:row_request"}
 
+# Predictors that are plain functions, as in Cortex's early releases
+
+# (PredictorSource) -> Predictor
+BUILD_FROM_FUNCTIONS = "cortex.compat.cortex.functions:build_predictor"
+# (what the file defines, the class's name) -> str | None: advice for a file without that class.
+MISSING_CLASS_HINT = "cortex.compat.cortex.functions:missing_class_hint"
+
 # Predictors that are written for another server, by `predictor.type`
 
 # (url, class_name, environ) -> (folder, Document) | None: the spec that a target implies.

@@ -1,4 +1,4 @@
-"""One served API. `Api.submit` is the only way for a request to reach its predictor."""
+"""Defines `Api`, whose `submit` is the only way for a request to reach the predictor."""
 
 from time import monotonic
 from typing import Protocol
@@ -20,17 +20,17 @@ DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
 
 
 class Admin(Protocol):
-    """Changes what all of a server's workers serve. Each returns once that is done."""
+    """Changes what all of a server's workers serve. Each method returns once that is done."""
 
     def switch(self, name: str, is_on: bool) -> None:
-        """Loads or unloads a model. Raises HTTPError."""
+        """Load or unload a model. Raises HTTPError."""
 
     def reconfigure(self, model_list: bytes) -> None:
-        """Replaces the models with those of a ModelServerConfig. Raises HTTPError."""
+        """Replace the models with those of a ModelServerConfig. Raises HTTPError."""
 
 
 class LocalAdmin:
-    """The `Admin` of a process with no supervisor."""
+    """Implements `Admin` for a process with no supervisor."""
 
     def __init__(self, repository: ModelRepository) -> None:
         self._repository = repository
@@ -46,7 +46,7 @@ class LocalAdmin:
 
 
 class Api:
-    """A predictor with its models, and the executor that runs its requests."""
+    """Holds a predictor with its models, and the executor that runs its requests."""
 
     def __init__(
         self,
@@ -59,23 +59,23 @@ class Api:
         self.spec = spec
         self.executor = executor
         self.capture: Capture | None = None
-        self.desk: object | None = None  # takes work for later, in a server that offers that
+        self.desk: object | None = None  # a `JobService`, if the server accepts jobs
         self.models = models
         models.code_signature = predictor.declared.signature if predictor.has_code else None
         self.recorder = recorder
         self.record = recorder.record
-        self.ready = True
+        self.ready = True  # false while the TF Serving that runs its models cannot be reached
         self.repository: ModelRepository = predictor.repository or models
         self.admin: Admin = LocalAdmin(self.repository)
         # A user's validator may take any time, and so may a question to TF Serving.
         self.prepares_quickly = not (predictor.has_validators or spec.predictor.tf_serving)
-        self._own = predictor
+        self._predictor = predictor
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
         given = spec.predictor.models
         self._is_caching = bool(given and given.caching)
         is_single = given and len(given.named) == 1 and not (given.folder or spec.predictor.code)
-        self._only = given.named[0].name if given and is_single else None  # so none need be named
+        self._default_model = given.named[0].name if given and is_single else None
 
     def submit(self, context: RequestContext) -> None:
         """Check a request on this thread, and queue it. Its outcome goes to `context.on_done`.
@@ -104,14 +104,14 @@ class Api:
 
     def predictor(self, model: str | None = None, version: str | None = None) -> Predictor:
         """Return a model's predictor, or with no `model` the API's own. Raises HTTPError."""
-        return self._own if model is None else self.predictor_for(model, version)
+        return self._predictor if model is None else self.predictor_for(model, version)
 
     def predictor_for(self, model: str | None, version: str | None) -> Predictor:
         """Return the predictor that answers a request for this model. Raises HTTPError."""
-        if repository := self._own.repository:
+        if repository := self._predictor.repository:
             return repository.predictor(model, version)
         self.models.require(model)
-        return self._own
+        return self._predictor
 
     def close(self, flush_seconds: float = 0.0) -> None:
         """Stop following the models, and write the captured requests that are left."""
@@ -123,10 +123,10 @@ class Api:
         """Return the predictor that is to answer, and lease the version that is asked for."""
         predictor = self.predictor_for(context.model, context.version)
         name, version = predictor.model, context.version or LATEST
-        if name is None and (asked := context.model or self._only) in self.models.models:
+        if name is None and (asked := context.model or self._default_model) in self.models.models:
             name = context.chosen_model = asked
         if name is None:
-            if version != LATEST and self._own.repository is None:
+            if version != LATEST and self._predictor.repository is None:
                 has_models = self.models.models
                 advice = "choose a model with ?model=" if has_models else "there is no model"
                 raise UnknownModel(f"no version {quote(version)}: {advice}")
@@ -135,7 +135,7 @@ class Api:
         if not predictor.has_code or predictor.is_per_version:
             return context.lease(self.models, name).predictor or predictor
         # Lease it before the request is queued, so that no other waits while the model loads.
-        # A lone model's first `load_model` is left to the call, whose thread it may need.
+        # A single model's first `load_model` is left to the call, whose thread it may need.
         if self._is_caching or context.chosen_model or self.models.of(name).is_loaded(version):
             context.lease(self.models, name)
         if self._is_caching:  # the call that is running may need the room

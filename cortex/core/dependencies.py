@@ -24,6 +24,7 @@ from pathlib import Path
 import msgspec
 
 from cortex.config.predictor_spec import Dependencies
+from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.storage import base
@@ -31,14 +32,8 @@ from cortex.lib.storage.local import translate_os_errors
 
 FORMAT_VERSION = 1
 MAX_FILES = 1000
-# What the server imports after the project's packages have come into reach, by predictor type.
+# What the server imports after the project's packages have come into reach, with any runtime.
 _ALWAYS_SHARED = {"boto3", "datadog", "flask", "numpy", "orjson", "pysimdjson", "waitress"}
-_SHARED = {
-    "python": set(),
-    "onnx": {"onnxruntime"},
-    "tensorflow": {"grpcio", "protobuf"},
-    "openvino": set(),
-}
 
 
 class InstallRecord(msgspec.Struct, frozen=True):
@@ -185,7 +180,8 @@ def server_needs(kind: str | None) -> str:
     """Return the server's own requirements, as constraints for pip."""
     from importlib.metadata import requires  # slow to import
 
-    shared = _ALWAYS_SHARED.union(*([_SHARED[kind]] if kind else _SHARED.values()))
+    runtimes = [RUNTIMES[kind]] if kind else RUNTIMES.values()
+    shared = _ALWAYS_SHARED.union(*(each.shared_packages for each in runtimes))
     listed = requires("cortex-serve") or ()
     return "\n".join(line for line in listed if re.split(r"[^\w-]", line)[0] in shared)
 

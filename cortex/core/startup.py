@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -22,6 +22,7 @@ from cortex.config.document import Document
 from cortex.config.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, LoadOptions, RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.core.project import Project, export_variables, prepare_project
+from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.cpu import limit_threads, usable_cpus
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
@@ -32,6 +33,7 @@ from cortex.models.records import needs_durable_state
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
+    from cortex.models.loader import ModelOptions
 
 _REPORT_SECONDS = 30.0
 _INTERRUPT = signal.SIGUSR2
@@ -66,7 +68,6 @@ def start_api(
 
         from cortex.core.loading import api_without_predictor, load_api  # imports NumPy
         from cortex.core.metrics import start_recorder
-        from cortex.models.loader import LoadOptions
 
         if before_loading:
             before_loading()
@@ -76,18 +77,11 @@ def start_api(
         recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
         if queue_only:
             return api_without_predictor(spec, recorder)
-        setting = LoadOptions(
-            cache,
-            threads,
-            options.model_dir,
-            options.state_dir,
-            connect,
-            options.allow_pickle,
-            options.owns_tf_serving,
-        )
+        settings = _model_options(cache, options, threads, options.state_dir)
+        settings = replace(settings, connect=connect, is_job=job_spec is not None)
         # A BatchAPI's predictor would take an example for a batch, and act on it.
         is_gated = not spec.runs_only_in_jobs
-        return load_api(spec, project, recorder, setting, job_spec, is_gated=is_gated)
+        return load_api(spec, project, recorder, settings, job_spec, is_gated=is_gated)
 
 
 @contextmanager
@@ -117,24 +111,13 @@ def open_api(
 
             from cortex.core.loading import load_api  # imports NumPy
             from cortex.core.metrics import silent_recorder
-            from cortex.models.loader import LoadOptions
 
-            recorder = silent_recorder(spec)
-            stack.callback(recorder.close)
-            # A job's API loads no model here, so it can own TF Serving and needs no TensorFlow.
-            owns_tf_serving = options.owns_tf_serving or spec.runs_only_in_jobs
-            setting = LoadOptions(
-                cache,
-                threads,
-                options.model_dir,
-                state_dir,
-                None,
-                options.allow_pickle,
-                owns_tf_serving,
-            )
-            api = load_api(
-                spec, project, recorder, setting, is_gated=is_gated, is_thorough=is_thorough
-            )
+            recorder = stack.enter_context(closing(silent_recorder(spec)))
+            settings = _model_options(cache, options, threads, state_dir)
+            settings = replace(settings, is_thorough=is_thorough)
+            if spec.runs_only_in_jobs:  # it loads no model, so this only spares it TensorFlow
+                settings = replace(settings, owns_tf_serving=True)
+            api = load_api(spec, project, recorder, settings, is_gated=is_gated)
             stack.callback(api.close)
             stack.callback(api.executor.close)
         yield api
@@ -142,12 +125,28 @@ def open_api(
 
 def _limit_compute_threads(spec: ApiSpec, processes: int) -> int:
     """Set the variables that the numeric libraries read on import, and return their threads."""
-    for name in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
+    for name in filter(None, (runtime.telemetry_opt_out for runtime in RUNTIMES.values())):
         os.environ.setdefault(name, "1")  # for user code that imports the runtime itself
     cpus = usable_cpus()
     threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus, processes)
     logger.info("compute threads: %d (usable CPUs: %g)", threads, cpus)
     return threads
+
+
+def _model_options(
+    cache: DownloadCache, options: LoadOptions, threads: int, state_dir: Path | None
+) -> "ModelOptions":
+    from cortex.models.loader import ModelOptions  # imports NumPy
+
+    return ModelOptions(
+        cache=cache,
+        threads=threads,
+        model_dir=options.model_dir,
+        state_dir=state_dir,
+        connect=None,
+        allow_pickle=options.allow_pickle,
+        owns_tf_serving=options.owns_tf_serving,
+    )
 
 
 def _require_place_for_verdicts(spec: ApiSpec, options: RunOptions) -> None:

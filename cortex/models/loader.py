@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # it imports gRPC
 _PYTHON, _TENSORFLOW = RUNTIMES["python"], RUNTIMES["tensorflow"]
 
 
-class LoadOptions(Struct, frozen=True):
+class ModelOptions(Struct, frozen=True):
     """Holds what the process, and not the API's configuration, decides about loading models."""
 
     cache: DownloadCache
@@ -58,7 +58,7 @@ class ModelLoader:
         self,
         spec: ApiSpec,
         models: ModelsSpec,
-        options: LoadOptions,
+        options: ModelOptions,
         registry: ModelLookup,
         controller: ControllerClient,
         serving: list[Revision],
@@ -188,7 +188,7 @@ class ModelLoader:
         )
 
 
-def _runtime_settings(spec: ApiSpec, options: LoadOptions) -> RuntimeSettings:
+def _runtime_settings(spec: ApiSpec, options: ModelOptions) -> RuntimeSettings:
     predictor, tensors = spec.predictor, spec.tensors
     return RuntimeSettings(
         threads=options.threads,

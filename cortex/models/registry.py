@@ -27,7 +27,7 @@ from cortex.models.controller import ControllerConfig
 from cortex.models.controller_pool import ControllerClient, ControllerPool
 from cortex.models.discovery import SearchOptions, is_for_runtime
 from cortex.models.gate import Gate
-from cortex.models.loader import LoadOptions, ModelLoader
+from cortex.models.loader import ModelLoader, ModelOptions
 from cortex.models.policy import Plan
 from cortex.models.records import ProjectDigest
 from cortex.models.rollout import ShadowRunner
@@ -125,7 +125,7 @@ class ModelRegistry:
 
     def open(
         self,
-        options: LoadOptions,
+        options: ModelOptions,
         code: Callable[[], Mapping[str, Any]],
         project: ProjectDigest | None = None,
     ) -> None:
@@ -396,7 +396,7 @@ class ModelRegistry:
 
 
 def _controller_config(
-    spec: ApiSpec, models: ModelsSpec, options: LoadOptions, project: ProjectDigest | None
+    spec: ApiSpec, models: ModelsSpec, options: ModelOptions, project: ProjectDigest | None
 ) -> ControllerConfig:
     cache_dir, state_dir = options.cache.root, options.state_dir
     records_dir = urls.join(spec.state_root(state_dir), "rollouts") if state_dir else None

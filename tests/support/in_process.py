@@ -7,7 +7,7 @@ from cortex.core.loading import load_api
 from cortex.core.metrics import start_recorder
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
-from cortex.models.loader import LoadOptions
+from cortex.models.loader import ModelOptions
 from cortex.serve.access import Access
 from cortex.serve.wsgi import WsgiMiddleware
 
@@ -20,7 +20,7 @@ def app_client(target, scratch, statsd):
     spec = load_spec(str(target), cache, {})
     recorder = start_recorder(spec, ("127.0.0.1", statsd.port), stores, scratch / "state")
     try:
-        api = load_api(spec, None, recorder, LoadOptions(cache, 1, None, None, None, False, True))
+        api = load_api(spec, None, recorder, ModelOptions(cache, 1, None, None, None, False, True))
         access = Access({}, False, ())
         client = WsgiMiddleware(api, access, access, None).app.test_client()
         client.api = api

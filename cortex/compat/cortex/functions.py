@@ -1,22 +1,46 @@
-"""Adapts the plain functions of Cortex 0.9 to 0.11. Arguments go by position."""
+"""Builds a predictor from the plain functions of Cortex 0.9 to 0.11, called by position."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from cortex.core.context import Handler
-from cortex.core.predictor.calling import OnThread, guarded, read_payload, run_constructor
+from msgspec.structs import replace
+
+from cortex.config.models import handed_over
+from cortex.core.context import PREDICT, Handler
+from cortex.core.predictor.base import Predictor, guarded, read_payload, run_constructor
+from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.models.context import current_context
+from cortex.models.discovery import file_or_folder
 
 
-def adapt_handlers(
-    names: Mapping[str, Any], path: str, client: ModelClient, metadata: object, label: str
-) -> Handler:
-    """The payload goes through `pre_inference`, the model and `post_inference`."""
+def build_predictor(source: PredictorSource) -> Predictor:
+    """Return the predictor for a file of request handlers, or one with `init` and `predict`."""
+    code = source.spec.predictor.code
+    adapt = _adapt_handlers if source.spec.predictor.has_handlers else _adapt_module
+    read = partial(read_payload, source.spec.loading.payload_label, None)
+    handler = Handler(read, adapt(source, code.path if code else ""))
+    return source.log_loaded(replace(source.base, handlers={PREDICT: handler}))
+
+
+def missing_class_hint(names: Mapping[str, Any], wanted: str) -> str | None:
+    """Return advice for a file with no predictor class, if it was written for another release."""
+    classes = [name for name, value in names.items() if inspect.isclass(value)]
+    if "Handler" in classes:
+        return f"Handler is Cortex 0.34's: rename it to {wanted}, and its handle_post to predict"
+    if inspect.isfunction(names.get("predict")) and not classes:
+        return 'for its function predict, as Cortex 0.11 called it, set compat: "0.11"'
+    return None
+
+
+def _adapt_handlers(source: PredictorSource, path: str) -> Callable[[object], object]:
+    """Return the function that runs `pre_inference`, the model and `post_inference` in turn."""
+    names, metadata, client = source.names, source.config, source.base.client
+    assert isinstance(client, ModelClient)
     pre, post = (
         guarded(_positional(names, path, name, form), f"{path}: {name} request handler")
         if name in names
@@ -42,27 +66,28 @@ def adapt_handlers(
             show("post_inference", value)
         return value
 
-    return Handler(partial(read_payload, label, None), run)
+    return run
 
 
-def adapt_module(
-    names: Mapping[str, Any],
-    path: str,
-    model_path: str | None,
-    metadata: object,
-    label: str,
-    on_thread: OnThread,
-) -> Handler:
-    """An optional `init`, and `predict`."""
+def _adapt_module(source: PredictorSource, path: str) -> Callable[[object], object]:
+    """Call the optional `init`, and return the function that calls `predict`.
+
+    `init` gets the model's file or folder as it is, with no search for versions.
+    """
+    spec, names, metadata, model_path = source.spec, source.names, source.config, None
+    if (models := spec.predictor.models) and models.named:
+        cache = source.options.cache
+        url = str(handed_over(spec, models, source.options.model_dir).named[0].path)
+        model_path = str(file_or_folder(url, cache.fetch_file, cache.fetch_folder))
     predict = guarded(_positional(names, path, "predict", "sample, metadata"), f"{path}: predict")
     if "init" in names:
         init = _positional(names, path, "init", "model_path, metadata")
-        run_constructor(lambda: init(model_path, metadata), f"{path}: init", on_thread)
-    return Handler(partial(read_payload, label, None), lambda sample: predict(sample, metadata))
+        run_constructor(lambda: init(model_path, metadata), f"{path}: init", source.on_thread)
+    return lambda sample: predict(sample, metadata)
 
 
 def _positional(names: Mapping[str, Any], path: str, name: str, form: str) -> Callable[..., Any]:
-    """The function, given as many of the arguments in `form` as it takes: 0.9 had fewer."""
+    """Wrap a function to get as many of the arguments in `form` as it takes: 0.9 had fewer."""
     function = names[name]
     if callable(function) and not inspect.iscoroutinefunction(function):
         for count in range(form.count(",") + 1, 0, -1):

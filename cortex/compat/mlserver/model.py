@@ -31,7 +31,7 @@ from cortex.compat.mlserver.repository import label
 from cortex.config.spec import ApiSpec, BatchingSpec
 from cortex.core.context import PREDICT, PREDICT_STREAM, Handler, Native, RequestContext
 from cortex.core.open_inference import DATATYPES, InferBody, InferReply
-from cortex.core.predictor.calling import guarded
+from cortex.core.predictor.base import guarded
 from cortex.lib.errors import HTTPError, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.tensor.declared import declared_field

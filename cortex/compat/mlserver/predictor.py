@@ -12,9 +12,8 @@ from cortex.compat.mlserver.modules import share_folders
 from cortex.compat.mlserver.settings import MlServer
 from cortex.config.spec import ApiSpec
 from cortex.core.dependencies import first_package_folder
-from cortex.core.predictor.base import Predictor
-from cortex.core.predictor.calling import OnThread
-from cortex.core.predictor.importing import enter_project, user_code
+from cortex.core.predictor.base import OnThread, Predictor, user_code
+from cortex.core.predictor.source import enter_project
 from cortex.core.project import Project
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger

@@ -19,9 +19,7 @@ from cortex.compat.mlserver.repository import Repository, label
 from cortex.compat.mlserver.settings import IMPLEMENTATION, MODEL_SETTINGS
 from cortex.config.spec import ApiSpec
 from cortex.core.predictor.async_code import TaskRunner
-from cortex.core.predictor.base import Predictor
-from cortex.core.predictor.calling import guarded
-from cortex.core.predictor.importing import user_code
+from cortex.core.predictor.base import Predictor, guarded, user_code
 from cortex.lib.errors import (
     HTTPError,
     InputError,

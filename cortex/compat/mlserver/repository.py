@@ -15,7 +15,7 @@ from cortex.compat.mlserver.settings import IMPLEMENTATION, model_files, read_ke
 from cortex.config.document import Document
 from cortex.config.validation import normal_key, normal_keys
 from cortex.core.predictor.async_code import before_the_loop, running_loop
-from cortex.core.predictor.importing import user_code
+from cortex.core.predictor.base import user_code
 from cortex.lib.errors import SpecError, StartError, UserCodeError
 from cortex.lib.wording import quote, suggest
 

@@ -20,7 +20,7 @@ from cortex.compat.seldon.seldon_core import (
 )
 from cortex.compat.seldon.settings import SeldonSettings
 from cortex.core.context import PREDICT, RawResponse
-from cortex.core.predictor.calling import guarded
+from cortex.core.predictor.base import guarded
 from cortex.lib.errors import HTTPError, PredictorError
 from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient

@@ -26,9 +26,8 @@ from cortex.config.predictor_spec import CodeSpec
 from cortex.config.spec import ApiSpec
 from cortex.core.context import Handler, Native
 from cortex.core.open_inference import DATATYPES
-from cortex.core.predictor.base import Predictor
-from cortex.core.predictor.calling import OnThread, run_constructor
-from cortex.core.predictor.importing import enter_project, import_predictor, user_code
+from cortex.core.predictor.base import OnThread, Predictor, run_constructor, user_code
+from cortex.core.predictor.source import enter_project, import_predictor
 from cortex.core.project import Project
 from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger, user_traceback

@@ -1,32 +1,56 @@
-"""The one form to which every kind of predictor is adapted."""
+"""Defines the one form that every kind of predictor is adapted to, and how user code is called."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+import inspect
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from contextvars import copy_context
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, Protocol, TypeVar, cast
 
 from msgspec import Struct
 
-from cortex.core.context import Handler
-from cortex.core.payloads.annotations import Annotations, Column
+from cortex.core.context import Handler, RequestContext
+from cortex.core.payloads.annotations import Annotations, Column, PayloadType
 from cortex.lib.client.clients import Client
+from cortex.lib.errors import (
+    HTTPError,
+    InputError,
+    ModelFailure,
+    PredictorError,
+    UnknownModel,
+    UserCodeError,
+)
+from cortex.lib.log import user_traceback
 from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature
 from cortex.lib.threads import ThreadPool
 from cortex.models.registry import ModelRepository
-from cortex.models.version import Revision
+from cortex.models.version import ModelVersion, Revision
+
+T = TypeVar("T")
+# Runs a function on the one thread that a predictor is called on. None if it has several.
+OnThread = Callable[[Callable[[], Any]], Any] | None
+_UNFINISHED = frozenset({CoroutineType, AsyncGeneratorType, GeneratorType})
+_END = object()
+_LOST_CLASS = re.compile(
+    r"attribute '([\w.]+)' on <module '__main__'|'__main__' has no \w+ '(\w+)'"
+)
 
 
 class Predictor(Struct, frozen=True):
-    """What answers an API's requests: a user's code, or a model with no code."""
+    """Answers an API's requests, with a user's code or with a model that has no code."""
 
     handlers: Mapping[str, Handler]  # by operation
     model: str | None  # its name in the registry, if there is just the one
     client: Client | None
-    example: Callable[[], object | None]  # a request that works
+    example: Callable[[], object | None]  # returns a request that works
     has_code: bool = True
     has_validators: bool = False  # preparing a request may run user code
-    thread: ThreadPool | None = None  # that it was built on, if that is not the executor's
-    takes_batches: bool = False  # its own method does
-    is_per_version: bool = False  # so each version has one, with handlers, and this has none
-    kept: Revision | None = None  # whose model its constructor has taken from the client
+    thread: ThreadPool | None = None  # the thread that it was built on, if not the executor's
+    takes_batches: bool = False  # the user's own method takes a list of requests
+    is_per_version: bool = False  # each model version has its own instance, which has the handlers
+    kept: Revision | None = None  # the revision whose model its constructor took from the client
     declared: DeclaredSignature = UNDECLARED  # its own signature, for protocols that carry tensors
     annotations: Annotations = Annotations()
     columns: Mapping[str, Column] = {}  # of a payload that is annotated as a record
@@ -40,3 +64,115 @@ class PredictorRepository(ModelRepository, Protocol):
 
     def predictor(self, name: str | None, version: str | None) -> Predictor:
         """Return a model's predictor. No name means the only model. Raises HTTPError."""
+
+
+class PredictorFactory(Struct, frozen=True):
+    """Builds one kind of predictor. Its functions raise StartError."""
+
+    build: Callable[[], Predictor]
+    on_load: Callable[[ModelVersion], None] | None = None  # its part in loading each version
+    loads_models: bool = False  # the predictor does that, so none can load before it is built
+
+
+@contextmanager
+def user_code(doing: str) -> Iterator[None]:
+    """Turn what a user's start-up code raises into a UserCodeError, with only its own frames."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise UserCodeError(
+            f"{doing} failed:\n{user_traceback(error)}{_pickle_advice(error)}"
+        ) from None
+
+
+def _pickle_advice(error: BaseException) -> str:
+    if isinstance(error, AttributeError) and (match := _LOST_CLASS.search(str(error))):
+        return (
+            f"\nA pickle refers to {match[1] or match[2]} from the script that wrote it. "
+            "Define or import that name in the predictor's file, before the pickle is loaded."
+        )
+    return ""
+
+
+def run_constructor(
+    work: Callable[[], T], doing: str, on_thread: OnThread, *, for_async: bool = False
+) -> T:
+    """Run start-up code on the thread of the later calls, as some frameworks need that."""
+
+    def attempt() -> T:
+        with user_code(doing):
+            return work()
+
+    in_context = partial(copy_context().run, attempt)
+    if for_async:
+        from cortex.core.predictor.async_code import before_the_loop  # asyncio is heavy
+
+        return before_the_loop(in_context)
+    return cast(T, on_thread(in_context)) if on_thread else attempt()
+
+
+def read_payload(label: str, kind: PayloadType | None, context: RequestContext) -> object:
+    """Return a request's payload, checked against the type that it is annotated with, if any."""
+    payload = kind.read(context.body) if kind else context.body.payload()
+    if context.debug:
+        context.show(label, payload)
+    return payload
+
+
+def is_async(function: Any) -> bool:
+    """Tell whether a function is `async def`, even under a decorator."""
+    forms = (function, inspect.unwrap(function))
+    return any(inspect.iscoroutinefunction(x) or inspect.isasyncgenfunction(x) for x in forms)
+
+
+def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
+    """Wrap a user's function, so that it raises only HTTPError.
+
+    The wrapper awaits a coroutine, and turns an async generator into a plain one. `place` names the
+    function in the log.
+    """
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        try:
+            result = function(*arguments, **named)
+            return _finished(result, place) if type(result) in _UNFINISHED else result
+        except (InputError, UnknownModel, ModelFailure) as error:  # raised by a model's client
+            raise PredictorError(place, error) from None
+        except HTTPError:
+            raise
+        except BaseException as error:  # sys.exit() too: it ends one request, not a thread
+            raise PredictorError(place, error) from None
+
+    return call
+
+
+def _finished(result: Any, place: str) -> Any:
+    """Return the value of a coroutine, or a guarded plain generator for any kind of generator."""
+    if type(result) is GeneratorType:
+        return _guarded_chunks(lambda: next(result, _END), result.close, place)
+    if type(result) is AsyncGeneratorType:
+        return _async_chunks(result, place)
+    from cortex.core.predictor.async_code import TaskRunner  # asyncio is heavy
+
+    with closing(TaskRunner()) as runner:
+        value = runner.wait_for(lambda: result)
+    return _finished(value, place) if type(value) in _UNFINISHED else value
+
+
+def _async_chunks(source: Any, place: str) -> Generator[Any]:
+    from cortex.core.predictor.async_code import TaskRunner  # asyncio is heavy
+
+    with closing(TaskRunner()) as runner:
+        step, close = partial(runner.advance, source, _END), partial(runner.wait_for, source.aclose)
+        yield from _guarded_chunks(step, close, place)
+
+
+def _guarded_chunks(
+    step: Callable[[], Any], close: Callable[[], Any], place: str
+) -> Generator[Any]:
+    step, close = guarded(step, place), guarded(close, place)
+    try:
+        while (chunk := step()) is not _END:
+            yield chunk
+    finally:
+        close()

@@ -1,4 +1,4 @@
-"""Adapts a predictor class. Arguments go by name, if declared."""
+"""Builds a predictor from a user's class. Each method gets, by name, the arguments it declares."""
 
 import copy
 import inspect
@@ -9,27 +9,30 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from cortex.config.predictor_spec import CLASS_NAMES, CodeSpec
+from cortex.config import plugins
 from cortex.config.spec import ApiSpec
 from cortex.core.context import JOB_COMPLETE, PREDICT, PREDICT_MESSAGE, Handler, RequestContext
 from cortex.core.payloads.annotations import (
     PayloadType,
     declared_signature,
+    has_validators,
     is_image,
     is_record,
     read_annotations,
 )
 from cortex.core.payloads.records import RecordPayload
-from cortex.core.predictor.base import Predictor
-from cortex.core.predictor.calling import (
+from cortex.core.predictor.base import (
     OnThread,
+    Predictor,
+    PredictorFactory,
     guarded,
     is_async,
-    on_the_loop,
     read_payload,
     run_constructor,
 )
+from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.clients import PythonClient
+from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger, user_traceback
 from cortex.lib.mappings import Headers
@@ -38,107 +41,194 @@ from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import ModelContext, current_context
 from cortex.models.version import LATEST, ModelVersion
 
-_HOW_TO_CHOOSE = {
-    "python": "set predictor.type to python",
-    "onnx": "give an ONNX model in predictor.models.path, and type: onnx",
-    "tensorflow": "give a SavedModel in predictor.models.path, or predictor.tf_serving.address, "
-    "and type: tensorflow",
-    "openvino": "give an IR or an ONNX model in predictor.models.path, and type: openvino",
+# What to do about an argument that the server knows, but cannot give to this API.
+_ARGUMENT_HINTS = {"model_path": "it needs predictor.models.path"} | {
+    runtime.client_argument: f"it needs predictor.models, and type: {runtime.name}"
+    for runtime in RUNTIMES.values()
 }
-_NEEDS = {
-    "model_path": "it needs predictor.models.path",
-    "python_client": "it needs predictor.models, and type: python",
-    "onnx_client": "it needs predictor.models, with an ONNX model",
-    "tensorflow_client": "it needs type: tensorflow",
-    "openvino_client": "it needs predictor.models, and type: openvino",
-}
-# A `**kwargs` is not given these, as it may hand what it gets to code that does not expect them.
 _IDS = {"batch_id", "request_id"}
+# A `**kwargs` is not given these, as it may hand what it gets to code that does not expect them.
 _ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", *_IDS}
-_ABSENT = ("job_spec", "proto_module_pb2")  # None, where they do not apply
 _BATCH_METHOD = "predict_batch"
 _BATCH_ARGUMENTS = {"payloads", "query_params", "headers"}
 _SINGULAR = {"payloads": "payload"}
 
 
-class PredictorClass:
-    """It is built from those of the offered arguments that it declares."""
+def class_factory(source: PredictorSource) -> PredictorFactory:
+    """Check the user's predictor class, and return its factory. Raises UserCodeError."""
+    cls = PredictorClass(source)
+    return PredictorFactory(lambda: source.log_loaded(cls.build()), cls.on_load, cls.loads_models)
 
-    def __init__(
-        self, names: Mapping[str, Any], spec: ApiSpec, kind: str, offered: Collection[str]
-    ) -> None:
-        code = spec.predictor.code
-        assert code is not None
-        self._spec, self._path = spec, code.path
-        self._class = cls = _find_class(names, code, kind)
-        self._place = place = f"{code.path}: {cls.__name__}"
-        self.arguments = declared_arguments(cls, [*offered, *_ABSENT], f"{place}.__init__")
-        self._method = _method(cls, spec, place)
-        self.takes_batches = self._method == _BATCH_METHOD or bool(
-            spec.batching and spec.batching.through_predict
+
+def task_factory(source: PredictorSource) -> PredictorFactory:
+    """Check a TaskAPI's class, and return its factory. A task's one payload is the job's config."""
+    cls, place = _find_class(source, "Task")
+    if not any("__call__" in vars(each) for each in cls.__mro__):
+        raise UserCodeError(f"{place} cannot be called; add `def __call__(self, config)`")
+    offered = _common_arguments(source)
+    arguments = {x: offered[x] for x in _declared_arguments(cls, offered, f"{place}.__init__")}
+
+    def build() -> Predictor:
+        task = run_constructor(lambda: cls(**arguments), f"{place}()", source.on_thread)
+        takes = _declared_arguments(task, ["config"], f"{place}.__call__")
+        call = guarded(task, f"{place}.__call__")
+        handler = Handler(
+            lambda context: context.body.payload(),
+            lambda config: call(**dict.fromkeys(takes, config)),
         )
-        method = f"{place}.{self._method}"
-        self.annotations = annotations = read_annotations(
-            getattr(cls, self._method), method, takes_lists=self.takes_batches
-        )
-        self.declared = declared_signature(
-            spec.predictor, None if self.takes_batches else annotations
-        )
-        self.payload_type = _payload_type(annotations.payload, spec, method)
-        self.columns = self.payload_type.columns if self.payload_type else {}
-        inputs = [field.name for field in self.declared.signature.inputs]
-        if inputs and self.columns and self.columns.keys().isdisjoint(inputs):
-            logger.warning(
-                "predictor.signature has the inputs %s, and %s takes %s; change or remove it",
-                *(listing(inputs), method, listing(self.columns)),
-            )
-        if "python_client" in self.arguments:
+        return replace(source.base, handlers={PREDICT: handler})
+
+    return PredictorFactory(build)
+
+
+class PredictorClass:
+    """Makes instances of a predictor class: one, or one for each model version.
+
+    Each version needs its own if the constructor takes `model_path`, or takes the model itself from
+    its client. Every method raises StartError.
+    """
+
+    def __init__(self, source: PredictorSource) -> None:
+        spec, models, base = source.spec, source.models, source.base
+        assert spec.predictor.code is not None
+        self._spec, self._path, self._on_thread = spec, spec.predictor.code.path, source.on_thread
+        runtime = models.loader.runtime if models.is_open else RUNTIMES["python"]
+        self._class, self._place = cls, place = _find_class(source, runtime.predictor_class)
+
+        self._offered = offered = _common_arguments(source)
+        offered["proto_module_pb2"] = source.proto_module
+        if base.client:
+            offered[runtime.client_argument] = base.client
+        if base.model and base.model not in models.loader.external:
+            offered["model_path"] = None  # `on_load` gives each version's
+        self._arguments = _declared_arguments(cls, offered, f"{place}.__init__")
+        self._is_per_version = "model_path" in self._arguments
+
+        self._method = _predict_method(cls, spec, place)
+        self._base = self._describe(base, source.proto_module)
+
+        self._python_client: PythonClient | None = None
+        if "python_client" in self._arguments and isinstance(base.client, PythonClient):
+            self._python_client = base.client
             _require(cls, "load_model", "model_path", place)
             if is_async(cls.load_model):
                 raise UserCodeError(f"{place}.load_model is async; make it a plain `def`")
+        self.loads_models = self._python_client is not None and not self._is_per_version
 
-    def build(
-        self, offered: Mapping[str, object], on_thread: OnThread
-    ) -> tuple[dict[str, Handler], Any]:
-        """Its handlers, and the instance."""
-        cls, method, place = self._class, self._method, self._place
-        arguments = {name: offered.get(name) for name in self.arguments}
-        for_async = is_async(getattr(cls, method))
-        instance = run_constructor(
-            lambda: cls(**arguments), f"{place}()", on_thread, for_async=for_async
+    def build(self) -> Predictor:
+        """Return the API's predictor. If each version has an instance, this one has none."""
+        if self._base.is_per_version:
+            return self._base
+        context = ModelContext(is_live=False)
+        predictor, instance = self._instantiate(self._base, self._offered, context)
+        if self._python_client:
+            self._python_client.set_load_method(instance.load_model)
+        kept = next((each.revision for each in context.used if context.is_exposed), None)
+        if not (kept and predictor.model):
+            return predictor
+        # This instance serves the version that is loaded, and each later one gets its own.
+        logger.info("the constructor takes the model from its client, so it runs for each version")
+        self._is_per_version = True
+        return replace(predictor, kept=kept, is_per_version=True)
+
+    def on_load(self, version: ModelVersion) -> None:
+        """Give a version that is being loaded its own instance, and call `load_model` on it."""
+        load = self._python_client.load if self._python_client else None
+        if self._is_per_version:
+            # With a thread of its own, it can be built while the instance before it serves.
+            thread = ThreadPool("cortex-predictor", 1) if self._on_thread else None
+            version.predictor = replace(self._base, thread=thread)
+            context = ModelContext(is_live=False)
+            context.leases[version.name, LATEST] = version
+            context.leases[version.name, version.version] = version
+            config = copy.deepcopy(self._offered["config"])  # a constructor may pop its keys
+            offered = {**self._offered, "config": config, "model_path": str(version.folder)}
+            version.predictor, instance = self._instantiate(version.predictor, offered, context)
+            if self._python_client:
+                load = instance.load_model
+                self._python_client.set_load_method(str)  # or it would keep an instance alive
+        if load:
+            version.own = _load_model(load, version)
+
+    def _describe(self, base: Predictor, proto_module: Any) -> Predictor:
+        """Return the predictor without its handlers, with what the annotations say of it."""
+        spec, place = self._spec, f"{self._place}.{self._method}"
+        takes_batches = self._method == _BATCH_METHOD or bool(
+            spec.batching and spec.batching.through_predict
         )
-        operation = PREDICT_MESSAGE if offered.get("proto_module_pb2") else PREDICT
-        handlers = {operation: self._predicting(instance, for_async)}
-        if offered.get("job_spec") and (last := getattr(instance, "on_job_complete", None)):
-            declared_arguments(last, (), f"{place}.on_job_complete")
+        method = getattr(self._class, self._method)
+        annotations = read_annotations(method, place, takes_lists=takes_batches)
+        declared = declared_signature(spec.predictor, None if takes_batches else annotations)
+        self._payload_type = payload_type = _payload_type(annotations.payload, spec, place)
+        columns = payload_type.columns if payload_type else {}
+        inputs = [field.name for field in declared.signature.inputs]
+        if inputs and columns and columns.keys().isdisjoint(inputs):
+            logger.warning(
+                "predictor.signature has the inputs %s, and %s takes %s; change or remove it",
+                *(listing(inputs), place, listing(columns)),
+            )
+        if (example := base.example()) is None and payload_type:
+            example = payload_type.example()
+        return replace(
+            base,
+            example=lambda: example,
+            has_validators=has_validators(annotations.payload),
+            takes_batches=takes_batches,
+            is_per_version=self._is_per_version,
+            declared=declared,
+            annotations=annotations,
+            columns=columns,
+            proto_module=proto_module,
+        )
+
+    def _instantiate(
+        self, base: Predictor, offered: Mapping[str, object], context: ModelContext
+    ) -> tuple[Predictor, Any]:
+        """Run the constructor. Return `base` with the instance's handlers, and the instance."""
+        own, place = base.thread, self._place
+        on_thread: OnThread = (lambda task: own.submit(task).result()) if own else self._on_thread
+        construct = partial(self._class, **{name: offered[name] for name in self._arguments})
+        for_async = is_async(getattr(self._class, self._method))
+        try:
+            instance = context.run(
+                lambda: run_constructor(construct, f"{place}()", on_thread, for_async=for_async)
+            )
+        finally:
+            context.end()
+        operation = PREDICT_MESSAGE if base.proto_module else PREDICT
+        handlers = {operation: self._predict_handler(instance, for_async)}
+        if offered["job_spec"] and (last := getattr(instance, "on_job_complete", None)):
+            _declared_arguments(last, (), f"{place}.on_job_complete")
             call = guarded(last, f"{self._path}: on_job_complete")
             handlers[JOB_COMPLETE] = Handler(lambda _: None, lambda _: call())
-        return handlers, instance
+        return replace(base, handlers=handlers), instance
 
-    def _predicting(self, instance: Any, for_async: bool) -> Handler:
+    def _predict_handler(self, instance: Any, for_async: bool) -> Handler:
+        """Return the handler that reads a request's arguments and calls the instance's method."""
         method, place, path = self._method, self._place, self._path
         readers: dict[str, Callable[[RequestContext], object]] = {
-            "payload": partial(read_payload, self._spec.loading.payload_label, self.payload_type),
+            "payload": partial(read_payload, self._spec.loading.payload_label, self._payload_type),
             "query_params": lambda context: context.query,
             "headers": lambda context: Headers(context.headers),
             "batch_id": lambda _: None,
             "request_id": lambda context: context.id,
         }
-        if self._spec.kind == "batch":
+        if self._spec.kind == "batch":  # a job's batch has no query or headers
             readers |= dict.fromkeys(("query_params", "headers"), lambda _: None)
             readers["batch_id"], readers["request_id"] = readers["request_id"], readers["batch_id"]
         if self._spec.predictor.code and self._spec.predictor.code.protobuf_path:
             readers["context"] = lambda context: getattr(context.body, "context", None)
         function = getattr(instance, method)
         call = guarded(function, f"{path}: {method}")
-        finish = partial(_finish_payload, self.payload_type) if self.payload_type else None
+        finish = partial(_finish_payload, self._payload_type) if self._payload_type else None
         known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
         takes = {
-            x: _SINGULAR.get(x, x) for x in declared_arguments(function, known, f"{place}.{method}")
+            x: _SINGULAR.get(x, x)
+            for x in _declared_arguments(function, known, f"{place}.{method}")
         }
-        later, after = _post_predict(instance, readers.keys() - _IDS, place, path, for_async)
-        read = _reader(readers, [*takes.values(), *later])
-        if self.takes_batches:
+        after_takes, after = _post_predict(instance, readers.keys() - _IDS, place, path, for_async)
+        read = _reader(readers, [*takes.values(), *after_takes])
+        if self._base.takes_batches:
             run_batch = partial(_run_batch, call, takes, finish, f"{path}: {method}")
             return Handler(
                 read,
@@ -158,31 +248,38 @@ class PredictorClass:
         return Handler(read, run, after)
 
 
-def _payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | None:
-    """Return the reader for an annotated payload, or None to leave the payload as it came."""
-    if is_image(annotation):
-        from cortex.core.payloads.images import ImagePayload  # Pillow is optional
-
-        return ImagePayload(spec.limits.max_image_pixels)
-    if is_record(annotation):
-        return RecordPayload(annotation, place, allows_nan=spec.predictor.missing_values == "nan")
-    return None
+def _common_arguments(source: PredictorSource) -> dict[str, object]:
+    """Return the arguments that any constructor may declare."""
+    return {
+        "config": source.config,
+        "metrics_client": source.metrics_client,
+        "job_spec": copy.deepcopy(source.job_spec) or None,
+    }
 
 
-def _versions_asked_for(context: RequestContext, most: int) -> tuple[Hashable, int]:
-    """Return the batch key of a predictor's own batch method: one call sees one set of versions."""
-    released = context.released.values() if context.released else ()
-    return (*context.pins.items(), *context.leases.values(), *released), 1
+def _find_class(source: PredictorSource, default_name: str) -> tuple[Any, str]:
+    """Return the user's class, and its name with its file's for messages."""
+    code = source.spec.predictor.code
+    assert code is not None
+    name = code.class_name or default_name
+    classes = {key: value for key, value in source.names.items() if inspect.isclass(value)}
+    if (cls := classes.get(name)) is not None:
+        return cls, f"{code.path}: {cls.__name__}"
+    hint = f"its classes: {listing(classes)}"
+    if source.spec.kind != "task":
+        other = next((x for x in RUNTIMES.values() if x.predictor_class in classes), None)
+        if other and code.class_name is None:
+            hint = f"for its {other.predictor_class}, {other.how_to_choose}"
+        else:
+            hint = plugins.load(plugins.MISSING_CLASS_HINT)(source.names, name) or hint
+    raise UserCodeError(f"{code.path} has no class {quote(name)}; {hint}")
 
 
-def _finish_payload(kind: PayloadType, values: dict[str, object]) -> None:
-    """In place, so that `post_predict` has the same object."""
-    if "payload" in values:
-        values["payload"] = kind.finish(values["payload"])
+def _predict_method(cls: Any, spec: ApiSpec, place: str) -> str:
+    """Return the name of the method that answers requests: `predict` or `predict_batch`.
 
-
-def _method(cls: Any, spec: ApiSpec, place: str) -> str:
-    """Beside `predict`, a `predict_batch` that takes other arguments is the class's own affair."""
+    Beside `predict`, a `predict_batch` that takes other arguments is the class's own helper.
+    """
     batch, has_predict = getattr(cls, _BATCH_METHOD, None), callable(getattr(cls, "predict", None))
     if callable(batch) and not (spec.batching and spec.batching.through_predict):
         if not has_predict:
@@ -196,6 +293,55 @@ def _method(cls: Any, spec: ApiSpec, place: str) -> str:
     return "predict"
 
 
+def _require(cls: Any, name: str, argument: str, place: str) -> None:
+    if not callable(getattr(cls, name, None)):
+        raise UserCodeError(f"{place} has no {name} method; add `def {name}(self, {argument})`")
+
+
+def _declared_arguments(function: Any, offered: Collection[str], place: str) -> list[str]:
+    """Return those of the offered arguments that a function takes. Refuse any other."""
+    names: list[str] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return [name for name in offered if name in names or name not in _ONLY_IF_NAMED]
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            continue
+        if parameter.name not in offered:
+            hint = _ARGUMENT_HINTS.get(parameter.name) or suggest(parameter.name, offered)
+            raise UserCodeError(
+                f"{place} takes the unknown argument {quote(parameter.name)}; {hint}"
+            )
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise UserCodeError(f'{place}: arguments are passed by name; remove the "/"')
+        names.append(parameter.name)
+    return names
+
+
+def _payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | None:
+    """Return the reader for an annotated payload, or None to leave the payload as it came."""
+    if is_image(annotation):
+        from cortex.core.payloads.images import ImagePayload  # Pillow is optional
+
+        return ImagePayload(spec.limits.max_image_pixels)
+    if is_record(annotation):
+        return RecordPayload(annotation, place, allows_nan=spec.predictor.missing_values == "nan")
+    return None
+
+
+def _reader(
+    readers: Mapping[str, Callable[[RequestContext], object]], wanted: Collection[str]
+) -> Callable[[RequestContext], dict[str, object]]:
+    """Return the function that reads the wanted arguments from a request."""
+    chosen = [(name, reader) for name, reader in readers.items() if name in wanted]
+    return lambda context: {name: reader(context) for name, reader in chosen}
+
+
+def _finish_payload(kind: PayloadType, values: dict[str, object]) -> None:
+    """Complete a typed payload in place, so that `post_predict` gets the same object."""
+    if "payload" in values:
+        values["payload"] = kind.finish(values["payload"])
+
+
 def _run_batch(
     call: Callable[..., Any],
     takes: Mapping[str, str],
@@ -203,6 +349,7 @@ def _run_batch(
     place: str,
     batch: list[dict[str, object]],
 ) -> Sequence[Any]:
+    """Call a batch method with a list for each argument, and check its list of results."""
     if finish:
         for values in batch:
             finish(values)
@@ -224,133 +371,25 @@ def _run_batch(
     return list(results)
 
 
+def _versions_asked_for(context: RequestContext, max_size: int) -> tuple[Hashable, int]:
+    """Return the batch key of a predictor's own batch method: one call sees one set of versions."""
+    released = context.released.values() if context.released else ()
+    return (*context.pins.items(), *context.leases.values(), *released), 1
+
+
 def _post_predict(
     instance: Any, offered: Collection[str], place: str, path: str, for_async: bool
 ) -> tuple[list[str], Callable[[Any, Any], None] | None]:
-    """The arguments that it takes, and the handler's `after`."""
+    """Return the arguments that `post_predict` takes, and the function that calls it."""
     if (function := getattr(instance, "post_predict", None)) is None:
         return [], None
-    later = declared_arguments(function, ["response", *sorted(offered)], f"{place}.post_predict")
-    call = guarded(on_the_loop(function) if for_async else function, f"{path}: post_predict")
-    return later, lambda values, result: call(**{name: values.get(name, result) for name in later})
+    takes = _declared_arguments(function, ["response", *sorted(offered)], f"{place}.post_predict")
 
+    async def on_the_loop(**named: Any) -> Any:  # an async predictor's methods share its thread
+        return function(**named)
 
-def _reader(
-    readers: Mapping[str, Callable[[RequestContext], object]], wanted: Collection[str]
-) -> Callable[[RequestContext], dict[str, object]]:
-    chosen = [(name, reader) for name, reader in readers.items() if name in wanted]
-    return lambda context: {name: reader(context) for name, reader in chosen}
-
-
-def _find_class(names: Mapping[str, Any], code: CodeSpec, kind: str) -> Any:
-    name = code.class_name or CLASS_NAMES[kind]
-    classes = {key: value for key, value in names.items() if inspect.isclass(value)}
-    if name in classes:
-        return classes[name]
-    other = next((each for each, known in CLASS_NAMES.items() if known in classes), None)
-    if other and code.class_name is None:
-        hint = f"for its {CLASS_NAMES[other]}, {_HOW_TO_CHOOSE[other]}"
-    elif "Handler" in classes:
-        hint = f"Handler is Cortex 0.34's: rename it to {name}, and its handle_post to predict"
-    elif inspect.isfunction(names.get("predict")) and not classes:
-        hint = 'for its function predict, as Cortex 0.11 called it, set compat: "0.11"'
-    else:
-        hint = f"its classes: {listing(classes)}"
-    raise UserCodeError(f"{code.path} has no class {quote(name)}; {hint}")
-
-
-def _require(cls: Any, name: str, argument: str, place: str) -> None:
-    if not callable(getattr(cls, name, None)):
-        raise UserCodeError(f"{place} has no {name} method; add `def {name}(self, {argument})`")
-
-
-def declared_arguments(function: Any, offered: Collection[str], place: str) -> list[str]:
-    names: list[str] = []
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            return [name for name in offered if name in names or name not in _ONLY_IF_NAMED]
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            continue
-        if parameter.name not in offered:
-            hint = _NEEDS.get(parameter.name) or suggest(parameter.name, offered)
-            raise UserCodeError(
-                f"{place} takes the unknown argument {quote(parameter.name)}; {hint}"
-            )
-        if parameter.kind is parameter.POSITIONAL_ONLY:
-            raise UserCodeError(f'{place}: arguments are passed by name; remove the "/"')
-        names.append(parameter.name)
-    return names
-
-
-# Builds a predictor class: once, or for each version if its constructor takes the model.
-
-
-class Instances:
-    """`plain` is the predictor less its handlers. Each method raises StartError."""
-
-    def __init__(
-        self,
-        cls: PredictorClass,
-        plain: Predictor,
-        offered: Mapping[str, object],
-        on_thread: OnThread,
-    ) -> None:
-        self._on_thread = on_thread
-        self._class = cls
-        self._offered = offered
-        self._is_per_version = "model_path" in cls.arguments
-        self._plain = replace(
-            plain, takes_batches=cls.takes_batches, is_per_version=self._is_per_version
-        )
-        takes_client = "python_client" in cls.arguments
-        self._client = plain.client if isinstance(plain.client, PythonClient) else None
-        self._client = self._client if takes_client else None
-        self.loads_models = takes_client and not self._is_per_version  # so only once it is built
-
-    def build(self) -> Predictor:
-        if self._plain.is_per_version:
-            return self._plain
-        context = ModelContext(is_live=False)
-        predictor, instance = self._build(self._plain, self._offered, context)
-        if self._client:
-            self._client.set_load_method(instance.load_model)
-        kept = next((each.revision for each in context.used if context.is_exposed), None)
-        if not (kept and predictor.model):
-            return predictor
-        # This instance serves the version that is loaded, and each later one gets its own.
-        logger.info("the constructor takes the model from its client, so it runs for each version")
-        self._is_per_version = True
-        return replace(predictor, kept=kept, is_per_version=True)
-
-    def finish(self, version: ModelVersion) -> None:
-        """The predictor's part in loading a version."""
-        load = self._client.load if self._client else None
-        if self._is_per_version:
-            # With a thread of its own, it can be built while the instance before it serves.
-            thread = ThreadPool("cortex-predictor", 1) if self._on_thread else None
-            version.predictor = replace(self._plain, thread=thread)
-            context = ModelContext(is_live=False)
-            context.leases[version.name, LATEST] = version
-            context.leases[version.name, version.version] = version
-            config = copy.deepcopy(self._offered["config"])  # a constructor may pop its keys
-            offered = {**self._offered, "config": config, "model_path": str(version.folder)}
-            version.predictor, instance = self._build(version.predictor, offered, context)
-            if self._client:
-                load = instance.load_model
-                self._client.set_load_method(str)  # the client is not to keep an instance alive
-        if load:
-            version.own = _load_model(load, version)
-
-    def _build(
-        self, plain: Predictor, offered: Mapping[str, object], context: ModelContext
-    ) -> tuple[Predictor, Any]:
-        own = plain.thread
-        on_thread: OnThread = (lambda task: own.submit(task).result()) if own else self._on_thread
-        try:
-            handlers, instance = context.run(self._class.build, offered, on_thread)
-        finally:
-            context.end()
-        return replace(plain, handlers=handlers), instance
+    call = guarded(on_the_loop if for_async else function, f"{path}: post_predict")
+    return takes, lambda values, result: call(**{name: values.get(name, result) for name in takes})
 
 
 def _load_model(load: Callable[[str], Any], version: ModelVersion) -> Any:
@@ -359,32 +398,3 @@ def _load_model(load: Callable[[str], Any], version: ModelVersion) -> Any:
     except (Exception, SystemExit) as error:
         problem = f"load_model failed on version {version.version}:\n{user_traceback(error)}"
         raise UserCodeError(problem) from (error if isinstance(error, Exception) else None)
-
-
-# Adapts a TaskAPI's class. Its one call is a prediction whose payload is the config.
-
-
-class TaskClass:
-    def __init__(
-        self, names: Mapping[str, Any], code: CodeSpec, offered: Mapping[str, object]
-    ) -> None:
-        name = code.class_name or "Task"
-        if not isinstance(cls := names.get(name), type):
-            classes = listing(key for key, value in names.items() if isinstance(value, type))
-            raise UserCodeError(f"{code.path} has no class {quote(name)}; its classes: {classes}")
-        self._class, self._place = cls, f"{code.path}: {name}"
-        if not any("__call__" in vars(each) for each in cls.__mro__):
-            raise UserCodeError(f"{self._place} cannot be called; add `def __call__(self, config)`")
-        wanted = declared_arguments(cls, offered, f"{self._place}.__init__")
-        self._arguments = {each: offered[each] for each in wanted}
-
-    def build(self, on_thread: OnThread) -> Handler:
-        place = f"{self._place}.__call__"
-        task = run_constructor(
-            lambda: self._class(**self._arguments), f"{self._place}()", on_thread
-        )
-        takes, call = declared_arguments(task, ["config"], place), guarded(task, place)
-        return Handler(
-            lambda context: context.body.payload(),
-            lambda config: call(**dict.fromkeys(takes, config)),
-        )

@@ -1,14 +1,15 @@
-"""The predictor of a model with no code: it takes inputs by name, and gives outputs by name."""
+"""Serves a model with no code: it takes the inputs by name, and returns the outputs by name."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
 from cortex.core.context import PREDICT, Handler, RequestContext
-from cortex.core.predictor.base import Predictor
-from cortex.lib.client.clients import Client
+from cortex.core.predictor.base import Predictor, PredictorFactory
+from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.model import Model
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples import first_example
@@ -19,46 +20,52 @@ from cortex.lib.tensor.json_codec import text_or_base64
 from cortex.lib.tensor.results import ModelOutputs, to_records
 from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
-from cortex.models.context import ModelLookup, current_context
+from cortex.models.context import current_context
 from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
 from cortex.models.version import LATEST, ModelVersion
 
 
-class Bound(Struct):
-    """A request's payload, checked and cast for one version."""
+class ModelInput(Struct):
+    """Holds a request's payload, checked and cast for one version."""
 
     version: ModelVersion
     feed: Feed
     model: Model  # the version's own, or the same under the signature that was asked for
 
 
-def model_predictor(catalogue: ModelLookup, client: Client, lone: str | None) -> Predictor:
-    """Return the predictor. If there is no `lone` model, each request chooses one."""
+def model_factory(source: PredictorSource) -> PredictorFactory:
+    """Return the factory for an API with no code. Of several models, each request chooses one."""
+    models, single, base = source.models, source.models.single, source.base
 
-    def prepare(context: RequestContext) -> Bound:
-        if (name := lone or context.chosen_model) is None:
-            names = listing(catalogue.names)
+    def prepare(context: RequestContext) -> ModelInput:
+        if (name := single or context.chosen_model) is None:
+            names = listing(models.names)
             raise InputError(f"the API has the models {names}; choose one with ?model=")
-        return using_model(catalogue, name, LATEST, context, _bind, context)
+        return using_model(models, name, LATEST, context, _bind, context)
 
-    def run(bound: Bound) -> object:
+    def run(bound: ModelInput) -> object:
         context = cast(RequestContext, current_context())
         context.used.clear()  # only the version that answers counts
-        return using_model(catalogue, bound.version.name, LATEST, context, _run_alone, context)
+        return using_model(models, bound.version.name, LATEST, context, _run_alone, context)
 
     examples = WeakKeyDictionary[ModelVersion, object]()
 
     def example() -> object | None:
-        version = catalogue.of(lone).latest() if lone else None
+        if given := base.example():
+            return given
+        version = models.of(single).latest() if single else None
         if version and version not in examples:
             examples[version] = _given_example(version) or _made_up_example(version.model)
         return version and examples[version]
 
     handler = Handler(prepare, run, run_batch=_run_batch, batch_key=_batch_key)
-    return Predictor({PREDICT: handler}, lone, client, example, has_code=False)
+    predictor = Predictor({PREDICT: handler}, single, base.client, example, has_code=False)
+    tracked = source.spec.tracker.key if source.spec.tracker else None
+    return PredictorFactory(lambda: predictor, partial(_check_signature, tracked))
 
 
-def require_json_form(tracked: str | None, version: ModelVersion) -> None:
+def _check_signature(tracked: str | None, version: ModelVersion) -> None:
+    """Refuse a version whose inputs or outputs have no JSON form, or lack the tracked key."""
     signature = version.model.signature
     for field in (*signature.inputs, *signature.outputs):
         if isinstance(field.type, OpaqueType) and field.required:
@@ -72,7 +79,7 @@ def require_json_form(tracked: str | None, version: ModelVersion) -> None:
         raise SpecError(f"tracker.key: the model has no output {quote(tracked)}; {hint}")
 
 
-def _bind(version: ModelVersion, context: RequestContext) -> Bound:
+def _bind(version: ModelVersion, context: RequestContext) -> ModelInput:
     body, model = context.body, version.model
     payload = body.tensors(model.binder.reader)
     if type(payload) is RequestTensors:
@@ -83,17 +90,17 @@ def _bind(version: ModelVersion, context: RequestContext) -> Bound:
             payload = body.tensors(model.binder.reader)
     if context.debug and type(payload) is not RequestTensors:
         context.show("payload", payload)
-    return Bound(version, model.binder.bind(payload), model)
+    return ModelInput(version, model.binder.bind(payload), model)
 
 
-def _batch_key(context: RequestContext, most: int) -> tuple[Hashable | None, int]:
-    bound: Bound = context.item
+def _batch_key(context: RequestContext, max_size: int) -> tuple[Hashable | None, int]:
+    bound: ModelInput = context.item
     is_usual = bound.model is bound.version.loaded
-    return batch_key(bound.version, bound.feed.values, most) if is_usual else (None, 1)
+    return batch_key(bound.version, bound.feed.values, max_size) if is_usual else (None, 1)
 
 
 def _run_alone(version: ModelVersion, context: RequestContext) -> object:
-    bound: Bound = context.item if context.item.version is version else _bind(version, context)
+    bound: ModelInput = context.item if context.item.version is version else _bind(version, context)
     return _answer(context, bound, run_model(version, bound.feed, context, bound.model))
 
 
@@ -110,7 +117,7 @@ def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
     return answers
 
 
-def _answer(context: RequestContext, bound: Bound, values: list[Any]) -> object:
+def _answer(context: RequestContext, bound: ModelInput, values: list[Any]) -> object:
     """Return a model's outputs in the form of the request: tensors, columns or records."""
     feed, signature = bound.feed, bound.model.signature
     if context.wants_tensors:
@@ -127,6 +134,7 @@ def _answer(context: RequestContext, bound: Bound, values: list[Any]) -> object:
 
 
 def _given_example(version: ModelVersion) -> object | None:
+    """Return the first of a version's own examples, if its model accepts that."""
     try:
         if given := version.folder and first_example(version.folder):
             version.model.binder.bind(given)
@@ -136,7 +144,7 @@ def _given_example(version: ModelVersion) -> object | None:
 
 
 def _made_up_example(model: Model) -> object | None:
-    """Made-up text is tried first, since a model may take only the categories that it knows."""
+    """Return a made-up request. One with text is tried first: the model may know few categories."""
     example: Mapping[str, object] | None = example_request(model.signature.inputs)
     own = example and model.example
     example = own or example

@@ -1,0 +1,202 @@
+"""Imports the user's code, and gathers all that a predictor is built from."""
+
+import copy
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from cortex.config.predictor_spec import CodeSpec
+from cortex.config.spec import ApiSpec
+from cortex.core.dependencies import first_package_folder
+from cortex.core.payloads.annotations import declared_signature
+from cortex.core.predictor.base import OnThread, Predictor, user_code
+from cortex.core.predictor.protobuf import compile_service
+from cortex.core.project import Project
+from cortex.lib.client.clients import ModelClient
+from cortex.lib.client.runtimes import RUNTIMES
+from cortex.lib.errors import PICKLE_WARNING, SpecError, UserCodeError
+from cortex.lib.examples import first_example
+from cortex.lib.log import advise_on_imports, logger
+from cortex.lib.metrics.client import MetricsClient
+from cortex.lib.wording import quote, suggest
+from cortex.models.loader import ModelOptions
+from cortex.models.registry import ModelRegistry
+
+_CLASS_NAMES = [runtime.predictor_class for runtime in RUNTIMES.values()]
+
+
+@dataclass
+class PredictorSource:
+    """Holds what a predictor is built from. Its properties raise StartError."""
+
+    spec: ApiSpec
+    project: Project | None  # None if there is no code
+    models: ModelRegistry
+    options: ModelOptions
+    metrics_client: MetricsClient
+    on_thread: OnThread
+    job_spec: Mapping[str, object] | None
+
+    @cached_property
+    def names(self) -> Mapping[str, Any]:
+        """Import the user's file, and return what it defines.
+
+        It is imported as late as possible, so that it cannot upset the models' download.
+        """
+        code = self.spec.predictor.code
+        if code is None or self.project is None:
+            return {}
+        _ = self.proto_module  # the code may import it
+        return import_predictor(code, self.project, self.spec)
+
+    @cached_property
+    def proto_module(self) -> Any:
+        """Return the module that is compiled from `protobuf_path`, or None."""
+        code = self.spec.predictor.code
+        if code is None or code.protobuf_path is None or self.project is None:
+            return None
+        return compile_service(self.project.folder, code.protobuf_path, self.options.cache.root)
+
+    @property
+    def is_function_module(self) -> bool:
+        """Tell whether the file has a plain `predict` function in place of a class."""
+        spec = self.spec
+        if not spec.loading.module_functions or spec.predictor.type not in (None, "python"):
+            return False
+        return "predict" in self.names and self.names.keys().isdisjoint(_CLASS_NAMES)
+
+    @property
+    def folder(self) -> Path | None:
+        """Return the folder that has the project's examples, if there is one."""
+        if self.project:
+            return self.project.folder
+        return Path(self.spec.home) if self.spec.home else None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """Return a copy of `predictor.config`, which user code is free to change."""
+        return copy.deepcopy(dict(self.spec.predictor.config))
+
+    @cached_property
+    def base(self) -> Predictor:
+        """Return the predictor without its handlers. The models must have been opened."""
+        example = self.folder and first_example(self.folder)
+        client = self.models.loader.client if self.models.is_open else None
+        declared = declared_signature(self.spec.predictor)
+        return Predictor({}, self.models.single, client, lambda: example, declared=declared)
+
+    def log_loaded(self, predictor: Predictor) -> Predictor:
+        """Log how a predictor's calls will be run and batched, and return it.
+
+        Raises SpecError if it cannot batch as the spec asks.
+        """
+        threads, batching = self.spec.predictor.threads, self.spec.batching
+        has_model_client = isinstance(predictor.client, ModelClient)
+        if code := self.spec.predictor.code:
+            logger.info("loaded %s; calls at a time: %d", code.path, threads)
+        if batching is None:
+            return predictor
+        if predictor.takes_batches:
+            logger.info("the predictor takes batches of up to %d requests", batching.max_batch_size)
+        elif batching.through_predict:
+            raise SpecError("predictor.server_side_batching: it needs a predictor class")
+        elif threads == 1 and has_model_client:
+            logger.info(
+                "no batching: it needs several calls at a time (--threads), or predict_batch"
+            )
+        elif not batching.is_auto and not has_model_client:
+            logger.info("no batching: a Python predictor needs predict_batch")
+        return predictor
+
+
+def import_predictor(code: CodeSpec, project: Project, api: ApiSpec) -> Mapping[str, Any]:
+    """Import the predictor's file, or load its pickle, and return what it defines."""
+    folder = project.folder
+    file = folder / code.path
+    if not file.is_file() or file.suffix not in (".py", ".pickle"):
+        others = [str(path.relative_to(folder)) for path in file.parent.glob("*.py")]
+        hint = f"; {suggest(code.path, others)}" if others else ""
+        raise UserCodeError(f"{code.project} has no Python file {quote(code.path)}{hint}")
+    enter_project(code, project, api)
+    if file.suffix == ".pickle":
+        return _unpickle(file, code, project)
+
+    # Under its own name if that is free, so that pickles and sibling modules find the same classes.
+    name = file.stem
+    if not name.isidentifier() or _origin(name) != str(file):
+        name = "cortex_predictor"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _expose_in_main(module)
+    with user_code(f"importing {code.path}"):
+        spec.loader.exec_module(module)
+    return vars(module)
+
+
+def enter_project(code: CodeSpec, project: Project, api: ApiSpec) -> None:
+    """Make the project the working directory, and its modules importable."""
+    folder = project.folder
+    root = folder / (code.python_path or "")
+    # Cortex's variable names a folder whether or not it is there.
+    if not root.is_dir() and not os.path.isabs(code.python_path or ""):
+        raise UserCodeError(f"{code.project} has no folder {quote(code.python_path)} (python_path)")
+    os.chdir(folder)
+    home = [] if (folder / code.path).is_dir() else [(folder / code.path).parent]
+    _extend_path(list(dict.fromkeys([root, folder, *home])), api.loading.project_before_packages)
+    # Python read this variable before `.env` or the spec could set it.
+    exported = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
+    at = first_package_folder(sys.path)
+    sys.path[at:at] = [entry for entry in exported if entry not in sys.path]
+    advise_on_imports(project.not_installed)
+
+
+def _unpickle(file: Path, code: CodeSpec, project: Project) -> Mapping[str, Any]:
+    """Load what Cortex's deploy client wrote: a class, or objects by name."""
+    if not project.allow_pickle:
+        raise UserCodeError(f"{code.path} {PICKLE_WARNING}")
+    import dill  # heavy
+
+    doing = f"loading {code.path} (a pickle needs the version of Python that wrote it)"
+    with user_code(doing), file.open("rb") as stream:
+        loaded = dill.load(stream)
+    if isinstance(loaded, type):
+        return dict.fromkeys(_CLASS_NAMES, loaded)
+    if not isinstance(loaded, Mapping):
+        raise UserCodeError(f"{code.path} holds {quote(loaded)}, and not a predictor's class")
+    return loaded
+
+
+def _extend_path(folders: list[Path], before_packages: bool) -> None:
+    position = first_package_folder(sys.path) if before_packages else len(sys.path)
+    sys.path[position:position] = map(str, folders)
+    for file in (*folders[0].glob("*.py"), *folders[0].glob("*/__init__.py")):
+        name = file.parent.name if file.parent != folders[0] else file.stem
+        if name.isidentifier() and not name.startswith("__") and _origin(name) != str(file):
+            logger.warning(
+                "`import %s` gives %s, not the project's own; rename yours to import it",
+                *(name, _origin(name)),
+            )
+
+
+def _origin(name: str) -> str | None:
+    """Return the file that `import name` would give."""
+    spec = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
+    return spec.origin if spec else None
+
+
+def _expose_in_main(module: ModuleType) -> None:
+    """Let `__main__` find the module's names, as a training script's pickle looks there."""
+
+    def find(name: str) -> object:
+        if name.startswith("__") or name not in vars(module):
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return vars(module)[name]
+
+    vars(sys.modules["__main__"])["__getattr__"] = find
