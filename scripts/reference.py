@@ -227,17 +227,17 @@ def command_sections() -> Iterator[str]:
 def walk_commands(name: str, command: click.Command) -> Iterator[tuple[str, click.Command]]:
     """Yield each command that is not a group or hidden, with its full name."""
     if isinstance(command, click.Group):
-        for word, inner in command.commands.items():
-            yield from walk_commands(f"{name} {word}", inner)
+        context = click.Context(command)
+        for word in command.list_commands(context):
+            yield from walk_commands(f"{name} {word}", command.get_command(context, word))
     elif not command.hidden:
         yield name, command
 
 
 def argument_usage(argument: click.Argument) -> str:
     """Return an argument as a usage line shows it."""
-    name = (argument.metavar or str(argument.name).upper()).strip("[]")
-    name += "..." * (argument.nargs == -1 and not name.endswith("..."))
-    return name if argument.required else f"[{name}]"
+    name = str(argument.name).upper()
+    return argument.metavar or (name if argument.required else f"[{name}]")
 
 
 def flag_rows(command: click.Command) -> list[tuple[str, str, str]]:

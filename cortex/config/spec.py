@@ -317,7 +317,7 @@ class SidePort(Struct, frozen=True):
     """Holds the number of a port beside the HTTP port."""
 
     number: int
-    is_customary: bool = False  # nobody asked for it, so the server can start without it
+    is_optional: bool = False  # nobody asked for it, so the server can start without it
 
 
 class Listeners(Struct, frozen=True):

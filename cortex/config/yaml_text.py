@@ -13,7 +13,7 @@ from cortex.lib.wording import quote
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):
     """Reads `1e-5` as a number, and `12:30`, `0123` and dates as the text that they are."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -42,7 +42,7 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(source: str, text: str) -> object:
     """Parse text that holds one YAML document. Raises SpecError."""
     try:
-        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
+        documents = [each for each in yaml.load_all(text, _YamlLoader) if each is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; use spaces, not tabs" if "'\\t'" in str(error.problem) else ""

@@ -191,7 +191,7 @@ def _choose(flag: int | None, configured: SidePort | None, http_port: int) -> Si
     """Return the flag's port, or else the spec's. With `--port 0`, a default becomes 0 too."""
     if flag is not None:
         return SidePort(flag)
-    return SidePort(0) if configured and configured.is_customary and not http_port else configured
+    return SidePort(0) if configured and configured.is_optional and not http_port else configured
 
 
 def _open_http(host: str, number: int, backlog: int) -> SharedPort:
@@ -210,7 +210,7 @@ def _open_side_port(
     try:
         bound = bind(host, port.number, flag, backlog=backlog)
     except StartError as error:
-        if not port.is_customary:
+        if not port.is_optional:
             raise
         logger.warning("going on without a customary port: %s", error)
         return None

@@ -89,7 +89,7 @@ class _WorkerProcess:
             with suppress(Empty):
                 self._events.get(timeout=_TICK_SECONDS)()
             reap_all()  # a container's first process inherits the orphans
-        self._probes.stopped()
+        self._probes.stop()
         if problems := self._problems + [x.problem for x in self._workers if x.problem]:
             raise StartError(problems[0])
         logger.info("stopped")

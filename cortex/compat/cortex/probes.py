@@ -1,4 +1,4 @@
-"""The files that Cortex's probes and autoscaler read."""
+"""Writes the files that the probes and the autoscaler of a Cortex cluster read."""
 
 import itertools
 import os
@@ -19,26 +19,31 @@ _IN_FLIGHT = ".request"
 
 
 class Probes:
+    """Keeps the readiness and liveness files of one server."""
+
     def __init__(self, options: ProbeOptions, usual: ProbeFiles) -> None:
-        """Removes what a server that was killed has left."""
+        """Remove any files that a killed server has left."""
         self._readiness = _paths(options.readiness_file, usual.readiness)
         self._liveness = _paths(options.liveness_file, usual.liveness)
         self.in_flight = in_flight_files(options, usual)
         self._is_ready = False
         self._stopped = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="cortex-liveness", daemon=True)
+        self._thread = threading.Thread(
+            target=self._refresh_liveness, name="cortex-liveness", daemon=True
+        )
         _remove([*self._readiness, *self._liveness])
-        self.forget(None)
+        self.clear_requests(None)
 
-    def serving(self) -> None:
-        """Raises StorageError."""
+    def start(self) -> None:
+        """Write both files, and keep the liveness file fresh. Raises StorageError."""
         if self._liveness:
             self._write_liveness()
-            self._heart.start()
+            self._thread.start()
         self._is_ready = True
         self._write_readiness()
 
     def set_ready(self, ready: bool) -> None:
+        """Create or remove the readiness file."""
         if ready == self._is_ready:
             return
         self._is_ready = ready
@@ -47,15 +52,16 @@ class Probes:
         except StorageError as error:
             logger.warning("the readiness file was not written: %s", error)
 
-    def forget(self, pid: int | None) -> None:
-        """The requests that this worker, or any, left in flight."""
+    def clear_requests(self, pid: int | None) -> None:
+        """Remove the files of the requests that a worker left in flight; with None, any worker."""
         if self.in_flight:
             _remove(self.in_flight.files(pid))
 
-    def stopped(self) -> None:
+    def stop(self) -> None:
+        """Remove the readiness and liveness files."""
         self._stopped.set()
-        if self._heart.is_alive():
-            self._heart.join()
+        if self._thread.is_alive():
+            self._thread.join()
         _remove([*self._readiness, *self._liveness])
 
     def _write_readiness(self) -> None:
@@ -69,7 +75,7 @@ class Probes:
         for path in self._liveness:
             LocalStorage().write(str(path), b"%d" % time.time())
 
-    def _beat(self) -> None:
+    def _refresh_liveness(self) -> None:
         while not self._stopped.wait(LIVENESS_SECONDS):
             try:
                 self._write_liveness()
@@ -78,7 +84,7 @@ class Probes:
 
 
 class InFlight:
-    """One empty file for each request that is waiting or being answered."""
+    """Keeps one empty file for each request that is waiting or being answered."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -87,18 +93,20 @@ class InFlight:
             folder.mkdir(parents=True, exist_ok=True)
 
     def files(self, pid: int | None) -> list[Path]:
+        """Return the files of one worker's requests; with None, of every worker's."""
         every = self._folder.glob(f"*{_IN_FLIGHT}")
         return [path for path in every if pid is None or path.name.split("-")[-2:-1] == [str(pid)]]
 
     def begin(self, request: str) -> Callable[[], None]:
-        """Gives the function that ends it. A full disk fails no request."""
+        """Create a request's file, and return the function that removes it."""
         path = self._folder / f"{request}-{os.getpid()}-{next(self._count)}{_IN_FLIGHT}"
-        with suppress(OSError):
+        with suppress(OSError):  # a full disk must not fail the request
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666))
         return lambda: _remove([path])
 
 
 def in_flight_files(options: ProbeOptions, usual: ProbeFiles) -> InFlight | None:
+    """Return what writes the files of requests, if a flag or the spec gives a folder for them."""
     folders = _paths(options.requests_dir, usual.requests, are_folders=True)
     return InFlight(folders[0]) if folders else None
 
@@ -106,6 +114,7 @@ def in_flight_files(options: ProbeOptions, usual: ProbeFiles) -> InFlight | None
 def _paths(
     given: Path | None, usual: Iterable[tuple[str, str]], *, are_folders: bool = False
 ) -> list[Path]:
+    """Return the flag's path, or else each default that a probe reads and we may write."""
     if given:
         return [given]
     paths = [Path(path) for path, sign in usual if os.path.isdir(sign)]

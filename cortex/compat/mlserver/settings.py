@@ -262,7 +262,7 @@ def _threads(spec: ApiSpec, target: Path, variables: Mapping[str, str]) -> int:
 
 def _listeners(settings: _Settings, message_size: int) -> Listeners:
     def port(given: int | None, customary: int) -> SidePort:
-        return SidePort(customary, is_customary=True) if given is None else SidePort(given)
+        return SidePort(customary, is_optional=True) if given is None else SidePort(given)
 
     path = settings.metrics_endpoint
     return Listeners(

@@ -258,7 +258,7 @@ def _ports(variables: Mapping[str, str]) -> tuple[int, Listeners]:
     def side(number: int | None, usual: int) -> SidePort | None:
         if number is not None:
             return SidePort(number)
-        return None if usual in (http, grpc, flatbuffers) else SidePort(usual, is_customary=True)
+        return None if usual in (http, grpc, flatbuffers) else SidePort(usual, is_optional=True)
 
     path = variables.get("PREDICTIVE_UNIT_METRICS_ENDPOINT", "metrics")
     return http, Listeners(

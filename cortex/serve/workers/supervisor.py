@@ -134,7 +134,7 @@ class Supervisor:
             self._tick(monotonic())
         self._fallback.close()
         self.ipc.controllers.close()
-        self._probes.stopped()
+        self._probes.stop()
         if self._failure:
             raise self._failure
         logger.info("stopped" if self._has_served else "stopped before it was serving")
@@ -320,7 +320,7 @@ class Supervisor:
             self._pool.serve(worker, 0)
         self._has_served, self._reported_refusals = True, self._fallback.refused
         try:
-            self._probes.serving()
+            self._probes.start()
             self._log_usage(self._example)
         except StartError as error:
             self._stop(failure=error)
@@ -349,7 +349,7 @@ class Supervisor:
     # Workers that fail.
 
     def _on_exit(self, worker: WorkerProcess, how: str) -> None:
-        self._probes.forget(worker.pid)
+        self._probes.clear_requests(worker.pid)
         self._may_have_unused_models = True
         if worker.state is SERVING:
             logger.error("worker %d (pid %d) %s", worker.worker_id, worker.pid, how)

@@ -48,5 +48,5 @@ def test_files_follow_the_servers_state(project, launch, tmp_path):
 def test_usual_files_are_written_only_where_their_folder_is_set_up(tmp_path):
     usual = ((f"{tmp_path}/a", str(tmp_path)), (f"{tmp_path}/b", f"{tmp_path}/absent"))
     probes = Probes(ProbeOptions(None, None, None), ProbeFiles(readiness=usual))
-    probes.serving()
+    probes.start()
     assert (os.listdir(tmp_path), probes.in_flight) == (["a"], None)

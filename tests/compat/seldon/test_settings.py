@@ -13,7 +13,7 @@ from tests.support.models import times, write_files
 FOO = "class Foo:\n    def predict(self, X, names):\n        return X\n"
 YAML = "predictor:\n  type: seldon\n  path: Foo.py\n"
 HTTP, GRPC, LONE = (f"PREDICTIVE_UNIT_{x}SERVICE_PORT" for x in ("HTTP_", "GRPC_", ""))
-USUAL_GRPC = SidePort(5000, is_customary=True)
+USUAL_GRPC = SidePort(5000, is_optional=True)
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_ports(load, environ, http, grpc, flatbuffers, host):
     spec = load(**environ)
     found = spec.listeners
     assert (spec.port, found.grpc, found.flatbuffers, found.host) == (http, grpc, flatbuffers, host)
-    assert found.metrics == SidePort(6000, is_customary=True)
+    assert found.metrics == SidePort(6000, is_optional=True)
 
 
 def test_variables_and_annotations_give_way_to_the_files_keys(load):
