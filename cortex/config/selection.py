@@ -11,7 +11,7 @@ from cortex.config import plugins
 from cortex.config.document import Document, KeyPath
 from cortex.config.keys import Section, given_keys, keys_of
 from cortex.config.spec import SPEC_VERSION, ApiSpec, Autoscaling
-from cortex.config.validation import Validator, normal_key, normal_keys
+from cortex.config.validation import KeyValidator, normal_key, normal_keys
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote, suggest
 
@@ -59,7 +59,7 @@ def select_api(document: Document, name: str | None, environ: Mapping[str, str])
     plugins.load(plugins.CHECK_RELEASE)(document, path, keys)
 
     is_stored = _is_stored_by_cortex(value)
-    validator = Validator(document, lenient=is_stored)
+    validator = KeyValidator(document, lenient=is_stored)
     entry = validator.section(ApiSpec, written[path], path)
     if path and is_stored:
         shared = {key: normal_keys(value).get(key) for key in _CONTEXT_KEYS}

@@ -37,7 +37,7 @@ def normal_keys(value: object) -> dict[str, Any]:
     return {normal_key(key): item for key, item in items if item is not None}
 
 
-class Validator:
+class KeyValidator:
     """Reads sections from one document. With `lenient`, unknown keys and "" are passed over."""
 
     def __init__(self, document: Document, *, lenient: bool) -> None:

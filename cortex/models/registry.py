@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from cortex.config.models import handed_over
+from cortex.config.models import with_model_dir
 from cortex.config.predictor_spec import ModelsSpec
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.model import Model
@@ -135,7 +135,7 @@ class ModelRegistry:
         """
         spec = self._spec
         assert spec.predictor.models is not None
-        self._models_spec = models = handed_over(spec, spec.predictor.models, options.model_dir)
+        self._models_spec = models = with_model_dir(spec, spec.predictor.models, options.model_dir)
         self.single = models.named[0].name if models.is_single else None
         downloads = DownloadCache(options.cache.root, options.cache.stores)
         self._cache = cache = ModelCache(downloads, models.cache_size, models.disk_cache_size)

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.config.models import handed_over
+from cortex.config.models import with_model_dir
 from cortex.core.context import PREDICT, Handler
 from cortex.core.predictor.base import Predictor, guarded, read_payload, run_constructor
 from cortex.core.predictor.source import PredictorSource
@@ -77,7 +77,7 @@ def _adapt_module(source: PredictorSource, path: str) -> Callable[[object], obje
     spec, names, metadata, model_path = source.spec, source.names, source.config, None
     if (models := spec.predictor.models) and models.named:
         cache = source.options.cache
-        url = str(handed_over(spec, models, source.options.model_dir).named[0].path)
+        url = str(with_model_dir(spec, models, source.options.model_dir).named[0].path)
         model_path = str(file_or_folder(url, cache.fetch_file, cache.fetch_folder))
     predict = guarded(_positional(names, path, "predict", "sample, metadata"), f"{path}: predict")
     if "init" in names:

@@ -18,7 +18,7 @@ from cortex.config.predictor_spec import Convention, PredictorSpec
 from cortex.config.resolution import plain_name, resolve_capacity
 from cortex.config.selection import Selection
 from cortex.config.spec import ApiSpec, Listeners, SidePort
-from cortex.config.validation import Validator, normal_key, normal_keys
+from cortex.config.validation import KeyValidator, normal_key, normal_keys
 from cortex.core.project import export_dotenv
 from cortex.lib.client.runtimes import holds_a_model
 from cortex.lib.cpu import MAX_THREADS
@@ -236,7 +236,7 @@ def _settings(folder: Path, variables: Mapping[str, str]) -> tuple[_Settings, li
 
     settings, ignored = _Settings(), []
     for document in documents:
-        read = Validator(document, lenient=True).section(_Settings, document.value, ())
+        read = KeyValidator(document, lenient=True).section(_Settings, document.value, ())
         for key, value in ((normal_key(key), x) for key, x in document.value.items()):
             if key not in _Settings.__struct_fields__:
                 ignored += [document.source if document.source in variables else key] * bool(value)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cortex.config.keys import Amount, Duration, Name, Section, Size, given_keys
 from cortex.config.selection import Selection
 from cortex.config.spec import Autoscaling, Networking
-from cortex.config.validation import S, Validator, normal_key, normal_keys
+from cortex.config.validation import KeyValidator, S, normal_key, normal_keys
 from cortex.lib.errors import SpecError
 
 IMAGE_NAME = r"\A[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}\Z"
@@ -151,7 +151,7 @@ class ClusterKeys(Struct, frozen=True):
 def read_cluster_keys(selection: Selection) -> ClusterKeys:
     """Validate and return an API's cluster keys. Raises SpecError."""
     given = selection.given
-    validator = Validator(selection.document, lenient=selection.is_stored_by_cortex)
+    validator = KeyValidator(selection.document, lenient=selection.is_stored_by_cortex)
 
     def section(cls: type[S], key: str, value: object) -> S:
         return validator.section(cls, {} if value is None else value, (*selection.path, key))

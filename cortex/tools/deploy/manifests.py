@@ -13,7 +13,7 @@ from cortex.config.document import Document, KeyPath
 from cortex.config.options import LoadOptions
 from cortex.config.selection import api_names, traffic_splitters
 from cortex.config.target import locate
-from cortex.config.validation import Validator, normal_keys
+from cortex.config.validation import KeyValidator, normal_keys
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
@@ -253,7 +253,7 @@ def _read_splitter(
     def refuse(problem: str) -> SpecError:
         return document.error((*path, "apis"), f"apis: {problem}")
 
-    splitter = Validator(document, lenient=False).section(Splitter, keys, path)
+    splitter = KeyValidator(document, lenient=False).section(Splitter, keys, path)
     weights = [api.weight for api in splitter.apis if not api.shadow]
     if sum(weights) != 100:
         raise refuse(f"the weights add up to {sum(weights)}; expected 100")

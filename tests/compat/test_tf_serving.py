@@ -9,8 +9,7 @@ from google.protobuf.text_format import MessageToString
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortex.compat.text_format import read_text_format
-from cortex.compat.tf_serving import with_model_list
+from cortex.compat.tf_serving import read_text_format, with_model_list
 from cortex.config.predictor_spec import Choice
 from cortex.config.target import load_spec
 from cortex.lib.client.settings import OpenVinoSpec
