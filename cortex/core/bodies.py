@@ -1,8 +1,10 @@
-"""Multipart forms and their uploads."""
+"""Reads the bodies of HTTP requests: compressed data, JSON, text, forms and NumPy's format."""
 
 import codecs
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -13,109 +15,42 @@ from werkzeug.http import parse_options_header
 from werkzeug.sansio import multipart
 
 from cortex.config.spec import ApiSpec
-from cortex.core.http import JSON, MAX_FIELDS, HttpRequest, inflate, parse_fields
-from cortex.lib.errors import InputError, TooLarge
+from cortex.core.http import JSON, MAX_FIELDS, HttpRequest, body_too_large, parse_fields
+from cortex.lib.errors import InputError, TooLarge, UnsupportedBody
 from cortex.lib.mappings import MultiValues
 from cortex.lib.tensor.binary import read_npy
 from cortex.lib.tensor.inputs import check_json
 from cortex.lib.tensor.json_codec import MalformedJson, TensorReader, read_json
 from cortex.lib.wording import quote
 
+NPY = "application/x-npy"
 MAX_PART_HEADER_BYTES = 4096
 
-
-class Upload(Struct, frozen=True):
-    filename: str
-    content_type: str | None
-    file: io.BytesIO
-
-
-def parse_multipart(data: bytes, boundary: str, max_uploads: int) -> MultiValues[str | Upload]:
-    if not boundary:
-        raise InputError(
-            "the multipart Content-Type has no boundary; let the client set the header"
-        )
-    parts: list[tuple[multipart.Field | multipart.File, list[bytes]]] = []
-    uploads = 0
-    try:
-        decoder = multipart.MultipartDecoder(boundary.encode("latin-1"))
-        decoder.receive_data(data)
-        decoder.receive_data(None)
-        while not isinstance(event := _next_event(decoder), multipart.Epilogue):
-            if isinstance(event, multipart.Field | multipart.File):
-                parts.append((event, []))
-                uploads += isinstance(event, multipart.File)
-                if uploads > max_uploads:
-                    raise TooLarge(f"a form has at most {max_uploads} uploads (limits.max_uploads)")
-                if len(parts) - uploads > MAX_FIELDS:
-                    raise TooLarge(f"a form has at most {MAX_FIELDS} fields")
-            elif isinstance(event, multipart.Data):
-                parts[-1][1].append(event.data)
-        return MultiValues((part.name, _value(part, b"".join(chunks))) for part, chunks in parts)
-    except ValueError:
-        raise InputError("the multipart form is cut short, malformed or not UTF-8") from None
-
-
-def _next_event(decoder: multipart.MultipartDecoder) -> multipart.Event:
-    """Return the decoder's next event. It would parse a part's headers however long they were."""
-    rest, limit = decoder.buffer, MAX_PART_HEADER_BYTES
-    may_be_long = decoder.state is multipart.State.PART and len(rest) > limit
-    if may_be_long and not multipart.BLANK_LINE_RE.search(rest, 0, limit):
-        raise TooLarge(f"a part of a form has at most {limit} bytes of headers")
-    return decoder.next_event()
-
-
-def _value(part: multipart.Field | multipart.File, content: bytes) -> str | Upload:
-    if isinstance(part, multipart.File):
-        return Upload(part.filename, part.headers.get("content-type"), io.BytesIO(content))
-    return content.decode()
-
-
-# What every protocol does alike on the way to `Api.submit`.
-
-
-def inflated(http: HttpRequest, spec: ApiSpec) -> bytes:
-    if encoding := http.headers.get("content-encoding"):
-        return counted(http, inflate(http.data, encoding, spec.limits.max_body_size))
-    return http.data
-
-
-def counted(http: HttpRequest, data: bytes) -> bytes:
-    """Count an inflated body against `limits.max_queued_bytes`, and return it."""
-    if len(data) > len(http.data) and http.resize:
-        http.resize(http, len(data))
-    return data
-
-
-def bounded_json(data: bytes, spec: ApiSpec) -> bytes:
-    check_json(data, spec.limits)
-    return data
-
-
-# Reads a `/predict` body by its content type.
-
-NPY = "application/x-npy"
 _FORM = "application/x-www-form-urlencoded"
 _MULTIPART = "multipart/form-data"
 _TEXT = "text/plain"
-_PARSED_BY_CORTEX = (JSON, _FORM, _MULTIPART)
-_OPAQUE = "as it came"
-_OPENS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
+_OPAQUE = "opaque"  # the predictor gets the bytes as they came
+_ALWAYS_PARSED = (JSON, _FORM, _MULTIPART)
+_STARTS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 # Codecs that are not character sets. Some take time that grows with the square of the body.
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined", "utf-7"}
 
 
-@lru_cache(maxsize=64)
-def _media_type(header: str) -> tuple[str, str, str]:
-    """The type, charset and boundary."""
-    kind, options = parse_options_header(header)
-    kind = kind.lower()
-    if kind.startswith(JSON) or kind.endswith("+json") or kind == "text/json":
-        kind = JSON
-    return kind, options.get("charset", "").lower() or "utf-8", options.get("boundary", "")
+class ValueBody(Struct):
+    """Gives a predictor a value that its protocol has read already."""
+
+    value: Any
+
+    def payload(self) -> Any:
+        return self.value
+
+    def tensors(self, reader: TensorReader) -> Any:
+        return self.value
 
 
 class HttpBody:
+    """Reads the body of a `/predict` request according to its content type."""
+
     __slots__ = ("_boundary", "_charset", "_data", "_guesses", "_kind", "_limits")
 
     def __init__(self, data: bytes, headers: Mapping[str, str], spec: ApiSpec) -> None:
@@ -123,18 +58,19 @@ class HttpBody:
         kind, self._charset, self._boundary = _media_type(content_type)
         self._guesses = not options.literal_content_types
         if not self._guesses:
-            parsed = _PARSED_BY_CORTEX if options.text_is_bytes else (*_PARSED_BY_CORTEX, _TEXT)
+            parsed = _ALWAYS_PARSED if options.text_is_bytes else (*_ALWAYS_PARSED, _TEXT)
             kind = kind if content_type.lstrip().lower().startswith(parsed) else _OPAQUE
         if kind is not _OPAQUE and (encoding := headers.get("content-encoding")):
-            data = inflate(data, encoding, spec.limits.max_body_size)
+            data = _inflate(data, encoding, spec.limits.max_body_size)
         self._data, self._kind, self._limits = data, kind, spec.limits
 
     @property
     def raw(self) -> bytes:
-        """Without its Content-Encoding."""
+        """Return the bytes, with any Content-Encoding undone."""
         return self._data
 
     def json(self, otherwise: object) -> Any:
+        """Return the body as parsed JSON, or `otherwise` if it is not JSON."""
         if self._kind == JSON or (self._guesses and self._kind in ("", _FORM)):
             with suppress(InputError):
                 return self._json(read_json)
@@ -148,8 +84,8 @@ class HttpBody:
     def tensors(self, reader: TensorReader) -> Any:
         if self._kind == NPY:
             return self._npy()
-        # A model has no use for bytes, so whatever opens like JSON is taken for it.
-        if self._kind == JSON or _OPENS_JSON.match(self._data):
+        # A model has no use for bytes, so whatever starts like JSON is read as JSON.
+        if self._kind == JSON or _STARTS_JSON.match(self._data):
             try:
                 return self._json(reader.read)
             except MalformedJson:
@@ -172,7 +108,7 @@ class HttpBody:
             try:
                 return self._json(read)
             except MalformedJson:
-                if _OPENS_JSON.match(data) and b"\0" not in data:
+                if _STARTS_JSON.match(data) and b"\0" not in data:
                     raise
         return self._form() if kind == _FORM else data
 
@@ -204,3 +140,108 @@ class HttpBody:
             raise InputError(f"the body is not valid {quote(self._charset)} text") from None
         except (LookupError, ValueError):
             raise InputError(f"unknown charset {quote(self._charset)}; send UTF-8") from None
+
+
+@lru_cache(maxsize=64)
+def _media_type(header: str) -> tuple[str, str, str]:
+    """Return the type, charset and boundary in a Content-Type header."""
+    kind, options = parse_options_header(header)
+    kind = kind.lower()
+    if kind.startswith(JSON) or kind.endswith("+json") or kind == "text/json":
+        kind = JSON
+    return kind, options.get("charset", "").lower() or "utf-8", options.get("boundary", "")
+
+
+def bounded_json(data: bytes, spec: ApiSpec) -> bytes:
+    """Return JSON text, once it is known that parsing it stays within the limits."""
+    check_json(data, spec.limits)
+    return data
+
+
+def inflated(http: HttpRequest, spec: ApiSpec) -> bytes:
+    """Return a request's body with any Content-Encoding undone. Raises HTTPError."""
+    if encoding := http.headers.get("content-encoding"):
+        return count_inflated(http, _inflate(http.data, encoding, spec.limits.max_body_size))
+    return http.data
+
+
+def count_inflated(http: HttpRequest, data: bytes) -> bytes:
+    """Count an inflated body against `limits.max_queued_bytes`, and return it."""
+    if len(data) > len(http.data) and http.resize:
+        http.resize(http, len(data))
+    return data
+
+
+def _inflate(data: bytes, encoding: str, limit: int) -> bytes:
+    """Undo a Content-Encoding, never holding more than `limit` bytes."""
+    encoding = encoding.strip().lower()
+    if encoding in ("", "identity"):
+        return data
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise UnsupportedBody(
+            f"Content-Encoding {quote(encoding)} is not read; use gzip, deflate or none"
+        )
+    try:
+        if encoding == "deflate":
+            whole = (stream := zlib.decompressobj()).decompress(data, limit + 1)
+            if len(whole) <= limit and (not stream.eof or stream.unused_data):
+                raise EOFError
+        else:
+            whole = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+    except (OSError, EOFError, zlib.error):
+        name = encoding.removeprefix("x-")
+        problem = f"Content-Encoding is {name}, but the body is not whole {name} data"
+        raise InputError(problem) from None
+    if len(whole) > limit:
+        raise body_too_large(limit)
+    return whole
+
+
+class Upload(Struct, frozen=True):
+    """Holds a file from a multipart form."""
+
+    filename: str
+    content_type: str | None
+    file: io.BytesIO
+
+
+def parse_multipart(data: bytes, boundary: str, max_uploads: int) -> MultiValues[str | Upload]:
+    """Return the fields and files of a multipart form. Raises HTTPError."""
+    if not boundary:
+        raise InputError(
+            "the multipart Content-Type has no boundary; let the client set the header"
+        )
+    parts: list[tuple[multipart.Field | multipart.File, list[bytes]]] = []
+    uploads = 0
+    try:
+        decoder = multipart.MultipartDecoder(boundary.encode("latin-1"))
+        decoder.receive_data(data)
+        decoder.receive_data(None)
+        while not isinstance(event := _next_event(decoder), multipart.Epilogue):
+            if isinstance(event, multipart.Field | multipart.File):
+                parts.append((event, []))
+                uploads += isinstance(event, multipart.File)
+                if uploads > max_uploads:
+                    raise TooLarge(f"a form has at most {max_uploads} uploads (limits.max_uploads)")
+                if len(parts) - uploads > MAX_FIELDS:
+                    raise TooLarge(f"a form has at most {MAX_FIELDS} fields")
+            elif isinstance(event, multipart.Data):
+                parts[-1][1].append(event.data)
+        return MultiValues((part.name, _value(part, b"".join(chunks))) for part, chunks in parts)
+    except ValueError:
+        raise InputError("the multipart form is cut short, malformed or not UTF-8") from None
+
+
+def _next_event(decoder: multipart.MultipartDecoder) -> multipart.Event:
+    """Return the next event. The decoder itself puts no limit on the size of a part's headers."""
+    rest, limit = decoder.buffer, MAX_PART_HEADER_BYTES
+    may_be_long = decoder.state is multipart.State.PART and len(rest) > limit
+    if may_be_long and not multipart.BLANK_LINE_RE.search(rest, 0, limit):
+        raise TooLarge(f"a part of a form has at most {limit} bytes of headers")
+    return decoder.next_event()
+
+
+def _value(part: multipart.Field | multipart.File, content: bytes) -> str | Upload:
+    if isinstance(part, multipart.File):
+        return Upload(part.filename, part.headers.get("content-type"), io.BytesIO(content))
+    return content.decode()

@@ -1,4 +1,7 @@
-"""Between `/predict` and the lines of examples and captures."""
+"""Sends `/predict` requests that come by no socket, and reads replies back into values.
+
+Examples, the Python API and captures all use this.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -38,7 +41,10 @@ def predict_request(
 
 
 def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:
-    """As a caller's request would go, but with no metrics, capture, canary or `post_predict`."""
+    """Run an example as a request, but with no metrics, capture, canary or `post_predict`.
+
+    `candidate` is the version that "latest" means for this request.
+    """
     spec = api.spec
     predictor, pairs, chosen = api.predictor(), list(example.query), None
     if candidate and example.is_own and not predictor.model:  # it need not name its own model
@@ -64,17 +70,17 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
         status, problem = 500, one_line(ascii(error))
     finally:
         http.is_gone = True
-    editions = [each.revision for each in list(http.used) if each.revision]
-    # It runs the model that its constructor has, and the client does not see that.
-    if predictor.is_per_version and candidate and http.has_begun and not editions:
-        editions.append(candidate)
+    revisions = [each.revision for each in list(http.used) if each.revision]
+    # Such a predictor runs the model that its constructor got, so no lease shows it.
+    if predictor.is_per_version and candidate and http.has_begun and not revisions:
+        revisions.append(candidate)
     models = {name for name in models if api.models.has_revisions(name)}
-    keys = frozenset(each.key for each in editions)
+    keys = frozenset(each.key for each in revisions)
     return ExampleResult(status, value, problem, is_inconclusive, version, frozenset(models), keys)
 
 
 def exchange(http: HttpRequest) -> Exchange:
-    """Return an answered request as it is captured. Of its headers, that has the content type."""
+    """Return an answered request as it is captured. The only header kept is the content type."""
     body, reply = http.body, http.reply
     assert isinstance(body, HttpBody)
     query = [pair for pair in http.query.multi_items() if pair[0] != "debug"]
@@ -94,7 +100,7 @@ def exchange(http: HttpRequest) -> Exchange:
 
 
 def content_of(reply: Reply) -> Any:
-    """Parsed JSON, text or bytes. A stream is the list of its chunks. Raises HTTPError."""
+    """Return a reply's JSON, text or bytes, or the list of a stream's chunks. Raises HTTPError."""
     kind = _content_type(reply)
     if reply.rest is None:
         return reply.body if (value := _value(reply.body, kind)) is NOT_JSON else value
@@ -124,6 +130,7 @@ def _value(body: bytes, content_type: str) -> Any:
 
 
 def cause_of(error: HTTPError) -> str:
+    """Return one line about an error, with what user code raised if that is the cause."""
     if isinstance(error, PredictorError) and not isinstance(error.cause, HTTPError):
         return one_line(f"{error.place} raised {error.cause!a}")
     return one_line(str(error.cause if isinstance(error, PredictorError) else error))

@@ -1,4 +1,4 @@
-"""A gRPC call as protocols see it: an `HttpRequest` and a `Reply` whose bodies are messages."""
+"""Describes gRPC calls to the protocols, as an `HttpRequest` and a `Reply` that hold messages."""
 
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from cortex.core.http import Kind, Reply, Route
 from cortex.lib.errors import HTTPError, UnknownSignature
 
 GRPC = "application/grpc"
-STATUS = "grpc-status"  # the header of a reply that ends its call with that code, and a text
+STATUS = "grpc-status"  # a reply with this header ends its call with that code
 
 _CODES = {
     401: "UNAUTHENTICATED",
@@ -25,36 +25,40 @@ _CODES = {
     503: "UNAVAILABLE",
     504: "DEADLINE_EXCEEDED",
 }
-_MAX_DETAILS = 2000  # bytes, each of which may be sent as three. Clients refuse over 8 KiB
+_MAX_DETAILS = 2000  # bytes. Escaping may triple them, and clients refuse more than 8 KiB
 
 
 class GrpcCall(Struct):
-    """What the requests of one gRPC call share."""
+    """Holds what the requests of one gRPC call share."""
 
     context: Any  # for the predictor, if its method has one
-    messages: Iterator[bytes]  # that have not been read. It waits, and raises HTTPError
+    messages: Iterator[bytes]  # that have not been read; it blocks, and may raise HTTPError
     first_id: str | None = None  # for a protocol whose stream repeats that
     trailers: list[tuple[str, str]] = []  # from the predictor's latest message
 
 
 class GrpcMethod(Struct, frozen=True):
+    """Describes one method of a gRPC service."""
+
     route: Route
     # "each": every message of the caller's stream is a request. "all": one request has them all.
     takes: str = "one"
     gives_stream: bool = False
-    has_context: bool = False
+    has_context: bool = False  # the predictor gets gRPC's context
 
 
 def grpc_method(protocol: str, action: str, kind: Kind, **more: Any) -> GrpcMethod:
+    """Return a method with one request and one reply. The arguments are those of its `Route`."""
     return GrpcMethod(Route(protocol, action, kind, refusal=grpc_error_reply, **more))
 
 
 def message_reply(message: Any) -> Reply:
+    """Return the reply that carries a protobuf."""
     return Reply(200, message.SerializeToString(), GRPC)
 
 
 def stream_reply(messages: Generator[bytes]) -> Reply:
-    """Its `body` is no message, as an empty one could not be told from none."""
+    """Return a stream of messages. `body` holds none of them, since a message may be empty."""
 
     def rest() -> Generator[bytes]:
         try:
@@ -67,12 +71,13 @@ def stream_reply(messages: Generator[bytes]) -> Reply:
 
 
 def status_for(code: str) -> int:
-    """Under which the metrics count it."""
+    """Return the HTTP status under which the metrics count a gRPC code."""
     usual = 400 if code in ("INVALID_ARGUMENT", "OUT_OF_RANGE", "ALREADY_EXISTS") else 500
     return max((status for status, name in _CODES.items() if name == code), default=usual)
 
 
 def grpc_error_reply(error: HTTPError) -> Reply:
+    """Return the reply that ends a call with the gRPC code nearest to an error's status."""
     code = _CODES.get(error.status) or ("INTERNAL" if error.status >= 500 else "INVALID_ARGUMENT")
     code = "FAILED_PRECONDITION" if isinstance(error, UnknownSignature) else code
     text = error.message.encode(errors="replace")[:_MAX_DETAILS]

@@ -1,16 +1,22 @@
-"""Open Inference (V2) requests, replies and tensors, apart from the transport that carries them."""
+"""Defines the requests, replies and tensors of Open Inference (V2), apart from any transport."""
 
 import math
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from msgspec import Raw, Struct
 
 from cortex.lib.errors import InputError, UnwritableResult
-from cortex.lib.tensor import arrays as bfloat16
-from cortex.lib.tensor.arrays import BYTES, ConversionError, to_array
+from cortex.lib.tensor.arrays import (
+    BYTES,
+    ConversionError,
+    from_bfloat16_bits,
+    to_array,
+    to_bfloat16_bits,
+)
 from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature, TensorBody
 from cortex.lib.tensor.inputs import (
     RequestTensors,
@@ -26,15 +32,20 @@ from cortex.lib.wording import quote, suggest
 from cortex.models.registry import ModelDescription
 
 MAX_TENSORS = 10_000
+TOO_MANY_TENSORS = f"a request names at most {MAX_TENSORS:,} tensors"
+
 Parameters = dict[str, Any]
-_LENGTH = struct.Struct("<I")
+
+_STRING_LENGTH = struct.Struct("<I")  # comes before each string in the raw form
 
 
 class Datatype(Struct, frozen=True):
+    """Describes one of the protocol's datatypes."""
+
     name: str
-    type: str  # as in TensorType
-    dtype: np.dtype[Any]  # what holds it
-    packed: np.dtype[Any]  # in the raw form
+    type: str  # its name in a TensorType
+    dtype: np.dtype[Any]  # of an array that holds it
+    packed: np.dtype[Any]  # of the raw form
     field: str | None  # of gRPC's `contents`
 
 
@@ -62,32 +73,37 @@ DATATYPES = {
 }
 BY_TYPE = {each.type: each for each in DATATYPES.values()}
 BY_TYPE |= {f"q{name}": BY_TYPE[name] for name in ("int8", "uint8", "int16", "uint16", "int32")}
-BY_TYPE["float8e4m3fn"] = BY_TYPE["float32"]  # as which it is held
+BY_TYPE["float8e4m3fn"] = BY_TYPE["float32"]  # its arrays are float32
 
 
-class Input(Struct):
+class InferInput(Struct):
+    """Holds one tensor of a request, with its data not yet converted."""
+
     name: str
     datatype: str
     shape: list[int]
-    # From JSON a value, or if it is long its text as Raw. From gRPC's `contents` a list or an
-    # array. In the raw form a memoryview.
+    # JSON gives a value, or if it is long its text as Raw. gRPC's `contents` gives a list or an
+    # array. The raw form gives a memoryview.
     data: Any = None
     parameters: Parameters | None = None
 
     @property
     def kind(self) -> Datatype:
-        """Raises InputError."""
+        """Return the datatype, which may be named in any letter case. Raises InputError."""
         if kind := DATATYPES.get(self.datatype) or DATATYPES.get(self.datatype.upper()):
             return kind
         problem = f"unknown datatype {quote(self.datatype)}; {suggest(self.datatype, DATATYPES)}"
         raise InputError(f"input {quote(self.name)}: {problem}")
 
     def values(self) -> Any:
-        """As they came, unless in the raw form."""
+        """Return the data, with any JSON text parsed."""
         return read_json(bytes(self.data)) if type(self.data) is Raw else self.data
 
     def array(self, wanted: TensorType | None = None, fill: object = None) -> Array:
-        """Of its own type and shape. Numbers in the raw form are not copied. Raises Misfit."""
+        """Return an array of the tensor's own type and shape. Raises ConversionError.
+
+        Numbers in the raw form are not copied. `fill` replaces each null.
+        """
         kind, data, count = self.kind, self.data, math.prod(self.shape)
         if type(data) is memoryview:
             return _from_raw(data, kind, count).reshape(self.shape)
@@ -102,33 +118,37 @@ class Input(Struct):
             got = f"{array.size} values" if array.ndim < 2 else f"the shape {list(array.shape)}"
             raise ConversionError(f"its data has {got}, and its shape {self.shape} needs {count}")
         if kind is BF16:
-            array = bfloat16.from_bfloat16_bits(bfloat16.to_bfloat16_bits(self.name, array))
+            array = from_bfloat16_bits(to_bfloat16_bits(self.name, array))
         return array.reshape(self.shape)
 
 
-class Wanted(Struct):
+class RequestedOutput(Struct):
+    """Names an output that a request asks for."""
+
     name: str
     parameters: Parameters | None = None
 
 
 class InferRequest(Struct):
-    inputs: list[Input]
+    """Holds an inference request. JSON is decoded straight into it."""
+
+    inputs: list[InferInput]
     id: str | None = None
     parameters: Parameters | None = None
-    outputs: list[Wanted] | None = None
+    outputs: list[RequestedOutput] | None = None
 
     def check(self, limit: int, *, open_sizes: bool = False) -> None:
-        """Before anything is allocated. `open_sizes` lets -1 pass, as MLServer does."""
+        """Hold the shapes to the limits, before any array is made. `open_sizes` allows -1."""
         if len(self.inputs) + len(self.outputs or ()) > MAX_TENSORS:
-            raise InputError(f"a request names at most {MAX_TENSORS:,} tensors")
+            raise InputError(TOO_MANY_TENSORS)
         total = strings = 0
         for each in self.inputs:
             each.datatype = each.kind.name
             shape = [1 if size == -1 else size for size in each.shape] if open_sizes else each.shape
             try:
                 count = count_elements(shape, limit)
-            except ConversionError as misfit:
-                raise misfit.in_input(each.name) from None
+            except ConversionError as error:
+                raise error.in_input(each.name) from None
             total += count
             strings += count if each.datatype == STRINGS.name else 0
         if total > limit:
@@ -137,7 +157,7 @@ class InferRequest(Struct):
 
 
 class InferBody(TensorBody):
-    """`more` has the stream's later requests, for a predictor that takes them all in one call."""
+    """Gives a predictor the tensors of an inference request."""
 
     __slots__ = ("declared", "limit", "more", "request")
 
@@ -148,73 +168,76 @@ class InferBody(TensorBody):
         declared: DeclaredSignature = UNDECLARED,
         more: Iterator[InferRequest] | None = None,
     ) -> None:
-        self.request, self.limit, self.declared, self.more = request, limit, declared, more
+        self.request, self.limit, self.declared = request, limit, declared
+        self.more = more  # the rest of a stream, for a predictor that takes it all in one call
 
     def tensors(self, reader: TensorReader) -> RequestTensors:
         self.request.check(self.limit)
         inputs = self.request.inputs
         if len(named := {each.name: each for each in inputs}) < len(inputs):
             require_distinct([each.name for each in inputs], "input")
-        return RequestTensors(named, Input.array, parameters=self.request.parameters)
+        return RequestTensors(named, InferInput.array, parameters=self.request.parameters)
 
 
-class Output(Struct):
+class InferOutput(Struct):
+    """Holds one tensor of a reply."""
+
     name: str
     datatype: str
     shape: list[int]
-    data: (
-        Any  # an array; or from a predictor that is written for V2, values as JSON is to have them
-    )
+    data: Any  # an array, or JSON's values from a predictor that is written for this protocol
     parameters: Parameters | None = None
 
     def array(self) -> Array:
-        """Flat, with strings as bytes. Raises UnwritableResult."""
+        """Return the data as a flat array, with strings as bytes. Raises UnwritableResult."""
         kind = DATATYPES[self.datatype]
         try:
             fill = math.nan if kind.dtype.kind == "f" else None
             return to_array(self.data, BYTES if kind is STRINGS else kind.dtype, fill).ravel()
-        except ConversionError as misfit:
-            problem = f"the output {quote(self.name)} is not {kind.name}: {misfit.problem}"
+        except ConversionError as error:
+            problem = f"the output {quote(self.name)} is not {kind.name}: {error.problem}"
             raise UnwritableResult(problem) from None
 
     def raw(self) -> bytes | memoryview:
-        """It may be a view of the array."""
+        """Return the data in the raw form, which may be a view of the array."""
         array, kind = self.array(), DATATYPES[self.datatype]
         if kind is STRINGS:
-            return b"".join(_LENGTH.pack(len(cell)) + cell for cell in array)
-        packed = bfloat16.to_bfloat16_bits(self.name, array) if kind is BF16 else array
+            return b"".join(_STRING_LENGTH.pack(len(cell)) + cell for cell in array)
+        packed = to_bfloat16_bits(self.name, array) if kind is BF16 else array
         return packed.astype(kind.packed, copy=False).view(np.uint8).data
 
 
 class InferReply(Struct):
+    """Holds the reply to an inference request."""
+
     model_name: str
     model_version: str | None
     id: str
-    outputs: list[Output]
+    outputs: list[InferOutput]
     parameters: Parameters | None = None
     headers: dict[str, str] = {}  # for HTTP's headers, or gRPC's trailing metadata
 
 
-def output_of(tensor: Tensor) -> Output:
+def output_of(tensor: Tensor) -> InferOutput:
+    """Return a result's tensor as an output. Raises UnwritableResult."""
     if (kind := BY_TYPE.get(tensor.type)) is None:
         problem = f"the output {quote(tensor.name)} is {tensor.type}, which V2 cannot carry"
         raise UnwritableResult(problem)
-    return Output(tensor.name, kind.name, list(tensor.array.shape), tensor.array)
+    return InferOutput(tensor.name, kind.name, list(tensor.array.shape), tensor.array)
 
 
 def model_metadata(model: ModelDescription) -> dict[str, Any]:
-    """Return a model's metadata as the Open Inference Protocol has it."""
+    """Return a model's metadata as this protocol has it. An unknown rank is shown as [-1]."""
     return model.message or {
         "name": model.name,
         "versions": model.versions,
         "platform": model.platform,
-        "inputs": tensor_metadata(model.signature.inputs, outputs=False),
-        "outputs": tensor_metadata(model.signature.outputs, outputs=True),
+        "inputs": _tensor_metadata(model.signature.inputs, outputs=False),
+        "outputs": _tensor_metadata(model.signature.outputs, outputs=True),
     }
 
 
-def tensor_metadata(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:
-    """V2 has no word for an unknown rank, which is shown as one open size."""
+def _tensor_metadata(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[str, Any]]:
     described = []
     for name, kind in as_tensor_fields(fields, outputs=outputs):
         sizes = (None,) if kind.shape is None else kind.shape
@@ -225,19 +248,18 @@ def tensor_metadata(fields: tuple[Field, ...], *, outputs: bool) -> list[dict[st
 
 
 def raw_strings(data: memoryview) -> Iterator[bytes]:
-    """Raises Misfit."""
-    at = 0
-    while at < len(data):
-        start = at + _LENGTH.size
-        if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
+    """Yield the strings of a tensor in the raw form. Raises ConversionError."""
+    at, size = 0, len(data)
+    while at < size:
+        start = at + _STRING_LENGTH.size
+        if start > size or (at := start + _STRING_LENGTH.unpack_from(data, at)[0]) > size:
             raise ConversionError("its last string is cut short")
         yield bytes(data[start:at])
 
 
 def _from_raw(data: memoryview, kind: Datatype, count: int) -> Array:
     if kind is STRINGS:
-        strings = raw_strings(data)
-        cells = [cell for _, cell in zip(range(count + 1), strings, strict=False)]
+        cells = list(islice(raw_strings(data), count + 1))
         if len(cells) != count:
             raise ConversionError(f"its bytes are not the {count} strings that its shape needs")
         return np.fromiter(cells, object, count)
@@ -248,4 +270,4 @@ def _from_raw(data: memoryview, kind: Datatype, count: int) -> Array:
     array = np.frombuffer(data, kind.packed)
     if kind.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
         raise ConversionError("each of its bytes must be 0 or 1")
-    return bfloat16.from_bfloat16_bits(array) if kind is BF16 else array
+    return from_bfloat16_bits(array) if kind is BF16 else array

@@ -1,105 +1,98 @@
-"""A generator's chunks as server-sent events or JSON lines."""
+"""Translates `POST /predict`, this server's own protocol: its requests, results and errors."""
 
-from collections.abc import Callable, Generator
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import lru_cache
 
 from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from cortex.core.api import Api
-from cortex.core.bodies import NPY, HttpBody, counted
+from cortex.core.bodies import NPY, HttpBody, count_inflated
 from cortex.core.context import RawResponse, Streamed
 from cortex.core.http import (
+    EVENT_STREAM,
     HOP_BY_HOP,
     JSON,
     HttpRequest,
     Reply,
     error_body,
     error_headers,
-    error_reply,
     set_call,
+    text_stream_reply,
 )
 from cortex.lib.errors import HTTPError, InputError, PredictorError, ServerFault
 from cortex.lib.tensor.binary import write_npy
 from cortex.lib.tensor.json_codec import MalformedJson, write_json
 from cortex.lib.wording import redact
 
-_EVENTS = "text/event-stream"
-_TYPES = ["application/x-ndjson", "application/jsonl", _EVENTS]
-# The second keeps nginx from holding chunks back.
-_HEADERS = (("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no"))
-
-
-@lru_cache(maxsize=64)
-def _media_type(accept: str) -> str:
-    return parse_accept_header(accept, MIMEAccept).best_match(_TYPES, _TYPES[0])
-
-
-def write_chunk(accept: str, value: object) -> bytes:
-    """JSON has no line break in it, so no value can end its event or forge another."""
-    return (b"data: %s\n\n" if _media_type(accept) == _EVENTS else b"%s\n") % write_json(value)
-
-
-def stream_reply(accept: str, chunks: Generator[bytes]) -> Reply:
-    kind = _media_type(accept)
-    label = f"{kind}; charset=utf-8" if kind == _EVENTS else kind
-    return Reply(200, b"", label, list(_HEADERS), _with_failure(kind, chunks))
-
-
-def _with_failure(kind: str, chunks: Generator[bytes]) -> Generator[bytes]:
-    try:
-        yield from chunks
-    except HTTPError as error:
-        layout = b"event: error\ndata: %s\n\n" if kind == _EVENTS else b"%s\n"
-        yield layout % error_reply(error).body
-        raise
-
-
-# Translates `/predict` requests, results and errors.
-
 _Writer = Callable[[object], object]
 
-_UTF8_TEXT = "text/plain; charset=utf-8"
-_MAX_MESSAGE = 2000
-_STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
+_STREAM_TYPES = ["application/x-ndjson", "application/jsonl", "text/event-stream"]
+_MAX_MESSAGE = 2000  # characters of an exception's text
 
 
 def decode(http: HttpRequest, api: Api) -> None:
-    spec, headers = api.spec, http.headers
-    serialise, chunk = _writers(
-        spec.http.str_is_text, spec.http.sorted_json, headers.get("accept", "")
-    )
+    """Prepare a call of the predictor."""
+    spec, headers, options = api.spec, http.headers, api.spec.http
+    serialise, chunk = _writers(options.str_is_text, options.sorted_json, headers.get("accept", ""))
     body = HttpBody(http.data, headers, spec)
-    counted(http, body.raw)
-    set_call(http, spec, body, serialise, serialise_chunk=chunk, wants_tensors=False)
-    if http.query_string and spec.http.query_chooses_model:
+    count_inflated(http, body.raw)
+    set_call(http, spec, body, serialise)
+    http.serialise_chunk, http.wants_tensors = chunk, False
+    if http.query_string and options.query_chooses_model:
         http.model, http.version = http.query.get("model"), http.query.get("version")
+
+
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    """Return `{"error": ...}`, with an example after a bad input, or the text that is configured."""
+    options = api.spec.http
+    if isinstance(error, PredictorError) and options.failure:
+        status, template = options.failure
+        message = redact(str(error.cause)[:_MAX_MESSAGE])
+        return _text_reply(status, template.format(place=error.place, message=message))
+    if isinstance(error, ServerFault) and options.fault_text:
+        return _text_reply(500, options.fault_text)
+    if isinstance(error, MalformedJson):
+        if options.malformed_json_text:
+            return _text_reply(error.status, options.malformed_json_text)
+    elif isinstance(error, InputError) and options.bad_body_is_text:
+        return _text_reply(error.status, error.message)
+    body = error_body(error)
+    cause = error.cause if isinstance(error, PredictorError) else error
+    if isinstance(cause, InputError) and (example := api.predictor().example()) is not None:
+        body["example"] = example
+    return Reply(error.status, write_json(body), JSON, error_headers(error))
 
 
 @lru_cache(maxsize=64)
 def _writers(str_is_text: bool, sort: bool, accept: str) -> tuple[_Writer, _Writer]:
-    """Of a result, and of a stream's chunk."""
-    as_npy = _prefers_npy(accept)
+    """Return the functions that serialise a result and a stream's chunk, for an Accept header."""
+    accepted = parse_accept_header(accept, MIMEAccept)
+    as_npy = NPY in accept.lower() and accepted.best_match([NPY, JSON]) == NPY
+    stream_type, layout = accepted.best_match(_STREAM_TYPES, _STREAM_TYPES[0]), b"%s\n"
+    if stream_type == "text/event-stream":
+        stream_type, layout = EVENT_STREAM, b"data: %s\n\n"
 
     def serialise(value: object) -> Reply:
         if type(value) is RawResponse:
-            return _as_given(value)
+            return _raw_reply(value)
         if type(value) is Streamed:
-            return stream_reply(accept, value.chunks)
+            return text_stream_reply(stream_type, value.chunks)
         if as_npy:
             return Reply(200, write_npy(value), NPY)
         if type(value) is not dict:
             if isinstance(value, bytes):
                 return Reply(200, value, "application/octet-stream")
             if str_is_text and isinstance(value, str):
-                return _text(200, value)
+                return _text_reply(200, value)
         return Reply(200, write_json(value, sort=sort))
 
-    return serialise, partial(write_chunk, accept)
+    # Our JSON has no line break in it, so no value can end its event or forge another.
+    return serialise, lambda chunk: layout % write_json(chunk)
 
 
-def _as_given(response: RawResponse) -> Reply:
-    """A stream keeps the length that it declares. Any other is counted afresh."""
+def _raw_reply(response: RawResponse) -> Reply:
+    """Return the predictor's own response. Only a stream keeps the length that it declares."""
     headers = [header for header in response.headers if header[0] not in HOP_BY_HOP]
     body = b"" if response.status in (204, 304) else response.body
     if isinstance(body, bytes):
@@ -108,31 +101,5 @@ def _as_given(response: RawResponse) -> Reply:
     return Reply(response.status, b"", None, headers, body)
 
 
-def _text(status: int, text: str) -> Reply:
-    return Reply(status, text.encode(errors="replace"), _UTF8_TEXT)
-
-
-def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    options = api.spec.http
-    if isinstance(error, PredictorError) and options.failure:
-        status, template = options.failure
-        message = redact(str(error.cause)[:_MAX_MESSAGE])
-        return _text(status, template.format(place=error.place, message=message))
-    if isinstance(error, ServerFault) and options.fault_text:
-        return _text(500, options.fault_text)
-    if isinstance(error, MalformedJson):
-        if options.malformed_json_text:
-            return _text(error.status, options.malformed_json_text)
-    elif isinstance(error, InputError) and options.bad_body_is_text:
-        return _text(error.status, error.message)
-    body = error_body(error)
-    cause = error.cause if isinstance(error, PredictorError) else error
-    if isinstance(cause, InputError) and (example := api.predictor().example()) is not None:
-        body["example"] = example
-    return Reply(error.status, write_json(body), JSON, error_headers(error))
-
-
-def _prefers_npy(accept: str) -> bool:
-    if NPY not in accept.lower():
-        return False
-    return parse_accept_header(accept, MIMEAccept).best_match([NPY, JSON]) == NPY
+def _text_reply(status: int, text: str) -> Reply:
+    return Reply(status, text.encode(errors="replace"), "text/plain; charset=utf-8")

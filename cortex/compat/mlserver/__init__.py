@@ -1,1 +1,4 @@
-"""Hosts the `MLModel` classes of an MLServer folder. Only `adapter` does without the extra."""
+"""Serves the `MLModel` classes of an MLServer folder, on the real `mlserver` package.
+
+`messages`, `model` and `repository` import that package, which is an optional extra.
+"""

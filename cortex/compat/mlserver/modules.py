@@ -1,8 +1,9 @@
-"""Gives each model the Python modules of its own folder, though others have the same names.
+"""Gives each model the Python modules of its own folder, even if other models use the same names.
 
-Python keeps one module of each name, in `sys.modules`. A model's modules are kept in its `Modules`
-instead, and their `import` statements look there first, on any thread. What finds a module by name,
-as pickle does, finds a `_Proxy` in `sys.modules`, which passes it on to the calling model's module.
+Python keeps one module of each name, in `sys.modules`. A model's modules are kept in its
+`ModelModules` instead, and their `import` statements look there first, on any thread. Code that
+looks a module up by name, as pickle does, finds a `_Proxy` in `sys.modules`. That forwards to the
+module of the model that is calling.
 """
 
 import builtins
@@ -21,12 +22,12 @@ from weakref import WeakSet
 
 from cortex.lib.wording import quote
 
-_running = ContextVar["Modules | None"]("modules", default=None)
-_OWNER = "__cortex_modules__"  # the name under which a module's builtins have its `Modules`
+_running = ContextVar["ModelModules | None"]("modules", default=None)
+_OWNER = "__cortex_modules__"  # the key of a module's `ModelModules` in its builtins
 
 
-class Modules:
-    """The modules in one model's folder. With no folder, those on `sys.path` that models share."""
+class ModelModules:
+    """Holds the modules of one model's folder, or with no folder those that all models share."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -123,10 +124,10 @@ class Modules:
             return module
 
 
-_SHARED = Modules(None)
-_EMPTY = Modules(Path(os.devnull))  # which has no module
-# Like sys.modules, these belong to the process.
-_models = WeakSet[Modules]()
+_SHARED = ModelModules(None)
+_EMPTY = ModelModules(Path(os.devnull))  # which has no module
+# Like sys.modules, these are global to the process.
+_models = WeakSet[ModelModules]()
 _roots: list[Path] = []
 
 
@@ -136,13 +137,13 @@ def share_folders(*roots: Path) -> None:
     sys.meta_path.insert(0, _Finder)
 
 
-def modules_of(folder: Path, implementation: str) -> Modules:
+def modules_of(folder: Path, implementation: str) -> ModelModules:
     """Return new modules for a model's folder, or the shared ones if it is the served folder."""
     if folder == _roots[0]:
         return _SHARED
     files = (*folder.glob("*.py"), *folder.glob("*/*.py"))
     names = {file.relative_to(folder).parts[0].removesuffix(".py") for file in files}
-    modules, top = Modules(folder), _top(implementation)
+    modules, top = ModelModules(folder), _top(implementation)
     # A shared class may import the folder's modules, so the model needs its own copy of it.
     if names and top not in names and (root := _root_with(top)):
         modules._copied_from[top] = root
@@ -180,7 +181,7 @@ def _imported_from_a_root(name: str) -> list[str]:
 
 
 class _Proxy(ModuleType):
-    """Stands in `sys.modules` for all the modules of one name."""
+    """Takes the place in `sys.modules` of all the modules that have one name."""
 
     def __getattribute__(self, key: str) -> Any:
         name = super().__getattribute__("__name__")
@@ -233,7 +234,7 @@ class _Finder:
         _owner_of(name)._load(name)
 
 
-def _owner_of(name: str) -> Modules:
+def _owner_of(name: str) -> ModelModules:
     """Return the modules in which the caller finds `name`: its model's, or the shared ones."""
     caller = next((x.f_builtins[_OWNER] for x in _frames() if _OWNER in x.f_builtins), None)
     if caller := caller or _running.get():
@@ -246,7 +247,7 @@ def _owner_of(name: str) -> Modules:
 
 
 def _frames() -> Iterator[FrameType]:
-    """Yield the calls that are under way on this thread, the innermost first, but for ours."""
+    """Yield the calls that are under way on this thread, the innermost first, except our own."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if _top(frame.f_globals.get("__name__", "")) != "cortex":

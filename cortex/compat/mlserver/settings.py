@@ -39,7 +39,7 @@ _PASSED_OVER = ("__pycache__", "node_modules", "site-packages")
 _Workers = Annotated[int, Meta(ge=0, le=100, description="a whole number from 0 to 100")]
 
 
-class MlServer(Convention, frozen=True):
+class MlServerSettings(Convention, frozen=True):
     loads_at_start: bool = True
     server_name: str = "mlserver"  # in CloudEvents headers
 
@@ -117,7 +117,7 @@ def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) ->
     source = Selection(Document(str(target), {}), filled, not_empty)
     workers, threads, limits = resolve_capacity(source)
 
-    convention = MlServer(
+    convention = MlServerSettings(
         "mlserver", settings.load_models_at_startup, settings.server_name or "mlserver"
     )
     origins = spec.cors_origins
@@ -175,7 +175,7 @@ def model_files(target: Path) -> list[Path]:
     return sorted(files)
 
 
-def read_keys(file: Path) -> Document:
+def read_json_object(file: Path) -> Document:
     """Raises StartError."""
     document = Document.read(str(file), file)
     if not isinstance(document.value, dict):
@@ -212,7 +212,7 @@ def _readable(target: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     """The worker that loads a model says what is wrong with its file."""
     for file in model_files(target):
         with suppress(StartError):
-            yield file, normal_keys(read_keys(file).value)
+            yield file, normal_keys(read_json_object(file).value)
 
 
 def _variables(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
@@ -232,7 +232,7 @@ def _settings(folder: Path, variables: Mapping[str, str]) -> tuple[_Settings, li
         elif not key.startswith("model_") or key.startswith("model_repository_"):
             documents.append(Document(name, {key: text.strip()}))
     with suppress(OSError):
-        documents += [read_keys(x) for x in folder.iterdir() if x.name.lower() == SETTINGS]
+        documents += [read_json_object(x) for x in folder.iterdir() if x.name.lower() == SETTINGS]
 
     settings, ignored = _Settings(), []
     for document in documents:

@@ -27,7 +27,7 @@ _MAX_INFO = 2000  # characters of an error's text
 
 def decode(http: HttpRequest, api: Api) -> Reply | None:
     """Prepare a call to predict."""
-    body = SeldonBody("flatbuffers", http.data, partial(read_request, http.data, api.spec.limits))
+    body = SeldonBody(http.data, "flatbuffers", partial(read_request, http.data, api.spec.limits))
     return prepare_call(http, api, body, _reply)
 
 

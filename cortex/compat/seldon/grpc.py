@@ -73,7 +73,7 @@ def decode(http: HttpRequest, api: Api) -> Reply | None:
     """Prepare a call, or return its reply if it needs no predictor."""
     operation, reader = http.route.action, ProtoMessageReader(api.spec.limits)
     given = parse(message(_REQUEST_TYPES.get(operation, _MESSAGE)), http.data)
-    body = SeldonBody("grpc", given, partial(reader.read, operation, given))
+    body = SeldonBody(given, "grpc", partial(reader.read, operation, given))
     return prepare_call(
         http, api, body, lambda x: message_reply(write_proto(x)), *_model_and_version(http)
     )
@@ -273,7 +273,7 @@ def tftensor_json(array: Array) -> dict[str, Any]:
 def request_for_hook(body: SeldonBody, operation: str) -> Any:
     """Return a request as the protobuf that a class's raw hook takes."""
     name = _REQUEST_TYPES.get(operation, _MESSAGE)
-    given = proto_from_json(name, body.unparsed) if body.transport == "rest" else body.unparsed
+    given = proto_from_json(name, body.value) if body.transport == "rest" else body.value
     return user_message_class(name).FromString(given.SerializeToString())
 
 

@@ -10,12 +10,13 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.config.spec import Limits
+from cortex.core.bodies import ValueBody
 from cortex.core.context import PREDICT, RawResponse
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
 from cortex.lib.tensor.arrays import ConversionError, as_array, flatten, inferred_array
 from cortex.lib.tensor.binary import read_tensor, require_within
 from cortex.lib.tensor.inputs import count_elements, too_many_elements
-from cortex.lib.tensor.json_codec import TensorReader, has_keys_of_one_type, write_json
+from cortex.lib.tensor.json_codec import has_keys_of_one_type, write_json
 from cortex.lib.tensor.results import by_name
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
@@ -66,18 +67,11 @@ class RawMessage(Struct):
     status: int = 200
 
 
-class SeldonBody(Struct):
+class SeldonBody(ValueBody):
     """Holds a request unparsed, since a raw hook accepts even one that is malformed."""
 
     transport: Literal["rest", "grpc", "flatbuffers"]
-    unparsed: Any
     parse: Callable[[], Any]  # returns a message, a list of them or a Feedback; raises HTTPError
-
-    def payload(self) -> Any:
-        return self.unparsed
-
-    def tensors(self, reader: TensorReader) -> Any:
-        return self.unparsed
 
 
 class SeldonError(HTTPError):

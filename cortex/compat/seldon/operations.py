@@ -78,7 +78,7 @@ class Operation:
         if not isinstance(body, SeldonBody):
             return None, self._plain_call(_as_message(body), context)
         if self._raw_hooks[body.transport] and self._name != FEEDBACK:
-            context.show("payload", body.unparsed)
+            context.show("payload", body.value)
             return body, None
         return body, self._plain_call(body.parse(), context)
 
@@ -112,7 +112,7 @@ class Operation:
             if self._name == HEALTH:
                 result = hook()
             elif body.transport == "rest" and (self._name, suffix) != (FEEDBACK, "_raw"):
-                result = hook(body.unparsed)
+                result = hook(body.value)
             else:
                 from cortex.compat.seldon.grpc import request_for_hook  # loads protobuf
 

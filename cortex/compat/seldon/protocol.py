@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
 from cortex.compat.seldon.messages import (
     EXACT_DOUBLES,
@@ -25,6 +24,7 @@ from cortex.compat.seldon.messages import (
 from cortex.compat.seldon.settings import SeldonSettings
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
+from cortex.core.bodies import ValueBody
 from cortex.core.context import PREDICT, RawResponse, call
 from cortex.core.http import HttpRequest, Reply, set_call
 from cortex.core.open_inference import model_metadata
@@ -66,9 +66,8 @@ def prepare_call(
     """Prepare a request for `Api.submit`, or return its reply if it needs no predictor."""
     operation, declared = http.route.action, api.predictor_for(model, version).declared
     if settings_of(api.spec):
-        set_call(
-            http, api.spec, body, lambda x: write(x.message), model, version, operation=operation
-        )
+        set_call(http, api.spec, body, lambda x: write(x.message), model, version)
+        http.operation = operation
         return None
     if operation != PREDICT:
         return write(_default_reply(operation, body))
@@ -79,7 +78,7 @@ def prepare_call(
             return write(_result_message(_rows_first(value, declared.signature), request, ()))
         return write(_result_message(value, request, declared.outputs))
 
-    given = _ArrayBody(request, declared) if request.has_array else _ValueBody(request.value)
+    given = _ArrayBody(request, declared) if request.has_array else ValueBody(request.value)
     set_call(http, api.spec, given, serialise, model, version)
     return None
 
@@ -89,7 +88,7 @@ def answer_query(
 ) -> Reply:
     """Answer a request for health, where `write` gets a message, or metadata, a dict."""
     if settings_of(api.spec):
-        body = SeldonBody("rest", {}, SeldonMessage)
+        body = SeldonBody({}, "rest", SeldonMessage)
         prepare_call(child := http.child(), api, body, write, model, version)
         reply: Reply = call(api.submit, child).value
         return reply
@@ -112,18 +111,6 @@ def with_cause(error: HTTPError, api: Api) -> HTTPError:
         return error
     text = redact(str(error.cause)[:_MAX_INFO])
     return HTTPError(error.status, text or type(error.cause).__name__)
-
-
-class _ValueBody(Struct):
-    """Gives a predictor the `strData`, `binData` or `jsonData` of a message."""
-
-    value: Any
-
-    def payload(self) -> Any:
-        return self.value
-
-    def tensors(self, reader: TensorReader) -> Any:
-        return self.value
 
 
 class _ArrayBody(TensorBody):

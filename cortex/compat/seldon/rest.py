@@ -108,7 +108,7 @@ def _row_result(result: Native) -> bytes:
 def _body(given: Any, operation: str, spec: ApiSpec) -> SeldonBody:
     settings = settings_of(spec)
     reader = JsonMessageReader(spec.limits, bool(settings and settings.is_old))
-    return SeldonBody("rest", given, partial(reader.read, operation, given))
+    return SeldonBody(given, "rest", partial(reader.read, operation, given))
 
 
 def _reply(message: SeldonMessage | RawMessage) -> Reply:

@@ -1,49 +1,38 @@
-"""Translates the method that a project's `protobuf_path` declares: its messages go as they are."""
+"""Translates the gRPC method that a project's `protobuf_path` declares.
 
-from collections.abc import Iterator
+The predictor takes and returns the project's own messages.
+"""
+
+from functools import partial
 from typing import Any
 
 from google.protobuf.message_factory import GetMessageClass
 
 from cortex.core.api import Api
+from cortex.core.bodies import ValueBody
 from cortex.core.context import PREDICT_MESSAGE, Streamed
-from cortex.core.grpc import GRPC, GrpcCall, GrpcMethod, grpc_error_reply, grpc_method, stream_reply
+from cortex.core.grpc import GRPC, GrpcMethod, grpc_error_reply, grpc_method, stream_reply
 from cortex.core.http import HttpRequest, Reply, set_call
 from cortex.lib.errors import HTTPError, PredictorError, ServerFault, UnwritableResult
 from cortex.lib.protos.messages import parse
-from cortex.lib.tensor.json_codec import TensorReader
-
-
-class _Messages:
-    """A `Body`."""
-
-    def __init__(self, declared: Any, data: bytes, call: GrpcCall) -> None:
-        self.context = call.context
-        kind = GetMessageClass(declared.input_type)
-        self._payload: Iterator[Any] | Any = (
-            (parse(kind, each) for each in call.messages)
-            if declared.client_streaming
-            else parse(kind, data)
-        )
-
-    def payload(self) -> Any:
-        return self._payload
-
-    def tensors(self, reader: TensorReader) -> Any:
-        return self._payload
 
 
 def methods(module: Any) -> dict[str, GrpcMethod]:
-    declared = _declared(module)
-    route = grpc_method("cortex.serve.protocols.project_grpc", declared.name, "call").route
+    """Return the method that a compiled `.proto` file declares, by its path."""
+    declared = _declared_method(module)
+    route = grpc_method(__name__, declared.name, "call").route
     takes = "all" if declared.client_streaming else "one"
     path = f"/{declared.containing_service.full_name}/{declared.name}"
     return {path: GrpcMethod(route, takes, declared.server_streaming, has_context=True)}
 
 
 def decode(http: HttpRequest, api: Api) -> None:
-    declared = _declared(api.predictor().proto_module)
-    wanted = declared.output_type.full_name
+    """Prepare a call of the method."""
+    declared = _declared_method(api.predictor().proto_module)
+    read, wanted = (
+        partial(parse, GetMessageClass(declared.input_type)),
+        declared.output_type.full_name,
+    )
 
     def write(value: Any) -> bytes:
         if getattr(getattr(value, "DESCRIPTOR", None), "full_name", None) != wanted:
@@ -53,20 +42,30 @@ def decode(http: HttpRequest, api: Api) -> None:
     def serialise(value: Any) -> Reply:
         if type(value) is Streamed:
             return stream_reply(value.chunks)
-        if declared.server_streaming and not hasattr(value, "DESCRIPTOR"):  # a list, perhaps
+        if declared.server_streaming and not hasattr(value, "DESCRIPTOR"):  # such as a list
             return stream_reply(each for each in list(map(write, value)))
         return Reply(200, write(value), GRPC)
 
-    body, chunk = _Messages(declared, http.data, http.call), declared.server_streaming and write
-    set_call(
-        http, api.spec, body, serialise, operation=PREDICT_MESSAGE, serialise_chunk=chunk or None
-    )
+    if declared.client_streaming:
+        payload = (read(each) for each in http.call.messages)
+    else:
+        payload = read(http.data)
+    set_call(http, api.spec, _MessageBody(payload, http.call.context), serialise)
+    http.operation = PREDICT_MESSAGE
+    http.serialise_chunk = write if declared.server_streaming else None
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    """Return the gRPC status for an error. The cause of a 500 goes only to the log."""
     is_fault = isinstance(error, PredictorError | ServerFault) and error.status == 500
     return grpc_error_reply(ServerFault("internal server error") if is_fault else error)
 
 
-def _declared(module: Any) -> Any:
+class _MessageBody(ValueBody):
+    """Gives a predictor the message, or an iterator of them, and the call's gRPC context."""
+
+    context: Any
+
+
+def _declared_method(module: Any) -> Any:
     return next(x for each in module.DESCRIPTOR.services_by_name.values() for x in each.methods)

@@ -13,9 +13,8 @@ from cortex.lib.protos.messages import message
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.declared import UNDECLARED
 from cortex.lib.tensor.signature import Field, TensorType
-from cortex.serve.protocols import open_inference as bodies
-from cortex.serve.protocols import open_inference_grpc as messages
-from cortex.serve.protocols.tf_serving_grpc import ProtoBody, read_predict
+from cortex.serve.protocols import open_inference, open_inference_grpc
+from cortex.serve.protocols.tf_serving_grpc import TensorProtoBody, parse_predict
 
 X = np.arange(10_000, dtype=np.float32)
 V2_INPUT = {"name": "x", "datatype": "FP32", "shape": [len(X)]}
@@ -31,9 +30,14 @@ def test_no_binary_form_is_copied_for_a_model_or_for_user_code(project, cache):
     proto = {"dtype": 1, "tensor_shape": {"dim": [{"size": len(X)}]}, "tensor_content": X.tobytes()}
     tf = message("tensorflow.serving.PredictRequest")(inputs={"x": proto}).SerializeToString()
     for data, body in [
-        (rest, InferBody(bodies.read_request(rest, str(len(head)), spec), 10**6)),
-        (v2, InferBody(messages.read_proto_request(*messages.read_message(v2)), 10**6)),
-        (tf, ProtoBody(*read_predict(tf), spec.limits, UNDECLARED)),
+        (rest, InferBody(open_inference.read_request(rest, str(len(head)), spec), 10**6)),
+        (
+            v2,
+            InferBody(
+                open_inference_grpc.read_request(*open_inference_grpc.parse_request(v2)), 10**6
+            ),
+        ),
+        (tf, TensorProtoBody(*parse_predict(tf), spec.limits, UNDECLARED)),
     ]:
         for array in (binder.bind(body.tensors(binder.reader)).values["x"], body.payload()["x"]):
             assert np.shares_memory(array, np.frombuffer(data, np.uint8))
