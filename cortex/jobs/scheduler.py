@@ -51,7 +51,9 @@ class JobScheduler(BackgroundWorker):
                 self.retry(self._poll)
                 self.stopping.wait(2 * self.context.store.poll_seconds)
         for run in self._runs.values():
-            run.abort() if self.aborted.is_set() else run.stop()
+            run.stop()
+        if self.aborted.is_set():  # a run may have been added since
+            self._abort_runs()
         for run in self._runs.values():
             run.done.wait()
 
@@ -147,7 +149,7 @@ class JobRun(BackgroundWorker):
         self._check_losses_at = 0.0
 
     def add_runners(self, wanted: int, most: int) -> int:
-        """Start up to `most` more runners, so as to have `wanted`. Return how many it lacked."""
+        """Start up to `most` more runners, so as to have `wanted`. Return how many."""
         wanted = min(wanted, 1) if self._job.record.is_task else wanted
         count = max(min(wanted - len(self.runners), most), 0)
         setup = partial(self._runner_setup, wanted)
@@ -178,19 +180,19 @@ class JobRun(BackgroundWorker):
 
     def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
         """Call `work`, and end the round if it fails."""
-        with suppress(Stopped):
-            try:
-                work(*arguments)
-            except Stopped:
-                raise
-            except CannotLoad as error:
-                self._on_failed_load(str(error))
-            except JobError as error:
-                is_input = isinstance(error, BadInput)
-                self._fail("enqueue_failed" if is_input else "worker_error", str(error))
-            except Exception as error:
-                logger.exception("job %s has met a fault", self._job.id)
-                self._fail("unexpected_error", ascii(error))
+        try:
+            work(*arguments)
+        except Stopped:
+            pass
+        except CannotLoad as error:
+            self._on_failed_load(str(error))
+        except BadInput as error:
+            self._fail("enqueue_failed", str(error))
+        except JobError as error:
+            self._fail("worker_error", str(error))
+        except Exception as error:
+            logger.exception("job %s has met a fault", self._job.id)
+            self._fail("unexpected_error", ascii(error))
 
     def _on_failed_load(self, problem: str) -> None:
         with self._lock:
@@ -201,8 +203,9 @@ class JobRun(BackgroundWorker):
             return
         self.problem = problem
         # With models.json there, another worker has loaded the predictor, and can go on.
-        if self._is_owner or not self.retry(self._job.folder.has, "models.json"):
-            self._fail("worker_error", problem)
+        with suppress(Stopped):
+            if self._is_owner or not self.retry(self._job.folder.has, "models.json"):
+                self._fail("worker_error", problem)
         self.stop()
 
     def _fail(self, outcome: JobOutcome, error: str) -> None:

@@ -41,7 +41,6 @@ from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
-    from cortex.lib.metrics.recorder import Recorder
 
 
 def main() -> None:
@@ -63,7 +62,7 @@ def main() -> None:
 def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
     configure_logging(options.json_log)
     try:
-        api, recorder = _load(options, setup)
+        api = _load(options, setup)
         pins = PinnedModels({}) if setup.job_spec is None else _check_pins(api, setup.pins)
     except (StartError, HTTPError) as error:
         pipe.send((_for_worker(error), {}))
@@ -78,7 +77,8 @@ def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
     try:
         pipe.send((pins, {}))
         while True:
-            message, reply = pipe.recv(), object()
+            message = pipe.recv()
+            reply: object
             try:
                 if isinstance(message, RunCall):
                     reply = run_call(api, message, setup.max_tries)
@@ -89,10 +89,10 @@ def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
             api.executor.background.wait()  # for post_predict
             sys.stdout.flush()
             sys.stderr.flush()
-            pipe.send((reply, recorder.snapshot()))
+            pipe.send((reply, api.recorder.snapshot()))
     finally:
         api.close()
-        recorder.close(1.0)
+        api.recorder.close(1.0)
 
 
 def _for_worker(error: Exception) -> StartError:
@@ -100,7 +100,7 @@ def _for_worker(error: Exception) -> StartError:
     return (StorageUnavailable if isinstance(error, TemporaryError) else JobError)(str(error))
 
 
-def _load(options: RunOptions, setup: RunnerSetup) -> tuple["Api", "Recorder"]:
+def _load(options: RunOptions, setup: RunnerSetup) -> "Api":
     cache = DownloadCache(options.cache_dir, Stores())
     spec = load_spec(options.target, cache, options.variables, options.api)
     spec = replace(spec, limits=replace(spec.limits, timeout=None))  # no caller is waiting
@@ -119,7 +119,7 @@ def _load(options: RunOptions, setup: RunnerSetup) -> tuple["Api", "Recorder"]:
     )
     if setup.job_spec is None:  # a job keeps to its versions
         api.models.follow(api.executor.is_spare)
-    return api, api.recorder
+    return api
 
 
 def _enable_garbage_collection() -> None:
