@@ -59,7 +59,7 @@ class Api:
         self.spec = spec
         self.executor = executor
         self.capture: Capture | None = None
-        self.desk: object | None = None  # a `JobService`, if the server accepts jobs
+        self.job_service: object | None = None  # a `JobService`, if the server accepts jobs
         self.models = models
         models.code_signature = predictor.declared.signature if predictor.has_code else None
         self.recorder = recorder

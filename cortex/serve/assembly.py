@@ -16,7 +16,7 @@ def add_jobs_and_capture(api: Api, options: RunOptions, stores: Stores) -> None:
     if spec.has_queue:
         from cortex.jobs.service import JobService  # most servers need none of its imports
 
-        api.desk = service = JobService(spec, options, stores)
+        api.job_service = service = JobService(spec, options, stores)
         service.check_storage()
     if spec.capture:
         files = CaptureFiles(spec.capture, spec.name, stores.writable(spec.capture.to))

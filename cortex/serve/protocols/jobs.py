@@ -111,7 +111,7 @@ def read_submission(data: bytes, kind: type[T]) -> T:
 
 
 def answer_async(http: HttpRequest, api: Api) -> Reply:
-    requests, route = desk_of(api).requests, http.trimmed_path()
+    requests, route = job_service_of(api).requests, http.trimmed_path()
     with storage_errors():
         if http.route.action != "accept":
             id = route.rpartition("/")[2].lower()
@@ -141,9 +141,9 @@ def _request_status(id: str, found: CallResult | str | None) -> Reply:
     return Reply(200, write_json(body), JSON, headers)
 
 
-def desk_of(api: Api) -> JobService:
-    assert isinstance(api.desk, JobService)
-    return api.desk
+def job_service_of(api: Api) -> JobService:
+    assert isinstance(api.job_service, JobService)
+    return api.job_service
 
 
 @contextmanager
@@ -166,17 +166,17 @@ _TEXT = "text/plain; charset=utf-8"
 def answer(http: HttpRequest, api: Api) -> Reply:
     if http.route.action != "job":
         return answer_async(http, api)
-    spec, desk, method = api.spec, desk_of(api), http.method
+    spec, service, method = api.spec, job_service_of(api), http.method
     query = {key.lower(): value for key, value in parse_fields(http.query_string).items()}
     with storage_errors():
         if method == "POST":
             is_dry = query.get("dryrun", "false").lower() not in ("false", "0")
-            return _submit(bounded_json(inflated(http, spec), spec), spec, desk, is_dry)
+            return _submit(bounded_json(inflated(http, spec), spec), spec, service, is_dry)
         if (id := query.get("jobid")) is None:
             if method == "DELETE":
                 raise InputError("say which job to stop, with ?jobID=")
-            return Reply(200, write_json(_summary(spec, desk)))
-        if (job := desk.jobs.find(id.strip().lower())) is None:
+            return Reply(200, write_json(_summary(spec, service)))
+        if (job := service.jobs.find(id.strip().lower())) is None:
             raise HTTPError(404, f"there is no job {quote(id)}")
         round = job.latest()
         if method != "DELETE":
@@ -190,9 +190,9 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     return error_reply(error)
 
 
-def _summary(spec: ApiSpec, desk: JobService) -> dict[str, object]:
+def _summary(spec: ApiSpec, service: JobService) -> dict[str, object]:
     message = "submit a job by sending a POST request to this endpoint; GET ?jobID= has its status"
-    return {"name": spec.name, "message": message, "jobs": [id for id, _ in desk.jobs.active()]}
+    return {"name": spec.name, "message": message, "jobs": [id for id, _ in service.jobs.active()]}
 
 
 def _status(round: Round, spec: ApiSpec, http: HttpRequest) -> dict[str, object]:
@@ -205,23 +205,23 @@ def _status(round: Round, spec: ApiSpec, http: HttpRequest) -> dict[str, object]
     }
 
 
-def _submit(data: bytes, spec: ApiSpec, desk: JobService, is_dry: bool) -> Reply:
+def _submit(data: bytes, spec: ApiSpec, service: JobService, is_dry: bool) -> Reply:
     given = read_submission(data, TaskSubmission if spec.kind == "task" else BatchSubmission)
     if given.workers > spec.jobs.max_workers:
         raise InputError(f"workers: at most {spec.jobs.max_workers} (jobs.max_workers)")
-    if not is_dry and len(desk.jobs.active()) >= spec.jobs.max_active:
+    if not is_dry and len(service.jobs.active()) >= spec.jobs.max_active:
         raise Unavailable("too many jobs have not ended (jobs.max_active); try again")
     start = RoundStart(time.time(), given.workers, given.timeout)
     if isinstance(given, BatchSubmission):
-        return _submit_batch(given, start, desk, is_dry)
+        return _submit_batch(given, start, service, is_dry)
     if is_dry:
         return Reply(200, b"validations passed\n", _TEXT)
-    begun = desk.submit_task(JobOptions(given.config or {}), start)
+    begun = service.submit_task(JobOptions(given.config or {}), start)
     return Reply(200, write_json(job_spec(begun)))
 
 
 def _submit_batch(
-    given: BatchSubmission, start: RoundStart, desk: JobService, is_dry: bool
+    given: BatchSubmission, start: RoundStart, service: JobService, is_dry: bool
 ) -> Reply:
     sources = [x for x in (given.item_list, given.file_path_lister, given.delimited_files) if x]
     if len(sources) != 1:
@@ -235,7 +235,7 @@ def _submit_batch(
         columns=given.columns,
         keep=given.keep,
         model=given.model,
-        output=desk.allowed_prefixes.admit(given.output).rstrip("/") if given.output else None,
+        output=service.allowed_prefixes.admit(given.output).rstrip("/") if given.output else None,
         output_format=given.output_format,
         batch_size=source.batch_size,
         max_tries=redrive.max_receive_count if redrive else None,
@@ -245,19 +245,19 @@ def _submit_batch(
         if not isinstance(source, Files):
             items, paths = source.items, []
         elif source is given.delimited_files:
-            files = as_inputs(_found(source, desk))
+            files = as_inputs(_found(source, service))
             items, paths = [], [each.url for each in files]
-            desk.check_input(files, order)
+            service.check_input(files, order)
         else:
-            items = paths = [each.url for each in _found(source, desk)]
+            items = paths = [each.url for each in _found(source, service)]
     if is_dry:
         text = "".join(f"{line}\n" for line in (*paths, "validations passed"))
         return Reply(200, text.encode(errors="replace"), _TEXT)
     try:
         if files:
-            begun = desk.submit_files(files, order, start)
+            begun = service.submit_files(files, order, start)
         else:
-            begun = desk.submit_items(_lines(items), order, start)
+            begun = service.submit_items(_lines(items), order, start)
     except JobError as error:
         raise (Conflict if isinstance(error, OutputTaken) else InputError)(
             redact(str(error))
@@ -265,12 +265,12 @@ def _submit_batch(
     return Reply(200, write_json(job_spec(begun)))
 
 
-def _found(source: Files, desk: JobService) -> list[Entry]:
+def _found(source: Files, service: JobService) -> list[Entry]:
     try:
         globs = [list(map(Glob, each or ())) for each in (source.includes, source.excludes)]
     except ValueError as error:
         raise InputError(str(error)) from None
-    every = desk.allowed_prefixes.files(desk.jobs.root.stores, source.s3_paths, *globs)
+    every = service.allowed_prefixes.files(service.jobs.root.stores, source.s3_paths, *globs)
     if not (found := list(islice(every, MAX_PATHS + 1))):
         raise InputError("no file matches s3_paths, includes and excludes")
     if len(found) > MAX_PATHS:
