@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
-import orjson
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -17,7 +16,7 @@ from cortex.jobs.inputs.cells import BadCell, read_column
 from cortex.jobs.state.records import CellType, JobBatch, JobOptions, TableSchema
 from cortex.jobs.state.results import error_line, result_line
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.json_codec import MalformedJson, read_json, write_each
+from cortex.lib.tensor.json_codec import MalformedJson, RawJson, read_json, write_each
 from cortex.lib.wording import listing, quote
 
 
@@ -33,12 +32,12 @@ _UNALTERED = frozenset({str, int, bool, type(None)})  # types that `read_json` r
 RowResult = bytes | RowError  # bytes are JSON
 
 
-def read_exact(data: bytes, constant: Callable[[str], object] = orjson.Fragment) -> Any:
+def read_exact(data: bytes, constant: Callable[[str], object] = RawJson) -> Any:
     """Read valid JSON so that `write_json` gives each number back with the digits that it had.
 
     `constant` makes the value for NaN, Infinity or -Infinity.
     """
-    return json.loads(data, parse_float=orjson.Fragment, parse_constant=constant)
+    return json.loads(data, parse_float=RawJson, parse_constant=constant)
 
 
 def _kept_constant(word: str) -> str | None:
@@ -106,7 +105,7 @@ class JsonRows(Rows):
     def as_given(self, at: int) -> Any:
         try:
             read_json(self._lines[at])
-            return orjson.Fragment(self._lines[at])
+            return RawJson(self._lines[at])
         except InputError:
             return self._lines[at].decode(errors="replace")
 

@@ -30,7 +30,7 @@ from cortex.lib.tensor.results import as_mapping, repeated_key_error
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import quote
 
-# In a smaller body, building lists costs less than proving that they are regular.
+# In a smaller body, building lists costs less than checking that they are regular.
 _MIN_BYTES_FOR_BUFFERS = 2048
 # simdjson turns no more text than this into Python values. It holds 24 bytes of its own for each
 # value meanwhile, and may crash the process if memory runs out then.
@@ -287,7 +287,8 @@ def _read_object(
     if len(document) > _MOST_KEYS:  # each look-up goes through those before it
         raise ValueError
     for key in document:
-        if key in values:  # simdjson would give the first, and every other reader the last
+        # simdjson finds the first of a repeated key, where others take the last, and stops at NUL.
+        if key in values or "\0" in key:
             raise ValueError
         item = document[key]
         is_tensor = key in types and isinstance(item, simdjson.Array)

@@ -251,7 +251,7 @@ def test_python_client_loads_each_version_once(project, serve, refused):
 
 def test_tensorflow_client_with_several_models(project, serve, tf_serving):
     predictor = """
-        from cortex.lib.wire.messages import message
+        from cortex.lib.protos.messages import message
 
         class TensorFlowPredictor:
             def __init__(self, tensorflow_client):

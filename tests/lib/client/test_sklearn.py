@@ -18,6 +18,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 
 import cortex
+from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.client.sklearn import EstimatorModel
 from tests.support import publishing
 from tests.support.concurrent_requests import ask_together
 
@@ -155,3 +157,14 @@ def test_new_version_is_shadowed_and_promoted(serve, project):
     assert [server.predict([1])["prediction"] for _ in range(3)] == [[pytest.approx(2)]] * 3
     server.until_states({"2": "serving"})
     assert server.predict([1])["prediction"] == [pytest.approx(2.25)]
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [["b", "c"], [1, -1], [False, True, True], slice(1, None), slice("b", "c")],
+    ids=["names", "positions", "mask", "slice", "slice of names"],
+)
+def test_column_transformer_shows_its_columns_however_it_selects_them(selection):
+    frame = pd.DataFrame({"a": [1.0, 2.0], "b": ["x", "y"], "c": ["u", "v"]})
+    encoder = make_column_transformer((OneHotEncoder(), selection)).fit(frame)
+    assert EstimatorModel(encoder, RuntimeSettings()).example == {"b": ["x"], "c": ["u"]}

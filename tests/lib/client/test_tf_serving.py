@@ -301,7 +301,7 @@ def test_new_weights_under_an_old_number_are_loaded(tf_serving, tmp_path, serve)
 
 
 STUB_USER = """
-    from cortex.lib.wire.messages import message
+    from cortex.lib.protos.messages import message
 
     class TensorFlowPredictor:
         def __init__(self, tensorflow_client):

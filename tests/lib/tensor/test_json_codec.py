@@ -190,3 +190,8 @@ def test_value_that_holds_itself_is_refused():
     value.append(value)
     with pytest.raises(UnwritableResult, match="holds itself"):
         write_json(value)
+
+
+def test_key_with_a_nul_character_keeps_its_own_value(any_size):
+    read = read_tensors(r'{"x": [1], "x\u0000": 2, "\u0000": 3}', "i8")
+    assert (list(read["x"]), read["x\0"], read["\0"]) == ([1], 2, 3)
