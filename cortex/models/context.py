@@ -6,15 +6,17 @@ The context is in a `ContextVar`, so that clients find it without user code pass
 import logging
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from msgspec import Struct, field
 
-from cortex.lib.client.model import Model
 from cortex.lib.errors import HTTPError, Unavailable
 from cortex.lib.log import REQUEST_ID, debug_logger, log_request
 from cortex.lib.wording import preview
 from cortex.models.version import LATEST, Lease, ModelVersion, Revision
+
+if TYPE_CHECKING:  # the supervisor imports this module, and must not import NumPy
+    from cortex.lib.client.model import Model
 
 T = TypeVar("T")
 
@@ -69,7 +71,7 @@ class ModelLookup(Protocol):
     def of(self, name: str) -> Versions:
         """Return a model's versions. Raises UnknownModel."""
 
-    def loaded(self) -> dict[str, Model]:
+    def loaded(self) -> dict[str, "Model"]:
         """Return each model's latest version, for those that a runtime has loaded."""
 
 
