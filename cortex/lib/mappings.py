@@ -1,4 +1,4 @@
-"""A read-only mapping in which a key may stand more than once."""
+"""Provides the read-only mappings that hold a request's headers, query and form."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class MultiValues(Mapping[str, V], Generic[V]):
-    """A query or a form. `[]` and `get` give the last of a repeated key, and `getlist` all."""
+    """Holds a query or a form, whose keys may repeat. `[]` and `get` give the last value."""
 
     def __init__(self, items: Iterable[tuple[str, V]] = ()) -> None:
         self._items = list(items)
@@ -30,12 +30,15 @@ class MultiValues(Mapping[str, V], Generic[V]):
         return self._last.get(key, default)  # Mapping's own would raise and catch
 
     def getlist(self, key: str) -> list[V]:
+        """Return every value of a key."""
         return [value for name, value in self._items if name == key]
 
     def multi_items(self) -> list[tuple[str, V]]:
+        """Return every pair, in order."""
         return list(self._items)
 
     def repeated_key(self) -> str | None:
+        """Return the first key that has several values, if any has."""
         counts = Counter(key for key, _ in self._items)
         return next((key for key, count in counts.items() if count > 1), None)
 
@@ -43,11 +46,8 @@ class MultiValues(Mapping[str, V], Generic[V]):
 NO_VALUES: MultiValues[str] = MultiValues()
 
 
-# A request's headers, as a predictor sees them.
-
-
 class Headers(Mapping[str, str]):
-    """A read-only view that ignores letter case. Names are listed in lower case."""
+    """Shows headers to a predictor, by names in any letter case. It lists them in lower case."""
 
     __slots__ = ("_values",)
 
@@ -55,7 +55,7 @@ class Headers(Mapping[str, str]):
         self._values = values
 
     def __getitem__(self, name: str) -> str:
-        """As in WSGI, "x_name" also finds the header "X-Name"."""
+        """Return a header. As in WSGI, "x_name" also finds "X-Name"."""
         key = name.lower()
         if key not in self._values and (key := key.replace("_", "-")) not in self._values:
             raise KeyError(name)

@@ -29,17 +29,18 @@ from cortex.lib.wording import quote
 
 SETTINGS, MODEL_SETTINGS = "settings.json", "model-settings.json"
 IMPLEMENTATION = "MLSERVER_MODEL_IMPLEMENTATION"
-MAX_DEPTH, MAX_ENTRIES, MAX_MODELS = 16, 100_000, 1000
-# An async model overlaps its calls, and each holds a thread while it waits.
-_LEAST_THREADS = 64
+MAX_DEPTH, MAX_ENTRIES, MAX_MODELS = 16, 100_000, 1000  # of the search for models
 
 _PREFIX = "MLSERVER_"
 _HTTP_PORT, _GRPC_PORT, _METRICS_PORT = 8080, 8081, 8082
-_PASSED_OVER = ("__pycache__", "node_modules", "site-packages")
+_MIN_THREADS = 64  # an async model overlaps its calls, and each holds a thread while it waits
+_SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 _Workers = Annotated[int, Meta(ge=0, le=100, description="a whole number from 0 to 100")]
 
 
 class MlServerSettings(Convention, frozen=True):
+    """Holds those of MLServer's settings that have no key of ours."""
+
     loads_at_start: bool = True
     server_name: str = "mlserver"  # in CloudEvents headers
 
@@ -47,15 +48,24 @@ class MlServerSettings(Convention, frozen=True):
 
     def deployment_keys(self, predictor: PredictorSpec) -> dict[str, Any]:
         assert predictor.code is not None
-        variables = as_variables(Path(predictor.code.project, predictor.code.path))
+        keys, _ = _server_keys(Path(predictor.code.project, predictor.code.path), {})
+        values = {key: to_builtins(getattr(keys, key)) for key in given_keys(keys)}
+        variables = {
+            _PREFIX + key.upper(): (x or "") if isinstance(x, str | None) else json.dumps(x)
+            for key, x in values.items()
+        }
         return {"env": variables, "threads_per_process": predictor.threads}
 
 
-class _Cors(Section, frozen=True):
+class _CorsKeys(Section, frozen=True):
+    """Gives the schema of `cors_settings`."""
+
     allow_origins: list[str] = []
 
 
-class _Settings(Section, frozen=True):
+class _ServerKeys(Section, frozen=True):
+    """Gives the schema of the keys in `settings.json` that are acted on."""
+
     host: Text | None = None
     http_port: Port = _HTTP_PORT
     grpc_port: Port | None = None
@@ -67,13 +77,14 @@ class _Settings(Section, frozen=True):
     extensions: list[Text] = []
     load_models_at_startup: bool = True
     gzip_enabled: bool = True
-    cors_settings: _Cors | None = None
+    cors_settings: _CorsKeys | None = None
     parallel_workers: _Workers = 1
 
 
 def find(
     url: str, class_name: str | None, environ: Mapping[str, str]
 ) -> tuple[str, Document] | None:
+    """Return the folder and the spec that it implies, if a target is MLServer's."""
     if urls.is_remote(url):
         return None
     target = Path(url)
@@ -86,21 +97,24 @@ def find(
     if not (is_file or any(_walk(folder)) or _variables(folder, environ).get(IMPLEMENTATION)):
         return None
     if target == Path(url) == folder and not find_spec("mlserver") and holds_a_model(folder):
-        logger.warning("serving the bare model; its MLServer settings need the [mlserver] extra")
+        logger.warning(
+            "serving the model with no code; its MLServer settings need the [mlserver] extra"
+        )
         return None
-    names = {str(keys.get("name") or file.parent.name) for file, keys in _readable(target)}
+    names = {str(keys.get("name") or file.parent.name) for file, keys in _model_keys(target)}
     name = plain_name(names.pop() if len(names) == 1 else folder.name)
     predictor = {"type": "mlserver", "path": target.name if is_file else "."}
     return str(folder), Document(url, {"name": name, "predictor": predictor})
 
 
 def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) -> ApiSpec:
+    """Return a spec with MLServer's settings wherever `entry`, the spec as written, has none."""
     code, given = spec.predictor.code, entry.predictor
-    assert code is not None and given is not None
+    assert code is not None
     project = Path(code.project)  # a remote one has no files yet, so only the variables count
     target = project / code.path
     variables = _variables(project, {**environ, **given.env})
-    settings, ignored = _settings(target.parent if target.is_file() else target, variables)
+    settings, ignored = _server_keys(target, variables)
 
     limits, message_size = entry.limits, max(settings.grpc_max_message_length, 0)
     if "max_body_size" in given_keys(limits):
@@ -112,6 +126,7 @@ def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) ->
         workers=given.workers or settings.parallel_workers or 1,
         threads=given.threads or _threads(spec, target, variables),
     )
+    # Several limits follow from the workers, threads and body size, so all are worked out again.
     filled = replace(entry, predictor=given, limits=limits)
     not_empty = {name: value for name, value in environ.items() if value}
     source = Selection(Document(str(target), {}), filled, not_empty)
@@ -125,12 +140,7 @@ def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) ->
         origins = tuple(each.strip().lower().rstrip("/") for each in cors.allow_origins)
     return replace(
         spec,
-        predictor=replace(
-            spec.predictor,
-            workers=workers,
-            threads=threads,
-            convention=convention,
-        ),
+        predictor=replace(spec.predictor, workers=workers, threads=threads, convention=convention),
         limits=limits,
         port=spec.port if "local_port" in given_keys(entry.networking) else settings.http_port,
         listeners=_listeners(settings, message_size),
@@ -148,18 +158,8 @@ def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) ->
     )
 
 
-def as_variables(target: Path) -> dict[str, str]:
-    """What `settings.json` says, for a server that must know it before it has the project."""
-    settings, _ = _settings(target.parent if target.is_file() else target, {})
-    given = {key: to_builtins(getattr(settings, key)) for key in given_keys(settings)}
-    return {
-        _PREFIX + key.upper(): (x or "") if x is None or isinstance(x, str) else json.dumps(x)
-        for key, x in given.items()
-    }
-
-
 def model_files(target: Path) -> list[Path]:
-    """The `model-settings.json` files below a folder, or that one file. Raises SpecError."""
+    """Return the `model-settings.json` files below a folder, or that one. Raises SpecError."""
     if os.path.isfile(target):
         return [target]
     files = []
@@ -176,7 +176,7 @@ def model_files(target: Path) -> list[Path]:
 
 
 def read_json_object(file: Path) -> Document:
-    """Raises StartError."""
+    """Return a file that holds one JSON object. Raises StartError."""
     document = Document.read(str(file), file)
     if not isinstance(document.value, dict):
         raise document.error((), f"expected a JSON object, got {quote(document.value)}")
@@ -184,7 +184,7 @@ def read_json_object(file: Path) -> Document:
 
 
 def _walk(root: Path) -> Iterator[Path | None]:
-    """Nearest first, and through links. It ends with None if it has had to give up."""
+    """Yield the models' settings files, nearest first. Yield None if there is too much to search."""
     pending, seen, entries = deque([(str(root), 0)]), set(), 0
     while pending:
         folder, depth = pending.popleft()
@@ -203,28 +203,28 @@ def _walk(root: Path) -> Iterator[Path | None]:
 
 
 def _may_hold_models(child: os.DirEntry[str]) -> bool:
-    if child.name.startswith(".") or child.name in _PASSED_OVER:
+    if child.name.startswith(".") or child.name in _SKIPPED_FOLDERS:
         return False
     return os.path.isdir(child) if child.is_symlink() else child.is_dir()
 
 
-def _readable(target: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """The worker that loads a model says what is wrong with its file."""
+def _model_keys(target: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yield each model's file with its keys. The worker that loads a model reports a fault."""
     for file in model_files(target):
         with suppress(StartError):
             yield file, normal_keys(read_json_object(file).value)
 
 
 def _variables(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """MLServer's, as a worker will have them. It reads their names in any letter case."""
+    """Return MLServer's variables as a worker will have them, with names in upper case."""
     found = dict(environ)
     export_dotenv(folder / ".env", found)
     return {name.upper(): x for name, x in found.items() if name.upper().startswith(_PREFIX)}
 
 
-def _settings(folder: Path, variables: Mapping[str, str]) -> tuple[_Settings, list[str]]:
-    """And what is given to no effect. The file beats the variables, as in MLServer."""
-    documents = []
+def _server_keys(target: Path, variables: Mapping[str, str]) -> tuple[_ServerKeys, list[str]]:
+    """Return the settings, and the keys that have no effect. The file beats the variables."""
+    folder, documents = target.parent if target.is_file() else target, []
     for name, text in sorted(variables.items()):
         key = name.removeprefix(_PREFIX).lower()
         if key in ("extensions", "cors_settings") and text.lstrip().startswith(("[", "{")):
@@ -234,35 +234,35 @@ def _settings(folder: Path, variables: Mapping[str, str]) -> tuple[_Settings, li
     with suppress(OSError):
         documents += [read_json_object(x) for x in folder.iterdir() if x.name.lower() == SETTINGS]
 
-    settings, ignored = _Settings(), []
+    settings, ignored = _ServerKeys(), []
     for document in documents:
-        read = KeyValidator(document, lenient=True).section(_Settings, document.value, ())
+        read = KeyValidator(document, lenient=True).section(_ServerKeys, document.value, ())
         for key, value in ((normal_key(key), x) for key, x in document.value.items()):
-            if key not in _Settings.__struct_fields__:
+            if key not in _ServerKeys.__struct_fields__:
                 ignored += [document.source if document.source in variables else key] * bool(value)
             elif value not in (None, ""):
                 settings = replace(settings, **{key: getattr(read, key)})
             elif key == "metrics_endpoint":
                 settings = replace(settings, metrics_endpoint=None)
             if key == "cors_settings":
-                others = normal_keys(value).keys() - set(_Cors.__struct_fields__)
+                others = normal_keys(value).keys() - set(_CorsKeys.__struct_fields__)
                 ignored += [f"{key}.{each}" for each in sorted(others)]
     return settings, ignored
 
 
 def _threads(spec: ApiSpec, target: Path, variables: Mapping[str, str]) -> int:
-    """Enough for one batch to fill while another runs."""
-    sizes = [str(keys.get("max_batch_size")) for _, keys in _readable(target)]
+    """Return enough threads for one batch to fill while another runs."""
+    sizes = [str(keys.get("max_batch_size")) for _, keys in _model_keys(target)]
     sizes.append(variables.get("MLSERVER_MODEL_MAX_BATCH_SIZE", ""))
     if spec.batching and not spec.batching.is_auto:
         sizes = [str(spec.batching.max_batch_size)]
     largest = max((int(x) for x in sizes if x.isdecimal() and len(x) < 20), default=0)
-    return min(max(_LEAST_THREADS, 2 * largest), MAX_THREADS)
+    return min(max(_MIN_THREADS, 2 * largest), MAX_THREADS)
 
 
-def _listeners(settings: _Settings, message_size: int) -> Listeners:
-    def port(given: int | None, customary: int) -> SidePort:
-        return SidePort(customary, is_optional=True) if given is None else SidePort(given)
+def _listeners(settings: _ServerKeys, message_size: int) -> Listeners:
+    def port(given: int | None, default: int) -> SidePort:
+        return SidePort(default, is_optional=True) if given is None else SidePort(given)
 
     path = settings.metrics_endpoint
     return Listeners(

@@ -1,4 +1,4 @@
-"""What a Seldon class is built with, and how it answers."""
+"""Reads Seldon's variables and pod annotations into a spec, whose own keys come first."""
 
 import json
 import re
@@ -21,18 +21,30 @@ from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote
 
 PARAMETERS, GENERATION = "PREDICTIVE_UNIT_PARAMETERS", "SELDON_GENERATION"
+ANNOTATIONS = Path("/etc/podinfo/annotations")
 
+_MAX_ANNOTATIONS = 1024**2  # characters
+_MAX_INT32 = 2**31 - 1
+_HTTP_PORT, _GRPC_PORT, _METRICS_PORT, _SINGLE_PORT = 9000, 5000, 6000, 5000
+_PORTS = [f"PREDICTIVE_UNIT_{each}SERVICE_PORT" for each in ("HTTP_", "GRPC_", "METRICS_", "")]
+_API_TYPES = ("REST", "GRPC", "FBS")
+_LEVELS = {x: x for x in ("debug", "info", "warning", "error")}
+_LEVELS |= {"warn": "warning", "critical": "error", "fatal": "error"}
+_NOT_ACTED_ON = ("PAYLOAD_PASSTHROUGH", "PERSISTENCE", "SELDON_DEBUG", "JAEGER_AGENT_PORT")
+_JAEGER_CONFIG = "JAEGER_CONFIG_PATH"
 _YES, _NO = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
 
 class SeldonSettings(Convention, frozen=True):
-    parameters: Mapping[str, object]
-    is_old: bool  # of seldon-core 0.2
-    unit: str | None  # its node in a graph
+    """Holds what a Seldon class is constructed with, and what its replies show."""
+
+    parameters: Mapping[str, object]  # of its constructor
+    is_old: bool  # it runs by the rules of seldon-core 0.2, and not of 1.x
+    unit: str | None  # the name of its node in a graph
     image: str | None
     labels: Mapping[str, str]  # for its metrics
     includes_metrics: bool  # in replies
-    metadata: str | None  # YAML
+    metadata: str | None  # MODEL_METADATA, in YAML
 
     reads_columns_by_position: ClassVar[bool] = True
 
@@ -40,7 +52,58 @@ class SeldonSettings(Convention, frozen=True):
         return {"env": {GENERATION: "old" if self.is_old else "new"}}
 
 
-def read_settings(predictor: PredictorSpec, variables: Mapping[str, str]) -> SeldonSettings:
+def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) -> ApiSpec:
+    """Return a spec with Seldon's settings wherever `entry`, the spec as written, has none."""
+    given = {**environ, **spec.predictor.env}
+    variables = {name: text for name, x in given.items() if (text := x.lstrip("\ufeff").strip())}
+    annotations = _annotations()
+    size = _number(annotations, "seldon.io/grpc-max-message-size", 1, _MAX_INT32)
+    timeout = _number(annotations, "seldon.io/rest-timeout", 1, _MAX_INT32)  # in milliseconds
+    port, listeners = _ports(variables)
+    ignored = [x for x in _NOT_ACTED_ON if variables.get(x, "0").lower() not in ("0", "false")]
+    return replace(
+        spec,
+        predictor=_predictor(spec.predictor, entry.predictor, variables),
+        port=spec.port if "local_port" in given_keys(entry.networking) else port,
+        listeners=replace(listeners, max_message_size=size),
+        limits=_limits(spec.limits, entry.limits, size, timeout),
+        protocols=replace(spec.protocols, predict=entry.protocols.predict or "seldon"),
+        cors_origins=spec.cors_origins if entry.cors else ("*",),
+        log_level=_log_level(entry.predictor, variables) or spec.log_level,
+        ignored_keys=(*spec.ignored_keys, *ignored),
+    )
+
+
+def split_image(image: str | None) -> tuple[str, str]:
+    """Return a container image's name and tag."""
+    name, colon, version = (image or "").rpartition(":")
+    return (name, version) if colon and "/" not in version else (image or "", "")
+
+
+def _predictor(
+    predictor: PredictorSpec, given: PredictorSpec, variables: Mapping[str, str]
+) -> PredictorSpec:
+    code = predictor.code
+    assert code is not None
+    path = Path(code.path)
+    name = code.class_name or (path.parent.name if path.stem == "__init__" else path.stem)
+    workers = threads = None
+    if not given.workers and WORKERS_VARIABLE not in variables:
+        workers = _number(variables, "GUNICORN_WORKERS", 1, 100)
+    if not given.threads and THREADS_VARIABLE not in variables:
+        threads = _number(variables, "GUNICORN_THREADS", 1, MAX_THREADS)
+    tracing = _otel_variables(name, variables) if _is_on(variables, "TRACING") else {}
+    return replace(
+        predictor,
+        code=replace(code, class_name=name),
+        env=MappingProxyType({**predictor.env, **tracing}),
+        workers=workers or predictor.workers,
+        threads=threads or predictor.threads,
+        convention=_class_settings(predictor, variables),
+    )
+
+
+def _class_settings(predictor: PredictorSpec, variables: Mapping[str, str]) -> SeldonSettings:
     is_old, get = _is_old(predictor, variables), variables.get
     config = {str(k): v for k, v in predictor.config.items() if not str(k).startswith("waitress_")}
     return SeldonSettings(
@@ -50,21 +113,9 @@ def read_settings(predictor: PredictorSpec, variables: Mapping[str, str]) -> Sel
         get("PREDICTIVE_UNIT_ID"),
         get("PREDICTIVE_UNIT_IMAGE"),
         MappingProxyType(_labels(variables)),
-        is_on(variables, "INCLUDE_METRICS_IN_CLIENT_RESPONSE", default=True),
+        _is_on(variables, "INCLUDE_METRICS_IN_CLIENT_RESPONSE", default=True),
         get("MODEL_METADATA"),
     )
-
-
-def is_on(variables: Mapping[str, str], name: str, *, default: bool = False) -> bool:
-    try:
-        return _boolean(variables[name]) if name in variables else default
-    except ValueError:
-        raise SpecError(f"{name}: expected true or false, got {quote(variables[name])}") from None
-
-
-def split_image(image: str | None) -> tuple[str, str]:
-    name, colon, version = (image or "").rpartition(":")
-    return (name, version) if colon and "/" not in version else (image or "", "")
 
 
 def _is_old(predictor: PredictorSpec, variables: Mapping[str, str]) -> bool:
@@ -76,23 +127,6 @@ def _is_old(predictor: PredictorSpec, variables: Mapping[str, str]) -> bool:
     assert code is not None
     files = (Path(code.project, each) for each in (code.path, code.dependencies.pip))
     return variables.get("API_TYPE", "").upper() == "FBS" or looks_old(*files)
-
-
-def _labels(variables: Mapping[str, str]) -> dict[str, str]:
-    image, version = split_image(variables.get("PREDICTIVE_UNIT_IMAGE"))
-    try:
-        predictor_version = json.loads(variables.get("PREDICTOR_LABELS", "{}")).get("version")
-    except (ValueError, AttributeError, RecursionError):
-        raise SpecError("PREDICTOR_LABELS: expected a JSON object") from None
-    labels = {
-        "deployment_name": variables.get("SELDON_DEPLOYMENT_ID"),
-        "predictor_name": variables.get("PREDICTOR_ID"),
-        "predictor_version": predictor_version,
-        "model_name": variables.get("PREDICTIVE_UNIT_ID"),
-        "model_image": image,
-        "model_version": version,
-    }
-    return {key: str(value) for key, value in labels.items() if value}
 
 
 def _parameters(text: str, is_old: bool) -> dict[str, object]:
@@ -122,136 +156,35 @@ def _parameters(text: str, is_old: bool) -> dict[str, object]:
     return parameters
 
 
-def _boolean(text: str) -> bool:
-    if (word := text.strip().lower()) not in (*_YES, *_NO):
-        raise ValueError
-    return word in _YES
-
-
-# Seldon's settings for Jaeger, as OpenTelemetry's variables.
-
-_CONFIG = "JAEGER_CONFIG_PATH"
-
-
-def otel_variables(class_name: str, variables: Mapping[str, str]) -> dict[str, str]:
-    """Only those that are not set already."""
-    config = _config(variables.get(_CONFIG))
-    host = _section(config, "local_agent").get("reporting_host")
-    host = str(host or variables.get("JAEGER_AGENT_HOST", "0.0.0.0")).strip("[]")
-    host = "127.0.0.1" if host == "0.0.0.0" else f"[{host}]" if ":" in host else host
-    port = 4317 if variables.get("OTEL_EXPORTER_OTLP_PROTOCOL", "").lower() == "grpc" else 4318
-    tags = _section(config, "tags")
-    mapped = {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{host}:{port}",
-        "OTEL_RESOURCE_ATTRIBUTES": ",".join(f"{k}={escaped(str(v))}" for k, v in tags.items()),
-    }
-    if "service.name=" not in variables.get("OTEL_RESOURCE_ATTRIBUTES", ""):
-        mapped["OTEL_SERVICE_NAME"] = str(config.get("service_name") or class_name)
-    if "OTEL_TRACES_SAMPLER" not in variables and (sampler := _section(config, "sampler")):
-        mapped["OTEL_TRACES_SAMPLER"] = "parentbased_traceidratio"
-        mapped["OTEL_TRACES_SAMPLER_ARG"] = str(_share(sampler))
-    return {name: value for name, value in mapped.items() if value and name not in variables}
-
-
-def _config(path: str | None) -> Mapping[Any, Any]:
-    value = (Document.read(path, Path(path)).value if path else None) or {}
-    return _section({path: value}, path)
-
-
-def _section(config: Mapping[Any, Any], key: str | None) -> Mapping[Any, Any]:
-    if not isinstance(section := config.get(key) or {}, dict):
-        raise SpecError(f"{_CONFIG}: {key}: expected keys and values, got {quote(section)}")
-    return section
-
-
-def _share(sampler: Mapping[Any, Any]) -> float:
-    kind, given = str(sampler.get("type")).lower(), sampler.get("param")
-    if kind == "const":
-        return float(str(given).lower() not in ("0", "0.0", "false", "none"))
+def _labels(variables: Mapping[str, str]) -> dict[str, str]:
+    image, version = split_image(variables.get("PREDICTIVE_UNIT_IMAGE"))
     try:
-        if kind == "probabilistic" and 0 <= (share := float(str(given))) <= 1:
-            return share
-    except ValueError:
-        pass
-    raise SpecError(
-        f"{_CONFIG}: sampler: expected the type const, or probabilistic with a param from 0 to 1, "
-        f"got {quote(sampler)}; or set OTEL_TRACES_SAMPLER"
-    )
-
-
-# Lays Seldon's variables and annotations under the keys of a spec.
-
-ANNOTATIONS = Path("/etc/podinfo/annotations")
-_MAX_ANNOTATIONS = 1024**2
-_MESSAGE_SIZE, _TIMEOUT = "seldon.io/grpc-max-message-size", "seldon.io/rest-timeout"
-_MAX_INT32 = 2**31 - 1
-
-_HTTP_PORT, _GRPC_PORT, _METRICS_PORT, _LONE_PORT = 9000, 5000, 6000, 5000
-_PORTS = [f"PREDICTIVE_UNIT_{each}SERVICE_PORT" for each in ("HTTP_", "GRPC_", "METRICS_", "")]
-_API_TYPES = ("REST", "GRPC", "FBS")
-_LEVELS = {x: x for x in ("debug", "info", "warning", "error")}
-_LEVELS |= {"warn": "warning", "critical": "error", "fatal": "error"}
-_NOT_ACTED_ON = ("PAYLOAD_PASSTHROUGH", "PERSISTENCE", "SELDON_DEBUG", "JAEGER_AGENT_PORT")
-
-
-def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) -> ApiSpec:
-    assert entry.predictor is not None
-    given = {**environ, **spec.predictor.env}
-    variables = {name: text for name, x in given.items() if (text := x.lstrip("\ufeff").strip())}
-    annotations = _annotations()
-    size = _number(annotations, _MESSAGE_SIZE, 1, _MAX_INT32)
-    port, listeners = _ports(variables)
-    ignored = [x for x in _NOT_ACTED_ON if variables.get(x, "0").lower() not in ("0", "false")]
-    return replace(
-        spec,
-        predictor=_predictor(spec.predictor, entry.predictor, variables),
-        port=spec.port if "local_port" in given_keys(entry.networking) else port,
-        listeners=replace(listeners, max_message_size=size),
-        limits=_limits(
-            spec.limits, entry.limits, size, _number(annotations, _TIMEOUT, 1, _MAX_INT32)
-        ),
-        protocols=replace(spec.protocols, predict=entry.protocols.predict or "seldon"),
-        cors_origins=spec.cors_origins if entry.cors else ("*",),
-        log_level=_log_level(entry.predictor, variables) or spec.log_level,
-        ignored_keys=(*spec.ignored_keys, *ignored),
-    )
-
-
-def _predictor(
-    predictor: PredictorSpec, given: PredictorSpec, variables: Mapping[str, str]
-) -> PredictorSpec:
-    code = predictor.code
-    assert code is not None
-    path = Path(code.path)
-    name = code.class_name or (path.parent.name if path.stem == "__init__" else path.stem)
-    workers = threads = None
-    if not given.workers and WORKERS_VARIABLE not in variables:
-        workers = _number(variables, "GUNICORN_WORKERS", 1, 100)
-    if not given.threads and THREADS_VARIABLE not in variables:
-        threads = _number(variables, "GUNICORN_THREADS", 1, MAX_THREADS)
-    tracing = otel_variables(name, variables) if is_on(variables, "TRACING") else {}
-    return replace(
-        predictor,
-        code=replace(code, class_name=name),
-        env=MappingProxyType({**predictor.env, **tracing}),
-        workers=workers or predictor.workers,
-        threads=threads or predictor.threads,
-        convention=read_settings(predictor, variables),
-    )
+        predictor_version = json.loads(variables.get("PREDICTOR_LABELS", "{}")).get("version")
+    except (ValueError, AttributeError, RecursionError):
+        raise SpecError("PREDICTOR_LABELS: expected a JSON object") from None
+    labels = {
+        "deployment_name": variables.get("SELDON_DEPLOYMENT_ID"),
+        "predictor_name": variables.get("PREDICTOR_ID"),
+        "predictor_version": predictor_version,
+        "model_name": variables.get("PREDICTIVE_UNIT_ID"),
+        "model_image": image,
+        "model_version": version,
+    }
+    return {key: str(value) for key, value in labels.items() if value}
 
 
 def _ports(variables: Mapping[str, str]) -> tuple[int, Listeners]:
-    """Before Seldon 1.5 a server had one port, for the transport that API_TYPE named."""
-    http, grpc, metrics, lone = numbers = [_number(variables, x, 0, 65535) for x in _PORTS]
+    """Return the HTTP port and the others. Before Seldon 1.5, API_TYPE chose what one port did."""
+    http, grpc, metrics, single = numbers = [_number(variables, x, 0, 65535) for x in _PORTS]
     kind = variables.get("API_TYPE", "REST").upper()
     if kind not in _API_TYPES:
         raise SpecError(f"API_TYPE: expected one of {listing(_API_TYPES)}, got {quote(kind)}")
-    flatbuffers, has_one_port = None, lone is not None or "API_TYPE" in variables
-    lone = _LONE_PORT if lone is None else lone
+    flatbuffers, has_one_port = None, single is not None or "API_TYPE" in variables
+    single = _SINGLE_PORT if single is None else single
     if kind == "FBS":
-        flatbuffers = lone
+        flatbuffers = single
     elif has_one_port and http is None and grpc is None:
-        http, grpc = (lone, None) if kind == "REST" else (None, lone)
+        http, grpc = (single, None) if kind == "REST" else (None, single)
     if http is None:  # the probes still need one
         http = _HTTP_PORT + (_HTTP_PORT in (grpc, flatbuffers))
 
@@ -290,6 +223,48 @@ def _log_level(given: PredictorSpec, variables: Mapping[str, str]) -> str | None
     return _LEVELS[text.lower()]
 
 
+def _otel_variables(class_name: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """Return Seldon's settings for Jaeger as those of OpenTelemetry's variables that are unset."""
+    path = variables.get(_JAEGER_CONFIG)
+    config = _section({path: Document.read(path, Path(path)).value}, path) if path else {}
+    host = _section(config, "local_agent").get("reporting_host")
+    host = str(host or variables.get("JAEGER_AGENT_HOST", "0.0.0.0")).strip("[]")
+    host = "127.0.0.1" if host == "0.0.0.0" else f"[{host}]" if ":" in host else host
+    port = 4317 if variables.get("OTEL_EXPORTER_OTLP_PROTOCOL", "").lower() == "grpc" else 4318
+    tags = _section(config, "tags")
+    mapped = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{host}:{port}",
+        "OTEL_RESOURCE_ATTRIBUTES": ",".join(f"{k}={escaped(str(v))}" for k, v in tags.items()),
+    }
+    if "service.name=" not in variables.get("OTEL_RESOURCE_ATTRIBUTES", ""):
+        mapped["OTEL_SERVICE_NAME"] = str(config.get("service_name") or class_name)
+    if "OTEL_TRACES_SAMPLER" not in variables and (sampler := _section(config, "sampler")):
+        mapped["OTEL_TRACES_SAMPLER"] = "parentbased_traceidratio"
+        mapped["OTEL_TRACES_SAMPLER_ARG"] = str(_sampled_share(sampler))
+    return {name: value for name, value in mapped.items() if value and name not in variables}
+
+
+def _section(config: Mapping[Any, Any], key: str | None) -> Mapping[Any, Any]:
+    if not isinstance(section := config.get(key) or {}, dict):
+        raise SpecError(f"{_JAEGER_CONFIG}: {key}: expected keys and values, got {quote(section)}")
+    return section
+
+
+def _sampled_share(sampler: Mapping[Any, Any]) -> float:
+    kind, given = str(sampler.get("type")).lower(), sampler.get("param")
+    if kind == "const":
+        return float(str(given).lower() not in ("0", "0.0", "false", "none"))
+    try:
+        if kind == "probabilistic" and 0 <= (share := float(str(given))) <= 1:
+            return share
+    except ValueError:
+        pass
+    raise SpecError(
+        f"{_JAEGER_CONFIG}: sampler: expected the type const, or probabilistic with a param from 0 to 1, "
+        f"got {quote(sampler)}; or set OTEL_TRACES_SAMPLER"
+    )
+
+
 def _annotations() -> dict[str, str]:
     try:
         with ANNOTATIONS.open(encoding="utf-8-sig", errors="replace") as file:
@@ -306,3 +281,16 @@ def _number(given: Mapping[str, str], name: str, low: int, high: int) -> int | N
     if not re.fullmatch(r"[0-9]{1,10}", text) or not low <= int(text) <= high:
         raise SpecError(f"{name}: expected a whole number from {low} to {high}, got {quote(text)}")
     return int(text)
+
+
+def _is_on(variables: Mapping[str, str], name: str, *, default: bool = False) -> bool:
+    try:
+        return _boolean(variables[name]) if name in variables else default
+    except ValueError:
+        raise SpecError(f"{name}: expected true or false, got {quote(variables[name])}") from None
+
+
+def _boolean(text: str) -> bool:
+    if (word := text.strip().lower()) not in (*_YES, *_NO):
+        raise ValueError
+    return word in _YES

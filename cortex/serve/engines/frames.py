@@ -1,4 +1,4 @@
-"""Serves Seldon's FlatBuffers over TCP: frames of a length and a message, answered in turn."""
+"""Serves frames over TCP: each is a length and a message, and is answered in turn."""
 
 import socket
 import struct
@@ -18,42 +18,44 @@ from cortex.serve.ports import share_port
 MAX_CONNECTIONS = 1024
 _LENGTH = struct.Struct("<i")
 _POLL_SECONDS = 0.1
-_QUIET_SECONDS = 1.0  # a connection cannot be told to go, so it is closed when it has been silent
-_MOST_STAY_SECONDS = 5.0  # or failing that, after a reply
+# A caller cannot be told to reconnect. So while the worker drains, a connection is closed when it
+# has been silent for the first of these times, or after a reply once the second has passed.
+_QUIET_SECONDS, _DRAIN_SECONDS = 1.0, 5.0
 _LINGER_SECONDS = 1.0
 
 
 class FrameServer:
-    """A `Transport`, with a thread for each connection."""
+    """Implements `Transport` for `--flatbuffers-port`, with a thread for each connection."""
 
     def __init__(self, address: tuple[str, int], dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._route = plugins.load(plugins.FRAME_ROUTE)
         self._listener = share_port(*address)
         self._listener.settimeout(_POLL_SECONDS)
-        self._open = {self._listener}  # each use of these two is one step under the GIL
-        self._waiting: dict[socket.socket, float] = {}  # for their callers' bytes, and since when
-        self._left_at: float | None = None
+        # These two need no lock, as each use of them is one step under the GIL.
+        self._open = {self._listener}
+        self._waiting: dict[socket.socket, float] = {}  # since when each has waited for bytes
+        self._draining_since: float | None = None
 
     def start(self) -> None:
         threading.Thread(target=self._accept, name="cortex-flatbuffers", daemon=True).start()
 
     def tick(self, now: float) -> None:
-        """Its threads keep their own time."""
+        """Do nothing, since each thread has its own timeouts."""
 
     def drain(self) -> None:
-        self._left_at = self._left_at or monotonic()
+        self._draining_since = self._draining_since or monotonic()
 
     def is_empty(self) -> bool:
         return not self._open
 
     def close(self) -> None:
-        """The process's end closes what is left."""
+        """Do nothing, since the process's exit closes the connections."""
 
     def _accept(self) -> None:
         while True:
-            if self._left_at:
-                self._listener.setblocking(False)  # those that wait would be reset
+            if self._draining_since:
+                self._listener.setblocking(False)  # accept the backlog, or it would be reset
             try:
                 connection, (client, *_) = self._listener.accept()
             except OSError as error:
@@ -83,30 +85,32 @@ class FrameServer:
         try:
             with connection, suppress(OSError, CallerGone):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                while self._has_a_frame(connection):
-                    if not self._exchange(connection, client) or self._has_overstayed():
+                while self._wait_for_frame(connection):
+                    if not self._exchange(connection, client) or self._is_drain_over():
                         _linger(connection)
                         break
         finally:
             self._waiting.pop(connection, None)
             self._open.discard(connection)
 
-    def _has_overstayed(self) -> bool:
-        return self._left_at is not None and monotonic() > self._left_at + _MOST_STAY_SECONDS
+    def _is_drain_over(self) -> bool:
+        return (
+            self._draining_since is not None and monotonic() > self._draining_since + _DRAIN_SECONDS
+        )
 
-    def _has_a_frame(self, connection: socket.socket) -> bool:
+    def _wait_for_frame(self, connection: socket.socket) -> bool:
         since = self._waiting[connection] = monotonic()
         connection.settimeout(_POLL_SECONDS)
         while monotonic() < since + self._dispatcher.limits.idle_timeout:
             try:
                 return bool(connection.recv(1, socket.MSG_PEEK))
             except TimeoutError:
-                if self._left_at and monotonic() > since + _QUIET_SECONDS:
+                if self._draining_since and monotonic() > since + _QUIET_SECONDS:
                     break
         return False
 
     def _exchange(self, connection: socket.socket, client: str) -> bool:
-        """Whether it went well. After a failure the connection is closed, as Seldon's was."""
+        """Answer one frame. Return False after a failure, which callers expect to disconnect."""
         connection.settimeout(self._dispatcher.limits.read_timeout)
         (size,) = _LENGTH.unpack(_receive(connection, _LENGTH.size, lambda count: None))
         request = HttpRequest("POST", "flatbuffers", "", client, max(size, 0), monotonic())
@@ -152,7 +156,7 @@ def _receive(connection: socket.socket, size: int, arrived: Callable[[int], None
 
 
 def _linger(connection: socket.socket) -> None:
-    """To close on bytes that have not been read would reset, and lose, the reply."""
+    """Read what is left, since closing with bytes unread would reset and lose the reply."""
     connection.shutdown(socket.SHUT_WR)
     connection.settimeout(_LINGER_SECONDS)
     deadline = monotonic() + _LINGER_SECONDS

@@ -1,11 +1,11 @@
-"""Reads the body that submits a job."""
+"""Answers the routes of jobs (submit, status and stop) and those of async requests."""
 
 import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -46,80 +46,99 @@ from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import one_line, quote, redact, without_arns
 
 MAX_CONFIG_DEPTH = 64
+MAX_PATHS = 1_000_000  # of one job's input
 
-T = TypeVar("T")
-_Few = Annotated[tuple[Annotated[str, Meta(max_length=4096)], ...], Meta(max_length=1000)]
+_TEXT = "text/plain; charset=utf-8"
+_Names = Annotated[tuple[Annotated[str, Meta(max_length=4096)], ...], Meta(max_length=1000)]
 _Globs = Annotated[tuple[str, ...], Meta(max_length=100)]
 
 
 class _Source(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Gives the schema that every source of a job's rows shares."""
+
     batch_size: Annotated[int, Meta(ge=1, le=MAX_BATCH_ROWS)] | None = None
 
 
 class ItemList(_Source, kw_only=True):
+    """Gives the schema of rows that come in the request itself."""
+
     items: Annotated[list[Any], Meta(min_length=1)]
 
 
-class Files(_Source, kw_only=True):
-    s3_paths: _Few
+class FileList(_Source, kw_only=True):
+    """Gives the schema of a choice of files."""
+
+    s3_paths: _Names
     includes: _Globs | None = None
     excludes: _Globs | None = None
 
 
-class _Redrive(Struct, forbid_unknown_fields=True):
+class _DeadLetterQueue(Struct, forbid_unknown_fields=True):
+    """Gives the schema of `sqs_dead_letter_queue`. Only the number of tries is acted on."""
+
     max_receive_count: Annotated[int, Meta(ge=1, le=100)]
     arn: str = ""
 
 
 class TaskSubmission(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Gives the schema of the body that starts a task."""
+
     timeout: Annotated[int, Meta(ge=1, le=MAX_TIMEOUT)] | None = None
     config: dict[str, Any] | None = None
     workers: Literal[1] = 1
 
 
 class BatchSubmission(TaskSubmission, kw_only=True):
+    """Gives the schema of the body that starts a batch job."""
+
     workers: Annotated[int, Meta(ge=1)]  # type: ignore[assignment]
     item_list: ItemList | None = None
-    file_path_lister: Files | None = None
-    delimited_files: Files | None = None
-    sqs_dead_letter_queue: _Redrive | None = None
+    file_path_lister: FileList | None = None
+    delimited_files: FileList | None = None
+    sqs_dead_letter_queue: _DeadLetterQueue | None = None
     output: Annotated[str, Meta(max_length=4096)] | None = None
     output_format: Literal["jsonl", "csv"] = "jsonl"
-    keep: _Few = ()
-    columns: _Few = ()
+    keep: _Names = ()
+    columns: _Names = ()
     types: Annotated[dict[str, CellType], Meta(max_length=1000)] = {}
     header: bool | None = None
     orient: Orient | None = None
     model: Annotated[str, Meta(max_length=128)] | None = None
 
 
-def read_submission(data: bytes, kind: type[T]) -> T:
-    try:
-        order = msgspec.convert(read_json(data.strip() or b"{}"), kind)
-    except msgspec.ValidationError as error:
-        raise InputError(one_line(str(error).replace("`", "").replace("$.", ""))) from None
-    level: list[Any] = [getattr(order, "config", None)]
-    for _ in range(MAX_CONFIG_DEPTH):
-        inner = (x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list))
-        level = [item for items in inner for item in items]
-    if level:
-        raise InputError(f"config is nested more than {MAX_CONFIG_DEPTH} levels deep")
-    return order
-
-
-# The routes of async requests: accept one, and give its status and result.
-
-
-def answer_async(http: HttpRequest, api: Api) -> Reply:
-    requests, route = job_service_of(api).requests, http.trimmed_path()
+def answer(http: HttpRequest, api: Api) -> Reply:
+    """Answer a request about a job or an async request."""
+    assert isinstance(api.job_service, JobService)
     with storage_errors():
-        if http.route.action != "accept":
-            id = route.rpartition("/")[2].lower()
-            return _request_status(id, requests.look_up(id))
-        query = parse_fields(http.query_string).multi_items()
-        id = requests.accept(RequestMetadata(dict(http.headers), list(query)), http.data)
-    headers = [("Location", f"{route.rstrip('/')}/{id}")]
-    if api.spec.kind == "async":
+        if http.route.action == "job":
+            return _answer_job(http, api.spec, api.job_service)
+        if http.route.action == "accept":
+            return _accept_request(http, api.spec, api.job_service)
+        id = http.trimmed_path().rpartition("/")[2].lower()
+        return _request_status(id, api.job_service.requests.look_up(id))
+
+
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    """Return the reply for an error."""
+    return error_reply(error)
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    """Turn a failure of storage into a 5xx. Its cause names our paths, so it is only logged."""
+    try:
+        yield
+    except StorageError as error:
+        raise Unavailable("storage or the queue cannot be used; try again", str(error)) from None
+    except JobError as error:
+        raise ServerFault("a stored record cannot be read", str(error)) from None
+
+
+def _accept_request(http: HttpRequest, spec: ApiSpec, service: JobService) -> Reply:
+    query = parse_fields(http.query_string).multi_items()
+    id = service.requests.accept(RequestMetadata(dict(http.headers), query), http.data)
+    headers = [("Location", f"{http.path.rstrip('/')}/{id}")]
+    if spec.kind == "async":
         return Reply(200, write_json({"id": id}), JSON, headers)
     headers.append(("Preference-Applied", "respond-async"))
     return Reply(202, write_json({"id": id}), JSON, headers)
@@ -141,58 +160,26 @@ def _request_status(id: str, found: CallResult | str | None) -> Reply:
     return Reply(200, write_json(body), JSON, headers)
 
 
-def job_service_of(api: Api) -> JobService:
-    assert isinstance(api.job_service, JobService)
-    return api.job_service
-
-
-@contextmanager
-def storage_errors() -> Iterator[None]:
-    """The cause goes to the log, as it names the server's own places."""
-    try:
-        yield
-    except StorageError as error:
-        raise Unavailable("storage or the queue cannot be used; try again", str(error)) from None
-    except JobError as error:
-        raise ServerFault("a stored record cannot be read", str(error)) from None
-
-
-# The routes of a BatchAPI and a TaskAPI: submit, status and stop.
-
-MAX_PATHS = 1_000_000
-_TEXT = "text/plain; charset=utf-8"
-
-
-def answer(http: HttpRequest, api: Api) -> Reply:
-    if http.route.action != "job":
-        return answer_async(http, api)
-    spec, service, method = api.spec, job_service_of(api), http.method
+def _answer_job(http: HttpRequest, spec: ApiSpec, service: JobService) -> Reply:
     query = {key.lower(): value for key, value in parse_fields(http.query_string).items()}
-    with storage_errors():
-        if method == "POST":
-            is_dry = query.get("dryrun", "false").lower() not in ("false", "0")
-            return _submit(bounded_json(inflated(http, spec), spec), spec, service, is_dry)
-        if (id := query.get("jobid")) is None:
-            if method == "DELETE":
-                raise InputError("say which job to stop, with ?jobID=")
-            return Reply(200, write_json(_summary(spec, service)))
-        if (job := service.jobs.find(id.strip().lower())) is None:
-            raise HTTPError(404, f"there is no job {quote(id)}")
-        round = job.latest()
-        if method != "DELETE":
-            return Reply(200, write_json(_status(round, spec, http)))
-        if not stop_job(round):
-            raise InputError(f"job {round.job.id} has ended already")
-        return Reply(200, write_json({"message": f"stopped job {round.job.id}"}))
-
-
-def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    return error_reply(error)
-
-
-def _summary(spec: ApiSpec, service: JobService) -> dict[str, object]:
-    message = "submit a job by sending a POST request to this endpoint; GET ?jobID= has its status"
-    return {"name": spec.name, "message": message, "jobs": [id for id, _ in service.jobs.active()]}
+    if http.method == "POST":
+        is_dry = query.get("dryrun", "false").lower() not in ("false", "0")
+        return _submit(bounded_json(inflated(http, spec), spec), spec, service, is_dry)
+    if (id := query.get("jobid")) is None:
+        if http.method == "DELETE":
+            raise InputError("say which job to stop, with ?jobID=")
+        message = (
+            "submit a job by sending a POST request to this endpoint; GET ?jobID= has its status"
+        )
+        active = [id for id, _ in service.jobs.active()]
+        return Reply(200, write_json({"name": spec.name, "message": message, "jobs": active}))
+    if (job := service.jobs.find(id.strip().lower())) is None:
+        raise HTTPError(404, f"there is no job {quote(id)}")
+    if http.method != "DELETE":
+        return Reply(200, write_json(_status(job.latest(), spec, http)))
+    if not stop_job(job.latest()):
+        raise InputError(f"job {job.id} has ended already")
+    return Reply(200, write_json({"message": f"stopped job {job.id}"}))
 
 
 def _status(round: Round, spec: ApiSpec, http: HttpRequest) -> dict[str, object]:
@@ -206,7 +193,7 @@ def _status(round: Round, spec: ApiSpec, http: HttpRequest) -> dict[str, object]
 
 
 def _submit(data: bytes, spec: ApiSpec, service: JobService, is_dry: bool) -> Reply:
-    given = read_submission(data, TaskSubmission if spec.kind == "task" else BatchSubmission)
+    given = _read_submission(data, TaskSubmission if spec.kind == "task" else BatchSubmission)
     if given.workers > spec.jobs.max_workers:
         raise InputError(f"workers: at most {spec.jobs.max_workers} (jobs.max_workers)")
     if not is_dry and len(service.jobs.active()) >= spec.jobs.max_active:
@@ -216,8 +203,22 @@ def _submit(data: bytes, spec: ApiSpec, service: JobService, is_dry: bool) -> Re
         return _submit_batch(given, start, service, is_dry)
     if is_dry:
         return Reply(200, b"validations passed\n", _TEXT)
-    begun = service.submit_task(JobOptions(given.config or {}), start)
-    return Reply(200, write_json(job_spec(begun)))
+    round = service.submit_task(JobOptions(given.config or {}), start)
+    return Reply(200, write_json(job_spec(round)))
+
+
+def _read_submission(data: bytes, kind: type[TaskSubmission]) -> TaskSubmission:
+    try:
+        given = msgspec.convert(read_json(data.strip() or b"{}"), kind)
+    except msgspec.ValidationError as error:
+        raise InputError(one_line(str(error).replace("`", "").replace("$.", ""))) from None
+    level: list[Any] = [given.config]
+    for _ in range(MAX_CONFIG_DEPTH):
+        inner = (x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list))
+        level = [item for items in inner for item in items]
+    if level:
+        raise InputError(f"config is nested more than {MAX_CONFIG_DEPTH} levels deep")
+    return given
 
 
 def _submit_batch(
@@ -227,7 +228,7 @@ def _submit_batch(
     if len(sources) != 1:
         raise InputError('give one of "item_list", "file_path_lister" and "delimited_files"')
     source, redrive = sources[0], given.sqs_dead_letter_queue
-    order = JobOptions(
+    options = JobOptions(
         config=given.config or {},
         reading=ReadOptions(
             usual_format="values", has_header=given.header, types=given.types, orient=given.orient
@@ -241,31 +242,30 @@ def _submit_batch(
         max_tries=redrive.max_receive_count if redrive else None,
     )
     files: list[InputFile] = []
-    with _callers_fault():
-        if not isinstance(source, Files):
+    with _as_input_errors():
+        if not isinstance(source, FileList):
             items, paths = source.items, []
         elif source is given.delimited_files:
-            files = as_inputs(_found(source, service))
+            files = as_inputs(_list_files(source, service))
             items, paths = [], [each.url for each in files]
-            service.check_input(files, order)
+            service.check_input(files, options)
         else:
-            items = paths = [each.url for each in _found(source, service)]
+            items = paths = [each.url for each in _list_files(source, service)]
     if is_dry:
         text = "".join(f"{line}\n" for line in (*paths, "validations passed"))
         return Reply(200, text.encode(errors="replace"), _TEXT)
     try:
         if files:
-            begun = service.submit_files(files, order, start)
+            round = service.submit_files(files, options, start)
         else:
-            begun = service.submit_items(_lines(items), order, start)
+            round = service.submit_items(_lines(items), options, start)
     except JobError as error:
-        raise (Conflict if isinstance(error, OutputTaken) else InputError)(
-            redact(str(error))
-        ) from None
-    return Reply(200, write_json(job_spec(begun)))
+        kind = Conflict if isinstance(error, OutputTaken) else InputError
+        raise kind(redact(str(error))) from None
+    return Reply(200, write_json(job_spec(round)))
 
 
-def _found(source: Files, service: JobService) -> list[Entry]:
+def _list_files(source: FileList, service: JobService) -> list[Entry]:
     try:
         globs = [list(map(Glob, each or ())) for each in (source.includes, source.excludes)]
     except ValueError as error:
@@ -286,8 +286,8 @@ def _lines(items: list[Any]) -> bytes:
 
 
 @contextmanager
-def _callers_fault() -> Iterator[None]:
-    """For places that the caller has named, and so may be told of."""
+def _as_input_errors() -> Iterator[None]:
+    """Turn a failure of storage into a 400 with its cause, for paths that the caller named."""
     try:
         yield
     except (StorageUnavailable, NoRoom):

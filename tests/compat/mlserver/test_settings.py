@@ -33,7 +33,7 @@ def test_folder_takes_the_customary_ports_and_its_lone_models_name(read):
     spec = read()
     assert (spec.name, spec.port, spec.predictor.workers) == ("a", 8080, 1)
     assert spec.listeners == Listeners(grpc=SidePort(8081, True), metrics=SidePort(8082, True))
-    assert spec.predictor.convention == mlserver.MlServer("mlserver")
+    assert spec.predictor.convention == mlserver.MlServerSettings("mlserver")
     assert (spec.predictor.threads, spec.limits.max_in_flight) == (64, 64 + 1024)
     assert read({"b/1/model-settings.json": '{"name": "b"}'}).name == "shop"
 
@@ -56,7 +56,7 @@ def test_other_folders_are_left_alone(folder):
     root = folder(hidden | {"settings.json": "{}"})
     (root / "loop").symlink_to(root)
     for target in (root, root / "settings.json", root / "absent", "s3://bucket/shop"):
-        assert mlserver.find(str(target), {}) is None
+        assert mlserver.find(str(target), None, {}) is None
 
 
 def test_settings_reach_the_spec(read):
@@ -80,7 +80,7 @@ def test_settings_reach_the_spec(read):
     spec = read(settings=settings, MLSERVER_TRACING_SERVER="jaeger", MLSERVER_MODEL_URI="m")
     assert spec.listeners == Listeners("::1", SidePort(2), None, SidePort(3), "/m", 10**8)
     assert (spec.port, spec.predictor.workers, spec.limits.max_body_size) == (1, 3, 10**8)
-    assert spec.predictor.convention == mlserver.MlServer("mlserver", False, "till")
+    assert spec.predictor.convention == mlserver.MlServerSettings("mlserver", False, "till")
     protocols = spec.protocols
     assert (protocols.server_name, protocols.server_version) == ("till", "7")
     assert (protocols.extensions, protocols.compresses) == (("prices",), False)

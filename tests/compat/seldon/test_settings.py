@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from cortex.compat.seldon import settings as settling
+from cortex.compat.seldon import settings
 from cortex.config.spec import SidePort
 from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
@@ -18,7 +18,7 @@ USUAL_GRPC = SidePort(5000, is_optional=True)
 
 @pytest.fixture
 def load(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(settling, "ANNOTATIONS", tmp_path / "annotations")
+    monkeypatch.setattr(settings, "ANNOTATIONS", tmp_path / "annotations")
     monkeypatch.chdir(tmp_path)
 
     def load(target="Foo", files=None, **environ):
