@@ -51,6 +51,7 @@ reference: .venv/.core
 
 descriptors: .venv/.with-descriptors
 	cd cortex/lib/protos && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. --descriptor_set_out=descriptors.binpb *.proto
+	cd cortex/compat/seldon && "$(CURDIR)/$(BIN)/python" -m grpc_tools.protoc -I. -I../../lib/protos --descriptor_set_out=descriptors.binpb *.proto
 
 clean:
 	rm -rf .venv .tools build dist *.egg-info

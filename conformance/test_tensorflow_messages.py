@@ -13,6 +13,7 @@ from hypothesis.extra import numpy as arrays
 from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
 
 from conformance.tf_stand_in import in_typed_fields
+from cortex.compat.seldon import grpc as seldon
 from cortex.lib.protos.messages import DESCRIPTORS, POOL, message
 from cortex.lib.tensor import binary as tensors
 from cortex.lib.tensor.arrays import to_array
@@ -26,11 +27,13 @@ SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 KINDS = pytest.mark.parametrize("kind", tensors.DATA_TYPES.values(), ids=lambda kind: kind.name)
 
 
-def test_descriptor_set_is_made_from_the_proto_files(tmp_path):
-    names = sorted(path.name for path in DESCRIPTORS.parent.glob("*.proto"))
-    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"-o{tmp_path}/made", *names]
-    subprocess.run(command, cwd=DESCRIPTORS.parent, check=True)
-    assert (tmp_path / "made").read_bytes() == DESCRIPTORS.read_bytes()
+@pytest.mark.parametrize("compiled", [DESCRIPTORS, seldon.DESCRIPTORS], ids=["lib", "Seldon"])
+def test_descriptor_set_is_made_from_the_proto_files(tmp_path, compiled):
+    names = sorted(path.name for path in compiled.parent.glob("*.proto"))
+    options = "-I.", f"-I{DESCRIPTORS.parent}", f"-o{tmp_path}/made"
+    command = [sys.executable, "-m", "grpc_tools.protoc", *options, *names]
+    subprocess.run(command, cwd=compiled.parent, check=True)
+    assert (tmp_path / "made").read_bytes() == compiled.read_bytes()
 
 
 def compare(ours, theirs, seen):

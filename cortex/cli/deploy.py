@@ -20,6 +20,7 @@ from cortex.cli.options import (
     path,
 )
 from cortex.config import plugins
+from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.storage import urls
 from cortex.tools.deploy.cluster_keys import IMAGE_NAME
 from cortex.tools.deploy.image import ImageOptions, make_image
@@ -27,7 +28,9 @@ from cortex.tools.deploy.manifests import render_manifests
 from cortex.tools.deploy.push import push_project
 from cortex.tools.deploy.workload import ClusterOptions, JobCommand
 
-_EXTRAS = ("fsspec", "mlflow", "openvino", "otel", "parquet", "protoc", "sklearn")
+# TensorFlow is left out, as it has an image variant of its own.
+_RUNTIME_EXTRAS = {x.extra for x in RUNTIMES.values() if x.extra} - {"tensorflow"}
+_EXTRAS = sorted({"fsspec", "mlflow", "otel", "parquet", "protoc", *_RUNTIME_EXTRAS})
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = rf"{_LABEL}(\.{_LABEL}){{0,2}}"
 _NAME_RULE = 'a name of small letters, digits and "-"'

@@ -28,7 +28,6 @@ from cortex.config.keys import (
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.client.settings import MissingValues, OpenVinoSpec, Provider
 
-CLASS_NAMES = {name: runtime.predictor_class for name, runtime in RUNTIMES.items()}
 DEFAULT_MODEL = "_cortex_default"  # the name that a stored spec may give to its only model
 
 

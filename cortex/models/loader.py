@@ -95,11 +95,8 @@ class ModelLoader:
 
     def check(self, revision: Revision) -> None:
         """Raise ModelError if the names of a version's files show, before a download, no model."""
-        if (
-            self.has_signatures
-            and MLMODEL not in revision.names
-            and not revision.artifact.is_archive
-        ):
+        must_be_read = MLMODEL in revision.names or revision.artifact.is_archive
+        if self.has_signatures and not must_be_read:
             self._runtime_for(revision).locate(self._files(revision, Path()))
 
     def open(self, revision: Revision, folder: Path) -> ModelVersion:

@@ -3,17 +3,18 @@
 import json
 import os
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import yaml
 
 from cortex.config.options import LoadOptions
 from cortex.config.predictor import MAX_FIELDS
-from cortex.config.predictor_spec import CLASS_NAMES
 from cortex.config.resolution import plain_name
 from cortex.config.target import locate, project_file
 from cortex.core.dry_run import dry_run
 from cortex.core.startup import open_api
+from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import SpecError, StorageError
 from cortex.lib.examples import MAX_OFFERED_BYTES, Example
 from cortex.lib.log import logger
@@ -138,12 +139,13 @@ def _files_for_model(folder: Path, options: LoadOptions) -> dict[str, str]:
 
 def _predictor_code(kind: str, signature: Signature) -> str:
     top, outputs = "", "self.client.predict(payload)"
-    if kind == "onnx":  # Its client returns a list.
+    runtime = RUNTIMES[kind]
+    if resolve_name(runtime.client).outputs_by_position:
         quoted = (json.dumps(field.name, ensure_ascii=False) for field in signature.outputs)
         names = "".join(f"    {name},\n" for name in quoted)
         top, outputs = f"OUTPUTS = [\n{names}]\n\n\n", f"dict(zip(OUTPUTS, {outputs}, strict=True))"
-    client = f"{kind}_client"
-    return _MODEL_PREDICTOR.format(top=top, name=CLASS_NAMES[kind], client=client, outputs=outputs)
+    name, client = runtime.predictor_class, runtime.client_argument
+    return _MODEL_PREDICTOR.format(top=top, name=name, client=client, outputs=outputs)
 
 
 def _signature_key(signature: Signature) -> dict[str, object]:

@@ -3,6 +3,7 @@
 import grpc
 import pytest
 
+import cortex.compat.seldon.grpc  # noqa: F401  (it adds its messages to the pool)
 from cortex.lib.protos.messages import POOL, message
 from tests.support.process import TIMEOUT
 

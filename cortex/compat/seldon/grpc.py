@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,22 @@ from cortex.core.context import PREDICT
 from cortex.core.grpc import grpc_error_reply, grpc_method, message_reply
 from cortex.core.http import HttpRequest, Reply
 from cortex.lib.errors import HTTPError, InputError, UnwritableResult
-from cortex.lib.protos.messages import UnsupportedEncoding, message, parse, sized, split
+from cortex.lib.protos.messages import (
+    UnsupportedEncoding,
+    add_descriptors,
+    message,
+    parse,
+    sized,
+    split,
+)
 from cortex.lib.tensor.arrays import MAX_RANK, ConversionError, at_index
 from cortex.lib.tensor.binary import write_output
 from cortex.lib.tensor.results import Tensor
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import one_line
+
+DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")  # of seldon.proto
+add_descriptors(DESCRIPTORS)
 
 _MESSAGE, _TENSOR = "seldon.protos.SeldonMessage", "tensorflow.TensorProto"
 _REQUEST_TYPES = {FEEDBACK: "seldon.protos.Feedback", AGGREGATE: "seldon.protos.SeldonMessageList"}

@@ -202,6 +202,7 @@ class _ThreadPools:
         self._is_shared = False
 
     def open_session(self, path: Path, providers: list[Provider], settings: RuntimeSettings) -> Any:
+        """Open a session for the graph at `path`, with its own pool, the shared one, or none."""
         options = ort.SessionOptions()
         options.log_severity_level = _LOG_FATAL_ONLY  # its error lines would quote callers' data
         options.inter_op_num_threads = 1

@@ -371,9 +371,10 @@ def detect_runtime(
     return next(iter(universal or ordered), None)
 
 
-def model_suffixes() -> tuple[str, ...]:
+def model_suffixes(*, pickles: bool = True) -> tuple[str, ...]:
     """Return the suffixes, in lower case, of the files that some runtime loads."""
-    return tuple(suffix for runtime in RUNTIMES.values() for suffix in runtime.suffixes)
+    runtimes = (each for each in RUNTIMES.values() if pickles or not each.is_pickle)
+    return tuple(suffix for runtime in runtimes for suffix in runtime.suffixes)
 
 
 def strip_model_suffix(name: str) -> str:

@@ -178,6 +178,7 @@ class _Collector(Struct):
     snapshot: Snapshot
 
     def collect(self) -> Iterator[Any]:
+        """Yield each metric that has samples, and whose name no other has taken."""
         from prometheus_client import Metric  # lazy, as above
 
         taken: set[str] = set()

@@ -10,6 +10,7 @@ from time import monotonic
 from msgspec.structs import asdict
 
 from cortex.config.spec import ApiSpec
+from cortex.lib.client.runtimes import model_suffixes
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 
@@ -17,7 +18,8 @@ _MAX_FILES = 10_000
 _POLL_SECONDS = 0.25
 # Not every file is watched, as a predictor may write logs and results beside itself.
 _SUFFIXES = (
-    *(".py", ".yaml", ".yml", ".env", ".onnx", ".pb", ".xml", ".proto", ".config"),
+    *(".py", ".yaml", ".yml", ".env", ".proto", ".config"),
+    *model_suffixes(pickles=False),
     *("requirements.txt", "settings.json", "config.json"),
 )
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules")

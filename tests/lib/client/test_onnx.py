@@ -42,7 +42,7 @@ OWN_SESSION = """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
-@pytest.mark.parametrize("code", [None, OWN_SESSION], ids=["bare", "predictor with a session"])
+@pytest.mark.parametrize("code", [None, OWN_SESSION], ids=["no code", "predictor with a session"])
 def test_threads_do_not_grow_with_the_number_of_models(serve, project, code):
     spec = "predictor: {models: {dir: m}, compute_threads: 3%s}" % (
         ", path: predictor.py" * bool(code)

@@ -1,4 +1,4 @@
-"""What callers send, through the app, to a bare ONNX model."""
+"""What callers send, through the app, to an ONNX model with no code."""
 
 import math
 
