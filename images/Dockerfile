@@ -51,6 +51,6 @@ FROM base AS python
 
 FROM base AS onnx-cpu
 USER 0
-RUN pip install 'onnxruntime>=1.23' \
+RUN pip install 'onnxruntime>=1.23,<2' \
  && rm -rf /opt/venv/lib/*/site-packages/onnxruntime/capi/libonnxruntime.so*
 USER 65532:65532

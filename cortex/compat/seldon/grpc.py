@@ -37,14 +37,8 @@ from cortex.core.context import PREDICT
 from cortex.core.grpc import grpc_error_reply, grpc_method, message_reply
 from cortex.core.http import HttpRequest, Reply
 from cortex.lib.errors import HTTPError, InputError, UnwritableResult
-from cortex.lib.protos.messages import (
-    UnsupportedEncoding,
-    add_descriptors,
-    message,
-    parse,
-    sized,
-    split,
-)
+from cortex.lib.protos.messages import add_descriptors, message, parse
+from cortex.lib.protos.wire import UnsupportedEncoding, sized, split
 from cortex.lib.tensor.arrays import MAX_RANK, ConversionError, at_index
 from cortex.lib.tensor.binary import write_output
 from cortex.lib.tensor.results import Tensor

@@ -11,7 +11,7 @@ from msgspec import Struct
 from numpy.lib import format as npy
 
 from cortex.lib.errors import InputError, NotAcceptable, TooLarge, UnwritableResult
-from cortex.lib.protos.messages import sized
+from cortex.lib.protos.wire import sized
 from cortex.lib.tensor import arrays as bfloat16
 from cortex.lib.tensor.arrays import BYTES, MAX_RANK, ConversionError, as_array, to_array
 from cortex.lib.tensor.inputs import (

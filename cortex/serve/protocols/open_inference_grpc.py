@@ -26,15 +26,8 @@ from cortex.core.open_inference import (
     model_metadata,
 )
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.protos.messages import (
-    LEAST_BYTES,
-    UnsupportedEncoding,
-    message,
-    opening,
-    parse,
-    sized,
-    split,
-)
+from cortex.lib.protos.messages import message, parse
+from cortex.lib.protos.wire import LEAST_BYTES, UnsupportedEncoding, opening, sized, split
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wording import quote
 from cortex.serve.protocols.open_inference import (

@@ -13,14 +13,8 @@ from cortex.core.context import Served, call
 from cortex.core.grpc import grpc_error_reply, grpc_method, message_reply
 from cortex.core.http import HttpRequest, Reply, set_call
 from cortex.lib.errors import HTTPError, InputError
-from cortex.lib.protos.messages import (
-    LEAST_BYTES,
-    UnsupportedEncoding,
-    message,
-    parse,
-    sized,
-    split,
-)
+from cortex.lib.protos.messages import message, parse
+from cortex.lib.protos.wire import LEAST_BYTES, UnsupportedEncoding, sized, split
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.tensor.binary import DATA_TYPES, read_tensor, require_within, write_output
 from cortex.lib.tensor.declared import DeclaredSignature, TensorBody
