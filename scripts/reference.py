@@ -227,9 +227,8 @@ def command_sections() -> Iterator[str]:
 def walk_commands(name: str, command: click.Command) -> Iterator[tuple[str, click.Command]]:
     """Yield each command that is not a group or hidden, with its full name."""
     if isinstance(command, click.Group):
-        context = click.Context(command)
-        for word in command.list_commands(context):
-            yield from walk_commands(f"{name} {word}", command.get_command(context, word))
+        for word, inner in command.commands.items():
+            yield from walk_commands(f"{name} {word}", inner)
     elif not command.hidden:
         yield name, command
 

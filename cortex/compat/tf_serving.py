@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from cortex.config.document import MAX_BYTES, MAX_DEPTH, Document
 from cortex.config.keys import MAX_LABELS, MODEL_NAME, BadKey
-from cortex.config.models import as_mapping, read_choice, read_settings
+from cortex.config.models import as_mapping, read_choice, read_openvino_keys
 from cortex.config.predictor_spec import DEFAULT_MODEL, ModelSpec, ModelsSpec, OpenVinoKeys
 from cortex.config.spec import ApiSpec
 from cortex.config.validation import normal_keys
@@ -156,7 +156,7 @@ def _item(config: dict[str, Any], known: Sequence[str], is_ovms: bool) -> dict[s
         if key in config:
             raise BadKey(key, "it is not supported; build that step into the model")
     settings = {key: config[key] for key in known if key in config and key not in _KEYS}
-    read_settings(settings)
+    read_openvino_keys(settings)
     return {"name": name, "path": path, "versions": versions, "labels": labels, **settings}
 
 
@@ -273,10 +273,8 @@ def _model(item: dict[str, Any], before: ModelSpec) -> ModelSpec:
     return replace(before, name=name, served_as=name, path=path, choice=choice)
 
 
-# Parses protobuf's text format with no schema.
-#
-# Unlike protobuf's own parser, it is quick to import, and keeps unknown fields so that the log can
-# name them.
+# Protobuf's text format. Unlike protobuf's own parser, this one is quick to import, and needs no
+# schema, so it keeps unknown fields and the log can name them.
 
 _GAP = re.compile(r"(?:\s|#[^\r\n]*)*")
 _TOKEN = re.compile(r"""[\w.+/-]+|"(?:[^"\\\r\n]|\\.)*"|'(?:[^'\\\r\n]|\\.)*'|[:,;{}<>\[\]]|\Z""")
@@ -296,7 +294,7 @@ class TextMessage(dict[str, Any]):
 
 def read_text_format(source: str, text: str) -> TextMessage:
     """Parse the text of the file named `source`. Raises SpecError."""
-    return _Parser(source, text).message("", 0)
+    return _TextParser(source, text).message("", 0)
 
 
 def first_word(text: str) -> str:
@@ -304,7 +302,7 @@ def first_word(text: str) -> str:
     return match[0].lower() if (match := _WORD.match(text, _after_gap(text, 0))) else ""
 
 
-class _Parser:
+class _TextParser:
     """Reads text by recursive descent, with one token of lookahead."""
 
     def __init__(self, source: str, text: str) -> None:
@@ -402,6 +400,3 @@ def _unescaped(match: re.Match[bytes]) -> bytes:
     if letter[0] not in _ESCAPED:
         raise ValueError(letter)
     return bytes([_ESCAPED[letter[0]]])
-
-
-# Says in our keys what TF Serving's or OVMS's list of models says.

@@ -83,7 +83,7 @@ def _models(
         raise BadKey(next(iter(given)), 'it needs "type: openvino"')
 
     versions = defaults.versions if keys.versions is None else keys.versions
-    choice, openvino = read_choice(versions, keys.labels), read_settings(_openvino_keys(keys))
+    choice, openvino = read_choice(versions, keys.labels), read_openvino_keys(_openvino_keys(keys))
     tf_name = predictor.tf_serving and predictor.tf_serving.model_name
     is_single = bool(path) or not (items or keys.dir or source.document.is_model_list)
 
@@ -100,7 +100,7 @@ def _models(
             served_as=item.name,
             choice=read_choice(own_versions, keys.labels | item.labels),
             sha256=item.sha256,
-            openvino=read_settings(_openvino_keys(keys, item)),
+            openvino=read_openvino_keys(_openvino_keys(keys, item)),
         )
 
     if not is_single:
@@ -169,6 +169,9 @@ def _poll_interval(given: float | None, default: float | None, places: list[str]
     return float(given) or None
 
 
+# Versions and labels
+
+
 def read_choice(versions: object, labels: Mapping[str, str]) -> Choice:
     """Read the keys `versions` and `labels`. Raises BadKey."""
     named = _labels(labels)
@@ -213,36 +216,7 @@ def _version_number(value: object) -> str | None:
     return str(int(text)) if re.fullmatch(r"[0-9]{1,19}", text) else None
 
 
-def with_model_dir(spec: ApiSpec, models: ModelsSpec, model_dir: Path | None) -> ModelsSpec:
-    """Return the models, with the paths of those that an init container has put in `model_dir`.
-
-    Such a model gets no path if TF Serving reads that folder itself.
-    """
-    if model_dir is None or spec.loading.use_model_dir == "never":
-        return models
-    is_loaded = spec.predictor.tf_serving and spec.loading.tf_serving_reads_model_dir
-    named = []
-    for model in models.named:
-        if path := _path_in(model_dir, spec, model):
-            model = replace(model, path=None if is_loaded and may_be_tensorflow(spec) else path)
-        named.append(model)
-    return replace(models, named=tuple(named))
-
-
-def _path_in(model_dir: Path, spec: ApiSpec, model: ModelSpec) -> str | None:
-    if model.path is None:
-        return None
-    is_missing = not urls.is_remote(model.path) and not os.path.exists(model.path)
-    if spec.loading.use_model_dir == "if_path_is_missing" and not is_missing:
-        return None
-    last = urls.basename(model.path)
-    places = [f"{model.name}/{last}", model.name]
-    if spec.predictor.models and spec.predictor.models.is_single:
-        places += [last, "1"]
-    return next((str(model_dir / x) for x in places if os.path.exists(model_dir / x)), None)
-
-
-# Reads a model's settings for OpenVINO, which are spelt as OVMS spells them.
+# A model's settings for OpenVINO, which are spelt as OVMS spells them.
 
 T = TypeVar("T")
 
@@ -262,7 +236,7 @@ _RENAMED = {
 _AUTO_STREAMS = ("CPU_THROUGHPUT_AUTO", "GPU_THROUGHPUT_AUTO")
 
 
-def read_settings(given: Mapping[str, object]) -> OpenVinoSpec:
+def read_openvino_keys(given: Mapping[str, object]) -> OpenVinoSpec:
     """Read the keys of `OpenVinoKeys`, and pass over any other. Raises BadKey."""
     settings: dict[str, Any] = {}
     for key, read in _READERS.items():
@@ -371,3 +345,35 @@ _READERS: dict[str, Callable[[object], object]] = {
     "target_device": _target_device,
     "plugin_config": _plugin_config,
 }
+
+
+# Models that are already on this machine
+
+
+def with_model_dir(spec: ApiSpec, models: ModelsSpec, model_dir: Path | None) -> ModelsSpec:
+    """Return the models, with the paths of those that an init container has put in `model_dir`.
+
+    Such a model gets no path if TF Serving reads that folder itself.
+    """
+    if model_dir is None or spec.loading.use_model_dir == "never":
+        return models
+    is_loaded = spec.predictor.tf_serving and spec.loading.tf_serving_reads_model_dir
+    named = []
+    for model in models.named:
+        if path := _path_in(model_dir, spec, model):
+            model = replace(model, path=None if is_loaded and may_be_tensorflow(spec) else path)
+        named.append(model)
+    return replace(models, named=tuple(named))
+
+
+def _path_in(model_dir: Path, spec: ApiSpec, model: ModelSpec) -> str | None:
+    if model.path is None:
+        return None
+    is_missing = not urls.is_remote(model.path) and not os.path.exists(model.path)
+    if spec.loading.use_model_dir == "if_path_is_missing" and not is_missing:
+        return None
+    last = urls.basename(model.path)
+    places = [f"{model.name}/{last}", model.name]
+    if spec.predictor.models and spec.predictor.models.is_single:
+        places += [last, "1"]
+    return next((str(model_dir / x) for x in places if os.path.exists(model_dir / x)), None)

@@ -1,3 +1,5 @@
+"""TF Serving's and OVMS's lists of models, as targets and as replacements while serving."""
+
 import json
 import pickle
 import subprocess

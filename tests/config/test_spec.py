@@ -1,3 +1,5 @@
+"""Reading a cortex.yaml or a stored spec: defaults, formats, ids and the messages for mistakes."""
+
 import json
 
 import msgspec
@@ -251,13 +253,50 @@ def test_default_time_limits_leave_room_for_those_that_are_set(limits, hang_time
 
 
 def test_default_id_outlasts_additions_to_the_schema():
-    """Dashboards and stored classes are filed under it."""
+    """An id must not change, as dashboards and stored classes are filed under it."""
     assert read("predictor: {path: p.py}").id == "a553bc8675562c95"
     assert (
         read("{name: b, predictor: {models: {path: m}}, limits: {timeout: 1s}}").id
         == "85af4a94850b3901"
     )
     assert read("predictor: {path: p.py, signature_key: k}").id != "a553bc8675562c95"
+
+
+@pytest.mark.parametrize(
+    ("text", "api_id"),
+    [
+        ("predictor: {path: p.py, models: [{name: a, path: m, nireq: 1}]}", "e0d8a7b01169f91a"),
+        ("predictor: {tf_serving: {address: a, tls: {ca_file: c}}}", "54431b8457249fb2"),
+        (
+            "predictor: {path: p.py, threads_per_process: 1, dependencies: {pip: r}}",
+            "f278e3c30510bb91",
+        ),
+        (
+            "{predictor: {model: m}, batching: {max_wait: 1ms}, rollout: {mode: shadow}}",
+            "50b54f5c1ef62c73",
+        ),
+        ("{predictor: {model: m}, capture: {to: c}, cors: {origins: ['*']}}", "31dee60e449e759a"),
+        (
+            "{predictor: {model: m}, async: true, queue: {lease: 2s}, jobs: {max_tries: 3}}",
+            "f41d7792b5023994",
+        ),
+        (
+            "{predictor: {model: m}, statsd: {status: s}, protocols: {ovms: true}}",
+            "384f84616d5745c6",
+        ),
+        (
+            "[{onnx: {model: m}, local_port: 1, monitoring: {model_type: regression}}]",
+            "fafd0446fd7c0add",
+        ),
+    ],
+)
+def test_default_id_outlasts_renamed_classes_and_fields(text, api_id):
+    assert read(text).id == api_id
+
+
+@pytest.mark.parametrize("keys", ["home: /x", "limits: {max_in_flight: 1}", "port: 1", "http: {}"])
+def test_field_that_loading_works_out_is_no_key(keys):
+    assert "unknown key" in error_of(OWN + keys)
 
 
 @pytest.mark.parametrize("encode", [msgspec.msgpack.encode, msgspec.json.encode])

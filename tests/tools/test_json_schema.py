@@ -1,3 +1,5 @@
+"""The JSON Schema accepts what a server does, and marks mistakes."""
+
 import json
 import re
 

@@ -1,4 +1,7 @@
-"""Tells which release of Cortex a file is for, and gives the API that release's options."""
+"""Tells which release of Cortex a file is for, and turns that release into ordinary options.
+
+It also moves the values of earlier releases' keys to today's keys.
+"""
 
 import re
 from collections.abc import Mapping
@@ -177,7 +180,7 @@ def apply_release(selection: Selection) -> Selection:
             environ.setdefault("CORTEX_PYTHON_PATH", environ["PYTHON_PATH"])
         entry = _with_options(selection.entry, release)
         selection = replace(selection, entry=entry, environ=environ)
-    return move_older_keys(selection)
+    return _move_older_keys(selection)
 
 
 def _with_options(entry: ApiSpec, release: _Release) -> ApiSpec:
@@ -248,14 +251,14 @@ def _guess_minor(selection: Selection) -> int:
     return 13
 
 
-# Moves the values of keys from Cortex's earlier releases to today's keys.
+# Keys of earlier releases
 
 # In 0.9 these stood at the top of an entry. In 0.10 and 0.11 they made up one of the blocks.
 _TOP_LEVEL = ("model", "model_format", "request_handler", "tf_signature_key")
 _BLOCKS = ("tensorflow", "onnx")
 
 
-def move_older_keys(selection: Selection) -> Selection:
+def _move_older_keys(selection: Selection) -> Selection:
     """Return the API with a `predictor`, and with no value that only an older key holds."""
     entry = selection.entry
     predictor, older_names = _predictor(selection)

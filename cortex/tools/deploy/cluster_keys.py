@@ -110,7 +110,8 @@ class Containers(Section, frozen=True):
     image: Image | None = None
     """For `cortex manifests`: accepted, but the pods run `--image`."""
     tensorflow_serving_image: Image | None = None
-    """For `cortex manifests`: the image of the TF Serving in each pod."""
+    """For `cortex manifests`: the image of the TF Serving in each pod.
+    Default: a pinned `tensorflow/serving`."""
     shm_size: Size | None = None
     """For `cortex manifests`: the size of `/dev/shm`."""
 

@@ -1,3 +1,5 @@
+"""`cortex download`."""
+
 import base64
 import json
 

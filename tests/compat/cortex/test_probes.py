@@ -1,3 +1,5 @@
+"""The readiness, liveness and request files."""
+
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
