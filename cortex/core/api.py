@@ -133,13 +133,13 @@ class Api:
             return predictor
         context.pins[name] = version
         if not predictor.has_code or predictor.is_per_version:
-            return context.lease(self.models, name).predictor or predictor
+            return context.acquire(self.models, name).predictor or predictor
         # Lease it before the request is queued, so that no other waits while the model loads.
         # A single model's first `load_model` is left to the call, whose thread it may need.
         if self._is_caching or context.chosen_model or self.models.of(name).is_loaded(version):
-            context.lease(self.models, name)
+            context.acquire(self.models, name)
         if self._is_caching:  # the call that is running may need the room
-            context.let_go()
+            context.release()
         return predictor
 
     def _may_debug(self) -> bool:

@@ -17,7 +17,7 @@ from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailab
 from cortex.lib.log import RateLimit, log_failure, logger, user_traceback
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.threads import fulfil
-from cortex.models.context import ModelContext, Timings, latest_of
+from cortex.models.context import ModelContext, Timings
 from cortex.models.inference import RunAlone, batch_key, run_rows
 from cortex.models.version import ModelVersion
 
@@ -80,7 +80,9 @@ class Executor:
         batching = self._batching
         assert batching is not None
         others_may_join = len(self.activity) > 1 or len(self._requests) or batching.max_wait
-        if not others_may_join or (batching.is_auto and version.pace <= _QUICK_MODEL_SECONDS):
+        if not others_may_join or (
+            batching.is_auto and version.recent_latency <= _QUICK_MODEL_SECONDS
+        ):
             return None
         key, size = batch_key(version, inputs, batching.max_batch_size)
         if key is None:
@@ -187,9 +189,10 @@ class Executor:
 
 def _run_together(run: _Run, requests: Sequence[RequestContext]) -> Sequence[Any]:
     """Run a batch in a new context, so that no one request's deadline or debug flag applies."""
-    first, deadline = requests[0], latest_of([each.deadline for each in requests])
+    first, deadlines = requests[0], [each.deadline for each in requests]
+    deadline = None if None in deadlines else max(filter(None, deadlines))  # the last of them
     shared = replace(
-        first, debug=False, timings=Timings(), deadline=deadline, used=set(), overruled={}
+        first, debug=False, timings=Timings(), deadline=deadline, used=set(), answered_by={}
     )
     values: Sequence[Any] = run(shared, first.handler.run_batch, requests)
     used, seconds = shared.used, shared.timings.model

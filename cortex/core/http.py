@@ -130,7 +130,7 @@ class HttpRequest(RequestContext):
     def child(self) -> "HttpRequest":
         """Return a request like this one, for a query that itself calls the predictor."""
         fresh: dict[str, Any] = {"on_done": [], "held": [], "pins": {}, "leases": {}}
-        return replace(self, **fresh, used=set(), overruled={}, timings=Timings(), since=0.0)
+        return replace(self, **fresh, used=set(), answered_by={}, timings=Timings(), since=0.0)
 
 
 class Translator(Protocol):

@@ -228,7 +228,7 @@ class ResultWriter:
             value = self._stream(context, value, afterwards)
             timings.predict, version = monotonic() - context.since, _version(context)
         started = monotonic()
-        if context.watches and context.deadline and started > context.deadline:
+        if context.rollout_samples and context.deadline and started > context.deadline:
             context.count(None)  # its caller has had a 504
         if context.waited:  # the waits of a call's several threads may overlap
             waited = min(context.waited, max(timings.predict - timings.model, 0))

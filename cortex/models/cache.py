@@ -87,7 +87,7 @@ class ModelCache:
                     if key in self._files:
                         self._tasks.put(self._drop_unwanted_files)
 
-    def lease(
+    def acquire(
         self,
         revision: Revision,
         context: ModelContext,
@@ -158,7 +158,7 @@ class ModelCache:
                     load = self._loading[key] = futures.Future()
                     break
             if self._max_in_memory < math.inf:  # That caller may be waiting for the room we hold.
-                context.let_go()
+                context.release()
             try:
                 problem = load.exception(context.deadline and context.deadline - monotonic())
             except futures.TimeoutError:
@@ -223,7 +223,7 @@ class ModelCache:
                     )
                     may_evict = must_evict or (is_stalled and self._evicted)
                     if not (may_evict and self._evict_idle()):
-                        context.let_go()
+                        context.release()
                         if must_evict:  # or versions in constant use would never leave room
                             self._evict(self._oldest_first()[0])
                     pause = _BLOCKED_LOOP_SECONDS if self._blocked_loops else _UNLOAD_SECONDS
@@ -289,7 +289,7 @@ class ModelCache:
         version = box.pop()
         references = [weakref.ref(version)]
         with suppress(TypeError):
-            references.append(weakref.ref(version.own))
+            references.append(weakref.ref(version.user_model))
         has_cycles = version.predictor is not None or bool(
             version.loaded and version.loaded.has_cycles
         )

@@ -34,7 +34,7 @@ class Timings(Struct):
 class Versions(Protocol):
     """The versions of one model. `asked` is "latest", a number or a label."""
 
-    def lease(self, asked: str, context: "ModelContext", chosen: Revision | None) -> ModelVersion:
+    def acquire(self, asked: str, context: "ModelContext", chosen: Revision | None) -> ModelVersion:
         """Return a version, loaded and leased to the context. Raises HTTPError.
 
         `chosen` is the revision that the context had before it released its leases.
@@ -117,14 +117,14 @@ class ModelContext(Struct, eq=False, kw_only=True):
     leases: dict[tuple[str, str], ModelVersion] = {}
     held: list[Lease] = []
     released: dict[tuple[str, str], Revision | None] | None = None
-    watches: list[RolloutSample] | None = None
+    rollout_samples: list[RolloutSample] | None = None
 
     # What it has used.
     used: set[ModelVersion] = set()
     asked_for: set[str] | None = None  # the models' names, if the gate wants to know them
     is_exposed: bool = False  # user code has been given a model to run itself
     # The version with which another server answered, by the leased model that was asked for.
-    overruled: dict[object, ModelVersion] = {}
+    answered_by: dict[object, ModelVersion] = {}
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """Call `work` with this as the context that clients and the log find."""
@@ -135,7 +135,7 @@ class ModelContext(Struct, eq=False, kw_only=True):
             CURRENT.reset(current)
             REQUEST_ID.reset(id)
 
-    def lease(self, models: ModelLookup, name: str, version: str = LATEST) -> ModelVersion:
+    def acquire(self, models: ModelLookup, name: str, version: str = LATEST) -> ModelVersion:
         """Return a version, which stays loaded and keeps its meaning until the request ends."""
         leased = self.leases.get((name, version))
         if leased is None:
@@ -143,13 +143,13 @@ class ModelContext(Struct, eq=False, kw_only=True):
                 self.asked_for.add(name)
             wanted = self.pins.get(name, LATEST) if version == LATEST else version
             before = self.released.get((name, version)) if self.released else None
-            leased = models.of(name).lease(wanted, self, before)
+            leased = models.of(name).acquire(wanted, self, before)
             if before and before != leased.revision and before in {x.revision for x in self.used}:
                 raise Unavailable("the model has changed during the call; try again")
             self.leases[name, version] = leased
         return leased
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Release the leases, so that the cache has room. Later it gets the same versions again."""
         revisions = {key: each.revision for key, each in self.leases.copy().items()}
         self.released = (self.released or {}) | revisions
@@ -160,27 +160,22 @@ class ModelContext(Struct, eq=False, kw_only=True):
         """End the leases, and tell any rollout how the request went."""
         self.leases.clear()
         self.held.clear()
-        if self.watches and (has_failed or seconds is not None):
+        if self.rollout_samples and (has_failed or seconds is not None):
             self.count(None if has_failed else seconds)
 
     def count(self, seconds: float | None) -> None:
         """Tell the rollouts, once, how long the request took. None means that it failed."""
-        samples, self.watches = self.watches or (), None
+        samples, self.rollout_samples = self.rollout_samples or (), None
         for sample in samples:
             if sample.count:
                 sample.count(seconds)
 
     def mirror(self, version: ModelVersion, inputs: Mapping[str, Any]) -> None:
         """Give a rollout that samples this request a copy of its first inputs to this version."""
-        for sample in self.watches or ():
+        for sample in self.rollout_samples or ():
             if sample.mirror and version.revision and version.revision.key == sample.key:
                 mirror, sample.mirror = sample.mirror, None
                 mirror(inputs)
-
-    def renew(self, asked: str, successor: ModelVersion) -> ModelVersion:
-        """Replace a lease with the version that another server has moved to, and return that."""
-        self.leases[successor.name, asked] = successor
-        return successor
 
     def version_used(self, single: str | None, kept: Revision | None = None) -> str | None:
         """Return the number of the version that answered, or None if the request used several.
@@ -203,11 +198,6 @@ class ModelContext(Struct, eq=False, kw_only=True):
 
 
 CURRENT: ContextVar[ModelContext] = ContextVar("cortex call")
-
-
-def latest_of(deadlines: list[float | None]) -> float | None:
-    """Return the last of these deadlines. None, which is no deadline, is later than any."""
-    return None if None in deadlines else max(filter(None, deadlines))
 
 
 def current_context() -> ModelContext:

@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic, sleep
-from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -27,13 +26,12 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.artifact import Artifact, ctimes_of, digest
-from cortex.lib.storage.base import WRONG_GUESS, Entry, list_folder
+from cortex.lib.storage.base import Entry, file_or_folder, list_folder
 from cortex.lib.storage.cache import CachedCopy, DownloadCache
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from cortex.models.policy import Revisions
 from cortex.models.version import Revision
 
-T = TypeVar("T")
 Listing = dict[str, Revisions]  # by model
 
 FORMAT_VERSION = 1
@@ -215,12 +213,12 @@ class RevisionFinder:
     # A folder of models, and a model that is a folder.
 
     def _list_models(self, url: str) -> Listing:
-        by_model: defaultdict[str, list[Entry]] = defaultdict(list)
         entries, ignored = self._list_files(url)
-        for entry in entries:
-            name, _, rest = entry.name.partition("/")
-            if rest and not name.startswith(".") and name.isprintable():
-                by_model[name].append(replace(entry, name=rest))
+        by_model = {
+            folder.removesuffix("/"): files
+            for folder, files in _by_top_folder(entries).items()
+            if folder and not folder.startswith(".") and folder.isprintable()
+        }
         if not by_model:
             raise NotInStorage(f"{url} holds no model; put each in a folder of its own")
         self._folders = {name: x for name, x in self._folders.items() if name in by_model}
@@ -245,13 +243,13 @@ class RevisionFinder:
         self._list = self._list_folder
         return {self._name: self._revisions(self._name, url, entries, ignored)}
 
-    def _list_files(self, url: str) -> tuple[list[Entry], list[str]]:
-        """Return the model files in a folder, and the names of a local one's ignored files."""
+    def _list_files(self, url: str) -> tuple[list[Entry], list[Entry]]:
+        """Return the model files in a folder, and what is ignored in a local one."""
         if urls.is_remote(url):
             return list_folder(self._downloads.stores.of(url), url.rstrip("/")), []
         if not os.path.isdir(url):
             raise NotInStorage(f"there is no folder {url}; check the path")
-        entries, files, ignored = list_folder(LocalStorage(), url), [], set()
+        entries, files, ignored = list_folder(LocalStorage(), url), [], []
         logs = tuple(f"{inode}-" for inode in log_inodes())  # A local file's tag starts so.
         excluded = self._excluded + tuple(
             each.url.removesuffix(_PYTHON_ENVIRONMENT)
@@ -261,15 +259,17 @@ class RevisionFinder:
         for entry in entries:
             if entry.url.startswith(excluded) or entry.tag.startswith(logs):
                 continue
-            if match := _IGNORED.match(entry.name):
-                ignored.add(match[0])
-            else:
+            if not (match := _IGNORED.match(entry.name)):
                 files.append(entry)
+            elif not match[0].endswith("__pycache__"):
+                ignored.append(replace(entry, name=match[0]))  # This may be its hidden folder.
         if not files:
             raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
-        return files, sorted(name for name in ignored if not name.endswith("__pycache__"))
+        return files, ignored
 
-    def _revisions(self, model: str, url: str, files: list[Entry], ignored: list[str]) -> Revisions:
+    def _revisions(
+        self, model: str, url: str, files: list[Entry], ignored: list[Entry]
+    ) -> Revisions:
         """Return the revisions in a model's folder: the same tuple, if nothing has changed."""
         is_local = not urls.is_remote(url)
         ctimes = ctimes_of(files) if is_local else ()
@@ -278,11 +278,7 @@ class RevisionFinder:
             return known
         had_versions = bool(known) and known[0].artifact.url != url.rstrip("/")
         places = self._version_folders(url, [each.name for each in files], had_versions)
-        by_prefix, linked = defaultdict(list, {"": files}), _by_top_folder(ignored)
-        for entry in files:
-            top, slash, rest = entry.name.partition("/")
-            if slash:
-                by_prefix[top + slash].append(replace(entry, name=rest))
+        by_prefix, linked = _by_top_folder(files), _by_top_folder(ignored)
         ctime_of = dict(zip((each.url for each in files), ctimes, strict=False))
         revisions = []
         for version, prefix in places.items():
@@ -290,7 +286,8 @@ class RevisionFinder:
             artifact = Artifact(self._url, place, tuple(by_prefix[prefix]))
             if is_local:
                 times = tuple(ctime_of[entry.url] for entry in artifact.entries)
-                artifact = replace(artifact, folder=place, ctimes=times, linked=(*linked[prefix],))
+                links = tuple(sorted({entry.name for entry in linked[prefix]}))
+                artifact = replace(artifact, folder=place, ctimes=times, linked=links)
             revisions.append(Revision.of(model, version, artifact))
         self._folders[model] = (files, ctimes), tuple(revisions)
         return self._folders[model][1]
@@ -402,23 +399,6 @@ def is_for_runtime(spec: ApiSpec) -> bool:
     return spec.predictor.code is None or spec.predictor.type not in (None, "python")
 
 
-def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[str], T]) -> T:
-    """Call `as_file` or `as_folder`, whichever works. The URL's name says which to try first."""
-    if urls.is_web(url):
-        return as_file(url)
-    has_suffix = "." in url.rpartition("/")[2]
-    first, second = (as_file, as_folder) if has_suffix else (as_folder, as_file)
-    try:
-        return first(url)
-    except WRONG_GUESS as error:
-        try:
-            return second(url)
-        except StorageUnavailable:  # So it is not known that there is nothing.
-            raise
-        except WRONG_GUESS:
-            raise error from None
-
-
 def log_inodes() -> Iterator[int]:
     """Yield the inodes of the files, if any, to which this process's output is sent."""
     for descriptor in (1, 2):
@@ -427,10 +407,11 @@ def log_inodes() -> Iterator[int]:
                 yield status.st_ino
 
 
-def _by_top_folder(names: list[str]) -> defaultdict[str, list[str]]:
-    """Group names by their first folder, such as "2/", which they lose. "" has all of them."""
-    grouped = defaultdict(list, {"": names})
-    for top, slash, rest in (name.partition("/") for name in names):
-        if slash:
-            grouped[top + slash].append(rest)
+def _by_top_folder(entries: list[Entry]) -> defaultdict[str, list[Entry]]:
+    """Group files by their first folder, such as "2/", which their names lose. "" has them all."""
+    grouped = defaultdict(list, {"": entries})
+    for entry in entries:
+        top, _, rest = entry.name.partition("/")
+        if rest:
+            grouped[f"{top}/"].append(replace(entry, name=rest))
     return grouped

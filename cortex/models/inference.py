@@ -35,7 +35,7 @@ class RunAlone(Exception):
 
 
 def using_model(
-    catalogue: ModelLookup,
+    registry: ModelLookup,
     name: str,
     version: str,
     context: ModelContext,
@@ -46,20 +46,20 @@ def using_model(
 
     If TF Serving turns out to have changed the version, `use` is called again with the new one.
     """
-    leased = context.leases.get((name, version)) or context.lease(catalogue, name, version)
+    leased = context.leases.get((name, version)) or context.acquire(registry, name, version)
     successors = 0
     while True:
         try:
             result = use(leased, argument)
         except (InputError, Superseded) as error:
             successors += 1
-            versions = catalogue.models.get(name) if successors <= MAX_SUCCESSORS else None
+            versions = registry.models.get(name) if successors <= MAX_SUCCESSORS else None
             newer = versions.successor(leased, error) if versions else None
             if newer is None:
                 raise
-            leased = context.renew(version, newer)
+            leased = context.leases[name, version] = newer
         else:
-            context.used.add(context.overruled.pop(leased.loaded, leased))
+            context.used.add(context.answered_by.pop(leased.loaded, leased))
             return result
 
 
@@ -74,7 +74,7 @@ def run_model(
     has_usual_signature = model is version.loaded
     if context.debug:
         context.show("model input", inputs)
-    if context.watches and has_usual_signature:
+    if context.rollout_samples and has_usual_signature:
         context.mirror(version, inputs)
     if has_usual_signature and context.batcher is not None:
         outputs = context.batcher.run_in_batch(version, inputs, context)
@@ -84,7 +84,9 @@ def run_model(
             outputs = model.run(inputs)
         finally:
             context.timings.model += (seconds := perf_counter() - started)
-        version.pace = min(seconds, 1.05 * version.pace)  # a slow run may have waited for the GIL
+        version.recent_latency = min(
+            seconds, 1.05 * version.recent_latency
+        )  # a slow run may have waited for the GIL
     if context.debug:
         show_outputs(model, outputs, context)
     return outputs
@@ -134,7 +136,7 @@ def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any
     started = perf_counter()
     outputs = version.model.run(joined)
     context.timings.model += perf_counter() - started
-    if context.overruled:  # TF Serving has answered with another version, which each must report.
+    if context.answered_by:  # TF Serving has answered with another version, which each must report.
         raise RunAlone
     ends = list(accumulate([len(each[names[0]]) for each in requests], initial=0))
     try:
@@ -154,18 +156,18 @@ def _label(version: ModelVersion) -> str:
 class LeasingSource:
     """The `VersionSource` of an API's client. It leases versions for the request that is running."""
 
-    def __init__(self, catalogue: ModelLookup, models: ModelsSpec) -> None:
-        self._catalogue, self._models = catalogue, models
+    def __init__(self, registry: ModelLookup, models: ModelsSpec) -> None:
+        self._registry, self._models = registry, models
         self.is_single, self.caching = models.is_single, models.caching
-        self.loaded = catalogue.loaded
+        self.loaded = registry.loaded
 
     def names(self) -> tuple[str, ...]:
-        return self._catalogue.names
+        return self._registry.names
 
     def metadata(self) -> dict[str, dict[str, Any]]:
         metadata: dict[str, dict[str, Any]] = {}
         for name in self.names():
-            listed = self._catalogue.of(name).listed()
+            listed = self._registry.of(name).listed()
             metadata[name] = {
                 "versions": [version for version, _ in listed],
                 "timestamps": [timestamp for _, timestamp in listed],
@@ -178,22 +180,22 @@ class LeasingSource:
     def all_versions(self) -> Iterator[tuple[str, str, Path | None, Model]]:
         context = ModelContext(is_live=False)
         for name in self.names():
-            for number, _ in self._catalogue.of(name).listed():
+            for number, _ in self._registry.of(name).listed():
                 with suppress(UnknownModel):  # it has just been retired
-                    version = context.lease(self._catalogue, name, number)
+                    version = context.acquire(self._registry, name, number)
                     yield name, number, version.folder, version.model
 
     def inspect(self, name: str | None) -> Model:
-        return current_context().lease(self._catalogue, self._resolve(name)).model
+        return current_context().acquire(self._registry, self._resolve(name)).model
 
     def acquire(self, name: str | None, version: str) -> Any:
         context = current_context()
-        leased = context.lease(self._catalogue, self._resolve(name), str(version))
+        leased = context.acquire(self._registry, self._resolve(name), str(version))
         context.used.add(leased)  # so that it counts as the version that answered
         context.is_exposed = True
-        if leased.loaded is None and leased.own is NOT_LOADED:
+        if leased.loaded is None and leased.user_model is NOT_LOADED:
             raise too_early_error()
-        return leased.loaded or leased.own
+        return leased.loaded or leased.user_model
 
     def predict(self, name: str | None, version: str, value: Any, shape: Shaper) -> Any:
         context = current_context()
@@ -204,14 +206,14 @@ class LeasingSource:
 
         name = self._resolve(name)
         context.outputs = result = using_model(
-            self._catalogue, name, str(version), context, use, value
+            self._registry, name, str(version), context, use, value
         )
         return result
 
     def registered_name(self, served_as: str) -> str | None:
         model = self._models.named[0] if self.is_single else self._models.of(served_as)
         is_ours = model.path and model.served_as == served_as
-        return model.name if is_ours and model.name in self._catalogue.models else None
+        return model.name if is_ours and model.name in self._registry.models else None
 
     def _resolve(self, name: str | None) -> str:
         if self.is_single:

@@ -89,8 +89,8 @@ class ModelRepository(Protocol):
     def is_ready(self) -> bool:
         """Return, without blocking, whether every model that has been loaded is ready."""
 
-    def load(self, name: str, anew: bool) -> None:
-        """Load a model in this worker. With `anew`, look in storage for a new version first."""
+    def load(self, name: str, refresh: bool) -> None:
+        """Load a model in this worker. With `refresh`, look in storage for a new version first."""
 
     def unload(self, name: str) -> None:
         """Stop serving a model in this worker, and try no new version of it, until `load`."""
@@ -308,14 +308,14 @@ class ModelRegistry:
         if self.code_signature:
             return ModelDescription(name, number, numbers, "python", self.code_signature)
         assert model and number
-        leased = ModelContext(is_live=False).lease(self, model, number)
+        leased = ModelContext(is_live=False).acquire(self, model, number)
         loaded, number = leased.model, leased.version
         return ModelDescription(name, number, numbers, loaded.platform, loaded.signature, loaded)
 
     def is_ready(self) -> bool:
         return True
 
-    def load(self, name: str, anew: bool) -> None:
+    def load(self, name: str, refresh: bool) -> None:
         is_api = name == self._spec.name
         model = (self.single if is_api else None) or name
         is_stored = model in self._tables or model in self._unloaded
@@ -325,11 +325,11 @@ class ModelRegistry:
             with self._lock:
                 if model in self._unloaded:
                     self._apply_plans({model: self._unloaded.pop(model)})
-            if anew:
+            if refresh:
                 self._controller.refresh()
                 if table := self._tables.get(model):
                     table.wait_for_trial()
-            self.of(model).lease(LATEST, ModelContext(is_live=False), None)
+            self.of(model).acquire(LATEST, ModelContext(is_live=False), None)
         self._is_unloaded &= not is_api
 
     def unload(self, name: str) -> None:

@@ -165,7 +165,7 @@ class ShadowRunner:
         """Return a version's outputs by name and the seconds it took, or two Nones if it fails."""
         context = ModelContext(is_live=False)
         try:
-            model = context.run(self._cache.lease, revision, context).model
+            model = context.run(self._cache.acquire, revision, context).model
             try:
                 feed, started = model.binder.bind(dict(inputs)).values, perf_counter()
                 outputs = context.run(model.run, feed)

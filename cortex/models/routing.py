@@ -85,12 +85,12 @@ class VersionTable:
         with self._changed:
             self._changed.wait_for(lambda: not self.plan.trial or self.plan.is_rolling)
 
-    def lease(
+    def acquire(
         self, asked: str, context: ModelContext, chosen: Revision | None = None
     ) -> ModelVersion:
         if (candidate := context.candidate) is not None and self._names(asked, candidate):
             try:
-                return self._cache.lease(candidate, context)
+                return self._cache.acquire(candidate, context)
             except (Withdrawn, StartError) as problem:
                 raise _for_caller(problem) from None
         # Each attempt after the first follows a change of plan, or a version that failed to load.
@@ -108,7 +108,7 @@ class VersionTable:
                         self._check_first_use(revision, context)
                     self._checked.add(revision.key)
                 on_load = self._report_load if context.is_live else None
-                version = self._cache.lease(revision, context, on_load)
+                version = self._cache.acquire(revision, context, on_load)
             except Withdrawn:
                 continue
             except StartError as problem:
@@ -119,7 +119,7 @@ class VersionTable:
                     break
             else:
                 if sample is not None:
-                    context.watches = [*(context.watches or ()), sample]
+                    context.rollout_samples = [*(context.rollout_samples or ()), sample]
                 return version
         raise Unavailable(f"the versions of {quote(self._shown)} are changing; try again")
 
@@ -182,7 +182,7 @@ class VersionTable:
         """Wait for any trial that is to replace a revision. Return False if it takes too long."""
         if failed not in self.plan.serving or not self.plan.trial:
             return True
-        context.let_go()  # The trial may need the room.
+        context.release()  # The trial may need the room.
         return self._wait(lambda: failed not in self.plan.serving)
 
     def _wait(self, is_done: Callable[[], bool]) -> bool:

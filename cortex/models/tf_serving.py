@@ -215,7 +215,7 @@ class ExternalVersions:
         self._known: dict[int | None, ModelVersion] = {}
         self._remember(retry.run(partial(self._read, None), model.served_as))
 
-    def lease(
+    def acquire(
         self, asked: str, context: ModelContext, chosen: Revision | None = None
     ) -> ModelVersion:
         return self._find(asked)  # No lease can keep a version loaded in another server.
@@ -293,7 +293,7 @@ class ExternalVersions:
             if old.asked is None and (old.key, old.definitions) == (new.key, new.definitions):
                 latest = ModelVersion(answered.name, number, None, new.as_latest())
                 latest.row_inputs, self._known[None] = answered.row_inputs, latest
-                current_context().overruled[old] = answered
+                current_context().answered_by[old] = answered
                 return True
         return False
 

@@ -128,7 +128,7 @@ class Validator:
         self._fallbacks += fallback
         if fallback:
             self._check_signature(revision, baseline)
-        self._validate(revision, baseline.served, _warm if self._is_thorough else None)
+        self._run_examples(revision, baseline.served, warm=self._is_thorough)
         self._cache.unwant(self._fallbacks.pop() for _ in fallback)
 
     def _all_pass(self, revisions: Iterable[Revision], step: Callable[[Revision], object]) -> bool:
@@ -166,7 +166,7 @@ class Validator:
     def check_first_use(self, revision: Revision, context: ModelContext) -> None:
         """Make the signature check that a start with a cache has left out. Raises StartError."""
         if baseline := self._deferred_baseline(revision):
-            context.let_go()  # The two versions may need the room.
+            context.release()  # The two versions may need the room.
             self._check_signature(revision, baseline)
             self._controller.report(revision, None)
 
@@ -212,17 +212,12 @@ class Validator:
             return False
         # With a cache, the version that it replaces may itself have had no signature check.
         baseline = self._deferred_baseline(revision)
-        before = self._signature(replaced) if replaced and not baseline else None
+        if not baseline and replaced and self._compares_signatures and self._signature(replaced):
+            baseline = Baseline(replaced, (replaced,))
         self._controller.begin_trial(revision)
         if baseline:
             self._check_signature(revision, baseline)
-
-        def check(version: ModelVersion) -> None:
-            if replaced and before and version.loaded:
-                self._require_compatible(replaced, before, revision, version.loaded.signature)
-            _warm(version)
-
-        self._validate(revision, replaced, check)
+        self._run_examples(revision, replaced, warm=True)
         return True
 
     # Examples.
@@ -230,28 +225,25 @@ class Validator:
     def _has_examples(self, revision: Revision) -> bool:
         return revision.examples is not None or revision.model in self._in_examples
 
-    def _validate(
-        self,
-        revision: Revision,
-        replaced: Revision | None,
-        check: Callable[[ModelVersion], None] | None,
-    ) -> None:
-        """Load a revision, call `check` on it, and run the examples."""
+    def _run_examples(self, revision: Revision, replaced: Revision | None, *, warm: bool) -> None:
+        """Load a revision, and check it against its own examples and the project's."""
         context = ModelContext(is_live=False)
         try:
-            try:
-                version = self._lease(revision, context)
-                if check:
-                    check(version)
-                examples = read_own_examples(revision, version.folder) if self._gate else []
-                del version
-            finally:
+            version = self._acquire(revision, context)
+            if warm:
+                _warm(version)
+            folder, count = version.folder, 0
+            del version  # or the version would stay in memory if an example evicted it
+            if self._gate:
+                examples = read_own_examples(revision, folder)
                 context.end()  # An example may need the room for another model.
-            count = self._gate.check(revision, examples) if self._gate else 0
+                count = self._gate.check(revision, examples)
         except Refused as problem:
             if replaced and self._differs_only_in_examples(replaced, revision):
                 raise LiveModelRefused(str(problem)) from None
             raise
+        finally:
+            context.end()
         title = f"version {revision.version} of {quote(self._spec.shown(revision.model))}"
         if count:
             logger.info("%d of %d examples have passed on %s", count, count, title)
@@ -275,12 +267,16 @@ class Validator:
 
     # Signatures.
 
+    @property
+    def _compares_signatures(self) -> bool:
+        return self._cache.loader.has_signatures and not self._models.allow_signature_change
+
     def _baselines(self, revisions: list[Revision]) -> dict[Revision, Baseline]:
         """Return the baselines of the new revisions, with only the signatures that count."""
         baselines = {}
         for revision, found in self._controller.baselines(revisions).items():
             earlier, listed = found.earlier, self._models.of(revision.model).choice.listed
-            if self._models.allow_signature_change or not self._cache.loader.has_signatures:
+            if not self._compares_signatures:
                 earlier = ()
             elif listed and not self._is_thorough:  # The owner has ruled the others out.
                 earlier = tuple(each for each in earlier if each.version in listed)
@@ -298,21 +294,14 @@ class Validator:
         if (signature := self._load(new)) is None:
             return
         loaded = ((x, found) for x in baseline.earlier if (found := self._signature(x)))
-        if (last := next(loaded, None)) is None or not self._breaks(last[1], signature):
+        old, above = next(loaded, (new, signature))  # With none, nothing can break.
+        if not (changes := self._breaks(above, signature)):
             return
         # With no record of what has served, it passes if it undoes an earlier version's break.
-        above = last[1]
         for _, below in () if baseline.served else loaded:
             if self._breaks(below, above) and not self._breaks(below, signature):
                 return
             above = below
-        self._require_compatible(*last, new, signature)
-
-    def _require_compatible(
-        self, old: Revision, before: Signature, new: Revision, after: Signature
-    ) -> None:
-        if self._models.allow_signature_change or not (changes := self._breaks(before, after)):
-            return
         problem = (
             f"version {new.version} would break the callers of version {old.version}: "
             f"{'; '.join(changes[:_MAX_LISTED])}"
@@ -329,10 +318,10 @@ class Validator:
         return list(breaking_changes(old, new, outputs_by_position=by_position))
 
     def _signature(self, revision: Revision) -> Signature | None:
-        """Return an earlier revision's signature, or None if it has none or does not load."""
+        """Return an earlier revision's signature, or None if it does not load."""
         self._cache.want([revision])
         try:
-            if revision.key not in self._cache.signatures and self._cache.loader.has_signatures:
+            if revision.key not in self._cache.signatures:
                 self._load(revision)
             return self._cache.signatures.get(revision.key)
         except TemporaryError:  # An outage must not let a version in.
@@ -347,13 +336,13 @@ class Validator:
 
     def _load(self, revision: Revision) -> Signature | None:
         """Load a revision as the first to be evicted, and return its signature if it has one."""
-        version = self._lease(revision, ModelContext(is_live=False))
+        version = self._acquire(revision, ModelContext(is_live=False))
         version.used_at = 0
         return version.loaded.signature if version.loaded else None
 
-    def _lease(self, revision: Revision, context: ModelContext) -> ModelVersion:
+    def _acquire(self, revision: Revision, context: ModelContext) -> ModelVersion:
         try:
-            return self._cache.lease(revision, context)
+            return self._cache.acquire(revision, context)
         except HTTPError as error:
             raise Inconclusive(error.message) from None
 

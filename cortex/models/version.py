@@ -24,7 +24,7 @@ class Revision(Struct, frozen=True, eq=False):
     """A version with the exact files that one listing found.
 
     New files under the same number are a new revision, which has to be validated again. Revisions
-    are stored in records and in the download cache, so the fields keep their names there.
+    are stored in records and in the download cache, so the fields keep their JSON names.
     """
 
     model: str
@@ -112,10 +112,10 @@ class ModelVersion:
         self.folder = folder  # None, as `revision` is, if another server has the files
         self.revision = revision
         self.loaded = loaded  # None if the predictor's code loads it
-        self.own = NOT_LOADED  # what the predictor's `load_model` returned
+        self.user_model = NOT_LOADED  # what the predictor's `load_model` returned
         self.predictor: Any = None  # if the predictor is built for each version
         self.lease: Lease | None = Lease()  # None once no new request may have it
-        self.pace = math.inf  # of one run, in seconds
+        self.recent_latency = math.inf  # of one run, in seconds
         self.row_inputs: frozenset[str] = frozenset()  # that a batch joins; empty: not batched
         self.used_at = 0  # its last use's place among all uses of the cache
 

@@ -24,11 +24,10 @@ from cortex.lib.errors import NotInStorage, ObjectChanged, SpecError
 from cortex.lib.examples import MASKED, Example, ExampleResult, differences, each_example
 from cortex.lib.log import escape, logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Entry, Storage
+from cortex.lib.storage.base import Entry, Storage, file_or_folder
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.wording import quote, suggest
-from cortex.models.discovery import file_or_folder
 from cortex.tools.check import require_all_versions
 
 MAX_SHOWN = 10  # changed requests, and changed fields

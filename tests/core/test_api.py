@@ -18,7 +18,7 @@ from cortex.models.version import ModelVersion
 
 
 class NineAndTen:
-    def lease(self, asked, holder, chosen):
+    def acquire(self, asked, holder, chosen):
         return ModelVersion("m", "9" if self.is_loaded(asked) and asked == "9" else "10", Path())
 
     def is_loaded(self, asked):
@@ -48,7 +48,7 @@ def api_of(run, has_code=True):
 @pytest.mark.parametrize("has_code", [False, True])
 @pytest.mark.parametrize(("asked", "used"), [(None, "10"), ("9", "9"), ("LATEST", "10")])
 def test_latest_means_the_version_that_the_call_is_pinned_to(has_code, asked, used):
-    api = api_of(lambda _: current_context().lease(MODELS, "m").version, has_code)
+    api = api_of(lambda _: current_context().acquire(MODELS, "m").version, has_code)
     result = call(api.submit, RequestContext(version=asked))
     assert (result.value, result.version) == (used, used)
     assert current_context().pins == {}

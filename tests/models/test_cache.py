@@ -85,7 +85,7 @@ def test_callers_of_a_cold_model_share_its_load_and_hold_up_no_other(counting, s
     assert server.predict("counts")["loads"] == ["a", "slow", "b"]
 
 
-def test_crowd_of_cold_callers_leaves_the_last_used_warm(counting, serve):
+def test_burst_of_loads_keeps_the_last_used_model_loaded(counting, serve):
     server = serve(folder := counting(2))
     server.predict(["b", "a"])
     with ThreadPoolExecutor(3) as pool:
@@ -101,7 +101,7 @@ def test_crowd_of_cold_callers_leaves_the_last_used_warm(counting, serve):
         assert [each.result() for each in cold] == [["slow"], ["c"], ["d"]]
 
 
-def test_both_limits_hold_under_a_crowd(bucket, proxy, project, serve, tmp_path):
+def test_both_limits_hold_under_concurrent_requests(bucket, proxy, project, serve, tmp_path):
     for number in range(12):
         bucket.put(f"all/m{number}/1/model.onnx", models.times(number))
     server = serve(project(spec(f"dir: {bucket.url}/all, cache_size: 2, disk_cache_size: 3")))

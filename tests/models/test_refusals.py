@@ -61,7 +61,7 @@ def mapped_weights(factor):
 
 
 def reload(server):
-    """Gives the process id of a new worker."""
+    """Return the process id of a new worker."""
     count = server.log.count("all workers have been replaced")
     server.popen.send_signal(signal.SIGHUP)
     eventually(lambda: server.log.count("all workers have been replaced") > count)
@@ -382,7 +382,7 @@ def test_two_folders_of_one_number_are_an_error_that_names_both(project, serve, 
     assert problem in refused(folder).splitlines()[-1]
 
 
-def test_lone_file_with_a_new_signature_stays_out_only_of_its_own_folder(serve, launch, tmp_path):
+def test_single_file_with_a_new_signature_stays_out_only_of_its_own_folder(serve, launch, tmp_path):
     old, new = two_outputs("y", "minus"), two_outputs("y", factor=3)
     here, there = (models.write_files(tmp_path / name, old) for name in ("here", "there"))
     server = serve(here / "model.onnx")

@@ -102,7 +102,7 @@ def test_no_gap_while_a_slow_version_loads_or_a_corrupt_one_fails(loading, serve
     assert server.states() == {"2": "serving", "3": "failed"}
 
 
-def test_request_keeps_its_version_and_that_is_unloaded_after_it(loading, serve):
+def test_request_keeps_its_version_which_is_unloaded_afterwards(loading, serve):
     server = serve(loading)
     with server.send("wait") as connection:
         server.expect("waiting\n")
@@ -155,7 +155,7 @@ def test_version_that_kills_its_worker_is_not_tried_again(loading, serve):
     assert server.metrics()['cortex_worker_replacements_total{reason="crash"}'] == 1
 
 
-def test_version_that_fails_on_its_first_use_gives_way(loading, serve):
+def test_version_that_fails_on_its_first_use_falls_back(loading, serve):
     publish(loading / "m/2", {"w.txt": "corrupt"})
     server = serve(loading)
     assert server.predict("now") == ["one", "one"]
@@ -233,7 +233,7 @@ def test_download_that_fails_is_tried_again_though_nothing_has_changed(
     server.until_states({"2": "serving"})
 
 
-def test_start_passes_over_a_broken_version_and_a_successor_runs_what_serves(project, serve):
+def test_start_skips_a_broken_version_and_a_new_worker_runs_what_serves(project, serve):
     folder = project(spec(), files=inside("m/1", version(1)) | {"m/2/model.onnx": "junk"})
     server = serve(folder)
     assert (answer(server), server.states()) == ((1, "1"), {"1": "serving", "2": "failed"})

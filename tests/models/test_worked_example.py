@@ -1,4 +1,4 @@
-"""The steps of docs/rollouts.md, after a version that the gate stops."""
+"""The steps of examples/retraining: the gate stops one bad model, and a shadow another."""
 
 import runpy
 import shutil

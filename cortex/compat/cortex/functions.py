@@ -14,8 +14,8 @@ from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
+from cortex.lib.storage.base import file_or_folder
 from cortex.models.context import current_context
-from cortex.models.discovery import file_or_folder
 
 
 def build_predictor(source: PredictorSource) -> Predictor:

@@ -117,14 +117,14 @@ class MlServerRepository:
         if not stored:
             raise SpecError(f"{self.root} has no {MODEL_SETTINGS}, and {IMPLEMENTATION} is not set")
         for name in dict.fromkeys(each.name for each in stored):
-            self._load_versions(name, [each for each in stored if each.name == name], anew=False)
+            self._load_versions(name, [each for each in stored if each.name == name], refresh=False)
 
-    def load(self, name: str, anew: bool) -> None:
+    def load(self, name: str, refresh: bool) -> None:
         with self._lock:
-            if name in self._models and not anew:
+            if name in self._models and not refresh:
                 return
             try:
-                self._load_versions(name, self._settings_of(name), anew=anew)
+                self._load_versions(name, self._settings_of(name), refresh=refresh)
             except StartError as error:
                 logger.error("%s", error)
                 if isinstance(cause := error.__context__, MLServerError):
@@ -191,13 +191,13 @@ class MlServerRepository:
             return versions
         raise UnknownModel(f"the folder has no model named {quote(name)}")
 
-    def _load_versions(self, name: str, stored: list[ModelSettings], *, anew: bool) -> None:
+    def _load_versions(self, name: str, stored: list[ModelSettings], *, refresh: bool) -> None:
         """Replace all of a model's versions, or none of them. Raises StartError."""
         models: list[HostedModel] = []
         self._loading = [IndexEntry(name, each.version or None, "loading") for each in stored]
         try:
             for settings in sorted(stored, key=lambda each: _version_order(each.version)):
-                cls, modules = _import_class(settings, self.root, anew=anew)
+                cls, modules = _import_class(settings, self.root, refresh=refresh)
                 models.append(model := HostedModel(settings, modules, self._server_name))
                 _run(partial(model.load, cls, self._spec.batching), "loading", model)
         except StartError:
@@ -268,10 +268,12 @@ def _parse_settings(document: Document, folder: Path) -> ModelSettings:
     return settings
 
 
-def _import_class(settings: ModelSettings, root: Path, *, anew: bool) -> tuple[Any, ModelModules]:
+def _import_class(
+    settings: ModelSettings, root: Path, *, refresh: bool
+) -> tuple[Any, ModelModules]:
     """Import a model's class, and return it with the model's modules. Raises UserCodeError.
 
-    The modules in a model's own folder are always run again. With `anew`, so is a shared one.
+    The modules in a model's own folder are always run again. With `refresh`, so is a shared one.
     """
     path, source = settings.implementation_, settings._source or IMPLEMENTATION
     module_name, _, name = path.strip().replace(":", ".").rpartition(".")
@@ -279,7 +281,7 @@ def _import_class(settings: ModelSettings, root: Path, *, anew: bool) -> tuple[A
         raise UserCodeError(f'{source}: expected "module.Class", got {quote(path)}')
     importlib.invalidate_caches()
     modules = modules_of(Path(source).parent if settings._source else root, module_name)
-    if anew and not modules.has(module_name.partition(".")[0]):
+    if refresh and not modules.has(module_name.partition(".")[0]):
         forget_shared(module_name)
 
     def import_module() -> Any:

@@ -148,7 +148,7 @@ class PredictorClass:
                 load = instance.load_model
                 self._python_client.set_load_method(str)  # or it would keep an instance alive
         if load:
-            version.own = _load_model(load, version)
+            version.user_model = _load_model(load, version)
 
     def _describe(self, base: Predictor, proto_module: Any) -> Predictor:
         """Return the predictor without its handlers, with what the annotations say of it."""

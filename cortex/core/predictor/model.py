@@ -109,7 +109,7 @@ def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
     parts = run_rows(version, [each.item.feed.values for each in requests])
     answers = [_answer(x, x.item, outputs) for x, outputs in zip(requests, parts, strict=True)]
     for context, outputs in zip(requests, parts, strict=True):
-        if context.watches:
+        if context.rollout_samples:
             context.mirror(version, context.item.feed.values)
         if context.debug:
             context.show("model input", context.item.feed.values)

@@ -1,9 +1,9 @@
 """The interface that every kind of storage implements, and the listing of a folder through it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -15,6 +15,8 @@ MAX_FILES = 100_000
 CHUNK_BYTES = 1024**2
 # What storage may raise when a folder is asked for as a file, or a file as a folder.
 WRONG_GUESS = (AccessDenied, NotInStorage, StorageUnavailable)
+
+T = TypeVar("T")
 
 
 class Entry(Struct, frozen=True, eq=False):
@@ -105,3 +107,20 @@ def is_junk_file(name: str) -> bool:
         or parts[-1].startswith("._")
         or parts[-1].endswith("_$folder$")
     )
+
+
+def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[str], T]) -> T:
+    """Call `as_file` or `as_folder`, whichever works. The URL's name says which to try first."""
+    if urls.is_web(url):
+        return as_file(url)
+    has_suffix = "." in url.rpartition("/")[2]
+    first, second = (as_file, as_folder) if has_suffix else (as_folder, as_file)
+    try:
+        return first(url)
+    except WRONG_GUESS as error:
+        try:
+            return second(url)
+        except StorageUnavailable:  # So it is not known that there is nothing.
+            raise
+        except WRONG_GUESS:
+            raise error from None
