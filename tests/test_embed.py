@@ -1,3 +1,5 @@
+"""`cortex.load`: an API in the caller's own process."""
+
 import os
 import subprocess
 import sys
@@ -72,7 +74,7 @@ def test_predictor_may_call_another_project(project, tmp_path):
         assert api.predict({}) == [*"aaaa", "outer"]
 
 
-def test_bare_model_takes_what_a_notebook_has(project):
+def test_model_with_no_code_takes_what_a_notebook_has(project):
     files = publishing.inside("m/1", publishing.version(2)) | publishing.inside(
         "m/2", publishing.version(3)
     )

@@ -42,7 +42,7 @@ APPLY_SETTINGS = {
     "mlserver": "cortex.compat.mlserver.settings:apply_settings",
     "seldon": "cortex.compat.seldon.settings:apply_settings",
 }
-# (spec, project, base predictor, metrics client, on_thread) -> Predictor
+# (PredictorSource) -> Predictor
 BUILD_PREDICTOR = {
     "mlserver": "cortex.compat.mlserver.predictor:build_predictor",
     "seldon": "cortex.compat.seldon.predictor:build_predictor",

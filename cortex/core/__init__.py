@@ -1,1 +1,1 @@
-"""Runs requests: the API, its predictor, and the executor that queues and batches for it."""
+"""Loads one API and runs its requests, whichever protocol or command they come from."""

@@ -19,32 +19,6 @@ from cortex.models.version import LATEST
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
 
 
-class Admin(Protocol):
-    """Changes what all of a server's workers serve. Each method returns once that is done."""
-
-    def switch(self, name: str, is_on: bool) -> None:
-        """Load or unload a model. Raises HTTPError."""
-
-    def reconfigure(self, model_list: bytes) -> None:
-        """Replace the models with those of a ModelServerConfig. Raises HTTPError."""
-
-
-class LocalAdmin:
-    """Implements `Admin` for a process with no supervisor."""
-
-    def __init__(self, repository: ModelRepository) -> None:
-        self._repository = repository
-
-    def switch(self, name: str, is_on: bool) -> None:
-        if is_on:
-            self._repository.load(name, True)
-        else:
-            self._repository.unload(name)
-
-    def reconfigure(self, model_list: bytes) -> None:
-        raise UnknownOperation("only `cortex serve` can replace its list of models")
-
-
 class Api:
     """Holds a predictor with its models, and the executor that runs its requests."""
 
@@ -72,10 +46,11 @@ class Api:
         self._predictor = predictor
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
-        given = spec.predictor.models
-        self._is_caching = bool(given and given.caching)
-        is_single = given and len(given.named) == 1 and not (given.folder or spec.predictor.code)
-        self._default_model = given.named[0].name if given and is_single else None
+        listed = spec.predictor.models
+        self._is_caching = bool(listed and listed.caching)
+        self._default_model: str | None = None  # for a request that names none
+        if listed and len(listed.named) == 1 and not (listed.folder or spec.predictor.code):
+            self._default_model = listed.named[0].name
 
     def submit(self, context: RequestContext) -> None:
         """Check a request on this thread, and queue it. Its outcome goes to `context.on_done`.
@@ -148,3 +123,29 @@ class Api:
                 "too many requests ask for debug; %g a second are logged", 1 / DEBUG_SECONDS
             )
         return allowed
+
+
+class Admin(Protocol):
+    """Changes what all of a server's workers serve. Each method returns once that is done."""
+
+    def switch(self, name: str, is_on: bool) -> None:
+        """Load or unload a model. Raises HTTPError."""
+
+    def reconfigure(self, model_list: bytes) -> None:
+        """Replace the models with those of a ModelServerConfig. Raises HTTPError."""
+
+
+class LocalAdmin:
+    """Implements `Admin` for a process with no supervisor."""
+
+    def __init__(self, repository: ModelRepository) -> None:
+        self._repository = repository
+
+    def switch(self, name: str, is_on: bool) -> None:
+        if is_on:
+            self._repository.load(name, True)
+        else:
+            self._repository.unload(name)
+
+    def reconfigure(self, model_list: bytes) -> None:
+        raise UnknownOperation("only `cortex serve` can replace its list of models")

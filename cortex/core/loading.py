@@ -85,13 +85,12 @@ def _predictor_factory(source: PredictorSource) -> PredictorFactory:
     """Return the factory for the kind of code that the API has."""
     predictor = source.spec.predictor
     if predictor.convention:
-        build = plugins.load(plugins.BUILD_PREDICTOR[predictor.convention.name])
-        assert source.project is not None
-        parts = source.spec, source.project, source.base, source.metrics_client, source.on_thread
-        return PredictorFactory(partial(build, *parts))
-    if predictor.has_handlers or source.is_function_module:
-        return PredictorFactory(partial(plugins.load(plugins.BUILD_FROM_FUNCTIONS), source))
-    return task_factory(source) if source.spec.kind == "task" else class_factory(source)
+        plugin = plugins.BUILD_PREDICTOR[predictor.convention.name]
+    elif predictor.has_handlers or source.is_function_module:
+        plugin = plugins.BUILD_FROM_FUNCTIONS
+    else:
+        return task_factory(source) if source.spec.kind == "task" else class_factory(source)
+    return PredictorFactory(partial(plugins.load(plugin), source))
 
 
 def _gate(api: Api, source: PredictorSource) -> Gate:

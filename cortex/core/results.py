@@ -221,6 +221,7 @@ class ResultWriter:
     def _result(
         self, context: RequestContext, value: Any, version: str | None, afterwards: Afterwards
     ) -> Result:
+        """Track and serialise one returned value, and schedule what has to follow its delivery."""
         returned, timings = value, context.timings
         if context.served is not None:
             context.served.version = version

@@ -1,1 +1,1 @@
-"""Everything that does not depend on how a request arrived."""
+"""Holds the parts that know nothing of an API: runtimes, storage, tensors, metrics, errors."""

@@ -33,7 +33,7 @@ def preview(value: object, limit: int = MAX_LINE) -> str:
 
 
 def quote(value: object) -> str:
-    """Return a preview of a value that is short enough to stand in a sentence."""
+    """Return a preview of a value that is short enough for a sentence."""
     return preview(value, 100)
 
 

@@ -88,18 +88,18 @@ def test_list_of_outputs_is_not_taken_for_a_list_of_results(project, serve):
     assert [(status, "list of outputs" in text) for status, text in replies] == [(500, True)] * 2
 
 
-def test_lone_request_goes_at_once_and_those_that_wait_go_together(project, serve):
+def test_single_request_goes_at_once_and_those_that_wait_go_together(project, serve):
     folder = project("predictor: {path: predictor.py}", PREDICTOR)
     with ScriptedProject(folder) as gate:
         server = serve(folder)
-        lone = server.send({"n": 0})
+        first = server.send({"n": 0})
         server.expect(r"given \[0\]")
         unreadable = server.post(data="{", headers={"Content-Type": "application/json"})
         assert unreadable.status_code == 400
         waiting = [server.send({"n": n}) for n in range(10, 50)]
         server.until("cortex_queue_depth", 40)
         gate.open_gate()
-        answers = [json.loads(reply_on(x).text)[0] for x in (lone, *waiting)]
+        answers = [json.loads(reply_on(x).text)[0] for x in (first, *waiting)]
     assert answers == [0, *range(20, 100, 2)]
     metrics = server.metrics()
     assert (metrics["cortex_batch_size_sum"], metrics["cortex_batch_size_count"] < 10) == (41, True)

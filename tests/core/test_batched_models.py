@@ -113,7 +113,7 @@ def test_each_keeps_its_own_id_and_debug_lines(batching_server):
     repeat_until(lambda: count_batched(server) > before, step)
 
 
-def test_lone_caller_is_never_batched(project, serve):
+def test_single_caller_is_never_batched(project, serve):
     server = serve(project(BARE, files={"m.onnx": after_slow("Neg")}))
     for at in range(40):
         assert server.predict({"x": [[at]]}) == {"y": [[-at]]}
@@ -297,6 +297,6 @@ def test_tf_serving_gets_batches_and_a_bad_request_fails_alone(project, serve, t
         assert (replies[0], replies[1][0], replies[2]) == ((200, [2]), 400, (200, [4]))
 
     repeat_until(lambda: 3 in failed, step)
-    lone = server.post("/predict?debug=true", json={"x": [3]})
-    assert lone.json() == [6]
-    assert float(re.search(r"queue;dur=([\d.]+)", lone.headers["Server-Timing"])[1]) >= 100
+    single = server.post("/predict?debug=true", json={"x": [3]})
+    assert single.json() == [6]
+    assert float(re.search(r"queue;dur=([\d.]+)", single.headers["Server-Timing"])[1]) >= 100

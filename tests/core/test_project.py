@@ -1,3 +1,5 @@
+"""A project's `.env`, its dependencies, and where its files are put."""
+
 import importlib.util
 import json
 

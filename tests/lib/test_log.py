@@ -1,3 +1,5 @@
+"""The limit on how often a line is logged."""
+
 from cortex.lib.log import RateLimit
 
 

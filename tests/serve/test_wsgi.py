@@ -1,3 +1,5 @@
+"""`cortex.create_app`: an API under someone else's WSGI server."""
+
 import sys
 
 import pytest

@@ -9,26 +9,18 @@ from msgspec.structs import replace
 
 from cortex.compat.mlserver.modules import share_folders
 from cortex.compat.mlserver.settings import MlServerSettings
-from cortex.config.spec import ApiSpec
 from cortex.core.dependencies import first_package_folder
-from cortex.core.predictor.base import OnThread, Predictor, user_code
-from cortex.core.predictor.source import enter_project
-from cortex.core.project import Project
+from cortex.core.predictor.base import Predictor, user_code
+from cortex.core.predictor.source import PredictorSource, enter_project
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
-from cortex.lib.metrics.client import MetricsClient
 
 
-def build_predictor(
-    spec: ApiSpec,
-    project: Project,
-    base: Predictor,
-    metrics_client: MetricsClient,
-    on_thread: OnThread,
-) -> Predictor:
-    """Load the folder's models, and return `base` with their repository. Raises StartError."""
+def build_predictor(source: PredictorSource) -> Predictor:
+    """Load the folder's models, and return the predictor with their repository. Raises StartError."""
+    spec, project, base = source.spec, source.project, source.base
     code, settings = spec.predictor.code, spec.predictor.convention
-    assert code is not None and isinstance(settings, MlServerSettings)
+    assert project and code is not None and isinstance(settings, MlServerSettings)
     found = find_spec("mlserver")
     if found is None or found.origin is None:  # a mere folder of that name has no origin
         raise StartError(

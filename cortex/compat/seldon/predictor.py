@@ -26,36 +26,32 @@ from cortex.config.predictor_spec import CodeSpec
 from cortex.config.spec import ApiSpec
 from cortex.core.context import Handler, Native
 from cortex.core.open_inference import DATATYPES
-from cortex.core.predictor.base import OnThread, Predictor, run_constructor, user_code
-from cortex.core.predictor.source import enter_project, import_predictor
+from cortex.core.predictor.base import Predictor, run_constructor, user_code
+from cortex.core.predictor.source import PredictorSource, enter_project, import_predictor
 from cortex.core.project import Project
 from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger, user_traceback
-from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.wording import listing, quote
 
 
-def build_predictor(
-    spec: ApiSpec,
-    project: Project,
-    base: Predictor,
-    metrics_client: MetricsClient,
-    on_thread: OnThread,
-) -> Predictor:
-    """Start the class as Seldon's server did, and return `base` with its handlers."""
+def build_predictor(source: PredictorSource) -> Predictor:
+    """Start the class as Seldon's server did, and return the predictor with its handlers."""
+    spec, project, base = source.spec, source.project, source.base
     code, settings = spec.predictor.code, spec.predictor.convention
-    assert code and isinstance(settings, SeldonSettings)
+    assert project and code and isinstance(settings, SeldonSettings)
     logging.getLogger().setLevel(spec.log_level.upper())  # Seldon set up a class's loggers too
     if logging.lastResort:
         logging.lastResort.setLevel(spec.log_level.upper())
     cls, place = _import_class(code, project, spec), f"{code.path}: {code.class_name}"
     parameters = copy.deepcopy(dict(settings.parameters))
-    instance = run_constructor(lambda: cls(**parameters), f"{place}()", on_thread)
+    instance = run_constructor(lambda: cls(**parameters), f"{place}()", source.on_thread)
     if callable(service := getattr(instance, "custom_service", None)):
         fork = multiprocessing.get_context("fork")
         fork.Process(target=_run_service, args=(service, os.getppid()), daemon=True).start()
     metadata, _ = (
-        run_constructor(partial(_call_if_present, instance, name), f"{place}.{name}()", on_thread)
+        run_constructor(
+            partial(_call_if_present, instance, name), f"{place}.{name}()", source.on_thread
+        )
         for name in ("init_metadata", "load")
     )
     with user_code(f"{place}.model_error_handler"):
@@ -63,7 +59,7 @@ def build_predictor(
     handlers = {METADATA: _metadata_handler(metadata, settings)}
     for name in OPERATIONS:
         with user_code(f"{place}.{name}"):  # it may be a property
-            operation = Operation(name, hooks, metrics_client, spec)
+            operation = Operation(name, hooks, source.metrics_client, spec)
         handlers[name] = Handler(operation.prepare, operation.run)
     release, threads = "0.2" if settings.is_old else "1", spec.predictor.threads
     logger.info("loaded %s as Seldon %s would; calls at a time: %d", place, release, threads)

@@ -1,1 +1,1 @@
-"""User code, loaded and adapted once."""
+"""Builds a `Predictor` from a user's class, or from a model with no code."""

@@ -1,3 +1,5 @@
+"""Payloads that are annotated as images."""
+
 import base64
 import io
 

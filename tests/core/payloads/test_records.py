@@ -1,3 +1,5 @@
+"""Payloads that are annotated as dataclasses or Pydantic models."""
+
 import json
 from dataclasses import asdict, dataclass, field
 

@@ -1,3 +1,5 @@
+"""How a predictor class is imported, built and called."""
+
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -179,7 +179,7 @@ def test_log_config_file(project, serve, tmp_path):
 
 
 @pytest.mark.parametrize("dumped", ["Mine", "{'PythonPredictor': Mine}"])
-def test_pickled_predictor_needs_leave(project, serve, refused, dumped):
+def test_pickled_predictor_needs_allow_pickle(project, serve, refused, dumped):
     script = (
         "import dill, sys\nclass Mine:\n  def predict(self, payload): return payload + 1\n"
         f"sys.stdout.buffer.write(dill.dumps({dumped}))"

@@ -1,3 +1,5 @@
+"""Starlette responses that a predictor returns."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,3 +1,5 @@
+"""Reading `examples.jsonl`, and comparing replies with it."""
+
 import io
 import json
 
