@@ -65,6 +65,14 @@ def ctimes_of(entries: Iterable[Entry]) -> tuple[int, ...]:
     return tuple(ctime(entry.url) for entry in entries)
 
 
+def sha256_of(entry: Entry) -> str:
+    """Return a local file's SHA-256. Raises ObjectChanged unless the file is as it was listed."""
+    found = hashlib.sha256()
+    for chunk in LocalStorage().read(entry, 0, entry.size):
+        found.update(chunk)
+    return found.hexdigest()
+
+
 def content_digest(entries: Iterable[Entry], *, reads_files: bool = True) -> str:
     """Return a hash of local files' names and sizes and, with `reads_files`, of their bytes.
 

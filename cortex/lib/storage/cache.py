@@ -41,8 +41,8 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.artifact import Artifact, digest, has_changed
-from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, Entry, Storage, list_folder
+from cortex.lib.storage.artifact import Artifact, digest, has_changed, sha256_of
+from cortex.lib.storage.base import MAX_FILES, Entry, Storage, list_folder
 from cortex.lib.storage.download import download, format_size, require_space
 from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
 from cortex.lib.storage.stores import Stores
@@ -359,14 +359,10 @@ def _link_unchanged(
 def _check_sha256(file: Path, artifact: Artifact) -> None:
     if artifact.sha256 is None:
         return
-    found = hashlib.sha256()
-    with translate_os_errors(file), file.open("rb") as stream:
-        while chunk := stream.read(CHUNK_BYTES):
-            found.update(chunk)
-    if found.hexdigest() != artifact.sha256.lower():
+    if (found := sha256_of(LocalStorage().stat(str(file)))) != artifact.sha256.lower():
         raise ModelError(
-            f"{urls.shown(artifact.url)} has the SHA-256 {found.hexdigest()}, and the spec's "
-            f"sha256 is {artifact.sha256}; it is not the file that was meant"
+            f"{urls.shown(artifact.url)} has the SHA-256 {found}, and the spec's sha256 is "
+            f"{artifact.sha256}; it is not the file that was meant"
         )
 
 

@@ -20,7 +20,7 @@ from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import ModelError, SpecError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import Artifact
+from cortex.lib.storage.artifact import Artifact, sha256_of
 from cortex.lib.storage.base import MAX_FILES, Entry, is_junk_file
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
@@ -50,7 +50,7 @@ class FileSet:
     def __init__(self, entries: Sequence[Entry], main_file: str = "") -> None:
         self.entries = entries
         self.main_file = main_file  # the file that the spec names, if it does not name a folder
-        self.hashes = [x.tag if urls.is_remote(x.url) else _sha256(x) for x in entries]
+        self.hashes = [x.tag if urls.is_remote(x.url) else sha256_of(x) for x in entries]
         listed = [(x.name, is_executable(x), h) for x, h in zip(entries, self.hashes, strict=True)]
         self.digest = digest_of(ascii(listed).encode())
 
@@ -235,10 +235,3 @@ def _holds_secret(file: Entry) -> bool:
         return False
     with translate_os_errors(file.url):
         return bool(_SECRET.search(Path(file.url).read_bytes()))
-
-
-def _sha256(entry: Entry) -> str:
-    digest = hashlib.sha256()
-    for chunk in LocalStorage().read(entry, 0, entry.size):
-        digest.update(chunk)
-    return digest.hexdigest()

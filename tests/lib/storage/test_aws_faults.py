@@ -77,7 +77,7 @@ def test_cached_model_serves_until_credentials_come_back(
         eventually(lambda server=server: server.predict([1]) == {"y": [2]})
 
 
-def test_refused_credentials_are_final_and_told_in_awss_words(mock, launch, tmp_path):
+def test_refused_credentials_are_final_and_quote_aws(mock, launch, tmp_path):
     refusal = DENIED % "sts:AssumeRoleWithWebIdentity"
     mock.answer = lambda request: sts_error(403, "AccessDenied", refusal)
     roles = container_role(mock, tmp_path), web_identity(mock, tmp_path)

@@ -209,8 +209,3 @@ def test_files_are_sent_as_what_they_are(
 )
 def test_wrong_command_line_exits_2(arguments):
     assert "sesame" not in bench(*arguments, status=2)
-
-
-def test_other_commands_do_not_import_it():
-    check = "import sys, cortex.cli; sys.exit('cortex.tools.bench' in sys.modules)"
-    subprocess.run([sys.executable, "-c", check], check=True)

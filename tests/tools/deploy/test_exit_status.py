@@ -43,7 +43,7 @@ def test_a_jobs_pod_is_replaced_unless_its_fault_is_permanent(cortex, project, p
         assert starting.stop() == INTERRUPTED, starting.log
 
 
-def test_worker_tells_of_an_outage(cortex):
+def test_worker_reports_an_outage(cortex):
     assert "cannot reach S3" in cortex("worker", "s3://b/spec.json", status=TEMPORARY).stderr
 
 

@@ -13,7 +13,7 @@ import pytest
 from tests.support.models import read_files, times, write_files
 from tests.support.server import ROOT
 
-BARE = "name: My_API\npredictor: {models: {path: '%s'}}"
+MODEL_ONLY = "name: My_API\npredictor: {models: {path: '%s'}}"
 PYTHON = "predictor: {path: predictor.py}"
 
 
@@ -50,7 +50,9 @@ def test_context_serves_with_nothing_else(context, serve, tmp_path):
 
 def test_model_in_s3_is_baked_only_when_asked(context, project, bucket):
     bucket.put("m/1/model.onnx", times(1))
-    folder = project(BARE % bucket.put("m/2/model.onnx", times(2)).removesuffix("2/model.onnx"))
+    folder = project(
+        MODEL_ONLY % bucket.put("m/2/model.onnx", times(2)).removesuffix("2/model.onnx")
+    )
     assert not (context(folder) / "models").exists()
     assert list(read_files(context(folder, "--bake-model") / "models").values()) == [times(2)]
 
@@ -74,7 +76,7 @@ def test_requirements_are_installed_before_the_code_is_copied(context, project):
 @pytest.mark.parametrize(
     ("spec", "variant"),
     [
-        (BARE % "s3://b/m.onnx" + "\ncompute: {gpu: 1}", "onnx-gpu"),
+        (MODEL_ONLY % "s3://b/m.onnx" + "\ncompute: {gpu: 1}", "onnx-gpu"),
         ("predictor: {type: tensorflow, models: {path: 's3://b/m/'}}", "tensorflow"),
     ],
 )
@@ -127,19 +129,19 @@ def test_folder_with_other_files_is_not_overwritten(cortex, project):
 
 
 def test_first_builder_that_works_is_run(cortex, project, tmp_path):
-    folder, tools = project(BARE % "s3://b/m.onnx"), tmp_path / "bin"
-    alone = {"env": os.environ | {"PATH": str(tools)}}
-    assert "to build it, run: docker build" in cortex("image", folder, **alone).stderr
+    folder, tools = project(MODEL_ONLY % "s3://b/m.onnx"), tmp_path / "bin"
+    only_these_tools = {"env": os.environ | {"PATH": str(tools)}}
+    assert "to build it, run: docker build" in cortex("image", folder, **only_these_tools).stderr
 
     write_files(tools, {"docker": "#!/bin/sh\nexit 1", "buildah": '#!/bin/sh\necho "got $*"'})
     for each in tools.iterdir():
         each.chmod(0o755)
-    built = cortex("image", folder, **alone)
+    built = cortex("image", folder, **only_these_tools)
     assert built.stdout == "my-api\n"
     assert (
         f"got build --format=docker --layers --tag=my-api {tmp_path}/.cortex-image" in built.stderr
     )
-    failed = cortex("image", folder, "--builder=docker", status=1, **alone)
+    failed = cortex("image", folder, "--builder=docker", status=1, **only_these_tools)
     assert (failed.stdout, "docker failed with status 1" in failed.stderr) == ("", True)
     assert (
         json.loads((tmp_path / ".cortex-image/project/.spec.json").read_text())["name"] == "My_API"

@@ -95,7 +95,7 @@ def test_probe_delay_and_grace_fit_inside_one_another(render, limits, flags, del
     assert pod["terminationGracePeriodSeconds"] == grace + 5
 
 
-def test_tensorflow_gets_a_sidecar_with_the_gpu_and_a_fence(render):
+def test_tensorflow_gets_a_sidecar_with_the_gpu_and_a_network_policy(render):
     made = render(EVERYTHING, "--api=graph")
     template = made.spec("Deployment")["template"]
     (sidecar,), (api,) = template["spec"]["initContainers"], template["spec"]["containers"]
@@ -293,7 +293,7 @@ def test_amounts_keep_their_value(millicores, size):
     assert Size.parse(quantity(size)) == size
 
 
-def test_pickle_is_told_to_need_its_variable(render, project):
+def test_pickle_gets_a_warning_about_its_variable(render, project):
     spec = "name: api\npredictor: {models: {path: m.joblib}}"
     project(spec, files={"m.joblib": b"\x80"})
     assert "need --env CORTEX_ALLOW_PICKLE=true" in render(spec).log

@@ -171,7 +171,7 @@ def test_each_api_of_a_cortex_file_behaves_as_it_did_here(project, push, serve):
     assert serve(url, "--api=b").predict({"x": [1]}) == [5]
 
 
-def test_bare_model_takes_no_file_that_lies_beside_it(push, bucket, serve, tmp_path):
+def test_model_with_no_code_takes_no_file_beside_it(push, bucket, serve, tmp_path):
     folder = write_files(tmp_path / "home", {"double.onnx": times(2), "diary.txt": "x"})
     url = push(folder / "double.onnx")
     assert sorted(key.split("/")[-1] for key in bucket.objects("")) == ["double.onnx", "spec.json"]
@@ -200,7 +200,7 @@ def test_model_in_s3_stays_where_it_is_and_is_still_polled(project, push, bucket
         ("s3://no-such-bucket/ml", 1, "no-such-bucket"),
     ],
 )
-def test_wrong_place_is_told_before_the_check(cortex, bucket, place, status, error):
+def test_wrong_place_is_reported_before_the_check(cortex, bucket, place, status, error):
     log = cortex("push", ROOT / "examples/iris", place, status=status).stderr
     assert error in log
     assert "checking" not in log
