@@ -339,20 +339,20 @@ def test_0_33_class_from_the_environment(bucket, tf_serving, serve, statsd, kind
 
 
 @pytest.mark.parametrize(
-    ("release", "greeting", "tag_sets"),
+    ("release", "text_reply", "tag_sets"),
     [
         ("0.14", (200, JSON, '"hello"'), ["APIName:sizer,APIID:a1"]),
         ("0.16", (200, TEXT, "hello"), ["APIName:sizer,APIID:a1"]),
         ("0.17", (200, TEXT, "hello"), ["APIName:sizer", "APIName:sizer,APIID:a1"]),
     ],
 )
-def test_releases_between(project, serve, statsd, release, greeting, tag_sets):
+def test_releases_between(project, serve, statsd, release, text_reply, tag_sets):
     predictor = {"type": "python", "path": "predictor.py", "config": {"one": 1}}
     spec = [{"name": "sizer", "id": "a1", "predictor": predictor, "tracker": TRACKER}]
     folder = project(yaml.safe_dump(spec), class_code("python"))
     assert converse(serve(folder, env={"CORTEX_VERSION": release}), "/") == LATE_REPLIES
     assert sorted(statsd.rest()) == sorted(late_lines(tag_sets))
-    assert reply(serve(folder, env={"CORTEX_VERSION": release}).post(json="greet")) == greeting
+    assert reply(serve(folder, env={"CORTEX_VERSION": release}).post(json="greet")) == text_reply
 
 
 def test_old_projects_on_a_laptop(project, serve, tf_serving):
