@@ -1,4 +1,4 @@
-"""Calls the model `codecs` with MLServer's own codecs and stubs, and prints what it hears.
+"""Calls the model `codecs` with MLServer's own codecs and stubs, and prints the replies.
 
 python mlserver_client.py HTTP_PORT GRPC_PORT
 """

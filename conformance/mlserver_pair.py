@@ -23,7 +23,7 @@ _PASSED_ON = ("ce-", "x-shop", "access-control-allow-origin")
 
 @cache
 def command(environment, name):
-    """With MLServer compiled: the servers write no bytecode, as it could hide a test's edits."""
+    """Return a program, once MLServer is compiled. The servers themselves write no bytecode."""
     variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     subprocess.run([program(environment), "-c", "import mlserver"], env=variables, check=True)
     return program(environment, name)
@@ -34,17 +34,17 @@ def host_command(verb="serve"):
 
 
 class Caller:
-    """What both servers are asked. Each method gives all of a reply that should be the same."""
+    """Calls either server. Each method returns all of a reply that should be the same."""
 
     def rest(self, method, path, body=None, headers=None):
         reply = self.request(method, path, json=body, headers=headers)
-        heard = reply.text
+        content = reply.text
         if reply.headers.get("content-type", "").startswith("text/event-stream"):
-            heard = [json.loads(x.removeprefix("data: ")) for x in heard.split("\n\n") if x]
-        elif heard:
+            content = [json.loads(x.removeprefix("data: ")) for x in content.split("\n\n") if x]
+        elif content:
             with suppress(ValueError):
-                heard = reply.json()
-        return reply.status_code, heard, _passed_on(reply.headers.items())
+                content = reply.json()
+        return reply.status_code, content, _passed_on(reply.headers.items())
 
     def infer(self, model, *inputs, action="infer", headers=None, **more):
         body = {"id": "r1", "inputs": inputs} | more

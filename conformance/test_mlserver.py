@@ -63,9 +63,9 @@ def same(ours, theirs):
     """Asks both, and gives the status and body once they have agreed."""
 
     def same(ask):
-        heard = ask(ours)
-        assert heard == ask(theirs)
-        return heard[:2]
+        got = ask(ours)
+        assert got == ask(theirs)
+        return got[:2]
 
     return same
 
@@ -92,7 +92,7 @@ def same(ours, theirs):
 @pytest.mark.parametrize("action", ["infer", "generate", "infer_stream"])
 def test_rest_replies_are_the_same(same, model, inputs, action):
     more = {"outputs": [{"name": "y"}], "parameters": {"shop": "north", "headers": {"a": "b"}}}
-    headers = {"X-Shop-Clerk": "Kari", "Origin": "https://app.example"}
+    headers = {"X-Shop-Customer": "Kari", "Origin": "https://app.example"}
     assert same(lambda x: x.infer(model, *inputs, action=action, headers=headers, **more))[0] == 200
 
 
@@ -111,17 +111,17 @@ def test_rest_replies_are_the_same(same, model, inputs, action):
     ],
 )
 def test_grpc_replies_are_the_same(same, given):
-    assert same(lambda x: x.unary("ModelInfer", given, [("x-shop-clerk", "Kari")]))[0] == "OK"
+    assert same(lambda x: x.unary("ModelInfer", given, [("x-shop-customer", "Kari")]))[0] == "OK"
 
 
 def test_every_codec_gives_the_same_through_mlservers_own_client(ours, theirs):
-    def heard(server):
+    def client_results(server):
         script = ROOT / "conformance/mlserver_client.py"
         command = [program("mlserver"), script, str(server.port), str(server.grpc_port)]
         return json.loads(subprocess.check_output(command, cwd=server.folder.parent))
 
-    cases = heard(ours)
-    assert cases == heard(theirs)
+    cases = client_results(ours)
+    assert cases == client_results(theirs)
     assert len(cases) == 57
     changed = [name for name, each in cases.items() if each["got"] != each["wanted"]]
     assert changed == ["pd typed", "pd raw"]  # whose decoder leaves text as bytes
@@ -150,8 +150,8 @@ def test_streams_are_the_same(same):
     _, events = same(lambda x: x.infer("words", given, action="generate_stream"))
     assert [each["outputs"][0]["data"] for each in events] == [["one"], ["two"], ["three"]]
 
-    later = words("three") | {"id": "r2"}
-    code, replies = same(lambda x: x.stream([words("one two"), later]))
+    second = words("three") | {"id": "r2"}
+    code, replies = same(lambda x: x.stream([words("one two"), second]))
     assert (code, [each["id"] for each in replies]) == ("OK", ["r1"] * 3)
     assert len(same(lambda x: x.stream([words("whole", "text")]))[1]) == 1
 
@@ -174,9 +174,9 @@ def test_errors_are_the_same(same, ours, theirs, model, version, value, status, 
     path = f"{model}/versions/{version}" if version else model
     assert same(lambda x: x.infer(path, tensor([value], [1], "INT32")))[0] == status
     given = message(model, [1], "INT32", int_contents=[value]) | {"model_version": version}
-    heard = theirs.unary("ModelInfer", given)
-    assert ours.unary("ModelInfer", given) == (code, heard[1].replace(" with version  ", " "), {})
-    assert heard[0] == code
+    got = theirs.unary("ModelInfer", given)
+    assert ours.unary("ModelInfer", given) == (code, got[1].replace(" with version  ", " "), {})
+    assert got[0] == code
 
 
 def test_codecs_refusal_is_the_same(same):
@@ -186,13 +186,13 @@ def test_codecs_refusal_is_the_same(same):
 
 
 def test_batches_are_the_same(same):
-    def crowd(server):
+    def concurrent_calls(server):
         rows = [tensor([n, 1] * n, [n, 2]) for n in (1, 2, 3, 4)]
         with ThreadPoolExecutor(4) as threads:
-            heard = list(threads.map(lambda row: server.infer("batched", row, id="b"), rows))
-        return [x[0] for x in heard], [x[1] for x in heard], [x[2] for x in heard]
+            got = list(threads.map(lambda row: server.infer("batched", row, id="b"), rows))
+        return [x[0] for x in got], [x[1] for x in got], [x[2] for x in got]
 
-    _, bodies = same(crowd)
+    _, bodies = same(concurrent_calls)
     assert [x["data"] for x in bodies[2]["outputs"]] == [[4, 4, 4], [10, 10, 10]]
 
 
@@ -310,8 +310,8 @@ def test_stream_goes_on_after_a_model_that_reads_one_request(ours, theirs):
 def test_only_requests_of_one_width_share_a_batch(ours, theirs):
     def totals(server, rows):
         with ThreadPoolExecutor(len(rows)) as threads:
-            heard = threads.map(lambda x: server.infer("batched", tensor(x, [1, len(x)])), rows)
-            return [body["outputs"][0]["data"] if code == 200 else code for code, body, _ in heard]
+            got = threads.map(lambda x: server.infer("batched", tensor(x, [1, len(x)])), rows)
+            return [body["outputs"][0]["data"] if code == 200 else code for code, body, _ in got]
 
     assert totals(theirs, [[1, 1], [2, 2, 2]] * 2) == [500] * 4
     assert totals(ours, [[1, 1], [2, 2, 2]] * 4) == [[2], [6]] * 4
@@ -370,9 +370,9 @@ def test_predict_takes_text_and_records(ours):
         ("/predict?model=table", [records[0], {"price": 1}], 'row 1: expected "price", "count"'),
         ("/predict?model=scaled", [["a"]], 'input "x" at [0, 0]: expected a number, got "a"'),
     ):
-        status, heard, _ = ours.rest("POST", path, body)
+        status, got, _ = ours.rest("POST", path, body)
         assert status == 400
-        assert error in heard["error"]
+        assert error in got["error"]
 
 
 def test_calls_of_an_async_model_overlap(ours):

@@ -261,9 +261,9 @@ def test_reload_swaps_once_loaded_and_lets_calls_end(host):
         (numbered("a", 100, 3) | {"a/model-settings.json": "{"}, 500),
     ):
         write_files(server.folder, files)
-        heard = change(server, "load")
-        assert (heard[0], number(server)) == (status, 102)
-        assert str(server.folder) not in heard[1]["error"]
+        got = change(server, "load")
+        assert (got[0], number(server)) == (status, 102)
+        assert str(server.folder) not in got[1]["error"]
 
 
 def test_no_request_is_lost_as_versions_replace_each_other(host):
@@ -363,9 +363,9 @@ def test_stream_that_is_cancelled_or_faulty_frees_its_thread(host):
     messages.put(None)
     assert call.code() == grpc.StatusCode.CANCELLED
 
-    code, heard, _ = server.stream([good, good | {"inputs": [tensor | {"datatype": "TEXT"}]}])
+    code, got, _ = server.stream([good, good | {"inputs": [tensor | {"datatype": "TEXT"}]}])
     assert code == "INVALID_ARGUMENT"
-    assert 'unknown datatype "TEXT"' in heard[1]
+    assert 'unknown datatype "TEXT"' in got[1]
     assert server.stream([good])[0] == "OK"
     assert "Traceback" not in server.log
     assert server.stop() == 0

@@ -159,7 +159,7 @@ def test_seldons_client_gets_the_same_replies(servers, request):
         assert None not in ours.values()
 
 
-def test_seldons_client_calls_a_bare_model(serve, project):
+def test_seldons_client_calls_a_model_with_no_code(serve, project):
     spec = "predictor: {models: {path: m.onnx}}\nprotocols: {predict: seldon}"
     folder = project(spec, files={"m.onnx": models.identity("float32", ["N", 2])})
     replies = client_replies(serve(folder, "--grpc-port", "0"))

@@ -216,6 +216,7 @@ class _Finder:
 
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        """Return a spec if the name is that of one of the calling model's modules."""
         if not _models or not isinstance(sys.modules.get(_top(name), _ABSENT), _Proxy):
             return None  # a part of an ordinary package
         owner = _owner_of(name)
@@ -229,6 +230,7 @@ class _Finder:
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
+        """Run the model's own module, and leave a proxy in the place of `module`."""
         name = module.__name__
         sys.modules[name] = _Proxy(name)
         _owner_of(name)._load(name)

@@ -48,12 +48,13 @@ def build_predictor(source: PredictorSource) -> Predictor:
     if callable(service := getattr(instance, "custom_service", None)):
         fork = multiprocessing.get_context("fork")
         fork.Process(target=_run_service, args=(service, os.getppid()), daemon=True).start()
-    metadata, _ = (
-        run_constructor(
-            partial(_call_if_present, instance, name), f"{place}.{name}()", source.on_thread
-        )
-        for name in ("init_metadata", "load")
-    )
+
+    def call_at_start(name: str) -> Any:
+        call = partial(_call_if_present, instance, name)
+        return run_constructor(call, f"{place}.{name}()", source.on_thread)
+
+    metadata = call_at_start("init_metadata")
+    call_at_start("load")
     with user_code(f"{place}.model_error_handler"):
         hooks = Hooks(instance, code.path, settings.is_old)
     handlers = {METADATA: _metadata_handler(metadata, settings)}

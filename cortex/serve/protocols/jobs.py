@@ -73,7 +73,7 @@ class FileList(_Source, kw_only=True):
     excludes: _Globs | None = None
 
 
-class _DeadLetterQueue(Struct, forbid_unknown_fields=True):
+class _RedrivePolicy(Struct, forbid_unknown_fields=True):
     """Gives the schema of `sqs_dead_letter_queue`. Only the number of tries is acted on."""
 
     max_receive_count: Annotated[int, Meta(ge=1, le=100)]
@@ -95,7 +95,7 @@ class BatchSubmission(TaskSubmission, kw_only=True):
     item_list: ItemList | None = None
     file_path_lister: FileList | None = None
     delimited_files: FileList | None = None
-    sqs_dead_letter_queue: _DeadLetterQueue | None = None
+    sqs_dead_letter_queue: _RedrivePolicy | None = None
     output: Annotated[str, Meta(max_length=4096)] | None = None
     output_format: Literal["jsonl", "csv"] = "jsonl"
     keep: _Names = ()

@@ -29,7 +29,7 @@ def read(folder, cache):
     return read
 
 
-def test_folder_takes_the_customary_ports_and_its_lone_models_name(read):
+def test_folder_takes_the_default_ports_and_its_only_models_name(read):
     spec = read()
     assert (spec.name, spec.port, spec.predictor.workers) == ("a", 8080, 1)
     assert spec.listeners == Listeners(grpc=SidePort(8081, True), metrics=SidePort(8082, True))
@@ -161,7 +161,7 @@ def test_missing_extra_is_named(refused, folder):
 
 
 @without_the_extra
-def test_bare_model_is_still_served_without_the_extra(serve, folder):
+def test_model_with_no_code_is_still_served_without_the_extra(serve, folder):
     server = serve(folder({"model-settings.json": "{}", "model.onnx": models.times(2)}))
     assert server.predict({"x": [2]}) == {"y": [4]}
     assert "its MLServer settings need the [mlserver] extra" in server.log

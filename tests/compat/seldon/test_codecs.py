@@ -1,3 +1,5 @@
+"""Seldon's messages survive each codec, and malformed ones are refused."""
+
 import json
 import struct
 from contextlib import suppress
@@ -47,7 +49,7 @@ def through_protobuf(message):
 
 
 def request_frame(array, names):
-    """A SeldonRPC that points at the message of a reply."""
+    """Return a SeldonRPC that points at the message of a reply."""
     reply = write_result(array, names)
     builder = flatbuffers.Builder(0)
     start = builder.CreateByteVector(reply + bytes(-len(reply) % 8)) - 4

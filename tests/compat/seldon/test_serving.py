@@ -1,3 +1,5 @@
+"""A running server hosts Seldon classes, and answers Seldon's callers for any predictor."""
+
 import gzip
 import json
 import math
@@ -119,7 +121,7 @@ def running(code, given=ROWS):
 
 @contextmanager
 def frames(server):
-    """Gives what sends a frame, and reads its reply with the library's own reader."""
+    """Yield a function that sends a frame, and reads the reply with the library's own reader."""
     address = "127.0.0.1", server.side_port("FlatBuffers")
     with (
         socket.create_connection(address, TIMEOUT) as connection,
@@ -412,14 +414,14 @@ class TestNewClass:
                 assert words in exchange(struct.pack("<i", length))[1]
 
 
-class TestWholeMessages:
+class TestRawHooks:
     CODE = """
         import os
         from pathlib import Path
 
         from seldon_core.user_model import SeldonNotImplementedError
 
-        from .words import GREETING
+        from .words import HELLO
 
         def hidden(method):
             return lambda *arguments, **named: method(*arguments, **named)
@@ -432,7 +434,7 @@ class TestWholeMessages:
                 from seldon_core.proto import prediction_pb2 as pb
 
                 assert isinstance(message, pb.SeldonMessage)
-                (values := ListValue()).append(GREETING)
+                (values := ListValue()).append(HELLO)
                 meta = pb.Meta(metrics=[pb.Metric(key="built", type="GAUGE", value=4)])
                 return pb.SeldonMessage(data=pb.DefaultData(ndarray=values), meta=meta)
 
@@ -469,7 +471,7 @@ class TestWholeMessages:
     def server(cls, folder):
         with started(
             folder,
-            {"pkg/mod.py": cls.CODE, "pkg/words.py": "GREETING = 'hello'"},
+            {"pkg/mod.py": cls.CODE, "pkg/words.py": "HELLO = 'hello'"},
             *("pkg.mod.Raw", "--workers", "2"),
             INCLUDE_METRICS_IN_CLIENT_RESPONSE="false",
             PREDICTIVE_UNIT_ID="node",
@@ -555,7 +557,7 @@ def test_an_old_class_runs_by_the_old_rules(tmp_path):
 
 
 def classifier(name):
-    """Its label is the column with the greatest value."""
+    """Return a model whose label is the column with the greatest value."""
     nodes = [
         helper.make_node("ArgMax", [name], ["label"], axis=1, keepdims=0),
         helper.make_node("Identity", [name], ["scores"]),
@@ -564,7 +566,7 @@ def classifier(name):
     return models.graph(nodes, [models.tensor(name, shape=["N", 2])], outputs)
 
 
-class TestBareModels:
+class TestModelsWithNoCode:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, tmp_path_factory):
@@ -576,7 +578,7 @@ class TestBareModels:
             "all/table/1/model.onnx": models.echo(*(models.tensor(*x, ["N", 1]) for x in columns)),
             "all/ids/1/model.onnx": models.identity("int64"),
         }
-        with started(tmp_path_factory.mktemp("bare"), files, "--grpc-port", "0") as server:
+        with started(tmp_path_factory.mktemp("no_code"), files, "--grpc-port", "0") as server:
             yield server
 
     def ask(self, server, model, given, status=200):

@@ -1,3 +1,5 @@
+"""A Seldon class is recognised as a target, and Seldon's variables reach the spec."""
+
 import json
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from tests.support.models import times, write_files
 
 FOO = "class Foo:\n    def predict(self, X, names):\n        return X\n"
 YAML = "predictor:\n  type: seldon\n  path: Foo.py\n"
-HTTP, GRPC, LONE = (f"PREDICTIVE_UNIT_{x}SERVICE_PORT" for x in ("HTTP_", "GRPC_", ""))
+HTTP, GRPC, SINGLE = (f"PREDICTIVE_UNIT_{x}SERVICE_PORT" for x in ("HTTP_", "GRPC_", ""))
 USUAL_GRPC = SidePort(5000, is_optional=True)
 
 
@@ -105,10 +107,10 @@ def test_the_generation_decides_what_false_means(load, files, environ, is_old):
     ("environ", "http", "grpc", "flatbuffers", "host"),
     [
         ({}, 9000, USUAL_GRPC, None, None),
-        ({HTTP: "1", GRPC: "2", LONE: "3", "API_TYPE": "GRPC"}, 1, SidePort(2), None, "0.0.0.0"),
+        ({HTTP: "1", GRPC: "2", SINGLE: "3", "API_TYPE": "GRPC"}, 1, SidePort(2), None, "0.0.0.0"),
         ({"API_TYPE": "REST"}, 5000, None, None, None),
-        ({LONE: "3"}, 3, USUAL_GRPC, None, "0.0.0.0"),
-        ({LONE: "9000", "API_TYPE": "GRPC"}, 9001, SidePort(9000), None, "0.0.0.0"),
+        ({SINGLE: "3"}, 3, USUAL_GRPC, None, "0.0.0.0"),
+        ({SINGLE: "9000", "API_TYPE": "GRPC"}, 9001, SidePort(9000), None, "0.0.0.0"),
         ({"API_TYPE": "FBS"}, 9000, None, SidePort(5000), None),
     ],
 )

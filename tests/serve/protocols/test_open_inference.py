@@ -1,3 +1,5 @@
+"""A running server answers Open Inference (V2) over REST and gRPC."""
+
 import gzip
 import json
 import uuid

@@ -46,7 +46,7 @@ STREAMING = """
 
 
 def start(serve, project, code, stream):
-    """As a caller with no .proto file would: by reflection. Gives the method and its request."""
+    """Start a server, and return its method and request class as reflection gives them."""
     files = {"protos/my-api.proto": PROTO.format(stream), "protos/parts.proto": PARTS}
     server = serve(project(SPEC, code, files))
     caller = GrpcCaller(server.side_port("gRPC"))

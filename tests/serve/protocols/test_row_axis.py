@@ -43,7 +43,7 @@ def server(tmp_path_factory):
     two = [*STACK, helper.make_node("Identity", ["x"], ["same"])]
     graphs = {
         "named": model(two, ["N", 3], {"same": ["N", 3], "y": [2, "N", 3]}),
-        "lone": model(STACK, ["N", 3], {"y": [2, "N", 3]}),
+        "single": model(STACK, ["N", 3], {"y": [2, "N", 3]}),
         "unnamed": model(two, [None, 3], {"same": [None, 3], "y": [2, None, 3]}),
         "undeclared": model(STACK, None, {"y": None}),
         "open": model(transpose, [None, None], {"y": [None, None]}),
@@ -70,9 +70,9 @@ def test_each_record_gets_its_own_values_from_the_axis_that_is_named_as_the_rows
     assert server.predict([{"x": row} for row in rows], "/predict?model=named") == expected
     reply = server.predict({"instances": rows}, "/v1/models/named:predict")
     assert reply == {"predictions": expected}
-    reply = server.predict({"instances": rows}, "/v1/models/lone:predict")
+    reply = server.predict({"instances": rows}, "/v1/models/single:predict")
     assert reply == {"predictions": [both_targets(row) for row in rows]}
-    reply = server.predict({"inputs": rows}, "/v1/models/lone:predict")
+    reply = server.predict({"inputs": rows}, "/v1/models/single:predict")
     assert reply == {"outputs": np.stack([rows, np.negative(rows)]).tolist()}
 
 

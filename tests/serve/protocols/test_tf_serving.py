@@ -1,3 +1,5 @@
+"""A running server answers TF Serving's calls over REST and gRPC."""
+
 import pytest
 
 from cortex.lib.protos.messages import message

@@ -1,4 +1,4 @@
-"""Large binary tensors reach the model where they lie in the request."""
+"""Large binary tensors reach the model without being copied."""
 
 import json
 
