@@ -26,9 +26,10 @@ from tests.support.concurrent_requests import (
 )
 from tests.support.server import Server, reply_on
 from tests.support.statsd import StatsdSink
-from tests.support.tf_serving import Model, Refusal, info
+from tests.support.tf_servables import StatusError
+from tests.support.tf_serving import Model, info
 
-BARE = "{name: m, predictor: {model: m.onnx}}"
+NO_CODE = "{name: m, predictor: {model: m.onnx}}"
 ROWS = [np.arange(n * 2).reshape(n, 2) + at for at, n in enumerate([1, 3, 2] * 4)]
 DISTINCT = [{"x": rows.tolist()} for rows in ROWS]
 OFF = 'batching is off for "m", version 1: '
@@ -67,7 +68,7 @@ def looked_up(rows):
 
 @pytest.fixture(scope="module")
 def batching_server(tmp_path_factory, engine):
-    files = {"cortex.yaml": BARE, "m.onnx": lookup()}
+    files = {"cortex.yaml": NO_CODE, "m.onnx": lookup()}
     folder = models.write_files(tmp_path_factory.mktemp("lookup"), files)
     with (
         StatsdSink() as sink,
@@ -114,14 +115,14 @@ def test_each_keeps_its_own_id_and_debug_lines(batching_server):
 
 
 def test_single_caller_is_never_batched(project, serve):
-    server = serve(project(BARE, files={"m.onnx": after_slow("Neg")}))
+    server = serve(project(NO_CODE, files={"m.onnx": after_slow("Neg")}))
     for at in range(40):
         assert server.predict({"x": [[at]]}) == {"y": [[-at]]}
     assert (server.metrics()["cortex_batch_size_count"], "batching" in server.log) == (0, False)
 
 
 def test_a_small_model_is_batched_too(project, serve, engine):
-    folder = project(BARE, files={"m.onnx": models.times(2)})
+    folder = project(NO_CODE, files={"m.onnx": models.times(2)})
     server, payloads = serve(folder), [{"x": [at]} for at in range(12)]
     step = checked_round(server, payloads, alone(folder / "m.onnx", payloads))
     repeat_until(lambda: count_batched(server), step)
@@ -141,7 +142,7 @@ def test_a_rare_branch_on_the_whole_input_does_not_reach_other_callers(project, 
         helper.make_node("If", ["is_raw"], ["y"], then_branch=scaled, else_branch=same),
     ]
     model = slow(nodes, [models.tensor("y")], ten=np.float32(10), full=np.float32(255))
-    server = serve(project(BARE, files={"m.onnx": model}))
+    server = serve(project(NO_CODE, files={"m.onnx": model}))
     assert OFF + 'the operator "ReduceMax" (node "max") is not known to keep rows' in server.log
     ordinary = [{"x": [[at / 16, 1]]} for at in range(16)]
     for payloads in [ordinary] * 5 + [[*ordinary[:8], {"x": [[200, 255]]}, *ordinary[8:]]] * 5:
@@ -152,7 +153,7 @@ def test_a_rare_branch_on_the_whole_input_does_not_reach_other_callers(project, 
 def pickled_pipeline(first_step):
     table = pd.DataFrame({"a": [0.0, 1, 2, 4], "b": [1.0, 0, 5, 3]})
     pipeline = make_pipeline(first_step, SimpleImputer(), Ridge()).fit(table, table.a + table.b)
-    files = {"cortex.yaml": BARE.replace("m.onnx", "m.pkl"), "m.pkl": pickle.dumps(pipeline)}
+    files = {"cortex.yaml": NO_CODE.replace("m.onnx", "m.pkl"), "m.pkl": pickle.dumps(pipeline)}
     return pipeline, files
 
 
@@ -176,7 +177,7 @@ def test_a_gap_is_never_filled_from_another_callers_row(tmp_path, serve, functio
 
 def test_on_batches_a_model_that_cannot_be_proved(project, serve):
     model = after_slow("CumSum", "across")
-    folder = project(BARE, files={"m.onnx": model})
+    folder = project(NO_CODE, files={"m.onnx": model})
     server = serve(folder, "--batching", "on")
     step = checked_round(server, DISTINCT, alone(model, DISTINCT))
     repeat_until(lambda: count_batched(server), step)
@@ -185,7 +186,7 @@ def test_on_batches_a_model_that_cannot_be_proved(project, serve):
 
 def test_on_gives_way_if_the_output_has_no_rows(project, serve):
     model = after_slow("ReduceSum", keepdims=0)
-    server = serve(project(BARE, files={"m.onnx": model}), "--batching", "on")
+    server = serve(project(NO_CODE, files={"m.onnx": model}), "--batching", "on")
     step = checked_round(server, DISTINCT, alone(model, DISTINCT))
     repeat_until(lambda: OFF in server.log, step)
     assert OFF + 'the output "y" has no row for each row of input' in server.log
@@ -198,7 +199,7 @@ def test_on_does_not_take_an_axis_of_targets_for_the_rows_of_two_requests(projec
         helper.make_node("Concat", ["a", "b"], ["y"], axis=0),
     ]
     model = slow(nodes, [models.tensor("y", shape=[2, "N", "W"])], first=np.int64([0]))
-    spec = BARE[:-1] + ", batching: {max_batch_size: 2, max_wait: 60s}}"
+    spec = NO_CODE[:-1] + ", batching: {max_batch_size: 2, max_wait: 60s}}"
     server = serve(project(spec, files={"m.onnx": model}))
     payloads = [{"x": [[1, 2]]}, {"x": [[3, 4]]}]
     assert ask_together(server, payloads) == alone(model, payloads)
@@ -224,7 +225,7 @@ def test_tf_serving_is_not_batched_unless_its_owner_says_so(project, serve, tf_s
 )
 def test_not_batched(project, serve, batching, shape, logged):
     node, inputs = helper.make_node("Neg", ["z"], ["y"]), [models.tensor("x", shape=shape)]
-    folder = project(BARE, files={"m.onnx": slow([node], [models.tensor("y")], inputs)})
+    folder = project(NO_CODE, files={"m.onnx": slow([node], [models.tensor("y")], inputs)})
     server = serve(folder, "--batching", batching)
     for _ in range(10):
         replies = ask_together(server, [{"x": [[at, 1]]} for at in range(12)])
@@ -280,7 +281,7 @@ def test_tf_serving_gets_batches_and_a_bad_request_fails_alone(project, serve, t
     def run(x):
         if x.min() < 0:
             failed.append(len(x))
-            raise Refusal("INVALID_ARGUMENT", "negative")
+            raise StatusError("INVALID_ARGUMENT", "negative")
         return {"y": 2 * x}
 
     tf_serving.start({"m": {1: Model(run, {"x": info()})}})

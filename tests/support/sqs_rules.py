@@ -46,7 +46,7 @@ class SqsRules(ThreadingHTTPServer):
         """Say nothing, as tests kill clients on purpose."""
 
     def check(self, action, request):
-        """Raise Refusal if SQS would refuse the request."""
+        """Raise SqsError if SQS would refuse the request."""
         now, name = self._now(), _queue_name(request)
         if action == "CreateQueue":
             self.created.append(name)

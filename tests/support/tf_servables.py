@@ -17,20 +17,20 @@ class StatusError(Exception):
 
 
 def status_of(error):
-    """Return the fields of a StatusProto for a Refusal, or for None."""
+    """Return the fields of a StatusProto for a StatusError, or for None."""
     code, text = error.args if error else ("OK", "")
     return {"error_code": grpc.StatusCode[code].value[0], "error_message": text}
 
 
 class Servables:
-    """The versions of one server. `load(folder)` gives a model, or raises Refusal."""
+    """The versions of one server. `load(folder)` gives a model, or raises StatusError."""
 
     def __init__(self, load, models):
         self.models = models  # {name: {version: model}}, of those that are available
         self._load = load
         self._lock = threading.RLock()  # guards all below
         self._config = None  # {name: (base path, versions)}, after the first reload
-        self._states = {}  # {(name, version): (state, Refusal or None)}; none is ever forgotten
+        self._states = {}  # {(name, version): (state, StatusError or None)}; none is ever forgotten
         self._failed = set()  # they are not tried again while the config still lists them
         self._events = []  # (name, state)
 

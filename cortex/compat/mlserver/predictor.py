@@ -17,7 +17,7 @@ from cortex.lib.log import logger
 
 
 def build_predictor(source: PredictorSource) -> Predictor:
-    """Load the folder's models, and return the predictor with their repository. Raises StartError."""
+    """Load the folder's models, and return a predictor with their repository. Raises StartError."""
     spec, project, base = source.spec, source.project, source.base
     code, settings = spec.predictor.code, spec.predictor.convention
     assert project and code is not None and isinstance(settings, MlServerSettings)
