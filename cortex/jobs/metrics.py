@@ -1,4 +1,4 @@
-"""Counts the work that a process has done for jobs and async requests, for statsd and Prometheus."""
+"""Counts a process's work on jobs and async requests, for statsd and Prometheus."""
 
 import threading
 from collections import Counter

@@ -132,7 +132,7 @@ class TableRows(Rows):
         self.cells: list[list[Any]] = decode(batch.rows)
         self.column_index = {name: at for at, name in enumerate(table.columns)}
         self._kept = [self.column_index[name] for name in options.keep]
-        # The columns of a payload. One with no name holds the numbers that pandas or R gave the rows.
+        # The payload's columns. One with no name holds the row numbers of pandas or R.
         self.names = options.columns or tuple(filter(None, table.columns))
         # Partition columns have no position in the file, so matching by position skips them.
         implied = set() if options.columns else {name.casefold() for name in table.implied}
