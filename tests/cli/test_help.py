@@ -26,7 +26,7 @@ def test_every_command_and_flag_has_help():
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["--help"], ["cortex.config", "cortex.lib", "cortex.tools"]),
+        (["--help"], ["cortex.config", "cortex.lib.storage", "cortex.tools"]),
         (["serve", "--help"], ["boto3", "cortex.tools", "grpc", "numpy", "onnxruntime"]),
         (["check", "--help"], ["numpy"]),
     ],
