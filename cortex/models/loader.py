@@ -82,7 +82,7 @@ class ModelLoader:
                 f"{quote(self._external_models[0].name)}, which has no path; "
                 "give all models a path, or none"
             )
-        source = models.folder or str(models.named[0].path)
+        source = models.folder or next((str(each.path) for each in models.named), "")
         self.runtime = self._require(runtime, source) if self.has_signatures else runtime
         if self._is_in_tf_serving(self.runtime):
             self.external = self._tf_serving.wait_for(self._external_models)

@@ -68,8 +68,8 @@ def test_callers_cannot_add_series(scripted, serve):
     assert (len(classes) <= 4, sum(classes.values())) == (True, 30)
 
     flood = [["increment", "seen", 1, {"user": at}] for at in range(10_100)]
-    for shift in ("a", "b"):
-        server.predict({"metrics": [[*x[:3], {**x[3], "shift": shift}] for x in flood]})
+    for group in ("a", "b"):
+        server.predict({"metrics": [[*x[:3], {**x[3], "group": group}] for x in flood]})
     server.expect("does a tag of seen come from the request")
     server.until(OK, 32)
     eventually(lambda: sum(x.startswith("seen_total") for x in server.metrics()) == 10_000)

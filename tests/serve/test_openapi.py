@@ -54,7 +54,7 @@ def test_annotations_describe_the_request_and_the_reply(serve, project):
     assert api.document["security"] == [{"bearer": []}, {"header": []}]
 
 
-def test_signature_describes_a_bare_model(model_app):
+def test_signature_describes_a_model_with_no_code(model_app):
     client = model_app((ROOT / "examples/iris/model.onnx").read_bytes())
     api, row = Described(client.get("/openapi.json").json), [5.1, 3.5, 1.4, 0.2]
     for request in (

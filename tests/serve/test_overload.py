@@ -40,8 +40,8 @@ def test_probes_and_refusals_wait_for_no_thread(scripted, serve, many_files, sta
     project = scripted("limits: {max_queue: 20, read_timeout: 1h}")
     few_files = ["sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh", *Server.COMMAND]
     server = serve(project, "--threads", 2, command=few_files)
-    crowd = [server.connect() for _ in range(1000)]
-    for connection in crowd[::2]:
+    connections = [server.connect() for _ in range(1000)]
+    for connection in connections[::2]:
         connection.sendall(b"POST /predict HTTP/1.1\r\nX-Slow")
     accepted = [server.send({"wait": at, "label": at}) for at in range(22)]
     server.until("cortex_requests_in_flight", 22)
@@ -96,11 +96,11 @@ def test_stalled_uploads_keep_nobody_out(scripted, serve, many_files):
     limits = "max_queued_bytes: 1Mi, max_connections: 1200, read_timeout: 1h, timeout: 0"
     project = scripted(f"limits: {{{limits}}}")
     server = serve(project)
-    crowd = [stall(server, 2**26, 1) for _ in range(8)]
-    crowd += [stall(server, 100, 1) for _ in range(1100)]
-    server.until("cortex_requests_in_flight", len(crowd))
+    connections = [stall(server, 2**26, 1) for _ in range(8)]
+    connections += [stall(server, 100, 1) for _ in range(1100)]
+    server.until("cortex_requests_in_flight", len(connections))
     assert server.predict({})
-    assert server.metrics()["cortex_queued_bytes"] <= len(crowd)
+    assert server.metrics()["cortex_queued_bytes"] <= len(connections)
 
     large = stall(server, 2**26, 2**20 - 2**11)
     eventually(lambda: server.metrics()["cortex_queued_bytes"] >= 2**20 - 2**11)
@@ -108,10 +108,10 @@ def test_stalled_uploads_keep_nobody_out(scripted, serve, many_files):
     reply = reply_on(large)
     assert (reply.status, "limits.max_queued_bytes" in reply.text) == (503, True)
 
-    crowd += [stall(server, 100, 1) for _ in range(120)]
+    connections += [stall(server, 100, 1) for _ in range(120)]
     server.expect("1200 connections are open")
     assert server.predict({})
-    for connection in crowd:
+    for connection in connections:
         connection.close()
     server.until("cortex_requests_in_flight", 0)
     assert server.metrics()["cortex_queued_bytes"] == 0
@@ -160,7 +160,7 @@ def test_work_is_not_started_after_its_deadline(scripted, serve):
     assert server.metrics()['cortex_requests_total{code="504"}'] == 11
 
 
-def test_bare_model_that_runs_too_long_gets_504_once(project, serve):
+def test_model_with_no_code_that_runs_too_long_gets_504_once(project, serve):
     folder = project(
         "predictor: {model: m.onnx}\nlimits: {timeout: 200ms}", files={"m.onnx": counting_model()}
     )
@@ -209,11 +209,11 @@ def test_callers_beyond_the_file_limit_cost_no_answer(scripted, serve, many_file
     server = serve(project, command=["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *Server.COMMAND])
     busy = server.send({"wait": 1})
     server.expect("at the gate")
-    crowd = [server.connect() for _ in range(150)]
+    connections = [server.connect() for _ in range(150)]
     server.expect("64 connections are open")
     project.open_gate()
     assert reply_on(busy).status == 200
-    for connection in crowd:
+    for connection in connections:
         connection.close()
     assert server.status("/readyz") == 200
 

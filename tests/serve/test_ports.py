@@ -1,21 +1,16 @@
 """The port that serves only metrics."""
 
-import socket
-
 import requests
 
-from cortex.serve.access import Access
-from cortex.serve.ports import serve_metrics
-from tests.support.process import TIMEOUT as PATIENCE
+from tests.support.process import TIMEOUT
 
 
-def test_metrics_port_has_one_path_and_checks_the_host():
-    listener = socket.create_server(("127.0.0.1", 0))
-    serve_metrics(listener, "/prometheus", Access({}, True, ()), lambda: b"up 1\n")
+def test_metrics_port_has_one_path_and_checks_the_host(job_project):
+    port = job_project.worker("--metrics-port", 0).side_port("metrics")
 
-    def get(path, **headers):
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
-        return requests.get(url, headers=headers, timeout=PATIENCE)
+    def status(path, **headers):
+        url = f"http://127.0.0.1:{port}{path}"
+        return requests.get(url, headers=headers, timeout=TIMEOUT).status_code
 
-    assert (get("/prometheus/?a=b").text, get("/metrics").status_code) == ("up 1\n", 404)
-    assert get("/prometheus", Host="example.com").status_code == 403
+    assert (status("/metrics/?a=b"), status("/predict")) == (200, 404)
+    assert status("/metrics", Host="example.com") == 403

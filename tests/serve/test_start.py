@@ -25,12 +25,12 @@ def test_example_answers_the_line_that_it_prints(serve):
     }
 
 
-def test_bare_model_just_works(serve, tmp_path):
+def test_model_with_no_code_just_works(serve, tmp_path):
     models.write_files(tmp_path, {"it's.onnx": models.echo(models.tensor("it's $HOME", shape=[2]))})
     assert printed_curl(serve("it's.onnx", cwd=tmp_path)) == {"it's $HOME_out": [0, 0]}
 
 
-def test_bare_model_passes_over_an_example_that_is_its_predictors(serve):
+def test_model_with_no_code_ignores_an_example_that_is_for_a_predictor(serve):
     assert "error" not in printed_curl(serve(ROOT / "examples/iris/model.onnx"))
 
 
@@ -78,6 +78,16 @@ def test_importing_the_package_loads_nothing_else():
     code = "import sys; before = set(sys.modules); import cortex; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert sorted(loaded) == ["cortex", "cortex.lib", "cortex.lib.errors"]
+
+
+def test_supervisor_imports_nothing_heavy_and_starts_no_thread():
+    """Its workers are forked from it."""
+    code = (
+        "import sys, threading, cortex.serve.start; "
+        "heavy = {'numpy', 'onnxruntime', 'grpc', 'boto3', 'flask', 'google.protobuf'}; "
+        "print(sorted(heavy & set(sys.modules)), threading.active_count())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[] 1"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP_INFO")

@@ -213,8 +213,8 @@ def test_job_is_submitted_and_its_failures_are_shown(serve, visit, project):
                 return [int(row) for row in payload]
     """
     page = visit(serve(project("kind: BatchAPI\npredictor: {path: predictor.py}", predictor)))
-    order = {"workers": 1, "item_list": {"items": [1, MARKUP[:36], 3]}}
-    id = json.loads(send(page, json.dumps(order)))["job_id"]
+    job = {"workers": 1, "item_list": {"items": [1, MARKUP[:36], 3]}}
+    id = json.loads(send(page, json.dumps(job)))["job_id"]
     expect(page.locator("#jobs")).to_contain_text(f"{id}completed with failures")
     expect(page.locator("#jobs")).to_contain_text("2 of 3 rows succeeded, 1 failed")
     page.get_by_text("Failed rows").press("Enter")

@@ -42,7 +42,7 @@ def test_requests_with_the_same_head_keep_their_own_bodies_and_ids(server):
     assert len(set(re.findall(rb"X-Request-Id: (\w+)", replies))) == 1000
 
 
-def test_offer_of_http_2_is_passed_over_and_the_body_is_read(server):
+def test_offer_of_http_2_is_ignored_and_the_body_is_read(server):
     offer = b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
     with server.connect() as connection:
         for number in (1, 2):
@@ -100,7 +100,7 @@ def test_chunked_body_has_a_length_for_the_predictor(server):
     assert server.post(data=iter([b'"len', b'gth"'])).json() == "8"
 
 
-def test_bare_line_feeds_are_named_at_once(server):
+def test_line_feeds_with_no_carriage_return_are_named_at_once(server):
     with server.connect() as connection:
         connection.sendall(b"GET /healthz HTTP/1.1\nHost: localhost\n\n")
         assert "must end with CR LF" in reply_on(connection).text

@@ -58,16 +58,16 @@ def test_grace_period_ends_with_errors_and_not_silence(scripted, serve, statsd):
 
 def test_upload_under_way_is_finished_and_half_a_head_is_not_waited_for(scripted, serve):
     server = serve(scripted("limits: {shutdown_grace: 1h, read_timeout: 1h}"))
-    dawdler, uploader = server.connect(), server.connect()
-    dawdler.sendall(b"POST /predict HT")
+    slow_sender, uploader = server.connect(), server.connect()
+    slow_sender.sendall(b"POST /predict HT")
     uploader.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 2\r\n\r\n{")
     server.until("cortex_requests_in_flight", 1)
     server.popen.terminate()
     server.until("cortex_workers", 0)
-    assert reply_on(dawdler).status == 503
+    assert reply_on(slow_sender).status == 503
     uploader.sendall(b"}")
     assert reply_on(uploader).status == 200
-    assert (server.wait(), dawdler.recv(1)) == (0, b"")
+    assert (server.wait(), slow_sender.recv(1)) == (0, b"")
 
 
 def test_stop_while_loading_is_quick_and_clean(scripted, launch):

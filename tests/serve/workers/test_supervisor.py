@@ -1,4 +1,4 @@
-"""Workers share the port, and are replaced when they fail or wear out."""
+"""Workers share the port, and are replaced when they fail or reach a limit."""
 
 import json
 import os
@@ -151,7 +151,7 @@ def test_timeout_keeps_the_thread_and_hang_timeout_replaces_the_worker(scripted,
 
 
 @pytest.mark.usefixtures("engine")
-def test_worker_whose_threads_are_stuck_is_passed_over_and_not_ready(scripted, serve):
+def test_worker_whose_threads_are_stuck_is_skipped_and_not_ready(scripted, serve):
     project = scripted("limits: {timeout: 1s}")
     server = serve(project, "--workers", 2)
     assert server.post(json={"wait": 1}).status_code == 504
@@ -194,7 +194,7 @@ def test_worker_that_keeps_the_gil_is_replaced_and_killed(scripted, serve):
     assert frozen.recv(1) == b""
 
 
-def test_frozen_worker_takes_no_turns_and_holds_up_no_scrape(scripted, serve):
+def test_frozen_worker_accepts_nothing_and_holds_up_no_scrape(scripted, serve):
     server = serve(scripted(), "--workers", 2)
     frozen = server.send({"freeze": 1})
     server.expect("freezing")
@@ -229,13 +229,13 @@ def test_refusals_between_two_workers_are_counted(scripted, serve, statsd):
     assert statsd.expect("StatusCode")[0].endswith("Code:5XX")
 
 
-@pytest.mark.parametrize("order", [{}, {"freeze": 1}])
-def test_killing_the_supervisor_leaves_no_orphan(scripted, serve, order):
-    if order and sys.platform != "linux":
+@pytest.mark.parametrize("payload", [{}, {"freeze": 1}])
+def test_killing_the_supervisor_leaves_no_orphan(scripted, serve, payload):
+    if payload and sys.platform != "linux":
         pytest.skip("only Linux ends a process that cannot get the GIL with its parent")
     server = serve(scripted(), "--workers", 2)
-    connection = server.send(order)
-    server.expect("freezing" if order else "")
+    connection = server.send(payload)
+    server.expect("freezing" if payload else "")
     server.popen.kill()
     server.wait()
     assert server.has_no_writers()
@@ -265,15 +265,15 @@ def test_nothing_needs_linux(scripted, serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("limit", "order", "reason"),
+    ("limit", "payload", "reason"),
     [
         ("max_worker_requests: 1", {}, "requests"),
         ("max_worker_memory: 200Mi", {"hoard": 200 * 2**20}, "memory"),
     ],
 )
-def test_worker_is_recycled(scripted, serve, limit, order, reason):
+def test_worker_is_recycled(scripted, serve, limit, payload, reason):
     server = serve(scripted(f"limits: {{{limit}}}"))
-    first = pid_on(connection := server.send(order))
+    first = pid_on(connection := server.send(payload))
     successor = int(server.expect(NEW_WORKER + f"; the last .* limits.max_worker_{reason}")[1])
     assert server.metrics()[f'cortex_worker_replacements_total{{reason="{reason}"}}'] == 1
     server.until_worker_ends(first)
