@@ -23,7 +23,6 @@ _MAX_HOST = 300
 _HOST = re.compile(r"(\[.*\]|.*?)\.?(:[0-9]*)?", re.DOTALL)
 _SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _HEADER_NAMES = re.compile(r"[A-Za-z0-9_.*, -]{1,2000}")
-_CORS_METHODS = "GET, POST, OPTIONS"
 _EXPOSED_HEADERS = (
     "Content-Length, Content-Range, Retry-After, Server-Timing, X-Model-Version, X-Request-Id"
 )
@@ -128,12 +127,10 @@ def cors_headers(spec: ApiSpec, request: HttpRequest) -> list[tuple[str, str]]:
     else:
         return [("Vary", "Origin")]
     allowed = asked_headers if _HEADER_NAMES.fullmatch(asked_headers) else "*"
+    methods = "GET, POST, OPTIONS" + (", DELETE" if spec.kind in ("batch", "task") else "")
     headers += [
         ("Access-Control-Allow-Headers", allowed),
-        (
-            "Access-Control-Allow-Methods",
-            _CORS_METHODS + ", DELETE" * (spec.kind in ("batch", "task")),
-        ),
+        ("Access-Control-Allow-Methods", methods),
         ("Access-Control-Expose-Headers", _EXPOSED_HEADERS),
         ("Access-Control-Max-Age", str(spec.http.cors_max_age)),
     ]

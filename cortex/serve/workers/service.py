@@ -18,7 +18,7 @@ from cortex.lib.cpu import use_batch_scheduling
 from cortex.lib.errors import TimedOut, Unavailable
 from cortex.lib.log import log_request, logger, user_stack
 from cortex.lib.metrics.prometheus import Outcome, Snapshot, gauge
-from cortex.lib.metrics.recorder import MAX_BACKLOG, Recorder
+from cortex.lib.metrics.recorder import MAX_BACKLOG
 from cortex.lib.processes import keep_freed_blocks, resident_bytes
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.json_codec import write_json
@@ -67,7 +67,6 @@ class WorkerService:
     def __init__(
         self,
         api: Api,
-        recorder: Recorder,
         stores: Stores,
         options: ServeOptions,
         port: SharedPort,
@@ -77,7 +76,6 @@ class WorkerService:
         spec, table = api.spec, status.table
         self.why_not_ready, self.record, self.scrape = table.why_not_ready, api.record, ipc.scrape
         self._api = api
-        self._recorder = recorder
         self._ipc = ipc
         self._status = status
         self._limits = spec.limits
@@ -147,7 +145,7 @@ class WorkerService:
             address = options.host, options.grpc_port
             transports.append(GrpcServer(address, self._api, self._dispatcher, self.why_not_ready))
         if options.flatbuffers_port:
-            from cortex.serve.engines.frames import FrameServer
+            from cortex.serve.engines.frames import FrameServer  # few servers need it
 
             address = options.host, options.flatbuffers_port
             transports.append(FrameServer(address, self._dispatcher))
@@ -227,7 +225,7 @@ class WorkerService:
             logger.warning("post_predict calls and background tasks left unfinished: %d", count)
         self._ipc.channel.send(Drained())
         self._api.close(_FLUSH_SECONDS)
-        self._recorder.close(_FLUSH_SECONDS)
+        self._api.recorder.close(_FLUSH_SECONDS)
         self._ipc.report_last_metrics()
         if self._tracing:
             self._tracing.flush(_FLUSH_SECONDS)

@@ -40,7 +40,7 @@ from cortex.serve.workers.pool import (
 from cortex.serve.workers.reload import FileWatcher, fixed_settings
 from cortex.serve.workers.worker import SIGNALS
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # jobs are imported only if the API has a queue
     from cortex.jobs.worker import BackgroundWorker
 
 _MAX_RESTARTS = 5

@@ -96,7 +96,9 @@ def _load_and_serve(
     if limit := spec.limits.load_timeout:  # in case native code never lets Python interrupt it
         status.heartbeat(None, monotonic() + limit + _INTERRUPT_SECONDS)
     api = start_api(
-        *(spec, cache, options),
+        spec,
+        cache,
+        options,
         queue_only=spec.kind != "realtime",
         processes=arguments.worker_count,
         before_loading=lambda: _finish_importing(options.engine),
@@ -106,7 +108,7 @@ def _load_and_serve(
 
     if ADMIN_KEY in options.variables:
         ipc.administer(api)
-    service = WorkerService(api, api.recorder, stores, options, port, ipc, status)
+    service = WorkerService(api, stores, options, port, ipc, status)
     service.run({**arguments.pins, **cache.used})
 
 
