@@ -55,7 +55,7 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
     http, protocol = predict_request(spec, "example", example.body, headers, pairs)
     http.deadline = monotonic() + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
     http.is_live, http.candidate, http.chosen_model = False, candidate, chosen
-    http.asked_for = models = set[str]()
+    http.requested_models = models = set[str]()
     status, value, version, problem, is_inconclusive = 0, None, None, None, False
     try:
         protocol.decode(http, api)

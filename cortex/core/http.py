@@ -129,7 +129,7 @@ class HttpRequest(RequestContext):
 
     def child(self) -> "HttpRequest":
         """Return a request like this one, for a query that itself calls the predictor."""
-        fresh: dict[str, Any] = {"on_done": [], "held": [], "pins": {}, "leases": {}}
+        fresh: dict[str, Any] = {"on_done": [], "leases": [], "pins": {}, "acquired": {}}
         return replace(self, **fresh, used=set(), answered_by={}, timings=Timings(), since=0.0)
 
 

@@ -112,7 +112,7 @@ class ModelCache:
                 with self._changed:
                     self._blocked_loops -= is_on_loop
         version.used_at = next(self._uses)
-        context.held.append(lease)
+        context.leases.append(lease)
         return version
 
     def fetch(self, revision: Revision) -> None:

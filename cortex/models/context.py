@@ -114,14 +114,14 @@ class ModelContext(Struct, eq=False, kw_only=True):
     candidate: Revision | None = None  # what "latest" means for an example; it may not serve yet
 
     # What it holds. The keys are the model, and the version as it was asked for.
-    leases: dict[tuple[str, str], ModelVersion] = {}
-    held: list[Lease] = []
+    acquired: dict[tuple[str, str], ModelVersion] = {}
+    leases: list[Lease] = []
     released: dict[tuple[str, str], Revision | None] | None = None
     rollout_samples: list[RolloutSample] | None = None
 
     # What it has used.
     used: set[ModelVersion] = set()
-    asked_for: set[str] | None = None  # the models' names, if the gate wants to know them
+    requested_models: set[str] | None = None  # if the gate wants to know them
     is_exposed: bool = False  # user code has been given a model to run itself
     # The version with which another server answered, by the leased model that was asked for.
     answered_by: dict[object, ModelVersion] = {}
@@ -137,29 +137,29 @@ class ModelContext(Struct, eq=False, kw_only=True):
 
     def acquire(self, models: ModelLookup, name: str, version: str = LATEST) -> ModelVersion:
         """Return a version, which stays loaded and keeps its meaning until the request ends."""
-        leased = self.leases.get((name, version))
+        leased = self.acquired.get((name, version))
         if leased is None:
-            if self.asked_for is not None:
-                self.asked_for.add(name)
+            if self.requested_models is not None:
+                self.requested_models.add(name)
             wanted = self.pins.get(name, LATEST) if version == LATEST else version
             before = self.released.get((name, version)) if self.released else None
             leased = models.of(name).acquire(wanted, self, before)
             if before and before != leased.revision and before in {x.revision for x in self.used}:
                 raise Unavailable("the model has changed during the call; try again")
-            self.leases[name, version] = leased
+            self.acquired[name, version] = leased
         return leased
 
     def release(self) -> None:
         """Release the leases, so that the cache has room. Later it gets the same versions again."""
-        revisions = {key: each.revision for key, each in self.leases.copy().items()}
+        revisions = {key: each.revision for key, each in self.acquired.copy().items()}
         self.released = (self.released or {}) | revisions
+        self.acquired.clear()
         self.leases.clear()
-        self.held.clear()
 
     def end(self, seconds: float | None = None, *, has_failed: bool = False) -> None:
         """End the leases, and tell any rollout how the request went."""
+        self.acquired.clear()
         self.leases.clear()
-        self.held.clear()
         if self.rollout_samples and (has_failed or seconds is not None):
             self.count(None if has_failed else seconds)
 
@@ -184,7 +184,7 @@ class ModelContext(Struct, eq=False, kw_only=True):
         else the one that it leased of the API's `single` model.
         """
         if not self.used:
-            known = kept or self.leases.get((single or "", LATEST))
+            known = kept or self.acquired.get((single or "", LATEST))
             return known.version if known else None
         if len(self.used) == 1:
             return next(iter(self.used)).version

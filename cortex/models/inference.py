@@ -46,7 +46,7 @@ def using_model(
 
     If TF Serving turns out to have changed the version, `use` is called again with the new one.
     """
-    leased = context.leases.get((name, version)) or context.acquire(registry, name, version)
+    leased = context.acquired.get((name, version)) or context.acquire(registry, name, version)
     successors = 0
     while True:
         try:
@@ -57,7 +57,7 @@ def using_model(
             newer = versions.successor(leased, error) if versions else None
             if newer is None:
                 raise
-            leased = context.leases[name, version] = newer
+            leased = context.acquired[name, version] = newer
         else:
             context.used.add(context.answered_by.pop(leased.loaded, leased))
             return result

@@ -139,7 +139,8 @@ class ModelRegistry:
         self.single = models.named[0].name if models.is_single else None
         downloads = DownloadCache(options.cache.root, options.cache.stores)
         self._cache = cache = ModelCache(downloads, models.cache_size, models.disk_cache_size)
-        # A server leaves its copies for its next start, which may find the originals overwritten.
+        # This runs on `close` or at exit. A server cancels it in `follow`, since its next start
+        # may find the originals overwritten.
         self._drop_copies = weakref.finalize(self, cache.drop_local_copies)
         connect = options.connect or partial(ControllerClient, ControllerPool())
         self._controller = controller = connect(self._apply_plans)
@@ -202,9 +203,8 @@ class ModelRegistry:
             with suppress(StartError):
                 if has_changed(revision.artifact):  # Its copy is all that is left, so hold that.
                     self._cache.fetch(revision)
-        for path in filter(
-            None, [self._models_spec.folder, *(x.path for x in self._models_spec.named)]
-        ):
+        paths = [self._models_spec.folder, *(each.path for each in self._models_spec.named)]
+        for path in filter(None, paths):
             with suppress(StorageError):
                 self._cache.downloads.sweep(path)
         self._cache.downloads.sweep_orphans()
@@ -319,21 +319,23 @@ class ModelRegistry:
         is_api = name == self._spec.name
         model = (self.single if is_api else None) or name
         is_stored = model in self._tables or model in self._unloaded
-        if is_stored or not (is_api and self.code_signature):
-            if not self.is_open or (self.single and not is_api):
-                raise UnknownModel(f"no model named {quote(name)}; the API has only its own")
-            with self._lock:
-                if model in self._unloaded:
-                    self._apply_plans({model: self._unloaded.pop(model)})
-            if refresh:
-                self._controller.refresh()
-                if table := self._tables.get(model):
-                    table.wait_for_trial()
-            self.of(model).acquire(LATEST, ModelContext(is_live=False), None)
+        if is_api and self.code_signature and not is_stored:  # The name means the predictor.
+            self._is_unloaded = False
+            return
+        if not self.is_open or (self.single and not is_api):
+            raise UnknownModel(f"no model named {quote(name)}; the API has only its own")
+        with self._lock:
+            if model in self._unloaded:
+                self._apply_plans({model: self._unloaded.pop(model)})
+        if refresh:
+            self._controller.refresh()
+            if table := self._tables.get(model):
+                table.wait_for_trial()
+        ModelContext(is_live=False).acquire(self, model)
         self._is_unloaded &= not is_api
 
     def unload(self, name: str) -> None:
-        self.entries(name)
+        self.entries(name)  # It raises UnknownModel.
         self._is_unloaded |= name == self._spec.name
         with self._lock:
             if table := self._tables.get(model := self.single or name):
@@ -359,15 +361,14 @@ class ModelRegistry:
         if not self.is_open:
             return []
         models = self._controller.status(for_callers)
-        loaded = {
-            (self._spec.shown(each.name), each.version): each.loaded
+        providers = {  # Only this worker knows what its versions run on.
+            (self._spec.shown(each.name), each.version): each.loaded.provider
             for each in self._cache.loaded.copy().values()
+            if each.loaded
         }
         for model in models:
             for each in model["versions"]:
-                if provider := getattr(
-                    loaded.get((model["name"], each["version"])), "provider", ""
-                ):
+                if provider := providers.get((model["name"], each["version"])):
                     each["provider"] = provider
         models += [
             {

@@ -199,8 +199,10 @@ class Validator:
 
     def _try(self, revision: Revision, serving: tuple[Revision, ...]) -> bool:
         """Validate a trial, or return False if it may wait for its first use."""
-        same = [each for each in serving if each.version == revision.version]
-        replaced = next(iter(same or [x for x in serving[-1:] if x.number < revision.number]), None)
+        # It replaces the files that serve under its number, or else a lower latest version.
+        replaced = next((each for each in serving if each.version == revision.version), None)
+        if not replaced and serving and serving[-1].number < revision.number:
+            replaced = serving[-1]
         if not self._models.caching:
             self._cache.fetch(revision)  # before `begin_trial`, so a crash meanwhile is not blamed
         elif not (

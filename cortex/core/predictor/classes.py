@@ -139,8 +139,8 @@ class PredictorClass:
             thread = ThreadPool("cortex-predictor", 1) if self._on_thread else None
             version.predictor = replace(self._base, thread=thread)
             context = ModelContext(is_live=False)
-            context.leases[version.name, LATEST] = version
-            context.leases[version.name, version.version] = version
+            context.acquired[version.name, LATEST] = version
+            context.acquired[version.name, version.version] = version
             config = copy.deepcopy(self._offered["config"])  # a constructor may pop its keys
             offered = {**self._offered, "config": config, "model_path": str(version.folder)}
             version.predictor, instance = self._instantiate(version.predictor, offered, context)
@@ -374,7 +374,7 @@ def _run_batch(
 def _versions_asked_for(context: RequestContext, max_size: int) -> tuple[Hashable, int]:
     """Return the batch key of a predictor's own batch method: one call sees one set of versions."""
     released = context.released.values() if context.released else ()
-    return (*context.pins.items(), *context.leases.values(), *released), 1
+    return (*context.pins.items(), *context.acquired.values(), *released), 1
 
 
 def _post_predict(
