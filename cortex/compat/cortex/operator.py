@@ -51,7 +51,7 @@ class _TaskSpec(Struct, kw_only=True):
     config: dict[str, Any] | None = None
 
 
-class _RedrivePolicy(Struct):
+class _DeadLetterSpec(Struct):
     """Says how often SQS delivers a batch before it moves it to the dead-letter queue."""
 
     max_receive_count: int = 1
@@ -62,7 +62,7 @@ class _BatchSpec(_TaskSpec, kw_only=True):
 
     sqs_url: str
     total_batch_count: int | None = None
-    sqs_dead_letter_queue: _RedrivePolicy | None = None
+    sqs_dead_letter_queue: _DeadLetterSpec | None = None
 
 
 class OperatorJob(BackgroundWorker):
