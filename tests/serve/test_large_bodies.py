@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from cortex.core.http import parse_fields
-from cortex.lib.protos import messages as fields
+from cortex.lib.protos import wire
 from tests.support import models
 from tests.support.grpc_caller import PREDICTIONS, V2
 from tests.support.process import TIMEOUT
@@ -77,7 +77,7 @@ def test_millions_of_strings_or_examples_are_refused(server):
 def test_message_with_millions_of_fields_is_refused(server):
     infer = server.grpc.channel.unary_unary(f"/{V2}/ModelInfer")
     with pytest.raises(grpc.RpcError, match="more than 4,000,000 fields"):
-        infer(fields.sized(5, b"") * 4_000_001, timeout=TIMEOUT)
+        infer(wire.sized(5, b"") * 4_000_001, timeout=TIMEOUT)
 
 
 def test_part_of_a_form_with_endless_headers_is_refused(server):
@@ -115,5 +115,5 @@ def test_fields_of_a_message_are_counted_at_every_depth(value):
 
     (listed := ListValue()).append(value)
     data, kind = listed.SerializeToString(), listed.DESCRIPTOR
-    assert not fields.has_more_fields(data, kind, count(value))
-    assert fields.has_more_fields(data, kind, count(value) - 1)
+    assert not wire.has_more_fields(data, kind, count(value))
+    assert wire.has_more_fields(data, kind, count(value) - 1)

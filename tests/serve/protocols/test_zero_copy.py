@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from cortex.config.target import load_spec
 from cortex.core.open_inference import InferBody
-from cortex.lib.protos import messages as fields
+from cortex.lib.protos import wire
 from cortex.lib.protos.messages import message
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.declared import UNDECLARED
@@ -49,11 +49,11 @@ def test_no_binary_form_is_copied_for_a_model_or_for_user_code(project, cache):
 def test_split_agrees_with_protobufs_parser(name, raw, tail):
     data = REQUEST(model_name=name, raw_input_contents=raw).SerializeToString() + tail
     try:
-        rest, values = fields.split(memoryview(data), 7)
-    except fields.UnsupportedEncoding:
+        rest, values = wire.split(memoryview(data), 7)
+    except wire.UnsupportedEncoding:
         assert tail
         return
-    again = rest + b"".join(fields.sized(7, bytes(each)) for each in values)
+    again = rest + b"".join(wire.sized(7, bytes(each)) for each in values)
     assert parsed(again) == parsed(data)
     assert tail or list(map(bytes, values)) == raw
 
