@@ -43,7 +43,7 @@ USER 65532:65532
 
 FROM base AS onnx-gpu
 USER 0
-RUN pip install 'onnxruntime-gpu[cuda,cudnn]>=1.23'
+RUN pip install 'onnxruntime-gpu[cuda,cudnn]>=1.23,<2'
 USER 65532:65532
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
