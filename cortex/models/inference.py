@@ -84,9 +84,8 @@ def run_model(
             outputs = model.run(inputs)
         finally:
             context.timings.model += (seconds := perf_counter() - started)
-        version.recent_latency = min(
-            seconds, 1.05 * version.recent_latency
-        )  # a slow run may have waited for the GIL
+        # It rises only slowly, because a slow run may have waited for the GIL.
+        version.recent_latency = min(seconds, 1.05 * version.recent_latency)
     if context.debug:
         show_outputs(model, outputs, context)
     return outputs

@@ -84,9 +84,7 @@ class Registrar:
         self._connection = TfConnection(first.server)
         server = "tf-serving-" + hashlib.sha256(first.server.address.encode()).hexdigest()[:12]
         self._folder = ModelFolder(first.shared_dir / server)
-        self._entries: dict[
-            str, _Entry
-        ] = {}  # by the key of the export; the folder's lock guards changes
+        self._entries: dict[str, _Entry] = {}  # by export key; the folder's lock guards changes
         self._renewing = threading.Lock()  # held by the one thread that waits for a lost version
 
     def register(self, holder: object, export: Export) -> int:
@@ -124,9 +122,8 @@ class Registrar:
         Raises StartError if TF Serving cannot load it.
         """
         by_number = {(x.version.name, x.version.number): x for x in self._entries.copy().values()}
-        if (entry := by_number.get((export.name, number))) and self._renewing.acquire(
-            blocking=False
-        ):
+        entry = by_number.get((export.name, number))
+        if entry and self._renewing.acquire(blocking=False):
             deadline = time.monotonic() + min(timeout, RESEND_SECONDS)
             try:
                 while (left := deadline - time.monotonic()) > 0:

@@ -106,9 +106,7 @@ class Binder:
                 raise InputError(f"the form repeats {quote(key)}; send arrays as JSON")
             if not self._is_sole_value(payload):
                 return self._bind_columns(payload)
-        elif self._sole_input is None and hasattr(
-            payload, "keys"
-        ):  # a pandas frame, or one row of it
+        elif self._sole_input is None and hasattr(payload, "keys"):  # a pandas frame or row
             return self._bind_columns(dict(payload.items()))
         if self._sole_input is None:
             raise InputError(
