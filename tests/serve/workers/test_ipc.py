@@ -7,7 +7,7 @@ import pytest
 
 from cortex.lib.errors import HTTPError, SpecError, StartError
 from cortex.serve.workers.ipc import Channel, Recycle
-from tests.support.process import TIMEOUT as PATIENCE
+from tests.support.process import TIMEOUT
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def test_messages_sent_during_a_call_arrive_before_its_result(ends):
         return 2 * number
 
     future = caller.call("double", 21)
-    callee.answer(to_callee.get(timeout=PATIENCE), double)
-    assert (future.result(PATIENCE), to_caller.get_nowait()) == (42, Recycle("first"))
+    callee.answer(to_callee.get(timeout=TIMEOUT), double)
+    assert (future.result(TIMEOUT), to_caller.get_nowait()) == (42, Recycle("first"))
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def test_error_reaches_the_caller(ends, raised, kind, text):
         raise raised
 
     future = caller.call("fail")
-    callee.answer(to_callee.get(timeout=PATIENCE), fail)
+    callee.answer(to_callee.get(timeout=TIMEOUT), fail)
     with pytest.raises(kind, match=text):
-        future.result(PATIENCE)
+        future.result(TIMEOUT)
 
 
 def test_calls_to_a_process_that_has_ended_do_not_hang():
