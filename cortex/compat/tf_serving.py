@@ -212,7 +212,7 @@ def with_model_list(spec: ApiSpec, config: bytes) -> ApiSpec:
     """Return the spec with the models of a serialized ModelServerConfig. Raises SpecError."""
     old = _replaceable(spec)
     items, _ = _read_models(_configs(config), lambda at, key, message: SpecError(message))
-    known = {spec.shown(model.name): model for model in old.named}
+    known = {spec.public_name(model.name): model for model in old.named}
     named = tuple(_model(x, known.get(x["name"]) or old.of(x["name"])) for x in items)
     predictor = replace(
         spec.predictor, models=replace(old, named=named, is_single=False, folder=None)

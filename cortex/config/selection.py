@@ -30,7 +30,7 @@ class Selection(Struct, frozen=True):
     entry: ApiSpec  # not yet resolved: a key that is left out may be None
     environ: Mapping[str, str]
     path: KeyPath = ()  # of the entry in the document
-    given: Keys = {}  # the entry before validation, with the keys that only a cluster acts on
+    raw_keys: Keys = {}  # the entry before validation, with the keys that only a cluster acts on
     is_stored_by_cortex: bool = False
     folder: str = ""  # that relative paths count from, on disk or in S3
     older_names: Mapping[str, str] = {}  # for each key that the file gives under an older name

@@ -455,7 +455,7 @@ class ApiSpec(Section, frozen=True):
         """Return the folder or URL below which this API's state is kept."""
         return self.metadata_root or str(state_dir / "apis" / self.name)
 
-    def shown(self, model: str) -> str:
+    def public_name(self, model: str) -> str:
         """Return the name that callers know a model by. An API's only model has the API's name."""
         return self.name if self.predictor.models and self.predictor.models.is_single else model
 

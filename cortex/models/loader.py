@@ -128,7 +128,7 @@ class ModelLoader:
         logger.info(
             "loaded %s, version %s, on %s, for %s",
             *(file, revision.version, model.provider or runtime.title),
-            self._spec.shown(revision.model),
+            self._spec.public_name(revision.model),
         )
         return model
 

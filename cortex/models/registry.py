@@ -227,7 +227,7 @@ class ModelRegistry:
     def _add_table(self, name: str) -> VersionTable:
         self._tables[name] = self.models[name] = table = VersionTable(
             self._models_spec.of(name),
-            self._spec.shown(name),
+            self._spec.public_name(name),
             self._cache,
             self._controller,
             self._shadow,
@@ -362,7 +362,7 @@ class ModelRegistry:
             return []
         models = self._controller.status(for_callers)
         providers = {  # Only this worker knows what its versions run on.
-            (self._spec.shown(each.name), each.version): each.loaded.provider
+            (self._spec.public_name(each.name), each.version): each.loaded.provider
             for each in self._cache.loaded.copy().values()
             if each.loaded
         }
@@ -372,7 +372,7 @@ class ModelRegistry:
                     each["provider"] = provider
         models += [
             {
-                "name": self._spec.shown(name),
+                "name": self._spec.public_name(name),
                 "versions": [
                     {"version": version, "state": "serving", "error": None}
                     for version, _ in self.models[name].listed()

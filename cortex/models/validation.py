@@ -246,7 +246,7 @@ class Validator:
             raise
         finally:
             context.end()
-        title = f"version {revision.version} of {quote(self._spec.shown(revision.model))}"
+        title = f"version {revision.version} of {quote(self._spec.public_name(revision.model))}"
         if count:
             logger.info("%d of %d examples have passed on %s", count, count, title)
         elif self._is_thorough:

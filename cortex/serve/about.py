@@ -76,7 +76,9 @@ def _summary(api: Api, is_root: bool) -> dict[str, object]:
     body: dict[str, object] = {
         "name": spec.name,
         "message": spec.http.message,
-        "signatures": {spec.shown(name): model.signature.described() for name, model in loaded},
+        "signatures": {
+            spec.public_name(name): model.signature.described() for name, model in loaded
+        },
         "example": predictor.example(),
     }
     if is_root:  # KServe's client asks the root whether the server is alive

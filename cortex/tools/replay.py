@@ -141,7 +141,7 @@ def _with_version(spec: ApiSpec, name: str | None, asked: str) -> ApiSpec:
         raise SpecError("--version: the API has no model")
     if name is None and not models.is_single:
         raise SpecError("--version: the API has several models; name one with --model")
-    names = [spec.shown(each.name) for each in models.named]
+    names = [spec.public_name(each.name) for each in models.named]
     if name is not None and not models.folder and name not in names:
         raise SpecError(f"--model: no model named {quote(name)}; {suggest(name, names)}")
     model = models.named[0] if name is None or models.is_single else models.of(name)

@@ -201,7 +201,7 @@ def _with_options(entry: ApiSpec, release: _Release) -> ApiSpec:
 def _release_of(selection: Selection) -> _Release | None:
     """Return the release that is stated, recorded or guessed, or None if the file is our own."""
     document = selection.document
-    if (value := selection.given.get("compat")) is not None:
+    if (value := selection.raw_keys.get("compat")) is not None:
         path = (*selection.path, "compat")
         if stated := _parse(document.spelling(path) or value):
             return stated

@@ -157,7 +157,7 @@ def _check_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
     for revision in api.models.serving():
         if has_changed(revision.artifact):  # other machines could not load what this one has
             raise ModelError(
-                f"version {revision.version} of {quote(api.spec.shown(revision.model))} has been "
+                f"version {revision.version} of {quote(api.spec.public_name(revision.model))} has been "
                 "overwritten with files that have not passed the gate; put its files back, "
                 "or let the new ones in"
             )
@@ -171,7 +171,7 @@ def _check_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
     for name, versions in pins.models.items() if pins else ():
         if loaded.get(name) != versions:
             raise ModelError(
-                f"version {versions[0].version} of {quote(api.spec.shown(name))} has changed since "
+                f"version {versions[0].version} of {quote(api.spec.public_name(name))} has changed since "
                 "the job began; put its files back, or submit a new job"
             )
     return pins or PinnedModels({name: versions for name, versions in loaded.items() if versions})

@@ -49,7 +49,9 @@ _EXAMPLE_JOBS = {
 def overview(api: Api, listed: list[Any]) -> dict[str, object]:
     """Return what the page shows of an API. `listed` holds its models, as `/models` has them."""
     spec, predictor = api.spec, api.predictor()
-    loaded = {spec.shown(name): model.signature for name, model in api.models.loaded().items()}
+    loaded = {
+        spec.public_name(name): model.signature for name, model in api.models.loaded().items()
+    }
     declared, models = predictor.declared.signature, spec.predictor.models
     example = _EXAMPLE_JOBS.get(spec.kind, predictor.example())
     if example is None and declared.inputs:

@@ -151,7 +151,7 @@ class ClusterKeys(Struct, frozen=True):
 
 def read_cluster_keys(selection: Selection) -> ClusterKeys:
     """Validate and return an API's cluster keys. Raises SpecError."""
-    given = selection.given
+    given = selection.raw_keys
     validator = KeyValidator(selection.document, lenient=selection.is_stored_by_cortex)
 
     def section(cls: type[S], key: str, value: object) -> S:
@@ -211,5 +211,5 @@ def _check(selection: Selection, keys: ClusterKeys) -> None:
 def key_error(selection: Selection, key: str, problem: str) -> SpecError:
     """Return an error at a key, or at its older name under `compute` if the file uses that."""
     name = key.partition(".")[2]
-    is_older = name in normal_keys(selection.given.get("compute"))
+    is_older = name in normal_keys(selection.raw_keys.get("compute"))
     return selection.error(f"compute.{name}" if is_older else key, problem)

@@ -93,7 +93,7 @@ def _entry(package: Package, api: TargetApi, root: str | None, warnings: list[st
             return value.written()
         return int(value) if isinstance(value, Size) else value
 
-    spec, given = api.spec, api.selection.given
+    spec, given = api.spec, api.selection.raw_keys
     keys: Keys = {"spec_version": SPEC_VERSION, "name": spec.name} | written(api.selection.entry)
     if spec.compat:
         keys["compat"] = spec.compat
