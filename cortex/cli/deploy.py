@@ -10,14 +10,14 @@ import click
 from cortex.cli.job import submit
 from cortex.cli.options import (
     Decorator,
+    absolute_path,
     allow_pickle_option,
     cache_dir_option,
+    choice_type,
     exit_on_error,
     install_option,
     load_options,
-    one_of,
     parsed_by,
-    path,
 )
 from cortex.config import plugins
 from cortex.lib.client.runtimes import RUNTIMES
@@ -25,7 +25,6 @@ from cortex.lib.storage import urls
 from cortex.tools.deploy.cluster_keys import IMAGE_NAME
 from cortex.tools.deploy.image import ImageOptions, make_image
 from cortex.tools.deploy.manifests import render_manifests
-from cortex.tools.deploy.push import push_project
 from cortex.tools.deploy.workload import ClusterOptions, JobCommand
 
 # TensorFlow is left out, as it has an image variant of its own.
@@ -82,6 +81,8 @@ def push(places: tuple[str, ...], no_check: bool, **flags: Any) -> None:
     `cortex serve` takes. Dot files, and those that .cortexignore names, are not sent. Only what
     has changed is uploaded, and every earlier URL stays valid.
     """
+    from cortex.tools.deploy.push import push_project  # imports boto3, which is slow
+
     if not 1 <= len(places) <= 2 or not urls.is_s3(places[-1]) or urls.problem(places[-1]):
         raise click.UsageError("say where it is to go: cortex push [TARGET] s3://BUCKET/PREFIX")
     parts = [part for part in places[-1].partition("://")[2].split("/") if part]
@@ -109,7 +110,7 @@ def push(places: tuple[str, ...], no_check: bool, **flags: Any) -> None:
     help="The folder for the build context. An earlier context is replaced, and any other folder "
     "with files is refused. Default: .cortex-image.",
     default=".cortex-image",
-    callback=parsed_by(lambda given: path(given or ".cortex-image")),
+    callback=parsed_by(lambda given: absolute_path(given or ".cortex-image")),
     metavar="DIR",
 )
 @click.option(
@@ -122,19 +123,19 @@ def push(places: tuple[str, ...], no_check: bool, **flags: Any) -> None:
     "--variant",
     help="The model runtime to install. Default: by the predictor's type and compute.gpu; "
     "a Python predictor gets onnx-cpu.",
-    type=one_of("python", "onnx-cpu", "onnx-gpu", "tensorflow"),
+    type=choice_type("python", "onnx-cpu", "onnx-gpu", "tensorflow"),
 )
 @click.option(
     "--extra",
     "extras",
     help="Install this extra of Cortex Serve, besides those that the spec needs. May be repeated.",
-    type=one_of(*sorted([*_EXTRAS, *plugins.EXTRAS])),
+    type=choice_type(*sorted([*_EXTRAS, *plugins.EXTRAS])),
     multiple=True,
 )
 @click.option(
     "--builder",
     help="The program that builds the image. Default: the first of these that works.",
-    type=one_of("docker", "podman", "buildah"),
+    type=choice_type("docker", "podman", "buildah"),
 )
 @click.option("--no-build", is_flag=True, help="Write the build context, and do not build it.")
 @_api_option

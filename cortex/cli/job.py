@@ -19,10 +19,10 @@ from cortex.cli.job_flags import job_flags, job_options_of, round_flags, worker_
 from cortex.cli.options import (
     SERVER_DEFAULTS,
     F,
+    absolute_path,
     exit_on_error,
     exit_on_interrupt,
     loading_options,
-    path,
     run_options,
     running_options,
 )
@@ -180,7 +180,7 @@ def worker(target: str | None, **flags: Any) -> None:
     from cortex.serve.queue_worker import run_queue_worker  # imports an HTTP server, for metrics
 
     options, port = run_options(target, flags), flags["metrics_port"]
-    probes = ProbeOptions(path(flags["readiness_file"]), None, None)
+    probes = ProbeOptions(absolute_path(flags["readiness_file"]), None, None)
     metrics = None if port is None else (flags["host"] or "127.0.0.1", port)
     try:
         with exit_on_error(options.json_log):

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import click
 
-from cortex.cli.options import F, option, stacked
+from cortex.cli.options import F, add_options, option
 from cortex.config.keys import Duration
 from cortex.jobs.state.records import MAX_BATCH_ROWS, JobOptions, Orient, ReadOptions
 from cortex.lib.storage import urls
@@ -85,7 +85,7 @@ def job_flags(command: F) -> F:
         ),
         click.option("--no-quotes", is_flag=True, help='A " in CSV is text like any other.'),
     ]
-    return stacked(flags, command)
+    return add_options(flags, command)
 
 
 def round_flags(command: F) -> F:
@@ -104,7 +104,7 @@ def round_flags(command: F) -> F:
         ),
         click.option("--json", "as_json", is_flag=True, help="Print the status as JSON."),
     ]
-    return stacked(flags, command)
+    return add_options(flags, command)
 
 
 def worker_flags(command: F) -> F:
@@ -128,7 +128,7 @@ def worker_flags(command: F) -> F:
         option("--host", "CORTEX_HOST", "For that port. Default: 127.0.0.1.", metavar="HOST"),
         option("--readiness-file", "CORTEX_READINESS_FILE", "Exists while ready.", metavar="FILE"),
     ]
-    return stacked(flags, command)
+    return add_options(flags, command)
 
 
 def _parsed_flag(

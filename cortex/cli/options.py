@@ -70,17 +70,17 @@ def parsed_by(parse: Callable[[Any], object]) -> Callable[..., object]:
     return callback
 
 
-def one_of(*choices: str) -> Any:
+def choice_type(*choices: str) -> Any:
     """Return the type of an option that takes one of these words, in any case."""
     return click.Choice(choices, case_sensitive=False)
 
 
-def path(given: str | None) -> Path | None:
+def absolute_path(given: str | None) -> Path | None:
     """Return a flag's path as an absolute one, since the project becomes the working directory."""
     return Path(os.path.abspath(os.path.expanduser(given))) if given else None
 
 
-def stacked(options: list[Decorator], command: F) -> F:
+def add_options(options: list[Decorator], command: F) -> F:
     """Add several options to a command, in the order in which its help is to list them."""
     for add in reversed(options):
         command = add(command)
@@ -168,7 +168,7 @@ _RUNNING: list[Decorator] = [
         "--log-format",
         "CORTEX_LOG_FORMAT",
         "Write the log as text or as JSON lines. Default: text on a terminal, and otherwise json.",
-        type=one_of("text", "json"),
+        type=choice_type("text", "json"),
     ),
     option(
         "--statsd",
@@ -199,12 +199,12 @@ _RUNNING: list[Decorator] = [
 
 def loading_options(command: F) -> F:
     """Add the flags of a command that loads an API. `load_options` reads them."""
-    return stacked(_LOADING, command)
+    return add_options(_LOADING, command)
 
 
 def running_options(command: F) -> F:
     """Add the further flags of a command that runs an API. `run_options` reads them."""
-    return stacked(_RUNNING, command)
+    return add_options(_RUNNING, command)
 
 
 def load_options(target: str | None, flags: dict[str, Any], **variables: object) -> LoadOptions:
@@ -213,7 +213,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
     The spec is read with the environment's variables, and over them those of `variables` that have
     a value. That is how a flag beats its variable, which beats the spec.
     """
-    project_dir = path(flags.get("project_dir"))
+    project_dir = absolute_path(flags.get("project_dir"))
     variables |= {
         TF_PORT_VARIABLE: flags.get("tf_serve_port"),
         "CORTEX_PROJECT_DIR": project_dir,
@@ -225,7 +225,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
         api=flags.get("api"),
         cache_dir=cache_folder(flags["cache_dir"]),
         project_dir=project_dir,
-        model_dir=path(flags.get("model_dir")),
+        model_dir=absolute_path(flags.get("model_dir")),
         install=bool(flags.get("install")),
         allow_pickle=bool(flags.get("allow_pickle")),
         owns_tf_serving=bool(flags.get("own_tf_serving")),
@@ -242,6 +242,6 @@ def run_options(target: str | None, flags: dict[str, Any], **variables: object) 
         statsd_port=flags["statsd"][1],
         state_dir=state_folder(flags["state_dir"]),
         json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
-        log_config=path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
+        log_config=absolute_path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
         keeps_stdout=False,
     )

@@ -7,11 +7,11 @@ from msgspec.structs import asdict
 
 from cortex.cli.options import (
     SERVER_DEFAULTS,
+    absolute_path,
+    choice_type,
     exit_on_error,
     loading_options,
-    one_of,
     option,
-    path,
     run_options,
     running_options,
 )
@@ -79,7 +79,7 @@ _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
     "CORTEX_ENGINE",
     "The HTTP server. fast uses less CPU for each request, and needs the [fast] extra. "
     "Default: waitress.",
-    type=one_of("waitress", "fast"),
+    type=choice_type("waitress", "fast"),
     default="waitress",
 )
 @option(
@@ -87,7 +87,7 @@ _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
     "CORTEX_BATCHING",
     "Whether requests that wait together run as one batch. auto batches only a model whose rows "
     "are known to be independent; on is your promise that they are. Default: the spec's, or auto.",
-    type=one_of("auto", "on", "off"),
+    type=choice_type("auto", "on", "off"),
 )
 @click.option("--reload", is_flag=True, help="Restart the workers when the project's files change.")
 @option(
@@ -156,7 +156,9 @@ def serve(target: str | None, **flags: Any) -> None:
         allowed_hosts=tuple(filter(None, ",".join(flags["allow_host"]).split(","))),
         reload=flags["reload"],
         access_log=flags["access_log"],
-        probes=ProbeOptions(*(path(flags[name]) for name in ProbeOptions.__struct_fields__)),
+        probes=ProbeOptions(
+            *(absolute_path(flags[name]) for name in ProbeOptions.__struct_fields__)
+        ),
         is_host_given=bool(flags["host"]),
         grpc_port=flags["grpc_port"],
         flatbuffers_port=flags["flatbuffers_port"],

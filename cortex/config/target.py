@@ -17,7 +17,7 @@ from cortex.lib.client.runtimes import may_hold_a_model, model_suffixes, strip_m
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.base import WRONG_GUESS
+from cortex.lib.storage.base import WRONG_KIND_ERRORS
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
 
@@ -101,7 +101,7 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
         return None
     try:
         return cache.fetch_file(url, max_size=MAX_BYTES)
-    except WRONG_GUESS:
+    except WRONG_KIND_ERRORS:
         if url.lower().endswith(_SPEC_SUFFIXES):
             raise
         return None

@@ -43,6 +43,8 @@ CortexError
     └── TimedOut            504
 """
 
+from collections.abc import Iterator
+
 PICKLE_WARNING = (
     "is a pickle, which can run any code as it loads and cannot be read first; "
     "if you trust it, start with --allow-pickle"
@@ -279,3 +281,13 @@ class PredictorError(HTTPError):
             super().__init__(500, "the predictor failed; the server's log has the traceback")
         self.place = place
         self.cause = cause
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield an error and then the errors that led to it."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        yield cause
+        cause = cause.__cause__ or cause.__context__

@@ -217,7 +217,7 @@ def _file(name: str, place: str, folder: Path | None) -> bytes:
             return base64.b64decode(name.removeprefix(INLINE), validate=True)
         if folder is None:
             raise SpecError(f"{place}: {quote(name)} can be read only beside a local file")
-        path = folder / urls.confined(name.replace("\\", "/"), "file")
+        path = folder / urls.safe_relative_path(name.replace("\\", "/"), "file")
         with translate_os_errors(name), path.open("rb") as file:
             if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
                 raise SpecError(f"{place}: {quote(name)} is over 256 MiB")

@@ -67,6 +67,15 @@ def suggest(word: object, choices: Collection[str]) -> str:
     return f"expected one of {listing(choices)}"
 
 
+def format_size(size: float) -> str:
+    """Return a count of bytes as text, such as "1.5 MB"."""
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
 def _pieces(value: Any, depth: int) -> Iterable[str]:
     if isinstance(value, str):
         yield json.dumps(value[:MAX_TEXT], ensure_ascii=False) + "..." * (len(value) > MAX_TEXT)

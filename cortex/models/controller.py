@@ -23,8 +23,8 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.storage.artifact import content_digest
 from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.local import content_digest
 from cortex.lib.wording import quote, suggest
 from cortex.models.discovery import Listing, Poller, SearchOptions
 from cortex.models.policy import ApplyPlans, Plan, Revisions, Score, Verdict, judge

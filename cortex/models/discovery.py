@@ -25,10 +25,10 @@ from cortex.lib.examples import EXAMPLES
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.artifact import Artifact, ctimes_of, digest
+from cortex.lib.storage.artifact import Artifact, digest
 from cortex.lib.storage.base import Entry, file_or_folder, list_folder
 from cortex.lib.storage.cache import CachedCopy, DownloadCache
-from cortex.lib.storage.local import LocalStorage, translate_os_errors
+from cortex.lib.storage.local import LocalStorage, ctimes_of, translate_os_errors
 from cortex.models.policy import Revisions
 from cortex.models.version import Revision
 
@@ -208,7 +208,10 @@ class RevisionFinder:
         self._opened = None
 
     def _saved_path(self) -> Path:
-        return self._downloads.home(self._url) / f"{digest(self._name or None, self._sha256)}.json"
+        return (
+            self._downloads.model_folder(self._url)
+            / f"{digest(self._name or None, self._sha256)}.json"
+        )
 
     # A folder of models, and a model that is a folder.
 
@@ -321,7 +324,7 @@ class RevisionFinder:
 
     def _list_file(self, url: str) -> Listing:
         entry = self._downloads.stores.of(url).stat(url)
-        entry = replace(entry, name=urls.confined(entry.name, urls.shown(url)))
+        entry = replace(entry, name=urls.safe_relative_path(entry.name, urls.shown(url)))
         folder = None if urls.is_remote(url) or is_archive(url) else urls.parent(url)
         artifact = Artifact(self._url, url, (entry,), folder, is_archive(url), self._sha256)
         if folder is not None:
@@ -334,7 +337,7 @@ class RevisionFinder:
         if folder is not None:
             artifact = self._with_local_files(artifact, folder, names)
         else:
-            weights = self._downloads.beside(entry, names)
+            weights = self._downloads.stat_siblings(entry, names)
             artifact = replace(artifact, entries=(entry, *weights), is_unopened=is_unopened)
         return {self._name: (Revision.of(self._name, "1", artifact),)}
 
@@ -352,7 +355,7 @@ class RevisionFinder:
         if has_examples and not any(x.lower().endswith(_CODE_SPEC_OR_MODEL) for x in others):
             names.append(EXAMPLES)
         reads_others = self._options.has_code or EXAMPLES in names  # Examples may name files.
-        files = self._downloads.beside(entry, names)
+        files = self._downloads.stat_siblings(entry, names)
         return replace(
             artifact,
             entries=(entry, *files),

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from cortex.lib.examples import EXAMPLES
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import Artifact, ctimes_of, digest, has_same_tags
+from cortex.lib.storage.artifact import Artifact, digest, has_same_tags
+from cortex.lib.storage.local import ctimes_of
 
 if TYPE_CHECKING:  # The supervisor imports this module, and must not import NumPy.
     from cortex.lib.client.model import Model
@@ -40,7 +41,7 @@ class Revision(Struct, frozen=True, eq=False):
         model: str, version: str, artifact: Artifact, prefix: str = "", names: tuple[str, ...] = ()
     ) -> "Revision":
         """Return the revision that these files make. With no `names`, it has all of them."""
-        key = digest(model, version, artifact.stamp())
+        key = digest(model, version, artifact.fingerprint())
         names = names or tuple(entry.name for entry in artifact.entries)
         timestamp = int(max(entry.modified for entry in artifact.entries))
         return Revision(model, version, key, artifact, prefix, names, timestamp)
@@ -65,7 +66,7 @@ class Revision(Struct, frozen=True, eq=False):
     @property
     def key_without_ctimes(self) -> str:
         """Return the key by which a stored verdict that has no content digest may know it."""
-        return digest(self.model, self.version, replace(self.artifact, ctimes=()).stamp())
+        return digest(self.model, self.version, replace(self.artifact, ctimes=()).fingerprint())
 
     @property
     def examples(self) -> str | None:

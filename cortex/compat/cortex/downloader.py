@@ -16,7 +16,7 @@ from cortex.lib.errors import SpecError, StorageError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.base import WRONG_GUESS, Entry, Storage, list_folder
+from cortex.lib.storage.base import WRONG_KIND_ERRORS, Entry, Storage, list_folder
 from cortex.lib.storage.download import download
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
 from cortex.lib.storage.stores import Stores
@@ -111,17 +111,17 @@ def _download_item(item: Item, storage: Storage, to: Path, scratch: Path) -> Non
 
 def _entries(storage: Storage, url: str) -> list[Entry]:
     """List a folder's files below the folder's name, or else the one file at that URL."""
-    name = urls.confined(urls.basename(url), url)
+    name = urls.safe_relative_path(urls.basename(url), url)
     if urls.is_web(url):
         return [replace(storage.stat(url), name=name)]
     try:
         return [replace(entry, name=f"{name}/{entry.name}") for entry in list_folder(storage, url)]
-    except WRONG_GUESS as error:
+    except WRONG_KIND_ERRORS as error:
         if url.endswith("/"):
             raise
         try:
             return [replace(storage.stat(url), name=name)]
-        except WRONG_GUESS as second:  # after an outage, it may still be a folder
+        except WRONG_KIND_ERRORS as second:  # after an outage, it may still be a folder
             raise (error if isinstance(error, StorageUnavailable) else second) from None
 
 

@@ -11,7 +11,7 @@ import re
 import time
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 from msgspec import Struct
@@ -32,6 +32,8 @@ from cortex.lib.errors import JobError, SpecError, StorageError, StorageUnavaila
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 
+if TYPE_CHECKING:
+    from cortex.lib.storage.s3 import S3Storage  # boto3 is slow to import
 _JOB_COMPLETE = "job_complete"  # the attribute of the message that the operator sends last
 _REQUEUE_SECONDS = 1.0
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
@@ -268,7 +270,8 @@ class GatewayRequests:
             folder.put("status", b"failed")
             return None
         if urls.is_s3(folder.url):
-            content_type = folder.stores.s3().content_type(folder.url_of("payload"))
+            s3 = cast("S3Storage", folder.stores.of(folder.url))
+            content_type = s3.content_type(folder.url_of("payload"))
         folder.put("status", b"in_progress")
         return RequestMetadata({"content-type": content_type or "application/json"}), payload
 

@@ -35,11 +35,11 @@ from cortex.lib.errors import (
     Unavailable,
     UnknownOperation,
     UnwritableResult,
+    causes,
 )
 from cortex.lib.log import RateLimit, log_failure, user_traceback
 from cortex.lib.mappings import MultiValues
 from cortex.lib.metrics.prometheus import Outcome
-from cortex.lib.storage.download import causes
 from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.wording import one_line
 

@@ -15,13 +15,13 @@ from typing import IO
 from cortex.lib.errors import StorageError
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, is_junk_file
-from cortex.lib.storage.download import format_size, require_space
-from cortex.lib.wording import quote
+from cortex.lib.storage.download import require_space
+from cortex.lib.wording import format_size, quote
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-# An archive may unpack to MAX_RATIO times its size, or to ALWAYS_ALLOWED bytes if that is more.
+# An archive may unpack to MAX_RATIO times its size, or to ALWAYS_ALLOWED_BYTES bytes if that is more.
 MAX_RATIO = 100
-ALWAYS_ALLOWED = 256 * 1024**2
+ALWAYS_ALLOWED_BYTES = 256 * 1024**2
 
 _DAMAGED_ARCHIVE_ERRORS = (
     zipfile.BadZipFile,
@@ -47,7 +47,9 @@ def unpack(archive: Path, folder: Path, source: str) -> None:
     Only plain files and folders are written, so no later name can lead through a link.
     """
     source = urls.shown(source)
-    unpacker = _Unpacker(folder, source, max(ALWAYS_ALLOWED, MAX_RATIO * archive.stat().st_size))
+    unpacker = _Unpacker(
+        folder, source, max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * archive.stat().st_size)
+    )
     with archive.open("rb") as file:
         is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
         file.seek(0)
@@ -149,7 +151,7 @@ class _Unpacker:
             path.chmod(0o755)
 
     def _prepare_path(self, name: str, *, is_folder: bool) -> Path:
-        path = self._folder / urls.confined(name, self._source)
+        path = self._folder / urls.safe_relative_path(name, self._source)
         try:
             (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
             if is_folder or not path.is_dir():

@@ -1,14 +1,12 @@
 """Describes a set of files that the download cache fetches as one, and detects changes to them."""
 
 import hashlib
-import os
-from collections.abc import Iterable
 
 from msgspec import Struct
 
 from cortex.lib.errors import StorageError
 from cortex.lib.storage.base import Entry
-from cortex.lib.storage.local import LocalStorage
+from cortex.lib.storage.local import LocalStorage, ctimes_of
 
 
 class Artifact(Struct, frozen=True):
@@ -27,7 +25,7 @@ class Artifact(Struct, frozen=True):
     ctimes: tuple[int, ...] = ()  # of local files, as `cp -p` may leave a file's tag unchanged
     linked: tuple[str, ...] = ()  # other names in `folder`, which the copy gets as symbolic links
 
-    def stamp(self) -> str:
+    def fingerprint(self) -> str:
         """Return a digest that changes whenever one of the files does."""
         files = [(entry.name, entry.size, entry.tag) for entry in self.entries]
         return digest(files, self.sha256, *self.ctimes)
@@ -51,36 +49,3 @@ def has_same_tags(artifact: Artifact) -> bool:
         return all(LocalStorage().stat(entry.url).tag == entry.tag for entry in artifact.entries)
     except StorageError:
         return False
-
-
-def ctimes_of(entries: Iterable[Entry]) -> tuple[int, ...]:
-    """Return when each local file last changed in any way, or 0 for one that is gone."""
-
-    def ctime(path: str) -> int:
-        try:
-            return os.stat(path).st_ctime_ns
-        except OSError:
-            return 0
-
-    return tuple(ctime(entry.url) for entry in entries)
-
-
-def sha256_of(entry: Entry) -> str:
-    """Return a local file's SHA-256. Raises ObjectChanged unless the file is as it was listed."""
-    found = hashlib.sha256()
-    for chunk in LocalStorage().read(entry, 0, entry.size):
-        found.update(chunk)
-    return found.hexdigest()
-
-
-def content_digest(entries: Iterable[Entry], *, reads_files: bool = True) -> str:
-    """Return a hash of local files' names and sizes and, with `reads_files`, of their bytes.
-
-    Raises StorageError if a file that it reads has changed since it was listed.
-    """
-    found = hashlib.sha256()
-    for entry in entries:
-        found.update(ascii((entry.name, entry.size)).encode())
-        for chunk in LocalStorage().read(entry, 0, entry.size) if reads_files else ():
-            found.update(chunk)
-    return found.hexdigest()

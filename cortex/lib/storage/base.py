@@ -14,7 +14,7 @@ from cortex.lib.storage import urls
 MAX_FILES = 100_000
 CHUNK_BYTES = 1024**2
 # What storage may raise when a folder is asked for as a file, or a file as a folder.
-WRONG_GUESS = (AccessDenied, NotInStorage, StorageUnavailable)
+WRONG_KIND_ERRORS = (AccessDenied, NotInStorage, StorageUnavailable)
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ def list_folder(storage: Storage, url: str) -> list[Entry]:
     if len(listed) > MAX_FILES:
         raise StorageError(f"{url} holds more than {MAX_FILES:,} files; name a folder inside it")
     entries = [
-        replace(entry, name=urls.confined(entry.name, url))
+        replace(entry, name=urls.safe_relative_path(entry.name, url))
         for entry in listed
         if not is_junk_file(entry.name)
     ]
@@ -117,10 +117,10 @@ def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[s
     first, second = (as_file, as_folder) if has_suffix else (as_folder, as_file)
     try:
         return first(url)
-    except WRONG_GUESS as error:
+    except WRONG_KIND_ERRORS as error:
         try:
             return second(url)
         except StorageUnavailable:  # So it is not known that there is nothing.
             raise
-        except WRONG_GUESS:
+        except WRONG_KIND_ERRORS:
             raise error from None

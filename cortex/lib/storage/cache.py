@@ -17,7 +17,6 @@ import glob
 import hashlib
 import itertools
 import os
-import resource
 import shutil
 import threading
 import uuid
@@ -39,17 +38,20 @@ from cortex.lib.errors import (
     StorageUnavailable,
 )
 from cortex.lib.log import logger
+from cortex.lib.processes import allow_open_files
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.artifact import Artifact, digest, has_changed, sha256_of
-from cortex.lib.storage.base import MAX_FILES, Entry, Storage, list_folder
-from cortex.lib.storage.download import download, format_size, require_space
-from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
+from cortex.lib.storage.artifact import Artifact, digest, has_changed
+from cortex.lib.storage.base import Entry, Storage, list_folder
+from cortex.lib.storage.download import download, require_space
+from cortex.lib.storage.local import LocalStorage, link_or_copy, sha256_of, translate_os_errors
 from cortex.lib.storage.stores import Stores
+from cortex.lib.wording import format_size
 
 FORMAT_VERSION = 1
 _MAX_RESTARTS = 2  # of a fetch, because a file was replaced while it was being read
 _FETCHES_BEFORE_RAISING_FILE_LIMIT = 32
+_OPEN_FILES = 200_000
 
 _FileId = tuple[bytes, int, str]  # a file's name, size and tag
 
@@ -128,7 +130,7 @@ class DownloadCache:
                     f"{url} is {format_size(entry.size)}, too large for a spec; "
                     "a model is a .onnx file, a folder or an archive"
                 )
-            return [replace(entry, name=urls.confined(entry.name, url))]
+            return [replace(entry, name=urls.safe_relative_path(entry.name, url))]
 
         if not urls.is_remote(url):
             return Path(list_file(LocalStorage(), url)[0].url)
@@ -206,7 +208,7 @@ class DownloadCache:
         beside it. Raises StorageError or ModelError.
         """
         if next(self._fetches) == _FETCHES_BEFORE_RAISING_FILE_LIMIT:
-            _raise_open_file_limit()
+            allow_open_files(_OPEN_FILES)  # Each copy in use holds one open.
         path = self._copy_path(artifact)
         with translate_os_errors(self.root):
             if (copy := _open_copy(artifact, path)) is None:
@@ -224,19 +226,19 @@ class DownloadCache:
         is_complete = _read_record(path / "record.json", _ModelRecord)
         return _files_folder(artifact, path) if is_complete else None
 
-    def beside(self, entry: Entry, names: Collection[str]) -> list[Entry]:
+    def stat_siblings(self, entry: Entry, names: Collection[str]) -> list[Entry]:
         """Look up in storage the files of these names, which are relative to the entry's folder."""
-        safe = {urls.confined(name, entry.url) for name in names} - {entry.name}
+        safe = {urls.safe_relative_path(name, entry.url) for name in names} - {entry.name}
         storage, folder = self.stores.of(entry.url), urls.parent(entry.url)
         return [replace(storage.stat(urls.join(folder, name)), name=name) for name in sorted(safe)]
 
-    def home(self, source: str) -> Path:
+    def model_folder(self, source: str) -> Path:
         """Return the cache's folder for the versions of the model at this path or URL."""
         return self.root / "models" / digest(self.stores.of(source).origin(), source)
 
     def sweep(self, source: str) -> None:
         """Remove a model's copies that nobody uses, and its downloads that were killed."""
-        for path in self.home(source).glob("*-*"):
+        for path in self.model_folder(source).glob("*-*"):
             if not path.name.startswith("partial-"):
                 _remove_if_unused(path)
                 continue
@@ -254,7 +256,9 @@ class DownloadCache:
                     _remove_if_unused((self.root / name).parent)
 
     def _copy_path(self, artifact: Artifact) -> Path:
-        return self.home(artifact.source) / f"{digest(artifact.url)}-{artifact.stamp()}"
+        return (
+            self.model_folder(artifact.source) / f"{digest(artifact.url)}-{artifact.fingerprint()}"
+        )
 
     def _build(
         self, artifact: Artifact, path: Path, external_files: Callable[[Path], Collection[str]]
@@ -271,7 +275,7 @@ class DownloadCache:
             self._fill(partial, artifact, earlier, bad_archive=ModelError)
             if artifact.is_unopened:
                 first, files = artifact.entries[0], partial / "files"
-                weights = self.beside(first, external_files(files / first.name))
+                weights = self.stat_siblings(first, external_files(files / first.name))
                 self._download(artifact.url, weights, files)
             source = "" if urls.is_remote(artifact.source) else os.path.abspath(artifact.source)
             record = _ModelRecord(
@@ -451,12 +455,3 @@ def _remove_others(home: Path, keep: str | None) -> None:
     for copy in home.glob("*-*"):
         if copy.name != keep:
             _remove_if_unused(copy)
-
-
-def _raise_open_file_limit() -> None:
-    """Allow more open files. Each copy in use takes one, and a process often starts with 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = soft + MAX_FILES if hard == resource.RLIM_INFINITY else min(soft + MAX_FILES, hard)
-    with suppress(ValueError, OSError):
-        if soft != resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable
+from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable, causes
 from cortex.lib.storage.base import Entry, Storage
+from cortex.lib.wording import format_size
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def download(
 ) -> None:
     """Write each entry at its name below `folder`. A range that breaks off is resumed.
 
-    The names must have passed `urls.confined`. `source` names the whole download in errors.
+    The names must have passed `urls.safe_relative_path`. `source` names the whole download in errors.
     """
     total = sum(entry.size for entry in entries)
     require_space(folder, total, source)
@@ -106,15 +107,6 @@ def require_space(folder: Path, size: int, source: str) -> None:
         )
 
 
-def format_size(size: float) -> str:
-    """Return a count of bytes as text, such as "1.5 MB"."""
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
-
-
 def with_retries(call: Callable[[], T]) -> T:
     """Return the call's result. Try it again, after a wait, if storage is unavailable."""
     for wait in RETRY_WAITS:
@@ -151,16 +143,6 @@ class RateLimits:
             raise StorageUnavailable(
                 f"{url}: {server} answered 429; it is not asked again for {seconds} s"
             )
-
-
-def causes(error: BaseException) -> Iterator[BaseException]:
-    """Yield an error and then the errors that led to it."""
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in seen:
-        seen.append(cause)
-        yield cause
-        cause = cause.__cause__ or cause.__context__
 
 
 def certificate_fault(error: BaseException) -> str | None:

@@ -26,13 +26,13 @@ from cortex.lib.errors import (
     ObjectChanged,
     StorageError,
     StorageUnavailable,
+    causes,
 )
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.download import (
     PART_BYTES,
     RateLimits,
-    causes,
     certificate_fault,
     is_transient,
     with_retries,

@@ -1,11 +1,12 @@
 """Storage on this machine's disks."""
 
 import errno
+import hashlib
 import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -116,6 +117,39 @@ class LocalStorage:
     def remove(self, url: str) -> None:
         with translate_os_errors(url):
             Path(url).unlink(missing_ok=True)
+
+
+def ctimes_of(entries: Iterable[Entry]) -> tuple[int, ...]:
+    """Return when each local file last changed in any way, or 0 for one that is gone."""
+
+    def ctime(path: str) -> int:
+        try:
+            return os.stat(path).st_ctime_ns
+        except OSError:
+            return 0
+
+    return tuple(ctime(entry.url) for entry in entries)
+
+
+def sha256_of(entry: Entry) -> str:
+    """Return a local file's SHA-256. Raises ObjectChanged unless the file is as it was listed."""
+    found = hashlib.sha256()
+    for chunk in LocalStorage().read(entry, 0, entry.size):
+        found.update(chunk)
+    return found.hexdigest()
+
+
+def content_digest(entries: Iterable[Entry], *, reads_files: bool = True) -> str:
+    """Return a hash of local files' names and sizes and, with `reads_files`, of their bytes.
+
+    Raises StorageError if a file that it reads has changed since it was listed.
+    """
+    found = hashlib.sha256()
+    for entry in entries:
+        found.update(ascii((entry.name, entry.size)).encode())
+        for chunk in LocalStorage().read(entry, 0, entry.size) if reads_files else ():
+            found.update(chunk)
+    return found.hexdigest()
 
 
 def remove_partial_files(folder: str) -> None:

@@ -196,7 +196,7 @@ def _lowered(url: str) -> str:
     return scheme(url) + url[len(scheme(url)) :]
 
 
-def confined(name: str, source: str) -> str:
+def safe_relative_path(name: str, source: str) -> str:
     """Return a name from a listing, archive or model as a path that stays inside its folder.
 
     Raises StorageError, which quotes `source`, if there is no such path.

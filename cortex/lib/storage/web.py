@@ -33,19 +33,13 @@ from cortex.lib.errors import (
     ObjectChanged,
     StorageError,
     StorageUnavailable,
+    causes,
 )
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.base import CHUNK_BYTES, Entry
-from cortex.lib.storage.download import (
-    RateLimits,
-    causes,
-    certificate_fault,
-    format_size,
-    is_transient,
-    with_retries,
-)
-from cortex.lib.wording import quote
+from cortex.lib.storage.download import RateLimits, certificate_fault, is_transient, with_retries
+from cortex.lib.wording import format_size, quote
 
 REHASH_SECONDS = 600
 MAX_HASHED_BYTES = 100 * 1000**3  # A body of no stated length may have no end.

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import resource
 import select
 import socket
 import time
@@ -18,6 +17,7 @@ from typing import Any, Protocol
 from cortex.core.http import HttpRequest, request_id
 from cortex.lib.errors import HTTPError, Unavailable
 from cortex.lib.log import RateLimit, logger
+from cortex.lib.processes import allow_open_files
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection
@@ -340,12 +340,5 @@ def _is_readable(source: socket.socket) -> bool:
 
 def _within_file_limit(connections: int) -> int:
     """Raise the process's file limit, often 1,024, and return how many connections it allows."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = connections + _SPARE_FILES
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return connections
-    with suppress(ValueError, OSError):
-        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-        soft = allowed
-    return min(connections, max(soft - _SPARE_FILES, soft // 2))
+    files = allow_open_files(connections + _SPARE_FILES)
+    return min(connections, max(files - _SPARE_FILES, files // 2))

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import resource
 import select
 import selectors
 import signal
@@ -19,6 +18,7 @@ from typing import cast
 from msgspec import Struct
 
 from cortex.lib.errors import StartError
+from cortex.lib.processes import allow_open_files
 from cortex.tools.bench.client import Endpoint, MalformedReply, ReplyParser
 
 LATE_SECONDS = 0.01  # A request that is sent this long after it was due counts as late.
@@ -164,9 +164,14 @@ class LoadGenerator:
     def __init__(
         self, settings: LoadSettings, endpoint: Endpoint, requests: Sequence[bytes]
     ) -> None:
-        _allow_connections(settings.connection_limit)
         self._settings = settings
         self._limit = settings.connection_limit
+        files = self._limit + _SPARE_FILES
+        if allow_open_files(files) < files:
+            raise StartError(
+                f"{self._limit:,} connections need {files:,} open files, which the system refuses; "
+                "lower --connections, or raise `ulimit -n`"
+            )
         self._endpoint = endpoint
         self._requests = cycle(requests)
         self._loop = asyncio.SelectorEventLoop(_PreciseSelector() if settings.rate else None)
@@ -315,19 +320,6 @@ def _seconds_starved() -> float:
             return int(file.read().split()[1]) / 1e9
     except (OSError, ValueError, IndexError):
         return 0.0
-
-
-def _allow_connections(count: int) -> None:
-    needed = count + _SPARE_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < needed:
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-        except (ValueError, OSError):
-            raise StartError(
-                f"{count:,} connections need {needed:,} open files, which the system refuses; "
-                "lower --connections, or raise `ulimit -n`"
-            ) from None
 
 
 @contextmanager

@@ -20,10 +20,10 @@ from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import ModelError, SpecError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import Artifact, sha256_of
+from cortex.lib.storage.artifact import Artifact
 from cortex.lib.storage.base import MAX_FILES, Entry, is_junk_file
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.storage.local import LocalStorage, translate_os_errors
+from cortex.lib.storage.local import LocalStorage, sha256_of, translate_os_errors
 from cortex.lib.wording import listing, quote
 from cortex.models.policy import select
 from cortex.tools.deploy.apis import TargetApi, list_versions, model_sources
@@ -195,7 +195,9 @@ def _walk(top: Path, excluded: Collection[str], ignored: GitIgnoreSpec) -> Itera
                 if not name.isprintable() or "\\" in name:
                     raise StorageError(f"{name!a} cannot be a name in an archive; rename it")
                 found = LocalStorage().stat(str(path))
-                yield Entry(urls.confined(name, str(top)), found.url, found.size, found.tag)
+                yield Entry(
+                    urls.safe_relative_path(name, str(top)), found.url, found.size, found.tag
+                )
 
     return below(top, {real_top})
 

@@ -19,7 +19,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from cortex.config.options import LoadOptions
 from cortex.config.target import locate
@@ -27,17 +26,16 @@ from cortex.core.project import export_dotenv
 from cortex.lib.errors import NotInStorage, ObjectChanged, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.archive import ALWAYS_ALLOWED
+from cortex.lib.storage.archive import ALWAYS_ALLOWED_BYTES
 from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.storage.download import format_size, progress_bar
+from cortex.lib.storage.download import progress_bar
 from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
+from cortex.lib.storage.s3 import S3Storage
+from cortex.lib.wording import format_size
 from cortex.tools.deploy.apis import read_apis
 from cortex.tools.deploy.package import FileSet, Package, digest_of, is_executable, make_package
 from cortex.tools.deploy.stored_spec import project_url, stored_spec
-
-if TYPE_CHECKING:
-    from cortex.lib.storage.s3 import S3Storage  # boto3 is slow to import
 
 _THREADS = 4
 _MIN_INDEXED_BYTES = 64 * 1024  # A smaller file is quicker to send again than to look up.
@@ -59,7 +57,7 @@ def push_project(options: LoadOptions, root: str, *, checks: bool) -> str:
     package = make_package(target, apis, cache, with_remote_models=False)
 
     # This comes before the slow check, so that a wrong bucket or spec is reported at once.
-    s3, spec = cache.stores.s3(), stored_spec(package, root)
+    s3, spec = S3Storage(), stored_spec(package, root)
     url = f"{root}/apis/{package.name}/{digest_of(spec.data)}/spec{spec.suffix}"
     is_pushed = _exists(s3, url)
     if checks:
@@ -104,17 +102,17 @@ def _check(package: Package, options: LoadOptions) -> None:
                     )
 
 
-def _exists(s3: "S3Storage", url: str) -> bool:
+def _exists(s3: S3Storage, url: str) -> bool:
     """Return whether an object exists. A listing tells that apart from a denial; HEAD may not."""
     return any(entry.url == url for entry in s3.starting_with(url))
 
 
-def _upload_project(s3: "S3Storage", project: FileSet, url: str) -> None:
+def _upload_project(s3: S3Storage, project: FileSet, url: str) -> None:
     if _exists(s3, url):
         logger.info("the project is there already")
         return
     # A large project is not compressed, or a server might refuse it as a zip bomb.
-    is_large = sum(entry.size for entry in project.entries) > ALWAYS_ALLOWED
+    is_large = sum(entry.size for entry in project.entries) > ALWAYS_ALLOWED_BYTES
     with translate_os_errors(tempfile.gettempdir()), tempfile.NamedTemporaryFile() as temporary:
         with zipfile.ZipFile(path := Path(temporary.name), "w") as archive:
             for entry in project.entries:
@@ -128,7 +126,7 @@ def _upload_project(s3: "S3Storage", project: FileSet, url: str) -> None:
             s3.upload(url, path, advance)
 
 
-def _upload_model(s3: "S3Storage", root: str, source: str, model: FileSet) -> None:
+def _upload_model(s3: S3Storage, root: str, source: str, model: FileSet) -> None:
     """Upload a model's missing files. One that an earlier push has is copied within S3."""
     folder = f"{root}/models/{model.digest}"
     index_urls = {

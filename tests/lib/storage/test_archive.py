@@ -65,7 +65,7 @@ def test_link_in_a_zip_is_refused():
 
 @pytest.mark.parametrize("pack", [zipped, tarred])
 def test_size_and_count_are_bounded(pack, monkeypatch):
-    monkeypatch.setattr(archive, "ALWAYS_ALLOWED", 2**20)
+    monkeypatch.setattr(archive, "ALWAYS_ALLOWED_BYTES", 2**20)
     monkeypatch.setattr(archive, "MAX_FILES", 3)
     with pytest.raises(StorageError, match=r"unpacks to more than 1\.05 MB"):
         unpacked(pack({"zeros": bytes(2 * 2**20)}))
@@ -105,7 +105,7 @@ def test_any_members_and_links_unpack_inside_or_are_refused(names, links, as_zip
 @given(st.text("a./\\\0 ", max_size=12))
 def test_confined_name_stays_inside(name):
     try:
-        inside = urls.confined(name, "source")
+        inside = urls.safe_relative_path(name, "source")
     except StorageError:
         return
     assert Path("/absent/root") in Path("/absent/root", inside).resolve().parents
