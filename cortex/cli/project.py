@@ -114,7 +114,7 @@ def replay(file: str, target: str | None, as_json: bool, **flags: Any) -> None:
     that `cortex serve` takes (default: this folder). The exit status is 0 if nothing has changed,
     and otherwise 1.
     """
-    from cortex.tools.replay import replay_file  # kept lazy: see above
+    from cortex.tools.check import replay_file  # kept lazy: see above
 
     with exit_on_error():
         options = load_options(target, flags)

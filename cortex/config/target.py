@@ -17,9 +17,9 @@ from cortex.lib.client.runtimes import may_hold_a_model, model_suffixes, strip_m
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.base import WRONG_KIND_ERRORS
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.storage.stores import WRONG_KIND_ERRORS
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")

@@ -24,7 +24,7 @@ from cortex.lib.examples import FORMAT_VERSION, INLINE, MASKED
 from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.prometheus import Snapshot, counter
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Writable
+from cortex.lib.storage.stores import Writable
 
 MIN_REPEAT = 4  # characters; a shorter value turns up by chance
 MAX_SEARCHED = 64 * 1024**2  # the masked values of one line, times the characters left in it

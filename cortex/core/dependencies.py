@@ -27,7 +27,7 @@ from cortex.config.predictor_spec import Dependencies
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
-from cortex.lib.storage import base
+from cortex.lib.storage import stores as base
 from cortex.lib.storage.local import translate_os_errors
 
 FORMAT_VERSION = 1

@@ -20,8 +20,7 @@ from cortex.lib.errors import HTTPError, ModelError, StartError, TimedOut, Unava
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.processes import release_freed_memory
-from cortex.lib.storage.artifact import has_changed
-from cortex.lib.storage.cache import CachedCopy, DownloadCache
+from cortex.lib.storage.cache import CachedCopy, DownloadCache, has_changed
 from cortex.lib.tensor.signature import Signature
 from cortex.models.context import ModelContext
 from cortex.models.loader import ModelLoader

@@ -25,10 +25,9 @@ from cortex.lib.examples import EXAMPLES
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
-from cortex.lib.storage.artifact import Artifact, digest
-from cortex.lib.storage.base import Entry, file_or_folder, list_folder
-from cortex.lib.storage.cache import CachedCopy, DownloadCache
+from cortex.lib.storage.cache import Artifact, CachedCopy, DownloadCache, digest
 from cortex.lib.storage.local import LocalStorage, ctimes_of, translate_os_errors
+from cortex.lib.storage.stores import Entry, file_or_folder, list_folder
 from cortex.models.policy import Revisions
 from cortex.models.version import Revision
 

@@ -24,7 +24,7 @@ from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused, Storage
 from cortex.lib.examples import examples_in
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import digest
+from cortex.lib.storage.cache import digest
 from cortex.lib.storage.stores import Stores
 from cortex.models.discovery import log_inodes
 from cortex.models.policy import Revisions, Score, Verdict

@@ -17,8 +17,7 @@ from cortex.lib.client.model import Model
 from cortex.lib.errors import SpecError, StartError, StorageError, UnknownModel
 from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import has_changed
-from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.cache import DownloadCache, has_changed
 from cortex.lib.tensor.signature import Signature
 from cortex.lib.wording import quote, suggest
 from cortex.models.cache import ModelCache

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from cortex.lib.examples import EXAMPLES
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import Artifact, digest, has_same_tags
+from cortex.lib.storage.cache import Artifact, digest, has_same_tags
 from cortex.lib.storage.local import ctimes_of
 
 if TYPE_CHECKING:  # The supervisor imports this module, and must not import NumPy.

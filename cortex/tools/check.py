@@ -1,14 +1,32 @@
 """Implements `cortex check`: loads an API, and holds every version of its models to the gate."""
 
+import io
+import os
 import sys
-from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+from tqdm import tqdm
 
 from cortex.config.options import LoadOptions
+from cortex.config.predictor_spec import Choice
+from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import open_api
-from cortex.lib.errors import ModelError, SpecError
+from cortex.lib.errors import ModelError, NotInStorage, ObjectChanged, SpecError
+from cortex.lib.examples import MASKED, Example, ExampleResult, differences, each_example
+from cortex.lib.log import escape, logger
+from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.storage.stores import Entry, Storage, file_or_folder
 from cortex.lib.wording import quote, suggest
 
 if TYPE_CHECKING:
@@ -50,3 +68,183 @@ def require_all_versions(api: "Api", only: str | None) -> list[dict[str, Any]]:
     if failures:
         raise ModelError("\n".join(failures))
     return models
+
+
+# Implements `cortex replay`: runs captured requests again, and reports which replies differ.
+
+MAX_SHOWN = 10  # changed requests, and changed fields
+MAX_FIELDS = 1000  # that are counted apart
+_PROGRESS_SECONDS = 5.0
+
+
+class ReplayReport(Struct):
+    """Counts the replies that have changed, and keeps the first few differences."""
+
+    requests: int = 0
+    changed: int = 0
+    failed: int = 0  # of the changed ones, those that had succeeded
+    unchecked: int = 0  # their lines have no reply
+    masked: int = 0
+    largest_difference: float = 0.0
+    versions: set[str] = set()
+    fields: Counter[str] = field(default_factory=Counter)  # requests in which each has changed
+    first: list[str] = []
+
+    def add(self, example: Example, result: ExampleResult) -> None:
+        """Count one request's result."""
+        self.requests += 1
+        self.masked += MASKED.encode() in example.body
+        self.versions |= {result.version} if result.version else set()
+        fields: set[str] = set()
+        for difference in differences(example, result):
+            if not fields and len(self.first) < MAX_SHOWN:
+                self.first.append(f"{example.place}: {difference}")
+            fields.add(difference.field(any_index=True))
+            if difference.path != ("status",):
+                self.largest_difference = max(self.largest_difference, difference.size or 0)
+        self.changed += bool(fields)
+        self.failed += result.status >= 400 > (example.status or 200)
+        self.unchecked += not (fields or example.has_response or example.status)
+        self.fields.update(x for x in fields if x in self.fields or len(self.fields) < MAX_FIELDS)
+
+    def as_json(self) -> dict[str, object]:
+        """Return the report for `--json`."""
+        facts = {name: getattr(self, name) for name in self.__struct_fields__}
+        return facts | {
+            "versions": sorted(self.versions),
+            "fields": dict(self.fields.most_common()),
+        }
+
+    def as_text(self) -> str:
+        """Return the report for a terminal."""
+        against = f" against version {', '.join(sorted(self.versions))}" if self.versions else ""
+        lines = [f"{self.changed:,} of {self.requests:,} replies changed{against}"]
+        notes = (
+            (self.failed, "of them now fail"),
+            (self.unchecked, "have no reply to compare with"),
+            (self.masked, f"were sent with {MASKED} in place of a field"),
+        )
+        lines += [f"{count:,} {note}" for count, note in notes if count]
+        if self.largest_difference:
+            lines.append(f"the largest difference between numbers: {self.largest_difference:.6g}")
+        if self.changed:
+            commonest = self.fields.most_common(MAX_SHOWN)
+            lines += ["", "changed in", *(f"{count:>8,}  {name}" for name, count in commonest)]
+            lines += ["", "the first", *(f"  {line}" for line in self.first)]
+        return "\n".join(map(escape, lines))
+
+
+def replay_file(
+    file: str, options: LoadOptions, model: str | None, version: str | None, tolerance: float | None
+) -> ReplayReport:
+    """Replay a capture, or a folder of them, against a version of an API. Raises StartError."""
+    if problem := urls.problem(file):
+        raise SpecError(problem)
+    url, cache = urls.resolve(os.getcwd(), file), DownloadCache(options.cache_dir)
+    storage = cache.stores.of(url)
+    files = _captures(storage, url)
+    spec = load_spec(options.target, cache, options.variables, options.api)
+    if spec.runs_only_in_jobs:
+        raise SpecError(f"{spec.name} runs jobs, and answers no requests")
+    if version and version.strip().lower() != "latest":
+        spec = _with_version(spec, model, version.strip().lower())
+    overrides_version = version is not None and spec.http.query_chooses_model
+    report = ReplayReport()
+    # What user code prints is no part of the report.
+    with redirect_stdout(sys.stderr), open_api(spec, cache, options, is_gated=False) as api:
+        from cortex.core.dry_run import dry_run  # imports NumPy, so it comes after `open_api`
+
+        require_all_versions(api, model)  # or an older version would answer in its place
+        for example in _read_with_progress(storage, files):
+            if tolerance is not None:
+                example = replace(example, tolerance=tolerance)
+            if overrides_version and model in (None, dict(example.query).get("model") or model):
+                query = tuple(pair for pair in example.query if pair[0] != "version")
+                example = replace(example, query=query)
+            report.add(example, dry_run(api, example))
+    return report
+
+
+def _captures(storage: Storage, url: str) -> list[Entry]:
+    """List the one file at a URL, or a folder's files in the order of their names."""
+
+    def in_folder(url: str) -> list[Entry]:
+        files = [each for each in storage.walk(url) if each.name.lower().endswith(".jsonl")]
+        if not files:
+            raise NotInStorage(f"there is no .jsonl file at or under {urls.shown(url)}")
+        return sorted(files, key=lambda each: each.name)
+
+    return file_or_folder(url, lambda url: [storage.stat(url)], in_folder)
+
+
+def _with_version(spec: ApiSpec, name: str | None, asked: str) -> ApiSpec:
+    """Return the spec with only the asked version of a model, which is thus its latest."""
+    if (models := spec.predictor.models) is None:
+        raise SpecError("--version: the API has no model")
+    if name is None and not models.is_single:
+        raise SpecError("--version: the API has several models; name one with --model")
+    names = [spec.public_name(each.name) for each in models.named]
+    if name is not None and not models.folder and name not in names:
+        raise SpecError(f"--model: no model named {quote(name)}; {suggest(name, names)}")
+    model = models.named[0] if name is None or models.is_single else models.of(name)
+    if model.path is None:
+        raise SpecError("--version: TF Serving chooses this model's version; give it a path")
+    labels = dict(model.choice.labels)
+    number = labels.get(asked, asked)
+    if not (number.isascii() and number.isdecimal() and len(number) < 20):
+        raise SpecError(f"--version: expected a number or a label, got {quote(asked)}")
+    number = str(int(number))
+    model = replace(model, choice=Choice(None, (number,), tuple((x, number) for x in labels)))
+    named = (*(each for each in models.named if each.name != model.name), model)
+    return replace(spec, predictor=replace(spec.predictor, models=replace(models, named=named)))
+
+
+def _read_with_progress(storage: Storage, files: Sequence[Entry]) -> Iterator[Example]:
+    """Yield the files' examples in order, with a progress bar on a terminal or else log lines."""
+    total, done, count = sum(each.size for each in files), 0, 0
+    log_at = monotonic() + _PROGRESS_SECONDS
+    is_quiet = not sys.stderr.isatty()
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=is_quiet) as bar:
+        for entry in files:
+            folder = None if urls.is_remote(entry.url) else Path(entry.url).parent
+            with _opened(storage, entry) as file:
+                for example in each_example(file, entry.name, folder):
+                    yield example
+                    count, position = count + 1, min(done + file.tell(), total)
+                    bar.update(position - bar.n)
+                    if is_quiet and monotonic() >= log_at:
+                        log_at = monotonic() + _PROGRESS_SECONDS
+                        logger.info("replayed %d (%d%%)", count, 100 * position // total)
+            done += entry.size
+    if not count:
+        raise SpecError(f"{files[0].url} holds no requests")
+    logger.info("replayed %d (100%%)", count)
+
+
+@contextmanager
+def _opened(storage: Storage, entry: Entry) -> Iterator[BinaryIO]:
+    """Open a capture. It reads as empty if a server has removed it meanwhile."""
+    is_remote = urls.is_remote(entry.url)
+    with translate_os_errors(entry.url), tempfile.TemporaryFile() as copy:
+        try:
+            if is_remote:
+                _fetch(storage, entry.url, copy)
+            file: BinaryIO = copy if is_remote else open(entry.url, "rb")  # noqa: SIM115
+        except (NotInStorage, FileNotFoundError):
+            logger.warning("%s has gone, and is left out", entry.url)
+            file = io.BytesIO()
+        with file:
+            yield file
+
+
+def _fetch(storage: Storage, url: str, copy: BinaryIO, tries: int = 3) -> None:
+    """Copy a remote file, and start again if a server adds to it meanwhile."""
+    try:
+        entry = storage.stat(url)
+        copy.writelines(storage.read(entry, 0, entry.size))
+    except ObjectChanged:
+        if tries == 1:
+            raise
+        copy.truncate(copy.seek(0))
+        _fetch(storage, url, copy, tries - 1)
+    copy.seek(0)

@@ -16,10 +16,9 @@ from cortex.lib.errors import SpecError, StorageError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.base import WRONG_KIND_ERRORS, Entry, Storage, list_folder
 from cortex.lib.storage.download import download
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
-from cortex.lib.storage.stores import Stores
+from cortex.lib.storage.stores import WRONG_KIND_ERRORS, Entry, Storage, Stores, list_folder
 from cortex.lib.wording import listing
 
 

@@ -14,7 +14,7 @@ from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
-from cortex.lib.storage.base import file_or_folder
+from cortex.lib.storage.stores import file_or_folder
 from cortex.models.context import current_context
 
 

@@ -10,8 +10,7 @@ from typing import IO, Any, cast
 from cortex.jobs.state.records import InputFile, InputFormat, ReadOptions
 from cortex.lib.errors import BadInput, ObjectChanged
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Entry
-from cortex.lib.storage.stores import Stores
+from cortex.lib.storage.stores import Entry, Stores
 
 MAX_ROW_BYTES = 64 * 1024**2
 HEAD_BYTES = 1024**2  # of a file's start, from which its format and layout are detected

@@ -13,8 +13,7 @@ from cortex.jobs.state.records import InputFile
 from cortex.lib.errors import BadInput, Forbidden, InputError, NotInStorage
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import MAX_FILES, Entry, file_or_folder, is_junk_file
-from cortex.lib.storage.stores import Stores
+from cortex.lib.storage.stores import MAX_FILES, Entry, Stores, file_or_folder, is_junk_file
 from cortex.lib.wording import listing, quote
 
 MAX_GLOB_LENGTH = 256

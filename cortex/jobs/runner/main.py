@@ -34,8 +34,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.processes import end_with_parent
-from cortex.lib.storage.artifact import has_changed
-from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.cache import DownloadCache, has_changed
 from cortex.lib.storage.local import content_digest
 from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote

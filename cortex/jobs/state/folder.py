@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from cortex.jobs.state.records import decode_record
 from cortex.lib.errors import NotInStorage, StorageError
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Entry, is_junk_file
-from cortex.lib.storage.stores import Stores
+from cortex.lib.storage.stores import Entry, Stores, is_junk_file
 
 T = TypeVar("T")
 

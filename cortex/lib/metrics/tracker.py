@@ -17,7 +17,7 @@ from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import OTHER
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Storage
+from cortex.lib.storage.stores import Storage
 from cortex.lib.tensor.arrays import as_array
 from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import quote

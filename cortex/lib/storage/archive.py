@@ -14,8 +14,8 @@ from typing import IO
 
 from cortex.lib.errors import StorageError
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, is_junk_file
 from cortex.lib.storage.download import require_space
+from cortex.lib.storage.stores import CHUNK_BYTES, MAX_FILES, is_junk_file
 from cortex.lib.wording import format_size, quote
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

@@ -1,16 +1,4 @@
-"""The download cache, which keeps copies of specs, projects and model versions on disk.
-
-A copy is a folder that holds `files/` and `in-use`. It is built under a temporary name while a
-lock is held, and renamed once it is complete, so processes that start together download once and
-a killed download is never used. Each process that uses a copy has a shared lock on `in-use`, and
-only a copy that nobody has locked is removed.
-
-    models/<source>/<url>-<stamp>/   a copy of one model version, described by its record.json
-    downloads/<url>/copy-<id>/       a copy of a spec or a project
-    downloads/<url>/current.json     names and describes the newest of those
-
-This layout is a stored format. A record that is damaged or has another format costs a download.
-"""
+"""Describes a set of files that the download cache fetches as one, and detects changes to them."""
 
 import fcntl
 import glob
@@ -41,12 +29,72 @@ from cortex.lib.log import logger
 from cortex.lib.processes import allow_open_files
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import unpack
-from cortex.lib.storage.artifact import Artifact, digest, has_changed
-from cortex.lib.storage.base import Entry, Storage, list_folder
 from cortex.lib.storage.download import download, require_space
-from cortex.lib.storage.local import LocalStorage, link_or_copy, sha256_of, translate_os_errors
-from cortex.lib.storage.stores import Stores
+from cortex.lib.storage.local import (
+    LocalStorage,
+    ctimes_of,
+    link_or_copy,
+    sha256_of,
+    translate_os_errors,
+)
+from cortex.lib.storage.stores import Entry, Storage, Stores, list_folder
 from cortex.lib.wording import format_size
+
+
+class Artifact(Struct, frozen=True):
+    """Holds files that are fetched together, exactly as they were listed.
+
+    Listings are saved in the cache as JSON, so the names of the fields are a stored format.
+    """
+
+    source: str  # the path in the spec
+    url: str  # the files' folder, or the one file or archive
+    entries: tuple[Entry, ...]
+    folder: str | None = None  # for local files, the folder that their names are relative to
+    is_archive: bool = False
+    sha256: str | None = None  # the expected hash of the first entry
+    is_unopened: bool = False  # one file, not yet read for the names of its external weights
+    ctimes: tuple[int, ...] = ()  # of local files, as `cp -p` may leave a file's tag unchanged
+    linked: tuple[str, ...] = ()  # other names in `folder`, which the copy gets as symbolic links
+
+    def fingerprint(self) -> str:
+        """Return a digest that changes whenever one of the files does."""
+        files = [(entry.name, entry.size, entry.tag) for entry in self.entries]
+        return digest(files, self.sha256, *self.ctimes)
+
+
+def digest(*parts: object) -> str:
+    """Return a short hash of some values. Stored names and keys depend on how it is computed."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def has_changed(artifact: Artifact) -> bool:
+    """Return whether an artifact's local files are no longer those that were listed."""
+    if artifact.folder is None:
+        return False
+    return not has_same_tags(artifact) or ctimes_of(artifact.entries) != artifact.ctimes
+
+
+def has_same_tags(artifact: Artifact) -> bool:
+    """Return whether each local file has the inode, size and mtime with which it was listed."""
+    try:
+        return all(LocalStorage().stat(entry.url).tag == entry.tag for entry in artifact.entries)
+    except StorageError:
+        return False
+
+
+# The download cache, which keeps copies of specs, projects and model versions on disk.
+#
+# A copy is a folder that holds `files/` and `in-use`. It is built under a temporary name while a
+# lock is held, and renamed once it is complete, so processes that start together download once and
+# a killed download is never used. Each process that uses a copy has a shared lock on `in-use`, and
+# only a copy that nobody has locked is removed.
+#
+#     models/<source>/<url>-<stamp>/   a copy of one model version, described by its record.json
+#     downloads/<url>/copy-<id>/       a copy of a spec or a project
+#     downloads/<url>/current.json     names and describes the newest of those
+#
+# This layout is a stored format. A record that is damaged or has another format costs a download.
 
 FORMAT_VERSION = 1
 _MAX_RESTARTS = 2  # of a fetch, because a file was replaced while it was being read

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable, causes
-from cortex.lib.storage.base import Entry, Storage
+from cortex.lib.storage.stores import Entry, Storage
 from cortex.lib.wording import format_size
 
 T = TypeVar("T")

@@ -29,7 +29,6 @@ from cortex.lib.errors import (
     causes,
 )
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import Entry
 from cortex.lib.storage.download import (
     PART_BYTES,
     RateLimits,
@@ -37,6 +36,7 @@ from cortex.lib.storage.download import (
     is_transient,
     with_retries,
 )
+from cortex.lib.storage.stores import Entry
 from cortex.lib.wording import one_line
 
 T = TypeVar("T")

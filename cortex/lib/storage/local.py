@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cortex.lib.errors import NoRoom, NotInStorage, ObjectChanged, StorageError
-from cortex.lib.storage.base import CHUNK_BYTES, Entry
+from cortex.lib.storage.stores import CHUNK_BYTES, Entry
 
 _ADVICE = {
     errno.ENOSPC: "free some space, or use a folder on another disk",

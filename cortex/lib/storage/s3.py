@@ -27,7 +27,7 @@ from cortex.lib.storage.aws import (
     status_of,
     translate_aws_errors,
 )
-from cortex.lib.storage.base import CHUNK_BYTES, MAX_FILES, Entry
+from cortex.lib.storage.stores import CHUNK_BYTES, MAX_FILES, Entry
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

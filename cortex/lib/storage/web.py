@@ -37,8 +37,8 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.base import CHUNK_BYTES, Entry
 from cortex.lib.storage.download import RateLimits, certificate_fault, is_transient, with_retries
+from cortex.lib.storage.stores import CHUNK_BYTES, Entry
 from cortex.lib.wording import format_size, quote
 
 REHASH_SECONDS = 600

@@ -41,7 +41,7 @@ from cortex.lib.errors import (
     StorageUnavailable,
     Unavailable,
 )
-from cortex.lib.storage.base import Entry
+from cortex.lib.storage.stores import Entry
 from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import one_line, quote, redact, without_arns
 

@@ -20,10 +20,9 @@ from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import ModelError, SpecError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.storage.artifact import Artifact
-from cortex.lib.storage.base import MAX_FILES, Entry, is_junk_file
-from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.cache import Artifact, DownloadCache
 from cortex.lib.storage.local import LocalStorage, sha256_of, translate_os_errors
+from cortex.lib.storage.stores import MAX_FILES, Entry, is_junk_file
 from cortex.lib.wording import listing, quote
 from cortex.models.policy import select
 from cortex.tools.deploy.apis import TargetApi, list_versions, model_sources

@@ -27,11 +27,11 @@ from cortex.lib.errors import NotInStorage, ObjectChanged, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import ALWAYS_ALLOWED_BYTES
-from cortex.lib.storage.base import Entry
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.download import progress_bar
 from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
 from cortex.lib.storage.s3 import S3Storage
+from cortex.lib.storage.stores import Entry
 from cortex.lib.wording import format_size
 from cortex.tools.deploy.apis import read_apis
 from cortex.tools.deploy.package import FileSet, Package, digest_of, is_executable, make_package

@@ -12,8 +12,8 @@ import pytest
 
 from cortex.lib.errors import NotInStorage, StorageError, StorageUnavailable
 from cortex.lib.storage import download
-from cortex.lib.storage.base import Entry
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
+from cortex.lib.storage.stores import Entry
 from tests.support import models
 from tests.support.server import CORTEX
 

@@ -14,9 +14,8 @@ from cortex.lib.errors import (
     StorageUnavailable,
 )
 from cortex.lib.storage import hosted
-from cortex.lib.storage.base import Entry
 from cortex.lib.storage.hosted import HostedStorage
-from cortex.lib.storage.stores import Stores
+from cortex.lib.storage.stores import Entry, Stores
 
 
 class FakeStorage(HostedStorage):
