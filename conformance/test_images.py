@@ -32,9 +32,9 @@ PREDICTOR = """
             self.client = onnx_client
 
         def predict(self, payload):
-            if "gate" in payload:
-                print("at the gate")
-                socket.create_connection(("127.0.0.1", payload["gate"])).recv(1)
+            if "latch" in payload:
+                print("waiting for the latch")
+                socket.create_connection(("127.0.0.1", payload["latch"])).recv(1)
             if "orphan" in payload:
                 subprocess.run(["sh", "-c", "true &"])
             return {
@@ -116,9 +116,9 @@ def test_onnx_image_serves_a_pushed_project_and_drains(onnx, pushed, run, statsd
     container.predict({"orphan": True})
     eventually(lambda: children_of(container.first_process) == before)
 
-    with socket.create_server(("127.0.0.1", 0)) as gate:
-        waiting = container.send({"gate": gate.getsockname()[1]})
-        held, _ = gate.accept()
+    with socket.create_server(("127.0.0.1", 0)) as latch:
+        waiting = container.send({"latch": latch.getsockname()[1]})
+        held, _ = latch.accept()
         container.terminate()
         eventually(lambda: container.status("/readyz") == 503)
         assert container.health() == 1

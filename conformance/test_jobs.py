@@ -48,10 +48,10 @@ def test_own_fifo_queue_carries_large_rows_and_is_removed(job_project, sqs):
     rows = [{"n": 0, "text": "x" * 2_000_000}, {"n": 1, "text": "\uffff"}, {"n": 2, "wait": 1}]
     rows[1] = json.dumps(rows[1], ensure_ascii=False)
     job = job_project.spec(queue="fifo: true").submit(rows, "--batch-size", 1)
-    job.expect("at the gate: 2")
+    job.expect("waiting for the latch: 2")
     url = job_project.stored().latest().queue.open().url
     assert url.endswith(".fifo")
-    job_project.open_gate()
+    job_project.open_latch()
     assert (job.wait(), job_project.results()) == (0, doubled(3))
     assert url not in sqs.client.list_queues().get("QueueUrls", [])
 
@@ -60,9 +60,9 @@ def test_own_fifo_queue_carries_large_rows_and_is_removed(job_project, sqs):
 def test_outage_of_storage_uses_up_no_try(job_project, proxy):
     rows = [{"n": 0, "wait": 1}, {"n": 1}]
     job = job_project.spec(jobs="max_tries: 1").submit(rows, "--batch-size", 1)
-    job.expect("at the gate: 0")
+    job.expect("waiting for the latch: 0")
     proxy.fault = lambda request: 503
-    job_project.open_gate()
+    job_project.open_latch()
     job.expect("work is paused")
     proxy.fault = lambda request: None
     assert (job.wait(), job_project.results()) == (0, doubled(2)), job.log
@@ -81,11 +81,11 @@ def test_full_disk_pauses_work(job_project, launch, tmp_path):
     command = "unshare", "-rm", "sh", "-c", script, "sh", CORTEX, "job", "submit"
     flags = "--input", source, "--output", job_project.output, "--batch-size", 1
     job = launch(job_project, *flags, command=command)
-    job.expect("at the gate: 0")
+    job.expect("waiting for the latch: 0")
     filler = Path(f"/proc/{job.popen.pid}/root{disk}/filler")
     with pytest.raises(OSError, match="No space"):
         filler.write_bytes(bytes(3_000_000))
-    job_project.open_gate()
+    job_project.open_latch()
     job.expect("work is paused: .*free some space")
     filler.unlink()
     assert (job.wait(), job_project.results()) == (0, doubled(2)), job.log
@@ -105,12 +105,12 @@ def test_batches_that_the_queue_loses_are_sent_again(job_project):
 def test_hook_runs_again_only_if_its_worker_dies(job_project):
     first = job_project.worker()
     job = job_project.submit(counted(1), "--workers", 0, "--config", '{"wait": true}')
-    first.expect("at the gate: complete")
+    first.expect("waiting for the latch: complete")
     others = [job_project.worker(), job_project.worker()]
     eventually(lambda: job_status(job_project.stored().latest())["worker_counts"]["running"] == 3)
     first.popen.kill()
     eventually(lambda: len(job_project.notes()) == 3)
-    job_project.open_gate()
+    job_project.open_latch()
     assert [job.wait(), *(each.stop() for each in others)] == [0, 0, 0], job.log
     assert job_project.notes() == [0, "complete", "complete"]
 
@@ -145,7 +145,7 @@ def test_detach_status_stop_timeout_and_retry(job_project):
     assert status_of(job_project)["status"] == "status_stopped"
     late = job_project.job("retry", job_project.output, "--timeout", 3)
     assert (late.wait(), "timed out" in late.log) == (1, True), late.log
-    job_project.open_gate()
+    job_project.open_latch()
     assert (job_project.job("retry", job_project.output).wait(), job_project.results()) == (
         0,
         doubled(2),
@@ -170,10 +170,10 @@ def test_job_keeps_to_its_model(job_project, is_replaced):
     models.write_files(job_project.folder, {"m/1/model.onnx": models.times(2)})
     job_project.spec(code="predictor: {path: predictor.py, models: {path: m}}")
     job = job_project.submit([{"n": 0}, {"n": 1, "wait": 1}], "--batch-size", 1)
-    job.expect("at the gate: 1")
+    job.expect("waiting for the latch: 1")
     job.popen.kill()
     models.write_files(job_project.folder, {f"m/{2 - is_replaced}/model.onnx": models.times(5)})
-    job_project.open_gate()
+    job_project.open_latch()
     again = job_project.submit(None, "--batch-size", 1)
     if is_replaced:
         assert (again.wait(), job_project.results()) == (1, doubled(1))
@@ -189,12 +189,12 @@ def test_worker_has_metrics_and_finishes_its_batch_when_told_to_stop(job_project
     job = job_project.submit(
         [{"n": 0}, {"n": 1, "wait": 1}, {"n": 2}], "--batch-size", 1, "--workers", 0
     )
-    worker.expect("at the gate: 1")
+    worker.expect("waiting for the latch: 1")
     assert 'cortex_job_rows_total{api="api",result="succeeded"} 1' in requests.get(url).text
     assert (tmp_path / "probes/ready").exists()
     worker.popen.terminate()
     worker.expect("stopping")
-    job_project.open_gate()
+    job_project.open_latch()
     assert (worker.wait(), job_project.results()) == (0, doubled(2))
     job_project.worker()
     assert (job.wait(), job_project.notes()) == (0, [0, 1, 2, "complete"])
@@ -233,7 +233,7 @@ def test_terminal_shows_a_bar(job_project, statsd, tmp_path):
         os.close(theirs)
         while more := os.read(ours, 4096):
             if re.search(rb"50%.* 1/2 ", shown := shown + more):
-                job_project.open_gate()
+                job_project.open_latch()
     os.close(ours)
     assert job.returncode == 0 and b"rows: 2 of 2 succeeded" in shown
 

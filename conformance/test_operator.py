@@ -80,12 +80,12 @@ def test_batches_then_the_hook_once(operator, job_project, statsd):
 def test_marker_waits_for_a_dead_workers_batch(operator, job_project):
     operator.submit([[{"n": 0, "wait": 1}], [{"n": 1}]])
     first = operator.worker()
-    first.expect("at the gate: 0")
+    first.expect("waiting for the latch: 0")
     second = operator.worker()
     eventually(lambda: job_project.notes() == [0, 1])
     first.popen.kill()
-    second.expect("at the gate: 0")
-    job_project.open_gate()
+    second.expect("waiting for the latch: 0")
+    job_project.open_latch()
     assert (second.wait(), job_project.notes()) == (0, [0, 1, 0, "complete"])
 
 

@@ -19,13 +19,13 @@ GATED = """
     import os, socket
 
     def work(row):
-        if "gate" in row:
-            socket.create_connection(("127.0.0.1", row["gate"])).recv(1)
+        if "latch" in row:
+            socket.create_connection(("127.0.0.1", row["latch"])).recv(1)
         return 2 * row["n"]
 
     class PythonPredictor:
         def __init__(self, config):
-            if "gate" in config:
+            if "latch" in config:
                 work(config)
 
         def predict(self, payload):
@@ -92,14 +92,14 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def gate():
+def latch():
     """A row with its port waits until its connection is closed."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield listener
 
 
-def at(gate):
-    return {"n": 1, "gate": gate.getsockname()[1]}
+def held_row(latch):
+    return {"n": 1, "latch": latch.getsockname()[1]}
 
 
 def keda_reads(made, pod, folder, value):
@@ -108,18 +108,20 @@ def keda_reads(made, pod, folder, value):
         eventually(lambda: prometheus.query(query) == [value])
 
 
-def test_server_follows_its_probes_and_drains_in_time(project, render, run, gate, statsd, tmp_path):
-    spec = f"name: api\npredictor: {{path: predictor.py, config: {json.dumps(at(gate))}}}"
+def test_server_follows_its_probes_and_drains_in_time(
+    project, render, run, latch, statsd, tmp_path
+):
+    spec = f"name: api\npredictor: {{path: predictor.py, config: {json.dumps(held_row(latch))}}}"
     made = render(project(spec, GATED))("--keda=http://p")
     pod = run(made.pod(), CORTEX_API_KEYS="key")
-    loading, _ = gate.accept()
+    loading, _ = latch.accept()
     assert [pod.passes(x) for x in ("startup", "readiness", "liveness")] == [False, False, True]
     loading.close()
     assert pod.started().passes("startup")
     assert pod.post(json={"n": 1}).status_code == 401
 
-    waiting = pod.send(at(gate), "X-API-Key: key\r\n")
-    held, _ = gate.accept()
+    waiting = pod.send(held_row(latch), "X-API-Key: key\r\n")
+    held, _ = latch.accept()
     keda_reads(made, pod, tmp_path, 1)
     pod.popen.terminate()
     eventually(lambda: not pod.passes("readiness"))
@@ -175,17 +177,17 @@ def test_batch_front_queues_and_its_worker_scores(project, render, run, sqs, tmp
     front.until("cortex_job_backlog", 0)
 
 
-def test_job_goes_on_in_a_new_pod(project, render, run, bucket, gate):
-    rows = [{"n": 0}, at(gate), {"n": 2}]
+def test_job_goes_on_in_a_new_pod(project, render, run, bucket, latch):
+    rows = [{"n": 0}, held_row(latch), {"n": 2}]
     url = bucket.put("rows.jsonl", "\n".join(map(json.dumps, rows)).encode())
     flags = f"--job=--input {url} --output {bucket.url}/out --batch-size 1"
     made = render(project(f"{PYTHON}queue: {{lease: 1s}}", GATED))(flags)
     first = run(made.pod(kind="Job"))
-    with gate.accept()[0]:
+    with latch.accept()[0]:
         told = made.spec("Job")["podFailurePolicy"]["rules"][1]["onExitCodes"]["values"]
         assert first.stop() not in (0, *told)
     second = run(made.pod(kind="Job"))
-    gate.accept()[0].close()
+    latch.accept()[0].close()
     assert second.wait() == 0, second.log
     lines = b"".join(bucket.objects("out/results").values()).splitlines()
     assert [json.loads(line)["result"] for line in lines] == [0, 2, 4]

@@ -1,9 +1,9 @@
 """Cortex Serve's public Python API. Importing it loads nothing heavy."""
 
 from cortex.lib.errors import HTTPError, StartError
+from cortex.version import __version__
 
 __all__ = ["HTTPError", "LoadedApi", "StartError", "__version__", "create_app", "load"]
-__version__ = "0.1.0"
 
 TYPE_CHECKING = False  # as in `typing`, which is slow to import
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cortex import __version__
+from cortex.version import __version__
 
 # Each subcommand's module in this package, and its line in `cortex --help`.
 _COMMANDS = {

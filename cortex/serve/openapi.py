@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cortex
 from cortex.config import plugins
 from cortex.core.api import Api
 from cortex.core.bodies import NPY
@@ -18,6 +17,7 @@ from cortex.core.payloads.schemas import (
 )
 from cortex.lib.tensor.signature import Field, Signature, TensorType
 from cortex.serve.protocols.jobs import BatchSubmission, TaskSubmission
+from cortex.version import __version__
 
 _MAX_MODELS = 100
 
@@ -52,7 +52,7 @@ def describe_api(api: Api, needs_key: bool) -> Json:
         paths[route] = {"get": probe | {"security": []}}
     document: Json = {
         "openapi": "3.1.0",
-        "info": {"title": spec.name, "version": spec.id, "x-cortex-serve": cortex.__version__},
+        "info": {"title": spec.name, "version": spec.id, "x-cortex-serve": __version__},
         "servers": [{"url": "."}],
         "paths": paths,
         "components": {"schemas": build.named},

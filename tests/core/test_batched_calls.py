@@ -17,7 +17,7 @@ PREDICTOR = """
             numbers = [each.pop("n") for each in payloads]
             os.write(1, f"given {sorted(numbers)}\\n".encode())
             if 0 in numbers:
-                fcntl.flock(open("gate"), fcntl.LOCK_SH)
+                fcntl.flock(open("latch"), fcntl.LOCK_SH)
             if min(numbers) < 0:
                 raise ValueError("negative")
             if 8 in numbers:
@@ -90,7 +90,7 @@ def test_list_of_outputs_is_not_taken_for_a_list_of_results(project, serve):
 
 def test_single_request_goes_at_once_and_those_that_wait_go_together(project, serve):
     folder = project("predictor: {path: predictor.py}", PREDICTOR)
-    with ScriptedProject(folder) as gate:
+    with ScriptedProject(folder) as latch:
         server = serve(folder)
         first = server.send({"n": 0})
         server.expect(r"given \[0\]")
@@ -98,7 +98,7 @@ def test_single_request_goes_at_once_and_those_that_wait_go_together(project, se
         assert unreadable.status_code == 400
         waiting = [server.send({"n": n}) for n in range(10, 50)]
         server.until("cortex_queue_depth", 40)
-        gate.open_gate()
+        latch.open_latch()
         answers = [json.loads(reply_on(x).text)[0] for x in (first, *waiting)]
     assert answers == [0, *range(20, 100, 2)]
     metrics = server.metrics()
@@ -144,5 +144,5 @@ def test_half_that_succeeds_is_answered_while_the_other_still_runs(scripted, ser
     server.until("cortex_queue_depth", 1)
     second = server.send({"wait": 1})
     assert reply_on(first).status == 200
-    project.open_gate()
+    project.open_latch()
     assert reply_on(second).status == 200

@@ -24,14 +24,14 @@ def answer(server, id):
 def test_accepted_requests_outlast_the_server(job_project, serve):
     server = serve(job_project.spec("kind: AsyncAPI"))
     held = server.predict({"n": 1, "wait": 1})["id"]
-    server.expect("at the gate: 1")
+    server.expect("waiting for the latch: 1")
     large = server.predict({"n": 2, "padding": "x" * 2_000_000})["id"]
     bad = server.predict({"n": 3, "raise": "a secret"})["id"]
     assert re.fullmatch("[0-9a-f]{32}", held)
     assert [look(server, x)["status"] for x in (held, large)] == ["in_progress", "in_queue"]
     server.popen.kill()
     server.wait()
-    job_project.open_gate()
+    job_project.open_latch()
 
     server = serve(job_project)
     assert [answer(server, x)["result"] for x in (held, large)] == [2, 4]

@@ -18,13 +18,13 @@ def test_work_that_outlasts_its_lease_is_done_once(job_project):
 def test_dead_workers_batch_is_taken_over_and_the_job_waits_for_it(job_project):
     first = job_project.worker()
     job = job_project.submit([{"n": 0, "wait": 1}, {"n": 1}], "--batch-size", 1, "--workers", 0)
-    first.expect("at the gate: 0")
+    first.expect("waiting for the latch: 0")
     second, round = job_project.worker(), job_project.stored().latest()
     eventually(lambda: round.progress.count().batches == 1)
     first.popen.kill()
-    second.expect("at the gate: 0")
+    second.expect("waiting for the latch: 0")
     assert (job_status(round)["status"], job_project.notes()) == ("status_running", [0, 1, 0])
-    job_project.open_gate()
+    job_project.open_latch()
     assert job.wait() == 0, job.log
     assert (job_project.notes(), job_project.results()) == ([0, 1, 0, "complete"], doubled(2))
     assert second.stop() == 0
@@ -39,7 +39,7 @@ def test_duplicate_leaves_one_result_and_counts_once(job_project, statsd):
     queue.hide(message, 0)
     worker = job_project.worker("--workers", 2)
     eventually(lambda: job_project.notes() == [0, 0])
-    job_project.open_gate()
+    job_project.open_latch()
     assert (job.wait(), worker.stop()) == (0, 0), job.log
     assert (job_project.notes(), job_project.results()) == ([0, 0, "complete"], doubled(1))
     assert job_status(round)["batch_metrics"]["succeeded"] == 1
@@ -78,10 +78,10 @@ def test_row_that_kills_the_predictor_fails_alone(job_project):
 def test_interrupted_job_goes_on_with_the_same_command(job_project):
     rows = [*counted(2), {"n": 2, "wait": 1}, {"n": 3}]
     job = job_project.submit(rows, "--batch-size", 1)
-    job.expect("at the gate: 2")
+    job.expect("waiting for the latch: 2")
     job.popen.send_signal(signal.SIGINT)
     assert job.wait() == 130, job.log
-    job_project.open_gate()
+    job_project.open_latch()
     again = job_project.submit(None, "--batch-size", 1)
     assert again.wait() == 0, again.log
     assert (job_project.notes(), job_project.results()) == ([0, 1, 2, 2, 3, "complete"], doubled(4))

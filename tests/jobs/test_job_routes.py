@@ -41,7 +41,7 @@ def test_batch_api(job_project, serve):
 
     order = {"workers": 1, "item_list": {"items": [{"n": 9, "wait": 1}]}}
     id = server.predict(order, "/batch/api")["job_id"]
-    server.expect("at the gate: 9")
+    server.expect("waiting for the latch: 9")
     eventually(lambda: status(server, id)["worker_counts"]["running"] == 1)
     stopped = server.request("DELETE", f"/predict?jobID={id}")
     assert stopped.json() == {"message": f"stopped job {id}"}
@@ -144,7 +144,7 @@ def test_task_api(job_project, serve):
     assert ended(server, {"timeout": 1, "config": {"wait": 1}})["status"] == "status_timed_out"
 
     id = server.predict({"config": {"n": 4, "wait": 1}}, "/tasks/api")["job_id"]
-    server.expect("at the gate: 4")
+    server.expect("waiting for the latch: 4")
     assert server.request("DELETE", f"/tasks/api?jobID={id}").status_code == 200
     server.expect(f"job {id} has ended: stopped")
 

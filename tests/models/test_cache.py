@@ -23,7 +23,7 @@ COUNTING = """
             loads.append(self.text)
             if self.text == "slow":
                 print("loading", flush=True)
-                open("gate").read()
+                open("latch").read()
 
     class PythonPredictor:
         def __init__(self, python_client):
@@ -52,7 +52,7 @@ def counting(project):
         keys = f"dir: all, cache_size: {size}, disk_cache_size: 9"
         files = {f"all/{name}/w": name for name in ("a", "b", "c", "d", "slow")}
         folder = project(spec(keys, predictor="path: predictor.py"), COUNTING, files)
-        os.mkfifo(folder / "gate")
+        os.mkfifo(folder / "latch")
         return folder
 
     return counting
@@ -80,7 +80,7 @@ def test_callers_of_a_cold_model_share_its_load_and_hold_up_no_other(counting, s
         server.until("cortex_requests_in_flight", 12)
         server.expect("(?m)^loading")
         assert [server.predict([name]) for name in "ab"] == [["a"], ["b"]]
-        (folder / "gate").write_text("")
+        (folder / "latch").write_text("")
         assert [each.result() for each in cold] == [["slow"]] * 12
     assert server.predict("counts")["loads"] == ["a", "slow", "b"]
 
@@ -95,9 +95,9 @@ def test_burst_of_loads_keeps_the_last_used_model_loaded(counting, serve):
         server.until("cortex_requests_in_flight", 3)
         server.predict(["a"])
         assert server.predict("counts")["loads"] == ["b", "a", "slow"]
-        with open(folder / "gate", "w"):
-            (folder / "gate").unlink()  # should it be loaded again, it does not wait
-            (folder / "gate").touch()
+        with open(folder / "latch", "w"):
+            (folder / "latch").unlink()  # should it be loaded again, it does not wait
+            (folder / "latch").touch()
         assert [each.result() for each in cold] == [["slow"], ["c"], ["d"]]
 
 

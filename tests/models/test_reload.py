@@ -24,7 +24,7 @@ LOADING = """
             self.text = open(path + "/w.txt").read()
             if self.text == "slow":
                 print("loading", flush=True)
-                open("gate").read()
+                open("latch").read()
             if self.text == "fatal":
                 os._exit(9)
             assert self.text != "corrupt", "these are no weights"
@@ -43,7 +43,7 @@ LOADING = """
             first = self.client.get_model().text
             if payload == "wait":
                 print("waiting", flush=True)
-                open("gate").read()
+                open("latch").read()
             return [first, self.client.get_model().text]
 """
 
@@ -51,7 +51,7 @@ LOADING = """
 @pytest.fixture
 def loading(project):
     folder = project(spec(predictor="path: predictor.py"), LOADING, {"m/1/w.txt": "one"})
-    os.mkfifo(folder / "gate")
+    os.mkfifo(folder / "latch")
     return folder
 
 
@@ -92,7 +92,7 @@ def test_no_gap_while_a_slow_version_loads_or_a_corrupt_one_fails(loading, serve
         server.expect("(?m)^loading")
         assert server.states() == {"1": "serving", "2": "loading"}
         assert server.predict("now") == ["one", "one"]
-        (loading / "gate").write_text("")
+        (loading / "latch").write_text("")
         server.until_states({"2": "serving"})
         publish(loading / "m/3", {"w.txt": "corrupt"})
         error = server.error_of("3")
@@ -110,7 +110,7 @@ def test_request_keeps_its_version_which_is_unloaded_afterwards(loading, serve):
         server.until_states({"2": "serving"})
         server.polls()
         assert "freed" not in server.log
-        (loading / "gate").write_text("")
+        (loading / "latch").write_text("")
         assert reply_on(connection).text == '["one","one"]'
         server.expect("freed one")
 
@@ -130,17 +130,17 @@ def test_stream_keeps_its_version_to_its_end(project, serve, wrapper):
             def chunks(self):
                 yield str(self.client.predict([1])[0])
                 print("waiting", flush=True)
-                open("gate").read()
+                open("latch").read()
                 yield str(self.client.predict([1])[0])
     """
     folder = project(spec(predictor="path: predictor.py"), predictor, inside("m/1", version(7)))
-    os.mkfifo(folder / "gate")
+    os.mkfifo(folder / "latch")
     server = serve(folder)
     with server.send(None) as connection:
         server.expect("waiting\n")
         publish(folder / "m/2", version(8))
         server.until_states({"2": "serving"})
-        (folder / "gate").write_text("")
+        (folder / "latch").write_text("")
         assert reply_on(connection).text.count("[7.]") == 2
     server.until("cortex_models_in_memory", 1)
 

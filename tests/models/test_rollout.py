@@ -36,7 +36,7 @@ COUNTING = """
             self.reused[0] = 0
             if payload == "wait":
                 print("waiting", flush=True)
-                open("gate").read()
+                open("latch").read()
             return [y[0], self.calls]
 """
 
@@ -113,7 +113,7 @@ def test_broken_streams_and_timeouts_count_against_a_canary(project, serve, faul
 
 def test_shadow_waits_for_spare_capacity_and_runs_no_user_code(project, serve):
     folder = rolling(project, "mode: shadow, share: 1", COUNTING)
-    os.mkfifo(folder / "gate")
+    os.mkfifo(folder / "latch")
     server = serve(folder)
     publish(folder / "m/2", version(3))
     server.until_states({"1": "serving", "2": "shadow"})
@@ -121,7 +121,7 @@ def test_shadow_waits_for_spare_capacity_and_runs_no_user_code(project, serve):
         server.expect("waiting\n")
         server.polls(10)
         assert server.model()["rollout"]["compared"] == 0
-        (folder / "gate").write_text("")
+        (folder / "latch").write_text("")
         assert reply_on(connection).text == "[2.0,1]"
     server.until('cortex_rollout_compared{model="m"}', 1)
     assert server.model()["rollout"]["largest_difference"] == 1

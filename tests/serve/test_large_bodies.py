@@ -91,12 +91,12 @@ def test_compressed_body_counts_at_its_inflated_size(scripted, serve):
     project = scripted("limits: {max_queued_bytes: 1Mi}")
     server = serve(project)
     held = server.send({"wait": 1})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     body = gzip.compress(b"{}".ljust(2**21))
     for path in ("/predict", "/v2/models/project/infer"):
         response = server.post(path, data=body, headers={"Content-Encoding": "gzip"})
         assert (response.status_code, "max_queued_bytes" in response.text) == (503, True)
-    project.open_gate()
+    project.open_latch()
     assert reply_on(held).status == 200
 
 

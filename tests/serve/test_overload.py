@@ -56,7 +56,7 @@ def test_probes_and_refusals_wait_for_no_thread(scripted, serve, many_files, sta
     metrics = server.metrics()
     assert (metrics["cortex_queue_depth"], metrics["cortex_connections"] > 1022) == (20, True)
 
-    project.open_gate()
+    project.open_latch()
     assert [json.loads(reply_on(x).text)["label"] for x in accepted] == list(range(22))
     extra.sendall(HEAD % 2 + b"{}")
     assert reply_on(extra).status == 200
@@ -75,13 +75,13 @@ def test_queue_is_bounded_in_bytes_before_they_are_sent(scripted, serve):
     large = {"padding": "x" * 2**21}
     assert server.predict(large)  # alone, it has to fit
     held = server.send({"wait": 1, "padding": "x" * 2**19})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     with server.connect() as connection:
         connection.sendall(HEAD % 2**19)
         assert "max_queued_bytes" in reply_on(connection).text
     assert server.post(json=large).status_code == 503
     assert server.post(data=iter([b" " * 2**16] * 32)).status_code == 503
-    project.open_gate()
+    project.open_latch()
     assert reply_on(held).status == 200
     assert server.metrics()["cortex_queued_bytes"] == 0
 
@@ -120,7 +120,7 @@ def test_stalled_uploads_keep_nobody_out(scripted, serve, many_files):
 def test_upload_that_ends_when_the_queue_is_full_gets_503(scripted, serve):
     server = serve(scripted("limits: {max_queue: 0}"))
     with stall(server, 2, 1) as late, server.send({"wait": 1}):
-        server.expect("at the gate")
+        server.expect("waiting for the latch")
         late.sendall(b"1")
         assert "limits.max_queue" in reply_on(late).text
 
@@ -129,13 +129,13 @@ def test_work_is_not_started_for_a_caller_who_has_gone(scripted, serve):
     project = scripted()
     server = serve(project)
     busy = server.send({"wait": 1, "name": "busy"})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     leavers = [server.send({"name": "gone"}) for _ in range(10)]
     server.until("cortex_queue_depth", 10)
     for connection in leavers:
         connection.close()
     server.until("cortex_queue_depth", 0)
-    project.open_gate()
+    project.open_latch()
     assert reply_on(busy).status == 200
     assert server.predict({})["calls"] == ["busy"]
     server.until('cortex_requests_total{code="499"}', 10)
@@ -151,11 +151,11 @@ def test_work_is_not_started_after_its_deadline(scripted, serve):
     project = scripted("limits: {timeout: 1s}")
     server = serve(project)
     busy = server.send({"wait": 1, "name": "busy"})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     late = [server.send({"name": "late"}) for _ in range(10)]
     assert {reply_on(connection).status for connection in [busy, *late]} == {504}
     assert server.status("/predict") == 200  # so they hold no room
-    project.open_gate()
+    project.open_latch()
     assert server.predict({})["calls"] == ["busy"]
     assert server.metrics()['cortex_requests_total{code="504"}'] == 11
 
@@ -208,10 +208,10 @@ def test_callers_beyond_the_file_limit_cost_no_answer(scripted, serve, many_file
     project = scripted()
     server = serve(project, command=["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *Server.COMMAND])
     busy = server.send({"wait": 1})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     connections = [server.connect() for _ in range(150)]
     server.expect("64 connections are open")
-    project.open_gate()
+    project.open_latch()
     assert reply_on(busy).status == 200
     for connection in connections:
         connection.close()
@@ -222,9 +222,9 @@ def test_idle_connections_make_room_at_the_limit(scripted, serve):
     project = scripted("limits: {max_connections: 4}")
     server = serve(project)
     busy = server.send({"wait": 1})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     idle = [server.connect() for _ in range(3)]
     assert server.status("/healthz") == 200
     assert idle[0].recv(1) == b""
-    project.open_gate()
+    project.open_latch()
     assert reply_on(busy).status == 200

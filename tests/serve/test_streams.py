@@ -28,7 +28,7 @@ PLAIN = """
                 for step in itertools.repeat("x" * 1000) if payload == "endless" else payload:
                     self.threads.add(threading.get_ident())
                     if step == "wait":
-                        fcntl.flock(open("gate"), fcntl.LOCK_SH)
+                        fcntl.flock(open("latch"), fcntl.LOCK_SH)
                     elif step == "raise":
                         raise ValueError("secret")
                     buffer += 1
@@ -44,9 +44,9 @@ KINDS = {"plain": PLAIN, "async": PLAIN.replace("def predict", "async def predic
 def streaming(request, project, serve):
     def streaming(top=""):
         folder = project(f"predictor: {{path: predictor.py}}\n{top}", KINDS[request.param])
-        gate = ScriptedProject(folder)
-        request.addfinalizer(gate.__exit__)
-        return serve(folder), gate
+        latch = ScriptedProject(folder)
+        request.addfinalizer(latch.__exit__)
+        return serve(folder), latch
 
     return streaming
 
@@ -89,14 +89,14 @@ def test_forms_and_failures(streaming):
 
 
 def test_chunks_go_as_they_come_and_the_stream_keeps_its_thread_through_a_stop(streaming):
-    server, gate = streaming()
+    server, latch = streaming()
     reply = begun(server.send(["first", "wait", "last"]))
     assert reply.readline() == b'"first"\n'
     behind = server.send(["events"])
     server.until("cortex_requests_in_flight", 2)
     server.popen.terminate()
     server.until("cortex_workers", 0)
-    gate.open_gate()
+    latch.open_latch()
     assert reply.read() == b'"wait"\n"last"\n'
     assert json.loads(reply_on(behind).text) == ["began", "ended", "began"]
     assert server.wait() == 0
@@ -111,7 +111,7 @@ def test_generator_is_closed_when_its_caller_leaves(streaming):
 
 
 def test_timeout_counts_between_chunks(streaming):
-    server, gate = streaming("limits: {timeout: 1s}")
+    server, latch = streaming("limits: {timeout: 1s}")
     with server.send("endless") as connection, begun(connection) as endless:
         behind = server.send(["a"])
         while not select.select([behind], [], [], 0)[0]:
@@ -122,7 +122,7 @@ def test_timeout_counts_between_chunks(streaming):
     assert cut_short(server.send(["a", "wait", "b"])) == (
         '"a"\n{"error":"no further chunk within the time limit (limits.timeout)"}\n'
     )
-    gate.open_gate()
+    latch.open_latch()
     assert server.predict(["events"]) == ["began", "ended"] * 3 + ["began"]
 
 

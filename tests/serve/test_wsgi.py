@@ -87,9 +87,9 @@ def test_full_queue_is_a_503(gunicorn, scripted):
     folder = scripted("limits: {max_queue: 0}")
     server = gunicorn(folder)
     with server.send({"wait": "first"}) as first:
-        server.expect("at the gate: first")
+        server.expect("waiting for the latch: first")
         assert server.post(json={}).status_code == 503
-        folder.open_gate()
+        folder.open_latch()
         assert reply_on(first).status == 200
     assert server.predict({})["mark"] == "first"
     assert server.stop() == 0

@@ -18,15 +18,15 @@ def note(what):
     with open("notes", "a") as file:
         file.write(json.dumps(what) + "\\n")
 
-def pass_gate(name):
-    os.write(2, f"at the gate: {name}\\n".encode())
-    with open("gate") as gate:
-        fcntl.flock(gate, fcntl.LOCK_SH)
+def wait_for_latch(name):
+    os.write(2, f"waiting for the latch: {name}\\n".encode())
+    with open("latch") as latch:
+        fcntl.flock(latch, fcntl.LOCK_SH)
 
 def work(row):
     note(row["n"])
     if "wait" in row:
-        pass_gate(row["n"])
+        wait_for_latch(row["n"])
     time.sleep(row.get("takes", 0))
     if "fill" in row and not os.path.exists("fixed"):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -46,7 +46,7 @@ class PythonPredictor:
     def on_job_complete(self):
         note("complete")
         if self.config.get("wait"):
-            pass_gate("complete")
+            wait_for_latch("complete")
 
 class Task:
     def __call__(self, config):

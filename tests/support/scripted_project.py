@@ -8,23 +8,23 @@ from functools import partial
 
 MARK = "first"
 
-def pass_gate(name):
-    os.write(1, f"at the gate: {name}\\n".encode())
-    with open("gate") as gate:
-        fcntl.flock(gate, fcntl.LOCK_SH)
+def wait_for_latch(name):
+    os.write(1, f"waiting for the latch: {name}\\n".encode())
+    with open("latch") as latch:
+        fcntl.flock(latch, fcntl.LOCK_SH)
 
 class PythonPredictor:
     def __init__(self, metrics_client):
         self.metrics, self.hoard, self.calls = metrics_client, [], []
         if os.path.exists("slow"):
-            pass_gate("loading")
+            wait_for_latch("loading")
         if os.path.exists("broken"):
             raise ValueError("it is broken")
 
     def predict(self, payload):
         self.calls.append(payload.get("name"))
         if "wait" in payload:
-            pass_gate(payload["wait"])
+            wait_for_latch(payload["wait"])
         if "exit" in payload:
             os._exit(payload["exit"])
         if "freeze" in payload:
@@ -43,16 +43,19 @@ class PythonPredictor:
 
 
 class ScriptedProject:
-    """A project with that predictor. A call that is told to wait blocks until `open_gate`."""
+    """A project with `SCRIPTED_PREDICTOR`. A call that is told to wait does so until `open_latch`.
+
+    The latch is a lock on a file, so it works across processes.
+    """
 
     def __init__(self, folder):
         self.folder = folder
-        self._gate = (folder / "gate").open("w")
-        fcntl.flock(self._gate, fcntl.LOCK_EX)
+        self._latch = (folder / "latch").open("w")
+        fcntl.flock(self._latch, fcntl.LOCK_EX)
 
-    def open_gate(self):
+    def open_latch(self):
         """Let every waiting call, and every later one, go on."""
-        fcntl.flock(self._gate, fcntl.LOCK_UN)
+        fcntl.flock(self._latch, fcntl.LOCK_UN)
 
     def edit(self, old, new):
         """Replace a text in the predictor's file."""
@@ -66,4 +69,4 @@ class ScriptedProject:
         return self
 
     def __exit__(self, *_):
-        self._gate.close()
+        self._latch.close()

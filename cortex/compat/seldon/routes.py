@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import json
 
-import cortex
 from cortex.config.spec import ApiSpec
 from cortex.core.http import JSON, Kind, Path, Reply, Route, error_body, error_headers
 from cortex.lib.errors import HTTPError, Unavailable
+from cortex.version import __version__
 
 
 def status_reply(error: HTTPError) -> Reply:
@@ -112,7 +112,7 @@ def openapi_document(spec: ApiSpec) -> bytes:
     predict = "/predict" if spec.protocols.predict == "seldon" else "/api/v1.0/predictions"
     paths = {predict: _post("predict", "SeldonMessage")}
     paths |= {f"/{name}": _post(name, schema) for name, schema in _OPERATIONS.items()}
-    info = {"title": f"{spec.name}, in Seldon's protocol", "version": cortex.__version__}
+    info = {"title": f"{spec.name}, in Seldon's protocol", "version": __version__}
     return json.encode(
         {"openapi": "3.0.3", "info": info, "paths": paths, "components": {"schemas": SCHEMAS}}
     )

@@ -26,7 +26,6 @@ import requests
 import urllib3
 from msgspec import Struct
 
-from cortex import __version__
 from cortex.lib.errors import (
     AccessDenied,
     NotInStorage,
@@ -40,6 +39,7 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.download import RateLimits, certificate_fault, is_transient, with_retries
 from cortex.lib.storage.stores import CHUNK_BYTES, Entry
 from cortex.lib.wording import format_size, quote
+from cortex.version import __version__
 
 REHASH_SECONDS = 600
 MAX_HASHED_BYTES = 100 * 1000**3  # A body of no stated length may have no end.

@@ -12,7 +12,6 @@ import numpy as np
 from msgspec import Raw
 from werkzeug.http import parse_accept_header
 
-import cortex
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.bodies import bounded_json, inflated
@@ -54,6 +53,7 @@ from cortex.lib.tensor.json_codec import (
 from cortex.lib.tensor.results import select_outputs, to_tensors
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wording import quote
+from cortex.version import __version__
 
 JSON_LENGTH = "Inference-Header-Content-Length"  # raw tensors follow that many bytes of JSON
 
@@ -161,7 +161,7 @@ def server_metadata(api: Api) -> dict[str, Any]:
     given = api.spec.protocols
     return {
         "name": given.server_name,
-        "version": given.server_version or cortex.__version__,
+        "version": given.server_version or __version__,
         "extensions": list(dict.fromkeys([*_EXTENSIONS, *given.extensions])),
     }
 

@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from urllib.parse import quote, urlsplit
 
-from cortex import __version__
 from cortex.lib.errors import StartError
+from cortex.version import __version__
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_REPLY_BYTES = 16 * 1024**2

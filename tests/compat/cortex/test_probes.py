@@ -13,23 +13,23 @@ from cortex.config.options import ProbeOptions
 PREDICTOR = """
     class PythonPredictor:
         def __init__(self):
-            open("gate").read()
+            open("latch").read()
 
         def predict(self):
             print("predicting", flush=True)
-            return open("gate").read()
+            return open("latch").read()
 """
 
 
 def test_files_follow_the_servers_state(project, launch, tmp_path):
     folder = project("predictor: {path: predictor.py}", PREDICTOR)
-    os.mkfifo(folder / "gate")
+    os.mkfifo(folder / "latch")
     ready, live, requests = (tmp_path / name for name in ("ready", "live", "requests"))
     ready.write_text("left by a server that was killed")
     server = launch(
         folder, "--readiness-file", ready, "--liveness-file", live, "--requests-dir", requests
     )
-    with (folder / "gate").open("w"):
+    with (folder / "latch").open("w"):
         assert not ready.exists()
     server.ready()
     assert ready.exists()
@@ -42,7 +42,7 @@ def test_files_follow_the_servers_state(project, launch, tmp_path):
         server.popen.terminate()
         server.expect("stopping")
         assert (ready.exists(), live.exists()) == (False, True)
-        (folder / "gate").write_text("done")
+        (folder / "latch").write_text("done")
     assert name.startswith(response.result().headers["X-Request-Id"])
     assert (server.wait(), live.exists(), os.listdir(requests)) == (0, False, [])
 

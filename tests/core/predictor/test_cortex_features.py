@@ -56,12 +56,12 @@ def test_post_predict_follows_the_reply_and_is_never_lost(project, serve, tmp_pa
 
             def post_predict(self, query_params, response, payload, headers):
                 if "wait" in query_params:
-                    open("gate").read()
+                    open("latch").read()
                 print("after", response, payload, self.thread == threading.get_ident(), flush=True)
                 raise ValueError("late")
     """
     folder = project(api(), predictor)
-    subprocess.run(["mkfifo", folder / "gate"], check=True)
+    subprocess.run(["mkfifo", folder / "latch"], check=True)
     server = serve(folder)
     assert server.post(json=0).status_code == 500
     assert server.predict(2) == [0.5]
@@ -69,7 +69,7 @@ def test_post_predict_follows_the_reply_and_is_never_lost(project, serve, tmp_pa
     assert server.predict(4, "/predict?wait") == [0.25]
     server.popen.terminate()
     server.expect("stopping")
-    (folder / "gate").write_text("")
+    (folder / "latch").write_text("")
     assert server.wait() == 0
     assert re.findall("^after .*", server.log, re.M) == [
         "after {0.5} 2 True",

@@ -11,9 +11,9 @@ PREDICTOR = """
     from starlette.background import BackgroundTask
     from starlette.responses import FileResponse, JSONResponse, Response, StreamingResponse
 
-    def gated():
+    def latched():
         yield "first"
-        yield open("gate").read()
+        yield open("latch").read()
 
     async def counting():
         try:
@@ -32,7 +32,7 @@ PREDICTOR = """
         raise ValueError("broke")
 
     def late():
-        print("task read", open("gate").read(), flush=True)
+        print("task read", open("latch").read(), flush=True)
         raise ValueError("task broke")
 
     def file(content):
@@ -50,7 +50,7 @@ PREDICTOR = """
         "cookies": cookies,
         "empty": lambda: Response(status_code=204),
         "header": lambda value: Response("", headers={"x-echo": value}),
-        "gated": lambda: StreamingResponse(gated(), headers={"Connection": "keep-alive"}),
+        "latched": lambda: StreamingResponse(latched(), headers={"Connection": "keep-alive"}),
         "counting": lambda: StreamingResponse(counting(), media_type="text/event-stream"),
         "idle": lambda: StreamingResponse(idle()),
         "failing": lambda *chunks: StreamingResponse(failing(chunks)),
@@ -68,7 +68,7 @@ PREDICTOR = """
 @pytest.fixture
 def folder(project):
     folder = project("- {name: a, kind: RealtimeAPI, predictor: {path: predictor.py}}", PREDICTOR)
-    os.mkfifo(folder / "gate")
+    os.mkfifo(folder / "latch")
     return folder
 
 
@@ -88,13 +88,13 @@ def test_status_headers_and_body_are_the_responses_own(folder, serve, statsd):
 
 def test_stream_arrives_as_it_is_made_and_outlasts_a_stop(folder, serve, tmp_path):
     server = serve(folder, "--requests-dir", tmp_path / "requests")
-    chunks = server.post(json=["gated"], stream=True).iter_content(None)
+    chunks = server.post(json=["latched"], stream=True).iter_content(None)
     assert next(chunks) == b"first"
     assert server.post(json=["empty"]).status_code == 204  # the thread is free
     assert len(os.listdir(tmp_path / "requests")) == 1
     server.popen.terminate()
     server.expect("stopping")
-    (folder / "gate").write_text("second")
+    (folder / "latch").write_text("second")
     assert list(chunks) == [b"second"]
     assert (server.wait(), os.listdir(tmp_path / "requests")) == (0, [])
 
@@ -127,7 +127,7 @@ def test_background_task_follows_the_reply_and_outlasts_a_stop(folder, serve):
     assert server.post(json=["task"]).text == "done"
     server.popen.terminate()
     server.expect("stopping")
-    (folder / "gate").write_text("this")
+    (folder / "latch").write_text("this")
     assert server.wait() == 0
     assert "task read this" in server.log
     assert "ValueError: task broke" in server.log

@@ -122,7 +122,7 @@ def test_plots_add_up_all_workers_and_go_on_while_the_queue_is_full(serve, visit
         callers = [stack.enter_context(server.send({"wait": n})) for n in range(20)]
         expect(page.locator("figcaption", has_text="Queue depth")).to_have_text("Queue depth 4")
         expect(page.locator("#health")).to_contain_text("full")
-        folder.open_gate()
+        folder.open_latch()
         assert {reply_on(each).status for each in callers} == {200, 503}
     expect(page.locator("#health")).to_have_text("ready")
     server.stop()

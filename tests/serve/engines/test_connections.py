@@ -131,14 +131,14 @@ def test_slow_code_in_a_payload_holds_up_no_probe(scripted, serve, member):
     project.edit('        self.calls.append(payload.get("name"))', "        return 1")
     project.edit(
         "class PythonPredictor",
-        "def wait(): os.path.exists('armed') and pass_gate('validator')\n"
+        "def wait(): os.path.exists('armed') and wait_for_latch('validator')\n"
         f"import dataclasses\n@dataclasses.dataclass\nclass Slow:\n    {member}\n"
         "class PythonPredictor",
     )
     server = serve(project)
     (project.folder / "armed").touch()
     connection = server.send({})
-    server.expect("at the gate: validator")
+    server.expect("waiting for the latch: validator")
     assert server.status("/healthz") == 200
-    project.open_gate()
+    project.open_latch()
     assert reply_on(connection).text == "1"

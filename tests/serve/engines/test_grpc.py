@@ -68,7 +68,7 @@ def test_grpc_and_http_share_one_queue_and_a_stop_answers_all_in_it(serve, scrip
     watch = caller.call(HEALTH, "Watch")
     assert next(watch).status == 1
     held = infer.future(request("wait"))
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     queued, left = infer.future(request()), infer.future(request())
     server.until("cortex_requests_in_flight", 3)
     assert server.post(json={}).status_code == 503
@@ -80,7 +80,7 @@ def test_grpc_and_http_share_one_queue_and_a_stop_answers_all_in_it(serve, scrip
     server.popen.terminate()
     assert next(watch).status == 2
     eventually(lambda: caller.refusal(V2, "ModelReady")[0] == "UNAVAILABLE")
-    folder.open_gate()
+    folder.open_latch()
     assert all(each.result(TIMEOUT).outputs for each in (held, queued))
     assert server.wait() == 0
 
@@ -140,7 +140,7 @@ def test_callers_move_off_an_old_connection_and_lose_no_call(serve, scripted):
     server = serve(folder, "--grpc-port", 0, "--workers", 2, "--threads", 2)
     infer, pids = server.grpc.method(V2, "ModelInfer"), set()
     held = infer.future(request("wait"), timeout=TIMEOUT)
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
 
     def has_reached_both():
         for call in [infer.future(request(), timeout=TIMEOUT) for _ in range(8)]:
@@ -149,7 +149,7 @@ def test_callers_move_off_an_old_connection_and_lose_no_call(serve, scripted):
         return len(pids) == 2
 
     eventually(has_reached_both)
-    folder.open_gate()
+    folder.open_latch()
     assert held.result().outputs
 
 

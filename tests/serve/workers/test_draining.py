@@ -28,7 +28,7 @@ def test_signal_to_every_process_finishes_all_that_was_accepted(scripted, serve,
     assert (late.status_code, late.headers["Retry-After"]) == (503, "1")
     idle.sendall(b"GET /predict HTTP/1.1\r\n\r\n")
     assert json.loads(reply_on(idle).text) == {"error": "the server is stopping; try again"}
-    project.open_gate()
+    project.open_latch()
     assert {(x.status, x.will_close) for x in map(reply_on, accepted)} == {(200, True)}
     assert server.wait() == 0
     assert sum(line.endswith("Code:2XX") for line in statsd.rest()) == 12
@@ -74,7 +74,7 @@ def test_stop_while_loading_is_quick_and_clean(scripted, launch):
     project = scripted("limits: {drain_delay: 1h}")
     (project.folder / "slow").touch()
     server = launch(project, "--workers", 2)
-    server.expect("at the gate: loading")
+    server.expect("waiting for the latch: loading")
     assert server.stop() == 0
     assert "stopped before it was serving" in server.log
     assert "Traceback" not in server.log
@@ -123,7 +123,7 @@ def test_replaced_worker_may_outlast_the_grace_period(scripted, serve):
     server.until("cortex_requests_in_flight", 2)
     server.popen.send_signal(signal.SIGHUP)
     server.expect("all workers have been replaced")
-    project.open_gate()
+    project.open_latch()
     assert [reply_on(connection).status for connection in slow] == [200, 200]
 
 

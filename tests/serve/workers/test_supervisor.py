@@ -78,14 +78,14 @@ def test_port_answers_while_the_model_loads(scripted, launch):
     project = scripted()
     (project.folder / "slow").touch()
     server = launch(project).listening()
-    server.expect("at the gate: loading")
+    server.expect("waiting for the latch: loading")
     assert [server.status(x) for x in ("/healthz", "/readyz", "/metrics")] == [200, 503, 200]
     response = server.post(json={})
     assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
     assert response.json() == {"error": "the server is starting; try again"}
     early = server.connect()
     server.status("/healthz")  # so the supervisor has accepted that connection
-    project.open_gate()
+    project.open_latch()
     server.ready()
     assert ask_again(early) != server.popen.pid  # with no new connection to wake the supervisor
     assert server.status("/readyz") == 200
@@ -115,7 +115,9 @@ def test_start_that_never_ends_says_where_it_is_and_is_given_up(scripted, launch
     check = launch(folder, command=(CORTEX, "check"))
     assert (waiting.wait(), computing.wait(), check.wait()) == (1, 1, 1)
     waiting.expect(r"still loading the .* after \d+ s, at ")
-    waiting.expect(r"gave up .* after 4 s, at \S+/predictor.py:\d+ in pass_gate; .*load_timeout")
+    waiting.expect(
+        r"gave up .* after 4 s, at \S+/predictor.py:\d+ in wait_for_latch; .*load_timeout"
+    )
     assert "limits.load_timeout" in computing.log and "limits.load_timeout" in check.log
 
 
@@ -145,7 +147,7 @@ def test_timeout_keeps_the_thread_and_hang_timeout_replaces_the_worker(scripted,
     behind = server.post(json={"name": "behind"})
     assert behind.status_code in (503, 504)  # 503 only if this machine is so slow that it has hung
     server.expect(NEW_WORKER)
-    server.expect(r"(?s)still running after 3 s.*predictor.py.*in pass_gate")
+    server.expect(r"(?s)still running after 3 s.*predictor.py.*in wait_for_latch")
     assert server.predict({})["calls"] == []
     assert server.metrics()['cortex_worker_replacements_total{reason="hang"}'] == 1
 
@@ -159,7 +161,7 @@ def test_worker_whose_threads_are_stuck_is_skipped_and_not_ready(scripted, serve
     assert len({server.predict({})["pid"] for _ in range(6)}) == 1
     assert server.post(json={"wait": 2}).status_code == 504
     server.until("cortex_ready", 0)
-    project.open_gate()
+    project.open_latch()
     server.until("cortex_ready", 1)
 
 
@@ -167,7 +169,7 @@ def test_worker_whose_threads_are_stuck_is_skipped_and_not_ready(scripted, serve
 def test_hung_worker_answers_all_who_wait_for_it(scripted, serve):
     server = serve(scripted("limits: {timeout: 0, hang_timeout: 2s}"))
     hung = server.send({"wait": 1})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     waiting = [server.send({}) for _ in range(8)]
     assert "hang_timeout" in (reply := reply_on(hung)).text and reply.status == 504
     assert {reply_on(connection).status for connection in waiting} == {503}
@@ -178,7 +180,7 @@ def test_hung_worker_still_serves_what_it_can(scripted, serve):
     uploader = server.connect()
     uploader.sendall(AGAIN[:-1])
     hung = server.send({"wait": 1})
-    server.expect("at the gate")
+    server.expect("waiting for the latch")
     hung.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     hung.close()  # with a reset, so that the hung call holds no place
     successor = int(server.expect(NEW_WORKER)[1])
@@ -223,9 +225,9 @@ def test_refusals_between_two_workers_are_counted(scripted, serve, statsd):
     server = serve(project)
     (project.folder / "slow").touch()
     server.send({"exit": 1})
-    server.expect("at the gate: loading")
+    server.expect("waiting for the latch: loading")
     assert server.post(json={}).status_code == 503
-    project.open_gate()
+    project.open_latch()
     assert statsd.expect("StatusCode")[0].endswith("Code:5XX")
 
 
