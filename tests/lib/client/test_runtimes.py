@@ -39,19 +39,23 @@ def test_new_runtime_serves_a_file_or_a_folder_of_versions(open_app, tmp_path, t
         assert app.api.spec.name in ("m", "triple")
 
 
-def test_new_runtime_is_a_predictor_type_with_errors_of_its_own(open_app, project):
-    folder = project("predictor: {type: toy, models: {path: m}}", files={"m/notes.txt": ""})
-    with pytest.raises(ModelError, match=r'has no \.toy file, only "notes.txt"'), open_app(folder):
-        pass
-
-
-def test_new_runtime_has_a_predictor_class_and_a_client(serve, project, tmp_path):
+@pytest.fixture
+def with_toy_row(tmp_path):
+    """Return the environment of a server whose table has the row from its start."""
     row = "from cortex.lib.client.runtimes import RUNTIMES, Runtime\n"
     row += f"RUNTIMES['toy'] = Runtime('toy', 'Toy', {TOY.loader!r}, ('.toy',))"
     site = models.write_files(tmp_path / "site", {"sitecustomize.py": row})
+    return {"PYTHONPATH": f"{site}:{ROOT}"}
+
+
+def test_new_runtime_is_a_predictor_type_with_errors_of_its_own(refused, project, with_toy_row):
+    folder = project("predictor: {type: toy, models: {path: m}}", files={"m/notes.txt": ""})
+    assert 'has no .toy file, only "notes.txt"' in refused(folder, env=with_toy_row)
+
+
+def test_new_runtime_has_a_predictor_class_and_a_client(serve, project, with_toy_row):
     spec = "predictor: {path: predictor.py, models: {path: m}}"
-    folder = project(spec, TOY_PREDICTOR, {"m/m.toy": "3"})
-    server = serve(folder, env={"PYTHONPATH": f"{site}:{ROOT}"})
+    server = serve(project(spec, TOY_PREDICTOR, {"m/m.toy": "3"}), env=with_toy_row)
     assert server.predict([2]) == [[6], {"x": {"shape": ["N"], "type": "float32"}}]
 
 
