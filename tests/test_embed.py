@@ -1,9 +1,11 @@
 """`cortex.load`: an API in the caller's own process."""
 
+import gc
 import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -57,6 +59,27 @@ def test_failed_load_leaves_no_trace(project):
     with pytest.raises(cortex.StartError, match="ZeroDivisionError"):
         cortex.load(project(SPEC, "import helper\n1 / 0", {"helper.py": "", ".env": "WHO=x"}))
     assert state() == before
+
+
+def test_failed_load_removes_its_copies_of_local_models(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("CORTEX_CACHE_DIR", str(tmp_path / "cache"))
+    files = publishing.inside("m/1", publishing.version(3, publishing.doubling()))
+    with pytest.raises(cortex.StartError, match="expected 2, got 3"):
+        cortex.load(project(publishing.spec(), files=files))
+    assert (tmp_path / "cache/models").is_dir()
+    assert list(tmp_path.glob("cache/**/model.onnx")) == []
+
+
+def test_model_of_a_closed_api_leaves_memory(project):
+    with cortex.load(project(publishing.spec(), files={"m/model.onnx": models.times(2)})) as api:
+        model = weakref.ref(api._api.models.loaded().popitem()[1])
+    del api
+
+    def is_freed():
+        gc.collect()
+        return model() is None
+
+    eventually(is_freed)
 
 
 def test_predictor_may_call_another_project(project, tmp_path):

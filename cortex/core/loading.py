@@ -42,16 +42,32 @@ def load_api(
     source = PredictorSource(
         spec, project, models, options, recorder.metrics_client, on_thread, job_spec
     )
+    try:
+        return _load_steps(source, executor, recorder, has_code=has_code, is_gated=is_gated)
+    except BaseException:
+        models.close()  # The process may live on, as after a failed `cortex.load`.
+        raise
+
+
+def _load_steps(
+    source: PredictorSource,
+    executor: Executor,
+    recorder: Recorder,
+    *,
+    has_code: bool,
+    is_gated: bool,
+) -> Api:
+    spec, models = source.spec, source.models
 
     # 1. Fetch the models. A module of plain functions fetches its own file, which has no versions.
     if spec.predictor.models and not source.is_function_module:
-        models.open(options, lambda: source.names, _project_digest(source))
+        models.open(source.options, lambda: source.names, _project_digest(source))
 
     # 2. Import the user's code, and check that it has the form of a predictor.
     factory = _predictor_factory(source) if has_code else model_factory(source)
     if models.is_open and factory.on_load:
         models.on_load(factory.on_load)
-    if spec.runs_only_in_jobs and job_spec is None:
+    if spec.runs_only_in_jobs and source.job_spec is None:
         return api_without_predictor(spec, recorder, models)
 
     # 3. Build the predictor and run the examples. If a model's version fails, the registry falls

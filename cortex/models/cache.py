@@ -55,7 +55,10 @@ class ModelCache:
         self._min_loaded = (max_in_memory or 0) // 2  # so that a burst of loads cannot evict all
         self._uses = itertools.count(1)
         # A lease may end on any thread and under any lock, and only a SimpleQueue allows that.
-        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
+        # Each version that is yet to be unloaded, with its key. `weakref.finalize` would hold them
+        # in a global table, and so keep a closed cache in memory.
+        self._by_lease: dict[weakref.ref[Lease], tuple[str, ModelVersion]] = {}
         self._has_freed = False  # for the unloading thread alone
         # This guards changes to all below. The mappings go by the revision's key.
         self._changed = threading.Condition()
@@ -128,6 +131,11 @@ class ModelCache:
             if copy.artifact.folder is not None:
                 copy.release()
 
+    def close(self) -> None:
+        """Cancel downloads and end the unloading thread, so that the cache can be collected."""
+        self.downloads.close()
+        self._tasks.put(None)
+
     def metrics(self) -> Snapshot:
         """Return the cache's size, and how many versions it has loaded."""
         with self._changed:
@@ -188,8 +196,7 @@ class ModelCache:
             raise ModelError(f"version {revision.version} did not load: {error!a}") from None
         lease = version.lease
         assert lease is not None
-        unload = partial(self._unload, key, [version])
-        weakref.finalize(lease, self._tasks.put, unload).atexit = False
+        self._by_lease[weakref.ref(lease, self._on_lease_end)] = key, version
         with self._changed:
             version.used_at, self.loaded[key] = next(self._uses), version
             self._loads += 1
@@ -267,11 +274,17 @@ class ModelCache:
 
     # Unloading, on a thread that no request waits for.
 
+    def _on_lease_end(self, lease: weakref.ref[Lease]) -> None:
+        self._tasks.put(partial(self._unload, lease))
+
     def _run_tasks(self) -> None:
         pause = _FIRST_GC_PAUSE
         while True:
             try:
-                self._tasks.get(timeout=pause if self._evicted or self._has_freed else None)()
+                task = self._tasks.get(timeout=pause if self._evicted or self._has_freed else None)
+                if task is None:
+                    return
+                task()
                 pause = _FIRST_GC_PAUSE
             except Empty:
                 if self._evicted:  # A failed request's traceback may be all that has the lease.
@@ -283,9 +296,9 @@ class ModelCache:
             except Exception as error:
                 logger.error("a version was not unloaded cleanly: %a", error)
 
-    def _unload(self, key: str, box: list[ModelVersion]) -> None:
-        """Close a version and see that it is freed. It comes in a list so the task can drop it."""
-        version = box.pop()
+    def _unload(self, lease: weakref.ref[Lease]) -> None:
+        """Close the version whose lease has ended, and free its memory before its place."""
+        key, version = self._by_lease.pop(lease)
         references = [weakref.ref(version)]
         with suppress(TypeError):
             references.append(weakref.ref(version.user_model))

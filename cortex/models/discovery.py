@@ -40,8 +40,6 @@ _CLOSE_SECONDS = 1.0
 _IGNORED = re.compile(r"(?s)(.*?/)??(\.[^/]*|__pycache__(?=/)|[^/]*\.log$)")
 _PYTHON_ENVIRONMENT = "pyvenv.cfg"
 _MISPLACED_EXAMPLES = re.compile(r"(?i)examples\.jsonl|([0-9]+/)?(examples\.json|example\.jsonl)")
-_MODEL_SUFFIXES = [x for each in RUNTIMES.values() if not each.is_pickle for x in each.suffixes]
-_CODE_SPEC_OR_MODEL = (".py", ".yaml", ".yml", *_MODEL_SUFFIXES)
 
 
 class SearchOptions(Struct, frozen=True):
@@ -351,7 +349,7 @@ class RevisionFinder:
             with translate_os_errors(folder):
                 others = set(os.listdir(folder)) - {entry.name, "__pycache__"}
         # Examples that lie beside code, a spec or another model may be meant for that.
-        if has_examples and not any(x.lower().endswith(_CODE_SPEC_OR_MODEL) for x in others):
+        if has_examples and not any(map(_is_code_spec_or_model, others)):
             names.append(EXAMPLES)
         reads_others = self._options.has_code or EXAMPLES in names  # Examples may name files.
         files = self._downloads.stat_siblings(entry, names)
@@ -407,6 +405,11 @@ def log_inodes() -> Iterator[int]:
         with suppress(OSError):
             if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                 yield status.st_ino
+
+
+def _is_code_spec_or_model(name: str) -> bool:
+    is_model = any(each.has_suffix(name) for each in RUNTIMES.values() if not each.is_pickle)
+    return is_model or name.lower().endswith((".py", ".yaml", ".yml"))
 
 
 def _by_top_folder(entries: list[Entry]) -> defaultdict[str, list[Entry]]:

@@ -155,8 +155,8 @@ class ModelRegistry:
         self.models.update(self.loader.external)
         if spec.rollout and spec.rollout.mode == "shadow" and not self.loader.has_signatures:
             raise SpecError(
-                "rollout.mode: a shadow repeats what a client gave an ONNX or TensorFlow model, "
-                'and a Python predictor runs its models itself; use "canary"'
+                "rollout.mode: a shadow repeats the inputs that a client gave a model, "
+                'and this predictor runs its models itself; use "canary"'
             )
         self._validator.fetch_all(self.serving)
 
@@ -192,7 +192,7 @@ class ModelRegistry:
     def close(self) -> None:
         """Cancel downloads and shadow runs, and remove copies that no later start needs."""
         if self.is_open:
-            self._cache.downloads.close()
+            self._cache.close()
             self._drop_copies()
             if self._shadow:
                 self._shadow.stop()

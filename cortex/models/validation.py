@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
+from itertools import chain, pairwise
 from queue import SimpleQueue
 
 from cortex.config.predictor_spec import ModelsSpec
@@ -128,7 +129,7 @@ class Validator:
         self._fallbacks += fallback
         if fallback:
             self._check_signature(revision, baseline)
-        self._run_examples(revision, baseline.served, warm=self._is_thorough)
+        self._validate(revision, baseline.served, None, warm=self._is_thorough)
         self._cache.unwant(self._fallbacks.pop() for _ in fallback)
 
     def _all_pass(self, revisions: Iterable[Revision], step: Callable[[Revision], object]) -> bool:
@@ -214,24 +215,38 @@ class Validator:
             return False
         # With a cache, the version that it replaces may itself have had no signature check.
         baseline = self._deferred_baseline(revision)
-        if not baseline and replaced and self._compares_signatures and self._signature(replaced):
-            baseline = Baseline(replaced, (replaced,))
+        old_signature = None
+        if replaced and not baseline and self._compares_signatures:
+            old_signature = self._signature(replaced)
         self._controller.begin_trial(revision)
         if baseline:
             self._check_signature(revision, baseline)
-        self._run_examples(revision, replaced, warm=True)
+        self._validate(revision, replaced, old_signature, warm=True)
         return True
 
-    # Examples.
+    # The checks that follow a load.
 
     def _has_examples(self, revision: Revision) -> bool:
         return revision.examples is not None or revision.model in self._in_examples
 
-    def _run_examples(self, revision: Revision, replaced: Revision | None, *, warm: bool) -> None:
-        """Load a revision, and check it against its own examples and the project's."""
+    def _validate(
+        self,
+        revision: Revision,
+        replaced: Revision | None,
+        old_signature: Signature | None,
+        *,
+        warm: bool,
+    ) -> None:
+        """Load a revision, and check it against its own examples and the project's.
+
+        Its signature is compared with any `old_signature`, which is that of `replaced`. One lease
+        covers that and the warm-up, so a full cache cannot evict the version between them.
+        """
         context = ModelContext(is_live=False)
         try:
             version = self._acquire(revision, context)
+            if replaced and old_signature and version.loaded:
+                self._refuse_breaks(replaced, old_signature, revision, version.loaded.signature)
             if warm:
                 _warm(version)
             folder, count = version.folder, 0
@@ -295,15 +310,21 @@ class Validator:
         """Compare a revision with the last earlier one that loads. Raises Refused."""
         if (signature := self._load(new)) is None:
             return
-        loaded = ((x, found) for x in baseline.earlier if (found := self._signature(x)))
-        old, above = next(loaded, (new, signature))  # With none, nothing can break.
-        if not (changes := self._breaks(above, signature)):
+        earlier = ((x, found) for x in baseline.earlier if (found := self._signature(x)))
+        old, old_signature = next(earlier, (new, signature))  # With none, nothing can break.
+        if not baseline.served and self._breaks(old_signature, signature):
+            # With no record of what has served, it passes if it undoes an earlier version's break.
+            for above, below in pairwise(chain([old_signature], (x for _, x in earlier))):
+                if self._breaks(below, above) and not self._breaks(below, signature):
+                    return
+        self._refuse_breaks(old, old_signature, new, signature)
+
+    def _refuse_breaks(
+        self, old: Revision, old_signature: Signature, new: Revision, new_signature: Signature
+    ) -> None:
+        """Raise Refused if `new` would break the callers of `old`, and nothing allows that."""
+        if not (changes := self._breaks(old_signature, new_signature)):
             return
-        # With no record of what has served, it passes if it undoes an earlier version's break.
-        for _, below in () if baseline.served else loaded:
-            if self._breaks(below, above) and not self._breaks(below, signature):
-                return
-            above = below
         problem = (
             f"version {new.version} would break the callers of version {old.version}: "
             f"{'; '.join(changes[:_MAX_LISTED])}"

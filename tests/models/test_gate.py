@@ -137,6 +137,12 @@ def test_predictor_with_no_model_is_held_to_the_examples(project, refused, check
     assert (status, log.splitlines()[-1]) == (0, "project has passed")
 
 
+def test_examples_beside_a_model_file_count_though_protobuf_data_lies_there(tmp_path, check):
+    folder = models.write_files(tmp_path / "m", version(3, doubling()) | {"input_0.pb": ""})
+    status, log = check(folder / "model.onnx")
+    assert status == 1 and "expected 2, got 3" in log
+
+
 def test_check_compares_with_the_last_version_that_loads(project, check):
     later = {"m/2/model.onnx": b"junk", "m/3/model.onnx": models.identity("int64", ["N", 2])}
     status, log = check(project(spec(), files=inside("m/1", version(2)) | later))
