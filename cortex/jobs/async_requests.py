@@ -8,7 +8,8 @@ from typing import Protocol
 from cortex.jobs.consumer import Consumer
 from cortex.jobs.queues.base import MessageQueue, QueueMessage
 from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
-from cortex.jobs.state.records import CallResult, RequestHeader, RequestMetadata, decode_message
+from cortex.jobs.state.folder import StateFolder
+from cortex.jobs.state.records import CallResult, RequestMetadata
 from cortex.jobs.state.requests import RequestStore
 from cortex.jobs.worker import BackgroundWorker, Stopped, WorkerContext, start_thread
 from cortex.lib.errors import StorageError, StorageUnavailable
@@ -23,8 +24,12 @@ OnLoad = Callable[[str | None], None]  # gets None, or why the predictor has fai
 class RequestSource(Protocol):
     """Holds async requests and their results. `RequestStore` documents the methods."""
 
+    strays: StateFolder
+
     @property
     def queue(self) -> MessageQueue: ...
+
+    def id_in(self, message: bytes) -> str | None: ...
 
     def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None: ...
 
@@ -36,10 +41,19 @@ class RequestSource(Protocol):
 class AsyncWorker(BackgroundWorker):
     """Runs some consumers of async requests, and removes the results that have expired."""
 
-    def __init__(self, context: WorkerContext, consumers: int, on_load: OnLoad | None) -> None:
-        """Each consumer loads at once and calls `on_load`. With None, it waits for a request."""
+    def __init__(
+        self,
+        context: WorkerContext,
+        consumers: int,
+        on_load: OnLoad | None,
+        requests: RequestSource | None = None,
+    ) -> None:
+        """Each consumer loads the predictor at once and calls `on_load`.
+
+        With no `on_load`, a consumer loads it for its first request.
+        """
         super().__init__(context)
-        self.requests: RequestSource = RequestStore(context.store, context.spec)
+        self._requests = requests or RequestStore(context.store, context.spec)
         self.loads_awaited = consumers if on_load else 0
         self._on_load = on_load
         setup = RunnerSetup(consumers, context.spec.jobs.max_tries)
@@ -54,17 +68,13 @@ class AsyncWorker(BackgroundWorker):
         interval, sweep_at = min(self.context.spec.jobs.result_ttl, _SWEEP_SECONDS), 0.0
         while not self.stopping.is_set():
             with suppress(StorageError):
-                self.context.metrics.backlog = self.requests.queue.depth()
+                self.context.metrics.backlog = self._requests.queue.depth()
                 if time.monotonic() > sweep_at:
-                    self.requests.sweep()
+                    self._requests.sweep()
                     sweep_at = time.monotonic() + interval
             self.stopping.wait(min(max(interval, 1.0), _BACKLOG_SECONDS))
         for thread in threads:
             thread.join()
-
-    def new_consumer(self, runner: RunnerProcess) -> "AsyncConsumer":
-        """Return the consumer for one thread."""
-        return AsyncConsumer(runner, self.requests)
 
     def _consume(self, runner: RunnerProcess) -> None:
         with suppress(Stopped), runner:
@@ -75,7 +85,7 @@ class AsyncWorker(BackgroundWorker):
                     self._on_load(str(error))
                     return
                 self._on_load(None)
-            self.new_consumer(runner).run()
+            AsyncConsumer(runner, self._requests).run()
 
 
 class AsyncConsumer(Consumer[str]):
@@ -84,7 +94,7 @@ class AsyncConsumer(Consumer[str]):
     def __init__(self, runner: RunnerProcess, requests: RequestSource) -> None:
         queue = runner.worker.retry(lambda: requests.queue)
         super().__init__(runner, queue, runner.worker.context.spec.jobs.queue.lease)
-        self._requests = requests
+        self._requests, self.strays = requests, requests.strays
 
     def receive(self) -> QueueMessage | None:
         try:
@@ -94,29 +104,25 @@ class AsyncConsumer(Consumer[str]):
         return super().receive()
 
     def parse(self, message: QueueMessage) -> str | None:
-        header, _ = decode_message(message.body, "it")
-        if isinstance(header, RequestHeader) and header.api == self.context.spec.name:
-            return header.id
-        return None
+        return self._requests.id_in(message.body)
 
-    def process(self, id: str, message: QueueMessage) -> bool:
+    def process_with_lease(self, id: str, message: QueueMessage) -> None:
         try:
-            self._answer(id, message)
+            super().process_with_lease(id, message)
         except Stopped:
             raise
-        except Exception:
+        except Exception:  # one request must not end the thread that answers all others
             logger.exception("request %s goes back to the queue", id)
             self.worker.stopping.wait(1.0)
-            return False
-        return True
 
-    def _answer(self, id: str, message: QueueMessage) -> None:
-        if (request := self.retry(self._requests.begin, id)) is None:
-            return
-        metadata, body = request
-        result = self.retry(self._call_or_wait, RunCall(id, body, metadata), message)
-        if self.retry(self._requests.finish, id, result):
-            self.context.metrics.request(has_failed=result.error is not None)
+    def process(self, id: str, message: QueueMessage) -> bool:
+        self.worker.raise_if_stopping()
+        if request := self.retry(self._requests.begin, id):
+            metadata, body = request
+            result = self.retry(self._call_or_wait, RunCall(id, body, metadata), message)
+            if self.retry(self._requests.finish, id, result):
+                self.context.metrics.request(has_failed=result.error is not None)
+        return True
 
     def _call_or_wait(self, call: RunCall, message: QueueMessage) -> CallResult:
         try:

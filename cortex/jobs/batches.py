@@ -45,13 +45,14 @@ class BatchConsumer(Consumer[JobBatch]):
         self._has_worked = False
 
     def parse(self, message: QueueMessage) -> JobBatch | None:
-        header, rows = decode_message(message.body, "it")
+        header, rows = decode_message(message.body)
         ours = self.context.spec.name, self._job.id, self._round.number
         if isinstance(header, BatchHeader) and (header.api, header.job, header.round) == ours:
             return JobBatch(header, rows)
         return None
 
     def process(self, batch: JobBatch, message: QueueMessage) -> bool:
+        self.worker.raise_if_stopping()
         self.runner.is_busy = self._has_worked = True
         round, job, retry = self._round, self._job, self.retry
         index, is_in_storage = batch.header.index, not batch.header.count

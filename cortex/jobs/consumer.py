@@ -39,16 +39,20 @@ class Consumer(ABC, Generic[Work]):
         self.runner, self.queue, self.lease = runner, queue, lease
         self.worker, self.context = runner.worker, runner.worker.context
         self.retry = runner.worker.retry
-        self.strays = self.context.store.root / "strays"
+        self.strays = self.context.store.strays
 
     def run(self) -> None:
         """Consume messages until the worker stops. Raises Stopped or JobError."""
         while not self.worker.stopping.is_set():
-            message = self.receive()
-            if message and (work := self._parse_or_discard(message)) is not None:
-                self._process_with_lease(work, message)
-            else:
-                self.on_idle()
+            self.consume_one()
+
+    def consume_one(self) -> None:
+        """Receive a message and process it, or call `on_idle` if no work has come."""
+        message = self.receive()
+        if message and (work := self._parse_or_discard(message)) is not None:
+            self.process_with_lease(work, message)
+        else:
+            self.on_idle()
 
     def receive(self) -> QueueMessage | None:
         """Wait a while for the next message."""
@@ -66,7 +70,7 @@ class Consumer(ABC, Generic[Work]):
         """Do the work and store its result. Return False to have the message delivered again."""
 
     def on_idle(self) -> None:
-        """React to a receive that has brought no work."""
+        """Do whatever is due when a receive has brought no work. By default, nothing is."""
 
     def renew(self, message: QueueMessage) -> None:
         """Extend the lease of the message in hand. It is called from another thread."""
@@ -78,10 +82,10 @@ class Consumer(ABC, Generic[Work]):
             return CallResult(error=DELIVERED_TOO_OFTEN, cause=DELIVERED_TOO_OFTEN)
         return self.runner.call(call)
 
-    def _process_with_lease(self, work: Work, message: QueueMessage) -> None:
+    def process_with_lease(self, work: Work, message: QueueMessage) -> None:
+        """Call `process` while renewing the lease. Then delete the message, or give it back."""
         try:
             with renewing(self.lease, lambda: self.renew(message)):
-                self.worker.raise_if_stopping()
                 if self.process(work, message):
                     self.retry(self.queue.delete, message)
                     return
@@ -99,7 +103,7 @@ class Consumer(ABC, Generic[Work]):
         try:
             if (work := self.parse(message)) is not None:
                 return work
-            if not self.retry(self._is_of_ended_round, message):
+            if not self.retry(self._belongs_to_ended_round, message):
                 self._requeue(message)
         except NewerFormat:
             self._requeue(message)
@@ -108,8 +112,8 @@ class Consumer(ABC, Generic[Work]):
         self.retry(self.queue.delete, message)
         return None
 
-    def _is_of_ended_round(self, message: QueueMessage) -> bool:
-        header, _ = decode_message(message.body, "it")
+    def _belongs_to_ended_round(self, message: QueueMessage) -> bool:
+        header, _ = decode_message(message.body)
         if not isinstance(header, BatchHeader) or not (job := self.context.store.find(header.job)):
             return False
         round = job.round(header.round)

@@ -150,7 +150,7 @@ class JobRun(BackgroundWorker):
 
     def add_runners(self, wanted: int, most: int) -> int:
         """Start up to `most` more runners, so as to have `wanted`. Return how many."""
-        wanted = min(wanted, 1) if self._job.record.is_task else wanted
+        wanted = 1 if self._job.record.is_task else wanted
         count = max(min(wanted - len(self.runners), most), 0)
         setup = partial(self._runner_setup, wanted)
         with self._lock:

@@ -17,11 +17,8 @@ import msgspec
 from msgspec import Struct
 
 from cortex.config.document import Document
-from cortex.jobs.async_requests import AsyncConsumer, AsyncWorker, OnLoad
-from cortex.jobs.consumer import (
-    Consumer,
-    store_failed_message,
-)
+from cortex.jobs.async_requests import AsyncWorker, OnLoad
+from cortex.jobs.consumer import Consumer, store_failed_message
 from cortex.jobs.queues.base import MessageQueue, QueueMessage
 from cortex.jobs.queues.sqs import SqsQueue
 from cortex.jobs.runner.process import RunCall, RunnerProcess, RunnerSetup
@@ -42,7 +39,7 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
 def operator_worker(context: WorkerContext, url: str, on_load: OnLoad) -> BackgroundWorker:
     """Return the worker for the job spec or the gateway's queue at `url`. Raises StartError."""
     if context.spec.kind == "async":
-        return GatewayWorker(context, url, on_load)
+        return AsyncWorker(context, 1, on_load, GatewayRequests(context, url))
     return OperatorJob(context, urls.resolve(os.getcwd(), url))
 
 
@@ -83,10 +80,8 @@ class OperatorJob(BackgroundWorker):
             raise SpecError(f"{url}: {error}".replace("`", "")) from None
 
     def run(self) -> None:
-        # With a dead-letter queue, SQS counts the tries.
-        tries = (
-            1 if self._job_spec.get("sqs_dead_letter_queue") else self.context.spec.jobs.max_tries
-        )
+        has_dead_letters = self._job_spec.get("sqs_dead_letter_queue")  # then SQS counts the tries
+        tries = 1 if has_dead_letters else self.context.spec.jobs.max_tries
         setup = RunnerSetup(1, tries, self._job_spec)
         try:
             if isinstance(self._spec, _BatchSpec):
@@ -107,8 +102,6 @@ class OperatorJob(BackgroundWorker):
         with RunnerProcess(self, 0, lambda: setup, folder) as runner:
             runner.load()
             OperatorConsumer(runner, queue, spec, folder).run()
-        if not self.retry(folder.has, "end.json"):
-            raise Stopped
 
     def _state_folder(self) -> StateFolder:
         """Return a folder beside the job's spec, or one in the API's state if that is read-only."""
@@ -120,7 +113,7 @@ class OperatorJob(BackgroundWorker):
             self.retry(_write_heartbeat, folder)
         except StorageError as error:
             folder = self.context.store.root / "operated" / name
-            logger.warning("marks go to %s: %s", folder.url, error)
+            logger.warning("the job's progress is kept in %s: %s", folder.url, error)
         return folder
 
 
@@ -144,17 +137,23 @@ class OperatorConsumer(Consumer[QueueMessage]):
         self._finishing = StorageLock(folder / "finishing", self.lease)
         self._activity: tuple[object, float] = None, 0.0  # as last seen, and since when
 
-    def receive(self) -> QueueMessage | None:
-        if not self.retry(self._folder.has, "end.json"):
-            return super().receive()
-        # The operator waits for an empty queue, and then deletes it. So no error is retried.
+    def run(self) -> None:
+        """Work until the job has ended, and then empty its queue. Raises Stopped or JobError.
+
+        A message that arrives during a stop is still processed. Giving it back would use up one of
+        its receives, so that it could reach the dead-letter queue untried.
+        """
+        while not self.retry(self._folder.has, "end.json"):
+            self.worker.raise_if_stopping()
+            self.consume_one()
+        # The operator waits for an empty queue, and then deletes it. So a stop does not end this
+        # loop, and no error is retried.
         with suppress(StorageError):
             while message := self.queue.receive(self.lease, self.queue.poll_seconds):
-                if _JOB_COMPLETE not in message.attributes:
-                    return message
-                self.queue.delete(message)
-        self.worker.stop()
-        return None
+                if _JOB_COMPLETE in message.attributes:
+                    self.queue.delete(message)
+                else:
+                    self.process_with_lease(message, message)
 
     def parse(self, message: QueueMessage) -> QueueMessage:
         return message
@@ -165,8 +164,7 @@ class OperatorConsumer(Consumer[QueueMessage]):
             _write_heartbeat(self._folder)
 
     def on_idle(self) -> None:
-        if not self.worker.stopping.is_set():
-            self._try_finish()
+        self._try_finish()
 
     def process(self, work: QueueMessage, message: QueueMessage) -> bool:
         if _JOB_COMPLETE not in message.attributes:
@@ -191,10 +189,10 @@ class OperatorConsumer(Consumer[QueueMessage]):
         if self.retry(done.create, name):
             seconds = time.perf_counter() - began
             self.context.metrics.batch(self._spec.job_id, 0, 0, seconds, has_failed=has_failed)
-        return not (has_failed and dead_letters)  # its next receive moves it to that queue
+        return not (has_failed and dead_letters)  # given back, SQS moves it to the dead letters
 
     def _try_finish(self) -> bool:
-        """Run `on_job_complete` if it is due and no other worker has the lock; tell if it was."""
+        """Run `on_job_complete` if it is due and the lock is free. Tell whether the job ended."""
         if not (self.retry(self._are_batches_done) and self.retry(self._finishing.try_acquire)):
             return False
         with self._finishing.held(on_loss=self.worker.abort):
@@ -206,7 +204,7 @@ class OperatorConsumer(Consumer[QueueMessage]):
         return True
 
     def _are_batches_done(self) -> bool:
-        """Tell whether each batch has a marker, or all has long been idle, as after a purge."""
+        """Tell whether all batches have markers, or the job has long been idle, as if purged."""
         done, total = len((self._folder / "done").names()), self._spec.total_batch_count
         if total and done >= total:
             return True
@@ -225,42 +223,29 @@ def _file_name(id: str) -> str:
     return id if re.fullmatch(r"[\w-]{1,100}", id) else hashlib.sha256(id.encode()).hexdigest()
 
 
-class GatewayWorker(AsyncWorker):
-    """Answers the async requests that Cortex's gateway stores and queues."""
+class GatewayRequests:
+    """Is the `RequestSource` for the async requests that Cortex's gateway stores and queues.
 
-    def __init__(self, context: WorkerContext, queue_url: str, on_load: OnLoad) -> None:
-        super().__init__(context, 1, on_load)
+    A message is only a request's id. Each request has a folder with its `payload`, `status` and
+    `result.json`.
+    """
+
+    def __init__(self, context: WorkerContext, queue_url: str) -> None:
         if not (path := context.options.variables.get("CORTEX_ASYNC_WORKLOAD_PATH")):
             raise SpecError("CORTEX_QUEUE_URL is set, so CORTEX_ASYNC_WORKLOAD_PATH must be too")
         target = context.options.target
         home = urls.bucket_root(target) if urls.is_s3(target) else os.getcwd()
         self._workloads = StateFolder(context.store.root.stores, urls.resolve(home, path))
-        self.requests = GatewayRequests(self._workloads, queue_url)
-
-    def new_consumer(self, runner: RunnerProcess) -> AsyncConsumer:
-        consumer = GatewayConsumer(runner, self.requests)
-        consumer.strays = self._workloads / "_strays"
-        return consumer
-
-
-class GatewayConsumer(AsyncConsumer):
-    """Takes the gateway's messages, each of which is only a request's id."""
-
-    def parse(self, message: QueueMessage) -> str:
-        if not _REQUEST_ID.fullmatch(id := message.body.decode()):
-            raise JobError("it is not a request's id")
-        return id
-
-
-class GatewayRequests:
-    """Keeps each request in a folder, with its `payload`, `status` and `result.json`."""
-
-    def __init__(self, workloads: StateFolder, queue_url: str) -> None:
-        self._workloads, self._queue_url = workloads, queue_url
+        self._queue_url, self.strays = queue_url, self._workloads / "_strays"
 
     @cached_property
     def queue(self) -> MessageQueue:
         return SqsQueue(self._queue_url)
+
+    def id_in(self, message: bytes) -> str:
+        if not _REQUEST_ID.fullmatch(id := message.decode()):
+            raise JobError("the message is not a request's id")
+        return id
 
     def begin(self, id: str) -> tuple[RequestMetadata, bytes] | None:
         folder, content_type = self._workloads / id, ""

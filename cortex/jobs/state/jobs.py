@@ -87,6 +87,7 @@ class JobStore:
 
     def __init__(self, stores: Stores, root: str, state_dir: Path) -> None:
         self.root = StateFolder(stores, root)
+        self.strays = self.root / "strays"  # copies of messages that could not be read
         self.state_dir = state_dir
         self.is_local = not urls.is_remote(root)
         self.poll_seconds = 0.1 if self.is_local else 1.0

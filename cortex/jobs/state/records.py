@@ -269,7 +269,7 @@ def encode_message(header: Struct, rest: bytes = b"") -> bytes:
     return b"%b\n%b" % (msgspec.json.encode(header), rest)
 
 
-def decode_message(body: bytes, place: str) -> tuple[MessageHeader, bytes]:
+def decode_message(body: bytes, place: str = "the message") -> tuple[MessageHeader, bytes]:
     """Return a message's header and what follows it. Raises JobError."""
     line, _, rest = body.partition(b"\n")
     return decode_record(line, cast(type[MessageHeader], MessageHeader), place), rest

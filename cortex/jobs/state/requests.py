@@ -23,6 +23,7 @@ from cortex.jobs.state.records import (
     CallResult,
     RequestHeader,
     RequestMetadata,
+    decode_message,
     decode_record,
     encode_message,
 )
@@ -38,7 +39,7 @@ class RequestStore:
     """Holds an API's async requests and results. It is thread-safe, and raises StorageError."""
 
     def __init__(self, jobs: JobStore, spec: ApiSpec) -> None:
-        self._jobs, self._spec = jobs, spec
+        self._jobs, self._spec, self.strays = jobs, spec, jobs.strays
         self._folder = folder = jobs.root / "requests"
         self._waiting, self._begun = folder / "waiting", folder / "begun"
         self._results, self._failed = folder / "answers", folder / "failed"
@@ -82,6 +83,16 @@ class RequestStore:
 
     def _send(self, id: str) -> None:
         self.queue.send([encode_message(RequestHeader(self._spec.name, id))])
+
+    def id_in(self, message: bytes) -> str | None:
+        """Return the id in a queue's message, or None if it is no request to this API.
+
+        Raises JobError if the message cannot be read.
+        """
+        header, _ = decode_message(message)
+        if isinstance(header, RequestHeader) and header.api == self._spec.name:
+            return header.id
+        return None
 
     def look_up(self, id: str) -> CallResult | str | None:
         """Return a request's result, or else its status, or None if it is unknown or expired."""
