@@ -29,3 +29,11 @@ def test_links_lead_somewhere(page):
 def test_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert not [x.name for x in ROOT.glob("docs/*.md") if f"(docs/{x.name}" not in readme]
+
+
+def test_architecture_names_files_that_exist():
+    paths = re.findall(r"`((?:\w+/)+\w+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert (
+        paths
+        and [x for x in paths if not ((ROOT / x).exists() or (ROOT / "cortex" / x).exists())] == []
+    )
