@@ -86,22 +86,23 @@ def submit(target: str | None, inputs: list[str], **flags: Any) -> None:
                 raise click.UsageError("a task has no --input or --output; give it --config")
             round = service.submit_task(job_options, start)
         elif inputs and output:
-            takes_any = job_options.reading.format is not None
-            files = named_files(stores, inputs, output, takes_any=takes_any)
+            any_suffix = job_options.reading.format is not None
+            files = named_files(stores, inputs, output, any_suffix=any_suffix)
             round = service.submit_files(files, job_options, start)
         else:
             raise click.UsageError("give both --input and --output")
         _run_and_report(context, round, flags)
 
 
-def _takes_a_job(command: F) -> F:
+def _job_arguments(command: F) -> F:
+    """Add the arguments JOB and TARGET, and the flags that load an API."""
     command = running_options(loading_options(command))
     command = click.argument("target", required=False)(command)
     return click.argument("name", metavar="JOB")(command)
 
 
 @job.command()
-@_takes_a_job
+@_job_arguments
 @click.option("--json", "as_json", is_flag=True, help="Print the status as JSON.")
 def status(name: str, target: str | None, **flags: Any) -> None:
     """Say how far a job is."""
@@ -110,7 +111,7 @@ def status(name: str, target: str | None, **flags: Any) -> None:
 
 
 @job.command()
-@_takes_a_job
+@_job_arguments
 def stop(name: str, target: str | None, **flags: Any) -> None:
     """End a job at once. Its results so far stay, and `retry` goes on from them."""
     with exit_on_error():
@@ -121,7 +122,7 @@ def stop(name: str, target: str | None, **flags: Any) -> None:
 
 
 @job.command()
-@_takes_a_job
+@_job_arguments
 def failures(name: str, target: str | None, **flags: Any) -> None:
     """Print each row that has failed, with its error, as JSON lines.
 
@@ -140,7 +141,7 @@ def failures(name: str, target: str | None, **flags: Any) -> None:
 
 
 @job.command()
-@_takes_a_job
+@_job_arguments
 @round_flags
 def retry(name: str, target: str | None, **flags: Any) -> None:
     """Run the rows that have failed, or were never reached, with the predictor as it is now.
@@ -176,7 +177,7 @@ def worker(target: str | None, **flags: Any) -> None:
     TARGET is as for `cortex serve`. With an SQS queue and state in S3, any number of machines can
     share the work.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or as process 1 it is ignored
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # process 1 has no default action
     from cortex.serve.queue_worker import run_queue_worker  # imports an HTTP server, for metrics
 
     options, port = run_options(target, flags), flags["metrics_port"]
@@ -196,7 +197,7 @@ def _run_options(target: str | None, flags: dict[str, Any]) -> RunOptions:
 
 
 def _load_spec(options: RunOptions) -> ApiSpec:
-    cache = DownloadCache(options.cache_dir, Stores())
+    cache = DownloadCache(options.cache_dir)
     return load_spec(options.target, cache, options.variables, options.api)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from cortex.jobs.consumer import Consumer
-from cortex.jobs.queues.base import MessageQueue, QueueMessage
+from cortex.jobs.queues import MessageQueue, QueueMessage
 from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.records import CallResult, RequestMetadata
@@ -121,7 +121,7 @@ class AsyncConsumer(Consumer[str]):
             metadata, body = request
             result = self.retry(self._call_or_wait, RunCall(id, body, metadata), message)
             if self.retry(self._requests.finish, id, result):
-                self.context.metrics.request(has_failed=result.error is not None)
+                self.context.metrics.count_request(has_failed=result.error is not None)
         return True
 
     def _call_or_wait(self, call: RunCall, message: QueueMessage) -> CallResult:

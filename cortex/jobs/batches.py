@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from cortex.jobs.consumer import DELIVERED_TOO_OFTEN, MAX_DELIVERIES, Consumer
-from cortex.jobs.queues.base import MessageQueue, QueueMessage
+from cortex.jobs.queues import MessageQueue, QueueMessage
 from cortex.jobs.runner.process import MAX_CRASHES, ResultLines, RunnerDied, RunnerProcess
 from cortex.jobs.state.jobs import BatchMarker, Round
 from cortex.jobs.state.records import BatchHeader, JobBatch, decode_message, encode_message
 from cortex.jobs.state.results import errors_in, part_name, replace_lines
 from cortex.lib.errors import JobError
 
-_MAX_FIRST_CRASHES = 20  # the job ends if so many rows crash the predictor before any has not
+_MAX_FIRST_CRASHES = 20  # the job ends if each of its first so many rows crashes the predictor
 
 
 class BatchConsumer(Consumer[JobBatch]):
@@ -32,7 +32,7 @@ class BatchConsumer(Consumer[JobBatch]):
         super().__init__(runner, queue, round.job.record.queue.lease)
         self._round, self._job, self._try_finish = round, round.job, try_finish
         self._has_worked = True
-        self._first_crashes: int | None = 0  # None once any row has not crashed
+        self._first_crashes: int | None = 0  # None once the predictor has survived a row
 
     def receive(self) -> QueueMessage | None:
         if self._has_worked:  # do not wait, as that batch may have been the job's last
@@ -64,7 +64,9 @@ class BatchConsumer(Consumer[JobBatch]):
             lines, tried, failed = self._score(whole, message.deliveries)
             seconds = perf_counter() - began
             if retry(round.results.create, name, lines):
-                self.context.metrics.batch(job.id, tried, failed, seconds, has_failed=failed > 0)
+                self.context.metrics.count_batch(
+                    job.id, tried, failed, seconds, has_failed=failed > 0
+                )
             else:  # another worker was first
                 lines, failed = retry(round.results.read, name) or lines, None
         if round.number:

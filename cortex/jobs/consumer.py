@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from cortex.jobs.queues.base import MessageQueue, QueueMessage
+from cortex.jobs.queues import MessageQueue, QueueMessage
 from cortex.jobs.runner.process import RunCall, RunnerProcess
 from cortex.jobs.state.folder import StateFolder, renewing
 from cortex.jobs.state.records import (

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cortex.jobs.inputs.cells import cell_type_of
 from cortex.jobs.inputs.reader import ColumnTypes, InputReader
-from cortex.jobs.queues.base import MessageQueue
+from cortex.jobs.queues import MessageQueue
 from cortex.jobs.state.jobs import BatchMarker, Round
 from cortex.jobs.state.records import BatchHeader, InputList, InputSize, encode_message
 from cortex.jobs.worker import BackgroundWorker, Stopped
@@ -16,7 +16,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing
 
-MAX_AHEAD_BYTES = 256 * 1024**2  # of the workers, so that no queue holds a copy of a huge input
+MAX_AHEAD_BYTES = 256 * 1024**2  # queued at once, so that no queue holds all of a huge input
 _SEND_COUNT, _SEND_BYTES = 10, 1024**2  # messages are gathered until they reach either
 _CHECKPOINT_SECONDS = 1.0
 
@@ -40,7 +40,7 @@ class BatchProducer:
         self._worker, self._retry = worker, worker.retry
         self._round, self._job, self._queue = round, round.job, queue
         self._sent = worker.retry(round.sent)
-        self._shard: tuple[range, dict[int, BatchMarker]] = range(0), {}
+        self._shard: tuple[range, dict[int, BatchMarker]] = range(0), {}  # as last listed
         self._unsent: list[bytes] = []
         self._checkpoint_at = monotonic() + _CHECKPOINT_SECONDS
         self._count = self._bytes = self._bytes_at_depth_check = 0

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cortex.jobs.batches import BatchConsumer
 from cortex.jobs.producer import BatchProducer, can_read_input
-from cortex.jobs.queues.base import MessageQueue
+from cortex.jobs.queues import MessageQueue
 from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StorageLock
 from cortex.jobs.state.jobs import Round
@@ -23,10 +23,10 @@ from cortex.jobs.worker import BackgroundWorker, Stopped, WorkerContext, start_t
 from cortex.lib.errors import BadInput, JobError, StorageError
 from cortex.lib.log import logger
 
-_SKIP_SECONDS = 60.0  # for which a job that cannot be run here is left to other workers
+_SKIP_SECONDS = 60.0  # how long a job that cannot be run here is left to other workers
 _BACKLOG_SECONDS = 2.0  # between updates of the backlog's gauge
-_MAX_RESENDS = 10  # of batches that the queue has lost
-_MAX_FINISHER_DEATHS = 5  # of the workers that take a round's last step
+_MAX_RESENDS = 10  # how often the batches that the queue has lost are sent again
+_MAX_FINISHER_DEATHS = 5  # a round fails once so many workers have died in its last step
 
 RoundKey = tuple[str, int]  # a job's id and a round's number
 
@@ -62,6 +62,7 @@ class JobScheduler(BackgroundWorker):
             run.abort()
 
     def _poll(self) -> None:
+        """Remove the runs that are done, start new ones, and share out the free runners."""
         active, now, metrics = self.context.store.active(), monotonic(), self.context.metrics
         metrics.active = len(active)
         finished = [key for key, run in self._runs.items() if run.done.is_set()]
@@ -96,7 +97,7 @@ class JobScheduler(BackgroundWorker):
             if not job.owns_output():
                 raise JobError(f"{job.output.url} is on another machine, or has been removed")
         except (JobError, StorageError) as error:
-            logger.warning("job %s is left alone for now: %s", id, error)
+            logger.warning("job %s is skipped for now: %s", id, error)
             seconds = 1.0 if isinstance(error, StorageError) else _SKIP_SECONDS
             self._skipped_until[key] = monotonic() + seconds
             return
@@ -116,7 +117,7 @@ class JobScheduler(BackgroundWorker):
 
 
 def _batches_left(round: Round) -> int:
-    """Return at least 1, as a task or `on_job_complete` needs a worker too."""
+    """Count the unfinished batches. It is at least 1, as the last step needs a worker too."""
     return max(round.sent().batches - round.progress.count().batches, 1)
 
 
@@ -128,7 +129,7 @@ class JobRun(BackgroundWorker):
     """
 
     def __init__(self, context: WorkerContext, round: Round, *, is_owner: bool) -> None:
-        """An owner ends the job if it cannot do its share. Any other worker leaves it to others."""
+        """If its predictor does not load, an owner ends the job. Others leave it to the rest."""
         super().__init__(context)
         self.round, self._job, self._is_owner = round, round.job, is_owner
         self._lease = lease = round.job.record.queue.lease
@@ -156,13 +157,13 @@ class JobRun(BackgroundWorker):
         with self._lock:
             for _ in range(0 if self.stopping.is_set() else count):
                 runner = RunnerProcess(self, len(self.runners), setup, self._job.folder)
-                self.runners[start_thread(self._guarded, self._consume, runner)] = runner
+                self.runners[start_thread(self._fail_on_error, self._consume, runner)] = runner
         return count
 
     def run(self) -> None:
         round, poll_seconds = self.round, self._job.store.poll_seconds
         while not self.stopping.is_set():
-            self._guarded(self.retry, self._poll)
+            self._fail_on_error(self.retry, self._poll)
             self.stopping.wait(poll_seconds)
         with self._lock:
             threads = [*self.runners, *filter(None, [self._producer])]
@@ -178,7 +179,7 @@ class JobRun(BackgroundWorker):
             if round.ended():
                 round.clean_up()
 
-    def _guarded(self, work: Callable[..., object], *arguments: object) -> None:
+    def _fail_on_error(self, work: Callable[..., object], *arguments: object) -> None:
         """Call `work`, and end the round if it fails."""
         try:
             work(*arguments)
@@ -191,7 +192,7 @@ class JobRun(BackgroundWorker):
         except JobError as error:
             self._fail("worker_error", str(error))
         except Exception as error:
-            logger.exception("job %s has met a fault", self._job.id)
+            logger.exception("job %s has failed unexpectedly", self._job.id)
             self._fail("unexpected_error", ascii(error))
 
     def _on_failed_load(self, problem: str) -> None:
@@ -215,14 +216,14 @@ class JobRun(BackgroundWorker):
 
     def _end(self, outcome: JobOutcome, error: str | None) -> None:
         if self.retry(self.round.end, outcome, error):
-            self.context.metrics.ended(outcome)
+            self.context.metrics.count_ending(outcome)
 
     def _open_queue(self) -> MessageQueue:
         with self._queue_lock:
             self._queue = self._queue or self.retry(self.round.queue.open)
             return self._queue
 
-    # What each runner's thread does.
+    # These run on the thread of a runner.
 
     def _runner_setup(self, processes: int) -> RunnerSetup:
         job = self._job
@@ -248,7 +249,7 @@ class JobRun(BackgroundWorker):
                 self._check_finished_at = monotonic() + 2 * self._job.store.poll_seconds
                 if self.retry(self._acquire_last_step):
                     with self._finishing.held(on_loss=self.abort):
-                        if not self.retry(self.round.ended):  # the last holder may just have let go
+                        if not self.retry(self.round.ended):  # the last holder may have ended it
                             runner.is_busy = True
                             self._end(*self._last_step(runner))
                     self.stop()
@@ -274,9 +275,10 @@ class JobRun(BackgroundWorker):
                 return "worker_error", result.cause
         return "completed_with_failures" if counts.failed_rows else "succeeded", None
 
-    # What the run's own thread does.
+    # These run on the run's own thread, but for `_produce`.
 
     def _poll(self) -> None:
+        """Report this worker's status, and see that every batch gets into the queue."""
         if self._stop_if_ended():
             return
         with self._lock:
@@ -290,7 +292,7 @@ class JobRun(BackgroundWorker):
             if self._can_read is None:
                 self._can_read = self._is_owner or can_read_input(self.round)
             if self._can_read and self._reading.try_acquire():
-                self._producer = start_thread(self._guarded, self._produce)
+                self._producer = start_thread(self._fail_on_error, self._produce)
         elif is_busy:
             self._stalled = None
         elif not self._job.record.is_task and monotonic() > self._check_losses_at:
@@ -298,8 +300,9 @@ class JobRun(BackgroundWorker):
             self._resend_lost_batches(sent)
 
     def _stop_if_ended(self) -> bool:
+        """Stop this run if the round has ended or timed out, and tell whether it has."""
         if self.round.end_if_overdue():
-            self.context.metrics.ended("timed_out")
+            self.context.metrics.count_ending("timed_out")
         if (end := self.round.ended()) and end.is_complete:
             self.stop()  # gently, so that user code gets to close its files
         elif end:

@@ -24,7 +24,7 @@ from cortex.serve.access import Access
 from cortex.serve.ports import bind, format_address, serve_metrics
 
 _TICK_SECONDS = 0.1
-_RELEASE_SECONDS = 2.0  # of the grace period, for giving unfinished work back to its queue
+_RELEASE_SECONDS = 2.0  # the end of the grace period, for giving unfinished work back
 
 
 def server_queue_worker(
@@ -61,7 +61,7 @@ def run_queue_worker(
 
 
 class _WorkerProcess:
-    """Is the main thread of a process with no HTTP server. It handles signals and readiness."""
+    """Runs the workers of a process with no HTTP server, and handles signals and readiness."""
 
     def __init__(self, context: WorkerContext, runners: int, probes: Probes) -> None:
         self._context, self._probes = context, probes

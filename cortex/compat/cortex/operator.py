@@ -19,7 +19,7 @@ from msgspec import Struct
 from cortex.config.document import Document
 from cortex.jobs.async_requests import AsyncWorker, OnLoad
 from cortex.jobs.consumer import Consumer, store_failed_message
-from cortex.jobs.queues.base import MessageQueue, QueueMessage
+from cortex.jobs.queues import MessageQueue, QueueMessage
 from cortex.jobs.queues.sqs import SqsQueue
 from cortex.jobs.runner.process import RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StateFolder, StorageLock
@@ -188,7 +188,9 @@ class OperatorConsumer(Consumer[QueueMessage]):
             self.retry(store_failed_message, self._folder / "failures", message, str(result.cause))
         if self.retry(done.create, name):
             seconds = time.perf_counter() - began
-            self.context.metrics.batch(self._spec.job_id, 0, 0, seconds, has_failed=has_failed)
+            self.context.metrics.count_batch(
+                self._spec.job_id, 0, 0, seconds, has_failed=has_failed
+            )
         return not (has_failed and dead_letters)  # given back, SQS moves it to the dead letters
 
     def _try_finish(self) -> bool:

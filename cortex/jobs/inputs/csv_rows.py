@@ -22,6 +22,7 @@ from cortex.jobs.state.records import ReadOptions, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.wording import listing
 
+MAX_COLUMNS = 100_000
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DATE = r"([0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{2,4})([T ][0-9]+:.*)?"
 _TYPED = re.compile(rf"{_NUMBER.pattern}|{_DATE}|true|false|nan|\[[-+0-9.e,\s\[\]]*\]", re.I)
@@ -32,9 +33,6 @@ _USUAL_WORD = re.compile(
     "(?i:(id|name|text|input|sentence|review|comment|message|title|body|content|description"
     "|prompt|question|query|document|tweet|label|category|url|path|file|code|email)s?)|[a-z]"
 )
-
-
-MAX_COLUMNS = 100_000
 _SAMPLE_ROWS = 1000
 _MAX_TITLES = 20
 _DELIMITERS = "\t;|,"  # a tie goes to the rarer, as cells often hold commas
@@ -133,8 +131,8 @@ class _Layout(Struct):
 
     delimiter: str
     is_spaced: bool  # a space follows each delimiter
-    before: int  # rows above the table
-    rows: list[Row]  # its first few, with no blank ones
+    before: int  # how many rows are above the table
+    rows: list[Row]  # the table's first rows, without blank ones
 
     def fit(self) -> float:
         """Return the share of the rows that are as wide as the first, or 0 for a single column."""

@@ -13,7 +13,7 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Entry, Stores
 
 MAX_ROW_BYTES = 64 * 1024**2
-HEAD_BYTES = 1024**2  # of a file's start, from which its format and layout are detected
+HEAD_BYTES = 1024**2  # a file's format and layout are detected from so much of its start
 _BLOCK_BYTES = 4 * 1024**2
 _SUFFIXES: dict[str, InputFormat] = {
     "jsonl": "jsonl",
@@ -32,7 +32,7 @@ Attempt = Callable[[Callable[[], bytes]], bytes]
 
 
 class OpenFile:
-    """Is an input file that is open for reading. Its errors are BadInput, and do not name it.
+    """Opens an input file for reading. Its errors are BadInput, and do not name it.
 
     Any file may be gzipped. Text is UTF-8, UTF-16 or UTF-32, unless the job gives an encoding.
     The job's `--input-format` beats the suffix, and with neither the content decides.
@@ -97,7 +97,7 @@ class RowTooLarge(BadInput):
 
 
 class _BlockStream(io.RawIOBase):
-    """Is a seekable stream over one version of a stored file.
+    """Reads one version of a stored file as a seekable stream.
 
     Each block is a request of its own, so a slow job holds no connection, and sees any change.
     """

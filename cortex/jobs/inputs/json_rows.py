@@ -15,14 +15,12 @@ from cortex.jobs.inputs.files import HEAD_BYTES, MAX_ROW_BYTES, OpenFile, RowToo
 from cortex.jobs.state.records import Orient, TableSchema
 from cortex.lib.errors import BadInput, InputError
 
-_BLANK = " \t\r\n\ufeff\x1a"  # files that were joined may have the last two in the middle
+_BLANK = " \t\r\n\ufeff\x1a"  # joined files may have byte order and end marks in the middle
 _SPACE = re.compile(f"[{_BLANK}]*")
-_RUNS_ON = re.compile("[0-9-]")  # or 007 would be three rows
+_NUMBER_START = re.compile("[0-9-]")  # must not follow a digit, or 007 would be three rows
 _MARGIN = 16  # a value that is cut short fails, or ends early, this near to the cut
-# It only finds where a value ends, so numbers need not be converted.
+# This decoder only finds where a value ends, so numbers need not be converted.
 _decode = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
-
-
 _LIKE_A_TABLE = re.compile(r'\s*\{\s*("(columns|schema)"|"[^"]*"\s*:\s*\{)')
 _EXPECTED = {
     "columns": '{"column": {"label": value}} or {"column": [value]}',
@@ -85,7 +83,7 @@ class _Scanner:
         """Yield the values that follow one another."""
         while self._peek():
             value = self._value()
-            if value[-1].isdigit() and _RUNS_ON.match(self._text, self._at):
+            if value[-1].isdigit() and _NUMBER_START.match(self._text, self._at):
                 raise self._error("it is no number; text needs double quotes")
             yield value
 
@@ -162,7 +160,7 @@ def refuse_whole_table(
             raise BadInput(f'{error}; write a table with to_json(orient="records")') from None
         raise
     value: Any = _parsed(first[0]) if len(first) == 1 else None
-    is_object = isinstance(value, dict) and file.head.lstrip().startswith("{")  # in no array
+    is_object = isinstance(value, dict) and file.head.lstrip().startswith("{")  # not an item
     if is_object and (flags := _flags_for(value)) and not is_shard():
         raise BadInput(
             f"it is one object that looks like a table from pandas; say {flags}, "

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 
 from cortex.jobs.inputs.files import format_by_name
-from cortex.jobs.inputs.partitions import partition_of
 from cortex.jobs.state.records import InputFile
 from cortex.lib.errors import BadInput, Forbidden, InputError, NotInStorage
 from cortex.lib.log import logger
@@ -17,20 +17,19 @@ from cortex.lib.storage.stores import MAX_FILES, Entry, Stores, file_or_folder, 
 from cortex.lib.wording import listing, quote
 
 MAX_GLOB_LENGTH = 256
-_TOKEN = re.compile(r"\*\*+|[*?]|\[!?\]?[^]]*\]|\{[^{}]*\}|\\.|[^*?[{\\]+", re.DOTALL)
-
-
+_GLOB_TOKEN = re.compile(r"\*\*+|[*?]|\[!?\]?[^]]*\]|\{[^{}]*\}|\\.|[^*?[{\\]+", re.DOTALL)
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|_(?![^/]*=[^/]*/))")  # _year=2024/ is a partition
 _TABLE_LOG = re.compile(r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json$)")
 
 
 def named_files(
-    stores: Stores, places: Sequence[str], output: str | None, *, takes_any: bool
+    stores: Stores, places: Sequence[str], output: str | None, *, any_suffix: bool
 ) -> list[InputFile]:
     """List the files at these paths or URLs, with a folder's in the order of their names.
 
-    In a folder it skips `output`, names that start with ".", "_" or "~$", and unless `takes_any`,
-    names that give no format.
+    In a folder it skips `output`, names that start with ".", "_" or "~$", and unless `any_suffix`,
+    names whose suffix gives no format.
     """
 
     def in_folder(url: str) -> list[Entry]:
@@ -38,11 +37,11 @@ def named_files(
         for entry in entries:
             _refuse_table_log(url, entry.name)
         every = [x for x in entries if _is_data(x, output)]
-        files = [x for x in every if takes_any or format_by_name(x.url)]
+        files = [x for x in every if any_suffix or format_by_name(x.url)]
         if not files:
-            kinds = "" if takes_any else " .csv, .json, .jsonl or .parquet"
+            kinds = "" if any_suffix else " .csv, .json, .jsonl or .parquet"
             raise NotInStorage(f"there is no{kinds} file at or under {urls.shown(url)}")
-        if others := [x.name for x in every if not (takes_any or format_by_name(x.url))]:
+        if others := [x.name for x in every if not (any_suffix or format_by_name(x.url))]:
             logger.warning("not read, as their names tell no format: %s", listing(others))
         return sorted(files, key=lambda each: each.name)
 
@@ -57,6 +56,16 @@ def as_inputs(entries: Iterable[Entry]) -> list[InputFile]:
     if len(files) > MAX_FILES:
         raise BadInput(f"a job reads at most {MAX_FILES:,} files")
     return files
+
+
+def partition_of(name: str) -> dict[str, str | None]:
+    """Return the columns that a file's folders give, such as `city=Paris`, without %-escapes."""
+    pairs = [folder.split("=", 1) for folder in name.split("/")[:-1] if "=" in folder[1:]]
+    try:
+        texts = {unquote(k, errors="strict"): unquote(x, errors="strict") for k, x in pairs if k}
+    except UnicodeError:
+        raise BadInput(f"the folder of {quote(name)} has an escape that is not UTF-8") from None
+    return {key: None if text == _NULL_PARTITION else text for key, text in texts.items()}
 
 
 def _refuse_table_log(place: str, name: str) -> None:
@@ -87,7 +96,7 @@ class Glob:
 
     def __init__(self, pattern: str) -> None:
         """Raises ValueError if the pattern is malformed or too long."""
-        self._tokens: list[str] = _TOKEN.findall(pattern[:MAX_GLOB_LENGTH])
+        self._tokens: list[str] = _GLOB_TOKEN.findall(pattern[:MAX_GLOB_LENGTH])
         if "".join(self._tokens) != pattern:
             raise ValueError(f"{quote(pattern)} is no glob of up to {MAX_GLOB_LENGTH} characters")
         self._choices = {
@@ -147,11 +156,11 @@ class AllowedPrefixes:
         """Return a path or URL with its links resolved. Raises HTTPError if it is not allowed."""
         if not (urls.is_s3(place) or os.path.isabs(place)) or not place.isprintable():
             raise InputError(f"expected s3://bucket/prefix or an absolute path, got {quote(place)}")
-        if (real := self._real(place)) is None:
+        if (real := self._resolve(place)) is None:
             raise Forbidden(f"{quote(place)} is not under any of jobs.allowed_prefixes")
         return real
 
-    def _real(self, place: str) -> str | None:
+    def _resolve(self, place: str) -> str | None:
         """Return a path or URL with its links resolved, or None if it is not allowed."""
         if urls.is_s3(place):
             real = urls.resolve("", place)
@@ -182,5 +191,5 @@ class AllowedPrefixes:
                     continue
                 if is_junk_file(entry.name) or any(each.matches(entry.url) for each in excludes):
                     continue
-                if self._real(entry.url):  # a link must not lead outside
+                if self._resolve(entry.url):  # a link must not lead outside
                     yield replace(entry, name=name)

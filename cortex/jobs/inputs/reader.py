@@ -1,12 +1,13 @@
 """Cuts a job's files into batches. The same files give the same batches, so a job can resume."""
 
 import json
+import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.cells import ColumnStats
+from cortex.jobs.inputs.cells import BadCell, ColumnStats, read_column
 from cortex.jobs.inputs.csv_rows import csv_rows
 from cortex.jobs.inputs.files import Attempt, OpenFile
 from cortex.jobs.inputs.json_rows import (
@@ -23,7 +24,6 @@ from cortex.jobs.inputs.json_rows import (
     refuse_whole_table,
     table_rows,
 )
-from cortex.jobs.inputs.partitions import Partitions
 from cortex.jobs.state.records import CellType, InputFile, InputFormat, JobOptions, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
@@ -33,6 +33,11 @@ from cortex.lib.wording import listing, quote, suggest
 MAX_BATCH_BYTES = 16 * 1024**2  # a batch ends with the row that takes it past this
 _SAMPLE_ROWS = 100
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+_PARTITION_FORMS: dict[CellType, re.Pattern[str]] = {
+    "integer": re.compile("0|-?[1-9][0-9]{0,99}"),
+    "number": re.compile(r"-?(0|[1-9][0-9]{0,14})(\.0|\.[0-9]{0,16}[1-9])?"),
+    "boolean": re.compile("(?i)true|false"),
+}
 
 
 class InputBatch(Struct, frozen=True):
@@ -71,7 +76,7 @@ class InputReader:
         self._stores, self._files, self._options, self._attempt = stores, files, options, attempt
         self._stops_on_doubt = stops_on_doubt
         self._wanted = (*options.keep, *options.columns, *options.reading.types)
-        self._partitions = Partitions(files, options.reading.types)
+        self._partitions = _Partitions(files, options.reading.types)
 
     def batches(self, size: int, columns: ColumnTypes | None = None) -> Iterator[InputBatch]:
         """Yield batches of `size` rows, which may span files that have the same columns.
@@ -86,7 +91,7 @@ class InputReader:
                 if table:
                     table, rows = _in_first_order(table, rows, first := first or table.columns)
                     if columns is None and not self._options.columns:
-                        _require_alike(table.columns, first)
+                        _require_same_names(table.columns, first)
                     if not table.is_text:
                         rows = map(_json_of, rows)
                 if table and table.is_text and columns is not None:
@@ -165,27 +170,29 @@ class InputReader:
         else:
             rows = json_rows(source)
             if self._stops_on_doubt and not (reading.orient or reading.format == "jsonl"):
-                rows = refuse_whole_table(source, rows, lambda: source.format == self._lines_format)
-            return None, self._partitions.in_objects(file, rows)
+                rows = refuse_whole_table(source, rows, partial(self._is_shard, source.format))
+            return None, self._partitions.add_to_objects(file, rows)
         for name, count in Counter(table.columns).items():
             if count > 1 and name:
                 raise BadInput(f"two columns are named {quote(name)}; rename one")
         if table.columns:
             if not any(table.columns):
                 raise BadInput("none of its columns has a name")
-            table, rows = self._partitions.in_table(file, table, rows, noted)
+            table, rows = self._partitions.add_to_table(file, table, rows, noted)
             table = replace(table, columns=_match_case(table.columns, wanted))
-            _require(wanted, table.columns, "column")
+            _require_present(wanted, table.columns, "column")
         return table, rows
 
+    def _is_shard(self, format: InputFormat) -> bool:
+        """Tell whether the largest file shows that, in this format, each JSON value is a row."""
+        return format == self._multi_value_format
+
     @cached_property
-    def _lines_format(self) -> InputFormat | None:
+    def _multi_value_format(self) -> InputFormat | None:
         """Return the format of the largest file, if that file has several JSON values."""
         file = max(self._files, key=lambda each: each.size)
-        with (
-            suppress(BadInput),
-            _errors_naming(file),
-        ):  # its fault is reported when it is read in turn
+        # Any error in that file is reported when the job comes to read it.
+        with suppress(BadInput), _errors_naming(file):
             source = OpenFile(self._stores, file, self._options.reading, self._attempt)
             if source.format not in ("csv", "parquet") and has_several_values(source):
                 return source.format
@@ -207,7 +214,68 @@ class InputReader:
                 keys |= value.keys() if isinstance(value := json.loads(row), dict) else set()
             except (ValueError, RecursionError):
                 continue
-        _require((*self._options.keep, *self._options.columns), sorted(keys), "key")
+        _require_present((*self._options.keep, *self._options.columns), sorted(keys), "key")
+
+
+class _Partitions:
+    """Adds columns to rows from the names of their files' folders, such as `city=Paris`.
+
+    A file's own column of that name wins. The type is that of `--type`, else the one that pandas
+    noted in a Parquet file, else a number or boolean only if all values are plainly so. In CSV, the
+    values are cells like any other. Each method raises BadInput.
+    """
+
+    def __init__(self, files: Sequence[InputFile], given: Mapping[str, CellType]) -> None:
+        texts: dict[str, set[str | None]] = {}
+        for file in files:
+            for name, text in file.partition.items():
+                texts.setdefault(name, set()).add(text)
+        self.types = {name: _partition_type(each) for name, each in texts.items()}
+        self._given = {name.casefold(): kind for name, kind in given.items()}
+
+    def add_to_table(
+        self,
+        file: InputFile,
+        table: TableSchema,
+        rows: Iterator[Any],
+        noted: Mapping[str, CellType],
+    ) -> tuple[TableSchema, Iterator[Any]]:
+        """Append the columns that the file lacks. `noted` has the types that the file records."""
+        names, width = [x for x in self.types if x not in table.columns], len(table.columns)
+        if not (names and width):
+            return table, rows
+        if table.is_text:
+            cells = [file.partition.get(name) or "" for name in names]
+        else:
+            cells = [self._value(file, name, noted) for name in names]
+        table = replace(table, columns=(*table.columns, *names), implied=(*table.implied, *names))
+        return table, ([*row, *cells] if len(row) >= width else row for row in rows)
+
+    def add_to_objects(self, file: InputFile, rows: Iterator[str]) -> Iterator[str]:
+        """Add the keys to each row that is a JSON object. Its own key comes last, and wins."""
+        if not self.types:
+            return rows
+        start = json.dumps({name: self._value(file, name, {}) for name in self.types})[:-1]
+
+        def extended(row: str) -> str:
+            return start + "," * (not row[1:].lstrip().startswith("}")) + row[1:]
+
+        return (extended(row) if row.startswith("{") else row for row in rows)
+
+    def _value(self, file: InputFile, name: str, noted: Mapping[str, CellType]) -> Any:
+        kind = self._given.get(name.casefold()) or noted.get(name) or self.types[name]
+        if (text := file.partition.get(name)) is None or kind == "text":
+            return text
+        if isinstance(value := read_column([text], kind, ".")[0], BadCell):
+            raise BadInput(f"column {quote(name)}: {value.problem}; or set its type with --type")
+        return value
+
+
+def _partition_type(texts: set[str | None]) -> CellType:
+    """Return the type in which every value is written as its folder has it, so 007 is text."""
+    filled = [x for x in texts if x is not None]
+    fitting = (kind for kind, form in _PARTITION_FORMS.items() if all(map(form.fullmatch, filled)))
+    return next(fitting, "text")
 
 
 def _parquet_rows(file: OpenFile) -> tuple[TableSchema, Iterator[Any], dict[str, CellType]]:
@@ -253,7 +321,7 @@ def _json_of(value: Any) -> str:
         return f"[{','.join(map(_json_of, value))}]"
 
 
-def _require_alike(columns: Sequence[str], first: Sequence[str]) -> None:
+def _require_same_names(columns: Sequence[str], first: Sequence[str]) -> None:
     """Refuse columns with other names than the first file's, which a model would not notice."""
     known, names = {x.casefold() for x in first if x}, list(filter(None, columns))
     if len(names) == len(known) and (odd := [x for x in names if x.casefold() not in known]):
@@ -263,7 +331,7 @@ def _require_alike(columns: Sequence[str], first: Sequence[str]) -> None:
         )
 
 
-def _require(wanted: Iterable[str], present: Sequence[str], noun: str) -> None:
+def _require_present(wanted: Iterable[str], present: Sequence[str], noun: str) -> None:
     for name in wanted:
         if name not in present:
             hint = suggest(name, present) if present else "its rows are not objects"

@@ -28,7 +28,6 @@ class RowError(Struct, frozen=True):
 
 _UNALTERED = frozenset({str, int, bool, type(None)})  # types that `read_json` reads exactly
 
-
 RowResult = bytes | RowError  # bytes are JSON
 
 

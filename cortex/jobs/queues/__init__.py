@@ -1,44 +1,48 @@
-"""Opens and deletes durable message queues: SQLite for one machine, and SQS for many."""
+"""Defines the interface of a durable queue. `sqlite` has one for one machine, `sqs` for many."""
 
-import hashlib
-import re
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from cortex.config.spec import QueueSpec
-from cortex.jobs.queues.base import MessageQueue
-from cortex.jobs.queues.sqlite import SqliteQueue, delete_sqlite_queue
-from cortex.lib.storage import urls
+from msgspec import Struct
 
 
-class QueueLocation:
-    """Locates the queue that belongs to a folder of job state. Methods raise StorageError.
+class QueueMessage(Struct, frozen=True):
+    """Describes one delivery of a message."""
 
-    Each such folder has a queue of its own, unless `queue.url` names one for all of an API's work.
+    id: str  # the same in each delivery
+    body: bytes
+    receipt: str  # identifies this delivery
+    deliveries: int  # this one included
+    attributes: Mapping[str, str] = {}
+
+
+class MessageQueue(Protocol):
+    """Delivers each message at least once, in about the order sent.
+
+    It is thread-safe, and each method raises StorageError.
     """
 
-    def __init__(self, spec: QueueSpec, api: str, folder: str, state_dir: Path) -> None:
-        self._spec = spec
-        digest = hashlib.sha256(folder.encode(errors="replace")).hexdigest()[:16]
-        suffix = ".fifo" if spec.fifo else ""
-        self._name = f"cortex-{re.sub('[^A-Za-z0-9_-]', '-', api)[:48]}-{digest}{suffix}"
-        if urls.is_remote(folder):
-            self._path = state_dir / "queues" / f"{self._name}.sqlite"
-        else:
-            self._path = Path(folder, "queue.sqlite")
+    url: str  # for SQLite, the path of its file
+    poll_seconds: float  # how long `receive` should wait on an empty queue
+    lag_seconds: float  # how long `depth` may stay wrong
 
-    def open(self) -> MessageQueue:
-        """Open the queue, and create it if it does not exist."""
-        if self._spec.type == "sqlite":
-            return SqliteQueue(self._path)
-        from cortex.jobs.queues.sqs import SqsQueue  # imports boto3
+    def can_carry(self, body: bytes) -> bool:
+        """Tell whether a body is small enough to send, and would arrive unchanged."""
 
-        return SqsQueue(self._spec.url or self._name)
+    def send(self, bodies: Sequence[bytes], attributes: Mapping[str, str] = {}) -> None:
+        """Send messages, which are durable once this returns. After an error, some may be sent."""
 
-    def delete(self) -> None:
-        """Delete the queue, unless it is the one that `queue.url` names."""
-        if self._spec.type == "sqlite":
-            delete_sqlite_queue(self._path)
-        elif self._spec.url is None:
-            from cortex.jobs.queues.sqs import delete_sqs_queue  # imports boto3
+    def receive(self, lease: float, wait: float) -> QueueMessage | None:
+        """Wait up to `wait` seconds for a message, and hide it from others for `lease` seconds."""
 
-            delete_sqs_queue(self._name)
+    def hide(self, message: QueueMessage, seconds: float) -> None:
+        """Renew a message's lease from now, or with 0 release it. A lost lease is no error."""
+
+    def delete(self, message: QueueMessage) -> None:
+        """Acknowledge a message. If its lease was lost, it may still be delivered again."""
+
+    def depth(self) -> int:
+        """Return about how many messages there are, hidden and delayed ones included."""
+
+    def close(self) -> None:
+        """Close the queue's file or connections. The messages stay."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from cortex.jobs.queues.base import QueueMessage
+from cortex.jobs.queues import QueueMessage
 from cortex.lib.errors import NoRoom, StorageError, StorageUnavailable
 from cortex.lib.storage.local import translate_os_errors
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from botocore import exceptions as boto
 
-from cortex.jobs.queues.base import QueueMessage
+from cortex.jobs.queues import QueueMessage
 from cortex.lib.errors import StorageError, StorageUnavailable
 from cortex.lib.storage.aws import (
     code_of,

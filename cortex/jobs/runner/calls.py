@@ -50,7 +50,7 @@ _LOGGED_FAILURES = RateLimit(10, 10.0)  # a million rows may fail in the same wa
 
 
 class LazyBody:
-    """Is a request's body whose payload is made each time that it is asked for."""
+    """Implements a request's `Body` with a function that makes the payload anew at each call."""
 
     __slots__ = ("payload",)
 

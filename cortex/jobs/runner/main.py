@@ -1,4 +1,4 @@
-"""Is the entry point of a runner process: it loads the API, and then answers its worker.
+"""Runs in a runner process: it loads the API, and then answers the messages of its worker.
 
 Nothing at the top of this file may import NumPy, which sizes its thread pool when it is imported.
 """
@@ -8,7 +8,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,6 +23,7 @@ from cortex.config.target import load_spec
 from cortex.core.startup import start_api
 from cortex.jobs.runner.process import RunCall, RunnerSetup
 from cortex.jobs.state.records import PinnedModels, PinnedVersion
+from cortex.jobs.worker import start_thread
 from cortex.lib.errors import (
     HTTPError,
     JobError,
@@ -36,7 +36,6 @@ from cortex.lib.log import configure_logging, logger
 from cortex.lib.processes import end_with_parent
 from cortex.lib.storage.cache import DownloadCache, has_changed
 from cortex.lib.storage.local import content_digest
-from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
@@ -65,15 +64,15 @@ def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
         api = _load(options, setup)
         pins = PinnedModels({}) if setup.job_spec is None else _check_pins(api, setup.pins)
     except (StartError, HTTPError) as error:
-        pipe.send((_for_worker(error), {}))
+        pipe.send((_as_worker_error(error), {}))
         return
 
-    from cortex.jobs.runner.calls import run_call  # these import NumPy
+    from cortex.jobs.runner.calls import run_call  # both import NumPy
     from cortex.jobs.runner.scoring import BatchScorer
 
     scorer = BatchScorer(api, setup, pins)
     if (seconds := api.spec.jobs.call_timeout) and api.spec.kind != "task":
-        threading.Thread(None, _time_calls, "cortex-watch", (api, seconds), daemon=True).start()
+        start_thread(_enforce_call_timeout, api, seconds)
     try:
         pipe.send((pins, {}))
         while True:
@@ -85,7 +84,7 @@ def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
                 else:
                     reply = scorer.run(message)
             except StartError as error:
-                reply = _for_worker(error)
+                reply = _as_worker_error(error)
             api.executor.background.wait()  # for post_predict
             sys.stdout.flush()
             sys.stderr.flush()
@@ -95,13 +94,13 @@ def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
         api.recorder.close(1.0)
 
 
-def _for_worker(error: Exception) -> StartError:
+def _as_worker_error(error: Exception) -> StartError:
     """Return an error for the worker to raise: one to wait out, or one that ends the job."""
     return (StorageUnavailable if isinstance(error, TemporaryError) else JobError)(str(error))
 
 
 def _load(options: RunOptions, setup: RunnerSetup) -> "Api":
-    cache = DownloadCache(options.cache_dir, Stores())
+    cache = DownloadCache(options.cache_dir)
     spec = load_spec(options.target, cache, options.variables, options.api)
     spec = replace(spec, limits=replace(spec.limits, timeout=None))  # no caller is waiting
     if setup.job_spec is not None:
@@ -156,28 +155,28 @@ def _check_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
     loaded: dict[str, list[PinnedVersion]] = {}
     for revision in api.models.serving():
         if has_changed(revision.artifact):  # other machines could not load what this one has
+            shown = quote(api.spec.public_name(revision.model))
             raise ModelError(
-                f"version {revision.version} of {quote(api.spec.public_name(revision.model))} has been "
-                "overwritten with files that have not passed the gate; put its files back, "
-                "or let the new ones in"
+                f"version {revision.version} of {shown} has been overwritten with files that have "
+                "not passed the gate; put its files back, or let the new ones in"
             )
         digest = revision.key
         if revision.is_local:  # its key would differ from one machine to the next
             digest = content_digest(revision.artifact.entries, reads_files=not models.folder)
         loaded.setdefault(revision.model, []).append(PinnedVersion(revision.version, digest))
-    for name in (each.name for each in models.named if each.path is None):  # TF Serving has it
+    for name in (each.name for each in models.named if each.path is None):  # it is in TF Serving
         versions = [PinnedVersion(x, "") for x, _ in reversed(api.models.of(name).listed())]
         loaded[name] = pins.models.get(name, versions) if pins else versions
     for name, versions in pins.models.items() if pins else ():
         if loaded.get(name) != versions:
             raise ModelError(
-                f"version {versions[0].version} of {quote(api.spec.public_name(name))} has changed since "
-                "the job began; put its files back, or submit a new job"
+                f"version {versions[0].version} of {quote(api.spec.public_name(name))} "
+                "has changed since the job began; put its files back, or submit a new job"
             )
     return pins or PinnedModels({name: versions for name, versions in loaded.items() if versions})
 
 
-def _time_calls(api: "Api", seconds: float) -> None:
+def _enforce_call_timeout(api: "Api", seconds: float) -> None:
     """End this process with status 1 when a call has run for `seconds`.
 
     The fault handler prints the stacks and exits even if user code holds the GIL.

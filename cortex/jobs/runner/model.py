@@ -32,9 +32,9 @@ from cortex.lib.tensor.results import ModelOutputs
 from cortex.lib.tensor.signature import Array, Shape, Signature, TensorType, fit_shape, format_shape
 from cortex.lib.wording import listing, quote
 
-_FIRST_SIZE, _GROWTH = 32, 4  # of the rows in one run of the model
+_FIRST_SIZE, _GROWTH = 32, 4  # rows in the model's first run, and the factor for later runs
 _QUICK_SECONDS = 0.025  # a run that is slower gains nothing from more rows, and needs more memory
-_FEW = 4  # so many rows that fail together are run singly, and not in halves
+_MAX_UNHALVED = 4  # up to so many rows that fail together are run singly, and not in halves
 _CELL_TYPES: dict[str, CellType] = {"f": "number", "i": "integer", "u": "integer", "b": "boolean"}
 
 Columns = str | tuple[str, ...]  # the column that is an input, or those that make up its matrix
@@ -78,7 +78,7 @@ class ModelScorer:
                 self._max_size = 1
             except HTTPError as error:
                 raise_if_outage(error)
-                if len(positions) > _FEW:
+                if len(positions) > _MAX_UNHALVED:
                     return None
         return [self._score_one(rows, at) for at in positions]
 
@@ -195,9 +195,9 @@ class InputBuilder:
         name, shape = self._required[0].name, cast(TensorType, self._required[0].type).shape
         taken = {*(() if options.columns else options.keep), *keys.values()} - {keys.get(name)}
         features = tuple(x for x in names if x not in taken and x not in implied)
-        fits = bool(features) and _takes(len(features), shape)
+        fits = bool(features) and _takes_width(len(features), shape)
         # Of the columns x, y and z, the first may have the input's name by chance.
-        if missing or (fits and (options.columns or not _takes(1, shape))):
+        if missing or (fits and (options.columns or not _takes_width(1, shape))):
             if not fits and len(features) != 1:
                 raise JobError(_explain_mismatch(name, shape or (), features))
             matches[name] = features[0] if len(features) == 1 else features
@@ -207,14 +207,14 @@ class InputBuilder:
         return matches
 
 
-def _takes(width: int, shape: Shape | None) -> bool:
+def _takes_width(width: int, shape: Shape | None) -> bool:
     """Tell whether an input of this shape takes a row of so many columns."""
     return shape in (None, (width,)) or bool(fit_shape((1, width), shape, rows=True))
 
 
 def _explain_mismatch(name: str, shape: Shape, features: tuple[str, ...]) -> str:
     start = f"the input {quote(name)} has the shape {format_shape(shape)}"
-    if _takes(len(features), (1, *shape[1:])):
+    if _takes_width(len(features), (1, *shape[1:])):
         return f"{start}; export the model with a first dimension of 1, or of any size"
     start += f", and there are {len(features)} columns for it: {listing(features)}"
     if len(features) < math.prod(size for size in shape[1:] if isinstance(size, int)):

@@ -30,7 +30,7 @@ from cortex.lib.errors import JobError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.processes import describe_exit, exit_code, python_command, start_child
 
-MAX_CRASHES = 3  # on one row, request or task
+MAX_CRASHES = 3  # a row, request or task fails once it has crashed so many processes
 _MAX_LOAD_CRASHES = 5
 _LIVENESS_SECONDS = 0.2
 _EXIT_SECONDS = 5.0
@@ -97,12 +97,12 @@ class RunnerProcess:
         pins_folder: StateFolder | None = None,
     ) -> None:
         self.worker = worker
-        self.is_busy = False  # set by its user, for the worker's status
+        self.is_busy = False  # its consumer sets it, for the worker's status
         self.is_stale = False  # any thread may set it, to ask for `reload_if_stale`
         self._number, self._setup, self._pins_folder = number, setup, pins_folder
         self._child: _Child | None = None
         self._loading: _Child | None = None
-        self._batch: JobBatch | None = None  # that the child has
+        self._batch: JobBatch | None = None  # the last one sent to the child, which keeps it
         worker.on_abort.append(self._kill)
 
     def __enter__(self) -> "RunnerProcess":
@@ -152,7 +152,7 @@ class RunnerProcess:
             if self.worker.aborted.is_set():
                 raise Stopped from None
             logger.error("%s", death)
-            self.worker.context.metrics.crashed()
+            self.worker.context.metrics.count_crash()
             raise
 
     def _replace_child(self) -> "_Child":
@@ -175,7 +175,7 @@ class RunnerProcess:
             setup = replace(self._setup(), pins=folder and folder.get("models.json", PinnedModels))
             self._loading = child = _Child(context, self._number)
             try:
-                if self.worker.aborted.is_set():  # just before there was a child to kill
+                if self.worker.aborted.is_set():  # the abort may have missed this child
                     raise Stopped
                 loaded = child.ask((context.options, setup))
                 if folder is None or self.worker.retry(_pin, folder, loaded):
@@ -204,18 +204,18 @@ def _pin(folder: StateFolder, loaded: PinnedModels) -> bool:
 
 
 class _Child:
-    """Is one runner process and its pipe. It dies with the thread that has started it."""
+    """Holds one runner process and its pipe. It dies with the thread that has started it."""
 
     def __init__(self, context: WorkerContext, number: int) -> None:
         self._context, self._number = context, number
         try:
-            self._pipe, theirs = Pipe()
-            with theirs:
-                argument = f"{theirs.fileno()},{os.getpid()}"
+            self._pipe, child_end = Pipe()
+            with child_end:
+                argument = f"{child_end.fileno()},{os.getpid()}"
                 self._process = start_child(
                     python_command("cortex.jobs.runner.main", "main", argument),
                     env=context.options.variables,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[child_end.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=2 if context.options.keeps_stdout else None,
                     start_new_session=True,

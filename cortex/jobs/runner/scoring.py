@@ -34,7 +34,7 @@ from cortex.lib.tensor.json_codec import MAX_DEPTH, write_each, write_json
 from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import listing, quote, suggest
 
-MAX_SHARED_BYTES = 4096  # of a value that is copied into the result of every row
+MAX_SHARED_BYTES = 4096  # for a single value, which is copied into every row's result
 _ADVICE = "return a list with one item for each row, a dict of such lists, or None"
 
 
@@ -59,7 +59,7 @@ class BatchScorer:
         rows, score = self._rows, self._score
         assert rows is not None
         if message.batch and isinstance(rows, TableRows) and self._api.predictor().has_code:
-            self._refuse_doubts(rows)
+            self._refuse_unclear_table(rows)
         results = score(rows, message.positions)
         failed = list(map(type, results)).count(RowError)
         return ResultLines(rows.lines(message.positions, results), failed)
@@ -100,7 +100,7 @@ class BatchScorer:
             logger.info("in a table, the annotation of predict gives the type of %s", names)
         return types
 
-    def _refuse_doubts(self, rows: TableRows) -> None:
+    def _refuse_unclear_table(self, rows: TableRows) -> None:
         """Stop the job if a header or type is unclear, and the predictor does not declare it."""
         table, own = rows.table, [name for name in rows.names if name not in rows.implied]
         is_named = not {*self._declared, *self._api.predictor().columns}.isdisjoint(own)

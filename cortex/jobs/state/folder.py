@@ -22,7 +22,7 @@ _RENEWALS_PER_LEASE = 4
 
 
 class StateFolder:
-    """Is a folder in storage; `folder / name` is one inside it. Methods raise StorageError."""
+    """Reads and writes a folder's files. `folder / name` is a subfolder. Raises StorageError."""
 
     def __init__(self, stores: Stores, url: str) -> None:
         self.stores, self.url = stores, url
@@ -96,7 +96,7 @@ def renewing(lease: float, renew: Callable[[], object]) -> Iterator[None]:
 
 
 class _LockRecord(Struct, frozen=True):
-    """Is the file of one holder of a `StorageLock`."""
+    """Describes one holder of a `StorageLock`."""
 
     holder: str
     deaths: int  # of earlier holders
@@ -115,7 +115,7 @@ class StorageLock:
     def __init__(self, folder: StateFolder, lease: float) -> None:
         self._folder, self._lease = folder, lease
         self._number, self._record = 0, _LockRecord("", 0)
-        self._seen: tuple[_LockRecord, float] | None = None  # another's record, and since when
+        self._seen: tuple[_LockRecord, float] | None = None  # another holder, and since when
 
     @property
     def deaths(self) -> int:

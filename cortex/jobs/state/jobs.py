@@ -35,8 +35,9 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from cortex.config.spec import ApiSpec
-from cortex.jobs.queues import QueueLocation
+from cortex.config.spec import ApiSpec, QueueSpec
+from cortex.jobs.queues import MessageQueue
+from cortex.jobs.queues.sqlite import SqliteQueue, delete_sqlite_queue
 from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.records import (
     OWNER_FILE,
@@ -170,7 +171,7 @@ class Job:
 
 
 class Round:
-    """Is one attempt at a job, with its own queue, workers and outcome."""
+    """Gives access to one attempt at a job, which has its own queue, workers and outcome."""
 
     def __init__(self, job: Job, number: int, start: RoundStart) -> None:
         self.job, self.number, self.start = job, number, start
@@ -223,11 +224,45 @@ class Round:
             self.results.remove(name)
         if not urls.is_remote(job.output.url) and job.latest().number == self.number:
             remove_partial_files(job.output.url)
-        recent = job.store.root / "recent"  # listing `jobs/` would list every job's markers
+        recent = job.store.root / "recent"  # as listing `jobs/` would list all markers
         recent.put(job.id)
         for name in recent.names()[:-MAX_RECENT]:
             recent.remove(name)
         (job.store.root / "active").remove(f"{job.id}.{self.number}")
+
+
+class QueueLocation:
+    """Locates the queue that belongs to a folder of job state. Methods raise StorageError.
+
+    Each such folder has a queue of its own, unless `queue.url` names one for all of an API's work.
+    """
+
+    def __init__(self, spec: QueueSpec, api: str, folder: str, state_dir: Path) -> None:
+        self._spec = spec
+        digest = hashlib.sha256(folder.encode(errors="replace")).hexdigest()[:16]
+        suffix = ".fifo" if spec.fifo else ""
+        self._name = f"cortex-{re.sub('[^A-Za-z0-9_-]', '-', api)[:48]}-{digest}{suffix}"
+        if urls.is_remote(folder):
+            self._path = state_dir / "queues" / f"{self._name}.sqlite"
+        else:
+            self._path = Path(folder, "queue.sqlite")
+
+    def open(self) -> MessageQueue:
+        """Open the queue, and create it if it does not exist."""
+        if self._spec.type == "sqlite":
+            return SqliteQueue(self._path)
+        from cortex.jobs.queues.sqs import SqsQueue  # imports boto3
+
+        return SqsQueue(self._spec.url or self._name)
+
+    def delete(self) -> None:
+        """Delete the queue, unless it is the one that `queue.url` names."""
+        if self._spec.type == "sqlite":
+            delete_sqlite_queue(self._path)
+        elif self._spec.url is None:
+            from cortex.jobs.queues.sqs import delete_sqs_queue  # imports boto3
+
+            delete_sqs_queue(self._name)
 
 
 class BatchMarker(Struct, frozen=True, order=True):

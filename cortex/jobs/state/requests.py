@@ -16,9 +16,8 @@ from contextlib import suppress
 from functools import cached_property
 
 from cortex.config.spec import ApiSpec
-from cortex.jobs.queues import QueueLocation
-from cortex.jobs.queues.base import MessageQueue
-from cortex.jobs.state.jobs import JobStore
+from cortex.jobs.queues import MessageQueue
+from cortex.jobs.state.jobs import JobStore, QueueLocation
 from cortex.jobs.state.records import (
     CallResult,
     RequestHeader,
@@ -31,8 +30,8 @@ from cortex.lib.errors import StorageError, Unavailable
 
 _REQUEST_ID = re.compile(r"[0-9a-f]{32}")
 _SECRET_HEADERS = {"authorization", "proxy-authorization", "x-api-key", "cookie"}
-_DEPTH_SECONDS = 1.0  # for which SQS's count, which lags anyway, is reused
-_LOST_SECONDS = 300.0  # after which a waiting request with an empty queue is sent again
+_DEPTH_SECONDS = 1.0  # how long SQS's count of messages is reused, as it lags anyway
+_LOST_SECONDS = 300.0  # a request that has waited so long is sent again if the queue is empty
 
 
 class RequestStore:

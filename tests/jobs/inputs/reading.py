@@ -16,18 +16,18 @@ from cortex.lib.storage.stores import Stores
 
 
 class Failed(str):
-    """The error of a row, where its payload would stand."""
+    """Holds the error of a row, in place of its payload."""
 
     def __repr__(self):
         return f"Failed({str.__repr__(self)})"
 
 
 class Files:
+    """Writes files into a folder, and reads them as a job's input."""
+
     def __init__(self, folder, named, keep=(), columns=(), **reading):
-        self.folder, self.order = (
-            folder,
-            JobOptions(reading=ReadOptions(**reading), keep=keep, columns=columns),
-        )
+        self.folder = folder
+        self.options = JobOptions(reading=ReadOptions(**reading), keep=keep, columns=columns)
         for name, data in named.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
@@ -36,17 +36,17 @@ class Files:
             replace(stores.of(url).stat(url), name=name)
             for name, url in zip(named, urls, strict=True)
         )
-        self.input = InputReader(stores, entries, self.order)
+        self.input = InputReader(stores, entries, self.options)
 
     def batches(self, size=100, has_code=True):
-        """Each as a worker has it, with the places of its rows."""
+        """Yield each batch as a runner decodes it, with the positions of its rows."""
         self.input.check_start()
         for batch in self.input.batches(size, self.input.column_types() if has_code else None):
-            note = BatchHeader("api", "job", 0, 0, table=batch.table)
-            yield rows_of(JobBatch(note, batch.encoded()), self.order), range(len(batch.rows))
+            header = BatchHeader("api", "job", 0, 0, table=batch.table)
+            yield rows_of(JobBatch(header, batch.encoded()), self.options), range(len(batch.rows))
 
     def payloads(self):
-        return [_payload(rows, at) for rows, places in self.batches() for at in places]
+        return [_payload(rows, at) for rows, positions in self.batches() for at in positions]
 
     def fault(self, name, has_code=True):
         with pytest.raises(BadInput) as caught:
@@ -64,7 +64,7 @@ def _payload(rows, at):
 
 
 def exactly(got, wanted):
-    """1, 1.0 and True are equal, and NaN is not equal to itself."""
+    """Assert equality by repr, as == confuses 1, 1.0 and True, and never matches NaN."""
     assert repr(got) == repr(wanted)
 
 

@@ -135,10 +135,10 @@ def test_fault_is_named(fault, case):
 
 
 @pytest.mark.parametrize(
-    "order", [{"keep": ("nme",)}, {"columns": ("nme",)}, {"types": {"nme": "text"}}]
+    "options", [{"keep": ("nme",)}, {"columns": ("nme",)}, {"types": {"nme": "text"}}]
 )
-def test_column_that_is_asked_for_must_be_there(fault, order):
-    assert fault(PLAIN, **order) == 'it has no column "nme"; did you mean "name"?'
+def test_column_that_is_asked_for_must_be_there(fault, options):
+    assert fault(PLAIN, **options) == 'it has no column "nme"; did you mean "name"?'
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from math import nan
 import pytest
 
 from cortex.jobs.inputs import files as files_module
-from cortex.jobs.inputs import json_rows
-from cortex.jobs.inputs import reader as batches
+from cortex.jobs.inputs import json_rows, reader
 from cortex.lib.errors import BadInput
 from tests.jobs.inputs.reading import Failed, exactly, parquet_of
 from tests.support.models import zipped
@@ -89,7 +88,7 @@ def test_parquet_without_its_extra(fault, monkeypatch):
 
 
 def sizes(made, size):
-    return [len(places) for _, places in made.batches(size)]
+    return [len(positions) for _, positions in made.batches(size)]
 
 
 def test_batch_spans_files_of_one_form(files):
@@ -125,7 +124,7 @@ def test_model_with_no_code_is_not_given_one_column_in_place_of_another(files):
 
 
 def test_batch_ends_with_the_row_that_makes_it_too_large(files, monkeypatch):
-    monkeypatch.setattr(batches, "MAX_BATCH_BYTES", 10)
+    monkeypatch.setattr(reader, "MAX_BATCH_BYTES", 10)
     assert sizes(files({"a.jsonl": "1234\n" * 7}), 100) == [3, 3, 1]
     assert sizes(files({"a.csv": "a,b\n" + "12,34\n" * 7}), 100) == [3, 3, 1]
 

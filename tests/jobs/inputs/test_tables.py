@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cortex.jobs.inputs import json_rows
+from cortex.jobs.inputs.listing import partition_of
 from cortex.jobs.inputs.parquet import values_of
-from cortex.jobs.inputs.partitions import partition_of
 from tests.jobs.inputs.reading import Failed, exactly, parquet_of
 from tests.support.models import read_files
 

@@ -15,20 +15,20 @@ from tests.support.models import echo, graph, identity, tensor
 
 @pytest.fixture
 def score(model_app, files):
-    """Each row's outputs, or its error."""
+    """Return a function that gives each row's outputs, or its error."""
 
-    def score(model, data, name="a.csv", predictor="", **order):
+    def score(model, data, name="a.csv", predictor="", **options):
         api = model_app(model, predictor).api
         scorer = ModelScorer(api, next(iter(api.repository.entries())).name, None, 1)
-        batches = files({name: data}, **order).batches(has_code=False)
-        outcomes = [each for rows, places in batches for each in scorer.score(rows, places)]
+        batches = files({name: data}, **options).batches(has_code=False)
+        outcomes = [each for rows, positions in batches for each in scorer.score(rows, positions)]
         return [x.error if isinstance(x, RowError) else json.loads(x) for x in outcomes]
 
     return score
 
 
 @pytest.mark.parametrize(
-    ("shape", "data", "order", "rows"),
+    ("shape", "data", "options", "rows"),
     [
         (["N", 2], "b,a\n1,2\n3,4\n", {}, [[1, 2], [3, 4]]),
         (["N", 2], ",a,b\n0,1,2\n", {}, [[1, 2]]),
@@ -56,8 +56,8 @@ def score(model_app, files):
         ),
     ],
 )
-def test_single_input(score, shape, data, order, rows):
-    assert score(identity(shape=shape), data, **order) == [{"y": row} for row in rows]
+def test_single_input(score, shape, data, options, rows):
+    assert score(identity(shape=shape), data, **options) == [{"y": row} for row in rows]
 
 
 @pytest.mark.parametrize("name", ["text", "Review Text", "X"])

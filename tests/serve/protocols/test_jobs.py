@@ -14,8 +14,8 @@ def status(server, id):
     return server.request("GET", f"/predict?jobID={id}").json()["job_status"]
 
 
-def ended(server, order):
-    id = server.predict(order)["job_id"]
+def ended(server, body):
+    id = server.predict(body)["job_id"]
     eventually(lambda: status(server, id)["end_time"])
     return status(server, id)
 
@@ -39,8 +39,8 @@ def test_batch_api(job_project, serve):
     server.until('cortex_jobs_total{status="completed_with_failures"}', 1)
     assert server.metrics()['cortex_job_rows_total{result="succeeded"}'] == 5
 
-    order = {"workers": 1, "item_list": {"items": [{"n": 9, "wait": 1}]}}
-    id = server.predict(order, "/batch/api")["job_id"]
+    body = {"workers": 1, "item_list": {"items": [{"n": 9, "wait": 1}]}}
+    id = server.predict(body, "/batch/api")["job_id"]
     server.expect("waiting for the latch: 9")
     eventually(lambda: status(server, id)["worker_counts"]["running"] == 1)
     stopped = server.request("DELETE", f"/predict?jobID={id}")
@@ -70,22 +70,22 @@ def test_files_as_sources(job_project, serve, bucket, tmp_path):
     a, b, _ = map(bucket.put, files, files.values())
     server = serve(job_project)
     source = {"s3_paths": [f"{bucket.url}/in"], "includes": ["**.json"], "batch_size": 4}
-    order = {"workers": 1, "config": {"b": 2}}
+    body = {"workers": 1, "config": {"b": 2}}
     for name, values in {
         "delimited_files": [1, [2], {"x": 3}, 4],
         "file_path_lister": [a, b],
     }.items():
-        dry = server.post("/predict?dryRun=true", json=order | {name: source})
+        dry = server.post("/predict?dryRun=true", json=body | {name: source})
         assert dry.text == f"{a}\n{b}\nvalidations passed\n"
-        found = ended(server, order | {name: source, "output": str(tmp_path / name)})
+        found = ended(server, body | {name: source, "output": str(tmp_path / name)})
         assert found["status"] == "status_succeeded"
         expected = [[each, len(values), {"a": 1, "b": 2}, 1] for each in values]
         assert [each["result"] for each in job_project.results(name)] == expected
 
     bucket.put("in/set/city=Rome/a.json", b'{"n": {"0": 1, "1": 2}}')
-    order |= {"delimited_files": {"s3_paths": [f"{bucket.url}/in/set/ci"]}}
-    assert "--orient columns" in server.post(json=order).json()["error"]
-    ended(server, order | {"orient": "columns", "output": str(tmp_path / "set")})
+    body |= {"delimited_files": {"s3_paths": [f"{bucket.url}/in/set/ci"]}}
+    assert "--orient columns" in server.post(json=body).json()["error"]
+    ended(server, body | {"orient": "columns", "output": str(tmp_path / "set")})
     rows = [each["result"][0] for each in job_project.results("set")]
     assert rows == [{"n": 1, "city": "Rome"}, {"n": 2, "city": "Rome"}]
 
@@ -112,7 +112,7 @@ def test_what_a_caller_may_not_ask_for(job_project, serve, tmp_path):
         return {"workers": 1, "file_path_lister": {"s3_paths": [path]}}
 
     outside = [secret, f"{allowed}/../data-secret", f"{allowed}/link.json", "/", "s3://b/data-x"]
-    for order, code, words in [
+    for body, code, words in [
         *((listing(x), 403, "allowed_prefixes") for x in [*outside, "s3://b/data/../x"]),
         *((items | {"output": x}, 403, "allowed_prefixes") for x in outside),
         (listing("http://127.0.0.1:1/x"), 400, "s3://bucket/prefix"),
@@ -124,7 +124,7 @@ def test_what_a_caller_may_not_ask_for(job_project, serve, tmp_path):
         ({"item_list": {"items": [1]}}, 400, "workers"),
         ({"workers": 1, "item_list": {"items": []}}, 400, "items"),
     ]:
-        reply = server.post(json=order)
+        reply = server.post(json=body)
         assert (reply.status_code, words in reply.json()["error"]) == (code, True), reply.text
     dry = server.post("/predict?dryRun=true", json=listing(allowed))
     assert dry.text == f"{allowed}/a.json\nvalidations passed\n"

@@ -1,4 +1,4 @@
-"""Tests what each kind of Queue must do."""
+"""Tests what each kind of `MessageQueue` must do."""
 
 import sqlite3
 import uuid
@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from cortex.config.spec import QueueSpec
-from cortex.jobs.queues import QueueLocation
 from cortex.jobs.queues.sqlite import SqliteQueue
 from cortex.jobs.queues.sqs import SqsQueue
+from cortex.jobs.state.jobs import QueueLocation
 from cortex.lib.errors import StorageError
 from tests.support.process import TIMEOUT
 
@@ -20,7 +20,7 @@ LONG = 600
 
 @pytest.fixture(params=["sqlite", "sqs", "sqs.fifo"])
 def connect(request, tmp_path):
-    """Each call opens the same queue anew."""
+    """Return a function that opens the same queue anew at each call."""
     if request.param == "sqlite":
         return lambda: SqliteQueue(tmp_path / "queue.sqlite")
     request.getfixturevalue("sqs")

@@ -21,7 +21,7 @@ class PythonPredictor:
 
 @pytest.fixture
 def submit(job_project, tmp_path):
-    """With no `model`, the predictor gives each row back. Gives the exit status."""
+    """Return a function that runs a job on one file. With no `model`, each row is echoed."""
 
     def submit(name, data, *flags, model=None):
         (job_project.folder / "predictor.py").write_text(ECHO)
