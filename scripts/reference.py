@@ -33,16 +33,18 @@ ABOUT_KEYS = """\
 
 A duration has a unit, as in `500ms`, `60s`, `1m30s` or `7d`. A size is written as in \
 Kubernetes: `512Ki`, `64Mi`, `1G`. Keys and choices may be in any letter case, and a null value \
-counts as left out. Local paths count from the file's folder. A project that was written for \
+counts as left out. A relative path starts at the file's folder. \
+A key with no default is unset. A project that was written for \
 another server has that server's defaults. For an editor, there is also a \
 [JSON Schema](cortex.schema.json)."""
 
 ABOUT_STORED_SPECS = """\
 ### Stored specs
 
-A spec in S3, such as `cortex push` writes, also has these top-level keys. For one on disk, a key \
-in a bucket counts from `$CORTEX_BUCKET` if that is set, or else from the folder that `key` counts \
-from, or the spec's own."""
+A stored spec is the copy of `cortex.yaml` that `cortex push`, or a Cortex cluster, writes to S3. \
+It also has the top-level keys below, which you need not write yourself. If such a spec is on \
+disk, its S3 keys are looked up in the bucket `$CORTEX_BUCKET`. Without that variable, the spec \
+is taken to be at `key` in a local copy of the bucket, or else at its top."""
 
 # A key whose docstring starts like this is listed apart from its section.
 STORED = "In a stored spec: "
@@ -52,8 +54,8 @@ OLDER = "An older "
 VARIABLES = {
     "CORTEX_API_KEYS": "Up to 100 keys, separated by commas. A request then needs one, as "
     "`Authorization: Bearer KEY` or `X-API-Key: KEY`. Probes and `/metrics` need none.",
-    "CORTEX_ADMIN_KEY": "The key for whatever changes the server: `/admin/`, V2's load and unload, "
-    "and TF Serving's reload. Without it, those give 403.",
+    "CORTEX_ADMIN_KEY": "The key for calls that change the server: `/admin/`, V2's load and "
+    "unload, and TF Serving's reload. Without it, those give 403.",
     "CORTEX_LOG_LEVEL": "Overrides `predictor.log_level`.",
     "CORTEX_LOG_CONFIG_FILE": "A YAML file for `logging.config.dictConfig`.",
     "CORTEX_STATSD_PORT": "The statsd port, if `--statsd` gives none.",
@@ -64,7 +66,8 @@ VARIABLES = {
     "CORTEX_MAX_REPLICA_CONCURRENCY": "Overrides `autoscaling.max_replica_concurrency`.",
     "CORTEX_MAX_PROCESS_CONCURRENCY, CORTEX_MAX_WORKER_CONCURRENCY": "How many requests may run "
     "or wait in each worker.",
-    "CORTEX_SO_MAX_CONN": "The listen backlog. Default: 1,024.",
+    "CORTEX_SO_MAX_CONN": "How many connections may wait to be accepted (the listen backlog). "
+    "Default: 1,024.",
     "CORTEX_PYTHON_PATH": "Overrides `predictor.python_path`, and may be absolute. A file for "
     "Cortex also reads `PYTHON_PATH`.",
     "CORTEX_DEPENDENCIES_PIP, CORTEX_DEPENDENCIES_SHELL, CORTEX_DEPENDENCIES_CONDA": "Override "
@@ -101,7 +104,7 @@ TYPE_NAMES = {
     inspect.FloatType: "number",
     inspect.StrType: "text",
     inspect.DictType: "mapping",
-    inspect.AnyType: "",
+    inspect.AnyType: "varies",
 }
 
 
@@ -250,17 +253,24 @@ def flag_rows(command: click.Command) -> list[tuple[str, str, str]]:
             names[-1] += " " + (flag.metavar or "|".join(flag.type.choices))
         elif not flag.is_flag:
             names[-1] += " " + (flag.metavar or flag.type.name.split()[0].upper())
-        sentences = [flag.help or ""]
-        if isinstance(flag.type, click.IntRange) and flag.type.max and flag.metavar != "PORT":
-            sentences.append(f"From {flag.type.min} to {flag.type.max:,}.")
-        has_default = isinstance(flag.default, int | float | str) and not flag.is_flag
-        if has_default and "Default" not in sentences[0]:
-            sentences.append(f"Default: {flag.default}.")
-        if flag.required:
-            sentences.append("Required.")
         variables = [flag.envvar] if isinstance(flag.envvar, str) else flag.envvar or []
-        rows.append((code_list(names), code_list(variables), " ".join(sentences).strip()))
+        rows.append((code_list(names), code_list(variables), flag_meaning(flag)))
     return rows
+
+
+def flag_meaning(flag: click.Option) -> str:
+    """Return a flag's help, then its range, and last its default."""
+    meaning, _, default = (flag.help or "").partition("Default: ")
+    sentences = [meaning.strip()]
+    if isinstance(flag.type, click.IntRange) and flag.type.max and flag.metavar != "PORT":
+        sentences.append(f"From {flag.type.min} to {flag.type.max:,}.")
+    if default:
+        sentences.append(f"Default: {default}")
+    elif isinstance(flag.default, int | float | str) and flag.default != "" and not flag.is_flag:
+        sentences.append(f"Default: {flag.default}.")
+    if flag.required:
+        sentences.append("Required.")
+    return " ".join(sentences).strip()
 
 
 def literal(value: object) -> str:

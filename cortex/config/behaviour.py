@@ -56,7 +56,7 @@ class HttpOptions(Struct, frozen=True):
 
     query_chooses_model: bool = True  # otherwise ?model= and ?version= are left to the predictor
     literal_content_types: bool = False  # a body of an unknown type is bytes, and never guessed at
-    text_is_bytes: bool = False  # so is a text/plain body
+    text_is_bytes: bool = False  # a text/plain body is given as bytes
 
     message: str = "make a prediction by sending a POST request to this endpoint"  # of GET
     summary_has_client: bool = False  # GET also shows the client's metadata and signatures
@@ -64,9 +64,9 @@ class HttpOptions(Struct, frozen=True):
     sorted_json: bool = False
     str_is_text: bool = False  # a str result is sent as text/plain, and not as JSON
 
-    json_errors: bool = True  # otherwise some errors are text, as the next four say
+    json_errors: bool = True  # false if any of the next four makes an error plain text
     failure: tuple[int, str] | None = None  # the status and text when user code or a client raises
-    fault_text: str | None = None  # when the server itself does
+    fault_text: str | None = None  # the text when the server's own code raises
     malformed_json_text: str | None = None
     bad_body_is_text: bool = False
 
@@ -92,7 +92,7 @@ class LoadingOptions(Struct, frozen=True):
     payload_label: str = "payload"  # in debug lines
     # When a model that is already in --model-dir is used in place of the model's own path.
     use_model_dir: Literal["never", "if_path_is_missing", "always"] = "never"
-    tf_serving_reads_model_dir: bool = False  # so it is not told to load that model
+    tf_serving_reads_model_dir: bool = False  # TF Serving has loaded that folder itself
 
 
 class MetricOptions(Struct, frozen=True):
@@ -107,7 +107,8 @@ class MetricOptions(Struct, frozen=True):
 class ProbeFiles(Struct, frozen=True):
     """Lists where probe files go when no flag says.
 
-    Each item is a path, and the folder whose presence shows that a probe reads that path.
+    Each item is a path and a folder. The path is written only if the folder exists, which shows
+    that this is the kind of container whose probes read it.
     """
 
     readiness: tuple[tuple[str, str], ...] = ()

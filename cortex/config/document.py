@@ -15,9 +15,9 @@ MAX_BYTES = 1024**2
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 
-KeyPath = tuple[Hashable, ...]
+KeyPath = tuple[Hashable, ...]  # the keys and list indexes that lead to a value
 
-_MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
+_MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}  # the bytes that a msgpack map starts with
 
 
 class Document(Struct, frozen=True):
@@ -25,9 +25,9 @@ class Document(Struct, frozen=True):
 
     source: str  # its name in errors
     value: Any
-    text: str = ""
+    text: str = ""  # of the file, in which errors find their lines
     is_model_list: bool = False  # made from another server's list of models, which may be empty
-    ignored_keys: tuple[str, ...] = ()  # of that list, which were left out of `value`
+    ignored_keys: tuple[str, ...] = ()  # the keys in such a list that are not acted on
 
     @classmethod
     def read(cls, source: str, path: Path) -> "Document":
@@ -52,7 +52,7 @@ class Document(Struct, frozen=True):
         except RecursionError:
             raise SpecError(f"{source}: nested more than {MAX_DEPTH} levels deep") from None
         except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
-            # PyYAML lets all of the first four out of a value with a wrong explicit tag.
+            # PyYAML raises these built-in errors for a value with a wrong tag, as in !!int x.
             raise SpecError(f"{source}: cannot be read: {error}") from None
         _check_bounds(source, document.value)
         return document
@@ -86,7 +86,7 @@ def _parse_text(source: str, text: str) -> object:
 
 
 def _check_bounds(source: str, value: object) -> None:
-    """Refuse a huge or endless value, which YAML's aliases let a small file stand for."""
+    """Refuse a huge or endless value. With YAML's aliases, a small file can expand to one."""
     pending, count = [(value, 0)], 0
     while pending:
         item, depth = pending.pop()

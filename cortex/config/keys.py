@@ -19,13 +19,13 @@ T = TypeVar("T")
 class Section(Struct, frozen=True):
     """Holds one mapping of a configuration file."""
 
-    # Keys that only a cluster acts on. A server accepts them, and names them in its log.
+    # Keys that only a cluster acts on. A server accepts them, and logs that it ignores them.
     CLUSTER_KEYS: ClassVar[tuple[str, ...]] = ()
-    ACCEPTS_ANY_KEY: ClassVar[bool] = False  # every unknown key counts as one of those
+    ACCEPTS_ANY_KEY: ClassVar[bool] = False  # if so, every unknown key counts as a cluster key
 
 
 class WrittenAs(NamedTuple):
-    """Gives the type that a file writes a key in, where loading converts it to the field's type."""
+    """Annotates a field that files write in another type, which loading converts to the field's."""
 
     type: Any
 
@@ -39,7 +39,7 @@ AT_LOAD: Any = None
 class Key(NamedTuple):
     """Describes one key of a section."""
 
-    attribute: str
+    attribute: str  # the field's name in Python
     type: Any  # as a file writes it
     default: Any
     required: bool
@@ -91,6 +91,7 @@ def one_of(*choices: str) -> Any:
 
 MAX_BATCH_SIZE = 1024
 MAX_LABELS = 100
+MAX_RANK = 32  # of a shape
 MODEL_NAME = r"\A[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\Z"
 
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]{1,4096}\Z", description="1 to 4,096 characters")]

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 STATE_DIR_VARIABLE = "CORTEX_STATE_DIR"
-# The images and the manifests set the variable to this, and it goes when the container does.
+# The state folder in images and manifests. What is in it is lost with the container.
 CONTAINER_STATE_DIR = "/tmp/cortex/state"
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 
@@ -16,22 +16,22 @@ _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 class LoadOptions(Struct, frozen=True):
     """Says which API to load, where its files go, and what it may do."""
 
-    target: str
-    api: str | None
+    target: str  # a path or URL, as the user typed it
+    api: str | None  # which of the target's APIs
     cache_dir: Path
     project_dir: Path | None
     model_dir: Path | None
     install: bool
     allow_pickle: bool
     owns_tf_serving: bool  # whether it may replace the list of models in the spec's TF Serving
-    variables: Mapping[str, str]  # the environment, and over it the flags that bear on the spec
+    variables: Mapping[str, str]  # the environment, with flags written as their variables
 
 
 class RunOptions(LoadOptions, frozen=True):
-    """Adds where a running API sends its metrics and logs, and keeps its state."""
+    """Says, besides what to load, where a running API's metrics, logs and state go."""
 
     statsd_host: str
-    statsd_port: int | None  # None: that of `ApiSpec.metrics`
+    statsd_port: int | None  # None: `ApiSpec.metrics.statsd_port`
     state_dir: Path
     json_log: bool
     log_config: Path | None
@@ -39,18 +39,19 @@ class RunOptions(LoadOptions, frozen=True):
 
 
 def cache_folder(given: str | os.PathLike[str] | None) -> Path:
-    """Return the folder for downloads: the one that is given, or else the user's own."""
+    """Return the folder for downloads: the one that is given, or else the XDG default."""
     return _folder(given, "XDG_CACHE_HOME", "~/.cache")
 
 
 def state_folder(given: str | os.PathLike[str] | None) -> Path:
-    """Return the folder for state: the one that is given, or else the user's own."""
+    """Return the folder for state: the one that is given, or else the XDG default."""
     return _folder(given, "XDG_STATE_HOME", "~/.local/state")
 
 
 def _folder(given: str | os.PathLike[str] | None, xdg_variable: str, fallback: str) -> Path:
-    """Return an absolute path, as the project later becomes the working directory."""
+    """Return `given`, or else the folder "cortex" below an XDG base directory."""
     default = os.path.join(os.environ.get(xdg_variable) or fallback, "cortex")
+    # The path must be absolute, because the project later becomes the working directory.
     return Path(os.path.abspath(os.path.expanduser(given or default)))
 
 

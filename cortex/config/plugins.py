@@ -1,7 +1,8 @@
 """Lists the code in `cortex.compat` that lower layers call, as "module:attribute" strings.
 
 This is the only file outside `cortex.compat` that names other servers. A string is imported when
-it is first loaded, so an API pays only for what it uses.
+it is first loaded, so an API pays only for what it uses. The comment above a function's string
+gives that function's arguments and result.
 """
 
 import pkgutil
@@ -17,9 +18,9 @@ APPLY_RELEASE = "cortex.compat.cortex.releases:apply_release"
 # Lists of models, as TF Serving and OVMS write them
 
 # (folder) -> Path | None: the list that a folder holds.
-FIND_MODEL_LIST = "cortex.compat.tf_serving:find"
+FIND_MODEL_LIST = "cortex.compat.tf_serving:find_model_list"
 # (source, path) -> Document | None: that list as a spec, or None if the file is not a list.
-READ_MODEL_LIST = "cortex.compat.tf_serving:read"
+READ_MODEL_LIST = "cortex.compat.tf_serving:read_model_list"
 
 # Jobs
 

@@ -13,7 +13,8 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from cortex.config import plugins
-from cortex.config.models import resolve_models, resolve_url
+from cortex.config.keys import MAX_RANK
+from cortex.config.models import has_openvino_keys, resolve_models, resolve_url
 from cortex.config.predictor_spec import (
     CodeSpec,
     Convention,
@@ -34,24 +35,21 @@ from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote, suggest
 
 
-def resolve_predictor(source: Selection, class_name: str | None) -> PredictorSpec:
-    """Return the finished `predictor`, but for its numbers of workers and threads."""
-    given: Any = source.entry.predictor  # several keys are still in their written types
-    code, tf_serving = _code(source, class_name), _tf_serving(source)
-    # Variables alone do not make a predictor with no model TensorFlow's.
+def resolve_predictor(selection: Selection, class_name: str | None) -> PredictorSpec:
+    """Return the finished `predictor`, except for its numbers of workers and threads."""
+    given: Any = selection.entry.predictor  # several keys are still in their written types
+    code, tf_serving = _resolve_code(selection, class_name), _resolve_tf_serving(selection)
+    # An address that only the environment gives does not replace a model's path, unless the
+    # file asks for TensorFlow.
     has_tf_serving = bool(tf_serving and (given.tf_serving or given.type == "tensorflow"))
-    models, needs_openvino = resolve_models(source, has_tf_serving)
-    _check_parts(source, code, models)
-    for name, value in given.env.items():
-        if name.startswith("CORTEX_"):
-            raise source.error("predictor.env", f"{quote(name)}: the prefix CORTEX_ is reserved")
-        if not name or "=" in name or "\0" in name + value:
-            raise source.error("predictor.env", f"{quote(name)} cannot be set as a variable")
+    models = resolve_models(selection, has_tf_serving)
+    _check_code_and_models(selection, code, models)
+    _check_env(selection)
 
-    kind, convention = "openvino" if needs_openvino else given.type, None
-    if kind in plugins.APPLY_SETTINGS:
+    kind, convention = "openvino" if has_openvino_keys(given) else given.type, None
+    if kind in plugins.APPLY_SETTINGS:  # the code was written for another server
         if models:
-            raise source.error("predictor.models", f"type {kind} loads its own; remove it")
+            raise selection.error("predictor.models", f"type {kind} loads its own; remove it")
         kind, convention = "python", Convention(given.type)
     missing = given.missing_values
     if isinstance(missing, dict):
@@ -62,7 +60,7 @@ def resolve_predictor(source: Selection, class_name: str | None) -> PredictorSpe
         for name, options in (item.items() if isinstance(item, dict) else [(item, None)])
     )
     return replace(
-        source.entry.predictor,
+        selection.entry.predictor,
         type=kind or ("tensorflow" if given.tf_serving else None),
         convention=convention,
         code=code,
@@ -71,53 +69,66 @@ def resolve_predictor(source: Selection, class_name: str | None) -> PredictorSpe
         config=MappingProxyType(given.config),
         env=MappingProxyType(given.env),
         providers=providers,
-        missing_values=source.entry.defaults.missing_values if missing is None else missing,
-        signature=None if given.signature is None else _signature(source, given.signature),
+        missing_values=selection.entry.defaults.missing_values if missing is None else missing,
+        signature=None
+        if given.signature is None
+        else _resolve_signature(selection, given.signature),
     )
 
 
-def _check_parts(source: Selection, code: CodeSpec | None, models: ModelsSpec | None) -> None:
+def _check_code_and_models(
+    selection: Selection, code: CodeSpec | None, models: ModelsSpec | None
+) -> None:
     """Check that the API has the code and the models that its kind and type need."""
-    entry, kind = source.entry, source.entry.predictor.type
+    entry, kind = selection.entry, selection.entry.predictor.type
     if entry.kind == "task" and (code is None or models):
-        raise source.error("predictor", 'a task has "path" (the Python file), and no models')
+        raise selection.error("predictor", 'a task has "path" (the Python file), and no models')
     if models is None and kind == "tensorflow":
         problem = 'type tensorflow needs "models: {path: ...}" or "tf_serving: {address: ...}"'
-        raise source.error("predictor", problem)
+        raise selection.error("predictor", problem)
     if models is None and kind in RUNTIMES and kind != "python":
-        raise source.error("predictor", f'an {kind} predictor needs "models: {{path: ...}}"')
+        raise selection.error("predictor", f'an {kind} predictor needs "models: {{path: ...}}"')
     if code is None and (models is None or kind == "python"):
-        raise source.error("predictor", '"path" (the Python file) or a model is required')
+        raise selection.error("predictor", '"path" (the Python file) or a model is required')
     if code is None and models and not models.is_single and not entry.http.query_chooses_model:
-        raise source.error("predictor", 'several models need "path": code that chooses one')
-    protocol = source.environ.get("CORTEX_SERVING_PROTOCOL", "http").strip().lower()
+        raise selection.error("predictor", 'several models need "path": code that chooses one')
+    protocol = selection.environ.get("CORTEX_SERVING_PROTOCOL", "http").strip().lower()
     if protocol != "http" and not (protocol == "grpc" and code and code.protobuf_path):
         raise SpecError(
             'CORTEX_SERVING_PROTOCOL: expected "http", or "grpc" with predictor.protobuf_path'
         )
     if entry.predictor.protobuf_path and code is None:
-        raise source.error("predictor.protobuf_path", 'it needs "path" (the Python file)')
+        raise selection.error("predictor.protobuf_path", 'it needs "path" (the Python file)')
+
+
+def _check_env(selection: Selection) -> None:
+    for name, value in selection.entry.predictor.env.items():
+        if name.startswith("CORTEX_"):
+            raise selection.error("predictor.env", f"{quote(name)}: the prefix CORTEX_ is reserved")
+        if not name or "=" in name or "\0" in name + value:
+            raise selection.error("predictor.env", f"{quote(name)} cannot be set as a variable")
 
 
 # Code
 
 
-def _code(source: Selection, class_name: str | None) -> CodeSpec | None:
-    given, environ = source.entry.predictor, source.environ
+def _resolve_code(selection: Selection, class_name: str | None) -> CodeSpec | None:
+    """Return where the predictor's code is, or None for a model with no code."""
+    given, environ = selection.entry.predictor, selection.environ
     if given.path is None:
         return None
-    if source.entry.project_key:
-        project = stored_url(source, source.entry.project_key)
-    elif not urls.is_remote(source.folder):
-        project = source.folder
+    if selection.entry.project_key:
+        project = stored_url(selection, selection.entry.project_key)
+    elif not urls.is_remote(selection.folder):
+        project = selection.folder
     elif not (project := environ.get("CORTEX_PROJECT_DIR", "")):
-        raise source.error("predictor.path", 'a spec in S3 needs "project_key" to find its code')
+        raise selection.error("predictor.path", 'a spec in S3 needs "project_key" to find its code')
 
     def inside(key: str, path: str) -> str:
         relative = PurePosixPath(os.path.normpath(path.replace("\\", "/")))
         if relative.is_absolute() or ".." in relative.parts:
             problem = f"expected a path inside the project, got {quote(path)}"
-            raise source.error(f"predictor.{key}", problem)
+            raise selection.error(f"predictor.{key}", problem)
         return str(relative)
 
     python_path = given.python_path and inside("python_path", given.python_path)
@@ -137,40 +148,44 @@ def _code(source: Selection, class_name: str | None) -> CodeSpec | None:
     )
 
 
-def stored_url(source: Selection, key: str) -> str:
-    """Return the URL of a stored spec's key, which counts from the top of a bucket or its copy."""
-    if urls.is_s3(source.folder):
-        root = urls.bucket_root(source.folder)
-    elif bucket := source.environ.get("CORTEX_BUCKET"):
+def stored_url(selection: Selection, key: str) -> str:
+    """Return the URL of an S3 key that a stored spec gives, such as its `project_key`.
+
+    A spec on disk is taken to be in a local copy of its bucket, unless CORTEX_BUCKET names one.
+    """
+    if urls.is_s3(selection.folder):
+        root = urls.bucket_root(selection.folder)
+    elif bucket := selection.environ.get("CORTEX_BUCKET"):
         root = f"s3://{bucket}"
     else:
-        root = source.folder.removesuffix("/" + os.path.dirname(source.entry.key or ""))
+        root = selection.folder.removesuffix("/" + os.path.dirname(selection.entry.key or ""))
     return urls.resolve(root, key)
 
 
 # The signature
 
 MAX_FIELDS = 1000
-MAX_RANK = 32
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _V2_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _TYPES = ("bool", *_INTEGERS, *_V2_FLOATS.values(), "string", "bytes")
 _TYPE_KEYS = ("type", "dtype", "datatype")
 
 
-def _signature(source: Selection, given: Mapping[str, object]) -> SignatureSpec:
+def _resolve_signature(selection: Selection, given: Mapping[str, object]) -> SignatureSpec:
     keys = normal_keys(given)
     try:
-        if source.entry.predictor.path is None:
+        if selection.entry.predictor.path is None:
             raise ValueError('a model with no code has its own; this needs "path"')
         if not keys or not keys.keys() <= {"inputs", "outputs"}:
             raise ValueError(f'expected "inputs" and "outputs", got {listing(given)}')
-        return SignatureSpec(*(_fields(side, keys.get(side, {})) for side in ("inputs", "outputs")))
+        return SignatureSpec(
+            *(_read_tensors(side, keys.get(side, {})) for side in ("inputs", "outputs"))
+        )
     except ValueError as error:
-        raise source.error("predictor.signature", str(error)) from None
+        raise selection.error("predictor.signature", str(error)) from None
 
 
-def _fields(side: str, given: object) -> tuple[FieldSpec, ...]:
+def _read_tensors(side: str, given: object) -> tuple[FieldSpec, ...]:
     """Read tensors from a mapping, as `GET /predict` shows them, or a list, as V2 does."""
     if isinstance(given, list):
         pairs = [(normal_keys(each).get("name"), each) for each in given]
@@ -183,12 +198,13 @@ def _fields(side: str, given: object) -> tuple[FieldSpec, ...]:
         raise ValueError(f"{side}: there may be at most {MAX_FIELDS:,}")
     if not all(name and isinstance(name, str) for name in names) or len({*names}) < len(names):
         raise ValueError(f"{side}: each needs a name of its own, got {listing(names)}")
-    return tuple(_field(f"{side}: {quote(name)}", str(name), each) for name, each in pairs)
+    return tuple(_read_tensor(f"{side}: {quote(name)}", str(name), each) for name, each in pairs)
 
 
-def _field(place: str, name: str, given: object) -> FieldSpec:
+def _read_tensor(place: str, name: str, given: object) -> FieldSpec:
     keys = normal_keys(given) if isinstance(given, dict) else {"type": given}
-    for key in keys.keys() - {"name", "shape", *_TYPE_KEYS}:
+    if unknown := keys.keys() - {"name", "shape", *_TYPE_KEYS}:
+        key = min(unknown)
         raise ValueError(f"{place}: unknown key {quote(key)}; {suggest(key, ['type', 'shape'])}")
     written = str(next((keys[key] for key in _TYPE_KEYS if key in keys), "")).strip().lower()
     if (kind := _V2_FLOATS.get(written, written)) not in _TYPES:
@@ -224,30 +240,31 @@ def for_worker(spec: ApiSpec, index: int) -> ApiSpec:
     return replace(spec, predictor=replace(spec.predictor, tf_serving=server))
 
 
-def _tf_serving(source: Selection) -> TfServingSpec | None:
-    predictor, key = source.entry.predictor, "predictor.tf_serving"
+def _resolve_tf_serving(selection: Selection) -> TfServingSpec | None:
+    """Return the TF Serving that the environment or the file names, if either does."""
+    predictor, key = selection.entry.predictor, "predictor.tf_serving"
     if predictor.type in RUNTIMES and predictor.type != "tensorflow":
         if predictor.tf_serving:
-            raise source.error(key, 'it needs "type: tensorflow"')
+            raise selection.error(key, 'it needs "type: tensorflow"')
         return None
     given = predictor.tf_serving or TfServingSpec()
-    address = _address_in_variables(source.environ)
+    address = _address_in_variables(selection.environ)
     if address is None and given.address:
         address = _with_port(given.address.strip().removeprefix("grpc://"))
         if address is None:
-            raise source.error(f"{key}.address", f"{_ADDRESS_FORM}, got {quote(given.address)}")
+            raise selection.error(f"{key}.address", f"{_ADDRESS_FORM}, got {quote(given.address)}")
     if address is None:
         if predictor.tf_serving:
-            raise source.error(key, '"address" or --tf-serve-port is required')
+            raise selection.error(key, '"address" or --tf-serve-port is required')
         return None
     if not given.timeout:
-        raise source.error(f"{key}.timeout", "expected a duration above zero")
+        raise selection.error(f"{key}.timeout", "expected a duration above zero")
     return replace(
         given,
         address=address,
         startup_timeout=given.timeout if given.startup_timeout is None else given.startup_timeout,
-        tls=_tls(source, given.tls or False),
-        one_per_worker="CORTEX_MULTIPLE_TF_SERVERS" in source.environ,
+        tls=_resolve_tls(selection, given.tls or False),
+        one_per_worker="CORTEX_MULTIPLE_TF_SERVERS" in selection.environ,
     )
 
 
@@ -274,11 +291,11 @@ def _with_port(address: str) -> str | None:
     return address if match[1] else f"{address}:8500"
 
 
-def _tls(source: Selection, given: bool | TlsSpec) -> TlsSpec | None:
+def _resolve_tls(selection: Selection, given: bool | TlsSpec) -> TlsSpec | None:
     key = "predictor.tf_serving.tls"
     if isinstance(given, bool):
         return TlsSpec() if given else None
     if (given.cert_file is None) != (given.key_file is None):
-        raise source.error(key, 'give "cert_file" with "key_file"')
+        raise selection.error(key, 'give "cert_file" with "key_file"')
     files = (given.ca_file, given.cert_file, given.key_file)
-    return TlsSpec(*(file and resolve_url(source, key, file) for file in files))
+    return TlsSpec(*(file and resolve_url(selection, key, file) for file in files))

@@ -56,22 +56,22 @@ class OpenVinoKeys(Section, frozen=True, kw_only=True):
 
 
 class NamedModelKeys(OpenVinoKeys, frozen=True):
-    """Holds one item of `predictor.models.paths`. Its keys override those beside `paths`."""
+    """Describes one of several models. Its keys override those in `predictor.models`."""
 
     name: ModelName
     """The name that callers and the predictor choose the model by."""
     path: Text | None = None
     """The model's file, folder or archive; leave it out if TF Serving already has the model."""
     model_path: Text | None = None
-    """An older name for that item's `path`."""
+    """An older name for `predictor.models.paths.path`."""
     signature_key: Text | None = None
     """The SavedModel signature to use for this model."""
     sha256: Digest | None = None
-    """The digest that `path`, if it is one file or archive, must have."""
+    """The SHA-256 digest of `path`, if that is one file or archive. Other content is refused."""
     versions: Any = None
-    """Which of this model's versions are served. Default: the `versions` beside `paths`."""
+    """Which of this model's versions are served. Default: `predictor.models.versions`."""
     labels: Annotated[dict[str, str], Meta(max_length=MAX_LABELS)] = {}
-    """More names for this model's versions."""
+    """Names for this model's versions, added to `predictor.models.labels`."""
 
 
 class ModelKeys(OpenVinoKeys, frozen=True):
@@ -82,19 +82,19 @@ class ModelKeys(OpenVinoKeys, frozen=True):
     paths: list[NamedModelKeys] = []
     """Several models, each with a `name` and a `path`."""
     dir: Text | None = None
-    """Several models: each folder in this one is a model of that name, and they may come and go."""
+    """Several models: each subfolder is a model of that name. Subfolders may be added and
+    removed while the server runs."""
     file: Text | None = None
     """Which file to load when a version holds several. Default: the only model file."""
     signature_key: Text | None = None
     """The SavedModel signature to use. Default: `predictor.signature_key`."""
     cache_size: Count | None = None
-    """Makes versions load on first use, and keeps this many in each worker's memory; it needs
-    `disk_cache_size`."""
+    """How many versions each worker keeps in memory. With it, a version is loaded on first use.
+    It needs `disk_cache_size`."""
     disk_cache_size: Count | None = None
     """How many versions each worker keeps on disk; at least `cache_size`."""
     sha256: Digest | None = None
-    """The digest that `path`, if it is one file or archive, must have; other content never
-    serves."""
+    """The SHA-256 digest of `path`, if that is one file or archive. Other content is refused."""
     versions: Any = None
     """Which versions are served: `latest`, `latest N`, `all`, or a list of up to 1,000 numbers.
     Default: `latest`."""
@@ -137,7 +137,8 @@ class ModelsSpec(Struct, frozen=True):
 
     named: tuple[ModelSpec, ...]
     is_single: bool  # there is one model, which answers to any name
-    folder: str | None  # each folder in it is a model, with the three values below, and `openvino`
+    folder: str | None  # `dir`: each folder in it is a model
+    # These three, and `openvino`, apply to the models in `folder`.
     file: str | None
     signature_key: str | None
     choice: Choice
@@ -174,13 +175,13 @@ class TlsSpec(Section, frozen=True):
 
 
 class TfServingSpec(Section, frozen=True):
-    """Says which TF Serving runs the models, in place of TensorFlow in the server itself."""
+    """Names a separate TF Serving that runs the models. Without it, this server runs them."""
 
     address: Text = AT_LOAD
-    """The `host:port` of its gRPC service, where the port defaults to 8500.
-    Default: `--tf-serve-port`."""
+    """The `host:port` of TF Serving's gRPC service. Without a port, it is 8500.
+    Default: from `--tf-serve-port`."""
     model_name: Text | None = None
-    """The name there of the API's only model. Default: the API's name."""
+    """The model's name in TF Serving, if the API has one model. Default: the API's name."""
     timeout: Seconds = 300.0
     """How long to wait for a prediction, within `limits.timeout`."""
     startup_timeout: Seconds = AT_LOAD
@@ -188,25 +189,25 @@ class TfServingSpec(Section, frozen=True):
     tls: Annotated[TlsSpec | None, WrittenAs(bool | TlsSpec)] = cast(Any, False)
     """`true` connects with TLS and trusts the public authorities; a mapping names PEM files."""
 
-    one_per_worker: Derived[bool] = False  # on the ports from that of `address` upward
+    one_per_worker: Derived[bool] = False  # worker N uses the port in `address` plus N
 
 
 class Dependencies(Section, frozen=True):
-    """Names the project's files that `--install` acts on."""
+    """Names the project's files that `--install` installs packages from."""
 
     pip: Text = "requirements.txt"
     """The requirements file for pip."""
     conda: Text = "conda-packages.txt"
     """A list of conda packages, which is accepted and not installed."""
     shell: Text = "dependencies.sh"
-    """A script that `bash -e` runs first."""
+    """A script that is run with `bash -e`, before pip."""
 
 
 class CodeSpec(Struct, frozen=True):
     """Says where the predictor's code is."""
 
     project: str  # a folder, or an archive of one
-    path: str  # relative to the project, as those below may be
+    path: str  # relative to the project. The paths below may also be absolute
     python_path: str | None
     class_name: str | None
     dependencies: Dependencies
@@ -229,15 +230,15 @@ class SignatureSpec(Struct, frozen=True):
 
 
 class Convention(Struct, frozen=True):
-    """Holds the settings of code that was written for another server, which each subclass it."""
+    """Marks code that was written for another server. A subclass adds that server's settings."""
 
     name: str  # its `predictor.type`
 
-    extra: ClassVar[str | None] = None  # of this package, which it needs
+    extra: ClassVar[str | None] = None  # the extra of cortex-serve that such code needs
     reads_columns_by_position: ClassVar[bool] = False
 
     def deployment_keys(self, predictor: "PredictorSpec") -> dict[str, Any]:
-        """Return the predictor's keys for a server that reads the spec before it has the files."""
+        """Return keys to add to a stored spec, which a server reads before it has the files."""
         return {}
 
 
@@ -252,8 +253,8 @@ class PredictorSpec(Section, frozen=True):
     CLUSTER_KEYS = ("image", "shm_size", "tensorflow_serving_image")
 
     type: Annotated[str | None, WrittenAs(_TypeKey)] = None
-    """The kind of model, or of code that was written for another server.
-    Default: told from the model's files and the class."""
+    """The model's runtime, or the other server that the code was written for.
+    Default: detected from the model's files and the class."""
     path: Text | None = None
     """The Python file with the predictor's class; leave it out to serve a model with no code."""
     class_name: Text | None = None
@@ -261,12 +262,13 @@ class PredictorSpec(Section, frozen=True):
     protobuf_path: Text | None = None
     """A `.proto` file with one gRPC service, whose `Predict` method the predictor answers."""
     signature: Annotated[SignatureSpec | None, WrittenAs(dict[str, Any])] = None
-    """The predictor's own `inputs` and `outputs` for the tensor protocols, each such as
-    `{x: {type: float32, shape: [-1, 4]}}`. Default: from the annotations of `predict`, if any."""
+    """The tensors that your class takes and returns, for the V2 and TF Serving protocols:
+    `inputs` and `outputs`, each such as `{x: {type: float32, shape: [-1, 4]}}`.
+    Default: from the annotations of `predict`, if any."""
     model: Text | None = None
     """A shorter way to write `models.path`."""
     models: Annotated[ModelsSpec | None, WrittenAs(ModelKeys | list[NamedModelKeys])] = None
-    """The models and their versions; a list means the same as `paths`."""
+    """Where the models are, and which versions to serve. A list is short for `models.paths`."""
     signature_key: Text | None = None
     """The SavedModel signature to use.
     Default: the only one, else `predict`, else `serving_default`."""
@@ -277,9 +279,9 @@ class PredictorSpec(Section, frozen=True):
     env: Mapping[str, str] = {}
     """Environment variables to set before the code is imported; none may start with `CORTEX_`."""
     python_path: Text | None = None
-    """One more folder of the project to import from."""
+    """A folder in the project to add to Python's import path."""
     dependencies: Dependencies = Dependencies()
-    """The files that `--install` acts on."""
+    """The files that `--install` installs packages from."""
     workers: Workers = field(name="processes_per_replica", default=AT_LOAD)
     """How many worker processes there are, each with its own predictor and models. Default: 1."""
     threads: Threads = field(name="threads_per_process", default=AT_LOAD)
@@ -296,8 +298,8 @@ class PredictorSpec(Section, frozen=True):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe level that is logged."""
     server_side_batching: dict[str, Any] | None = None
-    """Cortex's batching, with `max_batch_size` and `batch_interval`: each argument of `predict`
-    becomes a list."""
+    """Batching as Cortex did it, with `max_batch_size` and `batch_interval`: each argument of
+    `predict` becomes a list. New projects should use `batching`."""
 
     metadata: dict[Any, Any] = {}
     """An older name for `predictor.config`."""
@@ -309,5 +311,5 @@ class PredictorSpec(Section, frozen=True):
     # Code reads this in place of `path`, `class_name`, `protobuf_path`, `python_path` and
     # `dependencies`, which stay as they were written. None: a model with no code.
     code: Derived[CodeSpec | None] = None
-    has_handlers: Derived[bool] = False  # the code, if any, is functions around the model
+    has_handlers: Derived[bool] = False  # the code is pre_inference and post_inference
     convention: Derived[Convention | None] = None  # None: the code is written for this server

@@ -1,6 +1,9 @@
-"""Picks one API out of a configuration file, and checks its keys."""
+"""Picks one API out of a configuration file, and checks its keys.
 
-import hashlib
+A file holds one API, a list of entries, or a context: a spec that a Cortex cluster stored, with
+several APIs under `apis`.
+"""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +12,7 @@ from msgspec.structs import replace
 
 from cortex.config import plugins
 from cortex.config.document import Document, KeyPath
-from cortex.config.keys import Section, given_keys, keys_of
-from cortex.config.spec import SPEC_VERSION, ApiSpec, Autoscaling
+from cortex.config.spec import SPEC_VERSION, ApiSpec
 from cortex.config.validation import KeyValidator, normal_key, normal_keys
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote, suggest
@@ -19,7 +21,7 @@ Keys = dict[str, Any]
 
 _SPLITTERS = ("trafficsplitter", "apisplitter")
 _NOT_APIS = ("deployment", *_SPLITTERS)
-# A context is a stored spec of several APIs. It gives these keys once, for all of them.
+# A context gives these keys once, for all of its APIs.
 _CONTEXT_KEYS = ("key", "project_key", "metadata_root")
 
 
@@ -33,7 +35,7 @@ class Selection(Struct, frozen=True):
     raw_keys: Keys = {}  # the entry before validation, with the keys that only a cluster acts on
     is_stored_by_cortex: bool = False
     folder: str = ""  # that relative paths count from, on disk or in S3
-    older_names: Mapping[str, str] = {}  # for each key that the file gives under an older name
+    older_names: Mapping[str, str] = {}  # from today's dotted key to the one that the file uses
 
     def error(self, key: str, problem: str) -> SpecError:
         """Return an error that names the file, the line and the dotted key as the file has it."""
@@ -47,9 +49,9 @@ def select_api(document: Document, name: str | None, environ: Mapping[str, str])
     if not isinstance(value, dict | list) or not value:
         got = quote(value) if value else "nothing"
         raise document.error((), f'expected keys such as "name" and "predictor", got {got}')
-    written = entries_of(document)
-    path = _choose(document, name)
-    keys = normal_keys(written[path])
+    path = _find_api(document, name)
+    written = entries_of(document)[path]
+    keys = normal_keys(written)
     if (version := keys.get("spec_version")) not in (None, SPEC_VERSION):
         raise document.error(
             (*path, "spec_version"),
@@ -60,8 +62,8 @@ def select_api(document: Document, name: str | None, environ: Mapping[str, str])
 
     is_stored = _is_stored_by_cortex(value)
     validator = KeyValidator(document, lenient=is_stored)
-    entry = validator.section(ApiSpec, written[path], path)
-    if path and is_stored:
+    entry = validator.section(ApiSpec, written, path)
+    if path and is_stored:  # the file is a context
         shared = {key: normal_keys(value).get(key) for key in _CONTEXT_KEYS}
         context = validator.section(ApiSpec, shared, ())
         entry = replace(entry, **{key: getattr(context, key) for key in shared})
@@ -71,7 +73,7 @@ def select_api(document: Document, name: str | None, environ: Mapping[str, str])
 
 
 def entries_of(document: Document) -> dict[KeyPath, Any]:
-    """Return each entry of a list or a context, or else the whole file, by its place."""
+    """Return each entry of a list or a context, or else the whole file, by its path."""
     value = document.value
     if isinstance(value, list):
         return {(index,): each for index, each in enumerate(value)}
@@ -90,12 +92,13 @@ def api_names(document: Document) -> list[str]:
 
 
 def traffic_splitters(document: Document) -> dict[KeyPath, Any]:
-    """Return a file's TrafficSplitter entries, by their places."""
+    """Return a file's TrafficSplitter entries, by their paths."""
     entries = entries_of(document).items()
     return {path: each for path, each in entries if _kind(normal_keys(each)) in _SPLITTERS}
 
 
-def _choose(document: Document, wanted: str | None) -> KeyPath:
+def _find_api(document: Document, wanted: str | None) -> KeyPath:
+    """Return the path of the API whose name or id is `wanted`, or of the only API."""
     by_name: dict[str, KeyPath] = {}
     by_id: dict[str, KeyPath] = {}
     for path, entry in entries_of(document).items():
@@ -128,6 +131,7 @@ def _is_context(value: Any) -> bool:
 
 
 def _app_name(value: Any) -> str | None:
+    """Return the name of the app (or deployment) that early releases grouped APIs in."""
     if isinstance(value, list):
         apps = (keys for keys in map(normal_keys, value) if _kind(keys) == "deployment")
         return next((str(keys.get("name")) for keys in apps), None)
@@ -136,52 +140,3 @@ def _app_name(value: Any) -> str | None:
 
 def _kind(keys: Keys) -> str:
     return normal_key(keys.get("kind"))
-
-
-# Dashboards and stored classes are filed under an API's id, so the text that is hashed for it must
-# never change. A section goes by its class's name without "Spec", or else by this name:
-_HASHED_NAMES = {
-    "ApiSpec": "Entry",
-    "ModelKeys": "Models",
-    "NamedModelKeys": "NamedModel",
-    "HandlerBlock": "Handled",
-}
-# These keys are hashed whatever their values. Any other counts only when it is set, so that adding
-# a key to the tree changes no id.
-_ALWAYS_HASHED = {
-    "Entry": "predictor name kind compat tracker limits cors debug endpoint networking "
-    "spec_version id key project_key metadata_root",
-    "Predictor": "type path model models config env python_path threads_per_process "
-    "compute_threads providers missing_values log_level",
-    "Models": "path file",
-    "Tracker": "model_type key max_classes",
-    "Limits": "max_body_size timeout",
-    "Networking": "endpoint local_port",
-}
-
-
-def fingerprint(entry: ApiSpec) -> str:
-    """Return the id of an API whose file gives none: a hash of its keys as they were written.
-
-    The number of workers, and how many requests they take, do not count.
-    """
-    entry = replace(
-        entry,
-        predictor=entry.predictor and replace(entry.predictor, workers=None),
-        autoscaling=Autoscaling(threads_per_worker=entry.autoscaling.threads_per_worker),
-    )
-    return hashlib.sha256(_hashed_text(entry).encode()).hexdigest()[:16]
-
-
-def _hashed_text(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_hashed_text, value))}]"
-    if not isinstance(value, Section):
-        return ascii(value)
-    section = _HASHED_NAMES.get(name := type(value).__name__, name.removesuffix("Spec"))
-    always = _ALWAYS_HASHED.get(section, "").split()
-    pairs = []
-    for key in (*always, *sorted(given_keys(value).keys() - always)):
-        item = getattr(value, keys_of(type(value))[key].attribute)
-        pairs.append(f"{'async_' if key == 'async' else key}={_hashed_text(item)}")
-    return f"{section}({', '.join(pairs)})"

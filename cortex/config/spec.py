@@ -1,4 +1,4 @@
-"""Defines `ApiSpec`, the root of the configuration tree, and its sections but for `predictor`.
+"""Defines `ApiSpec`, the root of the configuration tree, and all sections except `predictor`.
 
 The same classes say which keys a file may have and hold the loaded values. The validator fills
 them with what the file says; `cortex.config.resolution` then adds defaults and makes every path
@@ -55,10 +55,10 @@ Kind = Literal["realtime", "batch", "async", "task"]
 
 
 class Limits(Section, frozen=True):
-    """Bounds the size, number and duration of requests. Each limit holds in one worker."""
+    """Bounds the size, number and duration of requests. Each limit applies to each worker."""
 
     max_body_size: Bytes = 64 * 1024**2
-    """The largest body, before and after inflating, or gRPC message; a larger one gets 413."""
+    """The largest request body, compressed or not, or gRPC message. A larger one gets 413."""
     max_header_size: Bytes = 64 * 1024
     """The largest request line and headers; more gets 431."""
     max_json_depth: Annotated[int, whole_number(1, 1024)] = 1024
@@ -76,8 +76,8 @@ class Limits(Section, frozen=True):
     max_queue: Annotated[int, whole_number(0, 100_000)] = 1024
     """How many requests may wait, beyond `threads_per_process`; the next gets 503."""
     max_queued_bytes: Bytes = 512 * 1024**2
-    """The memory that all bodies may take together; beyond it a request gets 503, unless it is
-    the only one."""
+    """The memory that all request bodies may take together. Beyond it a request gets 503, unless
+    it is the only one."""
     max_connections: Annotated[int, whole_number(1, 100_000)] = AT_LOAD
     """How many connections may be open; beyond it idle ones are closed, or new ones wait.
     Default: 3,072 more than the requests that may run or wait."""
@@ -86,22 +86,23 @@ class Limits(Section, frozen=True):
     max_worker_memory: Size | None = None
     """The worker is replaced when its resident size (on macOS, its peak) passes this."""
     timeout: OptionalSeconds = AT_LOAD
-    """The time from a request's headers to its answer, and between a stream's chunks; later gets
-    504, and `0` is no limit. Default: `60s`."""
+    """The longest time from a request's headers to its answer, or between a stream's chunks.
+    A slower request gets 504. `0` is no limit. Default: `60s`."""
     hang_timeout: OptionalSeconds = AT_LOAD
     """The worker is replaced when one call takes this long; `0` is no limit.
-    Default: `5m`, or twice a longer `timeout`, or no limit if `timeout` has none."""
+    Default: the longer of `5m` and twice `timeout`; no limit if `timeout` is `0`."""
     read_timeout: Seconds = 30.0
-    """The time to send the headers, and then each 64 KiB of the body; slower gets 408."""
+    """How long a caller may take to send the headers, and then each 64 KiB of the body. A slower
+    one gets 408."""
     idle_timeout: Seconds = 120.0
-    """A connection is closed after being idle, or not reading its reply, for this long."""
+    """A connection is closed when its caller is idle, or reads no reply, for this long."""
     max_connection_age: OptionalSeconds = 300.0
     """A gRPC caller is told to reconnect after this long, so that it finds new workers and
     replicas; `0` is never."""
     load_timeout: OptionalSeconds = 3600.0
     """The start fails if loading takes this long; `0` is no limit."""
     drain_delay: Seconds = 0.0
-    """After SIGTERM, how long to go on taking requests while `/readyz` says no, so that load
+    """After SIGTERM, how long to go on taking requests while `/readyz` fails, so that load
     balancers can notice."""
     shutdown_grace: Seconds = AT_LOAD
     """How long after SIGTERM requests may still finish; it must be more than `drain_delay`.
@@ -119,7 +120,7 @@ class BatchingSpec(Section, frozen=True):
     max_wait: Seconds = 0.0
     """How long a batch that is not full waits for more, up to `60s`."""
 
-    is_auto: Derived[bool] = False  # a model is batched only if its rows are known independent
+    is_auto: Derived[bool] = False  # batch only a model whose rows are known to be independent
     through_predict: Derived[bool] = False  # each argument of `predict` is a list
 
 
@@ -127,41 +128,43 @@ class RolloutSpec(Section, frozen=True):
     """Says how a new model version is tried on live traffic before it takes over."""
 
     mode: Literal["shadow", "canary"]
-    """A `shadow` gets a copy of the model's inputs and answers nobody; a `canary` answers its
-    share."""
+    """With `shadow`, the new version gets copies of requests, and callers never see its results.
+    With `canary`, it answers its share of requests."""
     share: Fraction = 0.1
     """The share of requests for `latest` that the new version gets, drawn at random."""
     min_requests: Count = 200
-    """How many requests are compared, in all workers together, before a verdict."""
+    """How many requests are compared, in all workers together, before the new version is accepted
+    or rejected."""
     min_agreement: Rate = 0.99
-    """The share of those on which both versions must agree."""
+    """The share of compared requests on which the two versions must agree."""
     max_error_rate: Rate = 0.01
-    """By how much the new version's share of failures may pass the current version's."""
+    """By how much the new version's share of failures may exceed the current version's."""
     max_latency_ratio: Amount | None = None
-    """The most that its mean time may be, as a multiple of the current version's."""
+    """The new version's highest mean latency, as a multiple of the current version's."""
     tolerance: Amount = 1e-5
     """How far apart two numbers may be and still agree."""
     compare: Literal["auto", "values", "classes"] = "auto"
-    """`auto` compares probabilities by their likeliest class and other floats by `tolerance`;
-    `values` always uses `tolerance`; `classes` also accepts the same largest value in each row."""
+    """When two results agree. `auto`: probabilities have the same likeliest class, and other
+    floats are within `tolerance`. `values`: all floats are within `tolerance`. `classes`: as
+    `auto`, or each row's largest value is in the same place, which suits logits."""
     automatic: bool = True
-    """`false` leaves the verdict to you."""
+    """With `false`, you accept or reject the new version yourself."""
 
 
 class CaptureSpec(Section, frozen=True):
     """Says which requests and replies are recorded, and where."""
 
     to: Text
-    """A local folder, or a prefix in S3."""
+    """Where the records go: a local folder or an `s3://` prefix."""
     share: Fraction = 0.01
     """The share of requests to `/predict` that are recorded, drawn at random."""
     mask: Annotated[Sequence[Text], Meta(max_length=100)] = []
     """Up to 100 keys whose values become `"[masked]"`, at any depth and in any letter case; `a.b`
     is `b` inside `a`."""
     max_size: Bytes = 1024**3
-    """The most that this API's files there may take; the oldest are removed."""
+    """The most space that this API's records may take. Beyond it, the oldest are removed."""
     max_age: Seconds = 7 * 24 * 3600.0
-    """Files that are older than this are removed, for as long as a server runs."""
+    """A running server removes records that are older than this."""
 
 
 class TrackerSpec(Section, frozen=True):
@@ -170,7 +173,7 @@ class TrackerSpec(Section, frozen=True):
     model_type: Literal["classification", "regression"]
     """`classification` counts each class, and `regression` makes a histogram of a number."""
     key: Text | None = None
-    """The entry of the result, or the model's output, to read. Default: the whole result."""
+    """Which key of the result, or output of the model, to track. Default: the whole result."""
     max_classes: Annotated[int, whole_number(1, 10_000)] = 100
     """How many different classes are counted by name; later ones count as `_other`."""
 
@@ -181,13 +184,13 @@ class StatsdSpec(Section, frozen=True):
     status: MetricName | None = None
     """The name of the counter of replies. Default: `StatusCode`."""
     latency: MetricName | None = None
-    """The name of the histogram of their times. Default: `Latency`."""
+    """The name of the histogram of request times. Default: `Latency`."""
     prediction: MetricName | None = None
     """The name of the tracker's metric. Default: `Prediction`."""
     code_tag: MetricName | None = None
-    """The name of the tag that holds `2XX`. Default: `Code`."""
+    """The name of the tag for a reply's status class, such as `2XX`. Default: `Code`."""
     tags: Annotated[list[dict[str, str]], Meta(max_length=8)] = []
-    """Up to 8 mappings of tags, with each line sent once for each; a value may hold `{name}`,
+    """Up to 8 sets of tags. Each metric is sent once with each set. A value may hold `{name}`,
     `{id}`, `{app}`, `{predictor_id}` or `{deployment_id}`.
     Default: `[{APIName: "{name}", APIID: "{id}"}]`."""
 
@@ -197,28 +200,29 @@ class StatsdSpec(Section, frozen=True):
 
 
 class ProtocolsSpec(Section, frozen=True):
-    """Holds the settings of the protocols."""
+    """Adjusts the protocols, for callers that were written for another server."""
 
     predict: Annotated[str, WrittenAs(one_of("cortex", *plugins.PREDICT_ROUTES))] = AT_LOAD
-    """Whose bodies `/predict` takes and gives.
+    """The format of requests and replies at `/predict`.
     Default: `predictor.type` if that is one of the choices, else `cortex`."""
     tensor_content: bool = False
-    """TF Serving's gRPC replies use `tensor_content`, and not the typed fields."""
+    """With `true`, TF Serving's gRPC replies use `tensor_content` in place of the typed fields."""
     stream_replies: Literal["bare", "wrapped"] = AT_LOAD
     """Each reply of V2's `ModelStreamInfer` is a `ModelStreamInferResponse` (`wrapped`, as in
     Triton) or a `ModelInferResponse` (`bare`).
     Default: `wrapped`, unless `predictor.type` names a server whose callers expect `bare`."""
     ovms: bool = False
-    """TF Serving's REST metadata is in camelCase, as OVMS writes it.
+    """With `true`, TF Serving's REST metadata is in camelCase, as OpenVINO Model Server (OVMS)
+    writes it.
     Default: `true` only when the target is OVMS's `config.json`."""
     any_signature: bool = False
-    """A SavedModel loads even if none of its signatures is the default, as callers name theirs.
+    """With `true`, a SavedModel loads even if it has no default signature. Callers then name one.
     Default: `true` only when the target is TF Serving's `models.config`."""
 
     compresses: Derived[bool] = True  # V2's replies, for a caller that accepts it
     server_name: Derived[str] = "cortex-serve"
-    server_version: Derived[str | None] = None  # None: ours
-    extensions: Derived[tuple[str, ...]] = ()  # of V2, beyond ours
+    server_version: Derived[str | None] = None  # None: this package's version
+    extensions: Derived[tuple[str, ...]] = ()  # more V2 extensions to list in the server's metadata
 
 
 class QueueSpec(Section, frozen=True):
@@ -228,31 +232,32 @@ class QueueSpec(Section, frozen=True):
     """
 
     type: Literal["sqlite", "sqs"] = AT_LOAD
-    """The kind of queue; with `sqs` and no `url`, queues are made and removed as they are needed.
+    """The kind of queue; with `sqs` and no `url`, the server creates and deletes queues.
     Default: `sqlite`, or `sqs` if `url` or `fifo` is set."""
     url: Text | None = None
     """One SQS queue, standard or FIFO, for all of this API's work."""
     fifo: bool = False
-    """The SQS queues that are made are FIFO queues."""
+    """With `true`, the server creates FIFO queues in SQS."""
     lease: Seconds = 10.0
-    """How soon a dead worker's batch is taken over, from `1s` to `1h`; it does not bound the
-    work."""
+    """How soon another worker takes over from one that has died, from `1s` to `1h`. It does not
+    limit how long the work may take."""
 
 
 class JobsSpec(Section, frozen=True):
     """Bounds jobs and async requests, and says where their state is kept."""
 
     state: Text | None = None
-    """A folder or `s3://` prefix for their state and results.
+    """A folder or `s3://` prefix for the state and results of jobs and async requests.
     Default: under `metadata_root`, else under `--state-dir`."""
     allowed_prefixes: Annotated[Sequence[Text], Meta(max_length=100)] = []
     """Up to 100 folders or `s3://` prefixes that a job sent over HTTP may read and write."""
     max_workers: Workers = 16
-    """How many workers such a job may ask for, and a server runs for all jobs together."""
+    """The most workers that a job sent over HTTP may ask for, and that a server runs for all jobs
+    together."""
     max_active: Annotated[int, whole_number(1, 10_000)] = 100
     """How many jobs may be unfinished; the next gets 503."""
     max_tries: Annotated[int, whole_number(1, 100)] = AT_LOAD
-    """How often a row or an async request that fails is tried. Default: 3."""
+    """How many times a failing row or async request is tried. Default: 3."""
     call_timeout: OptionalSeconds = AT_LOAD
     """A call that takes longer counts as a crash, except in a task; `0` is no limit.
     Default: `1h`."""
@@ -262,8 +267,8 @@ class JobsSpec(Section, frozen=True):
     """How long an async request's result is kept."""
 
     queue: Derived[QueueSpec] = AT_LOAD
-    takes_requests: Derived[bool] = False  # async ones
-    # The job's spec, or the queue, that a cluster's operator has started this process for.
+    takes_requests: Derived[bool] = False  # whether it takes async requests
+    # The URL of the job's spec, or of the queue, if a cluster's operator started this process.
     operator: Derived[str | None] = None
 
 
@@ -271,7 +276,7 @@ class Cors(Section, frozen=True):
     """Says which web pages may call the API."""
 
     origins: list[str]
-    """Origins such as `https://app.example`, or `"*"`."""
+    """The sites that may call the API, such as `https://app.example`, or `"*"` for any."""
 
 
 class Networking(Section, frozen=True):
@@ -280,7 +285,7 @@ class Networking(Section, frozen=True):
     CLUSTER_KEYS = ("api_gateway",)
 
     endpoint: Endpoint | None = None
-    """One more path for `/predict`."""
+    """Another URL path that answers as `/predict` does."""
     local_port: Port = 8888
     """The HTTP port, unless `--port` gives one."""
 
@@ -299,7 +304,7 @@ class Autoscaling(Section, frozen=True):
 
 
 class HandlerBlock(Section, frozen=True):
-    """Holds a model and its request handlers: `tensorflow` or `onnx`, in place of `predictor`."""
+    """Holds an older form of `predictor`, under `tensorflow` or `onnx`."""
 
     model: Text
     """The same as `predictor.models.path`."""
@@ -321,14 +326,14 @@ class SidePort(Struct, frozen=True):
 
 
 class Listeners(Struct, frozen=True):
-    """Says where else the server listens. Flags override all of it."""
+    """Holds the host and extra ports that another server's settings give. Flags override it."""
 
     host: str | None = None
     grpc: SidePort | None = None
     flatbuffers: SidePort | None = None
     metrics: SidePort | None = None
-    metrics_path: str = "/metrics"  # on that port
-    max_message_size: int | None = None  # of gRPC, both ways. None: in, limits.max_body_size
+    metrics_path: str = "/metrics"  # on the metrics port
+    max_message_size: int | None = None  # for gRPC, both ways. None: limits.max_body_size applies
 
 
 _KindKey = Literal["api", "RealtimeAPI", "SyncAPI", "BatchAPI", "AsyncAPI", "TaskAPI"]
@@ -348,8 +353,8 @@ class ApiSpec(Section, frozen=True):
     """Whether the API answers at once, takes batch jobs, takes async requests or runs tasks; `api`
     and `SyncAPI` mean `RealtimeAPI`. Default: `RealtimeAPI`."""
     compat: Text | None = None
-    """A release of Cortex whose defaults, replies and metrics the API is to have, such as
-    `"0.25"`. Default: none, but a file that is a list is always taken for Cortex's."""
+    """Use the defaults, replies and metrics of this release of Cortex, such as `"0.25"`. A file
+    that is a list of APIs always counts as Cortex's, and its release is guessed if not given."""
     tracker: TrackerSpec | None = None
     """Sends each prediction as a metric."""
     statsd: StatsdSpec = StatsdSpec()
@@ -357,26 +362,27 @@ class ApiSpec(Section, frozen=True):
     limits: Limits = Limits()
     """Sizes, queues, timeouts and draining."""
     batching: Annotated[BatchingSpec | None, WrittenAs(_BatchingKey)] = AT_LOAD
-    """`auto` batches only where that is known to be safe; `on`, or a mapping, is your word that
-    a model's rows are independent. Default: `auto`."""
+    """Whether waiting requests are joined into one call. `auto` does so only where that is known
+    to be safe. Use `on`, or a mapping, only if no row's result depends on another row.
+    Default: `auto`."""
     rollout: RolloutSpec | None = None
-    """Tries each new model version as a shadow or a canary."""
+    """Tries each new model version on live traffic before it takes over."""
     capture: CaptureSpec | None = None
     """Records a share of requests and their replies."""
     cors: Cors | None = None
     """Lets web pages on other sites call the API."""
     debug: bool = True
-    """`false` ignores `?debug=true`, which logs a request's payload."""
+    """Whether a caller may add `?debug=true` to have a request's payload logged."""
     console: bool = True
-    """`false` removes the web console."""
+    """Whether the web console is served."""
     networking: Networking = Networking()
-    """The port, and one more path for `/predict`."""
+    """The HTTP port, and another URL path for `/predict`."""
     protocols: ProtocolsSpec = ProtocolsSpec()
-    """Settings of TF Serving's protocol, V2 and the others."""
+    """Settings for TF Serving's protocol, the Open Inference (V2) protocol and `/predict`."""
     definition: PredictorSpec | None = None
     """Takes the place of `predictor` in a `TaskAPI`."""
     async_: bool = field(name="async", default=False)
-    """`true` lets a realtime API take async requests too."""
+    """Whether a realtime API takes async requests too."""
     queue: QueueSpec = QueueSpec()
     """The queue for jobs and async requests."""
     jobs: JobsSpec = JobsSpec()
@@ -410,19 +416,20 @@ class ApiSpec(Section, frozen=True):
     """In a stored spec: the format's version, which is 1. Without it, a spec with `id` and
     `project_key` is taken for one that Cortex stored."""
     id: Name = AT_LOAD
-    """In a stored spec: the `APIID` tag of its metrics. Default: a hash of the spec."""
+    """In a stored spec: the API's id, which is the `APIID` tag of its metrics.
+    Default: a hash of the spec."""
     predictor_id: Name | None = None
     """In a stored spec: the value of `{predictor_id}` in `statsd.tags`. Default: `id`."""
     deployment_id: Name | None = None
     """In a stored spec: the value of `{deployment_id}` in `statsd.tags`. Default: `id`."""
     key: Text | None = None
-    """In a stored spec: its own key in its bucket."""
+    """In a stored spec: the S3 key of the spec itself."""
     project_key: Text | None = None
     """In a stored spec: the project's archive or folder, as an `s3://` URL or a key in the spec's
     bucket."""
     metadata_root: Text | None = None
-    """In a stored spec: where tracked classes, verdicts on versions and jobs are kept, as an
-    `s3://` URL or a key. Default: below `--state-dir`."""
+    """In a stored spec: where the tracker's classes, the results of rollouts, and jobs are kept,
+    as an `s3://` URL or a key in the spec's bucket. Default: below `--state-dir`."""
 
     app_name: Derived[str | None] = None  # of the `kind: deployment` entry in its file
     home: Derived[str | None] = None  # the folder of its cortex.yaml, if that is on this machine
@@ -430,7 +437,7 @@ class ApiSpec(Section, frozen=True):
     cors_origins: Derived[tuple[str, ...]] = ()
     has_listed_origins: Derived[bool] = False  # otherwise `cors_origins` is only a default
     listeners: Derived[Listeners] = Listeners()
-    ignored_keys: Derived[tuple[str, ...]] = ()  # that the file sets, and a server does not act on
+    ignored_keys: Derived[tuple[str, ...]] = ()  # keys in the file that a server does not act on
 
     emulates: Derived[str | None] = None  # the other server that it behaves as, for the log
     notes: Derived[tuple[str, ...]] = ()  # to log at the start

@@ -23,19 +23,19 @@ from cortex.lib.storage.stores import WRONG_KIND_ERRORS
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")
-# These need a predictor, and are told so instead of being misread as a spec.
+# No runtime loads these. They count as models, so that the error says that they need a predictor.
 _OTHER_MODEL_SUFFIXES = (".h5", ".keras", ".pt", ".pth", ".safetensors")
-_ENDING = re.compile(r"(?i)\.(py|zip|tgz|tar(\.\w+)?)$")
-_CLASS = re.compile(r"(.+\.py)(?::(\w+))?")
+_CODE_OR_ARCHIVE_SUFFIX = re.compile(r"(?i)\.(py|zip|tgz|tar(\.\w+)?)$")
+_PYTHON_TARGET = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
 class Target(Struct, frozen=True):
     """Holds a target that has been found and parsed. It may have several APIs."""
 
     document: Document
-    folder: str  # that its paths count from
-    class_name: str | None
-    is_written: bool  # as a cortex.yaml or a stored spec, and not implied by other files
+    folder: str  # that relative paths in the document count from
+    class_name: str | None  # from a target such as app.py:Scorer
+    is_written: bool  # there is a cortex.yaml or a stored spec; otherwise `document` is implied
 
     def spec(self, environ: Mapping[str, str], api: str | None) -> ApiSpec:
         """Return the spec of the API with that name, or of the only API. Raises SpecError."""
@@ -52,29 +52,40 @@ def load_spec(
 
 def locate(target: str, cache: DownloadCache, environ: Mapping[str, str]) -> Target:
     """Tell what kind of target a path or URL is, and read or imply its spec. Raises StartError."""
+    url, class_name = _normal_url(target), None
+    if python_file := not urls.is_remote(url) and _PYTHON_TARGET.fullmatch(url):
+        url, class_name = python_file.groups()
+    if found := _written_for_another_server(url, class_name, environ):
+        folder, document = found
+        return Target(document, folder, class_name, is_written=False)
+    if python_file:
+        document = _implied_spec(target, url, {"path": urls.basename(url)})
+        return Target(document, urls.parent(url), class_name, is_written=False)
+    if (path := _spec_file(url, cache)) is None:
+        document = _implied_spec(target, url, {"models": {"path": url}})
+        return Target(document, urls.parent(url), None, is_written=False)
+
+    url = url if urls.is_remote(url) else str(path)
+    source = url.removeprefix(os.path.join(os.getcwd(), ""))  # shorter, for errors
+    model_list = plugins.load(plugins.READ_MODEL_LIST)(source, path)
+    document = model_list or Document.read(source, path)
+    return Target(document, urls.parent(url), None, is_written=model_list is None)
+
+
+def _normal_url(target: str) -> str:
+    """Return a target's absolute path or URL.
+
+    A SavedModel's or an MLflow model's main file stands for its folder, and a folder with a list
+    of models stands for that list.
+    """
     if problem := urls.problem(target):
         raise SpecError(problem)
     url = urls.resolve(os.getcwd(), target)
     if urls.basename(url) in (SAVED_MODEL, MLMODEL):
-        url = urls.join(urls.parent(url), "")
-    elif os.path.isdir(url) and not project_file(Path(url)):
-        url = str(plugins.load(plugins.FIND_MODEL_LIST)(Path(url)) or url)
-    class_name, path, folder = None, None, urls.parent(url)
-
-    if match := None if urls.is_remote(url) else _CLASS.fullmatch(url):
-        url, class_name = match.groups()
-    if found := _written_for_another_server(url, class_name, environ):
-        folder, document = found
-    elif match:
-        document = _implied(target, url, {"path": urls.basename(url)})
-    elif (path := _spec_file(url, cache)) is None:
-        document = _implied(target, url, {"models": {"path": url}})
-    else:
-        url = url if urls.is_remote(url) else str(path)
-        folder = urls.parent(url)
-        model_list = plugins.load(plugins.READ_MODEL_LIST)(_shown(url), path)
-        document = model_list or Document.read(_shown(url), path)
-    return Target(document, folder, class_name, path is not None and not document.is_model_list)
+        return urls.join(urls.parent(url), "")
+    if os.path.isdir(url) and not project_file(Path(url)):
+        return str(plugins.load(plugins.FIND_MODEL_LIST)(Path(url)) or url)
+    return url
 
 
 def _written_for_another_server(
@@ -124,14 +135,11 @@ def _require_a_model(folder: Path) -> None:
     )
 
 
-def _implied(target: str, url: str, predictor: dict[str, object]) -> Document:
+def _implied_spec(target: str, url: str, predictor: dict[str, object]) -> Document:
     """Return the spec that a model or a class stands for, named after its file or folder."""
-    if urls.basename(url).isdecimal():
+    if urls.basename(url).isdecimal():  # a version's folder
         url = urls.parent(url)
     name = urls.basename(url)
-    stem = _ENDING.sub("", name) if _ENDING.search(name) else strip_model_suffix(name)
+    suffix = _CODE_OR_ARCHIVE_SUFFIX.search(name)
+    stem = name[: suffix.start()] if suffix else strip_model_suffix(name)
     return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})
-
-
-def _shown(url: str) -> str:
-    return url.removeprefix(os.path.join(os.getcwd(), ""))

@@ -32,18 +32,18 @@ def normal_key(key: object) -> str:
 
 
 def normal_keys(value: object) -> dict[str, Any]:
-    """Return a mapping's entries that are not null, by `normal_key`. Any other value has none."""
+    """Return a mapping with normal keys and no null values, or {} if the value is no mapping."""
     items = value.items() if isinstance(value, dict) else ()
     return {normal_key(key): item for key, item in items if item is not None}
 
 
 class KeyValidator:
-    """Reads sections from one document. With `lenient`, unknown keys and "" are passed over."""
+    """Reads sections from one document. With `lenient`, it ignores unknown keys and empty text."""
 
     def __init__(self, document: Document, *, lenient: bool) -> None:
         self._document = document
         self._lenient = lenient
-        self.ignored_keys: list[str] = []  # those seen so far that only a cluster acts on
+        self.ignored_keys: list[str] = []  # the cluster's keys that it has met so far
 
     def section(self, cls: type[S], value: object, path: KeyPath) -> S:
         """Return the mapping at `path` as an instance of `cls`. Raises SpecError."""
@@ -56,7 +56,7 @@ class KeyValidator:
             if name in found:
                 raise self._document.error(place, f"the key {quote(name)} is given twice")
             if name not in keys:
-                self._unknown_key(cls, place, item)
+                self._check_unknown_key(cls, place, item)
             elif item is not None and not (self._lenient and item == ""):
                 found[name] = self._value(keys[name].type, item, place)
         for name, key in keys.items():
@@ -64,7 +64,8 @@ class KeyValidator:
                 raise self._error(path, f"the key {quote(name)} is required")
         return cls(**{keys[name].attribute: item for name, item in found.items()})
 
-    def _unknown_key(self, cls: type[Section], path: KeyPath, value: object) -> None:
+    def _check_unknown_key(self, cls: type[Section], path: KeyPath, value: object) -> None:
+        """Raise SpecError, with a hint, unless the key is one that a server may ignore."""
         name, parent = normal_key(path[-1]), self._dotted(path[:-1])
         if name in cls.CLUSTER_KEYS or cls.ACCEPTS_ANY_KEY:
             if value:
@@ -82,38 +83,41 @@ class KeyValidator:
         raise self._document.error(path, f"unknown key {quote(path[-1])}{where}; {hint}")
 
     def _value(self, annotation: Any, value: object, path: KeyPath) -> object:
-        """Convert a value. Sections are read here, so that errors name their lines."""
+        """Return a value in its key's type.
+
+        Sections are read here and not by msgspec, so that an error can name its line.
+        """
         info = inspect.type_info(annotation)
-        forms = plain_types(info)
+        forms = _alternatives(info)
+        for form in forms:
+            match form, value:
+                case inspect.BoolType(), bool():
+                    return value
+                case inspect.ListType(item_type=inspect.StructType(cls=cls)), list(items):
+                    return [self._value(cls, x, (*path, at)) for at, x in enumerate(items)]
+        section: Any = next((x.cls for x in forms if isinstance(x, inspect.StructType)), None)
         has_choices = any(isinstance(form, inspect.LiteralType) for form in forms)
-        for form in forms:
-            if isinstance(form, inspect.ListType) and isinstance(value, list):
-                if isinstance(inner := form.item_type, inspect.StructType):
-                    return [self._value(inner.cls, x, (*path, at)) for at, x in enumerate(value)]
-            elif isinstance(form, inspect.BoolType) and isinstance(value, bool):
-                return value
-        for form in forms:
-            if isinstance(form, inspect.StructType) and (
-                isinstance(value, dict) or not has_choices
-            ):
-                return self.section(form.cls, value, path)  # type: ignore[type-var]
+        if section and (isinstance(value, dict) or not has_choices):
+            return self.section(section, value, path)
         try:
             return msgspec.convert(
-                self._tidy(forms, value, path),
+                self._coerce(forms, value, path),
                 annotation,
                 strict=False,
                 dec_hook=lambda unit, text: unit.parse(text),
             )
         except msgspec.ValidationError as error:
-            expected = describe_type(info)
+            expected = _describe_type(info)
             if expected is None or " - at `" in str(error):  # the fault is inside the value
                 problem = str(error).replace("`", "").replace("Expected", "expected")
             else:
                 problem = f"expected {expected}"
-            raise self._error(path, f"{problem}, got {quote(value)}{_hint(forms, value)}") from None
+            raise self._error(
+                path, f"{problem}, got {quote(value)}{_spelling_hint(forms, value)}"
+            ) from None
 
-    def _tidy(self, forms: list[inspect.Type], value: object, path: KeyPath) -> object:
-        """Undo what YAML made of unquoted text, and forgive letter case and a missing list."""
+    def _coerce(self, forms: list[inspect.Type], value: object, path: KeyPath) -> object:
+        """Forgive a value's form: unquoted text such as 1.10, letter case, an item for a list."""
         for form in forms:
             if isinstance(form, inspect.StrType) and isinstance(value, bool | int | float):
                 return self._document.spelling(path) or str(value)
@@ -122,13 +126,13 @@ class KeyValidator:
                 return spellings.get(value.strip().lower(), value)
             if isinstance(form, inspect.ListType) and isinstance(value, list | str | dict):
                 items = value if isinstance(value, list) else [value]
-                inner = plain_types(form.item_type)
-                return [self._tidy(inner, item, (*path, at)) for at, item in enumerate(items)]
+                inner = _alternatives(form.item_type)
+                return [self._coerce(inner, item, (*path, at)) for at, item in enumerate(items)]
             if isinstance(form, inspect.DictType) and isinstance(value, dict):
-                inner = plain_types(form.value_type)
+                inner = _alternatives(form.value_type)
                 if all(isinstance(each, inspect.StrType) for each in inner):
                     value = {key: item for key, item in value.items() if item is not None}
-                return {key: self._tidy(inner, item, (*path, key)) for key, item in value.items()}
+                return {key: self._coerce(inner, item, (*path, key)) for key, item in value.items()}
         return value
 
     def _error(self, path: KeyPath, problem: str) -> SpecError:
@@ -141,27 +145,27 @@ class KeyValidator:
         return ".".join(normal_key(step) for step in steps if isinstance(step, str))
 
 
-def plain_types(info: inspect.Type) -> list[inspect.Type]:
+def _alternatives(info: inspect.Type) -> list[inspect.Type]:
     """Return the types that a value may have, with unions and metadata unwrapped."""
     if isinstance(info, inspect.Metadata):
-        return plain_types(info.type)
+        return _alternatives(info.type)
     if isinstance(info, inspect.UnionType):
-        return [form for each in info.types for form in plain_types(each)]
+        return [form for each in info.types for form in _alternatives(each)]
     return [info]
 
 
-def describe_type(info: inspect.Type) -> str | None:
+def _describe_type(info: inspect.Type) -> str | None:
     """Return the words for a type that complete "expected ...", if it has any."""
     if isinstance(info, inspect.Metadata) and info.extra_json_schema:
         return str(info.extra_json_schema["description"])
     if isinstance(info, inspect.UnionType):
-        return " or ".join(filter(None, map(describe_type, info.types))) or None
+        return " or ".join(filter(None, map(_describe_type, info.types))) or None
     if isinstance(info, inspect.LiteralType):
         return f"one of {listing(info.values)}"
     return _TYPE_NAMES.get(type(info))
 
 
-def _hint(forms: list[inspect.Type], value: object) -> str:
+def _spelling_hint(forms: list[inspect.Type], value: object) -> str:
     """Return "; did you mean ...?" for a value that is close to one of the choices."""
     for form in forms:
         if isinstance(form, inspect.LiteralType):

@@ -41,12 +41,13 @@ class _NetworkingClusterKeys(Section, frozen=True):
     """Accepted and not acted on."""
 
 
+# For each section, the keys that a server ignores and so does not define.
 _CLUSTER_KEYS: dict[type[Section], type[Section]] = {
     ApiSpec: _ApiClusterKeys,
     PredictorSpec: Containers,
     Networking: _NetworkingClusterKeys,
 }
-UNITS: dict[type, Json] = {
+_UNITS: dict[type, Json] = {
     Duration: {
         "description": "a duration with its unit, such as 500ms, 60s or 1m30s",
         "anyOf": [
@@ -61,7 +62,7 @@ UNITS: dict[type, Json] = {
     },
     Millicores: {"description": "cores, such as 2 or 500m", "type": ["string", "number"]},
 }
-_PLAIN: dict[type[inspect.Type], object] = {
+_JSON_TYPES: dict[type[inspect.Type], object] = {
     inspect.BoolType: "boolean",
     inspect.IntType: "integer",
     inspect.FloatType: "number",
@@ -69,6 +70,7 @@ _PLAIN: dict[type[inspect.Type], object] = {
     inspect.StrType: ["string", "number", "boolean"],  # unquoted, it is read as it is written
 }
 _BOUNDS = {"ge": "minimum", "le": "maximum", "gt": "exclusiveMinimum", "lt": "exclusiveMaximum"}
+# The kinds of entry in a list that are not APIs.
 _OTHER_ENTRIES = {"deployment": None, "TrafficSplitter": Splitter, "APISplitter": Splitter}
 
 
@@ -81,23 +83,11 @@ class KeyDescription(NamedTuple):
     default: bool | float | str | None  # as a file would write it, if it is a fixed plain value
 
 
-def describe_keys(section: type[Section]) -> dict[str, KeyDescription]:
-    """Return every key that a file may have in a section, those for a cluster included."""
-    docstrings = _field_docstrings(section)
-    keys = {
-        name: KeyDescription(
-            inspect.type_info(key.type),
-            docstrings[key.attribute],
-            key.required,
-            _written(key.default, key.type),
-        )
-        for name, key in keys_of(section).items()
-    }
-    return keys | describe_keys(_CLUSTER_KEYS[section]) if section in _CLUSTER_KEYS else keys
-
-
 def json_schema() -> str:
-    """Return the schema in draft 7, which editors know best. Unlike a server, it minds case."""
+    """Return the schema as JSON, in draft 7, which editors know best.
+
+    Unlike a server, it takes keys and choices only in their usual letter case.
+    """
     definitions: dict[str, Json] = {}
     api = list_item = _schema(inspect.type_info(ApiSpec), definitions)
     for kind, cls in _OTHER_ENTRIES.items():
@@ -117,6 +107,21 @@ def json_schema() -> str:
     return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
 
 
+def describe_keys(section: type[Section]) -> dict[str, KeyDescription]:
+    """Return every key that a file may have in a section, those for a cluster included."""
+    docstrings = _field_docstrings(section)
+    keys = {
+        name: KeyDescription(
+            inspect.type_info(key.type),
+            docstrings[key.attribute],
+            key.required,
+            _written_default(key.default, key.type),
+        )
+        for name, key in keys_of(section).items()
+    }
+    return keys | describe_keys(_CLUSTER_KEYS[section]) if section in _CLUSTER_KEYS else keys
+
+
 def _field_docstrings(section: type[Section]) -> dict[str, str]:
     """Return the string below each field. Python does not keep these, so the source is read."""
     docstrings = {}
@@ -129,7 +134,7 @@ def _field_docstrings(section: type[Section]) -> dict[str, str]:
     return docstrings
 
 
-def _written(default: Any, kind: object) -> bool | float | str | None:
+def _written_default(default: Any, kind: object) -> bool | float | str | None:
     """Return a default as a file would write it, in the largest unit that leaves a whole number."""
     if not isinstance(default, int | float | str):
         return None
@@ -160,6 +165,7 @@ def _schema(kind: inspect.Type, definitions: dict[str, Json]) -> Json:
     if isinstance(kind, inspect.ListType):
         item = _schema(kind.item_type, definitions)
         array = {"type": "array", "items": item}
+        # A single value may stand for a list of one, but a section may not.
         return array if isinstance(kind.item_type, inspect.StructType) else {"anyOf": [array, item]}
     if isinstance(kind, inspect.DictType):
         values = _or_null(_schema(kind.value_type, definitions))
@@ -167,15 +173,15 @@ def _schema(kind: inspect.Type, definitions: dict[str, Json]) -> Json:
     if isinstance(kind, inspect.LiteralType):
         return {"enum": list(kind.values)}
     if isinstance(kind, inspect.CustomType):
-        return UNITS[kind.cls]
-    if type(kind) not in _PLAIN:
+        return _UNITS[kind.cls]
+    if type(kind) not in _JSON_TYPES:
         return {}
     rules = {
         word: x for key, word in _BOUNDS.items() if (x := getattr(kind, key, None)) is not None
     }
     if pattern := getattr(kind, "pattern", None):
         rules["pattern"] = pattern.replace(r"\A", "^").replace(r"\Z", "$")
-    return {"type": _PLAIN[type(kind)], **rules}
+    return {"type": _JSON_TYPES[type(kind)], **rules}
 
 
 def _section_schema(section: Any, definitions: dict[str, Json]) -> Json:
@@ -198,4 +204,6 @@ def _section_schema(section: Any, definitions: dict[str, Json]) -> Json:
 
 def _or_null(value: Json) -> Json:
     """Return a schema that also allows null, which counts as left out."""
-    return value and {"anyOf": [*value.get("anyOf", [value]), {"type": "null"}]}
+    if not value:  # the empty schema allows anything
+        return value
+    return {"anyOf": [*value.get("anyOf", [value]), {"type": "null"}]}

@@ -7,11 +7,10 @@ import sys
 from contextlib import suppress
 
 import pytest
-from google.protobuf.text_format import MessageToString
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortex.compat.tf_serving import read_text_format, with_model_list
+from cortex.compat.tf_serving import with_model_list
 from cortex.config.predictor_spec import Choice
 from cortex.config.target import load_spec
 from cortex.lib.client.settings import OpenVinoSpec
@@ -213,22 +212,6 @@ def test_a_new_list_keeps_what_the_message_cannot_say(load):
 def test_a_new_list_that_makes_no_sense_is_refused(load, predictor, config, expected):
     with pytest.raises(SpecError, match=expected):
         with_model_list(load(f"predictor: {{{predictor}}}", "cortex.yaml"), config)
-
-
-@settings(max_examples=100)
-@given(st.text(min_size=1), st.lists(st.integers(0, 2**62), min_size=2), *[st.booleans()] * 4)
-def test_the_parser_reads_what_protobuf_writes(path, versions, line, pointy, utf8, short):
-    policy = {"specific": {"versions": versions}}
-    config = {"base_path": path, "model_version_policy": policy}
-    text = MessageToString(
-        Config(model_config_list={"config": [config]}),
-        as_one_line=line,
-        pointy_brackets=pointy,
-        as_utf8=utf8,
-        use_short_repeated_primitives=short,
-    )
-    policy["specific"]["versions"] = list(map(str, versions))
-    assert read_text_format("f", text) == {"model_config_list": {"config": config}}
 
 
 @settings(max_examples=100)

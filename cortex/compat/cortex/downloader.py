@@ -28,8 +28,8 @@ class Item(Struct, frozen=True, rename={"source": "from"}):
     source: str
     to: str
     unzip: bool | None = None
-    tf_model_version_rename: str | None = None
-    item_name: str | None = None
+    tf_model_version_rename: str | None = None  # the folder that the SavedModel is to become
+    item_name: str | None = None  # for the log
     hide_from_log: bool | None = None
     hide_unzipping_log: bool | None = None
 
@@ -44,8 +44,9 @@ class Downloads(Struct, frozen=True):
 def read_downloads(text: str) -> Downloads:
     """Decode the argument, which is JSON in URL-safe base64. Raises SpecError."""
     try:
-        letters = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
-        value = json.loads(base64.b64decode(letters + "=" * (-len(letters) % 4), validate=True))
+        encoded = "".join(text.split()).rstrip("=")
+        padded = encoded + "=" * (-len(encoded) % 4)
+        value = json.loads(base64.b64decode(padded, altchars="-_", validate=True))
         given = {"download_args": value} if isinstance(value, list) else value
         downloads = msgspec.convert(given, Downloads)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -71,7 +72,7 @@ def run_downloads(downloads: Downloads, stores: Stores) -> None:
             logger.info("downloading %s%s", item.item_name, source)
         with translate_os_errors(to):
             to.mkdir(parents=True, exist_ok=True)
-            # Inside `to`, which may be a mount: only there is a rename one step.
+            # `to` may be a mount, and a rename is atomic only within one, so work inside it.
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=to) as scratch:
                 _download_item(item, stores.of(item.source), to, Path(scratch))
     if downloads.last_log:
@@ -83,7 +84,7 @@ def _download_item(item: Item, storage: Storage, to: Path, scratch: Path) -> Non
     source = urls.shown(item.source)
     folder = scratch / "downloaded"
     folder.mkdir()
-    entries = _entries(storage, item.source)
+    entries = _list_files(storage, item.source)
     download(storage, entries, folder, source)
     if item.unzip:
         if "/" in entries[0].name:
@@ -94,9 +95,9 @@ def _download_item(item: Item, storage: Storage, to: Path, scratch: Path) -> Non
         folder.mkdir()
         unpack(archive, folder, source)
     if item.tf_model_version_rename:
-        export = _export_in(folder, source)
-        _publish(export, Path(item.tf_model_version_rename), scratch)
-    elif item.unzip:  # file by file, as `to` may hold others in the same folders
+        saved_model = _find_saved_model(folder, source)
+        _move_into_place(saved_model, Path(item.tf_model_version_rename), scratch)
+    elif item.unzip:  # file by file, so that other files in the same folders stay
         for path in sorted(folder.rglob("*")):
             target = to / path.relative_to(folder)
             if path.is_dir():
@@ -105,10 +106,10 @@ def _download_item(item: Item, storage: Storage, to: Path, scratch: Path) -> Non
                 path.replace(target)
     else:
         (child,) = folder.iterdir()
-        _publish(child, to / child.name, scratch)
+        _move_into_place(child, to / child.name, scratch)
 
 
-def _entries(storage: Storage, url: str) -> list[Entry]:
+def _list_files(storage: Storage, url: str) -> list[Entry]:
     """List a folder's files below the folder's name, or else the one file at that URL."""
     name = urls.safe_relative_path(urls.basename(url), url)
     if urls.is_web(url):
@@ -124,7 +125,7 @@ def _entries(storage: Storage, url: str) -> list[Entry]:
             raise (error if isinstance(error, StorageUnavailable) else second) from None
 
 
-def _export_in(folder: Path, source: str) -> Path:
+def _find_saved_model(folder: Path, source: str) -> Path:
     """Return the SavedModel in a folder, however it is nested; of several, the highest-numbered."""
     names = [entry.name for entry in list_folder(LocalStorage(), str(folder))]
     prefix = find_versions(names, wrapped=True, for_runtime=True)[-1].prefix
@@ -138,7 +139,7 @@ def _export_in(folder: Path, source: str) -> Path:
     return children[0]
 
 
-def _publish(source: Path, target: Path, scratch: Path) -> None:
+def _move_into_place(source: Path, target: Path, scratch: Path) -> None:
     """Move a file or a folder to `target`, replacing whatever an earlier run left there."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.is_dir() or (source.is_dir() and target.exists()):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -41,15 +42,16 @@ def _adapt_handlers(source: PredictorSource, path: str) -> Callable[[object], ob
     """Return the function that runs `pre_inference`, the model and `post_inference` in turn."""
     names, metadata, client = source.names, source.config, source.base.client
     assert isinstance(client, ModelClient)
-    pre, post = (
-        guarded(_positional(names, path, name, form), f"{path}: {name} request handler")
-        if name in names
-        else None
-        for name, form in (
-            ("pre_inference", "sample, signature, metadata"),
-            ("post_inference", "prediction, signature, metadata"),
+
+    def handler(name: str, parameters: str) -> Callable[..., Any] | None:
+        if name not in names:
+            return None
+        return guarded(
+            _positional(names, path, name, parameters), f"{path}: {name} request handler"
         )
-    )
+
+    pre = handler("pre_inference", "sample, signature, metadata")
+    post = handler("post_inference", "prediction, signature, metadata")
     if path and not pre and not post:
         logger.warning("%s defines neither pre_inference nor post_inference", path)
     infer = guarded(client.predict, "inference")
@@ -86,18 +88,17 @@ def _adapt_module(source: PredictorSource, path: str) -> Callable[[object], obje
     return lambda sample: predict(sample, metadata)
 
 
-def _positional(names: Mapping[str, Any], path: str, name: str, form: str) -> Callable[..., Any]:
-    """Wrap a function to get as many of the arguments in `form` as it takes: 0.9 had fewer."""
+def _positional(
+    names: Mapping[str, Any], path: str, name: str, parameters: str
+) -> Callable[..., Any]:
+    """Return the file's function `name`, wrapped to drop the last arguments if it takes fewer.
+
+    In Cortex 0.9 these functions took fewer than `parameters` lists.
+    """
     function = names[name]
     if callable(function) and not inspect.iscoroutinefunction(function):
-        for count in range(form.count(",") + 1, 0, -1):
-            try:
+        for count in range(len(parameters.split(",")), 0, -1):
+            with suppress(TypeError):
                 inspect.signature(function).bind(*range(count))
-            except TypeError:
-                continue
-            return partial(_call_with_first, count, function)
-    raise UserCodeError(f"{path}: {name} must be a plain function: `def {name}({form})`")
-
-
-def _call_with_first(count: int, function: Callable[..., Any], *arguments: object) -> Any:
-    return function(*arguments[:count])
+                return lambda *arguments, count=count: function(*arguments[:count])
+    raise UserCodeError(f"{path}: {name} must be a plain function: `def {name}({parameters})`")

@@ -15,17 +15,17 @@ from cortex.lib.log import logger
 from cortex.lib.storage.local import LocalStorage, translate_os_errors
 
 LIVENESS_SECONDS = 5.0
-_IN_FLIGHT = ".request"
+_REQUEST_SUFFIX = ".request"
 
 
 class Probes:
     """Keeps the readiness and liveness files of one server."""
 
-    def __init__(self, options: ProbeOptions, usual: ProbeFiles) -> None:
+    def __init__(self, options: ProbeOptions, defaults: ProbeFiles) -> None:
         """Remove any files that a killed server has left."""
-        self._readiness = _paths(options.readiness_file, usual.readiness)
-        self._liveness = _paths(options.liveness_file, usual.liveness)
-        self.in_flight = in_flight_files(options, usual)
+        self._readiness = _paths_to_write(options.readiness_file, defaults.readiness)
+        self._liveness = _paths_to_write(options.liveness_file, defaults.liveness)
+        self.in_flight = in_flight_files(options, defaults)
         self._is_ready = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(
@@ -84,40 +84,40 @@ class Probes:
 
 
 class InFlight:
-    """Keeps one empty file for each request that is waiting or being answered."""
+    """Keeps an empty file, named ID-PID-COUNT.request, for each request in flight."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._count = itertools.count()  # callers may repeat an id
+        self._count = itertools.count()  # makes names unique, as callers may repeat a request id
         with translate_os_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
     def files(self, pid: int | None) -> list[Path]:
         """Return the files of one worker's requests; with None, of every worker's."""
-        every = self._folder.glob(f"*{_IN_FLIGHT}")
-        return [path for path in every if pid is None or path.name.split("-")[-2:-1] == [str(pid)]]
+        paths = self._folder.glob(f"*{_REQUEST_SUFFIX}")
+        return [path for path in paths if pid is None or path.name.split("-")[-2:-1] == [str(pid)]]
 
-    def begin(self, request: str) -> Callable[[], None]:
+    def begin(self, request_id: str) -> Callable[[], None]:
         """Create a request's file, and return the function that removes it."""
-        path = self._folder / f"{request}-{os.getpid()}-{next(self._count)}{_IN_FLIGHT}"
+        path = self._folder / f"{request_id}-{os.getpid()}-{next(self._count)}{_REQUEST_SUFFIX}"
         with suppress(OSError):  # a full disk must not fail the request
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666))
         return lambda: _remove([path])
 
 
-def in_flight_files(options: ProbeOptions, usual: ProbeFiles) -> InFlight | None:
-    """Return what writes the files of requests, if a flag or the spec gives a folder for them."""
-    folders = _paths(options.requests_dir, usual.requests, are_folders=True)
+def in_flight_files(options: ProbeOptions, defaults: ProbeFiles) -> InFlight | None:
+    """Return an `InFlight`, if a flag or the spec gives a folder for it. Raises StorageError."""
+    folders = _paths_to_write(options.requests_dir, defaults.requests, are_folders=True)
     return InFlight(folders[0]) if folders else None
 
 
-def _paths(
-    given: Path | None, usual: Iterable[tuple[str, str]], *, are_folders: bool = False
+def _paths_to_write(
+    given: Path | None, defaults: Iterable[tuple[str, str]], *, are_folders: bool = False
 ) -> list[Path]:
     """Return the flag's path, or else each default that a probe reads and we may write."""
     if given:
         return [given]
-    paths = [Path(path) for path, sign in usual if os.path.isdir(sign)]
+    paths = [Path(path) for path, required_folder in defaults if os.path.isdir(required_folder)]
     return [path for path in paths if os.access(path if are_folders else path.parent, os.W_OK)]
 
 

@@ -18,7 +18,7 @@ from cortex.config.spec import ApiSpec, HandlerBlock
 from cortex.config.validation import normal_keys
 from cortex.lib.wording import quote
 
-FIRST, LAST = 9, 33
+FIRST_MINOR, LAST_MINOR = 9, 33
 
 _MESSAGE = "make a prediction by sending a post request to this endpoint with a json "
 _READY = ("/mnt/workspace/api_readiness.txt", "/mnt/workspace")
@@ -173,25 +173,25 @@ def check_release(document: Document, path: KeyPath, keys: Mapping[str, Any]) ->
 
 
 def apply_release(selection: Selection) -> Selection:
-    """Return the API under today's keys, with the options of its release if it is Cortex's."""
+    """Return the API under today's keys, with the options of its Cortex release, if any."""
     if release := _release_of(selection):
         environ = dict(selection.environ)
         if "PYTHON_PATH" in environ:
             environ.setdefault("CORTEX_PYTHON_PATH", environ["PYTHON_PATH"])
-        entry = _with_options(selection.entry, release)
+        entry = _with_release_options(selection.entry, release)
         selection = replace(selection, entry=entry, environ=environ)
     return _move_older_keys(selection)
 
 
-def _with_options(entry: ApiSpec, release: _Release) -> ApiSpec:
+def _with_release_options(entry: ApiSpec, release: _Release) -> ApiSpec:
     for since, groups in _CHANGES.items():
         if since <= release.minor:
             changed = {name: replace(getattr(entry, name), **new) for name, new in groups.items()}
             entry = replace(entry, **changed)
     compat = f"0.{release.minor}"
     if release.is_guess and entry.http.text_is_bytes:
-        # The keys of 0.18 lasted beyond the releases that gave text as bytes. `cortex push` stores
-        # `compat`, which must then say that this was a guess.
+        # Only 0.17 to 0.24 gave a text body as bytes, and a file that is guessed to be for 0.18 may
+        # be for a later release. `cortex push` stores `compat`, so "+guess" records this choice.
         entry = replace(entry, http=replace(entry.http, text_is_bytes=False))
         compat += "+guess"
     notes = (_GUESS_NOTE,) if release.is_guess else ()
@@ -203,65 +203,67 @@ def _release_of(selection: Selection) -> _Release | None:
     document = selection.document
     if (value := selection.raw_keys.get("compat")) is not None:
         path = (*selection.path, "compat")
-        if stated := _parse(document.spelling(path) or value):
+        if stated := _parse_release(document.spelling(path) or value):
             return stated
-        expected = f'expected a release of Cortex from "0.{FIRST}" to "0.{LAST}"'
+        expected = f'expected a release of Cortex from "0.{FIRST_MINOR}" to "0.{LAST_MINOR}"'
         raise document.error(path, f"compat: {expected}, got {quote(value)}")
-    if not selection.path and not selection.is_stored_by_cortex:  # Cortex's files are lists
+    if not selection.path and not selection.is_stored_by_cortex:  # ours: Cortex wrote lists
         return None
     return (
-        _parse(selection.environ.get("CORTEX_VERSION"))
-        or _recorded(normal_keys(document.value))
+        _parse_release(selection.environ.get("CORTEX_VERSION"))
+        or _recorded_release(normal_keys(document.value))
         or _Release(_guess_minor(selection), is_guess=True)
     )
 
 
-def _parse(text: object) -> _Release | None:
+def _parse_release(text: object) -> _Release | None:
     """Read a release's number, such as v0.20.1. One out of range counts as the nearest in it."""
     match = re.fullmatch(r"v?([0-9]{1,4})\.([0-9]{1,4})([.+-].*)?", str(text).strip().lower())
     if match is None:
         return None
-    minor = LAST if int(match[1]) else min(max(int(match[2]), FIRST), LAST)
+    minor = LAST_MINOR if int(match[1]) else min(max(int(match[2]), FIRST_MINOR), LAST_MINOR)
     return _Release(minor, is_guess=match[3] == "+guess")
 
 
-def _recorded(stored: Mapping[str, Any]) -> _Release | None:
+def _recorded_release(stored: Mapping[str, Any]) -> _Release | None:
     """Return the release that the operator noted in a context, or in a stored spec's key."""
     cluster = normal_keys(stored.get("cluster_config") or stored.get("cortex_config"))
     in_key = re.search(r"([0-9.]+)-spec\.\w+$", str(stored.get("key"))[-100:])
-    return _parse(cluster.get("api_version") or (in_key and in_key[1]))
+    return _parse_release(cluster.get("api_version") or (in_key and in_key[1]))
 
 
 def _guess_minor(selection: Selection) -> int:
     """Guess the release from the keys of all of the file's entries."""
     entries = list(map(normal_keys, entries_of(selection.document).values()))
     kinds = {str(entry.get("kind")).strip().lower() for entry in entries} - {"api"}
-    top = {key for entry in entries for key in entry}
-    inner = {key for entry in entries for key in normal_keys(entry.get("predictor"))}
-    if any(kind.endswith(("api", "splitter")) for kind in kinds):
-        return LAST
-    if top & {"monitoring", "networking"} or inner & {"model_path", "models", "image"}:
+    top_keys = {key for entry in entries for key in entry}
+    predictor_keys = {key for entry in entries for key in normal_keys(entry.get("predictor"))}
+    if any(kind.endswith(("api", "splitter")) for kind in kinds):  # such as RealtimeAPI
+        return LAST_MINOR
+    if top_keys & {"monitoring", "networking"}:
+        return 18
+    if predictor_keys & {"model_path", "models", "image"}:
         return 18
     if any("model" in entry and "predictor" not in entry for entry in entries):
         return 9
-    if top & {"tensorflow", "onnx"} or "metadata" in inner:
+    if top_keys & {"tensorflow", "onnx"} or "metadata" in predictor_keys:
         return 11
     if selection.entry.app_name is not None:
-        return 12 if "type" in inner else 11
+        return 12 if "type" in predictor_keys else 11
     return 13
 
 
 # Keys of earlier releases
 
-# In 0.9 these stood at the top of an entry. In 0.10 and 0.11 they made up one of the blocks.
+# In 0.9 these stood at the top of an entry. In 0.10 and 0.11 they were in one of `_BLOCKS`.
 _TOP_LEVEL = ("model", "model_format", "request_handler", "tf_signature_key")
 _BLOCKS = ("tensorflow", "onnx")
 
 
 def _move_older_keys(selection: Selection) -> Selection:
-    """Return the API with a `predictor`, and with no value that only an older key holds."""
+    """Return the API with each value of an older or shorter key copied to today's key."""
     entry = selection.entry
-    predictor, older_names = _predictor(selection)
+    predictor, older_names = _find_predictor(selection)
     for section, prefix, new, old in (
         (entry, "", "tracker", "monitoring"),
         (predictor, "predictor.", "config", "metadata"),
@@ -290,7 +292,7 @@ def _move_older_keys(selection: Selection) -> Selection:
     return replace(selection, entry=entry, older_names=older_names)
 
 
-def _predictor(selection: Selection) -> tuple[PredictorSpec, dict[str, str]]:
+def _find_predictor(selection: Selection) -> tuple[PredictorSpec, dict[str, str]]:
     """Return the predictor, wherever the entry gives it, and the file's names for its keys."""
     entry = selection.entry
     is_task = str(entry.kind) == "TaskAPI"
