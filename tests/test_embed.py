@@ -63,9 +63,9 @@ def test_failed_load_leaves_no_trace(project):
 
 def test_failed_load_removes_its_copies_of_local_models(project, tmp_path, monkeypatch):
     monkeypatch.setenv("CORTEX_CACHE_DIR", str(tmp_path / "cache"))
-    files = publishing.inside("m/1", publishing.version(3, publishing.doubling()))
-    with pytest.raises(cortex.StartError, match="expected 2, got 3"):
-        cortex.load(project(publishing.spec(), files=files))
+    spec = publishing.spec(predictor="path: predictor.py")
+    with pytest.raises(cortex.StartError, match="ZeroDivisionError"):
+        cortex.load(project(spec, "1 / 0", {"m/model.onnx": models.times(2)}))
     assert (tmp_path / "cache/models").is_dir()
     assert list(tmp_path.glob("cache/**/model.onnx")) == []
 

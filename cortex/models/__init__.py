@@ -2,13 +2,14 @@
 
 A *revision* is a version with the exact files that one listing of storage found. The supervisor
 sends every worker a *plan* for each model: the revisions that serve, and at most one *trial*. A
-trial starts to serve once every worker has validated it and it has won any rollout.
+trial is a new revision, which serves once every worker has validated it and it has won any rollout.
+A request holds a *lease* on each version that it uses, which keeps that version loaded.
 
 In the supervisor:
 
     discovery        lists the revisions in storage
     controller       turns listings and workers' reports into plans
-    controller_pool  connects workers to their controller, and gives its metrics
+    controller_pool  connects workers to their controller, and reports its metrics
     state, policy    one model's state, and the pure functions that choose its next plan
     records          the verdicts that are kept across restarts
 
@@ -20,4 +21,6 @@ In each worker:
     validation, gate the checks that a revision must pass before it serves
     rollout          shadow and canary traffic
     context          the versions that one request is using
+    inference        runs a leased version for a request
+    tf_serving       versions that run in a TF Serving
 """

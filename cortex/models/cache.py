@@ -28,8 +28,9 @@ from cortex.models.version import Lease, ModelVersion, Revision
 
 # The longest wait for room. Requests that each hold one version and want another could deadlock.
 ROOM_SECONDS = 30.0
-_UNLOAD_SECONDS = 0.25  # After this, a long request must be holding the version that was evicted.
-_BLOCKED_LOOP_SECONDS = 0.02  # the same, while an event loop is waiting
+# How long an evicted version may take to leave before another is evicted, as a long request may be
+# holding the first. The wait is shorter while it blocks an event loop.
+_UNLOAD_SECONDS, _BLOCKED_LOOP_SECONDS = 0.25, 0.02
 _FIRST_GC_PAUSE, _LONGEST_GC_PAUSE = 0.25, 30.0
 _RETURN_PAUSES = (0.0, 0.001, 0.004, 0.015)  # for the request that had the last lease to return
 
@@ -42,7 +43,7 @@ class ModelCache:
     """Loads versions on demand, evicts the least recently used, and unloads them on its own thread.
 
     Any thread may call it. A version counts against the limits from before it is fetched until
-    after its last lease ends. They are exceeded only where waiting would deadlock an event loop.
+    after its last lease ends. The limits are passed only if waiting would deadlock an event loop.
     """
 
     loader: ModelLoader  # set once the first plans have shown which runtime the models need
@@ -59,16 +60,19 @@ class ModelCache:
         # Each version that is yet to be unloaded, with its key. `weakref.finalize` would hold them
         # in a global table, and so keep a closed cache in memory.
         self._by_lease: dict[weakref.ref[Lease], tuple[str, ModelVersion]] = {}
-        self._has_freed = False  # for the unloading thread alone
-        # This guards changes to all below. The mappings go by the revision's key.
+        self._has_freed = False  # since memory was last given back; for the unloading thread alone
+        # This guards changes to all below. Their keys are those of revisions.
         self._changed = threading.Condition()
         self.loaded: dict[str, ModelVersion] = {}  # read without the lock
-        self.signatures: dict[str, Signature | None] = {}  # of all that have been loaded
+        self.signatures: dict[str, Signature | None] = {}  # kept after an eviction
         self._wanted: Counter[str] = Counter()
         self._loading: dict[str, futures.Future[tuple[ModelVersion, Lease]]] = {}
         self._in_memory: Counter[str] = Counter()  # loading, loaded, or evicted and still leased
         self._files: dict[str, CachedCopy | None] = {}  # the oldest first; None while fetched
-        self._evicted = self._waiting_for_room = self._blocked_loops = self._loads = 0
+        self._evicted = 0  # versions that are evicted, and not yet unloaded
+        self._waiting_for_room = 0  # loads
+        self._blocked_loops = 0  # event loops that are waiting for a load
+        self._loads = 0
         threading.Thread(target=self._run_tasks, name="cortex-unload", daemon=True).start()
 
     def want(self, revisions: Iterable[Revision]) -> None:
@@ -164,13 +168,14 @@ class ModelCache:
                 if (load := self._loading.get(key)) is None:
                     load = self._loading[key] = futures.Future()
                     break
-            if self._max_in_memory < math.inf:  # That caller may be waiting for the room we hold.
+            if self._max_in_memory < math.inf:  # That load may need the room that we hold.
                 context.release()
             try:
                 problem = load.exception(context.deadline and context.deadline - monotonic())
             except futures.TimeoutError:
                 raise TimedOut from None
-            if not isinstance(problem, HTTPError):  # One such as a timeout is only that caller's.
+            # An HTTPError, such as a timeout, concerns only the other caller, so try again.
+            if not isinstance(problem, HTTPError):
                 return load.result()
         try:
             load.set_result(self._load(revision, context))
@@ -215,7 +220,7 @@ class ModelCache:
         with self._changed:
             self._waiting_for_room += 1
             try:
-                is_stalled = False
+                is_stalled = False  # nothing left memory during the last pause
                 while self._in_memory.total() >= self._max_in_memory:
                     if is_stalled and self._blocked_loops:
                         break
@@ -230,7 +235,7 @@ class ModelCache:
                     may_evict = must_evict or (is_stalled and self._evicted)
                     if not (may_evict and self._evict_idle()):
                         context.release()
-                        if must_evict:  # or versions in constant use would never leave room
+                        if must_evict:  # Versions in constant use would never become idle.
                             self._evict(self._oldest_first()[0])
                     pause = _BLOCKED_LOOP_SECONDS if self._blocked_loops else _UNLOAD_SECONDS
                     is_stalled = not self._changed.wait(min(deadline - monotonic(), pause))
@@ -252,7 +257,7 @@ class ModelCache:
         return sorted(self.loaded, key=lambda key: self.loaded[key].used_at)
 
     def _evict_idle(self) -> bool:
-        """Evict the least recently used version that no request has, and return if there is one."""
+        """Evict the least recently used version that no request has. Return whether one was."""
         for key in self._oldest_first():
             # Drop our own reference to the lease, and take it back if it survives. A request that
             # comes in between finds no lease, and waits for the lock.
@@ -269,7 +274,7 @@ class ModelCache:
         self.loaded.pop(key).lease = None
         self._evicted += 1
         if key in self._files:
-            self._files[key] = self._files.pop(key)  # They are now the most recently used.
+            self._files[key] = self._files.pop(key)  # Its files are the most recently used.
         self._tasks.put(lambda: None)  # Wake the thread, so that it starts its timer.
 
     # Unloading, on a thread that no request waits for.
@@ -278,6 +283,7 @@ class ModelCache:
         self._tasks.put(partial(self._unload, lease))
 
     def _run_tasks(self) -> None:
+        """Run the queued tasks. Between them, collect garbage and give memory back to the OS."""
         pause = _FIRST_GC_PAUSE
         while True:
             try:

@@ -1,4 +1,4 @@
-"""The model versions that the running request uses, and the interfaces by which it gets them.
+"""Holds the versions that the running request uses, and defines the interfaces that supply them.
 
 The context is in a `ContextVar`, so that clients find it without user code passing it on.
 """
@@ -32,7 +32,7 @@ class Timings(Struct):
 
 
 class Versions(Protocol):
-    """The versions of one model. `asked` is "latest", a number or a label."""
+    """Finds and leases the versions of one model. `asked` is "latest", a number or a label."""
 
     def acquire(self, asked: str, context: "ModelContext", chosen: Revision | None) -> ModelVersion:
         """Return a version, loaded and leased to the context. Raises HTTPError.
@@ -60,7 +60,7 @@ class Versions(Protocol):
 
 
 class ModelLookup(Protocol):
-    """The part of the `ModelRegistry` that requests and clients use."""
+    """Finds an API's models by name: the part of `ModelRegistry` that requests and clients use."""
 
     models: dict[str, Versions]
 
@@ -123,7 +123,7 @@ class ModelContext(Struct, eq=False, kw_only=True):
     used: set[ModelVersion] = set()
     requested_models: set[str] | None = None  # if the gate wants to know them
     is_exposed: bool = False  # user code has been given a model to run itself
-    # The version with which another server answered, by the leased model that was asked for.
+    # For each leased model, the version that TF Serving answered with, if that was another one.
     answered_by: dict[object, ModelVersion] = {}
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -180,8 +180,8 @@ class ModelContext(Struct, eq=False, kw_only=True):
     def version_used(self, single: str | None, kept: Revision | None = None) -> str | None:
         """Return the number of the version that answered, or None if the request used several.
 
-        If it used none, that is the one that the predictor has `kept` from its constructor, or
-        else the one that it leased of the API's `single` model.
+        If the request ran none, the answer is the version that the predictor has `kept` from its
+        constructor, or else the version that the request leased of the API's `single` model.
         """
         if not self.used:
             known = kept or self.acquired.get((single or "", LATEST))

@@ -43,7 +43,7 @@ _CLOSE_SECONDS = 2.0
 
 
 class ControllerConfig(Struct, frozen=True):
-    """What a controller needs to know of an API. Workers send it, as only they load the project."""
+    """Tells a controller about its API. Workers send it, as only they load the project."""
 
     models: ModelsSpec
     single_name: str | None  # what callers call the model, if the API has a single one
@@ -85,7 +85,7 @@ class VersionController:
         self.lock = threading.RLock()  # guards all below. Nothing blocks while it is held
         self.models: dict[str, ModelState] = {}
         self.workers: set[ApplyPlans] = set()  # all that get plans
-        self.ready: set[ApplyPlans] = set()  # those that must pass a trial. None during a start
+        self.ready: set[ApplyPlans] = set()  # all that must pass a trial; empty during a start
         self._unsaved: set[str] = set()
 
     def add_worker(self, worker: ApplyPlans) -> None:
@@ -138,7 +138,7 @@ class VersionController:
 
         Raises StartError if that leaves a start with nothing to serve.
         """
-        if isinstance(problem, ObjectChanged):
+        if isinstance(problem, ObjectChanged):  # Its files are no longer those that were listed.
             if not self.ready:
                 self.poller.poll(is_confirmed=True)
             if self.ready and self._retry_with_new_ctimes(revision):
@@ -150,7 +150,8 @@ class VersionController:
                 self._require_models()
             elif revision.model in self.models:
                 with self._changing(revision.model) as model:
-                    if revision.key not in model.failed | model.postponed:  # in another worker
+                    # An error stays if the revision has failed in another worker.
+                    if revision.key not in model.failed | model.postponed:
                         model.errors.pop(revision.key, None)
                     model.validated.add(revision.key)
                     if model.plan.trial == revision:
@@ -241,6 +242,7 @@ class VersionController:
         return has_changes
 
     def _new_model(self, listed: Revisions) -> ModelState:
+        """Return the state for a newly listed model, with all that is recorded about it."""
         config, name = self._config, listed[0].model
         inherited, saved = self._inherited.get(name), self._saved.get(name, ModelRecord())
         record = merge_records(inherited or ModelRecord(), saved, inherited)
@@ -309,10 +311,12 @@ class VersionController:
 
     def _end_rollout(self, revision: Revision, verdict: Verdict) -> None:
         with self._changing(revision.model) as model:
-            model.end_rollout(revision, verdict)
+            against = model.plan.latest.version if model.plan.latest else ""
+            model.history.add_ruling(revision, against, verdict, model.score)
             self._log_verdict(model, revision, verdict)
 
     def _advance(self, names: Iterable[str]) -> None:
+        """Move these models' plans on, after a change in the workers or the records."""
         for name in names:
             with self._changing(name):
                 pass

@@ -1,4 +1,4 @@
-"""Connects each worker to the `VersionController` of its generation, and gives their metrics.
+"""Connects each worker to the `VersionController` of its generation, and reports its metrics.
 
 During a reload, the old and the new workers may have different specs, so each generation has a
 controller of its own. A process with no supervisor makes a pool for itself.
@@ -42,7 +42,7 @@ class ControllerPool:
         self._lock = threading.Lock()  # guards the three below
         self._controllers: dict[tuple[Hashable, ControllerConfig], VersionController] = {}
         self._shared: dict[tuple[str, str], Any] = {}  # by class and name
-        self._ended: list[ControllerClient] = []  # whose share of those is yet to be released
+        self._ended: list[ControllerClient] = []  # workers that `_shared` has yet to forget
 
     def controller(self, generation: Hashable, config: ControllerConfig) -> VersionController:
         """Return the controller for workers of this generation and configuration."""
@@ -108,9 +108,10 @@ class ControllerPool:
 
 
 class ControllerClient:
-    """One worker's connection to its controller. Any thread may call it, and each call blocks.
+    """Connects one worker to its controller. Any thread may call it, and each call blocks.
 
-    It lives beside the controller. A worker process has a proxy, so its arguments are pickled.
+    It lives in the controller's process. A worker process calls it through a proxy, which pickles
+    the arguments.
     """
 
     _controller: VersionController  # set by `join`
@@ -122,7 +123,7 @@ class ControllerClient:
         self._worker = apply_plans
         self._generation = generation
         self._trial: Revision | None = None  # that the worker is running
-        # A worker may end during one of its own calls, which therefore checks these afterwards.
+        # A worker may end during one of its own calls, so those calls check these at their end.
         self._has_joined = self._is_draining = self._has_ended = False
 
     # For the worker.
@@ -166,7 +167,7 @@ class ControllerClient:
         return next((each for each in reversed(stored) if each.number < revision.number), None)
 
     def baselines(self, revisions: list[Revision]) -> dict[Revision, Baseline]:
-        """Return what to compare each with, for those that are new and are or would be latest."""
+        """Return the baseline of each revision that is new, and is or would be the latest."""
         with self._controller.lock:
             models = self._controller.models
             found = {x: models[x.model].baseline(x) for x in revisions if x.model in models}
@@ -225,7 +226,7 @@ class ControllerClient:
         self._pool.add_ended(self)
 
     def _end_trial(self, revision: Revision) -> bool:
-        """Return whether this revision was the worker's trial."""
+        """End the worker's trial if it is of this revision, and return whether it was."""
         if was_trial := self._trial == revision:
             self._trial = None
         return was_trial

@@ -52,7 +52,7 @@ class SearchOptions(Struct, frozen=True):
 
 
 class _SavedListing(Struct, frozen=True):
-    """The last listing of a remote path, as it is stored in the download cache."""
+    """Holds the last listing of a remote path, as it is stored in the download cache."""
 
     format: int
     listing: Listing
@@ -62,7 +62,8 @@ class Poller:
     """Lists all of an API's models, on a thread of its own. A listing that fails changes nothing.
 
     `on_listing(listing, is_complete, is_confirmed)` returns whether to list again soon. A listing
-    is complete if a model that it lacks is gone.
+    is complete if it covers all models, so that one it lacks is gone. A confirmed listing is acted
+    on at once, with no wait for a second one to agree.
     """
 
     def __init__(
@@ -171,7 +172,8 @@ class RevisionFinder:
         self._list: Callable[[str], Listing] | None = None if model else self._list_models
         self._last: Listing = {}
         self._folders: dict[str, tuple[object, Revisions]] = {}  # each model's files and revisions
-        self._opened: tuple[Artifact, CachedCopy | None, list[str]] | None = None  # see `_open`
+        # The file that `_open` read last, with its download and the names that were found.
+        self._opened: tuple[Artifact, CachedCopy | None, list[str]] | None = None
 
     def find(self) -> Listing:
         """Return what the path holds. Raises ModelError, or StorageError even if it is empty."""
@@ -210,9 +212,8 @@ class RevisionFinder:
             / f"{digest(self._name or None, self._sha256)}.json"
         )
 
-    # A folder of models, and a model that is a folder.
-
     def _list_models(self, url: str) -> Listing:
+        """List a folder in which each folder is a model."""
         entries, ignored = self._list_files(url)
         by_model = {
             folder.removesuffix("/"): files
@@ -237,6 +238,7 @@ class RevisionFinder:
         return listing
 
     def _list_folder(self, url: str) -> Listing:
+        """List a folder that is one model."""
         entries, ignored = self._list_files(url)
         if self._sha256:
             raise ModelError(f"{url} is a folder, and sha256 is for one file or an archive")
@@ -244,13 +246,13 @@ class RevisionFinder:
         return {self._name: self._revisions(self._name, url, entries, ignored)}
 
     def _list_files(self, url: str) -> tuple[list[Entry], list[Entry]]:
-        """Return the model files in a folder, and what is ignored in a local one."""
+        """Return a folder's model files and, if it is local, its hidden files and logs."""
         if urls.is_remote(url):
             return list_folder(self._downloads.stores.of(url), url.rstrip("/")), []
         if not os.path.isdir(url):
             raise NotInStorage(f"there is no folder {url}; check the path")
         entries, files, ignored = list_folder(LocalStorage(), url), [], []
-        logs = tuple(f"{inode}-" for inode in log_inodes())  # A local file's tag starts so.
+        logs = tuple(f"{inode}-" for inode in log_inodes())  # A local tag starts with the inode.
         excluded = self._excluded + tuple(
             each.url.removesuffix(_PYTHON_ENVIRONMENT)
             for each in entries
@@ -262,7 +264,7 @@ class RevisionFinder:
             if not (match := _IGNORED.match(entry.name)):
                 files.append(entry)
             elif not match[0].endswith("__pycache__"):
-                ignored.append(replace(entry, name=match[0]))  # This may be its hidden folder.
+                ignored.append(replace(entry, name=match[0]))  # the file, or its hidden folder
         if not files:
             raise NotInStorage(f"there are no files under {url}; check the path, or upload them")
         return files, ignored
@@ -277,11 +279,11 @@ class RevisionFinder:
         if known_files == (files, ctimes):
             return known
         had_versions = bool(known) and known[0].artifact.url != url.rstrip("/")
-        places = self._version_folders(url, [each.name for each in files], had_versions)
+        prefixes = self._version_folders(url, [each.name for each in files], had_versions)
         by_prefix, linked = _by_top_folder(files), _by_top_folder(ignored)
         ctime_of = dict(zip((each.url for each in files), ctimes, strict=False))
         revisions = []
-        for version, prefix in places.items():
+        for version, prefix in prefixes.items():
             place = urls.join(url, prefix).rstrip("/")
             artifact = Artifact(self._url, place, tuple(by_prefix[prefix]))
             if is_local:
@@ -317,9 +319,8 @@ class RevisionFinder:
             )
         return {each.version: each.prefix for each in layouts}
 
-    # A model that is one file, or an archive.
-
     def _list_file(self, url: str) -> Listing:
+        """List a model that is one file, or an archive."""
         entry = self._downloads.stores.of(url).stat(url)
         entry = replace(entry, name=urls.safe_relative_path(entry.name, urls.shown(url)))
         folder = None if urls.is_remote(url) or is_archive(url) else urls.parent(url)

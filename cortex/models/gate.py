@@ -1,4 +1,4 @@
-"""The gate's two checks on a new version: its answers to examples, and its signature."""
+"""Checks a new version's answers to examples, and its signature. These checks are "the gate"."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ class Gate(Struct):
     # Sends an example to the predictor, with "latest" meaning that revision.
     dry_run: Callable[[Example, Revision | None], ExampleResult]
     examples: Sequence[Example]  # the project's
-    has_single_model: bool  # so every one of those is about it
+    has_single_model: bool  # then every one of the project's examples counts for that model
 
     def check_project(self) -> set[str]:
         """Check the project's examples that use no model. Return the models that the rest use."""
@@ -40,16 +40,16 @@ class Gate(Struct):
         """Check a revision against its own examples and the project's, and return their number."""
         failures, count = [], 0
         for examples, are_own in ((own_examples, True), (self.examples, False)):
-            must_use_it = has_used_it = False
+            must_use_revision = has_used_revision = False
             for example in examples:
                 result = self._run(example, revision)
                 if are_own or self.has_single_model or revision.model in result.models:
                     count += 1
                     failures += _failure(example, result)
                     if are_own or example.has_response:  # The project's may be only a warm-up.
-                        must_use_it = True
-                        has_used_it |= revision.key in result.keys
-            if must_use_it and not has_used_it and not failures:
+                        must_use_revision = True
+                        has_used_revision |= revision.key in result.keys
+            if must_use_revision and not has_used_revision and not failures:
                 whose = "its examples" if are_own else "the project's examples"
                 raise ModelError(
                     f"none of {whose} used version {revision.version}, so they prove nothing; the "
@@ -77,6 +77,7 @@ def read_own_examples(revision: Revision, folder: Path | None) -> list[Example]:
 
 
 def _failure(example: Example, result: ExampleResult) -> list[str]:
+    """Return a list of the example's first mismatch, which is empty if it has passed."""
     first = next(differences(example, result), None)
     return [f"{example.place}: {first}"] if first else []
 
@@ -132,7 +133,7 @@ def _is_alike(new: ValueType, old: ValueType) -> bool:
         return new.name == old.name
     if new.dtype.kind.replace("u", "i") != old.dtype.kind.replace("u", "i"):
         return False
-    # What either leaves open does not count, as exporters often cannot work it out.
+    # An unknown shape or size does not count, as exporters often cannot work it out.
     if not new.shape or not old.shape:
         return True
     pairs = zip(new.shape, old.shape, strict=False)

@@ -17,7 +17,7 @@ Revisions = tuple[Revision, ...]  # the lowest version first, and one revision o
 
 
 class Plan(Struct, frozen=True):
-    """What every worker should do with one model."""
+    """Says what every worker should do with one model."""
 
     serving: Revisions = ()  # the last is "latest"
     trial: Revision | None = None  # to be loaded and validated
@@ -95,7 +95,8 @@ def skipped_by_rollback(
 ) -> set[str]:
     """Return the keys that a rollback must skip on its way to a version that has been the latest.
 
-    Those revisions have had no rollout. They get one once that version serves again.
+    `former` has the numbers of such versions, and `below` is the number of the removed one. The
+    skipped revisions have had no rollout, and get one after the rollback.
     """
     lower = [each for each in stored if below is None or each.number < below]
     safe = max((each.number for each in lower if each.version in former), default=None)
@@ -108,7 +109,7 @@ def needs_rollout(trial: Revision, serving: Revisions) -> bool:
 
 
 class RunCounts(Struct):
-    """The requests that one of the two versions in a rollout has run."""
+    """Counts the requests that one of the two versions in a rollout has run."""
 
     requests: int = 0
     errors: int = 0
@@ -141,7 +142,7 @@ class RunCounts(Struct):
 
 
 class Score(Struct):
-    """What a rollout has measured. It is part of the stored format of a verdict."""
+    """Holds what a rollout has measured. It is part of the stored format of a verdict."""
 
     candidate: RunCounts = field(default_factory=RunCounts)
     current: RunCounts = field(default_factory=RunCounts)
@@ -176,7 +177,7 @@ class Score(Struct):
 
 
 class Verdict(Struct, frozen=True):
-    """How a rollout ended, and why."""
+    """Says how a rollout ended, and why."""
 
     is_promoted: bool
     reason: str
@@ -215,6 +216,7 @@ def judge(spec: RolloutSpec, score: Score, can_compare: bool) -> Verdict | None:
 
 
 def _fails_too_often(spec: RolloutSpec, new: RunCounts, old: RunCounts) -> bool:
+    """Return whether the candidate's errors pass the current version's by more than is allowed."""
     has_enough, excess = new.requests >= spec.min_requests, new.error_rate - old.error_rate
     if excess * new.requests <= spec.max_error_rate * max(new.requests, spec.min_requests):
         return False

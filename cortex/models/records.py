@@ -1,7 +1,8 @@
 """Keeps what has been decided about each model's versions, so that a restart does not undo it.
 
 A model's record is one JSON file. The field names of `ModelRecord`, and of the structs in it, are
-a stored format.
+a stored format. A refusal holds only until the project changes, so each decision names a digest of
+the project, which `digest_project` makes.
 """
 
 import hashlib
@@ -48,12 +49,12 @@ class Decision(Struct, frozen=True, kw_only=True):
     version: str
     content: str = ""  # the digest of local files, which is the same for a copy of them
     project: str = ""  # one of the `ProjectDigest`s. If empty, it holds under any project
-    # The version has served since. It is not deleted, as a merge would bring it back.
+    # The version has served since. Deleting the decision would not do, as a merge would restore it.
     is_lifted: bool = False
 
 
 class Ruling(Decision, frozen=True, kw_only=True):
-    """The outcome of a rollout."""
+    """Records how a revision's rollout ended: the verdict, and the score that led to it."""
 
     against: str  # the version that was the latest
     verdict: Verdict
@@ -69,7 +70,7 @@ class Refusal(Decision, frozen=True, kw_only=True):
 
 
 class ModelRecord(Struct, frozen=True):
-    """What is stored about one model."""
+    """Holds all that is stored about one model."""
 
     format: int = FORMAT_VERSION
     model: str = ""
@@ -77,13 +78,13 @@ class ModelRecord(Struct, frozen=True):
     content: str = ""  # the digest of its files, if they are local
     is_unchecked: bool = False  # its signature check waits for its first use
     code: str = ""  # the digest of the predictor's file when it served
-    former: tuple[str, ...] = ()  # the versions that have been current under a rollout, it too
+    former: tuple[str, ...] = ()  # the versions that are or have been current under a rollout
     rulings: tuple[Ruling, ...] = ()  # the newest last
     refusals: tuple[Refusal, ...] = ()  # the newest last
 
 
 class ProjectDigest(Struct, frozen=True):
-    """Digests of a project, to tell whether it has changed since a decision was made."""
+    """Holds digests of a project, to tell whether it has changed since a decision was made."""
 
     predictor: str  # of the file at `predictor.path`; empty for a model with no code
     code: str  # of the Python files, the examples and the settings that can change a verdict
@@ -165,7 +166,7 @@ class ModelHistory:
         """Record the revision that is now the latest."""
         if latest != self.record.current:
             self._update(current=latest, content=self.contents.get(latest.key, ""))
-            # Otherwise, going back to the project that refused it would take it out of service.
+            # Lift its refusals, or going back to the project that made them would withdraw it.
             self._update_decisions(latest, is_lifted=True)
         self._update(is_unchecked=is_unchecked)
         if has_rollout:
@@ -253,7 +254,11 @@ class ModelHistory:
 def merge_records(
     ours: ModelRecord, theirs: ModelRecord, seen: ModelRecord | None = None
 ) -> ModelRecord:
-    """Add another process's decisions to ours. Theirs replace any that we had `seen` stored."""
+    """Add another process's decisions to our record.
+
+    `seen` is the stored record as we last knew it. Where both have decided on one revision, ours
+    wins only if `seen` lacks it, as it has then not been stored yet.
+    """
 
     def merge(ours: Sequence[D], theirs: Sequence[D], seen: Sequence[D]) -> tuple[D, ...]:
         return _newest([*ours, *theirs, *(each for each in ours if each not in seen)])

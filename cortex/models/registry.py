@@ -50,7 +50,7 @@ _STORAGE_SUFFIXES = ("_PROXY", "_CA_BUNDLE")
 
 
 class IndexEntry(Struct, frozen=True):
-    """One version in a list of a server's models."""
+    """Describes one version in a list of a server's models."""
 
     name: str
     version: str | None  # None if the model has no versions
@@ -59,11 +59,11 @@ class IndexEntry(Struct, frozen=True):
 
 
 class ModelDescription(Struct, frozen=True):
-    """What a protocol needs to give a model's metadata."""
+    """Holds what a protocol needs to give a model's metadata."""
 
     name: str
-    version: str | None  # the one that is described
-    versions: list[str]  # those that serve
+    version: str | None  # the version that is described
+    versions: list[str]  # all that serve
     platform: str
     signature: Signature
     model: Model | None = None  # for a model with no code
@@ -71,9 +71,9 @@ class ModelDescription(Struct, frozen=True):
 
 
 class ModelRepository(Protocol):
-    """An API's models as protocols show them. Any thread may call it, and it raises HTTPError.
+    """Lists, describes, loads and unloads an API's models for the protocols.
 
-    A version of None means the default one.
+    Any thread may call it, and its methods raise HTTPError. A version of None means the default.
     """
 
     def entries(self, name: str | None = None) -> list[IndexEntry]:
@@ -117,7 +117,7 @@ class ModelRegistry:
         # This guards changes to the three below. Requests read them without it.
         self._lock = threading.RLock()
         self.models: dict[str, Versions] = {}
-        self._tables: dict[str, VersionTable] = {}  # those of `models` that are in storage
+        self._tables: dict[str, VersionTable] = {}  # the `models` that come from storage
         self._unloaded: dict[str, Plan | None] = {}  # the plans of models that are unloaded
 
     # Starting and stopping.
@@ -138,8 +138,8 @@ class ModelRegistry:
         self.single = models.named[0].name if models.is_single else None
         downloads = DownloadCache(options.cache.root, options.cache.stores)
         self._cache = cache = ModelCache(downloads, models.cache_size, models.disk_cache_size)
-        # This runs on `close` or at exit. A server cancels it in `follow`, since its next start
-        # may find the originals overwritten.
+        # The copies of local models are removed on `close` or at exit. A server cancels that in
+        # `follow`, since its next start may find the originals overwritten.
         self._drop_copies = weakref.finalize(self, cache.drop_local_copies)
         connect = options.connect or partial(ControllerClient, ControllerPool())
         self._controller = controller = connect(self._apply_plans)
@@ -170,14 +170,16 @@ class ModelRegistry:
     def start(self, build: Callable[[], Gate | None], *, is_lazy: bool) -> None:
         """Load and validate the first versions. Raises StartError.
 
-        `build` builds the predictor, and is called again if a version fails. With `is_lazy`, no
-        version can be loaded before it.
+        `build` builds the predictor, and is called again if a version fails. `is_lazy` says that
+        the predictor loads the versions, so none can be loaded before it is built.
         """
         loads_latest = self._spec.predictor.code is None or not self._models_spec.folder
 
         def is_eager(revision: Revision) -> bool:
+            if is_lazy:
+                return False
             is_latest = revision == self._plan(revision.model).latest
-            return not is_lazy and ((is_latest and loads_latest) or self.loader.loads_all_at_start)
+            return (is_latest and loads_latest) or self.loader.loads_all_at_start
 
         self._validator.validate_all(self.serving, is_eager, build)
 
@@ -198,9 +200,10 @@ class ModelRegistry:
                 self._shadow.stop()
 
     def _follow(self) -> None:
+        """Remove the copies that earlier runs left on disk, and then run trials for ever."""
         for revision in self.serving():
             with suppress(StartError):
-                if has_changed(revision.artifact):  # Its copy is all that is left, so hold that.
+                if has_changed(revision.artifact):  # Only its copy is left, so lock that first.
                     self._cache.fetch(revision)
         paths = [self._models_spec.folder, *(each.path for each in self._models_spec.named)]
         for path in filter(None, paths):
@@ -210,6 +213,7 @@ class ModelRegistry:
         self._validator.run_trials()
 
     def _apply_plans(self, plans: Mapping[str, Plan | None]) -> None:
+        """Apply the controller's new plans, and queue their trials. None removes a model."""
         with self._lock:
             for name, plan in plans.items():
                 if name in self._unloaded:
@@ -238,7 +242,7 @@ class ModelRegistry:
         table = self._tables.get(name)
         return table.plan if table else Plan()
 
-    # Lookup, by a model's name in the spec or in storage.
+    # Lookup, by a model's name in the spec or in storage. `ModelLookup` describes the first three.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -256,7 +260,8 @@ class ModelRegistry:
     def serving(self) -> list[Revision]:
         """Return the revisions that serve, with each model's newest first."""
         with self._lock:
-            return [each for x in self._tables.values() for each in reversed(x.plan.serving)]
+            plans = [table.plan for table in self._tables.values()]
+        return [each for plan in plans for each in reversed(plan.serving)]
 
     def has_revisions(self, name: str) -> bool:
         """Return whether a model has versions from storage, which the gate checks."""
@@ -266,7 +271,7 @@ class ModelRegistry:
         """Return whether some model can answer now. This may wait for another server."""
         return any(versions.is_available() for versions in self.models.copy().values())
 
-    # The repository, by the names that callers use.
+    # The `ModelRepository`, which goes by the names that callers use.
 
     def require(self, name: str | None) -> None:
         """Raise UnknownModel unless this names the API, or one of its several models."""
@@ -280,8 +285,8 @@ class ModelRegistry:
         def entry(model: str, version: str | None, state: str, error: str | None) -> IndexEntry:
             try:
                 self.require(model)
-            except UnknownModel:
-                state = "failed"
+            except UnknownModel:  # The administrator has unloaded it.
+                return IndexEntry(model, version, "unavailable", error or "")
             return IndexEntry(model, version, _INDEX_STATES.get(state, "loading"), error or "")
 
         found = [
@@ -331,13 +336,16 @@ class ModelRegistry:
             if table := self._tables.get(model):
                 table.wait_for_trial()
         ModelContext(is_live=False).acquire(self, model)
-        self._is_unloaded &= not is_api
+        if is_api:
+            self._is_unloaded = False
 
     def unload(self, name: str) -> None:
-        self.entries(name)  # It raises UnknownModel.
-        self._is_unloaded |= name == self._spec.name
+        self.entries(name)  # This raises UnknownModel if there is no such model.
+        if name == self._spec.name:
+            self._is_unloaded = True
+        model = self.single or name
         with self._lock:
-            if table := self._tables.get(model := self.single or name):
+            if table := self._tables.get(model):
                 plan = table.plan
                 self._apply_plans({model: None})
                 self._unloaded[model] = plan

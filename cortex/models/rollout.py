@@ -1,4 +1,4 @@
-"""A worker's part in a rollout: giving the candidate its traffic, and comparing its answers."""
+"""Runs a worker's part in a rollout: gives the candidate traffic, and compares its answers."""
 
 import copy
 import random
@@ -57,8 +57,8 @@ class Rollout:
 class ShadowRunner:
     """Runs copies of live inputs on both versions, and reports the scores of all rollouts.
 
-    It runs one at a time, with spare capacity. It runs the current version again too, and
-    alternates their order, so that both are timed under the same conditions.
+    It makes one run at a time, and only while the worker has spare capacity. The two versions take
+    turns to go first, so that both are timed under the same conditions.
     """
 
     def __init__(self, spec: RolloutSpec, cache: ModelCache, controller: ControllerClient) -> None:
@@ -66,7 +66,7 @@ class ShadowRunner:
         self._is_spare: Callable[[], bool] = lambda: False
         self._cache = cache
         self._controller = controller
-        self._order = 1
+        self._is_candidate_first = True
         self._has_work = threading.Event()
         self._lock = threading.Lock()  # guards the three below
         self._queue: deque[tuple[Rollout, Mapping[str, Any], int]] = deque()
@@ -90,9 +90,8 @@ class ShadowRunner:
                 len(self._queue) < MAX_QUEUED and self._queued_bytes + size <= MAX_QUEUED_BYTES
             )
             if has_room or not self._queue:
-                copied = {
-                    name: copy.copy(x) for name, x in inputs.items()
-                }  # User code may reuse them.
+                # User code may write to its arrays again.
+                copied = {name: copy.copy(value) for name, value in inputs.items()}
                 self._queue.append((rollout, copied, size))
                 self._queued_bytes += size
                 self._has_work.set()
@@ -134,13 +133,15 @@ class ShadowRunner:
                 self._controller.add_score(rollout.candidate, score, can_compare)
 
     def _compare_next(self) -> None:
+        """Run the oldest queued inputs on both versions, and score the results."""
         with self._lock:
             rollout, inputs, size = self._queue.popleft()
             self._queued_bytes -= size
-        self._order = -self._order
+        self._is_candidate_first = not self._is_candidate_first
+        order = [rollout.candidate, rollout.current]
         runs: dict[Revision, tuple[dict[str, Any] | None, float | None]] = {}
         try:
-            for revision in (rollout.candidate, rollout.current)[:: self._order]:
+            for revision in order if self._is_candidate_first else reversed(order):
                 while runs and not (self._is_spare() or rollout.is_over):
                     sleep(_POLL_SECONDS)
                 if rollout.is_over:
@@ -167,13 +168,15 @@ class ShadowRunner:
         try:
             model = context.run(self._cache.acquire, revision, context).model
             try:
-                feed, started = model.binder.bind(dict(inputs)).values, perf_counter()
+                feed = model.binder.bind(dict(inputs)).values
+                started = perf_counter()
                 outputs = context.run(model.run, feed)
             except Unavailable:
                 raise
             except Exception:
                 return None, None
-            seconds, names = perf_counter() - started, (x.name for x in model.signature.outputs)
+            seconds = perf_counter() - started
+            names = [field.name for field in model.signature.outputs]
             return dict(zip(names, outputs, strict=True)), seconds
         finally:
             context.end()

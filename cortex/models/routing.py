@@ -28,9 +28,9 @@ _MAX_ATTEMPTS = 12
 
 
 class VersionTable:
-    """The `Versions` of a model in storage, as its latest plan has them.
+    """Finds and leases the versions of one model from storage, as its newest plan has them.
 
-    Requests read it without a lock, as each change to it is one assignment.
+    It implements `Versions`. Requests read it without a lock, as each change is one assignment.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class VersionTable:
         self._controller = controller
         self._shadow = shadow
         self._check_first_use = check_first_use
-        self._checked: set[str] = set()  # the keys that have passed that check
+        self._checked: set[str] = set()  # the keys that have passed `check_first_use`
         self._reported: set[str] = set()  # the keys whose load the controller has been told of
         self._changed = threading.Condition()  # guards changes to the four below
         self.plan = Plan()
@@ -74,7 +74,7 @@ class VersionTable:
             self._changed.notify_all()
 
     def pass_trial(self, revision: Revision) -> None:
-        """Let the revision's rollout reach this worker, which may have started during it."""
+        """Note that a trial has passed in this worker, so that its rollout may get traffic here."""
         with self._changed:
             if self.plan.trial == revision:
                 self._has_passed_trial = True
@@ -88,7 +88,7 @@ class VersionTable:
     def acquire(
         self, asked: str, context: ModelContext, chosen: Revision | None = None
     ) -> ModelVersion:
-        if (candidate := context.candidate) is not None and self._names(asked, candidate):
+        if (candidate := context.candidate) is not None and self._means_candidate(asked, candidate):
             try:
                 return self._cache.acquire(candidate, context)
             except (Withdrawn, StartError) as problem:
@@ -97,8 +97,9 @@ class VersionTable:
         for _ in range(_MAX_ATTEMPTS):
             revision = chosen or self._revisions.get(asked) or self._find(asked, context.may_block)
             sample = None
-            if (rollout := self._rollout) and context.is_live and not chosen:
-                revision, sample = rollout.route() if asked.lower() == LATEST else (revision, None)
+            rollout = self._rollout
+            if rollout and context.is_live and not chosen and asked.lower() == LATEST:
+                revision, sample = rollout.route()
             chosen = None
             try:
                 if revision.key not in self._checked:
@@ -146,6 +147,7 @@ class VersionTable:
         return used if used.model.recover(error) else None
 
     def _update_rollout(self) -> None:
+        """Start, keep or end this worker's part in a rollout, as the plan says."""
         plan, old, new = self.plan, self._rollout, None
         if self._shadow and plan.trial and plan.is_rolling and self._has_passed_trial:
             if old and (old.current, old.candidate) == (plan.latest, plan.trial):
@@ -156,11 +158,12 @@ class VersionTable:
             old.is_over = True
 
     def _normalise(self, asked: str) -> str:
+        """Return the plain number for a label or a text such as " 007", or else lower case."""
         asked = asked.strip().lower()
         number = version_number(asked)
         return self._labels.get(asked, asked) if number is None else str(number)
 
-    def _names(self, asked: str, candidate: Revision) -> bool:
+    def _means_candidate(self, asked: str, candidate: Revision) -> bool:
         """Return whether an example that asks for this version means the candidate."""
         is_this_model = candidate.model == self._name
         return is_this_model and self._normalise(asked) in (LATEST, candidate.version)
@@ -186,6 +189,7 @@ class VersionTable:
         return self._wait(lambda: failed not in self.plan.serving)
 
     def _wait(self, is_done: Callable[[], bool]) -> bool:
+        """Wait until `is_done` or the trial ends. Return False if that takes too long."""
         with self._changed:
             return self._changed.wait_for(
                 lambda: is_done() or not self.plan.trial, FALLBACK_SECONDS

@@ -1,4 +1,4 @@
-"""One model as the controller sees it: what storage holds, what has failed, and the plan."""
+"""Holds the controller's view of one model: what is in storage, what has failed, and the plan."""
 
 import re
 from collections.abc import Collection
@@ -15,7 +15,6 @@ from cortex.models.policy import (
     Plan,
     Revisions,
     Score,
-    Verdict,
     first_step,
     in_order,
     needs_rollout,
@@ -30,10 +29,10 @@ _LAST_LINE_OF_TRACEBACK = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S
 
 
 class Baseline(Struct, frozen=True):
-    """The versions whose callers a new latest version must not break."""
+    """Names the versions whose callers a new latest version must not break."""
 
-    served: Revision | None = None  # the one that served last, if the record says
-    earlier: tuple[Revision, ...] = ()  # those that callers may know, the likeliest first
+    served: Revision | None = None  # the version that served last, if that is recorded
+    earlier: tuple[Revision, ...] = ()  # versions that callers may know, the likeliest first
 
 
 class ModelState:
@@ -51,14 +50,14 @@ class ModelState:
         self.history = history
         self.plan = Plan()
         self.stored: Revisions = ()  # as of the last listing
-        # These five go by the revision's key.
+        # These five hold the keys of revisions.
         self.unconfirmed: set[str] = set()  # the last two listings differ on them
         self.errors: dict[str, str] = {}
         self.failed: set[str] = set()  # not tried again until their files change
         self.postponed: set[str] = set()  # not tried again until the next poll
         self.validated: set[str] = set()  # some worker has loaded them
         # These three start afresh with each trial.
-        self.passed: set[object] = set()  # workers
+        self.passed: set[object] = set()  # the workers in which it has passed
         self.score = Score()
         self.crashes = 0  # of workers, during the rollout
         self._missing: set[Revision] = set()  # absent from one listing so far
@@ -88,7 +87,7 @@ class ModelState:
         self.unconfirmed.discard(new.key)
 
     def start(self) -> None:
-        """Choose what to serve while no worker is ready for a trial. Each validates it itself."""
+        """Choose what to serve while no worker is ready. Each starting worker validates that."""
         skipped, current = self._unusable_keys(), self._current()
         if not self._rollout:
             self.plan = Plan(first_step(self._choice, self._stored_or_copy(), skipped, None))
@@ -105,12 +104,12 @@ class ModelState:
             if not plan.latest or plan.latest.version not in {x.version for x in eligible}:
                 skipped |= self._skipped_by_rollback(plan.latest)
             step = next_step(self._choice, eligible, plan.serving, skipped)
-            if step.serving != plan.serving:  # What has left may have held another back.
+            if step.serving != plan.serving:  # A version has left, so choose the trial again.
                 self.plan = replace(plan, serving=step.serving)
                 continue
             if (trial := step.trial) is None or trial != plan.trial:
                 self.plan, self.passed, self.score, self.crashes = step, set(), Score(), 0
-                if trial and self.history.refusal(trial):  # It has been overruled.
+                if trial and self.history.refusal(trial):  # The administrator has overruled it.
                     self.errors.pop(trial.key, None)
                 break
             has_passed = bool(workers) and self.passed.issuperset(workers)
@@ -129,11 +128,6 @@ class ModelState:
     def withdraw(self, revision: Revision) -> None:
         """Stop serving a revision that was admitted without a trial, and failed on first use."""
         self.plan = replace(self.plan, serving=tuple(x for x in self.plan.serving if x != revision))
-
-    def end_rollout(self, revision: Revision, verdict: Verdict) -> None:
-        """Record the verdict on a revision, with the score that it has so far."""
-        against = self.plan.latest.version if self.plan.latest else ""
-        self.history.add_ruling(revision, against, verdict, self.score)
 
     def baseline(self, revision: Revision) -> Baseline | None:
         """Return what to compare a signature with, if the revision is new and would be latest."""
@@ -260,6 +254,7 @@ class ModelState:
         return {"mode": self._rollout.mode, **facts, **score.report()}
 
     def _current(self) -> Revision | None:
+        """Return the revision that the record says was the latest to serve."""
         return self.history.current(self.stored)
 
     def _awaits_rollout(self, trial: Revision) -> bool:

@@ -66,9 +66,9 @@ class Validator:
         self._gate: Gate | None = None
         self._in_examples: set[str] = set()  # the models that the project's examples use
         # These three are for the start.
-        self._problems: dict[str, StartError] = {}  # by their text
-        self._fallbacks: list[Revision] = []  # kept loaded for the revisions that have failed
-        self._changes = Counter[str]()  # by model
+        self._problems: dict[str, StartError] = {}  # by message
+        self._fallbacks: list[Revision] = []  # kept in the cache, to replace revisions that fail
+        self._changes = Counter[str]()  # how often each model's files have changed
 
     # The start. A revision that fails is replaced in the plan, and so `serving()` changes.
 
@@ -116,7 +116,8 @@ class Validator:
             if has_passed and serving() == revisions:
                 break
         for revision in {*eager, *due}:
-            if not (self._checks_on_first_use and baselines.get(revision, Baseline()).earlier):
+            awaits_check = self._checks_on_first_use and baselines.get(revision, Baseline()).earlier
+            if not awaits_check:
                 self._controller.report(revision, None)
         self._problems.clear()
         self._cache.unwant(self._fallbacks)
@@ -148,6 +149,7 @@ class Validator:
         return all_pass
 
     def _report_at_start(self, revision: Revision, problem: StartError) -> None:
+        """Have the controller replace a failed revision. Raises StartError if it cannot."""
         self._problems[str(problem)] = problem
         self._changes[revision.model] += isinstance(problem, ObjectChanged)
         if self._changes[revision.model] >= _MAX_CHANGES:
@@ -185,8 +187,9 @@ class Validator:
                     thread = ThreadPool("cortex-trial", 1)
 
     def _run_trial(self, table: VersionTable, revision: Revision) -> None:
+        """Validate a trial, and tell the controller the outcome, whatever it is."""
         try:
-            if self._try(revision, table.plan.serving):
+            if self._validate_trial(revision, table.plan.serving):
                 table.pass_trial(revision)
                 self._controller.report(revision, None)
             else:
@@ -198,7 +201,7 @@ class Validator:
         except BaseException as error:  # With no report, the controller would wait for ever.
             self._controller.report(revision, ModelError(f"it could not be tried: {error!a}"))
 
-    def _try(self, revision: Revision, serving: tuple[Revision, ...]) -> bool:
+    def _validate_trial(self, revision: Revision, serving: tuple[Revision, ...]) -> bool:
         """Validate a trial, or return False if it may wait for its first use."""
         # It replaces the files that serve under its number, or else a lower latest version.
         replaced = next((each for each in serving if each.version == revision.version), None)
@@ -268,6 +271,7 @@ class Validator:
             logger.warning("%s has no examples, so its answers are not checked", title)
 
     def _differs_only_in_examples(self, old: Revision, new: Revision) -> bool:
+        """Return whether `new` is the same model as `old`, with new or changed examples."""
         if old.version != new.version or new.examples is None:
             return False
         model = [name for name in old.names if name != old.examples]

@@ -1,4 +1,4 @@
-"""A model's version as it is in storage (`Revision`) and in memory (`ModelVersion`)."""
+"""Represents a model's version in storage (`Revision`) and in memory (`ModelVersion`)."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"0*[0-9]{1,18}")
 
 
 class Revision(Struct, frozen=True, eq=False):
-    """A version with the exact files that one listing found.
+    """Identifies a version by the exact files that one listing of storage found.
 
     New files under the same number are a new revision, which has to be validated again. Revisions
     are stored in records and in the download cache, so the fields keep their JSON names.
@@ -65,7 +65,7 @@ class Revision(Struct, frozen=True, eq=False):
 
     @property
     def key_without_ctimes(self) -> str:
-        """Return the key by which a stored verdict that has no content digest may know it."""
+        """Return the key that this revision has in a record that was made without ctimes."""
         return digest(self.model, self.version, replace(self.artifact, ctimes=()).fingerprint())
 
     @property
@@ -98,7 +98,7 @@ class Lease:
 
 
 class ModelVersion:
-    """A version that is loaded, by a runtime or by the predictor's own code."""
+    """Holds a version that is loaded, by a runtime or by the predictor's own code."""
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class ModelVersion:
         self.lease: Lease | None = Lease()  # None once no new request may have it
         self.recent_latency = math.inf  # of one run, in seconds
         self.row_inputs: frozenset[str] = frozenset()  # that a batch joins; empty: not batched
-        self.used_at = 0  # its last use's place among all uses of the cache
+        self.used_at = 0  # a count that the cache gives it on each use, to order evictions
 
     @property
     def model(self) -> "Model":

@@ -1,3 +1,5 @@
+"""The pure functions that choose which versions serve, and that judge a rollout."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,8 +7,7 @@ from msgspec.structs import replace
 
 from cortex.config.predictor_spec import Choice
 from cortex.config.spec import RolloutSpec
-from cortex.models.policy import Plan, Score, first_step, judge, next_step, select
-from cortex.models.policy import RunCounts as Runs
+from cortex.models.policy import Plan, RunCounts, Score, first_step, judge, next_step, select
 from cortex.models.records import ModelHistory, ModelRecord
 from cortex.models.state import ModelState
 from cortex.models.version import Revision
@@ -122,19 +123,31 @@ CANARY = replace(SHADOW, mode="canary")
 @pytest.mark.parametrize(
     ("spec", "new", "old", "agreed", "expected"),
     [
-        (SHADOW, Runs(99), Runs(99), 0, None),
-        (SHADOW, Runs(100), Runs(100), 99, True),
-        (SHADOW, Runs(100), Runs(100), 98, False),
-        (SHADOW, Runs(100, 2), Runs(100), 100, False),
-        (SHADOW, Runs(100, 5), Runs(100, 5), 100, True),
-        (CANARY, Runs(1, 1), Runs(9), 0, None),
-        (CANARY, Runs(2, 2), Runs(18), 0, False),
-        (CANARY, Runs(8, 3), Runs(8), 0, None),
-        (CANARY, Runs(100, 24), Runs(900, 180), 100, True),
-        (CANARY, Runs(100, 40), Runs(900, 180), 100, False),
-        (CANARY, Runs(100, 2), Runs(100), 100, False),
-        (replace(SHADOW, max_latency_ratio=2), Runs(100, 0, 3), Runs(100, 0, 1), 100, False),
-        (replace(SHADOW, max_latency_ratio=2), Runs(100, 0, 3), Runs(100, 0, 2), 100, True),
+        (SHADOW, RunCounts(99), RunCounts(99), 0, None),
+        (SHADOW, RunCounts(100), RunCounts(100), 99, True),
+        (SHADOW, RunCounts(100), RunCounts(100), 98, False),
+        (SHADOW, RunCounts(100, 2), RunCounts(100), 100, False),
+        (SHADOW, RunCounts(100, 5), RunCounts(100, 5), 100, True),
+        (CANARY, RunCounts(1, 1), RunCounts(9), 0, None),
+        (CANARY, RunCounts(2, 2), RunCounts(18), 0, False),
+        (CANARY, RunCounts(8, 3), RunCounts(8), 0, None),
+        (CANARY, RunCounts(100, 24), RunCounts(900, 180), 100, True),
+        (CANARY, RunCounts(100, 40), RunCounts(900, 180), 100, False),
+        (CANARY, RunCounts(100, 2), RunCounts(100), 100, False),
+        (
+            replace(SHADOW, max_latency_ratio=2),
+            RunCounts(100, 0, 3),
+            RunCounts(100, 0, 1),
+            100,
+            False,
+        ),
+        (
+            replace(SHADOW, max_latency_ratio=2),
+            RunCounts(100, 0, 3),
+            RunCounts(100, 0, 2),
+            100,
+            True,
+        ),
     ],
 )
 def test_verdict(spec, new, old, agreed, expected):
@@ -143,6 +156,6 @@ def test_verdict(spec, new, old, agreed, expected):
 
 
 def test_canary_waits_for_its_comparisons_if_there_can_be_any():
-    score = Score(Runs(500), Runs(5000), 99, 99)
+    score = Score(RunCounts(500), RunCounts(5000), 99, 99)
     assert judge(CANARY, score, can_compare=True) is None
     assert judge(CANARY, score, can_compare=False).is_promoted
