@@ -39,7 +39,7 @@ def _serve_option(name: str, **settings: Any) -> Decorator:
 
 
 def _not_nan(rate: float) -> float:
-    if math.isnan(rate):  # It passes any range check.
+    if math.isnan(rate):  # NaN passes click's range check.
         raise ValueError("expected a number")
     return rate
 

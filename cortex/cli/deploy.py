@@ -30,6 +30,7 @@ from cortex.tools.deploy.workload import ClusterOptions, JobCommand
 # TensorFlow is left out, as it has an image variant of its own.
 _RUNTIME_EXTRAS = {x.extra for x in RUNTIMES.values() if x.extra} - {"tensorflow"}
 _EXTRAS = sorted({"fsspec", "mlflow", "otel", "parquet", "protoc", *_RUNTIME_EXTRAS})
+# Kubernetes names are DNS labels, or a few of them joined by dots.
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = rf"{_LABEL}(\.{_LABEL}){{0,2}}"
 _NAME_RULE = 'a name of small letters, digits and "-"'
@@ -85,11 +86,12 @@ def push(places: tuple[str, ...], no_check: bool, **flags: Any) -> None:
 
     if not 1 <= len(places) <= 2 or not urls.is_s3(places[-1]) or urls.problem(places[-1]):
         raise click.UsageError("say where it is to go: cortex push [TARGET] s3://BUCKET/PREFIX")
-    parts = [part for part in places[-1].partition("://")[2].split("/") if part]
-    if {".", ".."} & set(parts) or not places[-1].isprintable():
-        raise click.UsageError(f"{places[-1]!r} is not a plain bucket and prefix")
-    options = load_options(places[0] if len(places) == 2 else None, flags)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    target, destination = places if len(places) == 2 else (None, places[0])
+    parts = [part for part in destination.partition("://")[2].split("/") if part]
+    if {".", ".."} & set(parts) or not destination.isprintable():
+        raise click.UsageError(f"{destination!r} is not a plain bucket and prefix")
+    options = load_options(target, flags)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up, as after Ctrl-C.
     with exit_on_error():
         url = push_project(options, "s3://" + "/".join(parts), checks=not no_check)
     click.echo(url)

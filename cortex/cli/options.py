@@ -76,7 +76,7 @@ def choice_type(*choices: str) -> Any:
 
 
 def absolute_path(given: str | None) -> Path | None:
-    """Return a flag's path as an absolute one, since the project becomes the working directory."""
+    """Make a flag's path absolute, since the project later becomes the working directory."""
     return Path(os.path.abspath(os.path.expanduser(given))) if given else None
 
 
@@ -208,17 +208,17 @@ def running_options(command: F) -> F:
 
 
 def load_options(target: str | None, flags: dict[str, Any], **variables: object) -> LoadOptions:
-    """Return what a command's flags say about loading an API. It need not have all the flags.
+    """Return what a command's flags say about loading an API. Only `cache_dir` is required.
 
-    The spec is read with the environment's variables, and over them those of `variables` that have
-    a value. That is how a flag beats its variable, which beats the spec.
+    A flag that overrides a key of the spec is passed on as that key's environment variable, and
+    `variables` has more such values. So a flag beats its variable, which beats the spec.
     """
     project_dir = absolute_path(flags.get("project_dir"))
     variables |= {
         TF_PORT_VARIABLE: flags.get("tf_serve_port"),
         "CORTEX_PROJECT_DIR": project_dir,
         "PREDICTIVE_UNIT_PARAMETERS": flags.get("parameters"),
-        "TRACING": flags.get("tracing") and 1,
+        "TRACING": "1" if flags.get("tracing") else None,
     }
     return LoadOptions(
         target=target or flags.get("spec") or str(project_dir or "."),

@@ -1,7 +1,7 @@
 """Defines `cortex init`, `schema`, `check`, `replay` and `download`.
 
-Each imports its own implementation when it runs. `init` brings in NumPy, which `check` and
-`replay` must not import before they have set its number of threads.
+Each command imports its implementation when it runs, because `init` needs NumPy, and `check` and
+`replay` must set NumPy's number of threads before it is imported.
 """
 
 import json
@@ -51,15 +51,16 @@ def init(folder: str, model: str | None, **flags: Any) -> None:
         logger.setLevel(logging.WARNING)
         options = load_options(model, flags) if model else None
         names = write_project(Path(os.path.abspath(folder)), options)
-    is_pickle = "predictor.py" not in names
-    command = ["cortex", "serve", *[folder] * (folder != "."), *["--allow-pickle"] * is_pickle]
+    command = ["cortex", "serve"] if folder == "." else ["cortex", "serve", folder]
+    if "predictor.py" not in names:  # Only a pickle gets no predictor.
+        command.append("--allow-pickle")
     click.echo(f"wrote {', '.join(names)}\nnext: {shlex.join(command)}")
 
 
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of cortex.yaml, with which an editor can complete and check it."""
-    from cortex.tools.json_schema import json_schema  # kept lazy: see above
+    from cortex.tools.json_schema import json_schema
 
     click.echo(json_schema().encode(), nl=False)
 
@@ -73,7 +74,7 @@ def check(target: str | None, **flags: Any) -> None:
     TARGET is anything that `cortex serve` takes (default: this folder). No port is opened, and no
     metrics, captures or verdicts are written. The exit status is 0 if all pass, and otherwise 1.
     """
-    from cortex.tools.check import check_api  # kept lazy: see above
+    from cortex.tools.check import check_api
 
     with exit_on_error():
         lines = check_api(load_options(target, flags))
@@ -114,7 +115,7 @@ def replay(file: str, target: str | None, as_json: bool, **flags: Any) -> None:
     that `cortex serve` takes (default: this folder). The exit status is 0 if nothing has changed,
     and otherwise 1.
     """
-    from cortex.tools.check import replay_file  # kept lazy: see above
+    from cortex.tools.check import replay_file
 
     with exit_on_error():
         options = load_options(target, flags)
@@ -135,7 +136,7 @@ def replay(file: str, target: str | None, as_json: bool, **flags: Any) -> None:
 @exit_on_interrupt()
 def download(encoded: str) -> None:
     """Download a project and its models, as the init container of a Cortex pod did."""
-    from cortex.compat.cortex.downloader import (  # kept lazy: see above
+    from cortex.compat.cortex.downloader import (
         read_downloads,
         run_downloads,
     )
@@ -144,6 +145,6 @@ def download(encoded: str) -> None:
         downloads = read_downloads(encoded)
     except SpecError as error:
         raise click.BadParameter(str(error), param_hint="--download") from None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up, as after Ctrl-C.
     with exit_on_error():
         run_downloads(downloads, Stores())

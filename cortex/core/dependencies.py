@@ -27,7 +27,7 @@ from cortex.config.predictor_spec import Dependencies
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
-from cortex.lib.storage import stores as base
+from cortex.lib.storage import stores
 from cortex.lib.storage.local import translate_os_errors
 
 FORMAT_VERSION = 1
@@ -116,7 +116,7 @@ def _is_done(home: Path) -> bool:
 
 
 def _paths_in(project: Path) -> set[bytes]:
-    paths = map(os.fsencode, islice(project.rglob("*"), base.MAX_FILES))
+    paths = map(os.fsencode, islice(project.rglob("*"), stores.MAX_FILES))
     return {path for path in paths if b"/__pycache__" not in path and b"/.git/" not in path}
 
 

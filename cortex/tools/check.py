@@ -1,6 +1,10 @@
-"""Implements `cortex check`: loads an API, and holds every version of its models to the gate."""
+"""Tests an API without serving it.
+
+`cortex check` runs its examples. `cortex replay` runs captured requests, and compares the replies.
+"""
 
 import io
+import math
 import os
 import sys
 import tempfile
@@ -12,8 +16,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from msgspec import Struct, field
-from msgspec.structs import replace
-from tqdm import tqdm
+from msgspec.structs import asdict, replace
 
 from cortex.config.options import LoadOptions
 from cortex.config.predictor_spec import Choice
@@ -25,6 +28,7 @@ from cortex.lib.examples import MASKED, Example, ExampleResult, differences, eac
 from cortex.lib.log import escape, logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.download import progress_bar
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Entry, Storage, file_or_folder
 from cortex.lib.wording import quote, suggest
@@ -32,16 +36,20 @@ from cortex.lib.wording import quote, suggest
 if TYPE_CHECKING:
     from cortex.core.api import Api
 
+MAX_SHOWN = 10  # changed requests in a report, and changed fields
+MAX_FIELDS = 1000  # distinct fields whose changes are counted
+_PROGRESS_SECONDS = 5.0
+
 
 def check_api(options: LoadOptions) -> list[str]:
     """Check an API, and return the lines of a report on what has passed. Raises StartError."""
     cache = DownloadCache(options.cache_dir)
     spec = load_spec(options.target, cache, options.variables, options.api)
-    # What user code prints is no part of the report.
+    # Standard output is for the report, so user code prints to standard error.
     with redirect_stdout(sys.stderr), open_api(spec, cache, options, is_thorough=True) as api:
         if spec.runs_only_in_jobs:
             return [f"{spec.name} has been imported, and is built only for a job"]
-        models = require_all_versions(api, None)
+        models = _require_all_versions(api, None)
     lines = [
         f"{quote(model['name'])}: version {', '.join(x['version'] for x in model['versions'])}"
         for model in models
@@ -49,52 +57,25 @@ def check_api(options: LoadOptions) -> list[str]:
     return [*lines, f"{spec.name} has passed"]
 
 
-def require_all_versions(api: "Api", only: str | None) -> list[dict[str, Any]]:
-    """Return the status of every model, or of `only` one. Raise if any version has failed.
-
-    A server would make do with the versions that work.
-    """
-    models: list[dict[str, Any]] = api.models.status(for_callers=False)
-    if only is not None:
-        names = [model["name"] for model in models]
-        if not (models := [model for model in models if model["name"] == only]):
-            raise SpecError(f"--model: no model named {quote(only)}; {suggest(only, names)}")
-    failures = [
-        f"version {version['version']} of {quote(model['name'])}: {version['error']}"
-        for model in models
-        for version in reversed(model["versions"])
-        if version["error"]
-    ]
-    if failures:
-        raise ModelError("\n".join(failures))
-    return models
-
-
-# Implements `cortex replay`: runs captured requests again, and reports which replies differ.
-
-MAX_SHOWN = 10  # changed requests, and changed fields
-MAX_FIELDS = 1000  # that are counted apart
-_PROGRESS_SECONDS = 5.0
-
-
 class ReplayReport(Struct):
     """Counts the replies that have changed, and keeps the first few differences."""
 
     requests: int = 0
     changed: int = 0
-    failed: int = 0  # of the changed ones, those that had succeeded
-    unchecked: int = 0  # their lines have no reply
-    masked: int = 0
+    failed: int = 0  # requests that fail now, and had succeeded
+    unchecked: int = 0  # requests that have no recorded reply to compare with
+    masked: int = 0  # requests in which the capture had masked a field
     largest_difference: float = 0.0
     versions: set[str] = set()
-    fields: Counter[str] = field(default_factory=Counter)  # requests in which each has changed
-    first: list[str] = []
+    fields: Counter[str] = field(default_factory=Counter)  # how often each field has changed
+    first: list[str] = []  # the first difference in each of the first changed requests
 
     def add(self, example: Example, result: ExampleResult) -> None:
         """Count one request's result."""
         self.requests += 1
         self.masked += MASKED.encode() in example.body
-        self.versions |= {result.version} if result.version else set()
+        if result.version:
+            self.versions.add(result.version)
         fields: set[str] = set()
         for difference in differences(example, result):
             if not fields and len(self.first) < MAX_SHOWN:
@@ -103,14 +84,13 @@ class ReplayReport(Struct):
             if difference.path != ("status",):
                 self.largest_difference = max(self.largest_difference, difference.size or 0)
         self.changed += bool(fields)
-        self.failed += result.status >= 400 > (example.status or 200)
+        self.failed += result.status >= 400 and (example.status or 200) < 400
         self.unchecked += not (fields or example.has_response or example.status)
         self.fields.update(x for x in fields if x in self.fields or len(self.fields) < MAX_FIELDS)
 
     def as_json(self) -> dict[str, object]:
         """Return the report for `--json`."""
-        facts = {name: getattr(self, name) for name in self.__struct_fields__}
-        return facts | {
+        return asdict(self) | {
             "versions": sorted(self.versions),
             "fields": dict(self.fields.most_common()),
         }
@@ -142,7 +122,7 @@ def replay_file(
         raise SpecError(problem)
     url, cache = urls.resolve(os.getcwd(), file), DownloadCache(options.cache_dir)
     storage = cache.stores.of(url)
-    files = _captures(storage, url)
+    files = _list_captures(storage, url)
     spec = load_spec(options.target, cache, options.variables, options.api)
     if spec.runs_only_in_jobs:
         raise SpecError(f"{spec.name} runs jobs, and answers no requests")
@@ -150,11 +130,11 @@ def replay_file(
         spec = _with_version(spec, model, version.strip().lower())
     overrides_version = version is not None and spec.http.query_chooses_model
     report = ReplayReport()
-    # What user code prints is no part of the report.
+    # Standard output is for the report, so user code prints to standard error.
     with redirect_stdout(sys.stderr), open_api(spec, cache, options, is_gated=False) as api:
         from cortex.core.dry_run import dry_run  # imports NumPy, so it comes after `open_api`
 
-        require_all_versions(api, model)  # or an older version would answer in its place
+        _require_all_versions(api, model)  # or an older version would answer in its place
         for example in _read_with_progress(storage, files):
             if tolerance is not None:
                 example = replace(example, tolerance=tolerance)
@@ -165,7 +145,28 @@ def replay_file(
     return report
 
 
-def _captures(storage: Storage, url: str) -> list[Entry]:
+def _require_all_versions(api: "Api", only: str | None) -> list[dict[str, Any]]:
+    """Return the status of every model, or of `only` one. Raise if any version has failed.
+
+    This is stricter than a server, which serves the versions that work.
+    """
+    models: list[dict[str, Any]] = api.models.status(for_callers=False)
+    if only is not None:
+        names = [model["name"] for model in models]
+        if not (models := [model for model in models if model["name"] == only]):
+            raise SpecError(f"--model: no model named {quote(only)}; {suggest(only, names)}")
+    failures = [
+        f"version {version['version']} of {quote(model['name'])}: {version['error']}"
+        for model in models
+        for version in reversed(model["versions"])
+        if version["error"]
+    ]
+    if failures:
+        raise ModelError("\n".join(failures))
+    return models
+
+
+def _list_captures(storage: Storage, url: str) -> list[Entry]:
     """List the one file at a URL, or a folder's files in the order of their names."""
 
     def in_folder(url: str) -> list[Entry]:
@@ -178,7 +179,7 @@ def _captures(storage: Storage, url: str) -> list[Entry]:
 
 
 def _with_version(spec: ApiSpec, name: str | None, asked: str) -> ApiSpec:
-    """Return the spec with only the asked version of a model, which is thus its latest."""
+    """Return a spec in which a model has only the asked version, under all of its labels."""
     if (models := spec.predictor.models) is None:
         raise SpecError("--version: the API has no model")
     if name is None and not models.is_single:
@@ -201,37 +202,39 @@ def _with_version(spec: ApiSpec, name: str | None, asked: str) -> ApiSpec:
 
 def _read_with_progress(storage: Storage, files: Sequence[Entry]) -> Iterator[Example]:
     """Yield the files' examples in order, with a progress bar on a terminal or else log lines."""
-    total, done, count = sum(each.size for each in files), 0, 0
-    log_at = monotonic() + _PROGRESS_SECONDS
-    is_quiet = not sys.stderr.isatty()
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=is_quiet) as bar:
+    total = sum(each.size for each in files)
+    count = in_earlier_files = shown = 0
+    log_at = math.inf if sys.stderr.isatty() else monotonic() + _PROGRESS_SECONDS
+    with progress_bar(total) as advance:
         for entry in files:
             folder = None if urls.is_remote(entry.url) else Path(entry.url).parent
-            with _opened(storage, entry) as file:
+            with _open_capture(storage, entry.url) as file:
                 for example in each_example(file, entry.name, folder):
                     yield example
-                    count, position = count + 1, min(done + file.tell(), total)
-                    bar.update(position - bar.n)
-                    if is_quiet and monotonic() >= log_at:
+                    count += 1
+                    position = min(in_earlier_files + file.tell(), total)
+                    advance(position - shown)
+                    shown = position
+                    if monotonic() >= log_at:
                         log_at = monotonic() + _PROGRESS_SECONDS
                         logger.info("replayed %d (%d%%)", count, 100 * position // total)
-            done += entry.size
+            in_earlier_files += entry.size
     if not count:
         raise SpecError(f"{files[0].url} holds no requests")
     logger.info("replayed %d (100%%)", count)
 
 
 @contextmanager
-def _opened(storage: Storage, entry: Entry) -> Iterator[BinaryIO]:
+def _open_capture(storage: Storage, url: str) -> Iterator[BinaryIO]:
     """Open a capture. It reads as empty if a server has removed it meanwhile."""
-    is_remote = urls.is_remote(entry.url)
-    with translate_os_errors(entry.url), tempfile.TemporaryFile() as copy:
+    is_remote = urls.is_remote(url)
+    with translate_os_errors(url), tempfile.TemporaryFile() as copy:
         try:
             if is_remote:
-                _fetch(storage, entry.url, copy)
-            file: BinaryIO = copy if is_remote else open(entry.url, "rb")  # noqa: SIM115
+                _fetch(storage, url, copy)
+            file: BinaryIO = copy if is_remote else open(url, "rb")  # noqa: SIM115
         except (NotInStorage, FileNotFoundError):
-            logger.warning("%s has gone, and is left out", entry.url)
+            logger.warning("%s has gone, and is left out", url)
             file = io.BytesIO()
         with file:
             yield file

@@ -105,7 +105,8 @@ def _files_for_model(folder: Path, options: LoadOptions) -> dict[str, str]:
     if target.is_written or spec.predictor.code or not models or not models.is_single:
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
     with open_api(spec, cache, options) as api:
-        kind, (model,) = api.models.loader.runtime.name, api.models.loaded().values()
+        kind = api.models.loader.runtime.name
+        (model,) = api.models.loaded().values()
         example = api.predictor().example()
         example = example or example_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
         body = json.dumps(example)
@@ -138,6 +139,7 @@ def _files_for_model(folder: Path, options: LoadOptions) -> dict[str, str]:
 
 
 def _predictor_code(kind: str, signature: Signature) -> str:
+    """Return a predictor that passes its payload to the model, and replies with named outputs."""
     top, outputs = "", "self.client.predict(payload)"
     runtime = RUNTIMES[kind]
     if resolve_name(runtime.client).outputs_by_position:
@@ -149,10 +151,11 @@ def _predictor_code(kind: str, signature: Signature) -> str:
 
 
 def _signature_key(signature: Signature) -> dict[str, object]:
-    """Return the `signature` key, which serves callers that send tensors, and /openapi.json."""
+    """Return the spec's `signature` key, which tensor protocols and /openapi.json need."""
     needed = tuple(field for field in signature.inputs if field.required)
     sides = {"inputs": _declare_tensors(needed), "outputs": _declare_tensors(signature.outputs)}
-    return {"signature": {k: x for k, x in sides.items() if x}} if any(sides.values()) else {}
+    declared = {side: tensors for side, tensors in sides.items() if tensors}
+    return {"signature": declared} if declared else {}
 
 
 def _declare_tensors(fields: tuple[Field, ...]) -> dict[str, object]:

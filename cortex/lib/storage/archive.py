@@ -19,7 +19,7 @@ from cortex.lib.storage.stores import CHUNK_BYTES, MAX_FILES, is_junk_file
 from cortex.lib.wording import format_size, quote
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-# An archive may unpack to MAX_RATIO times its size, or to ALWAYS_ALLOWED_BYTES bytes if that is more.
+# An archive may unpack to MAX_RATIO times its size, or to ALWAYS_ALLOWED_BYTES if that is more.
 MAX_RATIO = 100
 ALWAYS_ALLOWED_BYTES = 256 * 1024**2
 

@@ -28,8 +28,8 @@ _CONNECTION_ERRORS = (
     boto.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
-_CONNECTIONS = 64  # that are kept open
-# The calls to STS and SSO that boto3 makes for credentials, in the middle of one of ours.
+_POOLED_CONNECTIONS = 64
+# The calls to STS and SSO by which boto3 fetches credentials during a call to S3 or SQS.
 _CREDENTIAL_OPERATIONS = ("AssumeRole", "GetRoleCredentials")
 # The error codes of transient failures that come with a status below 500.
 _TRANSIENT_CODES = re.compile(r"Throttl|RequestTimeout|IDPCommunicationError")
@@ -62,7 +62,8 @@ class AwsService:
         with self._lock:
             if self._client is None:
                 try:
-                    if self._session.get_credentials() is None:  # a client would never look again
+                    if self._session.get_credentials() is None:
+                        # A client that is made with no credentials never looks for them again.
                         raise boto.NoCredentialsError
                 except (OSError, ValueError) as error:
                     raise self._misconfigured(error) from None
@@ -70,7 +71,7 @@ class AwsService:
                     connect_timeout=5,
                     read_timeout=20,
                     retries={"mode": "standard"},
-                    max_pool_connections=_CONNECTIONS,
+                    max_pool_connections=_POOLED_CONNECTIONS,
                 )
                 self._client = self._session.client(self._service, config=config)
             return self._client
@@ -108,7 +109,8 @@ def translate_aws_errors(place: str, service: str, endpoint: str) -> Iterator[No
     except boto.SSLError as error:
         raise StorageError(f"{place}: {error}; check the endpoint and AWS_CA_BUNDLE") from None
     except _CONNECTION_ERRORS as error:
-        asked = urlsplit(getattr(error, "kwargs", {}).get("endpoint_url") or endpoint)  # or STS's
+        # The host that failed may be STS, and not the service's endpoint.
+        asked = urlsplit(getattr(error, "kwargs", {}).get("endpoint_url") or endpoint)
         raise StorageUnavailable(
             f"{place}: cannot reach {service} at {endpoint} "
             f"({type(error).__name__} for {asked.hostname}); "
@@ -139,7 +141,7 @@ def sanitize(message: object) -> str:
 
 
 def denial(error: boto.ClientError, action: str) -> str:
-    """Explain an AccessDenied. The missing permission may be another than `action`, as for KMS."""
+    """Explain an AccessDenied. AWS may name a permission other than `action`, as for KMS."""
     message = error.response.get("Error", {}).get("Message") or ""
     if "to perform: " in message:
         return f"access denied: {sanitize(message)}"

@@ -1,4 +1,18 @@
-"""Describes a set of files that the download cache fetches as one, and detects changes to them."""
+"""The download cache, which keeps copies of specs, projects and model versions on disk.
+
+A copy is a folder that holds `files/` and `in-use`. It is built under a temporary name while a
+lock is held, and renamed once it is complete, so processes that start together download once and
+a killed download is never used. Each process that uses a copy has a shared lock on `in-use`, and
+only a copy that nobody has locked is removed.
+
+    models/<source>/<url>-<files>/   a copy of one model version, described by its record.json
+    downloads/<url>/copy-<id>/       a copy of a spec or a project
+    downloads/<url>/current.json     names and describes the newest of those
+
+<source>, <url> and <files> are hashes.
+
+This layout is a stored format. A record that is damaged or has another format costs a download.
+"""
 
 import fcntl
 import glob
@@ -40,6 +54,13 @@ from cortex.lib.storage.local import (
 from cortex.lib.storage.stores import Entry, Storage, Stores, list_folder
 from cortex.lib.wording import format_size
 
+FORMAT_VERSION = 1
+_MAX_TRIES = 3  # to fetch a spec or project whose files are replaced while they are being read
+_FETCHES_BEFORE_RAISING_FILE_LIMIT = 32
+_OPEN_FILES = 200_000
+
+_FileId = tuple[bytes, int, str]  # a file's name, size and tag
+
 
 class Artifact(Struct, frozen=True):
     """Holds files that are fetched together, exactly as they were listed.
@@ -53,7 +74,7 @@ class Artifact(Struct, frozen=True):
     folder: str | None = None  # for local files, the folder that their names are relative to
     is_archive: bool = False
     sha256: str | None = None  # the expected hash of the first entry
-    is_unopened: bool = False  # one file, not yet read for the names of its external weights
+    is_unopened: bool = False  # a remote file whose external weights are not yet in `entries`
     ctimes: tuple[int, ...] = ()  # of local files, as `cp -p` may leave a file's tag unchanged
     linked: tuple[str, ...] = ()  # other names in `folder`, which the copy gets as symbolic links
 
@@ -61,47 +82,6 @@ class Artifact(Struct, frozen=True):
         """Return a digest that changes whenever one of the files does."""
         files = [(entry.name, entry.size, entry.tag) for entry in self.entries]
         return digest(files, self.sha256, *self.ctimes)
-
-
-def digest(*parts: object) -> str:
-    """Return a short hash of some values. Stored names and keys depend on how it is computed."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
-
-
-def has_changed(artifact: Artifact) -> bool:
-    """Return whether an artifact's local files are no longer those that were listed."""
-    if artifact.folder is None:
-        return False
-    return not has_same_tags(artifact) or ctimes_of(artifact.entries) != artifact.ctimes
-
-
-def has_same_tags(artifact: Artifact) -> bool:
-    """Return whether each local file has the inode, size and mtime with which it was listed."""
-    try:
-        return all(LocalStorage().stat(entry.url).tag == entry.tag for entry in artifact.entries)
-    except StorageError:
-        return False
-
-
-# The download cache, which keeps copies of specs, projects and model versions on disk.
-#
-# A copy is a folder that holds `files/` and `in-use`. It is built under a temporary name while a
-# lock is held, and renamed once it is complete, so processes that start together download once and
-# a killed download is never used. Each process that uses a copy has a shared lock on `in-use`, and
-# only a copy that nobody has locked is removed.
-#
-#     models/<source>/<url>-<stamp>/   a copy of one model version, described by its record.json
-#     downloads/<url>/copy-<id>/       a copy of a spec or a project
-#     downloads/<url>/current.json     names and describes the newest of those
-#
-# This layout is a stored format. A record that is damaged or has another format costs a download.
-
-FORMAT_VERSION = 1
-_MAX_RESTARTS = 2  # of a fetch, because a file was replaced while it was being read
-_FETCHES_BEFORE_RAISING_FILE_LIMIT = 32
-_OPEN_FILES = 200_000
-
-_FileId = tuple[bytes, int, str]  # a file's name, size and tag
 
 
 class _ModelRecord(Struct, frozen=True):
@@ -148,8 +128,12 @@ class CachedCopy(Struct):
 class DownloadCache:
     """Copies files from storage to below `root`, and fetches again only what has changed.
 
-    `used` notes the copy that was returned for each spec or project. A cache that is given those
-    notes as `pins` returns the same copies, whatever storage holds by then.
+    Specs and projects come from `fetch_file`, `fetch_folder` and `fetch_archive`. Their copies stay
+    until this process ends, and a local path needs none. `used` records which copy each URL got.
+    A cache that is given those records as `pins` returns the same copies, even if storage changes.
+
+    Model versions come from `fetch`, and are released while a server runs. Local models are copied
+    too, so that overwriting a file does not affect a loaded model.
     """
 
     def __init__(
@@ -165,8 +149,6 @@ class DownloadCache:
     def close(self) -> None:
         """Cancel downloads, now and in future, as they would keep a stopping process alive."""
         self._closed.set()
-
-    # Specs and projects. A copy stays until this process ends, and a local path needs none.
 
     def fetch_file(self, url: str, max_size: int | None = None) -> Path:
         """Return a local path that has the file's content."""
@@ -199,35 +181,39 @@ class DownloadCache:
     def _fetch_newest(
         self, kind: str, url: str, list_files: Callable[[Storage, str], list[Entry]]
     ) -> Path:
-        """Bring a URL's copy up to date. While storage is unavailable, the last copy is used."""
+        """Return the folder of a spec's or project's copy: the pinned one, or else the newest."""
         storage = self.stores.of(url)
         key = hashlib.sha256(os.fsencode(f"{kind} {storage.origin()} {url}")).hexdigest()[:32]
         home = self.root / "downloads" / key
 
-        def refresh(old: _DownloadRecord | None, restarts: int) -> str:
-            try:
-                entries = tuple(list_files(storage, url))
-                return self._update(home, old, Artifact(url, url, entries, None, kind == "archive"))
-            except ObjectChanged:
-                if not restarts:
-                    raise
-                return refresh(old, restarts - 1)
-            except StorageUnavailable as error:
-                if old is None:
-                    raise
-                logger.warning("using a cached copy, which may be out of date: %s", error)
-                return old.folder
+        def list_artifact() -> Artifact:
+            return Artifact(url, url, tuple(list_files(storage, url)), is_archive=kind == "archive")
 
         with translate_os_errors(self.root), _locked(home / "lock", url):
             name = self._pins.get(key)
             if name is None or not (home / name / "files").is_dir():
                 old = _read_record(home / "current.json", _DownloadRecord)
                 _remove_others(home, keep=old.folder if old else None)
-                name = refresh(old, _MAX_RESTARTS)
+                name = self._refresh(home, old, list_artifact)
                 _remove_others(home, keep=name)
             _mark_in_use(home / name)
         self.used[key] = name
         return home / name / "files"
+
+    def _refresh(
+        self, home: Path, old: _DownloadRecord | None, list_artifact: Callable[[], Artifact]
+    ) -> str:
+        """Return the name of an up-to-date copy, or of the old one while storage is unavailable."""
+        try:
+            for _ in range(_MAX_TRIES - 1):
+                with suppress(ObjectChanged):
+                    return self._update(home, old, list_artifact())
+            return self._update(home, old, list_artifact())
+        except StorageUnavailable as error:
+            if old is None:
+                raise
+            logger.warning("using a cached copy, which may be out of date: %s", error)
+            return old.folder
 
     def _update(self, home: Path, old: _DownloadRecord | None, artifact: Artifact) -> str:
         """Make a new copy unless the old one has the same files, and return the copy's name."""
@@ -243,9 +229,6 @@ class DownloadCache:
             partial.rename(home / name)
         LocalStorage().write(str(home / "current.json"), msgspec.json.encode(record))
         return name
-
-    # Model versions, which come and go while a server runs. Local files are copied too, so that
-    # nothing that is written over them reaches a loaded model.
 
     def fetch(
         self, artifact: Artifact, external_files: Callable[[Path], Collection[str]]
@@ -338,8 +321,6 @@ class DownloadCache:
                 raise
         return CachedCopy(artifact, path, lock, is_new=True)
 
-    # Both kinds.
-
     def _fill(
         self,
         copy: Path,
@@ -377,6 +358,26 @@ class DownloadCache:
             download(self.stores.of(url), entries, folder, source, self._closed.is_set)
 
 
+def digest(*parts: object) -> str:
+    """Return a short hash of some values. Stored names and keys depend on how it is computed."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def has_changed(artifact: Artifact) -> bool:
+    """Return whether an artifact's local files are no longer those that were listed."""
+    if artifact.folder is None:
+        return False
+    return not has_same_tags(artifact) or ctimes_of(artifact.entries) != artifact.ctimes
+
+
+def has_same_tags(artifact: Artifact) -> bool:
+    """Return whether each local file has the inode, size and mtime with which it was listed."""
+    try:
+        return all(LocalStorage().stat(entry.url).tag == entry.tag for entry in artifact.entries)
+    except StorageError:
+        return False
+
+
 def _files_folder(artifact: Artifact, copy: Path) -> Path:
     """Return where a copy's files are. A local folder keeps its name, as user code may read it."""
     return copy / "files" / os.path.basename(artifact.folder or "")
@@ -385,13 +386,16 @@ def _files_folder(artifact: Artifact, copy: Path) -> Path:
 def _copy_local(artifact: Artifact, folder: Path) -> None:
     """Copy an artifact's local files. Raises ObjectChanged if they change after the listing."""
     require_space(folder, sum(entry.size for entry in artifact.entries), artifact.url)
-    for entry in () if has_changed(artifact) else artifact.entries:
+    changed = ObjectChanged(f"{artifact.url} has changed since it was listed")
+    if has_changed(artifact):
+        raise changed
+    for entry in artifact.entries:
         (target := folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError), open(shutil.copy(entry.url, target), "rb") as file:
             os.utime(target, (entry.modified, entry.modified))
             os.fsync(file.fileno())
     if has_changed(artifact):
-        raise ObjectChanged(f"{artifact.url} has changed since it was listed")
+        raise changed
 
 
 def _link_unchanged(
@@ -423,7 +427,7 @@ def _file_ids(entries: Iterable[Entry]) -> list[_FileId]:
 
 
 def _sizes(copy: Path) -> list[tuple[bytes, int]]:
-    """Return the name and size of each file in a copy, but for those that Python rewrites."""
+    """Return the name and size of each file in a copy, except .pyc files, which may change."""
     files = LocalStorage().walk(str(copy / "files"))
     return [(os.fsencode(file.name), file.size) for file in files if not file.name.endswith(".pyc")]
 
@@ -443,7 +447,7 @@ def _read_record(path: Path, kind: type[R]) -> R | None:
 
 @contextmanager
 def _staging(partial: Path) -> Iterator[Path]:
-    """Yield a path at which to build a copy, and remove whatever is not renamed away from it."""
+    """Yield a temporary path at which to build a copy, and remove whatever is left there."""
     shutil.rmtree(partial, ignore_errors=True)
     try:
         yield partial
@@ -453,7 +457,7 @@ def _staging(partial: Path) -> Iterator[Path]:
 
 @contextmanager
 def _locked(path: Path, url: str) -> Iterator[None]:
-    """Hold a lock across processes. Its file is removed, or one would stay for every version."""
+    """Hold a lock across processes. Remove its file afterwards, so that none pile up."""
     path.parent.mkdir(parents=True, exist_ok=True)
     while True:
         with path.open("a") as file:
@@ -462,7 +466,7 @@ def _locked(path: Path, url: str) -> Iterator[None]:
             except BlockingIOError:
                 logger.info("waiting for another process that is fetching %s", urls.shown(url))
                 fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink:  # Or else its last holder has removed it.
+            if os.fstat(file.fileno()).st_nlink:  # It is 0 if the last holder removed the file.
                 try:
                     yield
                 finally:

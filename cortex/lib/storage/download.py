@@ -1,4 +1,4 @@
-"""Downloads files from any storage in parallel ranges, and says which failures to try again."""
+"""Downloads files from any storage in parallel ranges, with retries and rate limits."""
 
 import os
 import re
@@ -33,21 +33,21 @@ def download(
 ) -> None:
     """Write each entry at its name below `folder`. A range that breaks off is resumed.
 
-    The names must have passed `urls.safe_relative_path`. `source` names the whole download in errors.
+    The names must have passed `urls.safe_relative_path`. Errors quote `source`.
     """
     total = sum(entry.size for entry in entries)
     require_space(folder, total, source)
     for entry in entries:
         (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
         (folder / entry.name).touch(exist_ok=False)
-    has_failed = threading.Event()
+    is_stopped = threading.Event()  # Once one range fails, the others give up.
 
     def copy_part(entry: Entry, start: int, stop: int) -> None:
         def copy_the_rest() -> None:
-            if has_failed.is_set() or file.tell() == stop:
+            if is_stopped.is_set() or file.tell() == stop:
                 return
             for chunk in storage.read(entry, file.tell(), stop):
-                if has_failed.is_set() or is_cancelled():
+                if is_stopped.is_set() or is_cancelled():
                     raise StorageError(f"{source}: the download was cancelled")
                 advance(file.write(chunk))
             if file.tell() != stop:
@@ -63,12 +63,14 @@ def download(
         pool = ThreadPoolExecutor(THREADS, "cortex-download")
         try:
             parts = [
-                pool.submit(copy_part, x, *part) for x in entries for part in _parts(storage, x)
+                pool.submit(copy_part, entry, start, stop)
+                for entry in entries
+                for start, stop in _parts(storage, entry)
             ]
             for part in as_completed(parts):
                 part.result()
         finally:
-            has_failed.set()
+            is_stopped.set()
             pool.shutdown(cancel_futures=True)
     for entry in entries:
         os.utime(folder / entry.name, (time.time(), entry.modified))

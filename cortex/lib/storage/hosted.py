@@ -13,7 +13,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
@@ -37,6 +37,7 @@ from cortex.lib.storage.download import (
     with_retries,
 )
 from cortex.lib.storage.stores import Entry
+from cortex.lib.threads import fulfil
 from cortex.lib.wording import one_line
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ STAT_SECONDS = 45.0
 WALK_SECONDS = 120.0
 READ_SECONDS = 600.0  # for one range, while other ranges share the bandwidth
 
-# The exceptions of aiohttp, Azure, httpx, google-auth and requests, which may not be installed.
+# Exceptions of aiohttp, Azure, httpx, google-auth and requests: by name, as those are optional.
 _CONNECTION_ERRORS = {
     "ClientConnectionError",
     "ClientPayloadError",
@@ -88,8 +89,8 @@ class HostedStorage(ABC):
         """Return a range of a file, or None if the content with that tag is gone."""
 
     def stat(self, url: str) -> Entry:
-        is_named = urls.split(url)[1] and not url.endswith("/")
-        if not is_named or (entry := self._look_up(url, STAT_SECONDS, self._stat)) is None:
+        is_folder = url.endswith("/") or not urls.split(url)[1]
+        if is_folder or (entry := self._look_up(url, STAT_SECONDS, self._stat)) is None:
             raise NotInStorage(f"{urls.shown(url)} is not a file; check the path")
         return replace(entry, name=urls.basename(url), url=url)
 
@@ -191,18 +192,11 @@ def _http_status(error: Exception) -> int:
 def _with_timeout(seconds: float, call: Callable[[], T]) -> T:
     """Return the call's result or raise TimeoutError, as not every library takes a time limit."""
     outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
     # A call that hangs is left behind, and an executor's thread would then block Python's exit.
-    threading.Thread(target=run, name="cortex-storage", daemon=True).start()
-    if not wait([outcome], seconds).done:
-        raise TimeoutError
-    return outcome.result()
+    threading.Thread(
+        target=fulfil, args=(outcome, call), name="cortex-storage", daemon=True
+    ).start()
+    return outcome.result(seconds)
 
 
 class GcsStorage(HostedStorage):
@@ -236,16 +230,16 @@ class GcsStorage(HostedStorage):
         return urls.shown(self._emulator) or f"storage.{universe}"
 
     def _stat(self, path: str) -> Entry | None:
-        info = self._files().info(path)
+        info = self._connect().info(path)
         return self._entry(info) if info["type"] == "file" else None
 
     def _list(self, path: str) -> list[Entry]:
-        found = self._files().find(path, detail=True)
+        found = self._connect().find(path, detail=True)
         return [self._entry(info) for info in found.values() if info["type"] == "file"]
 
     def _read(self, path: str, tag: str, start: int, stop: int) -> bytes | None:
-        data: bytes = self._files().cat_file(path, start=start, end=stop)
-        # A generation never comes back, so the one seen before and after is the one that was read.
+        data: bytes = self._connect().cat_file(path, start=start, end=stop)
+        # Generations only increase, so if it is still the listed one, that is what was read.
         after = self._stat(path)
         return data if after and after.tag == tag else None
 
@@ -257,7 +251,7 @@ class GcsStorage(HostedStorage):
         path, modified = info["name"], info["mtime"].timestamp() if "mtime" in info else 0.0
         return Entry(path, f"gs://{path}", info["size"], str(info["generation"]), modified)
 
-    def _files(self) -> Any:
+    def _connect(self) -> Any:
         """Return the file system. It is created on first use, as that may fetch credentials."""
         with self._lock:
             if self._file_system is None:
@@ -423,7 +417,7 @@ class HuggingFaceStorage(HostedStorage):
         return Entry(path, f"hf://{path}", info["size"], info["blob_id"])
 
     def _resolve(self, path: str, *, refresh: bool) -> tuple[Any, str, str]:
-        """Return a file system, the path of the commit that `path` is in, and the rest of it."""
+        """Return a file system, the path of the commit, and the path inside the repository."""
         if not (match := self._PATH.fullmatch(path)):
             raise NotInStorage(f"hf://{path} names no repository; write hf://owner/repository/path")
         inside = match["inside"] or ""

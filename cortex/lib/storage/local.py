@@ -19,7 +19,81 @@ _ADVICE = {
     errno.EACCES: "give this user access, or use another folder",
     errno.EROFS: "use a folder that can be written",
 }
-_NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
+_HARD_LINKS_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+class LocalStorage:
+    """Reads and writes local files, as a Writable. Every write is atomic."""
+
+    def origin(self) -> str:
+        return "local"
+
+    def stat(self, url: str) -> Entry:
+        with translate_os_errors(url):
+            status = os.stat(url)
+        if not stat.S_ISREG(status.st_mode):
+            raise NotInStorage(f"{url} is not a file")
+        return _entry(os.path.basename(url), url, status)
+
+    def walk(self, url: str) -> Iterator[Entry]:
+        if os.path.isdir(url):
+            with translate_os_errors(url):
+                yield from _walk(url)
+
+    def read(self, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
+        try:
+            with translate_os_errors(entry.url), open(entry.url, "rb") as file:
+                file.seek(start)
+                while chunk := file.read(min(CHUNK_BYTES, stop - file.tell())):
+                    yield chunk
+                if _tag(os.fstat(file.fileno())) == entry.tag:
+                    return
+        except NotInStorage:
+            pass
+        raise ObjectChanged(f"{entry.url} changed while it was being read")
+
+    def starting_with(self, start: str) -> Iterator[Entry]:
+        folder, name = os.path.split(start)
+        if os.path.isdir(folder):
+            with translate_os_errors(folder):
+                yield from _walk(folder, start=name)
+
+    def fetch(self, url: str) -> bytes | None:
+        with translate_os_errors(url), suppress(FileNotFoundError), open(url, "rb") as file:
+            return file.read()
+        return None
+
+    def write(self, url: str, data: bytes) -> None:
+        with _staged(Path(url), data, 0o777) as partial:
+            partial.replace(url)
+
+    def write_private(self, url: str, data: bytes) -> None:
+        with _staged(Path(url), data, 0o700) as partial:
+            partial.replace(url)
+
+    def create(self, url: str, data: bytes) -> bool:
+        with _staged(Path(url), data, 0o777) as partial:
+            try:
+                os.link(partial, url)
+            except OSError as error:
+                if os.path.lexists(url):
+                    return False
+                if error.errno not in _HARD_LINKS_UNSUPPORTED:
+                    raise
+                partial.replace(url)
+            folder = os.open(partial.parent, os.O_RDONLY)
+            with suppress(OSError):  # Not every file system can sync a folder.
+                os.fsync(folder)
+            os.close(folder)
+        return True
+
+    def upload(self, url: str, file: Path) -> None:
+        with _staged(Path(url), file, 0o777) as partial:
+            partial.replace(url)
+
+    def remove(self, url: str) -> None:
+        with translate_os_errors(url):
+            Path(url).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -43,80 +117,6 @@ def link_or_copy(source: Path, target: Path) -> None:
         os.link(source.resolve(), target)
     except OSError:
         shutil.copy2(source, target)
-
-
-class LocalStorage:
-    """Reads and writes local files, as a Writable. Every write is atomic."""
-
-    def origin(self) -> str:
-        return "local"
-
-    def stat(self, url: str) -> Entry:
-        with translate_os_errors(url):
-            status = os.stat(url)
-        if not stat.S_ISREG(status.st_mode):
-            raise NotInStorage(f"{url} is not a file")
-        return Entry(os.path.basename(url), url, status.st_size, _tag(status), status.st_mtime)
-
-    def walk(self, url: str) -> Iterator[Entry]:
-        if os.path.isdir(url):
-            with translate_os_errors(url):
-                yield from _walk(url, "", frozenset())
-
-    def read(self, entry: Entry, start: int, stop: int) -> Iterator[bytes]:
-        try:
-            with translate_os_errors(entry.url), open(entry.url, "rb") as file:
-                file.seek(start)
-                while chunk := file.read(min(CHUNK_BYTES, stop - file.tell())):
-                    yield chunk
-                if _tag(os.fstat(file.fileno())) == entry.tag:
-                    return
-        except NotInStorage:
-            pass
-        raise ObjectChanged(f"{entry.url} changed while it was being read")
-
-    def starting_with(self, start: str) -> Iterator[Entry]:
-        folder, name = os.path.split(start)
-        if os.path.isdir(folder):
-            with translate_os_errors(folder):
-                yield from _walk(folder, "", frozenset(), name)
-
-    def fetch(self, url: str) -> bytes | None:
-        with translate_os_errors(url), suppress(FileNotFoundError), open(url, "rb") as file:
-            return file.read()
-        return None
-
-    def write(self, url: str, data: bytes) -> None:
-        with _staged(Path(url), data, 0o777) as partial:
-            partial.replace(url)
-
-    def write_private(self, url: str, data: bytes) -> None:
-        with _staged(Path(url), data, 0o700) as partial:
-            partial.replace(url)
-
-    def create(self, url: str, data: bytes) -> bool:
-        with _staged(Path(url), data, 0o777) as partial:
-            try:
-                os.link(partial, url)
-            except OSError as error:
-                if os.path.lexists(url):
-                    return False
-                if error.errno not in _NO_LINKS:
-                    raise
-                partial.replace(url)
-            folder = os.open(partial.parent, os.O_RDONLY)
-            with suppress(OSError):  # Not every file system can sync a folder.
-                os.fsync(folder)
-            os.close(folder)
-        return True
-
-    def upload(self, url: str, file: Path) -> None:
-        with _staged(Path(url), file, 0o777) as partial:
-            partial.replace(url)
-
-    def remove(self, url: str) -> None:
-        with translate_os_errors(url):
-            Path(url).unlink(missing_ok=True)
 
 
 def ctimes_of(entries: Iterable[Entry]) -> tuple[int, ...]:
@@ -180,12 +180,22 @@ def _staged(path: Path, content: bytes | Path, mode: int) -> Iterator[Path]:
             partial.unlink(missing_ok=True)
 
 
+def _entry(name: str, path: str, status: os.stat_result) -> Entry:
+    return Entry(name, path, status.st_size, _tag(status), status.st_mtime)
+
+
 def _tag(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str], start: str = "") -> Iterator[Entry]:
-    """Yield the files below a folder. Follow links, which mounted volumes use, but not loops."""
+def _walk(
+    folder: str, prefix: str = "", above: frozenset[str] = frozenset(), start: str = ""
+) -> Iterator[Entry]:
+    """Yield the files below a folder. Follow links, which mounted volumes use, but not loops.
+
+    `prefix` is put before each name, `above` holds the folder's ancestors, and only the children
+    whose names begin with `start` are visited.
+    """
     real = os.path.realpath(folder)
     if real in above:
         return
@@ -196,7 +206,4 @@ def _walk(folder: str, prefix: str, above: frozenset[str], start: str = "") -> I
             if child.is_dir():
                 yield from _walk(child.path, f"{prefix}{child.name}/", above | {real})
             elif child.is_file():
-                status = child.stat()
-                yield Entry(
-                    prefix + child.name, child.path, status.st_size, _tag(status), status.st_mtime
-                )
+                yield _entry(prefix + child.name, child.path, child.stat())

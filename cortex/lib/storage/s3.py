@@ -40,7 +40,8 @@ _BAD_CREDENTIALS = {
     "SignatureDoesNotMatch",
     "TokenRefreshRequired",
 }
-_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # how their names end, and those of their access points
+# How the names of directory buckets (S3 Express), and of their access points, end.
+_DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")
 
 
 class S3Storage:
@@ -79,10 +80,10 @@ class S3Storage:
     def starting_with(self, start: str, url: str | None = None) -> Iterator[Entry]:
         """Yield every file whose URL begins with `start`. Errors quote `url`, if it is given."""
         bucket, prefix = urls.split(start)
-        if not bucket.endswith(_DIRECTORY_BUCKETS):
+        if not bucket.endswith(_DIRECTORY_BUCKET_SUFFIXES):
             yield from self._list(bucket, prefix, prefix, url or start)
             return
-        # A directory bucket lists only whole folders, and in no order. A job's rows need one.
+        # A directory bucket lists only whole folders, unsorted. Jobs need a stable order.
         entries = self._list(bucket, prefix[: prefix.rfind("/") + 1], prefix, url or start)
         yield from sorted(islice(entries, MAX_FILES), key=lambda entry: entry.url)
         yield from entries

@@ -1,4 +1,4 @@
-"""The interface that every kind of storage implements, and the listing of a folder through it."""
+"""The interface that every kind of storage implements, and the choice of one for a path or URL."""
 
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -16,6 +16,16 @@ MAX_FILES = 100_000
 CHUNK_BYTES = 1024**2
 # What storage may raise when a folder is asked for as a file, or a file as a folder.
 WRONG_KIND_ERRORS = (AccessDenied, NotInStorage, StorageUnavailable)
+# By URL scheme. Each is imported on first use, as its library may be optional or slow to import.
+_CLASSES = {
+    "": "cortex.lib.storage.local:LocalStorage",
+    "s3": "cortex.lib.storage.s3:S3Storage",
+    "https": "cortex.lib.storage.web:WebStorage",
+    "http": "cortex.lib.storage.web:WebStorage",
+    "gs": "cortex.lib.storage.hosted:GcsStorage",
+    "az": "cortex.lib.storage.hosted:AzureStorage",
+    "hf": "cortex.lib.storage.hosted:HuggingFaceStorage",
+}
 
 T = TypeVar("T")
 
@@ -59,7 +69,7 @@ class Storage(Protocol):
 
 
 class Writable(Storage, Protocol):
-    """Adds what the server needs to keep files of its own, on disk or in S3."""
+    """Adds the operations with which a server keeps its own files, on disk or in S3."""
 
     def write_private(self, url: str, data: bytes) -> None:
         """Write a file that only its owner can read."""
@@ -78,6 +88,33 @@ class Writable(Storage, Protocol):
 
     def remove(self, url: str) -> None:
         """Remove a file, if it exists."""
+
+
+class Stores:
+    """Holds one Storage for each URL scheme, so that connections and rate limits are shared."""
+
+    def __init__(self) -> None:
+        self._by_scheme: dict[str, Storage] = {}
+
+    def of(self, url: str) -> Storage:
+        """Return the storage that a path or URL is in."""
+        scheme = urls.scheme(url) if urls.is_remote(url) else ""
+        if scheme not in self._by_scheme:
+            try:
+                # Threads that race here must all get the same instance.
+                self._by_scheme.setdefault(scheme, pkgutil.resolve_name(_CLASSES[scheme])())
+            except ImportError as error:
+                if scheme not in ("gs", "az", "hf"):
+                    raise
+                raise StorageError(
+                    f"{scheme}:// needs the fsspec extra ({error}); "
+                    "run pip install 'cortex-serve[fsspec]'"
+                ) from None
+        return self._by_scheme[scheme]
+
+    def writable(self, url: str) -> Writable:
+        """Return the storage for a URL that is known to be local or in S3."""
+        return cast(Writable, self.of(url))
 
 
 def list_folder(storage: Storage, url: str) -> list[Entry]:
@@ -121,48 +158,7 @@ def file_or_folder(url: str, as_file: Callable[[str], T], as_folder: Callable[[s
     except WRONG_KIND_ERRORS as error:
         try:
             return second(url)
-        except StorageUnavailable:  # So it is not known that there is nothing.
+        except StorageUnavailable:  # The path may exist, so report the outage.
             raise
         except WRONG_KIND_ERRORS:
             raise error from None
-
-
-# Chooses the storage for a path or URL.
-
-# By URL scheme. Each is imported on first use, as its library may be optional or slow to import.
-_CLASSES = {
-    "": "cortex.lib.storage.local:LocalStorage",
-    "s3": "cortex.lib.storage.s3:S3Storage",
-    "https": "cortex.lib.storage.web:WebStorage",
-    "http": "cortex.lib.storage.web:WebStorage",
-    "gs": "cortex.lib.storage.hosted:GcsStorage",
-    "az": "cortex.lib.storage.hosted:AzureStorage",
-    "hf": "cortex.lib.storage.hosted:HuggingFaceStorage",
-}
-
-
-class Stores:
-    """Holds one Storage for each URL scheme, so that connections and rate limits are shared."""
-
-    def __init__(self) -> None:
-        self._by_scheme: dict[str, Storage] = {}
-
-    def of(self, url: str) -> Storage:
-        """Return the storage that a path or URL is in."""
-        scheme = urls.scheme(url) if urls.is_remote(url) else ""
-        if scheme not in self._by_scheme:
-            try:
-                # Threads that race here must all get the same instance.
-                self._by_scheme.setdefault(scheme, pkgutil.resolve_name(_CLASSES[scheme])())
-            except ImportError as error:
-                if scheme not in ("gs", "az", "hf"):
-                    raise
-                raise StorageError(
-                    f"{scheme}:// needs the fsspec extra ({error}); "
-                    "run pip install 'cortex-serve[fsspec]'"
-                ) from None
-        return self._by_scheme[scheme]
-
-    def writable(self, url: str) -> Writable:
-        """Return the storage for a URL that is known to be local or in S3."""
-        return cast(Writable, self.of(url))

@@ -68,8 +68,9 @@ def shown(url: str) -> str:
     kind, rest = match[1].lower(), url[match.end() :]
     authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
     if ":" in authority and "@" in rest and not _HOST_AND_PORT.fullmatch(_host(authority)):
-        authority, _, after = rest.rpartition("@")  # a password with an unescaped /, ? or # in it
-        rest = "***" if "?" in authority else f"***@{after}"  # or else a query with an @
+        # The password has an unescaped /, ? or #. After a ?, the @ may be in the query instead.
+        authority, _, after = rest.rpartition("@")
+        rest = "***" if "?" in authority else f"***@{after}"
     elif "@" in authority:
         rest = "***" + rest[authority.rindex("@") :]
     if kind not in ("s3", "gs"):
@@ -81,46 +82,46 @@ def problem(url: str) -> str | None:
     """Return why a URL cannot be read, or None if it is well formed or is a local path."""
     if not (match := _URL_LIKE.match(url)):
         return None
-    kind, named = match[1].lower(), quote(shown(url))
+    kind, quoted = match[1].lower(), quote(shown(url))
     if kind not in _FORMS:
         return (
-            f"{match[0][: len(kind) + 3]} is not supported; {_scheme_advice(kind, named)}. "
+            f"{match[0][: len(kind) + 3]} is not supported; {_scheme_advice(kind, quoted)}. "
             "Models come from a local path, s3://, gs://, az://, hf:// or https://"
         )
     if kind in ("https", "http"):
-        return _web_problem(url, named)
+        return _web_problem(url, quoted)
     bucket, key = split(url) if is_remote(url) else ("", "")
     if not bucket or (kind == "hf" and not key.partition("/")[0]):
         missing = {"az": "container", "hf": "repository"}.get(kind, "bucket")
-        return f"{named} names no {missing}; write {_FORMS[kind]}"
+        return f"{quoted} names no {missing}; write {_FORMS[kind]}"
     if "@" in bucket or ":" in bucket:
-        return f"{named}: write {_FORMS[kind]}, and give accounts and keys in the environment"
+        return f"{quoted}: write {_FORMS[kind]}, and give accounts and keys in the environment"
     if kind == "az" and re.search(r"[?&]sig=", url):
-        return f"{named}: give the SAS token in AZURE_STORAGE_SAS_TOKEN, or use the https:// URL"
+        return f"{quoted}: give the SAS token in AZURE_STORAGE_SAS_TOKEN, or use the https:// URL"
     return None
 
 
-def _scheme_advice(kind: str, named: str) -> str:
+def _scheme_advice(kind: str, quoted: str) -> str:
     if kind in _ADVICE_BY_SCHEME:
         return _ADVICE_BY_SCHEME[kind]
     if close := difflib.get_close_matches(kind[:20], _FORMS, n=1, cutoff=0.75):
         return f"write {_FORMS[close[0]]}"
-    return f"copy {named} to a place that is"
+    return f"copy {quoted} to a place that is"
 
 
-def _web_problem(url: str, named: str) -> str | None:
+def _web_problem(url: str, quoted: str) -> str | None:
     try:
         parts = parse.urlsplit(url)
-        _ = parts.port  # raises unless it is one
+        _ = parts.port  # raises ValueError for a bad port
         # Parsers disagree on the host of a URL with a backslash or a control character.
         is_plain = url.isprintable() and "\\" not in parts.netloc
         is_valid = is_plain and _HOST_AND_PORT.fullmatch(_host(parts.netloc)) is not None
     except ValueError:
         is_valid = False
     if not is_valid:
-        return f"{named} is not a URL; write https://host/file, and percent-escape any password"
+        return f"{quoted} is not a URL; write https://host/file, and percent-escape any password"
     if parts.scheme == "http" and not _is_loopback(parts.hostname or ""):
-        return f"{named}: anyone on the way can change what http:// brings; use https://"
+        return f"{quoted}: anyone on the way can change what http:// brings; use https://"
     return None
 
 
@@ -143,19 +144,19 @@ def split(url: str) -> tuple[str, str]:
 
 def bucket_root(url: str) -> str:
     """Return a remote URL up to its path, such as s3://bucket."""
-    return _lowered(_parts(url)[0])
+    return _with_lower_scheme(_parts(url)[0])
 
 
 def resolve(folder: str, path: str) -> str:
     """Return the absolute path or URL that `path` means when it is relative to `folder`."""
     if is_remote(path):
-        return _lowered(path)
+        return _with_lower_scheme(path)
     path = os.path.expanduser(path)
     if not is_remote(folder) or os.path.isabs(path):
         return os.path.normpath(os.path.join(folder, path))
     if is_web(folder):
         root, inside, query = _parts(join(folder, path))
-        return _lowered(root) + posixpath.normpath("/" + inside.lstrip("/")) + query
+        return _with_lower_scheme(root) + posixpath.normpath("/" + inside.lstrip("/")) + query
     return f"{scheme(folder)}://" + posixpath.normpath(f"{folder.partition('://')[2]}/{path}")
 
 
@@ -171,7 +172,7 @@ def parent(url: str) -> str:
     """Return the folder that holds a path or URL. A web URL keeps its query."""
     if is_remote(url):
         root, path, query = _parts(url)
-        return _lowered(root) + path.rstrip("/").rpartition("/")[0] + query
+        return _with_lower_scheme(root) + path.rstrip("/").rpartition("/")[0] + query
     return url.rstrip("/").rpartition("/")[0] or "/"
 
 
@@ -192,7 +193,7 @@ def _parts(url: str) -> tuple[str, str, str]:
     return root, url[len(root) :], ""
 
 
-def _lowered(url: str) -> str:
+def _with_lower_scheme(url: str) -> str:
     return scheme(url) + url[len(scheme(url)) :]
 
 

@@ -100,14 +100,14 @@ class WebStorage:
     def _stat(self, url: str) -> Entry:
         with self._get(url, range(1)) as reply:  # Not HEAD, as a presigned URL allows only GET.
             # An empty file has no first byte, and some ranges do not give the file's size.
-            is_enough = reply.status == 200 or reply.size is not None
-            self._has_ranges[url] = is_enough and reply.status == 206
-            if is_enough:
+            is_usable = reply.status == 200 or reply.size is not None
+            self._has_ranges[url] = is_usable and reply.status == 206
+            if is_usable:
                 reply.refuse_html()
-        if not is_enough:
+        if not is_usable:
             with self._get(url) as reply:
                 reply.refuse_html()
-        # A file that was hashed once stays so, or its tag would change while its content did not.
+        # A file that was hashed once is always hashed, or its tag could change with no new content.
         if known := self._hashed.get(url):
             is_fresh = reply.validator or self._clock() < known.hashed_at + REHASH_SECONDS
             if is_fresh and known.validator_and_size == (reply.validator, reply.size):
@@ -200,7 +200,7 @@ class WebStorage:
 
 
 class _FileResponse:
-    """Reads a server's reply for what it says about a file, and for the file's bytes."""
+    """Wraps the reply to a GET: what its headers say about the file, and the file's bytes."""
 
     def __init__(self, url: str, response: requests.Response) -> None:
         self._url = url
@@ -272,7 +272,7 @@ class _FileResponse:
 
 
 class _SessionWithoutRedirects(requests.Session):
-    """Leaves redirects alone. Even with allow_redirects=False, requests reads their whole body."""
+    """Follows no redirects. Even with allow_redirects=False, requests reads their whole body."""
 
     def get_redirect_target(self, resp: requests.Response) -> None:
         return None

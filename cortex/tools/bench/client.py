@@ -23,7 +23,7 @@ _STATUS = re.compile(rb"http/1\.([01]) ([1-9]\d\d)(?: |\r\n)")
 _FRAMING = re.compile(rb"\r\n(content-length|transfer-encoding|connection):([^\r]*)")
 _SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,16})[ \t]*(?:;.*)?")
 
-# What the parser expects next. Reading an Enum's members would slow every reply.
+# The parser's states: what it expects next. An Enum would slow every reply.
 _HEAD, _BODY, _CHUNK_SIZE, _CHUNK, _CHUNK_END, _TRAILER, _ALL_UNTIL_CLOSE, _NOTHING = range(8)
 
 
@@ -53,7 +53,7 @@ class Endpoint:
         self.tls = ssl.create_default_context() if parts.scheme == "https" else None
         default_port = 443 if self.tls else 80
         self.port = port or default_port
-        # `call` replaces this with the first address that answers, so the load times no look-up.
+        # `call` replaces this with the first address that answers, so DNS adds no latency later.
         self.address = self.host
         self._path, query = (
             quote(part, "%/:?@!$&'()*+,;=", errors="surrogateescape")
@@ -138,7 +138,7 @@ class ReplyParser:
         self.body = bytearray()
         self.reusable = False  # whether the connection can take another request
         self._keep = keep
-        self._next = _HEAD
+        self._state = _HEAD
         self._unread = b""
         self._left = 0  # bytes of the body or chunk
 
@@ -146,30 +146,30 @@ class ReplyParser:
         """Parse more bytes, and return whether the reply is complete. Raises MalformedReply."""
         data, self._unread, at = self._unread + data, b"", 0
         while at < len(data):
-            if self._next == _NOTHING:
+            if self._state == _NOTHING:
                 self.reusable = False  # The extra bytes would be taken for the next reply.
                 break
-            if self._next in (_BODY, _CHUNK, _ALL_UNTIL_CLOSE):
+            if self._state in (_BODY, _CHUNK, _ALL_UNTIL_CLOSE):
                 at = self._read_content(data, at)
                 continue
-            ending = b"\r\n\r\n" if self._next == _HEAD else b"\r\n"
+            ending = b"\r\n\r\n" if self._state == _HEAD else b"\r\n"
             end = data.find(ending, at, at + MAX_HEAD_BYTES)
             if end < 0:
                 self._wait_for_more(data[at:])
                 break
-            if self._next == _HEAD:
+            if self._state == _HEAD:
                 self._read_head(data[at : end + 2].lower())
             else:
                 self._read_line(data[at:end])
             at = end + len(ending)
-        return self._next == _NOTHING
+        return self._state == _NOTHING
 
     def ends_at_close(self) -> bool:
         """Return whether the body has no stated length, and so ends with the connection."""
-        return self._next == _ALL_UNTIL_CLOSE
+        return self._state == _ALL_UNTIL_CLOSE
 
     def _wait_for_more(self, unread: bytes) -> None:
-        is_not_http = self._next == _HEAD and not b"http/".startswith(unread[:5].lower())
+        is_not_http = self._state == _HEAD and not b"http/".startswith(unread[:5].lower())
         if is_not_http or len(unread) >= MAX_HEAD_BYTES:
             raise MalformedReply
         self._unread = unread
@@ -185,36 +185,36 @@ class ReplyParser:
         persistent = match[1] == b"1" or b"keep-alive" in connection
         self.reusable = persistent and b"close" not in connection
         if self.status in (204, 304):
-            self._next = _NOTHING
+            self._state = _NOTHING
         elif b"chunked" in fields.get(b"transfer-encoding", b""):
-            self._next = _CHUNK_SIZE
+            self._state = _CHUNK_SIZE
         elif b"content-length" in fields:
             length = fields[b"content-length"].strip()
             if not length.isdigit() or len(length) > 20:
                 raise MalformedReply
             self._left = int(length)
-            self._next = _BODY if self._left else _NOTHING
+            self._state = _BODY if self._left else _NOTHING
         else:
-            self._next, self.reusable = _ALL_UNTIL_CLOSE, False
+            self._state, self.reusable = _ALL_UNTIL_CLOSE, False
 
     def _read_line(self, line: bytes) -> None:
-        if self._next == _TRAILER:
-            self._next = _TRAILER if line else _NOTHING
-        elif self._next == _CHUNK_END and not line:
-            self._next = _CHUNK_SIZE
-        elif self._next == _CHUNK_SIZE and (match := _SIZE_LINE.fullmatch(line)):
+        if self._state == _TRAILER:
+            self._state = _TRAILER if line else _NOTHING
+        elif self._state == _CHUNK_END and not line:
+            self._state = _CHUNK_SIZE
+        elif self._state == _CHUNK_SIZE and (match := _SIZE_LINE.fullmatch(line)):
             self._left = int(match[1], 16)
-            self._next = _CHUNK if self._left else _TRAILER
+            self._state = _CHUNK if self._left else _TRAILER
         else:
             raise MalformedReply
 
     def _read_content(self, data: bytes, at: int) -> int:
         end = len(data)
-        if self._next != _ALL_UNTIL_CLOSE:
+        if self._state != _ALL_UNTIL_CLOSE:
             end = min(end, at + self._left)
             self._left -= end - at
             if not self._left:
-                self._next = _CHUNK_END if self._next == _CHUNK else _NOTHING
+                self._state = _CHUNK_END if self._state == _CHUNK else _NOTHING
         if room := self._keep - len(self.body):
             self.body += data[at : min(end, at + room)]
         return end

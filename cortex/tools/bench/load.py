@@ -1,4 +1,4 @@
-"""Sends the load from one thread, in a closed loop or at a fixed rate, and counts the results."""
+"""Sends the load from one thread, at full speed or at a fixed rate, and counts the results."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ from cortex.lib.processes import allow_open_files
 from cortex.tools.bench.client import Endpoint, MalformedReply, ReplyParser
 
 LATE_SECONDS = 0.01  # A request that is sent this long after it was due counts as late.
-CATCH_UP_SECONDS = 1.0  # after the end, for requests that are behind their schedule
+CATCH_UP_SECONDS = 1.0  # Late requests may still be sent for this long after the end.
 _TICK_SECONDS = 0.05
 _SPARE_FILES = 64
 _BUCKETS_PER_E = 1000  # Each bucket is 0.1% wide, and 25,000 span a microsecond to a day.
@@ -59,7 +59,7 @@ class LoadStats:
         self.seconds = 0.0
         self.cpu_share = 0.0  # of one core, that the generator used
         self.starved_share = 0.0  # of the time, that the generator waited for a core
-        # The rest is of successes only, as quick refusals would make an overload look fast.
+        # Latency counts only successes, as quick refusals would make an overload look fast.
         self.successes = 0
         self.total_latency = 0.0
         self.total_delay = 0.0  # the part of that latency before sending
@@ -82,80 +82,6 @@ class LoadStats:
             if left <= 0:
                 return min(math.exp(bucket / _BUCKETS_PER_E), self.max_latency)
         return 0.0
-
-
-class _Connection(asyncio.BufferedProtocol):
-    """Carries one request at a time, and calls `ended` with its status or the reason for none.
-
-    All connections read into one `buffer`, as a plain Protocol allocates 256 KiB for every read.
-    """
-
-    def __init__(
-        self, buffer: memoryview, ended: Callable[["_Connection", int | str], None]
-    ) -> None:
-        self.is_closed = False
-        self._buffer = buffer
-        self._ended = ended
-        self._transport: asyncio.Transport | None = None
-        self._request = b""
-        self._parser: ReplyParser | None = None  # while a reply is awaited
-
-    def send(self, request: bytes) -> None:
-        """Send a request now, or as soon as the connection is open."""
-        self._request, self._parser = request, ReplyParser()
-        if self._transport:
-            self._transport.write(request)
-
-    def fail(self, reason: str) -> None:
-        """Close the connection, and end its request with that reason."""
-        self._close()
-        self._end(reason)
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        if self.is_closed:
-            self._transport.abort()
-        else:
-            self._transport.write(self._request)
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer
-
-    def buffer_updated(self, nbytes: int) -> None:
-        parser = self._parser
-        if parser is None or self._transport is None:
-            self._close()  # Nothing was asked. It may be a 408 on an idle connection.
-            return
-        try:
-            if not parser.feed(self._buffer[:nbytes].tobytes()):
-                return
-        except MalformedReply:
-            self.fail("malformed reply")
-            return
-        # After an early refusal, the rest of the body is still to be written.
-        if not parser.reusable or self._transport.get_write_buffer_size():
-            self._close()
-        self._end(parser.status)
-
-    def eof_received(self) -> None:
-        self.connection_lost(None)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._close()
-        if self._parser and self._parser.ends_at_close() and exc is None:
-            self._end(self._parser.status)
-        else:
-            self._end("connection lost")
-
-    def _close(self) -> None:
-        if self._transport and not self.is_closed:
-            self._transport.abort()
-        self.is_closed = True
-
-    def _end(self, outcome: int | str) -> None:
-        if self._parser:
-            self._parser = None
-            self._ended(self, outcome)
 
 
 class LoadGenerator:
@@ -257,13 +183,13 @@ class LoadGenerator:
         self._stats.late += now - due > LATE_SECONDS
         connection.send(next(self._requests))
 
-    def _open(self) -> _Connection:
+    def _open(self) -> "_Connection":
         connection = _Connection(self._buffer, self._ended)
         task = self._opening[connection] = self._loop.create_task(self._connect(connection))
         task.add_done_callback(lambda _: self._opening.pop(connection))
         return connection
 
-    async def _connect(self, connection: _Connection) -> None:
+    async def _connect(self, connection: "_Connection") -> None:
         endpoint = self._endpoint
         try:
             await self._loop.create_connection(
@@ -274,12 +200,12 @@ class LoadGenerator:
                 server_hostname=endpoint.host if endpoint.tls else None,
             )
         except OSError as error:
-            if self._settings.rate is None:  # or a closed loop would spin on a server that is down
+            if self._settings.rate is None:  # Do not spin on a server that is down.
                 await asyncio.sleep(_TICK_SECONDS)
             is_system = error.errno and not isinstance(error, ssl.SSLError)
             connection.fail(os.strerror(error.errno or 0).lower() if is_system else "TLS failure")
 
-    def _ended(self, connection: _Connection, outcome: int | str) -> None:
+    def _ended(self, connection: "_Connection", outcome: int | str) -> None:
         now, stats = time.monotonic(), self._stats
         due, sent = self._busy.pop(connection)
         if isinstance(outcome, str):
@@ -299,6 +225,80 @@ class LoadGenerator:
         oldest_allowed = time.monotonic() - self._settings.timeout
         for connection in [each for each, (_, sent) in self._busy.items() if sent < oldest_allowed]:
             connection.fail("timeout")
+
+
+class _Connection(asyncio.BufferedProtocol):
+    """Carries one request at a time, and calls `ended` with its status or the reason for none.
+
+    All connections read into one `buffer`, as a plain Protocol allocates 256 KiB for every read.
+    """
+
+    def __init__(
+        self, buffer: memoryview, ended: Callable[["_Connection", int | str], None]
+    ) -> None:
+        self.is_closed = False
+        self._buffer = buffer
+        self._ended = ended
+        self._transport: asyncio.Transport | None = None
+        self._request = b""
+        self._parser: ReplyParser | None = None  # while a reply is awaited
+
+    def send(self, request: bytes) -> None:
+        """Send a request now, or as soon as the connection is open."""
+        self._request, self._parser = request, ReplyParser()
+        if self._transport:
+            self._transport.write(request)
+
+    def fail(self, reason: str) -> None:
+        """Close the connection, and end its request with that reason."""
+        self._close()
+        self._end(reason)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self.is_closed:
+            self._transport.abort()
+        else:
+            self._transport.write(self._request)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        parser = self._parser
+        if parser is None or self._transport is None:
+            self._close()  # Nothing was asked. It may be a 408 on an idle connection.
+            return
+        try:
+            if not parser.feed(self._buffer[:nbytes].tobytes()):
+                return
+        except MalformedReply:
+            self.fail("malformed reply")
+            return
+        # After an early refusal, the rest of the body is still to be written.
+        if not parser.reusable or self._transport.get_write_buffer_size():
+            self._close()
+        self._end(parser.status)
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._close()
+        if self._parser and self._parser.ends_at_close() and exc is None:
+            self._end(self._parser.status)
+        else:
+            self._end("connection lost")
+
+    def _close(self) -> None:
+        if self._transport and not self.is_closed:
+            self._transport.abort()
+        self.is_closed = True
+
+    def _end(self, outcome: int | str) -> None:
+        if self._parser:
+            self._parser = None
+            self._ended(self, outcome)
 
 
 class _PreciseSelector(selectors.DefaultSelector):

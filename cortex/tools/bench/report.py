@@ -14,7 +14,9 @@ Totals = dict[tuple[str, str], float]  # by a sample's name and its stage, if it
 _REQUEST = "cortex_request_duration_seconds"
 _STAGE = "cortex_stage_duration_seconds"
 _BATCH = "cortex_batch_size"
-_WANTED = tuple(name + end for name in (_REQUEST, _STAGE, _BATCH) for end in ("_sum", "_count"))
+_SAMPLE_NAMES = tuple(
+    name + end for name in (_REQUEST, _STAGE, _BATCH) for end in ("_sum", "_count")
+)
 _CLOCK_SLACK = 0.02  # of the mean latency, as the two sides read their clocks at different moments
 _BUSY_SHARE = 0.85
 _LATE_SHARE = 0.01
@@ -44,7 +46,7 @@ class Report(Struct, kw_only=True):
 
     def as_text(self) -> str:
         """Return the report as it is shown to a person."""
-        load = f"{self.connections:,} connection{'s' * (self.connections > 1)}"
+        load = f"{self.connections:,} connections" if self.connections > 1 else "1 connection"
         if self.rate:
             load = f"{self.rate:,.10g} a second on up to {load}"
         counts = [f"{count:,} got {status}" for status, count in self.statuses.items()]
@@ -130,7 +132,7 @@ def make_report(
 
 def read_totals(metrics: bytes) -> Totals:
     """Return the sums and counts that a report needs, or {} unless they are a Cortex server's."""
-    lines = (x for x in metrics.decode(errors="replace").split("\n") if x.startswith(_WANTED))
+    lines = (x for x in metrics.decode(errors="replace").split("\n") if x.startswith(_SAMPLE_NAMES))
     totals: Totals = defaultdict(float)
     try:
         for family in text_string_to_metric_families("\n".join(lines)):
@@ -156,10 +158,10 @@ def _why_metrics_mislead(before: Totals, added: Totals, stats: LoadStats) -> str
         return None
     if counted < stats.successes:
         cause = "other replicas answered the rest, or a worker was lost"
+    elif counted > stats.sent:
+        cause = "it includes other traffic"
     else:
-        cause = "it includes " + (
-            "other traffic" if counted > stats.sent else "requests that failed"
-        )
+        cause = "it includes requests that failed"
     return f"/metrics counts {counted:,} for {stats.successes:,} successes, so {cause}"
 
 

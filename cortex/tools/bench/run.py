@@ -58,7 +58,9 @@ def run_load_test(
     headers = parse_headers(header_lines)
     if content_type is not None and not re.fullmatch(r"[!-~]+/[ -~]+", content_type):
         raise BadArgument(f"--content-type: expected a type such as {JSON}, got {content_type!r}")
-    bodies, content_type = ([], content_type or JSON) if data is None else _read(data, content_type)
+    bodies: list[bytes] = []
+    if data is not None:
+        bodies, content_type = _read_bodies(data, content_type)
     if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", target) and not os.path.exists(target):
         raise BadArgument(f"for a running server, write http://{target}")
 
@@ -72,7 +74,7 @@ def run_load_test(
 
         progress("trying one request")
         bodies = bodies or [_fetch_example(endpoint, settings.timeout)]
-        requests = [endpoint.post(body, content_type) for body in bodies]
+        requests = [endpoint.post(body, content_type or JSON) for body in bodies]
         if (reply := endpoint.call(requests[0], settings.timeout)).status >= 300:
             raise StartError(f"the first request to {endpoint.url} got {_describe(reply, headers)}")
 
@@ -96,6 +98,7 @@ def _fetch_example(endpoint: Endpoint, timeout: float) -> bytes:
 
 
 def _scrape(endpoint: Endpoint) -> Totals:
+    """Return the totals at the server's /metrics, or {} if it has none."""
     try:
         return read_totals(bytes(endpoint.call(endpoint.get(metrics=True), _SCRAPE_SECONDS).body))
     except StartError:
@@ -109,11 +112,12 @@ def _describe(reply: ReplyParser, headers: Mapping[str, str]) -> str:
         key = value.rpartition(" ")[2]  # without a scheme, such as Bearer
         if len(key) >= _SHORTEST_KEY:
             text = text.replace(key, f"<{name}>")
-    cut = escape(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)
-    return f"{reply.status}: {cut}" if cut else str(reply.status)
+    if len(text) > _SHOWN_CHARACTERS:
+        text = text[:_SHOWN_CHARACTERS] + "..."
+    return f"{reply.status}: {escape(text)}" if text else str(reply.status)
 
 
-def _read(data: str, content_type: str | None) -> tuple[list[bytes], str]:
+def _read_bodies(data: str, content_type: str | None) -> tuple[list[bytes], str]:
     """Return the bodies that `--data TEXT` or `--data @FILE` gives, and their content type."""
     if not data.startswith("@"):
         is_file = data.lower().endswith((".json", ".jsonl", ".npy")) and os.path.isfile(data)
@@ -191,16 +195,8 @@ def _temporary_server(target: str, flags: Mapping[str, object]) -> Iterator[str]
             state = stack.enter_context(tempfile.TemporaryDirectory(prefix="cortex-bench-"))
             statsd = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
             statsd.bind(("127.0.0.1", 0))  # It is never read: the kernel drops what does not fit.
-            # -m puts this folder first on the path, where a project's queue.py would hide Python's.
-            safe_path = (
-                ["-P"] if sys.version_info >= (3, 11) and os.getcwd() not in sys.path else []
-            )
-            command = [sys.executable, *safe_path, "-m", "cortex", "serve", "--no-own-tf-serving"]
-            command += (f"--{name}={value}" for name, value in flags.items())
-            command += ["--host=127.0.0.1", "--port=0", "--log-format=text", f"--state-dir={state}"]
-            command.append(f"--statsd=127.0.0.1:{statsd.getsockname()[1]}")
             server = subprocess.Popen(
-                [*command, "--", target] if target else command,
+                _serve_command(target, flags, state, statsd.getsockname()[1]),
                 env={k: v for k, v in os.environ.items() if k not in _VARIABLES_NOT_INHERITED},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -210,11 +206,25 @@ def _temporary_server(target: str, flags: Mapping[str, object]) -> Iterator[str]
         assert server.stdout
         log = _ServerLog(server.stdout)
         while not log.has_url_or_ended.wait(0.1) and server.poll() is None:
-            pass  # Its own children may keep the pipe open after it has exited.
+            pass  # Poll, as the server's children may keep the pipe open after it has exited.
         log.has_url_or_ended.wait(1)
         if log.url is None:
             raise StartError(f"the server did not start:\n{''.join(log.last_lines.copy())}")
         yield log.url
+
+
+def _serve_command(
+    target: str, flags: Mapping[str, object], state_dir: str, statsd_port: int
+) -> list[str]:
+    command = [sys.executable]
+    # -m puts this folder first on the path, where a project's queue.py would hide Python's.
+    if sys.version_info >= (3, 11) and os.getcwd() not in sys.path:
+        command.append("-P")
+    command += ["-m", "cortex", "serve", "--no-own-tf-serving", "--log-format=text"]
+    command += (f"--{name}={value}" for name, value in flags.items())
+    command += ["--host=127.0.0.1", "--port=0", f"--state-dir={state_dir}"]
+    command.append(f"--statsd=127.0.0.1:{statsd_port}")
+    return [*command, "--", target] if target else command
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:

@@ -21,7 +21,7 @@ from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import Listing, RevisionFinder, SearchOptions, is_for_runtime
 
-# Only these describe the API. Any other variable describes this machine, and is ignored.
+# The environment variables that describe the API. All others describe this machine.
 _API_VARIABLES = ("CORTEX_VERSION", *plugins.API_VARIABLES)
 
 

@@ -189,6 +189,7 @@ def _with_older_keys(section: S, compute: Compute) -> S:
 
 
 def _check(selection: Selection, keys: ClusterKeys) -> None:
+    """Raise SpecError for keys that are out of range, or that contradict each other."""
     compute, scaling = keys.compute, keys.scaling
     least, most, first = scaling.min_replicas, scaling.max_replicas, scaling.init_replicas
     if compute.mem and compute.mem < _LEAST_MEMORY:

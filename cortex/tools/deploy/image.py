@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
@@ -36,6 +36,7 @@ from cortex.tools.deploy.package import (
     Package,
     is_executable,
     make_package,
+    zip_member,
 )
 from cortex.tools.deploy.stored_spec import stored_spec
 
@@ -77,7 +78,7 @@ def make_image(load: LoadOptions, options: ImageOptions) -> str:
 
     with translate_os_errors(folder):
         _clear_context(folder)
-        spec_path = spec.write_beside_project(package.write(folder, partial(_copy, cache.stores)))
+        spec_path = spec.write_into(package.write(folder, partial(_copy, cache.stores)))
         lines = [
             f"{_runtime_stages(base, _write_wheel(folder), variants)}FROM {variants[-1]}",
             "USER 0",
@@ -92,7 +93,8 @@ def make_image(load: LoadOptions, options: ImageOptions) -> str:
     logger.info("the build context is in %s, for %s", folder, " and ".join(variants))
 
     name = package.name if len(apis) == 1 else urls.basename(target.folder)
-    return _build(options, options.tag or "-".join(re.findall("[a-z0-9]+", name.lower())) or "api")
+    default_tag = "-".join(re.findall("[a-z0-9]+", name.lower())) or "api"
+    return _build(options, options.tag or default_tag)
 
 
 def _build(options: ImageOptions, tag: str) -> str:
@@ -199,13 +201,14 @@ def _project_steps(package: Package, folder: Path, extras: Collection[str]) -> I
     def run(*words: str) -> str:  # with no shell, so that a file's name stays a name
         return "RUN " + json.dumps(["env", "PIP_CONSTRAINT=/app/packages/server-needs.txt", *words])
 
+    def existing(names: Iterable[str]) -> list[str]:
+        return sorted({name for name in names if (project / name).is_file()})
+
     project, packages = folder / "project", folder / "packages"
     declared = [code.dependencies for api in package.apis if (code := api.spec.predictor.code)]
-    scripts, pip_files, conda_files = (
-        sorted({name for files in declared if (project / (name := getattr(files, key))).is_file()})
-        for key in ("shell", "pip", "conda")
-    )
-    for name in conda_files:
+    scripts = existing(files.shell for files in declared)
+    pip_files = existing(files.pip for files in declared)
+    for name in existing(files.conda for files in declared):
         logger.warning("%s is not installed; put those packages in the --base image", name)
     packages.mkdir()
     (packages / "server-needs.txt").write_text(server_needs(None) + "\n")
@@ -213,6 +216,7 @@ def _project_steps(package: Package, folder: Path, extras: Collection[str]) -> I
     if requirements := _requirements_of(extras):
         (packages / "extras.txt").write_text("\n".join(requirements) + "\n")
         yield run("pip", "install", "-r", "/app/packages/extras.txt")
+    # A script, or a requirements file that names other files, needs the project to be there.
     install_needs_project = bool(scripts) or any(
         len(list(named_files(project / name, project))) > 1 for name in pip_files
     )
@@ -274,7 +278,5 @@ def _write_wheel(folder: Path) -> str:
     files[record] = "".join([*lines, f"{record},,\n"]).encode()
     with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
         for name, data in files.items():
-            member = zipfile.ZipInfo(name)
-            member.external_attr = (0o100755 if name.endswith(".sh") else 0o100644) << 16
-            wheel.writestr(member, data, zipfile.ZIP_DEFLATED)
+            wheel.writestr(zip_member(name, name.endswith(".sh")), data, zipfile.ZIP_DEFLATED)
     return path.name

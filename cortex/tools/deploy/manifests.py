@@ -57,6 +57,7 @@ def render_manifests(load: LoadOptions, options: ClusterOptions) -> str:
 
 
 def _objects(load: LoadOptions, options: ClusterOptions) -> Iterator[Object]:
+    """Yield the objects of each chosen API, and then the route of each chosen splitter."""
     cache = DownloadCache(load.cache_dir)
     target = locate(load.target, cache, load.variables)
     splitters = {
@@ -69,12 +70,17 @@ def _objects(load: LoadOptions, options: ClusterOptions) -> Iterator[Object]:
         apis = read_apis(target, None if splitters else load.api, load.variables, options.variables)
     if options.job:
         _check_job(apis, options.job)
-    for api in () if splitters and load.api else apis:  # --api may name a splitter
+    kinds = {api.spec.name: api.spec.kind for api in apis}
+    if splitters and load.api:  # --api names a splitter, so the APIs were read only to check it.
+        apis = []
+    for api in apis:
         workload = Workload(api, options, cache)
         for warning in workload.warnings():
             logger.warning("%s: %s", api.spec.name, warning)
-        yield from [_job(workload, options.job)] if options.job else _api_objects(workload)
-    kinds = {api.spec.name: api.spec.kind for api in apis}
+        if options.job:
+            yield _job(workload, options.job)
+        else:
+            yield from _api_objects(workload)
     for path, keys in splitters.items():
         yield _route(_read_splitter(target.document, path, keys, kinds), options.gateway)
 
@@ -129,9 +135,11 @@ def _deployment(
     """Yield a Deployment and its disruption budget. Without `replicas`, it is autoscaled."""
     labels, update = pod["metadata"]["labels"], workload.keys.update
     least, most = (replicas, replicas) if replicas else _replica_bounds(workload)
-    # With no count, applying the manifest again leaves the autoscaler's count as it is.
-    initial = workload.keys.scaling.init_replicas
-    count = least if least == most else max(initial, least) if initial else None
+    count = None  # With no count, applying the manifest again keeps the autoscaler's count.
+    if least == most:
+        count = least
+    elif initial := workload.keys.scaling.init_replicas:
+        count = max(initial, least)
     limits = {"maxSurge": update.max_surge, "maxUnavailable": update.max_unavailable}
     rolling = {key: text if text.endswith("%") else int(text) for key, text in limits.items()}
     strategy = {"type": "RollingUpdate", "rollingUpdate": rolling}

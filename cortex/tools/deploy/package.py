@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -67,7 +68,7 @@ class Package(Struct, frozen=True):
         return self.apis[0].spec.name if len(self.apis) == 1 else "all"
 
     def write(self, folder: Path, copy: Callable[[FileSet, Path], None]) -> Path:
-        """Have `copy` fill `project/` and `models/<digest>/` in a folder, and return the first."""
+        """Use `copy` to fill `project/` and `models/<digest>/` in a folder. Return `project/`."""
         places = {folder / "models" / model.digest: model for model in self.models.values()}
         for place, files in {folder / "project": self.project, **places}.items():
             place.mkdir(parents=True)
@@ -103,6 +104,13 @@ def is_executable(entry: Entry) -> bool:
     return not urls.is_remote(entry.url) and os.access(entry.url, os.X_OK)
 
 
+def zip_member(name: str, executable: bool) -> zipfile.ZipInfo:
+    """Return a zip header with a fixed date, so that the same files give the same archive."""
+    member = zipfile.ZipInfo(name)
+    member.external_attr = (0o100755 if executable else 0o100644) << 16
+    return member
+
+
 def _served_versions(
     spec: ApiSpec, url: str, model: ModelSpec | None, cache: DownloadCache
 ) -> Iterator[Artifact]:
@@ -120,6 +128,7 @@ def _served_versions(
 def _model_files(
     url: str, versions: Sequence[Artifact], project_folder: str, project: Sequence[Entry]
 ) -> FileSet:
+    """Return the files of a model's versions, named relative to the model's path `url`."""
     files: dict[str, Entry] = {}
     for version in versions:
         if version.entries[0].url == url:
@@ -156,8 +165,9 @@ def _project_files(
         files = list(islice(_walk(Path(folder), excluded, ignored), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise StorageError(f"{folder} holds over {MAX_FILES:,} files; name some in {IGNORE_FILE}")
-    not_named = (file for file in files if ignored.check_file(file.name).include is None)
-    if secrets := [file.name for file in not_named if _holds_secret(file)]:
+    # A file that .cortexignore names as !NAME is sent even if it seems to hold a secret.
+    undecided = (file for file in files if ignored.check_file(file.name).include is None)
+    if secrets := [file.name for file in undecided if _holds_secret(file)]:
         raise SpecError(
             f"these files of {folder} seem to hold secrets: {listing(secrets)}; give those to the "
             f"container from a Secret, and name each file in {IGNORE_FILE}: as NAME to leave it "
@@ -178,12 +188,10 @@ def _walk(top: Path, excluded: Collection[str], ignored: GitIgnoreSpec) -> Itera
     def below(folder: Path, ancestors: set[str]) -> Iterator[Entry]:
         for path in sorted(folder.iterdir()):
             name, is_folder = path.relative_to(top).as_posix(), path.is_dir()
-            if is_junk_file(name) or ignored.match_file(name + "/" * is_folder):
+            if is_junk_file(name) or ignored.match_file(f"{name}/" if is_folder else name):
                 continue
-            if (
-                _NEVER_SENT.fullmatch(path.name)
-                or (real := os.path.realpath(path)) in real_excluded
-            ):
+            real = os.path.realpath(path)
+            if _NEVER_SENT.fullmatch(path.name) or real in real_excluded:
                 continue
             if path.is_symlink() and not _may_follow(name, real, real_top):
                 continue

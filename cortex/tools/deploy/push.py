@@ -1,6 +1,6 @@
 """Checks a project and uploads it to S3, for `cortex push`.
 
-Each key is named after its content and never gets another, so deploying an older URL rolls back.
+Each object is named after its content and never changes, so deploying an older URL rolls back.
 
     projects/<digest>.zip            the project, without its models
     models/<digest>/                 a local model, in the versions that the spec serves
@@ -34,7 +34,14 @@ from cortex.lib.storage.s3 import S3Storage
 from cortex.lib.storage.stores import Entry
 from cortex.lib.wording import format_size
 from cortex.tools.deploy.apis import read_apis
-from cortex.tools.deploy.package import FileSet, Package, digest_of, is_executable, make_package
+from cortex.tools.deploy.package import (
+    FileSet,
+    Package,
+    digest_of,
+    is_executable,
+    make_package,
+    zip_member,
+)
 from cortex.tools.deploy.stored_spec import project_url, stored_spec
 
 _THREADS = 4
@@ -77,7 +84,7 @@ def push_project(options: LoadOptions, root: str, *, checks: bool) -> str:
 
 
 def _check(package: Package, options: LoadOptions) -> None:
-    """Run `cortex check` on a copy of just what will be sent, so that a missing file shows."""
+    """Run `cortex check` on a copy of just what will be sent, to catch a missing file."""
 
     def link(files: FileSet, folder: Path) -> None:
         for entry in files.entries:
@@ -86,11 +93,14 @@ def _check(package: Package, options: LoadOptions) -> None:
     variables = {k: v for k, v in options.variables.items() if k not in _VARIABLES_NOT_INHERITED}
     export_dotenv(Path(package.target.folder, ".env"), variables)
     flags = [f"--cache-dir={options.cache_dir}"]
-    flags += ["--install"] * options.install + ["--allow-pickle"] * options.allow_pickle
+    if options.install:
+        flags.append("--install")
+    if options.allow_pickle:
+        flags.append("--allow-pickle")
     with translate_os_errors(options.cache_dir):
         options.cache_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="push-", dir=options.cache_dir) as folder:
-            spec = stored_spec(package).write_beside_project(package.write(Path(folder), link))
+            spec = stored_spec(package).write_into(package.write(Path(folder), link))
             for name in (api.spec.name for api in package.apis):
                 logger.info("checking %s", name)
                 command = [sys.executable, "-m", "cortex", "check", str(spec), f"--api={name}"]
@@ -116,8 +126,7 @@ def _upload_project(s3: S3Storage, project: FileSet, url: str) -> None:
     with translate_os_errors(tempfile.gettempdir()), tempfile.NamedTemporaryFile() as temporary:
         with zipfile.ZipFile(path := Path(temporary.name), "w") as archive:
             for entry in project.entries:
-                member = zipfile.ZipInfo(entry.name)
-                member.external_attr = (0o100755 if is_executable(entry) else 0o100644) << 16
+                member = zip_member(entry.name, is_executable(entry))
                 member.compress_type = zipfile.ZIP_STORED if is_large else zipfile.ZIP_DEFLATED
                 member.file_size = entry.size
                 with archive.open(member, "w") as file:

@@ -37,8 +37,8 @@ class StoredSpec(Struct, frozen=True):
     suffix: str
     warnings: list[str]  # about what will differ from a run on this machine
 
-    def write_beside_project(self, project: Path) -> Path:
-        """Write it into a packaged project's folder, where no other name starts with a dot."""
+    def write_into(self, project: Path) -> Path:
+        """Write the spec into a packaged project, under a dot name that no file there can have."""
         path = project / f".spec{self.suffix}"
         path.write_bytes(self.data)
         return path
@@ -75,7 +75,7 @@ def _encode(value: object) -> tuple[bytes, str]:
 
 
 def _entry(package: Package, api: TargetApi, root: str | None, warnings: list[str]) -> Keys:
-    """Return the keys of one API."""
+    """Return one API's keys as the stored spec has them, and add to `warnings`."""
 
     def model_path(path: str) -> str:
         url = urls.resolve(package.target.folder, path)
@@ -83,6 +83,7 @@ def _entry(package: Package, api: TargetApi, root: str | None, warnings: list[st
         return f"{root or '..'}/models/{files.digest}/{files.main_file}" if files else url
 
     def written(value: Any) -> Any:
+        """Return a validated value as plain data, with each model's new path."""
         if isinstance(value, Section):
             keys = {name: written(item) for name, item in given_keys(value).items()}
             paths = _MODEL_KEYS.get(type(value), ())

@@ -25,7 +25,7 @@ PORT_VARIABLES = {
 _HTTP_PORT, _GRPC_PORT, _SIDECAR_PORT = 8888, 8500, 9000
 _DRAIN_DELAY_SECONDS = 10.0
 _REPLY_SECONDS = 2.0  # after a request's timeout, for its reply and the last metrics
-_LONGEST_NAME = 52  # so that with its suffix it is a DNS label
+_LONGEST_NAME = 52  # This leaves room for a suffix in a DNS label's 63 characters.
 
 
 class JobCommand(Struct, frozen=True):
@@ -65,8 +65,8 @@ class Workload:
         self.sidecar_port = None if options.no_sidecar else self._sidecar_port(runtime)
         self._is_pickle = is_pickle(code.path) if code else runtime == "python"
 
-        # Both count from SIGTERM. During the delay, the Service is taking the pod out. Unless the
-        # grace is given, it lets the last request that is accepted have all of its timeout.
+        # The delay and the grace count from SIGTERM. The delay lets the Service remove the pod.
+        # The default grace then lets the last accepted request use all of its timeout.
         self.drain_delay = limits.drain_delay or _DRAIN_DELAY_SECONDS
         finishing = limits.shutdown_grace - limits.drain_delay
         is_given = api.selection.entry.limits.shutdown_grace or GRACE_VARIABLE in options.variables
@@ -74,9 +74,8 @@ class Workload:
             finishing = max(finishing, limits.timeout + _REPLY_SECONDS)
         self.shutdown_grace = self.drain_delay + finishing
 
-        self.has_shared_queue = spec.jobs.queue.type == "sqs" and bool(
-            spec.has_queue or options.job
-        )
+        is_on_sqs = spec.jobs.queue.type == "sqs"
+        self.has_shared_queue = is_on_sqs and bool(spec.has_queue or options.job)
         self.is_single_pod = spec.has_queue and not self.has_shared_queue  # Its queue is a file.
         self._check()
 
@@ -93,10 +92,9 @@ class Workload:
         if self.is_single_pod:
             yield "it is one pod with a volume for its queue; to have more, set queue: {type: sqs}"
             return
-        if not keda and (
-            keys := [x for x in ("target_replica_concurrency", "window") if x in given]
-        ):
-            yield f"it scales on CPU; {listing(keys)} would need --keda"
+        keda_keys = [key for key in ("target_replica_concurrency", "window") if key in given]
+        if keda_keys and not keda:
+            yield f"it scales on CPU; {listing(keda_keys)} would need --keda"
         if keda and "target_cpu_utilization" in given:
             yield 'with --keda, "target_cpu_utilization" is not acted on'
         if unused := [x for x in ("downscale_tolerance", "upscale_tolerance") if x in given]:
@@ -111,11 +109,11 @@ class Workload:
 
     def _ports(self) -> dict[str, int]:
         ports, code, listeners = {"http": _HTTP_PORT}, self.spec.predictor.code, self.spec.listeners
+        if code and code.protobuf_path:
+            ports["grpc"] = _GRPC_PORT
         for name, port in (("grpc", listeners.grpc), ("flatbuffers", listeners.flatbuffers)):
-            if name == "grpc" and code and code.protobuf_path:
-                ports[name] = _GRPC_PORT
-            elif port and port.number:
-                ports[name] = port.number
+            if port and port.number:
+                ports.setdefault(name, port.number)
         for name, variable in PORT_VARIABLES.items():
             if text := self.options.variables.get(variable):
                 if not (text.isdecimal() and len(text) < 6 and 1024 <= int(text) <= 65535):
@@ -133,6 +131,7 @@ class Workload:
         return _SIDECAR_PORT if self.spec.kind == "realtime" and runtime == "tensorflow" else None
 
     def _check(self) -> None:
+        """Raise SpecError if the keys and flags ask for pods that could not work."""
         spec, is_job = self.spec, self.options.job is not None
         if self.has_shared_queue and not urls.is_s3(spec.jobs.state or spec.metadata_root or ""):
             problem = "pods that share an SQS queue must share their state; give an s3:// prefix"
@@ -146,7 +145,8 @@ class Workload:
                 "with remote models it needs a lasting place for its verdicts, or a new pod would "
                 "serve a rejected version; set metadata_root to an s3:// prefix",
             )
-        if len({*self.ports.values(), self.sidecar_port}) <= len(self.ports):
+        ports = [*self.ports.values(), self.sidecar_port]
+        if len(set(ports)) < len(ports):
             raise SpecError(f"{spec.name} would use one port twice; give it another with --env")
 
 

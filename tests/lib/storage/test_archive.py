@@ -103,7 +103,7 @@ def test_any_members_and_links_unpack_inside_or_are_refused(names, links, as_zip
 
 
 @given(st.text("a./\\\0 ", max_size=12))
-def test_confined_name_stays_inside(name):
+def test_safe_relative_path_stays_inside(name):
     try:
         inside = urls.safe_relative_path(name, "source")
     except StorageError:

@@ -1,3 +1,5 @@
+"""Downloads are whole, shared between processes, and repeated only for what has changed."""
+
 import fcntl
 import os
 import pty

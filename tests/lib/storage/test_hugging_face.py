@@ -53,7 +53,7 @@ def test_pinned_commit_is_not_polled(hub, serve, project):
     assert hub.seen == []
 
 
-def test_new_commit_serves_and_a_rate_limits_wait_is_heeded(hub, serve, project):
+def test_new_commit_is_served_and_a_rate_limit_is_obeyed(hub, serve, project):
     server = serve(project(polled_often("hf://owner/name")))
     hub.commits[SECOND] = models.times(2)
     eventually(lambda: server.predict([1]) == {"y": [2]})

@@ -74,7 +74,7 @@ def test_problem_gives_the_way_out(url, advice):
         ("/a@b?c", "/a@b?c"),
     ],
 )
-def test_shown(url, shown):
+def test_url_is_shown_without_its_secrets(url, shown):
     assert urls.shown(url) == shown
 
 

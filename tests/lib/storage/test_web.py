@@ -171,7 +171,7 @@ def test_removed_file_has_changed(site, storage):
         (503, StorageUnavailable),
     ],
 )
-def test_status(site, storage, status, kind):
+def test_status_decides_the_kind_of_error(site, storage, status, kind):
     site.answer = lambda request: (status, {}, b"")
     assert str(status) in failure(kind, storage, f"{site.url}/m")
 
