@@ -27,13 +27,13 @@ TENSORS = {
     "base64": (codecs.Base64Codec, [b"\xff\x00", b"abc"]),
     "datetime": (codecs.DatetimeCodec, [datetime(2020, 2, 29, 12), datetime(1999, 1, 1)]),
 }
-WHOLES = {
+REQUESTS = {
     "np request": (codecs.NumpyRequestCodec, np.array([[1.5, 2], [3, 4]])),
     "str request": (codecs.StringRequestCodec, ["one", "two"]),
     "pd": (codecs.PandasCodec, FRAME.astype({"city": object})),
 }
 # MLServer's converters cannot write these.
-UNFIT = {("float16", "typed"), ("nan", "typed"), ("nan", "raw")}
+UNSUPPORTED = {("float16", "typed"), ("nan", "typed"), ("nan", "raw")}
 
 
 def over_rest(request):
@@ -43,25 +43,29 @@ def over_rest(request):
 
 def over_grpc(request, is_raw):
     message = ModelInferRequestConverter.from_types(request, "codecs", use_raw=is_raw)
-    with grpc.insecure_channel(f"127.0.0.1:{sys.argv[2]}", [("grpc.enable_http_proxy", 0)]) as line:
-        reply = GRPCInferenceServiceStub(line).ModelInfer(message, timeout=100)
+    with grpc.insecure_channel(
+        f"127.0.0.1:{sys.argv[2]}", [("grpc.enable_http_proxy", 0)]
+    ) as channel:
+        reply = GRPCInferenceServiceStub(channel).ModelInfer(message, timeout=100)
     assert bool(reply.raw_output_contents) == is_raw
     return ModelInferResponseConverter.to_types(reply)
 
 
-def exchange(name, way):
-    codec, value = (TENSORS | WHOLES)[name]
-    if name in WHOLES:
-        request = codec.encode_request(value, use_bytes=way != "rest")
+def exchange(name, transport):
+    codec, value = (TENSORS | REQUESTS)[name]
+    if name in REQUESTS:
+        request = codec.encode_request(value, use_bytes=transport != "rest")
     else:
-        given = codec.encode_input("x", value, use_bytes=way != "rest")
+        given = codec.encode_input("x", value, use_bytes=transport != "rest")
         request = InferenceRequest(inputs=[given], outputs=[RequestOutput(name="y")])
     request.id = "r1"
-    reply = over_rest(request) if way == "rest" else over_grpc(request, way == "raw")
-    got = codec.decode_response(reply) if name in WHOLES else codec.decode_output(reply.outputs[0])
+    reply = over_rest(request) if transport == "rest" else over_grpc(request, transport == "raw")
+    got = (
+        codec.decode_response(reply) if name in REQUESTS else codec.decode_output(reply.outputs[0])
+    )
     wanted = value[::-1].reset_index(drop=True) if name == "pd" else value[::-1]
     return {"reply": repr(reply), "got": repr(got), "wanted": repr(wanted)}
 
 
-cases = [(x, way) for x in TENSORS | WHOLES for way in ("rest", "typed", "raw")]
-print(json.dumps({" ".join(each): exchange(*each) for each in cases if each not in UNFIT}))
+cases = [(x, transport) for x in TENSORS | REQUESTS for transport in ("rest", "typed", "raw")]
+print(json.dumps({" ".join(each): exchange(*each) for each in cases if each not in UNSUPPORTED}))

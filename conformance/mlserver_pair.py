@@ -18,23 +18,23 @@ from tests.support.server import ROOT, Server
 
 MODELS = ROOT / "conformance/mlserver_models"
 ADMIN = {"Authorization": "Bearer admin-key"}
-_PASSED_ON = ("ce-", "x-shop", "access-control-allow-origin")
+_COMPARED_HEADERS = ("ce-", "x-shop", "access-control-allow-origin")
 
 
 @cache
 def command(environment, name):
-    """Return a program, once MLServer is compiled. The servers themselves write no bytecode."""
+    """Return a program's path, after compiling MLServer's bytecode, which no server writes."""
     variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     subprocess.run([program(environment), "-c", "import mlserver"], env=variables, check=True)
     return program(environment, name)
 
 
-def host_command(verb="serve"):
+def cortex_command(verb="serve"):
     return command("mlserver-host", "cortex"), verb
 
 
 class Caller:
-    """Calls either server. Each method returns all of a reply that should be the same."""
+    """Calls either server. Each method returns the parts of a reply that are compared."""
 
     def rest(self, method, path, body=None, headers=None):
         reply = self.request(method, path, json=body, headers=headers)
@@ -44,7 +44,7 @@ class Caller:
         elif content:
             with suppress(ValueError):
                 content = reply.json()
-        return reply.status_code, content, _passed_on(reply.headers.items())
+        return reply.status_code, content, _compared_headers(reply.headers.items())
 
     def infer(self, model, *inputs, action="infer", headers=None, **more):
         body = {"id": "r1", "inputs": inputs} | more
@@ -56,23 +56,23 @@ class Caller:
             reply, call = method.with_call(request or {}, TIMEOUT, metadata)
         except grpc.RpcError as error:
             return error.code().name, error.details(), {}
-        return "OK", _plain(reply), _passed_on(call.trailing_metadata())
+        return "OK", _as_dict(reply), _compared_headers(call.trailing_metadata())
 
     def stream(self, requests):
-        method, replies = (
-            self.grpc.method(V2, "ModelStreamInfer", "inference.ModelInferResponse"),
-            [],
-        )
+        method = self.grpc.method(V2, "ModelStreamInfer", "inference.ModelInferResponse")
+        replies = []
         call = method(iter(requests), TIMEOUT)
         try:
             for each in call:
-                replies.append(_plain(each))
+                replies.append(_as_dict(each))
         except grpc.RpcError as error:
             return error.code().name, [*replies, error.details()], {}
-        return "OK", replies, _passed_on(call.trailing_metadata())
+        return "OK", replies, _compared_headers(call.trailing_metadata())
 
 
-class Ours(Caller, Server):
+class CortexServer(Caller, Server):
+    """Runs `cortex serve` on a folder, in an environment that has MLServer."""
+
     def __init__(self, folder, scratch, *flags, env=None):
         self.folder = folder
         variables = {
@@ -84,14 +84,16 @@ class Ours(Caller, Server):
             "CORTEX_READINESS_FILE": scratch / "ready",
             "PYTHONDONTWRITEBYTECODE": 1,
         }
-        super().__init__([folder, *flags], variables | (env or {}), host_command(), cwd=scratch)
+        super().__init__([folder, *flags], variables | (env or {}), cortex_command(), cwd=scratch)
 
     @property
     def grpc_port(self):
         return self.side_port("gRPC")
 
 
-class Theirs(Caller, Server):
+class ReferenceServer(Caller, Server):
+    """Runs `mlserver start` on a folder."""
+
     def __init__(self, folder, scratch):
         self.folder = folder
         self.port, self.grpc_port, self.metrics_port = (free_port() for _ in range(3))
@@ -126,13 +128,15 @@ def copy_of_models(scratch):
     return shutil.copytree(MODELS, scratch / "models", ignore=shutil.ignore_patterns("__pycache__"))
 
 
-def _plain(message):
-    """Beside raw contents, MLServer sends empty typed ones, which read as absent ones do."""
+def _as_dict(message):
+    """Return a reply as a dict, without the empty `contents` that MLServer adds to raw outputs."""
     for output in message.outputs if getattr(message, "raw_output_contents", None) else ():
         if not output.contents.ByteSize():
             output.ClearField("contents")
     return MessageToDict(message, preserving_proto_field_name=True)
 
 
-def _passed_on(headers):
-    return {name.lower(): value for name, value in headers if name.lower().startswith(_PASSED_ON)}
+def _compared_headers(headers):
+    return {
+        name.lower(): value for name, value in headers if name.lower().startswith(_COMPARED_HEADERS)
+    }

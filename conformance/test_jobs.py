@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from conformance.mlserver_pair import MODELS, host_command
+from conformance.mlserver_pair import MODELS, cortex_command
 from cortex.jobs.status import job_status
 from tests.support import models
 from tests.support.jobs import both_queues, counted, doubled, on_sqs
@@ -282,7 +282,7 @@ def test_mlserver_model_gets_rows_as_tensors(job_project, launch):
         "--output",
         job_project.output,
     )
-    job = launch("submit", folder, *flags, command=host_command("job"))
+    job = launch("submit", folder, *flags, command=cortex_command("job"))
     assert job.wait() == 0, job.log
     assert [each["result"] for each in job_project.results()] == [
         {"total": [[3]]},

@@ -1,4 +1,4 @@
-"""MLServer folders of other makes: its recorded test data, faulty ones, and ones that change."""
+"""Cortex Serve handles MLServer's own test data, faulty folders, and folders that change."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import grpc
 import pytest
 from google.protobuf.json_format import Parse
 
-from conformance.mlserver_pair import ADMIN, MODELS, Ours, host_command
+from conformance.mlserver_pair import ADMIN, MODELS, CortexServer, cortex_command
 from cortex.lib.protos.messages import message
 from tests.support.grpc_caller import V2
 from tests.support.models import write_files
@@ -75,7 +75,7 @@ def number(server, model="a", inputs=(ROW,)):
     return body["outputs"][0]["data"][0] if status == 200 else status
 
 
-def change(server, action, name="a"):
+def admin_call(server, action, name="a"):
     return server.rest("POST", f"/v2/repository/models/{name}/{action}", None, ADMIN)[:2]
 
 
@@ -84,18 +84,18 @@ def states(server):
 
 
 @pytest.fixture
-def host(tmp_path):
+def start(tmp_path):
     with ExitStack() as stack:
 
-        def host(files, *flags, target="", env=None):
+        def start(files, *flags, target="", env=None):
             folder = write_files(tmp_path / "models", files)
-            return stack.enter_context(Ours(folder / target, tmp_path, *flags, env=env))
+            return stack.enter_context(CortexServer(folder / target, tmp_path, *flags, env=env))
 
-        yield host
+        yield start
 
 
 @pytest.mark.skipif(not TESTDATA.is_dir(), reason="set MLSERVER_TESTDATA to MLServer's test data")
-def test_recorded_requests_give_their_results(host):
+def test_recorded_requests_give_their_results(start):
     def recorded(name):
         return json.loads((TESTDATA / name).read_text())
 
@@ -114,7 +114,7 @@ def test_recorded_requests_give_their_results(host):
         "sum/model-settings.json": json.dumps(sums),
         "text-model/model-settings.json": json.dumps(texts),
     }
-    server = host(RUNTIMES | files).ready()
+    server = start(RUNTIMES | files).ready()
     for worker in (0, 1):
         server.expect(f'worker {worker}: loaded the model "sum-model" version "v1.2.3"; batches')
     assert "batches of up to 10 requests within 0.4s" in server.log
@@ -145,13 +145,13 @@ def test_recorded_requests_give_their_results(host):
     assert output.contents.bytes_contents == [question.encode()]
 
 
-def test_models_keep_their_own_modules_of_one_name(host):
+def test_models_keep_their_own_modules_of_one_name(start):
     shared = numbered("c", 300, 3)
     shared["constants.py"] = shared.pop("c/constants.py")
-    server = host(numbered("a", 100, 1) | numbered("b", 200, 2) | shared).ready()
+    server = start(numbered("a", 100, 1) | numbered("b", 200, 2) | shared).ready()
     assert [number(server, name) for name in "abc"] == [101, 202, 303]
     write_files(server.folder, {"b/model-settings.json": "{"})
-    assert change(server, "load")[0] == 200
+    assert admin_call(server, "load")[0] == 200
     assert [number(server, name) for name in "abc"] == [101, 202, 303]
 
 
@@ -194,12 +194,12 @@ def importing(folder, number):
     return {folder + name: text for name, text in files.items()}
 
 
-def test_models_keep_their_own_modules_however_and_whenever_they_import_them(host):
+def test_models_keep_their_own_modules_however_and_whenever_they_import_them(start):
     settings = '{"implementation": "model.Model"}'
     files = {f"{name}/model-settings.json": settings for name in "abcde"}
     files |= dict.fromkeys(("model.py", "b/model.py", "c/model.py"), IMPORTING)
     files |= importing("", 1) | importing("b/", 2) | importing("c/", 3) | importing("d/", 4)
-    server = host(files).ready()
+    server = start(files).ready()
 
     def numbers(names="abcde"):
         return [set(server.infer(name, ROW)[1]["outputs"][0]["data"]) for name in names]
@@ -207,14 +207,14 @@ def test_models_keep_their_own_modules_however_and_whenever_they_import_them(hos
     assert numbers("cb") == [{3}, {2}]
     assert numbers() == [{1}, {2}, {3}, {4}, {1}]
     write_files(server.folder, importing("b/", 20))
-    assert change(server, "load", "b")[0] == 200
+    assert admin_call(server, "load", "b")[0] == 200
     assert numbers() == [{1}, {20}, {3}, {4}, {1}]
     write_files(server.folder, {"model.py": IMPORTING.replace("[AT_THE_TOP,", "[0,")})
-    assert change(server, "load", "e")[0] == 200
+    assert admin_call(server, "load", "e")[0] == 200
     assert numbers("be") == [{20}, {0, 1}]
 
 
-def test_records_are_not_cut_from_a_matrix_for_each_target(host):
+def test_records_are_not_cut_from_a_matrix_for_each_target(start):
     code = """
         import numpy as np
         from mlserver import MLModel
@@ -225,28 +225,28 @@ def test_records_are_not_cut_from_a_matrix_for_each_target(host):
                 return NumpyRequestCodec.encode_response(self.name, np.arange(4).reshape(2, 2, 1))
     """
     files = {"model.py": code}
-    for name, shape in (("silent", None), ("stacked", [2, -1, 1]), ("rows", [-1, 2, 1])):
+    for name, shape in (("undeclared", None), ("stacked", [2, -1, 1]), ("rows", [-1, 2, 1])):
         outputs = [{"name": "output-1", "datatype": "INT64", "shape": shape}] if shape else []
         settings = {"implementation": "model.Model", "outputs": outputs}
         files[f"{name}/model-settings.json"] = json.dumps(settings)
-    server, records = host(files).ready(), [{"x": 1}, {"x": 2}]
-    for name in ("silent", "stacked"):
+    server, records = start(files).ready(), [{"x": 1}, {"x": 2}]
+    for name in ("undeclared", "stacked"):
         assert server.post(f"/predict?model={name}", json=records).status_code == 400
     assert server.predict(records, "/predict?model=rows")[1] == {"output-1": [[2], [3]]}
 
 
-def test_code_may_lie_in_the_folder_that_the_server_starts_in(host, tmp_path):
+def test_code_is_imported_from_the_starting_directory(start, tmp_path):
     write_files(tmp_path, RUNTIMES)
-    assert number(host({"a/model-settings.json": SUM}).ready()) == 3
+    assert number(start({"a/model-settings.json": SUM}).ready()) == 3
 
 
-def test_reload_swaps_once_loaded_and_lets_calls_end(host):
-    server = host(numbered("a", 100, 1)).ready()
+def test_reload_swaps_after_loading_and_unloads_after_calls_end(start):
+    server = start(numbered("a", 100, 1)).ready()
     write_files(server.folder, numbered("a", 100, 2) | {"loads-wait": "", "calls-wait": ""})
     with ThreadPoolExecutor(2) as threads:
         slow = threads.submit(number, server, inputs=())
         server.expect("waiting")
-        loading = threads.submit(change, server, "load")
+        loading = threads.submit(admin_call, server, "load")
         assert (number(server), states(server)) == (101, {"a": "READY"})
         (server.folder / "loads-wait").unlink()
         eventually(lambda: number(server) == 102)
@@ -261,27 +261,27 @@ def test_reload_swaps_once_loaded_and_lets_calls_end(host):
         (numbered("a", 100, 3) | {"a/model-settings.json": "{"}, 500),
     ):
         write_files(server.folder, files)
-        got = change(server, "load")
+        got = admin_call(server, "load")
         assert (got[0], number(server)) == (status, 102)
         assert str(server.folder) not in got[1]["error"]
 
 
-def test_no_request_is_lost_as_versions_replace_each_other(host):
-    server = host(numbered("a", 100, 0, version="0"), "--threads=2").ready()
+def test_no_request_is_lost_as_versions_replace_each_other(start):
+    server = start(numbered("a", 100, 0, version="0"), "--threads=2").ready()
     with traffic(server, [[1]], callers=6) as seen:
         for version in range(1, 21):
             write_files(server.folder, numbered("a", 100, version, version=str(version)))
-            assert (change(server, "load")[0], number(server)) == (200, 100 + version)
+            assert (admin_call(server, "load")[0], number(server)) == (200, 100 + version)
     assert len(seen) > 1
     assert seen <= {(200, str(n), f'{{"output-1":[[{100 + n}]]}}') for n in range(21)}
 
 
-def test_models_may_be_loaded_later_in_every_worker(host):
+def test_models_may_be_loaded_later_in_every_worker(start):
     settings = {"settings.json": '{"load_models_at_startup": false, "parallel_workers": 2}'}
-    server = host(numbered("a", 100, 1) | settings | {"loads-wait": ""}).ready()
+    server = start(numbered("a", 100, 1) | settings | {"loads-wait": ""}).ready()
     assert (number(server), states(server)) == (404, {"a": "UNAVAILABLE"})
     with ThreadPoolExecutor(1) as threads:
-        loading = threads.submit(change, server, "load")
+        loading = threads.submit(admin_call, server, "load")
         eventually(lambda: states(server) == {"a": "LOADING"})
         eventually(lambda: server.infer("a")[1] == {"error": "Model a is not ready yet."})
         assert server.status("/v2/health/ready") == 200
@@ -290,36 +290,36 @@ def test_models_may_be_loaded_later_in_every_worker(host):
     assert {number(server) for _ in range(20)} == {101}
 
     write_files(server.folder, numbered("new", 200, 2))
-    assert [change(server, "load", "new")[0], change(server, "unload")[0]] == [200, 200]
+    assert [admin_call(server, "load", "new")[0], admin_call(server, "unload")[0]] == [200, 200]
     assert {(number(server), number(server, "new")) for _ in range(20)} == {(404, 202)}
 
 
-def test_model_whose_load_does_not_say_true_is_not_ready(host):
-    server = host(numbered("a", 100, 1) | {"unready": ""}).ready()
+def test_model_whose_load_returns_false_is_not_ready(start):
+    server = start(numbered("a", 100, 1) | {"unready": ""}).ready()
     assert "is not ready, as its load() did not return True" in server.log
     assert server.infer("a", ROW)[:2] == (400, {"error": "Model a is not ready yet."})
     paths = ("health/ready", "models/a/ready", "models/a", "health/live")
     assert [server.status(f"/v2/{path}") for path in paths] == [503, 400, 200, 200]
     (server.folder / "unready").unlink()
-    change(server, "load")
+    admin_call(server, "load")
     eventually(lambda: server.status("/v2/health/ready") == 200)
 
 
-def test_variables_describe_a_model(host):
+def test_variables_describe_a_model(start):
     given = {"IMPLEMENTATION": "runtimes.Sum", "NAME": "adder", "VERSION": "v2"}
-    server = host(RUNTIMES, env={f"MLSERVER_MODEL_{key}": x for key, x in given.items()}).ready()
+    server = start(RUNTIMES, env={f"MLSERVER_MODEL_{key}": x for key, x in given.items()}).ready()
     assert number(server, "adder/versions/v2") == 3
     assert server.post(json=[[1, 2]]).headers["X-Model-Version"] == "v2"
 
 
-def test_untidy_settings_file_is_a_target(host):
+def test_settings_file_in_any_letter_case_is_a_target(start):
     settings = '\ufeff{\r\n"Implementation": "runtimes.Sum", "Parameters": {"Version": 3}}'
     files = RUNTIMES | {"Model-Settings.JSON": settings, "other/model-settings.json": SUM}
-    server = host(files, target="Model-Settings.JSON").ready()
+    server = start(files, target="Model-Settings.JSON").ready()
     assert (number(server, "models/versions/3"), number(server, "other")) == (3, 404)
 
 
-def test_cortex_yaml_adds_limits_keys_batching_and_a_tracker(host):
+def test_cortex_yaml_adds_limits_keys_batching_and_a_tracker(start):
     spec = """
         predictor: {type: mlserver, path: inner}
         limits: {max_tensor_elements: 50}
@@ -331,7 +331,7 @@ def test_cortex_yaml_adds_limits_keys_batching_and_a_tracker(host):
         "inner/runtimes.py": RUNTIMES["runtimes.py"],
         "inner/a/model-settings.json": '{"implementation": "runtimes.Batched"}',
     }
-    server, key = host(files, env={"CORTEX_API_KEYS": "k"}).ready(), {"X-API-Key": "k"}
+    server, key = start(files, env={"CORTEX_API_KEYS": "k"}).ready(), {"X-API-Key": "k"}
     assert number(server) == 401
     assert server.infer("a", ROW | {"shape": [51, 1]}, headers=key)[0] == 413
     with ThreadPoolExecutor(1) as threads:
@@ -342,9 +342,9 @@ def test_cortex_yaml_adds_limits_keys_batching_and_a_tracker(host):
     eventually(lambda: [x for key, x in server.metrics().items() if 'class="3"' in key] == [2])
 
 
-def test_stream_that_is_cancelled_or_faulty_frees_its_thread(host):
+def test_stream_that_is_cancelled_or_faulty_frees_its_thread(start):
     files = RUNTIMES | {"words/model-settings.json": '{"implementation": "runtimes.Words"}'}
-    server = host(files, "--threads=1").ready()
+    server = start(files, "--threads=1").ready()
     tensor = {
         "name": "x",
         "shape": [1],
@@ -393,8 +393,8 @@ def test_stream_that_is_cancelled_or_faulty_frees_its_thread(host):
         ({"cortex.yaml": "predictor: {type: mlserver, path: .}"}, "has no model-settings.json"),
     ],
 )
-def test_faulty_folder_does_not_start(host, files, error):
-    server = host(RUNTIMES | files)
+def test_faulty_folder_does_not_start(start, files, error):
+    server = start(RUNTIMES | files)
     assert server.wait() == 1
     assert error in server.log
     assert "cortex/lib" not in server.log
@@ -406,7 +406,7 @@ def test_check_runs_a_folders_examples(tmp_path):
         files = RUNTIMES | {"model-settings.json": SUM, "examples.jsonl": example}
         folder = write_files(tmp_path / "a", files)
         return subprocess.run(
-            [*host_command("check"), folder, f"--cache-dir={tmp_path}"]
+            [*cortex_command("check"), folder, f"--cache-dir={tmp_path}"]
         ).returncode
 
     assert [check(3), check(4)] == [0, 1]

@@ -1,4 +1,4 @@
-"""seldon-core's own client, and the same classes under its server and under ours."""
+"""A class gives the same replies under Cortex Serve as under seldon-core's own server."""
 
 import json
 import subprocess
@@ -56,24 +56,29 @@ METHODS = {
 }
 
 
-def giving(result, payload):
+def asking_for(result, payload):
+    """Return a message whose tags choose a result from `RESULTS` in seldon/Full.py."""
     return payload | {"meta": META | {"tags": {"give": result, "v": "asked"}}}
 
 
 CASES = [
     *(("/predict", payload) for payload in (*PAYLOADS, {})),
-    *(("/predict", giving("arguments", payload)) for payload in PAYLOADS),
-    *(("/api/v1.0/predictions", giving(x, payload)) for x in RESULTS for payload in PAYLOADS[:3]),
+    *(("/predict", asking_for("arguments", payload)) for payload in PAYLOADS),
+    *(
+        ("/api/v1.0/predictions", asking_for(x, payload))
+        for x in RESULTS
+        for payload in PAYLOADS[:3]
+    ),
     *(("/send-feedback", x) for x in (FEEDBACK, {"request": TENSOR | {"meta": META}}, {})),
-    *((f"/transform-{x}put", giving("", each)) for x in ("in", "out") for each in PAYLOADS[:3]),
-    *(("/route", giving("", x)) for x in (ROWS, TENSOR, {"data": {"ndarray": [0]}})),
-    ("/aggregate", {"seldonMessages": [giving("a", ROWS), giving("b", ROWS)]}),
+    *((f"/transform-{x}put", asking_for("", each)) for x in ("in", "out") for each in PAYLOADS[:3]),
+    *(("/route", asking_for("", x)) for x in (ROWS, TENSOR, {"data": {"ndarray": [0]}})),
+    ("/aggregate", {"seldonMessages": [asking_for("a", ROWS), asking_for("b", ROWS)]}),
 ]
 
 
 @pytest.fixture(scope="module", params=list(VARIABLES))
 def servers(request, tmp_path_factory):
-    """Seldon's, and ours."""
+    """Yield seldon-core's server and ours, which run the same class."""
     name, scratch = request.param, tmp_path_factory.mktemp("seldon")
     with ExitStack() as stack:
         env = VARIABLES[name] | {
@@ -115,18 +120,18 @@ def over_grpc(server, service, name, given):
 
 def test_rest_replies_are_the_same(servers):
     for path, given in CASES:
-        theirs, ours = (over_rest(server, path, given) for server in servers)
-        assert ours == theirs, (path, given)
+        expected, got = (over_rest(server, path, given) for server in servers)
+        assert got == expected, (path, given)
 
 
 def test_grpc_replies_are_the_same_but_for_the_code_of_a_failure(servers):
     calls = [(*METHODS[path], given) for path, given in CASES]
     for call in (*calls, ("Model", "Metadata", {}), ("Seldon", "ModelMetadata", {"name": "node"})):
-        theirs, ours = (over_grpc(server, *call) for server in servers)
-        if theirs == grpc.StatusCode.UNKNOWN:
-            assert ours.name in ("INVALID_ARGUMENT", "ABORTED", "INTERNAL"), call
+        expected, got = (over_grpc(server, *call) for server in servers)
+        if expected == grpc.StatusCode.UNKNOWN:
+            assert got.name in ("INVALID_ARGUMENT", "ABORTED", "INTERNAL"), call
         else:
-            assert ours == theirs, call
+            assert got == expected, call
 
 
 def test_forms_and_look_ups_are_the_same(servers):
@@ -139,8 +144,8 @@ def test_forms_and_look_ups_are_the_same(servers):
         ("GET", "/health/status", {}),
         ("GET", "/api/v1.0/metadata", {}),
     ):
-        theirs, ours = (server.request(method, path, **options) for server in servers)
-        assert (ours.status_code, ours.json()) == (theirs.status_code, theirs.json()), path
+        expected, got = (server.request(method, path, **options) for server in servers)
+        assert (got.status_code, got.json()) == (expected.status_code, expected.json()), path
     assert {server.request("GET", "/health/ping").text for server in servers} == {"pong"}
 
 
@@ -153,17 +158,17 @@ def client_replies(server):
 
 
 def test_seldons_client_gets_the_same_replies(servers, request):
-    theirs, ours = map(client_replies, servers)
-    assert ours == theirs
+    expected, got = map(client_replies, servers)
+    assert got == expected
     if request.node.callspec.params["servers"] == "Full":
-        assert None not in ours.values()
+        assert None not in got.values()
 
 
 def test_seldons_client_calls_a_model_with_no_code(serve, project):
     spec = "predictor: {models: {path: m.onnx}}\nprotocols: {predict: seldon}"
     folder = project(spec, files={"m.onnx": models.identity("float32", ["N", 2])})
     replies = client_replies(serve(folder, "--grpc-port", "0"))
-    for way in ("rest predict", "rest gateway", "grpc predict", "grpc gateway"):
-        assert replies[f"{way} tensor"]["data"]["tensor"] == {"shape": [1, 2], "values": [1, 2]}
-        assert replies[f"{way} ndarray"]["data"]["ndarray"] == [[1, 2]]
+    for call in ("rest predict", "rest gateway", "grpc predict", "grpc gateway"):
+        assert replies[f"{call} tensor"]["data"]["tensor"] == {"shape": [1, 2], "values": [1, 2]}
+        assert replies[f"{call} ndarray"]["data"]["ndarray"] == [[1, 2]]
     assert replies["rest feedback"] == replies["grpc feedback"] is not None

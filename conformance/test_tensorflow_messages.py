@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
 
+import cortex.compat.seldon.grpc
 from conformance.tf_stand_in import in_typed_fields
-from cortex.compat.seldon import grpc as seldon
 from cortex.lib.protos.messages import DESCRIPTORS, POOL, message
 from cortex.lib.tensor import binary as tensors
 from cortex.lib.tensor.arrays import to_array
@@ -27,7 +27,9 @@ SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 KINDS = pytest.mark.parametrize("kind", tensors.DATA_TYPES.values(), ids=lambda kind: kind.name)
 
 
-@pytest.mark.parametrize("compiled", [DESCRIPTORS, seldon.DESCRIPTORS], ids=["lib", "Seldon"])
+@pytest.mark.parametrize(
+    "compiled", [DESCRIPTORS, cortex.compat.seldon.grpc.DESCRIPTORS], ids=["lib", "Seldon"]
+)
 def test_descriptor_set_is_made_from_the_proto_files(tmp_path, compiled):
     names = sorted(path.name for path in compiled.parent.glob("*.proto"))
     options = "-I.", f"-I{DESCRIPTORS.parent}", f"-o{tmp_path}/made"

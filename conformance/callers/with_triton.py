@@ -55,11 +55,11 @@ if is_http:
     result = client.infer("times", tensor(x, binary_data=False), outputs=wanted)
     assert result.get_response()["outputs"][0]["data"] == [3, 6]
 else:
-    heard = SimpleQueue()
-    client.start_stream(lambda result, error: heard.put(error or result))
+    replies = SimpleQueue()
+    client.start_stream(lambda result, error: replies.put(error or result))
     for model in ("times", "absent", "times"):
         client.async_stream_infer(model, tensor(x))
-    first, error, last = (heard.get(timeout=60) for _ in range(3))
+    first, error, last = (replies.get(timeout=60) for _ in range(3))
     assert first.as_numpy("y").tolist() == last.as_numpy("y").tolist() == [3, 6]
     assert error.message() == "Model absent not found"
     client.stop_stream()

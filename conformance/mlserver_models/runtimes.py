@@ -1,4 +1,4 @@
-"""Models that are written for MLServer alone."""
+"""Defines models that use only MLServer's own API."""
 
 import asyncio
 import typing
@@ -57,8 +57,8 @@ class Scaled(MLModel):
         return self.factor
 
 
-class Mirror(MLModel):
-    """Gives back each input as it came, and says what else it was handed."""
+class Echo(MLModel):
+    """Returns each input unchanged, and describes the rest of the request."""
 
     async def predict(self, payload):
         headers = payload.parameters.headers
@@ -114,8 +114,8 @@ class Batched(MLModel):
         return reply(self, *map(NumpyCodec.encode_output, ("total", "size"), (rows.sum(1), sizes)))
 
 
-class Meeting(MLModel):
-    """Answers only once so many calls are under way together."""
+class Barrier(MLModel):
+    """Answers only once `callers` calls are under way at the same time."""
 
     async def load(self):
         self.barrier = asyncio.Barrier(self.settings.parameters.extra["callers"])

@@ -19,7 +19,7 @@ PAYLOADS = {
 replies = {}
 
 
-def note(name, result):
+def record(name, result):
     reply = result.response
     if result.success:
         reply = MessageToDict(json_to_seldon_message(reply) if isinstance(reply, dict) else reply)
@@ -28,7 +28,7 @@ def note(name, result):
 
 def attempt(name, call, **arguments):
     try:
-        note(name, call(**arguments))
+        record(name, call(**arguments))
     except Exception as error:  # some of its calls raise for a status, and others report it
         print(name, repr(error), file=sys.stderr)
         replies[name] = None

@@ -37,7 +37,7 @@ MISSING_CLASS_HINT = "cortex.compat.cortex.functions:missing_class_hint"
 # Predictors that are written for another server, by `predictor.type`
 
 # (url, class_name, environ) -> (folder, Document) | None: the spec that a target implies.
-FIND_PREDICTORS = ("cortex.compat.mlserver.settings:find", "cortex.compat.seldon.target:find")
+FIND_PREDICTORS = ("cortex.compat.mlserver.settings:find", "cortex.compat.seldon.settings:find")
 # (spec, entry, environ) -> ApiSpec: the spec, with that server's own settings under its keys.
 APPLY_SETTINGS = {
     "mlserver": "cortex.compat.mlserver.settings:apply_settings",

@@ -93,7 +93,7 @@ def _input_data(given: InferInput) -> Any:
                     f"its data has {len(cells)} values, and its shape {given.shape} needs {count}"
                 )
             if not kinds <= _NUMBERS:
-                to_array(cells, np.dtype(np.float64), math.nan)  # which says what is wrong
+                to_array(cells, np.dtype(np.float64), math.nan)  # raises for a wrong cell
     except ConversionError as error:
         raise error.in_input(given.name) from None
     return data
@@ -121,7 +121,7 @@ def _output(given: Any) -> InferOutput:
         data = data.tolist() if isinstance(data, np.ndarray) else data
         try:
             data = _decoded(data)
-        except UnicodeDecodeError:  # it becomes an array, which only the binary forms can carry
+        except UnicodeDecodeError:  # keep the bytes, which only gRPC and binary tensors can carry
             data = np.fromiter(flatten(data)[1], object)
     elif isinstance(data, list | np.ndarray):
         data = data.copy()  # the model's next call may run before this one is written
@@ -130,6 +130,7 @@ def _output(given: Any) -> InferOutput:
 
 
 def _decoded(value: Any) -> Any:
+    """Return nested values with all bytes decoded as UTF-8. Raises UnicodeDecodeError."""
     if isinstance(value, list | tuple):
         return [_decoded(each) for each in value]
     if isinstance(value, dict):

@@ -44,13 +44,15 @@ _MIN_WAIT = 0.001  # seconds; to MLServer, no wait means no batching
 _IGNORED_PARAMETERS = ("environment_path", "environment_tarball", "inference_pool_gid")
 
 prometheus_client.REGISTRY.register(REGISTRY)  # the metrics that models add by mlserver.register
-_SUCCESSES, _FAILURES, _SECONDS = (
-    kind(f"model_infer_request_{name}", text, ("model", "version"))
-    for kind, name, text in (
-        (prometheus_client.Counter, "success", "Calls that a model answered."),
-        (prometheus_client.Counter, "failure", "Calls in which a model failed."),
-        (prometheus_client.Summary, "duration", "Seconds that a model's calls took."),
-    )
+_LABELS = ("model", "version")
+_SUCCESSES = prometheus_client.Counter(
+    "model_infer_request_success", "Calls that a model answered.", _LABELS
+)
+_FAILURES = prometheus_client.Counter(
+    "model_infer_request_failure", "Calls in which a model failed.", _LABELS
+)
+_SECONDS = prometheus_client.Summary(
+    "model_infer_request_duration", "Seconds that a model's calls took.", _LABELS
 )
 
 
@@ -87,7 +89,8 @@ class HostedModel:
         with model_context(settings), self._modules.running():
             self._model = model = cls(settings)
             model.ready = await model.load()
-        size, seconds, batches = settings.max_batch_size, settings.max_batch_time, ""
+        size, seconds = settings.max_batch_size, settings.max_batch_time
+        batches = ""  # for the log
         if batching and not batching.is_auto:
             size, seconds = batching.max_batch_size, max(batching.max_wait, _MIN_WAIT)
         if batching and size > 1 and seconds > 0:
@@ -148,7 +151,8 @@ class HostedModel:
 
     def _reply(self, response: Any, id: str) -> InferReply:
         reply = from_inference_response(response)
-        empty = InferenceResponse(model_name="", id=id, outputs=[])  # the middleware changes it
+        # The middleware adds its headers in place, and a batch's responses share their parameters.
+        empty = InferenceResponse(model_name="", id=id, outputs=[])
         reply.headers |= self._events.response_middleware(empty, self.settings).parameters.headers
         return reply
 
@@ -163,7 +167,9 @@ class HostedModel:
         ignored = [
             f"parameters.{x}" for x in _IGNORED_PARAMETERS if getattr(settings.parameters, x, None)
         ]
-        if ignored := ignored + ["cache_enabled"] * settings.cache_enabled:
+        if settings.cache_enabled:
+            ignored.append("cache_enabled")
+        if ignored:
             logger.warning("not acted on for %s: %s", label, ", ".join(ignored))
 
 
@@ -174,7 +180,7 @@ def model_label(settings: ModelSettings) -> str:
 
 
 def http_status(error: MLServerError) -> int:
-    """Return the error's own status if that is a failure's, and otherwise 500."""
+    """Return the error's status code if it is from 400 to 599, and otherwise 500."""
     status = getattr(error, "status_code", None)
     return status if isinstance(status, int) and 400 <= status <= 599 else 500
 
@@ -211,13 +217,12 @@ class ModelHandlers:
         body = context.body
         convert = partial(to_inference_request, limit=self._limit, headers=context.headers)
         if isinstance(body, InferBody):
-            item = _Inference(
-                convert(body.request), True, None, body.more and map(convert, body.more)
-            )
+            others = body.more and map(convert, body.more)
+            item = _Inference(convert(body.request), is_open_inference=True, others=others)
         else:
             request, records = request_from(body, self._model.datatypes())
             request.id = context.id
-            item = _Inference(convert(request), False, records)
+            item = _Inference(convert(request), is_open_inference=False, records=records)
         if context.debug:  # not the whole request, whose headers may hold a key
             context.show("payload", {each.name: each.data.root for each in item.request.inputs})
         return item
@@ -225,7 +230,7 @@ class ModelHandlers:
     def _run(self, item: _Inference) -> Any:
         reply = self._predict(item.request)
         if item.is_open_inference:
-            with suppress(UnwritableResult):  # JSON may carry what no array can
+            with suppress(UnwritableResult):  # a reply that has no array form is not tracked
                 return Native(reply, arrays_of(reply) if self._is_tracked else None)
             return Native(reply)
         if item.records is None:
@@ -242,7 +247,10 @@ class ModelHandlers:
 async def _read_on_threads(
     requests: Iterator[InferenceRequest] | None,
 ) -> AsyncIterator[InferenceRequest]:
-    """Wait for each request on a new thread. A few silent callers would fill the loop's pool."""
+    """Yield a stream's requests, waiting for each on a new thread.
+
+    With the loop's own pool of threads, a few idle callers would use them all up.
+    """
     while requests is not None:
         done = Future[InferenceRequest | None]()
         done.set_running_or_notify_cancel()
@@ -256,8 +264,8 @@ async def _read_on_threads(
 class _LayoutBatcher:
     """Keeps one of MLServer's batchers for each layout of request, while it has requests.
 
-    A single batcher joins whatever comes, so a request of another width would move the rows of
-    the others. Only the event loop's thread uses this.
+    A layout is the names, datatypes and row shapes of the inputs. MLServer's batcher joins any
+    requests, so one of another width would shift the others' rows. Only the event loop uses this.
     """
 
     def __init__(self, model: Any, size: int, seconds: float) -> None:
@@ -283,7 +291,7 @@ class _LayoutBatcher:
                 del self._waiting[layout], self._batchers[layout]
 
     async def _predict_batch(self, request: InferenceRequest) -> InferenceResponse:
-        """Call the model, and raise an Exception for two failures that would hang the batcher."""
+        """Call the model. MLServer's batcher would hang on a BaseException or on no outputs."""
         try:
             response = await self._model.predict(request)
         except Exception:

@@ -22,7 +22,7 @@ from weakref import WeakSet
 
 from cortex.lib.wording import quote
 
-_running = ContextVar["ModelModules | None"]("modules", default=None)
+_current_modules = ContextVar["ModelModules | None"]("modules", default=None)
 _OWNER = "__cortex_modules__"  # the key of a module's `ModelModules` in its builtins
 
 
@@ -31,20 +31,20 @@ class ModelModules:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
-        self._copied_from: dict[str, Path] = {}  # top-level modules, and the other folder of each
+        self._copied_from: dict[str, Path] = {}  # the folder of each shared module that it copies
         self._builtins = vars(builtins) | {"__import__": self._import, _OWNER: self}
         self._lock = threading.RLock()  # held while a module runs, so none is seen half made
-        self._loaded: dict[str, ModuleType] = {}  # also those that are running
-        self._ready: set[str] = set()
+        self._loaded: dict[str, ModuleType] = {}  # from when they begin to run
+        self._ready: set[str] = set()  # the names of those that have finished running
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Make these the modules that a library finds while it works for this model."""
-        token = _running.set(self)
+        """Mark the block as this model's work, so that libraries such as pickle use its modules."""
+        token = _current_modules.set(self)
         try:
             yield
         finally:
-            _running.reset(token)
+            _current_modules.reset(token)
 
     def import_module(self, name: str) -> ModuleType:
         """Import a module as the model's own code would."""
@@ -53,14 +53,14 @@ class ModelModules:
             return self._load(name)
         if isinstance(sys.modules.get(top), _Proxy):
             return _SHARED._load(name)
-        __import__(name)  # which leaves no frame of importlib's in a traceback
+        __import__(name)  # unlike import_module, it keeps importlib's frames out of tracebacks
         return sys.modules[name]
 
     def has(self, top: str) -> bool:
-        """Tell whether a top-level module is one of these. One that is imported already is not."""
+        """Tell whether a top-level module is in this folder. One that Python has imported wins."""
         if top in self._loaded:
             return True
-        if self._folder is None or not isinstance(sys.modules.get(top, _ABSENT), _Proxy):
+        if self._folder is None or _is_imported_normally(top):
             return False
         if (spec := self._find(top)) is None:
             return False
@@ -125,14 +125,14 @@ class ModelModules:
 
 
 _SHARED = ModelModules(None)
-_EMPTY = ModelModules(Path(os.devnull))  # which has no module
+_NO_MODULES = ModelModules(Path(os.devnull))  # for a caller that could be any of several models
 # Like sys.modules, these are global to the process.
 _models = WeakSet[ModelModules]()
 _roots: list[Path] = []
 
 
 def share_folders(*roots: Path) -> None:
-    """Name the folders whose modules give way to a model's own, with the served folder first."""
+    """Set the folders whose modules all models share. The first is the served folder."""
     _roots[:] = roots
     sys.meta_path.insert(0, _Finder)
 
@@ -147,6 +147,7 @@ def modules_of(folder: Path, implementation: str) -> ModelModules:
     # A shared class may import the folder's modules, so the model needs its own copy of it.
     if names and top not in names and (root := _root_with(top)):
         modules._copied_from[top] = root
+    # Where a shared module has the same name, move it out of sys.modules, behind a proxy.
     for name in filter(_root_with, (*names, *modules._copied_from)):
         for each in _imported_from_a_root(name):
             _SHARED._loaded[each], sys.modules[each] = sys.modules[each], _Proxy(each)
@@ -175,9 +176,14 @@ def _root_with(top: str) -> Path | None:
 
 def _imported_from_a_root(name: str) -> list[str]:
     """List a module and those below it in `sys.modules`, if they come from a shared folder."""
-    is_real = not isinstance(sys.modules.get(_top(name), _ABSENT), _Proxy)
-    is_shared = is_real and _root_with(_top(name))
-    return [each for each in sys.modules.copy() if is_shared and _is_within(each, name)]
+    if not (_is_imported_normally(_top(name)) and _root_with(_top(name))):
+        return []
+    return [each for each in sys.modules.copy() if _is_within(each, name)]
+
+
+def _is_imported_normally(top: str) -> bool:
+    """Tell whether `sys.modules` has an ordinary module of this name, and not a proxy or none."""
+    return not isinstance(sys.modules.get(top, _ABSENT), _Proxy)
 
 
 class _Proxy(ModuleType):
@@ -188,7 +194,7 @@ class _Proxy(ModuleType):
         if key == "__class__":
             return _Proxy
         owner = _owner_of(name)
-        # Tools that look through sys.modules for a __file__ must not set a module running.
+        # Tools that look through sys.modules for a __file__ must not cause an import.
         is_inspection = key.startswith("__") and key != "__path__" and name not in owner._loaded
         if is_inspection:
             return super().__getattribute__(key)
@@ -199,11 +205,11 @@ class _Proxy(ModuleType):
             )
         module, inner = owner._load(name), f"{name}.{key}"
         if not hasattr(module, key) and inner in sys.modules and owner._find(inner):
-            owner._load(inner)  # Python did not, as another model had imported that name
+            owner._load(inner)  # Python skipped it, as sys.modules has another model's proxy
         return getattr(module, key)
 
     def __setattr__(self, key: str, value: Any) -> None:
-        if not isinstance(value, _Proxy):  # as importlib sets a submodule on its package
+        if not isinstance(value, _Proxy):  # importlib sets a submodule's proxy on its package
             name = super().__getattribute__("__name__")
             setattr(_owner_of(name)._load(name), key, value)
 
@@ -217,8 +223,8 @@ class _Finder:
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """Return a spec if the name is that of one of the calling model's modules."""
-        if not _models or not isinstance(sys.modules.get(_top(name), _ABSENT), _Proxy):
-            return None  # a part of an ordinary package
+        if not _models or _is_imported_normally(_top(name)):
+            return None
         owner = _owner_of(name)
         is_ours = owner.has(_top(name)) or _top(name) in sys.modules
         found = owner._find(name) if is_ours else None
@@ -239,13 +245,14 @@ class _Finder:
 def _owner_of(name: str) -> ModelModules:
     """Return the modules in which the caller finds `name`: its model's, or the shared ones."""
     caller = next((x.f_builtins[_OWNER] for x in _frames() if _OWNER in x.f_builtins), None)
-    if caller := caller or _running.get():
+    if caller := caller or _current_modules.get():
         return caller if caller.has(_top(name)) else _SHARED
-    # A thread that runs no model's own code may run shared code, or have only one choice.
+    # No model is known to be calling. If only one has the module and no shared code is on the
+    # stack, it must be that one.
     owners = [each for each in (_SHARED, *_models) if _top(name) in each._loaded]
     if not owners or any(_root_with(_top(x.f_globals.get("__name__", ""))) for x in _frames()):
         return _SHARED
-    return owners[0] if len(owners) == 1 else _EMPTY
+    return owners[0] if len(owners) == 1 else _NO_MODULES
 
 
 def _frames() -> Iterator[FrameType]:

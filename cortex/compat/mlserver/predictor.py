@@ -1,4 +1,7 @@
-"""Makes one `Predictor` of an MLServer folder, which passes each request to the right model."""
+"""Makes one `Predictor` of an MLServer folder, which passes each request to the right model.
+
+This module does not import `mlserver` at the top, so that it can report a missing extra.
+"""
 
 import logging
 import sys
@@ -22,13 +25,13 @@ def build_predictor(source: PredictorSource) -> Predictor:
     code, settings = spec.predictor.code, spec.predictor.convention
     assert project and code is not None and isinstance(settings, MlServerSettings)
     found = find_spec("mlserver")
-    if found is None or found.origin is None:  # a mere folder of that name has no origin
+    if found is None or found.origin is None:  # a plain folder named mlserver has no origin
         raise StartError(
             "an MLServer folder needs the [mlserver] extra: install cortex-serve[mlserver]"
         )
     with user_code("importing mlserver"):
         from cortex.compat.mlserver.repository import MlServerRepository  # needs the extra
-    models_log = logging.getLogger("mlserver")  # which only MLServer's own server would set up
+    models_log = logging.getLogger("mlserver")  # only MLServer's own server gives it handlers
     if not models_log.handlers:
         models_log.handlers, models_log.propagate = list(logger.handlers), logger.propagate
         models_log.setLevel(logger.level)

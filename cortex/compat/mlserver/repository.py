@@ -67,7 +67,7 @@ class MlServerRepository:
         self._spec = spec
         self._base = base
         self._server_name = server_name
-        # Writers hold the lock and replace the other two whole, so readers need no lock.
+        # Writers hold the lock and replace `_models` and `_loading` whole, so readers need no lock.
         self._lock = threading.Lock()
         self._models: dict[str, list[_LoadedModel]] = {}  # each name's default version is last
         self._loading: list[IndexEntry] = []
@@ -79,12 +79,13 @@ class MlServerRepository:
         return found.predictor
 
     def entries(self, name: str | None = None) -> list[IndexEntry]:
-        """List the versions. As in MLServer, only the whole list has those that are not loaded."""
+        """List the versions. As in MLServer, unloaded ones appear only if no name is given."""
         known = {(x.name, x.version): x for x in self._loading}
         for model in (x.model for versions in self._models.values() for x in versions):
             key = model.settings.name, model.version
-            known[key] = IndexEntry(*key, "ready")
-            if not model.is_ready:
+            if model.is_ready:
+                known[key] = IndexEntry(*key, "ready")
+            else:
                 reason = "it is loaded, and has not said that it is ready"
                 known[key] = IndexEntry(*key, "unavailable", reason)
         if name is None:
@@ -112,8 +113,8 @@ class MlServerRepository:
     def load_all(self) -> None:
         """Load every model, as the server starts. Raises StartError."""
         stored, faults = self._read_settings()
-        for fault in faults.values():
-            raise fault
+        if faults:
+            raise next(iter(faults.values()))
         if not stored:
             raise SpecError(f"{self.root} has no {MODEL_SETTINGS}, and {IMPLEMENTATION} is not set")
         for name in dict.fromkeys(each.name for each in stored):
@@ -140,10 +141,14 @@ class MlServerRepository:
 
     def _find(self, name: str | None, version: str | None) -> _LoadedModel:
         models = self._models
-        if name is None and len(models) > 1:
-            raise InputError(f"the API has the models {listing(models)}; choose one with ?model=")
-        if (name := next(iter(models), None) if name is None else name) is None:
-            raise UnknownModel("no model is loaded")
+        if name is None:
+            if len(models) > 1:
+                raise InputError(
+                    f"the API has the models {listing(models)}; choose one with ?model="
+                )
+            if not models:
+                raise UnknownModel("no model is loaded")
+            (name,) = models
         if name not in models:
             if any(each.name == name for each in self._loading):
                 raise ModelNotReady(f"the model {quote(name)} is loading")
@@ -169,7 +174,7 @@ class MlServerRepository:
         for file in files:
             try:
                 settings = _parse_settings(read_json_object(file), file.parent)
-                settings._source = str(file)  # private, but get_model_uri counts paths from it
+                settings._source = str(file)  # private, but get_model_uri resolves paths from it
                 first = found.setdefault((settings.name, settings.version or None), settings)
                 if first is not settings:
                     raise SpecError(
@@ -238,6 +243,7 @@ def _version_order(one: str | None, other: str | None) -> int:
 
 
 def _run(work: Callable[[], Any], doing: str, model: HostedModel) -> None:
+    """Run a model's coroutine on the event loop, and wait for it. Raises StartError."""
     with user_code(f"{doing} {model_label(model.settings)}"), closing(TaskRunner()) as runner:
         runner.wait_for(work)
 
@@ -288,7 +294,7 @@ def _import_class(
         with user_code(f"importing {quote(module_name)} for {source}"), modules.running():
             return modules.import_module(module_name)
 
-    running_loop()  # so that the module runs on this thread, and sees that loop
+    running_loop()  # with the loop started, the import runs on this thread and can see the loop
     module = before_the_loop(import_module)
     if not isinstance(found := getattr(module, name, None), type):
         classes = [

@@ -9,11 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta, to_builtins
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from cortex.config.document import Document
-from cortex.config.keys import Endpoint, Port, Section, Size, Text, given_keys
+from cortex.config.keys import Endpoint, Port, Section, Size, Text, given_keys, whole_number
 from cortex.config.predictor_spec import Convention, PredictorSpec
 from cortex.config.resolution import plain_name, resolve_capacity
 from cortex.config.selection import Selection
@@ -35,11 +35,10 @@ _PREFIX = "MLSERVER_"
 _HTTP_PORT, _GRPC_PORT, _METRICS_PORT = 8080, 8081, 8082
 _MIN_THREADS = 64  # an async model overlaps its calls, and each holds a thread while it waits
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
-_Workers = Annotated[int, Meta(ge=0, le=100, description="a whole number from 0 to 100")]
 
 
 class MlServerSettings(Convention, frozen=True):
-    """Holds those of MLServer's settings that have no key of ours."""
+    """Holds the MLServer settings that have no counterpart in the spec."""
 
     loads_at_start: bool = True
     server_name: str = "mlserver"  # in CloudEvents headers
@@ -49,11 +48,11 @@ class MlServerSettings(Convention, frozen=True):
     def deployment_keys(self, predictor: PredictorSpec) -> dict[str, Any]:
         assert predictor.code is not None
         keys, _ = _server_keys(Path(predictor.code.project, predictor.code.path), {})
-        values = {key: to_builtins(getattr(keys, key)) for key in given_keys(keys)}
-        variables = {
-            _PREFIX + key.upper(): (x or "") if isinstance(x, str | None) else json.dumps(x)
-            for key, x in values.items()
-        }
+        variables = {}
+        for key in given_keys(keys):
+            value = to_builtins(getattr(keys, key))
+            text = (value or "") if isinstance(value, str | None) else json.dumps(value)
+            variables[_PREFIX + key.upper()] = text
         return {"env": variables, "threads_per_process": predictor.threads}
 
 
@@ -78,7 +77,7 @@ class _ServerKeys(Section, frozen=True):
     load_models_at_startup: bool = True
     gzip_enabled: bool = True
     cors_settings: _CorsKeys | None = None
-    parallel_workers: _Workers = 1
+    parallel_workers: Annotated[int, whole_number(0, 100)] = 1
 
 
 def find(
@@ -94,9 +93,9 @@ def find(
     if not (is_file or os.path.isdir(target)):
         return None
     folder = target.parent if is_file else target
-    if not (is_file or any(_walk(folder)) or _variables(folder, environ).get(IMPLEMENTATION)):
+    if not (is_file or _has_model_file(folder) or _variables(folder, environ).get(IMPLEMENTATION)):
         return None
-    if target == Path(url) == folder and not find_spec("mlserver") and holds_a_model(folder):
+    if os.path.isdir(Path(url)) and not find_spec("mlserver") and holds_a_model(folder):
         logger.warning(
             "serving the model with no code; its MLServer settings need the [mlserver] extra"
         )
@@ -133,7 +132,9 @@ def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) ->
     workers, threads, limits = resolve_capacity(source)
 
     convention = MlServerSettings(
-        "mlserver", settings.load_models_at_startup, settings.server_name or "mlserver"
+        "mlserver",
+        loads_at_start=settings.load_models_at_startup,
+        server_name=settings.server_name or "mlserver",
     )
     origins = spec.cors_origins
     if entry.cors is None and (cors := settings.cors_settings):
@@ -159,18 +160,10 @@ def apply_settings(spec: ApiSpec, entry: ApiSpec, environ: Mapping[str, str]) ->
 
 
 def model_files(target: Path) -> list[Path]:
-    """Return the `model-settings.json` files below a folder, or that one. Raises SpecError."""
+    """Return the `model-settings.json` files that a target stands for. Raises SpecError."""
     if os.path.isfile(target):
         return [target]
-    files = []
-    for file in _walk(target):
-        if file is None:
-            raise SpecError(
-                f"{target} holds over {MAX_ENTRIES:,} files and folders, too many to search for "
-                f"{MODEL_SETTINGS}; move the rest out, or into a hidden folder"
-            )
-        files.append(file)
-    if len(files) > MAX_MODELS:
+    if len(files := list(_search(target))) > MAX_MODELS:
         raise SpecError(f"{target} holds over {MAX_MODELS:,} {MODEL_SETTINGS} files")
     return sorted(files)
 
@@ -183,19 +176,28 @@ def read_json_object(file: Path) -> Document:
     return document
 
 
-def _walk(root: Path) -> Iterator[Path | None]:
-    """Yield the models' settings files, nearest first. Yield None if there is too much to search."""
+def _has_model_file(folder: Path) -> bool:
+    try:
+        return any(_search(folder))
+    except SpecError:  # a huge folder may be another kind of target
+        return False
+
+
+def _search(root: Path) -> Iterator[Path]:
+    """Yield the `model-settings.json` files below a folder, nearest first. Raises SpecError."""
     pending, seen, entries = deque([(str(root), 0)]), set(), 0
     while pending:
         folder, depth = pending.popleft()
         if (real := os.path.realpath(folder)) in seen:
             continue
         seen.add(real)
-        with suppress(OSError), os.scandir(folder) as children:  # such as a volume's lost+found
+        with suppress(OSError), os.scandir(folder) as children:  # lost+found cannot be read
             for child in children:
                 if (entries := entries + 1) > MAX_ENTRIES:
-                    yield None
-                    return
+                    raise SpecError(
+                        f"{root} holds over {MAX_ENTRIES:,} files and folders, too many to search "
+                        f"for {MODEL_SETTINGS}; move the rest out, or into a hidden folder"
+                    )
                 if child.name.lower() == MODEL_SETTINGS and os.path.isfile(child):
                     yield Path(child)
                 elif depth < MAX_DEPTH and _may_hold_models(child):
@@ -209,7 +211,7 @@ def _may_hold_models(child: os.DirEntry[str]) -> bool:
 
 
 def _model_keys(target: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Yield each model's file with its keys. The worker that loads a model reports a fault."""
+    """Yield each model's file and keys. A faulty file is skipped, for the worker to report."""
     for file in model_files(target):
         with suppress(StartError):
             yield file, normal_keys(read_json_object(file).value)
@@ -224,7 +226,26 @@ def _variables(folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
 
 def _server_keys(target: Path, variables: Mapping[str, str]) -> tuple[_ServerKeys, list[str]]:
     """Return the settings, and the keys that have no effect. The file beats the variables."""
-    folder, documents = target.parent if target.is_file() else target, []
+    settings, ignored = _ServerKeys(), []
+    for document in _server_documents(target.parent if target.is_file() else target, variables):
+        checked = KeyValidator(document, lenient=True).section(_ServerKeys, document.value, ())
+        for spelling, value in document.value.items():
+            if (key := normal_key(spelling)) not in _ServerKeys.__struct_fields__:
+                if value:
+                    ignored.append(document.source if document.source in variables else key)
+            elif value not in (None, ""):
+                settings = replace(settings, **{key: getattr(checked, key)})
+            elif key == "metrics_endpoint":  # for any other key, null means the default
+                settings = replace(settings, metrics_endpoint=None)
+            if key == "cors_settings":
+                others = normal_keys(value).keys() - set(_CorsKeys.__struct_fields__)
+                ignored += [f"{key}.{each}" for each in sorted(others)]
+    return settings, ignored
+
+
+def _server_documents(folder: Path, variables: Mapping[str, str]) -> list[Document]:
+    """Return a document for each variable that is about the server, and then `settings.json`."""
+    documents = []
     for name, text in sorted(variables.items()):
         key = name.removeprefix(_PREFIX).lower()
         if key in ("extensions", "cors_settings") and text.lstrip().startswith(("[", "{")):
@@ -233,21 +254,7 @@ def _server_keys(target: Path, variables: Mapping[str, str]) -> tuple[_ServerKey
             documents.append(Document(name, {key: text.strip()}))
     with suppress(OSError):
         documents += [read_json_object(x) for x in folder.iterdir() if x.name.lower() == SETTINGS]
-
-    settings, ignored = _ServerKeys(), []
-    for document in documents:
-        read = KeyValidator(document, lenient=True).section(_ServerKeys, document.value, ())
-        for key, value in ((normal_key(key), x) for key, x in document.value.items()):
-            if key not in _ServerKeys.__struct_fields__:
-                ignored += [document.source if document.source in variables else key] * bool(value)
-            elif value not in (None, ""):
-                settings = replace(settings, **{key: getattr(read, key)})
-            elif key == "metrics_endpoint":
-                settings = replace(settings, metrics_endpoint=None)
-            if key == "cors_settings":
-                others = normal_keys(value).keys() - set(_CorsKeys.__struct_fields__)
-                ignored += [f"{key}.{each}" for each in sorted(others)]
-    return settings, ignored
+    return documents
 
 
 def _threads(spec: ApiSpec, target: Path, variables: Mapping[str, str]) -> int:

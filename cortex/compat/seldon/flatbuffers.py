@@ -1,4 +1,15 @@
-"""Translates Seldon's FlatBuffers frames, which carry one tensor of doubles each way."""
+"""Translates Seldon's FlatBuffers frames, which carry one tensor of doubles each way.
+
+A table's fields are addressed by their slots, which are their places in Seldon's schema:
+
+    SeldonRPC      0 method    1 message's type  2 message
+    SeldonMessage  0 protocol  1 status          3 data's type  4 data
+    Status         0 code      1 info            2 reason       3 status
+    DefaultData    0 names     1 tensor
+    Tensor         0 shape     1 values
+
+A request is a SeldonRPC, and a reply is a SeldonMessage.
+"""
 
 import math
 import struct
@@ -9,7 +20,13 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from cortex.compat.seldon.messages import SeldonBody, SeldonMessage, TensorBudget, as_doubles
+from cortex.compat.seldon.messages import (
+    MAX_ERROR_TEXT,
+    SeldonBody,
+    SeldonMessage,
+    TensorBudget,
+    as_doubles,
+)
 from cortex.compat.seldon.protocol import prepare_call, with_cause
 from cortex.compat.seldon.routes import reason_for
 from cortex.config.spec import Limits
@@ -22,7 +39,6 @@ from cortex.lib.tensor.signature import Array
 
 PROTOCOL = 134361921  # the version number in Seldon's schema
 _PREDICT, _SELDON_MESSAGE, _DEFAULT_DATA, _FAILURE = 0, 1, 1, 1  # values of its enums and unions
-_MAX_INFO = 2000  # characters of an error's text
 
 
 def decode(http: HttpRequest, api: Api) -> Reply | None:
@@ -38,8 +54,8 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
 
 def _failure(error: HTTPError) -> Reply:
     builder, texts = flatbuffers.Builder(256), (error.message, reason_for(error))
-    info, reason = (builder.CreateString(x[:_MAX_INFO], errors="replace") for x in texts)
-    status = _table(builder, {1: info, 2: reason}, {0: 500}, {3: _FAILURE})
+    info, reason = (builder.CreateString(x[:MAX_ERROR_TEXT], errors="replace") for x in texts)
+    status = _table(builder, {1: info, 2: reason}, integers={0: 500}, enums={3: _FAILURE})
     builder.Finish(_table(builder, {1: status}))
     return Reply(error.status, bytes(builder.Output()))
 
@@ -122,7 +138,7 @@ class _TableReader:
     def strings(self, slot: int) -> list[str]:
         """Return a vector of strings."""
         start, count = self._vector(self._field(slot), 4)
-        found, room = [], len(self._data)  # or every entry could point at one long string
+        found, room = [], len(self._data)  # many entries may point at one long string
         for pointer in range(start, start + 4 * count, 4):
             at, size = self._vector(pointer, 1)
             if (room := room - size) < 0:
@@ -162,14 +178,15 @@ def write_result(doubles: Array, names: Sequence[str]) -> bytes:
     shape = builder.CreateNumpyVector(np.array(doubles.shape, "<i4"))
     tensor = _table(builder, {0: shape, 1: builder.CreateNumpyVector(doubles.ravel())})
     data = _table(builder, {0: listed, 1: tensor})
-    status = _table(builder, {}, {0: 200})
-    builder.Finish(_table(builder, {1: status, 4: data}, {}, {3: _DEFAULT_DATA}))
+    status = _table(builder, {}, integers={0: 200})
+    builder.Finish(_table(builder, {1: status, 4: data}, enums={3: _DEFAULT_DATA}))
     return bytes(builder.Output())
 
 
 def _table(
     builder: flatbuffers.Builder,
     offsets: Mapping[int, int],
+    *,
     integers: Mapping[int, int] = {},
     enums: Mapping[int, int] = {},
 ) -> int:

@@ -29,6 +29,7 @@ from cortex.compat.seldon.messages import (
     check_message_count,
     exact_array,
     in_json_types,
+    is_protobuf,
 )
 from cortex.compat.seldon.protocol import answer_query, prepare_call, with_cause
 from cortex.config.spec import Limits
@@ -50,7 +51,7 @@ add_descriptors(DESCRIPTORS)
 
 _MESSAGE, _TENSOR = "seldon.protos.SeldonMessage", "tensorflow.TensorProto"
 _REQUEST_TYPES = {FEEDBACK: "seldon.protos.Feedback", AGGREGATE: "seldon.protos.SeldonMessageList"}
-_VALUES = 2  # the field number of Tensor.values
+_VALUES_FIELD = 2  # the number of Tensor.values
 _JSON_ERRORS = (json_format.Error, TypeError, ValueError, OverflowError, RecursionError)
 _default_pool_lock = threading.Lock()  # so that the messages are added only once
 
@@ -85,7 +86,7 @@ def decode(http: HttpRequest, api: Api) -> Reply | None:
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
-    """Answer a request for metadata. The name in it is that of a graph's node, and is not read."""
+    """Answer a request for metadata. The request's `name`, a node of a graph, is ignored."""
 
     def write(metadata: dict[str, Any]) -> Reply:
         return message_reply(_result_from_json("seldon.protos.SeldonModelMetadata", metadata))
@@ -111,14 +112,15 @@ class ProtoMessageReader:
     def read(self, operation: str, given: Any) -> SeldonMessage | list[SeldonMessage] | Feedback:
         """Return what the operation takes. Raises HTTPError."""
         if operation == FEEDBACK:
-            request, truth = (self._message(x, True) for x in (given.request, given.truth))
+            request = self._message(given.request, is_optional=True)
+            truth = self._message(given.truth, is_optional=True)
             return Feedback(request, truth, given.reward, dict(given.response.meta.routing))
         if operation != AGGREGATE:
-            return self._message(given, False)
+            return self._message(given)
         check_message_count(given.seldonMessages)
-        return [self._message(each, False) for each in given.seldonMessages]
+        return list(map(self._message, given.seldonMessages))
 
-    def _message(self, given: Any, is_optional: bool) -> SeldonMessage:
+    def _message(self, given: Any, *, is_optional: bool = False) -> SeldonMessage:
         form, meta = given.WhichOneof("data_oneof") or "", self._meta(given.meta)
         if not form and not is_optional:
             raise InputError(NO_PAYLOAD)
@@ -133,7 +135,7 @@ class ProtoMessageReader:
                 raise InputError(f"data.{form}{at_index(error.index)}: {error.problem}") from None
         elif form == "jsonData":
             value = self._value(given.jsonData)
-        elif form == "customData":  # as the class that user code imports
+        elif form == "customData":  # convert it to the Any class that user code imports
             value = any_pb2.Any.FromString(given.customData.SerializeToString())
         return SeldonMessage(form, value, list(given.data.names), meta)
 
@@ -170,19 +172,19 @@ class ProtoMessageReader:
 
 
 def _tensor_values(tensor: Any) -> Array:
-    """Serialise the values and copy them as one run, which is far quicker than one at a time."""
+    """Return a Tensor's values. Copying their packed bytes is far quicker than iterating."""
     with suppress(UnsupportedEncoding):
-        _, runs = split(memoryview(tensor.SerializeToString()), _VALUES)
-        if len(runs) == 1:
-            return np.frombuffer(runs[0], "<f8").copy()
+        _, packed = split(memoryview(tensor.SerializeToString()), _VALUES_FIELD)
+        if len(packed) == 1:
+            return np.frombuffer(packed[0], "<f8").copy()
     return np.array(tensor.values, np.float64)
 
 
 def write_proto(given: SeldonMessage | RawMessage) -> Any:
     """Return a reply as a protobuf. Raises UnwritableResult."""
     if isinstance(given, RawMessage):
-        is_proto = hasattr(given.message, "SerializeToString")
-        return given.message if is_proto else _result_from_json(_MESSAGE, given.message)
+        raw = given.message
+        return raw if is_protobuf(raw) else _result_from_json(_MESSAGE, raw)
     reply, form, value = message(_MESSAGE)(), given.form, given.value
     try:
         if given.has_array:
@@ -209,12 +211,12 @@ def write_proto(given: SeldonMessage | RawMessage) -> Any:
 
 def _write_array(proto: Any, form: str, array: Array) -> None:
     proto.SetInParent()
-    if form == "tftensor":  # in the field that TensorFlow would choose
+    if form == "tftensor":  # TensorFlow chooses between tensor_content and a list in the same way
         as_content = array.size > 1 and array.dtype.kind != "c" and array.dtype != np.uint16
         write_output(proto, Tensor("data", array.dtype.name, array), as_content=as_content)
     elif form == "tensor":
         proto.shape.extend(array.shape)
-        proto.MergeFromString(sized(_VALUES, as_doubles(array).tobytes()))
+        proto.MergeFromString(sized(_VALUES_FIELD, as_doubles(array).tobytes()))
     else:
         array = np.atleast_1d(array)
         is_numeric = array.dtype.kind in "iufc"
@@ -223,6 +225,7 @@ def _write_array(proto: Any, form: str, array: Array) -> None:
 
 
 def _write_value(proto: Any, value: Any, depth: int) -> None:
+    """Fill in a protobuf Value. Unlike ParseDict, this refuses to round a whole number."""
     if isinstance(value, list | dict) and depth >= MAX_RANK:  # a caller's parser would refuse it
         raise ValueError(f"it is more than {MAX_RANK} levels deep")
     if isinstance(value, float):
@@ -296,13 +299,14 @@ def user_message_class(name: str) -> Any:
 
 
 def _add_messages(pool: Any) -> None:
+    """Add Seldon's messages to a pool, with TensorFlow's TensorProto if the pool has that."""
     seldon, tensors = (
         descriptor_pb2.FileDescriptorProto.FromString(message(name).DESCRIPTOR.file.serialized_pb)
         for name in (_MESSAGE, _TENSOR)
     )
     seldon.dependency.remove(tensors.name)
-    if tensorflows := _file_of(pool, _TENSOR):
-        seldon.dependency.append(tensorflows.name)
+    if tensorflow_file := _file_of(pool, _TENSOR):
+        seldon.dependency.append(tensorflow_file.name)
     else:  # TensorFlow may yet be imported, so our TensorProto must not take its name
         tensors.name, tensors.package = "cortex/seldon_tensors.proto", "seldon.tensorflow"
         _rename_tensor_types((*tensors.message_type, *seldon.message_type))

@@ -10,7 +10,14 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any
 
-from cortex.compat.seldon.messages import FEEDBACK, HEALTH, ROUTE, TRANSFORMS, SeldonError
+from cortex.compat.seldon.messages import (
+    FEEDBACK,
+    HEALTH,
+    MAX_ERROR_TEXT,
+    ROUTE,
+    TRANSFORMS,
+    SeldonError,
+)
 from cortex.compat.seldon.seldon_core import (
     METRIC_TYPES,
     USER_MODEL,
@@ -31,7 +38,6 @@ MAX_METRICS = 1000  # in one list
 
 Hook = Callable[..., Any]
 
-_MAX_TEXT = 2000  # bytes of an error handler's response that gRPC gets as the error's text
 # Seldon's `method` label, where it is not the operation's name.
 _METHOD_LABELS = {
     FEEDBACK: "feedback",
@@ -64,12 +70,10 @@ class Hooks:
         """
         if (method := self._method(name)) is None:
             return lambda *arguments: ABSENT
-        if name == FEEDBACK and list(_parameters(method))[2:3] == ["routing"]:  # as in Seldon 0.2
-            return self._guard(name, lambda *given: method(*given[:2], given[4], *given[2:4]))
         if name == FEEDBACK:
-            return self._guard(name, _with_optional(method, "routing", 4, True))
-        if name in (PREDICT, ROUTE, *TRANSFORMS):
-            return self._guard(name, _with_optional(method, "meta", 2, not self._is_old))
+            method = _feedback_hook(method)
+        elif name in (PREDICT, ROUTE, *TRANSFORMS):
+            method = _with_optional(method, "meta", after=2, is_passed=not self._is_old)
         return self._guard(name, method)
 
     def names(self, name: str) -> Hook:
@@ -104,7 +108,7 @@ class Hooks:
         cause: Any = error.cause
         may_be_handled = self._error_app and isinstance(cause, Exception)
         if may_be_handled and (response := guarded(self._handle, "model_error_handler")(cause)):
-            text = response.body[:_MAX_TEXT].decode(errors="replace").strip()
+            text = response.body[:MAX_ERROR_TEXT].decode(errors="replace").strip()  # for gRPC
             return SeldonError(response.status, text, response=response)
         if not is_a(cause, SeldonMicroserviceException):
             return error
@@ -134,7 +138,7 @@ def _error_app(handlers: Any) -> Any:
     app.register_blueprint(handlers)
     if any(app.url_map.iter_rules()):
         logger.warning("the routes of model_error_handler are not served; its handlers are used")
-    # As under Seldon, a class cannot replace the handlers of these two.
+    # As under Seldon, a class's handler for Exception or for Seldon's own exception is not used.
     app.register_error_handler(Exception, decline)
     if module := sys.modules.get("seldon_core.flask_utils"):
         app.register_error_handler(module.SeldonMicroserviceException, decline)
@@ -148,21 +152,33 @@ def _parameters(function: Hook) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _with_optional(function: Hook, keyword: str, count: int, is_passed: bool) -> Hook:
-    """Return a wrapper that passes `count` arguments, and the next by keyword if it is accepted."""
+def _feedback_hook(method: Hook) -> Hook:
+    """Adapt `send_feedback`, whose `routing` is the third argument in Seldon 0.2 and last in 1."""
+    if list(_parameters(method))[2:3] != ["routing"]:
+        return _with_optional(method, "routing", after=4)
+
+    def call(value: Any, names: Any, reward: float, truth: Any, routing: Any) -> Any:
+        return method(value, names, routing, reward, truth)
+
+    return call
+
+
+def _with_optional(function: Hook, keyword: str, *, after: int, is_passed: bool = True) -> Hook:
+    """Wrap a hook, to pass `after` arguments, and the next as `keyword` if the hook takes that."""
     parameters = _parameters(function)
-    is_named = keyword in list(parameters)[count:]
+    is_named = keyword in list(parameters)[after:]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def call(*arguments: Any) -> Any:
         if is_passed and (is_named or takes_any):
             try:
-                return function(*arguments[:count], **{keyword: arguments[count]})
+                return function(*arguments[:after], **{keyword: arguments[after]})
             except TypeError as error:
-                # A decorator may hide the signature. The function inside it has then not begun.
+                # A decorator's **kwargs may hide a function that refuses the keyword. That
+                # function has not begun to run, so it is safe to call it again.
                 if is_named or f"unexpected keyword argument '{keyword}'" not in str(error):
                     raise
-        return function(*arguments[:count])
+        return function(*arguments[:after])
 
     return call
 
@@ -173,7 +189,7 @@ class CustomMetrics:
     def __init__(self, client: MetricsClient, settings: SeldonSettings, operation: str) -> None:
         self._client = client
         self._settings = settings
-        self._method = {"method": _METHOD_LABELS.get(operation, operation)}
+        self._method_tag = {"method": _METHOD_LABELS.get(operation, operation)}
 
     def record(self, metrics: Any) -> list[dict[str, Any]]:
         """Record a list of metrics, and return those that the reply shows. Raises SeldonError."""
@@ -188,14 +204,14 @@ class CustomMetrics:
     def record_reward(self, reward: float) -> None:
         """Count a feedback and its reward."""
         if reward:
-            tags = {**self._method, **self._settings.labels}
+            tags = {**self._method_tag, **self._settings.labels}
             self._client.increment("seldon_api_model_feedback", 1, tags)
             self._client.increment("seldon_api_model_feedback_reward", reward, tags)
 
     def _record(self, metric: Mapping[str, Any]) -> dict[str, Any]:
         key, kind, value = metric["key"], metric["type"], metric["value"]
         own = {str(name): str(text) for name, text in (metric.get("tags") or {}).items()}
-        tags = {**own, **self._method, **self._settings.labels}
+        tags = {**own, **self._method_tag, **self._settings.labels}
         if kind == "COUNTER":
             self._client.increment(key, value, tags)
         elif kind == "GAUGE":
@@ -204,22 +220,27 @@ class CustomMetrics:
             self._client.histogram(key, float(value) / 1000, tags)
         if "tags" not in metric:
             return dict(metric)
-        return {**metric, "tags": own if self._settings.is_old else own | self._method}
+        return {**metric, "tags": own if self._settings.is_old else own | self._method_tag}
 
 
 def _check_metrics(metrics: Any) -> None:
     if not isinstance(metrics, list | tuple) or len(metrics) > MAX_METRICS:
         raise ValueError(f"expected a list of at most {MAX_METRICS} metrics, got {quote(metrics)}")
     for each in metrics:
-        if not (
-            isinstance(each, Mapping)
-            and isinstance(each.get("key"), str)
-            and isinstance(each.get("type"), str)
-            and each["type"] in METRIC_TYPES
-            and (isinstance(x := each.get("value"), Real) or getattr(x, "shape", None) == ())
-            and isinstance(each.get("tags") or {}, Mapping)
-        ):
+        if not _is_metric(each):
             raise ValueError(
                 'expected a metric with a "key", a number as its "value", and the "type" '
                 f"COUNTER, GAUGE or TIMER, got {quote(each)}"
             )
+
+
+def _is_metric(given: object) -> bool:
+    if not isinstance(given, Mapping):
+        return False
+    kind, value = given.get("type"), given.get("value")
+    return (
+        isinstance(given.get("key"), str)
+        and (isinstance(kind, str) and kind in METRIC_TYPES)
+        and (isinstance(value, Real) or getattr(value, "shape", None) == ())
+        and isinstance(given.get("tags") or {}, Mapping)
+    )

@@ -30,6 +30,7 @@ OPERATIONS = (PREDICT, FEEDBACK, *TRANSFORMS, ROUTE, AGGREGATE, HEALTH)
 ARRAY_FORMS = ("tensor", "ndarray", "tftensor")
 MAX_MESSAGES = 1000  # in one request to aggregate
 MAX_DEFAULT_NAMES = 100_000
+MAX_ERROR_TEXT = 2000  # characters of a class's exception, or of its error handler's response
 EXACT_DOUBLES = 2**53  # a double holds every whole number below this
 
 NO_PAYLOAD = 'the message has no payload; send "data", "strData", "binData" or "jsonData"'
@@ -41,7 +42,7 @@ _VALUE_FORMS = ((str, "strData"), ((bytes, bytearray), "binData"), (Mapping, "js
 class SeldonMessage(Struct):
     """Holds one value, with the names of its columns and its `meta`."""
 
-    form: str = ""  # the field that holds the value, if there is one
+    form: str = ""  # the value's field, such as "ndarray" or "strData"; "" if there is no value
     value: Any = None  # for an array form, an array of numbers or else of objects
     names: list[str] | None = None
     meta: dict[str, Any] | None = None  # in JSON's types
@@ -68,7 +69,7 @@ class RawMessage(Struct):
 
 
 class SeldonBody(ValueBody):
-    """Holds a request unparsed, since a raw hook accepts even one that is malformed."""
+    """Holds a request as it came, since a raw hook accepts even one that `parse` would refuse."""
 
     transport: Literal["rest", "grpc", "flatbuffers"]
     parse: Callable[[], Any]  # returns a message, a list of them or a Feedback; raises HTTPError
@@ -80,14 +81,13 @@ class SeldonError(HTTPError):
     def __init__(
         self, status: object, message: str, reason: str = "", response: RawResponse | None = None
     ) -> None:
-        super().__init__(
-            status if isinstance(status, int) and 400 <= status < 600 else 500, message
-        )
+        code = status if isinstance(status, int) and 400 <= status < 600 else 500
+        super().__init__(code, message)
         self.reason, self.response = reason, response
 
 
 class TensorBudget:
-    """Builds the tensors of one request, and holds them to the limits all together.
+    """Builds the tensors of one request, and counts their total size against the limits.
 
     Each method raises ConversionError or TooLarge.
     """
@@ -130,6 +130,11 @@ class TensorBudget:
         count = count_elements(shape, self._limits.max_tensor_elements)
         self.spend(math.prod(filter(None, shape)))
         return count
+
+
+def is_protobuf(value: object) -> bool:
+    """Tell whether a value is a protobuf message, without importing protobuf."""
+    return hasattr(value, "SerializeToString")
 
 
 def check_message_count(messages: Sequence[object]) -> None:
@@ -211,11 +216,11 @@ def as_doubles(array: Array) -> Array:
 def lenient_json(value: object) -> bytes:
     """Return JSON with NaN and Infinity unquoted, as Seldon wrote it. Raises UnwritableResult."""
     try:
-        text = json.dumps(value, separators=(",", ":"), default=_simplified).encode()
+        text = json.dumps(value, separators=(",", ":"), default=_json_default).encode()
         if not has_keys_of_one_type(value):
             json.loads(text, object_pairs_hook=by_name)  # refuses keys such as 1 and "1" together
     except (TypeError, ValueError, RecursionError, UnwritableResult):
-        return write_json(value)  # accepts NumPy's keys, or says where the fault is
+        return write_json(value)  # it accepts NumPy scalars as keys, and its errors name the place
     return text
 
 
@@ -224,7 +229,7 @@ def in_json_types(value: object) -> Any:
     return json.loads(lenient_json(value))
 
 
-def _simplified(value: Any) -> object:
+def _json_default(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "__array__") and (array := as_array(value)).dtype.kind in "biufOU":

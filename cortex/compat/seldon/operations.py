@@ -25,6 +25,7 @@ from cortex.compat.seldon.messages import (
     array_message,
     default_names,
     exact_array,
+    is_protobuf,
     merged_meta,
     value_message,
 )
@@ -69,11 +70,15 @@ class Operation:
         }
         self._plain_hook = hooks.get(name)
         self._tags_hook, self._metrics_hook = hooks.get("tags"), hooks.get("metrics")
-        names_input = settings.is_old and name == "transform_input"
-        self._names_hook = hooks.names("feature_names" if names_input else "class_names")
+        returns_features = settings.is_old and name == "transform_input"
+        self._names_hook = hooks.names("feature_names" if returns_features else "class_names")
 
     def prepare(self, context: RequestContext) -> tuple[SeldonBody | None, _PlainCall | None]:
-        """Parse a request, unless a raw hook may take it. Another protocol's has no SeldonBody."""
+        """Return a request's body, and the call of the plain hook that it asks for.
+
+        The body is None for another protocol's request. The call is None if a raw hook may take
+        the request, which then need not be a valid message.
+        """
         body = context.body
         if not isinstance(body, SeldonBody):
             return None, self._plain_call(_as_message(body), context)
@@ -98,8 +103,8 @@ class Operation:
             return Native(SeldonMessage())
         response = result if is_a(result, SeldonResponse) else SeldonResponse(result)
         metrics = self._metrics.record(response.metrics) if response.metrics else []
-        if (own := self._metrics_hook()) is not ABSENT:
-            metrics = self._metrics.record(own) + metrics
+        if (class_metrics := self._metrics_hook()) is not ABSENT:
+            metrics = self._metrics.record(class_metrics) + metrics
         if body is None:
             return response.data
         reply = self._reply(response.data, call.request, body.transport)
@@ -121,7 +126,7 @@ class Operation:
                 continue
             if result is None and self._name == FEEDBACK:
                 return RawMessage({})
-            is_proto = hasattr(result, "SerializeToString")
+            is_proto = is_protobuf(result)
             if body.transport == "grpc" and not (is_proto or isinstance(result, Mapping)):
                 kind = type(result).__name__
                 raise UnwritableResult(f"{self._name}{suffix} gave a {kind}, not a message")
@@ -144,7 +149,7 @@ class Operation:
         return {**result, "meta": meta}
 
     def _record_proto(self, result: Any) -> Any:
-        """Do the same for a raw hook's protobuf."""
+        """Record the metrics in a raw hook's protobuf, and return it as the caller is to get it."""
         if metrics := getattr(getattr(result, "meta", None), "metrics", None):
             listed = [
                 {"key": x.key, "type": x.MetricType.Name(x.type), "value": x.value, "tags": x.tags}
@@ -155,13 +160,13 @@ class Operation:
         return result
 
     def _plain_call(self, given: Any, context: ModelContext) -> _PlainCall:
+        """Return the plain hook's call for a Feedback, a list of messages, or one message."""
         if isinstance(given, Feedback):
-            _use_numpy_text(messages := [given.request, given.truth], self._max_elements)
+            messages = [given.request, given.truth]
+            _use_numpy_text(messages, self._max_elements)
             value, truth = (_feedback_array(x, not self._settings.is_old) for x in messages)
-            names, routing = (
-                self._names(given.request),
-                given.routing.get(self._settings.unit or "0"),
-            )
+            names = self._names(given.request)
+            routing = given.routing.get(self._settings.unit or "0")
             call = _PlainCall((value, names, given.reward, truth, routing), given.request, [])
         elif isinstance(given, list):
             _use_numpy_text(given, self._max_elements)
@@ -193,6 +198,7 @@ class Operation:
         return "healthy" if self._name == HEALTH else []
 
     def _reply(self, value: Any, request: SeldonMessage, transport: str) -> SeldonMessage:
+        """Return the message for a plain hook's result, with no `meta` yet."""
         is_old = self._settings.is_old
         if self._name == ROUTE:
             if not isinstance(value, int | np.integer if is_old else int):
@@ -230,20 +236,22 @@ class Operation:
         return reply
 
     def _meta(self, call: _PlainCall, response_tags: Any, metrics: list[Any]) -> dict[str, Any]:
-        settings, own = self._settings, list[dict[str, Any]]([{"metrics": metrics}])
+        settings = self._settings
+        added: list[dict[str, Any]] = [{"metrics": metrics}]
         for tags in (self._tags_hook(), response_tags):
             if tags is not ABSENT:
                 if not isinstance(tags, Mapping | None):
                     raise UnwritableResult(f"tags must be a dict, and they are {_shown(tags)}")
-                own.append({"tags": tags})
+                added.append({"tags": tags})
         if settings.is_old:
-            return merged_meta(SeldonMessage(), *own)
+            return merged_meta(SeldonMessage(), *added)
         path = {settings.unit: settings.image or _NO_IMAGE} if settings.unit else {}
         incoming = (each.meta for each in call.merged)
-        return merged_meta(call.request, {"requestPath": path}, *incoming, *own)
+        return merged_meta(call.request, {"requestPath": path}, *incoming, *added)
 
 
 def _http_status(result: Any) -> int:
+    """Return the HTTP status that the `status` in a raw hook's JSON asks for."""
     status = result.get("status") if isinstance(result, Mapping) else None
     if not isinstance(status, Mapping):
         return 200
@@ -281,7 +289,7 @@ def _table(arrays: dict[str, Array]) -> Array:
 
 
 def _use_numpy_text(messages: list[SeldonMessage], limit: int) -> None:
-    """Give arrays with text NumPy's string type, as Seldon did. Each cell is then equally wide."""
+    """Convert arrays with text to NumPy's fixed-width strings, in place, as Seldon did."""
     room = limit
     for message in messages:
         if message.form not in ("ndarray", "tensor") or message.value.dtype != object:

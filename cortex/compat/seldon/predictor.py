@@ -39,7 +39,7 @@ def build_predictor(source: PredictorSource) -> Predictor:
     spec, project, base = source.spec, source.project, source.base
     code, settings = spec.predictor.code, spec.predictor.convention
     assert project and code and isinstance(settings, SeldonSettings)
-    logging.getLogger().setLevel(spec.log_level.upper())  # Seldon set up a class's loggers too
+    logging.getLogger().setLevel(spec.log_level.upper())  # as Seldon did, for the class's loggers
     if logging.lastResort:
         logging.lastResort.setLevel(spec.log_level.upper())
     cls, place = _import_class(code, project, spec), f"{code.path}: {code.class_name}"
@@ -59,7 +59,7 @@ def build_predictor(source: PredictorSource) -> Predictor:
         hooks = Hooks(instance, code.path, settings.is_old)
     handlers = {METADATA: _metadata_handler(metadata, settings)}
     for name in OPERATIONS:
-        with user_code(f"{place}.{name}"):  # it may be a property
+        with user_code(f"{place}.{name}"):  # looking up a hook may run a property
             operation = Operation(name, hooks, source.metrics_client, spec)
         handlers[name] = Handler(operation.prepare, operation.run)
     release, threads = "0.2" if settings.is_old else "1", spec.predictor.threads
@@ -70,16 +70,12 @@ def build_predictor(source: PredictorSource) -> Predictor:
 def _import_class(code: CodeSpec, project: Project, spec: ApiSpec) -> Any:
     install_seldon_core()
     parts = PurePosixPath(code.path).with_suffix("").parts
-    if (
-        len(parts) > 1
-        and all(map(str.isidentifier, parts))
-        and (project.folder / code.path).is_file()
-    ):
+    is_in_package = len(parts) > 1 and all(map(str.isidentifier, parts))
+    names: Mapping[str, Any]
+    if is_in_package and (project.folder / code.path).is_file():
         enter_project(code, project, spec)
-        with user_code(f"importing {code.path}"):  # as part of its package, for relative imports
-            names: Mapping[str, Any] = vars(
-                import_module(".".join(parts).removesuffix(".__init__"))
-            )
+        with user_code(f"importing {code.path}"):  # by its full name, so relative imports work
+            names = vars(import_module(".".join(parts).removesuffix(".__init__")))
     else:
         names = import_predictor(code, project, spec)
     if not callable(cls := names.get(code.class_name or "")):
@@ -148,10 +144,10 @@ class _ModelMetadata(Struct, forbid_unknown_fields=True):
     custom: dict[str, str]
 
 
-def _metadata_handler(own: object, settings: SeldonSettings) -> Handler:
-    """Return the handler for metadata. As under Seldon, a fault fails only those requests."""
+def _metadata_handler(from_class: object, settings: SeldonSettings) -> Handler:
+    """Return the handler for metadata. As under Seldon, bad metadata does not stop the start."""
     try:
-        metadata = Native(_merged_metadata(own, settings))
+        metadata = Native(_merged_metadata(from_class, settings))
     except (SpecError, UnwritableResult, ValidationError) as error:
         logger.error(problem := f"the model's metadata is wrong: {error}")
 
@@ -162,13 +158,14 @@ def _metadata_handler(own: object, settings: SeldonSettings) -> Handler:
     return Handler(lambda *_: None, lambda _: metadata)
 
 
-def _merged_metadata(own: object, settings: SeldonSettings) -> dict[str, Any]:
+def _merged_metadata(from_class: object, settings: SeldonSettings) -> dict[str, Any]:
+    """Merge the defaults, the result of `init_metadata` and MODEL_METADATA. The last wins."""
     name, version = split_image(settings.image)
     metadata: dict[str, Any] = {"name": name, "versions": [version], "platform": ""}
     metadata |= {"inputs": [], "outputs": [], "custom": {}}
     text = (settings.metadata or "{}").encode(errors="replace")
-    parts = {"init_metadata": own, "MODEL_METADATA": Document.parse("MODEL_METADATA", text).value}
-    for source, part in parts.items():
+    from_variable = Document.parse("MODEL_METADATA", text).value
+    for source, part in (("init_metadata", from_class), ("MODEL_METADATA", from_variable)):
         if not isinstance(part, dict | None):
             raise SpecError(f"{source}: expected keys and values, got {quote(part)}")
         metadata |= in_json_types(part or {})

@@ -13,6 +13,7 @@ from cortex.compat.seldon.messages import (
     EXACT_DOUBLES,
     FEEDBACK,
     HEALTH,
+    MAX_ERROR_TEXT,
     TRANSFORMS,
     SeldonBody,
     SeldonMessage,
@@ -44,9 +45,7 @@ from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensor
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.wording import listing, redact
 
-_MAX_INFO = 2000  # characters of an exception's text
-
-Write = Callable[[Any], Reply]  # from a SeldonMessage or a RawMessage
+Write = Callable[[Any], Reply]  # a transport's encoder of a SeldonMessage or a RawMessage
 
 
 def settings_of(spec: ApiSpec) -> SeldonSettings | None:
@@ -66,7 +65,7 @@ def prepare_call(
     """Prepare a request for `Api.submit`, or return its reply if it needs no predictor."""
     operation, declared = http.route.action, api.predictor_for(model, version).declared
     if settings_of(api.spec):
-        set_call(http, api.spec, body, lambda x: write(x.message), model, version)
+        set_call(http, api.spec, body, lambda native: write(native.message), model, version)
         http.operation = operation
         return None
     if operation != PREDICT:
@@ -86,7 +85,7 @@ def prepare_call(
 def answer_query(
     http: HttpRequest, api: Api, write: Write, model: str | None, version: str | None
 ) -> Reply:
-    """Answer a request for health, where `write` gets a message, or metadata, a dict."""
+    """Answer a request for health or metadata. For metadata, `write` gets a dict."""
     if settings_of(api.spec):
         body = SeldonBody({}, "rest", SeldonMessage)
         prepare_call(child := http.child(), api, body, write, model, version)
@@ -106,10 +105,10 @@ def answer_query(
 
 
 def with_cause(error: HTTPError, api: Api) -> HTTPError:
-    """Return the error with the text of what a Seldon class raised, which Seldon showed."""
+    """Put the text of a Seldon class's exception into its error, as Seldon's server did."""
     if not (isinstance(error, PredictorError) and settings_of(api.spec)):
         return error
-    text = redact(str(error.cause)[:_MAX_INFO])
+    text = redact(str(error.cause)[:MAX_ERROR_TEXT])
     return HTTPError(error.status, text or type(error.cause).__name__)
 
 
@@ -124,7 +123,8 @@ class _ArrayBody(TensorBody):
     def tensors(self, reader: TensorReader) -> RequestTensors:
         message, inputs = self._message, reader.inputs
         if len([each for each in inputs if each.required] or inputs) > 1:
-            return RequestTensors(_columns(message, [x.name for x in inputs]), _cast, "", True)
+            columns = _columns(message, [each.name for each in inputs])
+            return RequestTensors(columns, _cast, ignores_extras=True)
         array = message.value
         if message.form == "tftensor" and array.dtype == object and not inputs:
             array = as_text(array)
@@ -132,6 +132,7 @@ class _ArrayBody(TensorBody):
 
 
 def _columns(message: SeldonMessage, inputs: list[str]) -> dict[str, Array]:
+    """Split a message's table into columns, under the names of the inputs that they match."""
     table, names = np.atleast_2d(message.value), list(map(str, message.names or ()))
     if not names or table.shape[1] != len(names):
         raise InputError(
@@ -156,7 +157,7 @@ def _cast(array: Array, kind: TensorType | None, fill: object) -> Array:
 
 
 def _default_reply(operation: str, body: SeldonBody) -> SeldonMessage:
-    """Drop feedback, and give back the input of a transform."""
+    """Answer for a predictor with no hooks: drop feedback, and echo the input of a transform."""
     if operation == FEEDBACK:
         request = body.parse().request
         reply = array_message([], request)
@@ -184,6 +185,7 @@ def _rows_first(result: Mapping[str, Any], declared: Signature) -> dict[str, Any
 def _result_message(
     value: Any, request: SeldonMessage, outputs: tuple[Field, ...]
 ) -> SeldonMessage:
+    """Return the reply for the result of a predictor that is not a Seldon class."""
     if type(value) is RawResponse:
         raise UnwritableResult("the predictor's own HTTP response has no form in Seldon's protocol")
     if type(value) is ModelOutputs or (outputs and not isinstance(value, str | bytes)):

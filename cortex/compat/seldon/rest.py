@@ -28,6 +28,7 @@ from cortex.compat.seldon.messages import (
     as_doubles,
     check_message_count,
     exact_array,
+    is_protobuf,
     lenient_json,
 )
 from cortex.compat.seldon.protocol import answer_query, prepare_call, settings_of, with_cause
@@ -52,7 +53,7 @@ from cortex.lib.wording import one_line, quote, suggest
 # A form is recognised by its content, since `curl -d` labels JSON as a form too.
 _STARTS_FORM = re.compile(rb"(\xef\xbb\xbf)?\s*[\w.%+-]+=")
 _WHOLE_NUMBER = re.compile(r" *[-+]?[0-9]{1,20} *")
-_FORMS = ("data", "jsonData", "strData", "binData")  # of several, the first counts
+_FORMS = ("data", "jsonData", "strData", "binData")  # if a message has several, the first is used
 _META_TYPES = {"tags": dict, "routing": dict, "requestPath": dict, "metrics": list}
 _FEEDBACK_KEYS = ("request", "response", "reward", "truth")
 _TYPE_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
@@ -90,7 +91,7 @@ def row_request(row: RequestContext, is_table_row: bool, spec: ApiSpec) -> Reque
     try:
         given = row.body.payload()
     except InputError:
-        return row  # which fails in the same way
+        return row  # the predictor reads the body again, and reports the error
     if is_table_row and isinstance(given, dict):
         given = {"data": {"names": list(given), "ndarray": [list(given.values())]}}
     elif is_table_row:
@@ -189,9 +190,10 @@ class JsonMessageReader:
 
     def _feedback(self, given: Any) -> Feedback:
         fields = _known_fields(given, "the feedback", _FEEDBACK_KEYS)
-        for key in () if fields else given:  # every key is optional, so a wrong body would pass
-            if given[key] is not None:
-                raise InputError(f"feedback has no {quote(key)}; {suggest(key, _FEEDBACK_KEYS)}")
+        keys = [key for key, value in given.items() if value is not None]
+        if keys and not fields:  # every field is optional, so any wrong body would pass
+            hint = suggest(keys[0], _FEEDBACK_KEYS)
+            raise InputError(f"feedback has no {quote(keys[0])}; {hint}")
         request = self._message(fields.get("request", {}), "request", is_optional=True)
         truth = self._message(fields.get("truth", {}), "truth", is_optional=True)
         response = _meta(_known_fields(fields.get("response", {}), "response", ["meta"]))
@@ -212,7 +214,7 @@ class JsonMessageReader:
             if form == "binData" and not self._keeps_base64:
                 message.value = _from_base64(message.value)
         elif not form and "jsonData" in given:
-            message.form = "jsonData"  # whose value is null
+            message.form = "jsonData"  # it is null, so `fields` lacks it
         elif not form and not is_optional:
             raise InputError(NO_PAYLOAD)
         return message
@@ -284,7 +286,7 @@ def _typed(value: Any, kind: type, place: str) -> Any:
 
 
 def _from_base64(text: str) -> bytes:
-    """Decode either alphabet, with or without padding and line ends."""
+    """Decode standard or URL-safe base64, with or without padding and line ends."""
     letters = "".join(text.split()).rstrip("=")
     try:
         return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
@@ -295,7 +297,7 @@ def _from_base64(text: str) -> bytes:
 def write_message(message: SeldonMessage | RawMessage) -> bytes:
     """Return a reply as JSON. Raises UnwritableResult."""
     if isinstance(message, RawMessage):
-        if not hasattr(message.message, "SerializeToString"):
+        if not is_protobuf(message.message):
             return lenient_json(message.message)
         from cortex.compat.seldon.grpc import proto_to_json  # loads protobuf
 
@@ -326,4 +328,5 @@ def _array_json(form: str, array: Array) -> object:
 
 
 def _fragment(value: object) -> RawJson:
+    """Encode part of a reply now, so that its NaN and Infinity are written as Seldon wrote them."""
     return RawJson(lenient_json(value))

@@ -24,20 +24,19 @@ def install_seldon_core() -> None:
         return
     error = {"SeldonMicroserviceException": SeldonMicroserviceException}
     classes = (SeldonComponent, SeldonResponse, SeldonNotImplementedError)
-    makers = {f"create_{kind.lower()}": partial(_metric, kind) for kind in METRIC_TYPES}
+    creators = {f"create_{kind.lower()}": partial(_metric, kind) for kind in METRIC_TYPES}
     modules: dict[str, dict[str, Any]] = {
         "seldon_core": {},
         USER_MODEL: {each.__name__: each for each in classes} | error,
         "seldon_core.flask_utils": error,
         "seldon_core.microservice": error,
-        "seldon_core.metrics": makers | {kind: kind for kind in METRIC_TYPES},
+        "seldon_core.metrics": creators | {kind: kind for kind in METRIC_TYPES},
         "seldon_core.proto": {},
         "seldon_core.proto.prediction_pb2": {"__getattr__": _message_class, "__all__": _MESSAGES},
     }
     for name, members in modules.items():
-        module = sys.modules[name] = module_from_spec(
-            ModuleSpec(name, None, is_package=not members)
-        )
+        spec = ModuleSpec(name, None, is_package=not members)
+        module = sys.modules[name] = module_from_spec(spec)
         vars(module).update(members)
         parent, _, last = name.rpartition(".")
         if parent:

@@ -74,7 +74,7 @@ class FileList(_Source, kw_only=True):
 
 
 class _RedrivePolicy(Struct, forbid_unknown_fields=True):
-    """Gives the schema of `sqs_dead_letter_queue`. Only the number of tries is acted on."""
+    """Gives the schema of `sqs_dead_letter_queue`. Only the number of tries is used."""
 
     max_receive_count: Annotated[int, Meta(ge=1, le=100)]
     arn: str = ""
@@ -163,8 +163,8 @@ def _request_status(id: str, found: CallResult | str | None) -> Reply:
 def _answer_job(http: HttpRequest, spec: ApiSpec, service: JobService) -> Reply:
     query = {key.lower(): value for key, value in parse_fields(http.query_string).items()}
     if http.method == "POST":
-        is_dry = query.get("dryrun", "false").lower() not in ("false", "0")
-        return _submit(bounded_json(inflated(http, spec), spec), spec, service, is_dry)
+        is_dry_run = query.get("dryrun", "false").lower() not in ("false", "0")
+        return _submit(bounded_json(inflated(http, spec), spec), spec, service, is_dry_run)
     if (id := query.get("jobid")) is None:
         if http.method == "DELETE":
             raise InputError("say which job to stop, with ?jobID=")
@@ -192,16 +192,16 @@ def _status(round: Round, spec: ApiSpec, http: HttpRequest) -> dict[str, object]
     }
 
 
-def _submit(data: bytes, spec: ApiSpec, service: JobService, is_dry: bool) -> Reply:
+def _submit(data: bytes, spec: ApiSpec, service: JobService, is_dry_run: bool) -> Reply:
     given = _read_submission(data, TaskSubmission if spec.kind == "task" else BatchSubmission)
     if given.workers > spec.jobs.max_workers:
         raise InputError(f"workers: at most {spec.jobs.max_workers} (jobs.max_workers)")
-    if not is_dry and len(service.jobs.active()) >= spec.jobs.max_active:
+    if not is_dry_run and len(service.jobs.active()) >= spec.jobs.max_active:
         raise Unavailable("too many jobs have not ended (jobs.max_active); try again")
     start = RoundStart(time.time(), given.workers, given.timeout)
     if isinstance(given, BatchSubmission):
-        return _submit_batch(given, start, service, is_dry)
-    if is_dry:
+        return _submit_batch(given, start, service, is_dry_run)
+    if is_dry_run:
         return Reply(200, b"validations passed\n", _TEXT)
     round = service.submit_task(JobOptions(given.config or {}), start)
     return Reply(200, write_json(job_spec(round)))
@@ -212,7 +212,7 @@ def _read_submission(data: bytes, kind: type[TaskSubmission]) -> TaskSubmission:
         given = msgspec.convert(read_json(data.strip() or b"{}"), kind)
     except msgspec.ValidationError as error:
         raise InputError(one_line(str(error).replace("`", "").replace("$.", ""))) from None
-    level: list[Any] = [given.config]
+    level: list[Any] = [given.config]  # the values at one depth
     for _ in range(MAX_CONFIG_DEPTH):
         inner = (x.values() if isinstance(x, dict) else x for x in level if type(x) in (dict, list))
         level = [item for items in inner for item in items]
@@ -222,7 +222,7 @@ def _read_submission(data: bytes, kind: type[TaskSubmission]) -> TaskSubmission:
 
 
 def _submit_batch(
-    given: BatchSubmission, start: RoundStart, service: JobService, is_dry: bool
+    given: BatchSubmission, start: RoundStart, service: JobService, is_dry_run: bool
 ) -> Reply:
     sources = [x for x in (given.item_list, given.file_path_lister, given.delimited_files) if x]
     if len(sources) != 1:
@@ -251,7 +251,7 @@ def _submit_batch(
             service.check_input(files, options)
         else:
             items = paths = [each.url for each in _list_files(source, service)]
-    if is_dry:
+    if is_dry_run:
         text = "".join(f"{line}\n" for line in (*paths, "validations passed"))
         return Reply(200, text.encode(errors="replace"), _TEXT)
     try:
@@ -279,6 +279,7 @@ def _list_files(source: FileList, service: JobService) -> list[Entry]:
 
 
 def _lines(items: list[Any]) -> bytes:
+    """Return the items as JSON lines."""
     try:
         return "\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, items)).encode()
     except RecursionError:

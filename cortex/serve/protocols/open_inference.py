@@ -73,23 +73,23 @@ def decode(http: HttpRequest, api: Api) -> None:
     predictor = api.predictor(route.model, route.version)
     data, json_length = inflated(http, spec), headers.get("inference-header-content-length")
     may_be_text = json_length is None and http.path.endswith(("/generate", "/generate_stream"))
-    text = _read_generate(bounded_json(data, spec)) if may_be_text else None
-    request = text or read_request(data, json_length, spec)
+    text_request = _read_generate(bounded_json(data, spec)) if may_be_text else None
+    is_text = text_request is not None
+    request = text_request or read_request(data, json_length, spec)
     replies, is_binary = ReplyBuilder(route.model, request, predictor), _binary_outputs(request)
-    kind = _GenerateBody if text else InferBody
-    body = kind(request, spec.limits.max_tensor_elements, predictor.declared)
+    body_class = _GenerateBody if is_text else InferBody
+    body = body_class(request, spec.limits.max_tensor_elements, predictor.declared)
     if route.action == "stream":
-        event = partial(_event, replies, text is not None)
-        set_call(
-            http, spec, body, partial(_events, event), route.model, route.version, replies.served
-        )
+        event = partial(_event, replies, is_text)
+        to_stream = partial(_event_stream, event)
+        set_call(http, spec, body, to_stream, route.model, route.version, replies.served)
         http.operation, http.serialise_chunk = stream_operation(predictor), event
         return
     codings = headers.get("accept-encoding") if spec.protocols.compresses else None
 
     def serialise(value: Any) -> Reply:
         result = replies.build(value)
-        parts = [_write_generated(result)] if text else write_reply(result, is_binary)
+        parts = [_write_generated(result)] if is_text else write_reply(result, is_binary)
         reply = Reply(200, b"".join(parts), JSON, sendable(result.headers))
         if len(parts) > 1:
             reply.content_type = "application/octet-stream"
@@ -121,7 +121,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     """Return the reply for an error."""
-    return error_reply(in_v2_words(error, http.route))
+    return error_reply(reword_error(error, http.route))
 
 
 class ReplyBuilder:
@@ -188,7 +188,7 @@ def repository_index(api: Api, only_ready: bool) -> list[dict[str, str]]:
     ]
 
 
-def in_v2_words(error: HTTPError, route: Route) -> HTTPError:
+def reword_error(error: HTTPError, route: Route) -> HTTPError:
     """Reword an unknown model as other V2 servers do, since callers match the text."""
     if not isinstance(error, UnknownModel) or route.model is None:
         return error
@@ -199,20 +199,20 @@ def in_v2_words(error: HTTPError, route: Route) -> HTTPError:
     return UnknownModel(f"{model} not found")
 
 
-class _LongInput(InferInput):
-    """Keeps an input's data as JSON text."""
+class _UnparsedInput(InferInput):
+    """Keeps an input's data as JSON text, which is later parsed straight into an array."""
 
     data: Raw = Raw()
 
 
-class _LongRequest(InferRequest):
-    """Keeps the data of all inputs as JSON text."""
+class _UnparsedRequest(InferRequest):
+    """Holds a long request, whose inputs keep their data as JSON text."""
 
-    inputs: list[_LongInput]  # type: ignore[assignment]
+    inputs: list[_UnparsedInput]  # type: ignore[assignment]
 
 
 _decode_short = msgspec.json.Decoder(InferRequest).decode
-_decode_long = msgspec.json.Decoder(_LongRequest).decode
+_decode_long = msgspec.json.Decoder(_UnparsedRequest).decode
 
 
 def read_request(data: bytes, json_length: str | None, spec: ApiSpec) -> InferRequest:
@@ -249,7 +249,8 @@ def _read_json(data: bytes) -> InferRequest:
             return _decode_short(data)
         request: InferRequest = _decode_long(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        try:  # this accepts NaN, a byte order mark and 2.0 for a size, and says where a fault is
+        # The slower reader accepts NaN, a byte order mark and 2.0 as a size, and has better errors.
+        try:
             return msgspec.convert(read_json(data), InferRequest, strict=False)
         except msgspec.ValidationError as error:
             problem = str(error).replace("`", '"').replace("$.", "").lower()
@@ -322,16 +323,17 @@ def _event(replies: ReplyBuilder, is_text: bool, value: Any) -> bytes:
     return b"data: %s\n\n" % (_write_generated(reply) if is_text else write_reply(reply, None)[0])
 
 
-def _events(event: Callable[[Any], bytes], value: Any) -> Reply:
+def _event_stream(event: Callable[[Any], bytes], value: Any) -> Reply:
+    """Return a stream of server-sent events. A result that is not a stream becomes one event."""
     if type(value) is Streamed:
         return text_stream_reply(EVENT_STREAM, value.chunks)
     return Reply(200, event(value), EVENT_STREAM, list(STREAM_HEADERS))
 
 
 def _compress(reply: Reply, accepted: str) -> Reply:
-    coding, is_demanded = _best_coding(accepted[:200])
-    is_worth_it = reply.content_type == JSON and len(reply.body) >= _MIN_COMPRESSED_BYTES
-    if coding and (is_demanded or is_worth_it):
+    coding, is_chosen = _best_coding(accepted[:200])
+    is_long_json = reply.content_type == JSON and len(reply.body) >= _MIN_COMPRESSED_BYTES
+    if coding and (is_chosen or is_long_json):
         reply.body = zlib.compress(reply.body, 1, wbits=_WINDOW_BITS[coding])
         reply.headers += [("Content-Encoding", coding), ("Vary", "Accept-Encoding")]
     return reply
@@ -339,7 +341,10 @@ def _compress(reply: Reply, accepted: str) -> Reply:
 
 @lru_cache(maxsize=64)
 def _best_coding(accepted: str) -> tuple[str | None, bool]:
-    """Return the coding, and whether the caller chose it. Most libraries send a list unasked."""
+    """Return the best coding in an Accept-Encoding, and whether the caller chose it on purpose.
+
+    Most HTTP libraries send a plain list of codings by default, which shows no preference.
+    """
     best = parse_accept_header(accepted.lower()).best_match(_WINDOW_BITS)
     return best, not re.search(r"[,*]", accepted) or "q=" in accepted
 
@@ -356,8 +361,8 @@ def _read_generate(data: bytes) -> InferRequest | None:
         raise InputError(f"id: expected text, got {quote(id)}")
     if not isinstance(parameters, dict | None):
         raise InputError(f"parameters: expected an object, got {quote(parameters)}")
-    for key in given.keys() & (parameters or {}).keys():
-        raise InputError(f"the parameter {quote(key)} is given twice")
+    if repeated := given.keys() & (parameters or {}).keys():
+        raise InputError(f"the parameter {quote(repeated.pop())} is given twice")
     text_input = InferInput(_TEXT_INPUT, STRINGS.name, [1], [text])
     return InferRequest([text_input], id, given | (parameters or {}) or None)
 
@@ -370,11 +375,14 @@ class _GenerateBody(InferBody):
     def tensors(self, reader: TensorReader) -> RequestTensors:
         parameters, declared = dict(self.request.parameters or {}), reader.inputs
         values: dict[str, Any] = {}
-        for name in (x.name for x in declared if parameters.get(x.name) is not None):
-            values[name] = parameters.pop(name)
-        for name, value in () if declared else parameters.items():
-            with suppress(ConversionError):  # it has no tensor form
-                values[name] = inferred_array(value)
+        if declared:
+            for each in declared:
+                if parameters.get(each.name) is not None:
+                    values[each.name] = parameters.pop(each.name)
+        else:
+            for name, value in parameters.items():
+                with suppress(ConversionError):  # the value has no tensor form
+                    values[name] = inferred_array(value)
         texts = [x.name for x in declared if x.type.name == "string" and x.name not in values]
         values[texts[0] if len(texts) == 1 else _TEXT_INPUT] = self.request.inputs[0].data[0]
         return RequestTensors(values, _generate_tensor, parameters=parameters)
@@ -387,7 +395,7 @@ def _generate_tensor(value: Any, kind: TensorType | None, fill: object) -> Array
 
 
 def _write_generated(reply: InferReply) -> bytes:
-    """Write each output as a member of the reply. The only one of text is named `text_output`."""
+    """Return the JSON of a `generate` reply. If just one output is text, it is `text_output`."""
     body = {
         "id": reply.id,
         "model_name": reply.model_name,

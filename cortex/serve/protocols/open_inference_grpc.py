@@ -32,18 +32,18 @@ from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wording import quote
 from cortex.serve.protocols.open_inference import (
     ReplyBuilder,
-    in_v2_words,
     is_model_ready,
     repository_index,
+    reword_error,
     server_metadata,
     stream_operation,
 )
 
 _STREAM = "ModelStreamInfer"
 _REQUEST, _RESPONSE = (message(f"inference.ModelInfer{x}") for x in ("Request", "Response"))
-# The numbers of the fields that are read or written here, so that large tensors are not copied.
+# The numbers of the fields that are read or written as bytes, to avoid copies of large tensors.
 _RAW_INPUTS, _RAW_OUTPUTS, _WRAPPED_REPLY = 7, 6, 2
-_PACKED_FLOATS = {"FP32": 6, "FP64": 7}  # in `contents`, where they have the raw form
+_PACKED_FLOATS = {"FP32": 6, "FP64": 7}  # in `contents`; their packed bytes equal the raw form
 _MAX_LIST = 256  # more values than this are read into an array
 
 
@@ -76,10 +76,13 @@ METHODS = {f"/inference.GRPCInferenceService/{x.route.action}": x for x in _INFE
 
 def decode(http: HttpRequest, api: Api) -> None:
     """Prepare a call for `ModelInfer`, or for one message of `ModelStreamInfer`."""
-    spec, call, (given, raw) = api.spec, http.call, parse_request(http.data)
+    spec, call = api.spec, http.call
+    given, raw = parse_request(http.data)
     name, version = _set_model(http, given.model_name, given.model_version, given.id)
     predictor, request = api.predictor(name, version), read_request(given, raw)
     is_stream, is_raw = http.route.action == _STREAM, bool(raw)
+    # Triton wraps each reply of a stream in a ModelStreamInferResponse. Without that wrapper,
+    # the stream is one call, whose replies all have the id of its first request.
     is_wrapped = is_stream and spec.protocols.stream_replies == "wrapped"
     if is_stream and not is_wrapped:
         request.id = call.first_id or request.id
@@ -127,16 +130,15 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     _write_parameters(reply.parameters, metadata.get("parameters") or {})
     for side in ("inputs", "outputs"):
         for each in metadata.get(side) or ():
-            tensor = getattr(reply, side).add(
-                **{x: each.get(x) for x in ("name", "datatype", "shape")}
-            )
+            fields = {key: each.get(key) for key in ("name", "datatype", "shape")}
+            tensor = getattr(reply, side).add(**fields)
             _write_parameters(tensor.parameters, each.get("parameters") or {})
     return message_reply(reply)
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    """Return an error's status. A wrapped stream gets a message and goes on, as Triton's does."""
-    route, error = http.route, in_v2_words(error, http.route)
+    """Return an error's gRPC status. A wrapped stream gets an error message, and stays open."""
+    route, error = http.route, reword_error(error, http.route)
     if route.action != _STREAM or api.spec.protocols.stream_replies != "wrapped":
         return grpc_error_reply(error)
     text = error.message.encode(errors="replace")
@@ -146,7 +148,7 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
 
 
 def _set_model(http: HttpRequest, name: str, version: str, id: str = "") -> tuple[str, str | None]:
-    """Put the model and version on the route, with the id as its label, for an error to name."""
+    """Note the model and version on the route for `encode_error`, with the id as the label."""
     http.route = replace(http.route, model=name, version=version or None, label=id)
     if not name:
         raise InputError("the request names no model")
@@ -189,10 +191,11 @@ def _parameters(given: Any) -> Parameters | None:
 
 
 def _contents(contents: Any, tensor: InferInput) -> Any:
+    """Return the values in an input's typed `contents`, as a list or an array."""
     if (kind := tensor.kind).field is None:
         raise InputError(f"input {quote(tensor.name)}: {kind.name} needs raw_input_contents")
     values = getattr(contents, kind.field)
-    if not values and len(others := contents.ListFields()) == 1:  # some servers take any field
+    if not values and len(others := contents.ListFields()) == 1:  # other servers take any field
         return others[0][1][:]
     if len(values) <= _MAX_LIST or kind is STRINGS:
         return values[:]

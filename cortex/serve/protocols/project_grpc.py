@@ -29,10 +29,8 @@ def methods(module: Any) -> dict[str, GrpcMethod]:
 def decode(http: HttpRequest, api: Api) -> None:
     """Prepare a call of the method."""
     declared = _declared_method(api.predictor().proto_module)
-    read, wanted = (
-        partial(parse, GetMessageClass(declared.input_type)),
-        declared.output_type.full_name,
-    )
+    read = partial(parse, GetMessageClass(declared.input_type))
+    wanted = declared.output_type.full_name
 
     def write(value: Any) -> bytes:
         if getattr(getattr(value, "DESCRIPTOR", None), "full_name", None) != wanted:
@@ -43,7 +41,8 @@ def decode(http: HttpRequest, api: Api) -> None:
         if type(value) is Streamed:
             return stream_reply(value.chunks)
         if declared.server_streaming and not hasattr(value, "DESCRIPTOR"):  # such as a list
-            return stream_reply(each for each in list(map(write, value)))
+            messages = list(map(write, value))  # now, so that an error comes before the stream
+            return stream_reply(each for each in messages)
         return Reply(200, write(value), GRPC)
 
     if declared.client_streaming:

@@ -86,26 +86,23 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     if route.action == "status":
         versions = version_statuses(api, route)
         ready = any(each["state"] == "AVAILABLE" for each in versions)
-        body = {
-            "model_version_status": versions,
-            "name": route.model,
-            "ready": ready,
-        }  # KServe's too
+        kserve_keys = {"name": route.model, "ready": ready}
+        body = {"model_version_status": versions, **kserve_keys}
         return Reply(200 if ready or route.version else 503, write_json(body))
     from cortex.serve.protocols.tf_serving_messages import metadata_json  # loads protobuf
 
     version = chosen_version(api, route)
     found = api.repository.describe(route.model or "", version)
     is_ovms = api.spec.protocols.ovms or (not version and version_number(route.version or "") == 0)
-    return Reply(200, write_json(metadata_json(found, number_of(found.version), is_ovms)))
+    return Reply(200, write_json(metadata_json(found, shown_version(found.version), is_ovms)))
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     """Return the reply for an error."""
-    return error_reply(in_tf_serving_words(error, http.route, http.route.action == "status"))
+    return error_reply(reword_error(error, http.route, http.route.action == "status"))
 
 
-def number_of(version: str | None) -> int:
+def shown_version(version: str | None) -> int:
     """Return the number by which TF Serving's callers know a version."""
     return _DEFAULT_VERSION if (number := version_number(version or "")) is None else number
 
@@ -147,13 +144,15 @@ def version_statuses(api: Api, route: Route) -> list[dict[str, Any]]:
         state = _STATES["loading" if each.state == "ready" and not api.ready else each.state]
         error = "" if each.state == "ready" else each.reason
         status = {"error_code": "UNKNOWN" if error else "OK", "error_message": error}
-        statuses.append({"version": str(number_of(each.version)), "state": state, "status": status})
+        statuses.append(
+            {"version": str(shown_version(each.version)), "state": state, "status": status}
+        )
     if not statuses:
         raise UnknownModel(f"no version {version}")
     return statuses
 
 
-def in_tf_serving_words(error: HTTPError, route: Route, is_status: bool) -> HTTPError:
+def reword_error(error: HTTPError, route: Route, is_status: bool) -> HTTPError:
     """Reword an unknown model as TF Serving does, since callers match the text."""
     if not isinstance(error, UnknownModel) or route.model is None:
         return error
@@ -176,15 +175,23 @@ class PredictBody(TensorBody):
 
     def tensors(self, reader: TensorReader) -> RequestTensors:
         kind = reader.inputs[0].type if len(reader.inputs) == 1 else None
-        fast = _array_reader(kind.dtype) if isinstance(kind, TensorType) else None
-        body = _read_object(self._data, fast)
+        array_reader = _array_reader(kind.dtype) if isinstance(kind, TensorType) else None
+        body = _read_object(self._data, array_reader)
         forms = [form for form in _FORMS if form in body]
         if len(forms) != 1:
             raise InputError(f'expected one of "instances" and "inputs", got {listing(body)}')
         value, is_rows = body[forms[0]], forms[0] == "instances"
-        values = _columns(value) if is_rows else value if _is_named(value) else {"": value}
-        self._instances = values if is_rows else None
-        return RequestTensors(values, _strict_array, _signature_name(body), not is_rows, True)
+        if is_rows:
+            values = self._instances = _columns(value)
+        else:
+            values = value if _is_named(value) else {"": value}
+        return RequestTensors(
+            values,
+            _strict_array,
+            _signature_name(body),
+            ignores_extras=not is_rows,
+            keeps_shapes=True,
+        )
 
     def reply(self, result: Any) -> Reply:
         """Return the reply for the predictor's result."""
@@ -220,10 +227,12 @@ def _signature_name(body: dict[str, Any]) -> str:
 
 
 def _is_named(value: object) -> bool:
+    """Tell whether a JSON value is an object of inputs by name, and not one `{"b64": ...}`."""
     return type(value) is dict and not (len(value) == 1 and isinstance(value.get("b64"), str))
 
 
 def _columns(rows: Any) -> dict[str, Any]:
+    """Return the rows of "instances" as a column for each input."""
     if type(rows) not in (list, np.ndarray) or not len(rows):
         raise InputError(f'"instances" is a list with at least one row, not {quote(rows)}')
     if type(rows) is np.ndarray or not _is_named(first := rows[0]):
@@ -242,7 +251,8 @@ def _strict_array(value: Any, kind: TensorType | None, fill: object) -> Array:
         return inferred_array(value)
     if kind.dtype.kind not in _ACCEPTED:
         raise ConversionError(f"{kind.name} has no JSON form; use gRPC")
-    (shape, cells, kinds), (accepted, words) = flatten(value), _ACCEPTED[kind.dtype.kind]
+    shape, cells, kinds = flatten(value)
+    accepted, words = _ACCEPTED[kind.dtype.kind]
     if not kinds <= accepted:
         at = next(at for at, cell in enumerate(cells) if type(cell) not in accepted)
         index = tuple(map(int, np.unravel_index(at, shape)))

@@ -25,8 +25,8 @@ from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wording import listing, quote
 from cortex.serve.protocols.tf_serving import (
     chosen_version,
-    in_tf_serving_words,
-    number_of,
+    reword_error,
+    shown_version,
     version_statuses,
 )
 from cortex.serve.protocols.tf_serving_messages import ExamplesBody, signature_map
@@ -35,7 +35,7 @@ MAX_TASKS = 100  # in one MultiInference
 
 _PREDICT_REQUEST = message("tensorflow.serving.PredictRequest")
 _INPUTS, _MAP_VALUE, _TENSOR_CONTENT = 2, 2, 4  # field numbers, from the request down
-_UNKNOWN = 2  # gRPC's code
+_UNKNOWN = 2  # the number of that gRPC status code
 _TASKS = {
     "tensorflow/serving/classify": "Classification",
     "tensorflow/serving/regress": "Regression",
@@ -61,7 +61,8 @@ def decode(http: HttpRequest, api: Api) -> None:
         given = parse(_message(f"{action}Request"), http.data)
         _prepare_examples(http, api, action, given.model_spec, given.input, message_reply)
         return
-    (given, contents), spec, served = parse_predict(http.data), api.spec, Served()
+    spec, served = api.spec, Served()
+    given, contents = parse_predict(http.data)
     name, version, declared = _find_model(http, api, given.model_spec)
     wanted = given.output_filter[:]
 
@@ -77,7 +78,7 @@ def decode(http: HttpRequest, api: Api) -> None:
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
-    """Answer any other method."""
+    """Answer MultiInference, a request for status or metadata, or a reload of the configuration."""
     action = http.route.action
     given, reply = parse(_message(f"{action}Request"), http.data), _message(f"{action}Response")()
     if action == "ReloadConfig":
@@ -97,17 +98,18 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         if set(given.metadata_field) != {"signature_def"}:
             got = listing(given.metadata_field)
             raise InputError(f'metadata_field: expected "signature_def", got {got}')
-        found = api.repository.describe(*_find_model(http, api, given.model_spec)[:2])
+        name, version, _ = _find_model(http, api, given.model_spec)
+        found = api.repository.describe(name, version)
         reply.metadata["signature_def"].Pack(signature_map(found))
         reply.model_spec.name = found.name
-        reply.model_spec.version.value = number_of(found.version)
+        reply.model_spec.version.value = shown_version(found.version)
     return message_reply(reply)
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     """Return the gRPC status for an error."""
     is_status = http.route.action == "GetModelStatus"
-    return grpc_error_reply(in_tf_serving_words(error, http.route, is_status))
+    return grpc_error_reply(reword_error(error, http.route, is_status))
 
 
 def _message(name: str) -> Any:
@@ -134,14 +136,15 @@ def _find_model(
 
 def _write_model_spec(target: Any, given: Any, version: str | None) -> None:
     target.name, target.signature_name = given.name, given.signature_name or DEFAULT_SIGNATURE
-    target.version.value = number_of(version)
+    target.version.value = shown_version(version)
 
 
 def _prepare_examples(
     http: HttpRequest, api: Api, action: str, model_spec: Any, given: Any, finish: Any
 ) -> None:
-    """Prepare a call for Classify or Regress. Its result is what `finish` makes of the response."""
-    (name, version, declared), served = _find_model(http, api, model_spec), Served()
+    """Prepare a call for Classify or Regress. `finish` turns the response into its result."""
+    name, version, declared = _find_model(http, api, model_spec)
+    served = Served()
     listed = getattr(given, given.WhichOneof("kind") or "example_list")
     key, limit = model_spec.signature_name or DEFAULT_SIGNATURE, api.spec.limits.max_tensor_elements
     body = ExamplesBody(listed.examples, getattr(listed, "context", None), key, declared, limit)
@@ -192,6 +195,7 @@ def parse_predict(data: bytes) -> tuple[Any, dict[str, memoryview]]:
 
 
 def _split_contents(data: memoryview) -> tuple[Any, dict[str, memoryview]]:
+    """Parse a PredictRequest without its `tensor_content` fields, and return those by input."""
     rest, entries = split(data, _INPUTS)
     request, contents = parse(_PREDICT_REQUEST, rest), {}
     for entry in entries:
@@ -221,7 +225,7 @@ class TensorProtoBody(TensorBody):
         protos, key = self._request.inputs, self._request.model_spec.signature_name
         require_within(protos, self._limits)
         values = {name: (proto, self._contents.get(name)) for name, proto in protos.items()}
-        return RequestTensors(values, _array, key or DEFAULT_SIGNATURE, False, True)
+        return RequestTensors(values, _array, key or DEFAULT_SIGNATURE, keeps_shapes=True)
 
 
 def _array(value: tuple[Any, memoryview | None], kind: TensorType | None, fill: object) -> Array:

@@ -76,12 +76,19 @@ class ExamplesBody(TensorBody):
             values[inputs[0].name] = self._serialised()
         elif inputs:
             values = {x.name: self._column(x.name) for x in inputs if x.name in names}
-        else:  # nothing says which of the two the predictor wants
+        else:  # the predictor declares no inputs, so it gets both forms
             values["inputs"] = self._serialised()
             for name in names:
                 with suppress(InputError):
                     values[name] = self._column(name)
-        return RequestTensors(values, lambda x, *_: x, self._signature, True, True, not inputs)
+        return RequestTensors(
+            values,
+            lambda array, *_: array,
+            self._signature,
+            ignores_extras=True,
+            keeps_shapes=True,
+            keeps_bytes=not inputs,
+        )
 
     def classifications(self, result: Any) -> tuple[Array, Array]:
         """Return the labels and the scores in a result, each with a row for every example."""
@@ -104,8 +111,9 @@ class ExamplesBody(TensorBody):
             )
         _check_rows(tensors, found, count)
         labels = np.full(found[0].shape, "", object)
-        for at, label in () if classes is None else np.ndenumerate(classes):
-            labels[at] = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+        if classes is not None:
+            for at, x in np.ndenumerate(classes):
+                labels[at] = x.decode(errors="replace") if isinstance(x, bytes) else str(x)
         return labels, np.zeros(labels.shape, np.float32) if scores is None else scores
 
     def regressions(self, result: Any) -> Array:
@@ -128,10 +136,9 @@ class ExamplesBody(TensorBody):
         kinds = {None if each is None else each.WhichOneof("kind") for each in features}
         if len(kinds) > 1 or (kind := kinds.pop()) is None:
             raise InputError(f"the feature {quote(name)} must be in every example, and of one kind")
+        rows = [getattr(each, kind).value[:] for each in features]
         try:
-            column = to_array(
-                [getattr(x, kind).value[:] for x in features], _FEATURE_KINDS[kind][0]
-            )
+            column = to_array(rows, _FEATURE_KINDS[kind][0])
         except ConversionError as error:
             raise error.in_input(name) from None
         return column[:, 0] if column.shape[1] == 1 else column
@@ -145,6 +152,7 @@ def _check_count(examples: Sequence[object]) -> None:
 
 
 def _check_rows(tensors: list[Tensor], used: list[Array], count: int) -> None:
+    """Refuse a used output whose first axis is not known to hold a row for each example."""
     for each in tensors:
         if each.lacks_rows and any(each.array is array for array in used):
             raise no_rows_error(each.name, each.array, count, "call predict instead")
@@ -195,7 +203,10 @@ def signature_map(found: ModelDescription) -> Any:
 
 
 def metadata_json(found: ModelDescription, version: int, camel_case: bool) -> dict[str, Any]:
-    """Return a model's metadata as REST gives it. OVMS writes the keys in camelCase."""
+    """Return a model's metadata as REST gives it. OVMS writes the keys in camelCase.
+
+    TF Serving also writes the fields that have their defaults, which MessageToDict leaves out.
+    """
 
     def keyed(**values: object) -> dict[str, Any]:
         if not camel_case:
@@ -206,9 +217,8 @@ def metadata_json(found: ModelDescription, version: int, camel_case: bool) -> di
         written = keyed(dtype=_TYPE_NAMES[info.dtype if info.dtype in _TYPE_NAMES else 0].name)
         if info.HasField("tensor_shape"):
             dims = [{"size": str(dim.size), "name": dim.name} for dim in info.tensor_shape.dim]
-            written |= keyed(
-                tensor_shape=keyed(dim=dims, unknown_rank=info.tensor_shape.unknown_rank)
-            )
+            shape = keyed(dim=dims, unknown_rank=info.tensor_shape.unknown_rank)
+            written |= keyed(tensor_shape=shape)
         return written | {"name": info.name}
 
     signatures = {

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from cortex.compat.mlserver import settings as mlserver
+from cortex.compat.mlserver.settings import MlServerSettings, find
 from cortex.config.spec import Listeners, SidePort
 from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
@@ -33,7 +33,7 @@ def test_folder_takes_the_default_ports_and_its_only_models_name(read):
     spec = read()
     assert (spec.name, spec.port, spec.predictor.workers) == ("a", 8080, 1)
     assert spec.listeners == Listeners(grpc=SidePort(8081, True), metrics=SidePort(8082, True))
-    assert spec.predictor.convention == mlserver.MlServerSettings("mlserver")
+    assert spec.predictor.convention == MlServerSettings("mlserver")
     assert (spec.predictor.threads, spec.limits.max_in_flight) == (64, 64 + 1024)
     assert read({"b/1/model-settings.json": '{"name": "b"}'}).name == "shop"
 
@@ -51,12 +51,12 @@ def test_variable_alone_names_a_model(read):
     assert read({"model.py": ""}, mlserver_model_implementation="model.Model").port == 8080
 
 
-def test_other_folders_are_left_alone(folder):
+def test_other_folders_are_not_recognised(folder):
     hidden = {f"{x}/model-settings.json": "{}" for x in (".git", "v/site-packages", "d/" * 17)}
     root = folder(hidden | {"settings.json": "{}"})
     (root / "loop").symlink_to(root)
     for target in (root, root / "settings.json", root / "absent", "s3://bucket/shop"):
-        assert mlserver.find(str(target), None, {}) is None
+        assert find(str(target), None, {}) is None
 
 
 def test_settings_reach_the_spec(read):
@@ -80,7 +80,7 @@ def test_settings_reach_the_spec(read):
     spec = read(settings=settings, MLSERVER_TRACING_SERVER="jaeger", MLSERVER_MODEL_URI="m")
     assert spec.listeners == Listeners("::1", SidePort(2), None, SidePort(3), "/m", 10**8)
     assert (spec.port, spec.predictor.workers, spec.limits.max_body_size) == (1, 3, 10**8)
-    assert spec.predictor.convention == mlserver.MlServerSettings("mlserver", False, "till")
+    assert spec.predictor.convention == MlServerSettings("mlserver", False, "till")
     protocols = spec.protocols
     assert (protocols.server_name, protocols.server_version) == ("till", "7")
     assert (protocols.extensions, protocols.compresses) == (("prices",), False)
@@ -123,7 +123,7 @@ def test_threads_let_two_batches_fill(read, size, threads):
     assert read(files).predictor.threads == threads
 
 
-def test_untidy_settings_are_read(read):
+def test_settings_in_any_case_or_encoding_are_read(read):
     text = '\ufeff{\r\n"HTTP_PORT": "81",\r\n"server_version": 1.10, "host": null}'
     spec = read(MODEL | {"Settings.JSON": text.encode("utf-16-le")})
     assert (spec.port, spec.protocols.server_version) == (81, "1.10")
@@ -148,7 +148,7 @@ def test_bad_setting_is_named(read, given, error):
     ("limit", "error"), [("MAX_MODELS", "over 1 model-settings"), ("MAX_ENTRIES", "to search")]
 )
 def test_search_has_limits(read, monkeypatch, limit, error):
-    monkeypatch.setattr(mlserver, limit, 1)
+    monkeypatch.setattr(f"cortex.compat.mlserver.settings.{limit}", 1)
     with pytest.raises(SpecError, match=error):
         read(MODEL | {"model-settings.json": "{}"}, MLSERVER_MODEL_IMPLEMENTATION="model.Model")
 

@@ -70,7 +70,7 @@ def test_what_may_be_a_cortex_class_stays_one(load, target, code):
     assert load(target, {"Foo.py": code}).predictor.convention is None
 
 
-def test_other_targets_are_left_alone(load):
+def test_other_targets_are_not_recognised(load):
     assert load("m", {"m/1/model.onnx": times(1)}, MODEL_NAME="m").predictor.code is None
     with pytest.raises(SpecError, match="does not exist"):
         load("model.onnx", {"model.py": "import onnx"})
@@ -175,7 +175,7 @@ def test_a_wrong_variable_is_named(load, environ, words):
         load(**environ)
 
 
-def test_the_supervisors_part_loads_nothing_heavy():
-    code = "import sys, cortex.compat.seldon.target, cortex.serve.routes; print(*sys.modules)"
+def test_settings_and_routes_import_nothing_heavy():
+    code = "import sys, cortex.compat.seldon.settings, cortex.serve.routes; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"numpy", "google.protobuf", "flatbuffers"}.isdisjoint(loaded)

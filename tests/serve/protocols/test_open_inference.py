@@ -57,7 +57,7 @@ def test_flat_and_nested_data_get_the_same_flat_answer(server):
         assert server.predict(pair(data=data) | {"id": "r1"}, INFER) == expected
 
 
-def test_untidy_request_with_no_content_type_and_no_id(server):
+def test_request_needs_no_content_type_or_id(server):
     body = pair(datatype="fp32", shape=[2.0, "2"]) | {
         "model_name": "pair",
         "id": None,
