@@ -41,49 +41,81 @@ def job_flags(command: F) -> F:
             "--input inputs",
             "FILE_OR_S3",
             lambda given: list(map(_url, given)),
-            "JSON lines, JSON, CSV or Parquet, or a folder of them. May be repeated.",
+            "The rows to score: a JSON lines, JSON, CSV or Parquet file, or a folder of them. "
+            "May be repeated.",
             multiple=True,
         ),
-        _parsed_flag("--output", "DIR_OR_S3", _output, "For the results."),
+        _parsed_flag(
+            "--output", "DIR_OR_S3", _output, "The folder or s3:// prefix for the results."
+        ),
         click.option(
             "--output-format",
             "--format",
             type=_choice("jsonl", "csv"),
             default="jsonl",
-            help="Default: jsonl.",
+            help="The format of the results. Default: jsonl.",
         ),
-        _parsed_flag("--keep", "COLUMNS", _names, "Copy these into the results.", multiple=True),
         _parsed_flag(
-            "--columns", "COLUMNS", _names, "Use only these, in this order.", multiple=True
+            "--keep",
+            "COLUMNS",
+            _names,
+            "Columns to copy into the results, separated by commas.",
+            multiple=True,
+        ),
+        _parsed_flag(
+            "--columns",
+            "COLUMNS",
+            _names,
+            "Give the model or the predictor only these columns, in this order.",
+            multiple=True,
         ),
         _parsed_flag(
             "--type types",
             "COLUMN=TYPE",
             _types,
-            "For a predictor: text, integer, number or boolean. Default: inferred.",
+            "Give a predictor this column as text, integer, number or boolean. Default: inferred.",
             multiple=True,
         ),
-        _parsed_flag("--config", "JSON", _config, "Merged over predictor.config."),
-        click.option("--model", metavar="NAME", help="Which model, if the API has several."),
+        _parsed_flag(
+            "--config", "JSON", _config, "Values to merge over predictor.config for this job."
+        ),
+        click.option("--model", metavar="NAME", help="The model to use, if the API has several."),
         click.option(
             "--batch-size",
             type=click.IntRange(1, MAX_BATCH_ROWS),
             metavar="ROWS",
-            help="Default: by the size of the input.",
+            help="The number of rows in each batch. Default: by the size of the input.",
         ),
-        click.option("--input-format", type=formats, help="Default: by each file's name."),
+        click.option(
+            "--input-format",
+            type=formats,
+            help="The format of the input. Default: by each file's name or content.",
+        ),
         click.option(
             "--orient",
             type=_choice(*get_args(Orient)),
-            help="Of JSON that pandas' to_json wrote. Default: records or values.",
+            help="The orient of JSON input that pandas' to_json wrote. Default: records or values.",
         ),
-        _parsed_flag("--encoding", "NAME", _encoding, "Default: Unicode."),
-        _parsed_flag("--delimiter", "CHARACTER", _delimiter, "Of CSV. Default: detected."),
-        click.option("--decimal", type=_choice(".", ","), help="Of CSV. Default: detected."),
+        _parsed_flag(
+            "--encoding",
+            "NAME",
+            _encoding,
+            "The input's text encoding. Default: UTF-8, UTF-16 or UTF-32, as detected.",
+        ),
+        _parsed_flag(
+            "--delimiter", "CHARACTER", _delimiter, "The delimiter of CSV input. Default: detected."
+        ),
         click.option(
-            "--header/--no-header", default=None, help="Whether a CSV file's first row has names."
+            "--decimal",
+            type=_choice(".", ","),
+            help="The decimal mark of CSV input. Default: detected.",
         ),
-        click.option("--no-quotes", is_flag=True, help='A " in CSV is text like any other.'),
+        click.option(
+            "--header/--no-header",
+            default=None,
+            help="Whether a CSV file's first row has the columns' names. Default: detected.",
+        ),
+        click.option("--no-quotes", is_flag=True, help='Read a " in CSV input as ordinary text.'),
     ]
     return add_options(flags, command)
 
@@ -96,9 +128,10 @@ def round_flags(command: F) -> F:
             type=click.IntRange(0, 100),
             default=1,
             metavar="N",
-            help="Processes on this machine. 0 leaves the work to `cortex worker`. Default: 1.",
+            help="The number of worker processes on this machine. 0 leaves the work to "
+            "`cortex worker`. Default: 1.",
         ),
-        _parsed_flag("--timeout", "DURATION", _seconds, "End the job after so long, such as 8h."),
+        _parsed_flag("--timeout", "DURATION", _seconds, "End the job after this time, such as 8h."),
         click.option(
             "--detach", is_flag=True, help="Print the job's id, and go on in the background."
         ),
@@ -121,12 +154,22 @@ def worker_flags(command: F) -> F:
         option(
             "--metrics-port",
             "CORTEX_METRICS_PORT",
-            "Serve /metrics. With 0, the log gives the port.",
+            "Serve /metrics on this port. 0 picks a free one, which the log gives.",
             type=click.IntRange(0, 65535),
             metavar="PORT",
         ),
-        option("--host", "CORTEX_HOST", "For that port. Default: 127.0.0.1.", metavar="HOST"),
-        option("--readiness-file", "CORTEX_READINESS_FILE", "Exists while ready.", metavar="FILE"),
+        option(
+            "--host",
+            "CORTEX_HOST",
+            "The address that --metrics-port listens on. Default: 127.0.0.1.",
+            metavar="HOST",
+        ),
+        option(
+            "--readiness-file",
+            "CORTEX_READINESS_FILE",
+            "For a readiness probe: a file that exists only while the worker is ready.",
+            metavar="FILE",
+        ),
     ]
     return add_options(flags, command)
 
