@@ -1,4 +1,4 @@
-"""Holds the versions that the running request uses, and defines the interfaces that supply them.
+"""Holds the versions that the running request uses, and defines the interfaces that find them.
 
 The context is in a `ContextVar`, so that clients find it without user code passing it on.
 """

@@ -1,5 +1,6 @@
 """Runs a model version for a request, alone or in a batch, and gives the clients their versions."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
@@ -106,10 +107,10 @@ def decide_batching(version: ModelVersion, spec: BatchingSpec | None) -> None:
             version.row_inputs = row_inputs(version.loaded.signature)
 
 
-def batch_key(version: ModelVersion, inputs: Inputs, most: int) -> tuple[Hashable | None, int]:
-    """Return what inputs must share to be joined, or None, and how much of a batch these take up.
+def batch_key(version: ModelVersion, inputs: Inputs, max_rows: int) -> tuple[Hashable | None, int]:
+    """Return the key that inputs must share to be batched, or None, and their size in rows.
 
-    That is their rows, or more if so many bytes would fill a batch of `most` rows sooner.
+    Large inputs count as more rows, so that a batch of `max_rows` stays within MAX_BATCH_BYTES.
     """
     key: tuple[object, ...] = (version,)
     rows = size = 0
@@ -120,7 +121,9 @@ def batch_key(version: ModelVersion, inputs: Inputs, most: int) -> tuple[Hashabl
             return None, 1
         rows, size = shape[0], size + array.nbytes
         key += (name, array.dtype, shape[1:])
-    return (key, max(rows, -(-size * most // MAX_BATCH_BYTES))) if rows else (None, 1)
+    if not rows:
+        return None, 1
+    return key, max(rows, math.ceil(size * max_rows / MAX_BATCH_BYTES))
 
 
 def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any]]:
@@ -135,7 +138,7 @@ def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any
     started = perf_counter()
     outputs = version.model.run(joined)
     context.timings.model += perf_counter() - started
-    if context.answered_by:  # TF Serving has answered with another version, which each must report.
+    if context.answered_by:  # Another version has answered, which each request must report.
         raise RunAlone
     ends = list(accumulate([len(each[names[0]]) for each in requests], initial=0))
     try:
@@ -153,7 +156,7 @@ def _label(version: ModelVersion) -> str:
 
 
 class LeasingSource:
-    """The `VersionSource` of an API's client. It leases versions for the request that is running."""
+    """Leases versions for the running request, as the `VersionSource` of an API's client."""
 
     def __init__(self, registry: ModelLookup, models: ModelsSpec) -> None:
         self._registry, self._models = registry, models

@@ -49,7 +49,7 @@ _RECHECK_SECONDS = 1.0
 
 
 class TfServingLoader:
-    """Gives one API its models in one TF Serving."""
+    """Loads an API's models into a TF Serving, or finds those that it has already."""
 
     def __init__(
         self, spec: ApiSpec, settings: RuntimeSettings, controller: ControllerClient, folder: Path
@@ -110,7 +110,7 @@ class TfServingLoader:
 
 
 class RemoteModel(TensorFlowModel):
-    """One version of a model in TF Serving, with the signature that it had when it was read."""
+    """Runs one version of a model in TF Serving, with the signature that it had when last read."""
 
     # Called when another version answers. It returns whether that answer may be used.
     accepts_version: Callable[["RemoteModel", str], bool] | None = None
@@ -161,7 +161,7 @@ class RemoteModel(TensorFlowModel):
 
 
 class RegisteredModel(RemoteModel):
-    """A version that we have loaded into TF Serving, and load again if a restart loses it."""
+    """Runs a version that we have loaded into TF Serving, and reloads it if a restart loses it."""
 
     def __init__(
         self, loader: TfServingLoader, export: Export, key: str | None, number: int, timeout: float
@@ -205,7 +205,7 @@ class RegisteredModel(RemoteModel):
 
 
 class ExternalVersions:
-    """The `Versions` of a model that TF Serving has already, and may change at any time."""
+    """Implements `Versions` for a model that TF Serving has already, and may change at any time."""
 
     def __init__(self, loader: TfServingLoader, model: ModelSpec, retry: StartupRetry) -> None:
         self._loader, self._model = loader, model
