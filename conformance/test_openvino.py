@@ -37,7 +37,7 @@ PREDICTOR = """
 
 @pytest.fixture
 def site(tmp_path):
-    """An OVMS config.json. Each model's files are in the folder of its name, or its `base_path`."""
+    """Write an OVMS config.json, with each model in the folder of its name or its `base_path`."""
 
     def site(files, **settings):
         configs = [{"config": {"name": x, "base_path": x} | own} for x, own in settings.items()]
@@ -48,7 +48,7 @@ def site(tmp_path):
 
 
 def ask(server, model, inputs):
-    """The outputs, or the text of a 400."""
+    """Return a model's outputs, or the text of a 400."""
     inputs = inputs if isinstance(inputs, dict) else inputs.tolist()
     reply = server.post(f"/v1/models/{model}:predict", json={"inputs": inputs})
     assert reply.status_code in (200, 400), f"{reply.text}\n{server.log}"
@@ -56,7 +56,7 @@ def ask(server, model, inputs):
 
 
 def is_product(answer, x, factor=1):
-    """bfloat16 would be a hundred times further off."""
+    """Return whether the answer is right to float32's precision, which bfloat16 would miss."""
     np.testing.assert_allclose(answer, x @ WEIGHTS * factor, atol=1e-4)
     return True
 
@@ -64,7 +64,7 @@ def is_product(answer, x, factor=1):
 @pytest.mark.parametrize(
     "target", ["m/1/model.xml", "m/1", "m", "m.zip", "s3:m/1/model.xml", "s3:m"]
 )
-def test_a_bare_ir_is_served(serve, tmp_path, request, target):
+def test_an_ir_is_served_with_no_code(serve, tmp_path, request, target):
     files = dense("m/1/") | {"m/notes.txt": b"beside the versions"}
     if target.startswith("s3:"):
         bucket = request.getfixturevalue("bucket")
@@ -94,7 +94,7 @@ def test_every_protocol_gives_the_same_numbers(serve, site):
 
     tensor = {"name": "x", "shape": x.shape, "datatype": "FP32"}
     head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": x.nbytes}}]})
-    for padded in (head, head + " "):  # so that the tensor lies at an odd address in one
+    for padded in (head, head + " "):  # one of the two puts the tensor at an odd address
         headers = {"Inference-Header-Content-Length": str(len(padded))}
         reply = server.post(
             "/v2/models/m/infer", data=padded.encode() + x.tobytes(), headers=headers
@@ -142,7 +142,7 @@ def test_a_graph_that_cannot_have_an_open_batch_is_compiled_for_each(serve, site
 
 
 def test_a_shape_that_the_graph_cannot_take_is_refused(serve, site):
-    """Left to itself, OpenVINO answers the open one with numbers."""
+    """Without our check, OpenVINO would answer with numbers where the shape is open."""
     files = dense("auto/1/") | dense("open/1/", (-1, -1))
     server = serve(site(files, auto={"shape": "auto"}, open={}))
     for name in ("auto", "open"):
@@ -229,7 +229,7 @@ def test_a_predictor_gets_a_client(serve, project):
     answer = serve(project(spec, PREDICTOR, dense("m/"))).predict(rows(2).tolist())
     assert answer["signature"] == {"x": {"shape": [1, 64], "type": "float32"}}
     assert (answer["threads"], answer["precision"]) == (1, "f32")
-    assert is_product(np.concatenate(answer["y"]), rows(2))  # the second left the first alone
+    assert is_product(np.concatenate(answer["y"]), rows(2))  # the first result is not overwritten
 
 
 def test_plugin_config_beats_our_defaults(serve, project):
@@ -246,7 +246,7 @@ def test_plugin_config_beats_our_defaults(serve, project):
     assert answer["precision"] == direct.get_property("INFERENCE_PRECISION_HINT").get_type_name()
 
 
-def test_new_versions_pass_the_gate_first(serve, project):
+def test_new_versions_are_checked_before_they_serve(serve, project):
     example = {"request": rows(1).tolist(), "response": {"y": (rows(1) @ WEIGHTS * 3).tolist()}}
     line = json.dumps(example | {"tolerance": 1e-3})
     folder = project("predictor: {models: {path: m, poll_interval: 50ms}}", files=dense("m/1/"))

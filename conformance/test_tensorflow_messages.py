@@ -1,4 +1,4 @@
-"""Our messages against tensorflow-serving-api's, and our tensors against TensorFlow's."""
+"""Compares our messages with tensorflow-serving-api's, and our tensors with TensorFlow's."""
 
 import subprocess
 import sys
@@ -74,8 +74,8 @@ def test_every_field_of_every_message():
     } <= seen
 
 
-def drawn(kind, data):
-    """An array as TensorFlow has it, and as a predictor does."""
+def draw_array(kind, data):
+    """Draw an array, and return it as TensorFlow holds it and as a predictor sees it."""
     elements = st.binary(max_size=3) if kind is tensors.STRING else None
     packed = data.draw(arrays.arrays(kind.packed, SHAPES, elements=elements))
     theirs = packed.view(tf.as_dtype(kind.number).as_numpy_dtype)
@@ -85,7 +85,7 @@ def drawn(kind, data):
 @KINDS
 @given(st.data())
 def test_tensorflow_reads_what_we_write(kind, data):
-    theirs, ours = drawn(kind, data)
+    theirs, ours = draw_array(kind, data)
     assert tf.as_dtype(kind.number).name == kind.name
     proto = message("tensorflow.TensorProto")()
     tensors.write_tensor(proto, tensors.pack("x", to_array(ours, kind.dtype), kind), kind)
@@ -98,7 +98,7 @@ def test_tensorflow_reads_what_we_write(kind, data):
 @KINDS
 @given(st.data())
 def test_we_read_what_tensorflow_writes(kind, data):
-    theirs, ours = drawn(kind, data)
+    theirs, ours = draw_array(kind, data)
     for proto in (tf.make_tensor_proto(theirs, kind.number), in_typed_fields(theirs, kind.number)):
         read = tensors.read_tensor(
             message("tensorflow.TensorProto").FromString(proto.SerializeToString())

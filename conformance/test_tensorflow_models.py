@@ -1,4 +1,4 @@
-"""Real SavedModels, run in the server itself and behind a stand-in for TF Serving."""
+"""Real SavedModels, run in the server itself and behind a fake TF Serving."""
 
 import base64
 import os
@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 
-from conformance.tf_stand_in import StandIn, in_typed_fields
+from conformance.tf_stand_in import FakeTfServing, in_typed_fields
 from cortex.lib.client.tensorflow import flat_list
 from tests.support import models
 from tests.support.publishing import doubling, lines, publish, spec, traffic
@@ -35,16 +35,16 @@ PREDICTOR = """
 
 
 @pytest.fixture
-def stand_in():
-    server = StandIn()
+def fake_tf_serving():
+    server = FakeTfServing()
     server.start()
     yield server
     server.stop()
 
 
 @pytest.fixture(params=["here", "over gRPC"])
-def run(request, serve, stand_in):
-    flags = [] if request.param == "here" else [f"--tf-serve-port={stand_in.port}"]
+def run(request, serve, fake_tf_serving):
+    flags = [] if request.param == "here" else [f"--tf-serve-port={fake_tf_serving.port}"]
     return lambda target: serve(target, *flags)
 
 
@@ -58,7 +58,7 @@ def run(request, serve, stand_in):
     ],
     ids=["TF1", "two versions", "TF2"],
 )
-def test_bare_model(run, model, x, y, version):
+def test_model_with_no_code(run, model, x, y, version):
     server = run(model)
     response = server.post(json={"x": x})
     assert (response.json(), response.headers["X-Model-Version"]) == ({"y": y}, version)
@@ -90,7 +90,7 @@ def test_zip_from_s3(run, bucket):
 
 
 @needs_testdata
-def test_predictor_that_uses_tensorflow_and_the_stub(stand_in, project, serve):
+def test_predictor_that_uses_tensorflow_and_the_stub(fake_tf_serving, project, serve):
     predictor = """
         import tensorflow as tf
         from tensorflow_serving.apis import predict_pb2
@@ -108,8 +108,8 @@ def test_predictor_that_uses_tensorflow_and_the_stub(stand_in, project, serve):
                 ours = self.client.predict({"x": tf.constant([[4.0]])})["y"]
                 return [tf.make_ndarray(reply.outputs["y"]), ours, str(ours.dtype)]
     """
-    stand_in.load("half", TF1, [123])
-    address = f"{{address: '127.0.0.1:{stand_in.port}', model_name: half}}"
+    fake_tf_serving.load("half", TF1, [123])
+    address = f"{{address: '127.0.0.1:{fake_tf_serving.port}', model_name: half}}"
     server = serve(project(f"predictor: {{path: predictor.py, tf_serving: {address}}}", predictor))
     assert server.predict({}) == [[[3]], [[4]], "float32"]
 
@@ -233,7 +233,7 @@ def test_versions_are_gated_swapped_and_freed(run, project, tmp_path):
             server.until("cortex_models_in_memory", 1)
             sizes.append(server.metrics()["cortex_resident_memory_bytes"])
     assert seen <= {(200, str(n), f'{{"y":[{n}.0]}}') for n in range(1, 11) if n != 2}
-    assert min(sizes[-3:]) < max(sizes[:2]) + 60e6  # of the 80 MB or more that a leak would be
+    assert min(sizes[-3:]) < max(sizes[:2]) + 60e6  # a leak would add 80 MB or more
 
 
 def test_damaged_export_is_named(refused, tmp_path):

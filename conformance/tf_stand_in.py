@@ -1,4 +1,4 @@
-"""TF Serving's gRPC services, made of its official servicer classes and of TensorFlow.
+"""A fake TF Serving, made of the official gRPC servicer classes and of TensorFlow.
 
 It shares no code with the client that it is there to test.
 """
@@ -45,7 +45,10 @@ class Servable:
 
 
 def in_typed_fields(value, dtype):
-    """As TF Serving replies. TensorFlow uses them only for a tensor of one element."""
+    """Return a TensorProto with its values in typed fields, as TF Serving replies.
+
+    TensorFlow writes those fields only for a tensor of one element, so cells are merged one by one.
+    """
     array = np.asarray(value, tf.as_dtype(dtype).as_numpy_dtype)
     proto = tf.make_tensor_proto([], dtype, [0])
     for cell in array.reshape(-1, 1):
@@ -54,7 +57,7 @@ def in_typed_fields(value, dtype):
     return proto
 
 
-class StandIn(
+class FakeTfServing(
     prediction_service_pb2_grpc.PredictionServiceServicer,
     model_service_pb2_grpc.ModelServiceServicer,
 ):

@@ -13,7 +13,7 @@ from cortex.config.resolution import plain_name, resolve
 from cortex.config.selection import select_api
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import MLMODEL, SAVED_MODEL
-from cortex.lib.client.runtimes import may_hold_a_model, model_suffixes, strip_model_suffix
+from cortex.lib.client.layout import may_hold_a_model, model_suffixes, strip_model_suffix
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive

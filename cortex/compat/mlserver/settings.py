@@ -20,7 +20,7 @@ from cortex.config.selection import Selection
 from cortex.config.spec import ApiSpec, Listeners, SidePort
 from cortex.config.validation import KeyValidator, normal_key, normal_keys
 from cortex.core.project import export_dotenv
-from cortex.lib.client.runtimes import holds_a_model
+from cortex.lib.client.layout import holds_a_model
 from cortex.lib.cpu import MAX_THREADS
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger

@@ -13,7 +13,8 @@ from cortex.lib.tensor.signature import describe
 
 LATEST = "latest"
 
-Described = dict[str, dict[str, object]]
+Described = dict[str, dict[str, object]]  # the shape and type of each input, by name
+Shaper = Callable[[Model, list[Any]], Any]  # from a model and its outputs to a client's result
 
 
 class VersionSource(Protocol):
@@ -39,19 +40,16 @@ class VersionSource(Protocol):
         """Load each version of each model, and yield its name, number, folder and model."""
 
     def inspect(self, name: str | None) -> Model:
-        """Return a model's latest version, to be looked at and not run."""
+        """Return a model's latest version, for reading its signature and not for running."""
 
     def acquire(self, name: str | None, version: str) -> Any:
         """Return a version for user code to run: a `Model`, or what `load_model` returned."""
 
-    def predict(self, name: str | None, version: str, value: Any, shape: "Shaper") -> Any:
-        """Run a version on a value, perhaps in a batch, and return what `shape` makes of it."""
+    def predict(self, name: str | None, version: str, value: Any, shape: Shaper) -> Any:
+        """Run a version on a value, perhaps in a batch, and return `shape(model, outputs)`."""
 
     def registered_name(self, served_as: str) -> str | None:
         """Return our name for a model that we have loaded into TF Serving, given its name there."""
-
-
-Shaper = Callable[[Model, list[Any]], Any]  # from a model and its outputs to a client's result
 
 
 class Client:
@@ -87,7 +85,7 @@ class PythonClient(Client):
         self.load = load
 
     def get_model(self, model_name: str | None = None, model_version: str = LATEST) -> Any:
-        """Return what `load_model` returned for that version."""
+        """Return what `load_model` returned for a version."""
         if self.load is None:
             raise too_early_error()
         return self._source.acquire(model_name, model_version)

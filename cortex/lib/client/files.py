@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from cortex.lib.client.settings import OpenVinoSpec
 from cortex.lib.errors import ModelError
+from cortex.lib.protos.wire import opening
 from cortex.lib.wording import listing, one_line, quote
 
 MLMODEL = "MLmodel"  # the file that describes an MLflow model
@@ -18,7 +19,7 @@ SAVED_MODEL = "saved_model.pb"
 READ_BYTES = 1024**2
 
 # An ONNX tensor names its file in field 13, `external_data`, as the pair ("location", name).
-_ENTRY_TAG = 13 << 3 | 2
+_EXTERNAL_DATA = 13
 _LOCATION_KEY = b"\x0a\x08location\x12"
 _MAX_ENTRY_BYTES = 33 * 1024
 _IR_ROOT = re.compile(rb"<net\s")
@@ -50,7 +51,8 @@ class ModelFiles(Struct, frozen=True):
     def mlflow_flavour(self, *wanted: str, is_required: bool) -> dict[str, Any] | None:
         """Return the settings of the first wanted flavour that the MLmodel file lists.
 
-        Return None if there is no such file, or if it lists none and none `is_required`.
+        Return None if there is no MLmodel file. If it lists no wanted flavour, raise ModelError
+        if `is_required`, and otherwise return None.
         """
         if MLMODEL not in self.names:
             return None
@@ -97,7 +99,7 @@ def is_openvino_ir(path: Path) -> bool:
 
 
 def external_files(graph: Path) -> set[str]:
-    """Return the files in which an ONNX graph or an IR keeps weights, relative to its folder."""
+    """Return the weight files of an ONNX or OpenVINO graph, relative to its folder."""
     if is_openvino_ir(graph):
         return {graph.stem + (".BIN" if graph.suffix == ".XML" else ".bin")}
     if graph.suffix.lower() != ".onnx":
@@ -116,15 +118,9 @@ def _locations(data: bytes) -> Iterator[str]:
     at = 0
     while (at := data.find(_LOCATION_KEY, at + 1)) >= 0:
         after = at + len(_LOCATION_KEY)
-        low, high = data[after : after + 2].ljust(2, b"\0")
+        low, high = data[after : after + 2].ljust(2, b"\0")  # the name's length, as a varint
         length = low if low < 0x80 else low & 0x7F | high << 7
-        start = after + len(_varint(length))
-        header = bytes([_ENTRY_TAG]) + _varint(start + length - at)
+        start = after + (1 if length < 0x80 else 2)
+        header = opening(_EXTERNAL_DATA, start + length - at)
         if 0 < length <= len(data) - start and data[max(at - len(header), 0) : at] == header:
             yield data[start : start + length].decode(errors="replace")
-
-
-def _varint(number: int) -> bytes:
-    if number < 0x80:
-        return bytes([number])
-    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -1,12 +1,13 @@
-"""Works out, from names alone, which of a model folder's files make up each version."""
+"""Finds the models in a folder, and which of its files make up each version of a model."""
 
 import re
 from collections.abc import Collection
+from pathlib import Path
 
 from msgspec import Struct
 
 from cortex.lib.client.files import MLMODEL, visible
-from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES
+from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES, Runtime
 from cortex.lib.errors import ModelError
 from cortex.lib.wording import quote
 
@@ -55,6 +56,40 @@ def numbered_folders(names: Collection[str]) -> list[str]:
     return list(filter(_NUMBER.fullmatch, _top_folders(names)))
 
 
+def model_suffixes(*, pickles: bool = True) -> tuple[str, ...]:
+    """Return the suffixes, in lower case, of the files that some runtime loads."""
+    runtimes = (each for each in RUNTIMES.values() if pickles or not each.is_pickle)
+    return tuple(suffix for runtime in runtimes for suffix in runtime.suffixes)
+
+
+def strip_model_suffix(name: str) -> str:
+    """Return a file's name without the suffix that shows it to be a model."""
+    suffixes = (x for each in RUNTIMES.values() if each.has_suffix(name) for x in each.suffixes)
+    return next((name[: -len(x)] for x in suffixes if name.lower().endswith(x)), name)
+
+
+def is_pickle(name: str) -> bool:
+    """Return whether a file's name shows that loading it would run code."""
+    return any(runtime.is_pickle and runtime.has_suffix(name) for runtime in RUNTIMES.values())
+
+
+def holds_a_model(folder: Path, depth: int = 2) -> bool:
+    """Return whether a local folder has a file, `depth` folders down at most, that must be a model.
+
+    Such a folder is a model even if another server's configuration lies in it.
+    """
+    runtimes = [each for each in RUNTIMES.values() if each.has_distinctive_files]
+    return _has_model_file(folder, depth, runtimes)
+
+
+def may_hold_a_model(folder: Path) -> bool:
+    """Return whether a local folder has a file that some runtime could load."""
+    has_code = any(folder.glob("*.py"))  # beside code, a pickle may be any data
+    return _has_model_file(
+        folder, 2, [x for x in RUNTIMES.values() if not (x.is_pickle and has_code)]
+    )
+
+
 def _top_folders(names: Collection[str]) -> set[str]:
     return {name.partition("/")[0] for name in names if "/" in name}
 
@@ -68,3 +103,11 @@ def _is_model_on_top(names: list[str], top_files: list[str], for_runtime: bool) 
     if for_runtime:  # A pickle beside numbered folders is taken for data.
         return any(each.detect(top_files) for each in RUNTIMES.values() if not each.is_pickle)
     return not all(map(_NOTES.fullmatch, top_files))
+
+
+def _has_model_file(folder: Path, depth: int, runtimes: list[Runtime]) -> bool:
+    return any(
+        path.name == MLMODEL or any(runtime.is_model_file(path) for runtime in runtimes)
+        for level in range(depth + 1)
+        for path in folder.glob("*/" * level + "*")
+    )

@@ -10,8 +10,7 @@ from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.inputs import require_default_signature
 from cortex.lib.tensor.results import has_rows_first
 from cortex.lib.tensor.signature import Signature, TensorType, describe
-from cortex.lib.wording import quote
-from cortex.lib.wording import redact as discreet
+from cortex.lib.wording import quote, redact
 
 _HOW_TO_BATCH = "if no row can affect another's answer, set `batching: on` or pass --batching on"
 
@@ -34,6 +33,7 @@ class Model(ABC):
     has_cycles = False  # true if only a garbage collection frees its memory
 
     def __init__(self, signature: Signature, settings: RuntimeSettings, **binding: bool) -> None:
+        """Build the binder that checks requests. `binding` holds further options of `Binder`."""
         self.signature = signature
         self.binder = Binder(
             signature.inputs,
@@ -51,7 +51,7 @@ class Model(ABC):
         """
 
     def under(self, key: str) -> "Model":
-        """Return the model under the signature that a caller names. Raises UnknownSignature."""
+        """Return the model with the signature that a caller names. Raises UnknownSignature."""
         require_default_signature(key)
         return self
 
@@ -77,17 +77,17 @@ class Model(ABC):
 
 def refused_input(reason: str) -> InputError:
     """Return the error for an input that a model's own library has refused."""
-    return InputError(f"the model refused the input: {discreet(reason)}")
+    return InputError(f"the model refused the input: {redact(reason)}")
 
 
 def why_unbatched(model: Model, *, needs_proof: bool) -> str | None:
     """Return why a model's requests must run one by one, or None if they may be batched.
 
-    Without `needs_proof`, the owner has said that its rows are independent.
+    `needs_proof` is false if the configuration says that the model's rows are independent.
     """
-    by_row = row_inputs(model.signature)
+    batchable = row_inputs(model.signature)
     for field in model.signature.inputs:
-        if field.required and field.name not in by_row:
+        if field.required and field.name not in batchable:
             return f"the input {quote(field.name)} has no open first axis"
     if not needs_proof:
         return None
@@ -109,7 +109,7 @@ def row_inputs(signature: Signature) -> frozenset[str]:
 
 
 def require_rows(outputs: list[Any], signature: Signature, count: int) -> None:
-    """Raise NotByRow unless every output has that many rows, on its first axis."""
+    """Raise NotByRow unless every output has `count` rows, on its first axis."""
     for field, value in zip(signature.outputs, outputs, strict=True):
         if not has_rows_first(field.name, value, signature, count):
             raise NotByRow(f"the output {quote(field.name)} has no row for each row of input")

@@ -41,8 +41,8 @@ CPU, CUDA = "CPU" + _PROVIDER, "CUDA" + _PROVIDER
 # TensorRT and CoreML must be asked for: the first takes minutes to start, and the second may round.
 _GPUS = (CUDA, "ROCM" + _PROVIDER, "MIGraphX" + _PROVIDER, "Dml" + _PROVIDER)
 
-_OWN_POOLS = 4  # the open sessions that have a thread pool of their own, whatever their size
-_LARGE_BYTES = 8 * 2**20  # beside a model of this size, a pool costs little
+_MAX_OWN_POOLS = 4  # how many open sessions get a thread pool of their own, whatever their size
+_LARGE_BYTES = 8 * 2**20  # a model of this size always gets its own pool, which then costs little
 _LOG_FATAL_ONLY = 4
 
 # ONNX Runtime's status prefix, and the C++ file, line and function that it names.
@@ -70,7 +70,7 @@ class OnnxModel(Model):
     platform = "onnx_onnxv1"
 
     def __init__(self, path: Path, files: ModelFiles, settings: RuntimeSettings) -> None:
-        # This comes first, so that two copies of the weights are never in memory at once.
+        # The graph is read before the session opens, so that only one holds the weights at a time.
         self.batching_obstacle = find_obstacle(path)
         self.session = session = _open_session(path, files.source, settings)
         self.provider = session.get_providers()[0]
@@ -98,7 +98,7 @@ class OnnxModel(Model):
     def _dimension_conflict(self, feed: Mapping[str, Any]) -> str | None:
         """Describe two dimensions of one name that differ in size, if the inputs have any.
 
-        This is asked only after a failure, as exporters also give one name to unrelated dimensions.
+        Call this only after a failure, as exporters also give one name to unrelated dimensions.
         """
         seen: dict[str, tuple[str, int]] = {}
         for field in self.signature.inputs:
@@ -206,15 +206,16 @@ class _ThreadPools:
         options = ort.SessionOptions()
         options.log_severity_level = _LOG_FATAL_ONLY  # its error lines would quote callers' data
         options.inter_op_num_threads = 1
-        # Threads may spin between the steps of a run, but not after it, when ours need the cores.
+        # Threads may spin between the steps of a run, but not after it, when others need cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # It is opened by path and not from bytes, so that external weights are found.
-        start = partial(
+        # The graph is opened by path and not from bytes, so that external weights are found.
+        create_session = partial(
             ort.InferenceSession, str(path), options, [(name, dict(x)) for name, x in providers]
         )
         with self._lock:
-            is_early = len(self._with_own_pool) + self._opening < _OWN_POOLS
-            if settings.may_share_threads and not (is_early or self._opening or self._is_shared):
+            has_free_pool = len(self._with_own_pool) + self._opening < _MAX_OWN_POOLS
+            may_start_shared = settings.may_share_threads and not (self._opening or self._is_shared)
+            if may_start_shared and not has_free_pool:
                 ort.set_global_thread_pool_sizes(settings.threads, 1)
                 self._is_shared = True
             is_shared = self._is_shared
@@ -222,11 +223,11 @@ class _ThreadPools:
                 self._opening += 1
         if is_shared:
             options.use_per_session_threads = False
-            return start()
+            return create_session()
         try:
-            has_pool = is_early or _size_with_weights(path) >= _LARGE_BYTES
+            has_pool = has_free_pool or _size_with_weights(path) >= _LARGE_BYTES
             options.intra_op_num_threads = settings.threads if has_pool else 1
-            session = start()
+            session = create_session()
             if has_pool:
                 with self._lock:
                     self._with_own_pool.add(session)
@@ -260,10 +261,13 @@ def _load_problem(path: Path, error: Exception) -> str:
 
 
 def _reason(error: Exception) -> str:
+    """Return an error's message on one line, without ONNX Runtime's source locations."""
     return one_line(_INTERNALS.sub("", str(error)))
 
 
 def _read_signature(session: Any, *, has_rows_first: bool) -> Signature:
+    """Return a session's signature. An initializer that may be overridden is an optional input."""
+
     def fields(nodes: list[Any], narrow: tuple[str, ...], required: bool = True) -> list[Field]:
         return [
             Field(
@@ -282,7 +286,10 @@ def _read_signature(session: Any, *, has_rows_first: bool) -> Signature:
 
 
 def _parse_type(text: str, shape: Shape | None = None, narrow: tuple[str, ...] = ()) -> ValueType:
-    """Read one of ONNX Runtime's type strings, such as "seq(map(int64,tensor(float)))"."""
+    """Read one of ONNX Runtime's type strings, such as "seq(map(int64,tensor(float)))".
+
+    A tensor whose type is among `narrow` is held as float32.
+    """
     outer, _, inner = text.removesuffix(")").partition("(")
     if outer == "optional":
         return _parse_type(inner, shape, narrow)

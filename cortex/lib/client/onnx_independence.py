@@ -46,7 +46,7 @@ def follow_rows(graph: Any) -> dict[str, Value]:
     for node in _in_order(graph.node):
         try:
             values.update(zip(node.output, _outputs(node, values), strict=False))
-        # The last three come from a node that is malformed, which ONNX Runtime then refuses.
+        # The built-in errors come from a malformed node, which ONNX Runtime then refuses.
         except (Unproven, LookupError, ArithmeticError, ValueError):
             name = f" (node {quote(node.name)})" if node.name else ""
             problem = f"the operator {quote(node.op_type)}{name} is not known to keep rows apart"
@@ -63,12 +63,15 @@ def _input(declared: Any) -> Value:
 
 def _in_order(nodes: Any) -> list[Any]:
     """Sort the nodes so that each follows its inputs, as some exporters do not."""
-    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    needs = {at: [makers[x] for x in node.input if x in makers] for at, node in enumerate(nodes)}
+    producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        at: [producers[x] for x in node.input if x in producers] for at, node in enumerate(nodes)
+    }
     return [nodes[at] for at in TopologicalSorter(needs).static_order()]
 
 
 def _outputs(proto: Any, values: dict[str, Value]) -> list[Value]:
+    """Describe a node's outputs by its operator's rule. Raises Unproven."""
     rule = RULES_BY_DOMAIN.get(proto.domain, {}).get(proto.op_type)
     if rule is None:
         raise Unproven
@@ -81,6 +84,6 @@ def _outputs(proto: Any, values: dict[str, Value]) -> list[Value]:
     outputs = outputs if isinstance(outputs, list) else [outputs]
     must_keep_rows = node.operator != "Shape" and any(value.has_rows for value in node.given)
     for output in outputs:
-        require(output.has_rows or not must_keep_rows)  # Otherwise it has merged them.
-        require(output.shape.count(ROWS) <= 1)  # Otherwise it has paired them with each other.
+        require(output.has_rows or not must_keep_rows)  # or the operator has merged the rows
+        require(output.shape.count(ROWS) <= 1)  # or it has paired the rows with each other
     return outputs

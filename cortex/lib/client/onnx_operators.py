@@ -30,7 +30,7 @@ from cortex.lib.client.onnx_values import (
 )
 
 _TO_THE_END = 2**31 - 1  # Exporters write this, or more, for a slice with no end.
-ALL = range(2**31)
+_ALL_INPUTS = range(2**31)
 
 
 class Rule(Struct, frozen=True):
@@ -45,9 +45,6 @@ class Rule(Struct, frozen=True):
     row_count: Container[int] = ()  # the inputs that may be shapes that hold the number of rows
 
 
-# The operators below compute: those of networks, and those of ai.onnx.ml.
-
-
 def _elementwise(node: Node) -> Value:
     return Value(broadcast(*(each.shape for each in node.given)))
 
@@ -56,13 +53,14 @@ def _integer_arithmetic(node: Node) -> Value:
     """Describe an elementwise result with its items, as exporters compute shapes this way."""
     result = _elementwise(node)
     if is_small(result.shape) and all(each.items for each in node.given):
-        compute = np.frompyfunc(partial(_item, node.operator), len(node.given), 1)
+        compute = np.frompyfunc(partial(_compute_item, node.operator), len(node.given), 1)
         return of_array(compute(*(each.array() for each in node.given)))
     require(not any(each.has_row_count for each in node.given))
     return result
 
 
-def _item(operator: str, *operands: Size) -> Size:
+def _compute_item(operator: str, *operands: Size) -> Size:
+    """Return one item of the result of Add, Sub, Mul, Equal or Where, or None if not known."""
     first, second = operands[:2]
     if operator == "Where" and first is not None:
         return second if first else operands[2]
@@ -121,7 +119,7 @@ def _arg_extreme(node: Node) -> Value:
 
 
 def _top_k(node: Node) -> list[Value]:
-    count = node.given[1].listed()[0] if len(node.given) > 1 else node.integer("k", 0)
+    count = node.given[1].flat_items()[0] if len(node.given) > 1 else node.integer("k", 0)
     return [Value(replaced(node.shape, node.axis(node.integer("axis", -1)), count))] * 2
 
 
@@ -244,14 +242,11 @@ def _array_feature_extractor(node: Node) -> Value:
     return Value((*(source.shape[:-1] or (1,)), product(indices.shape)))
 
 
-# The operators below move or select values, or make shapes.
-
-
 def _identity(node: Node) -> Value:
     return node.given[0]
 
 
-def _literal(node: Node) -> Value:
+def _constant_node(node: Node) -> Value:
     ((name, attribute),) = node.attributes.items()
     if name == "value":
         return constant(attribute.t)
@@ -276,13 +271,13 @@ def _shape_of(node: Node) -> Value:
 
 
 def _constant_of_shape(node: Node) -> Value:
-    shape, fill = node.given[0].listed(), node.attributes.get("value")
+    shape, fill = node.given[0].flat_items(), node.attributes.get("value")
     items = fill and is_small(shape) and constant(fill.t).items
     return of_array(np.full(known(shape), items[0], object)) if items else Value(shape)
 
 
 def _expand(node: Node) -> Value:
-    return Value(broadcast(node.shape, node.given[1].listed()))
+    return Value(broadcast(node.shape, node.given[1].flat_items()))
 
 
 def _number_range(node: Node) -> Value:
@@ -291,7 +286,7 @@ def _number_range(node: Node) -> Value:
 
 def _reshape(node: Node) -> Value:
     """Describe a Reshape, which keeps the rows if as many elements lie before their axis."""
-    source, target = node.shape, node.given[1].listed()
+    source, target = node.shape, node.given[1].flat_items()
     if not node.integer("allowzero", 0):
         target = tuple(source[at] if size == 0 else size for at, size in enumerate(target))
     if -1 in target:
@@ -401,6 +396,7 @@ def _pad(node: Node) -> Value:
 
 
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
+    """Return a table that gives one rule to each of the space-separated operators."""
     return dict.fromkeys(names.split(), rule)
 
 
@@ -416,9 +412,11 @@ _REDUCTIONS = """
 """
 
 _STANDARD = {
-    **_each(_ELEMENTWISE, Rule(_elementwise, ALL)),
+    **_each(_ELEMENTWISE, Rule(_elementwise, _ALL_INPUTS)),
     **_each(_REDUCTIONS, Rule(_reduce)),
-    **_each("Add Equal Mul Sub Where", Rule(_integer_arithmetic, ALL, row_count=ALL)),
+    **_each(
+        "Add Equal Mul Sub Where", Rule(_integer_arithmetic, _ALL_INPUTS, row_count=_ALL_INPUTS)
+    ),
     **_each("ArgMax ArgMin", Rule(_arg_extreme)),
     **_each("AveragePool MaxPool", Rule(_pool)),
     **_each("DequantizeLinear QuantizeLinear", Rule(_quantize)),
@@ -428,21 +426,21 @@ _STANDARD = {
     **_each("LayerNormalization LpNormalization", Rule(_normalization)),
     "BatchNormalization": Rule(_batch_normalization),
     "Cast": Rule(_cast, row_count=(0,)),
-    "Concat": Rule(_concat, ALL, row_count=ALL),
-    "Constant": Rule(_literal),
+    "Concat": Rule(_concat, _ALL_INPUTS, row_count=_ALL_INPUTS),
+    "Constant": Rule(_constant_node),
     "ConstantOfShape": Rule(_constant_of_shape, (), row_count=(0,)),
     "Conv": Rule(_convolution),
     "ConvTranspose": Rule(_transposed_convolution),
     "Dropout": Rule(_dropout),
     "Expand": Rule(_expand, row_count=(1,)),
     "Flatten": Rule(_flatten),
-    "Gather": Rule(_gather, ALL, row_count=(0,)),
-    "Gemm": Rule(_gemm, ALL),
+    "Gather": Rule(_gather, _ALL_INPUTS, row_count=(0,)),
+    "Gemm": Rule(_gemm, _ALL_INPUTS),
     "Identity": Rule(_identity, row_count=(0,)),
-    "MatMul": Rule(_matmul, ALL),
+    "MatMul": Rule(_matmul, _ALL_INPUTS),
     "Pad": Rule(_pad),
     "Range": Rule(_number_range, ()),
-    "Reshape": Rule(_reshape, row_count=ALL),
+    "Reshape": Rule(_reshape, row_count=_ALL_INPUTS),
     "Shape": Rule(_shape_of, row_count=(0,)),
     "Slice": Rule(_slice_of, row_count=(0,)),
     "Split": Rule(_split),
@@ -459,8 +457,8 @@ _MACHINE_LEARNING = {
         "LinearRegressor SVMRegressor TreeEnsemble TreeEnsembleRegressor",
         Rule(_regressor),
     ),
-    "ArrayFeatureExtractor": Rule(_array_feature_extractor, ALL),
-    "FeatureVectorizer": Rule(_feature_vectorizer, ALL),
+    "ArrayFeatureExtractor": Rule(_array_feature_extractor, _ALL_INPUTS),
+    "FeatureVectorizer": Rule(_feature_vectorizer, _ALL_INPUTS),
     "LinearClassifier": Rule(_linear_classifier),
     "OneHotEncoder": Rule(_one_hot_encoder),
     "SVMClassifier": Rule(_svm_classifier),

@@ -54,14 +54,14 @@ class Value(Struct, frozen=True):
     def has_row_count(self) -> bool:
         return ROWS in (self.items or ())
 
-    def listed(self) -> Sizes:
+    def flat_items(self) -> Sizes:
         """Return the items of a small tensor, with None for each that is not known."""
         require(is_small(self.shape))
         return self.items or (None,) * math.prod(known(self.shape))
 
     def array(self) -> Any:
-        """Return those items as a NumPy array of the tensor's shape."""
-        return np.array(self.listed(), object).reshape(known(self.shape))
+        """Return the items of a small tensor as a NumPy array of its shape."""
+        return np.array(self.flat_items(), object).reshape(known(self.shape))
 
 
 def of_array(items: Any) -> Value:
@@ -83,7 +83,7 @@ def constant(tensor: Any) -> Value:
         return Value(shape)
     raw = np.frombuffer(tensor.raw_data, "<i4" if tensor.data_type == INT32 else "<i8")
     items = (*raw.tolist(), *tensor.int32_data, *tensor.int64_data)
-    return Value(shape, items or None)  # They may be in another file.
+    return Value(shape, items or None)  # None: the items are in an external file
 
 
 class Node:
@@ -110,19 +110,19 @@ class Node:
         if name in self.attributes:
             return tuple(self.attributes[name].ints)
         value = self.inputs[position] if position and position < len(self.inputs) else None
-        return () if value is None else value.listed()
+        return () if value is None else value.flat_items()
 
     def integers(self, name: str, position: int | None = None) -> list[int]:
-        """Return such a list, all of whose items must be known."""
+        """Return a list as `argument` does, or raise Unproven if an item is not known."""
         return known(self.argument(name, position))
 
     def length(self, *names: str) -> int:
-        """Return how many items the list attributes of those names have in all."""
+        """Return how many items the named list attributes have in all."""
         lists = (self.attributes[name] for name in names if name in self.attributes)
         return sum(len(each.ints) + len(each.floats) + len(each.strings) for each in lists)
 
     def axis(self, axis: int) -> int:
-        """Return an axis of the first input, counted from 0. It must not be that of the rows."""
+        """Return an axis of the first input, counted from 0. Raises Unproven for the rows' axis."""
         require(self.shape[axis] is not ROWS)
         return axis % len(self.shape)
 
@@ -135,7 +135,7 @@ def known(sizes: Sequence[Size]) -> list[int]:
 
 
 def product(sizes: Sequence[Size]) -> Size:
-    """Return the size of one axis made of those. The rows may merge only with axes of size 1."""
+    """Return the size of axes that are merged. The rows may merge only with axes of size 1."""
     factors = [size for size in sizes if size != 1]
     if ROWS in factors:
         require(len(factors) == 1)
@@ -150,7 +150,7 @@ def total(sizes: Sequence[Size]) -> Size:
 
 
 def replaced(shape: Sizes, axis: int, *sizes: Size) -> Sizes:
-    """Return the shape with any number of axes in place of one."""
+    """Return the shape with `sizes`, of any number, in place of the size at `axis`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 

@@ -1,6 +1,7 @@
 """Runs models in OpenVINO, and holds the `openvino_client` that predictors are given.
 
 The settings of a model (batch_size, shape, layout ...) mean what they do in OpenVINO Model Server.
+An IR is OpenVINO's own format: an .xml graph with a .bin file of weights.
 """
 
 import json
@@ -31,8 +32,7 @@ from cortex.lib.tensor.signature import (
     format_shape,
     shape_mismatch,
 )
-from cortex.lib.wording import listing, one_line, quote, suggest
-from cortex.lib.wording import redact as discreet
+from cortex.lib.wording import listing, one_line, quote, redact, suggest
 
 ov = RUNTIMES["openvino"].import_library()
 
@@ -40,12 +40,12 @@ T = TypeVar("T")
 InputExtents = tuple[Extents | None, ...]  # what a network is compiled for; None is any rank
 InputShapes = tuple[tuple[int, ...], ...]  # what one request has
 
-MAX_COMPILED = 4  # the shapes that a version keeps under `auto`, beside the one it was loaded with
-MAX_CHECKED = 16384  # the shapes that a compiled network remembers to be valid
+_MAX_RECOMPILED = 4  # the networks that a version keeps under `auto`, beside its initial one
+_MAX_CHECKED_SHAPES = 16384  # how many valid shapes a compiled network remembers
 
-_OPEN = (-1, -1)
+_OPEN = (-1, -1)  # the extent of an axis that may have any size
 # OpenVINO would otherwise choose bfloat16 or float16, and quantise on the fly, where it can.
-_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
+_FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
 _INT32 = np.iinfo(np.int32)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DTYPES = {"boolean": "bool", "f16": "float16", "f32": "float32", "f64": "float64"}
@@ -67,19 +67,21 @@ class OpenVinoModel(Model):
         spec = files.openvino
         self._core, self._device = _core(settings.threads), spec.target_device
         properties = json.loads(spec.plugin_config)
-        self._properties = properties if properties.keys() & _EXACT else _EXACT | properties
-        self._opens_batch = True  # so that a change of batch size needs no compiling
+        self._properties = (
+            properties if properties.keys() & _FULL_PRECISION else _FULL_PRECISION | properties
+        )
+        self._has_open_batch = True  # so that a change of batch size needs no compiling
         try:
             network, renamed = _read_network(self._core, path), _read_mapping(files)
             self._names = _public_names(network, "inputs", renamed)
             output_names = _public_names(network, "outputs", renamed)
             self._network = _with_layouts(network, self._names, output_names, spec)
             self._inputs = _plan_inputs(self._network, self._names, spec)
-            self._first_extents, reshaped, self.first = self._compile_first(path)
+            self._initial_extents, reshaped, self.initial = self._compile_initial(path)
             super().__init__(self._read_signature(reshaped, output_names), settings)
         except ModelError as error:
             raise ModelError(f"{files.source}: {error}") from None
-        devices = self.first.compiled.get_property("EXECUTION_DEVICES")  # which AUTO has chosen
+        devices = self.initial.compiled.get_property("EXECUTION_DEVICES")  # which AUTO has chosen
         self.provider = f"OpenVINO {devices if isinstance(devices, str) else ','.join(devices)}"
         self._is_auto = any(each.auto_axes for each in self._inputs)
         self._run_limit = threading.Semaphore(spec.nireq) if spec.nireq else None
@@ -96,14 +98,14 @@ class OpenVinoModel(Model):
         with self._run_limit:
             return compiled.run(arrays)
 
-    def _compile_first(self, path: Path) -> tuple[InputExtents, Any, "_CompiledNetwork"]:
+    def _compile_initial(self, path: Path) -> tuple[InputExtents, Any, "_CompiledNetwork"]:
         """Compile the network with an `auto` batch axis open, or fixed if the device refuses."""
         configured = tuple(each.extents for each in self._inputs)
         if (opened := self._extents_for(None)) != configured:
             with suppress(RuntimeError):
                 network = _reshaped(self._network, opened)
                 return opened, network, self._compile(network)
-            self._opens_batch = False
+            self._has_open_batch = False
         try:
             network = _reshaped(self._network, configured)
         except RuntimeError as error:
@@ -119,12 +121,12 @@ class OpenVinoModel(Model):
         return _CompiledNetwork(self._core, network, self._device, self._properties)
 
     def _extents_for(self, shapes: InputShapes | None) -> InputExtents:
-        """Return what to compile for a request of those shapes, or for none yet."""
+        """Return the extents to compile for a request's shapes, or with None, at loading."""
         planned: list[Extents | None] = []
         for at, each in enumerate(self._inputs):
             extents = list(each.extents or ())
             for axis in each.auto_axes:
-                if axis == each.batch_axis and self._opens_batch:
+                if axis == each.batch_axis and self._has_open_batch:
                     extents[axis] = _OPEN
                 elif shapes and extents[axis] != _OPEN:
                     extents[axis] = shapes[at][axis], shapes[at][axis]
@@ -132,12 +134,13 @@ class OpenVinoModel(Model):
         return tuple(planned)
 
     def _read_signature(self, network: Any, output_names: list[str]) -> Signature:
+        """Return the signature that callers see, in which every `auto` axis is open."""
         inputs = [
             x.extents and tuple(_OPEN if at in x.auto_axes else e for at, e in enumerate(x.extents))
             for x in self._inputs
         ]
         outputs = [_extents_of(port) for port in network.outputs]
-        if tuple(inputs) != self._first_extents:  # Compiling again may change any output's shape.
+        if tuple(inputs) != self._initial_extents:  # Compiling again may change any output's shape.
             outputs = [extents and (_OPEN,) * len(extents) for extents in outputs]
         return Signature(
             tuple(map(_field, self._names, network.inputs, inputs)),
@@ -161,9 +164,12 @@ class OpenVinoModel(Model):
             raise InputError(f"input {quote(self._names[at])}: {problem}")
 
     def _compiled_for(self, shapes: InputShapes) -> "_CompiledNetwork":
-        wanted = self._extents_for(shapes) if self._is_auto else self._first_extents
+        """Return a network that takes these shapes, compiling one if needed. Raises InputError."""
+        wanted = self._extents_for(shapes) if self._is_auto else self._initial_extents
         try:
-            compiled = self.first if wanted == self._first_extents else self._recompiled.get(wanted)
+            compiled = (
+                self.initial if wanted == self._initial_extents else self._recompiled.get(wanted)
+            )
             if compiled is None:
                 with self._compiling:
                     compiled = self._recompiled.get(wanted) or self._recompile(wanted)
@@ -171,12 +177,12 @@ class OpenVinoModel(Model):
         except RuntimeError as error:
             pairs = zip(self._names, shapes, strict=True)
             got = ", ".join(f"{quote(name)} {format_shape(shape)}" for name, shape in pairs)
-            raise InputError(f"the model cannot take {got}: {discreet(_reason(error))}") from None
+            raise InputError(f"the model cannot take {got}: {redact(_reason(error))}") from None
         return compiled
 
     def _recompile(self, extents: InputExtents) -> "_CompiledNetwork":
         self._recompiled[extents] = compiled = self._compile(_reshaped(self._network, extents))
-        if len(self._recompiled) > MAX_COMPILED:
+        if len(self._recompiled) > _MAX_RECOMPILED:
             del self._recompiled[next(iter(self._recompiled))]
         return compiled
 
@@ -186,7 +192,7 @@ class OpenVinoClient(ModelClient):
 
     def get_model(self, model_name: str | None = None, model_version: str = LATEST) -> Any:
         """Return a version's `openvino.CompiledModel`, in the shapes that it was loaded with."""
-        return self._source.acquire(model_name, model_version).first.compiled
+        return self._source.acquire(model_name, model_version).initial.compiled
 
 
 class _CompiledNetwork:
@@ -199,10 +205,10 @@ class _CompiledNetwork:
         self._is_static = all(port.partial_shape.is_static for port in network.inputs)
         self._outputs = range(len(network.outputs))
         self._idle = [self.compiled.create_infer_request()]  # pop and append need no lock
-        # A check would hold the input to both branches, though only one of them runs.
+        # `check` would require the input to fit both branches of an If, though only one runs.
         has_branches = any(each.get_type_name() == "If" for each in network.get_ops())
-        self._checking = threading.Lock()  # guards _copy, and changes to _checked
-        self._copy = None if self._is_static or has_branches else network.clone()
+        self._checking = threading.Lock()  # guards _network_to_check, and changes to _checked
+        self._network_to_check = None if self._is_static or has_branches else network.clone()
         self._checked: set[InputShapes] = set()
 
     def check(self, shapes: InputShapes) -> None:
@@ -210,13 +216,15 @@ class _CompiledNetwork:
 
         Where a size is open, the CPU plugin would multiply matrices that do not fit.
         """
-        if self._copy is None or shapes in self._checked:
+        if self._network_to_check is None or shapes in self._checked:
             return
         with self._checking:
-            for parameter, shape in zip(self._copy.get_parameters(), shapes, strict=True):
+            for parameter, shape in zip(
+                self._network_to_check.get_parameters(), shapes, strict=True
+            ):
                 parameter.set_partial_shape(ov.PartialShape(list(shape)))
-            self._copy.validate_nodes_and_infer_types()
-            if len(self._checked) >= MAX_CHECKED:
+            self._network_to_check.validate_nodes_and_infer_types()
+            if len(self._checked) >= _MAX_CHECKED_SHAPES:
                 self._checked.clear()
             self._checked.add(shapes)
 
@@ -233,7 +241,7 @@ class _CompiledNetwork:
             tensor.data[...] = array
         request.infer(share_outputs=True)
         outputs = [request.get_output_tensor(at).data.copy() for at in self._outputs]
-        self._idle.append(request)  # One that has failed is not used again.
+        self._idle.append(request)  # not reached after a failure, so that request is dropped
         return outputs
 
 
@@ -242,7 +250,7 @@ class _InputPlan(Struct, frozen=True):
 
     extents: Extents | None  # None: any rank
     batch_axis: int
-    auto_axes: frozenset[int]  # those whose size follows the request
+    auto_axes: frozenset[int]  # the axes whose size follows the request
 
 
 @cache
@@ -256,6 +264,7 @@ def _core(threads: int) -> Any:
 
 
 def _reason(error: Exception) -> str:
+    """Return an error's message on one line, without OpenVINO's source locations."""
     return one_line(_INTERNALS.sub("", str(error)))
 
 
@@ -302,7 +311,7 @@ def _read_mapping(files: ModelFiles) -> dict[str, dict[str, str]]:
 
 
 def _public_names(network: Any, side: str, mapping: dict[str, dict[str, str]]) -> list[str]:
-    """Return what callers call the "inputs" or "outputs". A tensor has any number of own names."""
+    """Return the names that callers use for the "inputs" or the "outputs", after renaming."""
     renamed = mapping.get(side, {})
     public, unused = [], set(renamed)
     for at, port in enumerate(getattr(network, side)):
@@ -375,7 +384,7 @@ def _batch_axis(port: Any, rank: int) -> int:
 
 
 def _reshaped(network: Any, inputs: InputExtents) -> Any:
-    """Return a copy, which shares its weights, with those input shapes. Raises RuntimeError."""
+    """Return a copy, which shares its weights, with new input shapes. Raises RuntimeError."""
     copy = network.clone()
     changes = {
         at: ov.PartialShape([ov.Dimension(*extent) for extent in extents])

@@ -34,10 +34,11 @@ from cortex.lib.tensor.signature import Field, OpaqueType, Signature, ValueType
 from cortex.lib.wording import one_line, quote, suggest
 
 _EXTRAS = {"joblib": "sklearn", "sklearn": "sklearn", "pandas": "sklearn", "mlflow": "mlflow"}
+_ESTIMATOR_FLAVOURS = ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm")
 _ANY = OpaqueType("any")  # the type of an output that nothing declares
 _COLUMN_DTYPES = {"boolean": "bool", "integer": "int32", "long": "int64", "string": "object"}
 _COLUMN_DTYPES |= {"float": "float32", "double": "float64"}
-# The key of MLflow's `params` in a feed. It is no input's name, so such a call joins no batch.
+# The key of MLflow's `params` in a feed. No input has this name, so the call is not batched.
 _PARAMS = "\0params"
 # Clients of the Open Inference Protocol put these among a request's parameters for the server.
 _SERVER_PARAMETERS = {
@@ -93,9 +94,9 @@ class PyfuncModel(TableModel):
     def __init__(self, model: Any, settings: RuntimeSettings) -> None:
         schema = model.metadata.get_input_schema()
         inputs = _fields(schema, INPUT)
-        if odd := next((field for field in inputs if field.type is _ANY), None):
+        if unsupported := next((field for field in inputs if field.type is _ANY), None):
             raise ModelError(
-                f"the input {quote(odd.name)} is not of numbers, booleans or text; "
+                f"the input {quote(unsupported.name)} is not of numbers, booleans or text; "
                 "load the model in a PythonPredictor"
             )
         declared = _fields(model.metadata.get_output_schema(), PREDICTION)
@@ -107,11 +108,7 @@ class PyfuncModel(TableModel):
         super().__init__(signature, settings, [x.name for x in inputs] if self._is_table else [])
         if params := model.metadata.get_params_schema():
             self.binder = _ParamsBinder(self.binder, params)
-        if (flavour := model.loader_module) in (
-            "mlflow.sklearn",
-            "mlflow.xgboost",
-            "mlflow.lightgbm",
-        ):
+        if (flavour := model.loader_module) in _ESTIMATOR_FLAVOURS:
             self.batching_obstacle = find_obstacle(model.get_raw_model())
         else:
             self.batching_obstacle = f"a model of {quote(flavour)} is not known to keep rows apart"
@@ -129,7 +126,7 @@ class PyfuncModel(TableModel):
 
 
 def _fields(schema: Any, unnamed: str) -> tuple[Field, ...]:
-    """Return the fields of an MLflow schema. Those with no name are called after `unnamed`."""
+    """Return the fields of an MLflow schema. `unnamed` is the stem for any that lack a name."""
     columns = schema.inputs if schema else []
     return tuple(
         Field(

@@ -1,18 +1,19 @@
-"""The table of the kinds of model that the server can run, and how a model's files choose one.
+"""Lists the kinds of model that the server can run, and chooses one from a model's files.
 
-To add a kind, write a file with a subclass of `Model`, and add a row to `RUNTIMES`:
+To add a kind, write a file with a subclass of `Model`, and add a row to `_TABLE` below:
 
     Runtime("toy", "Toy", "cortex.lib.client.toy:ToyModel", (".toy",), library="toylib")
 
-A kind that takes more than a suffix to recognise overrides `candidates` or `locate`, as those
-below do. The table names code by strings, so importing it loads no model library, nor NumPy.
+tests/support/toy_runtime.py is a whole example. A subclass of `Runtime` is needed only by a kind
+that a suffix cannot identify, such as a folder or a pair of files. The table names code by strings,
+so importing it loads no model library, nor NumPy.
 """
 
 import os
 import posixpath
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,7 +27,7 @@ from cortex.lib.client.files import MLMODEL, SAVED_MODEL, ModelFiles, is_openvin
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import PICKLE_WARNING, ModelError
 from cortex.lib.log import logger
-from cortex.lib.processes import limit_malloc_arenas as make_no_more_heaps
+from cortex.lib.processes import limit_malloc_arenas
 from cortex.lib.wording import listing, quote
 
 if TYPE_CHECKING:  # it imports NumPy
@@ -52,9 +53,10 @@ class Runtime(Struct, frozen=True):
     telemetry_opt_out: str | None = None  # an environment variable, to be set to 1
     has_distinctive_files: bool = True  # false if data that is no model has the same suffixes
     is_pickle: bool = False  # loading it runs code, so it needs --allow-pickle
-    description: str = "its model"  # These three go into error messages.
-    expected: str | None = None
-    advice: str = "convert the model"
+    # For error messages:
+    description: str = "its model"
+    expected: str | None = None  # the files to look for, if the suffixes do not say it well
+    advice: str = "convert the model"  # for a folder that lacks those files
 
     @property
     def predictor_class(self) -> str:
@@ -78,7 +80,7 @@ class Runtime(Struct, frozen=True):
         return self.has_suffix(path.name)
 
     def candidates(self, names: Collection[str]) -> list[str]:
-        """Return those of a version's files that could each be the model."""
+        """Return the files of a version that could be the model."""
         return sorted(filter(self.has_suffix, visible(names)))
 
     def detect(self, names: Collection[str]) -> bool:
@@ -144,6 +146,7 @@ class Runtime(Struct, frozen=True):
         )
 
     def _no_model_error(self, files: ModelFiles) -> ModelError:
+        """Return the error for a version with no model, with advice that fits the files it has."""
         advice, other = self.advice, detect_runtime([files.names])
         if any(name.lower().endswith(_KERAS_SUFFIXES) for name in files.names):
             advice = 'write a SavedModel with Keras\'s model.export("folder")'
@@ -158,7 +161,7 @@ class Runtime(Struct, frozen=True):
         )
 
 
-class _Onnx(Runtime, frozen=True):
+class _OnnxRuntime(Runtime, frozen=True):
     """An ONNX graph, which may be the `onnx` flavour of an MLflow model."""
 
     def locate(self, files: ModelFiles) -> str:
@@ -169,7 +172,7 @@ class _Onnx(Runtime, frozen=True):
         return files.mlflow_path(flavour.get("data", "model.onnx"))
 
 
-class _TensorFlow(Runtime, frozen=True):
+class _TensorFlowRuntime(Runtime, frozen=True):
     """A SavedModel, which may be the `tensorflow` or `keras` flavour of an MLflow model."""
 
     @property
@@ -191,6 +194,7 @@ class _TensorFlow(Runtime, frozen=True):
             name = files.mlflow_path(*parts, SAVED_MODEL)
         elif flavour is not None or SAVED_MODEL not in files.names:
             raise self._no_model_error(files)
+        # Each shard's name says how many shards there are. They come with an index, or not at all.
         inside = [each.removeprefix(name.removesuffix(SAVED_MODEL)) for each in files.names]
         shards = [int(match[1]) for match in map(_VARIABLES_SHARD.fullmatch, inside) if match]
         if (_VARIABLES_INDEX in inside) != bool(shards) or len(shards) < min(shards, default=0):
@@ -200,7 +204,7 @@ class _TensorFlow(Runtime, frozen=True):
     def require(self, settings: RuntimeSettings, source: str) -> Runtime:
         if find_spec("tensorflow"):
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-            make_no_more_heaps()  # or each new version would leave the old weights in another heap
+            limit_malloc_arenas()  # or each old version's weights would stay in another arena
             return self
         install = f"{sys.executable} -m pip install 'cortex-serve[tensorflow]'"
         if address := settings.foreign_tf_serving:
@@ -221,7 +225,7 @@ def saved_model_flavour(files: ModelFiles) -> dict[str, Any] | None:
     return files.mlflow_flavour("tensorflow", "keras", is_required=SAVED_MODEL not in files.names)
 
 
-class _OpenVino(Runtime, frozen=True):
+class _OpenVinoRuntime(Runtime, frozen=True):
     """An OpenVINO IR, which is an .xml file with a .bin file of the same name, or an ONNX graph."""
 
     def is_model_file(self, path: Path) -> bool:
@@ -239,11 +243,11 @@ class _OpenVino(Runtime, frozen=True):
     def require(self, settings: RuntimeSettings, source: str) -> Runtime:
         if settings.may_replace_openvino and not find_spec("openvino"):
             logger.warning("OpenVINO is not installed, so ONNX Runtime runs the .onnx models")
-            return _OnnxForOpenVino(**asdict(RUNTIMES["onnx"]))
+            return _OpenVinoFallback(**asdict(RUNTIMES["onnx"]))
         return super().require(settings, source)
 
 
-class _OnnxForOpenVino(_Onnx, frozen=True):
+class _OpenVinoFallback(_OnnxRuntime, frozen=True):
     """ONNX Runtime in the place of OpenVINO. It refuses a model that needs the real one."""
 
     def locate(self, files: ModelFiles) -> str:
@@ -261,7 +265,7 @@ class _OnnxForOpenVino(_Onnx, frozen=True):
         return super().locate(files)
 
 
-class _Python(Runtime, frozen=True):
+class _PythonRuntime(Runtime, frozen=True):
     """A pickled estimator or an MLflow pyfunc model. A PythonPredictor loads its models itself."""
 
     @property
@@ -280,7 +284,7 @@ class _Python(Runtime, frozen=True):
 
 # Where a version has the files of several runtimes, the earlier row wins.
 _TABLE = (
-    _Onnx(
+    _OnnxRuntime(
         "onnx",
         "ONNX",
         "cortex.lib.client.onnx:OnnxModel",
@@ -292,7 +296,7 @@ _TABLE = (
         description="an ONNX model",
         advice="export the model to ONNX",
     ),
-    _TensorFlow(
+    _TensorFlowRuntime(
         "tensorflow",
         "TensorFlow",
         "cortex.lib.client.tensorflow:SavedModel",
@@ -305,7 +309,7 @@ _TABLE = (
         expected=SAVED_MODEL,
         advice="export the model as a SavedModel",
     ),
-    _OpenVino(
+    _OpenVinoRuntime(
         "openvino",
         "OpenVINO",
         "cortex.lib.client.openvino:OpenVinoModel",
@@ -319,7 +323,7 @@ _TABLE = (
         expected=".xml and .bin pair or .onnx file",
         advice="convert the model with ovc",
     ),
-    _Python(
+    _PythonRuntime(
         "python",
         "Python",
         "cortex.lib.client.pickles:load_pickle",
@@ -358,60 +362,14 @@ def detect_runtime(
     recognised = []
     for names in versions:
         matches = [x for x in runtimes if x.detect(names)]
-        # A model that lacks only its other files counts, so that the error says what is missing.
+        # An .xml file with no .bin file counts too, so that the error can say what is missing.
         if not matches and names:
-            unclear = (x for x in runtimes if not x.has_distinctive_files)
-            matches = [x for x in unclear if all(map(x.has_suffix, names))]
+            ambiguous = (x for x in runtimes if not x.has_distinctive_files)
+            matches = [x for x in ambiguous if all(map(x.has_suffix, names))]
         if runtime := next(filter(is_allowed, matches), None):
             found.add(runtime)
             recognised.append(names)
     # Prefer a runtime that can run them all. A pickle beside another model is only its data.
     ordered = [x for x in runtimes if x in found]
-    universal = [x for x in ordered if not x.is_pickle and all(map(x.detect, recognised))]
-    return next(iter(universal or ordered), None)
-
-
-def model_suffixes(*, pickles: bool = True) -> tuple[str, ...]:
-    """Return the suffixes, in lower case, of the files that some runtime loads."""
-    runtimes = (each for each in RUNTIMES.values() if pickles or not each.is_pickle)
-    return tuple(suffix for runtime in runtimes for suffix in runtime.suffixes)
-
-
-def strip_model_suffix(name: str) -> str:
-    """Return a file's name without the suffix that shows it to be a model."""
-    suffixes = (x for each in RUNTIMES.values() if each.has_suffix(name) for x in each.suffixes)
-    return next((name[: -len(x)] for x in suffixes if name.lower().endswith(x)), name)
-
-
-def is_pickle(name: str) -> bool:
-    """Return whether a file's name shows that loading it would run code."""
-    return any(runtime.is_pickle and runtime.has_suffix(name) for runtime in RUNTIMES.values())
-
-
-def holds_a_model(folder: Path, depth: int = 2) -> bool:
-    """Return whether a local folder has a file, `depth` folders down at most, that must be a model.
-
-    Such a folder is a model even if another server's configuration lies in it.
-    """
-    runtimes = [each for each in RUNTIMES.values() if each.has_distinctive_files]
-    return _has_model_file(folder, depth, runtimes)
-
-
-def may_hold_a_model(folder: Path) -> bool:
-    """Return whether a local folder has a file that some runtime could load."""
-    has_code = any(folder.glob("*.py"))  # beside code, a pickle may be any data
-    return _has_model_file(
-        folder, 2, [x for x in RUNTIMES.values() if not (x.is_pickle and has_code)]
-    )
-
-
-def _has_model_file(folder: Path, depth: int, runtimes: list[Runtime]) -> bool:
-    return any(
-        path.name == MLMODEL or any(runtime.is_model_file(path) for runtime in runtimes)
-        for path in _walk(folder, depth)
-    )
-
-
-def _walk(folder: Path, depth: int) -> Iterator[Path]:
-    for level in range(depth + 1):
-        yield from folder.glob("*/" * level + "*")
+    run_all = [x for x in ordered if not x.is_pickle and all(map(x.detect, recognised))]
+    return next(iter(run_all or ordered), None)

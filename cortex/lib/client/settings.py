@@ -9,8 +9,8 @@ from msgspec import Struct
 MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
 Provider = tuple[str, Mapping[str, str]]  # an ONNX Runtime execution provider and its options
 Extent = tuple[int, int]  # the least and the greatest size of an axis; -1 is no bound
-Extents = tuple[Extent, ...]
-AUTO = "auto"
+Extents = tuple[Extent, ...]  # one for each axis of a tensor
+AUTO = "auto"  # as an OpenVINO batch_size or shape: follow each request
 
 
 class RuntimeSettings(Struct, frozen=True, kw_only=True):
@@ -21,7 +21,7 @@ class RuntimeSettings(Struct, frozen=True, kw_only=True):
     allow_pickle: bool = False
     providers: tuple[Provider, ...] = ()
     may_replace_openvino: bool = False  # with ONNX Runtime, where OpenVINO is not installed
-    foreign_tf_serving: str | None = None  # the address of one that we must not load models into
+    foreign_tf_serving: str | None = None  # the address of a TF Serving that we must not load into
     any_signature: bool = False  # callers name a TensorFlow signature, so none need be the default
     missing_values: MissingValues = "refuse"
     folds_flat_lists: bool = False  # a flat list may fill an input of several axes

@@ -1,6 +1,6 @@
 """Runs a scikit-learn estimator as a model, with a signature read from what it was fitted on."""
 
-import io
+import os
 import pickle
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,22 +13,22 @@ import numpy as np
 from cortex.lib.client.model import Model, refused_input
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import InputError, ModelError, ModelFailure
-from cortex.lib.tensor.arrays import ConversionError, as_array, to_array
+from cortex.lib.tensor.arrays import TEXT, ConversionError, as_array, to_array
 from cortex.lib.tensor.binding import Binder, Feed
 from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.signature import Field, MapType, SequenceType, Shape, Signature, TensorType
 from cortex.lib.wording import listing, one_line, quote
 
-ROWS = "N"
+ROWS = "N"  # the name of the first dimension
 INPUT, PREDICTION = "input", "prediction"
 
-_NUMBER, _TEXT = np.dtype(np.float64), np.dtype(object)
-# "_loss" is a compiled part of scikit-learn. The packages after it hold an estimator's data.
-_KNOWN_PACKAGES = {"sklearn", "xgboost", "lightgbm", "_loss"}
+_NUMBER = np.dtype(np.float64)
+# An estimator made only of objects from these packages has no custom code.
+_KNOWN_PACKAGES = {"sklearn", "xgboost", "lightgbm", "_loss"}  # _loss is a part of scikit-learn
 _KNOWN_PACKAGES |= {"numpy", "scipy", "pandas", "joblib", "builtins", "collections", "copyreg"}
-# These draw a random number for each row in turn, or iterate until the whole table converges.
+# These steps draw a random number for each row in turn, or iterate over the whole table.
 _MIXING_STEPS = {"DummyClassifier", "IterativeImputer", "MiniBatchNMF", "NMF"}
-_USED_ONLY_TO_FIT = {"score_func", "scoring"}
+_USED_ONLY_TO_FIT = {"score_func", "scoring"}  # parameters whose functions never see a request
 
 
 class TableModel(Model):
@@ -90,7 +90,7 @@ def tensor_type(dtype: Any, shape: Shape | None = (ROWS,)) -> TensorType:
     """Return the type of a tensor with that NumPy dtype. By default it is one column."""
     dtype = np.dtype(dtype)
     if dtype.kind in "OUT":
-        return TensorType("string", _TEXT, shape)
+        return TensorType("string", TEXT, shape)
     return TensorType(dtype.name, dtype, shape)
 
 
@@ -122,6 +122,7 @@ class _MatrixBinder(Binder):
         return self._inner.bind(payload)
 
     def _matrix(self, payload: Any) -> list[Any] | None:
+        """Return the payload as a list if it is a matrix or one row, or None if it has names."""
         if type(payload) is RequestTensors and len(payload.values) == 1:
             (key,) = payload.values
             payload = payload if key in self._column_names else payload.array(key)
@@ -148,7 +149,7 @@ def _example_row(estimator: Any, columns: list[str]) -> dict[str, list[Any]]:
 
 
 def _example_cells(estimator: Any, names: list[str]) -> dict[str, Any]:
-    """Return a value for each column that is used, from the first step that has seen any."""
+    """Return an example for each column in use, from the first step that shows their types."""
     for step in _steps(estimator):
         if hasattr(step, "build_analyzer"):  # a text vectoriser
             return dict.fromkeys(names, "text")
@@ -167,7 +168,10 @@ def _first_category(values: Any) -> Any:
 
 
 def _column_transformer_cells(step: Any, names: list[str]) -> dict[str, Any]:
-    """Return example cells for a ColumnTransformer. A column's use as a number counts least."""
+    """Return example cells for a ColumnTransformer.
+
+    If several transformers use a column, a text or a category wins over the default of 0.0.
+    """
     cells: dict[str, Any] = {}
     for _, transformer, selection in step.transformers_:
         if not (isinstance(transformer, str) and transformer == "drop"):
@@ -214,10 +218,11 @@ def _steps(estimator: Any) -> Iterator[Any]:
 
 
 def _dtype_of(values: Any) -> np.dtype[Any]:
+    """Return the dtype that holds all the values, ignoring None and NaN."""
     kinds = {type(x) for x in np.asarray(values).tolist() if x is not None and x == x}
     if kinds in ({bool}, {int}):
         return np.dtype(bool if kinds == {bool} else np.int64)
-    return _TEXT if any(issubclass(kind, str) for kind in kinds) else _NUMBER
+    return TEXT if any(issubclass(kind, str) for kind in kinds) else _NUMBER
 
 
 def _input_field(name: str, rows: list[Any]) -> Field:
@@ -249,7 +254,8 @@ def _output_fields(estimator: Any) -> tuple[Field, ...]:
 def find_obstacle(estimator: Any) -> str | None:
     """Return what may let an estimator's rows affect each other, or None if nothing can."""
     try:
-        _Inspector(_NullFile(), protocol=5).dump(estimator)
+        with open(os.devnull, "wb") as nowhere:
+            _Inspector(nowhere, protocol=5).dump(estimator)
     except _MayMixRows as obstacle:
         return str(obstacle)
     except Exception as error:
@@ -261,17 +267,11 @@ class _MayMixRows(Exception):
     """A part of an estimator is not known to keep rows apart."""
 
 
-class _NullFile(io.BytesIO):
-    """A file that discards what is written to it."""
-
-    def write(self, data: Any) -> int:
-        return 0
-
-
 class _Inspector(pickle.Pickler):
     """Checks every object that an estimator holds, however deeply, by pickling it again."""
 
     def reducer_override(self, part: Any) -> Any:
+        """Check one object, and let pickle go on into it. Raises _MayMixRows."""
         named = part if isinstance(part, type) or isroutine(part) else type(part)
         package = (getattr(named, "__module__", None) or "builtins").partition(".")[0]
         if package not in _KNOWN_PACKAGES:
@@ -293,7 +293,7 @@ def _check_step(step: Any) -> None:
 
 
 def _may_see_all_rows(value: Any) -> bool:
-    """Return whether it is a function, other than one of NumPy's that works cell by cell."""
+    """Return whether a value is a function, other than a NumPy one that works cell by cell."""
     if isinstance(value, np.ufunc):
         return value.signature is not None
     return callable(value) and not isinstance(value, type) and not hasattr(value, "get_params")

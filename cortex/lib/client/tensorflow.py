@@ -1,7 +1,7 @@
 """Runs TensorFlow SavedModels in this process, and holds the `tensorflow_client`.
 
-The choice of a signature is here too, and is shared with the models that TF Serving runs. Those
-need no TensorFlow, so it is imported only when a SavedModel is loaded.
+`TensorFlowModel` chooses a signature, and is also the base of the models that TF Serving runs.
+Those models need no TensorFlow, so the library is imported only when a SavedModel is loaded here.
 """
 
 import base64
@@ -35,7 +35,7 @@ _REFERENCE_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT + 100, and has the same valu
 
 
 class TensorFlowModel(Model):
-    """A TensorFlow model under one of its signatures, in this process or in TF Serving."""
+    """A TensorFlow model with one of its signatures, in this process or in TF Serving."""
 
     platform = "tensorflow_savedmodel"
     batching_obstacle = "TensorFlow's operators are not known to keep rows apart"
@@ -46,7 +46,8 @@ class TensorFlowModel(Model):
         """Choose among the `definitions`, which are a SignatureDefMap. Raises ModelError."""
         self.definitions = definitions
         self._settings = settings
-        self._variants: dict[str | None, TensorFlowModel] = {}  # by key; None: `for_examples`
+        # Copies with other signatures, by key. The key None is for `for_examples`.
+        self._variants: dict[str | None, TensorFlowModel] = {}
         try:
             self._use_signature(_choose_key(definitions.signature_def, key, settings.any_signature))
         except ModelError as error:
@@ -127,7 +128,7 @@ class SavedModel(TensorFlowModel):
         for name, definition in graph.signature_def.items():
             definitions.signature_def[name].ParseFromString(definition.SerializeToString())
         super().__init__(definitions, signature_key(files), files.source, settings)
-        self._definition_class = type(graph.signature_def[self.key])  # TensorFlow's, and not ours
+        self._definition_class = type(graph.signature_def[self.key])  # TensorFlow's SignatureDef
         try:
             tf.get_logger().setLevel("ERROR")
             config = tf.compat.v1.ConfigProto(
@@ -151,7 +152,7 @@ class SavedModel(TensorFlowModel):
             feed=[self._definition.inputs[field.name].name for field in self.signature.inputs],
             fetch=[self._definition.outputs[field.name].name for field in self.signature.outputs],
         )
-        # Like TF Serving, this leaves it to the operations to check shapes. No public method does.
+        # As in TF Serving, only the operations check shapes. Every public method checks them first.
         self._call = self._session._make_callable_from_options(options)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
@@ -204,7 +205,7 @@ class TensorFlowClient(ModelClient):
         return definitions, definitions
 
     def _registered_number(self, served_as: str, version: str) -> int | None:
-        """Return TF Serving's number for a version, if it is of a model that we loaded there."""
+        """Return TF Serving's number for a version, or None unless we loaded its model there."""
         name = self._source.registered_name(served_as)
         return getattr(self._source.acquire(name, version), "asked", None) if name else None
 
@@ -236,7 +237,7 @@ def flat_list(array: Array) -> list[Any]:
 
 
 def _choose_key(
-    definitions: Mapping[str, Any], wanted: str | None, any_will_do: bool = False
+    definitions: Mapping[str, Any], wanted: str | None, allows_any: bool = False
 ) -> str:
     """Return the wanted signature's key, else the only one, else "predict", else the default."""
     keys = sorted(
@@ -254,7 +255,7 @@ def _choose_key(
     for key in (wanted, keys[0] if len(keys) == 1 else None, "predict", DEFAULT_SIGNATURE):
         if key in keys:
             return key
-    if any_will_do:
+    if allows_any:
         return keys[0]
     raise ModelError(f"it has the signatures {listing(keys)}; choose one with signature_key")
 

@@ -24,9 +24,9 @@ from cortex.lib.wording import one_line, quote
 
 T = TypeVar("T")
 
-METADATA_SECONDS = 10.0
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
-REMINDER_SECONDS = 30.0
+METADATA_SECONDS = 10.0  # the longest timeout of a call for metadata or status
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0  # seconds between tries
+REMINDER_SECONDS = 30.0  # between log lines about the same wait
 
 _CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 _STATES = {
@@ -39,7 +39,7 @@ _CHANNEL_OPTIONS = (
     # gRPC would wait up to two minutes between tries at a server that has been down.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.enable_http_proxy", 0),  # http_proxy is there for S3, and would capture localhost
+    ("grpc.enable_http_proxy", 0),  # a proxy that is set for S3 would take localhost's calls too
     ("grpc.use_local_subchannel_pool", 1),
 )
 # gRPC reports these as UNAVAILABLE, though no wait will cure them. Each has its advice.
@@ -49,7 +49,7 @@ _PERMANENT_FAULTS = {
     r"CERTIFICATE": "check predictor.tf_serving.tls",
     r"Peer name|[Hh]ostname [Vv]erification": "use the name in its certificate as the address",
 }
-_IF_ABSENT = "check its log and predictor.tf_serving.model_name"
+_ADVICE_IF_ABSENT = "check its log and predictor.tf_serving.model_name"
 
 
 class TfServer(Struct, frozen=True):
@@ -118,10 +118,11 @@ class TfConnection:
         }
 
     def reload(self, configs: list[dict[str, Any]], timeout: float) -> None:
-        """Replace the server's whole list of models. It then loads and unloads in the background.
+        """Replace TF Serving's whole list of models, which it loads and unloads in the background.
 
-        It answers once some version of each new name has loaded or ended. Its error for an end is
-        ignored, as that may be the end of an earlier unload. Only `statuses` tells how a load went.
+        TF Serving answers once some version of each new name is AVAILABLE or at its END. It reports
+        an END as an error, which is ignored, because an earlier unload also ends so. Only
+        `statuses` tells how a load went.
         """
         config = {"model_config_list": {"config": configs}}
         request = message("tensorflow.serving.ReloadConfigRequest")(config=config)
@@ -150,7 +151,7 @@ class TfConnection:
 class _VersionInterceptor(grpc.UnaryUnaryClientInterceptor):
     """Makes a predictor's own gRPC calls name the version that we serve.
 
-    Asked for no version, TF Serving would use its highest, which may not have passed the gate. It
+    Asked for no version, TF Serving would use its highest, which may have failed its checks. It
     may also know a version by another number than our callers do.
     """
 
@@ -158,6 +159,7 @@ class _VersionInterceptor(grpc.UnaryUnaryClientInterceptor):
         self._number_of = number_of
 
     def intercept_unary_unary(self, continuation: Any, details: Any, request: Any) -> Any:
+        """Send a copy of the request that names our version."""
         request = copy.deepcopy(request)  # the predictor may send the same one again
         for task in getattr(request, "tasks", [request]):  # MultiInference has several
             spec = task.model_spec
@@ -182,7 +184,9 @@ class StartupRetry:
         self._sleep = sleep
         self._deadline = clock() + server.startup_timeout
 
-    def run(self, attempt: Callable[[float], T], model: str, if_absent: str = _IF_ABSENT) -> T:
+    def run(
+        self, attempt: Callable[[float], T], model: str, if_absent: str = _ADVICE_IF_ABSENT
+    ) -> T:
         """Call `attempt(timeout)` until it succeeds, and return its result. Raises ModelError.
 
         `if_absent` is the advice to give if `model` never appears.
@@ -207,7 +211,7 @@ class StartupRetry:
             pause = min(pause * 2, LONGEST_PAUSE)
 
     def _diagnose(self, failure: CallFailed, model: str, if_absent: str) -> tuple[str, str]:
-        """Return what to wait for and the advice if it never comes. Raise if no wait can help."""
+        """Return what is awaited, and advice for a timeout. Raises ModelError if no wait helps."""
         if failure.code == "NOT_FOUND":
             return f"{self._label} to load the model {quote(model)}", if_absent
         faults = _PERMANENT_FAULTS.items()

@@ -36,7 +36,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage.local import link_or_copy, translate_os_errors
 from cortex.lib.wording import quote
 
-FORMAT = 1
+RECORD_FORMAT = 1
 # TF Serving looks for new versions once a second. After this long it has lost the request.
 RESEND_SECONDS = 10.0
 
@@ -63,7 +63,7 @@ class StoredVersion(Struct, frozen=True):
     name: str
     number: int
     key: str  # of its Export
-    format: int = FORMAT
+    format: int = RECORD_FORMAT
 
 
 class _Entry(Struct):
@@ -71,7 +71,7 @@ class _Entry(Struct):
 
     version: StoredVersion
     holders: set[object]
-    asked_at: float = -math.inf  # when TF Serving was asked for it, until it has been loaded
+    requested_at: float = -math.inf  # when its load was requested, while that is pending
 
 
 class Registrar:
@@ -90,13 +90,13 @@ class Registrar:
     def register(self, holder: object, export: Export) -> int:
         """Wait until TF Serving serves the export, and return its number. Raises StartError."""
         retry = StartupRetry(export.server)
-        entry = retry.run(partial(self._hold, holder, export), export.name)
+        entry = retry.run(partial(self._add_holder, holder, export), export.name)
         advice = (
             f"check its log. It must see {self._folder.root} at that path: share a folder with it, "
             "and name that with --model-dir. Start it with --max_num_load_retries=0"
         )
         try:
-            retry.run(partial(self._require, entry), export.name, advice)
+            retry.run(partial(self._ensure_loaded, entry), export.name, advice)
         except StartError:
             self.unregister(holder, export)
             raise
@@ -107,14 +107,14 @@ class Registrar:
         with self._folder.locked():
             if entry := self._entries.get(export.key):
                 entry.holders.discard(holder)
-            self._drop_unheld()
+            self._unload_unused()
 
     def forget(self, holders: Collection[object]) -> None:
-        """Unload the versions that only these holders, which have ended, were using."""
+        """Remove holders that have ended, and unload the versions that only they were using."""
         with self._folder.locked():
             for entry in self._entries.values():
                 entry.holders.difference_update(holders)
-            self._drop_unheld()
+            self._unload_unused()
 
     def renew(self, holder: object, export: Export, number: int, timeout: float) -> None:
         """Load again a version that a restart has lost. Only one caller at a time waits for it.
@@ -128,7 +128,7 @@ class Registrar:
             try:
                 while (left := deadline - time.monotonic()) > 0:
                     try:
-                        self._require(entry, left)
+                        self._ensure_loaded(entry, left)
                         break
                     except CallFailed as failure:
                         if failure.code != "NOT_FOUND":
@@ -137,7 +137,7 @@ class Registrar:
             finally:
                 self._renewing.release()
 
-    def _hold(self, holder: object, export: Export, timeout: float) -> _Entry:
+    def _add_holder(self, holder: object, export: Export, timeout: float) -> _Entry:
         """Add the holder to the export's entry. Store its files, unless a process has done so."""
         with self._folder.locked():
             if export.key not in self._entries:
@@ -152,7 +152,7 @@ class Registrar:
     def _free_number(self, export: Export, timeout: float) -> int:
         """Return the version's own number, or the next under which TF Serving has nothing.
 
-        Under a number that it still has, it would keep the old weights, or the old error.
+        If a number were reused, TF Serving would keep that number's old weights, or its old error.
         """
         known = self._connection.statuses(export.name, timeout)
         return next(
@@ -162,10 +162,10 @@ class Registrar:
             and not self._folder.has(export.name, number)
         )
 
-    def _require(self, entry: _Entry, timeout: float) -> None:
-        """Return if TF Serving serves the entry. Otherwise ask it to, and raise CallFailed.
+    def _ensure_loaded(self, entry: _Entry, timeout: float) -> None:
+        """Check that TF Serving serves the entry, and request the load if none is pending.
 
-        Raises ModelError if it has tried and failed.
+        Raises CallFailed until the load ends, and ModelError if the load has failed.
         """
         name, number = entry.version.name, entry.version.number
         with self._folder.locked(timeout):
@@ -174,18 +174,18 @@ class Registrar:
                 address = self._connection.server.address
                 kind = Inconclusive if error.code in _TEMPORARY_FAULTS else ModelError
                 raise kind(f"TF Serving at {address} cannot load {quote(name)} ({error})")
-            if status == _UNLOADED and time.monotonic() > entry.asked_at + RESEND_SECONDS:
+            if status == _UNLOADED and time.monotonic() > entry.requested_at + RESEND_SECONDS:
                 logger.info("asking TF Serving to load %s, as its version %d", quote(name), number)
                 self._send_list(timeout)
-                entry.asked_at = time.monotonic()
+                entry.requested_at = time.monotonic()
             self._connection.metadata(name, number, timeout)
-            entry.asked_at = -math.inf
+            entry.requested_at = -math.inf
 
-    def _drop_unheld(self) -> None:
+    def _unload_unused(self) -> None:
         if keys := [key for key, entry in self._entries.items() if not entry.holders]:
             for key in keys:
                 self._folder.release(self._entries.pop(key).version)
-            with suppress(CallFailed):  # the next list that it gets is without them too
+            with suppress(CallFailed):  # the next list that is sent also leaves them out
                 self._send_list(RESEND_SECONDS)
 
     def _send_list(self, timeout: float) -> None:
@@ -206,7 +206,7 @@ class Registrar:
         try:
             self._connection.reload(configs, timeout)
         except CallFailed as failure:
-            if failure.code != "DEADLINE_EXCEEDED":  # a load that goes on without us
+            if failure.code != "DEADLINE_EXCEEDED":  # after a timeout, TF Serving goes on loading
                 raise
         else:
             self._folder.remove_all_but(listed)
@@ -245,7 +245,7 @@ class ModelFolder:
 
     def in_use(self) -> list[StoredVersion]:
         """Return the versions that any live process uses."""
-        return [_read(path) for path in sorted(self.root.glob(_RECORDS)) if _is_locked(path)]
+        return [_read_record(path) for path in sorted(self.root.glob(_RECORDS)) if _is_locked(path)]
 
     def add(self, export: Export, number: int) -> StoredVersion:
         """Put an export's files under a number that has none.
@@ -273,9 +273,9 @@ class ModelFolder:
         os.close(descriptor)
 
     def remove_all_but(self, listed: list[StoredVersion]) -> None:
-        """Delete the other versions' files.
+        """Delete the files and records of every version that is not listed.
 
-        Base paths stay: while one that it has been given is missing, TF Serving loads nothing.
+        Base paths stay, because TF Serving loads nothing while one that it was given is missing.
         """
         for folder in {*self.root.glob("*/[0-9]*")} - {*map(self._files, listed)}:
             shutil.rmtree(folder, ignore_errors=True)
@@ -290,6 +290,7 @@ class ModelFolder:
 
 
 def _is_locked(record: Path) -> bool:
+    """Return whether any process has a lock on a version's record, and so uses the version."""
     with record.open("r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -299,11 +300,11 @@ def _is_locked(record: Path) -> bool:
     return False
 
 
-def _read(record: Path) -> StoredVersion:
+def _read_record(record: Path) -> StoredVersion:
     version = msgspec.json.decode(record.read_bytes(), type=StoredVersion)
-    if version.format > FORMAT:
+    if version.format > RECORD_FORMAT:
         raise ModelError(
-            f"{record} has format {version.format}, and this Cortex Serve reads {FORMAT}; "
+            f"{record} has format {version.format}, and this Cortex Serve reads {RECORD_FORMAT}; "
             "upgrade it, or give it a TF Serving of its own"
         )
     return version

@@ -26,7 +26,7 @@ from cortex.lib.wording import quote
 MAX_NAME = 200  # of a metric or a tag, as in DogStatsD
 MAX_TAGS = 32
 
-_BOUNDS = steps(-3, 4)
+_BUCKETS = steps(-3, 4)
 _RESERVED_LABELS = {"le", "quantile"}
 # What prometheus_client reports of itself, which would describe one worker only.
 _BUILT_IN = re.compile(r"python_(gc_.*|info)|process_(.*_(bytes|seconds|fds))")
@@ -40,7 +40,7 @@ class MetricsClient:
         self._lock = threading.Lock()  # guards the three below
         self._kinds: dict[str, str] = {}
         self._series: dict[tuple[str, Labels], Any] = {}
-        self._room = MAX_OWN_SERIES
+        self._series_left = MAX_OWN_SERIES
 
     def increment(self, metric: str, value: Any = 1, tags: Mapping[Any, Any] | None = None) -> None:
         """Add to a counter."""
@@ -84,29 +84,31 @@ class MetricsClient:
                 int(number) if number.is_integer() and abs(number) < 2**53 else number,
                 tags=[f"{key}:{item}"[:MAX_NAME] for key, item in tags.items()],
             )
-        name = _name(metric[:MAX_NAME])
+        name = _prometheus_name(metric[:MAX_NAME])
         if kind != "increment":
-            self._keep(kind, name, _labels(tags), number)
-        elif number >= 0:  # Prometheus would take a fall for a restart
-            self._keep("counter", name.removesuffix("_total"), _labels(tags), number)
+            self._record(kind, name, _labels_from_tags(tags), number)
+        elif number >= 0:  # Prometheus would read a decrease as a restart
+            self._record("counter", name.removesuffix("_total"), _labels_from_tags(tags), number)
 
-    def _keep(self, kind: str, name: str, labels: Labels, value: float) -> None:
-        """Record a value for Prometheus, unless its name is of another kind or there is no room."""
+    def _record(self, kind: str, name: str, labels: Labels, value: float) -> None:
+        """Record a value for Prometheus, unless its name has another kind or no series is left."""
         key = name, labels
         with self._lock:
             if self._kinds.get(name, kind) != kind:
                 return
             if key not in self._series:
-                if self._room <= 0:
+                if self._series_left <= 0:
                     return
                 self._kinds[name] = kind
-                self._series[key] = Histogram(_BOUNDS) if kind == "histogram" else 0.0
-                self._room -= len(_BOUNDS) + 3 if kind == "histogram" else 1
-                if self._room <= 0:
+                self._series[key] = Histogram(_BUCKETS) if kind == "histogram" else 0.0
+                # A histogram also has the series +Inf, _count and _sum.
+                self._series_left -= len(_BUCKETS) + 3 if kind == "histogram" else 1
+                if self._series_left <= 0:
                     logger.warning(
                         "the predictor's metrics have %d series, so /metrics takes no new ones; "
                         "does a tag of %s come from the request?",
-                        *(MAX_OWN_SERIES, name),
+                        MAX_OWN_SERIES,
+                        name,
                     )
             if kind == "histogram":
                 self._series[key].observe(value)
@@ -122,33 +124,37 @@ def registered_families() -> Snapshot:
     for each in registry.collect() if registry else ():
         if not each.name.startswith(OURS) and not _BUILT_IN.fullmatch(each.name):
             samples = {
-                (x.name.removeprefix(each.name), _pairs(x.labels)): float(x.value)
+                (x.name.removeprefix(each.name), _sorted_labels(x.labels)): float(x.value)
                 for x in each.samples[:room]
                 if x.name != f"{each.name}_created"
             }
             room -= len(samples)
-            families[_text(each.name)] = Family(each.type, _text(each.documentation), samples)
+            families[_plain_str(each.name)] = Family(
+                each.type, _plain_str(each.documentation), samples
+            )
     return families
 
 
 @lru_cache(maxsize=1024)
-def _name(text: str) -> str:
+def _prometheus_name(text: str) -> str:
     """Return a name as Prometheus wants it: `api.cacheHits` becomes `api_cache_hits`."""
     name = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", text).lower())
     return name if name[:1].isalpha() and not name.startswith(OURS) else f"own_{name.lstrip('_')}"
 
 
-def _labels(tags: Mapping[Any, Any]) -> Labels:
-    named = {_name(str(key)[:MAX_NAME]): str(item)[:MAX_NAME] for key, item in tags.items()}
-    return _pairs({f"own_{k}" if k in _RESERVED_LABELS else k: v for k, v in named.items()})
+def _labels_from_tags(tags: Mapping[Any, Any]) -> Labels:
+    named = {
+        _prometheus_name(str(key)[:MAX_NAME]): str(item)[:MAX_NAME] for key, item in tags.items()
+    }
+    return _sorted_labels({f"own_{k}" if k in _RESERVED_LABELS else k: v for k, v in named.items()})
 
 
-def _pairs(labels: Mapping[str, object]) -> Labels:
+def _sorted_labels(labels: Mapping[str, object]) -> Labels:
     """Return sorted labels without the empty ones, leaving `worker` for the supervisor to add."""
     named = {"own_worker" if key == "worker" else key: x for key, x in labels.items() if x != ""}
-    return tuple(sorted((_text(key), _text(value)) for key, value in named.items()))
+    return tuple(sorted((_plain_str(key), _plain_str(value)) for key, value in named.items()))
 
 
-def _text(value: object) -> str:
+def _plain_str(value: object) -> str:
     """Return a plain str, which the supervisor can read without importing user code."""
     return str(value).encode(errors="replace").decode()

@@ -82,7 +82,7 @@ class Histogram:
         self._sum += sum(ordered)
 
     def samples(self, labels: Labels = ()) -> dict[Series, float]:
-        """Return the cumulative buckets, the count and the sum, each with those labels."""
+        """Return the cumulative buckets, the count and the sum, each with `labels`."""
         samples: dict[Series, float] = {}
         total = 0
         for bound, count in zip([*map(str, self._bounds), "+Inf"], self._counts, strict=True):
@@ -109,13 +109,13 @@ class MetricsAggregator:
         self._live: dict[int, Snapshot] = {}
         self._ended: Snapshot = {}
         self._classes: set[Series] = set()
-        self._own: set[tuple[str, Series]] = set()
+        self._user_series: set[tuple[str, Series]] = set()
 
     def update(self, process: int, worker: int, snapshot: Snapshot) -> None:
         """Replace the metrics of a process. `worker` becomes a label of its predictor's gauges."""
         with self._lock:
             self._live[process] = {
-                name: self._bounded(name, family, worker) for name, family in snapshot.items()
+                name: self._within_limits(name, family, worker) for name, family in snapshot.items()
             }
 
     def end(self, process: int) -> None:
@@ -123,17 +123,17 @@ class MetricsAggregator:
         with self._lock:
             last = self._live.pop(process, {})
             kept = {name: family for name, family in last.items() if family.kind in _ADDITIVE}
-            self._ended = _total([self._ended, kept])
+            self._ended = _add_up([self._ended, kept])
 
-    def text(self, own: Snapshot) -> bytes:
-        """Return the totals, with the calling process's `own` metrics, in Prometheus's format."""
+    def text(self, local: Snapshot) -> bytes:
+        """Return the totals, with the calling process's `local` metrics, in Prometheus's format."""
         from prometheus_client import generate_latest  # lazy: it is needed only by a scrape
 
         with self._lock:
-            total = _total([own, *self._live.values(), self._ended])
+            total = _add_up([local, *self._live.values(), self._ended])
         return generate_latest(_Collector(self._api, total))
 
-    def _bounded(self, name: str, family: Family, worker: int) -> Family:
+    def _within_limits(self, name: str, family: Family, worker: int) -> Family:
         """Apply the limits on series to all workers together, as each may have other labels."""
         if name.startswith(OURS) and name != CLASSES:
             return family
@@ -143,7 +143,7 @@ class MetricsAggregator:
             if name == CLASSES:
                 if not _admit(self._classes, series, self._max_classes):
                     labels = (("class", OTHER),)
-            elif not _admit(self._own, (name, series), MAX_OWN_SERIES):
+            elif not _admit(self._user_series, (name, series), MAX_OWN_SERIES):
                 continue
             elif family.kind not in _ADDITIVE:
                 labels = (*labels, ("worker", str(worker)))
@@ -158,12 +158,13 @@ def _admit(known: set[Any], key: Any, limit: int) -> bool:
     return key in known
 
 
-def _total(snapshots: Iterable[Snapshot]) -> Snapshot:
+def _add_up(snapshots: Iterable[Snapshot]) -> Snapshot:
+    """Return the sum of snapshots. For a predictor's gauge, the last value is taken instead."""
     total: Snapshot = {}
     for snapshot in snapshots:
         for name, family in snapshot.items():
             sums = total.setdefault(name, Family(family.kind, family.help))
-            if sums.kind != family.kind:  # new code uses the name in another way
+            if sums.kind != family.kind:  # reloaded code has given the name another kind
                 continue
             adds = family.kind in _ADDITIVE or name.startswith(OURS)
             for series, value in family.samples.items():
@@ -179,7 +180,7 @@ class _Collector(Struct):
 
     def collect(self) -> Iterator[Any]:
         """Yield each metric that has samples, and whose name no other has taken."""
-        from prometheus_client import Metric  # lazy, as above
+        from prometheus_client import Metric  # lazy: it is needed only by a scrape
 
         taken: set[str] = set()
         for name, family in sorted(self.snapshot.items()):

@@ -22,11 +22,11 @@ from cortex.lib.metrics.statsd import StatsdWriter
 from cortex.lib.metrics.tracker import ClassRegistry, Tracker, Untrackable
 
 FLUSH_SECONDS = 0.02
-# After a flush of so few requests, the next waits longer: waking costs more than its lines do.
+# After a flush of under _FEW_REQUESTS, the next waits longer: waking costs more than sending.
 _FEW_REQUESTS, _QUIET_FLUSH_SECONDS = 32, 0.1
 MAX_BACKLOG = 20_000
 WARNING_SECONDS = 60.0
-_SECONDS = steps(-4, 2)
+_SECONDS_BUCKETS = steps(-4, 2)
 
 
 class Recorder:
@@ -54,15 +54,17 @@ class Recorder:
 
         self._lock = threading.Lock()  # guards the writer and the totals below
         self._statsd = statsd
-        # These start at zero, or Prometheus would not see the first of them as an increase.
+        # Common statuses start at zero, or Prometheus would not see their first count as a rise.
         self._statuses = Counter(dict.fromkeys((200, 400, 500, 503, 504), 0))
-        self._latency = Histogram(_SECONDS)
-        self._stages = [Histogram(_SECONDS) for _ in STAGES]
+        self._latency = Histogram(_SECONDS_BUCKETS)
+        self._stages = [Histogram(_SECONDS_BUCKETS) for _ in STAGES]
         self._batch_sizes = Histogram([2.0**power for power in range(11)])
         self._classes: Counter[str] = Counter()
         self._value_count, self._value_sum = 0, 0.0
 
-        self._sender = threading.Thread(target=self._run, name="cortex-metrics", daemon=True)
+        self._sender = threading.Thread(
+            target=self._flush_until_closed, name="cortex-metrics", daemon=True
+        )
         self._sender.start()
 
     def track(self, prediction: object) -> Sequence[str] | Sequence[float]:
@@ -89,13 +91,13 @@ class Recorder:
         """Return the server's and the predictor's metrics, with all that has been recorded."""
         self._flush()
         with self._lock:
-            ours = self._totals()
-        theirs = self.metrics_client.snapshot()
+            of_server = self._totals()
+        of_predictor = self.metrics_client.snapshot()
         try:
-            theirs |= registered_families()
+            of_predictor |= registered_families()
         except Exception as error:
             self._warn(f"a prometheus_client collector failed: {error!a}")
-        return theirs | ours
+        return of_predictor | of_server
 
     def close(self, timeout: float = 5.0) -> None:
         """Send what is left, and end the thread."""
@@ -105,7 +107,7 @@ class Recorder:
         if self._registry:
             self._registry.close(timeout)
 
-    def _run(self) -> None:
+    def _flush_until_closed(self) -> None:
         closing, pause = False, FLUSH_SECONDS
         while not closing:
             self._pending.wait()

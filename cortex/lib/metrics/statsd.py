@@ -27,8 +27,9 @@ def connect(host: str, port: int) -> DogStatsd:
 class StatsdWriter:
     """Gathers the lines of many requests, and sends them in full datagrams. It is for one thread.
 
-    DogStatsd's own methods take 15 times as long over a line as filling in a template does. So the
-    client gives only its socket and the tags from the environment, such as DD_ENV.
+    DogStatsd's own methods take 15 times as long over a line as filling in a template does, so only
+    its socket is used. The templates must give the lines that it would, with what it takes from the
+    environment: tags such as DD_ENV, and the `|e:` field from DD_EXTERNAL_ENV.
     """
 
     def __init__(
@@ -41,7 +42,10 @@ class StatsdWriter:
         prediction: str,
         code_tag: str,
     ) -> None:
-        """Each line is sent once for each of `tag_sets`. With no address, none is sent."""
+        """Prepare to send each line once for each of `tag_sets`. With no address, none is sent.
+
+        `status`, `latency` and `prediction` name the metrics, and `code_tag` the status's tag.
+        """
         self._client = connect(*address) if address else None
         is_disabled = os.environ.get("DD_DOGSTATSD_DISABLE") in ("True", "true", "yes", "1")
         self._tag_sets = () if is_disabled else tag_sets
@@ -61,7 +65,7 @@ class StatsdWriter:
             self._lines += [f"{start}{each * 1000:.3f}{end}" for each in seconds]
 
     def predicted_class(self, name: str, rows: int, requests: int) -> None:
-        """Add a line for each of so many requests, in which so many rows got the class."""
+        """Add a line for each of `requests` requests, in which `rows` rows got the class `name`."""
         if name not in self._classes:
             self._classes[name] = self._templates(self._prediction, "c", f"Class:{name}")
         self._lines += [f"{start}{rows}{end}" * requests for start, end in self._classes[name]]
@@ -88,8 +92,12 @@ class StatsdWriter:
 
     def _templates(self, metric: str, kind: str, *more_tags: str) -> list[_Template]:
         """Return a metric's line for each set of tags. Characters that would break it become _."""
-        templates, constant_tags = [], self._client.constant_tags if self._client else ()
+        constant_tags = self._client.constant_tags if self._client else ()
+        origin = os.environ.get("DD_EXTERNAL_ENV")  # tells Datadog's agent which pod sent the line
+        end = f"|e:{origin}\n" if origin else "\n"
+        templates = []
         for tags in self._tag_sets:
             joined = ",".join(normalize_tags([*tags, *more_tags, *constant_tags]))
-            templates.append((f"{metric}:", f"|{kind}|#{joined}\n" if joined else f"|{kind}\n"))
+            tag_field = f"|#{joined}" if joined else ""
+            templates.append((f"{metric}:", f"|{kind}{tag_field}{end}"))
         return templates

@@ -76,14 +76,15 @@ def _entry(record: Any, key: str | None) -> Any:
 
 
 def _scalar(value: Any) -> Any:
-    """Return a NumPy value of one element as Python's, and any other value as it is."""
+    """Return a NumPy value of one element as a Python scalar, and any other value as it is."""
     if not isinstance(value, np.ndarray | np.generic) or value.size != 1:
         return value
-    # Through text, so that the float32 0.1 is sent as 0.1.
+    # Converted through text, so that the float32 0.1 is sent as 0.1.
     return float(str(value.flat[0])) if value.dtype.kind == "f" else value.item()
 
 
 def _class_name(value: str | int) -> str:
+    """Return a class as valid, non-empty text of at most MAX_CLASS_BYTES."""
     name = str.__str__(value) if isinstance(value, str) else str(int(value))
     data = name[:MAX_CLASS_BYTES].encode(errors="replace")[:MAX_CLASS_BYTES]
     return data.decode(errors="ignore") or "_"
@@ -109,14 +110,13 @@ class ClassRegistry:
         self._has_warned_of_storage = False
         self._new: SimpleQueue[str | None] = SimpleQueue()
         self._closing = threading.Event()
-        self.loaded = threading.Event()
         self._thread = threading.Thread(
             target=self._store_new_classes, name="cortex-classes", daemon=True
         )
         self._thread.start()
 
     def admit(self, name: str) -> str:
-        """Return the name under which to count a class: its own, or OTHER beyond the limit."""
+        """Return the name under which to count a class: `name`, or `OTHER` beyond the limit."""
         with self._lock:
             if name in self._known:
                 return name
@@ -128,7 +128,9 @@ class ClassRegistry:
             self._has_warned_of_limit = True
             logger.warning(
                 "over %d classes: new ones count as %s; raise tracker.max_classes, or clear %s",
-                *(self._limit, OTHER, self._folder),
+                self._limit,
+                OTHER,
+                self._folder,
             )
         return OTHER
 
@@ -140,17 +142,16 @@ class ClassRegistry:
 
     def _store_new_classes(self) -> None:
         stored: set[str] = set()
-        self._retry(lambda: stored.update(self._list()))
+        self._retry(lambda: stored.update(self._stored_classes()))
         with self._lock:
             self._known |= stored
-        self.loaded.set()
         for name in iter(self._new.get, None):
             if name not in stored and len(stored) < self._limit:
                 stored.add(name)
                 url = urls.join(self._folder, base64.urlsafe_b64encode(name.encode()).decode())
                 self._retry(partial(self._storage.write, url, b'""'))
 
-    def _list(self) -> set[str]:
+    def _stored_classes(self) -> set[str]:
         names = set()
         for entry in islice(self._storage.walk(self._folder), self._limit):
             with suppress(ValueError):

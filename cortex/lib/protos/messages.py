@@ -23,7 +23,7 @@ from cortex.lib.errors import InputError, TooLarge
 from cortex.lib.protos.wire import UnsupportedEncoding, has_more_fields
 
 DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")
-# A field of two bytes may take a hundred once it is parsed.
+# The limit for a caller's message. A field of two bytes may take a hundred once it is parsed.
 MAX_FIELDS = 4_000_000
 
 POOL: Any = descriptor_pool.DescriptorPool()

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-# `split` gains nothing on a smaller message, and leaves one with more fields to the parser.
-LEAST_BYTES, _MOST_FIELDS = 16 * 1024, 4096
-_VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
+LEAST_BYTES = 16 * 1024  # `split` gains nothing on a smaller message
+_MAX_SPLIT_FIELDS = 4096  # `split` leaves a message with more fields to the parser
+_VARINT, _FIXED_64, _LENGTH_DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
 
 class UnsupportedEncoding(Exception):
@@ -23,7 +23,7 @@ def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
     """
     rest, values = [], []
     for key, whole, value in _fields(data):
-        if key == number << 3 | _SIZED:
+        if key == number << 3 | _LENGTH_DELIMITED:
             values.append(value)
         else:
             rest.append(whole)
@@ -36,9 +36,9 @@ def sized(number: int, value: bytes | memoryview) -> bytes:
 
 
 def opening(number: int, size: int) -> bytes:
-    """Return the tag and the length that come before such a field's value of `size` bytes."""
+    """Return the tag and the length that come before a field's value of `size` bytes."""
     head = bytearray()
-    for each in (number << 3 | _SIZED, size):
+    for each in (number << 3 | _LENGTH_DELIMITED, size):
         while each > 0x7F:
             head.append(each & 0x7F | 0x80)
             each >>= 7
@@ -46,8 +46,8 @@ def opening(number: int, size: int) -> bytes:
     return bytes(head)
 
 
-def has_more_fields(data: bytes, descriptor: Any, most: int) -> bool:
-    """Return whether a message has over `most` fields at all depths.
+def has_more_fields(data: bytes, descriptor: Any, limit: int) -> bool:
+    """Return whether a message has over `limit` fields at all depths.
 
     Packed numbers count as one. Raises UnsupportedEncoding if the message is malformed.
     """
@@ -56,14 +56,18 @@ def has_more_fields(data: bytes, descriptor: Any, most: int) -> bool:
         at, end, descriptor = messages.pop()
         inner = _message_fields(descriptor)
         while at < end:
-            if (count := count + 1) > most:
+            if (count := count + 1) > limit:
                 return True
             if at + 1 < end and (key := data[at]) | (size := data[at + 1]) < 0x80:
                 start, at = at + 1, at + 2  # the usual case, without the cost of two calls
             else:
-                key, start = _varint(data, at)
-                size, at = _varint(data, start) if key & 7 in (_VARINT, _SIZED) else (0, start)
-            if key & 7 == _SIZED:
+                key, start = _read_varint(data, at)
+                size, at = (
+                    _read_varint(data, start)
+                    if key & 7 in (_VARINT, _LENGTH_DELIMITED)
+                    else (0, start)
+                )
+            if key & 7 == _LENGTH_DELIMITED:
                 if (at := at + size) > end:
                     raise UnsupportedEncoding
                 if size and key >> 3 in inner:
@@ -77,20 +81,21 @@ def has_more_fields(data: bytes, descriptor: Any, most: int) -> bool:
 
 @cache
 def _message_fields(descriptor: Any) -> dict[int, Any]:
+    """Return the descriptor of each field that is itself a message, by the field's number."""
     return {each.number: each.message_type for each in descriptor.fields if each.message_type}
 
 
 def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
     """Yield each field's key, its whole encoding, and its value."""
     at = 0
-    for _ in range(_MOST_FIELDS):
+    for _ in range(_MAX_SPLIT_FIELDS):
         if at == len(data):
             return
-        key, start = _varint(data, at)
-        if key & 7 == _SIZED:
-            size, start = _varint(data, start)
+        key, start = _read_varint(data, at)
+        if key & 7 == _LENGTH_DELIMITED:
+            size, start = _read_varint(data, start)
         elif key & 7 == _VARINT:
-            size = _varint(data, start)[1] - start
+            size = _read_varint(data, start)[1] - start
         elif key & 7 in (_FIXED_32, _FIXED_64):
             size = 4 if key & 7 == _FIXED_32 else 8
         else:
@@ -102,7 +107,7 @@ def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
     raise UnsupportedEncoding
 
 
-def _varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
+def _read_varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
     """Return the number that starts at `start`, and the position after it."""
     value = 0
     for index, byte in enumerate(data[start : start + 10]):

@@ -7,11 +7,10 @@ ConversionError instead.
 import base64
 import math
 import re
-import typing
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,10 +19,11 @@ from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
 MAX_RANK = 32
-# The dtype that declares strings of any bytes. `object` declares text. Both are held as objects.
+# The dtypes that declare strings: of text, or of any bytes. Arrays of both hold Python objects.
+TEXT = np.dtype(object)
 BYTES = np.dtype("S")
-# From here up a float no longer tells which whole number was written.
-_EXACT_FLOATS = 2**53
+# From this size up, a float no longer tells which whole number was written.
+_MAX_EXACT_FLOAT = 2**53
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
 _NON_FINITE = re.compile(r"(?i)[-+]?(nan|inf|infinity)")
 _MAX_NUMBER_LENGTH = 100
@@ -35,13 +35,11 @@ _SHORT_ROW, _NEAR_FLOAT32_MAX = 256, 1e38
 _LISTS = frozenset({list, tuple})
 _NUMBERS = frozenset({float, int, bool})
 _SCALARS = _NUMBERS | {str, type(None)}
-
-TEXT = np.dtype(object)
 _PYTHON_SCALARS = frozenset({float, int, bool, str, bytes})
 
 
 class ConversionError(Exception):
-    """A value does not fit its type. `index` says where in the input, if at one place."""
+    """A value does not fit its type. `index` is the position of the bad cell, or empty."""
 
     def __init__(self, problem: str, index: tuple[object, ...] = ()) -> None:
         self.problem = problem
@@ -63,18 +61,19 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
 
     `fill` replaces None, which is refused if there is no fill.
     """
+    # The fast conversions come first. Only the last, cell by cell, can say which cell is bad.
     if type(value) is list and dtype is _FLOAT32 and (row := _short_row(value)) is not None:
         return row
     if type(value) is np.ndarray and dtype is _FLOAT32 and value.dtype is _FLOAT64:
-        if (cast := _cast_floats(value, dtype)) is not None:
-            return cast
+        if (converted := _cast_floats(value, dtype)) is not None:
+            return converted
     elif type(value) is not list and hasattr(value, "__array__"):
         value = as_array(value)
     elif type(value) is list and value and type(value[0]) is np.ndarray and _are_alike(value):
         value = np.stack(value)
     if type(value) is np.ndarray:
-        if (cast := _cast(value, dtype)) is not None:
-            return cast
+        if (converted := _cast(value, dtype)) is not None:
+            return converted
         if not value.size:
             return np.empty(value.shape, _storage_dtype(dtype))
         if value.size > _CHUNK_SIZE and value.dtype.kind in "biufUS":
@@ -199,8 +198,8 @@ def _convert_in_chunks(value: Array, dtype: np.dtype[Any], fill: object) -> Arra
                 flat[start : start + _CHUNK_SIZE], dtype, fill
             )
         except ConversionError as error:
-            at = start + typing.cast(int, error.index[0])
-            raise ConversionError(error.problem, _index(at, value.shape)) from None
+            at = start + cast(int, error.index[0])
+            raise ConversionError(error.problem, _position(at, value.shape)) from None
     return array.reshape(value.shape)
 
 
@@ -219,7 +218,7 @@ def _short_row(value: list[Any]) -> Array | None:
 
 
 def _storage_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(object) if dtype.kind == "S" else dtype
+    return TEXT if dtype.kind == "S" else dtype
 
 
 def _are_alike(arrays: list[Any]) -> bool:
@@ -275,10 +274,10 @@ def _ragged_error(level: list[Any], shape: tuple[int, ...]) -> ConversionError:
     forms = [f"a list of {len(x)}" if type(x) in _LISTS else "a single value" for x in level]
     at = next(index for index, form in enumerate(forms) if form != forms[0])
     problem = f"is {forms[at]} where the first is {forms[0]}; all rows must be of one length"
-    return ConversionError(problem, _index(at, shape))
+    return ConversionError(problem, _position(at, shape))
 
 
-def _index(at: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _position(at: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(at, shape)))
 
 
@@ -301,8 +300,7 @@ def _from_each_cell(
     cells: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any], fill: object
 ) -> Array:
     """Convert the cells one by one, so that an error can say which does not fit."""
-    readers = {"f": _float, "c": _complex, "O": _text, "S": _bytes, "b": _boolean}
-    read = readers.get(dtype.kind, _integer)
+    read = _CELL_READERS.get(dtype.kind, _read_integer)
     array = np.empty(len(cells), _storage_dtype(dtype))
     with np.errstate(over="raise", under="ignore"):
         for at, cell in enumerate(cells):
@@ -312,10 +310,10 @@ def _from_each_cell(
                 array[at] = read(fill if cell is None else cell, dtype)
             except (FloatingPointError, OverflowError):
                 raise ConversionError(
-                    f"{quote(cell)} is too large for {dtype}", _index(at, shape)
+                    f"{quote(cell)} is too large for {dtype}", _position(at, shape)
                 ) from None
             except ConversionError as error:
-                raise ConversionError(error.problem, _index(at, shape)) from None
+                raise ConversionError(error.problem, _position(at, shape)) from None
     return array
 
 
@@ -324,7 +322,7 @@ def _null_problem(dtype: np.dtype[Any]) -> str:
     return f"is null; send a value, or set predictor.missing_values to {choice} in a cortex.yaml"
 
 
-def _number(cell: object) -> int | float | Decimal:
+def _read_number(cell: object) -> int | float | Decimal:
     if isinstance(cell, int | float | Decimal):
         return cell
     if isinstance(cell, str) and len(cell) <= _MAX_NUMBER_LENGTH:
@@ -334,39 +332,39 @@ def _number(cell: object) -> int | float | Decimal:
     raise ConversionError(f"expected a number, got {quote(cell)}")
 
 
-def _float(cell: object, dtype: np.dtype[Any]) -> float:
-    number = _number(cell)
+def _read_float(cell: object, dtype: np.dtype[Any]) -> float:
+    number = _read_number(cell)
     value = float(number)
     if math.isinf(value) and value != number:
         raise OverflowError
     return value
 
 
-def _complex(cell: object, dtype: np.dtype[Any]) -> complex:
-    return cell if isinstance(cell, complex) else _float(cell, dtype)
+def _read_complex(cell: object, dtype: np.dtype[Any]) -> complex:
+    return cell if isinstance(cell, complex) else _read_float(cell, dtype)
 
 
-def _integer(cell: object, dtype: np.dtype[Any]) -> int:
-    number = _number(cell)
+def _read_integer(cell: object, dtype: np.dtype[Any]) -> int:
+    number = _read_number(cell)
     low, high = _bounds(dtype)
     if number == number and not low <= number <= high:
         raise ConversionError(f"{quote(cell)} does not fit {dtype}, which holds {low} to {high}")
     if number != number or number != int(number):
         raise ConversionError(f"expected a whole number ({dtype}), got {quote(cell)}")
-    if isinstance(number, float) and abs(number) >= _EXACT_FLOATS:
+    if isinstance(number, float) and abs(number) >= _MAX_EXACT_FLOAT:
         raise ConversionError(
             f"{quote(cell)} may have lost digits; write it with no point or exponent"
         )
     return int(number)
 
 
-def _boolean(cell: object, dtype: np.dtype[Any]) -> bool:
+def _read_boolean(cell: object, dtype: np.dtype[Any]) -> bool:
     if isinstance(cell, int | float) and cell in (0, 1):
         return bool(cell)
     raise ConversionError(f"expected true or false, got {quote(cell)}")
 
 
-def _text(cell: object, dtype: np.dtype[Any]) -> str:
+def _read_text(cell: object, dtype: np.dtype[Any]) -> str:
     if isinstance(cell, str):
         return str.__str__(cell)
     if isinstance(cell, bytes | bytearray):
@@ -379,7 +377,7 @@ def _text(cell: object, dtype: np.dtype[Any]) -> str:
     raise ConversionError(f"expected text, got {quote(cell)}")
 
 
-def _bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
+def _read_bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
     if isinstance(cell, bytes | bytearray):
         return bytes(cell)
     try:
@@ -390,6 +388,15 @@ def _bytes(cell: object, dtype: np.dtype[Any]) -> bytes:
     except (ValueError, AttributeError, TypeError):
         pass
     raise ConversionError(f'expected text, bytes or {{"b64": base64 text}}, got {quote(cell)}')
+
+
+_CELL_READERS = {  # by the dtype's kind
+    "f": _read_float,
+    "c": _read_complex,
+    "O": _read_text,
+    "S": _read_bytes,
+    "b": _read_boolean,
+}
 
 
 def _shared_dtype(level: Any) -> np.dtype[Any] | None:
@@ -405,29 +412,33 @@ def _shared_dtype(level: Any) -> np.dtype[Any] | None:
 
 
 def _infer_dtype(cells: list[Any], kinds: set[type]) -> np.dtype[Any]:
-    def are(*bases: type) -> bool:
+    """Return the dtype that holds every cell unaltered. `kinds` are the cells' types."""
+
+    def all_are(*bases: type) -> bool:
         return all(issubclass(kind, bases) for kind in kinds)
 
     if not cells:
         return np.dtype(np.float64)
-    if are(bool):
+    if all_are(bool):
         return np.dtype(bool)
-    if are(int):
+    if all_are(int):
         return np.dtype(np.uint64 if max(cells) >= 2**63 else np.int64)
-    if are(int, float):
-        for cell in () if are(float) else cells:
-            if isinstance(cell, int) and abs(cell) > 2**53:
+    if all_are(int, float):
+        for cell in () if all_are(float) else cells:
+            if isinstance(cell, int) and abs(cell) > _MAX_EXACT_FLOAT:
                 raise ConversionError(
                     f"{quote(cell)} lies among floats, and as one would lose digits"
                 )
         return np.dtype(np.float64)
-    if are(str):
+    if all_are(str):
         return TEXT
-    if are(str, bytes, bytearray, dict) and all(map(_is_string, cells)):
+    if all_are(str, bytes, bytearray, dict) and all(map(_is_string, cells)):
         return BYTES
     is_number = isinstance(cells[0], int | float)
-    odd = next(x for x in cells if not (isinstance(x, int | float) if is_number else _is_string(x)))
-    raise ConversionError(f"expected only numbers or only text, got {quote(odd)}")
+    other = next(
+        x for x in cells if not (isinstance(x, int | float) if is_number else _is_string(x))
+    )
+    raise ConversionError(f"expected only numbers or only text, got {quote(other)}")
 
 
 def _is_string(cell: object) -> bool:

@@ -12,8 +12,15 @@ from numpy.lib import format as npy
 
 from cortex.lib.errors import InputError, NotAcceptable, TooLarge, UnwritableResult
 from cortex.lib.protos.wire import sized
-from cortex.lib.tensor import arrays as bfloat16
-from cortex.lib.tensor.arrays import BYTES, MAX_RANK, ConversionError, as_array, to_array
+from cortex.lib.tensor.arrays import (
+    BYTES,
+    MAX_RANK,
+    ConversionError,
+    as_array,
+    from_bfloat16_bits,
+    to_array,
+    to_bfloat16_bits,
+)
 from cortex.lib.tensor.inputs import (
     BodyLimits,
     count_elements,
@@ -28,7 +35,7 @@ _NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header
 # No body bounds the other sizes of an empty array, and writing it as JSON would take memory.
 _MAX_EMPTY_LISTS = 65_536
 
-MAX_BYTES = 2**31 - 1  # a message's limit; a few values may stand for a tensor of any size
+MAX_BYTES = 2**31 - 1  # protobuf's limit
 _FLOAT_FIELDS = ("float_val", "double_val", "scomplex_val", "dcomplex_val")
 
 
@@ -52,7 +59,7 @@ def read_npy(data: bytes, max_elements: int | None = None) -> Array:
         raise InputError(f"an empty .npy array may have up to {_MAX_EMPTY_LISTS:,} rows")
     try:
         array = np.frombuffer(data, dtype, offset=file.tell())
-        if dtype.kind == "U":
+        if dtype.kind == "U":  # NumPy does not check that text is valid Unicode
             data[file.tell() :].decode("utf-32-be" if dtype.str[0] == ">" else "utf-32-le")
         return array.reshape(shape, order="F" if fortran else "C")
     except (ValueError, TypeError) as error:
@@ -83,12 +90,12 @@ class DataType(Struct, frozen=True):
     name: str
     dtype: np.dtype[Any]  # as predictors see it
     packed: np.dtype[Any]  # in tensor_content
-    field: str
+    field: str  # holds the values when tensor_content does not, such as "float_val"
 
 
 def _type(number: int, name: str, field: str, dtype: Any = None, packed: Any = None) -> DataType:
-    seen = np.dtype(name if dtype is None else dtype)
-    return DataType(number, name, seen, np.dtype(packed or seen).newbyteorder("<"), field)
+    visible = np.dtype(name if dtype is None else dtype)
+    return DataType(number, name, visible, np.dtype(packed or visible).newbyteorder("<"), field)
 
 
 STRING = _type(7, "string", "string_val", BYTES, object)
@@ -125,7 +132,7 @@ BY_NAME = {each.name: each for each in DATA_TYPES.values()}
 def require_within(protos: Mapping[str, Any], limits: BodyLimits) -> None:
     """Raise TooLarge if a caller's TensorProtos, by name, would be over the limits once read.
 
-    A few values may stand for a tensor of any size, so call this before `read_tensor`.
+    A short list of values is padded to fill its shape, so call this before `read_tensor`.
     """
     elements = size = texts = 0
     for name, proto in protos.items():
@@ -197,7 +204,7 @@ def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
         write_tensor(proto, packed, kind)
         return
     _set_type_and_shape(proto, packed, kind)
-    if kind.field in _FLOAT_FIELDS:  # on the wire, these are the same bytes
+    if kind.field in _FLOAT_FIELDS:  # their encoding is the array's own bytes
         number = proto.DESCRIPTOR.fields_by_name[kind.field].number
         proto.MergeFromString(sized(number, packed.tobytes()))
     else:
@@ -209,16 +216,12 @@ def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
 
 def pack(name: str, array: Array, kind: DataType) -> Array:
     """Return the input `name`, which is of `kind.dtype` already, as TensorFlow holds it."""
-    return (
-        bfloat16.to_bfloat16_bits(name, array)
-        if kind is BFLOAT16
-        else np.asarray(array, kind.packed)
-    )
+    return to_bfloat16_bits(name, array) if kind is BFLOAT16 else np.asarray(array, kind.packed)
 
 
 def unpack(packed: Array, kind: DataType) -> Array:
     """Return values that TensorFlow holds as an array of `kind.dtype`."""
-    return bfloat16.from_bfloat16_bits(packed) if kind is BFLOAT16 else packed
+    return from_bfloat16_bits(packed) if kind is BFLOAT16 else packed
 
 
 def _set_type_and_shape(proto: Any, packed: Array, kind: DataType) -> None:

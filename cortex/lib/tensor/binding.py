@@ -33,7 +33,7 @@ from cortex.lib.wording import listing, quote, suggest
 # skl2onnx and onnxmltools replace these characters with "_", and put "_" before a first digit.
 _REPLACED_CHARACTERS = (re.compile(r"[^\w+]"), re.compile(r"[^0-9a-zA-Z]"))
 
-MAX_ORDERS = 1024  # sets of column names that are remembered for one input
+_MAX_COLUMN_ORDERS = 1024  # sets of column names that are remembered for one input
 
 Converter = Callable[[Any], Any]
 
@@ -60,41 +60,46 @@ class Binder:
     ) -> None:
         """Prepare a converter for each input. Raises SpecError if `missing` does not fit them.
 
-        `plain` keeps each value in its own shape, and refuses a key that is no input. A model that
-        `checks_shapes` itself may be given any shape, by a protocol that promises so.
+        `plain` keeps each value in its own shape, and refuses a key that is no input.
+        `checks_shapes` says that the model checks shapes itself, so a request may skip our check.
         """
-        unshaped = [replace(f, type=replace(f.type, shape=None)) for f in inputs if checks_shapes]
+        unshaped = tuple(
+            replace(f, type=replace(f.type, shape=None)) for f in inputs if checks_shapes
+        )
         if plain:
             inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
         self.reader = TensorReader(inputs)
-        self._plain = plain
-        fills, fold = _fills(inputs, missing), folds_flat_lists
-        self._convert = {f.name: _converter(f.type, fills[f.name], fold=fold) for f in inputs}
-        self._convert_rows = {f.name: _converter(f.type, fills[f.name], rows=True) for f in inputs}
-        self._convert_unshaped: dict[str, Converter] = {
-            f.name: _converter(f.type, fills[f.name]) for f in unshaped
-        }
-        self._fills, self._cells = fills, {f.name: _cell_type(f.type) for f in inputs}
-        self._names = self._convert.keys()
+        self._refuses_extra_keys = plain
+        self._fills = fills = _fills(inputs, missing)
+        self._cell_types = {f.name: _cell_type(f.type) for f in inputs}
+
+        # Each input has a converter for a value, for a value whose first axis is known to count
+        # rows, and, if the model checks shapes itself, for a value whose shape is left alone.
+        self._convert = _converters(inputs, fills, fold=folds_flat_lists)
+        self._convert_rows = _converters(inputs, fills, rows=True)
+        self._convert_unshaped = _converters(unshaped, fills)
+
         required = [field for field in inputs if field.required]
+        self._names = self._convert.keys()
+        self._exact_keys = {name: name for name in self._names}  # for a payload with those names
         self._required = tuple(field.name for field in required)
-        self._null_is_absent = {
-            field.name for field in inputs if null_is_absent or not field.required
-        }
-        sole = required or inputs
-        self._sole_input = sole[0] if len(sole) == 1 else None
-        cell = _cell_type(self._sole_input.type) if self._sole_input else None
-        self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
+        self._null_is_absent = {f.name for f in inputs if null_is_absent or not f.required}
         self._takes_records = all(isinstance(field.type, TensorType) for field in required)
-        self._own_keys = {name: name for name in self._names}
-        self._has_no_map = not (self._sole_input and isinstance(self._sole_input.type, MapType))
         self._is_table = _is_table(required)
+
+        # A model with one input also takes that input's value alone, which may itself be a
+        # mapping: a map, or {"b64": ...} for bytes.
+        main_inputs = required or inputs
+        self._sole_input = sole = main_inputs[0] if len(main_inputs) == 1 else None
+        cell = _cell_type(sole.type) if sole else None
+        self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
+        self._takes_map = sole is not None and isinstance(sole.type, MapType)
 
     def bind(self, payload: Any) -> Feed:
         """Return the feed for a payload. Raises InputError."""
         kind = type(payload)
-        if kind is dict and self._has_no_map and payload.keys() == self._names:
-            return self._bind_columns(payload, self._own_keys)
+        if kind is dict and not self._takes_map and payload.keys() == self._names:
+            return self._bind_columns(payload, self._exact_keys)
         if kind is RequestTensors:
             return self._bind_tensors(payload)
         if kind is list:
@@ -102,7 +107,7 @@ class Binder:
                 return self._bind_records(payload)
         elif kind is dict or isinstance(payload, Mapping):
             if kind is MultiValues and (key := payload.repeated_key()):
-                # A client that is given lists for a form sends them so, with their shape lost.
+                # HTTP clients send a list in a form as a repeated key, which loses its shape.
                 raise InputError(f"the form repeats {quote(key)}; send arrays as JSON")
             if not self._is_sole_value(payload):
                 return self._bind_columns(payload)
@@ -143,7 +148,7 @@ class Binder:
         return self._checked_feed(values)
 
     def _bind_tensors(self, given: RequestTensors) -> Feed:
-        keys: Mapping[str, str] = self._own_keys
+        keys: Mapping[str, str] = self._exact_keys
         if not given.is_named:
             if self._sole_input is None:
                 raise InputError(f"there are the inputs {listing(self._names)}; send each by name")
@@ -152,12 +157,13 @@ class Binder:
             keys = {name: name for name in self._names if name in given.values}
             if missing := [name for name in self._required if name not in keys]:
                 raise InputError(f"missing input {listing(missing)}; got {listing(given.values)}")
-            for extra in () if given.ignores_extras else given.values.keys() - keys.keys():
+            if not given.ignores_extras and (extras := given.values.keys() - keys.keys()):
+                extra = extras.pop()
                 raise InputError(f"no input {quote(extra)}; {suggest(extra, self._names)}")
         values = {}
         unshaped = self._convert_unshaped if given.keeps_shapes else None
         for name, key in keys.items():
-            array = given.array(key, self._cells[name], self._fills[name])
+            array = given.array(key, self._cell_types[name], self._fills[name])
             convert = unshaped or (self._convert_rows if array.ndim else self._convert)
             try:
                 values[name] = convert[name](array)
@@ -200,9 +206,9 @@ class Binder:
         return Feed(values, len(records))
 
     def _keys(self, given: Mapping[Any, Any], place: str) -> dict[str, str]:
-        """Return the key that holds each input, by the input's name."""
+        """Return the key that holds each input, by the input's name. `place` starts any error."""
         if given.keys() == self._names:
-            return self._own_keys
+            return self._exact_keys
         try:
             keys = match_keys(given, self._names)
         except ConversionError as error:
@@ -213,7 +219,7 @@ class Binder:
             noun = ("column" if place else "input") + "s" * (len(missing) > 1)
             problem = f"{place}missing {noun} {listing(missing)}; got {listing(given)}"
             raise InputError(problem + self._advice(given))
-        if self._plain and len(given) > len(keys):
+        if self._refuses_extra_keys and len(given) > len(keys):
             extra = next(key for key in given if key not in keys.values())
             raise InputError(f"{place}no input {quote(extra)}; {suggest(extra, self._names)}")
         return keys
@@ -237,7 +243,9 @@ def match_keys(keys: Iterable[object], names: Collection[str]) -> dict[str, str]
     for name in names:
         if name not in matches:
             wanted.setdefault(name.casefold(), []).append(name)
-    for key in given if wanted else ():
+    if not wanted:
+        return matches
+    for key in given:
         if key in names:
             continue
         found = [name for form in _spellings(key) for name in wanted.get(form, ())]
@@ -271,6 +279,7 @@ def _is_table(fields: list[Field]) -> bool:
 
 
 def _cell_type(kind: ValueType) -> TensorType | None:
+    """Return the type of the innermost values of a tensor, a sequence or a map."""
     if isinstance(kind, SequenceType):
         return _cell_type(kind.item)
     if isinstance(kind, MapType):
@@ -306,6 +315,12 @@ def _checked_fill(key: str, fill: object, cell: TensorType | None) -> object:
     return fill
 
 
+def _converters(
+    inputs: tuple[Field, ...], fills: Mapping[str, object], **options: bool
+) -> dict[str, Converter]:
+    return {field.name: _converter(field.type, fills[field.name], **options) for field in inputs}
+
+
 def _converter(
     kind: ValueType, fill: object, *, rows: bool = False, fold: bool = False
 ) -> Converter:
@@ -327,10 +342,10 @@ def _tensor_converter(kind: TensorType, fill: object, rows: bool, fold: bool) ->
     last_fitting: Sizes | None = None  # the last shape that needed no change
 
     def convert(value: object) -> object:
+        nonlocal last_fitting
         array = to_array(value, dtype, fill)
         if hasattr(value[0] if type(value) is list and value else value, "iloc"):  # pandas
             order.check(value)
-        nonlocal last_fitting
         if declared is None or (given := array.shape) == last_fitting:
             return array
         shape = fit_shape(given, declared, rows=rows, fold=fold)
@@ -390,7 +405,7 @@ def _convert_at(place: object, convert: Converter, value: object) -> Any:
 class _ColumnOrder:
     """Remembers the order in which named columns first came, and refuses any other.
 
-    A tensor has no names, so a frame feeds it by position. One that is made from a request has its
+    A tensor has no names, so a frame feeds it by position. A frame made from a request has its
     columns in the order of the caller's keys, which must not change the answer.
     """
 
@@ -399,10 +414,10 @@ class _ColumnOrder:
         self._orders: dict[frozenset[str], tuple[str, ...]] = {}  # setdefault needs no lock
 
     def check(self, value: Any) -> None:
-        """Raise Misfit if a pandas value, or one in a list, has its names in a new order."""
+        """Raise ConversionError if a pandas value, or one in a list, has a new column order."""
         for each in value if type(value) is list else (value,):
             if len(names := self._names(each)) > 1:
-                has_room = len(self._orders) < MAX_ORDERS
+                has_room = len(self._orders) < _MAX_COLUMN_ORDERS
                 look_up = self._orders.setdefault if has_room else self._orders.get
                 if (first := look_up(frozenset(names), names)) != names:
                     raise ConversionError(

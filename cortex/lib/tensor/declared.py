@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from cortex.lib.client.settings import MissingValues
-from cortex.lib.tensor.arrays import BYTES, as_text
+from cortex.lib.tensor.arrays import BYTES, TEXT, as_text
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.inputs import RequestTensors, require_default_signature, writable
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.signature import Array, Field, Shape, Signature, TensorType
 
-_HELD_AS = {"string": np.dtype(object), "bytes": BYTES, "bfloat16": np.dtype(np.float32)}
+_DECLARED_DTYPES = {"string": TEXT, "bytes": BYTES, "bfloat16": np.dtype(np.float32)}
 
 
 def declared_field(name: str, type_name: str, shape: Shape | None) -> Field:
     """Return the field for an input or output that a configuration declares."""
-    dtype = _HELD_AS[type_name] if type_name in _HELD_AS else np.dtype(type_name)
+    dtype = _DECLARED_DTYPES[type_name] if type_name in _DECLARED_DTYPES else np.dtype(type_name)
     return Field(name, TensorType("string" if dtype is BYTES else type_name, dtype, shape))
 
 
@@ -47,8 +47,9 @@ class DeclaredSignature:
             arrays = self._binder.bind(given).values
         else:
             arrays = {key: given.array(key) for key in given.values}
-            for key, array in () if given.keeps_bytes else arrays.items():
-                arrays[key] = as_text(array) if array.dtype == object else array
+            if not given.keeps_bytes:
+                for key, array in arrays.items():
+                    arrays[key] = as_text(array) if array.dtype == object else array
         return {name: writable(array) for name, array in arrays.items()}
 
     def payload(self, given: RequestTensors) -> Any:

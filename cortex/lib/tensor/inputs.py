@@ -16,7 +16,7 @@ from cortex.lib.tensor.arrays import MAX_RANK, ConversionError
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wording import quote
 
-MAX_READ_DEPTH = 1024  # simdjson's own, which it enforces
+MAX_READ_DEPTH = 1024  # of JSON; simdjson enforces this itself
 # The most strings in a binary body. Each becomes a Python object, many times a short one's size.
 MAX_STRINGS = 4_000_000
 
@@ -40,10 +40,10 @@ class RequestTensors(Struct):
     values: Mapping[str, Any]  # with the one key "", if the caller has named no input
     read: Read
     signature: str = ""  # of a TensorFlow model; "" is the one that /predict uses
-    ignores_extras: bool = False
+    ignores_extras: bool = False  # a tensor that is no input of the model is not an error
     keeps_shapes: bool = False  # for a TensorFlow model, whose operations then check them
     keeps_bytes: bool = False  # its strings are not text, even where they could be read so
-    parameters: Mapping[str, Any] | None = None  # of a V2 request, for a model that declares some
+    parameters: Mapping[str, Any] | None = None  # of an Open Inference request, for MLflow
 
     @property
     def is_named(self) -> bool:
@@ -113,7 +113,7 @@ def check_json(data: bytes, limits: BodyLimits) -> None:
     """
     max_depth, max_elements = limits.max_json_depth, limits.max_tensor_elements
     may_be_deep = max_depth < min(MAX_READ_DEPTH, len(data))
-    # Each value but the last has its comma, and each object its two brackets or quotes.
+    # A value takes at least two bytes with its comma, and so does an object or a string.
     may_have_many = len(data) > 2 * max_elements
     if not (may_be_deep or may_have_many or len(data) > 2 * limits.max_json_objects):
         return
@@ -123,6 +123,7 @@ def check_json(data: bytes, limits: BodyLimits) -> None:
         return
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # With escapes gone, keep only brackets, quotes and commas, and count those outside strings.
     ignored = _NOT_STRUCTURE if may_have_many else _NOT_STRUCTURE + b","
     quotes, depth, values, opened = 0, 0, 1, 0
     for at in range(0, len(data), _CHUNK_BYTES):
@@ -154,7 +155,7 @@ def count_elements(shape: Sequence[int], limit: int) -> int:
         raise ConversionError(f"has more than {MAX_RANK} dimensions")
     if min(shape, default=0) < 0:
         raise ConversionError(f"its shape {quote(list(shape))} has a negative size")
-    # With a zero among them, the other sizes still count: JSON would write a list for each.
+    # If one size is zero, the others still count: JSON would write a list for each.
     if math.prod(filter(None, shape)) > limit:
         raise too_many_elements(limit)
     return math.prod(shape)

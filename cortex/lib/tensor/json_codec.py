@@ -36,8 +36,8 @@ _MIN_BYTES_FOR_BUFFERS = 2048
 # value meanwhile, and may crash the process if memory runs out then.
 _LARGE_BYTES = 1024**2
 # simdjson counts a list's items in 24 bits, and its Python binding cuts a longer list short.
-_MOST_BUFFERED = 16_000_000
-_MOST_KEYS = 1000
+_MAX_BUFFERED_ITEMS = 16_000_000
+_MAX_KEYS = 1000
 
 RawJson = orjson.Fragment  # text that is JSON already, which `write_json` copies as it is
 T = TypeVar("T")
@@ -45,10 +45,10 @@ BufferType = Literal["d", "i", "u"]
 _BUFFER_TYPES: dict[str, BufferType] = {"f": "d", "i": "i", "u": "u"}
 _BUFFER_DTYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
 
-MAX_DEPTH = 254  # of what is written; it is orjson's own limit
+MAX_DEPTH = 254  # orjson's own limit
 
-_NATIVE = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
-_LINE_BREAK = orjson.Fragment(b"\n")  # which no JSON of ours holds
+_COMMON_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
+_LINE_BREAK = orjson.Fragment(b"\n")  # a separator, as compact JSON never has a line break
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None), orjson.Fragment})
 _KEY_TYPES: tuple[set[type], ...] = ({str}, {int}, set())
 _SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_APPEND_NEWLINE
@@ -86,7 +86,7 @@ class _ParserPool:
         if len(data) not in self._SHARED_SIZES:
             return read(simdjson.Parser(), data)
         with self._lock:
-            # Kept only after a success: a traceback may still point into it.
+            # The parser is kept only after a success, as a traceback may still point into it.
             parser, self._shared = self._shared or simdjson.Parser(), None
             value = read(parser, data)
             self._shared = parser
@@ -124,15 +124,16 @@ class TensorReader:
             try:
                 return _parse(data, self._read_buffers)
             except (ValueError, TypeError, RuntimeError):
-                pass  # nulls, text, ragged rows ...: the lists will be read, or refused by name
+                pass  # for nulls, text, ragged rows and the like, which the binder handles in lists
         return read_json(data)
 
     def _read_buffers(self, parser: simdjson.Parser, data: bytes) -> Any:
+        """Read numeric inputs straight into arrays, or raise an error if they are not regular."""
         document = parser.parse(data)
         if isinstance(document, simdjson.Object):
-            value, lists = _read_object(document, self._types, len(data) >= _LARGE_BYTES)
+            value, lists = _convert_object(document, self._types, len(data) >= _LARGE_BYTES)
         elif isinstance(document, simdjson.Array) and self._sole_type:
-            value, lists = _read_array(document, self._sole_type)
+            value, lists = _convert_array(document, self._sole_type)
         else:
             raise TypeError
         # A buffer flattens whatever is nested in it. If the text opens no more lists than the
@@ -159,7 +160,7 @@ def write_json(value: object, *, sort: bool = False) -> bytes:
         pass  # most often for a key that is not text
     try:
         text = orjson.dumps(value, _simplify, options | orjson.OPT_NON_STR_KEYS)
-        if has_keys_of_one_type(value):
+        if has_keys_of_one_type(value):  # or two keys, such as 1 and "1", may be written alike
             return text
     except orjson.JSONEncodeError:
         pass
@@ -206,7 +207,7 @@ def text_or_base64(name: str, strings: Array) -> Array:
 
 
 def has_keys_of_one_type(value: Any) -> bool:
-    """Return True if no two keys in a value can be written alike. False means "not sure"."""
+    """Return whether each mapping in a value is sure to have only str, or only int, keys."""
     kind = type(value)
     if kind is dict:
         if set(map(type, value)) not in _KEY_TYPES:
@@ -275,16 +276,16 @@ def _reader_of(dtype: np.dtype[Any]) -> TensorReader:
 
 
 def _has_too_many_items(data: bytes) -> bool:
-    return len(data) > 2 * _MOST_BUFFERED and data.count(b",") > _MOST_BUFFERED
+    return len(data) > 2 * _MAX_BUFFERED_ITEMS and data.count(b",") > _MAX_BUFFERED_ITEMS
 
 
-def _read_object(
+def _convert_object(
     document: simdjson.Object, types: Mapping[str, BufferType], is_large: bool
 ) -> tuple[Any, int]:
     """Return an object's values, and the number of lists that their shapes account for."""
     values: dict[str, object] = {}
     total = other_bytes = 0
-    if len(document) > _MOST_KEYS:  # each look-up goes through those before it
+    if len(document) > _MAX_KEYS:  # simdjson looks up each key by a linear search
         raise ValueError
     for key in document:
         # simdjson finds the first of a repeated key, where others take the last, and stops at NUL.
@@ -297,14 +298,14 @@ def _read_object(
             if other_bytes >= _LARGE_BYTES:
                 raise ValueError
         if isinstance(item, simdjson.Array):
-            values[key], lists = _read_array(item, types.get(key))
+            values[key], lists = _convert_array(item, types.get(key))
             total += lists
         else:
             values[key] = item.as_dict() if isinstance(item, simdjson.Object) else item
     return values, total
 
 
-def _read_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any, int]:
+def _convert_array(array: simdjson.Array, of_type: BufferType | None) -> tuple[Any, int]:
     """Return an array's value, and the number of lists that its shape accounts for."""
     shape, lists = [len(array)], 1
     first: Any = array
@@ -335,7 +336,7 @@ def _simplify(value: Any) -> object:
     """Return a value that is one step nearer to JSON, for a type that orjson does not know."""
     if (
         type(value) is np.ndarray
-        and value.dtype in _NATIVE
+        and value.dtype in _COMMON_DTYPES
         and value.ndim
         and value.flags.c_contiguous
     ):

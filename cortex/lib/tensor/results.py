@@ -26,7 +26,7 @@ from cortex.lib.tensor.signature import (
 )
 from cortex.lib.wording import listing, quote, suggest
 
-UNNAMED = "output"
+UNNAMED = "output"  # the name of a result that is one value
 CLASSES = "_classes"  # ends the name of the tensor that has a map's keys
 
 
@@ -34,7 +34,7 @@ class Tensor(Struct):
     """One named output, ready for a protocol to write."""
 
     name: str
-    type: str  # as in TensorType. bfloat16 is held as float32; strings as objects, str or bytes
+    type: str  # TensorType.name; `array` holds bfloat16 as float32, and strings as str or bytes
     array: Array
     lacks_rows: bool = False  # `to_row_tensors` looked for its rows, and could not find them
 
@@ -76,12 +76,12 @@ def to_row_tensors(
     tensors = []
     if type(result) is ModelOutputs:
         for field in result.fields:
-            rows = rows_first(field.name, result[field.name], result.signature, count, inputs)
+            rows = _move_rows_first(field.name, result[field.name], result.signature, count, inputs)
             found = _from_field(field, result[field.name] if rows is None else rows)
             tensors += [replace(each, lacks_rows=rows is None) for each in found]
         return tensors
     for each in to_tensors(result, declared.outputs):
-        rows = rows_first(each.name, each.array, declared, count, inputs)
+        rows = _move_rows_first(each.name, each.array, declared, count, inputs)
         tensors.append(
             replace(each, lacks_rows=True) if rows is None else replace(each, array=rows)
         )
@@ -121,7 +121,7 @@ def to_records(
     """Cut outputs into one record for each row. A row of one element becomes a scalar."""
     columns = []
     for name, output in outputs.items():
-        if (value := rows_first(name, output, signature, count, inputs)) is None:
+        if (value := _move_rows_first(name, output, signature, count, inputs)) is None:
             advice = "send an object of columns instead of a list of records"
             raise no_rows_error(name, output, count, advice)
         is_column = isinstance(value, np.ndarray) and value.size == count
@@ -162,27 +162,9 @@ def repeated_key_error(place: str, key: object) -> UnwritableResult:
     return UnwritableResult(f"{place} has two keys that are both written {quote(key)}; rename one")
 
 
-def rows_first(
-    name: str, value: Any, signature: Signature, count: int, inputs: Iterable[Any] = ()
-) -> Any | None:
-    """Return an output with its `count` rows on the first axis, or None if they cannot be found.
-
-    An axis's length proves nothing: an output of [2 targets, 2 rows, 3 classes] has two such axes.
-    `inputs` are the values that the output was computed from.
-    """
-    sizes = sizes_of(value)
-    declared = _declared_shape(name, signature.outputs, sizes)
-    axis = _row_axis(sizes, declared, signature, count)
-    if axis is None:
-        # An output that nothing describes, of the very shape of an input, is laid out like it.
-        is_like_input = declared is None and sizes in map(sizes_of, inputs)
-        return value if is_like_input and sizes[:1] == (count,) else None
-    return np.moveaxis(value, axis, 0) if axis else value
-
-
 def has_rows_first(name: str, value: Any, signature: Signature, count: int) -> bool:
     """Return whether a batch's output has its `count` rows first, as far as its shapes tell."""
-    sizes = sizes_of(value)
+    sizes = _sizes_of(value)
     declared = _declared_shape(name, signature.outputs, sizes)
     if sizes[:1] != (count,) or declared is None:
         return sizes[:1] == (count,)
@@ -190,17 +172,35 @@ def has_rows_first(name: str, value: Any, signature: Signature, count: int) -> b
 
 
 def no_rows_error(name: str, value: Any, count: int, advice: str) -> InputError:
-    """Return the error for an output whose rows `rows_first` could not find."""
+    """Return the error for an output whose rows could not be found."""
     return InputError(
-        f"output {quote(name)} has the shape {list(sizes_of(value))}, and no axis of it is known "
+        f"output {quote(name)} has the shape {list(_sizes_of(value))}, and no axis of it is known "
         f"to have one row for each of the {count} sent; {advice}"
     )
 
 
-def sizes_of(value: Any) -> Sizes:
+def _move_rows_first(
+    name: str, value: Any, signature: Signature, count: int, inputs: Iterable[Any] = ()
+) -> Any | None:
+    """Return an output with its `count` rows on the first axis, or None if they cannot be found.
+
+    Length alone cannot tell: an output of [2 targets, 2 rows, 3 classes] has two axes of length 2.
+    `inputs` are the values that the output was computed from.
+    """
+    sizes = _sizes_of(value)
+    declared = _declared_shape(name, signature.outputs, sizes)
+    axis = _row_axis(sizes, declared, signature, count)
+    if axis is None:
+        # An output that nothing describes, of the very shape of an input, is laid out like it.
+        is_like_input = declared is None and sizes in map(_sizes_of, inputs)
+        return value if is_like_input and sizes[:1] == (count,) else None
+    return np.moveaxis(value, axis, 0) if axis else value
+
+
+def _sizes_of(value: Any) -> Sizes:
     """Return the shape of an array, or that of nested lists as their first items show it."""
     if isinstance(value, list):
-        return (len(value), *sizes_of(value[0])) if value else (0,)
+        return (len(value), *_sizes_of(value[0])) if value else (0,)
     return getattr(value, "shape", ())
 
 
@@ -216,17 +216,19 @@ def _declared_shape(name: str, fields: tuple[Field, ...], sizes: Sizes) -> Shape
 def _row_axis(sizes: Sizes, declared: Shape | None, signature: Signature, count: int) -> int | None:
     """Return the axis on which an output has its rows, if its shape and the signature show one."""
     shapes = [x.type.shape for x in signature.inputs if x.required and type(x.type) is TensorType]
-    of_rows = {shape[0] for shape in shapes if shape}
-    of_others = {each for shape in shapes if shape for each in shape[1:]}
+    row_dimensions = {shape[0] for shape in shapes if shape}
+    other_dimensions = {each for shape in shapes if shape for each in shape[1:]}
 
     def may_be_rows(dimension: Dimension) -> bool:
-        if dimension is None or dimension in of_rows:
+        if dimension is None or dimension in row_dimensions:
             return True
-        return isinstance(dimension, str) and dimension not in of_others
+        return isinstance(dimension, str) and dimension not in other_dimensions
 
     dimensions = declared or (None,) * len(sizes)
     axes = [at for at, size in enumerate(sizes) if size == count and may_be_rows(dimensions[at])]
-    named = [at for at in axes if isinstance(dimensions[at], str) and dimensions[at] in of_rows]
+    named = [
+        at for at in axes if isinstance(dimensions[at], str) and dimensions[at] in row_dimensions
+    ]
     if len(named) == 1:
         return named[0]
     if named[:1] == [0] or (count == 1 and sizes[:1] == (1,)):
@@ -235,7 +237,7 @@ def _row_axis(sizes: Sizes, declared: Shape | None, signature: Signature, count:
         return None
     if not signature.has_rows_first:
         return 0 if len(axes) == 1 else None
-    # scikit-learn itself breaks the convention, with a matrix of probabilities for each target.
+    # Rows usually come first, but scikit-learn stacks a matrix of probabilities for each target.
     may_be_stacked = declared is None and len(sizes) > 2 and 1 in axes
     return None if may_be_stacked else 0
 
@@ -248,6 +250,7 @@ def _json_form(value: Any) -> Any:
 
 
 def _values_by_name(result: Any, unnamed: str) -> Mapping[str, Any]:
+    """Return a mapping, a frame or records as columns. Any other result is named `unnamed`."""
     if isinstance(result, list) and result and as_mapping(result[0]) is not result[0]:
         result = list(map(as_mapping, result))
     result = as_mapping(result)
@@ -283,6 +286,7 @@ def _is_maps(value: Any) -> bool:
 
 
 def _from_field(field: Field, value: Any) -> list[Tensor]:
+    """Return one output of a model as a tensor, or as two if it holds maps."""
     if type(field.type) is TensorType:
         return [Tensor(field.name, field.type.name, value)]
     kind = field.type.item if isinstance(field.type, SequenceType) else field.type

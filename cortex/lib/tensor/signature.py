@@ -15,8 +15,7 @@ Shape = tuple[Dimension, ...]
 
 Sizes = tuple[int, ...]  # the shape of a real array
 
-MAX_VALUES = 256  # in an example request
-
+MAX_VALUES = 256
 _EXAMPLE_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
 
 
@@ -24,7 +23,7 @@ class TensorType(Struct, frozen=True):
     """The type of an array."""
 
     name: str  # "float32", "string" ...
-    dtype: np.dtype[Any]  # what holds it in NumPy: object for text; see arrays.BYTES
+    dtype: np.dtype[Any]  # for strings, arrays.TEXT or arrays.BYTES
     shape: Shape | None  # None: any rank
 
 
@@ -65,7 +64,7 @@ class Signature(Struct, frozen=True):
 
     inputs: tuple[Field, ...]
     outputs: tuple[Field, ...]
-    # Whether convention puts rows on an output's first axis. A graph's may be on any.
+    # Whether outputs can be assumed to have their rows first. A graph may put them on any axis.
     has_rows_first: bool = True
 
     def described(self) -> dict[str, object]:
@@ -116,7 +115,7 @@ def fits(got: Sizes, declared: Shape) -> bool:
 
 
 def _folded_shapes(count: int, declared: Shape) -> list[Sizes]:
-    """Return the shape, if there is one, in which so many values fill the declared one."""
+    """Return the shape, if there is one, in which `count` values fill the declared one."""
     fixed = math.prod(size for size in declared if isinstance(size, int))
     if not fixed or count % fixed:
         return []

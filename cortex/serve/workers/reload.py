@@ -10,7 +10,7 @@ from time import monotonic
 from msgspec.structs import asdict
 
 from cortex.config.spec import ApiSpec
-from cortex.lib.client.runtimes import model_suffixes
+from cortex.lib.client.layout import model_suffixes
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 

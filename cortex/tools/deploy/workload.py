@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from cortex.config.keys import given_keys
 from cortex.config.resolution import GRACE_VARIABLE
-from cortex.lib.client.runtimes import is_pickle
+from cortex.lib.client.layout import is_pickle
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache

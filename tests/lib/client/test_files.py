@@ -83,7 +83,7 @@ def test_weights_name_is_found_across_two_reads(tmp_path, short_by):
 
 
 def test_model_may_be_overwritten_while_it_is_read(tmp_path):
-    """As by `cp`. A file that is mapped and then cut short ends the process, with SIGBUS."""
+    """`cp` first empties the file. If the file were mapped, SIGBUS would end the process."""
     path, graph = tmp_path / "m.onnx", models.with_external_weights(2)["model.onnx"]
     path.write_bytes(graph := (b"\x0a\x08location\x12\x00" * 20_000) + graph)
     with ThreadPoolExecutor() as pool:

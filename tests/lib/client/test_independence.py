@@ -1,4 +1,4 @@
-"""Which models `batching: auto` accepts. Each that it does must give every row its own answer."""
+"""Tests which models `batching: auto` accepts. Those must give each row its own answer."""
 
 from pathlib import Path
 
@@ -20,8 +20,8 @@ from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from xgboost import XGBClassifier
 
-from cortex.lib.client import onnx_independence as graph
-from cortex.lib.client import sklearn as pickled
+from cortex.lib.client import onnx_independence
+from cortex.lib.client.sklearn import find_obstacle
 from tests.support import models
 from tests.support.random_graphs import RandomGraph, session_of
 
@@ -33,7 +33,7 @@ LABELS = np.arange(30) % 3
 def obstacle(tmp_path):
     def obstacle(model):
         (tmp_path / "m.onnx").write_bytes(model)
-        return graph.find_obstacle(tmp_path / "m.onnx")
+        return onnx_independence.find_obstacle(tmp_path / "m.onnx")
 
     return obstacle
 
@@ -55,7 +55,9 @@ def test_every_accepted_random_graph_gives_each_row_what_it_gets_alone(obstacle)
     for each in accepted:
         assert_rows_are_independent(each.model(), "x", each.batch)
         # A wrong size could make a later Reshape seem to keep the rows apart.
-        sizes = graph.follow_rows(onnx.load_from_string(each.model()).graph)[each.last].shape
+        sizes = onnx_independence.follow_rows(onnx.load_from_string(each.model()).graph)[
+            each.last
+        ].shape
         for inferred, real in zip(sizes[1:], each.shapes[each.last][1:], strict=True):
             assert inferred in (real, None)
 
@@ -103,7 +105,7 @@ def test_resnet_is_accepted_if_its_reshape_keeps_the_rows(obstacle, flat, is_acc
         (helper.make_node("Add", ["x", "y"], ["y"]), "cannot be read"),
     ],
 )
-def test_what_stands_in_the_way_of_a_graph_is_named(obstacle, node, expected):
+def test_reason_not_to_batch_a_graph_is_given(obstacle, node, expected):
     inputs = [models.tensor("x", shape=["N", 2, 2])]
     model = models.graph([node], inputs, [models.tensor("y")], is_training=np.array(True))
     assert expected in obstacle(model)
@@ -124,7 +126,7 @@ def test_what_stands_in_the_way_of_a_graph_is_named(obstacle, node, expected):
     ids=lambda estimator: type(estimator).__name__,
 )
 def test_the_libraries_own_estimators_are_accepted(estimator):
-    assert pickled.find_obstacle(estimator.fit(X, LABELS)) is None
+    assert find_obstacle(estimator.fit(X, LABELS)) is None
 
 
 class Centred(linear_model.Ridge):
@@ -151,5 +153,5 @@ def patched():
         (NMF(), 'the step "NMF"'),
     ],
 )
-def test_what_stands_in_the_way_of_a_pickle_is_named(step, expected):
-    assert expected in pickled.find_obstacle(make_pipeline(SimpleImputer(), step))
+def test_reason_not_to_batch_a_pickle_is_given(step, expected):
+    assert expected in find_obstacle(make_pipeline(SimpleImputer(), step))

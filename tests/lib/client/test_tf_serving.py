@@ -37,7 +37,7 @@ def remote(server, options="", predictor="", compat="null"):
 
 @pytest.fixture
 def client_of(tf_serving, project, tmp_path, statsd):
-    """The app, in this process, before a TF Serving that has this model as version 1."""
+    """Open the app in this process, with a TF Serving that has the given model as version 1."""
     with ExitStack() as stack:
 
         def client_of(model, options="", predictor=""):
@@ -49,7 +49,7 @@ def client_of(tf_serving, project, tmp_path, statsd):
 
 
 def resumed(server, payload):
-    """The first answer that is not a 503. gRPC decides when it dials again."""
+    """Return the first answer that is not a 503, as gRPC decides when to reconnect."""
     deadline = time.monotonic() + TIMEOUT
     while (response := server.post(json=payload)).status_code == 503:
         assert time.monotonic() < deadline
@@ -81,7 +81,7 @@ def test_server_that_lacks_the_model(tf_serving, project, refused):
 
 
 @pytest.mark.parametrize("code", ["PERMISSION_DENIED", "UNIMPLEMENTED", "INVALID_ARGUMENT"])
-def test_hopeless_error_is_not_waited_out(tf_serving, project, refused, code):
+def test_permanent_error_is_not_retried(tf_serving, project, refused, code):
     tf_serving.start().refusal = StatusError(code, "no")
     log = refused(project(remote(tf_serving)))
     assert f"cannot be used ({code}: no)" in log
@@ -130,7 +130,7 @@ def test_choice_of_signature(client_of, tf_serving, keys, wanted, chosen):
         (times(2, inputs={"x": {"coo_sparse": {}, "dtype": 1}}), "null", "not a dense tensor"),
     ],
 )
-def test_no_fit_signature(client_of, model, wanted, problem):
+def test_no_usable_signature(client_of, model, wanted, problem):
     with pytest.raises(ModelError, match=problem):
         client_of(model, predictor=f"signature_key: {wanted}")
 
@@ -226,8 +226,8 @@ def test_new_version_brings_its_signature(client_of, tf_serving):
         assert client.post(f"/predict?version={version}", json=[1]).status_code == 404
 
 
-def test_answer_stands_when_only_the_version_has_changed(client_of, tf_serving):
-    """As behind a load balancer, during a rollout."""
+def test_answer_is_kept_when_only_the_version_has_changed(client_of, tf_serving):
+    """Versions alternate behind a load balancer, during a rollout."""
     client = client_of(times(1))
     for version in (2, 1, 2, 1):
         tf_serving.models = {"m": {version: times(version)}}

@@ -106,9 +106,8 @@ def test_stalled_storage_holds_up_neither_answers_nor_metrics(tracked, statsd, b
 def test_stored_classes_count_towards_the_cap(tmp_path):
     models.write_files(tmp_path, {"YQ==": b'""', "not base64": b""})
     registry = ClassRegistry(LocalStorage(), str(tmp_path), limit=2)
-    assert registry.loaded.wait(60)
+    registry.close(60)  # waits until it has read the stored classes
     assert [registry.admit(name) for name in "bca"] == ["b", "_other", "a"]
-    registry.close(60)
 
 
 def test_failed_upload_is_tried_again(bucket, proxy):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cortex.lib.errors import InputError, TooLarge
-from cortex.lib.tensor import inputs as bounds
+from cortex.lib.tensor import inputs
 
 TEXT = st.text('[]{},"\\∢aé', max_size=5)
 VALUES = st.recursive(
@@ -15,7 +15,7 @@ VALUES = st.recursive(
 
 
 def measure(value):
-    """Depth and count."""
+    """Return a value's depth, and how many values it holds."""
     if not isinstance(value, list | dict):
         return 0, 1
     inner = list(map(measure, value.values() if isinstance(value, dict) else value)) or [(0, 1)]
@@ -32,12 +32,12 @@ def check(text, depth=1024, elements=10**6, objects=10**6):
     limits = SimpleNamespace(
         max_json_depth=depth, max_tensor_elements=elements, max_json_objects=objects
     )
-    bounds.check_json(text, limits)
+    inputs.check_json(text, limits)
 
 
 @given(st.lists(VALUES, max_size=3), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.data())
 def test_limits_are_those_of_the_parsed_value(monkeypatch, value, encoding, data):
-    monkeypatch.setattr(bounds, "_CHUNK_BYTES", data.draw(st.integers(1, 50)))
+    monkeypatch.setattr(inputs, "_CHUNK_BYTES", data.draw(st.integers(1, 50)))
     text = json.dumps(value, ensure_ascii=False, separators=",:").encode(encoding)
     depth, count = measure(value)
     check(text, depth, count, count_objects(value))

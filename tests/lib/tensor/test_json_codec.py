@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 from cortex.compat.seldon.messages import lenient_json
 from cortex.lib.errors import InputError, UnwritableResult
-from cortex.lib.tensor import json_codec as json_reader
+from cortex.lib.tensor import json_codec
 from cortex.lib.tensor.json_codec import TensorReader, read_json, write_json
 from cortex.lib.tensor.signature import Field, TensorType
 
@@ -30,13 +30,13 @@ NESTED = st.recursive(st.integers(-3, 3), lambda inner: st.lists(inner, max_size
 
 @pytest.fixture(params=["small", "large"])
 def any_size(request, monkeypatch):
-    """Large bodies have a parser of their own."""
+    """Run a test with the parser of small bodies, and with that of large ones."""
     if request.param == "large":
-        monkeypatch.setattr(json_reader, "_LARGE_BYTES", 0)
+        monkeypatch.setattr(json_codec, "_LARGE_BYTES", 0)
 
 
 def read_tensors(text, dtype="f4", padding=4096):
-    """Padded, so that the reader takes it for a large body."""
+    """Read JSON that is padded, so that the reader takes it for a large body."""
     reader = TensorReader((Field("x", TensorType(dtype, np.dtype(dtype), None)),))
     return reader.read(text.encode() + b" " * padding)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
+from hypothesis.extra import numpy as hnp
 
 from cortex.lib.client.tensorflow import flat_list
 from cortex.lib.protos.messages import message
@@ -18,7 +18,7 @@ from cortex.lib.tensor.binary import (
 )
 
 TensorProto = message("tensorflow.TensorProto")
-SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
+SHAPES = hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 
 
 def proto(name, shape, **values):
@@ -29,7 +29,7 @@ def proto(name, shape, **values):
 @given(st.sampled_from(list(DATA_TYPES.values())), st.data())
 def test_every_type_comes_back_as_it_went(kind, data):
     elements = st.binary(max_size=3) if kind is STRING else None
-    array = unpack(data.draw(arrays.arrays(kind.packed, SHAPES, elements=elements)), kind).T
+    array = unpack(data.draw(hnp.arrays(kind.packed, SHAPES, elements=elements)), kind).T
     sent = TensorProto()
     write_tensor(sent, pack("x", to_array(array, kind.dtype), kind), kind)
     back = read_tensor(TensorProto.FromString(sent.SerializeToString()))
