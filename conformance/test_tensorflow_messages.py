@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 from tensorflow_serving.apis import model_service_pb2, prediction_service_pb2
 
 import cortex.compat.seldon.grpc
-from conformance.tf_stand_in import in_typed_fields
+from conformance.fake_tf_serving import in_typed_fields
 from cortex.lib.protos.messages import DESCRIPTORS, POOL, message
 from cortex.lib.tensor import binary as tensors
 from cortex.lib.tensor.arrays import to_array

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
 
-from conformance.tf_stand_in import FakeTfServing, in_typed_fields
+from conformance.fake_tf_serving import FakeTfServing, in_typed_fields
 from cortex.lib.client.tensorflow import flat_list
 from tests.support import models
 from tests.support.publishing import doubling, lines, publish, spec, traffic

@@ -17,7 +17,7 @@ from cortex.lib.tensor.arrays import (
     to_array,
     to_bfloat16_bits,
 )
-from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature, TensorBody
+from cortex.lib.tensor.binding import UNDECLARED, DeclaredSignature, TensorBody
 from cortex.lib.tensor.inputs import (
     RequestTensors,
     count_elements,

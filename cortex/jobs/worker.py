@@ -18,9 +18,9 @@ from cortex.lib.metrics.prometheus import (
     Histogram,
     MetricsAggregator,
     Snapshot,
+    bucket_bounds,
     counter,
     gauge,
-    steps,
 )
 from cortex.lib.storage.stores import Stores
 
@@ -150,7 +150,7 @@ class JobMetrics:
         self._rows = Counter(dict.fromkeys(_RESULTS, 0))
         self._requests = Counter(dict.fromkeys(_RESULTS, 0))
         self._endings = Counter(succeeded=0, completed_with_failures=0, worker_error=0)
-        self._seconds = Histogram(steps(-3, 4))
+        self._seconds = Histogram(bucket_bounds(-3, 4))
         self._crashes = 0
         self._paused: set[int] = set()  # the ids of the threads that are waiting out a fault
         self.active = self.backlog = self.batches_left = 0

@@ -35,7 +35,7 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.tensor.binary import MAX_BYTES, read_tensor, write_tensor
+from cortex.lib.tensor.binary import MAX_MESSAGE_BYTES, read_tensor, write_tensor
 from cortex.lib.wording import listing, quote
 from cortex.models.context import ModelContext, current_context
 from cortex.models.controller_pool import ControllerClient
@@ -127,7 +127,7 @@ class RemoteModel(TensorFlowModel):
         )
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
-        if sum(array.nbytes for array in feed.values()) > MAX_BYTES:
+        if sum(array.nbytes for array in feed.values()) > MAX_MESSAGE_BYTES:
             raise TooLarge("the model's inputs are over gRPC's limit of 2 GiB")
         request = new_request("PredictRequest", self._name, self.asked)
         request.model_spec.signature_name = self.key

@@ -77,7 +77,7 @@ def test_millions_of_strings_or_examples_are_refused(server):
 def test_message_with_millions_of_fields_is_refused(server):
     infer = server.grpc.channel.unary_unary(f"/{V2}/ModelInfer")
     with pytest.raises(grpc.RpcError, match="more than 4,000,000 fields"):
-        infer(wire.sized(5, b"") * 4_000_001, timeout=TIMEOUT)
+        infer(wire.encode_field(5, b"") * 4_000_001, timeout=TIMEOUT)
 
 
 def test_part_of_a_form_with_endless_headers_is_refused(server):

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.json_format import ParseDict
 
 from cortex.lib.protos.messages import message
-from cortex.lib.tensor.binary import BY_NAME, read_tensor
+from cortex.lib.tensor.binary import DATA_TYPES_BY_NAME, read_tensor
 from tests.support.process import free_port
 from tests.support.tf_servables import Servables, StatusError, status_of
 
@@ -22,7 +22,7 @@ def serving(name):
 
 def info(dtype="float32", shape=(-1,)):
     dims = {"unknown_rank": True} if shape is None else {"dim": [{"size": n} for n in shape]}
-    return {"name": "t:0", "dtype": BY_NAME[dtype].number, "tensor_shape": dims}
+    return {"name": "t:0", "dtype": DATA_TYPES_BY_NAME[dtype].number, "tensor_shape": dims}
 
 
 class Model:
@@ -143,7 +143,7 @@ class TfServing:
             raise StatusError("INVALID_ARGUMENT", "the inputs do not match the graph")
         outputs = model.run(**{name: read_tensor(x) for name, x in request.inputs.items()})
         for name, array in outputs.items():
-            kind = BY_NAME["string" if array.dtype == object else array.dtype.name]
+            kind = DATA_TYPES_BY_NAME["string" if array.dtype == object else array.dtype.name]
             tensor = reply.outputs[name]
             tensor.dtype = kind.number
             for size in array.shape:

@@ -27,7 +27,7 @@ from cortex.core.open_inference import (
 )
 from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.arrays import ConversionError, as_text, flatten, inferred_array, to_array
-from cortex.lib.tensor.declared import TensorBody, declared_field
+from cortex.lib.tensor.binding import TensorBody, declared_field
 from cortex.lib.tensor.signature import Array, Field, Signature
 from cortex.lib.wording import listing, one_line, quote
 

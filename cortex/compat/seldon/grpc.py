@@ -39,7 +39,7 @@ from cortex.core.grpc import grpc_error_reply, grpc_method, message_reply
 from cortex.core.http import HttpRequest, Reply
 from cortex.lib.errors import HTTPError, InputError, UnwritableResult
 from cortex.lib.protos.messages import add_descriptors, message, parse
-from cortex.lib.protos.wire import UnsupportedEncoding, sized, split
+from cortex.lib.protos.wire import UnsupportedEncoding, encode_field, split_field
 from cortex.lib.tensor.arrays import MAX_RANK, ConversionError, at_index
 from cortex.lib.tensor.binary import write_output
 from cortex.lib.tensor.results import Tensor
@@ -174,7 +174,7 @@ class ProtoMessageReader:
 def _tensor_values(tensor: Any) -> Array:
     """Return a Tensor's values. Copying their packed bytes is far quicker than iterating."""
     with suppress(UnsupportedEncoding):
-        _, packed = split(memoryview(tensor.SerializeToString()), _VALUES_FIELD)
+        _, packed = split_field(memoryview(tensor.SerializeToString()), _VALUES_FIELD)
         if len(packed) == 1:
             return np.frombuffer(packed[0], "<f8").copy()
     return np.array(tensor.values, np.float64)
@@ -216,7 +216,7 @@ def _write_array(proto: Any, form: str, array: Array) -> None:
         write_output(proto, Tensor("data", array.dtype.name, array), as_content=as_content)
     elif form == "tensor":
         proto.shape.extend(array.shape)
-        proto.MergeFromString(sized(_VALUES_FIELD, as_doubles(array).tobytes()))
+        proto.MergeFromString(encode_field(_VALUES_FIELD, as_doubles(array).tobytes()))
     else:
         array = np.atleast_1d(array)
         is_numeric = array.dtype.kind in "iufc"

@@ -14,7 +14,7 @@ from cortex.core.bodies import ValueBody
 from cortex.core.context import PREDICT, RawResponse
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
 from cortex.lib.tensor.arrays import ConversionError, as_array, flatten, inferred_array
-from cortex.lib.tensor.binary import read_tensor, require_within
+from cortex.lib.tensor.binary import check_tensor_sizes, read_tensor
 from cortex.lib.tensor.inputs import count_elements, too_many_elements
 from cortex.lib.tensor.json_codec import has_keys_of_one_type, write_json
 from cortex.lib.tensor.results import by_name
@@ -118,7 +118,7 @@ class TensorBudget:
         if self._bytes > (limit := self._limits.max_body_size):
             raise TooLarge(f"the shapes ask for over {limit} bytes (limits.max_body_size)")
         count = self._spend_shape([each.size for each in proto.tensor_shape.dim])
-        require_within({"": proto}, self._limits)
+        check_tensor_sizes({"": proto}, self._limits)
         try:
             array = read_tensor(proto)
         except ValueError as error:

@@ -36,7 +36,7 @@ from cortex.core.context import PREDICT, Body, Native, RequestContext
 from cortex.lib.errors import InputError, TooLarge, UnknownOperation, UnwritableResult
 from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.tensor.arrays import ConversionError
-from cortex.lib.tensor.declared import TensorBody
+from cortex.lib.tensor.binding import TensorBody
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import listing, quote
 from cortex.models.context import ModelContext, current_context

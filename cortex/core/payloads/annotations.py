@@ -28,8 +28,8 @@ from cortex.config.predictor_spec import FieldSpec, PredictorSpec
 from cortex.core.context import Body
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import ConversionError
-from cortex.lib.tensor.declared import DeclaredSignature, declared_field
-from cortex.lib.tensor.results import UNNAMED
+from cortex.lib.tensor.binding import DeclaredSignature, declared_field
+from cortex.lib.tensor.results import DEFAULT_OUTPUT
 from cortex.lib.tensor.signature import Array, Signature
 
 _UNIONS = (typing.Union, types.UnionType)
@@ -187,7 +187,7 @@ def declared_signature(
         form = _payload_builder(
             inputs, typing.is_typeddict(_without_metadata(takes)), spec.missing_values == "nan"
         )
-    outputs = (given and given.outputs) or _fields(gives, UNNAMED)
+    outputs = (given and given.outputs) or _fields(gives, DEFAULT_OUTPUT)
     signature = Signature(
         tuple(declared_field(x.name, x.type, x.shape) for x in inputs),
         tuple(declared_field(x.name, x.type, x.shape) for x in outputs),

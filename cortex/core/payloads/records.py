@@ -26,7 +26,7 @@ from cortex.core.payloads.annotations import (
 from cortex.core.payloads.schemas import Schema, sample_value, schema_of
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.mappings import MultiValues
-from cortex.lib.tensor.signature import MAX_VALUES
+from cortex.lib.tensor.signature import MAX_EXAMPLE_VALUES
 from cortex.lib.wording import listing, one_line, quote, redact
 
 Steps = tuple[object, ...]  # the fields, keys and indexes that lead to a value
@@ -63,7 +63,7 @@ class RecordPayload:
     def example(self) -> object | None:
         with suppress(HTTPError, TypeError, ValueError):
             text = json.dumps(sample_value(self._schema, self._schema.root))
-            if text.count(",") < MAX_VALUES:
+            if text.count(",") < MAX_EXAMPLE_VALUES:
                 self._checked(json.loads(text))
                 return json.loads(text)  # type: ignore[no-any-return]
         return None

@@ -23,7 +23,7 @@ from cortex.lib.errors import (
     UserCodeError,
 )
 from cortex.lib.log import user_traceback
-from cortex.lib.tensor.declared import UNDECLARED, DeclaredSignature
+from cortex.lib.tensor.binding import UNDECLARED, DeclaredSignature
 from cortex.lib.threads import ThreadPool
 from cortex.models.registry import ModelRepository
 from cortex.models.version import ModelVersion, Revision

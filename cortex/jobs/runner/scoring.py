@@ -30,7 +30,7 @@ from cortex.jobs.runner.process import ResultLines, RunnerSetup, RunRows
 from cortex.jobs.state.records import CellType, PinnedModels
 from cortex.lib.errors import HTTPError, InputError, JobError, UnwritableResult
 from cortex.lib.log import logger
-from cortex.lib.tensor.json_codec import MAX_DEPTH, write_each, write_json
+from cortex.lib.tensor.json_codec import MAX_WRITE_DEPTH, write_each, write_json
 from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import listing, quote, suggest
 
@@ -241,7 +241,7 @@ def _split_by_row(value: Any, count: int, place: str, depth: int) -> Sequence[An
         return _items(value, place)
     if length or (length == 0 and not depth):
         raise _CannotSplit(f"{place} has {length} items, and the batch has {count} rows")
-    if isinstance(fields, Mapping) and depth < MAX_DEPTH and _has_list(fields, depth):
+    if isinstance(fields, Mapping) and depth < MAX_WRITE_DEPTH and _has_list(fields, depth):
         columns = (
             _split_by_row(x, count, f"{place}[{quote(k)}]", depth + 1) for k, x in fields.items()
         )
@@ -256,7 +256,7 @@ def _split_by_row(value: Any, count: int, place: str, depth: int) -> Sequence[An
 def _has_list(fields: Mapping[Any, Any], depth: int) -> bool:
     inner = (x for x in map(as_mapping, fields.values()) if isinstance(x, Mapping))
     is_here = any(map(_length, fields.values()))
-    return is_here or (depth < MAX_DEPTH and any(_has_list(x, depth + 1) for x in inner))
+    return is_here or (depth < MAX_WRITE_DEPTH and any(_has_list(x, depth + 1) for x in inner))
 
 
 def _items(value: Any, place: str) -> list[Any]:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from cortex.lib.client.settings import OpenVinoSpec
 from cortex.lib.errors import ModelError
-from cortex.lib.protos.wire import opening
+from cortex.lib.protos.wire import field_header
 from cortex.lib.wording import listing, one_line, quote
 
 MLMODEL = "MLmodel"  # the file that describes an MLflow model
@@ -121,6 +121,6 @@ def _locations(data: bytes) -> Iterator[str]:
         low, high = data[after : after + 2].ljust(2, b"\0")  # the name's length, as a varint
         length = low if low < 0x80 else low & 0x7F | high << 7
         start = after + (1 if length < 0x80 else 2)
-        header = opening(_EXTERNAL_DATA, start + length - at)
+        header = field_header(_EXTERNAL_DATA, start + length - at)
         if 0 < length <= len(data) - start and data[max(at - len(header), 0) : at] == header:
             yield data[start : start + length].decode(errors="replace")

@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[0-9]{1,19}")
 _NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?|examples\.jsonl")
 
 
-class Layout(Struct, frozen=True):
+class VersionFolder(Struct, frozen=True):
     """Says where the files of one version lie."""
 
     version: str
@@ -24,7 +24,7 @@ class Layout(Struct, frozen=True):
 
 def find_versions(
     names: Collection[str], *, wrapped: bool = False, for_runtime: bool = False
-) -> list[Layout]:
+) -> list[VersionFolder]:
     """Return the numbered folders, lowest first, or else the whole folder as version 1.
 
     `wrapped` looks inside the single top folder that archives often have. `for_runtime` says that a
@@ -38,9 +38,9 @@ def find_versions(
         wrapper = folders.pop() + "/"
         inside = [name.removeprefix(wrapper) for name in names]
         found = find_versions(inside, wrapped=True, for_runtime=for_runtime)
-        return [Layout(inner.version, wrapper + inner.prefix) for inner in found]
+        return [VersionFolder(inner.version, wrapper + inner.prefix) for inner in found]
     if not numbers or _is_model_on_top(names, top_files, for_runtime):
-        return [Layout("1", "")]
+        return [VersionFolder("1", "")]
     by_number: dict[int, str] = {}
     for folder in sorted(numbers):
         if (other := by_number.setdefault(int(folder), folder)) != folder:
@@ -48,7 +48,7 @@ def find_versions(
                 f"the folders {quote(other)} and {quote(folder)} are both version {int(folder)}; "
                 "remove or rename one"
             )
-    return [Layout(str(number), by_number[number] + "/") for number in sorted(by_number)]
+    return [VersionFolder(str(number), by_number[number] + "/") for number in sorted(by_number)]
 
 
 def numbered_folders(names: Collection[str]) -> list[str]:

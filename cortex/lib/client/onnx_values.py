@@ -57,14 +57,14 @@ class Value(Struct, frozen=True):
     def flat_items(self) -> Sizes:
         """Return the items of a small tensor, with None for each that is not known."""
         require(is_small(self.shape))
-        return self.items or (None,) * math.prod(known(self.shape))
+        return self.items or (None,) * math.prod(known_sizes(self.shape))
 
     def array(self) -> Any:
         """Return the items of a small tensor as a NumPy array of its shape."""
-        return np.array(self.flat_items(), object).reshape(known(self.shape))
+        return np.array(self.flat_items(), object).reshape(known_sizes(self.shape))
 
 
-def of_array(items: Any) -> Value:
+def from_array(items: Any) -> Value:
     """Describe a tensor whose items are those of a NumPy array."""
     array = np.asarray(items, object)
     require(is_small(array.shape) or ROWS not in array.flat)
@@ -73,7 +73,9 @@ def of_array(items: Any) -> Value:
 
 def is_small(shape: Sizes) -> bool:
     """Return whether a tensor of that shape has few enough items to keep track of them."""
-    return all(isinstance(size, int) for size in shape) and math.prod(known(shape)) <= MAX_ITEMS
+    return (
+        all(isinstance(size, int) for size in shape) and math.prod(known_sizes(shape)) <= MAX_ITEMS
+    )
 
 
 def constant(tensor: Any) -> Value:
@@ -114,7 +116,7 @@ class Node:
 
     def integers(self, name: str, position: int | None = None) -> list[int]:
         """Return a list as `argument` does, or raise Unproven if an item is not known."""
-        return known(self.argument(name, position))
+        return known_sizes(self.argument(name, position))
 
     def length(self, *names: str) -> int:
         """Return how many items the named list attributes have in all."""
@@ -127,7 +129,7 @@ class Node:
         return axis % len(self.shape)
 
 
-def known(sizes: Sequence[Size]) -> list[int]:
+def known_sizes(sizes: Sequence[Size]) -> list[int]:
     """Return the sizes as integers, or raise Unproven if one is not known."""
     numbers = [size for size in sizes if isinstance(size, int)]
     require(len(numbers) == len(sizes))
@@ -140,16 +142,16 @@ def product(sizes: Sequence[Size]) -> Size:
     if ROWS in factors:
         require(len(factors) == 1)
         return ROWS
-    return None if None in factors else math.prod(known(factors))
+    return None if None in factors else math.prod(known_sizes(factors))
 
 
 def total(sizes: Sequence[Size]) -> Size:
     """Return the sum of sizes, none of which may be the number of rows."""
     require(ROWS not in sizes)
-    return None if None in sizes else sum(known(sizes))
+    return None if None in sizes else sum(known_sizes(sizes))
 
 
-def replaced(shape: Sizes, axis: int, *sizes: Size) -> Sizes:
+def replace_axis(shape: Sizes, axis: int, *sizes: Size) -> Sizes:
     """Return the shape with `sizes`, of any number, in place of the size at `axis`."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 

@@ -22,7 +22,7 @@ from cortex.lib.client.runtimes import saved_model_flavour
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import ModelError, ModelFailure, UnknownSignature
 from cortex.lib.protos.messages import message
-from cortex.lib.tensor.binary import BY_NAME, DATA_TYPES, STRING, DataType, pack, unpack
+from cortex.lib.tensor.binary import DATA_TYPES, DATA_TYPES_BY_NAME, STRING, DataType, pack, unpack
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE
 from cortex.lib.tensor.json_codec import read_json, write_json
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
@@ -105,7 +105,7 @@ class TensorFlowModel(Model):
         signature = Signature(inputs, _fields(chosen.outputs, {}, key))
         super().__init__(signature, settings, plain=settings.plain_tf_inputs, checks_shapes=True)
         self.key = key
-        self._types = {field.name: BY_NAME[field.type.name] for field in inputs}
+        self._types = {field.name: DATA_TYPES_BY_NAME[field.type.name] for field in inputs}
 
     def _prepare(self) -> None:
         """Set up whatever a subclass needs in order to run the signature."""
@@ -291,7 +291,7 @@ def _read_serving_graph(path: Path, source: str) -> Any:
 
 def _copy_output(value: Any, field: Field) -> Array:
     """Return a copy of a session's output, which may be a variable's own memory."""
-    if (kind := BY_NAME[field.type.name]) is STRING:
+    if (kind := DATA_TYPES_BY_NAME[field.type.name]) is STRING:
         return np.array(value, object)
     return unpack(np.array(value).view(kind.packed), kind)
 

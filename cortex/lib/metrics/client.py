@@ -12,13 +12,13 @@ from datadog.dogstatsd.base import DogStatsd
 
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import (
-    MAX_OWN_SERIES,
-    OURS,
+    MAX_USER_SERIES,
+    SERVER_PREFIX,
     Family,
     Histogram,
     Labels,
     Snapshot,
-    steps,
+    bucket_bounds,
 )
 from cortex.lib.metrics.statsd import Address, connect
 from cortex.lib.wording import quote
@@ -26,7 +26,7 @@ from cortex.lib.wording import quote
 MAX_NAME = 200  # of a metric or a tag, as in DogStatsD
 MAX_TAGS = 32
 
-_BUCKETS = steps(-3, 4)
+_BUCKETS = bucket_bounds(-3, 4)
 _RESERVED_LABELS = {"le", "quantile"}
 # What prometheus_client reports of itself, which would describe one worker only.
 _BUILT_IN = re.compile(r"python_(gc_.*|info)|process_(.*_(bytes|seconds|fds))")
@@ -40,7 +40,7 @@ class MetricsClient:
         self._lock = threading.Lock()  # guards the three below
         self._kinds: dict[str, str] = {}
         self._series: dict[tuple[str, Labels], Any] = {}
-        self._series_left = MAX_OWN_SERIES
+        self._series_left = MAX_USER_SERIES
 
     def increment(self, metric: str, value: Any = 1, tags: Mapping[Any, Any] | None = None) -> None:
         """Add to a counter."""
@@ -72,7 +72,7 @@ class MetricsClient:
         return connect(*self._address) if self._address else None
 
     def _send(self, kind: str, metric: str, value: Any, tags: Mapping[Any, Any]) -> None:
-        if not metric or metric.startswith((OURS, "istio_")):
+        if not metric or metric.startswith((SERVER_PREFIX, "istio_")):
             raise ValueError(f"{quote(metric)}: a metric's name cannot start cortex_ or istio_")
         if len(tags) > MAX_TAGS:
             raise ValueError(f"the metric {quote(metric)} has more than {MAX_TAGS} tags")
@@ -107,7 +107,7 @@ class MetricsClient:
                     logger.warning(
                         "the predictor's metrics have %d series, so /metrics takes no new ones; "
                         "does a tag of %s come from the request?",
-                        MAX_OWN_SERIES,
+                        MAX_USER_SERIES,
                         name,
                     )
             if kind == "histogram":
@@ -120,9 +120,9 @@ def registered_families() -> Snapshot:
     """Return the metrics that user code keeps in prometheus_client's default registry."""
     registry = getattr(sys.modules.get("prometheus_client"), "REGISTRY", None)
     families: Snapshot = {}
-    room = MAX_OWN_SERIES
+    room = MAX_USER_SERIES
     for each in registry.collect() if registry else ():
-        if not each.name.startswith(OURS) and not _BUILT_IN.fullmatch(each.name):
+        if not each.name.startswith(SERVER_PREFIX) and not _BUILT_IN.fullmatch(each.name):
             samples = {
                 (x.name.removeprefix(each.name), _sorted_labels(x.labels)): float(x.value)
                 for x in each.samples[:room]
@@ -139,7 +139,11 @@ def registered_families() -> Snapshot:
 def _prometheus_name(text: str) -> str:
     """Return a name as Prometheus wants it: `api.cacheHits` becomes `api_cache_hits`."""
     name = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", text).lower())
-    return name if name[:1].isalpha() and not name.startswith(OURS) else f"own_{name.lstrip('_')}"
+    return (
+        name
+        if name[:1].isalpha() and not name.startswith(SERVER_PREFIX)
+        else f"own_{name.lstrip('_')}"
+    )
 
 
 def _labels_from_tags(tags: Mapping[Any, Any]) -> Labels:

@@ -11,11 +11,11 @@ from typing import Any
 
 from msgspec import Struct
 
-OURS = "cortex_"  # the prefix of the server's own metrics
-CLASSES = "cortex_predictions"
-OTHER = "_other"  # the class that counts the predictions beyond tracker.max_classes
+SERVER_PREFIX = "cortex_"  # the prefix of the server's own metrics
+CLASS_METRIC = "cortex_predictions"
+OTHER_CLASS = "_other"  # the class that counts the predictions beyond tracker.max_classes
 # The most series of the predictor's metrics, in one worker and in all. A bucket is a series.
-MAX_OWN_SERIES = 10_000
+MAX_USER_SERIES = 10_000
 
 Labels = tuple[tuple[str, str], ...]
 Series = tuple[str, Labels]  # what follows the family's name, such as "_sum", and the labels
@@ -91,7 +91,7 @@ class Histogram:
         return samples | {("_count", labels): total, ("_sum", labels): self._sum}
 
 
-def steps(low: int, high: int) -> list[float]:
+def bucket_bounds(low: int, high: int) -> list[float]:
     """Return bucket bounds: 1, 2.5 and 5 times each power of ten from 10**low, up to 10**high."""
     return [float(f"{x}e{power}") for power in range(low, high + 1) for x in (1, 2.5, 5)][:-2]
 
@@ -135,15 +135,15 @@ class MetricsAggregator:
 
     def _within_limits(self, name: str, family: Family, worker: int) -> Family:
         """Apply the limits on series to all workers together, as each may have other labels."""
-        if name.startswith(OURS) and name != CLASSES:
+        if name.startswith(SERVER_PREFIX) and name != CLASS_METRIC:
             return family
         samples: dict[Series, float] = {}
         for series, value in family.samples.items():
             suffix, labels = series
-            if name == CLASSES:
+            if name == CLASS_METRIC:
                 if not _admit(self._classes, series, self._max_classes):
-                    labels = (("class", OTHER),)
-            elif not _admit(self._user_series, (name, series), MAX_OWN_SERIES):
+                    labels = (("class", OTHER_CLASS),)
+            elif not _admit(self._user_series, (name, series), MAX_USER_SERIES):
                 continue
             elif family.kind not in _ADDITIVE:
                 labels = (*labels, ("worker", str(worker)))
@@ -166,7 +166,7 @@ def _add_up(snapshots: Iterable[Snapshot]) -> Snapshot:
             sums = total.setdefault(name, Family(family.kind, family.help))
             if sums.kind != family.kind:  # reloaded code has given the name another kind
                 continue
-            adds = family.kind in _ADDITIVE or name.startswith(OURS)
+            adds = family.kind in _ADDITIVE or name.startswith(SERVER_PREFIX)
             for series, value in family.samples.items():
                 sums.samples[series] = value + (sums.samples.get(series, 0) if adds else 0)
     return total
@@ -187,7 +187,7 @@ class _Collector(Struct):
             names = {name, *(name + suffix for suffix, _ in family.samples)}
             if family.samples and taken.isdisjoint(names):  # a gauge may be called x_count
                 taken |= names
-                api: Labels = (("api", self.api),) if name.startswith(OURS) else ()
+                api: Labels = (("api", self.api),) if name.startswith(SERVER_PREFIX) else ()
                 metric = Metric(name, family.help, family.kind)
                 for (suffix, labels), value in family.samples.items():
                     metric.add_sample(name + suffix, dict(api + labels), value)

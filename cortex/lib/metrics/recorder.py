@@ -8,15 +8,15 @@ from itertools import chain
 from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.client import MetricsClient, registered_families
 from cortex.lib.metrics.prometheus import (
-    CLASSES,
+    CLASS_METRIC,
     STAGES,
     Family,
     Histogram,
     Outcome,
     Series,
     Snapshot,
+    bucket_bounds,
     counter,
-    steps,
 )
 from cortex.lib.metrics.statsd import StatsdWriter
 from cortex.lib.metrics.tracker import ClassRegistry, Tracker, Untrackable
@@ -26,7 +26,7 @@ FLUSH_SECONDS = 0.02
 _FEW_REQUESTS, _QUIET_FLUSH_SECONDS = 32, 0.1
 MAX_BACKLOG = 20_000
 WARNING_SECONDS = 60.0
-_SECONDS_BUCKETS = steps(-4, 2)
+_SECONDS_BUCKETS = bucket_bounds(-4, 2)
 
 
 class Recorder:
@@ -167,7 +167,7 @@ class Recorder:
             ),
             "cortex_stage_duration_seconds": stages,
             "cortex_batch_size": Family("histogram", "Requests in each batch.", sizes),
-            CLASSES: counter("Rows predicted as each class.", "class", self._classes),
+            CLASS_METRIC: counter("Rows predicted as each class.", "class", self._classes),
         }
         if self._value_count:
             sums: dict[Series, float] = {("_count", ()): self._value_count}

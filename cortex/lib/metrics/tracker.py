@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from cortex.lib.errors import StorageError
 from cortex.lib.log import logger
-from cortex.lib.metrics.prometheus import OTHER
+from cortex.lib.metrics.prometheus import OTHER_CLASS
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Storage
 from cortex.lib.tensor.arrays import as_array
@@ -116,7 +116,7 @@ class ClassRegistry:
         self._thread.start()
 
     def admit(self, name: str) -> str:
-        """Return the name under which to count a class: `name`, or `OTHER` beyond the limit."""
+        """Return the name under which to count a class: `name`, or `OTHER_CLASS` beyond the limit."""
         with self._lock:
             if name in self._known:
                 return name
@@ -129,10 +129,10 @@ class ClassRegistry:
             logger.warning(
                 "over %d classes: new ones count as %s; raise tracker.max_classes, or clear %s",
                 self._limit,
-                OTHER,
+                OTHER_CLASS,
                 self._folder,
             )
-        return OTHER
+        return OTHER_CLASS
 
     def close(self, timeout: float) -> None:
         """Store the classes that are still waiting, for up to `timeout` seconds."""

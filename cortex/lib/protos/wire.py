@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-LEAST_BYTES = 16 * 1024  # `split` gains nothing on a smaller message
-_MAX_SPLIT_FIELDS = 4096  # `split` leaves a message with more fields to the parser
+MIN_SPLIT_BYTES = 16 * 1024  # `split_field` gains nothing on a smaller message
+_MAX_SPLIT_FIELDS = 4096  # `split_field` leaves a message with more fields to the parser
 _VARINT, _FIXED_64, _LENGTH_DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
 
@@ -16,7 +16,7 @@ class UnsupportedEncoding(Exception):
     """A message cannot be taken apart here, and is left for the parser to read or refuse."""
 
 
-def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
+def split_field(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
     """Return a message without one field, and a view of each value of that field.
 
     The parser would copy a large field twice. Raises UnsupportedEncoding.
@@ -30,12 +30,12 @@ def split(data: memoryview, number: int) -> tuple[bytes, list[memoryview]]:
     return b"".join(rest), values
 
 
-def sized(number: int, value: bytes | memoryview) -> bytes:
+def encode_field(number: int, value: bytes | memoryview) -> bytes:
     """Return the encoding of a field that holds bytes, a message or packed numbers."""
-    return opening(number, len(value)) + value
+    return field_header(number, len(value)) + value
 
 
-def opening(number: int, size: int) -> bytes:
+def field_header(number: int, size: int) -> bytes:
     """Return the tag and the length that come before a field's value of `size` bytes."""
     head = bytearray()
     for each in (number << 3 | _LENGTH_DELIMITED, size):

@@ -11,7 +11,7 @@ from msgspec import Struct
 from numpy.lib import format as npy
 
 from cortex.lib.errors import InputError, NotAcceptable, TooLarge, UnwritableResult
-from cortex.lib.protos.wire import sized
+from cortex.lib.protos.wire import encode_field
 from cortex.lib.tensor.arrays import (
     BYTES,
     MAX_RANK,
@@ -35,7 +35,7 @@ _NPY_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header
 # No body bounds the other sizes of an empty array, and writing it as JSON would take memory.
 _MAX_EMPTY_LISTS = 65_536
 
-MAX_BYTES = 2**31 - 1  # protobuf's limit
+MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's limit
 _FLOAT_FIELDS = ("float_val", "double_val", "scomplex_val", "dcomplex_val")
 
 
@@ -126,10 +126,10 @@ DATA_TYPES = {
         _type(23, "uint64", "uint64_val"),
     )
 }
-BY_NAME = {each.name: each for each in DATA_TYPES.values()}
+DATA_TYPES_BY_NAME = {each.name: each for each in DATA_TYPES.values()}
 
 
-def require_within(protos: Mapping[str, Any], limits: BodyLimits) -> None:
+def check_tensor_sizes(protos: Mapping[str, Any], limits: BodyLimits) -> None:
     """Raise TooLarge if a caller's TensorProtos, by name, would be over the limits once read.
 
     A short list of values is padded to fill its shape, so call this before `read_tensor`.
@@ -170,7 +170,7 @@ def read_tensor(proto: Any, view: memoryview | None = None) -> Array:
     if len(shape) > MAX_RANK or min(shape, default=0) < 0:
         raise ValueError(f"its shape has a negative size or over {MAX_RANK} dimensions")
     count = math.prod(shape)
-    if count * kind.packed.itemsize > MAX_BYTES:
+    if count * kind.packed.itemsize > MAX_MESSAGE_BYTES:
         raise ValueError(f"its shape {shape} is over the limit of 2 GiB")
     if content := view or proto.tensor_content:
         if kind is STRING or len(content) != count * kind.packed.itemsize:
@@ -195,7 +195,7 @@ def write_tensor(proto: Any, packed: Array, kind: DataType) -> None:
 
 def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
     """Fill a TensorProto for a caller: in typed fields, which all clients read, or `as_content`."""
-    kind = BY_NAME.get(tensor.type) or BY_NAME.get(tensor.array.dtype.name)
+    kind = DATA_TYPES_BY_NAME.get(tensor.type) or DATA_TYPES_BY_NAME.get(tensor.array.dtype.name)
     if kind is None:
         raise UnwritableResult(f"TensorFlow has no type for the output {quote(tensor.name)}")
     array = to_array(tensor.array, BYTES) if kind is STRING else tensor.array
@@ -206,7 +206,7 @@ def write_output(proto: Any, tensor: Tensor, *, as_content: bool) -> None:
     _set_type_and_shape(proto, packed, kind)
     if kind.field in _FLOAT_FIELDS:  # their encoding is the array's own bytes
         number = proto.DESCRIPTOR.fields_by_name[kind.field].number
-        proto.MergeFromString(sized(number, packed.tobytes()))
+        proto.MergeFromString(encode_field(number, packed.tobytes()))
     else:
         flat = packed.ravel()
         getattr(proto, kind.field).extend(

@@ -45,7 +45,7 @@ BufferType = Literal["d", "i", "u"]
 _BUFFER_TYPES: dict[str, BufferType] = {"f": "d", "i": "i", "u": "u"}
 _BUFFER_DTYPES = {"d": np.float64, "i": np.int64, "u": np.uint64}
 
-MAX_DEPTH = 254  # orjson's own limit
+MAX_WRITE_DEPTH = 254  # orjson's own limit
 
 _COMMON_DTYPES = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64")))
 _LINE_BREAK = orjson.Fragment(b"\n")  # a separator, as compact JSON never has a line break
@@ -394,8 +394,10 @@ def _rebuild(value: Any, place: str, depth: int) -> object:
 
     This is the slow way, which also takes NumPy keys and huge integers.
     """
-    if depth > MAX_DEPTH:
-        raise UnwritableResult(f"the result holds itself, or is more than {MAX_DEPTH} levels deep")
+    if depth > MAX_WRITE_DEPTH:
+        raise UnwritableResult(
+            f"the result holds itself, or is more than {MAX_WRITE_DEPTH} levels deep"
+        )
     if isinstance(value := as_mapping(value), dict):
         members = {}
         for key, item in value.items():

@@ -26,8 +26,8 @@ from cortex.lib.tensor.signature import (
 )
 from cortex.lib.wording import listing, quote, suggest
 
-UNNAMED = "output"  # the name of a result that is one value
-CLASSES = "_classes"  # ends the name of the tensor that has a map's keys
+DEFAULT_OUTPUT = "output"  # the name of a result that is one value
+CLASSES_SUFFIX = "_classes"  # ends the name of the tensor that has a map's keys
 
 
 class Tensor(Struct):
@@ -54,7 +54,7 @@ def to_tensors(result: Any, declared: tuple[Field, ...] = ()) -> list[Tensor]:
     """Return a result as tensors, of the declared types if any. Raises UnwritableResult."""
     if type(result) is ModelOutputs:
         return [each for field in result.fields for each in _from_field(field, result[field.name])]
-    named = _values_by_name(result, declared[0].name if len(declared) == 1 else UNNAMED)
+    named = _values_by_name(result, declared[0].name if len(declared) == 1 else DEFAULT_OUTPUT)
     if missing := [field.name for field in declared if field.name not in named]:
         raise UnwritableResult(
             f"the result has {listing(named)}, and lacks its signature's {listing(missing)}"
@@ -111,7 +111,7 @@ def as_tensor_fields(fields: tuple[Field, ...], *, outputs: bool) -> list[tuple[
         elif isinstance(kind, MapType) and outputs:
             shape = (None, None) if rows else (None,)
             found.append((field.name, replace(kind.value, shape=shape)))
-            found.append((field.name + CLASSES, replace(kind.key, shape=shape)))
+            found.append((field.name + CLASSES_SUFFIX, replace(kind.key, shape=shape)))
     return found
 
 
@@ -303,5 +303,5 @@ def _from_maps(name: str, value: Any, kind: MapType | None) -> list[Tensor]:
         raise UnwritableResult(f"the maps of {quote(name)} do not all have the same keys")
     shape = (len(rows), len(keys)) if rows is value else (len(keys),)
     values = _tensor(name, [row[key] for row in rows for key in keys], kind and kind.value)
-    labels = _tensor(name + CLASSES, keys * len(rows), kind and kind.key)
+    labels = _tensor(name + CLASSES_SUFFIX, keys * len(rows), kind and kind.key)
     return [replace(each, array=each.array.reshape(shape)) for each in (values, labels)]

@@ -15,7 +15,7 @@ Shape = tuple[Dimension, ...]
 
 Sizes = tuple[int, ...]  # the shape of a real array
 
-MAX_VALUES = 256
+MAX_EXAMPLE_VALUES = 256
 _EXAMPLE_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
 
 
@@ -140,7 +140,9 @@ def format_shape(shape: Shape) -> str:
     return f"[{', '.join('any' if size is None else str(size) for size in shape)}]"
 
 
-def example_request(inputs: tuple[Field, ...], limit: int = MAX_VALUES) -> dict[str, object] | None:
+def example_request(
+    inputs: tuple[Field, ...], limit: int = MAX_EXAMPLE_VALUES
+) -> dict[str, object] | None:
     """Return a request that fits the inputs, or None if it would have over `limit` values."""
     required = [field for field in inputs if field.required] or list(inputs)
     if sum(_count_values(field.type) for field in required) > limit:

@@ -27,7 +27,13 @@ from cortex.core.open_inference import (
 )
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.protos.messages import message, parse
-from cortex.lib.protos.wire import LEAST_BYTES, UnsupportedEncoding, opening, sized, split
+from cortex.lib.protos.wire import (
+    MIN_SPLIT_BYTES,
+    UnsupportedEncoding,
+    encode_field,
+    field_header,
+    split_field,
+)
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.wording import quote
 from cortex.serve.protocols.open_inference import (
@@ -94,7 +100,7 @@ def decode(http: HttpRequest, api: Api) -> None:
         if reply.headers:
             call.trailers = sendable(reply.headers)
         written = write_reply(reply, is_raw)
-        return sized(_WRAPPED_REPLY, written) if is_wrapped else written
+        return encode_field(_WRAPPED_REPLY, written) if is_wrapped else written
 
     def serialise(value: Any) -> Reply:
         if type(value) is Streamed:
@@ -157,9 +163,9 @@ def _set_model(http: HttpRequest, name: str, version: str, id: str = "") -> tupl
 
 def parse_request(data: bytes) -> tuple[Any, list[memoryview]]:
     """Return a ModelInferRequest and its raw tensors. Large ones are views of `data`."""
-    if len(data) >= LEAST_BYTES:
+    if len(data) >= MIN_SPLIT_BYTES:
         with suppress(UnsupportedEncoding):
-            rest, raw = split(memoryview(data), _RAW_INPUTS)
+            rest, raw = split_field(memoryview(data), _RAW_INPUTS)
             return parse(_REQUEST, rest), raw
     given = parse(_REQUEST, data)
     return given, [memoryview(each) for each in given.raw_input_contents]
@@ -215,9 +221,9 @@ def write_reply(reply: InferReply, is_raw: bool) -> bytes:
             _write_parameters(tensor.parameters, each.parameters)
         if is_raw:
             content = each.raw()
-            raw += [opening(_RAW_OUTPUTS, len(content)), content]
+            raw += [field_header(_RAW_OUTPUTS, len(content)), content]
         elif number := _PACKED_FLOATS.get(each.datatype):
-            tensor.contents.MergeFromString(sized(number, each.raw()))
+            tensor.contents.MergeFromString(encode_field(number, each.raw()))
         else:
             tensor.contents.SetInParent()
             field = getattr(tensor.contents, str(DATATYPES[each.datatype].field))

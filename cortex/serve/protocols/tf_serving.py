@@ -14,7 +14,7 @@ from cortex.core.bodies import bounded_json, inflated
 from cortex.core.http import HttpRequest, Reply, Route, error_reply, set_call
 from cortex.lib.errors import HTTPError, InputError, UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.tensor.arrays import BYTES, ConversionError, flatten, inferred_array, to_array
-from cortex.lib.tensor.declared import DeclaredSignature, TensorBody
+from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors
 from cortex.lib.tensor.json_codec import (
     MalformedJson,

@@ -14,10 +14,10 @@ from cortex.core.grpc import grpc_error_reply, grpc_method, message_reply
 from cortex.core.http import HttpRequest, Reply, set_call
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.protos.messages import message, parse
-from cortex.lib.protos.wire import LEAST_BYTES, UnsupportedEncoding, sized, split
+from cortex.lib.protos.wire import MIN_SPLIT_BYTES, UnsupportedEncoding, encode_field, split_field
 from cortex.lib.tensor.arrays import ConversionError
-from cortex.lib.tensor.binary import DATA_TYPES, read_tensor, require_within, write_output
-from cortex.lib.tensor.declared import DeclaredSignature, TensorBody
+from cortex.lib.tensor.binary import DATA_TYPES, check_tensor_sizes, read_tensor, write_output
+from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.results import select_outputs, to_tensors
@@ -188,7 +188,7 @@ def _run_tasks(http: HttpRequest, api: Api, given: Any, reply: Any) -> None:
 
 def parse_predict(data: bytes) -> tuple[Any, dict[str, memoryview]]:
     """Return a PredictRequest. If it is large, each `tensor_content` is left as a view of it."""
-    if len(data) >= LEAST_BYTES:
+    if len(data) >= MIN_SPLIT_BYTES:
         with suppress(UnsupportedEncoding):
             return _split_contents(memoryview(data))
     return parse(_PREDICT_REQUEST, data), {}
@@ -196,14 +196,16 @@ def parse_predict(data: bytes) -> tuple[Any, dict[str, memoryview]]:
 
 def _split_contents(data: memoryview) -> tuple[Any, dict[str, memoryview]]:
     """Parse a PredictRequest without its `tensor_content` fields, and return those by input."""
-    rest, entries = split(data, _INPUTS)
+    rest, entries = split_field(data, _INPUTS)
     request, contents = parse(_PREDICT_REQUEST, rest), {}
     for entry in entries:
-        key, values = split(entry, _MAP_VALUE)
+        key, values = split_field(entry, _MAP_VALUE)
         if len(values) != 1:
             raise UnsupportedEncoding
-        tensor, content = split(values[0], _TENSOR_CONTENT)
-        one_input = parse(_PREDICT_REQUEST, sized(_INPUTS, key + sized(_MAP_VALUE, tensor)))
+        tensor, content = split_field(values[0], _TENSOR_CONTENT)
+        one_input = parse(
+            _PREDICT_REQUEST, encode_field(_INPUTS, key + encode_field(_MAP_VALUE, tensor))
+        )
         for name, proto in one_input.inputs.items():
             request.inputs[name].CopyFrom(proto)
             contents[name] = content[-1] if content else memoryview(b"")
@@ -223,7 +225,7 @@ class TensorProtoBody(TensorBody):
 
     def tensors(self, reader: TensorReader) -> RequestTensors:
         protos, key = self._request.inputs, self._request.model_spec.signature_name
-        require_within(protos, self._limits)
+        check_tensor_sizes(protos, self._limits)
         values = {name: (proto, self._contents.get(name)) for name, proto in protos.items()}
         return RequestTensors(values, _array, key or DEFAULT_SIGNATURE, keeps_shapes=True)
 

@@ -11,12 +11,12 @@ from google.protobuf.json_format import MessageToDict
 from cortex.lib.errors import InputError, TooLarge
 from cortex.lib.protos.messages import POOL, message
 from cortex.lib.tensor.arrays import BYTES, ConversionError, to_array
-from cortex.lib.tensor.binary import BY_NAME
-from cortex.lib.tensor.declared import DeclaredSignature, TensorBody
+from cortex.lib.tensor.binary import DATA_TYPES_BY_NAME
+from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors, too_many_elements
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.results import (
-    CLASSES,
+    CLASSES_SUFFIX,
     Tensor,
     as_tensor_fields,
     no_rows_error,
@@ -98,7 +98,7 @@ class ExamplesBody(TensorBody):
         scores, classes = named.get("scores"), named.get("classes")
         tables = [name for name, x in named.items() if x.dtype.kind == "f" and x.ndim == 2]
         if scores is None and len(tables) == 1:
-            scores, classes = named[tables[0]], named.get(tables[0] + CLASSES, classes)
+            scores, classes = named[tables[0]], named.get(tables[0] + CLASSES_SUFFIX, classes)
         found = [each for each in (scores, classes) if each is not None]
         if not found or (scores is not None and scores.dtype.kind != "f"):
             raise InputError(
@@ -195,7 +195,10 @@ def signature_map(found: ModelDescription) -> Any:
         fields = getattr(found.signature, side)
         for name, kind in as_tensor_fields(fields, outputs=side == "outputs"):
             info = getattr(definition, side)[name]
-            info.name, info.dtype = name, (BY_NAME.get(kind.name) or BY_NAME["float32"]).number
+            info.name, info.dtype = (
+                name,
+                (DATA_TYPES_BY_NAME.get(kind.name) or DATA_TYPES_BY_NAME["float32"]).number,
+            )
             info.tensor_shape.unknown_rank = kind.shape is None
             for size in kind.shape or ():
                 info.tensor_shape.dim.add(size=size if isinstance(size, int) else -1)

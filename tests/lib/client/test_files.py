@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cortex.lib.client.files import READ_BYTES, external_files
-from cortex.lib.client.layout import Layout, find_versions
+from cortex.lib.client.layout import VersionFolder, find_versions
 from cortex.lib.errors import ModelError
 from tests.support import models
 from tests.support.in_process import answer, app_client
@@ -64,10 +64,10 @@ def test_weights_file_is_found_whatever_its_length(tmp_path, length):
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
-        (["model.onnx", "2/old.onnx"], Layout("1", "")),
-        (["9/m.onnx", "10/m.onnx", "10-old/m.onnx", "notes.txt"], Layout("10", "10/")),
-        (["00000123/weights.pt", "README.md"], Layout("123", "00000123/")),
-        (["config.json", "0/shard.bin"], Layout("1", "")),
+        (["model.onnx", "2/old.onnx"], VersionFolder("1", "")),
+        (["9/m.onnx", "10/m.onnx", "10-old/m.onnx", "notes.txt"], VersionFolder("10", "10/")),
+        (["00000123/weights.pt", "README.md"], VersionFolder("123", "00000123/")),
+        (["config.json", "0/shard.bin"], VersionFolder("1", "")),
     ],
 )
 def test_newest_version(names, expected):

@@ -10,8 +10,7 @@ from cortex.config.target import load_spec
 from cortex.core.open_inference import InferBody
 from cortex.lib.protos import wire
 from cortex.lib.protos.messages import message
-from cortex.lib.tensor.binding import Binder
-from cortex.lib.tensor.declared import UNDECLARED
+from cortex.lib.tensor.binding import UNDECLARED, Binder
 from cortex.lib.tensor.signature import Field, TensorType
 from cortex.serve.protocols import open_inference, open_inference_grpc
 from cortex.serve.protocols.tf_serving_grpc import TensorProtoBody, parse_predict
@@ -49,11 +48,11 @@ def test_no_binary_form_is_copied_for_a_model_or_for_user_code(project, cache):
 def test_split_agrees_with_protobufs_parser(name, raw, tail):
     data = REQUEST(model_name=name, raw_input_contents=raw).SerializeToString() + tail
     try:
-        rest, values = wire.split(memoryview(data), 7)
+        rest, values = wire.split_field(memoryview(data), 7)
     except wire.UnsupportedEncoding:
         assert tail
         return
-    again = rest + b"".join(wire.sized(7, bytes(each)) for each in values)
+    again = rest + b"".join(wire.encode_field(7, bytes(each)) for each in values)
     assert parsed(again) == parsed(data)
     assert tail or list(map(bytes, values)) == raw
 
