@@ -64,12 +64,12 @@ def create_app(
     public, local = (Access(options.variables, on_loopback, hosts) for on_loopback in (False, True))
     served = start_api(spec, cache, options, queue_only=spec.kind != "realtime")
 
-    from cortex.serve.assembly import add_jobs_and_capture
+    from cortex.serve.served_api import prepare_to_serve
     from cortex.serve.wsgi import WsgiMiddleware
 
-    add_jobs_and_capture(served, options, cache.stores)
+    prepare_to_serve(served, options, cache.stores)
     served.models.follow(served.executor.is_spare)
-    middleware = WsgiMiddleware(served, public, local, options.state_dir)
+    middleware = WsgiMiddleware(served, public, local)
     atexit.register(middleware.close)
     return middleware.app
 

@@ -449,6 +449,11 @@ class ApiSpec(Section, frozen=True):
     probe_files: Derived[ProbeFiles] = ProbeFiles()
 
     @property
+    def max_classes(self) -> int:
+        """Return how many predicted classes the metrics count by name."""
+        return self.tracker.max_classes if self.tracker else 100
+
+    @property
     def has_queue(self) -> bool:
         """Return whether the API takes jobs or async requests."""
         return self.kind != "realtime" or self.jobs.takes_requests

@@ -1,5 +1,6 @@
 """Defines `Api`, whose `submit` is the only way for a request to reach the predictor."""
 
+from pathlib import Path
 from time import monotonic
 from typing import Protocol
 
@@ -34,6 +35,8 @@ class Api:
         self.executor = executor
         self.capture: Capture | None = None
         self.job_service: object | None = None  # a `JobService`, if the server accepts jobs
+        self.needs_key = False  # the server asks its callers for an API key
+        self.state_dir: Path | None = None  # the server's, where the console finds jobs
         self.models = models
         models.code_signature = predictor.declared.signature if predictor.has_code else None
         self.recorder = recorder

@@ -53,8 +53,7 @@ class WorkerContext:
         self.store = JobStore(Stores(), root, options.state_dir)
         statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
         self.metrics = JobMetrics(spec, statsd)
-        max_classes = spec.tracker.max_classes if spec.tracker else 100
-        self.runner_metrics = runner_metrics or MetricsAggregator(spec.name, max_classes)
+        self.runner_metrics = runner_metrics or MetricsAggregator(spec.name, spec.max_classes)
 
 
 class BackgroundWorker(ABC):

@@ -48,6 +48,7 @@ class Access:
         """Refuse a request whose caller may not use its route. A probe is open to all."""
         kind, headers = request.route.kind, request.headers
         if self._on_loopback:
+            # A request is local unless its Host is a name that the user has allowed for a proxy.
             host = (headers.get("host") or "localhost")[:_MAX_HOST]
             if _is_allowed_host(host, _NO_HOSTS):
                 request.is_local = True
@@ -108,8 +109,8 @@ class Keys:
 def _allowed_origins(spec: ApiSpec, request: HttpRequest) -> tuple[str, ...]:
     """Return the origins whose pages may make this request.
 
-    Other servers' projects allow all by default. That holds for a deployment, but on loopback it
-    would let any site that a developer visits call the model on their machine.
+    Projects from other servers allow every origin by default. That is kept in a deployment, but
+    on loopback it would let any site that a developer visits call the model.
     """
     return spec.cors_origins if spec.has_listed_origins or not request.is_local else ()
 
@@ -147,7 +148,7 @@ def _check_origin(request: HttpRequest, allowed: Collection[str]) -> None:
         if request.route.kind != "call":  # some protocols predict on a GET too
             return
         if not origin and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            origin = "null"  # an <img> or a link names none
+            origin = "null"  # an <img> or a link sends no Origin
     if not origin or "*" in allowed or origin.lower() in allowed:
         return
     if not _is_same_origin(origin.lower(), headers.get("host")):
@@ -173,6 +174,7 @@ def _is_same_origin(origin: str, host: str | None) -> bool:
 
 
 def _host_name(host: str) -> str:
+    """Return a Host header in lower case, without its port, brackets or final dot."""
     match = _HOST.fullmatch(host.strip().lower())
     assert match is not None
     return match[1].strip("[]")

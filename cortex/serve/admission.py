@@ -8,8 +8,9 @@ from cortex.config.spec import Limits
 from cortex.core.http import HttpRequest, body_too_large
 from cortex.lib.errors import HTTPError, Unavailable
 
-PROGRESS_BYTES = 64 * 1024  # so much of a body must come within each limits.read_timeout
-# A full server closes an upload that has not made that much progress for this long.
+# An upload makes progress each time this many bytes arrive, and must within limits.read_timeout.
+PROGRESS_BYTES = 64 * 1024
+# A full server closes an upload that has made no progress for this long.
 STALLED_SECONDS = 1.0
 
 _NO_PLACE = "the server is full (limits.max_queue); try again"
@@ -28,9 +29,9 @@ class Admission:
     def __init__(self, threads: int, limits: Limits) -> None:
         self._threads = threads
         self._limits = limits
-        # It guards all below, and each request's size. An evicted request is released under it.
+        # Guards the fields below and each request's `size`. Reentrant, as evicting releases.
         self._lock = threading.RLock()
-        self.requests: set[HttpRequest] = set()  # those whose bodies are whole
+        self.requests: set[HttpRequest] = set()  # the requests whose bodies are whole
         self.uploads: dict[HttpRequest, float] = {}  # oldest first, with times of last progress
         self.bytes = 0  # of requests and uploads together
         self._upload_bytes = 0
@@ -44,9 +45,9 @@ class Admission:
         if request.is_whole:
             return
         with self._lock:
-            if self._is_over(self.bytes - self._upload_bytes, request.length):
+            if self._exceeds_limit(self.bytes - self._upload_bytes, request.length):
                 raise Unavailable(_NO_BYTES)
-            if len(self.uploads) >= limits.max_connections:  # gRPC has many on a connection
+            if len(self.uploads) >= limits.max_connections:  # one gRPC connection may have many
                 self._evict(next(iter(self.uploads)), _TOO_MANY_UPLOADS)
             self.uploads[request] = request.arrived
 
@@ -64,7 +65,7 @@ class Admission:
                 self.uploads[request] = monotonic()
 
     def enqueue(self, requests: Sequence[HttpRequest]) -> list[HttpRequest]:
-        """Give requests with whole bodies their places. Return those, and cancel the others."""
+        """Queue requests whose bodies are whole, and return them. Cancel any that do not fit."""
         queued, limits = [], self._limits
         with self._lock:
             for request in requests:
@@ -105,8 +106,8 @@ class Admission:
             self.bytes -= request.size
             request.size = 0
 
-    def _is_over(self, others: int, size: int) -> bool:
-        """Tell whether a body passes the byte limit. It always fits if there is no other."""
+    def _exceeds_limit(self, others: int, size: int) -> bool:
+        """Tell whether `size` bytes on top of `others` exceed the limit. One body alone fits."""
         return others + size > self._limits.max_queued_bytes and size > 0 and others > 0
 
     def _resize(self, request: HttpRequest, size: int) -> None:
@@ -127,10 +128,10 @@ class Admission:
             for each, progress_at in self.uploads.items()
             if each is not request and (each.size > final_size or progress_at < stalled_at)
         ]
-        if self._is_over(others - sum(each.size for each in evictable), size):
+        if self._exceeds_limit(others - sum(each.size for each in evictable), size):
             raise Unavailable(_NO_BYTES)
         evictable.sort(key=lambda each: each.size)
-        while self._is_over(self.bytes - request.size, size):
+        while self._exceeds_limit(self.bytes - request.size, size):
             self._evict(evictable.pop(), _NO_BYTES)
 
     def _evict(self, request: HttpRequest, problem: str) -> None:

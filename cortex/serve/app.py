@@ -29,7 +29,7 @@ def create_app(dispatcher: Dispatcher, serve: Callable[[Environ], HttpRequest]) 
     def answer(**_: object) -> Response:
         return Response(serve(flask.request.environ))
 
-    # The dispatcher's table tells the other paths, and the methods, apart.
+    # Every path and method goes to one view, since the dispatcher has its own route table.
     for path in (*dispatcher.routes.endpoints, "/<path:rest>"):
         app.url_map.add(Rule(path, endpoint=VIEW))
     app.view_functions[VIEW] = answer

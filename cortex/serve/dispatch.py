@@ -35,19 +35,18 @@ from cortex.serve.access import Access
 from cortex.serve.admission import Admission
 from cortex.serve.console.page import page_reply
 from cortex.serve.reporting import Reporter
-from cortex.serve.routes import ABOUT, SERVER_PROBE, RouteTable
+from cortex.serve.routes import SERVER_PROBE, RouteTable
 from cortex.serve.tracing import Tracing
 
 if TYPE_CHECKING:  # the supervisor has a dispatcher too, and must not import NumPy
     from cortex.compat.cortex.probes import InFlight
     from cortex.core.api import Api
-    from cortex.serve.about import About
 
 PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 _SMALL_BYTES = 16 * 1024  # a larger body is decoded off the engine's thread
 _DECODING_THREADS, _QUERY_THREADS = 4, 8
-_DEEP_QUEUE = 256  # waiting requests, from which the engine may sleep between loop iterations
+_DEEP_QUEUE = 256  # with this many requests waiting, the engine may sleep between loop iterations
 _WARNING_SECONDS = 10.0
 
 
@@ -73,22 +72,22 @@ class Dispatcher:
         access: Access,
         host: Host,
         api: "Api | None" = None,
-        about: "About | None" = None,
         tracing: Tracing | None = None,
         in_flight_files: "InFlight | None" = None,
     ) -> None:
         self.routes = RouteTable(spec)
         self.limits = spec.limits
         self.admission = Admission(spec.predictor.threads, spec.limits)
-        self.conclude = Reporter(spec, host.record, self.release, api, tracing).conclude
-        self.pool = ThreadPool("cortex-io")  # for what may wait long, such as a load or a stream
+        capture = api.capture if api else None
+        self.conclude = Reporter(spec, host.record, self.release, capture, tracing).conclude
+        self.pool = ThreadPool("cortex-io")  # for work that may wait long: loads and streams
         self._spec = spec
         self._access = access
         self._host = host
         self._api: Any = api
         self._tracing = tracing
         self._in_flight_files = in_flight_files
-        self._translators = Translators({ABOUT: about})
+        self._translators = Translators()
         self._scrapes = ThreadPool("cortex-scrape", 1)
         self._queries = ThreadPool("cortex-query", _QUERY_THREADS)
         self._decoders = ThreadPool("cortex-decode", _DECODING_THREADS)
@@ -96,6 +95,7 @@ class Dispatcher:
         # there are only as many permits as keep the executor busy.
         self._permits = threading.Semaphore(_max_decoded(api) if api else 0)
         self._permit_holders: set[HttpRequest] = set()  # each use is atomic under the GIL
+        # With no API, refusals are expected and get no warning.
         self._warnings = RateLimit(3 if api else 0, _WARNING_SECONDS)
         self._outage_logs = RateLimit(10, 1.0)
 
@@ -104,7 +104,7 @@ class Dispatcher:
         route = request.route = request.route or self.routes.find(request)
         try:
             self.check_access(request, access)
-            if route.kind != "call" and self._answer_at_once(request):
+            if route.kind != "call" and self._answer_unqueued(request):
                 return False
             if request.length > self.limits.max_body_size:
                 raise body_too_large(self.limits.max_body_size)
@@ -117,7 +117,7 @@ class Dispatcher:
             self.refuse(request, error)
             return False
         request.is_admitted = True
-        if self.limits.timeout and route.kind != "admin":  # a load takes as long as it does
+        if self.limits.timeout and route.kind != "admin":  # loading a model has no time limit
             request.deadline = request.arrived + self.limits.timeout
         if self._in_flight_files and (route.kind == "call" or route.is_counted):
             request.on_release = self._in_flight_files.begin(request.id)
@@ -137,7 +137,7 @@ class Dispatcher:
         self._respond(request, refusal(error, request))
 
     def receive(self, request: HttpRequest, size: int) -> None:
-        """Count the bytes of a body that have arrived. With no room, the request is cancelled."""
+        """Count the bytes of a body that have arrived. Cancel the request if they do not fit."""
         try:
             self.admission.grow(request, size)
         except HTTPError as error:
@@ -183,7 +183,7 @@ class Dispatcher:
                 key = "timeout" if is_late else "read_timeout"
                 request.cancel(TooSlow(f"the request came too slowly (limits.{key})"))
         for request in self.admission.requests.copy():
-            # A stream has no `on_done` left, and times its chunks itself.
+            # A stream that has begun has no `on_done`, and times its own chunks.
             if request.on_done and request.deadline is not None and now > request.deadline:
                 request.cancel(TimedOut())
 
@@ -203,8 +203,8 @@ class Dispatcher:
         )
         return reply
 
-    def _answer_at_once(self, request: HttpRequest) -> bool:
-        """Answer what takes no place in the queue. Return False for any other request."""
+    def _answer_unqueued(self, request: HttpRequest) -> bool:
+        """Answer a probe, a scrape or a console file, and return False for any other request."""
         route = request.route
         if route.probe is not None:
             problem = self._host.why_not_ready()
@@ -291,7 +291,7 @@ class Dispatcher:
                 self._respond(request, reply)
             else:
                 self.pool.start(self._start_stream, request, reply)
-        elif outcome is request.failure:
+        elif outcome is request.failure:  # the request was cancelled
             self.refuse(request, request.failure)
         else:
             assert isinstance(outcome, BaseException)
@@ -302,12 +302,13 @@ class Dispatcher:
         if isinstance(error, HTTPError):
             try:
                 reply = self.encode_error(error, request)
-                is_ours = max(error.status, reply.status) >= 500
-                if is_ours and (not isinstance(error, Unavailable) or self._outage_logs.allows()):
+                is_server_error = max(error.status, reply.status) >= 500
+                is_outage = isinstance(error, Unavailable)  # which may fail every request
+                if is_server_error and (not is_outage or self._outage_logs.allows()):
                     log_failure(error, request.id)
                 return reply
-            except Exception as second:  # it may quote user code's error, whose __str__ may fail
-                error = second
+            except Exception as encoding_error:  # __str__ of a user's exception may fail
+                error = encoding_error
         log_request(logger, logging.ERROR, request.id, "the request failed", exc_info=error)
         return self.encode_error(InternalError(), request)
 
@@ -328,13 +329,13 @@ class Dispatcher:
 def _max_decoded(api: "Api") -> int:
     """Return how many large requests may be decoded and unanswered at once.
 
-    That is what the executor's threads can run, one batch more that fills meanwhile, and those
-    that are being decoded.
+    That is a batch for each of the executor's threads, one more batch that fills meanwhile, and
+    one request for each decoding thread.
     """
     predictor, batching = api.predictor(), api.spec.batching
     is_batched = predictor.takes_batches or not predictor.has_code
-    each = batching.max_batch_size if batching and is_batched else 1
-    return (api.spec.predictor.threads + 1) * each + _DECODING_THREADS
+    batch_size = batching.max_batch_size if batching and is_batched else 1
+    return (api.spec.predictor.threads + 1) * batch_size + _DECODING_THREADS
 
 
 def serve_and_wait(
@@ -344,11 +345,11 @@ def serve_and_wait(
     interrupt: Callable[[], object] | None = None,
     access: Access | None = None,
 ) -> None:
-    """Serve a request on a thread that waits for it: a gRPC stream's, FlatBuffers' or WSGI's.
+    """Serve a request on the calling thread, as gRPC streams, FlatBuffers and WSGI do.
 
     It returns once the request has its reply, which the caller must conclude and send.
     `read` gives the body or raises HTTPError, and is called only if the request is admitted.
-    `interrupt` ends its wait, if another thread cancels the request meanwhile.
+    `interrupt` makes `read` return early, if another thread cancels the request meanwhile.
     """
     answered, is_reading = SimpleQueue[None](), False
 
@@ -372,6 +373,6 @@ def serve_and_wait(
     try:
         answered.get(timeout=request.deadline and max(request.deadline - monotonic(), 0))
     except Empty:
-        if request.on_done:  # a stream has none left, and times its chunks itself
+        if request.on_done:  # a stream that has begun has no `on_done`, and times its own chunks
             request.cancel(TimedOut())
         answered.get()

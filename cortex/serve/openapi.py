@@ -3,18 +3,19 @@
 from typing import Any
 
 from cortex.config import plugins
+from cortex.core import predict
 from cortex.core.api import Api
 from cortex.core.bodies import NPY
-from cortex.core.http import JSON
+from cortex.core.http import JSON, HttpRequest, Reply
 from cortex.core.payloads.annotations import is_image
 from cortex.core.payloads.schemas import (
     COMPONENTS,
     Json,
-    Schema,
     row_schema,
     schema_of,
     value_schema,
 )
+from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.signature import Field, Signature, TensorType
 from cortex.serve.protocols.jobs import BatchSubmission, TaskSubmission
 from cortex.version import __version__
@@ -36,9 +37,15 @@ _KEYS = {
     "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
 
+encode_error = predict.encode_error
 
-def describe_api(api: Api, needs_key: bool) -> Json:
+
+def answer(request: HttpRequest, api: Api) -> Reply:
     """Return the document at `/openapi.json`."""
+    return Reply(200, write_json(_document(api)))
+
+
+def _document(api: Api) -> Json:
     spec, build = api.spec, _Operations(api)
     takes_jobs = spec.kind in ("batch", "task")
     paths: Json = {"/predict": build.jobs() if takes_jobs else build.predictions()}
@@ -57,7 +64,7 @@ def describe_api(api: Api, needs_key: bool) -> Json:
         "paths": paths,
         "components": {"schemas": build.named},
     }
-    if needs_key:
+    if api.needs_key:
         document["components"]["securitySchemes"] = _KEYS
         document["security"] = [{name: []} for name in _KEYS]
     return document
@@ -72,8 +79,9 @@ class _Operations:
 
     def operation(self, name: str, summary: str, content: Json) -> Json:
         """Return an operation whose successful response has that content."""
-        is_ours = self._spec.protocols.predict == "cortex" and self._spec.http.json_errors
-        failure = {"description": "A failure"} | ({"content": _json(_ERROR)} if is_ours else {})
+        failure: Json = {"description": "A failure"}
+        if self._spec.protocols.predict == "cortex" and self._spec.http.json_errors:
+            failure["content"] = _json(_ERROR)
         responses = {"200": {"description": summary, "content": content}, "default": failure}
         return {"operationId": name, "summary": summary, "responses": responses}
 
@@ -101,11 +109,10 @@ class _Operations:
         if spec.kind == "realtime" and spec.jobs.takes_requests:
             accepted = "Accepted, under Prefer: respond-async"
             post["responses"]["202"] = {"description": accepted, "content": _json(_ID)}
-        parameters = [_query("debug", {"type": "boolean"})] * spec.debug
+        parameters = [_query("debug", {"type": "boolean"})] if spec.debug else []
         if (models := spec.predictor.models) and spec.http.query_chooses_model:
-            parameters += [_query("model", _TEXT)] * (not models.is_single) + [
-                _query("version", _TEXT)
-            ]
+            names = ["version"] if models.is_single else ["model", "version"]
+            parameters += [_query(name, _TEXT) for name in names]
         post |= {"parameters": parameters, "requestBody": {"required": True, "content": request}}
         if spec.protocols.predict != "cortex" or spec.kind == "async":
             return {"post": post}
@@ -117,7 +124,8 @@ class _Operations:
         predictor = self._predictor
         if plugin := plugins.PREDICT_SCHEMAS.get(self._spec.protocols.predict):
             self.named |= (schemas := plugins.load(plugin))
-            return (_json({"$ref": COMPONENTS + next(iter(schemas))}),) * 2
+            message = _json({"$ref": COMPONENTS + next(iter(schemas))})
+            return message, message
         if not predictor.has_code:
             loaded = list(self._api.models.loaded().values())[:_MAX_MODELS]
             return _model_contents([model.signature for model in loaded])
@@ -137,9 +145,10 @@ class _Operations:
         return request, _json(response or _by_name(declared.outputs, is_result=True))
 
     def _annotated(self, annotation: Any, *, is_result: bool = False) -> Json | None:
-        """Return an annotation's schema. A class whose form differs in a result gets a prefix."""
-        schema: Schema | None = None
-        for prefix in ("", "Result") if annotation is not None else ():
+        """Return an annotation's schema. A class gets a prefix if another schema has its name."""
+        if annotation is None:
+            return None
+        for prefix in ("", "Result"):
             schema = schema_of(annotation, is_result=is_result, prefix=prefix)
             if not schema or all(self.named.get(k, x) == x for k, x in schema.named.items()):
                 break

@@ -32,7 +32,7 @@ _METRICS_SERVER: dict[str, Any] = {
 
 
 class SharedPort(Struct, frozen=True):
-    """The HTTP port, from which all of a server's processes accept connections.
+    """Holds the HTTP port, from which all of a server's processes accept connections.
 
     A process that drains passes its idle connections to the others through a socket pair. Closing
     one instead could cross with the client's next request, and lose it.
@@ -94,19 +94,20 @@ def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
     listeners, code = spec.listeners, spec.predictor.code
     host = options.host if options.is_host_given else listeners.host or options.host
     number = spec.port if options.port is None else options.port
-    grpc = _choose(options.grpc_port, listeners.grpc, number)
+    grpc = _side_port(options.grpc_port, listeners.grpc, number)
     # The clients of a predictor's own gRPC service expect it on the main port, so HTTP moves up.
-    is_displaced = bool(code and code.protobuf_path) and grpc is None
-    if is_displaced:
-        grpc, number = SidePort(number), number and number % _LAST_PORT + 1
-    flatbuffers = _choose(options.flatbuffers_port, listeners.flatbuffers, number)
+    grpc_has_main_port = bool(code and code.protobuf_path) and grpc is None
+    if grpc_has_main_port:
+        grpc = SidePort(number)
+        number = number % _LAST_PORT + 1 if number else 0
+    flatbuffers = _side_port(options.flatbuffers_port, listeners.flatbuffers, number)
     if flatbuffers and API_KEYS in options.variables:
         raise SpecError(f"FlatBuffers cannot carry a key; unset {API_KEYS}, or do without its port")
 
     try:
         http = _open_http(host, number, options.backlog)
     except StartError:
-        if not is_displaced:
+        if not grpc_has_main_port:
             raise
         http = _open_http(host, 0, options.backlog)
     host = http.listener.getsockname()[0]
@@ -116,7 +117,7 @@ def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
     ]
     metrics = None
     if listeners.metrics and listeners.metrics.number != http.number():
-        wanted = _choose(None, listeners.metrics, number)
+        wanted = _side_port(None, listeners.metrics, number)
         metrics = _open_side_port("metrics", host, wanted, "port for metrics", socket.SOMAXCONN)
     numbers = [each and each.getsockname()[1] for each in reserved]
     options = replace(options, host=host, grpc_port=numbers[0], flatbuffers_port=numbers[1])
@@ -142,11 +143,6 @@ def serve_metrics(
 
     server = create_server(app, sockets=[listener], **_METRICS_SERVER)
     threading.Thread(target=server.run, name="cortex-metrics-port", daemon=True).start()
-
-
-def share_port(host: str, port: int) -> socket.socket:
-    """Listen, in a worker, on a port that the supervisor has reserved."""
-    return bind(host, port, "port", backlog=socket.SOMAXCONN, is_shared=True)
 
 
 def bind(
@@ -187,7 +183,7 @@ def format_address(address: tuple[Any, ...]) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _choose(flag: int | None, configured: SidePort | None, http_port: int) -> SidePort | None:
+def _side_port(flag: int | None, configured: SidePort | None, http_port: int) -> SidePort | None:
     """Return the flag's port, or else the spec's. With `--port 0`, a default becomes 0 too."""
     if flag is not None:
         return SidePort(flag)
@@ -214,7 +210,7 @@ def _open_side_port(
             raise
         logger.warning("going on without a customary port: %s", error)
         return None
-    if backlog is None:  # only now, so that the bind fails if another server has the port
+    if backlog is None:  # shared only after binding, so that another server's port is an error
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     logger.info("the port for %s is %s", name, format_address(bound.getsockname()))
     return bound

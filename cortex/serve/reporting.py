@@ -17,9 +17,9 @@ from cortex.serve.access import cors_headers
 from cortex.serve.tracing import Tracing
 
 if TYPE_CHECKING:  # the supervisor has a reporter too, and must not import NumPy
-    from cortex.core.api import Api
+    from cortex.core.capture import Capture
 
-_MAX_LOGGED = 200  # characters of a method or a path
+_MAX_LOGGED = 200  # the most characters of a method or a path that are logged
 
 
 class Reporter:
@@ -30,13 +30,13 @@ class Reporter:
         spec: ApiSpec,
         record: Callable[[Outcome], None],
         release: Callable[[HttpRequest], None],
-        api: "Api | None",
+        capture: "Capture | None",
         tracing: Tracing | None,
     ) -> None:
         self._spec = spec
         self._record = record
         self._release = release
-        self._capture = api.capture if api else None
+        self._capture = capture
         self._tracing = tracing
 
     def conclude(self, request: HttpRequest) -> None:
@@ -45,15 +45,14 @@ class Reporter:
         A streamed reply is reported when `request.stream`, which is set here, has been closed.
         """
         reply, route = request.reply, request.route
-        ours = [("X-Request-Id", request.id)]
-        if self._spec.cors_origins and route.has_cors and route.kind != "admin":
-            ours += cors_headers(self._spec, request) if reply.content_type != GRPC else []
-        if (
-            reply.content_type is None
-        ):  # the predictor's own response, whose headers take precedence
-            theirs = {name for name, _ in reply.headers} - {"vary"}
-            ours = [header for header in ours if header[0].lower() not in theirs]
-        reply.headers += ours
+        added = [("X-Request-Id", request.id)]
+        has_cors = self._spec.cors_origins and route.has_cors and route.kind != "admin"
+        if has_cors and reply.content_type != GRPC:
+            added += cors_headers(self._spec, request)
+        if reply.content_type is None:  # the predictor made the response, and its headers win
+            taken = {name for name, _ in reply.headers} - {"vary"}
+            added = [header for header in added if header[0].lower() not in taken]
+        reply.headers += added
         if not request.is_admitted and request.failure is None:  # a probe, a scrape or a page
             return
         is_decoded = request.body is not None and request.failure is None
@@ -68,10 +67,10 @@ class Reporter:
         if reply.rest is None:
             self._report(request, outcome)
         else:
-            request.stream = self._reported_at_end(request, reply.rest, outcome)
-            next(request.stream)  # so that closing it is noticed, however early
+            request.stream = self._stream_and_report(request, reply.rest, outcome)
+            next(request.stream)  # start the generator, or closing it would skip its `finally`
 
-    def _reported_at_end(
+    def _stream_and_report(
         self, request: HttpRequest, rest: Generator[bytes], outcome: Outcome
     ) -> Generator[bytes]:
         """Yield a streamed body, which may raise HTTPError, and report how it has ended."""

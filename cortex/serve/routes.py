@@ -1,7 +1,8 @@
 """The route table: says which protocol answers each HTTP path and each gRPC method.
 
-The supervisor reads it too. So routes name their protocols' modules, which are imported on first
-use. This module is itself the protocol of the requests that match nothing.
+A protocol is a module that implements `Translator`. Routes give it by name and it is imported on
+first use, because the supervisor reads this table too and must stay light. This module is itself
+the protocol of 404s, 405s and CORS preflights: see `answer`.
 """
 
 import re
@@ -29,9 +30,11 @@ from cortex.core.http import (
 from cortex.lib.errors import HTTPError, Unavailable
 from cortex.serve.console.page import PAGE_ROUTES
 
-ABOUT = "about"  # the protocol of the routes that describe the server
 SERVER_PROBE = "server"  # the action of a probe that does not ask whether each model is ready
 
+_ABOUT = "cortex.serve.about"
+_OPENAPI = "cortex.serve.openapi"
+_CONSOLE = "cortex.serve.console.api"
 _V2 = "cortex.serve.protocols.open_inference"
 _TF_SERVING = "cortex.serve.protocols.tf_serving"
 _JOBS = "cortex.serve.protocols.jobs"
@@ -43,7 +46,7 @@ _MAX_PATH = 1024
 
 
 def _path(methods: str, pattern: str, protocol: str, action: str, kind: Kind = "query") -> Path:
-    route = Route(protocol, action, kind, has_cors=protocol != ABOUT)
+    route = Route(protocol, action, kind, has_cors=protocol not in (_ABOUT, _OPENAPI, _CONSOLE))
     return Path(pattern, tuple(methods.split()), route)
 
 
@@ -63,7 +66,7 @@ _TF_MODELS = (
     "/v1/models/{model}/labels/{label}",
     "/v1/models/{model}",
 )
-# The first pattern that matches wins. Only a realtime API has these.
+# Only a realtime API has these paths. The first pattern that matches wins.
 _PROTOCOL_PATHS = (
     *(_path("POST", f"{x}/infer", _V2, "infer", "call") for x in _V2_MODELS),
     *(_path("POST", f"{x}/generate", _V2, "infer", "call") for x in _V2_MODELS),
@@ -83,7 +86,7 @@ _PROTOCOL_PATHS = (
     _path("POST", "/v1/models/{model}:explain", _TF_SERVING, "explain"),
     *(_path("GET", f"{x}/metadata", _TF_SERVING, "metadata") for x in _TF_MODELS),
     _path("GET", "/v1/models", _TF_SERVING, "names"),
-    # A POST to these has no verb, or an unknown one.
+    # A POST gets this far only if it has no verb such as :predict, or an unknown one.
     *(_path("GET POST", x, _TF_SERVING, "status") for x in _TF_MODELS),
     _path("GET POST", "/v1/models/{rest}", _TF_SERVING, "malformed"),
     *plugins.load(plugins.HTTP_PATHS),
@@ -95,17 +98,17 @@ _MONITORING = {
 }
 _SERVER_PATHS = (
     *(Path(path, ("GET",), route) for path, route in _MONITORING.items()),
-    _path("GET", "/models", ABOUT, "models"),
-    _path("GET", "/openapi.json", ABOUT, "openapi"),
-    _path("POST", "/admin/models/{model}/promote", ABOUT, "promote", "admin"),
-    _path("POST", "/admin/models/{model}/reject", ABOUT, "reject", "admin"),
+    _path("GET", "/models", _ABOUT, "models"),
+    _path("GET", "/openapi.json", _OPENAPI, "openapi"),
+    _path("POST", "/admin/models/{model}/promote", _ABOUT, "promote", "admin"),
+    _path("POST", "/admin/models/{model}/reject", _ABOUT, "reject", "admin"),
 )
 _CONSOLE_PATHS = (
     *(Path(path, ("GET",), Route("", "", "page", has_cors=False)) for path in PAGE_ROUTES),
-    _path("GET", "/console/api", ABOUT, "overview"),
-    _path("POST", "/console/snippets", ABOUT, "snippets"),
-    _path("GET", "/console/jobs", ABOUT, "jobs"),
-    _path("GET", "/console/jobs/{label}", ABOUT, "failures"),
+    _path("GET", "/console/api", _CONSOLE, "overview"),
+    _path("POST", "/console/snippets", _CONSOLE, "snippets"),
+    _path("GET", "/console/jobs", _CONSOLE, "jobs"),
+    _path("GET", "/console/jobs/{label}", _CONSOLE, "failures"),
 )
 _JOB_ENDPOINTS = {"batch": "/batch/{}", "task": "/tasks/{}"}  # by the API's kind
 _ASYNC_SUBMIT, _ASYNC_RESULT = Route(_JOBS, "accept", "query"), Route(_JOBS, "get", "query")
@@ -120,12 +123,14 @@ class RouteTable:
         self.endpoints = frozenset({"/predict", "/", spec.endpoint or "/", job_endpoint})
         self._takes_async = spec.jobs.takes_requests
         self._is_realtime = spec.kind == "realtime"
-        self._own = {path: _endpoint_routes(spec, path) for path in self.endpoints}
+        self._by_endpoint = {path: _routes_by_method(spec, path) for path in self.endpoints}
         if spec.http.signature_route:
-            for path in {f"{x}/signature" for x in self.endpoints - {"/"}} - self.endpoints:
-                self._own[path] = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "signature", "query"))
-        for path in _MONITORING.keys() & self._own.keys():  # an endpoint cannot hide the probes
-            self._own[path] |= dict.fromkeys(("GET", "HEAD"), _MONITORING[path])
+            signature = dict.fromkeys(("GET", "HEAD"), Route(_ABOUT, "signature", "query"))
+            for endpoint in self.endpoints - {"/"}:
+                self._by_endpoint.setdefault(f"{endpoint}/signature", signature)
+        # An endpoint cannot hide the probes.
+        for path in _MONITORING.keys() & self._by_endpoint.keys():
+            self._by_endpoint[path] |= dict.fromkeys(("GET", "HEAD"), _MONITORING[path])
         first_segments = {path.split("/")[1] for path in self.endpoints}
         self.has_console = spec.console and "console" not in first_segments
 
@@ -134,7 +139,7 @@ class RouteTable:
         path, method = request.trimmed_path(), request.method
         if self._takes_async and (route := self._find_async(request, path)):
             return route
-        if (methods := self._own.get(path)) is not None:
+        if (methods := self._by_endpoint.get(path)) is not None:
             return methods.get(method) or Route(__name__, ", ".join(sorted(methods)), "query")
         is_short = len(path) <= _MAX_PATH
         found = _match(method, path, self._is_realtime, self.has_console) if is_short else None
@@ -145,13 +150,12 @@ class RouteTable:
     def _find_async(self, request: HttpRequest, path: str) -> Route | None:
         """Return the route of an async request, or of its result, if this is one."""
         if path in self.endpoints:
-            is_async = not self._is_realtime or _PREFERS_ASYNC.search(
-                request.headers.get("prefer", "")
-            )
+            prefer = request.headers.get("prefer", "")
+            is_async = not self._is_realtime or _PREFERS_ASYNC.search(prefer)
             return _ASYNC_SUBMIT if request.method == "POST" and is_async else None
         parent, _, id = path.rpartition("/")
         names_a_result = parent in self.endpoints if parent else _ASYNC_ID.fullmatch(id)
-        if path in self._own or not names_a_result:
+        if path in self._by_endpoint or not names_a_result:
             return None
         is_get = request.method in ("GET", "HEAD")
         return _ASYNC_RESULT if is_get else Route(__name__, "GET", "query")
@@ -159,7 +163,7 @@ class RouteTable:
 
 def grpc_methods(proto_module: Any) -> dict[str, GrpcMethod]:
     """Return the gRPC methods by their paths, with those of the predictor's own service."""
-    # These need NumPy and protobuf, which the supervisor must not import.
+    # These modules need NumPy and protobuf, which the supervisor must not import.
     from cortex.serve.protocols import open_inference_grpc, project_grpc, tf_serving_grpc
 
     methods = open_inference_grpc.METHODS | tf_serving_grpc.METHODS
@@ -188,9 +192,9 @@ def encode_error(error: HTTPError, request: HttpRequest, api: Any) -> Reply:
     return refusal(error, request)
 
 
-def _endpoint_routes(spec: ApiSpec, path: str) -> dict[str, Route]:
+def _routes_by_method(spec: ApiSpec, path: str) -> dict[str, Route]:
     """Return the route of each method on one of the API's own endpoints."""
-    routes = dict.fromkeys(("GET", "HEAD"), Route(ABOUT, "summary", "query"))
+    routes = dict.fromkeys(("GET", "HEAD"), Route(_ABOUT, "summary", "query"))
     routes["OPTIONS"] = Route(__name__, "GET, HEAD, POST", "query")
     if spec.kind in _JOB_ENDPOINTS:
         job = Route(_JOBS, "job", "query")
@@ -205,6 +209,7 @@ def _endpoint_routes(spec: ApiSpec, path: str) -> dict[str, Route]:
 
 @lru_cache(maxsize=1024)
 def _match(method: str, path: str, is_realtime: bool, has_console: bool) -> Route | None:
+    """Return the route of the first pattern that matches, or one to a 405 for a wrong method."""
     protocols = _PROTOCOL_PATHS if is_realtime else ()
     console = _CONSOLE_PATHS if has_console else ()
     for each in (*protocols, *_SERVER_PATHS, *console):

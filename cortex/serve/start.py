@@ -5,8 +5,11 @@ or import NumPy, which sizes its thread pool on import.
 """
 
 import gc
+import logging
+import shlex
 import signal
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 
 from cortex.compat.cortex.probes import Probes
@@ -17,11 +20,11 @@ from cortex.core.startup import apply_log_config
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing
 from cortex.serve.access import Access
 from cortex.serve.engines.waitress import configured_options, waitress_options
 from cortex.serve.ports import open_ports, serve_metrics
+from cortex.serve.routes import RouteTable
 from cortex.serve.workers.pool import Launcher
 from cortex.serve.workers.reload import FileWatcher
 from cortex.serve.workers.supervisor import Supervisor
@@ -32,10 +35,10 @@ def start(options: ServeOptions) -> None:
     # Until there is a server to drain, SIGTERM unwinds like Ctrl-C, and downloads clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.disable()  # imports make next to no garbage, and looking for it slows the start
-    cache = DownloadCache(options.cache_dir, Stores())
+    cache = DownloadCache(options.cache_dir)
     spec = load_spec(options.target, cache, options.variables, options.api)
     _log_spec(spec)
-    if spec.jobs.operator:
+    if spec.jobs.operator:  # another service fills its queue, so it needs no HTTP port
         from cortex.serve.queue_worker import run_queue_worker  # jobs are slow to import
 
         gc.enable()
@@ -56,9 +59,11 @@ def start(options: ServeOptions) -> None:
     first_workers = launcher.start_first(spec, cache.used)
     gc.enable()
     if options.log_config and options.log_config.is_file():
-        with suppress(StartError):  # it may name the project's classes; a worker reports any fault
+        # The file may name the project's classes, which only a worker can import and report on.
+        with suppress(StartError):
             apply_log_config(options.log_config)
-    supervisor = Supervisor(spec, options, access, port, launcher, probes, watcher)
+    log_usage = partial(_log_usage, spec, port.url(), access.keys is not None)
+    supervisor = Supervisor(spec, options, access, port, launcher, probes, watcher, log_usage)
     if ports.metrics:
         serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.ipc.scrape)
     supervisor.run(first_workers)
@@ -78,3 +83,19 @@ def _log_spec(spec: ApiSpec) -> None:
         logger.info("%s", note)
     if spec.ignored_keys:
         logger.info("not acted on: %s", ", ".join(spec.ignored_keys))
+
+
+def _log_usage(spec: ApiSpec, base_url: str, needs_key: bool, example: str | None) -> None:
+    """Log where the server listens and a command that calls it, whatever the log level is."""
+    usage = logger.getChild("usage")  # with `--port 0`, nothing else gives the URL
+    usage.setLevel(logging.INFO)
+    local_url = base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//127.0.0.1:")
+    has_summary = spec.protocols.predict == "cortex"
+    command = ["curl", local_url + ("/predict" if has_summary or example else "/metadata")]
+    if needs_key:
+        command += ["-H", "Authorization: Bearer KEY"]
+    if example is not None:
+        command += ["-H", "Content-Type: application/json", "-d", example]
+    usage.info("serving %s at %s/predict; try:\n%s", spec.name, base_url, shlex.join(command))
+    if RouteTable(spec).has_console:
+        usage.info("or open %s/console", local_url)

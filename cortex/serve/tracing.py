@@ -19,23 +19,23 @@ from cortex.lib.wording import listing
 _JAEGER = re.compile(r"([0-9a-f]{1,32}):([0-9a-f]{1,16}):[0-9a-f]{1,16}:([0-9a-f]{1,2})")
 _MAX_TAG = 200
 _MAX_PATH = 1000
-# What JAEGER_EXTRA_TAGS may name, as Flask's request does. Nothing here can hold a key or a body.
-_TAGS: dict[str, Callable[[HttpRequest, Mapping[str, str]], object]] = {
-    "method": lambda request, _: request.method,
-    "path": lambda request, _: request.path,
-    "remote_addr": lambda request, _: request.client,
-    "content_length": lambda request, _: request.length,
-    "content_type": lambda _, headers: headers.get("content-type"),
-    "host": lambda _, headers: headers.get("host"),
-    "referrer": lambda _, headers: headers.get("referer"),
-    "user_agent": lambda _, headers: headers.get("user-agent"),
+# The attributes of Flask's request that JAEGER_EXTRA_TAGS may name. None can hold a key or a body.
+_TAGS: dict[str, Callable[[HttpRequest], object]] = {
+    "method": lambda request: request.method,
+    "path": lambda request: request.path,
+    "remote_addr": lambda request: request.client,
+    "content_length": lambda request: request.length,
+    "content_type": lambda request: request.headers.get("content-type"),
+    "host": lambda request: request.headers.get("host"),
+    "referrer": lambda request: request.headers.get("referer"),
+    "user_agent": lambda request: request.headers.get("user-agent"),
 }
 
 
 def start_tracing(name: str) -> "Tracing | None":
     """Return the tracing of the API of that name, or None if it is off.
 
-    Call it after user code has loaded, so that a tracer provider which that has set is used.
+    Call it after user code has loaded, so that any tracer provider it has set is used.
     """
     get = os.environ.get
     if (
@@ -54,7 +54,7 @@ def start_tracing(name: str) -> "Tracing | None":
 
 
 class Tracing:
-    """Starts and ends the spans of requests. Creating it raises ImportError with no [otel]."""
+    """Starts and ends the spans of requests. It raises ImportError without the [otel] extra."""
 
     def __init__(self, name: str) -> None:
         from opentelemetry import propagate, trace  # an extra, and slow to import
@@ -72,7 +72,7 @@ class Tracing:
         logger.info("spans go to the OTLP endpoint")
 
     def begin(self, request: HttpRequest) -> Any:
-        """Start the span of a request, as from its arrival."""
+        """Start the span of a request, dated back to its arrival."""
         route, headers = request.route.pattern or request.trimmed_path(), request.headers
         first_scheme = headers.get("x-forwarded-proto", "").partition(",")[0].strip().lower()
         attributes = {
@@ -83,7 +83,7 @@ class Tracing:
             "url.scheme": "https" if first_scheme == "https" else "http",
         }
         for name, read in self._tags.items():
-            if value := read(request, headers):
+            if value := read(request):
                 attributes[name] = str(value)[:_MAX_TAG]
         return self._tracer.start_span(
             f"{request.method} {route}",

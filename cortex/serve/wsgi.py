@@ -4,7 +4,6 @@ import ipaddress
 import os
 from collections.abc import Mapping
 from functools import lru_cache
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -23,12 +22,11 @@ from cortex.core.http import (
 )
 from cortex.lib.errors import CallerGone, HTTPError, ServerFault
 from cortex.lib.metrics.prometheus import MetricsAggregator
-from cortex.serve.about import About
 from cortex.serve.access import Access
 from cortex.serve.app import VIEW, Environ, Response, create_app
-from cortex.serve.assembly import process_metrics
 from cortex.serve.dispatch import Dispatcher, serve_and_wait
 from cortex.serve.engines.sockets import listening_addresses
+from cortex.serve.served_api import process_metrics
 from cortex.serve.tracing import start_tracing
 from cortex.serve.workers.status import TF_SERVING_DOWN
 
@@ -45,16 +43,14 @@ class WsgiMiddleware:
     `local` is the access for a server that listens only on loopback, and `public` for any other.
     """
 
-    def __init__(self, api: Api, public: Access, local: Access, state_dir: Path | None) -> None:
-        spec, about = api.spec, About(api, public.keys is not None, state_dir)
+    def __init__(self, api: Api, public: Access, local: Access) -> None:
+        spec = api.spec
         self.record = api.record
         self._api = api
         self._public, self._local = public, local
         self._pid = os.getpid()
-        self._metrics = MetricsAggregator(
-            spec.name, spec.tracker.max_classes if spec.tracker else 100
-        )
-        self._dispatcher = Dispatcher(spec, public, self, api, about, start_tracing(spec.name))
+        self._metrics = MetricsAggregator(spec.name, spec.max_classes)
+        self._dispatcher = Dispatcher(spec, public, self, api, start_tracing(spec.name))
         self.app = create_app(self._dispatcher, self._serve)
         self.app.before_request(self._guard_added_routes)
         self.app.teardown_request(self._release)

@@ -44,6 +44,6 @@ def test_failed_call_is_freed_without_the_collector(project, serve, predictor):
     assert server.predict("count") <= 1  # the last may not have been let go yet
 
 
-def test_error_that_cannot_be_put_into_words(project, serve):
+def test_exception_whose_str_fails_is_still_answered(project, serve):
     server = serve(project('compat: "0.13"\npredictor: {path: predictor.py}', PREDICTOR))
     assert server.post(json="unspeakable").status_code == 500

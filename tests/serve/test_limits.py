@@ -62,7 +62,7 @@ def test_limit_is_exact_and_named(server, key, status, request_of, most):
     assert (response.status_code, f"limits.{key}" in response.text) == (status, True)
 
 
-def test_headers_and_what_stands_for_them_in_a_chunked_body(server):
+def test_header_limit_also_bounds_chunk_sizes_and_trailers(server):
     assert server.post(json=1, headers={"X-Long": "x" * 700}).status_code == 200
     response = server.post(json=1, headers={"X-Long": "x" * 1024})
     assert (response.status_code, "max_header_size" in response.text) == (431, True)

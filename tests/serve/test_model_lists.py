@@ -78,7 +78,7 @@ def ovms(site, **settings):
 
 
 @without_openvino
-def test_onnx_runtime_stands_in_for_openvino(serve, site):
+def test_onnx_runtime_is_used_in_place_of_openvino(serve, site):
     server = serve(ovms(site, nireq=2, model_version_policy={"all": {}}))
     assert (ask(server, "b/versions/0"), ask(server, "b/versions/1")) == (20, 10)
     assert server.request("GET", "/v1/models/b/metadata").json()["modelSpec"]["version"] == "2"

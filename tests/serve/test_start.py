@@ -91,7 +91,7 @@ def test_supervisor_imports_nothing_heavy_and_starts_no_thread():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's TCP_INFO")
-def test_backlog_holds_once_waitress_has_the_socket(project, serve):
+def test_listen_backlog_can_be_set(project, serve):
     predictor = """
         import contextlib, os, socket, struct
 

@@ -22,7 +22,7 @@ def app_client(target, scratch, statsd):
     try:
         api = load_api(spec, None, recorder, ModelOptions(cache, 1, None, None, None, False, True))
         access = Access({}, False, ())
-        client = WsgiMiddleware(api, access, access, None).app.test_client()
+        client = WsgiMiddleware(api, access, access).app.test_client()
         client.api = api
         with closing(api), closing(api.executor):
             yield client

@@ -2,22 +2,20 @@
 
 import json
 import shlex
+import urllib.parse
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote as in_path
-from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Struct
 
 from cortex.config import plugins
-from cortex.config.spec import ApiSpec
+from cortex.core import predict
 from cortex.core.api import Api
-from cortex.core.http import JSON, body_too_large
+from cortex.core.http import JSON, HttpRequest, Reply, body_too_large
 from cortex.core.open_inference import BY_TYPE
 from cortex.core.payloads.annotations import is_image
 from cortex.jobs.state.jobs import JobStore, state_root
@@ -34,6 +32,7 @@ from cortex.lib.tensor.json_codec import (
 )
 from cortex.lib.tensor.signature import Array, Signature, TensorType, example_request
 from cortex.lib.wording import one_line, quote, redact
+from cortex.serve.about import list_models
 from cortex.serve.protocols.jobs import storage_errors
 
 _MAX_MODELS = 100
@@ -45,10 +44,27 @@ _EXAMPLE_JOBS = {
     "task": {"config": {}},
 }
 
+encode_error = predict.encode_error
 
-def overview(api: Api, listed: list[Any]) -> dict[str, object]:
-    """Return what the page shows of an API. `listed` holds its models, as `/models` has them."""
-    spec, predictor = api.spec, api.predictor()
+
+def answer(request: HttpRequest, api: Api) -> Reply:
+    """Return the data that the route's action names. Raises HTTPError."""
+    data: object
+    match request.route.action:
+        case "overview":
+            data = _overview(api)
+        case "snippets":
+            data = _snippets(api, request.data)
+        case "jobs":
+            data = _recent_jobs(api)
+        case _:
+            data = _failures(api, request.route.label or "")
+    return Reply(200, write_json(data), JSON, [("Cache-Control", "no-store")])
+
+
+def _overview(api: Api) -> dict[str, object]:
+    """Return what the page shows of an API and its models."""
+    spec, predictor, listed = api.spec, api.predictor(), list_models(api)
     loaded = {
         spec.public_name(name): model.signature for name, model in api.models.loaded().items()
     }
@@ -93,26 +109,30 @@ def _json_text(example: object) -> str | None:
     return None if example is None else write_json(example).decode()
 
 
-class JobSummaries:
-    """Describes an API's jobs, with no row's input or result and no job's config."""
+def _recent_jobs(api: Api) -> list[dict[str, object]]:
+    """Return the status of the running and the newest jobs, without their configs."""
+    store = _job_store(api)
+    with storage_errors():
+        jobs = filter(None, map(store.find, store.recent()))
+        statuses = (public_status(job.latest()) for job in jobs)
+        return [{key: status.get(key) for key in _JOB_FIELDS} for status in statuses]
 
-    def __init__(self, spec: ApiSpec, state_dir: Path) -> None:
-        self._jobs = JobStore(Stores(), state_root(spec, state_dir), state_dir)
 
-    def recent(self) -> list[dict[str, object]]:
-        """Return the status of the running and the newest jobs. Raises HTTPError."""
-        with storage_errors():
-            jobs = filter(None, map(self._jobs.find, self._jobs.recent()))
-            every = (public_status(job.latest()) for job in jobs)
-            return [{key: status.get(key) for key in _JOB_FIELDS} for status in every]
+def _failures(api: Api, id: str) -> list[dict[str, object]]:
+    """Return the number and the error of a job's first failed rows, without their inputs."""
+    store = _job_store(api)
+    with storage_errors():
+        if (job := store.find(id)) is None:
+            raise HTTPError(404, f"there is no job {quote(id)}")
+        first = islice(failed_rows(job), _MAX_FAILURES)
+        return [{"row": x["row"], "error": one_line(redact(x["error"]))} for x in first]
 
-    def failures(self, id: str) -> list[dict[str, object]]:
-        """Return the number and the error of a job's first failed rows. Raises HTTPError."""
-        with storage_errors():
-            if (job := self._jobs.find(id)) is None:
-                raise HTTPError(404, f"there is no job {quote(id)}")
-            first = islice(failed_rows(job), _MAX_FAILURES)
-            return [{"row": x["row"], "error": one_line(redact(x["error"]))} for x in first]
+
+@lru_cache(maxsize=1)  # the page polls, and a store keeps its clients and the jobs' progress
+def _job_store(api: Api) -> JobStore:
+    if api.state_dir is None:
+        raise HTTPError(404, "not found; the server has no state folder")
+    return JobStore(Stores(), state_root(api.spec, api.state_dir), api.state_dir)
 
 
 class DraftFile(Struct, frozen=True):
@@ -120,13 +140,13 @@ class DraftFile(Struct, frozen=True):
 
     name: str
     type: str
-    field: str | None = None  # of the form that it is sent in
+    field: str | None = None  # the form field that carries it, if it is sent in a form
 
 
 class Draft(Struct, frozen=True):
     """Holds the request that is in the page's editor."""
 
-    url: str  # the server's, as the browser knows it
+    url: str  # the server's base URL, as the browser sees it
     needs_key: bool = False
     body: str = ""
     file: DraftFile | None = None
@@ -137,10 +157,10 @@ class Draft(Struct, frozen=True):
     def query(self) -> str:
         """Return the query string that chooses the model and the version."""
         chosen = {k: x for k, x in (("model", self.model), ("version", self.version)) if x}
-        return f"?{urlencode(chosen)}" if chosen else ""
+        return f"?{urllib.parse.urlencode(chosen)}" if chosen else ""
 
 
-def snippets(api: Api, data: bytes) -> dict[str, str]:
+def _snippets(api: Api, data: bytes) -> dict[str, str]:
     """Return code that sends a `Draft` with curl, Python and each protocol. Raises HTTPError."""
     if len(data) > _MAX_DRAFT_BYTES:
         raise body_too_large(_MAX_DRAFT_BYTES)
@@ -168,7 +188,8 @@ def snippets(api: Api, data: bytes) -> dict[str, str]:
 
 def _curl(draft: Draft, url: str, body: str, file: DraftFile | None) -> str:
     lines = [shlex.join(["curl", url])]
-    lines += ['-H "Authorization: Bearer $API_KEY"'] * draft.needs_key
+    if draft.needs_key:
+        lines.append('-H "Authorization: Bearer $API_KEY"')
     if file and file.field:
         name = file.name.replace("\\", "\\\\").replace('"', '\\"')
         lines.append(shlex.join(["-F", f'{file.field}=@"{name}"']))
@@ -181,7 +202,7 @@ def _curl(draft: Draft, url: str, body: str, file: DraftFile | None) -> str:
 
 
 def _python(draft: Draft, url: str) -> str:
-    headers = ['"Authorization": "Bearer " + os.environ["API_KEY"]'] * draft.needs_key
+    headers = ['"Authorization": "Bearer " + os.environ["API_KEY"]'] if draft.needs_key else []
     if (file := draft.file) and file.field:
         sent = f'files={{{_literal(file.field)}: open({_literal(file.name)}, "rb")}}'
     elif file:
@@ -193,8 +214,10 @@ def _python(draft: Draft, url: str) -> str:
         except (ValueError, RecursionError):
             sent = f"data={draft.body.encode()!r}"
             headers.append(f'"Content-Type": "{JSON}"')
-    arguments = [_literal(url), sent, *[f"headers={{{', '.join(headers)}}}"] * bool(headers)]
-    imports = "import os\n\n" * draft.needs_key + "import requests\n"
+    arguments = [_literal(url), sent]
+    if headers:
+        arguments.append(f"headers={{{', '.join(headers)}}}")
+    imports = "import os\n\nimport requests\n" if draft.needs_key else "import requests\n"
     call = "".join(f"    {each},\n" for each in arguments)
     return (
         f"{imports}\nreply = requests.post(\n{call})\nreply.raise_for_status()\nprint(reply.text)"
@@ -232,13 +255,14 @@ def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
 
 
 def _wrapped_json(path: str, key: str, api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
-    compact = json.dumps(payload, separators=(",", ":"))  # which keeps NaN
+    compact = json.dumps(payload, separators=(",", ":"))  # unlike write_json, this keeps NaN
     return path + draft.query, {key: RawJson(compact)}
 
 
 def _model_path(api: Api, draft: Draft) -> str:
-    version = f"/versions/{in_path(draft.version, safe='')}" if draft.version else ""
-    return in_path(draft.model or api.spec.name, safe="") + version
+    escape = partial(urllib.parse.quote, safe="")
+    version = f"/versions/{escape(draft.version)}" if draft.version else ""
+    return escape(draft.model or api.spec.name) + version
 
 
 def _tensors(api: Api, draft: Draft, payload: Any) -> dict[str, tuple[str, Array]]:

@@ -24,11 +24,11 @@ from cortex.serve.engines.framing import (
     checked_and_cached,
 )
 
-_READ_AHEAD = 16 * 1024  # bytes that are read beyond a request that is being answered
+_READ_AHEAD = 16 * 1024  # reading pauses when this many bytes wait behind the current request
 _WRITE_BYTES = 1024**2
-_MAX_SKIPPED_BODY = 1024**2  # of a refused request; after a larger one the connection is closed
+_MAX_SKIPPED_BODY = 1024**2  # a refused request with a larger body closes its connection
 _LINGER_SECONDS = 10.0  # for reading and discarding what a client still sends
-_DRAIN_SECONDS = 1.0  # what a request that has not been admitted may add to a drain
+_DRAIN_SECONDS = 1.0  # how long a drain waits for a request that has not been admitted
 _NO_REQUEST = cast(HttpRequest, None)
 
 
@@ -112,14 +112,14 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._stage = READING
         self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # of the current request
         self._has_partial_head = False
-        self._is_in_place = False  # the bytes that are being received go straight into a body
+        self._is_in_place = False  # bytes are being received straight into a body's buffer
         self._skip = 0  # bytes still to come of a body that was refused
         self._output: list[bytes | memoryview] = []  # what is left to write of the reply
-        self._closes = False  # after that reply
+        self._closes = False  # the connection closes after the current reply
         self._unsent = 0  # bytes of the reply that were left at the last check
         self._on_sent: Callable[[], object] | None = None
         self._is_reading_paused = self._is_writing_paused = False
-        self._is_draining = False  # it is to leave this process once that loses no request
+        self._is_draining = False  # it will be handed off or closed as soon as it is idle
         self._has_eof = False  # the caller sends no more
         self._needs_flow_control = False  # it is draining, at EOF, or has paused reading
         self._is_lost = False
@@ -235,7 +235,7 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self._fail(Unavailable("the worker is stopping; try again"))
         elif stage is READING and self._is_draining:
             self._control_flow()
-        elif stage is READING and waited > self._server.engine.idle_timeout and self.is_idle():
+        elif self._is_idle() and waited > self._server.engine.idle_timeout:
             self._close()
 
     def drain(self) -> None:
@@ -256,10 +256,6 @@ class HttpConnection(asyncio.BufferedProtocol):
         """Close the connection at once."""
         self._transport.abort()
 
-    def is_idle(self) -> bool:
-        """Tell whether every byte that was received has been answered."""
-        return self._stage is READING and not self._reader.unread
-
     def owes_reply(self) -> bool:
         """Tell whether it has a whole request to answer, or a reply that is not yet sent."""
         if self._stage is READING:  # it may have bytes that have not been looked at
@@ -267,6 +263,10 @@ class HttpConnection(asyncio.BufferedProtocol):
         return self._stage in (ANSWERING, STREAMING, SENDING)
 
     # Reading.
+
+    def _is_idle(self) -> bool:
+        """Tell whether every byte that was received has been answered."""
+        return self._stage is READING and not self._reader.unread
 
     def _read_head(self) -> None:
         if (head := self._reader.read_head()) is None:
@@ -333,7 +333,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             return
         if self._has_eof:
             self._on_eof()
-        elif self._is_draining and self.is_idle():
+        elif self._is_draining and self._is_idle():
             self._pause_reading(True)  # its next request is for the other process
             if self._server.hand_off(self):
                 self._close()
@@ -345,7 +345,10 @@ class HttpConnection(asyncio.BufferedProtocol):
         if pauses != self._is_reading_paused and not self._is_lost:
             self._is_reading_paused = pauses
             self._needs_flow_control = pauses or self._has_eof or self._is_draining
-            (self._transport.pause_reading if pauses else self._transport.resume_reading)()
+            if pauses:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
 
     def _on_eof(self) -> None:
         """Act on the caller's EOF. It may have left, or may still be waiting for the reply."""
@@ -363,7 +366,8 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _stream(self, closes: bool) -> None:
         """Send a streamed reply. This runs on a thread of the pool."""
-        request, self._closes = self._request, True  # if it fails, so that the caller can tell
+        request = self._request
+        self._closes = True  # if the stream fails, closing is how the caller finds out
         try:
             with suppress(HTTPError, OSError):
                 write_reply = self._server.engine.write_reply
@@ -425,7 +429,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._stage = CLOSING
         self._reader.clear()
         if self._is_lost:
-            self._respond = None  # it refers to this connection
+            self._respond = None  # break the reference cycle
         elif lingers and not self._has_eof:
             with suppress(OSError):
                 self._transport.write_eof()

@@ -13,14 +13,14 @@ from cortex.core.http import HttpRequest, request_id
 from cortex.lib.errors import CallerGone, InputError
 from cortex.serve.admission import PROGRESS_BYTES, STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher, serve_and_wait
-from cortex.serve.ports import share_port
+from cortex.serve.ports import bind
 
-MAX_CONNECTIONS = 1024
+_MAX_CONNECTIONS = 1024
 _LENGTH = struct.Struct("<i")
 _POLL_SECONDS = 0.1
-# A caller cannot be told to reconnect. So while the worker drains, a connection is closed when it
-# has been silent for the first of these times, or after a reply once the second has passed.
-_QUIET_SECONDS, _DRAIN_SECONDS = 1.0, 5.0
+# The protocol cannot tell a caller to reconnect, so a draining worker has to close connections.
+_QUIET_SECONDS = 1.0  # it closes one that has been silent for this long
+_DRAIN_SECONDS = 5.0  # and this long into the drain, it closes each after its next reply
 _LINGER_SECONDS = 1.0
 
 
@@ -30,9 +30,9 @@ class FrameServer:
     def __init__(self, address: tuple[str, int], dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._route = plugins.load(plugins.FRAME_ROUTE)
-        self._listener = share_port(*address)
+        self._listener = bind(*address, "port", backlog=socket.SOMAXCONN, is_shared=True)
         self._listener.settimeout(_POLL_SECONDS)
-        # These two need no lock, as each use of them is one step under the GIL.
+        # `_open` and `_waiting` need no lock, as each use of them is atomic under the GIL.
         self._open = {self._listener}
         self._waiting: dict[socket.socket, float] = {}  # since when each has waited for bytes
         self._draining_since: float | None = None
@@ -63,7 +63,7 @@ class FrameServer:
                     break
                 sleep(0 if isinstance(error, TimeoutError) else _POLL_SECONDS)
                 continue
-            if len(self._open) > MAX_CONNECTIONS and not self._close_stalest():
+            if len(self._open) > _MAX_CONNECTIONS and not self._close_stalest():
                 connection.close()
                 continue
             self._open.add(connection)
@@ -86,7 +86,7 @@ class FrameServer:
             with connection, suppress(OSError, CallerGone):
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 while self._wait_for_frame(connection):
-                    if not self._exchange(connection, client) or self._is_drain_over():
+                    if not self._answer_frame(connection, client) or self._is_drain_over():
                         _linger(connection)
                         break
         finally:
@@ -94,9 +94,8 @@ class FrameServer:
             self._open.discard(connection)
 
     def _is_drain_over(self) -> bool:
-        return (
-            self._draining_since is not None and monotonic() > self._draining_since + _DRAIN_SECONDS
-        )
+        since = self._draining_since
+        return since is not None and monotonic() > since + _DRAIN_SECONDS
 
     def _wait_for_frame(self, connection: socket.socket) -> bool:
         since = self._waiting[connection] = monotonic()
@@ -109,8 +108,8 @@ class FrameServer:
                     break
         return False
 
-    def _exchange(self, connection: socket.socket, client: str) -> bool:
-        """Answer one frame. Return False after a failure, which callers expect to disconnect."""
+    def _answer_frame(self, connection: socket.socket, client: str) -> bool:
+        """Answer one frame. Return False if it failed: callers then expect a disconnection."""
         connection.settimeout(self._dispatcher.limits.read_timeout)
         (size,) = _LENGTH.unpack(_receive(connection, _LENGTH.size, lambda count: None))
         request = HttpRequest("POST", "flatbuffers", "", client, max(size, 0), monotonic())

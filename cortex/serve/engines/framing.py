@@ -21,7 +21,8 @@ from cortex.lib.errors import HTTPError, InputError
 JOINED_BYTES = 64 * 1024  # a reply's body up to this size is sent in one write with its headers
 
 _CHUNK_WINDOW_BYTES = 16 * 1024  # Waitress's receiver copies what is left after each chunk
-# A body gets its whole buffer once one byte in so many has arrived, so a declared length is free.
+# A body's whole buffer is allocated only once 1/16 of it has arrived. So a caller cannot take
+# memory just by declaring a length.
 _PREALLOCATE_RATIO = 16
 _MAX_CACHED_BYTES, _MAX_CACHED_HEADS = 2048, 512
 
@@ -32,12 +33,12 @@ class RequestHead(Struct, frozen=True):
     method: str
     path: str
     query_string: str
-    headers: dict[str, str]  # by names in lower case; it must not be changed
-    length: int  # of the body; 0 if that is chunked
+    headers: dict[str, str]  # by names in lower case; read-only, as heads are cached
+    length: int  # of the body; 0 for a chunked one
     is_chunked: bool
     is_http_1_0: bool
     keeps_alive: bool
-    parser: Any = None  # Waitress's, from which it builds the WSGI environ
+    parser: Any = None  # Waitress's parser, from which its task builds the WSGI environ
 
 
 ParseHead = Callable[[bytes], RequestHead]  # raises HTTPError
@@ -68,7 +69,7 @@ class RequestReader:
     """Holds the bytes that a connection has received, until they are taken as a head or a body."""
 
     def __init__(self, parse: ParseHead, max_header_size: int) -> None:
-        self.unread = 0  # bytes
+        self.unread = 0  # how many bytes have been received and not yet taken
         self._parse = parse
         self._max_header_size = max_header_size
         self._data = b""  # the unread bytes are at its end
@@ -89,7 +90,7 @@ class RequestReader:
         self._body.seek(count, io.SEEK_CUR)
 
     def feed(self, data: bytes) -> None:
-        """Add bytes that have been received elsewhere."""
+        """Add bytes that have been received into any buffer but `free_space`."""
         self._data = self._data[-self.unread :] + data if self.unread else data
         self.unread += len(data)
 
@@ -121,7 +122,7 @@ class RequestReader:
         body.write(self.take(head.length - body.tell()))
         if body.tell() == head.length:
             self._body, self._reserved = None, 0
-            return body.getvalue()  # which hands over its buffer, and copies nothing
+            return body.getvalue()  # BytesIO hands over its buffer without a copy
         if not self._reserved and body.tell() * _PREALLOCATE_RATIO >= head.length:
             self._body, self._reserved = io.BytesIO(bytes(head.length)), head.length
             self._body.write(body.getvalue())

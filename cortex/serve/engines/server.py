@@ -24,30 +24,32 @@ from cortex.serve.engines.connection import Engine, HttpConnection
 from cortex.serve.ports import SharedPort
 
 _TICK_SECONDS = 0.1
-_SPARE_FILES = 256  # for models, logs and user code
-_CHECKS_PER_SECOND = 2000  # of connections against their time limits; each at least once a second
+_SPARE_FILES = 256  # descriptors that are kept for models, logs and user code
+# About this many connections a second have their time limits checked, and each at least once.
+_CHECKS_PER_SECOND = 2000
 _ACCEPT_BATCH = 64
-_ACCEPT_EVERY = 24  # connections served in one loop iteration, so that a probe waits for few
+_ACCEPT_EVERY = 24  # a long loop iteration accepts after this many connections, to let probes in
 _PROBE = re.compile(rb"GET /(healthz|readyz) HTTP/1\.[01]\r\n([^\r]+\r\n)*\r\n")
 _PROBE_BYTES = 1024
-# While the queue is deep, a wake-up for each request would take more from the predictor than the
+# While the queue is deep, waking for each request costs the predictor more time than reading the
 # request does. So the loop sleeps, and then serves all the requests that have gathered.
 _SLEEP_SECONDS, _AWAKE_SECONDS = 0.02, 0.002
 _READ_BYTES = 256 * 1024
 _TIMER_RESOLUTION = 0.001
 _NEW_CONNECTION_SECONDS = 0.05
-# The kernel keeps no more of a reply than this, so that a slow reader's progress shows.
+# The kernel buffers at most this much of a reply, so that we can see a slow reader's progress.
 _UNSENT_BYTES = 256 * 1024
+_EVICT_ONE_IN = 20  # a full server closes this share of its idle connections at a time
 
 
 class AcceptPolicy(Protocol):
     """Decides when this process, of those that share the port, accepts a connection."""
 
     def is_accepting(self) -> bool:
-        """Tell whether it accepts any. If not, it passes its connections to the others."""
+        """Tell whether this process accepts any. If not, it passes its own to the others."""
 
     def accept_delay(self) -> float:
-        """Return 0 if it may accept the next, or else how long to wait before asking again."""
+        """Return 0 to accept a connection now, or else the seconds to wait before asking again."""
 
     def set_connections(self, count: int, has_accepted: bool) -> None:
         """Tell the other processes how many connections this one has."""
@@ -82,7 +84,8 @@ class HttpServer:
         self._is_accepting = True
         self._is_listening = self._is_port_closed = False
         self._paused_until = self._next_check = self._next_sleep = 0.0
-        # macOS may destroy a connection that is on its way to another process and open in none.
+        # Copies of the descriptors that are on their way to another process. macOS may destroy a
+        # connection that is open in no process.
         self._in_transit: list[int] = []
         self._is_done: Callable[[], bool] = lambda: False
         self._warnings = RateLimit(1, 60.0)
@@ -137,7 +140,7 @@ class HttpServer:
             self.loop.call_soon(self._read_requests)
         self._readable.append(connection)
         if len(self._readable) % _ACCEPT_EVERY == 0:
-            self._accept_meanwhile()
+            self._accept_mid_iteration()
 
     def respond(self, connection: HttpConnection, _: HttpRequest) -> None:
         self._answered.append(connection)
@@ -160,8 +163,8 @@ class HttpServer:
             self._policy.set_connections(len(self.connections), False)
             self._resume()
 
-    # These two take each step for all connections before the next. So the requests of one loop
-    # iteration make one batch, and the code of a step stays in the processor's caches.
+    # Reading and sending each take one step for all connections before the next step. So the
+    # requests of one loop iteration make one batch, and a step's code stays in the CPU's caches.
 
     def _read_requests(self) -> None:
         readable, self._readable = self._readable, []
@@ -184,7 +187,7 @@ class HttpServer:
         for count, connection in enumerate(answered, 1):
             connection.send_reply(now)
             if count % _ACCEPT_EVERY == 0:
-                self._accept_meanwhile()
+                self._accept_mid_iteration()
         if (
             len(answered) < _ACCEPT_EVERY
             and now > self._next_sleep
@@ -229,7 +232,7 @@ class HttpServer:
         self._paused_until = 0.0
         self._update_listening()
 
-    def _accept_meanwhile(self) -> None:
+    def _accept_mid_iteration(self) -> None:
         """Accept during a long loop iteration, so that a probe does not wait for its end."""
         if self._is_listening and _is_readable(self._port.listener):
             self._accept_waiting(self._port.listener)
@@ -245,19 +248,19 @@ class HttpServer:
             self._update_listening()
             return False
         if (wait := self._policy.accept_delay()) or not self._has_room():
-            if 0 < wait < _TIMER_RESOLUTION:
+            if 0 < wait < _TIMER_RESOLUTION:  # too short for the loop's timers
                 time.sleep(wait)
             else:
                 self._pause(wait or _TICK_SECONDS)
             return False
         try:
-            if (taken := self._port.accept(source)) is None:
+            if (found := self._port.accept(source)) is None:
                 return False
         except OSError as error:
             self._warn(f"cannot accept a connection: {error.strerror}")
             self._pause(_TICK_SECONDS)
             return False
-        accepted, (client, *_) = taken
+        accepted, (client, *_) = found
         if self._answer_probe(accepted):
             return True
         connection = HttpConnection(self, client.removeprefix("::ffff:"))  # IPv4 on an IPv6 socket
@@ -273,8 +276,8 @@ class HttpServer:
     def _answer_probe(self, accepted: socket.socket) -> bool:
         """Answer and close a new connection that has sent a kubelet's probe, and nothing else.
 
-        The dispatcher answers it as usual. This only skips the several loop iterations that a new
-        connection takes, in which each system call gives the GIL to user code that computes.
+        Return False for any other connection. This keeps probes quick while user code computes:
+        a new connection usually takes several loop iterations, and loses the GIL in each.
         """
         try:
             data = accepted.recv(_PROBE_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
@@ -310,7 +313,7 @@ class HttpServer:
             )
             before = monotonic() - STALLED_SECONDS
             idle = [x for x in self.connections if x.since < before and not x.owes_reply()]
-            for connection in sorted(idle, key=lambda x: x.since)[: len(idle) // 20 + 1]:
+            for connection in sorted(idle, key=lambda x: x.since)[: len(idle) // _EVICT_ONE_IN + 1]:
                 connection.evict(Unavailable("the server is full (limits.max_connections)"))
         return len(self.connections) < self._max_connections
 

@@ -50,7 +50,7 @@ def duplicate(peer: Peer, descriptor: int) -> socket.socket | None:
 
 
 def is_writable(descriptor: int) -> bool:
-    """Tell whether a socket has room. If it has, its owner is holding back no bytes for it."""
+    """Tell whether a socket has room. If so, its owner has no unsent bytes for it either."""
     poll = select.poll()
     poll.register(descriptor, select.POLLOUT)
     return bool(poll.poll(0))

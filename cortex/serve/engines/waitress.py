@@ -39,7 +39,8 @@ class WaitressEngine(Engine):
         super().__init__(
             self._parse_head, adj.connection_limit, adj.max_request_header_size, adj.channel_timeout
         )
-        self.application, self.adj = app, adj  # Waitress's tasks read these four
+        # Waitress's tasks read these four attributes.
+        self.application, self.adj = app, adj
         self.server_name, self.effective_port = adj.server_name, port
         self._dispatcher = dispatcher
 
@@ -70,8 +71,8 @@ class WaitressEngine(Engine):
             self._dispatcher.conclude(request)
             write_buffered(head, reply, self.adj.ident, closes, write)
             return closes
-        joins = reply.rest is None and len(reply.body) <= JOINED_BYTES
-        channel: Any = _TaskOutput(self, request.client, write, joins)
+        is_one_write = reply.rest is None and len(reply.body) <= JOINED_BYTES
+        channel: Any = _TaskOutput(self, request.client, write, is_one_write)
         task = WSGITask(channel, head.parser)
         task.get_environment()[ENVIRON_KEY] = request
         if reply.content_type is not None:  # Waitress would format the date anew each time
@@ -81,7 +82,7 @@ class WaitressEngine(Engine):
         try:
             task.service()
         finally:
-            if request in self._dispatcher.admission.requests:  # the app failed before its hook
+            if request in self._dispatcher.admission.requests:  # the app failed to conclude it
                 self._dispatcher.release(request)
         channel.flush()
         return task.close_on_finish
@@ -104,7 +105,11 @@ class WaitressEngine(Engine):
         for name, value in _UNDERSCORED_HEADER.findall(data) if b"_" in data else ():
             headers[name.decode("latin-1").lower()] = value.strip(b" \t").decode("latin-1")
         return RequestHead(
-            *(parser.command.upper(), path, parser.query, headers, parser.content_length),
+            parser.command.upper(),
+            path,
+            parser.query,
+            headers,
+            parser.content_length,
             is_chunked=parser.chunked,
             is_http_1_0=parser.version != "1.1",
             keeps_alive=not parser.connection_close and parser.version in ("1.0", "1.1"),
@@ -115,19 +120,19 @@ class WaitressEngine(Engine):
 class _TaskOutput:
     """Implements the part of Waitress's `HTTPChannel` that its tasks write to.
 
-    With `joins`, the output is held until `flush`, and so sent in one write.
+    With `holds`, the output is held until `flush`, and so sent in one write.
     """
 
-    def __init__(self, server: WaitressEngine, client: str, write: Write, joins: bool) -> None:
+    def __init__(self, server: WaitressEngine, client: str, write: Write, holds: bool) -> None:
         self.server, self.adj, self.addr = server, server.adj, (client, 0)
-        self._write, self._joins = write, joins
+        self._write, self._holds = write, holds
         self._held = b""
 
     def check_client_disconnected(self) -> bool:
         return False
 
     def write_soon(self, data: bytes) -> None:
-        if self._joins:
+        if self._holds:
             self._held += data
         else:
             self._write(data)
@@ -144,7 +149,7 @@ def waitress_options(spec: ApiSpec) -> Any:
         "ident": "cortex",
         "connection_limit": limits.max_connections,
         "max_request_header_size": limits.max_header_size,
-        "clear_untrusted_proxy_headers": False,  # they are the predictor's to read
+        "clear_untrusted_proxy_headers": False,  # a predictor may read them
     }
     configured = configured_options(spec.predictor.config)
     try:

@@ -41,13 +41,13 @@ if TYPE_CHECKING:  # the supervisor must not import NumPy
 
 # Only calls that an HTTP client waits for have a timeout. Others may wait long for storage.
 _TIMEOUT_SECONDS = {"scrape": 5.0, "status": 5.0, "decide": 120.0}
-_METRICS_SECONDS = 0.5  # after which a frozen or stuck worker's previous metrics will do
+_METRICS_SECONDS = 0.5  # how long a scrape waits for a worker before using its previous metrics
 _CLOSE_SECONDS = 1.0
-_LAST_ROUND = 2**62
+_LAST_ROUND = 2**62  # the round of the metrics that a worker sends as it exits
 
 
 class IpcMessage(Struct, frozen=True):
-    """Anything that is sent on a channel."""
+    """Is the base of everything that is sent on a channel."""
 
 
 class Loaded(IpcMessage, frozen=True):
@@ -55,7 +55,7 @@ class Loaded(IpcMessage, frozen=True):
 
     example: str | None  # a request to print in the start-up log
     pins: dict[str, str]  # the downloads of its spec and project
-    fixed_settings: dict[str, object]  # as its spec has them
+    fixed_settings: dict[str, object]  # as the worker has read them from the spec
 
 
 class LoadFailed(IpcMessage, frozen=True):
@@ -129,7 +129,7 @@ class Return(IpcMessage, frozen=True):
 
 
 class Channel:
-    """One end of a socket pair, on which pickled messages are sent and received in order."""
+    """Sends and receives pickled messages, in order, on one end of a socket pair."""
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
@@ -182,8 +182,10 @@ class Channel:
             self.socket.makefile("rb") as file,
         ):
             while True:
-                message = pickle.load(file)
-                (self._resolve if isinstance(message, Return) else receive)(message)
+                if isinstance(message := pickle.load(file), Return):
+                    self._resolve(message)
+                else:
+                    receive(message)
         receive(None)
 
     def _write(self) -> None:
@@ -194,8 +196,10 @@ class Channel:
     def _resolve(self, outcome: Return) -> None:
         if (future := self._pending.pop(outcome.number, None)) is None:
             return
-        if error := HTTPError(*outcome.http_error) if outcome.http_error else outcome.start_error:
-            future.set_exception(error)
+        if outcome.http_error:
+            future.set_exception(HTTPError(*outcome.http_error))
+        elif outcome.start_error:
+            future.set_exception(outcome.start_error)
         else:
             future.set_result(outcome.value)
 
@@ -207,7 +211,7 @@ class _Peer(Struct, eq=False):
     worker_id: int
     channel: Channel
     controller: ControllerClient
-    metrics_round: int  # the latest that it has answered
+    metrics_round: int  # the latest round that the worker has answered
     follows_switches: bool = False
 
 
@@ -228,11 +232,12 @@ class IpcServer:
         self._aggregator = aggregator
         self._own_metrics = own_metrics
         self._reconfigure = reconfigure
-        self._changed = threading.Condition()  # guards changes to the two below
+        self._changed = threading.Condition()  # guards changes to `_peers` and `_round`
         self._peers: dict[int, _Peer] = {}  # by process id
         self._round = 0
-        self._switching = threading.Lock()  # allows one switch at a time, and guards the one below
-        self._switches: dict[str, bool] = {}  # whether an administrator left a model loaded
+        # A "switch" is an administrator's load or unload of a model.
+        self._switching = threading.Lock()  # allows one at a time, and guards `_switches`
+        self._switches: dict[str, bool] = {}  # by model: whether its last switch was a load
 
     def connect(
         self,
@@ -291,13 +296,13 @@ class IpcServer:
                     peer.metrics_round = max(peer.metrics_round, message.round)
                     self._changed.notify_all()
         elif isinstance(message, Call):
-            ours: dict[str, Callable[..., Any]] = {
+            methods: dict[str, Callable[..., Any]] = {
                 "scrape": self.scrape,
                 "follow_switches": partial(self._follow_switches, peer),
                 "switch": self._switch,
                 "reconfigure": self._reconfigure,
             }
-            method = ours.get(message.method) or getattr(peer.controller, message.method)
+            method = methods.get(message.method) or getattr(peer.controller, message.method)
             peer.channel.answer(message, method)
         elif message is not None:
             on_event(message)
@@ -415,6 +420,7 @@ class IpcClient:
             self.channel.send(MetricsReport(latest, self.collect_metrics()))
 
     def _switch_here(self, name: str, is_on: bool, reloads: bool) -> None:
+        """Load or unload a model in this worker. Raises only HTTPError."""
         try:
             if is_on:
                 self._api.repository.load(name, reloads)
@@ -429,6 +435,7 @@ class IpcClient:
 
 
 def _run(call: Call, method: Callable[..., Any]) -> Return:
+    """Run a call, and return its result or its error in a form that can be pickled."""
     try:
         return Return(call.number, method(*call.arguments))
     except HTTPError as error:

@@ -29,7 +29,7 @@ from cortex.serve.workers.worker import SIGNALS, WorkerArguments, run_worker
 
 # The end of a grace period is kept for sending errors to waiting clients, and the last metrics.
 _RESERVE_SECONDS = 1.0
-_INTERRUPT_SECONDS = 3.0  # for a worker that is stopped while it loads
+_INTERRUPT_SECONDS = 3.0  # how long a worker that is stopped while it loads may take to exit
 _MAX_BACKOFF_SECONDS = 60.0
 
 
@@ -49,7 +49,7 @@ class WorkerProcess(Struct, eq=False):
     """Holds what the supervisor knows of one worker."""
 
     pid: int
-    worker_id: int  # from 0; the worker that replaces it has the same
+    worker_id: int  # counted from 0; a replacement keeps its predecessor's id
     generation: int  # each reload begins a new one
     status: StatusRow
     channel: Channel
@@ -73,7 +73,8 @@ class Launcher:
         self.table = StatusTable.create(_max_processes(worker_count))
         self._arguments = WorkerArguments(options, os.getpid(), worker_count)
         self._port = port
-        self._environment = dict(os.environ)  # the version controller will add the project's
+        # A copy, as the version controller adds the project's variables to this process's.
+        self._environment = dict(os.environ)
 
     def start_first(self, spec: ApiSpec, pins: Mapping[str, str]) -> list[WorkerProcess]:
         """Start all the workers, and leave `SIGNALS` blocked in this process.
@@ -87,15 +88,15 @@ class Launcher:
         gc.freeze()  # or a collection would copy every page that the processes share
         workers: list[WorkerProcess] = []
         for worker_id in ids:
-            ours, theirs = socket.socketpair()
+            status = self.table.rows[worker_id]
+            supervisor_end, worker_end = socket.socketpair()
             if (pid := os.fork()) == 0:
-                for end in (ours, *(worker.channel.socket for worker in workers)):
+                for end in (supervisor_end, *(worker.channel.socket for worker in workers)):
                     end.close()
                 arguments = replace(self._arguments, worker_id=worker_id, pins=dict(pins))
-                run_worker(arguments, theirs, self._port, self.table.rows[worker_id], spec)
-            theirs.close()
-            status = self.table.rows[worker_id]
-            workers.append(WorkerProcess(pid, worker_id, 0, status, Channel(ours)))
+                run_worker(arguments, worker_end, self._port, status, spec)
+            worker_end.close()
+            workers.append(WorkerProcess(pid, worker_id, 0, status, Channel(supervisor_end)))
         return workers
 
     def spawn(
@@ -113,17 +114,19 @@ class Launcher:
         arguments = replace(
             self._arguments, worker_id=worker_id, pins=dict(pins), model_list=model_list
         )
-        ours, theirs = socket.socketpair()
-        with theirs, open(memory_file(), "w+b") as file:  # API keys must not show in `ps`
+        supervisor_end, worker_end = socket.socketpair()
+        with worker_end, open(memory_file(), "w+b") as file:  # API keys must not show in `ps`
             pickle.dump((arguments, row), file)
             file.seek(0)
-            inherited = [each.fileno() for each in (theirs, *astuple(self._port), file)]
+            inherited = [each.fileno() for each in (worker_end, *astuple(self._port), file)]
             inherited.append(self.table.descriptor)
             for descriptor in inherited:
                 os.set_inheritable(descriptor, True)
             command = python_command(__name__, "run_spawned", ",".join(map(str, inherited)))
             pid = os.posix_spawn(sys.executable, command, self._environment, setsigmask=SIGNALS)
-        return WorkerProcess(pid, worker_id, generation, self.table.rows[row], Channel(ours))
+        return WorkerProcess(
+            pid, worker_id, generation, self.table.rows[row], Channel(supervisor_end)
+        )
 
 
 def run_spawned() -> None:
@@ -132,12 +135,12 @@ def run_spawned() -> None:
     del sys.argv[1:]
     for descriptor in (*sockets, table):
         os.set_inheritable(descriptor, False)
-    end, *port = (socket.socket(fileno=descriptor) for descriptor in sockets)
+    ipc_socket, *port = (socket.socket(fileno=descriptor) for descriptor in sockets)
     for each in port:
         each.setblocking(False)
     with open(arguments_file, "rb") as file:
         arguments, row = pickle.load(file)
-    run_worker(arguments, end, SharedPort(*port), StatusTable(table).rows[row], None)
+    run_worker(arguments, ipc_socket, SharedPort(*port), StatusTable(table).rows[row], None)
 
 
 class WorkerPool:
@@ -179,7 +182,7 @@ class WorkerPool:
         self._ipc.connect(worker.pid, worker.worker_id, worker.generation, worker.channel, on_event)
 
     def serve(self, worker: WorkerProcess, refused: int) -> None:
-        """Have a loaded worker accept connections, and report `refused` earlier 503s."""
+        """Have a loaded worker accept connections, and count `refused` 503s in its metrics."""
         worker.state, worker.since = SERVING, monotonic()
         worker.status.set_accepting(True)
         # This must come before the message. Otherwise a client could see that the server is ready,
@@ -258,16 +261,17 @@ def next_to_start(
 ) -> int | None:
     """Return the id of the worker to start now, if there is one.
 
-    A missing worker comes first. Those that are due for recycling, or not of this `generation`, are
-    replaced one at a time to bound the memory. A draining one delays that by up to `drain_wait`.
+    A missing worker comes first. Workers that ask to be recycled, or are not of this `generation`,
+    are replaced one at a time to bound the memory. So a replacement waits while any worker loads,
+    and for up to `drain_wait` seconds while one drains.
     """
     room = _max_processes(len(backoffs)) - len(workers)
     due = [worker_id for worker_id, each in enumerate(backoffs) if now >= each.not_before]
     present = {worker.worker_id for worker in workers if worker.state is not DRAINING}
     if room > 0 and (missing := [worker_id for worker_id in due if worker_id not in present]):
         return missing[0]
-    others = [worker for worker in workers if worker.state is not SERVING]
-    if room <= 1 or any(x.state is not DRAINING or now < x.since + drain_wait for x in others):
+    changing = [worker for worker in workers if worker.state is not SERVING]
+    if room <= 1 or any(x.state is not DRAINING or now < x.since + drain_wait for x in changing):
         return None
     serving = sorted((x for x in workers if x.state is SERVING), key=lambda x: x.since)
     stale = (x.worker_id for x in serving if x.recycle_reason or x.generation != generation)

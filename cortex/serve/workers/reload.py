@@ -88,7 +88,7 @@ def fixed_settings(spec: ApiSpec) -> dict[str, object]:
         "predictor.log_level, for the supervisor's own lines": spec.log_level,
         "limits.drain_delay": spec.limits.drain_delay,
         "limits.shutdown_grace": spec.limits.shutdown_grace,
-        "tracker.max_classes": spec.tracker.max_classes if spec.tracker else 100,
+        "tracker.max_classes": spec.max_classes,
         "async": jobs.pop("takes_requests"),
         "queue": jobs.pop("queue"),
     }

@@ -22,34 +22,34 @@ from cortex.lib.metrics.recorder import MAX_BACKLOG
 from cortex.lib.processes import keep_freed_blocks, resident_bytes
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.json_codec import write_json
-from cortex.serve.about import About
 from cortex.serve.access import Access
-from cortex.serve.assembly import add_jobs_and_capture, process_metrics
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine
 from cortex.serve.engines.server import HttpServer
 from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.ports import SharedPort
+from cortex.serve.served_api import prepare_to_serve, process_metrics
 from cortex.serve.tracing import start_tracing
 from cortex.serve.workers.ipc import Drained, IpcClient, Loaded, Recycle
 from cortex.serve.workers.reload import fixed_settings
 from cortex.serve.workers.status import TF_SERVING_DOWN, THREADS_STUCK, StatusRow
 
 _TF_SERVING_POLL_SECONDS = 1.0
-# Each system call gives the GIL to user code that computes, which Python lets keep it for so long.
+# The engine gives up the GIL in each system call. User code that computes then keeps it for
+# Python's switch interval, so we shorten that.
 _SWITCH_SECONDS = 0.00005
 _FLUSH_SECONDS = 3.0
 _STREAM_ERROR_SECONDS = 0.2  # after the drain's deadline, for streams to send their error
 
 
 class Transport(Protocol):
-    """A server beside the HTTP one, such as gRPC's. It listens from when it is created."""
+    """Serves a port beside the HTTP one, such as gRPC's. It listens as soon as it is created."""
 
     def start(self) -> None:
         """Begin to serve, on threads of its own."""
 
     def tick(self, now: float) -> None:
-        """Act on its time limits."""
+        """Enforce the time limits. This is called every tenth of a second."""
 
     def drain(self) -> None:
         """Accept no more connections, and send the clients away. It may be called again."""
@@ -58,11 +58,11 @@ class Transport(Protocol):
         """Tell whether the process could end without losing a request."""
 
     def close(self) -> None:
-        """End whatever is left."""
+        """End the connections that are still open."""
 
 
 class WorkerService:
-    """Runs a worker from its first request to its last. It is its dispatcher's `Host`."""
+    """Runs a worker from its first request to its last. It implements the dispatcher's `Host`."""
 
     def __init__(
         self,
@@ -74,7 +74,9 @@ class WorkerService:
         status: StatusRow,
     ) -> None:
         spec, table = api.spec, status.table
-        self.why_not_ready, self.record, self.scrape = table.why_not_ready, api.record, ipc.scrape
+        self.why_not_ready = table.why_not_ready
+        self.record = api.record
+        self.scrape = ipc.scrape
         self._api = api
         self._ipc = ipc
         self._status = status
@@ -84,12 +86,11 @@ class WorkerService:
         self._hung_threads: set[int] = set()
         self._is_recycling = self._has_cancelled_all = False
 
-        add_jobs_and_capture(api, options, stores)
+        prepare_to_serve(api, options, stores)
         self._tracing = start_tracing(spec.name)
         access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
-        about = About(api, access.keys is not None, options.state_dir)
         files = in_flight_files(options.probes, spec.probe_files)
-        self._dispatcher = Dispatcher(spec, access, self, api, about, self._tracing, files)
+        self._dispatcher = Dispatcher(spec, access, self, api, self._tracing, files)
         self._transports = self._open_transports(options)
         engine = self._create_engine(options.engine, port)
         self._server = HttpServer(engine, self._dispatcher, port, status, table.is_stopping)
@@ -111,14 +112,14 @@ class WorkerService:
         text = None if example is None else write_json(example).decode()
         ipc.channel.send(Loaded(text, pins, fixed_settings(api.spec)))
 
-        ipc.has_instruction.wait()
+        ipc.has_instruction.wait()  # to start serving, or else to drain
         self._on_instruction()
         for _ in range(min(ipc.refused, MAX_BACKLOG // 2)):
             self.record(Outcome(503, 0.0, was_admitted=False))
         if ipc.drain_deadline is None:
             api.models.follow(api.executor.is_spare)
         use_batch_scheduling()
-        api.executor.run_task(use_batch_scheduling)  # its first thread has built the predictor
+        api.executor.run_task(use_batch_scheduling)  # its first thread began before that call
         keep_freed_blocks()
         for transport in self._transports:
             transport.start()
@@ -152,7 +153,7 @@ class WorkerService:
         return transports
 
     def _on_instruction(self) -> None:
-        """Act on the supervisor's instruction, on the IPC thread and so before its next one."""
+        """Act on the supervisor's latest instruction. The IPC thread calls this after each."""
         if self._ipc.drain_deadline is not None:
             for transport in self._transports:
                 transport.drain()
@@ -174,11 +175,13 @@ class WorkerService:
             self._recycle("memory")
         if ipc.drain_deadline is not None:
             ids = (each.id for each in self._dispatcher.in_flight())
-            only_hung = 0 < len(hung) == len(running) and all(id in hung for id in ids)
-            if only_hung or len(hung) >= executor.threads or now >= ipc.drain_deadline:
+            only_hung_left = 0 < len(hung) == len(running) and all(id in hung for id in ids)
+            all_threads_hung = len(hung) >= executor.threads
+            if only_hung_left or all_threads_hung or now >= ipc.drain_deadline:
                 self._cancel_all(hung)
 
     def _report_health(self, now: float, start_times: list[float]) -> None:
+        """Update the worker's row of the status table, given when each running call began."""
         limits, before = self._limits, self._problem
         overdue = sum(now > began + (limits.timeout or math.inf) for began in start_times)
         self._problem = THREADS_STUCK if overdue >= self._api.executor.threads else None

@@ -9,8 +9,8 @@ import os
 import tempfile
 from time import monotonic
 
-# A row's cells. The supervisor writes the first, any worker may set _STALLED, and the row's own
-# worker writes the rest.
+# A row's cells. The supervisor writes _ACCEPTING. Any worker may set _STALLED, on a row whose
+# worker was next to accept a connection and did not. The row's own worker writes the rest.
 _ACCEPTING, _PROBLEM, _CONNECTIONS, _ACCEPTED_AT, _STALLED, _HUNG_AT = range(6)
 _ROW_CELLS = 6
 _CELL_BYTES = 8
@@ -20,7 +20,7 @@ THREADS_STUCK = "every thread is held by a call that has timed out"
 _PROBLEMS = (None, TF_SERVING_DOWN, THREADS_STUCK)
 
 _STALL_SECONDS = 0.02  # how long a connection waits for the worker that should accept it
-_SLACK = 10  # a worker may be ahead of the others by one connection in so many
+_SLACK = 10  # a worker may be ahead of the others by one connection in this many
 _BUSY_DELAY_SECONDS, _IDLE_DELAY_SECONDS = 0.001, 0.0001
 
 
@@ -71,7 +71,7 @@ class StatusTable:
 
 
 class StatusRow:
-    """One worker's row. As its `AcceptPolicy`, it lets the least loaded worker accept next."""
+    """Holds one worker's row. It implements `AcceptPolicy`: the least loaded worker goes first."""
 
     def __init__(self, table: StatusTable, cells: "memoryview[float]") -> None:
         self.table = table
@@ -90,7 +90,7 @@ class StatusRow:
         self.cells[_ACCEPTING] = is_accepting
 
     def heartbeat(self, problem: str | None, hung_at: float) -> None:
-        """Record the worker's health. It has hung if `hung_at` (0: never) passes unrenewed."""
+        """Record the worker's health, and the time from which it counts as hung (0 for never)."""
         self.cells[_PROBLEM] = _PROBLEMS.index(problem)
         self.cells[_STALLED], self.cells[_HUNG_AT] = 0, hung_at
 
@@ -106,6 +106,7 @@ class StatusRow:
         return bool(self.cells[_ACCEPTING])
 
     def accept_delay(self) -> float:
+        """Give way to a less loaded worker, and mark it as stalled if it does not accept."""
         self.cells[_STALLED] = 0
         best = min(self.table.accepting(), key=StatusRow._rank, default=self)
         # With no slack, a burst would be accepted only as fast as processes can alternate.
@@ -126,5 +127,6 @@ class StatusRow:
             self.cells[_ACCEPTED_AT] = monotonic()
 
     def _rank(self, slack: float = 0) -> tuple[float, ...]:
+        """Return a sort key. The worker with the lowest accepts the next connection."""
         cells = self.cells
         return cells[_STALLED], cells[_PROBLEM], cells[_CONNECTIONS] + slack, cells[_ACCEPTED_AT]

@@ -1,9 +1,7 @@
 """Keeps the workers serving, reloads them on request, and stops without losing a request."""
 
-import logging
 import math
 import os
-import shlex
 import signal
 import threading
 from collections.abc import Callable
@@ -19,12 +17,13 @@ from cortex.config.options import ServeOptions
 from cortex.config.spec import ApiSpec
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
-from cortex.lib.metrics.prometheus import MetricsAggregator, Snapshot, counter, gauge
+from cortex.lib.metrics.prometheus import MetricsAggregator, Outcome, Snapshot, counter, gauge
 from cortex.lib.wording import one_line, redact
 from cortex.serve.access import Access
+from cortex.serve.dispatch import Dispatcher
+from cortex.serve.engines.server import HttpServer
+from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.ports import SharedPort
-from cortex.serve.routes import RouteTable
-from cortex.serve.workers.fallback import FallbackServer
 from cortex.serve.workers.ipc import Drained, IpcMessage, IpcServer, Loaded, LoadFailed, Recycle
 from cortex.serve.workers.pool import (
     DRAINING,
@@ -38,6 +37,7 @@ from cortex.serve.workers.pool import (
     next_to_start,
 )
 from cortex.serve.workers.reload import FileWatcher, fixed_settings
+from cortex.serve.workers.status import StatusTable
 from cortex.serve.workers.worker import SIGNALS
 
 if TYPE_CHECKING:  # jobs are imported only if the API has a queue
@@ -46,10 +46,12 @@ if TYPE_CHECKING:  # jobs are imported only if the API has a queue
 _MAX_RESTARTS = 5
 _STABLE_SECONDS = 10.0  # a crash after serving for this long starts a new count of failures
 _TICK_SECONDS = 0.1
-_METRICS_SECONDS = 1.0  # the most that a killed worker's metrics can be behind
-_EXIT_SECONDS = 0.3  # of the grace period, for killing a frozen worker and for our own exit
+_METRICS_SECONDS = 1.0  # how often metrics are collected, so that a killed worker loses few
 _FAILED_EXIT_SECONDS = 2.0  # threads that user code has started may keep a failed worker alive
-_REQUEUE_SECONDS = 2.0  # of the grace period, for returning unfinished messages to their queues
+# Two steps are left for the end of the grace period.
+_REQUEUE_SECONDS = 2.0  # to return unfinished messages to their queues
+_EXIT_SECONDS = 0.3  # to kill a frozen worker, and exit
+_CLOSE_PORT_SECONDS = 1.0  # for answering the clients that are connected when the port closes
 _RECYCLE_REASONS = {
     "requests": "has reached limits.max_worker_requests",
     "memory": "is over limits.max_worker_memory",
@@ -59,7 +61,7 @@ _LOAD_HUNG = "loading is stuck in native code; if it is slow, raise limits.load_
 
 
 class Supervisor:
-    """The main loop of the server's first process, which runs no user code.
+    """Runs the main loop of the server's first process, which runs no user code.
 
     All state belongs to the main thread. Signal handlers and other threads only add to `_events`.
     """
@@ -73,34 +75,38 @@ class Supervisor:
         launcher: Launcher,
         probes: Probes,
         watcher: FileWatcher | None,
+        on_serving: Callable[[str | None], None],
     ) -> None:
+        """`on_serving` is called once the first workers serve, with an example request's JSON."""
         self._spec = spec
         self._grace = spec.limits.shutdown_grace
         self._table = launcher.table
         self._probes = probes
         self._watcher = watcher
-        self._log_usage = partial(_log_usage, spec, port.url(), access.keys is not None)
+        self._on_serving = on_serving
         self._had_terminal = os.isatty(2)
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._backoffs = [Backoff() for _ in range(spec.predictor.workers)]
         self._replacements = dict.fromkeys(("crash", "hang", "reload", *_RECYCLE_REASONS), 0)
 
-        # Each reload asks for a new generation, which is proven once a worker of it has loaded.
-        self._wanted = self._newest = 0
-        self._proven: int | None = None
-        self._pins: dict[str, str] = {}  # the proven generation's downloads
-        self._model_lists: dict[int, bytes] = {}  # by generation, where they replace the spec's
-        self._reconfiguring: Future[None] | None = None
+        # Each reload starts a new generation of workers. If that fails to load, `_wanted` goes
+        # back to `_last_good`.
+        self._wanted = 0  # the generation that new workers belong to
+        self._newest = 0
+        self._last_good: int | None = None  # the latest generation in which a worker has loaded
+        self._pins: dict[str, str] = {}  # the downloads of that generation
+        self._model_lists: dict[int, bytes] = {}  # an administrator's, by generation
+        self._reconfiguring: Future[None] | None = None  # an administrator waits for it
 
         self._example: str | None = None
         self._has_served = False
-        self._may_have_unused_models = False  # a worker has ended, and may have been their user
+        self._may_have_unused_models = False  # set when a worker ends
         self._reported_refusals = 0
         self._metrics_at = 0.0
         self._drain_at = self._stop_by = math.inf
         self._failure: StartError | None = None
 
-        aggregator = MetricsAggregator(spec.name, spec.tracker.max_classes if spec.tracker else 100)
+        aggregator = MetricsAggregator(spec.name, spec.max_classes)
         self._jobs: BackgroundWorker | None = None
         if spec.has_queue:
             from cortex.serve.queue_worker import server_queue_worker  # most servers need no jobs
@@ -145,6 +151,10 @@ class Supervisor:
 
     def _has_running_jobs(self) -> bool:
         return bool(self._jobs and not self._jobs.done.is_set() and monotonic() < self._stop_by)
+
+    def _is_untried(self, generation: int) -> bool:
+        """Tell whether a generation is the wanted one, and none of its workers has loaded yet."""
+        return generation == self._wanted and generation != self._last_good
 
     def _own_metrics(self) -> Snapshot:
         is_ready = self._table.why_not_ready() is None
@@ -191,11 +201,11 @@ class Supervisor:
                 self._on_load_failure(worker.worker_id, worker.generation, StartError(_LOAD_HUNG))
 
     def _release_unused_models(self) -> None:
-        """Free what only ended workers used, unless a worker that is loading may need it."""
+        """Free the models that only ended workers used, once no worker is loading or draining."""
         is_steady = len(self._pool.in_state(SERVING)) == len(self._pool.workers) > 0
         if self._may_have_unused_models and is_steady:
             self._may_have_unused_models = False
-            release = partial(self.ipc.controllers.release_unused, {self._wanted, self._proven})
+            release = partial(self.ipc.controllers.release_unused, {self._wanted, self._last_good})
             threading.Thread(target=release, name="cortex-release", daemon=True).start()
 
     def _start_next_worker(self, now: float) -> None:
@@ -204,7 +214,7 @@ class Supervisor:
         worker_id = next_to_start(self._backoffs, self._pool.workers, self._wanted, now, drain_wait)
         if worker_id is None:
             return
-        pins = self._pins if self._wanted == self._proven else {}
+        pins = self._pins if self._wanted == self._last_good else {}
         try:
             self._pool.spawn(worker_id, self._wanted, pins, self._model_lists.get(self._wanted))
         except OSError as error:
@@ -215,14 +225,15 @@ class Supervisor:
 
     def _on_signal(self, number: int) -> None:
         is_stopping = self._table.is_stopping()
+        has_lost_terminal = os.isatty(2) != self._had_terminal  # which sends SIGHUP too
         if number == signal.SIGINT and is_stopping:  # a second Ctrl-C does not wait
             for worker in self._pool.workers:
                 worker.send_signal(signal.SIGKILL)
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        elif number == signal.SIGCHLD or is_stopping:
+        elif number == signal.SIGCHLD or is_stopping:  # SIGCHLD only has to wake the main loop
             return
-        elif number == signal.SIGHUP and os.isatty(2) == self._had_terminal:  # else it hung up
+        elif number == signal.SIGHUP and not has_lost_terminal:
             self._reload("SIGHUP")
         else:
             self._stop(self._spec.limits.drain_delay if self._table.accepting() else 0)
@@ -262,7 +273,7 @@ class Supervisor:
             done.set_exception(Unavailable("the server is stopping"))
             return
         self._reload("a new list of models")
-        kept = {key: x for key, x in self._model_lists.items() if key == self._proven}
+        kept = {key: x for key, x in self._model_lists.items() if key == self._last_good}
         self._model_lists, self._reconfiguring = kept | {self._wanted: model_list}, done
 
     def _end_reconfiguring(self, error: HTTPError | None) -> None:
@@ -292,12 +303,12 @@ class Supervisor:
 
     def _on_loaded(self, worker: WorkerProcess, message: Loaded) -> None:
         worker.state = LOADED
-        if worker.generation == self._wanted != self._proven:
+        if self._is_untried(worker.generation):
             for name, value in fixed_settings(self._spec).items():
                 if message.fixed_settings.get(name, value) != value:
                     logger.warning("a restart is needed to change %s", name)
         if worker.generation == self._wanted:
-            self._proven, self._pins = worker.generation, message.pins
+            self._last_good, self._pins = worker.generation, message.pins
         self._example = message.example
         if self._has_served:
             self._swap_in(worker)
@@ -305,6 +316,7 @@ class Supervisor:
             self._serve_once_all_loaded()
 
     def _on_runner_loaded(self, problem: str | None) -> None:
+        """Note that a process which runs async requests has loaded its predictor, or failed to."""
         assert self._jobs is not None
         if problem is None:
             self._jobs.loads_awaited -= 1
@@ -317,11 +329,11 @@ class Supervisor:
         if len(loaded) < len(self._backoffs) or (self._jobs and self._jobs.loads_awaited):
             return
         for worker in loaded:
-            self._pool.serve(worker, 0)
+            self._pool.serve(worker, refused=0)
         self._has_served, self._reported_refusals = True, self._fallback.refused
         try:
             self._probes.start()
-            self._log_usage(self._example)
+            self._on_serving(self._example)
         except StartError as error:
             self._stop(failure=error)
 
@@ -367,9 +379,9 @@ class Supervisor:
             return
         old_one_serves = any(x.worker_id == worker_id for x in self._pool.in_state(SERVING))
         logger.error("a new worker %d did not load: %s", worker_id, error)
-        if generation == self._wanted != self._proven:
-            assert self._proven is not None
-            self._wanted = self._proven
+        if self._is_untried(generation):
+            assert self._last_good is not None
+            self._wanted = self._last_good
             logger.error("the reload is called off; the workers that are serving stay")
             self._end_reconfiguring(
                 InputError(f"the models stay as they were: {one_line(redact(str(error)))}")
@@ -392,7 +404,7 @@ class Supervisor:
             )
 
     def _give_up(self, error: StartError, backoffs: list[Backoff]) -> None:
-        """Stop the server. Under `--reload`, only put those workers off until a file changes."""
+        """Stop the server. Under `--reload`, wait for a file to change before trying again."""
         if self._table.is_stopping():
             return
         if self._watcher is None:
@@ -404,17 +416,57 @@ class Supervisor:
         self._pool.drain_starting()
 
 
-def _log_usage(spec: ApiSpec, base_url: str, needs_key: bool, example: str | None) -> None:
-    """Log where the server listens and a command that calls it, whatever the log level is."""
-    always = logger.getChild("usage")  # with `--port 0`, nothing else gives the URL
-    always.setLevel(logging.INFO)
-    local_url = base_url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//127.0.0.1:")
-    has_summary = spec.protocols.predict == "cortex"
-    command = ["curl", local_url + ("/predict" if has_summary or example else "/metadata")]
-    if needs_key:
-        command += ["-H", "Authorization: Bearer KEY"]
-    if example is not None:
-        command += ["-H", "Content-Type: application/json", "-d", example]
-    always.info("serving %s at %s/predict; try:\n%s", spec.name, base_url, shlex.join(command))
-    if RouteTable(spec).has_console:
-        always.info("or open %s/console", local_url)
+class FallbackServer:
+    """Answers on the HTTP port, from a thread of the supervisor, while no worker is accepting.
+
+    Probes and scrapes get their usual answers, and all other requests get 503. The class
+    implements `Host` for its dispatcher, and `AcceptPolicy` for its HTTP server.
+    """
+
+    def __init__(
+        self,
+        spec: ApiSpec,
+        access: Access,
+        port: SharedPort,
+        table: StatusTable,
+        scrape: Callable[[], bytes],
+    ) -> None:
+        self.why_not_ready, self.scrape = table.why_not_ready, scrape
+        self.refused = 0  # predictions that got 503; only the server's thread writes it
+        self._table = table
+        self._closed_at: float | None = None
+        dispatcher = Dispatcher(spec, access, self)
+        engine = WaitressEngine(spec, dispatcher, None, port.number())
+        self._server = HttpServer(engine, dispatcher, port, self, table.is_stopping)
+        self.wake = self._server.wake
+        run = partial(self._server.run, tick=lambda now: None, is_done=self._is_done)
+        self._thread = threading.Thread(target=run, name="cortex-fallback", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Close the port. Clients that have already connected get an answer, not a reset."""
+        self._server.loop.call_soon_threadsafe(self._close_port)
+        self._thread.join()
+
+    def record(self, outcome: Outcome) -> None:
+        self.refused += outcome.status == 503
+
+    def is_accepting(self) -> bool:
+        return not self._table.accepting()
+
+    def accept_delay(self) -> float:
+        return 0.0
+
+    def set_connections(self, count: int, has_accepted: bool) -> None:
+        """Do nothing, as no other process accepts while this one does."""
+
+    def _close_port(self) -> None:
+        self._server.close_port()
+        self._closed_at = monotonic()
+        self.wake()
+
+    def _is_done(self) -> bool:
+        if self._closed_at is None:
+            return False
+        is_late = monotonic() > self._closed_at + _CLOSE_PORT_SECONDS
+        return is_late or not self._server.has_waiting_clients()

@@ -22,15 +22,14 @@ from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.processes import end_with_parent
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.storage.stores import Stores
 from cortex.serve.access import ADMIN_KEY
 from cortex.serve.ports import SharedPort
 from cortex.serve.workers.ipc import IpcClient, LoadFailed
 from cortex.serve.workers.status import StatusRow
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
-_INTERRUPT_SECONDS = 2.0  # for Python to act on limits.load_timeout, before the supervisor does
-_GC_THRESHOLD = 2000  # as from Python 3.13; at 700, each round of requests sets off a collection
+_INTERRUPT_SECONDS = 2.0  # for the worker to act on limits.load_timeout before the supervisor does
+_GC_THRESHOLD = 2000  # Python 3.13's default; at the older 700, each batch sets off a collection
 
 
 class WorkerArguments(Struct, frozen=True):
@@ -41,7 +40,7 @@ class WorkerArguments(Struct, frozen=True):
     worker_count: int
     worker_id: int = 0
     pins: dict[str, str] = {}  # downloads to reuse, so that it runs what its predecessor ran
-    model_list: bytes | None = None  # that an administrator has put in place of the spec's
+    model_list: bytes | None = None  # an administrator's, which replaces the spec's models
 
 
 def run_worker(
@@ -81,9 +80,9 @@ def _load_and_serve(
     status: StatusRow,
     spec: ApiSpec | None,
 ) -> None:
-    options, stores = arguments.options, Stores()
-    sys.dont_write_bytecode |= options.reload  # it would hide a second edit within one second
-    cache = DownloadCache(options.cache_dir, stores, arguments.pins)
+    options = arguments.options
+    sys.dont_write_bytecode |= options.reload  # a .pyc would hide a second edit within one second
+    cache = DownloadCache(options.cache_dir, pins=arguments.pins)
     spec = spec or load_spec(options.target, cache, options.variables, options.api)
     if arguments.model_list is not None:
         spec = with_model_list(spec, arguments.model_list)
@@ -108,13 +107,14 @@ def _load_and_serve(
 
     if ADMIN_KEY in options.variables:
         ipc.administer(api)
-    service = WorkerService(api, stores, options, port, ipc, status)
+    service = WorkerService(api, cache.stores, options, port, ipc, status)
     service.run({**arguments.pins, **cache.used})
 
 
 def _finish_importing(engine: str) -> None:
     """Import the server's modules before user code can shadow one, and turn the collector on."""
     import_module("cortex.serve.workers.service")
+    import_module("cortex.serve.about")  # and with it the protocol of /predict
     import_module("cortex.serve.engines.fast" if engine == "fast" else "cortex.serve.app")
     gc.freeze()
     gc.set_threshold(_GC_THRESHOLD)
@@ -124,7 +124,7 @@ def _finish_importing(engine: str) -> None:
 def _depend_on_supervisor(pid: int, sockets: tuple[socket.socket, ...]) -> None:
     """End with the supervisor, and leave it to act on signals that reach the whole group."""
     for each in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(each, lambda *_: None)  # programs that user code runs would inherit SIG_IGN
+        signal.signal(each, lambda *_: None)  # not SIG_IGN, which child processes would inherit
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a download cleans up
     end_with_parent(pid)
 

@@ -1,4 +1,4 @@
-"""What is the fast engine's alone. The tests that use the `engine` fixture cover the rest."""
+"""Behaviour that only the fast engine has. Tests with the `engine` fixture cover the rest."""
 
 from tests.support import models
 

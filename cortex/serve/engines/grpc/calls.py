@@ -24,7 +24,7 @@ _NO_MESSAGE = "the call has no message"
 
 
 class UnaryCall:
-    """Serves a call with one message in and one out. It takes no thread."""
+    """Serves a call with one message in and one out. No thread waits for it."""
 
     __slots__ = ("_dispatcher", "_request", "_rpc")
 
@@ -70,21 +70,21 @@ class StreamingCall:
         rpc.on_end.append(self._on_end)
         rpc.watch()
 
-    def answer(self, method: GrpcMethod, is_last: Callable[[], bool]) -> None:
-        """Answer the call's requests, to its end or until `is_last` says that the worker drains."""
+    def answer(self, method: GrpcMethod, is_draining: Callable[[], bool]) -> None:
+        """Answer the call's requests, to its end or until the worker is draining."""
         call = GrpcCall(
             ServicerContext(self.rpc) if method.has_context else None, iter(self.receive, None)
         )
         if method.takes != "each":
             _finish_call(self.rpc, self._serve_request(method, call, None), call)
             return
-        for data in self.requests(method.route, is_last):
+        for data in self.requests(method.route, is_draining):
             reply = self._serve_request(method, call, data)
             if any(name == STATUS for name, _ in reply.headers):
                 _finish_call(self.rpc, reply, call)
         _finish_call(self.rpc, Reply(200, b""), call)
 
-    def requests(self, route: Route, is_last: Callable[[], bool]) -> Iterator[bytes]:
+    def requests(self, route: Route, is_draining: Callable[[], bool]) -> Iterator[bytes]:
         """Yield the stream's messages. Its key is checked first, as it may never send one."""
         opening = _new_request(self.rpc, route)
         try:
@@ -99,7 +99,7 @@ class StreamingCall:
             if data is None:
                 return
             yield data
-            if is_last():
+            if is_draining():
                 raise Unavailable(STOPPING)
 
     def receive(self) -> bytes | None:
@@ -111,7 +111,7 @@ class StreamingCall:
         self.silent_since = monotonic()
         self.rpc.receive(arrived.put)
         data, self.silent_since = arrived.get(), None
-        if data is None:
+        if data is None:  # a cancellation looks the same, until its own event has been handled
             self.rpc.after_events(lambda: arrived.put(None))
             arrived.get()
             if not self.rpc.is_active:
@@ -175,13 +175,13 @@ def _finish_call(
 ) -> None:
     """End a call with a reply's status, or the one that a predictor has set on its context."""
     pairs = (*call.trailers, *reply.headers) if call and call.trailers else reply.headers
-    ours = {name.lower(): value for name, value in pairs}
-    code, details = ours.pop(STATUS, "OK"), b""
+    headers = {name.lower(): value for name, value in pairs}
+    code, details = headers.pop(STATUS, "OK"), b""
     if code != "OK":
         message, details = None, reply.body
-    trailers: list[tuple[str, str | bytes]] = list(ours.items())
+    trailers: list[tuple[str, str | bytes]] = list(headers.items())
     if context := call and call.context:
-        trailers += [each for each in context.trailing_metadata() if each[0] not in ours]
+        trailers += [each for each in context.trailing_metadata() if each[0] not in headers]
         if context.code() and (code == "OK" or context.code().name != "OK"):
             code, details = context.code().name, context.details() or b""
     rpc.finish(message, code, details, trailers)

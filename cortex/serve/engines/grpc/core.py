@@ -1,24 +1,38 @@
 """An event-driven gRPC server on `cygrpc`, the private layer below grpcio's Python servers.
 
 Every use of that layer is in this file, and pyproject.toml bounds grpcio's version because of it.
-The public servers were measured and do not serve. Both, `grpc.aio` included, cancel calls that
+The public servers fall short in two ways. Both the threaded one and `grpc.aio` cancel calls that
 arrive while they stop, so each drain would lose some. The threaded one also passes every call
 between threads four times, which takes longer than a small model and all of our own work.
 """
 
+import math
+import os
+import socket
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
+from time import monotonic, sleep
 from typing import Any
 
 import grpc
 
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
+from cortex.serve.engines import sockets
 from cortex.serve.ports import format_address
 
 _core: Any = import_module("grpc._cython.cygrpc")
 _REQUESTED_CALLS = 16  # how many new calls gRPC may deliver before we ask for more
+# HTTP/2's GOAWAY, with no error and the highest stream id: every call already sent is answered.
+_GOAWAY = bytes.fromhex("000008 07 00 00000000 7fffffff 00000000")
+_SETTINGS_SECONDS = 0.05  # for gRPC to send a new connection its SETTINGS, which must come first
+# How long to wait for gRPC's own sends to finish, before sending GOAWAY.
+_DRAIN_FLUSH_SECONDS = 1.0
+_AGE_FLUSH_SECONDS = 0.05  # shorter, as replies wait meanwhile and the next check can try again
+_CHECKS_PER_AGE = 10
 
 Pairs = Iterable[tuple[str, str | bytes]]
 
@@ -36,9 +50,9 @@ class Rpc:
         self.metadata: Sequence[tuple[str, str | bytes]] = event.invocation_metadata
         self.deadline: float = event.call_details.deadline  # on the clock of time.time
         self.on_end: list[Callable[[], object]] = []  # called on the server's thread
-        self.is_refused = False  # by gRPC itself, as for a message that is too large
+        self.is_refused = False  # gRPC itself has refused a message, such as one too large
         self._server, self._call = server, event.call
-        self._lock = threading.Lock()  # guards the three below, and keeps what is sent in order
+        self._lock = threading.Lock()  # guards the three flags below, and keeps sends in order
         self.is_active = True
         self._has_sent_headers = self._is_watched = False
 
@@ -129,11 +143,12 @@ class CoreServer:
         options: Sequence[tuple[str, int]],
         on_call: Callable[[Rpc], None],
     ) -> None:
-        self.open: set[Rpc] = set()  # each use of these two is atomic under the GIL
-        self.sending: set[object] = set()
+        # These sets need no lock, as each use of them is atomic under the GIL.
+        self.open: set[Rpc] = set()
+        self.sending: set[object] = set()  # one token for each send that is under way
         self.has_stopped = threading.Event()
         self._on_call = on_call
-        self._lock = threading.Lock()  # guards changes to the three below
+        self._lock = threading.Lock()  # guards changes to the three fields below
         self._held: list[Callable[[], None]] | None = None  # the sends that wait for a resume
         self._pauses = 0
         self._is_stopping = False
@@ -220,6 +235,80 @@ class CoreServer:
             except Exception as error:
                 logger.error("a gRPC call failed", exc_info=error)
             del event  # it may hold a large message
+
+
+class GrpcDrain:
+    """Sends GOAWAY to all of a server's connections in a drain, and to each that grows too old.
+
+    gRPC's own shutdown cancels the calls that cross its GOAWAY frame. So we close the port and
+    write that frame to its sockets ourselves, and stop the server only when the clients have gone.
+    gRPC's sending is paused meanwhile, so that our frame cannot land inside one of its own.
+    """
+
+    def __init__(self, core: CoreServer, port: int) -> None:
+        self.has_begun = threading.Event()
+        self.sent_at: float | None = None  # when the drain's GOAWAY frames had been sent
+        self._core = core
+        self._port = port
+        # A process that user code has forked would keep the port open, and never accept.
+        os.register_at_fork(after_in_child=partial(sockets.close_listeners, port))
+
+    def begin(self) -> None:
+        """Close the port and send every client away, on a new thread. It may be called again."""
+        if not self.has_begun.is_set():
+            self.has_begun.set()
+            self._core.pause_sending()
+            threading.Thread(target=self._drain, name="cortex-goaway", daemon=True).start()
+
+    def has_clients(self) -> bool:
+        """Tell whether any connection to the port is open."""
+        return bool(sockets.connections(self._port))
+
+    def limit_age(self, seconds: float) -> None:
+        """From now on, have clients open a new connection once theirs is that old.
+
+        gRPC's own `max_connection_age` ends with a GOAWAY that names the last call. The one that
+        `begin` sends would then name a higher one, which HTTP/2 forbids.
+        """
+        threading.Thread(None, self._check_ages, "cortex-grpc-age", (seconds,), daemon=True).start()
+
+    def _drain(self) -> None:
+        try:
+            sockets.close_listeners(self._port)
+            if self.has_clients():
+                sleep(_SETTINGS_SECONDS)
+                # A connection that misses ours gets gRPC's own GOAWAY when the server stops.
+                self._send_goaway(sockets.connections(self._port), _DRAIN_FLUSH_SECONDS)
+        finally:
+            self.sent_at = monotonic()
+            self._core.resume_sending()
+
+    def _check_ages(self, seconds: float) -> None:
+        due: dict[sockets.Peer, float] = {}
+        while not self.has_begun.wait(max(seconds / _CHECKS_PER_AGE, _SETTINGS_SECONDS)):
+            connections, now = sockets.connections(self._port), monotonic()
+            due = {peer: due.get(peer, now + seconds) for peer in connections}
+            if old := {peer: connections[peer] for peer in due if due[peer] <= now}:
+                self._core.pause_sending()
+                try:
+                    due |= dict.fromkeys(self._send_goaway(old, _AGE_FLUSH_SECONDS), math.inf)
+                finally:
+                    self._core.resume_sending()
+
+    def _send_goaway(self, connections: dict[sockets.Peer, int], wait: float) -> list[sockets.Peer]:
+        """Wait for the sends under way to end, send GOAWAY, and return the peers that got it."""
+        deadline, sent = monotonic() + wait, []
+        while self._core.sending and monotonic() < deadline:
+            sleep(0.001)
+        if self._core.sending:
+            return []
+        for peer, descriptor in connections.items():
+            if connection := sockets.duplicate(peer, descriptor):
+                with connection, suppress(OSError):
+                    if sockets.is_writable(connection.fileno()):
+                        connection.send(_GOAWAY, socket.MSG_DONTWAIT)
+                        sent.append(peer)
+        return sent
 
 
 def _start(call: Any, operations: list[Any], then: Callable[[Any], object]) -> None:

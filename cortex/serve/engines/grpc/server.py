@@ -21,8 +21,7 @@ from cortex.lib.protos.messages import POOL, message, parse
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.grpc.calls import STOPPING, StreamingCall, UnaryCall, fail_call
-from cortex.serve.engines.grpc.core import CoreServer, Rpc
-from cortex.serve.engines.grpc.drain import GrpcDrain
+from cortex.serve.engines.grpc.core import CoreServer, GrpcDrain, Rpc
 from cortex.serve.routes import grpc_methods
 
 _HEALTH = "grpc.health.v1.Health"
@@ -31,10 +30,10 @@ _OLD_REFLECTION = "grpc.reflection.v1alpha.ServerReflection"
 _REFLECTION_ROUTE = grpc_method("", "", "query").route
 _NOT_FOUND = 5  # gRPC's status code
 
-_SPARE_STREAMS = 256  # beyond the requests in flight, for those that are idle
+_SPARE_STREAMS = 256  # idle streams that are allowed on top of the requests in flight
 _MAX_INT32 = 2**31 - 1
 _HEALTH_POLL_SECONDS = 0.1
-_QUIET_SECONDS = 1.0  # what an idle stream or connection may add to a drain
+_QUIET_SECONDS = 1.0  # how long a drain waits for an idle stream or connection
 _MAX_LINGER_SECONDS = 5.0  # for a client that goes on calling after GOAWAY
 _TOO_MANY_STREAMS = "too many streams are open; try again"
 
@@ -66,7 +65,8 @@ class GrpcServer:
         self._streams: set[StreamingCall] = set()  # each use is atomic under the GIL
         self._core = CoreServer(address, _options(api), self._on_call)
         self._drain = GrpcDrain(self._core, address[1])
-        self._draining, self.drain = self._drain.has_begun, self._drain.begin
+        self._draining = self._drain.has_begun
+        self.drain = self._drain.begin
         self._is_stopping = False
         self._busy_at = 0.0
 
@@ -85,6 +85,7 @@ class GrpcServer:
                 fail_call(stream.rpc, TooSlow("no message has come in time (limits.idle_timeout)"))
             elif waited > _QUIET_SECONDS and stream.is_idle and self._draining.is_set():
                 fail_call(stream.rpc, Unavailable(STOPPING))
+        # After GOAWAY, stop once the clients have gone, have fallen quiet or have had long enough.
         if (sent_at := self._drain.sent_at) and not self._is_stopping:
             quiet_at = max(sent_at, self._busy_at) + _QUIET_SECONDS
             if now > min(quiet_at, sent_at + _MAX_LINGER_SECONDS) or not self._drain.has_clients():
@@ -153,10 +154,10 @@ class GrpcServer:
         request, last_sent = call.receive() or b"", None
         call.is_idle = True
         while call.rpc.is_active:
-            is_last = self._draining.is_set()
+            is_draining = self._draining.is_set()
             if (status := self._health(request)) != last_sent:
                 call.send(_health_reply(last_sent := status))
-            if is_last:
+            if is_draining:
                 raise Unavailable(STOPPING)
             self._draining.wait(_HEALTH_POLL_SECONDS)
 
@@ -214,15 +215,15 @@ def _with_imports(first: Any) -> list[bytes]:
 
 
 def _options(api: Api) -> list[tuple[str, int]]:
-    limits, both_ways = api.spec.limits, api.spec.listeners.max_message_size
+    limits, max_message = api.spec.limits, api.spec.listeners.max_message_size
     options = {
         "so_reuseport": 1,
-        "max_receive_message_length": both_ways or limits.max_body_size,
-        "max_send_message_length": both_ways or -1,
+        "max_receive_message_length": max_message or limits.max_body_size,
+        "max_send_message_length": max_message or -1,
         "max_metadata_size": limits.max_header_size,
         "absolute_max_metadata_size": limits.max_header_size + 1,
         "max_connection_idle_ms": int(1000 * limits.idle_timeout) + 1,
-        # Beyond these it would cancel calls that the dispatcher has yet to see.
+        # Beyond these numbers, gRPC would cancel calls that the dispatcher has yet to see.
         "server.max_pending_requests": limits.max_connections,
         "server.max_pending_requests_hard_limit": limits.max_connections + _SPARE_STREAMS,
     }

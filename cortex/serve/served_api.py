@@ -1,4 +1,4 @@
-"""Adds what only a served API has, in a worker or under WSGI: jobs, capture and load metrics."""
+"""Adds what an API needs only when a worker or a WSGI server serves it: jobs, capture, gauges."""
 
 from cortex.config.options import RunOptions
 from cortex.core.api import Api
@@ -7,12 +7,14 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import Snapshot, gauge
 from cortex.lib.processes import resident_bytes
 from cortex.lib.storage.stores import Stores
+from cortex.serve.access import API_KEYS
 from cortex.serve.admission import Admission
 
 
-def add_jobs_and_capture(api: Api, options: RunOptions, stores: Stores) -> None:
-    """Give an API the job service and the capture that its spec asks for. Raises StartError."""
+def prepare_to_serve(api: Api, options: RunOptions, stores: Stores) -> None:
+    """Give an API the server's settings, its job service and its capture. Raises StartError."""
     spec = api.spec
+    api.needs_key, api.state_dir = API_KEYS in options.variables, options.state_dir
     if spec.has_queue:
         from cortex.jobs.service import JobService  # most servers need none of its imports
 

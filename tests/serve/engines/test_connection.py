@@ -62,7 +62,7 @@ def test_http_1_0_keeps_its_connection_only_if_it_asks(server):
         assert connection.makefile("rb").read().endswith(b"\r\n\r\n1\n2\n")
 
 
-def test_refused_body_is_read_past_though_it_comes_late(server):
+def test_late_body_of_a_refused_request_is_skipped(server):
     refused = post(post(b"1"), b"Origin: null\r\n")
     with server.connect() as connection:
         connection.sendall(refused[:-20])
