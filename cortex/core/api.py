@@ -16,7 +16,7 @@ from cortex.lib.wording import quote
 from cortex.models.registry import ModelRegistry, ModelRepository
 from cortex.models.version import LATEST
 
-# `?debug=true` is logged for so many requests at once, and then for one in so many seconds.
+# `?debug=true` is logged for a burst of requests, and after that for one in each interval.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5
 
 
@@ -44,16 +44,20 @@ class Api:
         self.ready = True  # false while the TF Serving that runs its models cannot be reached
         self.repository: ModelRepository = predictor.repository or models
         self.admin: Admin = LocalAdmin(self.repository)
-        # A user's validator may take any time, and so may a question to TF Serving.
+        # Whether `submit` is sure to be quick. A user's validator or TF Serving may take any time.
         self.prepares_quickly = not (predictor.has_validators or spec.predictor.tf_serving)
         self._predictor = predictor
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
-        listed = spec.predictor.models
-        self._is_caching = bool(listed and listed.caching)
+        models_spec = spec.predictor.models
+        self._is_caching = bool(models_spec and models_spec.caching)
         self._default_model: str | None = None  # for a request that names none
-        if listed and len(listed.named) == 1 and not (listed.folder or spec.predictor.code):
-            self._default_model = listed.named[0].name
+        if (
+            models_spec
+            and len(models_spec.named) == 1
+            and not (models_spec.folder or spec.predictor.code)
+        ):
+            self._default_model = models_spec.named[0].name
 
     def submit(self, context: RequestContext) -> None:
         """Check a request on this thread, and queue it. Its outcome goes to `context.on_done`.
@@ -85,14 +89,17 @@ class Api:
         return self._predictor if model is None else self.predictor_for(model, version)
 
     def predictor_for(self, model: str | None, version: str | None) -> Predictor:
-        """Return the predictor that answers a request for this model. Raises HTTPError."""
+        """Return the predictor that answers a request for this model. Raises HTTPError.
+
+        Unlike in `predictor`, no `model` means a repository's only one.
+        """
         if repository := self._predictor.repository:
             return repository.predictor(model, version)
         self.models.require(model)
         return self._predictor
 
     def close(self, flush_seconds: float = 0.0) -> None:
-        """Stop following the models, and write the captured requests that are left."""
+        """Stop looking for new model versions, and write the captured requests that are left."""
         self.models.close()
         if self.capture:
             self.capture.close(flush_seconds)
@@ -112,11 +119,11 @@ class Api:
         context.pins[name] = version
         if not predictor.has_code or predictor.is_per_version:
             return context.acquire(self.models, name).predictor or predictor
-        # Lease it before the request is queued, so that no other waits while the model loads.
-        # A single model's first `load_model` is left to the call, whose thread it may need.
+        # Lease the version before the request is queued, so that no other request waits while it
+        # loads. A single model's first `load_model` is left to the call, whose thread it may need.
         if self._is_caching or context.chosen_model or self.models.of(name).is_loaded(version):
             context.acquire(self.models, name)
-        if self._is_caching:  # the call that is running may need the room
+        if self._is_caching:  # a queued request must not keep the running one's model out
             context.release()
         return predictor
 

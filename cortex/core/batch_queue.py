@@ -33,13 +33,13 @@ class LastBatch(Struct, frozen=True):
     key_hash: int | None = None  # the key itself would keep a retired model in memory
     ended: float = -math.inf
     seconds: float = 0.0  # in the predictor
-    callers: int = 0  # its own, and those that were waiting for the next
+    callers: int = 0  # its requests, plus those of the same key that were waiting when it ended
 
 
 def linger_until(batch: Batch, last: LastBatch) -> float:
     """Return until when a batch should wait for the callers of the last one to come back.
 
-    Without that they would split into two groups that take turns, and fill neither's batches.
+    Without the wait, the callers would split into two groups that take turns at half the size.
     """
     first, newest = batch.requests[0].since, batch.requests[-1].since
     seconds = min(last.seconds / 2, _LONGEST_LINGER)
@@ -52,9 +52,12 @@ def linger_until(batch: Batch, last: LastBatch) -> float:
 class BatchQueue(WorkQueue):
     """Gives batches to `run`, oldest first, on up to `threads` threads.
 
-    With `one_per_key`, a batch goes on filling while another of its key runs, unless that one takes
-    twice as long as the last. A batch of fewer than `min_to_linger` requests waits only for
-    `max_wait`.
+    A batch that has room is held back, so that more requests can join it:
+
+    - until its first request has waited for `batching.max_wait`;
+    - until `linger_until`, if it has at least `min_to_linger` requests;
+    - with `one_per_key`, while another batch of its key runs, but for at most twice the time that
+      the last batch took.
     """
 
     def __init__(
@@ -93,7 +96,7 @@ class BatchQueue(WorkQueue):
                 if batch.size == self._max_size:
                     del self._open[key]
                 elif len(batch.requests) != self._last.callers:
-                    return  # it is no nearer to running than before
+                    return  # the batch is neither full nor has all expected callers: wake nobody
             else:
                 self._batches.append(batch := Batch(key, [context], size))
                 if key is not None and size < self._max_size:
@@ -163,6 +166,7 @@ class BatchQueue(WorkQueue):
             del self._open[batch.key]
 
     def _record_end(self, batch: Batch) -> None:
+        """Remember a batch that has ended for `linger_until`, and let the next of its key run."""
         now, seconds = monotonic(), batch.requests[0].timings.predict
         with self._lock:
             waiting = self._open[batch.key].requests if batch.key in self._open else ()

@@ -1,4 +1,4 @@
-"""Reads the bodies of HTTP requests: compressed data, JSON, text, forms and NumPy's format."""
+"""Reads the bodies of HTTP messages: compressed data, JSON, text, forms and NumPy's format."""
 
 import codecs
 import gzip
@@ -25,6 +25,7 @@ from cortex.lib.wording import quote
 
 NPY = "application/x-npy"
 MAX_PART_HEADER_BYTES = 4096
+NOT_JSON: Any = object()  # stands for a body that has no JSON form, as None is JSON's null
 
 _FORM = "application/x-www-form-urlencoded"
 _MULTIPART = "multipart/form-data"
@@ -51,13 +52,14 @@ class ValueBody(Struct):
 class HttpBody:
     """Reads the body of a `/predict` request according to its content type."""
 
-    __slots__ = ("_boundary", "_charset", "_data", "_guesses", "_kind", "_limits")
+    __slots__ = ("_boundary", "_charset", "_data", "_guesses_json", "_kind", "_limits")
 
     def __init__(self, data: bytes, headers: Mapping[str, str], spec: ApiSpec) -> None:
         content_type, options = headers.get("content-type", ""), spec.http
         kind, self._charset, self._boundary = _media_type(content_type)
-        self._guesses = not options.literal_content_types
-        if not self._guesses:
+        # Unless content types are taken literally, a form or a body with no type may be JSON.
+        self._guesses_json = not options.literal_content_types
+        if not self._guesses_json:
             parsed = _ALWAYS_PARSED if options.text_is_bytes else (*_ALWAYS_PARSED, _TEXT)
             kind = kind if content_type.lstrip().lower().startswith(parsed) else _OPAQUE
         if kind is not _OPAQUE and (encoding := headers.get("content-encoding")):
@@ -69,12 +71,12 @@ class HttpBody:
         """Return the bytes, with any Content-Encoding undone."""
         return self._data
 
-    def json(self, otherwise: object) -> Any:
-        """Return the body as parsed JSON, or `otherwise` if it is not JSON."""
-        if self._kind == JSON or (self._guesses and self._kind in ("", _FORM)):
+    def json(self) -> Any:
+        """Return the body as parsed JSON, or NOT_JSON."""
+        if self._kind == JSON or (self._guesses_json and self._kind in ("", _FORM)):
             with suppress(InputError):
                 return self._json(read_json)
-        return otherwise
+        return NOT_JSON
 
     def payload(self) -> Any:
         if self._kind == NPY:
@@ -104,7 +106,7 @@ class HttpBody:
             return self._text()
         if kind == _MULTIPART:
             return parse_multipart(data, self._boundary, self._limits.max_uploads)
-        if self._guesses and kind in ("", _FORM):  # as `curl -d` and many clients send JSON
+        if self._guesses_json and kind in ("", _FORM):  # as `curl -d` and many clients send JSON
             try:
                 return self._json(read)
             except MalformedJson:
@@ -150,6 +152,17 @@ def _media_type(header: str) -> tuple[str, str, str]:
     if kind.startswith(JSON) or kind.endswith("+json") or kind == "text/json":
         kind = JSON
     return kind, options.get("charset", "").lower() or "utf-8", options.get("boundary", "")
+
+
+def json_or_text(body: bytes, content_type: str) -> Any:
+    """Return a reply's body as parsed JSON or as text, or NOT_JSON if it is neither."""
+    kind = content_type.partition(";")[0].strip().lower()
+    try:
+        if kind.endswith(("/json", "+json")):
+            return read_json(body)
+        return body.decode() if kind.startswith("text/") else NOT_JSON
+    except (InputError, UnicodeError):
+        return NOT_JSON
 
 
 def bounded_json(data: bytes, spec: ApiSpec) -> bytes:

@@ -11,7 +11,6 @@ import threading
 import uuid
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime, timezone
 from functools import partial
 from time import gmtime, strftime, time
 from typing import Any
@@ -19,14 +18,18 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.config.spec import CaptureSpec
+from cortex.core.bodies import NOT_JSON, HttpBody, json_or_text
+from cortex.core.http import HttpRequest
 from cortex.lib.errors import HTTPError, StorageError
-from cortex.lib.examples import FORMAT_VERSION, INLINE, MASKED
-from cortex.lib.log import RateLimit, logger
+from cortex.lib.examples import CAPTURE_FILE_SUFFIX, FORMAT_VERSION, INLINE, MASKED
+from cortex.lib.log import RateLimit, logger, timestamp
 from cortex.lib.metrics.prometheus import Snapshot, counter
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Writable
 
-MIN_REPEAT = 4  # characters; a shorter value turns up by chance
+# A masked value is also masked wherever else it appears, if it has this many characters. A shorter
+# one would turn up by chance.
+MIN_REPEAT = 4
 MAX_SEARCHED = 64 * 1024**2  # the masked values of one line, times the characters left in it
 _CREDENTIAL = re.compile(
     r"(?i)(.*[-_.])?(key|sig|auth|authorization|jwt|pwd)"
@@ -34,109 +37,48 @@ _CREDENTIAL = re.compile(
 )
 
 MAX_FILE_BYTES = 1024**2  # of a file, unless one line is more
-CAPTURE_FILE_SUFFIX = r"-\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{8}\.jsonl"  # after the API's name
-_PARTS = 16  # a file has at most this part of the size, and of the age
+_PARTS = 16  # one file takes at most a sixteenth of `capture.max_size`, and of `capture.max_age`
 _SWEEP_SECONDS = 60.0
-_GROWING_SECONDS = 3600.0  # a file is written again as it grows, or there would be too many to list
+# For this long a file is rewritten with each new line. A file for each write would be too many.
+_GROWING_SECONDS = 3600.0
 MAX_EXCHANGE_BYTES = 4 * 1024**2  # of a request and its reply together
 MAX_QUEUED_BYTES = 32 * 1024**2
-NOT_JSON: Any = object()
-_OVERHEAD_BYTES = 256
+_OVERHEAD_BYTES = 256  # counted for each queued request, so that empty ones fill the queue too
 
 
 class Exchange(Struct, frozen=True):
-    """Holds one request and its reply. Its functions parse them, and return JSON or NOT_JSON."""
+    """Holds what is captured of one request and its reply. The only headers are content types."""
 
     id: str
-    body: bytes
+    body: HttpBody
     content_type: str
-    request: Callable[[], Any]
     query: Sequence[tuple[str, str]]
     status: int
-    response: Callable[[], Any]
+    response: bytes
+    response_type: str  # empty for a stream, which is not captured
     version: str | None
-    size: int
 
-
-class CaptureFiles:
-    """Writes a capture's files, and removes the oldest to keep within its size and age.
-
-    It is for one thread. Every worker and replica writes files of its own, and sweeps them all.
-    """
-
-    def __init__(
-        self, spec: CaptureSpec, api: str, storage: Writable, clock: Callable[[], float] = time
-    ) -> None:
-        self.pause = 5.0 if urls.is_remote(spec.to) else 0.5  # seconds between writes
-        self._spec = spec
-        self._api = api
-        self._storage = storage
-        self._clock = clock
-        self._own_names = re.compile(re.escape(api) + CAPTURE_FILE_SUFFIX)
-        self._max_bytes = min(MAX_FILE_BYTES, spec.max_size // _PARTS)
-        self._url, self._data, self._began = "", b"", 0.0
-        self._swept_at = self._bytes_since_sweep = self._free = 0.0
-        self._warnings = RateLimit(1, 60.0)
-
-    def write(self, lines: Sequence[bytes]) -> int:
-        """Store lines, and return how many were written. With none, it still sweeps if due."""
-        written, pending, size = 0, list[bytes](), 0
-        try:
-            if self._clock() > self._began + min(self._spec.max_age / _PARTS, _GROWING_SECONDS):
-                self._data = b""
-            for line in (each for each in lines if len(each) <= self._spec.max_size):
-                if len(self._data) + size + len(line) > self._max_bytes:
-                    written += self._flush(pending)
-                    self._data, pending, size = b"", [], 0
-                pending.append(line)
-                size += len(line)
-            written += self._flush(pending)
-            self._sweep_if_due(0)
-        except StorageError as error:
-            self._data = b""
-            if self._warnings.allows():
-                logger.warning("captured requests are being dropped: %s", error)
-        return written
-
-    def _flush(self, lines: list[bytes]) -> int:
-        if not lines:
-            return 0
-        added = b"".join(lines)
-        self._sweep_if_due(len(added))
-        if not self._data:
-            self._began = now = self._clock()
-            when = f"{strftime('%Y%m%dT%H%M%S', gmtime(now))}.{int(now % 1 * 1000):03}Z"
-            self._url = urls.join(self._spec.to, f"{self._api}-{when}-{uuid.uuid4().hex[:8]}.jsonl")
-        self._storage.write_private(self._url, self._data + added)
-        self._data += added
-        self._bytes_since_sweep += len(added)
-        return len(lines)
-
-    def _sweep_if_due(self, coming: int) -> None:
-        """Remove old files. A failure fails the write too, or the capture would have no bound."""
-        now, spec = self._clock(), self._spec
-        is_due = now >= self._swept_at + min(_SWEEP_SECONDS, spec.max_age / _PARTS)
-        if not is_due and self._bytes_since_sweep + coming <= min(
-            self._free, spec.max_size / _PARTS
-        ):
-            return
-        files = [x for x in self._storage.walk(spec.to) if self._own_names.fullmatch(x.name)]
-        size, kept = sum(each.size for each in files), set()
-        for entry in sorted(files, key=lambda each: each.name):
-            if size + coming > spec.max_size or entry.modified < now - spec.max_age:
-                self._storage.remove(entry.url)
-                size -= entry.size
-            else:
-                kept.add(entry.url)
-        if self._url not in kept:
-            self._data = b""
-        self._swept_at, self._bytes_since_sweep, self._free = now, 0, spec.max_size - size
+    @classmethod
+    def of(cls, http: HttpRequest) -> "Exchange":
+        """Return the parts of an answered `/predict` request, still unparsed."""
+        body, reply = http.body, http.reply
+        assert isinstance(body, HttpBody)
+        return cls(
+            http.id,
+            body,
+            http.headers.get("content-type", ""),
+            [pair for pair in http.query.multi_items() if pair[0] != "debug"],
+            reply.status,
+            reply.body,
+            reply.declared_type() if reply.rest is None else "",
+            next((value for name, value in reply.headers if name == "X-Model-Version"), None),
+        )
 
 
 class Capture:
     """Queues sampled requests, and writes them on a thread of its own."""
 
-    def __init__(self, spec: CaptureSpec, files: CaptureFiles) -> None:
+    def __init__(self, spec: CaptureSpec, files: "CaptureFiles") -> None:
         self._spec = spec
         self._files = files
         self._masks = Masks(spec.mask)
@@ -153,11 +95,13 @@ class Capture:
         """Decide at random whether a request is to be captured."""
         return self._random.random() < self._spec.share
 
-    def add(self, exchange: Exchange) -> None:
-        """Queue a request, masking it first if need be. It never waits for storage or raises."""
-        size = exchange.size + _OVERHEAD_BYTES
-        if exchange.size > MAX_EXCHANGE_BYTES:
+    def add(self, http: HttpRequest) -> None:
+        """Queue an answered request, masked if need be. It never waits for storage or raises."""
+        exchange = Exchange.of(http)
+        size = len(exchange.body.raw) + len(exchange.response)
+        if size > MAX_EXCHANGE_BYTES:
             return self._count("skipped")
+        size += _OVERHEAD_BYTES
         if self._bytes + size > MAX_QUEUED_BYTES:
             return self._count("dropped")
         line: Callable[[], bytes | None] = partial(self._line, exchange, time())
@@ -186,16 +130,15 @@ class Capture:
 
     def _line(self, exchange: Exchange, at: float) -> bytes | None:
         """Return the line for a request, or None if it cannot be masked."""
-        when = datetime.fromtimestamp(at, timezone.utc).isoformat(timespec="milliseconds")
         fields: dict[str, object] = {}
         parts: dict[str, Any] = {}
         try:
-            if (request := exchange.request()) is not NOT_JSON:
+            if (request := exchange.body.json()) is not NOT_JSON:
                 parts["request"] = request
             elif self._spec.mask:
                 return None
             else:
-                fields["file"] = INLINE + base64.b64encode(exchange.body).decode()
+                fields["file"] = INLINE + base64.b64encode(exchange.body.raw).decode()
                 fields["content_type"] = exchange.content_type
             if exchange.query:
                 query: dict[str, list[str]] = {}
@@ -204,11 +147,12 @@ class Capture:
                 parts["query"] = {key: x[0] if len(x) == 1 else x for key, x in query.items()}
             if exchange.status != 200:
                 fields["status"] = exchange.status
-            # An error's message may quote the request.
-            if exchange.status < 400 and (response := exchange.response()) is not NOT_JSON:
-                parts["response"] = response
+            if exchange.status < 400:  # an error's message may quote the request
+                response = json_or_text(exchange.response, exchange.response_type)
+                if response is not NOT_JSON:
+                    parts["response"] = response
             fields = self._masks.apply(parts) | fields
-            fields |= {"time": when.replace("+00:00", "Z"), "id": exchange.id}
+            fields |= {"time": timestamp(at), "id": exchange.id}
             fields |= {"version": exchange.version, "format": FORMAT_VERSION}
             return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
         except (HTTPError, RecursionError, ValueError):
@@ -234,6 +178,82 @@ class Capture:
             self._count("dropped", len(lines) - written)
 
 
+class CaptureFiles:
+    """Writes a capture's files, and removes the oldest to keep within its size and age.
+
+    It is for one thread. Every worker and replica writes files of its own, and sweeps them all.
+    """
+
+    def __init__(
+        self, spec: CaptureSpec, api: str, storage: Writable, clock: Callable[[], float] = time
+    ) -> None:
+        self.pause = 5.0 if urls.is_remote(spec.to) else 0.5  # seconds between writes
+        self._spec = spec
+        self._api = api
+        self._storage = storage
+        self._clock = clock
+        self._own_names = re.compile(re.escape(api) + CAPTURE_FILE_SUFFIX)
+        self._max_bytes = min(MAX_FILE_BYTES, spec.max_size // _PARTS)
+        self._url, self._data, self._began = "", b"", 0.0  # of the file that is growing
+        self._swept_at = self._bytes_since_sweep = self._free = 0.0
+        self._warnings = RateLimit(1, 60.0)
+
+    def write(self, lines: Sequence[bytes]) -> int:
+        """Store lines, and return how many were written. With none, it still sweeps if due."""
+        written, pending, size = 0, list[bytes](), 0
+        try:
+            if self._clock() > self._began + min(self._spec.max_age / _PARTS, _GROWING_SECONDS):
+                self._data = b""
+            for line in (each for each in lines if len(each) <= self._spec.max_size):
+                if len(self._data) + size + len(line) > self._max_bytes:
+                    written += self._flush(pending)
+                    self._data, pending, size = b"", [], 0
+                pending.append(line)
+                size += len(line)
+            written += self._flush(pending)
+            self._sweep_if_due(0)
+        except StorageError as error:
+            self._data = b""
+            if self._warnings.allows():
+                logger.warning("captured requests are being dropped: %s", error)
+        return written
+
+    def _flush(self, lines: list[bytes]) -> int:
+        """Add lines to the growing file, or to a new one, and return how many they are."""
+        if not lines:
+            return 0
+        added = b"".join(lines)
+        self._sweep_if_due(len(added))
+        if not self._data:
+            self._began = now = self._clock()
+            when = f"{strftime('%Y%m%dT%H%M%S', gmtime(now))}.{int(now % 1 * 1000):03}Z"
+            self._url = urls.join(self._spec.to, f"{self._api}-{when}-{uuid.uuid4().hex[:8]}.jsonl")
+        self._storage.write_private(self._url, self._data + added)
+        self._data += added
+        self._bytes_since_sweep += len(added)
+        return len(lines)
+
+    def _sweep_if_due(self, incoming_bytes: int) -> None:
+        """Remove old files. A failure fails the write too, or the capture would have no bound."""
+        now, spec = self._clock(), self._spec
+        is_due = now >= self._swept_at + min(_SWEEP_SECONDS, spec.max_age / _PARTS)
+        if not is_due and self._bytes_since_sweep + incoming_bytes <= min(
+            self._free, spec.max_size / _PARTS
+        ):
+            return
+        files = [x for x in self._storage.walk(spec.to) if self._own_names.fullmatch(x.name)]
+        size, kept = sum(each.size for each in files), set()
+        for entry in sorted(files, key=lambda each: each.name):
+            if size + incoming_bytes > spec.max_size or entry.modified < now - spec.max_age:
+                self._storage.remove(entry.url)
+                size -= entry.size
+            else:
+                kept.add(entry.url)
+        if self._url not in kept:
+            self._data = b""
+        self._swept_at, self._bytes_since_sweep, self._free = now, 0, spec.max_size - size
+
+
 class Masks:
     """Masks the values of the keys that `capture.mask` names, and any repeats of those values."""
 
@@ -249,7 +269,7 @@ class Masks:
         hidden = [value for key, value in parts.get("query", {}).items() if is_credential(key)]
         if not (hidden or self._paths):
             return parts
-        parts = {name: self._by_key(part, [], hidden) for name, part in parts.items()}
+        parts = {name: self._mask_by_key(part, [], hidden) for name, part in parts.items()}
         if query := parts.get("query"):
             parts["query"] = {key: MASKED if is_credential(key) else x for key, x in query.items()}
         secrets = {text for text in _texts(hidden, with_keys=False) if len(text) >= MIN_REPEAT}
@@ -257,16 +277,17 @@ class Masks:
         if len(secrets) * len(rest) > MAX_SEARCHED:
             raise ValueError("too much to search")
         if repeated := [secret for secret in secrets if secret in rest]:
-            parts = {name: _without(part, repeated) for name, part in parts.items()}
+            parts = {name: _mask_repeats(part, repeated) for name, part in parts.items()}
         if parts.get("query") == MASKED:  # a line's query has to be a map
             del parts["query"]
         return parts
 
-    def _by_key(self, value: Any, above: list[str], hidden: list[Any]) -> Any:
+    def _mask_by_key(self, value: Any, above: list[str], hidden: list[Any]) -> Any:
         """Mask a name at any depth, and `a.b` as `b` inside `a`. Add the values to `hidden`."""
         if isinstance(value, list):
             return [
-                self._by_key(x, above, hidden) if isinstance(x, dict | list) else x for x in value
+                self._mask_by_key(x, above, hidden) if isinstance(x, dict | list) else x
+                for x in value
             ]
         if not isinstance(value, dict):
             return value
@@ -277,7 +298,7 @@ class Masks:
                 hidden.append(item)
                 masked[key] = MASKED
             else:
-                masked[key] = self._by_key(item, path, hidden)
+                masked[key] = self._mask_by_key(item, path, hidden)
         return masked
 
 
@@ -294,21 +315,21 @@ def _texts(value: Any, *, with_keys: bool) -> Iterator[str]:
         for item in value:
             yield from _texts(item, with_keys=with_keys)
     elif type(value) in (str, int, float):
-        yield _text(value)
+        yield _normalised(value)
 
 
-def _text(value: object) -> str:
+def _normalised(value: object) -> str:
     return value.strip().casefold() if isinstance(value, str) else str(value).removesuffix(".0")
 
 
-def _without(value: Any, secrets: list[str]) -> Any:
+def _mask_repeats(value: Any, secrets: list[str]) -> Any:
     """Mask each text that holds a secret, each number that is one, and each map keyed by one."""
     if isinstance(value, list):
-        return [_without(item, secrets) for item in value]
+        return [_mask_repeats(item, secrets) for item in value]
     if isinstance(value, dict):
-        if any(_text(key) in secrets for key in value):
+        if any(_normalised(key) in secrets for key in value):
             return MASKED
-        return {key: _without(item, secrets) for key, item in value.items()}
-    text = _text(value)
+        return {key: _mask_repeats(item, secrets) for key, item in value.items()}
+    text = _normalised(value)
     is_repeat = any(x in text for x in secrets) if isinstance(value, str) else text in secrets
     return MASKED if is_repeat else value

@@ -13,7 +13,9 @@ from msgspec import Struct
 
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut
 from cortex.lib.mappings import NO_VALUES, MultiValues
+from cortex.lib.threads import ThreadPool
 from cortex.models.context import ModelContext
+from cortex.models.version import Revision
 
 if TYPE_CHECKING:
     from cortex.lib.tensor.json_codec import TensorReader
@@ -73,7 +75,10 @@ class Streamed(Struct, frozen=True):
 
 
 class Served(Struct):
-    """Receives the model's version before a result is serialised, for a reply that names it."""
+    """Tells a serialiser which model version has answered, for a reply that names it.
+
+    The serialiser is made before the call, so the executor fills this in afterwards.
+    """
 
     version: str | None = None
 
@@ -92,6 +97,16 @@ class Handler(Struct, frozen=True):
     # Gets a request and the size of a full batch. Returns the key that the requests of a batch
     # share, or None to run alone, and how much of a batch this request takes up.
     batch_key: Callable[["RequestContext", int], tuple[Hashable | None, int]] | None = None
+
+
+class PredictorTraits(Struct, frozen=True, kw_only=True):
+    """The part of a `Predictor` that says where its calls run, and which version they use."""
+
+    has_code: bool = True  # false for a model with no code
+    model: str | None = None  # its model's name in the registry, if there is just the one
+    version: str | None = None  # if it is one version of a model that it has loaded itself
+    kept: Revision | None = None  # the revision whose model its constructor took from the client
+    thread: ThreadPool | None = None  # the thread that it was built on, if not the executor's
 
 
 class RequestQueue(Protocol):
@@ -115,21 +130,22 @@ class RequestContext(ModelContext, kw_only=True):
     # How to answer. A result is serialised before the next call begins, as that may reuse it.
     serialise: Callable[[Any], Any] | None = None
     serialise_chunk: Callable[[Any], Any] | None = None  # for each chunk of a stream
-    wants_tensors: bool = False  # so the outputs of a model with no code stay as they are
+    wants_tensors: bool = False  # a model with no code returns arrays, and not JSON's values
     served: Served | None = None
     scope: Callable[[], AbstractContextManager[object]] | None = None  # entered around user code
-    # One function, which gets the request and its outcome. Popping it is one step under the GIL,
-    # so of the result, a timeout and a disconnect only the first is delivered.
+    # The callback that gets the request and its outcome. It is in a list because `pop` is atomic:
+    # if a result, a timeout and a disconnect race, only the first is delivered.
     on_done: list[Callable[[Any, Result | BaseException], None]] = []
 
     # `Api.submit` sets these.
-    predictor: Any = None  # a `Predictor`, whose module imports this one
+    predictor: PredictorTraits = UNSET
     handler: Handler = UNSET
     item: Any = None  # what the handler has prepared
     queue: RequestQueue | None = None
     since: float = 0.0  # when its last stage ended, on the clock of time.monotonic
 
-    has_begun: bool = False
+    # How far it has come.
+    has_begun: bool = False  # an executor's thread has taken it
     is_gone: bool = False  # nobody waits for the answer: do not start, and stop a stream
     failure: HTTPError | None = None  # why it was cancelled
 
@@ -199,12 +215,12 @@ def call_each(
     A stream must be read before the next outcome is asked for. This thread is woken only for a
     stream and at the end, as a wake-up for each request would take longer than a small model.
     """
-    places = {context: at for at, context in enumerate(contexts)}
+    indexes = {context: at for at, context in enumerate(contexts)}
     finished: list[tuple[int, Result | BaseException]] = []
     wake, taken = SimpleQueue[None](), 0
 
     def on_done(context: RequestContext, outcome: Result | BaseException) -> None:
-        finished.append((places[context], outcome))
+        finished.append((indexes[context], outcome))
         is_stream = type(outcome) is Result and type(outcome.value) is Streamed
         if is_stream or len(finished) == len(contexts):
             wake.put(None)

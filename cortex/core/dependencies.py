@@ -31,8 +31,8 @@ from cortex.lib.storage import stores
 from cortex.lib.storage.local import translate_os_errors
 
 FORMAT_VERSION = 1
-MAX_FILES = 1000
-# What the server imports after the project's packages have come into reach, with any runtime.
+_MAX_TRACKED = 1000  # files that are hashed, and paths that an InstallRecord lists
+# The server imports these after the project's packages are on the path, so both share one version.
 _ALWAYS_SHARED = {"boto3", "datadog", "flask", "numpy", "orjson", "pysimdjson", "waitress"}
 
 
@@ -57,22 +57,22 @@ def install_dependencies(project: Path, files: Dependencies, kind: str | None, c
 
     needs = server_needs(kind)
     with translate_os_errors(cache):
-        home = cache / "installs" / _key(project, script, requirements, needs)
-        home.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{home}.lock"):
-            if _is_done(home):
+        venv = cache / "installs" / _install_hash(project, script, requirements, needs)
+        venv.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{venv}.lock"):
+            if _is_done(venv):
                 logger.info("the project's dependencies are unchanged; not installing them again")
             else:
                 before = _paths_in(project) if script else set()
-                _install(project, script, requirements, needs, home)
-                made = sorted(_paths_in(project) - before)[:MAX_FILES] if script else []
-                (home / "done").write_bytes(
+                _install(project, script, requirements, needs, venv)
+                made = sorted(_paths_in(project) - before)[:_MAX_TRACKED] if script else []
+                (venv / "done").write_bytes(
                     msgspec.json.encode(InstallRecord(FORMAT_VERSION, made))
                 )
-    _activate(home)
+    _activate(venv)
 
 
-def _key(project: Path, script: Path | None, requirements: Path | None, needs: str) -> str:
+def _install_hash(project: Path, script: Path | None, requirements: Path | None, needs: str) -> str:
     digest = hashlib.sha256(os.fsencode(f"{sys.prefix} {sys.version} {needs}"))
     if script:  # it may write to the project's folder
         digest.update(os.fsencode(project) + b"\0" + script.read_bytes())
@@ -96,21 +96,22 @@ def named_files(requirements: Path, project: Path) -> Iterator[Path]:
                 name = word.removeprefix("-r").removeprefix("-c").partition("[")[0]
                 for place in (os.path.join(path.parent, name), os.path.join(project, name)):
                     if os.path.isdir(place) and name.startswith((".", "/")):
-                        named = sorted(_sources(Path(place)))
+                        named = sorted(_source_files(Path(place)))
                     else:
                         named = [Path(os.path.normpath(place))] if os.path.isfile(place) else []
-                    found += [x for x in named if x not in found][: MAX_FILES - len(found)]
+                    found += [x for x in named if x not in found][: _MAX_TRACKED - len(found)]
 
 
-def _sources(package: Path) -> Iterator[Path]:
+def _source_files(package: Path) -> Iterator[Path]:
     for folder, inner, names in os.walk(package):
         inner[:] = [name for name in inner if name != "build" and not name.startswith(".")]
         yield from (Path(folder, name) for name in names if name.endswith((".py", ".toml", ".cfg")))
 
 
-def _is_done(home: Path) -> bool:
+def _is_done(venv: Path) -> bool:
+    """Tell whether an installation has finished, and all that its script made is still there."""
     with suppress(OSError, msgspec.DecodeError):
-        record = msgspec.json.decode((home / "done").read_bytes(), type=InstallRecord)
+        record = msgspec.json.decode((venv / "done").read_bytes(), type=InstallRecord)
         return record.format == FORMAT_VERSION and all(map(os.path.lexists, record.made))
     return False
 
@@ -121,30 +122,32 @@ def _paths_in(project: Path) -> set[bytes]:
 
 
 def _install(
-    project: Path, script: Path | None, requirements: Path | None, needs: str, home: Path
+    project: Path, script: Path | None, requirements: Path | None, needs: str, venv: Path
 ) -> None:
-    shutil.rmtree(home, ignore_errors=True)
-    _run([sys.executable, "-m", "venv", str(home)], "making an environment", project, os.environ)
-    servers = sys.path[first_package_folder(sys.path) :]
-    (_packages(home) / "server.pth").write_text("".join(f"{entry}\n" for entry in servers))
+    shutil.rmtree(venv, ignore_errors=True)
+    _run([sys.executable, "-m", "venv", str(venv)], "making an environment", project, os.environ)
+    server_packages = sys.path[first_package_folder(sys.path) :]
+    (_site_packages(venv) / "server.pth").write_text(
+        "".join(f"{entry}\n" for entry in server_packages)
+    )
     # One process has one NumPy, so the project's packages must suit the server too.
-    (home / "cortex-serve-needs.txt").write_text(needs)
-    constraints = f"{(home / 'cortex-serve-needs.txt').as_uri()} {os.getenv('PIP_CONSTRAINT', '')}"
+    (venv / "cortex-serve-needs.txt").write_text(needs)
+    constraints = f"{(venv / 'cortex-serve-needs.txt').as_uri()} {os.getenv('PIP_CONSTRAINT', '')}"
     environ = {
         **os.environ,
-        "PATH": _path_with(home),
-        "VIRTUAL_ENV": str(home),
+        "PATH": _path_with(venv),
+        "VIRTUAL_ENV": str(venv),
         "PIP_CONSTRAINT": constraints.strip(),
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "PIP_NO_INPUT": "1",
     }
     if script:
-        copy, text = home / script.name, script.read_bytes()
-        copy.write_bytes(tidy := tidy_script(text))
-        command = [shutil.which("bash") or "sh", "-e", str(script if tidy == text else copy)]
+        copy, text = venv / script.name, script.read_bytes()
+        copy.write_bytes(tidied := tidy_script(text))
+        command = [shutil.which("bash") or "sh", "-e", str(script if tidied == text else copy)]
         _run(command, f"running {script.name}", project, environ)
     if requirements:
-        command = [str(home / "bin/python"), "-m", "pip", "install", "-r", str(requirements)]
+        command = [str(venv / "bin/python"), "-m", "pip", "install", "-r", str(requirements)]
         _run(command, f"installing {requirements.name}", project, environ)
 
 
@@ -186,24 +189,24 @@ def server_needs(kind: str | None) -> str:
     return "\n".join(line for line in listed if re.split(r"[^\w-]", line)[0] in shared)
 
 
-def _packages(home: Path) -> Path:
-    paths = {"base": str(home), "platbase": str(home)}
+def _site_packages(venv: Path) -> Path:
+    paths = {"base": str(venv), "platbase": str(venv)}
     return Path(sysconfig.get_path("purelib", "posix_prefix", paths))
 
 
-def _path_with(home: Path) -> str:
-    return os.pathsep.join([str(home / "bin"), os.environ.get("PATH", os.defpath)])
+def _path_with(venv: Path) -> str:
+    return os.pathsep.join([str(venv / "bin"), os.environ.get("PATH", os.defpath)])
 
 
-def _activate(home: Path) -> None:
+def _activate(venv: Path) -> None:
     """Put an environment's packages after the standard library, and before the server's."""
     before = list(sys.path)
-    site.addsitedir(str(_packages(home)))
+    site.addsitedir(str(_site_packages(venv)))
     added = [entry for entry in sys.path if entry not in before]
     first = first_package_folder(before)
     sys.path[:] = [*before[:first], *added, *before[first:]]
     importlib.invalidate_caches()
-    os.environ["PATH"] = _path_with(home)
+    os.environ["PATH"] = _path_with(venv)
 
 
 def first_package_folder(path: Sequence[str]) -> int:

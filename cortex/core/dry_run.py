@@ -1,6 +1,6 @@
 """Sends `/predict` requests that come by no socket, and reads replies back into values.
 
-Examples, the Python API and captures all use this.
+The examples that gate a model, `cortex replay` and `cortex.load` all use this.
 """
 
 import json
@@ -12,13 +12,11 @@ from urllib.parse import urlencode
 
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
-from cortex.core.bodies import HttpBody
-from cortex.core.capture import NOT_JSON, Exchange
+from cortex.core.bodies import NOT_JSON, json_or_text
 from cortex.core.context import call
 from cortex.core.http import HttpRequest, Reply, Translator, Translators, predict_route
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
 from cortex.lib.examples import Example, ExampleResult
-from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.wording import one_line
 from cortex.models.version import Revision
 
@@ -64,14 +62,14 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
         status, value, version = result.value.status, content_of(result.value), result.version
     except HTTPError as error:
         status, problem = protocol.encode_error(error, http, api).status, cause_of(error)
-        has_waited = isinstance(error, TimedOut) and not http.has_begun
-        is_inconclusive = has_waited or isinstance(error, Unavailable)
+        timed_out_in_queue = isinstance(error, TimedOut) and not http.has_begun
+        is_inconclusive = timed_out_in_queue or isinstance(error, Unavailable)
     except Exception as error:
         status, problem = 500, one_line(ascii(error))
     finally:
-        http.is_gone = True
+        http.is_gone = True  # stops a stream that has not been read to its end
     revisions = [each.revision for each in list(http.used) if each.revision]
-    # Such a predictor runs the model that its constructor got, so no lease shows it.
+    # A per-version predictor runs the model that its constructor got, so `used` does not show it.
     if predictor.is_per_version and candidate and http.has_begun and not revisions:
         revisions.append(candidate)
     models = {name for name in models if api.models.has_revisions(name)}
@@ -79,31 +77,11 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
     return ExampleResult(status, value, problem, is_inconclusive, version, frozenset(models), keys)
 
 
-def exchange(http: HttpRequest) -> Exchange:
-    """Return an answered request as it is captured. The only header kept is the content type."""
-    body, reply = http.body, http.reply
-    assert isinstance(body, HttpBody)
-    query = [pair for pair in http.query.multi_items() if pair[0] != "debug"]
-    version = next((value for name, value in reply.headers if name == "X-Model-Version"), None)
-    answer = Reply(reply.status, reply.body, _content_type(reply)) if reply.rest is None else None
-    return Exchange(
-        http.id,
-        body.raw,
-        http.headers.get("content-type", ""),
-        lambda: body.json(NOT_JSON),
-        query,
-        reply.status,
-        lambda: NOT_JSON if answer is None else _value(answer.body, answer.content_type or ""),
-        version,
-        len(body.raw) + len(reply.body),
-    )
-
-
 def content_of(reply: Reply) -> Any:
     """Return a reply's JSON, text or bytes, or the list of a stream's chunks. Raises HTTPError."""
-    kind = _content_type(reply)
+    kind = reply.declared_type()
     if reply.rest is None:
-        return reply.body if (value := _value(reply.body, kind)) is NOT_JSON else value
+        return reply.body if (value := json_or_text(reply.body, kind)) is NOT_JSON else value
     data = bytearray(reply.body)
     with closing(reply.rest):
         for chunk in reply.rest:
@@ -113,20 +91,6 @@ def content_of(reply: Reply) -> Any:
     if reply.content_type is None:  # the predictor's own response
         return content_of(Reply(reply.status, bytes(data), kind))
     return list(map(json.loads, data.splitlines()))
-
-
-def _content_type(reply: Reply) -> str:
-    return reply.content_type or dict(reply.headers).get("content-type", "")
-
-
-def _value(body: bytes, content_type: str) -> Any:
-    kind = content_type.partition(";")[0].strip().lower()
-    try:
-        if kind.endswith(("/json", "+json")):
-            return read_json(body)
-        return body.decode() if kind.startswith("text/") else NOT_JSON
-    except (InputError, UnicodeError):
-        return NOT_JSON
 
 
 def cause_of(error: HTTPError) -> str:

@@ -1,4 +1,4 @@
-"""Gives the process to one project for the length of a call, and restores it afterwards.
+"""Applies a project's folder, modules and variables during a call, and undoes them afterwards.
 
 A predictor expects its project to be the working directory, its modules to be importable and its
 `.env` to be exported. A test or a notebook that calls it expects none of that to outlast the call,
@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 _lock = threading.RLock()  # guards _active, and every ProjectEnvironment
-# The last one has the process. There are several while one predictor calls another project.
+# The last one is in force. There are several while one predictor calls another project.
 _active: list["ProjectEnvironment"] = []
 
 
@@ -44,7 +44,7 @@ class ProjectEnvironment:
         finally:
             with _lock:
                 last = _active[-1]
-                del _active[len(_active) - 1 - _active[::-1].index(self)]
+                del _active[len(_active) - 1 - _active[::-1].index(self)]  # its last entry
                 _switch(_active[-1] if _active else None, last)
 
     def _apply(self) -> None:
@@ -58,16 +58,16 @@ class ProjectEnvironment:
                 os.chdir(self._folder)
 
     def _revert(self) -> None:
+        """Undo `_apply`, and remember the project's modules that have been imported since."""
         before, now = self._before, _ProcessState()
         if not self._is_recorded:
             self._is_recorded = True
             self._folder = now.folder if now.folder != before.folder else None
             self._path = [entry for entry in now.path if entry not in before.path]
             self._variables = dict(now.variables.items() - before.variables.items())
-        for name in now.modules.keys() - before.modules.keys():
-            if self._is_own(name, now.modules[name]):
-                self._modules[name] = now.modules[name]
-        self._modules |= {x: now.modules[x] for x in self._replaced(before, now)}
+        for name, module in now.modules.items():
+            if module is not before.modules.get(name) and self._is_own(name, module):
+                self._modules[name] = module
         _restore(sys.modules, before.modules, self._modules)
         _restore(os.environ, before.variables, self._variables)
         sys.path[:] = [x for x in now.path if x in before.path or x not in self._path]
@@ -75,11 +75,6 @@ class ProjectEnvironment:
         if self._folder and before.folder:
             with suppress(OSError):
                 os.chdir(before.folder)
-
-    def _replaced(self, before: "_ProcessState", now: "_ProcessState") -> list[str]:
-        """List the project's modules that the caller had imported too, and that were run anew."""
-        names = (name for name, x in before.modules.items() if now.modules.get(name, x) is not x)
-        return [name for name in names if self._is_own(name, now.modules[name])]
 
     def _is_own(self, name: str, module: ModuleType) -> bool:
         """Tell whether a module is the project's, and not of a virtual environment inside it."""
@@ -124,6 +119,7 @@ def _switch(entering: ProjectEnvironment | None, leaving: ProjectEnvironment | N
 def _restore(
     now: MutableMapping[str, Any], before: Mapping[str, Any], own: Mapping[str, Any]
 ) -> None:
+    """Give each of the project's `own` keys the value that it had `before`, or remove it."""
     for name in own:
         if name in before:
             now[name] = before[name]

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
 from cortex.core.batch_queue import Batch, BatchQueue
-from cortex.core.context import Handler, RequestContext, Result, Waiter
-from cortex.core.predictor.base import Predictor
+from cortex.core.context import Handler, PredictorTraits, RequestContext, Result, Waiter
 from cortex.core.results import Activity, Afterwards, Background, Outcomes, ResultWriter
 from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import RateLimit, log_failure, logger, user_traceback
@@ -28,16 +27,22 @@ _Run = Callable[..., Any]  # (context, function, *arguments): calls the function
 _SPARE_THREADS = 3
 # Under `batching: auto`, user code's calls to a model that is quicker than this are not batched.
 _QUICK_MODEL_SECONDS = 0.00005
+# Marks the executor's own work, which is no request: `Activity` does not count or time it.
+_INTERNAL = PredictorTraits(has_code=False)
 
 
 class Executor:
-    """Holds an API's queue and threads, and does all of its batching."""
+    """Holds an API's queues and threads, and does all of its batching.
+
+    Requests wait in one queue. The calls that user code makes to a model wait in a second one, so
+    that those of several requests can run as a batch.
+    """
 
     def __init__(self, spec: ApiSpec, recorder: Recorder, *, has_code: bool) -> None:
         self.threads = spec.predictor.threads + (0 if has_code else _SPARE_THREADS)
         self.activity = Activity()
         self.background = Background()
-        self._shared_threads = self.threads if has_code else 1  # a model's run uses every core
+        self._capacity = self.threads if has_code else 1  # a model's run uses every core
         self._batching = batching = spec.batching
         self._record_batch = recorder.record_batch
         self._results = ResultWriter(spec, recorder.track, self.activity, self.background)
@@ -66,7 +71,7 @@ class Executor:
         """Run a task, such as the predictor's constructor, on one of the threads and wait."""
         future = Future[T]()
         handler = Handler(_nothing, lambda _: fulfil(future, task))
-        self._requests.put(_internal(handler))
+        self._requests.put(_internal_context(handler))
         return future.result()
 
     def run_in_batch(
@@ -87,7 +92,7 @@ class Executor:
         key, size = batch_key(version, inputs, batching.max_batch_size)
         if key is None:
             return None
-        call = _internal(_MODEL_CALL, (version, inputs))
+        call = _internal_context(_MODEL_CALL, (version, inputs))
         call.deadline, started, waiter = caller.deadline, call.since, Waiter(call)
         self._model_calls.put(call, key, size)
         outcome = waiter.wait(None)  # user code runs to its end, even past its deadline
@@ -101,7 +106,7 @@ class Executor:
 
     def is_spare(self) -> bool:
         """Tell whether work that nobody waits for would hold up no request."""
-        return not len(self._requests) and 2 * len(self.activity) < self._shared_threads
+        return not len(self._requests) and 2 * len(self.activity) < self._capacity
 
     def close(self) -> None:
         """End each thread as soon as it has nothing to do."""
@@ -181,7 +186,8 @@ class Executor:
             cause = user_traceback(error.cause) if isinstance(error, PredictorError) else error
             text = "a batch of %d failed, and is run again in parts: %s"
             logger.warning(text, len(requests), cause)
-        # After a wrong count, a half's could be right by chance, and its results still wrong.
+        # After a wrong number of results, a half could return the right number by chance. So each
+        # request then runs alone.
         if isinstance(error, UnwritableResult | RunAlone) or _is_outage(error):
             return 1
         return (len(requests) + 1) // 2
@@ -190,7 +196,7 @@ class Executor:
 def _run_together(run: _Run, requests: Sequence[RequestContext]) -> Sequence[Any]:
     """Run a batch in a new context, so that no one request's deadline or debug flag applies."""
     first, deadlines = requests[0], [each.deadline for each in requests]
-    deadline = None if None in deadlines else max(filter(None, deadlines))  # the last of them
+    deadline = None if None in deadlines else max(filter(None, deadlines))
     shared = replace(
         first, debug=False, timings=Timings(), deadline=deadline, used=set(), answered_by={}
     )
@@ -231,7 +237,7 @@ def _is_outage(error: BaseException) -> bool:
     return isinstance(error, Unavailable | TimedOut)
 
 
-def _internal(handler: Handler, item: object = None) -> RequestContext:
+def _internal_context(handler: Handler, item: object = None) -> RequestContext:
     """Return the context for a piece of the executor's own work."""
     return RequestContext(
         operation="", predictor=_INTERNAL, handler=handler, item=item, since=monotonic()
@@ -243,10 +249,9 @@ def _nothing(_: object) -> None:
 
 
 def _run_model_calls(calls: Sequence[RequestContext]) -> Sequence[Any]:
+    """Run calls to a model as one batch. Each one's item is the version and its inputs."""
     return run_rows(calls[0].item[0], [each.item[1] for each in calls])
 
 
-# Marks the executor's own work, which is no request: `Activity` does not count or time it.
-_INTERNAL = Predictor({}, None, None, lambda: None, has_code=False)
 # A model call that ends up alone gets None, and its caller then runs it on its own thread.
 _MODEL_CALL = Handler(_nothing, _nothing, run_batch=_run_model_calls)

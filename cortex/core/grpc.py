@@ -33,7 +33,7 @@ class GrpcCall(Struct):
 
     context: Any  # for the predictor, if its method has one
     messages: Iterator[bytes]  # that have not been read; it blocks, and may raise HTTPError
-    first_id: str | None = None  # for a protocol whose stream repeats that
+    first_id: str | None = None  # the id in a stream's first message, which later replies repeat
     trailers: list[tuple[str, str]] = []  # from the predictor's latest message
 
 
@@ -41,7 +41,8 @@ class GrpcMethod(Struct, frozen=True):
     """Describes one method of a gRPC service."""
 
     route: Route
-    # "each": every message of the caller's stream is a request. "all": one request has them all.
+    # "one": the caller sends a single message. "each": it sends a stream, and every message is a
+    # request. "all": it sends a stream, and one request has all of its messages.
     takes: str = "one"
     gives_stream: bool = False
     has_context: bool = False  # the predictor gets gRPC's context

@@ -18,12 +18,7 @@ from msgspec.structs import replace
 from cortex.config import plugins
 from cortex.config.spec import ApiSpec
 from cortex.core.context import UNSET, Body, RequestContext, Served
-from cortex.lib.errors import (
-    HTTPError,
-    TooLarge,
-    Unauthorised,
-    Unavailable,
-)
+from cortex.lib.errors import HTTPError, TooLarge, Unauthorised, Unavailable
 from cortex.lib.mappings import NO_VALUES, MultiValues
 from cortex.models.context import Timings
 
@@ -42,13 +37,14 @@ _RESERVED = ("content-.*", "grpc-.*", ".*-bin", "inference-header-.*", "x-reques
 _RESERVED_HEADER = re.compile("|".join([*HOP_BY_HOP, *_RESERVED]))
 _HEADER = re.compile(r"[A-Za-z0-9_.-]{1,200}:[ -~]{0,4000}")
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
-_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # it never ends inside an escape
+_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # of a query; it never ends inside an escape
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 # User code may seed the shared generator, and os.urandom gives up the GIL.
 _random = random.Random()
 os.register_at_fork(after_in_child=_random.seed)
 
-# A call goes to the predictor, and a query does not. The last three need no key, take no place in
+# What a route does. A call goes to the predictor, a query is answered without it, and an admin
+# route changes what is served. A probe, the metrics and a static page need no key, take no place in
 # the queue, and are answered while the server starts.
 Kind = Literal["call", "query", "admin", "probe", "metrics", "page"]
 
@@ -62,6 +58,10 @@ class Reply(Struct):
     headers: list[tuple[str, str]] = []
     rest: Generator[bytes] | None = None  # of a body that is streamed; may raise HTTPError
 
+    def declared_type(self) -> str:
+        """Return the content type, which a predictor's own response has among its headers."""
+        return self.content_type or dict(self.headers).get("content-type", "")
+
 
 class Route(Struct, frozen=True):
     """Says which protocol answers a request, and what the request asks of it."""
@@ -69,12 +69,12 @@ class Route(Struct, frozen=True):
     protocol: str  # the name of the module that is its `Translator`
     action: str  # which of the protocol's operations it is
     kind: Kind
-    refusal: Callable[[HTTPError], Reply] | None = (
-        None  # writes an error that the protocol never sees
-    )
-    probe: Callable[[str | None], Reply] | None = None  # takes why the server is not ready
+    # Writes an error that arises before the translator has the request, such as a 401.
+    refusal: Callable[[HTTPError], Reply] | None = None
+    # Answers a health check, given why the server is not ready, or None if it is.
+    probe: Callable[[str | None], Reply] | None = None
     has_cors: bool = True  # the pages that `cors` allows may call it
-    is_counted: bool = False  # in the metrics, as every call is
+    is_counted: bool = False  # the metrics count it, although it is not a call
     # The path's pattern, and what has matched its variables.
     pattern: str = ""
     model: str | None = None
@@ -111,16 +111,16 @@ class HttpRequest(RequestContext):
     # The dispatcher sets these.
     route: Route = UNSET
     is_local: bool = False  # it came to a loopback address, and not by a proxy's allowed name
-    is_admitted: bool = False
-    is_dispatched: bool = False
+    is_admitted: bool = False  # it has a place among the requests in flight
+    is_dispatched: bool = False  # its body is whole, and work on it may begin
     size: int = 0  # that counts against limits.max_queued_bytes
-    had_to_wait: bool = False
+    had_to_wait: bool = False  # every thread had a request when this one was queued
     resize: Callable[["HttpRequest", int], None] | None = None  # to count an inflated body
     on_release: Callable[[], None] | None = None
     shows_timings: bool = False  # it has asked for debug, even if the log has no room for that
-    span: Any = None
+    span: Any = None  # OpenTelemetry's, if tracing is on
     reply: Reply = UNSET
-    tracked: Sequence[object] = ()
+    tracked: Sequence[object] = ()  # the predicted classes or values, for the metrics
     stream: "Generator[bytes] | None" = None  # to be sent in place of the reply's body, and closed
 
     def trimmed_path(self) -> str:

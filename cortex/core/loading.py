@@ -1,9 +1,13 @@
-"""Builds an `Api` from its spec: fetches the models, builds the predictor and runs the examples."""
+"""Builds an `Api` from its spec: its models, its predictor and the recorder of its metrics."""
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
+
+from msgspec.structs import asdict
 
 from cortex.config import plugins
+from cortex.config.options import LoadOptions
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.dry_run import dry_run
@@ -15,7 +19,13 @@ from cortex.core.predictor.source import PredictorSource
 from cortex.core.project import Project
 from cortex.lib.examples import EXAMPLES, examples_in, read_examples
 from cortex.lib.log import logger
+from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.metrics.recorder import Recorder
+from cortex.lib.metrics.statsd import Address, StatsdWriter
+from cortex.lib.metrics.tracker import ClassRegistry, Tracker
+from cortex.lib.storage import urls
+from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.stores import Stores
 from cortex.models.gate import Gate
 from cortex.models.loader import ModelOptions
 from cortex.models.records import ProjectDigest, digest_project
@@ -92,9 +102,8 @@ def api_without_predictor(
     spec: ApiSpec, recorder: Recorder, models: ModelRegistry | None = None
 ) -> Api:
     """Return an API that answers no requests, as other processes run the work that it accepts."""
-    nothing = Predictor({}, None, None, lambda: None, has_code=False)
     executor = Executor(spec, recorder, has_code=False)
-    return Api(spec, nothing, executor, models or ModelRegistry(spec), recorder)
+    return Api(spec, Predictor(has_code=False), executor, models or ModelRegistry(spec), recorder)
 
 
 def _predictor_factory(source: PredictorSource) -> PredictorFactory:
@@ -110,18 +119,59 @@ def _predictor_factory(source: PredictorSource) -> PredictorFactory:
 
 
 def _gate(api: Api, source: PredictorSource) -> Gate:
-    """Return the gate, with the project's own examples."""
+    """Return the gate that runs examples on each model version before it may serve."""
     path = examples_in(source.folder) if source.folder else None
     examples = read_examples(path, EXAMPLES) if path else []
     return Gate(partial(dry_run, api), examples, api.predictor().model is not None)
 
 
 def _project_digest(source: PredictorSource) -> ProjectDigest | None:
-    """Return what identifies this project in a record of refusals, or None to heed them all.
+    """Return the project's digest, by which a refused version gets another try if it changes.
 
-    A job's own config is no change to the project, so such a job heeds every refusal.
+    With None, every stored refusal holds. So it is for a job with its own config, which would
+    otherwise pass for a changed project.
     """
     options = source.options
     if options.state_dir is None or (source.job_spec and source.job_spec.get("config")):
         return None
     return digest_project(source.spec, source.folder, options.cache.root, options.state_dir)
+
+
+def model_options(
+    cache: DownloadCache, options: LoadOptions, threads: int, state_dir: Path | None
+) -> ModelOptions:
+    """Return the options for loading models in a process with no supervisor."""
+    return ModelOptions(
+        cache=cache,
+        threads=threads,
+        model_dir=options.model_dir,
+        state_dir=state_dir,
+        connect=None,
+        allow_pickle=options.allow_pickle,
+        owns_tf_serving=options.owns_tf_serving,
+    )
+
+
+def start_recorder(spec: ApiSpec, address: Address, stores: Stores, state_dir: Path) -> Recorder:
+    """Return a recorder that sends to statsd, and keeps the predicted classes in storage."""
+    logger.info("metrics go to statsd at %s:%d", *address)
+    classes = None
+    if spec.tracker and spec.tracker.model_type == "classification":
+        inside = spec.metrics.classes_folder.format(id=spec.id)
+        folder = urls.join(spec.state_root(state_dir), inside)
+        classes = ClassRegistry(stores.of(folder), folder, spec.tracker.max_classes)
+    statsd = StatsdWriter(address, spec.statsd.tag_sets, **asdict(spec.statsd.names))
+    return Recorder(statsd, MetricsClient(address), _tracker(spec), classes)
+
+
+def silent_recorder(spec: ApiSpec) -> Recorder:
+    """Return a recorder that sends and stores nothing, for an API that serves no callers."""
+    statsd = StatsdWriter(None, (), **asdict(spec.statsd.names))
+    return Recorder(statsd, MetricsClient(None), _tracker(spec), None)
+
+
+def _tracker(spec: ApiSpec) -> Tracker | None:
+    if spec.tracker is None:
+        return None
+    is_classifier = spec.tracker.model_type == "classification"
+    return Tracker(spec.tracker.key, is_classifier, spec.metrics.tracks_rows)

@@ -60,6 +60,7 @@ def export_variables(predictor: PredictorSpec) -> None:
 
 
 def _project_folder(code: CodeSpec, cache: DownloadCache, project_dir: Path | None) -> Path:
+    """Return the folder to run the project from: `project_dir` if possible, or where it lies."""
     if project_dir and _holds_project(project_dir, code, cache):
         logger.info("using the project that is in %s", project_dir)
         return project_dir

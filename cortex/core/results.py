@@ -44,49 +44,106 @@ _TRACKED = (PREDICT, PREDICT_STREAM)
 _END_OF_STREAM = object()
 
 
-class Activity:
-    """Records which request each thread is running, and since when, to detect stuck calls."""
+class ResultWriter:
+    """Tracks and serialises returned values, starts streams, and ends each request's leases."""
 
-    def __init__(self) -> None:
-        self._running: dict[int, tuple[float, str]] = {}  # each thread changes only its own entry
+    def __init__(
+        self,
+        spec: ApiSpec,
+        track: Callable[[object], Sequence[str] | Sequence[float]],
+        activity: "Activity",
+        background: "Background",
+    ) -> None:
+        self._timeout = spec.limits.timeout
+        self._track = track if spec.tracker else None
+        self._activity = activity
+        self._background = background
 
-    def run(self, context: RequestContext, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `work` in the request's context, and record it as running meanwhile."""
-        thread = get_ident()
-        self._running[thread] = monotonic(), context.id
-        try:
-            if context.scope is None:
-                return context.run(work, *arguments)
-            with context.scope():
-                return context.run(work, *arguments)
-        finally:
-            del self._running[thread]
+    def write(
+        self,
+        requests: Sequence[RequestContext],
+        values: Sequence[Any],
+        outcomes: Outcomes,
+        afterwards: Afterwards,
+    ) -> None:
+        """Add the outcome of each request of one call, given the values that it returned."""
+        first = requests[0]
+        seconds, version = monotonic() - first.since, _version_used(first)
+        for context, value in zip(requests, values, strict=True):
+            context.timings.predict = seconds
+            try:
+                outcomes.append((context, self._result(context, value, version, afterwards)))
+            except BaseException as error:  # a result's own code may call sys.exit
+                outcomes.append((context, self.fail(context, error)))
 
-    def __len__(self) -> int:
-        return len(self._running)
+    def fail(self, context: RequestContext, error: BaseException) -> BaseException:
+        """End a request's leases, which the error's traceback would keep, and return the error."""
+        context.timings.predict = context.timings.predict or monotonic() - context.since
+        context.end(has_failed=not isinstance(error, CallerGone | TooSlow))
+        return error
 
-    def running(self) -> dict[int, tuple[float, str]]:
-        """Return each running call's start and request id, by its thread."""
-        return self._running.copy()
+    def _result(
+        self, context: RequestContext, value: Any, version: str | None, afterwards: Afterwards
+    ) -> Result:
+        """Track and serialise one returned value, and schedule what has to follow its delivery."""
+        returned, timings = value, context.timings
+        if context.served is not None:
+            context.served.version = version
+        if type(value) is GeneratorType:
+            value = self._start_stream(context, value, afterwards)
+            timings.predict, version = monotonic() - context.since, _version_used(context)
+        started = monotonic()
+        if context.rollout_samples and context.deadline and started > context.deadline:
+            context.count(None)  # a failure for the rollout, as the caller has had a 504
+        if context.waited:
+            # Waiting for a model's batch counts as queueing. It is capped, as the waits of a call's
+            # several threads may overlap.
+            waited = min(context.waited, max(timings.predict - timings.model, 0))
+            timings.queue, timings.predict = timings.queue + waited, timings.predict - waited
+        if context.debug:
+            context.show("prediction", value)
+        is_stream = type(value) is Streamed
+        tracked: Sequence[str] | Sequence[float] = ()
+        if self._track and not is_stream and context.operation in _TRACKED:
+            tracked = self._track(value.value if type(value) is Native else value)
+        body_ends_leases = False
+        if type(value) is not dict and _is_starlette_response(value):
+            from cortex.core.predictor.async_code import read_response  # asyncio is heavy
 
+            value = read_response(value, context, self._background.add)
+            if body_ends_leases := not isinstance(value.body, bytes):
+                value = replace(value, body=_with_leases(value.body, context))
+        if context.serialise is not None:
+            value = context.serialise(value)
+        timings.encode = monotonic() - started
+        if has_post_predict := context.handler.after and context.is_live:
+            self._background.add(done := Future[None]())
+            after = partial(self._activity.run, context, _call_after, context, returned)
+            afterwards.append(partial(fulfil, done, after))
+        if not body_ends_leases:
+            if is_stream or has_post_predict:  # either may still use the models
+                afterwards.append(partial(context.end, timings.predict))
+            else:
+                context.end(timings.predict)
+        return Result(value, version, tracked)
 
-class Background:
-    """Counts work that goes on after its request is answered, so that a stop can wait for it."""
+    def _start_stream(
+        self, context: RequestContext, source: Generator[Any], afterwards: Afterwards
+    ) -> Streamed:
+        """Start a stream. It keeps this thread, as the predictor's state may be in use in it."""
+        if context.serialise and not context.serialise_chunk:
+            source.close()
+            raise UnknownOperation("the predictor streams its result, and this route cannot")
+        stream = ResultStream(source, context, self._activity, self._timeout)
+        chunks = stream.begin()
+        afterwards.append(partial(self._produce, context, stream))
+        if context.served is not None:
+            context.served.version = _version_used(context)
+        return Streamed(chunks)
 
-    def __init__(self) -> None:
-        self._pending: set[futures.Future[Any]] = set()  # each use is one step under the GIL
-
-    def add(self, future: futures.Future[Any]) -> None:
-        """Count the work until its future is done."""
-        self._pending.add(future)
-        future.add_done_callback(self._pending.discard)
-
-    def wait(self) -> None:
-        """Wait for the work that has been added so far."""
-        futures.wait(self._pending.copy())
-
-    def __len__(self) -> int:
-        return len(self._pending)
+    def _produce(self, context: RequestContext, stream: "ResultStream") -> None:
+        if failure := stream.produce():
+            self.fail(context, failure)
 
 
 class ResultStream:
@@ -96,7 +153,7 @@ class ResultStream:
         self,
         source: Generator[Any],
         context: RequestContext,
-        activity: Activity,
+        activity: "Activity",
         timeout: float | None,
     ) -> None:
         self._source = source
@@ -157,6 +214,7 @@ class ResultStream:
             log_failure(error, self._context.id)
 
     def _chunks(self, chunk: Any) -> Generator[Any]:
+        """Yield the first chunk and then the others. This and `_take` run on the sending thread."""
         try:
             while chunk is not _END_OF_STREAM:
                 yield chunk
@@ -180,107 +238,52 @@ class ResultStream:
         raise TimedOut("no further chunk within the time limit (limits.timeout)")
 
 
-class ResultWriter:
-    """Tracks and serialises returned values, starts streams, and ends each request's leases."""
+class Activity:
+    """Records which request each thread is running, and since when, to detect stuck calls."""
 
-    def __init__(
-        self,
-        spec: ApiSpec,
-        track: Callable[[object], Sequence[str] | Sequence[float]],
-        activity: Activity,
-        background: Background,
-    ) -> None:
-        self._timeout = spec.limits.timeout
-        self._track = track if spec.tracker else None
-        self._activity = activity
-        self._background = background
+    def __init__(self) -> None:
+        self._running: dict[int, tuple[float, str]] = {}  # each thread changes only its own entry
 
-    def write(
-        self,
-        requests: Sequence[RequestContext],
-        values: Sequence[Any],
-        outcomes: Outcomes,
-        afterwards: Afterwards,
-    ) -> None:
-        """Add the outcome of each request of one call, given the values that it returned."""
-        first = requests[0]
-        seconds, version = monotonic() - first.since, _version(first)
-        for context, value in zip(requests, values, strict=True):
-            context.timings.predict = seconds
-            try:
-                outcomes.append((context, self._result(context, value, version, afterwards)))
-            except BaseException as error:  # a result's own code may call sys.exit
-                outcomes.append((context, self.fail(context, error)))
+    def run(self, context: RequestContext, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `work` in the request's context, and record it as running meanwhile."""
+        thread = get_ident()
+        self._running[thread] = monotonic(), context.id
+        try:
+            if context.scope is None:
+                return context.run(work, *arguments)
+            with context.scope():
+                return context.run(work, *arguments)
+        finally:
+            del self._running[thread]
 
-    def fail(self, context: RequestContext, error: BaseException) -> BaseException:
-        """End a request's leases, which the error's traceback would keep, and return the error."""
-        context.timings.predict = context.timings.predict or monotonic() - context.since
-        context.end(has_failed=not isinstance(error, CallerGone | TooSlow))
-        return error
+    def __len__(self) -> int:
+        return len(self._running)
 
-    def _result(
-        self, context: RequestContext, value: Any, version: str | None, afterwards: Afterwards
-    ) -> Result:
-        """Track and serialise one returned value, and schedule what has to follow its delivery."""
-        returned, timings = value, context.timings
-        if context.served is not None:
-            context.served.version = version
-        if type(value) is GeneratorType:
-            value = self._stream(context, value, afterwards)
-            timings.predict, version = monotonic() - context.since, _version(context)
-        started = monotonic()
-        if context.rollout_samples and context.deadline and started > context.deadline:
-            context.count(None)  # its caller has had a 504
-        if context.waited:  # the waits of a call's several threads may overlap
-            waited = min(context.waited, max(timings.predict - timings.model, 0))
-            timings.queue, timings.predict = timings.queue + waited, timings.predict - waited
-        if context.debug:
-            context.show("prediction", value)
-        # The leases end now, unless a stream or `post_predict` may still use the models.
-        has_more, ends_itself = type(value) is Streamed, False
-        tracked: Sequence[str] | Sequence[float] = ()
-        if self._track and not has_more and context.operation in _TRACKED:
-            tracked = self._track(value.value if type(value) is Native else value)
-        if type(value) is not dict and _is_starlette_response(value):
-            from cortex.core.predictor.async_code import read_response  # asyncio is heavy
-
-            value = read_response(value, context, self._background.add)
-            if ends_itself := not isinstance(value.body, bytes):
-                value = replace(value, body=_in_context(value.body, context))
-        if context.serialise is not None:
-            value = context.serialise(value)
-        timings.encode = monotonic() - started
-        if context.handler.after and context.is_live:
-            self._background.add(done := Future[None]())
-            after = partial(self._activity.run, context, _call_after, context, returned)
-            afterwards.append(partial(fulfil, done, after))
-            has_more = True
-        if has_more and not ends_itself:
-            afterwards.append(partial(context.end, timings.predict))
-        elif not ends_itself:
-            context.end(timings.predict)
-        return Result(value, version, tracked)
-
-    def _stream(
-        self, context: RequestContext, source: Generator[Any], afterwards: Afterwards
-    ) -> Streamed:
-        """Start a stream. It keeps this thread, as the predictor's state may be in use in it."""
-        if context.serialise and not context.serialise_chunk:
-            source.close()
-            raise UnknownOperation("the predictor streams its result, and this route cannot")
-        stream = ResultStream(source, context, self._activity, self._timeout)
-        chunks = stream.begin()
-        afterwards.append(partial(self._produce, context, stream))
-        if context.served is not None:
-            context.served.version = _version(context)
-        return Streamed(chunks)
-
-    def _produce(self, context: RequestContext, stream: ResultStream) -> None:
-        if failure := stream.produce():
-            self.fail(context, failure)
+    def running(self) -> dict[int, tuple[float, str]]:
+        """Return each running call's start and request id, by its thread."""
+        return self._running.copy()
 
 
-def _version(context: RequestContext) -> str | None:
+class Background:
+    """Counts work that goes on after its request is answered, so that a stop can wait for it."""
+
+    def __init__(self) -> None:
+        self._pending: set[Future[Any]] = set()  # each use is one step under the GIL
+
+    def add(self, future: Future[Any]) -> None:
+        """Count the work until its future is done."""
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+
+    def wait(self) -> None:
+        """Wait for the work that has been added so far."""
+        futures.wait(self._pending.copy())
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+
+def _version_used(context: RequestContext) -> str | None:
     predictor = context.predictor
     return predictor.version or context.version_used(predictor.model, predictor.kept)
 
@@ -293,7 +296,7 @@ def _call_after(context: RequestContext, returned: Any) -> None:
         log_failure(error, context.id)
 
 
-def _in_context(body: Generator[bytes], context: RequestContext) -> Generator[bytes]:
+def _with_leases(body: Generator[bytes], context: RequestContext) -> Generator[bytes]:
     """Keep a request's models for a response that is streamed after its call has returned.
 
     The response's task starts with the first chunk, and takes the context from there.

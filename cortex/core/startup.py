@@ -33,7 +33,6 @@ from cortex.models.records import needs_durable_state
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
-    from cortex.models.loader import ModelOptions
 
 _REPORT_SECONDS = 30.0
 _INTERRUPT = signal.SIGUSR2
@@ -56,7 +55,7 @@ def start_api(
     `processes` share the machine's cores. `before_loading` is called as soon as NumPy may be
     imported. `connect` reaches the supervisor; without it this process polls for its own models.
     """
-    if job_spec is None:  # a job holds no rollout
+    if job_spec is None:  # a job runs no rollout
         _require_place_for_verdicts(spec, options)
     with LoadWatch(spec.limits.load_timeout).watching() as watch:
         if queue_only:
@@ -66,22 +65,21 @@ def start_api(
             watch.project_is_ready(project)
             threads = _limit_compute_threads(spec, processes)
 
-        from cortex.core.loading import api_without_predictor, load_api  # imports NumPy
-        from cortex.core.metrics import start_recorder
+        from cortex.core import loading  # imports NumPy
 
         if before_loading:
             before_loading()
         if options.log_config:
             apply_log_config(options.log_config)
         statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
-        recorder = start_recorder(spec, statsd, cache.stores, options.state_dir)
+        recorder = loading.start_recorder(spec, statsd, cache.stores, options.state_dir)
         if queue_only:
-            return api_without_predictor(spec, recorder)
-        settings = _model_options(cache, options, threads, options.state_dir)
+            return loading.api_without_predictor(spec, recorder)
+        settings = loading.model_options(cache, options, threads, options.state_dir)
         settings = replace(settings, connect=connect, is_job=job_spec is not None)
         # A BatchAPI's predictor would take an example for a batch, and act on it.
         is_gated = not spec.runs_only_in_jobs
-        return load_api(spec, project, recorder, settings, job_spec, is_gated=is_gated)
+        return loading.load_api(spec, project, recorder, settings, job_spec, is_gated=is_gated)
 
 
 @contextmanager
@@ -97,7 +95,7 @@ def open_api(
     """Load an API for this process's own use, and unload it afterwards. Raises StartError.
 
     It looks for no new versions, and leaves no metrics, captures or verdicts. With a `state_dir`,
-    it heeds the verdicts that a server has stored there. The predictor of an API that runs only in
+    it obeys the verdicts that a server has stored there. The predictor of an API that runs only in
     jobs is imported but not built.
     """
     models = spec.predictor.models and replace(spec.predictor.models, poll_interval=None)
@@ -109,15 +107,15 @@ def open_api(
             watch.project_is_ready(project)
             threads = _limit_compute_threads(spec, processes=1)
 
-            from cortex.core.loading import load_api  # imports NumPy
-            from cortex.core.metrics import silent_recorder
+            from cortex.core import loading  # imports NumPy
 
-            recorder = stack.enter_context(closing(silent_recorder(spec)))
-            settings = _model_options(cache, options, threads, state_dir)
+            recorder = stack.enter_context(closing(loading.silent_recorder(spec)))
+            settings = loading.model_options(cache, options, threads, state_dir)
             settings = replace(settings, is_thorough=is_thorough)
-            if spec.runs_only_in_jobs:  # it loads no model, so this only spares it TensorFlow
+            # Such an API loads no model here, so this only saves importing TensorFlow.
+            if spec.runs_only_in_jobs:
                 settings = replace(settings, owns_tf_serving=True)
-            api = load_api(spec, project, recorder, settings, is_gated=is_gated)
+            api = loading.load_api(spec, project, recorder, settings, is_gated=is_gated)
             stack.callback(api.close)
             stack.callback(api.executor.close)
         yield api
@@ -133,23 +131,8 @@ def _limit_compute_threads(spec: ApiSpec, processes: int) -> int:
     return threads
 
 
-def _model_options(
-    cache: DownloadCache, options: LoadOptions, threads: int, state_dir: Path | None
-) -> "ModelOptions":
-    from cortex.models.loader import ModelOptions  # imports NumPy
-
-    return ModelOptions(
-        cache=cache,
-        threads=threads,
-        model_dir=options.model_dir,
-        state_dir=state_dir,
-        connect=None,
-        allow_pickle=options.allow_pickle,
-        owns_tf_serving=options.owns_tf_serving,
-    )
-
-
 def _require_place_for_verdicts(spec: ApiSpec, options: RunOptions) -> None:
+    """Raise SpecError if a rollout's verdicts would be lost with the machine or container."""
     is_named = options.variables.get(STATE_DIR_VARIABLE, "") not in ("", CONTAINER_STATE_DIR)
     if needs_durable_state(spec) and not (spec.metadata_root or is_named):
         raise SpecError(
@@ -228,13 +211,15 @@ class LoadWatch:
     def _place(self) -> str:
         """Name the project's innermost running line, or else that of the watched thread."""
         frames = sys._current_frames()
-        ours = (x.ident for x in threading.enumerate() if x.name.startswith("cortex-"))
-        stacks = [traceback.extract_stack(frames[x]) for x in (self._thread, *ours) if x in frames]
-        own = [
+        our_threads = (x.ident for x in threading.enumerate() if x.name.startswith("cortex-"))
+        stacks = [
+            traceback.extract_stack(frames[x]) for x in (self._thread, *our_threads) if x in frames
+        ]
+        in_project = [
             line
             for stack in stacks
             for line in stack
             if line.filename.startswith(f"{self._folder}/") and "-packages/" not in line.filename
         ]
-        line = (own or stacks[0])[-1]
+        line = (in_project or stacks[0])[-1]
         return f"at {line.filename}:{line.lineno} in {line.name}"

@@ -1,19 +1,13 @@
 """Reports a job's spec, status and failed rows. Each function raises StorageError."""
 
 from collections.abc import Iterator
-from datetime import datetime, timezone
 from typing import Any
 
 from cortex.jobs.state.jobs import Job, Round
 from cortex.jobs.state.records import PinnedModels
 from cortex.jobs.state.results import errors_in, part_name
+from cortex.lib.log import timestamp
 from cortex.lib.wording import one_line, redact
-
-
-def timestamp(seconds: float) -> str:
-    """Format a time since 1970 as ISO 8601 in UTC, with milliseconds."""
-    time = datetime.fromtimestamp(seconds, timezone.utc)
-    return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def job_spec(round: Round) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Inconclusive(ModelError, TemporaryError):
 
 
 class Refused(ModelError):
-    """A version has failed the gate, and stays out until its files or the project change."""
+    """A version has failed its checks, and stays out until its files or the project change."""
 
 
 class FailedExamples(Refused):
@@ -165,7 +165,7 @@ class Unauthorised(_FixedStatus):
 
 
 class Forbidden(_FixedStatus):
-    """No key would let the request in."""
+    """The request is not allowed, whatever key it has."""
 
     status = 403
 

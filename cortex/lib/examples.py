@@ -21,12 +21,13 @@ from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.wording import quote, suggest
 
 EXAMPLES = "examples.jsonl"
+CAPTURE_FILE_SUFFIX = r"-\d{8}T\d{6}\.\d{3}Z-[0-9a-f]{8}\.jsonl"  # after the API's name
 FORMAT_VERSION = 1
 TOLERANCE = 1e-5
 MASKED = "[masked]"
 INLINE = "data:;base64,"  # a `file` that is in the line itself
 JSON = "application/json"
-MAX_EXAMPLES, MAX_BYTES = 10_000, 256 * 1024**2  # of one gate's file, with the files that it names
+MAX_EXAMPLES, MAX_BYTES = 10_000, 256 * 1024**2  # of one file, with the files that it names
 MAX_LINE = 64 * 1024**2
 MAX_OFFERED_BYTES = 4096  # of a line whose request is shown to callers as an example
 
@@ -59,7 +60,7 @@ class ExampleResult(Struct, frozen=True):
     problem: str | None = None
     is_inconclusive: bool = False  # it failed for lack of room or time, or in an outage
     version: str | None = None
-    models: frozenset[str] = frozenset()  # that it asked for, of those whose versions are gated
+    models: frozenset[str] = frozenset()  # the models with versions that the predictor asked for
     keys: frozenset[str] = frozenset()  # of the revisions that it used
 
 
@@ -195,7 +196,7 @@ def _example(fields: dict[str, Any], place: str, folder: Path | None) -> Example
         if not isinstance(fields[key], str):
             raise wrong(key, "text")
     if "file" in fields:
-        body, kind = _file(fields["file"], place, folder), "application/octet-stream"
+        body, kind = _read_body(fields["file"], place, folder), "application/octet-stream"
     else:
         body, kind = json.dumps(fields["request"]).encode(), JSON
         if isinstance(fields["request"], str) and "json" not in fields.get("content_type", JSON):
@@ -211,7 +212,7 @@ def _example(fields: dict[str, Any], place: str, folder: Path | None) -> Example
     )
 
 
-def _file(name: str, place: str, folder: Path | None) -> bytes:
+def _read_body(name: str, place: str, folder: Path | None) -> bytes:
     try:
         if name.startswith(INLINE):
             return base64.b64decode(name.removeprefix(INLINE), validate=True)
@@ -233,10 +234,10 @@ def differences(example: Example, result: ExampleResult) -> Iterator[Difference]
         remark = f" ({result.problem})" if result.problem else ""
         yield Difference(("status",), example.status or 200, result.status, remark)
     elif example.has_response and is_success:
-        yield from _walk(example.response, result.value, example.tolerance)
+        yield from _compare(example.response, result.value, example.tolerance)
 
 
-def _walk(expected: Any, got: Any, tolerance: float) -> Iterator[Difference]:
+def _compare(expected: Any, got: Any, tolerance: float) -> Iterator[Difference]:
     """Compare two JSON values without recursion, as JSON may be deeper than Python's stack."""
     stack: list[tuple[tuple[str | int, ...], Any, Any]] = [(("response",), expected, got)]
     while stack:
@@ -249,13 +250,14 @@ def _walk(expected: Any, got: Any, tolerance: float) -> Iterator[Difference]:
                 yield Difference(path, one, other, f" ({len(other)} items, not {len(one)})")
             else:
                 stack += [((*path, at), one[at], other[at]) for at in reversed(range(len(one)))]
-        elif not _agree(one, other, tolerance):
+        elif not _are_equal(one, other, tolerance):
             texts = [normalize("NFC", x) for x in (one, other) if isinstance(x, str)]
             look_alike = len(texts) == 2 and texts[0] == texts[1]
-            yield Difference(path, one, other, " (its accents are encoded otherwise)" * look_alike)
+            remark = " (its accents are encoded otherwise)" if look_alike else ""
+            yield Difference(path, one, other, remark)
 
 
-def _agree(expected: Any, got: Any, tolerance: float) -> bool:
+def _are_equal(expected: Any, got: Any, tolerance: float) -> bool:
     if expected == MASKED and got is not _ABSENT:
         return True
     if (distance := _distance(expected, got)) is not None:

@@ -42,16 +42,16 @@ def configure_logging(
     """Set up this process's log. `worker` is its number, if it is one of several."""
     layout = "%(asctime)s %(levelname)s " + ("" if worker is None else f"worker {worker}: ")
     text = _TextFormatter(layout + "%(message)s", "%Y-%m-%d %H:%M:%S")
-    handler, warnings = _DroppingHandler(sys.stderr), _DroppingHandler(sys.stderr)
-    for each in (handler, warnings):
+    handler, last_resort = _DroppingHandler(sys.stderr), _DroppingHandler(sys.stderr)
+    for each in (handler, last_resort):
         each.setFormatter(_JsonLineFormatter(worker) if as_json else text)
     logging.captureWarnings(as_json)
     for ours in (logger, *map(logging.getLogger, ("waitress", "py.warnings"))):
         ours.handlers = [handler]
         ours.propagate = False
     # For other loggers. A handler on the root would make the user's basicConfig do nothing.
-    warnings.setLevel(logging.WARNING)
-    logging.lastResort = warnings
+    last_resort.setLevel(logging.WARNING)
+    logging.lastResort = last_resort
     logger.setLevel(logging.INFO)
     debug_logger.setLevel(logging.INFO)
     access_logger.setLevel(logging.INFO if access else logging.WARNING)
@@ -90,6 +90,12 @@ def cx_logger() -> logging.Logger:
     return predictor_logger(
         "text", _CortexFormatter("%(asctime)s:cortex:%(levelname)s:%(message)s")
     )
+
+
+def timestamp(seconds: float) -> str:
+    """Format a time since 1970 as ISO 8601 in UTC, with milliseconds."""
+    utc = datetime.fromtimestamp(seconds, timezone.utc)
+    return utc.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def escape(text: str) -> str:
@@ -189,11 +195,10 @@ class _JsonLineFormatter(logging.Formatter):
         self._worker = {} if worker is None else {"worker": worker}
 
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, timezone.utc)
         message = super().format(record)
         request = getattr(record, "request_id", None) or REQUEST_ID.get()
         line = {
-            "time": time.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "time": timestamp(record.created),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": message.removeprefix(f"[{request}] "),

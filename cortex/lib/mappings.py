@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 V = TypeVar("V")
 
 
-class MultiValues(Mapping[str, V], Generic[V]):
+class MultiValues(Mapping[str, V]):
     """Holds a query or a form, whose keys may repeat. `[]` and `get` give the last value."""
 
     def __init__(self, items: Iterable[tuple[str, V]] = ()) -> None:

@@ -95,9 +95,7 @@ class Reporter:
         status = request.reply.status
         is_about_server = status in (499, 503, 504) or (status == 404 and request.version)
         if self._capture and not is_about_server and self._capture.is_drawn():
-            from cortex.core.dry_run import exchange  # it imports NumPy
-
-            self._capture.add(exchange(request))
+            self._capture.add(request)
 
     def _report(self, request: HttpRequest, outcome: Outcome) -> None:
         if request.is_admitted:

@@ -41,6 +41,7 @@ class WsgiMiddleware:
     """Puts the dispatcher's keys, limits and metrics around the Flask app, which is `app`.
 
     `local` is the access for a server that listens only on loopback, and `public` for any other.
+    It is also the dispatcher's `Host`, with `record`, `why_not_ready` and `scrape`.
     """
 
     def __init__(self, api: Api, public: Access, local: Access) -> None:
@@ -59,8 +60,8 @@ class WsgiMiddleware:
         return None if self._api.ready else TF_SERVING_DOWN
 
     def scrape(self) -> bytes:
-        figures = process_metrics(self._api, self._dispatcher.admission)
-        self._metrics.update(self._pid, 0, figures)
+        snapshot = process_metrics(self._api, self._dispatcher.admission)
+        self._metrics.update(self._pid, 0, snapshot)
         return self._metrics.text({})
 
     def close(self) -> None:
@@ -134,6 +135,7 @@ def _is_on_loopback(environ: Mapping[str, Any]) -> bool:
 
 @lru_cache(maxsize=64)
 def _is_public(port: str) -> bool:
+    """Tell whether anything listens on this port at an address other than loopback."""
     addresses = listening_addresses(int(port)) if port.isdecimal() else []
     return not all(map(_is_loopback, addresses))
 

@@ -33,7 +33,7 @@ MODELS.single, MODELS.models["m"] = "m", NineAndTen()
 
 def api_of(run, has_code=True):
     handler = Handler(lambda context: context.id, run)
-    predictor = Predictor({PREDICT: handler}, "m", None, None, has_code)
+    predictor = Predictor(handlers={PREDICT: handler}, model="m", has_code=has_code)
     spec = SimpleNamespace(
         name="m",
         batching=None,

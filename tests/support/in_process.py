@@ -3,8 +3,7 @@
 from contextlib import closing, contextmanager
 
 from cortex.config.target import load_spec
-from cortex.core.loading import load_api
-from cortex.core.metrics import start_recorder
+from cortex.core.loading import load_api, start_recorder
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.models.loader import ModelOptions

@@ -65,7 +65,7 @@ class PayloadType(Protocol):
         """Check the payload, before its request is queued."""
 
     def finish(self, read: Any) -> Any:
-        """Complete the payload as its call begins: the part that takes too much memory to queue.
+        """Complete the payload as its call begins, if it would take too much memory in the queue.
 
         It may be called again with its own result.
         """
@@ -79,9 +79,9 @@ def read_annotations(method: Callable[..., Any], place: str, *, takes_lists: boo
     payload = _annotation_of(method, "payloads", place) or _annotation_of(method, "payload", place)
     result = _annotation_of(method, "return", None)
     if takes_lists:
-        return Annotations(_item(payload), _item(result))
+        return Annotations(_item_type(payload), _item_type(result))
     if typing.get_origin(result) in _STREAMS:
-        return Annotations(payload, _item(result), is_stream=True)
+        return Annotations(payload, _item_type(result), is_stream=True)
     return Annotations(payload, result, is_stream=_yields(inspect.unwrap(method)))
 
 
@@ -99,7 +99,7 @@ def _annotation_of(method: Callable[..., Any], name: str, place: str | None) -> 
         return None
 
 
-def _item(annotation: Any) -> Any:
+def _item_type(annotation: Any) -> Any:
     return next(iter(typing.get_args(unwrap(annotation))), None)
 
 
@@ -163,6 +163,7 @@ def _is_pydantic_model(cls: Any) -> bool:
 
 
 def _nested_types(annotation: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield an annotation and all inside it: arguments, and dataclasses' fields and defaults."""
     yield annotation
     inner = list(typing.get_args(annotation))
     if dataclasses.is_dataclass(annotation) and isinstance(annotation, type):
@@ -180,20 +181,20 @@ def declared_signature(
 ) -> DeclaredSignature:
     """Return a predictor's tensor signature: from the spec, or else from its annotations."""
     annotations = annotations or Annotations()
-    given, takes = spec.signature, annotations.payload
-    gives = None if annotations.is_stream else annotations.result
-    inputs, form = given.inputs if given else (), None
-    if not inputs and (inputs := _fields(takes, UNNAMED_INPUT)):
-        form = _payload_builder(
-            inputs, typing.is_typeddict(_without_metadata(takes)), spec.missing_values == "nan"
+    given, payload = spec.signature, annotations.payload
+    result = None if annotations.is_stream else annotations.result
+    inputs, build_payload = given.inputs if given else (), None
+    if not inputs and (inputs := _tensor_fields(payload, UNNAMED_INPUT)):
+        build_payload = _payload_builder(
+            inputs, typing.is_typeddict(_without_metadata(payload)), spec.missing_values == "nan"
         )
-    outputs = (given and given.outputs) or _fields(gives, DEFAULT_OUTPUT)
+    outputs = (given and given.outputs) or _tensor_fields(result, DEFAULT_OUTPUT)
     signature = Signature(
         tuple(declared_field(x.name, x.type, x.shape) for x in inputs),
         tuple(declared_field(x.name, x.type, x.shape) for x in outputs),
     )
     missing = spec.missing_values if isinstance(spec.missing_values, str) else "refuse"
-    return DeclaredSignature(signature, missing, form)
+    return DeclaredSignature(signature, missing, build_payload)
 
 
 def _payload_builder(
@@ -207,8 +208,9 @@ def _payload_builder(
     def build(arrays: Mapping[str, Array]) -> Any:
         for name in (x.name for x in inputs if x.type == "float64" and x.shape is not None):
             array = arrays[name]
-            for number in array[np.isinf(array) if allows_nan else ~np.isfinite(array)][:1]:
-                raise ConversionError(non_finite_problem(number)).in_input(name)
+            refused = array[np.isinf(array) if allows_nan else ~np.isfinite(array)]
+            if refused.size:
+                raise ConversionError(non_finite_problem(refused[0])).in_input(name)
         values = {
             x.name: arrays[x.name] if x.shape is None else arrays[x.name].tolist() for x in inputs
         }
@@ -217,7 +219,7 @@ def _payload_builder(
     return build
 
 
-def _fields(annotation: Any, unnamed: str) -> tuple[FieldSpec, ...]:
+def _tensor_fields(annotation: Any, unnamed: str) -> tuple[FieldSpec, ...]:
     """Return the tensors that an annotation describes, or none if any part is not a tensor."""
     members = {unnamed: (annotation := _without_metadata(annotation))}
     if typing.is_typeddict(annotation):
@@ -225,11 +227,12 @@ def _fields(annotation: Any, unnamed: str) -> tuple[FieldSpec, ...]:
             members = {} if annotation.__optional_keys__ else typing.get_type_hints(annotation)
         except Exception:
             return ()
-    fields = [_field(name, each) for name, each in members.items()]
+    fields = [_tensor_field(name, each) for name, each in members.items()]
     return () if None in fields else tuple(filter(None, fields))
 
 
-def _field(name: str, annotation: Any) -> FieldSpec | None:
+def _tensor_field(name: str, annotation: Any) -> FieldSpec | None:
+    """Return the tensor for a scalar type, nested lists of one, or an `NDArray`. Else None."""
     rank = 0
     while typing.get_origin(annotation) is list and typing.get_args(annotation):
         annotation, rank = _without_metadata(typing.get_args(annotation)[0]), rank + 1

@@ -19,7 +19,7 @@ from cortex.lib.wording import listing, quote
 
 # Not all that Pillow reads: it would run Ghostscript for EPS.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_HOW = "send a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF: raw, as an upload, or in base64"
+_ADVICE = "send a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF: raw, as an upload, or in base64"
 _PREFIX = re.compile(rb"(\xef\xbb\xbf)?\s*(data:[^,]{0,100};base64,)?", re.IGNORECASE)
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_\s-]+[=\s]*")
 _URLSAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
@@ -45,7 +45,7 @@ class ImagePayload:
             value = _single_value(body.payload())
             given = value.encode(errors="replace") if isinstance(value, str) else value
             if not isinstance(given, bytes) or (data := self._image_in(given)) is None:
-                raise InputError(f"expected an image, got {quote(value)}; {_HOW}")
+                raise InputError(f"expected an image, got {quote(value)}; {_ADVICE}")
         return data
 
     def finish(self, read: Any) -> Image.Image:
@@ -62,8 +62,8 @@ class ImagePayload:
             elif "transparency" in image.info or image.mode in ("RGBA", "LA", "PA"):
                 # Without its alpha, a black drawing on a clear canvas would be black all over.
                 image = image if image.mode == "RGBA" else image.convert("RGBA")
-                (page := Image.new("RGB", image.size, "white")).paste(image, mask=image)
-                return page
+                (background := Image.new("RGB", image.size, "white")).paste(image, mask=image)
+                return background
             return image.convert("RGB")
 
     def example(self) -> object | None:
@@ -115,6 +115,7 @@ class ImagePayload:
 
 
 def _is_base64(data: bytes, start: int) -> bool:
+    """Tell whether the rest of the data is base64. `fullmatch` would backtrack if it is not."""
     match = _BASE64.match(data, start)
     return match is not None and match.end() == len(data)
 
@@ -130,12 +131,12 @@ def _single_value(payload: Any) -> Any:
         elif isinstance(payload, Mapping):
             values = [payload["image"]] if "image" in payload else list(payload.values())
         elif isinstance(payload, np.ndarray) and payload.dtype.kind in "biuf":
-            raise InputError(f"expected an image's file, and not an array of numbers; {_HOW}")
+            raise InputError(f"expected an image's file, and not an array of numbers; {_ADVICE}")
         elif isinstance(payload, np.ndarray | list):
             values = payload if isinstance(payload, list) else payload.ravel().tolist()
         else:
             return payload
         if len(values) != 1:
             got = listing(payload) if isinstance(payload, Mapping) else "a list"
-            raise InputError(f"expected one image, got {len(values)} values ({got}); {_HOW}")
+            raise InputError(f"expected one image, got {len(values)} values ({got}); {_ADVICE}")
         payload = values[0]

@@ -47,7 +47,7 @@ class RecordPayload:
         self._place = f"{place}: checking the payload"
         self._schema = schema = schema_of(annotation) or Schema({})
         self._takes_rows, self.columns = schema.is_list(), schema.columns()
-        self._lists = {name for name, x in self.columns.items() if x.types & {"array", "any"}}
+        self._list_fields = {name for name, x in self.columns.items() if x.types & {"array", "any"}}
         try:
             self._validate = _validator(annotation, self.columns)
         except Exception as error:
@@ -55,7 +55,7 @@ class RecordPayload:
             raise UserCodeError(problem) from None
 
     def read(self, body: Body) -> Any:
-        return self._checked(self._as_json(body.payload()))
+        return self._validated(self._as_json(body.payload()))
 
     def finish(self, read: Any) -> Any:
         return read
@@ -64,14 +64,14 @@ class RecordPayload:
         with suppress(HTTPError, TypeError, ValueError):
             text = json.dumps(sample_value(self._schema, self._schema.root))
             if text.count(",") < MAX_EXAMPLE_VALUES:
-                self._checked(json.loads(text))
+                self._validated(json.loads(text))
                 return json.loads(text)  # type: ignore[no-any-return]
         return None
 
-    def _checked(self, value: Any) -> Any:
+    def _validated(self, value: Any) -> Any:
         try:
-            made = self._validate(value)
-            found = _find_non_finite(made, value, allows_nan=self._allows_nan)
+            typed = self._validate(value)
+            found = _find_non_finite(typed, value, allows_nan=self._allows_nan)
         except HTTPError:
             raise
         except RecursionError:
@@ -80,30 +80,32 @@ class RecordPayload:
             raise PredictorError(self._place, error) from None
         if found:
             raise InputError(_field_error(_path(found[0]), non_finite_problem(found[1])))
-        return made
+        return typed
 
     def _as_json(self, payload: Any) -> Any:
         """Convert a form, or a protocol's tensors, to the values that JSON would have given."""
         if type(payload) is MultiValues:
-            return {name: self._field(name, _form_values(payload, name)) for name in payload}
+            return {name: self._form_field(name, _form_values(payload, name)) for name in payload}
         if isinstance(payload, np.ndarray):
             return payload.tolist()
         if type(payload) is not dict or not isinstance(next(iter(payload.values()), 0), np.ndarray):
             return payload
         if not self._takes_rows:
-            return {name: self._cell(name, array) for name, array in payload.items()}
+            return {name: self._tensor_field(name, array) for name, array in payload.items()}
         if len(counts := {x.shape[:1] for x in payload.values()}) > 1 or () in counts:
             raise InputError("the inputs are columns, and must all have the same number of rows")
         return [
-            {name: self._cell(name, array[row, ...]) for name, array in payload.items()}
+            {name: self._tensor_field(name, array[row, ...]) for name, array in payload.items()}
             for row in range(*counts.pop())
         ]
 
-    def _cell(self, name: str, array: Any) -> Any:
-        return array.item() if array.size == 1 and name not in self._lists else array.tolist()
+    def _tensor_field(self, name: str, array: Any) -> Any:
+        """Return a tensor's values. One element is a scalar, unless the field is a list."""
+        return array.item() if array.size == 1 and name not in self._list_fields else array.tolist()
 
-    def _field(self, name: str, values: list[Any]) -> Any:
-        if len(values) != 1 or name in self._lists:
+    def _form_field(self, name: str, values: list[Any]) -> Any:
+        """Return a form's values for one field. A blank is None, unless the field takes text."""
+        if len(values) != 1 or name in self._list_fields:
             return values
         is_blank = values == [""] and name in self.columns
         return None if is_blank and "string" not in self.columns[name].types else values[0]
@@ -132,17 +134,17 @@ def _no_json_form(cls: Any) -> dict[str, Any]:
 
 def _validate_msgspec(annotation: Any, columns: Mapping[str, Column], value: Any) -> Any:
     try:
-        made = msgspec.convert(value, annotation, strict=False)
+        typed = msgspec.convert(value, annotation, strict=False)
     except msgspec.ValidationError as error:
         match = _MSGSPEC_PLACE.fullmatch(str(error))
         problem, field = match.groups() if match else (str(error), "")
         if missing := _MSGSPEC_MISSING.fullmatch(problem):
             problem, field = "it is required", f"{field}.{missing[1]}".lstrip(".")
         if problem.startswith("Invalid enum") and (column := columns.get(field.split("].")[-1])):
-            problem += f"; expected one of {listing(column.choices)}" * bool(column.choices)
+            problem += f"; expected one of {listing(column.choices)}" if column.choices else ""
         raise InputError(_field_error(field, problem.replace("`", ""))) from None
-    _order_fields((made,))
-    return made
+    _order_fields((typed,))
+    return typed
 
 
 def _order_fields(values: Collection[Any]) -> None:
@@ -182,8 +184,9 @@ def _validate_pydantic(validate: Callable[[Any], Any], failure: Any, value: Any)
     except failure as error:
         found: Sequence[Mapping[str, Any]] = error.errors()
         problems = [_field_error(_path(each["loc"]), each["msg"]) for each in found[:_MAX_PROBLEMS]]
-        more = [f"and {len(found) - _MAX_PROBLEMS:,} more"] * (len(found) > _MAX_PROBLEMS)
-        raise InputError("; ".join(problems + more)) from None
+        if len(found) > _MAX_PROBLEMS:
+            problems.append(f"and {len(found) - _MAX_PROBLEMS:,} more")
+        raise InputError("; ".join(problems)) from None
 
 
 def _path(steps: Sequence[object]) -> str:
@@ -197,10 +200,10 @@ def _field_error(field: str, problem: str) -> str:
     return f"{f'field {quote(field)}' if field else 'the payload'}: {problem}"
 
 
-def _find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, float] | None:
+def _find_non_finite(typed: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, float] | None:
     """Return where the caller put a number that is not finite, and that number, or None.
 
-    `made` is the typed payload that was made from `sent`, which is plain JSON.
+    `typed` is the payload that was made from `sent`, which is plain JSON.
     """
     try:  # A flat record of finite numbers, the commonest payload, needs no search.
         if type(sent) is dict and math.isfinite(sum(sent.values())):
@@ -211,16 +214,17 @@ def _find_non_finite(made: Any, sent: Any, *, allows_nan: bool) -> tuple[Steps, 
     def is_refused(value: object) -> bool:
         if isinstance(value, Decimal):
             return value.is_infinite() or (value.is_nan() and not allows_nan)
-        is_odd = isinstance(value, float) and not math.isfinite(value)
-        return is_odd and not (allows_nan and value != value)
+        is_non_finite = isinstance(value, float) and not math.isfinite(value)
+        return is_non_finite and not (allows_nan and value != value)
 
-    # The predictor's own validators may make such numbers, for instance of a null.
-    cleared: set[int] = set()
-    for steps, number in _find(made, is_refused):
-        if id(source := _source_of(sent, steps)) not in cleared:
+    # A number is refused only if the JSON has one there too. The predictor's own validators are
+    # free to make one, for instance from a null.
+    checked: set[int] = set()
+    for steps, number in _find(typed, is_refused):
+        if id(source := _source_of(sent, steps)) not in checked:
             if next(_find(source, _reads_as_non_finite), None):
                 return steps, number
-            cleared.add(id(source))
+            checked.add(id(source))
     return None
 
 

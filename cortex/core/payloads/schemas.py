@@ -14,9 +14,15 @@ from cortex.lib.tensor.signature import MapType, SequenceType, Shape, TensorType
 Json = dict[str, Any]
 COMPONENTS = "#/components/schemas/"
 
-_CELLS = {"f": "number", "i": "integer", "u": "integer", "b": "boolean", "O": "string"}
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
-_FORMATS = {
+_JSON_TYPE_BY_DTYPE_KIND = {
+    "f": "number",
+    "i": "integer",
+    "u": "integer",
+    "b": "boolean",
+    "O": "string",
+}
+_JSON_TYPE_BY_CLASS = {str: "string", bool: "boolean", int: "integer", float: "number"}
+_SAMPLE_BY_FORMAT = {
     "date": "2024-01-31",
     "date-time": "2024-01-31T12:00:00Z",
     "time": "12:00:00",
@@ -42,30 +48,36 @@ class Schema(Struct, frozen=True):
             node = self.named[node["$ref"].removeprefix(COMPONENTS)] | own
         return node
 
-    def forms(self, node: Json) -> list[Json]:
+    def alternatives(self, node: Json) -> list[Json]:
         """Return the alternatives that a node allows, other than null."""
         node = self.resolved(node)
         if choices := node.get("anyOf") or node.get("oneOf") or node.get("allOf"):
-            return [form for each in choices for form in self.forms(each)]
+            return [form for each in choices for form in self.alternatives(each)]
         return [] if node.get("type") == "null" else [node]
 
     def is_list(self) -> bool:
         """Tell whether every value that fits is a list."""
-        return {each.get("type") for each in self.forms(self.root)} == {"array"}
+        return {each.get("type") for each in self.alternatives(self.root)} == {"array"}
 
     def columns(self) -> dict[str, Column]:
         """Return the fields of a record, or of each record in a list."""
-        records = self.forms(self.root)
+        records = self.alternatives(self.root)
         if self.is_list():
             items = (each.get("items") for each in records)
-            records = [x for each in items if isinstance(each, dict) for x in self.forms(each)]
+            records = [
+                x for each in items if isinstance(each, dict) for x in self.alternatives(each)
+            ]
         found: dict[str, Column] = {}
         for name, field in (x for each in records for x in each.get("properties", {}).items()):
             column = found.setdefault(name, Column())
-            for form in self.forms(field):
+            for form in self.alternatives(field):
                 choices = [x for x in form.get("enum", [form.get("const")]) if x is not None]
                 column.choices += choices
-                kinds = form.get("type") or [_TYPES.get(type(x), "any") for x in choices] or "any"
+                kinds = (
+                    form.get("type")
+                    or [_JSON_TYPE_BY_CLASS.get(type(x), "any") for x in choices]
+                    or "any"
+                )
                 column.types |= {kinds} if isinstance(kinds, str) else set(kinds)
         return found
 
@@ -75,9 +87,11 @@ def schema_of(annotation: Any, *, is_result: bool = False, prefix: str = "") -> 
     template = COMPONENTS + prefix
     try:
         if is_pydantic_1(annotation):
-            from pydantic.v1 import schema_of as write  # optional
+            from pydantic import v1  # optional
 
-            root = write(annotation, by_alias=not is_result, ref_template=template + "{model}")
+            root = v1.schema_of(
+                annotation, by_alias=not is_result, ref_template=template + "{model}"
+            )
             named = root.pop("definitions", {})
         elif needs_pydantic(annotation):
             from pydantic import TypeAdapter  # optional
@@ -90,14 +104,14 @@ def schema_of(annotation: Any, *, is_result: bool = False, prefix: str = "") -> 
             named = root.pop("$defs", {})
         else:
             (root,), named = msgspec.json.schema_components(
-                [annotation], schema_hook=_of_array, ref_template=template + "{name}"
+                [annotation], schema_hook=_array_schema, ref_template=template + "{name}"
             )
     except Exception:  # each library has errors of its own, and may run the user's hooks
         return None
     return Schema(root, {prefix + name: each for name, each in named.items()})
 
 
-def _of_array(cls: Any) -> Json:
+def _array_schema(cls: Any) -> Json:
     if (typing.get_origin(cls) or cls) is not np.ndarray:
         raise NotImplementedError
     return {"type": "array"}
@@ -108,12 +122,12 @@ def value_schema(kind: ValueType, *, is_result: bool = False) -> Json:
     if isinstance(kind, SequenceType):
         return {"type": "array", "items": value_schema(kind.item, is_result=is_result)}
     if isinstance(kind, MapType):
-        return {"type": "object", "additionalProperties": _cell(kind.value, is_result)}
+        return {"type": "object", "additionalProperties": _element_schema(kind.value, is_result)}
     if not isinstance(kind, TensorType):
         return {}
     if kind.shape is None:
         return {"description": f"{kind.name}, of any shape"}
-    return _nested(_cell(kind, is_result), kind.shape)
+    return _nested(_element_schema(kind, is_result), kind.shape)
 
 
 def row_schema(kind: ValueType, *, is_result: bool = False) -> Json:
@@ -122,23 +136,23 @@ def row_schema(kind: ValueType, *, is_result: bool = False) -> Json:
         return value_schema(kind.item, is_result=is_result)
     if not isinstance(kind, TensorType) or not kind.shape:
         return value_schema(kind, is_result=is_result)
-    cell, rest = _cell(kind, is_result), kind.shape[1:]
+    element, rest = _element_schema(kind, is_result), kind.shape[1:]
     if any(isinstance(size, int) and size != 1 for size in rest):
-        return _nested(cell, rest)
-    return {"anyOf": [cell, _nested(cell, rest)]} if rest else cell
+        return _nested(element, rest)
+    return {"anyOf": [element, _nested(element, rest)]} if rest else element
 
 
-def _cell(kind: TensorType, is_result: bool) -> Json:
-    if (name := _CELLS.get(kind.dtype.kind)) is None:
+def _element_schema(kind: TensorType, is_result: bool) -> Json:
+    if (name := _JSON_TYPE_BY_DTYPE_KIND.get(kind.dtype.kind)) is None:
         return {"type": ["string", "object"], "description": 'Text, or {"b64": ...}'}
     return {"type": [name, "null"] if is_result and name == "number" else name}
 
 
-def _nested(cell: Json, shape: Shape) -> Json:
+def _nested(element: Json, shape: Shape) -> Json:
     for size in reversed(shape):
         bounds = {"minItems": size, "maxItems": size} if isinstance(size, int) else {}
-        cell = {"type": "array", "items": cell, **bounds}
-    return cell
+        element = {"type": "array", "items": element, **bounds}
+    return element
 
 
 def sample_value(schema: Schema, node: Json, depth: int = 0) -> Any:
@@ -146,14 +160,14 @@ def sample_value(schema: Schema, node: Json, depth: int = 0) -> Any:
 
     It may break a rule of the schema, such as a pattern.
     """
-    for each in (schema.resolved(node), *schema.forms(node)[:1]):
+    for each in (schema.resolved(node), *schema.alternatives(node)[:1]):
         if given := each.get("examples") or [each[x] for x in ("example", "const") if x in each]:
             return given[0]
         if each.get("default") is not None:
             return each["default"]
-    if depth > _MAX_DEPTH or not (forms := schema.forms(node)):
+    if depth > _MAX_DEPTH or not (alternatives := schema.alternatives(node)):
         return None
-    node, kind = forms[0], forms[0].get("type")
+    node, kind = alternatives[0], alternatives[0].get("type")
     if node.get("enum"):
         return node["enum"][0]
     if kind == "object":
@@ -167,11 +181,11 @@ def sample_value(schema: Schema, node: Json, depth: int = 0) -> Any:
         return [sample_value(schema, items or {}, depth + 1)] * count
     if kind == "string":
         text = "text".ljust(min(node.get("minLength", 0), _MAX_LENGTH), "x")
-        return _FORMATS.get(node.get("format", ""), text[: node.get("maxLength")])
-    return False if kind == "boolean" else _number(node, kind == "integer")
+        return _SAMPLE_BY_FORMAT.get(node.get("format", ""), text[: node.get("maxLength")])
+    return False if kind == "boolean" else _sample_number(node, kind == "integer")
 
 
-def _number(node: Json, is_whole: bool) -> float:
+def _sample_number(node: Json, is_whole: bool) -> float:
     low: Any = node.get("minimum", node.get("exclusiveMinimum", -math.inf))
     high: Any = node.get("maximum", node.get("exclusiveMaximum", math.inf))
     for value in (0, 1, low, low + 1, high, high - 1, (low + high) / 2):

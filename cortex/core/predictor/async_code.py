@@ -39,7 +39,7 @@ def before_the_loop(work: Callable[[], T]) -> T:
     If the loop is running already, `work` runs on this thread, with that as its current loop.
     """
     with _lock:
-        done = _start(work) if _loop is None else None
+        done = _start_loop(work) if _loop is None else None
     if done is not None:
         return done.result()
     asyncio.set_event_loop(_loop)
@@ -53,7 +53,7 @@ def running_loop() -> asyncio.AbstractEventLoop:
     """Return the process's loop, and start it if need be."""
     with _lock:
         if _loop is None:
-            _start(lambda: None)
+            _start_loop(lambda: None)
     assert _loop is not None
     return _loop
 
@@ -68,6 +68,7 @@ class TaskRunner:
         self._cancelled: BaseException | None = None  # a cancellation that came between two steps
         self._loop = running_loop()
         self._steps: asyncio.Queue[_Step | None] = asyncio.Queue()
+        # The loop holds only a weak reference to a task.
         self._task = asyncio.run_coroutine_threadsafe(self._serve(), self._loop)
 
     def wait_for(self, begin: Callable[[], Awaitable[T]]) -> T:
@@ -107,7 +108,8 @@ class TaskRunner:
                 done.set_exception(error)
 
 
-def _start(first: Callable[[], T]) -> Future[T]:
+def _start_loop(first: Callable[[], T]) -> Future[T]:
+    """Start the loop's thread, which calls `first` before the loop runs. The lock must be held."""
     global _loop
     _loop = loop = asyncio.new_event_loop()
     done: Future[T] = Future()
@@ -129,23 +131,23 @@ def _start(first: Callable[[], T]) -> Future[T]:
 def read_response(response: Any, request: RequestContext, track: _Track) -> RawResponse:
     """Return the status, headers and body of a Starlette response.
 
-    A stream starts only when its first chunk is asked for.
+    A stream starts only when its first chunk is range_headers for.
     """
     if hasattr(response, "body") and response.background is None:
-        return _raw(response.status_code, response.raw_headers, bytes(response.body))
-    messages = _messages(response, request, track)
+        return _checked_response(response.status_code, response.raw_headers, bytes(response.body))
+    messages = _asgi_messages(response, request, track)
     if hasattr(response, "body_iterator"):
-        return _raw(response.status_code, response.raw_headers, _chunks(messages))
+        return _checked_response(response.status_code, response.raw_headers, _body_chunks(messages))
     start = next(messages)
-    chunks = _chunks(messages)
-    raw = _raw(start["status"], start.get("headers", ()), chunks)
+    chunks = _body_chunks(messages)
+    raw = _checked_response(start["status"], start.get("headers", ()), chunks)
     length = dict(raw.headers).get("content-length", "")
     if not length.isdecimal() or int(length) > MAX_FILE_READ_AT_ONCE:
         return raw
     return RawResponse(raw.status, raw.headers, b"".join(chunks))
 
 
-def _raw(status: object, headers: Any, body: bytes | Generator[bytes]) -> RawResponse:
+def _checked_response(status: object, headers: Any, body: bytes | Generator[bytes]) -> RawResponse:
     if not isinstance(status, int) or not 200 <= status <= 599:
         raise UnwritableResult(f"the response's status is {quote(status)}; use 200 to 599")
     texts = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers]
@@ -155,7 +157,7 @@ def _raw(status: object, headers: Any, body: bytes | Generator[bytes]) -> RawRes
     return RawResponse(int(status), texts, body)
 
 
-def _chunks(messages: Generator[Mapping[str, Any]]) -> Generator[bytes]:
+def _body_chunks(messages: Generator[Mapping[str, Any]]) -> Generator[bytes]:
     try:
         for each in messages:
             if each.get("body"):
@@ -164,7 +166,7 @@ def _chunks(messages: Generator[Mapping[str, Any]]) -> Generator[bytes]:
         messages.close()
 
 
-def _messages(
+def _asgi_messages(
     response: Any, request: RequestContext, track: _Track
 ) -> Generator[Mapping[str, Any]]:
     """Run a response as an ASGI app, and yield its messages up to the end of the body.
@@ -172,15 +174,17 @@ def _messages(
     Its background task goes on afterwards. Closing the generator early cancels both.
     """
     queue: asyncio.Queue[Any] = asyncio.Queue(1)  # a slow caller slows the stream
-    asked = [(name, request.headers.get(name)) for name in ("range", "if-range")]
+    range_headers = [(name, request.headers.get(name)) for name in ("range", "if-range")]
     scope = {
         "type": "http",
         "method": "POST",
         "asgi": {"version": "3.0", "spec_version": "2.4"},
-        "headers": [(name.encode(), value.encode("latin-1")) for name, value in asked if value],
+        "headers": [
+            (name.encode(), value.encode("latin-1")) for name, value in range_headers if value
+        ],
     }
 
-    async def drive() -> None:
+    async def run_response() -> None:
         answered = False
 
         async def send(message: Mapping[str, Any]) -> None:
@@ -201,17 +205,17 @@ def _messages(
             await queue.put(failure)
 
     loop = running_loop()
-    task = asyncio.run_coroutine_threadsafe(drive(), loop)
+    task = asyncio.run_coroutine_threadsafe(run_response(), loop)
     track(task)
-    finished, unsent = False, math.inf
+    finished, unsent = False, math.inf  # the bytes left of its Content-Length, if it has one
     try:
         while not finished:
-            coming = asyncio.run_coroutine_threadsafe(queue.get(), loop)
-            while not futures.wait([coming], GONE_SECONDS).done:
-                if request.is_gone and unsent > 0:  # else its caller has it all
-                    coming.cancel()
+            next_message = asyncio.run_coroutine_threadsafe(queue.get(), loop)
+            while not futures.wait([next_message], GONE_SECONDS).done:
+                if request.is_gone and unsent > 0:  # leaving with the whole body is no error
+                    next_message.cancel()
                     raise request.why_gone()
-            message = coming.result()
+            message = next_message.result()
             if isinstance(message, PredictorError):
                 raise message
             if (length := dict(message.get("headers", ())).get(b"content-length", b"")).isdigit():

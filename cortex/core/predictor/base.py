@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from msgspec import Struct
 
-from cortex.core.context import Handler, RequestContext
+from cortex.core.context import Handler, PredictorTraits, RequestContext
 from cortex.core.payloads.annotations import Annotations, Column, PayloadType
 from cortex.lib.client.clients import Client
 from cortex.lib.errors import (
@@ -24,37 +24,33 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import user_traceback
 from cortex.lib.tensor.binding import UNDECLARED, DeclaredSignature
-from cortex.lib.threads import ThreadPool
 from cortex.models.registry import ModelRepository
-from cortex.models.version import ModelVersion, Revision
+from cortex.models.version import ModelVersion
 
 T = TypeVar("T")
 # Runs a function on the one thread that a predictor is called on. None if it has several.
 OnThread = Callable[[Callable[[], Any]], Any] | None
+
+# What a function returns if calling it has not yet run its body.
 _UNFINISHED = frozenset({CoroutineType, AsyncGeneratorType, GeneratorType})
 _END = object()
-_LOST_CLASS = re.compile(
+_CLASS_MISSING_FROM_MAIN = re.compile(
     r"attribute '([\w.]+)' on <module '__main__'|'__main__' has no \w+ '(\w+)'"
 )
 
 
-class Predictor(Struct, frozen=True):
+class Predictor(PredictorTraits, frozen=True, kw_only=True):
     """Answers an API's requests, with a user's code or with a model that has no code."""
 
-    handlers: Mapping[str, Handler]  # by operation
-    model: str | None  # its name in the registry, if there is just the one
-    client: Client | None
-    example: Callable[[], object | None]  # returns a request that works
-    has_code: bool = True
+    handlers: Mapping[str, Handler] = {}  # by operation
+    client: Client | None = None
+    example: Callable[[], object | None] = lambda: None  # returns a request that works
     has_validators: bool = False  # preparing a request may run user code
-    thread: ThreadPool | None = None  # the thread that it was built on, if not the executor's
     takes_batches: bool = False  # the user's own method takes a list of requests
     is_per_version: bool = False  # each model version has its own instance, which has the handlers
-    kept: Revision | None = None  # the revision whose model its constructor took from the client
     declared: DeclaredSignature = UNDECLARED  # its own signature, for protocols that carry tensors
     annotations: Annotations = Annotations()
     columns: Mapping[str, Column] = {}  # of a payload that is annotated as a record
-    version: str | None = None  # if it is one version of a model that it has loaded itself
     repository: "PredictorRepository | None" = None  # if each model has its own predictor
     proto_module: Any = None  # what was compiled from `protobuf_path`
 
@@ -70,8 +66,8 @@ class PredictorFactory(Struct, frozen=True):
     """Builds one kind of predictor. Its functions raise StartError."""
 
     build: Callable[[], Predictor]
-    on_load: Callable[[ModelVersion], None] | None = None  # its part in loading each version
-    loads_models: bool = False  # the predictor does that, so none can load before it is built
+    on_load: Callable[[ModelVersion], None] | None = None  # called as each model version loads
+    loads_models: bool = False  # the predictor loads the models, so it must be built first
 
 
 @contextmanager
@@ -86,7 +82,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def _pickle_advice(error: BaseException) -> str:
-    if isinstance(error, AttributeError) and (match := _LOST_CLASS.search(str(error))):
+    if isinstance(error, AttributeError) and (match := _CLASS_MISSING_FROM_MAIN.search(str(error))):
         return (
             f"\nA pickle refers to {match[1] or match[2]} from the script that wrote it. "
             "Define or import that name in the predictor's file, before the pickle is loaded."
@@ -97,7 +93,10 @@ def _pickle_advice(error: BaseException) -> str:
 def run_constructor(
     work: Callable[[], T], doing: str, on_thread: OnThread, *, for_async: bool = False
 ) -> T:
-    """Run start-up code on the thread of the later calls, as some frameworks need that."""
+    """Run a user's start-up code on the thread that will run its calls, as some frameworks need.
+
+    `doing` names the code in an error. For an async predictor, that thread is the event loop's.
+    """
 
     def attempt() -> T:
         with user_code(doing):
@@ -135,7 +134,7 @@ def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
     def call(*arguments: Any, **named: Any) -> Any:
         try:
             result = function(*arguments, **named)
-            return _finished(result, place) if type(result) in _UNFINISHED else result
+            return _await_or_guard(result, place) if type(result) in _UNFINISHED else result
         except (InputError, UnknownModel, ModelFailure) as error:  # raised by a model's client
             raise PredictorError(place, error) from None
         except HTTPError:
@@ -146,7 +145,7 @@ def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
     return call
 
 
-def _finished(result: Any, place: str) -> Any:
+def _await_or_guard(result: Any, place: str) -> Any:
     """Return the value of a coroutine, or a guarded plain generator for any kind of generator."""
     if type(result) is GeneratorType:
         return _guarded_chunks(lambda: next(result, _END), result.close, place)
@@ -156,10 +155,11 @@ def _finished(result: Any, place: str) -> Any:
 
     with closing(TaskRunner()) as runner:
         value = runner.wait_for(lambda: result)
-    return _finished(value, place) if type(value) in _UNFINISHED else value
+    return _await_or_guard(value, place) if type(value) in _UNFINISHED else value
 
 
 def _async_chunks(source: Any, place: str) -> Generator[Any]:
+    """Yield an async generator's chunks, each made on the event loop."""
     from cortex.core.predictor.async_code import TaskRunner  # asyncio is heavy
 
     with closing(TaskRunner()) as runner:
@@ -170,6 +170,7 @@ def _async_chunks(source: Any, place: str) -> Generator[Any]:
 def _guarded_chunks(
     step: Callable[[], Any], close: Callable[[], Any], place: str
 ) -> Generator[Any]:
+    """Yield what `step` returns until `_END`, raising only HTTPError. Always call `close`."""
     step, close = guarded(step, place), guarded(close, place)
     try:
         while (chunk := step()) is not _END:

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -41,17 +42,18 @@ from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import ModelContext, current_context
 from cortex.models.version import LATEST, ModelVersion
 
+_Reader = Callable[[RequestContext], object]
+
 # What to do about an argument that the server knows, but cannot give to this API.
 _ARGUMENT_HINTS = {"model_path": "it needs predictor.models.path"} | {
     runtime.client_argument: f"it needs predictor.models, and type: {runtime.name}"
     for runtime in RUNTIMES.values()
 }
-_IDS = {"batch_id", "request_id"}
+_ID_ARGUMENTS = {"batch_id", "request_id"}
 # A `**kwargs` is not given these, as it may hand what it gets to code that does not expect them.
-_ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", *_IDS}
+_ONLY_IF_NAMED = {"job_spec", "proto_module_pb2", "metrics_client", "python_client", *_ID_ARGUMENTS}
 _BATCH_METHOD = "predict_batch"
 _BATCH_ARGUMENTS = {"payloads", "query_params", "headers"}
-_SINGULAR = {"payloads": "payload"}
 
 
 def class_factory(source: PredictorSource) -> PredictorFactory:
@@ -105,24 +107,25 @@ class PredictorClass:
         self._is_per_version = "model_path" in self._arguments
 
         self._method = _predict_method(cls, spec, place)
-        self._base = self._describe(base, source.proto_module)
+        self._base, self._payload_type = self._read_annotations(base, source.proto_module)
 
         self._python_client: PythonClient | None = None
         if "python_client" in self._arguments and isinstance(base.client, PythonClient):
             self._python_client = base.client
-            _require(cls, "load_model", "model_path", place)
+            _require_method(cls, "load_model", "model_path", place)
             if is_async(cls.load_model):
                 raise UserCodeError(f"{place}.load_model is async; make it a plain `def`")
         self.loads_models = self._python_client is not None and not self._is_per_version
 
     def build(self) -> Predictor:
-        """Return the API's predictor. If each version has an instance, this one has none."""
+        """Return the API's predictor. It has no handlers if each version gets its own instance."""
         if self._base.is_per_version:
             return self._base
         context = ModelContext(is_live=False)
         predictor, instance = self._instantiate(self._base, self._offered, context)
         if self._python_client:
             self._python_client.set_load_method(instance.load_model)
+        # The revision whose model the constructor has taken from its client, if it has.
         kept = next((each.revision for each in context.used if context.is_exposed), None)
         if not (kept and predictor.model):
             return predictor
@@ -146,12 +149,16 @@ class PredictorClass:
             version.predictor, instance = self._instantiate(version.predictor, offered, context)
             if self._python_client:
                 load = instance.load_model
-                self._python_client.set_load_method(str)  # or it would keep an instance alive
+                # `get_model` needs some method to be set. This one is never used for a model, and
+                # the instance's own would keep the instance alive.
+                self._python_client.set_load_method(str)
         if load:
             version.user_model = _load_model(load, version)
 
-    def _describe(self, base: Predictor, proto_module: Any) -> Predictor:
-        """Return the predictor without its handlers, with what the annotations say of it."""
+    def _read_annotations(
+        self, base: Predictor, proto_module: Any
+    ) -> tuple[Predictor, PayloadType | None]:
+        """Return `base` with what the method's annotations say, and the reader of its payload."""
         spec, place = self._spec, f"{self._place}.{self._method}"
         takes_batches = self._method == _BATCH_METHOD or bool(
             spec.batching and spec.batching.through_predict
@@ -159,7 +166,7 @@ class PredictorClass:
         method = getattr(self._class, self._method)
         annotations = read_annotations(method, place, takes_lists=takes_batches)
         declared = declared_signature(spec.predictor, None if takes_batches else annotations)
-        self._payload_type = payload_type = _payload_type(annotations.payload, spec, place)
+        payload_type = _payload_type(annotations.payload, spec, place)
         columns = payload_type.columns if payload_type else {}
         inputs = [field.name for field in declared.signature.inputs]
         if inputs and columns and columns.keys().isdisjoint(inputs):
@@ -169,7 +176,7 @@ class PredictorClass:
             )
         if (example := base.example()) is None and payload_type:
             example = payload_type.example()
-        return replace(
+        predictor = replace(
             base,
             example=lambda: example,
             has_validators=has_validators(annotations.payload),
@@ -180,6 +187,7 @@ class PredictorClass:
             columns=columns,
             proto_module=proto_module,
         )
+        return predictor, payload_type
 
     def _instantiate(
         self, base: Predictor, offered: Mapping[str, object], context: ModelContext
@@ -197,37 +205,32 @@ class PredictorClass:
             context.end()
         operation = PREDICT_MESSAGE if base.proto_module else PREDICT
         handlers = {operation: self._predict_handler(instance, for_async)}
-        if offered["job_spec"] and (last := getattr(instance, "on_job_complete", None)):
-            _declared_arguments(last, (), f"{place}.on_job_complete")
-            call = guarded(last, f"{self._path}: on_job_complete")
-            handlers[JOB_COMPLETE] = Handler(lambda _: None, lambda _: call())
+        if offered["job_spec"] and (on_complete := getattr(instance, "on_job_complete", None)):
+            _declared_arguments(on_complete, (), f"{place}.on_job_complete")
+            call = guarded(on_complete, f"{self._path}: on_job_complete")
+            handlers[JOB_COMPLETE] = Handler(_none, lambda _: call())
         return replace(base, handlers=handlers), instance
 
     def _predict_handler(self, instance: Any, for_async: bool) -> Handler:
         """Return the handler that reads a request's arguments and calls the instance's method."""
         method, place, path = self._method, self._place, self._path
-        readers: dict[str, Callable[[RequestContext], object]] = {
-            "payload": partial(read_payload, self._spec.loading.payload_label, self._payload_type),
-            "query_params": lambda context: context.query,
-            "headers": lambda context: Headers(context.headers),
-            "batch_id": lambda _: None,
-            "request_id": lambda context: context.id,
-        }
-        if self._spec.kind == "batch":  # a job's batch has no query or headers
-            readers |= dict.fromkeys(("query_params", "headers"), lambda _: None)
-            readers["batch_id"], readers["request_id"] = readers["request_id"], readers["batch_id"]
-        if self._spec.predictor.code and self._spec.predictor.code.protobuf_path:
-            readers["context"] = lambda context: getattr(context.body, "context", None)
+        readers = self._argument_readers()
         function = getattr(instance, method)
         call = guarded(function, f"{path}: {method}")
         finish = partial(_finish_payload, self._payload_type) if self._payload_type else None
         known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
-        takes = {
-            x: _SINGULAR.get(x, x)
-            for x in _declared_arguments(function, known, f"{place}.{method}")
-        }
-        after_takes, after = _post_predict(instance, readers.keys() - _IDS, place, path, for_async)
-        read = _reader(readers, [*takes.values(), *after_takes])
+        declared = _declared_arguments(function, known, f"{place}.{method}")
+        # Each declared argument, and the name of its reader.
+        takes = {name: "payload" if name == "payloads" else name for name in declared}
+        after_takes, after = _post_predict(
+            instance, readers.keys() - _ID_ARGUMENTS, place, path, for_async
+        )
+        wanted = {*takes.values(), *after_takes}
+        chosen = [(name, reader) for name, reader in readers.items() if name in wanted]
+
+        def read(context: RequestContext) -> dict[str, object]:
+            return {name: reader(context) for name, reader in chosen}
+
         if self._base.takes_batches:
             run_batch = partial(_run_batch, call, takes, finish, f"{path}: {method}")
             return Handler(
@@ -246,6 +249,21 @@ class PredictorClass:
             return call(**{name: values[name] for name in takes})
 
         return Handler(read, run, after)
+
+    def _argument_readers(self) -> dict[str, _Reader]:
+        """Return the functions that read each of `predict`'s possible arguments from a request."""
+        spec = self._spec
+        is_job = spec.kind == "batch"  # a job's batch has an id, but no query or headers
+        readers: dict[str, _Reader] = {
+            "payload": partial(read_payload, spec.loading.payload_label, self._payload_type),
+            "query_params": _none if is_job else attrgetter("query"),
+            "headers": _none if is_job else lambda context: Headers(context.headers),
+            "batch_id": attrgetter("id") if is_job else _none,
+            "request_id": _none if is_job else attrgetter("id"),
+        }
+        if spec.predictor.code and spec.predictor.code.protobuf_path:
+            readers["context"] = lambda context: getattr(context.body, "context", None)
+        return readers
 
 
 def _common_arguments(source: PredictorSource) -> dict[str, object]:
@@ -289,11 +307,11 @@ def _predict_method(cls: Any, spec: ApiSpec, place: str) -> str:
             return _BATCH_METHOD
         if spec.batching:
             logger.info("%s.predict_batch is not used: it must take (self, payloads)", place)
-    _require(cls, "predict", "payload", place)
+    _require_method(cls, "predict", "payload", place)
     return "predict"
 
 
-def _require(cls: Any, name: str, argument: str, place: str) -> None:
+def _require_method(cls: Any, name: str, argument: str, place: str) -> None:
     if not callable(getattr(cls, name, None)):
         raise UserCodeError(f"{place} has no {name} method; add `def {name}(self, {argument})`")
 
@@ -328,12 +346,8 @@ def _payload_type(annotation: Any, spec: ApiSpec, place: str) -> PayloadType | N
     return None
 
 
-def _reader(
-    readers: Mapping[str, Callable[[RequestContext], object]], wanted: Collection[str]
-) -> Callable[[RequestContext], dict[str, object]]:
-    """Return the function that reads the wanted arguments from a request."""
-    chosen = [(name, reader) for name, reader in readers.items() if name in wanted]
-    return lambda context: {name: reader(context) for name, reader in chosen}
+def _none(_: object) -> None:
+    return None
 
 
 def _finish_payload(kind: PayloadType, values: dict[str, object]) -> None:

@@ -59,7 +59,13 @@ def model_factory(source: PredictorSource) -> PredictorFactory:
         return version and examples[version]
 
     handler = Handler(prepare, run, run_batch=_run_batch, batch_key=_batch_key)
-    predictor = Predictor({PREDICT: handler}, single, base.client, example, has_code=False)
+    predictor = Predictor(
+        handlers={PREDICT: handler},
+        model=single,
+        client=base.client,
+        example=example,
+        has_code=False,
+    )
     tracked = source.spec.tracker.key if source.spec.tracker else None
     return PredictorFactory(lambda: predictor, partial(_check_signature, tracked))
 
@@ -80,13 +86,14 @@ def _check_signature(tracked: str | None, version: ModelVersion) -> None:
 
 
 def _bind(version: ModelVersion, context: RequestContext) -> ModelInput:
+    """Read a request's body as the inputs of one version, under the signature that it names."""
     body, model = context.body, version.model
     payload = body.tensors(model.binder.reader)
     if type(payload) is RequestTensors:
         if payload.signature and (chosen := model.under(payload.signature)) is not model:
             model, payload = chosen, body.tensors(chosen.binder.reader)
         if type(payload) is RequestTensors and not payload.values:
-            model = model.for_examples()  # no feature has an input's name
+            model = model.for_examples()  # tf.Examples in which no feature has an input's name
             payload = body.tensors(model.binder.reader)
     if context.debug and type(payload) is not RequestTensors:
         context.show("payload", payload)
@@ -95,19 +102,26 @@ def _bind(version: ModelVersion, context: RequestContext) -> ModelInput:
 
 def _batch_key(context: RequestContext, max_size: int) -> tuple[Hashable | None, int]:
     bound: ModelInput = context.item
-    is_usual = bound.model is bound.version.loaded
-    return batch_key(bound.version, bound.feed.values, max_size) if is_usual else (None, 1)
+    has_default_signature = bound.model is bound.version.loaded
+    return (
+        batch_key(bound.version, bound.feed.values, max_size)
+        if has_default_signature
+        else (None, 1)
+    )
 
 
 def _run_alone(version: ModelVersion, context: RequestContext) -> object:
+    """Run one request, reading its body again if another version has replaced the first."""
     bound: ModelInput = context.item if context.item.version is version else _bind(version, context)
-    return _answer(context, bound, run_model(version, bound.feed, context, bound.model))
+    return _format_outputs(context, bound, run_model(version, bound.feed, context, bound.model))
 
 
 def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
     version = requests[0].item.version
     parts = run_rows(version, [each.item.feed.values for each in requests])
-    answers = [_answer(x, x.item, outputs) for x, outputs in zip(requests, parts, strict=True)]
+    answers = [
+        _format_outputs(x, x.item, outputs) for x, outputs in zip(requests, parts, strict=True)
+    ]
     for context, outputs in zip(requests, parts, strict=True):
         if context.rollout_samples:
             context.mirror(version, context.item.feed.values)
@@ -117,7 +131,7 @@ def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
     return answers
 
 
-def _answer(context: RequestContext, bound: ModelInput, values: list[Any]) -> object:
+def _format_outputs(context: RequestContext, bound: ModelInput, values: list[Any]) -> object:
     """Return a model's outputs in the form of the request: tensors, columns or records."""
     feed, signature = bound.feed, bound.model.signature
     if context.wants_tensors:
@@ -144,11 +158,17 @@ def _given_example(version: ModelVersion) -> object | None:
 
 
 def _made_up_example(model: Model) -> object | None:
-    """Return a made-up request. One with text is tried first: the model may know few categories."""
+    """Return a made-up request that a model accepts, or None.
+
+    Zeros need no trial. Text does, as the model may know only a few categories, and so does an
+    example that the model's file supplies.
+    """
     example: Mapping[str, object] | None = example_request(model.signature.inputs)
-    own = example and model.example
-    example = own or example
-    if own or (example and any(field.type.name == "string" for field in model.signature.inputs)):
+    if not example:
+        return example
+    supplied = model.example
+    example = supplied or example
+    if supplied or any(field.type.name == "string" for field in model.signature.inputs):
         try:
             model.run(model.binder.bind(example).values)
         except Exception:

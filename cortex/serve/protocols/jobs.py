@@ -29,7 +29,7 @@ from cortex.jobs.state.records import (
     RequestMetadata,
     RoundStart,
 )
-from cortex.jobs.status import job_spec, public_status, timestamp
+from cortex.jobs.status import job_spec, public_status
 from cortex.lib.errors import (
     Conflict,
     HTTPError,
@@ -41,6 +41,7 @@ from cortex.lib.errors import (
     StorageUnavailable,
     Unavailable,
 )
+from cortex.lib.log import timestamp
 from cortex.lib.storage.stores import Entry
 from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import one_line, quote, redact, without_arns

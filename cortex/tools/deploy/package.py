@@ -16,9 +16,9 @@ from pathspec import GitIgnoreSpec
 from cortex.config.predictor_spec import ModelSpec
 from cortex.config.spec import ApiSpec
 from cortex.config.target import Target
-from cortex.core.capture import CAPTURE_FILE_SUFFIX
 from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import ModelError, SpecError, StorageError
+from cortex.lib.examples import CAPTURE_FILE_SUFFIX
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import Artifact, DownloadCache
