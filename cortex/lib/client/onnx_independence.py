@@ -1,6 +1,7 @@
 """Works out whether each row of an ONNX model's output depends on one row of its input alone.
 
-It follows the rows from the graph's inputs, through each operator, to its outputs.
+It follows the rows from the graph's inputs, through each operator, to its outputs. The tables
+at the end give a rule for each operator that can keep rows apart. Any other is taken to mix them.
 """
 
 from collections.abc import Callable, Container
@@ -34,6 +35,9 @@ from cortex.lib.client.onnx_values import (
 )
 from cortex.lib.protos.messages import message
 from cortex.lib.wording import quote
+
+_TO_THE_END = 2**31 - 1  # Exporters write this, or more, for a slice with no end.
+_ALL_INPUTS = range(2**31)
 
 
 def find_obstacle(path: Path) -> str | None:
@@ -101,15 +105,6 @@ def _outputs(proto: Any, values: dict[str, Value]) -> list[Value]:
         require(output.has_rows or not must_keep_rows)  # or the operator has merged the rows
         require(output.shape.count(ROWS) <= 1)  # or it has paired the rows with each other
     return outputs
-
-
-# Lists the ONNX operators that can keep rows apart, with a rule for following rows through each.
-#
-# Any other operator is taken to mix rows. Each rule's function describes the operator's outputs, or
-# raises Unproven. The table is at the end of the file.
-
-_TO_THE_END = 2**31 - 1  # Exporters write this, or more, for a slice with no end.
-_ALL_INPUTS = range(2**31)
 
 
 class Rule(Struct, frozen=True):

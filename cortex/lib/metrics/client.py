@@ -119,9 +119,11 @@ class MetricsClient:
 def registered_families() -> Snapshot:
     """Return the metrics that user code keeps in prometheus_client's default registry."""
     registry = getattr(sys.modules.get("prometheus_client"), "REGISTRY", None)
+    if registry is None:  # nothing has imported the library
+        return {}
     families: Snapshot = {}
     room = MAX_USER_SERIES
-    for each in registry.collect() if registry else ():
+    for each in registry.collect():
         if not each.name.startswith(SERVER_PREFIX) and not _BUILT_IN.fullmatch(each.name):
             samples = {
                 (x.name.removeprefix(each.name), _sorted_labels(x.labels)): float(x.value)

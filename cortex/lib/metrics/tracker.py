@@ -116,7 +116,7 @@ class ClassRegistry:
         self._thread.start()
 
     def admit(self, name: str) -> str:
-        """Return the name under which to count a class: `name`, or `OTHER_CLASS` beyond the limit."""
+        """Return the name to count a class under: `name`, or OTHER_CLASS beyond the limit."""
         with self._lock:
             if name in self._known:
                 return name

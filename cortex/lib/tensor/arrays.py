@@ -423,8 +423,10 @@ def _infer_dtype(cells: list[Any], kinds: set[type]) -> np.dtype[Any]:
         return np.dtype(bool)
     if all_are(int):
         return np.dtype(np.uint64 if max(cells) >= 2**63 else np.int64)
+    if all_are(float):
+        return np.dtype(np.float64)
     if all_are(int, float):
-        for cell in () if all_are(float) else cells:
+        for cell in cells:
             if isinstance(cell, int) and abs(cell) > _MAX_EXACT_FLOAT:
                 raise ConversionError(
                     f"{quote(cell)} lies among floats, and as one would lose digits"

@@ -179,6 +179,7 @@ def _example_value(kind: ValueType, as_scalar: bool = False) -> object:
         return {str(_example_value(kind.key)): _example_value(kind.value)}
     assert isinstance(kind, TensorType)
     value = _EXAMPLE_CELLS.get(kind.dtype.kind, 0)
-    for size in () if as_scalar else reversed(_example_sizes(kind)):
-        value = [value] * size
+    if not as_scalar:
+        for size in reversed(_example_sizes(kind)):
+            value = [value] * size
     return value
