@@ -90,10 +90,10 @@ def _bind(version: ModelVersion, context: RequestContext) -> ModelInput:
     body, model = context.body, version.model
     payload = body.tensors(model.binder.reader)
     if type(payload) is RequestTensors:
-        if payload.signature and (chosen := model.under(payload.signature)) is not model:
+        if payload.signature and (chosen := model.with_signature(payload.signature)) is not model:
             model, payload = chosen, body.tensors(chosen.binder.reader)
         if type(payload) is RequestTensors and not payload.values:
-            model = model.for_examples()  # tf.Examples in which no feature has an input's name
+            model = model.for_tf_examples()  # tf.Examples in which no feature has an input's name
             payload = body.tensors(model.binder.reader)
     if context.debug and type(payload) is not RequestTensors:
         context.show("payload", payload)

@@ -50,12 +50,12 @@ class Model(ABC):
         Raises InputError if the inputs are at fault.
         """
 
-    def under(self, key: str) -> "Model":
+    def with_signature(self, key: str) -> "Model":
         """Return the model with the signature that a caller names. Raises UnknownSignature."""
         require_default_signature(key)
         return self
 
-    def for_examples(self) -> "Model":
+    def for_tf_examples(self) -> "Model":
         """Return the model as it is to be called with serialised tf.Example messages."""
         return self
 

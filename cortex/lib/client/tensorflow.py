@@ -46,14 +46,14 @@ class TensorFlowModel(Model):
         """Choose among the `definitions`, which are a SignatureDefMap. Raises ModelError."""
         self.definitions = definitions
         self._settings = settings
-        # Copies with other signatures, by key. The key None is for `for_examples`.
+        # Copies with other signatures, by key. The key None is for `for_tf_examples`.
         self._variants: dict[str | None, TensorFlowModel] = {}
         try:
             self._use_signature(_choose_key(definitions.signature_def, key, settings.any_signature))
         except ModelError as error:
             raise ModelError(f"{source}: {error}") from None
 
-    def under(self, key: str) -> Model:
+    def with_signature(self, key: str) -> Model:
         keys = self.definitions.signature_def
         if key == self.key or (key == DEFAULT_SIGNATURE and key not in keys):
             return self
@@ -64,7 +64,7 @@ class TensorFlowModel(Model):
                 raise UnknownSignature(f"the model cannot be called so: {error}") from None
         return self._variants[key]
 
-    def for_examples(self) -> Model:
+    def for_tf_examples(self) -> Model:
         """Return the model with a string input, if its signature is for Classify or Regress.
 
         TF Serving feeds that input serialised examples, whatever type the signature declares.
