@@ -1,34 +1,21 @@
-"""Binds the server's ports for HTTP, gRPC and FlatBuffers, and serves the one for metrics."""
+"""Binds the server's ports for HTTP, gRPC, FlatBuffers and metrics."""
 
 import errno
 import ipaddress
 import socket
-import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
-from waitress.server import create_server
 
 from cortex.config.options import ServeOptions
 from cortex.config.spec import ApiSpec, SidePort
-from cortex.core.http import HttpRequest, Reply, error_reply, status_line
-from cortex.lib.errors import HTTPError, SpecError, StartError
+from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
-from cortex.serve.access import API_KEYS, Access
-from cortex.serve.dispatch import PROMETHEUS
+from cortex.serve.access import API_KEYS
 
 _LAST_PORT = 65535
-_METRICS_SERVER: dict[str, Any] = {
-    "ident": "cortex",
-    "connection_limit": 64,
-    "channel_timeout": 5,  # seconds for which a connection may be idle
-    "cleanup_interval": 1,
-    "max_request_body_size": 1024,
-    "asyncore_use_poll": True,  # select() fails on high descriptors
-}
 
 
 class SharedPort(Struct, frozen=True):
@@ -122,27 +109,6 @@ def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
     numbers = [each and each.getsockname()[1] for each in reserved]
     options = replace(options, host=host, grpc_port=numbers[0], flatbuffers_port=numbers[1])
     return Ports(http, metrics, list(filter(None, reserved)), options)
-
-
-def serve_metrics(
-    listener: socket.socket, path: str, access: Access, scrape: Callable[[], bytes]
-) -> None:
-    """Answer requests for `path` with `scrape()`, on daemon threads of a stock Waitress server."""
-
-    def app(environ: dict[str, Any], start_response: Any) -> list[bytes]:
-        headers = {"host": environ.get("HTTP_HOST", "")}
-        try:
-            access.check_host(HttpRequest("GET", path, "", "", 0, 0.0, headers=headers))
-            if environ["PATH_INFO"].rstrip("/") != path.rstrip("/"):
-                raise HTTPError(404, f"not found; this port has only {path}")
-            reply = Reply(200, scrape(), PROMETHEUS)
-        except HTTPError as error:
-            reply = error_reply(error)
-        start_response(status_line(reply.status), [("Content-Type", reply.content_type)])
-        return [] if environ["REQUEST_METHOD"] == "HEAD" else [reply.body]
-
-    server = create_server(app, sockets=[listener], **_METRICS_SERVER)
-    threading.Thread(target=server.run, name="cortex-metrics-port", daemon=True).start()
 
 
 def bind(

@@ -21,7 +21,7 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import MetricsAggregator
 from cortex.lib.processes import reap_all
 from cortex.serve.access import Access
-from cortex.serve.ports import bind, format_address, serve_metrics
+from cortex.serve.ports import bind, format_address
 
 _TICK_SECONDS = 0.1
 _RELEASE_SECONDS = 2.0  # the end of the grace period, for giving unfinished work back
@@ -133,6 +133,8 @@ def _create_workers(
 
 
 def _serve_metrics(context: WorkerContext, host: str, port: int) -> None:
+    from cortex.serve.metrics_port import serve_metrics  # http.server is slow to import
+
     listener = bind(host, port, "port for metrics", backlog=socket.SOMAXCONN)
     host, port = listener.getsockname()[:2]
     access = Access({}, ipaddress.ip_address(host).is_loopback, ())

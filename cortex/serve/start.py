@@ -23,7 +23,7 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import listing
 from cortex.serve.access import Access
 from cortex.serve.engines.waitress import configured_options, waitress_options
-from cortex.serve.ports import open_ports, serve_metrics
+from cortex.serve.ports import open_ports
 from cortex.serve.routes import RouteTable
 from cortex.serve.workers.pool import Launcher
 from cortex.serve.workers.reload import FileWatcher
@@ -65,6 +65,8 @@ def start(options: ServeOptions) -> None:
     log_usage = partial(_log_usage, spec, port.url(), access.keys is not None)
     supervisor = Supervisor(spec, options, access, port, launcher, probes, watcher, log_usage)
     if ports.metrics:
+        from cortex.serve.metrics_port import serve_metrics  # http.server is slow to import
+
         serve_metrics(ports.metrics, spec.listeners.metrics_path, access, supervisor.ipc.scrape)
     supervisor.run(first_workers)
 
