@@ -132,7 +132,7 @@ class LoadedApi:
         from cortex.core.dry_run import cause_of, content_of, predict_request
 
         api, id = self._api, request_id(headers.get("x-request-id"))
-        http, protocol = predict_request(api.spec, id, body, headers, query)
+        http, protocol = predict_request(api, id, body, headers, query)
         try:
             if len(body) > api.spec.limits.max_body_size:
                 raise body_too_large(api.spec.limits.max_body_size)

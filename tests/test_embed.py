@@ -142,12 +142,12 @@ def test_call_goes_the_whole_way_and_a_failure_keeps_its_cause(project):
     eventually(lambda: set(threading.enumerate()) <= threads)
 
 
-def test_examples_hold_as_at_a_start(project):
+def test_load_runs_the_examples_as_a_server_does(project):
     files = {"m.onnx": models.times(3), "examples.jsonl": publishing.lines(publishing.doubling())}
     with pytest.raises(cortex.StartError, match="1 of 1 examples failed"):
         cortex.load(project("predictor: {models: {path: m.onnx}}", files=files))
 
 
-def test_examples_own_tests_pass(tmp_path):
+def test_example_projects_pass_their_own_tests(tmp_path):
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", ROOT / "examples/iris"]
     assert "2 passed" in subprocess.check_output(command, cwd=tmp_path, text=True)

@@ -8,6 +8,7 @@ from cortex.config.spec import ApiSpec
 from cortex.core.capture import Capture
 from cortex.core.context import RequestContext
 from cortex.core.executor import Executor
+from cortex.core.http import Translators
 from cortex.core.predictor.base import Predictor
 from cortex.lib.errors import UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.log import RateLimit, logger
@@ -34,13 +35,12 @@ class Api:
         self.spec = spec
         self.executor = executor
         self.capture: Capture | None = None
-        self.job_service: object | None = None  # a `JobService`, if the server accepts jobs
+        self.translators = Translators()
         self.needs_key = False  # the server asks its callers for an API key
         self.state_dir: Path | None = None  # the server's, where the console finds jobs
         self.models = models
         models.code_signature = predictor.declared.signature if predictor.has_code else None
         self.recorder = recorder
-        self.record = recorder.record
         self.ready = True  # false while the TF Serving that runs its models cannot be reached
         self.repository: ModelRepository = predictor.repository or models
         self.admin: Admin = LocalAdmin(self.repository)
@@ -49,15 +49,12 @@ class Api:
         self._predictor = predictor
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
-        models_spec = spec.predictor.models
-        self._is_caching = bool(models_spec and models_spec.caching)
+        configured = spec.predictor.models
+        self._is_caching = bool(configured and configured.caching)
         self._default_model: str | None = None  # for a request that names none
-        if (
-            models_spec
-            and len(models_spec.named) == 1
-            and not (models_spec.folder or spec.predictor.code)
-        ):
-            self._default_model = models_spec.named[0].name
+        named = configured.named if configured and not configured.folder else ()
+        if len(named) == 1 and not spec.predictor.code:
+            self._default_model = named[0].name
 
     def submit(self, context: RequestContext) -> None:
         """Check a request on this thread, and queue it. Its outcome goes to `context.on_done`.

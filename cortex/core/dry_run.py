@@ -10,11 +10,10 @@ from time import monotonic
 from typing import Any
 from urllib.parse import urlencode
 
-from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.bodies import NOT_JSON, json_or_text
 from cortex.core.context import call
-from cortex.core.http import HttpRequest, Reply, Translator, Translators, predict_route
+from cortex.core.http import HttpRequest, Reply, Translator, predict_route
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
 from cortex.lib.examples import Example, ExampleResult
 from cortex.lib.wording import one_line
@@ -22,11 +21,10 @@ from cortex.models.version import Revision
 
 SECONDS_WITH_NO_TIMEOUT = 300.0
 MAX_STREAM_BYTES = 64 * 1024**2
-_TRANSLATORS = Translators()
 
 
 def predict_request(
-    spec: ApiSpec,
+    api: Api,
     id: str,
     body: bytes,
     headers: Mapping[str, str],
@@ -34,8 +32,8 @@ def predict_request(
 ) -> tuple[HttpRequest, Translator]:
     """Return a `POST /predict` that has come by no socket, and the protocol that reads it."""
     http = HttpRequest("POST", "/predict", urlencode(query), "", len(body), monotonic(), data=body)
-    http.id, http.headers, http.route = id, headers, predict_route(spec)
-    return http, _TRANSLATORS[http.route.protocol]
+    http.id, http.headers, http.route = id, headers, predict_route(api.spec)
+    return http, api.translators[http.route.protocol]
 
 
 def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:
@@ -50,7 +48,7 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
         if spec.http.query_chooses_model and "model" not in dict(pairs):
             pairs.append(("model", candidate.model))
     headers = {"content-type": example.content_type}
-    http, protocol = predict_request(spec, "example", example.body, headers, pairs)
+    http, protocol = predict_request(api, "example", example.body, headers, pairs)
     http.deadline = monotonic() + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
     http.is_live, http.candidate, http.chosen_model = False, candidate, chosen
     http.requested_models = models = set[str]()

@@ -66,7 +66,7 @@ class Reply(Struct):
 class Route(Struct, frozen=True):
     """Says which protocol answers a request, and what the request asks of it."""
 
-    protocol: str  # the name of the module that is its `Translator`
+    protocol: str  # the name of the module that has its `Translator`
     action: str  # which of the protocol's operations it is
     kind: Kind
     # Writes an error that arises before the translator has the request, such as a 401.
@@ -147,7 +147,11 @@ class Translator(Protocol):
 
 
 class Translators(dict[str, Any]):
-    """Holds each `Translator` by its module's name, and imports it on first use."""
+    """Holds each `Translator` by its module's name.
+
+    Usually the translator is the module itself, which is imported on first use. One that has state
+    is an object, which the server adds as it starts.
+    """
 
     def __missing__(self, name: str) -> Any:
         return self.setdefault(name, import_module(name))

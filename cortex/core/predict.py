@@ -44,7 +44,7 @@ def decode(http: HttpRequest, api: Api) -> None:
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    """Return `{"error": ...}`, with an example after a bad input, or the text that is configured."""
+    """Return the configured text, or `{"error": ...}` with an example if the input was bad."""
     options = api.spec.http
     if isinstance(error, PredictorError) and options.failure:
         status, template = options.failure

@@ -87,7 +87,7 @@ class Dispatcher:
         self._api: Any = api
         self._tracing = tracing
         self._in_flight_files = in_flight_files
-        self._translators = Translators()
+        self._translators = api.translators if api else Translators()
         self._scrapes = ThreadPool("cortex-scrape", 1)
         self._queries = ThreadPool("cortex-query", _QUERY_THREADS)
         self._decoders = ThreadPool("cortex-decode", _DECODING_THREADS)

@@ -16,10 +16,9 @@ def prepare_to_serve(api: Api, options: RunOptions, stores: Stores) -> None:
     spec = api.spec
     api.needs_key, api.state_dir = API_KEYS in options.variables, options.state_dir
     if spec.has_queue:
-        from cortex.jobs.service import JobService  # most servers need none of its imports
+        from cortex.serve.protocols import jobs  # most servers need none of its imports
 
-        api.job_service = service = JobService(spec, options, stores)
-        service.check_storage()
+        api.translators[jobs.__name__] = jobs.JobTranslator(spec, options, stores)
     if spec.capture:
         files = CaptureFiles(spec.capture, spec.name, stores.writable(spec.capture.to))
         api.capture = Capture(spec.capture, files)

@@ -46,7 +46,7 @@ class WsgiMiddleware:
 
     def __init__(self, api: Api, public: Access, local: Access) -> None:
         spec = api.spec
-        self.record = api.record
+        self.record = api.recorder.record
         self._api = api
         self._public, self._local = public, local
         self._pid = os.getpid()

@@ -41,7 +41,7 @@ def api_of(run, has_code=True):
         limits=SimpleNamespace(timeout=None),
         predictor=SimpleNamespace(threads=1, models=None, tf_serving=None),
     )
-    recorder = SimpleNamespace(record=None, record_batch=None, track=None)
+    recorder = SimpleNamespace(record_batch=None, track=None)
     return Api(spec, predictor, Executor(spec, recorder, has_code=has_code), MODELS, recorder)
 
 

@@ -175,7 +175,7 @@ def test_a_gap_is_never_filled_from_another_callers_row(tmp_path, serve, functio
     assert count_batched(server) == 0
 
 
-def test_on_batches_a_model_that_cannot_be_proved(project, serve):
+def test_batching_on_batches_a_model_that_cannot_be_proved(project, serve):
     model = after_slow("CumSum", "across")
     folder = project(NO_CODE, files={"m.onnx": model})
     server = serve(folder, "--batching", "on")
@@ -184,7 +184,7 @@ def test_on_batches_a_model_that_cannot_be_proved(project, serve):
     assert "batching is off" not in server.log
 
 
-def test_on_gives_way_if_the_output_has_no_rows(project, serve):
+def test_batching_on_stops_if_the_output_has_no_rows(project, serve):
     model = after_slow("ReduceSum", keepdims=0)
     server = serve(project(NO_CODE, files={"m.onnx": model}), "--batching", "on")
     step = checked_round(server, DISTINCT, alone(model, DISTINCT))
@@ -192,7 +192,7 @@ def test_on_gives_way_if_the_output_has_no_rows(project, serve):
     assert OFF + 'the output "y" has no row for each row of input' in server.log
 
 
-def test_on_does_not_take_an_axis_of_targets_for_the_rows_of_two_requests(project, serve):
+def test_batching_on_does_not_take_an_axis_of_targets_for_the_rows_of_two_requests(project, serve):
     nodes = [
         helper.make_node("Unsqueeze", ["z", "first"], ["a"]),
         helper.make_node("Neg", ["a"], ["b"]),

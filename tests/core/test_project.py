@@ -40,7 +40,7 @@ def exported(tmp_path, data, **environ):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_values(tmp_path, encoding, newline):
+def test_dotenv_values_are_read_as_a_shell_reads_them(tmp_path, encoding, newline):
     assert exported(tmp_path, TEXT.replace("\n", newline).encode(encoding), A="old") == VALUES
 
 
@@ -65,7 +65,7 @@ def test_any_file_gives_only_what_can_be_set(tmp_path, data):
         assert name and "=" not in name and "\0" not in name + value
 
 
-def test_it_is_set_before_the_predictor_is_imported(project, serve):
+def test_dotenv_is_exported_before_the_predictor_is_imported(project, serve):
     predictor = """
         import os, vendored
         SEEN = [os.environ[name] for name in "AB"]

@@ -83,7 +83,7 @@ def run_call(api: Api, message: RunCall, tries: int) -> CallResult:
         result = CallResult(error=storable(error.message), cause=storable(cause))
         outcome = Outcome(error.status, 0)
     if message.metadata:
-        api.record(replace(outcome, seconds=perf_counter() - began))
+        api.recorder.record(replace(outcome, seconds=perf_counter() - began))
     return result
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from cortex.config.options import RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.bodies import bounded_json, inflated
@@ -42,7 +43,7 @@ from cortex.lib.errors import (
     Unavailable,
 )
 from cortex.lib.log import timestamp
-from cortex.lib.storage.stores import Entry
+from cortex.lib.storage.stores import Entry, Stores
 from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import one_line, quote, redact, without_arns
 
@@ -107,21 +108,26 @@ class BatchSubmission(TaskSubmission, kw_only=True):
     model: Annotated[str, Meta(max_length=128)] | None = None
 
 
-def answer(http: HttpRequest, api: Api) -> Reply:
-    """Answer a request about a job or an async request."""
-    assert isinstance(api.job_service, JobService)
-    with storage_errors():
-        if http.route.action == "job":
-            return _answer_job(http, api.spec, api.job_service)
-        if http.route.action == "accept":
-            return _accept_request(http, api.spec, api.job_service)
-        id = http.trimmed_path().rpartition("/")[2].lower()
-        return _request_status(id, api.job_service.requests.look_up(id))
+class JobTranslator:
+    """The `Translator` of these routes. Raises StartError if the jobs' storage cannot be used."""
 
+    def __init__(self, spec: ApiSpec, options: RunOptions, stores: Stores) -> None:
+        self._service = JobService(spec, options, stores)
+        self._service.check_storage()
 
-def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    """Return the reply for an error."""
-    return error_reply(error)
+    def answer(self, http: HttpRequest, api: Api) -> Reply:
+        """Answer a request about a job or an async request."""
+        with storage_errors():
+            if http.route.action == "job":
+                return _answer_job(http, api.spec, self._service)
+            if http.route.action == "accept":
+                return _accept_request(http, api.spec, self._service)
+            id = http.trimmed_path().rpartition("/")[2].lower()
+            return _request_status(id, self._service.requests.look_up(id))
+
+    def encode_error(self, error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+        """Return the reply for an error."""
+        return error_reply(error)
 
 
 @contextmanager

@@ -75,7 +75,7 @@ class WorkerService:
     ) -> None:
         spec, table = api.spec, status.table
         self.why_not_ready = table.why_not_ready
-        self.record = api.record
+        self.record = api.recorder.record
         self.scrape = ipc.scrape
         self._api = api
         self._ipc = ipc

@@ -89,7 +89,7 @@ ECHO = """
 """
 
 
-def test_bodies(project, serve):
+def test_each_content_type_gives_its_kind_of_payload(project, serve):
     server = serve(project(api(), ECHO))
 
     def payload(data, kind, **headers):
@@ -117,7 +117,7 @@ def test_text_is_bytes_only_where_that_release_is_stated(project, serve, stated,
     assert server.post(data="hi", headers={"Content-Type": "text/plain"}).text == expected
 
 
-def test_results(project, serve):
+def test_each_kind_of_result_gets_its_content_type(project, serve):
     predictor = """
         import numpy as np
 
