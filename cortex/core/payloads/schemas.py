@@ -14,14 +14,9 @@ from cortex.lib.tensor.signature import MapType, SequenceType, Shape, TensorType
 Json = dict[str, Any]
 COMPONENTS = "#/components/schemas/"
 
-_JSON_TYPE_BY_DTYPE_KIND = {
-    "f": "number",
-    "i": "integer",
-    "u": "integer",
-    "b": "boolean",
-    "O": "string",
-}
-_JSON_TYPE_BY_CLASS = {str: "string", bool: "boolean", int: "integer", float: "number"}
+# JSON Schema's types, by the kind of a NumPy dtype and by Python's class.
+_TYPE_BY_KIND = {"f": "number", "i": "integer", "u": "integer", "b": "boolean", "O": "string"}
+_TYPE_BY_CLASS = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _SAMPLE_BY_FORMAT = {
     "date": "2024-01-31",
     "date-time": "2024-01-31T12:00:00Z",
@@ -75,7 +70,7 @@ class Schema(Struct, frozen=True):
                 column.choices += choices
                 kinds = (
                     form.get("type")
-                    or [_JSON_TYPE_BY_CLASS.get(type(x), "any") for x in choices]
+                    or [_TYPE_BY_CLASS.get(type(x), "any") for x in choices]
                     or "any"
                 )
                 column.types |= {kinds} if isinstance(kinds, str) else set(kinds)
@@ -143,7 +138,7 @@ def row_schema(kind: ValueType, *, is_result: bool = False) -> Json:
 
 
 def _element_schema(kind: TensorType, is_result: bool) -> Json:
-    if (name := _JSON_TYPE_BY_DTYPE_KIND.get(kind.dtype.kind)) is None:
+    if (name := _TYPE_BY_KIND.get(kind.dtype.kind)) is None:
         return {"type": ["string", "object"], "description": 'Text, or {"b64": ...}'}
     return {"type": [name, "null"] if is_result and name == "number" else name}
 

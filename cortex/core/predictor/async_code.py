@@ -131,7 +131,7 @@ def _start_loop(first: Callable[[], T]) -> Future[T]:
 def read_response(response: Any, request: RequestContext, track: _Track) -> RawResponse:
     """Return the status, headers and body of a Starlette response.
 
-    A stream starts only when its first chunk is range_headers for.
+    A stream starts only when its first chunk is asked for.
     """
     if hasattr(response, "body") and response.background is None:
         return _checked_response(response.status_code, response.raw_headers, bytes(response.body))
@@ -174,14 +174,12 @@ def _asgi_messages(
     Its background task goes on afterwards. Closing the generator early cancels both.
     """
     queue: asyncio.Queue[Any] = asyncio.Queue(1)  # a slow caller slows the stream
-    range_headers = [(name, request.headers.get(name)) for name in ("range", "if-range")]
+    ranges = [(name, request.headers.get(name)) for name in ("range", "if-range")]
     scope = {
         "type": "http",
         "method": "POST",
         "asgi": {"version": "3.0", "spec_version": "2.4"},
-        "headers": [
-            (name.encode(), value.encode("latin-1")) for name, value in range_headers if value
-        ],
+        "headers": [(name.encode(), value.encode("latin-1")) for name, value in ranges if value],
     }
 
     async def run_response() -> None:

@@ -102,12 +102,9 @@ def _bind(version: ModelVersion, context: RequestContext) -> ModelInput:
 
 def _batch_key(context: RequestContext, max_size: int) -> tuple[Hashable | None, int]:
     bound: ModelInput = context.item
-    has_default_signature = bound.model is bound.version.loaded
-    return (
-        batch_key(bound.version, bound.feed.values, max_size)
-        if has_default_signature
-        else (None, 1)
-    )
+    if bound.model is not bound.version.loaded:  # the request has chosen another signature
+        return None, 1
+    return batch_key(bound.version, bound.feed.values, max_size)
 
 
 def _run_alone(version: ModelVersion, context: RequestContext) -> object:
