@@ -25,7 +25,8 @@ _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")
 # No runtime loads these. They count as models, so that the error says that they need a predictor.
 _OTHER_MODEL_SUFFIXES = (".h5", ".keras", ".pt", ".pth", ".safetensors")
-_CODE_OR_ARCHIVE_SUFFIX = re.compile(r"(?i)\.(py|zip|tgz|tar(\.\w+)?)$")
+# No part of an API's name. A pickle's suffix is listed because an archive's may follow it.
+_NAME_SUFFIX = re.compile(r"(?i)\.(py|zip|tgz|(tar|joblib|pkl|pickle)(\.\w+)?)$")
 _PYTHON_TARGET = re.compile(r"(.+\.py)(?::(\w+))?")
 
 
@@ -140,6 +141,6 @@ def _implied_spec(target: str, url: str, predictor: dict[str, object]) -> Docume
     if urls.basename(url).isdecimal():  # a version's folder
         url = urls.parent(url)
     name = urls.basename(url)
-    suffix = _CODE_OR_ARCHIVE_SUFFIX.search(name)
+    suffix = _NAME_SUFFIX.search(name)
     stem = name[: suffix.start()] if suffix else strip_model_suffix(name)
     return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})

@@ -51,7 +51,8 @@ class ModelLoader:
 
     `runtime` is the API's own: the configured type, or else what its versions' files show. It
     decides the predictor's class and client, so user code runs every version with it. With no code
-    and no type, a version that it cannot run gets the runtime that its own files show.
+    and no type, a version that it cannot run gets the runtime that its own files show. A pickle
+    is the exception, since it may be only the first file of an upload: see `_find_pickled_models`.
     """
 
     def __init__(
@@ -69,12 +70,14 @@ class ModelLoader:
         self._controller, self._code = controller, code
         self._settings = _runtime_settings(spec, options)
         self._has_code = spec.predictor.code is not None or spec.predictor.has_handlers
+        self._is_runtime_fixed = self._has_code or spec.predictor.type is not None
         # The predictor's part in loading a version. It raises StartError.
         self.finish: Callable[[ModelVersion], None] = lambda version: None
         self.external: Mapping[str, Versions] = {}  # the models that TF Serving has already
 
         runtime = RUNTIMES[spec.predictor.type] if spec.predictor.type else self._detect(serving)
         self.has_signatures = runtime is not _PYTHON or spec.predictor.code is None
+        self._pickled_models = self._find_pickled_models(serving)
         self._external_models = [each for each in models.named if each.path is None]
         if self._external_models and (models.folder or any(x.path for x in models.named)):
             raise SpecError(
@@ -134,12 +137,25 @@ class ModelLoader:
 
     def _detect(self, serving: list[Revision]) -> Runtime:
         """Return the runtime that the files of the serving versions show."""
-        first = serving and detect_runtime([serving[0].names])
-        if serving and (not first or first.is_pickle):
+        runtimes = [each for each in RUNTIMES.values() if not each.is_pickle]
+        if serving and not any(each.detect(serving[0].names) for each in runtimes):
             # It may be half uploaded, so it must not decide alone.
             serving = [*serving, *filter(None, [self._controller.previous(serving[0])])]
         found = detect_runtime([x.names for x in serving], self._models.file, self._suits_the_code)
         return found or (_PYTHON if self._spec.predictor.code else DEFAULT_RUNTIME)
+
+    def _find_pickled_models(self, serving: list[Revision]) -> set[str]:
+        """Return the names of the models in `paths` whose own versions are pickles.
+
+        Anywhere else in an API of another runtime, a pickle is a model's data, such as a scaler.
+        """
+        if self._is_runtime_fixed or self._models.is_single:
+            return set()
+        return {
+            model.name
+            for model in self._models.named
+            if self._detect([each for each in serving if each.model == model.name]).is_pickle
+        }
 
     def _suits_the_code(self, runtime: Runtime) -> bool:
         """Return whether the server may run such a model, which user code might load itself."""
@@ -150,10 +166,11 @@ class ModelLoader:
 
     def _runtime_for(self, revision: Revision) -> Runtime:
         runtime, names = self.runtime, revision.names
-        is_fixed = self._has_code or self._spec.predictor.type
-        if is_fixed or (runtime.detect(names) and not runtime.is_pickle):
+        if self._is_runtime_fixed or (runtime.detect(names) and not runtime.is_pickle):
             return runtime
         found = detect_runtime([names], self._models.file) or runtime
+        if found.is_pickle and revision.model not in self._pickled_models:
+            return runtime
         return self._require(found, str(self._models.of(revision.model).path))
 
     def _require(self, runtime: Runtime, source: str) -> Runtime:

@@ -1,19 +1,25 @@
+import pickle
 import subprocess
 import sys
 from importlib.util import find_spec
 from pkgutil import resolve_name
 
 import pytest
+from sklearn.preprocessing import StandardScaler
 
+import cortex
+from cortex.config.target import load_spec
 from cortex.lib.client.clients import Client
 from cortex.lib.client.runtimes import RUNTIMES, detect_runtime
 from cortex.lib.errors import ModelError
+from cortex.lib.storage.cache import DownloadCache
 from tests.support import models
 from tests.support.in_process import answer, app_client, refusal
 from tests.support.server import ROOT
 from tests.support.toy_runtime import TOY
 
 IR = ["m.xml", "m.bin"]
+SCALER = pickle.dumps(StandardScaler().fit([[0], [4]]))
 TOY_PREDICTOR = """
     class ToyPredictor:
         def __init__(self, toy_client):
@@ -72,6 +78,49 @@ def test_pickle_among_other_models_still_needs_the_flag(open_app, project):
     spec = "predictor: {models: {paths: [{name: a, path: a}, {name: b, path: b}]}}"
     with pytest.raises(ModelError, match="--allow-pickle"), open_app(project(spec, files=files)):
         pass
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    monkeypatch.setenv("CORTEX_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("CORTEX_STATE_DIR", str(tmp_path / "state"))
+    return lambda target: cortex.load(target, allow_pickle=True)
+
+
+def test_pickle_that_is_uploaded_before_its_model_does_not_serve(load, project):
+    files = {"m/1/m.onnx": models.times(2), "m/2/scaler.pkl": SCALER}
+    spec = "predictor: {models: {path: m, allow_signature_change: true}}"
+    with load(project(spec, files=files)) as api:
+        assert api.predict([1]) == {"y": [2]}
+
+
+def test_folder_of_pickled_data_among_other_models_is_passed_over(load, project):
+    files = {"m/a/m.onnx": models.times(2), "m/b/scaler.pkl": SCALER}
+    with load(project("predictor: {models: {dir: m}}", files=files)) as api:
+        assert api.predict([1], model="a") == {"y": [2]}
+        with pytest.raises(cortex.HTTPError) as caught:
+            api.predict([[1]], model="b")
+        assert caught.value.status == 404
+
+
+def test_pickle_with_a_path_of_its_own_serves_beside_other_models(load, project):
+    files = {"a/m.onnx": models.times(2), "b/m.pkl": SCALER}
+    spec = "predictor: {models: {paths: [{name: a, path: a}, {name: b, path: b}]}}"
+    with load(project(spec, files=files)) as api:
+        assert api.predict([[4]], model="b") == {"output": [[1]]}
+
+
+def test_half_uploaded_version_does_not_choose_the_predictor_class(load, project):
+    code = TOY_PREDICTOR.replace("Toy", "ONNX").replace("toy", "onnx").replace('["y"]', "[0]")
+    files = {"m/1/m.onnx": models.times(2), "m/2/labels.xml": ""}
+    with load(project("predictor: {path: predictor.py, models: {path: m}}", code, files)) as api:
+        assert api.predict([1])[0] == [2]
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.pkl.gz", "m.pkl.zip", "m.joblib.tgz", "m.tar.gz"])
+def test_model_is_named_after_its_file(tmp_path, name):
+    (tmp_path / name).touch()
+    assert load_spec(str(tmp_path / name), DownloadCache(tmp_path / "cache"), {}).name == "m"
 
 
 @pytest.mark.parametrize(
