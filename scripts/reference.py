@@ -42,8 +42,9 @@ ABOUT_STORED_SPECS = """\
 ### Stored specs
 
 A stored spec is the copy of `cortex.yaml` that `cortex push`, or a Cortex cluster, writes to S3. \
-It also has the top-level keys below, which you need not write yourself. If such a spec is on \
-disk, its S3 keys are looked up in the bucket `$CORTEX_BUCKET`. Without that variable, the spec \
+It also has the top-level keys below, of which any `cortex.yaml` may set `metadata_root`. \
+If a stored spec is on disk, \
+its S3 keys are looked up in the bucket `$CORTEX_BUCKET`. Without that variable, the spec \
 is taken to be at `key` in a local copy of the bucket, or else at its top."""
 
 # A key whose docstring starts like this is listed apart from its section.

@@ -14,7 +14,7 @@ from cortex.tools.bench.client import BadArgument
 from cortex.tools.bench.load import LoadSettings
 from cortex.tools.bench.run import run_load_test
 
-_SERVE_FLAGS = ("api", "workers", "threads", "engine", "batching")
+_SERVE_FLAGS = ("api", "workers", "threads", "engine", "batching", "allow_pickle")
 
 
 def _time_option(flag: str, default: str, least: float, help: str) -> Decorator:
@@ -97,6 +97,7 @@ def _show_progress(text: str) -> None:
 @_serve_option("threads", type=click.IntRange(1, 1024), metavar="N")
 @_serve_option("engine", type=click.Choice(["waitress", "fast"]))
 @_serve_option("batching", type=click.Choice(["auto", "on", "off"]))
+@_serve_option("allow-pickle", is_flag=True)
 def bench(target: str | None, as_json: bool, **flags: Any) -> None:
     """Measure throughput and latency, and show where the time goes.
 
@@ -104,12 +105,13 @@ def bench(target: str | None, as_json: bool, **flags: Any) -> None:
     anything that `cortex serve` takes (default: this folder), which is then served for the length
     of the test. The exit status is 1 if the test cannot start or no request succeeds.
     """
+    serve_flags = {name.replace("_", "-"): flags[name] for name in _SERVE_FLAGS if flags[name]}
     with exit_on_error():
         try:
             report = run_load_test(
                 target or "",
                 LoadSettings(**{name: flags[name] for name in LoadSettings.__struct_fields__}),
-                serve_flags={name: flags[name] for name in _SERVE_FLAGS if flags[name]},
+                serve_flags=serve_flags,
                 data=flags["data"],
                 content_type=flags["content_type"],
                 header_lines=flags["header"],

@@ -243,12 +243,19 @@ def _run_and_report(context: WorkerContext, round: Round, flags: dict[str, Any])
             with _progress(round) as show:
                 _run_round(context, round, runners, show)
         except KeyboardInterrupt:
-            click.echo(f"interrupted; to go on, run `cortex job retry {id}`", err=True)
+            click.echo(f"interrupted; to go on, run `{_retry_command(id)}`", err=True)
             raise SystemExit(130) from None
     if flags["detach"] and not flags["as_json"]:
         click.echo(id)
     elif _print_status(round, flags["as_json"]) != "status_succeeded" and not flags["detach"]:
         raise SystemExit(1)
+
+
+def _retry_command(id: str) -> str:
+    """Return the command that retries a job, with the flags that its predictor needs to load."""
+    given = click.get_current_context().params
+    flags = [f"--{x.replace('_', '-')}" for x in ("allow_pickle", "install") if given.get(x)]
+    return " ".join(["cortex job retry", id, *flags])
 
 
 def _run_round(
@@ -346,6 +353,6 @@ def _print_status(round: Round, as_json: bool) -> str:
     if found["error"]:
         lines.append(f"error: {found['error']}")
     if rows and rows["failed"]:
-        lines.append(f"see `cortex job failures {id}`; `cortex job retry {id}` runs them again")
+        lines.append(f"see `cortex job failures {id}`; `{_retry_command(id)}` runs them again")
     click.echo(json.dumps(found, indent=2) if as_json else "\n".join(map(indent, lines)))
     return state

@@ -43,7 +43,7 @@ def init(folder: str, model: str | None, **flags: Any) -> None:
     """Create a project that is ready to serve.
 
     It writes a cortex.yaml, a predictor and an example request in DIR (default: this folder), and
-    overwrites none of your files.
+    overwrites none of your files. A pickled model gets no predictor.
     """
     from cortex.tools.scaffold import write_project  # imports NumPy
 
@@ -72,7 +72,8 @@ def check(target: str | None, **flags: Any) -> None:
     """Test that an API loads, and that each model version it would serve passes its examples.
 
     TARGET is anything that `cortex serve` takes (default: this folder). No port is opened, and no
-    metrics, captures or verdicts are written. The exit status is 0 if all pass, and otherwise 1.
+    metrics, captures or verdicts are written. A server's earlier refusals are not looked at. The
+    exit status is 0 if all pass, and otherwise 1.
     """
     from cortex.tools.check import check_api
 
@@ -93,7 +94,7 @@ def _tolerance(value: float) -> float:
 @click.option(
     "--version",
     help="The model version to run: a label, or any number in storage, even one that fails its "
-    "examples. Default: the one that a server would use.",
+    "examples. Default: the newest, even if a server has refused it.",
     metavar="VERSION",
 )
 @click.option(

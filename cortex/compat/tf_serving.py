@@ -14,13 +14,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.config.document import MAX_BYTES, Document
 from cortex.config.keys import MAX_LABELS, MODEL_NAME, BadKey
 from cortex.config.models import as_mapping, read_choice, read_openvino_keys
 from cortex.config.predictor_spec import DEFAULT_MODEL, ModelSpec, ModelsSpec, OpenVinoKeys
 from cortex.config.spec import ApiSpec
 from cortex.config.validation import normal_keys
 from cortex.lib.client.layout import holds_a_model
+from cortex.lib.document import MAX_BYTES, Document
 from cortex.lib.errors import SpecError
 from cortex.lib.protos.text_format import first_word, read_text_format
 from cortex.lib.storage import urls

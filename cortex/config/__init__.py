@@ -3,8 +3,7 @@
 `target.load_spec` is the entry point. It runs these steps:
 
     target      tells what the user named: a project, a spec, a model or a class
-    document    parses the file
-    selection   picks one API out of it, and has `validation` check its keys
+    selection   picks one API out of the parsed file, and has `validation` check its keys
     resolution  fills in defaults and resolves paths, with `predictor` and `models` for those keys
 
 `spec` and `predictor_spec` define the keys, from the types in `keys`.

@@ -45,8 +45,8 @@ class KeyDefaults(Struct, frozen=True):
     call_timeout: float | None = 3600.0
     versions: Literal["latest", "all"] = "latest"
     poll_interval: float | None = 10.0
-    model_name: str = "{name}"  # of an API's only model
-    tf_model_name: str = "{name}"  # of that model in TF Serving
+    model_name: str = "{name}"  # the name of an API's only model
+    tf_model_name: str = "{name}"  # that model's name in TF Serving
     metric_names: MetricNames = MetricNames()
     tag_sets: tuple[Tags, ...] = (("APIName:{name}", "APIID:{id}"),)
 
@@ -58,7 +58,7 @@ class HttpOptions(Struct, frozen=True):
     literal_content_types: bool = False  # a body of an unknown type is bytes, and never guessed at
     text_is_bytes: bool = False  # a text/plain body is given as bytes
 
-    message: str = "make a prediction by sending a POST request to this endpoint"  # of GET
+    message: str = "make a prediction by sending a POST request to this endpoint"  # for a GET
     summary_has_client: bool = False  # GET also shows the client's metadata and signatures
     signature_route: bool = False  # GET <endpoint>/signature exists
     sorted_json: bool = False

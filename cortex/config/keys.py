@@ -91,7 +91,7 @@ def one_of(*choices: str) -> Any:
 
 MAX_BATCH_SIZE = 1024
 MAX_LABELS = 100
-MAX_RANK = 32  # of a shape
+MAX_RANK = 32  # the most axes that a shape may have
 MODEL_NAME = r"\A[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\Z"
 
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]{1,4096}\Z", description="1 to 4,096 characters")]

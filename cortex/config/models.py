@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from cortex.config.document import Document
 from cortex.config.keys import MAX_RANK, BadKey
 from cortex.config.predictor_spec import (
     DEFAULT_MODEL,
@@ -28,6 +27,7 @@ from cortex.config.predictor_spec import (
 from cortex.config.selection import Selection
 from cortex.config.spec import ApiSpec, may_be_tensorflow
 from cortex.lib.client.settings import AUTO, Extent, Extents, OpenVinoSpec
+from cortex.lib.document import Document
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.wording import quote

@@ -11,9 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.config import plugins
-from cortex.config.document import Document, KeyPath
 from cortex.config.spec import SPEC_VERSION, ApiSpec
 from cortex.config.validation import KeyValidator, normal_key, normal_keys
+from cortex.lib.document import Document, KeyPath
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote, suggest
 
@@ -31,10 +31,10 @@ class Selection(Struct, frozen=True):
     document: Document
     entry: ApiSpec  # not yet resolved: a key that is left out may be None
     environ: Mapping[str, str]
-    path: KeyPath = ()  # of the entry in the document
+    path: KeyPath = ()  # where the entry is in the document
     raw_keys: Keys = {}  # the entry before validation, with the keys that only a cluster acts on
     is_stored_by_cortex: bool = False
-    folder: str = ""  # that relative paths count from, on disk or in S3
+    folder: str = ""  # relative paths count from here; it is on disk or in S3
     older_names: Mapping[str, str] = {}  # from today's dotted key to the one that the file uses
 
     def error(self, key: str, problem: str) -> SpecError:

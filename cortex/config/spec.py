@@ -118,7 +118,8 @@ class BatchingSpec(Section, frozen=True):
     """The most rows in a model's batch, or requests for `predict_batch`; a larger request runs
     alone."""
     max_wait: Seconds = 0.0
-    """How long a batch that is not full waits for more, up to `60s`."""
+    """How long a batch that is not full always waits for more, up to `60s`. Under load it may wait
+    up to 5 ms even if this is 0."""
 
     is_auto: Derived[bool] = False  # batch only a model whose rows are known to be independent
     through_predict: Derived[bool] = False  # each argument of `predict` is a list
@@ -431,7 +432,7 @@ class ApiSpec(Section, frozen=True):
     """In a stored spec: where the tracker's classes, the results of rollouts, and jobs are kept,
     as an `s3://` URL or a key in the spec's bucket. Default: below `--state-dir`."""
 
-    app_name: Derived[str | None] = None  # of the `kind: deployment` entry in its file
+    app_name: Derived[str | None] = None  # the name of the file's `kind: deployment` entry
     home: Derived[str | None] = None  # the folder of its cortex.yaml, if that is on this machine
     log_level: Derived[str] = "info"
     cors_origins: Derived[tuple[str, ...]] = ()

@@ -8,12 +8,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from cortex.config import plugins
-from cortex.config.document import MAX_BYTES, Document
 from cortex.config.resolution import plain_name, resolve
 from cortex.config.selection import select_api
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import MLMODEL, SAVED_MODEL
 from cortex.lib.client.layout import may_hold_a_model, model_suffixes, strip_model_suffix
+from cortex.lib.document import MAX_BYTES, Document
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
@@ -34,7 +34,7 @@ class Target(Struct, frozen=True):
     """Holds a target that has been found and parsed. It may have several APIs."""
 
     document: Document
-    folder: str  # that relative paths in the document count from
+    folder: str  # relative paths in the document count from here
     class_name: str | None  # from a target such as app.py:Scorer
     is_written: bool  # there is a cortex.yaml or a stored spec; otherwise `document` is implied
 
@@ -132,7 +132,8 @@ def _require_a_model(folder: Path) -> None:
             return
     raise SpecError(
         f"{folder} holds no cortex.yaml and no .onnx file, OpenVINO IR or {SAVED_MODEL}; "
-        "give a project folder, a spec or a model, or write a project with `cortex init`"
+        "give a project folder, a spec, a model or a predictor's .py file, or write a project "
+        "with `cortex init`"
     )
 
 

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from cortex.config.document import Document, KeyPath
 from cortex.config.keys import Section, keys_of
 from cortex.config.predictor_spec import PredictorSpec
 from cortex.config.spec import ApiSpec
+from cortex.lib.document import Document, KeyPath
 from cortex.lib.errors import SpecError
 from cortex.lib.wording import listing, quote, suggest
 

@@ -36,12 +36,12 @@ _CREDENTIAL = re.compile(
     r"|.*(apikey|token|secret|password|passwd|signature|credentials?)"
 )
 
-MAX_FILE_BYTES = 1024**2  # of a file, unless one line is more
+MAX_FILE_BYTES = 1024**2  # a file is larger only if it holds one larger line
 _PARTS = 16  # one file takes at most a sixteenth of `capture.max_size`, and of `capture.max_age`
 _SWEEP_SECONDS = 60.0
 # For this long a file is rewritten with each new line. A file for each write would be too many.
 _GROWING_SECONDS = 3600.0
-MAX_EXCHANGE_BYTES = 4 * 1024**2  # of a request and its reply together
+MAX_EXCHANGE_BYTES = 4 * 1024**2  # a request and its reply count together
 MAX_QUEUED_BYTES = 32 * 1024**2
 _OVERHEAD_BYTES = 256  # counted for each queued request, so that empty ones fill the queue too
 
@@ -91,7 +91,7 @@ class Capture:
         self._writer = threading.Thread(target=self._run, name="cortex-capture", daemon=True)
         self._writer.start()
 
-    def is_drawn(self) -> bool:
+    def is_sampled(self) -> bool:
         """Decide at random whether a request is to be captured."""
         return self._random.random() < self._spec.share
 
@@ -194,7 +194,7 @@ class CaptureFiles:
         self._clock = clock
         self._own_names = re.compile(re.escape(api) + CAPTURE_FILE_SUFFIX)
         self._max_bytes = min(MAX_FILE_BYTES, spec.max_size // _PARTS)
-        self._url, self._data, self._began = "", b"", 0.0  # of the file that is growing
+        self._url, self._data, self._began = "", b"", 0.0  # the file that is being added to
         self._swept_at = self._bytes_since_sweep = self._free = 0.0
         self._warnings = RateLimit(1, 60.0)
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # The operations that a predictor may have a handler for.
 PREDICT = "predict"
 PREDICT_STREAM = "predict_stream"
-PREDICT_MESSAGE = "predict_message"  # of a predictor with `protobuf_path`
+PREDICT_MESSAGE = "predict_message"  # the operation of a predictor with `protobuf_path`
 JOB_COMPLETE = "job_complete"
 
 # How often a thread that waits on a caller's behalf checks that the caller is still there.
@@ -49,7 +49,7 @@ class Result(Struct, frozen=True):
     """The outcome of a request that has succeeded."""
 
     value: Any  # serialised, if the request said how
-    version: str | None  # of the model that was used, if one was
+    version: str | None  # the model's version, if a model was used
     tracked: Sequence[str] | Sequence[float] = ()  # what the tracker read from the value
 
 

@@ -32,7 +32,7 @@ class GrpcCall(Struct):
     """Holds what the requests of one gRPC call share."""
 
     context: Any  # for the predictor, if its method has one
-    messages: Iterator[bytes]  # that have not been read; it blocks, and may raise HTTPError
+    messages: Iterator[bytes]  # the unread messages; reading blocks, and may raise HTTPError
     first_id: str | None = None  # the id in a stream's first message, which later replies repeat
     trailers: list[tuple[str, str]] = []  # from the predictor's latest message
 

@@ -37,7 +37,7 @@ _RESERVED = ("content-.*", "grpc-.*", ".*-bin", "inference-header-.*", "x-reques
 _RESERVED_HEADER = re.compile("|".join([*HOP_BY_HOP, *_RESERVED]))
 _HEADER = re.compile(r"[A-Za-z0-9_.-]{1,200}:[ -~]{0,4000}")
 _REQUEST_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:=-]{0,127}")
-_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # of a query; it never ends inside an escape
+_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # cuts a query, never inside an escape
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 # User code may seed the shared generator, and os.urandom gives up the GIL.
 _random = random.Random()
@@ -56,7 +56,7 @@ class Reply(Struct):
     body: bytes
     content_type: str | None = JSON  # None: the predictor's own response, with its own headers
     headers: list[tuple[str, str]] = []
-    rest: Generator[bytes] | None = None  # of a body that is streamed; may raise HTTPError
+    rest: Generator[bytes] | None = None  # a streamed body's later chunks; may raise HTTPError
 
     def declared_type(self) -> str:
         """Return the content type, which a predictor's own response has among its headers."""
@@ -100,7 +100,7 @@ class HttpRequest(RequestContext):
     path: str
     query_string: str
     client: str
-    length: int  # of the body, if that is declared
+    length: int  # the body's length, if it is declared
     arrived: float  # on the clock of time.monotonic
     # The dispatcher calls it once, from any thread, when `reply` has been set.
     respond: Callable[["HttpRequest"], object] = UNSET
@@ -113,7 +113,7 @@ class HttpRequest(RequestContext):
     is_local: bool = False  # it came to a loopback address, and not by a proxy's allowed name
     is_admitted: bool = False  # it has a place among the requests in flight
     is_dispatched: bool = False  # its body is whole, and work on it may begin
-    size: int = 0  # that counts against limits.max_queued_bytes
+    size: int = 0  # the bytes that count against limits.max_queued_bytes
     had_to_wait: bool = False  # every thread had a request when this one was queued
     resize: Callable[["HttpRequest", int], None] | None = None  # to count an inflated body
     on_release: Callable[[], None] | None = None

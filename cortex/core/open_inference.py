@@ -44,9 +44,9 @@ class Datatype(Struct, frozen=True):
 
     name: str
     type: str  # its name in a TensorType
-    dtype: np.dtype[Any]  # of an array that holds it
-    packed: np.dtype[Any]  # of the raw form
-    field: str | None  # of gRPC's `contents`
+    dtype: np.dtype[Any]  # the type of an array that holds such values
+    packed: np.dtype[Any]  # the type of the values in a binary tensor
+    field: str | None  # the field of gRPC's `contents` that holds such values
 
 
 def _datatype(name: str, kind: str, field: str | None) -> Datatype:

@@ -18,12 +18,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from cortex.config.document import Document
 from cortex.config.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, LoadOptions, RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.core.project import Project, export_variables, prepare_project
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.cpu import limit_threads, usable_cpus
+from cortex.lib.document import Document
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage.cache import DownloadCache

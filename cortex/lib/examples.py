@@ -27,9 +27,9 @@ TOLERANCE = 1e-5
 MASKED = "[masked]"
 INLINE = "data:;base64,"  # a `file` that is in the line itself
 JSON = "application/json"
-MAX_EXAMPLES, MAX_BYTES = 10_000, 256 * 1024**2  # of one file, with the files that it names
+MAX_EXAMPLES, MAX_BYTES = 10_000, 256 * 1024**2  # in one file, with the files that it names
 MAX_LINE = 64 * 1024**2
-MAX_OFFERED_BYTES = 4096  # of a line whose request is shown to callers as an example
+MAX_OFFERED_BYTES = 4096  # the longest line whose request is shown to callers as an example
 
 _KEYS = ("request", "file", "content_type", "query", "response", "status", "tolerance")
 _NOTES = {"format", "time", "id", "version", "name", "note", "comment", "description"}
@@ -61,7 +61,7 @@ class ExampleResult(Struct, frozen=True):
     is_inconclusive: bool = False  # it failed for lack of room or time, or in an outage
     version: str | None = None
     models: frozenset[str] = frozenset()  # the models with versions that the predictor asked for
-    keys: frozenset[str] = frozenset()  # of the revisions that it used
+    keys: frozenset[str] = frozenset()  # the keys of the revisions that it used
 
 
 class Difference(Struct, frozen=True):

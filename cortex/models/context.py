@@ -87,7 +87,7 @@ class Batcher(Protocol):
 class RolloutSample(Struct):
     """Holds the callbacks by which a rollout measures one request."""
 
-    key: str  # of the revision that the request was given
+    key: str  # identifies the revision that the request was given
     mirror: Callable[[Mapping[str, Any]], None] | None  # gets the inputs of its first run
     count: Callable[[float | None], None] | None  # gets its seconds, or None if it failed
 

@@ -53,7 +53,7 @@ class ControllerConfig(Struct, frozen=True):
     records_dir: str | None  # None: records are neither read nor written
     backup_name: str | None  # see `RecordStore`
     project: ProjectDigest | None  # see `ModelHistory`
-    variables: tuple[tuple[str, str], ...]  # of the project's environment, for storage libraries
+    variables: tuple[tuple[str, str], ...]  # the project's environment, for storage libraries
 
 
 class VersionController:

@@ -122,7 +122,7 @@ class ControllerClient:
         self._pool = pool
         self._worker = apply_plans
         self._generation = generation
-        self._trial: Revision | None = None  # that the worker is running
+        self._trial: Revision | None = None  # the trial that the worker is running
         # A worker may end during one of its own calls, so those calls check these at their end.
         self._has_joined = self._is_draining = self._has_ended = False
 

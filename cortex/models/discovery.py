@@ -81,9 +81,9 @@ class Poller:
         )
         self.has_started = False
         self.is_polling = bool(models.poll_interval and self._finders)
-        self.errors: dict[str | None, str] = {}  # of the last poll, with the same keys
+        self.errors: dict[str | None, str] = {}  # from the last poll, with the same keys
         self.results = {"good": 0, "failed": 0}
-        self.seconds = 0.0  # that the last poll took
+        self.seconds = 0.0  # how long the last poll took
         self.succeeded_at = monotonic()
         self._interval = models.poll_interval or 0.0
         self._downloads = downloads

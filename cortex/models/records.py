@@ -32,7 +32,7 @@ from cortex.models.policy import Revisions, Score, Verdict
 from cortex.models.version import Revision
 
 FORMAT_VERSION = 1
-MAX_DECISIONS = 100  # of each kind for one model; the oldest is forgotten
+MAX_DECISIONS = 100  # kept for each model and kind; the oldest is forgotten
 _FILE_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\.json")
 
 # Limits on the work of digesting a project.
@@ -86,9 +86,9 @@ class ModelRecord(Struct, frozen=True):
 class ProjectDigest(Struct, frozen=True):
     """Holds digests of a project, to tell whether it has changed since a decision was made."""
 
-    predictor: str  # of the file at `predictor.path`; empty for a model with no code
-    code: str  # of the Python files, the examples and the settings that can change a verdict
-    files: str  # of all that, the project's other files and its variables
+    predictor: str  # hashes the file at `predictor.path`; empty for a model with no code
+    code: str  # hashes the Python files, the examples and the settings that can change a verdict
+    files: str  # hashes all that, the project's other files and its variables
 
 
 D = TypeVar("D", bound=Decision)

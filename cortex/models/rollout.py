@@ -22,11 +22,11 @@ from cortex.models.controller_pool import ControllerClient
 from cortex.models.policy import Score
 from cortex.models.version import Revision
 
-MAX_QUEUED, MAX_QUEUED_BYTES = 256, 64 * 1024**2  # of the inputs that wait in one worker
+MAX_QUEUED, MAX_QUEUED_BYTES = 256, 64 * 1024**2  # bound the inputs that wait in one worker
 _REPORT_SECONDS = 0.1
 _POLL_SECONDS = 0.002
 _CELL_BYTES = 64  # counted for each string, and each item of a list or map
-_SUM_TOLERANCE = 1e-3  # of a row of probabilities
+_SUM_TOLERANCE = 1e-3  # how far from 1 the sum of a row of probabilities may be
 
 
 class Rollout:
@@ -41,12 +41,13 @@ class Rollout:
     def route(self) -> tuple[Revision, RolloutSample | None]:
         """Return the revision that answers a live request for "latest", and how to measure it."""
         spec = self._runner.spec
-        is_drawn = self._random.random() < spec.share
-        mirror = partial(self._runner.enqueue, self) if is_drawn else None
+        is_sampled = self._random.random() < spec.share
+        mirror = partial(self._runner.enqueue, self) if is_sampled else None
         if spec.mode == "shadow":
-            return self.current, RolloutSample(self.current.key, mirror, None) if is_drawn else None
-        revision = self.candidate if is_drawn else self.current
-        return revision, RolloutSample(revision.key, mirror, partial(self._count, is_drawn))
+            sample = RolloutSample(self.current.key, mirror, None) if is_sampled else None
+            return self.current, sample
+        revision = self.candidate if is_sampled else self.current
+        return revision, RolloutSample(revision.key, mirror, partial(self._count, is_sampled))
 
     def _count(self, is_candidate: bool, seconds: float | None) -> None:
         score = Score()

@@ -23,7 +23,7 @@ from cortex.models.policy import Plan
 from cortex.models.rollout import Rollout, ShadowRunner
 from cortex.models.version import LATEST, ModelVersion, Revision, version_number
 
-FALLBACK_SECONDS = 10.0  # that a request waits for the version that replaces a failed one
+FALLBACK_SECONDS = 10.0  # how long a request waits for the version that replaces a failed one
 _MAX_ATTEMPTS = 12
 
 

@@ -59,7 +59,7 @@ class ModelState:
         # These three start afresh with each trial.
         self.passed: set[object] = set()  # the workers in which it has passed
         self.score = Score()
-        self.crashes = 0  # of workers, during the rollout
+        self.crashes = 0  # how many workers have crashed during the rollout
         self._missing: set[Revision] = set()  # absent from one listing so far
         self._choice = choice
         self._rollout = rollout
@@ -214,7 +214,7 @@ class ModelState:
                 continue
             found[revision.number] = state, self.error(revision)
         for revision in plan.serving:
-            _, error = found.get(revision.number, (None, None))  # of newer files under its number
+            _, error = found.get(revision.number, (None, None))  # newer files may have failed
             has_failed = revision.key in self.errors and revision.key not in self.validated
             found[revision.number] = "failed" if has_failed else "serving", error
         return [

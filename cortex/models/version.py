@@ -32,9 +32,9 @@ class Revision(Struct, frozen=True, eq=False):
     version: str
     key: str  # identifies it, in every process and after a restart
     artifact: Artifact = field(name="bundle")
-    prefix: str = ""  # of its folder, if the artifact is an archive of several versions
-    names: tuple[str, ...] = ()  # of its files
-    timestamp: int = 0  # of its newest file
+    prefix: str = ""  # its folder, if the artifact is an archive of several versions
+    names: tuple[str, ...] = ()  # its files' names
+    timestamp: int = 0  # when its newest file was changed
 
     @staticmethod
     def of(
@@ -116,8 +116,8 @@ class ModelVersion:
         self.user_model = NOT_LOADED  # what the predictor's `load_model` returned
         self.predictor: Any = None  # if the predictor is built for each version
         self.lease: Lease | None = Lease()  # None once no new request may have it
-        self.recent_latency = math.inf  # of one run, in seconds
-        self.row_inputs: frozenset[str] = frozenset()  # that a batch joins; empty: not batched
+        self.recent_latency = math.inf  # the seconds that one run takes
+        self.row_inputs: frozenset[str] = frozenset()  # the inputs that a batch joins, if any
         self.used_at = 0  # a count that the cache gives it on each use, to order evictions
 
     @property

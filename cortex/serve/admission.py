@@ -33,7 +33,7 @@ class Admission:
         self._lock = threading.RLock()
         self.requests: set[HttpRequest] = set()  # the requests whose bodies are whole
         self.uploads: dict[HttpRequest, float] = {}  # oldest first, with times of last progress
-        self.bytes = 0  # of requests and uploads together
+        self.bytes = 0  # held by requests and uploads together
         self._upload_bytes = 0
         self.admitted = 0  # since the worker started
 

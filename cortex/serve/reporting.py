@@ -94,7 +94,7 @@ class Reporter:
         """Capture a sample of predictions, but none whose status reflects the server's state."""
         status = request.reply.status
         is_about_server = status in (499, 503, 504) or (status == 404 and request.version)
-        if self._capture and not is_about_server and self._capture.is_drawn():
+        if self._capture and not is_about_server and self._capture.is_sampled():
             self._capture.add(request)
 
     def _report(self, request: HttpRequest, outcome: Outcome) -> None:

@@ -55,6 +55,12 @@ def test_signature_types_the_cells_and_bad_rows_fail_alone(job_project, submit):
     assert (beyond["id"], "out of data bounds" in beyond["error"]) == ("04", True)
 
 
+def test_suggested_retry_has_the_flags_that_loading_needs(job_project):
+    job = job_project.submit([{"n": 0, "raise": "bad row"}], "--allow-pickle")
+    assert job.wait() == 1
+    job.expect(r"`cortex job retry \w+ --allow-pickle`")
+
+
 def test_parquet_through_a_model_that_takes_one_row_at_a_time(job_project, submit):
     data = parquet_of({"a": [1.5, 3.0], "id": [2**62 + 1, None], "b": [2, 4]})
     assert submit("a.parquet", data, "--keep", "id", model=identity(shape=[1, 2])) == 0

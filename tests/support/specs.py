@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
-from cortex.config.document import Document
 from cortex.config.target import Target
+from cortex.lib.document import Document
 from cortex.lib.errors import SpecError
 
 

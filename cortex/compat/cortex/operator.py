@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, cast
 import msgspec
 from msgspec import Struct
 
-from cortex.config.document import Document
 from cortex.jobs.async_requests import AsyncWorker, OnLoad
 from cortex.jobs.consumer import Consumer, store_failed_message
 from cortex.jobs.queues import MessageQueue, QueueMessage
@@ -25,6 +24,7 @@ from cortex.jobs.runner.process import RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StateFolder, StorageLock
 from cortex.jobs.state.records import CallResult, RequestMetadata, RoundEnd
 from cortex.jobs.worker import BackgroundWorker, Stopped, WorkerContext
+from cortex.lib.document import Document
 from cortex.lib.errors import JobError, SpecError, StorageError, StorageUnavailable
 from cortex.lib.log import logger
 from cortex.lib.storage import urls

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from cortex.config.behaviour import JobMetricNames, KeyDefaults, MetricNames
-from cortex.config.document import Document, KeyPath
 from cortex.config.keys import keys_of
 from cortex.config.predictor_spec import DEFAULT_MODEL, PredictorSpec
 from cortex.config.selection import Selection, entries_of
 from cortex.config.spec import ApiSpec, HandlerBlock
 from cortex.config.validation import normal_keys
+from cortex.lib.document import Document, KeyPath
 from cortex.lib.wording import quote
 
 FIRST_MINOR, LAST_MINOR = 9, 33

@@ -27,11 +27,11 @@ from cortex.compat.mlserver.settings import (
     model_files,
     read_json_object,
 )
-from cortex.config.document import Document
 from cortex.config.spec import ApiSpec
 from cortex.config.validation import normal_key, normal_keys
 from cortex.core.predictor.async_code import TaskRunner, before_the_loop, running_loop
 from cortex.core.predictor.base import Predictor, guarded, user_code
+from cortex.lib.document import Document
 from cortex.lib.errors import (
     HTTPError,
     InputError,

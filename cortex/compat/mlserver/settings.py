@@ -12,7 +12,6 @@ from typing import Annotated, Any, ClassVar
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from cortex.config.document import Document
 from cortex.config.keys import Endpoint, Port, Section, Size, Text, given_keys, whole_number
 from cortex.config.predictor_spec import Convention, PredictorSpec
 from cortex.config.resolution import plain_name, resolve_capacity
@@ -22,6 +21,7 @@ from cortex.config.validation import KeyValidator, normal_key, normal_keys
 from cortex.core.project import export_dotenv
 from cortex.lib.client.layout import holds_a_model
 from cortex.lib.cpu import MAX_THREADS
+from cortex.lib.document import Document
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
@@ -29,7 +29,7 @@ from cortex.lib.wording import quote
 
 SETTINGS, MODEL_SETTINGS = "settings.json", "model-settings.json"
 IMPLEMENTATION = "MLSERVER_MODEL_IMPLEMENTATION"
-MAX_DEPTH, MAX_ENTRIES, MAX_MODELS = 16, 100_000, 1000  # of the search for models
+MAX_DEPTH, MAX_ENTRIES, MAX_MODELS = 16, 100_000, 1000  # bound the search for models
 
 _PREFIX = "MLSERVER_"
 _HTTP_PORT, _GRPC_PORT, _METRICS_PORT = 8080, 8081, 8082

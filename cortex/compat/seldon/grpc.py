@@ -46,7 +46,7 @@ from cortex.lib.tensor.results import Tensor
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import one_line
 
-DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")  # of seldon.proto
+DESCRIPTORS = Path(__file__).with_name("descriptors.binpb")  # seldon.proto, compiled
 add_descriptors(DESCRIPTORS)
 
 _MESSAGE, _TENSOR = "seldon.protos.SeldonMessage", "tensorflow.TensorProto"

@@ -21,7 +21,6 @@ from cortex.compat.seldon.messages import METADATA, OPERATIONS, SeldonError, in_
 from cortex.compat.seldon.operations import Operation
 from cortex.compat.seldon.seldon_core import SeldonNotImplementedError, install_seldon_core, is_a
 from cortex.compat.seldon.settings import SeldonSettings, split_image
-from cortex.config.document import Document
 from cortex.config.predictor_spec import CodeSpec
 from cortex.config.spec import ApiSpec
 from cortex.core.context import Handler, Native
@@ -29,6 +28,7 @@ from cortex.core.open_inference import DATATYPES
 from cortex.core.predictor.base import Predictor, run_constructor, user_code
 from cortex.core.predictor.source import PredictorSource, enter_project, import_predictor
 from cortex.core.project import Project
+from cortex.lib.document import Document
 from cortex.lib.errors import SpecError, UnwritableResult, UserCodeError
 from cortex.lib.log import logger, user_traceback
 from cortex.lib.wording import listing, quote

@@ -16,12 +16,12 @@ from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from cortex.config.document import Document
 from cortex.config.keys import given_keys
 from cortex.config.predictor_spec import Convention, PredictorSpec
 from cortex.config.resolution import THREADS_VARIABLE, WORKERS_VARIABLE, plain_name
 from cortex.config.spec import ApiSpec, Limits, Listeners, SidePort
 from cortex.lib.cpu import MAX_THREADS
+from cortex.lib.document import Document
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
@@ -57,7 +57,7 @@ _OLD_PIN = re.compile(rb"(?im)^(\xef\xbb\xbf)?\s*seldon[-_]core\s*[=~]=\s*0\.[12
 class SeldonSettings(Convention, frozen=True):
     """Holds what a Seldon class is constructed with, and what its replies show."""
 
-    parameters: Mapping[str, object]  # of its constructor
+    parameters: Mapping[str, object]  # the constructor's arguments
     is_old: bool  # it runs by the rules of seldon-core 0.2, and not of 1.x
     unit: str | None  # the name of its node in a graph
     image: str | None

@@ -43,7 +43,7 @@ class Annotations(Struct, frozen=True):
     """Holds the annotated types of one request and its result. None means no annotation."""
 
     payload: Any = None
-    result: Any = None  # of a stream, one chunk
+    result: Any = None  # the result's type, or for a stream one chunk's
     is_stream: bool = False
 
 

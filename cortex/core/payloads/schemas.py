@@ -27,7 +27,7 @@ _SAMPLE_BY_FORMAT = {
     "uuid": "00000000-0000-4000-8000-000000000000",
     "decimal": "0",
 }
-_MAX_DEPTH, _MAX_LENGTH = 6, 64  # of a sample value
+_MAX_DEPTH, _MAX_LENGTH = 6, 64  # bound a made-up sample value
 
 
 class Schema(Struct, frozen=True):

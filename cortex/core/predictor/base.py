@@ -50,7 +50,7 @@ class Predictor(PredictorTraits, frozen=True, kw_only=True):
     is_per_version: bool = False  # each model version has its own instance, which has the handlers
     declared: DeclaredSignature = UNDECLARED  # its own signature, for protocols that carry tensors
     annotations: Annotations = Annotations()
-    columns: Mapping[str, Column] = {}  # of a payload that is annotated as a record
+    columns: Mapping[str, Column] = {}  # the fields of a payload that is annotated as a record
     repository: "PredictorRepository | None" = None  # if each model has its own predictor
     proto_module: Any = None  # what was compiled from `protobuf_path`
 

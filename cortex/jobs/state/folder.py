@@ -99,7 +99,7 @@ class _LockRecord(Struct, frozen=True):
     """Describes one holder of a `StorageLock`."""
 
     holder: str
-    deaths: int  # of earlier holders
+    deaths: int  # how many earlier holders have died
     beat: int = 0
     is_released: bool = False
 

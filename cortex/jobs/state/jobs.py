@@ -282,7 +282,7 @@ class BatchCounts(Struct):
     failed_batches: int = 0
     rows: int = 0
     failed_rows: int = 0
-    microseconds: int = 0  # of the batches that succeeded
+    microseconds: int = 0  # the time in the batches that succeeded
 
     def add(self, marker: BatchMarker) -> None:
         """Count one more batch."""
@@ -302,7 +302,7 @@ class Progress:
     def __init__(self, folder: StateFolder, round: int) -> None:
         self._folder, self._round = folder, round
         self._lock = threading.Lock()  # guards _full_shards
-        self._full_shards = BatchCounts()  # of the leading shards in which every batch is done
+        self._full_shards = BatchCounts()  # adds up the leading shards whose batches are all done
 
     def add(self, marker: BatchMarker) -> None:
         """Store a batch's marker."""

@@ -80,7 +80,7 @@ class JobRecord(Struct, frozen=True, rename={"options": "order", "input_digest":
     api: str | None
     queue: QueueSpec
     options: JobOptions
-    input_digest: str  # of the files' names and versions
+    input_digest: str  # a hash of the files' names and versions
     batch_size: int
     max_tries: int
     format: int = FORMAT

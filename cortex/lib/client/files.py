@@ -10,9 +10,10 @@ from typing import Any
 from msgspec import Struct
 
 from cortex.lib.client.settings import OpenVinoSpec
-from cortex.lib.errors import ModelError
+from cortex.lib.document import Document
+from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.protos.wire import field_header
-from cortex.lib.wording import listing, one_line, quote
+from cortex.lib.wording import listing, quote
 
 MLMODEL = "MLmodel"  # the file that describes an MLflow model
 SAVED_MODEL = "saved_model.pb"
@@ -56,13 +57,11 @@ class ModelFiles(Struct, frozen=True):
         """
         if MLMODEL not in self.names:
             return None
-        import yaml  # lazy: most models start without PyYAML
-
         try:
-            content = yaml.safe_load(self.read_settings_file(MLMODEL))
-        # PyYAML lets the built-in errors out of a value with a wrong explicit tag.
-        except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
-            raise ModelError(f"{self.place}: {MLMODEL}: {one_line(str(error))}") from None
+            data = self.read_settings_file(MLMODEL)
+            content = Document.parse(f"{self.place}: {MLMODEL}", data).value
+        except SpecError as error:
+            raise ModelError(str(error)) from None
         flavours = content.get("flavors") if isinstance(content, dict) else None
         flavours = flavours if isinstance(flavours, dict) else {}
         for name in wanted:

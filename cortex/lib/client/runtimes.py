@@ -45,7 +45,7 @@ class Runtime(Struct, frozen=True):
     name: str  # the value of predictor.type
     title: str  # in messages, and in the name of its predictor class
     loader: str  # "module:callable", which takes (path, ModelFiles, RuntimeSettings)
-    suffixes: tuple[str, ...]  # of the file that is the model, in lower case
+    suffixes: tuple[str, ...]  # how the model's file name may end, in lower case
     library: str | None = None  # the module that must be installed
     extra: str | None = None  # the extra of cortex-serve that installs it
     client: str = "cortex.lib.client.clients:ModelClient"  # what a predictor is given

@@ -56,8 +56,8 @@ class TfServer(Struct, frozen=True):
     """Says how to reach a TF Serving."""
 
     address: str
-    timeout: float  # of a prediction
-    startup_timeout: float  # of a load
+    timeout: float  # for a prediction
+    startup_timeout: float  # for a model to load
     tls: tuple[str | None, str | None, str | None] | None = None  # CA, key and certificate files
 
 
@@ -74,7 +74,7 @@ class ServableStatus(Struct, frozen=True):
     """Holds what GetModelStatus says of one version."""
 
     state: str  # START, LOADING, AVAILABLE, UNLOADING or END
-    error: CallFailed | None  # of a load that has failed
+    error: CallFailed | None  # why the load has failed
 
 
 class TfConnection:

@@ -62,7 +62,7 @@ class StoredVersion(Struct, frozen=True):
 
     name: str
     number: int
-    key: str  # of its Export
+    key: str  # its Export's key
     format: int = RECORD_FORMAT
 
 

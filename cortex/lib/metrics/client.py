@@ -23,7 +23,7 @@ from cortex.lib.metrics.prometheus import (
 from cortex.lib.metrics.statsd import Address, connect
 from cortex.lib.wording import quote
 
-MAX_NAME = 200  # of a metric or a tag, as in DogStatsD
+MAX_NAME = 200  # the length of a metric's name or a tag, as in DogStatsD
 MAX_TAGS = 32
 
 _BUCKETS = bucket_bounds(-3, 4)

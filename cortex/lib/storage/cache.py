@@ -75,7 +75,7 @@ class Artifact(Struct, frozen=True):
     is_archive: bool = False
     sha256: str | None = None  # the expected hash of the first entry
     is_unopened: bool = False  # a remote file whose external weights are not yet in `entries`
-    ctimes: tuple[int, ...] = ()  # of local files, as `cp -p` may leave a file's tag unchanged
+    ctimes: tuple[int, ...] = ()  # for local files, as `cp -p` may leave a file's tag unchanged
     linked: tuple[str, ...] = ()  # other names in `folder`, which the copy gets as symbolic links
 
     def fingerprint(self) -> str:
@@ -89,7 +89,7 @@ class _ModelRecord(Struct, frozen=True):
 
     format: int
     entries: list[_FileId]
-    sizes: list[tuple[bytes, int]]  # of each file on disk
+    sizes: list[tuple[bytes, int]]  # the name and size of each file on disk
     source: bytes = b""  # the path in the spec, if it is local
 
 

@@ -221,7 +221,7 @@ class _FileResponse:
         self.tag = f"http:{self.validator}"
 
         self.start = 0  # where in the file the body starts
-        self.size: int | None = None  # of the whole file, if the headers give it
+        self.size: int | None = None  # the whole file's size, if the headers give it
         if self._encoding == "identity":
             content_range = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
             length = re.fullmatch(r"[0-9]{1,19}", headers.get("Content-Length", ""))

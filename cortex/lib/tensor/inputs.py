@@ -16,7 +16,7 @@ from cortex.lib.tensor.arrays import MAX_RANK, ConversionError
 from cortex.lib.tensor.signature import Array, TensorType
 from cortex.lib.wording import quote
 
-MAX_READ_DEPTH = 1024  # of JSON; simdjson enforces this itself
+MAX_READ_DEPTH = 1024  # levels of JSON; simdjson enforces this itself
 # The most strings in a binary body. Each becomes a Python object, many times a short one's size.
 MAX_STRINGS = 4_000_000
 
@@ -39,11 +39,11 @@ class RequestTensors(Struct):
 
     values: Mapping[str, Any]  # with the one key "", if the caller has named no input
     read: Read
-    signature: str = ""  # of a TensorFlow model; "" is the one that /predict uses
+    signature: str = ""  # a SavedModel's signature key; "" is the one that /predict uses
     ignores_extras: bool = False  # a tensor that is no input of the model is not an error
     keeps_shapes: bool = False  # for a TensorFlow model, whose operations then check them
     keeps_bytes: bool = False  # its strings are not text, even where they could be read so
-    parameters: Mapping[str, Any] | None = None  # of an Open Inference request, for MLflow
+    parameters: Mapping[str, Any] | None = None  # from an Open Inference request, for MLflow
 
     @property
     def is_named(self) -> bool:

@@ -110,7 +110,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, None)
         self._reader = RequestReader(server.engine.parse_head, server.engine.max_header_size)
         self._stage = READING
-        self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # of the current request
+        self._head, self._request = UNREADABLE_HEAD, _NO_REQUEST  # the request being read or served
         self._has_partial_head = False
         self._is_in_place = False  # bytes are being received straight into a body's buffer
         self._skip = 0  # bytes still to come of a body that was refused

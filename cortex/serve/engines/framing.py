@@ -34,7 +34,7 @@ class RequestHead(Struct, frozen=True):
     path: str
     query_string: str
     headers: dict[str, str]  # by names in lower case; read-only, as heads are cached
-    length: int  # of the body; 0 for a chunked one
+    length: int  # the body's length; 0 for a chunked body
     is_chunked: bool
     is_http_1_0: bool
     keeps_alive: bool

@@ -48,7 +48,7 @@ from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import one_line, quote, redact, without_arns
 
 MAX_CONFIG_DEPTH = 64
-MAX_PATHS = 1_000_000  # of one job's input
+MAX_PATHS = 1_000_000  # the most files that one job may list
 
 _TEXT = "text/plain; charset=utf-8"
 _Names = Annotated[tuple[Annotated[str, Meta(max_length=4096)], ...], Meta(max_length=1000)]

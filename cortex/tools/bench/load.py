@@ -57,8 +57,8 @@ class LoadStats:
         self.unsent = 0
         self.ran_out_of_connections = False
         self.seconds = 0.0
-        self.cpu_share = 0.0  # of one core, that the generator used
-        self.starved_share = 0.0  # of the time, that the generator waited for a core
+        self.cpu_share = 0.0  # the share of one core that the generator used
+        self.starved_share = 0.0  # the share of the time that the generator waited for a core
         # Latency counts only successes, as quick refusals would make an overload look fast.
         self.successes = 0
         self.total_latency = 0.0

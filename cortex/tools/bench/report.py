@@ -17,7 +17,8 @@ _BATCH = "cortex_batch_size"
 _SAMPLE_NAMES = tuple(
     name + end for name in (_REQUEST, _STAGE, _BATCH) for end in ("_sum", "_count")
 )
-_CLOCK_SLACK = 0.02  # of the mean latency, as the two sides read their clocks at different moments
+# A share of the mean latency: the two sides read their clocks at different times.
+_CLOCK_SLACK = 0.02
 _BUSY_SHARE = 0.85
 _LATE_SHARE = 0.01
 
@@ -41,7 +42,7 @@ class Report(Struct, kw_only=True):
     breakdown_ms: "Breakdown | None" = None
     why_no_breakdown: str | None = None
     mean_batch_size: float | None = None  # requests in a batch, if the server ran any
-    generator_cpu_share: float  # of one core
+    generator_cpu_share: float  # as a share of one core
     warnings: list[str]
 
     def as_text(self) -> str:

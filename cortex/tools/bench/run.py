@@ -221,7 +221,7 @@ def _serve_command(
     if sys.version_info >= (3, 11) and os.getcwd() not in sys.path:
         command.append("-P")
     command += ["-m", "cortex", "serve", "--no-own-tf-serving", "--log-format=text"]
-    command += (f"--{name}={value}" for name, value in flags.items())
+    command += (f"--{x}" if value is True else f"--{x}={value}" for x, value in flags.items())
     command += ["--host=127.0.0.1", "--port=0", f"--state-dir={state_dir}"]
     command.append(f"--statsd=127.0.0.1:{statsd_port}")
     return [*command, "--", target] if target else command

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-import cortex
+from cortex import version
 from cortex.config.options import LoadOptions
 from cortex.config.target import locate
 from cortex.core.dependencies import named_files, server_needs, tidy_script
@@ -257,7 +257,7 @@ def _write_wheel(folder: Path) -> str:
 
     The same files give the same bytes, so a builder's cache stays valid.
     """
-    installed, top = metadata.distribution("cortex-serve"), Path(cortex.__file__).parents[1]
+    installed, top = metadata.distribution("cortex-serve"), Path(version.__file__).parents[1]
     stem = f"cortex_serve-{installed.version}"
     files = {
         path.relative_to(top).as_posix(): path.read_bytes()

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 from msgspec.structs import replace
 
-from cortex.config.document import Document, KeyPath
 from cortex.config.options import LoadOptions
 from cortex.config.selection import api_names, traffic_splitters
 from cortex.config.target import locate
 from cortex.config.validation import KeyValidator, normal_keys
+from cortex.lib.document import Document, KeyPath
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from cortex.config.document import Document
 from cortex.config.keys import Duration, Section, Size, given_keys
 from cortex.config.predictor_spec import ModelKeys, NamedModelKeys, PredictorSpec
 from cortex.config.selection import Keys, api_names, traffic_splitters
 from cortex.config.spec import SPEC_VERSION, ApiSpec, HandlerBlock
 from cortex.config.validation import normal_keys
+from cortex.lib.document import Document
 from cortex.lib.storage import urls
 from cortex.tools.deploy.apis import TargetApi, model_sources
 from cortex.tools.deploy.cluster_keys import CLUSTER_SECTIONS

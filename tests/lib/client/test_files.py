@@ -46,6 +46,7 @@ def test_tensorflow_flavour_names_the_export(
         ("sklearn: {pickled_model: model.pkl}", "start with --allow-pickle"),
         ("onnx: {data: ../other.onnx}", 'has no file "../other.onnx", which its MLmodel names'),
         ("onnx: {", "MLmodel:"),
+        ("onnx: {data: a.onnx, data: model.onnx}", 'the key "data" is given twice'),
     ],
 )
 def test_model_that_cannot_be_served_says_why(tmp_path, statsd, flavour, problem):

@@ -10,9 +10,11 @@ import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import joblib
 import pytest
 import trustme
 from click.testing import CliRunner
+from sklearn.linear_model import LinearRegression
 
 from cortex.cli import main
 from tests.support.process import TIMEOUT, Process, eventually, free_port
@@ -82,6 +84,12 @@ def test_project_is_served_apart_from_the_users_own_server(tmp_path, statsd):
     assert statsd.rest() == []
     assert ready.read_text() == "the real server's"
     assert not (tmp_path / "state").exists()
+
+
+def test_pickle_is_served_only_with_the_flag(tmp_path):
+    joblib.dump(LinearRegression().fit([[0], [1]], [0, 1]), model := tmp_path / "m.joblib")
+    assert "--allow-pickle" in bench(str(model), status=1)
+    assert "got 200" in bench(str(model), "--allow-pickle")
 
 
 def test_failed_start_shows_the_servers_error(project):

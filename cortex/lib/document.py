@@ -25,7 +25,7 @@ class Document(Struct, frozen=True):
 
     source: str  # its name in errors
     value: Any
-    text: str = ""  # of the file, in which errors find their lines
+    text: str = ""  # the file's text, in which errors find their lines
     is_model_list: bool = False  # made from another server's list of models, which may be empty
     ignored_keys: tuple[str, ...] = ()  # the keys in such a list that are not acted on
 
@@ -67,7 +67,7 @@ class Document(Struct, frozen=True):
         return self._locate(path)[1]
 
     def _locate(self, path: KeyPath) -> tuple[int | None, str | None]:
-        from cortex.config.yaml_text import locate  # PyYAML is slow to import
+        from cortex.lib.yaml_text import locate  # PyYAML is slow to import
 
         return locate(self.text, path)
 
@@ -80,7 +80,7 @@ def _parse_text(source: str, text: str) -> object:
         except json.JSONDecodeError as error:
             if named_json:
                 raise SpecError(f"{source}:{error.lineno}: malformed JSON: {error.msg}") from None
-    from cortex.config.yaml_text import read_yaml  # PyYAML is slow to import
+    from cortex.lib.yaml_text import read_yaml  # PyYAML is slow to import
 
     return read_yaml(source, text)
 
