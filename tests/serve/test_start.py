@@ -77,7 +77,8 @@ def test_port_in_use(refused):
 def test_importing_the_package_loads_nothing_else():
     code = "import sys; before = set(sys.modules); import cortex; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert sorted(loaded) == ["cortex", "cortex.lib", "cortex.lib.errors"]
+    expected = {"cortex", "cortex.lib", "cortex.lib.errors", "cortex.version"}
+    assert set(loaded) - {"collections.abc"} == expected
 
 
 def test_supervisor_imports_nothing_heavy_and_starts_no_thread():

@@ -146,13 +146,16 @@ def test_starlette_stream_that_its_caller_has_whole_runs_on_to_its_task(project,
             await asyncio.sleep(0.2)
 
         class PythonPredictor:
-            def predict(self):
-                task = BackgroundTask(print, "the task ran", flush=True)
+            def predict(self, payload):
+                task = BackgroundTask(print, f"task {payload} ran", flush=True)
                 return StreamingResponse(chunks(), headers={"content-length": "3"}, background=task)
     """
     server = serve(project("predictor: {path: predictor.py}", predictor))
-    assert server.post().text == "all"
-    server.expect("the task ran")
+    for number in range(20):  # Each caller leaves at once, which races with the sending thread.
+        with server.send(number) as connection:
+            assert reply_on(connection).text == "all"
+    for number in range(20):
+        server.expect(f"task {number} ran")
 
 
 def test_async_generator_stays_in_one_task(project, serve):

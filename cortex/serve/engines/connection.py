@@ -1,12 +1,12 @@
 """Serves one HTTP/1 connection under either engine: its requests, time limits and replies."""
 
 import asyncio
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any, Protocol, cast
 
@@ -381,19 +381,22 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _write_and_wait(self, data: bytes) -> None:
         """Write bytes and wait until the kernel has them, so a slow caller slows its stream."""
-        sent = threading.Event()
+        was_lost: SimpleQueue[bool] = SimpleQueue()
+
+        def report() -> None:
+            # Decided on the loop's thread, as a caller may leave as soon as it has the bytes.
+            was_lost.put(self._is_lost)
 
         def write() -> None:
             if not self._is_lost:
                 self._transport.write(data)
             if self._is_writing_paused:
-                self._on_sent = sent.set
+                self._on_sent = report
             else:
-                sent.set()
+                report()
 
         self._server.loop.call_soon_threadsafe(write)
-        sent.wait()
-        if self._is_lost:
+        if was_lost.get():
             raise ConnectionError
 
     def _send_output(self) -> None:
