@@ -112,6 +112,7 @@ class ModelRegistry:
         self.single: str | None = None  # the API's single model, which goes by the API's name
         self.code_signature: Signature | None = None  # the predictor's; None if there is no code
         self._spec = spec
+        self._own_controllers = ControllerPool()  # used only where there is no supervisor
         self._shadow: ShadowRunner | None = None
         self._is_unloaded = False  # The administrator has unloaded the API itself.
         # This guards changes to the three below. Requests read them without it.
@@ -141,7 +142,7 @@ class ModelRegistry:
         # The copies of local models are removed on `close` or at exit. A server cancels that in
         # `follow`, since its next start may find the originals overwritten.
         self._drop_copies = weakref.finalize(self, cache.drop_local_copies)
-        connect = options.connect or partial(ControllerClient, ControllerPool())
+        connect = options.connect or partial(ControllerClient, self._own_controllers)
         self._controller = controller = connect(self._apply_plans)
         self._validator = Validator(
             spec, models, cache, controller, is_thorough=options.is_thorough, is_job=options.is_job
@@ -192,8 +193,9 @@ class ModelRegistry:
             threading.Thread(target=self._follow, name="cortex-trials", daemon=True).start()
 
     def close(self) -> None:
-        """Cancel downloads and shadow runs, and remove copies that no later start needs."""
+        """Stop polls, downloads and shadow runs, and remove copies that no later start needs."""
         if self.is_open:
+            self._own_controllers.close()
             self._cache.close()
             self._drop_copies()
             if self._shadow:

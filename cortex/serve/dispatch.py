@@ -99,6 +99,11 @@ class Dispatcher:
         self._warnings = RateLimit(3 if api else 0, _WARNING_SECONDS)
         self._outage_logs = RateLimit(10, 1.0)
 
+    def close(self) -> None:
+        """Let the threads of its pools end once they are idle."""
+        for pool in (self.pool, self._scrapes, self._queries, self._decoders):
+            pool.close()
+
     def admit(self, request: HttpRequest, access: Access | None = None) -> bool:
         """Decide on a request by its headers. Return whether its body is wanted."""
         route = request.route = request.route or self.routes.find(request)

@@ -65,8 +65,9 @@ class WsgiMiddleware:
         return self._metrics.text({})
 
     def close(self) -> None:
-        """Send the last metrics and captures."""
+        """Send the last metrics and captures, and end the idle threads."""
         if os.getpid() == self._pid:
+            self._dispatcher.close()
             self._api.close(_FLUSH_SECONDS)
             self._api.recorder.close(_FLUSH_SECONDS)
 

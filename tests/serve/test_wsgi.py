@@ -1,11 +1,13 @@
 """`cortex.create_app`: an API under someone else's WSGI server."""
 
 import sys
+import threading
 
 import pytest
 
-from tests.support import publishing
-from tests.support.process import Process, eventually
+from tests.support import models, publishing
+from tests.support.in_process import answer, app_client
+from tests.support.process import TIMEOUT, Process, eventually
 from tests.support.server import reply_on
 
 KEY = {"X-API-Key": "k"}
@@ -110,3 +112,14 @@ def test_app_that_was_forked_says_so_and_does_not_hang(gunicorn, scripted):
     reply = server.post(json={})
     assert reply.status_code == 500 and "call it in each worker" in reply.text
     assert server.stop() == 0
+
+
+def test_closed_app_leaves_no_thread_that_polls_or_serves(project, tmp_path, statsd):
+    folder = project(publishing.spec(), files={"m/1/m.onnx": models.times(2)})
+    before = set(threading.enumerate())
+    with app_client(folder, tmp_path, statsd) as client:
+        assert answer(client, [1]) == {"y": [2]}
+        started = {x.name: x for x in threading.enumerate() if x not in before}
+    for name in ("cortex-poll", "cortex-io"):
+        started[name].join(TIMEOUT)
+        assert not started[name].is_alive()

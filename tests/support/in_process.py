@@ -21,9 +21,10 @@ def app_client(target, scratch, statsd):
     try:
         api = load_api(spec, None, recorder, ModelOptions(cache, 1, None, None, None, False, True))
         access = Access({}, False, ())
-        client = WsgiMiddleware(api, access, access).app.test_client()
+        middleware = WsgiMiddleware(api, access, access)
+        client = middleware.app.test_client()
         client.api = api
-        with closing(api), closing(api.executor):
+        with closing(middleware), closing(api.executor):
             yield client
     finally:
         recorder.close()
