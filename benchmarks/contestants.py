@@ -115,7 +115,7 @@ CONTESTANTS = {
     "mlserver": Contestant(
         "MLServer", _mlserver, request_formats.OPEN_INFERENCE, batching={"batchable": (32, 10)}
     ),
-    "recipe": Contestant("the recipe", _recipe, sends_statsd=True),
+    "recipe": Contestant("plain Flask", _recipe, sends_statsd=True),
     "waitress": _cortex("Cortex Serve, Waitress", servers.ENGINES["waitress"]),
     "fastapi": Contestant("FastAPI", _fastapi),
     "mosec": Contestant(

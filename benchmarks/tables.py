@@ -25,7 +25,7 @@ def print_comparison(comparison):
         if has_recipe:
             row.append(Ratio(*(comparison.figures(each, "rate") for each in (name, "recipe"))))
         rows.append(row)
-    print_table(comparison.workload, heads + ["rate to the recipe's (range)"] * has_recipe, rows)
+    print_table(comparison.workload, heads + ["rate to plain Flask's (range)"] * has_recipe, rows)
     if comparison.direct_rates:
         rate = number(median(comparison.direct_rates))
         print(f"The model alone makes {rate} rows a second in batches of {DIRECT_BATCH}.\n")

@@ -106,7 +106,7 @@ def test_onnx_image_serves_a_pushed_project_and_drains(onnx, pushed, run, statsd
     settings = {"CORTEX_API_SPEC": pushed, "CORTEX_ENGINE": engine, "CORTEX_DRAIN_DELAY": "5s"}
     container = run(onnx, settings).ready()
     assert container.predict({}) == ANSWER
-    assert (engine == "fast") == ("_fast" in loaded_by_the_worker(container))
+    assert (engine == "fast") == ("uvloop" in loaded_by_the_worker(container))
     assert "Class:a" in statsd.expect("Prediction")[0]
     assert "Code:2XX" in statsd.expect("StatusCode")[0]
     assert container.metrics()['cortex_requests_total{code="200"}'] == 1
