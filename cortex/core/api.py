@@ -10,12 +10,12 @@ from cortex.core.context import RequestContext
 from cortex.core.executor import Executor
 from cortex.core.http import Translators
 from cortex.core.predictor.base import Predictor
+from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.wording import quote
 from cortex.models.registry import ModelRegistry, ModelRepository
-from cortex.models.version import LATEST
 
 # `?debug=true` is logged for a burst of requests, and after that for one in each interval.
 DEBUG_BURST, DEBUG_SECONDS = 20, 0.5

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from msgspec import Struct, field
 
+from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import HTTPError, Unavailable
 from cortex.lib.log import REQUEST_ID, debug_logger, log_request
 from cortex.lib.wording import preview
-from cortex.models.version import LATEST, Lease, ModelVersion, Revision
+from cortex.models.version import Lease, ModelVersion, Revision
 
 if TYPE_CHECKING:  # the supervisor imports this module, and must not import NumPy
     from cortex.lib.client.model import Model

@@ -14,6 +14,7 @@ from cortex.config.models import with_model_dir
 from cortex.config.predictor_spec import ModelsSpec
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.model import Model
+from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import SpecError, StartError, StorageError, UnknownModel
 from cortex.lib.metrics.prometheus import Snapshot
 from cortex.lib.storage import urls
@@ -32,7 +33,7 @@ from cortex.models.records import ProjectDigest
 from cortex.models.rollout import ShadowRunner
 from cortex.models.routing import VersionTable
 from cortex.models.validation import Validator
-from cortex.models.version import LATEST, ModelVersion, Revision
+from cortex.models.version import ModelVersion, Revision
 
 IndexState = Literal["ready", "loading", "unavailable"]
 

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from cortex.config.predictor_spec import ModelSpec
+from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import (
     HTTPError,
     Inconclusive,
@@ -21,7 +22,7 @@ from cortex.models.context import ModelContext
 from cortex.models.controller_pool import ControllerClient
 from cortex.models.policy import Plan
 from cortex.models.rollout import Rollout, ShadowRunner
-from cortex.models.version import LATEST, ModelVersion, Revision, version_number
+from cortex.models.version import ModelVersion, Revision, version_number
 
 FALLBACK_SECONDS = 10.0  # how long a request waits for the version that replaces a failed one
 _MAX_ATTEMPTS = 12

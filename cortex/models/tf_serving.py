@@ -12,7 +12,7 @@ from cortex.config.predictor_spec import ModelSpec
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import ModelFiles
 from cortex.lib.client.model import refused_input
-from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.client.settings import LATEST, RuntimeSettings
 from cortex.lib.client.tensorflow import TensorFlowModel, signature_key
 from cortex.lib.client.tf_connection import (
     METADATA_SECONDS,
@@ -40,7 +40,7 @@ from cortex.lib.wording import listing, quote
 from cortex.models.context import ModelContext, current_context
 from cortex.models.controller_pool import ControllerClient
 from cortex.models.inference import decide_batching
-from cortex.models.version import LATEST, ModelVersion, Revision, version_number
+from cortex.models.version import ModelVersion, Revision, version_number
 
 NOT_SERVING = "TF Serving is not serving the model at the moment; try again"
 MAX_KNOWN_VERSIONS = 256  # the signatures of older ones are asked for again

@@ -16,7 +16,6 @@ from cortex.lib.storage.local import ctimes_of
 if TYPE_CHECKING:  # The supervisor imports this module, and must not import NumPy.
     from cortex.lib.client.model import Model
 
-LATEST = "latest"
 NOT_LOADED: Any = object()
 _NUMBER = re.compile(r"0*[0-9]{1,18}")
 

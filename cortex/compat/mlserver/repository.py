@@ -31,6 +31,7 @@ from cortex.config.spec import ApiSpec
 from cortex.config.validation import normal_key, normal_keys
 from cortex.core.predictor.async_code import TaskRunner, before_the_loop, running_loop
 from cortex.core.predictor.base import Predictor, guarded, user_code
+from cortex.lib.client.settings import LATEST
 from cortex.lib.document import Document
 from cortex.lib.errors import (
     HTTPError,
@@ -45,7 +46,6 @@ from cortex.lib.errors import (
 from cortex.lib.log import logger
 from cortex.lib.wording import listing, quote, redact, suggest
 from cortex.models.registry import IndexEntry, ModelDescription
-from cortex.models.version import LATEST
 
 DRAIN_SECONDS = 30.0  # how long a replaced model's requests may run before it is unloaded
 

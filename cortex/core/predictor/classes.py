@@ -34,13 +34,14 @@ from cortex.core.predictor.base import (
 from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.clients import PythonClient
 from cortex.lib.client.runtimes import RUNTIMES
+from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import UnwritableResult, UserCodeError
 from cortex.lib.log import logger, user_traceback
 from cortex.lib.mappings import Headers
 from cortex.lib.threads import ThreadPool
 from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import ModelContext, current_context
-from cortex.models.version import LATEST, ModelVersion
+from cortex.models.version import ModelVersion
 
 _Reader = Callable[[RequestContext], object]
 

@@ -11,6 +11,7 @@ from cortex.core.context import PREDICT, Handler, RequestContext
 from cortex.core.predictor.base import Predictor, PredictorFactory
 from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.model import Model
+from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples import first_example
 from cortex.lib.tensor.arrays import BYTES
@@ -22,7 +23,7 @@ from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import current_context
 from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
-from cortex.models.version import LATEST, ModelVersion
+from cortex.models.version import ModelVersion
 
 
 class ModelInput(Struct):

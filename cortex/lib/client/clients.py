@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from cortex.lib.client.model import Model
-from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.client.settings import LATEST, RuntimeSettings
 from cortex.lib.tensor.signature import describe
-
-LATEST = "latest"
 
 Described = dict[str, dict[str, object]]  # the shape and type of each input, by name
 Shaper = Callable[[Model, list[Any]], Any]  # from a model and its outputs to a client's result

@@ -11,12 +11,12 @@ from weakref import WeakSet
 
 import numpy as np
 
-from cortex.lib.client.clients import LATEST, ModelClient
+from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.files import ModelFiles, external_files
 from cortex.lib.client.model import Model, refused_input
 from cortex.lib.client.onnx_independence import find_obstacle
 from cortex.lib.client.runtimes import RUNTIMES
-from cortex.lib.client.settings import Provider, RuntimeSettings
+from cortex.lib.client.settings import LATEST, Provider, RuntimeSettings
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import from_bfloat16_bits, to_bfloat16_bits

@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec import Struct
 
-from cortex.lib.client.clients import LATEST, ModelClient
+from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.files import ModelFiles, external_files, is_openvino_ir
 from cortex.lib.client.model import Model
 from cortex.lib.client.runtimes import MAPPING_FILE, RUNTIMES
-from cortex.lib.client.settings import AUTO, Extents, OpenVinoSpec, RuntimeSettings
+from cortex.lib.client.settings import AUTO, LATEST, Extents, OpenVinoSpec, RuntimeSettings
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.tensor.signature import (

@@ -10,6 +10,7 @@ MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
 Provider = tuple[str, Mapping[str, str]]  # an ONNX Runtime execution provider and its options
 Extent = tuple[int, int]  # the least and the greatest size of an axis; -1 is no bound
 Extents = tuple[Extent, ...]  # one for each axis of a tensor
+LATEST = "latest"  # in place of a version: the highest that serves
 AUTO = "auto"  # as an OpenVINO batch_size or shape: follow each request
 
 

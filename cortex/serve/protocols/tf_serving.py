@@ -12,6 +12,7 @@ import numpy as np
 from cortex.core.api import Api
 from cortex.core.bodies import bounded_json, inflated
 from cortex.core.http import HttpRequest, Reply, Route, error_reply, set_call
+from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import HTTPError, InputError, UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.tensor.arrays import BYTES, ConversionError, flatten, inferred_array, to_array
 from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
@@ -27,7 +28,7 @@ from cortex.lib.tensor.json_codec import (
 from cortex.lib.tensor.results import Tensor, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.wording import listing, quote
-from cortex.models.version import LATEST, version_number
+from cortex.models.version import version_number
 
 _DEFAULT_VERSION = 1  # the number that is shown for a predictor with no versions
 _STATES = {"ready": "AVAILABLE", "loading": "LOADING", "unavailable": "END"}
