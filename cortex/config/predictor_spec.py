@@ -244,7 +244,7 @@ class Convention(Struct, frozen=True):
 
 _TypeKey = one_of(*RUNTIMES, *plugins.APPLY_SETTINGS)
 _ProvidersKey = list[str | dict[str, dict[str, str] | None]]
-_MissingValuesKey = Literal["refuse", "nan"] | dict[str, Any]
+_MissingValuesKey = Literal["auto", "refuse", "nan"] | dict[str, Any]
 
 
 class PredictorSpec(Section, frozen=True):
@@ -293,8 +293,9 @@ class PredictorSpec(Section, frozen=True):
     """ONNX Runtime's execution providers in order of preference, with any options, such as
     `[{cuda: {device_id: 1}}, cpu]`. Default: a GPU if there is one, else the CPU."""
     missing_values: Annotated[MissingValues, WrittenAs(_MissingValuesKey)] = AT_LOAD
-    """What `null` in an input means: `refuse` is a 400, `nan` is NaN in float inputs, and a
-    mapping gives a value for each input. Default: `refuse`."""
+    """What `null` in an input means: `auto` passes it on where the model is known to handle a
+    missing value, and is a 400 elsewhere. `refuse` is always a 400, `nan` is NaN in every float
+    input, and a mapping gives a value for the inputs that it names. Default: `auto`."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe level that is logged."""
     server_side_batching: dict[str, Any] | None = None

@@ -154,6 +154,15 @@ class InputError(_FixedStatus):
     status = 400
 
 
+class BadRows(InputError):
+    """Some rows of a table cannot be scored. The others may be sent again without them."""
+
+    def __init__(self, problems: dict[int, str]) -> None:
+        self.problems = problems  # by the row's position, each like 'column "age": is missing'
+        first = min(problems)
+        super().__init__(f"row {first}, {problems[first]}")
+
+
 class UnknownSignature(InputError):
     """The model has no signature of that name."""
 

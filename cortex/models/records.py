@@ -390,10 +390,12 @@ def digest_project(
         settings,
     )
     variables = sorted(predictor.env.items())
+    # Format 1 digests the default of this key as "refuse".
+    missing = "refuse" if predictor.missing_values == "auto" else predictor.missing_values
     return ProjectDigest(
         predictor=_digest_file(home / entry.path) if home and entry else "",
         code=code,
-        files=digest(code, digests(data, MAX_DATA_BYTES), variables, predictor.missing_values),
+        files=digest(code, digests(data, MAX_DATA_BYTES), variables, missing),
     )
 
 

@@ -51,7 +51,7 @@ def test_own_spec_gets_our_defaults_and_is_frozen():
     spec = read(OWN)
     assert (spec.name, spec.compat, spec.port, spec.debug) == ("iris", None, 8888, True)
     assert (spec.limits.max_body_size, spec.limits.timeout) == (64 * 2**20, 60)
-    assert (spec.predictor.threads, spec.predictor.missing_values) == (1, "refuse")
+    assert (spec.predictor.threads, spec.predictor.missing_values) == (1, "auto")
     assert (spec.predictor.code.project, spec.cors_origins) == ("/project", ())
     with pytest.raises(AttributeError):
         spec.name = "other"

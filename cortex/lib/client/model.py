@@ -32,7 +32,7 @@ class Model(ABC):
     example: Mapping[str, object] | None = None  # a request that it is likely to accept
     has_cycles = False  # true if only a garbage collection frees its memory
 
-    def __init__(self, signature: Signature, settings: RuntimeSettings, **binding: bool) -> None:
+    def __init__(self, signature: Signature, settings: RuntimeSettings, **binding: Any) -> None:
         """Build the binder that checks requests. `binding` holds further options of `Binder`."""
         self.signature = signature
         self.binder = Binder(
@@ -49,6 +49,10 @@ class Model(ABC):
 
         Raises InputError if the inputs are at fault.
         """
+
+    def run_by_column(self, feed: Mapping[str, Any]) -> list[Any]:
+        """Run as `run` does, but return a `MapRows` for a list of maps, if that is quicker."""
+        return self.run(feed)
 
     def with_signature(self, key: str) -> "Model":
         """Return the model with the signature that a caller names. Raises UnknownSignature."""

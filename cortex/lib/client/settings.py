@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-# What null means in an input: an error, NaN, or a fill value for each input by name.
-MissingValues = Literal["refuse", "nan"] | Mapping[str, object]
+# What null means in an input, as in predictor.missing_values. A mapping has fills by input name.
+MissingValues = Literal["auto", "refuse", "nan"] | Mapping[str, object]
 Provider = tuple[str, Mapping[str, str]]  # an ONNX Runtime execution provider and its options
 Extent = tuple[int, int]  # the least and the greatest size of an axis; -1 is no bound
 Extents = tuple[Extent, ...]  # one for each axis of a tensor
@@ -24,7 +24,7 @@ class RuntimeSettings(Struct, frozen=True, kw_only=True):
     may_replace_openvino: bool = False  # with ONNX Runtime, where OpenVINO is not installed
     foreign_tf_serving: str | None = None  # the address of a TF Serving that we must not load into
     any_signature: bool = False  # callers name a TensorFlow signature, so none need be the default
-    missing_values: MissingValues = "refuse"
+    missing_values: MissingValues = "auto"
     folds_flat_lists: bool = False  # a flat list may fill an input of several axes
     null_input_is_absent: bool = False
     plain_tf_inputs: bool = False  # TensorFlow inputs keep their shapes, and allow no other keys

@@ -12,12 +12,10 @@ import numpy as np
 
 from cortex.lib.client.model import Model, refused_input
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.errors import InputError, ModelError, ModelFailure
+from cortex.lib.errors import ModelError, ModelFailure
 from cortex.lib.tensor.arrays import TEXT, ConversionError, as_array, to_array
-from cortex.lib.tensor.binding import Binder, Feed
-from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.signature import Field, MapType, SequenceType, Shape, Signature, TensorType
-from cortex.lib.wording import listing, one_line, quote
+from cortex.lib.wording import one_line, quote
 
 ROWS = "N"  # the name of the first dimension
 INPUT, PREDICTION = "input", "prediction"
@@ -40,9 +38,7 @@ class TableModel(Model):
     def __init__(
         self, signature: Signature, settings: RuntimeSettings, columns: Sequence[str]
     ) -> None:
-        super().__init__(signature, settings)
-        if columns and len(signature.inputs) > 1:
-            self.binder = _MatrixBinder(self.binder, columns)
+        super().__init__(signature, settings, columns=columns)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         try:
@@ -101,33 +97,6 @@ def cast_output(value: Any, field: Field) -> Any:
         return to_array(array, field.type.dtype) if isinstance(field.type, TensorType) else array
     except ConversionError as error:
         raise ModelFailure(f"the output {quote(field.name)}: {error.problem}") from None
-
-
-class _MatrixBinder(Binder):
-    """Splits a matrix into named columns, and then binds them as another binder does."""
-
-    def __init__(self, inner: Binder, columns: Sequence[str]) -> None:
-        self.reader, self._inner, self._column_names = inner.reader, inner, columns
-
-    def bind(self, payload: Any) -> Feed:
-        if (rows := self._matrix(payload)) is not None:
-            names = self._column_names
-            rows = rows if isinstance(rows[0], list) else [rows]
-            for at, row in enumerate(rows):
-                if not isinstance(row, list) or len(row) != len(names):
-                    raise InputError(
-                        f"row {at}: expected {len(names)} values, for {listing(names)}"
-                    )
-            payload = dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
-        return self._inner.bind(payload)
-
-    def _matrix(self, payload: Any) -> list[Any] | None:
-        """Return the payload as a list if it is a matrix or one row, or None if it has names."""
-        if type(payload) is RequestTensors and len(payload.values) == 1:
-            (key,) = payload.values
-            payload = payload if key in self._column_names else payload.array(key)
-        rows = payload.tolist() if isinstance(payload, np.ndarray) else payload
-        return rows if type(rows) is list and rows and not isinstance(rows[0], Mapping) else None
 
 
 def _example_row(estimator: Any, columns: list[str]) -> dict[str, list[Any]]:

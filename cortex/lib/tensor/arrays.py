@@ -22,6 +22,11 @@ MAX_RANK = 32
 # The dtypes that declare strings: of text, or of any bytes. Arrays of both hold Python objects.
 TEXT = np.dtype(object)
 BYTES = np.dtype("S")
+# The dtype that declares cells which reach the model as the caller sent them, lists and objects
+# too. Its arrays hold Python objects.
+ANY = np.dtype("V")
+# As a fill, this keeps a value missing: as NaN among floats, and otherwise as None among objects.
+KEEP_MISSING: Any = object()
 # From this size up, a float no longer tells which whole number was written.
 _MAX_EXACT_FLOAT = 2**53
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,4})?")
@@ -61,6 +66,8 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
 
     `fill` replaces None, which is refused if there is no fill.
     """
+    if dtype is ANY:
+        return _as_cells(value, fill)
     # The fast conversions come first. Only the last, cell by cell, can say which cell is bad.
     if type(value) is list and dtype is _FLOAT32 and (row := _short_row(value)) is not None:
         return row
@@ -76,11 +83,13 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
             return converted
         if not value.size:
             return np.empty(value.shape, _storage_dtype(dtype))
-        if value.size > _CHUNK_SIZE and value.dtype.kind in "biufUS":
+        if value.size > _CHUNK_SIZE and value.dtype.kind in "biufUS" and fill is not KEEP_MISSING:
             return _convert_in_chunks(value, dtype, fill)
     shape, cells, kinds = flatten(value)
     array = _from_plain_cells(cells, kinds, dtype)
-    if array is None:
+    if array is None and fill is KEEP_MISSING:
+        array = _keeping_missing(cells, shape, dtype)
+    elif array is None:
         array = _from_each_cell(cells, shape, dtype, fill)
     return array.reshape(shape)
 
@@ -315,6 +324,47 @@ def _from_each_cell(
             except ConversionError as error:
                 raise ConversionError(error.problem, _position(at, shape)) from None
     return array
+
+
+def _keeping_missing(cells: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Convert cells of which some may be None or NaN, and keep those missing."""
+    if dtype.kind == "f":
+        numbers = [math.nan if x is None else x for x in cells]
+        array = _from_plain_cells(numbers, set(map(type, numbers)), dtype)
+        return _from_each_cell(numbers, shape, dtype, None) if array is None else array
+    present = [at for at, x in enumerate(cells) if x is not None and x == x]
+    try:
+        values = to_array([cells[at] for at in present], dtype) if present else None
+    except ConversionError as error:
+        at = present[cast(int, error.index[0])]
+        raise ConversionError(error.problem, _position(at, shape)) from None
+    if values is not None and len(present) == len(cells):
+        return values
+    array = np.full(len(cells), None, object if cells else _storage_dtype(dtype))
+    if values is not None:
+        array[present] = values.astype(object)
+    return array
+
+
+def _as_cells(value: Any, fill: object) -> Array:
+    """Return the items of a list as an array of objects, with any lists among them left whole.
+
+    An array keeps its shape, and any other value is one cell.
+    """
+    if hasattr(value, "__array__"):
+        array = as_array(value)
+        shape, cells = array.shape, list(array.flat) if array.dtype.kind in "mM" else None
+        cells = cells or array.ravel().tolist()
+    elif isinstance(value, list | tuple):
+        shape, cells = (len(value),), list(value)
+    else:
+        shape, cells = (), [value]
+    if fill is not KEEP_MISSING and type(None) in map(type, cells):
+        if fill is None:
+            at = list(map(type, cells)).index(type(None))
+            raise ConversionError(_null_problem(ANY), _position(at, shape))
+        cells = [fill if x is None else x for x in cells]
+    return np.fromiter(cells, object, len(cells)).reshape(shape)
 
 
 def _null_problem(dtype: np.dtype[Any]) -> str:

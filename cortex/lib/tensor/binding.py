@@ -7,7 +7,7 @@ A payload may be one value, an object of columns, one record, a list of records,
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,15 @@ from msgspec.structs import replace
 from cortex.lib.client.settings import MissingValues
 from cortex.lib.errors import InputError, SpecError
 from cortex.lib.mappings import MultiValues
-from cortex.lib.tensor.arrays import BYTES, TEXT, ConversionError, as_text, at_index, to_array
+from cortex.lib.tensor.arrays import (
+    BYTES,
+    KEEP_MISSING,
+    TEXT,
+    ConversionError,
+    as_text,
+    at_index,
+    to_array,
+)
 from cortex.lib.tensor.inputs import RequestTensors, require_default_signature, writable
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.signature import (
@@ -64,11 +72,14 @@ class Binder:
         null_is_absent: bool = False,
         plain: bool = False,
         checks_shapes: bool = False,
+        columns: Sequence[str] = (),
     ) -> None:
         """Prepare a converter for each input. Raises SpecError if `missing` does not fit them.
 
         `plain` keeps each value in its own shape, and refuses a key that is no input.
         `checks_shapes` says that the model checks shapes itself, so a request may skip our check.
+        `columns` says that the inputs are the columns of a table, and so may also come as a matrix
+        in that order. It may name columns that the model does not use.
         """
         unshaped = tuple(
             replace(f, type=replace(f.type, shape=None)) for f in inputs if checks_shapes
@@ -77,6 +88,7 @@ class Binder:
             inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
         self.reader = TensorReader(inputs)
         self._refuses_extra_keys = plain
+        self._columns = columns if len(inputs) > 1 else ()
         self._fills = fills = _fills(inputs, missing)
         self._cell_types = {f.name: _cell_type(f.type) for f in inputs}
 
@@ -104,6 +116,8 @@ class Binder:
 
     def bind(self, payload: Any) -> Feed:
         """Return the feed for a payload. Raises InputError."""
+        if self._columns and (rows := self._matrix(payload)) is not None:
+            payload = self._split_matrix(rows)
         kind = type(payload)
         if kind is dict and not self._takes_map and payload.keys() == self._names:
             return self._bind_columns(payload, self._exact_keys)
@@ -125,6 +139,22 @@ class Binder:
                 f"expected an object with the inputs {listing(self._names)}, got {quote(payload)}"
             )
         return self._bind_columns({self._sole_input.name: payload})
+
+    def _matrix(self, payload: Any) -> list[Any] | None:
+        """Return the payload as a list if it is a matrix or one row, or None if it has names."""
+        if type(payload) is RequestTensors and len(payload.values) == 1:
+            (key,) = payload.values
+            payload = payload if key in self._columns else payload.array(key)
+        rows = payload.tolist() if isinstance(payload, np.ndarray) else payload
+        return rows if type(rows) is list and rows and not isinstance(rows[0], Mapping) else None
+
+    def _split_matrix(self, rows: list[Any]) -> dict[str, list[Any]]:
+        names = self._columns
+        rows = rows if isinstance(rows[0], list) else [rows]
+        for at, row in enumerate(rows):
+            if not isinstance(row, list) or len(row) != len(names):
+                raise InputError(f"row {at}: expected {len(names)} values, for {listing(names)}")
+        return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
 
     def _is_record(self, item: object) -> bool:
         return isinstance(item, Mapping) and not self._is_sole_value(item)
@@ -366,6 +396,8 @@ def _fills(inputs: tuple[Field, ...], missing: MissingValues) -> dict[str, objec
     fills: dict[str, object] = dict.fromkeys(cells)
     if missing == "nan":
         fills |= {name: math.nan for name, cell in cells.items() if cell and cell.dtype.kind == "f"}
+    if missing != "refuse":
+        fills |= {field.name: KEEP_MISSING for field in inputs if field.nullable}
     if not isinstance(missing, Mapping):
         return fills
     try:

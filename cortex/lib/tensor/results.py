@@ -39,6 +39,17 @@ class Tensor(Struct):
     lacks_rows: bool = False  # `to_row_tensors` looked for its rows, and could not find them
 
 
+class MapRows(Struct):
+    """Holds a list of maps that share their keys, such as a classifier's probabilities."""
+
+    keys: list[Any]
+    values: Array  # a row for each map, and a column for each key
+
+    def to_list(self) -> list[dict[Any, Any]]:
+        """Return a dict for each row."""
+        return [dict(zip(self.keys, row, strict=True)) for row in self.values.tolist()]
+
+
 class ModelOutputs(dict[str, Any]):
     """Holds the outputs of a model with no code, by name, as its runtime returned them."""
 

@@ -23,7 +23,7 @@ class TensorType(Struct, frozen=True):
     """The type of an array."""
 
     name: str  # "float32", "string" ...
-    dtype: np.dtype[Any]  # for strings, arrays.TEXT or arrays.BYTES
+    dtype: np.dtype[Any]  # for objects, arrays.TEXT, arrays.BYTES or arrays.ANY
     shape: Shape | None  # None: any rank
 
 
@@ -57,6 +57,7 @@ class Field(Struct, frozen=True):
     name: str
     type: ValueType
     required: bool = True
+    nullable: bool = False  # the model handles a missing value in this input
 
 
 class Signature(Struct, frozen=True):
@@ -80,6 +81,8 @@ def describe(fields: tuple[Field, ...]) -> dict[str, dict[str, object]]:
         described[field.name] = {"shape": list(shape or ()), "type": field.type.name}
         if not field.required:
             described[field.name]["optional"] = True
+        if field.nullable:
+            described[field.name]["nullable"] = True
     return described
 
 
