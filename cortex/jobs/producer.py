@@ -5,7 +5,6 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.cells import cell_type_of
 from cortex.jobs.inputs.reader import ColumnTypes, InputReader
 from cortex.jobs.queues import MessageQueue
 from cortex.jobs.state.jobs import BatchMarker, Round
@@ -14,6 +13,7 @@ from cortex.jobs.worker import BackgroundWorker, Stopped
 from cortex.lib.errors import BadInput, NotInStorage
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
+from cortex.lib.table.cells import cell_type_of
 from cortex.lib.wording import listing
 
 MAX_AHEAD_BYTES = 256 * 1024**2  # queued at once, so that no queue holds all of a huge input

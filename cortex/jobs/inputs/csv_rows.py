@@ -1,44 +1,12 @@
-"""Splits CSV into rows of text, and detects its delimiter, header and decimal mark.
+"""Reads a job's CSV file as a stream of rows of text."""
 
-The delimiter is a comma, semicolon, tab or |, or the one in Excel's `sep=` line. Quotes are as in
-RFC 4180. The header is the first row below any titles and # lines. `csv.Sniffer` is not used, as it
-guesses where a wrong guess would give wrong results with no error.
-"""
+from collections.abc import Collection, Iterator
+from itertools import chain
 
-import csv
-import io
-import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
-from typing import Any, Literal
-
-from msgspec import Struct
-
-from cortex.jobs.inputs.cells import MISSING, decimal_mark
-from cortex.jobs.inputs.files import MAX_ROW_BYTES, OpenFile, lines_of
+from cortex.jobs.inputs.files import OpenFile, lines_of
 from cortex.jobs.state.records import ReadOptions, TableSchema
-from cortex.lib.errors import BadInput
-from cortex.lib.wording import listing
-
-MAX_COLUMNS = 100_000
-_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_DATE = r"([0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{2,4})([T ][0-9]+:.*)?"
-_TYPED = re.compile(rf"{_NUMBER.pattern}|{_DATE}|true|false|nan|\[[-+0-9.e,\s\[\]]*\]", re.I)
-_HEADER_SAMPLE_ROWS = 100
-_LONG_COUNT = 4  # so many numbers that count up are no accident
-_NOT_IN_A_NAME = re.compile(r"[.!?]$|[@,]|://|(\s+\S+){3}")
-_USUAL_WORD = re.compile(
-    "(?i:(id|name|text|input|sentence|review|comment|message|title|body|content|description"
-    "|prompt|question|query|document|tweet|label|category|url|path|file|code|email)s?)|[a-z]"
-)
-_SAMPLE_ROWS = 1000
-_MAX_TITLES = 20
-_DELIMITERS = "\t;|,"  # a tie goes to the rarer, as cells often hold commas
-_SAYS_DELIMITER = re.compile(r'"?sep=(.)"?[\r\n]', re.IGNORECASE)  # as Excel reads it
-
-Row = list[str]
+from cortex.lib.table.cells import decimal_mark
+from cortex.lib.table.csv_layout import Row, column_names, find_layout, is_proven_header, read_rows
 
 
 def csv_rows(
@@ -49,239 +17,22 @@ def csv_rows(
     `known` has the column names that the job expects, in lower case. With None, any first row of
     words is taken for the header.
     """
-    csv.field_size_limit(MAX_ROW_BYTES)
-    sep_line = _SAYS_DELIMITER.match(file.head)
-    usual = "\t" if ".tsv" in file.name.lower() else ","
-    delimiters = (
-        reading.delimiter or (sep_line and sep_line[1]) or _DELIMITERS.replace(usual, "") + usual
-    )
-    layouts = [_try_layout(file, each, bool(sep_line), reading) for each in delimiters]
-    if not all(each.rows for each in layouts):
-        if file.is_all_in_head and len(file.head.splitlines()) < _SAMPLE_ROWS:
-            return TableSchema(()), iter(())
-        raise BadInput(f"its first row must end within {_SAMPLE_ROWS:,} lines and 1 MiB")
-    # The best fit wins. If no delimiter splits the first row, the file has one column.
-    layout = max(layouts, key=lambda x: (x.fit(), x is layouts[-1] and not x.fit(), -x.before))
-    columns = _column_names(layout, reading.has_header, file.head.startswith('"'))
     has_header = reading.has_header is not False
+    layout = find_layout(
+        file.head,
+        file.is_all_in_head,
+        delimiter=reading.delimiter,
+        usual="\t" if ".tsv" in file.name.lower() else ",",
+        has_titles=has_header,
+        has_quotes=reading.has_quotes,
+    )
+    if layout is None:
+        return TableSchema(()), iter(())
+    columns = column_names(layout, reading.has_header, file.head.startswith('"'))
     is_assumed = False
     if reading.has_header is None and known is not None:
-        is_assumed = not _is_proven_header(columns, layout.rows[1:], known)
+        is_assumed = not is_proven_header(columns, layout.rows[1:], known)
     decimal = reading.decimal or decimal_mark(chain(*layout.rows[has_header:]), layout.delimiter)
     lines = lines_of(file.text("strict", ""))
-    reader = _reader(lines, layout.delimiter, layout.is_spaced, reading, is_strict=True)
-    rows = _rows(reader, layout.before + has_header, len(columns), layout.padding(), file.encoding)
+    rows = read_rows(lines, layout, has_header, len(columns), file.encoding)
     return TableSchema(columns, has_header, decimal=decimal, is_header_assumed=is_assumed), rows
-
-
-def _reader(
-    lines: Iterable[str], delimiter: str, is_spaced: bool, reading: ReadOptions, *, is_strict: bool
-) -> Any:
-    quoting: Any = csv.QUOTE_MINIMAL if reading.has_quotes else csv.QUOTE_NONE
-    return csv.reader(
-        lines, delimiter=delimiter, skipinitialspace=is_spaced, quoting=quoting, strict=is_strict
-    )
-
-
-def _rows(reader: Any, before: int, width: int, padding: set[int], encoding: str) -> Iterator[Row]:
-    """Yield the rows below the header. One of another width is yielded too, and fails by itself.
-
-    Blank lines are skipped, but in a file of one column they are missing values. A row of empty
-    cells has all values missing, unless only such rows follow it.
-    """
-    empty, line = 0, 0
-    try:
-        for _ in islice(reader, before):
-            line = reader.line_num
-        for row in reader:
-            line = reader.line_num
-            if len(row) != width or not row[0]:
-                if not (cells := _trim(row)):
-                    empty += len(row) >= width or width == 1
-                    continue
-                if len(cells) <= width and len(row) in padding:
-                    del row[width:]
-            if empty:
-                yield from ([""] * width for _ in range(empty))
-                empty = 0
-            yield row
-    except csv.Error as error:
-        raise BadInput(
-            f"malformed CSV between lines {line + 1} and {reader.line_num}: {error}; "
-            'inside a quoted cell, write " as "", or if no cell is quoted, say --no-quotes'
-        ) from None
-    except UnicodeDecodeError as error:
-        ahead = error.object[: error.end].decode(encoding, "replace").splitlines()
-        raise BadInput(
-            f"line {reader.line_num + len(ahead)} is not {encoding.upper()}; save it as UTF-8, "
-            "or give --encoding, such as cp1252"
-        ) from None
-
-
-def _trim(row: Row) -> Row:
-    """Return a row without the empty cells at its end."""
-    end = len(row)
-    while end and not row[end - 1].strip(" \t\x1a"):
-        end -= 1
-    return row[:end]
-
-
-class _Layout(Struct):
-    """Holds the start of a file as one delimiter splits it."""
-
-    delimiter: str
-    is_spaced: bool  # a space follows each delimiter
-    before: int  # how many rows are above the table
-    rows: list[Row]  # the table's first rows, without blank ones
-
-    def fit(self) -> float:
-        """Return the share of the rows that are as wide as the first, or 0 for a single column."""
-        width = len(self.rows[0])
-        same = sum(len(_trim(x)) <= width <= len(x) for x in self.rows)
-        return same / len(self.rows) if width > 1 else 0.0
-
-    def padding(self) -> set[int]:
-        """Return the widths that rows may reach with empty cells. At others, a cell has split."""
-        usual = Counter(map(len, self.rows[1:])).most_common(1)
-        return {len(self.rows[0]), *(width for width, _ in usual)}
-
-
-def _try_layout(
-    file: OpenFile, delimiter: str, has_sep_line: bool, reading: ReadOptions
-) -> _Layout:
-    """Split the start of a file by one delimiter."""
-
-    def sample(is_spaced: bool) -> list[Row]:
-        rows: list[Row] = []
-        lines = io.StringIO(file.head, newline="")
-        reader = _reader(lines, delimiter, is_spaced, reading, is_strict=False)
-        with suppress(csv.Error):
-            rows.extend(islice(reader, has_sep_line, _SAMPLE_ROWS))
-        return rows if file.is_all_in_head else rows[:-1]
-
-    rows = sample(False)
-    before = _count_titles(rows) if reading.has_header is not False else 0
-    before += next((at for at, row in enumerate(rows[before:]) if _trim(row)), len(rows))
-    rest = rows[before][1:] if before < len(rows) else []
-    if is_spaced := bool(rest) and all(cell.startswith(" ") for cell in rest):
-        rows = sample(True)
-    rows = [row for row in rows[before:] if _trim(row)]
-    return _Layout(delimiter, is_spaced, before + has_sep_line, rows)
-
-
-def _count_titles(rows: list[Row]) -> int:
-    """Count the rows above the header. A table of one column must not lose its own rows."""
-    wide = (at for at, row in enumerate(rows[:_MAX_TITLES]) if len(_trim(row)) > 1)
-    above = rows[: next(wide, 0)]
-    if any(row and _NUMBER.fullmatch(row[0].strip()) for row in above):
-        return 0
-    are_wide = [len(row) > 1 for row in rows[len(above) + 1 :] if row]
-    is_set_off = bool(above) and not _trim(above[-1]) and 2 * sum(are_wide) > len(are_wide)
-    are_marked = all(len(row) != 1 or row[0].startswith("#") for row in above)
-    return len(above) if is_set_off or are_marked else 0
-
-
-def _column_names(layout: _Layout, has_header: bool | None, is_quoted: bool) -> tuple[str, ...]:
-    """Return the columns' names. Raises BadInput if the first row cannot be a header."""
-    first, others = [cell.strip() for cell in _trim(layout.rows[0])], layout.rows[1:]
-    if len(layout.rows[0]) > MAX_COLUMNS:
-        raise BadInput(f"it has more than {MAX_COLUMNS:,} columns")
-    if has_header is False:
-        is_padded = all(len(_trim(row)) <= len(first) for row in others)
-        return tuple(map(str, range(len(first if is_padded else layout.rows[0]))))
-    if has_header is None and _has_stray_numbers(first):
-        raise unclear_header(first)
-    width = len(layout.rows[0])
-    is_one_short = width == len(first) and all(len(x) == width + 1 and x[-1] for x in others)
-    # Among unquoted commas, one cell too many is more often a number or a sentence that has split.
-    if others and is_one_short and len(first) > 1 and (is_quoted or layout.delimiter != ","):
-        first.insert(0, "")  # R writes no name above the rows' own names
-    elif 2 * sum(len(_trim(row)) > len(first) for row in others) > len(others) > 1:
-        raise BadInput(
-            f"its header is {listing(first)}, and most rows have more cells; "
-            "name each column, remove what stands above the header, quote cells with commas, "
-            "or give --delimiter"
-        )
-    return tuple(first)
-
-
-def unclear_header(names: Sequence[str]) -> BadInput:
-    """Return the error for a first row that may be names or data."""
-    row = listing(filter(None, names))
-    return BadInput(f"its first row, {row}, may be names or data; say --header or --no-header")
-
-
-def _has_stray_numbers(names: Sequence[str]) -> bool:
-    """Tell whether names hold numbers that do not count up from 0, or after a word as years do."""
-    names = list(filter(None, names))
-    numbers = list(filter(_NUMBER.fullmatch, names))
-    if len(numbers) < 2 or not re.fullmatch("[0-9]{1,4}", numbers[0]):
-        return bool(numbers)
-    start = int(numbers[0])
-    is_counting = numbers == list(map(str, range(start, start + len(numbers))))
-    return not (is_counting and (start == 0 or names[0] != numbers[0]))
-
-
-def _is_proven_header(
-    names: Sequence[str], rows: Sequence[Sequence[str]], known: Collection[str]
-) -> bool:
-    """Tell whether something shows that the first row is a header.
-
-    It is one if it has a name that the job expects, a word above numbers, dates, codes or
-    booleans, or at least four numbers that count up. Otherwise a cell that looks like data, such
-    as a sentence or a value that comes again below, raises BadInput. That leaves plain words
-    above text, which are a header if one is a usual name. If not, the runner decides: it stops
-    the job if the columns are taken by position, and otherwise uses the words as keys.
-    """
-    if any(name.casefold() in known for name in names if name):
-        return True
-    sample = [row for row in rows[:_HEADER_SAMPLE_ROWS] if len(row) >= len(names)]
-    columns = [(name, [row[at].strip() for row in sample]) for at, name in enumerate(names)]
-    numbered = [each for each in columns if each[0].isdecimal()]
-    # A single column is often free text, where "10/10" or "5 stars" may follow "Great".
-    telling = columns if len(columns) > 1 else [x for x in columns if _are_typed(x[1])]
-    if len(numbered) >= _LONG_COUNT or any(_stands_out(*each) for each in telling):
-        return True
-    if any(_is_like_data(*each) for each in columns):
-        raise unclear_header(names)
-    return bool(numbered) or any(map(_is_usual_name, names))
-
-
-def _are_typed(cells: Sequence[str]) -> bool:
-    """Tell whether each filled cell is a number, a list of numbers, a date or a boolean."""
-    return all(cell.lower() in MISSING or _TYPED.fullmatch(cell) for cell in cells)
-
-
-def _cell_kind(cell: str) -> Literal["number", "boolean", "code", "text"]:
-    """Classify a cell. Dates and lists count as numbers, and `AB 12` is a code."""
-    if cell.lower() in ("true", "false"):
-        return "boolean"
-    if not re.search("[0-9]", cell) or len(re.findall(r"[^\W\d]\S*", cell)) > 1:
-        return "text"
-    return "number" if _NUMBER.fullmatch(cell) or not re.search(r"[^\W\d]", cell) else "code"
-
-
-def _usual_kind(cells: Sequence[str]) -> str:
-    kinds = Counter(_cell_kind(cell) for cell in cells if cell.lower() not in MISSING)
-    return kinds.most_common(1)[0][0] if kinds else "text"
-
-
-def _stands_out(name: str, cells: Sequence[str]) -> bool:
-    """Tell whether a name is a word above numbers, dates, codes or booleans."""
-    if name and name.lower() in MISSING:
-        return False
-    kind, below = _cell_kind(name), _usual_kind(cells)
-    return (kind == "text" and below != "text") or (kind, below) == ("code", "number")
-
-
-def _is_like_data(name: str, cells: Sequence[str]) -> bool:
-    if name.isdecimal():
-        return any(cell.isdecimal() and len(cell) == len(name) for cell in cells)
-    is_same_kind = _cell_kind(name) == _usual_kind(cells) != "text"
-    return bool(name) and (is_same_kind or name in cells or bool(_NOT_IN_A_NAME.search(name)))
-
-
-def _is_usual_name(name: str) -> bool:
-    """Tell whether a name is like `text`, `Review Text`, `sentence1` or `user_id`."""
-    words = re.split("[ _]+", name.rstrip("0123456789_ "))
-    return all(map(_USUAL_WORD.fullmatch, words if " " in name else words[-1:]))

@@ -11,9 +11,8 @@ from cortex.jobs.state.records import InputFile, InputFormat, ReadOptions
 from cortex.lib.errors import BadInput, ObjectChanged
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Entry, Stores
+from cortex.lib.table.csv_layout import HEAD_BYTES, MAX_ROW_BYTES
 
-MAX_ROW_BYTES = 64 * 1024**2
-HEAD_BYTES = 1024**2  # a file's format and layout are detected from so much of its start
 _BLOCK_BYTES = 4 * 1024**2
 _SUFFIXES: dict[str, InputFormat] = {
     "jsonl": "jsonl",

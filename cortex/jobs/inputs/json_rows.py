@@ -11,9 +11,10 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
 
-from cortex.jobs.inputs.files import HEAD_BYTES, MAX_ROW_BYTES, OpenFile, RowTooLarge, lines_of
+from cortex.jobs.inputs.files import OpenFile, RowTooLarge, lines_of
 from cortex.jobs.state.records import Orient, TableSchema
 from cortex.lib.errors import BadInput, InputError
+from cortex.lib.table.csv_layout import HEAD_BYTES, MAX_ROW_BYTES
 
 _BLANK = " \t\r\n\ufeff\x1a"  # joined files may have byte order and end marks in the middle
 _SPACE = re.compile(f"[{_BLANK}]*")

@@ -20,10 +20,10 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet, types
 
-from cortex.jobs.inputs.cells import cell_type_of
 from cortex.jobs.inputs.files import OpenFile
-from cortex.jobs.state.records import CellType, TableSchema
+from cortex.jobs.state.records import TableSchema
 from cortex.lib.errors import BadInput
+from cortex.lib.table.cells import CellType, cell_type_of
 
 _READ_ERRORS = (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError, TypeError)
 _CELLS_AT_ONCE = 50_000

@@ -15,7 +15,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.cells import BadCell, ColumnStats, read_column
 from cortex.jobs.inputs.csv_rows import csv_rows
 from cortex.jobs.inputs.files import Attempt, OpenFile
 from cortex.jobs.inputs.json_rows import (
@@ -24,10 +23,11 @@ from cortex.jobs.inputs.json_rows import (
     refuse_whole_table,
     table_rows,
 )
-from cortex.jobs.state.records import CellType, InputFile, InputFormat, JobOptions, TableSchema
+from cortex.jobs.state.records import InputFile, InputFormat, JobOptions, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
+from cortex.lib.table.cells import BadCell, CellType, ColumnStats, read_column
 from cortex.lib.wording import listing, quote, suggest
 
 MAX_BATCH_BYTES = 16 * 1024**2  # a batch ends with the row that takes it past this

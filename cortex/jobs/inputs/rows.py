@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.cells import BadCell, read_column
-from cortex.jobs.state.records import CellType, JobBatch, JobOptions, TableSchema
+from cortex.jobs.state.records import JobBatch, JobOptions, TableSchema
 from cortex.jobs.state.results import error_line, result_line
 from cortex.lib.errors import InputError
+from cortex.lib.table.cells import BadCell, CellType, read_column
 from cortex.lib.tensor.json_codec import MalformedJson, RawJson, read_json, write_each
 from cortex.lib.wording import listing, quote
 

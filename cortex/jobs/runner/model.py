@@ -10,8 +10,6 @@ import numpy as np
 
 from cortex.core.api import Api
 from cortex.core.context import RequestContext, call
-from cortex.jobs.inputs.cells import BadCell, read_column
-from cortex.jobs.inputs.csv_rows import unclear_header
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows, TableRows
 from cortex.jobs.runner.calls import (
     LazyBody,
@@ -20,10 +18,12 @@ from cortex.jobs.runner.calls import (
     run_or_halve,
     with_tries,
 )
-from cortex.jobs.state.records import CellType, JobOptions, TableSchema
+from cortex.jobs.state.records import JobOptions, TableSchema
 from cortex.lib.client.model import NotByRow, require_rows, why_unbatched
 from cortex.lib.errors import HTTPError, InputError, JobError
 from cortex.lib.log import logger
+from cortex.lib.table.cells import BadCell, CellType, read_column
+from cortex.lib.table.csv_layout import unclear_header
 from cortex.lib.tensor.arrays import BYTES, ConversionError, to_array
 from cortex.lib.tensor.binding import match_keys
 from cortex.lib.tensor.inputs import RequestTensors

@@ -12,8 +12,6 @@ from typing import Any
 from cortex.config import plugins
 from cortex.core.api import Api
 from cortex.core.context import RawResponse, RequestContext, Streamed, call, call_each
-from cortex.jobs.inputs.cells import cell_type_of
-from cortex.jobs.inputs.csv_rows import unclear_header
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows, TableRows, read_exact, rows_of
 from cortex.jobs.runner.calls import (
     LazyBody,
@@ -27,9 +25,11 @@ from cortex.jobs.runner.calls import (
 )
 from cortex.jobs.runner.model import ModelScorer
 from cortex.jobs.runner.process import ResultLines, RunnerSetup, RunRows
-from cortex.jobs.state.records import CellType, PinnedModels
+from cortex.jobs.state.records import PinnedModels
 from cortex.lib.errors import HTTPError, InputError, JobError, UnwritableResult
 from cortex.lib.log import logger
+from cortex.lib.table.cells import CellType, cell_type_of
+from cortex.lib.table.csv_layout import unclear_header
 from cortex.lib.tensor.json_codec import MAX_WRITE_DEPTH, write_each, write_json
 from cortex.lib.tensor.results import as_mapping
 from cortex.lib.wording import listing, quote, suggest

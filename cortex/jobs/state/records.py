@@ -17,6 +17,7 @@ from msgspec import Raw, Struct, field
 
 from cortex.config.spec import QueueSpec
 from cortex.lib.errors import JobError
+from cortex.lib.table.cells import CellType
 
 FORMAT = 1
 MAX_BATCH_ROWS = 100_000
@@ -29,7 +30,6 @@ T = TypeVar("T")
 # "values" is JSON values one after another, where an array is one row, as in `delimited_files`.
 InputFormat = Literal["jsonl", "json", "values", "csv", "parquet"]
 Orient = Literal["records", "values", "columns", "index", "split", "table"]  # as in pandas
-CellType = Literal["text", "integer", "number", "boolean"]
 JobOutcome = Literal[
     "succeeded",
     "completed_with_failures",

@@ -22,7 +22,6 @@ from cortex.jobs.state.records import (
     MAX_BATCH_ROWS,
     MAX_TIMEOUT,
     CallResult,
-    CellType,
     InputFile,
     JobOptions,
     Orient,
@@ -44,6 +43,7 @@ from cortex.lib.errors import (
 )
 from cortex.lib.log import timestamp
 from cortex.lib.storage.stores import Entry, Stores
+from cortex.lib.table.cells import CellType
 from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import one_line, quote, redact, without_arns
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.jobs.inputs.cells import BadCell, read_column
+from cortex.lib.table.cells import BadCell, read_column
 from tests.jobs.inputs.reading import Failed, exactly
 
 SAY = "say --decimal . or --decimal ,"

@@ -8,9 +8,10 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Literal
 
-from cortex.jobs.state.records import CellType
 from cortex.lib.errors import BadInput
 from cortex.lib.wording import quote
+
+CellType = Literal["text", "integer", "number", "boolean"]
 
 # These mean a missing value, in a column that is not text.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"})
