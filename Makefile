@@ -42,7 +42,7 @@ models: .venv/.with-benchmark .venv/.with-fast s3-server
 protocols: .venv/.with-benchmark .venv/.with-fast
 	$(BIN)/python -m benchmarks.protocols $(ARGS)
 
-jobs: .venv/.with-benchmark s3-server sqs-server
+jobs: .venv/.with-benchmark+sklearn+xgboost+parquet s3-server sqs-server
 	$(BIN)/python -m benchmarks.jobs $(ARGS)
 
 # docs/reference.md and docs/cortex.schema.json, from the code.

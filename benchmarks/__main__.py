@@ -27,21 +27,11 @@ from benchmarks import (
     targets,
 )
 from benchmarks.contestants import CONTESTANTS, choose
+from benchmarks.options import add_list
 from benchmarks.servers import ENGINES
 from benchmarks.workloads import WORKLOADS
 
 ENGINE_PARTS = {"minilm": real_model, "one-caller": one_caller, "scaling": scaling}
-
-
-def add_list(parser, flag, choices, purpose):
-    def some_of(text):
-        if unknown := set(text.split(",")) - set(choices):
-            problem = f"expected some of {','.join(choices)}, got {','.join(sorted(unknown))}"
-            raise argparse.ArgumentTypeError(problem)
-        return [choice for choice in choices if choice in text.split(",")]
-
-    text = f"{purpose} Default: {', '.join(choices)}."
-    parser.add_argument(flag, type=some_of, default=list(choices), metavar="A,B", help=text)
 
 
 def parse_arguments():

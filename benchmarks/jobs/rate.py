@@ -3,23 +3,19 @@
 import json
 import math
 import shutil
-import subprocess
 import sys
-import threading
-import time
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from benchmarks import cores, workloads
-from benchmarks.jobs.shell import CORTEX, environment, results_in
-from benchmarks.memory import peak_mib
+from benchmarks import workloads
+from benchmarks.jobs.shell import CORTEX, results_in, timed
 from benchmarks.models.claims import Claim, at_most
 from benchmarks.verdicts import Ratio
 
-SIZES, ROUNDS = (100_000, 1_000_000), 3
+SIZES = 100_000, 1_000_000
+MOST_MEMORY_GROWTH = 1.25
 IRIS = Path(__file__).parents[2] / "examples/iris"
 COLUMNS = "sepal_length,sepal_width,petal_length,petal_width"
 _TAKES_LISTS = """
@@ -32,7 +28,7 @@ class ONNXPredictor:
 """
 
 
-def run(folder):
+def run(folder, rounds):
     tiny = workloads.tiny(folder).model
     cases = {
         "Tiny model, JSON lines": (tiny, "jsonl"),
@@ -46,7 +42,7 @@ def run(folder):
         (folder / f"{size}.jsonl").write_text("\n".join(lines) + "\n")
         cells = (line[1:-1].replace(" ", "") for line in lines)
         (folder / f"{size}.csv").write_text("\n".join([COLUMNS, *cells]) + "\n")
-    return {name: _claims(folder, *case) for name, case in cases.items()}
+    return {name: _claims(folder, *case, rounds) for name, case in cases.items()}
 
 
 def _batch_api(folder, model):
@@ -58,11 +54,11 @@ def _batch_api(folder, model):
     return folder
 
 
-def _claims(folder, target, suffix):
+def _claims(folder, target, suffix, rounds):
     claims, seconds, peaks = [], [], []
     for size in SIZES:
-        rounds = [_round(folder, target, folder / f"{size}.{suffix}") for _ in range(ROUNDS)]
-        ours, plain, peak = zip(*rounds, strict=True)
+        measured = [_round(folder, target, folder / f"{size}.{suffix}") for _ in range(rounds)]
+        ours, plain, peak = zip(*measured, strict=True)
         ratio = Ratio(list(plain), list(ours))
         seconds.append(median(ours))
         peaks.append(median(peak))
@@ -74,7 +70,7 @@ def _claims(folder, target, suffix):
     return [
         *claims,
         at_most("Time for ten times the rows", longer, 11, f"{longer:.1f}"),
-        at_most("Memory for ten times the rows", larger, 1.25, f"{larger:.2f}"),
+        at_most("Memory for ten times the rows", larger, MOST_MEMORY_GROWTH, f"{larger:.2f}"),
         Claim("Peak memory, MiB", round(peaks[1])),
     ]
 
@@ -82,37 +78,16 @@ def _claims(folder, target, suffix):
 def _round(folder, target, source):
     ours, plain = folder / "ours", folder / "plain"
     command = [CORTEX, "job", "submit", target, "--input", source, "--output", ours]
-    seconds, peak = _timed(command, folder)
+    job = timed(command, folder)
     with min(ours.glob("results*")).open() as first:
         size = sum(1 for _ in first)
     loop = [sys.executable, Path(__file__).with_name("plain_loop.py"), target, source, plain, size]
-    plain_seconds, _ = _timed(loop, folder)
+    plain_seconds = timed(loop, folder).seconds
     for one, other in zip(results_in(ours), results_in(plain), strict=True):
         assert _are_alike(one, other), (one, other)
     for each in (ours, plain, folder / "state"):
         shutil.rmtree(each)
-    return seconds, plain_seconds, peak
-
-
-def _timed(command, folder):
-    """Its seconds, and the peak memory of all its processes."""
-    peaks, done = [0.0], threading.Event()
-
-    def watch():
-        while not done.wait(0.05):
-            with suppress(OSError, TypeError):  # one has just ended
-                peaks.append(peak_mib(process.pid))
-
-    began, log = time.perf_counter(), folder / "log"
-    with cores.on(cores.SERVER), log.open("w") as file:
-        words = list(map(str, command))
-        process = subprocess.Popen(words, env=environment(folder), stdout=file, stderr=file)
-    (watcher := threading.Thread(target=watch)).start()
-    status, seconds = process.wait(), time.perf_counter() - began
-    done.set()
-    watcher.join()
-    assert status == 0, log.read_text()
-    return seconds, max(peaks)
+    return job.seconds, plain_seconds, job.peak_mib
 
 
 def _are_alike(one, other):

@@ -1,11 +1,30 @@
-"""The `cortex` command, with its state in one folder, and the results that a job leaves."""
+"""Runs and times a command with its state in one folder, and reads the results of a job."""
 
 import json
 import os
+import subprocess
 import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import cores, memory
+
 CORTEX = str(Path(sys.executable).with_name("cortex"))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a command took, with all its processes."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s, {self.cpu_seconds:.2f} s of CPU, {self.peak_mib:.0f} MiB"
 
 
 def environment(folder):
@@ -17,6 +36,32 @@ def environment(folder):
         "CORTEX_STATSD": "127.0.0.1:9",
         "ORT_DISABLE_TELEMETRY": "1",
     }
+
+
+def timed(command, folder):
+    """Run a command to its end on the servers' core, and return its cost."""
+    peaks, done = [0.0], threading.Event()
+
+    def watch():
+        while not done.wait(0.05):
+            with suppress(OSError, TypeError):  # one has just ended
+                peaks.append(memory.peak_mib(process.pid))
+
+    began, cpu_before, log = time.perf_counter(), _children_cpu_seconds(), folder / "log"
+    with cores.on(cores.SERVER), log.open("w") as file:
+        words = list(map(str, command))
+        process = subprocess.Popen(words, env=environment(folder), stdout=file, stderr=file)
+    (watcher := threading.Thread(target=watch)).start()
+    status, seconds = process.wait(), time.perf_counter() - began
+    done.set()
+    watcher.join()
+    assert status == 0, log.read_text()
+    return Cost(seconds, _children_cpu_seconds() - cpu_before, max(peaks))
+
+
+def _children_cpu_seconds():
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def results_in(folder):
