@@ -6,19 +6,14 @@ each peer under .tools/peers, and the commit that --before names under .tools/be
 """
 
 import argparse
-import compileall
-import os
-import shutil
-import signal
 import sys
 import tempfile
 from pathlib import Path
 
-import cortex
 from benchmarks import (
     comparison,
-    cores,
     environments,
+    machine,
     one_caller,
     plot,
     real_model,
@@ -27,7 +22,7 @@ from benchmarks import (
     targets,
 )
 from benchmarks.contestants import CONTESTANTS, choose
-from benchmarks.options import add_list
+from benchmarks.options import add_list, count
 from benchmarks.servers import ENGINES
 from benchmarks.workloads import WORKLOADS
 
@@ -45,15 +40,13 @@ def parse_arguments():
         metavar="REVISION",
         help="An earlier commit to run beside our engines. The targets against it need this.",
     )
-    parser.add_argument("--rounds", type=int, default=3, help="Of the peers part. Default: 3.")
-    parser.add_argument("--seconds", type=int, default=2, help="Of each timed load. Default: 2.")
+    parser.add_argument("--rounds", type=count, default=3, help="Of the peers part. Default: 3.")
+    parser.add_argument("--seconds", type=count, default=2, help="Of each timed load. Default: 2.")
     parser.add_argument("--plot", type=Path, metavar="PATH", help="Write the rates as an SVG.")
     every_part = parser.get_default("parts")
     arguments = parser.parse_args()
     if arguments.parts is every_part and arguments.workloads is not parser.get_default("workloads"):
         arguments.parts = ["peers"]
-    if min(arguments.rounds, arguments.seconds) < 1:
-        parser.error("--rounds and --seconds must be at least 1")
     if arguments.plot and "peers" not in arguments.parts:
         parser.error("--plot needs the peers part")
     return arguments
@@ -80,17 +73,13 @@ def compare(arguments, earlier, folder):
 
 def main():
     arguments = parse_arguments()
-    if not shutil.which("wrk") or cores.SERVER == cores.CALLERS:
-        sys.exit("the benchmark needs two cores and wrk (apt-get install wrk)")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
+    machine.check()
     earlier = arguments.before and environments.install_earlier(arguments.before)
     if "peers" in arguments.parts:
         for name in arguments.servers:
             if name not in ENGINES:
                 environments.install(name)
-    compileall.compile_dir(Path(cortex.__file__).parent, quiet=1)  # as an install does
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or some servers may compile at each launch
-    os.sched_setaffinity(0, {cores.CALLERS})
+    machine.prepare()
     engines = [engine for engine in ENGINES if engine in arguments.servers]
     verdicts = []
     with tempfile.TemporaryDirectory() as name:

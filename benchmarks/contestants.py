@@ -63,8 +63,8 @@ def _fastapi(launch):
     return [program("fastapi"), PEER_CODE / "on_fastapi.py"], _peer_variables(launch)
 
 
-def _mlserver(launch):
-    return [program("mlserver", "mlserver"), "start", "."], _peer_variables(launch) | {
+def mlserver(launch, environment="mlserver", runtime="on_mlserver.Inference"):
+    return [program(environment, "mlserver"), "start", "."], _peer_variables(launch) | {
         "MLSERVER_HOST": "127.0.0.1",
         "MLSERVER_HTTP_PORT": launch.port,
         "MLSERVER_GRPC_PORT": free_port(),
@@ -73,7 +73,7 @@ def _mlserver(launch):
         "MLSERVER_METRICS_ENDPOINT": "",
         "MLSERVER_GZIP_ENABLED": False,
         "MLSERVER_MODEL_NAME": "model",
-        "MLSERVER_MODEL_IMPLEMENTATION": "on_mlserver.Inference",
+        "MLSERVER_MODEL_IMPLEMENTATION": runtime,
         "MLSERVER_MODEL_MAX_BATCH_SIZE": launch.batch_size,
         "MLSERVER_MODEL_MAX_BATCH_TIME": launch.batch_wait_ms / 1000,
     }
@@ -97,7 +97,7 @@ def _mosec(launch):
     return command, _peer_variables(launch)
 
 
-def _cortex(title, flags, cortex=servers.CORTEX):
+def cortex_serve(title, flags, cortex=servers.CORTEX):
     def launcher(launch):
         return servers.command([launch.model, *flags], launch.port, launch.statsd_port, cortex), {}
 
@@ -113,10 +113,10 @@ CONTESTANTS = {
         "LitServe", _litserve, batching={"tiny": (16, 5), "batchable": (32, 10)}
     ),
     "mlserver": Contestant(
-        "MLServer", _mlserver, request_formats.OPEN_INFERENCE, batching={"batchable": (32, 10)}
+        "MLServer", mlserver, request_formats.OPEN_INFERENCE, batching={"batchable": (32, 10)}
     ),
     "recipe": Contestant("plain Flask", _recipe, sends_statsd=True),
-    "waitress": _cortex("Cortex Serve, Waitress", servers.ENGINES["waitress"]),
+    "waitress": cortex_serve("Cortex Serve, Waitress", servers.ENGINES["waitress"]),
     "fastapi": Contestant("FastAPI", _fastapi),
     "mosec": Contestant(
         "mosec",
@@ -124,7 +124,7 @@ CONTESTANTS = {
         batching={"tiny": (16, 1), "iris-batch": (16, 1), "batchable": (32, 10)},
         workloads=(*MODEL_ONLY_WORKLOADS, "iris-batch"),
     ),
-    "fast": _cortex("Cortex Serve, fast", servers.ENGINES["fast"]),
+    "fast": cortex_serve("Cortex Serve, fast", servers.ENGINES["fast"]),
 }
 
 
@@ -134,5 +134,5 @@ def choose(names, earlier):
     for name in names:
         chosen[name] = CONTESTANTS[name]
         if earlier and name in BEFORE:
-            chosen[f"before-{name}"] = _cortex(BEFORE[name], servers.ENGINES[name], earlier)
+            chosen[f"before-{name}"] = cortex_serve(BEFORE[name], servers.ENGINES[name], earlier)
     return chosen

@@ -11,10 +11,12 @@ ROOT = Path(__file__).parents[1]
 HOME = ROOT / ".tools/peers"
 _FAST_JSON = ["orjson==3.13.0", "pysimdjson==7.0.2"]
 _FAST_UVICORN = ["uvicorn[standard]==0.58.0"]
+_MLSERVER = ["mlserver==1.7.1", *_FAST_UVICORN]
 REQUIREMENTS = {
     "recipe": ["flask==3.1.3", "waitress==3.0.2", "datadog==0.56.0"],
     "fastapi": ["fastapi==0.168.4", *_FAST_UVICORN, *_FAST_JSON],
-    "mlserver": ["mlserver==1.7.1", *_FAST_UVICORN],
+    "mlserver": _MLSERVER,
+    "mlserver-tabular": [*_MLSERVER, "mlserver-sklearn==1.7.1", "mlserver-xgboost==1.7.1"],
     "bentoml": ["bentoml==1.4.40", *_FAST_UVICORN],
     "litserve": ["litserve==0.2.19", *_FAST_UVICORN],
     "mosec": ["mosec==0.9.8", *_FAST_JSON],
@@ -25,10 +27,10 @@ def program(peer, name="python"):
     return HOME / peer / "bin" / name
 
 
-def install(peer):
-    """Install the peer, unless that is done already."""
-    if not _ensure(HOME / peer, REQUIREMENTS[peer]):
-        sys.exit(f"could not install {peer}; --servers can leave it out")
+def install(peer, more=()):
+    """Install the peer, with any more packages, unless that is done already."""
+    if not _ensure(HOME / peer, [*REQUIREMENTS[peer], *more]):
+        sys.exit(f"could not install {peer} in {HOME / peer}")
 
 
 def install_earlier(revision):

@@ -1,6 +1,6 @@
 -- For wrk: POSTs a file, and counts the replies whose values are not the expected ones.
 -- Arguments: the file, the text before the reply's list, rtol, atol, then the expected values.
--- A reply with no list is checked whole, keys included.
+-- With no such text, the reply is checked whole, keys included.
 local threads = {}
 local marker, rtol, atol
 local expected = {}
@@ -42,7 +42,7 @@ end
 
 function response(status, headers, body)
   local start = status == 200 and body:find(marker, 1, true)
-  local list = start and (body:match("%b[]", start) or body) or ""
+  local list = start and (marker == "" and body or body:match("%b[]", start)) or ""
   if verdicts[list] == nil then
     verdicts[list] = is_right(list)
   end

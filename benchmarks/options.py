@@ -12,3 +12,9 @@ def add_list(parser, flag, choices, purpose):
 
     text = f"{purpose} Default: {', '.join(choices)}."
     parser.add_argument(flag, type=some_of, default=list(choices), metavar="A,B", help=text)
+
+
+def count(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected at least 1, got {text}")
+    return int(text)

@@ -11,8 +11,8 @@ import numpy as np
 @dataclass(frozen=True)
 class RequestFormat:
     path: str
-    request: Callable[[np.ndarray], dict]
-    marker: str  # the answer is the first list after this text
+    request: Callable[[np.ndarray | dict], dict]
+    marker: str  # the answer is the first list after this text; with none, the whole reply
 
     def encode(self, x):
         return json.dumps(self.request(x)).encode()
@@ -21,6 +21,10 @@ class RequestFormat:
         text = reply.decode()
         start = re.search(rf"{self.marker}[^\[]*", text).end()
         return np.ravel(json.JSONDecoder().raw_decode(text, start)[0])
+
+    def expected(self, answer):
+        """Return the part of a workload's answer that a reply holds."""
+        return answer
 
 
 class _WholeAnswer(RequestFormat):
@@ -45,4 +49,5 @@ def _flower(x):
 NAMED = RequestFormat("/predict", _named, '"y"')
 ARRAY_ANSWER = RequestFormat("/predict", _named, "")
 FLOWER = _WholeAnswer("/predict", _flower, "")
+RECORD = _WholeAnswer("/predict", dict, "")
 OPEN_INFERENCE = RequestFormat("/v2/models/model/infer", _open_inference, '"data"')

@@ -71,7 +71,8 @@ def warm(contestant, workload, bodies):
             reply = _first_answer(process, port, request_format.path, bodies[0])
             timed = partial(load.timed, port, request_format, workload, body_file)
             server = Warm(process.pid, time.perf_counter() - launched, timed)
-            workloads.check(request_format.decode(reply), workload.answers[0])
+            answer = request_format.expected(workload.answers[0])
+            workloads.check(request_format.decode(reply), answer)
             server.load(WARM_UP_SECONDS)
             load.distinct(port, request_format, workload, bodies)
             if contestant.sends_statsd:

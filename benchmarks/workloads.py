@@ -21,8 +21,8 @@ RTOL, ATOL = 1e-5, 1e-6
 class Workload:
     name: str
     model: Path  # a file, or a project's folder
-    inputs: list[np.ndarray]  # distinct, one for each connection; the timed load sends the first
-    answers: list[np.ndarray | dict]  # from ONNX Runtime's own results
+    inputs: list[np.ndarray | dict]  # one for each connection; the timed load sends the first
+    answers: list[np.ndarray | dict]  # from the model's own results
     request_format: RequestFormat | None = None  # where a predictor decides it, and not the server
 
     @property
@@ -121,9 +121,16 @@ def session(model):
 
 def check(got, answer):
     if isinstance(answer, dict):
+        np.testing.assert_equal(list(got), list(answer))
+        got, answer = list(got.values()), list(answer.values())
+    if isinstance(answer, list):
+        np.testing.assert_equal(len(got), len(answer))
+        for one, other in zip(got, answer, strict=True):
+            check(one, other)
+    elif isinstance(answer, str):
         np.testing.assert_equal(got, answer)
     else:
-        np.testing.assert_allclose(np.ravel(got), answer.ravel(), RTOL, ATOL)
+        np.testing.assert_allclose(np.ravel(got), np.ravel(answer), RTOL, ATOL)
 
 
 def _workload(model, inputs):

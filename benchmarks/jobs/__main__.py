@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.jobs import against_pandas, kills, rate
 from benchmarks.models.claims import print_claims
-from benchmarks.options import add_list
+from benchmarks.options import add_list, count
 
 RUNS = {
     "rate": lambda folder, given: rate.run(folder, given.rounds),
@@ -23,10 +23,8 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("run", nargs="?", choices=RUNS, help="Default: all.")
     add_list(parser, "--models", against_pandas.MODELS, "Of the pandas run.")
-    parser.add_argument("--rounds", type=int, default=3, help="Of each timing. Default: 3.")
+    parser.add_argument("--rounds", type=count, default=3, help="Of each timing. Default: 3.")
     arguments, met = parser.parse_args(), True
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
     for name in [arguments.run] if arguments.run else RUNS:
         with tempfile.TemporaryDirectory() as folder:
             met &= print_claims(name, RUNS[name](Path(folder), arguments))

@@ -1,0 +1,1 @@
+"""Tabular models, served by Cortex Serve and by MLServer's own runtimes."""
