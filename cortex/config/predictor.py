@@ -87,7 +87,7 @@ def _check_code_and_models(
         problem = 'type tensorflow needs "models: {path: ...}" or "tf_serving: {address: ...}"'
         raise selection.error("predictor", problem)
     if models is None and kind in RUNTIMES and kind != "python":
-        raise selection.error("predictor", f'an {kind} predictor needs "models: {{path: ...}}"')
+        raise selection.error("predictor", f'type {kind} needs "models: {{path: ...}}"')
     if code is None and (models is None or kind == "python"):
         raise selection.error("predictor", '"path" (the Python file) or a model is required')
     if code is None and models and not models.is_single and not entry.http.query_chooses_model:

@@ -3,18 +3,26 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
 
 from cortex.config import plugins
+from cortex.config.keys import keys_of
+from cortex.config.predictor_spec import PredictorSpec
 from cortex.config.resolution import plain_name, resolve
-from cortex.config.selection import select_api
+from cortex.config.selection import entries_of, select_api
 from cortex.config.spec import ApiSpec
+from cortex.config.validation import normal_keys
 from cortex.lib.client.files import MLMODEL, SAVED_MODEL
+from cortex.lib.client.formats import CSV, JSON, START_BYTES, Format, format_of, read_format
 from cortex.lib.client.layout import may_hold_a_model, model_suffixes, strip_model_suffix
+from cortex.lib.client.runtimes import FOREIGN_SUFFIXES, RUNTIMES
 from cortex.lib.document import MAX_BYTES, Document
-from cortex.lib.errors import SpecError
+from cortex.lib.errors import SpecError, StorageUnavailable, TooLargeForSpec
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
@@ -23,8 +31,6 @@ from cortex.lib.storage.stores import WRONG_KIND_ERRORS
 
 _PROJECT_FILES = ("cortex.yaml", "cortex.yml")
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json", ".msgpack", ".config", ".conf", ".pbtxt")
-# No runtime loads these. They count as models, so that the error says that they need a predictor.
-_OTHER_MODEL_SUFFIXES = (".h5", ".keras", ".pt", ".pth", ".safetensors")
 # No part of an API's name. A pickle's suffix is listed because an archive's may follow it.
 _NAME_SUFFIX = re.compile(r"(?i)\.(py|zip|tgz|(tar|joblib|pkl|pickle)(\.\w+)?)$")
 _PYTHON_TARGET = re.compile(r"(.+\.py)(?::(\w+))?")
@@ -69,7 +75,7 @@ def locate(target: str, cache: DownloadCache, environ: Mapping[str, str]) -> Tar
     url = url if urls.is_remote(url) else str(path)
     source = url.removeprefix(os.path.join(os.getcwd(), ""))  # shorter, for errors
     model_list = plugins.load(plugins.READ_MODEL_LIST)(source, path)
-    document = model_list or Document.read(source, path)
+    document = model_list or _read_spec(source, path)
     return Target(document, urls.parent(url), None, is_written=model_list is None)
 
 
@@ -109,14 +115,53 @@ def _spec_file(url: str, cache: DownloadCache) -> Path | None:
         if (file := project_file(Path(url))) is None:
             _require_a_model(Path(url))
         return file
-    if url.lower().endswith((*model_suffixes(), *_OTHER_MODEL_SUFFIXES, "/")) or is_archive(url):
+    # Another library's model counts as one, so that the error says that it needs a predictor.
+    if url.lower().endswith((*model_suffixes(), *FOREIGN_SUFFIXES, "/")) or is_archive(url):
         return None
     try:
-        return cache.fetch_file(url, max_size=MAX_BYTES)
-    except WRONG_KIND_ERRORS:
-        if url.lower().endswith(_SPEC_SUFFIXES):
+        path = cache.fetch_file(url, max_size=MAX_BYTES)
+    except TooLargeForSpec as error:
+        storage = cache.stores.of(url)
+        found = format_of(b"".join(storage.read(storage.stat(url), 0, START_BYTES)))
+        if _is_model(url, found):
+            return None
+        advice = found.explain("it") if found else "give a spec, or a model with its own suffix"
+        raise TooLargeForSpec(f"{error}; {advice}") from None
+    except WRONG_KIND_ERRORS as error:
+        # During an outage, a model.json that has served before starts from the cache.
+        was_model = isinstance(error, StorageUnavailable) and cache.model_folder(url).exists()
+        if url.lower().endswith(_SPEC_SUFFIXES) and not was_model:
             raise
         return None
+    return None if _is_model(url, read_format(path)) else path
+
+
+def _is_model(url: str, found: Format | None) -> bool:
+    """Return whether a file holds a model for a runtime that takes files of its name."""
+    runtimes = (runtime for runtime in RUNTIMES.values() if runtime.has_suffix(url))
+    return found is not None and any(found.suffix in runtime.suffixes for runtime in runtimes)
+
+
+def _read_spec(source: str, path: Path) -> Document:
+    """Parse a spec. If the file is something else, raise a SpecError that says what."""
+    found = None if path.suffix.lower() in (".yaml", ".yml") else read_format(path)
+    if found in (None, JSON):  # Malformed JSON gets an error with its line.
+        document = Document.read(source, path)
+        if found is None or _has_keys_of_a_spec(document):
+            return document
+    elif found is CSV:
+        with suppress(SpecError):  # YAML may have commas too.
+            if _has_keys_of_a_spec(document := Document.read(source, path)):
+                return document
+    assert found is not None
+    raise SpecError(found.explain(source))
+
+
+def _has_keys_of_a_spec(document: Document) -> bool:
+    """Return whether one of the file's keys is a spec's, or is a misspelling of one."""
+    keys = {key for entry in entries_of(document).values() for key in normal_keys(entry)}
+    known = [*keys_of(ApiSpec), *keys_of(PredictorSpec)]
+    return any(get_close_matches(key[:100], known, cutoff=0.85) for key in islice(keys, 100))
 
 
 def project_file(folder: Path) -> Path | None:
@@ -131,7 +176,7 @@ def _require_a_model(folder: Path) -> None:
         if may_hold_a_model(folder):
             return
     raise SpecError(
-        f"{folder} holds no cortex.yaml and no .onnx file, OpenVINO IR or {SAVED_MODEL}; "
+        f"{folder} holds no cortex.yaml and no model; "
         "give a project folder, a spec, a model or a predictor's .py file, or write a project "
         "with `cortex init`"
     )

@@ -18,7 +18,8 @@ CortexError
 │       ├── NoRoom *
 │       ├── NotInStorage
 │       ├── ObjectChanged
-│       └── StorageUnavailable *
+│       ├── StorageUnavailable *
+│       └── TooLargeForSpec
 └── HTTPError               one call fails: the status and message go to the caller
     ├── InputError          400
     │   └── UnknownSignature
@@ -109,6 +110,10 @@ class StorageError(StartError):
 
 class AccessDenied(StorageError):
     """The credentials do not reach the path. S3 says this of an absent key too."""
+
+
+class TooLargeForSpec(StorageError):
+    """A file is over the size that a spec may have, so it was not downloaded."""
 
 
 class NoRoom(StorageError, TemporaryError):

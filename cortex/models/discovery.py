@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from cortex.config.predictor_spec import ModelSpec, ModelsSpec
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.files import external_files
-from cortex.lib.client.layout import find_versions, numbered_folders
+from cortex.lib.client.layout import find_versions, is_model_by_content, numbered_folders
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import ModelError, NotInStorage, StartError, StorageError, StorageUnavailable
 from cortex.lib.examples import EXAMPLES
@@ -350,7 +350,7 @@ class RevisionFinder:
             with translate_os_errors(folder):
                 others = set(os.listdir(folder)) - {entry.name, "__pycache__"}
         # Examples that lie beside code, a spec or another model may be meant for that.
-        if has_examples and not any(map(_is_code_spec_or_model, others)):
+        if has_examples and not _has_other_target(Path(folder), entry.name, others):
             names.append(EXAMPLES)
         reads_others = self._options.has_code or EXAMPLES in names  # Examples may name files.
         files = self._downloads.stat_siblings(entry, names)
@@ -408,9 +408,17 @@ def log_inodes() -> Iterator[int]:
                 yield status.st_ino
 
 
-def _is_code_spec_or_model(name: str) -> bool:
-    is_model = any(each.has_suffix(name) for each in RUNTIMES.values() if not each.is_pickle)
-    return is_model or name.lower().endswith((".py", ".yaml", ".yml"))
+def _has_other_target(folder: Path, model: str, others: set[str]) -> bool:
+    """Return whether code, a spec or another model lies beside a model's file."""
+    runtimes = [x for x in RUNTIMES.values() if not (x.is_pickle or x.is_found_by_content)]
+    for name in others:
+        if name.lower().endswith((".py", ".yaml", ".yml")):
+            return True
+        if any(runtime.has_suffix(name) for runtime in runtimes):
+            return True
+    # Beside a model of any other kind, a booster may be what that model was made from.
+    is_booster = is_model_by_content(folder / model)
+    return is_booster and any(is_model_by_content(folder / name) for name in others)
 
 
 def _by_top_folder(entries: list[Entry]) -> defaultdict[str, list[Entry]]:

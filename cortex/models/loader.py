@@ -1,5 +1,6 @@
 """Chooses the runtime for each model version, loads the version with it, and builds the client."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,14 @@ from cortex.config.spec import ApiSpec
 from cortex.lib.client.clients import Client
 from cortex.lib.client.files import MLMODEL, ModelFiles
 from cortex.lib.client.model import Model
-from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES, Runtime, detect_runtime
+from cortex.lib.client.runtimes import (
+    DEFAULT_RUNTIME,
+    RUNTIMES,
+    Runtime,
+    detect_by_content,
+    detect_runtime,
+    needs_content,
+)
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
@@ -53,6 +61,7 @@ class ModelLoader:
     decides the predictor's class and client, so user code runs every version with it. With no code
     and no type, a version that it cannot run gets the runtime that its own files show. A pickle
     is the exception, since it may be only the first file of an upload: see `_find_pickled_models`.
+    So is a booster: see `_is_chosen_by_content`.
     """
 
     def __init__(
@@ -99,8 +108,12 @@ class ModelLoader:
     def check(self, revision: Revision) -> None:
         """Raise ModelError if the names of a version's files show, before a download, no model."""
         must_be_read = MLMODEL in revision.names or revision.artifact.is_archive
+        must_be_read |= self.runtime.is_found_by_content or self._is_chosen_by_content(revision)
         if self.has_signatures and not must_be_read:
-            self._runtime_for(revision).locate(self._files(revision, Path()))
+            # If the files are here already, an error can say what they seem to be.
+            folder = revision.artifact.folder or self._options.cache.find(revision.artifact)
+            files = self._files(revision, Path(folder or os.devnull))
+            self._runtime_for(revision, files).locate(files)
 
     def open(self, revision: Revision, folder: Path) -> ModelVersion:
         """Load a version whose files are in `folder`. Raises StartError."""
@@ -121,8 +134,14 @@ class ModelLoader:
         if version.loaded is not None:
             version.loaded.close()
 
+    def runtime_of(self, version: ModelVersion) -> Runtime:
+        """Return the runtime that has loaded a version."""
+        if version.revision is None or version.folder is None:
+            return self.runtime
+        return self._runtime_for(version.revision, self._files(version.revision, version.folder))
+
     def _load(self, revision: Revision, files: ModelFiles) -> Model:
-        runtime = self._runtime_for(revision)
+        runtime = self._runtime_for(revision, files)
         file = runtime.locate(files)
         if self._is_in_tf_serving(runtime):
             served_as = self._models.of(revision.model).served_as
@@ -159,16 +178,29 @@ class ModelLoader:
 
     def _suits_the_code(self, runtime: Runtime) -> bool:
         """Return whether the server may run such a model, which user code might load itself."""
-        if runtime.is_pickle:
+        if runtime.is_pickle or runtime.is_found_by_content:
             return not self._has_code
         is_chosen = self._spec.predictor.code is None or runtime is DEFAULT_RUNTIME
         return is_chosen or runtime.predictor_class in self._code()
 
-    def _runtime_for(self, revision: Revision) -> Runtime:
+    def _is_chosen_by_content(self, revision: Revision) -> bool:
+        """Return whether a version's runtime is to be told from what its files hold.
+
+        After a version of another kind, a booster may be only the first file of an upload.
+        """
+        if self._is_runtime_fixed or self._models.file or not needs_content(revision.names):
+            return False
+        previous = self._controller.previous(revision)
+        return previous is None or detect_runtime([previous.names]) is None
+
+    def _runtime_for(self, revision: Revision, files: ModelFiles) -> Runtime:
         runtime, names = self.runtime, revision.names
         if self._is_runtime_fixed or (runtime.detect(names) and not runtime.is_pickle):
             return runtime
-        found = detect_runtime([names], self._models.file) or runtime
+        if self._is_chosen_by_content(revision):
+            found = detect_by_content(files)
+        else:
+            found = detect_runtime([names], self._models.file) or runtime
         if found.is_pickle and revision.model not in self._pickled_models:
             return runtime
         return self._require(found, str(self._models.of(revision.model).path))

@@ -105,8 +105,9 @@ def _files_for_model(folder: Path, options: LoadOptions) -> dict[str, str]:
     if target.is_written or spec.predictor.code or not models or not models.is_single:
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
     with open_api(spec, cache, options) as api:
-        kind = api.models.loader.runtime.name
-        (model,) = api.models.loaded().values()
+        version = api.models.of(models.named[0].name).latest()
+        assert version is not None
+        kind, model = api.models.loader.runtime_of(version).name, version.model
         example = api.predictor().example()
         example = example or example_request(model.signature.inputs, MAX_EXAMPLE_VALUES)
         body = json.dumps(example)

@@ -125,7 +125,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ),
         (
             "  type: onxx",
-            '"tensorflow", got "onxx"; did you mean "onnx"?',
+            '"xgboost", got "onxx"; did you mean "onnx"?',
         ),
         (
             "  threads_per_process: 0",
@@ -139,7 +139,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("\ttype: onnx", "use spaces, not tabs"),
         ("  env: {CORTEX_X: 1}", ':3: predictor.env: "CORTEX_X": the prefix CORTEX_ is reserved'),
         ("  python_path: ../lib", ":3: predictor.python_path: expected a path inside the project"),
-        ("  type: onnx", ':1: predictor: an onnx predictor needs "models'),
+        ("  type: onnx", ':1: predictor: type onnx needs "models'),
         ("  models: {path: 'gcs://b/m'}", ":3: predictor.models.path: gcs:// is not supported"),
         ("  models: {path: 's3:/b/m'}", "write s3://bucket/key"),
         ("  protobuf_path: ../a.proto", ":3: predictor.protobuf_path: expected a path inside"),

@@ -48,7 +48,7 @@ def test_flag_beats_variable_beats_file(project, serve):
 @pytest.mark.parametrize(
     ("arguments", "status", "problem"),
     [
-        ([], 1, "holds no cortex.yaml and no .onnx file"),
+        ([], 1, "holds no cortex.yaml and no model"),
         (["absent.onnx"], 1, "absent.onnx does not exist"),
         (["ftp://example.test/m.onnx"], 1, "ftp:// is not supported"),
         (["--port", "http"], 2, "Invalid value for '--port'"),

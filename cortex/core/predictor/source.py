@@ -33,6 +33,8 @@ from cortex.models.loader import ModelOptions
 from cortex.models.registry import ModelRegistry
 
 _CLASS_NAMES = [runtime.predictor_class for runtime in RUNTIMES.values()]
+# A booster's class is the predictor only if the spec gives its type. Elsewhere it is a helper.
+_CLASSES_WITHOUT_TYPE = [x.predictor_class for x in RUNTIMES.values() if not x.is_found_by_content]
 _GRPC_METHOD = "Predict"  # the one method of the service in `protobuf_path`
 _PROTOC_SECONDS = 60
 
@@ -75,7 +77,7 @@ class PredictorSource:
         spec = self.spec
         if not spec.loading.module_functions or spec.predictor.type not in (None, "python"):
             return False
-        return "predict" in self.names and self.names.keys().isdisjoint(_CLASS_NAMES)
+        return "predict" in self.names and self.names.keys().isdisjoint(_CLASSES_WITHOUT_TYPE)
 
     @property
     def folder(self) -> Path | None:

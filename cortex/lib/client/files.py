@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from cortex.lib.client.formats import read_format
 from cortex.lib.client.settings import OpenVinoSpec
 from cortex.lib.document import Document
 from cortex.lib.errors import ModelError, SpecError
@@ -37,6 +38,26 @@ class ModelFiles(Struct, frozen=True):
     file: str | None = None  # predictor.models.file
     signature_key: str | None = None
     openvino: OpenVinoSpec = OpenVinoSpec()
+
+    def lacks(self, expected: str, advice: str) -> ModelError:
+        """Return the error for a version that does not have the file that is expected."""
+        return ModelError(f"{self.place} has no {expected}, only {listing(self.names)}; {advice}")
+
+    def several_models(self, names: Collection[str]) -> ModelError:
+        """Return the error for a version in which each of these files could be the model."""
+        return ModelError(
+            f"{self.source} holds several models: {listing(names)}; "
+            "choose one with predictor.models.file"
+        )
+
+    def explain_largest(self) -> str | None:
+        """Return what the largest file seems to be and what to do, if it is on disk and known."""
+        with suppress(OSError):
+            name = max(self.names, key=lambda name: (self.folder / name).stat().st_size)
+            found = read_format(self.folder / name)
+            if found and not found.is_loaded_as(name):
+                return found.explain(name)
+        return None
 
     def read_settings_file(self, name: str) -> bytes:
         """Return the content of a small file of settings. Raises ModelError."""

@@ -57,8 +57,9 @@ def numbered_folders(names: Collection[str]) -> list[str]:
 
 
 def model_suffixes(*, pickles: bool = True) -> tuple[str, ...]:
-    """Return the suffixes, in lower case, of the files that some runtime loads."""
-    runtimes = (each for each in RUNTIMES.values() if pickles or not each.is_pickle)
+    """Return the suffixes, in lower case, that show a file to be for some runtime."""
+    by_name = (each for each in RUNTIMES.values() if not each.is_found_by_content)
+    runtimes = (each for each in by_name if pickles or not each.is_pickle)
     return tuple(suffix for runtime in runtimes for suffix in runtime.suffixes)
 
 
@@ -71,6 +72,11 @@ def strip_model_suffix(name: str) -> str:
 def is_pickle(name: str) -> bool:
     """Return whether a file's name shows that loading it would run code."""
     return any(runtime.is_pickle and runtime.has_suffix(name) for runtime in RUNTIMES.values())
+
+
+def is_model_by_content(path: Path) -> bool:
+    """Return whether a local file is a model of a kind that only its content can show."""
+    return any(x.is_found_by_content and x.is_model_file(path) for x in RUNTIMES.values())
 
 
 def holds_a_model(folder: Path, depth: int = 2) -> bool:

@@ -249,14 +249,12 @@ def _load_problem(path: Path, error: Exception) -> str:
     """Return the likeliest reason why a graph has failed to load."""
     try:
         absent = sorted(name for name in external_files(path) if not (path.parent / name).exists())
-        with path.open("rb") as file:
-            is_pointer = file.read(64).startswith(b"version https://git-lfs")
     except OSError as unreadable:
         return f"cannot read {path.name}: {unreadable.strerror}"
     if absent:
         return f"{path.name} keeps weights in {listing(absent)}, which must lie beside it"
-    if is_pointer:
-        return f"{path.name} is a Git LFS pointer; fetch the model with `git lfs pull`"
+    if "Protobuf parsing failed" in str(error):
+        return f"ONNX Runtime cannot load {path.name}: it is cut short, or is not an ONNX graph"
     return f"ONNX Runtime cannot load {path.name}: {_reason(error)}"
 
 

@@ -24,6 +24,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from cortex.lib.client.files import MLMODEL, SAVED_MODEL, ModelFiles, is_openvino_ir, visible
+from cortex.lib.client.formats import LFS_POINTER, is_cut_short, read_format
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import PICKLE_WARNING, ModelError
 from cortex.lib.log import logger
@@ -35,6 +36,8 @@ if TYPE_CHECKING:  # it imports NumPy
 
 MAPPING_FILE = "mapping_config.json"  # renames the tensors of an OpenVINO model
 _KERAS_SUFFIXES = (".keras", ".h5")
+# No runtime loads these models.
+FOREIGN_SUFFIXES = (*_KERAS_SUFFIXES, ".pt", ".pth", ".safetensors", "pytorch_model.bin")
 _VARIABLES_SHARD = re.compile(r"variables/variables\.data-[0-9]{5}-of-([0-9]{5})")
 _VARIABLES_INDEX = "variables/variables.index"
 
@@ -53,6 +56,7 @@ class Runtime(Struct, frozen=True):
     telemetry_opt_out: str | None = None  # an environment variable, to be set to 1
     has_distinctive_files: bool = True  # false if data that is no model has the same suffixes
     is_pickle: bool = False  # loading it runs code, so it needs --allow-pickle
+    is_found_by_content: bool = False  # no name shows its model: see `detect_by_content`
     # For error messages:
     description: str = "its model"
     expected: str | None = None  # the files to look for, if the suffixes do not say it well
@@ -83,6 +87,10 @@ class Runtime(Struct, frozen=True):
         """Return the files of a version that could be the model."""
         return sorted(filter(self.has_suffix, visible(names)))
 
+    def model_files(self, files: ModelFiles) -> list[str]:
+        """Return the candidates of a version on disk whose content does not rule them out."""
+        return [x for x in self.candidates(files.names) if self.is_model_file(files.folder / x)]
+
     def detect(self, names: Collection[str]) -> bool:
         """Return whether the names of a version's files show a model that this runtime runs."""
         return bool(self.candidates(names))
@@ -94,7 +102,8 @@ class Runtime(Struct, frozen=True):
     def locate(self, files: ModelFiles) -> str:
         """Return the name of the file that is the model. Raises ModelError.
 
-        It reads no file but MLmodel, so that most versions can be checked before a download.
+        Unless `is_found_by_content`, it needs no file but MLmodel, so that most versions can be
+        checked before a download.
         """
         return self._select(files, self.candidates(files.names))
 
@@ -112,7 +121,15 @@ class Runtime(Struct, frozen=True):
     def load(self, files: ModelFiles, settings: RuntimeSettings) -> "Model":
         """Load a version whose files are on disk. Raises ModelError."""
         load: Callable[[Path, ModelFiles, RuntimeSettings], Model] = resolve_name(self.loader)
-        return load(files.folder / self.locate(files), files, settings)
+        name = self.locate(files)
+        if is_cut_short(files.folder / name):  # XGBoost and LightGBM may crash on such a file.
+            raise ModelError(f"{files.source}: {name} is cut short; save or copy it again")
+        try:
+            return load(files.folder / name, files, settings)
+        except ModelError:
+            if problem := self._wrong_format(files, name):
+                raise ModelError(f"{files.source}: {problem}") from None
+            raise
 
     def import_library(self) -> Any:
         """Import and return the runtime's library, with its telemetry turned off first."""
@@ -126,16 +143,22 @@ class Runtime(Struct, frozen=True):
             return f"{self.library}: install it"
         return f"the [{self.extra}] extra: install cortex-serve[{self.extra}]"
 
+    def _wrong_format(self, files: ModelFiles, name: str) -> str | None:
+        """Return what a model that has failed to load seems to be, if it is something else."""
+        found = read_format(files.folder / name)
+        if found and not (found.is_loaded_as(name) or found.suffix in self.suffixes):
+            return found.explain(name)
+        # Its weights may be in any other file.
+        pointers = (x for x in files.names if read_format(files.folder / x) is LFS_POINTER)
+        return next(map(LFS_POINTER.explain, pointers), None)
+
     def _select(self, files: ModelFiles, candidates: list[str]) -> str:
         """Return the file that `predictor.models.file` names, or else the only candidate."""
         if files.file in files.names:
             return files.file
         matches = [x for x in candidates if files.file is None or x.endswith(f"/{files.file}")]
         if len(matches) > 1:
-            raise ModelError(
-                f"{files.source} holds several models: {listing(matches)}; "
-                "choose one with predictor.models.file"
-            )
+            raise files.several_models(matches)
         if matches:
             return matches[0]
         if files.file is None:
@@ -148,17 +171,21 @@ class Runtime(Struct, frozen=True):
     def _no_model_error(self, files: ModelFiles) -> ModelError:
         """Return the error for a version with no model, with advice that fits the files it has."""
         advice, other = self.advice, detect_runtime([files.names])
+        if other is None or other.is_pickle:
+            other = next(iter(_with_content(files)), other)
         if any(name.lower().endswith(_KERAS_SUFFIXES) for name in files.names):
             advice = 'write a SavedModel with Keras\'s model.export("folder")'
         elif other and other.extra and other.name != self.name and not other.is_pickle:
             advice = f"serve it with the [{other.extra}] extra and type: {other.name}"
         elif any(name.endswith(f"/{SAVED_MODEL}") for name in files.names):
             advice = "name the folder of one SavedModel, give several with predictor.models.dir"
-        expected = self.expected or f"{' or '.join(self.suffixes)} file"
-        return ModelError(
-            f"{files.place} has no {expected}, only {listing(files.names)}; "
-            f"{advice}, or load it in a PythonPredictor"
-        )
+        elif explained := files.explain_largest():
+            return files.lacks(self._expected, explained)
+        return files.lacks(self._expected, f"{advice}, or load it in a PythonPredictor")
+
+    @property
+    def _expected(self) -> str:
+        return self.expected or f"{' or '.join(self.suffixes)} file"
 
 
 class _OnnxRuntime(Runtime, frozen=True):
@@ -265,6 +292,20 @@ class _OpenVinoFallback(_OnnxRuntime, frozen=True):
         return super().locate(files)
 
 
+class _BoosterRuntime(Runtime, frozen=True):
+    """Boosted trees in their library's own format. Other files have the same suffixes."""
+
+    def is_model_file(self, path: Path) -> bool:
+        found = read_format(path) if self.has_suffix(path.name) else None
+        return found is not None and found.suffix in self.suffixes
+
+    def detect(self, names: Collection[str]) -> bool:
+        return False
+
+    def locate(self, files: ModelFiles) -> str:
+        return self._select(files, self.model_files(files))
+
+
 class _PythonRuntime(Runtime, frozen=True):
     """A pickled estimator or an MLflow pyfunc model. A PythonPredictor loads its models itself."""
 
@@ -323,6 +364,30 @@ _TABLE = (
         expected=".xml and .bin pair or .onnx file",
         advice="convert the model with ovc",
     ),
+    _BoosterRuntime(
+        "xgboost",
+        "XGBoost",
+        "cortex.lib.client.xgboost:load_booster",
+        (".ubj", ".json"),
+        library="xgboost",
+        extra="xgboost",
+        is_found_by_content=True,
+        description="an XGBoost model",
+        expected="XGBoost model in a .ubj or .json file",
+        advice='save the model with save_model("model.ubj")',
+    ),
+    _BoosterRuntime(
+        "lightgbm",
+        "LightGBM",
+        "cortex.lib.client.lightgbm:load_booster",
+        (".txt",),
+        library="lightgbm",
+        extra="lightgbm",
+        is_found_by_content=True,
+        description="a LightGBM model",
+        expected="LightGBM model in a .txt file",
+        advice='save the booster with save_model("model.txt")',
+    ),
     _PythonRuntime(
         "python",
         "Python",
@@ -373,3 +438,30 @@ def detect_runtime(
     ordered = [x for x in runtimes if x in found]
     run_all = [x for x in ordered if not x.is_pickle and all(map(x.detect, recognised))]
     return next(iter(run_all or ordered), None)
+
+
+def needs_content(names: Collection[str]) -> bool:
+    """Return whether a version's names show no model, though one of its files may be one.
+
+    Beside any other model, even a pickle, a booster is taken for a part of that model.
+    """
+    return (
+        any(x.is_found_by_content and x.candidates(names) for x in RUNTIMES.values())
+        and not any(name.lower().endswith(FOREIGN_SUFFIXES) for name in names)
+        and detect_runtime([names]) is None
+    )
+
+
+def detect_by_content(files: ModelFiles) -> Runtime:
+    """Return the runtime for a version on disk that `needs_content`. Raises ModelError."""
+    found = _with_content(files)
+    if len(found) > 1:
+        raise files.several_models([x for runtime in found for x in runtime.model_files(files)])
+    if not found:
+        advice = files.explain_largest() or "upload the model, or load it in a PythonPredictor"
+        raise files.lacks("model", advice)
+    return found[0]
+
+
+def _with_content(files: ModelFiles) -> list[Runtime]:
+    return [x for x in RUNTIMES.values() if x.is_found_by_content and x.model_files(files)]

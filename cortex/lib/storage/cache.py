@@ -38,6 +38,7 @@ from cortex.lib.errors import (
     ObjectChanged,
     StorageError,
     StorageUnavailable,
+    TooLargeForSpec,
 )
 from cortex.lib.log import logger
 from cortex.lib.processes import allow_open_files
@@ -156,10 +157,7 @@ class DownloadCache:
         def list_file(storage: Storage, url: str) -> list[Entry]:
             entry = storage.stat(url)
             if max_size is not None and entry.size > max_size:
-                raise StorageError(
-                    f"{url} is {format_size(entry.size)}, too large for a spec; "
-                    "a model is a .onnx file, a folder or an archive"
-                )
+                raise TooLargeForSpec(f"{url} is {format_size(entry.size)}, too large for a spec")
             return [replace(entry, name=urls.safe_relative_path(entry.name, url))]
 
         if not urls.is_remote(url):

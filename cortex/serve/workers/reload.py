@@ -10,9 +10,10 @@ from time import monotonic
 from msgspec.structs import asdict
 
 from cortex.config.spec import ApiSpec
-from cortex.lib.client.layout import model_suffixes
+from cortex.lib.client.layout import is_model_by_content, model_suffixes
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
+from cortex.models.discovery import is_for_runtime
 
 _MAX_FILES = 10_000
 _POLL_SECONDS = 0.25
@@ -36,6 +37,7 @@ class FileWatcher:
         self._roots = sorted({os.path.abspath(place) for place in local if os.path.exists(place)})
         if not self._roots:
             raise SpecError("--reload watches local files, and this API has none")
+        self._has_boosters = is_for_runtime(spec)  # A PythonPredictor may be writing its own.
         self._reported = self._latest = self._scan()
         self._next_scan = 0.0
 
@@ -54,14 +56,15 @@ class FileWatcher:
     def _scan(self) -> dict[str, tuple[int, int]]:
         """Return each watched file's modification time and size."""
         found = {}
-        for path in islice((x for root in self._roots for x in _watched_files(root)), _MAX_FILES):
+        paths = (x for root in self._roots for x in _watched_files(root, self._has_boosters))
+        for path in islice(paths, _MAX_FILES):
             with suppress(OSError):
                 status = os.stat(path)
                 found[path] = status.st_mtime_ns, status.st_size
         return found
 
 
-def _watched_files(root: str) -> Iterator[str]:
+def _watched_files(root: str, has_boosters: bool) -> Iterator[str]:
     if not os.path.isdir(root):
         yield root
     for folder, inner, names in islice(os.walk(root), _MAX_FILES):
@@ -69,7 +72,11 @@ def _watched_files(root: str) -> Iterator[str]:
             inner.clear()
             continue
         inner[:] = [name for name in inner if name[0] != "." and name not in _SKIPPED_FOLDERS]
-        yield from (os.path.join(folder, x) for x in names if x.lower().endswith(_SUFFIXES))
+        for path in (os.path.join(folder, name) for name in names):
+            if path.lower().endswith(_SUFFIXES) or (
+                has_boosters and is_model_by_content(Path(path))
+            ):
+                yield path
 
 
 def fixed_settings(spec: ApiSpec) -> dict[str, object]:

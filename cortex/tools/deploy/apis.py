@@ -13,13 +13,23 @@ from cortex.config.resolution import WORKERS_VARIABLE
 from cortex.config.selection import Selection, api_names, select_api
 from cortex.config.spec import ApiSpec
 from cortex.config.target import Target
-from cortex.lib.client.runtimes import DEFAULT_RUNTIME, RUNTIMES, Runtime, detect_runtime
-from cortex.lib.errors import StorageError
+from cortex.lib.client.files import ModelFiles, external_files
+from cortex.lib.client.layout import model_suffixes
+from cortex.lib.client.runtimes import (
+    DEFAULT_RUNTIME,
+    RUNTIMES,
+    Runtime,
+    detect_by_content,
+    detect_runtime,
+    needs_content,
+)
+from cortex.lib.errors import ModelError, StorageError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 from cortex.models.discovery import Listing, RevisionFinder, SearchOptions, is_for_runtime
+from cortex.models.version import Revision
 
 # The environment variables that describe the API. All others describe this machine.
 _API_VARIABLES = ("CORTEX_VERSION", *plugins.API_VARIABLES)
@@ -76,7 +86,8 @@ def runtime_of(spec: ApiSpec, cache: DownloadCache) -> Runtime:
         project = cache.fetch_archive(code.project) if is_pushed else code.project
         with suppress(OSError):
             words = set(re.findall(r"\w+", Path(project, code.path).read_text(errors="replace")))
-            named = [runtime for runtime in RUNTIMES.values() if runtime.predictor_class in words]
+            by_name = (runtime for runtime in RUNTIMES.values() if not runtime.is_found_by_content)
+            named = [runtime for runtime in by_name if runtime.predictor_class in words]
             # A file that has a PythonPredictor may mention other classes.
             return max(named, key=lambda runtime: runtime.is_pickle, default=DEFAULT_RUNTIME)
     if DEFAULT_RUNTIME.has_suffix(sources[0][0]):
@@ -88,3 +99,36 @@ def runtime_of(spec: ApiSpec, cache: DownloadCache) -> Runtime:
         logger.warning(text, spec.name, DEFAULT_RUNTIME.title, error)
         return DEFAULT_RUNTIME
     return detect_runtime([versions[-1].names]) or DEFAULT_RUNTIME
+
+
+def runtimes_by_content(spec: ApiSpec, cache: DownloadCache) -> set[Runtime]:
+    """Return the runtimes of the versions whose names do not show one. Raises StartError.
+
+    With no code and no type, each version has its own, which `runtime_of` does not look for.
+    """
+    predictor = spec.predictor
+    if predictor.type or predictor.code or predictor.has_handlers or not predictor.models:
+        return set()
+    found = {detect_runtime([], predictor.models.file)}
+    for url, model in model_sources(spec):
+        if predictor.models.file or url.lower().endswith(model_suffixes()):
+            continue
+        with suppress(StorageError):  # `runtime_of` warns of it.
+            for versions in list_versions(spec, url, model, cache).values():
+                # A remote version has to be downloaded, so only the newest are read.
+                read = versions[-2:] if urls.is_remote(url) else versions
+                found.update(_read_runtime(x, cache) for x in read if needs_content(x.names))
+    return {runtime for runtime in found if runtime and runtime.is_found_by_content}
+
+
+def _read_runtime(revision: Revision, cache: DownloadCache) -> Runtime | None:
+    artifact = revision.artifact
+    copy = None if artifact.folder else cache.fetch(artifact, external_files)
+    try:
+        folder = copy.folder / revision.prefix if copy else Path(str(artifact.folder))
+        return detect_by_content(ModelFiles(revision.names, folder, artifact.url, artifact.url))
+    except ModelError:
+        return None  # The server will refuse this version, and say why.
+    finally:
+        if copy:
+            copy.release()

@@ -28,7 +28,13 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.download import download
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
-from cortex.tools.deploy.apis import list_versions, model_sources, read_apis, runtime_of
+from cortex.tools.deploy.apis import (
+    list_versions,
+    model_sources,
+    read_apis,
+    runtime_of,
+    runtimes_by_content,
+)
 from cortex.tools.deploy.cluster_keys import read_cluster_keys
 from cortex.tools.deploy.package import (
     CONTEXT_MARKER,
@@ -141,6 +147,7 @@ def _variants_and_extras(package: Package, cache: DownloadCache) -> tuple[list[s
             extras.add("fsspec")
         if runtime.name not in ("python", "tensorflow"):  # TensorFlow has a stage of its own.
             extras |= runtime.extras(())
+        extras.update(*(x.extras(()) for x in runtimes_by_content(api.spec, cache)))
         if predictor.code and predictor.code.protobuf_path:
             extras.add("protoc")
         if predictor.convention and predictor.convention.extra:

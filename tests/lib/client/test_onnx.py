@@ -65,9 +65,9 @@ def test_providers_are_a_setting(model_app):
 @pytest.mark.parametrize(
     ("content", "problem"),
     [
-        (b"", "cannot load m.onnx"),
-        (models.times(2)[:40], "cannot load m.onnx"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        (b"", "m.onnx seems to be empty"),
+        (models.times(2)[:40], "cannot load m.onnx: it is cut short"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "to be a Git LFS pointer"),
     ],
     ids=["empty", "cut", "pointer"],
 )
