@@ -13,7 +13,7 @@ from cortex.config.spec import Limits
 from cortex.core.bodies import ValueBody
 from cortex.core.context import PREDICT, RawResponse
 from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
-from cortex.lib.tensor.arrays import ConversionError, as_array, flatten, inferred_array
+from cortex.lib.tensor.arrays import ConversionError, as_array, inferred_array, object_array
 from cortex.lib.tensor.binary import check_tensor_sizes, read_tensor
 from cortex.lib.tensor.inputs import count_elements, too_many_elements
 from cortex.lib.tensor.json_codec import has_keys_of_one_type, write_json
@@ -151,8 +151,7 @@ def exact_array(values: Any) -> Array:
     with suppress(ConversionError):
         if (array := inferred_array(values)).dtype != object:
             return array
-    shape, cells, _ = flatten(values)
-    return np.fromiter(cells, object, len(cells)).reshape(shape)
+    return object_array(values)
 
 
 def value_message(value: object) -> SeldonMessage | None:

@@ -37,9 +37,10 @@ from cortex.lib.errors import (
     UnwritableResult,
 )
 from cortex.lib.tensor.arrays import ConversionError, as_text, to_array
-from cortex.lib.tensor.binding import DeclaredSignature, TensorBody, match_keys
+from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
 from cortex.lib.tensor.inputs import RequestTensors, require_distinct
 from cortex.lib.tensor.json_codec import TensorReader, text_or_base64
+from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.wording import listing, redact

@@ -15,6 +15,7 @@ from cortex.jobs.inputs.files import OpenFile, RowTooLarge, lines_of
 from cortex.jobs.state.records import Orient, TableSchema
 from cortex.lib.errors import BadInput, InputError
 from cortex.lib.table.csv_layout import HEAD_BYTES, MAX_ROW_BYTES
+from cortex.lib.table.orients import ORIENT_FORMS, named_orient, read_orient
 
 _BLANK = " \t\r\n\ufeff\x1a"  # joined files may have byte order and end marks in the middle
 _SPACE = re.compile(f"[{_BLANK}]*")
@@ -23,14 +24,6 @@ _MARGIN = 16  # a value that is cut short fails, or ends early, this near to the
 # This decoder only finds where a value ends, so numbers need not be converted.
 _decode = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode
 _LIKE_A_TABLE = re.compile(r'\s*\{\s*("(columns|schema)"|"[^"]*"\s*:\s*\{)')
-_EXPECTED = {
-    "columns": '{"column": {"label": value}} or {"column": [value]}',
-    "index": '{"label": {"column": value}}',
-    "split": '{"columns": [...], "data": [[...]]}',
-    "table": '{"schema": {...}, "data": [{...}]}',
-}
-
-TableParts = tuple[list[str], Sequence[Any], list[list[Any]]]  # column names, row labels and rows
 
 
 def json_rows(file: OpenFile) -> Iterator[str]:
@@ -186,17 +179,16 @@ def table_rows(
     from cortex.lib.tensor.json_codec import read_json  # imports NumPy
 
     texts = list(islice(values, 2))
-    readers = {"columns": _by_column, "index": _by_label, "split": _split, "table": _with_schema}
     try:
         (text,) = texts
         read_json(text.encode(errors="surrogateescape"))  # a worker must be able to read each value
-        names, labels, rows = readers[orient](_parsed(text))
+        names, labels, rows = read_orient(_parsed(text), orient)
         if names and "index" in wanted and "index" not in names:
             names, rows = [*names, "index"], [[*x, y] for x, y in zip(rows, labels, strict=True)]
     except InputError as error:
         raise BadInput(error.message) from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise BadInput(f"with --orient {orient}, expected one {_EXPECTED[orient]}") from None
+    except ValueError:
+        raise BadInput(f"with --orient {orient}, expected one {ORIENT_FORMS[orient]}") from None
     return TableSchema(tuple(names), is_text=False), iter(rows)
 
 
@@ -209,44 +201,10 @@ def _parsed(text: str) -> Any:
 
 def _flags_for(value: dict[str, Any]) -> str | None:
     """Return the flags for the orients that the object may be in, if there are any."""
-    if isinstance(value.get("data"), list):
-        if value.keys() == {"schema", "data"}:
-            return "--orient table"
-        if {"data"} < value.keys() <= {"columns", "name", "index", "data"}:
-            return "--orient split"
+    if orient := named_orient(value):
+        return f"--orient {orient}"
     inner = [tuple(x) if isinstance(x, dict) else None for x in value.values()]
     is_grid = len(set(inner)) == 1 and inner[0] is not None
     if value and all(map(str.isdecimal, value)) and not is_grid:  # a Series
         return "--orient index"
     return "--orient columns, which is its default, or --orient index" if is_grid else None
-
-
-def _by_column(document: dict[str, Any]) -> TableParts:
-    columns = [dict(enumerate(x)) if isinstance(x, list) else x for x in document.values()]
-    labels = list(dict.fromkeys(chain.from_iterable(x.keys() for x in columns)))
-    return list(document), labels, [[x[label] for x in columns] for label in labels]
-
-
-def _by_label(document: dict[str, Any]) -> TableParts:
-    records = [x if isinstance(x, dict) else {"0": x} for x in document.values()]
-    names = list(dict.fromkeys(chain.from_iterable(records)))
-    return names, list(document), [list(map(x.get, names)) for x in records]
-
-
-def _split(document: dict[str, Any]) -> TableParts:
-    rows = document["data"]
-    labels = document.get("index", range(len(rows)))
-    if "columns" not in document:  # a Series
-        return [str(document["name"] or 0)], labels, [[x] for x in rows]
-    if not all(isinstance(x, list) for x in (document["columns"], *rows)):
-        raise TypeError
-    return list(map(str, document["columns"])), labels, rows
-
-
-def _with_schema(document: dict[str, Any]) -> TableParts:
-    """Read `orient="table"`, where an index with no name is a field called `index`."""
-    names, records = [str(x["name"]) for x in document["schema"]["fields"]], document["data"]
-    if document["schema"].get("primaryKey") == ["index"]:
-        names.remove("index")
-    labels = [x.get("index", at) for at, x in enumerate(records)]
-    return names, labels, [list(map(x.get, names)) for x in records]

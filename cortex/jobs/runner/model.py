@@ -25,9 +25,9 @@ from cortex.lib.log import logger
 from cortex.lib.table.cells import BadCell, CellType, read_column
 from cortex.lib.table.csv_layout import unclear_header
 from cortex.lib.tensor.arrays import BYTES, ConversionError, to_array
-from cortex.lib.tensor.binding import match_keys
 from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.json_codec import read_json, text_or_base64, write_each, write_json
+from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.results import ModelOutputs
 from cortex.lib.tensor.signature import Array, Shape, Signature, TensorType, fit_shape, format_shape
 from cortex.lib.wording import listing, quote

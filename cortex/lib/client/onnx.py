@@ -31,6 +31,7 @@ from cortex.lib.tensor.signature import (
     TensorType,
     ValueType,
 )
+from cortex.lib.tensor.tables import is_table
 from cortex.lib.wording import listing, one_line, quote
 
 ort = RUNTIMES["onnx"].import_library()
@@ -75,7 +76,9 @@ class OnnxModel(Model):
         self.session = session = _open_session(path, files.source, settings)
         self.provider = session.get_providers()[0]
         signature = _read_signature(session, has_rows_first=self.batching_obstacle is None)
-        super().__init__(signature, settings)
+        required = [field for field in signature.inputs if field.required]
+        columns = [field.name for field in required] if is_table(required) else None
+        super().__init__(signature, settings, columns=columns)
         self._run: Callable[[Mapping[str, Any]], list[Any]]
         if any(x.type.name in _NARROW_OUTPUTS for x in (*signature.inputs, *signature.outputs)):
             self._run = partial(_run_with_narrow_floats, session, signature)

@@ -7,7 +7,8 @@ ConversionError instead.
 import base64
 import math
 import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Sequence, Set
 from decimal import Decimal
 from itertools import chain
 from typing import Any, cast
@@ -42,6 +43,17 @@ _NUMBERS = frozenset({float, int, bool})
 _SCALARS = _NUMBERS | {str, type(None)}
 _PYTHON_SCALARS = frozenset({float, int, bool, str, bytes})
 
+# For each dtype: the Python types that it takes with no check but that of its bounds, and those.
+_PLAIN_CELLS: dict[np.dtype[Any], tuple[Set[type], float, float]] = {
+    _FLOAT64: (_NUMBERS, -sys.float_info.max, sys.float_info.max),
+    _FLOAT32: (_NUMBERS, -_NEAR_FLOAT32_MAX, _NEAR_FLOAT32_MAX),
+    np.dtype(bool): ({bool}, 0, 1),
+    TEXT: ({str}, 0, 0),
+    ANY: (_NUMBERS | {str}, 0, 0),
+    **{np.dtype(x): ({int}, np.iinfo(x).min, np.iinfo(x).max) for x in np.typecodes["AllInteger"]},
+}
+_NO_PLAIN_CELLS: tuple[Set[type], float, float] = (set(), 0, 0)
+
 
 class ConversionError(Exception):
     """A value does not fit its type. `index` is the position of the bad cell, or empty."""
@@ -66,6 +78,8 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
 
     `fill` replaces None, which is refused if there is no fill.
     """
+    if type(value) is list and len(value) == 1 and (cell := one_cell(value[0], dtype)) is not None:
+        return cell
     if dtype is ANY:
         return _as_cells(value, fill)
     # The fast conversions come first. Only the last, cell by cell, can say which cell is bad.
@@ -92,6 +106,26 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     elif array is None:
         array = _from_each_cell(cells, shape, dtype, fill)
     return array.reshape(shape)
+
+
+def one_cell(cell: Any, dtype: np.dtype[Any], rank: int = 1) -> Array | None:
+    """Return a plain value as an array of one element, or None if it needs a closer look.
+
+    A request with one record needs this for each column, and it is many times quicker than the
+    general way.
+    """
+    types, low, high = _PLAIN_CELLS.get(dtype, _NO_PLAIN_CELLS)
+    if type(cell) not in types:
+        return None
+    if not high:
+        return np.array(cell, TEXT, ndmin=rank)
+    return np.array(cell, dtype, ndmin=rank) if low <= cell <= high else None
+
+
+def object_array(value: object) -> Array:
+    """Return nested lists as an array of objects, with each cell as it is."""
+    shape, cells, _ = flatten(value)
+    return np.fromiter(cells, object, len(cells)).reshape(shape)
 
 
 def inferred_array(value: Any) -> Array:

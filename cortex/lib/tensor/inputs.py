@@ -44,6 +44,7 @@ class RequestTensors(Struct):
     keeps_shapes: bool = False  # for a TensorFlow model, whose operations then check them
     keeps_bytes: bool = False  # its strings are not text, even where they could be read so
     parameters: Mapping[str, Any] | None = None  # from an Open Inference request, for MLflow
+    is_frame: bool = False  # they are the columns of a table, in its order
 
     @property
     def is_named(self) -> bool:

@@ -17,6 +17,13 @@ Sizes = tuple[int, ...]  # the shape of a real array
 
 MAX_EXAMPLE_VALUES = 256
 _EXAMPLE_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
+_EXAMPLE_CELLS_BY_NAME: dict[str, object] = {
+    "category": "text",
+    "datetime": "2024-01-31T12:00:00",
+    "binary": "dGV4dA==",
+    "list": [],
+    "object": {},
+}
 
 
 class TensorType(Struct, frozen=True):
@@ -92,14 +99,16 @@ def fit_shape(
 ) -> Sizes | None:
     """Return the shape that makes an array fit a declared one, or None if none does.
 
-    Axes of size 1 are added, but values never move between axes. `rows` says that the first axis
-    counts records, so it must stay first. `fold` lets a flat list fill a shape that has at most one
-    open size.
+    Axes of size 1 are added, and a column may lose its second axis, but values never move between
+    axes. `rows` says that the first axis counts records, so it must stay first. `fold` lets a flat
+    list fill a shape that has at most one open size.
     """
     ones = (1,) * (len(declared) - len(got))
     candidates = [(got[0], *ones, *got[1:]) if rows else ones + got]
     if len(got) == 1 and declared[1:] == (1,):
         candidates.append((*got, 1))  # a column
+    if got[1:] == (1,) and len(declared) == 1 and not isinstance(declared[0], int):
+        candidates.append(got[:1])
     if got[-1:] == (0,) and ones:
         # JSON cannot say what lies inside an empty list.
         inner = tuple(size if isinstance(size, int) else 0 for size in declared[len(got) :])
@@ -181,7 +190,7 @@ def _example_value(kind: ValueType, as_scalar: bool = False) -> object:
     if isinstance(kind, MapType):
         return {str(_example_value(kind.key)): _example_value(kind.value)}
     assert isinstance(kind, TensorType)
-    value = _EXAMPLE_CELLS.get(kind.dtype.kind, 0)
+    value = _EXAMPLE_CELLS_BY_NAME.get(kind.name, _EXAMPLE_CELLS.get(kind.dtype.kind, 0))
     if not as_scalar:
         for size in reversed(_example_sizes(kind)):
             value = [value] * size

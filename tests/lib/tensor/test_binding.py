@@ -118,7 +118,8 @@ def test_columns_one_record_and_many(model_app):
         ([ANN, 3], "row 1: expected a record"),
         (ANN | {"age": [1, 2]}, 'column "home_city" has 1 rows and column "age" has 2'),
         (ANN | {"home-city": "Bern"}, 'could be the input "home_city"; send one'),
-        ([1, 2, 3], 'expected an object with the inputs "age"'),
+        ([1, 2, 3], 'row 0, column "home_city": expected text, got 2'),
+        (3, 'expected an object with the inputs "age"'),
     ],
 )
 def test_errors_name_the_row_and_the_column(model_app, payload, problem):
