@@ -17,6 +17,8 @@ REQUIREMENTS = {
     "mlserver-host": ["--editable", f"{ROOT}[mlserver,fast]", "mlserver==1.7.1", *_RUNTIME],
     "torch": ["-e", str(ROOT), "torch==2.13.0", "-r", f"{ROOT}/examples/images/requirements.txt"],
     "sentence-transformers": ["torch==2.13.0", "sentence-transformers"],
+    "duckdb": ["duckdb==2.0.1"],
+    "spark": ["pyspark==4.3.0", "numpy==2.4.6"],
     "seldon": [
         *("seldon-core==1.17.1", "protobuf==3.20.3", "grpcio==1.86.1"),
         *("numpy==1.26.4", "flask==2.2.5"),

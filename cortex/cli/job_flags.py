@@ -51,7 +51,7 @@ def job_flags(command: F) -> F:
         click.option(
             "--output-format",
             "--format",
-            type=_choice("jsonl", "csv"),
+            type=_choice("jsonl", "csv", "parquet"),
             default="jsonl",
             help="The format of the results. Default: jsonl.",
         ),

@@ -2,5 +2,6 @@
 
 `service` submits a job, and `status` reports on it. In a worker, `scheduler` finds the active jobs.
 For each, `producer` reads the `inputs` and queues batches of rows, and the loop in `consumer` takes
-them and calls a `runner` process, which holds the predictor. `state` has all that is stored.
+them and calls a `runner` process, which holds the predictor. `state` has all that is stored, and
+`outputs` joins the results into one table.
 """

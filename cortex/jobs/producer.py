@@ -6,6 +6,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from cortex.jobs.inputs.reader import ColumnTypes, InputReader
+from cortex.jobs.outputs.tables import parquet_writer
 from cortex.jobs.queues import MessageQueue
 from cortex.jobs.state.jobs import BatchMarker, Round
 from cortex.jobs.state.records import BatchHeader, InputList, InputSize, encode_message
@@ -73,6 +74,12 @@ class BatchProducer:
                 header = replace(self._header(index), first=first, count=count, table=batch.table)
                 self._add(encode_message(header, batch.encoded()), index)
             index, first = index + 1, first + count
+        if job.options.output_format == "parquet" and job.options.keep:
+            self._flush(index)  # so that the last batches are scored meanwhile
+            parquet_writer()  # names the extra, if this machine lacks it
+            from cortex.jobs.outputs.kept import save_kept_types  # imports pyarrow
+
+            self._retry(save_kept_types, job, inputs.files, self._read_block)
         return InputSize(index, first)
 
     def _read_block(self, read: Callable[[], bytes]) -> bytes:

@@ -11,13 +11,13 @@ from time import monotonic
 from msgspec.structs import replace
 
 from cortex.jobs.batches import BatchConsumer
+from cortex.jobs.outputs.tables import write_table
 from cortex.jobs.producer import BatchProducer, can_read_input
 from cortex.jobs.queues import MessageQueue
 from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StorageLock
 from cortex.jobs.state.jobs import Round
 from cortex.jobs.state.records import EnqueueState, JobOutcome, RunnerCounts
-from cortex.jobs.state.results import write_csv
 from cortex.jobs.status import job_spec
 from cortex.jobs.worker import BackgroundWorker, Stopped, WorkerContext, start_thread
 from cortex.lib.errors import BadInput, JobError, StorageError
@@ -263,12 +263,12 @@ class JobRun(BackgroundWorker):
         return self.round.ended() is None and self._finishing.try_acquire()
 
     def _last_step(self, runner: RunnerProcess) -> tuple[JobOutcome, str | None]:
-        """Write any CSV file, and run the task or `on_job_complete`. Return how the round ends."""
+        """Write any table, and run the task or `on_job_complete`. Return how the round ends."""
         job, counts = self._job, self.retry(self.round.progress.count)
         if self._finishing.deaths >= _MAX_FINISHER_DEATHS:
             return "worker_error", f"its workers have died {self._finishing.deaths} times"
-        if job.options.output_format == "csv":
-            self.retry(write_csv, job, counts.batches)
+        if job.options.output_format != "jsonl":
+            self.retry(write_table, job, counts.batches)
         if self.context.spec.predictor.code:
             result = runner.call(RunCall(job.id, is_job_complete=not job.record.is_task))
             if result.error is not None:

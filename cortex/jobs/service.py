@@ -14,6 +14,7 @@ from cortex.config.options import RunOptions
 from cortex.config.spec import ApiSpec
 from cortex.jobs.inputs.listing import AllowedPrefixes
 from cortex.jobs.inputs.reader import InputReader
+from cortex.jobs.outputs.tables import parquet_writer
 from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.jobs import Job, JobStore, Round, state_root
 from cortex.jobs.state.records import (
@@ -85,6 +86,8 @@ class JobService:
 
     def check_input(self, files: Sequence[InputFile], options: JobOptions) -> float:
         """Check the options against the input's first rows. Return a row's average bytes."""
+        if options.output_format == "parquet":
+            parquet_writer()  # refuses the job now if the extra is missing
         for name in RESERVED_KEYS.intersection(options.keep):
             raise JobError(f"keep: a result has a {quote(name)} of its own; rename that column")
         partitions = {name.casefold() for file in files for name in file.partition}
@@ -213,7 +216,7 @@ def _may_replace(job: Job, options: JobOptions, digest: str) -> bool:
 
 def _has_results(folder: StateFolder) -> bool:
     found = folder.stores.writable(folder.url).starting_with(folder.url_of("results"))
-    return any(x.name.endswith((".jsonl", ".csv")) and "/" not in x.name for x in found)
+    return any(x.name.endswith((".jsonl", ".csv", ".parquet")) and "/" not in x.name for x in found)
 
 
 def _new_id() -> str:

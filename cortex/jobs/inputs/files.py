@@ -23,6 +23,7 @@ _SUFFIXES: dict[str, InputFormat] = {
     "parquet": "parquet",
     "pq": "parquet",
 }
+NEEDS_PYARROW = "Parquet needs an extra; run pip install 'cortex-serve[parquet]'"
 _WORKBOOKS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _COMPRESSED = re.compile(rb"BZh[1-9]1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd")
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.jobs.inputs.csv_rows import csv_rows
-from cortex.jobs.inputs.files import Attempt, OpenFile
+from cortex.jobs.inputs.files import NEEDS_PYARROW, Attempt, OpenFile
 from cortex.jobs.inputs.json_rows import (
     has_several_values,
     json_rows,
@@ -282,7 +282,7 @@ def _parquet_rows(file: OpenFile) -> tuple[TableSchema, Iterator[Any], dict[str,
     try:
         from cortex.jobs.inputs.parquet import parquet_rows  # imports pyarrow
     except ImportError:
-        raise BadInput("Parquet needs an extra; run pip install 'cortex-serve[parquet]'") from None
+        raise BadInput(NEEDS_PYARROW) from None
     return parquet_rows(file)
 
 

@@ -9,7 +9,8 @@
       models.json             PinnedModels
       done/<batch // 1000>/   an empty file for each finished batch, named by its BatchMarker
       batches/<batch>         the message of a batch that has failures, or was too large to send
-      results/, parts/        results that have no output folder; those to be joined as CSV
+      results/, parts/        results that have no output folder; those to be joined as one table
+      kept.json, kept.parquet  KeptTypes and the kept columns, for results in Parquet
       rounds/<n>/
         start.json, sent.json, end.json    RoundStart, EnqueueState, RoundEnd
         reading/, finishing/  a StorageLock for reading the input, and one for the last step
@@ -326,6 +327,13 @@ class Progress:
             if not (markers := self.shard_of(index)[1]):
                 return
             yield from markers.values()
+
+    def count_all(self) -> BatchCounts:
+        """Count as `count` does, and also the batches whose failures are from an earlier round."""
+        counts = BatchCounts()
+        for marker in self.markers():
+            counts.add(marker)
+        return counts
 
     def count(self) -> BatchCounts:
         """Count the batches and rows that are done. It lists only shards that can still change."""

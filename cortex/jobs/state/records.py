@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # "values" is JSON values one after another, where an array is one row, as in `delimited_files`.
 InputFormat = Literal["jsonl", "json", "values", "csv", "parquet"]
+OutputFormat = Literal["jsonl", "csv", "parquet"]
 Orient = Literal["records", "values", "columns", "index", "split", "table"]  # as in pandas
 JobOutcome = Literal[
     "succeeded",
@@ -64,7 +65,7 @@ class JobOptions(Struct, frozen=True):
     keep: tuple[str, ...] = ()
     model: str | None = None
     output: str | None = None  # None: in the job's state folder
-    output_format: Literal["jsonl", "csv"] = "jsonl"
+    output_format: OutputFormat = "jsonl"
     batch_size: int | None = None
     max_tries: int | None = None
 
@@ -109,6 +110,13 @@ class InputSize(Struct, frozen=True):
 
     batches: int
     rows: int
+
+
+class KeptTypes(Struct, frozen=True):
+    """Says where a job's Parquet results get the types of kept columns. Others are as in JSON."""
+
+    copied: tuple[str, ...] = ()  # those that are in kept.parquet
+    decimals: tuple[str, ...] = ()  # the files' decimal marks, if all files are CSV
 
 
 class PinnedVersion(Struct, frozen=True):

@@ -25,6 +25,7 @@ from cortex.jobs.state.records import (
     InputFile,
     JobOptions,
     Orient,
+    OutputFormat,
     ReadOptions,
     RequestMetadata,
     RoundStart,
@@ -99,7 +100,7 @@ class BatchSubmission(TaskSubmission, kw_only=True):
     delimited_files: FileList | None = None
     sqs_dead_letter_queue: _RedrivePolicy | None = None
     output: Annotated[str, Meta(max_length=4096)] | None = None
-    output_format: Literal["jsonl", "csv"] = "jsonl"
+    output_format: OutputFormat = "jsonl"
     keep: _Names = ()
     columns: _Names = ()
     types: Annotated[dict[str, CellType], Meta(max_length=1000)] = {}

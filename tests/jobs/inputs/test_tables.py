@@ -1,5 +1,6 @@
 """Tables as pandas and pyarrow write them: times, partition folders and JSON orients."""
 
+import json
 import struct
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from cortex.jobs.inputs import json_rows
 from cortex.jobs.inputs.listing import partition_of
-from cortex.jobs.inputs.parquet import values_of
+from cortex.jobs.inputs.parquet_values import values_of
 from tests.jobs.inputs.reading import Failed, exactly, parquet_of
 from tests.support.models import read_files
 
@@ -84,6 +85,31 @@ def test_what_pandas_stores_beside_the_values_is_read(read):
     frame = pd.DataFrame({"month": months}, pd.RangeIndex(7, 9, name="id"))
     rows = [{"month": "2024-01", "id": 7}, {"month": "2024-02", "id": 8}]
     assert read(frame.to_parquet(row_group_size=1), "a.parquet") == rows
+
+
+def test_named_index_is_a_column_but_no_feature(files):
+    frame = pd.DataFrame({"x": [1.5], "id": [7], "day": [datetime(2024, 1, 31)]}, index=[9])
+    data = frame.set_index(["id", "day"], append=True).to_parquet()
+    ((rows, _),) = files({"a.parquet": data}).batches()
+    assert rows.payload(0) == {"x": 1.5, "id": 7, "day": "2024-01-31T00:00:00"}
+    assert rows.implied == {"id", "day"}
+
+
+def test_types_that_spark_notes_beside_the_values_are_read(read):
+    waits = {"type": "map", "keyType": "string", "valueType": "interval day to second"}
+    vector = {"type": "udt", "class": "org.apache.spark.ml.linalg.VectorUDT"}
+    kinds = {"term": "interval year to month", "waits": waits, "vector": vector}
+    columns = {
+        "term": [-14, None],
+        "waits": pa.array([[("a", 1500)], [("b", None)]], pa.map_(pa.string(), pa.int64())),
+        "vector": [{"size": 2, "indices": [1], "values": [2.5]}, {"values": [1.5, 0.0]}],
+    }
+    schema = json.dumps({"fields": [{"name": name, "type": x} for name, x in kinds.items()]})
+    table = pa.table(columns, metadata={"org.apache.spark.sql.parquet.row.metadata": schema})
+    assert read(parquet_of(table), "a.parquet") == [
+        {"term": "-P14M0DT0H0M0S", "waits": [["a", "P0DT0H0M0.001500S"]], "vector": [0.0, 2.5]},
+        {"term": None, "waits": [["b", None]], "vector": [1.5, 0.0]},
+    ]
 
 
 def test_partition_columns_have_the_types_that_pandas_gave_them(files, tmp_path):

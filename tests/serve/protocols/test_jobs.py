@@ -1,6 +1,7 @@
 """`cortex serve` on a BatchAPI and a TaskAPI."""
 
 import pytest
+from pyarrow import parquet
 
 from cortex.config.target import load_spec
 from cortex.lib.errors import SpecError
@@ -88,6 +89,10 @@ def test_files_as_sources(job_project, serve, bucket, tmp_path):
     ended(server, body | {"orient": "columns", "output": str(tmp_path / "set")})
     rows = [each["result"][0] for each in job_project.results("set")]
     assert rows == [{"n": 1, "city": "Rome"}, {"n": 2, "city": "Rome"}]
+
+    typed = {"orient": "columns", "keep": ["n"], "output_format": "parquet"}
+    ended(server, body | typed | {"output": str(tmp_path / "typed")})
+    assert parquet.read_table(tmp_path / "typed")["n"].to_pylist() == [1, 2]
 
     bucket.put("in/delta/0.json", b"1")
     bucket.put("in/delta/_delta_log/0.crc", b"{}")
