@@ -56,7 +56,10 @@ def job_status(round: Round) -> dict[str, Any]:
         }
     if job.record.is_task:
         return status
-    counts, total = round.progress.count(), job.total()
+    # A retry that has ended early leaves the other rows as they were.
+    is_cut_short = round.number and end and not end.is_complete
+    counts = round.progress.count_all() if is_cut_short else round.progress.count()
+    total = job.total()
     pins = job.folder.get("models.json", PinnedModels)
     good = counts.batches - counts.failed_batches
     average = counts.microseconds / good / 1e6 if good else None

@@ -61,6 +61,13 @@ def test_suggested_retry_has_the_flags_that_loading_needs(job_project):
     job.expect(r"`cortex job retry \w+ --allow-pickle`")
 
 
+def test_retry_that_does_not_load_still_counts_the_earlier_rows(job_project):
+    assert job_project.submit([{"n": 0, "raise": "bad row"}, {"n": 1}]).wait() == 1
+    (job_project.folder / "predictor.py").write_text("1 / 0")
+    retry = job_project.job("retry", job_project.output)
+    assert (retry.wait(), "rows: 1 of 2 succeeded, 1 failed" in retry.log) == (1, True), retry.log
+
+
 def test_parquet_through_a_model_that_takes_one_row_at_a_time(job_project, submit):
     data = parquet_of({"a": [1.5, 3.0], "id": [2**62 + 1, None], "b": [2, 4]})
     assert submit("a.parquet", data, "--keep", "id", model=identity(shape=[1, 2])) == 0
