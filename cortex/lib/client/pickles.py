@@ -15,16 +15,8 @@ import numpy as np
 from cortex.lib.client.files import MLMODEL, ModelFiles
 from cortex.lib.client.model import Model
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.sklearn import (
-    INPUT,
-    PREDICTION,
-    ROWS,
-    EstimatorModel,
-    TableModel,
-    cast_output,
-    find_obstacle,
-    tensor_type,
-)
+from cortex.lib.client.sklearn_independence import find_obstacle
+from cortex.lib.client.table import INPUT, PREDICTION, ROWS, TableModel, cast_output, tensor_type
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.tensor.binding import Binder, Feed
 from cortex.lib.tensor.inputs import RequestTensors
@@ -51,7 +43,7 @@ def load_pickle(path: Path, files: ModelFiles, settings: RuntimeSettings) -> Mod
     """Load the estimator in a pickle, or the model that an MLmodel file describes."""
     try:
         if path != files.folder / MLMODEL:
-            return EstimatorModel(import_module("joblib").load(path), settings)
+            return _estimator_model(import_module("joblib").load(path), files, settings)
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         import mlflow.pyfunc  # lazy: it is large, and in an extra of its own
 
@@ -59,10 +51,16 @@ def load_pickle(path: Path, files: ModelFiles, settings: RuntimeSettings) -> Mod
         if model.metadata.get_input_schema() is not None:
             return PyfuncModel(model, settings)
         if "sklearn" in model.metadata.flavors:
-            return EstimatorModel(model.get_raw_model(), settings)
+            return _estimator_model(model.get_raw_model(), files, settings)
         raise ModelError("it has no signature; log it with a signature or an input_example")
     except (Exception, SystemExit) as error:
         raise ModelError(f"{files.source}: {_load_problem(path.name, error)}") from None
+
+
+def _estimator_model(estimator: Any, files: ModelFiles, settings: RuntimeSettings) -> Model:
+    from cortex.lib.client.sklearn import load_estimator  # lazy: MLflow may need no scikit-learn
+
+    return load_estimator(estimator, files, settings)
 
 
 def _load_problem(name: str, error: BaseException) -> str:
@@ -105,7 +103,8 @@ class PyfuncModel(TableModel):
         self._model, self._pandas = model, import_module("pandas")
         self._is_table, self._is_named = not schema.is_tensor_spec(), schema.has_input_names()
         self._lock = threading.Lock()  # The model may be anyone's code, so calls take turns.
-        super().__init__(signature, settings, [x.name for x in inputs] if self._is_table else [])
+        columns = [x.name for x in inputs] if self._is_table else []
+        super().__init__(signature, settings, columns=columns)
         if params := model.metadata.get_params_schema():
             self.binder = _ParamsBinder(self.binder, params)
         if (flavour := model.loader_module) in _ESTIMATOR_FLAVOURS:

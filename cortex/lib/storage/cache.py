@@ -120,9 +120,9 @@ class CachedCopy(Struct):
 
     def release(self) -> None:
         """Stop using the copy, and remove it unless it is in use elsewhere."""
-        if self.lock is not None:
-            os.close(self.lock)
-            self.lock = None
+        lock, self.lock = self.lock, None  # first, or two threads might both close it
+        if lock is not None:
+            os.close(lock)
             _remove_if_unused(self.path)
 
 

@@ -34,13 +34,14 @@ from cortex.lib.tensor.signature import (
 )
 from cortex.lib.wording import listing, quote, suggest
 
-MAY_HOLD_LISTS = ("list", "any")  # the types of column in which a list may be one cell
+MAY_HOLD_LISTS = ("list", "any", "row")  # the types of column in which a list may be one cell
 
 _MAX_COLUMN_ORDERS = 1024  # sets of column names that are remembered for one input
 
 # For each type of untyped column: the words for its cells, and the Python types that it refuses.
 _UNTYPED_CELLS: dict[str, tuple[str, set[type]]] = {
     "any": ("", set()),
+    "row": ("", set()),  # a record, a list or a single value, for a model that does not say which
     "list": ("a list", {str, int, float, bool, dict}),
     "object": ("an object", {str, int, float, bool, list}),
 }

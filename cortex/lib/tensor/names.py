@@ -7,7 +7,8 @@ from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.wording import quote
 
 # skl2onnx and onnxmltools replace these characters with "_", and put "_" before a first digit.
-_REPLACED_CHARACTERS = (re.compile(r"[^\w+]"), re.compile(r"[^0-9a-zA-Z]"))
+# LightGBM replaces only spaces.
+_REPLACED_CHARACTERS = (re.compile(r"[^\w+]"), re.compile(r"[^0-9a-zA-Z]"), re.compile(" "))
 
 
 def match_keys(keys: Iterable[object], names: Collection[str]) -> dict[str, str]:

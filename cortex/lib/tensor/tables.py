@@ -235,7 +235,7 @@ class TableForms:
 
 def takes_objects(inputs: Sequence[Field]) -> bool:
     """Tell whether a model's only input has a record for each row, as a DictVectorizer's has."""
-    return len(inputs) == 1 and inputs[0].type.name == "object"
+    return len(inputs) == 1 and inputs[0].type.name in ("object", "row")
 
 
 def holds_objects(given: Mapping[Any, Any], name: str) -> bool:

@@ -18,8 +18,6 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 
 import cortex
-from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.sklearn import EstimatorModel
 from tests.support import publishing
 from tests.support.concurrent_requests import ask_together
 
@@ -84,7 +82,7 @@ def test_pipeline_answers_as_it_does_itself(serve, tmp_path):
     (row,) = server.predict(rows, "/v1/models/churn:predict")["predictions"]
     assert row["probabilities"] == pytest.approx(model.predict_proba(FRAME[:1])[0])
     for wrong, problem in (
-        (records[0] | {"home city": "Paris"}, "unknown categories"),
+        (records[0] | {"home city": "Paris"}, 'has not seen the category \\"Paris'),
         (records[0] | {"age": "old"}, '\\"age\\"'),
         ([[1, 2]], "expected 5 values"),
     ):
@@ -164,7 +162,8 @@ def test_new_version_is_shadowed_and_promoted(serve, project):
     [["b", "c"], [1, -1], [False, True, True], slice(1, None), slice("b", "c")],
     ids=["names", "positions", "mask", "slice", "slice of names"],
 )
-def test_column_transformer_shows_its_columns_however_it_selects_them(selection):
+def test_column_transformer_shows_its_columns_however_it_selects_them(load, selection):
     frame = pd.DataFrame({"a": [1.0, 2.0], "b": ["x", "y"], "c": ["u", "v"]})
     encoder = make_column_transformer((OneHotEncoder(), selection)).fit(frame)
-    assert EstimatorModel(encoder, RuntimeSettings()).example == {"b": ["x"], "c": ["u"]}
+    with load(encoder) as api:
+        assert api.predict({"b": ["x"], "c": ["v"]}) == {"output": [[1, 0, 0, 1]]}

@@ -1,0 +1,161 @@
+"""Runs XGBoost's models, from the .ubj or .json file that it saves or from a pickled object."""
+
+import math
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import xgboost
+from msgspec.structs import replace
+
+from cortex.lib.client.booster import Booster, booster_model, two_columns
+from cortex.lib.client.columns import NUMBER, Columns, FittedColumn, category_column, to_float32
+from cortex.lib.client.files import ModelFiles
+from cortex.lib.client.fitted import Answer
+from cortex.lib.client.model import Model
+from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.client.table import reason_of
+from cortex.lib.client.xgboost_trees import Trees, read_learner
+from cortex.lib.errors import ModelError
+from cortex.lib.tensor.signature import Array
+from cortex.lib.wording import quote
+
+_CLASSIFIERS = ("binary:logistic", "binary:hinge", "multi:softprob", "multi:softmax")
+_LOST = "?"  # stands for each character of a category that XGBoost has not saved
+
+
+def load_booster(path: Path, files: ModelFiles, settings: RuntimeSettings) -> Model:
+    """Load the file that `save_model` has written. Raises ModelError."""
+    try:
+        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        if not data.startswith(b"{"):
+            raise ValueError("it is not a model of XGBoost")
+        loaded = xgboost.Booster(model_file=bytearray(data))
+        wrapper = msgspec.json.decode(loaded.attr("scikit_learn") or "{}")
+        booster = _XgBoost(loaded, wrapper.get("_estimator_type"), settings.threads)
+        if b"cats" not in data:
+            booster.name_as_codes()
+        return booster_model(booster, files, settings)
+    except (ValueError, OSError) as error:
+        reason = reason_of(error).rpartition(".cc:")[2].lstrip("0123456789: ")
+        raise ModelError(f"{files.source}: {path.name}: {reason}") from None
+    except ModelError as error:
+        raise ModelError(f"{files.source}: {error}") from None
+
+
+def open_object(part: Any, threads: int) -> Booster:
+    """Return the booster of a Booster or of a scikit-learn wrapper. Raises ModelError."""
+    if isinstance(part, xgboost.Booster):
+        return _XgBoost(part, None, threads)
+    kind = "classifier" if isinstance(part, xgboost.XGBClassifier) else "regressor"
+    booster = _XgBoost(part.get_booster(), kind, threads)
+    booster.missing = part.missing
+    booster.is_complete = not callable(part.objective)
+    return booster
+
+
+class _XgBoost(Booster):
+    """Answers as a Booster does or, given its `kind`, as the scikit-learn wrapper of one does."""
+
+    missing = math.nan
+
+    def __init__(self, booster: Any, kind: str | None, threads: int) -> None:
+        self._booster = booster
+        booster.set_param({"nthread": threads, "device": "cpu"})
+        learner = read_learner(booster)
+        names = booster.feature_names or []
+        self.names = [] if all(x == str(at) for at, x in enumerate(names)) else names
+        self._objective, self._is_linear = learner.objective, learner.kind == "gblinear"
+        best = booster.attr("best_iteration") if kind and not self._is_linear else None
+        self._iterations = (0, 0 if best is None else int(best) + 1)
+        if kind == "classifier" if kind else learner.objective in _CLASSIFIERS:
+            self.classes = np.arange(max(learner.classes, 2))
+        self.columns, self.codes = [NUMBER] * booster.num_features(), {}
+        for at, saved in enumerate(learner.categories):
+            if saved["values"]:
+                self.columns[at] = column = _column(saved, names[at] if names else str(at))
+                self.codes[at] = {each: code for code, each in enumerate(column.categories)}
+        counts = {at: len(codes) for at, codes in self.codes.items()}
+        self._trees = Trees.build(learner, self._iterations[1], counts, self._scores)
+
+    def name_as_codes(self) -> None:
+        """Rename each column of categories, for a model from before XGBoost saved them.
+
+        It takes their codes, and a caller who sent a category such as 10 would get a wrong answer.
+        """
+        kinds = self._booster.feature_types or ()
+        pairs = zip(self.names, kinds, strict=False)
+        self.names = [f"{x}_code" if kind == "c" else x for x, kind in pairs] or self.names
+
+    def _answer(self, columns: Columns, is_sparse: bool) -> Answer:
+        rows = to_float32(columns).T
+        if is_sparse:  # XGBoost reads what a sparse matrix leaves out as missing.
+            rows[rows == 0] = math.nan
+        if self.missing == self.missing:
+            rows[rows == np.float32(self.missing)] = math.nan
+        scores = self._trees.scores(rows) if self._trees else None
+        if scores is None:
+            scores = self._scores(rows)
+        if self.classes is None:
+            return scores, None
+        if scores.ndim == 1:
+            return (scores > 0.5).astype(np.int64), two_columns(scores)
+        is_multilabel = not self._objective.startswith("multi:")
+        return (scores > 0.5).astype(np.float64) if is_multilabel else scores.argmax(1), scores
+
+    def _scores(self, rows: Array) -> Array:
+        """Return the library's own predictions, with probabilities in place of a class."""
+        is_margin = self._objective == "multi:softmax" and self.classes is not None
+        if self._is_linear:
+            matrix = xgboost.DMatrix(rows, nthread=1)
+            scores = self._booster.predict(matrix, output_margin=is_margin, validate_features=False)
+        else:
+            scores = self._booster.inplace_predict(
+                np.ascontiguousarray(rows),
+                iteration_range=self._iterations,
+                predict_type="margin" if is_margin else "value",
+                validate_features=False,
+            )
+        if is_margin:
+            scores = np.exp(scores - scores.max(1, keepdims=True))
+            scores /= scores.sum(1, keepdims=True)
+        return np.asarray(scores)
+
+
+def _column(saved: dict[str, Any], name: str) -> FittedColumn:
+    """Return the column whose categories XGBoost has saved as numbers, or as bytes with offsets.
+
+    Up to 3.2, XGBoost counts a pandas column's offsets in characters. It then cuts off as many
+    bytes as the characters outside ASCII have added. The file does not say which count it has.
+    """
+    facts = {"is_closed": True, "is_categorical": True}
+    if "offsets" not in saved:
+        return category_column(saved["values"], **facts)
+    data, spans = bytes(x % 256 for x in saved["values"]), list(pairwise(saved["offsets"]))
+    text = data.decode(errors="ignore")
+    by_characters = [text[start:end].ljust(end - start, _LOST) for start, end in spans]
+    if data.isascii():
+        return category_column(by_characters, **facts)
+    by_bytes: list[str] = []
+    with suppress(UnicodeError):
+        by_bytes = [data[start:end].decode() for start, end in spans]
+    start = spans[-1][0]
+    if len(text) <= start and not by_bytes:
+        raise ModelError(
+            f"XGBoost has lost the last categories of {quote(name)}, as up to version 3.2 it does "
+            "if some are not ASCII; train it with a later XGBoost, or with categories in ASCII"
+        )
+    known = by_characters if len(text) > start else by_bytes
+    other = {x: known[code] for code, x in enumerate(by_bytes) if x not in known}
+    unclear = {x for code, x in enumerate(by_bytes) if x in known and known[code] != x}
+
+    def parse(value: str) -> str:
+        is_last = len(value) == len(known[-1]) and value.startswith(text[start:])
+        if is_last and known is by_characters and value not in known:
+            return known[-1]
+        return "" if value in unclear else other.get(value, value)
+
+    return replace(category_column(known, **facts), parse=parse)
