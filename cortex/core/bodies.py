@@ -18,12 +18,13 @@ from cortex.config.spec import ApiSpec
 from cortex.core.http import JSON, MAX_FIELDS, HttpRequest, body_too_large, parse_fields
 from cortex.lib.errors import InputError, TooLarge, UnsupportedBody
 from cortex.lib.mappings import MultiValues
+from cortex.lib.table.csv_body import CsvBody
 from cortex.lib.tensor.binary import read_npy
 from cortex.lib.tensor.inputs import check_json
 from cortex.lib.tensor.json_codec import MalformedJson, TensorReader, read_json
 from cortex.lib.wording import quote
 
-NPY = "application/x-npy"
+NPY, CSV = "application/x-npy", "text/csv"
 MAX_PART_HEADER_BYTES = 4096
 NOT_JSON: Any = object()  # stands for a body that has no JSON form, as None is JSON's null
 
@@ -32,6 +33,7 @@ _MULTIPART = "multipart/form-data"
 _TEXT = "text/plain"
 _OPAQUE = "opaque"  # the predictor gets the bytes as they came
 _ALWAYS_PARSED = (JSON, _FORM, _MULTIPART)
+_HEADER_OPTIONS = {"present": True, "absent": False}
 _STARTS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 # Codecs that are not character sets. Some take time that grows with the square of the body.
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined", "utf-7"}
@@ -52,11 +54,11 @@ class ValueBody(Struct):
 class HttpBody:
     """Reads the body of a `/predict` request according to its content type."""
 
-    __slots__ = ("_boundary", "_charset", "_data", "_guesses_json", "_kind", "_limits")
+    __slots__ = ("_charset", "_data", "_guesses_json", "_kind", "_limits", "_options")
 
     def __init__(self, data: bytes, headers: Mapping[str, str], spec: ApiSpec) -> None:
         content_type, options = headers.get("content-type", ""), spec.http
-        kind, self._charset, self._boundary = _media_type(content_type)
+        kind, self._charset, self._options = _media_type(content_type)
         # Unless content types are taken literally, a form or a body with no type may be JSON.
         self._guesses_json = not options.literal_content_types
         if not self._guesses_json:
@@ -78,6 +80,13 @@ class HttpBody:
                 return self._json(read_json)
         return NOT_JSON
 
+    def csv(self) -> CsvBody | None:
+        """Return the body if it is sent as CSV. RFC 4180 lets its type say if it has a header."""
+        if self._kind != CSV:
+            return None
+        has_header = _HEADER_OPTIONS.get(self._options.get("header", "").lower())
+        return CsvBody(self._text(), has_header, self._limits.max_tensor_elements)
+
     def payload(self) -> Any:
         if self._kind == NPY:
             return self._npy().copy()  # user code may write to it
@@ -86,6 +95,8 @@ class HttpBody:
     def tensors(self, reader: TensorReader) -> Any:
         if self._kind == NPY:
             return self._npy()
+        if self._kind == CSV:
+            return self.csv()
         # A model has no use for bytes, so whatever starts like JSON is read as JSON.
         if self._kind == JSON or _STARTS_JSON.match(self._data):
             try:
@@ -95,7 +106,9 @@ class HttpBody:
                     raise
         payload = self._read(reader.read)
         if isinstance(payload, bytes):
-            raise InputError(f"the body is not JSON; send {JSON}, or one array as {NPY}")
+            raise InputError(
+                f"the body is not JSON; send {JSON}, a table as {CSV}, or one array as {NPY}"
+            )
         return payload
 
     def _read(self, read: Callable[[bytes], Any]) -> Any:
@@ -105,7 +118,9 @@ class HttpBody:
         if kind == _TEXT:
             return self._text()
         if kind == _MULTIPART:
-            return parse_multipart(data, self._boundary, self._limits.max_uploads)
+            return parse_multipart(
+                data, self._options.get("boundary", ""), self._limits.max_uploads
+            )
         if self._guesses_json and kind in ("", _FORM):  # as `curl -d` and many clients send JSON
             try:
                 return self._json(read)
@@ -145,13 +160,15 @@ class HttpBody:
 
 
 @lru_cache(maxsize=64)
-def _media_type(header: str) -> tuple[str, str, str]:
-    """Return the type, charset and boundary in a Content-Type header."""
+def _media_type(header: str) -> tuple[str, str, Mapping[str, str]]:
+    """Return the type, the charset and all the options in a Content-Type header."""
     kind, options = parse_options_header(header)
     kind = kind.lower()
     if kind.startswith(JSON) or kind.endswith("+json") or kind == "text/json":
         kind = JSON
-    return kind, options.get("charset", "").lower() or "utf-8", options.get("boundary", "")
+    elif kind == "application/csv":
+        kind = CSV
+    return kind, options.get("charset", "").lower() or "utf-8", options
 
 
 def json_or_text(body: bytes, content_type: str) -> Any:

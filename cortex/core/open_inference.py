@@ -11,13 +11,18 @@ from msgspec import Raw, Struct
 
 from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.arrays import (
+    ANY,
     BYTES,
+    KEEP_MISSING,
+    TEXT,
     ConversionError,
     from_bfloat16_bits,
+    object_array,
     to_array,
     to_bfloat16_bits,
 )
 from cortex.lib.tensor.binding import UNDECLARED, DeclaredSignature, TensorBody
+from cortex.lib.tensor.converters import decode_json_cells, decode_strings
 from cortex.lib.tensor.inputs import (
     RequestTensors,
     count_elements,
@@ -36,6 +41,9 @@ TOO_MANY_TENSORS = f"a request names at most {MAX_TENSORS:,} tensors"
 
 Parameters = dict[str, Any]
 
+# Clients mark a request that is a pandas frame, and a column of it whose cells are JSON text. They
+# write JSON for any column of objects that are not all text, such as one with a missing value.
+_FRAME, JSON_CELLS = "pd", "pd_json"
 _STRING_LENGTH = struct.Struct("<I")  # comes before each string in the raw form
 
 
@@ -102,8 +110,21 @@ class InferInput(Struct):
     def array(self, wanted: TensorType | None = None, fill: object = None) -> Array:
         """Return an array of the tensor's own type and shape. Raises ConversionError.
 
-        Numbers in the raw form are not copied. `fill` replaces each null.
+        Numbers in the raw form are not copied. `fill` replaces each null. For an untyped input, the
+        cells of a BYTES tensor stay as they are, which may be numbers among text.
         """
+        if (kind := self.kind) is not STRINGS:
+            return self._array(kind.dtype, fill)
+        if wanted is None:
+            return self._array(BYTES, fill)
+        if self.parameters and self.parameters.get("content_type") == JSON_CELLS:
+            return decode_json_cells(self._array(ANY, KEEP_MISSING))
+        if wanted.dtype is ANY:
+            return decode_strings(self._array(ANY, KEEP_MISSING), wanted)
+        is_text = wanted.dtype is TEXT and type(self.data) is list
+        return self._array(TEXT if is_text and set(map(type, self.data)) == {str} else BYTES, fill)
+
+    def _array(self, dtype: np.dtype[Any], fill: object) -> Array:
         kind, data, count = self.kind, self.data, math.prod(self.shape)
         if type(data) is memoryview:
             return _from_raw(data, kind, count).reshape(self.shape)
@@ -113,7 +134,7 @@ class InferInput(Struct):
             raise ConversionError('has no "data"')
         if fill is None and kind.dtype.kind == "f":
             fill = math.nan
-        array = to_array(data, BYTES if kind is STRINGS else kind.dtype, fill)
+        array = object_array(data) if dtype is ANY else to_array(data, dtype, fill)
         if array.size != count or (array.ndim > 1 and count and list(array.shape) != self.shape):
             got = f"{array.size} values" if array.ndim < 2 else f"the shape {list(array.shape)}"
             raise ConversionError(f"its data has {got}, and its shape {self.shape} needs {count}")
@@ -176,7 +197,9 @@ class InferBody(TensorBody):
         inputs = self.request.inputs
         if len(named := {each.name: each for each in inputs}) < len(inputs):
             require_distinct([each.name for each in inputs], "input")
-        return RequestTensors(named, InferInput.array, parameters=self.request.parameters)
+        parameters = self.request.parameters
+        is_frame = parameters is not None and parameters.get("content_type") == _FRAME
+        return RequestTensors(named, InferInput.array, parameters=parameters, is_frame=is_frame)
 
 
 class InferOutput(Struct):

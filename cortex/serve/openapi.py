@@ -1,11 +1,11 @@
 """Describes an API's own routes in OpenAPI 3.1, from its annotations or else its signature."""
 
-from typing import Any
+from typing import Any, cast
 
 from cortex.config import plugins
 from cortex.core import predict
 from cortex.core.api import Api
-from cortex.core.bodies import NPY
+from cortex.core.bodies import CSV, NPY
 from cortex.core.http import JSON, HttpRequest, Reply
 from cortex.core.payloads.annotations import is_image
 from cortex.core.payloads.schemas import (
@@ -17,6 +17,7 @@ from cortex.core.payloads.schemas import (
 )
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.signature import Field, Signature, TensorType
+from cortex.lib.tensor.tables import RECORDS, SPLIT
 from cortex.serve.protocols.jobs import BatchSubmission, TaskSubmission
 from cortex.version import __version__
 
@@ -31,6 +32,14 @@ _IMAGE = {
     "image/*": {},
     "multipart/form-data": {"schema": {"type": "object", "properties": {"image": _FILE}}},
     JSON: {"schema": {"anyOf": [{"type": "object", "properties": {"image": _BASE64}}, _BASE64]}},
+}
+_SPLIT = {
+    "type": "object",
+    "properties": {
+        "columns": {"type": "array", "items": _TEXT},
+        "data": {"type": "array", "items": {"type": "array"}},
+    },
+    "required": ["data"],
 }
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
@@ -160,20 +169,30 @@ class _Operations:
 
 def _model_contents(signatures: list[Signature]) -> tuple[Json, Json]:
     """Return every form of request and response that models with no code have."""
-    requests, replies, takes_an_array = [], [], False
+    requests: list[Json] = []
+    replies: list[Json] = []
+    other_types: Json = {}
     for inputs, outputs in ((each.inputs, each.outputs) for each in signatures):
-        whole = {x.name: {"anyOf": [value_schema(x.type), row_schema(x.type)]} for x in inputs}
+        whole = {
+            x.name: {
+                "anyOf": [each(x.type, nullable=x.nullable) for each in (value_schema, row_schema)]
+            }
+            for x in inputs
+        }
         requests.append(_object(whole, inputs))
         replies.append(_by_name(outputs, is_result=True))
         needed = [field for field in inputs if field.required]
         if all(isinstance(field.type, TensorType) for field in needed):
             requests.append(_records(inputs, is_result=False))
             replies.append(_records(outputs, is_result=True))
-            takes_an_array |= len(needed) == 1
+            other_types |= {NPY: {}} if len(needed) == 1 else {}
+            if all(len(cast(TensorType, x.type).shape or ()) in (1, 2) for x in needed):
+                requests += [_wrapped(SPLIT, _SPLIT), _wrapped(RECORDS, requests[-1])]
+                other_types[CSV] = {"schema": _TEXT}
         if len(needed) == 1:
             requests.append(whole[needed[0].name])
     request, response = (_json({"anyOf": forms} if forms else {}) for forms in (requests, replies))
-    return request | ({NPY: {}} if takes_an_array else {}), response
+    return request | other_types, response
 
 
 def _by_name(fields: tuple[Field, ...], *, is_result: bool = False) -> Json:
@@ -182,13 +201,17 @@ def _by_name(fields: tuple[Field, ...], *, is_result: bool = False) -> Json:
 
 
 def _records(fields: tuple[Field, ...], *, is_result: bool) -> Json:
-    members = {x.name: row_schema(x.type, is_result=is_result) for x in fields}
+    members = {x.name: row_schema(x.type, is_result=is_result, nullable=x.nullable) for x in fields}
     return {"type": "array", "items": _object(members, fields)}
 
 
 def _object(members: Json, fields: tuple[Field, ...]) -> Json:
     required = [field.name for field in fields if field.required]
     return {"type": "object", "properties": members, "required": required}
+
+
+def _wrapped(key: str, schema: Json) -> Json:
+    return {"type": "object", "properties": {key: schema}, "required": [key]}
 
 
 def _json(schema: Json) -> Json:

@@ -36,14 +36,15 @@ from cortex.lib.errors import (
     UnknownOperation,
     UnwritableResult,
 )
-from cortex.lib.tensor.arrays import ConversionError, as_text, to_array
+from cortex.lib.tensor.arrays import ANY, as_text, to_array
 from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
+from cortex.lib.tensor.converters import decode_strings
 from cortex.lib.tensor.inputs import RequestTensors, require_distinct
 from cortex.lib.tensor.json_codec import TensorReader, text_or_base64
-from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
-from cortex.lib.wording import listing, redact
+from cortex.lib.tensor.tables import is_column, takes_objects
+from cortex.lib.wording import redact
 
 Write = Callable[[Any], Reply]  # a transport's encoder of a SeldonMessage or a RawMessage
 
@@ -122,34 +123,32 @@ class _ArrayBody(TensorBody):
 
     def tensors(self, reader: TensorReader) -> RequestTensors:
         message, inputs = self._message, reader.inputs
-        if len([each for each in inputs if each.required] or inputs) > 1:
-            columns = _columns(message, [each.name for each in inputs])
-            return RequestTensors(columns, _cast, ignores_extras=True)
+        main = [each for each in inputs if each.required] or inputs
+        names = list(map(str, message.names or ()))
+        is_named_column = len(main) == 1 and is_column(main[0].type) and main[0].name in names
+        if names and (len(main) > 1 or is_named_column or takes_objects(inputs)):
+            return RequestTensors(_columns(message.value, names), _cast, is_frame=True)
         array = message.value
         if message.form == "tftensor" and array.dtype == object and not inputs:
             array = as_text(array)
         return RequestTensors({"": array}, _cast, keeps_bytes=True)  # it may mix text and numbers
 
 
-def _columns(message: SeldonMessage, inputs: list[str]) -> dict[str, Array]:
-    """Split a message's table into columns, under the names of the inputs that they match."""
-    table, names = np.atleast_2d(message.value), list(map(str, message.names or ()))
-    if not names or table.shape[1] != len(names):
-        raise InputError(
-            f"there are the inputs {listing(inputs)}; send a column for each, and its name in "
-            f"data.names, or send jsonData. Got {len(names)} names for {table.shape[1]} columns"
-        )
+def _columns(array: Array, names: list[str]) -> dict[str, Array]:
+    """Split a message's table into its columns, by their names."""
+    is_one_column = array.ndim == len(names) == 1
+    table = array[:, None] if is_one_column else np.atleast_2d(array)
+    if table.shape[1] != len(names):
+        raise InputError(f"data.names has {len(names)} names for {table.shape[1]} columns")
     require_distinct(names, "column")
-    try:
-        renamed = {key: name for name, key in match_keys(names, inputs).items()}
-    except ConversionError as error:
-        raise InputError(f"data.names: {error.problem}") from None
-    return {renamed.get(key, key): table[:, at] for at, key in enumerate(names)}
+    return {name: table[:, at] for at, name in enumerate(names)}
 
 
 def _cast(array: Array, kind: TensorType | None, fill: object) -> Array:
     if kind is None:
         return array
+    if kind.dtype is ANY:
+        return decode_strings(array, kind)
     is_narrowed = kind.dtype.kind in "iu" and array.dtype.kind == "f"
     if is_narrowed and (np.abs(array) >= np.float64(EXACT_DOUBLES)).any():
         return to_array(array.tolist(), kind.dtype)  # refuses what may have lost digits

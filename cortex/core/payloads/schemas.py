@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.core.payloads.annotations import Column, is_pydantic_1, needs_pydantic
+from cortex.lib.tensor.arrays import ANY
 from cortex.lib.tensor.signature import MapType, SequenceType, Shape, TensorType, ValueType
 
 Json = dict[str, Any]
@@ -17,6 +18,13 @@ COMPONENTS = "#/components/schemas/"
 # JSON Schema's types, by the kind of a NumPy dtype and by Python's class.
 _TYPE_BY_KIND = {"f": "number", "i": "integer", "u": "integer", "b": "boolean", "O": "string"}
 _TYPE_BY_CLASS = {str: "string", bool: "boolean", int: "integer", float: "number"}
+_UNTYPED_SCHEMAS: dict[str, Json] = {
+    "category": {"type": ["string", "number", "boolean"]},
+    "datetime": {"type": "string", "description": "A date, or a date and time, in ISO 8601"},
+    "binary": {"type": "string", "contentEncoding": "base64"},
+    "list": {"type": "array"},
+    "object": {"type": "object"},
+}
 _SAMPLE_BY_FORMAT = {
     "date": "2024-01-31",
     "date-time": "2024-01-31T12:00:00Z",
@@ -112,7 +120,7 @@ def _array_schema(cls: Any) -> Json:
     return {"type": "array"}
 
 
-def value_schema(kind: ValueType, *, is_result: bool = False) -> Json:
+def value_schema(kind: ValueType, *, is_result: bool = False, nullable: bool = False) -> Json:
     """Return the schema of a model's input or output. In a result, NaN is written as null."""
     if isinstance(kind, SequenceType):
         return {"type": "array", "items": value_schema(kind.item, is_result=is_result)}
@@ -122,25 +130,32 @@ def value_schema(kind: ValueType, *, is_result: bool = False) -> Json:
         return {}
     if kind.shape is None:
         return {"description": f"{kind.name}, of any shape"}
-    return _nested(_element_schema(kind, is_result), kind.shape)
+    return _nested(_element_schema(kind, is_result, nullable), kind.shape)
 
 
-def row_schema(kind: ValueType, *, is_result: bool = False) -> Json:
+def row_schema(kind: ValueType, *, is_result: bool = False, nullable: bool = False) -> Json:
     """Return the schema of one row of a value. A row with one element may be a scalar."""
     if isinstance(kind, SequenceType):
         return value_schema(kind.item, is_result=is_result)
     if not isinstance(kind, TensorType) or not kind.shape:
         return value_schema(kind, is_result=is_result)
-    element, rest = _element_schema(kind, is_result), kind.shape[1:]
+    element, rest = _element_schema(kind, is_result, nullable), kind.shape[1:]
     if any(isinstance(size, int) and size != 1 for size in rest):
         return _nested(element, rest)
     return {"anyOf": [element, _nested(element, rest)]} if rest else element
 
 
-def _element_schema(kind: TensorType, is_result: bool) -> Json:
-    if (name := _TYPE_BY_KIND.get(kind.dtype.kind)) is None:
-        return {"type": ["string", "object"], "description": 'Text, or {"b64": ...}'}
-    return {"type": [name, "null"] if is_result and name == "number" else name}
+def _element_schema(kind: TensorType, is_result: bool, nullable: bool = False) -> Json:
+    if kind.dtype is ANY:
+        schema = _UNTYPED_SCHEMAS.get(kind.name, {})
+    elif name := _TYPE_BY_KIND.get(kind.dtype.kind):
+        schema = {"type": name}
+    else:
+        schema = {"type": ["string", "object"], "description": 'Text, or {"b64": ...}'}
+    if not schema or not (nullable or (is_result and schema["type"] == "number")):
+        return schema
+    types = schema["type"]
+    return schema | {"type": [*([types] if isinstance(types, str) else types), "null"]}
 
 
 def _nested(element: Json, shape: Shape) -> Json:

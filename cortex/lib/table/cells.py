@@ -44,6 +44,7 @@ _EXPECTED = {
     "number": "a number",
     "boolean": "true or false",
     "list": "a list as in JSON, such as [1.5, 2]",
+    "object": 'an object as in JSON, such as {"a": 1}',
 }
 
 # A file's decimal mark is "." or "," if that is given or proven, and otherwise one of these two.
@@ -75,7 +76,7 @@ def read_column(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any]
 class BadCell:
     """Takes the place of a cell that is not of its column's type, and says what is wrong."""
 
-    def __init__(self, cell: str, kind: CellType | Literal["list"]) -> None:
+    def __init__(self, cell: str, kind: CellType | Literal["list", "object"]) -> None:
         self.problem = f"expected {_EXPECTED[kind]}, got {quote(cell)}"
         if kind == "number" and _proven_mark(cell.strip()):
             self.problem += f"; {_MARK_ADVICE}"

@@ -147,7 +147,7 @@ def _trim(row: Row) -> Row:
 
 
 def _try_layout(
-    head: str, is_whole: bool, delimiter: str, has_sep_line: bool, has_titles: bool, quotes: bool
+    head: str, is_whole: bool, delimiter: str, skips_line: bool, has_titles: bool, quotes: bool
 ) -> CsvLayout:
     """Split the start of a file by one delimiter."""
 
@@ -156,7 +156,7 @@ def _try_layout(
         lines = io.StringIO(head, newline="")
         reader = _reader(lines, delimiter, is_spaced, quotes, is_strict=False)
         with suppress(csv.Error):
-            rows.extend(islice(reader, has_sep_line, _SAMPLE_ROWS))
+            rows.extend(islice(reader, skips_line, _SAMPLE_ROWS))
         return rows if is_whole else rows[:-1]
 
     rows = sample(False)
@@ -166,7 +166,7 @@ def _try_layout(
     if is_spaced := bool(rest) and all(cell.startswith(" ") for cell in rest):
         rows = sample(True)
     rows = [row for row in rows[before:] if _trim(row)]
-    return CsvLayout(delimiter, is_spaced, quotes, before + has_sep_line, rows)
+    return CsvLayout(delimiter, is_spaced, quotes, before + skips_line, rows)
 
 
 def _count_titles(rows: list[Row]) -> int:
@@ -245,6 +245,16 @@ def is_proven_header(
     if any(_is_like_data(*each) for each in columns):
         raise unclear_header(names)
     return bool(numbered) or any(map(_is_usual_name, names))
+
+
+def has_typed_cell(cells: Sequence[str]) -> bool:
+    """Tell whether some cell is a number, a list of numbers, a date or a boolean."""
+    return any(map(_TYPED.fullmatch, cells))
+
+
+def has_sep_line(text: str) -> bool:
+    """Tell whether CSV starts with the line in which Excel gives the delimiter."""
+    return bool(_SAYS_DELIMITER.match(text))
 
 
 def _are_typed(cells: Sequence[str]) -> bool:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cortex.lib.errors import InputError, UnwritableResult
-from cortex.lib.tensor.arrays import ConversionError, inferred_array, to_array
+from cortex.lib.tensor.arrays import ANY, ConversionError, inferred_array, to_array
 from cortex.lib.tensor.inputs import require_distinct
 from cortex.lib.tensor.signature import (
     Array,
@@ -112,12 +112,16 @@ def select_outputs(tensors: list[Tensor], names: Sequence[str]) -> list[Tensor]:
 
 
 def as_tensor_fields(fields: tuple[Field, ...], *, outputs: bool) -> list[tuple[str, TensorType]]:
-    """Return the name and type of each tensor that fields become. Some have no tensor form."""
+    """Return the name and type of each tensor that fields become. Some have no tensor form.
+
+    An untyped one is shown as strings, the only type of tensor that can hold any value.
+    """
     found = []
     for field in fields:
         kind, rows = field.type, isinstance(field.type, SequenceType)
         kind = kind.item if isinstance(kind, SequenceType) else kind
         if isinstance(kind, TensorType):
+            kind = replace(kind, name="string") if kind.dtype is ANY else kind
             found.append((field.name, replace(kind, shape=None) if rows else kind))
         elif isinstance(kind, MapType) and outputs:
             shape = (None, None) if rows else (None,)

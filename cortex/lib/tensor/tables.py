@@ -12,9 +12,11 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.lib.errors import InputError
+from cortex.lib.table.csv_body import CsvBody
 from cortex.lib.table.orients import named_orient, read_orient
 from cortex.lib.tensor.arrays import ANY, BYTES, KEEP_MISSING, ConversionError
-from cortex.lib.tensor.converters import MAY_HOLD_LISTS
+from cortex.lib.tensor.converters import MAY_HOLD_LISTS, cell_type
+from cortex.lib.tensor.csv_cells import typed_rows
 from cortex.lib.tensor.inputs import RequestTensors, require_distinct
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.signature import Field, TensorType, ValueType
@@ -23,7 +25,7 @@ from cortex.lib.wording import listing, quote
 SPLIT, RECORDS = "dataframe_split", "dataframe_records"  # as MLflow wraps a frame
 SEND_IN_ORDER = "the model's columns have no names, so send each row as a list, in its order"
 
-_AS_SENT = TensorType("any", ANY, None)
+AS_SENT = TensorType("any", ANY, None)  # the type of cells that are not converted
 
 
 class Table(Struct):
@@ -68,6 +70,8 @@ class TableForms:
             return self._from_matrix(payload) if self._has_named_columns else None
         if kind is dict:
             return self._from_object(payload)
+        if kind is CsvBody:
+            return self._from_csv(payload)
         if kind is RequestTensors:
             return self._from_tensors(payload)
         is_matrix = kind is np.ndarray and self._has_named_columns
@@ -121,8 +125,8 @@ class TableForms:
             return False
         cell = rows[0][names.index(key)]
         if self.takes_objects:
-            return isinstance(cell, dict) or len(names) == 1
-        return self._width == 1 or isinstance(cell, list)
+            return isinstance(cell, dict) or str(cell).startswith("{")  # in CSV, it is JSON text
+        return self._width == 1 or isinstance(cell, list) or str(cell).startswith("[")
 
     def _from_matrix(self, matrix: Any) -> Table | None:
         """Return the table for rows with no names, or for one flat row."""
@@ -214,19 +218,37 @@ class TableForms:
         places = [list(table.names or ()).index(key) for key in _by_number(table.names or ())]
         return Table(None, [[row[at] for at in places] for row in table.rows])
 
+    def _from_csv(self, body: CsvBody) -> Table:
+        """Return the table in CSV, with each cell read as the type of its input."""
+        table, sole = body.split(self._width, self._are_known), self._sole
+        names, width = table.names, len(table.rows[0])
+        if sole and not (names and self._has_column_for(sole, names, table.rows)):
+            kinds = [AS_SENT if self.takes_objects else cell_type(sole.type)] * width
+        else:
+            keys = names if names and self._matches(names) else self.columns or ()
+            inputs = {key: cell_type(self._types[x]) for x, key in self._matches(keys).items()}
+            goes_by_position = names is None or _by_number(names) == names
+            is_matched = keys is names or (goes_by_position and len(keys) == width)
+            kinds = list(map(inputs.get, keys)) if is_matched else []
+        return Table(names, typed_rows(table, kinds))
+
+    def _are_known(self, names: Sequence[str]) -> bool:
+        """Tell whether a row of CSV is sure to be the header. Records need one for their keys."""
+        return self.takes_objects or bool(self._matches(names))
+
     def _from_tensors(self, given: RequestTensors) -> Table | None:
         """Return the table for one matrix of all the columns, or for the columns of one input."""
         keys = list(given.values)
         if self._has_named_columns and len(keys) == 1 and not given.is_frame:
             if keys[0] in (self.columns or ()):
                 return None
-            return self._from_matrix(given.array(keys[0], _AS_SENT, KEEP_MISSING))
+            return self._from_matrix(given.array(keys[0], AS_SENT, KEEP_MISSING))
         if not (self._sole and keys and given.is_named):
             return None
         is_frame = given.is_frame and self._width not in (None, 1) and len(keys) > 1
         if not (is_frame or (self.takes_objects and self._sole.name not in keys)):
             return None
-        columns = [np.atleast_1d(given.array(x, _AS_SENT, KEEP_MISSING)) for x in keys]
+        columns = [np.atleast_1d(given.array(x, AS_SENT, KEEP_MISSING)) for x in keys]
         if any(x.shape not in ((len(columns[0]),), (len(columns[0]), 1)) for x in columns):
             shapes = quote({key: list(x.shape) for key, x in zip(keys, columns, strict=True)})
             raise InputError(f"expected columns of one length, got the shapes {shapes}")

@@ -10,19 +10,20 @@ from itertools import islice
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from cortex.config import plugins
 from cortex.core import predict
 from cortex.core.api import Api
 from cortex.core.http import JSON, HttpRequest, Reply, body_too_large
-from cortex.core.open_inference import BY_TYPE
+from cortex.core.open_inference import BY_TYPE, JSON_CELLS
 from cortex.core.payloads.annotations import is_image
 from cortex.jobs.state.jobs import JobStore, state_root
 from cortex.jobs.status import failed_rows, public_status
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.storage.stores import Stores
-from cortex.lib.tensor.arrays import ConversionError, inferred_array
+from cortex.lib.tensor.arrays import ANY, ConversionError, inferred_array
 from cortex.lib.tensor.json_codec import (
     RawJson,
     exact_numbers,
@@ -250,7 +251,11 @@ def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
         if kind not in BY_TYPE or (array.size and isinstance(array.flat[0], bytes)):
             raise InputError(f"its JSON cannot carry {name}; use gRPC")
         about = {"name": name or "image", "datatype": BY_TYPE[kind].name, "shape": array.shape}
-        inputs.append(about | {"data": _json_values(name, array.ravel())})
+        cells = array.ravel()
+        if cells.dtype == object and any(isinstance(cell, list | dict) for cell in cells):
+            cells = np.array([write_json(cell).decode() for cell in cells], object)
+            about["parameters"] = {"content_type": JSON_CELLS}
+        inputs.append(about | {"data": _json_values(name, cells)})
     return f"/v2/models/{_model_path(api, draft)}/infer", {"inputs": inputs}
 
 
@@ -277,7 +282,7 @@ def _tensors(api: Api, draft: Draft, payload: Any) -> dict[str, tuple[str, Array
         arrays, fields = model.binder.bind(payload).values, model.signature.inputs
         if not all(isinstance(x.type, TensorType) for x in fields if x.name in arrays):
             raise InputError("the model takes more than tensors")
-        return {x.name: (x.type.name, arrays[x.name]) for x in fields if x.name in arrays}
+        return {x.name: _typed_tensor(x.type, arrays[x.name]) for x in fields if x.name in arrays}
     if isinstance(payload, list) and payload and all(isinstance(x, Mapping) for x in payload):
         payload = {name: [row.get(name) for row in payload] for name in payload[0]}
     named = payload if isinstance(payload, Mapping) else {"": payload}
@@ -285,5 +290,13 @@ def _tensors(api: Api, draft: Draft, payload: Any) -> dict[str, tuple[str, Array
     return {k: ("string" if x.dtype == object else x.dtype.name, x) for k, x in arrays.items()}
 
 
+def _typed_tensor(kind: Any, array: Array) -> tuple[str, Array]:
+    """Return an input's array with the name of its type. A tensor of strings may hold any cell."""
+    return "string" if kind.dtype is ANY else kind.name, array
+
+
 def _json_values(name: str, array: Array) -> object:
-    return text_or_base64(name, array).tolist() if array.dtype == object else exact_numbers(array)
+    if array.dtype != object:
+        return exact_numbers(array)
+    has_bytes = bytes in map(type, array.flat)
+    return (text_or_base64(name, array) if has_bytes else array).tolist()

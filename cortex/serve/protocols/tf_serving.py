@@ -5,6 +5,7 @@ Protobuf is slow to import, so only classify, regress and metadata load `tf_serv
 
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,17 @@ from cortex.core.bodies import bounded_json, inflated
 from cortex.core.http import HttpRequest, Reply, Route, error_reply, set_call
 from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import HTTPError, InputError, UnknownModel, UnknownOperation, WouldBlock
-from cortex.lib.tensor.arrays import BYTES, ConversionError, flatten, inferred_array, to_array
+from cortex.lib.tensor.arrays import (
+    ANY,
+    BYTES,
+    KEEP_MISSING,
+    ConversionError,
+    flatten,
+    inferred_array,
+    to_array,
+)
 from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
+from cortex.lib.tensor.converters import decode_strings, without_inner_axis
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors
 from cortex.lib.tensor.json_codec import (
     MalformedJson,
@@ -27,6 +37,7 @@ from cortex.lib.tensor.json_codec import (
 )
 from cortex.lib.tensor.results import Tensor, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, TensorType
+from cortex.lib.tensor.tables import holds_objects, is_column, takes_objects
 from cortex.lib.wording import listing, quote
 from cortex.models.version import version_number
 
@@ -183,7 +194,7 @@ class PredictBody(TensorBody):
             raise InputError(f'expected one of "instances" and "inputs", got {listing(body)}')
         value, is_rows = body[forms[0]], forms[0] == "instances"
         if is_rows:
-            values = self._instances = _columns(value)
+            values = self._instances = _columns(value, reader.inputs)
         else:
             values = value if _is_named(value) else {"": value}
         return RequestTensors(
@@ -232,16 +243,20 @@ def _is_named(value: object) -> bool:
     return type(value) is dict and not (len(value) == 1 and isinstance(value.get("b64"), str))
 
 
-def _columns(rows: Any) -> dict[str, Any]:
-    """Return the rows of "instances" as a column for each input."""
+def _columns(rows: Any, inputs: tuple[Field, ...]) -> dict[str, Any]:
+    """Return the rows of "instances" as a column for each input, with None for any it lacks."""
     if type(rows) not in (list, np.ndarray) or not len(rows):
         raise InputError(f'"instances" is a list with at least one row, not {quote(rows)}')
     if type(rows) is np.ndarray or not _is_named(first := rows[0]):
         return {"": rows}
+    if takes_objects(inputs) and not holds_objects(first, inputs[0].name):
+        return {"": rows}
+    optional = {field.name for field in inputs if field.nullable and not field.required}
     for at, row in enumerate(rows):
-        if not _is_named(row) or row.keys() != first.keys():
+        if not _is_named(row) or (row.keys() != first.keys() and (row.keys() ^ first) - optional):
             raise InputError(f"instance {at}: expected the keys {listing(first)}, got {quote(row)}")
-    return {name: [row[name] for row in rows] for name in first}
+    names = dict.fromkeys(chain.from_iterable(rows)) if optional else first
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def _strict_array(value: Any, kind: TensorType | None, fill: object) -> Array:
@@ -250,15 +265,29 @@ def _strict_array(value: Any, kind: TensorType | None, fill: object) -> Array:
         return value
     if kind is None:
         return inferred_array(value)
+    if kind.dtype is ANY:
+        return _untyped_array(value, kind)
+    if fill is KEEP_MISSING:  # pandas writes whole numbers as 31.0 if their column has a gap
+        return to_array(value, BYTES if kind.name == "string" else kind.dtype, fill)
     if kind.dtype.kind not in _ACCEPTED:
         raise ConversionError(f"{kind.name} has no JSON form; use gRPC")
     shape, cells, kinds = flatten(value)
     accepted, words = _ACCEPTED[kind.dtype.kind]
+    accepted = accepted if fill is None else accepted | {type(None)}
     if not kinds <= accepted:
         at = next(at for at, cell in enumerate(cells) if type(cell) not in accepted)
         index = tuple(map(int, np.unravel_index(at, shape)))
         raise ConversionError(f"expected {words} ({kind.name}), got {quote(cells[at])}", index)
-    return to_array(cells, BYTES if kind.name == "string" else kind.dtype).reshape(shape)
+    return to_array(cells, BYTES if kind.name == "string" else kind.dtype, fill).reshape(shape)
+
+
+def _untyped_array(value: Any, kind: TensorType) -> Array:
+    """Return a value's items as they were sent, but for the axis of a column, and {"b64": ...}."""
+    if kind.name != "list" and type(value) is list:
+        value = without_inner_axis(value) if is_column(kind) else value
+        if value and type(value[0]) is dict and not _is_named(value[0]):
+            return decode_strings(to_array(value, BYTES, KEEP_MISSING), kind)
+    return to_array(value, ANY, KEEP_MISSING)
 
 
 def _json(name: str, array: Array) -> object:

@@ -15,9 +15,10 @@ from cortex.core.http import HttpRequest, Reply, set_call
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.protos.messages import message, parse
 from cortex.lib.protos.wire import MIN_SPLIT_BYTES, UnsupportedEncoding, encode_field, split_field
-from cortex.lib.tensor.arrays import ConversionError
+from cortex.lib.tensor.arrays import ANY, ConversionError
 from cortex.lib.tensor.binary import DATA_TYPES, check_tensor_sizes, read_tensor, write_output
 from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
+from cortex.lib.tensor.converters import decode_strings
 from cortex.lib.tensor.inputs import DEFAULT_SIGNATURE, RequestTensors
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.results import select_outputs, to_tensors
@@ -232,9 +233,16 @@ class TensorProtoBody(TensorBody):
 
 def _array(value: tuple[Any, memoryview | None], kind: TensorType | None, fill: object) -> Array:
     proto, content = value
-    if kind and (given := DATA_TYPES.get(proto.dtype)) and given.name != kind.name:
+    is_untyped = kind is not None and kind.dtype is ANY
+    if (
+        kind
+        and not is_untyped
+        and (given := DATA_TYPES.get(proto.dtype))
+        and given.name != kind.name
+    ):
         raise ConversionError(f"expected {kind.name}, got {given.name}")
     try:
-        return read_tensor(proto, content)
+        array = read_tensor(proto, content)
     except ValueError as error:
         raise ConversionError(str(error)) from None
+    return decode_strings(array, kind) if kind and is_untyped else array
