@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from cortex.config import plugins
 from cortex.config.spec import ApiSpec
-from cortex.core.context import UNSET, Body, RequestContext, Served
+from cortex.core.context import UNSET, Body, RawResponse, RequestContext, Served
 from cortex.lib.errors import HTTPError, TooLarge, Unauthorised, Unavailable
 from cortex.lib.mappings import NO_VALUES, MultiValues
 from cortex.models.context import Timings
@@ -197,6 +197,16 @@ def text_stream_reply(content_type: str, chunks: Generator[bytes]) -> Reply:
             raise
 
     return Reply(200, b"", content_type, list(STREAM_HEADERS), rest())
+
+
+def raw_reply(response: RawResponse) -> Reply:
+    """Return the predictor's own response. Only a stream keeps the length that it declares."""
+    headers = [header for header in response.headers if header[0] not in HOP_BY_HOP]
+    body = b"" if response.status in (204, 304) else response.body
+    if isinstance(body, bytes):
+        return Reply(response.status, body, None, [x for x in headers if x[0] != "content-length"])
+    headers = [(k, v) for k, v in headers if k != "content-length" or v.isdecimal()]
+    return Reply(response.status, b"", None, headers, body)
 
 
 def status_line(status: int) -> str:

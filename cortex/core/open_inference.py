@@ -13,7 +13,6 @@ from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.arrays import (
     ANY,
     BYTES,
-    KEEP_MISSING,
     TEXT,
     ConversionError,
     from_bfloat16_bits,
@@ -110,17 +109,19 @@ class InferInput(Struct):
     def array(self, wanted: TensorType | None = None, fill: object = None) -> Array:
         """Return an array of the tensor's own type and shape. Raises ConversionError.
 
-        Numbers in the raw form are not copied. `fill` replaces each null. For an untyped input, the
-        cells of a BYTES tensor stay as they are, which may be numbers among text.
+        Numbers in the raw form are not copied. `fill` replaces each null.
         """
-        if (kind := self.kind) is not STRINGS:
-            return self._array(kind.dtype, fill)
-        if wanted is None:
-            return self._array(BYTES, fill)
+        kind = self.kind
+        return self._array(BYTES if kind is STRINGS else kind.dtype, fill)
+
+    def model_input(self, wanted: TensorType | None, fill: object) -> Array:
+        """Return the array for a model with no code, to which BYTES may carry cells of any type."""
+        if wanted is None or self.kind is not STRINGS:
+            return self.array(wanted, fill)
         if self.parameters and self.parameters.get("content_type") == JSON_CELLS:
-            return decode_json_cells(self._array(ANY, KEEP_MISSING))
+            return decode_json_cells(self._array(ANY, fill))
         if wanted.dtype is ANY:
-            return decode_strings(self._array(ANY, KEEP_MISSING), wanted)
+            return decode_strings(self._array(ANY, fill), wanted)
         is_text = wanted.dtype is TEXT and type(self.data) is list
         return self._array(TEXT if is_text and set(map(type, self.data)) == {str} else BYTES, fill)
 
@@ -198,8 +199,12 @@ class InferBody(TensorBody):
         if len(named := {each.name: each for each in inputs}) < len(inputs):
             require_distinct([each.name for each in inputs], "input")
         parameters = self.request.parameters
+        if reader is self.declared.reader:  # a predictor with code gets the tensors as they are
+            return RequestTensors(named, InferInput.array, parameters=parameters)
         is_frame = parameters is not None and parameters.get("content_type") == _FRAME
-        return RequestTensors(named, InferInput.array, parameters=parameters, is_frame=is_frame)
+        return RequestTensors(
+            named, InferInput.model_input, parameters=parameters, is_frame=is_frame
+        )
 
 
 class InferOutput(Struct):

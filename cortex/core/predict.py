@@ -11,12 +11,12 @@ from cortex.core.bodies import NPY, HttpBody, count_inflated
 from cortex.core.context import RawResponse, Streamed
 from cortex.core.http import (
     EVENT_STREAM,
-    HOP_BY_HOP,
     JSON,
     HttpRequest,
     Reply,
     error_body,
     error_headers,
+    raw_reply,
     set_call,
     text_stream_reply,
 )
@@ -75,7 +75,7 @@ def _writers(str_is_text: bool, sort: bool, accept: str) -> tuple[_Writer, _Writ
 
     def serialise(value: object) -> Reply:
         if type(value) is RawResponse:
-            return _raw_reply(value)
+            return raw_reply(value)
         if type(value) is Streamed:
             return text_stream_reply(stream_type, value.chunks)
         if as_npy:
@@ -89,16 +89,6 @@ def _writers(str_is_text: bool, sort: bool, accept: str) -> tuple[_Writer, _Writ
 
     # Our JSON has no line break in it, so no value can end its event or forge another.
     return serialise, lambda chunk: layout % write_json(chunk)
-
-
-def _raw_reply(response: RawResponse) -> Reply:
-    """Return the predictor's own response. Only a stream keeps the length that it declares."""
-    headers = [header for header in response.headers if header[0] not in HOP_BY_HOP]
-    body = b"" if response.status in (204, 304) else response.body
-    if isinstance(body, bytes):
-        return Reply(response.status, body, None, [x for x in headers if x[0] != "content-length"])
-    headers = [(k, v) for k, v in headers if k != "content-length" or v.isdecimal()]
-    return Reply(response.status, b"", None, headers, body)
 
 
 def _text_reply(status: int, text: str) -> Reply:

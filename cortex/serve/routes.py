@@ -9,6 +9,7 @@ import re
 from functools import cache, lru_cache
 from typing import Any
 
+from msgspec import json
 from msgspec.structs import replace
 
 from cortex.config import plugins
@@ -22,6 +23,7 @@ from cortex.core.http import (
     Path,
     Reply,
     Route,
+    error_body,
     error_headers,
     predict_route,
     probe_reply,
@@ -37,12 +39,21 @@ _OPENAPI = "cortex.serve.openapi"
 _CONSOLE = "cortex.serve.console.api"
 _V2 = "cortex.serve.protocols.open_inference"
 _TF_SERVING = "cortex.serve.protocols.tf_serving"
+_MLFLOW = "cortex.serve.protocols.mlflow"
 _JOBS = "cortex.serve.protocols.jobs"
 
 _PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
 _ASYNC_ID = re.compile(r"[0-9A-Fa-f]{32}")
 _VARIABLE = re.compile(r"\{(\w+)\}")
 _MAX_PATH = 1024
+_MLFLOW_CODES = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "RESOURCE_DOES_NOT_EXIST",
+    501: "NOT_IMPLEMENTED",
+    503: "TEMPORARILY_UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
 
 
 def _path(methods: str, pattern: str, protocol: str, action: str, kind: Kind = "query") -> Path:
@@ -58,6 +69,18 @@ def _v2_ready(problem: str | None) -> Reply:
     if problem is None:
         return Reply(200, b'{"ready":true}')
     return Reply(503, b'{"ready":false}', JSON, error_headers(Unavailable(problem)))
+
+
+def _mlflow_error(error: HTTPError) -> Reply:
+    code = _MLFLOW_CODES.get(
+        error.status, "BAD_REQUEST" if error.status < 500 else "INTERNAL_ERROR"
+    )
+    body = {"error_code": code, "message": error_body(error)["error"]}
+    return Reply(error.status, json.encode(body), JSON, error_headers(error))
+
+
+def _ping(problem: str | None) -> Reply:
+    return _mlflow_error(Unavailable(problem)) if problem else Reply(200, b"\n")
 
 
 _V2_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
@@ -89,6 +112,8 @@ _PROTOCOL_PATHS = (
     # A POST gets this far only if it has no verb such as :predict, or an unknown one.
     *(_path("GET POST", x, _TF_SERVING, "status") for x in _TF_MODELS),
     _path("GET POST", "/v1/models/{rest}", _TF_SERVING, "malformed"),
+    Path("/invocations", ("POST",), Route(_MLFLOW, "predict", "call", _mlflow_error)),
+    Path("/ping", ("GET",), Route("", "", "probe", probe=_ping)),
     *plugins.load(plugins.HTTP_PATHS),
 )
 _MONITORING = {

@@ -6,6 +6,20 @@ set -eu
 export CORTEX_HOST="${CORTEX_HOST:-*}"
 export PYTHONUNBUFFERED=1
 
+# SageMaker starts a container with the argument `serve`, and unpacks its model in /opt/ml/model.
+# An image's own spec is served instead, unless SM_MODEL_DIR names a folder with something in it.
+if [ "${1:-}" = serve ]; then
+    shift
+    set -- --port "${SAGEMAKER_BIND_TO_PORT:-8080}" "$@"
+    model=${SM_MODEL_DIR:-/opt/ml/model}
+    files=$([ ! -d "$model" ] || ls -A -- "$model")
+    if [ -z "${CORTEX_API_SPEC:-}" ] || { [ -n "$files" ] && [ -n "${SM_MODEL_DIR:-}" ]; }; then
+        set -- "$@" "$model"
+    elif [ -n "$files" ]; then
+        echo "serving the image's project; to serve $model instead, set SM_MODEL_DIR to it" >&2
+    fi
+fi
+
 # The command installed with this script (in PREFIX/lib/python3.X/site-packages/cortex/serve),
 # else that of a checkout's environment, else the one on PATH.
 here=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd -P)

@@ -35,6 +35,11 @@ class Table(Struct):
     rows: Any  # a list of lists, or an array
     is_records: bool = False  # they came as a list of records, and so the reply is one too
 
+    def check_names(self) -> None:
+        """Raise InputError unless each cell of each row has a name of its own."""
+        require_distinct(list(filter(None, names := self.names or ())), "column")
+        _require_width(self.rows, len(names), names)
+
 
 class WithParams(dict[str, Any]):
     """Holds any payload as `value`, and the "params" for an MLflow model as its only key."""
@@ -59,7 +64,7 @@ class TableForms:
         is_sole = len(main) == 1 and isinstance(main[0].type, TensorType)
         self._sole = main[0] if is_sole and (self.takes_objects or not columns) else None
         self._has_named_columns = len(columns or ()) > 1
-        self._width = len(columns) if columns else self._sole and _row_width(self._sole.type)
+        self._width = len(columns or ()) or (_row_width(main[0].type) if is_sole else None)
 
     def find_table(self, payload: Any) -> Table | list[Any] | None:
         """Return the table in a payload, or the records that it wraps, or None for other forms."""
@@ -86,8 +91,7 @@ class TableForms:
         """
         names, rows, sole = table.names, table.rows, self._sole
         if names is not None:
-            require_distinct(list(filter(None, names)), "column")
-            _require_width(rows, len(names), names)
+            table.check_names()
             if _by_number(names) == list(names) and not self._matches(names):
                 names = None  # pandas numbers the columns of a frame that is made from an array
         if sole and not (names and self._has_column_for(sole, names, rows)):
@@ -165,7 +169,7 @@ class TableForms:
             if len(wrappers) > 1:
                 raise InputError(f"send {quote(SPLIT)} or {quote(RECORDS)}, not both")
             if wrappers == [SPLIT]:
-                return _read_split(given[SPLIT])
+                return read_split(given[SPLIT])
             if type(records := given[RECORDS]) is not list or not records:
                 raise InputError(f"{RECORDS}: expected a list of rows, got {quote(records)}")
             if type(records[0]) is list:
@@ -177,7 +181,7 @@ class TableForms:
             if (orient := named_orient(given)) == "table":
                 return _read_table(given, orient)
             if orient and "columns" in given:
-                return _read_split(given)
+                return read_split(given)
         if not given or self.takes_objects or not all(type(x) is dict for x in given.values()):
             return None
         return self._from_grid(given)
@@ -317,7 +321,7 @@ def _table(names: Sequence[str] | None, rows: list[Any]) -> Table:
     return Table(names, rows)
 
 
-def _read_split(given: Any) -> Table:
+def read_split(given: Any) -> Table:
     """Read pandas' orient "split". As in MLflow, the names may be left out."""
     if type(given) is not dict or given.get("columns") is not None:
         return _read_table(given, "split")

@@ -250,7 +250,11 @@ def _v2(api: Api, draft: Draft, payload: Any) -> tuple[str, object]:
             raise InputError("every input has a name there; send an object")
         if kind not in BY_TYPE or (array.size and isinstance(array.flat[0], bytes)):
             raise InputError(f"its JSON cannot carry {name}; use gRPC")
-        about = {"name": name or "image", "datatype": BY_TYPE[kind].name, "shape": array.shape}
+        about: dict[str, object] = {
+            "name": name or "image",
+            "datatype": BY_TYPE[kind].name,
+            "shape": array.shape,
+        }
         cells = array.ravel()
         if cells.dtype == object and any(isinstance(cell, list | dict) for cell in cells):
             cells = np.array([write_json(cell).decode() for cell in cells], object)

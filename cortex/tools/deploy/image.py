@@ -93,6 +93,8 @@ def make_image(load: LoadOptions, options: ImageOptions) -> str:
             "USER 65532:65532",
             f"ENV CORTEX_API_SPEC=/app/{spec_path.relative_to(folder)}",
         ]
+        if not target.is_written and not any(api.spec.predictor.code for api in package.apis):
+            lines.append("ENV SM_MODEL_DIR=/opt/ml/model")  # SageMaker's model replaces a bare one
         (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
         for path in folder.rglob("*"):  # Whatever the umask, the image's user must read them.
             path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)

@@ -603,7 +603,7 @@ class TestModelsWithNoCode:
         assert self.ask(server, "table", {"data": data})["jsonData"] == wanted
         assert grpc(server, {"data": data}, metadata=[("x-model", "table")])["jsonData"] == wanted
         unnamed = self.ask(server, "table", {"data": data | {"names": []}}, 400)
-        assert "data.names" in unnamed["status"]["info"]
+        assert 'expected 2 values, for "age_years", "city"' in unnamed["status"]["info"]
 
     def test_a_large_integer_is_exact_or_refused(self, server):
         given = {"data": {"ndarray": [2**53 + 1]}}

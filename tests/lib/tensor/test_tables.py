@@ -6,8 +6,11 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from cortex.lib.errors import InputError
+from cortex.lib.errors import InputError, TooLarge
+from cortex.lib.table.csv_body import CsvBody
 from cortex.lib.tensor.arrays import ANY, TEXT
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.signature import Field, TensorType, example_request
@@ -192,3 +195,121 @@ def test_example_request_fits_every_untyped_input():
     fields = tuple(field(x, x) for x in ("any", "category", "datetime", "binary", "list", "object"))
     example = example_request(fields)
     assert cells(table_binder(*fields), example) == example
+
+
+def csv(text, has_header=None, max_cells=1000):
+    return CsvBody(text, has_header, max_cells)
+
+
+# In CSV, one code makes text of the whole column.
+CSV_COLUMNS = COLUMNS | {"plan": ["0150", "7", None]}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"index": False},
+        {"index": False, "header": False},
+        {"columns": ["plan", "income", "city", "age"], "lineterminator": "\r\n"},
+        {"sep": ";", "decimal": ","},
+        {"sep": "\t", "index": False, "header": False},
+        {"quoting": 1},
+    ],
+)
+def test_csv_as_pandas_writes_it(options):
+    assert cells(PEOPLE, csv(FRAME.to_csv(**options))) == CSV_COLUMNS
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(-(2**63), 2**63 - 1),
+            st.none() | st.text('ab ,;"\n\t|é', min_size=1).filter(str.strip),
+            st.none() | st.floats(allow_nan=False, allow_infinity=False),
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    st.booleans(),
+)
+def test_csv_round_trip(rows, has_header):
+    fields = PEOPLE.reader.inputs[:3]
+    frame = pd.DataFrame(rows, columns=[x.name for x in fields])
+    text = frame.to_csv(index=False, header=has_header)
+    expected = dict(zip(frame, map(list, zip(*rows, strict=True)), strict=True))
+    assert cells(table_binder(*fields), csv(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("1.5,2", [[1.5, 2]]),
+        ("0,1", [[0, 1]]),
+        (",\n1,\n,4\n", [[None, None], [1, None], [None, 4]]),
+        (",2\n3,4", [[None, 2], [3, 4]]),
+        ("b,a\n1,2", [[1, 2]]),
+        ("input,y\n1,2", [[1, 2]]),
+        ('id,input\n7,"[1, 2]"', [[1, 2]]),
+        (",0,1\n0,1,2\n1,3,4", [[1, 2], [3, 4]]),
+        ("Unnamed: 0,b,a\n5,1,2", [[1, 2]]),
+        ("sep=;\n1,5;2", [[1.5, 2]]),
+    ],
+)
+def test_csv_for_a_matrix_loses_no_row(text, rows):
+    assert cells(MATRIX, csv(text)) == {"input": rows}
+
+
+def test_a_first_row_that_may_be_names_or_data_needs_the_callers_word():
+    assert "header=present" in problem(MATRIX, csv("0,1\n1,0"))
+    assert cells(MATRIX, csv("0,1\n1,0", True)) == {"input": [[1, 0]]}
+    assert cells(MATRIX, csv("0,1\n1,0", False)) == {"input": [[0, 1], [1, 0]]}
+    texts = table_binder(field("input", "string"), columns=[])
+    assert "header=present" in problem(texts, csv("great\nawful"))
+    assert cells(texts, csv("review\ngreat")) == cells(texts, csv("great")) == {"input": ["great"]}
+    assert cells(texts, csv("So; so.\nNo; no.")) == {"input": ["So; so.", "No; no."]}
+
+
+def test_csv_cells_take_the_type_of_their_input():
+    kinds = ("any", "category", "datetime", "list", "object")
+    binder = table_binder(*(field(x, x, nullable=True) for x in kinds))
+    text = ",".join(kinds) + '\n7,7,2024-01-31,"[1, 2]","{""a"": 1}"\n,,,,\n8,NA,,[],{}'
+    assert cells(binder, csv(text)) == {
+        "any": [7, None, 8],
+        "category": ["7", None, "NA"],
+        "datetime": ["2024-01-31", None, None],
+        "list": [[1, 2], None, []],
+        "object": [{"a": 1}, None, {}],
+    }
+    records = [{"city": "Oslo", "zip": "0150", "n": 1.5}, {"city": "Bern", "zip": "3", "n": None}]
+    assert cells(RECORDS, csv(pd.DataFrame(records).to_csv())) == {"input": records}
+    assert cells(RECORDS, csv('input\n"{""a"": 1}"')) == {"input": [{"a": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", "the CSV has no rows"),
+        ("age,city,income,plan\n", "the CSV has no rows"),
+        ("age,city,income,plan\nold,,,", 'row 0, column "age": expected a whole number, got "old"'),
+        ("age,city,income,plan\n,Oslo,,", 'row 0, column "age": is null'),
+        ("age,town,income,plan\n1,,,", 'missing input "city"'),
+        ("a,b,c,d,e\nx,1,y,2,3", 'missing inputs "age"'),
+        (
+            "age,city,income,plan\n1,a,2,x\n1,a",
+            "row 1 of the CSV has 2 cells, and the header has 4",
+        ),
+        ("31,Oslo,2.5,1", "with no header, the model takes 5"),
+        ('age,city,income,plan\n1,a,2,x\n1,"a,2,x', "malformed CSV between lines 3 and 3"),
+        ("age;city;income;plan\n1;a;1.234;x", '"1.234" may be thousands or a fraction; write it'),
+    ],
+)
+def test_csv_refusals(text, expected):
+    assert expected in (message := problem(PEOPLE, csv(text)))
+    assert "--" not in message
+
+
+def test_csv_has_a_limit_of_cells():
+    with pytest.raises(TooLarge, match="more than 10 cells"):
+        MATRIX.bind(csv("1,2\n" * 6, max_cells=10))

@@ -1,0 +1,178 @@
+"""Translates `POST /invocations`, the route of MLflow's scoring server and of SageMaker."""
+
+import csv
+import io
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from werkzeug.datastructures import MIMEAccept
+from werkzeug.http import parse_accept_header
+
+from cortex.core.api import Api
+from cortex.core.bodies import CSV, NOT_JSON, HttpBody, ValueBody, count_inflated
+from cortex.core.context import RawResponse
+from cortex.core.http import JSON, HttpRequest, Reply, raw_reply, refusal, set_call
+from cortex.core.payloads.schemas import schema_of
+from cortex.core.predictor.base import Predictor
+from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.mappings import MultiValues
+from cortex.lib.table.csv_body import CsvBody
+from cortex.lib.table.csv_layout import has_typed_cell
+from cortex.lib.tensor.arrays import ANY, BYTES
+from cortex.lib.tensor.csv_cells import typed_rows
+from cortex.lib.tensor.json_codec import TensorReader, read_json, text_or_base64, write_json
+from cortex.lib.tensor.results import ModelOutputs, to_records
+from cortex.lib.tensor.signature import TensorType
+from cortex.lib.tensor.tables import (
+    AS_SENT,
+    RECORDS,
+    SPLIT,
+    Table,
+    WithParams,
+    read_split,
+    takes_objects,
+)
+from cortex.lib.wording import listing, quote
+
+_FORMS = (SPLIT, RECORDS, "instances", "inputs")
+_TABLE_FORMS = (SPLIT, RECORDS, CSV)
+_BARE = "bare"  # an object with none of those keys, whose reply is not wrapped either
+_AS_TEXT = TensorType("category", ANY, None)
+# The outputs of an estimator. The first is what its own `predict` or `transform` returns.
+_ESTIMATOR_OUTPUTS = (["prediction"], ["prediction", "probabilities"], ["output"])
+
+
+def decode(http: HttpRequest, api: Api) -> None:
+    """Prepare a call of the predictor."""
+    spec, body = api.spec, HttpBody(http.data, http.headers, api.spec)
+    count_inflated(http, body.raw)
+    set_call(http, spec, body, write_json)
+    if spec.http.query_chooses_model:
+        http.model, http.version = http.query.get("model"), http.query.get("version")
+    form, value, params = _read(body)
+    predictor, is_one_row = api.predictor_for(http.model, http.version), False
+    if form and predictor.has_code:
+        if form in _TABLE_FORMS:
+            value = _rows(form, value, predictor)
+        if is_one_row := form != _BARE and _is_row_for_record(value, predictor):
+            (value,) = value
+        http.body = ValueBody(value)
+        pairs = ((k, x if type(x) is str else write_json(x).decode()) for k, x in params.items())
+        http.query = MultiValues([*http.query.multi_items(), *pairs])
+    elif form:
+        http.body = _ModelBody(value, form, params)
+    as_csv = _prefers_csv(http.headers.get("accept", ""))
+    http.serialise = partial(_reply, form, is_one_row, as_csv)
+
+
+def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
+    """Return the reply for an error, in the form that the route gives."""
+    return refusal(error, http)
+
+
+def _read(body: HttpBody) -> tuple[str, Any, Mapping[str, Any]]:
+    """Return a request's form, its data and its params. The form is "" if it is not MLflow's."""
+    if (text := body.csv()) is not None:
+        return CSV, text, {}
+    if (given := body.json()) is NOT_JSON or not isinstance(given, dict):
+        return "", None, {}
+    if not (forms := [form for form in _FORMS if form in given]):
+        return _BARE, given, {}
+    if len(forms) > 1:
+        raise InputError(f"expected one of {listing(_FORMS)}, got {listing(forms)}")
+    if not isinstance(params := given.get("params"), dict | None):
+        raise InputError(f'"params": expected an object, got {quote(params)}')
+    return forms[0], given[forms[0]], params or {}
+
+
+class _ModelBody(ValueBody):
+    """Gives a model with no code the data of a request, and any params."""
+
+    form: str
+    params: Mapping[str, Any]
+
+    def tensors(self, reader: TensorReader) -> Any:
+        value, params = self.value, self.params
+        if self.form in (SPLIT, RECORDS):
+            value = {self.form: value}
+        elif self.form == _BARE and not takes_objects(reader.inputs) and "params" not in value:
+            names = {field.name for field in reader.inputs}
+            params = {key: x for key, x in value.items() if key not in names}
+        return WithParams(value, params) if params else value
+
+
+def _rows(form: str, value: Any, predictor: Predictor) -> Any:
+    """Return a table for a predictor with code: records, or lists if its columns have no names."""
+    if form == RECORDS:
+        return value
+    table = read_split(value) if form == SPLIT else _read_csv(value, predictor)
+    if table.names is None:
+        return table.rows
+    table.check_names()
+    return [dict(zip(table.names, row, strict=True)) for row in table.rows]
+
+
+def _read_csv(body: CsvBody, predictor: Predictor) -> Table:
+    """Read CSV, with the types that its cells show, but as text for a field that takes text."""
+    table = body.split(None, lambda names: not has_typed_cell(names))
+    texts = {name for name, column in predictor.columns.items() if "string" in column.types}
+    names = table.names or [""] * len(table.rows[0])
+    kinds = [_AS_TEXT if name in texts else AS_SENT for name in names]
+    return Table(table.names, typed_rows(table, kinds))
+
+
+def _is_row_for_record(value: Any, predictor: Predictor) -> bool:
+    """Tell whether a value is a list of one row, for a predictor that takes a single record."""
+    if not (type(value) is list and predictor.columns) or _is_list(predictor.annotations.payload):
+        return False
+    if len(value) != 1:
+        raise InputError(f"the predictor takes one row in each request, and got {len(value)}")
+    return True
+
+
+@lru_cache(maxsize=64)
+def _is_list(annotation: Any) -> bool:
+    return (schema := schema_of(annotation)) is not None and schema.is_list()
+
+
+@lru_cache(maxsize=64)
+def _prefers_csv(accept: str) -> bool:
+    return parse_accept_header(accept, MIMEAccept).best_match([JSON, CSV]) == CSV
+
+
+def _reply(form: str, is_one_row: bool, as_csv: bool, result: Any) -> Reply:
+    if type(result) is RawResponse:
+        return raw_reply(result)
+    if type(result) is ModelOutputs:
+        result = _predictions(result, as_records=as_csv or form in _TABLE_FORMS)
+    elif hasattr(result, "columns") and hasattr(result, "to_dict"):  # a pandas frame
+        result = result.to_dict("records")
+    result = [result] if is_one_row else result
+    if as_csv:
+        return Reply(200, _write_csv(result), f"{CSV}; charset=utf-8")
+    return Reply(200, write_json(result if form == _BARE else {"predictions": result}))
+
+
+def _predictions(outputs: ModelOutputs, *, as_records: bool) -> Any:
+    """Return a model's outputs in the form that its own `predict` has under MLflow."""
+    for field in outputs.fields:
+        if type(field.type) is TensorType and field.type.dtype is BYTES:
+            outputs[field.name] = text_or_base64(field.name, outputs[field.name])
+    first = next(iter(outputs.values()))
+    if list(outputs) in _ESTIMATOR_OUTPUTS:
+        return first
+    if as_records and (isinstance(first, list) or np.ndim(first)):
+        return to_records(outputs, outputs.signature, len(first))
+    return dict(outputs)
+
+
+def _write_csv(result: Any) -> bytes:
+    """Return a line for each row of a result, with no header, as SageMaker joins them."""
+    rows, text = read_json(write_json(result)), io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in rows if isinstance(rows, list) else [rows]:
+        cells = row.values() if isinstance(row, dict) else row if isinstance(row, list) else [row]
+        writer.writerow(x if isinstance(x, str | None) else write_json(x).decode() for x in cells)
+    return text.getvalue().encode()
