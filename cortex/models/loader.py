@@ -20,14 +20,15 @@ from cortex.lib.client.runtimes import (
     Runtime,
     detect_by_content,
     detect_runtime,
+    found_by_content,
     needs_content,
 )
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.errors import SpecError
+from cortex.lib.errors import PICKLE_WARNING, ModelError, SpecError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.wording import quote
+from cortex.lib.wording import listing, quote
 from cortex.models.context import ModelLookup, Versions
 from cortex.models.controller_pool import ControllerClient
 from cortex.models.inference import LeasingSource, decide_batching
@@ -95,6 +96,8 @@ class ModelLoader:
                 "give all models a path, or none"
             )
         source = models.folder or next((str(each.path) for each in models.named), "")
+        if self.has_signatures and runtime.is_pickle and not options.allow_pickle and serving:
+            self._offer_a_booster(serving[0])
         self.runtime = self._require(runtime, source) if self.has_signatures else runtime
         if self._is_in_tf_serving(self.runtime):
             self.external = self._tf_serving.wait_for(self._external_models)
@@ -110,9 +113,7 @@ class ModelLoader:
         must_be_read = MLMODEL in revision.names or revision.artifact.is_archive
         must_be_read |= self.runtime.is_found_by_content or self._is_chosen_by_content(revision)
         if self.has_signatures and not must_be_read:
-            # If the files are here already, an error can say what they seem to be.
-            folder = revision.artifact.folder or self._options.cache.find(revision.artifact)
-            files = self._files(revision, Path(folder or os.devnull))
+            files = self._files_at_hand(revision)
             self._runtime_for(revision, files).locate(files)
 
     def open(self, revision: Revision, folder: Path) -> ModelVersion:
@@ -176,6 +177,15 @@ class ModelLoader:
             if self._detect([each for each in serving if each.model == model.name]).is_pickle
         }
 
+    def _offer_a_booster(self, revision: Revision) -> None:
+        """Raise ModelError if a pickle that may not be loaded has a booster beside it."""
+        files = self._files_at_hand(revision)
+        if MLMODEL not in files.names and (boosters := found_by_content(files)):
+            raise ModelError(
+                f"{files.source} {PICKLE_WARNING}. To serve {listing(boosters)} in its place, "
+                "name that in predictor.models.file"
+            )
+
     def _suits_the_code(self, runtime: Runtime) -> bool:
         """Return whether the server may run such a model, which user code might load itself."""
         if runtime.is_pickle or runtime.is_found_by_content:
@@ -220,6 +230,11 @@ class ModelLoader:
 
         folder = self._options.model_dir or self._options.cache.root
         return TfServingLoader(self._spec, self._settings, self._controller, folder)
+
+    def _files_at_hand(self, revision: Revision) -> ModelFiles:
+        """Return a version's files without a download. None can be read unless it is here."""
+        folder = revision.artifact.folder or self._options.cache.find(revision.artifact)
+        return self._files(revision, Path(folder or os.devnull, revision.prefix))
 
     def _files(self, revision: Revision, folder: Path) -> ModelFiles:
         model = self._models.of(revision.model)

@@ -21,6 +21,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.tensor.arrays import ANY
 from cortex.lib.tensor.signature import Field, Signature, TensorType, example_request
 from cortex.lib.wording import listing
 from cortex.tools.json_schema import json_schema
@@ -164,6 +165,8 @@ def _declare_tensors(fields: tuple[Field, ...]) -> dict[str, object]:
     found: dict[str, object] = {}
     for field in fields[:MAX_FIELDS]:
         kind = field.type
+        if field.nullable or getattr(kind, "dtype", None) is ANY:
+            break  # A declared type would refuse values that the model takes.
         if isinstance(kind, TensorType) and not kind.name.startswith(("float8", "complex")):
             sizes = [size if isinstance(size, int) else -1 for size in kind.shape or ()]
             name = "bytes" if kind.dtype.kind == "S" else kind.name

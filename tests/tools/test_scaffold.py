@@ -9,6 +9,7 @@ from sklearn.linear_model import LinearRegression
 
 import cortex
 from tests.support import models
+from tests.support.boosters import ROW, answer_of, saved
 from tests.support.server import CORTEX, ROOT
 
 
@@ -58,6 +59,15 @@ def test_odd_names_stay_text_and_a_large_example_gets_a_file(tmp_path):
     with cortex.load(folder := init(tmp_path, "--model=m.onnx")) as api:
         assert api.predict({name: [1] * 2000}) == {f"{name}_out": [[1] * 2000]}
     assert json.loads((folder / "example.json").read_text()) == {name: [[0] * 2000]}
+
+
+def test_booster_gets_a_class_and_a_client_that_take_a_gap(tmp_path):
+    (tmp_path / "m.txt").write_bytes(saved("m.txt"))
+    folder = init(tmp_path, "--model=m.txt")
+    assert "class LightGBMPredictor" in (folder / "predictor.py").read_text()
+    expected = answer_of("m.txt", row=ROW | {"age": float("nan")})
+    with cortex.load(folder) as api:
+        assert api.predict(ROW | {"age": None}) == expected
 
 
 def test_pickle_needs_the_flag(tmp_path):

@@ -36,8 +36,10 @@ class Format(Struct, frozen=True):
 LFS_POINTER = Format(rb"version https://git-lfs", "a Git LFS pointer", "fetch it: `git lfs pull`")
 # A spec may look like any of these three.
 EMPTY = Format(rb"\s*\Z", "empty", "save or copy it again")
-JSON = Format(rb"\s*[{\[]", "JSON that is neither a model nor a spec", "name the model's own file")
-CSV = Format(rb"[^\n\0]*([,;\t])[^\n\0]*\n[^\n\0]*\1", "a CSV file", _SCORE_IT)
+JSON = Format(
+    rb'\s*(\[|\{\s*["}])', "JSON that is neither a model nor a spec", "name the model's own file"
+)
+CSV = Format(rb"[^\n\0,;\t]*([,;\t])[^\n\0]*\n[^\n\0]*\1", "a CSV file", _SCORE_IT)
 
 # The first row that matches wins.
 _TABLE = (

@@ -120,10 +120,10 @@ class Runtime(Struct, frozen=True):
 
     def load(self, files: ModelFiles, settings: RuntimeSettings) -> "Model":
         """Load a version whose files are on disk. Raises ModelError."""
-        load: Callable[[Path, ModelFiles, RuntimeSettings], Model] = resolve_name(self.loader)
         name = self.locate(files)
         if is_cut_short(files.folder / name):  # XGBoost and LightGBM may crash on such a file.
             raise ModelError(f"{files.source}: {name} is cut short; save or copy it again")
+        load: Callable[[Path, ModelFiles, RuntimeSettings], Model] = resolve_name(self.loader)
         try:
             return load(files.folder / name, files, settings)
         except ModelError:
@@ -172,7 +172,7 @@ class Runtime(Struct, frozen=True):
         """Return the error for a version with no model, with advice that fits the files it has."""
         advice, other = self.advice, detect_runtime([files.names])
         if other is None or other.is_pickle:
-            other = next(iter(_with_content(files)), other)
+            other = next(iter(found_by_content(files).values()), other)
         if any(name.lower().endswith(_KERAS_SUFFIXES) for name in files.names):
             advice = 'write a SavedModel with Keras\'s model.export("folder")'
         elif other and other.extra and other.name != self.name and not other.is_pickle:
@@ -454,14 +454,16 @@ def needs_content(names: Collection[str]) -> bool:
 
 def detect_by_content(files: ModelFiles) -> Runtime:
     """Return the runtime for a version on disk that `needs_content`. Raises ModelError."""
-    found = _with_content(files)
+    found = found_by_content(files)
     if len(found) > 1:
-        raise files.several_models([x for runtime in found for x in runtime.model_files(files)])
+        raise files.several_models(found)
     if not found:
         advice = files.explain_largest() or "upload the model, or load it in a PythonPredictor"
         raise files.lacks("model", advice)
-    return found[0]
+    return found.popitem()[1]
 
 
-def _with_content(files: ModelFiles) -> list[Runtime]:
-    return [x for x in RUNTIMES.values() if x.is_found_by_content and x.model_files(files)]
+def found_by_content(files: ModelFiles) -> dict[str, Runtime]:
+    """Return the runtime of each file on disk that only its content shows to be a model."""
+    runtimes = (each for each in RUNTIMES.values() if each.is_found_by_content)
+    return {name: runtime for runtime in runtimes for name in runtime.model_files(files)}

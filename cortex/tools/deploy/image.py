@@ -53,6 +53,11 @@ _BUILD_COMMANDS = {
     "podman": ["podman", "build", "--format=docker"],
     "buildah": ["buildah", "build", "--format=docker", "--layers"],
 }
+# LightGBM's wheel needs the system's OpenMP library, which a slim image lacks.
+_INSTALL_OPENMP = (
+    "RUN python -c 'import lightgbm' 2>/dev/null || { apt-get update"
+    " && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*; }"
+)
 _WHEEL_FILE = "Wheel-Version: 1.0\nGenerator: cortex\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -225,6 +230,8 @@ def _project_steps(package: Package, folder: Path, extras: Collection[str]) -> I
     if requirements := _requirements_of(extras):
         (packages / "extras.txt").write_text("\n".join(requirements) + "\n")
         yield run("pip", "install", "-r", "/app/packages/extras.txt")
+    if "lightgbm" in extras:
+        yield _INSTALL_OPENMP
     # A script, or a requirements file that names other files, needs the project to be there.
     install_needs_project = bool(scripts) or any(
         len(list(named_files(project / name, project))) > 1 for name in pip_files
@@ -250,7 +257,7 @@ def _requirements_of(extras: Collection[str]) -> list[str]:
     """Return the extras' packages. `cortex-serve[extra]` would bring the CPU's ONNX Runtime too."""
     requirements = set()
     for line in metadata.requires("cortex-serve") or ():
-        match = re.fullmatch(r"""(.+?) *; extra == ["'](\w+)["']""", line)
+        match = re.fullmatch(r"""(.+?) *(?:;| and) extra == ["'](\w+)["']""", line)
         if match and match[2] in extras:
             requirement = match[1]
             # A pickle needs the scikit-learn that wrote it, which is likely the one installed here.

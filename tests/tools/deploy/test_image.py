@@ -10,6 +10,7 @@ import zipfile
 
 import pytest
 
+from tests.support.boosters import saved
 from tests.support.models import read_files, times, write_files
 from tests.support.server import ROOT
 
@@ -146,3 +147,12 @@ def test_first_builder_that_works_is_run(cortex, project, tmp_path):
     assert (
         json.loads((tmp_path / ".cortex-image/project/.spec.json").read_text())["name"] == "My_API"
     )
+
+
+def test_booster_brings_its_extra_and_no_other(context, tmp_path, bucket):
+    folder = write_files(tmp_path / "m", {"1/m.txt": saved("m.txt"), "1/metrics.json": "{}"})
+    extras = (context(folder) / "packages/extras.txt").read_text()
+    assert "lightgbm" in extras and "xgboost" not in extras
+    assert "libgomp1" in last_stage(tmp_path / ".cortex-image")
+    extras = (context(bucket.put("m.json", saved("m.json"))) / "packages/extras.txt").read_text()
+    assert 'xgboost-cpu>=3.1; sys_platform == "linux"\n' in extras and "lightgbm" not in extras

@@ -8,6 +8,8 @@ import zipfile
 import boto3
 import pytest
 
+from cortex import load
+from tests.support.boosters import ROW, answer_of, saved
 from tests.support.models import times, with_external_weights, write_files
 from tests.support.server import ROOT
 
@@ -204,3 +206,10 @@ def test_wrong_place_is_reported_before_the_check(cortex, bucket, place, status,
     log = cortex("push", ROOT / "examples/iris", place, status=status).stderr
     assert error in log
     assert "checking" not in log
+
+
+def test_booster_is_pushed_and_serves_from_its_stored_spec(push, tmp_path):
+    folder = write_files(tmp_path / "m", {"m.json": saved("m.json"), "labels.txt": "a"})
+    with load(push(folder / "m.json", "--no-check")) as api:
+        reply = api.predict(ROW)
+    assert reply["prediction"] == pytest.approx(answer_of("m.json")["prediction"])
