@@ -247,10 +247,13 @@ class TableForms:
             if keys[0] in (self.columns or ()):
                 return None
             return self._from_matrix(given.array(keys[0], AS_SENT, KEEP_MISSING))
-        if not (self._sole and keys and given.is_named):
+        if not self._sole or not (given.is_frame or len(keys) > 1):
             return None
-        is_frame = given.is_frame and self._width not in (None, 1) and len(keys) > 1
-        if not (is_frame or (self.takes_objects and self._sole.name not in keys)):
+        if self.takes_objects:
+            are_columns = bool(keys) and self._sole.name not in keys
+        else:  # only a frame's tensors have an order
+            are_columns = given.is_frame and self._width not in (None, 1) and len(keys) > 1
+        if not are_columns:
             return None
         columns = [np.atleast_1d(given.array(x, AS_SENT, KEEP_MISSING)) for x in keys]
         if any(x.shape not in ((len(columns[0]),), (len(columns[0]), 1)) for x in columns):
