@@ -12,6 +12,9 @@ from benchmarks.request_formats import OPEN_INFERENCE, RequestFormat
 ENVIRONMENT = "mlserver-tabular"
 # The module and the package of each library that must have the version that ours has.
 _LIBRARIES = {"sklearn": "scikit-learn"} | {x: x for x in ("numpy", "scipy", "pandas", "xgboost")}
+# The size and the wait in ms. Of sizes from 8 to 64 and waits from 1 to 50, none did better for
+# 32 callers. The batch fills before the wait ends.
+BATCHING = 32, 50
 _OUTPUTS = [{"name": "predict_proba"}]
 
 
@@ -36,10 +39,10 @@ def _tensor(record):
     return {"inputs": [row], "outputs": _OUTPUTS}
 
 
-# By model: the runtime, its request, and the best batch size and wait in ms for 32 callers.
+# By model, the runtime and its request.
 RUNTIMES = {
-    "forest": ("mlserver_sklearn.SKLearnModel", _frame, (32, 50)),
-    "xgboost": ("mlserver_xgboost.XGBoostModel", _tensor, (32, 10)),
+    "forest": ("mlserver_sklearn.SKLearnModel", _frame),
+    "xgboost": ("mlserver_xgboost.XGBoostModel", _tensor),
 }
 
 
@@ -50,7 +53,7 @@ def install():
 
 def contestant(model, workload):
     """Return MLServer at its best for that workload. Batching would only delay a lone caller."""
-    runtime, request, batching = RUNTIMES[model]
+    runtime, request = RUNTIMES[model]
 
     def launcher(launch):
         command, variables = contestants.mlserver(launch, ENVIRONMENT, runtime)
@@ -60,6 +63,6 @@ def contestant(model, workload):
         "MLServer",
         launcher,
         _Probabilities(OPEN_INFERENCE.path, request, OPEN_INFERENCE.marker),
-        batching={workload.name: batching} if workload.connections > 1 else {},
+        batching={workload.name: BATCHING} if workload.connections > 1 else {},
         workloads=(workload.name,),
     )

@@ -24,7 +24,10 @@ MODELS = {"forest": forest, "xgboost": xgboost}
 
 
 def _rows():
-    """Return a row for each caller. No category is missing, as MLServer cannot be sent that."""
+    """Return a row for each caller, with gaps only in numbers.
+
+    MLServer passes a missing category on as None, which the imputer leaves, so its answer is wrong.
+    """
     return customers.table(100, seed=3).dropna(subset=list(customers.CATEGORIES))[: max(CALLERS)]
 
 
