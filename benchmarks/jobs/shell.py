@@ -2,12 +2,14 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from benchmarks import cores, memory
@@ -33,9 +35,17 @@ def environment(folder):
     return kept | {
         "CORTEX_STATE_DIR": str(folder / "state"),
         "CORTEX_CACHE_DIR": str(folder / "cache"),
-        "CORTEX_STATSD": "127.0.0.1:9",
+        "CORTEX_STATSD": f"127.0.0.1:{_statsd().getsockname()[1]}",
         "ORT_DISABLE_TELEMETRY": "1",
     }
+
+
+@cache
+def _statsd():
+    """Return a socket that takes the jobs' metrics, and is never read."""
+    sink = socket.socket(type=socket.SOCK_DGRAM)
+    sink.bind(("127.0.0.1", 0))
+    return sink
 
 
 def timed(command, folder):
