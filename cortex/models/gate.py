@@ -14,6 +14,7 @@ from cortex.lib.wording import quote
 from cortex.models.version import Revision
 
 _MAX_LISTED = 3  # mismatches in an error; the rest are only counted
+_UNKNOWN_TYPES = {"any", "category"}  # A change to or from one of these proves no break.
 
 
 class Gate(Struct):
@@ -118,6 +119,8 @@ def _accepts_all(new: ValueType, old: ValueType) -> bool:
     """Return whether an input of the new type takes every value that the old type did."""
     if not isinstance(new, TensorType) or not isinstance(old, TensorType):
         return new.name == old.name
+    if {new.name, old.name} & _UNKNOWN_TYPES:
+        new = replace(new, name=old.name)
     are_numbers = old.dtype.kind in "iuf" and new.dtype.kind in "iuf"
     if new.name != old.name and not (are_numbers and np.can_cast(old.dtype, new.dtype)):
         return False
@@ -130,7 +133,7 @@ def _accepts_all(new: ValueType, old: ValueType) -> bool:
 def _is_alike(new: ValueType, old: ValueType) -> bool:
     """Return whether two outputs have the same kind of type, rank and fixed sizes."""
     if not isinstance(new, TensorType) or not isinstance(old, TensorType):
-        return new.name == old.name
+        return new.name == old.name or bool({new.name, old.name} & _UNKNOWN_TYPES)
     if new.dtype.kind.replace("u", "i") != old.dtype.kind.replace("u", "i"):
         return False
     # An unknown shape or size does not count, as exporters often cannot work it out.

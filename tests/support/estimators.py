@@ -346,9 +346,14 @@ def _json_cell(cell):
     return cell if isinstance(cell, str | int | float) else str(cell)
 
 
-def by_output(answers):
-    """Return a list of answers for single rows as one list for each output."""
-    return {name: [each[name] for each in answers] for name in answers[0]}
+def by_output(replies):
+    """Join replies, each of which has records or columns, into one list for each output."""
+    outputs = {}
+    for reply in replies:
+        for name in reply[0] if isinstance(reply, list) else reply:
+            cells = [each[name] for each in reply] if isinstance(reply, list) else reply[name]
+            outputs.setdefault(name, []).extend(cells)
+    return outputs
 
 
 def assert_same(got, expected):

@@ -42,6 +42,10 @@ class FittedColumn(Struct, frozen=True):
     def is_typed(self) -> bool:
         return self.type not in _UNTYPED
 
+    @property
+    def is_number(self) -> bool:
+        return self.type == "float64" and not self.categories
+
     def as_hint(self) -> "FittedColumn":
         """Return the column of unknown type that custom code may have turned into this one."""
         has_codes = any(isinstance(x, str) and _DIGITS.fullmatch(x) for x in self.categories)

@@ -49,6 +49,7 @@ class Fitted(Struct, frozen=True, kw_only=True):
     faster: Run | None = None  # takes the place of `run` if it gives the same answers
     classes: Array | None = None  # the labels, if an answer has probabilities
     is_transformer: bool = False
+    is_selective: bool = False  # it may refuse a row that has the right types
     batching_obstacle: str | None = None
 
 
@@ -66,10 +67,11 @@ class FittedModel(TableModel):
         is_known = inputs.is_typed and fitted.batching_obstacle is None
         if not is_known:
             self.input_errors = DATA_ERRORS
+        are_valid = is_known and not fitted.is_selective
         self._nullable, answer = set(inputs.columns), None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would be about rows that no caller has sent
-            if found := first_answer(self._try, inputs.examples(), files, are_valid=is_known):
+            if found := first_answer(self._try, inputs.examples(), files, are_valid=are_valid):
                 example, answer = found
                 self.example = {k: x.tolist() for k, x in inputs.feed(example).items()}
                 takes_missing = partial(self._takes_missing, example, _has_nan(answer))
@@ -105,8 +107,7 @@ class FittedModel(TableModel):
         """Return the positions of the columns, in groups that take a missing value alike."""
         groups: dict[object, list[int]] = {}
         for at, each in self._inputs.columns.items():
-            is_plain = each.type == "float64" and not each.categories
-            groups.setdefault(each.route if is_plain else at, []).append(at)
+            groups.setdefault(each.route if each.is_number else at, []).append(at)
         return list(groups.values())
 
     def _takes_missing(self, example: Cells, allows_nan: bool, positions: list[int]) -> bool:
@@ -175,7 +176,9 @@ def _first_output(fitted: Fitted, answer: Answer | None) -> Field:
         kind = inferred_array(fitted.classes if value is None else value).dtype.kind
         if fitted.is_transformer and kind in "biuf":
             return Field(name, tensor_type(np.float64, (ROWS, None)))
-        if not fitted.is_transformer:
+        # Custom code may return 0 for one row, and 0.5 for the next.
+        may_vary = kind in "biu" and fitted.classes is None and fitted.batching_obstacle
+        if not (fitted.is_transformer or may_vary):
             dtype = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(kind, object)
             return Field(name, tensor_type(dtype, None))
     return Field(name, UNDECLARED_OUTPUT, required=False)

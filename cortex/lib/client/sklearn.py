@@ -63,6 +63,7 @@ def load_estimator(estimator: Any, files: ModelFiles, settings: RuntimeSettings)
         faster=None if is_transformer else _faster(estimator, inputs, classes, boosters),
         classes=classes,
         is_transformer=is_transformer,
+        is_selective="RadiusNeighborsClassifier" in _class_names(estimator),
         batching_obstacle=find_obstacle(estimator),
     )
     return FittedModel(fitted, files, settings)
@@ -73,6 +74,12 @@ def _unwrapped(estimator: Any) -> Any:
     while not is_custom(estimator) and hasattr(estimator, "best_estimator_"):
         estimator = estimator.best_estimator_
     return estimator
+
+
+def _class_names(estimator: Any) -> set[str]:
+    """Return the names of the classes of an estimator and of the estimators inside it."""
+    parts = () if is_custom(estimator) else estimator.get_params().values()
+    return {type(each).__name__ for each in (estimator, *parts)}
 
 
 def _classes_of(estimator: Any) -> Array | None:
@@ -141,7 +148,7 @@ def _on_columns(estimator: Any, classes: Array | None, is_sparse: bool, boosters
     if (booster := boosters.of(estimator)) and booster.is_complete:
         return partial(booster.run, is_sparse=is_sparse)
     takes = find_inputs(estimator, boosters).columns.values()
-    if is_custom(estimator) or any(x.type != "float64" or x.categories for x in takes):
+    if is_custom(estimator) or not all(each.is_number for each in takes):
         raise Unsupported
 
     def run(columns: Columns) -> Answer:

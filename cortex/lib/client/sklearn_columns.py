@@ -231,8 +231,7 @@ def _merge(one: FittedColumn | None, other: FittedColumn | None) -> FittedColumn
 
     def rank(column: FittedColumn) -> tuple[bool, ...]:
         # Custom code may tell 1 from 1.0, so its unknown type wins over a plain number.
-        is_number = column.type == "float64" and not column.categories
-        return column.is_typed and not is_number, column.is_closed, not is_number
+        return column.is_typed and not column.is_number, column.is_closed, not column.is_number
 
     is_categorical = one.is_categorical or other.is_categorical
     chosen = max(one, other, key=rank)

@@ -67,8 +67,9 @@ class TableInputs(ABC):
     def examples(self) -> Iterator[Cells]:
         """Yield rows that the model may take, the likeliest first."""
         yield (first := {at: [each.example] for at, each in self.columns.items()})
-        numbers = (at for at, x in self.columns.items() if x.type == "float64" and not x.categories)
-        yield first | {at: [0.0] for at in numbers}
+        numbers = [at for at, x in self.columns.items() if x.is_number]
+        for number in (0.0, 0.5):
+            yield first | {at: [number] for at in numbers}
         unknown = [at for at, x in self.columns.items() if not x.is_typed and x.example == 1]
         for cell in ("text", "2024-01-01") if unknown else ():
             yield first | {at: [cell] for at in unknown}

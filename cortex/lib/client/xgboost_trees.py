@@ -14,7 +14,8 @@ from msgspec import Raw, Struct
 from cortex.lib.client.fitted import TOLERANCE
 from cortex.lib.tensor.signature import Array
 
-_MAX_WORK = 8000  # rows times trees times depth; XGBoost is faster at more
+_MAX_WORK = 24_000  # rows times trees times depth; XGBoost is faster at more
+_MAX_TEXT_BYTES = 32 * 1024**2  # of the trees' JSON, which takes several times that to read
 _MAX_MEMBERSHIPS = 4_000_000  # a column's categories times the splits on it
 _LOGISTIC = ("binary:logistic", "reg:logistic")
 _SOFTMAX = ("multi:softprob", "multi:softmax")
@@ -145,7 +146,8 @@ class Trees:
         """
         texts = learner.trees[: learner.iteration_starts[iterations] if iterations else None]
         is_known = learner.objective in (*_LOGISTIC, *_SOFTMAX, *_IDENTITY)
-        if not (is_known and learner.kind == "gbtree" and 0 < len(texts) <= _MAX_WORK // 4):
+        is_small = 0 < sum(map(len, texts)) <= _MAX_TEXT_BYTES
+        if not (is_known and is_small and learner.kind == "gbtree"):
             return None
         parsed = [msgspec.json.decode(each, type=_Tree) for each in texts]
         if any(int(each.tree_param["size_leaf_vector"]) > 1 for each in parsed):

@@ -5,16 +5,31 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit, logit
 from sklearn.cluster import KMeans
-from sklearn.compose import make_column_transformer
+from sklearn.compose import ColumnTransformer, make_column_transformer
 from sklearn.decomposition import PCA
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegressor
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    RandomForestRegressor,
+    VotingClassifier,
+)
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import RadiusNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MaxAbsScaler,
+    MinMaxScaler,
+    OneHotEncoder,
+    PowerTransformer,
+    RobustScaler,
+    StandardScaler,
+)
 from sklearn.svm import LinearSVC
 
 import cortex
@@ -167,3 +182,116 @@ def test_column_transformer_shows_its_columns_however_it_selects_them(load, sele
     encoder = make_column_transformer((OneHotEncoder(), selection)).fit(frame)
     with load(encoder) as api:
         assert api.predict({"b": ["x"], "c": ["v"]}) == {"output": [[1, 0, 0, 1]]}
+
+
+def test_missing_value_is_refused_by_name_where_the_model_does_not_handle_it(load):
+    columns = make_column_transformer((SimpleImputer(), ["a"]), (StandardScaler(), ["b"]))
+    frame = pd.DataFrame(MATRIX[:, :2], columns=["a", "b"])
+    model = make_pipeline(columns, LinearRegression()).fit(frame, MATRIX[:, 2])
+    with load(model) as api:
+        expected = model.predict(pd.DataFrame({"a": [np.nan], "b": [1.0]}))
+        assert api.predict({"a": None, "b": 1})["prediction"] == pytest.approx(expected)
+        for cell, problem in ((None, "is null"), (np.nan, "is missing"), (np.inf, "too large")):
+            with pytest.raises(cortex.HTTPError, match=f'row 1, column "b": .*{problem}'):
+                api.predict([{"a": 1, "b": 1}, {"a": None, "b": cell}])
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA], ids=str)
+def test_null_is_the_missing_text_of_the_fit(load, gap):
+    frame = pd.DataFrame({"city": pd.Series(["a", gap, "b", "b"], dtype=object)})
+    imputer = SimpleImputer(missing_values=gap, strategy="most_frequent")
+    for first in [imputer] + ["passthrough"] * (gap is not pd.NA):
+        model = make_pipeline(first, OneHotEncoder(handle_unknown="ignore"), LinearRegression())
+        expected = model.fit(frame, [1, 9, 3, 4]).predict(frame)
+        with load(model) as api:
+            answer = api.predict({"city": ["a", None, "b", "b"]})
+        assert answer["prediction"] == pytest.approx(expected)
+
+
+def test_missing_values_may_be_refused_or_filled_even_so(project):
+    model = make_pipeline(SimpleImputer(), LinearRegression()).fit(FRAME[["age"]], MATRIX[:, 1])
+    spec = "predictor: {models: {path: m.joblib}, missing_values: %s}"
+    folder = project(spec % "refuse", files={"m.joblib": dumped(model)})
+    with cortex.load(folder, allow_pickle=True) as api, pytest.raises(cortex.HTTPError):
+        api.predict({"age": None})
+    (folder / "cortex.yaml").write_text(spec % "{age: 5}")
+    with cortex.load(folder, allow_pickle=True) as api:
+        assert api.predict({"age": None}) == api.predict({"age": 5})
+
+
+def test_model_that_cannot_answer_does_not_load(load):
+    scaler, line = StandardScaler().fit(MATRIX), LinearRegression().fit(MATRIX[:, :2], MATRIX[:, 2])
+    with pytest.raises(cortex.StartError, match=r"cannot answer .* expecting 2 features"):
+        load(make_pipeline(scaler, line))
+    del line.intercept_  # as in a pickle from another version
+    with pytest.raises(cortex.StartError, match=r"cannot answer .*intercept_"):
+        load(line)
+
+
+def test_step_that_works_in_place_alters_no_answer(load):
+    model = make_pipeline(PowerTransformer(copy=False), LogisticRegression())
+    voting = VotingClassifier([("only", model)], voting="soft").fit(MATRIX.copy(), LABELS)
+    with load(voting) as api:
+        answer = api.predict(MATRIX.tolist())
+    assert [x["goes"] for x in answer["probabilities"]] == pytest.approx(
+        voting.predict_proba(MATRIX.copy())[:, 0]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler])
+def test_forest_pipeline_runs_without_its_overhead_to_the_last_bit(
+    load, monkeypatch, scaler, dtype
+):
+    random = np.random.default_rng(2)
+    numbers = random.normal(50, 20, (600, 3)).round(1).astype(dtype)
+    numbers[random.random(numbers.shape) < 0.1] = np.nan
+    frame = pd.DataFrame(numbers).add_prefix("x").assign(city=random.choice(["a", "b"], 600))
+    columns = make_column_transformer(
+        (make_pipeline(SimpleImputer(), scaler()), ["x0", "x1", "x2"]), (OneHotEncoder(), ["city"])
+    )
+    model = make_pipeline(columns, RandomForestClassifier(6, random_state=0))
+    model.fit(frame[:200], random.integers(3, size=200))
+    labels, probabilities = model.predict(frame), model.predict_proba(frame)
+    with load(model) as api:
+        monkeypatch.delattr(ColumnTransformer, "transform")
+        monkeypatch.setattr(RandomForestClassifier, "predict_proba", None)
+        answer = api.predict(frame.to_dict("list"))
+    assert answer["prediction"] == labels.tolist()
+    assert [list(each.values()) for each in answer["probabilities"]] == probabilities.tolist()
+
+
+def test_pipeline_runs_once_for_the_label_and_the_probabilities(load, monkeypatch):
+    model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(FRAME.note, FRAME.plan)
+    calls = []
+
+    def count(kind, name):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *given: calls.append(name) or method(*given))
+
+    with load(model) as api:
+        count(TfidfVectorizer, "transform")
+        count(LogisticRegression, "decision_function")
+        assert api.predict(["not happy"])["prediction"] == [2]
+    assert calls == ["transform", "decision_function"]
+
+
+def test_model_that_refuses_made_up_numbers_still_loads(load):
+    far = RadiusNeighborsClassifier(0.5).fit(MATRIX + 100, LABELS)
+    shares = expit(MATRIX)
+    odds = make_pipeline(FunctionTransformer(logit), LogisticRegression()).fit(shares, LABELS)
+    for model, rows in ((far, MATRIX + 100), (odds, shares)):
+        with load(model) as api:
+            assert api.predict(rows.tolist())["prediction"] == model.predict(rows).tolist()
+
+
+def test_version_with_a_custom_step_may_follow_one_without(serve, project):
+    def version(*first):
+        model = make_pipeline(*first, LinearRegression()).fit(FRAME[["age"]], FRAME.age)
+        return {"model.joblib": dumped(model)}
+
+    folder = project(publishing.spec(), files=publishing.inside("m/1", version()))
+    server = serve(folder, "--allow-pickle")
+    publishing.publish(folder / "m/2", version(FunctionTransformer(np.nan_to_num)))
+    server.until_states({"2": "serving"})
+    assert server.predict({"age": None}) == {"prediction": [pytest.approx(0)]}
