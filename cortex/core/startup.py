@@ -72,7 +72,10 @@ def start_api(
         if options.log_config:
             apply_log_config(options.log_config)
         statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
-        recorder = loading.start_recorder(spec, statsd, cache.stores, options.state_dir)
+        if job_spec is not None and spec.predictor.code is None:  # its worker counts the rows
+            recorder = loading.silent_recorder(spec)
+        else:
+            recorder = loading.start_recorder(spec, statsd, cache.stores, options.state_dir)
         if queue_only:
             return loading.api_without_predictor(spec, recorder)
         settings = loading.model_options(cache, options, threads, options.state_dir)

@@ -72,7 +72,8 @@ class BatchConsumer(Consumer[JobBatch]):
         if round.number:
             retry(job.parts.put, name, lines)
         failed = len(errors_in(lines)) if failed is None else failed
-        marker = BatchMarker(index, round.number, int(seconds * 1e6), lines.count(b"\n"), failed)
+        count = batch.header.count or lines.count(b"\n")
+        marker = BatchMarker(index, round.number, int(seconds * 1e6), count, failed)
         retry(round.progress.add, marker)
         if is_in_storage and not failed:
             retry(job.batches.remove, index)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from cortex.jobs.inputs.reader import ColumnTypes, InputReader
 from cortex.jobs.outputs.tables import parquet_writer
 from cortex.jobs.queues import MessageQueue
+from cortex.jobs.runner.process import InputTypes
 from cortex.jobs.state.jobs import BatchMarker, Round
 from cortex.jobs.state.records import BatchHeader, InputList, InputSize, encode_message
 from cortex.jobs.worker import BackgroundWorker, Stopped
@@ -37,7 +38,17 @@ def can_read_input(round: Round) -> bool:
 class BatchProducer:
     """Queues a round's batches, from where the last producer stopped."""
 
-    def __init__(self, worker: BackgroundWorker, round: Round, queue: MessageQueue) -> None:
+    def __init__(
+        self,
+        worker: BackgroundWorker,
+        round: Round,
+        queue: MessageQueue,
+        input_types: Callable[[], InputTypes],
+    ) -> None:
+        """`input_types` waits until it can say which types a model with no code gives."""
+        self._input_types = input_types
+        predictor = worker.context.spec.predictor
+        self._has_code = predictor.code is not None or predictor.has_handlers
         self._worker, self._retry = worker, worker.retry
         self._round, self._job, self._queue = round, round.job, queue
         self._sent = worker.retry(round.sent)
@@ -66,8 +77,9 @@ class BatchProducer:
             job.folder.stores, inputs.files, job.options, self._read_block, inputs.stops_on_doubt
         )
         index = first = 0
-        for batch in reader.batches(job.record.batch_size, self._column_types(reader)):
-            count = len(batch.rows)
+        types = self._column_types(reader)
+        for batch in reader.batches(job.record.batch_size, types, has_code=self._has_code):
+            count = batch.count
             if (marker := self._marker(index)) and marker.rows != count:
                 raise BadInput(f"batch {index} had other rows when the job began; submit it anew")
             if self._is_needed(index):
@@ -87,10 +99,11 @@ class BatchProducer:
         return self._retry(read)
 
     def _column_types(self, reader: InputReader) -> ColumnTypes | None:
-        """Return the CSV columns' types, or None if a model's signature is to give them."""
+        """Return the CSV columns' types, or None if a model's signature gives them all."""
+        if not self._has_code:
+            inputs = self._input_types()
+            return None if inputs.are_all_known else reader.column_types(inputs.known)
         predictor = self._worker.context.spec.predictor
-        if predictor.code is None and not predictor.has_handlers:
-            return None
         found, given = reader.column_types(), self._job.options.reading.types
         types = dict(found.types)
         for field in predictor.signature.inputs if predictor.signature else ():

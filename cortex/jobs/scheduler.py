@@ -14,7 +14,7 @@ from cortex.jobs.batches import BatchConsumer
 from cortex.jobs.outputs.tables import write_table
 from cortex.jobs.producer import BatchProducer, can_read_input
 from cortex.jobs.queues import MessageQueue
-from cortex.jobs.runner.process import CannotLoad, RunCall, RunnerProcess, RunnerSetup
+from cortex.jobs.runner.process import CannotLoad, InputTypes, RunCall, RunnerProcess, RunnerSetup
 from cortex.jobs.state.folder import StorageLock
 from cortex.jobs.state.jobs import Round
 from cortex.jobs.state.records import EnqueueState, JobOutcome, RunnerCounts
@@ -25,6 +25,7 @@ from cortex.lib.log import logger
 
 _SKIP_SECONDS = 60.0  # how long a job that cannot be run here is left to other workers
 _BACKLOG_SECONDS = 2.0  # between updates of the backlog's gauge
+_LOADED_SECONDS = 0.01  # between the producer's looks at whether a runner has loaded
 _MAX_RESENDS = 10  # how often the batches that the queue has lost are sent again
 _MAX_FINISHER_DEATHS = 5  # a round fails once so many workers have died in its last step
 
@@ -311,7 +312,19 @@ class JobRun(BackgroundWorker):
 
     def _produce(self) -> None:
         with self._reading.held():
-            BatchProducer(self, self.round, self._open_queue()).run()
+            BatchProducer(self, self.round, self._open_queue(), self._await_input_types).run()
+
+    def _await_input_types(self) -> InputTypes:
+        """Wait for a runner here to load the model. With no runner, no type is known."""
+        while True:
+            with self._lock:
+                runners = list(self.runners.values())
+            for types in filter(None, (each.input_types for each in runners)):
+                return types
+            if not runners:
+                return InputTypes()
+            if self.stopping.wait(_LOADED_SECONDS):
+                raise Stopped
 
     def _report(self, status: RunnerCounts) -> None:
         """Store this worker's status, if its counts have changed or it is about to expire."""

@@ -90,13 +90,6 @@ class JobService:
             parquet_writer()  # refuses the job now if the extra is missing
         for name in RESERVED_KEYS.intersection(options.keep):
             raise JobError(f"keep: a result has a {quote(name)} of its own; rename that column")
-        partitions = {name.casefold() for file in files for name in file.partition}
-        typed = {name.casefold() for name in options.reading.types}
-        if self._spec.predictor.code is None and typed - partitions:
-            raise JobError(
-                "types: for a model with no code, its signature gives the type of each column in "
-                "a file; only a partition column can be given one"
-            )
         return InputReader(self._stores, files, options).check_start()
 
     def _submit(

@@ -22,6 +22,7 @@ from cortex.lib.metrics.prometheus import (
     counter,
     gauge,
 )
+from cortex.lib.metrics.statsd import connect
 from cortex.lib.storage.stores import Stores
 
 T = TypeVar("T")
@@ -156,8 +157,6 @@ class JobMetrics:
 
     @cached_property
     def _statsd(self) -> Any:
-        from cortex.lib.metrics.statsd import connect  # lazy: datadog is slow to import
-
         return connect(*self._address)
 
     def count_batch(

@@ -105,6 +105,7 @@ class ModelContext(Struct, eq=False, kw_only=True):
     deadline: float | None = None  # on the clock of time.monotonic
     may_block: bool = True  # if false, a lease that would have to wait raises WouldBlock
     is_live: bool = True  # false for an example, a replay or a shadow
+    by_column: bool = False  # a list of maps may come from the model as `MapRows`
     batcher: Batcher | None = None
     waited: float = 0.0  # the seconds that its calls have waited for batches
     outputs: object = None  # what a client last returned to the predictor

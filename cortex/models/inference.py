@@ -82,7 +82,7 @@ def run_model(
     if outputs is None:
         started = perf_counter()
         try:
-            outputs = model.run(inputs)
+            outputs = model.run_by_column(inputs) if context.by_column else model.run(inputs)
         finally:
             context.timings.model += (seconds := perf_counter() - started)
         # It rises only slowly, because a slow run may have waited for the GIL.

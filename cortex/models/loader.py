@@ -254,6 +254,7 @@ def _runtime_settings(spec: ApiSpec, options: ModelOptions) -> RuntimeSettings:
     return RuntimeSettings(
         threads=options.threads,
         may_share_threads=options.connect is not None and predictor.code is None,
+        runs_by_column=options.is_job and predictor.code is None and not predictor.has_handlers,
         allow_pickle=options.allow_pickle,
         providers=predictor.providers,
         may_replace_openvino=spec.protocols.ovms and predictor.code is None,

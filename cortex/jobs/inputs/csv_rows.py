@@ -1,21 +1,42 @@
 """Reads a job's CSV file as a stream of rows of text."""
 
+import re
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import chain
 
-from cortex.jobs.inputs.files import OpenFile, lines_of
+import msgspec
+from msgspec import Struct
+
+from cortex.jobs.inputs.files import OpenFile
 from cortex.jobs.state.records import ReadOptions, TableSchema
 from cortex.lib.table.cells import decimal_mark
 from cortex.lib.table.csv_layout import Row, column_names, find_layout, is_proven_header, read_rows
 
+_NEED_NO_ESCAPE = bytes(set(range(0x20, 0x100)) - set(b'"\\'))  # in a string of JSON
+
+
+class EncodedRows(Struct, frozen=True):
+    """Holds several rows of CSV as a message carries them."""
+
+    data: bytes  # a JSON array of each row's cells, with commas between the arrays
+    count: int
+    size: int  # the characters in the cells
+
+    def decoded(self) -> list[Row]:
+        """Return each row as a list of its cells."""
+        rows: list[Row] = msgspec.json.decode(b"[%b]" % self.data)
+        return rows
+
 
 def csv_rows(
-    file: OpenFile, reading: ReadOptions, known: Collection[str] | None
-) -> tuple[TableSchema, Iterator[Row]]:
+    file: OpenFile, reading: ReadOptions, known: Collection[str] | None, *, may_encode: bool = False
+) -> tuple[TableSchema, Iterator[Row | EncodedRows]]:
     """Return a file's columns and its rows. Without a header, the columns are "0", "1" and so on.
 
     `known` has the column names that the job expects, in lower case. With None, any first row of
-    words is taken for the header.
+    words is taken for the header. With `may_encode`, runs of plain lines come as `EncodedRows`,
+    which is several times as quick.
     """
     has_header = reading.has_header is not False
     layout = find_layout(
@@ -33,6 +54,26 @@ def csv_rows(
     if reading.has_header is None and known is not None:
         is_assumed = not is_proven_header(columns, layout.rows[1:], known)
     decimal = reading.decimal or decimal_mark(chain(*layout.rows[has_header:]), layout.delimiter)
-    lines = lines_of(file.text("strict", ""))
-    rows = read_rows(lines, layout, has_header, len(columns), file.encoding)
+    shortcut = None
+    if may_encode and layout.delimiter.isascii() and not layout.is_spaced:
+        shortcut = partial(_encode_plain_lines, layout.delimiter.encode(), len(columns))
+    rows = read_rows(file.blocks(), layout, has_header, len(columns), file.encoding, shortcut)
     return TableSchema(columns, has_header, decimal=decimal, is_header_assumed=is_assumed), rows
+
+
+def _encode_plain_lines(delimiter: bytes, width: int, block: str) -> tuple[EncodedRows, int] | None:
+    """Return a block's rows and their number, or None if a line needs a CSV parser.
+
+    One does if it is blank, has another width, or has a quote or a character that JSON escapes.
+    """
+    data = block.encode()
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n")
+    marks = data.translate(None, _NEED_NO_ESCAPE.replace(delimiter, b""))
+    count = len(marks) // width
+    if not data.endswith(b"\n") or marks != (delimiter * (width - 1) + b"\n") * count:
+        return None
+    if re.search(b"\n[ %b]*\n" % re.escape(delimiter), b"\n" + data):
+        return None
+    cells = data[:-1].replace(delimiter, b'","').replace(b"\n", b'"],["')
+    return EncodedRows(b'["%b"]' % cells, count, len(data.decode()) - len(marks)), count

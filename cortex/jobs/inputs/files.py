@@ -1,10 +1,12 @@
 """Opens an input file as a stream, and detects its compression, encoding and format."""
 
+import codecs
 import gzip
 import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any, cast
 
 from cortex.jobs.state.records import InputFile, InputFormat, ReadOptions
@@ -14,6 +16,8 @@ from cortex.lib.storage.stores import Entry, Stores
 from cortex.lib.table.csv_layout import HEAD_BYTES, MAX_ROW_BYTES
 
 _BLOCK_BYTES = 4 * 1024**2
+_TEXT_BYTES = 32 * 1024  # decoded at once
+_LONG_LINE = "a line is over the limit of 64 MiB; is --input-format right?"
 _SUFFIXES: dict[str, InputFormat] = {
     "jsonl": "jsonl",
     "ndjson": "jsonl",
@@ -77,6 +81,23 @@ class OpenFile:
         text.read(self._has_bom)
         return text
 
+    def blocks(self) -> Iterator[str]:
+        """Yield the file's text in blocks of whole lines, past any byte order mark."""
+        chunks = iter(partial(self.stream.read, _TEXT_BYTES), b"")
+        begun: list[str] = []  # the pieces of a line that has not ended
+        size, start = 0, int(self._has_bom)
+        for text in codecs.iterdecode(chunks, self.encoding):
+            # A last "\r" waits, as it may be half of "\r\n".
+            if end := max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1:
+                yield "".join([*begun, text[start:end]])
+                begun, size, start = [], 0, end
+            begun.append(text[start:])
+            size, start = size + len(begun[-1]), 0
+            if size >= MAX_ROW_BYTES:
+                raise RowTooLarge(_LONG_LINE)
+        if size:
+            yield "".join(begun)
+
 
 def format_by_name(url: str) -> InputFormat | None:
     """Return the format that a file's suffix gives, if any."""
@@ -88,7 +109,7 @@ def lines_of(text: IO[str]) -> Iterator[str]:
     read = text.readline
     while line := read(MAX_ROW_BYTES):
         if len(line) == MAX_ROW_BYTES:
-            raise RowTooLarge("a line is over the limit of 64 MiB; is --input-format right?")
+            raise RowTooLarge(_LONG_LINE)
         yield line
 
 

@@ -3,19 +3,19 @@
 import json
 import re
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.csv_rows import csv_rows
+from cortex.jobs.inputs.csv_rows import EncodedRows, csv_rows
 from cortex.jobs.inputs.files import NEEDS_PYARROW, Attempt, OpenFile
 from cortex.jobs.inputs.json_rows import (
     has_several_values,
@@ -28,6 +28,7 @@ from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
 from cortex.lib.table.cells import BadCell, CellType, ColumnStats, read_column
+from cortex.lib.table.csv_layout import Row
 from cortex.lib.wording import listing, quote, suggest
 
 MAX_BATCH_BYTES = 16 * 1024**2  # a batch ends with the row that takes it past this
@@ -40,19 +41,44 @@ _PARTITION_FORMS: dict[CellType, re.Pattern[str]] = {
 }
 
 
-class InputBatch(Struct, frozen=True):
-    """Holds the rows of one batch, and their columns if they are from a table."""
+class InputBatch:
+    """Gathers the rows of one batch. `table` has their columns, if they are from a table."""
 
-    table: TableSchema | None
-    rows: list[Any]  # each is JSON text, or the cells of a row of CSV
+    def __init__(self, table: TableSchema | None, max_rows: int) -> None:
+        self.table, self._max_rows = table, max_rows
+        self.count = self._size = 0
+        self._rows: list[Any] = []  # each is JSON text, the cells of a row of CSV, or EncodedRows
+
+    def fill(self, rows: Iterator[Any]) -> list[Row] | None:
+        """Take rows until it is full, and return any left over. Return None if they run out."""
+        for row in rows:
+            if type(row) is not EncodedRows:
+                self.count += 1
+                self._size += len(row if type(row) is str else "".join(row))
+            elif self._size + row.size > MAX_BATCH_BYTES or self.count + row.count > self._max_rows:
+                each = iter(row.decoded())
+                self.fill(each)
+                return list(each)
+            else:
+                self.count, self._size = self.count + row.count, self._size + row.size
+            self._rows.append(row)
+            if self.count == self._max_rows or self._size > MAX_BATCH_BYTES:
+                return []
+        return None
 
     def encoded(self) -> bytes:
         """Return the rows as a message carries them: JSON lines, or a table's array of arrays."""
         if self.table is None:
-            return "\n".join(self.rows).encode(errors="surrogateescape")
-        if self.table.is_text:
-            return msgspec.json.encode(self.rows)
-        return f"[{','.join(self.rows)}]".encode()
+            return "\n".join(self._rows).encode(errors="surrogateescape")
+        if not self.table.is_text:
+            return f"[{','.join(self._rows)}]".encode()
+        parts: list[bytes] = []
+        for kind, some in groupby(self._rows, type):
+            if kind is EncodedRows:
+                parts += [each.data for each in some]
+            else:
+                parts.append(msgspec.json.encode(list(some))[1:-1])
+        return b"[%b]" % b",".join(parts)
 
 
 class ColumnTypes(Struct, frozen=True):
@@ -78,19 +104,21 @@ class InputReader:
         self._wanted = (*options.keep, *options.columns, *options.reading.types)
         self._partitions = _Partitions(files, options.reading.types)
 
-    def batches(self, size: int, columns: ColumnTypes | None = None) -> Iterator[InputBatch]:
+    def batches(
+        self, size: int, columns: ColumnTypes | None = None, *, has_code: bool = False
+    ) -> Iterator[InputBatch]:
         """Yield batches of `size` rows, which may span files that have the same columns.
 
-        `columns` is None for a model with no code, whose signature gives the types.
+        `columns` is None for a model with no code whose signature gives all the types.
         """
-        batch, size_in_bytes = InputBatch(None, []), 0
+        batch = InputBatch(None, size)
         first: tuple[str, ...] = ()
         for file in self._files:
             with _errors_naming(file):
-                table, rows = self._open(file, first)
+                table, rows = self._open(file, first, may_encode=True)
                 if table:
                     table, rows = _in_first_order(table, rows, first := first or table.columns)
-                    if columns is None and not self._options.columns:
+                    if not has_code and not self._options.columns:
                         _require_same_names(table.columns, first)
                     if not table.is_text:
                         rows = map(_json_of, rows)
@@ -98,16 +126,13 @@ class InputReader:
                     kinds = tuple(columns.types[name] for name in table.columns)
                     table = replace(table, types=kinds, doubts=columns.doubts)
                 if table != batch.table:
-                    yield from [batch] if batch.rows else ()
-                    batch, size_in_bytes = InputBatch(table, []), 0
-                is_cells, gathered = bool(table and table.is_text), batch.rows
-                for row in rows:
-                    gathered.append(row)
-                    size_in_bytes += len("".join(row) if is_cells else row)
-                    if len(gathered) == size or size_in_bytes > MAX_BATCH_BYTES:
-                        yield batch
-                        batch, size_in_bytes = InputBatch(table, gathered := []), 0
-        if batch.rows:
+                    yield from [batch] if batch.count else ()
+                    batch = InputBatch(table, size)
+                left: Iterator[Row] = iter(())
+                while (more := batch.fill(chain(left, rows))) is not None:
+                    yield batch
+                    batch, left = InputBatch(table, size), iter(more) if more else left
+        if batch.count:
             yield batch
 
     def check_start(self) -> float:
@@ -122,14 +147,18 @@ class InputReader:
                 elif not table.is_text:
                     sample = list(map(_json_of, sample))
                 self._check_types(table)
-                return len(InputBatch(table, sample).encoded()) / len(sample)
+                (batch := InputBatch(table, _SAMPLE_ROWS)).fill(iter(sample))
+                return len(batch.encoded()) / batch.count
         files = self._files
         what = urls.shown(files[0].url) if len(files) == 1 else "the input"
         raise BadInput(f"{what} has no rows")
 
-    def column_types(self) -> ColumnTypes:
-        """Infer the CSV columns' types from every row, as the last may be the first like 007."""
-        stats, given = defaultdict[str, ColumnStats](ColumnStats), self._options.reading.types
+    def column_types(self, skipped: Set[str] = frozenset()) -> ColumnTypes:
+        """Infer the CSV columns' types from every row, as the last may be the first like 007.
+
+        The columns in `skipped` are left as text.
+        """
+        stats, given = dict[str, ColumnStats](), self._options.reading.types
         first: tuple[str, ...] = ()
         for file in self._files:
             with _errors_naming(file):
@@ -137,11 +166,13 @@ class InputReader:
                 first = first or (table.columns if table else ())
                 if table is None or not table.is_text:
                     continue
-                header, seen = list(table.columns), [stats[name] for name in table.columns]
+                header = list(table.columns)
+                stats |= {name: ColumnStats() for name in header if name not in stats}
                 while some := list(islice(rows, 1 + 20_000 // (len(header) or 1))):
                     whole = (row for row in some if len(row) == len(header) and row != header)
-                    for each, cells in zip(seen, zip(*whole, strict=True), strict=False):
-                        each.add(cells, table.decimal)
+                    for name, cells in zip(header, zip(*whole, strict=True), strict=False):
+                        if name not in skipped:
+                            stats[name].add(cells, table.decimal)
         types, doubts = {}, {}
         for name, each in stats.items():
             types[name], doubt = (given[name], None) if name in given else each.infer_type()
@@ -150,11 +181,11 @@ class InputReader:
         return ColumnTypes(types, doubts)
 
     def _open(
-        self, file: InputFile, first: Sequence[str] = ()
+        self, file: InputFile, first: Sequence[str] = (), *, may_encode: bool = False
     ) -> tuple[TableSchema | None, Iterator[Any]]:
         """Return a file's table and rows of cells, or None and rows of JSON text.
 
-        `first` has the columns of the first file that has any.
+        `first` has the columns of the first file that has any. `may_encode` is as for `csv_rows`.
         """
         reading, wanted = self._options.reading, self._wanted
         source = OpenFile(self._stores, file, reading, self._attempt)
@@ -164,7 +195,8 @@ class InputReader:
             table, rows, noted = _parquet_rows(source)
         elif source.format == "csv":
             known = {x.casefold() for x in (*wanted, *first)} if self._stops_on_doubt else None
-            table, rows = csv_rows(source, reading, known)
+            may_encode &= not self._partitions.types
+            table, rows = csv_rows(source, reading, known, may_encode=may_encode)
         elif reading.orient not in (None, "records", "values"):
             table, rows = table_rows(json_rows(source), reading.orient, wanted)
         else:
@@ -306,7 +338,8 @@ def _in_first_order(
     def moved(row: Sequence[Any]) -> Sequence[Any]:
         return [row[at] for at in places] if len(row) == len(places) else row
 
-    return replace(table, columns=tuple(moved(table.columns))), map(moved, rows)
+    each = chain.from_iterable(x.decoded() if type(x) is EncodedRows else [x] for x in rows)
+    return replace(table, columns=tuple(moved(table.columns))), map(moved, each)
 
 
 def _json_of(value: Any) -> str:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from cortex.jobs.state.records import JobBatch, JobOptions, TableSchema
 from cortex.jobs.state.results import error_line, result_line
-from cortex.lib.errors import InputError
+from cortex.lib.errors import InputError, JobError
 from cortex.lib.table.cells import BadCell, CellType, read_column
 from cortex.lib.tensor.json_codec import MalformedJson, RawJson, read_json, write_each
 from cortex.lib.wording import listing, quote
@@ -126,9 +126,7 @@ class TableRows(Rows):
     ) -> None:
         super().__init__(batch, options)
         self._as_text = as_text
-        self.table, self._data = table, batch.rows
-        decode = msgspec.json.decode if table.is_text else read_json
-        self.cells: list[list[Any]] = decode(batch.rows)
+        self.table, self.data = table, batch.rows
         self.column_index = {name: at for at, name in enumerate(table.columns)}
         self._kept = [self.column_index[name] for name in options.keep]
         # The payload's columns. One with no name holds the row numbers of pandas or R.
@@ -139,15 +137,28 @@ class TableRows(Rows):
         if not table.has_header:
             self.names = tuple(name for name in self.names if name not in self.implied)
 
-    def check_widths(self, positions: Sequence[int]) -> None:
-        """Raise InputError if one of these rows has too few or too many cells."""
-        if set(map(len, map(self.cells.__getitem__, positions))) != {len(self.table.columns)}:
-            for at in positions:
-                self._check_width(at)
+    @cached_property
+    def cells(self) -> list[list[Any]]:
+        """Return each row as a list of its cells."""
+        rows: list[list[Any]] = (msgspec.json.decode if self.table.is_text else read_json)(
+            self.data
+        )
+        return rows
 
-    def _check_width(self, at: int) -> None:
-        if (count := len(self.cells[at])) != (width := len(self.table.columns)):
-            raise InputError(f"the row has {count} cells, and the table has {width} columns")
+    def width_problem(self, at: int) -> str:
+        """Return the error for a row that has too few or too many cells."""
+        count, width = len(self.cells[at]), len(self.table.columns)
+        return f"the row has {count} cells, and the table has {width} columns"
+
+    def inferred_type(self, name: str) -> CellType:
+        """Return the type that a CSV column has in the whole input. Raises JobError if unclear."""
+        kind = self.table.types[self.column_index[name]] if self.table.types else "text"
+        if doubt := self.table.doubts.get(name):
+            raise JobError(
+                f"column {quote(name)}: {doubt}; "
+                f"say --type {quote(f'{name}=text')} or --type {quote(f'{name}={kind}')}"
+            )
+        return kind
 
     def column(self, name: str, positions: Sequence[int]) -> list[Any]:
         """Return a column's cells in these rows, as they were sent."""
@@ -167,15 +178,15 @@ class TableRows(Rows):
 
     @cached_property
     def _digits(self) -> Any:
-        return json.loads(self._data, parse_float=str, parse_int=str, parse_constant=str)
+        return json.loads(self.data, parse_float=str, parse_int=str, parse_constant=str)
 
     @cached_property
     def _exact(self) -> Any:
-        return read_exact(self._data)
+        return read_exact(self.data)
 
     @cached_property
     def _exact_to_keep(self) -> Any:
-        return read_exact(self._data, _kept_constant)
+        return read_exact(self.data, _kept_constant)
 
     def _cell(self, at: int, index: int) -> Any:
         """Return a cell that has its own type. A number in a column of text becomes its digits."""
@@ -184,7 +195,8 @@ class TableRows(Rows):
         return self._digits[at][index] if is_text and type(cell) in (int, float) else cell
 
     def payload(self, at: int) -> Any:
-        self._check_width(at)
+        if len(self.cells[at]) != len(self.table.columns):
+            raise InputError(self.width_problem(at))
         if self.table.is_text:
             values = self._typed[at]
         else:

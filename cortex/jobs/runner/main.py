@@ -7,11 +7,11 @@ import faulthandler
 import gc
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
-from multiprocessing.connection import Connection
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from cortex.config.predictor_spec import Choice
 from cortex.config.spec import ApiSpec
 from cortex.config.target import load_spec
 from cortex.core.startup import start_api
-from cortex.jobs.runner.process import RunCall, RunnerSetup
+from cortex.jobs.runner.process import InputTypes, RunCall, RunnerPipe, RunnerSetup
 from cortex.jobs.state.records import PinnedModels, PinnedVersion
 from cortex.jobs.worker import start_thread
 from cortex.lib.errors import (
@@ -54,11 +54,14 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+    with (
+        closing(RunnerPipe(socket.socket(fileno=descriptor))) as pipe,
+        suppress(EOFError, ConnectionError),
+    ):
         _serve(pipe, *pipe.recv())
 
 
-def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
+def _serve(pipe: RunnerPipe, options: RunOptions, setup: RunnerSetup) -> None:
     configure_logging(options.json_log)
     try:
         api = _load(options, setup)
@@ -74,7 +77,7 @@ def _serve(pipe: Connection, options: RunOptions, setup: RunnerSetup) -> None:
     if (seconds := api.spec.jobs.call_timeout) and api.spec.kind != "task":
         start_thread(_enforce_call_timeout, api, seconds)
     try:
-        pipe.send((pins, {}))
+        pipe.send(((pins, InputTypes() if setup.job_spec is None else scorer.input_types()), {}))
         while True:
             message = pipe.recv()
             reply: object

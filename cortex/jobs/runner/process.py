@@ -1,17 +1,19 @@
 """Starts and talks to a runner process, from the worker's side, and defines their messages.
 
-The worker sends a RunnerSetup, and gets PinnedModels back once the predictor has loaded. Then each
-RunRows gets ResultLines, and each RunCall a CallResult. Any reply may be an error instead, and each
-comes with a snapshot of the runner's metrics.
+The worker sends a RunnerSetup, and gets PinnedModels and InputTypes back once the predictor has
+loaded. Then each RunRows gets ResultLines, and each RunCall a CallResult. Any reply may be an error
+instead, and each comes with a snapshot of the runner's metrics.
 """
 
 import os
+import pickle
+import select
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -44,6 +46,13 @@ class RunnerSetup(Struct, frozen=True):
     job_spec: Mapping[str, Any] | None = None  # None: it answers async requests
     job_options: JobOptions = JobOptions()
     pins: PinnedModels | None = None
+
+
+class InputTypes(Struct, frozen=True):
+    """Says which columns of CSV need no inferred type, as a model's signature gives theirs."""
+
+    known: frozenset[str] = frozenset()  # the names of the inputs that have a type
+    are_all_known: bool = False
 
 
 class RunRows(Struct, frozen=True):
@@ -81,6 +90,41 @@ class RunnerDied(Exception):
         self.is_timeout = is_timeout
 
 
+class RunnerPipe:
+    """Carries pickled messages between a worker and its runner, which take turns to send.
+
+    Unlike a pipe of `multiprocessing`, it makes no copies of a batch's megabytes of results.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)
+        with end:  # the file keeps it open
+            self._file = end.makefile("rwb")
+            self._readable = select.poll()
+            self._readable.register(end, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        """Send a message. Raises OSError."""
+        pickle.dump(message, self._file, pickle.HIGHEST_PROTOCOL)
+        self._file.flush()
+
+    def poll(self, seconds: float) -> bool:
+        """Wait so long for a message, or for the other end to close, and tell if either came."""
+        return bool(self._readable.poll(1000 * seconds))
+
+    def recv(self) -> Any:
+        """Wait for a message, and return it. Raises OSError or EOFError."""
+        try:
+            return pickle.load(self._file)
+        except pickle.UnpicklingError:  # the sender has died in the middle of it
+            raise EOFError from None
+
+    def close(self) -> None:
+        """Close this end, and drop whatever could not be sent."""
+        with suppress(OSError):
+            self._file.close()
+
+
 class RunnerProcess:
     """Keeps a predictor loaded in a child process, and starts another when that one has died.
 
@@ -99,6 +143,7 @@ class RunnerProcess:
         self.worker = worker
         self.is_busy = False  # its consumer sets it, for the worker's status
         self.is_stale = False  # any thread may set it, to ask for `reload_if_stale`
+        self.input_types: InputTypes | None = None  # set by a load; any thread may read it
         self._number, self._setup, self._pins_folder = number, setup, pins_folder
         self._child: _Child | None = None
         self._loading: _Child | None = None
@@ -177,7 +222,7 @@ class RunnerProcess:
             try:
                 if self.worker.aborted.is_set():  # the abort may have missed this child
                     raise Stopped
-                loaded = child.ask((context.options, setup))
+                loaded, self.input_types = child.ask((context.options, setup))
                 if folder is None or self.worker.retry(_pin, folder, loaded):
                     return child
             except BaseException:
@@ -209,7 +254,8 @@ class _Child:
     def __init__(self, context: WorkerContext, number: int) -> None:
         self._context, self._number = context, number
         try:
-            self._pipe, child_end = Pipe()
+            our_end, child_end = socket.socketpair()
+            self._pipe = RunnerPipe(our_end)
             with child_end:
                 argument = f"{child_end.fileno()},{os.getpid()}"
                 self._process = start_child(

@@ -24,9 +24,9 @@ from cortex.jobs.runner.calls import (
     with_tries,
 )
 from cortex.jobs.runner.model import ModelScorer
-from cortex.jobs.runner.process import ResultLines, RunnerSetup, RunRows
+from cortex.jobs.runner.process import InputTypes, ResultLines, RunnerSetup, RunRows
 from cortex.jobs.state.records import PinnedModels
-from cortex.lib.errors import HTTPError, InputError, JobError, UnwritableResult
+from cortex.lib.errors import HTTPError, InputError, JobError, StartError, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.table.cells import CellType, cell_type_of
 from cortex.lib.table.csv_layout import unclear_header
@@ -60,13 +60,22 @@ class BatchScorer:
         assert rows is not None
         if message.batch and isinstance(rows, TableRows) and self._api.predictor().has_code:
             self._refuse_unclear_table(rows)
+        if isinstance(score, ModelScorer):
+            return score.score(rows, message.positions)
         results = score(rows, message.positions)
         failed = list(map(type, results)).count(RowError)
         return ResultLines(rows.lines(message.positions, results), failed)
 
+    def input_types(self) -> InputTypes:
+        """Say which types the model's signature gives, if there is a model with no code."""
+        with suppress(StartError):  # the first batch reports it
+            if not self._api.predictor().has_code and isinstance(self._score, ModelScorer):
+                return self._score.inputs.types
+        return InputTypes()
+
     @cached_property
-    def _score(self) -> Callable[[Rows, Sequence[int]], Sequence[RowResult]]:
-        """Choose the model and its version, and return the function that scores rows."""
+    def _score(self) -> ModelScorer | Callable[[Rows, Sequence[int]], Sequence[RowResult]]:
+        """Choose the model and its version, and return what scores rows."""
         api, predictor = self._api, self._api.predictor()
         names = sorted({each.name for each in api.repository.entries()})
         if (model := self._model) is not None and model not in names:
@@ -80,7 +89,7 @@ class BatchScorer:
         if predictor.has_code:
             return self._score_as_list if api.spec.kind == "batch" else self._score_singly
         try:
-            return ModelScorer(api, str(model), self._version, self._tries).score
+            return ModelScorer(api, str(model), self._version, self._tries)
         except HTTPError as error:
             raise_if_outage(error)
             raise JobError(error.message) from None
@@ -111,11 +120,7 @@ class BatchScorer:
             raise JobError(f"the input: {unclear_header(own)}")
         undeclared = set(rows.names) - {*self._declared, *self._annotated_types}
         for name in table.doubts.keys() & undeclared:
-            kind = table.types[rows.column_index[name]]
-            raise JobError(
-                f"column {quote(name)}: {table.doubts[name]}; "
-                f"say --type {quote(f'{name}=text')} or --type {quote(f'{name}={kind}')}"
-            )
+            rows.inferred_type(name)  # raises the error
 
     def _score_singly(self, rows: Rows, positions: Sequence[int]) -> list[RowResult]:
         """Submit each row as a request. They are queued together, so that they can be batched."""

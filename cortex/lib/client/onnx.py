@@ -4,6 +4,7 @@ import ctypes
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -15,11 +16,13 @@ from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.files import ModelFiles, external_files
 from cortex.lib.client.model import Model, refused_input
 from cortex.lib.client.onnx_independence import find_obstacle
+from cortex.lib.client.onnx_zipmap import ZipMap, cut_zipmaps
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.client.settings import LATEST, Provider, RuntimeSettings
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import from_bfloat16_bits, to_bfloat16_bits
+from cortex.lib.tensor.results import MapRows
 from cortex.lib.tensor.signature import (
     Array,
     Field,
@@ -73,9 +76,12 @@ class OnnxModel(Model):
     def __init__(self, path: Path, files: ModelFiles, settings: RuntimeSettings) -> None:
         # The graph is read before the session opens, so that only one holds the weights at a time.
         self.batching_obstacle = find_obstacle(path)
-        self.session = session = _open_session(path, files.source, settings)
+        graph, self._zipmaps = _without_zipmaps(path) if settings.runs_by_column else (None, {})
+        self.session = session = _open_session(path, graph, files.source, settings)
         self.provider = session.get_providers()[0]
-        signature = _read_signature(session, has_rows_first=self.batching_obstacle is None)
+        signature = _read_signature(
+            session, self._zipmaps, has_rows_first=self.batching_obstacle is None
+        )
         required = [field for field in signature.inputs if field.required]
         columns = [field.name for field in required] if is_table(required) else None
         super().__init__(signature, settings, columns=columns)
@@ -89,14 +95,26 @@ class OnnxModel(Model):
             self._run = lambda feed: getattr(session, "_sess", session).run(names, feed, None)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        outputs = self.run_by_column(feed)
+        return (
+            [x.to_list() if type(x) is MapRows else x for x in outputs]
+            if self._zipmaps
+            else outputs
+        )
+
+    def run_by_column(self, feed: Mapping[str, Any]) -> list[Any]:
         try:
-            return self._run(feed)
+            outputs = self._run(feed)
         except Exception as error:
             if conflict := self._dimension_conflict(feed):
                 raise InputError(conflict) from None
             if isinstance(error, _InvalidArgument) or _CAUSED_BY_INPUT.search(str(error)):
                 raise refused_input(_reason(error)) from None
             raise
+        for at, field in enumerate(self.signature.outputs) if self._zipmaps else ():
+            if zipmap := self._zipmaps.get(field.name):
+                outputs[at] = zipmap.apply(outputs[at])
+        return outputs
 
     def _dimension_conflict(self, feed: Mapping[str, Any]) -> str | None:
         """Describe two dimensions of one name that differ in size, if the inputs have any.
@@ -170,13 +188,22 @@ def _short_name(provider: str) -> str:
     return provider.strip().lower().removesuffix(_PROVIDER.lower())
 
 
-def _open_session(path: Path, source: str, settings: RuntimeSettings) -> Any:
+def _without_zipmaps(path: Path) -> tuple[bytes | None, dict[str, ZipMap]]:
+    """Return a graph with its ZipMap nodes cut off, and those nodes. None is the file as it is."""
+    with suppress(OSError):
+        if not external_files(path):  # a graph in memory could not find them
+            graph, zipmaps = cut_zipmaps(path.read_bytes())
+            return graph if zipmaps else None, zipmaps
+    return None, {}
+
+
+def _open_session(path: Path, graph: bytes | None, source: str, settings: RuntimeSettings) -> Any:
     providers = choose_providers(settings.providers, ort.get_available_providers())
     names = [name for name, _ in providers]
     if CUDA in names:
         ort.preload_dlls()  # finds CUDA and cuDNN when pip installed them
     try:
-        session = _THREAD_POOLS.open_session(path, providers, settings)
+        session = _THREAD_POOLS.open_session(path, graph, providers, settings)
     except Exception as error:
         raise ModelError(f"{source}: {_load_problem(path, error)}") from None
     session.disable_fallback()  # it would swap the session under running requests
@@ -204,16 +231,21 @@ class _ThreadPools:
         self._opening = 0  # sessions that would fail if the shared pool started meanwhile
         self._is_shared = False
 
-    def open_session(self, path: Path, providers: list[Provider], settings: RuntimeSettings) -> Any:
-        """Open a session for the graph at `path`, with its own pool, the shared one, or none."""
+    def open_session(
+        self, path: Path, graph: bytes | None, providers: list[Provider], settings: RuntimeSettings
+    ) -> Any:
+        """Open `graph`, or else the file, with its own pool, the shared one, or none."""
         options = ort.SessionOptions()
         options.log_severity_level = _LOG_FATAL_ONLY  # its error lines would quote callers' data
         options.inter_op_num_threads = 1
         # Threads may spin between the steps of a run, but not after it, when others need cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # The graph is opened by path and not from bytes, so that external weights are found.
+        # A file is opened by its path, so that external weights are found.
         create_session = partial(
-            ort.InferenceSession, str(path), options, [(name, dict(x)) for name, x in providers]
+            ort.InferenceSession,
+            graph or str(path),
+            options,
+            [(name, dict(x)) for name, x in providers],
         )
         with self._lock:
             has_free_pool = len(self._with_own_pool) + self._opening < _MAX_OWN_POOLS
@@ -266,7 +298,9 @@ def _reason(error: Exception) -> str:
     return one_line(_INTERNALS.sub("", str(error)))
 
 
-def _read_signature(session: Any, *, has_rows_first: bool) -> Signature:
+def _read_signature(
+    session: Any, zipmaps: Mapping[str, ZipMap], *, has_rows_first: bool
+) -> Signature:
     """Return a session's signature. An initializer that may be overridden is an optional input."""
 
     def fields(nodes: list[Any], narrow: tuple[str, ...], required: bool = True) -> list[Field]:
@@ -282,7 +316,10 @@ def _read_signature(session: Any, *, has_rows_first: bool) -> Signature:
 
     inputs = fields(session.get_inputs(), _NARROW_INPUTS)
     defaults = fields(session.get_overridable_initializers(), _NARROW_INPUTS, required=False)
-    outputs = fields(session.get_outputs(), _NARROW_OUTPUTS)
+    outputs = [
+        Field(x.name, _parse_type(zipmaps[x.name].type_name)) if x.name in zipmaps else x
+        for x in fields(session.get_outputs(), _NARROW_OUTPUTS)
+    ]
     return Signature((*inputs, *defaults), tuple(outputs), has_rows_first)
 
 

@@ -19,6 +19,7 @@ class RuntimeSettings(Struct, frozen=True, kw_only=True):
 
     threads: int = 1  # for computing, in each process
     may_share_threads: bool = False  # true if no user code runs in this process
+    runs_by_column: bool = False  # a job runs the model with no code, through `run_by_column`
     allow_pickle: bool = False
     providers: tuple[Provider, ...] = ()
     may_replace_openvino: bool = False  # with ONNX Runtime, where OpenVINO is not installed

@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
-from datadog.dogstatsd.base import DogStatsd
-
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import (
     MAX_USER_SERIES,
@@ -68,7 +66,7 @@ class MetricsClient:
         return families
 
     @cached_property
-    def _client(self) -> DogStatsd | None:
+    def _client(self) -> Any:
         return connect(*self._address) if self._address else None
 
     def _send(self, kind: str, metric: str, value: Any, tags: Mapping[Any, Any]) -> None:

@@ -3,16 +3,20 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from datadog.dogstatsd.base import UDP_OPTIMAL_PAYLOAD_LENGTH, DogStatsd
-from datadog.util.format import normalize_tags
+if TYPE_CHECKING:  # datadog is slow to import, and a job's model sends nothing
+    from datadog.dogstatsd.base import DogStatsd
 
 Address = tuple[str, int]
 _Template = tuple[str, str]  # the parts of a line before and after its number
+_DATAGRAM_BYTES = 1432  # as DogStatsd sends, to fit in one Ethernet frame
 
 
-def connect(host: str, port: int) -> DogStatsd:
+def connect(host: str, port: int) -> "DogStatsd":
     """Return a DogStatsD client that sends each metric at once, and nothing about itself."""
+    from datadog.dogstatsd.base import DogStatsd
+
     # It would warn of each datagram, on every laptop that runs no daemon.
     logging.getLogger("datadog.dogstatsd").setLevel(logging.ERROR)
     return DogStatsd(
@@ -79,7 +83,7 @@ class StatsdWriter:
         text, start = "".join(self._lines).encode(), 0
         self._lines.clear()
         while self._client and start < len(text):
-            last = text.rfind(b"\n", start, start + UDP_OPTIMAL_PAYLOAD_LENGTH)
+            last = text.rfind(b"\n", start, start + _DATAGRAM_BYTES)
             end = (last if last >= 0 else text.index(b"\n", start)) + 1
             try:
                 self._client.get_socket().send(text[start:end])
@@ -97,6 +101,8 @@ class StatsdWriter:
         end = f"|e:{origin}\n" if origin else "\n"
         templates = []
         for tags in self._tag_sets:
+            from datadog.util.format import normalize_tags
+
             joined = ",".join(normalize_tags([*tags, *more_tags, *constant_tags]))
             tag_field = f"|#{joined}" if joined else ""
             templates.append((f"{metric}:", f"|{kind}{tag_field}{end}"))

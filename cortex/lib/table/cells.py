@@ -68,9 +68,12 @@ def read_column(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any]
     """Return each cell as a value of this type, None if it is missing, or else a BadCell."""
     if kind == "text":
         return [cell or None for cell in cells]
-    if kind != "boolean" and (numbers := _read_plain_numbers(cells, kind, decimal)):
-        return numbers
-    return [_read_cell(cell, kind, decimal) for cell in cells]
+    filled = list(filter(None, cells))
+    if kind != "boolean" and (numbers := _read_plain_numbers(filled, kind, decimal)):
+        each = iter(numbers)
+        return numbers if len(filled) == len(cells) else [next(each) if x else None for x in cells]
+    values = {cell: _read_cell(cell, kind, decimal) for cell in set(cells)}
+    return list(map(values.__getitem__, cells))
 
 
 class BadCell:
@@ -87,10 +90,15 @@ def cell_type_of(type_name: str) -> CellType | None:
     return next((kind for prefixes, kind in _TYPE_NAMES if type_name.startswith(prefixes)), None)
 
 
+def fraction_mark(decimal: str) -> str:
+    """Return the character before a fraction in a file, or "" if each number needs a look."""
+    return {_POINT_ASSUMED: ".", _MARK_UNKNOWN: ""}.get(decimal, decimal)
+
+
 def _read_plain_numbers(cells: Sequence[str], kind: CellType, decimal: str) -> list[Any] | None:
     """Convert a whole column quickly, or return None if some cell is not a plain number."""
     text = "".join(cells)
-    if "." in text and decimal not in (".", _POINT_ASSUMED):
+    if "." in text and fraction_mark(decimal) != ".":
         return None
     with suppress(ValueError):
         if kind == "integer":
@@ -137,6 +145,7 @@ class ColumnStats:
 
     def add(self, cells: Sequence[str], decimal: str) -> None:
         """Count some more of the column's cells."""
+        cells = list(filter(None, cells))
         if not _NOT_PLAIN.search("\n" + "\n".join(cells)):
             kinds: tuple[CellType, ...] = ("integer", "number")
             if kind := next((x for x in kinds if _read_plain_numbers(cells, x, decimal)), None):

@@ -8,8 +8,8 @@ guesses where a wrong guess would give wrong results with no error.
 import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
@@ -101,40 +101,63 @@ def _reader(
 
 
 def read_rows(
-    lines: Iterable[str], layout: CsvLayout, has_header: bool, width: int, encoding: str
-) -> Iterator[Row]:
+    blocks: Iterable[str],
+    layout: CsvLayout,
+    has_header: bool,
+    width: int,
+    encoding: str,
+    shortcut: Callable[[str], tuple[object, int] | None] | None = None,
+) -> Iterator[Any]:
     """Yield the rows below the header. One of another width is yielded too, and fails by itself.
 
     Blank lines are skipped, but in a file of one column they are missing values. A row of empty
     cells has all values missing, unless only such rows follow it.
+
+    Each block is one or more whole lines. `shortcut` gets those that start with a row, and may
+    return one value that is yielded in place of all their rows, and the number of their lines.
     """
-    reader = _reader(lines, layout.delimiter, layout.is_spaced, layout.has_quotes, is_strict=True)
-    padding, empty, line = layout.padding(), 0, 0
+    blocks, ahead = iter(blocks), deque[str]()
+
+    def lines() -> Iterator[str]:
+        while ahead or (block := next(blocks, "")):
+            if not ahead:
+                ahead.extend(io.StringIO(block, newline=""))
+            yield ahead.popleft()
+
+    reader = _reader(lines(), layout.delimiter, layout.is_spaced, layout.has_quotes, is_strict=True)
+    row: Any
+    padding, empty, line, skipped = layout.padding(), 0, 0, 0
     try:
         for _ in islice(reader, layout.before + has_header):
             line = reader.line_num
-        for row in reader:
-            line = reader.line_num
-            if len(row) != width or not row[0]:
-                if not (cells := _trim(row)):
-                    empty += len(row) >= width or width == 1
-                    continue
-                if len(cells) <= width and len(row) in padding:
-                    del row[width:]
+        while ahead or (block := next(blocks, "")):
+            if not ahead and shortcut and (taken := shortcut(block)):
+                row, skipped = taken[0], skipped + taken[1]
+            else:
+                if not ahead:
+                    ahead.extend(io.StringIO(block, newline=""))
+                row, line = next(reader), reader.line_num
+                if len(row) != width or not row[0]:
+                    if not (cells := _trim(row)):
+                        empty += len(row) >= width or width == 1
+                        continue
+                    if len(cells) <= width and len(row) in padding:
+                        del row[width:]
             if empty:
                 yield from ([""] * width for _ in range(empty))
                 empty = 0
             yield row
     except csv.Error as error:
         raise BadInput(
-            f"malformed CSV between lines {line + 1} and {reader.line_num}: {error}; "
+            f"malformed CSV between lines {skipped + line + 1} and {skipped + reader.line_num}: "
+            f"{error}; "
             'inside a quoted cell, write " as "", or if no cell is quoted, say --no-quotes'
         ) from None
     except UnicodeDecodeError as error:
-        ahead = error.object[: error.end].decode(encoding, "replace").splitlines()
+        unread = error.object[: error.end].decode(encoding, "replace").splitlines()
         raise BadInput(
-            f"line {reader.line_num + len(ahead)} is not {encoding.upper()}; save it as UTF-8, "
-            "or give --encoding, such as cp1252"
+            f"line {skipped + reader.line_num + len(unread)} is not {encoding.upper()}; "
+            "save it as UTF-8, or give --encoding, such as cp1252"
         ) from None
 
 

@@ -85,8 +85,9 @@ class Binder:
             inputs = tuple(replace(f, type=replace(f.type, shape=None)) for f in inputs)
         self.reader = TensorReader(inputs)
         self._refuses_extra_keys = plain
+        self.columns = tuple(columns or ())
         self._forms = TableForms(inputs, columns)
-        self._fills = fills = fills_of(inputs, missing)
+        self.fills = fills = fills_of(inputs, missing)
         self._cell_types = {f.name: cell_type(f.type) for f in inputs}
 
         # Each input has a converter for a value, for a value whose first axis is known to count
@@ -186,7 +187,7 @@ class Binder:
         values = {}
         unshaped = self._convert_unshaped if given.keeps_shapes else None
         for name, key in keys.items():
-            array = given.array(key, self._cell_types[name], self._fills[name])
+            array = given.array(key, self._cell_types[name], self.fills[name])
             convert = unshaped or (self._convert_rows if array.ndim else self._convert)
             try:
                 values[name] = convert[name](array)

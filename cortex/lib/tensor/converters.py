@@ -138,12 +138,17 @@ def _tensor_converter(kind: TensorType, fill: object, rows: bool, fold: bool) ->
     return convert
 
 
+def refused_cells(kind: TensorType) -> tuple[str, set[type]]:
+    """Return the words for the cells of an untyped column, and the types that it refuses."""
+    return _UNTYPED_CELLS.get(kind.name, _SINGLE_VALUE)
+
+
 def _untyped_converter(kind: TensorType, fill: object, rows: bool) -> Converter:
     """Return the converter for an input whose cells reach the model as the caller sent them."""
     convert_cells = _tensor_converter(kind, fill, rows, False)
     if len(kind.shape or ()) > 1:
         return lambda value: convert_cells(object_array(value))
-    expected, refused = _UNTYPED_CELLS.get(kind.name, _SINGLE_VALUE)
+    expected, refused = refused_cells(kind)
     takes_scalars = str not in refused
 
     def convert(value: Any) -> object:

@@ -41,9 +41,9 @@ class Files:
     def batches(self, size=100, has_code=True):
         """Yield each batch as a runner decodes it, with the positions of its rows."""
         self.input.check_start()
-        for batch in self.input.batches(size, self.input.column_types() if has_code else None):
-            header = BatchHeader("api", "job", 0, 0, table=batch.table)
-            yield rows_of(JobBatch(header, batch.encoded()), self.options), range(len(batch.rows))
+        for batch in self.input.batches(size, self.input.column_types(), has_code=has_code):
+            header = BatchHeader("api", "job", 0, 0, 0, batch.count, batch.table)
+            yield rows_of(JobBatch(header, batch.encoded()), self.options), range(batch.count)
 
     def payloads(self):
         return [_payload(rows, at) for rows, positions in self.batches() for at in positions]

@@ -150,7 +150,7 @@ def test_first_batch_needs_only_the_start_of_a_file(files, name, start):
     row = b'"%b"%b\n' % (b"x" * 10_000, b"," * (name == "a.json"))
     made = files({name: start + row * 1000})
     reading = made.input.batches(10)
-    assert len(next(reading).rows) == 10
+    assert next(reading).count == 10
     (made.folder / name).unlink()
     with pytest.raises(BadInput, match="it has changed, or gone"):
         list(reading)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from cortex.jobs.inputs.rows import RowError
 from cortex.jobs.runner.model import ModelScorer
+from cortex.lib.client.onnx import OnnxModel
 from cortex.lib.errors import JobError
 from tests.jobs.inputs.reading import parquet_of
 from tests.support.models import echo, graph, identity, tensor
@@ -21,8 +21,8 @@ def score(model_app, files):
         api = model_app(model, predictor).api
         scorer = ModelScorer(api, next(iter(api.repository.entries())).name, None, 1)
         batches = files({name: data}, **options).batches(has_code=False)
-        outcomes = [each for rows, positions in batches for each in scorer.score(rows, positions)]
-        return [x.error if isinstance(x, RowError) else json.loads(x) for x in outcomes]
+        lines = b"".join(scorer.score(*each).lines for each in batches).splitlines()
+        return [x.get("error") or x["result"] for x in map(json.loads, lines)]
 
     return score
 
@@ -155,3 +155,39 @@ def test_rows_that_would_affect_each_other_run_apart(score):
     node = helper.make_node("CumSum", ["x", "axis"], ["y"])
     model = graph([node], [tensor("x", shape=["N"])], [tensor("y")], axis=np.array(0))
     assert score(model, "x\n" + "1\n" * 10) == [{"y": 1}] * 10
+
+
+BAD_CSV = ["1,2,3", "1", "x,2", ",2", "1e39,2", "1,1.5"]
+BAD_JSON = ['{"a":1}', "{", '{"a":"x","b":2}', '{"a":null,"b":2}', '{"a":1e39,"b":2}', "[1]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "good", "bad"),
+    [("a.csv", ["a,b"], "{},2", BAD_CSV), ("a.jsonl", [], '{{"a":{},"b":2}}', BAD_JSON)],
+)
+def test_bad_rows_cost_the_model_no_runs(score, monkeypatch, name, header, good, bad):
+    runs, run = [], OnnxModel.run_by_column
+    monkeypatch.setattr(
+        OnnxModel,
+        "run_by_column",
+        lambda self, feed: runs.append(len(feed["a"])) or run(self, feed),
+    )
+    model = echo(tensor("a", shape=["N"]), tensor("b", "int64", ["N"]))
+    lines = [line for n, x in enumerate(bad) for line in (*[good.format(n)] * 4, x)]
+    rows = score(model, "\n".join([*header, *lines]), name)
+    assert [x for x in runs if x > 1] == [24]
+    assert [x for x in rows if isinstance(x, dict)] == [
+        {"a_out": n, "b_out": 2} for n in range(6) for _ in range(4)
+    ]
+    alone = [score(model, "\n".join([*header, good.format(0), x]), name)[1] for x in bad]
+    assert rows[4::5] == alone
+    assert all(isinstance(x, str) for x in alone)
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [("1,x\n2,y\n", {"has_header": False}), ('[1,"x"]\n[2,"y"]', {"name": "a.jsonl"})],
+)
+def test_columns_with_no_names_go_by_position(score, data, options):
+    model = echo(tensor("a", shape=["N"]), tensor("b", "object", ["N"]))
+    assert score(model, data, **options) == [{"a_out": 1, "b_out": "x"}, {"a_out": 2, "b_out": "y"}]

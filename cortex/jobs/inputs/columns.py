@@ -1,0 +1,214 @@
+"""Takes a batch's rows apart into columns, and converts each column to an array of one type.
+
+A row is known here by its index among the rows that were asked for. A bad row keeps its place in
+every column, with a stand-in for its value, and has a problem noted under its index.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from cortex.jobs.inputs.rows import Rows, TableRows
+from cortex.lib.table.cells import BadCell, CellType
+from cortex.lib.tensor.arrays import ANY, ConversionError, object_array, to_array
+from cortex.lib.tensor.converters import refused_cells
+from cortex.lib.tensor.csv_cells import declared_cell_type, read_cells
+from cortex.lib.tensor.json_codec import write_each
+from cortex.lib.tensor.signature import Array, TensorType
+from cortex.lib.wording import quote
+
+# By the kind of an input's dtype.
+_USUAL_CELLS: dict[str, set[type]] = {
+    "f": {float, int},
+    "b": {bool},
+    "O": {str},
+    "S": {str},
+    "V": {float, int, str},
+}
+
+
+class TypedColumn(Struct):
+    """Holds one value for each row, and what is wrong with each bad cell."""
+
+    values: Array | list[Any]  # a list if the cells differ in shape, and so make no one array
+    problems: dict[int, str] = {}
+
+
+class Columns:
+    """Holds some rows of a batch as columns of cells that have their own types, as in JSON."""
+
+    def __init__(self, rows: Rows, positions: Sequence[int], cells: dict[str, list[Any]]) -> None:
+        self.rows, self.positions, self._cells = rows, positions, cells
+        self.problems: dict[int, str] = {}  # of the rows that could not be taken apart
+
+    def cells(self, name: str) -> list[Any]:
+        """Return a column as the input has it."""
+        return self._cells[name]
+
+    def values(self, name: str, kind: TensorType) -> list[Any]:
+        """Return a column as values for an input of this type."""
+        return self.cells(name)
+
+    def typed(self, name: str, kind: TensorType, fill: object) -> TypedColumn:
+        """Convert a column for an input. `fill` is what null means, as in `to_array`."""
+        return to_column(self.values(name, kind), kind, fill)
+
+    def kept(self) -> list[list[Any]]:
+        """Return the columns of `--keep`, for msgspec to write."""
+        rows = map(self.rows.kept, self.positions) if self.rows.options.keep else ()
+        return [list(map(msgspec.Raw, write_each(each))) for each in zip(*rows, strict=True)]
+
+
+class TableColumns(Columns):
+    """Holds some rows of a table, such as a Parquet file, as columns."""
+
+    rows: TableRows
+
+    def __init__(self, rows: TableRows, positions: Sequence[int]) -> None:
+        super().__init__(rows, positions, {})
+        self._whole = self._split()
+
+    def _split(self) -> list[list[Any]]:
+        """Return the rows, with empty cells in place of those that have the wrong width."""
+        rows, width = self.rows, len(self.rows.table.columns)
+        whole = list(map(rows.cells.__getitem__, self.positions))
+        if set(map(len, whole)) != {width}:
+            for index in [index for index, row in enumerate(whole) if len(row) != width]:
+                self.problems[index] = rows.width_problem(self.positions[index])
+                whole[index] = [""] * width
+        return whole
+
+    def cells(self, name: str) -> list[Any]:
+        at = self.rows.column_index[name]
+        return [row[at] for row in self._whole]
+
+    def values(self, name: str, kind: TensorType) -> list[Any]:
+        cells = self.cells(name)
+        if kind.name == "binary":
+            return [x.get("b64", x) if type(x) is dict else x for x in cells]
+        is_implied = name.casefold() in map(str.casefold, self.rows.table.implied)
+        if is_implied and kind.dtype.kind in "OS":  # from a folder such as zip=10115
+            return [str(x) if type(x) is int else x for x in cells]
+        return cells
+
+
+class CsvColumns(TableColumns):
+    """Holds some rows of CSV as columns of text. It is quicker if pyarrow is installed."""
+
+    def _split(self) -> list[list[Any]]:
+        rows, width = self.rows, len(self.rows.table.columns)
+        split = _arrow_cells().split_columns if _arrow_cells() else lambda *_: None
+        is_all = len(self.positions) == rows.header.count
+        self._arrow = split(rows.data, width) if is_all else None
+        if self._arrow:
+            return []
+        whole = super()._split()
+        if self.problems or not is_all:
+            self._arrow = split(msgspec.json.encode(whole), width)
+        return whole
+
+    def cells(self, name: str) -> list[Any]:
+        if self._arrow:
+            return list(self._arrow[self.rows.column_index[name]].to_pylist())
+        return super().cells(name)
+
+    def values(self, name: str, kind: TensorType) -> list[Any]:
+        cell_type = self._cell_type(name, kind)
+        return read_cells(self.cells(name), cell_type, kind, self.rows.table.decimal)
+
+    def typed(self, name: str, kind: TensorType, fill: object) -> TypedColumn:
+        cell_type = self._cell_type(name, kind)
+        if self._arrow and cell_type in ("integer", "number"):
+            with suppress(ConversionError):  # a number does not fit the input's type
+                column = self._arrow[self.rows.column_index[name]]
+                if found := self._typed_by_arrow(column, cell_type, kind, fill):
+                    return found
+        return super().typed(name, kind, fill)
+
+    def kept(self) -> list[list[Any]]:
+        return list(map(self.cells, self.rows.options.keep))
+
+    def _cell_type(self, name: str, kind: TensorType) -> CellType:
+        return declared_cell_type(kind) or self.rows.inferred_type(name)
+
+    def _typed_by_arrow(
+        self, column: Any, cell_type: CellType, kind: TensorType, fill: object
+    ) -> TypedColumn | None:
+        """Convert the plain numbers at once, and then the other cells. Return None for lists."""
+        decimal = self.rows.table.decimal
+        numbers = _arrow_cells().plain_numbers(column, cell_type, decimal)
+        is_plain = np.isfinite(numbers)
+        others = np.flatnonzero(~is_plain).tolist()
+        numbers = np.where(is_plain, numbers, 0) if others else numbers
+        numbers = numbers.astype(np.int64) if cell_type == "integer" else numbers
+        array = to_array(numbers, kind.dtype)
+        if not others:
+            return TypedColumn(array)
+        cells = read_cells(_arrow_cells().cells_at(column, others), cell_type, kind, decimal)
+        if list in set(map(type, cells)):
+            return None
+        rest = to_column(cells, kind, fill)
+        if isinstance(rest.values, np.ndarray):  # or all are bad
+            array = array.astype(rest.values.dtype)  # objects, if a whole number may be missing
+            array[others] = rest.values
+        return TypedColumn(array, {others[at]: x for at, x in rest.problems.items()})
+
+
+@cache
+def _arrow_cells() -> Any:
+    """Return the module `arrow_cells`, or None if pyarrow is not installed."""
+    try:
+        from cortex.jobs.inputs import arrow_cells
+    except ImportError:
+        return None
+    return arrow_cells
+
+
+def to_column(cells: list[Any], kind: TensorType, fill: object) -> TypedColumn:
+    """Convert cells for an input, but note each one that does not fit, and go on."""
+    with suppress(ConversionError):
+        return TypedColumn(cells_to_array(cells, kind, fill))
+    # A bad cell is nearly always of an unusual type, so the others are checked only if need be.
+    usual = _USUAL_CELLS.get(kind.dtype.kind, {int})
+    problems: dict[int, str] = {}
+    of_null = _problem(None, kind, fill)
+    for are_usual in (False, True):
+        for at in [at for at, x in enumerate(cells) if (type(x) in usual) is are_usual]:
+            if problem := of_null if cells[at] is None else _problem(cells[at], kind, fill):
+                problems[at] = problem
+        if len(problems) == len(cells):
+            return TypedColumn(cells, problems)
+        good, stand_in = cells.copy(), next(x for at, x in enumerate(cells) if at not in problems)
+        for at in problems:
+            good[at] = stand_in
+        with suppress(ConversionError):
+            return TypedColumn(cells_to_array(good, kind, fill), problems)
+    return TypedColumn(good, problems)
+
+
+def cells_to_array(cells: list[Any], kind: TensorType, fill: object) -> Array:
+    """Return cells as an array of an input's type, a row for each. Raises ConversionError."""
+    if kind.dtype is not ANY:
+        return to_array(cells, kind.dtype, fill)
+    expected, refused = refused_cells(kind)
+    if (types := set(map(type, cells))) & {BadCell, *refused}:
+        for cell in cells:
+            if type(cell) is BadCell or (type(cell) in refused and cell == cell):
+                raise ConversionError(f"expected {expected}, got {quote(cell)}")
+    is_matrix = list in types and len(kind.shape or ()) > 1
+    return to_array(object_array(cells) if is_matrix else cells, ANY, fill)
+
+
+def _problem(cell: object, kind: TensorType, fill: object) -> str | None:
+    if type(cell) is BadCell:
+        return cell.problem
+    try:
+        cells_to_array([cell], kind, fill)
+    except ConversionError as error:
+        return error.problem
+    return None
