@@ -41,7 +41,7 @@ TOO_MANY_TENSORS = f"a request names at most {MAX_TENSORS:,} tensors"
 Parameters = dict[str, Any]
 
 # Clients mark a request that is a pandas frame, and a column of it whose cells are JSON text. They
-# write JSON for any column of objects that are not all text, such as one with a missing value.
+# write JSON for any column of objects that are not all text, such as one of lists.
 _FRAME, JSON_CELLS = "pd", "pd_json"
 _STRING_LENGTH = struct.Struct("<I")  # comes before each string in the raw form
 

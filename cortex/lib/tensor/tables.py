@@ -92,7 +92,9 @@ class TableForms:
         names, rows, sole = table.names, table.rows, self._sole
         if names is not None:
             table.check_names()
-            if _by_number(names) == list(names) and not self._matches(names):
+            if _by_number(names) == list(names) and not (
+                self.takes_objects or self._matches(names)
+            ):
                 names = None  # pandas numbers the columns of a frame that is made from an array
         if sole and not (names and self._has_column_for(sole, names, rows)):
             if self.takes_objects and names:

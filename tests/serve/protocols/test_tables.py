@@ -64,7 +64,7 @@ def check(model, predictions, rows=slice(None)):
 
 
 def v2_column(name, series):
-    """Return a column as MLServer's pandas codec writes it: as JSON, if text has a gap."""
+    """Return a column as MLServer's pandas codec writes it: as JSON, unless all is text."""
     cells = json.loads(series.to_json(orient="values"))
     column = {"name": name, "shape": [len(cells), 1], "data": cells}
     if series.dtype.kind in "if":

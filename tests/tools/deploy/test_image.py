@@ -49,6 +49,12 @@ def test_context_serves_with_nothing_else(context, serve, tmp_path):
     }
 
 
+def test_only_a_bare_model_gives_way_to_sagemakers(context, project):
+    folder = project(MODEL_ONLY % "m.onnx", files={"m.onnx": times(2)})
+    assert "SM_MODEL_DIR" not in last_stage(context(folder))
+    assert "ENV SM_MODEL_DIR=/opt/ml/model" in last_stage(context(folder / "m.onnx"))
+
+
 def test_model_in_s3_is_baked_only_when_asked(context, project, bucket):
     bucket.put("m/1/model.onnx", times(1))
     folder = project(
