@@ -147,12 +147,10 @@ def _columns(array: Array, names: list[str]) -> dict[str, Array]:
 def _cast(array: Array, kind: TensorType | None, fill: object) -> Array:
     if kind is None:
         return array
-    if kind.dtype is ANY:
-        return decode_strings(array, kind)
-    is_narrowed = kind.dtype.kind in "iu" and array.dtype.kind == "f"
+    is_narrowed = kind.dtype.kind in "iuV" and array.dtype.kind == "f"
     if is_narrowed and (np.abs(array) >= np.float64(EXACT_DOUBLES)).any():
-        return to_array(array.tolist(), kind.dtype)  # refuses what may have lost digits
-    return to_array(array, kind.dtype, fill)
+        array = array.astype(object)  # cell by cell, what may have lost digits is refused
+    return decode_strings(array, kind) if kind.dtype is ANY else to_array(array, kind.dtype, fill)
 
 
 def _default_reply(operation: str, body: SeldonBody) -> SeldonMessage:

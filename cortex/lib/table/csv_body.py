@@ -70,6 +70,8 @@ class CsvBody(Struct):
         names = column_names(layout, True, self.text.startswith('"'))
         rows = self._rows(layout, True, len(names))
         kept = [at for at, name in enumerate(names) if name not in _INDEX_NAMES]
+        if not kept:
+            raise InputError("the CSV's header has no names")
         if len(kept) < len(names):
             rows = [[row[at] for at in kept] for row in rows]
         return CsvTable([names[at] for at in kept], rows, layout.delimiter)

@@ -288,7 +288,7 @@ class Binder:
         return keys
 
     def _advice(self, given: Mapping[Any, Any]) -> str:
-        is_for_matrix = self._sole_input and not self._forms.columns and len(given) > 1
+        is_for_matrix = self._forms.takes_matrix and len(given) > 1
         return f"; {SEND_IN_ORDER} (in a job: --columns)" if is_for_matrix else ""
 
 

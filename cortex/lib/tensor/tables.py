@@ -63,6 +63,8 @@ class TableForms:
         # The only input, if it takes all the columns of a table: as a matrix, or as records.
         is_sole = len(main) == 1 and isinstance(main[0].type, TensorType)
         self._sole = main[0] if is_sole and (self.takes_objects or not columns) else None
+        rank = len(getattr(main[0].type, "shape", None) or ()) if self._sole else 0
+        self.takes_matrix = bool(self._sole and rank <= 2 and not is_column(self._sole.type))
         self._has_named_columns = len(columns or ()) > 1
         self._width = len(columns or ()) or (_row_width(main[0].type) if is_sole else None)
 
@@ -92,9 +94,8 @@ class TableForms:
         names, rows, sole = table.names, table.rows, self._sole
         if names is not None:
             table.check_names()
-            if _by_number(names) == list(names) and not (
-                self.takes_objects or self._matches(names)
-            ):
+            is_numbered = _by_number(names) == list(names) and not self._matches(names)
+            if is_numbered and not self.takes_objects:
                 names = None  # pandas numbers the columns of a frame that is made from an array
         if sole and not (names and self._has_column_for(sole, names, rows)):
             if self.takes_objects and names:
@@ -181,7 +182,7 @@ class TableForms:
             given = {key: value for key, value in given.items() if key != "params"}
         if "data" in given and not given.keys() <= self._types.keys():
             if (orient := named_orient(given)) == "table":
-                return _read_table(given, orient)
+                return _read_with_schema(given)
             if orient and "columns" in given:
                 return read_split(given)
         if not given or self.takes_objects or not all(type(x) is dict for x in given.values()):
@@ -199,7 +200,7 @@ class TableForms:
         if self._sole and self._width != 1:  # a column may have the name of the matrix by chance
             orients = [x for x in orients if list in map(type, inner.values())]
         is_by_name = bool(orients)
-        if not is_by_name and self._width and all(map(str.isdecimal, (*given, *inner))):
+        if not is_by_name and self._width and _are_numbers((*given, *inner)):
             sides = (("columns", given), ("index", inner))
             orients = [x for x, keys in sides if len(_by_number(keys)) == self._width]
         if len(orients) > 1:
@@ -207,11 +208,11 @@ class TableForms:
                 'the table fits both orient="columns" and orient="index"; write it with '
                 'orient="split"'
             )
-        if not orients and self._sole and not outer:
+        if not orients and self.takes_matrix and not outer:
             raise InputError(f'{SEND_IN_ORDER}, or a table with orient="split"')
         if not orients:
             if len(by_name["index"]) > len(outer):
-                return _read_table(given, "index")  # so that the error names what it lacks
+                return Table([*inner], [[*inner.values()]])  # the error will name what it lacks
             return None
         if any(each.keys() != inner.keys() for each in given.values()):
             if orients == ["columns"]:
@@ -303,7 +304,11 @@ def _may_be_object(kind: ValueType, value: Mapping[str, Any]) -> bool:
         return True
     if kind.name == "object" and not all(x is None or type(x) is dict for x in value.values()):
         return True
-    return kind.name in ("object", "any") and not (value and all(map(str.isdecimal, value)))
+    return kind.name in ("object", "any") and not _are_numbers(value)
+
+
+def _are_numbers(labels: Collection[object]) -> bool:
+    return bool(labels) and all(str(label).isdecimal() for label in labels)
 
 
 def _by_number(keys: Collection[str]) -> list[str]:
@@ -333,6 +338,15 @@ def read_split(given: Any) -> Table:
     if type(rows := given.get("data")) is not list:
         raise InputError(f'expected "data", a list of rows, got {quote(given)}')
     return _table(None, [row if type(row) is list else [row] for row in rows])
+
+
+def _read_with_schema(given: dict[str, Any]) -> Table:
+    """Read pandas' orient "table". No cell may be left out, or a small body could fill memory."""
+    fields = given["schema"].get("fields") if type(given["schema"]) is dict else None
+    for at, row in enumerate(given["data"]):
+        if type(row) is dict and type(fields) is list and len(row) < len(fields):
+            raise InputError(f"row {at}: expected a value for each field of the schema")
+    return _read_table(given, "table")
 
 
 def _read_table(given: Any, orient: str) -> Table:

@@ -113,6 +113,7 @@ def test_columns_are_aligned_by_their_row_labels():
         ({"columns": ["age"], "data": [[1]]}, 'missing inputs "city", "income", "plan"'),
         ({"columns": list(COLUMNS), "data": []}, "the table has no rows"),
         ({"dataframe_split": [1]}, 'expected {"columns": [...], "data": [[...]]}, got [1]'),
+        ({"schema": {"fields": [{"name": "age"}]}, "data": [{}]}, "a value for each field"),
         ({"dataframe_records": {}}, "expected a list of rows"),
         ({"dataframe_records": [], "dataframe_split": {}}, "not both"),
         ({"0": {"age": 1, "city": "", "plan": 1}}, 'missing input "income"'),
@@ -313,3 +314,25 @@ def test_csv_refusals(text, expected):
 def test_csv_has_a_limit_of_cells():
     with pytest.raises(TooLarge, match="more than 10 cells"):
         MATRIX.bind(csv("1,2\n" * 6, max_cells=10))
+
+
+WORDS = st.sampled_from(
+    ["0", "1", "input", *COLUMNS, "data", "columns", "schema", "fields", "dataframe_split"]
+)
+JSON_VALUES = st.recursive(
+    st.sampled_from([None, True, 1, 2.5, 10**400, "0", "Oslo"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(JSON_VALUES | st.text('01.,;"\n\r [a', max_size=12).map(csv))
+def test_any_body_is_bound_or_refused(payload):
+    for binder in (PEOPLE, MATRIX, TAGGED, RECORDS):
+        try:
+            feed = binder.bind(payload).values
+        except InputError as error:
+            assert error.message
+        else:
+            assert len({len(array) for array in feed.values()}) == 1
