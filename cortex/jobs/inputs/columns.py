@@ -16,7 +16,7 @@ from msgspec import Struct
 from cortex.jobs.inputs.rows import Rows, TableRows
 from cortex.lib.table.cells import BadCell, CellType
 from cortex.lib.tensor.arrays import ANY, ConversionError, object_array, to_array
-from cortex.lib.tensor.converters import refused_cells
+from cortex.lib.tensor.converters import pairs_as_dict, refused_cells
 from cortex.lib.tensor.csv_cells import declared_cell_type, read_cells
 from cortex.lib.tensor.json_codec import write_each
 from cortex.lib.tensor.signature import Array, TensorType
@@ -91,6 +91,8 @@ class TableColumns(Columns):
         cells = self.cells(name)
         if kind.name == "binary":
             return [x.get("b64", x) if type(x) is dict else x for x in cells]
+        if kind.name == "object":
+            return list(map(pairs_as_dict, cells))
         is_implied = name.casefold() in map(str.casefold, self.rows.table.implied)
         if is_implied and kind.dtype.kind in "OS":  # from a folder such as zip=10115
             return [str(x) if type(x) is int else x for x in cells]

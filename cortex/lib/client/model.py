@@ -95,9 +95,9 @@ def why_unbatched(model: Model, *, needs_proof: bool) -> str | None:
             return f"the input {quote(field.name)} has no open first axis"
     if not needs_proof:
         return None
-    optional = (
-        f"the input {quote(x.name)} is optional" for x in model.signature.inputs if not x.required
-    )
+    # An optional column of a table has rows, and joins only requests that have it too.
+    defaults = (x for x in model.signature.inputs if not (x.required or x.nullable))
+    optional = (f"the input {quote(x.name)} is optional" for x in defaults)
     obstacle = model.batching_obstacle or next(optional, None)
     return obstacle and f"{obstacle}; {_HOW_TO_BATCH}"
 

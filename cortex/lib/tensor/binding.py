@@ -100,7 +100,11 @@ class Binder:
         self._names = self._convert.keys()
         self._exact_keys = {name: name for name in self._names}  # for a payload with those names
         self._required = tuple(field.name for field in required)
-        self._null_is_absent = {f.name for f in inputs if null_is_absent or not f.required}
+        # In an optional column that takes a gap, null is that gap.
+        self._dropped_if_null = {
+            f.name for f in inputs if not (f.required or (f.nullable and fills[f.name] is not None))
+        }
+        self._null_is_absent = self._names if null_is_absent else self._dropped_if_null
         self._takes_records = all(isinstance(field.type, TensorType) for field in required)
         self._is_table = bool(columns) or is_table(required)
         self._table_columns = [x.name for x in inputs if self._is_table and is_column(x.type)]
@@ -251,8 +255,7 @@ class Binder:
         """
         values = {}
         for name, cells in columns.items():
-            is_optional = name not in self._required
-            if is_optional and all(cell is None for cell in cells):
+            if name in self._dropped_if_null and all(cell is None for cell in cells):
                 continue
             try:
                 values[name] = self._convert_rows[name](cells)

@@ -286,3 +286,12 @@ class _ColumnOrder:
             return ()
         names = tuple(value.keys())
         return names if all(isinstance(name, str) for name in names) else ()
+
+
+def pairs_as_dict(value: object) -> object:
+    """Return a list of keys with their values, as Parquet has a map, as a dict. Leave all else."""
+    if type(value) is list and all(
+        type(each) in (list, tuple) and len(each) == 2 and type(each[0]) is str for each in value
+    ):
+        return dict(value)
+    return value
