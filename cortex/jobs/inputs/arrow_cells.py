@@ -48,11 +48,12 @@ def plain_numbers(column: Any, kind: CellType, decimal: str) -> Array:
     return _floats(compute.replace_substring(column, ",", ".") if mark == "," else column, is_plain)
 
 
-def cells_at(column: Any, indexes: list[int]) -> list[str]:
-    """Return some of a column's cells."""
-    buffers = [None, pyarrow.py_buffer(np.array(indexes, np.int64))]
-    places = pyarrow.Array.from_buffers(pyarrow.int64(), len(indexes), buffers)
-    return list(column.take(places).to_pylist())
+def distinct_cells(column: Any, is_chosen: Array) -> tuple[list[str], Array]:
+    """Return the distinct cells of the chosen rows, and each such row's index among them."""
+    bits = pyarrow.py_buffer(np.packbits(is_chosen, bitorder="little"))
+    mask = pyarrow.Array.from_buffers(pyarrow.bool_(), len(column), [None, bits])
+    encoded = column.filter(mask).dictionary_encode()
+    return encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
 
 
 def _floats(column: Any, is_chosen: Any) -> Array:

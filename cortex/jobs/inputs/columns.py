@@ -106,7 +106,7 @@ class CsvColumns(TableColumns):
         rows, width = self.rows, len(self.rows.table.columns)
         split = _arrow_cells().split_columns if _arrow_cells() else lambda *_: None
         is_all = len(self.positions) == rows.header.count
-        self._arrow = split(rows.data, width) if is_all else None
+        self._arrow: Any = split(rows.data, width) if is_all else None
         if self._arrow:
             return []
         whole = super()._split()
@@ -124,11 +124,9 @@ class CsvColumns(TableColumns):
         return read_cells(self.cells(name), cell_type, kind, self.rows.table.decimal)
 
     def typed(self, name: str, kind: TensorType, fill: object) -> TypedColumn:
-        cell_type = self._cell_type(name, kind)
-        if self._arrow and cell_type in ("integer", "number"):
+        if self._arrow:
             with suppress(ConversionError):  # a number does not fit the input's type
-                column = self._arrow[self.rows.column_index[name]]
-                if found := self._typed_by_arrow(column, cell_type, kind, fill):
+                if found := self._typed_by_arrow(name, kind, fill):
                     return found
         return super().typed(name, kind, fill)
 
@@ -138,27 +136,34 @@ class CsvColumns(TableColumns):
     def _cell_type(self, name: str, kind: TensorType) -> CellType:
         return declared_cell_type(kind) or self.rows.inferred_type(name)
 
-    def _typed_by_arrow(
-        self, column: Any, cell_type: CellType, kind: TensorType, fill: object
-    ) -> TypedColumn | None:
-        """Convert the plain numbers at once, and then the other cells. Return None for lists."""
-        decimal = self.rows.table.decimal
-        numbers = _arrow_cells().plain_numbers(column, cell_type, decimal)
-        is_plain = np.isfinite(numbers)
-        others = np.flatnonzero(~is_plain).tolist()
-        numbers = np.where(is_plain, numbers, 0) if others else numbers
-        numbers = numbers.astype(np.int64) if cell_type == "integer" else numbers
-        array = to_array(numbers, kind.dtype)
-        if not others:
-            return TypedColumn(array)
-        cells = read_cells(_arrow_cells().cells_at(column, others), cell_type, kind, decimal)
-        if list in set(map(type, cells)):
+    def _typed_by_arrow(self, name: str, kind: TensorType, fill: object) -> TypedColumn | None:
+        """Convert plain numbers at once, and each other distinct cell once. None is for lists."""
+        arrow, cell_type, decimal = (
+            _arrow_cells(),
+            self._cell_type(name, kind),
+            self.rows.table.decimal,
+        )
+        column, array = self._arrow[self.rows.column_index[name]], None
+        is_left = np.ones(len(column), bool)
+        if cell_type in ("integer", "number"):
+            numbers = arrow.plain_numbers(column, cell_type, decimal)
+            numbers = np.where(is_left := ~np.isfinite(numbers), 0, numbers)
+            array = to_array(numbers.astype(int if cell_type == "integer" else float), kind.dtype)
+            if not is_left.any():
+                return TypedColumn(array)
+        cells, indexes = arrow.distinct_cells(column, is_left)
+        if list in set(map(type, cells := read_cells(cells, cell_type, kind, decimal))):
             return None
-        rest = to_column(cells, kind, fill)
+        rest, rows = to_column(cells, kind, fill), np.flatnonzero(is_left)
+        is_bad = np.isin(indexes, list(rest.problems))
+        bad = zip(rows[is_bad].tolist(), indexes[is_bad].tolist(), strict=True)
+        if array is None:
+            array = np.empty(len(column), object)
         if isinstance(rest.values, np.ndarray):  # or all are bad
-            array = array.astype(rest.values.dtype)  # objects, if a whole number may be missing
-            array[others] = rest.values
-        return TypedColumn(array, {others[at]: x for at, x in rest.problems.items()})
+            # It holds objects if a whole number may be missing.
+            array = array.astype(rest.values.dtype)
+            array[rows] = rest.values[indexes]
+        return TypedColumn(array, {row: rest.problems[index] for row, index in bad})
 
 
 @cache

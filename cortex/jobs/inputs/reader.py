@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.jobs.inputs.csv_rows import EncodedRows, csv_rows
+from cortex.jobs.inputs.csv_rows import PlainLines, csv_rows
 from cortex.jobs.inputs.files import NEEDS_PYARROW, Attempt, OpenFile
 from cortex.jobs.inputs.json_rows import (
     has_several_values,
@@ -28,7 +28,6 @@ from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
 from cortex.lib.storage.stores import Stores
 from cortex.lib.table.cells import BadCell, CellType, ColumnStats, read_column
-from cortex.lib.table.csv_layout import Row
 from cortex.lib.wording import listing, quote, suggest
 
 MAX_BATCH_BYTES = 16 * 1024**2  # a batch ends with the row that takes it past this
@@ -47,23 +46,23 @@ class InputBatch:
     def __init__(self, table: TableSchema | None, max_rows: int) -> None:
         self.table, self._max_rows = table, max_rows
         self.count = self._size = 0
-        self._rows: list[Any] = []  # each is JSON text, the cells of a row of CSV, or EncodedRows
+        self._rows: list[Any] = []  # each is JSON text, the cells of a row of CSV, or PlainLines
 
-    def fill(self, rows: Iterator[Any]) -> list[Row] | None:
+    def fill(self, rows: Iterator[Any]) -> list[PlainLines] | None:
         """Take rows until it is full, and return any left over. Return None if they run out."""
-        for row in rows:
-            if type(row) is not EncodedRows:
-                self.count += 1
-                self._size += len(row if type(row) is str else "".join(row))
-            elif self._size + row.size > MAX_BATCH_BYTES or self.count + row.count > self._max_rows:
-                each = iter(row.decoded())
-                self.fill(each)
-                return list(each)
+        left: list[PlainLines] = []
+        while (row := left.pop() if left else next(rows, None)) is not None:
+            if type(row) is not PlainLines:
+                count, size = 1, len(row if type(row) is str else "".join(row))
             else:
-                self.count, self._size = self.count + row.count, self._size + row.size
+                is_near_limit = self._size + len(row.data) > MAX_BATCH_BYTES
+                if row.count > (room := 1 if is_near_limit else self._max_rows - self.count):
+                    row, *left = row.cut(room)
+                count, size = row.count, row.size()
             self._rows.append(row)
+            self.count, self._size = self.count + count, self._size + size
             if self.count == self._max_rows or self._size > MAX_BATCH_BYTES:
-                return []
+                return left
         return None
 
     def encoded(self) -> bytes:
@@ -74,8 +73,8 @@ class InputBatch:
             return f"[{','.join(self._rows)}]".encode()
         parts: list[bytes] = []
         for kind, some in groupby(self._rows, type):
-            if kind is EncodedRows:
-                parts += [each.data for each in some]
+            if kind is PlainLines:
+                parts += [each.encoded() for each in some]
             else:
                 parts.append(msgspec.json.encode(list(some))[1:-1])
         return b"[%b]" % b",".join(parts)
@@ -115,7 +114,7 @@ class InputReader:
         first: tuple[str, ...] = ()
         for file in self._files:
             with _errors_naming(file):
-                table, rows = self._open(file, first, may_encode=True)
+                table, rows = self._open(file, first, in_blocks=True)
                 if table:
                     table, rows = _in_first_order(table, rows, first := first or table.columns)
                     if not has_code and not self._options.columns:
@@ -128,10 +127,10 @@ class InputReader:
                 if table != batch.table:
                     yield from [batch] if batch.count else ()
                     batch = InputBatch(table, size)
-                left: Iterator[Row] = iter(())
-                while (more := batch.fill(chain(left, rows))) is not None:
+                left: list[PlainLines] | None = []
+                while (left := batch.fill(chain(left or (), rows))) is not None:
                     yield batch
-                    batch, left = InputBatch(table, size), iter(more) if more else left
+                    batch = InputBatch(table, size)
         if batch.count:
             yield batch
 
@@ -181,11 +180,11 @@ class InputReader:
         return ColumnTypes(types, doubts)
 
     def _open(
-        self, file: InputFile, first: Sequence[str] = (), *, may_encode: bool = False
+        self, file: InputFile, first: Sequence[str] = (), *, in_blocks: bool = False
     ) -> tuple[TableSchema | None, Iterator[Any]]:
         """Return a file's table and rows of cells, or None and rows of JSON text.
 
-        `first` has the columns of the first file that has any. `may_encode` is as for `csv_rows`.
+        `first` has the columns of the first file that has any. `in_blocks` is as for `csv_rows`.
         """
         reading, wanted = self._options.reading, self._wanted
         source = OpenFile(self._stores, file, reading, self._attempt)
@@ -195,8 +194,8 @@ class InputReader:
             table, rows, noted = _parquet_rows(source)
         elif source.format == "csv":
             known = {x.casefold() for x in (*wanted, *first)} if self._stops_on_doubt else None
-            may_encode &= not self._partitions.types
-            table, rows = csv_rows(source, reading, known, may_encode=may_encode)
+            in_blocks &= not self._partitions.types
+            table, rows = csv_rows(source, reading, known, in_blocks=in_blocks)
         elif reading.orient not in (None, "records", "values"):
             table, rows = table_rows(json_rows(source), reading.orient, wanted)
         else:
@@ -338,7 +337,7 @@ def _in_first_order(
     def moved(row: Sequence[Any]) -> Sequence[Any]:
         return [row[at] for at in places] if len(row) == len(places) else row
 
-    each = chain.from_iterable(x.decoded() if type(x) is EncodedRows else [x] for x in rows)
+    each = chain.from_iterable(x.rows() if type(x) is PlainLines else [x] for x in rows)
     return replace(table, columns=tuple(moved(table.columns))), map(moved, each)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
+from operator import add
 from typing import Any
 
 import msgspec
@@ -24,14 +26,14 @@ class ResultColumns:
     def __init__(self, columns: Columns) -> None:
         self.rows, self.positions = columns.rows, columns.positions
         self.errors: dict[int, RowError] = {}
-        self._kept = [np.fromiter(each, object, len(each)) for each in columns.kept()]
-        self._numbers = self.rows.header.first + np.fromiter(self.positions, int)
+        self._kept = columns.kept()
         self._runs: list[tuple[Array, bytes]] = []  # the indexes and lines of each
 
     def add(self, indexes: Array, outputs: Mapping[str, Any]) -> None:
         """Write outputs that have these rows on their first axis. Raises UnwritableResult."""
         results = _objects(tuple(outputs), list(map(_cells, outputs.values())))
-        starts = [each[indexes].tolist() for each in (self._numbers, *self._kept)]
+        numbers = map(add, repeat(self.rows.header.first), _take(self.positions, indexes))
+        starts = [numbers, *(_take(column, indexes) for column in self._kept)]
         lines = _objects(("row", *self.rows.options.keep, "result"), [*starts, results])
         self._runs.append((indexes, _encode_lines(lines)))
 
@@ -47,6 +49,16 @@ class ResultColumns:
             lines = text.split(b"\n")
             text = b"\n".join([*map(lines.__getitem__, np.argsort(indexes).tolist()), b""])
         return ResultLines(text, len(failed))
+
+
+def _take(column: Sequence[Any], indexes: Array) -> Iterable[Any]:
+    """Return the cells at these indexes, which rise."""
+    start, stop = int(indexes[0]), int(indexes[-1]) + 1
+    return (
+        column[start:stop]
+        if stop - start == len(indexes)
+        else map(column.__getitem__, indexes.tolist())
+    )
 
 
 def _objects(keys: tuple[object, ...], columns: Sequence[Iterable[Any]]) -> Iterator[Any]:

@@ -95,6 +95,10 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     if type(value) is np.ndarray:
         if (converted := _cast(value, dtype)) is not None:
             return converted
+        if dtype is TEXT and value.dtype is TEXT:
+            allowed = {str, type(None)} if fill is KEEP_MISSING else {str}
+            if allowed.issuperset(map(type, value.ravel().tolist())):
+                return value
         if not value.size:
             return np.empty(value.shape, _storage_dtype(dtype))
         if value.size > _CHUNK_SIZE and value.dtype.kind in "biufUS" and fill is not KEEP_MISSING:

@@ -110,7 +110,7 @@ def test_batches_do_not_depend_on_how_a_file_is_read(tmp_path_factory, lines, en
             return str(error)
 
     with patch.object(reader, "MAX_BATCH_BYTES", batch_bytes):
-        with patch.object(csv_rows, "_encode_plain_lines", lambda *_: None):
+        with patch.object(csv_rows, "_as_plain_lines", lambda *_: None):
             wanted = batches()
         with patch("cortex.jobs.inputs.files._TEXT_BYTES", block_bytes):
             assert batches() == wanted
