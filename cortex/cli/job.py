@@ -1,5 +1,6 @@
 """Defines `cortex job` and its subcommands, and `cortex worker`."""
 
+import gc
 import json
 import os
 import pickle
@@ -262,6 +263,7 @@ def _run_round(
     context: WorkerContext, round: Round, runners: int, show: Callable[[], None]
 ) -> None:
     """Work on a round until it ends. After Ctrl-C, its batches go back to the queue at once."""
+    gc.freeze()  # or each collection, and the exit, would search all that has been imported
     run = JobRun(context, round, is_owner=True)
     try:
         run.add_runners(runners, runners)

@@ -111,14 +111,18 @@ def _load(options: RunOptions, setup: RunnerSetup) -> "Api":
         spec = replace(spec, predictor=replace(spec.predictor, config=config), tracker=None)
         spec = _pin_versions(spec, setup.pins)
     logger.setLevel(spec.log_level.upper())
+    # A model's libraries make next to no garbage either, and are spared every later collection.
+    is_only_model = setup.job_spec is not None and spec.predictor.code is None
     api = start_api(
         spec,
         cache,
         options,
         processes=setup.processes,
-        before_loading=_enable_garbage_collection,
+        before_loading=None if is_only_model else _enable_garbage_collection,
         job_spec=setup.job_spec,
     )
+    if is_only_model:
+        _enable_garbage_collection()
     if setup.job_spec is None:  # a job keeps to its versions
         api.models.follow(api.executor.is_spare)
     return api
