@@ -4,7 +4,7 @@ A row is known here by its index among the rows that were asked for. A bad row k
 every column, with a stand-in for its value, and has a problem noted under its index.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -42,9 +42,15 @@ class TypedColumn(Struct):
 class Columns:
     """Holds some rows of a batch as columns of cells that have their own types, as in JSON."""
 
-    def __init__(self, rows: Rows, positions: Sequence[int], cells: dict[str, list[Any]]) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        positions: Sequence[int],
+        cells: Mapping[str, list[Any]] = {},
+        problems: Mapping[int, str] = {},
+    ) -> None:
         self.rows, self.positions, self._cells = rows, positions, cells
-        self.problems: dict[int, str] = {}  # of the rows that could not be taken apart
+        self.problems = dict(problems)  # of the rows that could not be taken apart
 
     def cells(self, name: str) -> list[Any]:
         """Return a column as the input has it."""
@@ -70,7 +76,7 @@ class TableColumns(Columns):
     rows: TableRows
 
     def __init__(self, rows: TableRows, positions: Sequence[int]) -> None:
-        super().__init__(rows, positions, {})
+        super().__init__(rows, positions)
         self._whole = self._split()
 
     def _split(self) -> list[list[Any]]:

@@ -52,7 +52,7 @@ class ModelScorer:
     def score(self, rows: Rows, positions: Sequence[int]) -> ResultLines:
         """Return each row's line. Raises JobError if no row could succeed."""
         if are_bodies(rows) and self._max_size == 1:
-            results = ResultColumns(Columns(rows, positions, {}))
+            results = ResultColumns(Columns(rows, positions))
             for index in range(len(positions)):
                 self._score_one(None, index, results)
             return results.lines()

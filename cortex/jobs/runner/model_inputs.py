@@ -24,13 +24,13 @@ from cortex.lib.errors import InputError, JobError
 from cortex.lib.log import logger
 from cortex.lib.table.cells import BadCell
 from cortex.lib.table.csv_layout import unclear_header
-from cortex.lib.tensor.arrays import ANY, BYTES, ConversionError
+from cortex.lib.tensor.arrays import BYTES, ConversionError
 from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.signature import Array, Field, Shape, TensorType, fit_shape, format_shape
+from cortex.lib.tensor.tables import AS_SENT, takes_objects
 from cortex.lib.wording import listing, quote
 
-_UNTYPED = TensorType("any", ANY, ("N",))
 _MAX_LAYOUTS = 4096  # how many sets of keys of JSON rows are remembered
 
 Source = str | tuple[str, ...]  # the column that is an input, or those that make up its matrix
@@ -85,8 +85,9 @@ class InputBuilder:
         self._inputs = {field.name: field for field in model.signature.inputs}
         self._required = [field for field in model.signature.inputs if field.required]
         self._fills, self._columns = model.binder.fills, model.binder.columns
+        self._takes_records = takes_objects(model.signature.inputs) and not self._columns
         untyped = {x.name for x in self._inputs.values() if x.type.name == "any"}
-        known = frozenset(() if self._record_input() else self._inputs.keys() - untyped)
+        known = frozenset(() if self._takes_records else self._inputs.keys() - untyped)
         self.types = InputTypes(known, len(known) == len(self._inputs))
         self._matches: dict[tuple[tuple[str, ...], bool], dict[str, Source]] = {}
         self._keys_of = lru_cache(_MAX_LAYOUTS)(self._match_keys)
@@ -118,10 +119,13 @@ class InputBuilder:
         else:
             names, is_assumed, implied = rows.options.columns, False, set()
             records, problems = _read_rows(rows, positions, dict.fromkeys(names))
-            columns = Columns(rows, positions, {x: [each[x] for each in records] for x in names})
-            columns.problems = problems
-        if (sole := self._record_input()) and sole not in names:
-            return _as_records(columns, names, sole), {sole: sole}
+            cells = {name: [each[name] for each in records] for name in names}
+            columns = Columns(rows, positions, cells, problems)
+        if self._takes_records:
+            (sole,) = self._inputs.values()
+            if not (sole.name in names and _holds_objects(columns, sole.name)):
+                columns = _as_records(columns, names, sole)
+            return columns, {sole.name: sole.name}
         if (key := (names, is_assumed)) not in self._matches:
             self._matches[key] = self._match(*key, implied, rows.options)
             self._refuse_idle_types(rows, self._matches[key])
@@ -143,17 +147,16 @@ class InputBuilder:
     def _split_bodies(
         self, rows: Rows, positions: Sequence[int]
     ) -> tuple[Columns, Mapping[str, Source]]:
-        """Take apart rows of JSON. One that is no record of the inputs gets a problem."""
+        """Take apart rows of JSON. One that is no record of the inputs gets a blank problem."""
         bodies, problems = _read_rows(rows, positions, None)
         records = list(map(self._as_record, bodies))
         present = set[str]().union(*records)
         cells = {x: [each.get(x) for each in records] for x in self._inputs if x in present}
-        columns = Columns(rows, positions, cells)
         for field in (self._inputs[x] for x in cells if not self._inputs[x].required):
             if not field.nullable:  # null asks for its default
                 problems |= {at: "" for at, x in enumerate(cells[field.name]) if x is None}
-        columns.problems = problems | {at: "" for at, each in enumerate(records) if not each}
-        return columns, {name: name for name in cells}
+        problems |= {at: "" for at, each in enumerate(records) if not each}
+        return Columns(rows, positions, cells, problems), {name: name for name in cells}
 
     def _as_record(self, body: Any) -> Mapping[str, Any]:
         """Return a row's cell for each input, or nothing if it lacks one that is required."""
@@ -162,7 +165,8 @@ class InputBuilder:
             body = dict(zip(self._columns, body, strict=True))
         if type(body) is not dict:
             return {sole.name: body} if sole and body is not None else {}
-        if name := self._record_input():
+        if self._takes_records:
+            (name,) = self._inputs
             return {name: body[name] if type(body.get(name)) is dict else body}
         if keys := self._keys_of(tuple(body)):
             return {name: body[key] for name, key in keys.items()}
@@ -174,11 +178,6 @@ class InputBuilder:
             if all(field.name in keys for field in self._required):
                 return keys
         return {}
-
-    def _record_input(self) -> str | None:
-        """Return the name of the model's only input, if that takes a whole row as an object."""
-        first, *others = self._inputs.values()
-        return first.name if first.type.name == "object" and not others else None
 
     def _match(
         self,
@@ -263,13 +262,22 @@ def _read_rows(
     return values, problems
 
 
-def _as_records(columns: Columns, names: Sequence[str], input: str) -> Columns:
-    """Return one column with each row as an object, which leaves out its missing values."""
-    rows = zip(*(columns.values(name, _UNTYPED) for name in names), strict=True)
-    records = [{k: x for k, x in zip(names, row, strict=True) if x is not None} for row in rows]
-    for index, record in enumerate(records):
-        for name in (k for k, x in record.items() if type(x) is BadCell):
-            columns.problems.setdefault(index, f"column {quote(name)}: {record[name].problem}")
-    joined = Columns(columns.rows, columns.positions, {input: records})
-    joined.problems = columns.problems
-    return joined
+def _holds_objects(columns: Columns, name: str) -> bool:
+    return any(type(x) is dict or str(x).startswith("{") for x in columns.cells(name))
+
+
+def _as_records(columns: Columns, names: Sequence[str], input: Field) -> Columns:
+    """Return one column with each row as an object.
+
+    An input that takes a row in any form gets no kept columns, and a list if there is no header.
+    """
+    options, is_any_form = columns.rows.options, input.type.name == "row"
+    names = [x for x in names if not is_any_form or options.columns or x not in options.keep]
+    values, problems = [columns.values(name, AS_SENT) for name in names], columns.problems
+    for name, cells in zip(names, values, strict=True):
+        for index in (index for index, x in enumerate(cells) if type(x) is BadCell):
+            problems.setdefault(index, f"column {quote(name)}: {cells[index].problem}")
+    rows: list[Any] = [[each[at] for each in values] for at in range(len(columns.positions))]
+    if not is_any_form or options.reading.has_header is not False:
+        rows = [dict(zip(names, row, strict=True)) for row in rows]
+    return Columns(columns.rows, columns.positions, {input.name: rows}, problems)

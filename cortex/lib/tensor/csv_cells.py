@@ -34,7 +34,7 @@ def read_cells(
     A list, an object, or a row of a tensor is written in its cell as JSON.
     """
     values = read_column(cells, cell_type, decimal)
-    if kind.name in ("list", "object"):
+    if kind.name in ("list", "object", "row"):
         return [x and _read_json(x, "list" if kind.name == "list" else "object") for x in values]
     if kind.dtype is not ANY and BadCell in set(map(type, values)):
         return [
