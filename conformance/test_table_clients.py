@@ -37,6 +37,8 @@ RESULTS = {
     "frame": "model_input.assign(age=model_input.age * params['factor'])",
     "frame of one column": "pandas.DataFrame({'score': model_input.age / 2})",
     "records": "[{'half': x / 2, 'n': 1} for x in model_input.age]",
+    "lists by name": "{'a': model_input.age.tolist(), 'unit': 'years'}",
+    "frame of predictions": "pandas.DataFrame({'prediction': model_input.age / 2})",
     "arrays by name": "{'a': model_input.age.to_numpy(), 'b': model_input.visits.to_numpy()}",
 }
 
@@ -118,9 +120,18 @@ def test_python_model(serve, scoring_server, tmp_path, result):
     mlflow.pyfunc.save_model(tmp_path / "m", python_model=code, **options)
     forms = bodies(PLAIN, params={"factor": 3.0})
     forms[-1] = {"json": {"inputs": PLAIN.to_dict("records")}}
-    forms.append({"json": {"age": 1.5, "visits": 2, "factor": 3.0}})
     ours = serve(tmp_path / "m", "--allow-pickle").port
     assert_same_replies(ours, scoring_server(tmp_path / "m"), forms)
+
+
+def test_prompt_with_params_beside_it(serve, scoring_server, tmp_path):
+    (code := tmp_path / "code.py").write_text(
+        CUSTOM.format("[x * params['times'] for x in model_input.prompt]")
+    )
+    options = {"input_example": ({"prompt": "a"}, {"times": 1}), "pip_requirements": []}
+    mlflow.pyfunc.save_model(tmp_path / "m", python_model=code, **options)
+    ours, body = serve(tmp_path / "m", "--allow-pickle").port, {"prompt": "ab", "times": 2}
+    assert_same_replies(ours, scoring_server(tmp_path / "m"), [{"json": body}])
 
 
 @pytest.mark.parametrize(

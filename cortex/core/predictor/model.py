@@ -134,7 +134,7 @@ def _format_outputs(context: RequestContext, bound: ModelInput, values: list[Any
     feed, signature = bound.feed, bound.model.signature
     if context.wants_tensors:
         named = ModelOutputs(zip([x.name for x in signature.outputs], values, strict=True))
-        named.signature = signature
+        named.signature, named.form = signature, bound.model.result_form
         return named
     outputs = {}
     for at, field in enumerate(signature.outputs):

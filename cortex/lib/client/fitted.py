@@ -60,6 +60,8 @@ class FittedModel(TableModel):
     which it takes a missing value. Raises ModelError if it cannot answer.
     """
 
+    result_form = "first"
+
     def __init__(self, fitted: Fitted, files: ModelFiles, settings: RuntimeSettings) -> None:
         self._inputs = inputs = fitted.inputs
         self._run = fitted.run

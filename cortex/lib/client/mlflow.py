@@ -40,7 +40,7 @@ from cortex.lib.client.table import (
 from cortex.lib.errors import BadRows, InputError, ModelError, ModelFailure
 from cortex.lib.tensor.arrays import TEXT, ConversionError
 from cortex.lib.tensor.names import match_keys
-from cortex.lib.tensor.results import as_mapping, by_name
+from cortex.lib.tensor.results import ResultForm, as_mapping, by_name
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType, example_request
 from cortex.lib.wording import quote
 
@@ -117,6 +117,7 @@ class _Pyfunc(TableModel):
             if error.error_code == "INVALID_PARAMETER_VALUE":
                 raise ValueError(error.message.rpartition("Error: ")[2]) from None
             raise
+        self.result_form = _form_of(result, self.signature.outputs)  # No signature tells it.
         return _to_outputs(result, self.signature.outputs)
 
 
@@ -247,6 +248,19 @@ class SignedPyfunc(_Pyfunc):
 
 def _count_gaps(outputs: list[Any]) -> int:
     return sum(int(pandas.isna(np.asarray(each, object)).sum()) for each in outputs)
+
+
+def _form_of(result: Any, outputs: Fields) -> ResultForm:
+    """Return the form in which the outputs give this result back, as MLflow's server writes it."""
+    is_list = isinstance(result, list) and bool(result)
+    keyed, names = as_mapping(result[0] if is_list else result), [x.name for x in outputs]
+    if isinstance(keyed, pandas.Series):
+        return "records" if names == [keyed.name] else "first"
+    if not isinstance(keyed, Mapping | pandas.DataFrame):
+        return "first"
+    if len(names) == 1 and names[0] not in keyed:
+        return "first"
+    return "records" if is_list or isinstance(keyed, pandas.DataFrame) else "named"
 
 
 def _to_outputs(result: Any, outputs: Fields) -> list[Any]:

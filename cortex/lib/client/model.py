@@ -8,7 +8,7 @@ from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.inputs import require_default_signature
-from cortex.lib.tensor.results import has_rows_first
+from cortex.lib.tensor.results import ResultForm, has_rows_first
 from cortex.lib.tensor.signature import Signature, TensorType, describe
 from cortex.lib.wording import quote, redact
 
@@ -30,6 +30,7 @@ class Model(ABC):
     # Why one row might affect another's answer. None if that cannot happen.
     batching_obstacle: str | None = "its rows are not known to be independent"
     example: Mapping[str, object] | None = None  # a request that it is likely to accept
+    result_form: ResultForm | None = None  # None if it has no `predict` of its own
     has_cycles = False  # true if only a garbage collection frees its memory
 
     def __init__(self, signature: Signature, settings: RuntimeSettings, **binding: Any) -> None:

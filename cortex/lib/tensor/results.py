@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -28,6 +28,9 @@ from cortex.lib.wording import listing, quote, suggest
 
 DEFAULT_OUTPUT = "output"  # the name of a result that is one value
 CLASSES_SUFFIX = "_classes"  # ends the name of the tensor that has a map's keys
+
+# What a model's own `predict` returns: its first output, a record for each row, or outputs by name.
+ResultForm = Literal["first", "records", "named"]
 
 
 class Tensor(Struct):
@@ -53,8 +56,9 @@ class MapRows(Struct):
 class ModelOutputs(dict[str, Any]):
     """Holds the outputs of a model with no code, by name, as its runtime returned them."""
 
-    __slots__ = ("signature",)
+    __slots__ = ("form", "signature")
     signature: Signature
+    form: ResultForm | None
 
     @property
     def fields(self) -> tuple[Field, ...]:

@@ -38,10 +38,9 @@ from cortex.lib.wording import listing, quote
 
 _FORMS = (SPLIT, RECORDS, "instances", "inputs")
 _TABLE_FORMS = (SPLIT, RECORDS, CSV)
-_BARE = "bare"  # an object with none of those keys, whose reply is not wrapped either
+# An object with one of these keys is the data itself, as for a chat, and its reply has no wrapper.
+_BARE, _BARE_KEYS = "bare", frozenset({"messages", "prompt", "input"})
 _AS_TEXT = TensorType("category", ANY, None)
-# The outputs of an estimator. The first is what its own `predict` or `transform` returns.
-_ESTIMATOR_OUTPUTS = (["prediction"], ["prediction", "probabilities"], ["output"])
 
 
 def decode(http: HttpRequest, api: Api) -> None:
@@ -79,7 +78,7 @@ def _read(body: HttpBody) -> tuple[str, Any, Mapping[str, Any]]:
     if (given := body.json()) is NOT_JSON or not isinstance(given, dict):
         return "", None, {}
     if not (forms := [form for form in _FORMS if form in given]):
-        return _BARE, given, {}
+        return "" if _BARE_KEYS.isdisjoint(given) else _BARE, given, {}
     if len(forms) > 1:
         raise InputError(f"expected one of {listing(_FORMS)}, got {listing(forms)}")
     if not isinstance(params := given.get("params"), dict | None):
@@ -146,7 +145,7 @@ def _reply(form: str, is_one_row: bool, as_csv: bool, result: Any) -> Reply:
     if type(result) is RawResponse:
         return raw_reply(result)
     if type(result) is ModelOutputs:
-        result = _predictions(result, as_records=as_csv or form in _TABLE_FORMS)
+        result = _predictions(result, is_table=as_csv or form in _TABLE_FORMS)
     elif hasattr(result, "columns") and hasattr(result, "to_dict"):  # a pandas frame
         result = result.to_dict("records")
     result = [result] if is_one_row else result
@@ -155,15 +154,19 @@ def _reply(form: str, is_one_row: bool, as_csv: bool, result: Any) -> Reply:
     return Reply(200, write_json(result if form == _BARE else {"predictions": result}))
 
 
-def _predictions(outputs: ModelOutputs, *, as_records: bool) -> Any:
-    """Return a model's outputs in the form that its own `predict` has under MLflow."""
+def _predictions(outputs: ModelOutputs, *, is_table: bool) -> Any:
+    """Return a model's outputs as its own `predict` does.
+
+    One that has none, such as an ONNX model, answers a table with records, as it does in MLflow.
+    """
     for field in outputs.fields:
         if type(field.type) is TensorType and field.type.dtype is BYTES:
             outputs[field.name] = text_or_base64(field.name, outputs[field.name])
     first = next(iter(outputs.values()))
-    if list(outputs) in _ESTIMATOR_OUTPUTS:
+    form = outputs.form or ("records" if is_table else "named")
+    if form == "first":
         return first
-    if as_records and (isinstance(first, list) or np.ndim(first)):
+    if form == "records" and (isinstance(first, list) or np.ndim(first)):
         return to_records(outputs, outputs.signature, len(first))
     return dict(outputs)
 

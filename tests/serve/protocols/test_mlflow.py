@@ -84,6 +84,7 @@ def test_predictor_gets_a_table_as_records(server):
     assert invoke(AS_CSV, data="1,a\n2.5,") == {"predictions": [[1, "a"], [2.5, None]]}
     assert invoke(json={"inputs": {"x": [1]}}) == {"predictions": {"x": [1]}}
     assert invoke(json={"prompt": "hi"}) == {"prompt": "hi"}
+    assert invoke(json={"x": 1}) == {"predictions": {"x": 1}}
     params = {"inputs": 1, "params": {"k": 2, "mode": "fast"}}
     assert invoke(json=params) == {"predictions": {"k": "2", "mode": "fast"}}
     assert server.post(data="a\n1", headers=KEY | AS_CSV).json() == repr(b"a\n1")
