@@ -17,7 +17,7 @@ from cortex.config.resolution import plain_name, resolve
 from cortex.config.selection import entries_of, select_api
 from cortex.config.spec import ApiSpec
 from cortex.config.validation import normal_keys
-from cortex.lib.client.files import MLMODEL, SAVED_MODEL
+from cortex.lib.client.files import MLMODEL, SAVED_MODEL, ModelFiles, visible
 from cortex.lib.client.formats import CSV, JSON, START_BYTES, Format, format_of, read_format
 from cortex.lib.client.layout import may_hold_a_model, model_suffixes, strip_model_suffix
 from cortex.lib.client.runtimes import FOREIGN_SUFFIXES, RUNTIMES
@@ -175,10 +175,12 @@ def _require_a_model(folder: Path) -> None:
     with translate_os_errors(folder):
         if may_hold_a_model(folder):
             return
+        names = tuple(visible(os.listdir(folder)))
+    largest = names and ModelFiles(names, folder, str(folder), str(folder)).explain_largest()
     raise SpecError(
         f"{folder} holds no cortex.yaml and no model; "
         "give a project folder, a spec, a model or a predictor's .py file, or write a project "
-        "with `cortex init`"
+        f"with `cortex init`{f'. Its file {largest}' if largest else ''}"
     )
 
 

@@ -62,7 +62,7 @@ def test_wrong_start_is_one_clear_message(refused, arguments, status, problem):
 
 
 def test_model_in_another_format_is_not_misread_as_a_spec(refused, tmp_path):
-    models.write_files(tmp_path, {"model.pt": b"\x80\x04."})
+    models.write_files(tmp_path, {"model.pt": models.zipped({"model/data.pkl": "."})})
     assert "export the model to ONNX, or load it in a PythonPredictor" in refused(
         tmp_path / "model.pt"
     )

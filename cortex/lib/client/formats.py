@@ -104,7 +104,7 @@ _TABLE = (
     Format(
         rb"\x80[\x02-\x05]",
         "a pickle",
-        "if you trust it, rename it to end in .pkl and start with --allow-pickle",
+        f"if you trust it, rename it to end in .pkl and pass --allow-pickle, {_IN_A_PREDICTOR}",
         suffix=".pkl",
     ),
     Format(rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]", "an ONNX graph", suffix=".onnx"),

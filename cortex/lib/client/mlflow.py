@@ -1,9 +1,9 @@
 """Runs an MLflow model through its pyfunc flavour, with the signature that it was logged with."""
 
-import copy
 import threading
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -68,16 +68,23 @@ def load_pyfunc(files: ModelFiles, settings: RuntimeSettings) -> Model:
     return UnsignedPyfunc(model, raw, outputs, settings)
 
 
+def _saved_example(model: Any, files: ModelFiles) -> Any:
+    """Return a new copy of the input example that was saved with a model, or None."""
+    with suppress(Exception):  # MLflow too goes on without one that it cannot read.
+        return model.metadata.load_input_example(str(files.folder))
+    return None
+
+
 def _answers_saved_example(model: Any, outputs: Fields, files: ModelFiles) -> bool:
     """Return whether a model's answer to its saved input example, if it has one, fits the outputs.
 
     Raises ModelError if it gives no answer.
     """
-    if model.input_example is None:
+    if (example := _saved_example(model, files)) is None:
         return True
     params = model.metadata.load_input_example_params(str(files.folder))
     try:
-        result = model.predict(copy.deepcopy(model.input_example), params)
+        result = model.predict(example, params)
     except Exception as error:
         raise ModelError(
             f"it cannot answer its own input example ({reason_of(error)}); "
@@ -219,7 +226,7 @@ class SignedPyfunc(_Pyfunc):
         dtypes = {x.name: x.type.dtype for x in inputs if x.required and type(x.type) is TensorType}
         takes_text = self._is_estimator and self._is_table  # Other code may print a gap as "nan".
         names = [k for k, x in dtypes.items() if x.kind == "f" or (x is TEXT and takes_text)]
-        saved = self._model.input_example
+        saved = _saved_example(self._model, files)
         if isinstance(saved, pandas.DataFrame):
             saved = saved.head(1).rename(columns=str).to_dict("records")
         payloads = [each for each in (saved, self.example) if each is not None]

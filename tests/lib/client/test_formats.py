@@ -71,6 +71,13 @@ def test_error_says_what_the_file_seems_to_be(tmp_path, monkeypatch, is_in_a_spe
     assert not (tmp_path / "was-loaded").exists()
 
 
+def test_folder_with_no_model_has_its_largest_file_named(tmp_path, cache):
+    dump = "booster[0]:\n" + booster("m.json").get_dump()[0] + "\n" * 5000
+    folder = models.write_files(tmp_path / "m", {"trees.txt": dump, "config.json": "{}"})
+    with pytest.raises(SpecError, match=r"no model; .* trees\.txt seems to be a dump of XGBoost"):
+        load_spec(str(folder), cache, {})
+
+
 def test_weights_that_are_a_pointer_are_named(tmp_path):
     given = models.with_external_weights([2] * 100) | {"weights.bin": POINTER}
     folder = models.write_files(tmp_path / "m", given)
