@@ -21,7 +21,7 @@ from cortex.lib.client.columns import (
     to_float32,
 )
 from cortex.lib.client.table import DATA_ERRORS, INPUT, ROWS, tensor_type, untyped
-from cortex.lib.tensor.arrays import KEEP_MISSING, ConversionError, to_array
+from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, to_array
 from cortex.lib.tensor.signature import Array, Field, Shape, TensorType
 from cortex.lib.wording import quote
 
@@ -227,7 +227,10 @@ def inputs_for(names: Sequence[str] | None, columns: Sequence[FittedColumn | Non
 def _type_of(column: FittedColumn, shape: Shape = (ROWS,)) -> TensorType:
     if not column.is_typed:
         return untyped(column.type, shape)
-    return tensor_type(object if column.type == "string" else column.type, shape)
+    if column.type == "string":
+        known = frozenset(() if column.parse else column.categories)
+        return TensorType("string", TEXT, shape, known)
+    return tensor_type(column.type, shape)
 
 
 def _dtype_of(field: Field) -> np.dtype[Any]:

@@ -1,6 +1,9 @@
 """Reads the text of CSV cells as values for a model's inputs."""
 
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 from cortex.lib.errors import BadInput, InputError
@@ -31,9 +34,16 @@ def read_cells(
 ) -> list[Any]:
     """Return a column's values for an input, with None for a gap and a BadCell for a misfit.
 
-    A list, an object, or a row of a tensor is written in its cell as JSON.
+    A list, an object, or a row of a tensor is written in its cell as JSON. Text that the model
+    does not know becomes the category that looks the same, if there is one, or a gap if it is like
+    NA. An encoder that ignores unknown categories would otherwise give a wrong answer in silence.
     """
     values = read_column(cells, cell_type, decimal)
+    if kind.categories and (unknown := set(values) - kind.categories - {None}):
+        known = _by_plain_spelling(kind.categories)
+        respelt = {cell: known.get(_plain_spelling(cell), cell) for cell in unknown}
+        respelt |= {k: None for k, x in respelt.items() if x not in kind.categories and _is_gap(x)}
+        return [respelt.get(x, x) for x in values]
     if kind.name in ("list", "object", "row"):
         return [x and _read_json(x, "list" if kind.name == "list" else "object") for x in values]
     if kind.dtype is not ANY and BadCell in set(map(type, values)):
@@ -42,6 +52,22 @@ def read_cells(
             for x, cell in zip(values, cells, strict=True)
         ]
     return values
+
+
+def _plain_spelling(text: str) -> str:
+    """Return text without spaces around it, and with each accent joined to its letter."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+@lru_cache(maxsize=1024)
+def _by_plain_spelling(categories: frozenset[str]) -> dict[str, str]:
+    """Return each category by its plain spelling, unless another has the same."""
+    counts = Counter(map(_plain_spelling, categories))
+    return {plain: x for x in categories if counts[plain := _plain_spelling(x)] == 1}
+
+
+def _is_gap(text: str) -> bool:
+    return (word := text.strip().lower()) in MISSING or word == "nan"
 
 
 def typed_rows(table: CsvTable, kinds: Sequence[TensorType | None]) -> list[list[Any]]:

@@ -32,6 +32,7 @@ class TensorType(Struct, frozen=True):
     name: str  # "float32", "string" ...
     dtype: np.dtype[Any]  # for objects, arrays.TEXT, arrays.BYTES or arrays.ANY
     shape: Shape | None  # None: any rank
+    categories: frozenset[str] = frozenset()  # the texts that the model knows, if it has a list
 
 
 class SequenceType(Struct, frozen=True):

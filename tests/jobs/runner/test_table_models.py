@@ -3,6 +3,7 @@
 import codecs
 import json
 import pickle
+import unicodedata
 from contextlib import ExitStack
 from functools import cache
 
@@ -87,6 +88,9 @@ SAVED = {
     "cleared columns": saved().replace("\r\n", ",,\r\n"),
     "end-of-file mark": saved() + "\x1a",
     "#N/A for a gap": saved(FRAME.assign(income=FRAME.income.astype(object).fillna("#N/A"))),
+    "NA for a gap, as R writes": saved(na_rep="NA"),
+    "spaces around text": saved(FRAME.assign(city=" " + FRAME.city + "\xa0")),
+    "accents apart, as on a Mac": unicodedata.normalize("NFD", saved()),
     "thousands": saved(with_income("{:,.3f}".format)),
     "scientific format": saved(with_income("{:.8E}".format)),
     "whole numbers with decimals": saved(FRAME.astype({"calls": float})),
@@ -99,6 +103,15 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_saved_table_gets_the_pipelines_own_answers(score, form):
     assert score(pipeline(), SAVED[form]) == pytest.approx(pipeline().predict(FRAME))
+
+
+def test_category_that_the_model_knows_keeps_its_spelling(score):
+    """pandas leaves the space after a comma in the text, so a model may be fitted with it."""
+    table = pd.DataFrame({"n": 1, "kind": [" State-gov", "NA", "b", "b "]})
+    model = make_pipeline(OneHotEncoder(), Ridge()).fit(table, [1, 2, 3, 4])
+    found = score(model, "n, kind\n1, State-gov\n1, NA\n1, b\n1, b \n1, b  \n")
+    assert found.pop() == 'column "kind": the model has not seen the category "b  "'
+    assert found == pytest.approx(model.predict(table))
 
 
 def test_windows_code_page_is_refused_until_it_is_named(score):
