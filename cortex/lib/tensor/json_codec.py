@@ -28,6 +28,7 @@ from cortex.lib.tensor.arrays import MAX_RANK, as_array
 from cortex.lib.tensor.inputs import MAX_READ_DEPTH
 from cortex.lib.tensor.results import as_mapping, repeated_key_error
 from cortex.lib.tensor.signature import Array, Field, TensorType
+from cortex.lib.tensor.times import times_as_text
 from cortex.lib.wording import quote
 
 # In a smaller body, building lists costs less than checking that they are regular.
@@ -353,8 +354,8 @@ def _simplify(value: Any) -> object:
         return orjson.Fragment(str(value)) if value.is_finite() else None
     if isinstance(value, float):
         return float(value)
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return times_as_text(value)
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, Mapping):
@@ -376,8 +377,8 @@ def _simplify_numpy(value: Any) -> object:
         return orjson.Fragment(text if value.ndim else text[1:-1])
     if dtype.kind == "f" or dtype.name.startswith(("bfloat", "float8")):
         return _simplify_numpy(value.astype(np.float64 if dtype.itemsize > 4 else np.float32))
-    if dtype.kind == "M":
-        return np.where(np.isnat(value), np.array(None), np.datetime_as_string(value)).tolist()
+    if dtype.kind in "mM":
+        return times_as_text(value)
     if dtype.kind in "OUST":
         return value.tolist()
     raise TypeError

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, time
 from enum import Enum
 from typing import Any, Literal
@@ -24,6 +25,7 @@ from cortex.lib.tensor.signature import (
     Sizes,
     TensorType,
 )
+from cortex.lib.tensor.times import times_as_text
 from cortex.lib.wording import listing, quote, suggest
 
 DEFAULT_OUTPUT = "output"  # the name of a result that is one value
@@ -283,13 +285,19 @@ def _values_by_name(result: Any, unnamed: str) -> Mapping[str, Any]:
 
 
 def _tensor(name: str, value: Any, kind: object) -> Tensor:
+    with suppress(ConversionError):
+        return _plain_tensor(name, value, kind)
     try:
-        if isinstance(kind, TensorType):
-            return Tensor(name, kind.name, to_array(value, kind.dtype))
-        array = inferred_array(value)
+        return _plain_tensor(name, times_as_text(value), kind)
     except ConversionError as error:
         problem = f"the result {quote(name)} has no tensor form: {error.problem}"
         raise UnwritableResult(problem) from None
+
+
+def _plain_tensor(name: str, value: Any, kind: object) -> Tensor:
+    if isinstance(kind, TensorType):
+        return Tensor(name, kind.name, to_array(value, kind.dtype))
+    array = inferred_array(value)
     return Tensor(name, "string" if array.dtype == object else array.dtype.name, array)
 
 

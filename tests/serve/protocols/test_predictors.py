@@ -19,7 +19,10 @@ from tests.support.shared_server import shared_server
 from tests.support.tensor_callers import CALLERS, Refused
 
 PREDICTOR = """
+    from datetime import timedelta
+
     import cortex
+    import numpy as np
 
     class PythonPredictor:
         def predict(self, payload, headers):
@@ -33,8 +36,12 @@ PREDICTOR = """
                 return {"outputs": x + len(payload["inputs"][0]) * 0.0}
             if mode == "stream":
                 return self.count(x)
+            if mode == "wait":
+                return np.array([90], "m8[s]")
             if mode == "teapot":
                 raise cortex.HTTPError(422, "no tea")
+            if x.dtype == np.int16:
+                return {"y": [timedelta(minutes=int(n)) for n in x], "z": x.astype("m8[s]")}
             if x.dtype != object:
                 x += x
             return {"y": x}
@@ -66,6 +73,23 @@ def test_predictor_may_write_to_its_input_and_gets_bytes_whole(server, form):
             CALLERS[form](server, "p", strings)
     else:
         assert CALLERS[form](server, "p", strings)["y"].tolist() == strings.tolist()
+
+
+@pytest.mark.parametrize("form", [name for name in CALLERS if "TF" not in name or "gRPC" in name])
+def test_timedelta_in_a_result_is_text(server, form):
+    outputs = CALLERS[form](server, "p", np.int16([90]))
+    assert (outputs["y"].tolist(), outputs["z"].tolist()) == ([b"P0DT1H30M0S"], [b"P0DT0H1M30S"])
+
+
+def test_timedelta_is_text_in_the_other_protocols(server):
+    def ask(path, body):
+        return server.post(path, json=body, headers={"x-mode": "wait"}).json()
+
+    text = ["P0DT0H1M30S"]
+    assert ask("/predict", [1]) == text
+    assert ask("/invocations", {"inputs": [1]}) == {"predictions": text}
+    assert ask("/v1/models/p:predict", {"instances": [1]}) == {"predictions": text}
+    assert ask("/api/v1.0/predictions", {"data": {"ndarray": [1]}})["data"]["ndarray"] == text
 
 
 def test_types_come_from_the_request_and_a_nameless_input_is_the_array(server):
