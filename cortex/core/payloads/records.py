@@ -26,6 +26,8 @@ from cortex.core.payloads.annotations import (
 from cortex.core.payloads.schemas import Schema, sample_value, schema_of
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.mappings import MultiValues
+from cortex.lib.tensor.arrays import ConversionError
+from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.signature import MAX_EXAMPLE_VALUES
 from cortex.lib.wording import listing, one_line, quote, redact
 
@@ -47,6 +49,7 @@ class RecordPayload:
         self._place = f"{place}: checking the payload"
         self._schema = schema = schema_of(annotation) or Schema({})
         self._takes_rows, self.columns = schema.is_list(), schema.columns()
+        self._renaming: tuple[tuple[object, ...], dict[str, str]] = (), {}  # for the last keys seen
         self._list_fields = {name for name, x in self.columns.items() if x.types & {"array", "any"}}
         try:
             self._validate = _validator(annotation, self.columns)
@@ -55,7 +58,7 @@ class RecordPayload:
             raise UserCodeError(problem) from None
 
     def read(self, body: Body) -> Any:
-        return self._validated(self._as_json(body.payload()))
+        return self._validated(self._with_field_names(self._as_json(body.payload())))
 
     def finish(self, read: Any) -> Any:
         return read
@@ -81,6 +84,20 @@ class RecordPayload:
         if found:
             raise InputError(_field_error(_path(found[0]), non_finite_problem(found[1])))
         return typed
+
+    def _with_field_names(self, value: Any) -> Any:
+        """Rename each key of a record that spells a field in another way, such as `Petal Width`."""
+        if type(value) is list and self._takes_rows:
+            return [self._with_field_names(x) if type(x) is dict else x for x in value]
+        if type(value) is not dict or value.keys() >= self.columns.keys():
+            return value
+        keys, fields = self._renaming
+        if keys != (given := tuple(value)):
+            fields = {
+                key: name for key, name in fields_by_key(given, self.columns).items() if key != name
+            }
+            self._renaming = given, fields
+        return {fields.get(key, key): x for key, x in value.items()} if fields else value
 
     def _as_json(self, payload: Any) -> Any:
         """Convert a form, or a protocol's tensors, to the values that JSON would have given."""
@@ -109,6 +126,14 @@ class RecordPayload:
             return values
         is_blank = values == [""] and name in self.columns
         return None if is_blank and "string" not in self.columns[name].types else values[0]
+
+
+def fields_by_key(keys: Iterable[object], fields: Collection[str]) -> dict[str, str]:
+    """Return the field that each key fills, if any. Raises InputError if that is unclear."""
+    try:
+        return {key: name for name, key in match_keys(keys, fields).items()}
+    except ConversionError as error:
+        raise InputError(error.problem) from None
 
 
 def _form_values(form: MultiValues[Any], name: str) -> list[Any]:

@@ -75,6 +75,25 @@ def test_attributes_are_in_the_order_of_the_class_and_not_of_the_request(load, s
     assert api.predict({"items": [], "age": 31}) == ["age", "city", "tags", "items"]
 
 
+def test_key_may_spell_a_field_as_a_header_does():
+    @dataclass
+    class Flower:
+        petal_width: float = 1.0
+        kind: str = ""
+
+    def read(value, annotation=Flower):
+        return RecordPayload(annotation, "predict").read(LazyBody(lambda: value))
+
+    assert read({"Petal Width": 2, "other": 3}) == Flower(2.0)
+    assert read({"Petal Width": 2, "petal_width": 3}) == Flower(3.0)
+    assert read([{"KIND": "a"}, {"petal.width": 2}], list[Flower]) == [
+        Flower(kind="a"),
+        Flower(2.0),
+    ]
+    with pytest.raises(InputError, match='both "Petal Width" and "petal-width"'):
+        read({"Petal Width": 2, "petal-width": 3})
+
+
 def test_every_way_in_gives_the_same_object(serve, project, statsd):
     spec = (
         "name: m\npredictor: {path: predictor.py}\ntracker: {model_type: classification, key: city}"
