@@ -124,6 +124,12 @@ def test_row_that_hangs_fails_alone(job_project):
     assert bad["error"] == "the predictor's process ran for over 1 s (jobs.call_timeout)"
 
 
+def test_call_timeout_is_for_each_row_and_not_for_its_batch(job_project):
+    rows = [{"n": n, "takes": 0.5} for n in range(8)]
+    job = job_project.spec(jobs="call_timeout: 2s").submit(rows, "--batch-size", 8)
+    assert (job.wait(), job_project.notes()) == (0, [*range(8), "complete"]), job.log
+
+
 def test_predictor_that_does_not_load_ends_the_job(job_project):
     job_project.edit("self.config = config", 'raise ValueError("it is broken")')
     job = job_project.submit(counted(1), "--workers", 2)

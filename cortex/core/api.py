@@ -1,12 +1,13 @@
 """Defines `Api`, whose `submit` is the only way for a request to reach the predictor."""
 
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 from typing import Protocol
 
 from cortex.config.spec import ApiSpec
 from cortex.core.capture import Capture
-from cortex.core.context import RequestContext
+from cortex.core.context import Handler, RequestContext
 from cortex.core.executor import Executor
 from cortex.core.http import Translators
 from cortex.core.predictor.base import Predictor
@@ -56,18 +57,21 @@ class Api:
         if len(named) == 1 and not spec.predictor.code:
             self._default_model = named[0].name
 
-    def submit(self, context: RequestContext) -> None:
+    def submit(
+        self, context: RequestContext, adapt: Callable[[Handler], Handler] | None = None
+    ) -> None:
         """Check a request on this thread, and queue it. Its outcome goes to `context.on_done`.
 
         Raises HTTPError if the request is refused. Raises WouldBlock if its model has to be
-        loaded and `context.may_block` is false; it can then be submitted again.
+        loaded and `context.may_block` is false; it can then be submitted again. `adapt` returns
+        a handler to use in place of the predictor's.
         """
         started = context.since or monotonic()
         try:
             context.predictor = predictor = self._choose(context)
             if (handler := predictor.handlers.get(context.operation)) is None:
                 raise UnknownOperation(f"the predictor has no {quote(context.operation)} operation")
-            context.handler = handler
+            context.handler = handler = adapt(handler) if adapt else handler
             if context.debug:
                 context.debug = self._may_debug()
             context.item = handler.prepare(context)

@@ -21,6 +21,7 @@ from cortex.core.context import (
     PREDICT,
     PREDICT_STREAM,
     Native,
+    RawResponse,
     RequestContext,
     Result,
     Streamed,
@@ -41,6 +42,7 @@ Outcomes = list[tuple[RequestContext, Result | BaseException]]
 Afterwards = list[Callable[[], object]]
 
 _TRACKED = (PREDICT, PREDICT_STREAM)
+_NOT_PLAIN = frozenset({GeneratorType, Streamed, RawResponse, Native})
 _END_OF_STREAM = object()
 
 
@@ -118,7 +120,7 @@ class ResultWriter:
         timings.encode = monotonic() - started
         if has_post_predict := context.handler.after and context.is_live:
             self._background.add(done := Future[None]())
-            after = partial(self._activity.run, context, _call_after, context, returned)
+            after = partial(self._activity.run, context, call_after, context, returned)
             afterwards.append(partial(fulfil, done, after))
         if not body_ends_leases:
             if is_stream or has_post_predict:  # either may still use the models
@@ -256,6 +258,10 @@ class Activity:
         finally:
             del self._running[thread]
 
+    def restart(self, context: RequestContext) -> None:
+        """Count this thread's running call from now, as it has gone on to another piece of work."""
+        self._running[get_ident()] = monotonic(), context.id
+
     def __len__(self) -> int:
         return len(self._running)
 
@@ -288,7 +294,14 @@ def _version_used(context: RequestContext) -> str | None:
     return predictor.version or context.version_used(predictor.model, predictor.kept)
 
 
-def _call_after(context: RequestContext, returned: Any) -> None:
+def is_plain_value(value: object) -> bool:
+    """Tell whether a returned value is complete as it is, unlike a stream or a response."""
+    kind = type(value)
+    return kind is dict or not (kind in _NOT_PLAIN or _is_starlette_response(value))
+
+
+def call_after(context: RequestContext, returned: Any) -> None:
+    """Call `post_predict` for a request, and log any error."""
     assert context.handler.after is not None
     try:
         context.handler.after(context.item, returned)

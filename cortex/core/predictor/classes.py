@@ -218,7 +218,10 @@ class PredictorClass:
         readers = self._argument_readers()
         function = getattr(instance, method)
         call = guarded(function, f"{path}: {method}")
-        finish = partial(_finish_payload, self._payload_type) if self._payload_type else None
+        kind = self._payload_type  # a record is complete once it is read
+        finish = (
+            partial(_finish_payload, kind) if kind and type(kind) is not RecordPayload else None
+        )
         known = sorted(_BATCH_ARGUMENTS) if method == _BATCH_METHOD else list(readers)
         declared = _declared_arguments(function, known, f"{place}.{method}")
         # Each declared argument, and the name of its reader.

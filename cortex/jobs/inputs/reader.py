@@ -167,7 +167,8 @@ class InputReader:
                     continue
                 header = list(table.columns)
                 stats |= {name: ColumnStats() for name in header if name not in stats}
-                while some := list(islice(rows, 1 + 20_000 // (len(header) or 1))):
+                count = min(1 + 20_000 // (len(header) or 1), 250)  # more would start the GC
+                while some := list(islice(rows, count)):
                     whole = (row for row in some if len(row) == len(header) and row != header)
                     for name, cells in zip(header, zip(*whole, strict=True), strict=False):
                         if name not in skipped:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -177,6 +178,16 @@ class TableRows(Rows):
         return dict(zip(whole, zip(*columns, strict=True), strict=True))
 
     @cached_property
+    def _records(self) -> dict[int, dict[str, Any]]:
+        """Return the payloads of CSV with a header, all at once, if no cell is bad."""
+        if not (self.table.is_text and self.table.has_header):
+            return {}
+        if BadCell in set(map(type, chain.from_iterable(self._typed.values()))):
+            return {}
+        pairs = map(zip, repeat(self.names), self._typed.values())
+        return dict(zip(self._typed, map(dict, pairs), strict=True))
+
+    @cached_property
     def _digits(self) -> Any:
         return json.loads(self.data, parse_float=str, parse_int=str, parse_constant=str)
 
@@ -195,6 +206,8 @@ class TableRows(Rows):
         return self._digits[at][index] if is_text and type(cell) in (int, float) else cell
 
     def payload(self, at: int) -> Any:
+        if record := self._records.get(at):
+            return record.copy()
         if len(self.cells[at]) != len(self.table.columns):
             raise InputError(self.width_problem(at))
         if self.table.is_text:

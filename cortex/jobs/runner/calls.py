@@ -164,8 +164,12 @@ def serialise(value: object) -> object:
     """Write a result as JSON before the next call can change it. `json_of` does the rest."""
     if type(value) is RawResponse or type(value) is Streamed:
         return value
-    text = write_json(value.value if type(value) is Native else value)
-    return memoryview(text).tobytes()  # a copy, as orjson leaves it in a buffer of 4 KB
+    return plain_json(value.value if type(value) is Native else value)
+
+
+def plain_json(value: object) -> bytes:
+    """Return a value's JSON in little memory, where orjson leaves it in a buffer of 4 KB."""
+    return memoryview(write_json(value)).tobytes()
 
 
 def json_of(result: Result) -> bytes:

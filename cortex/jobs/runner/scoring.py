@@ -4,14 +4,15 @@ A model with no code gets many rows at once, a BatchAPI's predictor gets a list 
 other predictor gets one at a time.
 """
 
-from collections.abc import Callable, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 from cortex.config import plugins
 from cortex.core.api import Api
-from cortex.core.context import RawResponse, RequestContext, Streamed, call, call_each
+from cortex.core.context import RawResponse, RequestContext, Result, Streamed, call, call_each
+from cortex.core.payloads.records import fields_by_key
 from cortex.jobs.inputs.rows import RowError, RowResult, Rows, TableRows, read_exact, rows_of
 from cortex.jobs.runner.calls import (
     LazyBody,
@@ -25,7 +26,8 @@ from cortex.jobs.runner.calls import (
 )
 from cortex.jobs.runner.model import ModelScorer
 from cortex.jobs.runner.process import InputTypes, ResultLines, RunnerSetup, RunRows
-from cortex.jobs.state.records import PinnedModels
+from cortex.jobs.runner.series import RowSeries, runs_in_series
+from cortex.jobs.state.records import JobBatch, PinnedModels
 from cortex.lib.errors import HTTPError, InputError, JobError, StartError, UnwritableResult
 from cortex.lib.log import logger
 from cortex.lib.table.cells import CellType, cell_type_of
@@ -55,11 +57,9 @@ class BatchScorer:
     def run(self, message: RunRows) -> ResultLines:
         """Score the rows. Raises JobError if no row could succeed, or StorageError in an outage."""
         if message.batch:
-            self._rows = rows_of(message.batch, self._options, self._annotated_types)
+            self._rows = self._decode(message.batch)
         rows, score = self._rows, self._score
         assert rows is not None
-        if message.batch and isinstance(rows, TableRows) and self._api.predictor().has_code:
-            self._refuse_unclear_table(rows)
         if isinstance(score, ModelScorer):
             return score.score(rows, message.positions)
         results = score(rows, message.positions)
@@ -109,37 +109,72 @@ class BatchScorer:
             logger.info("in a table, the annotation of predict gives the type of %s", names)
         return types
 
-    def _refuse_unclear_table(self, rows: TableRows) -> None:
-        """Stop the job if a header or type is unclear, and the predictor does not declare it."""
+    def _decode(self, batch: JobBatch) -> Rows:
+        """Return a batch's rows. A column such as `Petal Width` has the type of `petal_width`."""
+        predictor, table = self._api.predictor(), batch.header.table
+        try:
+            fields = (
+                fields_by_key(self._options.columns or table.columns, predictor.columns)
+                if table
+                else {}
+            )
+        except InputError as error:
+            raise JobError(f"the input: {error.message}") from None
+        annotated, given = self._annotated_types, self._options.reading.types
+        types = {
+            x: annotated[name] for x, name in fields.items() if name in annotated and x not in given
+        }
+        rows = rows_of(batch, self._options, types)
+        if isinstance(rows, TableRows) and predictor.has_code:
+            self._refuse_unclear_table(rows, fields, types)
+        return rows
+
+    def _refuse_unclear_table(
+        self, rows: TableRows, fields: Iterable[str], typed: Iterable[str]
+    ) -> None:
+        """Stop the job if a header or type is unclear, and the predictor does not declare it.
+
+        `fields` are the columns that a typed payload has, and `typed` those whose type it gives.
+        """
         table, own = rows.table, [name for name in rows.names if name not in rows.implied]
-        is_named = not {*self._declared, *self._api.predictor().columns}.isdisjoint(own)
+        is_named = not {*self._declared, *fields}.isdisjoint(own)
         # Code that reads several columns by name fails by itself if the names are data.
         convention = self._api.spec.predictor.convention
         is_positional = len(own) == 1 or (convention and convention.reads_columns_by_position)
         if table.is_header_assumed and is_positional and not is_named:
             raise JobError(f"the input: {unclear_header(own)}")
-        undeclared = set(rows.names) - {*self._declared, *self._annotated_types}
+        undeclared = set(rows.names) - {*self._declared, *typed}
         for name in table.doubts.keys() & undeclared:
             rows.inferred_type(name)  # raises the error
 
     def _score_singly(self, rows: Rows, positions: Sequence[int]) -> list[RowResult]:
-        """Submit each row as a request. They are queued together, so that they can be batched."""
+        """Give the predictor one row at a time, and try those that fail again."""
         results: dict[int, RowResult] = {}
         pending = positions
         for tries_left in reversed(range(self._tries)):
-            requests = [self._row_request(rows, at) for at in pending]
             errors: dict[int, HTTPError] = {}
-            for index, result in call_each(self._api.submit, requests):
+            for at, result in self._outcomes(rows, pending, results):
                 try:
                     if isinstance(result, HTTPError):
                         raise result
-                    results[pending[index]] = json_of(result)
+                    results[at] = json_of(result)
                 except HTTPError as error:
-                    errors[pending[index]] = error
+                    errors[at] = error
             pending = [at for at in sorted(errors) if is_retryable(errors[at]) and tries_left]
             for at in sorted(errors.keys() - pending):
                 results[at] = RowError(report_failure(errors[at], rows.request_id(at)))
         return [results[at] for at in positions]
+
+    def _outcomes(
+        self, rows: Rows, positions: Sequence[int], results: dict[int, RowResult]
+    ) -> Iterator[tuple[int, Result | HTTPError]]:
+        """Run the rows. Yield the position and the outcome of each that is not put in `results`."""
+        request_for = partial(self._row_request, rows)
+        if runs_in_series(self._api) and not self._adapt_row:
+            return RowSeries(self._api, rows, positions, results).outcomes(request_for)
+        # They are queued together, so that threads can share them and batch them.
+        outcomes = call_each(self._api.submit, list(map(request_for, positions)))
+        return ((positions[index], outcome) for index, outcome in outcomes)
 
     def _row_request(self, rows: Rows, at: int) -> RequestContext:
         request = RequestContext(

@@ -118,12 +118,19 @@ class Binder:
         self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
         self._takes_map = sole is not None and isinstance(sole.type, MapType)
         self._takes_map |= self._forms.takes_objects
+        is_plain = sole and not (columns or self._may_hold_lists)
+        self._numbers_input = sole.name if sole and is_plain else None  # takes a list as it is
 
     def bind(self, payload: Any) -> Feed:
         """Return the feed for a payload. Raises InputError."""
         kind = type(payload)
         if kind is WithParams:
             return self.bind(payload.value)
+        if kind is list and self._numbers_input and payload and type(payload[0]) is float:
+            try:  # one row of numbers, which needs none of the checks for other forms
+                return Feed({self._numbers_input: self._convert[self._numbers_input](payload)})
+            except ConversionError as error:
+                raise error.in_input(self._numbers_input) from None
         has_exact_keys = kind is dict and payload.keys() == self._names
         if has_exact_keys and not self._takes_map and dict not in map(type, payload.values()):
             return self._bind_columns(payload, self._exact_keys)
