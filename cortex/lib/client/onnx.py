@@ -11,16 +11,19 @@ from typing import Any, cast
 from weakref import WeakSet
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.files import ModelFiles, external_files
 from cortex.lib.client.model import Model, refused_input
 from cortex.lib.client.onnx_independence import find_obstacle
+from cortex.lib.client.onnx_missing import inputs_that_take_nan
 from cortex.lib.client.onnx_zipmap import ZipMap, cut_zipmaps
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.client.settings import LATEST, Provider, RuntimeSettings
 from cortex.lib.errors import InputError, ModelError
 from cortex.lib.log import logger
+from cortex.lib.protos.messages import message
 from cortex.lib.tensor.arrays import from_bfloat16_bits, to_bfloat16_bits
 from cortex.lib.tensor.results import MapRows
 from cortex.lib.tensor.signature import (
@@ -75,12 +78,12 @@ class OnnxModel(Model):
 
     def __init__(self, path: Path, files: ModelFiles, settings: RuntimeSettings) -> None:
         # The graph is read before the session opens, so that only one holds the weights at a time.
-        self.batching_obstacle = find_obstacle(path)
+        self.batching_obstacle, nullable = inspect_graph(path)
         graph, self._zipmaps = _without_zipmaps(path) if settings.runs_by_column else (None, {})
         self.session = session = _open_session(path, graph, files.source, settings)
         self.provider = session.get_providers()[0]
         signature = _read_signature(
-            session, self._zipmaps, has_rows_first=self.batching_obstacle is None
+            session, self._zipmaps, nullable, has_rows_first=self.batching_obstacle is None
         )
         required = [field for field in signature.inputs if field.required]
         columns = [field.name for field in required] if is_table(required) else None
@@ -186,6 +189,15 @@ def choose_providers(configured: Sequence[Provider], available: Sequence[str]) -
 
 def _short_name(provider: str) -> str:
     return provider.strip().lower().removesuffix(_PROVIDER.lower())
+
+
+def inspect_graph(path: Path) -> tuple[str | None, set[str]]:
+    """Return what keeps a graph from being batched, and the inputs in which it handles NaN."""
+    try:
+        graph = message("onnx.ModelProto").FromString(path.read_bytes()).graph
+    except (OSError, DecodeError, ValueError):
+        return "its graph cannot be read", set()
+    return find_obstacle(graph), inputs_that_take_nan(graph)
 
 
 def _without_zipmaps(path: Path) -> tuple[bytes | None, dict[str, ZipMap]]:
@@ -299,7 +311,7 @@ def _reason(error: Exception) -> str:
 
 
 def _read_signature(
-    session: Any, zipmaps: Mapping[str, ZipMap], *, has_rows_first: bool
+    session: Any, zipmaps: Mapping[str, ZipMap], nullable: set[str], *, has_rows_first: bool
 ) -> Signature:
     """Return a session's signature. An initializer that may be overridden is an optional input."""
 
@@ -310,6 +322,7 @@ def _read_signature(
                 # ONNX Runtime gives [] for a scalar and for an unknown rank, and checks neither.
                 _parse_type(node.type, tuple(node.shape) or None, narrow),
                 required and not node.type.startswith("optional("),
+                node.name in nullable and node.type in ("tensor(float)", "tensor(double)"),
             )
             for node in nodes
         ]

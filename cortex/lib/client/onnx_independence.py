@@ -7,11 +7,9 @@ at the end give a rule for each operator that can keep rows apart. Any other is 
 from collections.abc import Callable, Container
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from cortex.lib.client.onnx_values import (
@@ -33,21 +31,19 @@ from cortex.lib.client.onnx_values import (
     require,
     total,
 )
-from cortex.lib.protos.messages import message
 from cortex.lib.wording import quote
 
 _TO_THE_END = 2**31 - 1  # Exporters write this, or more, for a slice with no end.
 _ALL_INPUTS = range(2**31)
 
 
-def find_obstacle(path: Path) -> str | None:
-    """Return what may let the rows of an ONNX model affect each other, or None if nothing can."""
+def find_obstacle(graph: Any) -> str | None:
+    """Return what may let the rows of a GraphProto affect each other, or None if nothing can."""
     try:
-        graph = message("onnx.ModelProto").FromString(path.read_bytes()).graph
         values = follow_rows(graph)
     except Unproven as obstacle:
         return str(obstacle)
-    except (OSError, DecodeError, CycleError, ValueError):
+    except (CycleError, ValueError):
         return "its graph cannot be read"
     for output in graph.output:
         if output.name not in values or values[output.name].shape[:1] != (ROWS,):

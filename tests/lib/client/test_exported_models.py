@@ -5,6 +5,8 @@ import onnxruntime
 import pandas as pd
 import pytest
 
+import cortex
+
 random = np.random.default_rng(0)
 X = random.normal(size=(120, 4)).astype(np.float32)
 LABELS = (X[:, 0] + X[:, 1] > 0).astype(int) + (X[:, 2] > 1)
@@ -128,3 +130,28 @@ def test_pipeline_over_text_and_number_columns(served):
     assert [record["output_label"] for record in records] == list(pipeline.predict(frame))
     assert server.predict([]) == []
     assert "batching is off" not in server.log
+
+
+def test_missing_value_reaches_a_graph_that_handles_it_and_no_other(project):
+    from skl2onnx import to_onnx
+    from sklearn.compose import make_column_transformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.linear_model import Ridge
+    from sklearn.pipeline import make_pipeline
+
+    def load(model):
+        files = {"m.onnx": model.SerializeToString()}
+        return cortex.load(project("predictor: {model: m.onnx}", files=files))
+
+    frame = pd.DataFrame(X[:, :3], columns=["a", "b", "c"])
+    columns = make_column_transformer((SimpleImputer(), ["a", "b"]), remainder="passthrough")
+    pipeline = make_pipeline(columns, Ridge()).fit(frame, AMOUNTS)
+    expected = pipeline.predict(frame[:1].assign(a=np.nan))
+    with load(to_onnx(pipeline, frame[:1], target_opset=17)) as api:
+        (answer,) = api.predict([frame.iloc[0].to_dict() | {"a": None}])
+        assert answer["variable"] == pytest.approx(expected[0], abs=1e-5)
+        with pytest.raises(cortex.HTTPError, match='"c": is null'):
+            api.predict([frame.iloc[0].to_dict() | {"c": None}])
+    with load(booster := export("lightgbm", "regressor")) as api:
+        gap = directly(booster, {"X": np.float32([[np.nan, 1, 2, 3]])})
+        assert_same(api.predict([[None, 1, 2, 3]]), gap)

@@ -21,7 +21,8 @@ from sklearn.pipeline import make_pipeline
 from xgboost import XGBClassifier
 
 from cortex.lib.client import onnx_independence
-from cortex.lib.client.sklearn import find_obstacle
+from cortex.lib.client.onnx import inspect_graph
+from cortex.lib.client.sklearn_independence import find_obstacle
 from tests.support import models
 from tests.support.random_graphs import RandomGraph, session_of
 
@@ -33,7 +34,7 @@ LABELS = np.arange(30) % 3
 def obstacle(tmp_path):
     def obstacle(model):
         (tmp_path / "m.onnx").write_bytes(model)
-        return onnx_independence.find_obstacle(tmp_path / "m.onnx")
+        return inspect_graph(tmp_path / "m.onnx")[0]
 
     return obstacle
 
