@@ -44,7 +44,7 @@ def run_python(shell, code):
 
 
 def with_pickle(shell, bucket):
-    run_python(shell, first("docs/models.md", "python"))
+    run_python(shell, first("docs/tabular.md", "python"))
 
 
 def saved_model(shell, place):
@@ -124,7 +124,6 @@ SETUPS = {
     "docs/flask.md": flask,
     "docs/jobs.md": jobs,
     "docs/mlserver.md": mlserver,
-    "docs/models.md": with_pickle,
     "docs/operations.md": any_project,
     "docs/ovms.md": ovms,
     "docs/predictors.md": predictors,
@@ -132,6 +131,7 @@ SETUPS = {
     "docs/queues.md": asynchronous,
     "docs/seldon.md": in_clone({"MyModel.py": SELDON_CLASS}),
     "docs/storage.md": storage,
+    "docs/tabular.md": with_pickle,
     "docs/tensorflow.md": lambda shell, bucket: saved_model(shell, "saved_model"),
     "docs/tf-serving.md": tf_serving,
     "docs/tutorial.md": tutorial,
