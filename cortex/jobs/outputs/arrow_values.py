@@ -6,14 +6,14 @@ No value is altered to fit. A column whose values have no type in common is text
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, starmap
 from typing import Any
 
 import orjson
 import pyarrow
 from pyarrow import types
 
-from cortex.jobs.outputs.chunks import Digits, as_text
+from cortex.jobs.outputs.values import Digits, as_text
 from cortex.lib.table.cells import BadCell, CellType, ColumnStats, cell_type_of, read_column
 
 MAX_STRUCT_FIELDS, MAX_NESTING = 1000, 16  # past either, the value is JSON text
@@ -83,8 +83,8 @@ class JsonColumn:
         """Return values that have been added as an array of the type `kind`."""
         if types.is_string(kind):
             return pyarrow.array(as_text(values), kind)
-        if types.is_floating(kind):
-            return pyarrow.array([None if x is None else float(x) for x in values], kind)
+        if types.is_floating(kind) and Digits in set(map(type, values)):
+            values = [None if x is None else float(x) for x in values]
         if not types.is_nested(kind):
             return pyarrow.array(values, kind)
         mask = pyarrow.array([x is None for x in values], pyarrow.bool_())
@@ -120,20 +120,14 @@ class CsvColumn(JsonColumn):
             may_be_gaps = not self._given and set(read_column(cells, "number", decimal)) == {None}
             return [] if may_be_gaps else cells
         values = read_column(cells, kind, decimal)
-        floats = ((x, cell) for x, cell in zip(values, cells, strict=True) if type(x) is float)
-        is_exact = BadCell not in map(type, values) and all(_has_every_digit(*x) for x in floats)
-        return values if is_exact else cells
+        kinds, pairs = set(map(type, values)), zip(values, cells, strict=True)
+        floats = (x for x in pairs if type(x[0]) is float) if float in kinds else ()
+        return values if BadCell not in kinds and all(starmap(_has_every_digit, floats)) else cells
 
     def array(self, values: list[Any], kind: Any) -> Any:
         cell_type = cell_type_of(str(kind)) or "number"  # Arrow calls a float64 "double"
         cells = read_column([x or "" for x in values], cell_type, self._decimals[0])
         return super().array(cells, kind)
-
-
-def is_mixed(items: list[Any]) -> bool:
-    """Tell whether a list's items have no type in common, like a label and its scores."""
-    kinds = set(map(type, items)) - {_NULL}
-    return len(kinds) > 1 and not kinds <= _NUMBERS
 
 
 def _has_every_digit(number: float, text: str) -> bool:

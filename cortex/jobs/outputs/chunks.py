@@ -5,41 +5,28 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
+from cortex.jobs.outputs.uniform import LineColumns, split_uniform
+from cortex.jobs.outputs.values import MAX_SPREAD_LIST, ColumnKey, ValuePath, exact_json, is_spread
 from cortex.jobs.state.jobs import Job
 from cortex.jobs.state.results import part_name
 from cortex.lib.errors import JobError
 
 MAX_RESULT_COLUMNS = 10_000
-MAX_SPREAD_LIST = 100  # a longer list stays in one cell
 _CHUNK_ROWS, _CHUNK_BYTES = 1000, 4 * 1024**2
 _INDEXES = tuple(map(str, range(MAX_SPREAD_LIST)))
 _ABSENT = object()  # stands for a value that a row does not have, which differs from a null
 _NO_MEMBERS: dict[str, Any] = {}
 
-ValuePath = tuple[str, ...]  # the keys and indexes that lead to a value inside a result
-ColumnKey = str | ValuePath  # text is the name of a kept column
-
-
-class Digits(str):
-    """Holds a number with a fraction or exponent as it was written. A float could drop digits."""
-
-    __slots__ = ()
-
-
-_decode_lines = msgspec.json.Decoder(float_hook=Digits).decode_lines
-_encode = msgspec.json.Encoder(enc_hook=lambda digits: msgspec.Raw(digits.encode())).encode
-
 
 class ResultChunk(Struct):
     """Holds some consecutive rows of results, by columns."""
 
-    rows: list[int]
+    rows: list[Any]
     columns: dict[ColumnKey, list[Any]]  # the kept ones, and the values that some row here has
     errors: list[str | None]
-    size: int  # about how many bytes its lines have
+    size: int  # how many bytes its lines have
 
     def column(self, key: ColumnKey) -> list[Any]:
         """Return a column's cells, with None where a row has no value."""
@@ -49,11 +36,11 @@ class ResultChunk(Struct):
 class ResultReader:
     """Reads a job's results, with a column for each value inside nested objects.
 
-    A short list for which `spreads` is true gets a column for each item too.
+    Unless the columns are to be `typed`, a number may come as its text.
     """
 
-    def __init__(self, job: Job, batches: int, spreads: Callable[[list[Any]], bool]) -> None:
-        self._job, self._batches, self._spreads = job, batches, spreads
+    def __init__(self, job: Job, batches: int, *, typed: bool) -> None:
+        self._job, self._batches, self._typed = job, batches, typed
         self.paths: dict[ValuePath, None] = {}  # those read so far, in the order that they came
 
     def chunks(self) -> Iterator[ResultChunk]:
@@ -62,29 +49,38 @@ class ResultReader:
         for index in range(self._batches):
             if (data := parts.read(part_name(index))) is None:
                 raise JobError(f"{parts.url_of(part_name(index))} has been removed")
-            lines += _decode_lines(data)
+            lines += data.split(b"\n")[:-1]
             size += len(data)
             if len(lines) >= _CHUNK_ROWS or size >= _CHUNK_BYTES or index == self._batches - 1:
                 for at in range(0, len(lines), _CHUNK_ROWS):
-                    yield self._chunk(lines[at : at + _CHUNK_ROWS], size // len(lines))
+                    yield self._chunk(lines[at : at + _CHUNK_ROWS])
                 lines, size = [], 0
 
-    def _chunk(self, lines: list[dict[str, Any]], line_size: int) -> ResultChunk:
-        found, count = [], len(self.paths)
+    def _chunk(self, lines: list[bytes]) -> ResultChunk:
+        keep = self._job.options.keep
+        rows, columns, errors = split_uniform(lines, keep, typed=self._typed) or self._split(lines)
+        self.paths.update((key, None) for key in columns if isinstance(key, tuple))
+        self._check_width(len(self.paths))
+        return ResultChunk(rows, columns, errors, sum(map(len, lines)))
+
+    def _split(self, texts: list[bytes]) -> LineColumns:
+        """Split lines of any shapes into columns."""
+        lines, found = list(map(exact_json.decode, texts)), []
         for each in self._flatten([line.get("result", _ABSENT) for line in lines], ()):
             found.append(each)
-            if (count := count + (each[1] not in self.paths)) > MAX_RESULT_COLUMNS:
-                raise JobError(
-                    f"the results have more than {MAX_RESULT_COLUMNS:,} columns; "
-                    f"they are in {self._job.parts.url}, as JSON lines"
-                )
+            self._check_width(len(found))
         columns: dict[ColumnKey, list[Any]] = {
             name: [line[name] for line in lines] for name in self._job.options.keep
         }
-        for _, path, column in sorted(found, key=itemgetter(0)):
-            columns[path], self.paths[path] = column, None
-        rows, errors = [line["row"] for line in lines], [line.get("error") for line in lines]
-        return ResultChunk(rows, columns, errors, line_size * len(lines))
+        columns.update((path, cells) for _, path, cells in sorted(found, key=itemgetter(0)))
+        return [line["row"] for line in lines], columns, [line.get("error") for line in lines]
+
+    def _check_width(self, count: int) -> None:
+        if count > MAX_RESULT_COLUMNS:
+            raise JobError(
+                f"the results have more than {MAX_RESULT_COLUMNS:,} columns; "
+                f"they are in {self._job.parts.url}, as JSON lines"
+            )
 
     def _flatten(
         self, values: list[Any], path: ValuePath
@@ -94,6 +90,8 @@ class ResultReader:
             objects = values if kinds == {dict} else list(map(self._members, values))
             for key in dict.fromkeys(chain.from_iterable(objects)):
                 yield from self._flatten([x.get(key, _ABSENT) for x in objects], (*path, key))
+            if all(objects):
+                return
             values = [_ABSENT if members else x for x, members in zip(values, objects, strict=True)]
             kinds = set(map(type, values))
         if object not in kinds:
@@ -103,7 +101,7 @@ class ResultReader:
             yield first, path, [None if x is _ABSENT else x for x in values]
 
     def _members(self, value: Any) -> dict[str, Any]:
-        if type(value) is list and len(value) <= MAX_SPREAD_LIST and self._spreads(value):
+        if type(value) is list and is_spread(value, typed=self._typed):
             return dict(zip(_INDEXES, value, strict=False))
         return value if type(value) is dict else _NO_MEMBERS
 
@@ -125,10 +123,3 @@ def column_names(
         taken.add(fold(name))
         names.append(name)
     return [*names, "error"]
-
-
-def as_text(values: list[Any]) -> list[Any]:
-    """Return the values with JSON in place of each one that is not text or None."""
-    if {str, Digits, type(None)}.issuperset(map(type, values)):
-        return values
-    return [x if x is None or isinstance(x, str) else _encode(x).decode() for x in values]

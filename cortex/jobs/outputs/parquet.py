@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from cortex.jobs.outputs.arrow_values import CsvColumn, JsonColumn, is_mixed
-from cortex.jobs.outputs.chunks import ColumnKey, ResultChunk, ResultReader, column_names
+from cortex.jobs.outputs.arrow_values import CsvColumn, JsonColumn
+from cortex.jobs.outputs.chunks import ResultChunk, ResultReader, column_names
 from cortex.jobs.outputs.kept import CopiedColumns
+from cortex.jobs.outputs.values import ColumnKey
 from cortex.jobs.state.jobs import Job
 from cortex.jobs.state.records import KeptTypes
 
@@ -21,7 +22,7 @@ class ParquetWriter:
     """Implements `TableWriter` for Parquet. A list stays one column, unless its items are mixed."""
 
     def __init__(self, job: Job, batches: int) -> None:
-        self.reader, self._job = ResultReader(job, batches, is_mixed), job
+        self.reader, self._job = ResultReader(job, batches, typed=True), job
         noted = job.folder.get("kept.json", KeptTypes) or KeptTypes()
         given = {name.casefold(): kind for name, kind in job.options.reading.types.items()}
         self._copied = noted.copied

@@ -3,12 +3,14 @@
 import csv
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from cortex.jobs.inputs.files import NEEDS_PYARROW
-from cortex.jobs.outputs.chunks import ColumnKey, ResultChunk, ResultReader, as_text, column_names
+from cortex.jobs.outputs.chunks import ResultChunk, ResultReader, column_names
+from cortex.jobs.outputs.values import ColumnKey, as_text
 from cortex.jobs.state.jobs import Job
 from cortex.lib.errors import JobError
 from cortex.lib.storage.local import translate_os_errors
@@ -66,7 +68,7 @@ class _CsvWriter:
     """Implements `TableWriter` for CSV, where every short list has a column for each item."""
 
     def __init__(self, job: Job, batches: int) -> None:
-        self.reader, self._keep = ResultReader(job, batches, bool), job.options.keep
+        self.reader, self._keep = ResultReader(job, batches, typed=False), job.options.keep
 
     def layout(self, chunk: ResultChunk) -> object:
         return len(self.reader.paths)
@@ -76,5 +78,17 @@ class _CsvWriter:
         with path.open("w", encoding="utf-8", newline="") as file:
             (table := csv.writer(file)).writerow(column_names(self._keep, self.reader.paths))
             for chunk in chunks:
-                columns = map(as_text, map(chunk.column, keys))
-                table.writerows(zip(chunk.rows, *columns, chunk.errors, strict=True))
+                columns = [as_text(x) for x in (chunk.rows, *map(chunk.column, keys))]
+                if not any(chunk.errors) and (text := _unquoted(columns)):
+                    file.write(text)
+                else:
+                    table.writerows(zip(*columns, chunk.errors, strict=True))
+
+
+def _unquoted(columns: list[list[Any]]) -> str | None:
+    """Return rows with no error as CSV, quickly, unless some cell is None or needs quotes."""
+    with suppress(TypeError):
+        cells = "".join(map("".join, columns))
+        if not any(mark in cells for mark in ',"\r\n'):
+            return ",\r\n".join(map(",".join, zip(*columns, strict=True))) + ",\r\n"
+    return None

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cortex.jobs.outputs.arrow_values import CsvColumn, JsonColumn
-from cortex.jobs.outputs.chunks import Digits
+from cortex.jobs.outputs.values import Digits
 
 LONG = "12345678901234567.89"
 
