@@ -73,7 +73,7 @@ def job_flags(command: F) -> F:
             "--type types",
             "COLUMN=TYPE",
             _types,
-            "Give a predictor this column as text, integer, number or boolean. Default: inferred.",
+            "Read this column as text, integer, number or boolean. Default: inferred.",
             multiple=True,
         ),
         _parsed_flag(

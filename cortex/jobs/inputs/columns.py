@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from cortex.jobs.inputs.rows import Rows, TableRows
+from cortex.jobs.inputs.rows import UNALTERED, Rows, TableRows
 from cortex.lib.table.cells import BadCell, CellType
 from cortex.lib.tensor.arrays import ANY, ConversionError, object_array, to_array
 from cortex.lib.tensor.converters import pairs_as_dict, refused_cells
@@ -104,6 +104,11 @@ class TableColumns(Columns):
             return [str(x) if type(x) is int else x for x in cells]
         return cells
 
+    def kept(self) -> list[list[Any]]:
+        columns = list(map(self.cells, self.rows.options.keep))
+        are_exact = all(UNALTERED.issuperset(map(type, each)) for each in columns)
+        return columns if are_exact else super().kept()
+
 
 class CsvColumns(TableColumns):
     """Holds some rows of CSV as columns of text. It is quicker if pyarrow is installed."""
@@ -136,19 +141,13 @@ class CsvColumns(TableColumns):
                     return found
         return super().typed(name, kind, fill)
 
-    def kept(self) -> list[list[Any]]:
-        return list(map(self.cells, self.rows.options.keep))
-
     def _cell_type(self, name: str, kind: TensorType) -> CellType:
         return declared_cell_type(kind) or self.rows.inferred_type(name)
 
     def _typed_by_arrow(self, name: str, kind: TensorType, fill: object) -> TypedColumn | None:
         """Convert plain numbers at once, and each other distinct cell once. None is for lists."""
-        arrow, cell_type, decimal = (
-            _arrow_cells(),
-            self._cell_type(name, kind),
-            self.rows.table.decimal,
-        )
+        arrow, decimal = _arrow_cells(), self.rows.table.decimal
+        cell_type = self._cell_type(name, kind)
         column, array = self._arrow[self.rows.column_index[name]], None
         is_left = np.ones(len(column), bool)
         if cell_type in ("integer", "number"):

@@ -52,7 +52,7 @@ class InputBatch:
         """Take rows until it is full, and return any left over. Return None if they run out."""
         left: list[PlainLines] = []
         while (row := left.pop() if left else next(rows, None)) is not None:
-            if type(row) is not PlainLines:
+            if not isinstance(row, PlainLines):
                 count, size = 1, len(row if type(row) is str else "".join(row))
             else:
                 is_near_limit = self._size + len(row.data) > MAX_BATCH_BYTES

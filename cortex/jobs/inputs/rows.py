@@ -27,7 +27,7 @@ class RowError(Struct, frozen=True):
     error: str
 
 
-_UNALTERED = frozenset({str, int, bool, type(None)})  # types that `read_json` reads exactly
+UNALTERED = frozenset({str, int, bool, type(None)})  # types that `read_json` reads exactly
 
 RowResult = bytes | RowError  # bytes are JSON
 
@@ -113,7 +113,7 @@ class JsonRows(Rows):
         line, keep = self._lines[at], self.options.keep
         with suppress(InputError):
             if isinstance(value := read_json(line), dict):
-                if not _UNALTERED.issuperset(type(value.get(name)) for name in keep):
+                if not UNALTERED.issuperset(type(value.get(name)) for name in keep):
                     value = read_exact(line, _kept_constant)
                 return list(map(value.get, keep))
         return [None] * len(keep)
@@ -228,7 +228,7 @@ class TableRows(Rows):
 
     def kept(self, at: int) -> list[Any]:
         row = self.cells[at]
-        if any(type(row[each]) not in _UNALTERED for each in self._kept if each < len(row)):
+        if any(type(row[each]) not in UNALTERED for each in self._kept if each < len(row)):
             row = self._exact_to_keep[at]
         return [row[each] if each < len(row) else None for each in self._kept]
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import repeat
 from typing import Any, cast
 
 import numpy as np
@@ -151,14 +152,14 @@ class InputBuilder:
         bodies, problems = _read_rows(rows, positions, None)
         records = list(map(self._as_record, bodies))
         present = set[str]().union(*records)
-        cells = {x: [each.get(x) for each in records] for x in self._inputs if x in present}
+        cells = {x: list(map(dict.get, records, repeat(x))) for x in self._inputs if x in present}
         for field in (self._inputs[x] for x in cells if not self._inputs[x].required):
             if not field.nullable:  # null asks for its default
                 problems |= {at: "" for at, x in enumerate(cells[field.name]) if x is None}
         problems |= {at: "" for at, each in enumerate(records) if not each}
         return Columns(rows, positions, cells, problems), {name: name for name in cells}
 
-    def _as_record(self, body: Any) -> Mapping[str, Any]:
+    def _as_record(self, body: Any) -> dict[str, Any]:
         """Return a row's cell for each input, or nothing if it lacks one that is required."""
         sole = self._required[0] if len(self._required) == 1 else None
         if type(body) is list and len(body) == len(self._columns) > 1:
@@ -168,6 +169,8 @@ class InputBuilder:
         if self._takes_records:
             (name,) = self._inputs
             return {name: body[name] if type(body.get(name)) is dict else body}
+        if body.keys() >= self._inputs.keys():
+            return body
         if keys := self._keys_of(tuple(body)):
             return {name: body[key] for name, key in keys.items()}
         return {sole.name: body} if sole and _dtype(sole) is BYTES else {}  # as {"b64": ...}
@@ -202,7 +205,10 @@ class InputBuilder:
             if not isinstance(field.type, TensorType):
                 raise JobError(f"the input {quote(field.name)} is no tensor; give it JSON lines")
         matches: dict[str, Source] = {**keys}
-        if len(self._required) != 1:
+        is_by_name = (
+            self._columns and not options.columns and options.reading.has_header is not False
+        )
+        if len(self._required) != 1 or is_by_name:
             if missing or not keys:  # or every row would be scored with the inputs' defaults
                 needed = listing(missing or self._inputs)
                 problem = f"the model needs the columns {needed}; got {listing(names)}"

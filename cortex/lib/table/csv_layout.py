@@ -150,8 +150,8 @@ def read_rows(
     except csv.Error as error:
         raise BadInput(
             f"malformed CSV between lines {skipped + line + 1} and {skipped + reader.line_num}: "
-            f"{error}; "
-            'inside a quoted cell, write " as "", or if no cell is quoted, say --no-quotes'
+            f'{error}; inside a quoted cell, write " as "", or if no cell is quoted, '
+            "say --no-quotes"
         ) from None
     except UnicodeDecodeError as error:
         unread = error.object[: error.end].decode(encoding, "replace").splitlines()

@@ -93,11 +93,9 @@ def to_array(value: Any, dtype: np.dtype[Any], fill: object = None) -> Array:
     elif type(value) is list and value and type(value[0]) is np.ndarray and _are_alike(value):
         value = np.stack(value)
     if type(value) is np.ndarray:
-        if dtype is TEXT and value.dtype == TEXT and set(map(type, value.flat)) == {str}:
-            return value
         if (converted := _cast(value, dtype)) is not None:
             return converted
-        if dtype is TEXT and value.dtype is TEXT:
+        if dtype is TEXT and value.dtype == TEXT:
             allowed = {str, type(None)} if fill is KEEP_MISSING else {str}
             if allowed.issuperset(map(type, value.ravel().tolist())):
                 return value

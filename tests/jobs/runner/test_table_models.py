@@ -188,6 +188,11 @@ def test_untyped_column_in_doubt_asks_for_its_type(score):
     assert found == pytest.approx([1] * 8 + [0] * 2, abs=1e-6)
 
 
+def test_only_column_of_a_model_must_have_its_name(score):
+    with pytest.raises(JobError, match='the model needs the columns "code"; got "age"'):
+        score(untyped_model(), "age\n1500\n")
+
+
 def test_untyped_column_has_one_type_in_every_batch(job_project):
     """Only the last row shows that the column holds codes."""
     (job_project.folder / "m.pkl").write_bytes(pickle.dumps(untyped_model()))
