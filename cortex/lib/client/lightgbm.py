@@ -8,13 +8,13 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from cortex.lib.client.booster import Booster, booster_model, two_columns
-from cortex.lib.client.columns import NUMBER, UNKNOWN, Columns, category_column
 from cortex.lib.client.files import ModelFiles
-from cortex.lib.client.fitted import Answer
 from cortex.lib.client.model import Model
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.table import reason_of
+from cortex.lib.client.tabular.booster import Booster, booster_model, two_columns
+from cortex.lib.client.tabular.columns import NUMBER, UNKNOWN, Columns, category_column
+from cortex.lib.client.tabular.fitted import Answer
+from cortex.lib.client.tabular.model import reason_of
 from cortex.lib.errors import ModelError
 from cortex.lib.wording import listing
 

@@ -14,18 +14,17 @@ from mlflow.exceptions import MlflowException
 from msgspec.structs import replace
 
 from cortex.lib.client.files import ModelFiles
-from cortex.lib.client.mlflow_binding import PARAMS, ArrayBinder, ParamsBinder
-from cortex.lib.client.mlflow_types import (
+from cortex.lib.client.model import Model
+from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.client.tabular.mlflow_binding import PARAMS, ArrayBinder, ParamsBinder
+from cortex.lib.client.tabular.mlflow_types import (
     example_cell,
     input_fields,
     output_fields,
     to_plain,
     to_series,
 )
-from cortex.lib.client.model import Model
-from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.sklearn_independence import find_obstacle
-from cortex.lib.client.table import (
+from cortex.lib.client.tabular.model import (
     DATA_ERRORS,
     INPUT,
     ROWS,
@@ -37,6 +36,7 @@ from cortex.lib.client.table import (
     reason_of,
     untyped,
 )
+from cortex.lib.client.tabular.sklearn_independence import find_obstacle
 from cortex.lib.errors import BadRows, InputError, ModelError, ModelFailure
 from cortex.lib.tensor.arrays import TEXT, ConversionError
 from cortex.lib.tensor.names import match_keys

@@ -11,16 +11,16 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from cortex.lib.client.booster import Boosters, booster_model
-from cortex.lib.client.columns import Columns, to_float32
 from cortex.lib.client.files import ModelFiles
-from cortex.lib.client.fitted import TOLERANCE, Answer, Fitted, FittedModel, Run
 from cortex.lib.client.model import Model
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.sklearn_columns import find_inputs, steps_of
-from cortex.lib.client.sklearn_independence import find_obstacle, is_custom
-from cortex.lib.client.sklearn_transforms import Unsupported, as_rows, transform_of
-from cortex.lib.client.table_inputs import TableInputs
+from cortex.lib.client.tabular.booster import Boosters, booster_model
+from cortex.lib.client.tabular.columns import Columns, to_float32
+from cortex.lib.client.tabular.fitted import TOLERANCE, Answer, Fitted, FittedModel, Run
+from cortex.lib.client.tabular.inputs import TableInputs
+from cortex.lib.client.tabular.sklearn_columns import find_inputs, steps_of
+from cortex.lib.client.tabular.sklearn_independence import find_obstacle, is_custom
+from cortex.lib.client.tabular.sklearn_transforms import Unsupported, as_rows, transform_of
 from cortex.lib.errors import ModelError
 from cortex.lib.tensor.signature import Array
 

@@ -11,14 +11,20 @@ import numpy as np
 import xgboost
 from msgspec.structs import replace
 
-from cortex.lib.client.booster import Booster, booster_model, two_columns
-from cortex.lib.client.columns import NUMBER, Columns, FittedColumn, category_column, to_float32
 from cortex.lib.client.files import ModelFiles
-from cortex.lib.client.fitted import Answer
 from cortex.lib.client.model import Model
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.table import reason_of
-from cortex.lib.client.xgboost_trees import Trees, read_learner
+from cortex.lib.client.tabular.booster import Booster, booster_model, two_columns
+from cortex.lib.client.tabular.columns import (
+    NUMBER,
+    Columns,
+    FittedColumn,
+    category_column,
+    to_float32,
+)
+from cortex.lib.client.tabular.fitted import Answer
+from cortex.lib.client.tabular.model import reason_of
+from cortex.lib.client.tabular.xgboost_trees import Trees, read_learner
 from cortex.lib.errors import ModelError
 from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote

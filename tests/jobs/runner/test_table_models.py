@@ -20,7 +20,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from cortex.config.target import load_spec
 from cortex.core.loading import load_api, silent_recorder
 from cortex.jobs.runner.model import ModelScorer
-from cortex.lib.client.table import TableModel
+from cortex.lib.client.tabular.model import TableModel
 from cortex.lib.errors import JobError
 from cortex.models.loader import ModelOptions
 

@@ -22,7 +22,7 @@ from xgboost import XGBClassifier
 
 from cortex.lib.client import onnx_independence
 from cortex.lib.client.onnx import inspect_graph
-from cortex.lib.client.sklearn_independence import find_obstacle
+from cortex.lib.client.tabular.sklearn_independence import find_obstacle
 from tests.support import models
 from tests.support.random_graphs import RandomGraph, session_of
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from cortex.lib.client.fitted import TOLERANCE
+from cortex.lib.client.tabular.fitted import TOLERANCE
 from cortex.lib.tensor.signature import Array
 
 _MAX_WORK = 24_000  # rows times trees times depth; XGBoost is faster at more

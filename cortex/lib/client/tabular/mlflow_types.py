@@ -11,8 +11,15 @@ import numpy as np
 import pandas
 from mlflow.types import schema as types
 
-from cortex.lib.client.columns import is_missing, objects
-from cortex.lib.client.table import INPUT, PREDICTION, ROWS, UNDECLARED_OUTPUT, tensor_type, untyped
+from cortex.lib.client.tabular.columns import is_missing, objects
+from cortex.lib.client.tabular.model import (
+    INPUT,
+    PREDICTION,
+    ROWS,
+    UNDECLARED_OUTPUT,
+    tensor_type,
+    untyped,
+)
 from cortex.lib.errors import ModelError
 from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, at_index, to_array
 from cortex.lib.tensor.converters import pairs_as_dict

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.client.columns import Columns, FittedColumn, is_missing
 from cortex.lib.client.files import ModelFiles
-from cortex.lib.client.fitted import Answer, Fitted, FittedModel
 from cortex.lib.client.model import Model
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.table_inputs import inputs_for
+from cortex.lib.client.tabular.columns import Columns, FittedColumn, is_missing
+from cortex.lib.client.tabular.fitted import Answer, Fitted, FittedModel
+from cortex.lib.client.tabular.inputs import inputs_for
 from cortex.lib.tensor.signature import Array
 
 _OPENERS = {  # by the package that an object is from

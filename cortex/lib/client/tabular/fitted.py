@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from cortex.lib.client.columns import Columns
 from cortex.lib.client.files import ModelFiles
 from cortex.lib.client.model import refused_input
 from cortex.lib.client.settings import RuntimeSettings
-from cortex.lib.client.table import (
+from cortex.lib.client.tabular.columns import Columns
+from cortex.lib.client.tabular.inputs import Cells, TableInputs
+from cortex.lib.client.tabular.model import (
     DATA_ERRORS,
     PREDICTION,
     ROWS,
@@ -26,7 +27,6 @@ from cortex.lib.client.table import (
     reason_of,
     tensor_type,
 )
-from cortex.lib.client.table_inputs import Cells, TableInputs
 from cortex.lib.errors import BadRows, InputError
 from cortex.lib.log import logger
 from cortex.lib.tensor.arrays import ConversionError, inferred_array

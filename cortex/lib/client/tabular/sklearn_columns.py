@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import FeatureUnion, Pipeline
 
-from cortex.lib.client.booster import Boosters
-from cortex.lib.client.columns import (
+from cortex.lib.client.tabular.booster import Boosters
+from cortex.lib.client.tabular.columns import (
     FREE_TEXT,
     NUMBER,
     UNKNOWN,
@@ -23,8 +23,8 @@ from cortex.lib.client.columns import (
     is_missing,
     plain_name,
 )
-from cortex.lib.client.sklearn_independence import is_custom
-from cortex.lib.client.table_inputs import CellInputs, TableInputs, inputs_for
+from cortex.lib.client.tabular.inputs import CellInputs, TableInputs, inputs_for
+from cortex.lib.client.tabular.sklearn_independence import is_custom
 
 # A step's inputs or outputs. None in the list is a column that is not used, and None in the place
 # of the list says that not even their number is known.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from mlflow.exceptions import MlflowException
 
-from cortex.lib.client.table import INPUT
+from cortex.lib.client.tabular.model import INPUT
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.binding import Binder, Feed
 from cortex.lib.tensor.inputs import RequestTensors

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cortex.lib.client.columns import (
+from cortex.lib.client.tabular.columns import (
     NUMBER,
     UNKNOWN,
     Columns,
@@ -20,7 +20,7 @@ from cortex.lib.client.columns import (
     plain_name,
     to_float32,
 )
-from cortex.lib.client.table import DATA_ERRORS, INPUT, ROWS, tensor_type, untyped
+from cortex.lib.client.tabular.model import DATA_ERRORS, INPUT, ROWS, tensor_type, untyped
 from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, to_array
 from cortex.lib.tensor.signature import Array, Field, Shape, TensorType
 from cortex.lib.wording import quote

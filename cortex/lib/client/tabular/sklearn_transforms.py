@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from cortex.lib.client.columns import Columns, is_missing, objects
-from cortex.lib.client.sklearn_columns import branches_of, steps_of
-from cortex.lib.client.sklearn_independence import is_custom
+from cortex.lib.client.tabular.columns import Columns, is_missing, objects
+from cortex.lib.client.tabular.sklearn_columns import branches_of, steps_of
+from cortex.lib.client.tabular.sklearn_independence import is_custom
 from cortex.lib.tensor.signature import Array
 
 Function = Callable[[Columns], Columns]
