@@ -1,7 +1,6 @@
 """Loads a fitted scikit-learn estimator as a model, and finds the fastest exact way to run it."""
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.client.tabular.booster import Boosters, booster_model
 from cortex.lib.client.tabular.columns import Columns, to_float32
 from cortex.lib.client.tabular.fitted import TOLERANCE, Answer, Fitted, FittedModel, Run
+from cortex.lib.client.tabular.forest import mean_of_trees
 from cortex.lib.client.tabular.inputs import TableInputs
 from cortex.lib.client.tabular.sklearn_columns import find_inputs, steps_of
 from cortex.lib.client.tabular.sklearn_independence import find_obstacle, is_custom
@@ -157,7 +157,7 @@ def _on_columns(estimator: Any, classes: Array | None, is_sparse: bool, boosters
         return _single_run_answer(estimator, classes, rows)
 
     if type(estimator).__name__ in _FORESTS and estimator.n_outputs_ == 1:
-        return _forest(estimator, classes, run, takes_nan=_takes_nan(run, len(takes)))
+        return _forest(estimator, classes, run, boosters.threads)
     return run
 
 
@@ -169,22 +169,17 @@ def _takes_nan(run: Run, width: int) -> bool:
     return True
 
 
-def _forest(forest: Any, classes: Array | None, slow: Run, *, takes_nan: bool) -> Run:
-    """Return what runs a forest's trees one by one, and adds them up in the forest's own order.
-
-    The forest itself checks the rows and makes a task for each tree, which takes 50 times as long.
-    """
-    first, *others = (each.tree_.predict for each in forest.estimators_)
-    is_refused: Callable[[Array], Array] = np.isinf if takes_nan else lambda x: ~np.isfinite(x)
+def _forest(forest: Any, classes: Array | None, slow: Run, threads: int) -> Run:
+    """Return what runs a forest's trees directly. `slow` runs the forest itself."""
+    trees, width = [each.tree_ for each in forest.estimators_], forest.n_features_in_
+    takes_nan = _takes_nan(slow, width)
 
     def run(columns: Columns) -> Answer:
         rows = np.ascontiguousarray(to_float32(columns).T)
-        if rows.shape[1] != forest.n_features_in_ or is_refused(rows).any():
+        is_refused = np.isinf(rows).any() if takes_nan else not np.isfinite(rows).all()
+        if is_refused or rows.shape[1] != width:
             return slow(columns)  # for its error
-        total = first(rows)
-        for predict in others:
-            total += predict(rows)
-        total /= len(others) + 1
-        return (total[:, 0], None) if classes is None else (classes[total.argmax(1)], total)
+        means = mean_of_trees(trees, rows, threads)
+        return (means[:, 0], None) if classes is None else (classes[means.argmax(1)], means)
 
     return run

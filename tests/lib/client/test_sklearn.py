@@ -244,9 +244,9 @@ def test_forest_pipeline_runs_without_its_overhead_to_the_last_bit(
     load, monkeypatch, scaler, dtype
 ):
     random = np.random.default_rng(2)
-    numbers = random.normal(50, 20, (600, 3)).round(1).astype(dtype)
+    numbers = random.normal(50, 20, (2400, 3)).round(1).astype(dtype)
     numbers[random.random(numbers.shape) < 0.1] = np.nan
-    frame = pd.DataFrame(numbers).add_prefix("x").assign(city=random.choice(["a", "b"], 600))
+    frame = pd.DataFrame(numbers).add_prefix("x").assign(city=random.choice(["a", "b"], 2400))
     columns = make_column_transformer(
         (make_pipeline(SimpleImputer(), scaler()), ["x0", "x1", "x2"]), (OneHotEncoder(), ["city"])
     )

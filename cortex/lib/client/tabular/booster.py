@@ -70,14 +70,14 @@ class Boosters:
     """Opens each booster among the parts of a pickled object, once."""
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self.threads = threads
         self._opened: dict[int, Booster] = {}  # by the id of the part
 
     def of(self, part: Any) -> Booster | None:
         """Return the booster of an object of XGBoost or LightGBM, and None for any other."""
         opener = _OPENERS.get(type(part).__module__.partition(".")[0])
         if opener and id(part) not in self._opened:
-            self._opened[id(part)] = resolve_name(opener)(part, self._threads)
+            self._opened[id(part)] = resolve_name(opener)(part, self.threads)
         return self._opened.get(id(part))
 
 
