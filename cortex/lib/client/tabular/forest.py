@@ -23,7 +23,7 @@ def mean_of_trees(trees: list[Any], rows: Array, threads: int) -> Array:
     parts = np.array_split(rows[order], min(threads, len(rows) // _MANY_ROWS))
     with ThreadPoolExecutor(len(parts)) as pool:
         means = np.concatenate(list(pool.map(lambda part: _mean(trees, part), parts)))
-    return means[order.argsort()]
+    return np.asarray(means[order.argsort()])
 
 
 def _mean(trees: list[Any], rows: Array) -> Array:
