@@ -4,6 +4,7 @@ import http.client
 import os
 import sys
 from contextlib import closing, suppress
+from pathlib import Path
 
 
 def is_ready() -> bool:
@@ -12,7 +13,7 @@ def is_ready() -> bool:
         return os.path.exists(file)
     host = os.environ.get("CORTEX_HOST", "")
     host = "localhost" if host in ("", "*", "0.0.0.0", "::") else host
-    port = int(os.environ.get("CORTEX_SERVING_PORT") or 8888)
+    port = _port()
     for number in (port, port + 1):  # a predictor's own gRPC service moves HTTP up by one
         connection = http.client.HTTPConnection(host, number, timeout=2)
         try:
@@ -22,6 +23,14 @@ def is_ready() -> bool:
         except OSError:
             break
     return False
+
+
+def _port() -> int:
+    """Return the port that run.sh has noted for SageMaker, or else the usual one."""
+    noted = Path(os.environ.get("TMPDIR") or "/tmp", "cortex-sagemaker-port")
+    return int(
+        noted.read_text() if noted.exists() else os.environ.get("CORTEX_SERVING_PORT") or 8888
+    )
 
 
 if __name__ == "__main__":

@@ -8,9 +8,14 @@ export PYTHONUNBUFFERED=1
 
 # SageMaker starts a container with the argument `serve`, and unpacks its model in /opt/ml/model.
 # An image's own spec is served instead, unless SM_MODEL_DIR names a folder with something in it.
+# The health check sees neither this script's arguments nor its variables, so a file has the port.
+port_file=${TMPDIR:-/tmp}/cortex-sagemaker-port
+[ ! -f "$port_file" ] || rm -f -- "$port_file" || true
 if [ "${1:-}" = serve ]; then
     shift
-    set -- --port "${SAGEMAKER_BIND_TO_PORT:-8080}" "$@"
+    port=${SAGEMAKER_BIND_TO_PORT:-8080}
+    echo "$port" >"$port_file" || true
+    set -- --port "$port" "$@"
     model=${SM_MODEL_DIR:-/opt/ml/model}
     files=$([ ! -d "$model" ] || ls -A -- "$model")
     if [ -z "${CORTEX_API_SPEC:-}" ] || { [ -n "$files" ] && [ -n "${SM_MODEL_DIR:-}" ]; }; then
