@@ -45,6 +45,7 @@ if TYPE_CHECKING:  # the supervisor has a dispatcher too, and must not import Nu
 PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 
 _SMALL_BYTES = 16 * 1024  # a larger body is decoded off the engine's thread
+_SMALL_CSV_BYTES = 1024  # CSV takes many times as long to read as JSON
 _DECODING_THREADS, _QUERY_THREADS = 4, 8
 _DEEP_QUEUE = 256  # with this many requests waiting, the engine may sleep between loop iterations
 _WARNING_SECONDS = 10.0
@@ -165,6 +166,8 @@ class Dispatcher:
                 request.span = self._tracing.begin(request)
                 request.scope = partial(self._tracing.scope, request.span)
             is_small = request.size <= _SMALL_BYTES and "content-encoding" not in request.headers
+            if is_small and request.size > _SMALL_CSV_BYTES:
+                is_small = "csv" not in request.headers.get("content-type", "").lower()
             if is_small and self._api.prepares_quickly:
                 quick.append(request)
             else:

@@ -41,6 +41,7 @@ from cortex.lib.tensor.binding import DeclaredSignature, TensorBody
 from cortex.lib.tensor.converters import decode_strings
 from cortex.lib.tensor.inputs import RequestTensors, require_distinct
 from cortex.lib.tensor.json_codec import TensorReader, text_or_base64
+from cortex.lib.tensor.names import match_request_keys
 from cortex.lib.tensor.results import ModelOutputs, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType
 from cortex.lib.tensor.tables import is_column, takes_objects
@@ -123,15 +124,21 @@ class _ArrayBody(TensorBody):
 
     def tensors(self, reader: TensorReader) -> RequestTensors:
         message, inputs = self._message, reader.inputs
-        main = [each for each in inputs if each.required] or inputs
         names = list(map(str, message.names or ()))
-        is_named_column = len(main) == 1 and is_column(main[0].type) and main[0].name in names
-        if names and (len(main) > 1 or is_named_column or takes_objects(inputs)):
+        if names and _takes_by_name(inputs, names):
             return RequestTensors(_columns(message.value, names), _cast, is_frame=True)
         array = message.value
         if message.form == "tftensor" and array.dtype == object and not inputs:
             array = as_text(array)
         return RequestTensors({"": array}, _cast, keeps_bytes=True)  # it may mix text and numbers
+
+
+def _takes_by_name(inputs: tuple[Field, ...], names: list[str]) -> bool:
+    """Tell whether a message's columns go to the inputs of their names, and not all to one."""
+    main = [each for each in inputs if each.required] or inputs
+    if len(main) != 1 or takes_objects(inputs):
+        return bool(main)
+    return is_column(main[0].type) and bool(match_request_keys(names, [main[0].name]))
 
 
 def _columns(array: Array, names: list[str]) -> dict[str, Array]:

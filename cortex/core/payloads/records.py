@@ -26,8 +26,7 @@ from cortex.core.payloads.annotations import (
 from cortex.core.payloads.schemas import Schema, sample_value, schema_of
 from cortex.lib.errors import HTTPError, InputError, PredictorError, UserCodeError
 from cortex.lib.mappings import MultiValues
-from cortex.lib.tensor.arrays import ConversionError
-from cortex.lib.tensor.names import match_keys
+from cortex.lib.tensor.names import match_request_keys
 from cortex.lib.tensor.signature import MAX_EXAMPLE_VALUES
 from cortex.lib.wording import listing, one_line, quote, redact
 
@@ -130,10 +129,7 @@ class RecordPayload:
 
 def fields_by_key(keys: Iterable[object], fields: Collection[str]) -> dict[str, str]:
     """Return the field that each key fills, if any. Raises InputError if that is unclear."""
-    try:
-        return {key: name for name, key in match_keys(keys, fields).items()}
-    except ConversionError as error:
-        raise InputError(error.problem) from None
+    return {key: name for name, key in match_request_keys(keys, fields).items()}
 
 
 def _form_values(form: MultiValues[Any], name: str) -> list[Any]:

@@ -18,7 +18,7 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"})
 _TRUTHS = {"true": True, "false": False}
 _BOOLEANS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
-_NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,4})?|nan|inf|infinity)")
+_NUMBER = re.compile(r"[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,4})?|nan|inf|infinity)")
 # As numbers, 007, 008.45, +4930123456, 12E3 and 101 digits would lose their spelling.
 _CODE = re.compile(r"-?0[0-9]+(\.[0-9]*)?|\+[0-9]{7,}|[0-9]{2,}e[0-9]+|-?[0-9]{101,}")
 _SHORT_EXPONENT = re.compile(r"[0-9]e[0-9]+")

@@ -86,7 +86,8 @@ class CsvBody(Struct):
     def _rows(self, layout: CsvLayout, has_header: bool, width: int) -> list[Row]:
         text, limit = self.text, min(self.max_cells, MAX_CELLS)
         lines = max(text.count("\n"), text.count("\r"))
-        if lines + text.count(layout.delimiter) > limit:
+        json_values = text.count("[") + text.count("{")  # a cell may hold any number of them
+        if lines + text.count(layout.delimiter) + json_values > limit:
             raise TooLarge(f"the CSV has more than {limit:,} cells; send fewer rows, or run a job")
         rows = list(read_rows(io.StringIO(text, newline=""), layout, has_header, width, "utf-8"))
         for at, row in enumerate(rows):

@@ -23,12 +23,15 @@ from cortex.lib.wording import listing
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 64 * 1024**2
 HEAD_BYTES = 1024**2  # a file's format and layout are detected from so much of its start
-_NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# Callers choose the text that these patterns read, so none may match a run in several ways.
+_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _DATE = r"([0-9]{4}[-/][0-9]{1,2}[-/][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{2,4})([T ][0-9]+:.*)?"
-_TYPED = re.compile(rf"{_NUMBER.pattern}|{_DATE}|true|false|nan|\[[-+0-9.e,\s\[\]]*\]", re.I)
+_TYPED = re.compile(
+    rf"{_NUMBER.pattern}|{_DATE}|true|false|nan|[-+]?inf(inity)?|\[[-+0-9.e,\s\[\]]*\]", re.I
+)
 _HEADER_SAMPLE_ROWS = 100
 _LONG_COUNT = 4  # so many numbers that count up are no accident
-_NOT_IN_A_NAME = re.compile(r"[.!?]$|[@,]|://|(\s+\S+){3}")
+_NOT_IN_A_NAME = re.compile(r"[.!?]$|[@,]|://|\s\S+\s+\S+\s+\S")  # the last: four words
 _USUAL_WORD = re.compile(
     "(?i:(id|name|text|input|sentence|review|comment|message|title|body|content|description"
     "|prompt|question|query|document|tweet|label|category|url|path|file|code|email)s?)|[a-z]"

@@ -17,7 +17,7 @@ TableParts = tuple[list[str], Sequence[Any], list[list[Any]]]  # column names, r
 def named_orient(value: Mapping[str, Any]) -> str | None:
     """Return "table" or "split" if an object has the keys of that orient."""
     if isinstance(value.get("data"), list):
-        if value.keys() == {"schema", "data"}:
+        if value.keys() == {"schema", "data"} and isinstance(value["schema"], dict):
             return "table"
         if {"data"} < value.keys() <= {"columns", "name", "index", "data"}:
             return "split"

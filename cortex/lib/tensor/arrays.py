@@ -183,6 +183,10 @@ def as_array(value: Any) -> Array:
 
 def flatten(value: object) -> tuple[tuple[int, ...], list[Any], set[type]]:
     """Return the shape of nested lists, their cells in row order, and the cells' types."""
+    if type(value) is np.ndarray and value.ndim > 1:  # a list for each row could fill memory
+        cells: Any = _to_python(value.ravel())
+        if (kinds := set(map(type, cells))) - {bytes} <= _SCALARS:
+            return value.shape, cells, kinds
     shape: tuple[int, ...] = ()
     level: list[Any] = [value]
     while True:

@@ -236,16 +236,19 @@ class Binder:
         return Feed(values)
 
     def _bind_records(self, records: list[Any]) -> Feed:
-        columns: dict[str, list[object]] = {name: [None] * len(records) for name in self._required}
+        columns: dict[str, list[object]] = {name: [] for name in self._required}
         layout, keys = None, {}
         for row, record in enumerate(records):
             if not isinstance(record, Mapping):
                 raise InputError(f"row {row}: expected a record like row 0, got {quote(record)}")
             if record.keys() != layout:
                 layout, keys = record.keys(), self._keys(record, f"row {row}: ")
-                columns |= {name: [None] * len(records) for name in keys if name not in columns}
+                for name in keys:
+                    _pad(columns.setdefault(name, []), row)
             for name, key in keys.items():
-                columns[name][row] = record[key]
+                columns[name].append(record[key])
+        for column in columns.values():
+            _pad(column, len(records))
         return Feed(self._convert_cells(columns, keys), len(records))
 
     def _bind_table(self, table: Table) -> Feed:
@@ -300,6 +303,11 @@ class Binder:
     def _advice(self, given: Mapping[Any, Any]) -> str:
         is_for_matrix = self._forms.takes_matrix and len(given) > 1
         return f"; {SEND_IN_ORDER} (in a job: --columns)" if is_for_matrix else ""
+
+
+def _pad(column: list[object], rows: int) -> None:
+    """Add None to an optional column for the latest records, which have left it out."""
+    column += [None] * (rows - len(column))
 
 
 def declared_field(name: str, type_name: str, shape: Shape | None) -> Field:

@@ -17,6 +17,7 @@ from cortex.lib.tensor.arrays import (
     one_cell,
     to_array,
 )
+from cortex.lib.tensor.inputs import as_lists, require_few_lists
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.signature import (
@@ -173,7 +174,7 @@ def _column_cells(value: Any, type_name: str, rows: bool) -> Any:
     may_hold_lists = type_name in MAY_HOLD_LISTS
     if isinstance(value, np.ndarray):
         is_wide = value.ndim > 1 and (type_name == "list" or value.shape[1:] != (1,))
-        return value.tolist() if may_hold_lists and is_wide else value
+        return as_lists(value) if may_hold_lists and is_wide else value
     if type(value) is not list or (rows and may_hold_lists):
         return value
     if type_name == "list":
@@ -202,13 +203,14 @@ def decode_strings(strings: Array, kind: TensorType) -> Array:
 
 def decode_json_cells(strings: Array) -> Array:
     """Return the values of a tensor whose strings are JSON. A column loses its second axis."""
+    texts = [cell.encode() if isinstance(cell, str) else cell for cell in strings.flat]
+    require_few_lists(sum(x.count(b"[") + x.count(b"{") for x in texts if isinstance(x, bytes)))
     cells = np.empty(strings.size, object)
-    for at, cell in enumerate(strings.flat):
+    for at, text in enumerate(texts):
         try:
-            text = cell.encode() if isinstance(cell, str) else cell
-            cells[at] = read_json(text) if isinstance(text, bytes) else cell
+            cells[at] = read_json(text) if isinstance(text, bytes) else text
         except InputError:
-            raise ConversionError(f"expected JSON, got {quote(cell)}", (at,)) from None
+            raise ConversionError(f"expected JSON, got {quote(strings.flat[at])}", (at,)) from None
     return cells if strings.shape[1:] == (1,) else cells.reshape(strings.shape)
 
 

@@ -6,6 +6,8 @@ The checks come before anything is built from a body, as a small one can ask for
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +21,7 @@ from cortex.lib.wording import quote
 MAX_READ_DEPTH = 1024  # levels of JSON; simdjson enforces this itself
 # The most strings in a binary body. Each becomes a Python object, many times a short one's size.
 MAX_STRINGS = 4_000_000
+MAX_LISTS = 1_000_000  # the most lists and objects that are made from one tensor
 
 _CHUNK_BYTES = 1024**2
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
@@ -166,6 +169,18 @@ def require_few_strings(count: int) -> None:
     """Raise TooLarge if a body's tensors have more strings than MAX_STRINGS."""
     if count > MAX_STRINGS:
         raise TooLarge(f"the tensors hold {count:,} strings; send at most {MAX_STRINGS:,} at once")
+
+
+def require_few_lists(count: int) -> None:
+    """Raise TooLarge if more than MAX_LISTS lists and objects would be made from a tensor."""
+    if count > MAX_LISTS:
+        raise TooLarge(f"a tensor holds more than {MAX_LISTS:,} lists or objects; send fewer rows")
+
+
+def as_lists(array: Array) -> Any:
+    """Return an array as nested lists. Raises TooLarge, as even an empty one may make many."""
+    require_few_lists(sum(accumulate(array.shape[:-1], mul)))
+    return array.tolist()
 
 
 def too_many_elements(limit: int) -> TooLarge:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
+from cortex.lib.errors import InputError
 from cortex.lib.tensor.arrays import ConversionError
 from cortex.lib.wording import quote
 
@@ -37,6 +38,14 @@ def match_keys(keys: Iterable[object], names: Collection[str]) -> dict[str, str]
                 both = f"{quote(matches[name])} and {quote(key)}"
                 raise ConversionError(f"both {both} could be the input {quote(name)}; send one")
     return matches
+
+
+def match_request_keys(keys: Iterable[object], names: Collection[str]) -> dict[str, str]:
+    """Return the caller's key for each input name that has one. Raises InputError."""
+    try:
+        return match_keys(keys, names)
+    except ConversionError as error:
+        raise InputError(error.problem) from None
 
 
 def _spellings(key: str) -> set[str]:

@@ -14,11 +14,11 @@ from msgspec import Struct
 from cortex.lib.errors import InputError
 from cortex.lib.table.csv_body import CsvBody
 from cortex.lib.table.orients import named_orient, read_orient
-from cortex.lib.tensor.arrays import ANY, BYTES, KEEP_MISSING, ConversionError
+from cortex.lib.tensor.arrays import ANY, BYTES, KEEP_MISSING
 from cortex.lib.tensor.converters import MAY_HOLD_LISTS, cell_type
 from cortex.lib.tensor.csv_cells import typed_rows
-from cortex.lib.tensor.inputs import RequestTensors, require_distinct
-from cortex.lib.tensor.names import match_keys
+from cortex.lib.tensor.inputs import RequestTensors, as_lists, require_distinct
+from cortex.lib.tensor.names import match_request_keys
 from cortex.lib.tensor.signature import Field, TensorType, ValueType
 from cortex.lib.wording import listing, quote
 
@@ -121,10 +121,7 @@ class TableForms:
 
     def _matches(self, names: Iterable[object]) -> dict[str, str]:
         """Return the name that matches each input, for those that have one."""
-        try:
-            return match_keys(names, self._types)
-        except ConversionError as error:
-            raise InputError(error.problem) from None
+        return match_request_keys(names, self._types)
 
     def _has_column_for(self, sole: Field, names: Sequence[str], rows: Any) -> bool:
         """Tell whether one column is the whole input. Of x, y and z, x may match by chance."""
@@ -139,7 +136,7 @@ class TableForms:
         """Return the table for rows with no names, or for one flat row."""
         if type(matrix) is np.ndarray and matrix.ndim == 2 and len(matrix):
             return Table(None, matrix)
-        rows = matrix.tolist() if type(matrix) is np.ndarray else matrix
+        rows = as_lists(matrix) if type(matrix) is np.ndarray else matrix
         if type(rows) is not list or not rows or isinstance(rows[0], Mapping):
             return None
         first = self._types.get((self.columns or [""])[0])
@@ -222,7 +219,8 @@ class TableForms:
         table = _read_table(given, orients[0])
         if is_by_name:
             return table
-        places = [list(table.names or ()).index(key) for key in _by_number(table.names or ())]
+        place_of = {name: at for at, name in enumerate(table.names or ())}
+        places = [place_of[number] for number in _by_number(place_of)]
         return Table(None, [[row[at] for at in places] for row in table.rows])
 
     def _from_csv(self, body: CsvBody) -> Table:
@@ -249,7 +247,9 @@ class TableForms:
         if self._has_named_columns and len(keys) == 1 and not given.is_frame:
             if keys[0] in (self.columns or ()):
                 return None
-            return self._from_matrix(given.array(keys[0], AS_SENT, KEEP_MISSING))
+            matrix = given.array(keys[0], AS_SENT, KEEP_MISSING)
+            is_one_column = given.is_named and matrix.ndim < 2  # and so it is not one flat row
+            return None if is_one_column else self._from_matrix(matrix)
         if not self._sole or not (given.is_frame or len(keys) > 1):
             return None
         if self.takes_objects:
@@ -262,7 +262,7 @@ class TableForms:
         if any(x.shape not in ((len(columns[0]),), (len(columns[0]), 1)) for x in columns):
             shapes = quote({key: list(x.shape) for key, x in zip(keys, columns, strict=True)})
             raise InputError(f"expected columns of one length, got the shapes {shapes}")
-        return _table(keys, np.column_stack([x.astype(object) for x in columns]).tolist())
+        return _table(keys, as_lists(np.column_stack([x.astype(object) for x in columns])))
 
 
 def takes_objects(inputs: Sequence[Field]) -> bool:
@@ -342,7 +342,7 @@ def read_split(given: Any) -> Table:
 
 def _read_with_schema(given: dict[str, Any]) -> Table:
     """Read pandas' orient "table". No cell may be left out, or a small body could fill memory."""
-    fields = given["schema"].get("fields") if type(given["schema"]) is dict else None
+    fields = given["schema"].get("fields")
     for at, row in enumerate(given["data"]):
         if type(row) is dict and type(fields) is list and len(row) < len(fields):
             raise InputError(f"row {at}: expected a value for each field of the schema")

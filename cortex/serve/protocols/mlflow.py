@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,12 +13,22 @@ from werkzeug.http import parse_accept_header
 from cortex.core.api import Api
 from cortex.core.bodies import CSV, NOT_JSON, HttpBody, ValueBody, count_inflated
 from cortex.core.context import RawResponse
-from cortex.core.http import JSON, HttpRequest, Reply, raw_reply, refusal, set_call
+from cortex.core.http import (
+    JSON,
+    MAX_FIELDS,
+    HttpRequest,
+    Reply,
+    parse_fields,
+    raw_reply,
+    refusal,
+    set_call,
+)
+from cortex.core.payloads.records import fields_by_key
 from cortex.core.payloads.schemas import schema_of
 from cortex.core.predictor.base import Predictor
-from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
 from cortex.lib.mappings import MultiValues
-from cortex.lib.table.csv_body import CsvBody
+from cortex.lib.table.csv_body import MAX_CELLS, CsvBody
 from cortex.lib.table.csv_layout import has_typed_cell
 from cortex.lib.tensor.arrays import ANY, BYTES
 from cortex.lib.tensor.csv_cells import typed_rows
@@ -58,8 +68,7 @@ def decode(http: HttpRequest, api: Api) -> None:
         if is_one_row := form != _BARE and _is_row_for_record(value, predictor):
             (value,) = value
         http.body = ValueBody(value)
-        pairs = ((k, x if type(x) is str else write_json(x).decode()) for k, x in params.items())
-        http.query = MultiValues([*http.query.multi_items(), *pairs])
+        http.query = _with_params(http.query_string, params)
     elif form:
         http.body = _ModelBody(value, form, params)
     as_csv = _prefers_csv(http.headers.get("accept", ""))
@@ -84,6 +93,18 @@ def _read(body: HttpBody) -> tuple[str, Any, Mapping[str, Any]]:
     if not isinstance(params := given.get("params"), dict | None):
         raise InputError(f'"params": expected an object, got {quote(params)}')
     return forms[0], given[forms[0]], params or {}
+
+
+def _with_params(query_string: str, params: Mapping[str, Any]) -> MultiValues[str]:
+    """Return a request's query with its params added, as text."""
+    if len(params) > MAX_FIELDS:
+        raise TooLarge(f'"params" has at most {MAX_FIELDS} keys')
+    pairs = ((key, _as_text(value)) for key, value in params.items())
+    return MultiValues([*parse_fields(query_string).multi_items(), *pairs])
+
+
+def _as_text(value: object) -> str:
+    return value if type(value) is str else write_json(value).decode()
 
 
 class _ModelBody(ValueBody):
@@ -115,9 +136,11 @@ def _rows(form: str, value: Any, predictor: Predictor) -> Any:
 
 def _read_csv(body: CsvBody, predictor: Predictor) -> Table:
     """Read CSV, with the types that its cells show, but as text for a field that takes text."""
-    table = body.split(None, lambda names: not has_typed_cell(names))
-    texts = {name for name, column in predictor.columns.items() if "string" in column.types}
+    columns = predictor.columns
+    table = body.split(None, lambda x: bool(fields_by_key(x, columns)) or not has_typed_cell(x))
     names = table.names or [""] * len(table.rows[0])
+    fields = fields_by_key(names, columns)
+    texts = {name for name, field in fields.items() if "string" in columns[field].types}
     kinds = [_AS_TEXT if name in texts else AS_SENT for name in names]
     return Table(table.names, typed_rows(table, kinds))
 
@@ -173,9 +196,23 @@ def _predictions(outputs: ModelOutputs, *, is_table: bool) -> Any:
 
 def _write_csv(result: Any) -> bytes:
     """Return a line for each row of a result, with no header, as SageMaker joins them."""
-    rows, text = read_json(write_json(result)), io.StringIO()
+    text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for row in rows if isinstance(rows, list) else [rows]:
-        cells = row.values() if isinstance(row, dict) else row if isinstance(row, list) else [row]
-        writer.writerow(x if isinstance(x, str | None) else write_json(x).decode() for x in cells)
+    for cells in _csv_rows(read_json(write_json(result))):
+        writer.writerow(None if cell is None else _as_text(cell) for cell in cells)
     return text.getvalue().encode()
+
+
+def _csv_rows(result: Any) -> Iterator[Sequence[Any]]:
+    """Yield the cells of each row of a result in JSON's types. A key always has the same place."""
+    rows = result if isinstance(result, list) else [result]
+    keys = list(dict.fromkeys(key for row in rows if isinstance(row, dict) for key in row))
+    if len(keys) * len(rows) > MAX_CELLS and any(
+        len(x) < len(keys) for x in rows if type(x) is dict
+    ):
+        raise UnwritableResult("the result's rows have too many different keys for CSV")
+    for row in rows:
+        if isinstance(row, dict):
+            yield [row.get(key) for key in keys]
+        else:
+            yield row if isinstance(row, list) else [row]

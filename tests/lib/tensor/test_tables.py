@@ -2,6 +2,7 @@
 
 import json
 import math
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from cortex.lib.errors import InputError, TooLarge
 from cortex.lib.table.csv_body import CsvBody
 from cortex.lib.tensor.arrays import ANY, TEXT
 from cortex.lib.tensor.binding import Binder
+from cortex.lib.tensor.converters import decode_json_cells
 from cortex.lib.tensor.signature import Field, TensorType, example_request
 
 ORIENTS = ("records", "columns", "index", "split", "values", "table")
@@ -248,6 +250,7 @@ def test_csv_round_trip(rows, has_header):
     [
         ("1.5,2", [[1.5, 2]]),
         ("0,1", [[0, 1]]),
+        ("inf,-inf\n1,2", [[None, None], [1, 2]]),  # `cells` shows infinity as None too
         (",\n1,\n,4\n", [[None, None], [1, None], [None, 4]]),
         (",2\n3,4", [[None, 2], [3, 4]]),
         ("b,a\n1,2", [[1, 2]]),
@@ -314,6 +317,47 @@ def test_csv_refusals(text, expected):
 def test_csv_has_a_limit_of_cells():
     with pytest.raises(TooLarge, match="more than 10 cells"):
         MATRIX.bind(csv("1,2\n" * 6, max_cells=10))
+
+
+def test_lists_in_a_csv_cell_count_as_cells():
+    with pytest.raises(TooLarge, match="more than 10 cells"):
+        TAGGED.bind(csv("tags;n;about\n[" + "[]," * 10 + "[]];1;{}", max_cells=10))
+
+
+def test_long_csv_cells_are_refused_without_backtracking():
+    digits, spaces = "1" * 200_000 + "x", "a" + " " * 200_000 + "b"
+    assert "expected a number" in problem(MATRIX, csv(f"a,b\n{digits},2"))
+    assert "expected a number" in problem(MATRIX, csv(f"{digits},1\n1,2"))
+    assert "expected a number" in problem(MATRIX, csv(f"{spaces},c\nd,e"))
+
+
+@pytest.mark.parametrize(
+    ("binder", "payload"),
+    [
+        (PEOPLE, np.empty((2_000_000, 0, 1))),
+        (table_binder(field("tags", "list")), np.empty((2_000_000, 0))),
+        (table_binder(field("input", "any", ("N", 3)), columns=[]), np.empty((2_000_000, 0))),
+        (table_binder(*(field(f"c{x}", "float64") for x in range(200))), [{}] * 20_000),
+    ],
+)
+def test_a_small_body_is_refused_with_little_memory(binder, payload):
+    tracemalloc.start()
+    try:
+        with pytest.raises((InputError, TooLarge)):
+            binder.bind(payload)
+        assert tracemalloc.get_traced_memory()[1] < 1024**2
+    finally:
+        tracemalloc.stop()
+
+
+def test_json_in_a_tensor_has_a_limit_of_lists():
+    with pytest.raises(TooLarge, match="1,000,000 lists"):
+        decode_json_cells(np.array(["[" + "[]," * 1_000_000 + "[]]"], object))
+
+
+def test_an_input_named_data_may_have_a_schema_beside_it():
+    binder = Binder((field("data", "int64", ("N", 2)),))
+    assert cells(binder, {"schema": "v2", "data": [[1, 2]]}) == {"data": [[1, 2]]}
 
 
 WORDS = st.sampled_from(

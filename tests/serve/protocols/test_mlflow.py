@@ -1,10 +1,14 @@
 """`/invocations` and `/ping`, as MLflow's clients and SageMaker call them."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from tests.support import models
 from tests.support.in_process import answer
+from tests.support.process import free_port
 from tests.support.server import ROOT
 from tests.support.shared_server import shared_server
 
@@ -93,6 +97,17 @@ def test_predictor_gets_a_table_as_records(server):
     assert "secret" not in failure["message"]
 
 
+def test_csv_reply_has_each_key_in_one_column(server):
+    body = {"inputs": [{"a": 1, "b": 2}, {"b": 4, "a": 3}, {"b": 6}]}
+    reply = server.post("/invocations", json=body, headers=KEY | {"Accept": "text/csv"})
+    assert reply.text == "1,2\n3,4\n,6\n"
+
+
+def test_params_have_the_limit_of_a_query(server):
+    body = {"inputs": 1, "params": dict.fromkeys(range(1001), 0)}
+    assert server.post("/invocations", json=body, headers=KEY).status_code == 413
+
+
 def test_invocations_need_the_key_and_are_counted_but_ping_is_open(server):
     reply = server.post("/invocations", json={"inputs": 1})
     assert (reply.status_code, reply.json()["error_code"]) == (401, "UNAUTHENTICATED")
@@ -103,6 +118,8 @@ def test_invocations_need_the_key_and_are_counted_but_ping_is_open(server):
 def test_predictor_of_one_record(serve, project):
     server = serve(project("predictor: {path: predictor.py}", TYPED))
     reply = server.post("/invocations", data="age,zip\n31,10115", headers=AS_CSV)
+    assert reply.json() == {"predictions": [{"zip": "10115", "next": 32}]}
+    reply = server.post("/invocations", data="Age,ZIP,2024\n31,10115,5", headers=AS_CSV)
     assert reply.json() == {"predictions": [{"zip": "10115", "next": 32}]}
     reply = server.post("/invocations", data="age,zip\n31,1\n45,2", headers=AS_CSV)
     assert "one row in each request" in reply.json()["message"]
@@ -116,11 +133,14 @@ def test_entry_point_under_sagemaker(serve, tmp_path, has_spec, names_folder, fa
     models.write_files(tmp_path, files)
     env = {
         "CORTEX_SERVING_PORT": "not a port",
-        "SAGEMAKER_BIND_TO_PORT": "0",
+        "SAGEMAKER_BIND_TO_PORT": str(free_port()),
+        "TMPDIR": str(tmp_path),
         "SM_MODEL_DIR": str(tmp_path / "model") if names_folder else None,
         "CORTEX_API_SPEC": str(tmp_path / "own.onnx") if has_spec else None,
     }
     server = serve("serve", command=[ROOT / "cortex/serve/run.sh"], env=env)
     assert server.status("/ping") == 200
+    health_check = [sys.executable, "-I", ROOT / "cortex/serve/health.py"]
+    subprocess.run(health_check, env={key: x for key, x in env.items() if x}, check=True)
     reply = server.post("/invocations", json={"inputs": [1.5]}, headers={"Accept": "text/csv"})
     assert np.float32(reply.text) == 1.5 * factor

@@ -47,12 +47,15 @@ FITTED = {
     "records": (make_pipeline(DictVectorizer(), Ridge()), FEATURES),
 }
 EXPECTED = {name: x.fit(rows, TARGET).predict(rows) for name, (x, rows) in FITTED.items()}
+PAIR = pd.DataFrame({"a": [1.0, 2.0, 3.0, 5.0], "b": [4.0, 1.0, 7.0, 2.0]})
+ONLY_B = make_pipeline(make_column_transformer((SimpleImputer(), ["b"])), Ridge()).fit(PAIR, TARGET)
 CLASSIFIER = pipeline(["age"], ["home city"], LogisticRegression()).fit(FRAME, list("abab"))
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     estimators = {name: x for name, (x, _) in FITTED.items()} | {"classifier": CLASSIFIER}
+    estimators |= {"pair": Ridge().fit(PAIR, TARGET), "only_b": ONLY_B}
     files = {f"m/{name}/m.pkl": pickle.dumps(x) for name, x in estimators.items()}
     files["cortex.yaml"] = "predictor: {models: {dir: m}}"
     with shared_server(tmp_path_factory, files, "--allow-pickle") as server:
@@ -230,3 +233,17 @@ def test_console_snippets_work(server, model, body):
         words = shlex.split(snippets[name].replace("\\\n", ""))
         outputs = server.post(words[1].removeprefix(draft["url"]), data=words[-1]).json()["outputs"]
         check(model, outputs[0]["data"] if name == "V2" else outputs)
+
+
+def test_one_column_under_a_wrong_name_is_not_taken_for_a_row(server):
+    column = {"name": "A", "datatype": "FP64", "shape": [2], "data": [1, 2]}
+    reply = server.post("/v2/models/pair/infer", json={"inputs": [column]})
+    assert 'missing input "a", "b"' in reply.json()["error"]
+    reply = server.post("/v1/models/pair:predict", json={"inputs": {"c": [1, 2]}})
+    assert 'missing input "a", "b"' in reply.json()["error"]
+
+
+def test_seldon_matches_the_only_used_column_in_any_case(server):
+    data = {"names": ["B", "A"], "ndarray": PAIR[["b", "a"]].to_numpy().tolist()}
+    reply = server.predict({"data": data}, "/api/v1.0/predictions?model=only_b")
+    np.testing.assert_allclose(np.ravel(reply["data"]["ndarray"]), ONLY_B.predict(PAIR))
