@@ -6,7 +6,7 @@ An index of pandas is a column if it has a name, and is otherwise left out.
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain, tee
+from itertools import tee
 from typing import Any
 
 import pyarrow
@@ -20,7 +20,7 @@ from cortex.lib.errors import BadInput
 from cortex.lib.table.cells import CellType, cell_type_of
 
 _READ_ERRORS = (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError, TypeError)
-_CELLS_AT_ONCE = 50_000
+_VALUES_AT_ONCE, _BYTES_AT_ONCE = 50_000, 4 * 1024**2
 _PANDAS_INDEX = re.compile("__index_level_[0-9]+__")
 
 
@@ -95,12 +95,11 @@ class ParquetInput:
     def _batches(self, unit: str, columns: list[str] | None = None) -> Iterator[tuple[Any, Any]]:
         """Yield each batch twice: with any INT96 timestamps in nanoseconds, and in `unit`."""
         fine, coarse = self._file, self._open(unit)
-        size = max(_CELLS_AT_ONCE // max(len(fine.schema_arrow), 1), 1)
 
-        def batches(of: Any) -> Iterator[Any]:
-            groups = range(of.num_row_groups)  # one at a time, or it would read ahead of the job
-            each = (of.iter_batches(size, [x], columns, use_threads=False) for x in groups)
-            return chain.from_iterable(each)
+        def batches(file: Any) -> Iterator[Any]:
+            for at in range(file.num_row_groups):  # one at a time, or it would read far ahead
+                size = _rows_at_once(file.metadata.row_group(at))
+                yield from file.iter_batches(size, [at], columns, use_threads=False)
 
         is_same = fine.schema_arrow == coarse.schema_arrow
         first, second = tee(batches(fine)) if is_same else (batches(fine), batches(coarse))
@@ -113,6 +112,13 @@ def _read_errors() -> Iterator[None]:
         yield
     except _READ_ERRORS as error:
         raise BadInput(f"malformed Parquet: {error}") from None
+
+
+def _rows_at_once(group: Any) -> int:
+    """Return how many rows of a row group to read together. One cell may hold a long list."""
+    values = sum(group.column(at).num_values for at in range(group.num_columns))
+    parts = max(values / _VALUES_AT_ONCE, group.total_byte_size / _BYTES_AT_ONCE, 1)
+    return max(int(group.num_rows / parts), 1)
 
 
 def _if_exact(coarse: Any, fine: Any) -> Any:

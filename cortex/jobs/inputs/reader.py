@@ -6,7 +6,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
-from decimal import Decimal
 from functools import cached_property, partial
 from itertools import chain, groupby, islice
 from typing import Any
@@ -23,6 +22,7 @@ from cortex.jobs.inputs.json_rows import (
     refuse_whole_table,
     table_rows,
 )
+from cortex.jobs.inputs.table_json import rows_as_json
 from cortex.jobs.state.records import InputFile, InputFormat, JobOptions, TableSchema
 from cortex.lib.errors import BadInput
 from cortex.lib.storage import urls
@@ -32,7 +32,6 @@ from cortex.lib.wording import listing, quote, suggest
 
 MAX_BATCH_BYTES = 16 * 1024**2  # a batch ends with the row that takes it past this
 _SAMPLE_ROWS = 100
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 _PARTITION_FORMS: dict[CellType, re.Pattern[str]] = {
     "integer": re.compile("0|-?[1-9][0-9]{0,99}"),
     "number": re.compile(r"-?(0|[1-9][0-9]{0,14})(\.0|\.[0-9]{0,16}[1-9])?"),
@@ -120,7 +119,7 @@ class InputReader:
                     if not has_code and not self._options.columns:
                         _require_same_names(table.columns, first)
                     if not table.is_text:
-                        rows = map(_json_of, rows)
+                        rows = rows_as_json(rows)
                 if table and table.is_text and columns is not None:
                     kinds = tuple(columns.types[name] for name in table.columns)
                     table = replace(table, types=kinds, doubts=columns.doubts)
@@ -144,7 +143,7 @@ class InputReader:
                 if table is None:
                     self._check_keys(sample)
                 elif not table.is_text:
-                    sample = list(map(_json_of, sample))
+                    sample = list(rows_as_json(iter(sample)))
                 self._check_types(table)
                 (batch := InputBatch(table, _SAMPLE_ROWS)).fill(iter(sample))
                 return len(batch.encoded()) / batch.count
@@ -340,18 +339,6 @@ def _in_first_order(
 
     each = chain.from_iterable(x.rows() if type(x) is PlainLines else [x] for x in rows)
     return replace(table, columns=tuple(moved(table.columns))), map(moved, each)
-
-
-def _json_of(value: Any) -> str:
-    """Return a value as JSON, with NaN apart from null, and with every digit of a Decimal."""
-    if isinstance(value, Decimal):
-        return str(value)
-    try:
-        return _encode(value)
-    except TypeError:  # it holds a Decimal
-        if isinstance(value, dict):
-            return "{" + ",".join(f"{_encode(k)}:{_json_of(x)}" for k, x in value.items()) + "}"
-        return f"[{','.join(map(_json_of, value))}]"
 
 
 def _require_same_names(columns: Sequence[str], first: Sequence[str]) -> None:

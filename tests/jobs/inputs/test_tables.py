@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortex.jobs.inputs import json_rows
+from cortex.jobs.inputs import json_rows, parquet
 from cortex.jobs.inputs.listing import partition_of
 from cortex.jobs.inputs.parquet_values import values_of
 from tests.jobs.inputs.reading import Failed, exactly, parquet_of
@@ -194,3 +194,15 @@ def test_table_that_is_too_large_for_one_value_names_the_way_out(fault, monkeypa
     monkeypatch.setattr(json_rows, "HEAD_BYTES", 10)
     data = pd.DataFrame(ROWS).to_json(indent=1)
     assert fault(data, "a.json").endswith('write a table with to_json(orient="records")')
+
+
+@pytest.mark.parametrize("cell", [[0.5] * 1000, "x" * 100_000], ids=["list", "text"])
+def test_few_rows_of_large_cells_are_converted_at_once(files, monkeypatch, cell):
+    counts = []
+    monkeypatch.setattr(
+        parquet, "values_of", lambda *both: counts.append(len(both[0])) or values_of(*both)
+    )
+    data = parquet_of({"a": [cell] * 120}, use_dictionary=False)
+    batches = files({"a.parquet": data}).input.batches(1000)
+    assert sum(each.count for each in batches) == sum(counts) == 120
+    assert max(counts) <= 50
