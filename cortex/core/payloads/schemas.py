@@ -11,6 +11,7 @@ from msgspec import Struct
 from cortex.core.payloads.annotations import Column, is_pydantic_1, needs_pydantic
 from cortex.lib.tensor.arrays import ANY
 from cortex.lib.tensor.signature import MapType, SequenceType, Shape, TensorType, ValueType
+from cortex.lib.tensor.untyped import CELL_RULES
 
 Json = dict[str, Any]
 COMPONENTS = "#/components/schemas/"
@@ -18,13 +19,6 @@ COMPONENTS = "#/components/schemas/"
 # JSON Schema's types, by the kind of a NumPy dtype and by Python's class.
 _TYPE_BY_KIND = {"f": "number", "i": "integer", "u": "integer", "b": "boolean", "O": "string"}
 _TYPE_BY_CLASS = {str: "string", bool: "boolean", int: "integer", float: "number"}
-_UNTYPED_SCHEMAS: dict[str, Json] = {
-    "category": {"type": ["string", "number", "boolean"]},
-    "datetime": {"type": "string", "description": "A date, or a date and time, in ISO 8601"},
-    "binary": {"type": "string", "contentEncoding": "base64"},
-    "list": {"type": "array"},
-    "object": {"type": "object"},
-}
 _SAMPLE_BY_FORMAT = {
     "date": "2024-01-31",
     "date-time": "2024-01-31T12:00:00Z",
@@ -147,7 +141,7 @@ def row_schema(kind: ValueType, *, is_result: bool = False, nullable: bool = Fal
 
 def _element_schema(kind: TensorType, is_result: bool, nullable: bool = False) -> Json:
     if kind.dtype is ANY:
-        schema = _UNTYPED_SCHEMAS.get(kind.name, {})
+        schema: Json = CELL_RULES[kind.name].schema
     elif name := _TYPE_BY_KIND.get(kind.dtype.kind):
         schema = {"type": name}
     else:

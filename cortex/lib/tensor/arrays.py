@@ -24,7 +24,7 @@ MAX_RANK = 32
 TEXT = np.dtype(object)
 BYTES = np.dtype("S")
 # The dtype that declares cells which reach the model as the caller sent them, lists and objects
-# too. Its arrays hold Python objects.
+# too. Its arrays hold Python objects. The module `untyped` has the kinds of such input.
 ANY = np.dtype("V")
 # As a fill, this keeps a value missing: as NaN among floats, and otherwise as None among objects.
 KEEP_MISSING: Any = object()

@@ -7,7 +7,7 @@ the inputs that a predictor declares.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -23,7 +23,7 @@ from cortex.lib.tensor.arrays import (
     as_text,
     at_index,
 )
-from cortex.lib.tensor.converters import MAY_HOLD_LISTS, cell_type, converters, fills_of
+from cortex.lib.tensor.converters import cell_type, converters, fills_of
 from cortex.lib.tensor.inputs import RequestTensors, require_default_signature, writable
 from cortex.lib.tensor.json_codec import TensorReader
 from cortex.lib.tensor.names import match_keys
@@ -44,6 +44,7 @@ from cortex.lib.tensor.tables import (
     is_column,
     is_table,
 )
+from cortex.lib.tensor.untyped import MAY_HOLD_LISTS
 from cortex.lib.wording import listing, quote, suggest
 
 _DECLARED_DTYPES = {"string": TEXT, "bytes": BYTES, "bfloat16": np.dtype(np.float32)}
@@ -118,8 +119,8 @@ class Binder:
         self._takes_bytes = cell is not None and cell.dtype is BYTES and "b64" not in self._names
         self._takes_map = sole is not None and isinstance(sole.type, MapType)
         self._takes_map |= self._forms.takes_objects
-        is_plain = sole and not (columns or self._may_hold_lists)
-        self._numbers_input = sole.name if sole and is_plain else None  # takes a list as it is
+        # A flat list of numbers is the value of this input, and cannot be a table's row or a cell.
+        self._numbers_input = sole.name if sole and not (columns or self._may_hold_lists) else None
 
     def bind(self, payload: Any) -> Feed:
         """Return the feed for a payload. Raises InputError."""
@@ -186,7 +187,7 @@ class Binder:
         return self._checked_feed(values)
 
     def _is_one_row(self, given: Mapping[Any, Any], keys: Mapping[str, str]) -> bool:
-        """Return whether an object is one record, as a single value among its columns shows."""
+        """Tell whether an object is one record, which it is if some column has a single value."""
         return any(
             isinstance(given[key], str | int | float | dict)
             or (given[key] is None and name in self._required)
@@ -270,15 +271,8 @@ class Binder:
             try:
                 values[name] = self._convert_rows[name](cells)
             except ConversionError as error:
-                key: object = keys.get(name, name)
-                if not error.index:
-                    label = f"column {quote(key)}" if type(key) is str else f"input {quote(name)}"
-                    raise InputError(f"{label}: {error.problem}") from None
-                row, *inner = cast(tuple[int, ...], error.index)
-                if not isinstance(key, str):
-                    key = cast(Sequence[object], key)[inner.pop(0)] if inner else name
-                label = f"row {row}, column {quote(key)}{at_index(tuple(inner))}"
-                raise InputError(f"{label}: {error.problem}") from None
+                place = _place_in_table(name, keys.get(name, name), error.index)
+                raise InputError(f"{place}: {error.problem}") from None
         return values
 
     def _keys(self, given: Mapping[Any, Any], place: str) -> dict[str, str]:
@@ -303,6 +297,17 @@ class Binder:
     def _advice(self, given: Mapping[Any, Any]) -> str:
         is_for_matrix = self._forms.takes_matrix and len(given) > 1
         return f"; {SEND_IN_ORDER} (in a job: --columns)" if is_for_matrix else ""
+
+
+def _place_in_table(name: str, key: str | Sequence[object], index: tuple[Any, ...]) -> str:
+    """Return the words for an index into an input. `key` names its column, or each of a matrix."""
+    if not index:
+        return f"column {quote(key)}" if isinstance(key, str) else f"input {quote(name)}"
+    row, *inner = index
+    column: object = key
+    if not isinstance(key, str):
+        column = key[inner.pop(0)] if inner else name
+    return f"row {row}, column {quote(column)}{at_index(tuple(inner))}"
 
 
 def _pad(column: list[object], rows: int) -> None:

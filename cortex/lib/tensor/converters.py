@@ -33,20 +33,10 @@ from cortex.lib.tensor.signature import (
     fits,
     shape_mismatch,
 )
+from cortex.lib.tensor.untyped import CELL_RULES, MAY_HOLD_LISTS, Untyped
 from cortex.lib.wording import listing, quote, suggest
 
-MAY_HOLD_LISTS = ("list", "any", "row")  # the types of column in which a list may be one cell
-
 _MAX_COLUMN_ORDERS = 1024  # sets of column names that are remembered for one input
-
-# For each type of untyped column: the words for its cells, and the Python types that it refuses.
-_UNTYPED_CELLS: dict[str, tuple[str, set[type]]] = {
-    "any": ("", set()),
-    "row": ("", set()),  # a record, a list or a single value, for a model that does not say which
-    "list": ("a list", {str, int, float, bool, dict}),
-    "object": ("an object", {str, int, float, bool, list}),
-}
-_SINGLE_VALUE: tuple[str, set[type]] = ("a single value", {list, dict})
 
 Converter = Callable[[Any], Any]
 
@@ -141,7 +131,8 @@ def _tensor_converter(kind: TensorType, fill: object, rows: bool, fold: bool) ->
 
 def refused_cells(kind: TensorType) -> tuple[str, set[type]]:
     """Return the words for the cells of an untyped column, and the types that it refuses."""
-    return _UNTYPED_CELLS.get(kind.name, _SINGLE_VALUE)
+    rule = CELL_RULES[kind.name]
+    return rule.expected, rule.refused
 
 
 def _untyped_converter(kind: TensorType, fill: object, rows: bool) -> Converter:
@@ -173,11 +164,11 @@ def _column_cells(value: Any, type_name: str, rows: bool) -> Any:
     """
     may_hold_lists = type_name in MAY_HOLD_LISTS
     if isinstance(value, np.ndarray):
-        is_wide = value.ndim > 1 and (type_name == "list" or value.shape[1:] != (1,))
+        is_wide = value.ndim > 1 and (type_name == Untyped.LIST or value.shape[1:] != (1,))
         return as_lists(value) if may_hold_lists and is_wide else value
     if type(value) is not list or (rows and may_hold_lists):
         return value
-    if type_name == "list":
+    if type_name == Untyped.LIST:
         return value if list in map(type, value) else [value]
     return without_inner_axis(value)
 
@@ -193,9 +184,9 @@ def decode_strings(strings: Array, kind: TensorType) -> Array:
 
     Bytes become text, unless the input is binary. For lists and objects, the text is JSON.
     """
-    if strings.dtype != object or kind.name == "binary":
+    if strings.dtype != object or kind.name == Untyped.BINARY:
         return strings
-    if kind.name in ("list", "object") and strings.shape[1:] in ((), (1,)):
+    if kind.name in (Untyped.LIST, Untyped.OBJECT) and strings.shape[1:] in ((), (1,)):
         return decode_json_cells(strings)
     cells = (to_array(x, TEXT).item() if type(x) is bytes else x for x in strings.flat)
     return np.fromiter(cells, object, strings.size).reshape(strings.shape)

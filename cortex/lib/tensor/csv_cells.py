@@ -19,6 +19,7 @@ from cortex.lib.table.csv_body import CsvTable, without_flags
 from cortex.lib.tensor.arrays import ANY
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.tensor.signature import TensorType
+from cortex.lib.tensor.untyped import TAKES_RECORDS, Untyped
 from cortex.lib.wording import quote
 
 _CELL_TYPES: dict[str, CellType] = {"f": "number", "i": "integer", "u": "integer", "b": "boolean"}
@@ -26,7 +27,7 @@ _CELL_TYPES: dict[str, CellType] = {"f": "number", "i": "integer", "u": "integer
 
 def declared_cell_type(kind: TensorType) -> CellType | None:
     """Return the type in which an input's cells are read, or None if the cells must show it."""
-    return None if kind.name == "any" else _CELL_TYPES.get(kind.dtype.kind, "text")
+    return None if kind.name == Untyped.ANY else _CELL_TYPES.get(kind.dtype.kind, "text")
 
 
 def read_cells(
@@ -40,18 +41,24 @@ def read_cells(
     """
     values = read_column(cells, cell_type, decimal)
     if kind.categories and (unknown := set(values) - kind.categories - {None}):
-        known = _by_plain_spelling(kind.categories)
-        respelt = {cell: known.get(_plain_spelling(cell), cell) for cell in unknown}
-        respelt |= {k: None for k, x in respelt.items() if x not in kind.categories and _is_gap(x)}
-        return [respelt.get(x, x) for x in values]
-    if kind.name in ("list", "object", "row"):
-        return [x and _read_json(x, "list" if kind.name == "list" else "object") for x in values]
+        meanings = {cell: _meaning_of_unknown(cell, kind.categories) for cell in unknown}
+        return [meanings.get(x, x) for x in values]
+    if kind.name == Untyped.LIST:
+        return [x and _read_json(x, "list") for x in values]
+    if kind.name in TAKES_RECORDS:
+        return [x and _read_json(x, "object") for x in values]
     if kind.dtype is not ANY and BadCell in set(map(type, values)):
         return [
             _read_json(cell, "list") if type(x) is BadCell and cell.lstrip()[:1] == "[" else x
             for x, cell in zip(values, cells, strict=True)
         ]
     return values
+
+
+def _meaning_of_unknown(cell: str, categories: frozenset[str]) -> str | None:
+    """Return the category that a cell looks like, or None if it is a gap, or else the cell."""
+    as_it_is = None if _is_gap(cell) else cell
+    return _by_plain_spelling(categories).get(_plain_spelling(cell), as_it_is)
 
 
 def _plain_spelling(text: str) -> str:

@@ -8,6 +8,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from cortex.lib.tensor.untyped import CELL_RULES
+
 Array = NDArray[Any]
 # A size, the name of an open dimension, or None for an open one with no name.
 Dimension = int | str | None
@@ -17,19 +19,12 @@ Sizes = tuple[int, ...]  # the shape of a real array
 
 MAX_EXAMPLE_VALUES = 256
 _EXAMPLE_CELLS: dict[str, object] = {"f": 0.0, "b": False, "O": "text", "S": "text"}
-_EXAMPLE_CELLS_BY_NAME: dict[str, object] = {
-    "category": "text",
-    "datetime": "2024-01-31T12:00:00",
-    "binary": "dGV4dA==",
-    "list": [],
-    "object": {},
-}
 
 
 class TensorType(Struct, frozen=True):
     """The type of an array."""
 
-    name: str  # "float32", "string" ...
+    name: str  # "float32", "string" ..., or one of `Untyped`
     dtype: np.dtype[Any]  # for objects, arrays.TEXT, arrays.BYTES or arrays.ANY
     shape: Shape | None  # None: any rank
     categories: frozenset[str] = frozenset()  # the texts that the model knows, if it has a list
@@ -160,7 +155,7 @@ def example_request(
     required = [field for field in inputs if field.required] or list(inputs)
     if sum(_count_values(field.type) for field in required) > limit:
         return None
-    if len(required) > 1 and all(_is_column(field.type) for field in required):
+    if len(required) > 1 and all(_has_one_cell_a_row(field.type) for field in required):
         return {field.name: _example_value(field.type, as_scalar=True) for field in required}
     return {field.name: _example_value(field.type) for field in required}
 
@@ -177,7 +172,7 @@ def _count_values(kind: ValueType) -> float:
     return 1 if isinstance(kind, MapType) else math.inf
 
 
-def _is_column(kind: ValueType) -> bool:
+def _has_one_cell_a_row(kind: ValueType) -> bool:
     return (
         isinstance(kind, TensorType)
         and (kind.shape or ())[1:] == (1,)
@@ -191,7 +186,8 @@ def _example_value(kind: ValueType, as_scalar: bool = False) -> object:
     if isinstance(kind, MapType):
         return {str(_example_value(kind.key)): _example_value(kind.value)}
     assert isinstance(kind, TensorType)
-    value = _EXAMPLE_CELLS_BY_NAME.get(kind.name, _EXAMPLE_CELLS.get(kind.dtype.kind, 0))
+    rule = CELL_RULES.get(kind.name)
+    value = rule.example if rule else _EXAMPLE_CELLS.get(kind.dtype.kind, 0)
     if not as_scalar:
         for size in reversed(_example_sizes(kind)):
             value = [value] * size

@@ -12,20 +12,21 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.lib.errors import InputError
-from cortex.lib.table.csv_body import CsvBody
+from cortex.lib.table.csv_body import CsvBody, CsvTable
 from cortex.lib.table.orients import named_orient, read_orient
 from cortex.lib.tensor.arrays import ANY, BYTES, KEEP_MISSING
-from cortex.lib.tensor.converters import MAY_HOLD_LISTS, cell_type
+from cortex.lib.tensor.converters import cell_type
 from cortex.lib.tensor.csv_cells import typed_rows
 from cortex.lib.tensor.inputs import RequestTensors, as_lists, require_distinct
 from cortex.lib.tensor.names import match_request_keys
 from cortex.lib.tensor.signature import Field, TensorType, ValueType
+from cortex.lib.tensor.untyped import MAY_HOLD_LISTS, TAKES_RECORDS, Untyped
 from cortex.lib.wording import listing, quote
 
 SPLIT, RECORDS = "dataframe_split", "dataframe_records"  # as MLflow wraps a frame
 SEND_IN_ORDER = "the model's columns have no names, so send each row as a list, in its order"
 
-AS_SENT = TensorType("any", ANY, None)  # the type of cells that are not converted
+AS_SENT = TensorType(Untyped.ANY, ANY, None)  # the type of cells that are not converted
 
 
 class Table(Struct):
@@ -37,7 +38,8 @@ class Table(Struct):
 
     def check_names(self) -> None:
         """Raise InputError unless each cell of each row has a name of its own."""
-        require_distinct(list(filter(None, names := self.names or ())), "column")
+        names = self.names or ()
+        require_distinct(list(filter(None, names)), "column")
         _require_width(self.rows, len(names), names)
 
 
@@ -66,6 +68,7 @@ class TableForms:
         rank = len(getattr(main[0].type, "shape", None) or ()) if self._sole else 0
         self.takes_matrix = bool(self._sole and rank <= 2 and not is_column(self._sole.type))
         self._has_named_columns = len(columns or ()) > 1
+        # How many columns a table with no names must have, if that is known.
         self._width = len(columns or ()) or (_row_width(main[0].type) if is_sole else None)
 
     def find_table(self, payload: Any) -> Table | list[Any] | None:
@@ -98,18 +101,8 @@ class TableForms:
             if is_numbered and not self.takes_objects:
                 names = None  # pandas numbers the columns of a frame that is made from an array
         if sole and not (names and self._has_column_for(sole, names, rows)):
-            if self.takes_objects and names:
-                return {sole.name: [dict(zip(names, x, strict=True)) for x in rows]}, {}
-            if self._width and names and len(names) != self._width:
-                raise InputError(
-                    f"the model takes {self._width} columns by position, and there are "
-                    f"{len(names)}: {listing(names)}; send only those that it was fitted on"
-                )
-            _require_width(rows, width := self._width or len(rows[0]), None)
-            if is_column(sole.type):
-                column = [cell for (cell,) in rows]
-                return {sole.name: column}, {sole.name: names[0] if names else sole.name}
-            return {sole.name: rows}, {sole.name: names or range(width)}
+            cells, source = self._all_columns_for(sole, names, rows)
+            return {sole.name: cells}, {sole.name: source}
         if names is None:
             if not (names := self.columns):
                 raise InputError(f"the columns have no names; name them {listing(self._types)}")
@@ -118,6 +111,23 @@ class TableForms:
         columns = dict(zip(names, cells, strict=True))
         keys = find_keys(columns, "")
         return {name: columns[key] for name, key in keys.items()}, keys
+
+    def _all_columns_for(
+        self, sole: Field, names: Sequence[str] | None, rows: Any
+    ) -> tuple[Any, str | Sequence[object]]:
+        """Return a whole table as the cells of the only input, and what errors call its columns."""
+        if self.takes_objects and names:
+            return [dict(zip(names, row, strict=True)) for row in rows], sole.name
+        if self._width and names and len(names) != self._width:
+            raise InputError(
+                f"the model takes {self._width} columns by position, and there are "
+                f"{len(names)}: {listing(names)}; send only those that it was fitted on"
+            )
+        width = self._width or len(rows[0])
+        _require_width(rows, width, None)
+        if is_column(sole.type):
+            return [cell for (cell,) in rows], names[0] if names else sole.name
+        return rows, names or range(width)
 
     def _matches(self, names: Iterable[object]) -> dict[str, str]:
         """Return the name that matches each input, for those that have one."""
@@ -165,16 +175,11 @@ class TableForms:
         return Table(None, [[each[key] for key in keys] for each in records], is_records=True)
 
     def _from_object(self, given: dict[str, Any]) -> Table | list[Any] | None:
+        """Return the table or the records in an object of MLflow's or pandas', or else None."""
         if wrappers := [x for x in (SPLIT, RECORDS) if x in given and x not in self._types]:
             if len(wrappers) > 1:
                 raise InputError(f"send {quote(SPLIT)} or {quote(RECORDS)}, not both")
-            if wrappers == [SPLIT]:
-                return read_split(given[SPLIT])
-            if type(records := given[RECORDS]) is not list or not records:
-                raise InputError(f"{RECORDS}: expected a list of rows, got {quote(records)}")
-            if type(records[0]) is list:
-                return Table(None, records)
-            return (type(records[0]) is dict and self._from_records(records)) or records
+            return read_split(given[SPLIT]) if SPLIT in wrappers else self._unwrap(given[RECORDS])
         if "params" in given and "params" not in self._types:
             given = {key: value for key, value in given.items() if key != "params"}
         if "data" in given and not given.keys() <= self._types.keys():
@@ -184,62 +189,75 @@ class TableForms:
                 return read_split(given)
         if not given or self.takes_objects or not all(type(x) is dict for x in given.values()):
             return None
-        return self._from_grid(given)
+        return self._from_nested(given)
 
-    def _from_grid(self, given: dict[str, dict[str, Any]]) -> Table | None:
-        """Return the table for an object of objects, in pandas' orient "columns" or "index"."""
-        outer, inner = self._matches(given), next(iter(given.values()))
+    def _unwrap(self, records: Any) -> Table | list[Any]:
+        """Return the table or the records under MLflow's key "dataframe_records"."""
+        if type(records) is not list or not records:
+            raise InputError(f"{RECORDS}: expected a list of rows, got {quote(records)}")
+        if type(records[0]) is list:
+            return Table(None, records)
+        table = self._from_records(records) if type(records[0]) is dict else None
+        return table or records
+
+    def _from_nested(self, given: dict[str, dict[str, Any]]) -> Table | None:
+        """Return the table for an object of objects, in pandas' orient "columns" or "index".
+
+        The orient is "columns" if the outer keys are the model's columns, and "index" if the inner
+        keys are. A side has the columns if it has their names, or else their numbers.
+        """
+        first = next(iter(given.values()))
+        outer, inner = self._matches(given), self._matches(first)
         if outer and all(_may_be_object(self._types[x], given[key]) for x, key in outer.items()):
             return None  # it is one record
-        required = {field.name for field in self._main if field.required}
-        by_name = {"columns": outer, "index": self._matches(inner)}
-        orients = [x for x, keys in by_name.items() if keys and keys.keys() >= required]
-        if self._sole and self._width != 1:  # a column may have the name of the matrix by chance
-            orients = [x for x in orients if list in map(type, inner.values())]
-        is_by_name = bool(orients)
-        if not is_by_name and self._width and _are_numbers((*given, *inner)):
-            sides = (("columns", given), ("index", inner))
-            orients = [x for x, keys in sides if len(_by_number(keys)) == self._width]
-        if len(orients) > 1:
-            raise InputError(
-                'the table fits both orient="columns" and orient="index"; write it with '
-                'orient="split"'
-            )
-        if not orients and self.takes_matrix and not outer:
+        if orients := self._orients_by_name(outer, inner, first):
+            return _read_nested(given, orients)
+        if orients := self._orients_by_number(given, first):
+            return _in_order_of_numbers(_read_nested(given, orients))
+        if self.takes_matrix and not outer:
             raise InputError(f'{SEND_IN_ORDER}, or a table with orient="split"')
-        if not orients:
-            if len(by_name["index"]) > len(outer):
-                return Table([*inner], [[*inner.values()]])  # the error will name what it lacks
-            return None
-        if any(each.keys() != inner.keys() for each in given.values()):
-            if orients == ["columns"]:
-                raise InputError("the columns do not all have the same row labels")
-            # Each row must have the required columns, as in a list of records.
-            raise InputError('the rows do not all have the same keys; use orient="records"')
-        table = _read_table(given, orients[0])
-        if is_by_name:
-            return table
-        place_of = {name: at for at, name in enumerate(table.names or ())}
-        places = [place_of[number] for number in _by_number(place_of)]
-        return Table(None, [[row[at] for at in places] for row in table.rows])
+        if len(inner) > len(outer):
+            return Table([*first], [[*first.values()]])  # the error will name what this row lacks
+        return None
+
+    def _orients_by_name(
+        self, outer: Mapping[str, str], inner: Mapping[str, str], first: Mapping[str, Any]
+    ) -> list[str]:
+        """Return the orients in which each required input has a column of its name."""
+        if self._sole and self._width != 1 and list not in map(type, first.values()):
+            return []  # a column of single values has the name of the matrix by chance
+        required = {field.name for field in self._main if field.required}
+        sides = {"columns": outer, "index": inner}
+        return [orient for orient, keys in sides.items() if keys and keys.keys() >= required]
+
+    def _orients_by_number(self, outer: Collection[str], inner: Collection[str]) -> list[str]:
+        """Return the orients in which the columns are "0", "1" and so on, as many as are taken."""
+        if not _are_numbers((*outer, *inner)):
+            return []
+        sides = {"columns": outer, "index": inner}
+        return [x for x, keys in sides.items() if keys and len(_by_number(keys)) == self._width]
 
     def _from_csv(self, body: CsvBody) -> Table:
         """Return the table in CSV, with each cell read as the type of its input."""
-        table, sole = body.split(self._width, self._are_known), self._sole
-        names, width = table.names, len(table.rows[0])
-        if sole and not (names and self._has_column_for(sole, names, table.rows)):
-            kinds = [AS_SENT if self.takes_objects else cell_type(sole.type)] * width
-        else:
-            keys = names if names and self._matches(names) else self.columns or ()
-            inputs = {key: cell_type(self._types[x]) for x, key in self._matches(keys).items()}
-            goes_by_position = names is None or _by_number(names) == names
-            is_matched = keys is names or (goes_by_position and len(keys) == width)
-            kinds = list(map(inputs.get, keys)) if is_matched else []
-        return Table(names, typed_rows(table, kinds))
+        table = body.split(self._width, self._is_header)
+        return Table(table.names, typed_rows(table, self._column_types(table)))
 
-    def _are_known(self, names: Sequence[str]) -> bool:
+    def _is_header(self, names: Sequence[str]) -> bool:
         """Tell whether a row of CSV is sure to be the header. Records need one for their keys."""
         return self.takes_objects or bool(self._matches(names))
+
+    def _column_types(self, table: CsvTable) -> Sequence[TensorType | None]:
+        """Return the type of the input that each column goes to, or None if it goes to none."""
+        names, sole, width = table.names, self._sole, len(table.rows[0])
+        if sole and not (names and self._has_column_for(sole, names, table.rows)):
+            return [AS_SENT if self.takes_objects else cell_type(sole.type)] * width
+        if not (names and self._matches(names)):
+            goes_by_position = names is None or _by_number(names) == names
+            if not goes_by_position or len(self.columns or ()) != width:
+                return [None] * width  # binding will refuse the table
+            names = self.columns or ()
+        types = {key: cell_type(self._types[x]) for x, key in self._matches(names).items()}
+        return list(map(types.get, names))
 
     def _from_tensors(self, given: RequestTensors) -> Table | None:
         """Return the table for one matrix of all the columns, or for the columns of one input."""
@@ -267,7 +285,7 @@ class TableForms:
 
 def takes_objects(inputs: Sequence[Field]) -> bool:
     """Tell whether a model's only input has a record for each row, as a DictVectorizer's has."""
-    return len(inputs) == 1 and inputs[0].type.name in ("object", "row")
+    return len(inputs) == 1 and inputs[0].type.name in TAKES_RECORDS
 
 
 def holds_objects(given: Mapping[Any, Any], name: str) -> bool:
@@ -302,9 +320,11 @@ def _may_be_object(kind: ValueType, value: Mapping[str, Any]) -> bool:
     """Tell whether an object may be one value of an input, and not its cells by row label."""
     if not isinstance(kind, TensorType) or (kind.dtype is BYTES and value.keys() == {"b64"}):
         return True
-    if kind.name == "object" and not all(x is None or type(x) is dict for x in value.values()):
+    if kind.name == Untyped.OBJECT and not all(
+        x is None or type(x) is dict for x in value.values()
+    ):
         return True
-    return kind.name in ("object", "any") and not _are_numbers(value)
+    return kind.name in (Untyped.OBJECT, Untyped.ANY) and not _are_numbers(value)
 
 
 def _are_numbers(labels: Collection[object]) -> bool:
@@ -338,6 +358,27 @@ def read_split(given: Any) -> Table:
     if type(rows := given.get("data")) is not list:
         raise InputError(f'expected "data", a list of rows, got {quote(given)}')
     return _table(None, [row if type(row) is list else [row] for row in rows])
+
+
+def _read_nested(given: dict[str, dict[str, Any]], orients: list[str]) -> Table:
+    """Read an object of objects, if it fits only one orient and leaves out no cell."""
+    if len(orients) > 1:
+        raise InputError(
+            'the table fits both orient="columns" and orient="index"; write it with orient="split"'
+        )
+    first, *others = given.values()
+    if any(each.keys() != first.keys() for each in others):
+        if orients == ["columns"]:
+            raise InputError("the columns do not all have the same row labels")
+        raise InputError('the rows do not all have the same keys; use orient="records"')
+    return _read_table(given, orients[0])
+
+
+def _in_order_of_numbers(table: Table) -> Table:
+    """Return a table whose columns are named "0", "1" and so on as one that goes by position."""
+    place_of = {name: at for at, name in enumerate(table.names or ())}
+    places = [place_of[number] for number in _by_number(place_of)]
+    return Table(None, [[row[at] for at in places] for row in table.rows])
 
 
 def _read_with_schema(given: dict[str, Any]) -> Table:

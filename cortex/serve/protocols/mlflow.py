@@ -44,13 +44,14 @@ from cortex.lib.tensor.tables import (
     read_split,
     takes_objects,
 )
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import listing, quote
 
 _FORMS = (SPLIT, RECORDS, "instances", "inputs")
 _TABLE_FORMS = (SPLIT, RECORDS, CSV)
 # An object with one of these keys is the data itself, as for a chat, and its reply has no wrapper.
 _BARE, _BARE_KEYS = "bare", frozenset({"messages", "prompt", "input"})
-_AS_TEXT = TensorType("category", ANY, None)
+_AS_TEXT = TensorType(Untyped.CATEGORY, ANY, None)  # its CSV cells stay text
 
 
 def decode(http: HttpRequest, api: Api) -> None:
@@ -65,7 +66,8 @@ def decode(http: HttpRequest, api: Api) -> None:
     if form and predictor.has_code:
         if form in _TABLE_FORMS:
             value = _rows(form, value, predictor)
-        if is_one_row := form != _BARE and _is_row_for_record(value, predictor):
+        is_one_row = form != _BARE and _is_row_for_record(value, predictor)
+        if is_one_row:
             (value,) = value
         http.body = ValueBody(value)
         http.query = _with_params(http.query_string, params)
@@ -178,9 +180,9 @@ def _reply(form: str, is_one_row: bool, as_csv: bool, result: Any) -> Reply:
 
 
 def _predictions(outputs: ModelOutputs, *, is_table: bool) -> Any:
-    """Return a model's outputs as its own `predict` does.
+    """Return a model's outputs in the form that its own `predict` method gives.
 
-    One that has none, such as an ONNX model, answers a table with records, as it does in MLflow.
+    A model with no such method, such as an ONNX graph, answers a table with records, as in MLflow.
     """
     for field in outputs.fields:
         if type(field.type) is TensorType and field.type.dtype is BYTES:

@@ -38,6 +38,7 @@ from cortex.lib.tensor.json_codec import (
 from cortex.lib.tensor.results import Tensor, no_rows_error, to_row_tensors, to_tensors
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.tensor.tables import holds_objects, is_column, takes_objects
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import listing, quote
 from cortex.models.version import version_number
 
@@ -253,6 +254,7 @@ def _columns(rows: Any, inputs: tuple[Field, ...]) -> dict[str, Any]:
         return {"": rows}
     optional = {field.name for field in inputs if field.nullable and not field.required}
     for at, row in enumerate(rows):
+        # Only optional inputs may be in one of the two rows and not in the other.
         if not _is_named(row) or (row.keys() != first.keys() and (row.keys() ^ first) - optional):
             raise InputError(f"instance {at}: expected the keys {listing(first)}, got {quote(row)}")
     names = dict.fromkeys(chain.from_iterable(rows)) if optional else first
@@ -282,8 +284,8 @@ def _strict_array(value: Any, kind: TensorType | None, fill: object) -> Array:
 
 
 def _untyped_array(value: Any, kind: TensorType) -> Array:
-    """Return a value's items as they were sent, but for the axis of a column, and {"b64": ...}."""
-    if kind.name != "list" and type(value) is list:
+    """Return the cells for an untyped input. [N, 1] becomes [N], and {"b64": ...} is decoded."""
+    if kind.name != Untyped.LIST and type(value) is list:
         value = without_inner_axis(value) if is_column(kind) else value
         if value and type(value[0]) is dict and not _is_named(value[0]):
             return decode_strings(to_array(value, BYTES, KEEP_MISSING), kind)

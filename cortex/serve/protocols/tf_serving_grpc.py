@@ -233,16 +233,11 @@ class TensorProtoBody(TensorBody):
 
 def _array(value: tuple[Any, memoryview | None], kind: TensorType | None, fill: object) -> Array:
     proto, content = value
-    is_untyped = kind is not None and kind.dtype is ANY
-    if (
-        kind
-        and not is_untyped
-        and (given := DATA_TYPES.get(proto.dtype))
-        and given.name != kind.name
-    ):
+    given = DATA_TYPES.get(proto.dtype)
+    if kind and given and kind.dtype is not ANY and given.name != kind.name:
         raise ConversionError(f"expected {kind.name}, got {given.name}")
     try:
         array = read_tensor(proto, content)
     except ValueError as error:
         raise ConversionError(str(error)) from None
-    return decode_strings(array, kind) if kind and is_untyped else array
+    return decode_strings(array, kind) if kind and kind.dtype is ANY else array
