@@ -101,7 +101,10 @@ def _with_params(query_string: str, params: Mapping[str, Any]) -> MultiValues[st
     """Return a request's query with its params added, as text."""
     if len(params) > MAX_FIELDS:
         raise TooLarge(f'"params" has at most {MAX_FIELDS} keys')
-    pairs = ((key, _as_text(value)) for key, value in params.items())
+    try:
+        pairs = [(key, _as_text(value)) for key, value in params.items()]
+    except UnwritableResult:
+        raise InputError('"params" is nested too deeply') from None
     return MultiValues([*parse_fields(query_string).multi_items(), *pairs])
 
 

@@ -248,7 +248,10 @@ def _columns(rows: Any, inputs: tuple[Field, ...]) -> dict[str, Any]:
     """Return the rows of "instances" as a column for each input, with None for any it lacks."""
     if type(rows) not in (list, np.ndarray) or not len(rows):
         raise InputError(f'"instances" is a list with at least one row, not {quote(rows)}')
-    if type(rows) is np.ndarray or not _is_named(first := rows[0]):
+    if not _is_named(first := rows[0]):
+        if not isinstance(first, list | np.ndarray) and sum(x.required for x in inputs) > 1:
+            wanted = listing(field.name for field in inputs)
+            raise InputError(f"instance 0: expected the inputs {wanted}, got {quote(first)}")
         return {"": rows}
     if takes_objects(inputs) and not holds_objects(first, inputs[0].name):
         return {"": rows}

@@ -103,9 +103,11 @@ def test_csv_reply_has_each_key_in_one_column(server):
     assert reply.text == "1,2\n3,4\n,6\n"
 
 
-def test_params_have_the_limit_of_a_query(server):
+def test_params_have_limits(server):
     body = {"inputs": 1, "params": dict.fromkeys(range(1001), 0)}
     assert server.post("/invocations", json=body, headers=KEY).status_code == 413
+    deep = '{"inputs": 1, "params": {"a": %s}}' % ("[" * 300 + "]" * 300)
+    assert server.post("/invocations", data=deep, headers=KEY).status_code == 400
 
 
 def test_invocations_need_the_key_and_are_counted_but_ping_is_open(server):

@@ -243,6 +243,11 @@ def test_one_column_under_a_wrong_name_is_not_taken_for_a_row(server):
     assert 'missing input "a", "b"' in reply.json()["error"]
 
 
+def test_two_instances_are_not_taken_for_one_row(server):
+    reply = server.post("/v1/models/pair:predict", json={"instances": [1, 2]})
+    assert reply.json()["error"] == 'instance 0: expected the inputs "a", "b", got 1'
+
+
 def test_seldon_matches_the_only_used_column_in_any_case(server):
     data = {"names": ["B", "A"], "ndarray": PAIR[["b", "a"]].to_numpy().tolist()}
     reply = server.predict({"data": data}, "/api/v1.0/predictions?model=only_b")
