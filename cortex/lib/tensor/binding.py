@@ -7,6 +7,7 @@ the inputs that a predictor declares.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -218,9 +219,13 @@ class Binder:
         if given.is_frame:
             return self._keys(given.values, "")
         keys = {name: name for name in self._names if name in given.values}
+        if columns and len(keys) < len(self._names):  # The model's library may have renamed them.
+            with suppress(ConversionError):
+                keys = match_keys(given.values, self._names)
         if missing := [name for name in self._required if name not in keys]:
             raise InputError(f"missing input {listing(missing)}; got {listing(given.values)}")
-        if not given.ignores_extras and (extras := given.values.keys() - {*keys, *(columns or ())}):
+        extras = given.values.keys() - {*keys.values(), *(columns or ())}
+        if extras and not given.ignores_extras:
             extra = extras.pop()
             raise InputError(f"no input {quote(extra)}; {suggest(extra, self._names)}")
         return keys

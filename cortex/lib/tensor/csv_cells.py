@@ -68,9 +68,14 @@ def _plain_spelling(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _by_plain_spelling(categories: frozenset[str]) -> dict[str, str]:
-    """Return each category by its plain spelling, unless another has the same."""
+    """Return each category by its plain spelling, unless another has the same.
+
+    Codes of one length are also there without their leading zeros, which a spreadsheet drops.
+    """
     counts = Counter(map(_plain_spelling, categories))
-    return {plain: x for x in categories if counts[plain := _plain_spelling(x)] == 1}
+    codes = list(filter(str.isdecimal, categories))
+    unpadded = {x.lstrip("0") or "0": x for x in codes} if len(set(map(len, codes))) == 1 else {}
+    return unpadded | {plain: x for x in categories if counts[plain := _plain_spelling(x)] == 1}
 
 
 def _is_gap(text: str) -> bool:

@@ -91,6 +91,7 @@ SAVED = {
     "NA for a gap, as R writes": saved(na_rep="NA"),
     "spaces around text": saved(FRAME.assign(city=" " + FRAME.city + "\xa0")),
     "accents apart, as on a Mac": unicodedata.normalize("NFD", saved()),
+    "codes without their zeros": saved(FRAME.astype({"branch": int})),
     "thousands": saved(with_income("{:,.3f}".format)),
     "scientific format": saved(with_income("{:.8E}".format)),
     "whole numbers with decimals": saved(FRAME.astype({"calls": float})),

@@ -35,6 +35,17 @@ def test_every_estimator_gives_its_own_answers_over_http(server, subtests):
             assert_same(by_output([reply.json()]), expected)
 
 
+def test_tensors_have_the_names_of_the_training_columns_that_lightgbm_has_changed(server):
+    estimator, rows = fitted("lightgbm")
+    inputs = [
+        {"name": name, "shape": [1, 1], "data": [cell]}
+        | {"datatype": "BYTES" if isinstance(cell, str) else "FP64"}
+        for name, cell in as_json(rows)[0].items()
+    ]
+    reply = server.predict({"inputs": inputs}, "/v2/models/lightgbm-txt/infer")
+    assert reply["outputs"][1]["data"] == pytest.approx(estimator.predict_proba(rows[:1])[0])
+
+
 @pytest.mark.parametrize("file", ["forest.joblib", "xgboost.ubj", "lightgbm-ordered.txt"])
 def test_job_gives_the_estimators_own_answers(launch, tmp_path, file):
     check_job(launch, tmp_path, file)
