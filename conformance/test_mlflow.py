@@ -18,6 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import cortex
+from tests.support.estimators import as_json, fitted
 from tests.support.grpc_caller import V2
 from tests.support.server import CORTEX
 
@@ -352,6 +353,42 @@ def test_booster_flavour_stays_a_pyfunc_model(tmp_path, library, has_signature):
     with cortex.load(folder, allow_pickle=True) as api:
         reply = api.predict([{"visits": 1, "age": 50}, {"visits": 2, "age": None}])
     assert [x["prediction"] for x in reply] == pytest.approx(expected.tolist(), rel=1e-6)
+
+
+@pytest.mark.parametrize("logged_with", ["nothing", "signature", "input_example"])
+@pytest.mark.parametrize("is_wrapped", [True, False])
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_booster_with_categories_gives_its_own_answers(tmp_path, library, is_wrapped, logged_with):
+    model, rows = fitted(library)
+    if not is_wrapped:
+        model = model.get_booster() if library == "xgboost" else model.booster_
+    expected = getattr(model, "inplace_predict", model.predict)(rows)
+    options = {"signature": mlflow.models.infer_signature(rows), "input_example": rows}
+    options = {key: each for key, each in options.items() if key == logged_with}
+    if library == "lightgbm":
+        options["serialization_format"] = "cloudpickle"
+    getattr(mlflow, library).save_model(model, tmp_path / "m", pip_requirements=[], **options)
+    with cortex.load(tmp_path / "m", allow_pickle=True) as api:
+        answers = [each["prediction"] for each in api.predict(as_json(rows))]
+    assert answers == pytest.approx(expected.tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("case", ["forest", "none-past-an-imputer"])
+def test_gap_in_text_or_booleans_is_the_one_of_the_fit(tmp_path, case):
+    model, rows = fitted(case)
+    mlflow.sklearn.save_model(
+        model,
+        tmp_path / "m",
+        input_example=rows,
+        pyfunc_predict_fn="predict_proba",
+        pip_requirements=[],
+        serialization_format="cloudpickle",
+    )
+    with cortex.load(tmp_path / "m", allow_pickle=True) as api:
+        together = [each["prediction"] for each in api.predict(as_json(rows))]
+        alone = [api.predict([row])[0]["prediction"] for row in as_json(rows[:15])]
+    expected = model.predict_proba(rows)
+    assert np.allclose(together + alone, [*expected, *expected[:15]], rtol=0, atol=1e-9)
 
 
 def test_params_go_with_every_form_of_table(tmp_path):

@@ -86,6 +86,7 @@ CATEGORIES = TABLE[[*NUMBERS, *TEXTS, "plan", "is member"]].astype(
     dict.fromkeys([*TEXTS, "plan"], "category")
 )
 ORDERED = CATEGORIES.assign(size=pd.Categorical(TABLE["size"], ["small", "medium", "large"], True))
+WITH_NONE = TABLE[["home city", "size"]].astype(object).replace({np.nan: None})  # as from SQL
 MATRIX = TABLE[WHOLE].to_numpy(float)
 
 
@@ -200,6 +201,17 @@ def _cases():
             FRAME,
             BINARY,
         ),
+        "none-past-an-imputer": (
+            chain(SimpleImputer(strategy="most_frequent"), OneHotEncoder(), linear()),
+            WITH_NONE,
+            BINARY,
+        ),
+        "long-ids": (chain(OneHotEncoder(), linear()), TABLE[["plan"]].to_numpy() + 2**60, BINARY),
+        "stacked-boosters": (
+            ensemble.StackingClassifier([("a", xgb()), ("b", lgb())], cv=2),
+            CATEGORIES,
+            BINARY,
+        ),
         "text-column": (
             chain(by_column((TfidfVectorizer(), "note"), (KNNImputer(), NUMBERS)), LinearSVC()),
             FRAME,
@@ -282,6 +294,11 @@ def _cases():
         ),
         "function-before-booster": (
             chain(FunctionTransformer(add_ratio), lgb()),
+            CATEGORIES,
+            BINARY,
+        ),
+        "function-before-xgboost": (
+            chain(FunctionTransformer(add_ratio), xgb()),
             CATEGORIES,
             BINARY,
         ),

@@ -16,6 +16,8 @@ from msgspec.structs import replace
 from cortex.lib.client.files import ModelFiles
 from cortex.lib.client.model import Model
 from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.client.tabular.booster import Boosters, booster_model
+from cortex.lib.client.tabular.columns import UNKNOWN, FittedColumn, plain_name
 from cortex.lib.client.tabular.mlflow_binding import PARAMS, ArrayBinder, ParamsBinder
 from cortex.lib.client.tabular.mlflow_types import (
     example_cell,
@@ -52,20 +54,42 @@ _ESTIMATOR_FLAVOURS = ("mlflow.sklearn", "mlflow.xgboost", "mlflow.lightgbm")
 def load_pyfunc(files: ModelFiles, settings: RuntimeSettings) -> Model:
     """Load the model that an MLmodel file describes. Raises whatever its code raises."""
     model = mlflow.pyfunc.load_model(str(files.folder))
-    method = model.metadata.flavors["python_function"].get("predict_fn", "predict")
+    method, is_signed = _method_of(model), model.metadata.get_input_schema() is not None
+    raw = model.get_raw_model() if model.loader_module in _ESTIMATOR_FLAVOURS else None
+    booster = Boosters(settings.threads).of(raw)
+    is_estimator = hasattr(raw, "get_params")
+    fitted = _fitted_columns(raw, settings) if is_estimator and is_signed and not booster else {}
+    # MLflow's signatures and saved examples lose the dtype `category`, so its pyfunc cannot answer.
+    has_categories = any(x.is_typed and x.is_categorical for x in fitted.values())
+    has_categories |= bool(booster and booster.codes)
+    if is_estimator and method == "predict" and (has_categories or not is_signed):
+        from cortex.lib.client.sklearn import load_estimator  # lazy: it imports scikit-learn
+
+        return load_estimator(raw, files, settings)
+    if booster and has_categories and not is_estimator:
+        booster.classes = None  # A Booster's `predict` gives scores, and no labels.
+        return booster_model(booster, files, settings)
     outputs = output_fields(model.metadata.get_output_schema())
     # MLflow does not hold a model to its outputs, and infers those of `predict` for any method.
     is_misdeclared = method != "predict" and not outputs[0].type.name.startswith("float")
     if not _answers_saved_example(model, outputs, files) or is_misdeclared:
         outputs = output_fields(None)
-    if model.metadata.get_input_schema() is not None:
-        return SignedPyfunc(model, outputs, files, settings)
-    raw = model.get_raw_model() if model.loader_module in _ESTIMATOR_FLAVOURS else None
-    if hasattr(raw, "get_params") and method == "predict":  # It shows what it takes by itself.
-        from cortex.lib.client.sklearn import load_estimator  # lazy: it imports scikit-learn
-
-        return load_estimator(raw, files, settings)
+    if is_signed:
+        return SignedPyfunc(model, outputs, fitted, files, settings)
     return UnsignedPyfunc(model, raw, outputs, settings)
+
+
+def _method_of(model: Any) -> str:
+    """Return the name of the method that a model was logged to answer with."""
+    return str(model.metadata.flavors["python_function"].get("predict_fn", "predict"))
+
+
+def _fitted_columns(estimator: Any, settings: RuntimeSettings) -> dict[str, FittedColumn]:
+    """Return what a scikit-learn estimator shows of its columns, by their `plain_name`."""
+    from cortex.lib.client.tabular.sklearn_columns import find_inputs  # lazy, as above
+
+    inputs = find_inputs(estimator, Boosters(settings.threads))
+    return {plain_name(x): inputs.columns.get(at, UNKNOWN) for at, x in enumerate(inputs.names)}
 
 
 def _saved_example(model: Any, files: ModelFiles) -> Any:
@@ -106,7 +130,7 @@ class _Pyfunc(TableModel):
         flavour = quote(model.loader_module)
         self.batching_obstacle = f"a model of {flavour} is not known to keep rows apart"
 
-    def _take(self, inputs: Fields, settings: RuntimeSettings, columns: list[str]) -> None:
+    def _set_inputs(self, inputs: Fields, settings: RuntimeSettings, columns: list[str]) -> None:
         """Set the signature and the binder for these inputs."""
         declared = self._model.metadata.get_output_schema()
         has_rows = self._is_estimator or (declared is not None and not declared.is_tensor_spec())
@@ -116,10 +140,13 @@ class _Pyfunc(TableModel):
         if params := self._model.metadata.get_params_schema():
             self.binder = ParamsBinder(self.binder, params)
 
+    def _result(self, data: Any, params: Mapping[str, Any] | None) -> Any:
+        return self._model.predict(data, params)
+
     def _call(self, data: Any, feed: Mapping[str, Any]) -> list[Any]:
         try:
             with self._lock:
-                result = self._model.predict(data, feed.get(PARAMS))
+                result = self._result(data, feed.get(PARAMS))
         except MlflowException as error:
             if error.error_code == "INVALID_PARAMETER_VALUE":
                 raise ValueError(error.message.rpartition("Error: ")[2]) from None
@@ -137,7 +164,7 @@ class UnsignedPyfunc(_Pyfunc):
         self, model: Any, booster: Any, outputs: Fields, settings: RuntimeSettings
     ) -> None:
         super().__init__(model, outputs)
-        self._take((Field(INPUT, untyped("object")),), settings, [])
+        self._set_inputs((Field(INPUT, untyped("object")),), settings, [])
         # LightGBM takes columns by position, which must not depend on the order of JSON's keys.
         names = booster.feature_name() if hasattr(booster, "feature_name") else None
         self._order: list[str] = names or getattr(booster, "feature_names", None) or []
@@ -158,12 +185,21 @@ class UnsignedPyfunc(_Pyfunc):
 
 
 class SignedPyfunc(_Pyfunc):
-    """A model with a signature. Runs on one row show which of its inputs take a missing value."""
+    """A model with a signature. Runs on one row show which of its inputs take a missing value.
+
+    `fitted` has the columns of a scikit-learn estimator, and is empty for any other model.
+    """
 
     def __init__(
-        self, model: Any, outputs: Fields, files: ModelFiles, settings: RuntimeSettings
+        self,
+        model: Any,
+        outputs: Fields,
+        fitted: Mapping[str, FittedColumn],
+        files: ModelFiles,
+        settings: RuntimeSettings,
     ) -> None:
         super().__init__(model, outputs)
+        self._fitted = fitted
         self._schema = schema = model.metadata.get_input_schema()
         self._is_table = not schema.is_tensor_spec()
         self._has_type_hints = model.metadata.to_dict().get("is_signature_from_type_hint")
@@ -171,13 +207,13 @@ class SignedPyfunc(_Pyfunc):
         columns = [field.name for field in inputs if self._is_table]
         # A first signature, in which any input may have a gap, serves for the trial runs.
         lenient = tuple(replace(field, nullable=True) for field in inputs)
-        self._take(lenient, RuntimeSettings(), columns)
+        self._set_inputs(lenient, RuntimeSettings(), columns)
         self.example = self._made_up_request()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would be about rows that no caller has sent
             nullable = self._find_nullable(inputs, files)
         inputs = tuple(replace(x, nullable=x.nullable or x.name in nullable) for x in inputs)
-        self._take(inputs, settings, columns)
+        self._set_inputs(inputs, settings, columns)
         if self._is_estimator:
             self.batching_obstacle = find_obstacle(model.get_raw_model())
         elif not all(field.required for field in inputs):
@@ -191,6 +227,12 @@ class SignedPyfunc(_Pyfunc):
             return self._call(self._frame(given), feed)
         return self._call(given if self._schema.has_input_names() else given[INPUT], feed)
 
+    def _result(self, data: Any, params: Mapping[str, Any] | None) -> Any:
+        if not (self._fitted and self._is_table):
+            return super()._result(data, params)
+        # The frame has the signature's types. MLflow would refuse booleans that are all NaN.
+        return getattr(self._model.get_raw_model(), _method_of(self._model))(data)
+
     def _frame(self, given: Mapping[str, Array]) -> Any:
         """Return the data frame of a feed's columns. Raises BadRows."""
         columns, problems = {}, dict[int, str]()
@@ -201,7 +243,8 @@ class SignedPyfunc(_Pyfunc):
             cells = given.get(field.name, np.full(count, None) if self._is_estimator else None)
             if cells is not None:
                 key = at if spec.name is None else spec.name
-                columns[key] = to_series(cells, spec, field.name, problems)
+                fitted = self._fitted.get(plain_name(field.name))
+                columns[key] = to_series(cells, spec, fitted, field.name, problems)
         if problems:
             raise BadRows(problems)
         return pandas.DataFrame(columns)

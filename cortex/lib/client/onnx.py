@@ -99,11 +99,9 @@ class OnnxModel(Model):
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         outputs = self.run_by_column(feed)
-        return (
-            [x.to_list() if type(x) is MapRows else x for x in outputs]
-            if self._zipmaps
-            else outputs
-        )
+        if not self._zipmaps:
+            return outputs
+        return [x.to_list() if type(x) is MapRows else x for x in outputs]
 
     def run_by_column(self, feed: Mapping[str, Any]) -> list[Any]:
         try:

@@ -1,6 +1,7 @@
 """Runs XGBoost's models, from the .ubj or .json file that it saves or from a pickled object."""
 
 import math
+import re
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -20,6 +21,7 @@ from cortex.lib.client.tabular.columns import (
     Columns,
     FittedColumn,
     category_column,
+    is_missing,
     to_float32,
 )
 from cortex.lib.client.tabular.fitted import Answer
@@ -30,6 +32,7 @@ from cortex.lib.tensor.signature import Array
 from cortex.lib.wording import quote
 
 _CLASSIFIERS = ("binary:logistic", "binary:hinge", "multi:softprob", "multi:softmax")
+_SAVED_CATEGORIES = re.compile(rb'cats("\s*:\s*)?\{')  # the key, in UBJSON or JSON
 _LOST = "?"  # stands for each character of a category that XGBoost has not saved
 
 
@@ -42,7 +45,7 @@ def load_booster(path: Path, files: ModelFiles, settings: RuntimeSettings) -> Mo
         loaded = xgboost.Booster(model_file=bytearray(data))
         wrapper = msgspec.json.decode(loaded.attr("scikit_learn") or "{}")
         booster = _XgBoost(loaded, wrapper.get("_estimator_type"), settings.threads)
-        if b"cats" not in data:
+        if not _SAVED_CATEGORIES.search(data):
             booster.name_as_codes()
         return booster_model(booster, files, settings)
     except (ValueError, OSError) as error:
@@ -58,6 +61,8 @@ def open_object(part: Any, threads: int) -> Booster:
         return _XgBoost(part, None, threads)
     kind = "classifier" if isinstance(part, xgboost.XGBClassifier) else "regressor"
     booster = _XgBoost(part.get_booster(), kind, threads)
+    if part.feature_types is None and not booster.has_saved_categories:  # as before XGBoost 3.1
+        booster.name_as_codes()
     booster.missing = part.missing
     booster.is_complete = not callable(part.objective)
     return booster
@@ -77,9 +82,10 @@ class _XgBoost(Booster):
         self._objective, self._is_linear = learner.objective, learner.kind == "gblinear"
         best = booster.attr("best_iteration") if kind and not self._is_linear else None
         self._iterations = (0, 0 if best is None else int(best) + 1)
-        if kind == "classifier" if kind else learner.objective in _CLASSIFIERS:
+        if kind == "classifier" or (kind is None and learner.objective in _CLASSIFIERS):
             self.classes = np.arange(max(learner.classes, 2))
         self.columns, self.codes = [NUMBER] * booster.num_features(), {}
+        self.has_saved_categories = bool(learner.categories)
         for at, saved in enumerate(learner.categories):
             if saved["values"]:
                 self.columns[at] = column = _column(saved, names[at] if names else str(at))
@@ -100,7 +106,7 @@ class _XgBoost(Booster):
         rows = to_float32(columns).T
         if is_sparse:  # XGBoost reads what a sparse matrix leaves out as missing.
             rows[rows == 0] = math.nan
-        if self.missing == self.missing:
+        if not is_missing(self.missing):
             rows[rows == np.float32(self.missing)] = math.nan
         scores = self._trees.scores(rows) if self._trees else None
         if scores is None:
@@ -148,20 +154,21 @@ def _column(saved: dict[str, Any], name: str) -> FittedColumn:
     by_bytes: list[str] = []
     with suppress(UnicodeError):
         by_bytes = [data[start:end].decode() for start, end in spans]
-    start = spans[-1][0]
-    if len(text) <= start and not by_bytes:
+    last_start = text[spans[-1][0] :]  # what is left of the last name, if offsets are characters
+    if not last_start and not by_bytes:
         raise ModelError(
             f"XGBoost has lost the last categories of {quote(name)}, as up to version 3.2 it does "
             "if some are not ASCII; train it with a later XGBoost, or with categories in ASCII"
         )
-    known = by_characters if len(text) > start else by_bytes
-    other = {x: known[code] for code, x in enumerate(by_bytes) if x not in known}
-    unclear = {x for code, x in enumerate(by_bytes) if x in known and known[code] != x}
+    known = by_characters if last_start else by_bytes
+    # Both counts may give names. One that they give different codes is refused as unseen.
+    pairs = zip(by_bytes, known, strict=False)
+    aliases = {other: "" if other in known else own for other, own in pairs if other != own}
 
-    def parse(value: str) -> str:
-        is_last = len(value) == len(known[-1]) and value.startswith(text[start:])
-        if is_last and known is by_characters and value not in known:
-            return known[-1]
-        return "" if value in unclear else other.get(value, value)
+    def saved_as(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        is_last = last_start and len(value) == len(known[-1]) and value.startswith(last_start)
+        return known[-1] if is_last and value not in known else aliases.get(value, value)
 
-    return replace(category_column(known, **facts), parse=parse)
+    return replace(category_column(known, **facts), saved_as=saved_as)

@@ -127,15 +127,26 @@ def test_xgboost_model_that_has_lost_categories_does_not_load(load):
         load(json.dumps(saved).encode(), "m.json")
 
 
-def test_xgboost_model_from_before_categories_were_saved_asks_for_codes(load):
+@pytest.mark.parametrize("name", ["m.json", "m.pkl"])
+def test_xgboost_model_from_before_categories_were_saved_asks_for_codes(load, name):
     frame, target = cities(10, 20, 35)
+    frame.columns = ["cats"]  # which is also the key under which XGBoost saves categories
     model = xgb(xgboost.XGBRegressor).fit(frame, target)
-    saved = json.loads(model.get_booster().save_raw("json"))
+    expected, saved = own_answers(model, frame[:3]), json.loads(model._Booster.save_raw("json"))
     del saved["learner"]["gradient_booster"]["model"]["cats"]
-    with load(json.dumps(saved).encode(), "m.json") as api:
-        assert_same(api.predict({"city_code": [0, 1, 2]}), own_answers(model, frame[:3]))
-        with pytest.raises(cortex.HTTPError, match="city_code"):
-            api.predict({"city": [10]})
+    model._Booster = xgboost.Booster(model_file=bytearray(data := json.dumps(saved).encode()))
+    with load(data if name == "m.json" else pickle.dumps(model), name) as api:
+        assert_same(api.predict({"cats_code": [0, 1, 2]}), expected)
+        with pytest.raises(cortex.HTTPError, match="cats_code"):
+            api.predict({"cats": [10]})
+
+
+def test_lightgbm_ordered_category_whose_last_level_was_not_in_the_fit(load):
+    size = pd.Categorical.from_codes(THREE, ["s", "m", "l", "xl"], ordered=True)
+    frame = pd.DataFrame({"count": np.arange(len(size)) % 4, "size": size})
+    model = lgb(lightgbm.LGBMRegressor).fit(frame, AMOUNT + frame["count"])
+    with load(model, "m.txt") as api:
+        assert_same(one_by_one(api, frame), own_answers(model, frame))
 
 
 def test_lightgbm_ordered_category_beside_a_count_of_the_same_range(load):

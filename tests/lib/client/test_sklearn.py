@@ -208,6 +208,19 @@ def test_null_is_the_missing_text_of_the_fit(load, gap):
         assert answer["prediction"] == pytest.approx(expected)
 
 
+def test_unseen_number_is_no_category_among_negative_ones(load):
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LinearRegression())
+    with load(model.fit([[-3], [-2]], [0, 2])) as api:
+        assert api.predict([[-3], [-2], [7]])["prediction"] == pytest.approx([0, 2, 1])
+
+
+def test_transformer_passes_text_on_as_text(load):
+    frame = pd.DataFrame({"a": [1.0, 3.0], "zip": ["0150", "8001"]})
+    model = make_column_transformer((StandardScaler(), ["a"]), remainder="passthrough")
+    with load(model.fit(frame)) as api:
+        assert api.predict(frame.to_dict("list")) == {"output": [[-1, "0150"], [1, "8001"]]}
+
+
 def test_missing_values_may_be_refused_or_filled_even_so(project):
     model = make_pipeline(SimpleImputer(), LinearRegression()).fit(FRAME[["age"]], MATRIX[:, 1])
     spec = "predictor: {models: {path: m.joblib}, missing_values: %s}"

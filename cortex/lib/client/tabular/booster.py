@@ -44,6 +44,8 @@ class Booster(ABC):
         """Answer for columns of numbers."""
 
     def _encode(self, at: int, cells: list[Any]) -> list[Any]:
+        if saved_as := self.columns[at].saved_as:
+            cells = list(map(saved_as, cells))
         found: list[Any] = list(map(self.codes[at].get, cells))
         if None in found:
             pairs = zip(cells, found, strict=True)

@@ -35,7 +35,9 @@ class FittedColumn(Struct, frozen=True):
     is_float32: bool = False
     missing: Any = math.nan  # what stands for a missing value among objects
     parse: Callable[[Any], Any] | None = None  # turns the caller's value into a category
-    # Identifies the steps that it goes through. On one route, all or no columns take a gap.
+    # Finds a value's entry in `categories`, where the library has saved their names damaged.
+    saved_as: Callable[[Any], Any] | None = None
+    # The ids of the transformers that it goes through. Numbers that share them take a gap alike.
     route: tuple[int, ...] = ()
 
     @property
@@ -48,10 +50,16 @@ class FittedColumn(Struct, frozen=True):
 
     def as_hint(self) -> "FittedColumn":
         """Return the column of unknown type that custom code may have turned into this one."""
-        has_codes = any(isinstance(x, str) and _DIGITS.fullmatch(x) for x in self.categories)
+        has_codes = any(map(is_digits, self.categories))
         kind = "category" if has_codes or self.type == "category" else "any"
         categories = self.categories if self.is_categorical else ()
-        return FittedColumn(kind, self.example, categories, is_categorical=self.is_categorical)
+        return FittedColumn(
+            kind,
+            self.example,
+            categories,
+            is_categorical=self.is_categorical,
+            saved_as=self.saved_as,
+        )
 
     def prepare(self, cells: Array) -> Array:
         """Return a column of a feed as the model knows it. In a feed, None is a missing object."""
@@ -86,6 +94,7 @@ class FittedColumn(Struct, frozen=True):
             except ValueError:
                 yield row, f"expected a date as in ISO 8601, got {quote(cell)}"
                 continue
+            category = self.saved_as(category) if self.saved_as else category
             if self.is_closed and (isinstance(cell, list | dict) or category not in known):
                 yield row, f"the model has not seen the category {quote(cell)}"
 
@@ -96,6 +105,11 @@ NUMBER, UNKNOWN, FREE_TEXT = FittedColumn(), FittedColumn("any"), FittedColumn("
 def is_missing(value: Any) -> bool:
     """Return whether a cell is None, NaN or one of pandas's missing values."""
     return value is None or type(value).__name__ == "NAType" or (value != value) is True
+
+
+def is_digits(category: Any) -> bool:
+    """Return whether a category is text that CSV does not tell from a number, such as "0150"."""
+    return isinstance(category, str) and bool(_DIGITS.fullmatch(category))
 
 
 def category_column(values: Iterable[Any], **facts: Any) -> FittedColumn:

@@ -1,6 +1,5 @@
 """Serves an estimator or a booster: tries it at the load, and gives it a signature from that."""
 
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -171,19 +170,22 @@ def _has_nan(answer: Answer) -> bool:
 
 def _first_output(fitted: Fitted, answer: Answer | None) -> Field:
     """Return the field of the prediction, whose type is that of the labels or of an answer."""
-    name, value = "output" if fitted.is_transformer else PREDICTION, answer and answer[0]
-    if hasattr(value, "toarray"):
-        value = math.nan  # a sparse matrix has numbers
-    with suppress(ConversionError):
-        kind = inferred_array(fitted.classes if value is None else value).dtype.kind
-        if fitted.is_transformer and kind in "biuf":
-            return Field(name, tensor_type(np.float64, (ROWS, None)))
-        # Custom code may return 0 for one row, and 0.5 for the next.
-        may_vary = kind in "biu" and fitted.classes is None and fitted.batching_obstacle
-        if not (fitted.is_transformer or may_vary):
-            dtype = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(kind, object)
-            return Field(name, tensor_type(dtype, None))
-    return Field(name, UNDECLARED_OUTPUT, required=False)
+    name = "output" if fitted.is_transformer else PREDICTION
+    undeclared = Field(name, UNDECLARED_OUTPUT, required=False)
+    value = fitted.classes if answer is None else answer[0]
+    is_sparse = hasattr(value, "toarray")
+    try:
+        kind = "f" if is_sparse else inferred_array(value).dtype.kind
+    except ConversionError:
+        return undeclared
+    if fitted.is_transformer:
+        # It may pass on a column of unknown type, which has a number only in the made-up row.
+        is_numbers = is_sparse or (kind in "biuf" and fitted.inputs.is_typed)
+        return Field(name, tensor_type(np.float64, (ROWS, None))) if is_numbers else undeclared
+    if kind in "biu" and fitted.classes is None and fitted.batching_obstacle:
+        return undeclared  # Custom code may return 0 for one row, and 0.5 for the next.
+    dtype = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(kind, object)
+    return Field(name, tensor_type(dtype, None))
 
 
 def _classes_of(fitted: Fitted, answer: Answer | None) -> list[Any] | None:

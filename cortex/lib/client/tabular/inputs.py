@@ -28,6 +28,7 @@ from cortex.lib.wording import quote
 Cells = dict[int, list[Any]]  # a table's cells, by the position of their column
 Predict = Callable[[Any], Any]
 
+_MAX_EXACT_FLOAT = 2**53  # Above it, float64 does not tell neighbouring whole numbers apart.
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:.*)?")
 
 
@@ -116,7 +117,9 @@ class MatrixInputs(TableInputs):
         super().__init__(columns)
         used = self.columns.values()
         types = {each.type for each in used}
-        self._is_numbers = types <= {"float64", "int64", "bool"}
+        whole = (x for each in used if each.type == "int64" for x in each.categories)
+        fits_floats = all(abs(x) <= _MAX_EXACT_FLOAT for x in whole if isinstance(x, int))
+        self._is_numbers = types <= {"float64", "int64", "bool"} and fits_floats
         self._is_float32 = all(each.is_float32 for each in used)
         self._is_float64 = self._is_numbers and not any(each.is_float32 for each in used)
         self._is_frame = any(each.is_categorical for each in used)
@@ -228,7 +231,7 @@ def _type_of(column: FittedColumn, shape: Shape = (ROWS,)) -> TensorType:
     if not column.is_typed:
         return untyped(column.type, shape)
     if column.type == "string":
-        known = frozenset(() if column.parse else column.categories)
+        known = frozenset(() if column.parse or column.saved_as else column.categories)
         return TensorType("string", TEXT, shape, known)
     return tensor_type(column.type, shape)
 
@@ -291,5 +294,13 @@ def _call_with_frame(
 def _categorical(pandas: Any, cells: Array, column: FittedColumn) -> Any:
     """Return cells as a Categorical that has the categories of the fit, and then any new ones."""
     codes = {each: at for at, each in enumerate(column.categories)}
-    found = [-1 if is_missing(x) else codes.setdefault(x, len(codes)) for x in cells.tolist()]
-    return pandas.Categorical.from_codes(found, list(codes))
+    names, found = dict(enumerate(codes)), []
+    for cell in cells.tolist():
+        if is_missing(cell):
+            found.append(-1)
+            continue
+        code = codes.setdefault(column.saved_as(cell) if column.saved_as else cell, len(codes))
+        if column.saved_as or code not in names:  # The caller's name replaces a damaged one.
+            names[code] = cell
+        found.append(code)
+    return pandas.Categorical.from_codes(found, list(names.values()))

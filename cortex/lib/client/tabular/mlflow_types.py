@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 from mlflow.types import schema as types
 
-from cortex.lib.client.tabular.columns import is_missing, objects
+from cortex.lib.client.tabular.columns import FittedColumn, is_missing, objects
 from cortex.lib.client.tabular.model import (
     INPUT,
     PREDICTION,
@@ -99,11 +99,18 @@ def example_cell(declared: Any) -> Any:
     return _EXAMPLES.get(_kind(declared), 1)
 
 
-def to_series(cells: Array, spec: Any, name: str, problems: dict[int, str]) -> Any:
-    """Return a feed's column as the model takes it. Add each bad cell to `problems`, by row."""
+def to_series(
+    cells: Array, spec: Any, fitted: FittedColumn | None, name: str, problems: dict[int, str]
+) -> Any:
+    """Return a feed's column as the model takes it. Add each bad cell to `problems`, by row.
+
+    `fitted` is what an estimator shows of the column. Its encoder may tell None from NaN.
+    """
     kind = _kind(spec.type)
-    if kind == "string":  # An imputer takes NaN for a gap, and None for a category.
-        return pandas.Series([math.nan if x is None else x for x in cells], dtype=_PANDAS_TEXT)
+    if kind == "string" or (kind == "boolean" and fitted and cells.dtype == object):
+        gap = fitted.missing if fitted else math.nan
+        dtype = _PANDAS_TEXT if kind == "string" and gap is not None else object
+        return pandas.Series([gap if x is None else x for x in cells], dtype=dtype)
     if kind in _DTYPES:  # Whole numbers with a gap are floats, as in pandas.
         has_gaps = cells.dtype == object and kind != "boolean"
         return cells.astype(np.float32 if kind == "float" else np.float64) if has_gaps else cells

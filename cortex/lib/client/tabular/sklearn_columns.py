@@ -31,7 +31,7 @@ from cortex.lib.client.tabular.sklearn_independence import is_custom
 Needs = list[FittedColumn | None] | None
 
 _RECORDS, _TEXT_OR_TOKENS = FittedColumn("object", {}), FittedColumn("any", "text")
-# These hold the estimator that gets the rows unchanged.
+# These attributes hold an inner estimator that gets the rows unchanged.
 _WRAPPED = ("best_estimator_", "regressor_")
 # These arrays have the precision of the table that a step was fitted on.
 _FITTED_ARRAYS = ["coef_", "coefs_", "components_", "cluster_centers_", "means_", "theta_"]
@@ -90,13 +90,12 @@ def branches_of(step: Any) -> list[tuple[str, Any, Sequence[int]]]:
 
 
 class _Search:
-    """Holds what one search learns beside the columns."""
+    """Follows the steps of one estimator backwards, and notes what they show of its input."""
 
     def __init__(self, boosters: Boosters) -> None:
         self._boosters = boosters
-        self.hints: dict[
-            str, FittedColumn
-        ] = {}  # by name, from the earliest step that has the name
+        # What the earliest step that has a column's name shows of it.
+        self.hints: dict[str, FittedColumn] = {}
         self.takes_cells = False  # the first step takes a text or a dict for each row
         self.has_vectoriser = False  # some step takes texts
 
@@ -116,7 +115,13 @@ class _Search:
         """Return the names of the columns that a step was fitted on, if they had any."""
         if booster := self._boosters.of(step):  # Its wrapper may have made up names.
             return booster.names
-        return [str(name) for name in getattr(step, "feature_names_in_", ())]
+        names = [str(name) for name in getattr(step, "feature_names_in_", ())]
+        # An ensemble copies its names from one member, and LightGBM's have lost their spaces.
+        for member in step.estimators_ if hasattr(step, "named_estimators_") else ():
+            theirs = self.names_of(next(iter(steps_of(member)), None))
+            if list(map(plain_name, theirs)) == names:
+                names = theirs
+        return names
 
     def _of_step(self, step: Any, after: Needs, width: int | None) -> Needs:
         kind = type(step).__name__
@@ -266,7 +271,9 @@ def _of_imputer(step: Any, after: Needs) -> Needs:
         else:
             column = replace(later or UNKNOWN, is_categorical=False)
         if is_missing(marker):
-            column = replace(column, missing=marker if marker is None else np.nan)
+            # An imputer of NaN lets None pass. A later step that knows None has got it in the fit.
+            is_none = marker is None or column.missing is None
+            column = replace(column, missing=None if is_none else np.nan)
         elif column.categories:  # such as "?" or -1
             column = replace(column, categories=(*column.categories, marker))
         columns.append(replace(column, is_float32=dtype == np.float32, is_categorical=False))

@@ -210,12 +210,14 @@ def _output_widths(step: Any) -> list[int]:
 
 
 def _unseen_category(known: Array) -> Array:
+    """Return a column of one value that is like the known categories, and is none of them."""
     present = [each for each in known.tolist() if not is_missing(each)]
     if present and all(isinstance(each, str) for each in present):
         return objects([max(present) + "?"])
     if not all(isinstance(each, int | float) for each in present):
         raise Unsupported
-    return np.array([max(present, default=0) * 2.0 + 2], object if known.dtype == object else None)
+    larger = abs(max(present, default=0)) * 2.0 + 2
+    return np.array([larger], object if known.dtype == object else None)
 
 
 def _encode(step: Any, columns: list[Array]) -> Array:
