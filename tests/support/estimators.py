@@ -263,6 +263,21 @@ def _cases():
             TABLE[["age", "branch", "size"]].to_numpy(),
             BINARY,
         ),
+        "numbers-as-objects": (
+            chain(OneHotEncoder(), linear()),
+            TABLE[["plan", "tier"]].astype(object),
+            BINARY,
+        ),
+        "matrix-of-objects": (
+            chain(by_column((OneHotEncoder(), [0]), (StandardScaler(), [1])), linear()),
+            TABLE[["plan", "visits", "id"]].to_numpy(),
+            BINARY,
+        ),
+        "matrix-with-unused-text": (
+            chain(by_column((StandardScaler(), [1])), linear()),
+            TABLE[["id", "visits"]].to_numpy(),
+            BINARY,
+        ),
         "one-number": (IsotonicRegression(), TABLE["income (k)"].tolist(), AMOUNT),
         "vectorisers": (
             chain(make_union(TfidfVectorizer(), CountVectorizer(analyzer="char")), MultinomialNB()),

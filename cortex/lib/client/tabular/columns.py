@@ -19,6 +19,7 @@ Columns = Any
 _UNTYPED = ("any", "category", "object", "row")
 _DIGITS = re.compile(r"[-+]?[0-9.]+")
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_MAX_EXACT_FLOAT = 2**53  # Above it, float64 does not tell neighbouring whole numbers apart.
 _IS_MISSING = "is missing, and the model does not handle a missing value there"
 
 
@@ -32,6 +33,7 @@ class FittedColumn(Struct, frozen=True):
     categories: tuple[Any, ...] = ()  # the values that the model knows
     is_closed: bool = False  # it refuses any other value
     is_categorical: bool = False  # it needs the dtype `category` in a data frame
+    is_object: bool = False  # it needs the dtype `object`, even for numbers
     is_float32: bool = False
     missing: Any = math.nan  # what stands for a missing value among objects
     parse: Callable[[Any], Any] | None = None  # turns the caller's value into a category
@@ -47,6 +49,13 @@ class FittedColumn(Struct, frozen=True):
     @property
     def is_number(self) -> bool:
         return self.type == "float64" and not self.categories
+
+    @property
+    def fits_float64(self) -> bool:
+        """Whether the model takes this column's values from a matrix of floats."""
+        whole = (each for each in self.categories if isinstance(each, int))
+        is_exact = all(abs(each) <= _MAX_EXACT_FLOAT for each in whole)
+        return self.type in ("float64", "int64", "bool") and is_exact and not self.is_object
 
     def as_hint(self) -> "FittedColumn":
         """Return the column of unknown type that custom code may have turned into this one."""

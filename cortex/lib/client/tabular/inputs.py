@@ -28,7 +28,6 @@ from cortex.lib.wording import quote
 Cells = dict[int, list[Any]]  # a table's cells, by the position of their column
 Predict = Callable[[Any], Any]
 
-_MAX_EXACT_FLOAT = 2**53  # Above it, float64 does not tell neighbouring whole numbers apart.
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:.*)?")
 
 
@@ -116,14 +115,13 @@ class MatrixInputs(TableInputs):
     def __init__(self, columns: Sequence[FittedColumn | None]) -> None:
         super().__init__(columns)
         used = self.columns.values()
-        types = {each.type for each in used}
-        whole = (x for each in used if each.type == "int64" for x in each.categories)
-        fits_floats = all(abs(x) <= _MAX_EXACT_FLOAT for x in whole if isinstance(x, int))
-        self._is_numbers = types <= {"float64", "int64", "bool"} and fits_floats
-        self._is_float32 = all(each.is_float32 for each in used)
+        uses_all = len(used) == self._width  # A column that it does not use may hold anything.
+        self._is_numbers = uses_all and all(each.fits_float64 for each in used)
+        self._is_float32 = self._is_numbers and all(each.is_float32 for each in used)
         self._is_float64 = self._is_numbers and not any(each.is_float32 for each in used)
         self._is_frame = any(each.is_categorical for each in used)
-        is_text = types == {"string"} and len(used) == self._width
+        self._is_objects = any(each.is_object for each in used)
+        is_text = uses_all and all(each.type == "string" for each in used)
         self._cell = NUMBER if self._is_numbers else FittedColumn("string") if is_text else UNKNOWN
 
     def fields(self, nullable: Collection[int]) -> tuple[Field, ...]:
@@ -160,7 +158,10 @@ class MatrixInputs(TableInputs):
             return _call_with_frame(predict, range(self._width), columns, self.columns)
         if self._is_numbers:
             return predict(np.array(columns).T)
-        return predict(_matrix_of(list(zip(*(each.tolist() for each in columns), strict=True))))
+        cells = [each.tolist() for each in columns]
+        if self._is_objects:
+            return predict(np.array(list(map(objects, cells))).T)
+        return predict(_matrix_of(list(zip(*cells, strict=True))))
 
 
 class CellInputs(TableInputs):
@@ -273,8 +274,10 @@ def _call_with_frame(
             plain[name] = _categorical(pandas, cells, column)
         elif column.parse:  # pandas gives dates and intervals their own dtypes
             plain[name] = pandas.Series(cells.tolist())
+        elif column.is_object or cells.dtype == object:
+            plain[name] = pandas.Series(cells, dtype=object)
         else:
-            plain[name] = pandas.Series(cells, dtype=object) if cells.dtype == object else cells
+            plain[name] = cells
 
     def forms() -> Iterator[dict[Any, Any]]:
         yield from (as_sent := [plain | categorical, plain] if categorical else [plain])

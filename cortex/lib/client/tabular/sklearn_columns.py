@@ -246,8 +246,10 @@ def _merge(one: FittedColumn | None, other: FittedColumn | None) -> FittedColumn
 def _of_encoder(step: Any) -> Needs:
     is_closed = getattr(step, "handle_unknown", None) == "error"
     return [
-        category_column(each, is_closed=is_closed, is_float32=each.dtype == np.float32)
-        for each in step.categories_
+        category_column(
+            x, is_closed=is_closed, is_object=x.dtype == object, is_float32=x.dtype == np.float32
+        )
+        for x in step.categories_
     ]
 
 
