@@ -43,12 +43,10 @@ class BatchProducer:
         worker: BackgroundWorker,
         round: Round,
         queue: MessageQueue,
-        input_types: Callable[[], InputTypes],
+        input_types: InputTypes | None,
     ) -> None:
-        """`input_types` waits until it can say which types a model with no code gives."""
+        """`input_types` are those of a model with no code, and None for any other predictor."""
         self._input_types = input_types
-        predictor = worker.context.spec.predictor
-        self._has_code = predictor.code is not None or predictor.has_handlers
         self._worker, self._retry = worker, worker.retry
         self._round, self._job, self._queue = round, round.job, queue
         self._sent = worker.retry(round.sent)
@@ -59,6 +57,8 @@ class BatchProducer:
 
     def run(self) -> None:
         """Queue every batch that is not done. Raises Stopped or BadInput."""
+        if self._sent.is_done:  # by another worker, while this one loaded its model
+            return
         total = self._retry(self._job.total)
         if total and all(map(self._marker, range(total.batches))):
             # Only batches with failures are left. They are in storage, so the input is not needed.
@@ -77,8 +77,8 @@ class BatchProducer:
             job.folder.stores, inputs.files, job.options, self._read_block, inputs.stops_on_doubt
         )
         index = first = 0
-        types = self._column_types(reader)
-        for batch in reader.batches(job.record.batch_size, types, has_code=self._has_code):
+        types, has_code = self._column_types(reader), self._input_types is None
+        for batch in reader.batches(job.record.batch_size, types, has_code=has_code):
             count = batch.count
             if (marker := self._marker(index)) and marker.rows != count:
                 raise BadInput(f"batch {index} had other rows when the job began; submit it anew")
@@ -100,8 +100,7 @@ class BatchProducer:
 
     def _column_types(self, reader: InputReader) -> ColumnTypes | None:
         """Return the CSV columns' types, or None if a model's signature gives them all."""
-        if not self._has_code:
-            inputs = self._input_types()
+        if inputs := self._input_types:
             return None if inputs.are_all_known else reader.column_types(inputs.known)
         predictor = self._worker.context.spec.predictor
         found, given = reader.column_types(), self._job.options.reading.types

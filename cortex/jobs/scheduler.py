@@ -142,8 +142,8 @@ class JobRun(BackgroundWorker):
         self._finish_lock = threading.Lock()  # guards the two below
         self._finishing = StorageLock(round.folder / "finishing", lease)
         self._check_finished_at = 0.0
+        self._reading = StorageLock(round.folder / "reading", lease)  # for the producer's thread
         # Only the run's own thread changes the rest.
-        self._reading = StorageLock(round.folder / "reading", lease)
         self._producer: threading.Thread | None = None
         self._can_read: bool | None = None
         self._name, self._status = uuid.uuid4().hex, RunnerCounts(0, 0, False)
@@ -276,7 +276,7 @@ class JobRun(BackgroundWorker):
                 return "worker_error", result.cause
         return "completed_with_failures" if counts.failed_rows else "succeeded", None
 
-    # These run on the run's own thread, but for `_produce`.
+    # These run on the run's own thread, but for `_produce` and `_await_input_types`.
 
     def _poll(self) -> None:
         """Report this worker's status, and see that every batch gets into the queue."""
@@ -292,7 +292,7 @@ class JobRun(BackgroundWorker):
             self._stalled = None
             if self._can_read is None:
                 self._can_read = self._is_owner or can_read_input(self.round)
-            if self._can_read and self._reading.try_acquire():
+            if self._can_read:
                 self._producer = start_thread(self._fail_on_error, self._produce)
         elif is_busy:
             self._stalled = None
@@ -311,18 +311,23 @@ class JobRun(BackgroundWorker):
         return end is not None
 
     def _produce(self) -> None:
-        with self._reading.held():
-            BatchProducer(self, self.round, self._open_queue(), self._await_input_types).run()
+        """Queue the batches, unless another worker is doing so."""
+        predictor = self.context.spec.predictor
+        has_code = predictor.code is not None or predictor.has_handlers
+        # It waits before it takes the lock, as the model may load elsewhere and never here.
+        input_types = None if has_code else self._await_input_types()
+        if self.retry(self._reading.try_acquire):
+            with self._reading.held():
+                BatchProducer(self, self.round, self._open_queue(), input_types).run()
 
     def _await_input_types(self) -> InputTypes:
         """Wait for a runner here to load the model. With no runner, no type is known."""
         while True:
             with self._lock:
                 runners = list(self.runners.values())
-            for types in filter(None, (each.input_types for each in runners)):
-                return types
-            if not runners:
-                return InputTypes()
+            loaded = [each.input_types for each in runners if each.input_types]
+            if loaded or not runners:
+                return loaded[0] if loaded else InputTypes()
             if self.stopping.wait(_LOADED_SECONDS):
                 raise Stopped
 

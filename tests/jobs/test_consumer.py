@@ -1,5 +1,6 @@
 """Slow work, dead workers, duplicates and bad messages, on each queue."""
 
+import pickle
 import signal
 
 from cortex.jobs.status import job_status
@@ -97,3 +98,30 @@ def test_predictor_that_finds_the_disk_full_uses_up_no_try(job_project):
     job.expect("work is paused: the predictor has found a disk full")
     job_project.stop_failing()
     assert (job.wait(), job_project.results()) == (0, doubled(1))
+
+
+LOAD_MODEL = """
+import os, types
+if "NEVER_LOADS" in os.environ:
+    print("loading for ever", flush=True)
+    os.read(os.pipe()[0], 1)
+model = types.SimpleNamespace(predict=lambda rows: [2 * each for each in rows])
+"""
+
+
+class Model:
+    """Is unpickled as the model that LOAD_MODEL makes."""
+
+    def __reduce__(self):
+        return eval, (f"exec({LOAD_MODEL!r}, names := {{}}) or names['model']",)
+
+
+def test_worker_whose_model_never_loads_leaves_the_input_to_others(job_project):
+    (job_project.folder / "m.pkl").write_bytes(pickle.dumps(Model()))
+    job_project.spec(code="predictor: {model: m.pkl}")
+    job = job_project.submit([[1], [2]], "--allow-pickle", env={"NEVER_LOADS": "1"})
+    job.expect("loading for ever")
+    round = job_project.stored().latest()
+    job_project.worker("--allow-pickle")
+    eventually(round.ended)
+    assert [each["result"]["prediction"] for each in job_project.results()] == [2, 4]
