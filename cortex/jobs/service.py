@@ -95,6 +95,7 @@ class JobService:
     def _submit(
         self, id: str, files: list[InputFile], digest: str, options: JobOptions, start: RoundStart
     ) -> Round:
+        options = replace(options, keep=tuple(dict.fromkeys(options.keep)))  # each name once
         if options.output and (same := self._job_to_resume(files, options, digest)):
             latest = same.latest()
             end = latest.ended()

@@ -90,7 +90,7 @@ def test_files_as_sources(job_project, serve, bucket, tmp_path):
     rows = [each["result"][0] for each in job_project.results("set")]
     assert rows == [{"n": 1, "city": "Rome"}, {"n": 2, "city": "Rome"}]
 
-    typed = {"orient": "columns", "keep": ["n"], "output_format": "parquet"}
+    typed = {"orient": "columns", "keep": ["n", "n"], "output_format": "parquet"}
     ended(server, body | typed | {"output": str(tmp_path / "typed")})
     assert parquet.read_table(tmp_path / "typed")["n"].to_pylist() == [1, 2]
 
