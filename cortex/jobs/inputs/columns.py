@@ -113,16 +113,19 @@ class TableColumns(Columns):
 class CsvColumns(TableColumns):
     """Holds some rows of CSV as columns of text. It is quicker if pyarrow is installed."""
 
+    _arrow: Any = None  # a list of Arrow's columns, if it could split the rows
+
     def _split(self) -> list[list[Any]]:
+        if not (arrow := _arrow_cells()):
+            return super()._split()
         rows, width = self.rows, len(self.rows.table.columns)
-        split = _arrow_cells().split_columns if _arrow_cells() else lambda *_: None
-        is_all = len(self.positions) == rows.header.count
-        self._arrow: Any = split(rows.data, width) if is_all else None
-        if self._arrow:
-            return []
+        is_whole_batch = len(self.positions) == rows.header.count
+        if is_whole_batch and (columns := arrow.split_columns(rows.data, width)):
+            self._arrow = columns
+            return []  # which saves decoding the rows
         whole = super()._split()
-        if self.problems or not is_all:
-            self._arrow = split(msgspec.json.encode(whole), width)
+        if self.problems or not is_whole_batch:  # or it has just failed on the same rows
+            self._arrow = arrow.split_columns(msgspec.json.encode(whole), width)
         return whole
 
     def cells(self, name: str) -> list[Any]:
@@ -145,30 +148,33 @@ class CsvColumns(TableColumns):
         return declared_cell_type(kind) or self.rows.inferred_type(name)
 
     def _typed_by_arrow(self, name: str, kind: TensorType, fill: object) -> TypedColumn | None:
-        """Convert plain numbers at once, and each other distinct cell once. None is for lists."""
+        """Convert plain numbers at once, and each other distinct cell once.
+
+        Return None if the cells make no flat array, as when some are lists.
+        """
         arrow, decimal = _arrow_cells(), self.rows.table.decimal
-        cell_type = self._cell_type(name, kind)
-        column, array = self._arrow[self.rows.column_index[name]], None
-        is_left = np.ones(len(column), bool)
+        cell_type, column = self._cell_type(name, kind), self._arrow[self.rows.column_index[name]]
         if cell_type in ("integer", "number"):
             numbers = arrow.plain_numbers(column, cell_type, decimal)
-            numbers = np.where(is_left := ~np.isfinite(numbers), 0, numbers)
-            array = to_array(numbers.astype(int if cell_type == "integer" else float), kind.dtype)
-            if not is_left.any():
+            is_other = ~np.isfinite(numbers)
+            plain = np.where(is_other, 0, numbers).astype(int if cell_type == "integer" else float)
+            array = to_array(plain, kind.dtype)
+            if not is_other.any():
                 return TypedColumn(array)
-        cells, indexes = arrow.distinct_cells(column, is_left)
-        if list in set(map(type, cells := read_cells(cells, cell_type, kind, decimal))):
+        else:
+            array, is_other = np.empty(len(column), object), np.ones(len(column), bool)
+        texts, indexes = arrow.distinct_cells(column, is_other)
+        if list in set(map(type, cells := read_cells(texts, cell_type, kind, decimal))):
             return None
-        rest, rows = to_column(cells, kind, fill), np.flatnonzero(is_left)
-        is_bad = np.isin(indexes, list(rest.problems))
+        distinct, rows = to_column(cells, kind, fill), np.flatnonzero(is_other)
+        if isinstance(distinct.values, np.ndarray):
+            array = array.astype(distinct.values.dtype)  # objects, if an integer may be missing
+            array[rows] = distinct.values[indexes]
+        elif len(distinct.problems) < len(cells):
+            return None
+        is_bad = np.isin(indexes, list(distinct.problems))
         bad = zip(rows[is_bad].tolist(), indexes[is_bad].tolist(), strict=True)
-        if array is None:
-            array = np.empty(len(column), object)
-        if isinstance(rest.values, np.ndarray):  # or all are bad
-            # It holds objects if a whole number may be missing.
-            array = array.astype(rest.values.dtype)
-            array[rows] = rest.values[indexes]
-        return TypedColumn(array, {row: rest.problems[index] for row, index in bad})
+        return TypedColumn(array, {row: distinct.problems[index] for row, index in bad})
 
 
 @cache

@@ -24,14 +24,6 @@ _VALUES_AT_ONCE, _BYTES_AT_ONCE = 50_000, 4 * 1024**2
 _PANDAS_INDEX = re.compile("__index_level_[0-9]+__")
 
 
-def parquet_rows(
-    source: OpenFile,
-) -> tuple[TableSchema, Iterator[Sequence[Any]], dict[str, CellType]]:
-    """Return the table, its rows, and the types that pandas noted, also for partition columns."""
-    file = ParquetInput(source)
-    return file.table, file.rows(), file.pandas_types
-
-
 class ParquetInput:
     """Reads one file, a few rows at a time. Each method raises BadInput."""
 
@@ -98,7 +90,7 @@ class ParquetInput:
 
         def batches(file: Any) -> Iterator[Any]:
             for at in range(file.num_row_groups):  # one at a time, or it would read far ahead
-                size = _rows_at_once(file.metadata.row_group(at))
+                size = _rows_at_once(file.metadata.row_group(at), columns)
                 yield from file.iter_batches(size, [at], columns, use_threads=False)
 
         is_same = fine.schema_arrow == coarse.schema_arrow
@@ -114,10 +106,13 @@ def _read_errors() -> Iterator[None]:
         raise BadInput(f"malformed Parquet: {error}") from None
 
 
-def _rows_at_once(group: Any) -> int:
+def _rows_at_once(group: Any, columns: list[str] | None) -> int:
     """Return how many rows of a row group to read together. One cell may hold a long list."""
-    values = sum(group.column(at).num_values for at in range(group.num_columns))
-    parts = max(values / _VALUES_AT_ONCE, group.total_byte_size / _BYTES_AT_ONCE, 1)
+    starts = ("",) if columns is None else tuple(f"{name}." for name in columns)
+    every = map(group.column, range(group.num_columns))
+    chunks = [x for x in every if f"{x.path_in_schema}.".startswith(starts)]
+    values, size = sum(x.num_values for x in chunks), sum(x.total_uncompressed_size for x in chunks)
+    parts = max(values / _VALUES_AT_ONCE, size / _BYTES_AT_ONCE, 1)
     return max(int(group.num_rows / parts), 1)
 
 

@@ -47,22 +47,36 @@ class InputBatch:
         self.count = self._size = 0
         self._rows: list[Any] = []  # each is JSON text, the cells of a row of CSV, or PlainLines
 
-    def fill(self, rows: Iterator[Any]) -> list[PlainLines] | None:
-        """Take rows until it is full, and return any left over. Return None if they run out."""
-        left: list[PlainLines] = []
-        while (row := left.pop() if left else next(rows, None)) is not None:
-            if not isinstance(row, PlainLines):
-                count, size = 1, len(row if type(row) is str else "".join(row))
+    @property
+    def is_full(self) -> bool:
+        return self.count == self._max_rows or self._size > MAX_BATCH_BYTES
+
+    def fill(self, rows: Iterator[Any]) -> list[PlainLines]:
+        """Take rows until it is full or they run out. Return any lines that were left over."""
+        for row in rows:
+            if type(row) is PlainLines:
+                if rest := self._add_lines(row):
+                    return [rest]
             else:
-                is_near_limit = self._size + len(row.data) > MAX_BATCH_BYTES
-                if row.count > (room := 1 if is_near_limit else self._max_rows - self.count):
-                    row, *left = row.cut(room)
-                count, size = row.count, row.size()
-            self._rows.append(row)
-            self.count, self._size = self.count + count, self._size + size
-            if self.count == self._max_rows or self._size > MAX_BATCH_BYTES:
-                return left
-        return None
+                self._rows.append(row)
+                self.count += 1
+                self._size += len(row if type(row) is str else "".join(row))
+            if self.is_full:
+                break
+        return []
+
+    def _add_lines(self, lines: PlainLines) -> PlainLines | None:
+        """Take lines until it is full, and return the others."""
+        while not self.is_full:
+            is_near_limit = self._size + len(lines.data) > MAX_BATCH_BYTES
+            room = 1 if is_near_limit else self._max_rows - self.count
+            taken, rest = lines.cut(room) if lines.count > room else (lines, None)
+            self._rows.append(taken)
+            self.count, self._size = self.count + taken.count, self._size + taken.size()
+            if rest is None:
+                return None
+            lines = rest
+        return lines
 
     def encoded(self) -> bytes:
         """Return the rows as a message carries them: JSON lines, or a table's array of arrays."""
@@ -126,10 +140,11 @@ class InputReader:
                 if table != batch.table:
                     yield from [batch] if batch.count else ()
                     batch = InputBatch(table, size)
-                left: list[PlainLines] | None = []
-                while (left := batch.fill(chain(left or (), rows))) is not None:
+                left = batch.fill(rows)
+                while batch.is_full:
                     yield batch
                     batch = InputBatch(table, size)
+                    left = batch.fill(chain(left, rows))
         if batch.count:
             yield batch
 
@@ -309,12 +324,14 @@ def _partition_type(texts: set[str | None]) -> CellType:
     return next(fitting, "text")
 
 
-def _parquet_rows(file: OpenFile) -> tuple[TableSchema, Iterator[Any], dict[str, CellType]]:
+def _parquet_rows(source: OpenFile) -> tuple[TableSchema, Iterator[Any], dict[str, CellType]]:
+    """Return the table, its rows, and the types that pandas noted, also for partition columns."""
     try:
-        from cortex.jobs.inputs.parquet import parquet_rows  # imports pyarrow
+        from cortex.jobs.inputs.parquet import ParquetInput  # imports pyarrow
     except ImportError:
         raise BadInput(NEEDS_PYARROW) from None
-    return parquet_rows(file)
+    file = ParquetInput(source)
+    return file.table, file.rows(), file.pandas_types
 
 
 def _match_case(columns: Sequence[str], names: Iterable[str]) -> tuple[str, ...]:

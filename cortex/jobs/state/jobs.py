@@ -329,7 +329,7 @@ class Progress:
             yield from markers.values()
 
     def count_all(self) -> BatchCounts:
-        """Count as `count` does, and also the batches whose failures are from an earlier round."""
+        """Count every batch that has results, even one that this round has yet to try again."""
         counts = BatchCounts()
         for marker in self.markers():
             counts.add(marker)
