@@ -134,6 +134,11 @@ class AddsRatio(TransformerMixin, BaseEstimator):
         return add_ratio(frame)
 
 
+class Cautious(lightgbm.LGBMClassifier):
+    def predict(self, rows):
+        return (self.predict_proba(rows)[:, 1] > 0.7).astype(int)
+
+
 def _cases():
     """Return the estimator, rows and target of each case, by its name."""
     linear, pandas_out = LogisticRegression, {"verbose_feature_names_out": False}
@@ -319,6 +324,7 @@ def _cases():
         ),
         "custom-step": (chain(AddsRatio(), by_column(*with_ratio), linear()), FRAME, BINARY),
         "custom-step-before-booster": (chain(AddsRatio(), lgb()), CATEGORIES, BINARY),
+        "subclass-of-a-booster": (lgb(Cautious), CATEGORIES, BINARY),
         "xgboost": (xgb(), CATEGORIES, BINARY),
         "xgboost-three": (xgb(), CATEGORIES, THREE),
         "xgboost-softmax": (xgb(objective="multi:softmax"), MATRIX, THREE),

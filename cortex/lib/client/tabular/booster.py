@@ -28,7 +28,7 @@ class Booster(ABC):
     names: list[str]  # of the columns; empty if they have none
     columns: list[FittedColumn]
     classes: Array | None = None  # a classifier's labels
-    is_complete = True  # false if only its scikit-learn wrapper knows how to answer
+    is_complete = True  # false if only the object that holds it knows how to answer
     codes: Mapping[int, Mapping[Any, int]]  # each category's, by the position of its column
 
     def run(self, columns: Columns, is_sparse: bool = False) -> Answer:
@@ -77,9 +77,11 @@ class Boosters:
 
     def of(self, part: Any) -> Booster | None:
         """Return the booster of an object of XGBoost or LightGBM, and None for any other."""
-        opener = _OPENERS.get(type(part).__module__.partition(".")[0])
+        packages = [each.__module__.partition(".")[0] for each in type(part).__mro__]
+        opener = next((_OPENERS[each] for each in packages if each in _OPENERS), None)
         if opener and id(part) not in self._opened:
-            self._opened[id(part)] = resolve_name(opener)(part, self.threads)
+            self._opened[id(part)] = booster = resolve_name(opener)(part, self.threads)
+            booster.is_complete &= packages[0] in _OPENERS  # A subclass may answer otherwise.
         return self._opened.get(id(part))
 
 

@@ -125,6 +125,8 @@ class _Search:
 
     def _of_step(self, step: Any, after: Needs, width: int | None) -> Needs:
         kind = type(step).__name__
+        if booster := self._boosters.of(step):
+            return [x.as_hint() if is_custom(step) else x for x in booster.columns]
         if is_custom(step) or kind in ("DummyClassifier", "DummyRegressor", "MissingIndicator"):
             return self._of_custom_step(step, after, width)
         if isinstance(step, ColumnTransformer):
@@ -140,8 +142,6 @@ class _Search:
             self.takes_cells = True
             self.hints = _vocabulary_hints(step)
             return [_RECORDS]
-        if booster := self._boosters.of(step):
-            return list(booster.columns)
         if hasattr(step, "categories_"):
             return _of_encoder(step)
         if kind == "SimpleImputer":
