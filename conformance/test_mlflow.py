@@ -317,8 +317,7 @@ def test_missing_values_reach_an_imputer_and_no_other_step(tmp_path, example):
         alone = [api.predict(each)["prediction"][0] for each in records]
         assert np.allclose(alone, expected, rtol=0, atol=1e-9)
         assert 'input "income": is null' in refusal(api, records[0] | {"income": None})
-        if example is GAPS:
-            assert api.predict({"city": "Bern", "income": 2})["prediction"] == [alone[1]]
+        assert '"age"' in refusal(api, {"agee": 30, "city": "Bern", "income": 2})
     GAPS.to_csv(source := tmp_path / "in.csv", index=False)
     rows, log = run_job(folder, source)
     assert np.allclose([x["result"]["prediction"] for x in rows], expected, rtol=0, atol=1e-9)

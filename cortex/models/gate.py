@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from cortex.lib.errors import FailedExamples, Inconclusive, ModelError, Refused, SpecError
 from cortex.lib.examples import EXAMPLES, Example, ExampleResult, differences, read_examples
 from cortex.lib.tensor.signature import Field, Signature, TensorType, ValueType
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import quote
 from cortex.models.version import Revision
 
 _MAX_LISTED = 3  # mismatches in an error; the rest are only counted
-_UNKNOWN_TYPES = {"any", "category"}  # A change to or from one of these proves no break.
+_UNKNOWN_TYPES = {Untyped.ANY, Untyped.CATEGORY}  # A change to or from one proves no break.
 
 
 class Gate(Struct):

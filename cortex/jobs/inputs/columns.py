@@ -20,6 +20,7 @@ from cortex.lib.tensor.converters import pairs_as_dict, refused_cells
 from cortex.lib.tensor.csv_cells import declared_cell_type, read_cells
 from cortex.lib.tensor.json_codec import write_each
 from cortex.lib.tensor.signature import Array, TensorType
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import quote
 
 # By the kind of an input's dtype.
@@ -95,9 +96,9 @@ class TableColumns(Columns):
 
     def values(self, name: str, kind: TensorType) -> list[Any]:
         cells = self.cells(name)
-        if kind.name == "binary":
+        if kind.name == Untyped.BINARY:
             return [x.get("b64", x) if type(x) is dict else x for x in cells]
-        if kind.name == "object":
+        if kind.name == Untyped.OBJECT:
             return list(map(pairs_as_dict, cells))
         is_implied = name.casefold() in map(str.casefold, self.rows.table.implied)
         if is_implied and kind.dtype.kind in "OS":  # from a folder such as zip=10115

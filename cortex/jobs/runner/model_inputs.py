@@ -30,6 +30,7 @@ from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.signature import Array, Field, Shape, TensorType, fit_shape, format_shape
 from cortex.lib.tensor.tables import AS_SENT, takes_objects
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import listing, quote
 
 _MAX_LAYOUTS = 4096  # how many sets of keys of JSON rows are remembered
@@ -87,7 +88,7 @@ class InputBuilder:
         self._required = [field for field in model.signature.inputs if field.required]
         self._fills, self._columns = model.binder.fills, model.binder.columns
         self._takes_records = takes_objects(model.signature.inputs) and not self._columns
-        untyped = {x.name for x in self._inputs.values() if x.type.name == "any"}
+        untyped = {x.name for x in self._inputs.values() if x.type.name == Untyped.ANY}
         known = frozenset(() if self._takes_records else self._inputs.keys() - untyped)
         self.types = InputTypes(known, len(known) == len(self._inputs))
         self._matches: dict[tuple[tuple[str, ...], bool], dict[str, Source]] = {}
@@ -139,7 +140,7 @@ class InputBuilder:
         implied = set(map(str.casefold, rows.table.implied))
         given = {x for x in rows.options.reading.types if x.casefold() not in implied}
         for input, source in sources.items():
-            if not (rows.table.is_text and self._inputs[input].type.name == "any"):
+            if not (rows.table.is_text and self._inputs[input].type.name == Untyped.ANY):
                 for name in given.intersection(_names(source)):
                     raise JobError(
                         f"--type: the model's signature gives the type of the column {quote(name)}"
@@ -277,7 +278,7 @@ def _as_records(columns: Columns, names: Sequence[str], input: Field) -> Columns
 
     An input that takes a row in any form gets no kept columns, and a list if there is no header.
     """
-    options, is_any_form = columns.rows.options, input.type.name == "row"
+    options, is_any_form = columns.rows.options, input.type.name == Untyped.ROW
     names = [x for x in names if not is_any_form or options.columns or x not in options.keep]
     values, problems = [columns.values(name, AS_SENT) for name in names], columns.problems
     for name, cells in zip(names, values, strict=True):

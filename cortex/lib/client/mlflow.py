@@ -44,6 +44,7 @@ from cortex.lib.tensor.arrays import TEXT, ConversionError
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.results import ResultForm, as_mapping, by_name
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType, example_request
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import quote
 
 Fields = tuple[Field, ...]
@@ -164,7 +165,7 @@ class UnsignedPyfunc(_Pyfunc):
         self, model: Any, booster: Any, outputs: Fields, settings: RuntimeSettings
     ) -> None:
         super().__init__(model, outputs)
-        self._set_inputs((Field(INPUT, untyped("object")),), settings, [])
+        self._set_inputs((Field(INPUT, untyped(Untyped.OBJECT)),), settings, [])
         # LightGBM takes columns by position, which must not depend on the order of JSON's keys.
         names = booster.feature_name() if hasattr(booster, "feature_name") else None
         self._order: list[str] = names or getattr(booster, "feature_names", None) or []
@@ -221,7 +222,10 @@ class SignedPyfunc(_Pyfunc):
 
     def _predict(self, feed: Mapping[str, Any]) -> list[Any]:
         given = {x.name: feed[x.name] for x in self.signature.inputs if x.name in feed}
-        if self._has_type_hints and self.signature.inputs[0].type.name in ("list", "object"):
+        if self._has_type_hints and self.signature.inputs[0].type.name in (
+            Untyped.LIST,
+            Untyped.OBJECT,
+        ):
             return self._call(given[INPUT].tolist(), feed)  # Its hints check and convert the cells.
         if self._is_table:
             return self._call(self._frame(given), feed)
@@ -236,11 +240,13 @@ class SignedPyfunc(_Pyfunc):
     def _frame(self, given: Mapping[str, Array]) -> Any:
         """Return the data frame of a feed's columns. Raises BadRows."""
         columns, problems = {}, dict[int, str]()
-        count = len(next(iter(given.values()), ()))
         specs = zip(self.signature.inputs, self._schema.inputs, strict=True)
         for at, (field, spec) in enumerate(specs):
-            # An estimator needs every column, so for it an absent one is a column of gaps.
-            cells = given.get(field.name, np.full(count, None) if self._is_estimator else None)
+            if (cells := given.get(field.name)) is None and self._is_estimator:
+                # MLflow calls a column optional if it had a gap, but the estimator needs them all.
+                raise InputError(
+                    f"missing column {quote(field.name)}; send null if it has no value"
+                )
             if cells is not None:
                 key = at if spec.name is None else spec.name
                 fitted = self._fitted.get(plain_name(field.name))

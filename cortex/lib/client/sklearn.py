@@ -50,7 +50,7 @@ def load_estimator(estimator: Any, files: ModelFiles, settings: RuntimeSettings)
     if (booster := boosters.of(estimator)) and booster.is_complete:
         return booster_model(booster, files, settings)
     is_transformer = not hasattr(estimator, "predict")
-    if is_transformer and not hasattr(estimator, "transform"):
+    if is_transformer and not (hasattr(estimator, "transform") and hasattr(estimator, "fit")):
         raise ModelError(
             f"it holds a {type(estimator).__name__}, and not a scikit-learn estimator; "
             "load it in a PythonPredictor"

@@ -33,6 +33,9 @@ from cortex.lib.wording import quote
 
 _CLASSIFIERS = ("binary:logistic", "binary:hinge", "multi:softprob", "multi:softmax")
 _SAVED_CATEGORIES = re.compile(rb'cats("\s*:\s*)?\{')  # the key, in UBJSON or JSON
+# XGBoost 3.1 to 3.3 damages categories outside ASCII: see `_column`. These find such a version.
+_DAMAGING_FILE = re.compile(rb'version("\s*:\s*\[\s*3,\s*[1-3]\b|\[#L\0{7}\x03i\x03i[\x01-\x03])')
+_IS_DAMAGING = xgboost.__version__.startswith(("3.1.", "3.2.", "3.3."))
 _LOST = "?"  # stands for each character of a category that XGBoost has not saved
 
 
@@ -44,7 +47,8 @@ def load_booster(path: Path, files: ModelFiles, settings: RuntimeSettings) -> Mo
             raise ValueError("it is not a model of XGBoost")
         loaded = xgboost.Booster(model_file=bytearray(data))
         wrapper = msgspec.json.decode(loaded.attr("scikit_learn") or "{}")
-        booster = _XgBoost(loaded, wrapper.get("_estimator_type"), settings.threads)
+        kind, may_be_damaged = wrapper.get("_estimator_type"), bool(_DAMAGING_FILE.search(data))
+        booster = _XgBoost(loaded, kind, settings.threads, may_be_damaged)
         if not _SAVED_CATEGORIES.search(data):
             booster.name_as_codes()
         return booster_model(booster, files, settings)
@@ -73,7 +77,9 @@ class _XgBoost(Booster):
 
     missing = math.nan
 
-    def __init__(self, booster: Any, kind: str | None, threads: int) -> None:
+    def __init__(
+        self, booster: Any, kind: str | None, threads: int, may_be_damaged: bool = _IS_DAMAGING
+    ) -> None:
         self._booster = booster
         booster.set_param({"nthread": threads, "device": "cpu"})
         learner = read_learner(booster)
@@ -88,7 +94,8 @@ class _XgBoost(Booster):
         self.has_saved_categories = bool(learner.categories)
         for at, saved in enumerate(learner.categories):
             if saved["values"]:
-                self.columns[at] = column = _column(saved, names[at] if names else str(at))
+                name = names[at] if names else str(at)
+                self.columns[at] = column = _column(saved, name, may_be_damaged)
                 self.codes[at] = {each: code for code, each in enumerate(column.categories)}
         counts = {at: len(codes) for at, codes in self.codes.items()}
         self._trees = Trees.build(learner, self._iterations[1], counts, self._scores)
@@ -137,30 +144,32 @@ class _XgBoost(Booster):
         return np.asarray(scores)
 
 
-def _column(saved: dict[str, Any], name: str) -> FittedColumn:
+def _column(saved: dict[str, Any], name: str, may_be_damaged: bool) -> FittedColumn:
     """Return the column whose categories XGBoost has saved as numbers, or as bytes with offsets.
 
-    Up to 3.2, XGBoost counts a pandas column's offsets in characters. It then cuts off as many
-    bytes as the characters outside ASCII have added. The file does not say which count it has.
+    Up to 3.3, XGBoost counts a pandas column's offsets in characters. It then cuts off as many
+    bytes as the characters outside ASCII have added. From Polars or Arrow, it counts bytes.
     """
     facts = {"is_closed": True, "is_categorical": True}
     if "offsets" not in saved:
         return category_column(saved["values"], **facts)
     data, spans = bytes(x % 256 for x in saved["values"]), list(pairwise(saved["offsets"]))
     text = data.decode(errors="ignore")
-    by_characters = [text[start:end].ljust(end - start, _LOST) for start, end in spans]
+    known = [text[start:end].ljust(end - start, _LOST) for start, end in spans]
     if data.isascii():
-        return category_column(by_characters, **facts)
+        return category_column(known, **facts)
     by_bytes: list[str] = []
     with suppress(UnicodeError):
         by_bytes = [data[start:end].decode() for start, end in spans]
     last_start = text[spans[-1][0] :]  # what is left of the last name, if offsets are characters
-    if not last_start and not by_bytes:
+    if by_bytes and not may_be_damaged:
+        return category_column(by_bytes, **facts)
+    if not last_start:
         raise ModelError(
-            f"XGBoost has lost the last categories of {quote(name)}, as up to version 3.2 it does "
-            "if some are not ASCII; train it with a later XGBoost, or with categories in ASCII"
+            f"XGBoost has lost the last categories of {quote(name)}, as up to version 3.3 it does "
+            "if some are not ASCII; train it with XGBoost 3.4 or later, which needs Python 3.12, "
+            "or give those categories numbers or names in ASCII"
         )
-    known = by_characters if last_start else by_bytes
     # Both counts may give names. One that they give different codes is refused as unseen.
     pairs = zip(by_bytes, known, strict=False)
     aliases = {other: "" if other in known else own for other, own in pairs if other != own}
@@ -168,7 +177,7 @@ def _column(saved: dict[str, Any], name: str) -> FittedColumn:
     def saved_as(value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        is_last = last_start and len(value) == len(known[-1]) and value.startswith(last_start)
+        is_last = len(value) == len(known[-1]) and value.startswith(last_start)
         return known[-1] if is_last and value not in known else aliases.get(value, value)
 
     return replace(category_column(known, **facts), saved_as=saved_as)

@@ -117,14 +117,24 @@ def test_xgboost_categories_outside_ascii(load, names):
         assert_same(one_by_one(api, frame), own_answers(model, frame))
 
 
-def test_xgboost_model_that_has_lost_categories_does_not_load(load):
-    model = xgb(xgboost.XGBRegressor).fit(*cities("a", "b", "c"))
-    saved = json.loads(model.get_booster().save_raw("json"))
-    # This is what XGBoost 3.2 saves for 東, 西 and 南.
+@pytest.mark.parametrize("suffix", ["json", "ubj"])
+def test_xgboost_model_that_has_lost_categories_does_not_load(load, suffix):
+    model = xgb(xgboost.XGBRegressor).fit(*cities("Genève", "Köln", "Zürich", "Åre"))
+    if xgboost.__version__.startswith(("3.1.", "3.2.", "3.3.")):
+        with pytest.raises(cortex.StartError, match='lost the last categories of "city"'):
+            load(model, f"m.{suffix}")
+    else:
+        load(model, f"m.{suffix}").close()
+
+
+def test_xgboost_file_of_a_later_version_has_its_categories_whole(load):
+    frame, target = cities("a", "b", "c")
+    model = xgb(xgboost.XGBRegressor).fit(frame, target)
+    saved = json.loads(model.get_booster().save_raw("json")) | {"version": [3, 4, 0]}
     (encoding,) = saved["learner"]["gradient_booster"]["model"]["cats"]["enc"]
-    encoding["values"] = [x - 256 for x in "東".encode()[:2]] + [65]
-    with pytest.raises(cortex.StartError, match='lost the last categories of "city"'):
-        load(json.dumps(saved).encode(), "m.json")
+    encoding |= {"offsets": [0, 3, 6, 9], "values": [x - 256 for x in "南東西".encode()]}
+    with load(json.dumps(saved).encode(), "m.json") as api:
+        assert_same(api.predict({"city": list("南東西")}), own_answers(model, frame[:3]))
 
 
 @pytest.mark.parametrize("name", ["m.json", "m.pkl"])

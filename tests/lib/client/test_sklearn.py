@@ -33,7 +33,7 @@ from sklearn.preprocessing import (
 from sklearn.svm import LinearSVC
 
 import cortex
-from tests.support import publishing
+from tests.support import estimators, publishing
 from tests.support.concurrent_requests import ask_together
 
 MATRIX = np.random.default_rng(0).normal(size=(60, 3))
@@ -146,12 +146,13 @@ def test_nothing_is_unpickled_without_the_flag(refused, tmp_path):
     ("content", "problem"),
     [
         (dumped({"model": 1}), "it holds a dict, and not a scikit-learn estimator"),
+        (dumped(FRAME), "it holds a DataFrame"),
         (dumped(LinearRegression()), "has not been fitted"),
         (dumped(LinearRegression())[:40], "cannot be loaded .* check that it is whole"),
         (b"c__main__\nMine\n.", "of the script that wrote it"),
         (b"cabsent.part\nMine\n.", "install absent"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_pickle_that_cannot_be_served_says_why(load, content, problem):
     with pytest.raises(cortex.StartError, match=problem):
@@ -308,3 +309,17 @@ def test_version_with_a_custom_step_may_follow_one_without(serve, project):
     publishing.publish(folder / "m/2", version(FunctionTransformer(np.nan_to_num)))
     server.until_states({"2": "serving"})
     assert server.predict({"age": None}) == {"prediction": [pytest.approx(0)]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "problem"),
+    [
+        ({"joined": "2/12/2024"}, "send dates like 2024-01-31"),
+        ({"joined": "2024-02-30"}, 'column "joined" has an invalid date'),
+        ({"age": np.inf}, 'column "age": .* is too large'),
+    ],
+)
+def test_error_from_a_step_that_reads_dates_names_the_cause(load, cells, problem):
+    model, rows = estimators.fitted("function-of-dates")
+    with load(model) as api, pytest.raises(cortex.HTTPError, match=problem):
+        api.predict(estimators.as_json(rows)[0] | cells)

@@ -238,7 +238,7 @@ def test_console_snippets_work(server, model, body):
 def test_one_column_under_a_wrong_name_is_not_taken_for_a_row(server):
     column = {"name": "A", "datatype": "FP64", "shape": [2], "data": [1, 2]}
     reply = server.post("/v2/models/pair/infer", json={"inputs": [column]})
-    assert 'missing input "a", "b"' in reply.json()["error"]
+    assert 'missing input "b"' in reply.json()["error"]
     reply = server.post("/v1/models/pair:predict", json={"inputs": {"c": [1, 2]}})
     assert 'missing input "a", "b"' in reply.json()["error"]
 

@@ -11,12 +11,13 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.lib.tensor.signature import Array
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import quote
 
 # A table as a list of its columns, or as a matrix that has a row for each column.
 Columns = Any
 
-_UNTYPED = ("any", "category", "object", "row")
+_UNTYPED = (Untyped.ANY, Untyped.CATEGORY, Untyped.OBJECT, Untyped.ROW)
 _DIGITS = re.compile(r"[-+]?[0-9.]+")
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _MAX_EXACT_FLOAT = 2**53  # Above it, float64 does not tell neighbouring whole numbers apart.
@@ -26,8 +27,7 @@ _IS_MISSING = "is missing, and the model does not handle a missing value there"
 class FittedColumn(Struct, frozen=True):
     """Holds what is known of one column of the table that a model was fitted on."""
 
-    # "float64", "int64", "bool" or "string". If it is not known: "any", or "category" if codes such
-    # as 1234 are likely to be text. "object" is for dicts, and "row" for a whole row in any form.
+    # "float64", "int64", "bool" or "string", or if that is not known, one of `Untyped`.
     type: str = "float64"
     example: Any = 1.0
     categories: tuple[Any, ...] = ()  # the values that the model knows
@@ -60,7 +60,7 @@ class FittedColumn(Struct, frozen=True):
     def as_hint(self) -> "FittedColumn":
         """Return the column of unknown type that custom code may have turned into this one."""
         has_codes = any(map(is_digits, self.categories))
-        kind = "category" if has_codes or self.type == "category" else "any"
+        kind = Untyped.CATEGORY if has_codes or self.type == Untyped.CATEGORY else Untyped.ANY
         categories = self.categories if self.is_categorical else ()
         return FittedColumn(
             kind,
@@ -108,7 +108,11 @@ class FittedColumn(Struct, frozen=True):
                 yield row, f"the model has not seen the category {quote(cell)}"
 
 
-NUMBER, UNKNOWN, FREE_TEXT = FittedColumn(), FittedColumn("any"), FittedColumn("string", "text")
+NUMBER, UNKNOWN, FREE_TEXT = (
+    FittedColumn(),
+    FittedColumn(Untyped.ANY),
+    FittedColumn("string", "text"),
+)
 
 
 def is_missing(value: Any) -> bool:
@@ -132,10 +136,10 @@ def category_column(values: Iterable[Any], **facts: Any) -> FittedColumn:
         facts["missing"] = gaps[0]
     kinds = set(map(type, known))
     if not known:
-        return FittedColumn("any", **facts)
+        return FittedColumn(Untyped.ANY, **facts)
     if kinds <= {str, int, float, bool}:
         names: dict[object, str] = {(str,): "string", (int,): "int64", (bool,): "bool"}
-        kind = names.get(tuple(kinds), "any" if str in kinds else "float64")
+        kind = names.get(tuple(kinds), Untyped.ANY if str in kinds else "float64")
         return FittedColumn(kind, known[0], known, **facts)
     return FittedColumn("string", str(known[0]), known, parse=_parser_of(known), **facts)
 

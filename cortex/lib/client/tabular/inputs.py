@@ -23,6 +23,7 @@ from cortex.lib.client.tabular.columns import (
 from cortex.lib.client.tabular.model import DATA_ERRORS, INPUT, ROWS, tensor_type, untyped
 from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, to_array
 from cortex.lib.tensor.signature import Array, Field, Shape, TensorType
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import quote
 
 Cells = dict[int, list[Any]]  # a table's cells, by the position of their column
@@ -220,7 +221,9 @@ class CellInputs(TableInputs):
 
     def _value(self, key: str, value: Any) -> Any:
         """Return a record's value. A code that CSV has made a number is text again."""
-        return str(value) if type(value) is int and self._hint(key).type == "category" else value
+        return (
+            str(value) if type(value) is int and self._hint(key).type == Untyped.CATEGORY else value
+        )
 
 
 def inputs_for(names: Sequence[str] | None, columns: Sequence[FittedColumn | None]) -> TableInputs:
@@ -282,7 +285,7 @@ def _call_with_frame(
     def forms() -> Iterator[dict[Any, Any]]:
         yield from (as_sent := [plain | categorical, plain] if categorical else [plain])
         if dates:
-            parsed = {k: pandas.to_datetime(x, format="ISO8601") for k, x in dates.items()}
+            parsed = {name: _parse_dates(pandas, name, x) for name, x in dates.items()}
             yield from (form | parsed for form in as_sent)
 
     errors = []
@@ -291,7 +294,20 @@ def _call_with_frame(
             return predict(pandas.DataFrame(form))
         except DATA_ERRORS as error:
             errors.append(error)
-    raise errors[0]
+    # Code that needs dates refuses their text, which hides the real fault.
+    cause = errors[len(errors) // 2 if dates and not isinstance(errors[0], ValueError) else 0]
+    if ".dt accessor" in str(cause):
+        raise ValueError(
+            "its code needs a date in some column; send dates like 2024-01-31T09:30:00"
+        )
+    raise cause
+
+
+def _parse_dates(pandas: Any, name: str, texts: list[Any]) -> Any:
+    try:
+        return pandas.to_datetime(texts, format="ISO8601")
+    except ValueError:
+        raise ValueError(f"column {quote(name)} has an invalid date, or mixed time zones") from None
 
 
 def _categorical(pandas: Any, cells: Array, column: FittedColumn) -> Any:

@@ -25,11 +25,12 @@ from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, at_ind
 from cortex.lib.tensor.converters import pairs_as_dict
 from cortex.lib.tensor.results import as_mapping
 from cortex.lib.tensor.signature import Array, Field, TensorType
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import listing, quote
 
 _DTYPES = {"boolean": "bool", "integer": "int32", "long": "int64", "string": "object"}
 _DTYPES |= {"float": "float32", "double": "float64"}
-_ENCODED = ("datetime", "binary")  # JSON has these as text
+_ENCODED = (Untyped.DATETIME, Untyped.BINARY)  # JSON has these as text
 _EXAMPLES = {"boolean": False, "string": "text", "datetime": "2024-01-01", "binary": "AA=="}
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _PANDAS_TEXT = pandas.Series([""]).dtype  # `str` from pandas 3 on
@@ -84,8 +85,8 @@ def _kind(declared: Any) -> str:
     if isinstance(declared, types.DataType):
         return str(declared.name)
     if isinstance(declared, types.Array):
-        return "list"
-    return "object" if isinstance(declared, types.Object | types.Map) else "any"
+        return Untyped.LIST
+    return Untyped.OBJECT if isinstance(declared, types.Object | types.Map) else Untyped.ANY
 
 
 def example_cell(declared: Any) -> Any:
@@ -123,13 +124,13 @@ def to_series(
                 row, f"column {quote(name)}{at_index(error.index)}: {error.problem}"
             )
             values.append(None)
-    return np.array(values, "datetime64[ns]") if kind == "datetime" else objects(values)
+    return np.array(values, "datetime64[ns]") if kind == Untyped.DATETIME else objects(values)
 
 
 def _convert(value: Any, declared: Any, is_required: bool) -> Any:
     """Return a value in the form that MLflow checks for. Raises ConversionError."""
     kind = _kind(declared)
-    if kind == "any":
+    if kind == Untyped.ANY:
         return value
     if not isinstance(value, np.ndarray) and (is_missing(value) or value is pandas.NaT):
         if kind in ("float", "double"):
@@ -137,12 +138,12 @@ def _convert(value: Any, declared: Any, is_required: bool) -> Any:
         if is_required:
             raise ConversionError("is missing, and the model's signature requires it")
         return None
-    if kind == "list":
+    if kind == Untyped.LIST:
         return _convert_list(value, declared.dtype, is_required)
-    if kind == "object":
+    if kind == Untyped.OBJECT:
         return _convert_object(value, declared, is_required)
     if kind in _ENCODED:
-        return _to_datetime(value) if kind == "datetime" else _to_bytes(value)
+        return _to_datetime(value) if kind == Untyped.DATETIME else _to_bytes(value)
     if (array := to_array(value, np.dtype(_DTYPES[kind]))).ndim:
         raise ConversionError(f"expected a single value, got {quote(value)}")
     return array[()]

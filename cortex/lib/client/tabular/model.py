@@ -13,6 +13,7 @@ from cortex.lib.examples import EXAMPLES
 from cortex.lib.tensor.arrays import ANY, TEXT, ConversionError, as_array, to_array
 from cortex.lib.tensor.results import MapRows
 from cortex.lib.tensor.signature import Field, OpaqueType, Shape, TensorType
+from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import one_line, quote
 
 T = TypeVar("T")
@@ -109,7 +110,7 @@ def tensor_type(dtype: Any, shape: Shape | None = (ROWS,)) -> TensorType:
     return TensorType(dtype.name, dtype, shape)
 
 
-def untyped(name: str = "any", shape: Shape = (ROWS,)) -> TensorType:
+def untyped(name: str = Untyped.ANY, shape: Shape = (ROWS,)) -> TensorType:
     """Return the type of an input whose cells reach the model as the caller has sent them."""
     return TensorType(name, ANY, shape)
 

@@ -25,12 +25,13 @@ from cortex.lib.client.tabular.columns import (
 )
 from cortex.lib.client.tabular.inputs import CellInputs, TableInputs, inputs_for
 from cortex.lib.client.tabular.sklearn_independence import is_custom
+from cortex.lib.tensor.untyped import Untyped
 
 # A step's inputs or outputs. None in the list is a column that is not used, and None in the place
 # of the list says that not even their number is known.
 Needs = list[FittedColumn | None] | None
 
-_RECORDS, _TEXT_OR_TOKENS = FittedColumn("object", {}), FittedColumn("any", "text")
+_RECORDS, _TEXT_OR_TOKENS = FittedColumn(Untyped.OBJECT, {}), FittedColumn(Untyped.ANY, "text")
 # These attributes hold an inner estimator that gets the rows unchanged.
 _WRAPPED = ("best_estimator_", "regressor_")
 # These arrays have the precision of the table that a step was fitted on.
@@ -54,7 +55,7 @@ def find_inputs(estimator: Any, boosters: Boosters) -> TableInputs:
         return CellInputs(cell, search.hints, takes_dicts=True)
     if search.has_vectoriser and _takes_texts(estimator):
         return CellInputs(_TEXT_OR_TOKENS, {}, takes_dicts=True)
-    return CellInputs(FittedColumn("row"), search.hints, takes_dicts=False)
+    return CellInputs(FittedColumn(Untyped.ROW), search.hints, takes_dicts=False)
 
 
 def _takes_texts(estimator: Any) -> bool:
