@@ -120,14 +120,24 @@ class CsvColumn(JsonColumn):
             may_be_gaps = not self._given and set(read_column(cells, "number", decimal)) == {None}
             return [] if may_be_gaps else cells
         values = read_column(cells, kind, decimal)
-        kinds, pairs = set(map(type, values)), zip(values, cells, strict=True)
-        floats = (x for x in pairs if type(x[0]) is float) if float in kinds else ()
-        return values if BadCell not in kinds and all(starmap(_has_every_digit, floats)) else cells
+        kinds = set(map(type, values))
+        if BadCell in kinds or (not self._given and _mixes_booleans_and_numbers(cells, values)):
+            return cells
+        if float not in kinds:
+            return values
+        floats = (pair for pair in zip(values, cells, strict=True) if type(pair[0]) is float)
+        return values if all(starmap(_has_every_digit, floats)) else cells
 
     def array(self, values: list[Any], kind: Any) -> Any:
         cell_type = cell_type_of(str(kind)) or "number"  # Arrow calls a float64 "double"
         cells = read_column([x or "" for x in values], cell_type, self._decimals[0])
         return super().array(cells, kind)
+
+
+def _mixes_booleans_and_numbers(cells: list[str], values: list[Any]) -> bool:
+    """Tell whether the values have lost the difference between a cell of true and one of 1."""
+    text = "".join(cells).lower()
+    return 0 < text.count("true") + text.count("false") < len(values) - values.count(None)
 
 
 def _has_every_digit(number: float, text: str) -> bool:

@@ -88,6 +88,9 @@ def test_no_json_value_is_altered(values):
         (["1.234", "2"], None, [",", "."], ["1.234", "2"]),
         (["10115", "NA", "", "00123"], None, [""], ["10115", "NA", None, "00123"]),
         (["1", "12x"], None, [""], ["1", "12x"]),
+        (["1", "2", "TRUE"], None, [""], ["1", "2", "TRUE"]),
+        (["true", "false", "1"], None, [""], ["true", "false", "1"]),
+        (["true", "0", ""], "boolean", [""], [True, False, None]),
         (["0.5", LONG], None, [""], ["0.5", LONG]),
         (["0.5", "9007199254740993"], None, [""], ["0.5", "9007199254740993"]),
         (["9" * 30], None, [""], ["9" * 30]),
@@ -98,3 +101,5 @@ def test_no_json_value_is_altered(values):
 )
 def test_type_of_csv_cells(cells, kind, decimals, values):
     assert repr(converted(CsvColumn(kind, decimals), cells).to_pylist()) == repr(values)
+    (at_once := CsvColumn(kind, decimals)).add(cells)
+    assert repr(at_once.array(cells, at_once.arrow_type()).to_pylist()) == repr(values)
