@@ -105,6 +105,7 @@ def _load_and_serve(
     )
     from cortex.serve.workers.service import WorkerService  # it imports NumPy
 
+    gc.collect()  # or the first full collection of a model's libraries would stall early requests
     if ADMIN_KEY in options.variables:
         ipc.administer(api)
     service = WorkerService(api, cache.stores, options, port, ipc, status)
