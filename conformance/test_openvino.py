@@ -312,7 +312,7 @@ def stateful():
     [
         (lambda: {"model.xml": dense()["model.xml"]}, {}, 'keeps weights in "model.bin"'),
         (lambda: dense() | {"model.bin": b"12"}, {}, "cannot read model.xml: Incorrect weights"),
-        (lambda: dense() | {"model.xml": b"<html>"}, {}, "is neither an OpenVINO IR nor"),
+        (lambda: dense() | {"model.xml": b"<notes>"}, {}, "is neither an OpenVINO IR nor"),
         (lambda: dense() | dense("other/"), {}, "holds several models"),
         (lambda: dense() | {"mapping_config.json": '{"x": "a"}'}, {}, 'expected {"inputs"'),
         (lambda: pair() | {"mapping_config.json": '{"inputs": {"a": "b"}}'}, {}, "two inputs are"),

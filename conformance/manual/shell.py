@@ -65,7 +65,7 @@ class Shell(ExitStack):
     def _install(self, wanted):
         """The commands that follow show whether it is enough."""
         extras = re.findall(r"(?m)^(\w+) = \[", (ROOT / "pyproject.toml").read_text())
-        assert all(x[2:-1] in extras for x in wanted if x.startswith(".["))
+        assert all({*x[2:-1].split(",")} <= {*extras} for x in wanted if x.startswith(".["))
         assert wanted[0] != "-r" or (self.folder / wanted[1]).is_file()
         other = INSTALLED.get(wanted[-1])
         self._use(Path(program(other) if other else sys.executable).parent)
