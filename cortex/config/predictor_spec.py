@@ -314,3 +314,8 @@ class PredictorSpec(Section, frozen=True):
     code: Derived[CodeSpec | None] = None
     has_handlers: Derived[bool] = False  # the code is pre_inference and post_inference
     convention: Derived[Convention | None] = None  # None: the code is written for this server
+
+    @property
+    def has_code(self) -> bool:
+        """Return whether a predictor or handlers answer requests, and not a model alone."""
+        return self.code is not None or self.has_handlers

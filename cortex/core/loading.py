@@ -46,14 +46,14 @@ def load_api(
     An API that runs only in jobs needs a `job_spec` for its predictor. Without one, its models are
     fetched and its code is checked, but the result has no predictor.
     """
-    has_code = spec.predictor.code is not None or spec.predictor.has_handlers
-    executor, models = Executor(spec, recorder, has_code=has_code), ModelRegistry(spec)
+    executor = Executor(spec, recorder, has_code=spec.predictor.has_code)
+    models = ModelRegistry(spec)
     on_thread = executor.run_task if spec.predictor.threads == 1 else None
     source = PredictorSource(
         spec, project, models, options, recorder.metrics_client, on_thread, job_spec
     )
     try:
-        return _load_steps(source, executor, recorder, has_code=has_code, is_gated=is_gated)
+        return _load_steps(source, executor, recorder, is_gated=is_gated)
     except BaseException:
         models.close()  # The process may live on, as after a failed `cortex.load`.
         raise
@@ -64,7 +64,6 @@ def _load_steps(
     executor: Executor,
     recorder: Recorder,
     *,
-    has_code: bool,
     is_gated: bool,
 ) -> Api:
     spec, models = source.spec, source.models
@@ -74,7 +73,7 @@ def _load_steps(
         models.open(source.options, lambda: source.names, _project_digest(source))
 
     # 2. Import the user's code, and check that it has the form of a predictor.
-    factory = _predictor_factory(source) if has_code else model_factory(source)
+    factory = _predictor_factory(source) if spec.predictor.has_code else model_factory(source)
     if models.is_open and factory.on_load:
         models.on_load(factory.on_load)
     if spec.runs_only_in_jobs and source.job_spec is None:

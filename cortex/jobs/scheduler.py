@@ -312,10 +312,8 @@ class JobRun(BackgroundWorker):
 
     def _produce(self) -> None:
         """Queue the batches, unless another worker is doing so."""
-        predictor = self.context.spec.predictor
-        has_code = predictor.code is not None or predictor.has_handlers
         # It waits before it takes the lock, as the model may load elsewhere and never here.
-        input_types = None if has_code else self._await_input_types()
+        input_types = None if self.context.spec.predictor.has_code else self._await_input_types()
         if self.retry(self._reading.try_acquire):
             with self._reading.held():
                 BatchProducer(self, self.round, self._open_queue(), input_types).run()

@@ -79,7 +79,7 @@ class ModelLoader:
         self._spec, self._models, self._options = spec, models, options
         self._controller, self._code = controller, code
         self._settings = _runtime_settings(spec, options)
-        self._has_code = spec.predictor.code is not None or spec.predictor.has_handlers
+        self._has_code = spec.predictor.has_code
         self._is_runtime_fixed = self._has_code or spec.predictor.type is not None
         # The predictor's part in loading a version. It raises StartError.
         self.finish: Callable[[ModelVersion], None] = lambda version: None
@@ -254,7 +254,7 @@ def _runtime_settings(spec: ApiSpec, options: ModelOptions) -> RuntimeSettings:
     return RuntimeSettings(
         threads=options.threads,
         may_share_threads=options.connect is not None and predictor.code is None,
-        runs_by_column=options.is_job and predictor.code is None and not predictor.has_handlers,
+        runs_by_column=options.is_job and not predictor.has_code,
         allow_pickle=options.allow_pickle,
         providers=predictor.providers,
         may_replace_openvino=spec.protocols.ovms and predictor.code is None,

@@ -16,11 +16,11 @@ from msgspec import Struct
 from cortex.jobs.inputs.rows import UNALTERED, Rows, TableRows
 from cortex.lib.table.cells import BadCell, CellType
 from cortex.lib.tensor.arrays import ANY, ConversionError, object_array, to_array
-from cortex.lib.tensor.converters import pairs_as_dict, refused_cells
+from cortex.lib.tensor.converters import pairs_as_dict
 from cortex.lib.tensor.csv_cells import declared_cell_type, read_cells
 from cortex.lib.tensor.json_codec import write_each
 from cortex.lib.tensor.signature import Array, TensorType
-from cortex.lib.tensor.untyped import Untyped
+from cortex.lib.tensor.untyped import CELL_RULES, Untyped
 from cortex.lib.wording import quote
 
 # By the kind of an input's dtype.
@@ -214,11 +214,11 @@ def cells_to_array(cells: list[Any], kind: TensorType, fill: object) -> Array:
     """Return cells as an array of an input's type, a row for each. Raises ConversionError."""
     if kind.dtype is not ANY:
         return to_array(cells, kind.dtype, fill)
-    expected, refused = refused_cells(kind)
-    if (types := set(map(type, cells))) & {BadCell, *refused}:
+    rule = CELL_RULES[kind.name]
+    if (types := set(map(type, cells))) & {BadCell, *rule.refused}:
         for cell in cells:
-            if type(cell) is BadCell or (type(cell) in refused and cell == cell):
-                raise ConversionError(f"expected {expected}, got {quote(cell)}")
+            if type(cell) is BadCell or (type(cell) in rule.refused and cell == cell):
+                raise ConversionError(f"expected {rule.expected}, got {quote(cell)}")
     is_matrix = list in types and len(kind.shape or ()) > 1
     return to_array(object_array(cells) if is_matrix else cells, ANY, fill)
 

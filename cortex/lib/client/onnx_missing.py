@@ -9,7 +9,7 @@ _FLOAT_TYPES = (1, 11)  # TensorProto.FLOAT and DOUBLE
 
 
 def inputs_that_take_nan(graph: Any) -> set[str]:
-    """Return the inputs of a GraphProto that reach only imputers, or trees with a way for NaN."""
+    """Return the inputs of a GraphProto that reach only imputers, or trees that route NaN."""
     readers: dict[str, list[Any]] = {}
     for node in graph.node:
         for name in node.input:
@@ -43,6 +43,6 @@ def _handles_nan(node: Any) -> bool:
     if node.op_type == "Imputer":
         replaced = attributes.get("replaced_value_float")
         return replaced is not None and math.isnan(replaced.f)
-    # An exporter that knows nothing of missing values sends them all one way, which proves nothing.
+    # An exporter that knows nothing of missing values marks no branch for them.
     ways = attributes.get("nodes_missing_value_tracks_true")
     return ways is not None and any(ways.ints)

@@ -121,7 +121,7 @@ def one_cell(cell: Any, dtype: np.dtype[Any], rank: int = 1) -> Array | None:
     types, low, high = _PLAIN_CELLS.get(dtype, _NO_PLAIN_CELLS)
     if type(cell) not in types:
         return None
-    if not high:
+    if dtype.kind in "OV":  # text and untyped cells have no bounds
         return np.array(cell, TEXT, ndmin=rank)
     return np.array(cell, dtype, ndmin=rank) if low <= cell <= high else None
 
@@ -129,7 +129,12 @@ def one_cell(cell: Any, dtype: np.dtype[Any], rank: int = 1) -> Array | None:
 def object_array(value: object) -> Array:
     """Return nested lists as an array of objects, with each cell as it is."""
     shape, cells, _ = flatten(value)
-    return np.fromiter(cells, object, len(cells)).reshape(shape)
+    return object_column(cells).reshape(shape)
+
+
+def object_column(cells: Sequence[Any]) -> Array:
+    """Return cells as a flat array of objects, with any lists among them left whole."""
+    return np.fromiter(cells, object, len(cells))
 
 
 def inferred_array(value: Any) -> Array:
@@ -406,7 +411,7 @@ def _as_cells(value: Any, fill: object) -> Array:
             at = list(map(type, cells)).index(type(None))
             raise ConversionError(_null_problem(ANY), _position(at, shape))
         cells = [fill if x is None else x for x in cells]
-    return np.fromiter(cells, object, len(cells)).reshape(shape)
+    return object_column(cells).reshape(shape)
 
 
 def _null_problem(dtype: np.dtype[Any]) -> str:

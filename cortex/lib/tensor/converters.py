@@ -129,28 +129,22 @@ def _tensor_converter(kind: TensorType, fill: object, rows: bool, fold: bool) ->
     return convert
 
 
-def refused_cells(kind: TensorType) -> tuple[str, set[type]]:
-    """Return the words for the cells of an untyped column, and the types that it refuses."""
-    rule = CELL_RULES[kind.name]
-    return rule.expected, rule.refused
-
-
 def _untyped_converter(kind: TensorType, fill: object, rows: bool) -> Converter:
     """Return the converter for an input whose cells reach the model as the caller sent them."""
     convert_cells = _tensor_converter(kind, fill, rows, False)
     if len(kind.shape or ()) > 1:
         return lambda value: convert_cells(object_array(value))
-    expected, refused = refused_cells(kind)
-    takes_scalars = str not in refused
+    rule = CELL_RULES[kind.name]
+    takes_scalars = str not in rule.refused
 
     def convert(value: Any) -> object:
         if takes_scalars and (array := one_cell(value, ANY, 1)) is not None:
             return array
         array = convert_cells(_column_cells(value, kind.name, rows))
-        if not refused.isdisjoint(map(type, array.flat)):
+        if not rule.refused.isdisjoint(map(type, array.flat)):
             for at, cell in enumerate(array.flat):
-                if type(cell) in refused and cell == cell:  # NaN is a missing value
-                    raise ConversionError(f"expected {expected}, got {quote(cell)}", (at,))
+                if type(cell) in rule.refused and cell == cell:  # NaN is a missing value
+                    raise ConversionError(f"expected {rule.expected}, got {quote(cell)}", (at,))
         return array
 
     return convert
@@ -209,7 +203,7 @@ def _sequence_converter(item: Converter) -> Converter:
     def convert(value: Any) -> object:
         if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
             raise ConversionError(f"expected a list, got {quote(value)}")
-        return [_convert_at(index, item, each) for index, each in enumerate(value)]
+        return [convert_at(index, item, each) for index, each in enumerate(value)]
 
     return convert
 
@@ -232,7 +226,7 @@ def _map_converter(kind: MapType, fill: object) -> Converter:
                 f"expected one object with at least one entry, got {quote(value)}"
             )
         read = {
-            _convert_at(key, read_key, key): _convert_at(key, read_value, item)
+            convert_at(key, read_key, key): convert_at(key, read_value, item)
             for key, item in value.items()
         }
         if len(read) < len(value):
@@ -242,9 +236,10 @@ def _map_converter(kind: MapType, fill: object) -> Converter:
     return convert
 
 
-def _convert_at(place: object, convert: Converter, value: object) -> Any:
+def convert_at(place: object, convert: Callable[..., Any], *arguments: object) -> Any:
+    """Convert an item of a list or an object. A ConversionError gets its index or key, `place`."""
     try:
-        return convert(value)
+        return convert(*arguments)
     except ConversionError as error:
         raise ConversionError(error.problem, (place, *error.index)) from None
 

@@ -107,7 +107,7 @@ def runtimes_by_content(spec: ApiSpec, cache: DownloadCache) -> set[Runtime]:
     With no code and no type, each version has its own, which `runtime_of` does not look for.
     """
     predictor = spec.predictor
-    if predictor.type or predictor.code or predictor.has_handlers or not predictor.models:
+    if predictor.type or predictor.has_code or not predictor.models:
         return set()
     found = {detect_runtime([], predictor.models.file)}
     for url, model in model_sources(spec):

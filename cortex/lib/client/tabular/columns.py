@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from cortex.lib.tensor.arrays import object_column
 from cortex.lib.tensor.signature import Array
 from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import quote
@@ -79,7 +80,7 @@ class FittedColumn(Struct, frozen=True):
             values = [x if x is None else self.parse(x) for x in values]
         elif None not in values:
             return cells
-        cells = objects([self.missing if x is None else x for x in values])
+        cells = object_column([self.missing if x is None else x for x in values])
         return cells.astype(np.float64) if self.type == "int64" else cells
 
     def bad_cells(self, cells: Array, is_nullable: bool, reason: str) -> Iterator[tuple[int, str]]:
@@ -162,11 +163,6 @@ def by_plain_name(columns: Mapping[str, FittedColumn]) -> dict[str, FittedColumn
 def plain_name(name: str) -> str:
     """Return a column's name as every library has it. LightGBM replaces its spaces."""
     return name.replace(" ", "_")
-
-
-def objects(cells: list[Any]) -> Array:
-    """Return cells as an array of objects, with any lists among them left whole."""
-    return np.fromiter(cells, object, len(cells))
 
 
 def to_float32(numbers: Any) -> Array:

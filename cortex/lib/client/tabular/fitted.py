@@ -78,7 +78,7 @@ class FittedModel(TableModel):
                 takes_missing = partial(self._takes_missing, example, _has_nan(answer))
                 self._nullable = set(find_nullable(takes_missing, self._groups()))
                 if fitted.faster:
-                    self._choose(fitted.faster, example, files)
+                    self._use_if_same(fitted.faster, example, files)
         self._first = _first_output(fitted, answer)
         self._classes = _classes_of(fitted, answer)
         outputs = (self._first, *([_probabilities(self._classes)] if self._classes else []))
@@ -120,7 +120,7 @@ class FittedModel(TableModel):
         # A transformer may pass a gap on, but a prediction of NaN shows that it was not handled.
         return allows_nan or np.ndim(answer[0]) > 1 or not _has_nan(answer)
 
-    def _choose(self, faster: Run, example: Cells, files: ModelFiles) -> None:
+    def _use_if_same(self, faster: Run, example: Cells, files: ModelFiles) -> None:
         """Switch to the faster way, if it gives the library's own answers on varied rows."""
         for rows in (self._sample(example), example):
             try:

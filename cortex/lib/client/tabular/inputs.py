@@ -16,12 +16,11 @@ from cortex.lib.client.tabular.columns import (
     FittedColumn,
     by_plain_name,
     is_missing,
-    objects,
     plain_name,
     to_float32,
 )
 from cortex.lib.client.tabular.model import DATA_ERRORS, INPUT, ROWS, tensor_type, untyped
-from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, to_array
+from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, object_column, to_array
 from cortex.lib.tensor.signature import Array, Field, Shape, TensorType
 from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import quote
@@ -130,7 +129,7 @@ class MatrixInputs(TableInputs):
 
     def feed(self, cells: Cells) -> dict[str, Array]:
         ones = [1.0] * len(next(iter(cells.values())))
-        matrix = np.array([objects(cells.get(at, ones)) for at in range(self._width)]).T
+        matrix = np.array([object_column(cells.get(at, ones)) for at in range(self._width)]).T
         return {INPUT: matrix.astype(np.float64) if self._is_numbers else matrix}
 
     def read(self, feed: Mapping[str, Any]) -> Columns:
@@ -148,7 +147,7 @@ class MatrixInputs(TableInputs):
         if cells.dtype != object or not column.is_typed:
             return cells
         if column.type == "string":
-            cells = objects([str(x) if type(x) is int else x for x in cells])
+            cells = object_column([str(x) if type(x) is int else x for x in cells])
         try:
             return to_array(cells, _type_of(column).dtype, KEEP_MISSING)
         except ConversionError as error:
@@ -161,7 +160,7 @@ class MatrixInputs(TableInputs):
             return predict(np.array(columns).T)
         cells = [each.tolist() for each in columns]
         if self._is_objects:
-            return predict(np.array(list(map(objects, cells))).T)
+            return predict(np.array(list(map(object_column, cells))).T)
         return predict(_matrix_of(list(zip(*cells, strict=True))))
 
 
@@ -213,7 +212,7 @@ class CellInputs(TableInputs):
         in_order = iter(sorted(hinted, key=lambda name: order[plain_name(name)]))
         names = [next(in_order) if plain_name(name) in order else name for name in table]
         known = dict(enumerate(map(self._hint, names)))
-        columns = [known[at].prepare(objects(table[name])) for at, name in enumerate(names)]
+        columns = [known[at].prepare(object_column(table[name])) for at, name in enumerate(names)]
         return _call_with_frame(predict, names, columns, known)
 
     def _hint(self, key: str) -> FittedColumn:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas
 from mlflow.types import schema as types
 
-from cortex.lib.client.tabular.columns import FittedColumn, is_missing, objects
+from cortex.lib.client.tabular.columns import FittedColumn, is_missing
 from cortex.lib.client.tabular.model import (
     INPUT,
     PREDICTION,
@@ -21,8 +21,15 @@ from cortex.lib.client.tabular.model import (
     untyped,
 )
 from cortex.lib.errors import ModelError
-from cortex.lib.tensor.arrays import KEEP_MISSING, TEXT, ConversionError, at_index, to_array
-from cortex.lib.tensor.converters import pairs_as_dict
+from cortex.lib.tensor.arrays import (
+    KEEP_MISSING,
+    TEXT,
+    ConversionError,
+    at_index,
+    object_column,
+    to_array,
+)
+from cortex.lib.tensor.converters import convert_at, pairs_as_dict
 from cortex.lib.tensor.results import as_mapping
 from cortex.lib.tensor.signature import Array, Field, TensorType
 from cortex.lib.tensor.untyped import Untyped
@@ -124,7 +131,7 @@ def to_series(
                 row, f"column {quote(name)}{at_index(error.index)}: {error.problem}"
             )
             values.append(None)
-    return np.array(values, "datetime64[ns]") if kind == Untyped.DATETIME else objects(values)
+    return np.array(values, "datetime64[ns]") if kind == Untyped.DATETIME else object_column(values)
 
 
 def _convert(value: Any, declared: Any, is_required: bool) -> Any:
@@ -153,7 +160,7 @@ def _convert_list(value: Any, item: Any, is_required: bool) -> list[Any]:
     if not isinstance(value, list | tuple | np.ndarray):
         raise ConversionError(f"expected a list, got {quote(value)}")
     if (dtype := _DTYPES.get(_kind(item))) is None:
-        return [_convert_at(at, each, item, is_required) for at, each in enumerate(value)]
+        return [convert_at(at, _convert, each, item, is_required) for at, each in enumerate(value)]
     takes_gaps = dtype in ("float32", "float64", "object")
     array = to_array(value, np.dtype(dtype), KEEP_MISSING if takes_gaps else None)
     if array.ndim != 1:
@@ -166,21 +173,19 @@ def _convert_object(value: Any, declared: Any, is_required: bool) -> dict[str, A
     if not isinstance(value, Mapping):
         raise ConversionError(f"expected an object, got {quote(value)}")
     if isinstance(declared, types.Map):
-        return {k: _convert_at(k, x, declared.value_type, is_required) for k, x in value.items()}
+        return {
+            k: convert_at(k, _convert, x, declared.value_type, is_required)
+            for k, x in value.items()
+        }
     known = {each.name: each for each in declared.properties}
     absent = [key for key, each in known.items() if each.required and key not in value]
     if absent and (value or is_required):
         raise ConversionError(f"lacks {listing(absent)}")
     if unknown := [key for key in value if key not in known]:
         raise ConversionError(f"has {listing(unknown)}; expected only {listing(known)}")
-    return {k: _convert_at(k, x, known[k].dtype, known[k].required) for k, x in value.items()}
-
-
-def _convert_at(place: object, value: Any, declared: Any, is_required: bool) -> Any:
-    try:
-        return _convert(value, declared, is_required)
-    except ConversionError as error:
-        raise ConversionError(error.problem, (place, *error.index)) from None
+    return {
+        k: convert_at(k, _convert, x, known[k].dtype, known[k].required) for k, x in value.items()
+    }
 
 
 def _to_datetime(value: Any) -> Any:

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from cortex.lib.client.tabular.columns import Columns, is_missing, objects
+from cortex.lib.client.tabular.columns import Columns, is_missing
 from cortex.lib.client.tabular.sklearn_columns import branches_of, steps_of
 from cortex.lib.client.tabular.sklearn_independence import is_custom
+from cortex.lib.tensor.arrays import object_column
 from cortex.lib.tensor.signature import Array
 
 Function = Callable[[Columns], Columns]
@@ -151,7 +152,7 @@ def _imputer(step: Any) -> Transform:
         def fill_objects(columns: Columns) -> Columns:
             gaps = [each != each for each in columns]
             filled = [
-                np.where(gap, objects([fill]), each) if gap.any() else each
+                np.where(gap, object_column([fill]), each) if gap.any() else each
                 for each, gap, fill in zip(columns, gaps, statistics, strict=True)
             ]
             return filled + [gaps[at] for at in flagged]
@@ -213,7 +214,7 @@ def _unseen_category(known: Array) -> Array:
     """Return a column of one value that is like the known categories, and is none of them."""
     present = [each for each in known.tolist() if not is_missing(each)]
     if present and all(isinstance(each, str) for each in present):
-        return objects([max(present) + "?"])
+        return object_column([max(present) + "?"])
     if not all(isinstance(each, int | float) for each in present):
         raise Unsupported
     larger = abs(max(present, default=0)) * 2.0 + 2
