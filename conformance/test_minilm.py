@@ -73,7 +73,7 @@ def totals(daemon):
 def embed_directly(minilm, sentences):
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(minilm["tokenizer.json"])).compile()
+    tokenizer = Tokenizer.from_file(str(minilm["tokenizer.json"]))
     session = onnxruntime.InferenceSession(minilm["onnx/model.onnx"])
     for sentence in sentences:
         (tokens,) = tokenizer.encode_batch([sentence])
@@ -115,7 +115,7 @@ def test_main_job(origin, request, install, bucket, minilm, daemon, serve):
         "CORTEX_STATSD": f"127.0.0.1:{daemon.port}",
         "PATH": os.defpath,
     }
-    server = serve(command=[install(package, "tokenizers>=1.0")], env=settings)
+    server = serve(command=[install(package, "tokenizers<1")], env=settings)
 
     for (sentence, topic), expected in zip(
         SENTENCES.items(), embed_directly(minilm, SENTENCES), strict=True

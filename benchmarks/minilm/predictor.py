@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 
 class ONNXPredictor:
@@ -12,14 +12,12 @@ class ONNXPredictor:
         self.client = onnx_client
         # tokenizer.json cuts texts at 128 tokens. sentence-transformers uses this limit instead.
         settings = json.loads(Path(model_path, "sentence_bert_config.json").read_text())
-        tokenizer = Tokenizer.from_file(str(Path(model_path, "tokenizer.json")))
-        tokenizer.truncation = Truncation(max_length=settings["max_seq_length"])
-        tokenizer.padding = None
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = Tokenizer.from_file(str(Path(model_path, "tokenizer.json")))
+        self.tokenizer.enable_truncation(settings["max_seq_length"])
+        self.tokenizer.no_padding()
 
     def inputs(self, text):
-        (tokens,) = self.tokenizer.encode_batch([text])
-        ids = np.int64([tokens.ids])
+        ids = np.int64([self.tokenizer.encode(text).ids])
         return {
             "input_ids": ids,
             "attention_mask": np.ones_like(ids),

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 class ONNXPredictor:
     def __init__(self, onnx_client, config, model_path):
         self.client = onnx_client
-        self.tokenizer = Tokenizer.from_file(str(Path(model_path, "tokenizer.json"))).compile()
+        self.tokenizer = Tokenizer.from_file(str(Path(model_path, "tokenizer.json")))
         self.topics = list(config["topics"])
         self.centres = np.stack([self.embed(text) for text in config["topics"].values()])
 

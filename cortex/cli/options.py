@@ -104,7 +104,8 @@ install_option: Decorator = option(
 allow_pickle_option: Decorator = option(
     "--allow-pickle",
     "CORTEX_ALLOW_PICKLE",
-    "Allow a pickled model or predictor. Loading a pickle runs code, so use only one you trust.",
+    "Allow a pickled model or predictor, or a Hugging Face model with code of its own. Loading "
+    "either runs code, so use only one you trust.",
     is_flag=True,
 )
 _LOADING: list[Decorator] = [

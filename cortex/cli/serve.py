@@ -133,7 +133,7 @@ def serve(target: str | None, **flags: Any) -> None:
     """Serve a model or a project over HTTP.
 
     TARGET is a project folder, a cortex.yaml or API spec, a model with no code (ONNX, TensorFlow,
-    OpenVINO, scikit-learn, XGBoost, LightGBM or MLflow: its file, folder or archive),
+    OpenVINO, scikit-learn, XGBoost, LightGBM, MLflow or Hugging Face: its file, folder or archive),
     file.py:Class, a TF Serving models.config or an OVMS config.json. The default is --spec, or else
     --project-dir, or else this folder. A spec may be an s3:// URL, and a model may also be at
     https://, gs://, az:// or hf://.

@@ -292,6 +292,9 @@ class PredictorSpec(Section, frozen=True):
     providers: Annotated[tuple[Provider, ...], WrittenAs(_ProvidersKey)] = cast(Any, [])
     """ONNX Runtime's execution providers in order of preference, with any options, such as
     `[{cuda: {device_id: 1}}, cpu]`. Default: a GPU if there is one, else the CPU."""
+    precision: Literal["auto", "int8"] = "auto"
+    """With `int8`, a Hugging Face model of the BERT family multiplies in 8 bits. That changes its
+    numbers."""
     missing_values: Annotated[MissingValues, WrittenAs(_MissingValuesKey)] = AT_LOAD
     """What `null` in an input means: `auto` passes it on where the model is known to handle a
     missing value, and is a 400 elsewhere. `refuse` is always a 400, `nan` is NaN in every float

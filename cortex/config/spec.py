@@ -49,6 +49,7 @@ from cortex.config.keys import (
     whole_number,
 )
 from cortex.config.predictor_spec import PredictorSpec
+from cortex.lib.client.settings import MAX_IMAGE_PIXELS, MAX_TEXT_LENGTH, MAX_TEXTS
 
 SPEC_VERSION = 1
 Kind = Literal["realtime", "batch", "async", "task"]
@@ -71,8 +72,13 @@ class Limits(Section, frozen=True):
     Default: one for each byte of `max_body_size`."""
     max_uploads: Annotated[int, whole_number(0, 100_000)] = 1000
     """How many files a form may hold; more gets 413."""
-    max_image_pixels: Count = 64_000_000
+    max_image_pixels: Count = MAX_IMAGE_PIXELS
     """How many pixels a payload that is an image may have; more gets 413."""
+    max_texts: Count = MAX_TEXTS
+    """How many texts or files a request to a Hugging Face model, or to a route of OpenAI, Cohere or
+    TEI, may hold; more gets 413."""
+    max_text_length: Count = MAX_TEXT_LENGTH
+    """How many characters each of those texts may have; more gets 413."""
     max_queue: Annotated[int, whole_number(0, 100_000)] = 1024
     """How many requests may wait, beyond `threads_per_process`; the next gets 503."""
     max_queued_bytes: Bytes = 512 * 1024**2

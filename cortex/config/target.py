@@ -189,6 +189,8 @@ def _implied_spec(target: str, url: str, predictor: dict[str, object]) -> Docume
     if urls.basename(url).isdecimal():  # a version's folder
         url = urls.parent(url)
     name = urls.basename(url)
+    if url.startswith("hf://"):
+        name = name.partition("@")[0]  # the revision is no part of it
     suffix = _NAME_SUFFIX.search(name)
     stem = name[: suffix.start()] if suffix else strip_model_suffix(name)
     return Document(urls.shown(target), {"name": plain_name(stem), "predictor": predictor})

@@ -93,11 +93,13 @@ class HttpBody:
         return self._read(read_json)
 
     def tensors(self, reader: TensorReader) -> Any:
+        if reader.takes_file and not _STARTS_JSON.match(self._data):
+            return self._files()
         if self._kind == NPY:
             return self._npy()
         if self._kind == CSV:
             return self.csv()
-        # A model has no use for bytes, so whatever starts like JSON is read as JSON.
+        # Any other model has no use for bytes, so whatever starts like JSON is read as JSON.
         if self._kind == JSON or _STARTS_JSON.match(self._data):
             try:
                 return self._json(reader.read)
@@ -110,6 +112,17 @@ class HttpBody:
                 f"the body is not JSON; send {JSON}, a table as {CSV}, or one array as {NPY}"
             )
         return payload
+
+    def _files(self) -> Any:
+        """Return the body's bytes. A form's uploads become "inputs", beside its other fields."""
+        if self._kind != _MULTIPART:
+            return self._data
+        parts = self._read(read_json).multi_items()
+        files = [value.file.getvalue() for _, value in parts if isinstance(value, Upload)]
+        fields = {name: value for name, value in parts if isinstance(value, str)}
+        if not files:
+            raise InputError("the form has no file; upload one")
+        return fields | {"inputs": files[0] if len(files) == 1 else files}
 
     def _read(self, read: Callable[[bytes], Any]) -> Any:
         kind, data = self._kind, self._data

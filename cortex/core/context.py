@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
+from cortex.lib.client.settings import Task
 from cortex.lib.errors import CallerGone, HTTPError, TimedOut
 from cortex.lib.mappings import NO_VALUES, MultiValues
 from cortex.lib.threads import ThreadPool
@@ -30,6 +31,8 @@ JOB_COMPLETE = "job_complete"
 GONE_SECONDS = 0.05
 
 UNSET: Any = None  # the default of a field that is filled in before anything reads it
+# A handler's `run` returns this after a part of a long request, which then waits for another turn.
+UNFINISHED = object()
 
 
 class Body(Protocol):
@@ -124,6 +127,7 @@ class RequestContext(ModelContext, kw_only=True):
     operation: str = PREDICT
     model: str | None = None  # None: the API's only one
     version: str | None = None  # None: the latest
+    task: Task | None = None  # what a model with no code must do, if the route is for one task
     headers: Mapping[str, str] = {}  # by names in lower case
     query: MultiValues[str] = NO_VALUES
 
@@ -147,6 +151,7 @@ class RequestContext(ModelContext, kw_only=True):
     # How far it has come.
     has_begun: bool = False  # an executor's thread has taken it
     is_gone: bool = False  # nobody waits for the answer: do not start, and stop a stream
+    to_track: object = None  # what the tracker reads, if that is not the result
     failure: HTTPError | None = None  # why it was cancelled
 
     def complete(self, outcome: Result | BaseException) -> bool:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from cortex.config.spec import ApiSpec
 from cortex.core.batch_queue import Batch, BatchQueue
-from cortex.core.context import Handler, PredictorTraits, RequestContext, Result, Waiter
+from cortex.core.context import UNFINISHED, Handler, PredictorTraits, RequestContext, Result, Waiter
 from cortex.core.results import Activity, Afterwards, Background, Outcomes, ResultWriter
 from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailable, UnwritableResult
 from cortex.lib.log import RateLimit, log_failure, logger, user_traceback
@@ -156,6 +156,9 @@ class Executor:
                 return
             size = self._size_of_parts(requests, error)
         else:
+            if values[0] is UNFINISHED:
+                self._queue_again(first)
+                return
             if is_batched and (len(requests) > 1 or first.predictor.has_code):
                 self._record_batch(len(requests))
             self._results.write(requests, values, outcomes, afterwards)
@@ -165,6 +168,13 @@ class Executor:
         for at in range(0, len(requests), size):
             self._run_or_split(requests[at : at + size], True, outcomes, afterwards)
             _deliver(outcomes)  # so that they do not wait for the other parts
+
+    def _queue_again(self, request: RequestContext) -> None:
+        """Put a request that has more parts behind those that have come meanwhile."""
+        now = monotonic()
+        request.timings.predict += now - request.since
+        request.since = now
+        self._requests.put(request)
 
     def _prepare_again(
         self, requests: Sequence[RequestContext], outcomes: Outcomes

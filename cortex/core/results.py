@@ -72,7 +72,7 @@ class ResultWriter:
         first = requests[0]
         seconds, version = monotonic() - first.since, _version_used(first)
         for context, value in zip(requests, values, strict=True):
-            context.timings.predict = seconds
+            context.timings.predict += seconds
             try:
                 outcomes.append((context, self._result(context, value, version, afterwards)))
             except BaseException as error:  # a result's own code may call sys.exit
@@ -107,7 +107,9 @@ class ResultWriter:
         is_stream = type(value) is Streamed
         tracked: Sequence[str] | Sequence[float] = ()
         if self._track and not is_stream and context.operation in _TRACKED:
-            tracked = self._track(value.value if type(value) is Native else value)
+            tracked = self._track(
+                context.to_track or (value.value if type(value) is Native else value)
+            )
         body_ends_leases = False
         if type(value) is not dict and _is_starlette_response(value):
             from cortex.core.predictor.async_code import read_response  # asyncio is heavy

@@ -17,7 +17,8 @@ from msgspec.structs import replace
 
 from cortex.config.predictor_spec import ModelSpec, ModelsSpec
 from cortex.config.spec import ApiSpec
-from cortex.lib.client.files import external_files
+from cortex.lib.client.files import ModelFiles, external_files, reader_of
+from cortex.lib.client.huggingface.repository import Repository, is_repository
 from cortex.lib.client.layout import find_versions, is_model_by_content, numbered_folders
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import ModelError, NotInStorage, StartError, StorageError, StorageUnavailable
@@ -47,6 +48,7 @@ class SearchOptions(Struct, frozen=True):
 
     for_runtime: bool  # a runtime loads the models, so their files have names that it knows
     has_code: bool = False  # user code may read the files beside a model that is one file
+    may_be_huggingface: bool = False  # then only the files that such a model needs count
     is_lazy: bool = False  # nothing is to stay on disk before its first use
     excluded: tuple[str, ...] = ()  # the server's own folders, which may lie inside a model's
 
@@ -286,6 +288,7 @@ class RevisionFinder:
         for version, prefix in prefixes.items():
             place = urls.join(url, prefix).rstrip("/")
             artifact = Artifact(self._url, place, tuple(by_prefix[prefix]))
+            artifact = self._without_unneeded_files(artifact)
             if is_local:
                 times = tuple(ctime_of[entry.url] for entry in artifact.entries)
                 links = tuple(sorted({entry.name for entry in linked[prefix]}))
@@ -293,6 +296,18 @@ class RevisionFinder:
             revisions.append(Revision.of(model, version, artifact))
         self._folders[model] = (files, ctimes), tuple(revisions)
         return self._folders[model][1]
+
+    def _without_unneeded_files(self, artifact: Artifact) -> Artifact:
+        """Leave out the weights that a Hugging Face model has in other formats."""
+        names = tuple(entry.name for entry in artifact.entries)
+        if not (self._options.may_be_huggingface and is_repository(names)):
+            return artifact
+        files = listed_files(artifact, self._downloads)
+        try:
+            needed = Repository(files).needed_files()
+        except ModelError:  # It is listed all the same, and then fails as any broken version does.
+            return artifact
+        return replace(artifact, entries=tuple(x for x in artifact.entries if x.name in needed))
 
     def _version_folders(self, url: str, names: list[str], had_versions: bool) -> dict[str, str]:
         """Return the prefix of each version's files, and warn of files that seem misplaced."""
@@ -395,9 +410,21 @@ class RevisionFinder:
         return names
 
 
-def is_for_runtime(spec: ApiSpec) -> bool:
-    """Return whether the spec shows that a runtime loads the models, and not the user's code."""
-    return spec.predictor.code is None or spec.predictor.type not in (None, "python")
+def search_options(spec: ApiSpec) -> SearchOptions:
+    """Return what the spec itself shows of its models' files."""
+    predictor = spec.predictor
+    is_open = not (predictor.type or predictor.code or (predictor.models and predictor.models.file))
+    return SearchOptions(
+        for_runtime=predictor.code is None or predictor.type not in (None, "python"),
+        may_be_huggingface=is_open or predictor.type == "huggingface",
+    )
+
+
+def listed_files(artifact: Artifact, downloads: DownloadCache) -> ModelFiles:
+    """Return the files of a folder in storage, of which the settings can be read."""
+    names, shown = tuple(entry.name for entry in artifact.entries), urls.shown(artifact.url)
+    read = reader_of(artifact, downloads.stores)
+    return ModelFiles(names, Path(os.devnull), shown, shown, read=read)
 
 
 def log_inodes() -> Iterator[int]:

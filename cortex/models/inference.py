@@ -17,7 +17,7 @@ from cortex.lib.client.model import Model, NotByRow, require_rows, row_inputs, w
 from cortex.lib.errors import InputError, Superseded, UnknownModel
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
-from cortex.lib.tensor.binding import Feed
+from cortex.lib.tensor.binding import PARAMS, Feed
 from cortex.lib.wording import listing, quote
 from cortex.models.context import ModelContext, ModelLookup, current_context
 from cortex.models.version import NOT_LOADED, ModelVersion
@@ -110,11 +110,15 @@ def decide_batching(version: ModelVersion, spec: BatchingSpec | None) -> None:
 def batch_key(version: ModelVersion, inputs: Inputs, max_rows: int) -> tuple[Hashable | None, int]:
     """Return the key that inputs must share to be batched, or None, and their size in rows.
 
-    Large inputs count as more rows, so that a batch of `max_rows` stays within MAX_BATCH_BYTES.
+    Large inputs count as more rows, so that a batch of `max_rows` stays within MAX_BATCH_BYTES, or
+    within what the model itself calls a full batch.
     """
     key: tuple[object, ...] = (version,)
     rows = size = 0
     for name, array in inputs.items():
+        if name == PARAMS and isinstance(array, Hashable):
+            key += (array,)
+            continue
         if name not in version.row_inputs or not (shape := array.shape) or not shape[0]:
             return None, 1
         if rows and shape[0] != rows:
@@ -123,7 +127,20 @@ def batch_key(version: ModelVersion, inputs: Inputs, max_rows: int) -> tuple[Has
         key += (name, array.dtype, shape[1:])
     if not rows:
         return None, 1
-    return key, max(rows, math.ceil(size * max_rows / MAX_BATCH_BYTES))
+    shares = version.model.batch_shares(inputs)
+    share = size / MAX_BATCH_BYTES if shares is None else shares.sum()
+    return key, max(rows, math.ceil(share * max_rows))
+
+
+def split_into_batches(model: Model, inputs: Inputs) -> Sequence[Inputs]:
+    """Return inputs in parts of about one batch each, or none unless they are known to be more."""
+    if (shares := model.batch_shares(inputs)) is None or shares.sum() <= 1:
+        return ()
+    starts = np.flatnonzero(np.diff(np.floor(shares.cumsum() - shares), prepend=-1)).tolist()
+    return [
+        {name: value if name == PARAMS else value[start:end] for name, value in inputs.items()}
+        for start, end in pairwise([*starts, len(shares)])
+    ]
 
 
 def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any]]:
@@ -131,12 +148,12 @@ def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any
 
     Raises RunAlone, or whatever the model raises.
     """
-    context, names = current_context(), list(requests[0])
+    context, names = current_context(), [name for name in requests[0] if name != PARAMS]
     if not version.row_inputs:
         raise RunAlone
     joined = {name: np.concatenate([each[name] for each in requests]) for name in names}
     started = perf_counter()
-    outputs = version.model.run(joined)
+    outputs = version.model.run({**requests[0], **joined})
     context.timings.model += perf_counter() - started
     if context.answered_by:  # Another version has answered, which each request must report.
         raise RunAlone
@@ -203,8 +220,9 @@ class LeasingSource:
         context = current_context()
 
         def use(leased: ModelVersion, value: Any) -> Any:
-            model = leased.model
-            return shape(model, run_model(leased, model.binder.bind(value), context))
+            feed = leased.model.binder.bind(value)
+            outputs = run_model(leased, feed, context)
+            return feed.reply(outputs) if feed.reply else shape(leased.model, outputs)
 
         name = self._resolve(name)
         context.outputs = result = using_model(

@@ -8,11 +8,12 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.config.predictor_spec import ModelsSpec
 from cortex.config.spec import ApiSpec
 from cortex.lib.client.clients import Client
-from cortex.lib.client.files import MLMODEL, ModelFiles
+from cortex.lib.client.files import MLMODEL, ModelFiles, reader_of
 from cortex.lib.client.model import Model
 from cortex.lib.client.runtimes import (
     DEFAULT_RUNTIME,
@@ -109,12 +110,12 @@ class ModelLoader:
         self.outputs_by_position = self.client.outputs_by_position and bool(spec.predictor.code)
 
     def check(self, revision: Revision) -> None:
-        """Raise ModelError if the names of a version's files show, before a download, no model."""
+        """Raise ModelError if a version shows, before its download, that it cannot be loaded."""
         must_be_read = MLMODEL in revision.names or revision.artifact.is_archive
         must_be_read |= self.runtime.is_found_by_content or self._is_chosen_by_content(revision)
         if self.has_signatures and not must_be_read:
             files = self._files_at_hand(revision)
-            self._runtime_for(revision, files).locate(files)
+            self._runtime_for(revision, files).check(files, self._settings)
 
     def open(self, revision: Revision, folder: Path) -> ModelVersion:
         """Load a version whose files are in `folder`. Raises StartError."""
@@ -150,7 +151,8 @@ class ModelLoader:
         model = runtime.load(files, self._settings)
         logger.info(
             "loaded %s, version %s, on %s, for %s",
-            *(file, revision.version, model.provider or runtime.title),
+            f"a model for {model.task.value}" if model.task else file,
+            *(revision.version, model.provider or runtime.title),
             self._spec.public_name(revision.model),
         )
         return model
@@ -188,7 +190,7 @@ class ModelLoader:
 
     def _suits_the_code(self, runtime: Runtime) -> bool:
         """Return whether the server may run such a model, which user code might load itself."""
-        if runtime.is_pickle or runtime.is_found_by_content:
+        if runtime.is_pickle or runtime.code_needs_type:
             return not self._has_code
         is_chosen = self._spec.predictor.code is None or runtime is DEFAULT_RUNTIME
         return is_chosen or runtime.predictor_class in self._code()
@@ -232,9 +234,12 @@ class ModelLoader:
         return TfServingLoader(self._spec, self._settings, self._controller, folder)
 
     def _files_at_hand(self, revision: Revision) -> ModelFiles:
-        """Return a version's files without a download. None can be read unless it is here."""
+        """Return a version's files without a download. Only their settings can be read."""
         folder = revision.artifact.folder or self._options.cache.find(revision.artifact)
-        return self._files(revision, Path(folder or os.devnull, revision.prefix))
+        files = self._files(revision, Path(folder or os.devnull, revision.prefix))
+        if folder or revision.artifact.is_archive:
+            return files
+        return replace(files, read=reader_of(revision.artifact, self._options.cache.stores))
 
     def _files(self, revision: Revision, folder: Path) -> ModelFiles:
         model = self._models.of(revision.model)
@@ -250,7 +255,7 @@ class ModelLoader:
 
 
 def _runtime_settings(spec: ApiSpec, options: ModelOptions) -> RuntimeSettings:
-    predictor, tensors = spec.predictor, spec.tensors
+    predictor, tensors, limits = spec.predictor, spec.tensors, spec.limits
     return RuntimeSettings(
         threads=options.threads,
         may_share_threads=options.connect is not None and predictor.code is None,
@@ -265,4 +270,9 @@ def _runtime_settings(spec: ApiSpec, options: ModelOptions) -> RuntimeSettings:
         null_input_is_absent=tensors.null_input_is_absent,
         plain_tf_inputs=tensors.plain_tf_inputs,
         flat_tf_outputs=tensors.flat_tf_outputs,
+        is_int8=predictor.precision == "int8",
+        max_texts=limits.max_texts,
+        max_text_length=limits.max_text_length,
+        max_image_pixels=limits.max_image_pixels,
+        timeout=None if options.is_job else limits.timeout,
     )

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cortex.config.models import with_model_dir
 from cortex.config.predictor_spec import ModelsSpec
@@ -25,7 +26,7 @@ from cortex.models.cache import ModelCache
 from cortex.models.context import ModelContext, Versions
 from cortex.models.controller import ControllerConfig
 from cortex.models.controller_pool import ControllerClient, ControllerPool
-from cortex.models.discovery import SearchOptions, is_for_runtime
+from cortex.models.discovery import search_options
 from cortex.models.gate import Gate
 from cortex.models.loader import ModelLoader, ModelOptions
 from cortex.models.policy import Plan
@@ -416,8 +417,8 @@ def _controller_config(
         single_name=spec.name if models.is_single else None,
         rollout=spec.rollout,
         cache_dir=cache_dir,
-        search=SearchOptions(
-            for_runtime=is_for_runtime(spec),
+        search=replace(
+            search_options(spec),
             has_code=spec.predictor.code is not None,
             is_lazy=models.caching,
             excluded=tuple(str(folder) for folder in (cache_dir, records_dir) if folder),

@@ -209,10 +209,12 @@ def compare(
 def _array_pairs(old: Any, new: Any) -> Iterator[tuple[Array, Array] | None]:
     """Yield the matching arrays in two outputs, and None where their structures differ."""
     if isinstance(old, dict):  # such as the probability of each class
-        if isinstance(new, dict) and old.keys() == new.keys():
-            yield from _array_pairs(np.array([*old.values()]), np.array([new[key] for key in old]))
-        else:
+        if not isinstance(new, dict) or old.keys() != new.keys():
             yield None
+        elif any(isinstance(value, str | dict) for value in old.values()):  # such as an entity
+            yield from _array_pairs([*old.values()], [new[key] for key in old])
+        else:
+            yield from _array_pairs(np.array([*old.values()]), np.array([new[key] for key in old]))
     elif isinstance(old, list):
         if isinstance(new, list) and len(old) == len(new):
             for pair in zip(old, new, strict=True):

@@ -376,6 +376,7 @@ class Validator:
 
 def _warm(version: ModelVersion) -> None:
     """Make a model's first run, which is slow. It may fail, as the input is made up."""
-    if (model := version.loaded) and (request := example_request(model.signature.inputs)):
+    model = version.loaded
+    if model and (request := model.example or example_request(model.signature.inputs)):
         with suppress(Exception):
             model.run(model.binder.bind(request).values)

@@ -2,6 +2,8 @@
 
 from typing import Any, cast
 
+import msgspec
+
 from cortex.config import plugins
 from cortex.core import predict
 from cortex.core.api import Api
@@ -15,8 +17,9 @@ from cortex.core.payloads.schemas import (
     schema_of,
     value_schema,
 )
+from cortex.lib.client.model import Model
 from cortex.lib.tensor.json_codec import write_json
-from cortex.lib.tensor.signature import Field, Signature, TensorType
+from cortex.lib.tensor.signature import Field, TensorType
 from cortex.lib.tensor.tables import RECORDS, SPLIT
 from cortex.serve.protocols.jobs import BatchSubmission, TaskSubmission
 from cortex.version import __version__
@@ -137,7 +140,7 @@ class _Operations:
             return message, message
         if not predictor.has_code:
             loaded = list(self._api.models.loaded().values())[:_MAX_MODELS]
-            return _model_contents([model.signature for model in loaded])
+            return _model_contents(loaded)
         annotations, declared = predictor.annotations, predictor.declared.signature
         if is_image(annotations.payload):
             request = dict(_IMAGE)
@@ -167,12 +170,18 @@ class _Operations:
         return schema.root
 
 
-def _model_contents(signatures: list[Signature]) -> tuple[Json, Json]:
+def _model_contents(models: list[Model]) -> tuple[Json, Json]:
     """Return every form of request and response that models with no code have."""
     requests: list[Json] = []
     replies: list[Json] = []
     other_types: Json = {}
-    for inputs, outputs in ((each.inputs, each.outputs) for each in signatures):
+    for model in models:
+        inputs, outputs = model.signature.inputs, model.signature.outputs
+        if model.binder.parameters:
+            requests.append(_inference_request(model.binder.parameters))
+            replies.append({"description": "As in Hugging Face's inference API, for the task"})
+        if model.binder.reader.takes_file:
+            other_types["application/octet-stream"] = {}
         whole = {
             x.name: {
                 "anyOf": [each(x.type, nullable=x.nullable) for each in (value_schema, row_schema)]
@@ -193,6 +202,13 @@ def _model_contents(signatures: list[Signature]) -> tuple[Json, Json]:
             requests.append(whole[needed[0].name])
     request, response = (_json({"anyOf": forms} if forms else {}) for forms in (requests, replies))
     return request | other_types, response
+
+
+def _inference_request(parameters: type[msgspec.Struct]) -> Json:
+    """Return the schema of a request in the form of Hugging Face's inference API."""
+    (schema,) = msgspec.json.schema(parameters)["$defs"].values()
+    members = {"inputs": {}, "parameters": {"type": "object", "properties": schema["properties"]}}
+    return {"type": "object", "properties": members, "required": ["inputs"]}
 
 
 def _by_name(fields: tuple[Field, ...], *, is_result: bool = False) -> Json:

@@ -2,16 +2,18 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from msgspec import Struct
 
-from cortex.core.context import PREDICT, Handler, RequestContext
+from cortex.core.context import PREDICT, UNFINISHED, Handler, RequestContext
 from cortex.core.predictor.base import Predictor, PredictorFactory
 from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.model import Model
-from cortex.lib.client.settings import LATEST
+from cortex.lib.client.settings import LATEST, Task
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
 from cortex.lib.examples import first_example
 from cortex.lib.tensor.arrays import BYTES
@@ -22,7 +24,14 @@ from cortex.lib.tensor.results import ModelOutputs, to_records
 from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import current_context
-from cortex.models.inference import batch_key, run_model, run_rows, show_outputs, using_model
+from cortex.models.inference import (
+    batch_key,
+    run_model,
+    run_rows,
+    show_outputs,
+    split_into_batches,
+    using_model,
+)
 from cortex.models.version import ModelVersion
 
 
@@ -32,6 +41,8 @@ class ModelInput(Struct):
     version: ModelVersion
     feed: Feed
     model: Model  # the version's own, or the same under the signature that was asked for
+    parts: Sequence[Mapping[str, Any]] = ()  # if the feed is more than one batch
+    done: list[list[Any]] = []  # the outputs of the parts that have run
 
 
 def model_factory(source: PredictorSource) -> PredictorFactory:
@@ -89,6 +100,9 @@ def _check_signature(tracked: str | None, version: ModelVersion) -> None:
 def _bind(version: ModelVersion, context: RequestContext) -> ModelInput:
     """Read a request's body as the inputs of one version, under the signature that it names."""
     body, model = context.body, version.model
+    if context.task and context.task is not model.task:
+        does = f"does {model.task.value}" if model.task else "is not a Hugging Face model"
+        raise InputError(f"this route is for {context.task.value}, and the model {does}")
     payload = body.tensors(model.binder.reader)
     if type(payload) is RequestTensors:
         if payload.signature and (chosen := model.with_signature(payload.signature)) is not model:
@@ -98,7 +112,8 @@ def _bind(version: ModelVersion, context: RequestContext) -> ModelInput:
             payload = body.tensors(model.binder.reader)
     if context.debug and type(payload) is not RequestTensors:
         context.show("payload", payload)
-    return ModelInput(version, model.binder.bind(payload), model)
+    feed = model.binder.bind(payload)
+    return ModelInput(version, feed, model, split_into_batches(model, feed.values))
 
 
 def _batch_key(context: RequestContext, max_size: int) -> tuple[Hashable | None, int]:
@@ -111,7 +126,19 @@ def _batch_key(context: RequestContext, max_size: int) -> tuple[Hashable | None,
 def _run_alone(version: ModelVersion, context: RequestContext) -> object:
     """Run one request, reading its body again if another version has replaced the first."""
     bound: ModelInput = context.item if context.item.version is version else _bind(version, context)
-    return _format_outputs(context, bound, run_model(version, bound.feed, context, bound.model))
+    if context.task is Task.GENERATION:  # whose route joins the pieces, if it has to
+        context.mirror(version, bound.feed.values)
+        return bound.model.stream(bound.feed.values)
+    if not bound.parts:
+        return _format_outputs(context, bound, run_model(version, bound.feed, context, bound.model))
+    bound.done.append(run_model(version, Feed(dict(bound.parts[len(bound.done)])), context))
+    if len(bound.done) < len(bound.parts):
+        return UNFINISHED
+    joined = [
+        list(chain(*pieces)) if type(pieces[0]) is list else np.concatenate(pieces)
+        for pieces in zip(*bound.done, strict=True)
+    ]
+    return _format_outputs(context, bound, joined)
 
 
 def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
@@ -140,6 +167,9 @@ def _format_outputs(context: RequestContext, bound: ModelInput, values: list[Any
     for at, field in enumerate(signature.outputs):
         is_bytes = type(field.type) is TensorType and field.type.dtype is BYTES
         outputs[field.name] = text_or_base64(field.name, values[at]) if is_bytes else values[at]
+    if feed.reply:
+        context.to_track = outputs
+        return feed.reply(values)
     if feed.records is None:
         return outputs
     return to_records(outputs, signature, feed.records, feed.values.values())
@@ -161,6 +191,8 @@ def _made_up_example(model: Model) -> object | None:
     Zeros need no trial. Text does, as the model may know only a few categories, and so does an
     example that the model's file supplies.
     """
+    if model.task:  # It has answered its own example as it loaded.
+        return model.example
     example: Mapping[str, object] | None = example_request(model.signature.inputs)
     if not example:
         return example

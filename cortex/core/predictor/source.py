@@ -33,8 +33,7 @@ from cortex.models.loader import ModelOptions
 from cortex.models.registry import ModelRegistry
 
 _CLASS_NAMES = [runtime.predictor_class for runtime in RUNTIMES.values()]
-# A booster's class is the predictor only if the spec gives its type. Elsewhere it is a helper.
-_CLASSES_WITHOUT_TYPE = [x.predictor_class for x in RUNTIMES.values() if not x.is_found_by_content]
+_CLASSES_WITHOUT_TYPE = [x.predictor_class for x in RUNTIMES.values() if not x.code_needs_type]
 _GRPC_METHOD = "Predict"  # the one method of the service in `protobuf_path`
 _PROTOC_SECONDS = 60
 

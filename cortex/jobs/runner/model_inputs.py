@@ -87,6 +87,7 @@ class InputBuilder:
         self._inputs = {field.name: field for field in model.signature.inputs}
         self._required = [field for field in model.signature.inputs if field.required]
         self._fills, self._columns = model.binder.fills, model.binder.columns
+        self._takes_parameters = model.binder.parameters is not None
         self._takes_records = takes_objects(model.signature.inputs) and not self._columns
         untyped = {x.name for x in self._inputs.values() if x.type.name == Untyped.ANY}
         known = frozenset(() if self._takes_records else self._inputs.keys() - untyped)
@@ -167,6 +168,8 @@ class InputBuilder:
             body = dict(zip(self._columns, body, strict=True))
         if type(body) is not dict:
             return {sole.name: body} if sole and body is not None else {}
+        if self._takes_parameters and "parameters" in body:
+            return {}
         if self._takes_records:
             (name,) = self._inputs
             return {name: body[name] if type(body.get(name)) is dict else body}

@@ -3,7 +3,7 @@
 A runtime whose client has more members subclasses `ModelClient` in its own file.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -131,3 +131,14 @@ class ModelClient(Client):
 
     def _result(self, model: Model, outputs: list[Any]) -> Any:
         return {x.name: each for x, each in zip(model.signature.outputs, outputs, strict=True)}
+
+
+class HuggingFaceClient(ModelClient):
+    """The `huggingface_client` of a predictor. `predict` returns what /predict would."""
+
+    def stream(
+        self, payload: Any, model_name: str | None = None, model_version: str = LATEST
+    ) -> Generator[str]:
+        """Yield the text that a model generates for a payload, piece by piece."""
+        model: Model = self._source.acquire(model_name, model_version)
+        return model.stream(model.binder.bind(payload).values)

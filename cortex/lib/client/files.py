@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from cortex.lib.client.settings import OpenVinoSpec
 from cortex.lib.document import Document
 from cortex.lib.errors import ModelError, SpecError
 from cortex.lib.protos.wire import field_header
+from cortex.lib.storage.cache import Artifact
+from cortex.lib.storage.stores import Stores
 from cortex.lib.wording import listing, quote
 
 MLMODEL = "MLmodel"  # the file that describes an MLflow model
@@ -38,6 +40,7 @@ class ModelFiles(Struct, frozen=True):
     file: str | None = None  # predictor.models.file
     signature_key: str | None = None
     openvino: OpenVinoSpec = OpenVinoSpec()
+    read: Callable[[str, int], bytes] | None = None  # gets a file's start, if it is not on disk
 
     def lacks(self, expected: str, advice: str) -> ModelError:
         """Return the error for a version that does not have the file that is expected."""
@@ -59,15 +62,19 @@ class ModelFiles(Struct, frozen=True):
                 return found.explain(name)
         return None
 
-    def read_settings_file(self, name: str) -> bytes:
+    def read_settings_file(self, name: str, limit: int = READ_BYTES) -> bytes:
         """Return the content of a small file of settings. Raises ModelError."""
         try:
-            with (self.folder / name).open("rb") as file:
-                data = file.read(READ_BYTES + 1)
+            if self.read:
+                data = self.read(name, limit + 1)
+            else:
+                with (self.folder / name).open("rb") as file:
+                    data = file.read(limit + 1)
         except OSError as error:
             raise ModelError(f"{self.place}: cannot read {name}: {error.strerror}") from None
-        if len(data) > READ_BYTES:
-            raise ModelError(f"{self.place}: {name} is over 1 MiB; is this the right file?")
+        if len(data) > limit:
+            problem = f"{name} is over {limit // 1024**2} MiB; is this the right file?"
+            raise ModelError(f"{self.place}: {problem}")
         return data
 
     def mlflow_flavour(self, *wanted: str, is_required: bool) -> dict[str, Any] | None:
@@ -102,6 +109,17 @@ class ModelFiles(Struct, frozen=True):
         if (name := posixpath.normpath(path)) not in self.names:
             raise ModelError(f"{self.place} has no file {quote(name)}, which its {MLMODEL} names")
         return name
+
+
+def reader_of(artifact: Artifact, stores: Stores) -> Callable[[str, int], bytes]:
+    """Return a `ModelFiles.read` for files that are still in storage. It raises StorageError."""
+
+    def read(name: str, count: int) -> bytes:
+        entry = next(each for each in artifact.entries if each.name == name)
+        stop = min(count, entry.size)
+        return b"".join(stores.of(entry.url).read(entry, 0, stop)) if stop else b""
+
+    return read
 
 
 def visible(names: Collection[str]) -> list[str]:

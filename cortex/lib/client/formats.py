@@ -99,7 +99,7 @@ _TABLE = (
     Format(
         rb'.{4}\0{4}\{\s*"',
         "weights in the safetensors format",
-        f"export the model to ONNX, {_IN_A_PREDICTOR}",
+        f"serve the folder that has it and its config.json, {_IN_A_PREDICTOR}",
     ),
     Format(
         rb"\x80[\x02-\x05]",

@@ -18,7 +18,7 @@ from cortex.lib.client.model import Model
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.client.tabular.booster import Boosters, booster_model
 from cortex.lib.client.tabular.columns import UNKNOWN, FittedColumn, plain_name
-from cortex.lib.client.tabular.mlflow_binding import PARAMS, ArrayBinder, ParamsBinder
+from cortex.lib.client.tabular.mlflow_binding import ArrayBinder, ParamsBinder
 from cortex.lib.client.tabular.mlflow_types import (
     example_cell,
     input_fields,
@@ -41,6 +41,7 @@ from cortex.lib.client.tabular.model import (
 from cortex.lib.client.tabular.sklearn_independence import find_obstacle
 from cortex.lib.errors import BadRows, InputError, ModelError, ModelFailure
 from cortex.lib.tensor.arrays import TEXT, ConversionError
+from cortex.lib.tensor.binding import PARAMS
 from cortex.lib.tensor.names import match_keys
 from cortex.lib.tensor.results import ResultForm, as_mapping, by_name
 from cortex.lib.tensor.signature import Array, Field, Signature, TensorType, example_request

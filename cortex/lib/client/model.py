@@ -1,15 +1,15 @@
 """The interface of a loaded model, and the rules for running several requests as one batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
-from cortex.lib.client.settings import RuntimeSettings
+from cortex.lib.client.settings import RuntimeSettings, Task
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.tensor.binding import Binder
 from cortex.lib.tensor.inputs import require_default_signature
 from cortex.lib.tensor.results import ResultForm, has_rows_first
-from cortex.lib.tensor.signature import Signature, TensorType, describe
+from cortex.lib.tensor.signature import Array, Signature, TensorType, describe
 from cortex.lib.wording import quote, redact
 
 _HOW_TO_BATCH = "if no row can affect another's answer, set `batching: on` or pass --batching on"
@@ -17,6 +17,20 @@ _HOW_TO_BATCH = "if no row can affect another's answer, set `batching: on` or pa
 
 class NotByRow(Exception):
     """The outputs of a batch do not have a row for each row of its inputs."""
+
+
+class LastPiece(str):
+    """Ends a stream of generated text, and says how many tokens that took."""
+
+    prompt_tokens = new_tokens = 0
+    is_cut = False  # a limit has ended the text, and not the model or a stop sequence
+
+    @staticmethod
+    def of(text: str, prompt_tokens: int, new_tokens: int, *, is_cut: bool) -> "LastPiece":
+        """Return the piece with this text and these figures."""
+        piece = LastPiece(text)
+        piece.prompt_tokens, piece.new_tokens, piece.is_cut = prompt_tokens, new_tokens, is_cut
+        return piece
 
 
 class Model(ABC):
@@ -32,6 +46,7 @@ class Model(ABC):
     example: Mapping[str, object] | None = None  # a request that it is likely to accept
     result_form: ResultForm | None = None  # None if it has no `predict` of its own
     has_cycles = False  # true if only a garbage collection frees its memory
+    task: Task | None = None  # for a Hugging Face model
 
     def __init__(self, signature: Signature, settings: RuntimeSettings, **binding: Any) -> None:
         """Build the binder that checks requests. `binding` holds further options of `Binder`."""
@@ -54,6 +69,17 @@ class Model(ABC):
     def run_by_column(self, feed: Mapping[str, Any]) -> list[Any]:
         """Run as `run` does, but return a `MapRows` for a list of maps, if that is quicker."""
         return self.run(feed)
+
+    def batch_shares(self, feed: Mapping[str, Any]) -> Array | None:
+        """Return the share of a full batch that each row takes, if the model can tell.
+
+        Its rows must then be independent, as a request that is over one batch is run in parts.
+        """
+        return None
+
+    def stream(self, feed: Mapping[str, Any]) -> Generator[str]:
+        """Yield generated text as it is made, ending with a `LastPiece`. Raises InputError."""
+        raise InputError("the model does not generate text")
 
     def with_signature(self, key: str) -> "Model":
         """Return the model with the signature that a caller names. Raises UnknownSignature."""

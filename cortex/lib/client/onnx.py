@@ -80,7 +80,7 @@ class OnnxModel(Model):
         # The graph is read before the session opens, so that only one holds the weights at a time.
         self.batching_obstacle, nullable = inspect_graph(path)
         graph, self._zipmaps = _without_zipmaps(path) if settings.runs_by_column else (None, {})
-        self.session = session = _open_session(path, graph, files.source, settings)
+        self.session = session = open_session(path, graph, files.source, settings)
         self.provider = session.get_providers()[0]
         signature = _read_signature(
             session, self._zipmaps, nullable, has_rows_first=self.batching_obstacle is None
@@ -189,10 +189,15 @@ def _short_name(provider: str) -> str:
     return provider.strip().lower().removesuffix(_PROVIDER.lower())
 
 
+def read_graph(path: Path) -> Any:
+    """Return the graph in a file, without its external weights."""
+    return message("onnx.ModelProto").FromString(path.read_bytes()).graph
+
+
 def inspect_graph(path: Path) -> tuple[str | None, set[str]]:
     """Return what keeps a graph from being batched, and the inputs in which it handles NaN."""
     try:
-        graph = message("onnx.ModelProto").FromString(path.read_bytes()).graph
+        graph = read_graph(path)
     except (OSError, DecodeError, ValueError):
         return "its graph cannot be read", set()
     return find_obstacle(graph), inputs_that_take_nan(graph)
@@ -207,13 +212,20 @@ def _without_zipmaps(path: Path) -> tuple[bytes | None, dict[str, ZipMap]]:
     return None, {}
 
 
-def _open_session(path: Path, graph: bytes | None, source: str, settings: RuntimeSettings) -> Any:
+def open_session(
+    path: Path,
+    graph: bytes | None,
+    source: str,
+    settings: RuntimeSettings,
+    weights: Mapping[str, Array] | None = None,
+) -> Any:
+    """Open `graph` with its external `weights`, or else the file. Raises ModelError."""
     providers = choose_providers(settings.providers, ort.get_available_providers())
     names = [name for name, _ in providers]
     if CUDA in names:
         ort.preload_dlls()  # finds CUDA and cuDNN when pip installed them
     try:
-        session = _THREAD_POOLS.open_session(path, graph, providers, settings)
+        session = _THREAD_POOLS.open_session(path, graph, weights or {}, providers, settings)
     except Exception as error:
         raise ModelError(f"{source}: {_load_problem(path, error)}") from None
     session.disable_fallback()  # it would swap the session under running requests
@@ -242,7 +254,12 @@ class _ThreadPools:
         self._is_shared = False
 
     def open_session(
-        self, path: Path, graph: bytes | None, providers: list[Provider], settings: RuntimeSettings
+        self,
+        path: Path,
+        graph: bytes | None,
+        weights: Mapping[str, Array],
+        providers: list[Provider],
+        settings: RuntimeSettings,
     ) -> Any:
         """Open `graph`, or else the file, with its own pool, the shared one, or none."""
         options = ort.SessionOptions()
@@ -250,6 +267,8 @@ class _ThreadPools:
         options.inter_op_num_threads = 1
         # Threads may spin between the steps of a run, but not after it, when others need cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if values := [ort.OrtValue.ortvalue_from_numpy(array) for array in weights.values()]:
+            options.add_external_initializers(list(weights), values)  # the session copies them
         # A file is opened by its path, so that external weights are found.
         create_session = partial(
             ort.InferenceSession,

@@ -25,6 +25,7 @@ from msgspec.structs import asdict
 
 from cortex.lib.client.files import MLMODEL, SAVED_MODEL, ModelFiles, is_openvino_ir, visible
 from cortex.lib.client.formats import LFS_POINTER, is_cut_short, read_format
+from cortex.lib.client.huggingface.repository import CONFIG, Repository, is_repository
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import PICKLE_WARNING, ModelError
 from cortex.lib.log import logger
@@ -36,10 +37,11 @@ if TYPE_CHECKING:  # it imports NumPy
 
 MAPPING_FILE = "mapping_config.json"  # renames the tensors of an OpenVINO model
 _KERAS_SUFFIXES = (".keras", ".h5")
-# No runtime loads these models.
+# No runtime loads such a file by itself.
 FOREIGN_SUFFIXES = (*_KERAS_SUFFIXES, ".pt", ".pth", ".safetensors", "pytorch_model.bin")
 _VARIABLES_SHARD = re.compile(r"variables/variables\.data-[0-9]{5}-of-([0-9]{5})")
 _VARIABLES_INDEX = "variables/variables.index"
+_INT8_NEEDS = "precision: int8 is for BERT, RoBERTa, XLM-RoBERTa and DistilBERT in safetensors"
 
 
 class Runtime(Struct, frozen=True):
@@ -57,6 +59,7 @@ class Runtime(Struct, frozen=True):
     has_distinctive_files: bool = True  # false if data that is no model has the same suffixes
     is_pickle: bool = False  # loading it runs code, so it needs --allow-pickle
     is_found_by_content: bool = False  # no name shows its model: see `detect_by_content`
+    code_needs_type: bool = False  # without predictor.type, a class of its name is a helper
     # For error messages:
     description: str = "its model"
     expected: str | None = None  # the files to look for, if the suffixes do not say it well
@@ -118,9 +121,15 @@ class Runtime(Struct, frozen=True):
             raise ModelError(f"{self.description} needs {self._how_to_install}")
         return self
 
+    def check(self, files: ModelFiles, settings: RuntimeSettings) -> str:
+        """Return what `locate` does, or raise ModelError if the settings rule the version out."""
+        if settings.is_int8:
+            raise ModelError(f"{files.source}: {_INT8_NEEDS}")
+        return self.locate(files)
+
     def load(self, files: ModelFiles, settings: RuntimeSettings) -> "Model":
         """Load a version whose files are on disk. Raises ModelError."""
-        name = self.locate(files)
+        name = self.check(files, settings)
         if is_cut_short(files.folder / name):  # XGBoost and LightGBM may crash on such a file.
             raise ModelError(f"{files.source}: {name} is cut short; save or copy it again")
         load: Callable[[Path, ModelFiles, RuntimeSettings], Model] = resolve_name(self.loader)
@@ -148,9 +157,7 @@ class Runtime(Struct, frozen=True):
         found = read_format(files.folder / name)
         if found and not (found.is_loaded_as(name) or found.suffix in self.suffixes):
             return found.explain(name)
-        # Its weights may be in any other file.
-        pointers = (x for x in files.names if read_format(files.folder / x) is LFS_POINTER)
-        return next(map(LFS_POINTER.explain, pointers), None)
+        return _lfs_pointer(files)  # Its weights may be in any other file.
 
     def _select(self, files: ModelFiles, candidates: list[str]) -> str:
         """Return the file that `predictor.models.file` names, or else the only candidate."""
@@ -186,6 +193,47 @@ class Runtime(Struct, frozen=True):
     @property
     def _expected(self) -> str:
         return self.expected or f"{' or '.join(self.suffixes)} file"
+
+
+def _lfs_pointer(files: ModelFiles) -> str | None:
+    """Return what to do about a file that Git LFS has not fetched, if there is one."""
+    pointers = (x for x in files.names if read_format(files.folder / x) is LFS_POINTER)
+    return next(map(LFS_POINTER.explain, pointers), None)
+
+
+class _HuggingFaceRuntime(Runtime, frozen=True):
+    """A folder with a config.json and weights, as the repositories on the Hub have them."""
+
+    def is_model_file(self, path: Path) -> bool:
+        if path.name != CONFIG:
+            return False
+        beside = (*path.parent.glob("*"), *path.parent.glob("onnx/*"))
+        return is_repository([x.relative_to(path.parent).as_posix() for x in beside])
+
+    def detect(self, names: Collection[str]) -> bool:
+        return is_repository(names)
+
+    def locate(self, files: ModelFiles) -> str:
+        repository = Repository(files)
+        if files.file:
+            raise repository.error("a Hugging Face model is a folder; remove predictor.models.file")
+        if CONFIG not in files.names or not repository.has_weights:
+            raise self._no_model_error(files)
+        return CONFIG
+
+    def check(self, files: ModelFiles, settings: RuntimeSettings) -> str:
+        name, repository = self.locate(files), Repository(files)
+        if settings.is_int8 and repository.backend != "graph":
+            raise repository.error(_INT8_NEEDS)
+        if (risk := repository.why_untrusted()) and not settings.allow_pickle:
+            raise ModelError(f"{files.source} {risk}; if you trust it, start with --allow-pickle")
+        if not all(map(find_spec, repository.libraries)):
+            extra = repository.extra
+            raise repository.error(f"it needs the [{extra}] extra: install cortex-serve[{extra}]")
+        return name
+
+    def _wrong_format(self, files: ModelFiles, name: str) -> str | None:
+        return _lfs_pointer(files)
 
 
 class _OnnxRuntime(Runtime, frozen=True):
@@ -325,6 +373,21 @@ class _PythonRuntime(Runtime, frozen=True):
 
 # Where a version has the files of several runtimes, the earlier row wins.
 _TABLE = (
+    _HuggingFaceRuntime(
+        "huggingface",
+        "HuggingFace",
+        "cortex.lib.client.huggingface.loading:load_model",
+        (),
+        extra="huggingface",
+        client="cortex.lib.client.clients:HuggingFaceClient",
+        shared_packages=("onnxruntime",),
+        telemetry_opt_out="HF_HUB_DISABLE_TELEMETRY",
+        has_distinctive_files=False,
+        code_needs_type=True,
+        description="a Hugging Face model",
+        expected=f"{CONFIG} with a model.safetensors or model.onnx",
+        advice="name the folder that save_pretrained wrote",
+    ),
     _OnnxRuntime(
         "onnx",
         "ONNX",
@@ -372,6 +435,7 @@ _TABLE = (
         library="xgboost",
         extra="xgboost",
         is_found_by_content=True,
+        code_needs_type=True,
         description="an XGBoost model",
         expected="XGBoost model in a .ubj or .json file",
         advice='save the model with save_model("model.ubj")',
@@ -384,6 +448,7 @@ _TABLE = (
         library="lightgbm",
         extra="lightgbm",
         is_found_by_content=True,
+        code_needs_type=True,
         description="a LightGBM model",
         expected="LightGBM model in a .txt file",
         advice='save the booster with save_model("model.txt")',

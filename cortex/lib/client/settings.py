@@ -1,6 +1,7 @@
 """The settings that runtimes take, as plain values. Importing this module loads no library."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Literal
 
 from msgspec import Struct
@@ -12,6 +13,19 @@ Extent = tuple[int, int]  # the least and the greatest size of an axis; -1 is no
 Extents = tuple[Extent, ...]  # one for each axis of a tensor
 LATEST = "latest"  # in place of a version: the highest that serves
 AUTO = "auto"  # as an OpenVINO batch_size or shape: follow each request
+MAX_TEXTS, MAX_TEXT_LENGTH, MAX_IMAGE_PIXELS = 2048, 100_000, 64_000_000  # defaults
+
+
+class Task(Enum):
+    """Says what a Hugging Face model does, by the Hub's name for that."""
+
+    EMBEDDING = "feature-extraction"
+    RERANKING = "text-ranking"
+    CLASSIFICATION = "text-classification"
+    ENTITIES = "token-classification"
+    GENERATION = "text-generation"
+    IMAGE_CLASSIFICATION = "image-classification"
+    TRANSCRIPTION = "automatic-speech-recognition"
 
 
 class RuntimeSettings(Struct, frozen=True, kw_only=True):
@@ -30,6 +44,12 @@ class RuntimeSettings(Struct, frozen=True, kw_only=True):
     null_input_is_absent: bool = False
     plain_tf_inputs: bool = False  # TensorFlow inputs keep their shapes, and allow no other keys
     flat_tf_outputs: bool = False  # the TensorFlow client returns flat lists
+    is_int8: bool = False  # predictor.precision
+    # These are as under `limits`.
+    max_texts: int = MAX_TEXTS
+    max_text_length: int = MAX_TEXT_LENGTH
+    max_image_pixels: int = MAX_IMAGE_PIXELS
+    timeout: float | None = None
 
 
 class OpenVinoSpec(Struct, frozen=True):

@@ -106,9 +106,10 @@ class Stores:
             except ImportError as error:
                 if scheme not in ("gs", "az", "hf"):
                     raise
+                extra = "huggingface" if scheme == "hf" else "fsspec"
                 raise StorageError(
-                    f"{scheme}:// needs the fsspec extra ({error}); "
-                    "run pip install 'cortex-serve[fsspec]'"
+                    f"{scheme}:// needs the {extra} extra ({error}); "
+                    f"run pip install 'cortex-serve[{extra}]'"
                 ) from None
         return self._by_scheme[scheme]
 

@@ -48,6 +48,8 @@ from cortex.lib.tensor.tables import (
 from cortex.lib.tensor.untyped import MAY_HOLD_LISTS
 from cortex.lib.wording import listing, quote, suggest
 
+# The key of a request's parameters in a feed. No input has this name.
+PARAMS = "\0params"
 _DECLARED_DTYPES = {"string": TEXT, "bytes": BYTES, "bfloat16": np.dtype(np.float32)}
 
 
@@ -56,10 +58,13 @@ class Feed(Struct):
 
     values: dict[str, Any]
     records: int | None = None  # how many, if the payload was a list of records
+    reply: Callable[[list[Any]], Any] | None = None  # writes outputs, if its form has its own way
 
 
 class Binder:
     """Turns payloads into feeds for one signature. Any number of threads may use it at once."""
+
+    parameters: type[Struct] | None = None  # what a payload may hold under "parameters"
 
     def __init__(
         self,

@@ -109,6 +109,8 @@ def read_json(data: bytes) -> Any:
 class TensorReader:
     """Reads JSON as `read_json` does, but gives arrays for a model's numeric inputs if it can."""
 
+    takes_file = False  # a body that is not JSON is a file for the model, such as an image
+
     def __init__(self, inputs: tuple[Field, ...]) -> None:
         self.inputs = inputs
         self._types = {

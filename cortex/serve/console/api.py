@@ -21,6 +21,7 @@ from cortex.core.open_inference import BY_TYPE, JSON_CELLS
 from cortex.core.payloads.annotations import is_image
 from cortex.jobs.state.jobs import JobStore, state_root
 from cortex.jobs.status import failed_rows, public_status
+from cortex.lib.client.settings import Task
 from cortex.lib.errors import HTTPError, InputError
 from cortex.lib.storage.stores import Stores
 from cortex.lib.tensor.arrays import ANY, ConversionError, inferred_array
@@ -77,7 +78,7 @@ def _overview(api: Api) -> dict[str, object]:
         "name": spec.name,
         "kind": spec.kind,
         "example": _json_text(example),
-        "takes_image": is_image(predictor.annotations.payload),
+        "takes_image": is_image(predictor.annotations.payload) or _is_for_images(api),
         "can_time": spec.debug and spec.kind == "realtime",
         "can_choose": bool(spec.kind == "realtime" and models and spec.http.query_chooses_model),
         "has_single_model": bool(models and models.is_single),
@@ -88,6 +89,11 @@ def _overview(api: Api) -> dict[str, object]:
         ],
         "model_count": len(listed),
     }
+
+
+def _is_for_images(api: Api) -> bool:
+    model = api.models.loaded().get(api.predictor().model or "")
+    return bool(model and model.task is Task.IMAGE_CLASSIFICATION and not api.predictor().has_code)
 
 
 def _describe_model(

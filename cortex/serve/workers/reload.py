@@ -13,7 +13,7 @@ from cortex.config.spec import ApiSpec
 from cortex.lib.client.layout import is_model_by_content, model_suffixes
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
-from cortex.models.discovery import is_for_runtime
+from cortex.models.discovery import search_options
 
 _MAX_FILES = 10_000
 _POLL_SECONDS = 0.25
@@ -37,7 +37,8 @@ class FileWatcher:
         self._roots = sorted({os.path.abspath(place) for place in local if os.path.exists(place)})
         if not self._roots:
             raise SpecError("--reload watches local files, and this API has none")
-        self._has_boosters = is_for_runtime(spec)  # A PythonPredictor may be writing its own.
+        # A PythonPredictor may be writing boosters of its own.
+        self._has_boosters = search_options(spec).for_runtime
         self._reported = self._latest = self._scan()
         self._next_scan = 0.0
 

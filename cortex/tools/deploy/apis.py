@@ -1,8 +1,8 @@
 """Reads the APIs in a target for deployment, and finds their models and runtimes."""
 
 import re
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from cortex.config.selection import Selection, api_names, select_api
 from cortex.config.spec import ApiSpec
 from cortex.config.target import Target
 from cortex.lib.client.files import ModelFiles, external_files
+from cortex.lib.client.huggingface.repository import Repository, is_repository
 from cortex.lib.client.layout import model_suffixes
 from cortex.lib.client.runtimes import (
     DEFAULT_RUNTIME,
@@ -28,7 +29,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
-from cortex.models.discovery import Listing, RevisionFinder, SearchOptions, is_for_runtime
+from cortex.models.discovery import Listing, RevisionFinder, listed_files, search_options
 from cortex.models.version import Revision
 
 # The environment variables that describe the API. All others describe this machine.
@@ -72,7 +73,7 @@ def list_versions(
     spec: ApiSpec, url: str, model: ModelSpec | None, cache: DownloadCache
 ) -> Listing:
     """Return the versions at a path as a server would find them. Raises StartError."""
-    with closing(RevisionFinder(url, model, cache, SearchOptions(is_for_runtime(spec)))) as finder:
+    with closing(RevisionFinder(url, model, cache, search_options(spec))) as finder:
         return finder.find()
 
 
@@ -86,7 +87,7 @@ def runtime_of(spec: ApiSpec, cache: DownloadCache) -> Runtime:
         project = cache.fetch_archive(code.project) if is_pushed else code.project
         with suppress(OSError):
             words = set(re.findall(r"\w+", Path(project, code.path).read_text(errors="replace")))
-            by_name = (runtime for runtime in RUNTIMES.values() if not runtime.is_found_by_content)
+            by_name = (runtime for runtime in RUNTIMES.values() if not runtime.code_needs_type)
             named = [runtime for runtime in by_name if runtime.predictor_class in words]
             # A file that has a PythonPredictor may mention other classes.
             return max(named, key=lambda runtime: runtime.is_pickle, default=DEFAULT_RUNTIME)
@@ -121,14 +122,42 @@ def runtimes_by_content(spec: ApiSpec, cache: DownloadCache) -> set[Runtime]:
     return {runtime for runtime in found if runtime and runtime.is_found_by_content}
 
 
-def _read_runtime(revision: Revision, cache: DownloadCache) -> Runtime | None:
+def huggingface_extras(spec: ApiSpec, cache: DownloadCache) -> set[str]:
+    """Return the extras for the newest version of each Hugging Face model. Raises StartError."""
+    extras = set()
+    for url, model in model_sources(spec) if search_options(spec).may_be_huggingface else ():
+        if url.lower().endswith(model_suffixes()):
+            continue
+        with suppress(StorageError):  # `runtime_of` warns of it.
+            for *_, newest in list_versions(spec, url, model, cache).values():
+                if not is_repository(newest.names):
+                    continue
+                with _files_to_read(newest, cache, needs_copy=newest.artifact.is_archive) as files:
+                    extras.add(Repository(files).extra)
+    return extras
+
+
+@contextmanager
+def _files_to_read(
+    revision: Revision, cache: DownloadCache, *, needs_copy: bool
+) -> Iterator[ModelFiles]:
+    """Yield a version's files, which are downloaded meanwhile if it `needs_copy`."""
     artifact = revision.artifact
+    if not (artifact.folder or needs_copy):
+        yield listed_files(artifact, cache)
+        return
     copy = None if artifact.folder else cache.fetch(artifact, external_files)
     try:
         folder = copy.folder / revision.prefix if copy else Path(str(artifact.folder))
-        return detect_by_content(ModelFiles(revision.names, folder, artifact.url, artifact.url))
-    except ModelError:
-        return None  # The server will refuse this version, and say why.
+        yield ModelFiles(revision.names, folder, artifact.url, artifact.url)
     finally:
         if copy:
             copy.release()
+
+
+def _read_runtime(revision: Revision, cache: DownloadCache) -> Runtime | None:
+    try:
+        with _files_to_read(revision, cache, needs_copy=True) as files:
+            return detect_by_content(files)
+    except ModelError:
+        return None  # The server will refuse this version, and say why.

@@ -29,6 +29,7 @@ from cortex.lib.storage.download import download
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.storage.stores import Stores
 from cortex.tools.deploy.apis import (
+    huggingface_extras,
     list_versions,
     model_sources,
     read_apis,
@@ -59,6 +60,7 @@ _INSTALL_OPENMP = (
     " && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*; }"
 )
 _WHEEL_FILE = "Wheel-Version: 1.0\nGenerator: cortex\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+_ON_ONNX_RUNTIME = ("onnx", "huggingface")
 
 
 class ImageOptions(Struct, frozen=True):
@@ -145,7 +147,9 @@ def _variants_and_extras(package: Package, cache: DownloadCache) -> tuple[list[s
     for api in package.apis:
         predictor, runtime = api.spec.predictor, runtime_of(api.spec, cache)
         if runtime.name != "tensorflow":
-            has_gpu = runtime.name == "onnx" and read_cluster_keys(api.selection).compute.gpu
+            has_gpu = (
+                runtime.name in _ON_ONNX_RUNTIME and read_cluster_keys(api.selection).compute.gpu
+            )
             variants.add("onnx-gpu" if has_gpu else "onnx-cpu")
         elif not predictor.tf_serving:
             variants.add("tensorflow")
@@ -155,6 +159,7 @@ def _variants_and_extras(package: Package, cache: DownloadCache) -> tuple[list[s
         if runtime.name not in ("python", "tensorflow"):  # TensorFlow has a stage of its own.
             extras |= runtime.extras(())
         extras.update(*(x.extras(()) for x in runtimes_by_content(api.spec, cache)))
+        extras |= huggingface_extras(api.spec, cache)
         if predictor.code and predictor.code.protobuf_path:
             extras.add("protoc")
         if predictor.convention and predictor.convention.extra:

@@ -127,5 +127,6 @@ def test_write_is_refused(storage):
 )
 def test_missing_library_names_the_extra(monkeypatch, url, library):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(StorageError, match=r"pip install 'cortex-serve\[fsspec\]'"):
+    extra = "huggingface" if url.startswith("hf") else "fsspec"
+    with pytest.raises(StorageError, match=rf"pip install 'cortex-serve\[{extra}\]'"):
         Stores().of(url)

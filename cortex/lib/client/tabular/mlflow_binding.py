@@ -8,14 +8,12 @@ from mlflow.exceptions import MlflowException
 
 from cortex.lib.client.tabular.model import INPUT
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.binding import Binder, Feed
+from cortex.lib.tensor.binding import PARAMS, Binder, Feed
 from cortex.lib.tensor.inputs import RequestTensors
 from cortex.lib.tensor.json_codec import read_json
 from cortex.lib.tensor.tables import WithParams
 from cortex.lib.wording import quote, suggest
 
-# The key of MLflow's `params` in a feed. No input has this name, so the call is not batched.
-PARAMS = "\0params"
 # Clients of the Open Inference Protocol put these among a request's parameters for the server.
 _SERVER_PARAMETERS = {
     *("content_type", "headers", "priority", "timeout", "stream", "binary_data_output"),

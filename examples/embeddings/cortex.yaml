@@ -1,5 +1,0 @@
-name: embeddings
-predictor:
-  path: predictor.py
-  models:
-    path: model   # fetch.py writes it
