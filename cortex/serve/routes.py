@@ -6,10 +6,10 @@ the protocol of 404s, 405s and CORS preflights: see `answer`.
 """
 
 import re
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
-from msgspec import json
 from msgspec.structs import replace
 
 from cortex.config import plugins
@@ -23,7 +23,6 @@ from cortex.core.http import (
     Path,
     Reply,
     Route,
-    error_body,
     error_headers,
     predict_route,
     probe_reply,
@@ -31,6 +30,7 @@ from cortex.core.http import (
 )
 from cortex.lib.errors import HTTPError, Unavailable
 from cortex.serve.console.page import PAGE_ROUTES
+from cortex.serve.refusals import cohere_error, mlflow_error, openai_error, tei_error
 
 SERVER_PROBE = "server"  # the action of a probe that does not ask whether each model is ready
 
@@ -40,25 +40,24 @@ _CONSOLE = "cortex.serve.console.api"
 _V2 = "cortex.serve.protocols.open_inference"
 _TF_SERVING = "cortex.serve.protocols.tf_serving"
 _MLFLOW = "cortex.serve.protocols.mlflow"
+_OPENAI = "cortex.serve.protocols.openai"
+_COHERE = "cortex.serve.protocols.cohere"
+_TEI = "cortex.serve.protocols.tei"
 _JOBS = "cortex.serve.protocols.jobs"
 
 _PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
 _ASYNC_ID = re.compile(r"[0-9A-Fa-f]{32}")
 _VARIABLE = re.compile(r"\{(\w+)\}")
 _MAX_PATH = 1024
-_MLFLOW_CODES = {
-    401: "UNAUTHENTICATED",
-    403: "PERMISSION_DENIED",
-    404: "RESOURCE_DOES_NOT_EXIST",
-    501: "NOT_IMPLEMENTED",
-    503: "TEMPORARILY_UNAVAILABLE",
-    504: "DEADLINE_EXCEEDED",
-}
 
 
 def _path(methods: str, pattern: str, protocol: str, action: str, kind: Kind = "query") -> Path:
     route = Route(protocol, action, kind, has_cors=protocol not in (_ABOUT, _OPENAPI, _CONSOLE))
     return Path(pattern, tuple(methods.split()), route)
+
+
+def _call(pattern: str, protocol: str, action: str, error: Callable[[HTTPError], Reply]) -> Path:
+    return Path(pattern, ("POST",), Route(protocol, action, "call", error))
 
 
 def _v2_live(problem: str | None) -> Reply:
@@ -71,16 +70,8 @@ def _v2_ready(problem: str | None) -> Reply:
     return Reply(503, b'{"ready":false}', JSON, error_headers(Unavailable(problem)))
 
 
-def _mlflow_error(error: HTTPError) -> Reply:
-    code = _MLFLOW_CODES.get(
-        error.status, "BAD_REQUEST" if error.status < 500 else "INTERNAL_ERROR"
-    )
-    body = {"error_code": code, "message": error_body(error)["error"]}
-    return Reply(error.status, json.encode(body), JSON, error_headers(error))
-
-
 def _ping(problem: str | None) -> Reply:
-    return _mlflow_error(Unavailable(problem)) if problem else Reply(200, b"\n")
+    return mlflow_error(Unavailable(problem)) if problem else Reply(200, b"\n")
 
 
 _V2_MODELS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
@@ -108,11 +99,16 @@ _PROTOCOL_PATHS = (
     *(_path("POST", f"{x}:regress", _TF_SERVING, "regress", "call") for x in _TF_MODELS),
     _path("POST", "/v1/models/{model}:explain", _TF_SERVING, "explain"),
     *(_path("GET", f"{x}/metadata", _TF_SERVING, "metadata") for x in _TF_MODELS),
-    _path("GET", "/v1/models", _TF_SERVING, "names"),
+    _path("GET", "/v1/models", f"{_OPENAI}.models", "names"),
     # A POST gets this far only if it has no verb such as :predict, or an unknown one.
     *(_path("GET POST", x, _TF_SERVING, "status") for x in _TF_MODELS),
     _path("GET POST", "/v1/models/{rest}", _TF_SERVING, "malformed"),
-    Path("/invocations", ("POST",), Route(_MLFLOW, "predict", "call", _mlflow_error)),
+    _call("/v1/embeddings", f"{_OPENAI}.embeddings", "embed", openai_error),
+    _call("/v1/chat/completions", f"{_OPENAI}.chat", "chat", openai_error),
+    _call("/v1/audio/transcriptions", f"{_OPENAI}.transcriptions", "transcribe", openai_error),
+    *(_call(f"/v{version}/rerank", _COHERE, version, cohere_error) for version in "12"),
+    *(_call(f"/{action}", _TEI, action, tei_error) for action in ("embed", "rerank")),
+    _call("/invocations", _MLFLOW, "predict", mlflow_error),
     Path("/ping", ("GET",), Route("", "", "probe", probe=_ping)),
     *plugins.load(plugins.HTTP_PATHS),
 )

@@ -20,13 +20,12 @@ from cortex.core.http import (
     Reply,
     parse_fields,
     raw_reply,
-    refusal,
     set_call,
 )
 from cortex.core.payloads.records import fields_by_key
 from cortex.core.payloads.schemas import schema_of
 from cortex.core.predictor.base import Predictor
-from cortex.lib.errors import HTTPError, InputError, TooLarge, UnwritableResult
+from cortex.lib.errors import InputError, TooLarge, UnwritableResult
 from cortex.lib.mappings import MultiValues
 from cortex.lib.table.csv_body import MAX_CELLS, CsvBody
 from cortex.lib.table.csv_layout import has_typed_cell
@@ -46,6 +45,7 @@ from cortex.lib.tensor.tables import (
 )
 from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import listing, quote
+from cortex.serve.refusals import encode_error as encode_error
 
 _FORMS = (SPLIT, RECORDS, "instances", "inputs")
 _TABLE_FORMS = (SPLIT, RECORDS, CSV)
@@ -75,11 +75,6 @@ def decode(http: HttpRequest, api: Api) -> None:
         http.body = _ModelBody(value, form, params)
     as_csv = _prefers_csv(http.headers.get("accept", ""))
     http.serialise = partial(_reply, form, is_one_row, as_csv)
-
-
-def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
-    """Return the reply for an error, in the form that the route gives."""
-    return refusal(error, http)
 
 
 def _read(body: HttpBody) -> tuple[str, Any, Mapping[str, Any]]:

@@ -84,11 +84,8 @@ def decode(http: HttpRequest, api: Api) -> None:
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
-    """Answer a request for the models' names, or for one model's status or metadata."""
+    """Answer a request for one model's status or metadata."""
     route = http.route
-    if route.action == "names":
-        names = dict.fromkeys(each.name for each in api.repository.entries())
-        return Reply(200, write_json({"models": list(names)}))
     if route.action == "explain":
         raise UnknownOperation("there is no explainer; use :predict")
     if route.action == "malformed" or http.method == "POST":

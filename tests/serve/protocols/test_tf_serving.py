@@ -114,7 +114,7 @@ def test_status_is_also_kserves(server):
     assert get(server, "/times/labels/stable").json()["model_version_status"][0]["version"] == "2"
     failed = get(server, "/broken").json()["model_version_status"][0]
     assert (failed["state"], failed["status"]["error_code"]) == ("END", "UNKNOWN")
-    assert get(server, "").json() == {"models": ["broken", "mixed", "times"]}
+    assert get(server, "").json()["models"] == ["broken", "mixed", "times"]
     assert server.request("GET", "/").json()["status"] == "alive"
     reply = server.grpc.call(MODELS, "GetModelStatus", {"model_spec": {"name": "times"}})
     assert [(x.version, x.state) for x in reply.model_version_status] == [(3, 30), (2, 30)]
