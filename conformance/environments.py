@@ -15,8 +15,8 @@ REQUIREMENTS = {
     "ovmsclient": ["ovmsclient==2023.1", "protobuf==7.37.1", "numpy==2.4.6"],
     "mlserver": ["mlserver==1.7.1", "requests", *_RUNTIME],
     "mlserver-host": ["--editable", f"{ROOT}[mlserver,fast]", "mlserver==1.7.1", *_RUNTIME],
-    "torch": ["-e", str(ROOT), "torch==2.13.0", "-r", f"{ROOT}/examples/images/requirements.txt"],
-    "sentence-transformers": ["torch==2.13.0", "sentence-transformers"],
+    "transformers": ["-e", f"{ROOT}[transformers,fast]", "torch==2.13.0"],
+    "sentence-transformers": ["torch==2.13.0", "sentence-transformers", "av", "pillow"],
     "duckdb": ["duckdb==2.0.1"],
     "spark": ["pyspark==4.3.0", "numpy==2.4.6"],
     "seldon": [

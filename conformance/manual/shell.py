@@ -21,7 +21,11 @@ FAKES = {
     ".curlrc": "fail-with-body\nsilent\nshow-error\n",
 }
 # The environments that hold what ours does not.
-INSTALLED = {".[mlserver]": "mlserver-host", "examples/images/requirements.txt": "torch"}
+INSTALLED = {
+    ".[mlserver]": "mlserver-host",
+    ".[transformers]": "transformers",
+    "examples/images/requirements.txt": "transformers",
+}
 _SERVER = re.compile(r"cortex serve|make serve|gunicorn --|run\.sh")
 _SECONDS = 600
 
