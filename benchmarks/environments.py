@@ -20,6 +20,12 @@ REQUIREMENTS = {
     "bentoml": ["bentoml==1.4.40", *_FAST_UVICORN],
     "litserve": ["litserve==0.2.19", *_FAST_UVICORN],
     "mosec": ["mosec==0.9.8", *_FAST_JSON],
+    # Infinity does not start with later versions of the last five.
+    "infinity": [
+        *("infinity-emb[server,torch,optimum]==0.0.78", "torch==2.13.0"),
+        *("transformers<4.49", "sentence-transformers<4", "optimum<2", "click<8.2", "pyarrow<21"),
+    ],
+    "fastembed": ["fastembed"],
 }
 
 
@@ -50,4 +56,6 @@ def install_earlier(revision):
 
 def _ensure(folder, requirements):
     """Make an environment with those packages, and the ONNX Runtime that Cortex Serve has."""
-    return ensure_environment(folder, [*requirements, f"onnxruntime=={version('onnxruntime')}"])
+    wanted = [*requirements, f"onnxruntime=={version('onnxruntime')}"]
+    # Only pip looks where a build of PyTorch for CPUs may have been put.
+    return ensure_environment(folder, wanted, by_pip="torch==2.13.0" in wanted)

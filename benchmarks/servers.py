@@ -25,25 +25,30 @@ def serving(*arguments, core=None, cortex=CORTEX):
     with socket.socket(type=socket.SOCK_DGRAM) as statsd:
         statsd.bind(("127.0.0.1", 0))
         port = free_port()
-        words = [] if core is None else ["taskset", "-c", core]
-        words += command(arguments, port, statsd.getsockname()[1], cortex)
-        process = subprocess.Popen(
-            list(map(str, words)), stderr=subprocess.DEVNULL, start_new_session=True
-        )
-        process.port = port
-        try:
-            while not is_ready(port):
-                if process.poll() is not None:
-                    sys.exit(f"the server did not start: {' '.join(process.args)}")
-                time.sleep(0.05)
+        words = command(arguments, port, statsd.getsockname()[1], cortex)
+        with running(words, port, "/readyz", core) as process:
             yield process
-        finally:
-            end(process)
 
 
-def is_ready(port):
+@contextmanager
+def running(words, port, probe, core, **options):
+    """Gives any server's process, with its `port`, once the path `probe` answers."""
+    words = list(map(str, words if core is None else ["taskset", "-c", core, *words]))
+    process = subprocess.Popen(words, stderr=subprocess.DEVNULL, start_new_session=True, **options)
+    process.port = port
     try:
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/readyz", timeout=10):
+        while not is_ready(port, probe):
+            if process.poll() is not None:
+                sys.exit(f"the server did not start: {' '.join(words)}")
+            time.sleep(0.05)
+        yield process
+    finally:
+        end(process)
+
+
+def is_ready(port, probe="/readyz"):
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}{probe}", timeout=10):
             return True
     except OSError:
         return False
