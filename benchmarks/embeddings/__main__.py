@@ -74,7 +74,7 @@ def requests_for(workload, texts):
 
 
 def send(server, prefix, bodies):
-    """Gives the texts a second, and each text's vector or score."""
+    """Gives the texts a second, and each text's vector or logit."""
     path = prefix + ("/embeddings" if "input" in bodies[0] else "/rerank")
 
     def post(waiting, replies):
@@ -88,7 +88,7 @@ def send(server, prefix, bodies):
             list(pool.map(post, [waiting] * CALLERS, [replies] * CALLERS))
         seconds = time.perf_counter() - started
     answers = [
-        each.get("embedding") or each["relevance_score"]
+        each.get("embedding") or -np.log(1 / each["relevance_score"] - 1)
         for reply in map(json.loads, replies)
         for each in sorted(reply.get("data") or reply["results"], key=lambda x: x["index"])
     ]
@@ -103,7 +103,6 @@ def served(start, prefix, bodies):
 def judge_rates(name, workload, rounds, folder):
     bodies, inputs = requests_for(workload, make_texts(workload.count, *workload.tokens))
     expected = np.array(peers.call("infinity", "reference", model=workload.model, inputs=inputs))
-    expected = expected if workload.model == EMBEDDER else 1 / (1 + np.exp(-expected))
     url, export, (engine, size) = f"hf://{workload.model}", folder / "export", workload.infinity
     (int8 := folder / "cortex.yaml").write_text(
         f"predictor: {{models: {{path: '{url}'}}, precision: int8}}"

@@ -13,9 +13,9 @@ from itertools import chain, count
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper  # importing it also lets NumPy hold bfloat16
 from safetensors import safe_open
 
+from cortex.lib.client import onnx_builder as onnx
 from cortex.lib.client.huggingface.encoder import Encoder
 from cortex.lib.client.huggingface.repository import Repository
 from cortex.lib.client.huggingface.tokenizer import Tokens, first_position
@@ -23,7 +23,7 @@ from cortex.lib.client.onnx import open_session
 from cortex.lib.client.settings import RuntimeSettings, Task
 from cortex.lib.tensor.signature import Array
 
-_FLOAT, _INT64, _FUSED = TensorProto.FLOAT, TensorProto.INT64, "com.microsoft"
+_FUSED = "com.microsoft"
 # Each weight is given BERT's name for it, with no prefix for the family.
 _RENAMED = {
     r"^(bert|roberta|distilbert)\.": "",
@@ -127,6 +127,8 @@ class _Weights:
         if name not in self._places:
             raise self._repository.error(f"its weights lack {name}, which its config.json implies")
         file, stored = self._places[name]
+        if file.get_slice(stored).get_dtype() == "BF16":
+            import ml_dtypes  # noqa: F401  It gives NumPy that type, and takes half a second.
         return np.asarray(file.get_tensor(stored), np.float32)
 
 
@@ -157,14 +159,11 @@ class _Graph:
             states = self._add_and_normalise(states, inner, f"{layer}.output")
         width = len(self._weights["embeddings.LayerNorm.weight"])
         inputs = [
-            helper.make_tensor_value_info("embeddings", _FLOAT, [1, "tokens", width]),
-            *(helper.make_tensor_value_info(x, _INT64, ["texts"]) for x in ("lengths", "starts")),
+            onnx.value("embeddings", np.float32, [1, None, width]),
+            *(onnx.value(name, np.int64, [None]) for name in ("lengths", "starts")),
         ]
-        external = [_external_tensor(name, array) for name, array in self.arrays.items()]
-        graph = helper.make_graph(self._nodes, "encoder", inputs, [_value(states)], external)
-        operators = [helper.make_opsetid("", 17), helper.make_opsetid(_FUSED, 1)]
-        model = helper.make_model(graph, opset_imports=operators, ir_version=8)
-        return bytes(model.SerializeToString())
+        graph = onnx.graph(self._nodes, inputs, [onnx.value(states, np.float32)], self.arrays)
+        return onnx.serialise(graph, {"": 17, _FUSED: 1})
 
     def _attend(self, states: str, name: str) -> str:
         parts = ("query", "key", "value")
@@ -172,10 +171,11 @@ class _Graph:
             self._node("SplitToSequence", self._linear(states, f"{name}.{x}"), "lengths", axis=1)
             for x in parts
         ]
-        attention = helper.make_node(
-            "MultiHeadAttention", parts, ["attended"], domain=_FUSED, num_heads=self._heads
+        attention = onnx.node(
+            "MultiHeadAttention", parts, "attended", domain=_FUSED, num_heads=self._heads
         )
-        body = helper.make_graph([attention], name, [*map(_value, parts)], [_value("attended")])
+        *inputs, output = (onnx.value(x, np.float32) for x in (*parts, "attended"))
+        body = onnx.graph([attention], inputs, [output], {})
         attended = self._node("SequenceMap", *by_text, body=body)
         return self._node("ConcatFromSequence", attended, axis=1)
 
@@ -212,7 +212,7 @@ class _Graph:
 
     def _node(self, operator: str, *inputs: str, **attributes: Any) -> str:
         output = next(self._names)
-        self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        self._nodes.append(onnx.node(operator, inputs, output, **attributes))
         return output
 
     def _weight(self, name: str) -> str:
@@ -221,16 +221,3 @@ class _Graph:
     def _constant(self, array: Array) -> str:
         self.arrays[name := next(self._names)] = np.ascontiguousarray(array)
         return name
-
-
-def _value(name: str) -> Any:
-    return helper.make_tensor_value_info(name, _FLOAT, None)
-
-
-def _external_tensor(name: str, array: Array) -> Any:
-    """Return a tensor's name, type and shape, for ONNX Runtime to fill from memory."""
-    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-    tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
-    tensor.data_location = TensorProto.EXTERNAL
-    tensor.external_data.add(key="location", value=name)
-    return tensor

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from cortex.lib.client.files import ModelFiles
+from cortex.lib.client.huggingface.bert import PackedEncoder
 from cortex.lib.client.huggingface.classification import Classifier, Reranker
 from cortex.lib.client.huggingface.embedding import Embedder, SentenceModules
 from cortex.lib.client.huggingface.encoder import Encoder, ExportedEncoder
@@ -56,8 +57,6 @@ def _load_with_encoder(repository: Repository, settings: RuntimeSettings) -> Mod
         if repository.backend == "export":
             encoder = ExportedEncoder(repository, settings)
         else:
-            from cortex.lib.client.huggingface.bert import PackedEncoder  # it imports `onnx`
-
             needs_all_tokens = is_embedder and not modules.pools_first_token
             encoder = PackedEncoder(repository, settings, needs_all_tokens=needs_all_tokens)
     texts = TextTokenizer(repository, tokenizer, has_token_types=has_types)

@@ -32,11 +32,6 @@ _WEIGHTS = re.compile(r"(?is).*\.(safetensors|bin|onnx|onnx.data|h5|ot|msgpack|g
 _SMALL_FILES = re.compile(
     r"[^/]*\.(json|txt|model|tiktoken|jinja|py)|\d+_\w+/(config\.json|model\.safetensors)"
 )
-_LIBRARIES = {
-    "graph": ("onnx",),
-    "export": (),
-    "transformers": ("transformers", "torch", "av", "PIL"),
-}
 _MAX_SETTINGS_BYTES = 16 * 1024**2  # a config.json may list tens of thousands of labels
 # By the end of the name of the model's class.
 _TASKS = {
@@ -151,7 +146,8 @@ class Repository:
     @property
     def libraries(self) -> tuple[str, ...]:
         """Return the modules that must be installed."""
-        return "tokenizers", "safetensors", *_LIBRARIES[self.backend]
+        more = ("transformers", "torch", "av", "PIL") if self.backend == "transformers" else ()
+        return "tokenizers", "safetensors", "ml_dtypes", *more
 
     def why_untrusted(self) -> str | None:
         """Return how loading it would run code from its files, if it would."""
