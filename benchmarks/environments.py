@@ -25,7 +25,7 @@ REQUIREMENTS = {
         *("infinity-emb[server,torch,optimum]==0.0.78", "torch==2.13.0"),
         *("transformers<4.49", "sentence-transformers<4", "optimum<2", "click<8.2", "pyarrow<21"),
     ],
-    "fastembed": ["fastembed"],
+    "fastembed": ["fastembed==0.10.0"],
 }
 
 
