@@ -156,7 +156,7 @@ def test_images(hub):
     server, data = hub(model, has_torch=True), PHOTO.read_bytes()
     expected = reference(model, "image-classification", str(PHOTO))
     assert_same_objects(server.post(data=data).json(), expected)
-    assert_same_objects(server.post(files={"image": data}).json(), expected)
+    assert_same_objects(server.post(files={"image": data}, data={"top_k": 2}).json(), expected[:2])
     assert_same_objects(server.predict({"inputs": base64.b64encode(data).decode()}), expected)
     found = InferenceClient(server.url).image_classification(PHOTO)
     assert [x.label for x in found] == [x["label"] for x in expected]

@@ -29,7 +29,9 @@ from cortex.tools.deploy.workload import ClusterOptions, JobCommand
 
 # TensorFlow is left out, as it has an image variant of its own.
 _RUNTIME_EXTRAS = {x.extra for x in RUNTIMES.values() if x.extra} - {"tensorflow"}
-_EXTRAS = sorted({"fsspec", "mlflow", "otel", "parquet", "protoc", *_RUNTIME_EXTRAS})
+_EXTRAS = sorted(
+    {"fsspec", "mlflow", "otel", "parquet", "protoc", "transformers", *_RUNTIME_EXTRAS}
+)
 # Kubernetes names are DNS labels, or a few of them joined by dots.
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = rf"{_LABEL}(\.{_LABEL}){{0,2}}"

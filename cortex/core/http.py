@@ -143,7 +143,7 @@ class Translator(Protocol):
         """Answer a route that is not a call. It may block. Raises HTTPError."""
 
     def encode_error(self, error: HTTPError, http: HttpRequest, api: Any) -> Reply:
-        """Return the reply for an error."""
+        """Return the reply for an error. Without this method, the route's `refusal` does."""
 
 
 class Translators(dict[str, Any]):

@@ -206,9 +206,8 @@ class Dispatcher:
 
     def encode_error(self, error: HTTPError, request: HttpRequest) -> Reply:
         """Return an error's reply in the form of the request's protocol."""
-        reply: Reply = self._translators[request.route.protocol].encode_error(
-            error, request, self._api
-        )
+        encode = getattr(self._translators[request.route.protocol], "encode_error", None)
+        reply: Reply = encode(error, request, self._api) if encode else refusal(error, request)
         return reply
 
     def _answer_unqueued(self, request: HttpRequest) -> bool:

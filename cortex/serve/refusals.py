@@ -4,11 +4,9 @@ They are kept apart from their protocols, because a request may be refused, as f
 before its protocol has been imported. The supervisor imports this module.
 """
 
-from typing import Any
-
 from msgspec import json
 
-from cortex.core.http import JSON, HttpRequest, Reply, error_body, error_headers, refusal
+from cortex.core.http import JSON, Reply, error_body, error_headers
 from cortex.lib.errors import HTTPError
 
 _MLFLOW_CODES = {
@@ -20,11 +18,6 @@ _MLFLOW_CODES = {
     504: "DEADLINE_EXCEEDED",
 }
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found"}
-
-
-def encode_error(error: HTTPError, http: HttpRequest, api: Any) -> Reply:
-    """Return the reply for an error, in the form that the request's route gives."""
-    return refusal(error, http)
 
 
 def mlflow_error(error: HTTPError) -> Reply:

@@ -208,11 +208,6 @@ def answer(request: HttpRequest, api: Any) -> Reply:
     return reply
 
 
-def encode_error(error: HTTPError, request: HttpRequest, api: Any) -> Reply:
-    """Return the reply for an error that `answer` has raised."""
-    return refusal(error, request)
-
-
 def _routes_by_method(spec: ApiSpec, path: str) -> dict[str, Route]:
     """Return the route of each method on one of the API's own endpoints."""
     routes = dict.fromkeys(("GET", "HEAD"), Route(_ABOUT, "summary", "query"))

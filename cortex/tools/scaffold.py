@@ -119,7 +119,8 @@ def _files_for_model(folder: Path, options: LoadOptions) -> dict[str, str]:
         path = os.path.relpath(os.path.realpath(path), folder.resolve())
     predictor: dict[str, Any] = {"models": {"path": path}}
     files = {}
-    if kind != "python":  # A pickle gets no predictor, as it has no client.
+    # A pickle has no client, and a Hugging Face model has routes that a predictor would take over.
+    if kind not in ("python", "huggingface"):
         predictor = {
             "type": kind,
             "path": "predictor.py",

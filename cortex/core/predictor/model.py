@@ -125,7 +125,9 @@ def _batch_key(context: RequestContext, max_size: int) -> tuple[Hashable | None,
 
 def _run_alone(version: ModelVersion, context: RequestContext) -> object:
     """Run one request, reading its body again if another version has replaced the first."""
-    bound: ModelInput = context.item if context.item.version is version else _bind(version, context)
+    if context.item.version is not version:
+        context.item = _bind(version, context)
+    bound: ModelInput = context.item
     if context.task is Task.GENERATION:  # whose route joins the pieces, if it has to
         context.mirror(version, bound.feed.values)
         return bound.model.stream(bound.feed.values)

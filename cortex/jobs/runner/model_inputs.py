@@ -221,6 +221,9 @@ class InputBuilder:
                 raise JobError(problem)
             return matches
         name, shape = self._required[0].name, cast(TensorType, self._required[0].type).shape
+        # Any column could pass for text, and the one that is not kept may well be the ids.
+        if missing and self._takes_parameters and len(names) > 1 and not options.columns:
+            raise JobError(f"no column is named {quote(name)}; choose one with --columns")
         taken = {*(() if options.columns else options.keep), *keys.values()} - {keys.get(name)}
         features = tuple(x for x in names if x not in taken and x not in implied)
         fits = bool(features) and _takes_width(len(features), shape)

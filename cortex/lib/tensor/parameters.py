@@ -1,15 +1,16 @@
 """Reads a request's named parameters, and refuses any that would have no effect."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from cortex.lib.errors import InputError
 from cortex.lib.wording import listing, quote
 
 S = TypeVar("S", bound=Struct)
+Positive = Annotated[int, Meta(ge=1)]
 
 
 def read_parameters(
@@ -32,7 +33,7 @@ def read_parameters(
                 f"and is {quote(value)}"
             )
     try:
-        return msgspec.convert(values, kind)
+        return msgspec.convert(values, kind, strict=False)  # a form has only text
     except msgspec.ValidationError as error:
         problem, _, place = str(error)[:500].partition(" - at `$.")
         problem = problem.replace("Object missing required field", "missing")

@@ -9,11 +9,9 @@ from cortex.core.http import HttpRequest, Reply
 from cortex.core.tasks import ranking_of, read_object, require_limits, rerank_call, set_task_call
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.json_codec import write_json
-from cortex.lib.tensor.parameters import read_parameters
-from cortex.serve.refusals import encode_error as encode_error
+from cortex.lib.tensor.parameters import Positive, read_parameters
 
 _NEUTRAL = {"rank_fields": ["text"], "max_chunks_per_doc": 1, "priority": 0}
-_Count = Annotated[int, Meta(ge=1)]
 
 
 class CohereRequest(Struct):
@@ -22,9 +20,9 @@ class CohereRequest(Struct):
     query: str
     documents: Annotated[list[str | dict[str, Any]], Meta(min_length=1)]
     model: str | None = None
-    top_n: _Count | None = None
+    top_n: Positive | None = None
     return_documents: bool = False
-    max_tokens_per_doc: _Count | None = None
+    max_tokens_per_doc: Positive | None = None
 
 
 def decode(http: HttpRequest, api: Api) -> None:

@@ -45,7 +45,6 @@ from cortex.lib.tensor.tables import (
 )
 from cortex.lib.tensor.untyped import Untyped
 from cortex.lib.wording import listing, quote
-from cortex.serve.refusals import encode_error as encode_error
 
 _FORMS = (SPLIT, RECORDS, "instances", "inputs")
 _TABLE_FORMS = (SPLIT, RECORDS, CSV)

@@ -18,9 +18,8 @@ from cortex.core.tasks import (
 )
 from cortex.lib.client.settings import Task
 from cortex.lib.tensor.json_codec import write_json
-from cortex.lib.tensor.parameters import read_parameters
+from cortex.lib.tensor.parameters import Positive, read_parameters
 from cortex.lib.tensor.vectors import normalised
-from cortex.serve.refusals import encode_error as encode_error
 
 _Texts = Annotated[list[str], Meta(min_length=1)]
 
@@ -30,7 +29,7 @@ class TeiEmbedRequest(Struct):
 
     inputs: str | _Texts
     normalize: bool = True
-    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    dimensions: Positive | None = None
     prompt_name: str | None = None
     truncate: bool | None = None
     truncation_direction: str | None = None

@@ -154,12 +154,13 @@ def _variants_and_extras(package: Package, cache: DownloadCache) -> tuple[list[s
         elif not predictor.tf_serving:
             variants.add("tensorflow")
         sources = model_sources(api.spec)
-        if any(urls.scheme(x) in ("gs", "az", "hf") for x, _ in sources if x not in package.models):
+        extras |= (for_hub := huggingface_extras(api.spec, cache))
+        schemes = ("gs", "az") if for_hub else ("gs", "az", "hf")
+        if any(urls.scheme(x) in schemes for x, _ in sources if x not in package.models):
             extras.add("fsspec")
         if runtime.name not in ("python", "tensorflow"):  # TensorFlow has a stage of its own.
             extras |= runtime.extras(())
         extras.update(*(x.extras(()) for x in runtimes_by_content(api.spec, cache)))
-        extras |= huggingface_extras(api.spec, cache)
         if predictor.code and predictor.code.protobuf_path:
             extras.add("protoc")
         if predictor.convention and predictor.convention.extra:

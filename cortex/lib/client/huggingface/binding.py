@@ -6,11 +6,11 @@ with its outputs by name, which is what jobs and the tensor protocols use.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from cortex.lib.client.settings import RuntimeSettings
 from cortex.lib.errors import InputError
@@ -26,7 +26,6 @@ from cortex.lib.wording import quote
 T = TypeVar("T")
 Columns = dict[str, Sequence[Any]]  # by the input's name, with a cell for each row
 Reply = Callable[[list[Any]], Any]  # from the model's outputs to the request's answer
-Positive = Annotated[int, Meta(ge=1)]
 
 _ROWS = "N"
 # Callers of Hugging Face's own API send "options" for its cache and its queue.
@@ -48,7 +47,7 @@ class TaskBinder(Binder, ABC):
     def read(self, inputs: Any, parameters: Any) -> tuple[Columns, Reply]:
         """Return the columns in a request's "inputs", and what makes its answer."""
 
-    def check(self, values: Mapping[str, Any]) -> None:
+    def check(self, feed: Feed) -> None:
         """Raise InputError if the model cannot do what a feed asks."""
 
     def bind(self, payload: Any) -> Feed:
@@ -65,7 +64,7 @@ class TaskBinder(Binder, ABC):
         for column in feed.values.values():
             self.check_limits(column)
         feed.values[PARAMS] = parameters
-        self.check(feed.values)
+        self.check(feed)
         return feed
 
     def _given_parameters(self, payload: Any) -> Mapping[str, Any]:
@@ -78,8 +77,10 @@ class TaskBinder(Binder, ABC):
             return {}
         if not isinstance(given := payload.get("parameters") or {}, dict):
             raise InputError(f'"parameters": expected an object, got {quote(given)}')
-        if "inputs" not in payload or self._settings.runs_by_column:  # a job's row has other keys
+        if self._settings.runs_by_column:  # a job's row may have any other keys
             return given
+        if "inputs" not in payload:
+            return {k: x for k, x in payload.items() if k in known} | given
         # TEI's clients put the parameters beside the inputs.
         return {k: x for k, x in payload.items() if k not in _ENVELOPE_KEYS} | given
 

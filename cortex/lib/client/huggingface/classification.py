@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from cortex.lib.client.huggingface.binding import (
     Columns,
-    Positive,
     Reply,
     TaskBinder,
     column,
@@ -20,7 +19,8 @@ from cortex.lib.client.huggingface.tokenizer import TextTokenizer, Truncation
 from cortex.lib.client.settings import RuntimeSettings, Task
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.arrays import TEXT, object_column
-from cortex.lib.tensor.binding import PARAMS
+from cortex.lib.tensor.binding import PARAMS, Feed
+from cortex.lib.tensor.parameters import Positive
 from cortex.lib.tensor.signature import Array, Field, MapType, SequenceType, TensorType
 
 _SCORES_BY_LABEL = SequenceType(
@@ -68,6 +68,10 @@ class _ClassifierBinder(TaskBinder):
             columns["text_pair"] = [x.text_pair or "" for x in pairs]
         return columns, lambda outputs: [_ranked(x, parameters.top_k) for x in outputs[1]]
 
+    def check(self, feed: Feed) -> None:
+        if feed.values[PARAMS].top_k and not feed.reply:
+            raise InputError('"top_k" goes with "inputs"; inputs by name get all the scores')
+
 
 class _RerankerBinder(TaskBinder):
     label: str
@@ -80,6 +84,10 @@ class _RerankerBinder(TaskBinder):
                 raise InputError('"inputs": expected pairs, as {"text": QUERY, "text_pair": TEXT}')
             columns = {"text": columns["query"]}
         return columns, lambda outputs: [[{"label": label, "score": x}] for x in outputs[0]]
+
+    def check(self, feed: Feed) -> None:
+        if feed.values[PARAMS].function_to_apply == "softmax":
+            raise InputError('"function_to_apply": the softmax of a single label is always 1')
 
 
 class _Scorer(EncoderModel):

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 
 from cortex.lib.client.huggingface.binding import (
     Columns,
-    Positive,
     Reply,
     TaskBinder,
     column,
@@ -22,7 +21,8 @@ from cortex.lib.client.huggingface.repository import MODULES, Repository
 from cortex.lib.client.huggingface.tokenizer import SENTENCE_CONFIG, TextTokenizer, Truncation
 from cortex.lib.client.settings import RuntimeSettings, Task
 from cortex.lib.errors import InputError
-from cortex.lib.tensor.binding import PARAMS
+from cortex.lib.tensor.binding import PARAMS, Feed
+from cortex.lib.tensor.parameters import Positive
 from cortex.lib.tensor.signature import Array
 from cortex.lib.tensor.vectors import normalised, require_dimensions
 from cortex.lib.wording import quote, suggest
@@ -163,9 +163,9 @@ class _EmbeddingBinder(TaskBinder):
         texts, reply = one_or_many(given)
         return {"text": texts}, reply
 
-    def check(self, values: Mapping[str, Any]) -> None:
-        self._modules.prompt(values[PARAMS].prompt_name)
-        require_dimensions(values[PARAMS].dimensions, self._width)
+    def check(self, feed: Feed) -> None:
+        self._modules.prompt(feed.values[PARAMS].prompt_name)
+        require_dimensions(feed.values[PARAMS].dimensions, self._width)
 
 
 def _cosines(outputs: list[Any]) -> Array:

@@ -15,7 +15,6 @@ from msgspec import Meta, Struct
 
 from cortex.lib.client.huggingface.binding import (
     Columns,
-    Positive,
     Reply,
     TaskBinder,
     column,
@@ -28,7 +27,8 @@ from cortex.lib.client.model import LastPiece, Model, refused_input
 from cortex.lib.client.settings import RuntimeSettings, Task
 from cortex.lib.errors import InputError, TimedOut
 from cortex.lib.tensor.arrays import object_column
-from cortex.lib.tensor.binding import PARAMS
+from cortex.lib.tensor.binding import PARAMS, Feed
+from cortex.lib.tensor.parameters import Positive
 from cortex.lib.tensor.signature import Array, Signature
 from cortex.lib.wording import one_line
 
@@ -68,8 +68,8 @@ class _GenerationBinder(TaskBinder):
             self.check_limits(object_column(["".join(x.role + x.content for x in given)]))
         return {"text": [given]}, lambda outputs: [{"generated_text": outputs[0][0]}]
 
-    def check(self, values: Mapping[str, Any]) -> None:
-        if values[PARAMS].stream:
+    def check(self, feed: Feed) -> None:
+        if feed.values[PARAMS].stream:
             raise InputError('"stream": only /v1/chat/completions streams')
 
 

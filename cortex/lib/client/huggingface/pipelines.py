@@ -19,7 +19,6 @@ from msgspec.structs import asdict
 from cortex.lib.client.huggingface.audio import decode_audio
 from cortex.lib.client.huggingface.binding import (
     Columns,
-    Positive,
     Reply,
     TaskBinder,
     column,
@@ -35,6 +34,7 @@ from cortex.lib.errors import InputError
 from cortex.lib.images import ImageDecoder, example_image
 from cortex.lib.tensor.arrays import BYTES, object_column
 from cortex.lib.tensor.binding import PARAMS, Feed
+from cortex.lib.tensor.parameters import Positive
 from cortex.lib.tensor.signature import Array, Field, OpaqueType, Signature
 from cortex.lib.wording import one_line, quote
 
@@ -114,7 +114,7 @@ class _PipelineModel(Model):
             raise refused_input(one_line(str(error))) from None
         outputs = [[row[at] for row in rows] for at in range(len(self.signature.outputs))]
         pairs = zip(self.signature.outputs, outputs, strict=True)
-        return [object_column(cells) if field.required else cells for field, cells in pairs]
+        return [x if type(field.type) is OpaqueType else object_column(x) for field, x in pairs]
 
     def batch_shares(self, feed: Mapping[str, Any]) -> Array:
         return np.ones(len(feed[self.signature.inputs[0].name]))

@@ -32,6 +32,8 @@ _WEIGHTS = re.compile(r"(?is).*\.(safetensors|bin|onnx|onnx.data|h5|ot|msgpack|g
 _SMALL_FILES = re.compile(
     r"[^/]*\.(json|txt|model|tiktoken|jinja|py)|\d+_\w+/(config\.json|model\.safetensors)"
 )
+# A setting such as "attn_implementation": "ORG/NAME" has code fetched from the Hub.
+_HUB_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
 _MAX_SETTINGS_BYTES = 16 * 1024**2  # a config.json may list tens of thousands of labels
 # By the end of the name of the model's class.
 _TASKS = {
@@ -52,13 +54,14 @@ _TASKS = {
 def is_repository(names: Collection[str]) -> bool:
     """Return whether these are the files of a Hugging Face model.
 
-    A lone model.onnx beside a config.json is not enough: its callers may send it tensors.
+    A model.onnx at the top is a plain ONNX model, to which callers send tensors, unless
+    sentence-transformers has saved it.
     """
-    markers = (MODULES, _EXPORTS[0])
-    return CONFIG in names and any(
-        name in markers or _SAFETENSORS.fullmatch(name) or _PICKLES.fullmatch(name)
-        for name in names
-    )
+    if CONFIG not in names or (_EXPORTS[1] in names and MODULES not in names):
+        return False
+    has_export = _EXPORTS[0] in names and TOKENIZER in names
+    has_weights = any(_SAFETENSORS.fullmatch(name) or _PICKLES.fullmatch(name) for name in names)
+    return has_export or has_weights or MODULES in names
 
 
 class Repository:
@@ -153,9 +156,14 @@ class Repository:
         """Return how loading it would run code from its files, if it would."""
         if self.backend != "transformers":
             return None
-        if self.has_own_code:
+        if self.has_own_code or _HUB_KERNEL.search(json.dumps(self.config)):
             return "comes with code of its own, which can do anything"
+        # `transformers` opens whatever files these name, and unpickles any of another suffix.
+        shards = self.read("model.safetensors.index.json").get("weight_map")
+        named = [*shards.values()] if isinstance(shards, dict) else []
+        named += filter(None, [self.config.get("transformers_weights")])
         is_pickled = self._pickles and not self.safetensors
+        is_pickled = is_pickled or not all(str(x).endswith(".safetensors") for x in named)
         return "has its weights in a pickle, which can run any code" if is_pickled else None
 
     def needed_files(self) -> set[str]:

@@ -19,8 +19,7 @@ from cortex.lib.client.model import LastPiece
 from cortex.lib.client.settings import Task
 from cortex.lib.errors import HTTPError, UnwritableResult
 from cortex.lib.tensor.json_codec import write_json
-from cortex.lib.tensor.parameters import read_parameters
-from cortex.serve.refusals import encode_error as encode_error
+from cortex.lib.tensor.parameters import Positive, read_parameters
 from cortex.serve.refusals import openai_error
 
 # Clients send these by themselves. With these values they ask for nothing.
@@ -36,7 +35,6 @@ _NEUTRAL = {
     "tool_choice": "none",
 }
 _NEUTRAL_IN_MESSAGE: dict[str, object] = {"annotations": [], "tool_calls": []}
-_Count = Annotated[int, Meta(ge=1)]
 
 
 class _TextPart(Struct):
@@ -58,8 +56,8 @@ class ChatRequest(Struct):
 
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
     model: str | None = None
-    max_completion_tokens: _Count | None = None
-    max_tokens: _Count | None = None
+    max_completion_tokens: Positive | None = None
+    max_tokens: Positive | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     seed: int | None = None

@@ -12,10 +12,9 @@ from cortex.core.tasks import TaskCall, read_object, set_task_call, vectors_of
 from cortex.lib.client.settings import Task
 from cortex.lib.errors import InputError, TooLarge
 from cortex.lib.tensor.json_codec import write_json
-from cortex.lib.tensor.parameters import read_parameters
+from cortex.lib.tensor.parameters import Positive, read_parameters
 from cortex.lib.tensor.texts import check_texts, require_few_texts
 from cortex.serve.protocols.openai.cl100k import decode_tokens
-from cortex.serve.refusals import encode_error as encode_error
 
 
 class EmbeddingsRequest(Struct):
@@ -23,7 +22,7 @@ class EmbeddingsRequest(Struct):
 
     input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     model: str | None = None
-    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    dimensions: Positive | None = None
     encoding_format: Literal["float", "base64"] = "float"
     user: str | None = None
     prompt_name: str | None = None

@@ -3,7 +3,6 @@
 from cortex.core.api import Api
 from cortex.core.http import HttpRequest, Reply
 from cortex.lib.tensor.json_codec import write_json
-from cortex.serve.refusals import encode_error as encode_error
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:

@@ -15,7 +15,6 @@ from cortex.lib.mappings import MultiValues
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.parameters import read_parameters
 from cortex.lib.tensor.results import ModelOutputs
-from cortex.serve.refusals import encode_error as encode_error
 
 _NEUTRAL = {"stream": "false", "prompt": ""}
 

@@ -59,7 +59,9 @@ def test_classifier_ranks_its_labels_for_texts_and_pairs(load, family):
 )
 def test_problem_type_chooses_the_scores(load, problem, function):
     model = TinyModel(labels=["a", "b"], problem_type=problem)
-    reply = load(model.files()).predict({"text": "a cat"})
+    reply = (api := load(model.files())).predict({"text": "a cat"})
+    with pytest.raises(cortex.HTTPError, match="all the scores"):
+        api.predict({"text": "a cat", "top_k": 1})
     assert_close(list(reply["scores"][0].values()), function(model.logits("a cat")))
 
 
@@ -72,6 +74,8 @@ def test_reranker_takes_pairs_in_both_forms_and_no_single_text(load):
     )
     with pytest.raises(cortex.HTTPError, match="expected pairs"):
         ask(api, ["a cat", "a dog"])
+    with pytest.raises(cortex.HTTPError, match="always 1"):
+        ask(api, [["a cat", "a dog"]], function_to_apply="softmax")
 
 
 def test_regression_with_one_output_takes_single_texts(load):
@@ -141,6 +145,7 @@ def test_long_text_is_cut_at_the_chosen_end_or_refused(load):
         ({"inputs": "a", "pooling": "cls"}, 400, '"pooling" is not supported'),
         ({"text": "a", "parameters": {"dimensions": 0}}, 400, '"dimensions": expected `int` >= 1'),
         ({"inputs": "a", "dimensions": 17}, 400, "at most 16"),
+        ({"text": "a", "dimensions": 17}, 400, "at most 16"),
         ({"inputs": "a", "parameters": [1]}, 400, "expected an object"),
         ({"inputs": ["a"] * 2049}, 413, "limits.max_texts"),
         (["a", "a" * 100_001], 413, "text 1 has 100,001 characters"),
@@ -192,8 +197,8 @@ def test_other_encoder_runs_from_its_export(load):
 
 
 @pytest.mark.parametrize(("keys", "payload"), [("", "input_ids"), ("type: huggingface", "inputs")])
-def test_lone_export_takes_tensors_unless_its_type_is_given(load, keys, payload):
-    api = load(OTHER | {"model.safetensors": None, "model.onnx": hub.export(TABLE)}, keys)
+def test_export_at_the_top_takes_tensors_unless_its_type_is_given(load, keys, payload):
+    api = load(OTHER | {"model.onnx": hub.export(TABLE)}, keys)
     if payload == "inputs":
         assert_close(ask(api, ""), TABLE[[0, 2]].mean(axis=0, dtype=float))
     else:
@@ -210,6 +215,9 @@ def config(**keys):
     [
         ({"model.safetensors": None, "pytorch_model.bin": "x"}, "", "pickle.*--allow-pickle"),
         (config(auto_map={"AutoModel": "own.Model"}), "", "code of its own.*--allow-pickle"),
+        (config(model_type="electra", attn_implementation="a/b"), "", "code of its own"),
+        (config(model_type="electra", transformers_weights="w.model"), "", "in a pickle"),
+        (OTHER | {"model.safetensors.index.json": '{"weight_map": {"a": "w"}}'}, "", "in a pickle"),
         (config(architectures=["T5ForConditionalGeneration"]), "", "no task.*PythonPredictor"),
         (config(hidden_act="silu"), "precision: int8", "int8 is for BERT"),
         (config(architectures=["BertForSequenceClassification"]), "", "weights lack pooler"),

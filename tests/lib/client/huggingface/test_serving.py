@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from openapi_spec_validator import validate
@@ -144,8 +145,10 @@ def test_predictor_takes_the_model_as_its_client(serve, project):
 def test_job_embeds_a_file_and_a_bad_row_fails_alone(launch, tmp_path, name, content):
     models.write_files(tmp_path, {name: content})
     flags = "--input", tmp_path / name, "--output", tmp_path / "out", "--keep", "id"
-    job = launch("submit", MODEL.write(tmp_path / "m"), *flags, command=(CORTEX, "job"))
-    job.wait()
+    submit = partial(launch, "submit", MODEL.write(tmp_path / "m"), *flags, command=(CORTEX, "job"))
+    if name == "texts.csv":
+        assert (job := submit()).wait() == 1 and "choose one with --columns" in job.log
+    submit(*["--columns", "review"] * (name == "texts.csv")).wait()
     (results,) = (tmp_path / "out").glob("results*.jsonl")
     *good, bad = map(json.loads, results.read_text().splitlines())
     assert_close([x["result"]["embedding"] for x in good], MODEL.vectors(["a cat", "b, dog"]))
