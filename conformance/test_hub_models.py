@@ -175,7 +175,7 @@ def test_speech(hub, model, tmp_path):
     transcribe = server.openai.audio.transcriptions.create
     assert InferenceClient(server.url).automatic_speech_recognition(short).text == expected
     assert transcribe(model=model, file=short).text == expected.strip()
-    assert "today" in transcribe(model=model, file=long).text.lower()  # said after 30 seconds
+    assert "at home" in transcribe(model=model, file=long).text.lower()  # said after 30 seconds
     with pytest.raises(openai.BadRequestError, match="is not WAV"):
         transcribe(model=model, file=PHOTO)
 

@@ -43,7 +43,7 @@ def init(folder: str, model: str | None, **flags: Any) -> None:
     """Create a project that is ready to serve.
 
     It writes a cortex.yaml, a predictor and an example request in DIR (default: this folder), and
-    overwrites none of your files. A pickled model gets no predictor.
+    overwrites none of your files. A pickle or a Hugging Face model gets no predictor.
     """
     from cortex.tools.scaffold import write_project  # imports NumPy
 
@@ -52,7 +52,7 @@ def init(folder: str, model: str | None, **flags: Any) -> None:
         options = load_options(model, flags) if model else None
         names = write_project(Path(os.path.abspath(folder)), options)
     command = ["cortex", "serve"] if folder == "." else ["cortex", "serve", folder]
-    if "predictor.py" not in names:  # Only a pickle gets no predictor.
+    if flags["allow_pickle"]:
         command.append("--allow-pickle")
     click.echo(f"wrote {', '.join(names)}\nnext: {shlex.join(command)}")
 

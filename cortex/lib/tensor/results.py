@@ -8,13 +8,14 @@ from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from cortex.lib.errors import InputError, UnwritableResult
 from cortex.lib.tensor.arrays import ANY, ConversionError, inferred_array, to_array
 from cortex.lib.tensor.inputs import require_distinct
 from cortex.lib.tensor.signature import (
+    JSON_ROWS,
     Array,
     Dimension,
     Field,
@@ -319,6 +320,8 @@ def _from_field(field: Field, value: Any) -> list[Tensor]:
     kind = field.type.item if isinstance(field.type, SequenceType) else field.type
     if isinstance(kind, MapType):
         return _from_maps(field.name, value, kind)
+    if kind == JSON_ROWS:
+        value = [json.encode(row, enc_hook=np.generic.item).decode() for row in value]
     return [_tensor(field.name, value, kind)]
 
 

@@ -51,6 +51,9 @@ class OpaqueType(Struct, frozen=True):
     name: str
 
 
+JSON_ROWS = OpaqueType("objects")  # an output with a list of objects for each row
+
+
 ValueType = TensorType | SequenceType | MapType | OpaqueType
 
 

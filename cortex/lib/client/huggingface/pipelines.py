@@ -35,7 +35,7 @@ from cortex.lib.images import ImageDecoder, example_image
 from cortex.lib.tensor.arrays import BYTES, object_column
 from cortex.lib.tensor.binding import PARAMS, Feed
 from cortex.lib.tensor.parameters import Positive
-from cortex.lib.tensor.signature import Array, Field, OpaqueType, Signature
+from cortex.lib.tensor.signature import JSON_ROWS, Array, Field, Signature
 from cortex.lib.wording import one_line, quote
 
 _WINDOW_SECONDS = 30  # of sound that a speech model takes at once
@@ -43,7 +43,7 @@ _WINDOW_SECONDS = 30  # of sound that a speech model takes at once
 
 def _objects(name: str) -> Field:
     """Return an output that has a list of JSON objects for each row."""
-    return Field(name, OpaqueType("objects"), required=False)
+    return Field(name, JSON_ROWS, required=False)
 
 
 class _TextBinder(TaskBinder):
@@ -114,7 +114,7 @@ class _PipelineModel(Model):
             raise refused_input(one_line(str(error))) from None
         outputs = [[row[at] for row in rows] for at in range(len(self.signature.outputs))]
         pairs = zip(self.signature.outputs, outputs, strict=True)
-        return [x if type(field.type) is OpaqueType else object_column(x) for field, x in pairs]
+        return [x if field.type is JSON_ROWS else object_column(x) for field, x in pairs]
 
     def batch_shares(self, feed: Mapping[str, Any]) -> Array:
         return np.ones(len(feed[self.signature.inputs[0].name]))
