@@ -56,6 +56,4 @@ def install_earlier(revision):
 
 def _ensure(folder, requirements):
     """Make an environment with those packages, and the ONNX Runtime that Cortex Serve has."""
-    wanted = [*requirements, f"onnxruntime=={version('onnxruntime')}"]
-    # Only pip looks where a build of PyTorch for CPUs may have been put.
-    return ensure_environment(folder, wanted, by_pip="torch==2.13.0" in wanted)
+    return ensure_environment(folder, [*requirements, f"onnxruntime=={version('onnxruntime')}"])

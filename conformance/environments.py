@@ -30,7 +30,5 @@ def program(environment, name="python"):
     """Installs the environment first, unless that is done. The pins are for Python 3.11."""
     HOME.mkdir(parents=True, exist_ok=True)
     with FileLock(HOME / f"{environment}.lock"):
-        # Only pip looks where a build of PyTorch for CPUs may have been put.
-        by_pip = "torch==2.13.0" in REQUIREMENTS[environment]
-        assert ensure_environment(HOME / environment, REQUIREMENTS[environment], by_pip=by_pip)
+        assert ensure_environment(HOME / environment, REQUIREMENTS[environment])
     return HOME / environment / "bin" / name

@@ -92,13 +92,15 @@ def install_with_uv(python, arguments):
     return run_uv([UV, "pip", "install", "--quiet", "--python", python, *arguments])
 
 
-def ensure_environment(folder, wanted, *, by_pip=False):
+def ensure_environment(folder, wanted):
     """Makes one that holds just those, unless that is done. Returns whether it is there."""
     python, record = folder / "bin/python", folder / "installed.txt"
     if record.exists() and record.read_text().splitlines() == wanted:
         return True
     print(f"installing in {folder}", file=sys.stderr)
     subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+    # Only pip looks where a build of PyTorch for CPUs may have been put.
+    by_pip = any(each.startswith("torch==") for each in wanted)
     is_done = not by_pip and install_with_uv(python, ["--compile-bytecode", *wanted])
     if is_done or not subprocess.run([python, "-m", "pip", "install", "-q", *wanted]).returncode:
         record.write_text("\n".join(wanted))

@@ -110,9 +110,12 @@ def vectors_of(result: Any, count: int, dimensions: int | None) -> tuple[Array, 
 
 
 def rerank_call(
-    model: str | None, query: str, texts: list[str], given: Mapping[str, Any], **parameters: Any
+    spec: ApiSpec, model: str | None, texts: list[str], given: Mapping[str, Any], **parameters: Any
 ) -> TaskCall:
-    """Return the call that scores each text for a query."""
+    """Return the call that scores each text for the "query" in a body. Raises HTTPError."""
+    query = given["query"]
+    require_limits(texts, spec)
+    require_limits([query], spec)
     pairs = [[query, text] for text in texts]
     return TaskCall(Task.RERANKING, model, pairs, parameters, {**given, "documents": texts})
 

@@ -413,10 +413,11 @@ class RevisionFinder:
 def search_options(spec: ApiSpec) -> SearchOptions:
     """Return what the spec itself shows of its models' files."""
     predictor = spec.predictor
-    is_open = not (predictor.type or predictor.code or (predictor.models and predictor.models.file))
+    names_a_file = predictor.models and predictor.models.file
+    files_choose_runtime = not (predictor.type or predictor.code or names_a_file)
     return SearchOptions(
         for_runtime=predictor.code is None or predictor.type not in (None, "python"),
-        may_be_huggingface=is_open or predictor.type == "huggingface",
+        may_be_huggingface=files_choose_runtime or predictor.type == "huggingface",
     )
 
 

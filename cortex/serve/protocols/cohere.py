@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from cortex.core.api import Api
 from cortex.core.http import HttpRequest, Reply
-from cortex.core.tasks import ranking_of, read_object, require_limits, rerank_call, set_task_call
+from cortex.core.tasks import ranking_of, read_object, rerank_call, set_task_call
 from cortex.lib.errors import InputError
 from cortex.lib.tensor.json_codec import write_json
 from cortex.lib.tensor.parameters import Positive, read_parameters
@@ -34,8 +34,6 @@ def decode(http: HttpRequest, api: Api) -> None:
         if not isinstance(document.get("text"), str):
             raise InputError(f'document {at}: expected a text, or an object with one in "text"')
     texts = [document["text"] for document in documents]
-    require_limits(texts, api.spec)
-    require_limits([request.query], api.spec)
     meta = {"api_version": {"version": http.route.action}}
 
     def write(result: Any, model: str) -> Reply:
@@ -47,6 +45,4 @@ def decode(http: HttpRequest, api: Api) -> None:
         return Reply(200, write_json({"id": id, "results": results, "meta": meta}))
 
     asked = {"function_to_apply": "sigmoid", "max_tokens_per_doc": request.max_tokens_per_doc}
-    set_task_call(
-        http, api, rerank_call(request.model, request.query, texts, given, **asked), write
-    )
+    set_task_call(http, api, rerank_call(api.spec, request.model, texts, given, **asked), write)

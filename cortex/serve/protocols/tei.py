@@ -69,8 +69,6 @@ def _embed(http: HttpRequest, api: Api, given: dict[str, Any]) -> None:
 def _rerank(http: HttpRequest, api: Api, given: dict[str, Any]) -> None:
     request = read_parameters(given, TeiRerankRequest)
     texts = request.texts
-    require_limits(texts, api.spec)
-    require_limits([request.query], api.spec)
 
     def write(result: Any, model: str) -> Reply:
         ranks = [
@@ -84,4 +82,4 @@ def _rerank(http: HttpRequest, api: Api, given: dict[str, Any]) -> None:
         "truncate": request.truncate,
         "truncation_direction": request.truncation_direction,
     }
-    set_task_call(http, api, rerank_call(None, request.query, texts, given, **asked), write)
+    set_task_call(http, api, rerank_call(api.spec, None, texts, given, **asked), write)

@@ -61,8 +61,8 @@ class TaskBinder(Binder, ABC):
             feed = Feed({name: object_column(x) for name, x in columns.items()}, reply=reply)
         else:
             feed = super().bind(payload.value if type(payload) is WithParams else payload)
-        for column in feed.values.values():
-            self.check_limits(column)
+        for cells in feed.values.values():
+            self.check_limits(cells)
         feed.values[PARAMS] = parameters
         self.check(feed)
         return feed
@@ -84,11 +84,11 @@ class TaskBinder(Binder, ABC):
         # TEI's clients put the parameters beside the inputs.
         return {k: x for k, x in payload.items() if k not in _ENVELOPE_KEYS} | given
 
-    def check_limits(self, column: Array) -> None:
+    def check_limits(self, cells: Array) -> None:
         """Raise HTTPError if a column has too many cells, or a text that is too long or broken."""
         if not self._settings.runs_by_column:  # a job chooses how many rows to run
-            require_few_texts(len(column), self._settings.max_texts)
-        check_texts(column.tolist(), self._settings.max_text_length)
+            require_few_texts(len(cells), self._settings.max_texts)
+        check_texts(cells.tolist(), self._settings.max_text_length)
 
 
 def read_inputs(inputs: Any, kind: Any, expected: str) -> Any:

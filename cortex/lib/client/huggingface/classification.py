@@ -1,18 +1,13 @@
 """Gives labels to texts and pairs, and a reranker's scores to the documents for a query."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
-from cortex.lib.client.huggingface.binding import (
-    Columns,
-    Reply,
-    TaskBinder,
-    column,
-    read_inputs,
-)
+from cortex.lib.client.huggingface.binding import Columns, Reply, TaskBinder, column, read_inputs
 from cortex.lib.client.huggingface.encoder import Encoder, EncoderModel
 from cortex.lib.client.huggingface.repository import Repository
 from cortex.lib.client.huggingface.tokenizer import TextTokenizer, Truncation
@@ -74,13 +69,18 @@ class _ClassifierBinder(TaskBinder):
 
 
 class _RerankerBinder(TaskBinder):
-    label: str
+    def __init__(self, repository: Repository, settings: RuntimeSettings) -> None:
+        # A model that names its `problem_type`, such as a regression, may be for single texts.
+        self._needs_query = not repository.config.get("problem_type")
+        inputs = column("query", required=self._needs_query), column("text")
+        super().__init__(inputs, settings, ClassificationParameters)
+        (self._label,) = repository.labels
 
     def read(self, inputs: Any, parameters: ClassificationParameters) -> tuple[Columns, Reply]:
-        pairs, label = _read_pairs(inputs), self.label
+        pairs, label = _read_pairs(inputs), self._label
         columns: Columns = {"query": [x.text for x in pairs], "text": [x.text_pair for x in pairs]}
         if None in columns["text"]:
-            if self.reader.inputs[0].required or any(x.text_pair is not None for x in pairs):
+            if self._needs_query or any(x.text_pair is not None for x in pairs):
                 raise InputError('"inputs": expected pairs, as {"text": QUERY, "text_pair": TEXT}')
             columns = {"text": columns["query"]}
         return columns, lambda outputs: [[{"label": label, "score": x}] for x in outputs[0]]
@@ -93,16 +93,17 @@ class _RerankerBinder(TaskBinder):
 class _Scorer(EncoderModel):
     """Turns an encoder's logits into scores, as the text classification of `transformers` does."""
 
+    outputs: tuple[Field, ...]
+
     def __init__(
         self,
         repository: Repository,
         prompt: str,
-        binder: TaskBinder,
-        outputs: tuple[Field, ...],
         tokenizer: TextTokenizer,
         encoder: Encoder,
+        settings: RuntimeSettings,
     ) -> None:
-        super().__init__(binder, outputs, tokenizer, encoder)
+        super().__init__(self._make_binder(repository, settings), self.outputs, tokenizer, encoder)
         self._prompt, self._labels = prompt, repository.labels
         if len(set(self._labels)) < len(self._labels):
             raise repository.error("config.json: id2label gives two classes the same label")
@@ -111,6 +112,10 @@ class _Scorer(EncoderModel):
         self._function = (
             "none" if problem == "regression" else "softmax" if is_one_of else "sigmoid"
         )
+
+    @abstractmethod
+    def _make_binder(self, repository: Repository, settings: RuntimeSettings) -> TaskBinder:
+        """Return what reads this task's requests."""
 
     def _scores(self, firsts: Array, seconds: list[Any] | None, asked: Any) -> Array:
         prompted = [self._prompt + text for text in firsts]
@@ -130,19 +135,11 @@ class Classifier(_Scorer):
 
     task = Task.CLASSIFICATION
     example = {"inputs": ["The parcel came a day early."]}
+    outputs = column("label"), Field("scores", _SCORES_BY_LABEL)
 
-    def __init__(
-        self,
-        repository: Repository,
-        prompt: str,
-        tokenizer: TextTokenizer,
-        encoder: Encoder,
-        settings: RuntimeSettings,
-    ) -> None:
+    def _make_binder(self, repository: Repository, settings: RuntimeSettings) -> TaskBinder:
         pair = column("text_pair", required=False)
-        binder = _ClassifierBinder((column("text"), pair), settings, ClassificationParameters)
-        outputs = column("label"), Field("scores", _SCORES_BY_LABEL)
-        super().__init__(repository, prompt, binder, outputs, tokenizer, encoder)
+        return _ClassifierBinder((column("text"), pair), settings, ClassificationParameters)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         seconds = [text or None for text in feed.get("text_pair", ())]
@@ -152,28 +149,14 @@ class Classifier(_Scorer):
 
 
 class Reranker(_Scorer):
-    """Scores how well each text answers its query.
-
-    Any model with one output can. One that names its `problem_type` may be meant for single texts.
-    """
+    """Scores how well each text answers its query, with a classifier that has a single label."""
 
     task = Task.RERANKING
     example = {"inputs": [{"text": "Where is Bern?", "text_pair": "Bern is in Switzerland."}]}
+    outputs = (column("score", np.float32),)
 
-    def __init__(
-        self,
-        repository: Repository,
-        prompt: str,
-        tokenizer: TextTokenizer,
-        encoder: Encoder,
-        settings: RuntimeSettings,
-    ) -> None:
-        needs_query = not repository.config.get("problem_type")
-        inputs = column("query", required=needs_query), column("text")
-        binder = _RerankerBinder(inputs, settings, ClassificationParameters)
-        (binder.label,) = repository.labels
-        outputs = (column("score", np.float32),)
-        super().__init__(repository, prompt, binder, outputs, tokenizer, encoder)
+    def _make_binder(self, repository: Repository, settings: RuntimeSettings) -> TaskBinder:
+        return _RerankerBinder(repository, settings)
 
     def run(self, feed: Mapping[str, Any]) -> list[Any]:
         seconds = list(feed["text"]) if "query" in feed else None

@@ -33,23 +33,18 @@ def decode(http: HttpRequest, api: Api) -> None:
     given = read_object(http, api.spec)
     request = read_parameters(given, EmbeddingsRequest)
     texts = _texts(request.input, api.spec.limits)
-    count, dimensions, as_base64 = (
-        len(texts),
-        request.dimensions,
-        request.encoding_format != "float",
-    )
 
     def write(result: Any, model: str) -> Reply:
-        vectors, tokens = vectors_of(result, count, dimensions)
+        vectors, tokens = vectors_of(result, len(texts), request.dimensions)
         rows: Any = vectors
-        if as_base64:
+        if request.encoding_format == "base64":
             rows = (base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4"))
         data = [{"object": "embedding", "index": at, "embedding": x} for at, x in enumerate(rows)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         body = {"object": "list", "data": data, "model": model, "usage": usage}
         return Reply(200, write_json(body))
 
-    parameters = {"dimensions": dimensions, "prompt_name": request.prompt_name}
+    parameters = {"dimensions": request.dimensions, "prompt_name": request.prompt_name}
     call = TaskCall(Task.EMBEDDING, request.model, texts, parameters, given | {"input": texts})
     set_task_call(http, api, call, write)
 

@@ -40,9 +40,8 @@ def decode(http: HttpRequest, api: Api) -> None:
 
     def write(result: Any, model: str) -> Reply:
         result = result["text"][0] if type(result) is ModelOutputs else result
-        if not isinstance(
-            text := result.get("text") if isinstance(result, Mapping) else result, str
-        ):
+        text = result.get("text") if isinstance(result, Mapping) else result
+        if not isinstance(text, str):
             raise UnwritableResult('this route needs a text, or an object with one in "text"')
         text = text.strip()  # Whisper starts with a space
         if request.response_format == "text":
