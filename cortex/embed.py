@@ -1,12 +1,10 @@
-"""Runs an API inside the caller's own process: `cortex.load` and `cortex.create_app`.
+"""Runs APIs inside the caller's own process: `cortex.load` and `cortex.create_app`.
 
 Imports that need NumPy are made inside functions, after the API has set its number of threads.
 """
 
 import atexit
 import importlib
-import io
-import json
 import os
 import weakref
 from collections.abc import Mapping
@@ -14,19 +12,22 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from cortex.config.options import RunOptions, cache_folder, state_folder, statsd_address
-from cortex.config.target import load_spec
+from cortex.config.server import load_server
+from cortex.config.spec import ApiSpec
 from cortex.core.context import call
 from cortex.core.environment import ProjectEnvironment
-from cortex.core.http import JSON, body_too_large, request_id
-from cortex.core.startup import open_api, start_api
-from cortex.lib.errors import HTTPError, InputError, PredictorError, SpecError
+from cortex.core.http import body_too_large, request_id
+from cortex.core.startup import open_apis, start_apis
+from cortex.lib.errors import HTTPError, PredictorError, SpecError
 from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.wording import listing, quote, suggest
 from cortex.serve.access import ALLOWED_HOSTS, Access
 
 if TYPE_CHECKING:
     import flask
 
     from cortex.core.api import Api
+    from cortex.core.group import ApiGroup
 
 _Target = str | os.PathLike[str] | None
 _YES = ("1", "true", "t", "yes", "y", "on")
@@ -37,17 +38,18 @@ def load(
 ) -> "LoadedApi":
     """Load what `cortex serve TARGET` would serve, in this process. Raises StartError.
 
-    It opens no port, sends no metrics and does not look for new versions.
+    It opens no port, sends no metrics and does not look for new versions. Of several APIs, each is
+    an item of the result: `load()["search"]`.
     """
     options = _options(target, api, allow_pickle, is_server=False)
     cache, environment = DownloadCache(options.cache_dir), ProjectEnvironment()
-    spec = load_spec(options.target, cache, options.variables, options.api)
-    if spec.runs_only_in_jobs:
-        raise SpecError(f"{spec.name} runs jobs, and answers no requests; see `cortex job submit`")
+    server = load_server(options, cache)
+    if len(server.names) == 1:
+        _require_requests(server.shared)
     importlib.invalidate_caches()
     with environment.activate(), ExitStack() as stack:
-        opened = stack.enter_context(open_api(spec, cache, options, state_dir=options.state_dir))
-        return LoadedApi(opened, environment, stack.pop_all())
+        group = stack.enter_context(open_apis(server, cache, options, state_dir=options.state_dir))
+        return LoadedApi(_Loaded(group, environment, stack.pop_all()), server.names)
 
 
 def create_app(
@@ -59,29 +61,55 @@ def create_app(
     """
     options = _options(target, api, allow_pickle, is_server=True)
     cache = DownloadCache(options.cache_dir)
-    spec = load_spec(options.target, cache, options.variables, options.api)
+    server = load_server(options, cache)
     hosts = options.variables.get(ALLOWED_HOSTS, "").replace(",", " ").split()
     public, local = (Access(options.variables, on_loopback, hosts) for on_loopback in (False, True))
-    served = start_api(spec, cache, options, queue_only=spec.kind != "realtime")
+    group = start_apis(server, cache, options, only_realtime=True)
 
     from cortex.serve.served_api import prepare_to_serve
+    from cortex.serve.tracing import start_tracing
     from cortex.serve.wsgi import WsgiMiddleware
 
-    prepare_to_serve(served, options, cache.stores)
-    served.models.follow(served.executor.is_spare)
-    middleware = WsgiMiddleware(served, public, local)
+    tracing = start_tracing(server.shared.name)
+    prepare_to_serve(group, options, cache.stores, tracing)
+    group.follow()
+    middleware = WsgiMiddleware(group, public, local, tracing)
     atexit.register(middleware.close)
     return middleware.app
 
 
-class LoadedApi:
-    """An API that `cortex.load` has loaded. It is closed by `close`, by `with` or when dropped."""
+class _Loaded:
+    """Holds what one call of `load` has loaded, until `close` or until nothing refers to it."""
 
-    def __init__(self, api: "Api", environment: ProjectEnvironment, stack: ExitStack) -> None:
-        self.name = api.spec.name
-        self._api = api
-        self._environment = environment
-        self._close = weakref.finalize(self, stack.close)
+    def __init__(
+        self, group: "ApiGroup", environment: ProjectEnvironment, stack: ExitStack
+    ) -> None:
+        self.group = group
+        self.environment = environment
+        self.close = weakref.finalize(self, stack.close)
+
+
+class LoadedApi:
+    """One or several APIs from `cortex.load`. `close`, `with` or dropping it unloads them all."""
+
+    def __init__(self, loaded: _Loaded, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.name = ", ".join(names)
+        self._loaded = loaded
+
+    def __getitem__(self, name: str) -> "LoadedApi":
+        """Return the API of that name."""
+        if name not in (apis := self._loaded.group.apis):
+            raise KeyError(f"no API named {quote(name)}; {suggest(name, apis)}")
+        _require_requests(apis[name].spec)
+        return LoadedApi(self._loaded, (name,))
+
+    @property
+    def _api(self) -> "Api":
+        if len(self.names) > 1:
+            choice = f'load(...)["{self.names[-1]}"]'
+            raise SpecError(f"there are the APIs {listing(self.names)}; choose one, as in {choice}")
+        return self._loaded.group.apis[self.name]
 
     @property
     def example(self) -> Any:
@@ -102,21 +130,23 @@ class LoadedApi:
         Bytes are sent as they are, an image as a PNG, and anything else as JSON. Raises HTTPError,
         from the predictor's own exception if there is one.
         """
-        if not self._close.alive:
+        from cortex.core.values import body_of
+
+        if not self._loaded.close.alive:
             raise ValueError(f"{self.name} has been closed")
-        body, content_type = _body_of(payload)
+        body, content_type = body_of(payload)
         named = {"content-type": content_type} | {k.lower(): x for k, x in (headers or {}).items()}
         chosen = {"model": model, "version": version, **(query_params or {})}
         query = [(key, str(value)) for key, value in chosen.items() if value is not None]
-        with self._environment.activate():
+        with self._loaded.environment.activate():
             try:
                 return self._post(body, named, query)
             finally:
-                self._api.executor.background.wait()
+                self._loaded.group.wait_for_background()
 
     def close(self) -> None:
-        """Unload the predictor and its models."""
-        self._close()
+        """Unload the predictors and their models."""
+        self._loaded.close()
 
     def __enter__(self) -> "LoadedApi":
         return self
@@ -149,44 +179,9 @@ class LoadedApi:
         return content
 
 
-def _body_of(payload: Any) -> tuple[bytes, str]:
-    """Return the body and the content type with which a payload is sent."""
-    if isinstance(payload, bytes | bytearray | memoryview):
-        return bytes(payload), "application/octet-stream"
-    if hasattr(payload, "getexif"):
-        from PIL import ImageOps  # optional, and loaded already if this is an image
-
-        upright = ImageOps.exif_transpose(payload)
-        upright = upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr") else upright
-        upright.save(file := io.BytesIO(), "PNG", compress_level=1)
-        return file.getvalue(), "image/png"
-    try:
-        return json.dumps(payload, default=_to_json).encode(), JSON  # which keeps NaN
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the payload has no JSON form: {error}") from None
-
-
-def _to_json(value: Any) -> Any:
-    """Convert a data frame, an array or a record to values that `json` can write."""
-    from cortex.lib.tensor.arrays import as_array
-    from cortex.lib.tensor.json_codec import write_json
-    from cortex.lib.tensor.results import as_mapping
-
-    if hasattr(value, "iterrows"):  # a frame whose columns have no names is a matrix
-        has_names = all(isinstance(name, str) for name in value.columns)
-        return value.to_dict("records") if has_names else as_array(value).tolist()
-    if hasattr(value, "to_dict") and all(isinstance(x, str) for x in getattr(value, "index", [0])):
-        return value.to_dict()  # one row of a frame
-    if hasattr(value, "__array__"):
-        return as_array(value).tolist()
-    if hasattr(value, "model_dump"):
-        return value.model_dump(by_alias=True)
-    if (fields := as_mapping(value)) is not value:
-        return fields
-    try:
-        return json.loads(write_json(value))
-    except HTTPError:
-        raise TypeError(f"it holds a value of type {type(value).__name__}") from None
+def _require_requests(spec: ApiSpec) -> None:
+    if spec.runs_only_in_jobs:
+        raise SpecError(f"{spec.name} runs jobs, and answers no requests; see `cortex job submit`")
 
 
 def _options(
@@ -208,6 +203,7 @@ def _options(
         allow_pickle=allow_pickle or environ.get("CORTEX_ALLOW_PICKLE", "").strip().lower() in _YES,
         owns_tf_serving=is_server,
         variables=environ,
+        more_targets=(),
         statsd_host=host,
         statsd_port=port,
         state_dir=state_folder(environ.get("CORTEX_STATE_DIR")),

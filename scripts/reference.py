@@ -14,7 +14,7 @@ from msgspec import inspect
 from cortex.cli import main
 from cortex.config.keys import Duration, Size
 from cortex.config.spec import ApiSpec
-from cortex.tools.deploy.cluster_keys import Splitter
+from cortex.config.splitter import Splitter
 from cortex.tools.json_schema import KeyDescription, describe_keys, json_schema
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -31,6 +31,7 @@ and a variable overrides a key."""
 ABOUT_KEYS = """\
 ## Keys
 
+A file has the keys of one API, or a list of [several](pipelines.md) under `apis`. \
 A duration has a unit, as in `500ms`, `60s`, `1m30s` or `7d`. A size is written as in \
 Kubernetes: `512Ki`, `64Mi`, `1G`. Keys and choices may be in any letter case, and a null value \
 counts as left out. A relative path starts at the file's folder. \

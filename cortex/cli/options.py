@@ -118,7 +118,8 @@ _LOADING: list[Decorator] = [
     option(
         "--api",
         "CORTEX_API_NAME",
-        "The API to use, if the file has several. Default: the file's only API.",
+        "Use only this one of the file's APIs, with those that it calls. Default: all of them for "
+        "`serve` and `check`, and otherwise the file's only API.",
         metavar="NAME",
     ),
     cache_dir_option,
@@ -231,6 +232,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
         allow_pickle=bool(flags.get("allow_pickle")),
         owns_tf_serving=bool(flags.get("own_tf_serving")),
         variables={**os.environ, **{name: str(x) for name, x in variables.items() if x}},
+        more_targets=tuple(flags.get("more_targets", ())),
     )
 
 

@@ -67,18 +67,19 @@ def schema() -> None:
 
 @click.command()
 @click.argument("target", required=False)
+@click.argument("more_targets", nargs=-1, metavar="[TARGET]...")
 @loading_options
 def check(target: str | None, **flags: Any) -> None:
-    """Test that an API loads, and that each model version it would serve passes its examples.
+    """Test that each API loads, and that each model version it would serve passes its examples.
 
     TARGET is anything that `cortex serve` takes (default: this folder). No port is opened, and no
     metrics, captures or verdicts are written. A server's earlier refusals are not looked at. The
     exit status is 0 if all pass, and otherwise 1.
     """
-    from cortex.tools.check import check_api
+    from cortex.tools.check import check_apis
 
     with exit_on_error():
-        lines = check_api(load_options(target, flags))
+        lines = check_apis(load_options(target, flags))
     click.echo("\n".join(lines))
 
 

@@ -26,6 +26,7 @@ _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 
 @click.command(context_settings=SERVER_DEFAULTS, epilog=plugins.TARGETS_HELP)
 @click.argument("target", required=False)
+@click.argument("more_targets", nargs=-1, metavar="[TARGET]...")
 @option(
     "--host",
     "CORTEX_HOST",
@@ -137,6 +138,8 @@ def serve(target: str | None, **flags: Any) -> None:
     file.py:Class, a TF Serving models.config or an OVMS config.json. The default is --spec, or else
     --project-dir, or else this folder. A spec may be an s3:// URL, and a model may also be at
     https://, gs://, az:// or hf://.
+
+    Several targets, or a file with several APIs, are served on one port, each at /NAME/predict.
 
     A flag beats its environment variable, which beats the spec. The exit status is 75 if the start
     may work later, as when storage does not answer, and 1 if it would fail again.

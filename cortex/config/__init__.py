@@ -1,6 +1,7 @@
 """Reads every kind of configuration into one frozen `ApiSpec`.
 
-`target.load_spec` is the entry point. It runs these steps:
+`target.load_spec` gives one API, and `server.load_server` all that a process is to run. Each API
+goes through these steps:
 
     target      tells what the user named: a project, a spec, a model or a class
     selection   picks one API out of the parsed file, and has `validation` check its keys

@@ -125,11 +125,7 @@ def _resolve_code(selection: Selection, class_name: str | None) -> CodeSpec | No
         raise selection.error("predictor.path", 'a spec in S3 needs "project_key" to find its code')
 
     def inside(key: str, path: str) -> str:
-        relative = PurePosixPath(os.path.normpath(path.replace("\\", "/")))
-        if relative.is_absolute() or ".." in relative.parts:
-            problem = f"expected a path inside the project, got {quote(path)}"
-            raise selection.error(f"predictor.{key}", problem)
-        return str(relative)
+        return path_in_project(selection, f"predictor.{key}", path)
 
     python_path = given.python_path and inside("python_path", given.python_path)
     protobuf_path = given.protobuf_path and inside("protobuf_path", given.protobuf_path)
@@ -146,6 +142,14 @@ def _resolve_code(selection: Selection, class_name: str | None) -> CodeSpec | No
         dependencies=Dependencies(**files),
         protobuf_path=protobuf_path and environ.get("CORTEX_PROTOBUF_FILE", protobuf_path),
     )
+
+
+def path_in_project(selection: Selection, key: str, path: str) -> str:
+    """Return a key's path in its plain form. It must be relative, and stay inside the project."""
+    relative = PurePosixPath(os.path.normpath(path.replace("\\", "/")))
+    if relative.is_absolute() or ".." in relative.parts:
+        raise selection.error(key, f"expected a path inside the project, got {quote(path)}")
+    return str(relative)
 
 
 def stored_url(selection: Selection, key: str) -> str:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cortex.config import plugins
 from cortex.config.keys import MAX_BATCH_SIZE, Duration, Section, Size, given_keys, keys_of
-from cortex.config.predictor import resolve_predictor, stored_url
+from cortex.config.predictor import path_in_project, resolve_predictor, stored_url
 from cortex.config.predictor_spec import ModelsSpec
 from cortex.config.selection import Selection
 from cortex.config.spec import (
@@ -29,6 +29,7 @@ from cortex.config.spec import (
 from cortex.config.validation import normal_keys
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import SpecError
+from cortex.lib.examples import EXAMPLES
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote
 
@@ -76,6 +77,10 @@ def resolve(
         predict=entry.protocols.predict or "cortex",
         stream_replies=entry.protocols.stream_replies or "wrapped",
     )
+    if entry.calls and (predictor.code is None or predictor.convention or predictor.has_handlers):
+        raise selection.error("calls", 'it needs a predictor class, whose constructor takes "apis"')
+    is_called = any(entry.name in _names(keys.get("calls")) for keys in selection.other_apis())
+    has_project = bool(home or predictor.code or selection.path)
     spec: ApiSpec = replace(
         entry,
         predictor=replace(predictor, workers=workers, threads=threads),
@@ -93,6 +98,9 @@ def resolve(
         log_level=_resolve_log_level(selection),
         ignored_keys=ignored,
         home=home,
+        calls=tuple(dict.fromkeys(entry.calls)),
+        is_called=is_called,
+        examples=_resolve_examples(selection, is_called) if has_project else None,
     )
     if predictor.convention:
         apply_settings = plugins.load(plugins.APPLY_SETTINGS[predictor.convention.name])
@@ -103,6 +111,23 @@ def resolve(
 def plain_name(text: str) -> str:
     """Turn the name of a file or a folder into a valid name for an API."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).lstrip("_.-")[:128] or "model"
+
+
+def _names(written: object) -> list[str]:
+    """Return the names in a key that has not been validated, and holds one name or a list."""
+    return [str(each) for each in (written if isinstance(written, list) else [written])]
+
+
+def _resolve_examples(selection: Selection, is_called: bool) -> str | None:
+    """Return the path in the project of the API's examples, or None if it has none."""
+    given: object = selection.entry.examples
+    if isinstance(given, str):
+        return path_in_project(selection, "examples", given)
+    if given is None:
+        claimed = (keys.get("examples") for keys in selection.other_apis())
+        is_taken = any(x is True or os.path.normpath(str(x)).lower() == EXAMPLES for x in claimed)
+        given = not (is_called or is_taken)
+    return EXAMPLES if given else None
 
 
 # Workers, threads and limits

@@ -1,7 +1,7 @@
 """Picks one API out of a configuration file, and checks its keys.
 
-A file holds one API, a list of entries, or a context: a spec that a Cortex cluster stored, with
-several APIs under `apis`.
+A file holds one API, or several as a list under `apis`. One that was written for Cortex is a bare
+list of entries, or a context: a spec that a cluster stored, with its APIs by name under `apis`.
 """
 
 from collections.abc import Mapping
@@ -37,6 +37,15 @@ class Selection(Struct, frozen=True):
     folder: str = ""  # relative paths count from here; it is on disk or in S3
     older_names: Mapping[str, str] = {}  # from today's dotted key to the one that the file uses
 
+    @property
+    def is_written_for_cortex(self) -> bool:
+        return self.is_stored_by_cortex or isinstance(self.document.value, list)
+
+    def other_apis(self) -> list[Keys]:
+        """Return the keys of the file's other entries, as they were written."""
+        entries = entries_of(self.document).items()
+        return [normal_keys(each) for path, each in entries if path != self.path]
+
     def error(self, key: str, problem: str) -> SpecError:
         """Return an error that names the file, the line and the dotted key as the file has it."""
         key = self.older_names.get(key, key)
@@ -49,6 +58,8 @@ def select_api(document: Document, name: str | None, environ: Mapping[str, str])
     if not isinstance(value, dict | list) or not value:
         got = quote(value) if value else "nothing"
         raise document.error((), f'expected keys such as "name" and "predictor", got {got}')
+    if lists_apis(value):
+        _check_list(document)
     path = _find_api(document, name)
     written = entries_of(document)[path]
     keys = normal_keys(written)
@@ -82,7 +93,15 @@ def entries_of(document: Document) -> dict[KeyPath, Any]:
             ("apis", name): {"name": name} | each if isinstance(each, dict) else each
             for name, each in value["apis"].items()
         }
+    if lists_apis(value) and isinstance(listed := normal_keys(value)["apis"], list):
+        return {("apis", index): each for index, each in enumerate(listed)}
     return {(): value}
+
+
+def lists_apis(value: Any) -> bool:
+    """Tell whether a file's content is in our own form for several APIs."""
+    keys = normal_keys(value)
+    return "apis" in keys and _kind(keys) not in _SPLITTERS and not _is_stored_by_cortex(value)
 
 
 def api_names(document: Document) -> list[str]:
@@ -95,6 +114,20 @@ def traffic_splitters(document: Document) -> dict[KeyPath, Any]:
     """Return a file's TrafficSplitter entries, by their paths."""
     entries = entries_of(document).items()
     return {path: each for path, each in entries if _kind(normal_keys(each)) in _SPLITTERS}
+
+
+def _check_list(document: Document) -> None:
+    """Raise SpecError unless the file has only `apis`, and that is a list of named entries."""
+    keys = normal_keys(document.value)
+    if not isinstance(listed := keys.pop("apis"), list):
+        problem = f'expected a list of APIs, each starting with "- name:", got {quote(listed)}'
+        raise document.error(("apis",), f"apis: {problem}")
+    for key in keys:
+        raise document.error((key,), f'{quote(key)} cannot stand beside "apis"; put it in an API')
+    for path, entry in entries_of(document).items():
+        if normal_keys(entry).get("name") is None:
+            problem = f'each API needs keys such as "name" and "predictor", got {quote(entry)}'
+            raise document.error(path, f"apis: {problem}")
 
 
 def _find_api(document: Document, wanted: str | None) -> KeyPath:

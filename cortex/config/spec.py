@@ -52,6 +52,8 @@ from cortex.config.predictor_spec import PredictorSpec
 from cortex.lib.client.settings import MAX_IMAGE_PIXELS, MAX_TEXT_LENGTH, MAX_TEXTS
 
 SPEC_VERSION = 1
+DEFAULT_PORT = 8888
+MAX_APIS = 64  # in one process
 Kind = Literal["realtime", "batch", "async", "task"]
 
 
@@ -293,7 +295,7 @@ class Networking(Section, frozen=True):
 
     endpoint: Endpoint | None = None
     """Another URL path that answers as `/predict` does."""
-    local_port: Port = 8888
+    local_port: Port = DEFAULT_PORT
     """The HTTP port, unless `--port` gives one."""
 
 
@@ -394,6 +396,14 @@ class ApiSpec(Section, frozen=True):
     """The queue for jobs and async requests."""
     jobs: JobsSpec = JobsSpec()
     """The limits of jobs and async requests, and where their state is kept."""
+    calls: Annotated[Sequence[Name], Meta(max_length=MAX_APIS)] = []
+    """The other APIs in this file that the predictor calls. Its constructor gets them as `apis`."""
+    description: Text | None = None
+    """What the API does, for `/openapi.json` and for agents.
+    Default: the docstring of `predict` or of its class, or else the model's task."""
+    examples: Annotated[str | None, WrittenAs(bool | Text)] = None
+    """The project's file of examples for this API, or `false` for none.
+    Default: `examples.jsonl`, unless another API calls this one or names that file."""
 
     # Older spellings. `cortex.compat` moves their values to the keys above.
     model: Text | None = None
@@ -440,6 +450,7 @@ class ApiSpec(Section, frozen=True):
 
     app_name: Derived[str | None] = None  # the name of the file's `kind: deployment` entry
     home: Derived[str | None] = None  # the folder of its cortex.yaml, if that is on this machine
+    is_called: Derived[bool] = False  # another API in its file has it in `calls`
     log_level: Derived[str] = "info"
     cors_origins: Derived[tuple[str, ...]] = ()
     has_listed_origins: Derived[bool] = False  # otherwise `cors_origins` is only a default

@@ -1,21 +1,24 @@
 """Defines `Api`, whose `submit` is the only way for a request to reach the predictor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from time import monotonic
-from typing import Protocol
+from typing import Any, Protocol
 
 from cortex.config.spec import ApiSpec
 from cortex.core.capture import Capture
 from cortex.core.context import Handler, RequestContext
 from cortex.core.executor import Executor
-from cortex.core.http import Translators
+from cortex.core.http import HttpRequest, Translators
 from cortex.core.predictor.base import Predictor
 from cortex.lib.client.settings import LATEST
 from cortex.lib.errors import UnknownModel, UnknownOperation, WouldBlock
 from cortex.lib.log import RateLimit, logger
+from cortex.lib.metrics.prometheus import Outcome
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.wording import quote
+from cortex.models.context import CallTree
 from cortex.models.registry import ModelRegistry, ModelRepository
 
 # `?debug=true` is logged for a burst of requests, and after that for one in each interval.
@@ -39,6 +42,9 @@ class Api:
         self.translators = Translators()
         self.needs_key = False  # the server asks its callers for an API key
         self.state_dir: Path | None = None  # the server's, where the console finds jobs
+        self.served: Sequence[Api] = ()  # all of the server's APIs that take requests
+        self.tracer: StepTracer | None = None
+        self.calls_without_request = 0  # by other APIs, from threads that user code has started
         self.models = models
         models.code_signature = predictor.declared.signature if predictor.has_code else None
         self.recorder = recorder
@@ -51,7 +57,7 @@ class Api:
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
         configured = spec.predictor.models
-        self._is_caching = bool(configured and configured.caching)
+        self._is_caching = models.is_caching
         self._default_model: str | None = None  # for a request that names none
         named = configured.named if configured and not configured.folder else ()
         if len(named) == 1 and not spec.predictor.code:
@@ -66,7 +72,10 @@ class Api:
         loaded and `context.may_block` is false; it can then be submitted again. `adapt` returns
         a handler to use in place of the predictor's.
         """
-        started = context.since or monotonic()
+        started, context.api = context.since or monotonic(), self.spec.name
+        if self.spec.calls:
+            context.steps = {}
+            context.tree = context.tree or CallTree(seconds=[] if context.debug else None)
         try:
             context.predictor = predictor = self._choose(context)
             if (handler := predictor.handlers.get(context.operation)) is None:
@@ -98,6 +107,10 @@ class Api:
             return repository.predictor(model, version)
         self.models.require(model)
         return self._predictor
+
+    def visible_to(self, request: HttpRequest) -> Sequence["Api"]:
+        """Return the APIs that a request asks about: this one, or all if it is to the server."""
+        return [self] if request.api else self.served
 
     def close(self, flush_seconds: float = 0.0) -> None:
         """Stop looking for new model versions, and write the captured requests that are left."""
@@ -134,6 +147,19 @@ class Api:
                 "too many requests ask for debug; %g a second are logged", 1 / DEBUG_SECONDS
             )
         return allowed
+
+
+class StepTracer(Protocol):
+    """Records a span for each call that another API makes."""
+
+    def begin_step(self, name: str) -> Any:
+        """Start the span of a call to the API of that name, as a child of the current span."""
+
+    def scope(self, span: Any) -> AbstractContextManager[object]:
+        """Return a context in which that span is the current one."""
+
+    def end(self, span: Any, outcome: Outcome) -> None:
+        """End a span."""
 
 
 class Admin(Protocol):

@@ -85,6 +85,11 @@ class BatchQueue(WorkQueue):
     def __len__(self) -> int:
         return len(self._batches)
 
+    def waiting(self) -> list[RequestContext]:
+        """Return the requests that no thread has taken yet."""
+        with self._lock:
+            return [request for batch in self._batches for request in batch.requests]
+
     def put(self, context: RequestContext, key: Hashable | None = None, size: int = 1) -> None:
         """Queue a request. It may share a batch with others that have the same key."""
         context.queue = self

@@ -110,6 +110,7 @@ class PredictorTraits(Struct, frozen=True, kw_only=True):
     version: str | None = None  # if it is one version of a model that it has loaded itself
     kept: Revision | None = None  # the revision whose model its constructor took from the client
     thread: ThreadPool | None = None  # the thread that it was built on, if not the executor's
+    loop: str = ""  # the name of the event loop for its async code
 
 
 class RequestQueue(Protocol):
@@ -153,6 +154,7 @@ class RequestContext(ModelContext, kw_only=True):
     is_gone: bool = False  # nobody waits for the answer: do not start, and stop a stream
     to_track: object = None  # what the tracker reads, if that is not the result
     failure: HTTPError | None = None  # why it was cancelled
+    steps: dict["RequestContext", None] | None = None  # its open calls to other APIs, oldest first
 
     def complete(self, outcome: Result | BaseException) -> bool:
         """Deliver the request's outcome. Return False if it already has one."""
@@ -164,7 +166,7 @@ class RequestContext(ModelContext, kw_only=True):
         return True
 
     def cancel(self, error: HTTPError) -> bool:
-        """End the request with an error. Return False if it already has an outcome.
+        """End the request and its steps with an error. Return False if it already has an outcome.
 
         A call that has begun runs to its end. A stream stops, and sends the error itself.
         """
@@ -172,7 +174,10 @@ class RequestContext(ModelContext, kw_only=True):
         self.is_gone = True
         if queue := self.queue:
             queue.withdraw(self)
-        return self.complete(self.failure)
+        is_first = self.complete(self.failure)
+        for step in self.steps.copy() if self.steps else ():
+            step.cancel(self.failure)
+        return is_first
 
     def why_gone(self) -> HTTPError:
         """Return the error for work that stops because `is_gone` is set."""

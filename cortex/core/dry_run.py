@@ -17,6 +17,7 @@ from cortex.core.http import HttpRequest, Reply, Translator, predict_route
 from cortex.lib.errors import HTTPError, InputError, PredictorError, TimedOut, Unavailable
 from cortex.lib.examples import Example, ExampleResult
 from cortex.lib.wording import one_line
+from cortex.models.context import CallTree
 from cortex.models.version import Revision
 
 SECONDS_WITH_NO_TIMEOUT = 300.0
@@ -36,10 +37,13 @@ def predict_request(
     return http, api.translators[http.route.protocol]
 
 
-def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> ExampleResult:
+def dry_run(
+    api: Api, example: Example, candidate: Revision | None = None, tree: CallTree | None = None
+) -> ExampleResult:
     """Run an example as a request, but with no metrics, capture, canary or `post_predict`.
 
-    `candidate` is the version that "latest" means for this request.
+    `candidate` is the version that "latest" means for this request. A `tree` has the same for the
+    APIs that it calls, and notes the versions that they use.
     """
     spec = api.spec
     predictor, pairs, chosen = api.predictor(), list(example.query), None
@@ -51,6 +55,7 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
     http, protocol = predict_request(api, "example", example.body, headers, pairs)
     http.deadline = monotonic() + (spec.limits.timeout or SECONDS_WITH_NO_TIMEOUT)
     http.is_live, http.candidate, http.chosen_model = False, candidate, chosen
+    http.tree = tree
     http.requested_models = models = set[str]()
     status, value, version, problem, is_inconclusive = 0, None, None, None, False
     try:
@@ -60,7 +65,8 @@ def dry_run(api: Api, example: Example, candidate: Revision | None = None) -> Ex
         status, value, version = result.value.status, content_of(result.value), result.version
     except HTTPError as error:
         status, problem = protocol.encode_error(error, http, api).status, cause_of(error)
-        timed_out_in_queue = isinstance(error, TimedOut) and not http.has_begun
+        has_waited = not http.has_begun or bool(http.tree and http.tree.has_late_start)
+        timed_out_in_queue = isinstance(error, TimedOut) and has_waited
         is_inconclusive = timed_out_in_queue or isinstance(error, Unavailable)
     except Exception as error:
         status, problem = 500, one_line(ascii(error))

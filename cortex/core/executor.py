@@ -16,7 +16,7 @@ from cortex.lib.errors import InternalError, PredictorError, TimedOut, Unavailab
 from cortex.lib.log import RateLimit, log_failure, logger, user_traceback
 from cortex.lib.metrics.recorder import Recorder
 from cortex.lib.threads import fulfil
-from cortex.models.context import ModelContext, Timings
+from cortex.models.context import CallTree, ModelContext, Timings
 from cortex.models.inference import RunAlone, batch_key, run_rows
 from cortex.models.version import ModelVersion
 
@@ -103,6 +103,10 @@ class Executor:
     def backlog(self) -> int:
         """Return how many batches wait for a thread. A request that runs alone counts as one."""
         return len(self._requests)
+
+    def waiting_steps(self) -> int:
+        """Return how many calls from other APIs wait for a thread."""
+        return sum(each.is_step for each in self._requests.waiting())
 
     def is_spare(self) -> bool:
         """Tell whether work that nobody waits for would hold up no request."""
@@ -210,7 +214,13 @@ def _run_together(run: _Run, requests: Sequence[RequestContext]) -> Sequence[Any
     shared = replace(
         first, debug=False, timings=Timings(), deadline=deadline, used=set(), answered_by={}
     )
+    if first.steps is not None:  # The batch's calls to other APIs serve all of its requests.
+        shared.steps, shared.failure, shared.is_step = {}, None, False
+        shared.tree = CallTree(seconds=[])
     values: Sequence[Any] = run(shared, first.handler.run_batch, requests)
+    for tree in (each.tree for each in requests) if first.steps is not None else ():
+        if tree and tree.seconds is not None and shared.tree:
+            tree.seconds += shared.tree.seconds or ()
     used, seconds = shared.used, shared.timings.model
     for each in requests:
         each.used |= used

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from cortex.config import plugins
 from cortex.config.spec import ApiSpec
 from cortex.core.context import UNSET, Body, RawResponse, RequestContext, Served
+from cortex.lib.client.settings import Task
 from cortex.lib.errors import HTTPError, TooLarge, Unauthorised, Unavailable
 from cortex.lib.mappings import NO_VALUES, MultiValues
 from cortex.models.context import Timings
@@ -57,6 +58,7 @@ class Reply(Struct):
     content_type: str | None = JSON  # None: the predictor's own response, with its own headers
     headers: list[tuple[str, str]] = []
     rest: Generator[bytes] | None = None  # a streamed body's later chunks; may raise HTTPError
+    reported_status: int = 0  # for the metrics and the log, if a failure is sent with status 200
 
     def declared_type(self) -> str:
         """Return the content type, which a predictor's own response has among its headers."""
@@ -75,6 +77,8 @@ class Route(Struct, frozen=True):
     probe: Callable[[str | None], Reply] | None = None
     has_cors: bool = True  # the pages that `cors` allows may call it
     is_counted: bool = False  # the metrics count it, although it is not a call
+    task: Task | None = None  # of the models that it is for, if it is for one task
+    is_addressed_by_body: bool = False  # even where its path has only one API
     # The path's pattern, and what has matched its variables.
     pattern: str = ""
     model: str | None = None
@@ -106,10 +110,14 @@ class HttpRequest(RequestContext):
     respond: Callable[["HttpRequest"], object] = UNSET
     data: bytes = b""  # the body, once it is whole
     is_whole: bool = False  # the body came with the headers, so it does not count as an upload
-    call: Any = None  # its `GrpcCall`, if it has come by gRPC
+    call: Any = None  # its `GrpcCall` if it has come by gRPC, or its message if by MCP
 
     # The dispatcher sets these.
     route: Route = UNSET
+    prefix: str = ""  # the start of its path, if that names its API
+    shadow: str | None = None  # the API to which a traffic splitter gives a copy of it
+    # Passes it on to the API that its body names. It returns False if that is none.
+    forward: Callable[["HttpRequest"], bool] | None = None
     is_local: bool = False  # it came to a loopback address, and not by a proxy's allowed name
     is_admitted: bool = False  # it has a place among the requests in flight
     is_dispatched: bool = False  # its body is whole, and work on it may begin
@@ -130,11 +138,16 @@ class HttpRequest(RequestContext):
     def child(self) -> "HttpRequest":
         """Return a request like this one, for a query that itself calls the predictor."""
         fresh: dict[str, Any] = {"on_done": [], "leases": [], "pins": {}, "acquired": {}}
-        return replace(self, **fresh, used=set(), answered_by={}, timings=Timings(), since=0.0)
+        return replace(
+            self, **fresh, tree=None, used=set(), answered_by={}, timings=Timings(), since=0.0
+        )
 
 
 class Translator(Protocol):
     """Converts between one protocol and the API. It has those methods that its routes need."""
+
+    def addressed_name(self, http: HttpRequest, spec: ApiSpec, apis: Sequence[Any]) -> str | None:
+        """Return the API or model that a body names, or None if it asks about the whole server."""
 
     def decode(self, http: HttpRequest, api: Any) -> Reply | None:
         """Prepare a call with `set_call`, or return its reply. Raises HTTPError."""

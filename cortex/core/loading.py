@@ -1,6 +1,6 @@
 """Builds an `Api` from its spec: its models, its predictor and the recorder of its metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from cortex.core.predictor.classes import class_factory, task_factory
 from cortex.core.predictor.model import model_factory
 from cortex.core.predictor.source import PredictorSource
 from cortex.core.project import Project
-from cortex.lib.examples import EXAMPLES, examples_in, read_examples
+from cortex.lib.examples import Example, read_examples
 from cortex.lib.log import logger
 from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.metrics.recorder import Recorder
@@ -30,79 +30,85 @@ from cortex.models.gate import Gate
 from cortex.models.loader import ModelOptions
 from cortex.models.records import ProjectDigest, digest_project
 from cortex.models.registry import ModelRegistry
+from cortex.models.version import Revision
 
 
-def load_api(
-    spec: ApiSpec,
-    project: Project | None,
-    recorder: Recorder,
-    options: ModelOptions,
-    job_spec: Mapping[str, object] | None = None,
-    *,
-    is_gated: bool = True,
-) -> Api:
-    """Load the models and the predictor, and run the examples if `is_gated`. Raises StartError.
+class ApiLoader:
+    """Loads one API, in the steps `open`, `start` and `confirm`. Each raises StartError.
 
     An API that runs only in jobs needs a `job_spec` for its predictor. Without one, its models are
-    fetched and its code is checked, but the result has no predictor.
+    fetched and its code is checked, but it gets no predictor.
     """
-    executor = Executor(spec, recorder, has_code=spec.predictor.has_code)
-    models = ModelRegistry(spec)
-    on_thread = executor.run_task if spec.predictor.threads == 1 else None
-    source = PredictorSource(
-        spec, project, models, options, recorder.metrics_client, on_thread, job_spec
-    )
-    try:
-        return _load_steps(source, executor, recorder, is_gated=is_gated)
-    except BaseException:
-        models.close()  # The process may live on, as after a failed `cortex.load`.
-        raise
 
+    def __init__(
+        self,
+        spec: ApiSpec,
+        project: Project | None,
+        recorder: Recorder,
+        options: ModelOptions,
+        job_spec: Mapping[str, object] | None = None,
+        *,
+        is_gated: bool = True,
+    ) -> None:
+        self.spec, self.models = spec, ModelRegistry(spec)
+        self.examples: list[Example] = []  # the project's, if they are to be run
+        self.is_gated = is_gated
+        self._executor = executor = Executor(spec, recorder, has_code=spec.predictor.has_code)
+        self._recorder = recorder
+        on_thread = executor.run_task if spec.predictor.threads == 1 else None
+        self._source = PredictorSource(
+            spec, project, self.models, options, recorder.metrics_client, on_thread, job_spec
+        )
+        self._factory: PredictorFactory | None = None
+        # It has no predictor until `build`, which replaces it.
+        self.api = Api(spec, Predictor(has_code=False), executor, self.models, recorder)
 
-def _load_steps(
-    source: PredictorSource,
-    executor: Executor,
-    recorder: Recorder,
-    *,
-    is_gated: bool,
-) -> Api:
-    spec, models = source.spec, source.models
+    def open(self, called: Mapping[str, object]) -> None:
+        """Fetch the models, and import and check the code, which is to get `called` as `apis`."""
+        spec, models, source = self.spec, self.models, self._source
+        source.called = called
+        # A module of plain functions fetches its own file, which has no versions.
+        if spec.predictor.models and not source.is_function_module:
+            models.open(source.options, lambda: source.names, _project_digest(source))
+        factory = _predictor_factory(source) if spec.predictor.has_code else model_factory(source)
+        if models.is_open and factory.on_load:
+            models.on_load(factory.on_load)
+        if source.job_spec is not None or not spec.runs_only_in_jobs:
+            self._factory = factory
+            if self.is_gated and (path := source.examples_file):
+                self.examples = read_examples(path, str(spec.examples))
 
-    # 1. Fetch the models. A module of plain functions fetches its own file, which has no versions.
-    if spec.predictor.models and not source.is_function_module:
-        models.open(source.options, lambda: source.names, _project_digest(source))
+    def build(self) -> None:
+        """Run the predictor's constructor, and make `api` anew with the result."""
+        assert self._factory is not None
+        predictor = self._factory.build()
+        self.api = Api(self.spec, predictor, self._executor, self.models, self._recorder)
 
-    # 2. Import the user's code, and check that it has the form of a predictor.
-    factory = _predictor_factory(source) if spec.predictor.has_code else model_factory(source)
-    if models.is_open and factory.on_load:
-        models.on_load(factory.on_load)
-    if spec.runs_only_in_jobs and source.job_spec is None:
-        return api_without_predictor(spec, recorder, models)
+    def start(self, build: Callable[[], None], check_callers: Callable[[Revision], int]) -> None:
+        """Load the first versions, have `build` make the predictor, and run the examples.
 
-    # 3. Build the predictor and run the examples. If a model's version fails, the registry falls
-    # back on the one before it, and calls this again.
-    api: Api
+        If a version fails, the one before it takes its place, and `build` is called again.
+        """
 
-    def build() -> Gate | None:
-        nonlocal api
-        api = Api(spec, factory.build(), executor, models, recorder)
-        return _gate(api, source) if is_gated else None
+        def build_with_gate() -> Gate | None:
+            build()
+            has_single_model = self.api.predictor().model is not None
+            gate = Gate(partial(dry_run, self.api), self.examples, has_single_model, check_callers)
+            return gate if self.is_gated else None
 
-    if models.is_open:
-        models.start(build, is_lazy=factory.loads_models)
-    elif gate := build():
-        gate.check_project()
-        if count := len(gate.examples):
-            logger.info("%d of %d examples have passed", count, count)
-    return api
+        if self._factory is None:
+            return
+        if self.models.is_open:
+            self.models.start(build_with_gate, is_lazy=self._factory.loads_models)
+        elif gate := build_with_gate():
+            gate.check_project()
+            if count := len(gate.examples):
+                logger.info("%d of %d examples have passed", count, count)
 
-
-def api_without_predictor(
-    spec: ApiSpec, recorder: Recorder, models: ModelRegistry | None = None
-) -> Api:
-    """Return an API that answers no requests, as other processes run the work that it accepts."""
-    executor = Executor(spec, recorder, has_code=False)
-    return Api(spec, Predictor(has_code=False), executor, models or ModelRegistry(spec), recorder)
+    def confirm(self) -> None:
+        """Report the versions that have passed, once no caller's examples can refuse them."""
+        if self._factory and self.models.is_open:
+            self.models.validator.confirm_start()
 
 
 def _predictor_factory(source: PredictorSource) -> PredictorFactory:
@@ -115,13 +121,6 @@ def _predictor_factory(source: PredictorSource) -> PredictorFactory:
     else:
         return task_factory(source) if source.spec.kind == "task" else class_factory(source)
     return PredictorFactory(partial(plugins.load(plugin), source))
-
-
-def _gate(api: Api, source: PredictorSource) -> Gate:
-    """Return the gate that runs examples on each model version before it may serve."""
-    path = examples_in(source.folder) if source.folder else None
-    examples = read_examples(path, EXAMPLES) if path else []
-    return Gate(partial(dry_run, api), examples, api.predictor().model is not None)
 
 
 def _project_digest(source: PredictorSource) -> ProjectDigest | None:

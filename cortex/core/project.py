@@ -4,7 +4,7 @@ import io
 import json
 import os
 import re
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from pathlib import Path
 
 from dotenv.parser import parse_stream
@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from cortex.config.options import LoadOptions
 from cortex.config.predictor_spec import CodeSpec, PredictorSpec
+from cortex.config.server import SERVE_APART
 from cortex.config.spec import ApiSpec
 from cortex.core.dependencies import install_dependencies
 from cortex.lib.errors import SpecError
@@ -35,18 +36,29 @@ class Project(Struct, frozen=True):
     not_installed: tuple[str, ...]  # the dependency files that it has, without --install
 
 
-def prepare_project(spec: ApiSpec, cache: DownloadCache, options: LoadOptions) -> Project | None:
-    """Fetch the project, export its variables and install its dependencies, in that order.
+def prepare_project(
+    specs: Sequence[ApiSpec], cache: DownloadCache, options: LoadOptions
+) -> Project | None:
+    """Fetch the APIs' project, export its variables and install its dependencies, in that order.
 
-    Return None for an API with no code.
+    Return None if none of them has code.
     """
-    os.environ.update(spec.predictor.env)
-    if (code := spec.predictor.code) is None:
+    for spec in specs:
+        os.environ.update(spec.predictor.env)
+    if not (codes := [(x.predictor.code, x.predictor.type) for x in specs if x.predictor.code]):
         return None
+    code, kind = codes[0]
     folder = _project_folder(code, cache, options.project_dir)
+    if len(codes) > 1:
+        _require_distinct_modules(folder, [each for each, _ in codes])
     export_dotenv(folder / ".env", os.environ)
     if options.install:
-        install_dependencies(folder, code.dependencies, spec.predictor.type, cache.root)
+        if any(each.dependencies != code.dependencies for each, _ in codes):
+            raise SpecError(
+                "predictor.dependencies: the APIs name different files, and a process has one set "
+                f"of packages; give all the same, {SERVE_APART}"
+            )
+        install_dependencies(folder, code.dependencies, kind, cache.root)
         return Project(folder, options.allow_pickle, ())
     files = code.dependencies.shell, code.dependencies.pip
     return Project(folder, options.allow_pickle, tuple(x for x in files if (folder / x).is_file()))
@@ -57,6 +69,24 @@ def export_variables(predictor: PredictorSpec) -> None:
     os.environ.update(predictor.env)
     if predictor.code and os.path.isdir(predictor.code.project):
         export_dotenv(Path(predictor.code.project, ".env"), os.environ)
+
+
+def _require_distinct_modules(folder: Path, codes: Sequence[CodeSpec]) -> None:
+    """Raise SpecError if `import NAME` would give one API a module that is meant for another."""
+    predictors = {folder / code.path for code in codes}  # each is run from its own file
+    meant: dict[str, Path] = {}
+    for code in codes:
+        roots = (folder / code.path).parent, folder, folder / (code.python_path or "")
+        files = (x for root in roots for x in (*root.glob("*.py"), *root.glob("*/__init__.py")))
+        modules = {x.parent.name if x.stem == "__init__" else x.stem: x for x in files}
+        for name, file in modules.items():
+            other = meant.setdefault(name, file)
+            if other != file and not {other, file} <= predictors:
+                first, second = (os.path.relpath(each, folder) for each in (other, file))
+                raise SpecError(
+                    f"`import {name}` means {first} to one API and {second} to another, and a "
+                    f"process has one module of each name; rename one, {SERVE_APART}"
+                )
 
 
 def _project_folder(code: CodeSpec, cache: DownloadCache, project_dir: Path | None) -> Path:

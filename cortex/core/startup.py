@@ -1,4 +1,4 @@
-"""Starts an API in this process: for a worker, a job's runner, a WSGI server or a command.
+"""Starts APIs in this process: for a worker, a job's runner, a WSGI server or a command.
 
 NumPy sizes its thread pool when it is imported. So this module imports nothing that needs it until
 the project's variables are exported and the number of compute threads is set.
@@ -10,8 +10,9 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from cortex.config.options import CONTAINER_STATE_DIR, STATE_DIR_VARIABLE, LoadOptions, RunOptions
+from cortex.config.server import ServerSpec
 from cortex.config.spec import ApiSpec
 from cortex.core.project import Project, export_variables, prepare_project
 from cortex.lib.client.runtimes import RUNTIMES
@@ -32,105 +34,141 @@ from cortex.models.policy import ApplyPlans
 from cortex.models.records import needs_durable_state
 
 if TYPE_CHECKING:
-    from cortex.core.api import Api
+    from cortex.core.group import ApiGroup
 
 _REPORT_SECONDS = 30.0
 _INTERRUPT = signal.SIGUSR2
 
 
-def start_api(
-    spec: ApiSpec,
+def start_apis(
+    server: ServerSpec,
     cache: DownloadCache,
     options: RunOptions,
     *,
-    queue_only: bool = False,
+    only_realtime: bool = False,
     processes: int = 1,
     before_loading: Callable[[], None] | None = None,
-    connect: Callable[[ApplyPlans], ControllerClient] | None = None,
+    connect: Callable[[str, ApplyPlans], ControllerClient] | None = None,
     job_spec: Mapping[str, object] | None = None,
-) -> "Api":
-    """Load an API that is to serve, and start sending its metrics. Raises StartError.
+) -> "ApiGroup":
+    """Load the APIs that are to serve, and start sending their metrics. Raises StartError.
 
-    With `queue_only` it has no predictor, as other processes run the work that it accepts.
-    `processes` share the machine's cores. `before_loading` is called as soon as NumPy may be
-    imported. `connect` reaches the supervisor; without it this process polls for its own models.
+    With `only_realtime` the other kinds get no predictor, as other processes run the work that they
+    accept. `processes` share the machine's cores. `before_loading` is called as soon as NumPy may
+    be imported. `connect` reaches the supervisor on behalf of an API; without it this process polls
+    for its own models.
     """
+    answering = [x.name for x in server.served if x.kind == "realtime" or not only_realtime]
+    needed = {*answering, *server.called_by(answering)}
+    specs = [spec for spec in server.apis if spec.name in needed or spec.name in server.names]
+    running = [spec for spec in specs if spec.name in needed]
     if job_spec is None:  # a job runs no rollout
-        _require_place_for_verdicts(spec, options)
-    with LoadWatch(spec.limits.load_timeout).watching() as watch:
-        if queue_only:
-            export_variables(spec.predictor)
-        else:
-            project = prepare_project(spec, cache, options)
-            watch.project_is_ready(project)
-            threads = _limit_compute_threads(spec, processes)
+        for spec in server.apis:
+            _require_place_for_verdicts(spec, options)
+    with LoadWatch(server.load_timeout).watching() as watch:
+        for spec in specs:
+            if spec.name not in needed:
+                export_variables(spec.predictor)
+        project = prepare_project(running, cache, options)
+        watch.project_is_ready(project)
+        threads = _limit_compute_threads(running, processes)
 
-        from cortex.core import loading  # imports NumPy
+        from cortex.core import group, loading  # both import NumPy
 
         if before_loading:
             before_loading()
         if options.log_config:
             apply_log_config(options.log_config)
-        statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
-        if job_spec is not None and spec.predictor.code is None:  # its worker counts the rows
-            recorder = loading.silent_recorder(spec)
-        else:
-            recorder = loading.start_recorder(spec, statsd, cache.stores, options.state_dir)
-        if queue_only:
-            return loading.api_without_predictor(spec, recorder)
-        settings = loading.model_options(cache, options, threads, options.state_dir)
-        settings = replace(settings, connect=connect, is_job=job_spec is not None)
-        # A BatchAPI's predictor would take an example for a batch, and act on it.
-        is_gated = not spec.runs_only_in_jobs
-        return loading.load_api(spec, project, recorder, settings, job_spec, is_gated=is_gated)
+        loaders = []
+        for spec in specs:
+            statsd = options.statsd_host, options.statsd_port or spec.metrics.statsd_port
+            if job_spec is not None and spec.predictor.code is None:  # its worker counts the rows
+                recorder = loading.silent_recorder(spec)
+            else:
+                recorder = loading.start_recorder(spec, statsd, cache.stores, options.state_dir)
+            settings = replace(
+                loading.model_options(cache, options, threads.get(spec.name, 1), options.state_dir),
+                connect=connect and partial(connect, spec.name),
+                is_job=job_spec is not None,
+                is_called=spec.name not in server.names,
+                has_own_process=bool(connect) and len(specs) == 1,
+            )
+            own_job = job_spec if spec.name in server.names else None
+            # A BatchAPI's predictor would take an example for a batch, and act on it.
+            is_gated = not spec.runs_only_in_jobs
+            loaders.append(
+                loading.ApiLoader(spec, project, recorder, settings, own_job, is_gated=is_gated)
+            )
+        return group.GroupLoader(server, loaders, skipped=set(server.names) - needed).load()
 
 
 @contextmanager
-def open_api(
-    spec: ApiSpec,
+def open_apis(
+    server: ServerSpec,
     cache: DownloadCache,
     options: LoadOptions,
     *,
     is_gated: bool = True,
     is_thorough: bool = False,
     state_dir: Path | None = None,
-) -> Iterator["Api"]:
-    """Load an API for this process's own use, and unload it afterwards. Raises StartError.
+) -> Iterator["ApiGroup"]:
+    """Load APIs for this process's own use, and unload them afterwards. Raises StartError.
 
-    It looks for no new versions, and leaves no metrics, captures or verdicts. With a `state_dir`,
-    it obeys the verdicts that a server has stored there. The predictor of an API that runs only in
+    They look for no new versions, and leave no metrics, captures or verdicts. With a `state_dir`,
+    they obey the verdicts that a server has stored there. The predictor of an API that runs only in
     jobs is imported but not built.
     """
-    models = spec.predictor.models and replace(spec.predictor.models, poll_interval=None)
-    predictor = replace(spec.predictor, models=models)
-    spec = replace(spec, predictor=predictor, rollout=spec.rollout if state_dir else None)
+
+    def without_polling(spec: ApiSpec) -> ApiSpec:
+        models = spec.predictor.models and replace(spec.predictor.models, poll_interval=None)
+        predictor = replace(spec.predictor, models=models)
+        return replace(spec, predictor=predictor, rollout=spec.rollout if state_dir else None)
+
+    server = server.changed(without_polling)
     with ExitStack() as stack:
-        with LoadWatch(spec.limits.load_timeout).watching() as watch:
-            project = prepare_project(spec, cache, options)
+        with LoadWatch(server.load_timeout).watching() as watch:
+            project = prepare_project(server.apis, cache, options)
             watch.project_is_ready(project)
-            threads = _limit_compute_threads(spec, processes=1)
+            threads = _limit_compute_threads(server.apis, processes=1)
 
-            from cortex.core import loading  # imports NumPy
+            from cortex.core import group, loading  # both import NumPy
 
-            recorder = stack.enter_context(closing(loading.silent_recorder(spec)))
-            settings = loading.model_options(cache, options, threads, state_dir)
-            settings = replace(settings, is_thorough=is_thorough)
-            # Such an API loads no model here, so this only saves importing TensorFlow.
-            if spec.runs_only_in_jobs:
-                settings = replace(settings, owns_tf_serving=True)
-            api = loading.load_api(spec, project, recorder, settings, is_gated=is_gated)
-            stack.callback(api.close)
-            stack.callback(api.executor.close)
-        yield api
+            loaders = []
+            for spec in server.apis:
+                recorder = stack.enter_context(closing(loading.silent_recorder(spec)))
+                settings = loading.model_options(cache, options, threads[spec.name], state_dir)
+                settings = replace(settings, is_thorough=is_thorough)
+                # Such an API loads no model here, so this only saves importing TensorFlow.
+                if spec.runs_only_in_jobs:
+                    settings = replace(settings, owns_tf_serving=True)
+                loaders.append(
+                    loading.ApiLoader(spec, project, recorder, settings, is_gated=is_gated)
+                )
+            opened = group.GroupLoader(server, loaders).load()
+            for api in opened.apis.values():
+                stack.callback(api.close)
+                stack.callback(api.executor.close)
+        yield opened
 
 
-def _limit_compute_threads(spec: ApiSpec, processes: int) -> int:
-    """Set the variables that the numeric libraries read on import, and return their threads."""
+def _limit_compute_threads(specs: Sequence[ApiSpec], processes: int) -> dict[str, int]:
+    """Set the variables that numeric libraries read on import, and return each API's threads.
+
+    The APIs that have models share the cores evenly, so that a busy one leaves the others theirs.
+    """
+    if not specs:
+        return {}
     for name in filter(None, (runtime.telemetry_opt_out for runtime in RUNTIMES.values())):
         os.environ.setdefault(name, "1")  # for user code that imports the runtime itself
-    cpus = usable_cpus()
-    threads = limit_threads(os.environ, spec.predictor.compute_threads, cpus, processes)
-    logger.info("compute threads: %d (usable CPUs: %g)", threads, cpus)
+    cpus, sharers = usable_cpus(), processes * max(sum(bool(x.predictor.models) for x in specs), 1)
+    threads = {
+        spec.name: limit_threads(dict(os.environ), spec.predictor.compute_threads, cpus, sharers)
+        for spec in specs
+    }
+    limit_threads(os.environ, max(threads.values()), cpus)
+    logger.info(
+        "compute threads: %s (usable CPUs: %g)", ", ".join(map(str, threads.values())), cpus
+    )
     return threads
 
 

@@ -46,6 +46,12 @@ def read_object(http: HttpRequest, spec: ApiSpec) -> dict[str, Any]:
     return given
 
 
+def addressed_name(http: HttpRequest, spec: ApiSpec, apis: Sequence[Api]) -> str | None:
+    """Return the "model" in a request's body. Raises HTTPError."""
+    name = read_object(http, spec).get("model")
+    return name if isinstance(name, str) else None
+
+
 def require_limits(texts: Sequence[str], spec: ApiSpec) -> None:
     """Raise HTTPError if a request has too many texts, or one that is too long."""
     require_few_texts(len(texts), spec.limits.max_texts)

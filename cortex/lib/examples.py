@@ -100,6 +100,15 @@ def examples_in(folder: Path) -> Path | None:
         return next((path for path in found if path.is_file()), None)
 
 
+def project_examples(folder: Path, name: str) -> Path | None:
+    """Return the examples file that a spec names. Only the one with the usual name is optional."""
+    if name == EXAMPLES:
+        return examples_in(folder)
+    if not (folder / name).is_file():
+        raise SpecError(f"examples: the project has no file {quote(name)}")
+    return folder / name
+
+
 def read_examples(path: Path, shown: str) -> list[Example]:
     """Return all examples of a file. `shown` is its name in error messages."""
     examples, size = [], 0
@@ -123,9 +132,9 @@ def each_example(file: BinaryIO, shown: str, folder: Path | None) -> Iterator[Ex
         yield _example(_parse(line, place), place, folder)
 
 
-def first_example(folder: Path) -> object | None:
-    """Return the first small request in a folder's examples, to show to callers, or None."""
-    if (path := examples_in(folder)) is None:
+def first_example(path: Path | None) -> object | None:
+    """Return the first small request in a file of examples, to show to callers, or None."""
+    if path is None:
         return None
     with translate_os_errors(path), path.open("rb") as file:
         for place, line in _lines(file, str(path)):

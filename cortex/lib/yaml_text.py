@@ -30,7 +30,7 @@ class _YamlLoader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         """Return the tag that gives a node its type."""
-        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag: str = super().resolve(kind, value, implicit)
         if kind is yaml.ScalarNode and implicit[0]:
             if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value):
                 return _TAG + "float"

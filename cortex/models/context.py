@@ -21,6 +21,8 @@ if TYPE_CHECKING:  # the supervisor imports this module, and must not import Num
 
 T = TypeVar("T")
 
+_CHANGED = "the model has changed during the call; try again"
+
 
 class Timings(Struct):
     """Holds the seconds spent in each stage of one request. `predict` includes `model`."""
@@ -64,6 +66,7 @@ class ModelLookup(Protocol):
     """Finds an API's models by name: the part of `ModelRegistry` that requests and clients use."""
 
     models: dict[str, Versions]
+    is_caching: bool  # only so many versions fit in memory
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -93,6 +96,20 @@ class RolloutSample(Struct):
     count: Callable[[float | None], None] | None  # gets its seconds, or None if it failed
 
 
+class CallTree(Struct, eq=False):
+    """Holds what a request shares with its steps, which are the calls that it makes to other APIs.
+
+    The keys of its versions are the API, the model, and the version as it was asked for.
+    """
+
+    candidates: Mapping[str, Revision] = {}  # by API: what "latest" means for an example
+    revisions: dict[tuple[str, str, str], Revision | None] = {}  # all that the steps have had
+    # The versions that later steps get again. None once the request has ended.
+    held: dict[tuple[str, str, str], tuple[ModelVersion, list[Lease]]] | None = {}
+    seconds: list[tuple[str, float]] | None = None  # each step's API and time, under `debug`
+    has_late_start: bool = False  # a step has run out of time in a queue
+
+
 class ModelContext(Struct, eq=False, kw_only=True):
     """Holds the model versions that one request has leased, and what their clients need to know.
 
@@ -100,6 +117,9 @@ class ModelContext(Struct, eq=False, kw_only=True):
     """
 
     id: str = ""  # the request's
+    api: str = ""  # the name of the API that it is for
+    is_step: bool = False  # another API has made it, on behalf of the request that `id` names
+    tree: CallTree | None = None  # if it is a step, or may make some
     debug: bool = False
     timings: Timings = field(default_factory=Timings)
     deadline: float | None = None  # on the clock of time.monotonic
@@ -145,10 +165,31 @@ class ModelContext(Struct, eq=False, kw_only=True):
                 self.requested_models.add(name)
             wanted = self.pins.get(name, LATEST) if version == LATEST else version
             before = self.released.get((name, version)) if self.released else None
-            leased = models.of(name).acquire(wanted, self, before)
+            if self.is_step:
+                leased = self._acquire_for_step(models, name, wanted, before)
+            else:
+                leased = models.of(name).acquire(wanted, self, before)
             if before and before != leased.revision and before in {x.revision for x in self.used}:
-                raise Unavailable("the model has changed during the call; try again")
+                raise Unavailable(_CHANGED)
             self.acquired[name, version] = leased
+        return leased
+
+    def _acquire_for_step(
+        self, models: ModelLookup, name: str, asked: str, chosen: Revision | None
+    ) -> ModelVersion:
+        """Return the version that the request's earlier steps have had, or else lease one."""
+        assert self.tree is not None
+        key, revisions, held = (self.api, name, asked), self.tree.revisions, self.tree.held
+        if held is None or models.is_caching:  # holding one version could keep the next one out
+            leased = models.of(name).acquire(asked, self, chosen or revisions.get(key))
+            if revisions.setdefault(key, leased.revision) != leased.revision and held is not None:
+                raise Unavailable(_CHANGED)
+            return leased
+        if key not in held:
+            leased = models.of(name).acquire(asked, self, chosen)
+            revisions[key] = held.setdefault(key, (leased, self.leases.copy()))[0].revision
+        leased, leases = held[key]
+        self.leases += leases
         return leased
 
     def release(self) -> None:
@@ -162,6 +203,8 @@ class ModelContext(Struct, eq=False, kw_only=True):
         """End the leases, and tell any rollout how the request went."""
         self.acquired.clear()
         self.leases.clear()
+        if self.tree is not None and not self.is_step:
+            self.tree.held = None
         if self.rollout_samples and (has_failed or seconds is not None):
             self.count(None if has_failed else seconds)
 
@@ -196,6 +239,7 @@ class ModelContext(Struct, eq=False, kw_only=True):
     def show(self, stage: str, value: object) -> None:
         """Log the value that a stage saw, if the caller asked for `debug`."""
         if self.debug:
+            stage = f"{self.api}: {stage}" if self.is_step else stage
             log_request(debug_logger, logging.INFO, self.id, "%s: %s", stage, preview(value))
 
 

@@ -25,6 +25,8 @@ class Gate(Struct):
     dry_run: Callable[[Example, Revision | None], ExampleResult]
     examples: Sequence[Example]  # the project's
     has_single_model: bool  # then every one of the project's examples counts for that model
+    # Checks a revision against the examples of the APIs that call this one, and counts them.
+    check_callers: Callable[[Revision], int]
 
     def check_project(self) -> set[str]:
         """Check the project's examples that use no model. Return the models that the rest use."""
@@ -34,12 +36,12 @@ class Gate(Struct):
             result = self._run(example, None)
             models |= result.models
             if not result.models:
-                failures += _failure(example, result)
-        _raise_failures(failures, len(self.examples))
+                failures += mismatch(example, result)
+        raise_failures(failures, len(self.examples))
         return models
 
     def check(self, revision: Revision, own_examples: Sequence[Example]) -> int:
-        """Check a revision against its own examples and the project's, and return their number."""
+        """Check a revision against its own examples, the project's and its callers'. Count them."""
         failures, count = [], 0
         for examples, are_own in ((own_examples, True), (self.examples, False)):
             must_use_revision = has_used_revision = False
@@ -47,7 +49,7 @@ class Gate(Struct):
                 result = self._run(example, revision)
                 if are_own or self.has_single_model or revision.model in result.models:
                     count += 1
-                    failures += _failure(example, result)
+                    failures += mismatch(example, result)
                     if are_own or example.has_response:  # The project's may be only a warm-up.
                         must_use_revision = True
                         has_used_revision |= revision.key in result.keys
@@ -57,14 +59,18 @@ class Gate(Struct):
                     f"none of {whose} used version {revision.version}, so they prove nothing; the "
                     'predictor must ask its client for "latest" in each call, or take model_path'
                 )
-        _raise_failures(failures, count)
-        return count
+        raise_failures(failures, count)
+        return count + self.check_callers(revision)
 
     def _run(self, example: Example, revision: Revision | None) -> ExampleResult:
-        result = self.dry_run(example, revision)
-        if result.is_inconclusive:
-            raise Inconclusive(f"{example.place} could not be run: {result.problem}")
-        return result
+        return conclusive(example, self.dry_run(example, revision))
+
+
+def conclusive(example: Example, result: ExampleResult) -> ExampleResult:
+    """Return an example's result, or raise Inconclusive if it says nothing about the model."""
+    if result.is_inconclusive:
+        raise Inconclusive(f"{example.place} could not be run: {result.problem}")
+    return result
 
 
 def read_own_examples(revision: Revision, folder: Path | None) -> list[Example]:
@@ -78,13 +84,14 @@ def read_own_examples(revision: Revision, folder: Path | None) -> list[Example]:
         raise Refused(str(error)) from None
 
 
-def _failure(example: Example, result: ExampleResult) -> list[str]:
+def mismatch(example: Example, result: ExampleResult) -> list[str]:
     """Return a list of the example's first mismatch, which is empty if it has passed."""
     first = next(differences(example, result), None)
     return [f"{example.place}: {first}"] if first else []
 
 
-def _raise_failures(failures: list[str], count: int) -> None:
+def raise_failures(failures: list[str], count: int) -> None:
+    """Raise FailedExamples if there are any mismatches, out of `count` examples."""
     if failures:
         more = "; ..." if len(failures) > _MAX_LISTED else ""
         listed = "; ".join(failures[:_MAX_LISTED])

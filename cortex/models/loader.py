@@ -54,6 +54,8 @@ class ModelOptions(Struct, frozen=True):
     owns_tf_serving: bool
     is_thorough: bool = False  # nothing is left until its first use, as for `cortex check`
     is_job: bool = False
+    is_called: bool = False  # only another API uses it, so a job does not give it the rows
+    has_own_process: bool = False  # it is the only API in a server's worker
 
 
 class ModelLoader:
@@ -258,8 +260,8 @@ def _runtime_settings(spec: ApiSpec, options: ModelOptions) -> RuntimeSettings:
     predictor, tensors, limits = spec.predictor, spec.tensors, spec.limits
     return RuntimeSettings(
         threads=options.threads,
-        may_share_threads=options.connect is not None and predictor.code is None,
-        runs_by_column=options.is_job and not predictor.has_code,
+        may_share_threads=options.has_own_process and predictor.code is None,
+        runs_by_column=options.is_job and not predictor.has_code and not options.is_called,
         allow_pickle=options.allow_pickle,
         providers=predictor.providers,
         may_replace_openvino=spec.protocols.ovms and predictor.code is None,

@@ -369,7 +369,7 @@ def digest_project(
     written = cache_dir, state_dir, spec.metadata_root, spec.capture and spec.capture.to
     excluded = [*written, models.folder, *(model.path for model in models.named)]
     paths = list(_project_files(home, {os.path.realpath(x) for x in excluded if x})) if home else []
-    sources = [path for path in paths if entry and path.suffix == ".py"]
+    sources = [path for path in paths if (entry or spec.is_called) and path.suffix == ".py"]
     data = islice((path for path in paths if path.suffix != ".py"), MAX_DATA_FILES)
     examples = examples_in(home) if home else None
 

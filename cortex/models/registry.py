@@ -105,14 +105,15 @@ class ModelRegistry:
     """
 
     loader: ModelLoader  # `open` sets these four
+    validator: Validator
     _cache: ModelCache
     _controller: ControllerClient
-    _validator: Validator
 
     def __init__(self, spec: ApiSpec) -> None:
         self.is_open = False
         self.single: str | None = None  # the API's single model, which goes by the API's name
         self.code_signature: Signature | None = None  # the predictor's; None if there is no code
+        self.is_caching = bool(spec.predictor.models and spec.predictor.models.caching)
         self._spec = spec
         self._own_controllers = ControllerPool()  # used only where there is no supervisor
         self._shadow: ShadowRunner | None = None
@@ -146,7 +147,7 @@ class ModelRegistry:
         self._drop_copies = weakref.finalize(self, cache.drop_local_copies)
         connect = options.connect or partial(ControllerClient, self._own_controllers)
         self._controller = controller = connect(self._apply_plans)
-        self._validator = Validator(
+        self.validator = Validator(
             spec, models, cache, controller, is_thorough=options.is_thorough, is_job=options.is_job
         )
         self._shadow = ShadowRunner(spec.rollout, cache, controller) if spec.rollout else None
@@ -161,7 +162,7 @@ class ModelRegistry:
                 "rollout.mode: a shadow repeats the inputs that a client gave a model, "
                 'and this predictor runs its models itself; use "canary"'
             )
-        self._validator.fetch_all(self.serving)
+        self.validator.fetch_all(self.serving)
 
     def on_load(self, finish: Callable[[ModelVersion], None]) -> None:
         """Set the predictor's part in loading each version. It may raise StartError."""
@@ -171,7 +172,7 @@ class ModelRegistry:
                 finish(latest)
 
     def start(self, build: Callable[[], Gate | None], *, is_lazy: bool) -> None:
-        """Load and validate the first versions. Raises StartError.
+        """Load and validate the first versions, up to `Validator.confirm_start`. Raises StartError.
 
         `build` builds the predictor, and is called again if a version fails. `is_lazy` says that
         the predictor loads the versions, so none can be loaded before it is built.
@@ -184,7 +185,7 @@ class ModelRegistry:
             is_latest = revision == self._plan(revision.model).latest
             return (is_latest and loads_latest) or self.loader.loads_all_at_start
 
-        self._validator.validate_all(self.serving, is_eager, build)
+        self.validator.validate_all(self.serving, is_eager, build)
 
     def follow(self, is_spare: Callable[[], bool]) -> None:
         """Start trying new versions. `is_spare` says whether there is capacity for a shadow."""
@@ -214,7 +215,7 @@ class ModelRegistry:
             with suppress(StorageError):
                 self._cache.downloads.sweep(path)
         self._cache.downloads.sweep_orphans()
-        self._validator.run_trials()
+        self.validator.run_trials()
 
     def _apply_plans(self, plans: Mapping[str, Plan | None]) -> None:
         """Apply the controller's new plans, and queue their trials. None removes a model."""
@@ -229,7 +230,7 @@ class ModelRegistry:
                 if plan is None:
                     del self._tables[name], self.models[name]
                 elif plan.trial and plan.trial != trial:
-                    self._validator.trials.put((table, plan.trial))
+                    self.validator.trials.put((table, plan.trial))
 
     def _add_table(self, name: str) -> VersionTable:
         self._tables[name] = self.models[name] = table = VersionTable(
@@ -238,7 +239,7 @@ class ModelRegistry:
             self._cache,
             self._controller,
             self._shadow,
-            self._validator.check_first_use,
+            self.validator.check_first_use,
         )
         return table
 

@@ -2,7 +2,7 @@
 
 import filecmp
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent import futures
 from contextlib import suppress
 from functools import partial
@@ -65,7 +65,8 @@ class Validator:
         self._checks_on_first_use = models.caching and not (is_thorough or is_job)
         self._gate: Gate | None = None
         self._in_examples: set[str] = set()  # the models that the project's examples use
-        # These three are for the start.
+        # These four are for the start.
+        self._passed: set[Revision] = set()  # until `confirm_start` reports them
         self._problems: dict[str, StartError] = {}  # by message
         self._fallbacks: list[Revision] = []  # kept in the cache, to replace revisions that fail
         self._changes = Counter[str]()  # how often each model's files have changed
@@ -115,13 +116,29 @@ class Validator:
             has_passed = self._all_pass(due, partial(self._validate_at_start, baselines))
             if has_passed and serving() == revisions:
                 break
-        for revision in {*eager, *due}:
-            awaits_check = self._checks_on_first_use and baselines.get(revision, Baseline()).earlier
-            if not awaits_check:
-                self._controller.report(revision, None)
+        awaiting = {x for x, baseline in baselines.items() if baseline.earlier}
+        self._passed = {*eager, *due} - (awaiting if self._checks_on_first_use else set())
+
+    def confirm_start(self) -> None:
+        """Report the revisions that have passed. From now on, no other worker may refuse them."""
+        for revision in self._passed:
+            self._controller.report(revision, None)
         self._problems.clear()
         self._cache.unwant(self._fallbacks)
         self._fallbacks.clear()
+
+    def earlier_than(self, revision: Revision) -> Generator[Revision]:
+        """Yield what could serve in a revision's place, newest first. Each may load meanwhile."""
+        served = self._controller.baselines([revision]).get(revision, Baseline()).served
+        is_overwritten = served and served.version == revision.version
+        earlier = served if is_overwritten else self._controller.previous(revision)
+        while earlier:
+            self._cache.want([earlier])
+            try:
+                yield earlier
+            finally:
+                self._cache.unwant([earlier])
+            earlier = self._controller.previous(earlier)
 
     def _validate_at_start(self, baselines: dict[Revision, Baseline], revision: Revision) -> None:
         baseline = baselines.get(revision, Baseline())
@@ -145,10 +162,10 @@ class Validator:
                 raise
             except StartError as problem:
                 all_pass = False
-                self._report_at_start(revision, problem)
+                self.report_at_start(revision, problem)
         return all_pass
 
-    def _report_at_start(self, revision: Revision, problem: StartError) -> None:
+    def report_at_start(self, revision: Revision, problem: StartError) -> None:
         """Have the controller replace a failed revision. Raises StartError if it cannot."""
         self._problems[str(problem)] = problem
         self._changes[revision.model] += isinstance(problem, ObjectChanged)
@@ -213,6 +230,7 @@ class Validator:
             any(each.key in self._cache.signatures for each in serving)  # The model is in use.
             or (replaced and self._cache.loader.has_signatures)
             or self._has_examples(revision)
+            or self._spec.is_called
             or self._spec.rollout
         ):
             return False

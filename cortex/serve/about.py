@@ -17,12 +17,19 @@ encode_error = predict.encode_error
 def answer(request: HttpRequest, api: Api) -> Reply:
     """Return the summary, the input signature or the models, or promote or reject a version."""
     match action := request.route.action:
+        case "summary" if not request.api:
+            names = [each.spec.name for each in api.served]
+            paths = {name: f"/{name}/predict" for name in names}
+            return Reply(200, write_json({"apis": paths, "status": "alive"}))
         case "summary":
-            summary = _summary(api, is_root=request.trimmed_path() == "/")
+            summary = _summary(api, is_root=request.trimmed_path() in ("/", request.prefix))
             return Reply(200, write_json(summary, sort=api.spec.http.sorted_json))
         case "signature":
             inputs = getattr(api.predictor().client, "input_signature", None)
             return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
+        case "models" if not request.api:
+            listed = [{"api": x.spec.name} | each for x in api.served for each in list_models(x)]
+            return Reply(200, write_json({"models": listed}))
         case "models":
             return Reply(200, write_json({"models": list_models(api)}))
     verdict = api.models.decide(request.route.model or "", action == "promote")

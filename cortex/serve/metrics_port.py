@@ -10,7 +10,7 @@ from typing import Any
 from cortex.core.http import HttpRequest, Reply, error_reply
 from cortex.lib.errors import HTTPError
 from cortex.serve.access import Access
-from cortex.serve.dispatch import PROMETHEUS
+from cortex.serve.api_dispatch import PROMETHEUS
 
 MAX_CONNECTIONS = 64
 _IDLE_SECONDS = 5.0

@@ -1,7 +1,7 @@
 """Adds the common headers to each reply, and reports it to metrics, tracing, capture and log."""
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -58,12 +58,12 @@ class Reporter:
         is_decoded = request.body is not None and request.failure is None
         if request.shows_timings and is_decoded:
             stages = (f"{x};dur={s * 1000:.3f}" for x, s in asdict(request.timings).items())
-            reply.headers.append(("Server-Timing", ", ".join(stages)))
+            reply.headers.append(("Server-Timing", ", ".join([*stages, *_step_timings(request)])))
         if self._capture and is_decoded and route is PREDICT_ROUTE:
             self._add_to_capture(request)
-        seconds = monotonic() - request.arrived
+        status, seconds = reply.reported_status or reply.status, monotonic() - request.arrived
         timings = astuple(request.timings) if is_decoded else ()
-        outcome = Outcome(reply.status, seconds, request.tracked, timings, request.is_admitted)
+        outcome = Outcome(status, seconds, request.tracked, timings, request.is_admitted)
         if reply.rest is None:
             self._report(request, outcome)
         else:
@@ -117,3 +117,13 @@ class Reporter:
             log_request(
                 access_logger, logging.INFO, request.id, layout, *fields.values(), fields=fields
             )
+
+
+def _step_timings(request: HttpRequest) -> Iterator[str]:
+    """Yield an entry of Server-Timing for each API that a request has called, with the total."""
+    by_api: dict[str, list[float]] = {}
+    for name, seconds in (request.tree and request.tree.seconds) or ():
+        by_api.setdefault(name, []).append(seconds)
+    for name, times in by_api.items():
+        count = f';desc="{len(times)} calls"' if len(times) > 1 else ""
+        yield f"call.{name};dur={sum(times) * 1000:.3f}{count}"

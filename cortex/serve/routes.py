@@ -6,13 +6,14 @@ the protocol of 404s, 405s and CORS preflights: see `answer`.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
 from msgspec.structs import replace
 
 from cortex.config import plugins
+from cortex.config.server import SERVE_APART
 from cortex.config.spec import ApiSpec
 from cortex.core.grpc import GrpcMethod
 from cortex.core.http import (
@@ -28,7 +29,8 @@ from cortex.core.http import (
     probe_reply,
     refusal,
 )
-from cortex.lib.errors import HTTPError, Unavailable
+from cortex.lib.client.settings import Task
+from cortex.lib.errors import HTTPError, SpecError, Unavailable
 from cortex.serve.console.page import PAGE_ROUTES
 from cortex.serve.refusals import cohere_error, mlflow_error, openai_error, tei_error
 
@@ -43,6 +45,7 @@ _MLFLOW = "cortex.serve.protocols.mlflow"
 _OPENAI = "cortex.serve.protocols.openai"
 _COHERE = "cortex.serve.protocols.cohere"
 _TEI = "cortex.serve.protocols.tei"
+_MCP = "cortex.serve.protocols.mcp"
 _JOBS = "cortex.serve.protocols.jobs"
 
 _PREFERS_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
@@ -56,8 +59,10 @@ def _path(methods: str, pattern: str, protocol: str, action: str, kind: Kind = "
     return Path(pattern, tuple(methods.split()), route)
 
 
-def _call(pattern: str, protocol: str, action: str, error: Callable[[HTTPError], Reply]) -> Path:
-    return Path(pattern, ("POST",), Route(protocol, action, "call", error))
+def _call(
+    pattern: str, protocol: str, action: str, error: Callable[[HTTPError], Reply], task: Task | None
+) -> Path:
+    return Path(pattern, ("POST",), Route(protocol, action, "call", error, task=task))
 
 
 def _v2_live(problem: str | None) -> Reply:
@@ -103,12 +108,20 @@ _PROTOCOL_PATHS = (
     # A POST gets this far only if it has no verb such as :predict, or an unknown one.
     *(_path("GET POST", x, _TF_SERVING, "status") for x in _TF_MODELS),
     _path("GET POST", "/v1/models/{rest}", _TF_SERVING, "malformed"),
-    _call("/v1/embeddings", f"{_OPENAI}.embeddings", "embed", openai_error),
-    _call("/v1/chat/completions", f"{_OPENAI}.chat", "chat", openai_error),
-    _call("/v1/audio/transcriptions", f"{_OPENAI}.transcriptions", "transcribe", openai_error),
-    *(_call(f"/v{version}/rerank", _COHERE, version, cohere_error) for version in "12"),
-    *(_call(f"/{action}", _TEI, action, tei_error) for action in ("embed", "rerank")),
-    _call("/invocations", _MLFLOW, "predict", mlflow_error),
+    _call("/v1/embeddings", f"{_OPENAI}.embeddings", "embed", openai_error, Task.EMBEDDING),
+    _call("/v1/chat/completions", f"{_OPENAI}.chat", "chat", openai_error, Task.GENERATION),
+    _call(
+        "/v1/audio/transcriptions",
+        f"{_OPENAI}.transcriptions",
+        "transcribe",
+        openai_error,
+        Task.TRANSCRIPTION,
+    ),
+    *(_call(f"/v{x}/rerank", _COHERE, x, cohere_error, Task.RERANKING) for x in "12"),
+    _call("/embed", _TEI, "embed", tei_error, Task.EMBEDDING),
+    _call("/rerank", _TEI, "rerank", tei_error, Task.RERANKING),
+    Path("/mcp", ("POST",), Route(_MCP, "predict", "query", is_addressed_by_body=True)),
+    _call("/invocations", _MLFLOW, "predict", mlflow_error, None),
     Path("/ping", ("GET",), Route("", "", "probe", probe=_ping)),
     *plugins.load(plugins.HTTP_PATHS),
 )
@@ -133,7 +146,7 @@ _CONSOLE_PATHS = (
 )
 _JOB_ENDPOINTS = {"batch": "/batch/{}", "task": "/tasks/{}"}  # by the API's kind
 _ASYNC_SUBMIT, _ASYNC_RESULT = Route(_JOBS, "accept", "query"), Route(_JOBS, "get", "query")
-_NOT_FOUND = Route(__name__, "", "query", has_cors=False)
+NOT_FOUND = Route(__name__, "", "query", has_cors=False)
 
 
 class RouteTable:
@@ -155,9 +168,9 @@ class RouteTable:
         first_segments = {path.split("/")[1] for path in self.endpoints}
         self.has_console = spec.console and "console" not in first_segments
 
-    def find(self, request: HttpRequest) -> Route:
-        """Return a request's route. One that matches nothing gets a route to a 404 or a 405."""
-        path, method = request.trimmed_path(), request.method
+    def find(self, request: HttpRequest, path: str) -> Route:
+        """Return the route of a request to that path, which may be one to a 404 or a 405."""
+        method = request.method
         if self._takes_async and (route := self._find_async(request, path)):
             return route
         if (methods := self._by_endpoint.get(path)) is not None:
@@ -165,7 +178,7 @@ class RouteTable:
         is_short = len(path) <= _MAX_PATH
         found = _match(method, path, self._is_realtime, self.has_console) if is_short else None
         if found is None:
-            return replace(_NOT_FOUND, kind="admin") if path.startswith("/admin/") else _NOT_FOUND
+            return replace(NOT_FOUND, kind="admin") if path.startswith("/admin/") else NOT_FOUND
         return found
 
     def _find_async(self, request: HttpRequest, path: str) -> Route | None:
@@ -182,14 +195,20 @@ class RouteTable:
         return _ASYNC_RESULT if is_get else Route(__name__, "GET", "query")
 
 
-def grpc_methods(proto_module: Any) -> dict[str, GrpcMethod]:
-    """Return the gRPC methods by their paths, with those of the predictor's own service."""
+def grpc_methods(proto_modules: Mapping[str, Any]) -> dict[str, GrpcMethod]:
+    """Return the gRPC methods by their paths, with those of each named API's own service."""
     # These modules need NumPy and protobuf, which the supervisor must not import.
     from cortex.serve.protocols import open_inference_grpc, project_grpc, tf_serving_grpc
 
     methods = open_inference_grpc.METHODS | tf_serving_grpc.METHODS
     methods |= plugins.load(plugins.GRPC_METHODS)
-    return methods | (project_grpc.methods(proto_module) if proto_module else {})
+    owners: dict[str, str] = {}
+    for name, module in proto_modules.items():
+        for path, method in project_grpc.methods(module).items():
+            if (owner := owners.setdefault(path, name)) != name:
+                raise SpecError(f"{owner} and {name} both have {path}; rename one, {SERVE_APART}")
+            methods[path] = replace(method, route=replace(method.route, model=name))
+    return methods
 
 
 def answer(request: HttpRequest, api: Any) -> Reply:
@@ -199,7 +218,8 @@ def answer(request: HttpRequest, api: Any) -> Reply:
     """
     route = request.route
     if not (allowed := route.action):
-        raise HTTPError(404, "not found; POST to /predict")
+        paths = [f"/{each.spec.name}/predict" for each in api.served]
+        raise HTTPError(404, f"not found; POST to {', '.join(paths) if paths[1:] else '/predict'}")
     reply = Reply(api.spec.http.preflight_status, b"", "text/plain")
     if request.method != "OPTIONS" or not route.has_cors:
         reply = refusal(HTTPError(405, f"method not allowed; use {allowed}"), request)

@@ -33,7 +33,7 @@ _TAGS: dict[str, Callable[[HttpRequest], object]] = {
 
 
 def start_tracing(name: str) -> "Tracing | None":
-    """Return the tracing of the API of that name, or None if it is off.
+    """Return the tracing of the service of that name, or None if it is off.
 
     Call it after user code has loaded, so that any tracer provider it has set is used.
     """
@@ -73,7 +73,8 @@ class Tracing:
 
     def begin(self, request: HttpRequest) -> Any:
         """Start the span of a request, dated back to its arrival."""
-        route, headers = request.route.pattern or request.trimmed_path(), request.headers
+        pattern, headers = request.route.pattern, request.headers
+        route = request.prefix + pattern if pattern else request.trimmed_path()
         first_scheme = headers.get("x-forwarded-proto", "").partition(",")[0].strip().lower()
         attributes = {
             "http.request.method": request.method,
@@ -89,9 +90,13 @@ class Tracing:
             f"{request.method} {route}",
             self._extract(_jaeger_parent(headers) or headers),
             self._trace.SpanKind.SERVER,
-            attributes | {"cortex.request_id": request.id},
+            attributes | {"cortex.request_id": request.id, "cortex.api": request.api},
             start_time=time_ns() - int((monotonic() - request.arrived) * 1e9),
         )
+
+    def begin_step(self, name: str) -> Any:
+        """Start the span of a call to the API of that name, as a child of the current span."""
+        return self._tracer.start_span(f"call {name}", attributes={"cortex.api": name})
 
     def scope(self, span: Any) -> AbstractContextManager[object]:
         """Return a context in which the spans that user code starts are this span's children."""

@@ -1,4 +1,4 @@
-"""Serves an API under someone else's WSGI server, whose thread waits for each request."""
+"""Serves APIs under someone else's WSGI server, whose thread waits for each request."""
 
 import ipaddress
 import os
@@ -11,7 +11,7 @@ import flask
 from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 from werkzeug.wsgi import get_content_length, get_input_stream
 
-from cortex.core.api import Api
+from cortex.core.group import ApiGroup
 from cortex.core.http import (
     ENVIRON_KEY,
     HttpRequest,
@@ -21,13 +21,13 @@ from cortex.core.http import (
     request_id,
 )
 from cortex.lib.errors import CallerGone, HTTPError, ServerFault
-from cortex.lib.metrics.prometheus import MetricsAggregator
+from cortex.lib.metrics.prometheus import ServerMetrics
 from cortex.serve.access import Access
 from cortex.serve.app import VIEW, Environ, Response, create_app
 from cortex.serve.dispatch import Dispatcher, serve_and_wait
 from cortex.serve.engines.sockets import listening_addresses
 from cortex.serve.served_api import process_metrics
-from cortex.serve.tracing import start_tracing
+from cortex.serve.tracing import Tracing
 from cortex.serve.workers.status import TF_SERVING_DOWN
 
 _ADDED_ROUTE = Route("", "", "query", has_cors=False)
@@ -41,35 +41,33 @@ class WsgiMiddleware:
     """Puts the dispatcher's keys, limits and metrics around the Flask app, which is `app`.
 
     `local` is the access for a server that listens only on loopback, and `public` for any other.
-    It is also the dispatcher's `Host`, with `record`, `why_not_ready` and `scrape`.
+    It is also the dispatcher's `Host`, with `why_not_ready` and `scrape`.
     """
 
-    def __init__(self, api: Api, public: Access, local: Access) -> None:
-        spec = api.spec
-        self.record = api.recorder.record
-        self._api = api
+    def __init__(
+        self, group: ApiGroup, public: Access, local: Access, tracing: Tracing | None = None
+    ) -> None:
+        self._group = group
         self._public, self._local = public, local
         self._pid = os.getpid()
-        self._metrics = MetricsAggregator(spec.name, spec.max_classes)
-        self._dispatcher = Dispatcher(spec, public, self, api, start_tracing(spec.name))
+        self._metrics = ServerMetrics({x.name: x.max_classes for x in group.server.apis})
+        self._dispatcher = Dispatcher(group.server, public, self, group.served, tracing)
         self.app = create_app(self._dispatcher, self._serve)
         self.app.before_request(self._guard_added_routes)
         self.app.teardown_request(self._release)
 
     def why_not_ready(self) -> str | None:
-        return None if self._api.ready else TF_SERVING_DOWN
+        return None if any(api.ready for api in self._group.served) else TF_SERVING_DOWN
 
     def scrape(self) -> bytes:
-        snapshot = process_metrics(self._api, self._dispatcher.admission)
-        self._metrics.update(self._pid, 0, snapshot)
-        return self._metrics.text({})
+        self._metrics.update(self._pid, 0, process_metrics(self._group, self._dispatcher, {}))
+        return self._metrics.text(lambda _: {})
 
     def close(self) -> None:
         """Send the last metrics and captures, and end the idle threads."""
         if os.getpid() == self._pid:
             self._dispatcher.close()
-            self._api.close(_FLUSH_SECONDS)
-            self._api.recorder.close(_FLUSH_SECONDS)
+            self._group.close(_FLUSH_SECONDS)
 
     def _serve(self, environ: Environ) -> HttpRequest:
         request = environ[ENVIRON_KEY] = _request_of(environ)
@@ -102,7 +100,7 @@ class WsgiMiddleware:
         return self._local if _is_on_loopback(environ) else self._public
 
     def _body(self, environ: Environ) -> bytes:
-        limit = self._api.spec.limits.max_body_size
+        limit = self._dispatcher.limits.max_body_size
         try:
             return get_input_stream(environ, max_content_length=limit + 1).read()
         except RequestEntityTooLarge:

@@ -20,9 +20,9 @@ from msgspec.structs import asdict, replace
 
 from cortex.config.options import LoadOptions
 from cortex.config.predictor_spec import Choice
+from cortex.config.server import load_server
 from cortex.config.spec import ApiSpec
-from cortex.config.target import load_spec
-from cortex.core.startup import open_api
+from cortex.core.startup import open_apis
 from cortex.lib.errors import ModelError, NotInStorage, ObjectChanged, SpecError
 from cortex.lib.examples import MASKED, Example, ExampleResult, differences, each_example
 from cortex.lib.log import escape, logger
@@ -41,20 +41,23 @@ MAX_FIELDS = 1000  # distinct fields whose changes are counted
 _PROGRESS_SECONDS = 5.0
 
 
-def check_api(options: LoadOptions) -> list[str]:
-    """Check an API, and return the lines of a report on what has passed. Raises StartError."""
+def check_apis(options: LoadOptions) -> list[str]:
+    """Check the APIs, and return the lines of a report on what has passed. Raises StartError."""
     cache = DownloadCache(options.cache_dir)
-    spec = load_spec(options.target, cache, options.variables, options.api)
+    server = load_server(options, cache)
     # Standard output is for the report, so user code prints to standard error.
-    with redirect_stdout(sys.stderr), open_api(spec, cache, options, is_thorough=True) as api:
-        if spec.runs_only_in_jobs:
-            return [f"{spec.name} has been imported, and is built only for a job"]
-        models = _require_all_versions(api, None)
+    with redirect_stdout(sys.stderr), open_apis(server, cache, options, is_thorough=True) as group:
+        return [line for api in group.apis.values() for line in _report(api)]
+
+
+def _report(api: "Api") -> list[str]:
+    if api.spec.runs_only_in_jobs:
+        return [f"{api.spec.name} has been imported, and is built only for a job"]
     lines = [
         f"{quote(model['name'])}: version {', '.join(x['version'] for x in model['versions'])}"
-        for model in models
+        for model in _require_all_versions(api, None)
     ]
-    return [*lines, f"{spec.name} has passed"]
+    return [*lines, f"{api.spec.name} has passed"]
 
 
 class ReplayReport(Struct):
@@ -123,17 +126,20 @@ def replay_file(
     url, cache = urls.resolve(os.getcwd(), file), DownloadCache(options.cache_dir)
     storage = cache.stores.of(url)
     files = _list_captures(storage, url)
-    spec = load_spec(options.target, cache, options.variables, options.api)
+    server = load_server(options, cache, needs_one=True)
+    (spec,) = server.served
     if spec.runs_only_in_jobs:
         raise SpecError(f"{spec.name} runs jobs, and answers no requests")
     if version and version.strip().lower() != "latest":
-        spec = _with_version(spec, model, version.strip().lower())
+        changed = _with_version(spec, model, version.strip().lower())
+        server = server.changed(lambda each: changed if each is spec else each)
     overrides_version = version is not None and spec.http.query_chooses_model
     report = ReplayReport()
     # Standard output is for the report, so user code prints to standard error.
-    with redirect_stdout(sys.stderr), open_api(spec, cache, options, is_gated=False) as api:
-        from cortex.core.dry_run import dry_run  # imports NumPy, so it comes after `open_api`
+    with redirect_stdout(sys.stderr), open_apis(server, cache, options, is_gated=False) as group:
+        from cortex.core.dry_run import dry_run  # imports NumPy, so it comes after `open_apis`
 
+        (api,) = group.served
         _require_all_versions(api, model)  # or an older version would answer in its place
         for example in _read_with_progress(storage, files):
             if tolerance is not None:

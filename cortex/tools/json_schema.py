@@ -11,12 +11,12 @@ from msgspec import inspect
 from cortex.config.keys import Duration, Section, Size, keys_of
 from cortex.config.predictor_spec import PredictorSpec
 from cortex.config.spec import ApiSpec, Networking
+from cortex.config.splitter import Splitter
 from cortex.tools.deploy.cluster_keys import (
     Compute,
     Containers,
     Millicores,
     Scaling,
-    Splitter,
     UpdateStrategy,
 )
 
@@ -96,12 +96,15 @@ def json_schema() -> str:
             "then": _schema(inspect.type_info(cls), definitions) if cls else {},
             "else": list_item,
         }
+    about = "Several APIs, each with a name, which one server runs together."
+    listed = {"type": "array", "items": list_item, "description": about}
+    several = {"properties": {"apis": listed}, "additionalProperties": False}
     document = {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "cortex.yaml",
         "if": {"type": "array"},
         "then": {"items": list_item},
-        "else": api,
+        "else": {"if": {"required": ["apis"]}, "then": several, "else": api},
         "definitions": definitions,
     }
     return json.dumps(document, indent=1, ensure_ascii=False) + "\n"

@@ -11,9 +11,10 @@ import yaml
 from cortex.config.options import LoadOptions
 from cortex.config.predictor import MAX_FIELDS
 from cortex.config.resolution import plain_name
+from cortex.config.server import ServerSpec
 from cortex.config.target import locate, project_file
 from cortex.core.dry_run import dry_run
-from cortex.core.startup import open_api
+from cortex.core.startup import open_apis
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import SpecError, StorageError
 from cortex.lib.examples import MAX_OFFERED_BYTES, Example
@@ -105,7 +106,8 @@ def _files_for_model(folder: Path, options: LoadOptions) -> dict[str, str]:
     models = spec.predictor.models
     if target.is_written or spec.predictor.code or not models or not models.is_single:
         raise SpecError(f"--model: {options.target} is not one model's file, folder or archive")
-    with open_api(spec, cache, options) as api:
+    with open_apis(ServerSpec((spec,), (spec.name,)), cache, options) as group:
+        (api,) = group.served
         version = api.models.of(models.named[0].name).latest()
         assert version is not None
         kind, model = api.models.loader.runtime_of(version).name, version.model

@@ -7,6 +7,7 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 import cortex
+from cortex.config.server import ServerSpec
 from cortex.config.target import load_spec
 from cortex.lib.errors import ModelError
 from cortex.serve.workers.reload import FileWatcher
@@ -132,7 +133,7 @@ def test_python_predictor_keeps_its_files_and_its_helper_class(project):
 
 def test_reload_watches_a_booster_and_not_the_results_beside_it(tmp_path, cache):
     folder = models.write_files(tmp_path / "m", BESIDE | {"m.txt": saved("m.txt")})
-    watcher = FileWatcher(str(folder), load_spec(str(folder), cache, {}), None)
+    watcher = FileWatcher(ServerSpec((load_spec(str(folder), cache, {}),), ()), [folder])
     models.write_files(folder, {"log.txt": "done", "m.txt": saved("m.txt", 2)})
     changes = set()
     repeat_until(lambda: any(changes), lambda: changes.add(watcher.poll()))

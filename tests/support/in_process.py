@@ -2,8 +2,10 @@
 
 from contextlib import closing, contextmanager
 
+from cortex.config.server import ServerSpec
 from cortex.config.target import load_spec
-from cortex.core.loading import load_api, start_recorder
+from cortex.core.group import GroupLoader
+from cortex.core.loading import ApiLoader, start_recorder
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.models.loader import ModelOptions
@@ -19,9 +21,12 @@ def app_client(target, scratch, statsd):
     spec = load_spec(str(target), cache, {})
     recorder = start_recorder(spec, ("127.0.0.1", statsd.port), stores, scratch / "state")
     try:
-        api = load_api(spec, None, recorder, ModelOptions(cache, 1, None, None, None, False, True))
+        options = ModelOptions(cache, 1, None, None, None, False, True)
+        loader = ApiLoader(spec, None, recorder, options)
+        group = GroupLoader(ServerSpec((spec,), (spec.name,)), [loader]).load()
+        (api,) = group.served
         access = Access({}, False, ())
-        middleware = WsgiMiddleware(api, access, access)
+        middleware = WsgiMiddleware(group, access, access)
         client = middleware.app.test_client()
         client.api = api
         with closing(middleware), closing(api.executor):

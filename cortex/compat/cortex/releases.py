@@ -207,7 +207,7 @@ def _release_of(selection: Selection) -> _Release | None:
             return stated
         expected = f'expected a release of Cortex from "0.{FIRST_MINOR}" to "0.{LAST_MINOR}"'
         raise document.error(path, f"compat: {expected}, got {quote(value)}")
-    if not selection.path and not selection.is_stored_by_cortex:  # ours: Cortex wrote lists
+    if not selection.is_written_for_cortex:
         return None
     return (
         _parse_release(selection.environ.get("CORTEX_VERSION"))

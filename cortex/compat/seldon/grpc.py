@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, json_format, message_factory
 from google.protobuf.message import DecodeError
 
+from cortex.compat.seldon import protocol
 from cortex.compat.seldon.messages import (
     AGGREGATE,
     FEEDBACK,
@@ -73,6 +74,9 @@ METHODS = {
     for name, (operation, *services) in _SERVICES.items()
     for service in services
 }
+
+
+addressed_name = protocol.addressed_name
 
 
 def decode(http: HttpRequest, api: Api) -> Reply | None:

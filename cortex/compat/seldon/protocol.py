@@ -4,7 +4,7 @@ A Seldon class reads the request and builds the reply itself. For any other pred
 converted here.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,11 @@ def settings_of(spec: ApiSpec) -> SeldonSettings | None:
     """Return the settings of the API's Seldon class, or None if its predictor is not one."""
     convention = spec.predictor.convention
     return convention if isinstance(convention, SeldonSettings) else None
+
+
+def addressed_name(http: HttpRequest, spec: ApiSpec, apis: Sequence[Api]) -> str:
+    """Return the API in the header "seldon", by which Seldon's gateway finds a deployment."""
+    return http.headers.get("seldon", "")
 
 
 def prepare_call(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from werkzeug.http import parse_options_header
 
+from cortex.compat.seldon import protocol
 from cortex.compat.seldon.messages import (
     AGGREGATE,
     ARRAY_FORMS,
@@ -57,6 +58,9 @@ _FORMS = ("data", "jsonData", "strData", "binData")  # if a message has several,
 _META_TYPES = {"tags": dict, "routing": dict, "requestPath": dict, "metrics": list}
 _FEEDBACK_KEYS = ("request", "response", "reward", "truth")
 _TYPE_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+
+
+addressed_name = protocol.addressed_name
 
 
 def decode(http: HttpRequest, api: Api) -> Reply | None:

@@ -1,6 +1,8 @@
-"""Runs a predictor's async code and Starlette responses on the process's one event loop.
+"""Runs a predictor's async code and Starlette responses on an event loop.
 
-There is one loop, so that whatever user code makes on it, such as a client, works in every call.
+A predictor keeps to one loop, so that whatever it makes there, such as a client, works in every
+call. Each API's class has its own, so that one which blocks holds up neither the other APIs nor
+those that it calls. Loops go by name, and the one with no name is for all other code.
 """
 
 import asyncio
@@ -29,33 +31,32 @@ _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e\x80-\xff]*")
 _PLACE = "the response"
 
-_lock = threading.Lock()  # guards _loop
-_loop: asyncio.AbstractEventLoop | None = None
+_lock = threading.Lock()  # guards _loops
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
 
 
-def before_the_loop(work: Callable[[], T]) -> T:
+def before_the_loop(work: Callable[[], T], name: str = "") -> T:
     """Run `work` on the loop's thread before the loop starts, so that it may use `asyncio.run`.
 
     If the loop is running already, `work` runs on this thread, with that as its current loop.
     """
     with _lock:
-        done = _start_loop(work) if _loop is None else None
+        done = None if name in _loops else _start_loop(name, work)
     if done is not None:
         return done.result()
-    asyncio.set_event_loop(_loop)
+    asyncio.set_event_loop(_loops[name])
     try:
         return work()
     finally:
         asyncio.set_event_loop(None)
 
 
-def running_loop() -> asyncio.AbstractEventLoop:
-    """Return the process's loop, and start it if need be."""
+def running_loop(name: str = "") -> asyncio.AbstractEventLoop:
+    """Return the loop of that name, and start it if need be."""
     with _lock:
-        if _loop is None:
-            _start_loop(lambda: None)
-    assert _loop is not None
-    return _loop
+        if name not in _loops:
+            _start_loop(name, lambda: None)
+    return _loops[name]
 
 
 class TaskRunner:
@@ -64,9 +65,9 @@ class TaskRunner:
     All run in one task, as a timeout or a span may stay open across an async generator's `yield`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, loop: str = "") -> None:
         self._cancelled: BaseException | None = None  # a cancellation that came between two steps
-        self._loop = running_loop()
+        self._loop = running_loop(loop)
         self._steps: asyncio.Queue[_Step | None] = asyncio.Queue()
         # The loop holds only a weak reference to a task.
         self._task = asyncio.run_coroutine_threadsafe(self._serve(), self._loop)
@@ -108,10 +109,9 @@ class TaskRunner:
                 done.set_exception(error)
 
 
-def _start_loop(first: Callable[[], T]) -> Future[T]:
+def _start_loop(name: str, first: Callable[[], T]) -> Future[T]:
     """Start the loop's thread, which calls `first` before the loop runs. The lock must be held."""
-    global _loop
-    _loop = loop = asyncio.new_event_loop()
+    _loops[name] = loop = asyncio.new_event_loop()
     done: Future[T] = Future()
 
     def run() -> None:
@@ -202,7 +202,7 @@ def _asgi_messages(
         if not answered:
             await queue.put(failure)
 
-    loop = running_loop()
+    loop = running_loop(request.predictor.loop)
     task = asyncio.run_coroutine_threadsafe(run_response(), loop)
     track(task)
     finished, unsent = False, math.inf  # the bytes left of its Content-Length, if it has one

@@ -48,6 +48,7 @@ class Predictor(PredictorTraits, frozen=True, kw_only=True):
     has_validators: bool = False  # preparing a request may run user code
     takes_batches: bool = False  # the user's own method takes a list of requests
     is_per_version: bool = False  # each model version has its own instance, which has the handlers
+    description: str | None = None  # the docstring of the user's method or class
     declared: DeclaredSignature = UNDECLARED  # its own signature, for protocols that carry tensors
     annotations: Annotations = Annotations()
     columns: Mapping[str, Column] = {}  # the fields of a payload that is annotated as a record
@@ -91,11 +92,11 @@ def _pickle_advice(error: BaseException) -> str:
 
 
 def run_constructor(
-    work: Callable[[], T], doing: str, on_thread: OnThread, *, for_async: bool = False
+    work: Callable[[], T], doing: str, on_thread: OnThread, *, loop: str | None = None
 ) -> T:
     """Run a user's start-up code on the thread that will run its calls, as some frameworks need.
 
-    `doing` names the code in an error. For an async predictor, that thread is the event loop's.
+    `doing` names the code in an error. For an async predictor, that thread is its event `loop`'s.
     """
 
     def attempt() -> T:
@@ -103,10 +104,10 @@ def run_constructor(
             return work()
 
     in_context = partial(copy_context().run, attempt)
-    if for_async:
+    if loop is not None:
         from cortex.core.predictor.async_code import before_the_loop  # asyncio is heavy
 
-        return before_the_loop(in_context)
+        return before_the_loop(in_context, loop)
     return cast(T, on_thread(in_context)) if on_thread else attempt()
 
 
@@ -124,17 +125,17 @@ def is_async(function: Any) -> bool:
     return any(inspect.iscoroutinefunction(x) or inspect.isasyncgenfunction(x) for x in forms)
 
 
-def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
+def guarded(function: Callable[..., Any], place: str, loop: str = "") -> Callable[..., Any]:
     """Wrap a user's function, so that it raises only HTTPError.
 
-    The wrapper awaits a coroutine, and turns an async generator into a plain one. `place` names the
-    function in the log.
+    The wrapper awaits a coroutine on the event loop of that name, and turns an async generator into
+    a plain one. `place` names the function in the log.
     """
 
     def call(*arguments: Any, **named: Any) -> Any:
         try:
             result = function(*arguments, **named)
-            return _await_or_guard(result, place) if type(result) in _UNFINISHED else result
+            return _await_or_guard(result, place, loop) if type(result) in _UNFINISHED else result
         except (InputError, UnknownModel, ModelFailure) as error:  # raised by a model's client
             raise PredictorError(place, error) from None
         except HTTPError:
@@ -145,24 +146,24 @@ def guarded(function: Callable[..., Any], place: str) -> Callable[..., Any]:
     return call
 
 
-def _await_or_guard(result: Any, place: str) -> Any:
+def _await_or_guard(result: Any, place: str, loop: str) -> Any:
     """Return the value of a coroutine, or a guarded plain generator for any kind of generator."""
     if type(result) is GeneratorType:
         return _guarded_chunks(lambda: next(result, _END), result.close, place)
     if type(result) is AsyncGeneratorType:
-        return _async_chunks(result, place)
+        return _async_chunks(result, place, loop)
     from cortex.core.predictor.async_code import TaskRunner  # asyncio is heavy
 
-    with closing(TaskRunner()) as runner:
+    with closing(TaskRunner(loop)) as runner:
         value = runner.wait_for(lambda: result)
-    return _await_or_guard(value, place) if type(value) in _UNFINISHED else value
+    return _await_or_guard(value, place, loop) if type(value) in _UNFINISHED else value
 
 
-def _async_chunks(source: Any, place: str) -> Generator[Any]:
+def _async_chunks(source: Any, place: str, loop: str) -> Generator[Any]:
     """Yield an async generator's chunks, each made on the event loop."""
     from cortex.core.predictor.async_code import TaskRunner  # asyncio is heavy
 
-    with closing(TaskRunner()) as runner:
+    with closing(TaskRunner(loop)) as runner:
         step, close = partial(runner.advance, source, _END), partial(runner.wait_for, source.aclose)
         yield from _guarded_chunks(step, close, place)
 

@@ -46,7 +46,10 @@ from cortex.models.version import ModelVersion
 _Reader = Callable[[RequestContext], object]
 
 # What to do about an argument that the server knows, but cannot give to this API.
-_ARGUMENT_HINTS = {"model_path": "it needs predictor.models.path"} | {
+_ARGUMENT_HINTS = {
+    "model_path": "it needs predictor.models.path",
+    "apis": 'list the APIs that it calls under "calls"',
+} | {
     runtime.client_argument: f"it needs predictor.models, and type: {runtime.name}"
     for runtime in RUNTIMES.values()
 }
@@ -69,12 +72,12 @@ def task_factory(source: PredictorSource) -> PredictorFactory:
     if not any("__call__" in vars(each) for each in cls.__mro__):
         raise UserCodeError(f"{place} cannot be called; add `def __call__(self, config)`")
     offered = _common_arguments(source)
-    arguments = {x: offered[x] for x in _declared_arguments(cls, offered, f"{place}.__init__")}
+    arguments = {x: offered[x] for x in _constructor_arguments(cls, offered, place)}
 
     def build() -> Predictor:
         task = run_constructor(lambda: cls(**arguments), f"{place}()", source.on_thread)
         takes = _declared_arguments(task, ["config"], f"{place}.__call__")
-        call = guarded(task, f"{place}.__call__")
+        call = guarded(task, f"{place}.__call__", source.spec.name)
         handler = Handler(
             lambda context: context.body.payload(),
             lambda config: call(**dict.fromkeys(takes, config)),
@@ -104,7 +107,7 @@ class PredictorClass:
             offered[runtime.client_argument] = base.client
         if base.model and base.model not in models.loader.external:
             offered["model_path"] = None  # `on_load` gives each version's
-        self._arguments = _declared_arguments(cls, offered, f"{place}.__init__")
+        self._arguments = _constructor_arguments(cls, offered, place)
         self._is_per_version = "model_path" in self._arguments
 
         self._method = _predict_method(cls, spec, place)
@@ -122,7 +125,7 @@ class PredictorClass:
         """Return the API's predictor. It has no handlers if each version gets its own instance."""
         if self._base.is_per_version:
             return self._base
-        context = ModelContext(is_live=False)
+        context = ModelContext(is_live=False, tree=current_context().tree)
         predictor, instance = self._instantiate(self._base, self._offered, context)
         if self._python_client:
             self._python_client.set_load_method(instance.load_model)
@@ -180,6 +183,8 @@ class PredictorClass:
         predictor = replace(
             base,
             example=lambda: example,
+            loop=spec.name,
+            description=_docstring(method) or _docstring(self._class),
             has_validators=has_validators(annotations.payload),
             takes_batches=takes_batches,
             is_per_version=self._is_per_version,
@@ -198,9 +203,10 @@ class PredictorClass:
         on_thread: OnThread = (lambda task: own.submit(task).result()) if own else self._on_thread
         construct = partial(self._class, **{name: offered[name] for name in self._arguments})
         for_async = is_async(getattr(self._class, self._method))
+        loop = base.loop if for_async else None
         try:
             instance = context.run(
-                lambda: run_constructor(construct, f"{place}()", on_thread, for_async=for_async)
+                lambda: run_constructor(construct, f"{place}()", on_thread, loop=loop)
             )
         finally:
             context.end()
@@ -208,7 +214,7 @@ class PredictorClass:
         handlers = {operation: self._predict_handler(instance, for_async)}
         if offered["job_spec"] and (on_complete := getattr(instance, "on_job_complete", None)):
             _declared_arguments(on_complete, (), f"{place}.on_job_complete")
-            call = guarded(on_complete, f"{self._path}: on_job_complete")
+            call = guarded(on_complete, f"{self._path}: on_job_complete", base.loop)
             handlers[JOB_COMPLETE] = Handler(_none, lambda _: call())
         return replace(base, handlers=handlers), instance
 
@@ -217,7 +223,7 @@ class PredictorClass:
         method, place, path = self._method, self._place, self._path
         readers = self._argument_readers()
         function = getattr(instance, method)
-        call = guarded(function, f"{path}: {method}")
+        call = guarded(function, f"{path}: {method}", self._base.loop)
         kind = self._payload_type  # a record is complete once it is read
         finish = (
             partial(_finish_payload, kind) if kind and type(kind) is not RecordPayload else None
@@ -227,7 +233,7 @@ class PredictorClass:
         # Each declared argument, and the name of its reader.
         takes = {name: "payload" if name == "payloads" else name for name in declared}
         after_takes, after = _post_predict(
-            instance, readers.keys() - _ID_ARGUMENTS, place, path, for_async
+            instance, readers.keys() - _ID_ARGUMENTS, place, path, for_async, self._base.loop
         )
         wanted = {*takes.values(), *after_takes}
         chosen = [(name, reader) for name, reader in readers.items() if name in wanted]
@@ -276,7 +282,20 @@ def _common_arguments(source: PredictorSource) -> dict[str, object]:
         "config": source.config,
         "metrics_client": source.metrics_client,
         "job_spec": copy.deepcopy(source.job_spec) or None,
-    }
+    } | ({"apis": source.called} if source.called else {})
+
+
+def _constructor_arguments(cls: Any, offered: Collection[str], place: str) -> list[str]:
+    """Return the arguments that a class's constructor takes."""
+    names = _declared_arguments(cls, offered, f"{place}.__init__")
+    if "apis" in offered and "apis" not in names:
+        raise UserCodeError(f'the API has "calls", so {place} needs `def __init__(self, apis)`')
+    return names
+
+
+def _docstring(owner: Any) -> str | None:
+    """Return a function's or a class's own docstring, and not one that it inherits."""
+    return inspect.cleandoc(owner.__doc__) if isinstance(owner.__doc__, str) else None
 
 
 def _find_class(source: PredictorSource, default_name: str) -> tuple[Any, str]:
@@ -396,7 +415,7 @@ def _versions_asked_for(context: RequestContext, max_size: int) -> tuple[Hashabl
 
 
 def _post_predict(
-    instance: Any, offered: Collection[str], place: str, path: str, for_async: bool
+    instance: Any, offered: Collection[str], place: str, path: str, for_async: bool, loop: str
 ) -> tuple[list[str], Callable[[Any, Any], None] | None]:
     """Return the arguments that `post_predict` takes, and the function that calls it."""
     if (function := getattr(instance, "post_predict", None)) is None:
@@ -406,7 +425,7 @@ def _post_predict(
     async def on_the_loop(**named: Any) -> Any:  # an async predictor's methods share its thread
         return function(**named)
 
-    call = guarded(on_the_loop if for_async else function, f"{path}: post_predict")
+    call = guarded(on_the_loop if for_async else function, f"{path}: post_predict", loop)
     return takes, lambda values, result: call(**{name: values.get(name, result) for name in takes})
 
 

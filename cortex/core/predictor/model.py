@@ -15,7 +15,7 @@ from cortex.core.predictor.source import PredictorSource
 from cortex.lib.client.model import Model
 from cortex.lib.client.settings import LATEST, Task
 from cortex.lib.errors import InputError, ModelError, SpecError, StartError
-from cortex.lib.examples import first_example
+from cortex.lib.examples import examples_in, first_example
 from cortex.lib.tensor.arrays import BYTES
 from cortex.lib.tensor.binding import Feed
 from cortex.lib.tensor.inputs import RequestTensors
@@ -180,7 +180,7 @@ def _format_outputs(context: RequestContext, bound: ModelInput, values: list[Any
 def _given_example(version: ModelVersion) -> object | None:
     """Return the first of a version's own examples, if its model accepts that."""
     try:
-        if given := version.folder and first_example(version.folder):
+        if given := version.folder and first_example(examples_in(version.folder)):
             version.model.binder.bind(given)
     except (InputError, StartError):  # it may be meant for a predictor that lies beside the model
         return None

@@ -24,7 +24,7 @@ from cortex.core.project import Project
 from cortex.lib.client.clients import ModelClient
 from cortex.lib.client.runtimes import RUNTIMES
 from cortex.lib.errors import PICKLE_WARNING, SpecError, UserCodeError
-from cortex.lib.examples import first_example
+from cortex.lib.examples import first_example, project_examples
 from cortex.lib.log import advise_on_imports, logger
 from cortex.lib.metrics.client import MetricsClient
 from cortex.lib.storage.local import translate_os_errors
@@ -43,12 +43,13 @@ class PredictorSource:
     """Holds what a predictor is built from. Its properties raise StartError."""
 
     spec: ApiSpec
-    project: Project | None  # None if there is no code
+    project: Project | None  # None if no API in the process has code
     models: ModelRegistry
     options: ModelOptions
     metrics_client: MetricsClient
     on_thread: OnThread
     job_spec: Mapping[str, object] | None
+    called: Mapping[str, object] | None = None  # the APIs that it calls, by name
 
     @cached_property
     def names(self) -> Mapping[str, Any]:
@@ -81,9 +82,15 @@ class PredictorSource:
     @property
     def folder(self) -> Path | None:
         """Return the folder that has the project's examples, if there is one."""
-        if self.project:
-            return self.project.folder
-        return Path(self.spec.home) if self.spec.home else None
+        if self.spec.home and not self.spec.predictor.code:
+            return Path(self.spec.home)
+        return self.project.folder if self.project else None
+
+    @property
+    def examples_file(self) -> Path | None:
+        """Return the project's file of examples for this API, if there is one."""
+        name = self.spec.examples
+        return project_examples(self.folder, name) if self.folder and name else None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -93,7 +100,7 @@ class PredictorSource:
     @cached_property
     def base(self) -> Predictor:
         """Return the predictor without its handlers. The models must have been opened."""
-        example = self.folder and first_example(self.folder)
+        example = first_example(self.examples_file)
         client = self.models.loader.client if self.models.is_open else None
         declared = declared_signature(self.spec.predictor)
         return Predictor(

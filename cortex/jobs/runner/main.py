@@ -12,15 +12,16 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from cortex.config.options import RunOptions
 from cortex.config.predictor_spec import Choice
+from cortex.config.server import load_server
 from cortex.config.spec import ApiSpec
-from cortex.config.target import load_spec
-from cortex.core.startup import start_api
+from cortex.core.startup import start_apis
 from cortex.jobs.runner.process import InputTypes, RunCall, RunnerPipe, RunnerSetup
 from cortex.jobs.state.records import PinnedModels, PinnedVersion
 from cortex.jobs.worker import start_thread
@@ -40,6 +41,7 @@ from cortex.lib.wording import quote
 
 if TYPE_CHECKING:
     from cortex.core.api import Api
+    from cortex.core.group import ApiGroup
 
 
 def main() -> None:
@@ -64,8 +66,8 @@ def main() -> None:
 def _serve(pipe: RunnerPipe, options: RunOptions, setup: RunnerSetup) -> None:
     configure_logging(options.json_log)
     try:
-        api = _load(options, setup)
-        pins = PinnedModels({}) if setup.job_spec is None else _check_pins(api, setup.pins)
+        group = _load(options, setup)
+        pins = PinnedModels({}) if setup.job_spec is None else _check_pins(group, setup.pins)
     except (StartError, HTTPError) as error:
         pipe.send((_as_worker_error(error), {}))
         return
@@ -73,6 +75,7 @@ def _serve(pipe: RunnerPipe, options: RunOptions, setup: RunnerSetup) -> None:
     from cortex.jobs.runner.calls import run_call  # both import NumPy
     from cortex.jobs.runner.scoring import BatchScorer
 
+    (api,) = group.served
     scorer = BatchScorer(api, setup, pins)
     if (seconds := api.spec.jobs.call_timeout) and api.spec.kind != "task":
         start_thread(_enforce_call_timeout, api, seconds)
@@ -88,13 +91,12 @@ def _serve(pipe: RunnerPipe, options: RunOptions, setup: RunnerSetup) -> None:
                     reply = scorer.run(message)
             except StartError as error:
                 reply = _as_worker_error(error)
-            api.executor.background.wait()  # for post_predict
+            group.wait_for_background()  # for post_predict
             sys.stdout.flush()
             sys.stderr.flush()
-            pipe.send((reply, api.recorder.snapshot()))
+            pipe.send((reply, api.recorder.registry_snapshot() | api.recorder.snapshot()))
     finally:
-        api.close()
-        api.recorder.close(1.0)
+        group.close(1.0)
 
 
 def _as_worker_error(error: Exception) -> StartError:
@@ -102,19 +104,16 @@ def _as_worker_error(error: Exception) -> StartError:
     return (StorageUnavailable if isinstance(error, TemporaryError) else JobError)(str(error))
 
 
-def _load(options: RunOptions, setup: RunnerSetup) -> "Api":
+def _load(options: RunOptions, setup: RunnerSetup) -> "ApiGroup":
     cache = DownloadCache(options.cache_dir)
-    spec = load_spec(options.target, cache, options.variables, options.api)
-    spec = replace(spec, limits=replace(spec.limits, timeout=None))  # no caller is waiting
-    if setup.job_spec is not None:
-        config = _merge(spec.predictor.config, setup.job_spec.get("config") or {})
-        spec = replace(spec, predictor=replace(spec.predictor, config=config), tracker=None)
-        spec = _pin_versions(spec, setup.pins)
+    server = load_server(options, cache, needs_one=True)
+    server = server.changed(partial(_for_runner, setup, server.names[0]))
+    (spec,) = server.served
     logger.setLevel(spec.log_level.upper())
     # A model's libraries make next to no garbage either, and are spared every later collection.
     is_only_model = setup.job_spec is not None and spec.predictor.code is None
-    api = start_api(
-        spec,
+    group = start_apis(
+        server,
         cache,
         options,
         processes=setup.processes,
@@ -124,8 +123,29 @@ def _load(options: RunOptions, setup: RunnerSetup) -> "Api":
     if is_only_model:
         _enable_garbage_collection()
     if setup.job_spec is None:  # a job keeps to its versions
-        api.models.follow(api.executor.is_spare)
-    return api
+        group.follow()
+    return group
+
+
+def _for_runner(setup: RunnerSetup, main_api: str, spec: ApiSpec) -> ApiSpec:
+    """Return the spec of the API that the work is for, or of one that it calls, for a runner."""
+    spec = replace(spec, limits=replace(spec.limits, timeout=None))  # no caller is waiting
+    if setup.job_spec is None:
+        return spec
+    if spec.name == main_api:
+        config = _merge(spec.predictor.config, setup.job_spec.get("config") or {})
+        spec = replace(spec, predictor=replace(spec.predictor, config=config))
+    return _pin_versions(replace(spec, tracker=None), _pins_of(setup.pins, spec.name, main_api))
+
+
+def _pins_of(pins: PinnedModels | None, api: str, main_api: str) -> PinnedModels | None:
+    """Return one API's part of a job's versions. A called API's models go by API/MODEL."""
+    if pins is None:
+        return None
+    owner, keys = "" if api == main_api else api, (key.rpartition("/") for key in pins.models)
+    return PinnedModels(
+        {name: pins.models[x + slash + name] for x, slash, name in keys if x == owner}
+    )
 
 
 def _enable_garbage_collection() -> None:
@@ -154,8 +174,17 @@ def _pin_versions(spec: ApiSpec, pins: PinnedModels | None) -> ApiSpec:
     return replace(spec, predictor=predictor, rollout=None if pins else spec.rollout)
 
 
-def _check_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
+def _check_pins(group: "ApiGroup", pins: PinnedModels | None) -> PinnedModels:
     """Return the versions that are loaded. Raises ModelError if they differ from `pins`."""
+    (main_api,) = group.server.names
+    loaded: dict[str, list[PinnedVersion]] = {}
+    for name, api in group.apis.items():
+        own, prefix = _pins_of(pins, name, main_api), "" if name == main_api else f"{name}/"
+        loaded |= {prefix + model: x for model, x in _check_api_pins(api, own).models.items()}
+    return PinnedModels(loaded)
+
+
+def _check_api_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
     models = api.spec.predictor.models
     if not (api.models.is_open and models):
         return PinnedModels({})

@@ -6,7 +6,7 @@ The supervisor imports this module, so it must not import NumPy.
 import math
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -97,7 +97,7 @@ def bucket_bounds(low: int, high: int) -> list[float]:
 
 
 class MetricsAggregator:
-    """Adds up the metrics of all of a server's processes. Any thread may call it.
+    """Adds up one API's metrics from all of a server's processes. Any thread may call it.
 
     A counter never falls, because the last counts of a process are kept when it ends.
     """
@@ -127,11 +127,12 @@ class MetricsAggregator:
 
     def text(self, local: Snapshot) -> bytes:
         """Return the totals, with the calling process's `local` metrics, in Prometheus's format."""
-        from prometheus_client import generate_latest  # lazy: it is needed only by a scrape
+        return _text({self._api: self.total(local)})
 
+    def total(self, local: Snapshot) -> Snapshot:
+        """Return the totals, with the calling process's `local` metrics."""
         with self._lock:
-            total = _add_up([local, *self._live.values(), self._ended])
-        return generate_latest(_Collector(self._api, total))
+            return _add_up([local, *self._live.values(), self._ended])
 
     def _within_limits(self, name: str, family: Family, worker: int) -> Family:
         """Apply the limits on series to all workers together, as each may have other labels."""
@@ -149,6 +150,34 @@ class MetricsAggregator:
                 labels = (*labels, ("worker", str(worker)))
             samples[suffix, labels] = samples.get((suffix, labels), 0) + value
         return Family(family.kind, family.help, samples)
+
+
+class ServerMetrics:
+    """Adds up the metrics of a server's APIs. Those under the name "" belong to no one API."""
+
+    def __init__(self, max_classes: Mapping[str, int]) -> None:
+        self._by_api = {api: MetricsAggregator(api, most) for api, most in max_classes.items()}
+        self._most_classes = max(max_classes.values())
+
+    def of(self, api: str) -> MetricsAggregator:
+        """Return an API's aggregator. A reload may bring an API that the start did not have."""
+        made = MetricsAggregator(api, self._most_classes)
+        return self._by_api.setdefault(api, made)
+
+    def update(self, process: int, worker: int, snapshots: Mapping[str, Snapshot]) -> None:
+        """Replace the metrics of a process, which are by API."""
+        for api, snapshot in snapshots.items():
+            self.of(api).update(process, worker, snapshot)
+
+    def end(self, process: int) -> None:
+        """Keep the counters and histograms of a process that has ended, and drop its gauges."""
+        for aggregator in self._by_api.copy().values():
+            aggregator.end(process)
+
+    def text(self, local: Callable[[str], Snapshot]) -> bytes:
+        """Return all totals in Prometheus's format. `local` gives this process's part of each."""
+        aggregators = self._by_api.copy().items()
+        return _text({api: each.total(local(api) if api else {}) for api, each in aggregators})
 
 
 def _admit(known: set[Any], key: Any, limit: int) -> bool:
@@ -172,10 +201,29 @@ def _add_up(snapshots: Iterable[Snapshot]) -> Snapshot:
     return total
 
 
+def _text(totals: Mapping[str, Snapshot]) -> bytes:
+    """Return Prometheus's text. A predictor's metrics name their API only if there are several."""
+    from prometheus_client import generate_latest  # lazy: it is needed only by a scrape
+
+    def labelled(api: str, name: str, family: Family) -> Family:
+        if not api or not (name.startswith(SERVER_PREFIX) or len(totals.keys() - {""}) > 1):
+            return family
+        samples = {
+            (suffix, tuple(dict([("api", api), *labels]).items())): value
+            for (suffix, labels), value in family.samples.items()
+        }
+        return Family(family.kind, family.help, samples)
+
+    parts = (
+        {name: labelled(api, name, family) for name, family in snapshot.items()}
+        for api, snapshot in totals.items()
+    )
+    return generate_latest(_Collector(_add_up(parts)))
+
+
 class _Collector(Struct):
     """Presents a snapshot to prometheus_client, which writes it as text."""
 
-    api: str
     snapshot: Snapshot
 
     def collect(self) -> Iterator[Any]:
@@ -187,8 +235,7 @@ class _Collector(Struct):
             names = {name, *(name + suffix for suffix, _ in family.samples)}
             if family.samples and taken.isdisjoint(names):  # a gauge may be called x_count
                 taken |= names
-                api: Labels = (("api", self.api),) if name.startswith(SERVER_PREFIX) else ()
                 metric = Metric(name, family.help, family.kind)
                 for (suffix, labels), value in family.samples.items():
-                    metric.add_sample(name + suffix, dict(api + labels), value)
+                    metric.add_sample(name + suffix, dict(labels), value)
                 yield metric

@@ -88,16 +88,19 @@ class Recorder:
         self._batches.append(requests)
 
     def snapshot(self) -> Snapshot:
-        """Return the server's and the predictor's metrics, with all that has been recorded."""
+        """Return the API's and its predictor's metrics, with all that has been recorded."""
         self._flush()
         with self._lock:
             of_server = self._totals()
-        of_predictor = self.metrics_client.snapshot()
+        return self.metrics_client.snapshot() | of_server
+
+    def registry_snapshot(self) -> Snapshot:
+        """Return what user code keeps in prometheus_client, whose registry is the process's."""
         try:
-            of_predictor |= registered_families()
+            return registered_families()
         except Exception as error:
             self._warn(f"a prometheus_client collector failed: {error!a}")
-        return of_predictor | of_server
+            return {}
 
     def close(self, timeout: float = 5.0) -> None:
         """Send what is left, and end the thread."""

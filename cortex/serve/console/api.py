@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from cortex.config import plugins
+from cortex.config.spec import MAX_APIS
 from cortex.core import predict
 from cortex.core.api import Api
 from cortex.core.http import JSON, HttpRequest, Reply, body_too_large
@@ -54,7 +55,9 @@ def answer(request: HttpRequest, api: Api) -> Reply:
     data: object
     match request.route.action:
         case "overview":
-            data = _overview(api)
+            names = [x.spec.name for x in api.served if x.spec.console and api.served[1:]]
+            shown = api if request.api else next(x for x in api.served if x.spec.console)
+            data = _overview(shown) | {"apis": names, "has_prefix": bool(request.prefix)}
         case "snippets":
             data = _snippets(api, request.data)
         case "jobs":
@@ -135,7 +138,7 @@ def _failures(api: Api, id: str) -> list[dict[str, object]]:
         return [{"row": x["row"], "error": one_line(redact(x["error"]))} for x in first]
 
 
-@lru_cache(maxsize=1)  # the page polls, and a store keeps its clients and the jobs' progress
+@lru_cache(maxsize=MAX_APIS)  # the page polls, and a store keeps its clients and the jobs' progress
 def _job_store(api: Api) -> JobStore:
     if api.state_dir is None:
         raise HTTPError(404, "not found; the server has no state folder")

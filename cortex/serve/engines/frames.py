@@ -118,7 +118,7 @@ class FrameServer:
         def arrived(count: int) -> None:
             if count // PROGRESS_BYTES > request.size // PROGRESS_BYTES:
                 self._waiting[connection] = monotonic()
-            self._dispatcher.admission.grow(request, count)
+            self._dispatcher.by_api[request.api].admission.grow(request, count)
 
         def read() -> bytes:
             if size < 0:

@@ -82,7 +82,7 @@ class WaitressEngine(Engine):
         try:
             task.service()
         finally:
-            if request in self._dispatcher.admission.requests:  # the app failed to conclude it
+            if self._dispatcher.is_held(request):  # the app failed to conclude it
                 self._dispatcher.release(request)
         channel.flush()
         return task.close_on_finish

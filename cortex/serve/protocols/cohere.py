@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from cortex.core import tasks
 from cortex.core.api import Api
 from cortex.core.http import HttpRequest, Reply
 from cortex.core.tasks import ranking_of, read_object, rerank_call, set_task_call
@@ -23,6 +24,9 @@ class CohereRequest(Struct):
     top_n: Positive | None = None
     return_documents: bool = False
     max_tokens_per_doc: Positive | None = None
+
+
+addressed_name = tasks.addressed_name
 
 
 def decode(http: HttpRequest, api: Api) -> None:

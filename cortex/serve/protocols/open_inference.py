@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -116,7 +116,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
     given = read_json(data) if data.strip() else {}
     if not isinstance(given, dict) or given.get("ready") not in (None, True, False):
         raise InputError('expected no body, or {"ready": true}')
-    return Reply(200, write_json(repository_index(api, bool(given.get("ready")))))
+    return Reply(200, write_json(repository_index(api.visible_to(http), bool(given.get("ready")))))
 
 
 def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
@@ -177,12 +177,13 @@ def is_model_ready(api: Api, name: str, version: str | None) -> bool:
     return api.ready
 
 
-def repository_index(api: Api, only_ready: bool) -> list[dict[str, str]]:
+def repository_index(apis: Sequence[Api], only_ready: bool) -> list[dict[str, str]]:
     """Return the state of each version of each model."""
     return [
         {"name": x.name}
         | ({} if x.version is None else {"version": x.version})
         | {"state": x.state.upper(), "reason": x.reason}
+        for api in apis
         for x in api.repository.entries()
         if x.state == "ready" or not only_ready
     ]

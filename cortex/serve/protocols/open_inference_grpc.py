@@ -1,6 +1,6 @@
 """Translates the gRPC services of Open Inference (V2)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.context import PREDICT, Streamed
 from cortex.core.grpc import GRPC, grpc_error_reply, grpc_method, message_reply, stream_reply
@@ -80,6 +81,18 @@ METHODS = {f"/inference.GRPCInferenceService/{x.route.action}": x for x in _INFE
 }
 
 
+def addressed_name(http: HttpRequest, spec: ApiSpec, apis: Sequence[Api]) -> str | None:
+    """Return the model that a message names. Raises InputError."""
+    if (action := http.route.action) in ("ServerMetadata", "RepositoryIndex"):
+        return None
+    if http.route.kind == "admin":
+        given = parse(message(f"inference.{action}Request"), http.data)
+        return _set_model(http, given.model_name or given.repository_name, "")[0]
+    # Every other request starts with the same two fields, so its tensors need not be parsed.
+    given = parse(message("inference.ModelReadyRequest"), http.data)
+    return _set_model(http, given.name, given.version)[0]
+
+
 def decode(http: HttpRequest, api: Api) -> None:
     """Prepare a call for `ModelInfer`, or for one message of `ModelStreamInfer`."""
     spec, call = api.spec, http.call
@@ -125,7 +138,7 @@ def answer(http: HttpRequest, api: Api) -> Reply:
         api.admin.switch(name, action == "RepositoryModelLoad")
         return message_reply(response())
     if action == "RepositoryIndex":
-        return message_reply(response(models=repository_index(api, given.ready)))
+        return message_reply(response(models=repository_index(api.visible_to(http), given.ready)))
     if action == "ServerMetadata":
         return message_reply(response(**server_metadata(api)))
     name, version = _set_model(http, given.name, given.version)

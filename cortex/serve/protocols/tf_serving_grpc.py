@@ -1,13 +1,13 @@
 """Translates TF Serving's gRPC services, PredictionService and ModelService."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.config.spec import Limits
+from cortex.config.spec import ApiSpec, Limits
 from cortex.core.api import Api
 from cortex.core.context import Served, call
 from cortex.core.grpc import grpc_error_reply, grpc_method, message_reply
@@ -54,6 +54,19 @@ METHODS = {
     f"{_MODELS}/GetModelStatus": _method("GetModelStatus", "query"),
     f"{_MODELS}/HandleReloadConfigRequest": _method("ReloadConfig", "admin"),
 }
+
+
+def addressed_name(http: HttpRequest, spec: ApiSpec, apis: Sequence[Api]) -> str | None:
+    """Return the model that a message names. Raises InputError."""
+    if http.route.action == "ReloadConfig":
+        return None
+    if http.route.action == "MultiInference":
+        tasks = parse(_message("MultiInferenceRequest"), http.data).tasks
+        model_spec = tasks[0].model_spec if tasks else _message("ModelSpec")()
+    else:  # Every other request starts with the same field, so its tensors need not be parsed.
+        model_spec = parse(_message("GetModelStatusRequest"), http.data).model_spec
+    _set_model(http, model_spec)
+    return str(model_spec.name)
 
 
 def decode(http: HttpRequest, api: Api) -> None:

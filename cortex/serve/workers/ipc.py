@@ -10,7 +10,7 @@ import os
 import pickle
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from cortex.compat.tf_serving import with_model_list
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -32,7 +33,7 @@ from cortex.lib.errors import (
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.metrics.prometheus import MetricsAggregator, Snapshot
+from cortex.lib.metrics.prometheus import ServerMetrics, Snapshot
 from cortex.lib.wording import quote
 from cortex.models.controller_pool import ControllerClient, ControllerPool
 
@@ -53,7 +54,7 @@ class IpcMessage(Struct, frozen=True):
 class Loaded(IpcMessage, frozen=True):
     """Tells the supervisor that a worker is ready to serve."""
 
-    example: str | None  # a request to print in the start-up log
+    examples: dict[str, str]  # by API, a request to print in the start-up log
     pins: dict[str, str]  # the downloads of its spec and project
     fixed_settings: dict[str, object]  # as the worker has read them from the spec
 
@@ -78,13 +79,13 @@ class MetricsReport(IpcMessage, frozen=True):
     """Gives the supervisor a worker's metrics, in answer to `MetricsRequest`."""
 
     round: int
-    snapshot: Snapshot
+    snapshots: dict[str, Snapshot]  # by API
 
 
 class StartServing(IpcMessage, frozen=True):
     """Tells a worker to start accepting connections."""
 
-    refused: int  # predictions that got 503 while no worker served, for it to report
+    refused: dict[str, int]  # by API, the predictions that got 503 while no worker served
 
 
 class LimitConnections(IpcMessage, frozen=True):
@@ -108,6 +109,7 @@ class MetricsRequest(IpcMessage, frozen=True):
 class NewPlans(IpcMessage, frozen=True):
     """Tells a worker which model versions to serve."""
 
+    api: str
     plans: Any
 
 
@@ -115,7 +117,7 @@ class Call(IpcMessage, frozen=True):
     """Asks the other process to run a method, and to send a `Return` with the same number."""
 
     number: int
-    method: str
+    method: str  # a controller's is written API/METHOD
     arguments: tuple[Any, ...]
 
 
@@ -210,34 +212,36 @@ class _Peer(Struct, eq=False):
     pid: int
     worker_id: int
     channel: Channel
-    controller: ControllerClient
+    generation: int
     metrics_round: int  # the latest round that the worker has answered
+    controllers: dict[str, ControllerClient] = {}  # by API, made as the worker first calls each
+    is_draining: bool = False
     follows_switches: bool = False
 
 
 class IpcServer:
     """Answers the workers' calls in the supervisor, and gathers their metrics.
 
-    `own_metrics` gives the supervisor's part of a scrape. `reconfigure` replaces the workers with
-    ones that serve another list of models, and returns when that is done.
+    `own_metrics` gives the supervisor's part of an API's metrics. `reconfigure` replaces the
+    workers with ones that serve another list of models, and returns when that is done.
     """
 
     def __init__(
         self,
-        aggregator: MetricsAggregator,
-        own_metrics: Callable[[], Snapshot],
+        aggregator: ServerMetrics,
+        own_metrics: Callable[[str], Snapshot],
         reconfigure: Callable[[bytes], None],
     ) -> None:
-        self.controllers = ControllerPool()
         self._aggregator = aggregator
         self._own_metrics = own_metrics
         self._reconfigure = reconfigure
-        self._changed = threading.Condition()  # guards changes to `_peers` and `_round`
+        self._changed = threading.Condition()  # guards changes to the three below
+        self._pools: dict[str, ControllerPool] = {}  # by API
         self._peers: dict[int, _Peer] = {}  # by process id
         self._round = 0
         # A "switch" is an administrator's load or unload of a model.
         self._switching = threading.Lock()  # allows one at a time, and guards `_switches`
-        self._switches: dict[str, bool] = {}  # by model: whether its last switch was a load
+        self._switches: dict[tuple[str, str], bool] = {}  # by API and model: is it loaded?
 
     def connect(
         self,
@@ -248,17 +252,17 @@ class IpcServer:
         on_event: Callable[[IpcMessage], None],
     ) -> None:
         """Start serving a new worker. `on_event` gets the messages about its life cycle."""
-        controller = ControllerClient(
-            self.controllers, lambda x: channel.send(NewPlans(x)), generation
-        )
         with self._changed:
-            self._peers[pid] = peer = _Peer(pid, worker_id, channel, controller, self._round)
+            self._peers[pid] = peer = _Peer(pid, worker_id, channel, generation, self._round)
         channel.start(partial(self._receive, peer, on_event))
 
     def drain(self, pid: int, deadline: float) -> None:
         """Tell a worker to drain. New model versions no longer wait for it to validate them."""
-        self._peers[pid].controller.drain()
-        self._peers[pid].channel.send(StartDraining(deadline))
+        with self._changed:
+            (peer := self._peers[pid]).is_draining = True
+        for controller in peer.controllers.copy().values():
+            controller.drain()
+        peer.channel.send(StartDraining(deadline))
 
     def disconnect(self, pid: int, crash: str | None) -> None:
         """Forget a worker that has ended. `crash` says how, unless it exited as it was told to."""
@@ -267,7 +271,18 @@ class IpcServer:
             peer = self._peers.pop(pid)
             self._aggregator.end(pid)
             self._changed.notify_all()
-        peer.controller.leave(crash)
+        for controller in peer.controllers.values():
+            controller.leave(crash)
+
+    def release_unused(self, generations: set[Hashable]) -> None:
+        """Release the models that only ended workers were using. `generations` are still in use."""
+        for pool in self._pools.copy().values():
+            pool.release_unused(generations)
+
+    def close(self) -> None:
+        """Close every version controller."""
+        for pool in self._pools.copy().values():
+            pool.close()
 
     def request_metrics(self) -> int:
         """Ask each worker for its metrics without waiting, and return the round's number."""
@@ -284,7 +299,24 @@ class IpcServer:
             self._changed.wait_for(
                 lambda: all(peer.metrics_round >= asked for peer in peers), _METRICS_SECONDS
             )
-        return self._aggregator.text(self.controllers.metrics() | self._own_metrics())
+        return self._aggregator.text(self._local_metrics)
+
+    def _local_metrics(self, api: str) -> Snapshot:
+        pool = self._pools.get(api)
+        return (pool.metrics() if pool else {}) | self._own_metrics(api)
+
+    def _controller_method(self, peer: _Peer, api: str, method: str) -> Callable[..., Any]:
+        """Return a method of a worker's client of one API's version controller."""
+        with self._changed:
+            if api not in peer.controllers:
+                pool = self._pools.setdefault(api, ControllerPool())
+                peer.controllers[api] = ControllerClient(
+                    pool, lambda plans: peer.channel.send(NewPlans(api, plans)), peer.generation
+                )
+                if peer.is_draining:
+                    peer.controllers[api].drain()
+        found: Callable[..., Any] = getattr(peer.controllers[api], method)
+        return found
 
     def _receive(
         self, peer: _Peer, on_event: Callable[[IpcMessage], None], message: IpcMessage | None
@@ -292,7 +324,7 @@ class IpcServer:
         if isinstance(message, MetricsReport):
             with self._changed:
                 if peer.pid in self._peers:
-                    self._aggregator.update(peer.pid, peer.worker_id, message.snapshot)
+                    self._aggregator.update(peer.pid, peer.worker_id, message.snapshots)
                     peer.metrics_round = max(peer.metrics_round, message.round)
                     self._changed.notify_all()
         elif isinstance(message, Call):
@@ -302,7 +334,8 @@ class IpcServer:
                 "switch": self._switch,
                 "reconfigure": self._reconfigure,
             }
-            method = methods.get(message.method) or getattr(peer.controller, message.method)
+            api, _, name = message.method.rpartition("/")
+            method = self._controller_method(peer, api, name) if api else methods[name]
             peer.channel.answer(message, method)
         elif message is not None:
             on_event(message)
@@ -311,68 +344,55 @@ class IpcServer:
         """Repeat the earlier switches in a new worker, and include it in the later ones."""
         with self._switching:
             peer.follows_switches = True
-            for name, is_on in self._switches.items():
-                futures.wait([peer.channel.call("switch", name, is_on, False)])
+            for (api, name), is_on in self._switches.items():
+                futures.wait([peer.channel.call("switch", api, name, is_on, False)])
 
-    def _switch(self, name: str, is_on: bool) -> None:
+    def _switch(self, api: str, name: str, is_on: bool) -> None:
         """Load or unload a model in every worker, and raise the first one's error."""
         with self._switching:
             peers = [peer for peer in self._peers.copy().values() if peer.follows_switches]
-            calls = [peer.channel.call("switch", name, is_on, True) for peer in peers]
+            calls = [peer.channel.call("switch", api, name, is_on, True) for peer in peers]
             futures.wait(calls)
             for call in calls:
                 call.result()
-            self._switches[name] = is_on
+            self._switches[api, name] = is_on
         logger.info("%s has been %s", quote(name), "loaded" if is_on else "unloaded")
 
 
 class IpcClient:
-    """Talks to the supervisor from a worker, and is the `Admin` of the worker's API.
+    """Talks to the supervisor from a worker.
 
     The channel's thread stores each instruction in a public attribute and calls `on_instruction`.
     """
 
     def __init__(self, end: socket.socket) -> None:
         self.has_instruction = threading.Event()
-        self.refused = 0  # from StartServing
+        self.refused: dict[str, int] = {}  # from StartServing
         self.connection_limit: int | None = None  # from LimitConnections
         self.drain_deadline: float | None = None  # from StartDraining
         self.on_instruction: Callable[[], None] = lambda: None
-        self.collect_metrics: Callable[[], Snapshot] = dict
-        self._apply_plans: Callable[[Any], None] = lambda plans: None
+        self.collect_metrics: Callable[[], dict[str, Snapshot]] = dict
+        self._apply_plans: dict[str, Callable[[Any], None]] = {}  # by API
         self._rounds: SimpleQueue[int] = SimpleQueue()
         self.channel = Channel(end)
         self.channel.start(self._receive)
         self._reporter = _start_thread("cortex-metrics-report", self._report_metrics)
 
-    def connect_controller(self, apply_plans: Callable[[Any], None]) -> Any:
-        """Return a proxy for this worker's client of the version controller.
+    def connect_controller(self, api: str, apply_plans: Callable[[Any], None]) -> Any:
+        """Return a proxy for this worker's client of an API's version controller.
 
         Plans and results arrive in order, so a call's plans are applied by the time it returns.
         """
-        self._apply_plans = apply_plans
+        self._apply_plans[api] = apply_plans
         methods = (name for name in dir(ControllerClient) if not name.startswith("_"))
-        return SimpleNamespace(**{name: partial(self._call, name) for name in methods})
+        return SimpleNamespace(**{name: partial(self._call, f"{api}/{name}") for name in methods})
 
-    def administer(self, api: "Api") -> None:
+    def administer(self, apis: Sequence["Api"]) -> None:
         """Have an administrator's changes to the models reach all workers, this one included."""
-        self._api, api.admin = api, self
+        self._apis = {api.spec.name: api for api in apis}
+        for api in apis:
+            api.admin = RemoteAdmin(api.spec, self._call)
         self._call("follow_switches")
-
-    def switch(self, name: str, is_on: bool) -> None:
-        """Load or unload a model in every worker. Raises HTTPError."""
-        try:
-            self._call("switch", name, is_on)
-        except HTTPError as error:
-            raise UnknownModel(error.message) if error.status == 404 else error from None
-
-    def reconfigure(self, model_list: bytes) -> None:
-        """Replace the workers with ones that serve this list of models. Raises HTTPError."""
-        try:
-            with_model_list(self._api.spec, model_list)
-        except SpecError as error:
-            raise InputError(str(error)) from None
-        self._call("reconfigure", model_list)
 
     def scrape(self) -> bytes:
         """Return the Prometheus text of the whole server. Raises Unavailable."""
@@ -385,8 +405,9 @@ class IpcClient:
         self._reporter.join(_METRICS_SECONDS)
 
     def _call(self, method: str, *arguments: object) -> Any:
+        timeout = _TIMEOUT_SECONDS.get(method.rpartition("/")[2])
         try:
-            return self.channel.call(method, *arguments).result(_TIMEOUT_SECONDS.get(method))
+            return self.channel.call(method, *arguments).result(timeout)
         except futures.TimeoutError:
             raise Unavailable("the supervisor did not answer") from None
 
@@ -396,8 +417,8 @@ class IpcClient:
                 os._exit(1)
             case MetricsRequest(round):
                 self._rounds.put(round)
-            case NewPlans(plans):
-                self._apply_plans(plans)
+            case NewPlans(api, plans):
+                self._apply_plans[api](plans)
             case Call(method="switch"):
                 self.channel.answer(message, self._switch_here)
             case StartServing(refused):
@@ -419,19 +440,39 @@ class IpcClient:
                 latest = max(latest, self._rounds.get())
             self.channel.send(MetricsReport(latest, self.collect_metrics()))
 
-    def _switch_here(self, name: str, is_on: bool, reloads: bool) -> None:
+    def _switch_here(self, api: str, name: str, is_on: bool, reloads: bool) -> None:
         """Load or unload a model in this worker. Raises only HTTPError."""
         try:
             if is_on:
-                self._api.repository.load(name, reloads)
+                self._apis[api].repository.load(name, reloads)
             else:
-                self._api.repository.unload(name)
+                self._apis[api].repository.unload(name)
         except BaseException as error:  # user code may raise anything
             if not isinstance(error, HTTPError) or error.status >= 500:
                 logger.error("%s could not be changed: %s", quote(name), error)
             if isinstance(error, HTTPError):
                 raise
             raise ServerFault("see the server's log") from None
+
+
+class RemoteAdmin:
+    """Implements an API's `Admin` through the supervisor, which `call` reaches."""
+
+    def __init__(self, spec: ApiSpec, call: Callable[..., Any]) -> None:
+        self._spec, self._call = spec, call
+
+    def switch(self, name: str, is_on: bool) -> None:
+        try:
+            self._call("switch", self._spec.name, name, is_on)
+        except HTTPError as error:
+            raise UnknownModel(error.message) if error.status == 404 else error from None
+
+    def reconfigure(self, model_list: bytes) -> None:
+        try:
+            with_model_list(self._spec, model_list)
+        except SpecError as error:
+            raise InputError(str(error)) from None
+        self._call("reconfigure", model_list)
 
 
 def _run(call: Call, method: Callable[..., Any]) -> Return:

@@ -18,7 +18,7 @@ from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
 from cortex.config.options import ServeOptions
-from cortex.config.spec import ApiSpec
+from cortex.config.server import ServerSpec
 from cortex.lib.errors import StartError
 from cortex.lib.log import logger
 from cortex.lib.processes import describe_exit, python_command, reap_all
@@ -76,7 +76,7 @@ class Launcher:
         # A copy, as the version controller adds the project's variables to this process's.
         self._environment = dict(os.environ)
 
-    def start_first(self, spec: ApiSpec, pins: Mapping[str, str]) -> list[WorkerProcess]:
+    def start_first(self, server: ServerSpec, pins: Mapping[str, str]) -> list[WorkerProcess]:
         """Start all the workers, and leave `SIGNALS` blocked in this process.
 
         Forking saves their imports, but is safe only on Linux and before any thread has started.
@@ -94,7 +94,7 @@ class Launcher:
                 for end in (supervisor_end, *(worker.channel.socket for worker in workers)):
                     end.close()
                 arguments = replace(self._arguments, worker_id=worker_id, pins=dict(pins))
-                run_worker(arguments, worker_end, self._port, status, spec)
+                run_worker(arguments, worker_end, self._port, status, server)
             worker_end.close()
             workers.append(WorkerProcess(pid, worker_id, 0, status, Channel(supervisor_end)))
         return workers
@@ -181,8 +181,8 @@ class WorkerPool:
         on_event = partial(self._on_message, worker)
         self._ipc.connect(worker.pid, worker.worker_id, worker.generation, worker.channel, on_event)
 
-    def serve(self, worker: WorkerProcess, refused: int) -> None:
-        """Have a loaded worker accept connections, and count `refused` 503s in its metrics."""
+    def serve(self, worker: WorkerProcess, refused: dict[str, int]) -> None:
+        """Have a loaded worker accept connections, and count each API's `refused` requests."""
         worker.state, worker.since = SERVING, monotonic()
         worker.status.set_accepting(True)
         # This must come before the message. Otherwise a client could see that the server is ready,

@@ -1,7 +1,7 @@
 """Detects the file changes that `--reload` acts on, and lists what a reload cannot change."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -9,7 +9,7 @@ from time import monotonic
 
 from msgspec.structs import asdict
 
-from cortex.config.spec import ApiSpec
+from cortex.config.server import ServerSpec
 from cortex.lib.client.layout import is_model_by_content, model_suffixes
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
@@ -27,18 +27,19 @@ _SKIPPED_FOLDERS = ("__pycache__", "node_modules")
 
 
 class FileWatcher:
-    """Polls an API's local code, spec and models. Raises SpecError if it has none."""
+    """Polls the APIs' local code, specs and models. Raises SpecError if there are none."""
 
-    def __init__(self, target: str, spec: ApiSpec, project_dir: Path | None) -> None:
-        code, models = spec.predictor.code, spec.predictor.models
-        places = [target, project_dir, code and code.project, models and models.folder]
-        places += [model.path for model in models.named] if models else []
+    def __init__(self, server: ServerSpec, targets: Sequence[str | Path | None]) -> None:
+        places: list[object] = list(targets)
+        for code, models in ((x.predictor.code, x.predictor.models) for x in server.apis):
+            places += [code and code.project, models and models.folder]
+            places += [model.path for model in models.named] if models else []
         local = (str(x) for x in places if x and not urls.is_remote(str(x)))
         self._roots = sorted({os.path.abspath(place) for place in local if os.path.exists(place)})
         if not self._roots:
             raise SpecError("--reload watches local files, and this API has none")
         # A PythonPredictor may be writing boosters of its own.
-        self._has_boosters = search_options(spec).for_runtime
+        self._has_boosters = any(search_options(spec).for_runtime for spec in server.apis)
         self._reported = self._latest = self._scan()
         self._next_scan = 0.0
 
@@ -80,12 +81,11 @@ def _watched_files(root: str, has_boosters: bool) -> Iterator[str]:
                 yield path
 
 
-def fixed_settings(spec: ApiSpec) -> dict[str, object]:
+def fixed_settings(server: ServerSpec) -> dict[str, object]:
     """Return the settings that the supervisor reads only once, by the names that users know."""
-    jobs, listeners = asdict(spec.jobs), spec.listeners
-    settings = {
+    spec, listeners = server.shared, server.shared.listeners
+    settings: dict[str, object] = {
         "name": spec.name,
-        "kind": spec.kind,
         "networking.local_port": spec.port,
         "the host": listeners.host,
         "the gRPC port": listeners.grpc,
@@ -96,8 +96,15 @@ def fixed_settings(spec: ApiSpec) -> dict[str, object]:
         "predictor.log_level, for the supervisor's own lines": spec.log_level,
         "limits.drain_delay": spec.limits.drain_delay,
         "limits.shutdown_grace": spec.limits.shutdown_grace,
-        "tracker.max_classes": spec.max_classes,
-        "async": jobs.pop("takes_requests"),
-        "queue": jobs.pop("queue"),
     }
-    return settings | ({f"jobs.{key}": x for key, x in jobs.items()} if spec.has_queue else {})
+    for spec in server.served:
+        jobs, whose = asdict(spec.jobs), f" of {spec.name}" if len(server.names) > 1 else ""
+        own = {
+            "kind": spec.kind,
+            "tracker.max_classes": spec.max_classes,
+            "async": jobs.pop("takes_requests"),
+            "queue": jobs.pop("queue"),
+        }
+        own |= {f"jobs.{key}": x for key, x in jobs.items()} if spec.has_queue else {}
+        settings |= {key + whose: value for key, value in own.items()}
+    return settings

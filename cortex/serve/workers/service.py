@@ -1,4 +1,4 @@
-"""Serves a worker's loaded API: runs its servers, reports its health, and drains it."""
+"""Serves a worker's loaded APIs: runs its servers, reports its health, and drains it."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from operator import itemgetter
 from time import monotonic
 from typing import Protocol
@@ -13,6 +14,7 @@ from typing import Protocol
 from cortex.compat.cortex.probes import in_flight_files
 from cortex.config.options import ServeOptions
 from cortex.core.api import Api
+from cortex.core.group import ApiGroup
 from cortex.core.http import ENVIRON_KEY
 from cortex.lib.cpu import use_batch_scheduling
 from cortex.lib.errors import TimedOut, Unavailable
@@ -33,6 +35,8 @@ from cortex.serve.tracing import start_tracing
 from cortex.serve.workers.ipc import Drained, IpcClient, Loaded, Recycle
 from cortex.serve.workers.reload import fixed_settings
 from cortex.serve.workers.status import TF_SERVING_DOWN, THREADS_STUCK, StatusRow
+
+_Running = dict[int, tuple[float, str]]  # by thread, when its call began and for which request
 
 _TF_SERVING_POLL_SECONDS = 1.0
 # The engine gives up the GIL in each system call. User code that computes then keeps it for
@@ -66,18 +70,17 @@ class WorkerService:
 
     def __init__(
         self,
-        api: Api,
+        group: ApiGroup,
         stores: Stores,
         options: ServeOptions,
         port: SharedPort,
         ipc: IpcClient,
         status: StatusRow,
     ) -> None:
-        spec, table = api.spec, status.table
+        spec, table = group.server.shared, status.table
         self.why_not_ready = table.why_not_ready
-        self.record = api.recorder.record
         self.scrape = ipc.scrape
-        self._api = api
+        self._group, self._spec = group, spec
         self._ipc = ipc
         self._status = status
         self._limits = spec.limits
@@ -86,40 +89,44 @@ class WorkerService:
         self._hung_threads: set[int] = set()
         self._is_recycling = self._has_cancelled_all = False
 
-        prepare_to_serve(api, options, stores)
         self._tracing = start_tracing(spec.name)
+        prepare_to_serve(group, options, stores, self._tracing)
         access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
         files = in_flight_files(options.probes, spec.probe_files)
-        self._dispatcher = Dispatcher(spec, access, self, api, self._tracing, files)
+        self._dispatcher = Dispatcher(
+            group.server, access, self, group.served, self._tracing, files
+        )
         self._transports = self._open_transports(options)
         engine = self._create_engine(options.engine, port)
         self._server = HttpServer(engine, self._dispatcher, port, status, table.is_stopping)
 
     def run(self, pins: dict[str, str]) -> None:
         """Tell the supervisor that the worker has loaded, and serve until it has drained."""
-        api, ipc = self._api, self._ipc
-        if api.predictor().has_code:
+        group, ipc, apis = self._group, self._ipc, self._group.apis.values()
+        if any(api.predictor().has_code for api in apis):
             sys.setswitchinterval(min(_SWITCH_SECONDS, sys.getswitchinterval()))
         if self._max_memory and resident_bytes() > self._max_memory:
             logger.warning("limits.max_worker_memory is less than a new worker needs; it is off")
             self._max_memory = None
-        if api.spec.predictor.tf_serving:
+        if any(api.spec.predictor.tf_serving for api in apis):
             threading.Thread(target=self._poll_tf_serving, name="cortex-ready", daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self._recycle("signal"))
         ipc.on_instruction, ipc.collect_metrics = self._on_instruction, self._collect_metrics
-        example = api.predictor().example()
+        examples = {api.spec.name: api.predictor().example() for api in group.served}
         self._status.heartbeat(None, 0)
-        text = None if example is None else write_json(example).decode()
-        ipc.channel.send(Loaded(text, pins, fixed_settings(api.spec)))
+        texts = {name: write_json(x).decode() for name, x in examples.items() if x is not None}
+        ipc.channel.send(Loaded(texts, pins, fixed_settings(group.server)))
 
         ipc.has_instruction.wait()  # to start serving, or else to drain
         self._on_instruction()
-        for _ in range(min(ipc.refused, MAX_BACKLOG // 2)):
-            self.record(Outcome(503, 0.0, was_admitted=False))
+        for api in group.served:
+            for _ in range(min(ipc.refused.get(api.spec.name, 0), MAX_BACKLOG // 2)):
+                api.recorder.record(Outcome(503, 0.0, was_admitted=False))
         if ipc.drain_deadline is None:
-            api.models.follow(api.executor.is_spare)
+            group.follow()
         use_batch_scheduling()
-        api.executor.run_task(use_batch_scheduling)  # its first thread began before that call
+        for api in apis:
+            api.executor.run_task(use_batch_scheduling)  # its first thread began before that call
         keep_freed_blocks()
         for transport in self._transports:
             transport.start()
@@ -136,7 +143,7 @@ class WorkerService:
         from cortex.serve.app import create_app  # the fast engine does without Flask
 
         app = create_app(self._dispatcher, itemgetter(ENVIRON_KEY))
-        return WaitressEngine(self._api.spec, self._dispatcher, app, port.number())
+        return WaitressEngine(self._spec, self._dispatcher, app, port.number())
 
     def _open_transports(self, options: ServeOptions) -> list[Transport]:
         transports: list[Transport] = []
@@ -144,7 +151,8 @@ class WorkerService:
             from cortex.serve.engines.grpc.server import GrpcServer  # gRPC is slow to import
 
             address = options.host, options.grpc_port
-            transports.append(GrpcServer(address, self._api, self._dispatcher, self.why_not_ready))
+            apis, dispatcher = self._group.served, self._dispatcher
+            transports.append(GrpcServer(address, apis, self._spec, dispatcher, self.why_not_ready))
         if options.flatbuffers_port:
             from cortex.serve.engines.frames import FrameServer  # few servers need it
 
@@ -160,43 +168,51 @@ class WorkerService:
         self._server.wake()
 
     def _tick(self, now: float) -> None:
-        ipc, executor = self._ipc, self._api.executor
-        running = executor.activity.running()
+        ipc = self._ipc
+        running = {api: api.executor.activity.running() for api in self._group.apis.values()}
         for transport in self._transports:
             transport.tick(now)
-        self._report_health(now, [began for began, _ in running.values()])
-        hung = self._hung_requests(now, running)
+        self._report_health(now, running)
+        hung = {api: self._hung_requests(now, api, calls) for api, calls in running.items()}
         if ipc.connection_limit is not None:
             self._server.shed_connections(ipc.connection_limit)
             ipc.connection_limit = None
-        if self._dispatcher.admission.admitted >= (self._limits.max_worker_requests or math.inf):
+        if self._dispatcher.admitted() >= (self._limits.max_worker_requests or math.inf):
             self._recycle("requests")
         if self._max_memory and resident_bytes() > self._max_memory:
             self._recycle("memory")
         if ipc.drain_deadline is not None:
-            ids = (each.id for each in self._dispatcher.in_flight())
-            only_hung_left = 0 < len(hung) == len(running) and all(id in hung for id in ids)
-            all_threads_hung = len(hung) >= executor.threads
-            if only_hung_left or all_threads_hung or now >= ipc.drain_deadline:
-                self._cancel_all(hung)
+            ids = [id for each in hung.values() for id in each]
+            is_only_hung = 0 < len(ids) == sum(map(len, running.values()))
+            stuck = {api.spec.name for api in hung if len(hung[api]) >= api.executor.threads}
+            in_flight = self._dispatcher.in_flight()
+            is_lost = all(x.api in stuck or (is_only_hung and x.id in ids) for x in in_flight)
+            if ((stuck or is_only_hung) and is_lost) or now >= ipc.drain_deadline:
+                self._cancel_all(ids)
 
-    def _report_health(self, now: float, start_times: list[float]) -> None:
-        """Update the worker's row of the status table, given when each running call began."""
-        limits, before = self._limits, self._problem
-        overdue = sum(now > began + (limits.timeout or math.inf) for began in start_times)
-        self._problem = THREADS_STUCK if overdue >= self._api.executor.threads else None
-        if not self._api.ready:
-            self._problem = TF_SERVING_DOWN
-        hung_at = min(start_times, default=now) + (limits.hang_timeout or math.inf)
+    def _report_health(self, now: float, running: Mapping[Api, _Running]) -> None:
+        """Update the worker's row of the status table. It is ready while any API can answer."""
+        before, hung_at = self._problem, math.inf
+        problems: dict[str, str | None] = {}
+        for api, calls in running.items():  # each comes after those that it calls
+            limits, start_times = api.spec.limits, [began for began, _ in calls.values()]
+            overdue = sum(now > began + (limits.timeout or math.inf) for began in start_times)
+            stuck = THREADS_STUCK if overdue >= api.executor.threads else None
+            inner = next(filter(None, map(problems.get, api.spec.calls)), None)
+            problems[api.spec.name] = (stuck or inner) if api.ready else TF_SERVING_DOWN
+            first = min(start_times, default=now)
+            hung_at = min(hung_at, first + (limits.hang_timeout or math.inf))
+        served = [problems[name] for name in self._group.server.names]
+        self._problem = served[0] if all(served) else None
         self._status.heartbeat(self._problem, hung_at)
         if self._problem != before:
             if self._problem and self.why_not_ready() is None:  # so another worker is healthy
                 self._server.shed_connections(0)
             logger.warning("%s", f"not ready: {self._problem}" if self._problem else "ready again")
 
-    def _hung_requests(self, now: float, running: dict[int, tuple[float, str]]) -> list[str]:
+    def _hung_requests(self, now: float, api: Api, running: _Running) -> list[str]:
         """Return the ids of the requests whose calls have hung, and log each one's stack once."""
-        allowed = self._limits.hang_timeout or math.inf
+        allowed = api.spec.limits.hang_timeout or math.inf
         hung = {thread: id for thread, (began, id) in running.items() if now > began + allowed}
         for thread in hung.keys() - self._hung_threads:
             self._hung_threads.add(thread)
@@ -219,16 +235,15 @@ class WorkerService:
         if self._has_cancelled_all and monotonic() >= deadline + _STREAM_ERROR_SECONDS:
             return True
         is_empty = self._server.is_empty() and all(each.is_empty() for each in self._transports)
-        return is_empty and (self._has_cancelled_all or not self._api.executor.background)
+        return is_empty and (self._has_cancelled_all or not self._group.background_count())
 
     def _close(self) -> None:
         for transport in self._transports:
             transport.close()
-        if count := len(self._api.executor.background):
+        if count := self._group.background_count():
             logger.warning("post_predict calls and background tasks left unfinished: %d", count)
         self._ipc.channel.send(Drained())
-        self._api.close(_FLUSH_SECONDS)
-        self._api.recorder.close(_FLUSH_SECONDS)
+        self._group.close(_FLUSH_SECONDS)
         self._ipc.report_last_metrics()
         if self._tracing:
             self._tracing.flush(_FLUSH_SECONDS)
@@ -241,9 +256,10 @@ class WorkerService:
     def _poll_tf_serving(self) -> None:
         while True:
             time.sleep(_TF_SERVING_POLL_SECONDS)
-            self._api.ready = self._api.models.any_available()
+            for api in self._group.apis.values():
+                if api.spec.predictor.tf_serving:
+                    api.ready = api.models.any_available()
 
-    def _collect_metrics(self) -> Snapshot:
+    def _collect_metrics(self) -> dict[str, Snapshot]:
         connections = gauge("Open connections.", len(self._server.connections))
-        metrics = process_metrics(self._api, self._dispatcher.admission)
-        return metrics | {"cortex_connections": connections}
+        return process_metrics(self._group, self._dispatcher, {"cortex_connections": connections})

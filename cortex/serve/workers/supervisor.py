@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import threading
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,10 +15,10 @@ from typing import TYPE_CHECKING
 
 from cortex.compat.cortex.probes import Probes
 from cortex.config.options import ServeOptions
-from cortex.config.spec import ApiSpec
+from cortex.config.server import ServerSpec
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
-from cortex.lib.metrics.prometheus import MetricsAggregator, Outcome, Snapshot, counter, gauge
+from cortex.lib.metrics.prometheus import ServerMetrics, Snapshot, counter, gauge
 from cortex.lib.wording import one_line, redact
 from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
@@ -68,17 +69,17 @@ class Supervisor:
 
     def __init__(
         self,
-        spec: ApiSpec,
+        server: ServerSpec,
         options: ServeOptions,
         access: Access,
         port: SharedPort,
         launcher: Launcher,
         probes: Probes,
         watcher: FileWatcher | None,
-        on_serving: Callable[[str | None], None],
+        on_serving: Callable[[dict[str, str]], None],
     ) -> None:
-        """`on_serving` is called once the first workers serve, with an example request's JSON."""
-        self._spec = spec
+        """`on_serving` is called once the first workers serve, with each API's example as JSON."""
+        self._server, self._spec = server, (spec := server.shared)
         self._grace = spec.limits.shutdown_grace
         self._table = launcher.table
         self._probes = probes
@@ -98,25 +99,26 @@ class Supervisor:
         self._model_lists: dict[int, bytes] = {}  # an administrator's, by generation
         self._reconfiguring: Future[None] | None = None  # an administrator waits for it
 
-        self._example: str | None = None
+        self._examples: dict[str, str] = {}
         self._has_served = False
         self._may_have_unused_models = False  # set when a worker ends
-        self._reported_refusals = 0
+        self._reported_refusals = Counter[str]()
         self._metrics_at = 0.0
         self._drain_at = self._stop_by = math.inf
         self._failure: StartError | None = None
 
-        aggregator = MetricsAggregator(spec.name, spec.max_classes)
-        self._jobs: BackgroundWorker | None = None
-        if spec.has_queue:
+        aggregator = ServerMetrics({each.name: each.max_classes for each in server.apis})
+        self._jobs: dict[str, BackgroundWorker] = {}  # by API
+        for each in (x for x in server.served if x.has_queue):
             from cortex.serve.queue_worker import server_queue_worker  # most servers need no jobs
 
-            on_loaded = partial(self._post, self._on_runner_loaded)
-            self._jobs = server_queue_worker(
-                spec, options, options.job_workers, aggregator, on_loaded
+            on_loaded = partial(self._post, self._on_runner_loaded, each.name)
+            own_options, metrics = server.options_for(each.name, options), aggregator.of(each.name)
+            self._jobs[each.name] = server_queue_worker(
+                each, own_options, options.job_workers, metrics, on_loaded
             )
         self.ipc = IpcServer(aggregator, self._own_metrics, self._reconfigure)
-        self._fallback = FallbackServer(spec, access, port, self._table, self.ipc.scrape)
+        self._fallback = FallbackServer(server, access, port, self._table, self.ipc.scrape)
         on_message = partial(self._post, self._on_message)
         self._pool = WorkerPool(launcher, self.ipc, on_message, self._fallback.wake)
 
@@ -127,8 +129,8 @@ class Supervisor:
         for number in SIGNALS:
             signal.signal(number, lambda number, _: self._post(self._on_signal, number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        if self._jobs:
-            self._jobs.start()
+        for jobs in self._jobs.values():
+            jobs.start()
         while self._pool.workers or not self._table.is_stopping() or self._has_running_jobs():
             with suppress(Empty):
                 self._events.get(timeout=_TICK_SECONDS)()
@@ -139,7 +141,7 @@ class Supervisor:
                 self._on_exit(worker, how)
             self._tick(monotonic())
         self._fallback.close()
-        self.ipc.controllers.close()
+        self.ipc.close()
         self._probes.stop()
         if self._failure:
             raise self._failure
@@ -150,15 +152,18 @@ class Supervisor:
         self._events.put(partial(handle, *arguments))
 
     def _has_running_jobs(self) -> bool:
-        return bool(self._jobs and not self._jobs.done.is_set() and monotonic() < self._stop_by)
+        are_done = all(jobs.done.is_set() for jobs in self._jobs.values())
+        return not are_done and monotonic() < self._stop_by
 
     def _is_untried(self, generation: int) -> bool:
         """Tell whether a generation is the wanted one, and none of its workers has loaded yet."""
         return generation == self._wanted and generation != self._last_good
 
-    def _own_metrics(self) -> Snapshot:
-        is_ready = self._table.why_not_ready() is None
-        return (self._jobs.context.metrics.snapshot() if self._jobs else {}) | {
+    def _own_metrics(self, api: str) -> Snapshot:
+        if api not in self._server.names:
+            return {}
+        is_ready, jobs = self._table.why_not_ready() is None, self._jobs.get(api)
+        return (jobs.context.metrics.snapshot() if jobs else {}) | {
             "cortex_ready": gauge("1 while /readyz says so.", is_ready),
             "cortex_workers": gauge("Workers that take requests.", len(self._table.accepting())),
             "cortex_worker_replacements": counter(
@@ -175,8 +180,9 @@ class Supervisor:
             for worker in self._pool.workers:
                 self._pool.drain(worker, self._stop_by)
         self._pool.kill_overdue(now)
-        if self._jobs and now > self._stop_by - min(_REQUEUE_SECONDS, self._grace / 4):
-            self._jobs.abort()
+        if now > self._stop_by - min(_REQUEUE_SECONDS, self._grace / 4):
+            for jobs in self._jobs.values():
+                jobs.abort()
         self._probes.set_ready(self._table.why_not_ready() is None)
         if now >= self._metrics_at:
             self._metrics_at = now + _METRICS_SECONDS
@@ -205,7 +211,7 @@ class Supervisor:
         is_steady = len(self._pool.in_state(SERVING)) == len(self._pool.workers) > 0
         if self._may_have_unused_models and is_steady:
             self._may_have_unused_models = False
-            release = partial(self.ipc.controllers.release_unused, {self._wanted, self._last_good})
+            release = partial(self.ipc.release_unused, {self._wanted, self._last_good})
             threading.Thread(target=release, name="cortex-release", daemon=True).start()
 
     def _start_next_worker(self, now: float) -> None:
@@ -244,8 +250,8 @@ class Supervisor:
         self._table.set_stopping()
         self._end_reconfiguring(Unavailable("the server is stopping"))
         self._probes.set_ready(False)
-        if self._jobs:
-            self._jobs.stop()
+        for jobs in self._jobs.values():
+            jobs.stop()
         self._drain_at = monotonic() + delay
         self._stop_by = monotonic() + self._grace - min(_EXIT_SECONDS, (self._grace - delay) / 4)
         self._pool.drain_starting(self._stop_by)
@@ -258,8 +264,8 @@ class Supervisor:
         self._end_reconfiguring(Conflict("another reload has taken its place"))
         self._wanted = self._newest = self._newest + 1
         self._backoffs = [Backoff() for _ in self._backoffs]
-        if self._jobs:
-            self._jobs.reload()
+        for jobs in self._jobs.values():
+            jobs.reload()
         self._pool.drain_starting()
 
     def _reconfigure(self, model_list: bytes) -> None:
@@ -304,43 +310,42 @@ class Supervisor:
     def _on_loaded(self, worker: WorkerProcess, message: Loaded) -> None:
         worker.state = LOADED
         if self._is_untried(worker.generation):
-            for name, value in fixed_settings(self._spec).items():
+            for name, value in fixed_settings(self._server).items():
                 if message.fixed_settings.get(name, value) != value:
                     logger.warning("a restart is needed to change %s", name)
         if worker.generation == self._wanted:
             self._last_good, self._pins = worker.generation, message.pins
-        self._example = message.example
+        self._examples = message.examples
         if self._has_served:
             self._swap_in(worker)
         else:
             self._serve_once_all_loaded()
 
-    def _on_runner_loaded(self, problem: str | None) -> None:
+    def _on_runner_loaded(self, api: str, problem: str | None) -> None:
         """Note that a process which runs async requests has loaded its predictor, or failed to."""
-        assert self._jobs is not None
         if problem is None:
-            self._jobs.loads_awaited -= 1
+            self._jobs[api].loads_awaited -= 1
             self._serve_once_all_loaded()
         elif not self._table.is_stopping():
             self._stop(failure=StartError(problem))
 
     def _serve_once_all_loaded(self) -> None:
         loaded = self._pool.in_state(LOADED)
-        if len(loaded) < len(self._backoffs) or (self._jobs and self._jobs.loads_awaited):
+        if len(loaded) < len(self._backoffs) or any(x.loads_awaited for x in self._jobs.values()):
             return
         for worker in loaded:
-            self._pool.serve(worker, refused=0)
-        self._has_served, self._reported_refusals = True, self._fallback.refused
+            self._pool.serve(worker, refused={})
+        self._has_served, self._reported_refusals = True, self._fallback.refused.copy()
         try:
             self._probes.start()
-            self._on_serving(self._example)
+            self._on_serving(self._examples)
         except StartError as error:
             self._stop(failure=error)
 
     def _swap_in(self, new: WorkerProcess) -> None:
         """Have a new worker serve, and drain the one that it replaces."""
         replaced = [x for x in self._pool.in_state(SERVING) if x.worker_id == new.worker_id]
-        refused = self._fallback.refused - self._reported_refusals
+        refused = self._fallback.refused.copy() - self._reported_refusals
         self._reported_refusals += refused
         self._pool.serve(new, refused)
         cause = ""
@@ -425,18 +430,18 @@ class FallbackServer:
 
     def __init__(
         self,
-        spec: ApiSpec,
+        server: ServerSpec,
         access: Access,
         port: SharedPort,
         table: StatusTable,
         scrape: Callable[[], bytes],
     ) -> None:
         self.why_not_ready, self.scrape = table.why_not_ready, scrape
-        self.refused = 0  # predictions that got 503; only the server's thread writes it
         self._table = table
         self._closed_at: float | None = None
-        dispatcher = Dispatcher(spec, access, self)
-        engine = WaitressEngine(spec, dispatcher, None, port.number())
+        dispatcher = Dispatcher(server, access, self)
+        self.refused = dispatcher.refused  # only the server's thread writes it
+        engine = WaitressEngine(server.shared, dispatcher, None, port.number())
         self._server = HttpServer(engine, dispatcher, port, self, table.is_stopping)
         self.wake = self._server.wake
         run = partial(self._server.run, tick=lambda now: None, is_done=self._is_done)
@@ -447,9 +452,6 @@ class FallbackServer:
         """Close the port. Clients that have already connected get an answer, not a reset."""
         self._server.loop.call_soon_threadsafe(self._close_port)
         self._thread.join()
-
-    def record(self, outcome: Outcome) -> None:
-        self.refused += outcome.status == 503
 
     def is_accepting(self) -> bool:
         return not self._table.accepting()

@@ -1,10 +1,12 @@
-"""Runs one worker process: loads the API, and hands it to `WorkerService` to be served."""
+"""Runs one worker process: loads the APIs, and hands them to `WorkerService` to be served."""
 
 import gc
 import os
 import signal
 import socket
 import sys
+from collections.abc import Collection
+from functools import partial
 from importlib import import_module
 from time import monotonic
 from typing import NoReturn
@@ -15,9 +17,9 @@ from msgspec.structs import astuple, replace
 from cortex.compat.tf_serving import with_model_list
 from cortex.config.options import ServeOptions
 from cortex.config.predictor import for_worker
+from cortex.config.server import ServerSpec, load_server
 from cortex.config.spec import ApiSpec
-from cortex.config.target import load_spec
-from cortex.core.startup import start_api
+from cortex.core.startup import start_apis
 from cortex.lib.errors import HTTPError, StartError, TemporaryError
 from cortex.lib.log import configure_logging, logger
 from cortex.lib.processes import end_with_parent
@@ -48,9 +50,9 @@ def run_worker(
     ipc_socket: socket.socket,
     port: SharedPort,
     status: StatusRow,
-    spec: ApiSpec | None,
+    server: ServerSpec | None,
 ) -> NoReturn:
-    """Load the API, serve it until told to drain, and exit. With no `spec`, read it again."""
+    """Load the APIs, serve them until told to drain, and exit. With no `server`, read it again."""
     gc.disable()
     options = arguments.options
     shown_id = arguments.worker_id if arguments.worker_count > 1 else None
@@ -60,7 +62,7 @@ def run_worker(
     exit_code = 0
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        _load_and_serve(arguments, ipc, port, status, spec)
+        _load_and_serve(arguments, ipc, port, status, server)
     except (StartError, HTTPError) as error:
         # The error itself may be of a user's class, which the supervisor must not import.
         kind = TemporaryError if isinstance(error, TemporaryError) else StartError
@@ -78,27 +80,22 @@ def _load_and_serve(
     ipc: IpcClient,
     port: SharedPort,
     status: StatusRow,
-    spec: ApiSpec | None,
+    server: ServerSpec | None,
 ) -> None:
     options = arguments.options
     sys.dont_write_bytecode |= options.reload  # a .pyc would hide a second edit within one second
     cache = DownloadCache(options.cache_dir, pins=arguments.pins)
-    spec = spec or load_spec(options.target, cache, options.variables, options.api)
-    if arguments.model_list is not None:
-        spec = with_model_list(spec, arguments.model_list)
-    if options.reload and spec.predictor.models:  # in development, a signature may change
-        models = replace(spec.predictor.models, allow_signature_change=True)
-        spec = replace(spec, predictor=replace(spec.predictor, models=models))
-    spec = for_worker(spec, arguments.worker_id)
-    logger.setLevel(spec.log_level.upper())
+    server = server or load_server(options, cache)
+    server = server.changed(partial(_for_this_worker, arguments, server.names))
+    logger.setLevel(server.shared.log_level.upper())
 
-    if limit := spec.limits.load_timeout:  # in case native code never lets Python interrupt it
+    if limit := server.load_timeout:  # in case native code never lets Python interrupt it
         status.heartbeat(None, monotonic() + limit + _INTERRUPT_SECONDS)
-    api = start_api(
-        spec,
+    group = start_apis(
+        server,
         cache,
         options,
-        queue_only=spec.kind != "realtime",
+        only_realtime=True,
         processes=arguments.worker_count,
         before_loading=lambda: _finish_importing(options.engine),
         connect=ipc.connect_controller,
@@ -107,9 +104,19 @@ def _load_and_serve(
 
     gc.collect()  # or the first full collection of a model's libraries would stall early requests
     if ADMIN_KEY in options.variables:
-        ipc.administer(api)
-    service = WorkerService(api, cache.stores, options, port, ipc, status)
+        ipc.administer(group.served)
+    service = WorkerService(group, cache.stores, options, port, ipc, status)
     service.run({**arguments.pins, **cache.used})
+
+
+def _for_this_worker(arguments: WorkerArguments, served: Collection[str], spec: ApiSpec) -> ApiSpec:
+    """Return a spec with an administrator's list of models, and this worker's TF Serving."""
+    if arguments.model_list is not None and spec.name in served:
+        spec = with_model_list(spec, arguments.model_list)
+    if arguments.options.reload and spec.predictor.models:  # in development, a signature may change
+        models = replace(spec.predictor.models, allow_signature_change=True)
+        spec = replace(spec, predictor=replace(spec.predictor, models=models))
+    return for_worker(spec, arguments.worker_id)
 
 
 def _finish_importing(engine: str) -> None:

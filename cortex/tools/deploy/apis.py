@@ -11,6 +11,7 @@ from cortex.config import plugins
 from cortex.config.predictor_spec import ModelSpec
 from cortex.config.resolution import WORKERS_VARIABLE
 from cortex.config.selection import Selection, api_names, select_api
+from cortex.config.server import with_called
 from cortex.config.spec import ApiSpec
 from cortex.config.target import Target
 from cortex.lib.client.files import ModelFiles, external_files
@@ -41,23 +42,31 @@ class TargetApi(Struct, frozen=True):
 
     selection: Selection
     spec: ApiSpec
+    is_chosen: bool = True  # if not, it is there only because a chosen API calls it
 
 
 def read_apis(
     target: Target, only: str | None, environ: Mapping[str, str], given: Mapping[str, str] = {}
 ) -> list[TargetApi]:
-    """Return the API named `only`, or else all of them. Raises SpecError.
+    """Return the API named `only`, or else all of them, and then those that they call.
 
-    `environ` is this machine's environment, and `given` are variables that the container will have.
+    Raises SpecError. `environ` is this machine's environment, and `given` are variables that the
+    container will have.
     """
     variables = {name: environ[name] for name in _API_VARIABLES if name in environ} | dict(given)
     if workers := given.get("CORTEX_WORKERS"):  # as `cortex serve` passes it on
         variables[WORKERS_VARIABLE] = workers
     names = api_names(target.document)
     wanted: list[str | None] = [only] if only or len(names) < 2 else [*names]
-    return [
+    chosen = [
         TargetApi(select_api(target.document, name, variables), target.spec(variables, name))
         for name in wanted
+    ]
+    specs = [api.spec for api in chosen]
+    return chosen + [
+        TargetApi(select_api(target.document, spec.name, variables), spec, is_chosen=False)
+        for spec in with_called(target, specs, variables)
+        if all(spec is not each for each in specs)
     ]
 
 

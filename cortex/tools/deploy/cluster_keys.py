@@ -7,9 +7,9 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from cortex.config.keys import Amount, Duration, Name, Section, Size, given_keys
+from cortex.config.keys import Amount, Duration, Section, Size, given_keys
 from cortex.config.selection import Selection
-from cortex.config.spec import Autoscaling, Networking
+from cortex.config.spec import Autoscaling
 from cortex.config.validation import KeyValidator, S, normal_key, normal_keys
 from cortex.lib.errors import SpecError
 
@@ -24,7 +24,6 @@ Concurrency = Annotated[float, Meta(ge=0.001, le=1e6, description="a number from
 Utilization = Annotated[int, Meta(ge=1, le=10_000, description="a percentage from 1 to 10000")]
 DownscaleFactor = Annotated[float, Meta(ge=0, lt=1, description="a number from 0 to below 1")]
 UpscaleFactor = Annotated[float, Meta(gt=1, le=10_000, description="a number above 1, up to 10000")]
-Weight = Annotated[int, Meta(ge=0, le=100, description="a whole number from 0 to 100")]
 Image = Annotated[str, Meta(pattern=IMAGE_NAME, description="a name such as team/iris:3")]
 Pods = Annotated[
     str, Meta(pattern=r"\A([0-9]{1,4}|[0-9]{1,2}%|100%)\Z", description="a count or a percentage")
@@ -114,30 +113,6 @@ class Containers(Section, frozen=True):
     Default: a pinned `tensorflow/serving`."""
     shm_size: Size | None = None
     """For `cortex manifests`: the size of `/dev/shm`."""
-
-
-class Share(Section, frozen=True):
-    """Gives one API its share of a TrafficSplitter's requests."""
-
-    name: Name
-    """The name of a realtime API in the same file."""
-    weight: Weight
-    """Its percentage of requests; up to 16 weights, not counting a shadow's, add up to 100."""
-    shadow: bool = False
-    """The API gets a copy of its share of requests, and answers nobody."""
-
-
-class Splitter(Section, frozen=True):
-    """Divides one endpoint's requests among APIs. Only `cortex manifests` acts on it."""
-
-    name: Name
-    """The route's name."""
-    kind: str
-    """`TrafficSplitter`, or its older name `APISplitter`."""
-    apis: list[Share]
-    """The APIs and their weights."""
-    networking: Networking = Networking()
-    """The route's `endpoint`. Default: its name."""
 
 
 class ClusterKeys(Struct, frozen=True):

@@ -100,6 +100,8 @@ def make_image(load: LoadOptions, options: ImageOptions) -> str:
             "USER 65532:65532",
             f"ENV CORTEX_API_SPEC=/app/{spec_path.relative_to(folder)}",
         ]
+        if len(apis) > 1 and not package.has_several:
+            lines.append(f"ENV CORTEX_API_NAME={package.name}")
         if not target.is_written and not any(api.spec.predictor.code for api in package.apis):
             lines.append("ENV SM_MODEL_DIR=/opt/ml/model")  # SageMaker's model replaces a bare one
         (folder / "Dockerfile").write_text("\n".join(lines) + "\n")
@@ -107,7 +109,7 @@ def make_image(load: LoadOptions, options: ImageOptions) -> str:
             path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
     logger.info("the build context is in %s, for %s", folder, " and ".join(variants))
 
-    name = package.name if len(apis) == 1 else urls.basename(target.folder)
+    name = urls.basename(target.folder) if package.has_several else package.name
     default_tag = "-".join(re.findall("[a-z0-9]+", name.lower())) or "api"
     return _build(options, options.tag or default_tag)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from cortex.config.options import LoadOptions
 from cortex.config.selection import api_names, traffic_splitters
+from cortex.config.splitter import Splitter, read_splitter
 from cortex.config.target import locate
-from cortex.config.validation import KeyValidator, normal_keys
-from cortex.lib.document import Document, KeyPath
+from cortex.config.validation import normal_keys
 from cortex.lib.errors import SpecError
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
@@ -21,14 +21,12 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import listing, quote
 from cortex.tools.deploy import pods
 from cortex.tools.deploy.apis import TargetApi, read_apis
-from cortex.tools.deploy.cluster_keys import Splitter
 from cortex.tools.deploy.pods import Object, labels_for
 from cortex.tools.deploy.workload import ClusterOptions, JobCommand, Workload, dns_name, short_hash
 
 _SERVICE_PORT = 80
 _FRONT_END_REPLICAS = 2
 _DEFAULT_MAX_REPLICAS = 100
-_MAX_BACKENDS = 16  # the Gateway API's limit
 
 
 def render_manifests(load: LoadOptions, options: ClusterOptions) -> str:
@@ -69,12 +67,11 @@ def _objects(load: LoadOptions, options: ClusterOptions) -> Iterator[Object]:
     if api_names(target.document) or not splitters:
         apis = read_apis(target, None if splitters else load.api, load.variables, options.variables)
     if options.job:
-        _check_job(apis, options.job)
+        _check_job([api for api in apis if api.is_chosen], options.job)
     kinds = {api.spec.name: api.spec.kind for api in apis}
-    if splitters and load.api:  # --api names a splitter, so the APIs were read only to check it.
-        apis = []
-    for api in apis:
-        workload = Workload(api, options, cache)
+    is_for_splitter = splitters and load.api  # The APIs were read only to check it.
+    for api in (each for each in apis if each.is_chosen and not is_for_splitter):
+        workload = Workload(api, _called_by(api, apis), options, cache)
         for warning in workload.warnings():
             logger.warning("%s: %s", api.spec.name, warning)
         if options.job:
@@ -82,7 +79,19 @@ def _objects(load: LoadOptions, options: ClusterOptions) -> Iterator[Object]:
         else:
             yield from _api_objects(workload)
     for path, keys in splitters.items():
-        yield _route(_read_splitter(target.document, path, keys, kinds), options.gateway)
+        splitter = read_splitter(target.document, path, keys, kinds)
+        for name in (share.name for share in splitter.apis if share.name not in kinds):
+            logger.warning("%s: %s is not in this file, so deploy it too", splitter.name, name)
+        yield _route(splitter, options.gateway)
+
+
+def _called_by(caller: TargetApi, apis: list[TargetApi]) -> list[TargetApi]:
+    """Return the APIs that one calls, directly or through others."""
+    found = [caller]
+    for each in found:  # The list grows meanwhile.
+        known = {x.spec.name for x in found}
+        found += [x for x in apis if x.spec.name in each.spec.calls and x.spec.name not in known]
+    return found[1:]
 
 
 def _object(version: str, kind: str, name: str, labels: dict[str, str], spec: Object) -> Object:
@@ -253,39 +262,12 @@ def _job(workload: Workload, job: JobCommand) -> Object:
     return _object("batch/v1", "Job", name, labels_for(workload.name, "job"), spec)
 
 
-def _read_splitter(
-    document: Document, path: KeyPath, keys: object, kinds: Mapping[str, str]
-) -> Splitter:
-    """Validate a TrafficSplitter against the `kinds` of the file's APIs. Raises SpecError."""
-
-    def refuse(problem: str) -> SpecError:
-        return document.error((*path, "apis"), f"apis: {problem}")
-
-    splitter = KeyValidator(document, lenient=False).section(Splitter, keys, path)
-    weights = [api.weight for api in splitter.apis if not api.shadow]
-    if sum(weights) != 100:
-        raise refuse(f"the weights add up to {sum(weights)}; expected 100")
-    if len(weights) > _MAX_BACKENDS:
-        raise refuse(f"expected at most {_MAX_BACKENDS} that are no shadow")
-    if len(splitter.apis) - len(weights) > 1:
-        raise refuse("expected at most one shadow")
-    for name, count in Counter(api.name for api in splitter.apis).items():
-        if count > 1:
-            raise refuse(f"{quote(name)} is there twice")
-        if name not in kinds:
-            logger.warning("%s: %s is not in this file, so deploy it too", splitter.name, name)
-        elif kinds[name] != "realtime":
-            raise refuse(f"{quote(name)} is not a realtime API")
-    return splitter
-
-
 def _route(splitter: Splitter, gateway: str | None) -> Object:
     """Return an HTTPRoute that divides a splitter's endpoint among its APIs' /predict."""
     if gateway is None:
         logger.warning('%s joins a Gateway named "gateway"; --gateway names another', splitter.name)
     namespace, _, parent = (gateway or "gateway").rpartition("/")
-    segments = filter(None, (splitter.networking.endpoint or splitter.name).split("/"))
-    matches = [{"path": {"type": "Exact", "value": "/" + "/".join(segments)}}]
+    matches = [{"path": {"type": "Exact", "value": splitter.endpoint}}]
     rewrite = {"path": {"type": "ReplaceFullPath", "replaceFullPath": "/predict"}}
     filters: list[Object] = [{"type": "URLRewrite", "urlRewrite": rewrite}]
     backends = []

@@ -65,7 +65,12 @@ class Package(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        return self.apis[0].spec.name if len(self.apis) == 1 else "all"
+        return "all" if self.has_several else self.apis[0].spec.name
+
+    @property
+    def has_several(self) -> bool:
+        """Tell whether it is for several APIs, not counting those that one chosen API calls."""
+        return sum(api.is_chosen for api in self.apis) > 1
 
     def write(self, folder: Path, copy: Callable[[FileSet, Path], None]) -> Path:
         """Use `copy` to fill `project/` and `models/<digest>/` in a folder. Return `project/`."""

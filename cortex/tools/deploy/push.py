@@ -101,7 +101,8 @@ def _check(package: Package, options: LoadOptions) -> None:
         options.cache_dir.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="push-", dir=options.cache_dir) as folder:
             spec = stored_spec(package).write_into(package.write(Path(folder), link))
-            for name in (api.spec.name for api in package.apis):
+            called = {name for api in package.apis for name in api.spec.calls}  # with their callers
+            for name in (api.spec.name for api in package.apis if api.spec.name not in called):
                 logger.info("checking %s", name)
                 command = [sys.executable, "-m", "cortex", "check", str(spec), f"--api={name}"]
                 if subprocess.call([*command, *flags], cwd=folder, env=variables, stdout=2):

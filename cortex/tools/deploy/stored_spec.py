@@ -56,7 +56,8 @@ def stored_spec(package: Package, root: str | None = None) -> StoredSpec:
         entries.insert(0, {"kind": "deployment", "name": app})
     if len(package.apis) == len(api_names(package.target.document)):
         entries += traffic_splitters(package.target.document).values()
-    data, suffix = _encode(entries if len(entries) > 1 else entries[0])
+    several = entries if package.apis[0].selection.is_written_for_cortex else {"apis": entries}
+    data, suffix = _encode(several if len(entries) > 1 else entries[0])
     Document.parse(f"the stored spec{suffix}", data)  # It may have grown past a limit.
     return StoredSpec(data, suffix, warnings)
 
@@ -98,6 +99,8 @@ def _entry(package: Package, api: TargetApi, root: str | None, warnings: list[st
     keys: Keys = {"spec_version": SPEC_VERSION, "name": spec.name} | written(api.selection.entry)
     if spec.compat:
         keys["compat"] = spec.compat
+    if spec.examples is None and api.selection.path:  # The reason may be an API that is left out.
+        keys["examples"] = False
     # The cluster's keys are kept, so that `cortex manifests` can be given the stored spec.
     keys |= {section: given[section] for section in CLUSTER_SECTIONS if section in given}
     for section in {"predictor", "definition"} & keys.keys():

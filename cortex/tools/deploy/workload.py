@@ -2,12 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from cortex.config.keys import given_keys
+from cortex.config.keys import Size, given_keys
 from cortex.config.resolution import GRACE_VARIABLE
+from cortex.config.spec import ApiSpec
 from cortex.lib.client.layout import is_pickle
 from cortex.lib.errors import SpecError
 from cortex.lib.storage import urls
@@ -15,7 +17,7 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import listing, quote
 from cortex.models.records import needs_durable_state
 from cortex.tools.deploy.apis import TargetApi, model_sources, runtime_of
-from cortex.tools.deploy.cluster_keys import key_error, read_cluster_keys
+from cortex.tools.deploy.cluster_keys import ClusterKeys, Millicores, key_error, read_cluster_keys
 
 PORT_VARIABLES = {
     "http": "CORTEX_SERVING_PORT",
@@ -52,18 +54,28 @@ class ClusterOptions(Struct, frozen=True):
 
 
 class Workload:
-    """Holds the decisions about one API's pods. Raises StartError if it cannot run in a cluster."""
+    """Holds the decisions about one API's pods, which also run the APIs that it has `called`.
 
-    def __init__(self, api: TargetApi, options: ClusterOptions, cache: DownloadCache) -> None:
+    Raises StartError if it cannot run in a cluster.
+    """
+
+    def __init__(
+        self,
+        api: TargetApi,
+        called: Sequence[TargetApi],
+        options: ClusterOptions,
+        cache: DownloadCache,
+    ) -> None:
         self.selection, self.spec, self.options = api.selection, api.spec, options
-        spec, limits, code = api.spec, api.spec.limits, api.spec.predictor.code
+        spec, limits = api.spec, api.spec.limits
         runtime = runtime_of(spec, cache).name
-        self.keys = read_cluster_keys(api.selection)
+        self.keys = _with_compute_of(called, read_cluster_keys(api.selection))
+        self._apis = [api, *called]
         self.name = dns_name(spec.name)
         self.processes = spec.predictor.workers  # in each pod, each with a predictor
         self.ports = self._ports()
         self.sidecar_port = None if options.no_sidecar else self._sidecar_port(runtime)
-        self._is_pickle = is_pickle(code.path) if code else runtime == "python"
+        self._is_pickle = any(_is_pickle(each.spec, cache) for each in self._apis)
 
         # The delay and the grace count from SIGTERM. The delay lets the Service remove the pod.
         # The default grace then lets the last accepted request use all of its timeout.
@@ -139,15 +151,35 @@ class Workload:
         if self.is_single_pod and not is_job and self.keys.scaling.min_replicas > 1:
             problem = "replicas cannot share a queue that is a file; set queue: {type: sqs}"
             raise key_error(self.selection, "autoscaling.min_replicas", problem)
-        if needs_durable_state(spec) and not is_job and not urls.is_s3(spec.metadata_root or ""):
-            raise self.selection.error(
-                "rollout",
-                "with remote models it needs a lasting place for its verdicts, or a new pod would "
-                "serve a rejected version; set metadata_root to an s3:// prefix",
-            )
+        for api in () if is_job else self._apis:
+            if needs_durable_state(api.spec) and not urls.is_s3(api.spec.metadata_root or ""):
+                raise api.selection.error(
+                    "rollout",
+                    "with remote models it needs a lasting place for its verdicts, or a new pod "
+                    "would serve a rejected version; set metadata_root to an s3:// prefix",
+                )
         ports = [*self.ports.values(), self.sidecar_port]
         if len(set(ports)) < len(ports):
             raise SpecError(f"{spec.name} would use one port twice; give it another with --env")
+
+
+def _is_pickle(spec: ApiSpec, cache: DownloadCache) -> bool:
+    code = spec.predictor.code
+    return is_pickle(code.path) if code else runtime_of(spec, cache).name == "python"
+
+
+def _with_compute_of(called: Sequence[TargetApi], keys: ClusterKeys) -> ClusterKeys:
+    """Add the CPU and memory of the called APIs to a pod's. They share its devices."""
+    computes = [keys.compute, *(read_cluster_keys(api.selection).compute for api in called)]
+    memory = sum(each.mem or 0 for each in computes)
+    compute = replace(
+        keys.compute,
+        cpu=Millicores(sum(each.cpu for each in computes)),
+        mem=Size(memory) if memory else None,
+        gpu=max(each.gpu for each in computes),
+        inf=max(each.inf for each in computes),
+    )
+    return replace(keys, compute=compute)
 
 
 def dns_name(name: str) -> str:

@@ -5,9 +5,10 @@ import { showAsync, showJobs } from "./jobs.js";
 import { showModels } from "./models.js";
 import { readMetrics, showTraffic } from "./plots.js";
 import { updateEditor } from "./request.js";
-import { fetchJson, call, key, pause } from "./server.js";
+import { fetchJson, call, chosenApi, key, pause, root } from "./server.js";
 
 let isLocked = false;
+let apiName;
 
 function showHealth(text, tone) {
   $("health").className = `pill ${tone}`;
@@ -35,6 +36,14 @@ async function refreshApi() {
     else showHealth(error.status ? error.message : "no answer", error.status ? "warn" : "bad");
     return;
   }
+  if (api.apis.length && !chosenApi) {
+    location.replace(`${api.has_prefix ? "../" : ""}console?api=${api.name}`);
+    return;
+  }
+  apiName = api.name;
+  show($("apis"), api.apis, (names) => names.map((name) =>
+    h("a", { href: `console?api=${name}`, ...(name === api.name && { "aria-current": "page" }) }, name)));
+  $("openapi").href = `${root}/openapi.json`;
   const isOpening = $("page").hidden, wasLocked = !$("lock").hidden;
   document.title = `${api.name} · Cortex Serve`;
   show($("name"), api.name, (name) => h("bdi", {}, name));
@@ -51,7 +60,7 @@ async function refreshApi() {
 }
 
 async function refreshTraffic() {
-  const metrics = await readMetrics();
+  const metrics = await readMetrics(apiName);
   showTraffic(metrics);
   if (!metrics) return;
   const workers = metrics.sum("cortex_workers");

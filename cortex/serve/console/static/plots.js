@@ -20,14 +20,14 @@ const PLOTS = [
 let last = null;
 let points = [];
 
-/** Fetches and parses /metrics. Returns null if the server does not answer. */
-export async function readMetrics() {
+/** Fetches and parses an API's part of /metrics. Returns null if the server does not answer. */
+export async function readMetrics(api) {
   const text = await call("/metrics", { signal: AbortSignal.timeout(5000) })
     .then((reply) => (reply.ok ? reply.text() : null))
     .catch(() => null);
   if (text === null) return null;
   const samples = text.split("\n").map((line) => LINE.exec(line)).filter(Boolean).map(sample);
-  const all = (name) => samples.filter((each) => each.name === name);
+  const all = (name) => samples.filter((each) => each.name === name && each.labels.api === api);
   const sum = (name, fits = () => true) =>
     all(name).filter((each) => fits(each.labels)).reduce((total, each) => total + each.value, 0);
   return { time: performance.now() / 1000, all, sum };

@@ -69,8 +69,9 @@ function saved(parts, type, size) {
 }
 
 function showStages(header) {
-  const ms = Object.fromEntries([...header.matchAll(/(\w+);dur=([\d.]+)/g)].map(([, name, value]) => [name, Number(value)]));
+  const ms = Object.fromEntries([...header.matchAll(/([\w.-]+);dur=([\d.]+)/g)].map(([, name, value]) => [name, Number(value)]));
   if (!("predict" in ms)) return;
   const stages = { decode: ms.decode, queue: ms.queue, predictor: Math.max(ms.predict - ms.model, 0), model: ms.model, encode: ms.encode };
-  $("stages").replaceChildren(bars(Object.entries(stages).map(([name, value]) => [name, value, `${value.toFixed(3)} ms`])));
+  const calls = Object.entries(ms).filter(([name]) => name.startsWith("call.")).map(([name, value]) => [name.replace(".", " to "), value]);
+  $("stages").replaceChildren(bars([...Object.entries(stages), ...calls].map(([name, value]) => [name, value, `${value.toFixed(3)} ms`])));
 }

@@ -1,8 +1,12 @@
 // Calls the server that the page came from, with the key if there is one.
 
-export const root = location.origin + location.pathname.replace(/\/console$/, "");
+const server = location.origin + location.pathname.replace(/\/console$/, "");
 
-const STORAGE_KEY = `cortex key ${root}`;
+/** The API that the page shows, if the server has several. All of its routes are below its name. */
+export const chosenApi = new URLSearchParams(location.search).get("api")?.match(/^[a-z0-9][\w.-]*$/i)?.[0];
+export const root = chosenApi ? `${server}/${chosenApi}` : server;
+
+const STORAGE_KEY = `cortex key ${server}`;
 
 export const key = {
   get: () => sessionStorage.getItem(STORAGE_KEY),

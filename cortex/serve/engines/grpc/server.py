@@ -5,7 +5,7 @@ default pool, and tie this package to one release of protobuf.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -13,6 +13,7 @@ from typing import Any
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.grpc import GrpcMethod, grpc_method
 from cortex.lib.errors import HTTPError, TooSlow, Unavailable, UnknownModel, UnknownOperation
@@ -44,16 +45,17 @@ class GrpcServer:
     def __init__(
         self,
         address: tuple[str, int],
-        api: Api,
+        apis: Sequence[Api],
+        spec: ApiSpec,
         dispatcher: Dispatcher,
         why_not_ready: Callable[[], str | None],
     ) -> None:
-        module = api.predictor().proto_module
-        methods = grpc_methods(module)
+        modules = {x.spec.name: module for x in apis if (module := x.predictor().proto_module)}
+        methods = grpc_methods(modules)
         self._dispatcher = dispatcher
         self._why_not_ready = why_not_ready
         self._services = {path.split("/")[1] for path in methods} | {_HEALTH, _REFLECTION}
-        self._pools = [module.DESCRIPTOR.pool, POOL] if module else [POOL]
+        self._pools = [*(module.DESCRIPTOR.pool for module in modules.values()), POOL]
         self._handlers = {path.encode(): self._handler(each) for path, each in methods.items()}
         for path, serve in {
             f"/{_HEALTH}/Check": self._check_health,
@@ -63,7 +65,7 @@ class GrpcServer:
         }.items():
             self._handlers[path.encode()] = partial(self._start_stream, serve)
         self._streams: set[StreamingCall] = set()  # each use is atomic under the GIL
-        self._core = CoreServer(address, _options(api), self._on_call)
+        self._core = CoreServer(address, _options(spec), self._on_call)
         self._drain = GrpcDrain(self._core, address[1])
         self._draining = self._drain.has_begun
         self.drain = self._drain.begin
@@ -214,8 +216,8 @@ def _with_imports(first: Any) -> list[bytes]:
     return written
 
 
-def _options(api: Api) -> list[tuple[str, int]]:
-    limits, max_message = api.spec.limits, api.spec.listeners.max_message_size
+def _options(spec: ApiSpec) -> list[tuple[str, int]]:
+    limits, max_message = spec.limits, spec.listeners.max_message_size
     options = {
         "so_reuseport": 1,
         "max_receive_message_length": max_message or limits.max_body_size,

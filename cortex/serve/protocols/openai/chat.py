@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from cortex.core import tasks
 from cortex.core.api import Api
 from cortex.core.context import Streamed
 from cortex.core.dry_run import MAX_STREAM_BYTES
@@ -65,6 +66,9 @@ class ChatRequest(Struct):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     user: str | None = None
+
+
+addressed_name = tasks.addressed_name
 
 
 def decode(http: HttpRequest, api: Api) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from cortex.config.spec import Limits
+from cortex.core import tasks
 from cortex.core.api import Api
 from cortex.core.http import HttpRequest, Reply
 from cortex.core.tasks import TaskCall, read_object, set_task_call, vectors_of
@@ -26,6 +27,9 @@ class EmbeddingsRequest(Struct):
     encoding_format: Literal["float", "base64"] = "float"
     user: str | None = None
     prompt_name: str | None = None
+
+
+addressed_name = tasks.addressed_name
 
 
 def decode(http: HttpRequest, api: Api) -> None:

@@ -7,6 +7,8 @@ from cortex.lib.tensor.json_codec import write_json
 
 def answer(http: HttpRequest, api: Api) -> Reply:
     """Return the models' names: in "data" for OpenAI's clients, and in "models" for KServe's."""
-    names = list(dict.fromkeys(each.name for each in api.repository.entries()))
-    data = [{"id": x, "object": "model", "created": 0, "owned_by": api.spec.name} for x in names]
-    return Reply(200, write_json({"models": names, "object": "list", "data": data}))
+    owners = {
+        x.name: each.spec.name for each in api.visible_to(http) for x in each.repository.entries()
+    }
+    data = [{"id": k, "object": "model", "created": 0, "owned_by": x} for k, x in owners.items()]
+    return Reply(200, write_json({"models": list(owners), "object": "list", "data": data}))

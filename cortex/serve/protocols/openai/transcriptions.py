@@ -1,10 +1,11 @@
 """Translates `POST /v1/audio/transcriptions`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
 from cortex.core.bodies import HttpBody, Upload, count_inflated
 from cortex.core.http import HttpRequest, Reply
@@ -26,6 +27,13 @@ class TranscriptionRequest(Struct):
     language: str | None = None
     response_format: Literal["json", "text"] = "json"
     temperature: Literal["0", "0.0"] = "0"
+
+
+def addressed_name(http: HttpRequest, spec: ApiSpec, apis: Sequence[Api]) -> str | None:
+    """Return the form's "model". Raises HTTPError."""
+    form = HttpBody(http.data, http.headers, spec).payload()
+    name = form.get("model") if isinstance(form, MultiValues) else None
+    return name if isinstance(name, str) else None
 
 
 def decode(http: HttpRequest, api: Api) -> None:
