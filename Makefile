@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark profile faults health models protocols tabular embeddings jobs reference descriptors s3-server sqs-server prometheus browser kubernetes debian clean
+.PHONY: serve test lint conformance benchmark profile faults health models protocols tabular embeddings pipelines jobs reference descriptors s3-server sqs-server prometheus browser kubernetes debian clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris --log-format text $(ARGS)
@@ -47,6 +47,9 @@ tabular: .venv/.with-benchmark+fast+sklearn+xgboost
 
 embeddings: .venv/.with-benchmark+fast
 	$(BIN)/python -m benchmarks.embeddings $(ARGS)
+
+pipelines: .venv/.with-benchmark+fast
+	$(BIN)/python -m benchmarks.pipelines $(ARGS)
 
 jobs: .venv/.with-benchmark+sklearn+xgboost+parquet s3-server sqs-server
 	$(BIN)/python -m benchmarks.jobs $(ARGS)

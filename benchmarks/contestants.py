@@ -79,8 +79,8 @@ def mlserver(launch, environment="mlserver", runtime="on_mlserver.Inference"):
     }
 
 
-def _bentoml(launch):
-    command = [program("bentoml", "bentoml"), "serve", "on_bentoml:Inference"]
+def bentoml(launch, service="on_bentoml:Inference"):
+    command = [program("bentoml", "bentoml"), "serve", service]
     command += ["--working-dir", PEER_CODE, "--host", "127.0.0.1", "--port", launch.port]
     home = launch.model.with_name("bentoml")
     return command, _peer_variables(launch) | {"BENTOML_DO_NOT_TRACK": True, "BENTOML_HOME": home}
@@ -107,7 +107,7 @@ def cortex_serve(title, flags, cortex=servers.CORTEX):
 # In the order of a round. Those whose ratio has the least room are near each other.
 CONTESTANTS = {
     "bentoml": Contestant(
-        "BentoML", _bentoml, request_formats.ARRAY_ANSWER, batching={"batchable": (32, 0)}
+        "BentoML", bentoml, request_formats.ARRAY_ANSWER, batching={"batchable": (32, 0)}
     ),
     "litserve": Contestant(
         "LitServe", _litserve, batching={"tiny": (16, 5), "batchable": (32, 10)}

@@ -12,7 +12,8 @@ _LENGTH = re.compile(rb"content-length: (\d+)")
 class Traffic:
     """Like a load balancer, it keeps a pool of connections. Unlike one, it never tries again."""
 
-    def __init__(self, port):
+    def __init__(self, port, path="/predict"):
+        self.path = path.encode()
         self.outcomes = Counter()
         self.lost = []  # the local port of each request that got no answer
         self.pending = 0
@@ -68,8 +69,9 @@ class _Caller(asyncio.Protocol):
     def ask(self, value):
         self._value, body = value, b'{"value": %d}' % value
         self.transport.write(
-            b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-            b"X-Request-Id: %d\r\nContent-Length: %d\r\n\r\n%s" % (value, len(body), body)
+            b"POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+            b"X-Request-Id: %d\r\nContent-Length: %d\r\n\r\n%s"
+            % (self._traffic.path, value, len(body), body)
         )
 
     def data_received(self, data):

@@ -59,8 +59,8 @@ def _matching(pattern: str, expected: str, metavar: str) -> dict[str, Any]:
 _IMAGE = _matching(IMAGE_NAME, "a name such as team/iris:3", "IMAGE")
 _api_option: Decorator = click.option(
     "--api",
-    help="Use only this API, if the file has several. Default: all of them, of which a container "
-    "picks one by $CORTEX_API_NAME.",
+    help="Use only this one of the file's APIs, with those that it calls. Default: all of them; a "
+    "container serves them together, or the one that $CORTEX_API_NAME names.",
     metavar="NAME",
 )
 

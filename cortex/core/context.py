@@ -179,6 +179,13 @@ class RequestContext(ModelContext, kw_only=True):
             step.cancel(self.failure)
         return is_first
 
+    def has_step_queued_since(self, time: float) -> bool:
+        """Tell whether one of its calls to other APIs, at any depth, has not begun since then."""
+        return any(
+            step.has_step_queued_since(time) if step.has_begun else 0 < step.since < time
+            for step in (self.steps or {}).copy()
+        )
+
     def why_gone(self) -> HTTPError:
         """Return the error for work that stops because `is_gone` is set."""
         return self.failure or CallerGone()

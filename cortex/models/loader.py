@@ -151,6 +151,11 @@ class ModelLoader:
             served_as = self._models.of(revision.model).served_as
             return self._tf_serving.load(revision, served_as, files, file)
         model = runtime.load(files, self._settings)
+        if model.is_transformer and self._models.folder and runtime is not self.runtime:
+            raise ModelError(
+                f"{file} predicts nothing, so it is taken for another model's data; "
+                "to serve it, list it under predictor.models.paths"
+            )
         logger.info(
             "loaded %s, version %s, on %s, for %s",
             f"a model for {model.task.value}" if model.task else file,
@@ -171,7 +176,7 @@ class ModelLoader:
     def _find_pickled_models(self, serving: list[Revision]) -> set[str]:
         """Return the names of the models in `paths` whose own versions are pickles.
 
-        Anywhere else in an API of another runtime, a pickle is a model's data, such as a scaler.
+        After a version of another kind, a pickle is a model's data, such as a scaler.
         """
         if self._is_runtime_fixed or self._models.is_single:
             return set()
@@ -180,6 +185,12 @@ class ModelLoader:
             for model in self._models.named
             if self._detect([each for each in serving if each.model == model.name]).is_pickle
         }
+
+    def _is_pickled_model(self, revision: Revision) -> bool:
+        """Tell whether a version's pickle is its model. A model in `dir` may appear at any time."""
+        if self._models.folder:
+            return self._detect([revision]).is_pickle
+        return revision.model in self._pickled_models
 
     def _offer_a_booster(self, revision: Revision) -> None:
         """Raise ModelError if a pickle that may not be loaded has a booster beside it."""
@@ -215,7 +226,7 @@ class ModelLoader:
             found = detect_by_content(files)
         else:
             found = detect_runtime([names], self._models.file) or runtime
-        if found.is_pickle and revision.model not in self._pickled_models:
+        if found.is_pickle and not self._is_pickled_model(revision):
             return runtime
         return self._require(found, str(self._models.of(revision.model).path))
 

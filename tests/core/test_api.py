@@ -27,7 +27,7 @@ class NineAndTen:
         return True
 
 
-MODELS = ModelRegistry(SimpleNamespace(name="m"))
+MODELS = ModelRegistry(SimpleNamespace(name="m", predictor=SimpleNamespace(models=None)))
 MODELS.single, MODELS.models["m"] = "m", NineAndTen()
 
 
@@ -36,6 +36,7 @@ def api_of(run, has_code=True):
     predictor = Predictor(handlers={PREDICT: handler}, model="m", has_code=has_code)
     spec = SimpleNamespace(
         name="m",
+        calls=(),
         batching=None,
         tracker=None,
         limits=SimpleNamespace(timeout=None),

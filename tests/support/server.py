@@ -36,7 +36,7 @@ class Server(Process):
 
     def ready(self):
         """Wait until it serves, and return it."""
-        self.port = int(self.expect(r"serving \S+ at http://127\.0\.0\.1:(\d+)/predict")[1])
+        self.port = int(self.expect(r"serving \S+ at http://127\.0\.0\.1:(\d+)\S*/predict")[1])
         return self
 
     def listening(self):
@@ -65,11 +65,11 @@ class Server(Process):
         assert response.status_code == 200, f"{response.text}\n{self.log}"
         return response.json()
 
-    def send(self, payload, headers=""):
+    def send(self, payload, headers="", path="/predict"):
         """Post a payload, and return the socket from which `reply_on` can read the reply."""
         body, connection = json.dumps(payload), self.connect()
         headers += "Content-Type: application/json\r\n"
-        head = f"POST /predict HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         return connection
 

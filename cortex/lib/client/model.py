@@ -45,6 +45,7 @@ class Model(ABC):
     batching_obstacle: str | None = "its rows are not known to be independent"
     example: Mapping[str, object] | None = None  # a request that it is likely to accept
     result_form: ResultForm | None = None  # None if it has no `predict` of its own
+    is_transformer = False  # it predicts nothing, as a scaler does
     has_cycles = False  # true if only a garbage collection frees its memory
     task: Task | None = None  # for a Hugging Face model
 

@@ -24,6 +24,7 @@ from cortex.serve.engines.framing import (
     checked_and_cached,
 )
 
+_STEP_WAIT = 0.05  # seconds that a step may be queued for a caller that may have left
 _READ_AHEAD = 16 * 1024  # reading pauses when this many bytes wait behind the current request
 _WRITE_BYTES = 1024**2
 _MAX_SKIPPED_BODY = 1024**2  # a refused request with a larger body closes its connection
@@ -358,9 +359,19 @@ class HttpConnection(asyncio.BufferedProtocol):
         elif stage is UPLOADING:
             self._fail(InputError("the connection ended before the body did"))
         elif stage is ANSWERING:
-            self._server.loop.call_soon(_cancel_if_waiting, request)  # once it is dispatched
+            self._server.loop.call_soon(self._cancel_if_waiting, request)  # once it is dispatched
         elif stage is not SENDING and not self.owes_reply():
             self._close()
+
+    def _cancel_if_waiting(self, request: HttpRequest) -> None:
+        """Cancel a request whose caller has stopped sending, if it or a step of it is queued."""
+        if not request.on_done:
+            return
+        is_queued = request.had_to_wait and not request.has_begun
+        if is_queued or request.has_step_queued_since(monotonic() - _STEP_WAIT):
+            request.cancel(CallerGone())
+        elif request.steps is not None:
+            self._server.loop.call_later(_STEP_WAIT, self._cancel_if_waiting, request)
 
     # Writing and closing.
 
@@ -449,9 +460,3 @@ def _can_skip_body(head: RequestHead, request: HttpRequest) -> bool:
     """Tell whether a refused request's body can be discarded, to keep the connection."""
     is_short = 0 < head.length <= _MAX_SKIPPED_BODY
     return is_short and not request.is_admitted and not _expects_continue(head)
-
-
-def _cancel_if_waiting(request: HttpRequest) -> None:
-    """Cancel a request whose caller has stopped sending, if it is still in the queue."""
-    if request.had_to_wait and not request.has_begun and request.on_done:
-        request.cancel(CallerGone())

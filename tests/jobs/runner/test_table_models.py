@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from cortex.config.target import load_spec
-from cortex.core.loading import load_api, silent_recorder
+from cortex.core.loading import ApiLoader, silent_recorder
 from cortex.jobs.runner.model import ModelScorer
 from cortex.lib.client.tabular.model import TableModel
 from cortex.lib.errors import JobError
@@ -54,7 +54,11 @@ def score(files, tmp_path, cache):
         (path := tmp_path / "model.pkl").write_bytes(pickle.dumps(model))
         spec = load_spec(str(path), cache, {})
         recorder = silent_recorder(spec)
-        api = load_api(spec, None, recorder, ModelOptions(cache, 1, None, None, None, True, True))
+        loader = ApiLoader(spec, None, recorder, ModelOptions(cache, 1, *[None] * 3, True, True))
+        loader.open({})
+        loader.start(loader.build, lambda _: 0)
+        loader.confirm()
+        api = loader.api
         for each in (recorder, api, api.executor):
             stack.callback(each.close)
         scorer = ModelScorer(api, next(iter(api.repository.entries())).name, None, 1)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import publishing
+from tests.support import models, publishing
 from tests.support.browser import chromium
 from tests.support.server import ROOT, reply_on
 
@@ -234,3 +234,14 @@ def test_async_request_is_followed_to_its_result(serve, visit, project):
     send(page, "[4]")
     expect(page.locator("#reply")).to_contain_text('"y": [8.0]')
     expect(page.locator("#async")).to_contain_text("1 answered, 0 failed")
+
+
+def test_each_of_several_apis_has_its_page(visit, serve, tmp_path):
+    files = {"double.onnx": models.times(2), "triple.onnx": models.times(3)}
+    models.write_files(tmp_path, files)
+    page = visit(serve(*(tmp_path / name for name in files)))
+    expect(page.locator("#name")).to_have_text("double")
+    page.get_by_role("link", name="triple").click()
+    expect(page.locator("#name")).to_have_text("triple")
+    assert json.loads(send(page, "[2]")) == {"y": [6]}
+    assert json.loads(run_snippet(page, "curl")) == {"y": [6]}

@@ -10,6 +10,7 @@ import pytest
 
 from cortex import load
 from tests.support.boosters import ROW, answer_of, saved
+from tests.support.manifests import Manifests
 from tests.support.models import times, with_external_weights, write_files
 from tests.support.server import ROOT
 
@@ -213,3 +214,31 @@ def test_booster_is_pushed_and_serves_from_its_stored_spec(push, tmp_path):
     with load(push(folder / "m.json", "--no-check")) as api:
         reply = api.predict(ROW)
     assert reply["prediction"] == pytest.approx(answer_of("m.json")["prediction"])
+
+
+def test_a_pipeline_is_pushed_built_and_deployed_with_what_it_calls(
+    push, cortex, serve, project, tmp_path
+):
+    spec = """
+        apis:
+        - {name: double, predictor: {models: {path: m.onnx}}, compute: {cpu: 1}}
+        - {name: outer, calls: [double], predictor: {path: predictor.py}, compute: {cpu: 2}}
+    """
+    predictor = """
+        class PythonPredictor:
+            def __init__(self, apis):
+                self.double = apis["double"]
+
+            def predict(self, payload):
+                return self.double.predict(payload["x"])
+    """
+    files = {"m.onnx": times(2), "examples.jsonl": '{"request": {"x": [1]}}'}
+    url = push(folder := project(spec, predictor, files))
+    assert serve(url).predict({"x": [2]}, "/outer/predict") == {"y": [4]}
+
+    manifests = Manifests(url)
+    assert manifests.names("Deployment") == ["double", "outer"]
+    assert manifests.pod("outer")["containers"][0]["resources"]["requests"]["cpu"] == "3000m"
+
+    cortex("image", folder, "--api=outer", "--output", tmp_path / "context", "--no-build")
+    assert "ENV CORTEX_API_NAME=outer" in (tmp_path / "context/Dockerfile").read_text()

@@ -65,6 +65,7 @@ class FittedModel(TableModel):
         self._inputs = inputs = fitted.inputs
         self._run = fitted.run
         self.batching_obstacle = fitted.batching_obstacle
+        self.is_transformer = fitted.is_transformer
         is_known = inputs.is_typed and fitted.batching_obstacle is None
         if not is_known:
             self.input_errors = DATA_ERRORS

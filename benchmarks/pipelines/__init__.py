@@ -1,0 +1,1 @@
+"""Measures servers that hold several APIs."""
