@@ -11,7 +11,11 @@ import numpy as np
 from onnx_model import load
 
 service = bentoml.service(
-    workers=1, logging={"access": {"enabled": False}}, metrics={"enabled": False}
+    workers=1,
+    logging={"access": {"enabled": False}},
+    metrics={"enabled": False},
+    # By default it closes its session with a service every 100 calls, and fails those under way.
+    runner_connection={"max_requests": 10**9},
 )
 
 

@@ -19,16 +19,15 @@ apis:
   - {name: second, predictor: {models: {path: second.onnx}}}
   - name: both
     calls: [first, second]
-    predictor: {path: predictor.py, threads_per_process: 16}
+    predictor: {path: predictor.py}
 """
 PREDICTOR = """
 class PythonPredictor:
     def __init__(self, apis):
         self.first, self.second = apis["first"], apis["second"]
 
-    async def predict(self, payload):
-        features = await self.first.submit(payload)
-        return await self.second.submit(features["y"])
+    def predict(self, payload):
+        return self.second.predict(self.first.predict(payload)["y"])
 """
 
 
@@ -69,12 +68,11 @@ def measure(folder, rounds):
     result = comparison.run(workload(folder), servers, rounds, SECONDS, peers_may_batch=True)
     tables.print_comparison(result)
 
-    def verdict(engine, peer, target):
+    def verdict(engine, peer):
         ratio = Ratio(result.figures(engine, "rate"), result.figures(peer, "rate"))
         against = result.title(peer)
-        return Verdict(engine, NAME, MEASURES["rate"], against, ratio, "at least", target)
+        return Verdict(engine, NAME, MEASURES["rate"], against, ratio, "at least", TARGET)
 
-    targets = {"composed": TARGET, "single": 1}
-    verdicts = [verdict(engine, *each) for each in targets.items() for engine in ENGINES]
+    verdicts = [verdict(engine, peer) for peer in ("composed", "single") for engine in ENGINES]
     tables.print_verdicts(verdicts)
     return all(each.is_met for each in verdicts)

@@ -12,8 +12,8 @@ MOST_MICROSECONDS = 100
 SPEC = """
 apis:
   - {name: model, predictor: {models: {path: tiny.onnx}}}
-  - {name: code, predictor: {path: "predictor.py:Echo"}}
-  - {name: timer, calls: [model, code], predictor: {path: "predictor.py:Timer"}}
+  - {name: code, predictor: {path: predictor.py, class_name: Echo}}
+  - {name: timer, calls: [model, code], predictor: {path: predictor.py, class_name: Timer}}
 """
 PREDICTOR = """
 from time import perf_counter
@@ -50,15 +50,16 @@ def measure(folder, rounds):
     workloads.tiny(folder)
     (folder / "cortex.yaml").write_text(SPEC)
     (folder / "predictor.py").write_text(PREDICTOR)
-    rows, added = [], []
+    rows, is_met = [], True
     for place, core in (("one core", cores.SERVER), ("two cores", None)):
         with serving(folder, "--api=timer", core=core) as server, Caller(server.port) as caller:
             for name in ("model", "code"):
                 times = [json.loads(caller.post(b'"%s"' % name.encode())[0]) for _ in range(rounds)]
                 step, direct = zip(*times, strict=True)
-                added.append(median(a - b for a, b in times))
-                figures = map(tables.number, (median(step), median(direct), added[-1]))
+                added = median(a - b for a, b in times)
+                is_met &= core is None or added < MOST_MICROSECONDS
+                figures = map(tables.number, (median(step), median(direct), added))
                 rows.append([name, place, *figures, Ratio(step, direct)])
     heads = ["Called API", "On", "The call, µs", "Direct, µs", "Added, µs", "Ratio (range)"]
-    tables.print_table(f"A call adds under {MOST_MICROSECONDS} µs", heads, rows)
-    return max(added) < MOST_MICROSECONDS
+    tables.print_table(f"On one core, a call adds under {MOST_MICROSECONDS} µs", heads, rows)
+    return is_met

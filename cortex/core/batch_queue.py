@@ -16,6 +16,7 @@ from cortex.lib.threads import WorkQueue
 # How long a batch waits for each further request. A shorter wait costs more than it can save.
 _SHORTEST_LINGER, _LONGEST_LINGER = 0.0002, 0.005
 _RETURN_SECONDS = 0.02  # the callers of a batch are expected back for so long after it
+_QUICK_SECONDS = 0.0002
 _SHORTEST_HOLD = 0.01  # the least time for which a running batch holds back the next of its key
 
 
@@ -108,6 +109,26 @@ class BatchQueue(WorkQueue):
                     self._open[key] = batch
             if not self._is_waking:
                 self._is_waking = self._wake()
+
+    def run_here(self, context: RequestContext, key: Hashable | None, size: int) -> bool:
+        """Run a request on this thread, if that is quicker than waking another. Tell if it was.
+
+        It is quicker if the queue is idle, and the last batch had this key and took little time.
+        """
+        with self._lock:
+            is_idle = not (self._batches or self._busy_until or self._max_wait)
+            is_quick = self._last.seconds < _QUICK_SECONDS and hash(key) == self._last.key_hash
+            if not (is_idle and is_quick and size < self._max_size):
+                return False
+            self._busy_until[key] = monotonic() + _SHORTEST_HOLD
+        try:
+            self._run(batch := Batch(key, [context], size))
+        finally:
+            self._record_end(batch)
+            with self._lock:
+                if self._batches and not self._is_waking:  # They were held back for this one.
+                    self._is_waking = self._wake()
+        return True
 
     def withdraw(self, context: RequestContext) -> None:
         """Take a request out, if no thread has taken it yet."""

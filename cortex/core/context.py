@@ -136,6 +136,7 @@ class RequestContext(ModelContext, kw_only=True):
     serialise: Callable[[Any], Any] | None = None
     serialise_chunk: Callable[[Any], Any] | None = None  # for each chunk of a stream
     wants_tensors: bool = False  # a model with no code returns arrays, and not JSON's values
+    is_waited_for: bool = False  # the thread that submits it has nothing else to do meanwhile
     served: Served | None = None
     scope: Callable[[], AbstractContextManager[object]] | None = None  # entered around user code
     # The callback that gets the request and its outcome. It is in a list because `pop` is atomic:

@@ -65,7 +65,10 @@ class Executor:
             context.batcher = self if self._batches_model_calls else None
             self._requests.put(context)
         else:
-            self._requests.put(context, *handler.batch_key(context, batching.max_batch_size))
+            key, size = handler.batch_key(context, batching.max_batch_size)
+            may_run_here = context.is_waited_for and not context.predictor.has_code
+            if not (may_run_here and self._requests.run_here(context, key, size)):
+                self._requests.put(context, key, size)
 
     def run_task(self, task: Callable[[], T]) -> T:
         """Run a task, such as the predictor's constructor, on one of the threads and wait."""

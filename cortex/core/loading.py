@@ -152,7 +152,7 @@ def model_options(
 
 def start_recorder(spec: ApiSpec, address: Address, stores: Stores, state_dir: Path) -> Recorder:
     """Return a recorder that sends to statsd, and keeps the predicted classes in storage."""
-    logger.info("metrics go to statsd at %s:%d", *address)
+    logger.info("the metrics of %s go to statsd at %s:%d", spec.name, *address)
     classes = None
     if spec.tracker and spec.tracker.model_type == "classification":
         inside = spec.metrics.classes_folder.format(id=spec.id)

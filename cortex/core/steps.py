@@ -1,6 +1,6 @@
 """Lets a predictor call the other APIs in its process. Each such call is a step of its request.
 
-A step goes through `Api.submit` like any request, and runs on the called API's own threads. Calls
+A step goes through `Api.submit` like any request, and needs none of its caller's threads. Calls
 form no cycle, so a thread that waits for a step never waits for itself.
 """
 
@@ -62,7 +62,7 @@ class CalledApi:
 
     def predict(self, payload: Any, **options: Any) -> Any:
         """Return what a caller of the API would get. It takes the arguments of `submit`."""
-        return self._start(payload, **options).result()
+        return self._start(payload, True, **options).result()
 
     def submit(self, payload: Any, **options: Any) -> "StepFuture":
         """Start a call, and return the future of its result, which can also be awaited.
@@ -70,13 +70,15 @@ class CalledApi:
         The options are `model`, `version`, `query_params` and `headers`, as in a request, and
         `arrays=True`, which leaves NumPy's arrays in the result. A failure is an HTTPError.
         """
-        future = self._start(payload, **options)
+        future = self._start(payload, False, **options)
         self._find().executor.background.add(future)  # it may outlast its request
         return future
 
     def _start(
         self,
         payload: Any,
+        is_waited_for: bool,
+        /,
         *,
         model: str | None = None,
         version: str | int | None = None,
@@ -87,6 +89,7 @@ class CalledApi:
         api, parent = self._find(), CURRENT.get(None)
         step = _step_of(parent, api)
         step.model, step.version = model, None if version is None else str(version)
+        step.is_waited_for = is_waited_for
         step.serialise = partial(_finished_result, arrays)
         step.serialise_chunk = partial(copy_result, arrays)
         if headers:

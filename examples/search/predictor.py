@@ -23,6 +23,5 @@ class PythonPredictor:
         vector = self.embed.predict({"inputs": payload.query})
         nearest = np.argsort(self.vectors @ vector)[-CANDIDATES:]
         found = [self.articles[at] for at in nearest]
-        scores = self.rerank.predict({"query": [payload.query] * len(found), "text": found})
-        best = int(np.argmax(scores["score"]))
-        return {"article": found[best], "score": round(scores["score"][best], 3)}
+        ranked = self.rerank.predict({"query": [payload.query] * len(found), "text": found})
+        return {"article": found[np.argmax(ranked["score"])]}

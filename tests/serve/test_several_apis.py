@@ -8,6 +8,7 @@ import openai
 import pytest
 from sklearn.linear_model import LinearRegression
 
+import cortex
 from tests.support import models
 from tests.support.grpc_caller import MODELS, V2
 from tests.support.hub import TinyModel, assert_close, sentence_files
@@ -59,8 +60,6 @@ def test_targets_of_different_kinds_answer_by_name_in_every_protocol(serve, tmp_
 
 @pytest.mark.parametrize("keys", ["dir: m", "paths: [{name: a, path: m/a}, {name: b, path: m/b}]"])
 def test_models_of_different_kinds_share_one_api(project, keys):
-    import cortex
-
     files = {"m/a/model.onnx": models.times(2), "m/b/model.pkl": TRIPLES}
     folder = project(f"predictor: {{models: {{{keys}}}}}", files=files)
     with cortex.load(folder, allow_pickle=True) as api:
@@ -70,10 +69,12 @@ def test_models_of_different_kinds_share_one_api(project, keys):
 
 def test_a_full_api_does_not_hold_up_another(serve, scripted, engine):
     folder = scripted()
-    (folder.folder / "cortex.yaml").write_text(
-        "apis:\n- {name: slow, predictor: {path: predictor.py}, "
-        "autoscaling: {max_replica_concurrency: 1}}\n- {name: quick, predictor: {path: predictor.py}}"
-    )
+    spec = """
+        apis:
+        - {name: slow, predictor: {path: predictor.py}, autoscaling: {max_replica_concurrency: 1}}
+        - {name: quick, predictor: {path: predictor.py}}
+    """
+    models.write_files(folder.folder, {"cortex.yaml": spec})
     server = serve(folder)
     with server.send({"wait": 1}, path="/slow/predict") as waiting:
         server.expect("waiting for the latch")

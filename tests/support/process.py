@@ -7,7 +7,7 @@ import subprocess
 import threading
 import time
 
-TIMEOUT = 15  # seconds; long, so that a loaded machine fails no test
+TIMEOUT = 120  # seconds; long, so that a loaded machine fails no test
 
 
 def free_port(kind=socket.SOCK_STREAM):

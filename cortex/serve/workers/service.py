@@ -124,9 +124,10 @@ class WorkerService:
                 api.recorder.record(Outcome(503, 0.0, was_admitted=False))
         if ipc.drain_deadline is None:
             group.follow()
-        use_batch_scheduling()
-        for api in apis:
-            api.executor.run_task(use_batch_scheduling)  # its first thread began before that call
+        if len(group.served) == 1:  # With several, a quick API's threads must not wait their turn.
+            use_batch_scheduling()
+            for api in apis:  # An executor's first thread began before that call.
+                api.executor.run_task(use_batch_scheduling)
         keep_freed_blocks()
         for transport in self._transports:
             transport.start()

@@ -131,13 +131,13 @@ def make_report(
     return report
 
 
-def read_totals(metrics: bytes) -> Totals:
-    """Return the sums and counts that a report needs, or {} unless they are a Cortex server's."""
+def read_totals(metrics: bytes, api: str | None = None) -> Totals:
+    """Return the sums and counts of one API or of all, or {} unless they are a Cortex server's."""
     lines = (x for x in metrics.decode(errors="replace").split("\n") if x.startswith(_SAMPLE_NAMES))
     totals: Totals = defaultdict(float)
     try:
         for family in text_string_to_metric_families("\n".join(lines)):
-            for sample in family.samples:
+            for sample in (x for x in family.samples if api in (None, x.labels.get("api"))):
                 totals[sample.name, sample.labels.get("stage", "")] += sample.value
     except (ValueError, IndexError, OverflowError):
         return {}

@@ -16,6 +16,7 @@ from typing import IO
 
 from cortex.lib.errors import StartError
 from cortex.lib.log import escape
+from cortex.lib.wording import listing
 from cortex.tools.bench.client import BadArgument, Endpoint, ReplyParser, parse_headers
 from cortex.tools.bench.load import LoadGenerator, LoadSettings, defer_interrupt, on_stop_signals
 from cortex.tools.bench.report import Report, Totals, make_report, read_totals
@@ -73,6 +74,7 @@ def run_load_test(
         endpoint = Endpoint(target, headers)
 
         progress("trying one request")
+        api = _api_name(endpoint, settings.timeout)
         bodies = bodies or [_fetch_example(endpoint, settings.timeout)]
         requests = [endpoint.post(body, content_type or JSON) for body in bodies]
         if (reply := endpoint.call(requests[0], settings.timeout)).status >= 300:
@@ -81,9 +83,22 @@ def run_load_test(
         generator = stack.enter_context(closing(LoadGenerator(settings, endpoint, requests)))
         if settings.warmup:
             generator.run(settings.warmup, "warming up", progress)
-        before = _scrape(endpoint)
+        before = _scrape(endpoint, api)
         stats = generator.run(settings.duration, "measuring", progress)
-        return make_report(endpoint.url, settings, stats, before, _scrape(endpoint))
+        return make_report(endpoint.url, settings, stats, before, _scrape(endpoint, api))
+
+
+def _api_name(endpoint: Endpoint, timeout: float) -> str | None:
+    """Return the name that a Cortex server gives in its reply to a GET. Raises StartError."""
+    with suppress(*_JSON_ERRORS):
+        about = json.loads(endpoint.call(endpoint.get(), timeout).body)
+        if "apis" in about:
+            raise StartError(
+                f"the server has the APIs {listing(about['apis'])}; choose one with --api, or in "
+                "the URL"
+            )
+        return str(about["name"])
+    return None
 
 
 def _fetch_example(endpoint: Endpoint, timeout: float) -> bytes:
@@ -97,10 +112,11 @@ def _fetch_example(endpoint: Endpoint, timeout: float) -> bytes:
     raise StartError(f"no request to send: GET {endpoint.url} {found}\ngive {advice}")
 
 
-def _scrape(endpoint: Endpoint) -> Totals:
+def _scrape(endpoint: Endpoint, api: str | None) -> Totals:
     """Return the totals at the server's /metrics, or {} if it has none."""
     try:
-        return read_totals(bytes(endpoint.call(endpoint.get(metrics=True), _SCRAPE_SECONDS).body))
+        reply = endpoint.call(endpoint.get(metrics=True), _SCRAPE_SECONDS)
+        return read_totals(bytes(reply.body), api)
     except StartError:
         return {}
 
