@@ -7,7 +7,7 @@ import atexit
 import importlib
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -104,10 +104,13 @@ class LoadedApi:
         _require_requests(apis[name].spec)
         return LoadedApi(self._loaded, (name,))
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
     @property
     def _api(self) -> "Api":
         if len(self.names) > 1:
-            choice = f'load(...)["{self.names[-1]}"]'
+            choice = 'load(...)["NAME"]'
             raise SpecError(f"there are the APIs {listing(self.names)}; choose one, as in {choice}")
         return self._loaded.group.apis[self.name]
 
@@ -204,6 +207,7 @@ def _options(
         owns_tf_serving=is_server,
         variables=environ,
         more_targets=(),
+        has_siblings=False,
         statsd_host=host,
         statsd_port=port,
         state_dir=state_folder(environ.get("CORTEX_STATE_DIR")),

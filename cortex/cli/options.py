@@ -233,6 +233,7 @@ def load_options(target: str | None, flags: dict[str, Any], **variables: object)
         owns_tf_serving=bool(flags.get("own_tf_serving")),
         variables={**os.environ, **{name: str(x) for name, x in variables.items() if x}},
         more_targets=tuple(flags.get("more_targets", ())),
+        has_siblings=False,
     )
 
 

@@ -26,6 +26,7 @@ class LoadOptions(Struct, frozen=True):
     owns_tf_serving: bool  # whether it may replace the list of models in the spec's TF Serving
     variables: Mapping[str, str]  # the environment, with flags written as their variables
     more_targets: tuple[str, ...]  # whose APIs are loaded beside those of `target`
+    has_siblings: bool  # `api` is one of several that the parent process serves
 
 
 class RunOptions(LoadOptions, frozen=True):

@@ -79,7 +79,7 @@ def resolve(
     )
     if entry.calls and (predictor.code is None or predictor.convention or predictor.has_handlers):
         raise selection.error("calls", 'it needs a predictor class, whose constructor takes "apis"')
-    is_called = any(entry.name in _names(keys.get("calls")) for keys in selection.other_apis())
+    callers = _callers_of(entry.name, selection)
     has_project = bool(home or predictor.code or selection.path)
     spec: ApiSpec = replace(
         entry,
@@ -99,8 +99,8 @@ def resolve(
         ignored_keys=ignored,
         home=home,
         calls=tuple(dict.fromkeys(entry.calls)),
-        is_called=is_called,
-        examples=_resolve_examples(selection, is_called) if has_project else None,
+        callers=callers,
+        examples=_resolve_examples(selection, bool(callers)) if has_project else None,
     )
     if predictor.convention:
         apply_settings = plugins.load(plugins.APPLY_SETTINGS[predictor.convention.name])
@@ -116,6 +116,15 @@ def plain_name(text: str) -> str:
 def _names(written: object) -> list[str]:
     """Return the names in a key that has not been validated, and holds one name or a list."""
     return [str(each) for each in (written if isinstance(written, list) else [written])]
+
+
+def _callers_of(name: object, selection: Selection) -> tuple[str, ...]:
+    """Return the names of the file's APIs that call this one, directly or through others."""
+    calls = {str(x.get("name")): _names(x.get("calls")) for x in selection.other_apis()}
+    found = [name]
+    for each in found:  # The list grows meanwhile.
+        found += [x for x, called in calls.items() if each in called and x not in found]
+    return tuple(map(str, found[1:]))
 
 
 def _resolve_examples(selection: Selection, is_called: bool) -> str | None:

@@ -26,7 +26,7 @@ class ServerSpec(Struct, frozen=True):
     """Holds the APIs of one server, job or command."""
 
     apis: tuple[ApiSpec, ...]  # all that are loaded, each after those that it calls
-    names: tuple[str, ...]  # of those that take requests. The others are only called
+    names: tuple[str, ...]  # of those that take requests. The others are called, or run examples
     splitters: tuple[Splitter, ...] = ()
     targets: Mapping[str, str] = {}  # by API, if there are several: the target that it is from
     notes: tuple[str, ...] = ()  # to log at the start
@@ -64,15 +64,22 @@ class ServerSpec(Struct, frozen=True):
         """Return the options with which another process loads one of these APIs by itself."""
         if name not in self.targets:
             return options
-        return replace(options, target=self.targets[name], more_targets=(), api=name)
+        return replace(
+            options, target=self.targets[name], more_targets=(), api=name, has_siblings=True
+        )
 
 
 def load_server(
-    options: LoadOptions, cache: DownloadCache, *, needs_one: bool = False
+    options: LoadOptions,
+    cache: DownloadCache,
+    *,
+    needs_one: bool = False,
+    with_callers: bool = False,
 ) -> ServerSpec:
     """Find the targets, and return the API that `options` names, or else all. Raises StartError.
 
     With `needs_one`, a file that has several APIs is an error unless one is named.
+    `with_callers` also loads the APIs whose examples its new model versions must pass.
     """
     environ, given = options.variables, (options.target, *options.more_targets)
     if options.api and options.more_targets:
@@ -83,8 +90,9 @@ def load_server(
     for each in given:
         target, url = locate(each, cache, environ), urls.resolve(os.getcwd(), each)
         names = api_names(target.document)
-        takes_all = len(names) > 1 and not (options.api or needs_one)
-        specs = [target.spec(environ, name) for name in (names if takes_all else [options.api])]
+        takes_all = not (options.api or needs_one)
+        chosen = names if takes_all and len(names) > 1 else [options.api]
+        specs = [target.spec(environ, name) for name in chosen]
         for spec in specs:
             if spec.name in targets:
                 raise SpecError(
@@ -92,7 +100,13 @@ def load_server(
                     f'{quote(spec.name)}; list them under "apis" in a cortex.yaml, each with a name'
                 )
             targets[spec.name] = url
-        apis |= {spec.name: spec for spec in with_called(target, specs, environ)}
+        loaded = with_called(target, specs, environ)
+        if with_callers:
+            callers = {name for spec in loaded if spec.predictor.models for name in spec.callers}
+            others = (target.spec(environ, x) for x in sorted(callers - {x.name for x in loaded}))
+            loaded += [spec for spec in others if spec.kind == "realtime"]
+            loaded = with_called(target, loaded, environ)
+        apis |= {spec.name: spec for spec in loaded}
         kinds = {spec.name: spec.kind for spec in specs}
         for path, keys in traffic_splitters(target.document).items() if takes_all else ():
             splitter = read_splitter(target.document, path, keys, kinds)
@@ -101,7 +115,7 @@ def load_server(
             else:
                 splitters.append(splitter)
     if len(apis) == 1:
-        return ServerSpec(tuple(apis.values()), tuple(apis))
+        return ServerSpec(tuple(apis.values()), tuple(apis), tuple(splitters), {}, tuple(notes))
     names_served, own_targets = tuple(targets), targets if len(targets) > 1 else {}
     server = ServerSpec(
         tuple(apis.values()), names_served, tuple(splitters), own_targets, tuple(notes)

@@ -450,7 +450,7 @@ class ApiSpec(Section, frozen=True):
 
     app_name: Derived[str | None] = None  # the name of the file's `kind: deployment` entry
     home: Derived[str | None] = None  # the folder of its cortex.yaml, if that is on this machine
-    is_called: Derived[bool] = False  # another API in its file has it in `calls`
+    callers: Derived[tuple[str, ...]] = ()  # the APIs that call it, directly or through others
     log_level: Derived[str] = "info"
     cors_origins: Derived[tuple[str, ...]] = ()
     has_listed_origins: Derived[bool] = False  # otherwise `cors_origins` is only a default

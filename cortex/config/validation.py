@@ -76,7 +76,7 @@ class KeyValidator:
         if cls is ApiSpec and name in keys_of(PredictorSpec):
             hint = 'it belongs under "predictor"'
         elif cls is PredictorSpec and name in keys_of(ApiSpec):
-            hint = "it belongs at the top level"
+            hint = 'it belongs beside "predictor"'
         else:
             hint = suggest(name, [*keys_of(cls), *cls.CLUSTER_KEYS])
         where = f" in {parent}" if parent else ""

@@ -43,6 +43,7 @@ class Api:
         self.needs_key = False  # the server asks its callers for an API key
         self.state_dir: Path | None = None  # the server's, where the console finds jobs
         self.served: Sequence[Api] = ()  # all of the server's APIs that take requests
+        self.only_called: Sequence[Api] = ()  # those that it calls, and that take no requests
         self.tracer: StepTracer | None = None
         self.calls_without_request = 0  # by other APIs, from threads that user code has started
         self.models = models

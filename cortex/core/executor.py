@@ -217,13 +217,17 @@ def _run_together(run: _Run, requests: Sequence[RequestContext]) -> Sequence[Any
     shared = replace(
         first, debug=False, timings=Timings(), deadline=deadline, used=set(), answered_by={}
     )
-    if first.steps is not None:  # The batch's calls to other APIs serve all of its requests.
+    trees = [each.tree for each in requests if each.tree and first.steps is not None]
+    if trees:  # The batch's calls to other APIs serve all of its requests.
         shared.steps, shared.failure, shared.is_step = {}, None, False
-        shared.tree = CallTree(seconds=[])
+        shared.tree = joined = CallTree(seconds=[])
+        if not all(map(joined.share_versions, trees)):
+            raise RunAlone("its requests have had different versions of a model")
     values: Sequence[Any] = run(shared, first.handler.run_batch, requests)
-    for tree in (each.tree for each in requests) if first.steps is not None else ():
-        if tree and tree.seconds is not None and shared.tree:
-            tree.seconds += shared.tree.seconds or ()
+    for tree in trees:
+        tree.share_versions(joined)
+        if tree.seconds is not None:
+            tree.seconds += joined.seconds or ()
     used, seconds = shared.used, shared.timings.model
     for each in requests:
         each.used |= used

@@ -1,6 +1,6 @@
 """Loads the APIs of one process together, and checks each one's versions against its callers."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -29,6 +29,8 @@ class ApiGroup:
         self.served = [self.apis[name] for name in server.names]
         for api in self.served:
             api.served = self.served
+            called = server.called_by([api.spec.name]) - set(server.names)
+            api.only_called = [each for name, each in self.apis.items() if name in called]
 
     def follow(self) -> None:
         """Start trying the new versions of every API's models."""
@@ -68,7 +70,7 @@ class GroupLoader:
             for name, loader in self._loaders.items():
                 with self._naming(name):
                     called = {x: CalledApi(partial(self._api, x)) for x in loader.spec.calls}
-                    loader.open(CalledApis(called))
+                    loader.open(CalledApis(called), self._loaders)
                     self._start(name)
             for loader in self._loaders.values():
                 loader.confirm()
@@ -109,19 +111,23 @@ class GroupLoader:
         while True:
             before = [each.models.serving() for each in inner]
             problem = self._try(loader, tree := CallTree())
-            has_changed = before != [each.models.serving() for each in inner]  # by another worker
-            if problem is None and not has_changed:
-                return
-            if problem and not has_changed and not self._refuse_cause(loader, tree, problem):
-                if isinstance(problem, FailedExamples) and loader.models.is_open:
+            if before == [each.models.serving() for each in inner]:  # no other worker changed them
+                if problem is None:
+                    return
+                if not self._refuse_cause(loader, tree, problem):
+                    if not (isinstance(problem, FailedExamples) and loader.models.is_open):
+                        raise problem
                     loader.build()  # The gate is to judge the caller's own versions.
                     return
-                raise problem
-            restarted: set[str] = set()
-            for each, serving in zip(inner, before, strict=True):
-                if serving != each.models.serving() or restarted.intersection(each.spec.calls):
-                    restarted.add(each.spec.name)
-                    self._start(each.spec.name)
+            self._restart_changed(inner, before)
+
+    def _restart_changed(self, loaders: list[ApiLoader], before: list[list[Revision]]) -> None:
+        """Start again the APIs whose versions have changed, and those that call them."""
+        restarted: set[str] = set()
+        for each, serving in zip(loaders, before, strict=True):
+            if serving != each.models.serving() or restarted.intersection(each.spec.calls):
+                restarted.add(each.spec.name)
+                self._start(each.spec.name)
 
     def _try(self, loader: ApiLoader, tree: CallTree) -> StartError | None:
         """Build a predictor and run its examples, with the tree's candidates. Return what fails."""
@@ -154,14 +160,13 @@ class GroupLoader:
     def _check_callers(self, name: str, revision: Revision) -> int:
         """Run the examples of an API's callers with a new version. Count those that use it."""
         callers = (x for x in self._loaders if name in self._server.called_by([x]))
-        return sum(self._check_caller(x, {name: revision}) for x in callers if self._is_started)
+        return sum(self._check_caller(x, name, revision) for x in callers if self._is_started)
 
-    def _check_caller(self, caller: str, candidates: Mapping[str, Revision]) -> int:
-        ((name, revision),) = candidates.items()
+    def _check_caller(self, caller: str, name: str, revision: Revision) -> int:
         loader, called = self._loaders[caller], self._api(name)
         failures, count, untraced = [], 0, called.calls_without_request
         for example, own in _examples_of(loader):
-            tree = CallTree(candidates)
+            tree = CallTree({name: revision})
             result = conclusive(example, dry_run(loader.api, example, own, tree))
             if revision in tree.revisions.values():
                 count += 1
@@ -189,4 +194,6 @@ def _examples_of(loader: ApiLoader) -> list[tuple[Example, Revision | None]]:
 
 
 def _breaks(caller: str, problem: StartError) -> FailedExamples:
-    return FailedExamples(f"it breaks {caller}, which calls it: {problem}")
+    failure = FailedExamples(f"it breaks {caller}, which calls it: {problem}")
+    failure.caller = caller
+    return failure

@@ -1,10 +1,10 @@
 """Builds an `Api` from its spec: its models, its predictor and the recorder of its metrics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from cortex.config import plugins
 from cortex.config.options import LoadOptions
@@ -63,13 +63,16 @@ class ApiLoader:
         # It has no predictor until `build`, which replaces it.
         self.api = Api(spec, Predictor(has_code=False), executor, self.models, recorder)
 
-    def open(self, called: Mapping[str, object]) -> None:
-        """Fetch the models, and import and check the code, which is to get `called` as `apis`."""
+    def open(self, called: Mapping[str, object], loaded: Collection[str]) -> None:
+        """Fetch the models, and import and check the code, which is to get `called` as `apis`.
+
+        `loaded` names all the APIs that this process runs.
+        """
         spec, models, source = self.spec, self.models, self._source
         source.called = called
         # A module of plain functions fetches its own file, which has no versions.
         if spec.predictor.models and not source.is_function_module:
-            models.open(source.options, lambda: source.names, _project_digest(source))
+            models.open(source.options, lambda: source.names, _project_digest(source, loaded))
         factory = _predictor_factory(source) if spec.predictor.has_code else model_factory(source)
         if models.is_open and factory.on_load:
             models.on_load(factory.on_load)
@@ -123,7 +126,7 @@ def _predictor_factory(source: PredictorSource) -> PredictorFactory:
     return PredictorFactory(partial(plugins.load(plugin), source))
 
 
-def _project_digest(source: PredictorSource) -> ProjectDigest | None:
+def _project_digest(source: PredictorSource, loaded: Collection[str]) -> ProjectDigest | None:
     """Return the project's digest, by which a refused version gets another try if it changes.
 
     With None, every stored refusal holds. So it is for a job with its own config, which would
@@ -132,7 +135,8 @@ def _project_digest(source: PredictorSource) -> ProjectDigest | None:
     options = source.options
     if options.state_dir is None or (source.job_spec and source.job_spec.get("config")):
         return None
-    return digest_project(source.spec, source.folder, options.cache.root, options.state_dir)
+    digest = digest_project(source.spec, source.folder, options.cache.root, options.state_dir)
+    return replace(digest, absent_callers=tuple(x for x in source.spec.callers if x not in loaded))
 
 
 def model_options(

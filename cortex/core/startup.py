@@ -60,6 +60,8 @@ def start_apis(
     """
     answering = [x.name for x in server.served if x.kind == "realtime" or not only_realtime]
     needed = {*answering, *server.called_by(answering)}
+    if not only_realtime:
+        needed = {spec.name for spec in server.apis}
     specs = [spec for spec in server.apis if spec.name in needed or spec.name in server.names]
     running = [spec for spec in specs if spec.name in needed]
     if job_spec is None:  # a job runs no rollout
@@ -166,9 +168,8 @@ def _limit_compute_threads(specs: Sequence[ApiSpec], processes: int) -> dict[str
         for spec in specs
     }
     limit_threads(os.environ, max(threads.values()), cpus)
-    logger.info(
-        "compute threads: %s (usable CPUs: %g)", ", ".join(map(str, threads.values())), cpus
-    )
+    counts = ", ".join(map(str, sorted(set(threads.values()))))
+    logger.info("compute threads: %s (usable CPUs: %g)", counts, cpus)
     return threads
 
 

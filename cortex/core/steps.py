@@ -13,6 +13,7 @@ from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import Any
+from urllib.parse import urlencode
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -21,7 +22,7 @@ from cortex.core.api import Api
 from cortex.core.bodies import HttpBody
 from cortex.core.context import Body, RawResponse, RequestContext, Result, Streamed
 from cortex.core.dry_run import cause_of, content_of
-from cortex.core.http import raw_reply
+from cortex.core.http import HttpRequest, Reply, predict_route, raw_reply
 from cortex.core.values import body_of, copy_payload, copy_result, is_file
 from cortex.lib.errors import (
     CallerGone,
@@ -96,6 +97,9 @@ class CalledApi:
             step.headers = {name.lower(): value for name, value in headers.items()}
         if query_params:
             step.query = MultiValues((key, str(value)) for key, value in query_params.items())
+            if api.spec.http.query_chooses_model:
+                step.model = step.model or step.query.get("model")
+                step.version = step.version or step.query.get("version")
         caller = parent if isinstance(parent, RequestContext) else None
         future = StepFuture(api, step, caller.steps if caller else None)
         try:
@@ -103,7 +107,10 @@ class CalledApi:
                 raise caller.failure
             if caller and len(caller.steps or ()) > MAX_OPEN_STEPS:
                 raise TooLarge(f"a request may wait for at most {MAX_OPEN_STEPS:,} calls at once")
-            step.body = _body(payload, step, api)
+            if isinstance(step, HttpRequest):
+                _decode_message(payload, step, api)
+            else:
+                step.body = _body(payload, step, api)
             api.submit(step)
         except HTTPError as error:
             step.complete(error)
@@ -134,7 +141,7 @@ class StepFuture(Future[Any]):
             if timeout is None or left < timeout:
                 with suppress(futures.TimeoutError):
                     return super().result(left)
-                self._step.cancel(TimedOut())
+                self._expire()
         return super().result(timeout)
 
     def cancel(self) -> bool:
@@ -147,15 +154,19 @@ class StepFuture(Future[Any]):
         import asyncio  # heavy, and loaded already if this is awaited
 
         deadline, loop = self._step.deadline, asyncio.get_running_loop()
-        timer = deadline and loop.call_later(deadline - monotonic(), self._step.cancel, TimedOut())
+        timer = deadline and loop.call_later(deadline - monotonic(), self._expire)
         try:
             return (yield from asyncio.wrap_future(self).__await__())
         finally:
             if timer:
                 timer.cancel()
 
+    def _expire(self) -> None:
+        if self._step.on_done:  # A stream that has begun has none, and times its own chunks.
+            self._step.cancel(TimedOut())
+
     def _on_outcome(self, step: RequestContext, outcome: Result | BaseException) -> None:
-        if type(outcome) is Result and type(outcome.value) in (Streamed, RawResponse):
+        if type(outcome) is Result and type(outcome.value) in (Streamed, RawResponse, Reply):
             _stream_readers.start(self._gather, outcome)  # this thread is needed to make the chunks
         else:
             self._finish(outcome)
@@ -207,16 +218,19 @@ def _step_of(parent: ModelContext | None, api: Api) -> RequestContext:
     """Return the context of a call to an API. A thread that user code started has no `parent`."""
     spec = api.spec
     own_deadline = spec.limits.timeout and monotonic() + spec.limits.timeout
+    new: Callable[..., RequestContext] = RequestContext
+    if spec.protocols.predict != "cortex":  # Only its protocol can read another server's messages.
+        new = partial(HttpRequest, "POST", "/predict", "", "", 0, monotonic())
     if parent is None:
         api.calls_without_request += 1
-        return RequestContext(is_step=True, tree=CallTree(), deadline=own_deadline)
+        return new(is_step=True, tree=CallTree(), deadline=own_deadline)
     tree = parent.tree or CallTree()
-    return RequestContext(
+    return new(
         id=parent.id,
         is_step=True,
         tree=tree,
         debug=parent.debug and spec.debug,
-        deadline=parent.deadline and min(parent.deadline, own_deadline or parent.deadline),
+        deadline=min(filter(None, (parent.deadline, own_deadline)), default=None),
         is_live=parent.is_live,
         candidate=tree.candidates.get(spec.name),
     )
@@ -230,15 +244,26 @@ def _body(payload: Any, step: RequestContext, api: Api) -> Body:
     return HttpBody(data, step.headers, api.spec)
 
 
+def _decode_message(payload: Any, step: HttpRequest, api: Api) -> None:
+    """Prepare a step as the API's own `/predict` would, for code that another server's expects."""
+    step.data, content_type = body_of(payload)
+    step.headers, step.route = (
+        {"content-type": content_type, **step.headers},
+        predict_route(api.spec),
+    )
+    step.query_string = urlencode(list(step.query.items()))
+    api.translators[step.route.protocol].decode(step, api)
+
+
 def _finished_result(keeps_arrays: bool, value: Any) -> Any:
     """Copy a result before the predictor's next call can reuse it. Streams are read later."""
     return value if type(value) in (Streamed, RawResponse) else copy_result(keeps_arrays, value)
 
 
-def _whole_content(value: Streamed | RawResponse) -> Any:
+def _whole_content(value: Streamed | RawResponse | Reply) -> Any:
     """Return a stream's chunks as a list, or the content of a predictor's own response."""
-    if isinstance(value, RawResponse):
-        content = content_of(raw_reply(value))
+    if not isinstance(value, Streamed):
+        content = content_of(value if isinstance(value, Reply) else raw_reply(value))
         if value.status >= 400:
             raise HTTPError(value.status, str(content))
         return content

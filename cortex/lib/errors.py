@@ -87,6 +87,8 @@ class Refused(ModelError):
 class FailedExamples(Refused):
     """A version has failed its examples or the project's, which any project file may cause."""
 
+    caller = ""  # the API whose examples they are, if it only calls the model's API
+
 
 class LiveModelRefused(FailedExamples):
     """Examples have been added to a version that served, and its model fails them."""

@@ -109,6 +109,14 @@ class CallTree(Struct, eq=False):
     seconds: list[tuple[str, float]] | None = None  # each step's API and time, under `debug`
     has_late_start: bool = False  # a step has run out of time in a queue
 
+    def share_versions(self, other: "CallTree") -> bool:
+        """Give later steps the versions that the other's have had. Return False if some differ."""
+        if self.held is not None:
+            for key, held in (other.held or {}).copy().items():
+                self.held.setdefault(key, held)
+        theirs = other.revisions.copy().items()
+        return all(self.revisions.setdefault(key, each) == each for key, each in theirs)
+
 
 class ModelContext(Struct, eq=False, kw_only=True):
     """Holds the model versions that one request has leased, and what their clients need to know.

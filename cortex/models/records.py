@@ -67,6 +67,7 @@ class Refusal(Decision, frozen=True, kw_only=True):
     reason: str
     covers_version: bool = False  # it also holds for the files that served under this number
     is_overruled: bool = False  # by the administrator
+    caller: str = ""  # the other API whose examples it has failed, if any
 
 
 class ModelRecord(Struct, frozen=True):
@@ -89,6 +90,7 @@ class ProjectDigest(Struct, frozen=True):
     predictor: str  # hashes the file at `predictor.path`; empty for a model with no code
     code: str  # hashes the Python files, the examples and the settings that can change a verdict
     files: str  # hashes all that, the project's other files and its variables
+    absent_callers: tuple[str, ...] = ()  # the APIs that call this one, and are not loaded with it
 
 
 D = TypeVar("D", bound=Decision)
@@ -155,7 +157,7 @@ class ModelHistory:
         """Record a refusal. One for failed examples ends when any file of the project changes."""
         about, covers_version = self._about(revision), isinstance(problem, LiveModelRefused)
         if self._project and isinstance(problem, FailedExamples):
-            about["project"] = self._project.files
+            about |= {"project": self._project.files, "caller": problem.caller}
         self._add_refusal(Refusal(**about, reason=str(problem), covers_version=covers_version))
 
     def overrule(self, revision: Revision) -> None:
@@ -248,6 +250,8 @@ class ModelHistory:
     def _holds(self, decision: Decision) -> bool:
         project = self._project
         is_same_project = project is None or decision.project in ("", project.code, project.files)
+        if project and isinstance(decision, Refusal) and decision.caller:
+            is_same_project |= decision.caller in project.absent_callers  # Nobody could retry it.
         return is_same_project and not decision.is_lifted
 
 
@@ -369,7 +373,7 @@ def digest_project(
     written = cache_dir, state_dir, spec.metadata_root, spec.capture and spec.capture.to
     excluded = [*written, models.folder, *(model.path for model in models.named)]
     paths = list(_project_files(home, {os.path.realpath(x) for x in excluded if x})) if home else []
-    sources = [path for path in paths if (entry or spec.is_called) and path.suffix == ".py"]
+    sources = [path for path in paths if (entry or spec.callers) and path.suffix == ".py"]
     data = islice((path for path in paths if path.suffix != ".py"), MAX_DATA_FILES)
     examples = examples_in(home) if home else None
 

@@ -230,7 +230,7 @@ class Validator:
             any(each.key in self._cache.signatures for each in serving)  # The model is in use.
             or (replaced and self._cache.loader.has_signatures)
             or self._has_examples(revision)
-            or self._spec.is_called
+            or self._spec.callers
             or self._spec.rollout
         ):
             return False
@@ -285,7 +285,7 @@ class Validator:
         title = f"version {revision.version} of {quote(self._spec.public_name(revision.model))}"
         if count:
             logger.info("%d of %d examples have passed on %s", count, count, title)
-        elif self._is_thorough:
+        elif self._is_thorough and not self._spec.callers:
             logger.warning("%s has no examples, so its answers are not checked", title)
 
     def _differs_only_in_examples(self, old: Revision, new: Revision) -> bool:

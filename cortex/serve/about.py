@@ -27,11 +27,14 @@ def answer(request: HttpRequest, api: Api) -> Reply:
         case "signature":
             inputs = getattr(api.predictor().client, "input_signature", None)
             return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
-        case "models" if not request.api:
-            listed = [{"api": x.spec.name} | each for x in api.served for each in list_models(x)]
-            return Reply(200, write_json({"models": listed}))
         case "models":
-            return Reply(200, write_json({"models": list_models(api)}))
+            apis = [*api.visible_to(request), *api.only_called]
+            listed = [
+                ({"api": each.spec.name} if apis[1:] else {}) | model
+                for each in apis
+                for model in list_models(each)
+            ]
+            return Reply(200, write_json({"models": listed}))
     verdict = api.models.decide(request.route.model or "", action == "promote")
     return Reply(200, write_json(verdict))
 

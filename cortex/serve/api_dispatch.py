@@ -185,6 +185,7 @@ class ApiDispatcher:
         except IndexError:
             return False
         self._free(request)
+        self.admission.admitted -= 1
         request.is_dispatched = False
         return True
 

@@ -8,7 +8,8 @@ A request that names its API only in its body, as gRPC's and OpenAI's do, is adm
 the server's limits while it arrives, and then under those of its API.
 """
 
-from collections import Counter, deque
+import math
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -185,12 +186,14 @@ class Dispatcher:
     def _discard_reply(self, request: HttpRequest) -> None:
         self.conclude(request)
         if stream := request.stream:
-            self.pool.start(_read_to_end, stream)
+            self.pool.start(_read_until, request.deadline or math.inf, stream)
 
 
-def _read_to_end(stream: Generator[bytes]) -> None:
+def _read_until(deadline: float, stream: Generator[bytes]) -> None:
     with suppress(HTTPError), closing(stream):
-        deque(stream, maxlen=0)
+        for _ in stream:
+            if monotonic() > deadline:
+                break
 
 
 def serve_and_wait(

@@ -147,6 +147,7 @@ _CONSOLE_PATHS = (
 _JOB_ENDPOINTS = {"batch": "/batch/{}", "task": "/tasks/{}"}  # by the API's kind
 _ASYNC_SUBMIT, _ASYNC_RESULT = Route(_JOBS, "accept", "query"), Route(_JOBS, "get", "query")
 NOT_FOUND = Route(__name__, "", "query", has_cors=False)
+ADMIN_NOT_FOUND = replace(NOT_FOUND, kind="admin")
 
 
 class RouteTable:
@@ -178,7 +179,7 @@ class RouteTable:
         is_short = len(path) <= _MAX_PATH
         found = _match(method, path, self._is_realtime, self.has_console) if is_short else None
         if found is None:
-            return replace(NOT_FOUND, kind="admin") if path.startswith("/admin/") else NOT_FOUND
+            return ADMIN_NOT_FOUND if path.startswith("/admin/") else NOT_FOUND
         return found
 
     def _find_async(self, request: HttpRequest, path: str) -> Route | None:

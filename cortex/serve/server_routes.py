@@ -11,7 +11,7 @@ from cortex.core.http import HttpRequest, Route
 from cortex.lib.client.settings import Task
 from cortex.lib.errors import UnknownModel
 from cortex.lib.wording import listing, quote
-from cortex.serve.routes import NOT_FOUND, RouteTable
+from cortex.serve.routes import ADMIN_NOT_FOUND, NOT_FOUND, RouteTable
 
 if TYPE_CHECKING:  # the supervisor has these routes too, and must not import NumPy
     from cortex.core.api import Api
@@ -50,19 +50,18 @@ class ServerRoutes:
     def find(self, request: HttpRequest) -> Route:
         """Return a request's route, and set its `api`, which is "" for the server's own routes."""
         path = request.trimmed_path()
-        if not self.top:
-            if splitter := self._splitters.get(path):
-                return self._split(request, splitter)
-            if owner := self._owners.get(path):
-                return self._find_in(owner, request, path)
+        if splitter := self._splitters.get(path):
+            return self._split(request, splitter)
+        if not self.top and (owner := self._owners.get(path)):
+            return self._find_in(owner, request, path)
         request.api, route = self.top, self._top_table.find(request, path)
-        if route is not NOT_FOUND:
+        if route is not NOT_FOUND and route is not ADMIN_NOT_FOUND:
             return route
         name, _, rest = path[1:].partition("/")
         if name in self._tables:
-            if (route := self._find_in(name, request, f"/{rest}")) is not NOT_FOUND:
+            if (own := self._find_in(name, request, f"/{rest}")) is not NOT_FOUND:
                 request.prefix = f"/{name}"
-                return route
+                return own
             request.api = self.top
         # Below an endpoint are its signature and the results of its async requests.
         if not self.top and (owner := self._owners.get(path.rpartition("/")[0])):

@@ -121,7 +121,7 @@ def test_every_spelling_gives_the_same_spec(data):
         ("config: {}", 'cortex.yaml:3: unknown key "config"; it belongs under "predictor"'),
         (
             "  tracker: {}",
-            'cortex.yaml:3: unknown key "tracker" in predictor; it belongs at the top',
+            'cortex.yaml:3: unknown key "tracker" in predictor; it belongs beside',
         ),
         (
             "  type: onxx",

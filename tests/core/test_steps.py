@@ -14,7 +14,7 @@ from tests.support.server import CORTEX, reply_on
 
 SPEC = """
     apis:
-    - {name: times, predictor: {models: {path: m, poll_interval: 20ms}}}
+    - {name: times, async: true, predictor: {models: {path: m, poll_interval: 20ms}}}
     - {name: scripted, predictor: {path: scripted.py}}
     - {name: batched, predictor: {path: batched.py}}
     - {name: outer, calls: [times, scripted, batched], predictor: {path: predictor.py}}
@@ -97,16 +97,33 @@ def test_a_step_is_dropped_at_the_deadline_or_when_its_caller_leaves(serve, pipe
     assert server.predict({"name": "last"}, "/scripted/predict")["calls"] == ["last"]
 
 
-def test_an_inner_version_that_breaks_its_caller_never_serves(serve, launch, pipeline, tmp_path):
+def later(server, path, payload):
+    """Return the result of an async request."""
+    id = server.post(path, json=payload, headers={"Prefer": "respond-async"}).json()["id"]
+    eventually(lambda: server.request("GET", f"{path}/{id}").json()["status"] == "completed")
+    return server.request("GET", f"{path}/{id}").json()["result"]
+
+
+def test_an_inner_version_that_breaks_its_caller_never_serves(
+    serve, launch, pipeline, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CORTEX_STATE_DIR", str(tmp_path / "state"))
     server = serve(pipeline, "--workers=2")
     with traffic(server, {"x": [1]}, path="/outer/predict") as seen:
         publish(pipeline.folder / "m/2", version(3))
         assert "it breaks outer, which calls it" in server.error_of("2", "times")
+    assert later(server, "/times/predict", [1]) == {"y": [2]}
     assert {(status, text) for status, _, text in seen} == {(200, '{"y":[2.0]}')}
+
+    # The refusal holds where the caller is not there to try it again.
+    (pipeline.folder / "notes.txt").touch()
+    with cortex.load(pipeline.folder, api="times") as alone:
+        assert alone.predict([1]) == {"y": [2]}
 
     # A machine that has no verdict finds the cause by itself.
     fresh = serve(pipeline, "--api=outer", env={"CORTEX_STATE_DIR": tmp_path / "fresh"})
     assert fresh.predict({"x": [1]}) == {"y": [2]}
+    assert fresh.states("times") == {"1": "serving", "2": "failed"}
     assert fresh.post("/times/predict", json=[1]).status_code == 404
     check = launch(pipeline, command=(CORTEX, "check"))
     assert check.wait() == 1 and "it breaks outer" in check.log
@@ -149,6 +166,50 @@ def test_a_step_gives_what_a_caller_would_get_and_shares_nothing(project):
         assert apis["outer"].predict({"list": np.array([])}) == expected
         with pytest.raises(cortex.StartError, match="choose one"):
             apis.predict({})
+
+
+def test_batched_steps_keep_the_versions_that_their_requests_have_had(serve, project):
+    spec = """
+        apis:
+        - {name: times, predictor: {models: {path: m, poll_interval: 20ms}}}
+        - {name: scripted, predictor: {path: scripted.py}}
+        - {name: seldon, predictor: {type: seldon, path: Triple.py}}
+        - name: middle
+          calls: [times]
+          predictor: {path: middle.py}
+          batching: {max_batch_size: 2, max_wait: 20s}
+        - {name: top, calls: [times, scripted, middle, seldon], predictor: {path: predictor.py}}
+    """
+    middle = """
+        class PythonPredictor:
+            def __init__(self, apis):
+                self.times = apis["times"]
+
+            def predict_batch(self, payloads):
+                return self.times.predict(payloads)["y"]
+    """
+    top = """
+        class PythonPredictor:
+            def __init__(self, apis):
+                self.apis = apis
+
+            def predict(self, payload):
+                first = self.apis["times"].predict([1])["y"]
+                self.apis["scripted"].predict({"wait": 1})
+                both = [self.apis["middle"].submit(1) for _ in range(2)]
+                message = self.apis["seldon"].predict({"data": {"ndarray": [[1]]}})
+                return first + [each.result() for each in both] + message["data"]["ndarray"][0]
+    """
+    files = inside("m/1", version(2)) | {"scripted.py": SCRIPTED_PREDICTOR, "middle.py": middle}
+    files["Triple.py"] = "class Triple:\n    def predict(self, X, names): return X * 3"
+    with ScriptedProject(project(spec, top, files)) as made:
+        server = serve(made)
+        with server.send({}, path="/top/predict") as waiting:
+            server.expect("waiting for the latch")
+            publish(made.folder / "m/2", version(5))
+            server.until_states({"2": "serving"}, "times")
+            made.open_latch()
+            assert json.loads(reply_on(waiting).text) == [2, 2, 2, 3]
 
 
 def test_a_job_runs_a_pipeline(launch, pipeline, tmp_path):

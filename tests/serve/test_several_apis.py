@@ -1,6 +1,7 @@
 """Several APIs on one port: their routes, protocols, queues and metrics, and splitters."""
 
 import pickle
+import signal
 from collections import Counter
 
 import cohere
@@ -82,6 +83,12 @@ def test_a_full_api_does_not_hold_up_another(serve, scripted, engine):
         assert server.predict({"name": "q"}, "/quick/predict")["calls"] == ["q"]
         folder.open_latch()
         assert reply_on(waiting).status == 200
+
+    more = "        - {name: later, async: true, predictor: {path: predictor.py}}"
+    models.write_files(folder.folder, {"cortex.yaml": f"{spec.rstrip()}\n{more}"})
+    server.popen.send_signal(signal.SIGHUP)
+    server.expect('a restart is needed to run the queue of "later"')
+    assert server.post("/later/predict", json={}).status_code == 404
 
 
 def test_a_cortex_file_is_served_whole_and_its_splitter_splits(serve, project):

@@ -106,7 +106,9 @@ def _as_worker_error(error: Exception) -> StartError:
 
 def _load(options: RunOptions, setup: RunnerSetup) -> "ApiGroup":
     cache = DownloadCache(options.cache_dir)
-    server = load_server(options, cache, needs_one=True)
+    # Async requests follow new versions, and must not get one that the server's workers refuse.
+    with_callers = options.has_siblings and setup.job_spec is None
+    server = load_server(options, cache, needs_one=True, with_callers=with_callers)
     server = server.changed(partial(_for_runner, setup, server.names[0]))
     (spec,) = server.served
     logger.setLevel(spec.log_level.upper())

@@ -6,6 +6,7 @@ request to its API's `/predict`.
 
 import base64
 from collections.abc import Generator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, Literal
 from urllib.parse import urlencode
@@ -20,7 +21,8 @@ from cortex.core.bodies import bounded_json, inflated
 from cortex.core.dry_run import content_of
 from cortex.core.http import JSON, HttpRequest, Reply, error_body, error_headers, predict_route
 from cortex.core.payloads.schemas import COMPONENTS, Json
-from cortex.lib.errors import HTTPError, InputError
+from cortex.lib.errors import HTTPError, InputError, TimedOut
+from cortex.lib.log import log_failure
 from cortex.lib.tensor.json_codec import RawJson, read_json, write_json
 from cortex.lib.wording import quote, suggest
 from cortex.serve.schemas import ApiSchemas, description_of
@@ -76,12 +78,19 @@ class RpcError(InputError):
 def addressed_name(http: HttpRequest, spec: ApiSpec, apis: Sequence[Api]) -> str | None:
     """Read a message. Turn a call of a tool into a call of its API, and return the API's name."""
     message = _read_message(http, spec)
+    # The route's label carries the message's id, as JSON, to wherever the reply is made.
     http.route = replace(http.route, label=write_json(message.id).decode())
     params = message.params or McpParams()
     _check_version(http, message, params)
     http.call = message
     if message.method != "tools/call" or message.id is None:
         return None
+    _turn_into_prediction(http, params, apis)
+    return params.name
+
+
+def _turn_into_prediction(http: HttpRequest, params: McpParams, apis: Sequence[Api]) -> None:
+    """Give a tool's call the body, query and headers of a request to its API's `/predict`."""
     tools = {api.spec.name: api for api in apis if _is_tool(api)}
     if (api := tools.get(params.name)) is None:
         problem = f"no tool named {quote(params.name)}; {suggest(params.name, tools)}"
@@ -98,8 +107,7 @@ def addressed_name(http: HttpRequest, spec: ApiSpec, apis: Sequence[Api]) -> str
     unwanted = ("accept", "content-encoding", "content-length")
     http.headers = {k: x for k, x in http.headers.items() if k not in unwanted}
     http.headers["content-type"] = JSON
-    http.route = replace(http.route, kind="call", refusal=partial(_error_reply, http.route.label))
-    return params.name
+    http.route = replace(http.route, kind="call", refusal=partial(_refusal_reply, http.route.label))
 
 
 def answer(http: HttpRequest, api: Api) -> Reply:
@@ -141,8 +149,7 @@ def encode_error(error: HTTPError, http: HttpRequest, api: Api) -> Reply:
     """Return a tool's failure as a result, which the agent gets to read, and others as errors."""
     if http.route.kind != "call":
         return _error_reply(http.route.label, error)
-    body = _envelope(http.route.label, _failure(str(error_body(error)["error"])))
-    return Reply(200, body, reported_status=error.status)
+    return _failure_reply(http.route.label, error)
 
 
 # Messages
@@ -186,21 +193,37 @@ def _error_reply(id: str | None, error: HTTPError) -> Reply:
     return Reply(error.status, body, JSON, error_headers(error))
 
 
-def _failure(text: str) -> Json:
+def _failure_reply(id: str | None, error: HTTPError) -> Reply:
+    return Reply(200, _envelope(id, _failure(error)), reported_status=error.status)
+
+
+def _refusal_reply(id: str | None, error: HTTPError) -> Reply:
+    """Return a timeout as a tool's failure. Other refusals keep their status, for gateways."""
+    return (_failure_reply if isinstance(error, TimedOut) else _error_reply)(id, error)
+
+
+def _failure(error: HTTPError) -> Json:
+    text = error_body(error)["error"]
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
 def _tool_reply(id: str | None, reply: Reply) -> Reply:
     """Return a reply of `/predict` as a tool's result. A stream is gathered as it is sent."""
 
-    def body() -> bytes:
-        return _envelope(id, _tool_result(reply))
-
     def gathered() -> Generator[bytes]:
-        yield body()
+        assert reply.rest is not None
+        with closing(reply.rest):
+            yield b" "  # Once a reply has begun, the engine notices a caller who leaves.
+            try:
+                result = _tool_result(reply)
+            except HTTPError as error:
+                if error.status >= 500:
+                    log_failure(error, "")
+                result = _failure(error)
+            yield _envelope(id, result)
 
     if reply.rest is None:
-        return Reply(200, body(), reported_status=reply.status)
+        return Reply(200, _envelope(id, _tool_result(reply)), reported_status=reply.status)
     return Reply(200, b"", rest=gathered(), reported_status=reply.status)
 
 
@@ -214,7 +237,7 @@ def _tool_result(reply: Reply) -> Json:
         return {"content": [{"type": "resource", "resource": resource}]}
     text = value if isinstance(value, str) else write_json(value).decode()
     if reply.status >= 400:
-        return _failure(text)
+        return _failure(HTTPError(min(reply.status, 599), text))
     structured = value if isinstance(value, dict) else {"result": value}
     return {"content": [{"type": "text", "text": text}], "structuredContent": structured}
 
@@ -239,7 +262,8 @@ def _tool(api: Api) -> Json:
         takes = {"type": "object", "properties": members, "required": list(members)}
     tool: Json = {"name": api.spec.name, "description": description_of(api)}
     tool["inputSchema"] = _self_contained(takes, schemas)
-    gives = schemas.object_form(schemas.response.get(JSON, {}).get("schema", {}))
+    gives = schemas.response.get(JSON, {}).get("schema", {})
+    gives = "anyOf" not in gives and schemas.object_form(gives)
     if gives and not is_wrapped and not any(x.task for x in api.models.loaded().values()):
         tool["outputSchema"] = _self_contained(gives, schemas)
     return tool
@@ -248,7 +272,7 @@ def _tool(api: Api) -> Json:
 def _payload_schema(api: Api, schemas: ApiSchemas) -> tuple[Json, bool]:
     """Return the payload's schema, and whether it goes under "payload": arguments are an object."""
     schema = schemas.request.get(JSON, {}).get("schema", {})
-    if _needs_model(api):
+    if _needs_model(api) or (api.predictor().has_code and "anyOf" in schema):
         return schema, True
     if as_object := schemas.object_form(schema):
         return as_object, False

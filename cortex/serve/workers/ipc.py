@@ -57,6 +57,7 @@ class Loaded(IpcMessage, frozen=True):
     examples: dict[str, str]  # by API, a request to print in the start-up log
     pins: dict[str, str]  # the downloads of its spec and project
     fixed_settings: dict[str, object]  # as the worker has read them from the spec
+    with_queue: list[str]  # the APIs that take jobs or async requests
 
 
 class LoadFailed(IpcMessage, frozen=True):

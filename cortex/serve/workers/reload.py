@@ -85,7 +85,6 @@ def fixed_settings(server: ServerSpec) -> dict[str, object]:
     """Return the settings that the supervisor reads only once, by the names that users know."""
     spec, listeners = server.shared, server.shared.listeners
     settings: dict[str, object] = {
-        "name": spec.name,
         "networking.local_port": spec.port,
         "the host": listeners.host,
         "the gRPC port": listeners.grpc,
@@ -97,6 +96,8 @@ def fixed_settings(server: ServerSpec) -> dict[str, object]:
         "limits.drain_delay": spec.limits.drain_delay,
         "limits.shutdown_grace": spec.limits.shutdown_grace,
     }
+    if len(server.names) == 1:
+        settings["name"] = spec.name
     for spec in server.served:
         jobs, whose = asdict(spec.jobs), f" of {spec.name}" if len(server.names) > 1 else ""
         own = {

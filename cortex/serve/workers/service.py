@@ -115,7 +115,8 @@ class WorkerService:
         examples = {api.spec.name: api.predictor().example() for api in group.served}
         self._status.heartbeat(None, 0)
         texts = {name: write_json(x).decode() for name, x in examples.items() if x is not None}
-        ipc.channel.send(Loaded(texts, pins, fixed_settings(group.server)))
+        with_queue = [spec.name for spec in group.server.served if spec.has_queue]
+        ipc.channel.send(Loaded(texts, pins, fixed_settings(group.server), with_queue))
 
         ipc.has_instruction.wait()  # to start serving, or else to drain
         self._on_instruction()

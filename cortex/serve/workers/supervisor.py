@@ -19,7 +19,7 @@ from cortex.config.server import ServerSpec
 from cortex.lib.errors import Conflict, HTTPError, InputError, StartError, Unavailable
 from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import ServerMetrics, Snapshot, counter, gauge
-from cortex.lib.wording import one_line, redact
+from cortex.lib.wording import listing, one_line, redact
 from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.server import HttpServer
@@ -309,6 +309,11 @@ class Supervisor:
 
     def _on_loaded(self, worker: WorkerProcess, message: Loaded) -> None:
         worker.state = LOADED
+        if unserved := sorted(set(message.with_queue) - self._jobs.keys()):
+            problem = StartError(f"a restart is needed to run the queue of {listing(unserved)}")
+            self._pool.drain(worker, monotonic() + _FAILED_EXIT_SECONDS)
+            self._on_load_failure(worker.worker_id, worker.generation, problem)
+            return
         if self._is_untried(worker.generation):
             for name, value in fixed_settings(self._server).items():
                 if message.fixed_settings.get(name, value) != value:

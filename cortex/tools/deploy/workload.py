@@ -98,7 +98,7 @@ class Workload:
         if self.keys.containers.image not in (None, self.options.image):
             yield "--image is used, and not predictor.image"
         if self._is_pickle and "CORTEX_ALLOW_PICKLE" not in self.options.variables:
-            yield "it is a pickle, so its pods need --env CORTEX_ALLOW_PICKLE=true"
+            yield "it loads a pickle, so its pods need --env CORTEX_ALLOW_PICKLE=true"
         if self.options.job:
             return
         if self.is_single_pod:

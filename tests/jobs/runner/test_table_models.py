@@ -55,7 +55,7 @@ def score(files, tmp_path, cache):
         spec = load_spec(str(path), cache, {})
         recorder = silent_recorder(spec)
         loader = ApiLoader(spec, None, recorder, ModelOptions(cache, 1, *[None] * 3, True, True))
-        loader.open({})
+        loader.open({}, ())
         loader.start(loader.build, lambda _: 0)
         loader.confirm()
         api = loader.api

@@ -13,6 +13,7 @@ SPEC = """
     apis:
     - {name: double, description: Doubles numbers., predictor: {models: {path: m.onnx}}}
     - {name: age, predictor: {path: predictor.py}, limits: {max_body_size: 1KiB}}
+    - {name: count, predictor: {path: count.py}}
 """
 PREDICTOR = '''
     from dataclasses import dataclass
@@ -27,12 +28,22 @@ PREDICTOR = '''
         def predict(self, payload: Person):
             return {"adult": payload.age >= 18}
 '''
+COUNT = """
+    import os, time
+
+    class PythonPredictor:
+        def predict(self, payload):
+            os.write(1, f"counting to {payload['to']}\\n".encode())
+            for number in range(payload["to"]):
+                yield number
+                time.sleep(0.01)
+"""
 KEY = {"Authorization": "Bearer secret"}
 
 
 @pytest.fixture
 def server(serve, project):
-    folder = project(SPEC, PREDICTOR, {"m.onnx": models.times(2)})
+    folder = project(SPEC, PREDICTOR, {"m.onnx": models.times(2), "count.py": COUNT})
     return serve(folder, env={"CORTEX_API_KEYS": "secret"})
 
 
@@ -64,6 +75,11 @@ def test_each_api_is_a_tool_behind_the_same_keys_and_limits(server, engine):
         message = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": params}
         return server.post("/mcp", json=message, headers=headers)
 
+    endless = {"name": "count", "arguments": {"to": 10**9}}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": endless}
+    with server.send(message, "Authorization: Bearer secret\r\n", "/mcp"):
+        server.expect("counting to 1000000000")
+    assert call("count", {"to": 2}).json()["result"]["structuredContent"] == {"result": [0, 1]}
     assert call("age", {"age": 1}, {}).status_code == 401
     assert call("age", {"age": 1, "more": "x" * 2000}).status_code == 413
     unknown = call("doubel", {}).json()
