@@ -122,7 +122,8 @@ def _check_list(document: Document) -> None:
     if not isinstance(listed := keys.pop("apis"), list):
         problem = f'expected a list of APIs, each starting with "- name:", got {quote(listed)}'
         raise document.error(("apis",), f"apis: {problem}")
-    for key in keys:
+    if keys:
+        key = next(iter(keys))
         raise document.error((key,), f'{quote(key)} cannot stand beside "apis"; put it in an API')
     for path, entry in entries_of(document).items():
         if normal_keys(entry).get("name") is None:

@@ -114,12 +114,12 @@ def load_server(
                 notes.append(f"{splitter.name} is not served, as {missing} is not in its file")
             else:
                 splitters.append(splitter)
-    if len(apis) == 1:
-        return ServerSpec(tuple(apis.values()), tuple(apis), tuple(splitters), {}, tuple(notes))
-    names_served, own_targets = tuple(targets), targets if len(targets) > 1 else {}
+    own_targets = targets if len(targets) > 1 else {}
     server = ServerSpec(
-        tuple(apis.values()), names_served, tuple(splitters), own_targets, tuple(notes)
+        tuple(apis.values()), tuple(targets), tuple(splitters), own_targets, tuple(notes)
     )
+    if len(apis) == 1:
+        return server
     _check_sharing(server)
     # What an init container has put in --model-dir is one API's model, and nothing says whose.
     return server.changed(lambda x: replace(x, loading=replace(x.loading, use_model_dir="never")))

@@ -58,7 +58,6 @@ class Api:
         self._debug_requests = RateLimit(DEBUG_BURST, DEBUG_SECONDS)
         self._debug_warnings = RateLimit(1, 60.0)
         configured = spec.predictor.models
-        self._is_caching = models.is_caching
         self._default_model: str | None = None  # for a request that names none
         named = configured.named if configured and not configured.folder else ()
         if len(named) == 1 and not spec.predictor.code:
@@ -136,9 +135,13 @@ class Api:
             return context.acquire(self.models, name).predictor or predictor
         # Lease the version before the request is queued, so that no other request waits while it
         # loads. A single model's first `load_model` is left to the call, whose thread it may need.
-        if self._is_caching or context.chosen_model or self.models.of(name).is_loaded(version):
+        if (
+            self.models.is_caching
+            or context.chosen_model
+            or self.models.of(name).is_loaded(version)
+        ):
             context.acquire(self.models, name)
-        if self._is_caching:  # a queued request must not keep the running one's model out
+        if self.models.is_caching:  # a queued request must not keep the running one's model out
             context.release()
         return predictor
 

@@ -16,7 +16,7 @@ from cortex.lib.threads import WorkQueue
 # How long a batch waits for each further request. A shorter wait costs more than it can save.
 _SHORTEST_LINGER, _LONGEST_LINGER = 0.0002, 0.005
 _RETURN_SECONDS = 0.02  # the callers of a batch are expected back for so long after it
-_QUICK_SECONDS = 0.0002
+_QUICK_SECONDS = 0.0002  # after a batch as quick as this, `run_here` may run the next request
 _SHORTEST_HOLD = 0.01  # the least time for which a running batch holds back the next of its key
 
 

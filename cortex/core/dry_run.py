@@ -65,7 +65,7 @@ def dry_run(
         status, value, version = result.value.status, content_of(result.value), result.version
     except HTTPError as error:
         status, problem = protocol.encode_error(error, http, api).status, cause_of(error)
-        has_waited = not http.has_begun or bool(http.tree and http.tree.has_late_start)
+        has_waited = not http.has_begun or bool(http.tree and http.tree.timed_out_in_queue)
         timed_out_in_queue = isinstance(error, TimedOut) and has_waited
         is_inconclusive = timed_out_in_queue or isinstance(error, Unavailable)
     except Exception as error:

@@ -15,9 +15,8 @@ from cortex.lib.examples import Example
 from cortex.lib.log import logger
 from cortex.models.context import CallTree, ModelContext
 from cortex.models.gate import conclusive, mismatch, raise_failures, read_own_examples
+from cortex.models.policy import MAX_FALLBACKS
 from cortex.models.version import Revision
-
-MAX_EARLIER = 10  # the versions of a called model that a start tries in place of the newest
 
 
 class ApiGroup:
@@ -148,7 +147,7 @@ class GroupLoader:
         for name, revision in used:
             validator = self._loaders[name].models.validator
             with closing(validator.earlier_than(revision)) as earlier:
-                tries = (CallTree({name: each}) for each in islice(earlier, MAX_EARLIER))
+                tries = (CallTree({name: each}) for each in islice(earlier, MAX_FALLBACKS))
                 is_cause = any(self._try(loader, tree) is None for tree in tries)
             if is_cause:
                 validator.report_at_start(revision, _breaks(loader.spec.name, problem))
@@ -159,7 +158,7 @@ class GroupLoader:
 
     def _check_callers(self, name: str, revision: Revision) -> int:
         """Run the examples of an API's callers with a new version. Count those that use it."""
-        callers = (x for x in self._loaders if name in self._server.called_by([x]))
+        callers = (x for x in self._loaders if x in self._loaders[name].spec.callers)
         return sum(self._check_caller(x, name, revision) for x in callers if self._is_started)
 
     def _check_caller(self, caller: str, name: str, revision: Revision) -> int:

@@ -78,7 +78,7 @@ class Route(Struct, frozen=True):
     has_cors: bool = True  # the pages that `cors` allows may call it
     is_counted: bool = False  # the metrics count it, although it is not a call
     task: Task | None = None  # of the models that it is for, if it is for one task
-    is_addressed_by_body: bool = False  # even where its path has only one API
+    is_addressed_by_body: bool = False  # only its body says whether it is a call, and of what
     # The path's pattern, and what has matched its variables.
     pattern: str = ""
     model: str | None = None
@@ -116,7 +116,7 @@ class HttpRequest(RequestContext):
     route: Route = UNSET
     prefix: str = ""  # the start of its path, if that names its API
     shadow: str | None = None  # the API to which a traffic splitter gives a copy of it
-    # Passes it on to the API that its body names. It returns False if that is none.
+    # Passes it on to the API that its body names. It returns False if the body names none.
     forward: Callable[["HttpRequest"], bool] | None = None
     is_local: bool = False  # it came to a loopback address, and not by a proxy's allowed name
     is_admitted: bool = False  # it has a place among the requests in flight

@@ -58,9 +58,10 @@ def start_apis(
     be imported. `connect` reaches the supervisor on behalf of an API; without it this process polls
     for its own models.
     """
-    answering = [x.name for x in server.served if x.kind == "realtime" or not only_realtime]
-    needed = {*answering, *server.called_by(answering)}
-    if not only_realtime:
+    if only_realtime:
+        realtime = [spec.name for spec in server.served if spec.kind == "realtime"]
+        needed = {*realtime, *server.called_by(realtime)}
+    else:
         needed = {spec.name for spec in server.apis}
     specs = [spec for spec in server.apis if spec.name in needed or spec.name in server.names]
     running = [spec for spec in specs if spec.name in needed]

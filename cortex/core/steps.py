@@ -56,7 +56,10 @@ class CalledApis(dict[str, "CalledApi"]):
 
 
 class CalledApi:
-    """Calls one API. `find` returns it, as a start builds it anew when a version fails."""
+    """Calls another API for a predictor.
+
+    `find` looks the API up for each call, as a start builds it anew when a version fails.
+    """
 
     def __init__(self, find: Callable[[], Api]) -> None:
         self._find = find
@@ -239,20 +242,22 @@ def _step_of(parent: ModelContext | None, api: Api) -> RequestContext:
 def _body(payload: Any, step: RequestContext, api: Api) -> Body:
     if type(payload) is dict or not is_file(payload):
         return _CopiedBody(copy_payload(payload))
-    data, content_type = body_of(payload)
-    step.headers = {"content-type": content_type, **step.headers}
+    data = _encode(payload, step)
     return HttpBody(data, step.headers, api.spec)
 
 
 def _decode_message(payload: Any, step: HttpRequest, api: Api) -> None:
-    """Prepare a step as the API's own `/predict` would, for code that another server's expects."""
-    step.data, content_type = body_of(payload)
-    step.headers, step.route = (
-        {"content-type": content_type, **step.headers},
-        predict_route(api.spec),
-    )
+    """Prepare a step for an API whose `/predict` takes another server's messages."""
+    step.data, step.route = _encode(payload, step), predict_route(api.spec)
     step.query_string = urlencode(list(step.query.items()))
     api.translators[step.route.protocol].decode(step, api)
+
+
+def _encode(payload: Any, step: RequestContext) -> bytes:
+    """Return a payload as a request's body, and give the step a default content type."""
+    data, content_type = body_of(payload)
+    step.headers = {"content-type": content_type, **step.headers}
+    return data
 
 
 def _finished_result(keeps_arrays: bool, value: Any) -> Any:
@@ -282,7 +287,7 @@ def _step_error(step: RequestContext, error: BaseException) -> HTTPError:
     elif isinstance(error, PredictorError | ServerFault) and error.status >= 500 and step.is_live:
         log_failure(error, step.id)
     if isinstance(error, TimedOut) and not step.has_begun and step.tree:
-        step.tree.has_late_start = True
+        step.tree.timed_out_in_queue = True
     message = f"{step.api}: {error.message if step.is_live else cause_of(error)}"
     kind = next((x for x in (Unavailable, TimedOut) if isinstance(error, x)), None)
     named = kind(message) if kind else HTTPError(error.status, message)

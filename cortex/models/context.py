@@ -107,7 +107,7 @@ class CallTree(Struct, eq=False):
     # The versions that later steps get again. None once the request has ended.
     held: dict[tuple[str, str, str], tuple[ModelVersion, list[Lease]]] | None = {}
     seconds: list[tuple[str, float]] | None = None  # each step's API and time, under `debug`
-    has_late_start: bool = False  # a step has run out of time in a queue
+    timed_out_in_queue: bool = False  # a step has run out of time in a queue
 
     def share_versions(self, other: "CallTree") -> bool:
         """Give later steps the versions that the other's have had. Return False if some differ."""

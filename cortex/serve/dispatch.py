@@ -127,7 +127,7 @@ class Dispatcher:
             each.check_timeouts(now)
 
     def is_backed_up(self) -> bool:
-        """Tell whether a pause of the engine would cost nothing. It would hold up a second API."""
+        """Tell whether the engine may pause, as the server's only API has a deep queue."""
         return bool(self.routes.top) and self._top.is_backed_up()
 
     def in_flight(self) -> list[HttpRequest]:
@@ -158,7 +158,7 @@ class Dispatcher:
         name = route.model
         if name is None and (read := source.name_reader(route)):
             name = read(request, source.spec, apis)
-        if name is None and request.route.kind == "query":
+        if name is None and request.route.kind == "query":  # `read` may have changed the route
             return False
         api = apis[0] if request.api else addressed_api(apis, name, route.task)
         if source.hand_over(request):

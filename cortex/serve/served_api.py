@@ -48,13 +48,14 @@ def process_metrics(
         for part in (api.models, api.capture):
             snapshot |= part.snapshot() if part else {}
         if name in dispatcher.by_api:
-            snapshot |= _load(dispatcher.by_api[name].admission, api.executor.waiting_steps())
+            admission = dispatcher.by_api[name].admission
+            snapshot |= _queue_gauges(admission, api.executor.waiting_steps())
             snapshot |= of_process | {"cortex_resident_memory_bytes": memory}
         snapshots[name] = snapshot
     return snapshots
 
 
-def _load(admission: Admission, waiting_steps: int) -> Snapshot:
+def _queue_gauges(admission: Admission, waiting_steps: int) -> Snapshot:
     requests = admission.requests.copy()
     waiting = waiting_steps + sum(x.route.kind == "call" and not x.has_begun for x in requests)
     in_flight = len(requests) + len(admission.uploads)

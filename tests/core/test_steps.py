@@ -57,8 +57,7 @@ EXAMPLE = {"request": {"x": [1]}, "response": {"y": [2]}}
 def pipeline(project):
     files = {"scripted.py": SCRIPTED_PREDICTOR, "waiter.py": WAITER, "batched.py": BATCHED}
     files |= inside("m/1", version(2)) | {"examples.jsonl": lines(EXAMPLE)}
-    spec = SPEC.replace("{name: batched,", "{name: batched, examples: false,")
-    with ScriptedProject(project(spec, OUTER, files)) as made:
+    with ScriptedProject(project(SPEC, OUTER, files)) as made:
         yield made
 
 

@@ -161,8 +161,9 @@ class ServerMetrics:
 
     def of(self, api: str) -> MetricsAggregator:
         """Return an API's aggregator. A reload may bring an API that the start did not have."""
-        made = MetricsAggregator(api, self._most_classes)
-        return self._by_api.setdefault(api, made)
+        if api not in self._by_api:
+            self._by_api.setdefault(api, MetricsAggregator(api, self._most_classes))
+        return self._by_api[api]
 
     def update(self, process: int, worker: int, snapshots: Mapping[str, Snapshot]) -> None:
         """Replace the metrics of a process, which are by API."""

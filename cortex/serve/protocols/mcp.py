@@ -7,7 +7,7 @@ request to its API's `/predict`.
 import base64
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 from urllib.parse import urlencode
 
@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from cortex.config.spec import ApiSpec
+from cortex.config.spec import MAX_APIS, ApiSpec
 from cortex.core.api import Api
 from cortex.core.bodies import bounded_json, inflated
 from cortex.core.dry_run import content_of
@@ -96,7 +96,7 @@ def _turn_into_prediction(http: HttpRequest, params: McpParams, apis: Sequence[A
         problem = f"no tool named {quote(params.name)}; {suggest(params.name, tools)}"
         raise RpcError(_INVALID_PARAMS, problem)
     http.data = b"{}" if params.arguments == Raw(b"null") else bytes(params.arguments)
-    if _payload_schema(api, ApiSchemas(api))[1]:
+    if _is_wrapped(api):
         try:
             wrapped = msgspec.json.decode(http.data, type=WrappedArguments)
         except msgspec.ValidationError as error:
@@ -251,9 +251,11 @@ def _is_tool(api: Api) -> bool:
 
 def _tool(api: Api) -> Json:
     """Return a tool's entry in the list, with the schemas that `/openapi.json` has for its API."""
-    schemas = ApiSchemas(api)
-    takes, is_wrapped = _payload_schema(api, schemas)
-    if (example := api.predictor().example()) is not None and isinstance(example, dict):
+    schemas, is_wrapped = ApiSchemas(api), _is_wrapped(api)
+    takes = _json_schema(schemas.request)
+    if not is_wrapped:
+        takes = schemas.object_form(takes) or {"type": "object"}
+    if isinstance(example := api.predictor().example(), dict):
         takes = takes | {"examples": [example]}
     if is_wrapped:
         members = {"payload": takes}
@@ -262,23 +264,27 @@ def _tool(api: Api) -> Json:
         takes = {"type": "object", "properties": members, "required": list(members)}
     tool: Json = {"name": api.spec.name, "description": description_of(api)}
     tool["inputSchema"] = _self_contained(takes, schemas)
-    gives = schemas.response.get(JSON, {}).get("schema", {})
-    gives = "anyOf" not in gives and schemas.object_form(gives)
+    result = _json_schema(schemas.response)
+    gives = "anyOf" not in result and schemas.object_form(result)
     if gives and not is_wrapped and not any(x.task for x in api.models.loaded().values()):
         tool["outputSchema"] = _self_contained(gives, schemas)
     return tool
 
 
-def _payload_schema(api: Api, schemas: ApiSchemas) -> tuple[Json, bool]:
-    """Return the payload's schema, and whether it goes under "payload": arguments are an object."""
-    schema = schemas.request.get(JSON, {}).get("schema", {})
-    if _needs_model(api) or (api.predictor().has_code and "anyOf" in schema):
-        return schema, True
-    if as_object := schemas.object_form(schema):
-        return as_object, False
-    if schema or not isinstance(api.predictor().example(), dict | None):
-        return schema, True
-    return {"type": "object"}, False
+@lru_cache(maxsize=MAX_APIS)  # Every call of a tool asks, and building the schemas is slow.
+def _is_wrapped(api: Api) -> bool:
+    """Tell whether a tool takes its payload under "payload", as its arguments must be an object."""
+    if not api.predictor().has_code:  # Every model takes an object with its inputs by name.
+        return _needs_model(api)
+    schemas = ApiSchemas(api)
+    if schema := _json_schema(schemas.request):
+        return "anyOf" in schema or not schemas.object_form(schema)
+    return not isinstance(api.predictor().example(), dict | None)
+
+
+def _json_schema(content: Json) -> Json:
+    schema: Json = content.get(JSON, {}).get("schema", {})
+    return schema
 
 
 def _needs_model(api: Api) -> bool:

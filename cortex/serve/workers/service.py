@@ -188,8 +188,8 @@ class WorkerService:
             is_only_hung = 0 < len(ids) == sum(map(len, running.values()))
             stuck = {api.spec.name for api in hung if len(hung[api]) >= api.executor.threads}
             in_flight = self._dispatcher.in_flight()
-            is_lost = all(x.api in stuck or (is_only_hung and x.id in ids) for x in in_flight)
-            if ((stuck or is_only_hung) and is_lost) or now >= ipc.drain_deadline:
+            none_can_end = all(x.api in stuck or (is_only_hung and x.id in ids) for x in in_flight)
+            if ((stuck or is_only_hung) and none_can_end) or now >= ipc.drain_deadline:
                 self._cancel_all(ids)
 
     def _report_health(self, now: float, running: Mapping[Api, _Running]) -> None:

@@ -74,8 +74,9 @@ def run_load_test(
         endpoint = Endpoint(target, headers)
 
         progress("trying one request")
-        api = _api_name(endpoint, settings.timeout)
-        bodies = bodies or [_fetch_example(endpoint, settings.timeout)]
+        summary = endpoint.call(endpoint.get(), settings.timeout)
+        api = _api_name(summary)
+        bodies = bodies or [_example_in(summary, endpoint)]
         requests = [endpoint.post(body, content_type or JSON) for body in bodies]
         if (reply := endpoint.call(requests[0], settings.timeout)).status >= 300:
             raise StartError(f"the first request to {endpoint.url} got {_describe(reply, headers)}")
@@ -88,10 +89,10 @@ def run_load_test(
         return make_report(endpoint.url, settings, stats, before, _scrape(endpoint, api))
 
 
-def _api_name(endpoint: Endpoint, timeout: float) -> str | None:
+def _api_name(summary: ReplyParser) -> str | None:
     """Return the name that a Cortex server gives in its reply to a GET. Raises StartError."""
     with suppress(*_JSON_ERRORS):
-        about = json.loads(endpoint.call(endpoint.get(), timeout).body)
+        about = json.loads(summary.body)
         if "apis" in about:
             raise StartError(
                 f"the server has the APIs {listing(about['apis'])}; choose one with --api, or in "
@@ -101,9 +102,8 @@ def _api_name(endpoint: Endpoint, timeout: float) -> str | None:
     return None
 
 
-def _fetch_example(endpoint: Endpoint, timeout: float) -> bytes:
+def _example_in(reply: ReplyParser, endpoint: Endpoint) -> bytes:
     """Return the example request that a Cortex server gives in its reply to a GET."""
-    reply = endpoint.call(endpoint.get(), timeout)
     with suppress(*_JSON_ERRORS):
         if reply.status == 200 and (example := json.loads(reply.body)["example"]) is not None:
             return _to_json(example)

@@ -71,7 +71,8 @@ def _objects(load: LoadOptions, options: ClusterOptions) -> Iterator[Object]:
     kinds = {api.spec.name: api.spec.kind for api in apis}
     is_for_splitter = splitters and load.api  # The APIs were read only to check it.
     for api in (each for each in apis if each.is_chosen and not is_for_splitter):
-        workload = Workload(api, _called_by(api, apis), options, cache)
+        called = [each for each in apis if api.spec.name in each.spec.callers]
+        workload = Workload(api, called, options, cache)
         for warning in workload.warnings():
             logger.warning("%s: %s", api.spec.name, warning)
         if options.job:
@@ -83,15 +84,6 @@ def _objects(load: LoadOptions, options: ClusterOptions) -> Iterator[Object]:
         for name in (share.name for share in splitter.apis if share.name not in kinds):
             logger.warning("%s: %s is not in this file, so deploy it too", splitter.name, name)
         yield _route(splitter, options.gateway)
-
-
-def _called_by(caller: TargetApi, apis: list[TargetApi]) -> list[TargetApi]:
-    """Return the APIs that one calls, directly or through others."""
-    found = [caller]
-    for each in found:  # The list grows meanwhile.
-        known = {x.spec.name for x in found}
-        found += [x for x in apis if x.spec.name in each.spec.calls and x.spec.name not in known]
-    return found[1:]
 
 
 def _object(version: str, kind: str, name: str, labels: dict[str, str], spec: Object) -> Object:

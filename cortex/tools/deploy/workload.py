@@ -75,7 +75,9 @@ class Workload:
         self.processes = spec.predictor.workers  # in each pod, each with a predictor
         self.ports = self._ports()
         self.sidecar_port = None if options.no_sidecar else self._sidecar_port(runtime)
-        self._is_pickle = any(_is_pickle(each.spec, cache) for each in self._apis)
+        self._is_pickle = _is_pickle(spec, runtime) or any(
+            _is_pickle(each.spec, runtime_of(each.spec, cache).name) for each in called
+        )
 
         # The delay and the grace count from SIGTERM. The delay lets the Service remove the pod.
         # The default grace then lets the last accepted request use all of its timeout.
@@ -163,9 +165,9 @@ class Workload:
             raise SpecError(f"{spec.name} would use one port twice; give it another with --env")
 
 
-def _is_pickle(spec: ApiSpec, cache: DownloadCache) -> bool:
+def _is_pickle(spec: ApiSpec, runtime: str) -> bool:
     code = spec.predictor.code
-    return is_pickle(code.path) if code else runtime_of(spec, cache).name == "python"
+    return is_pickle(code.path) if code else runtime == "python"
 
 
 def _with_compute_of(called: Sequence[TargetApi], keys: ClusterKeys) -> ClusterKeys:

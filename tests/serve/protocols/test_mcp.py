@@ -14,6 +14,7 @@ SPEC = """
     - {name: double, description: Doubles numbers., predictor: {models: {path: m.onnx}}}
     - {name: age, predictor: {path: predictor.py}, limits: {max_body_size: 1KiB}}
     - {name: count, predictor: {path: count.py}}
+    - {name: total, predictor: {path: total.py}}
 """
 PREDICTOR = '''
     from dataclasses import dataclass
@@ -38,12 +39,14 @@ COUNT = """
                 yield number
                 time.sleep(0.01)
 """
+TOTAL = "class PythonPredictor:\n    def predict(self, payload: list[int]): return sum(payload)"
 KEY = {"Authorization": "Bearer secret"}
 
 
 @pytest.fixture
 def server(serve, project):
-    folder = project(SPEC, PREDICTOR, {"m.onnx": models.times(2), "count.py": COUNT})
+    files = {"m.onnx": models.times(2), "count.py": COUNT, "total.py": TOTAL}
+    folder = project(SPEC, PREDICTOR, files)
     return serve(folder, env={"CORTEX_API_KEYS": "secret"})
 
 
@@ -62,6 +65,9 @@ async def use(server, mode):
 
         assert (await client.call_tool("age", {"age": 30})).structured_content == {"adult": True}
         assert (await client.call_tool("double", {"x": [2]})).structured_content == {"y": [4]}
+        assert tools["total"].input_schema["required"] == ["payload"]
+        total = await client.call_tool("total", {"payload": [1, 2]})
+        assert total.structured_content == {"result": 3}
         wrong = await client.call_tool("age", {"age": "old"})
         assert wrong.is_error and 'field "age"' in wrong.content[0].text
 

@@ -33,7 +33,7 @@ from cortex.lib.tensor.signature import Array, Signature
 from cortex.lib.wording import one_line
 
 _DEFAULT_NEW_TOKENS = 256  # after a plain text, which a model may never end by itself
-_TURN = threading.Lock()  # PyTorch has one source of random numbers, and a seed must own it
+_SEED_LOCK = threading.Lock()  # PyTorch has one random generator, which a seed must not share
 _Stop = Annotated[str, Meta(min_length=1, max_length=1000)]
 
 
@@ -165,11 +165,11 @@ class TextGenerator(Model):
 
     def _tokens(self, prompt: list[int], most: int, asked: GenerationParameters) -> Generator[int]:
         """Yield new tokens as another thread makes them. Closing this stops that thread."""
-        relay = _Relay()
+        tokens = _TokenQueue()
 
         def generate() -> None:
             try:
-                with _TURN:
+                with _SEED_LOCK:
                     torch.seed() if asked.seed is None else torch.manual_seed(asked.seed)
                     ids = torch.tensor([prompt], device=DEVICE)
                     self._network.generate(
@@ -177,22 +177,22 @@ class TextGenerator(Model):
                         attention_mask=torch.ones_like(ids),
                         max_new_tokens=most,
                         num_beams=1,
-                        streamer=relay,
-                        stopping_criteria=[relay.is_unwanted],
+                        streamer=tokens,
+                        stopping_criteria=[tokens.is_unwanted],
                         **_sampling(asked),
                     )
             except BaseException as error:
-                relay.queue.put(error)
+                tokens.queue.put(error)
 
         (thread := threading.Thread(target=generate, name="cortex-generate", daemon=True)).start()
         try:
-            yield from relay
+            yield from tokens
         finally:
-            relay.is_closed = True
+            tokens.is_closed = True
             thread.join()  # Python's exit aborts if a thread is inside PyTorch
 
 
-class _Relay:
+class _TokenQueue:
     """Carries tokens from the thread of `generate`, as its streamer, to their reader."""
 
     def __init__(self) -> None:
