@@ -12,6 +12,7 @@ from cortex.version import __version__
 _COMMANDS = {
     "init": ("project", "Create a project that is ready to serve."),
     "serve": ("serve", "Serve a model or a project over HTTP."),
+    "models": ("models", "List, roll back or pin a running server's model versions."),
     "check": ("project", "Test that an API loads and passes its examples."),
     "replay": ("project", "Run captured requests again, and compare the replies."),
     "bench": ("bench", "Measure throughput and latency."),

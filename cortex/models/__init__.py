@@ -11,7 +11,8 @@ In the supervisor:
     controller       turns listings and workers' reports into plans
     controller_pool  connects workers to their controller, and reports its metrics
     state, policy    one model's state, and the pure functions that choose its next plan
-    records          the verdicts that are kept across restarts
+    records          the verdicts and pins that are kept across restarts
+    record_sync      writes them, and reads those of other replicas
 
 In each worker:
 

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from msgspec import Struct
 from cortex.config.predictor_spec import ModelsSpec
 from cortex.config.spec import RolloutSpec
 from cortex.lib.errors import (
-    AccessDenied,
     Conflict,
     Inconclusive,
     ModelError,
@@ -20,14 +19,17 @@ from cortex.lib.errors import (
     Refused,
     StartError,
     StorageError,
+    TimedOut,
+    Unavailable,
     UnknownModel,
 )
 from cortex.lib.log import logger
-from cortex.lib.storage.cache import DownloadCache
-from cortex.lib.storage.local import content_digest
-from cortex.lib.wording import quote, suggest
+from cortex.lib.storage import urls
+from cortex.lib.storage.cache import DownloadCache, digest
+from cortex.lib.wording import quote, redact, suggest
 from cortex.models.discovery import Listing, Poller, SearchOptions
 from cortex.models.policy import ApplyPlans, Plan, Revisions, Score, Verdict, judge
+from cortex.models.record_sync import RecordSync
 from cortex.models.records import (
     ModelHistory,
     ModelRecord,
@@ -39,7 +41,7 @@ from cortex.models.state import ModelState
 from cortex.models.version import Revision
 
 _CRASHES_THAT_REJECT = 2  # during a rollout. A single crash may have any cause
-_CLOSE_SECONDS = 2.0
+PIN_SECONDS = 100.0  # how long the administrator waits for a version to load
 
 
 class ControllerConfig(Struct, frozen=True):
@@ -70,29 +72,38 @@ class VersionController:
     ) -> None:
         """`inherited` are the records of the generation that a reload is replacing."""
         downloads = DownloadCache(config.cache_dir)
-        self.poller = Poller(config.models, downloads, config.search, self._on_listing)
         self.has_served = False
         self._config = config
         self._events = events  # counts for the metrics, by model and kind of event
         self._inherited = inherited
-        self._store = RecordStore(
-            downloads.stores, config.records_dir, config.models, config.backup_name
-        )
         self._starting = threading.Lock()  # guards the first listing
-        self._saving = threading.Lock()  # guards the two below, and keeps the writes in order
-        self._saved: dict[str, ModelRecord] = {}  # as they were last read or written
-        self._unwritable: set[str] = set()  # the models whose last write failed
-        self.lock = threading.RLock()  # guards all below. Nothing blocks while it is held
+        self._pinning = threading.Lock()  # allows one change of a pin at a time
+        # It guards all below, and is notified of each change. Nothing blocks while it is held.
+        self.lock = threading.Condition()
         self.models: dict[str, ModelState] = {}
         self.workers: set[ApplyPlans] = set()  # all that get plans
         self.ready: set[ApplyPlans] = set()  # all that must pass a trial; empty during a start
-        self._unsaved: set[str] = set()
+        folder, stores = config.records_dir, downloads.stores
+        copies = str(config.cache_dir / "pins" / digest(folder))
+        self._records = RecordSync(
+            RecordStore(stores, folder, config.models, config.backup_name),
+            RecordStore(stores, copies, config.models, None)
+            if urls.is_remote(folder or "")
+            else None,
+            self.models,
+            self.lock,
+            self._on_merged,
+            has_rollout=config.rollout is not None,
+        )
+        self.poller = Poller(
+            config.models, downloads, config.search, self._on_listing, self._records.follow_replicas
+        )
 
     def add_worker(self, worker: ApplyPlans) -> None:
         """Send a worker the plans, listing storage first if need be. Raises StartError."""
         with self._starting:
             if not self.poller.has_started:
-                self._saved = self._read_records()
+                self._records.load()
                 self.poller.start()
         with self.lock:
             self.workers.add(worker)
@@ -107,8 +118,9 @@ class VersionController:
                     _warn_of_skipped_rollout(model)
             self.ready.add(worker)
             self.has_served = True
+            self._records.is_active = self._config.records_dir is not None
             self._advance(self.models)
-        self._save()
+        self._records.save()
 
     def set_draining(self, worker: ApplyPlans) -> None:
         """Stop trials waiting for this worker. It still gets the plans."""
@@ -129,7 +141,7 @@ class VersionController:
                     self._end_rollout(model.plan.trial, Verdict(False, reason))
             self.set_draining(worker)
         if crash:  # The supervisor's main thread must not wait for storage.
-            self._save_in_background()
+            self._records.save_in_background()
 
     def report(
         self, worker: ApplyPlans, revision: Revision, problem: StartError | None, is_trial: bool
@@ -157,9 +169,9 @@ class VersionController:
                     if model.plan.trial == revision:
                         model.passed.add(worker)
         if is_trial:
-            self._save()
+            self._records.save()
         elif self.ready:  # A request must not wait for storage.
-            self._save_in_background()
+            self._records.save_in_background()
         return is_replaced
 
     def skip_trial(self, worker: ApplyPlans, revision: Revision) -> None:
@@ -177,7 +189,7 @@ class VersionController:
                 model.score.add(score)
                 if rollout.automatic and (verdict := judge(rollout, model.score, can_compare)):
                     self._end_rollout(revision, verdict)
-        self._save()
+        self._records.save()
 
     def decide(self, name: str, promote: bool) -> dict[str, Any]:
         """End a model's rollout, or else let in its highest version that is kept out.
@@ -185,9 +197,7 @@ class VersionController:
         Returns the model's entry in `GET /models`. Raises HTTPError.
         """
         with self.lock:
-            models = {model.name: model for model in self.models.values()}
-            if (model := models.get(name)) is None:
-                raise UnknownModel(f"no model named {quote(name)}; {suggest(name, models)}")
+            model = self.models[self._key_of(name)]
             revision = model.plan.trial if model.plan.is_rolling else None
             if revision is None and promote:
                 revision = next(iter(model.promotable()), None)
@@ -200,14 +210,70 @@ class VersionController:
             else:
                 self._end_rollout(revision, Verdict(promote, "by the administrator"))
             status = model.status()
-        self._save()
+        self._records.save()
         return status
+
+    def pin(self, name: str, version: str | None) -> dict[str, Any]:
+        """Keep a version as the latest, or with None the one before the latest.
+
+        Returns the model's entry in `GET /models` once that version serves. Raises HTTPError.
+        """
+        with self.lock:
+            model = self.models[key := self._key_of(name)]
+            version = version or model.previous_version()
+        with self._changing_pin(key):
+            with self._changing(key):
+                model.request_pin(version)
+                version = str(int(version))
+            if not self.lock.wait_for(lambda: not model.requested_pin, PIN_SECONDS):
+                raise TimedOut(f"version {version} is still loading, and is pinned once it serves")
+            if model.pin != version:
+                errors = (model.public_error(x) for x in model.stored if x.version == version)
+                reason = next(errors, None) or "it has left storage"
+                raise Conflict(f"version {version} cannot serve, so nothing has changed: {reason}")
+            return model.status()
+
+    def unpin(self, name: str) -> dict[str, Any]:
+        """Remove a model's pin, and return its entry once any newer version has been tried."""
+        with self.lock:
+            model = self.models[key := self._key_of(name)]
+        with self._changing_pin(key):
+            with self._changing(key):
+                model.unpin()
+            self.lock.wait_for(lambda: not model.plan.trial or model.plan.is_rolling, PIN_SECONDS)
+            return model.status()
 
     def close(self) -> None:
         """Stop polling, and give a write that is under way a moment to end."""
         self.poller.close(remove_downloads=False)
-        if self._saving.acquire(timeout=_CLOSE_SECONDS):
-            self._saving.release()
+        self._records.close()
+
+    def _key_of(self, name: str) -> str:
+        """Return the key in `models` of the model that callers know by this name."""
+        keys = {model.name: key for key, model in self.models.items()}
+        if name not in keys:
+            raise UnknownModel(f"no model named {quote(name)}; {suggest(name, keys)}")
+        return keys[name]
+
+    @contextmanager
+    def _changing_pin(self, key: str) -> Iterator[None]:
+        """Hold the lock with the newest listing and record at hand, and then store the record."""
+        if not self._pinning.acquire(blocking=False):
+            raise Conflict("another change of a pin is under way; see GET /models")
+        try:
+            self.poller.poll()
+            with self.lock:
+                if key not in self.models:
+                    raise UnknownModel(f"{quote(key)} has left storage")
+                yield
+            self._records.save()
+            if error := self._records.write_errors.get(key):
+                raise Unavailable(
+                    "this server has made the change, but a restart or another replica would not "
+                    f"know of it until it can be stored: {redact(str(error))}"
+                )
+        finally:
+            self._pinning.release()
 
     # Changes to the plans.
 
@@ -216,7 +282,7 @@ class VersionController:
         models = {name: self.models.get(name) or self._new_model(x) for name, x in listing.items()}
         for name, model in models.items():
             if model.stored is not listing[name]:
-                self._read_contents(model, model.history.possible_copies(listing[name]))
+                self._records.read_contents(model, model.history.possible_copies(listing[name]))
         with self.lock:
             new = [model for name, model in models.items() if name not in self.models]
             self.models |= models
@@ -234,36 +300,47 @@ class VersionController:
                     del self.models[name]
                     self._send(name, None)
             for model in new:
+                if model.pin:
+                    text = "%s is pinned to version %s, until `cortex models unpin`"
+                    logger.warning(text, quote(model.name), model.pin)
                 for revision in model.promotable():
                     self._warn_of_refusal(model, revision)
             undecided = [name for name, x in models.items() if x.plan.is_rolling or x.promotable()]
             has_changes = any(model.unconfirmed for model in self.models.values())
-        self._save(undecided)
+        self._records.save(undecided)
         return has_changes
 
     def _new_model(self, listed: Revisions) -> ModelState:
         """Return the state for a newly listed model, with all that is recorded about it."""
         config, name = self._config, listed[0].model
-        inherited, saved = self._inherited.get(name), self._saved.get(name, ModelRecord())
+        inherited, saved = self._inherited.get(name), self._records.saved.get(name, ModelRecord())
         record = merge_records(inherited or ModelRecord(), saved, inherited)
         try:
-            record = merge_records(record, self._store.read_backup(name))
+            record = merge_records(record, self._records.store.read_backup(name))
         except StorageError:
             if not self.poller.has_started:
                 raise
-        if record.current and not record.current.has_same_source(listed[0]):
+        if record.current and record.current.source != listed[0].source:
             # The spec names another model now. The gate can find its refusals again.
-            record = ModelRecord(rulings=record.rulings)
+            record = ModelRecord(rulings=record.rulings, pin=record.pin)
         history, choice = ModelHistory(record, config.project), config.models.of(name).choice
-        is_reload = inherited is not None
-        return ModelState(config.single_name or name, choice, config.rollout, history, is_reload)
+        shown, is_reload = config.single_name or name, inherited is not None
+        return ModelState(shown, listed[0].source, choice, config.rollout, history, is_reload)
+
+    def _on_merged(self, name: str, before: Plan) -> None:
+        """Act on what another replica has decided."""
+        model = self.models[name]
+        trial = before.trial if before.is_rolling and model.plan == before else None
+        if trial and (ruling := model.history.ruling(trial)):
+            self._log_verdict(model, trial, ruling.verdict)
+        self._advance([name])
 
     def _retry_with_new_ctimes(self, revision: Revision) -> bool:
         """Start a new trial if only the files' ctimes have changed, and return whether it has."""
         new, model = revision.with_new_ctimes(), self.models.get(revision.model)
         if model is None or new == revision:
             return False
-        self._read_contents(model, model.history.possible_copies([new]))
+        self._records.read_contents(model, model.history.possible_copies([new]))
         with self.lock:
             if self.models.get(revision.model) is not model:
                 return False
@@ -330,7 +407,8 @@ class VersionController:
         if self.ready:
             model.advance(self.ready)
         if model.history.record is not record:
-            self._unsaved.add(name)
+            self._records.mark_unsaved(name)
+        self.lock.notify_all()
         if model.plan != plan:
             self._send(name, model.plan)
             if self.ready:
@@ -345,7 +423,7 @@ class VersionController:
         empty = [name for name, model in self.models.items() if not model.plan.serving]
         if self.ready or not empty:
             return
-        problem = self.models[empty[0]].why_nothing_serves(self._store.places(empty[0]))
+        problem = self.models[empty[0]].why_nothing_serves(self._records.store.places(empty[0]))
         if not (folder := self._config.models.folder):
             raise ModelError(problem)
         if len(empty) == len(self.models):
@@ -365,6 +443,9 @@ class VersionController:
         for revision in before.serving:
             if revision.version not in {each.version for each in plan.serving}:
                 logger.info("%s is retired", model.title(revision))
+        if plan.pinned != before.pinned:
+            change = f"pinned to version {plan.pinned}" if plan.pinned else "no longer pinned"
+            logger.info("%s is %s", quote(model.name), change)
         if rollout and plan.trial and plan.is_rolling and not before.is_rolling:
             title, share = model.title(plan.trial), 100 * rollout.share
             logger.info("%s is a %s, for %g%% of requests", title, rollout.mode, share)
@@ -382,101 +463,14 @@ class VersionController:
             model.title(revision),
             model.error(revision),
             model.name,
-            self._store.places(revision.model),
+            self._records.store.places(revision.model),
         )
-
-    # Reading and writing records. None of this may be called under `lock`.
-
-    def _read_records(self) -> dict[str, ModelRecord]:
-        try:
-            return self._store.read_all()
-        except StorageError as error:
-            # The gate can find its refusals again, but a rollout's verdict is nowhere else.
-            if self._config.rollout:
-                raise
-            logger.warning("starting with no record of refused versions: %s", error)
-            return {}
-
-    def _save_in_background(self) -> None:
-        if self._unsaved:
-            threading.Thread(target=self._save, name="cortex-verdicts", daemon=True).start()
-
-    def _save(self, undecided: Iterable[str] = ()) -> None:
-        """Write the records that have changed, and read those of the `undecided` models again.
-
-        A record that cannot be written is tried again after the next poll.
-        """
-        if not self.has_served or self._config.records_dir is None:
-            return
-        with self._saving:
-            with self.lock:
-                changed = set(filter(self._needs_record, self._unsaved & self.models.keys()))
-                models = {x: self.models[x] for x in {*changed, *undecided} & self.models.keys()}
-                self._unsaved = set()
-            for name, model in models.items():
-                try:
-                    self._merge_stored(name, model)
-                    if name in changed:
-                        self._write(name, model)  # first, as a large model takes long to read
-                    if revisions := model.history.lacking_content(model.stored):
-                        self._read_contents(model, revisions)
-                        self._write(name, model)
-                except StorageError as error:
-                    if name in changed:
-                        self._retry_later(name, error)
-
-    def _needs_record(self, name: str) -> bool:
-        """Return whether a start could choose the wrong version without this model's record."""
-        model = self.models[name]
-        has_history = len(model.stored) > 1 or model.history.record.refusals or name in self._saved
-        return bool(has_history or self._config.rollout)
-
-    def _merge_stored(self, name: str, model: ModelState) -> None:
-        """Take in the stored decisions, so that replicas all follow the first of them to decide."""
-        try:
-            stored = self._store.read(name)
-        except AccessDenied:  # S3 may say this of a record that is not there yet.
-            return
-        history = model.history
-        with self.lock:
-            before, plan = history.record, model.plan
-            decisions = ModelRecord(rulings=stored.rulings, refusals=stored.refusals)
-            history.record = merged = merge_records(before, decisions, self._saved.get(name))
-        self._saved[name] = stored
-        if merged == before:
-            return
-        self._read_contents(model, history.possible_copies(model.stored))
-        with self.lock:
-            if self.models.get(name) is model:
-                trial = plan.trial if plan.is_rolling and model.plan == plan else None
-                if trial and (ruling := history.ruling(trial)):
-                    self._log_verdict(model, trial, ruling.verdict)
-                self._advance([name])
-
-    def _read_contents(self, model: ModelState, revisions: list[Revision]) -> None:
-        """Give the model's history the digests of these local revisions' files."""
-        for revision in revisions:
-            with suppress(StorageError):  # They have changed again, as the next poll will find.
-                known = model.history.contents.get(revision.key)
-                content = known or content_digest(revision.artifact.entries)
-                with self.lock:
-                    model.history.set_content(revision, content)
-
-    def _write(self, name: str, model: ModelState) -> None:
-        self._store.write(name, record := model.history.record)
-        self._saved[name] = record
-        self._unwritable.discard(name)
-
-    def _retry_later(self, name: str, error: StorageError) -> None:
-        if not self._unwritable:
-            logger.warning("verdicts on versions would not survive a restart: %s", error)
-        self._unwritable.add(name)
-        with self.lock:
-            self._unsaved.add(name)
 
 
 def _warn_of_skipped_rollout(model: ModelState) -> None:
     before, latest = model.history.record.current, model.plan.latest
+    if model.pin:
+        return
     if latest and before and latest.number > before.number:
         text = "%s has had no rollout, as version %s can no longer be loaded"
         logger.warning(text, model.title(latest), before.version)

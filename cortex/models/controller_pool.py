@@ -24,6 +24,7 @@ from cortex.models.version import Revision
 
 _GAUGES = {
     "cortex_model_version": 'The number of the version that "latest" means.',
+    "cortex_model_pinned": "1 while the administrator has pinned that version.",
     "cortex_model_versions": "Versions in each state of GET /models.",
     "cortex_rollout_compared": "Requests that both versions have run.",
     "cortex_rollout_agreement": "The share of them on which they agreed.",
@@ -193,6 +194,14 @@ class ControllerClient:
         """Promote or reject a model's candidate, for the administrator. Raises HTTPError."""
         return self._controller.decide(name, promote)
 
+    def pin(self, name: str, version: str | None) -> dict[str, Any]:
+        """Pin a model's version, or with None the one before the latest. Raises HTTPError."""
+        return self._controller.pin(name, version)
+
+    def unpin(self, name: str) -> dict[str, Any]:
+        """Remove a model's pin. Raises HTTPError."""
+        return self._controller.unpin(name)
+
     def refresh(self) -> None:
         """List storage now. Any new plans have been applied when it returns."""
         self._controller.poller.poll(is_confirmed=True)
@@ -244,6 +253,7 @@ def _metrics(controller: VersionController, events: Counter[tuple[str, str]]) ->
         for state in controller.models.values():
             model, plan, score = state.name, state.plan, state.score
             put("model_version", plan.latest.number if plan.latest else None, model=model)
+            put("model_pinned", plan.pinned is not None, model=model)
             counts = Counter(serving=0, failed=0)  # always present, so that an alert sees them rise
             for each in state.versions():
                 counts[each["state"]] += 1

@@ -65,7 +65,7 @@ class Poller:
 
     `on_listing(listing, is_complete, is_confirmed)` returns whether to list again soon. A listing
     is complete if it covers all models, so that one it lacks is gone. A confirmed listing is acted
-    on at once, with no wait for a second one to agree.
+    on at once, with no wait for a second one to agree. `after_poll` ends each poll.
     """
 
     def __init__(
@@ -74,6 +74,7 @@ class Poller:
         downloads: DownloadCache,
         options: SearchOptions,
         on_listing: Callable[[Listing, bool, bool], bool],
+        after_poll: Callable[[], None],
     ) -> None:
         finder = partial(RevisionFinder, downloads=downloads, options=options)
         self._finders: dict[str | None, RevisionFinder] = (  # by model; None for a folder of them
@@ -90,6 +91,7 @@ class Poller:
         self._interval = models.poll_interval or 0.0
         self._downloads = downloads
         self._on_listing = on_listing
+        self._after_poll = after_poll
         self._lock = threading.Lock()  # guards the finders
         self._wake = threading.Event()
         self._is_closed = False
@@ -117,6 +119,7 @@ class Poller:
                 else:
                     soon |= self._on_listing(listing, name is None, is_confirmed)
                     errors.update(finder.problems)
+            self._after_poll()
             for name, problem in errors.items():
                 if problem != self.errors.get(name) and not self._is_closed:
                     logger.warning("the models stay as they are: %s", problem)

@@ -1,10 +1,11 @@
 """Pure functions that decide which versions serve, which to try next, and how a rollout ends."""
 
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from cortex.config.predictor_spec import Choice
 from cortex.config.spec import RolloutSpec
@@ -19,13 +20,15 @@ Revisions = tuple[Revision, ...]  # the lowest version first, and one revision o
 class Plan(Struct, frozen=True):
     """Says what every worker should do with one model."""
 
-    serving: Revisions = ()  # the last is "latest"
+    serving: Revisions = ()  # the last is "latest", unless another is pinned
     trial: Revision | None = None  # to be loaded and validated
     is_rolling: bool = False  # the trial has passed everywhere, and is now a shadow or canary
+    pinned: str | None = None  # the version that is "latest" for as long as it serves
 
     @property
     def latest(self) -> Revision | None:
-        return self.serving[-1] if self.serving else None
+        pinned = (each for each in self.serving if each.version == self.pinned)
+        return next(pinned, self.serving[-1] if self.serving else None)
 
     @property
     def revisions(self) -> Revisions:
@@ -49,6 +52,24 @@ def select(choice: Choice, revisions: Iterable[Revision]) -> Revisions:
     newest = ordered[-choice.newest :] if choice.newest else ordered
     kept = {each.version for each in newest} | {version for _, version in choice.labels}
     return tuple(each for each in ordered if each.version in kept)
+
+
+def is_named(choice: Choice, version: str) -> bool:
+    """Return whether the settings ask for this version, whichever others there are."""
+    if choice.listed:
+        return version in choice.listed
+    return not choice.newest or any(version == labelled for _, labelled in choice.labels)
+
+
+def also_serving(choice: Choice, versions: Iterable[str]) -> Choice:
+    """Return the choice with these versions added to it, as if they had labels."""
+    return replace(choice, labels=(*choice.labels, *(("", each) for each in versions)))
+
+
+def rollback_target(usable: Iterable[Revision], former: Sequence[str], below: int) -> str | None:
+    """Return the lower version that was the latest most recently, or else the next lower one."""
+    lower = [each.version for each in in_order(usable) if each.number < below]
+    return next((each for each in reversed([*lower, *former]) if each in lower), None)
 
 
 def first_step(

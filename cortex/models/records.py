@@ -9,9 +9,11 @@ import hashlib
 import math
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -70,6 +72,14 @@ class Refusal(Decision, frozen=True, kw_only=True):
     caller: str = ""  # the other API whose examples it has failed, if any
 
 
+class Pin(Struct, frozen=True):
+    """Records the administrator's last choice of the latest version."""
+
+    version: str | None  # None: the pin has been removed
+    source: str  # the path that the model had in the spec. The pin holds for no other
+    time: float  # in seconds since the epoch. Of two replicas' pins, the later one holds
+
+
 class ModelRecord(Struct, frozen=True):
     """Holds all that is stored about one model."""
 
@@ -79,9 +89,10 @@ class ModelRecord(Struct, frozen=True):
     content: str = ""  # the digest of its files, if they are local
     is_unchecked: bool = False  # its signature check waits for its first use
     code: str = ""  # the digest of the predictor's file when it served
-    former: tuple[str, ...] = ()  # the versions that are or have been current under a rollout
+    former: tuple[str, ...] = ()  # the versions that are or have been current, the newest last
     rulings: tuple[Ruling, ...] = ()  # the newest last
     refusals: tuple[Refusal, ...] = ()  # the newest last
+    pin: Pin | None = None
 
 
 class ProjectDigest(Struct, frozen=True):
@@ -140,6 +151,16 @@ class ModelHistory:
         """Return whether the revision has been refused, and has not been let in since."""
         return bool((refusal := self.refusal(revision)) and not refusal.is_overruled)
 
+    def pinned(self, source: str) -> str | None:
+        """Return the version that is pinned for the model at this path, if any."""
+        pin = self.record.pin
+        return pin.version if pin and pin.source == source else None
+
+    def set_pin(self, version: str | None, source: str) -> None:
+        """Record a pin or its removal, as later than the last one even if the clocks differ."""
+        earliest = self.record.pin.time + 1 if self.record.pin else 0
+        self._update(pin=Pin(version, source, max(time.time(), earliest)))
+
     def has_new_predictor(self) -> bool:
         """Return whether the predictor's file has changed since the current revision served."""
         before, now = self.record.code, self._project and self._project.predictor
@@ -164,16 +185,14 @@ class ModelHistory:
         """Record that a refused revision is to be tried again, whatever its signature."""
         self._add_refusal(Refusal(**self._about(revision), reason="", is_overruled=True))
 
-    def set_current(self, latest: Revision, *, is_unchecked: bool, has_rollout: bool) -> None:
+    def set_current(self, latest: Revision, *, is_unchecked: bool) -> None:
         """Record the revision that is now the latest."""
         if latest != self.record.current:
             self._update(current=latest, content=self.contents.get(latest.key, ""))
             # Lift its refusals, or going back to the project that made them would withdraw it.
             self._update_decisions(latest, is_lifted=True)
-        self._update(is_unchecked=is_unchecked)
-        if has_rollout:
-            former = [*(x for x in self.record.former if x != latest.version), latest.version]
-            self._update(former=tuple(former[-MAX_DECISIONS:]))
+        former = [*(x for x in self.record.former if x != latest.version), latest.version]
+        self._update(is_unchecked=is_unchecked, former=tuple(former[-MAX_DECISIONS:]))
         if self._project:
             self._update(code=self._project.predictor)
 
@@ -272,6 +291,7 @@ def merge_records(
         ours if ours.current else theirs,
         rulings=merge(ours.rulings, theirs.rulings, seen.rulings),
         refusals=merge(ours.refusals, theirs.refusals, seen.refusals),
+        pin=max(filter(None, [theirs.pin, ours.pin]), key=attrgetter("time"), default=None),
     )
 
 
@@ -298,6 +318,7 @@ class RecordStore:
         self._models = models
         self._backup_name = backup_name
         self._has_warned = False
+        self._tags: dict[str, str | None] = {}  # by model, as `changed` last saw them
 
     def read_all(self) -> dict[str, ModelRecord]:
         """Return every model's record, without looking at the backups."""
@@ -306,6 +327,17 @@ class RecordStore:
         entries = self._stores.of(folder).walk(folder)
         records = [self._read(each.url) for each in entries if _FILE_NAME.fullmatch(each.name)]
         return {record.model: record for record in records}
+
+    def changed(self, models: Iterable[str]) -> list[str]:
+        """Return the models whose records may differ from the last call's. It lists them once."""
+        entries = self._stores.of(folder).walk(folder) if (folder := self._folder) else ()
+        by_name, before = {each.name: each.tag for each in entries}, self._tags
+        self._tags = {model: by_name.get(_file_name(model)) for model in models}
+        return [x for x, tag in self._tags.items() if tag != before.get(x) or self._backup_path(x)]
+
+    def forget_tag(self, model: str) -> None:
+        """Have `changed` return a model again, as its record could not be read."""
+        self._tags.pop(model, None)
 
     def read(self, model: str) -> ModelRecord:
         """Return a model's record, merged with its backup."""
@@ -333,8 +365,7 @@ class RecordStore:
         return " and ".join(filter(None, [self._url(model), self._backup_path(model)]))
 
     def _url(self, model: str) -> str:
-        name = model if _FILE_NAME.fullmatch(f"{model}.json") else digest(model)
-        return urls.join(self._folder or "", f"{name}.json")
+        return urls.join(self._folder or "", _file_name(model))
 
     def _backup_path(self, model: str) -> str | None:
         api, path = self._backup_name, self._models.of(model).path
@@ -355,6 +386,10 @@ class RecordStore:
                 return record
             problem = f"its format is {record.format}, and this release reads {FORMAT_VERSION}"
         raise StorageError(f"{url}: {problem}; remove it to forget this model's verdicts")
+
+
+def _file_name(model: str) -> str:
+    return f"{model if _FILE_NAME.fullmatch(f'{model}.json') else digest(model)}.json"
 
 
 def needs_durable_state(spec: ApiSpec) -> bool:

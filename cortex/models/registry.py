@@ -42,6 +42,7 @@ _INDEX_STATES: dict[str, IndexState] = {
     "serving": "ready",
     "failed": "unavailable",
     "rejected": "unavailable",
+    "held": "unavailable",
 }
 # The names of the environment variables that storage libraries read.
 _STORAGE_PREFIXES = (
@@ -263,10 +264,11 @@ class ModelRegistry:
         return {name: each.loaded for name, each in latest.items() if each and each.loaded}
 
     def serving(self) -> list[Revision]:
-        """Return the revisions that serve, with each model's newest first."""
+        """Return the revisions that serve, with each model's latest first, and then its newest."""
         with self._lock:
             plans = [table.plan for table in self._tables.values()]
-        return [each for plan in plans for each in reversed(plan.serving)]
+        ordered = ([plan.latest, *reversed(plan.serving)] for plan in plans)
+        return [each for revisions in ordered for each in dict.fromkeys(revisions) if each]
 
     def has_revisions(self, name: str) -> bool:
         """Return whether a model has versions from storage, which the gate checks."""
@@ -397,11 +399,11 @@ class ModelRegistry:
         ]
         return sorted(models, key=lambda model: model["name"])
 
-    def decide(self, name: str, promote: bool) -> dict[str, Any]:
-        """Promote or reject a model's candidate, and return its new status. Raises HTTPError."""
+    def controller(self, name: str) -> ControllerClient:
+        """Return what the administrator changes a model's versions through. Raises UnknownModel."""
         if not self.is_open:
-            raise UnknownModel(f"no model named {quote(name)}; the API has none")
-        return self._controller.decide(name, promote)
+            raise UnknownModel(f"{quote(name)} has no versions, as its API has no predictor.models")
+        return self._controller
 
     def snapshot(self) -> Snapshot:
         """Return this worker's metrics of its models."""

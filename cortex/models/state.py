@@ -9,22 +9,27 @@ from msgspec.structs import replace
 
 from cortex.config.predictor_spec import Choice
 from cortex.config.spec import RolloutSpec
-from cortex.lib.wording import one_line, quote, redact
+from cortex.lib.errors import Conflict, UnknownModel
+from cortex.lib.wording import listing, one_line, quote, redact
 from cortex.models.policy import (
     MAX_FALLBACKS,
     Plan,
     Revisions,
     Score,
+    also_serving,
     first_step,
     in_order,
+    is_named,
     needs_rollout,
     next_step,
+    rollback_target,
     select,
     skipped_by_rollback,
 )
 from cortex.models.records import ModelHistory
-from cortex.models.version import Revision
+from cortex.models.version import Revision, version_number
 
+_MAX_UNUSED = 100  # in a model's status
 _LAST_LINE_OF_TRACEBACK = re.compile(r'(?s).*\n  File "[^\n]*(?:\n [^\n]*)*\n(\S[^\n]*)')
 
 
@@ -41,6 +46,7 @@ class ModelState:
     def __init__(
         self,
         name: str,
+        source: str,  # its path in the spec
         choice: Choice,
         rollout: RolloutSpec | None,
         history: ModelHistory,
@@ -50,6 +56,7 @@ class ModelState:
         self.history = history
         self.plan = Plan()
         self.stored: Revisions = ()  # as of the last listing
+        self.requested_pin: str | None = None  # It is recorded once that version serves.
         # These five hold the keys of revisions.
         self.unconfirmed: set[str] = set()  # the last two listings differ on them
         self.errors: dict[str, str] = {}
@@ -61,9 +68,19 @@ class ModelState:
         self.score = Score()
         self.crashes = 0  # how many workers have crashed during the rollout
         self._missing: set[Revision] = set()  # absent from one listing so far
+        self._source = source
         self._choice = choice
         self._rollout = rollout
         self._is_reload = is_reload
+
+    @property
+    def pin(self) -> str | None:
+        """Return the version that the administrator wants to be the latest, if any.
+
+        A list of versions that lacks it overrules it: the spec's, or those that a job began with.
+        """
+        pin = self.requested_pin or self.history.pinned(self._source)
+        return pin if pin and self._is_listed(pin) else None
 
     def set_stored(self, listed: Revisions, *, is_confirmed: bool = False) -> None:
         """Take a new listing. An upload may be under way, so a change waits for a second one."""
@@ -89,6 +106,11 @@ class ModelState:
     def start(self) -> None:
         """Choose what to serve while no worker is ready. Each starting worker validates that."""
         skipped, current = self._unusable_keys(), self._current()
+        if pin := self.pin:
+            allowed = [each for each in self._stored_or_copy() if not self._is_held(each)]
+            serving = first_step(also_serving(self._choice, [pin]), allowed, skipped, None)
+            self.plan = Plan(serving if pin in {x.version for x in serving} else (), pinned=pin)
+            return
         if not self._rollout:
             self.plan = Plan(first_step(self._choice, self._stored_or_copy(), skipped, None))
             return
@@ -99,11 +121,12 @@ class ModelState:
     def advance(self, workers: Collection[object]) -> None:
         """Move the plan on as far as it can go. A trial serves once all `workers` have passed."""
         while True:
-            plan, eligible = self.plan, self._eligible()
+            self._apply_pin()
+            plan, (choice, eligible) = self.plan, self._wanted(self._eligible())
             skipped = self._unusable_keys() | self.unconfirmed
             if not plan.latest or plan.latest.version not in {x.version for x in eligible}:
                 skipped |= self._skipped_by_rollback(plan.latest)
-            step = next_step(self._choice, eligible, plan.serving, skipped)
+            step = replace(next_step(choice, eligible, plan.serving, skipped), pinned=plan.pinned)
             if step.serving != plan.serving:  # A version has left, so choose the trial again.
                 self.plan = replace(plan, serving=step.serving)
                 continue
@@ -119,11 +142,49 @@ class ModelState:
             if not has_passed:
                 self.plan = step
                 break
-            self.plan = Plan(in_order([*step.serving, trial]))
+            self.plan = Plan(in_order([*step.serving, trial]), pinned=plan.pinned)
         # Without a rollout, a version is not recorded as current until it has been loaded.
         if (latest := self.plan.latest) and (self._rollout or latest.key in self.validated):
-            is_unchecked, has_rollout = self.baseline(latest) is not None, bool(self._rollout)
-            self.history.set_current(latest, is_unchecked=is_unchecked, has_rollout=has_rollout)
+            self.history.set_current(latest, is_unchecked=self.baseline(latest) is not None)
+
+    def request_pin(self, version: str) -> None:
+        """Start making a version the latest, to stay so. Raises HTTPError if it may not serve."""
+        stored = {each.version: each for each in reversed(self.stored)}
+        if (revision := stored.get(str(version_number(version.strip())))) is None:
+            raise UnknownModel(
+                f"{quote(self.name)} has no version {quote(version)}; "
+                f"storage holds {listing(stored)}"
+            )
+        if not self._is_listed(revision.version):
+            raise Conflict(f"{self.title(revision)} is not among the spec's models.versions")
+        if revision.key in self._kept_out_keys() and revision not in self.plan.serving:
+            raise Conflict(f"{self.title(revision)} stays out: {self.public_error(revision)}")
+        self.failed.discard(revision.key)  # It may have lacked memory, so it gets another try.
+        self.postponed.discard(revision.key)
+        self.errors.pop(revision.key, None)
+        self.requested_pin = revision.version
+
+    def unpin(self) -> None:
+        """Let the newest version be the latest again."""
+        self.requested_pin = None
+        if self.history.pinned(self._source):
+            self.history.set_pin(None, self._source)
+
+    def previous_version(self) -> str:
+        """Return the version that a rollback goes to. Raises Conflict if there is none."""
+        if latest := self.plan.latest:
+            if self._rollout and self._rollout.mode == "canary" and self.plan.is_rolling:
+                return latest.version  # It is the canary that has to go.
+            unusable = self._unusable_keys()
+            usable = [
+                x for x in self.stored if x.key not in unusable and self._is_listed(x.version)
+            ]
+            if found := rollback_target(usable, self.history.record.former, latest.number):
+                return found
+        raise Conflict(
+            f"{quote(self.name)} has no earlier version that can serve; "
+            "a rollback needs one in a numbered folder beside the current one"
+        )
 
     def withdraw(self, revision: Revision) -> None:
         """Stop serving a revision that was admitted without a trial, and failed on first use."""
@@ -164,7 +225,8 @@ class ModelState:
     def has_fallback(self, revision: Revision) -> bool:
         """Return whether another revision could serve in this one's place."""
         unusable = self._unusable_keys() | {revision.key}
-        return bool(select(self._choice, (x for x in self.stored if x.key not in unusable)))
+        usable = (each for each in self.stored if each.key not in unusable)
+        return not self.pin and bool(select(self._choice, usable))
 
     def promotable(self) -> list[Revision]:
         """Return the refused and rejected revisions that could be the latest, the highest first."""
@@ -186,8 +248,21 @@ class ModelState:
         refusal = self.history.refusal(revision)
         return self.errors.get(revision.key) or (refusal and refusal.reason) or None
 
+    def public_error(self, revision: Revision) -> str | None:
+        """Return the same in one line, and without the server's paths."""
+        return _for_callers(self.error(revision))
+
     def why_nothing_serves(self, record_path: str) -> str:
         """Return the message for a start that has found no version of this model to serve."""
+        if self.pin:
+            pinned = next((each for each in self.stored if each.version == self.pin), None)
+            if pinned and pinned.key in self.postponed:  # The start may work later.
+                return self.errors[pinned.key]
+            return (
+                f"version {self.pin} of {quote(self.name)} is pinned, and does not serve: "
+                f"{self.error(pinned) if pinned else 'it has left storage'}; run `cortex models "
+                f"unpin` on a replica, or remove {record_path} to forget the pin"
+            )
         for revision in reversed(self.stored):
             if error := self.errors.get(revision.key):
                 return error
@@ -199,7 +274,7 @@ class ModelState:
     def versions(self) -> list[dict[str, Any]]:
         """Return the number, state and error of each version that serves or was meant to."""
         plan, found = self.plan, {}
-        wanted = set(select(self._choice, self.stored))
+        wanted = set(select(*self._wanted(self.stored)))
         state: str
         for revision in self.stored:
             if revision == plan.trial:
@@ -208,6 +283,8 @@ class ModelState:
                 state = "failed"
             elif self.history.is_rejected(revision):
                 state = "rejected"
+            elif self._is_held(revision):
+                state = "held"
             elif revision in wanted:
                 state = "waiting"
             else:
@@ -225,15 +302,15 @@ class ModelState:
     def status(self, *, for_callers: bool = True) -> dict[str, Any]:
         """Return the model's entry in `GET /models`. Callers are not shown the server's paths."""
         versions = self.versions()
-        for each in versions:
-            if for_callers and each["error"]:
-                last = _LAST_LINE_OF_TRACEBACK.match(each["error"])
-                each["error"] = one_line(
-                    f"{redact(each['error'])} {redact(last[1]) if last else ''}"
-                )
+        for each in versions if for_callers else ():
+            each["error"] = _for_callers(each["error"])
+        shown, latest = {each["version"] for each in versions}, self.plan.latest
         return {
             "name": self.name,
+            "latest": latest and latest.version,
+            "pinned": self.plan.pinned,
             "versions": versions,
+            "unused": [x.version for x in self.stored if x.version not in shown][-_MAX_UNUSED:],
             "labels": dict(self._choice.labels),
             "rollout": self._rollout_status(),
         }
@@ -251,7 +328,49 @@ class ModelState:
         else:
             return None
         facts = {"version": version, "against": against, "state": state, "reason": reason}
-        return {"mode": self._rollout.mode, **facts, **score.report()}
+        rollout = self._rollout
+        needs = {"requests": rollout.min_requests, "agreement": rollout.min_agreement}
+        return {"mode": rollout.mode, **facts, **score.report(), "needs": needs}
+
+    def _apply_pin(self) -> None:
+        """Put a pin into the plan once its version serves. Drop a request for one that cannot."""
+        plan, pin = self.plan, self.pin
+        if pin is None or any(each.version == pin for each in plan.serving):
+            self.plan = replace(plan, pinned=pin)
+            if self.requested_pin:
+                self.history.set_pin(pin, self._source)
+            self.requested_pin = None
+        elif self.requested_pin:
+            unusable = self._unusable_keys()
+            if not any(x.version == pin and x.key not in unusable for x in self._eligible()):
+                self.requested_pin = None
+                self._apply_pin()
+
+    def _wanted(self, revisions: Revisions) -> tuple[Choice, Revisions]:
+        """Return the choice of versions, and the revisions to choose from, under any pin."""
+        pin, latest = self.pin, self.plan.latest
+        if pin is None:
+            return self._choice, revisions
+        if latest is None:  # No other version may take the pinned one's place.
+            return also_serving(self._choice, [pin]), tuple(
+                x for x in revisions if x.version == pin
+            )
+        # The latest version stays, even if it has left storage, until the pinned one replaces it.
+        allowed = in_order([latest, *(each for each in revisions if not self._is_held(each))])
+        return also_serving(self._choice, [pin, latest.version]), allowed
+
+    def _is_held(self, revision: Revision) -> bool:
+        """Return whether a pin keeps a revision from serving.
+
+        A newer version serves all the same if the spec names it, unless it has had no rollout.
+        """
+        if (pin := self.pin) is None or revision.number <= int(pin):
+            return False
+        is_trusted = not self._rollout or revision.version in self.history.record.former
+        return not (is_trusted and is_named(self._choice, revision.version))
+
+    def _is_listed(self, version: str) -> bool:
+        return not self._choice.listed or version in self._choice.listed
 
     def _current(self) -> Revision | None:
         """Return the revision that the record says was the latest to serve."""
@@ -260,6 +379,7 @@ class ModelState:
     def _awaits_rollout(self, trial: Revision) -> bool:
         return (
             self._rollout is not None
+            and self.pin is None
             and needs_rollout(trial, self.plan.serving)
             and not self.history.is_promoted(trial)
             and trial != self._current()
@@ -279,6 +399,8 @@ class ModelState:
         return (current,) if all(each.key in bad for each in stored) else stored
 
     def _skipped_by_rollback(self, removed: Revision | None) -> set[str]:
+        if not self._rollout or self.pin:
+            return set()
         unusable = self._unusable_keys()
         usable = [each for each in self.stored if each.key not in unusable]
         below = removed.number if removed else None
@@ -307,3 +429,11 @@ class ModelState:
     def _unusable_keys(self) -> set[str]:
         """Return the keys of the revisions that are kept out, broken or cannot be fetched now."""
         return self.failed | self.postponed | self._kept_out_keys()
+
+
+def _for_callers(error: str | None) -> str | None:
+    """Return an error in one line, with the last line of any traceback and without paths."""
+    if not error:
+        return None
+    last = _LAST_LINE_OF_TRACEBACK.match(error)
+    return one_line(f"{redact(error)} {redact(last[1]) if last else ''}")

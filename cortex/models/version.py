@@ -63,6 +63,11 @@ class Revision(Struct, frozen=True, eq=False):
         return not urls.is_remote(self.artifact.url)
 
     @property
+    def source(self) -> str:
+        """Return the path in the spec that it comes from, without a signed URL's query."""
+        return urls.shown(self.artifact.source)
+
+    @property
     def key_without_ctimes(self) -> str:
         """Return the key that this revision has in a record that was made without ctimes."""
         return digest(self.model, self.version, replace(self.artifact, ctimes=()).fingerprint())
@@ -81,10 +86,6 @@ class Revision(Struct, frozen=True, eq=False):
             return self
         artifact = replace(self.artifact, ctimes=ctimes_of(self.artifact.entries))
         return Revision.of(self.model, self.version, artifact, self.prefix, self.names)
-
-    def has_same_source(self, other: "Revision") -> bool:
-        """Return whether both come from one path in the spec, apart from a signed URL's query."""
-        return urls.shown(self.artifact.source) == urls.shown(other.artifact.source)
 
 
 class Lease:

@@ -1,4 +1,4 @@
-"""Answers the routes that describe an API and its models, and those that end a rollout."""
+"""Answers the routes that describe an API and its models, and those that change versions."""
 
 from itertools import groupby
 from operator import attrgetter
@@ -6,7 +6,7 @@ from typing import Any
 
 from cortex.core import predict
 from cortex.core.api import Api
-from cortex.core.http import HttpRequest, Reply
+from cortex.core.http import HttpRequest, Reply, Route
 from cortex.lib.tensor.json_codec import write_json
 
 _STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
@@ -15,7 +15,7 @@ encode_error = predict.encode_error
 
 
 def answer(request: HttpRequest, api: Api) -> Reply:
-    """Return the summary, the input signature or the models, or promote or reject a version."""
+    """Return the summary, the input signature or the models, or change a model's versions."""
     match action := request.route.action:
         case "summary" if not request.api:
             names = [each.spec.name for each in api.served]
@@ -35,8 +35,17 @@ def answer(request: HttpRequest, api: Api) -> Reply:
                 for model in list_models(each)
             ]
             return Reply(200, write_json({"models": listed}))
-    verdict = api.models.decide(request.route.model or "", action == "promote")
-    return Reply(200, write_json(verdict))
+    return Reply(200, write_json(_change_versions(action, request.route, api)))
+
+
+def _change_versions(action: str, route: Route, api: Api) -> dict[str, Any]:
+    """Do as the administrator asks to a model of the API or of one that it calls."""
+    name = route.model or ""
+    owners = (x for x in (api, *api.only_called) if name in map(x.spec.public_name, x.models.names))
+    controller = next(owners, api).models.controller(name)
+    if action in ("promote", "reject"):
+        return controller.decide(name, action == "promote")
+    return controller.unpin(name) if action == "unpin" else controller.pin(name, route.version)
 
 
 def _summary(api: Api, is_root: bool) -> dict[str, object]:

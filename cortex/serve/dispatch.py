@@ -158,7 +158,8 @@ class Dispatcher:
         name = route.model
         if name is None and (read := source.name_reader(route)):
             name = read(request, source.spec, apis)
-        if name is None and request.route.kind == "query":  # `read` may have changed the route
+        kind = request.route.kind  # `read` may have changed the route
+        if name is None and (kind == "query" or (kind == "admin" and request.method == "GET")):
             return False
         api = apis[0] if request.api else addressed_api(apis, name, route.task)
         if source.hand_over(request):

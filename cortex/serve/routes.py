@@ -134,8 +134,12 @@ _SERVER_PATHS = (
     *(Path(path, ("GET",), route) for path, route in _MONITORING.items()),
     _path("GET", "/models", _ABOUT, "models"),
     _path("GET", "/openapi.json", _OPENAPI, "openapi"),
-    _path("POST", "/admin/models/{model}/promote", _ABOUT, "promote", "admin"),
-    _path("POST", "/admin/models/{model}/reject", _ABOUT, "reject", "admin"),
+    _path("GET", "/admin/models", _ABOUT, "models", "admin"),
+    _path("POST", "/admin/models/{model}/pin/{version}", _ABOUT, "pin", "admin"),
+    *(
+        _path("POST", f"/admin/models/{{model}}/{action}", _ABOUT, action, "admin")
+        for action in ("promote", "reject", "rollback", "unpin")
+    ),
 )
 _CONSOLE_PATHS = (
     *(Path(path, ("GET",), Route("", "", "page", has_cors=False)) for path in PAGE_ROUTES),

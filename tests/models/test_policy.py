@@ -93,7 +93,7 @@ def test_it_converges_and_is_never_without_a_version(choice, stored, serving, br
 
 
 def test_change_waits_for_a_second_listing():
-    model = ModelState("m", LATEST, None, ModelHistory(ModelRecord(), None))
+    model = ModelState("m", "m", LATEST, None, ModelHistory(ModelRecord(), None))
     model.set_stored(revisions("1 2"), is_confirmed=True)
     model.start()
     trials = []
@@ -106,7 +106,8 @@ def test_change_waits_for_a_second_listing():
 
 @pytest.mark.parametrize("serving", ["3", ""])
 def test_rollback_returns_to_a_version_that_has_been_current(serving):
-    model = ModelState("m", LATEST, None, ModelHistory(ModelRecord(former=("1", "3")), None))
+    history = ModelHistory(ModelRecord(former=("1", "3")), None)
+    model = ModelState("m", "m", LATEST, SHADOW, history)
     model.plan = Plan(revisions(serving))
     model.set_stored(revisions("1 2"), is_confirmed=True)
     model.advance(["worker"])

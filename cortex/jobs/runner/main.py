@@ -206,7 +206,7 @@ def _check_api_pins(api: "Api", pins: PinnedModels | None) -> PinnedModels:
         versions = [PinnedVersion(x, "") for x, _ in reversed(api.models.of(name).listed())]
         loaded[name] = pins.models.get(name, versions) if pins else versions
     for name, versions in pins.models.items() if pins else ():
-        if loaded.get(name) != versions:
+        if set(loaded.get(name, ())) != set(versions):  # A pin may have changed their order.
             raise ModelError(
                 f"version {versions[0].version} of {quote(api.spec.public_name(name))} "
                 "has changed since the job began; put its files back, or submit a new job"
