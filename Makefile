@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python scripts/install.py
 # Arguments for the command behind a target: make serve ARGS="--port 9000"
 ARGS ?=
 
-.PHONY: serve test lint conformance benchmark profile faults health models protocols tabular embeddings pipelines jobs reference descriptors s3-server sqs-server prometheus browser kubernetes debian clean
+.PHONY: serve test lint conformance benchmark profile faults health models protocols tabular embeddings pipelines drift jobs reference descriptors s3-server sqs-server prometheus browser kubernetes debian clean
 
 serve: .venv/.core
 	$(BIN)/cortex serve examples/iris --log-format text $(ARGS)
@@ -50,6 +50,9 @@ embeddings: .venv/.with-benchmark+fast
 
 pipelines: .venv/.with-benchmark+fast
 	$(BIN)/python -m benchmarks.pipelines $(ARGS)
+
+drift: .venv/.with-benchmark+fast
+	$(BIN)/python -m benchmarks.drift $(ARGS)
 
 jobs: .venv/.with-benchmark+sklearn+xgboost+parquet s3-server sqs-server
 	$(BIN)/python -m benchmarks.jobs $(ARGS)

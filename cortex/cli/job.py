@@ -352,6 +352,8 @@ def _print_status(round: Round, as_json: bool) -> str:
         total = "" if rows["total"] is None else f" of {rows['total']:,}"
         lines.append(f"rows: {rows['succeeded']:,}{total} succeeded, {rows['failed']:,} failed")
         lines.append(f"results: {found['output']}")
+    if drift := found.get("drift"):
+        lines.append(f"drift: {drift['message'].removeprefix('drifted: ')}")
     if found["error"]:
         lines.append(f"error: {found['error']}")
     if rows and rows["failed"]:

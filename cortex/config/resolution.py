@@ -100,6 +100,7 @@ def resolve(
         home=home,
         calls=tuple(dict.fromkeys(entry.calls)),
         callers=callers,
+        reference=_resolve_reference(selection),
         examples=_resolve_examples(selection, bool(callers)) if has_project else None,
     )
     if predictor.convention:
@@ -125,6 +126,11 @@ def _callers_of(name: object, selection: Selection) -> tuple[str, ...]:
     for each in found:  # The list grows meanwhile.
         found += [x for x, called in calls.items() if each in called and x not in found]
     return tuple(map(str, found[1:]))
+
+
+def _resolve_reference(selection: Selection) -> str | bool | None:
+    given = selection.entry.reference
+    return path_in_project(selection, "reference", given) if isinstance(given, str) else given
 
 
 def _resolve_examples(selection: Selection, is_called: bool) -> str | None:

@@ -404,6 +404,9 @@ class ApiSpec(Section, frozen=True):
     examples: Annotated[str | None, WrittenAs(bool | Text)] = None
     """The project's file of examples for this API, or `false` for none.
     Default: `examples.jsonl`, unless another API calls this one or names that file."""
+    reference: Annotated[str | bool | None, WrittenAs(bool | Text)] = None
+    """The project's sample of this API's inputs, to measure drift against, or `false` for none.
+    Default: `reference.csv`, `.parquet` or `.jsonl`. One in a version's folder comes first."""
 
     # Older spellings. `cortex.compat` moves their values to the keys above.
     model: Text | None = None

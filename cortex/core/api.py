@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 from cortex.config.spec import ApiSpec
 from cortex.core.capture import Capture
-from cortex.core.context import Handler, RequestContext
+from cortex.core.context import PREDICT, Handler, RequestContext
+from cortex.core.drift import DriftMonitor
 from cortex.core.executor import Executor
 from cortex.core.http import HttpRequest, Translators
 from cortex.core.predictor.base import Predictor
@@ -35,6 +36,7 @@ class Api:
         executor: Executor,
         models: ModelRegistry,
         recorder: Recorder,
+        drift: DriftMonitor,
     ) -> None:
         self.spec = spec
         self.executor = executor
@@ -49,6 +51,7 @@ class Api:
         self.models = models
         models.code_signature = predictor.declared.signature if predictor.has_code else None
         self.recorder = recorder
+        self.drift = drift
         self.ready = True  # false while the TF Serving that runs its models cannot be reached
         self.repository: ModelRepository = predictor.repository or models
         self.admin: Admin = LocalAdmin(self.repository)
@@ -84,6 +87,8 @@ class Api:
             if context.debug:
                 context.debug = self._may_debug()
             context.item = handler.prepare(context)
+            if self.drift.is_observing and context.is_live and context.operation == PREDICT:
+                self.drift.observe(context)
         except BaseException as error:
             if not isinstance(error, WouldBlock):
                 context.end(has_failed=True)

@@ -154,6 +154,7 @@ class RequestContext(ModelContext, kw_only=True):
     has_begun: bool = False  # an executor's thread has taken it
     is_gone: bool = False  # nobody waits for the answer: do not start, and stop a stream
     to_track: object = None  # what the tracker reads, if that is not the result
+    observation: Any = None  # what is kept of it to measure drift, which takes the result
     failure: HTTPError | None = None  # why it was cancelled
     steps: dict["RequestContext", None] | None = None  # its open calls to other APIs, oldest first
 

@@ -10,6 +10,7 @@ from cortex.config import plugins
 from cortex.config.options import LoadOptions
 from cortex.config.spec import ApiSpec
 from cortex.core.api import Api
+from cortex.core.drift import DriftMonitor
 from cortex.core.dry_run import dry_run
 from cortex.core.executor import Executor
 from cortex.core.predictor.base import Predictor, PredictorFactory
@@ -30,7 +31,7 @@ from cortex.models.gate import Gate
 from cortex.models.loader import ModelOptions
 from cortex.models.records import ProjectDigest, digest_project
 from cortex.models.registry import ModelRegistry
-from cortex.models.version import Revision
+from cortex.models.version import ModelVersion, Revision
 
 
 class ApiLoader:
@@ -59,9 +60,10 @@ class ApiLoader:
         self._source = PredictorSource(
             spec, project, self.models, options, recorder.metrics_client, on_thread, job_spec
         )
+        self._drift = drift = DriftMonitor(spec, self.models, recorder, is_job=options.is_job)
         self._factory: PredictorFactory | None = None
         # It has no predictor until `build`, which replaces it.
-        self.api = Api(spec, Predictor(has_code=False), executor, self.models, recorder)
+        self.api = Api(spec, Predictor(has_code=False), executor, self.models, recorder, drift)
 
     def open(self, called: Mapping[str, object], loaded: Collection[str]) -> None:
         """Fetch the models, and import and check the code, which is to get `called` as `apis`.
@@ -74,8 +76,15 @@ class ApiLoader:
         if spec.predictor.models and not source.is_function_module:
             models.open(source.options, lambda: source.names, _project_digest(source, loaded))
         factory = _predictor_factory(source) if spec.predictor.has_code else model_factory(source)
-        if models.is_open and factory.on_load:
-            models.on_load(factory.on_load)
+        self._drift.open(source.folder)
+
+        def on_load(version: ModelVersion) -> None:
+            if factory.on_load:
+                factory.on_load(version)
+            self._drift.on_load(version)
+
+        if models.is_open:
+            models.on_load(on_load)
         if source.job_spec is not None or not spec.runs_only_in_jobs:
             self._factory = factory
             if self.is_gated and (path := source.examples_file):
@@ -85,7 +94,9 @@ class ApiLoader:
         """Run the predictor's constructor, and make `api` anew with the result."""
         assert self._factory is not None
         predictor = self._factory.build()
-        self.api = Api(self.spec, predictor, self._executor, self.models, self._recorder)
+        self.api = Api(
+            self.spec, predictor, self._executor, self.models, self._recorder, self._drift
+        )
 
     def start(self, build: Callable[[], None], check_callers: Callable[[Revision], int]) -> None:
         """Load the first versions, have `build` make the predictor, and run the examples.

@@ -106,10 +106,12 @@ class ResultWriter:
             context.show("prediction", value)
         is_stream = type(value) is Streamed
         tracked: Sequence[str] | Sequence[float] = ()
-        if self._track and not is_stream and context.operation in _TRACKED:
-            tracked = self._track(
-                context.to_track or (value.value if type(value) is Native else value)
-            )
+        if (self._track or context.observation) and not is_stream and context.operation in _TRACKED:
+            plain = context.to_track or (value.value if type(value) is Native else value)
+            if self._track:
+                tracked = self._track(plain)
+            if context.observation:
+                context.observation.add_result(plain)
         body_ends_leases = False
         if type(value) is not dict and _is_starlette_response(value):
             from cortex.core.predictor.async_code import read_response  # asyncio is heavy

@@ -6,6 +6,7 @@ from time import perf_counter
 from cortex.jobs.consumer import DELIVERED_TOO_OFTEN, MAX_DELIVERIES, Consumer
 from cortex.jobs.queues import MessageQueue, QueueMessage
 from cortex.jobs.runner.process import MAX_CRASHES, ResultLines, RunnerDied, RunnerProcess
+from cortex.jobs.state.drift import store_batch
 from cortex.jobs.state.jobs import BatchMarker, Round
 from cortex.jobs.state.records import BatchHeader, JobBatch, decode_message, encode_message
 from cortex.jobs.state.results import errors_in, part_name, replace_lines
@@ -89,9 +90,12 @@ class BatchConsumer(Consumer[JobBatch]):
         positions = range(batch.header.count) if earlier is None else list(errors_in(earlier))
         while True:
             if deliveries > MAX_DELIVERIES:
-                lines, failed = self._fail(batch, positions, DELIVERED_TOO_OFTEN)
+                scored = self._fail(batch, positions, DELIVERED_TOO_OFTEN)
             else:
-                lines, failed = self._run_despite_crashes(batch, positions)
+                scored = self._run_despite_crashes(batch, positions)
+            lines, failed = scored.lines, scored.failed
+            if scored.drift:
+                self.retry(store_batch, job, index, scored.drift)
             pauses = self.worker.pauses
             if failed:  # keep the input for `cortex job failures` and `retry`
                 self.retry(job.batches.put, index, encode_message(batch.header, batch.rows))
@@ -119,7 +123,8 @@ class BatchConsumer(Consumer[JobBatch]):
                 self._count_crashed_row(str(death))
                 parts.append(self._fail(batch, part, str(death)))
             done, crashes = done + len(part), 0
-        return ResultLines(b"".join(x.lines for x in parts), sum(x.failed for x in parts))
+        lines, failed = b"".join(x.lines for x in parts), sum(x.failed for x in parts)
+        return ResultLines(lines, failed, parts[0].drift if parts else None)
 
     def _count_crashed_row(self, problem: str) -> None:
         if self._first_crashes is not None:

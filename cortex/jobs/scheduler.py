@@ -15,6 +15,7 @@ from cortex.jobs.outputs.tables import write_table
 from cortex.jobs.producer import BatchProducer, can_read_input
 from cortex.jobs.queues import MessageQueue
 from cortex.jobs.runner.process import CannotLoad, InputTypes, RunCall, RunnerProcess, RunnerSetup
+from cortex.jobs.state.drift import store_report
 from cortex.jobs.state.folder import StorageLock
 from cortex.jobs.state.jobs import Round
 from cortex.jobs.state.records import EnqueueState, JobOutcome, RunnerCounts
@@ -270,6 +271,7 @@ class JobRun(BackgroundWorker):
             return "worker_error", f"its workers have died {self._finishing.deaths} times"
         if job.options.output_format != "jsonl":
             self.retry(write_table, job, counts.batches)
+        self.retry(store_report, job)
         if self.context.spec.predictor.code:
             result = runner.call(RunCall(job.id, is_job_complete=not job.record.is_task))
             if result.error is not None:

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import to_builtins
+
+from cortex.jobs.state.drift import stored_report
 from cortex.jobs.state.jobs import Job, Round
 from cortex.jobs.state.records import PinnedModels
 from cortex.jobs.state.results import errors_in, part_name
@@ -63,6 +66,8 @@ def job_status(round: Round) -> dict[str, Any]:
     pins = job.folder.get("models.json", PinnedModels)
     good = counts.batches - counts.failed_batches
     average = counts.microseconds / good / 1e6 if good else None
+    if drift := end and stored_report(job):
+        status["drift"] = to_builtins(drift)
     known = total.batches if total else sent.batches
     return status | {
         "total_batch_count": total.batches if total else 0,

@@ -4,9 +4,12 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
+from msgspec.json import encode
+
 from cortex.core import predict
 from cortex.core.api import Api
 from cortex.core.http import HttpRequest, Reply, Route
+from cortex.lib.drift.report import no_reference
 from cortex.lib.tensor.json_codec import write_json
 
 _STATES = {"ready": "serving", "loading": "loading", "unavailable": "unavailable"}
@@ -15,7 +18,7 @@ encode_error = predict.encode_error
 
 
 def answer(request: HttpRequest, api: Api) -> Reply:
-    """Return the summary, the input signature or the models, or change a model's versions."""
+    """Return the summary, the input signature, the drift or the models, or change a version."""
     match action := request.route.action:
         case "summary" if not request.api:
             names = [each.spec.name for each in api.served]
@@ -27,6 +30,11 @@ def answer(request: HttpRequest, api: Api) -> Reply:
         case "signature":
             inputs = getattr(api.predictor().client, "input_signature", None)
             return Reply(200, write_json({"signature": inputs}, sort=api.spec.http.sorted_json))
+        case "drift" if not request.api:
+            by_api = {each.spec.name: _drift(each, None) for each in api.served}
+            return Reply(200, encode({"apis": by_api}))
+        case "drift":
+            return Reply(200, encode(_drift(api, request.query.get("model"))))
         case "models":
             apis = [*api.visible_to(request), *api.only_called]
             listed = [
@@ -46,6 +54,16 @@ def _change_versions(action: str, route: Route, api: Api) -> dict[str, Any]:
     if action in ("promote", "reject"):
         return controller.decide(name, action == "promote")
     return controller.unpin(name) if action == "unpin" else controller.pin(name, route.version)
+
+
+def _drift(api: Api, model: str | None) -> object:
+    """Return the drift of a model, or of the only one that has a reference, or else of each."""
+    api.models.require(model)
+    reports = {each.model: each for each in api.drift.reports()}
+    if model is None and len(reports) > 1:
+        return {"models": reports}
+    name = model or next(iter(reports), api.spec.name)
+    return reports.get(name) or reports.get(api.spec.name) or no_reference(name)
 
 
 def _summary(api: Api, is_root: bool) -> dict[str, object]:

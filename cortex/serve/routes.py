@@ -133,6 +133,7 @@ _MONITORING = {
 _SERVER_PATHS = (
     *(Path(path, ("GET",), route) for path, route in _MONITORING.items()),
     _path("GET", "/models", _ABOUT, "models"),
+    _path("GET", "/drift", _ABOUT, "drift"),
     _path("GET", "/openapi.json", _OPENAPI, "openapi"),
     _path("GET", "/admin/models", _ABOUT, "models", "admin"),
     _path("POST", "/admin/models/{model}/pin/{version}", _ABOUT, "pin", "admin"),

@@ -34,18 +34,19 @@ def prepare_to_serve(
 
 
 def process_metrics(
-    group: ApiGroup, dispatcher: Dispatcher, of_process: Snapshot
+    group: ApiGroup, dispatcher: Dispatcher, of_process: Snapshot, *, with_drift: bool
 ) -> dict[str, Snapshot]:
     """Return this process's metrics by API: requests, models, captures and the current load.
 
     Each API that takes requests also gets the figures of the whole process, such as `of_process`.
+    The rows for drift take time to read, so they come only `with_drift`.
     """
     memory = gauge("Memory of the workers.", resident_bytes())
     snapshots = {"": group.served[0].recorder.registry_snapshot()}
     for name, api in group.apis.items():
         running = gauge("Calls in the predictor or model.", len(api.executor.activity))
         snapshot = api.recorder.snapshot() | {"cortex_calls_running": running}
-        for part in (api.models, api.capture):
+        for part in (api.models, api.capture, with_drift and api.drift):
             snapshot |= part.snapshot() if part else {}
         if name in dispatcher.by_api:
             admission = dispatcher.by_api[name].admission

@@ -3,7 +3,7 @@
 import ipaddress
 import os
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
 
@@ -20,6 +20,7 @@ from cortex.core.http import (
     headers_of_environ,
     request_id,
 )
+from cortex.lib.drift.report import DriftReport
 from cortex.lib.errors import CallerGone, HTTPError, ServerFault
 from cortex.lib.metrics.prometheus import ServerMetrics
 from cortex.serve.access import Access
@@ -52,6 +53,8 @@ class WsgiMiddleware:
         self._pid = os.getpid()
         self._metrics = ServerMetrics({x.name: x.max_classes for x in group.server.apis})
         self._dispatcher = Dispatcher(group.server, public, self, group.served, tracing)
+        for name, api in group.apis.items():
+            api.drift.connect(partial(self._drift_reports, name))
         self.app = create_app(self._dispatcher, self._serve)
         self.app.before_request(self._guard_added_routes)
         self.app.teardown_request(self._release)
@@ -60,7 +63,7 @@ class WsgiMiddleware:
         return None if any(api.ready for api in self._group.served) else TF_SERVING_DOWN
 
     def scrape(self) -> bytes:
-        self._metrics.update(self._pid, 0, process_metrics(self._group, self._dispatcher, {}))
+        self._collect_metrics()
         return self._metrics.text(lambda _: {})
 
     def close(self) -> None:
@@ -68,6 +71,14 @@ class WsgiMiddleware:
         if os.getpid() == self._pid:
             self._dispatcher.close()
             self._group.close(_FLUSH_SECONDS)
+
+    def _collect_metrics(self) -> None:
+        snapshots = process_metrics(self._group, self._dispatcher, {}, with_drift=True)
+        self._metrics.update(self._pid, 0, snapshots)
+
+    def _drift_reports(self, api: str) -> list[DriftReport]:
+        self._collect_metrics()
+        return self._metrics.of(api).drift.reports()
 
     def _serve(self, environ: Environ) -> HttpRequest:
         request = environ[ENVIRON_KEY] = _request_of(environ)

@@ -9,6 +9,7 @@ import pytest
 
 from cortex.core.api import Api
 from cortex.core.context import PREDICT, Handler, RequestContext, call
+from cortex.core.drift import DriftMonitor
 from cortex.core.executor import Executor
 from cortex.core.predictor.base import Predictor
 from cortex.lib.errors import TimedOut, UnknownModel, UnknownOperation
@@ -43,7 +44,10 @@ def api_of(run, has_code=True):
         predictor=SimpleNamespace(threads=1, models=None, tf_serving=None),
     )
     recorder = SimpleNamespace(record_batch=None, track=None)
-    return Api(spec, predictor, Executor(spec, recorder, has_code=has_code), MODELS, recorder)
+    drift = DriftMonitor(spec, MODELS, recorder, is_job=False)
+    return Api(
+        spec, predictor, Executor(spec, recorder, has_code=has_code), MODELS, recorder, drift
+    )
 
 
 @pytest.mark.parametrize("has_code", [False, True])

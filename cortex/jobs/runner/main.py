@@ -94,7 +94,8 @@ def _serve(pipe: RunnerPipe, options: RunOptions, setup: RunnerSetup) -> None:
             group.wait_for_background()  # for post_predict
             sys.stdout.flush()
             sys.stderr.flush()
-            pipe.send((reply, api.recorder.registry_snapshot() | api.recorder.snapshot()))
+            metrics = api.recorder.registry_snapshot() | api.recorder.snapshot()
+            pipe.send((reply, metrics | api.drift.snapshot()))
     finally:
         group.close(1.0)
 

@@ -111,6 +111,14 @@ class InputBuilder:
                     inputs.problems.setdefault(index, label + problem)
         return inputs
 
+    def arrays(self, inputs: RowInputs, indexes: Array) -> dict[str, Array]:
+        """Return each input's array for these rows. Raises InputError."""
+        tensors = inputs.payload(indexes)
+        return {
+            name: tensors.array(name, cast(TensorType, self._inputs[name].type), self._fills[name])
+            for name in tensors.values
+        }
+
     def _split_table(
         self, rows: Rows, positions: Sequence[int]
     ) -> tuple[Columns, Mapping[str, Source]]:

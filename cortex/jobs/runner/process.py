@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cortex.jobs.state.drift import BatchDrift
 from cortex.jobs.state.folder import StateFolder
 from cortex.jobs.state.records import (
     CallResult,
@@ -76,6 +77,7 @@ class ResultLines(NamedTuple):
 
     lines: bytes
     failed: int
+    drift: BatchDrift | None = None  # if they are a whole batch, and there is a reference
 
 
 class CannotLoad(JobError):

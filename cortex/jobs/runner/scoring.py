@@ -24,6 +24,7 @@ from cortex.jobs.runner.calls import (
     serialise,
     with_tries,
 )
+from cortex.jobs.runner.drift import batch_drift
 from cortex.jobs.runner.model import ModelScorer
 from cortex.jobs.runner.process import InputTypes, ResultLines, RunnerSetup, RunRows
 from cortex.jobs.runner.series import RowSeries, runs_in_series
@@ -61,10 +62,17 @@ class BatchScorer:
         rows, score = self._rows, self._score
         assert rows is not None
         if isinstance(score, ModelScorer):
-            return score.score(rows, message.positions)
-        results = score(rows, message.positions)
-        failed = list(map(type, results)).count(RowError)
-        return ResultLines(rows.lines(message.positions, results), failed)
+            scored, builder = score.score(rows, message.positions), score.inputs
+        else:
+            results = score(rows, message.positions)
+            failed = list(map(type, results)).count(RowError)
+            scored, builder = ResultLines(rows.lines(message.positions, results), failed), None
+        watched = self._api.drift.watched(self._model)
+        if watched and len(message.positions) == rows.header.count:
+            scored = scored._replace(
+                drift=batch_drift(watched.reference, rows, scored.lines, builder)
+            )
+        return scored
 
     def input_types(self) -> InputTypes:
         """Say which types the model's signature gives, if there is a model with no code."""

@@ -11,6 +11,7 @@
       batches/<batch>         the message of a batch that has failures, or was too large to send
       results/, parts/        results that have no output folder; those to be joined as one table
       kept.json, kept.parquet  KeptTypes and the kept columns, for results in Parquet
+      drift/<batch>, drift.json  each batch's BatchDrift, and the DriftReport that they add up to
       rounds/<n>/
         start.json, sent.json, end.json    RoundStart, EnqueueState, RoundEnd
         reading/, finishing/  a StorageLock for reading the input, and one for the last step

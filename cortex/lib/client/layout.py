@@ -12,7 +12,9 @@ from cortex.lib.errors import ModelError
 from cortex.lib.wording import quote
 
 _NUMBER = re.compile(r"[0-9]{1,19}")
-_NOTES = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?|examples\.jsonl")
+_NOTES = re.compile(
+    r"(?i)(readme|licen[cs]e|notice|changelog)(\..*)?|examples\.jsonl|reference\.(csv|parquet|jsonl)"
+)
 
 
 class VersionFolder(Struct, frozen=True):

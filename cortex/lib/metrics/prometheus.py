@@ -11,6 +11,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from cortex.lib.drift.report import DriftReport
+from cortex.lib.drift.windows import DriftWindows, NewRows
+
 SERVER_PREFIX = "cortex_"  # the prefix of the server's own metrics
 CLASS_METRIC = "cortex_predictions"
 OTHER_CLASS = "_other"  # the class that counts the predictions beyond tracker.max_classes
@@ -23,6 +26,13 @@ Series = tuple[str, Labels]  # what follows the family's name, such as "_sum", a
 STAGES = ("decode", "queue", "predict", "model", "encode")
 
 _ADDITIVE = ("counter", "histogram", "summary")
+_DRIFT_GAUGES = {
+    "cortex_drift_score": "The Jensen-Shannon distance of a column from the reference.",
+    "cortex_drift_detected": "1 while a column has drifted.",
+    "cortex_drift_missing_share": "The share of recent rows that lack a column's value.",
+    "cortex_drift_unseen_share": "The share of its values that are categories the reference lacks.",
+    "cortex_drift_rows": "The recent rows that are compared with the reference.",
+}
 
 
 class Outcome(Struct, frozen=True):
@@ -41,6 +51,12 @@ class Family(Struct):
     kind: str
     help: str
     samples: dict[Series, float] = {}
+
+
+class DriftRows(Family):
+    """Carries a process's newest rows in a snapshot. They become metrics once they are merged."""
+
+    updates: list[NewRows] = []
 
 
 Snapshot = dict[str, Family]
@@ -103,6 +119,7 @@ class MetricsAggregator:
     """
 
     def __init__(self, api: str, max_classes: int) -> None:
+        self.drift = DriftWindows()
         self._api = api
         self._max_classes = max_classes
         self._lock = threading.Lock()  # guards the four below
@@ -113,6 +130,9 @@ class MetricsAggregator:
 
     def update(self, process: int, worker: int, snapshot: Snapshot) -> None:
         """Replace the metrics of a process. `worker` becomes a label of its predictor's gauges."""
+        for family in snapshot.values():
+            if isinstance(family, DriftRows):
+                self.drift.add(family.updates)
         with self._lock:
             self._live[process] = {
                 name: self._within_limits(name, family, worker) for name, family in snapshot.items()
@@ -131,8 +151,9 @@ class MetricsAggregator:
 
     def total(self, local: Snapshot) -> Snapshot:
         """Return the totals, with the calling process's `local` metrics."""
+        drift = _drift_gauges(self.drift.reports())
         with self._lock:
-            return _add_up([local, *self._live.values(), self._ended])
+            return _add_up([local, drift, *self._live.values(), self._ended])
 
     def _within_limits(self, name: str, family: Family, worker: int) -> Family:
         """Apply the limits on series to all workers together, as each may have other labels."""
@@ -179,6 +200,19 @@ class ServerMetrics:
         """Return all totals in Prometheus's format. `local` gives this process's part of each."""
         aggregators = self._by_api.copy().items()
         return _text({api: each.total(local(api) if api else {}) for api, each in aggregators})
+
+
+def _drift_gauges(reports: Sequence[DriftReport]) -> Snapshot:
+    """Return the gauges of drift. Their labels come from the reference, and none from a caller."""
+    gauges = {name: Family("gauge", text) for name, text in _DRIFT_GAUGES.items()}
+    for report in reports:
+        gauges["cortex_drift_rows"].samples["", (("model", report.model),)] = report.rows
+        for name, kind, each in report.scored():
+            series = "", (("model", report.model), ("feature", name), ("kind", kind))
+            values = each.score or 0.0, each.drifted, each.missing.recent, each.unseen
+            for family, value in zip(gauges.values(), values, strict=False):
+                family.samples[series] = value
+    return gauges
 
 
 def _admit(known: set[Any], key: Any, limit: int) -> bool:

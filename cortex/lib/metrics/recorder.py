@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import chain
 
+from cortex.lib.drift.report import DriftReport
 from cortex.lib.log import RateLimit, logger
 from cortex.lib.metrics.client import MetricsClient, registered_families
 from cortex.lib.metrics.prometheus import (
@@ -86,6 +87,16 @@ class Recorder:
     def record_batch(self, requests: int) -> None:
         """Record the size of a batch."""
         self._batches.append(requests)
+
+    def record_drift(self, reports: Sequence[DriftReport]) -> None:
+        """Send each column's drift to statsd."""
+        with self._lock:
+            for report in reports:
+                for name, kind, each in report.scored():
+                    tags = f"Model:{report.model}", f"Feature:{name}", f"Kind:{kind}"
+                    self._statsd.gauge("DriftScore", each.score or 0.0, *tags)
+                    self._statsd.gauge("DriftDetected", each.drifted, *tags)
+            self._statsd.flush()
 
     def snapshot(self) -> Snapshot:
         """Return the API's and its predictor's metrics, with all that has been recorded."""

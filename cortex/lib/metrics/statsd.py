@@ -1,4 +1,4 @@
-"""Sends the server's three metrics (status, latency and prediction) in DogStatsD's format."""
+"""Sends the server's metrics (status, latency, prediction and drift) in DogStatsD's format."""
 
 import logging
 import os
@@ -77,6 +77,10 @@ class StatsdWriter:
     def predicted_value(self, value: float) -> None:
         """Add a line for the value of one row."""
         self._lines += [f"{start}{value}{end}" for start, end in self._value]
+
+    def gauge(self, metric: str, value: float, *tags: str) -> None:
+        """Add a line that sets a gauge."""
+        self._lines += [f"{x}{value:g}{end}" for x, end in self._templates(metric, "g", *tags)]
 
     def flush(self) -> None:
         """Send the lines that have been added. They are lost if nothing listens."""

@@ -23,6 +23,7 @@ from msgspec import Struct
 
 from cortex.compat.tf_serving import with_model_list
 from cortex.config.spec import ApiSpec
+from cortex.lib.drift.report import DriftReport
 from cortex.lib.errors import (
     HTTPError,
     InputError,
@@ -41,7 +42,7 @@ if TYPE_CHECKING:  # the supervisor must not import NumPy
     from cortex.core.api import Api
 
 # Only calls that an HTTP client waits for have a timeout. Others may wait long for storage.
-_TIMEOUT_SECONDS = {"scrape": 5.0, "status": 5.0, "decide": 120.0}
+_TIMEOUT_SECONDS = {"scrape": 5.0, "drift": 5.0, "status": 5.0, "decide": 120.0}
 _METRICS_SECONDS = 0.5  # how long a scrape waits for a worker before using its previous metrics
 _CLOSE_SECONDS = 1.0
 _LAST_ROUND = 2**62  # the round of the metrics that a worker sends as it exits
@@ -105,6 +106,7 @@ class MetricsRequest(IpcMessage, frozen=True):
     """Asks a worker for its metrics. Each round has a higher number."""
 
     round: int
+    with_drift: bool = False
 
 
 class NewPlans(IpcMessage, frozen=True):
@@ -285,22 +287,29 @@ class IpcServer:
         for pool in self._pools.copy().values():
             pool.close()
 
-    def request_metrics(self) -> int:
+    def request_metrics(self, *, with_drift: bool = False) -> int:
         """Ask each worker for its metrics without waiting, and return the round's number."""
         with self._changed:
             self._round += 1
             for peer in self._peers.values():
-                peer.channel.send(MetricsRequest(self._round))
+                peer.channel.send(MetricsRequest(self._round, with_drift))
             return self._round
 
     def scrape(self) -> bytes:
         """Return the Prometheus text of the whole server, with every request answered so far."""
-        asked, peers = self.request_metrics(), self._peers.values()
+        self._gather_metrics()
+        return self._aggregator.text(self._local_metrics)
+
+    def _drift(self, api: str) -> list[DriftReport]:
+        self._gather_metrics()
+        return self._aggregator.of(api).drift.reports()
+
+    def _gather_metrics(self) -> None:
+        asked, peers = self.request_metrics(with_drift=True), self._peers.values()
         with self._changed:
             self._changed.wait_for(
                 lambda: all(peer.metrics_round >= asked for peer in peers), _METRICS_SECONDS
             )
-        return self._aggregator.text(self._local_metrics)
 
     def _local_metrics(self, api: str) -> Snapshot:
         pool = self._pools.get(api)
@@ -331,6 +340,7 @@ class IpcServer:
         elif isinstance(message, Call):
             methods: dict[str, Callable[..., Any]] = {
                 "scrape": self.scrape,
+                "drift": self._drift,
                 "follow_switches": partial(self._follow_switches, peer),
                 "switch": self._switch,
                 "reconfigure": self._reconfigure,
@@ -372,9 +382,9 @@ class IpcClient:
         self.connection_limit: int | None = None  # from LimitConnections
         self.drain_deadline: float | None = None  # from StartDraining
         self.on_instruction: Callable[[], None] = lambda: None
-        self.collect_metrics: Callable[[], dict[str, Snapshot]] = dict
+        self.collect_metrics: Callable[[bool], dict[str, Snapshot]] = lambda with_drift: {}
         self._apply_plans: dict[str, Callable[[Any], None]] = {}  # by API
-        self._rounds: SimpleQueue[int] = SimpleQueue()
+        self._rounds: SimpleQueue[MetricsRequest] = SimpleQueue()
         self.channel = Channel(end)
         self.channel.start(self._receive)
         self._reporter = _start_thread("cortex-metrics-report", self._report_metrics)
@@ -400,9 +410,14 @@ class IpcClient:
         text: bytes = self._call("scrape")
         return text
 
+    def drift(self, api: str) -> list[DriftReport]:
+        """Return the drift of an API's models, in all workers. Raises Unavailable."""
+        reports: list[DriftReport] = self._call("drift", api)
+        return reports
+
     def report_last_metrics(self) -> None:
         """Send the worker's final metrics, before it exits."""
-        self._rounds.put(_LAST_ROUND)
+        self._rounds.put(MetricsRequest(_LAST_ROUND))
         self._reporter.join(_METRICS_SECONDS)
 
     def _call(self, method: str, *arguments: object) -> Any:
@@ -416,8 +431,8 @@ class IpcClient:
         match message:
             case None:  # the supervisor was killed
                 os._exit(1)
-            case MetricsRequest(round):
-                self._rounds.put(round)
+            case MetricsRequest():
+                self._rounds.put(message)
             case NewPlans(api, plans):
                 self._apply_plans[api](plans)
             case Call(method="switch"):
@@ -436,10 +451,11 @@ class IpcClient:
         """Answer requests for metrics, off the channel's thread: a user's collector may hang."""
         latest = 0
         while latest != _LAST_ROUND:
-            latest = self._rounds.get()
+            asked = [self._rounds.get()]
             while not self._rounds.empty():
-                latest = max(latest, self._rounds.get())
-            self.channel.send(MetricsReport(latest, self.collect_metrics()))
+                asked.append(self._rounds.get())
+            latest, with_drift = max(x.round for x in asked), any(x.with_drift for x in asked)
+            self.channel.send(MetricsReport(latest, self.collect_metrics(with_drift)))
 
     def _switch_here(self, api: str, name: str, is_on: bool, reloads: bool) -> None:
         """Load or unload a model in this worker. Raises only HTTPError."""

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from functools import partial
 from operator import itemgetter
 from time import monotonic
 from typing import Protocol
@@ -112,6 +113,8 @@ class WorkerService:
             threading.Thread(target=self._poll_tf_serving, name="cortex-ready", daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self._recycle("signal"))
         ipc.on_instruction, ipc.collect_metrics = self._on_instruction, self._collect_metrics
+        for name, api in group.apis.items():
+            api.drift.connect(partial(ipc.drift, name))
         examples = {api.spec.name: api.predictor().example() for api in group.served}
         self._status.heartbeat(None, 0)
         texts = {name: write_json(x).decode() for name, x in examples.items() if x is not None}
@@ -262,6 +265,7 @@ class WorkerService:
                 if api.spec.predictor.tf_serving:
                     api.ready = api.models.any_available()
 
-    def _collect_metrics(self) -> dict[str, Snapshot]:
+    def _collect_metrics(self, with_drift: bool) -> dict[str, Snapshot]:
         connections = gauge("Open connections.", len(self._server.connections))
-        return process_metrics(self._group, self._dispatcher, {"cortex_connections": connections})
+        own = {"cortex_connections": connections}
+        return process_metrics(self._group, self._dispatcher, own, with_drift=with_drift)

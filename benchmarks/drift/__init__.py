@@ -1,0 +1,1 @@
+"""Measures how often drift raises an alarm, and what it costs."""

@@ -1,0 +1,210 @@
+"""Keeps a process's latest requests, and puts their rows into the bins of a reference.
+
+A small request is only appended to a list, and is read when somebody asks for a report. So the cost
+does not grow with the rate of requests, and the newest ones are always all there.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from cortex.config.spec import ApiSpec
+from cortex.core.bodies import HttpBody
+from cortex.core.context import RequestContext
+from cortex.core.references import LoadedReference, load_reference
+from cortex.lib.drift.cells import MAX_SCORES, predicted_cells
+from cortex.lib.drift.files import references_in
+from cortex.lib.drift.report import DriftReport, Profile
+from cortex.lib.drift.windows import WINDOW_ROWS, NewRows
+from cortex.lib.errors import HTTPError, SpecError
+from cortex.lib.metrics.prometheus import DriftRows, Snapshot
+from cortex.lib.metrics.recorder import Recorder
+from cortex.lib.wording import quote
+from cortex.models.registry import ModelRegistry
+from cortex.models.version import ModelVersion
+
+MAX_REQUEST_ROWS = 100  # so that one request cannot fill the window
+REPORT_SECONDS = 5.0  # between two reports to statsd
+_SMALL_BYTES = 4096
+# Any other request is read at once, or left out if that would take too much of the worker's time.
+_READING_SHARE, _READING_BURST_SECONDS = 0.02, 0.25
+_SCALARS = frozenset({str, int, float, bool})
+
+
+class Observation(Struct, gc=False):
+    """Holds one request's inputs, and then its prediction."""
+
+    time: float
+    key: str  # the entry of the result that is the prediction
+    source: Any  # an `HttpBody` or a model's inputs, if it has not been read yet
+    cells: Any = None
+    predicted: Any = ()
+
+    def add_result(self, result: Any) -> None:
+        """Copy the prediction out of a result, which user code may change afterwards."""
+        value = result.get(self.key) if type(result) is dict else None
+        if type(value) is np.ndarray and value.size <= MAX_SCORES:
+            self.predicted = value.tolist()
+        elif type(value) in _SCALARS:
+            self.predicted = value
+        else:
+            with suppress(Exception):  # The result is the user's own object.
+                self.predicted = predicted_cells(result, self.key, MAX_REQUEST_ROWS)
+
+
+class Watched:
+    """Holds a reference, and the requests that have come since the last report."""
+
+    def __init__(self, reference: LoadedReference) -> None:
+        self.reference = reference
+        self.requests: deque[Observation] = deque(maxlen=WINDOW_ROWS)  # It needs no lock.
+
+    def take(self) -> NewRows:
+        """Return the newest rows, and forget the requests."""
+        reference, taken, count = self.reference, [], 0
+        for each in reversed([self.requests.popleft() for _ in range(len(self.requests))]):
+            if count >= WINDOW_ROWS:
+                break
+            cells = _read(reference, each.source) if each.cells is None else each.cells
+            predicted = predicted_cells(each.predicted, each.key, MAX_REQUEST_ROWS)
+            taken.append((each.time, (cells, predicted)))
+            count += max(map(len, cells.values()), default=1)
+        binned = reference.bins.bin_rows([x for _, x in taken]) if reference.bins else []
+        rows = [(time, row) for (time, _), rows in zip(taken, binned, strict=True) for row in rows]
+        return NewRows(reference.profile, rows[::-1])
+
+
+def _read(reference: LoadedReference, source: Any) -> dict[str, list[Any]]:
+    try:
+        payload = source if type(source) is dict else source.payload()
+    except Exception:  # Not every protocol's body has a payload.
+        return {}
+    return reference.cells_of(payload, MAX_REQUEST_ROWS)
+
+
+class DriftMonitor:
+    """Watches one API's requests in one process."""
+
+    def __init__(
+        self, spec: ApiSpec, models: ModelRegistry, recorder: Recorder, *, is_job: bool
+    ) -> None:
+        self.is_observing = False  # It has found a reference, and no job counts the rows itself.
+        self._is_job = is_job
+        self._spec, self._models, self._recorder = spec, models, recorder
+        self._has_code = spec.predictor.has_code
+        self._project_files: list[Path] = []
+        self._of_project: Watched | None = None  # A model with no code has one for each version.
+        self._may_read_at = 0.0
+        self._gather: Callable[[], list[DriftReport]] | None = None
+        self._lock = threading.Lock()  # guards `is_observing` and `_gather`, and allows one `take`
+
+    def open(self, project: Path | None) -> None:
+        """Find the project's reference, or else one beside a model's file. Raises StartError."""
+        spec, models = self._spec, self._spec.predictor.models
+        if spec.reference is False:
+            return
+        if isinstance(spec.reference, str):
+            if not (project and (project / spec.reference).is_file()):
+                raise SpecError(f"reference: the project has no file {quote(spec.reference)}")
+            self._project_files = [project / spec.reference]
+        elif project:
+            self._project_files = references_in(project)
+        path = models.named[0].path if models and models.is_single else None
+        if not self._project_files and path and os.path.isfile(path):
+            self._project_files = references_in(Path(path).parent)
+        if self._project_files and self._has_code:
+            self._of_project = self._watch(self._project_files, spec.name, None)
+
+    def on_load(self, version: ModelVersion) -> None:
+        """Give a version that is being loaded its own reference, or else the project's."""
+        if self._spec.reference is False:
+            return
+        own = references_in(version.folder) if version.folder else []
+        if files := own or ([] if self._has_code else self._project_files):
+            version.watched = self._watch(files, self._spec.public_name(version.name), version)
+
+    def watched(self, model: str | None) -> Watched | None:
+        """Return the reference of a model's latest version, or else the predictor's own."""
+        models = self._models.models
+        only = next(iter(models), "") if len(models) == 1 else ""
+        versions = models.get(self._models.single or model or only)
+        latest = versions.latest() if versions else None
+        return (latest and latest.watched) or self._of_project
+
+    def observe(self, context: RequestContext) -> None:
+        """Keep a request that has been prepared. No user code has seen its payload yet."""
+        if self._has_code:
+            watched, source = self.watched(context.chosen_model), context.body
+            is_unchanging = type(source) is HttpBody
+        else:
+            watched, source = context.item.version.watched, context.item.feed.values
+            is_unchanging = True
+        if watched is None or (reference := watched.reference).bins is None:
+            return
+        if is_unchanging and 0 < getattr(context, "size", 0) <= _SMALL_BYTES:
+            observation = Observation(monotonic(), reference.key, source)
+        elif (now := monotonic()) >= self._may_read_at:
+            observation = Observation(now, reference.key, None, _read(reference, source))
+            earliest = max(self._may_read_at, now - _READING_BURST_SECONDS / _READING_SHARE)
+            self._may_read_at = earliest + (monotonic() - now) / _READING_SHARE
+        else:
+            return
+        context.observation = observation
+        watched.requests.append(observation)
+
+    def snapshot(self) -> Snapshot:
+        """Return the rows that have come since the last call, for the server's windows."""
+        if not self.is_observing:
+            return {}
+        public, models = self._spec.public_name, self._models.models.copy()
+        latest = {public(name): versions.latest() for name, versions in models.items()}
+        watched = {name: version.watched for name, version in latest.items() if version}
+        if self._of_project and not watched.get(self._spec.name):
+            watched[self._spec.name] = self._of_project
+        with self._lock:
+            rows = [
+                x.take() if x else NewRows(Profile(name, None, ""), [])
+                for name, x in watched.items()
+            ]
+        return {"cortex_drift": DriftRows("", "", updates=rows)}
+
+    def connect(self, gather: Callable[[], list[DriftReport]]) -> None:
+        """Set what gives the reports of the whole server, and start sending those to statsd."""
+        with self._lock:
+            self._gather = gather
+            if self.is_observing:
+                self._start_reporting()
+
+    def reports(self) -> list[DriftReport]:
+        """Return a report for each model, with all workers' requests. Raises Unavailable."""
+        reports = self._gather() if self._gather else []
+        self._recorder.record_drift(reports)
+        return reports
+
+    def _watch(self, files: list[Path], name: str, version: ModelVersion | None) -> Watched:
+        model = None if self._has_code or version is None else version.loaded
+        reference = load_reference(
+            self._spec, files, name, version.version if version else None, model
+        )
+        with self._lock:
+            if self._gather and not self.is_observing:
+                self._start_reporting()
+            self.is_observing = not self._is_job
+        return Watched(reference)
+
+    def _start_reporting(self) -> None:
+        def run() -> None:
+            while True:
+                sleep(REPORT_SECONDS)
+                with suppress(HTTPError):
+                    self.reports()
+
+        threading.Thread(target=run, name="cortex-drift", daemon=True).start()
