@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from cortex.config.options import RunOptions, cache_folder, state_folder, statsd_address
+from cortex.config.options import CACHE_DAYS, RunOptions, cache_folder, state_folder, statsd_address
 from cortex.config.server import load_server
 from cortex.config.spec import ApiSpec
 from cortex.core.context import call
@@ -196,6 +196,7 @@ def _options(
         host, port = statsd_address(environ.get("CORTEX_STATSD"))
     except ValueError as error:
         raise SpecError(f"CORTEX_STATSD: {error}") from None
+    days = os.environ.get("CORTEX_CACHE_DAYS", "").strip()
     return RunOptions(
         target=os.fspath(target or environ.get("CORTEX_API_SPEC") or "."),
         api=api or environ.get("CORTEX_API_NAME") or None,
@@ -214,4 +215,5 @@ def _options(
         json_log=False,
         log_config=None,
         keeps_stdout=False,
+        cache_days=int(days) if days.isdecimal() else CACHE_DAYS,
     )

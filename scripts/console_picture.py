@@ -1,4 +1,4 @@
-"""Writes docs/console.png: the iris example's console, under real traffic."""
+"""Writes docs/console.png: the iris example's console, under traffic of which some is in other units."""
 
 import math
 import sys
@@ -22,7 +22,9 @@ def send_traffic(server):
     began, count = time.monotonic(), 0
     while (elapsed := time.monotonic() - began) < SECONDS:
         count += 1
-        server.post(json={} if count % 97 == 0 else flowers[count * 7 % 130])
+        flower = flowers[count * 7 % 150]
+        in_millimetres = flower | {"sepal_width": 10 * flower["sepal_width"]}
+        server.post(json={} if count % 97 == 0 else in_millimetres if count % 11 == 0 else flower)
         time.sleep(0.012 + 0.01 * math.sin(elapsed / 2.5))
 
 

@@ -41,7 +41,7 @@ def drifted(reference, columns):
 
 
 def rates(reference_rows, references, windows):
-    """Return the share of windows with a false alarm, by source, and of each change that is named."""
+    """Return the share of false alarms for each source of rows, and of each change named."""
     random, found = np.random.default_rng(reference_rows), {}
     for _ in range(references):
         sample = draw(random, reference_rows)
@@ -63,7 +63,9 @@ def measure(rounds):
     by_size = {rows: rates(rows, 20 * rounds, 20) for rows in REFERENCE_ROWS}
     heads = ["Reference rows", "False alarms: rows from the reference", "from its source"]
     rows = [[f"{n:,}", *(f"{x:.2%}" for x in each.values())] for n, each in by_size.items()]
-    title = f"{400 * rounds:,} windows for each false alarm rate, and {120 * rounds} for each change"
+    title = (
+        f"{400 * rounds:,} windows for each false alarm rate, and {120 * rounds} for each change"
+    )
     tables.print_table(title, [*heads, *(f"Named: {x}" for x in CHANGES)], rows)
     is_quiet = all(x["the reference"] < 0.01 and x["its source"] < 0.01 for x in by_size.values())
     return is_quiet and all(x[y] > 0.99 for n, x in by_size.items() if n >= 150 for y in CHANGES)

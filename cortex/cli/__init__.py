@@ -21,6 +21,7 @@ _COMMANDS = {
     "push": ("deploy", "Upload a project and its models to S3."),
     "image": ("deploy", "Build a container image of a project."),
     "manifests": ("deploy", "Print Kubernetes YAML for a project."),
+    "prune": ("prune", "Remove unused downloads, ended jobs' state and old pushes."),
     "download": ("project", "Download a project and its models in an init container."),
     "schema": ("project", "Print the JSON Schema of cortex.yaml."),
 }

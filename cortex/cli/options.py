@@ -10,6 +10,7 @@ import click
 from msgspec.structs import asdict
 
 from cortex.config.options import (
+    CACHE_DAYS,
     STATE_DIR_VARIABLE,
     LoadOptions,
     RunOptions,
@@ -92,6 +93,13 @@ cache_dir_option: Decorator = option(
     "CORTEX_CACHE_DIR",
     "The folder for downloads, copies of models and installed packages. "
     "Default: $XDG_CACHE_HOME/cortex, or else ~/.cache/cortex.",
+    metavar="DIR",
+)
+state_dir_option: Decorator = option(
+    "--state-dir",
+    "CORTEX_STATE_DIR",
+    "The folder for what must outlast a restart: tracked classes, verdicts and pins of model "
+    "versions, and jobs. Default: $XDG_STATE_HOME/cortex, or else ~/.local/state/cortex.",
     metavar="DIR",
 )
 install_option: Decorator = option(
@@ -182,12 +190,15 @@ _RUNNING: list[Decorator] = [
         callback=parsed_by(statsd_address),
         metavar="HOST:PORT",
     ),
+    state_dir_option,
     option(
-        "--state-dir",
-        "CORTEX_STATE_DIR",
-        "The folder for what must outlast a restart: tracked classes, verdicts on model versions, "
-        "and jobs. Default: $XDG_STATE_HOME/cortex, or else ~/.local/state/cortex.",
-        metavar="DIR",
+        "--cache-days",
+        "CORTEX_CACHE_DAYS",
+        "Remove the downloads and installs in --cache-dir that no process has used for so many "
+        f"days. 0 keeps them. Default: {CACHE_DAYS}.",
+        type=click.IntRange(0, 36_500),
+        default=CACHE_DAYS,
+        metavar="DAYS",
     ),
     option(
         "--job-state",
@@ -248,4 +259,5 @@ def run_options(target: str | None, flags: dict[str, Any], **variables: object) 
         json_log=flags["log_format"] == "json" if flags["log_format"] else not os.isatty(2),
         log_config=absolute_path(os.environ.get("CORTEX_LOG_CONFIG_FILE")),
         keeps_stdout=False,
+        cache_days=flags["cache_days"],
     )

@@ -16,7 +16,7 @@ from cortex.cli.options import (
     running_options,
 )
 from cortex.config import plugins
-from cortex.config.options import ProbeOptions, ServeOptions
+from cortex.config.options import ProbeOptions, ServeOptions, TlsFiles
 from cortex.config.resolution import BATCHING_VARIABLE, THREADS_VARIABLE, WORKERS_VARIABLE
 from cortex.lib.log import logger
 from cortex.serve.start import start
@@ -52,6 +52,14 @@ _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
     "Also answer FlatBuffers messages over TCP, on this port. Default: off.",
     **_PORT,
 )
+@option(
+    "--tls-cert",
+    "CORTEX_TLS_CERT",
+    "Serve HTTPS, and gRPC over TLS, with the certificate chain in this PEM file. SIGHUP reads it "
+    "again. It needs --tls-key and --engine fast.",
+    metavar="FILE",
+)
+@option("--tls-key", "CORTEX_TLS_KEY", "The PEM file with its private key.", metavar="FILE")
 @option(
     "--allow-host",
     "CORTEX_ALLOWED_HOSTS",
@@ -90,7 +98,11 @@ _PORT: dict[str, Any] = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
     "are known to be independent; on is your promise that they are. Default: the spec's, or auto.",
     type=choice_type("auto", "on", "off"),
 )
-@click.option("--reload", is_flag=True, help="Restart the workers when the project's files change.")
+@click.option(
+    "--reload",
+    is_flag=True,
+    help="Restart the workers when a file of the project changes, unless .cortexignore names it.",
+)
 @option(
     "--job-workers",
     "CORTEX_JOB_WORKERS",
@@ -150,6 +162,9 @@ def serve(target: str | None, **flags: Any) -> None:
         THREADS_VARIABLE: flags["threads"],
         BATCHING_VARIABLE: flags["batching"],
     }
+    certificate, key = absolute_path(flags["tls_cert"]), absolute_path(flags["tls_key"])
+    if bool(certificate) != bool(key):
+        raise click.UsageError("give both --tls-cert and --tls-key; they may name one file")
     options = ServeOptions(
         **asdict(run_options(target, flags, **variables)),
         host=flags["host"] or ("0.0.0.0" if spec and not target else "127.0.0.1"),
@@ -165,6 +180,7 @@ def serve(target: str | None, **flags: Any) -> None:
         is_host_given=bool(flags["host"]),
         grpc_port=flags["grpc_port"],
         flatbuffers_port=flags["flatbuffers_port"],
+        tls=TlsFiles(certificate, key) if certificate and key else None,
         job_workers=flags["job_workers"],
     )
     try:

@@ -10,6 +10,7 @@ from msgspec import Struct
 STATE_DIR_VARIABLE = "CORTEX_STATE_DIR"
 # The state folder in images and manifests. What is in it is lost with the container.
 CONTAINER_STATE_DIR = "/tmp/cortex/state"
+CACHE_DAYS = 30  # after which an unused download or install is removed
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))?(?::([0-9]{1,5}))?")
 
 
@@ -38,6 +39,7 @@ class RunOptions(LoadOptions, frozen=True):
     json_log: bool
     log_config: Path | None
     keeps_stdout: bool  # the command prints a report, so user code's output goes to standard error
+    cache_days: int
 
 
 def cache_folder(given: str | os.PathLike[str] | None) -> Path:
@@ -75,6 +77,13 @@ class ProbeOptions(Struct, frozen=True):
     requests_dir: Path | None
 
 
+class TlsFiles(Struct, frozen=True):
+    """Holds the paths of a certificate chain and of its private key."""
+
+    certificate: Path
+    key: Path
+
+
 class ServeOptions(RunOptions, frozen=True):
     """Holds the options of `cortex serve`."""
 
@@ -89,4 +98,5 @@ class ServeOptions(RunOptions, frozen=True):
     is_host_given: bool = True  # if not, the spec's host takes precedence
     grpc_port: int | None = None
     flatbuffers_port: int | None = None
+    tls: TlsFiles | None = None
     job_workers: int | None = None  # None: as the spec has it

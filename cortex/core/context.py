@@ -131,6 +131,7 @@ class RequestContext(ModelContext, kw_only=True):
     task: Task | None = None  # what a model with no code must do, if the route is for one task
     headers: Mapping[str, str] = {}  # by names in lower case
     query: MultiValues[str] = NO_VALUES
+    size: int = 0  # its bytes, if it has come by a socket. They count against max_queued_bytes
 
     # How to answer. A result is serialised before the next call begins, as that may reuse it.
     serialise: Callable[[Any], Any] | None = None

@@ -2,6 +2,7 @@
 
     installs/<hash>/        a virtual environment that also sees the server's packages
     installs/<hash>/done    an InstallRecord, which is written last
+    installs/<hash>/in-use  see `cortex.lib.storage.locks`
 
 The hash covers all that the result depends on, so an unchanged project installs nothing.
 """
@@ -29,6 +30,7 @@ from cortex.lib.errors import UserCodeError
 from cortex.lib.log import logger
 from cortex.lib.storage import stores
 from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.storage.locks import locked, mark_in_use
 
 FORMAT_VERSION = 1
 _MAX_TRACKED = 1000  # files that are hashed, and paths that an InstallRecord lists
@@ -53,13 +55,10 @@ def install_dependencies(project: Path, files: Dependencies, kind: str | None, c
     if script is None and requirements is None:
         logger.info("nothing to install: there is no %s and no %s", files.shell, files.pip)
         return
-    from filelock import FileLock  # heavy: it imports asyncio
-
     needs = server_needs(kind)
     with translate_os_errors(cache):
         venv = cache / "installs" / _install_hash(project, script, requirements, needs)
-        venv.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{venv}.lock"):
+        with locked(venv.with_suffix(".lock"), "the project's dependencies"):
             if _is_done(venv):
                 logger.info("the project's dependencies are unchanged; not installing them again")
             else:
@@ -69,6 +68,7 @@ def install_dependencies(project: Path, files: Dependencies, kind: str | None, c
                 (venv / "done").write_bytes(
                     msgspec.json.encode(InstallRecord(FORMAT_VERSION, made))
                 )
+            mark_in_use(venv)  # until this process ends
     _activate(venv)
 
 

@@ -33,14 +33,14 @@ from cortex.models.version import ModelVersion
 
 MAX_REQUEST_ROWS = 100  # so that one request cannot fill the window
 REPORT_SECONDS = 5.0  # between two reports to statsd
-_SMALL_BYTES = 4096
+_SMALL_BYTES = 16 * 1024
 # Any other request is read at once, or left out if that would take too much of the worker's time.
 _READING_SHARE, _READING_BURST_SECONDS = 0.02, 0.25
 _SCALARS = frozenset({str, int, float, bool})
 
 
 class Observation(Struct, gc=False):
-    """Holds one request's inputs, and then its prediction."""
+    """Holds the inputs of one request or one batch, and then its prediction."""
 
     time: float
     key: str  # the entry of the result that is the prediction
@@ -51,10 +51,10 @@ class Observation(Struct, gc=False):
     def add_result(self, result: Any) -> None:
         """Copy the prediction out of a result, which user code may change afterwards."""
         value = result.get(self.key) if type(result) is dict else None
-        if type(value) is np.ndarray and value.size <= MAX_SCORES:
-            self.predicted = value.tolist()
-        elif type(value) in _SCALARS:
+        if type(value) in _SCALARS:
             self.predicted = value
+        elif type(value) is np.ndarray and value.size <= MAX_SCORES:
+            self.predicted = value.tolist()
         else:
             with suppress(Exception):  # The result is the user's own object.
                 self.predicted = predicted_cells(result, self.key, MAX_REQUEST_ROWS)
@@ -64,14 +64,32 @@ class Watched:
     """Holds a reference, and the requests that have come since the last report."""
 
     def __init__(self, reference: LoadedReference) -> None:
-        self.reference = reference
+        self.reference, self.key = reference, reference.key
         self.requests: deque[Observation] = deque(maxlen=WINDOW_ROWS)  # It needs no lock.
+        self._may_read_at = 0.0
+
+    def add(self, source: Any, size: int) -> Observation | None:
+        """Keep a body or a model's inputs, unless that is left out to save time.
+
+        `size` is the bytes that they came in, or 0 if that is unknown or they may change.
+        """
+        reference, now = self.reference, monotonic()
+        if 0 < size <= _SMALL_BYTES:
+            observation = Observation(now, reference.key, source)
+        elif now >= self._may_read_at:
+            observation = Observation(now, reference.key, None, _read(reference, source))
+            earliest = max(self._may_read_at, now - _READING_BURST_SECONDS / _READING_SHARE)
+            self._may_read_at = earliest + (monotonic() - now) / _READING_SHARE
+        else:
+            return None
+        self.requests.append(observation)
+        return observation
 
     def take(self) -> NewRows:
         """Return the newest rows, and forget the requests."""
         reference, taken, count = self.reference, [], 0
         for each in reversed([self.requests.popleft() for _ in range(len(self.requests))]):
-            if count >= WINDOW_ROWS:
+            if count >= WINDOW_ROWS or reference.bins is None:
                 break
             cells = _read(reference, each.source) if each.cells is None else each.cells
             predicted = predicted_cells(each.predicted, each.key, MAX_REQUEST_ROWS)
@@ -84,7 +102,7 @@ class Watched:
 
 def _read(reference: LoadedReference, source: Any) -> dict[str, list[Any]]:
     try:
-        payload = source if type(source) is dict else source.payload()
+        payload = source if isinstance(source, dict) else source.payload()
     except Exception:  # Not every protocol's body has a payload.
         return {}
     return reference.cells_of(payload, MAX_REQUEST_ROWS)
@@ -96,15 +114,18 @@ class DriftMonitor:
     def __init__(
         self, spec: ApiSpec, models: ModelRegistry, recorder: Recorder, *, is_job: bool
     ) -> None:
-        self.is_observing = False  # It has found a reference, and no job counts the rows itself.
-        self._is_job = is_job
+        self.is_observing = False  # Each request to the predictor is to be given to `observe`.
+        self._is_job = is_job  # A job counts its rows itself.
+        self._has_reference = False
         self._spec, self._models, self._recorder = spec, models, recorder
         self._has_code = spec.predictor.has_code
         self._project_files: list[Path] = []
         self._of_project: Watched | None = None  # A model with no code has one for each version.
-        self._may_read_at = 0.0
+        self._has_versions = False  # Some version has had a reference.
         self._gather: Callable[[], list[DriftReport]] | None = None
-        self._lock = threading.Lock()  # guards `is_observing` and `_gather`, and allows one `take`
+        self._lock = (
+            threading.Lock()
+        )  # guards `_has_reference` and `_gather`, and allows one `take`
 
     def open(self, project: Path | None) -> None:
         """Find the project's reference, or else one beside a model's file. Raises StartError."""
@@ -140,29 +161,19 @@ class DriftMonitor:
         return (latest and latest.watched) or self._of_project
 
     def observe(self, context: RequestContext) -> None:
-        """Keep a request that has been prepared. No user code has seen its payload yet."""
-        if self._has_code:
-            watched, source = self.watched(context.chosen_model), context.body
-            is_unchanging = type(source) is HttpBody
-        else:
-            watched, source = context.item.version.watched, context.item.feed.values
-            is_unchanging = True
-        if watched is None or (reference := watched.reference).bins is None:
+        """Keep a request to a predictor, which has not yet seen its payload."""
+        watched = self.watched(context.chosen_model) if self._has_versions else self._of_project
+        if watched is None:
             return
-        if is_unchanging and 0 < getattr(context, "size", 0) <= _SMALL_BYTES:
-            observation = Observation(monotonic(), reference.key, source)
-        elif (now := monotonic()) >= self._may_read_at:
-            observation = Observation(now, reference.key, None, _read(reference, source))
-            earliest = max(self._may_read_at, now - _READING_BURST_SECONDS / _READING_SHARE)
-            self._may_read_at = earliest + (monotonic() - now) / _READING_SHARE
+        if type(body := context.body) is HttpBody and 0 < context.size <= _SMALL_BYTES:
+            context.observation = observation = Observation(context.since, watched.key, body)
+            watched.requests.append(observation)
         else:
-            return
-        context.observation = observation
-        watched.requests.append(observation)
+            context.observation = watched.add(body, 0)
 
     def snapshot(self) -> Snapshot:
         """Return the rows that have come since the last call, for the server's windows."""
-        if not self.is_observing:
+        if self._is_job or not self._has_reference:
             return {}
         public, models = self._spec.public_name, self._models.models.copy()
         latest = {public(name): versions.latest() for name, versions in models.items()}
@@ -180,7 +191,7 @@ class DriftMonitor:
         """Set what gives the reports of the whole server, and start sending those to statsd."""
         with self._lock:
             self._gather = gather
-            if self.is_observing:
+            if self._has_reference:
                 self._start_reporting()
 
     def reports(self) -> list[DriftReport]:
@@ -195,9 +206,11 @@ class DriftMonitor:
             self._spec, files, name, version.version if version else None, model
         )
         with self._lock:
-            if self._gather and not self.is_observing:
+            if self._gather and not self._has_reference:
                 self._start_reporting()
-            self.is_observing = not self._is_job
+            self._has_reference = True
+            self._has_versions |= version is not None
+            self.is_observing = self._has_code and not self._is_job
         return Watched(reference)
 
     def _start_reporting(self) -> None:

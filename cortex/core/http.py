@@ -121,7 +121,6 @@ class HttpRequest(RequestContext):
     is_local: bool = False  # it came to a loopback address, and not by a proxy's allowed name
     is_admitted: bool = False  # it has a place among the requests in flight
     is_dispatched: bool = False  # its body is whole, and work on it may begin
-    size: int = 0  # the bytes that count against limits.max_queued_bytes
     had_to_wait: bool = False  # every thread had a request when this one was queued
     resize: Callable[["HttpRequest", int], None] | None = None  # to count an inflated body
     on_release: Callable[[], None] | None = None

@@ -20,6 +20,7 @@ from cortex.lib.log import logger
 from cortex.lib.storage.archive import is_archive
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.local import translate_os_errors
+from cortex.lib.storage.locks import locked
 
 MAX_DOTENV_BYTES = 1024**2
 MAX_VALUE = 100_000  # Linux starts no program that has a variable of 128 KiB
@@ -120,11 +121,9 @@ def _link_into(project_dir: Path, folder: Path, cache: DownloadCache) -> bool:
 
     Other code does without the links, so a failure is only logged.
     """
-    from filelock import FileLock  # heavy: it imports asyncio
-
     try:
         project_dir.mkdir(parents=True, exist_ok=True)
-        with FileLock(cache.root / "project-dir.lock"):  # other workers are doing the same
+        with locked(cache.root / "project-dir.lock", "the project"):  # as other workers do
             for link in project_dir.iterdir():
                 if _is_link_to(link, cache.root) and link.readlink().parent != folder:
                     link.unlink()

@@ -39,7 +39,8 @@ class LoadedReference(Struct, frozen=True):
 
     def cells_of(self, payload: Any, most: int) -> Cells:
         """Return the cells in a predictor's payload, or in a model's inputs by name."""
-        assert self.bins is not None
+        if self.bins is None:
+            return {}
         try:
             return self.bins.cells_of(payload[self.matrix] if self.matrix else payload, most)
         except (ConversionError, LookupError, TypeError, ValueError, RecursionError):

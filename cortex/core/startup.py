@@ -29,6 +29,7 @@ from cortex.lib.document import Document
 from cortex.lib.errors import SpecError, StartError
 from cortex.lib.log import logger
 from cortex.lib.storage.cache import DownloadCache
+from cortex.lib.storage.expiry import start_expiry
 from cortex.models.controller_pool import ControllerClient
 from cortex.models.policy import ApplyPlans
 from cortex.models.records import needs_durable_state
@@ -102,7 +103,9 @@ def start_apis(
             loaders.append(
                 loading.ApiLoader(spec, project, recorder, settings, own_job, is_gated=is_gated)
             )
-        return group.GroupLoader(server, loaders, skipped=set(server.names) - needed).load()
+        started = group.GroupLoader(server, loaders, skipped=set(server.names) - needed).load()
+    start_expiry(cache.root, options.cache_days, options.target, cache.stores)
+    return started
 
 
 @contextmanager

@@ -143,10 +143,14 @@ def split_into_batches(model: Model, inputs: Inputs) -> Sequence[Inputs]:
     ]
 
 
-def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any]]:
+def run_rows(
+    version: ModelVersion,
+    requests: Sequence[Inputs],
+    observe: Callable[[Inputs, list[Any]], None] | None = None,
+) -> list[list[Any]]:
     """Run a model once on inputs that have one batch key, and return each one's outputs.
 
-    Raises RunAlone, or whatever the model raises.
+    `observe` gets the whole batch's inputs and outputs. Raises RunAlone, or what the model raises.
     """
     context, names = current_context(), [name for name in requests[0] if name != PARAMS]
     if not version.row_inputs:
@@ -165,6 +169,8 @@ def run_rows(version: ModelVersion, requests: Sequence[Inputs]) -> list[list[Any
         logger.warning("batching is off for %s: %s", _label(version), reason)
         raise RunAlone from None
     context.used.add(version)
+    if observe:
+        observe(joined, outputs)
     return [[value[start:end].copy() for value in outputs] for start, end in pairwise(ends)]
 
 

@@ -329,7 +329,10 @@ class ModelState:
             return None
         facts = {"version": version, "against": against, "state": state, "reason": reason}
         rollout = self._rollout
-        needs = {"requests": rollout.min_requests, "agreement": rollout.min_agreement}
+        needs = {
+            "requests": rollout.min_requests if rollout.automatic else None,
+            "agreement": rollout.min_agreement,
+        }
         return {"mode": rollout.mode, **facts, **score.report(), "needs": needs}
 
     def _apply_pin(self) -> None:
@@ -436,4 +439,5 @@ def _for_callers(error: str | None) -> str | None:
     if not error:
         return None
     last = _LAST_LINE_OF_TRACEBACK.match(error)
-    return one_line(f"{redact(error)} {redact(last[1]) if last else ''}")
+    text = one_line(f"{redact(error)} {redact(last[1]) if last else ''}")
+    return text.removeprefix("<path>: ").replace("<path>", "a file")

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import ssl
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
@@ -15,14 +16,25 @@ def is_ready() -> bool:
     host = "localhost" if host in ("", "*", "0.0.0.0", "::") else host
     port = _port()
     for number in (port, port + 1):  # a predictor's own gRPC service moves HTTP up by one
-        connection = http.client.HTTPConnection(host, number, timeout=2)
+        connection = _connect(host, number)
         try:
-            with closing(connection), suppress(http.client.HTTPException, ConnectionResetError):
+            with (
+                closing(connection),
+                suppress(http.client.HTTPException, ConnectionResetError, ssl.SSLError),
+            ):
                 connection.request("GET", "/readyz")
                 return connection.getresponse().status == 200
         except OSError:
             break
     return False
+
+
+def _connect(host: str, port: int) -> http.client.HTTPConnection:
+    if not os.environ.get("CORTEX_TLS_CERT"):
+        return http.client.HTTPConnection(host, port, timeout=2)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # The certificate is for its public name.
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return http.client.HTTPSConnection(host, port, timeout=2, context=context)
 
 
 def _port() -> int:

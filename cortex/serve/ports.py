@@ -62,9 +62,9 @@ class SharedPort(Struct, frozen=True):
         """Return the port's number."""
         return int(self.listener.getsockname()[1])
 
-    def url(self) -> str:
+    def url(self, has_tls: bool) -> str:
         """Return the server's base URL."""
-        return f"http://{format_address(self.listener.getsockname())}"
+        return f"{'https' if has_tls else 'http'}://{format_address(self.listener.getsockname())}"
 
 
 class Ports(Struct, frozen=True):
@@ -90,6 +90,8 @@ def open_ports(options: ServeOptions, spec: ApiSpec) -> Ports:
     flatbuffers = _side_port(options.flatbuffers_port, listeners.flatbuffers, number)
     if flatbuffers and API_KEYS in options.variables:
         raise SpecError(f"FlatBuffers cannot carry a key; unset {API_KEYS}, or do without its port")
+    if flatbuffers and options.tls:
+        raise SpecError("FlatBuffers has no TLS; do without --tls-cert, or without its port")
 
     try:
         http = _open_http(host, number, options.backlog)

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from cortex.config.spec import ApiSpec
 from cortex.core.grpc import GRPC
-from cortex.core.http import PREDICT_ROUTE, HttpRequest
+from cortex.core.http import PREDICT_ROUTE, HttpRequest, error_reply
 from cortex.lib.errors import CallerGone, HTTPError
 from cortex.lib.log import access_logger, escape, log_failure, log_request
 from cortex.lib.metrics.prometheus import Outcome
@@ -82,7 +82,10 @@ class Reporter:
             failure = None
         except HTTPError as error:
             failure = error
-            raise
+            if "stream-error=last" not in request.headers.get("prefer", ""):
+                raise
+            # A browser drops the last bytes of a connection that is cut, and with them the error.
+            yield b"\n\x1e" + error_reply(error).body
         finally:
             rest.close()
             self._report(request, replace(outcome, status=failure.status) if failure else outcome)

@@ -23,12 +23,13 @@ from cortex.lib.log import logger
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.wording import listing
 from cortex.serve.access import Access
+from cortex.serve.engines.tls import load_context
 from cortex.serve.engines.waitress import configured_options, waitress_options
 from cortex.serve.ports import open_ports
 from cortex.serve.server_routes import ServerRoutes
 from cortex.serve.workers.pool import Launcher
-from cortex.serve.workers.reload import FileWatcher
 from cortex.serve.workers.supervisor import Supervisor
+from cortex.serve.workers.watcher import FileWatcher
 
 
 def start(options: ServeOptions) -> None:
@@ -54,14 +55,21 @@ def start(options: ServeOptions) -> None:
     waitress_options(spec)  # so that a wrong key fails the start before a port is bound
     if options.engine == "fast":
         _check_fast_engine(options, spec)
+    elif options.tls:
+        raise StartError(
+            "Waitress has no TLS. Install cortex-serve[fast] and pass --engine fast, "
+            "or leave out --tls-cert and --tls-key and put a proxy in front"
+        )
+    if options.tls:
+        load_context(options.tls)  # so that a wrong file fails the start before a model loads
     ports = open_ports(options, spec)
     port, options = ports.http, ports.options
     access = Access(options.variables, port.is_loopback(), options.allowed_hosts)
-    logger.info("listening on %s; not ready until the predictor has loaded", port.url())
+    url = port.url(has_tls=bool(options.tls))
+    logger.info("listening on %s; not ready until the predictor has loaded", url)
     logger.setLevel(spec.log_level.upper())
     probes = Probes(options.probes, spec.probe_files)
-    places = options.target, *options.more_targets, options.project_dir
-    watcher = FileWatcher(server, places) if options.reload else None
+    watcher = FileWatcher(server, options) if options.reload else None
 
     launcher = Launcher(options, port, spec.predictor.workers)
     first_workers = launcher.start_first(server, cache.used)
@@ -70,7 +78,7 @@ def start(options: ServeOptions) -> None:
         # The file may name the project's classes, which only a worker can import and report on.
         with suppress(StartError):
             apply_log_config(options.log_config)
-    log_usage = partial(_log_usage, server, port.url(), access.keys is not None)
+    log_usage = partial(_log_usage, server, url, access.keys is not None)
     supervisor = Supervisor(server, options, access, port, launcher, probes, watcher, log_usage)
     if ports.metrics:
         from cortex.serve.metrics_port import serve_metrics  # http.server is slow to import

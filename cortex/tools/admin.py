@@ -54,7 +54,8 @@ class ModelStatus(Struct):
             return "; ".join(filter(None, [", ".join(names), each.error]))
         if self.rollout and each.state == self.rollout["mode"]:
             requests, needs = self.rollout["candidate"]["requests"], self.rollout["needs"]
-            return f"its rollout has had {requests} of {needs['requests']} requests"
+            end = f"it needs {needs['requests']}" if needs["requests"] else "promote or reject it"
+            return f"its rollout has had {requests} requests; {end}"
         is_older = self.latest and int(each.version or 0) < int(self.latest)
         reasons = {
             "held": f"version {self.pinned} is pinned",

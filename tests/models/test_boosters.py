@@ -7,10 +7,8 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 import cortex
-from cortex.config.server import ServerSpec
 from cortex.config.target import load_spec
 from cortex.lib.errors import ModelError
-from cortex.serve.workers.reload import FileWatcher
 from tests.support import models
 from tests.support.boosters import ROW, answer_of, saved
 from tests.support.concurrent_requests import ask_together, count_batched, repeat_until
@@ -129,15 +127,6 @@ def test_python_predictor_keeps_its_files_and_its_helper_class(project):
     keys = "predictor: {path: predictor.py, models: {path: m}}"
     with cortex.load(project(keys, code, {"m/1/m.json": saved("m.json")})) as api:
         assert api.predict(None) == ["m.json"]
-
-
-def test_reload_watches_a_booster_and_not_the_results_beside_it(tmp_path, cache):
-    folder = models.write_files(tmp_path / "m", BESIDE | {"m.txt": saved("m.txt")})
-    watcher = FileWatcher(ServerSpec((load_spec(str(folder), cache, {}),), ()), [folder])
-    models.write_files(folder, {"log.txt": "done", "m.txt": saved("m.txt", 2)})
-    changes = set()
-    repeat_until(lambda: any(changes), lambda: changes.add(watcher.poll()))
-    assert changes == {None, str(folder / "m.txt")}
 
 
 def test_versions_pass_the_gate_and_a_shadow_and_are_batched(project, serve):

@@ -25,6 +25,7 @@ from cortex.lib.tensor.signature import OpaqueType, TensorType, example_request
 from cortex.lib.wording import listing, quote, suggest
 from cortex.models.context import current_context
 from cortex.models.inference import (
+    Inputs,
     batch_key,
     run_model,
     run_rows,
@@ -132,6 +133,8 @@ def _run_alone(version: ModelVersion, context: RequestContext) -> object:
         context.mirror(version, bound.feed.values)
         return bound.model.stream(bound.feed.values)
     if not bound.parts:
+        if version.watched and context.is_live and not context.by_column:  # A job counts its own.
+            context.observation = version.watched.add(bound.feed.values, context.size)
         return _format_outputs(context, bound, run_model(version, bound.feed, context, bound.model))
     bound.done.append(run_model(version, Feed(dict(bound.parts[len(bound.done)])), context))
     if len(bound.done) < len(bound.parts):
@@ -145,7 +148,8 @@ def _run_alone(version: ModelVersion, context: RequestContext) -> object:
 
 def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
     version = requests[0].item.version
-    parts = run_rows(version, [each.item.feed.values for each in requests])
+    observe = partial(_observe_batch, version, requests) if version.watched else None
+    parts = run_rows(version, [each.item.feed.values for each in requests], observe)
     answers = [
         _format_outputs(x, x.item, outputs) for x, outputs in zip(requests, parts, strict=True)
     ]
@@ -156,6 +160,16 @@ def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
             context.show("model input", context.item.feed.values)
             show_outputs(version.model, outputs, context)
     return answers
+
+
+def _observe_batch(
+    version: ModelVersion, requests: Sequence[RequestContext], inputs: Inputs, outputs: list[Any]
+) -> None:
+    """Keep a batch for drift as a whole, which costs as much as keeping one request."""
+    sizes = [each.size for each in requests]
+    if observation := version.watched.add(inputs, sum(sizes) if all(sizes) else 0):
+        names = (field.name for field in version.model.signature.outputs)
+        observation.add_result(dict(zip(names, outputs, strict=True)))
 
 
 def _format_outputs(context: RequestContext, bound: ModelInput, values: list[Any]) -> object:

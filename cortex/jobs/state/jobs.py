@@ -19,8 +19,8 @@
         results/              a retry's results, on their way to the output
         queue.sqlite          the round's queue, if that is local
 
-An output folder holds `_job.json` (OutputOwner) and the files that `results` describes. Nothing
-removes an ended job's state. Every method here raises StorageError or JobError.
+An output folder holds `_job.json` (OutputOwner) and the files that `results` describes. Only
+`cortex prune` removes a job's state. Every method here raises StorageError or JobError.
 """
 
 import hashlib

@@ -58,11 +58,10 @@ def numbered_folders(names: Collection[str]) -> list[str]:
     return list(filter(_NUMBER.fullmatch, _top_folders(names)))
 
 
-def model_suffixes(*, pickles: bool = True) -> tuple[str, ...]:
+def model_suffixes() -> tuple[str, ...]:
     """Return the suffixes, in lower case, that show a file to be for some runtime."""
     by_name = (each for each in RUNTIMES.values() if not each.is_found_by_content)
-    runtimes = (each for each in by_name if pickles or not each.is_pickle)
-    return tuple(suffix for runtime in runtimes for suffix in runtime.suffixes)
+    return tuple(suffix for runtime in by_name for suffix in runtime.suffixes)
 
 
 def strip_model_suffix(name: str) -> str:

@@ -2,8 +2,8 @@
 
 A copy is a folder that holds `files/` and `in-use`. It is built under a temporary name while a
 lock is held, and renamed once it is complete, so processes that start together download once and
-a killed download is never used. Each process that uses a copy has a shared lock on `in-use`, and
-only a copy that nobody has locked is removed.
+a killed download is never used. `locks` says how `in-use` keeps a copy from being removed, and
+`expiry` removes those that have long gone unused.
 
     models/<source>/<url>-<files>/   a copy of one model version, described by its record.json
     downloads/<url>/copy-<id>/       a copy of a spec or a project
@@ -52,6 +52,7 @@ from cortex.lib.storage.local import (
     sha256_of,
     translate_os_errors,
 )
+from cortex.lib.storage.locks import IN_USE, locked, mark_in_use, remove_if_unused
 from cortex.lib.storage.stores import Entry, Storage, Stores, list_folder
 from cortex.lib.wording import format_size
 
@@ -123,7 +124,7 @@ class CachedCopy(Struct):
         lock, self.lock = self.lock, None  # first, or two threads might both close it
         if lock is not None:
             os.close(lock)
-            _remove_if_unused(self.path)
+            remove_if_unused(self.path)
 
 
 class DownloadCache:
@@ -187,14 +188,14 @@ class DownloadCache:
         def list_artifact() -> Artifact:
             return Artifact(url, url, tuple(list_files(storage, url)), is_archive=kind == "archive")
 
-        with translate_os_errors(self.root), _locked(home / "lock", url):
+        with translate_os_errors(self.root), locked(home / "lock", url):
             name = self._pins.get(key)
             if name is None or not (home / name / "files").is_dir():
                 old = _read_record(home / "current.json", _DownloadRecord)
                 _remove_others(home, keep=old.folder if old else None)
                 name = self._refresh(home, old, list_artifact)
                 _remove_others(home, keep=name)
-            _mark_in_use(home / name)
+            mark_in_use(home / name)
         self.used[key] = name
         return home / name / "files"
 
@@ -241,7 +242,7 @@ class DownloadCache:
         path = self._copy_path(artifact)
         with translate_os_errors(self.root):
             if (copy := _open_copy(artifact, path)) is None:
-                with _locked(path.with_name(f"{digest(artifact.url)}.lock"), artifact.url):
+                with locked(path.with_name(f"{digest(artifact.url)}.lock"), artifact.url):
                     copy = _open_copy(artifact, path) or self._build(artifact, path, external_files)
         for name in artifact.linked:
             with suppress(OSError):  # The link exists already.
@@ -269,7 +270,7 @@ class DownloadCache:
         """Remove a model's copies that nobody uses, and its downloads that were killed."""
         for path in self.model_folder(source).glob("*-*"):
             if not path.name.startswith("partial-"):
-                _remove_if_unused(path)
+                remove_if_unused(path)
                 continue
             lock = path.with_name(f"{path.name.removeprefix('partial-')}.lock")
             with suppress(OSError), lock.open("a") as file:
@@ -282,7 +283,7 @@ class DownloadCache:
             with suppress(OSError, msgspec.DecodeError):
                 record = msgspec.json.decode((self.root / name).read_bytes(), type=_ModelRecord)
                 if record.source and not os.path.exists(record.source):
-                    _remove_if_unused((self.root / name).parent)
+                    remove_if_unused((self.root / name).parent)
 
     def _copy_path(self, artifact: Artifact) -> Path:
         return (
@@ -311,7 +312,7 @@ class DownloadCache:
                 FORMAT_VERSION, _file_ids(artifact.entries), _sizes(partial), os.fsencode(source)
             )
             (partial / "record.json").write_bytes(msgspec.json.encode(record))
-            lock = _mark_in_use(partial)
+            lock = mark_in_use(partial)
             try:
                 partial.rename(path)
             except BaseException:
@@ -453,55 +454,22 @@ def _staging(partial: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-@contextmanager
-def _locked(path: Path, url: str) -> Iterator[None]:
-    """Hold a lock across processes. Remove its file afterwards, so that none pile up."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        with path.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                logger.info("waiting for another process that is fetching %s", urls.shown(url))
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink:  # It is 0 if the last holder removed the file.
-                try:
-                    yield
-                finally:
-                    path.unlink()
-                return
-
-
-def _mark_in_use(copy: Path) -> int:
-    """Keep a copy from being removed until the returned descriptor is closed."""
-    lock = os.open(copy / "in-use", os.O_RDONLY | os.O_CREAT, 0o666)
-    fcntl.flock(lock, fcntl.LOCK_SH)
-    return lock
-
-
 def _open_copy(artifact: Artifact, path: Path) -> CachedCopy | None:
     """Lock and return a model version's copy, if a complete one exists."""
     try:
-        lock = os.open(path / "in-use", os.O_RDONLY)
+        lock = mark_in_use(path, creates=False)
     except FileNotFoundError:
         return None
-    fcntl.flock(lock, fcntl.LOCK_SH)
     with suppress(FileNotFoundError):  # It was removed while this process waited for the lock.
-        is_same = os.path.samestat(os.fstat(lock), (path / "in-use").stat())
+        is_same = os.path.samestat(os.fstat(lock), (path / IN_USE).stat())
         if is_same and _read_record(path / "record.json", _ModelRecord):
             return CachedCopy(artifact, path, lock)
     os.close(lock)
     return None
 
 
-def _remove_if_unused(copy: Path) -> None:
-    with suppress(OSError), (copy / "in-use").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(copy.rename(copy.with_name(f"removed-{uuid.uuid4().hex}")))
-
-
 def _remove_others(home: Path, keep: str | None) -> None:
     """Remove a spec's or project's unused copies and killed downloads, while holding its lock."""
     for copy in home.glob("*-*"):
         if copy.name != keep:
-            _remove_if_unused(copy)
+            remove_if_unused(copy)

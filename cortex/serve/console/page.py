@@ -5,7 +5,18 @@ from pathlib import Path
 
 from cortex.core.http import Reply
 
-_SCRIPTS = ("console", "dom", "jobs", "models", "plots", "reply", "request", "server")
+_SCRIPTS = (
+    "admin",
+    "console",
+    "dom",
+    "drift",
+    "jobs",
+    "models",
+    "plots",
+    "reply",
+    "request",
+    "server",
+)
 PAGE_ROUTES = {
     "/console": ("console.html", "text/html"),
     "/console/console.css": ("console.css", "text/css"),

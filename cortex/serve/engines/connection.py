@@ -7,6 +7,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from queue import SimpleQueue
+from ssl import SSLContext
 from time import monotonic
 from typing import Any, Protocol, cast
 
@@ -68,6 +69,7 @@ class ConnectionOwner(Protocol):
     loop: asyncio.AbstractEventLoop
     engine: Engine
     dispatcher: Dispatcher
+    tls: SSLContext | None
     scratch: memoryview  # the receive buffer, except for a large body, which has its own
     received: list[HttpRequest]  # to be dispatched at the end of this loop iteration
 
@@ -334,6 +336,12 @@ class HttpConnection(asyncio.BufferedProtocol):
             return
         if self._has_eof:
             self._on_eof()
+        elif self._is_draining and self._is_idle() and self._server.tls:
+            # No other process has its keys. A busy caller sends again soon, and that reply tells it
+            # to close, whereas closing now could cross with its request.
+            self._pause_reading(False)
+            if monotonic() > self.since + _DRAIN_SECONDS:
+                self._close()
         elif self._is_draining and self._is_idle():
             self._pause_reading(True)  # its next request is for the other process
             if self._server.hand_off(self):

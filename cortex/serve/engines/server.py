@@ -5,6 +5,7 @@ import os
 import re
 import select
 import socket
+import ssl
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from cortex.lib.processes import allow_open_files
 from cortex.serve.admission import STALLED_SECONDS
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine, HttpConnection
+from cortex.serve.engines.tls import TlsLayer
 from cortex.serve.ports import SharedPort
 
 _TICK_SECONDS = 0.1
@@ -65,7 +67,10 @@ class HttpServer:
         port: SharedPort,
         policy: AcceptPolicy,
         is_stopping: Callable[[], bool],
+        tls: ssl.SSLContext | None,
     ) -> None:
+        """While `is_stopping`, each connection closes after its reply."""
+        self.tls = tls  # for new connections. Any thread may replace it
         self.loop = loop = engine.new_loop()
         self.engine = engine
         self.dispatcher = dispatcher
@@ -261,7 +266,7 @@ class HttpServer:
             self._pause(_TICK_SECONDS)
             return False
         accepted, (client, *_) = found
-        if self._answer_probe(accepted):
+        if not self.tls and self._answer_probe(accepted):
             return True
         connection = HttpConnection(self, client.removeprefix("::ffff:"))  # IPv4 on an IPv6 socket
         self.connections[connection] = accepted
@@ -298,8 +303,9 @@ class HttpServer:
         return True
 
     async def _open(self, connection: HttpConnection, accepted: socket.socket) -> None:
+        protocol = TlsLayer(self.tls, connection) if self.tls else connection
         try:
-            await self.loop.connect_accepted_socket(lambda: connection, accepted)
+            await self.loop.connect_accepted_socket(lambda: protocol, accepted)
         except OSError:  # the caller has left already
             accepted.close()
             self.forget(connection)

@@ -29,12 +29,13 @@ from cortex.serve.access import Access
 from cortex.serve.dispatch import Dispatcher
 from cortex.serve.engines.connection import Engine
 from cortex.serve.engines.server import HttpServer
+from cortex.serve.engines.tls import load_context, read_pem
 from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.ports import SharedPort
 from cortex.serve.served_api import prepare_to_serve, process_metrics
 from cortex.serve.tracing import start_tracing
+from cortex.serve.workers.fixed_settings import fixed_settings
 from cortex.serve.workers.ipc import Drained, IpcClient, Loaded, Recycle
-from cortex.serve.workers.reload import fixed_settings
 from cortex.serve.workers.status import TF_SERVING_DOWN, THREADS_STUCK, StatusRow
 
 _Running = dict[int, tuple[float, str]]  # by thread, when its call began and for which request
@@ -97,9 +98,10 @@ class WorkerService:
         self._dispatcher = Dispatcher(
             group.server, access, self, group.served, self._tracing, files
         )
+        tls = load_context(options.tls) if options.tls else None
         self._transports = self._open_transports(options)
         engine = self._create_engine(options.engine, port)
-        self._server = HttpServer(engine, self._dispatcher, port, status, table.is_stopping)
+        self._server = HttpServer(engine, self._dispatcher, port, status, table.is_stopping, tls)
 
     def run(self, pins: dict[str, str]) -> None:
         """Tell the supervisor that the worker has loaded, and serve until it has drained."""
@@ -156,8 +158,11 @@ class WorkerService:
             from cortex.serve.engines.grpc.server import GrpcServer  # gRPC is slow to import
 
             address = options.host, options.grpc_port
+            pem = read_pem(options.tls) if options.tls else None
             apis, dispatcher = self._group.served, self._dispatcher
-            transports.append(GrpcServer(address, apis, self._spec, dispatcher, self.why_not_ready))
+            transports.append(
+                GrpcServer(address, pem, apis, self._spec, dispatcher, self.why_not_ready)
+            )
         if options.flatbuffers_port:
             from cortex.serve.engines.frames import FrameServer  # few servers need it
 

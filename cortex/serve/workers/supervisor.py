@@ -21,10 +21,9 @@ from cortex.lib.log import logger
 from cortex.lib.metrics.prometheus import ServerMetrics, Snapshot, counter, gauge
 from cortex.lib.wording import listing, one_line, redact
 from cortex.serve.access import Access
-from cortex.serve.dispatch import Dispatcher
-from cortex.serve.engines.server import HttpServer
-from cortex.serve.engines.waitress import WaitressEngine
 from cortex.serve.ports import SharedPort
+from cortex.serve.workers.fallback import FallbackServer
+from cortex.serve.workers.fixed_settings import fixed_settings
 from cortex.serve.workers.ipc import Drained, IpcMessage, IpcServer, Loaded, LoadFailed, Recycle
 from cortex.serve.workers.pool import (
     DRAINING,
@@ -37,8 +36,7 @@ from cortex.serve.workers.pool import (
     WorkerProcess,
     next_to_start,
 )
-from cortex.serve.workers.reload import FileWatcher, fixed_settings
-from cortex.serve.workers.status import StatusTable
+from cortex.serve.workers.watcher import FileWatcher
 from cortex.serve.workers.worker import SIGNALS
 
 if TYPE_CHECKING:  # jobs are imported only if the API has a queue
@@ -52,7 +50,6 @@ _FAILED_EXIT_SECONDS = 2.0  # threads that user code has started may keep a fail
 # Two steps are left for the end of the grace period.
 _REQUEUE_SECONDS = 2.0  # to return unfinished messages to their queues
 _EXIT_SECONDS = 0.3  # to kill a frozen worker, and exit
-_CLOSE_PORT_SECONDS = 1.0  # for answering the clients that are connected when the port closes
 _RECYCLE_REASONS = {
     "requests": "has reached limits.max_worker_requests",
     "memory": "is over limits.max_worker_memory",
@@ -118,7 +115,9 @@ class Supervisor:
                 each, own_options, options.job_workers, metrics, on_loaded
             )
         self.ipc = IpcServer(aggregator, self._own_metrics, self._reconfigure)
-        self._fallback = FallbackServer(server, access, port, self._table, self.ipc.scrape)
+        self._fallback = FallbackServer(
+            server, access, port, self._table, self.ipc.scrape, options.tls
+        )
         on_message = partial(self._post, self._on_message)
         self._pool = WorkerPool(launcher, self.ipc, on_message, self._fallback.wake)
 
@@ -188,7 +187,7 @@ class Supervisor:
             self._metrics_at = now + _METRICS_SECONDS
             self.ipc.request_metrics()
         if not self._table.is_stopping():
-            if self._watcher and (path := self._watcher.poll()):
+            if self._watcher and (path := self._watcher.poll(bool(self._pool.in_state(LOADING)))):
                 self._reload(f"{path} has changed")
             self._release_unused_models()
             self._start_next_worker(now)
@@ -261,6 +260,7 @@ class Supervisor:
 
     def _reload(self, cause: str) -> None:
         logger.info("%s: replacing the workers, one at a time", cause)
+        self._fallback.reload_certificate()
         self._end_reconfiguring(Conflict("another reload has taken its place"))
         self._wanted = self._newest = self._newest + 1
         self._backoffs = [Backoff() for _ in self._backoffs]
@@ -424,56 +424,3 @@ class Supervisor:
         for backoff in backoffs:
             backoff.not_before = math.inf
         self._pool.drain_starting()
-
-
-class FallbackServer:
-    """Answers on the HTTP port, from a thread of the supervisor, while no worker is accepting.
-
-    Probes and scrapes get their usual answers, and all other requests get 503. The class
-    implements `Host` for its dispatcher, and `AcceptPolicy` for its HTTP server.
-    """
-
-    def __init__(
-        self,
-        server: ServerSpec,
-        access: Access,
-        port: SharedPort,
-        table: StatusTable,
-        scrape: Callable[[], bytes],
-    ) -> None:
-        self.why_not_ready, self.scrape = table.why_not_ready, scrape
-        self._table = table
-        self._closed_at: float | None = None
-        dispatcher = Dispatcher(server, access, self)
-        self.refused = dispatcher.refused  # only the server's thread writes it
-        engine = WaitressEngine(server.shared, dispatcher, None, port.number())
-        self._server = HttpServer(engine, dispatcher, port, self, table.is_stopping)
-        self.wake = self._server.wake
-        run = partial(self._server.run, tick=lambda now: None, is_done=self._is_done)
-        self._thread = threading.Thread(target=run, name="cortex-fallback", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        """Close the port. Clients that have already connected get an answer, not a reset."""
-        self._server.loop.call_soon_threadsafe(self._close_port)
-        self._thread.join()
-
-    def is_accepting(self) -> bool:
-        return not self._table.accepting()
-
-    def accept_delay(self) -> float:
-        return 0.0
-
-    def set_connections(self, count: int, has_accepted: bool) -> None:
-        """Do nothing, as no other process accepts while this one does."""
-
-    def _close_port(self) -> None:
-        self._server.close_port()
-        self._closed_at = monotonic()
-        self.wake()
-
-    def _is_done(self) -> bool:
-        if self._closed_at is None:
-            return False
-        is_late = monotonic() > self._closed_at + _CLOSE_PORT_SECONDS
-        return is_late or not self._server.has_waiting_clients()

@@ -1,7 +1,6 @@
 """Chooses the files that a target's APIs need on another machine: the project, and its models."""
 
 import hashlib
-import json
 import os
 import re
 import zipfile
@@ -19,6 +18,7 @@ from cortex.config.target import Target
 from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import ModelError, SpecError, StorageError
 from cortex.lib.examples import CAPTURE_FILE_SUFFIX
+from cortex.lib.ignore_file import IGNORE_FILE, read_ignore_file
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import Artifact, DownloadCache
@@ -28,10 +28,8 @@ from cortex.lib.wording import listing, quote
 from cortex.models.policy import select
 from cortex.tools.deploy.apis import TargetApi, list_versions, model_sources
 
-IGNORE_FILE = ".cortexignore"
 CONTEXT_MARKER = ".cortex-context"  # marks a folder that `cortex image` wrote
 
-_MAX_IGNORE_BYTES = 1024**2
 _MAX_SEARCHED_BYTES = 1024**2
 _NEVER_SENT = re.compile(rf"(?s)\..*|__pycache__|.*\.py[co]|.+{CAPTURE_FILE_SUFFIX}")
 # A folder that holds one of these is a job's output, a Python environment or a build context.
@@ -165,7 +163,7 @@ def _project_files(
         outputs = (spec.jobs.state, spec.metadata_root, spec.capture.to if spec.capture else None)
         excluded += filter(None, outputs)
 
-    ignored = _read_ignore_file(Path(folder, IGNORE_FILE))
+    ignored = read_ignore_file(Path(folder))
     with translate_os_errors(folder):
         files = list(islice(_walk(Path(folder), excluded, ignored), MAX_FILES + 1))
     if len(files) > MAX_FILES:
@@ -224,21 +222,6 @@ def _may_follow(name: str, target: str, top: str) -> bool:
     else:
         return True
     return False
-
-
-def _read_ignore_file(path: Path) -> GitIgnoreSpec:
-    data = b""
-    if path.is_file():
-        with translate_os_errors(path), path.open("rb") as file:
-            data = file.read(_MAX_IGNORE_BYTES + 1)
-    if len(data) > _MAX_IGNORE_BYTES:
-        raise SpecError(f"{path} is over the limit of 1 MiB")
-    try:
-        return GitIgnoreSpec.from_lines(data.decode(json.detect_encoding(data)).splitlines())
-    except UnicodeDecodeError:
-        raise SpecError(f"{path}: this is not UTF-8; save the file as UTF-8") from None
-    except (ValueError, re.error) as error:
-        raise SpecError(f"{path}: {error}") from None
 
 
 def _holds_secret(file: Entry) -> bool:

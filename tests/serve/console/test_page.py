@@ -1,7 +1,9 @@
 """The console in a real browser. SCREENSHOTS names a folder for a picture of each page."""
 
+import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -108,14 +110,22 @@ def test_plots_add_up_all_workers_and_go_on_while_the_queue_is_full(serve, visit
     page = visit(server, color_scheme="dark")
     expect(page.locator("#workers")).to_have_text("2 workers")
     expect(page.locator("#totals")).to_have_text("0 in all, 0 failed")
+    expect(page.locator("#classes")).to_have_text("No prediction has been tracked yet.")
     assert len({server.predict({"label": x})["pid"] for x in [MARKUP] * 3 + ["b"] * 9}) == 2
     server.post(data="{")
     expect(page.locator("#totals")).to_have_text("13 in all, 1 failed")
+    expect(page.locator("#statuses")).to_contain_text("200: 12400: 1")
     expect(page.locator("#classes")).to_contain_text(f"b9 (75%){MARKUP}3 (25%)")
     for title in ("Requests a second", "Latency", "Errors a second"):
         assert (
             page.locator("figure", has_text=title).locator("small").text_content()[-6:] != "peak 0"
         )
+    expect(page.locator("figcaption", has_text="Requests a second")).to_have_text(
+        "Requests a second 0"
+    )
+    expect(page.locator("figcaption", has_text="Latency")).to_contain_text(re.compile(r"mean \d"))
+    expect(page.locator("b.series-clientErrors")).not_to_have_text("4xx 0")
+    expect(page.locator("b.series-clientErrors")).to_have_css("color", "rgb(238, 188, 94)")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(16, 19, 24)"
 
     with ExitStack() as stack:
@@ -127,6 +137,8 @@ def test_plots_add_up_all_workers_and_go_on_while_the_queue_is_full(serve, visit
     expect(page.locator("#health")).to_have_text("ready")
     server.stop()
     expect(page.locator("#health")).to_have_text("no answer")
+    page.get_by_label("Body, as JSON").fill("{}")
+    expect(page.get_by_role("button", name="Copy")).to_be_disabled()
 
 
 def test_reply_is_shown_as_it_came_on_a_phone(serve, visit, project, tmp_path):
@@ -139,9 +151,7 @@ def test_reply_is_shown_as_it_came_on_a_phone(serve, visit, project, tmp_path):
                 if isinstance(payload, bytes):
                     return len(payload)
                 if "upload" in payload:
-                    return payload["upload"].filename
-                if "stream" in payload:
-                    return (each for each in payload["stream"])
+                    return payload["upload"].filename, payload["upload"].content_type
                 if "page" in payload:
                     return HTMLResponse(payload["page"])
                 if "refuse" in payload:
@@ -154,23 +164,32 @@ def test_reply_is_shown_as_it_came_on_a_phone(serve, visit, project, tmp_path):
     expect(page.locator("#snippet")).to_contain_text("9007199254740993")
     for name in ("curl", "Python"):
         assert json.loads(run_snippet(page, name)) == json.loads(large)
-    assert send(page, '{"stream": [1, "a"]}') == '1\n"a"\n'
     assert send(page, json.dumps({"page": MARKUP})) == MARKUP
 
-    (file := tmp_path / "my; file's.bin").write_bytes(b"\xff" * 7)
+    long = json.dumps({"text": "a" * 40_000})
+    page.get_by_label("Body, as JSON").fill(long)
+    expect(page.locator("#snippet")).to_contain_text("# First save the request as request.json")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Save request.json").click()
+    download.value.save_as(tmp_path / download.value.suggested_filename)
+    assert json.loads(run_snippet(page, "Python", cwd=tmp_path)) == json.loads(long)
+
+    (file := tmp_path / "my; file's.png").write_bytes(b"\xff" * 7)
     page.get_by_label("Or a file").set_input_files(file)
     assert send(page) == "7"
     expect(page.locator("#snippet")).to_contain_text("data=open")
     assert [run_snippet(page, x, cwd=tmp_path).strip() for x in ("curl", "Python")] == ["7", "7"]
     page.get_by_label("Form field").fill("upload")
-    assert json.loads(send(page)) == file.name
+    assert json.loads(send(page)) == [file.name, "image/png"]
+    assert page.get_by_role("tab").all_text_contents() == ["curl", "Python"]
     expect(page.locator("#snippet")).to_contain_text('files={"upload"')
-    assert {json.loads(run_snippet(page, x, cwd=tmp_path)) for x in ("curl", "Python")} == {
-        file.name
-    }
+    for name in ("curl", "Python"):
+        assert json.loads(run_snippet(page, name, cwd=tmp_path)) == [file.name, "image/png"]
     page.get_by_role("button", name="Remove the file").click()
 
-    assert json.loads(send(page, json.dumps({"refuse": MARKUP * 9}))) == {"error": MARKUP * 9}
+    send(page, json.dumps({"refuse": MARKUP * 9}))
+    expect(page.locator("#error.bad")).to_have_text(MARKUP * 9)
+    expect(page.locator("#reply")).to_be_hidden()
     expect(page.locator("#outcome .pill")).to_have_text("422")
 
 
@@ -182,11 +201,98 @@ def test_rollouts_verdict_and_a_failed_version_are_shown(serve, visit, project):
     publishing.publish(folder / "m/2", {MARKUP.replace("\\", ""): "no model"})
     expect(page.locator("#models")).to_contain_text("version 2: failed")
     expect(page.locator("#models .bad").last).to_contain_text("<img src=x")
+    expect(page.locator("#models p.bad")).to_have_text(re.compile(r"^version 2\b(?!.*<path>)"))
     publishing.publish(folder / "m/3", publishing.version(3))
     expect(page.locator(".verdict")).to_contain_text("Version 3, as a shadow of version 1running")
+    expect(page.locator(".verdict")).to_contain_text("needs 2 requests, with 99% agreement")
     assert [json.loads(send(page, f"[{x}]")) for x in (1, 2)] == [{"y": [2]}, {"y": [4]}]
     expect(page.locator(".verdict")).to_contain_text("rejected")
     expect(page.locator(".verdict")).to_contain_text("They agreed on 0% of 2 requests.")
+
+
+def test_stream_is_followed_and_its_failure_is_named(serve, visit, project, engine):
+    predictor = """
+        from starlette.responses import StreamingResponse
+
+        class PythonPredictor:
+            def predict(self, payload):
+                if payload == "untyped":
+                    return StreamingResponse(iter(["no ", "type"]))
+                return self.lines(payload)
+
+            def lines(self, payload):
+                yield from range(60)
+                if payload == "fail":
+                    open("latch").read()
+                    raise ValueError("secret")
+    """
+    folder = project("predictor: {path: predictor.py}", predictor)
+    os.mkfifo(folder / "latch")
+    page = visit(server := serve(folder))
+    page.get_by_label("Body, as JSON").fill('"fail"')
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#reply")).to_contain_text("59")
+    expect(page.locator("#outcome")).to_have_text("200 streaming…")
+    assert page.locator("#reply").evaluate("x => x.scrollHeight - x.scrollTop - x.clientHeight") < 2
+    (folder / "latch").write_text("")
+    expect(page.locator("#error")).to_contain_text("The stream broke off: the predictor failed")
+    expect(page.locator("#outcome .pill.bad")).to_have_text("failed")
+    server.until('cortex_requests_total{code="500"}', 1)
+
+    assert send(page, '"untyped"') == "no type"
+    assert send(page, "1").split() == list(map(str, range(60)))
+    expect(page.locator("#snippet")).to_contain_text("--data-raw 1")
+    assert page.get_by_role("tab").all_text_contents() == ["curl", "Python"]
+    for name in ("curl", "Python"):
+        assert run_snippet(page, name).split() == list(map(str, range(60)))
+
+
+def test_versions_are_changed_behind_the_admin_key(serve, visit, project):
+    files = {f"m/{n}/model.onnx": models.times(n) for n in (1, 2, 4)} | {"m/3/model.onnx": "broken"}
+    folder = project(publishing.spec(), files=files)
+    page = visit(server := serve(folder, env=publishing.WITH_ADMIN))
+    outcome, roll_back = (
+        page.locator("#admin-outcome"),
+        page.get_by_role("button", name="Roll back"),
+    )
+    page.get_by_label("admin key").fill("wrong")
+    page.get_by_role("button", name="Unlock").click()
+    expect(outcome).to_have_text("the key is wrong")
+    expect(roll_back).to_have_count(0)
+    page.get_by_label("admin key").fill("root")
+    page.keyboard.press("Enter")
+    roll_back.click()
+    expect(outcome).to_contain_text("version 3 cannot serve")
+    expect(page.locator("#models p.quiet").first).to_contain_text("version 3")  # as 4 serves
+    roll_back.dblclick()
+    expect(page.locator("#models")).to_contain_text("version 2: serving, pinned")
+    page.get_by_label("Version of m to pin").select_option("1")
+    page.get_by_role("button", name="Pin", exact=True).click()
+    expect(outcome).to_contain_text("Version 1 of m serves")
+    page.get_by_role("button", name="Unpin").click()
+    expect(outcome).to_have_text("Version 4 of m serves.")
+
+    page.get_by_role("button", name="Send").dblclick(delay=100)
+    expect(page.locator("#outcome")).to_contain_text("version 4")
+    assert server.metrics()['cortex_requests_total{code="200"}'] == 1
+
+
+def test_drift_is_two_histograms_and_names_stay_whole_on_a_phone(serve, visit):
+    server = serve(ROOT / "examples/iris")
+    page = visit(server, **PHONE)
+    expect(page.locator("#drift")).to_contain_text("too few requests")
+    for row in list(csv.DictReader((ROOT / "examples/iris/reference.csv").read_text().split())):
+        flower = {name: float(cell) for name, cell in row.items() if name != "species"}
+        server.predict(flower | {"sepal_width": 10 * flower["sepal_width"]})
+    expect(page.locator("#drift")).to_contain_text("the last 150 rows")
+    figure = page.locator("figure.drifted", has_text="sepal_width")
+    reference, recent = (
+        figure.locator(f".{x}").last.bounding_box() for x in ("reference", "recent")
+    )
+    assert reference["x"] == recent["x"] and recent["height"] > 50 > reference["height"]
+    expect(page.locator("figure:not(.drifted)", has_text="sepal_length")).to_contain_text("0.00")
+    for name in page.locator("#models code").all():
+        assert name.evaluate("x => x.getClientRects().length") == 1
 
 
 def test_model_and_version_are_chosen(serve, visit, project):

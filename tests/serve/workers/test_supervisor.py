@@ -12,7 +12,7 @@ from collections import Counter
 import pytest
 
 from tests.support import models
-from tests.support.process import free_port
+from tests.support.process import eventually, free_port
 from tests.support.server import CORTEX, reply_on
 from tests.support.tf_serving import TfServing, export, times
 
@@ -315,6 +315,29 @@ def test_reload_follows_the_files(scripted, launch):
     server.expect("all workers have been replaced")
     assert server.predict({})["mark"] == "again"
     assert "predictions.log" not in server.log
+
+
+def test_reload_notices_any_file_but_those_ignored_or_written_by_loading(project, serve):
+    predictor = """
+        import os
+
+        class PythonPredictor:
+            def __init__(self):
+                self.prompt = open("prompts/greeting").read()
+                open(f"started-{os.getpid()}", "w").close()
+
+            def predict(self, payload):
+                open("results/last.csv", "w").close()
+                return self.prompt
+    """
+    files = {"prompts/greeting": "hello", ".cortexignore": "results/", "results/README": ""}
+    folder = project("predictor: {path: predictor.py}", predictor, files)
+    server = serve(folder, "--reload")
+    server.expect(r"loading seems to write \S+started-")
+    (folder / "prompts/greeting").write_text("goodbye")
+    eventually(lambda: server.predict({}) == "goodbye")
+    assert "last.csv" not in server.log
+    assert server.log.count("has changed") == 2
 
 
 @pytest.mark.usefixtures("engine")

@@ -1,6 +1,7 @@
 // Starts the page: asks for the API key if one is needed, and polls the server.
 
-import { $, count, h, show } from "./dom.js";
+import { $, count, download, h, show } from "./dom.js";
+import { showDrift } from "./drift.js";
 import { showAsync, showJobs } from "./jobs.js";
 import { showModels } from "./models.js";
 import { readMetrics, showTraffic } from "./plots.js";
@@ -8,7 +9,7 @@ import { updateEditor } from "./request.js";
 import { fetchJson, call, chosenApi, key, pause, root } from "./server.js";
 
 let isLocked = false;
-let apiName;
+let apiName, hasTracker;
 
 function showHealth(text, tone) {
   $("health").className = `pill ${tone}`;
@@ -41,6 +42,7 @@ async function refreshApi() {
     return;
   }
   apiName = api.name;
+  hasTracker = api.has_tracker;
   show($("apis"), api.apis, (names) => names.map((name) =>
     h("a", { href: `console?api=${name}`, ...(name === api.name && { "aria-current": "page" }) }, name)));
   $("openapi").href = `${root}/openapi.json`;
@@ -54,14 +56,14 @@ async function refreshApi() {
   updateEditor(api);
   showModels(api);
   if (wasLocked) $("body").focus();
-  if (isOpening) await Promise.all([refreshTraffic(), showJobs()]);
+  if (isOpening) await Promise.all([refreshTraffic(), showDrift(), showJobs()]);
   const problem = await fetchJson("/readyz").then(() => null, (error) => error.message);
   showHealth(problem ?? "ready", problem ? "warn" : "good");
 }
 
 async function refreshTraffic() {
   const metrics = await readMetrics(apiName);
-  showTraffic(metrics);
+  showTraffic(metrics, hasTracker);
   if (!metrics) return;
   const workers = metrics.sum("cortex_workers");
   $("workers").textContent = workers ? `${count(workers)} worker${workers === 1 ? "" : "s"}` : "";
@@ -89,12 +91,12 @@ $("forget").addEventListener("click", () => {
 $("openapi").addEventListener("click", async (event) => {
   if (!key.get()) return;
   event.preventDefault(); // a link carries no key
-  const href = URL.createObjectURL(await (await call("/openapi.json")).blob());
-  h("a", { href, download: "openapi.json" }).click();
-  URL.revokeObjectURL(href);
+  download(await (await call("/openapi.json")).blob(), "openapi.json");
 });
+addEventListener("changed", refreshApi);
 
 refreshApi();
 every(2, refreshApi, () => !isLocked);
 every(1, refreshTraffic, () => !$("page").hidden);
+every(2, showDrift, () => !$("page").hidden);
 every(5, showJobs, () => !$("page").hidden);

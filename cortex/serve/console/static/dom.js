@@ -24,9 +24,9 @@ export function show(node, data, draw) {
 export const pill = (text, tone) => h("span", { class: `pill ${tone ?? "warn"}` }, text);
 
 export const table = (heads, rows) =>
-  h("table", {},
+  h("div", { class: "scrolls", tabindex: 0 }, h("table", {},
     h("thead", {}, h("tr", {}, heads.map((head) => h("th", { scope: "col" }, head)))),
-    h("tbody", {}, rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell))))));
+    h("tbody", {}, rows.map((row) => h("tr", {}, row.map((cell) => h("td", {}, cell)))))));
 
 /** Returns a bar chart. Each row is a name, an amount, and a label for that amount. */
 export function bars(rows) {
@@ -36,6 +36,12 @@ export function bars(rows) {
     bar.style.width = `${(100 * amount) / most}%`;
     return [h("bdi", {}, name), bar, h("span", { class: "amount" }, words)];
   }));
+}
+
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
 }
 
 export const count = (value) => value.toLocaleString("en");

@@ -15,7 +15,7 @@ export async function showJobs() {
     $("jobs-note").textContent = `Jobs cannot be listed just now: ${error.message}`;
     return;
   }
-  $("jobs-note").textContent = jobs.length ? "" : "None yet. Score a file with: cortex job submit --input rows.csv";
+  $("jobs-note").textContent = jobs.length ? "" : "None yet. Score a file with: cortex job submit --input rows.csv --output scored";
   const ids = jobs.map((job) => job.job_id);
   for (const id of cards.keys()) if (!ids.includes(id)) cards.delete(id);
   for (const job of jobs) {
@@ -43,13 +43,14 @@ function card(id) {
   return h("div", {}, h("div"), details);
 }
 
-function outline({ job_id, status, start_time, rows, error }) {
+function outline({ job_id, status, start_time, rows, error, drift }) {
   const state = status.replace("status_", "");
   const total = rows?.total == null ? "" : ` of ${count(rows.total)}`;
   return [
     h("div", { class: "row" }, h("code", {}, job_id), pill(state.replaceAll("_", " "), TONES[state] ?? "bad"),
       h("time", { class: "quiet", datetime: start_time }, new Date(start_time).toLocaleString())),
     rows && h("p", {}, `${count(rows.succeeded)}${total} rows succeeded, ${count(rows.failed)} failed`),
+    drift && h("p", { class: drift.startsWith("drifted") ? "bad" : "quiet" }, `Drift: ${drift.replace(/^drifted: /, "")}`),
     error && h("p", { class: "bad" }, error),
   ];
 }

@@ -1,6 +1,6 @@
 // Draws live plots from /metrics, which adds up all workers, and answers even when the queue is full.
 
-import { $, bars, count, h, number, show } from "./dom.js";
+import { $, bars, count, h, number, pill, show } from "./dom.js";
 import { call } from "./server.js";
 
 const WINDOW_SECONDS = 120;
@@ -13,7 +13,7 @@ const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
 const PLOTS = [
   ["Requests a second", [["", "rate"]]],
   ["Latency, ms", [["mean", "mean"], ["p99 ≤", "p99"]]],
-  ["Errors a second", [["5xx", "serverErrors"], ["4xx", "clientErrors"]]],
+  ["Errors a second, at most", [["5xx", "serverErrors"], ["4xx", "clientErrors"]]],
   ["Queue depth", [["", "queue"]]],
 ];
 
@@ -51,7 +51,7 @@ function between(before, now) {
   return { rate: each(""), serverErrors: each("5"), clientErrors: each("4"), ...latency };
 }
 
-export function showTraffic(metrics) {
+export function showTraffic(metrics, hasTracker) {
   const time = performance.now() / 1000;
   const queue = metrics && metrics.sum("cortex_queue_depth") + metrics.sum("cortex_async_backlog");
   points.push({ time, queue, ...(metrics && last && between(last, metrics)) });
@@ -61,27 +61,40 @@ export function showTraffic(metrics) {
   if (!metrics) return;
   const failed = metrics.sum("cortex_requests_total", ({ code }) => code >= "400");
   $("totals").textContent = `${count(metrics.sum("cortex_requests_total"))} in all, ${count(failed)} failed`;
+  const byStatus = metrics.all("cortex_requests_total").filter(({ value }) => value).map(({ labels, value }) => [labels.code, value]);
+  const answered = metrics.sum(`${LATENCY}_count`);
+  show($("statuses"), { byStatus: byStatus.sort(), ms: answered && (1000 * metrics.sum(`${LATENCY}_sum`)) / answered }, statuses);
   const classes = metrics.all("cortex_predictions_total").map(({ labels, value }) => [labels.class, value]);
   const tracked = metrics.sum("cortex_predicted_value_count");
   const mean = tracked ? metrics.sum("cortex_predicted_value_sum") / tracked : null;
-  show($("classes"), { classes, mean }, predictions);
+  show($("classes"), { classes, mean, hasTracker }, predictions);
+}
+
+function statuses({ byStatus, ms }) {
+  const tone = (code) => (code < "400" ? "good" : code < "500" ? "warn" : "bad");
+  return [
+    ...byStatus.map(([code, value]) => pill(`${code}: ${count(value)}`, tone(code))),
+    ms > 0 && h("span", { class: "quiet" }, `${number(ms)} ms on average since the start`),
+  ];
 }
 
 function plot(title, series, now) {
   const known = (key) => points.map((point) => point[key]).filter(Number.isFinite);
   const top = Math.max(0, ...series.flatMap(([, key]) => known(key)));
   const span = Math.max(now - points[0].time, 20);
+  const style = (key, index) => `series-${index} series-${key}${known(key).some(Boolean) ? " raised" : ""}`;
   const paths = series.map(([, key], index) => {
     const steps = points.map((point, at) => {
       if (!Number.isFinite(point[key])) return "";
       const place = `${100 - (100 * (now - point.time)) / span} ${95 - (88 * point[key]) / (top || 1)}`;
       return Number.isFinite(points[at - 1]?.[key]) ? `L${place}` : `M${place}h0`;
     });
-    return h("path", { class: `series-${index}`, d: steps.join("") });
+    return h("path", { class: style(key, index), d: steps.join("") });
   });
   const latest = series.map(([name, key], index) => {
-    const value = points.at(-1)[key];
-    return h("b", { class: `series-${index}` }, ` ${name} ${Number.isFinite(value) ? number(value) : "–"}`);
+    // A burst is over in a second, so errors show their peak, and latency its last value.
+    const value = key.endsWith("Errors") ? Math.max(...known(key)) : key === "mean" || key === "p99" ? known(key).at(-1) : points.at(-1)[key];
+    return h("b", { class: style(key, index) }, ` ${name} ${Number.isFinite(value) ? number(value) : "–"}`);
   });
   return h("figure", {},
     h("figcaption", {}, title, h("span", {}, latest)),
@@ -89,9 +102,9 @@ function plot(title, series, now) {
     h("small", {}, h("span", {}, `last ${Math.round(span)} s`), h("span", {}, `peak ${number(top)}`)));
 }
 
-function predictions({ classes, mean }) {
+function predictions({ classes, mean, hasTracker }) {
   if (mean !== null) return h("p", {}, `Mean predicted value: ${number(mean)}`);
-  if (!classes.length) return h("p", { class: "quiet" }, "Predicted classes appear here, if cortex.yaml has a tracker.");
+  if (!classes.length) return h("p", { class: "quiet" }, hasTracker ? "No prediction has been tracked yet." : "To count the predictions, add a tracker to cortex.yaml.");
   const total = classes.reduce((sum, [, value]) => sum + value, 0);
   const rows = [...classes].sort((one, other) => other[1] - one[1]);
   const rest = rows.splice(MAX_CLASSES);

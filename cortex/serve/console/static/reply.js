@@ -6,6 +6,7 @@ const MAX_SHOWN = 100_000; // characters
 const MAX_KEPT = 64 * 1024 ** 2; // bytes
 const TOKEN = /"(?:[^"\\]|\\.)*"|[[\]{},:]|[^\s[\]{},:"]+/gs;
 const TEXT = /^text\/|json|xml/;
+const STREAM_ERROR = /\n\x1e(\{.*\})$/; // how the server ends a failed stream, under `Prefer: stream-error=last`
 
 let blobUrl = null;
 
@@ -29,31 +30,53 @@ export function indented(text) {
 export function showWaiting() {
   $("outcome").replaceChildren("Waiting…");
   $("reply").hidden = true;
-  for (const id of ["reply", "stages"]) $(id).replaceChildren();
+  for (const id of ["error", "reply", "stages"]) $(id).replaceChildren();
 }
 
 export const showFailure = (words) => $("outcome").replaceChildren(pill(words, "bad"));
 
+function follow(text) {
+  const box = $("reply"), isAtEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 8;
+  box.textContent = text;
+  if (isAtEnd) box.scrollTop = box.scrollHeight; // unless the reader has scrolled back
+}
+
+function messageIn(json) {
+  try {
+    const { error } = JSON.parse(json);
+    return typeof error === "string" ? error : null;
+  } catch {
+    return null;
+  }
+}
+
 /** Shows a reply as it arrives, and returns its text. Throws if it is cut short. */
 export async function showReply(reply, began) {
-  const type = reply.headers.get("content-type") ?? "";
-  const isText = TEXT.test(type), decoder = new TextDecoder(), parts = [];
-  let text = "", size = 0;
+  const type = reply.headers.get("content-type") ?? "", isStream = !reply.headers.has("content-length");
+  const decoder = new TextDecoder(), parts = [];
+  let text = "", tail = "", size = 0, isText = !type || TEXT.test(type);
   $("reply").hidden = false;
+  if (isStream) $("outcome").replaceChildren(pill(String(reply.status), "quiet"), " streaming…");
   for (const reader = reply.body?.getReader(); reader; ) {
     const { done, value } = await reader.read();
     if (done) break;
     if ((size += value.length) <= MAX_KEPT) parts.push(value);
-    if (!isText || text.length > MAX_SHOWN) continue;
-    text += decoder.decode(value, { stream: true });
-    $("reply").textContent = text.slice(0, MAX_SHOWN);
+    const piece = decoder.decode(value, { stream: true });
+    tail = (tail + piece).slice(-MAX_SHOWN);
+    isText &&= Boolean(type) || !/[\0\ufffd]/.test(piece);
+    if (isText && text.length <= MAX_SHOWN) text += piece;
+    if (isStream) follow(isText ? tail : `${count(size)} bytes so far`);
   }
-  const elapsed = performance.now() - began, isWhole = isText && text.length <= MAX_SHOWN;
-  if (isWhole) $("reply").textContent = /[/+]json($|;)/.test(type) ? indented(text) : text;
-  else $("reply").prepend(...saved(parts, type, size));
+  const elapsed = performance.now() - began, streamError = isStream && messageIn(STREAM_ERROR.exec(tail)?.[1]);
+  if (streamError) text = text.replace(STREAM_ERROR, "");
+  if (isText && text.length <= MAX_SHOWN) $("reply").textContent = /[/+]json($|;)/.test(type) ? indented(text) : text;
+  else $("reply").replaceChildren(...saved(parts, type, size), isText ? text.slice(0, MAX_SHOWN) : "");
+  const message = reply.ok ? null : messageIn(text), isGood = reply.ok && !streamError;
+  $("error").textContent = streamError ? `The stream broke off: ${streamError}` : message ?? "";
+  $("reply").hidden = message !== null && Object.keys(JSON.parse(text)).length === 1; // It has nothing more to say.
   const version = reply.headers.get("x-model-version"), id = reply.headers.get("x-request-id");
-  const facts = [`${number(elapsed)} ms there and back`, version && `version ${version}`, id && !reply.ok && `request ${id}`];
-  $("outcome").replaceChildren(pill(String(reply.status), reply.ok ? "good" : "bad"), ` ${facts.filter(Boolean).join(" · ")}`);
+  const facts = [`${number(elapsed)} ms there and back`, version && `version ${version}`, id && !isGood && `request ${id}`];
+  $("outcome").replaceChildren(pill(streamError ? "failed" : String(reply.status), isGood ? "good" : "bad"), ` ${facts.filter(Boolean).join(" · ")}`);
   showStages(reply.headers.get("server-timing") ?? "");
   return text;
 }

@@ -1,6 +1,6 @@
 // Runs the request editor: sends its request, and shows code snippets that send the same.
 
-import { $, h, show } from "./dom.js";
+import { $, download, h, show } from "./dom.js";
 import { showJobs } from "./jobs.js";
 import { indented, showFailure, showReply, showWaiting } from "./reply.js";
 import { fetchJson, call, key, pause, root } from "./server.js";
@@ -10,6 +10,7 @@ const MAX_IN_SNIPPET = 32_000; // characters
 let api = null;
 let shownExample = ""; // the example that was last put in the editor
 let sending = null;
+let streams = false; // whether the last reply that succeeded was a stream
 let snippets = {}, tab = "curl", snippetRequests = 0, typingTimer;
 
 /** Updates the editor for the API's latest state, and keeps what the user has typed or chosen. */
@@ -47,6 +48,7 @@ function draft() {
     file: file && { name: file.name, type, field: $("field").value.trim() || null },
     model: $("model").value,
     version: $("version").value,
+    streams,
   };
 }
 
@@ -56,16 +58,20 @@ async function send() {
   const { body, file, model, version } = draft();
   const debug = api.can_time && $("timed").checked ? "true" : "";
   const query = new URLSearchParams(Object.entries({ model, version, debug }).filter(([, value]) => value));
-  const sent = { method: "POST", signal, body: file ? $("file").files[0] : body };
+  const sent = { method: "POST", signal, headers: { Prefer: "stream-error=last" }, body: file ? $("file").files[0] : body };
   if (file?.field) {
     sent.body = new FormData();
-    sent.body.append(file.field, $("file").files[0]);
-  } else sent.headers = { "Content-Type": file?.type ?? "application/json" };
+    sent.body.append(file.field, new Blob([$("file").files[0]], { type: file.type }), file.name);
+  } else sent.headers["Content-Type"] = file?.type ?? "application/json";
   const began = performance.now();
   showWaiting();
   $("stop").hidden = false;
   try {
     let reply = await call(`/predict?${query}`, sent);
+    if (reply.ok && streams === reply.headers.has("content-length")) {
+      streams = !streams;
+      writeSnippets();
+    }
     let text = await showReply(reply, began);
     const id = api.kind === "async" && reply.ok && JSON.parse(text).id;
     while (id && reply.ok && !/^\{"id":"\w+","status":"(completed|failed)"/.test(text)) {
@@ -83,18 +89,18 @@ async function send() {
 
 async function writeSnippets() {
   const requestNumber = ++snippetRequests, request = draft();
-  if (request.body.length > MAX_IN_SNIPPET) {
-    request.file ??= { name: "request.json", type: "application/json" };
-    request.body = "";
-  }
+  if (request.body.length > MAX_IN_SNIPPET) request.file ??= { name: "request.json", type: "application/json", is_editors: true };
+  if (request.file) request.body = "";
   const written = await fetchJson("/console/snippets", request).catch(() => ({}));
   if (requestNumber !== snippetRequests) return;
+  $("save").hidden = !request.file?.is_editors;
   snippets = written;
   showSnippet();
 }
 
 function showSnippet() {
   const names = Object.keys(snippets);
+  if (names.length && !names.includes(tab)) [tab] = names;
   show($("tabs"), names, () => names.map((name, at) =>
     h("button", { type: "button", role: "tab", id: `tab-${at}`, "aria-controls": "snippet" }, name)));
   for (const button of $("tabs").children) {
@@ -103,7 +109,8 @@ function showSnippet() {
     button.tabIndex = isChosen ? 0 : -1;
     if (isChosen) $("snippet").setAttribute("aria-labelledby", button.id);
   }
-  $("snippet").textContent = snippets[tab] ?? "";
+  $("snippet").textContent = snippets[tab] ?? "The server writes these, and does not answer just now.";
+  $("copy").disabled = !names.length;
   $("copied").textContent = "";
 }
 
@@ -127,6 +134,8 @@ async function copy() {
   $("copied").textContent = isCopied || document.execCommand("copy") ? "Copied" : "Selected: press Ctrl+C";
 }
 
+// A quick reply may come between the two clicks of a double click.
+$("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 $("request").addEventListener("submit", (event) => {
   event.preventDefault();
   send();
@@ -134,7 +143,7 @@ $("request").addEventListener("submit", (event) => {
 $("request").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault();
-  send();
+  if (!event.repeat) send();
 });
 $("request").addEventListener("input", () => {
   updateEditor(api);
@@ -154,6 +163,7 @@ $("reset").addEventListener("click", () => {
 });
 $("stop").addEventListener("click", () => sending.abort());
 $("copy").addEventListener("click", copy);
+$("save").addEventListener("click", () => download(new Blob([$("body").value]), "request.json"));
 $("tabs").addEventListener("click", ({ target }) => target.role === "tab" && choose(target));
 $("tabs").addEventListener("keydown", (event) => {
   const all = [...$("tabs").children], at = all.indexOf(event.target);

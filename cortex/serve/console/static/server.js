@@ -14,17 +14,18 @@ export const key = {
   forget: () => sessionStorage.removeItem(STORAGE_KEY),
 };
 
+const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text)); // A key may hold any letter.
+
 export function call(path, options = {}) {
-  const headers = { ...options.headers };
-  // A header holds bytes, and a key may hold any letter.
-  if (key.get()) headers["X-API-Key"] = String.fromCharCode(...new TextEncoder().encode(key.get()));
+  const headers = { ...(key.get() && { "X-API-Key": asBytes(key.get()) }), ...options.headers };
   return fetch(root + path, { cache: "no-store", ...options, headers });
 }
 
 /** Returns a route's JSON. A failure throws an error, which has the `status` if the server answered. */
-export async function fetchJson(path, body) {
+export async function fetchJson(path, body, { adminKey, seconds = 30 } = {}) {
   const sent = body && { method: "POST", body: JSON.stringify(body) };
-  const reply = await call(path, { ...sent, signal: AbortSignal.timeout(30_000) });
+  const headers = adminKey && { "X-API-Key": asBytes(adminKey) };
+  const reply = await call(path, { ...sent, headers, signal: AbortSignal.timeout(1000 * seconds) });
   if (reply.ok) return reply.json();
   const failure = await reply.json().catch(() => ({}));
   throw Object.assign(new Error(failure.error ?? `status ${reply.status}`), { status: reply.status });

@@ -140,6 +140,7 @@ class CoreServer:
     def __init__(
         self,
         address: tuple[str, int],
+        pem: tuple[bytes, bytes] | None,  # the key and the certificate chain, for TLS
         options: Sequence[tuple[str, int]],
         on_call: Callable[[Rpc], None],
     ) -> None:
@@ -155,7 +156,9 @@ class CoreServer:
         self._events, self._server = _core.CompletionQueue(), _core.Server(tuple(options), False)
         self._server.register_completion_queue(self._events)
         place = format_address(address)
-        if not self._server.add_http2_port(place.encode()):
+        pairs = [_core.SslPemKeyCertPair(*pem)] if pem else []
+        credentials = _core.server_credentials_ssl(None, pairs, False) if pem else None
+        if not self._server.add_http2_port(place.encode(), credentials):
             raise StartError(f"cannot listen on {place}; choose another --grpc-port")
         self._server.start()
 
@@ -243,9 +246,13 @@ class GrpcDrain:
     gRPC's own shutdown cancels the calls that cross its GOAWAY frame. So we close the port and
     write that frame to its sockets ourselves, and stop the server only when the clients have gone.
     gRPC's sending is paused meanwhile, so that our frame cannot land inside one of its own.
+
+    No frame can be written into a TLS connection. There a drain only closes the port, and the
+    server has to give its connections a maximum age, at which gRPC sends them away itself.
     """
 
-    def __init__(self, core: CoreServer, port: int) -> None:
+    def __init__(self, core: CoreServer, port: int, *, has_tls: bool) -> None:
+        self._has_tls = has_tls
         self.has_begun = threading.Event()
         self.sent_at: float | None = None  # when the drain's GOAWAY frames had been sent
         self._core = core
@@ -275,7 +282,7 @@ class GrpcDrain:
     def _drain(self) -> None:
         try:
             sockets.close_listeners(self._port)
-            if self.has_clients():
+            if self.has_clients() and not self._has_tls:
                 sleep(_SETTINGS_SECONDS)
                 # A connection that misses ours gets gRPC's own GOAWAY when the server stops.
                 self._send_goaway(sockets.connections(self._port), _DRAIN_FLUSH_SECONDS)

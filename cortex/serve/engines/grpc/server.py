@@ -4,6 +4,7 @@ grpcio's packages for those two services are not used. They would put their mess
 default pool, and tie this package to one release of protobuf.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -36,6 +37,7 @@ _MAX_INT32 = 2**31 - 1
 _HEALTH_POLL_SECONDS = 0.1
 _QUIET_SECONDS = 1.0  # how long a drain waits for an idle stream or connection
 _MAX_LINGER_SECONDS = 5.0  # for a client that goes on calling after GOAWAY
+_TLS_AGE_SECONDS = 10.0
 _TOO_MANY_STREAMS = "too many streams are open; try again"
 
 
@@ -45,6 +47,7 @@ class GrpcServer:
     def __init__(
         self,
         address: tuple[str, int],
+        pem: tuple[bytes, bytes] | None,
         apis: Sequence[Api],
         spec: ApiSpec,
         dispatcher: Dispatcher,
@@ -65,8 +68,16 @@ class GrpcServer:
         }.items():
             self._handlers[path.encode()] = partial(self._start_stream, serve)
         self._streams: set[StreamingCall] = set()  # each use is atomic under the GIL
-        self._core = CoreServer(address, _options(spec), self._on_call)
-        self._drain = GrpcDrain(self._core, address[1])
+        self._has_tls, options = pem is not None, _options(spec)
+        self._linger = _MAX_LINGER_SECONDS
+        if self._has_tls:  # See `GrpcDrain`. The age must end well within a shutdown.
+            limits = spec.limits
+            to_drain = limits.shutdown_grace - limits.drain_delay
+            age = max(min(limits.max_connection_age or math.inf, _TLS_AGE_SECONDS, to_drain / 2), 1)
+            options.append(("grpc.max_connection_age_ms", int(1000 * age)))
+            self._linger += age
+        self._core = CoreServer(address, pem, options, self._on_call)
+        self._drain = GrpcDrain(self._core, address[1], has_tls=self._has_tls)
         self._draining = self._drain.has_begun
         self.drain = self._drain.begin
         self._is_stopping = False
@@ -74,7 +85,7 @@ class GrpcServer:
 
     def start(self) -> None:
         self._core.serve()
-        if age := self._dispatcher.limits.max_connection_age:
+        if (age := self._dispatcher.limits.max_connection_age) and not self._has_tls:
             self._drain.limit_age(age)
 
     def tick(self, now: float) -> None:
@@ -90,7 +101,7 @@ class GrpcServer:
         # After GOAWAY, stop once the clients have gone, have fallen quiet or have had long enough.
         if (sent_at := self._drain.sent_at) and not self._is_stopping:
             quiet_at = max(sent_at, self._busy_at) + _QUIET_SECONDS
-            if now > min(quiet_at, sent_at + _MAX_LINGER_SECONDS) or not self._drain.has_clients():
+            if now > min(quiet_at, sent_at + self._linger) or not self._drain.has_clients():
                 self._is_stopping = True
                 self._core.stop()
 
@@ -108,6 +119,8 @@ class GrpcServer:
         return partial(self._start_stream, lambda call: call.answer(method, self._draining.is_set))
 
     def _on_call(self, rpc: Rpc) -> None:
+        if self._has_tls:  # Its clients are not sent away, and a quick call ends between two ticks.
+            self._busy_at = monotonic()
         if handler := self._handlers.get(rpc.path):
             handler(rpc)
         else:
