@@ -1,4 +1,4 @@
-"""Writes docs/console.png: the iris example's console, under traffic of which some is in other units."""
+"""Writes docs/console.png: the iris example's console, with some traffic in other units."""
 
 import math
 import sys
@@ -24,7 +24,7 @@ def send_traffic(server):
         count += 1
         flower = flowers[count * 7 % 150]
         in_millimetres = flower | {"sepal_width": 10 * flower["sepal_width"]}
-        server.post(json={} if count % 97 == 0 else in_millimetres if count % 11 == 0 else flower)
+        server.post(json={} if count % 97 == 0 else in_millimetres if count % 3 == 0 else flower)
         time.sleep(0.012 + 0.01 * math.sin(elapsed / 2.5))
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 TIMEOUT = 120  # seconds; long, so that a loaded machine fails no test
 
@@ -66,6 +67,11 @@ class Process:
         status = self.popen.wait(TIMEOUT)
         self._reader.join(TIMEOUT)
         return status
+
+    def children(self):
+        """Return the ids of its child processes."""
+        pid = self.popen.pid
+        return set(Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
 
     def not_reading(self):
         """Return a context in which nobody reads the output."""

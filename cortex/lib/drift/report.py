@@ -116,7 +116,7 @@ def compare(profile: Profile, counts: Sequence[Counts], rows: int, unit: str) ->
         more = f" and {len(named) - 10} more" if named[10:] else ""
         status, message = "drifted", f"drifted: {', '.join(named[:10])}{more}"
     else:
-        status, message = "ok", f"no column differs from {profile.file}"
+        status, message = "ok", f"no column has drifted from {profile.file}"
     return DriftReport(
         status=status,
         message=f"{message}; {profile.problem}" if features and profile.problem else message,

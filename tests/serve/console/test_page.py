@@ -124,7 +124,7 @@ def test_plots_add_up_all_workers_and_go_on_while_the_queue_is_full(serve, visit
         "Requests a second 0"
     )
     expect(page.locator("figcaption", has_text="Latency")).to_contain_text(re.compile(r"mean \d"))
-    expect(page.locator("b.series-clientErrors")).not_to_have_text("4xx 0")
+    expect(page.locator("b.series-clientErrors")).not_to_have_text("4xx ≤ 0")
     expect(page.locator("b.series-clientErrors")).to_have_css("color", "rgb(238, 188, 94)")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(16, 19, 24)"
 

@@ -13,7 +13,7 @@ const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/gs;
 const PLOTS = [
   ["Requests a second", [["", "rate"]]],
   ["Latency, ms", [["mean", "mean"], ["p99 ≤", "p99"]]],
-  ["Errors a second, at most", [["5xx", "serverErrors"], ["4xx", "clientErrors"]]],
+  ["Errors a second", [["5xx ≤", "serverErrors"], ["4xx ≤", "clientErrors"]]],
   ["Queue depth", [["", "queue"]]],
 ];
 
