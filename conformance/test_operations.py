@@ -21,9 +21,11 @@ OWN = [
 
 @pytest.fixture
 def busy(scripted, serve):
-    server = serve(scripted(TRACKER, "models: {path: predictor.py}"), "--workers", 2)
+    folder = scripted(TRACKER, "models: {path: predictor.py}")
+    (folder.folder / "reference.csv").write_text("size\n" + "1\n2\n" * 20)
+    server = serve(folder, "--workers", 2)
     for label in ("plain", 'a"\\\n{é}') * 5:
-        server.predict({"label": label, "metrics": OWN})
+        server.predict({"label": label, "metrics": OWN, "size": [1, 2] * 5})
     return server
 
 

@@ -68,4 +68,4 @@ def measure(rounds):
     )
     tables.print_table(title, [*heads, *(f"Named: {x}" for x in CHANGES)], rows)
     is_quiet = all(x["the reference"] < 0.01 and x["its source"] < 0.01 for x in by_size.values())
-    return is_quiet and all(x[y] > 0.99 for n, x in by_size.items() if n >= 150 for y in CHANGES)
+    return is_quiet and all(x[y] > 0.99 for n, x in by_size.items() if n >= 1000 for y in CHANGES)

@@ -118,7 +118,6 @@ class DriftMonitor:
         self._is_job = is_job  # A job counts its rows itself.
         self._has_reference = False
         self._spec, self._models, self._recorder = spec, models, recorder
-        self._has_code = spec.predictor.has_code
         self._project_files: list[Path] = []
         self._of_project: Watched | None = None  # A model with no code has one for each version.
         self._has_versions = False  # Some version has had a reference.
@@ -141,7 +140,7 @@ class DriftMonitor:
         path = models.named[0].path if models and models.is_single else None
         if not self._project_files and path and os.path.isfile(path):
             self._project_files = references_in(Path(path).parent)
-        if self._project_files and self._has_code:
+        if self._project_files and self._spec.predictor.has_code:
             self._of_project = self._watch(self._project_files, spec.name, None)
 
     def on_load(self, version: ModelVersion) -> None:
@@ -149,7 +148,7 @@ class DriftMonitor:
         if self._spec.reference is False:
             return
         own = references_in(version.folder) if version.folder else []
-        if files := own or ([] if self._has_code else self._project_files):
+        if files := own or ([] if self._spec.predictor.has_code else self._project_files):
             version.watched = self._watch(files, self._spec.public_name(version.name), version)
 
     def watched(self, model: str | None) -> Watched | None:
@@ -201,7 +200,7 @@ class DriftMonitor:
         return reports
 
     def _watch(self, files: list[Path], name: str, version: ModelVersion | None) -> Watched:
-        model = None if self._has_code or version is None else version.loaded
+        model = None if self._spec.predictor.has_code or version is None else version.loaded
         reference = load_reference(
             self._spec, files, name, version.version if version else None, model
         )
@@ -210,7 +209,7 @@ class DriftMonitor:
                 self._start_reporting()
             self._has_reference = True
             self._has_versions |= version is not None
-            self.is_observing = self._has_code and not self._is_job
+            self.is_observing = self._spec.predictor.has_code and not self._is_job
         return Watched(reference)
 
     def _start_reporting(self) -> None:

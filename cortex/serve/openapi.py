@@ -39,6 +39,7 @@ def _document(apis: Sequence[Api]) -> Json:
                     each |= {"operationId": f"{name}_{each['operationId']}", "tags": [name]}
             paths[path] = operations
     paths["/models"] = {"get": build.operation("models", "Each version's state", as_json(_OBJECT))}
+    paths["/drift"] = {"get": build.operation("drift", "Each column's drift", as_json(_OBJECT))}
     for route, name in (("/healthz", "alive"), ("/readyz", "ready")):
         probe = build.operation(name, f"Whether the server is {name}", as_json(_OBJECT))
         paths[route] = {"get": probe | {"security": []}}

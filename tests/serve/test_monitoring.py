@@ -117,7 +117,8 @@ def test_collector_that_is_stuck_holds_up_neither_a_scrape_nor_a_stop(project, s
 
 def test_dashboard_asks_only_for_metrics_that_exist(serve):
     server = serve(ROOT / "examples/iris")
-    server.predict(json.loads((ROOT / "examples/iris/examples.jsonl").read_text())["request"])
+    for _ in range(100):  # enough for drift
+        server.predict(json.loads((ROOT / "examples/iris/examples.jsonl").read_text())["request"])
     served = {series.partition("{")[0] for series in server.metrics()}
     dashboard = (ROOT / "monitoring/grafana.json").read_text()
     assert len(json.loads(dashboard)["panels"]) > 8

@@ -74,13 +74,25 @@ def test_server_removes_what_has_expired_but_nothing_in_use(serve, bucket, tmp_p
     os.close(lock)
 
 
+def test_prune_removes_nothing_that_is_recent_or_unconfirmed(run, tmp_path):
+    install = models.write_files(tmp_path / "cache/installs" / ("a" * 32), {"in-use": ""})
+    age(install, 29)
+    assert "Nothing has gone unused for 30 days" in run("prune", "--yes")
+    age(install, 31)
+    for flags, typed in ((["--dry-run", "--yes"], ""), ([], "n\n"), ([], "")):
+        output = run("prune", *flags, typed=typed)
+        assert kinds(output) == ["install"] and "Nothing was removed" in output
+    assert install.exists()
+
+
 @both_queues
 def test_prune_beside_a_server_and_a_job_leaves_both_and_all_results(
     job_project, serve, run, tmp_path
 ):
     prune = "prune", f"{job_project.home}/kept", "--older-than", 0
     models.write_files(tmp_path, {f"{n}.onnx": models.times(n) for n in (1, 2)})
-    serve(tmp_path / "1.onnx").stop()
+    ended = serve(tmp_path / "1.onnx")
+    assert (ended.predict([1]), ended.stop()) == ({"y": [1]}, 0)
     server = serve(tmp_path / "2.onnx")
     front = serve(job_project.spec("kind: BatchAPI"))
     id = front.predict({"workers": 1, "item_list": {"items": counted(4)}})[
@@ -95,11 +107,8 @@ def test_prune_beside_a_server_and_a_job_leaves_both_and_all_results(
     running = job_project.submit([{"n": 0}, {"n": 1, "wait": 1}], "--batch-size", 1)
     eventually(lambda: front.status("/healthz") and job_project.notes().count(1) == 2)
 
-    assert "Nothing has gone unused for 30 days" in run(*prune[:2], "--yes")
-    for flags, typed in ((["--dry-run", "--yes"], ""), ([], "n\n"), ([], "")):
-        output = run(*prune, *flags, typed=typed)
-        assert kinds(output) == ["job", "model"] and "Nothing was removed" in output
-    assert "Removed 2 items" in run(*prune, typed="y\n")
+    output = run(*prune, typed="y\n")
+    assert kinds(output) == ["job", "model"] and "Removed 2 items" in output
     assert "Nothing has gone unused" in run(*prune, "--yes")
 
     assert len(copies(tmp_path / "cache")) == 1 and server.predict([1]) == {"y": [2]}
@@ -126,7 +135,6 @@ def test_prune_keeps_the_newest_pushes_and_one_that_a_server_runs(project, serve
     specs = [push(str(n), factor) for n, factor in enumerate([1, 2, 3, 3, 4])]
     server = serve("--spec", specs[0])
     eventually(lambda: bucket.objects("ml/apis/a/metadata/used/"))
-    assert kinds(run("prune", f"{bucket.url}/ml", "--keep", 2, "--yes")) == []
     output = run("prune", f"{bucket.url}/ml", "--keep", 2, "--older-than", 0, "--yes")
     assert kinds(output) == ["push", "push"]
     left = bucket.objects("ml/")

@@ -7,7 +7,7 @@ Each object is named after its content and never changes, so deploying an older 
     files/<sha256>                   the key of a model's file that has this content
     apis/<name>/<digest>/spec.json   written last, so that a spec that exists is complete
     apis/<name>/metadata/            the default metadata_root, which the servers write to
-    apis/<name>/metadata/used/<digest>  written while that spec is in use, for `cortex prune`
+    apis/<name>/metadata/used/<digest>  written by its servers, so that `cortex prune` keeps it
 """
 
 import os
@@ -30,7 +30,6 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.archive import ALWAYS_ALLOWED_BYTES
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.download import progress_bar
-from cortex.lib.storage.expiry import use_marker
 from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
 from cortex.lib.storage.s3 import S3Storage
 from cortex.lib.storage.stores import Entry
@@ -80,8 +79,6 @@ def push_project(options: LoadOptions, root: str, *, checks: bool) -> str:
         _upload_model(s3, root, source, files)
     if is_pushed:
         logger.info("the spec is there already")
-        if marker := use_marker(url):
-            s3.write(marker, b"")
     else:
         s3.write(url, spec.data)
     return url

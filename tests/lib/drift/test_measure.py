@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import jensenshannon
 from scipy.stats import chi2_contingency
 
-from benchmarks.drift.alarms import CHANGES, rates
+from benchmarks.drift.alarms import rates
 from cortex.lib.drift.measure import distance, p_value
 
 COUNTS = st.integers(0, 5) | st.integers(0, 100_000)
@@ -26,4 +26,6 @@ def test_distance_and_p_value_are_scipys(pairs):
 def test_alarms_are_rare_without_a_change_and_certain_with_one(reference_rows):
     found = rates(reference_rows, references=8, windows=25)
     assert found["the reference"] < 0.01 > found["its source"]
-    assert [found[change] for change in CHANGES] == [1] * 4
+    assert found["up by 1 SD"] == found["down by 1 SD"] == found["times 1000"] == 1
+    # Of 150 rows, the column that is mostly zero has only 45 that other units change.
+    assert found["times 2.54"] >= (1 if reference_rows > 150 else 0.9)

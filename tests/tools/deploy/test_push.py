@@ -71,7 +71,7 @@ def test_example_answers_from_its_url_under_the_documented_policies(
     folder = shutil.copytree(ROOT / "examples/iris", tmp_path / "iris")
     pushed = cortex("push", f"{bucket.url}/ml/", cwd=folder, env=os.environ | pusher)
     assert "checking iris" in pushed.stderr
-    assert "uploading the project (files: 5" in pushed.stderr
+    assert "uploading the project (files: 6" in pushed.stderr
     (folder / "notes.txt").touch()
     flags = {"cwd": folder, "env": os.environ | container, "status": 1}
     assert "s3:PutObject" in cortex("push", f"{bucket.url}/ml", "--no-check", **flags).stderr
