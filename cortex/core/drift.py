@@ -7,7 +7,7 @@ does not grow with the rate of requests, and the newest ones are always all ther
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic, sleep
@@ -20,7 +20,7 @@ from cortex.config.spec import ApiSpec
 from cortex.core.bodies import HttpBody
 from cortex.core.context import RequestContext
 from cortex.core.references import LoadedReference, load_reference
-from cortex.lib.drift.cells import MAX_SCORES, predicted_cells
+from cortex.lib.drift.cells import compact, predicted_cells, sample
 from cortex.lib.drift.files import references_in
 from cortex.lib.drift.report import DriftReport, Profile
 from cortex.lib.drift.windows import WINDOW_ROWS, NewRows
@@ -36,7 +36,7 @@ REPORT_SECONDS = 5.0  # between two reports to statsd
 _SMALL_BYTES = 16 * 1024
 # Any other request is read at once, or left out if that would take too much of the worker's time.
 _READING_SHARE, _READING_BURST_SECONDS = 0.02, 0.25
-_SCALARS = frozenset({str, int, float, bool})
+_SHORT_TEXT = 200
 
 
 class Observation(Struct, gc=False):
@@ -46,15 +46,15 @@ class Observation(Struct, gc=False):
     key: str  # the entry of the result that is the prediction
     source: Any  # an `HttpBody` or a model's inputs, if it has not been read yet
     cells: Any = None
-    predicted: Any = ()
+    predicted: Sequence[Any] = ()  # one for each row
 
     def add_result(self, result: Any) -> None:
         """Copy the prediction out of a result, which user code may change afterwards."""
         value = result.get(self.key) if type(result) is dict else None
-        if type(value) in _SCALARS:
-            self.predicted = value
-        elif type(value) is np.ndarray and value.size <= MAX_SCORES:
-            self.predicted = value.tolist()
+        if type(value) is float or (type(value) is str and len(value) < _SHORT_TEXT):
+            self.predicted = (value,)  # the commonest cases, without the work below
+        elif type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "fiu":
+            self.predicted = sample(value, MAX_REQUEST_ROWS)
         else:
             with suppress(Exception):  # The result is the user's own object.
                 self.predicted = predicted_cells(result, self.key, MAX_REQUEST_ROWS)
@@ -92,8 +92,7 @@ class Watched:
             if count >= WINDOW_ROWS or reference.bins is None:
                 break
             cells = _read(reference, each.source) if each.cells is None else each.cells
-            predicted = predicted_cells(each.predicted, each.key, MAX_REQUEST_ROWS)
-            taken.append((each.time, (cells, predicted)))
+            taken.append((each.time, (cells, each.predicted)))
             count += max(map(len, cells.values()), default=1)
         binned = reference.bins.bin_rows([x for _, x in taken]) if reference.bins else []
         rows = [(time, row) for (time, _), rows in zip(taken, binned, strict=True) for row in rows]
@@ -105,7 +104,8 @@ def _read(reference: LoadedReference, source: Any) -> dict[str, list[Any]]:
         payload = source if isinstance(source, dict) else source.payload()
     except Exception:  # Not every protocol's body has a payload.
         return {}
-    return reference.cells_of(payload, MAX_REQUEST_ROWS)
+    cells = reference.cells_of(payload, MAX_REQUEST_ROWS)
+    return {name: list(map(compact, column)) for name, column in cells.items()}
 
 
 class DriftMonitor:
@@ -122,9 +122,8 @@ class DriftMonitor:
         self._of_project: Watched | None = None  # A model with no code has one for each version.
         self._has_versions = False  # Some version has had a reference.
         self._gather: Callable[[], list[DriftReport]] | None = None
-        self._lock = (
-            threading.Lock()
-        )  # guards `_has_reference` and `_gather`, and allows one `take`
+        # It guards `_has_reference` and `_gather`, and allows one `take`.
+        self._lock = threading.Lock()
 
     def open(self, project: Path | None) -> None:
         """Find the project's reference, or else one beside a model's file. Raises StartError."""
@@ -164,6 +163,7 @@ class DriftMonitor:
         watched = self.watched(context.chosen_model) if self._has_versions else self._of_project
         if watched is None:
             return
+        # This is the first case of `add`, written out to save a call on each request.
         if type(body := context.body) is HttpBody and 0 < context.size <= _SMALL_BYTES:
             context.observation = observation = Observation(context.since, watched.key, body)
             watched.requests.append(observation)

@@ -29,7 +29,7 @@ from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.stores import Stores
 from cortex.models.gate import Gate
 from cortex.models.loader import ModelOptions
-from cortex.models.records import ProjectDigest, digest_project
+from cortex.models.project_digest import ProjectDigest, digest_project
 from cortex.models.registry import ModelRegistry
 from cortex.models.version import ModelVersion, Revision
 

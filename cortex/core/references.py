@@ -15,7 +15,7 @@ from cortex.lib.drift.cells import MAX_SCORES, PREDICTION, predicted_cells, samp
 from cortex.lib.drift.files import Columns, read_bytes, read_columns
 from cortex.lib.drift.reference import Cells, Reference
 from cortex.lib.drift.report import Profile
-from cortex.lib.errors import BadInput, StartError
+from cortex.lib.errors import BadInput
 from cortex.lib.log import logger
 from cortex.lib.table.csv_body import MAX_CELLS, CsvBody
 from cortex.lib.tensor.arrays import ConversionError
@@ -43,8 +43,8 @@ class LoadedReference(Struct, frozen=True):
             return {}
         try:
             return self.bins.cells_of(payload[self.matrix] if self.matrix else payload, most)
-        except (ConversionError, LookupError, TypeError, ValueError, RecursionError):
-            return {}  # It is no table.
+        except Exception:  # A payload may be any object, and need not be a table.
+            return {}
 
 
 def load_reference(
@@ -72,7 +72,7 @@ def load_reference(
         bins.set_predictions(predictions)
         if all(each.is_prediction for each in bins.columns):
             raise BadInput("it has no column of numbers or texts")
-    except StartError as error:
+    except Exception as error:  # Whatever the file holds, the version is to serve.
         logger.warning("%s: drift is not measured: %s: %s", name, file, error)
         return LoadedReference(
             Profile(name, version, file, problem=f"{file}: {redact(str(error))}")

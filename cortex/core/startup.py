@@ -104,7 +104,8 @@ def start_apis(
                 loading.ApiLoader(spec, project, recorder, settings, own_job, is_gated=is_gated)
             )
         started = group.GroupLoader(server, loaders, skipped=set(server.names) - needed).load()
-    start_expiry(cache.root, options.cache_days, options.target, cache.stores)
+    targets = options.target, *options.more_targets
+    start_expiry(cache.root, options.cache_days, targets, cache.stores)
     return started
 
 

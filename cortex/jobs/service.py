@@ -128,6 +128,8 @@ class JobService:
             return job
         if not (job and _may_replace(job, options, digest)):
             how = "had other input or options" if job else f"has its state in {owner.state}"
+            if not job and owner.state == self.jobs.root.url:
+                how = "has had its state removed"
             raise OutputTaken(
                 f"{output.url} holds the results of job {owner.job_id}, which {how}; {advice}"
             )

@@ -13,6 +13,7 @@ In the supervisor:
     state, policy    one model's state, and the pure functions that choose its next plan
     records          the verdicts and pins that are kept across restarts
     record_sync      writes them, and reads those of other replicas
+    project_digest   tells whether the project has changed since a verdict
 
 In each worker:
 

@@ -29,11 +29,11 @@ from cortex.lib.storage.cache import DownloadCache, digest
 from cortex.lib.wording import quote, redact, suggest
 from cortex.models.discovery import Listing, Poller, SearchOptions
 from cortex.models.policy import ApplyPlans, Plan, Revisions, Score, Verdict, judge
+from cortex.models.project_digest import ProjectDigest
 from cortex.models.record_sync import RecordSync
 from cortex.models.records import (
     ModelHistory,
     ModelRecord,
-    ProjectDigest,
     RecordStore,
     merge_records,
 )
@@ -121,6 +121,7 @@ class VersionController:
             self._records.is_active = self._config.records_dir is not None
             self._advance(self.models)
         self._records.save()
+        self._records.follow_replicas()  # A pin may have come while the worker was loading.
 
     def set_draining(self, worker: ApplyPlans) -> None:
         """Stop trials waiting for this worker. It still gets the plans."""
@@ -225,7 +226,11 @@ class VersionController:
             with self._changing(key):
                 model.request_pin(version)
                 version = str(int(version))
-            if not self.lock.wait_for(lambda: not model.requested_pin, PIN_SECONDS):
+            self.lock.wait_for(lambda: not (model.requested_pin and self.ready), PIN_SECONDS)
+            if model.requested_pin and not self.ready:
+                model.requested_pin = None
+                raise Conflict("the workers were replaced or stopped meanwhile; try again")
+            if model.requested_pin:
                 raise TimedOut(f"version {version} is still loading, and is pinned once it serves")
             if model.pin != version:
                 errors = (model.public_error(x) for x in model.stored if x.version == version)
@@ -261,7 +266,10 @@ class VersionController:
         if not self._pinning.acquire(blocking=False):
             raise Conflict("another change of a pin is under way; see GET /models")
         try:
-            self.poller.poll()
+            if not self.poller.is_polling:
+                self._records.follow_replicas()
+            elif self.poller.poll():  # A version that has just been uploaded needs a second look.
+                self.poller.wake()
             with self.lock:
                 if key not in self.models:
                     raise UnknownModel(f"{quote(key)} has left storage")
@@ -303,6 +311,11 @@ class VersionController:
                 if model.pin:
                     text = "%s is pinned to version %s, until `cortex models unpin`"
                     logger.warning(text, quote(model.name), model.pin)
+                elif (pin := model.history.record.pin) and pin.version:
+                    text = (
+                        "%s is not pinned to version %s, as its path or its `versions` differ now"
+                    )
+                    logger.warning(text, quote(model.name), pin.version)
                 for revision in model.promotable():
                     self._warn_of_refusal(model, revision)
             undecided = [name for name, x in models.items() if x.plan.is_rolling or x.promotable()]

@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortex.lib.errors import StartError
+from cortex.lib.errors import Conflict, StartError
 from cortex.lib.metrics.prometheus import Family, Snapshot, gauge
 from cortex.lib.wording import redact
 from cortex.models.controller import ControllerConfig, VersionController
@@ -60,6 +60,13 @@ class ControllerPool:
                 inherited = {name: model.history.record for name, model in models.items()}
                 self._controllers[key] = VersionController(config, self._events, inherited)
             return self._controllers[key]
+
+    def require_no_reload(self, own: VersionController) -> None:
+        """Raise Conflict if another generation's workers are loading or serving."""
+        with self._lock:
+            others = [each for each in self._controllers.values() if each is not own]
+        if any(each.ready or (each.workers and not each.has_served) for each in others):
+            raise Conflict("the workers are being replaced; try again once that has ended")
 
     def shared(self, class_name: str, name: str, argument: object) -> Any:
         """Return the named instance of a "module:Class", and make it from `argument` if need be."""
@@ -196,11 +203,19 @@ class ControllerClient:
 
     def pin(self, name: str, version: str | None) -> dict[str, Any]:
         """Pin a model's version, or with None the one before the latest. Raises HTTPError."""
+        self._pool.require_no_reload(self._controller)
         return self._controller.pin(name, version)
 
     def unpin(self, name: str) -> dict[str, Any]:
         """Remove a model's pin. Raises HTTPError."""
+        self._pool.require_no_reload(self._controller)
         return self._controller.unpin(name)
+
+    def is_pinned(self, revision: Revision) -> bool:
+        """Return whether the administrator wants this version to be the latest."""
+        with self._controller.lock:
+            model = self._controller.models.get(revision.model)
+            return model is not None and model.pin == revision.version
 
     def refresh(self) -> None:
         """List storage now. Any new plans have been applied when it returns."""

@@ -47,16 +47,17 @@ class RecordSync:
 
     def load(self) -> None:
         """Read all records, for a start. Raises StorageError."""
-        try:
-            for name, record in self.store.read_all().items():
-                self._remember(name, record)
-        except StorageError as error:
-            # The gate can find its refusals again, but a rollout's verdict is nowhere else.
-            if self._has_rollout:
-                raise
-            logger.warning("starting with no record of refused versions: %s", error)
-            with suppress(StorageError):
-                self.saved = self._copies.read_all() if self._copies else {}
+        errors: list[StorageError] = []
+        stored = self.store.read_all(errors.append)
+        # The gate can find its refusals again, but a rollout's verdict is nowhere else.
+        if errors and self._has_rollout:
+            raise errors[0]
+        if errors:
+            logger.warning("starting with no record of refused or pinned versions: %s", errors[0])
+        self.saved = self._copies.read_all(lambda _: None) if self._copies else {}
+        removed = {} if errors else dict.fromkeys(self.saved, ModelRecord())
+        for name, record in (removed | stored).items():
+            self._remember(name, record)
 
     def mark_unsaved(self, name: str) -> None:
         """Have the next `save` write a model's record."""

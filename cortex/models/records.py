@@ -2,46 +2,34 @@
 
 A model's record is one JSON file. The field names of `ModelRecord`, and of the structs in it, are
 a stored format. A refusal holds only until the project changes, so each decision names a digest of
-the project, which `digest_project` makes.
+the project, which `project_digest` makes.
 """
 
-import hashlib
-import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cortex.config.predictor_spec import Choice, ModelsSpec
-from cortex.config.spec import ApiSpec, RolloutSpec
+from cortex.config.predictor_spec import ModelsSpec
+from cortex.config.spec import ApiSpec
 from cortex.lib.errors import FailedExamples, LiveModelRefused, Refused, StorageError
-from cortex.lib.examples import examples_in
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import digest
 from cortex.lib.storage.stores import Stores
-from cortex.models.discovery import log_inodes
 from cortex.models.policy import Revisions, Score, Verdict
+from cortex.models.project_digest import ProjectDigest
 from cortex.models.version import Revision
 
 FORMAT_VERSION = 1
 MAX_DECISIONS = 100  # kept for each model and kind; the oldest is forgotten
 _FILE_NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}\.json")
-
-# Limits on the work of digesting a project.
-MAX_FOLDERS = 10_000
-MAX_DATA_FILES = 10_000
-MAX_DATA_BYTES = 64 * 1024  # a larger data file is identified by its size and time
-_PYTHON_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
 class Decision(Struct, frozen=True, kw_only=True):
@@ -73,11 +61,16 @@ class Refusal(Decision, frozen=True, kw_only=True):
 
 
 class Pin(Struct, frozen=True):
-    """Records the administrator's last choice of the latest version."""
+    """Records the administrator's last choice of the latest version.
+
+    Another model may come to have the same name. So a pin holds only for a model that is at the
+    same path, or that has the same files in that version, as a replica's copy has.
+    """
 
     version: str | None  # None: the pin has been removed
-    source: str  # the path that the model had in the spec. The pin holds for no other
-    time: float  # in seconds since the epoch. Of two replicas' pins, the later one holds
+    source: str = ""  # the model's path
+    files: str = ""  # a digest of the names and sizes of the version's files
+    time: float = 0.0  # in seconds since the epoch. Of two replicas' pins, the later one holds
 
 
 class ModelRecord(Struct, frozen=True):
@@ -93,15 +86,6 @@ class ModelRecord(Struct, frozen=True):
     rulings: tuple[Ruling, ...] = ()  # the newest last
     refusals: tuple[Refusal, ...] = ()  # the newest last
     pin: Pin | None = None
-
-
-class ProjectDigest(Struct, frozen=True):
-    """Holds digests of a project, to tell whether it has changed since a decision was made."""
-
-    predictor: str  # hashes the file at `predictor.path`; empty for a model with no code
-    code: str  # hashes the Python files, the examples and the settings that can change a verdict
-    files: str  # hashes all that, the project's other files and its variables
-    absent_callers: tuple[str, ...] = ()  # the APIs that call this one, and are not loaded with it
 
 
 D = TypeVar("D", bound=Decision)
@@ -151,15 +135,20 @@ class ModelHistory:
         """Return whether the revision has been refused, and has not been let in since."""
         return bool((refusal := self.refusal(revision)) and not refusal.is_overruled)
 
-    def pinned(self, source: str) -> str | None:
-        """Return the version that is pinned for the model at this path, if any."""
-        pin = self.record.pin
-        return pin.version if pin and pin.source == source else None
+    def pinned(self, source: str, stored: Revisions) -> str | None:
+        """Return the pinned version, if the pin is for the model that has this path and these."""
+        if (pin := self.record.pin) is None or pin.source == source:
+            return pin.version if pin else None
+        is_copy = any(x.version == pin.version and _files_digest(x) == pin.files for x in stored)
+        return pin.version if is_copy else None
 
-    def set_pin(self, version: str | None, source: str) -> None:
+    def set_pin(self, revision: Revision | None) -> None:
         """Record a pin or its removal, as later than the last one even if the clocks differ."""
-        earliest = self.record.pin.time + 1 if self.record.pin else 0
-        self._update(pin=Pin(version, source, max(time.time(), earliest)))
+        now = max(time.time(), self.record.pin.time + 1 if self.record.pin else 0)
+        if revision is None:
+            self._update(pin=Pin(None, time=now))
+        else:
+            self._update(pin=Pin(revision.version, revision.source, _files_digest(revision), now))
 
     def has_new_predictor(self) -> bool:
         """Return whether the predictor's file has changed since the current revision served."""
@@ -274,6 +263,10 @@ class ModelHistory:
         return is_same_project and not decision.is_lifted
 
 
+def _files_digest(revision: Revision) -> str:
+    return digest(sorted((entry.name, entry.size) for entry in revision.artifact.entries))
+
+
 def merge_records(
     ours: ModelRecord, theirs: ModelRecord, seen: ModelRecord | None = None
 ) -> ModelRecord:
@@ -320,12 +313,19 @@ class RecordStore:
         self._has_warned = False
         self._tags: dict[str, str | None] = {}  # by model, as `changed` last saw them
 
-    def read_all(self) -> dict[str, ModelRecord]:
-        """Return every model's record, without looking at the backups."""
+    def read_all(self, on_error: Callable[[StorageError], None]) -> dict[str, ModelRecord]:
+        """Return each record that can be read, without looking at the backups."""
         if (folder := self._folder) is None:
             return {}
-        entries = self._stores.of(folder).walk(folder)
-        records = [self._read(each.url) for each in entries if _FILE_NAME.fullmatch(each.name)]
+        records = []
+        try:
+            for entry in self._stores.of(folder).walk(folder):
+                try:
+                    records += [self._read(entry.url)] if _FILE_NAME.fullmatch(entry.name) else []
+                except StorageError as error:
+                    on_error(error)
+        except StorageError as error:
+            on_error(error)
         return {record.model: record for record in records}
 
     def changed(self, models: Iterable[str]) -> list[str]:
@@ -397,96 +397,3 @@ def needs_durable_state(spec: ApiSpec) -> bool:
     models = spec.predictor.models
     paths = [models.folder, *(each.path for each in models.named)] if models else []
     return spec.rollout is not None and any(path and urls.is_remote(path) for path in paths)
-
-
-def digest_project(
-    spec: ApiSpec, home: Path | None, cache_dir: Path, state_dir: Path
-) -> ProjectDigest:
-    """Digest the project in `home`, leaving out its models and what the server writes there."""
-    predictor, models, entry = spec.predictor, spec.predictor.models, spec.predictor.code
-    assert models is not None
-    written = cache_dir, state_dir, spec.metadata_root, spec.capture and spec.capture.to
-    excluded = [*written, models.folder, *(model.path for model in models.named)]
-    paths = list(_project_files(home, {os.path.realpath(x) for x in excluded if x})) if home else []
-    sources = [path for path in paths if (entry or spec.callers) and path.suffix == ".py"]
-    data = islice((path for path in paths if path.suffix != ".py"), MAX_DATA_FILES)
-    examples = examples_in(home) if home else None
-
-    def digests(files: Iterable[Path], max_bytes: float = math.inf) -> list[tuple[str, str]]:
-        return [(str(x.relative_to(str(home))), _digest_file(x, max_bytes)) for x in files]
-
-    choices = [(model.name, _choice_text(model.choice), model.file) for model in models.named]
-    settings = (
-        dict(predictor.config),  # A job has another type of mapping than a server.
-        spec.rollout and _rollout_text(spec.rollout),
-        models.allow_signature_change,
-        _choice_text(models.choice),
-        choices,
-    )
-    code = digest(
-        entry and (entry.path, entry.class_name),
-        digests([*sources, examples] if examples else sources),
-        settings,
-    )
-    variables = sorted(predictor.env.items())
-    # Format 1 digests the default of this key as "refuse".
-    missing = "refuse" if predictor.missing_values == "auto" else predictor.missing_values
-    return ProjectDigest(
-        predictor=_digest_file(home / entry.path) if home and entry else "",
-        code=code,
-        files=digest(code, digests(data, MAX_DATA_BYTES), variables, missing),
-    )
-
-
-class _Text(str):
-    """A text that goes into a digest without quotes.
-
-    Records hold the project's digest, and a change to it lifts every refusal. So the settings in it
-    are spelt out here, where renaming a class or a field cannot change them.
-    """
-
-    __repr__ = str.__str__
-
-
-def _choice_text(x: Choice) -> _Text:
-    return _Text(f"Choice(newest={x.newest}, listed={x.listed!r}, labels={x.labels!r})")
-
-
-def _rollout_text(x: RolloutSpec) -> _Text:
-    return _Text(
-        f"RolloutSpec(mode={x.mode!r}, share={x.share}, min_requests={x.min_requests}, "
-        f"min_agreement={x.min_agreement}, max_error_rate={x.max_error_rate}, "
-        f"max_latency_ratio={x.max_latency_ratio}, tolerance={x.tolerance}, "
-        f"compare={x.compare!r}, automatic={x.automatic})"
-    )
-
-
-def _digest_file(path: Path, max_bytes: float = math.inf) -> str:
-    with suppress(OSError):
-        if (status := path.stat()).st_size > max_bytes:
-            return digest(status.st_size, status.st_mtime_ns)
-        return hashlib.sha256(path.read_bytes()).hexdigest()
-    return ""
-
-
-def _project_files(top: Path, excluded: set[str]) -> Iterator[Path]:
-    """Yield all files but logs, Python environments, versions and hidden ones other than `.env`."""
-    logs = set(log_inodes())
-    for folder, inner, names in islice(os.walk(top, followlinks=True), MAX_FOLDERS):
-        if folder != str(top) and not _PYTHON_ENVIRONMENT.isdisjoint([*names, *inner]):
-            inner.clear()
-            continue
-        inner[:] = [
-            name
-            for name in sorted(inner)
-            if not (name.startswith(".") or name.isdecimal() or name == "__pycache__")
-            and os.path.realpath(os.path.join(folder, name)) not in excluded
-        ]
-        real_folder = os.path.realpath(folder)
-        for name in sorted(names):
-            is_ignored = (name.startswith(".") and name != ".env") or name.endswith(".log")
-            if is_ignored or os.path.join(real_folder, name) in excluded:
-                continue
-            with suppress(OSError):
-                if (path := Path(folder, name)).is_file() and path.stat().st_ino not in logs:
-                    yield path

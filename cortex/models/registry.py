@@ -30,7 +30,7 @@ from cortex.models.discovery import search_options
 from cortex.models.gate import Gate
 from cortex.models.loader import ModelLoader, ModelOptions
 from cortex.models.policy import Plan
-from cortex.models.records import ProjectDigest
+from cortex.models.project_digest import ProjectDigest
 from cortex.models.rollout import ShadowRunner
 from cortex.models.routing import VersionTable
 from cortex.models.validation import Validator

@@ -41,7 +41,13 @@ class Baseline(Struct, frozen=True):
 
 
 class ModelState:
-    """Holds one model's state and works out its next plan. It does no I/O, and has no lock."""
+    """Holds one model's state and works out its next plan. It does no I/O, and has no lock.
+
+    A pin takes effect in two steps, so that a model is never without a version. While `pin` names
+    a version that does not serve, newer ones are held and the latest stays. Once it serves, it
+    becomes `plan.pinned`, and so the latest. A pin that is asked for here is `requested_pin` until
+    then, and is recorded only if it gets that far. Another replica's comes from the record.
+    """
 
     def __init__(
         self,
@@ -79,7 +85,7 @@ class ModelState:
 
         A list of versions that lacks it overrules it: the spec's, or those that a job began with.
         """
-        pin = self.requested_pin or self.history.pinned(self._source)
+        pin = self.requested_pin or self.history.pinned(self._source, self.stored)
         return pin if pin and self._is_listed(pin) else None
 
     def set_stored(self, listed: Revisions, *, is_confirmed: bool = False) -> None:
@@ -162,13 +168,15 @@ class ModelState:
         self.failed.discard(revision.key)  # It may have lacked memory, so it gets another try.
         self.postponed.discard(revision.key)
         self.errors.pop(revision.key, None)
+        if revision.key not in self.validated and revision != self.plan.latest:
+            self.withdraw(revision)  # If it serves, nobody has used it yet. It needs a trial.
         self.requested_pin = revision.version
 
     def unpin(self) -> None:
         """Let the newest version be the latest again."""
         self.requested_pin = None
-        if self.history.pinned(self._source):
-            self.history.set_pin(None, self._source)
+        if self.history.pinned(self._source, self.stored):
+            self.history.set_pin(None)
 
     def previous_version(self) -> str:
         """Return the version that a rollback goes to. Raises Conflict if there is none."""
@@ -337,17 +345,16 @@ class ModelState:
 
     def _apply_pin(self) -> None:
         """Put a pin into the plan once its version serves. Drop a request for one that cannot."""
-        plan, pin = self.plan, self.pin
-        if pin is None or any(each.version == pin for each in plan.serving):
-            self.plan = replace(plan, pinned=pin)
-            if self.requested_pin:
-                self.history.set_pin(pin, self._source)
+        serving = {each.version: each for each in self.plan.serving}
+        if (asked := self.requested_pin) and asked in serving:
+            self.history.set_pin(serving[asked])
             self.requested_pin = None
-        elif self.requested_pin:
+        elif asked:
             unusable = self._unusable_keys()
-            if not any(x.version == pin and x.key not in unusable for x in self._eligible()):
+            if not any(x.version == asked and x.key not in unusable for x in self._eligible()):
                 self.requested_pin = None
-                self._apply_pin()
+        if self.pin is None or self.pin in serving:
+            self.plan = replace(self.plan, pinned=self.pin)
 
     def _wanted(self, revisions: Revisions) -> tuple[Choice, Revisions]:
         """Return the choice of versions, and the revisions to choose from, under any pin."""

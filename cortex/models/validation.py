@@ -232,6 +232,7 @@ class Validator:
             or self._has_examples(revision)
             or self._spec.callers
             or self._spec.rollout
+            or self._controller.is_pinned(revision)
         ):
             return False
         # With a cache, the version that it replaces may itself have had no signature check.

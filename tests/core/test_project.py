@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from cortex.core.project import export_dotenv
 from cortex.lib.errors import SpecError
+from cortex.lib.storage.expiry import find_unused
 from tests.support import models
 
 TEXT = r"""# a comment
@@ -120,6 +122,7 @@ def test_dependencies_install_when_asked_and_once(project, serve, refused):
     assert serve(folder, "--install", env=OFFLINE).predict({}) == [1, "ran"]
     again = serve(folder, env=OFFLINE | {"CORTEX_INSTALL": "true"})
     assert (again.predict({}), "unchanged" in again.log) == ([1, "ran"], True)
+    assert not any(find_unused(folder.parent / "cache", math.inf))  # as both servers use it
     (folder / "ran.txt").unlink()  # as in a fresh clone
     assert serve(folder, "--install", env=OFFLINE).predict({}) == [1, "ran"]
     (folder / "more.txt").write_text("only_here==2\nprotobuf==3")  # not the server's concern here

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 
 from tests.support.process import TIMEOUT, eventually
@@ -153,7 +154,7 @@ def test_rollback_ends_a_canary_and_a_pin_needs_no_rollout(project, serve):
     assert ask(server, "pin/003").json()["latest"] == "3"
 
 
-def test_pin_is_of_one_model_among_several_and_of_one_path(project, serve):
+def test_pin_is_of_one_model_among_several_and_of_its_copies(project, serve):
     apis = "".join(f"- {{name: {x}, predictor: {{models: {{path: m}}}}}}\n" for x in "ab")
     folder = project(f"apis:\n{apis}", files=versions(1, 2))
     server = serve(folder, env=WITH_ADMIN)
@@ -161,6 +162,48 @@ def test_pin_is_of_one_model_among_several_and_of_one_path(project, serve):
     assert command(server, "rollback", "--model", "b")[0] == 0
     assert [server.predict([1], f"/{x}/predict")["y"] for x in "ab"] == [[2], [1]]
     server.stop()
-    (folder / "m").rename(folder / "n")
-    (folder / "cortex.yaml").write_text(f"apis:\n{apis}".replace("path: m", "path: n"))
-    assert serve(folder).predict([1], "/b/predict") == {"y": [2]}
+    moved = folder.rename(folder.with_name("moved"))
+    server = serve(moved)
+    assert server.predict([1], "/b/predict") == {"y": [1]}
+    server.stop()
+    publish(moved / "m/1", {"README": "of another model"})
+    assert serve(moved).predict([1], "/b/predict") == {"y": [2]}
+
+
+def test_pin_is_tried_despite_a_cache_and_outlasts_another_models_damaged_record(
+    project, serve, tmp_path
+):
+    files = versions(1, 3) | {"m/2/model.onnx": "broken"} | inside("o/1", version(1))
+    keys = "dir: all, cache_size: 2, disk_cache_size: 9, versions: latest 2, allow_signature_change: true"
+    folder = project(spec(keys).replace("name: m", "name: api"), files=inside("all", files))
+    server = serve(folder, env=WITH_ADMIN)
+    assert "version 2 cannot serve" in ask(server, "rollback").text
+    assert answer(server, "?model=m") == 3
+    assert ask(server, "rollback").json()["latest"] == "1"
+    server.stop()
+    (tmp_path / "state/apis/api/rollouts/a.json").write_text("{")
+    assert answer(serve(folder), "?model=m") == 1
+
+
+def test_rollback_is_refused_during_a_reload(project, serve):
+    predictor = """
+        import os
+
+        class ONNXPredictor:
+            def __init__(self, onnx_client):
+                if os.path.exists("latch"):
+                    print("loading again", flush=True)
+                    open("latch").read()
+
+            def predict(self, payload):
+                return 0
+    """
+    folder = project(spec(predictor="path: predictor.py"), predictor, versions(1, 2))
+    server = serve(folder, env=WITH_ADMIN)
+    os.mkfifo(folder / "latch")
+    server.popen.send_signal(signal.SIGHUP)
+    server.expect("loading again")
+    assert "the workers are being replaced" in ask(server, "rollback").text
+    (folder / "latch").write_text("")
+    server.expect("all workers have been replaced")
+    assert ask(server, "rollback").json()["latest"] == "1"

@@ -6,7 +6,8 @@ import msgspec
 
 from cortex.config.target import load_spec
 from cortex.lib.storage.cache import DownloadCache
-from cortex.models.records import ModelRecord, digest_project
+from cortex.models.project_digest import digest_project
+from cortex.models.records import ModelRecord
 from tests.support.models import write_files
 
 SPEC = """

@@ -133,7 +133,7 @@ def _run_alone(version: ModelVersion, context: RequestContext) -> object:
         context.mirror(version, bound.feed.values)
         return bound.model.stream(bound.feed.values)
     if not bound.parts:
-        if version.watched and context.is_live and not context.by_column:  # A job counts its own.
+        if version.watched and _is_traffic(context):
             context.observation = version.watched.add(bound.feed.values, context.size)
         return _format_outputs(context, bound, run_model(version, bound.feed, context, bound.model))
     bound.done.append(run_model(version, Feed(dict(bound.parts[len(bound.done)])), context))
@@ -148,7 +148,8 @@ def _run_alone(version: ModelVersion, context: RequestContext) -> object:
 
 def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
     version = requests[0].item.version
-    observe = partial(_observe_batch, version, requests) if version.watched else None
+    is_watched = version.watched and _is_traffic(requests[0])
+    observe = partial(_observe_batch, version, requests) if is_watched else None
     parts = run_rows(version, [each.item.feed.values for each in requests], observe)
     answers = [
         _format_outputs(x, x.item, outputs) for x, outputs in zip(requests, parts, strict=True)
@@ -160,6 +161,11 @@ def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
             context.show("model input", context.item.feed.values)
             show_outputs(version.model, outputs, context)
     return answers
+
+
+def _is_traffic(context: RequestContext) -> bool:
+    """Tell whether a request counts for drift. An example does not, and a job counts its own."""
+    return context.is_live and not context.by_column
 
 
 def _observe_batch(

@@ -27,8 +27,9 @@ def batch_drift(
         positions, results = sample(range(count), MAX_ROWS), lines.split(b"\n")
 
         def predicted(at: int) -> Sequence[Any]:
-            line = read_json(results[at])
-            return predicted_cells([line["result"]], reference.key, 1) if "result" in line else ()
+            with suppress(InputError, KeyError):  # The row has failed, or its result is too deep.
+                return predicted_cells([read_json(results[at])["result"]], reference.key, 1)
+            return ()
 
         payloads = {}
         if builder:
@@ -40,9 +41,10 @@ def batch_drift(
                     positions[index]: {name: column[at : at + 1] for name, column in cells.items()}
                     for at, index in enumerate(readable)
                 }
-        for at in () if builder else positions:
-            with suppress(InputError):
-                payloads[at] = reference.cells_of(rows.payload(at), 1)
+        else:
+            for at in positions:
+                with suppress(InputError):
+                    payloads[at] = reference.cells_of(rows.payload(at), 1)
         requests = [(cells, predicted(at)) for at, cells in payloads.items()]
         binned = [row for each in reference.bins.bin_rows(requests) for row in each]
     counts = count_bins(reference.profile, binned)

@@ -14,6 +14,7 @@ from cortex.lib.tensor.results import as_mapping
 PREDICTION = "prediction"
 MAX_SCORES = 100  # in a row of scores, whose highest is then the prediction
 NO_CELL: Any = object()  # stands for a list, an object or anything else that has no bin
+ABSENT: Any = object()  # stands for a column that a record lacks
 
 # A number as a float32, which is what many models get; a text; or None for a missing value.
 Key = float | str | None
@@ -49,6 +50,15 @@ def _key_of(cell: Any) -> Key:
     return None if cell is None else NO_CELL
 
 
+def compact(cell: Any) -> Any:
+    """Return a cell in little memory, with the same key."""
+    if isinstance(cell, str | bytes):
+        return cell[:_MAX_TEXT]
+    return (
+        cell if cell is None or cell is ABSENT or isinstance(cell, Number | np.bool_) else NO_CELL
+    )
+
+
 def is_list(value: object) -> bool:
     """Tell whether a value is a list or an array with an axis."""
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
@@ -75,7 +85,7 @@ def predicted_cells(result: Any, key: str, most: int) -> list[Any]:
         cells = [_entry(record, key) for record in sample(result, most)]
     else:
         cells = column_cells(result, most)
-    return list(map(_one_value, cells))
+    return [compact(one_prediction(cell)) for cell in cells]
 
 
 def _entry(result: Any, key: str) -> Any:
@@ -84,11 +94,11 @@ def _entry(result: Any, key: str) -> Any:
     return next(iter(record.values())) if len(record) == 1 else record.get(key, NO_CELL)
 
 
-def _one_value(cell: Any) -> Any:
+def one_prediction(cell: Any) -> Any:
     """Return a row's prediction. For a row of scores, that is the position of the highest."""
     if not is_list(cell):
         return cell
     if len(cell) == 1:
-        return _one_value(cell[0])
+        return one_prediction(cell[0])
     are_scores = 0 < len(cell) <= MAX_SCORES and all(isinstance(x, Number) for x in cell)
     return int(np.argmax(cell)) if are_scores else NO_CELL

@@ -4,12 +4,21 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
-from cortex.lib.drift.cells import NO_CELL, Key, column_cells, is_list, keys_of, sample
+from cortex.lib.drift.cells import (
+    ABSENT,
+    NO_CELL,
+    Key,
+    column_cells,
+    is_list,
+    keys_of,
+    one_prediction,
+    sample,
+)
 from cortex.lib.drift.files import Columns
 from cortex.lib.drift.report import ColumnProfile
 from cortex.lib.table.orients import named_orient
@@ -22,7 +31,8 @@ _MIN_BINS, _MAX_BINS, _ROWS_IN_A_BIN = 4, 10, 20
 _NUMBERS_SHARE = 0.9  # In a column with so many numbers, a text such as "?" is a missing value.
 _MAX_LABEL = 40
 _NO_BIN = 255
-_ABSENT = object()  # The row lacks the column.
+_ROWS_OF_AN_INPUT = 50  # A column that fewer have had, such as a label, is not missed in others.
+_MAX_KEYS, _MAX_KEY = 4000, 200
 
 Cells = dict[str, list[Any]]  # by the name of the reference's column; each has the same length
 
@@ -105,12 +115,10 @@ class Reference:
         """`texts` names the columns that have categories even if those look like numbers."""
         every = {name: ColumnBins(name, x, is_text=name in texts) for name, x in columns.items()}
         self._inputs = {name: x for name, x in every.items() if any(x.profile.counts)}
-        self._names = list(columns)
+        self._names = tuple(columns)
         self._prediction: list[ColumnBins] = []
-        self._sent: set[str] = (
-            set()
-        )  # A column that was never sent, such as a label, is not missing.
-        self.keys_for = lru_cache(maxsize=16)(self._match)
+        self._sent = Counter[str]()  # how many rows have had each column
+        self._matches = lru_cache(maxsize=16)(_match)
 
     @property
     def columns(self) -> list[ColumnProfile]:
@@ -118,18 +126,18 @@ class Reference:
 
     def set_predictions(self, cells: Sequence[Any]) -> None:
         """Add the predictions for the reference's rows."""
-        bins = ColumnBins("prediction", cells, is_prediction=True)
+        bins = ColumnBins("prediction", list(map(one_prediction, cells)), is_prediction=True)
         self._prediction = [bins] if any(bins.profile.counts) else []
 
     def names_for(self, width: int) -> list[str]:
         """Return the columns that a row of so many unnamed cells has: all, or all with numbers."""
         numeric = [name for name, each in self._inputs.items() if each.is_numeric]
-        return next((names for names in (self._names, numeric) if len(names) == width), [])
+        return next((list(names) for names in (self._names, numeric) if len(names) == width), [])
 
     def cells_of(self, payload: Any, most: int) -> Cells:
         """Return the cells in up to `most` rows of a payload. Any thread may call it."""
         if isinstance(payload, Mapping):
-            if keys := self.keys_for(tuple(payload)):
+            if keys := self._keys_in(payload):
                 cells = {name: column_cells(payload[key], most) for name, key in keys.items()}
                 count = min(map(len, cells.values()))  # In one record, a list is no column.
                 return {name: each for name, each in cells.items() if len(each) == count}
@@ -144,9 +152,9 @@ class Reference:
         if not (is_list(payload) and len(payload)):
             return {}
         if isinstance(payload[0], Mapping):
-            records = [(x, self.keys_for(tuple(x))) for x in sample(payload, most)]
+            records = [(x, self._keys_in(x)) for x in sample(payload, most)]
             return {
-                name: [x[keys[name]] if name in keys else _ABSENT for x, keys in records]
+                name: [x[keys[name]] if name in keys else ABSENT for x, keys in records]
                 for name in {name for _, keys in records for name in keys}
             }
         if not is_list(payload[0]):  # It is one row, or else the values of the only column.
@@ -159,25 +167,36 @@ class Reference:
 
     def bin_rows(self, requests: Sequence[tuple[Cells, Sequence[Any]]]) -> list[list[bytes]]:
         """Return the rows of each request, given its cells and its predictions."""
-        self._sent.update(*(cells for cells, _ in requests))
         sizes = [max(map(len, cells.values()), default=1) for cells, _ in requests]
         columns = []
         for name, bins in self._inputs.items():
-            gap = None if name in self._sent else NO_CELL
             joined = [
-                gap if cell is _ABSENT else cell
+                cell
                 for (cells, _), size in zip(requests, sizes, strict=True)
-                for cell in cells.get(name) or [gap] * size
+                for cell in cells.get(name) or [ABSENT if cells else NO_CELL] * size
             ]
-            columns.append(bins.bins_of(joined))
+            self._sent[name] += sum(x is not ABSENT and x is not NO_CELL for x in joined)
+            gap = None if self._sent[name] >= _ROWS_OF_AN_INPUT else NO_CELL
+            columns.append(bins.bins_of([gap if cell is ABSENT else cell for cell in joined]))
         for bins in self._prediction:
-            padded = ([*x, *[NO_CELL] * n][:n] for (_, x), n in zip(requests, sizes, strict=True))
-            columns.append(bins.bins_of([cell for cells in padded for cell in cells]))
+            by_row = map(_one_for_each_row, (predicted for _, predicted in requests), sizes)
+            columns.append(bins.bins_of([cell for cells in by_row for cell in cells]))
         rows = map(bytes, zip(*columns, strict=True))
         return [[next(rows) for _ in range(size)] for size in sizes]
 
-    def _match(self, keys: tuple[Any, ...]) -> dict[str, Any]:
-        """Return the key that holds each column, whichever of the two an exporter has renamed."""
-        texts = [key for key in keys if isinstance(key, str)]
-        renamed = {name: key for key, name in match_keys(self._names, texts).items()}
-        return renamed | match_keys(texts, self._names)
+    def _keys_in(self, record: Mapping[Any, Any]) -> dict[str, str]:
+        keys = (x for x in islice(record, _MAX_KEYS) if isinstance(x, str) and len(x) <= _MAX_KEY)
+        return self._matches(self._names, tuple(keys))
+
+
+def _match(names: Sequence[str], keys: Sequence[str]) -> dict[str, str]:
+    """Return the key that holds each column, whichever of the two an exporter has renamed."""
+    renamed = {name: key for key, name in match_keys(names, keys).items()}
+    return renamed | match_keys(keys, names)
+
+
+def _one_for_each_row(predicted: Sequence[Any], rows: int) -> Sequence[Any]:
+    """Return a prediction for each row. Several values for a single row are its scores."""
+    if len(predicted) == rows:
+        return predicted
+    return [one_prediction(predicted)] if rows == 1 else [NO_CELL] * rows

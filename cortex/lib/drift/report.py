@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from cortex.lib.drift.measure import MEASURE, distance, p_value
+from cortex.lib.wording import listing
 
 MIN_ROWS = 100
 MIN_DISTANCE = 0.1  # A smaller difference is no drift, however certain it is.
@@ -107,7 +108,8 @@ def compare(profile: Profile, counts: Sequence[Counts], rows: int, unit: str) ->
         status = "unusable reference"
         message = profile.problem or f"the {unit} have none of the columns of {profile.file}"
     elif all(each.score is None for each in features.values()):
-        status, message = "too few requests", f"too few {unit}: {rows} of the {MIN_ROWS} needed"
+        read = round(max(sum(recent) for _, recent in sent))
+        status, message = "too few requests", f"too few {unit}: {read} of the {MIN_ROWS} needed"
     elif named := [
         f"{'the prediction' if column.is_prediction else column.name} ({', '.join(each.reasons)})"
         for column, each in reports
@@ -117,6 +119,7 @@ def compare(profile: Profile, counts: Sequence[Counts], rows: int, unit: str) ->
         status, message = "drifted", f"drifted: {', '.join(named[:10])}{more}"
     else:
         status, message = "ok", f"no column has drifted from {profile.file}"
+        message += f"; the {unit} lack {listing(not_sent)}" if not_sent else ""
     return DriftReport(
         status=status,
         message=f"{message}; {profile.problem}" if features and profile.problem else message,

@@ -209,9 +209,10 @@ def _drift_gauges(reports: Sequence[DriftReport]) -> Snapshot:
         gauges["cortex_drift_rows"].samples["", (("model", report.model),)] = report.rows
         for name, kind, each in report.scored():
             series = "", (("model", report.model), ("feature", name), ("kind", kind))
-            values = each.score or 0.0, each.drifted, each.missing.recent, each.unseen
-            for family, value in zip(gauges.values(), values, strict=False):
-                family.samples[series] = value
+            gauges["cortex_drift_score"].samples[series] = each.score or 0.0
+            gauges["cortex_drift_detected"].samples[series] = each.drifted
+            gauges["cortex_drift_missing_share"].samples[series] = each.missing.recent
+            gauges["cortex_drift_unseen_share"].samples[series] = each.unseen
     return gauges
 
 

@@ -14,7 +14,6 @@ a killed download is never used. `locks` says how `in-use` keeps a copy from bei
 This layout is a stored format. A record that is damaged or has another format costs a download.
 """
 
-import fcntl
 import glob
 import hashlib
 import itertools
@@ -273,8 +272,7 @@ class DownloadCache:
                 remove_if_unused(path)
                 continue
             lock = path.with_name(f"{path.name.removeprefix('partial-')}.lock")
-            with suppress(OSError), lock.open("a") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(OSError), locked(lock, None):
                 shutil.rmtree(path)
 
     def sweep_orphans(self) -> None:

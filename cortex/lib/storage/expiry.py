@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -73,15 +73,15 @@ def use_marker(spec_url: str) -> str | None:
     return urls.join(match[1], f"metadata/used/{match[2]}") if match else None
 
 
-def start_expiry(root: Path, days: int, target: str, stores: Stores) -> None:
+def start_expiry(root: Path, days: int, targets: Sequence[str], stores: Stores) -> None:
     """Now and every hour, note what this process uses, and remove what has expired.
 
-    With 0 `days`, nothing expires. `target` is what the process was started with.
+    With 0 `days`, nothing expires. `targets` are what the process was started with.
     """
 
     def run() -> None:
         while True:
-            if marker := use_marker(target):
+            for marker in filter(None, map(use_marker, targets)):
                 with suppress(StorageError):  # The server may have no right to write there.
                     stores.of(marker).write(marker, b"")
             before = time.time() - days * DAY if days else 0

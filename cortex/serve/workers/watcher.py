@@ -14,7 +14,7 @@ from cortex.config.options import ServeOptions
 from cortex.config.server import ServerSpec
 from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import SpecError, StartError
-from cortex.lib.ignore_file import IGNORE_FILE, read_ignore_file
+from cortex.lib.ignore_file import IGNORE_FILE, PYTHON_ENVIRONMENT, read_ignore_file
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.models.discovery import log_inodes
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.25
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules")
 _SKIPPED_SUFFIXES = (".log", ".pyc", "~")
 # A folder that holds one of these is a job's output or a Python environment.
-_FOLDER_MARKERS = {OWNER_FILE, "pyvenv.cfg", "conda-meta"}
+_FOLDER_MARKERS = {OWNER_FILE, *PYTHON_ENVIRONMENT}
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
 _OWN_WRITES = 2  # A file that changes during so many loads is taken for one that loading writes.
 
@@ -75,13 +75,14 @@ class FileWatcher:
     def _pass_over_own_writes(self, changed: set[str]) -> None:
         """Keep a file that the predictor's constructor writes from starting reloads without end."""
         for path in (each for each in changed if not each.endswith(_SOURCE_SUFFIXES)):
-            folder = os.path.dirname(path)  # as the file may have a new name each time
-            if folder not in self._in_this_load:
-                self._in_this_load.add(folder)
-                self._loads_that_changed[folder] += 1
-                if self._loads_that_changed[folder] == _OWN_WRITES:
+            # A new file goes by its folder, as it may have another name each time.
+            place = path if path in self._reported else os.path.dirname(path)
+            if place not in self._in_this_load:
+                self._in_this_load.add(place)
+                self._loads_that_changed[place] += 1
+                if self._loads_that_changed[place] == _OWN_WRITES:
                     logger.warning("loading seems to write %s; name it in %s", path, IGNORE_FILE)
-            if self._loads_that_changed[folder] >= _OWN_WRITES:
+            if self._loads_that_changed[place] >= _OWN_WRITES:
                 self._reported = {x: seen for x, seen in self._reported.items() if x != path}
                 self._reported |= {path: self._latest[path]} if path in self._latest else {}
 

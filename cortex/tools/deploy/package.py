@@ -18,7 +18,7 @@ from cortex.config.target import Target
 from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import ModelError, SpecError, StorageError
 from cortex.lib.examples import CAPTURE_FILE_SUFFIX
-from cortex.lib.ignore_file import IGNORE_FILE, read_ignore_file
+from cortex.lib.ignore_file import IGNORE_FILE, PYTHON_ENVIRONMENT, read_ignore_file
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import Artifact, DownloadCache
@@ -33,7 +33,7 @@ CONTEXT_MARKER = ".cortex-context"  # marks a folder that `cortex image` wrote
 _MAX_SEARCHED_BYTES = 1024**2
 _NEVER_SENT = re.compile(rf"(?s)\..*|__pycache__|.*\.py[co]|.+{CAPTURE_FILE_SUFFIX}")
 # A folder that holds one of these is a job's output, a Python environment or a build context.
-_FOLDER_MARKERS = (OWNER_FILE, "pyvenv.cfg", "conda-meta", CONTEXT_MARKER)
+_FOLDER_MARKERS = (OWNER_FILE, *PYTHON_ENVIRONMENT, CONTEXT_MARKER)
 # A private key in PEM, also inside JSON; an AWS secret key; a Hugging Face token.
 _SECRET = re.compile(
     rb"PRIVATE KEY-----(\s|\\[nr]){0,100}[A-Za-z0-9+/]{40}"

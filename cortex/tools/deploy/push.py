@@ -7,13 +7,14 @@ Each object is named after its content and never changes, so deploying an older 
     files/<sha256>                   the key of a model's file that has this content
     apis/<name>/<digest>/spec.json   written last, so that a spec that exists is complete
     apis/<name>/metadata/            the default metadata_root, which the servers write to
-    apis/<name>/metadata/used/<digest>  written by its servers, so that `cortex prune` keeps it
+    apis/<name>/metadata/used/<digest>  written when it is used, so that `cortex prune` keeps it
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,7 @@ from cortex.lib.storage import urls
 from cortex.lib.storage.archive import ALWAYS_ALLOWED_BYTES
 from cortex.lib.storage.cache import DownloadCache
 from cortex.lib.storage.download import progress_bar
+from cortex.lib.storage.expiry import DAY, use_marker
 from cortex.lib.storage.local import LocalStorage, link_or_copy, translate_os_errors
 from cortex.lib.storage.s3 import S3Storage
 from cortex.lib.storage.stores import Entry
@@ -79,6 +81,8 @@ def push_project(options: LoadOptions, root: str, *, checks: bool) -> str:
         _upload_model(s3, root, source, files)
     if is_pushed:
         logger.info("the spec is there already")
+        if (marker := use_marker(url)) and s3.stat(url).modified < time.time() - DAY:
+            s3.write(marker, b"")  # or `cortex prune` could take it for an old one
     else:
         s3.write(url, spec.data)
     return url

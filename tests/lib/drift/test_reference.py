@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortex.lib.drift.cells import predicted_cells
+from cortex.lib.drift.cells import NO_CELL, predicted_cells
 from cortex.lib.drift.files import read_columns
 from cortex.lib.drift.reference import Reference
-from cortex.lib.drift.report import Profile, count_bins
+from cortex.lib.drift.report import Profile, compare, count_bins
 from cortex.lib.errors import BadInput
 
 FRAME = pd.DataFrame(
@@ -100,3 +100,18 @@ def test_references_own_rows_have_its_own_counts(cells):
 )
 def test_prediction_is_found_in_each_form_of_result(result, cells):
     assert predicted_cells(result, "label", 9) == cells
+
+
+def test_large_result_is_not_kept():
+    assert predicted_cells({"image": "x" * 10**6}, "label", 9) == ["x" * 200]
+    assert predicted_cells({"label": {"a": [1]}}, "label", 9) == [NO_CELL]
+
+
+def test_stray_label_unreadable_requests_and_flat_scores_raise_no_alarm():
+    reference = Reference({"x": [1, 2] * 50, "label": [0, 1] * 50})
+    reference.set_predictions([[0.9, 0.1], [0.1, 0.9]] * 50)
+    requests = [({"x": [1]}, [0.8, 0.2]), ({"x": [2]}, [0.3, 0.7]), ({}, ())] * 100
+    binned = reference.bin_rows([({"x": [1], "label": [0]}, [0]), *requests])
+    profile = Profile("", "", "", "", reference.columns)
+    report = compare(profile, count_bins(profile, [row for (row,) in binned]), 301, "rows")
+    assert report.status == "ok" and report.prediction.score < 0.01
