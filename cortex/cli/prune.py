@@ -1,6 +1,7 @@
 """Defines `cortex prune`."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 import click
 
-from cortex.cli.options import cache_dir_option, exit_on_error, option, state_dir_option
+from cortex.cli.options import cache_dir_option, exit_on_error, option, parsed_by, state_dir_option
 from cortex.config.options import CACHE_DAYS, cache_folder, state_folder
 from cortex.lib.errors import NotInStorage
 from cortex.lib.log import escape
@@ -19,13 +20,19 @@ from cortex.lib.wording import format_size
 from cortex.tools.prune import Removal, find_removals
 
 
+def _days(given: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}d?", given):
+        raise ValueError(f"expected a number of days, such as 30, got {given!r}")
+    return int(given.removesuffix("d"))
+
+
 @click.command()
 @click.argument("places", nargs=-1, metavar="[PLACE]...")
 @click.option(
     "--older-than",
     help=f"Remove only what has gone unused for so many days. Default: {CACHE_DAYS}.",
-    type=click.IntRange(0, 36_500),
-    default=CACHE_DAYS,
+    default=str(CACHE_DAYS),
+    callback=parsed_by(_days),
     metavar="DAYS",
 )
 @click.option(

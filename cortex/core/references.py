@@ -57,7 +57,9 @@ def load_reference(
     file, key = paths[0].name, spec.tracker.key if spec.tracker else None
     matrix = problem = None
     try:
-        columns = read_columns(data := read_bytes(paths), paths[0].suffix)
+        types = [field.type for field in model.signature.inputs] if model else []
+        known = {x for kind in types if isinstance(kind, TensorType) for x in kind.categories}
+        columns = read_columns(data := read_bytes(paths), paths[0].suffix, known)
         if model is None:
             predictions = columns.pop(key if key in columns else PREDICTION, ())
             bins = Reference(columns)

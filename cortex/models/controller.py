@@ -311,11 +311,9 @@ class VersionController:
                 if model.pin:
                     text = "%s is pinned to version %s, until `cortex models unpin`"
                     logger.warning(text, quote(model.name), model.pin)
-                elif (pin := model.history.record.pin) and pin.version:
-                    text = (
-                        "%s is not pinned to version %s, as its path or its `versions` differ now"
-                    )
-                    logger.warning(text, quote(model.name), pin.version)
+                elif pin := next((x for x in model.history.record.pins if x.version), None):
+                    text = "%s does not follow the pin of version %s that was made for %s"
+                    logger.warning(text, quote(model.name), pin.version, pin.source)
                 for revision in model.promotable():
                     self._warn_of_refusal(model, revision)
             undecided = [name for name, x in models.items() if x.plan.is_rolling or x.promotable()]
@@ -335,7 +333,7 @@ class VersionController:
                 raise
         if record.current and record.current.source != listed[0].source:
             # The spec names another model now. The gate can find its refusals again.
-            record = ModelRecord(rulings=record.rulings, pin=record.pin)
+            record = ModelRecord(rulings=record.rulings, pins=record.pins)
         history, choice = ModelHistory(record, config.project), config.models.of(name).choice
         shown, is_reload = config.single_name or name, inherited is not None
         return ModelState(shown, listed[0].source, choice, config.rollout, history, is_reload)

@@ -91,7 +91,7 @@ class RecordSync:
                 try:
                     self._merge_stored(name, model)
                     # Another replica may have written over the pin, having read before it was set.
-                    if name in changed or model.history.record.pin != self._saved(name).pin:
+                    if name in changed or model.history.record.pins != self._saved(name).pins:
                         self._write(name, model)  # first, as a large model takes long to read
                     if revisions := model.history.lacking_content(model.stored):
                         self.read_contents(model, revisions)
@@ -121,7 +121,7 @@ class RecordSync:
     def _needs_record(self, name: str) -> bool:
         """Return whether a start could choose the wrong version without this model's record."""
         model = self._models[name]
-        has_decisions = model.history.record.refusals or model.history.record.pin
+        has_decisions = model.history.record.refusals or model.history.record.pins
         return bool(
             len(model.stored) > 1 or has_decisions or self._has_rollout or name in self.saved
         )
@@ -136,7 +136,7 @@ class RecordSync:
         with self._lock:
             before, plan = history.record, model.plan
             decisions = ModelRecord(
-                rulings=stored.rulings, refusals=stored.refusals, pin=stored.pin
+                rulings=stored.rulings, refusals=stored.refusals, pins=stored.pins
             )
             history.record = merged = merge_records(before, decisions, self.saved.get(name))
         self._remember(name, stored)
@@ -153,9 +153,9 @@ class RecordSync:
         self.write_errors.pop(name, None)
 
     def _remember(self, name: str, record: ModelRecord) -> None:
-        if self._copies and record.pin != self._saved(name).pin:
+        if self._copies and record.pins != self._saved(name).pins:
             with suppress(StorageError):
-                self._copies.write(name, ModelRecord(pin=record.pin))
+                self._copies.write(name, ModelRecord(pins=record.pins))
         self.saved[name] = record
 
     def _retry_later(self, name: str, error: StorageError) -> None:

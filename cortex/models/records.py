@@ -61,16 +61,16 @@ class Refusal(Decision, frozen=True, kw_only=True):
 
 
 class Pin(Struct, frozen=True):
-    """Records the administrator's last choice of the latest version.
+    """Records the administrator's last choice of the latest version, for the model at one path.
 
     Another model may come to have the same name. So a pin holds only for a model that is at the
     same path, or that has the same files in that version, as a replica's copy has.
     """
 
     version: str | None  # None: the pin has been removed
-    source: str = ""  # the model's path
-    files: str = ""  # a digest of the names and sizes of the version's files
-    time: float = 0.0  # in seconds since the epoch. Of two replicas' pins, the later one holds
+    source: str  # the model's path
+    files: str  # a digest of the names and sizes of the version's files
+    time: float  # in seconds since the epoch. Of two replicas' pins, the later one holds
 
 
 class ModelRecord(Struct, frozen=True):
@@ -85,7 +85,7 @@ class ModelRecord(Struct, frozen=True):
     former: tuple[str, ...] = ()  # the versions that are or have been current, the newest last
     rulings: tuple[Ruling, ...] = ()  # the newest last
     refusals: tuple[Refusal, ...] = ()  # the newest last
-    pin: Pin | None = None
+    pins: tuple[Pin, ...] = ()  # the newest last
 
 
 D = TypeVar("D", bound=Decision)
@@ -135,20 +135,23 @@ class ModelHistory:
         """Return whether the revision has been refused, and has not been let in since."""
         return bool((refusal := self.refusal(revision)) and not refusal.is_overruled)
 
-    def pinned(self, source: str, stored: Revisions) -> str | None:
-        """Return the pinned version, if the pin is for the model that has this path and these."""
-        if (pin := self.record.pin) is None or pin.source == source:
-            return pin.version if pin else None
-        is_copy = any(x.version == pin.version and _files_digest(x) == pin.files for x in stored)
-        return pin.version if is_copy else None
+    def pins_for(self, source: str, stored: Revisions) -> list[Pin]:
+        """Return the pins that hold for the model with this path and these, the newest last."""
 
-    def set_pin(self, revision: Revision | None) -> None:
-        """Record a pin or its removal, as later than the last one even if the clocks differ."""
-        now = max(time.time(), self.record.pin.time + 1 if self.record.pin else 0)
-        if revision is None:
-            self._update(pin=Pin(None, time=now))
-        else:
-            self._update(pin=Pin(revision.version, revision.source, _files_digest(revision), now))
+        def is_of_a_copy(pin: Pin) -> bool:
+            return any(x.version == pin.version and _files_digest(x) == pin.files for x in stored)
+
+        return [
+            x for x in self.record.pins if x.version and (x.source == source or is_of_a_copy(x))
+        ]
+
+    def replace_pins(self, old: Iterable[Pin], revision: Revision | None) -> None:
+        """Remove pins, and pin any revision: as later than all others, even if clocks differ."""
+        now = max([time.time(), *(pin.time + 1 for pin in self.record.pins)])
+        new = [replace(pin, version=None, time=now) for pin in old]
+        if revision:
+            new.append(Pin(revision.version, revision.source, _files_digest(revision), now))
+        self._update(pins=_newest_pins([*self.record.pins, *new]))
 
     def has_new_predictor(self) -> bool:
         """Return whether the predictor's file has changed since the current revision served."""
@@ -284,8 +287,14 @@ def merge_records(
         ours if ours.current else theirs,
         rulings=merge(ours.rulings, theirs.rulings, seen.rulings),
         refusals=merge(ours.refusals, theirs.refusals, seen.refusals),
-        pin=max(filter(None, [theirs.pin, ours.pin]), key=attrgetter("time"), default=None),
+        pins=_newest_pins([*ours.pins, *theirs.pins]),
     )
+
+
+def _newest_pins(pins: Iterable[Pin]) -> tuple[Pin, ...]:
+    """Keep the last pin for each path, up to the limit."""
+    last = {pin.source: pin for pin in sorted(pins, key=attrgetter("time", "source"))}
+    return tuple(sorted(last.values(), key=attrgetter("time", "source")))[-MAX_DECISIONS:]
 
 
 def _newest(decisions: Sequence[D]) -> tuple[D, ...]:

@@ -26,7 +26,7 @@ from cortex.models.policy import (
     select,
     skipped_by_rollback,
 )
-from cortex.models.records import ModelHistory
+from cortex.models.records import ModelHistory, Pin
 from cortex.models.version import Revision, version_number
 
 _MAX_UNUSED = 100  # in a model's status
@@ -85,7 +85,8 @@ class ModelState:
 
         A list of versions that lacks it overrules it: the spec's, or those that a job began with.
         """
-        pin = self.requested_pin or self.history.pinned(self._source, self.stored)
+        recorded = self._recorded_pins()
+        pin = self.requested_pin or (recorded[-1].version if recorded else None)
         return pin if pin and self._is_listed(pin) else None
 
     def set_stored(self, listed: Revisions, *, is_confirmed: bool = False) -> None:
@@ -175,8 +176,7 @@ class ModelState:
     def unpin(self) -> None:
         """Let the newest version be the latest again."""
         self.requested_pin = None
-        if self.history.pinned(self._source, self.stored):
-            self.history.set_pin(None)
+        self.history.replace_pins(self._recorded_pins(), None)
 
     def previous_version(self) -> str:
         """Return the version that a rollback goes to. Raises Conflict if there is none."""
@@ -343,11 +343,14 @@ class ModelState:
         }
         return {"mode": rollout.mode, **facts, **score.report(), "needs": needs}
 
+    def _recorded_pins(self) -> list[Pin]:
+        return self.history.pins_for(self._source, self.stored)
+
     def _apply_pin(self) -> None:
         """Put a pin into the plan once its version serves. Drop a request for one that cannot."""
         serving = {each.version: each for each in self.plan.serving}
         if (asked := self.requested_pin) and asked in serving:
-            self.history.set_pin(serving[asked])
+            self.history.replace_pins(self._recorded_pins(), serving[asked])
             self.requested_pin = None
         elif asked:
             unusable = self._unusable_keys()

@@ -117,7 +117,8 @@ class AdminClient:
             raise StartError(f"{shown}: {list(causes(error))[-1]}; {advice}") from None
         except (requests.ConnectionError, requests.Timeout) as error:
             problem = f"{shown} did not answer: {list(causes(error))[-1]}"
-            raise TemporaryError(f"{problem}; start the server, or give its --url") from None
+            advice = "start the server, or give its --url, with https:// only if it has TLS"
+            raise TemporaryError(f"{problem}; {advice}") from None
         except ValueError:  # The library's message could show the key.
             raise StartError(f"{quote(shown)} is not a URL, or the key has a line break") from None
         try:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -166,15 +167,25 @@ def test_pin_is_of_one_model_among_several_and_of_its_copies(project, serve):
     server = serve(moved)
     assert server.predict([1], "/b/predict") == {"y": [1]}
     server.stop()
-    publish(moved / "m/1", {"README": "of another model"})
-    assert serve(moved).predict([1], "/b/predict") == {"y": [2]}
+
+    # Another project has the same names, and the same state folder.
+    other = shutil.copytree(moved, moved.with_name("other"))
+    publish(other / "m/1", {"README": "of another model"})
+    publish(other / "m/2", {"README": "of another model"})
+    server = serve(other, env=WITH_ADMIN)
+    assert server.predict([1], "/b/predict") == {"y": [2]}
+    assert ask(server, "pin/2", "b").status_code == ask(server, "unpin", "b").status_code == 200
+    server = serve(moved, env=WITH_ADMIN)
+    assert server.predict([1], "/b/predict") == {"y": [1]}
+    assert ask(server, "unpin", "b").json()["latest"] == "2"
 
 
 def test_pin_is_tried_despite_a_cache_and_outlasts_another_models_damaged_record(
     project, serve, tmp_path
 ):
     files = versions(1, 3) | {"m/2/model.onnx": "broken"} | inside("o/1", version(1))
-    keys = "dir: all, cache_size: 2, disk_cache_size: 9, versions: latest 2, allow_signature_change: true"
+    keys = "dir: all, cache_size: 2, disk_cache_size: 9, versions: latest 2"
+    keys += ", allow_signature_change: true"
     folder = project(spec(keys).replace("name: m", "name: api"), files=inside("all", files))
     server = serve(folder, env=WITH_ADMIN)
     assert "version 2 cannot serve" in ask(server, "rollback").text

@@ -1,7 +1,7 @@
 """Finds the rows in a payload and the predictions in a result, and makes cells comparable."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from numbers import Number
 from typing import Any, cast
@@ -23,22 +23,25 @@ _TRUTHS = {"true": 1.0, "false": 0.0}
 _MAX_TEXT = 200
 
 
-def keys_of(cells: Sequence[Any]) -> list[Key]:
-    """Return each cell's key, or NO_CELL. A value has one key, whether it is typed or is text."""
+def keys_of(cells: Sequence[Any], categories: Container[str] = ()) -> list[Key]:
+    """Return each cell's key, or NO_CELL. A value has one key, whether it is typed or is text.
+
+    A word such as "NA" is a missing value, unless it is among the `categories`.
+    """
     with np.errstate(over="ignore"):
         if {float, int, bool, type(None)}.issuperset(map(type, cells)):
             with suppress(OverflowError):
                 return [x if x == x else None for x in np.array(cells, np.float32).tolist()]
-        return list(map(_key_of, cells))
+        return [_key_of(cell, categories) for cell in cells]
 
 
-def _key_of(cell: Any) -> Key:
+def _key_of(cell: Any, categories: Container[str]) -> Key:
     if isinstance(cell, bytes):
         cell = cell[:_MAX_TEXT].decode(errors="replace")
     if isinstance(cell, str):
         cell = cell[:_MAX_TEXT]
         if (word := cell.strip().lower()) in MISSING:
-            return None
+            return str(cell) if cell in categories else None
         try:
             cell = _TRUTHS[word] if word in _TRUTHS else float(word)
         except ValueError:
@@ -48,6 +51,11 @@ def _key_of(cell: Any) -> Key:
             number = float(np.float32(cast(float, cell)))
             return None if math.isnan(number) else number
     return None if cell is None else NO_CELL
+
+
+def words_for_gaps(cells: Sequence[Any]) -> set[str]:
+    """Return the words among the cells that may stand for a missing value, such as "NA"."""
+    return {x for x in cells if isinstance(x, str) and x.strip() and x.strip().lower() in MISSING}
 
 
 def compact(cell: Any) -> Any:

@@ -2,12 +2,13 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from cortex.lib.drift.cells import words_for_gaps
 from cortex.lib.errors import BadInput, HTTPError, TooLarge
 from cortex.lib.storage.local import translate_os_errors
 from cortex.lib.table.csv_body import MAX_CELLS, CsvBody
@@ -42,11 +43,14 @@ def read_bytes(paths: Sequence[Path]) -> bytes:
     return data
 
 
-def read_columns(data: bytes, suffix: str) -> Columns:
-    """Return a table's columns. Those with no names get "0", "1" and so on. Raises BadInput."""
-    read = {".parquet": _read_parquet, ".jsonl": _read_json_lines}.get(suffix.lower(), _read_csv)
+def read_columns(data: bytes, suffix: str, categories: Set[str] = frozenset()) -> Columns:
+    """Return a table's columns. Those with no names get "0", "1" and so on. Raises BadInput.
+
+    `categories` are the texts that the model is known to take.
+    """
+    read = {".parquet": _read_parquet, ".jsonl": _read_json_lines}.get(suffix.lower())
     try:
-        columns = read(data)
+        columns = read(data) if read else _read_csv(data, categories)
     except UnicodeError:
         raise BadInput("it is not UTF-8 text; save it as that") from None
     except HTTPError as error:
@@ -58,7 +62,7 @@ def read_columns(data: bytes, suffix: str) -> Columns:
     return columns
 
 
-def _read_csv(data: bytes) -> Columns:
+def _read_csv(data: bytes, categories: Set[str]) -> Columns:
     def is_header(names: Sequence[str]) -> bool:
         return not has_typed_cell(names) or list(filter(None, names)) == _numbers(
             sum(map(bool, names))
@@ -69,7 +73,12 @@ def _read_csv(data: bytes) -> Columns:
     table = CsvBody(text, None, MAX_CELLS).split(None, is_header)
     names = table.names or _numbers(len(table.rows[0]))
     rows = typed_rows(table, [AS_SENT] * len(names))
-    return dict(zip(names, zip(*rows, strict=True), strict=True))
+    columns: Columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+    if not any("" in row for row in table.rows):  # or else its writer leaves gaps empty
+        for name, cells in columns.items():
+            gaps = words_for_gaps(cells) - categories
+            columns[name] = [None if cell in gaps else cell for cell in cells]
+    return columns
 
 
 def _read_json_lines(data: bytes) -> Columns:

@@ -18,6 +18,7 @@ from cortex.lib.drift.cells import (
     keys_of,
     one_prediction,
     sample,
+    words_for_gaps,
 )
 from cortex.lib.drift.files import Columns
 from cortex.lib.drift.report import ColumnProfile
@@ -43,7 +44,9 @@ class ColumnBins:
     def __init__(
         self, name: str, cells: Sequence[Any], *, is_text: bool = False, is_prediction: bool = False
     ) -> None:
-        keys = keys_of(cells)
+        has_texts = any(type(key) is str for key in keys_of(cells))
+        self._words = words_for_gaps(cells) if has_texts else set()  # They are categories here.
+        keys = keys_of(cells, self._words)
         seen = Counter[Key](key for key in keys if key is not None and key is not NO_CELL)
         numbers = sorted(key for key in keys if type(key) is float)
         self.is_numeric = bool(numbers) and len(numbers) >= _NUMBERS_SHARE * seen.total()
@@ -67,7 +70,7 @@ class ColumnBins:
 
     def bins_of(self, cells: Sequence[Any]) -> bytes:
         """Return the number of each cell's bin."""
-        return self._bins_of_keys(keys_of(cells))
+        return self._bins_of_keys(keys_of(cells, self._words))
 
     def _bins_of_keys(self, keys: Sequence[Key]) -> bytes:
         edges, others = self._edges, {None: self._missing, NO_CELL: _NO_BIN}

@@ -91,7 +91,10 @@ class DriftReport(Struct, frozen=True, kw_only=True):
 
 def no_reference(model: str) -> DriftReport:
     """Return the report for a model that has no reference."""
-    advice = "put a sample of the training data in reference.csv, beside cortex.yaml or the model"
+    advice = (
+        "put a sample of the training data in reference.csv: "
+        "in a version's folder, or beside cortex.yaml and then restart"
+    )
     return DriftReport(status="no reference", message=advice, model=model)
 
 

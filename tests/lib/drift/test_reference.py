@@ -115,3 +115,20 @@ def test_stray_label_unreadable_requests_and_flat_scores_raise_no_alarm():
     profile = Profile("", "", "", "", reference.columns)
     report = compare(profile, count_bins(profile, [row for (row,) in binned]), 301, "rows")
     assert report.status == "ok" and report.prediction.score < 0.01
+
+
+@pytest.mark.parametrize(
+    ("data", "suffix", "known", "missing"),
+    [
+        (parquet(pd.DataFrame({"region": ["EU", "NA"] * 10})), ".parquet", set(), 0),
+        (b"region,n\n" + b"EU,\nNA,1\n" * 10, ".csv", set(), 0),
+        (b"region,n\n" + b"EU,2\nNA,1\n" * 10, ".csv", {"NA"}, 0),
+        (b"region,n\n" + b"EU,2\nNA,1\n" * 10, ".csv", set(), 10),
+    ],
+    ids=["typed", "gaps are empty", "the model knows it", "as R writes a gap"],
+)
+def test_word_for_a_gap_is_a_category_where_that_can_be_told(data, suffix, known, missing):
+    reference = Reference(read_columns(data, suffix, known))
+    assert reference.columns[0].missing == missing
+    ((word, null),) = reference.bin_rows([({"region": ["NA", None]}, ())])
+    assert (word == null) == bool(missing)
