@@ -53,8 +53,9 @@ class Observation(Struct, gc=False):
         value = result.get(self.key) if type(result) is dict else None
         if type(value) is float or (type(value) is str and len(value) < _SHORT_TEXT):
             self.predicted = (value,)  # the commonest cases, without the work below
-        elif type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "fiu":
-            self.predicted = sample(value, MAX_REQUEST_ROWS)
+        elif type(value) is np.ndarray and value.ndim == 1:
+            cells = sample(value, MAX_REQUEST_ROWS)
+            self.predicted = cells if value.dtype.kind in "fiub" else list(map(compact, cells))
         else:
             with suppress(Exception):  # The result is the user's own object.
                 self.predicted = predicted_cells(result, self.key, MAX_REQUEST_ROWS)

@@ -20,7 +20,7 @@ ABSENT: Any = object()  # stands for a column that a record lacks
 Key = float | str | None
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
-_MAX_TEXT = 200
+_TEXTS, _MAX_TEXT = (str, bytes), 200
 
 
 def keys_of(cells: Sequence[Any], categories: Container[str] = ()) -> list[Key]:
@@ -60,7 +60,7 @@ def words_for_gaps(cells: Sequence[Any]) -> set[str]:
 
 def compact(cell: Any) -> Any:
     """Return a cell in little memory, with the same key."""
-    if isinstance(cell, str | bytes):
+    if isinstance(cell, _TEXTS):
         return cell[:_MAX_TEXT]
     return (
         cell if cell is None or cell is ABSENT or isinstance(cell, Number | np.bool_) else NO_CELL
