@@ -69,7 +69,7 @@ def push_project(options: LoadOptions, root: str, *, checks: bool) -> str:
     # This comes before the slow check, so that a wrong bucket or spec is reported at once.
     s3, spec = S3Storage(), stored_spec(package, root)
     url = f"{root}/apis/{package.name}/{digest_of(spec.data)}/spec{spec.suffix}"
-    is_pushed = _exists(s3, url)
+    pushed = _find(s3, url)
     if checks:
         _check(package, options)
 
@@ -79,9 +79,9 @@ def push_project(options: LoadOptions, root: str, *, checks: bool) -> str:
         _upload_project(s3, package.project, project_url(root, package))
     for source, files in package.models.items():
         _upload_model(s3, root, source, files)
-    if is_pushed:
+    if pushed:
         logger.info("the spec is there already")
-        if (marker := use_marker(url)) and s3.stat(url).modified < time.time() - DAY:
+        if (marker := use_marker(url)) and pushed.modified < time.time() - DAY:
             s3.write(marker, b"")  # or `cortex prune` could take it for an old one
     else:
         s3.write(url, spec.data)
@@ -118,13 +118,13 @@ def _check(package: Package, options: LoadOptions) -> None:
                     )
 
 
-def _exists(s3: S3Storage, url: str) -> bool:
-    """Return whether an object exists. A listing tells that apart from a denial; HEAD may not."""
-    return any(entry.url == url for entry in s3.starting_with(url))
+def _find(s3: S3Storage, url: str) -> Entry | None:
+    """Return an object, if it exists. A listing tells that apart from a denial; HEAD may not."""
+    return next((entry for entry in s3.starting_with(url) if entry.url == url), None)
 
 
 def _upload_project(s3: S3Storage, project: FileSet, url: str) -> None:
-    if _exists(s3, url):
+    if _find(s3, url):
         logger.info("the project is there already")
         return
     # A large project is not compressed, or a server might refuse it as a zip bomb.

@@ -134,8 +134,10 @@ def test_push_to_a_directory_bucket_lists_only_whole_folders(mock, project, monk
 
     mock.answer = directory_bucket
     monkeypatch.setenv("AWS_ENDPOINT_URL", mock.url)
-    for code, count in (("a = 1", 2), ("a = 1", 2), ("a = 2", 4)):
+    # The second push finds a spec that is over a day old, and only marks it as used.
+    for code, count in (("a = 1", 2), ("a = 1", 3), ("a = 2", 5)):
         folder = project("predictor: {path: predictor.py}", code)
         command = [CORTEX, "push", folder, "s3://b--use1-az4--x-s3/ml", "--no-check"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
         assert (done.returncode, len(written)) == (0, count), done.stderr
+    assert "/metadata/used/" in written[2]
