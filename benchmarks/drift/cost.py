@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import cores, machine, tables
+from benchmarks.processes import children
 from benchmarks.servers import ENGINES, serving
 from benchmarks.verdicts import Ratio
 from cortex.core.drift import REPORT_SECONDS
@@ -31,8 +32,11 @@ TARGETS = {"no code": ("model.onnx", [list(ROW.values())]), "a predictor": ("", 
 
 def cpu_seconds(server):
     """Return the CPU time of all threads of a server and its workers."""
-    children = Path(f"/proc/{server.pid}/task/{server.pid}/children").read_text().split()
-    tasks = (x for pid in (server.pid, *children) for x in Path(f"/proc/{pid}/task").iterdir())
+    tasks = (
+        x
+        for pid in (server.pid, *children(server.pid))
+        for x in Path(f"/proc/{pid}/task").iterdir()
+    )
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 

@@ -20,7 +20,7 @@ from cortex.config.spec import ApiSpec
 from cortex.core.bodies import HttpBody
 from cortex.core.context import RequestContext
 from cortex.core.references import LoadedReference, load_reference
-from cortex.lib.drift.cells import compact, predicted_cells, sample
+from cortex.lib.drift.cells import MAX_TEXT, compact, predicted_cells, sample
 from cortex.lib.drift.files import references_in
 from cortex.lib.drift.report import DriftReport, Profile
 from cortex.lib.drift.windows import WINDOW_ROWS, NewRows
@@ -36,7 +36,6 @@ REPORT_SECONDS = 5.0  # between two reports to statsd
 _SMALL_BYTES = 16 * 1024
 # Any other request is read at once, or left out if that would take too much of the worker's time.
 _READING_SHARE, _READING_BURST_SECONDS = 0.02, 0.25
-_SHORT_TEXT = 200
 
 
 class Observation(Struct, gc=False):
@@ -51,7 +50,7 @@ class Observation(Struct, gc=False):
     def add_result(self, result: Any) -> None:
         """Copy the prediction out of a result, which user code may change afterwards."""
         value = result.get(self.key) if type(result) is dict else None
-        if type(value) is float or (type(value) is str and len(value) < _SHORT_TEXT):
+        if type(value) is float or (type(value) is str and len(value) < MAX_TEXT):
             self.predicted = (value,)  # the commonest cases, without the work below
         elif type(value) is np.ndarray and value.ndim == 1:
             cells = sample(value, MAX_REQUEST_ROWS)
@@ -61,7 +60,7 @@ class Observation(Struct, gc=False):
                 self.predicted = predicted_cells(result, self.key, MAX_REQUEST_ROWS)
 
 
-class Watched:
+class DriftBuffer:
     """Holds a reference, and the requests that have come since the last report."""
 
     def __init__(self, reference: LoadedReference) -> None:
@@ -78,7 +77,8 @@ class Watched:
         if 0 < size <= _SMALL_BYTES:
             observation = Observation(now, reference.key, source)
         elif now >= self._may_read_at:
-            observation = Observation(now, reference.key, None, _read(reference, source))
+            cells = {name: list(map(compact, x)) for name, x in _read(reference, source).items()}
+            observation = Observation(now, reference.key, None, cells)
             earliest = max(self._may_read_at, now - _READING_BURST_SECONDS / _READING_SHARE)
             self._may_read_at = earliest + (monotonic() - now) / _READING_SHARE
         else:
@@ -105,8 +105,7 @@ def _read(reference: LoadedReference, source: Any) -> dict[str, list[Any]]:
         payload = source if isinstance(source, dict) else source.payload()
     except Exception:  # Not every protocol's body has a payload.
         return {}
-    cells = reference.cells_of(payload, MAX_REQUEST_ROWS)
-    return {name: list(map(compact, column)) for name, column in cells.items()}
+    return reference.cells_of(payload, MAX_REQUEST_ROWS)
 
 
 class DriftMonitor:
@@ -120,7 +119,8 @@ class DriftMonitor:
         self._has_reference = False
         self._spec, self._models, self._recorder = spec, models, recorder
         self._project_files: list[Path] = []
-        self._of_project: Watched | None = None  # A model with no code has one for each version.
+        # A model with no code has a buffer for each version instead.
+        self._of_project: DriftBuffer | None = None
         self._has_versions = False  # Some version has had a reference.
         self._gather: Callable[[], list[DriftReport]] | None = None
         # It guards `_has_reference` and `_gather`, and allows one `take`.
@@ -141,7 +141,7 @@ class DriftMonitor:
         if not self._project_files and path and os.path.isfile(path):
             self._project_files = references_in(Path(path).parent)
         if self._project_files and self._spec.predictor.has_code:
-            self._of_project = self._watch(self._project_files, spec.name, None)
+            self._of_project = self._new_buffer(self._project_files, spec.name, None)
 
     def on_load(self, version: ModelVersion) -> None:
         """Give a version that is being loaded its own reference, or else the project's."""
@@ -149,27 +149,29 @@ class DriftMonitor:
             return
         own = references_in(version.folder) if version.folder else []
         if files := own or ([] if self._spec.predictor.has_code else self._project_files):
-            version.watched = self._watch(files, self._spec.public_name(version.name), version)
+            version.drift_buffer = self._new_buffer(
+                files, self._spec.public_name(version.name), version
+            )
 
-    def watched(self, model: str | None) -> Watched | None:
-        """Return the reference of a model's latest version, or else the predictor's own."""
+    def buffer_of(self, model: str | None) -> DriftBuffer | None:
+        """Return the buffer of a model's latest version, or else that of the project."""
         models = self._models.models
         only = next(iter(models), "") if len(models) == 1 else ""
         versions = models.get(self._models.single or model or only)
         latest = versions.latest() if versions else None
-        return (latest and latest.watched) or self._of_project
+        return (latest and latest.drift_buffer) or self._of_project
 
     def observe(self, context: RequestContext) -> None:
         """Keep a request to a predictor, which has not yet seen its payload."""
-        watched = self.watched(context.chosen_model) if self._has_versions else self._of_project
-        if watched is None:
+        buffer = self.buffer_of(context.chosen_model) if self._has_versions else self._of_project
+        if buffer is None:
             return
         # This is the first case of `add`, written out to save a call on each request.
         if type(body := context.body) is HttpBody and 0 < context.size <= _SMALL_BYTES:
-            context.observation = observation = Observation(context.since, watched.key, body)
-            watched.requests.append(observation)
+            context.observation = observation = Observation(context.since, buffer.key, body)
+            buffer.requests.append(observation)
         else:
-            context.observation = watched.add(body, 0)
+            context.observation = buffer.add(body, 0)
 
     def snapshot(self) -> Snapshot:
         """Return the rows that have come since the last call, for the server's windows."""
@@ -177,13 +179,13 @@ class DriftMonitor:
             return {}
         public, models = self._spec.public_name, self._models.models.copy()
         latest = {public(name): versions.latest() for name, versions in models.items()}
-        watched = {name: version.watched for name, version in latest.items() if version}
-        if self._of_project and not watched.get(self._spec.name):
-            watched[self._spec.name] = self._of_project
+        buffers = {name: version.drift_buffer for name, version in latest.items() if version}
+        if self._of_project and not buffers.get(self._spec.name):
+            buffers[self._spec.name] = self._of_project
         with self._lock:
             rows = [
                 x.take() if x else NewRows(Profile(name, None, ""), [])
-                for name, x in watched.items()
+                for name, x in buffers.items()
             ]
         return {"cortex_drift": DriftRows("", "", updates=rows)}
 
@@ -200,7 +202,9 @@ class DriftMonitor:
         self._recorder.record_drift(reports)
         return reports
 
-    def _watch(self, files: list[Path], name: str, version: ModelVersion | None) -> Watched:
+    def _new_buffer(
+        self, files: list[Path], name: str, version: ModelVersion | None
+    ) -> DriftBuffer:
         model = None if self._spec.predictor.has_code or version is None else version.loaded
         reference = load_reference(
             self._spec, files, name, version.version if version else None, model
@@ -211,7 +215,7 @@ class DriftMonitor:
             self._has_reference = True
             self._has_versions |= version is not None
             self.is_observing = self._spec.predictor.has_code and not self._is_job
-        return Watched(reference)
+        return DriftBuffer(reference)
 
     def _start_reporting(self) -> None:
         def run() -> None:

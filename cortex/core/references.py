@@ -123,7 +123,7 @@ def _columns_of_matrix(columns: Columns, sole: Field) -> list[str]:
             f"the model's input {quote(sole.name)} is no table, as it has {len(shape)} axes"
         )
     width = 1 if is_column(sole.type) else shape[-1] if shape else None
-    if takes_objects([sole]) or not isinstance(width, int):
+    if takes_objects([sole]) or not isinstance(width, int) or width == len(columns):
         return list(columns)
     if names := Reference(columns).names_for(width):
         return names

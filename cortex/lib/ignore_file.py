@@ -10,7 +10,6 @@ from cortex.lib.errors import SpecError
 from cortex.lib.storage.local import translate_os_errors
 
 IGNORE_FILE = ".cortexignore"
-PYTHON_ENVIRONMENT = frozenset({"pyvenv.cfg", "conda-meta"})  # what such a folder holds
 _MAX_BYTES = 1024**2
 
 

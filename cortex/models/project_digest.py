@@ -13,10 +13,11 @@ from msgspec import Struct
 from cortex.config.predictor_spec import Choice
 from cortex.config.spec import ApiSpec, RolloutSpec
 from cortex.lib.examples import examples_in
-from cortex.lib.ignore_file import PYTHON_ENVIRONMENT
 from cortex.lib.storage.cache import digest
 from cortex.models.discovery import log_inodes
 
+# A folder that holds one of these is a Python environment, and no part of the project.
+PYTHON_ENVIRONMENT = frozenset({"pyvenv.cfg", "conda-meta"})
 # Limits on the work of digesting a project.
 MAX_FOLDERS = 10_000
 MAX_DATA_FILES = 10_000

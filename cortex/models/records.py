@@ -136,7 +136,7 @@ class ModelHistory:
         return bool((refusal := self.refusal(revision)) and not refusal.is_overruled)
 
     def pins_for(self, source: str, stored: Revisions) -> list[Pin]:
-        """Return the pins that hold for the model with this path and these, the newest last."""
+        """Return the pins that hold for a model, given its path and revisions, the newest last."""
 
         def is_of_a_copy(pin: Pin) -> bool:
             return any(x.version == pin.version and _files_digest(x) == pin.files for x in stored)
@@ -146,7 +146,8 @@ class ModelHistory:
         ]
 
     def replace_pins(self, old: Iterable[Pin], revision: Revision | None) -> None:
-        """Remove pins, and pin any revision: as later than all others, even if clocks differ."""
+        """Remove the `old` pins, and pin the revision if there is one."""
+        # It must count as later than every other pin, even if the replicas' clocks differ.
         now = max([time.time(), *(pin.time + 1 for pin in self.record.pins)])
         new = [replace(pin, version=None, time=now) for pin in old]
         if revision:

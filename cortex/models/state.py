@@ -114,7 +114,7 @@ class ModelState:
         """Choose what to serve while no worker is ready. Each starting worker validates that."""
         skipped, current = self._unusable_keys(), self._current()
         if pin := self.pin:
-            allowed = [each for each in self._stored_or_copy() if not self._is_held(each)]
+            allowed = [each for each in self._stored_or_copy() if not self._is_held(each, pin)]
             serving = first_step(also_serving(self._choice, [pin]), allowed, skipped, None)
             self.plan = Plan(serving if pin in {x.version for x in serving} else (), pinned=pin)
             return
@@ -257,7 +257,7 @@ class ModelState:
         return self.errors.get(revision.key) or (refusal and refusal.reason) or None
 
     def public_error(self, revision: Revision) -> str | None:
-        """Return the same in one line, and without the server's paths."""
+        """Return why the revision does not serve, in one line and without the server's paths."""
         return _for_callers(self.error(revision))
 
     def why_nothing_serves(self, record_path: str) -> str:
@@ -281,7 +281,7 @@ class ModelState:
 
     def versions(self) -> list[dict[str, Any]]:
         """Return the number, state and error of each version that serves or was meant to."""
-        plan, found = self.plan, {}
+        plan, pin, found = self.plan, self.pin, {}
         wanted = set(select(*self._wanted(self.stored)))
         state: str
         for revision in self.stored:
@@ -291,7 +291,7 @@ class ModelState:
                 state = "failed"
             elif self.history.is_rejected(revision):
                 state = "rejected"
-            elif self._is_held(revision):
+            elif self._is_held(revision, pin):
                 state = "held"
             elif revision in wanted:
                 state = "waiting"
@@ -369,15 +369,15 @@ class ModelState:
                 x for x in revisions if x.version == pin
             )
         # The latest version stays, even if it has left storage, until the pinned one replaces it.
-        allowed = in_order([latest, *(each for each in revisions if not self._is_held(each))])
+        allowed = in_order([latest, *(each for each in revisions if not self._is_held(each, pin))])
         return also_serving(self._choice, [pin, latest.version]), allowed
 
-    def _is_held(self, revision: Revision) -> bool:
+    def _is_held(self, revision: Revision, pin: str | None) -> bool:
         """Return whether a pin keeps a revision from serving.
 
         A newer version serves all the same if the spec names it, unless it has had no rollout.
         """
-        if (pin := self.pin) is None or revision.number <= int(pin):
+        if pin is None or revision.number <= int(pin):
             return False
         is_trusted = not self._rollout or revision.version in self.history.record.former
         return not (is_trusted and is_named(self._choice, revision.version))

@@ -115,7 +115,7 @@ class ModelVersion:
         self.loaded = loaded  # None if the predictor's code loads it
         self.user_model = NOT_LOADED  # what the predictor's `load_model` returned
         self.predictor: Any = None  # if the predictor is built for each version
-        self.watched: Any = None  # its reference for drift, with its latest requests
+        self.drift_buffer: Any = None  # a `DriftBuffer`, if it has a reference
         self.lease: Lease | None = Lease()  # None once no new request may have it
         self.recent_latency = math.inf  # the seconds that one run takes
         self.row_inputs: frozenset[str] = frozenset()  # the inputs that a batch joins, if any

@@ -36,10 +36,10 @@ class Access:
     ) -> None:
         self.keys = self._admin = None
         if API_KEYS in environ:
-            listed = (key.strip() for key in re.split(r"[,\r\n]", _strip_secret(environ[API_KEYS])))
+            listed = (key.strip() for key in re.split(r"[,\r\n]", strip_secret(environ[API_KEYS])))
             self.keys = Keys(API_KEYS, list(filter(None, listed)))
         if ADMIN_KEY in environ:
-            key = _strip_secret(environ[ADMIN_KEY])
+            key = strip_secret(environ[ADMIN_KEY])
             self._admin = Keys(ADMIN_KEY, [key] if key else [])
         self._on_loopback = on_loopback
         self._hosts = frozenset(map(_host_name, hosts))
@@ -155,7 +155,7 @@ def _check_origin(request: HttpRequest, allowed: Collection[str]) -> None:
         raise Forbidden(f"pages of {quote(origin)} may not call this API; see cors.origins")
 
 
-def _strip_secret(value: str) -> str:
+def strip_secret(value: str) -> str:
     """Remove the byte order mark and line end that a secret mounted from a file may have."""
     return value.removeprefix("\ufeff").strip()
 

@@ -29,7 +29,6 @@ from cortex.serve.ports import open_ports
 from cortex.serve.server_routes import ServerRoutes
 from cortex.serve.workers.pool import Launcher
 from cortex.serve.workers.supervisor import Supervisor
-from cortex.serve.workers.watcher import FileWatcher
 
 
 def start(options: ServeOptions) -> None:
@@ -69,7 +68,11 @@ def start(options: ServeOptions) -> None:
     logger.info("listening on %s; not ready until the predictor has loaded", url)
     logger.setLevel(spec.log_level.upper())
     probes = Probes(options.probes, spec.probe_files)
-    watcher = FileWatcher(server, options) if options.reload else None
+    watcher = None
+    if options.reload:
+        from cortex.serve.workers.watcher import FileWatcher  # pathspec is slow to import
+
+        watcher = FileWatcher(server, options)
 
     launcher = Launcher(options, port, spec.predictor.workers)
     first_workers = launcher.start_first(server, cache.used)

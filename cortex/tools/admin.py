@@ -11,6 +11,7 @@ from msgspec import Struct
 from cortex.lib.errors import StartError, TemporaryError, causes
 from cortex.lib.storage import urls
 from cortex.lib.wording import listing, quote, suggest
+from cortex.serve.access import strip_secret
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ class AdminClient:
     def __init__(self, url: str, key: str | None) -> None:
         url = url if "://" in url else f"http://{url}"
         self._url = url.rstrip("/").removesuffix("/predict").removesuffix("/console")
-        self._key = key and key.removeprefix("\ufeff").strip()
+        self._key = key and strip_secret(key)
 
     def models(self) -> list[ModelStatus]:
         """Return all models. This needs the admin key only if the server has API keys."""

@@ -76,12 +76,10 @@ def _ended_jobs(
         except JobError as error:
             logger.warning("job %s stays: %s", id, error)
             continue
-        state = [each for each in files if not _is_result(job, each)]
-        size, remove = (
-            sum(each.size for each in state),
-            partial(_remove_job, job, state, changed_at),
-        )
-        yield Removal("job", job.folder.url, size, changed_at, remove)
+        results = _result_folders(job)
+        state = [each for each in files if not each.url.startswith(results)]
+        remove = partial(_remove_job, job, state, changed_at)
+        yield Removal("job", job.folder.url, sum(each.size for each in state), changed_at, remove)
 
 
 def _has_ended(job: Job, changed_at: float) -> bool:
@@ -92,14 +90,13 @@ def _has_ended(job: Job, changed_at: float) -> bool:
     return job.latest().ended() is not None
 
 
-def _is_result(job: Job, file: Entry) -> bool:
-    """Tell whether a file is a result, or a part of one that has not been joined into a table."""
-    if file.url.startswith(f"{job.output.url.rstrip('/')}/"):
-        return True
-    if not file.url.startswith(f"{job.parts.url}/"):
-        return False
+def _result_folders(job: Job) -> tuple[str, ...]:
+    """Return a job's output folder, and that of any parts which are not yet joined into a table."""
+    output = f"{job.output.url.rstrip('/')}/"
+    if job.parts is job.output:
+        return (output,)
     end = job.latest().ended() if job.round(0) else None
-    return not (end and end.is_complete)
+    return (output,) if end and end.is_complete else (output, f"{job.parts.url}/")
 
 
 def _remove_job(job: Job, files: Sequence[Entry], changed_at: float) -> bool:

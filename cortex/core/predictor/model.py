@@ -133,8 +133,8 @@ def _run_alone(version: ModelVersion, context: RequestContext) -> object:
         context.mirror(version, bound.feed.values)
         return bound.model.stream(bound.feed.values)
     if not bound.parts:
-        if version.watched and _is_traffic(context):
-            context.observation = version.watched.add(bound.feed.values, context.size)
+        if version.drift_buffer and _is_traffic(context):
+            context.observation = version.drift_buffer.add(bound.feed.values, context.size)
         return _format_outputs(context, bound, run_model(version, bound.feed, context, bound.model))
     bound.done.append(run_model(version, Feed(dict(bound.parts[len(bound.done)])), context))
     if len(bound.done) < len(bound.parts):
@@ -148,8 +148,8 @@ def _run_alone(version: ModelVersion, context: RequestContext) -> object:
 
 def _run_batch(requests: Sequence[RequestContext]) -> list[object]:
     version = requests[0].item.version
-    is_watched = version.watched and _is_traffic(requests[0])
-    observe = partial(_observe_batch, version, requests) if is_watched else None
+    is_observed = version.drift_buffer and _is_traffic(requests[0])
+    observe = partial(_observe_batch, version, requests) if is_observed else None
     parts = run_rows(version, [each.item.feed.values for each in requests], observe)
     answers = [
         _format_outputs(x, x.item, outputs) for x, outputs in zip(requests, parts, strict=True)
@@ -173,7 +173,7 @@ def _observe_batch(
 ) -> None:
     """Keep a batch for drift as a whole, which costs as much as keeping one request."""
     sizes = [each.size for each in requests]
-    if observation := version.watched.add(inputs, sum(sizes) if all(sizes) else 0):
+    if observation := version.drift_buffer.add(inputs, sum(sizes) if all(sizes) else 0):
         names = (field.name for field in version.model.signature.outputs)
         observation.add_result(dict(zip(names, outputs, strict=True)))
 

@@ -67,10 +67,10 @@ class BatchScorer:
             results = score(rows, message.positions)
             failed = list(map(type, results)).count(RowError)
             scored, builder = ResultLines(rows.lines(message.positions, results), failed), None
-        watched = self._api.drift.watched(self._model)
-        if watched and len(message.positions) == rows.header.count:
+        buffer = self._api.drift.buffer_of(self._model)
+        if buffer and len(message.positions) == rows.header.count:
             scored = scored._replace(
-                drift=batch_drift(watched.reference, rows, scored.lines, builder)
+                drift=batch_drift(buffer.reference, rows, scored.lines, builder)
             )
         return scored
 

@@ -4,8 +4,8 @@ Each column of the reference is divided into bins. A row becomes one bin number 
 no caller's value is kept, and the rows of several processes add up.
 
     files      reads a reference file into columns
-    cells      finds the columns in a payload, and the prediction in a result
-    reference  chooses each column's bins, and puts rows into them
+    cells      makes cells comparable, and finds the prediction in a result
+    reference  chooses each column's bins, and puts a payload's rows into them
     windows    keeps the most recent rows of all workers
     report     says from the counts which columns have drifted
     measure    the distance and the test that it uses

@@ -1,4 +1,4 @@
-"""Finds the rows in a payload and the predictions in a result, and makes cells comparable."""
+"""Makes cells comparable, samples a column's cells, and finds the predictions in a result."""
 
 import math
 from collections.abc import Container, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from cortex.lib.table.cells import MISSING
+from cortex.lib.table.cells import MISSING, TRUTHS
 from cortex.lib.tensor.results import as_mapping
 
 PREDICTION = "prediction"
@@ -19,8 +19,8 @@ ABSENT: Any = object()  # stands for a column that a record lacks
 # A number as a float32, which is what many models get; a text; or None for a missing value.
 Key = float | str | None
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
-_TEXTS, _MAX_TEXT = (str, bytes), 200
+MAX_TEXT = 200  # characters of a text that its key has
+_TEXTS = (str, bytes)
 
 
 def keys_of(cells: Sequence[Any], categories: Container[str] = ()) -> list[Key]:
@@ -37,13 +37,13 @@ def keys_of(cells: Sequence[Any], categories: Container[str] = ()) -> list[Key]:
 
 def _key_of(cell: Any, categories: Container[str]) -> Key:
     if isinstance(cell, bytes):
-        cell = cell[:_MAX_TEXT].decode(errors="replace")
+        cell = cell[:MAX_TEXT].decode(errors="replace")
     if isinstance(cell, str):
-        cell = cell[:_MAX_TEXT]
+        cell = cell[:MAX_TEXT]
         if (word := cell.strip().lower()) in MISSING:
             return str(cell) if cell in categories else None
         try:
-            cell = _TRUTHS[word] if word in _TRUTHS else float(word)
+            cell = TRUTHS[word] if word in TRUTHS else float(word)
         except ValueError:
             return str(cell)
     if isinstance(cell, Number | np.bool_):
@@ -59,9 +59,9 @@ def words_for_gaps(cells: Sequence[Any]) -> set[str]:
 
 
 def compact(cell: Any) -> Any:
-    """Return a cell in little memory, with the same key."""
+    """Return a cell to keep: a text is cut short, and a list or an object becomes NO_CELL."""
     if isinstance(cell, _TEXTS):
-        return cell[:_MAX_TEXT]
+        return cell[:MAX_TEXT]
     return (
         cell if cell is None or cell is ABSENT or isinstance(cell, Number | np.bool_) else NO_CELL
     )

@@ -64,9 +64,8 @@ def read_columns(data: bytes, suffix: str, categories: Set[str] = frozenset()) -
 
 def _read_csv(data: bytes, categories: Set[str]) -> Columns:
     def is_header(names: Sequence[str]) -> bool:
-        return not has_typed_cell(names) or list(filter(None, names)) == _numbers(
-            sum(map(bool, names))
-        )
+        named = list(filter(None, names))  # pandas numbers the columns of an array
+        return not has_typed_cell(names) or named == _numbers(len(named))
 
     if "\0" in (text := data.decode("utf-8-sig")):
         raise UnicodeError

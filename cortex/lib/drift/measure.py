@@ -11,8 +11,7 @@ def distance(one: Sequence[float], other: Sequence[float]) -> float:
     """Return the Jensen-Shannon distance, with natural logarithms as in SciPy's `jensenshannon`."""
     if not (sum(one) and sum(other)):
         return MAX_DISTANCE if sum(one) or sum(other) else 0.0
-    shares = [[count / total for count in each] for each in (one, other) if (total := sum(each))]
-    return math.sqrt(_g_statistic(*shares) / 4)
+    return math.sqrt(_g_statistic(_shares(one), _shares(other)) / 4)
 
 
 def p_value(one: Sequence[float], other: Sequence[float]) -> float:
@@ -21,6 +20,11 @@ def p_value(one: Sequence[float], other: Sequence[float]) -> float:
     if freedom < 1 or not (sum(one) and sum(other)):
         return 1.0
     return _chi_square_tail(_g_statistic(one, other), freedom)
+
+
+def _shares(counts: Sequence[float]) -> list[float]:
+    total = sum(counts)
+    return [count / total for count in counts]
 
 
 def _g_statistic(one: Sequence[float], other: Sequence[float]) -> float:

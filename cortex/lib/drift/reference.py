@@ -32,7 +32,9 @@ _MIN_BINS, _MAX_BINS, _ROWS_IN_A_BIN = 4, 10, 20
 _NUMBERS_SHARE = 0.9  # In a column with so many numbers, a text such as "?" is a missing value.
 _MAX_LABEL = 40
 _NO_BIN = 255
-_ROWS_OF_AN_INPUT = 50  # A column that fewer have had, such as a label, is not missed in others.
+# Once so many rows have had a column, a row that lacks it has a missing value. Until then the
+# column may be a label, which callers do not send.
+_ROWS_OF_AN_INPUT = 50
 _MAX_KEYS, _MAX_KEY = 4000, 200
 
 Cells = dict[str, list[Any]]  # by the name of the reference's column; each has the same length
@@ -44,9 +46,11 @@ class ColumnBins:
     def __init__(
         self, name: str, cells: Sequence[Any], *, is_text: bool = False, is_prediction: bool = False
     ) -> None:
-        has_texts = any(type(key) is str for key in keys_of(cells))
-        self._words = words_for_gaps(cells) if has_texts else set()  # They are categories here.
-        keys = keys_of(cells, self._words)
+        keys = keys_of(cells)
+        # In a column of texts, a word such as "NA" is one more category.
+        self._words = words_for_gaps(cells) if str in map(type, keys) else set()
+        if self._words:
+            keys = keys_of(cells, self._words)
         seen = Counter[Key](key for key in keys if key is not None and key is not NO_CELL)
         numbers = sorted(key for key in keys if type(key) is float)
         self.is_numeric = bool(numbers) and len(numbers) >= _NUMBERS_SHARE * seen.total()
@@ -64,9 +68,7 @@ class ColumnBins:
             singletons = list(seen.values()).count(1)
         self._unseen, self._missing = len(labels), len(labels) + 1
         *counts, _, missing = map(self._bins_of_keys(keys).count, range(len(labels) + 2))
-        self.profile = ColumnProfile(
-            name, self._edges is None, labels, counts, missing, singletons, is_prediction
-        )
+        self.profile = ColumnProfile(name, labels, counts, missing, singletons, is_prediction)
 
     def bins_of(self, cells: Sequence[Any]) -> bytes:
         """Return the number of each cell's bin."""

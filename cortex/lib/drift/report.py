@@ -22,8 +22,7 @@ class ColumnProfile(Struct, frozen=True):
     """Holds one column's histogram in the reference. It is stored with a job's counts."""
 
     name: str
-    is_category: bool  # If so, its last bin has the rare categories.
-    labels: list[str]
+    labels: list[str]  # In a column of categories, the last bin has the rare ones.
     counts: list[int]
     missing: int
     # How many categories occur only once. It estimates how many rows of another sample from the
@@ -107,7 +106,7 @@ def compare(profile: Profile, counts: Sequence[Counts], rows: int, unit: str) ->
     not_sent = [x.name for x, recent in pairs if rows and not any(recent) and not x.is_prediction]
     features = {column.name: each for column, each in reports if not column.is_prediction}
     status: Status
-    if not profile.columns or not features:
+    if not features:
         status = "unusable reference"
         message = profile.problem or f"the {unit} have none of the columns of {profile.file}"
     elif all(each.score is None for each in features.values()):

@@ -56,15 +56,15 @@ def find_unused(root: Path, before: float) -> Iterator[Unused]:
                         yield Unused(kind, path, used_at)
 
 
-def remove_empty_homes(root: Path, before: float) -> None:
+def remove_empty_folders(root: Path, before: float) -> None:
     """Remove the folders of sources that have long had no copy, with their last listings."""
-    for home in (*root.glob("models/*"), *root.glob("downloads/*")):
+    for folder in (*root.glob("models/*"), *root.glob("downloads/*")):
         with suppress(OSError):
-            if re.fullmatch(_HASH, home.name) and home.stat().st_mtime < before:
-                files = list(home.iterdir())
+            if re.fullmatch(_HASH, folder.name) and folder.stat().st_mtime < before:
+                files = list(folder.iterdir())
                 for file in files if all(each.suffix == ".json" for each in files) else ():
                     file.unlink()
-                home.rmdir()
+                folder.rmdir()
 
 
 def use_marker(spec_url: str) -> str | None:
@@ -87,7 +87,7 @@ def start_expiry(root: Path, days: int, targets: Sequence[str], stores: Stores) 
             before = time.time() - days * DAY if days else 0
             if count := sum(each.remove() for each in find_unused(root, before)):
                 logger.info("removed from %s, as unused for %d days: %d", root, days, count)
-            remove_empty_homes(root, before)
+            remove_empty_folders(root, before)
             time.sleep(CHECK_SECONDS)
 
     threading.Thread(target=run, name="cortex-expiry", daemon=True).start()

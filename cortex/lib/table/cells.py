@@ -15,8 +15,8 @@ CellType = Literal["text", "integer", "number", "boolean"]
 
 # These mean a missing value, in a column that is not text.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"})
-_TRUTHS = {"true": True, "false": False}
-_BOOLEANS = _TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False}
+TRUTHS = {"true": True, "false": False}
+_BOOLEANS = TRUTHS | {"1": True, "0": False, "1.0": True, "0.0": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _NUMBER = re.compile(r"[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,4})?|nan|inf|infinity)")
 # As numbers, 007, 008.45, +4930123456, 12E3 and 101 digits would lose their spelling.
@@ -113,8 +113,8 @@ def _read_cell(cell: str, kind: CellType, decimal: str) -> object:
         return None
     if kind == "boolean":
         return _BOOLEANS[word] if word in _BOOLEANS else BadCell(cell, kind)
-    if word in _TRUTHS:
-        return int(_TRUTHS[word])
+    if word in TRUTHS:
+        return int(TRUTHS[word])
     if kind == "integer":
         return BadCell(cell, kind) if (whole := _read_integer(word)) is None else whole
     if _NUMBER.fullmatch(word) and (math.isfinite(number := float(word)) or word[-1].isalpha()):
@@ -200,7 +200,7 @@ def _kind_of(cell: str, decimal: str) -> str:
         return "long" if abs(int(word)) > _EXACT_FLOATS else "integer"
     if _NUMBER.fullmatch(word) or (decimal == _MARK_UNKNOWN and _is_ambiguous(cell)):
         return "exponent" if _SHORT_EXPONENT.fullmatch(word) else "number"
-    if word in _TRUTHS:
+    if word in TRUTHS:
         return "boolean"
     return "label" if _LABEL.match(cell.strip()) else "word"
 

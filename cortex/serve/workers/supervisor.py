@@ -36,11 +36,11 @@ from cortex.serve.workers.pool import (
     WorkerProcess,
     next_to_start,
 )
-from cortex.serve.workers.watcher import FileWatcher
 from cortex.serve.workers.worker import SIGNALS
 
-if TYPE_CHECKING:  # jobs are imported only if the API has a queue
+if TYPE_CHECKING:  # these are imported only for an API with a queue, and under --reload
     from cortex.jobs.worker import BackgroundWorker
+    from cortex.serve.workers.watcher import FileWatcher
 
 _MAX_RESTARTS = 5
 _STABLE_SECONDS = 10.0  # a crash after serving for this long starts a new count of failures
@@ -72,7 +72,7 @@ class Supervisor:
         port: SharedPort,
         launcher: Launcher,
         probes: Probes,
-        watcher: FileWatcher | None,
+        watcher: "FileWatcher | None",
         on_serving: Callable[[dict[str, str]], None],
     ) -> None:
         """`on_serving` is called once the first workers serve, with each API's example as JSON."""

@@ -8,16 +8,18 @@ from itertools import islice
 from pathlib import Path
 from time import monotonic
 
+from msgspec.structs import astuple
 from pathspec import GitIgnoreSpec
 
 from cortex.config.options import ServeOptions
 from cortex.config.server import ServerSpec
 from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import SpecError, StartError
-from cortex.lib.ignore_file import IGNORE_FILE, PYTHON_ENVIRONMENT, read_ignore_file
+from cortex.lib.ignore_file import IGNORE_FILE, read_ignore_file
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.models.discovery import log_inodes
+from cortex.models.project_digest import PYTHON_ENVIRONMENT
 
 _MAX_FILES = 10_000
 _POLL_SECONDS = 0.25
@@ -35,7 +37,7 @@ class FileWatcher:
     def __init__(self, server: ServerSpec, options: ServeOptions) -> None:
         places: list[object] = [options.target, *options.more_targets, options.project_dir]
         written: list[object] = [options.cache_dir, options.state_dir]
-        written += [getattr(options.probes, name) for name in options.probes.__struct_fields__]
+        written += astuple(options.probes)
         for spec in server.apis:
             code, models = spec.predictor.code, spec.predictor.models
             places += [spec.home, code and code.project, models and models.folder]

@@ -18,7 +18,7 @@ from cortex.config.target import Target
 from cortex.jobs.state.records import OWNER_FILE
 from cortex.lib.errors import ModelError, SpecError, StorageError
 from cortex.lib.examples import CAPTURE_FILE_SUFFIX
-from cortex.lib.ignore_file import IGNORE_FILE, PYTHON_ENVIRONMENT, read_ignore_file
+from cortex.lib.ignore_file import IGNORE_FILE, read_ignore_file
 from cortex.lib.log import logger
 from cortex.lib.storage import urls
 from cortex.lib.storage.cache import Artifact, DownloadCache
@@ -26,6 +26,7 @@ from cortex.lib.storage.local import LocalStorage, sha256_of, translate_os_error
 from cortex.lib.storage.stores import MAX_FILES, Entry, is_junk_file
 from cortex.lib.wording import listing, quote
 from cortex.models.policy import select
+from cortex.models.project_digest import PYTHON_ENVIRONMENT
 from cortex.tools.deploy.apis import TargetApi, list_versions, model_sources
 
 CONTEXT_MARKER = ".cortex-context"  # marks a folder that `cortex image` wrote
